@@ -14,15 +14,18 @@ pytestmark = pytest.mark.packaging
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_plans_and_serves(tiny, tmp_path, monkeypatch, source):
+@pytest.mark.parametrize(("source", "pinned"), [("wheel", ""), ("git", "torch==")])
+def test_an_installed_copy_plans_and_serves(tiny, tmp_path, monkeypatch, source, pinned):
+    """The wheel gets every tested version. The git install gets the newest, but for torch."""
     monkeypatch.chdir(tmp_path)
     target = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--outdir", "dist", ROOT], check=True)
         (target,) = tmp_path.glob("dist/*.whl")
     subprocess.run([sys.executable, "-m", "venv", "env"], check=True)
-    subprocess.run(["env/bin/pip", "install", "-c", ROOT / "constraints.txt", target], check=True)
+    pins = (ROOT / "constraints.txt").read_text().splitlines()
+    Path("pins.txt").write_text("\n".join(pin for pin in pins if pin.startswith(pinned)))
+    subprocess.run(["env/bin/pip", "install", "-c", "pins.txt", target], check=True)
 
     inventory = "hosts: [{devices: [{id: a, name: RTX 3090}, {id: b, name: RTX 4090}]}]"
     plan = ["env/bin/evener", "plan", "qwen3.8-flash-next:IQ3_S", "--inventory", "-"]
