@@ -14,14 +14,14 @@ import torch
 from bench.client import print_table
 from bench.peer import granite_gguf
 from evener.checkpoint import read_shape
-from evener.stage_spec import StageSpec
-from evener.steps import Lane, Row, Step
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Lane, Row, Step
 from gateway.text.codec import load_codec
 from worker_svc.experts.cache import affordable_swaps
 from worker_svc.experts.offload import Offload
 from worker_svc.hardware import Emulated
 from worker_svc.loading import load_stage
-from worker_svc.probe import usable_cores
+from worker_svc.probe.host import usable_cores
 
 _PROSE = Path(__file__).parents[1] / "LICENSE"
 _CODE = argparse.HelpFormatter, configparser.RawConfigParser, json.JSONDecoder

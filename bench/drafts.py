@@ -11,8 +11,8 @@ import httpx
 
 from bench.client import Stream, alternate, print_table
 from bench.peer import GRANITE, granite_gguf
-from bench.servers import serve
 from gateway.text.codec import load_codec
+from tests.support.servers import serve
 
 SPEC = 4
 TOKENS = 256

@@ -7,10 +7,10 @@ import psutil
 
 from bench.client import Stream, fresh_prompt, print_table
 from bench.peer import GRANITE
-from bench.servers import Served, serve
 from evener.checkpoint import read_shape
-from evener.memory import kv_bytes_per_token
-from evener.shape import ModelShape
+from evener.planning.memory import kv_bytes_per_token
+from evener.planning.model_shape import ModelShape
+from tests.support.servers import Served, serve
 
 _PROMPT_TOKENS = 1024, 10_240
 _MB = 1e6

@@ -15,15 +15,15 @@ import torch
 
 from bench.client import print_table
 from bench.random_model import BY_NAME, FLASH_NEXT, random_weights, write_random_model
-from bench.servers import services
 from bench.stages import describe, driving
 from evener.checkpoint import read_shape
 from evener.checkpoint.header import TensorInfo
-from evener.inventory import Inventory, merge_inventories
-from evener.memory import GIB, card_workspace_bytes, stage_memory
-from evener.plan import PlanOptions, PlanRequest
-from evener.stage_spec import StageSpec
+from evener.pipeline.stage_spec import StageSpec
+from evener.planning.inventory import Inventory, merge_inventories
+from evener.planning.memory import GIB, card_workspace_bytes, stage_memory
+from evener.planning.plan import PlanOptions, PlanRequest
 from planner_svc.ranking import rank
+from tests.support.servers import services
 from worker_svc.hardware import CARD_RUNTIME_BYTES
 
 _FORMATS = {"": "Q8_0", "ffn_gate_exps": "Q4_K", "ffn_up_exps": "Q4_K", "ffn_down_exps": "IQ4_NL"}

@@ -6,10 +6,10 @@
 import dataclasses
 import sys
 
-from evener.address import Address
 from evener.logs import configure_logs
-from evener.plan import PlanOptions
-from evener_cli.lifetime import announce, run_until_signalled
+from evener.planning.plan import PlanOptions
+from evener.rpc.address import Address
+from evener_cli.processes.lifetime import announce, run_until_signalled
 from gateway.scheduling.pieces import Boundary, SplitPiece, read_piece
 from gateway.scheduling.scheduler import Policy
 from gateway.server import open_gateway

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.servers import free_port, running
 from evener.checkpoint.locate import locate
+from tests.support.servers import free_port, running
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # This package's source distribution holds the whole of llama.cpp. Prebuilt binaries are not tuned

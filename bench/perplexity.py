@@ -17,7 +17,7 @@ from worker_svc.kernels.cpu.backend import CpuBackend
 from worker_svc.kernels.interface import Batch, Span
 from worker_svc.models import ModelSlice
 from worker_svc.places import Places
-from worker_svc.probe import usable_cores
+from worker_svc.probe.host import usable_cores
 
 _WINDOW, _WINDOWS = 512, 4
 _TEXT = "\n".join(topics.topics.values())[:40_000]

@@ -12,10 +12,10 @@ from statistics import mean
 
 import numpy as np
 
-from evener.inventory import Device, inventory_from_json
-from evener.memory import Floats
-from evener.plan import Plan, PlanOptions, PlanRequest
-from evener.presets import preset_shape
+from evener.planning.inventory import Device, inventory_from_json
+from evener.planning.memory import Floats
+from evener.planning.plan import Plan, PlanOptions, PlanRequest
+from evener.planning.presets import preset_shape
 from planner_svc.constants import FITTED, Constants
 from planner_svc.explain import describe
 from planner_svc.problem import make_problem

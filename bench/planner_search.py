@@ -12,10 +12,10 @@ from pathlib import Path
 from statistics import mean, median
 from typing import get_args
 
-from evener.inventory import Device, Host, Inventory, inventory_json
-from evener.plan import ObjectiveName, PlanOptions, PlanRequest
-from evener.presets import preset_shape
-from evener.shape import ModelShape
+from evener.planning.inventory import Device, Host, Inventory, inventory_json
+from evener.planning.model_shape import ModelShape
+from evener.planning.plan import ObjectiveName, PlanOptions, PlanRequest
+from evener.planning.presets import preset_shape
 from planner_svc.constants import FITTED
 from planner_svc.objectives import pick, workload_ms
 from planner_svc.problem import make_problem

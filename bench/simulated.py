@@ -11,7 +11,7 @@ from typing import Any
 from bench.client import print_table
 from bench.once import once_per_prompt
 from bench.simulation import VOCABULARY, Reply, Simulation
-from evener.steps import Step
+from evener.pipeline.step import Step
 from gateway.scheduling.scheduler import Capacity, Policy
 
 READ_TOKENS = 4096

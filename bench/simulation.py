@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from evener.admission import Admission, StepLimits
-from evener.overtaking import StepQueue, TimeShare
-from evener.steps import Free, Lane, Sampled, Sampling, Step
+from evener.pipeline.step import Free, Lane, Sampled, Sampling, Step, StepLimits
+from evener.pipeline.step_queue import StepQueue, TimeShare
+from evener.pipeline.validation import StepValidator
 from gateway.scheduling.line import Request
 from gateway.scheduling.scheduler import Capacity, Policy, Scheduler
 
@@ -82,7 +82,7 @@ class _Stage:
         self.queue, self.share = StepQueue[_Job](slots), TimeShare(policy.stage_share)
         self.places = {slot: _Place() for slot in range(slots)}
         self.limits = StepLimits(slots, 2**24, capacity.chunk, VOCABULARY, policy.spec)
-        self.admission = Admission(self.limits, is_recurrent=bool(capacity.state_tokens))
+        self.admission = StepValidator(self.limits, is_recurrent=bool(capacity.state_tokens))
         self.busy = False
 
 

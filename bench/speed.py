@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from bench.client import ROUNDS, Stream, alternate, four_streams, fresh_prompt, print_table
 from bench.peer import granite_gguf, llama_program, rpc_server
-from bench.servers import llama_server, serve, services
-from worker_svc.probe import usable_cores
+from tests.support.servers import llama_server, serve, services
+from worker_svc.probe.host import usable_cores
 
 SLOTS, CONTEXT, LONG_TOKENS = 4, 4352, 4096
 _PEER_BATCHES = {1: (128, 512, 2048), 2: (128, 512)}  # by stages; overlap needs several batches

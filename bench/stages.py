@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 
 from evener import rpc
-from evener.address import Address
-from evener.inventory import Inventory
-from evener.messages import from_message
-from evener.stage_spec import StageSpec
-from evener.steps import Lane, Row, Sampling, Step, StepReport
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Lane, Row, Sampling, Step, StepReport
+from evener.planning.inventory import Inventory
+from evener.rpc.address import Address
+from evener.rpc.convert import from_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
 from gateway.pipeline import Pipeline
 

@@ -5,14 +5,14 @@ import sys
 import typer
 
 from evener.errors import EvenerError
-from evener_cli.gateway import gateway
-from evener_cli.health import health
-from evener_cli.lifetime import exit_with_parent
-from evener_cli.plan import plan
-from evener_cli.planner import planner
-from evener_cli.probe import probe
-from evener_cli.serve import serve
-from evener_cli.worker import worker
+from evener_cli.commands.gateway import gateway
+from evener_cli.commands.health import health
+from evener_cli.commands.plan import plan
+from evener_cli.commands.planner import planner
+from evener_cli.commands.probe import probe
+from evener_cli.commands.serve import serve
+from evener_cli.commands.worker import worker
+from evener_cli.processes.lifetime import exit_with_parent
 
 app = typer.Typer(
     help="Run a mixture-of-experts model across unequal devices.",

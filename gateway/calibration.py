@@ -1,8 +1,8 @@
 """Turns a stage's step reports into timings for the planner, and two rankings into advice."""
 
-from evener.plan import Plan, Ranking, format_split
-from evener.profile import MeanStep
-from evener.steps import Lane, Step, StepReport
+from evener.pipeline.step import Lane, Step, StepReport
+from evener.planning.plan import Plan, Ranking, format_split
+from evener.planning.profile import MeanStep
 
 CLEARLY_BETTER = 0.10
 _NO_WORSE = 0.03

@@ -10,10 +10,10 @@ import structlog
 from evener import rpc
 from evener.checkpoint.locate import canonical
 from evener.errors import EvenerError
-from evener.memory import GIB, kv_bytes_per_token
-from evener.plan import PlanRequest, Stage
-from evener.profile import StageTiming
-from evener.stage_spec import StageSpec
+from evener.pipeline.stage_spec import StageSpec
+from evener.planning.memory import GIB, kv_bytes_per_token
+from evener.planning.plan import PlanRequest, Stage
+from evener.planning.profile import StageTiming
 from gateway.calibration import advise
 from gateway.driver import Driver
 from gateway.ledger import Ledger

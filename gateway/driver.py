@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
-from evener.plan import Plan
-from evener.steps import Step, StepReport
+from evener.pipeline.step import Step, StepReport
+from evener.planning.plan import Plan
 from gateway.ledger import Ledger
 from gateway.metrics import Metrics
 from gateway.scheduling.scheduler import Scheduler

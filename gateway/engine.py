@@ -10,7 +10,7 @@ import structlog
 
 from evener import rpc
 from evener.errors import UnavailableError
-from evener.plan import PlanRequest, Ranking
+from evener.planning.plan import PlanRequest, Ranking
 from gateway.deployment import Deployment
 from gateway.generation import GenerateRequest, Generation
 from gateway.intake import Intake

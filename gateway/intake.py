@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from evener.errors import InputError
-from evener.shape import ModelShape
-from evener.steps import Sampling
+from evener.pipeline.step import Sampling
+from evener.planning.model_shape import ModelShape
 from gateway.generation import GenerateRequest, Generation
 from gateway.scheduling.line import Request
 from gateway.text.chat import Chat

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.metrics import Counter, Histogram
 from prometheus_client.registry import Collector
 
-from evener.steps import Lane, StepReport
+from evener.pipeline.step import Lane, StepReport
 from gateway.generation import Finish
 from gateway.status import SlotState, Status
 

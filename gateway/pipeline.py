@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from evener import rpc, wire
-from evener.address import Address
-from evener.credentials import OPEN, Credentials
+from evener import rpc
 from evener.errors import EvenerError, UnavailableError
-from evener.link import Link
-from evener.messages import to_message
-from evener.stage_spec import StageSpec
-from evener.steps import Lane, Row, Sampling, Step, StepReport
+from evener.pipeline import wire
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Lane, Row, Sampling, Step, StepReport
+from evener.pipeline.step_sender import StepSender
+from evener.rpc.address import Address
+from evener.rpc.auth import OPEN, Credentials
+from evener.rpc.convert import to_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
 
 # One token through every stage proves each link before a client's request relies on it.
@@ -24,7 +25,7 @@ class Pipeline:
     ) -> None:
         self._stages, self._credentials = stages, credentials
         address, spec = stages[0]
-        self._link = Link(address, spec.pipeline_id, spec.slots, credentials)
+        self._link = StepSender(address, spec.pipeline_id, spec.slots, credentials)
         self._loading = len(stages)
         self._culprit: Address | None = None
         self.leaving = asyncio.Event()  # a worker waits to be let go

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Mapping
 
 from evener import rpc
-from evener.address import Address
-from evener.credentials import Credentials
 from evener.errors import UnavailableError
-from evener.inventory import Device, Host, Inventory, merge_inventories
-from evener.messages import from_message, to_message
-from evener.plan import PlanRequest, Ranking
+from evener.planning.inventory import Device, Host, Inventory, merge_inventories
+from evener.planning.plan import PlanRequest, Ranking
+from evener.rpc.address import Address
+from evener.rpc.auth import Credentials
+from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2, planner_pb2_grpc, worker_pb2, worker_pb2_grpc
 
 _CALL_TIMEOUT_S = 120

@@ -17,12 +17,12 @@ import numpy as np
 import structlog
 from pydantic import TypeAdapter
 
-from evener.cache import beside_newer, cache_dir, replacing
+from evener.checkpoint.disk_cache import beside_newer, cache_dir, replacing
 from evener.checkpoint.locate import read_json
 from evener.errors import InputError
-from evener.inventory import Device, Inventory
-from evener.profile import MeanStep, Profile, StageTiming
-from evener.shape import ModelShape
+from evener.planning.inventory import Device, Inventory
+from evener.planning.model_shape import ModelShape
+from evener.planning.profile import MeanStep, Profile, StageTiming
 
 FORMAT_VERSION = 1
 # A layer's counts are scaled back to this, so that the profile follows recent use.

@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from evener.address import Address
 from evener.errors import EvenerError, NoRoomError, UnavailableError
-from evener.inventory import Device
-from evener.plan import PlanOptions, PlanRequest, Ranking
-from evener.shape import ModelShape
+from evener.planning.inventory import Device
+from evener.planning.model_shape import ModelShape
+from evener.planning.plan import PlanOptions, PlanRequest, Ranking
+from evener.rpc.address import Address
 from gateway.placement import CutOffError, Reports, device_ids, rank, survey
 from gateway.profiles import ProfileStore
 from gateway.settings import Settings

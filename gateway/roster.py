@@ -9,13 +9,13 @@ import grpc
 import structlog
 
 from evener import rpc
-from evener.address import Address
 from evener.checkpoint.fingerprint import Fingerprint
 from evener.checkpoint.locate import canonical
 from evener.errors import BusyError, EvenerError, InputError, UnavailableError
-from evener.inventory import Inventory
-from evener.messages import from_message
-from evener.protocol import PROTOCOL_VERSION
+from evener.pipeline.stage_spec import PROTOCOL_VERSION
+from evener.planning.inventory import Inventory
+from evener.rpc.address import Address
+from evener.rpc.convert import from_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
 from gateway.settings import Settings
 

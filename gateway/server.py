@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from evener.address import Address
+from evener.rpc.address import Address
 from gateway.engine import Engine
 from gateway.rest.server import http_server
 from gateway.service import gateway_server

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic_core import from_json
 
 from evener import rpc
-from evener.address import Address
 from evener.errors import InputError
-from evener.messages import to_message
+from evener.rpc.address import Address
+from evener.rpc.convert import to_message
 from evener.v1 import gateway_pb2, gateway_pb2_grpc, status_pb2
 from gateway.engine import Engine
 from gateway.generation import Finish, GenerateRequest

@@ -3,14 +3,14 @@
 import contextlib
 from dataclasses import dataclass
 
-from evener.address import Address
 from evener.checkpoint import check_runnable, read_shape
 from evener.checkpoint.formats import Quantize
-from evener.credentials import OPEN, Credentials
 from evener.errors import InputError
-from evener.plan import PlanOptions, check_split
-from evener.shape import ModelShape
-from evener.stage_spec import MAX_YARN_FACTOR
+from evener.pipeline.stage_spec import MAX_YARN_FACTOR
+from evener.planning.model_shape import ModelShape
+from evener.planning.plan import PlanOptions, check_split
+from evener.rpc.address import Address
+from evener.rpc.auth import OPEN, Credentials
 from gateway.scheduling.scheduler import Policy
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from evener.plan import Stage
-from evener.steps import Lane, Step, StepReport
+from evener.pipeline.step import Lane, Step, StepReport
+from evener.planning.plan import Stage
 from gateway.calibration import StageMeter
 from gateway.scheduling.scheduler import Scheduler
 

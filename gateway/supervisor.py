@@ -9,8 +9,8 @@ import structlog
 
 from evener.checkpoint.fingerprint import fingerprint
 from evener.errors import EvenerError, NoRoomError, UnavailableError
-from evener.shape import ModelShape
-from evener.tasks import first_of
+from evener.planning.model_shape import ModelShape
+from evener.rpc.tasks import first_of
 from gateway.deployment import Deployment
 from gateway.ledger import Ledger
 from gateway.metrics import Metrics

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evener.memory import Floats
+from evener.planning.memory import Floats
 from planner_svc.goal import Goal
 from planner_svc.space import Space
 from planner_svc.tables import Cost, Table

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from evener.errors import InputError
-from evener.profile import MeanStep, StageTiming
+from evener.planning.profile import MeanStep, StageTiming
 from planner_svc import physical
 from planner_svc.cost import Read
 from planner_svc.hardware import Correction, DeviceSpec

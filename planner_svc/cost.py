@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from evener.memory import Floats, Ints
+from evener.planning.memory import Floats, Ints
 from planner_svc.hardware import DeviceSpec, HostSpec
 from planner_svc.problem import Problem
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from evener.memory import PREFETCH_RING_BYTES
-from evener.plan import EngineName
+from evener.planning.memory import PREFETCH_RING_BYTES
+from evener.planning.plan import EngineName
 
 
 @dataclass(frozen=True)

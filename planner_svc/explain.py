@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from evener.memory import GIB, Floats, Ints, as_integers
-from evener.plan import Plan, Stage
+from evener.planning.memory import GIB, Floats, Ints, as_integers
+from evener.planning.plan import Plan, Stage
 from planner_svc import physical
 from planner_svc.cost import Read, Time
 from planner_svc.goal import Goal

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from evener.errors import InputError
-from evener.inventory import Device, Host, Inventory
-from evener.memory import GIB
+from evener.planning.inventory import Device, Host, Inventory
+from evener.planning.memory import GIB
 from planner_svc import constants, links
 from planner_svc.catalog import UNKNOWN_CARD, Card, find_card, slot_pcie_gen
 from planner_svc.constants import Constants

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from evener.plan import ObjectiveName
+from evener.planning.plan import ObjectiveName
 from planner_svc.goal import TIE, Goal
 from planner_svc.problem import Problem
 from planner_svc.search import Found, search

@@ -8,7 +8,13 @@ import math
 
 import numpy as np
 
-from evener.memory import Floats, Ints, hand_off_bytes_per_token, layer_sum, logit_bytes_per_token
+from evener.planning.memory import (
+    Floats,
+    Ints,
+    hand_off_bytes_per_token,
+    layer_sum,
+    logit_bytes_per_token,
+)
 from planner_svc import links
 from planner_svc.cost import Read, Time
 from planner_svc.hardware import DeviceSpec, HostSpec

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from evener.errors import InputError
-from evener.plan import MAX_LAYERS, PlanOptions, PlanRequest, check_split
+from evener.planning.model_shape import ModelShape
+from evener.planning.plan import MAX_LAYERS, PlanOptions, PlanRequest, check_split
 from evener.records import check_range, did_you_mean
-from evener.shape import ModelShape
 from planner_svc.constants import Constants
 from planner_svc.engines import ENGINES, Engine
 from planner_svc.hardware import DeviceSpec, resolve_devices

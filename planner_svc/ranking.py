@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from evener.errors import NoRoomError
-from evener.memory import GIB
-from evener.plan import Plan, PlanRequest, Ranking, format_split
+from evener.planning.memory import GIB
+from evener.planning.plan import Plan, PlanRequest, Ranking, format_split
 from planner_svc.calibration import calibrate
 from planner_svc.constants import FITTED, Constants
 from planner_svc.explain import describe, shortfall

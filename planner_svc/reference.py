@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from evener.memory import Floats, Ints
+from evener.planning.memory import Floats, Ints
 from planner_svc.cost import Read, Time
 from planner_svc.hardware import DeviceSpec, HostSpec
 from planner_svc.problem import Problem

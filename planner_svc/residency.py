@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evener.memory import (
+from evener.planning.memory import (
     KV_BYTES_PER_ELEMENT,
     Floats,
     Ints,

@@ -3,10 +3,10 @@
 import asyncio
 
 from evener import rpc
-from evener.address import Address
-from evener.credentials import OPEN, Credentials
-from evener.messages import from_message, to_message
-from evener.plan import PlanRequest
+from evener.planning.plan import PlanRequest
+from evener.rpc.address import Address
+from evener.rpc.auth import OPEN, Credentials
+from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2, planner_pb2_grpc
 from planner_svc.ranking import rank
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from evener.memory import Floats, Ints
+from evener.planning.memory import Floats, Ints
 from planner_svc.problem import Problem
 from planner_svc.tables import Table
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import get_args
 
-from evener.plan import ObjectiveName, Plan, PlanRequest
+from evener.planning.plan import ObjectiveName, Plan, PlanRequest
 from planner_svc.constants import FITTED
 from planner_svc.explain import describe
 from planner_svc.objectives import pick

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evener.memory import Floats, Ints
+from evener.planning.memory import Floats, Ints
 from planner_svc import physical, reference
 from planner_svc.cost import CostModel, Read
 from planner_svc.hardware import DeviceSpec

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from evener.memory import Floats, Ints
+from evener.planning.memory import Floats, Ints
 from planner_svc.bounds import Band
 from planner_svc.goal import TIE, Goal, Leaders
 from planner_svc.space import Space

@@ -4,7 +4,7 @@ import ssl
 
 import trustme
 
-from evener.credentials import Credentials
+from evener.rpc.auth import Credentials
 
 
 def issue(folder, *names, authority=None):

@@ -8,15 +8,15 @@ import threading
 
 import httpx
 
-from evener import rpc, wire
-from evener.address import Address
-from evener.admission import StepLimits
+from evener import rpc
 from evener.checkpoint.fingerprint import fingerprint
-from evener.inventory import Device, Host, Inventory
-from evener.messages import to_message
-from evener.plan import PlanOptions
-from evener.protocol import PROTOCOL_VERSION
-from evener.steps import Copy, Logprobs, Sampled, StepReport
+from evener.pipeline import wire
+from evener.pipeline.stage_spec import PROTOCOL_VERSION
+from evener.pipeline.step import Copy, Logprobs, Sampled, StepLimits, StepReport
+from evener.planning.inventory import Device, Host, Inventory
+from evener.planning.plan import PlanOptions
+from evener.rpc.address import Address
+from evener.rpc.convert import to_message
 from evener.v1 import inventory_pb2, worker_pb2, worker_pb2_grpc
 from gateway.scheduling.scheduler import Policy
 from gateway.server import open_gateway

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from bench.servers import free_port, read_until, running
+from tests.support.servers import free_port, read_until, running
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.programs

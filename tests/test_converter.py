@@ -11,7 +11,7 @@ from bench.peer import llama_source
 from evener.checkpoint import open_checkpoint
 from evener.checkpoint.header import read_header
 from gateway.text.vocabulary import tokenizer_from_gguf
-from tests.tiny import VARIANTS
+from tests.support.tiny import VARIANTS
 from tests.worker_svc.test_parity import Stages, prompt
 
 pytestmark = pytest.mark.converter

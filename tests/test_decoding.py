@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from evener import wire
 from evener.checkpoint import open_checkpoint
-from evener.steps import Sampling, StepReport
+from evener.pipeline import wire
+from evener.pipeline.step import Sampling, StepReport
 from gateway.scheduling.line import Request
 from gateway.scheduling.scheduler import Capacity, Policy, Scheduler
 from tests.worker_svc.stages import finish

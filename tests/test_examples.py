@@ -13,7 +13,7 @@ import anthropic
 import openai
 import pytest
 
-from bench.servers import serve
+from tests.support.servers import serve
 
 ROOT = Path(__file__).parents[1]
 KEY = "example-key"

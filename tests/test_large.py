@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from bench.random_model import FLASH_NEXT, write_random_model
-from bench.servers import serve
 from evener.checkpoint import open_checkpoint
+from tests.support.servers import serve
 
 pytestmark = pytest.mark.large
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from bench.servers import serve
+from tests.support.servers import serve
 
 pytestmark = pytest.mark.packaging
 

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from bench.peer import GRANITE
-from bench.servers import serve
+from tests.support.servers import serve
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

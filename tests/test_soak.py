@@ -11,8 +11,8 @@ import httpx
 import psutil
 import pytest
 
-from bench.servers import serve
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
+from tests.support.servers import serve
 from tests.waiting import eventually
 
 CLIENTS, REQUESTS = 32, 2000

@@ -9,15 +9,15 @@ import structlog
 import torch
 
 from evener.errors import InputError
-from evener.inventory import Device, Inventory
-from evener.memory import GIB
+from evener.planning.inventory import Device, Inventory
+from evener.planning.memory import GIB
 from worker_svc.devices.cuda import CudaCard
 from worker_svc.devices.host import EmulatedCard
 from worker_svc.devices.interface import Card
 from worker_svc.kernels.cpu.backend import CpuBackend
 from worker_svc.kernels.cpu.emulated import EmulatedBackend
 from worker_svc.kernels.interface import AddLayer, Backend
-from worker_svc.probe import probe_cpu, probe_host
+from worker_svc.probe.host import probe_cpu, probe_host
 
 log = structlog.get_logger()
 

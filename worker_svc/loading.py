@@ -8,14 +8,14 @@ import torch
 
 from evener.checkpoint import Checkpoint, open_checkpoint
 from evener.errors import InputError, NoRoomError
-from evener.memory import (
+from evener.pipeline.stage_spec import StageSpec
+from evener.planning.memory import (
     GIB,
     StageMemory,
     buffer_bytes_per_token,
     card_workspace_bytes,
     stage_memory,
 )
-from evener.stage_spec import StageSpec
 from worker_svc.devices.interface import Card
 from worker_svc.experts.offload import Allowance, Offload
 from worker_svc.hardware import Hardware
@@ -23,7 +23,7 @@ from worker_svc.kernels.cpu.backend import CpuBackend
 from worker_svc.meter import Meter
 from worker_svc.models import ModelSlice
 from worker_svc.places import Places
-from worker_svc.probe import available_ram_bytes
+from worker_svc.probe.host import available_ram_bytes
 from worker_svc.stage import Stage
 
 log = structlog.get_logger()

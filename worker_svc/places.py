@@ -15,8 +15,8 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from evener.memory import KvFormat
-from evener.steps import Copy, Row
+from evener.pipeline.step import Copy, Row
+from evener.planning.memory import KvFormat
 
 Snapshot = list[Tensor]  # on the host, and never written again, so places share them
 Accept = Callable[[Tensor, Tensor], object]  # moves one slot's state on, by the notes of tokens

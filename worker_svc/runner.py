@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from evener.errors import InputError
-from evener.overtaking import StepQueue, TimeShare
-from evener.steps import Lane, Sampled, Step, StepReport
-from evener.wire import Activations
+from evener.pipeline.step import Lane, Sampled, Step, StepReport
+from evener.pipeline.step_queue import StepQueue, TimeShare
+from evener.pipeline.wire import Activations
 from worker_svc.stage import Stage
 
 Finished = Callable[[Step, Activations | None, StepReport], None]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from evener.steps import Logprobs, Row, Sampled, Sampling
+from evener.pipeline.step import Logprobs, Row, Sampled, Sampling
 from worker_svc.transcripts import Transcripts
 
 Logits = NDArray[np.float32]

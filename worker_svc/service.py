@@ -13,23 +13,23 @@ from typing import Any
 import structlog
 import torch
 
-from evener import rpc, wire
-from evener.address import Address
+from evener import rpc
 from evener.checkpoint.fingerprint import fingerprint
 from evener.checkpoint.locate import canonical
-from evener.credentials import OPEN, Credentials
 from evener.errors import BusyError, DeniedError, InputError, NoRoomError, UnavailableError
-from evener.link import Link
-from evener.messages import from_message, to_message
-from evener.protocol import PROTOCOL_VERSION
-from evener.stage_spec import StageSpec
-from evener.steps import Step, StepReport
+from evener.pipeline import wire
+from evener.pipeline.stage_spec import PROTOCOL_VERSION, StageSpec
+from evener.pipeline.step import Step, StepReport
+from evener.pipeline.step_sender import StepSender
+from evener.rpc.address import Address
+from evener.rpc.auth import OPEN, Credentials
+from evener.rpc.convert import from_message, to_message
 from evener.v1 import inventory_pb2, step_pb2, worker_pb2, worker_pb2_grpc
 from worker_svc.hardware import DeviceChoice, Hardware, open_hardware
-from worker_svc.hop import probe_hop
 from worker_svc.loading import is_out_of_memory, load_stage, no_room
+from worker_svc.probe.hop import probe_hop
+from worker_svc.probe.speeds import Speeds, measure, with_speeds
 from worker_svc.runner import StageRunner
-from worker_svc.timing import Speeds, measure, with_speeds
 
 log = structlog.get_logger()
 
@@ -169,7 +169,7 @@ class _Servicer:
         loop, events, link = asyncio.get_running_loop(), tenancy.events, None
         if spec.next_worker:
             next_worker = Address.parse(spec.next_worker)
-            link = Link(next_worker, spec.pipeline_id, spec.slots, self._credentials)
+            link = StepSender(next_worker, spec.pipeline_id, spec.slots, self._credentials)
 
         def hand_off(step: Step, x: wire.Activations | None, report: StepReport) -> None:
             if link:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evener.admission import Admission, StepLimits
-from evener.steps import Free, Lane, Sampled, Step
+from evener.pipeline.step import Free, Lane, Sampled, Step, StepLimits
+from evener.pipeline.validation import StepValidator
 from worker_svc.devices.host import HostDevice
 from worker_svc.experts.offload import Offload
 from worker_svc.kernels.interface import Batch, Span
@@ -35,7 +35,7 @@ class Stage:
         self.limits = StepLimits(
             slots, context, chunk or context, vocabulary, spec, model.input_width
         )
-        self._admission = Admission(self.limits, model.places.is_recurrent)
+        self._admission = StepValidator(self.limits, model.places.is_recurrent)
         if model.is_last:
             self._transcripts = model.places.keep(Transcripts(slots, context, vocabulary))
 

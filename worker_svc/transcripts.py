@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from evener.steps import Row
+from evener.pipeline.step import Row
 
 
 class Counts(NamedTuple):

@@ -12,7 +12,7 @@ from evener.checkpoint.locate import display_name, locate
 from evener.checkpoint.matching import match_tensors
 from evener.checkpoint.measure import measure
 from evener.errors import InputError
-from evener.shape import ModelShape
+from evener.planning.model_shape import ModelShape
 
 ROPE_DIVISORS = "rope_freqs.weight"
 

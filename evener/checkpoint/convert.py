@@ -15,8 +15,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from evener.cache import beside_newer, cache_dir, is_intact, replacing, seal
 from evener.checkpoint.config import Config
+from evener.checkpoint.disk_cache import beside_newer, cache_dir, is_intact, replacing, seal
 from evener.checkpoint.families.parts import TensorSpec, Values
 from evener.checkpoint.folder import Folder
 from evener.checkpoint.formats import F32, BlockFormat, Quantize

@@ -8,7 +8,7 @@ from typing import Any
 from evener.checkpoint.config import PUBLISHED_INDEX_GROUP
 from evener.checkpoint.header import TensorInfo
 from evener.errors import InputError
-from evener.shape import LayerShape, ModelShape
+from evener.planning.model_shape import LayerShape, ModelShape
 
 Tensors = Mapping[str, TensorInfo]
 

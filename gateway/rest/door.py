@@ -9,8 +9,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evener import rpc
-from evener.credentials import Credentials, authorization_value
 from evener.errors import CredentialError, EvenerError
+from evener.rpc.auth import Credentials, authorization_value
 from gateway.rest.errors import error_response
 from gateway.rest.limits import BodyGauge, check_size
 from gateway.rest.origins import check_origin

@@ -10,8 +10,8 @@ from fastapi.responses import PlainTextResponse
 from pydantic import ConfigDict, TypeAdapter, WithJsonSchema
 
 from evener.errors import InputError
-from evener.plan import PlanOptions, PlanRequest, Ranking, ranking_json
-from evener.plan_body import plan_request_from_json
+from evener.planning.plan import PlanOptions, PlanRequest, Ranking, ranking_json
+from evener.planning.plan_body import plan_request_from_json
 from gateway.engine import Engine
 from gateway.metrics import MEDIA_TYPE
 from gateway.rest.dashboard import dashboard_routes

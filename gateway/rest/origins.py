@@ -9,8 +9,8 @@ import ipaddress
 import re
 from collections.abc import Mapping
 
-from evener.credentials import Credentials
 from evener.errors import DeniedError, InputError
+from evener.rpc.auth import Credentials
 
 ANY = "*"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Protocol
 
-from evener.steps import Sampling
+from evener.pipeline.step import Sampling
 from gateway.scheduling.drafts import Drafter, Guess
 from gateway.scheduling.places import Conversation
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evener.steps import MAX_PARKED, Command, Copy, Free
+from evener.pipeline.step import MAX_PARKED, Command, Copy, Free
 
 # Templates may render the end of a prompt, which opens the reply, differently on the next turn.
 _REPLY_OPENING_TOKENS = 16

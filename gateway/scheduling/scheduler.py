@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from evener.steps import MAX_ROWS, Lane, Logprobs, Row, Sampled, Step
+from evener.pipeline.step import MAX_ROWS, Lane, Logprobs, Row, Sampled, Step
 from gateway.scheduling.drafts import choose_drafts
 from gateway.scheduling.line import Job, Request, give_way
 from gateway.scheduling.pieces import Boundary, PieceRule, SplitPiece, read_piece

@@ -1,6 +1,6 @@
 """Where to keep recurrent state, which cannot be rewound, for later prompts to start from."""
 
-from evener.steps import MAX_SNAPSHOTS
+from evener.pipeline.step import MAX_SNAPSHOTS
 
 SPACING_TOKENS = 2048  # the least between two that are kept only because a chunk ended there
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tokenizers import Tokenizer
 
-from evener.steps import Logprobs
+from evener.pipeline.step import Logprobs
 from gateway.text.events import Delta, TokenLogprob
 from gateway.text.parser import ReplyParser
 from gateway.text.stream import TextStream

@@ -12,9 +12,9 @@ import httpx
 import psutil
 import pytest
 
-from bench.servers import EVENER, read_until, running, serve
 from tests.certificates import issue, tls_flags
 from tests.cluster.client import EXACT, PATIENCE_S, is_decoding, stages, streamed, undisturbed
+from tests.support.servers import EVENER, read_until, running, serve
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.cluster

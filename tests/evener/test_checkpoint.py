@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from evener.checkpoint import check_runnable, convert, open_checkpoint, read_shape
 from evener.checkpoint.header import read_header
 from evener.errors import InputError
-from tests.tiny import write_gguf
+from tests.support.tiny import write_gguf
 from worker_svc.storage import read_bytes
 
 

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from evener.errors import InputError
-from evener.inventory import Device, Host, Inventory, inventory_json, merge_inventories
-from evener.inventory_file import parse_inventory, read_inventory
-from evener.inventory_smi import COMMAND
+from evener.planning.inventory import Device, Host, Inventory, inventory_json, merge_inventories
+from evener.planning.inventory_file import parse_inventory, read_inventory
+from evener.planning.inventory_smi import COMMAND
 from tests.planner_svc.machines import ranked
 
 SAMPLES = Path(__file__).parent / "inventories"

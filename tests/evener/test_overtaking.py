@@ -1,5 +1,5 @@
-from evener.overtaking import TimeShare
-from evener.steps import Lane
+from evener.pipeline.step import Lane
+from evener.pipeline.step_queue import TimeShare
 
 
 def seconds_before(lane, step_s=0.02):

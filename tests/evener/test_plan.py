@@ -3,12 +3,12 @@ import dataclasses
 import pytest
 
 from evener.errors import InputError
-from evener.inventory import inventory_json
-from evener.memory import stage_memory
-from evener.messages import from_message, to_message
-from evener.plan import PlanOptions, PlanRequest, check_split, parse_split
-from evener.plan_body import plan_request_from_json
-from evener.presets import preset_names, preset_shape
+from evener.planning.inventory import inventory_json
+from evener.planning.memory import stage_memory
+from evener.planning.plan import PlanOptions, PlanRequest, check_split, parse_split
+from evener.planning.plan_body import plan_request_from_json
+from evener.planning.presets import preset_names, preset_shape
+from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2
 from tests.planner_svc.machines import BIG, GRANITE, X16_AND_X1, cpus
 

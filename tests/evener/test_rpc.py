@@ -6,9 +6,9 @@ import grpc
 import pytest
 
 from evener import rpc
-from evener.address import Address
-from evener.credentials import OPEN, Credentials
 from evener.errors import CredentialError, UnavailableError
+from evener.rpc.address import Address
+from evener.rpc.auth import OPEN, Credentials
 from evener.v1 import worker_pb2, worker_pb2_grpc
 from tests.certificates import issue
 

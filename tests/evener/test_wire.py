@@ -3,11 +3,11 @@ import asyncio
 import numpy as np
 import pytest
 
-from evener import rpc, wire
-from evener.address import Address
-from evener.admission import StepLimits
-from evener.link import Link
-from evener.steps import Copy, Free, Lane, Row, Sampling, Step
+from evener import rpc
+from evener.pipeline import wire
+from evener.pipeline.step import Copy, Free, Lane, Row, Sampling, Step, StepLimits
+from evener.pipeline.step_sender import StepSender
+from evener.rpc.address import Address
 from evener.v1 import worker_pb2, worker_pb2_grpc
 
 WIDTH = 1024
@@ -43,7 +43,7 @@ async def link_and_sink():
         worker_pb2_grpc.add_WorkerServicer_to_server(sink, server)
 
     async with rpc.Server(Address("127.0.0.1", 0), "evener.v1.Worker", register) as server:
-        link = Link(server.address, "pipeline", slots=4)
+        link = StepSender(server.address, "pipeline", slots=4)
         carrying = asyncio.create_task(link.run())
         yield link, sink
         carrying.cancel()

@@ -20,21 +20,21 @@ from grpc_reflection.v1alpha import reflection_pb2
 from typer.testing import CliRunner
 
 import evener.v1
-from bench.servers import serve, services
 from evener import rpc
-from evener.address import Address
-from evener.credentials import Credentials
 from evener.errors import InputError
-from evener.plan import PlanOptions
+from evener.planning.plan import PlanOptions
+from evener.rpc.address import Address
+from evener.rpc.auth import Credentials
 from evener.v1 import gateway_pb2, gateway_pb2_grpc, worker_pb2, worker_pb2_grpc
-from evener_cli.access import ClientFlags, ClusterFlags
+from evener_cli.flags.access import ClientFlags, ClusterFlags
+from evener_cli.flags.serving import ServingFlags
 from evener_cli.main import app
-from evener_cli.serving_flags import ServingFlags
 from gateway.engine import Engine
 from gateway.rest.app import create_app
 from gateway.settings import Settings
 from tests.certificates import https_context, issue, tls_flags
-from tests.tiny import write_gguf
+from tests.support.servers import serve, services
+from tests.support.tiny import write_gguf
 from tests.waiting import eventually
 
 KEY, PROMPT = "key-of-the-clients", "rosebud"

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from evener.plan import PlanOptions, PlanRequest
-from evener_cli.engine_flags import launch
+from evener.planning.plan import PlanOptions, PlanRequest
+from evener_cli.output.engine_flags import launch
 from planner_svc.ranking import rank
 from tests.planner_svc.machines import BIG, rig
 

@@ -1,6 +1,6 @@
 """Where workers go. Ray itself runs in `tests/cluster`."""
 
-from evener_cli.ray_workers import places
+from evener_cli.processes.ray_workers import places
 
 
 def test_each_card_gets_a_worker_and_a_host_without_one_gets_none():

@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from bench.servers import EVENER, free_port, read_until, running, serve, services
+from tests.support.servers import EVENER, free_port, read_until, running, serve, services
 
 EXACT = "--quantize", "none", "--kv", "f32", "--slots", 3, "--chunk", 16, "--park-gib", 0
 GREEDY = {"prompt": "Once upon", "max_tokens": 150, "temperature": 0}

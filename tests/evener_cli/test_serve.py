@@ -9,9 +9,9 @@ import subprocess
 import psutil
 import pytest
 
-from bench.servers import EVENER, serve, services
 from evener.checkpoint import open_checkpoint
-from tests.tiny import write_gguf
+from tests.support.servers import EVENER, serve, services
+from tests.support.tiny import write_gguf
 from tests.waiting import eventually
 
 

@@ -2,7 +2,7 @@ import httpx
 import openai
 import pytest
 
-from bench.servers import serve
+from tests.support.servers import serve
 
 
 @pytest.fixture(scope="package")

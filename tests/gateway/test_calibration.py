@@ -9,13 +9,12 @@ import re
 
 import pytest
 
-from bench.servers import services
 from evener import rpc
-from evener.address import Address
 from evener.checkpoint import read_shape
-from evener.credentials import OPEN
-from evener.inventory import Device, Host, Inventory
-from evener.plan import PlanOptions
+from evener.planning.inventory import Device, Host, Inventory
+from evener.planning.plan import PlanOptions
+from evener.rpc.address import Address
+from evener.rpc.auth import OPEN
 from evener.v1 import worker_pb2, worker_pb2_grpc
 from gateway import deployment
 from gateway.engine import Engine
@@ -24,6 +23,7 @@ from gateway.placement import device_ids, survey
 from gateway.profiles import ProfileStore
 from gateway.scheduling.scheduler import Policy
 from gateway.settings import Settings
+from tests.support.servers import services
 from tests.waiting import eventually
 
 CARD = "worker", "--threads", 1, "--memory-gib", 0.0018, "--emulate-link-gbps"

@@ -9,8 +9,8 @@ from fastapi import FastAPI, Request
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evener.credentials import Credentials
 from evener.errors import InputError
+from evener.rpc.auth import Credentials
 from gateway.rest.door import add_door
 from gateway.rest.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES, BodyGauge
 from gateway.rest.origins import parse_origin

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.servers import serve
 from gateway.scheduling.drafts import Drafter, Guess, choose_drafts
-from tests.tiny import byte_tokenizer
+from tests.support.servers import serve
+from tests.support.tiny import byte_tokenizer
 
 COST = 0.6  # of a drafted token, as on a CPU
 

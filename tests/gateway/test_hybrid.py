@@ -8,8 +8,8 @@ import subprocess
 import openai
 import pytest
 
-from bench.servers import EVENER, serve
-from tests.tiny import VARIANTS, byte_tokenizer, make_tiny
+from tests.support.servers import EVENER, serve
+from tests.support.tiny import VARIANTS, byte_tokenizer, make_tiny
 
 EXACT = "--quantize", "none", "--kv", "f32"
 

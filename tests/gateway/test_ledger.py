@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evener.errors import BusyError, UnavailableError
-from evener.steps import Sampled, Sampling
+from evener.pipeline.step import Sampled, Sampling
 from gateway.ledger import CLEARING_TOKENS, MOST_LOSSES, Ledger
 from gateway.metrics import Metrics
 from gateway.scheduling.line import Request

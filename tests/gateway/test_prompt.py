@@ -20,7 +20,7 @@ from gateway.text.prompt import chat_prompt
 from gateway.text.template import ChatTemplate
 from gateway.text.vocabulary import tokenizer_from_gguf
 from tests.dialects import DIALECTS, QWEN_JSON, QWEN_XML, WEATHER
-from tests.tiny import write_gguf
+from tests.support.tiny import write_gguf
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 2**20

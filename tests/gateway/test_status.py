@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from evener.steps import Lane, Row, Sampled, Step, StepReport
+from evener.pipeline.step import Lane, Row, Sampled, Step, StepReport
 from gateway.status import RECENT_SPANS, StageHistory
 
 PLANNED = SimpleNamespace(

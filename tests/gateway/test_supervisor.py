@@ -11,11 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from bench.servers import free_port
-from evener.address import Address
 from evener.errors import BusyError, InputError, NoRoomError, UnavailableError
-from evener.link import Link
-from evener.plan import PlanOptions
+from evener.pipeline.step_sender import StepSender
+from evener.planning.plan import PlanOptions
+from evener.rpc.address import Address
 from gateway import roster, supervisor
 from gateway.engine import Engine
 from gateway.generation import GenerateRequest
@@ -23,10 +22,11 @@ from gateway.replanning import concessions
 from gateway.scheduling.scheduler import Policy
 from gateway.settings import Settings
 from planner_svc.service import planner_server
+from tests.support.servers import free_port
 from worker_svc import service
 from worker_svc.hardware import Cpu, DeviceChoice, Emulated, with_device
+from worker_svc.probe.speeds import Speeds
 from worker_svc.stage import Stage
-from worker_svc.timing import Speeds
 
 # Its draws depend on their positions, and its penalty on where the prompt ends.
 LONG = GenerateRequest([5, 6, 7], 80, 1, top_k=4, seed=1, ignore_eos=True, frequency_penalty=0.5)
@@ -327,7 +327,9 @@ async def test_another_gateway_cannot_take_a_workers_stage(site):
 
 async def test_a_worker_that_its_neighbour_cannot_reach_is_planned_without(site, monkeypatch):
     await site.serve("a", "b", devices=("cpu0", "cpu1"))
-    monkeypatch.setattr(service, "Link", lambda _, *rest: Link(site.address("nowhere"), *rest))
+    monkeypatch.setattr(
+        service, "StepSender", lambda _, *rest: StepSender(site.address("nowhere"), *rest)
+    )
     await site.stop("a")
     await site.start("a")
     await site.until_serving_on("cpu0")
@@ -339,7 +341,9 @@ async def test_a_worker_that_keeps_failing_is_not_tried_while_a_request_is_open(
 ):
     monkeypatch.setattr(roster, "_REST_S", (1.0,))
     engine = await site.serve("a", "b", devices=("cpu0", "cpu1"))
-    monkeypatch.setattr(service, "Link", lambda _, *rest: Link(site.address("nowhere"), *rest))
+    monkeypatch.setattr(
+        service, "StepSender", lambda _, *rest: StepSender(site.address("nowhere"), *rest)
+    )
     await site.stop("a")
     await site.start("a")
     await site.until_serving_on("cpu0")
@@ -369,7 +373,9 @@ async def test_a_host_that_reaches_no_other_is_left_out(site, monkeypatch):
 
 async def test_a_first_plan_that_never_loads_ends_the_gateway_with_the_reason(site, monkeypatch):
     monkeypatch.setattr(roster, "_REST_S", (0.1,))
-    monkeypatch.setattr(service, "Link", lambda _, *rest: Link(site.address("nowhere"), *rest))
+    monkeypatch.setattr(
+        service, "StepSender", lambda _, *rest: StepSender(site.address("nowhere"), *rest)
+    )
     await site.start("planner", "a", "b")
     site.open("a", "b")
     with pytest.raises(UnavailableError, match=f"Steps cannot leave .*{site.address('nowhere')}"):

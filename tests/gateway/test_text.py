@@ -11,7 +11,7 @@ from gateway.text.syntax import Syntax
 from gateway.text.template import ChatTemplate
 from gateway.text.vocabulary import tokenizer_from_gguf
 from tests.scripted import allowed_tokens
-from tests.tiny import byte_tokenizer
+from tests.support.tiny import byte_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALPHABET = "ab \né你😀"

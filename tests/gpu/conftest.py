@@ -14,7 +14,7 @@ if not torch.cuda.is_available():
     for name in [name for name in sys.modules if re.fullmatch(r"triton(\.(?!_C).*)?", name)]:
         del sys.modules[name]
 
-from evener.inventory import Device
+from evener.planning.inventory import Device
 from tests.gpu.interpreted import Interpreted, call_helpers_directly
 from worker_svc.hardware import Nvidia
 from worker_svc.kernels.cuda import attention, products

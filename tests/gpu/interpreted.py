@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
-from evener.memory import GIB
+from evener.planning.memory import GIB
 from worker_svc.devices.host import EmulatedCard
 from worker_svc.devices.replay import Replayer
 from worker_svc.kernels.cpu.backend import CpuBackend

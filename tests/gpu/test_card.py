@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from bench.servers import services
 from bench.stages import describe, driving
 from evener.errors import NoRoomError
-from evener.inventory import Device
-from evener.memory import GIB, stage_memory
+from evener.planning.inventory import Device
+from evener.planning.memory import GIB, stage_memory
+from tests.support.servers import services
 from tests.worker_svc.stages import (
     Stages,
     expert_bytes,

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from worker_svc.kernels.cuda.decoders import DECODERS
-from worker_svc.probe import usable_cores
+from worker_svc.probe.host import usable_cores
 
 pytestmark = pytest.mark.kernels
 # The most shared memory of one thread block, from the CUDA programming guide.

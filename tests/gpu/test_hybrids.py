@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bench.random_model import FLASH_NEXT
-from evener.steps import Copy
+from evener.pipeline.step import Copy
 from tests.worker_svc.stages import Stages, assert_matches, prompt, relative_error, small_model
 from worker_svc.kernels.delta import DeltaInputs
 from worker_svc.kernels.interface import Batch, Span

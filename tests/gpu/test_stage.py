@@ -6,7 +6,7 @@ import pytest
 import structlog
 import torch
 
-from evener.steps import Copy
+from evener.pipeline.step import Copy
 from tests.worker_svc.stages import Stages, assert_matches, prompt, relative_error, small_model
 
 pytestmark = pytest.mark.usefixtures("fewer_programs")

@@ -2,10 +2,10 @@
 
 from hypothesis import strategies as st
 
-from evener.inventory import Device, Host, Inventory
-from evener.plan import PlanOptions, PlanRequest, Ranking
-from evener.presets import preset_shape
-from evener.shape import LayerShape, ModelShape
+from evener.planning.inventory import Device, Host, Inventory
+from evener.planning.model_shape import LayerShape, ModelShape
+from evener.planning.plan import PlanOptions, PlanRequest, Ranking
+from evener.planning.presets import preset_shape
 from planner_svc.ranking import rank
 
 BIG = preset_shape("qwen3.8-flash-next:UD-Q4_K_XL")

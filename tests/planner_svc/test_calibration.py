@@ -3,10 +3,10 @@ import dataclasses
 import pytest
 
 from evener.errors import InputError
-from evener.inventory import Device, Host, Inventory
-from evener.plan import PlanOptions, PlanRequest
-from evener.presets import preset_shape
-from evener.profile import MeanStep, Profile, StageTiming
+from evener.planning.inventory import Device, Host, Inventory
+from evener.planning.plan import PlanOptions, PlanRequest
+from evener.planning.presets import preset_shape
+from evener.planning.profile import MeanStep, Profile, StageTiming
 from planner_svc.ranking import rank
 
 SHAPE = preset_shape("qwen3.8-flash-next:IQ3_S")

@@ -7,8 +7,8 @@ import pytest
 
 from bench import planner_field
 from evener.errors import InputError, NoRoomError
-from evener.inventory import Device, Host, Inventory
-from evener.memory import stage_memory
+from evener.planning.inventory import Device, Host, Inventory
+from evener.planning.memory import stage_memory
 from tests.planner_svc.machines import BIG, GRANITE, X16_AND_X1, best, cpus, ranked, rig
 
 LONG = {"context": 32_768, "kv": "int8", "prompt_tokens": 29_000}

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from bench.planner_search import model_of, unequal_cards
 from evener.errors import NoRoomError
-from evener.inventory import Inventory
-from evener.plan import PlanOptions, PlanRequest
+from evener.planning.inventory import Inventory
+from evener.planning.plan import PlanOptions, PlanRequest
 from planner_svc import search
 from planner_svc.constants import FITTED
 from planner_svc.objectives import pick

@@ -1,10 +1,10 @@
 import pytest
 
 from evener import rpc
-from evener.address import Address
 from evener.errors import InputError, NoRoomError
-from evener.messages import from_message, to_message
-from evener.plan import PlanOptions, PlanRequest, Ranking
+from evener.planning.plan import PlanOptions, PlanRequest, Ranking
+from evener.rpc.address import Address
+from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2, planner_pb2_grpc
 from planner_svc.ranking import rank
 from planner_svc.service import planner_server

@@ -9,8 +9,8 @@ import torch
 from bench.random_model import write_random_model
 from evener.checkpoint import open_checkpoint
 from evener.checkpoint.config import Config
-from evener.stage_spec import StageSpec
-from evener.steps import Copy, Lane, Row, Step
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Copy, Lane, Row, Step
 from worker_svc.kernels.reference import ReferenceBackend
 from worker_svc.loading import load_stage
 from worker_svc.models import ModelSlice

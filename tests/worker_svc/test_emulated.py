@@ -10,11 +10,11 @@ import torch
 
 from bench.stages import describe, driving
 from evener import rpc
-from evener.address import Address
 from evener.errors import InputError, NoRoomError, UnavailableError
-from evener.link import Link
-from evener.messages import to_message
-from evener.protocol import PROTOCOL_VERSION
+from evener.pipeline.stage_spec import PROTOCOL_VERSION
+from evener.pipeline.step_sender import StepSender
+from evener.rpc.address import Address
+from evener.rpc.convert import to_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
 from tests.worker_svc.stages import Stages, prompt, small_model, spec_for, step_of
 from worker_svc import runner, service
@@ -75,7 +75,7 @@ async def test_reports_split_a_steps_time_and_count_its_bytes(worker, model):
 
 async def test_routing_counts_follow_the_last_step(worker, model, monkeypatch):
     monkeypatch.setattr(runner, "_ROUTING_PERIOD_S", 0.05)
-    link = Link(worker, "test", 3)
+    link = StepSender(worker, "test", 3)
     async with rpc.connect(worker) as channel, asyncio.timeout(60):
         request = to_message(spec_for(model, cached=0.5), worker_pb2.StageSpec)
         call = worker_pb2_grpc.WorkerStub(channel).RunStage(request)
@@ -116,7 +116,7 @@ async def test_an_abandoned_stage_is_freed_though_its_sender_is_still_connected(
         worker_server(Address("127.0.0.1", 0), 1) as server,
         rpc.connect(server.address) as channel,
     ):
-        stub, link = worker_pb2_grpc.WorkerStub(channel), Link(server.address, "test", 3)
+        stub, link = worker_pb2_grpc.WorkerStub(channel), StepSender(server.address, "test", 3)
         call = stub.RunStage(to_message(spec, worker_pb2.StageSpec))
         await call.read()
         sending = asyncio.create_task(link.run())

@@ -9,11 +9,12 @@ import threading
 import grpc
 import numpy as np
 
-from evener import rpc, wire
-from evener.address import Address
-from evener.messages import to_message
-from evener.stage_spec import StageSpec
-from evener.steps import MAX_PARKED, Copy, Free, Lane, Row, Sampling, Step
+from evener import rpc
+from evener.pipeline import wire
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import MAX_PARKED, Copy, Free, Lane, Row, Sampling, Step
+from evener.rpc.address import Address
+from evener.rpc.convert import to_message
 from evener.v1 import step_pb2, worker_pb2, worker_pb2_grpc
 from worker_svc.service import worker_server
 from worker_svc.stage import Stage

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from evener.errors import InputError, NoRoomError
-from evener.memory import GIB, buffer_bytes_per_token, stage_memory
-from evener.steps import Copy
+from evener.pipeline.step import Copy
+from evener.planning.memory import GIB, buffer_bytes_per_token, stage_memory
 from tests.worker_svc.stages import (
     Stages,
     assert_matches,

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from evener.checkpoint import open_checkpoint
-from evener.steps import Copy, Free, Lane, Row, Step
-from tests.tiny import VARIANTS
+from evener.pipeline.step import Copy, Free, Lane, Row, Step
+from tests.support.tiny import VARIANTS
 from tests.worker_svc.stages import finish
 from worker_svc.kernels.cpu import attention, products, weights
 from worker_svc.kernels.cpu import backend as cpu

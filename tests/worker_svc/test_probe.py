@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from worker_svc.probe import available_ram_bytes, probe_cpu, probe_host, usable_cores
+from worker_svc.probe.host import available_ram_bytes, probe_cpu, probe_host, usable_cores
 
 NOT_SUPPORTED = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 LOST = pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)

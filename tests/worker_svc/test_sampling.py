@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evener.errors import InputError
-from evener.steps import Row, Sampling
+from evener.pipeline.step import Row, Sampling
 from worker_svc.sampling import sample, sample_row
 from worker_svc.transcripts import Transcripts
 

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evener.memory import MISS_RING_BYTES, PREFETCH_RING_BYTES
+from evener.planning.memory import MISS_RING_BYTES, PREFETCH_RING_BYTES
 from worker_svc.devices.interface import Card
 from worker_svc.devices.link import Urgency
 from worker_svc.experts.cache import ExpertCache, affordable_swaps

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from evener.checkpoint.header import StoredTensor
-from evener.memory import KvFormat
+from evener.planning.memory import KvFormat
 from worker_svc.kernels.delta import DeltaInputs
 from worker_svc.kernels.kv import KvCache
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from evener.memory import KvFormat
+from evener.planning.memory import KvFormat
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "int8": torch.int8}
 _VALUES_PER_SCALE = 64

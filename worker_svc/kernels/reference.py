@@ -11,7 +11,7 @@ from torch.nn.functional import linear, rms_norm, silu
 
 from evener.checkpoint.formats import BlockFormat
 from evener.checkpoint.header import StoredTensor
-from evener.memory import KvFormat
+from evener.planning.memory import KvFormat
 from worker_svc.kernels.delta import DeltaInputs, try_rows
 from worker_svc.kernels.interface import (
     Attend,

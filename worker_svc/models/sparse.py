@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from evener.memory import SPARSE_GATHER_BYTES
+from evener.planning.memory import SPARSE_GATHER_BYTES
 from worker_svc.kernels.interface import AttentionSpec, Batch
 from worker_svc.kernels.kv import KvCache
 from worker_svc.kernels.reference import rotate

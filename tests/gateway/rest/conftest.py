@@ -9,7 +9,7 @@ import openai
 import pytest
 from anyio.from_thread import start_blocking_portal
 
-from evener.credentials import Credentials
+from evener.rpc.auth import Credentials
 from tests.dialects import DIALECTS
 from tests.scripted import scripted_gateway
 

@@ -8,8 +8,8 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from bench.servers import EVENER, Served, free_port, running, serve, services, wait_for
 from tests.gateway.rest.conftest import KEY
+from tests.support.servers import EVENER, Served, free_port, running, serve, services, wait_for
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.browser

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from evener.checkpoint.header import StoredTensor
-from evener.memory import KvFormat
+from evener.planning.memory import KvFormat
 from worker_svc.kernels.cpu import fused
 from worker_svc.kernels.cpu.attention import CpuAttention
 from worker_svc.kernels.cpu.graph import Runner

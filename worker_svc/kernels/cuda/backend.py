@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
 from evener.checkpoint.header import StoredTensor
-from evener.memory import KvFormat
+from evener.planning.memory import KvFormat
 from worker_svc.devices.interface import Card
 from worker_svc.kernels.cuda import attention, delta
 from worker_svc.kernels.cuda.products import Encoding, can_multiply, pair_up

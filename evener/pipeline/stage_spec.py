@@ -1,0 +1,46 @@
+"""What the gateway asks a worker to hold. `worker.proto` documents each field."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from evener.checkpoint.formats import Quantize
+from evener.errors import InputError
+from evener.pipeline.step import MAX_DRAFTS
+from evener.planning.memory import KvFormat
+from evener.records import check_range
+
+# Raise it with any change to worker.proto or step.proto that an older peer would misread or ignore.
+PROTOCOL_VERSION = 1
+MAX_YARN_FACTOR = 64
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    pipeline_id: str
+    model: str
+    quantize: Quantize
+    first_layer: int
+    end_layer: int
+    slots: int
+    context: int
+    kv: KvFormat
+    next_worker: str
+    overtake_share: float
+    chunk: int
+    cache_bytes: int = 0
+    pcie_frac: float | None = None
+    routing_counts: tuple[float, ...] = ()
+    yarn_factor: float = 0.0
+    spec: int = 0
+
+    def __post_init__(self) -> None:
+        for name, kind in (("quantize", Quantize), ("kv", KvFormat)):
+            if (value := getattr(self, name)) not in get_args(kind):
+                raise InputError(f"{name} is '{value}', not one of {', '.join(get_args(kind))}.")
+        if self.yarn_factor and not 1 <= self.yarn_factor <= MAX_YARN_FACTOR:
+            raise InputError(f"yarn_factor must be 0, or from 1 to {MAX_YARN_FACTOR}.")
+        check_range("spec", self.spec, 0, MAX_DRAFTS)
+        if not (self.slots and self.context and self.chunk):
+            raise InputError("A stage needs slots, a context and a chunk size.")
+        if not (0 <= self.overtake_share < 1 and 0 <= (self.pcie_frac or 0) <= 1):
+            raise InputError("overtake_share and pcie_frac are fractions, the first below 1.")

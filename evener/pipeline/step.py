@@ -1,0 +1,162 @@
+"""A step: the unit of work that passes through the stages. `step.proto` documents each field."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from evener.records import check_range
+
+MAX_ROWS = 256  # of a step; with the two below, this keeps a step within one message
+MAX_MASK_BYTES = 64 * 1024
+MAX_LOGIT_BIASES = 1024
+MAX_COMMANDS = 512  # of a step
+MAX_SNAPSHOTS = 6  # of a conversation
+MAX_PARKED = 256  # conversations; this also bounds the search for a prefix
+MAX_DRAFTS = 16  # of a step
+
+_SAMPLING_RANGES: dict[str, tuple[float, float]] = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (0, 2**32 - 1),
+    "seed": (0, 2**64 - 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+    "top_logprobs": (0, 20),
+}
+
+
+class Lane(enum.IntEnum):
+    """Most urgent first."""
+
+    DECODE = 1
+    SHORT = 2
+    MEDIUM = 3
+    LONG = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # each a token, and what its logit gains
+    top_logprobs: int | None = None  # None asks for no log probabilities at all
+
+    def __post_init__(self) -> None:
+        for name, bounds in _SAMPLING_RANGES.items():
+            check_range(name, getattr(self, name), *bounds)
+        check_range("The number of logit_bias entries", len(self.logit_bias), 0, MAX_LOGIT_BIASES)
+        for token, bias in self.logit_bias:
+            check_range("A token of logit_bias", token, 0, 2**32 - 1)
+            check_range("A value of logit_bias", bias, -100, 100)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    slot: int
+    position: int
+    tokens: Sequence[int]
+    sampling: Sampling | None = None
+    request_id: str = ""
+    snapshots: tuple[int, ...] = ()
+    output_start: int = 0
+    mask: bytes = b""
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    source: int
+    target: int
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Free:
+    place: int
+
+
+Command = Copy | Free
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    id: int
+    lane: Lane
+    rows: tuple[Row, ...] = ()
+    commands: tuple[Command, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(row.tokens) for row in self.rows)
+
+    @property
+    def drafts(self) -> int:
+        return self.tokens - len(self.rows) if self.lane is Lane.DECODE else 0
+
+    def places(self) -> set[int]:
+        places = {row.slot for row in self.rows}
+        for command in self.commands:
+            places |= (
+                {command.source, command.target} if isinstance(command, Copy) else {command.place}
+            )
+        return places
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    slots: int
+    context: int
+    chunk: int
+    vocabulary: int
+    spec: int = 0
+    width: int = 0  # activations sent with each token; the first stage takes none
+
+    @property
+    def steps(self) -> int:
+        """Unfinished at once. The scheduler stays well within this."""
+        return 64 + 4 * self.slots
+
+    def tokens(self, lane: Lane) -> int:
+        return self.slots + self.spec if lane is Lane.DECODE else self.chunk
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    chosen: float
+    top: tuple[tuple[int, float], ...] = ()  # tokens, likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    token: int
+    logprobs: Logprobs | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StepReport:
+    step_id: int
+    lane: Lane
+    tokens: int
+    queued_ms: float
+    compute_ms: float
+    paused_ms: float
+    sampled: tuple[Sampled, ...] = ()
+    link_wait_ms: float = 0.0
+    cpu_experts_ms: float = 0.0
+    link_busy_ms: float = 0.0
+    handoff_ms: float = 0.0
+    idle_ms: float = 0.0
+    expert_lookups: int = 0
+    expert_hits: int = 0
+    link_bytes: int = 0

@@ -1,0 +1,70 @@
+"""Which waiting step goes next, on a link or on a stage. No clock: callers say what time passed."""
+
+from typing import Generic, TypeVar
+
+from evener.pipeline.step import Lane, Step
+
+Work = TypeVar("Work")
+
+# Overtaking that a read must allow at once, in seconds of credit: enough for a short prompt.
+# One that is short itself allows none, or it would wait that long behind any decoding stream.
+_BURST_S = {Lane.DECODE: 0.0, Lane.SHORT: 0.0, Lane.MEDIUM: 0.5, Lane.LONG: 0.5}
+
+
+class StepQueue(Generic[Work]):
+    """Unfinished steps. None may pass an earlier one that touches the same place."""
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._entries: dict[int, tuple[Lane, set[int], Work]] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, step: Step) -> bool:
+        return step.id in self._entries
+
+    def add(self, step: Step, work: Work) -> None:
+        # All parked places count as one, so that a free always precedes the copy it makes room for.
+        places = {min(place, self._slots) for place in step.places()}
+        self._entries[step.id] = step.lane, places, work
+
+    def remove(self, step: Step) -> None:
+        del self._entries[step.id]
+
+    def heads(self) -> dict[Lane, Work]:
+        """The first step that may run in each lane, in order of arrival."""
+        heads: dict[Lane, Work] = {}
+        taken: set[int] = set()
+        for lane, places, work in self._entries.values():
+            if taken.isdisjoint(places):
+                heads.setdefault(lane, work)
+            taken |= places
+        return heads
+
+
+class TimeShare:
+    """Lets more urgent lanes take at most `share` of a stage's time from each less urgent one.
+
+    A lane builds up credit while it runs, and others spend it while they keep that lane waiting.
+    """
+
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self._credit_s = dict(_BURST_S)
+
+    def pick(self, waiting: list[Lane]) -> Lane:
+        """Choose among the lanes that have a step to run, which are given in order of arrival."""
+        if not self._share:
+            return waiting[0]
+        overdrawn = (lane for lane in waiting if self._credit_s[lane] < 0)
+        return max(overdrawn, default=min(waiting))
+
+    def charge(self, ran: Lane, seconds: float, waiting: list[Lane]) -> None:
+        earned = seconds * self._share
+        for lane in Lane:
+            credit = self._credit_s[lane]
+            if lane > ran and lane in waiting:
+                self._credit_s[lane] = credit - (seconds - earned)
+            elif lane >= ran:
+                self._credit_s[lane] = min(credit + earned, max(_BURST_S[lane], earned))

@@ -1,0 +1,60 @@
+"""The link that carries steps to a worker."""
+
+import asyncio
+from collections import deque
+from typing import NoReturn
+
+import grpc
+
+from evener import rpc
+from evener.errors import UnavailableError
+from evener.pipeline.step import Step
+from evener.pipeline.step_queue import StepQueue
+from evener.pipeline.wire import Activations, frames
+from evener.rpc.address import Address
+from evener.rpc.auth import OPEN, Credentials
+from evener.v1 import step_pb2, worker_pb2_grpc
+
+
+class StepSender:
+    """Sends steps to one worker. An urgent step goes out between the frames of a larger one."""
+
+    def __init__(
+        self, address: Address, pipeline_id: str, slots: int, credentials: Credentials = OPEN
+    ) -> None:
+        self._address, self._pipeline_id, self._credentials = address, pipeline_id, credentials
+        self._queue = StepQueue[tuple[Step, deque[step_pb2.Frame]]](slots)
+        self._has_work = asyncio.Event()
+
+    def send(self, step: Step, x: Activations | None = None) -> None:
+        self._queue.add(step, (step, deque(frames(self._pipeline_id, step, x))))
+        self._has_work.set()
+
+    async def run(self) -> NoReturn:
+        """Carry steps until cancelled. Raises when the worker refuses one or cannot be reached."""
+        await self._has_work.wait()  # the worker may still be loading until then
+        peer = f"The worker at {self._address}"
+        async with rpc.connect(self._address, self._credentials) as channel:
+            call = worker_pb2_grpc.WorkerStub(channel).Feed()
+            writing = asyncio.create_task(self._write(call))
+            try:
+                with rpc.remote_errors(peer):
+                    await call
+            finally:
+                writing.cancel()
+        raise UnavailableError(f"{peer} stopped taking steps.")
+
+    async def _write(self, call: "grpc.aio.StreamUnaryCall[step_pb2.Frame, object]") -> None:
+        try:
+            while True:
+                await self._has_work.wait()
+                heads = self._queue.heads()
+                step, unsent = heads[min(heads)]
+                frame = unsent.popleft()
+                if not unsent:
+                    self._queue.remove(step)
+                if not self._queue:
+                    self._has_work.clear()
+                await call.write(frame)
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            return  # the call has ended, and `run` reports why

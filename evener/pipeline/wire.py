@@ -1,0 +1,194 @@
+"""Steps as bounded frames, and reports as messages."""
+
+from collections.abc import Iterator, Sized
+from dataclasses import fields
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.errors import InputError
+from evener.pipeline.step import (
+    MAX_COMMANDS,
+    MAX_LOGIT_BIASES,
+    MAX_MASK_BYTES,
+    MAX_ROWS,
+    MAX_SNAPSHOTS,
+    Command,
+    Copy,
+    Free,
+    Lane,
+    Logprobs,
+    Row,
+    Sampled,
+    Sampling,
+    Step,
+    StepLimits,
+    StepReport,
+)
+from evener.v1 import step_pb2
+
+FRAME_BYTES = 256 * 1024
+_MAX_REQUEST_ID = 256  # characters; the id is only logged, so a longer one is cut
+
+Activations = NDArray[np.float32]
+Items = TypeVar("Items", bound=Sized)
+
+_VALUE_BYTES = np.float32().nbytes
+_REPORT_NUMBERS = [field.name for field in fields(StepReport) if field.name != "sampled"]
+_SAMPLING_NUMBERS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
+_OPTIONAL = {"repetition_penalty", "top_logprobs"}
+
+
+def frames(pipeline_id: str, step: Step, x: Activations | None) -> Iterator[step_pb2.Frame]:
+    first = step_pb2.Frame(pipeline_id=pipeline_id, step_id=step.id, step=_step_message(step))
+    data = memoryview(b"" if x is None else x.data.cast("B"))
+    if x is not None:
+        first.layout.dtype, first.layout.shape[:] = x.dtype.name, x.shape
+        first.data = bytes(data[:FRAME_BYTES])
+    yield first
+    for start in range(FRAME_BYTES, len(data), FRAME_BYTES):
+        part = bytes(data[start : start + FRAME_BYTES])
+        yield step_pb2.Frame(pipeline_id=pipeline_id, step_id=step.id, data=part)
+
+
+class Assembler:
+    """Joins interleaved frames into steps. Sizes are checked before anything is built from them."""
+
+    def __init__(self, limits: StepLimits) -> None:
+        self._limits = limits
+        self._partial: dict[int, tuple[Step, int, bytearray]] = {}  # with the bytes that it needs
+
+    def add(self, frame: step_pb2.Frame) -> tuple[Step, Activations | None] | None:
+        """Returns the step that `frame` completes, if any."""
+        try:
+            return self._add(frame)
+        except InputError as error:
+            raise InputError(f"Step {frame.step_id} is refused. {error}") from None
+
+    def _add(self, frame: step_pb2.Frame) -> tuple[Step, Activations | None] | None:
+        if frame.HasField("step"):
+            self._partial[frame.step_id] = self._begin(frame)
+        elif frame.step_id not in self._partial or frame.HasField("layout"):
+            raise InputError("Its first frame must come first, and alone has the step and layout.")
+        step, needed, data = self._partial[frame.step_id]
+        part = _at_most(min(FRAME_BYTES, needed - len(data)), frame.data, "bytes in a frame")
+        if part and (
+            len(part) % _VALUE_BYTES or not np.isfinite(np.frombuffer(part, np.float32)).all()
+        ):
+            raise InputError("Its activations must be whole, finite values.")
+        data += part
+        if len(data) < needed:
+            return None
+        del self._partial[step.id]
+        return step, np.frombuffer(data, np.float32).reshape(step.tokens, -1) if needed else None
+
+    def _begin(self, frame: step_pb2.Frame) -> tuple[Step, int, bytearray]:
+        limits = self._limits
+        if frame.step_id in self._partial:
+            raise InputError("It has begun already.")
+        if len(self._partial) >= limits.steps:
+            raise InputError(f"{limits.steps} steps are half sent already.")
+        step = _parse_step(frame.step_id, frame.step, limits)
+        needed = step.tokens * limits.width * _VALUE_BYTES
+        dtype, shape = ("float32", [step.tokens, limits.width]) if needed else ("", [])
+        if (frame.layout.dtype, frame.layout.shape[:3]) != (dtype, shape):
+            wanted = f"{dtype} activations of shape {shape}" if needed else "no activations"
+            raise InputError(f"It must have {wanted}.")
+        return step, needed, bytearray()
+
+
+# Every token passes through the functions below, so they avoid `messages`' general conversion.
+def report_message(report: StepReport) -> step_pb2.StepReport:
+    message = step_pb2.StepReport(**{name: getattr(report, name) for name in _REPORT_NUMBERS})
+    for sampled in report.sampled:
+        logprobs = (found := sampled.logprobs) and step_pb2.Logprobs(
+            chosen=found.chosen,
+            top_tokens=[token for token, _ in found.top],
+            top_logprobs=[logprob for _, logprob in found.top],
+        )
+        message.sampled.add(token=sampled.token, logprobs=logprobs)
+    return message
+
+
+def parse_report(message: step_pb2.StepReport) -> StepReport:
+    values = {name: getattr(message, name) for name in _REPORT_NUMBERS}
+    values["lane"] = Lane(message.lane)
+    return StepReport(sampled=tuple(map(_parse_sampled, message.sampled)), **values)
+
+
+def _parse_sampled(message: step_pb2.Sampled) -> Sampled:
+    if not message.HasField("logprobs"):
+        return Sampled(message.token)
+    top = zip(message.logprobs.top_tokens, message.logprobs.top_logprobs, strict=True)
+    return Sampled(message.token, Logprobs(message.logprobs.chosen, tuple(top)))
+
+
+def _step_message(step: Step) -> step_pb2.Step:
+    message = step_pb2.Step(lane=f"LANE_{step.lane.name}")
+    for command in step.commands:
+        if isinstance(command, Free):
+            message.commands.add(free=command.place)
+        else:
+            copy = step_pb2.Copy(
+                source=command.source, target=command.target, tokens=command.tokens
+            )
+            message.commands.add(copy=copy)
+    for row in step.rows:
+        message.rows.add(
+            slot=row.slot,
+            position=row.position,
+            tokens=row.tokens,
+            sampling=row.sampling and _sampling_message(row.sampling),
+            request_id=row.request_id,
+            snapshots=row.snapshots,
+            output_start=row.output_start,
+            mask=row.mask,
+        )
+    return message
+
+
+def _sampling_message(sampling: Sampling) -> step_pb2.Sampling:
+    numbers = {name: getattr(sampling, name) for name in _SAMPLING_NUMBERS}
+    return step_pb2.Sampling(logit_bias=dict(sampling.logit_bias), **numbers)
+
+
+def _parse_step(step_id: int, message: step_pb2.Step, limits: StepLimits) -> Step:
+    if not min(Lane) <= message.lane <= max(Lane):
+        raise InputError("It has no lane.")
+    lane, rows = Lane(message.lane), _at_most(MAX_ROWS, message.rows, "rows")
+    _at_most(limits.tokens(lane), range(sum(len(row.tokens) for row in rows)), "tokens")
+    commands = _at_most(MAX_COMMANDS, message.commands, "commands")
+    return Step(step_id, lane, tuple(map(_parse_row, rows)), tuple(map(_parse_command, commands)))
+
+
+def _parse_row(row: step_pb2.Row) -> Row:
+    return Row(
+        row.slot,
+        row.position,
+        list(row.tokens),
+        _parse_sampling(row.sampling) if row.HasField("sampling") else None,
+        row.request_id[:_MAX_REQUEST_ID],
+        tuple(_at_most(MAX_SNAPSHOTS, row.snapshots, "snapshots in a row")),
+        row.output_start,
+        _at_most(MAX_MASK_BYTES, row.mask, "bytes in a mask"),
+    )
+
+
+def _parse_sampling(message: step_pb2.Sampling) -> Sampling:
+    unset = {name for name in _OPTIONAL if not message.HasField(name)}
+    numbers = {name: getattr(message, name) for name in _SAMPLING_NUMBERS if name not in unset}
+    biases = _at_most(MAX_LOGIT_BIASES, message.logit_bias, "logit biases in a row")
+    return Sampling(logit_bias=tuple(sorted(biases.items())), **numbers)
+
+
+def _parse_command(command: step_pb2.Command) -> Command:
+    if command.HasField("copy"):
+        return Copy(command.copy.source, command.copy.target, command.copy.tokens)
+    return Free(command.free)
+
+
+def _at_most(limit: int, items: Items, what: str) -> Items:
+    if len(items) > limit:
+        raise InputError(f"It has {len(items):,} {what}, and may have {limit:,}.")
+    return items

@@ -1,0 +1,1 @@
+"""The data of planning: hardware, model shapes, memory and plans."""

@@ -1,0 +1,84 @@
+"""An inventory from a file or a paste: JSON, YAML or nvidia-smi output."""
+
+import codecs
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from evener.errors import InputError, NotFoundError
+from evener.planning.inventory import Inventory, inventory_from_json
+from evener.planning.inventory_smi import inventory_from_smi, is_smi_output
+
+MAX_BYTES = 64 * 1024
+
+_STRUCTURED = re.compile(
+    r"""^[ \t-]*(\{|["']?(hosts?|devices)["']? *:)|\A\s*\[\s*\{""", re.I | re.M
+)
+_COLOUR_CODES = re.compile(r"\x1b\[[\d;]*m")
+_FENCED = re.compile(r"^```\w*\s*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def read_inventory(path: str) -> Inventory:
+    """Read a file, or standard input for `-`."""
+    try:
+        with sys.stdin.buffer if path == "-" else Path(path).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise NotFoundError(f"Cannot read the inventory {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"An inventory may have {MAX_BYTES // 1024} KiB at most.")
+    # PowerShell redirects output as UTF-16.
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return parse_inventory(data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace"))
+
+
+def parse_inventory(text: str) -> Inventory:
+    text = _COLOUR_CODES.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
+    if not text.strip():
+        raise InputError("The inventory is empty.")
+    if is_smi_output(text) or not _STRUCTURED.search(text):
+        return inventory_from_smi(text)
+    if fenced := _FENCED.search(text):
+        text = fenced[1]
+    try:
+        return inventory_from_json(_load(text))
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        reason = "it nests too deeply" if isinstance(error, RecursionError) else str(error)
+        raise InputError(f"The inventory is not valid JSON or YAML: {reason}") from None
+
+
+def _load(text: str) -> object:
+    """JSON, with any text around it, or else YAML, which also forgives a trailing comma."""
+    if opening := re.search(r"^\s*\{(?=\s*\"(hosts|version|notes)\")", text, re.I | re.M):
+        decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+        try:
+            return decoder.raw_decode(text, opening.end() - 1)[0]
+        except json.JSONDecodeError:
+            pass
+    return yaml.load(text, _Loader)
+
+
+def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Both parsers would let the later of two equal keys win silently."""
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise InputError(f"The field '{key}' is given twice in one place.")
+        found[key] = value
+    return found
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _without_repeats([(k.value, v) for k, v in node.value if isinstance(k, yaml.ScalarNode)])
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        # Merges of merges multiply the pairs at each level.
+        if len(node.value) > 1000:
+            raise InputError("A mapping in the inventory has over 1,000 keys.")

@@ -1,0 +1,184 @@
+"""What is asked of the planner, and what it answers."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from evener.errors import InputError
+from evener.pipeline.step import MAX_DRAFTS
+from evener.planning.inventory import Inventory
+from evener.planning.memory import KvFormat, StageMemory
+from evener.planning.model_shape import ModelShape
+from evener.planning.profile import Profile
+from evener.records import NO_UNKNOWN_KEYS, check_range
+
+ObjectiveName = Literal["decode", "prompt", "interactive", "workload"]
+CostModelName = Literal["physical", "reference"]
+EngineName = Literal["evener", "strata", "llama.cpp"]
+
+FORMAT_VERSION = 1
+MAX_LAYERS = 160
+MAX_TOKENS = 2**24
+
+_CHOICES = {
+    "objective": ObjectiveName,
+    "cost_model": CostModelName,
+    "engine": EngineName,
+    "kv": KvFormat,
+}
+_RANGES: dict[str, tuple[float, float]] = {
+    "decode_tolerance": (0, 100),
+    "slots": (1, 1024),
+    "context": (1, MAX_TOKENS),
+    "chunk": (1, 2**17),
+    "prompt_tokens": (1, MAX_TOKENS),
+    "output_tokens": (0, MAX_TOKENS),
+    "pcie_frac": (0, 1),
+    "kv_resident": (1, MAX_TOKENS),
+    "top": (1, 50),
+    "spec": (0, MAX_DRAFTS),
+}
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    __pydantic_config__ = NO_UNKNOWN_KEYS
+
+    devices: tuple[str, ...] = ()  # exactly these, in this order; none means search
+    split: tuple[int, ...] | None = None  # the first layer of each later stage
+    objective: ObjectiveName = "interactive"
+    decode_tolerance: float = 0.0
+    cost_model: CostModelName = "physical"
+    slots: int | None = None  # None takes the engine's: 4 for Evener
+    context: int | None = None  # of each slot; None is the trained context, up to 8,192
+    chunk: int | None = None  # None means search
+    kv: KvFormat = "f16"
+    prompt_tokens: int | None = None  # None is half the context
+    output_tokens: int = 512
+    pcie_frac: float | None = None  # the share of decode misses sent over the link
+    engine: EngineName = "evener"
+    kv_resident: int | None = None  # tokens of each slot whose KV stays on the card
+    top: int = 5
+    use_all_devices: bool = False
+    spec: int = 0  # the most drafted tokens in a decode step
+
+    def __post_init__(self) -> None:
+        for name, bounds in _RANGES.items():
+            check_range("--" + name.replace("_", "-"), getattr(self, name), *bounds)
+        for name, kind in _CHOICES.items():
+            if (value := getattr(self, name)) not in get_args(kind):
+                raise InputError(f"{name} must be one of {', '.join(get_args(kind))}: '{value}'.")
+        if len(set(self.devices)) < len(self.devices):
+            raise InputError("--devices names a device twice. Each device holds one stage.")
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    inventory: Inventory
+    shape: ModelShape
+    options: PlanOptions = PlanOptions()
+    profile: Profile = field(default_factory=Profile)
+
+
+@dataclass(frozen=True)
+class Stage:
+    device: str
+    name: str
+    host: str
+    first_layer: int
+    end_layer: int  # exclusive
+    memory: StageMemory  # at its fullest: every slot at full context, during a read
+    free_bytes: int  # what the device has for it; 0 for a CPU whose RAM is unknown
+    cache_bytes: int  # experts held while decoding, when a chunk's buffers are given back
+    experts: int  # (layer, expert) pairs in its layers
+    cached_experts: int
+    host_expert_layers: tuple[int, ...]  # for an engine that places whole layers' experts
+    hit_rate: float
+    link_gbps: float | None  # None for a device without a link
+    link_scale: float
+    prompt_ms: float  # one chunk
+    decode_ms: float  # one step of one slot
+    prompt_limit: str  # the largest part of prompt_ms: compute, link, disk or hand-off
+    decode_limit: str  # the largest part of decode_ms: compute, misses, disk or hand-off
+
+
+@dataclass(frozen=True)
+class Plan:
+    devices: tuple[str, ...]
+    split: tuple[int, ...]
+    chunk: int
+    prompt_tps: float
+    decode_tps: float  # of one slot decoding alone
+    workload_s: float  # prompt_tokens in and output_tokens out on every slot
+    bottleneck: str  # what sets the prompt speed
+    stages: tuple[Stage, ...]
+    draft_cost: float = 0.0  # the time that a drafted token adds, as a share of a one-token step's
+
+
+@dataclass(frozen=True)
+class Ranking:
+    plans: tuple[Plan, ...]  # best first
+    model: str
+    objective: ObjectiveName
+    cost_model: CostModelName
+    engine: EngineName
+    context: int
+    slots: int
+    prompt_tokens: int
+    output_tokens: int
+    exact: bool  # the first plan is proven best under the cost model
+    warnings: tuple[str, ...] = ()
+    estimates: tuple[str, ...] = ()  # every figure that was neither measured nor stated
+    advice: tuple[str, ...] = ()
+    calibrated: tuple[str, ...] = ()  # devices whose figures were corrected by timings
+    spec: int = 0
+
+
+def ranking_json(ranking: Ranking) -> dict[str, Any]:
+    def lists(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in items}
+
+    return {"version": FORMAT_VERSION, **dataclasses.asdict(ranking, dict_factory=lists)}
+
+
+def parse_split(text: str) -> tuple[int, ...] | None:
+    """Read `--layer-split`. `auto` gives None."""
+    if text.strip().lower() == "auto":
+        return None
+    try:
+        split = tuple(int(part) for part in text.split(","))
+    except ValueError:
+        raise InputError(
+            f"--layer-split '{text:.60}' is not a split. Write auto, or the first layer of each "
+            "later stage, as in 24 or 12,24,36."
+        ) from None
+    _check_rising(split)
+    return split
+
+
+def check_split(split: tuple[int, ...], layer_count: int, stage_count: int | None) -> None:
+    _check_rising(split)
+    if split and split[-1] >= layer_count:
+        raise InputError(
+            f"--layer-split {format_split(split)} is past the model's last layer, "
+            f"{layer_count - 1}. Use layers from 1 to {layer_count - 1}."
+        )
+    if stage_count is not None and len(split) + 1 != stage_count:
+        raise InputError(
+            f"--layer-split {format_split(split)} makes {len(split) + 1} stages for "
+            f"{stage_count} device{'s' * (stage_count > 1)}. "
+            "Give one layer for each device after the first."
+        )
+
+
+def format_split(split: tuple[int, ...]) -> str:
+    return ",".join(map(str, split))
+
+
+def _check_rising(split: tuple[int, ...]) -> None:
+    if any(a >= b for a, b in itertools.pairwise((0, *split))):
+        raise InputError(
+            f"--layer-split {format_split(split):.60} must rise from 1. Each number is the first "
+            "layer of a later stage, not a count of layers, as in 12,24,36."
+        )

@@ -1,0 +1,49 @@
+"""The JSON body of `POST /v1/plan`."""
+
+import dataclasses
+
+from evener.errors import InputError
+from evener.planning.inventory import inventory_from_json
+from evener.planning.plan import PlanOptions, PlanRequest, check_split, parse_split
+from evener.planning.presets import preset_names, preset_shape
+from evener.planning.profile import Profile
+from evener.records import did_you_mean, from_json
+
+# The two flags whose names differ from their fields'.
+_FIELDS = {"layer_split": "split", "layer_split_objective": "objective"}
+
+
+def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
+    """Read `inventory`, `model` and the options by their flag names; the rest is `defaults`."""
+    if not isinstance(body, dict):
+        raise InputError("The body must be a JSON object.")
+    known = ["inventory", "model", *_FIELDS, *vars(defaults.options)]
+    for key in body:
+        if key not in known:
+            raise InputError(f"{key:.60} is not a known field.{did_you_mean(key, known)}")
+    given = {_FIELDS.get(key, key): value for key, value in body.items()}
+    inventory, shape, options = defaults.inventory, defaults.shape, defaults.options
+
+    # Defaults that describe the gateway's own devices, model or engine make no sense for others.
+    if (data := given.pop("inventory", None)) is not None:
+        inventory = inventory_from_json(data)
+        options = dataclasses.replace(options, devices=(), split=None, use_all_devices=False)
+    if (model := given.pop("model", None)) not in (None, shape.name):
+        preset = preset_shape(str(model))
+        if preset is None:
+            raise InputError(f"model must be '{shape.name}' or one of {', '.join(preset_names())}.")
+        shape, options = preset, dataclasses.replace(options, split=None)
+    if given.get("engine", options.engine) != options.engine:
+        options = dataclasses.replace(options, spec=0)
+
+    if isinstance(devices := given.get("devices"), str):
+        given["devices"] = devices.split(",")
+    if isinstance(split := given.get("split"), str | int):
+        given["split"] = parse_split(str(split))
+    merged = from_json(vars(options) | given, PlanOptions, keys=known, flags=["use_all_devices"])
+    if merged.split is not None:
+        check_split(merged.split, len(shape.layers), len(merged.devices) or None)
+    profile = defaults.profile if shape is defaults.shape else Profile()
+    if inventory is not defaults.inventory:
+        profile = dataclasses.replace(profile, timings=())
+    return PlanRequest(inventory, shape, merged, profile)

@@ -1,0 +1,59 @@
+"""`evener gateway`."""
+
+from typing import Annotated
+
+from evener.rpc.address import Address
+from evener_cli import flags
+from evener_cli.flags.access import ClientFlags, ClusterFlags, Insecure
+from evener_cli.flags.groups import with_flag_groups
+from evener_cli.flags.planning import option
+from evener_cli.flags.serving import ServingFlags, addresses
+from evener_cli.processes.lifetime import announce, drain_on_sigterm, run_until_signalled
+
+
+@with_flag_groups
+def gateway(
+    model: flags.Model,
+    serving: ServingFlags,
+    clients: ClientFlags,
+    cluster: ClusterFlags,
+    workers: Annotated[str, option("workers", "The workers to use.", "HOST:PORT,...", "Service")],
+    planner: Annotated[
+        str, option("planner", "The planner to ask.", "HOST:PORT", "Service")
+    ] = "127.0.0.1:50050",
+    listen: flags.Listen = "127.0.0.1:8080",
+    grpc_port: flags.GrpcPort = 0,
+    all_workers: flags.AllWorkers = True,
+    insecure: Insecure = False,
+    log_level: flags.LogLevel = "info",
+) -> None:
+    """Run the gateway alone. --listen is its REST address."""
+    from evener.logs import configure_logs
+    from gateway.server import open_gateway
+    from gateway.settings import Settings
+
+    rest = clients.listen_address(listen, insecure)
+    grpc = Address.parse(str(Address(rest.host, grpc_port)))
+    settings = Settings(
+        model,
+        Address.parse(planner),
+        addresses(workers),
+        serving.quantize,
+        serving.plan_options(all_workers),
+        serving.policy(),
+        serving.park_gib,
+        clients=clients.credentials(),
+        cluster=cluster.credentials(),
+        rope_scaling=serving.rope_scaling,
+        drain_s=serving.drain_s,
+        rejoin_s=serving.rejoin_s,
+    )
+
+    async def main() -> None:
+        async with open_gateway(settings, rest, grpc) as opened:
+            announce("gateway (REST)", opened.rest)
+            announce("gateway (gRPC)", opened.grpc)
+            await drain_on_sigterm(opened.running, opened.drain)
+
+    configure_logs("gateway", log_level, sees_text=True)
+    run_until_signalled(main())

@@ -1,0 +1,129 @@
+"""`evener plan`: ranked splits, with no GPU, server or weights."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from evener.planning.inventory import Inventory
+from evener.planning.model_shape import ModelShape
+from evener.planning.plan import EngineName, PlanRequest, Ranking, ranking_json
+from evener.planning.presets import preset_shape
+from evener_cli.flags import planning as flags
+from evener_cli.flags.planning import DEFAULTS, option
+from evener_cli.output.engine_flags import launch
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A hub id, a folder, a GGUF file, or a preset such as qwen3.8-flash-next:IQ3_S.",
+    ),
+]
+InventoryFile = Annotated[
+    str | None,
+    option("inventory", "JSON, YAML or nvidia-smi output; - is standard input.", "FILE"),
+]
+Engine = Annotated[EngineName, option("engine", "evener, strata or llama.cpp.", "NAME")]
+KvResident = Annotated[
+    int | None, option("kv-resident", "For Strata: tokens whose KV stays on the card.", "N")
+]
+Top = Annotated[int, option("top", "The most plans to show.", "N", panel="Output")]
+AsJson = Annotated[bool, option("json", "Print JSON.", panel="Output")]
+Plot = Annotated[
+    Path | None, option("plot", "Draw speed against the split: PNG, SVG or PDF.", "FILE", "Output")
+]
+
+
+def plan(
+    model: Model,
+    inventory: InventoryFile = None,
+    engine: Engine = DEFAULTS.engine,
+    devices: flags.Devices = None,
+    layer_split: flags.LayerSplit = "auto",
+    objective: flags.Objective = DEFAULTS.objective,
+    decode_tolerance: flags.DecodeTolerance = DEFAULTS.decode_tolerance,
+    cost_model: flags.CostModel = DEFAULTS.cost_model,
+    slots: flags.Slots = None,
+    context: flags.Context = None,
+    chunk: flags.Chunk = None,
+    kv: flags.Kv = DEFAULTS.kv,
+    kv_resident: KvResident = None,
+    prompt_tokens: flags.PromptTokens = None,
+    output_tokens: flags.OutputTokens = DEFAULTS.output_tokens,
+    pcie_frac: flags.PcieFrac = None,
+    spec: flags.Spec = DEFAULTS.spec,
+    quantize: flags.Quantize = "q4_k",
+    top: Top = DEFAULTS.top,
+    as_json: AsJson = False,
+    plot: Plot = None,
+) -> None:
+    """Rank the ways to split a model over this host's devices, or over an inventory's."""
+    from planner_svc.ranking import rank
+
+    options = flags.plan_options(
+        devices=devices,
+        layer_split=layer_split,
+        objective=objective,
+        decode_tolerance=decode_tolerance,
+        cost_model=cost_model,
+        slots=slots,
+        context=context,
+        chunk=chunk,
+        kv=kv,
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        pcie_frac=pcie_frac,
+        spec=spec,
+        engine=engine,
+        kv_resident=kv_resident,
+        top=top,
+    )
+    request = PlanRequest(_inventory(inventory), _shape(model, quantize), options)
+    ranking = rank(request)
+    (_print_json if as_json else _print_tables)(request, ranking)
+    if plot:
+        from evener_cli.output.plan_plot import save_plot
+
+        save_plot(request, ranking, plot)
+
+
+def _inventory(path: str | None) -> Inventory:
+    if path is None:
+        from worker_svc.probe.host import probe_host
+
+        return probe_host()
+    from evener.planning.inventory_file import read_inventory
+
+    return read_inventory(path)
+
+
+def _shape(model: str, quantize: flags.Quantize) -> ModelShape:
+    if preset := preset_shape(model):
+        return preset
+    from evener.checkpoint import read_shape
+
+    return read_shape(model, quantize)
+
+
+def _print_json(request: PlanRequest, ranking: Ranking) -> None:
+    data = ranking_json(ranking)
+    if ranking.engine != "evener":
+        for entry, one in zip(data["plans"], ranking.plans, strict=True):
+            entry["launch"] = dataclasses.asdict(launch(one, ranking, request))
+    print(json.dumps(data, indent=2))
+
+
+def _print_tables(request: PlanRequest, ranking: Ranking) -> None:
+    from rich.console import Console
+
+    from evener_cli.output.plan_table import print_ranking
+
+    print_ranking(ranking, Console())
+    if ranking.engine != "evener":
+        command = launch(ranking.plans[0], ranking, request)
+        # Plain print keeps the command on one line, to be copied.
+        heading = "\nTo run plan 1, add your model's own arguments to:"
+        print(heading, command.shell(), *command.notes, sep="\n")

@@ -1,0 +1,68 @@
+"""`evener worker`."""
+
+import os
+from typing import Annotated
+
+from evener.errors import InputError
+from evener.records import check_range
+from evener_cli import flags
+from evener_cli.flags.access import ClusterFlags, Insecure
+from evener_cli.flags.groups import with_flag_groups
+from evener_cli.flags.planning import option
+from evener_cli.processes.lifetime import run_until_signalled, serve_grpc
+
+
+@with_flag_groups
+def worker(
+    cluster: ClusterFlags,
+    listen: flags.Listen = "127.0.0.1:50051",
+    device: Annotated[
+        str, option("device", "The device to compute on.", "cpu|cuda:N|GPU-UUID", "Device")
+    ] = "cpu",
+    threads: Annotated[
+        int | None, option("threads", "CPU threads: one for each usable core.", "N", "Device")
+    ] = None,
+    memory_gib: Annotated[
+        float | None,
+        option("memory-gib", "Use this much of a card. The CPU emulates one.", "G", "Device"),
+    ] = None,
+    emulate_link_gbps: Annotated[
+        float | None,
+        option("emulate-link-gbps", "Pace an emulated card's link, in GB/s.", "B", "Device"),
+    ] = None,
+    allow_model: Annotated[
+        list[str] | None,
+        option("allow-model", "Load only this model. May be repeated.", "ID|PATH", "Access"),
+    ] = None,
+    insecure: Insecure = False,
+    log_level: flags.LogLevel = "info",
+) -> None:
+    """Run one worker alone."""
+    address = cluster.listen_address(listen, insecure)
+    if not (address.is_loopback or allow_model):
+        raise InputError("A worker beyond loopback needs --allow-model, to name what it may load.")
+    check_range("--memory-gib", memory_gib, 0.001, 1024)
+    check_range("--emulate-link-gbps", emulate_link_gbps, 0.002, 500)
+    if emulate_link_gbps and not (device == "cpu" and memory_gib):
+        raise InputError("--emulate-link-gbps needs --device cpu and --memory-gib.")
+    if threads is not None and not 1 <= threads <= 512:
+        raise InputError(f"--threads is {threads}, and must be from 1 to 512.")
+
+    # Before torch loads. It lets a chunk's buffers use several freed parts of the cache as one.
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # Idle threads otherwise spin for milliseconds, on cores that other services need between steps.
+    os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+    from evener.logs import configure_logs
+    from worker_svc.hardware import DeviceChoice
+    from worker_svc.probe.host import usable_cores
+    from worker_svc.service import worker_server
+
+    async def main() -> None:
+        choice = DeviceChoice(device, memory_gib, emulate_link_gbps)
+        server = worker_server(
+            address, threads or usable_cores(), allow_model or (), choice, cluster.credentials()
+        )
+        await serve_grpc("worker", server, server.drain)
+
+    configure_logs("worker", log_level)
+    run_until_signalled(main())

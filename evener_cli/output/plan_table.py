@@ -1,0 +1,154 @@
+"""A ranking for people, within 80 columns."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from evener.planning.memory import GIB
+from evener.planning.plan import Plan, Ranking, Stage, format_split
+
+
+def print_ranking(ranking: Ranking, console: Console) -> None:
+    best = ranking.plans[0]
+    slots = f"{ranking.slots} slot{'s' * (ranking.slots > 1)}"
+    console.print(Text(ranking.model, "bold"), Text(f"on {ranking.engine}"))
+    console.print(
+        Text(
+            f"{slots} of {ranking.context:,} tokens, {ranking.prompt_tokens:,}-token prompts, "
+            f"ranked by {ranking.objective}"
+        )
+    )
+    console.print()
+    _print_table(
+        console,
+        [
+            "#",
+            "Devices",
+            "Split",
+            ">Chunk",
+            ">Prompt\ntok/s",
+            ">Decode\ntok/s",
+            "Prompt\nlimited by",
+        ],
+        (_plan_row(place, plan) for place, plan in enumerate(ranking.plans, 1)),
+        "Predicted speeds",
+        first_style="bold green",
+    )
+    _print_table(
+        console,
+        [
+            "Device",
+            "Layers",
+            ">Cached\nexperts",
+            ">Hit\nrate",
+            ">Link\nGB/s",
+            ">Link\nfactor",
+            "Prompt\nms a chunk",
+            "Decode\nms a step",
+        ],
+        map(_time_row, best.stages),
+        "Plan 1, by stage",
+    )
+    _print_table(
+        console,
+        ["Device", "Name", ">Dense", ">Experts", ">KV", ">Buffers", ">Runtime", ">Total", ">Free"],
+        map(_memory_row, best.stages),
+        "Plan 1, GiB during a read with every slot full",
+    )
+    notes = Table.grid(padding=(0, 1))
+    notes.add_column(no_wrap=True)
+    notes.add_column(overflow="fold")
+    for label, style, lines in (
+        ("Estimate", "dim", ranking.estimates),
+        ("Measured", "green", [f"{id}: corrected by its timings." for id in ranking.calibrated]),
+        ("Drafts", "cyan", [_drafts_note(best, ranking.spec)] if ranking.spec else []),
+        ("Warning", "yellow", ranking.warnings),
+        ("Tip", "cyan", ranking.advice),
+    ):
+        for line in lines:
+            notes.add_row(Text(label, style), Text(line))
+    console.print(notes)
+
+
+def _drafts_note(plan: Plan, spec: int) -> str:
+    if plan.draft_cost >= 1:
+        return "A draft would cost plan 1 more than a step of its own, so none will be run."
+    steps = 1 + spec * plan.draft_cost
+    return (
+        f"With --spec {spec}, a full window of plan 1 takes as long as {steps:.1f} steps, so "
+        f"decode reaches {_figure(plan.decode_tps * (1 + spec) / steps)} tok/s if every draft is "
+        f"right. A draft pays if its chance is over {plan.draft_cost:.0%}."
+    )
+
+
+def _print_table(
+    console: Console,
+    headers: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    title: str,
+    first_style: str | None = None,
+) -> None:
+    """A header that starts with > is of a column aligned to the right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for header in headers:
+        is_figure = header.startswith(">")
+        table.add_column(
+            header.lstrip(">"),
+            justify="right" if is_figure else "left",
+            no_wrap=is_figure,
+            overflow="fold",
+        )
+    for index, row in enumerate(rows):
+        # Text, because device names come from files and must not be read as markup.
+        table.add_row(*map(Text, row), style=None if index else first_style)
+    console.print(Text(title, "bold"))
+    console.print(table)
+    console.print()
+
+
+def _plan_row(place: int, plan: Plan) -> list[str]:
+    return [
+        str(place),
+        " ".join(plan.devices),
+        format_split(plan.split) or "-",
+        str(plan.chunk),
+        _figure(plan.prompt_tps),
+        _figure(plan.decode_tps),
+        plan.bottleneck,
+    ]
+
+
+def _time_row(stage: Stage) -> list[str]:
+    has_link = stage.link_gbps is not None
+    return [
+        stage.device,
+        f"{stage.first_layer}-{stage.end_layer - 1}",
+        f"{stage.cached_experts}/{stage.experts}" if stage.experts else "-",
+        f"{stage.hit_rate:.0%}" if stage.experts else "-",
+        f"{stage.link_gbps:.1f}" if has_link else "-",
+        f"{stage.link_scale:.1f}" if has_link else "-",
+        f"{_figure(stage.prompt_ms)} {stage.prompt_limit}",
+        f"{_figure(stage.decode_ms)} {stage.decode_limit}",
+    ]
+
+
+def _memory_row(stage: Stage) -> list[str]:
+    memory = stage.memory
+    sizes = (
+        memory.dense_bytes,
+        memory.expert_bytes,
+        memory.kv_bytes,
+        memory.buffer_bytes,
+        memory.runtime_bytes,
+        memory.total_bytes,
+    )
+    name = stage.name.removeprefix("NVIDIA ").removeprefix("GeForce ")
+    free = f"{stage.free_bytes / GIB:.2f}" if stage.free_bytes else "?"
+    return [stage.device, name, *(f"{size / GIB:.2f}" for size in sizes), free]
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"

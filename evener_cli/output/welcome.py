@@ -1,0 +1,92 @@
+"""What `evener serve` shows once its gateway is up."""
+
+import asyncio
+import json
+import shlex
+import ssl
+from typing import Any
+
+import httpx
+from google.protobuf.json_format import Parse
+from rich.console import Console
+
+from evener.planning.plan import Ranking
+from evener.rpc.address import Address
+from evener.rpc.auth import Credentials
+from evener.rpc.convert import from_message
+from evener.v1.planner_pb2 import PlanResponse
+from evener_cli.output.plan_table import print_ranking
+
+_QUESTION = "In one sentence, what is a mixture-of-experts model?"
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+async def welcome(rest: Address, grpc: Address, clients: Credentials, sample: bool) -> None:
+    console = Console(highlight=False, markup=False)
+    address = Address(_LOOPBACK_FOR.get(rest.host, rest.host), rest.port)
+    url = f"{'https' if clients.cert else 'http'}://{address}"
+    try:
+        async with _client(url, clients) as client:
+            await _show_plan(client, console)
+            if sample:
+                await _ask_sample(client, console)
+    except httpx.TransportError:
+        if not clients.ca:
+            return  # the gateway has ended, and that is reported
+        console.print(
+            "The plan is at /v1/plan. Showing it here needs a --tls-cert that --tls-ca signed."
+        )
+
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
+    key = ' -H "Authorization: Bearer $EVENER_API_KEY"' if clients.token else ""
+    console.print(f"Dashboard at {url}/", soft_wrap=True)
+    console.print(
+        f"Serving at {url}/v1 (gRPC at {grpc}). Ctrl-C stops it. Try:", style="bold", soft_wrap=True
+    )
+    console.print(
+        f"  curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' "
+        f"-d {shlex.quote(body)}",
+        soft_wrap=True,
+    )
+
+
+def _client(url: str, clients: Credentials) -> httpx.AsyncClient:
+    # The certificate goes unchecked: our own child holds this port, under a name it may not list.
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    if clients.cert:
+        tls.load_cert_chain(clients.cert, clients.key)
+    headers = {"Host": "localhost", "x-api-key": clients.token or ""}
+    return httpx.AsyncClient(
+        base_url=url, headers=headers, verify=tls, timeout=None, trust_env=False
+    )
+
+
+async def _show_plan(client: httpx.AsyncClient, console: Console) -> None:
+    with console.status("Loading the stages"):
+        while not (reply := await client.get("/v1/plan")).is_success:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+    ranking = from_message(Parse(reply.text, PlanResponse(), ignore_unknown_fields=True), Ranking)
+    print_ranking(ranking, console)
+    stages = (
+        f"{s.device} has layers {s.first_layer}-{s.end_layer - 1}" for s in ranking.plans[0].stages
+    )
+    console.print(f"\nRunning plan 1: {', '.join(stages)}.\n", style="bold")
+
+
+async def _ask_sample(client: httpx.AsyncClient, console: Console) -> None:
+    console.print(f"> {_QUESTION}", style="cyan")
+    messages = [{"role": "user", "content": _QUESTION}]
+    request = {"messages": messages, "temperature": 0, "max_tokens": 80}
+    reply: dict[str, Any] = (await client.post("/v1/chat/completions", json=request)).json()
+    if "error" in reply:
+        console.print(reply["error"]["message"] + "\n", style="yellow")
+        return
+    usage, timings = reply["usage"], reply["timings"]
+    read, decoded = usage["prompt_tokens"], usage["completion_tokens"] - 1
+    console.print(reply["choices"][0]["message"]["content"])
+    console.print(
+        f"Measured: {read} prompt tokens at {1e3 * read / timings['prompt_ms']:.0f} tok/s, "
+        f"then {decoded} at {1e3 * decoded / max(timings['decode_ms'], 0.1):.1f} tok/s.\n",
+        style="dim",
+    )

@@ -1,0 +1,138 @@
+"""Services as child processes, none of which outlives this one."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import time
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import structlog
+
+from evener.errors import UnavailableError
+from evener.logs import configure_logs
+from evener.rpc.address import Address
+from evener.rpc.tasks import first_of
+from evener_cli.processes.lifetime import EXIT_WITH, drain_on_sigterm
+
+_GRACE_S = 3
+# The pause before a restart doubles up to this, and a child that has lived as long gets none.
+_LONGEST_PAUSE_S = 30
+
+log = structlog.get_logger()
+
+
+@dataclass
+class _Child:
+    service: str
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+    process: Process
+    address: Address | None = None  # once it has said where it listens
+
+    def signal(self, number: int) -> None:
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
+
+    def ending(self) -> str:
+        status = self.process.returncode or 0
+        how = f"ended with status {status}" if status else "was stopped"
+        if status < 0:
+            how = f"was ended by {signal.Signals(-status).name}"
+        return f"The {self.service} (process {self.process.pid}) {how}."
+
+    def failure(self) -> Exception:
+        has_said_why = (self.process.returncode or 0) > 0
+        return ChildFailedError() if has_said_why else UnavailableError(self.ending())
+
+
+class Children:
+    def __init__(self, log_level: str) -> None:
+        configure_logs("serve", log_level)
+        self._log_level = log_level
+        self._children: list[_Child] = []
+
+    async def __aenter__(self) -> "Children":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            # The gateway goes first, so that it does not report the others as lost.
+            async with asyncio.timeout(_GRACE_S):
+                for child in reversed(self._children):
+                    would_drain = child.service == "gateway" and child.address
+                    child.signal(signal.SIGINT if would_drain else signal.SIGTERM)
+                    await child.process.wait()
+        except TimeoutError:
+            pass
+        finally:
+            for child in self._children:
+                child.signal(signal.SIGKILL)
+            await asyncio.gather(*(child.process.wait() for child in self._children))
+
+    async def start(
+        self, service: str, *arguments: str, environment: Mapping[str, str] | None = None
+    ) -> Process:
+        process = await self._spawn(service, arguments, environment or {}, PIPE)
+        self._children.append(_Child(service, arguments, environment or {}, process))
+        return process
+
+    async def next_address(self, process: Process) -> Address:
+        (child,) = (child for child in self._children if child.process is process)
+        assert process.stdout
+        while line := (await process.stdout.readline()).decode():
+            if " listening on " in line:
+                child.address = Address.parse(line.split()[-1])
+                return child.address
+        await process.wait()
+        raise child.failure()
+
+    async def watch(self) -> None:
+        """Keep the others up for as long as the gateway runs. SIGTERM drains it, and returns."""
+        (gateway,) = (child for child in self._children if child.service == "gateway")
+        others = (self._keep_up(child) for child in self._children if child is not gateway)
+        is_draining = False
+
+        async def drain() -> None:
+            nonlocal is_draining
+            is_draining = True
+            gateway.signal(signal.SIGTERM)
+            await gateway.process.wait()
+
+        await drain_on_sigterm(first_of(gateway.process.wait(), *others), drain)
+        if gateway.process.returncode or not is_draining:
+            raise gateway.failure()
+
+    async def _keep_up(self, child: _Child) -> NoReturn:
+        """On the same address, which is the only one that the gateway knows."""
+        arguments, pause_s = [*child.arguments, "--listen", str(child.address)], 0.0
+        while True:
+            started_s = time.monotonic()
+            await child.process.wait()
+            if time.monotonic() - started_s > _LONGEST_PAUSE_S:
+                pause_s = 0
+            log.warning("restarting a service", reason=child.ending(), after_s=pause_s)
+            await asyncio.sleep(pause_s)
+            pause_s = min(max(1, 2 * pause_s), _LONGEST_PAUSE_S)
+            child.process = await self._spawn(child.service, arguments, child.environment, DEVNULL)
+
+    async def _spawn(
+        self, service: str, arguments: Sequence[str], environment: Mapping[str, str], stdout: int
+    ) -> Process:
+        return await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "evener_cli", service, "--log-level", self._log_level),
+            *arguments,
+            env={**os.environ, **environment, EXIT_WITH: str(os.getpid())},
+            stdin=DEVNULL,
+            stdout=stdout,
+            start_new_session=True,  # Ctrl-C reaches this process alone, which stops them in order
+        )
+
+
+class ChildFailedError(Exception):
+    """A child ended with an error of its own on standard error."""

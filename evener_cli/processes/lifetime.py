@@ -1,0 +1,72 @@
+"""How a service's process starts, says where it listens, and ends."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+import uvloop
+
+from evener.rpc.address import Address
+from evener.rpc.tasks import first_of
+
+if TYPE_CHECKING:
+    from evener.rpc import Server
+
+EXIT_WITH = "EVENER_EXIT_WITH"  # the id of a parent process that this one must not outlive
+_PR_SET_PDEATHSIG = 1
+
+Drain = Callable[[], Awaitable[object]]
+
+
+def exit_with_parent() -> None:
+    """Have the kernel end this process with its parent, which works even if that one is killed."""
+    if parent := os.environ.pop(EXIT_WITH, None):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if str(os.getppid()) != parent:
+            sys.exit(1)
+
+
+def announce(service: str, address: Address) -> None:
+    print(f"{service} listening on {address}", flush=True)
+
+
+async def serve_grpc(service: str, server: "Server", drain: Drain | None = None) -> None:
+    async with server:
+        announce(service, server.address)
+        forever = asyncio.Event().wait()
+        await (drain_on_sigterm(forever, drain) if drain else forever)
+
+
+async def drain_on_sigterm(work: Awaitable[object], drain: Drain) -> None:
+    """Await `work`. After a SIGTERM it goes on until `drain` returns, or another signal comes."""
+    loop, task, asked = asyncio.get_running_loop(), asyncio.current_task(), asyncio.Event()
+    assert task
+
+    async def drained() -> None:
+        await asked.wait()
+        await drain()
+
+    loop.add_signal_handler(
+        signal.SIGTERM, lambda: task.cancel() if asked.is_set() else asked.set()
+    )
+    await first_of(work, drained())
+
+
+def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
+    """SIGINT and SIGTERM cancel `main`, which cleans up after itself or may choose to drain."""
+
+    async def guarded() -> None:
+        task = asyncio.create_task(main)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
+                continue  # under nohup
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    uvloop.run(guarded())

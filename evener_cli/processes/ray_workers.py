@@ -1,0 +1,117 @@
+"""`evener serve --ray`: Ray places and restarts the workers, and carries nothing between them."""
+
+import contextlib
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from evener.errors import InputError, UnavailableError
+from evener.rpc.address import Address
+from evener_cli.processes.lifetime import EXIT_WITH
+
+_START_TIMEOUT_S = 180
+_RESTART_PAUSE_S = 1
+
+
+def places(cards: Mapping[str, int], cpu_workers: int | None) -> list[tuple[str, str]]:
+    """Each worker's host and device, from each host's count of cards. Ray shows a worker one."""
+    hosts = sorted(cards)
+    if cpu_workers is None and any(cards.values()):
+        return [(host, "cuda:0") for host in hosts for _ in range(cards[host])]
+    return sorted((hosts[n % len(hosts)], "cpu") for n in range(cpu_workers or len(hosts)))
+
+
+@contextlib.contextmanager
+def ray_workers(
+    address: str, cpu_workers: int | None, flags: Sequence[str], environment: Mapping[str, str]
+) -> Iterator[dict[Address, str]]:
+    """Workers that outlive neither the block nor this process. Yields each address's device."""
+    ray = _join(address)
+    try:
+        cards: dict[str, int] = {}
+        for node in filter(lambda node: node["Alive"], ray.nodes()):
+            host = node["NodeManagerAddress"]
+            cards[host] = cards.get(host, 0) + int(node["Resources"].get("GPU", 0))
+        placed, actors = places(cards, cpu_workers), {}
+        hosts = [host for host, _ in placed]
+        for host, device in placed:
+            # Bound to an address and not to a node's id, which changes when the node rejoins.
+            there = {"num_cpus": 0, "resources": {f"node:{host}": 0.001}}
+            # A restarted actor gets the same arguments, so the gateway finds it where it was.
+            port = ray.get(ray.remote(**there)(_free_port).remote(host), timeout=_START_TIMEOUT_S)
+            listen = Address(host, port)
+            keeper = ray.remote(**there, num_gpus=int(device != "cpu"), max_restarts=-1)(_Keeper)
+            arguments = "--listen", str(listen), "--device", device, *flags
+            actors[listen] = keeper.remote(arguments, environment, hosts.count(host))
+        for listen, actor in actors.items():
+            if not ray.get(actor.has_started.remote(), timeout=_START_TIMEOUT_S):
+                raise UnavailableError(
+                    f"Ray's worker at {listen} did not start. It says why above."
+                )
+        yield {listen: device for listen, (_, device) in zip(actors, placed, strict=True)}
+    except ray.exceptions.RayError as error:
+        raise UnavailableError(
+            f"Ray did not start the workers ({type(error).__name__}). Check that `ray status` "
+            "shows their cards as free, and that Evener is installed on every node."
+        ) from None
+    finally:
+        ray.shutdown()
+
+
+def _join(address: str) -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise InputError("--ray needs Ray. Install Evener with its extra: '.[ray]'.") from None
+    try:
+        if address != "auto":  # Ray would keep trying for minutes
+            head = Address.parse(address)
+            socket.create_connection((head.host, head.port), timeout=10).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ray.exceptions.RayError) as error:
+        raise UnavailableError(f"Cannot join the Ray cluster at {address}: {error}") from None
+    return ray
+
+
+def _free_port(host: str) -> int:
+    with Address(host, 0).listen() as listener:
+        return int(listener.getsockname()[1])
+
+
+class _Keeper:
+    """Runs `evener worker`, and dies with it, which is what makes Ray start both again."""
+
+    def __init__(
+        self, arguments: Sequence[str], environment: Mapping[str, str], neighbours: int
+    ) -> None:
+        from worker_svc.probe.host import usable_cores
+
+        threads = str(max(1, usable_cores() // neighbours))
+        self._worker = subprocess.Popen(
+            [sys.executable, "-P", "-m", "evener_cli", "worker", *arguments],
+            env={
+                "EVENER_THREADS": threads,
+                **os.environ,
+                **environment,
+                EXIT_WITH: str(os.getpid()),
+            },
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def has_started(self) -> bool:
+        """Waits until the worker says where it listens, or ends."""
+        assert self._worker.stdout
+        return bool(self._worker.stdout.readline())
+
+    def _follow(self) -> NoReturn:
+        self._worker.wait()
+        time.sleep(_RESTART_PAUSE_S)
+        os._exit(1)

@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: real servers, tiny models and stand-ins."""
