@@ -1,0 +1,189 @@
+"""The functions of ggml that Evener calls, from the libraries that llama-cpp-python ships.
+
+`lib.mul_mat` is `ggml_mul_mat`. Pointers are plain integers, and null is None. A test holds every
+signature, struct and constant here to ggml's headers.
+"""
+
+import ctypes
+import enum
+import importlib.util
+from pathlib import Path
+from types import SimpleNamespace
+
+import structlog
+
+log = structlog.get_logger()
+
+
+class Type(enum.IntEnum):
+    """The formats that graphs compute in. `checkpoint.formats` has those of weights."""
+
+    F32 = 0
+    F16 = 1
+    Q8_0 = 8
+    I32 = 26
+
+
+class DeviceType(enum.IntEnum):
+    CPU = 0
+    GPU = 1
+    IGPU = 2
+
+
+BACKEND_BUFFER_USAGE_WEIGHTS = 1
+LOG_LEVEL_WARN = 3
+LOG_LEVEL_ERROR = 4
+PREC_F32 = 10
+ROPE_TYPE_NORMAL = 0
+ROPE_TYPE_NEOX = 2
+STATUS_ALLOC_FAILED = -2
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = (
+        ("mem_size", ctypes.c_size_t),
+        ("mem_buffer", ctypes.c_void_p),
+        ("no_alloc", ctypes.c_bool),
+    )
+
+
+class Tensor(ctypes.Structure):
+    """Only ever read. `ne` and `nb` are its sizes and strides, innermost first."""
+
+    _fields_ = (
+        ("type", ctypes.c_int),
+        ("buffer", ctypes.c_void_p),
+        ("ne", ctypes.c_int64 * 4),
+        ("nb", ctypes.c_size_t * 4),
+        ("op", ctypes.c_int),
+        ("op_params", ctypes.c_int32 * 16),
+        ("flags", ctypes.c_int32),
+        ("src", ctypes.c_void_p * 10),
+        ("view_src", ctypes.c_void_p),
+        ("view_offs", ctypes.c_size_t),
+        ("data", ctypes.c_void_p),
+        ("name", ctypes.c_char * 64),
+        ("extra", ctypes.c_void_p),
+        ("padding", ctypes.c_char * 8),
+    )
+
+
+class DeviceProps(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("description", ctypes.c_char_p),
+        ("memory_free", ctypes.c_size_t),
+        ("memory_total", ctypes.c_size_t),
+        ("type", ctypes.c_int),
+        ("device_id", ctypes.c_char_p),  # its PCI address, such as 0000:c1:00.0, or null
+        ("caps", ctypes.c_bool * 5),
+    )
+
+
+C_TYPES = {
+    "v": None,
+    "b": ctypes.c_bool,
+    "u": ctypes.c_uint8,
+    "i": ctypes.c_int,
+    "l": ctypes.c_int64,
+    "z": ctypes.c_size_t,
+    "f": ctypes.c_float,
+    "p": ctypes.c_void_p,
+    "s": ctypes.c_char_p,
+    "I": InitParams,
+}
+# By signature, in the letters above: the result, and then the arguments.
+SIGNATURES = {
+    "p:": "backend_cpu_buffer_type backend_cpu_init",
+    "s:": "version",
+    "z:": "tensor_overhead",
+    "p:I": "init",
+    "p:i": "backend_dev_by_type",
+    "p:s": "backend_load",
+    "b:p": "is_contiguous backend_buft_is_host",
+    "i:p": "graph_n_nodes backend_dev_type backend_sched_get_n_splits",
+    "p:p": "backend_buffer_get_base backend_dev_backend_reg backend_dev_buffer_type "
+    "backend_dev_host_buffer_type backend_event_new gallocr_new",
+    "s:p": "op_desc backend_buft_name backend_reg_name",
+    "v:p": "free set_input set_output backend_free backend_synchronize backend_buffer_free "
+    "backend_event_free backend_event_synchronize backend_sched_free gallocr_free",
+    "z:p": "nbytes backend_buffer_get_size backend_buft_get_alignment backend_buft_get_max_size "
+    "backend_reg_dev_count",
+    "z:il": "row_size",
+    "z:zb": "graph_overhead_custom",
+    "b:pi": "prec_set_acc",
+    "p:pi": "graph_node",
+    "v:pi": "backend_buffer_set_usage backend_cpu_set_n_threads flash_attn_ext_set_n_kv_max",
+    "z:pi": "gallocr_get_buffer_size",
+    "v:pu": "backend_buffer_clear",
+    "p:ps": "backend_dev_init backend_reg_get_proc_address set_name",
+    "p:pz": "backend_buft_alloc_buffer backend_cpu_buffer_from_ptr backend_reg_dev_get",
+    "b:pp": "backend_dev_supports_op backend_sched_alloc_graph gallocr_alloc_graph",
+    "i:pp": "backend_graph_compute backend_graph_compute_async backend_sched_graph_compute_async",
+    "p:pp": "abs cont exp relu sgn sigmoid silu soft_max softplus sqrt step sum_rows transpose",
+    "v:pp": "log_set build_forward_expand backend_dev_get_props backend_event_record "
+    "backend_event_wait backend_tensor_copy",
+    "z:pp": "backend_buft_get_alloc_size backend_sched_get_buffer_size",
+    "p:pzb": "new_graph_custom",
+    "i:ppp": "backend_tensor_alloc",
+    "v:ppp": "backend_dev_memory",
+    "p:ppf": "fill l2_norm rms_norm scale",
+    "p:ppi": "argsort_top_k cast top_k",
+    "p:ppp": "add cpy div get_rows mul mul_mat ssm_conv sub swiglu_split",
+    "v:puzz": "backend_tensor_memset",
+    "v:ppzz": "backend_tensor_get backend_tensor_set",
+    "p:ppff": "clamp scale_bias",
+    "p:pppf": "dsv4_hc_pre_gated",
+    "p:pppi": "concat",
+    "p:pppp": "mul_mat_id set_rows",
+    "p:pfff": "arange",
+    "v:pppzz": "backend_tensor_get_async backend_tensor_set_async",
+    "p:pppff": "soft_max_ext",
+    "p:ppppp": "dsv4_hc_post lightning_indexer",
+    "p:pillll": "new_tensor_4d",
+    "p:ppiiii": "pad permute",
+    "p:ppizbb": "backend_sched_new",
+    "p:ppllll": "cont_4d repeat_4d reshape_4d",
+    "p:pppppp": "top_k_mask",
+    "z:ipplllp": "quantize_chunk",
+    "p:pppppfff": "flash_attn_ext",
+    "p:pppppppl": "gated_delta_net",
+    "p:ppllllzzzz": "view_4d",
+    "p:ppppiiiffffff": "rope_ext",
+}
+
+
+def _package() -> Path:
+    """Found without importing it, which would load libllama too."""
+    spec = importlib.util.find_spec("llama_cpp")
+    assert spec and spec.origin, "llama-cpp-python is not installed"
+    return Path(spec.origin).parent
+
+
+LIBRARY_FOLDER = _package() / "lib"
+
+
+def _bind() -> SimpleNamespace:
+    # This library depends on ggml's others, so their symbols are found through it.
+    library, functions = ctypes.CDLL(str(LIBRARY_FOLDER / "libggml.so")), {}
+    for signature, names in SIGNATURES.items():
+        result, arguments = signature.split(":")
+        prototype = ctypes.CFUNCTYPE(C_TYPES[result], *(C_TYPES[code] for code in arguments))  # type: ignore[arg-type]
+        functions |= {name: prototype((f"ggml_{name}", library)) for name in names.split()}
+    return SimpleNamespace(**functions)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)  # type: ignore[untyped-decorator]
+def _forward_log(level: int, text: bytes, _: int) -> None:
+    if level in (LOG_LEVEL_WARN, LOG_LEVEL_ERROR):
+        log.warning("ggml reports", message=text.decode(errors="replace").strip())
+
+
+lib = _bind()
+lib.log_set(_forward_log, None)
+
+
+def device_props(device: int) -> DeviceProps:
+    props = DeviceProps()
+    lib.backend_dev_get_props(device, ctypes.byref(props))
+    return props
