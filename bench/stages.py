@@ -7,19 +7,19 @@ import itertools
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 
-from evener import rpc
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Sampling, Step, StepReport
 from evener.planning.inventory import Inventory
 from evener.rpc.address import Address
+from evener.rpc.client import connect, remote_errors
 from evener.rpc.convert import from_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
 from gateway.pipeline import Pipeline
 
 
 async def describe(worker: str) -> Inventory:
-    async with rpc.connect(Address.parse(worker)) as channel:
-        with rpc.remote_errors(worker):
+    async with connect(Address.parse(worker)) as channel:
+        with remote_errors(worker):
             reply = await worker_pb2_grpc.WorkerStub(channel).Describe(worker_pb2.DescribeRequest())
     return from_message(reply.inventory, Inventory)
 

@@ -4,6 +4,7 @@ import logging
 import re
 import sys
 import traceback
+import uuid
 
 import structlog
 
@@ -36,6 +37,22 @@ def configure_logs(service: str, level: str, sees_text: bool = False) -> None:
     # Below warnings, libraries log headers and bodies.
     logging.basicConfig(handlers=[_Forwarder()], level=logging.WARNING, force=True)
     sys.excepthook = lambda *info: structlog.get_logger().critical("crashed", exc_info=info)
+
+
+def new_request_id() -> str:
+    return uuid.uuid4().hex[:16]
+
+
+def bind_request_id(offered: object) -> str:
+    """Name this request in the logs: by the caller's id if that is plain, or else by a new one."""
+    is_plain = isinstance(offered, str) and re.fullmatch(r"[\w.:-]{1,64}", offered, re.ASCII)
+    request_id = str(offered) if is_plain else new_request_id()
+    structlog.contextvars.bind_contextvars(request_id=request_id)
+    return request_id
+
+
+def current_request_id() -> str | None:
+    return structlog.contextvars.get_contextvars().get("request_id")
 
 
 class _Forwarder(logging.Handler):

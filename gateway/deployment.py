@@ -7,12 +7,12 @@ from typing import NoReturn
 
 import structlog
 
-from evener import rpc
 from evener.checkpoint.locate import canonical
 from evener.errors import EvenerError
+from evener.logs import new_request_id
 from evener.pipeline.stage_spec import StageSpec
 from evener.planning.memory import GIB, kv_bytes_per_token
-from evener.planning.plan import PlanRequest, Stage
+from evener.planning.plan import PlanRequest, StagePlan
 from evener.planning.profile import StageTiming
 from gateway.calibration import advise
 from gateway.driver import Driver
@@ -53,7 +53,7 @@ class Deployment:
         ledger: Ledger,
         metrics: Metrics,
     ) -> None:
-        self.id, self.layout, self.ranking = rpc.new_request_id(), layout, layout.ranking
+        self.id, self.layout, self.ranking = new_request_id(), layout, layout.ranking
         self.ready = asyncio.Event()
         self._settings, self._store, self._ledger = settings, store, ledger
         self._request, self._plan = layout.request, layout.ranking.plans[0]
@@ -144,7 +144,7 @@ class Deployment:
         )
         self._store.add_timings(self._request.inventory, timings)
 
-    def _spec(self, stage: Stage, next_worker: str) -> StageSpec:
+    def _spec(self, stage: StagePlan, next_worker: str) -> StageSpec:
         settings = self._settings
         return StageSpec(
             pipeline_id=self.id,
@@ -183,5 +183,5 @@ class Deployment:
         )
 
 
-def _layers(stage: Stage) -> range:
+def _layers(stage: StagePlan) -> range:
     return range(stage.first_layer, stage.end_layer)

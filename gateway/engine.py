@@ -8,8 +8,8 @@ from typing import NoReturn
 
 import structlog
 
-from evener import rpc
 from evener.errors import UnavailableError
+from evener.logs import current_request_id, new_request_id
 from evener.planning.plan import PlanRequest, Ranking
 from gateway.deployment import Deployment
 from gateway.generation import GenerateRequest, Generation
@@ -77,7 +77,7 @@ class Engine:
     async def generate(self, request: GenerateRequest) -> Generation:
         """Check and queue a request. The caller must cancel the generation if it stops reading."""
         arrived_s = time.perf_counter()
-        context, request_id = self.context, rpc.current_request_id() or rpc.new_request_id()
+        context, request_id = self.context, current_request_id() or new_request_id()
         with self._ledger.reserving():
             queued, generation = await asyncio.to_thread(
                 self.intake.prepare, request, request_id, context

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import structlog
 
-from evener import rpc
 from evener.errors import BusyError, EvenerError, UnavailableError
+from evener.logs import new_request_id
 from gateway.generation import Generation
 from gateway.metrics import Metrics, Outcome
 from gateway.scheduling.line import Request
@@ -75,7 +75,7 @@ class Ledger:
     def open(self, request: Request, generation: Generation) -> None:
         # Clients may choose ids, and one that repeats another's must not be able to cancel it.
         if request.id in self._open:
-            generation.id = f"{request.id}-{rpc.new_request_id()}"
+            generation.id = f"{request.id}-{new_request_id()}"
             request = dataclasses.replace(request, id=generation.id)
 
         def cancel() -> None:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from evener import rpc
 from evener.errors import EvenerError, UnavailableError
 from evener.pipeline import wire
 from evener.pipeline.stage_spec import StageSpec
@@ -12,6 +11,7 @@ from evener.pipeline.step import Lane, Row, Sampling, Step, StepReport
 from evener.pipeline.step_sender import StepSender
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials
+from evener.rpc.client import connect, remote_errors
 from evener.rpc.convert import to_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
 
@@ -78,8 +78,8 @@ class Pipeline:
         address, spec = self._stages[index]
         peer = f"The worker at {address}"
         try:
-            async with rpc.connect(address, self._credentials) as channel:
-                with rpc.remote_errors(peer):
+            async with connect(address, self._credentials) as channel:
+                with remote_errors(peer):
                     request = to_message(spec, worker_pb2.StageSpec)
                     async for event in worker_pb2_grpc.WorkerStub(channel).RunStage(request):
                         on_event(index, event)

@@ -5,12 +5,12 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping
 
-from evener import rpc
 from evener.errors import UnavailableError
 from evener.planning.inventory import Device, Host, Inventory, merge_inventories
 from evener.planning.plan import PlanRequest, Ranking
 from evener.rpc.address import Address
 from evener.rpc.auth import Credentials
+from evener.rpc.client import call_metadata, connect, remote_errors
 from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2, planner_pb2_grpc, worker_pb2, worker_pb2_grpc
 
@@ -56,11 +56,11 @@ async def survey(
 
 
 async def rank(planner: Address, request: PlanRequest, credentials: Credentials) -> Ranking:
-    async with rpc.connect(planner, credentials) as channel:
-        with rpc.remote_errors(f"The planner at {planner}"):
+    async with connect(planner, credentials) as channel:
+        with remote_errors(f"The planner at {planner}"):
             response = await planner_pb2_grpc.PlannerStub(channel).Plan(
                 to_message(request, planner_pb2.PlanRequest),
-                metadata=rpc.call_metadata(),
+                metadata=call_metadata(),
                 timeout=_CALL_TIMEOUT_S,
             )
     return from_message(response, Ranking)
@@ -89,8 +89,8 @@ async def _with_hop(
 ) -> Host:
     source, target = addresses[host.devices[0].id], addresses[to.devices[0].id]
     try:
-        async with rpc.connect(source, credentials) as channel:
-            with rpc.remote_errors(f"The hop from {source} to {target}"):
+        async with connect(source, credentials) as channel:
+            with remote_errors(f"The hop from {source} to {target}"):
                 hop = await worker_pb2_grpc.WorkerStub(channel).ProbeHop(
                     worker_pb2.ProbeHopRequest(worker=str(target)), timeout=_CALL_TIMEOUT_S
                 )

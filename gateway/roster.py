@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 import grpc
 import structlog
 
-from evener import rpc
 from evener.checkpoint.fingerprint import Fingerprint
 from evener.checkpoint.locate import canonical
 from evener.errors import BusyError, EvenerError, InputError, UnavailableError
 from evener.pipeline.stage_spec import PROTOCOL_VERSION
 from evener.planning.inventory import Inventory
 from evener.rpc.address import Address
+from evener.rpc.client import connect, remote_errors
 from evener.rpc.convert import from_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
 from gateway.settings import Settings
@@ -142,7 +142,7 @@ class Roster:
             model=canonical(self._settings.model),
             abandoned_pipeline_id=self._pipeline_ids.get(worker),
         )
-        async with rpc.connect(worker, self._settings.cluster) as channel:
+        async with connect(worker, self._settings.cluster) as channel:
             stub = worker_pb2_grpc.WorkerStub(channel)
             with _errors_of(worker):
                 joined = await stub.Join(request)  # no deadline, as it may download the model
@@ -174,7 +174,7 @@ def _errors_of(worker: Address) -> Iterator[None]:
     """Makes each error say which worker it is about."""
     peer = f"The worker at {worker}"
     try:
-        with rpc.remote_errors(peer):
+        with remote_errors(peer):
             try:
                 yield
             except grpc.aio.AioRpcError as error:

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from evener import rpc
 from evener.errors import InputError
 from evener.rpc.address import Address
 from evener.rpc.convert import to_message
+from evener.rpc.server import Context, Server
 from evener.v1 import gateway_pb2, gateway_pb2_grpc, status_pb2
 from gateway.engine import Engine
 from gateway.generation import Finish, GenerateRequest
@@ -19,8 +19,8 @@ from gateway.text.events import Call, Delta
 _LEAST_INTERVAL_MS = 50
 
 
-def gateway_server(address: Address, engine: Engine) -> rpc.Server:
-    return rpc.Server(
+def gateway_server(address: Address, engine: Engine) -> Server:
+    return Server(
         address,
         "evener.v1.Gateway",
         lambda server: gateway_pb2_grpc.add_GatewayServicer_to_server(_Servicer(engine), server),
@@ -34,7 +34,7 @@ class _Servicer:
         self._engine = engine
 
     async def Generate(
-        self, request: gateway_pb2.GenerateRequest, context: rpc.Context
+        self, request: gateway_pb2.GenerateRequest, context: Context
     ) -> AsyncIterator[gateway_pb2.GenerateResponse]:
         generation = await self._engine.generate(_parse(request))
         try:
@@ -44,7 +44,7 @@ class _Servicer:
             generation.cancel()
 
     async def WatchStatus(
-        self, request: gateway_pb2.WatchStatusRequest, context: rpc.Context
+        self, request: gateway_pb2.WatchStatusRequest, context: Context
     ) -> AsyncIterator[status_pb2.Status]:
         while True:
             yield to_message(self._engine.status(), status_pb2.Status)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from evener.pipeline.step import Lane, Step, StepReport
-from evener.planning.plan import Stage
+from evener.planning.plan import StagePlan
 from gateway.calibration import StageMeter
 from gateway.scheduling.scheduler import Scheduler
 
@@ -121,7 +121,7 @@ class Status:
 class StageHistory:
     """One stage's recent reports. Times are seconds since the pipeline started."""
 
-    def __init__(self, stage: Stage, chunk: int) -> None:
+    def __init__(self, stage: StagePlan, chunk: int) -> None:
         self.meter = StageMeter(chunk)
         self.unreported: dict[int, Step] = {}  # sent into the pipeline, by id
         self._stage = stage

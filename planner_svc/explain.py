@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from evener.planning.memory import GIB, Floats, Ints, as_integers
-from evener.planning.plan import Plan, Stage
+from evener.planning.plan import Plan, StagePlan
 from planner_svc import physical
 from planner_svc.cost import Read, Time
 from planner_svc.goal import Goal
@@ -53,7 +53,7 @@ def _draft_cost(problem: Problem, placement: Placement) -> float:
     return (step_ms(1 + spec) / step_ms(1) - 1) / spec
 
 
-def _bottleneck(stages: tuple[Stage, ...], terms: list[float], read: Read) -> str:
+def _bottleneck(stages: tuple[StagePlan, ...], terms: list[float], read: Read) -> str:
     slowest = int(np.argmax(terms))
     if slowest >= len(stages):
         return f"network to {stages[slowest - len(stages) + 1].host}"
@@ -62,7 +62,7 @@ def _bottleneck(stages: tuple[Stage, ...], terms: list[float], read: Read) -> st
     return f"{stages[0 if is_first_link else slowest].device} {limit}"
 
 
-def _stage(problem: Problem, device: DeviceSpec, layers: range, read: Read) -> Stage:
+def _stage(problem: Problem, device: DeviceSpec, layers: range, read: Read) -> StagePlan:
     model = COST_MODELS[problem.options.cost_model]
     first, end = np.array(layers.start), np.array(layers.stop)
     reading = residency(problem, device, first, end, read.chunk)
@@ -77,7 +77,7 @@ def _stage(problem: Problem, device: DeviceSpec, layers: range, read: Read) -> S
     cached = int(experts * decoding.cached_share)
     if on_host:
         cached = experts - sum(problem.shape.layers[index].experts for index in on_host)
-    return Stage(
+    return StagePlan(
         device=device.id,
         name=device.name,
         host=device.host.name,

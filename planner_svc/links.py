@@ -1,11 +1,12 @@
 """What a card's link to the host is worth."""
 
+from evener.planning.misses import WIDE_LINK_GBPS
+
 # GB/s of one lane, after line coding.
 _LANE_GBPS = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563, 7: 15.125}
 # Timed copies reach 75-80% of theory.
 _EFFICIENCY = 0.78
 
-WIDE_LINK_GBPS = 20.0
 MAX_LINK_SCALE = 64.0
 
 
@@ -16,8 +17,3 @@ def estimated_gbps(generation: int, width: int) -> float:
 def link_scale(gbps: float) -> float:
     """Strata's weight of a miss on this link. Wide links all weigh 1."""
     return min(max(WIDE_LINK_GBPS / gbps, 1.0), MAX_LINK_SCALE)
-
-
-def default_pcie_frac(gbps: float) -> float:
-    """The share of decode misses sent over the link; the host's CPU computes the rest."""
-    return 0.55 * min(1.0, gbps / WIDE_LINK_GBPS)

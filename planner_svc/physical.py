@@ -15,7 +15,7 @@ from evener.planning.memory import (
     layer_sum,
     logit_bytes_per_token,
 )
-from planner_svc import links
+from evener.planning.misses import default_pcie_frac
 from planner_svc.cost import Read, Time
 from planner_svc.hardware import DeviceSpec, HostSpec
 from planner_svc.problem import Problem
@@ -188,7 +188,7 @@ def _miss_ms(problem: Problem, device: DeviceSpec, missed_bytes: Floats) -> Floa
     """The link fetches a share of the misses while the host's CPU computes the rest."""
     over_link = problem.options.pcie_frac if problem.engine.expert_cache else 0.0
     if over_link is None:
-        over_link = links.default_pcie_frac(device.link_gbps)
+        over_link = default_pcie_frac(device.link_gbps)
     return device.correction.decode_misses * np.maximum(
         _ms(missed_bytes * over_link, device.link_gbps),
         _ms(missed_bytes * (1 - over_link), device.host.cpu_gbps),

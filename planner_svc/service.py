@@ -2,25 +2,25 @@
 
 import asyncio
 
-from evener import rpc
 from evener.planning.plan import PlanRequest
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials
 from evener.rpc.convert import from_message, to_message
+from evener.rpc.server import Context, Server
 from evener.v1 import planner_pb2, planner_pb2_grpc
 from planner_svc.ranking import rank
 
 
 class _Planner(planner_pb2_grpc.PlannerServicer):
     async def Plan(
-        self, request: planner_pb2.PlanRequest, context: rpc.Context
+        self, request: planner_pb2.PlanRequest, context: Context
     ) -> planner_pb2.PlanResponse:
         ranking = await asyncio.to_thread(rank, from_message(request, PlanRequest))
         return to_message(ranking, planner_pb2.PlanResponse)
 
 
-def planner_server(address: Address, credentials: Credentials = OPEN) -> rpc.Server:
-    return rpc.Server(
+def planner_server(address: Address, credentials: Credentials = OPEN) -> Server:
+    return Server(
         address,
         "evener.v1.Planner",
         lambda server: planner_pb2_grpc.add_PlannerServicer_to_server(_Planner(), server),

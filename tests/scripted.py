@@ -8,7 +8,6 @@ import threading
 
 import httpx
 
-from evener import rpc
 from evener.checkpoint.fingerprint import fingerprint
 from evener.pipeline import wire
 from evener.pipeline.stage_spec import PROTOCOL_VERSION
@@ -17,6 +16,7 @@ from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.plan import PlanOptions
 from evener.rpc.address import Address
 from evener.rpc.convert import to_message
+from evener.rpc.server import Server
 from evener.v1 import inventory_pb2, worker_pb2, worker_pb2_grpc
 from gateway.scheduling.scheduler import Policy
 from gateway.server import open_gateway
@@ -123,7 +123,7 @@ async def scripted_gateway(model, tokenizer, context=4096, **settings):
     register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, worker)
     async with (
         planner_server(_ANY_PORT) as planner,
-        rpc.Server(_ANY_PORT, "evener.v1.Worker", register) as server,
+        Server(_ANY_PORT, "evener.v1.Worker", register) as server,
     ):
         given = model, planner.address, (server.address,), "none", options, Policy()
         async with open_gateway(Settings(*given, **settings), _ANY_PORT, _ANY_PORT) as gateway:

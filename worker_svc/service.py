@@ -13,7 +13,6 @@ from typing import Any
 import structlog
 import torch
 
-from evener import rpc
 from evener.checkpoint.fingerprint import fingerprint
 from evener.checkpoint.locate import canonical
 from evener.errors import BusyError, DeniedError, InputError, NoRoomError, UnavailableError
@@ -24,6 +23,7 @@ from evener.pipeline.step_sender import StepSender
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials
 from evener.rpc.convert import from_message, to_message
+from evener.rpc.server import Context, Server
 from evener.v1 import inventory_pb2, step_pb2, worker_pb2, worker_pb2_grpc
 from worker_svc.hardware import DeviceChoice, Hardware, open_hardware
 from worker_svc.loading import is_out_of_memory, load_stage, no_room
@@ -47,7 +47,7 @@ def worker_server(
     return WorkerServer(address, servicer, credentials)
 
 
-class WorkerServer(rpc.Server):
+class WorkerServer(Server):
     def __init__(self, address: Address, servicer: "_Servicer", credentials: Credentials) -> None:
         register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, servicer)
         super().__init__(address, "evener.v1.Worker", register, credentials)
@@ -89,7 +89,7 @@ class _Servicer:
             await asyncio.wait([held.call])
 
     async def Join(
-        self, request: worker_pb2.JoinRequest, context: rpc.Context
+        self, request: worker_pb2.JoinRequest, context: Context
     ) -> worker_pb2.JoinResponse:
         if request.protocol != PROTOCOL_VERSION:
             return worker_pb2.JoinResponse(protocol=PROTOCOL_VERSION)
@@ -104,7 +104,7 @@ class _Servicer:
         )
 
     async def Describe(
-        self, request: worker_pb2.DescribeRequest, context: rpc.Context
+        self, request: worker_pb2.DescribeRequest, context: Context
     ) -> worker_pb2.DescribeResponse:
         speeds = await self._speeds()
         if not self._tenancy:
@@ -113,17 +113,17 @@ class _Servicer:
         return worker_pb2.DescribeResponse(inventory=to_message(inventory, inventory_pb2.Inventory))
 
     async def ProbeHop(
-        self, request: worker_pb2.ProbeHopRequest, context: rpc.Context
+        self, request: worker_pb2.ProbeHopRequest, context: Context
     ) -> worker_pb2.ProbeHopResponse:
         return await probe_hop(Address.parse(request.worker), self._credentials)
 
     async def Echo(
-        self, request: worker_pb2.EchoRequest, context: rpc.Context
+        self, request: worker_pb2.EchoRequest, context: Context
     ) -> worker_pb2.EchoResponse:
         return worker_pb2.EchoResponse()
 
     async def RunStage(
-        self, request: worker_pb2.StageSpec, context: rpc.Context
+        self, request: worker_pb2.StageSpec, context: Context
     ) -> AsyncIterator[worker_pb2.StageEvent]:
         spec = from_message(request, StageSpec)
         self._check_free_for(spec.model)
@@ -206,7 +206,7 @@ class _Servicer:
             log.info("stage released")
 
     async def Feed(
-        self, frames: AsyncIterator[step_pb2.Frame], context: rpc.Context
+        self, frames: AsyncIterator[step_pb2.Frame], context: Context
     ) -> worker_pb2.FeedResponse:
         assembler = None
         async for frame in frames:

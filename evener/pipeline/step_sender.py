@@ -6,13 +6,13 @@ from typing import NoReturn
 
 import grpc
 
-from evener import rpc
 from evener.errors import UnavailableError
 from evener.pipeline.step import Step
 from evener.pipeline.step_queue import StepQueue
 from evener.pipeline.wire import Activations, frames
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials
+from evener.rpc.client import connect, remote_errors
 from evener.v1 import step_pb2, worker_pb2_grpc
 
 
@@ -34,11 +34,11 @@ class StepSender:
         """Carry steps until cancelled. Raises when the worker refuses one or cannot be reached."""
         await self._has_work.wait()  # the worker may still be loading until then
         peer = f"The worker at {self._address}"
-        async with rpc.connect(self._address, self._credentials) as channel:
+        async with connect(self._address, self._credentials) as channel:
             call = worker_pb2_grpc.WorkerStub(channel).Feed()
             writing = asyncio.create_task(self._write(call))
             try:
-                with rpc.remote_errors(peer):
+                with remote_errors(peer):
                     await call
             finally:
                 writing.cancel()

@@ -82,7 +82,7 @@ class PlanRequest:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StagePlan:
     device: str
     name: str
     host: str
@@ -112,7 +112,7 @@ class Plan:
     decode_tps: float  # of one slot decoding alone
     workload_s: float  # prompt_tokens in and output_tokens out on every slot
     bottleneck: str  # what sets the prompt speed
-    stages: tuple[Stage, ...]
+    stages: tuple[StagePlan, ...]
     draft_cost: float = 0.0  # the time that a drafted token adds, as a share of a one-token step's
 
 

@@ -4,6 +4,8 @@ import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from evener.errors import InputError
+
 
 @dataclass(frozen=True)
 class Credentials:
@@ -37,3 +39,10 @@ def authorization_value(header: str | None, scheme: str) -> str | None:
     """What follows `scheme` in an Authorization header."""
     given, _, value = (header or "").partition(" ")
     return value.strip() if given.lower() == scheme else None
+
+
+def read_pem(path: Path | None) -> bytes | None:
+    try:
+        return path.read_bytes() if path else None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from evener.rpc.address import Address
 from evener_cli import flags
+from evener_cli.flags import option
 from evener_cli.flags.access import ClientFlags, ClusterFlags, Insecure
 from evener_cli.flags.groups import with_flag_groups
-from evener_cli.flags.planning import option
 from evener_cli.flags.serving import ServingFlags, addresses
 from evener_cli.processes.lifetime import announce, drain_on_sigterm, run_until_signalled
 

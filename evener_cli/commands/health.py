@@ -27,13 +27,13 @@ async def _check(address: Address, credentials: Credentials) -> str:
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
     from grpc_health.v1.health_pb2_grpc import HealthStub
 
-    from evener import rpc
+    from evener.rpc.client import connect, remote_errors
 
-    async with rpc.connect(address, credentials) as channel:
+    async with connect(address, credentials) as channel:
         for service in ("worker", "planner", "gateway"):
             request = HealthCheckRequest(service=f"evener.v1.{service.title()}")
             try:
-                with rpc.remote_errors(str(address)):
+                with remote_errors(str(address)):
                     reply = await HealthStub(channel).Check(request, timeout=_TIMEOUT_S)
             except NotFoundError:
                 continue

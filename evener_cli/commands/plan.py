@@ -11,8 +11,9 @@ from evener.planning.inventory import Inventory
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import EngineName, PlanRequest, Ranking, ranking_json
 from evener.planning.presets import preset_shape
+from evener_cli.flags import option
 from evener_cli.flags import planning as flags
-from evener_cli.flags.planning import DEFAULTS, option
+from evener_cli.flags.planning import DEFAULTS
 from evener_cli.output.engine_flags import launch
 
 Model = Annotated[

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from evener.errors import EvenerError
 from evener.planning.inventory import Device, Inventory, inventory_json
-from evener_cli.flags.planning import option
+from evener_cli.flags import option
 
 
 def probe(

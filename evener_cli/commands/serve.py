@@ -14,9 +14,9 @@ from evener.errors import InputError
 from evener.planning.plan import PlanOptions, check_split
 from evener.rpc.address import Address
 from evener_cli import flags
+from evener_cli.flags import option
 from evener_cli.flags.access import ClientFlags, ClusterFlags, Insecure
 from evener_cli.flags.groups import environment, with_flag_groups
-from evener_cli.flags.planning import option
 from evener_cli.flags.serving import ServingFlags, addresses
 from evener_cli.processes.children import ChildFailedError, Children
 from evener_cli.processes.lifetime import run_until_signalled

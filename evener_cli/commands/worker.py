@@ -6,9 +6,9 @@ from typing import Annotated
 from evener.errors import InputError
 from evener.records import check_range
 from evener_cli import flags
+from evener_cli.flags import option
 from evener_cli.flags.access import ClusterFlags, Insecure
 from evener_cli.flags.groups import with_flag_groups
-from evener_cli.flags.planning import option
 from evener_cli.processes.lifetime import run_until_signalled, serve_grpc
 
 

@@ -1,10 +1,17 @@
 """The flags that the services share. Others are in `plan_options` and `access`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-from evener_cli.flags.planning import option
+
+def option(name: str, text: str, metavar: str | None = None, panel: str = "Planning") -> Any:
+    """A flag with its EVENER_* variable."""
+    variable = "EVENER_" + name.upper().replace("-", "_")
+    return typer.Option(
+        f"--{name}", envvar=variable, help=text, metavar=metavar, rich_help_panel=panel
+    )
+
 
 Model = Annotated[
     str, typer.Argument(envvar="EVENER_MODEL", help="A hub id, a folder or a GGUF file.")

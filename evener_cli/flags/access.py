@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from evener.errors import InputError
 from evener.rpc.address import Address
 from evener.rpc.auth import Credentials
-from evener_cli.flags.planning import option
+from evener_cli.flags import option
 
 
 def _option(name: str, text: str, metavar: str | None = "FILE") -> Any:

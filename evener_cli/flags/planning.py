@@ -2,21 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-import typer
-
 from evener.planning.memory import KvFormat
 from evener.planning.plan import CostModelName, ObjectiveName, PlanOptions, parse_split
+from evener_cli.flags import option
 
 DEFAULTS = PlanOptions()
-
-
-def option(name: str, text: str, metavar: str | None = None, panel: str = "Planning") -> Any:
-    """A flag with its EVENER_* variable."""
-    variable = "EVENER_" + name.upper().replace("-", "_")
-    return typer.Option(
-        f"--{name}", envvar=variable, help=text, metavar=metavar, rich_help_panel=panel
-    )
-
 
 Devices = Annotated[
     str | None, option("devices", "Use exactly these devices, in this order.", "ID,...")

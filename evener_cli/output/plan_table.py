@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from evener.planning.memory import GIB
-from evener.planning.plan import Plan, Ranking, Stage, format_split
+from evener.planning.plan import Plan, Ranking, StagePlan, format_split
 
 
 def print_ranking(ranking: Ranking, console: Console) -> None:
@@ -121,7 +121,7 @@ def _plan_row(place: int, plan: Plan) -> list[str]:
     ]
 
 
-def _time_row(stage: Stage) -> list[str]:
+def _time_row(stage: StagePlan) -> list[str]:
     has_link = stage.link_gbps is not None
     return [
         stage.device,
@@ -135,7 +135,7 @@ def _time_row(stage: Stage) -> list[str]:
     ]
 
 
-def _memory_row(stage: Stage) -> list[str]:
+def _memory_row(stage: StagePlan) -> list[str]:
     memory = stage.memory
     sizes = (
         memory.dense_bytes,

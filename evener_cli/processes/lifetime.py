@@ -15,7 +15,7 @@ from evener.rpc.address import Address
 from evener.rpc.tasks import first_of
 
 if TYPE_CHECKING:
-    from evener.rpc import Server
+    from evener.rpc.server import Server
 
 EXIT_WITH = "EVENER_EXIT_WITH"  # the id of a parent process that this one must not outlive
 _PR_SET_PDEATHSIG = 1

@@ -8,9 +8,10 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from evener import rpc
 from evener.errors import CredentialError, EvenerError
+from evener.logs import bind_request_id
 from evener.rpc.auth import Credentials, authorization_value
+from evener.rpc.transport import REQUEST_ID_KEY
 from gateway.rest.errors import error_response
 from gateway.rest.limits import BodyGauge, check_size
 from gateway.rest.origins import check_origin
@@ -30,7 +31,7 @@ def add_door(app: FastAPI, settings: Settings) -> None:
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=[rpc.REQUEST_ID_KEY, "retry-after"],
+            expose_headers=[REQUEST_ID_KEY, "retry-after"],
         )
 
 
@@ -42,11 +43,11 @@ class Door:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        request_id = rpc.bind_request_id(headers.get(rpc.REQUEST_ID_KEY))
+        request_id = bind_request_id(headers.get(REQUEST_ID_KEY))
 
         async def named_send(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)[rpc.REQUEST_ID_KEY] = request_id
+                MutableHeaders(scope=message)[REQUEST_ID_KEY] = request_id
             await send(message)
 
         try:

@@ -6,8 +6,8 @@ import httpx
 import pytest
 import trustme
 
-from tests.certificates import https_context, issue, tls_flags
 from tests.cluster.client import EXACT, PATIENCE_S, is_decoding, stages, streamed, undisturbed
+from tests.support.certificates import https_context, issue, tls_flags
 from tests.support.servers import EVENER, read_until, running
 from tests.waiting import eventually
 

@@ -12,8 +12,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.certificates import issue, tls_flags
 from tests.cluster.client import EXACT, PATIENCE_S, is_decoding, stages, streamed, undisturbed
+from tests.support.certificates import issue, tls_flags
 from tests.support.servers import EVENER, read_until, running, serve
 from tests.waiting import eventually
 

@@ -5,12 +5,14 @@ import dataclasses
 import grpc
 import pytest
 
-from evener import rpc
 from evener.errors import CredentialError, UnavailableError
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials
+from evener.rpc.client import connect, remote_errors
+from evener.rpc.server import Server
+from evener.rpc.transport import MAX_MESSAGE_BYTES
 from evener.v1 import worker_pb2, worker_pb2_grpc
-from tests.certificates import issue
+from tests.support.certificates import issue
 
 
 class Echo(worker_pb2_grpc.WorkerServicer):
@@ -26,13 +28,13 @@ def listening(credentials=OPEN):
     def register(server):
         worker_pb2_grpc.add_WorkerServicer_to_server(Echo(), server)
 
-    return rpc.Server(Address("127.0.0.1", 0), "evener.v1.Worker", register, credentials)
+    return Server(Address("127.0.0.1", 0), "evener.v1.Worker", register, credentials)
 
 
 async def echo(server, credentials, data=b""):
-    async with rpc.connect(server.address, credentials) as channel:
+    async with connect(server.address, credentials) as channel:
         stub = worker_pb2_grpc.WorkerStub(channel)
-        with rpc.remote_errors("The peer"):
+        with remote_errors("The peer"):
             return await stub.Echo(worker_pb2.EchoRequest(data=data), timeout=30)
 
 
@@ -84,11 +86,11 @@ async def test_a_caller_refuses_a_listener_of_another_authority_or_name(ours, tm
 
 
 async def test_malformed_and_oversized_messages_are_refused_and_the_server_goes_on():
-    async with listening() as server, rpc.connect(server.address) as channel:
+    async with listening() as server, connect(server.address) as channel:
         unary = channel.unary_unary("/evener.v1.Worker/Echo")
         streamed = channel.stream_unary("/evener.v1.Worker/Feed")
         assert await unary(b"\xff").code() == grpc.StatusCode.INVALID_ARGUMENT
         assert await streamed(iter([b"\xff"])).code() == grpc.StatusCode.INVALID_ARGUMENT
-        large = bytes(rpc.MAX_MESSAGE_BYTES + 1)
+        large = bytes(MAX_MESSAGE_BYTES + 1)
         assert await unary(large).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         await echo(server, OPEN)

@@ -3,11 +3,13 @@ import asyncio
 import numpy as np
 import pytest
 
-from evener import rpc
 from evener.pipeline import wire
 from evener.pipeline.step import Copy, Free, Lane, Row, Sampling, Step, StepLimits
 from evener.pipeline.step_sender import StepSender
 from evener.rpc.address import Address
+from evener.rpc.client import connect
+from evener.rpc.server import Server
+from evener.rpc.transport import KEEPALIVE_MS, MAX_MESSAGE_BYTES
 from evener.v1 import worker_pb2, worker_pb2_grpc
 
 WIDTH = 1024
@@ -42,7 +44,7 @@ async def link_and_sink():
     def register(server):
         worker_pb2_grpc.add_WorkerServicer_to_server(sink, server)
 
-    async with rpc.Server(Address("127.0.0.1", 0), "evener.v1.Worker", register) as server:
+    async with Server(Address("127.0.0.1", 0), "evener.v1.Worker", register) as server:
         link = StepSender(server.address, "pipeline", slots=4)
         carrying = asyncio.create_task(link.run())
         yield link, sink
@@ -51,7 +53,7 @@ async def link_and_sink():
 
 async def test_steps_arrive_whole_even_past_the_message_limit(link_and_sink):
     link, sink = link_and_sink
-    large = step(1, Lane.LONG, 0, rpc.MAX_MESSAGE_BYTES // (4 * WIDTH) + 1)
+    large = step(1, Lane.LONG, 0, MAX_MESSAGE_BYTES // (4 * WIDTH) + 1)
     commands = Step(2, Lane.SHORT, commands=(Free(9), Copy(0, 2**40, 7)))
     link.send(large, activations(large))
     link.send(commands)
@@ -74,17 +76,15 @@ async def test_a_small_step_passes_a_large_one_on_the_wire_unless_they_share_a_s
 async def test_keepalive_pings_do_not_end_a_long_silent_call():
     class Silent(worker_pb2_grpc.WorkerServicer):
         async def Describe(self, request, context):
-            await asyncio.sleep(
-                4.5 * rpc.KEEPALIVE_MS / 1e3
-            )  # the third unwelcome ping ends a call
+            await asyncio.sleep(4.5 * KEEPALIVE_MS / 1e3)  # the third unwelcome ping ends a call
             return worker_pb2.DescribeResponse(inventory={"version": 1})
 
     def register(server):
         worker_pb2_grpc.add_WorkerServicer_to_server(Silent(), server)
 
     async with (
-        rpc.Server(Address("127.0.0.1", 0), "evener.v1.Worker", register) as server,
-        rpc.connect(server.address) as channel,
+        Server(Address("127.0.0.1", 0), "evener.v1.Worker", register) as server,
+        connect(server.address) as channel,
     ):
         reply = await worker_pb2_grpc.WorkerStub(channel).Describe(worker_pb2.DescribeRequest())
     assert reply.inventory.version == 1

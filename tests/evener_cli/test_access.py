@@ -20,11 +20,11 @@ from grpc_reflection.v1alpha import reflection_pb2
 from typer.testing import CliRunner
 
 import evener.v1
-from evener import rpc
 from evener.errors import InputError
 from evener.planning.plan import PlanOptions
 from evener.rpc.address import Address
 from evener.rpc.auth import Credentials
+from evener.rpc.transport import REQUEST_ID_KEY
 from evener.v1 import gateway_pb2, gateway_pb2_grpc, worker_pb2, worker_pb2_grpc
 from evener_cli.flags.access import ClientFlags, ClusterFlags
 from evener_cli.flags.serving import ServingFlags
@@ -32,7 +32,7 @@ from evener_cli.main import app
 from gateway.engine import Engine
 from gateway.rest.app import create_app
 from gateway.settings import Settings
-from tests.certificates import https_context, issue, tls_flags
+from tests.support.certificates import https_context, issue, tls_flags
 from tests.support.servers import serve, services
 from tests.support.tiny import write_gguf
 from tests.waiting import eventually
@@ -202,7 +202,7 @@ def test_secrets_and_prompts_stay_out_of_debug_logs_and_childrens_arguments(lock
                 http.post(path, json=body, headers={"x-api-key": PROMPT})
         with grpc.insecure_channel(locked.grpc) as channel:
             request = gateway_pb2.GenerateRequest(text=PROMPT, max_tokens=2)
-            metadata = [*bearer(KEY), (rpc.REQUEST_ID_KEY, "the-last")]
+            metadata = [*bearer(KEY), (REQUEST_ID_KEY, "the-last")]
             list(gateway_pb2_grpc.GatewayStub(channel).Generate(request, metadata=metadata))
         shown = http.get("/v1/status").text + http.get("/metrics").text + locked.greeting
     eventually(lambda: "the-last" in locked.log.read_text())

@@ -9,12 +9,12 @@ import re
 
 import pytest
 
-from evener import rpc
 from evener.checkpoint import read_shape
 from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.plan import PlanOptions
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN
+from evener.rpc.server import Server
 from evener.v1 import worker_pb2, worker_pb2_grpc
 from gateway import deployment
 from gateway.engine import Engine
@@ -144,7 +144,7 @@ async def test_a_survey_times_hops_between_hosts_and_pools_alike_devices():
         reports = {}
         for remote in (Remote("a", 40), Remote("b", 10), Remote("a", 60)):
             register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, remote)
-            server = rpc.Server(Address("127.0.0.1", 0), "evener.v1.Worker", register)
+            server = Server(Address("127.0.0.1", 0), "evener.v1.Worker", register)
             reports[(await stack.enter_async_context(server)).address] = remote.inventory
         addresses = {id: worker for worker, id in device_ids(reports).items()}
         inventory = await survey(addresses, reports, OPEN)

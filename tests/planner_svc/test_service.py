@@ -1,9 +1,9 @@
 import pytest
 
-from evener import rpc
 from evener.errors import InputError, NoRoomError
 from evener.planning.plan import PlanOptions, PlanRequest, Ranking
 from evener.rpc.address import Address
+from evener.rpc.client import connect, remote_errors
 from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2, planner_pb2_grpc
 from planner_svc.ranking import rank
@@ -15,11 +15,11 @@ from tests.planner_svc.machines import BIG, GRANITE, X16_AND_X1, cpus, rig
 async def ask():
     async with (
         planner_server(Address("127.0.0.1", 0)) as server,
-        rpc.connect(server.address) as channel,
+        connect(server.address) as channel,
     ):
 
         async def call(message: planner_pb2.PlanRequest) -> Ranking:
-            with rpc.remote_errors("planner"):
+            with remote_errors("planner"):
                 return from_message(
                     await planner_pb2_grpc.PlannerStub(channel).Plan(message), Ranking
                 )

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from bench.stages import describe, driving
-from evener import rpc
 from evener.errors import InputError, NoRoomError, UnavailableError
 from evener.pipeline.stage_spec import PROTOCOL_VERSION
 from evener.pipeline.step_sender import StepSender
 from evener.rpc.address import Address
+from evener.rpc.client import connect, remote_errors
 from evener.rpc.convert import to_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
 from tests.worker_svc.stages import Stages, prompt, small_model, spec_for, step_of
@@ -47,8 +47,8 @@ async def test_it_describes_itself_as_emulated_with_its_figures_timed(worker):
 
 async def test_it_times_a_hop_and_names_a_worker_that_is_gone(worker):
     async def hop(address):
-        async with rpc.connect(worker) as channel:
-            with rpc.remote_errors("The worker"):
+        async with connect(worker) as channel:
+            with remote_errors("The worker"):
                 request = worker_pb2.ProbeHopRequest(worker=str(address))
                 return await worker_pb2_grpc.WorkerStub(channel).ProbeHop(request)
 
@@ -76,7 +76,7 @@ async def test_reports_split_a_steps_time_and_count_its_bytes(worker, model):
 async def test_routing_counts_follow_the_last_step(worker, model, monkeypatch):
     monkeypatch.setattr(runner, "_ROUTING_PERIOD_S", 0.05)
     link = StepSender(worker, "test", 3)
-    async with rpc.connect(worker) as channel, asyncio.timeout(60):
+    async with connect(worker) as channel, asyncio.timeout(60):
         request = to_message(spec_for(model, cached=0.5), worker_pb2.StageSpec)
         call = worker_pb2_grpc.WorkerStub(channel).RunStage(request)
         assert (await call.read()).HasField("loaded")
@@ -114,7 +114,7 @@ async def test_an_abandoned_stage_is_freed_though_its_sender_is_still_connected(
     monkeypatch.setattr(service, "load_stage", load)
     async with (
         worker_server(Address("127.0.0.1", 0), 1) as server,
-        rpc.connect(server.address) as channel,
+        connect(server.address) as channel,
     ):
         stub, link = worker_pb2_grpc.WorkerStub(channel), StepSender(server.address, "test", 3)
         call = stub.RunStage(to_message(spec, worker_pb2.StageSpec))

@@ -9,11 +9,11 @@ import threading
 import grpc
 import numpy as np
 
-from evener import rpc
 from evener.pipeline import wire
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import MAX_PARKED, Copy, Free, Lane, Row, Sampling, Step
 from evener.rpc.address import Address
+from evener.rpc.client import connect
 from evener.rpc.convert import to_message
 from evener.v1 import step_pb2, worker_pb2, worker_pb2_grpc
 from worker_svc.service import worker_server
@@ -63,7 +63,7 @@ async def holding(model):
     spec = StageSpec("test", str(model.path), "none", 1, 4, 3, CONTEXT, "f32", "", 0, CHUNK, spec=2)
     async with (
         worker_server(Address("127.0.0.1", 0), 1) as server,
-        rpc.connect(server.address) as channel,
+        connect(server.address) as channel,
         asyncio.timeout(120),
     ):
         stub = worker_pb2_grpc.WorkerStub(channel)

@@ -4,10 +4,10 @@ import asyncio
 import statistics
 import time
 
-from evener import rpc
 from evener.pipeline.wire import FRAME_BYTES
 from evener.rpc.address import Address
 from evener.rpc.auth import Credentials
+from evener.rpc.client import connect, remote_errors
 from evener.v1 import worker_pb2, worker_pb2_grpc
 
 _ROUND_TRIPS = 9
@@ -17,7 +17,7 @@ _TIMEOUT_S = 10
 
 
 async def probe_hop(address: Address, credentials: Credentials) -> worker_pb2.ProbeHopResponse:
-    async with rpc.connect(address, credentials) as channel:
+    async with connect(address, credentials) as channel:
         stub = worker_pb2_grpc.WorkerStub(channel)
 
         async def seconds_for(count: int, data: bytes) -> float:
@@ -25,7 +25,7 @@ async def probe_hop(address: Address, credentials: Credentials) -> worker_pb2.Pr
             await asyncio.gather(*(stub.Echo(request, timeout=_TIMEOUT_S) for _ in range(count)))
             return time.perf_counter() - start
 
-        with rpc.remote_errors(f"The worker at {address}"):
+        with remote_errors(f"The worker at {address}"):
             trips = [await seconds_for(1, b"") for _ in range(_ROUND_TRIPS)]
             bursts: list[float] = []
             while len(bursts) < 3 or sum(bursts) < _SENDING_S:
