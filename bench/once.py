@@ -3,27 +3,15 @@
 `python -m bench.once MODEL PLANNER WORKER...` runs a gateway with it, in chunks of 128.
 """
 
-import dataclasses
 import sys
 
 from evener.logs import configure_logs
 from evener.planning.plan import PlanOptions
 from evener.rpc.address import Address
 from evener_cli.processes.lifetime import announce, run_until_signalled
-from gateway.scheduling.pieces import Boundary, SplitPiece, read_piece
-from gateway.scheduling.scheduler import Policy
 from gateway.server import open_gateway
 from gateway.settings import Settings
-
-
-def once_per_prompt() -> Policy:
-    decoding_at_first: dict[str, bool] = {}
-
-    def rule(split_piece: SplitPiece, at: Boundary) -> int:
-        decoding = decoding_at_first.setdefault(at.request_id, at.decoding)
-        return read_piece(split_piece, dataclasses.replace(at, decoding=decoding))
-
-    return Policy(split_piece=0, piece_rule=rule)
+from tests.support.scenarios import once_per_prompt
 
 
 async def _main(model: str, planner: str, *workers: str) -> None:

@@ -15,7 +15,7 @@ import httpx
 
 from bench.client import ROUNDS, Stream, fresh_prompt, print_table
 from bench.peer import granite_gguf
-from bench.simulated import p95_gap
+from tests.support.scenarios import p95_gap
 from tests.support.servers import serve, services
 
 LAYERS, CHUNK, PROMPT_TOKENS, OUTPUT_TOKENS = 24, 128, 768, 64

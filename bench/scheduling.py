@@ -8,7 +8,7 @@ from functools import partial
 
 from bench.client import Stream, alternate, four_streams, fresh_prompt, print_table
 from bench.peer import granite_gguf
-from bench.simulated import READ_TOKENS, p95_gap
+from tests.support.scenarios import READ_TOKENS, p95_gap
 from tests.support.servers import Served, read_until, running, serve, services, wait_for
 
 _WORKER = "worker", "--threads", 1

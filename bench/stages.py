@@ -14,7 +14,7 @@ from evener.rpc.address import Address
 from evener.rpc.client import connect, remote_errors
 from evener.rpc.convert import from_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
-from gateway.pipeline import Pipeline
+from gateway.cluster.pipeline import Pipeline
 
 
 async def describe(worker: str) -> Inventory:

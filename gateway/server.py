@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from evener.rpc.address import Address
-from gateway.engine import Engine
-from gateway.rest.server import http_server
-from gateway.service import gateway_server
+from gateway.api.app import http_server
+from gateway.api.grpc import gateway_server
+from gateway.engine.engine import Engine
 from gateway.settings import Settings
 
 

@@ -11,7 +11,7 @@ from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions, check_split
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials
-from gateway.scheduling.scheduler import Policy
+from gateway.scheduler.scheduler import Policy
 
 
 @dataclass(frozen=True)

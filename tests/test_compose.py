@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from tests.support.servers import free_port, read_until, running
-from tests.waiting import eventually
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.programs
 

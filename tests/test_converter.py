@@ -10,7 +10,7 @@ import torch
 from bench.peer import llama_source
 from evener.checkpoint import open_checkpoint
 from evener.checkpoint.header import read_header
-from gateway.text.vocabulary import tokenizer_from_gguf
+from gateway.text.tokenizer import tokenizer_from_gguf
 from tests.support.tiny import VARIANTS
 from tests.worker_svc.test_parity import Stages, prompt
 

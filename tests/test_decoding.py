@@ -11,8 +11,8 @@ import torch
 from evener.checkpoint import open_checkpoint
 from evener.pipeline import wire
 from evener.pipeline.step import Sampling, StepReport
-from gateway.scheduling.line import Request
-from gateway.scheduling.scheduler import Capacity, Policy, Scheduler
+from gateway.scheduler.request import Request
+from gateway.scheduler.scheduler import Capacity, Policy, Scheduler
 from tests.worker_svc.stages import finish
 from worker_svc.kernels.cpu.backend import CpuBackend
 from worker_svc.models import ModelSlice

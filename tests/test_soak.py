@@ -13,7 +13,7 @@ import pytest
 
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
 from tests.support.servers import serve
-from tests.waiting import eventually
+from tests.support.waiting import eventually
 
 CLIENTS, REQUESTS = 32, 2000
 # Words recur, as in a language. The tokenizer's cache of them would otherwise look like a leak.

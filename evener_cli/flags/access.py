@@ -35,7 +35,7 @@ class ClientFlags:
     ] = None
 
     def credentials(self) -> Credentials:
-        from gateway.rest.origins import parse_origin
+        from gateway.api.origins import parse_origin
 
         if self.tls_ca and not self.tls_cert:
             raise InputError("--tls-ca needs --tls-cert and --tls-key.")

@@ -13,7 +13,7 @@ from evener_cli import flags
 from evener_cli.flags import planning
 
 if TYPE_CHECKING:
-    from gateway.scheduling.scheduler import Policy
+    from gateway.scheduler.scheduler import Policy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +62,8 @@ class ServingFlags:
         )
 
     def policy(self) -> "Policy":
-        from gateway.scheduling.pieces import parse_split_piece
-        from gateway.scheduling.scheduler import Policy
+        from gateway.scheduler.pieces import parse_split_piece
+        from gateway.scheduler.scheduler import Policy
 
         groups = None if self.batch_groups == "auto" else int(self.batch_groups)
         return Policy(

@@ -9,11 +9,9 @@ from tokenizers import Tokenizer, processors
 from evener.checkpoint.header import read_header
 from evener.checkpoint.locate import display_name, locate, read_json
 from evener.errors import InputError
-from gateway.text.markup import Markup
-from gateway.text.syntax import END_THINK, THINK
-from gateway.text.template import ChatTemplate
-from gateway.text.tokenising import encode
-from gateway.text.vocabulary import adds_bos, tokenizer_from_gguf
+from gateway.text.chat_template import ChatTemplate
+from gateway.text.reply import END_THINK, THINK
+from gateway.text.tokenizer import Markup, adds_bos, encode, tokenizer_from_gguf
 
 # A GGUF names one end-of-text token, and chat models also end a turn with these.
 _TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>")

@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLTokenizer
 from evener.errors import InputError
 from gateway.text.codec import Codec
 from gateway.text.lark import TEXT, Lark, literal, text_without
-from gateway.text.syntax import END_THINK, THINK, Syntax
+from gateway.text.reply import END_THINK, THINK, Syntax
 
 
 class Lexicon:

@@ -4,12 +4,12 @@ import secrets
 from dataclasses import dataclass, field, replace
 
 from evener.errors import InputError
-from gateway.text.calls.json_calls import Granite
 from gateway.text.chat import Chat, Json, Message, Tool
+from gateway.text.chat_template import tidy
 from gateway.text.codec import Codec
-from gateway.text.history import tidy
-from gateway.text.syntax import END_THINK, THINK, Reasoning, Syntax
-from gateway.text.tokenising import refuse_hopeless
+from gateway.text.reply import END_THINK, THINK, Reasoning, Syntax
+from gateway.text.tokenizer import refuse_hopeless
+from gateway.text.tool_parsers.json_calls import Granite
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import trustme
 from tests.cluster.client import EXACT, PATIENCE_S, is_decoding, stages, streamed, undisturbed
 from tests.support.certificates import https_context, issue, tls_flags
 from tests.support.servers import EVENER, read_until, running
-from tests.waiting import eventually
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.cluster
 

@@ -15,7 +15,7 @@ import pytest
 from tests.cluster.client import EXACT, PATIENCE_S, is_decoding, stages, streamed, undisturbed
 from tests.support.certificates import issue, tls_flags
 from tests.support.servers import EVENER, read_until, running, serve
-from tests.waiting import eventually
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.cluster
 

@@ -29,13 +29,13 @@ from evener.v1 import gateway_pb2, gateway_pb2_grpc, worker_pb2, worker_pb2_grpc
 from evener_cli.flags.access import ClientFlags, ClusterFlags
 from evener_cli.flags.serving import ServingFlags
 from evener_cli.main import app
-from gateway.engine import Engine
-from gateway.rest.app import create_app
+from gateway.api.app import create_app
+from gateway.engine.engine import Engine
 from gateway.settings import Settings
 from tests.support.certificates import https_context, issue, tls_flags
 from tests.support.servers import serve, services
 from tests.support.tiny import write_gguf
-from tests.waiting import eventually
+from tests.support.waiting import eventually
 
 KEY, PROMPT = "key-of-the-clients", "rosebud"
 MESSAGES = [{"role": "user", "content": PROMPT}]

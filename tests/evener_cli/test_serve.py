@@ -12,7 +12,7 @@ import pytest
 from evener.checkpoint import open_checkpoint
 from tests.support.servers import EVENER, serve, services
 from tests.support.tiny import write_gguf
-from tests.waiting import eventually
+from tests.support.waiting import eventually
 
 
 def refusal(*arguments):

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from tests.support.tiny import byte_tokenizer
-from tests.waiting import eventually
+from tests.support.waiting import eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}

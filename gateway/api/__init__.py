@@ -1,0 +1,1 @@
+"""The REST and gRPC APIs. Each is an adapter over `gateway.engine`."""

@@ -1,0 +1,153 @@
+"""The routes that show the gateway: its health, status, plan, metrics and dashboard."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Body, HTTPException, Response
+from fastapi.responses import PlainTextResponse
+from pydantic import ConfigDict, TypeAdapter, WithJsonSchema
+
+from evener.errors import InputError
+from evener.planning.plan import PlanOptions, PlanRequest, Ranking, ranking_json
+from evener.planning.plan_body import plan_request_from_json
+from gateway.engine.engine import Engine
+from gateway.monitoring.metrics import MEDIA_TYPE
+from gateway.monitoring.status import Status
+
+
+@dataclass(frozen=True)
+class Alive:
+    status: Literal["alive"]
+
+
+@dataclass(frozen=True)
+class Ready:
+    status: Literal["ready"]
+    model: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class VersionedRanking(Ranking):
+    """What `evener plan --json` prints. Plans are best first, and their speeds are predicted."""
+
+    # `StageMemory` holds integers, but pydantic also sees the arrays that its generic base allows.
+    __pydantic_config__ = ConfigDict(arbitrary_types_allowed=True)
+
+    version: int
+
+
+def _plan_body_schema() -> dict[str, Any]:
+    """For the OpenAPI document alone: `plan_request_from_json` checks the body."""
+    options = TypeAdapter(PlanOptions).json_schema()["properties"]
+    for option in options.values():
+        option.pop("default", None)  # they are the gateway's own flags
+    others = {
+        "model": {"type": "string", "description": "The model being served, or a preset."},
+        "inventory": {"type": "object", "description": "As `evener probe --json` prints it."},
+        "layer_split": {"type": "string", "description": "`auto`, or as in `12,24,36`."},
+        "layer_split_objective": options["objective"],
+    }
+    return {
+        "type": "object",
+        "description": "What is left out is as the gateway was started.",
+        "properties": others | options,
+        "additionalProperties": False,
+        "examples": [{"layer_split": "auto", "layer_split_objective": "prompt"}],
+    }
+
+
+def _read_plan_body(body: dict[str, Any], defaults: PlanRequest) -> PlanRequest:
+    try:
+        json.dumps(body, ensure_ascii=False).encode()
+    except UnicodeEncodeError:  # JSON can escape what protobuf cannot carry
+        raise InputError("The body holds half of a surrogate pair, which is not text.") from None
+    return plan_request_from_json(body, defaults)
+
+
+_PlanBody = Annotated[dict[str, Any], WithJsonSchema(_plan_body_schema()), Body()]
+
+
+def health_routes(engine: Engine) -> APIRouter:
+    router = APIRouter(tags=["Monitoring"])
+
+    @router.get("/health", summary="Whether the gateway is alive")
+    async def health() -> Alive:
+        return Alive("alive")
+
+    @router.get("/ready", summary="Whether it can serve")
+    async def ready() -> Ready:
+        return Ready("ready", engine.serving.ranking.model)
+
+    return router
+
+
+def monitoring_routes(engine: Engine) -> APIRouter:
+    router = APIRouter(tags=["Monitoring"])
+    ranking: dict[int | str, dict[str, Any]] = {200: {"model": VersionedRanking}}
+
+    @router.get("/v1/status", summary="What the slots, the queue and the stages are doing")
+    async def status() -> Status:
+        """`protos/evener/v1/status.proto` documents each field."""
+        return engine.status()
+
+    @router.get("/v1/plan", summary="The ranking in force", responses=ranking)
+    async def current_plan() -> Any:
+        return ranking_json(engine.serving.ranking)
+
+    @router.post("/v1/plan", summary="Rank splits again", responses=ranking)
+    async def other_plan(body: _PlanBody) -> Any:
+        """It uses all that has been measured so far, and changes nothing that is running."""
+        request = await asyncio.to_thread(_read_plan_body, body, engine.serving.plan_request())
+        return ranking_json(await engine.rank(request))
+
+    @router.get("/metrics", summary="Metrics for Prometheus", response_class=PlainTextResponse)
+    async def metrics() -> PlainTextResponse:
+        return PlainTextResponse(engine.metrics.render(engine.status()), media_type=MEDIA_TYPE)
+
+    router.include_router(dashboard_routes())
+    return router
+
+
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+# Nothing from another origin, nothing inline, no framing, and no string is ever parsed as markup.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def dashboard_routes() -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+    contents = {
+        file.name: (file.read_bytes(), media_type)
+        for file in (files("gateway.monitoring") / "dashboard").iterdir()
+        if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
+    }
+
+    @router.get("/dashboard/{name}")
+    async def part(name: str) -> Response:
+        if name not in contents:
+            raise HTTPException(404, "The dashboard has no such file.")
+        content, media_type = contents[name]
+        return Response(content, headers=_HEADERS, media_type=media_type)
+
+    @router.get("/")
+    async def page() -> Response:
+        return await part("index.html")
+
+    return router

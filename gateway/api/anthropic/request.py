@@ -1,0 +1,254 @@
+"""A request to Anthropic's Messages API: its content blocks, its turns and its body."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from evener.errors import InputError
+from gateway.api.bodies import ChatBody, Content, ResultContent, ResultPart, text_of
+from gateway.engine.output_processor import GenerateRequest
+from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
+
+_REMINDER = "<system-reminder>"
+
+
+class MessagesTool(BaseModel):
+    type: str | None = Field(default=None, description="Any but custom is left out.")
+    name: str = ""
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+Tools = Mapping[str, MessagesTool]
+
+
+def _announcement(name: str, tools: Tools) -> str:
+    """A tool that arrives late is described in place. In the list, it would void all reuse."""
+    tool = tools.get(name, MessagesTool())
+    described = {"name": name, "description": tool.description, "parameters": tool.input_schema}
+    return f"You can now call this function:\n{json.dumps(described, ensure_ascii=False)}"
+
+
+class TextBlock(BaseModel):
+    type: Literal["text"]
+    text: str
+
+    def shown(self, tools: Tools) -> str:
+        return self.text
+
+
+class Source(BaseModel):
+    type: str
+    data: str | None = None
+    content: ResultContent | None = None
+
+
+class Attachment(ResultPart):
+    """A document, a search result or an image. What has no text is shown as a note."""
+
+    source: Source | str | None = None
+    title: str | None = None
+    context: str | None = None
+    content: ResultContent | None = None
+
+    @property
+    def readable(self) -> ResultContent | None:
+        if not isinstance(source := self.source, Source):
+            return self.content
+        return source.data if source.type == "text" else source.content
+
+    def shown(self, tools: Tools) -> str:
+        if self.readable is None:
+            return text_of([self])
+        address = self.source if isinstance(self.source, str) else None
+        return "\n".join(filter(None, (address, self.title, self.context, text_of(self.readable))))
+
+
+class AttachmentBlock(Attachment):
+    type: Literal["document", "search_result", "image"]
+
+
+class ChangedTool(BaseModel):
+    name: str = ""
+    definition: MessagesTool | None = None
+
+
+class ToolChangeBlock(BaseModel):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ChangedTool
+
+    def shown(self, tools: Tools) -> str:
+        name = (self.tool.definition or self.tool).name
+        if self.type == "tool_removal":
+            return f"The function {name} can no longer be called."
+        return _announcement(name, tools)
+
+
+class ThinkingBlock(BaseModel):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class ToolUseBlock(BaseModel):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ResultBlock(Attachment):
+    tool_name: str | None = None  # of a tool that a search found
+
+    def shown(self, tools: Tools) -> str:
+        return _announcement(self.tool_name, tools) if self.tool_name else super().shown(tools)
+
+
+class ToolResultBlock(BaseModel):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | list[ResultBlock] | None = None
+    is_error: bool | None = None
+
+    @property
+    def found_tools(self) -> bool:
+        return isinstance(self.content, list) and any(part.tool_name for part in self.content)
+
+    def plain(self, tools: Tools) -> Message:
+        if isinstance(content := self.content, list):
+            content = "\n".join(part.shown(tools) for part in content)
+        text = ("Error: " if self.is_error else "") + (content or "")
+        return Message("tool", text, tool_call_id=self.tool_use_id)
+
+
+class UnreadBlock(BaseModel):
+    """What only Anthropic's own servers can make or read. The model is not shown it."""
+
+    type: Literal[
+        "redacted_thinking",
+        "server_tool_use",
+        "web_search_tool_result",
+        "web_fetch_tool_result",
+        "tool_search_tool_result",
+        "advisor_tool_result",
+    ]
+
+
+Shown = TextBlock | AttachmentBlock | ToolChangeBlock
+Block = Annotated[
+    Shown | ThinkingBlock | ToolUseBlock | ToolResultBlock | UnreadBlock,
+    Field(discriminator="type"),
+]
+
+
+class Turn(BaseModel):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+    def added_tools(self) -> list[MessagesTool]:
+        blocks = () if isinstance(self.content, str) else self.content
+        changes = (block.tool for block in blocks if isinstance(block, ToolChangeBlock))
+        return [tool.definition for tool in changes if tool.definition]
+
+    def plain(self, tools: Tools) -> Iterator[Message]:
+        if isinstance(blocks := self.content, str):
+            yield Message(self.role, blocks)
+            return
+        results = [block for block in blocks if isinstance(block, ToolResultBlock)]
+        unreadable = [b for b in blocks if isinstance(b, AttachmentBlock) and b.readable is None]
+        if unreadable and not results:
+            raise InputError(
+                f"This model reads only text, and a block of type '{unreadable[0].type}' has none. "
+                "Leave it out."
+            )
+        texts = [block.shown(tools) for block in blocks if isinstance(block, Shown)]
+        thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingBlock)]
+        calls = [ToolCall(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUseBlock)]
+        yield from (result.plain(tools) for result in results)
+        if texts or calls or not results:
+            # Claude Code adds notes of its own to results. As the user's, they would begin a new
+            # turn, at which templates drop the reasoning and so void the reuse of the last.
+            notes = (_REMINDER, *(block.shown(tools) for block in unreadable))
+            is_note = all(text.startswith(notes) for text in texts) or any(
+                result.found_tools for result in results
+            )
+            role = "system" if results and is_note else self.role
+            yield Message(role, "\n".join(texts), "\n".join(thoughts), tuple(calls))
+
+
+_TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+
+
+class MessagesToolChoice(BaseModel):
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(BaseModel):
+    type: str = Field(description="Any but disabled lets the model think, with no budget.")
+
+
+class OutputFormat(BaseModel):
+    type: Literal["json_schema"]
+    value: Json = Field(alias="schema")
+
+
+class OutputConfig(BaseModel):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesBody(ChatBody):
+    messages: list[Turn]
+    system: Content | None = None
+    max_tokens: int | None = None
+    stop_sequences: list[str] | None = None
+    tools: list[MessagesTool] | None = None
+    tool_choice: MessagesToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = Field(None, description="As `output_config.format`.")
+
+    def request(self) -> GenerateRequest:
+        form = (self.output_config.format if self.output_config else None) or self.output_format
+        return GenerateRequest(
+            self.chat(),
+            self.max_tokens,
+            stop=self.stop_sequences or (),
+            schema=form.value if form else None,
+            **self.sampling(),
+        )
+
+    def chat(self) -> Chat:
+        given = self.tools or []
+        added = [tool for turn in self.messages for tool in turn.added_tools()]
+        tools = {tool.name: tool for tool in given + added if tool.type in (None, "custom")}
+        # Only Anthropic's servers run its own tool search, so what that would find is listed.
+        lists_all = any((tool.type or "").startswith("tool_search") for tool in given)
+        listed = {tool.name for tool in given if lists_all or not tool.defer_loading}
+        messages = [message for turn in self.messages for message in turn.plain(tools)]
+        if messages and messages[-1] == Message("assistant"):  # it starts the reply with nothing
+            messages.pop()
+        if not messages:
+            raise InputError("There are no messages.")
+        if system := text_of(self.system):
+            messages.insert(0, Message("system", system))
+        choice = self.tool_choice or MessagesToolChoice()
+        return Chat(
+            messages,
+            [
+                Tool(name, t.description, t.input_schema, bool(t.strict), name in listed)
+                for name, t in tools.items()
+            ],
+            _TOOL_CHOICES[choice.type],
+            allowed_tools=[choice.name or ""] if choice.type == "tool" else (),
+            parallel_calls=not choice.disable_parallel_tool_use,
+            thinking=self.thinking is not None and self.thinking.type != "disabled",
+            effort=self.output_config.effort if self.output_config else None,
+            variables=self.chat_template_kwargs or {},
+            continues=messages[-1].role == "assistant" and not messages[-1].tool_calls,
+        )

@@ -1,0 +1,67 @@
+"""The REST application, and the HTTP server that runs it."""
+
+import contextlib
+import ssl
+from collections.abc import Iterator
+from importlib.metadata import version
+
+import uvicorn
+from fastapi import FastAPI, Security
+from fastapi.security import HTTPBearer
+
+from gateway.api.admin import health_routes, monitoring_routes
+from gateway.api.anthropic import anthropic_routes
+from gateway.api.errors import AnthropicError, OpenAIError, documented_errors, handle_errors
+from gateway.api.middleware import add_door
+from gateway.api.openai import openai_routes
+from gateway.engine.engine import Engine
+
+# For the OpenAPI document alone: the door checks the key.
+_KEY = HTTPBearer(auto_error=False, description="The --api-key, if the gateway has one.")
+
+
+def create_app(engine: Engine) -> FastAPI:
+    app = FastAPI(
+        title="Evener",
+        summary="OpenAI's and Anthropic's APIs, over one model split across unequal devices.",
+        version=version("evener"),
+        docs_url=None,
+        redoc_url=None,
+    )
+    add_door(app, engine.settings)
+    handle_errors(app)
+    for routes, errors in [
+        (openai_routes, OpenAIError),
+        (anthropic_routes, AnthropicError),
+        (monitoring_routes, OpenAIError),
+    ]:
+        app.include_router(
+            routes(engine), dependencies=[Security(_KEY)], responses=documented_errors(errors)
+        )
+    app.include_router(health_routes(engine), responses=documented_errors(OpenAIError))
+    return app
+
+
+class _RestServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the command handles them
+
+
+def http_server(engine: Engine) -> uvicorn.Server:
+    clients = engine.settings.clients
+    config = uvicorn.Config(
+        create_app(engine),
+        lifespan="off",
+        http="h11",  # the parser that the tests ran on, whatever else is installed
+        ws="none",
+        log_config=None,  # its errors go through the service's own logs
+        log_level="error",
+        access_log=False,
+        timeout_graceful_shutdown=1,
+        ssl_certfile=clients.cert,
+        ssl_keyfile=clients.key,
+        ssl_ca_certs=str(clients.ca) if clients.ca else None,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if clients.ca else ssl.CERT_NONE,
+    )
+    return _RestServer(config)

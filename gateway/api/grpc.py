@@ -1,0 +1,122 @@
+"""The Gateway servicer."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from evener.errors import InputError
+from evener.rpc.address import Address
+from evener.rpc.convert import to_message
+from evener.rpc.server import Context, Server
+from evener.v1 import gateway_pb2, gateway_pb2_grpc, status_pb2
+from gateway.engine.engine import Engine
+from gateway.engine.output_processor import Finish, GenerateRequest
+from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, parse_arguments
+from gateway.text.reply import Call, Delta
+
+_LEAST_INTERVAL_MS = 50
+
+
+def gateway_server(address: Address, engine: Engine) -> Server:
+    return Server(
+        address,
+        "evener.v1.Gateway",
+        lambda server: gateway_pb2_grpc.add_GatewayServicer_to_server(_Servicer(engine), server),
+        engine.settings.clients,
+        serving=False,
+    )
+
+
+class _Servicer:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def Generate(
+        self, request: gateway_pb2.GenerateRequest, context: Context
+    ) -> AsyncIterator[gateway_pb2.GenerateResponse]:
+        generation = await self._engine.generate(_parse(request))
+        try:
+            async for event in generation:
+                yield _response(event)
+        finally:
+            generation.cancel()
+
+    async def WatchStatus(
+        self, request: gateway_pb2.WatchStatusRequest, context: Context
+    ) -> AsyncIterator[status_pb2.Status]:
+        while True:
+            yield to_message(self._engine.status(), status_pb2.Status)
+            await asyncio.sleep(max(request.interval_ms or 1000, _LEAST_INTERVAL_MS) / 1e3)
+
+
+def _parse(request: gateway_pb2.GenerateRequest) -> GenerateRequest:
+    prompt: Chat | str | Sequence[int] = list(request.token_ids.ids)
+    if request.HasField("chat"):
+        prompt = _chat(request.chat)
+    elif request.HasField("text"):
+        prompt = request.text
+    given: dict[str, Any] = {
+        field.name: value for field, value in request.ListFields() if isinstance(value, int | float)
+    }
+    return GenerateRequest(
+        prompt,
+        stop=list(request.stop),
+        logit_bias=dict(request.logit_bias),
+        schema=_object(request.schema_json, "schema_json"),
+        **given,
+    )
+
+
+def _chat(chat: gateway_pb2.Chat) -> Chat:
+    return Chat(
+        [_message(message) for message in chat.messages],
+        [
+            Tool(
+                t.name,
+                t.description or None,
+                _object(t.parameters_json, "parameters_json"),
+                t.strict,
+            )
+            for t in chat.tools
+        ],
+        chat.tool_choice or "auto",
+        list(chat.allowed_tools),
+        parallel_calls=chat.parallel_calls or not chat.HasField("parallel_calls"),
+        thinking=chat.thinking if chat.HasField("thinking") else None,
+        effort=chat.effort or None,
+        variables=_object(chat.variables_json, "variables_json") or {},
+        continues=chat.continues,
+    )
+
+
+def _message(message: gateway_pb2.ChatMessage) -> Message:
+    calls = tuple(
+        ToolCall(c.id, c.name, parse_arguments(c.arguments_json)) for c in message.tool_calls
+    )
+    return Message(message.role, message.content, message.reasoning, calls, message.tool_call_id)
+
+
+def _object(text: str, field: str) -> Json | None:
+    if not text:
+        return None
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise InputError(f"{field} is not JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{field} must be a JSON object.")
+    return value
+
+
+def _response(event: Delta | Finish) -> gateway_pb2.GenerateResponse:
+    if isinstance(event, Finish):
+        return gateway_pb2.GenerateResponse(finish=to_message(event, gateway_pb2.Finish))
+    if isinstance(call := event.part, Call):
+        part = gateway_pb2.ToolCall(id=call.id, name=call.name, arguments_json=event.text)
+        return gateway_pb2.GenerateResponse(tool_call=part)
+    if event.part == "reasoning":
+        return gateway_pb2.GenerateResponse(reasoning=event.text)
+    logprobs = [to_message(each, gateway_pb2.TokenLogprob) for each in event.logprobs]
+    return gateway_pb2.GenerateResponse(text=event.text, logprobs=logprobs)

@@ -1,0 +1,137 @@
+"""What every HTTP request passes before a route: its origin, its key and its body's limits."""
+
+import base64
+from collections import deque
+from itertools import accumulate
+
+from fastapi import FastAPI
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from evener.errors import CredentialError, EvenerError, InputError, TooLargeError
+from evener.logs import bind_request_id
+from evener.rpc.auth import Credentials, authorization_value
+from evener.rpc.transport import REQUEST_ID_KEY
+from gateway.api.errors import error_response
+from gateway.api.origins import check_origin
+from gateway.settings import Settings
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 2**21  # parsed, each takes some thirty times the bytes that it was sent in
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_OPEN_PATHS = ("/health", "/ready")
+# Basic makes a browser ask for the key, and then send it with the dashboard's own requests.
+_CHALLENGES = ('Basic realm="Evener"', 'Bearer realm="Evener"')
+
+
+def add_door(app: FastAPI, settings: Settings) -> None:
+    app.add_middleware(Door, credentials=settings.clients)
+    if origins := settings.clients.origins:
+        # Outside the door: a preflight carries no key, and a page must be able to read a refusal.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[REQUEST_ID_KEY, "retry-after"],
+        )
+
+
+class Door:
+    """Names each request, checks who sent it, and only then reads its body, within the limits."""
+
+    def __init__(self, app: ASGIApp, credentials: Credentials) -> None:
+        self._app, self._credentials = app, credentials
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        request_id = bind_request_id(headers.get(REQUEST_ID_KEY))
+
+        async def named_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)[REQUEST_ID_KEY] = request_id
+            await send(message)
+
+        try:
+            self._check_sender(scope["path"], headers)
+            check_size(int(headers.get("content-length", 0)))
+            # The open routes take no body, so a stranger's is never held.
+            received = deque() if scope["path"] in _OPEN_PATHS else await _read_body(receive)
+        except EvenerError as error:
+            refusal = error_response(error, scope["path"])
+            for challenge in _CHALLENGES if isinstance(error, CredentialError) else ():
+                refusal.headers.append("WWW-Authenticate", challenge)
+            await refusal(scope, receive, named_send)
+            return
+
+        async def receive_again() -> Message:
+            return received.popleft() if received else await receive()
+
+        await self._app(scope, receive_again, named_send)
+
+    def _check_sender(self, path: str, headers: Headers) -> None:
+        check_origin(headers, self._credentials)
+        if path not in _OPEN_PATHS and not self._credentials.accepts(*_offered_keys(headers)):
+            raise CredentialError(
+                "The API key is missing or wrong. Send 'Authorization: Bearer KEY' or "
+                "'x-api-key: KEY'. In a browser, enter it as the password."
+            )
+
+
+def _offered_keys(headers: Headers) -> tuple[str | None, ...]:
+    authorization = headers.get("authorization")
+    try:
+        basic = base64.b64decode(authorization_value(authorization, "basic") or "")
+    except ValueError:
+        basic = b""
+    password = basic.partition(b":")[2].decode("latin-1")
+    return authorization_value(authorization, "bearer"), headers.get("x-api-key"), password
+
+
+async def _read_body(receive: Receive) -> deque[Message]:
+    gauge, messages = BodyGauge(), deque[Message]()
+    while not messages or messages[-1].get("more_body"):
+        messages.append(await receive())
+        gauge.add(messages[-1].get("body", b""))
+    return messages
+
+
+def check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        raise TooLargeError(f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+
+
+class BodyGauge:
+    """Follows JSON in parts, wherever they are cut. Whether it is valid is left to the parser."""
+
+    def __init__(self) -> None:
+        self._bytes = self._values = self._depth = self._quotes = 0
+        self._open_escape = b""
+
+    def add(self, part: bytes) -> None:
+        self._bytes += len(part)
+        check_size(self._bytes)
+        if b"\0" in part:  # the parser would take UTF-16, whose quotes cannot be followed here
+            raise InputError("The body must be JSON in UTF-8.")
+        structure = self._outside_strings(part)
+        self._values += sum(map(structure.count, b",[{"))
+        if self._values > MAX_VALUES:
+            raise TooLargeError(f"The body holds more than the limit of {MAX_VALUES:,} values.")
+        brackets = structure.replace(b",", b"")
+        depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=self._depth))
+        self._depth = depths[-1]
+        if max(depths) > MAX_DEPTH:
+            raise InputError(f"The body nests deeper than the limit of {MAX_DEPTH} levels.")
+
+    def _outside_strings(self, part: bytes) -> bytes:
+        """The brackets and commas of `part` that no string holds."""
+        text = (self._open_escape + part).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._open_escape = b"\\" if text.endswith(b"\\") else b""
+        runs = text.translate(None, _NOT_STRUCTURE).split(b'"')
+        outside = runs[self._quotes % 2 :: 2]
+        self._quotes += len(runs) - 1
+        return b"".join(outside)

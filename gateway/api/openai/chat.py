@@ -1,0 +1,187 @@
+"""OpenAI's Chat Completions."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, Field
+
+from evener.errors import InputError
+from gateway.api.bodies import ChatBody, Content, ResultContent, text_of
+from gateway.api.openai.common import (
+    ChoiceBody,
+    ChoiceWriter,
+    Completion,
+    Role,
+    ToolMode,
+    logprobs_json,
+    plain_role,
+    reasoning_options,
+    tool_options,
+)
+from gateway.api.replies import data
+from gateway.engine.output_processor import Finish, GenerateRequest
+from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, parse_arguments
+from gateway.text.reply import Call, Delta, Part
+
+
+class Function(BaseModel):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class ChatTool(BaseModel):
+    type: str = Field("function", description="Tools of any other type are left out.")
+    function: Function | None = None
+
+    def plain(self) -> Tool:
+        if (function := self.function) is None:
+            raise InputError("A tool of type 'function' needs a 'function' with its name.")
+        return Tool(function.name, function.description, function.parameters, bool(function.strict))
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[ChatTool]
+
+
+class ChatToolChoice(BaseModel):
+    type: Literal["function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str | Json = ""
+
+
+class ChatToolCall(BaseModel):
+    id: str | None = None
+    function: CalledFunction
+
+    def plain(self) -> ToolCall:
+        given = self.function.arguments
+        arguments = parse_arguments(given) if isinstance(given, str) else given
+        return ToolCall(self.id or "", self.function.name, arguments)
+
+
+class ChatMessage(BaseModel):
+    role: Role
+    content: Content | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[ChatToolCall] | None = None
+
+    def plain(self) -> Message:
+        calls = tuple(call.plain() for call in self.tool_calls or ())
+        reasoning = self.reasoning_content or ""
+        return Message(plain_role(self.role), text_of(self.content), reasoning, calls)
+
+
+class ToolMessage(BaseModel):
+    role: Literal["tool"]
+    content: ResultContent | None = None
+    tool_call_id: str | None = None
+
+    def plain(self) -> Message:
+        return Message("tool", text_of(self.content), tool_call_id=self.tool_call_id or "")
+
+
+class ChatCompletionBody(ChoiceBody, ChatBody):
+    messages: list[Annotated[ChatMessage | ToolMessage, Field(discriminator="role")]]
+    max_completion_tokens: int | None = None
+    tools: list[ChatTool] | None = None
+    tool_choice: ToolMode | ChatToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+
+    def request(self) -> GenerateRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise InputError("top_logprobs needs logprobs to be true.")
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            raise InputError("add_generation_prompt can be false only with continue_final_message.")
+        chat = Chat(
+            [message.plain() for message in self.messages],
+            _functions(self.tools or ()),
+            variables=self.chat_template_kwargs or {},
+            continues=bool(self.continue_final_message),
+            **self._tool_options(),
+            **reasoning_options(self.reasoning_effort),
+        )
+        limit = self.max_completion_tokens
+        return GenerateRequest(
+            chat,
+            self.max_tokens if limit is None else limit,
+            top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            **self.options(),
+        )
+
+    def _tool_options(self) -> dict[str, Any]:
+        if not isinstance(choice := self.tool_choice, ChatToolChoice):
+            return tool_options(choice or "auto", (), self.parallel_tool_calls)
+        if choice.function:
+            return tool_options("required", [choice.function.name], parallel=False)
+        allowed = choice.allowed_tools
+        if not allowed or not (names := [tool.name for tool in _functions(allowed.tools)]):
+            raise InputError("tool_choice names no function.")
+        return tool_options(allowed.mode, names, self.parallel_tool_calls)
+
+
+def _functions(tools: Sequence[ChatTool]) -> list[Tool]:
+    return [tool.plain() for tool in tools if tool.type == "function"]
+
+
+class ChatWriter(ChoiceWriter):
+    def __init__(self, id: str, model: str, body: ChatCompletionBody) -> None:
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(f"chatcmpl-{id}", kind, model, body)
+        self._has_logprobs = bool(body.logprobs)
+        self._part: Part | None = None
+
+    def whole(self, parts: Sequence[Delta], finish: Finish) -> Completion:
+        text, reasoning = (
+            "".join(each.text for each in parts if each.part == part)
+            for part in ("text", "reasoning")
+        )
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if calls := [_call(each.part, each.text) for each in parts if isinstance(each.part, Call)]:
+            message |= {"content": text or None, "tool_calls": calls}
+        return self._whole({"message": message, "logprobs": self._logprobs(parts)}, finish)
+
+    def start(self) -> Iterator[str]:
+        yield data(self._choice({"delta": {"role": "assistant", "content": ""}}))
+
+    def add(self, delta: Delta) -> Iterator[str]:
+        part, before, self._part = delta.part, self._part, delta.part
+        if part == "text":
+            content = {"delta": {"content": delta.text}, "logprobs": self._logprobs([delta])}
+        elif part == "reasoning":
+            content = {"delta": {"reasoning_content": delta.text}}
+        else:
+            more = {"function": {"arguments": delta.text}}
+            call = more if part == before else _call(part, delta.text)
+            content = {"delta": {"tool_calls": [{"index": part.index, **call}]}}
+        yield data(self._choice(content))
+
+    def end(self, finish: Finish) -> Iterator[str]:
+        return self._last({"delta": {}}, finish)
+
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json | None:
+        if not self._has_logprobs:
+            return None
+        content = logprobs_json(each for delta in deltas for each in delta.logprobs)
+        return {"content": content, "refusal": None}
+
+
+def _call(call: Call, arguments: str) -> Json:
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}

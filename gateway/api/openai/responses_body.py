@@ -1,0 +1,249 @@
+"""A request to OpenAI's Responses API. Nothing is stored, so it holds the whole conversation."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+
+from evener.errors import InputError
+from gateway.api.bodies import ChatBody, Content, ResultContent, ResultPart, text_of
+from gateway.api.openai.common import (
+    FormatType,
+    Role,
+    ToolMode,
+    answer_schema,
+    plain_role,
+    reasoning_options,
+    tool_options,
+)
+from gateway.engine.output_processor import GenerateRequest
+from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, parse_arguments
+
+# A custom tool takes free text. Models know only functions, so it becomes one with this parameter.
+CUSTOM_INPUT = "input"
+_DEFAULT_NAMESPACE = "functions"
+
+
+class ResponsesTool(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    type: str = Field(description="Any but function, custom and namespace is left out.")
+    name: str = ""
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: Json | None = None
+    tools: list["ResponsesTool"] = []
+
+    def plain(self, name: str) -> Tool:
+        if self.type == "function":
+            return Tool(name, self.description, self.parameters, bool(self.strict))
+        text = {"type": "string"}
+        if grammar := (self.format or {}).get("definition"):
+            text["description"] = f"Plain text in this grammar:\n{grammar}"
+        parameters = {"type": "object", "properties": {CUSTOM_INPUT: text}}
+        return Tool(name, self.description, parameters | {"required": [CUSTOM_INPUT]})
+
+
+class Named(BaseModel):
+    name: str
+    namespace: str | None = None
+
+    @property
+    def full_name(self) -> str:
+        return _full_name(self.namespace, self.name)
+
+
+class NamedChoice(Named):
+    type: Literal["function", "custom"]
+
+
+class AllowedChoice(BaseModel):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[NamedChoice] = Field(min_length=1)
+
+
+class MessageItem(BaseModel):
+    type: Literal["message"] = "message"
+    role: Role
+    content: Content
+
+    def plain(self) -> Message:
+        return Message(plain_role(self.role), text_of(self.content))
+
+
+class ReasoningItem(BaseModel):
+    type: Literal["reasoning"]
+    content: list[ResultPart] | None = None
+    summary: list[ResultPart] | None = None
+
+    def plain(self) -> Message:
+        return Message("assistant", reasoning=text_of(self.content or self.summary))
+
+
+class CallItem(Named):
+    type: Literal["function_call", "custom_tool_call"]
+    call_id: str
+    arguments: str = ""
+    input: str = ""
+
+    def plain(self) -> Message:
+        is_custom = self.type == "custom_tool_call"
+        arguments = {CUSTOM_INPUT: self.input} if is_custom else parse_arguments(self.arguments)
+        return Message("assistant", tool_calls=(ToolCall(self.call_id, self.full_name, arguments),))
+
+
+class OutputItem(BaseModel):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str | None = None
+    output: ResultContent
+
+    def plain(self) -> Message:
+        return Message("tool", text_of(self.output), tool_call_id=self.call_id or "")
+
+
+class AgentPart(ResultPart):
+    # What Codex takes for ciphertext is what this model wrote, in the clear.
+    text: str | None = Field(None, validation_alias=AliasChoices("text", "encrypted_content"))
+
+
+class AgentItem(BaseModel):
+    """What one of Codex's agents tells another."""
+
+    type: Literal["agent_message"]
+    content: str | list[AgentPart] | None = None
+
+    def plain(self) -> Message:
+        return Message("user", text_of(self.content))
+
+
+class ToolsItem(BaseModel):
+    """More tools, or the record of one that OpenAI ran itself, which the model is not shown."""
+
+    type: Literal[
+        "additional_tools",
+        "tool_search_output",
+        "tool_search_call",
+        "web_search_call",
+        "file_search_call",
+        "image_generation_call",
+        "code_interpreter_call",
+    ]
+    tools: list[ResponsesTool] = []
+
+
+def _typed(item: Any) -> Any:
+    return {"type": "message"} | item if isinstance(item, dict) else item
+
+
+Item = Annotated[
+    MessageItem | ReasoningItem | CallItem | OutputItem | AgentItem | ToolsItem,
+    Field(discriminator="type"),
+    BeforeValidator(_typed),
+]
+
+
+class TextFormat(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    type: FormatType
+    value: Json | None = Field(None, alias="schema")
+
+
+class TextOptions(BaseModel):
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(BaseModel):
+    effort: str | None = None
+
+
+class ResponsesBody(ChatBody):
+    input: str | list[Item]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    tools: list[ResponsesTool] | None = None
+    tool_choice: (
+        ToolMode | Annotated[NamedChoice | AllowedChoice, Field(discriminator="type")] | None
+    ) = None
+    parallel_tool_calls: bool | None = None
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
+    include: list[str] | None = None
+    top_logprobs: int | None = None
+    metadata: Json | None = None
+
+    @functools.cached_property
+    def offered(self) -> dict[str, tuple[ResponsesTool, str | None]]:
+        """Each tool that the client runs and its namespace, by the name that the model sees."""
+        items = () if isinstance(self.input, str) else self.input
+        added = [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
+        return {
+            _full_name(namespace, tool.name): (tool, namespace)
+            for given in [*(self.tools or ()), *added]
+            for namespace in [given.name if given.type == "namespace" else None]
+            for tool in ([given] if namespace is None else given.tools)
+            if tool.type in ("function", "custom")
+        }
+
+    def request(self) -> GenerateRequest:
+        sampling = self.sampling()
+        chat = Chat(
+            _with_turns_joined(self._messages()),
+            [tool.plain(name) for name, (tool, _) in self.offered.items()],
+            variables=self.chat_template_kwargs or {},
+            **self._tool_options(),
+            **reasoning_options(self.reasoning.effort if self.reasoning else None),
+        )
+        form = self.text.format if self.text else None
+        if form and form.type == "json_schema" and form.value is None:
+            raise InputError("text.format is of type 'json_schema', and has no 'schema'.")
+        has_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
+        return GenerateRequest(
+            chat,
+            self.max_output_tokens,
+            top_logprobs=(self.top_logprobs or 0) if has_logprobs else None,
+            schema=answer_schema(form.type, form.value) if form else None,
+            **sampling,
+        )
+
+    def _messages(self) -> Iterator[Message]:
+        if self.instructions:
+            yield Message("system", self.instructions)
+        if isinstance(self.input, str):
+            yield Message("user", self.input)
+        else:
+            yield from (item.plain() for item in self.input if not isinstance(item, ToolsItem))
+
+    def _tool_options(self) -> dict[str, Any]:
+        if isinstance(choice := self.tool_choice, NamedChoice):
+            return tool_options("required", [choice.full_name], parallel=False)
+        if isinstance(choice, AllowedChoice):
+            names = [tool.full_name for tool in choice.tools]
+            return tool_options(choice.mode, names, self.parallel_tool_calls)
+        return tool_options(choice or "auto", (), self.parallel_tool_calls)
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    if not namespace or namespace == _DEFAULT_NAMESPACE:
+        return name
+    return f"{namespace.removesuffix('__')}__{name}"
+
+
+def _with_turns_joined(messages: Iterator[Message]) -> list[Message]:
+    """One turn of the model's comes as several items: its reasoning, its text and each call."""
+    turns: list[Message] = []
+    for message in messages:
+        if turns and (last := turns[-1]).role == message.role == "assistant":
+            turns[-1] = dataclasses.replace(
+                last,
+                content="\n".join(filter(None, (last.content, message.content))),
+                reasoning="\n".join(filter(None, (last.reasoning, message.reasoning))),
+                tool_calls=last.tool_calls + message.tool_calls,
+            )
+        else:
+            turns.append(message)
+    return turns

@@ -1,0 +1,206 @@
+"""A reply in OpenAI's Responses API: an output item for each part."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from typing_extensions import TypedDict
+
+from gateway.api.errors import Refusal
+from gateway.api.openai.common import logprobs_json
+from gateway.api.openai.responses_body import CUSTOM_INPUT, ResponsesBody
+from gateway.api.replies import event
+from gateway.engine.output_processor import Finish
+from gateway.text.chat import Json, parse_arguments
+from gateway.text.reply import Call, Delta, joined
+
+_ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+}
+
+
+class ResponseUsage(TypedDict):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class ModelResponse(TypedDict):
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["in_progress", "completed", "incomplete", "failed"]
+    output: list[Json]
+    usage: ResponseUsage | None
+    error: Json | None
+    incomplete_details: Json | None
+    instructions: str | None
+    max_output_tokens: int | None
+    metadata: Json
+    parallel_tool_calls: bool
+    store: bool
+    temperature: float | None
+    text: Json
+    tool_choice: str | Json
+    tools: list[Json]
+    top_p: float | None
+
+
+class ResponsesWriter:
+    def __init__(self, id: str, model: str, body: ResponsesBody) -> None:
+        self._offered = body.offered
+        sent = body.model_dump(
+            include={"text", "tool_choice", "tools"}, by_alias=True, exclude_unset=True
+        )
+        self._response = ModelResponse(
+            id=f"resp_{id}",
+            object="response",
+            created_at=int(time.time()),
+            model=model,
+            status="in_progress",
+            output=[],
+            usage=None,
+            error=None,
+            incomplete_details=None,
+            instructions=body.instructions,
+            max_output_tokens=body.max_output_tokens,
+            metadata=body.metadata or {},
+            parallel_tool_calls=body.parallel_tool_calls is not False,
+            store=False,
+            temperature=body.temperature,
+            text=sent.get("text") or {"format": {"type": "text"}},
+            tool_choice=sent.get("tool_choice") or "auto",
+            tools=sent.get("tools") or [],
+            top_p=body.top_p,
+        )
+        self._salt, self._sequence = secrets.token_hex(12), itertools.count()
+        self._done: list[Json] = []
+        self._open: list[Delta] = []  # those of the item after the done ones
+
+    def whole(self, parts: Sequence[Delta], finish: Finish) -> ModelResponse:
+        for part in parts:
+            was_cut = part is parts[-1] and finish.reason == "length"
+            self._done.append(self._item(part, "incomplete" if was_cut else "completed"))
+        return self._finished(finish)
+
+    def start(self) -> Iterator[str]:
+        yield self._event("created", response=self._response)
+        yield self._event("in_progress", response=self._response)
+
+    def add(self, delta: Delta) -> Iterator[str]:
+        if not self._open or delta.part != self._open[0].part:
+            yield from self._close_item("completed")
+            yield from self._open_item(Delta(delta.part, ""))
+        self._open.append(delta)
+        if (kind := self._kind(delta)) == "message":
+            logprobs = logprobs_json(delta.logprobs)
+            yield self._in_content(kind, "output_text.delta", delta=delta.text, logprobs=logprobs)
+        elif kind == "reasoning":
+            yield self._in_content(kind, "reasoning_text.delta", delta=delta.text)
+        elif kind == "function_call" and delta.text:
+            yield self._in_item(kind, "function_call_arguments.delta", delta=delta.text)
+
+    def end(self, finish: Finish) -> Iterator[str]:
+        yield from self._close_item("incomplete" if finish.reason == "length" else "completed")
+        response = self._finished(finish)
+        yield self._event(response["status"], response=response)
+
+    def fail(self, refusal: Refusal) -> Iterator[str]:
+        code = "invalid_prompt" if refusal.status == 400 else "server_error"
+        error = {"code": code, "message": refusal.message}
+        failed = self._response | {"status": "failed", "output": self._done, "error": error}
+        yield self._event("failed", response=failed)
+
+    def keep_alive(self) -> Iterator[str]:
+        """Codex does not see comments, and gives up after 300 seconds without an event."""
+        yield self._event("in_progress", response=self._response | {"output": self._done})
+
+    def _finished(self, finish: Finish) -> ModelResponse:
+        was_cut = finish.reason == "length"
+        return self._response | {
+            "status": "incomplete" if was_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if was_cut else None,
+            "output": self._done,
+            "usage": {
+                "input_tokens": finish.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": finish.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": finish.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": finish.reasoning_tokens},
+                "total_tokens": finish.prompt_tokens + finish.completion_tokens,
+            },
+        }
+
+    def _open_item(self, empty: Delta) -> Iterator[str]:
+        item = self._item(empty, "in_progress")
+        added = item | {"content": []} if "content" in item else item
+        yield self._event("output_item.added", output_index=len(self._done), item=added)
+        for part in item.get("content", ()):
+            yield self._in_content(item["type"], "content_part.added", part=part)
+
+    def _close_item(self, status: str) -> Iterator[str]:
+        for whole in joined(self._open):
+            item = self._item(whole, status)
+            if (kind := item["type"]) == "message":
+                logprobs = logprobs_json(whole.logprobs)
+                yield self._in_content(kind, "output_text.done", text=whole.text, logprobs=logprobs)
+            elif kind == "reasoning":
+                yield self._in_content(kind, "reasoning_text.done", text=whole.text)
+            elif kind == "function_call":
+                done = {"name": item["name"], "arguments": whole.text}
+                yield self._in_item(kind, "function_call_arguments.done", **done)
+            else:
+                yield self._in_item(kind, "custom_tool_call_input.delta", delta=item["input"])
+                yield self._in_item(kind, "custom_tool_call_input.done", input=item["input"])
+            for part in item.get("content", ()):
+                yield self._in_content(kind, "content_part.done", part=part)
+            yield self._event("output_item.done", output_index=len(self._done), item=item)
+            self._done.append(item)
+        self._open = []
+
+    def _item(self, whole: Delta, status: str) -> Json:
+        """The item after the done ones."""
+        kind, part, text = self._kind(whole), whole.part, whole.text
+        item: Json = {"type": kind, "id": self._item_id(kind), "status": status}
+        if part == "reasoning":
+            return item | {"summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+        if part == "text":
+            content = {"type": "output_text", "text": text, "annotations": []}
+            logprobs = {"logprobs": logprobs_json(whole.logprobs)}
+            return item | {"role": "assistant", "content": [content | logprobs]}
+        tool, namespace = self._offered.get(part.name, (part, None))
+        item |= {"call_id": part.id, "name": tool.name}
+        item |= {"namespace": namespace} if namespace else {}
+        if kind == "function_call":
+            return item | {"arguments": text}
+        return item | {"input": str(parse_arguments(text).get(CUSTOM_INPUT, text))}
+
+    def _kind(self, delta: Delta) -> str:
+        if not isinstance(part := delta.part, Call):
+            return "message" if part == "text" else "reasoning"
+        is_custom = part.name in self._offered and self._offered[part.name][0].type == "custom"
+        return "custom_tool_call" if is_custom else "function_call"
+
+    def _item_id(self, kind: str) -> str:
+        return f"{_ID_PREFIXES[kind]}_{self._salt}{len(self._done)}"
+
+    def _in_content(self, kind: str, what: str, **fields: Any) -> str:
+        return self._in_item(kind, what, content_index=0, **fields)
+
+    def _in_item(self, kind: str, what: str, **fields: Any) -> str:
+        return self._event(
+            what, item_id=self._item_id(kind), output_index=len(self._done), **fields
+        )
+
+    def _event(self, what: str, **fields: Any) -> str:
+        return event(f"response.{what}", sequence_number=next(self._sequence), **fields)

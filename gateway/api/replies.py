@@ -1,0 +1,111 @@
+"""Carries a generation over HTTP, and cancels it when its client leaves."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+from fastapi import Request
+from fastapi.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from evener.errors import EvenerError
+from gateway.api.errors import AsciiJsonResponse, Refusal
+from gateway.engine.output_processor import Finish, Generation
+from gateway.text.reply import Delta
+
+KEEPALIVE_S = 10.0
+EVENT_STREAM = "text/event-stream"
+
+Result = TypeVar("Result")
+
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Writer(Protocol):
+    """One API's way to write one reply: whole, or else as server-sent events."""
+
+    def whole(self, parts: Sequence[Delta], finish: Finish) -> Mapping[str, Any]: ...
+
+    def start(self) -> Iterable[str]: ...
+
+    def add(self, delta: Delta) -> Iterable[str]: ...
+
+    def end(self, finish: Finish) -> Iterable[str]: ...
+
+    def fail(self, refusal: Refusal) -> Iterable[str]: ...
+
+    def keep_alive(self) -> Iterable[str]:
+        """Something that this API's clients count as a sign of life."""
+
+
+def data(payload: Mapping[str, Any]) -> str:
+    return f"data: {_to_json(payload)}\n\n"
+
+
+def event(kind: str, **fields: Any) -> str:
+    return f"event: {kind}\n{data({'type': kind, **fields})}"
+
+
+def documented_reply(shape: type) -> dict[int | str, dict[str, Any]]:
+    fields = {"event": {"type": "string"}, "data": {"type": "string"}}
+    content = {EVENT_STREAM: {"schema": {"type": "object", "properties": fields}}}
+    description = "The reply, or with `stream` its events."
+    return {200: {"model": shape, "content": content, "description": description}}
+
+
+async def reply(
+    generation: Generation, writer: Writer, stream: bool | None, request: Request
+) -> Response:
+    if stream:
+        return _EventStream(generation, writer)
+    whole = await _while_connected(generation, request.receive, generation.whole())
+    return AsciiJsonResponse(writer.whole(*whole)) if whole else Response(status_code=499)
+
+
+class _EventStream(StreamingResponse):
+    def __init__(self, generation: Generation, writer: Writer) -> None:
+        self._generation = generation
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(self._events(writer), 200, headers, EVENT_STREAM)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _while_connected(self._generation, receive, self.stream_response(send))
+
+    async def _events(self, writer: Writer) -> AsyncIterator[str]:
+        events, has_ended = writer.start(), False
+        while not has_ended:
+            yield "".join(events)
+            try:
+                async with asyncio.timeout(KEEPALIVE_S):
+                    events, has_ended = await self._next_events(writer)
+            except TimeoutError:
+                events = writer.keep_alive()
+        yield "".join(events)
+
+    async def _next_events(self, writer: Writer) -> tuple[Iterable[str], bool]:
+        """Waits until there is something to write. Also returns whether that is the last."""
+        try:
+            while isinstance(given := await self._generation.next_event(), Delta):
+                if events := list(writer.add(given)):
+                    return events, False
+        except EvenerError as error:
+            return writer.fail(Refusal.of(error)), True
+        return writer.end(given), True
+
+
+async def _while_connected(
+    generation: Generation, receive: Receive, work: Coroutine[None, None, Result]
+) -> Result | None:
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, leaving = asyncio.create_task(work), asyncio.create_task(disconnect())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else None
+    finally:
+        working.cancel()
+        leaving.cancel()
+        generation.cancel()

@@ -1,0 +1,218 @@
+"""Chooses a plan for the workers that are present, and asks the planner only when it must."""
+
+import contextlib
+import dataclasses
+import statistics
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from evener.errors import EvenerError, NoRoomError, UnavailableError
+from evener.planning.inventory import Device, Host, Inventory, merge_inventories
+from evener.planning.model_shape import ModelShape
+from evener.planning.plan import PlanOptions, PlanRequest, Ranking
+from evener.rpc.address import Address
+from evener.rpc.auth import Credentials
+from evener.rpc.client import call_metadata, connect, remote_errors
+from evener.rpc.convert import from_message, to_message
+from evener.v1 import planner_pb2, planner_pb2_grpc, worker_pb2, worker_pb2_grpc
+from gateway.cluster.profiles import ProfileStore
+from gateway.settings import Settings
+
+_CALL_TIMEOUT_S = 120
+_TIMED_FIGURES = ("prompt_gflops", "decode_gbps")
+
+Reports = Mapping[Address, Inventory]  # each of one host with one device
+
+
+class CutOffError(UnavailableError):
+    """One of two hosts cannot reach the other."""
+
+    def __init__(self, reason: str, *hosts: str) -> None:
+        super().__init__(reason)
+        self.hosts = hosts
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A plan, what it was made from, and where its devices are."""
+
+    request: PlanRequest
+    ranking: Ranking
+    addresses: Mapping[str, Address]  # of every device that was considered, by id
+
+    @property
+    def workers(self) -> list[Address]:
+        """In the order of their stages."""
+        return [self.addresses[id] for id in self.ranking.plans[0].devices]
+
+    def suits(self, reports: Reports) -> bool:
+        """Whether each of its workers is there, with the device that it was planned for."""
+        planned = {self.addresses[d.id]: _kind(d) for d in self.request.inventory.devices}
+        there = {worker: _kind(report.devices[0]) for worker, report in reports.items()}
+        return all(there.get(worker) == planned[worker] for worker in self.workers)
+
+
+def concessions(options: PlanOptions, ids: Collection[str]) -> Iterator[PlanOptions]:
+    """What to settle for on the devices `ids`, best first. The context is never given up."""
+    devices = tuple(id for id in options.devices if id in ids)
+    slots = options.slots if (devices if options.devices else ids) else 0
+    while slots:
+        yield dataclasses.replace(options, devices=devices, split=None, slots=slots)
+        slots //= 2
+
+
+class Replanner:
+    def __init__(self, settings: Settings, shape: ModelShape, store: ProfileStore) -> None:
+        self._settings, self._shape, self._store = settings, shape, store
+        self._options = settings.options
+        self._ids: Mapping[Address, str] = {}
+        self._home: Layout | None = None  # made for all the workers, with nothing conceded
+        self._last: Layout | None = None
+
+    async def first(self, reports: Reports) -> Layout:
+        """It fixes the devices' ids, the context and the most slots, for the gateway's life."""
+        self._ids = device_ids({worker: reports[worker] for worker in self._settings.workers})
+        self._home = self._last = layout = await self._plan(reports, [self._settings.options])
+        sizes = layout.ranking
+        self._options = dataclasses.replace(self._options, context=sizes.context, slots=sizes.slots)
+        return layout
+
+    async def again(self, reports: Reports) -> Layout:
+        if self._home and self._home.suits(reports):
+            return self._home
+        is_whole = len(reports) == len(self._ids)
+        choices = [self._options] * is_whole
+        choices += concessions(self._options, [self._ids[worker] for worker in reports])
+        if not choices:
+            raise UnavailableError("No worker is left to plan over.")
+        try:
+            self._last = layout = await self._plan(reports, choices)
+        except CutOffError as cut:
+            for host in cut.hosts:
+                others = {at: each for at, each in reports.items() if each.hosts[0].name != host}
+                with contextlib.suppress(EvenerError):
+                    return await self.again(others)
+            raise
+        except UnavailableError:
+            if self._last and self._last.suits(reports):
+                return self._last
+            raise
+        if is_whole and layout.request.options == self._options:
+            self._home = layout
+        return layout
+
+    def forget(self, layout: Layout) -> None:
+        """It no longer loads."""
+        self._home, self._last = (None if x is layout else x for x in (self._home, self._last))
+
+    def caveat(self, layout: Layout) -> str:
+        """What `layout` has had to do without, if anything."""
+        missing = (f"{id} at {at}" for at, id in self._ids.items() if id not in layout.addresses)
+        if names := ", ".join(missing):
+            return f"Serving without {names}. A worker that returns is taken back."
+        if layout is self._home:
+            return ""
+        return (
+            f"The first plan no longer fits, so this one has {layout.ranking.slots} slots and a "
+            "split of the planner's choice. Free the devices' memory, and restart to get it back."
+        )
+
+    async def _plan(self, reports: Reports, choices: list[PlanOptions]) -> Layout:
+        """By the first of `choices` that fits."""
+        settings = self._settings
+        addresses = {id: worker for worker, id in self._ids.items() if worker in reports}
+        inventory = await survey(addresses, reports, settings.cluster)
+        request = PlanRequest(inventory, self._shape, choices[0], self._store.profile(inventory))
+        for options in choices:
+            request = dataclasses.replace(request, options=options)
+            try:
+                ranking = await rank(settings.planner, request, settings.cluster)
+            except NoRoomError as error:
+                refusal = error
+            else:
+                return Layout(request, ranking, addresses)
+        raise refusal
+
+
+def _kind(device: Device) -> tuple[object, ...]:
+    return device.name, device.memory_gib, device.threads
+
+
+def device_ids(reports: Reports) -> dict[Address, str]:
+    """Distinct cards keep the ids that `evener probe` shows. Else all are numbered, by kind."""
+    devices = {worker: report.devices[0] for worker, report in reports.items()}
+    ids = {worker: device.id for worker, device in devices.items()}
+    if len(set(ids.values())) == len(ids) and all(device.uuid for device in devices.values()):
+        return ids
+    seen = Counter[str]()
+    for worker, device in devices.items():
+        ids[worker] = f"{device.kind}{seen[device.kind]}"
+        seen[device.kind] += 1
+    return ids
+
+
+async def survey(
+    addresses: Mapping[str, Address], reports: Reports, credentials: Credentials
+) -> Inventory:
+    """The joint inventory of the workers at `addresses`, under the device ids given there."""
+    inventory = merge_inventories(_renamed(reports[at], id) for id, at in addresses.items())
+    hosts = [_pool_alike_devices(host) for host in inventory.hosts]
+    if len(hosts) > 1:
+        hosts = [
+            await _with_hop(a, b, addresses, credentials)
+            for a, b in zip(hosts, hosts[1:] + hosts[:1], strict=True)
+        ]
+    return _with_hosts(inventory, *hosts)
+
+
+async def rank(planner: Address, request: PlanRequest, credentials: Credentials) -> Ranking:
+    async with connect(planner, credentials) as channel:
+        with remote_errors(f"The planner at {planner}"):
+            response = await planner_pb2_grpc.PlannerStub(channel).Plan(
+                to_message(request, planner_pb2.PlanRequest),
+                metadata=call_metadata(),
+                timeout=_CALL_TIMEOUT_S,
+            )
+    return from_message(response, Ranking)
+
+
+def _renamed(report: Inventory, id: str) -> Inventory:
+    device = dataclasses.replace(report.devices[0], id=id)
+    return _with_hosts(report, _with_devices(report.hosts[0], device))
+
+
+def _pool_alike_devices(host: Host) -> Host:
+    """Alike devices share their mean speed, so that noise cannot split layers unevenly."""
+
+    def pooled(device: Device) -> Device:
+        alike = [d for d in host.devices if (d.name, d.threads) == (device.name, device.threads)]
+        readings = {name: [getattr(d, name) for d in alike] for name in _TIMED_FIGURES}
+        return dataclasses.replace(
+            device, **{k: statistics.mean(v) for k, v in readings.items() if all(v)}
+        )
+
+    return _with_devices(host, *map(pooled, host.devices))
+
+
+async def _with_hop(
+    host: Host, to: Host, addresses: Mapping[str, Address], credentials: Credentials
+) -> Host:
+    source, target = addresses[host.devices[0].id], addresses[to.devices[0].id]
+    try:
+        async with connect(source, credentials) as channel:
+            with remote_errors(f"The hop from {source} to {target}"):
+                hop = await worker_pb2_grpc.WorkerStub(channel).ProbeHop(
+                    worker_pb2.ProbeHopRequest(worker=str(target)), timeout=_CALL_TIMEOUT_S
+                )
+    except UnavailableError as error:
+        raise CutOffError(str(error), host.name, to.name) from None
+    return dataclasses.replace(host, network_gbps=hop.gbps, network_delay_ms=hop.round_trip_ms / 2)
+
+
+def _with_devices(host: Host, *devices: Device) -> Host:
+    return dataclasses.replace(host, devices=devices)
+
+
+def _with_hosts(inventory: Inventory, *hosts: Host) -> Inventory:
+    return dataclasses.replace(inventory, hosts=hosts)

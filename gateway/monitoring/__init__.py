@@ -1,0 +1,1 @@
+"""What the gateway shows of itself: its status, its metrics and the dashboard."""

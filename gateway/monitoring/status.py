@@ -1,0 +1,261 @@
+"""What the slots, the queue and the stages are doing. `status.proto` documents each field."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from evener.pipeline.step import Lane, Step, StepReport
+from evener.planning.plan import StagePlan
+from gateway.cluster.calibration import StageMeter
+from gateway.scheduler.scheduler import Scheduler
+
+BUSY_WINDOW_S = 10.0
+RECENT_CHUNKS = RECENT_SPANS = 32
+RECENT_DECODE_STEPS = 256
+LONGEST_SPAN_S = 1.0
+
+SlotState = Literal["free", "reading", "decoding"]
+
+
+@dataclass(frozen=True)
+class SlotStatus:
+    state: SlotState
+    request_id: str
+    tokens: int
+    prompt_tokens: int
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class QueuedStatus:
+    request_id: str
+    unread_tokens: int
+
+
+@dataclass(frozen=True)
+class PieceStatus:
+    request_id: str
+    unread_tokens: int
+    decoding: bool
+    tokens: int
+
+
+@dataclass(frozen=True)
+class ChunkTiming:
+    step_id: int
+    tokens: int
+    queued_ms: float
+    compute_ms: float
+    paused_ms: float
+    finished_s: float
+    link_wait_ms: float
+    cpu_experts_ms: float
+    link_busy_ms: float
+    handoff_ms: float
+    idle_ms: float
+    expert_lookups: int
+    expert_hits: int
+    link_bytes: int
+    request_id: str
+    position: int
+
+
+@dataclass(frozen=True)
+class OpenChunk:
+    step_id: int
+    tokens: int
+    request_id: str
+    position: int
+    started_s: float
+
+
+@dataclass(frozen=True)
+class DecodeSpan:
+    started_s: float
+    finished_s: float
+    steps: int
+    sampled_tokens: int
+    compute_ms: float
+
+
+@dataclass(frozen=True)
+class StepTime:
+    predicted_ms: float
+    measured_ms: float | None
+
+
+@dataclass(frozen=True)
+class StageStatus:
+    device: str
+    first_layer: int
+    end_layer: int
+    busy_share: float
+    chunks: tuple[ChunkTiming, ...]
+    name: str
+    prompt: StepTime
+    decode: StepTime
+    decode_hit_rate: float | None
+    link_busy_share: float
+    open_chunk: OpenChunk | None
+    decode_spans: tuple[DecodeSpan, ...]
+
+
+@dataclass(frozen=True)
+class Status:
+    ready: bool
+    slots: tuple[SlotStatus, ...] = ()
+    queue: tuple[QueuedStatus, ...] = ()
+    parked_conversations: int = 0
+    parked_tokens: int = 0
+    park_budget_tokens: int = 0
+    pieces: tuple[PieceStatus, ...] = ()
+    stages: tuple[StageStatus, ...] = ()
+    advice: str = ""
+    reason: str = ""
+    now_s: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class StageHistory:
+    """One stage's recent reports. Times are seconds since the pipeline started."""
+
+    def __init__(self, stage: StagePlan, chunk: int) -> None:
+        self.meter = StageMeter(chunk)
+        self.unreported: dict[int, Step] = {}  # sent into the pipeline, by id
+        self._stage = stage
+        self._sent_s: dict[int, float] = {}  # of the unreported steps that are chunks
+        self._recent = deque[tuple[float, StepReport]]()
+        self._chunks = deque[ChunkTiming](maxlen=RECENT_CHUNKS)
+        self._decodes = deque[StepReport](maxlen=RECENT_DECODE_STEPS)
+        self._spans = deque[DecodeSpan](maxlen=RECENT_SPANS)
+
+    def expect(self, step: Step, now_s: float) -> None:
+        """Note a step that has just been sent into the pipeline."""
+        self.unreported[step.id] = step
+        if _is_chunk(step):
+            self._sent_s[step.id] = now_s
+
+    def add(self, report: StepReport, now_s: float) -> None:
+        step = self.unreported.pop(report.step_id)
+        self.meter.add(step, report)
+        self._recent.append((now_s, report))
+        if step.lane is Lane.DECODE:
+            self._add_decode(report, now_s)
+        elif _is_chunk(step):
+            self._sent_s.pop(step.id, None)
+            self._chunks.append(_chunk_timing(step, report, now_s))
+        # During a read, the link's share is of the time before the open chunk.
+        if _is_chunk(step) or not self._sent_s:
+            while self._recent[0][0] < now_s - BUSY_WINDOW_S:
+                self._recent.popleft()
+
+    def status(self, now_s: float, before: "StageHistory | None" = None) -> StageStatus:
+        """`before` is the stage that feeds this one."""
+        stage, open_chunk = self._stage, self._open_chunk(before)
+        # A stage with an open chunk is busy, but has yet to say what its link did meanwhile.
+        known_s = open_chunk.started_s if open_chunk else now_s
+        busy_s = now_s - known_s + self._spent_s("compute_ms", now_s - BUSY_WINDOW_S, known_s)
+        link_s = self._spent_s("link_busy_ms", known_s - BUSY_WINDOW_S, known_s)
+        lookups = sum(report.expert_lookups for report in self._decodes)
+        hits = sum(report.expert_hits for report in self._decodes)
+        return StageStatus(
+            device=stage.device,
+            first_layer=stage.first_layer,
+            end_layer=stage.end_layer,
+            busy_share=round(min(1, busy_s / BUSY_WINDOW_S), 3),
+            chunks=tuple(self._chunks),
+            name=stage.name,
+            prompt=StepTime(stage.prompt_ms, self.meter.prompt.value().total_ms or None),
+            decode=StepTime(stage.decode_ms, self.meter.decode.value().total_ms or None),
+            decode_hit_rate=hits / lookups if lookups else None,
+            link_busy_share=round(min(1, link_s / BUSY_WINDOW_S), 3),
+            open_chunk=open_chunk,
+            decode_spans=tuple(self._spans),
+        )
+
+    def _add_decode(self, report: StepReport, now_s: float) -> None:
+        self._decodes.append(report)
+        if self._spans and now_s - self._spans[-1].started_s <= LONGEST_SPAN_S:
+            span = self._spans.pop()
+        else:
+            span = DecodeSpan(round(now_s - report.compute_ms / 1e3, 3), 0, 0, 0, 0)
+        self._spans.append(
+            DecodeSpan(
+                span.started_s,
+                round(now_s, 3),
+                span.steps + 1,
+                span.sampled_tokens + len(report.sampled),
+                round(span.compute_ms + report.compute_ms, 3),
+            )
+        )
+
+    def _open_chunk(self, before: "StageHistory | None") -> OpenChunk | None:
+        """Stages report only finished chunks, so the start of one is inferred."""
+        arrived = (id for id in self._sent_s if before is None or id not in before.unreported)
+        if (id := next(arrived, None)) is None:
+            return None
+        # A chunk with a later id has overtaken this one, and did not hold up its start.
+        awaited = [chunk for chunk in self._chunks if chunk.step_id < id]
+        if before:
+            awaited += [chunk for chunk in before._chunks if chunk.step_id == id]
+        started_s = max([self._sent_s[id], *(chunk.finished_s for chunk in awaited)])
+        row = self.unreported[id].rows[0]
+        return OpenChunk(id, len(row.tokens), row.request_id, row.position, round(started_s, 3))
+
+    def _spent_s(self, figure: str, since_s: float, until_s: float) -> float:
+        """A step that lies partly outside these times counts by the part of it within them."""
+        spent_s = 0.0
+        for ended_s, report in self._recent:
+            span_s = (report.compute_ms + report.paused_ms) / 1e3
+            within_s = min(ended_s, until_s) - max(ended_s - span_s, since_s)
+            if within_s > 0:
+                spent_s += getattr(report, figure) / 1e3 * within_s / span_s
+        return spent_s
+
+
+def _is_chunk(step: Step) -> bool:
+    return step.lane is not Lane.DECODE and bool(step.rows)
+
+
+def _chunk_timing(step: Step, report: StepReport, now_s: float) -> ChunkTiming:
+    row, names = step.rows[0], (field.name for field in fields(ChunkTiming))
+    figures = {name: round(getattr(report, name), 3) for name in names if hasattr(report, name)}
+    return ChunkTiming(
+        finished_s=round(now_s, 3), request_id=row.request_id, position=row.position, **figures
+    )
+
+
+def describe(scheduler: Scheduler, stages: Sequence[StageHistory], now_s: float) -> Status:
+    places = scheduler.places
+    seated = {job.slot: job for job in scheduler.jobs.values()}
+    slots = []
+    for index, slot in enumerate(places.slots):
+        job, held = seated.get(index), slot.conversation
+        sizes = (held.held, held.prompt_tokens) if held else (0, 0)
+        if job is None:
+            slots.append(SlotStatus("free", "", *sizes))
+        else:
+            reading = job.unread or slot.reads_in_flight
+            state: SlotState = "reading" if reading else "decoding"
+            slots.append(SlotStatus(state, job.request.id, *sizes, job.cached_tokens))
+    return Status(
+        ready=True,
+        slots=tuple(slots),
+        queue=tuple(QueuedStatus(j.request.id, j.unread) for j in scheduler.line if j.slot is None),
+        parked_conversations=len(places.parked),
+        parked_tokens=places.parked_tokens,
+        park_budget_tokens=places.budget_tokens,
+        pieces=tuple(
+            PieceStatus(at.request_id, at.unread, at.decoding, tokens)
+            for at, tokens in scheduler.decisions
+        ),
+        stages=tuple(
+            stage.status(now_s, before)
+            for stage, before in zip(stages, [None, *stages], strict=False)
+        ),
+        now_s=round(now_s, 3),
+        drafted_tokens=scheduler.drafted,
+        accepted_tokens=scheduler.accepted,
+    )

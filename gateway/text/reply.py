@@ -1,0 +1,75 @@
+"""What a reply may hold (`Syntax`), and the events that every API renders it from."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gateway.text.chat import Json, Tool
+from gateway.text.tool_parsers.base import CallFormat
+
+THINK, END_THINK = "<think>", "</think>"
+
+# Whether the prompt has opened the reasoning, or else whether the model may open it.
+Reasoning = Literal["open", "possible", "none"]
+
+
+@dataclass(frozen=True)
+class Syntax:
+    stop: Sequence[str] = ()
+    schema: Json | None = None
+    reasoning: Reasoning = "none"
+    call_format: CallFormat | None = None  # set if the prompt offers tools
+    tools: Sequence[Tool] = ()  # those that may be called
+    must_call: bool = False
+    parallel_calls: bool = True
+    withholds_tools: bool = False  # whether the prompt offers some that may not be called
+    marker_tokens: Mapping[str, int] = field(default_factory=dict)  # markers that are one token
+
+    @property
+    def needs_grammar(self) -> bool:
+        is_strict = any(tool.strict for tool in self.tools)
+        return self.schema is not None or self.must_call or self.withholds_tools or is_strict
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    index: int
+    id: str
+    name: str
+
+
+Part = Literal["text", "reasoning"] | Call
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    token: bytes  # may be part of a character
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.token.decode(errors="replace")
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """More of one part of the reply. A call's text is its arguments, as a JSON object."""
+
+    part: Part
+    text: str
+    logprobs: tuple[TokenLogprob, ...] = ()
+
+
+def joined(deltas: Iterable[Delta]) -> list[Delta]:
+    """One delta for each run of deltas of the same part."""
+    runs = ((part, list(run)) for part, run in itertools.groupby(deltas, lambda each: each.part))
+    return [
+        Delta(
+            part,
+            "".join(delta.text for delta in run),
+            tuple(each for delta in run for each in delta.logprobs),
+        )
+        for part, run in runs
+    ]

@@ -1,0 +1,189 @@
+"""Builds a tokenizer from a GGUF's metadata, and encodes prompts with it safely."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gguf.constants import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from evener.errors import ContextError, InputError
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN2 = _LLAMA3.replace("{1,3}", "")  # one digit at a time
+_QWEN35 = (  # accents count as letters
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+# A GGUF only names the patterns that cut its text before merging. These are llama.cpp's meanings.
+_PRE_SPLITS = {
+    "gpt-2": (_GPT2,),
+    "qwen2": (_QWEN2,),
+    "qwen35": (_QWEN35,),
+    **dict.fromkeys(("refact", "smollm", "starcoder"), (r"\p{N}", _GPT2)),
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3"), (_LLAMA3,)),
+}
+
+
+def tokenizer_from_gguf(metadata: Mapping[str, Any], name: str) -> Tokenizer:
+    kind, tokens = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.tokens")
+    if not tokens:
+        raise InputError(f"{name} has no vocabulary in it.")
+    ids = {token: index for index, token in enumerate(tokens)}
+    if kind == "gpt2":
+        tokenizer = _byte_level(metadata, ids, name)
+    elif kind == "llama":
+        tokenizer = _sentence_piece(metadata, ids)
+    else:
+        raise InputError(f"{name} has a '{kind}' tokenizer. Evener reads gpt2 and llama ones.")
+    types = metadata.get("tokenizer.ggml.token_type", ())
+    special = (TokenType.CONTROL, TokenType.UNKNOWN)
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, special=token_type in special, normalized=False)
+            for token, token_type in zip(tokens, types, strict=False)
+            if token_type in (*special, TokenType.USER_DEFINED)
+        ]
+    )
+    return tokenizer
+
+
+def adds_bos(metadata: Mapping[str, Any]) -> bool:
+    by_default = metadata.get("tokenizer.ggml.model") == "llama" or _is_llama3(metadata)
+    return bool(metadata.get("tokenizer.ggml.add_bos_token", by_default))
+
+
+def _is_llama3(metadata: Mapping[str, Any]) -> bool:
+    return _LLAMA3 in _PRE_SPLITS.get(metadata.get("tokenizer.ggml.pre", ""), ())
+
+
+def _byte_level(metadata: Mapping[str, Any], ids: dict[str, int], name: str) -> Tokenizer:
+    pre = metadata.get("tokenizer.ggml.pre", "gpt-2")
+    if pre not in _PRE_SPLITS:
+        known = ", ".join(_PRE_SPLITS)
+        raise InputError(f"{name} needs the pre-tokenizer '{pre}'. Evener has {known}.")
+    pairs = (merge.partition(" ")[::2] for merge in metadata.get("tokenizer.ggml.merges", ()))
+    merges = [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=_is_llama3(metadata)))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PRE_SPLITS[pre]]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentence_piece(metadata: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
+    """SentencePiece joins whichever neighbours make the best-scoring piece, which ranks merges."""
+    scores: Sequence[float] = metadata.get("tokenizer.ggml.scores") or [0] * (max(ids.values()) + 1)
+    types = enumerate(metadata.get("tokenizer.ggml.token_type", ()))
+    control = {id for id, token_type in types if token_type == TokenType.CONTROL}
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(ids, key=lambda piece: (-scores[ids[piece]], len(piece)))
+        if ids[piece] not in control  # or text that spells one would merge into it
+        for cut in range(1, len(piece))
+        if piece[:cut] in ids and piece[cut:] in ids
+    ]
+    tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
+    prefixed = metadata.get("tokenizer.ggml.add_space_prefix", True)
+    marks = [normalizers.Prepend("▁")] * prefixed + [normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(marks)
+    joins = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(joins + [decoders.Strip(" ", left=1)] * prefixed)
+    return tokenizer
+
+
+_SLICE_CHARACTERS = 2**18
+_PLAUSIBLE_CHARACTERS_PER_TOKEN = 8
+
+
+def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError("The prompt holds half of a surrogate pair, so it is not text.") from None
+    # Only the batch calls release the interpreter lock while they work.
+    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    ids: list[int] = encoding.ids
+    return ids
+
+
+def refuse_hopeless(tokenizer: Tokenizer, text: str, context: int) -> None:
+    """Stop counting a text at twice the context: the whole may take a minute and gigabytes."""
+    if len(text) > max(_SLICE_CHARACTERS, _PLAUSIBLE_CHARACTERS_PER_TOKEN * context):
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            count += len(encode(tokenizer, text[start : start + _SLICE_CHARACTERS]))
+            if count > 2 * context:
+                raise too_long(f"at least {count}", context)
+
+
+def too_long(tokens: int | str, context: int) -> ContextError:
+    # Claude Code compacts its conversation when it meets these words and numbers.
+    return ContextError(
+        f"The prompt is too long: {tokens} tokens > {context - 1} maximum. The context is "
+        f"{context} tokens for prompt and reply together. Shorten it, or serve with a larger "
+        "--context."
+    )
+
+
+class Markup:
+    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
+        """Control tokens are the special ones, and other added tags that `template` holds."""
+        added = tokenizer.get_added_tokens_decoder()
+        self.control_tokens: dict[int, str] = {
+            id: token.content
+            for id, token in added.items()
+            if token.special or (token.content.startswith(("<", "[")) and token.content in template)
+        }
+        texts = sorted(self.control_tokens.values(), key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, texts)) or "(?!)")
+        self._tag_names = {name for text in texts for name in (text[1:-1], text.strip("</>"))}
+        self._prefix, self._nonce = secrets.token_hex(16), secrets.token_hex(16)
+        self._hidden = re.compile(f"{self._nonce}([0-9a-f]*)x")
+
+        self._twin = Tokenizer(tokenizer.model)
+        self._twin.normalizer = tokenizer.normalizer
+        self._twin.pre_tokenizer = tokenizer.pre_tokenizer
+        twins = {
+            id: AddedToken(
+                self._prefix + token.content if id in self.control_tokens else token.content,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for id, token in added.items()
+        }
+        self._twin.add_tokens(list(twins.values()))
+        self._real_ids = {self._twin.token_to_id(twin.content): id for id, twin in twins.items()}
+
+    def hide(self, value: Any) -> Any:
+        """A JSON value with a stand-in for each control token in it."""
+        if isinstance(value, str):
+            return self._control.sub(lambda found: self._stand_in(found[0]), value)
+        if isinstance(value, dict):
+            return {self.hide_name(key): self.hide(item) for key, item in value.items()}
+        return [self.hide(item) for item in value] if isinstance(value, list) else value
+
+    def hide_name(self, name: str) -> str:
+        """Templates put keys and names in tags, whose brackets could complete a control token."""
+        if name in self._tag_names:
+            return self._stand_in(name)
+        return re.sub("[<>]", lambda found: self._stand_in(found[0]), self.hide(name))
+
+    def reveal(self, text: str) -> str:
+        return self._hidden.sub(lambda found: bytes.fromhex(found[1]).decode(), text)
+
+    def encode(self, rendered: str) -> list[int]:
+        text = self.reveal(self._control.sub(lambda found: self._prefix + found[0], rendered))
+        real = self._real_ids
+        return [real.get(id, id) for id in encode(self._twin, text)]
+
+    def _stand_in(self, text: str) -> str:
+        return f"{self._nonce}{text.encode().hex()}x"

@@ -1,0 +1,73 @@
+"""The official clients, checking every reply against their own types, over a scripted worker."""
+
+import contextlib
+import functools
+
+import anthropic
+import httpx
+import openai
+import pytest
+from anyio.from_thread import start_blocking_portal
+
+from evener.rpc.auth import Credentials
+from tests.support.dialects import DIALECTS
+from tests.support.scripted import scripted_gateway
+
+KEY = "a-key-for-the-tests"
+
+
+@pytest.fixture(scope="module")
+def stack(own_environment):
+    """Gateways and clients last for a module, since each takes a while to make."""
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory, stack):
+    """A function from a dialect to the worker behind a gateway for it."""
+    portal = stack.enter_context(start_blocking_portal())
+
+    @functools.cache
+    def get(dialect):
+        model = dialect.write(tmp_path_factory.mktemp("scripted") / "model", top_k=20)
+        gateway = scripted_gateway(model, dialect.tokenizer(), clients=Credentials(KEY))
+        return stack.enter_context(portal.wrap_async_context_manager(gateway))
+
+    return get
+
+
+@pytest.fixture(scope="module")
+def connect(stack):
+    options = {"api_key": KEY, "max_retries": 0, "_strict_response_validation": True}
+    return functools.cache(lambda kind, url: stack.enter_context(kind(base_url=url, **options)))
+
+
+@pytest.fixture
+def dialect(request):
+    """Qwen's JSON, unless the test is marked `every_dialect`."""
+    return DIALECTS[getattr(request, "param", "qwen-json")]
+
+
+@pytest.fixture
+def worker(workers, dialect):
+    worker = workers(dialect)
+    worker.say(dialect.reply("Hi."))
+    yield worker
+    worker.may_go.set()
+
+
+@pytest.fixture
+def client(connect, worker):
+    return connect(openai.OpenAI, f"{worker.url}/v1")
+
+
+@pytest.fixture
+def claude(connect, worker):
+    return connect(anthropic.Anthropic, worker.url)
+
+
+@pytest.fixture
+def http(worker):
+    with httpx.Client(base_url=worker.url, headers={"x-api-key": KEY}, timeout=60) as http:
+        yield http

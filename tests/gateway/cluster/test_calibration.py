@@ -1,0 +1,156 @@
+"""What a gateway learns from running, and what it does with it."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import json
+import re
+
+import pytest
+
+from evener.checkpoint import read_shape
+from evener.planning.inventory import Device, Host, Inventory
+from evener.planning.plan import PlanOptions
+from evener.rpc.address import Address
+from evener.rpc.auth import OPEN
+from evener.rpc.server import Server
+from evener.v1 import worker_pb2, worker_pb2_grpc
+from gateway.cluster import deployment
+from gateway.cluster.planning import device_ids, survey
+from gateway.cluster.profiles import ProfileStore
+from gateway.engine.engine import Engine
+from gateway.engine.output_processor import GenerateRequest
+from gateway.scheduler.scheduler import Policy
+from gateway.settings import Settings
+from tests.support.servers import services
+from tests.support.waiting import eventually
+
+CARD = "worker", "--threads", 1, "--memory-gib", 0.0018, "--emulate-link-gbps"
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("EVENER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(deployment, "REVIEW_EVERY_S", 0.2)
+
+
+@contextlib.asynccontextmanager
+async def serving(model, peers, **options):
+    planner, *workers = map(Address.parse, peers)
+    sizes = {"slots": 1, "context": 256, "chunk": 32, "prompt_tokens": 200}
+    options = PlanOptions(devices=("gpu0", "gpu1"), objective="prompt", **sizes, **options)
+    engine, ready = (
+        Engine(Settings(model, planner, workers, "none", options, Policy())),
+        asyncio.Event(),
+    )
+    running = asyncio.create_task(engine.run(lambda _: ready.set()))
+    try:
+        await asyncio.wait(
+            [running, asyncio.create_task(ready.wait())], return_when="FIRST_COMPLETED"
+        )
+        assert not running.done(), running.exception()
+        yield engine
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+
+
+def counted(engine):
+    return sum(engine.serving.plan_request().profile.routing_counts)
+
+
+async def test_timings_and_routing_counts_advise_now_and_shape_the_next_plan(tiny):
+    model = str(tiny().path)
+    with services(("planner",), (*CARD, 1), (*CARD, 0.002)) as peers:
+        async with serving(model, peers, split=(1,)) as engine, asyncio.timeout(60):
+            assert not engine.serving.ranking.calibrated
+            for first in itertools.count():
+                request = GenerateRequest([first % 200, *range(199)], 8, ignore_eos=True)
+                await (await engine.generate(request)).whole()
+                if engine.status().advice:
+                    break
+            assert first, "six chunks are too few to advise on"
+            await asyncio.to_thread(eventually, lambda: counted(engine) >= 4 * 3 * 200)
+            status = engine.status()
+        assert re.search("--devices gpu0,gpu1 --layer-split [23] ", status.advice)
+        slow = status.stages[1]
+        assert slow.name.startswith("emulated")
+        assert slow.prompt.predicted_ms > 0 < slow.prompt.measured_ms
+        assert slow.chunks[1].link_bytes > 0 < slow.chunks[1].link_busy_ms
+        assert 0 < slow.decode_hit_rate < 1
+
+        async with serving(model, peers) as engine:
+            assert engine.serving.ranking.calibrated == ("gpu0", "gpu1")
+            assert engine.serving.ranking.plans[0].split > (1,)
+            assert len(engine.serving.plan_request().profile.routing_counts) == 4 * 8
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: text[:20],
+        lambda text: "[" * 10**5,
+        lambda text: "{}",
+        lambda text: text.replace('"version": 1', '"version": "one"'),
+        lambda text: text.replace("5.0", "6.0", 1),
+        lambda text: text.replace("5.0,", "", 1),
+    ],
+)
+def test_a_damaged_profile_is_rebuilt(tiny, spoil):
+    shape = read_shape(str(tiny().path), "none")
+    store = ProfileStore(shape)
+    store.add_routing(range(1, 2), [5] * 8)
+    store.save()
+    assert json.loads(store.path.read_text())["version"] == 1
+    assert ProfileStore(shape).routing_counts(range(2)) == (0,) * 8 + (5,) * 8
+    store.path.write_text(spoil(store.path.read_text()))
+    store = ProfileStore(shape)
+    assert store.routing_counts(range(4)) == ()
+    store.add_routing(range(1), [3] * 8)
+    store.save()
+    assert ProfileStore(shape).routing_counts(range(1)) == (3,) * 8
+
+
+def test_a_newer_eveners_profile_is_left_as_it_is(tiny):
+    shape = read_shape(str(tiny().path), "none")
+    newer = ProfileStore(shape).path
+    newer.parent.mkdir()
+    newer.write_text('{"version": 2}')
+    store = ProfileStore(shape)
+    store.add_routing(range(1), [3] * 8)
+    store.save()
+    assert newer.read_text() == '{"version": 2}'
+    assert ProfileStore(shape).routing_counts(range(1)) == (3,) * 8
+
+
+def test_advice_needs_several_reviews_in_a_row_and_goes_with_one():
+    consensus = deployment.Consensus()
+    reviews = ["a", "a", "a", "", "a", "b", "a", "b", "a", "", "a"]
+    assert [consensus.add(each) for each in reviews] == [""] * 7 + ["b", "a", "", ""]
+
+
+class Remote(worker_pb2_grpc.WorkerServicer):
+    def __init__(self, host, gflops):
+        device = Device("cpu", "Some CPU", "cpu", threads=1, prompt_gflops=gflops)
+        self.inventory = Inventory((Host(host, 8, (device,)),))
+
+    async def ProbeHop(self, request, context):
+        return worker_pb2.ProbeHopResponse(gbps=0.11, round_trip_ms=4)
+
+
+async def test_a_survey_times_hops_between_hosts_and_pools_alike_devices():
+    async with contextlib.AsyncExitStack() as stack:
+        reports = {}
+        for remote in (Remote("a", 40), Remote("b", 10), Remote("a", 60)):
+            register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, remote)
+            server = Server(Address("127.0.0.1", 0), "evener.v1.Worker", register)
+            reports[(await stack.enter_async_context(server)).address] = remote.inventory
+        addresses = {id: worker for worker, id in device_ids(reports).items()}
+        inventory = await survey(addresses, reports, OPEN)
+    assert addresses == dict(zip(("cpu0", "cpu1", "cpu2"), reports, strict=True))
+    assert [(d.id, d.prompt_gflops) for d in inventory.hosts[0].devices] == [
+        ("cpu0", 50),
+        ("cpu2", 50),
+    ]
+    assert {(host.network_gbps, host.network_delay_ms) for host in inventory.hosts} == {(0.11, 2)}

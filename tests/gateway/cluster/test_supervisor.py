@@ -1,0 +1,435 @@
+"""A gateway's engine over real gRPC services in this process, which come and go."""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import json
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from evener.errors import BusyError, InputError, NoRoomError, UnavailableError
+from evener.pipeline.step_sender import StepSender
+from evener.planning.plan import PlanOptions
+from evener.rpc.address import Address
+from gateway.cluster import supervisor
+from gateway.cluster import workers as roster
+from gateway.cluster.planning import concessions
+from gateway.engine.engine import Engine
+from gateway.engine.output_processor import GenerateRequest
+from gateway.scheduler.scheduler import Policy
+from gateway.settings import Settings
+from planner_svc.service import planner_server
+from tests.support.servers import free_port
+from worker_svc import service
+from worker_svc.hardware import Cpu, DeviceChoice, Emulated, with_device
+from worker_svc.probe.speeds import Speeds
+from worker_svc.stage import Stage
+
+# Its draws depend on their positions, and its penalty on where the prompt ends.
+LONG = GenerateRequest([5, 6, 7], 80, 1, top_k=4, seed=1, ignore_eos=True, frequency_penalty=0.5)
+SHORT = dataclasses.replace(LONG, max_tokens=2)
+MARKED = dataclasses.replace(SHORT, prompt=[200] * 9)
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
+class Site:
+    """Services by name, each of which keeps its address when it is started again."""
+
+    def __init__(self, model):
+        self.model, self.addresses, self.device = str(model), {}, None
+        self._servers, self.running = {}, None
+
+    def address(self, name):
+        return self.addresses.setdefault(name, Address("127.0.0.1", free_port()))
+
+    async def start(self, *names):
+        for name in names:
+            if name == "planner":
+                server = planner_server(self.address(name))
+            else:
+                server = service.worker_server(self.address(name), 1, device=self.device)
+            self._servers[name] = await server.__aenter__()
+
+    async def stop(self, name):
+        await self._servers.pop(name).__aexit__()
+
+    async def drain(self, name):
+        await self._servers[name].drain()
+        await self.stop(name)
+
+    def open(self, *workers, rejoin_s=60, drain_s=0, **options):
+        sizes = {"slots": 2, "context": 256, "chunk": 32, "kv": "f32", "use_all_devices": True}
+        peers = self.address("planner"), tuple(map(self.address, workers))
+        how = (
+            "none",
+            PlanOptions(**sizes | options),
+            Policy(max_queue=1, spec=options.get("spec", 0)),
+        )
+        self.engine = Engine(Settings(self.model, *peers, *how, rejoin_s=rejoin_s, drain_s=drain_s))
+        self.running = asyncio.create_task(self.engine.run(lambda _: None))
+        return self.engine
+
+    async def serve(self, *workers, **settings):
+        await self.start("planner", *workers)
+        self.open(*workers, **settings)
+        await self.until(lambda status: status.ready)
+        return self.engine
+
+    async def until(self, condition):
+        await until(lambda: self.running.done() or condition(self.engine.status()))
+        assert not self.running.done(), self.running.exception()
+
+    async def until_serving_on(self, *devices):
+        await self.until(lambda status: {stage.device for stage in status.stages} == set(devices))
+
+    async def reply(self, request=LONG):
+        async with asyncio.timeout(60):
+            parts, finish = await (await self.engine.generate(request)).whole()
+        return "".join(part.text for part in parts), finish.completion_tokens
+
+    async def replying(self):
+        """A task for a long reply, once that is under way."""
+        task = asyncio.create_task(self.reply())
+        await self.until(lambda s: any(x.state == "decoding" and x.tokens > 5 for x in s.slots))
+        return task
+
+    async def close(self):
+        if self.running:
+            self.running.cancel()
+            await asyncio.wait([self.running])
+        for name in list(self._servers):
+            await self.stop(name)
+
+
+@pytest.fixture
+async def site(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "measure", lambda hardware: Speeds(50, 10, 1, 10))
+    monkeypatch.setattr(supervisor, "_REPLAN_S", 0.1)
+    monkeypatch.setattr(roster, "_RETRY_REFUSED_S", 0.1)
+    site = Site(shutil.copytree(tiny("mixtral").path, tmp_path / "model"))
+    gc.freeze()  # workers collect after each stage, and need not walk all that the tests hold
+    yield site
+    gc.unfreeze()
+    await site.close()
+
+
+@pytest.fixture
+def on_step(monkeypatch):
+    """Sets what a worker's compute thread does before each step."""
+
+    def install(act):
+        def run(stage, step, x, original=Stage.run):
+            act(step)
+            return (yield from original(stage, step, x))
+
+        monkeypatch.setattr(Stage, "run", run)
+
+    return install
+
+
+@pytest.fixture
+def paced(on_step):
+    """A long reply then outlasts the 0.2 s that a server takes to stop."""
+    on_step(lambda step: time.sleep(0.005))
+
+
+def is_marked(step):
+    return any(list(row.tokens) == MARKED.prompt[:-1] for row in step.rows)
+
+
+def change_weights(site):
+    """Swap the last two, which a second call undoes."""
+    path = Path(site.model, "model.safetensors")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-8] + whole[-4:] + whole[-8:-4])
+
+
+async def test_services_may_start_in_any_order_and_the_gateway_says_what_it_waits_for(site):
+    engine = site.open("a", "b")
+    await site.start("b")
+    await site.until(lambda status: str(site.address("a")) in status.reason)
+    with pytest.raises(UnavailableError, match=str(site.address("a"))):
+        await engine.generate(SHORT)
+    await site.start("a")
+    await site.until(lambda status: f"planner at {site.address('planner')}" in status.reason)
+    await site.start("planner")
+    await site.until_serving_on("cpu0", "cpu1")
+
+
+async def test_a_worker_with_other_weights_of_the_same_shape_is_named(site):
+    site.open("a")
+    change_weights(site)
+    await site.start("a")
+    with pytest.raises(InputError, match=f"{site.address('a')} holds another .* other weights"):
+        await site.running
+
+
+async def test_a_gateway_without_weights_holds_its_workers_to_the_first_ones(site, monkeypatch):
+    real = supervisor.fingerprint
+    monkeypatch.setattr(
+        supervisor, "fingerprint", lambda *a, **k: dataclasses.replace(real(*a, **k), weights="")
+    )
+    await site.start("a")
+    site.open("a", "b")
+    await until(lambda: site.engine._supervisor._roster.present)
+    change_weights(site)
+    await site.start("b")
+    with pytest.raises(InputError, match=f"than the worker at {site.address('a')}"):
+        await site.running
+
+
+async def test_a_worker_of_another_protocol_or_another_service_is_named(site, monkeypatch):
+    monkeypatch.setattr(service, "PROTOCOL_VERSION", 7)
+    await site.start("a", "planner")
+    for name, message in (("a", "speaks protocol 7"), ("planner", "is some other service")):
+        site.open(name)
+        with pytest.raises(InputError, match=f"{site.address(name)} {message}"):
+            await site.running
+
+
+async def test_requests_wait_for_a_returning_worker_and_it_needs_no_planner(site, paced):
+    engine = await site.serve("a", "b")
+    await site.stop("planner")
+    expected, open_reply = await site.reply(), await site.replying()
+    await site.stop("b")
+    await site.until(lambda status: not status.ready)
+    waiting = [asyncio.create_task(site.reply(SHORT)) for _ in range(2)]
+    await site.until(lambda status: len(status.queue) == 3)
+    with pytest.raises(BusyError):
+        await engine.generate(SHORT)
+    await site.start("b")
+    assert await open_reply == expected
+    assert [tokens for _, tokens in await asyncio.gather(*waiting)] == [2, 2]
+    assert b"evener_pipeline_losses_total 1.0" in engine.metrics.render(engine.status())
+
+
+async def test_schemas_and_drafts_carry_on_through_a_replay(site, paced):
+    schema = {"type": "array", "items": {"enum": ["ab", "cd"]}, "minItems": 12, "maxItems": 12}
+    bound = dataclasses.replace(LONG, max_tokens=250, ignore_eos=False, schema=schema)
+    repetitive = GenerateRequest([9, 8, 7], 200, 0, ignore_eos=True, logit_bias={50: 9, 60: 9})
+    engine = await site.serve("a", spec=2)
+    expected = await asyncio.gather(site.reply(bound), site.reply(repetitive))
+    open_replies = asyncio.gather(site.reply(bound), site.reply(repetitive))
+    await site.until(lambda s: all(x.state == "decoding" and x.tokens > 30 for x in s.slots))
+    await site.stop("a")
+    await site.until(lambda status: not status.ready and len(status.queue) == 2)
+    await site.start("a")
+    assert await open_replies == expected
+    assert len(json.loads(expected[0][0])) == 12
+    assert engine.status().accepted_tokens
+
+
+async def test_a_fixed_split_is_set_aside_until_its_workers_are_back(site, paced):
+    order = "cpu2", "cpu0", "cpu1"
+    engine = await site.serve("a", "b", "c", rejoin_s=1, devices=order, split=(1, 2))
+    expected, open_reply = await site.reply(), await site.replying()
+    await site.stop("a")
+    await site.until_serving_on("cpu2", "cpu1")
+    assert engine.serving.ranking.plans[0].devices == ("cpu2", "cpu1")
+    assert f"without cpu0 at {site.address('a')}" in engine.status().advice
+    await site.stop("planner")
+    await site.start("a")
+    await site.until_serving_on(*order)
+    assert await open_reply == expected
+    assert engine.serving.ranking.plans[0].split == (1, 2)
+    assert not engine.status().advice
+
+
+async def test_a_worker_that_returns_with_another_checkpoint_is_not_taken_back(site):
+    engine = await site.serve("a", rejoin_s=1)
+    await site.stop("a")
+    change_weights(site)
+    await site.start("a")
+    await site.until(lambda status: "cannot be served" in status.reason)
+    with pytest.raises(UnavailableError, match="other weights"):
+        await engine.generate(SHORT)
+    change_weights(site)
+    await site.until(lambda status: status.ready)
+
+
+async def test_if_nothing_fits_requests_end_with_the_reason_until_something_does(site, paced):
+    site.device = DeviceChoice(memory_gib=0.001)
+    engine = await site.serve("a", "b", rejoin_s=1, slots=1, context=1024)
+    open_reply = await site.replying()
+    await site.stop("b")
+    with pytest.raises(UnavailableError, match=f"Nothing fits.*{site.address('b')}"):
+        await open_reply
+    with pytest.raises(UnavailableError, match="Nothing fits"):
+        await engine.generate(SHORT)
+    await site.start("b")
+    await site.until_serving_on("gpu0", "gpu1")
+
+
+async def test_survivors_give_up_slots_and_never_context(site):
+    site.device = DeviceChoice(memory_gib=0.0035)
+    engine = await site.serve("a", "b", rejoin_s=1, slots=4, context=1024)
+    await site.stop("a")
+    await site.until_serving_on("gpu1")
+    assert (engine.serving.ranking.slots, engine.serving.ranking.context) == (2, 1024)
+
+
+def test_only_named_devices_stand_in_for_named_devices():
+    options = PlanOptions(devices=("b", "a"), split=(3,), slots=3)
+    assert [(x.devices, x.split, x.slots) for x in concessions(options, ["a", "c"])] == [
+        (("a",), None, 3),
+        (("a",), None, 1),
+    ]
+    assert not list(concessions(options, ["c"]))
+
+
+async def test_a_worker_that_still_holds_an_abandoned_stage_is_taken_back(site, monkeypatch):
+    """The relay hangs up on the gateway alone, as a cut link does."""
+    near_ends, far_ends, target = [], [], site.address("a")
+
+    async def copy(reader, writer):
+        with contextlib.suppress(OSError):
+            while data := await reader.read(2**16):
+                if not writer.is_closing():
+                    writer.write(data)
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(target.host, target.port)
+        near_ends.append(writer)
+        far_ends.append(far_writer)
+        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+    async with await asyncio.start_server(relay, "127.0.0.1", site.address("relay").port):
+        await site.start("planner", "a")
+        engine = site.open("relay")
+        await site.until(lambda status: status.ready)
+        refusals = []
+        monkeypatch.setattr(roster.log, "warning", lambda _, reason: refusals.append(reason))
+        first = engine.serving
+        for writer in near_ends:
+            writer.close()
+        await site.until(lambda status: status.ready and engine.serving is not first)
+        assert not [reason for reason in refusals if "already holds" in reason]
+        for writer in near_ends + far_ends:
+            writer.close()
+
+
+async def test_another_gateway_cannot_take_a_workers_stage(site):
+    first, first_running = await site.serve("a"), site.running
+    site.open("a")
+    await site.until(lambda status: "already holds a stage" in status.reason)
+    assert first.status().ready
+    first_running.cancel()
+    await site.until(lambda status: status.ready)
+
+
+async def test_a_worker_that_its_neighbour_cannot_reach_is_planned_without(site, monkeypatch):
+    await site.serve("a", "b", devices=("cpu0", "cpu1"))
+    monkeypatch.setattr(
+        service, "StepSender", lambda _, *rest: StepSender(site.address("nowhere"), *rest)
+    )
+    await site.stop("a")
+    await site.start("a")
+    await site.until_serving_on("cpu0")
+    assert (await site.reply(SHORT))[1] == 2
+
+
+async def test_a_worker_that_keeps_failing_is_not_tried_while_a_request_is_open(
+    site, on_step, monkeypatch
+):
+    monkeypatch.setattr(roster, "_REST_S", (1.0,))
+    engine = await site.serve("a", "b", devices=("cpu0", "cpu1"))
+    monkeypatch.setattr(
+        service, "StepSender", lambda _, *rest: StepSender(site.address("nowhere"), *rest)
+    )
+    await site.stop("a")
+    await site.start("a")
+    await site.until_serving_on("cpu0")
+    on_step(lambda step: time.sleep(0.03))  # the reply outlasts the rest
+    alone, open_reply = engine.serving, await site.replying()
+    await site.until(lambda status: open_reply.done() or not status.ready)
+    assert alone.driver.status().slots[0].tokens >= LONG.max_tokens
+
+
+async def test_a_host_that_reaches_no_other_is_left_out(site, monkeypatch):
+    def inventory(hardware, original=Cpu.inventory):
+        (host,) = (whole := original(hardware)).hosts
+        return dataclasses.replace(
+            whole, hosts=(dataclasses.replace(host, name=str(id(hardware))),)
+        )
+
+    def hop(to, *rest, original=service.probe_hop):
+        return original(site.address("nowhere") if to == site.address("a") else to, *rest)
+
+    monkeypatch.setattr(Cpu, "inventory", inventory)
+    await site.serve("a", "b", "c", rejoin_s=0.5)
+    monkeypatch.setattr(service, "probe_hop", hop)
+    await site.stop("b")
+    await site.until(lambda status: len(status.stages) == 1)
+    assert (await site.reply(SHORT))[1] == 2
+
+
+async def test_a_first_plan_that_never_loads_ends_the_gateway_with_the_reason(site, monkeypatch):
+    monkeypatch.setattr(roster, "_REST_S", (0.1,))
+    monkeypatch.setattr(
+        service, "StepSender", lambda _, *rest: StepSender(site.address("nowhere"), *rest)
+    )
+    await site.start("planner", "a", "b")
+    site.open("a", "b")
+    with pytest.raises(UnavailableError, match=f"Steps cannot leave .*{site.address('nowhere')}"):
+        await site.running
+
+
+async def test_a_plan_that_no_longer_fits_is_made_anew(site, monkeypatch):
+    def load(spec, *rest, original=service.load_stage):
+        if spec.slots > 1:
+            raise NoRoomError("Something else has taken the memory.")
+        return original(spec, *rest)
+
+    def inventory(hardware, original=Emulated.inventory):
+        whole = original(hardware)
+        return with_device(whole, dataclasses.replace(whole.devices[0], free_gib=0.0015))
+
+    site.device = DeviceChoice(memory_gib=0.0035)
+    engine = await site.serve("a", slots=2, context=1024)
+    monkeypatch.setattr(service, "load_stage", load)
+    monkeypatch.setattr(Emulated, "inventory", inventory)
+    await site.stop("a")
+    await site.start("a")
+    await site.until(lambda status: len(status.slots) == 1)
+    assert engine.serving.ranking.context == 1024
+    assert "no longer fits" in engine.status().advice
+
+
+async def test_a_request_that_breaks_every_pipeline_ends_and_spares_the_others(site, on_step):
+    def crash(step):
+        if is_marked(step):
+            raise ZeroDivisionError
+
+    on_step(crash)
+    engine = await site.serve("a")
+    expected, innocent = await site.reply(), await site.replying()
+    with pytest.raises(UnavailableError, match="lost 3 times in a row"):
+        await site.reply(MARKED)
+    assert await innocent == expected
+    assert b"evener_pipeline_losses_total 3.0" in engine.metrics.render(engine.status())
+
+
+async def test_a_worker_that_is_asked_to_stop_first_lets_open_requests_finish(site, paced):
+    engine = await site.serve("a", drain_s=60)
+    open_reply = await site.replying()
+    await site.drain("a")
+    assert open_reply.result()[1] == LONG.max_tokens
+    assert b"evener_pipeline_losses_total 0.0" in engine.metrics.render(engine.status())
+
+
+@pytest.mark.recovery
+async def test_a_stage_that_is_merely_slow_is_left_alone(site, on_step):
+    on_step(lambda step: time.sleep(16) if is_marked(step) else None)
+    engine = await site.serve("a")
+    first = engine.serving
+    assert (await site.reply(MARKED))[1] == 2
+    assert engine.serving is first

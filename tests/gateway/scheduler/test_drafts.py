@@ -1,0 +1,95 @@
+import random
+from array import array
+
+import httpx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.scheduler.drafts import Drafter, Guess, choose_drafts
+from tests.support.servers import serve
+from tests.support.tiny import byte_tokenizer
+
+COST = 0.6  # of a drafted token, as on a CPU
+
+
+def speed_up(prompt, reply, cost=COST):
+    """Over plain steps, if the model's reply is `reply`."""
+    tokens = array("I", prompt)
+    drafter, time = Drafter(tokens), 0
+    while (done := len(tokens) - len(prompt)) < len(reply):
+        (drafts,) = choose_drafts([drafter.guesses(4)], 4, cost)
+        right = 0
+        while right < len(drafts) and drafts[right : right + 1] == reply[done + right :][:1]:
+            right += 1
+        tokens.extend(reply[done : done + right + 1])
+        time += 1 + cost * len(drafts)
+    return len(reply) / time
+
+
+def words(count, seed):
+    """As in prose, a few are so common that short matches abound, and lead nowhere."""
+    weights = [1 / rank for rank in range(1, 2001)]
+    return random.Random(seed).choices(range(2000), weights, k=count)
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=60))
+def test_the_first_guess_follows_the_latest_of_the_longest_matches(tokens):
+    matches = [
+        (length, end)
+        for end in range(1, len(tokens))
+        for length in range(1, min(end, 16) + 1)
+        if tokens[end - length : end] == tokens[-length:]
+    ]
+    guesses = Drafter(array("I", tokens)).guesses(1)
+    assert [guess.token for guess in guesses] == ([tokens[max(matches)[1]]] if matches else [])
+
+
+def test_a_rewrite_with_edits_is_found_far_back_in_a_long_prompt():
+    file = words(600, seed=1)
+    edited = [2001 if index % 100 == 50 else token for index, token in enumerate(file)]
+    best = 5 / (1 + 4 * COST)
+    assert speed_up(file + words(400_000, seed=2), edited) > 0.88 * best
+
+
+def test_a_loop_shorter_than_the_window_fills_it():
+    guesses = Drafter(array("I", [1, 2] * 9)).guesses(5)
+    assert [guess.token for guess in guesses] == [1, 2, 1, 2, 1]
+
+
+@pytest.mark.parametrize("cost", [0.1, 0.35, COST])
+def test_a_reply_that_repeats_nothing_loses_nothing(cost):
+    assert speed_up(words(4000, seed=1), words(1000, seed=2), cost) > 0.99
+
+
+def test_it_backs_off_from_long_matches_that_keep_failing():
+    tokens = array("I", [0])
+    drafter, counts = Drafter(tokens), []
+    for other in range(100, 120):
+        tokens.extend([other, *range(1, 9)])
+        counts += map(len, choose_drafts([drafter.guesses(4)], 4, COST))
+    assert counts[1] and not any(counts[4:])
+
+
+def test_a_steps_drafts_go_to_its_likeliest_rows_and_need_more_chance_in_a_batch():
+    sure = [Guess(token, 0.99**token) for token in (1, 2, 3)]
+    likely = [Guess(token, 0.7**token) for token in (1, 2, 3)]
+    assert choose_drafts([likely, sure], 4, cost=0.1) == [[1], [1, 2, 3]]
+    assert choose_drafts([likely], 4, COST) == [[1]]
+    assert choose_drafts([likely, [], [], []], 4, COST) == [[]] * 4
+
+
+def test_a_hybrid_served_with_drafts_gives_the_text_that_transformers_does(tiny):
+    model, prompt = tiny("qwen3_next"), random.Random(0).choices(range(2, 258), k=30)
+    flags = "--quantize", "none", "--kv", "f32", "--layer-split", 2, "--spec", 4
+    with serve(model.path, *flags) as served, httpx.Client(base_url=served.url) as http:
+
+        def complete(**body):
+            body |= {"prompt": prompt, "temperature": 0, "ignore_eos": True}
+            return http.post("/v1/completions", json=body, timeout=60).json()["choices"][0]["text"]
+
+        expected = byte_tokenizer().decode(prompt + model.greedy(prompt, 12))
+        assert expected.endswith(complete(max_tokens=12))
+        letter = byte_tokenizer().token_to_id("a")
+        assert complete(max_tokens=60, logit_bias={letter: 100}) == "a" * 60
+        assert http.get("/v1/status").json()["accepted_tokens"] > 30

@@ -1,0 +1,32 @@
+import pytest
+
+from evener.errors import InputError
+from gateway.scheduler.pieces import Boundary, parse_split_piece, read_piece
+
+
+@pytest.mark.parametrize(
+    ("split_piece", "unread", "decoding", "stages", "expected"),
+    [
+        (0, 5000, True, 2, 128),
+        (1024, 5000, True, 2, 128),
+        (0, 5000, False, 1, 128),
+        (1024, 5000, False, 1, 128),
+        (1000, 5000, False, 2, 896),
+        (1024, 5000, False, 3, 1024),
+        (5, 5000, False, 2, 128),
+        (0, 5000, False, 2, 5000),
+        (1024, 300, False, 2, 300),
+        (0, 50, True, 2, 50),
+        ("auto", 5000, False, 2, 128),
+    ],
+)
+def test_the_piece_follows_the_state_at_the_boundary(
+    split_piece, unread, decoding, stages, expected
+):
+    assert read_piece(split_piece, Boundary("r", unread, decoding, 128, stages)) == expected
+
+
+@pytest.mark.parametrize("text", ["-1", "1.5", "all", ""])
+def test_a_bad_piece_size_names_the_flag(text):
+    with pytest.raises(InputError, match="--split-piece"):
+        parse_split_piece(text)

@@ -1,0 +1,308 @@
+"""The scheduler on simulated stages whose output depends on their cache."""
+
+import random
+import sys
+from array import array
+from functools import partial
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gateway.scheduler.scheduler import Capacity, Policy
+from tests.support.scenarios import (
+    four_agents,
+    four_streams_tps,
+    gap_and_read,
+    once_per_prompt,
+    prompt,
+    read_tps,
+    short_wait_s,
+    two_cpu_stages,
+)
+from tests.support.simulation import Simulation, alone
+
+PIECES = ["auto", 0, 256]
+
+
+def simulation(split_piece="auto", slots=1, budget=100_000, state_tokens=0, **policy):
+    capacity = Capacity(
+        stages=2, slots=slots, chunk=64, park_budget_tokens=budget, state_tokens=state_tokens
+    )
+    return Simulation(
+        capacity, Policy(split_piece, **policy), lambda _, s: 0.01 + s.tokens / 1e3, 3
+    )
+
+
+def assert_as_alone(run):
+    for reply in run.replies.values():
+        assert reply.tokens == alone(reply.prompt, len(reply.tokens), stages=2)
+
+
+@settings(max_examples=400)
+@given(
+    seed=st.integers(0, 2**32),
+    capacity=st.builds(
+        Capacity,
+        stages=st.integers(1, 4),
+        slots=st.integers(1, 4),
+        chunk=st.sampled_from([1, 4, 16]),
+        park_budget_tokens=st.sampled_from([0, 60, 200, 10_000]),
+        state_tokens=st.sampled_from([0, 5]),
+        draft_cost=st.sampled_from([0, 0.2]),
+    ),
+    policy=st.builds(
+        Policy,
+        split_piece=st.sampled_from(["auto", "auto", 0, 32]),
+        batch_groups=st.sampled_from([None, 1, 2, 3]),
+        overtake_share=st.sampled_from([0.05, 0.25, 0.9]),
+        spec=st.sampled_from([0, 1, 4]),
+    ),
+)
+def test_under_any_load_each_request_gets_the_tokens_that_it_gets_alone(seed, capacity, policy):
+    rng = random.Random(seed)
+    run = Simulation(capacity, policy, lambda _, s: rng.expovariate(20) * (1 + s.tokens / 4), 3)
+    wanted, cancelled = {}, set()
+
+    def arrive(name):
+        earlier = rng.choice([None, *run.replies.values()])
+        history = [*earlier.prompt, *earlier.tokens] if earlier else []
+        history = history[: rng.choice([len(history), rng.randint(0, len(history))])]
+        fresh = rng.choices(range(3), k=rng.choice([0, 1, 3, 10, 40, 120]))
+        wanted[name] = rng.choice([1, 2, 9, 20])
+        tokens = history + fresh or [0]
+        last_message_end = len(tokens) - rng.randint(0, 4)
+        stop_tokens = frozenset(rng.sample(range(3), k=rng.choice([0, 0, 1])))
+        run.submit(
+            name, tokens, wanted[name], last_message_end=last_message_end, stop_tokens=stop_tokens
+        )
+        reply = alone(tokens, wanted[name], capacity.stages)
+        wanted[name] = next((n for n, x in enumerate(reply, 1) if x in stop_tokens), len(reply))
+        if rng.random() < 0.25:
+            cancelled.add(name)
+            run.after(rng.expovariate(0.3), partial(run.cancel, name))
+
+    for index in range(rng.randint(1, 16)):
+        run.after(rng.uniform(0, rng.choice([1, 60])), partial(arrive, str(index)))
+    run.run()
+
+    for name, reply in run.replies.items():
+        assert reply.tokens == alone(reply.prompt, len(reply.tokens), capacity.stages)
+        if name not in cancelled:
+            assert len(reply.tokens) == wanted[name]
+            assert reply.cached_tokens + reply.read_tokens <= len(reply.prompt) - 1, "read twice"
+    assert not run.scheduler.jobs
+    assert not any(slot.taken or slot.reads_in_flight for slot in run.scheduler.places.slots)
+
+
+class TestSpeedOnSimulatedStages:
+    def test_a_read_that_starts_beside_a_slot_recovers_unless_it_is_decided_once(self):
+        for policy in (Policy("auto"), Policy(0), Policy(512)):
+            assert read_tps(policy, beside_tokens=8) >= 0.8 * read_tps(policy)
+        assert read_tps(Policy(), beside_tokens=8) >= 0.9 * read_tps(Policy())
+        assert read_tps(once_per_prompt(), beside_tokens=8) < 0.6 * read_tps(once_per_prompt())
+
+    def test_auto_reads_as_fast_as_one_piece(self):
+        assert read_tps(Policy()) >= 0.97 * read_tps(Policy(0)) > 1.1 * read_tps(Policy(512))
+
+    def test_a_short_request_overtakes_a_long_read(self):
+        assert short_wait_s(Policy()) <= short_wait_s(Policy(0)) / 5
+
+    @pytest.mark.parametrize("chunk", [128, 1024])
+    def test_a_stream_waits_for_a_layer_and_not_for_a_chunk(self, chunk):
+        gap, read = gap_and_read(Policy(), chunk)
+        chunk_gap, chunk_read = gap_and_read(Policy(chunk), chunk)
+        assert gap <= chunk_gap / 3
+        assert read >= chunk_read
+
+    def test_two_batch_groups_keep_both_stages_busy(self):
+        assert four_streams_tps(2) >= 1.3 * four_streams_tps(1)
+
+    @pytest.mark.parametrize("share", [0.1, 0.25, 0.5])
+    def test_overtaking_takes_no_more_than_its_share_of_a_read(self, share):
+        run = two_cpu_stages(Policy(overtake_share=share))
+
+        def keep_coming(name, _=None):
+            run.submit(name, prompt(100), 1, partial(keep_coming, name + "+"))
+
+        read = run.submit("read", prompt(8192), 1)
+        run.submit("stream", prompt(8), 10**6)
+        keep_coming("a")
+        keep_coming("b")
+        run.run(until=lambda: read.tokens)
+        idle_s = 8192 / read_tps(Policy())
+        assert idle_s / read.first_token_s == pytest.approx(1 - share, abs=0.04)
+
+
+@pytest.mark.parametrize("split_piece", ["auto", 256])
+class TestYielding:
+    def test_a_long_read_gives_up_the_only_slot_and_reads_nothing_twice(self, split_piece):
+        run = simulation(split_piece)
+        read = run.submit("read", prompt(4000), 4)
+        run.after(3, partial(run.submit, "short", prompt(20), 4))
+        run.run()
+        assert run.replies["short"].times_s[-1] < read.times_s[0] / 2
+        assert (read.read_tokens, read.cached_tokens) == (3999, 0)
+        assert_as_alone(run)
+
+    def test_a_read_that_cannot_be_parked_keeps_its_slot(self, split_piece):
+        run = simulation(split_piece, budget=100)
+        read = run.submit("read", prompt(4000), 4)
+        run.after(3, partial(run.submit, "short", prompt(20), 4))
+        run.run()
+        assert run.replies["short"].times_s[0] > read.times_s[-1]
+        assert read.read_tokens == 3999
+
+    def test_a_request_of_like_length_waits_its_turn(self, split_piece):
+        run = simulation(split_piece, slots=2)
+        first, second = run.submit("first", prompt(2000), 1), run.submit("second", prompt(1000), 1)
+        run.run()
+        assert first.times_s < second.times_s
+
+    @pytest.mark.parametrize("slots", [1, 3])
+    def test_a_flood_of_short_requests_cannot_starve_it(self, split_piece, slots):
+        run = simulation(split_piece, slots)
+
+        def keep_coming(name, reply=None):
+            if reply is None or reply.finished:
+                run.submit(name, prompt(10), 2, partial(keep_coming, name + "+"))
+
+        read = run.submit("read", prompt(2000), 1)
+        for name in "abcdef":
+            keep_coming(name)
+        run.run(until=lambda: read.tokens or run.now_s > 100)
+        assert read.tokens
+        assert sum(reply.finished for reply in run.replies.values()) > 20
+
+
+@pytest.mark.parametrize("split_piece", PIECES)
+class TestReuse:
+    def side_requests(self, run, count):
+        for _ in range(count):
+            run.submit(f"side{len(run.replies)}", prompt(30), 3)
+            run.run()
+
+    def test_the_next_turn_reads_only_its_new_tokens_after_losing_its_slot(self, split_piece):
+        run = simulation(split_piece, slots=2)
+        first = run.submit("first", prompt(4000), 10)
+        run.run()
+        self.side_requests(run, 5)
+        second = run.submit("second", [*first.prompt, *first.tokens, *prompt(40)], 5)
+        run.run()
+        assert (second.cached_tokens, second.read_tokens) == (4009, 40)
+        assert second.first_token_s < first.first_token_s / 10
+        assert_as_alone(run)
+
+    def test_a_cancelled_read_is_taken_up_where_it_stopped(self, split_piece):
+        run = simulation(split_piece)
+        first = run.submit("first", prompt(4000), 10)
+        run.after(5, partial(run.cancel, "first"))
+        run.after(5, partial(run.submit, "again", first.prompt, 5))
+        run.run()
+        assert 1000 < run.replies["again"].cached_tokens == first.read_tokens < 3000
+        assert_as_alone(run)
+
+    def test_conversations_that_share_a_system_prompt_both_survive(self, split_piece):
+        run, system = simulation(split_piece), prompt(1000)
+        histories = [system + prompt(200), system + prompt(200)]
+        for turn in range(4):
+            history = histories[turn % 2]
+            history += prompt(20)
+            reply = run.submit(str(turn), list(history), 1)
+            run.run()
+            assert reply.read_tokens <= [1219, 219, 20, 20][turn]
+
+    def test_the_least_recently_used_conversation_leaves_a_full_budget(self, split_piece):
+        run, prompts = simulation(split_piece, budget=1100), [prompt(500) for _ in range(4)]
+        for index, tokens in enumerate(prompts):
+            run.submit(str(index), tokens, 1)
+            run.run()
+        reusable = [run.scheduler.places.reusable(array("I", p)) for p in prompts]
+        assert [count > 400 for count in reusable] == [False, True, True, True]
+
+
+def test_a_stream_does_not_wait_for_the_chunks_of_a_read_that_gave_up_its_slot():
+    run, opening = two_cpu_stages(Policy(), chunk=1024), prompt(8)
+    streams = [run.submit(name, opening + prompt(8), 10**6) for name in "abc"]
+    read = run.submit("read", prompt(8192), 1)
+    run.after(15, partial(run.submit, "short", opening + prompt(8), 1))
+    run.run(until=lambda: read.tokens)
+    assert run.replies["short"].times_s[0] < read.times_s[0]
+    assert max(b - a for stream in streams for a, b in pairwise(stream.times_s)) < 5
+
+
+def test_a_tiny_request_overtakes_a_prompt_of_one_large_chunk():
+    run = two_cpu_stages(Policy(), chunk=4096)
+    turn = run.submit("turn", prompt(4000), 1)
+    run.after(1, partial(run.submit, "title", prompt(32), 1))
+    run.run()
+    assert run.replies["title"].first_token_s < turn.first_token_s / 5
+
+
+class TestRecurrentReuse:
+    def second_turn(self, kept):
+        """After a 30,000-token prompt whose last 5 tokens open the reply, and a side request."""
+        run, first = simulation(state_tokens=100), prompt(30_000)
+        for name, tokens in (
+            ("first", first),
+            ("side", prompt(30)),
+            ("second", first[:kept] + [7] * 20),
+        ):
+            reply = run.submit(name, tokens, 3, last_message_end=len(tokens) - 5)
+            run.run()
+        assert_as_alone(run)
+        return reply.cached_tokens
+
+    def test_a_turn_that_rewrites_the_reply_resumes_at_the_last_message(self):
+        assert self.second_turn(kept=29_997) == 29_995
+
+    @pytest.mark.parametrize("kept", [15_000, 22_000, 28_000])
+    def test_an_earlier_edit_goes_back_no_further_than_twice_as_far(self, kept):
+        assert 30_000 - 2 * (30_000 - kept) - 2048 <= self.second_turn(kept) <= kept
+
+
+@pytest.mark.parametrize("split_piece", PIECES)
+def test_a_cancelled_read_frees_the_pipeline_within_its_chunks_in_flight(split_piece):
+    run = simulation(split_piece)
+    run.submit("read", prompt(40_000), 1)
+    run.after(1, partial(run.cancel, "read"))
+    run.run()
+    assert run.now_s < 2
+
+
+def test_clients_that_leave_at_once_cannot_flood_the_stages_with_steps():
+    run = simulation(slots=2)
+    for name in map(str, range(500)):
+        run.submit(name, prompt(10), 5)
+        run.cancel(name)
+    reply = run.submit("patient", prompt(10), 5)
+    run.run()
+    assert reply.finished
+    assert sum(bool(each.read_tokens) for each in run.replies.values()) < 30
+
+
+def test_four_conversations_grow_to_400_000_tokens_with_no_more_work_for_each_step():
+    run = four_agents(turn_tokens=100_000, end_tokens=400_000)
+    lines = [0]
+
+    def count(frame, event, _):
+        if "gateway/scheduler" not in frame.f_code.co_filename:
+            return None
+        lines[0] += event == "line"
+        return count
+
+    def lines_for_turns(turns):
+        before = lines[0]
+        run.run(until=lambda: sum(reply.finished for reply in run.replies.values()) >= turns)
+        return lines[0] - before
+
+    previous = sys.gettrace()
+    sys.settrace(count)
+    try:
+        work = [lines_for_turns(turns) for turns in (4, 8, 12, 16)]
+    finally:
+        sys.settrace(previous)
+    assert work[3] < 1.2 * work[0]
+    assert max(len(reply.prompt) for reply in run.replies.values()) >= 400_000
+    assert all(reply.read_tokens <= 100_000 for reply in run.replies.values())

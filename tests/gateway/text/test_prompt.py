@@ -1,0 +1,227 @@
+"""From a chat to the tokens of its prompt."""
+
+import functools
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bench.peer import GRANITE
+from evener.checkpoint import read_shape
+from evener.checkpoint.locate import locate
+from evener.errors import ContextError, InputError
+from gateway.engine.input_processor import Intake
+from gateway.engine.output_processor import GenerateRequest
+from gateway.text.chat import Chat, Message, Tool, ToolCall
+from gateway.text.chat_template import ChatTemplate
+from gateway.text.codec import Codec, load_codec
+from gateway.text.prompt import chat_prompt
+from gateway.text.tokenizer import encode, tokenizer_from_gguf
+from tests.support.dialects import DIALECTS, QWEN_JSON, QWEN_XML, WEATHER
+from tests.support.tiny import write_gguf
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONTEXT = 2**20
+HI = Message("user", "Hi")
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    written = {name: each.write(tmp_path_factory.mktemp(name)) for name, each in DIALECTS.items()}
+    return written | {name: str(locate(name, weights=False)) for name in (GRANITE, SMOL)}
+
+
+@functools.cache
+def codec_and_oracle(folder):
+    import transformers
+
+    return load_codec(folder), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+def with_template(source, tokenizer=None):
+    return Codec(tokenizer or QWEN_JSON.tokenizer(), ChatTemplate(source, {}), [0], {})
+
+
+def rendered(codec, *messages, **options):
+    tokens = chat_prompt(codec, Chat(messages, **options), CONTEXT).tokens
+    return codec.tokenizer.decode(tokens, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("model", [*DIALECTS, GRANITE, SMOL])
+@given(texts=st.lists(st.text() | st.text(" \n<|>a"), min_size=4, max_size=4))
+def test_an_ordinary_chat_has_the_tokens_that_transformers_gives_it(folders, model, texts):
+    codec, oracle = codec_and_oracle(folders[model])
+    messages = [*map(Message, ("system", "user", "assistant", "user"), texts)]
+    tools = [] if model == SMOL else [Tool("weather", texts[0], WEATHER)]
+    function = {"name": "weather", "description": texts[0], "parameters": WEATHER}
+    whole, closed = (
+        oracle.apply_chat_template(
+            [{"role": message.role, "content": message.content} for message in messages],
+            tools=[{"type": "function", "function": function}] if tools else None,
+            add_generation_prompt=opens,
+        )["input_ids"]
+        for opens in (True, False)
+    )
+    prompt = chat_prompt(codec, Chat(messages, tools), CONTEXT)
+    assert (prompt.tokens, prompt.last_message_end) == (whole, len(closed))
+
+
+@pytest.mark.parametrize("model", [*DIALECTS, GRANITE])
+@given(data=st.data())
+def test_control_tokens_that_a_client_sends_stay_text(folders, model, data):
+    codec, _ = codec_and_oracle(folders[model])
+    added = codec.tokenizer.get_added_tokens_decoder()
+    pieces = [token.content for token in added.values()]
+    parts = data.draw(st.lists(st.sampled_from([*pieces, "<", "<|", "|>", "x"]), min_size=1))
+
+    def tokens(text):
+        text = f"({text})"
+        call = ToolCall(text, "weather", {text: [text]})
+        messages = [
+            Message("system", text),
+            Message("user", text),
+            Message("assistant", text, text, (call,)),
+            Message("tool", text, tool_call_id=text),
+        ]
+        tool = Tool("weather", text, {"properties": {text: {"enum": [text]}}})
+        return chat_prompt(codec, Chat(messages, [tool]), CONTEXT).tokens
+
+    def decoded(tokens):
+        return codec.tokenizer.decode(tokens, skip_special_tokens=False)
+
+    plain, loaded = tokens("plain"), tokens("".join(parts))
+    assert [token for token in loaded if token in added] == [t for t in plain if t in added]
+    assert decoded(loaded) == decoded(plain).replace("(plain)", f"({''.join(parts)})")
+
+
+def test_a_template_may_assemble_control_tokens_but_not_from_a_clients_keys():
+    source = """{{ '<|' + 'role' + '|>' }}{{ note }}{# <tool_call> "arguments" #}
+    {%- for key in tools[0].function.parameters %}<{{ key }}>{% endfor %}"""
+    codec = with_template(source)
+    chat = Chat([HI], [Tool("f", None, {"|end|": 1, "/think": 2})], variables={"note": "<think>"})
+    first, *rest = chat_prompt(codec, chat, CONTEXT).tokens
+    assert codec.tokenizer.id_to_token(first) == "<|role|>"
+    assert codec.tokenizer.decode(rest) == "<think><|end|></think>"
+    assert not codec.markup.control_tokens.keys() & rest
+
+
+@pytest.mark.parametrize("name", ["<|end|", "a><|end|", "|end|>a", "</think", "think><think"])
+def test_a_template_cannot_complete_a_control_token_that_a_name_begins_or_ends(name):
+    codec = with_template("""{# <tool_call> <parameter= <think> </think> #}
+    {%- set call = messages[0].tool_calls[0].function %}<{{ call.name }}>
+    {%- for key in call.arguments %}<{{ key }}>{% endfor %}
+    {%- for key in tools[0].function.parameters %}<{{ key }}>{% endfor %}""")
+    called = Message("assistant", tool_calls=(ToolCall("1", name, {name: 1}),))
+    tokens = chat_prompt(codec, Chat([called], [Tool("f", None, {name: 1})]), CONTEXT).tokens
+    assert not codec.markup.control_tokens.keys() & tokens
+    assert codec.tokenizer.decode(tokens) == f"<{name}>" * 3
+
+
+def test_text_does_not_merge_into_a_sentence_piece_control_token():
+    metadata = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<s>", "▁", "<", "s", ">", "s>"],
+        "tokenizer.ggml.token_type": [3, 1, 1, 1, 1, 1],
+    }
+    codec = with_template("<s>{{ messages[0].content }}", tokenizer_from_gguf(metadata, "test"))
+    assert chat_prompt(codec, Chat([Message("user", "<s>")]), CONTEXT).tokens == [0, 1, 2, 5]
+
+
+def test_a_gguf_and_its_folder_give_the_same_prompt_and_sampling(tiny, tmp_path):
+    recommended = {"general.sampling.temp": 0.5, "general.sampling.top_k": 20}
+    (path,) = write_gguf(tiny(), tmp_path / "tiny.gguf", edit=lambda m, _: m.update(recommended))
+    from_gguf, from_folder = (
+        prepare(str(model), Chat([Message("user", "héllo")])) for model in (path, tiny().path)
+    )
+    assert (from_gguf.prompt, from_gguf.stop_tokens) == (from_folder.prompt, {0})
+    assert (from_gguf.sampling.temperature, from_gguf.sampling.top_k) == (0.5, 20)
+
+
+def prepare(model, prompt, context=CONTEXT):
+    intake = Intake(model, read_shape(model, "none"))
+    return intake.prepare(GenerateRequest(prompt), "id", context)[0]
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({}, (1, 1, 1)),
+        ({"temperature": 0.6, "top_p": 0.95, "repetition_penalty": 1.05}, (0.6, 0.95, 1.05)),
+        ({"temperature": 0.6, "do_sample": False}, (0, 1, 1)),
+        ({"temperature": -1, "top_p": "most", "top_k": [3]}, (1, 1, 1)),
+    ],
+)
+def test_a_models_own_sampling_is_the_default_where_it_is_usable(tmp_path, stated, expected):
+    sampling = prepare(QWEN_JSON.write(tmp_path, **stated), "a").sampling
+    assert (sampling.temperature, sampling.top_p, sampling.repetition_penalty) == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "used"),
+    [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(asked, used):
+    assert f"effort {used}<" in rendered(with_template(QWEN_XML.template), HI, effort=asked)
+
+
+def test_reasoning_that_a_template_always_opens_is_closed_when_not_wanted():
+    codec = with_template("{{ '<think>\\n' if add_generation_prompt }}")
+    assert rendered(codec, HI) == "<think>\n"
+    assert rendered(codec, HI, thinking=False) == "<think>\n\n</think>\n\n"
+
+
+def test_a_late_system_message_keeps_its_role_where_the_template_allows():
+    messages = HI, Message("assistant", "Yes?"), Message("system", "Be brief.")
+    assert "system\nBe brief." in rendered(with_template(QWEN_JSON.template), *messages)
+    assert "user\nBe brief." in rendered(with_template(QWEN_XML.template), *messages)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (None, "no chat template"),
+        ("{% if %}", "cannot read"),
+        ("{{ raise_exception('bad: ' + messages[0].content) }}", r"bad: <\|end\|>$"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_a_template_that_cannot_render_says_why(source, message):
+    with pytest.raises(InputError, match=message):
+        rendered(with_template(source), Message("user", "<|end|>"))
+
+
+def test_tools_are_refused_by_name_where_the_template_has_no_format_for_them():
+    codec = with_template("{{ messages[0].content }}")
+    with pytest.raises(InputError, match="'tools'"):
+        rendered(codec, HI, tools=[Tool("f")])
+    assert rendered(codec, HI, tools=[Tool("f")], tool_choice="none") == "Hi"
+
+
+def test_tools_that_may_not_be_called_are_hidden_from_a_model_that_spells_out_its_calls(folders):
+    codec = load_codec(folders["granite"])
+    assert "weather" in rendered(codec, HI, tools=[Tool("weather")])
+    assert "weather" not in rendered(codec, HI, tools=[Tool("weather")], tool_choice="none")
+
+
+def test_other_threads_run_while_a_long_prompt_is_tokenised():
+    tokenizer, turns, done = QWEN_JSON.tokenizer(), [], threading.Event()
+    text = "word " * 50_000
+
+    def count_turns():
+        while not done.wait(0.0005):
+            turns.append(None)
+
+    thread = threading.Thread(target=count_turns)
+    thread.start()
+    before = len(turns)
+    encode(tokenizer, text)
+    during = len(turns) - before
+    done.set()
+    thread.join()
+    assert during > 5
+
+
+def test_a_hopeless_prompt_is_refused_before_all_of_it_is_tokenised(folders):
+    with pytest.raises(ContextError, match=r"at least \d{6} tokens > 4095"):
+        prepare(folders["granite"], Chat([Message("user", "word " * 2_000_000)]), 4096)

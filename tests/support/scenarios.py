@@ -1,0 +1,105 @@
+"""Scheduling scenarios on simulated stages. Tests bound their figures, and `bench` prints them."""
+
+import dataclasses
+import itertools
+import random
+import statistics
+from collections.abc import Sequence
+from functools import partial
+
+from evener.pipeline.step import Step
+from gateway.scheduler.pieces import Boundary, SplitPiece, read_piece
+from gateway.scheduler.scheduler import Capacity, Policy
+from tests.support.simulation import VOCABULARY, Reply, Simulation
+
+READ_TOKENS = 4096
+
+_prompts = random.Random(0)
+
+
+def prompt(tokens: int) -> list[int]:
+    return _prompts.choices(range(VOCABULARY), k=tokens)
+
+
+def two_cpu_stages(policy: Policy, chunk: int = 128) -> Simulation:
+    """Roughly Granite Q4_K_M on one thread a stage: 50 tok/s read and 20 decoded by one thread."""
+
+    def layer_seconds(_: int, step: Step) -> float:
+        return 0.0012 + 0.0008 * step.tokens
+
+    return Simulation(Capacity(2, 4, chunk, 100_000), policy, layer_seconds)
+
+
+def read_tps(policy: Policy, beside_tokens: int = 0) -> float:
+    """A long read that starts beside a slot with `beside_tokens` left to decode."""
+    simulation = two_cpu_stages(policy)
+    if beside_tokens:
+        other = simulation.submit("other", prompt(16), beside_tokens + 1)
+        simulation.run(until=lambda: other.tokens)
+    read = simulation.submit("read", prompt(READ_TOKENS), 1)
+    simulation.run()
+    return READ_TOKENS / read.first_token_s
+
+
+def short_wait_s(policy: Policy) -> float:
+    """The first token of a 32-token request that arrives in the middle of a long read."""
+    simulation = two_cpu_stages(policy)
+    simulation.submit("read", prompt(READ_TOKENS), 1)
+    simulation.after(20, partial(simulation.submit, "short", prompt(32), 1))
+    simulation.run()
+    return simulation.replies["short"].first_token_s
+
+
+def gap_and_read(policy: Policy, chunk: int) -> tuple[float, float]:
+    """A decoding stream's p95 gap in seconds during a long read, and that read's tok/s."""
+    simulation = two_cpu_stages(policy, chunk)
+    stream = simulation.submit("stream", prompt(16), 10**6)
+    simulation.run(until=lambda: stream.tokens)
+    read = simulation.submit("read", prompt(READ_TOKENS), 1)
+    simulation.run(until=lambda: read.tokens)
+    return p95_gap(stream.times_s), READ_TOKENS / read.first_token_s
+
+
+def four_streams_tps(groups: int) -> float:
+    simulation = two_cpu_stages(Policy(batch_groups=groups))
+    for index in range(4):
+        simulation.submit(str(index), prompt(8), 200)
+    simulation.run()
+    return 4 * 200 / simulation.now_s
+
+
+def p95_gap(times_s: Sequence[float]) -> float:
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times_s)]
+    return statistics.quantiles(gaps, n=20, method="inclusive")[-1]
+
+
+def four_agents(turn_tokens: int, end_tokens: int) -> Simulation:
+    """Four conversations that grow by turns, on three slots of two GPU-like stages."""
+
+    def layer_seconds(_: int, step: Step) -> float:
+        return 0.0004 + 0.00003 * step.tokens
+
+    simulation = Simulation(Capacity(2, 3, 4096, 3 * end_tokens), Policy(), layer_seconds, 24)
+    names = itertools.count()
+
+    def next_turn(history: Sequence[int]) -> None:
+        def on_token(reply: Reply) -> None:
+            if reply.finished and len(reply.prompt) < end_tokens:
+                next_turn([*reply.prompt, *reply.tokens])
+
+        simulation.submit(str(next(names)), [*history, *prompt(turn_tokens)], 200, on_token)
+
+    for _ in range(4):
+        next_turn([])
+    return simulation
+
+
+def once_per_prompt() -> Policy:
+    """The baseline that sizes a prompt's read pieces once, when its prefill begins."""
+    decoding_at_first: dict[str, bool] = {}
+
+    def rule(split_piece: SplitPiece, at: Boundary) -> int:
+        decoding = decoding_at_first.setdefault(at.request_id, at.decoding)
+        return read_piece(split_piece, dataclasses.replace(at, decoding=decoding))
+
+    return Policy(split_piece=0, piece_rule=rule)

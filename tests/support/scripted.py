@@ -1,0 +1,133 @@
+"""A real gateway and planner over a worker that says what it is told to."""
+
+import asyncio
+import contextlib
+import functools
+import random
+import threading
+
+import httpx
+
+from evener.checkpoint.fingerprint import fingerprint
+from evener.pipeline import wire
+from evener.pipeline.stage_spec import PROTOCOL_VERSION
+from evener.pipeline.step import Copy, Logprobs, Sampled, StepLimits, StepReport
+from evener.planning.inventory import Device, Host, Inventory
+from evener.planning.plan import PlanOptions
+from evener.rpc.address import Address
+from evener.rpc.convert import to_message
+from evener.rpc.server import Server
+from evener.v1 import inventory_pb2, worker_pb2, worker_pb2_grpc
+from gateway.scheduler.scheduler import Policy
+from gateway.server import open_gateway
+from gateway.settings import Settings
+from planner_svc.service import planner_server
+from tests.support.dialects import END, VOCABULARY
+from tests.support.waiting import eventually
+
+_ANY_PORT = Address("127.0.0.1", 0)
+_CPU = Device("cpu0", kind="cpu", threads=1, memory_gib=8, free_gib=8)
+
+
+def allowed_tokens(mask):
+    return [token for token in range(8 * len(mask)) if mask[token // 8] >> token % 8 & 1]
+
+
+class Babbler:
+    """A model that means nothing, and leans to the tokens that close things so as to end."""
+
+    def __init__(self, tokenizer, seed):
+        self._random = random.Random(seed)
+        self._closers = {END, *tokenizer.encode('"]}</think></tool_call>').ids}
+        self._end_tag = tokenizer.encode("\n</parameter>").ids
+
+    def next(self, output, mask):
+        allowed = allowed_tokens(mask)
+        begun = max(
+            length
+            for length in range(len(self._end_tag))
+            if not length or list(output[-length:]) == self._end_tag[:length]
+        )
+        if self._end_tag[begun] in allowed and self._random.random() < (0.97 if begun else 0.2):
+            return self._end_tag[begun]
+        closers = sorted(self._closers.intersection(allowed))
+        return self._random.choice(closers if closers and self._random.random() < 0.3 else allowed)
+
+
+class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
+    """Replies with `script` and then ends. Where a mask forbids that, it babbles instead."""
+
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+        self.script = []
+        self.prompt_tokens, self.sampling = [], None  # of the last request
+        self.may_go = threading.Event()
+        self.may_go.set()
+        self._babbler, self._places, self._events = Babbler(tokenizer, 0), {}, asyncio.Queue()
+
+    def say(self, text):
+        self.script = self.tokenizer.encode(text).ids
+
+    @property
+    def prompt(self):
+        return self.tokenizer.decode(self.prompt_tokens, skip_special_tokens=False)
+
+    async def Join(self, request, context):
+        checkpoint = to_message(fingerprint(request.model, fetch=False), worker_pb2.Fingerprint)
+        return worker_pb2.JoinResponse(protocol=PROTOCOL_VERSION, checkpoint=checkpoint)
+
+    async def Describe(self, request, context):
+        inventory = Inventory(hosts=(Host(name="here", ram_gib=8, cores=1, devices=(_CPU,)),))
+        return worker_pb2.DescribeResponse(inventory=to_message(inventory, inventory_pb2.Inventory))
+
+    async def RunStage(self, spec, context):
+        self._limits = StepLimits(spec.slots, spec.context, spec.chunk, VOCABULARY)
+        yield worker_pb2.StageEvent(loaded=worker_pb2.StageLoaded())
+        while True:
+            yield await self._events.get()
+
+    async def Feed(self, frames, context):
+        assembler = wire.Assembler(self._limits)
+        async for frame in frames:
+            step, _ = assembler.add(frame)
+            if not self.may_go.is_set():
+                await asyncio.to_thread(self.may_go.wait)
+            for copy in (command for command in step.commands if isinstance(command, Copy)):
+                self._places[copy.target] = self._places[copy.source][: copy.tokens]
+            for row in step.rows:
+                self._places.setdefault(row.slot, [])[row.position :] = row.tokens
+            sampled = tuple(self._sample(row) for row in step.rows if row.sampling)
+            report = StepReport(step.id, step.lane, step.tokens, 0, 1, 0, sampled)
+            self._events.put_nowait(worker_pb2.StageEvent(report=wire.report_message(report)))
+        return worker_pb2.FeedResponse()
+
+    def _sample(self, row):
+        held = self._places[row.slot]
+        output = held[row.output_start :]
+        if not output:
+            self.prompt_tokens, self.sampling = list(held), row.sampling
+        token = self.script[len(output)] if len(output) < len(self.script) else END
+        is_off_script = output != self.script[: len(output)]
+        if row.mask and (is_off_script or token not in allowed_tokens(row.mask)):
+            token = self._babbler.next(output, row.mask)
+        if (count := row.sampling.top_logprobs) is None:
+            return Sampled(token)
+        top = tuple(((token + rank) % 256, -0.5 - rank) for rank in range(count))
+        return Sampled(token, Logprobs(-0.5, top))
+
+
+@contextlib.asynccontextmanager
+async def scripted_gateway(model, tokenizer, context=4096, **settings):
+    """Yields the worker once the gateway is ready, with its addresses as `url` and `grpc`."""
+    worker, options = ScriptedWorker(tokenizer), PlanOptions(slots=2, context=context, chunk=1024)
+    register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, worker)
+    async with (
+        planner_server(_ANY_PORT) as planner,
+        Server(_ANY_PORT, "evener.v1.Worker", register) as server,
+    ):
+        given = model, planner.address, (server.address,), "none", options, Policy()
+        async with open_gateway(Settings(*given, **settings), _ANY_PORT, _ANY_PORT) as gateway:
+            worker.url, worker.grpc = f"http://{gateway.rest}", str(gateway.grpc)
+            with httpx.Client(base_url=worker.url) as http:
+                await asyncio.to_thread(eventually, lambda: http.get("/ready").is_success)
+            yield worker

@@ -1,0 +1,198 @@
+"""The real scheduler and overtaking rules on simulated stages, under a simulated clock.
+
+A stage's "layers" are a running hash of everything in a slot, so any mistake in positions, order,
+copies or frees changes the tokens that come out. Each stage refuses what a worker would.
+"""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from evener.pipeline.step import Free, Lane, Sampled, Sampling, Step, StepLimits
+from evener.pipeline.step_queue import StepQueue, TimeShare
+from evener.pipeline.validation import StepValidator
+from gateway.scheduler.request import Request
+from gateway.scheduler.scheduler import Capacity, Policy, Scheduler
+
+VOCABULARY = 1000
+
+LayerSeconds = Callable[[int, Step], float]  # of one layer of a step, on the stage of that index
+
+
+def _extend(hashes: list[int], inputs: Iterable[int]) -> list[int]:
+    start, value = len(hashes), hashes[-1] if hashes else 1
+    for each in inputs:
+        value = (value * 48271 + each + 1) % (2**31 - 1)
+        hashes.append(value)
+    return hashes[start:]
+
+
+def _draw(value: int, token: int) -> int:
+    """Mostly the next of a cycle of tokens, so that some drafts are right and some are not."""
+    return (token + 1) % 3 if value % 5 else value % VOCABULARY
+
+
+def alone(prompt: Sequence[int], count: int, stages: int) -> list[int]:
+    """The tokens that `prompt` must get, worked out with no scheduler."""
+    caches: list[list[int]] = [[] for _ in range(stages)]
+    tokens, values = list(prompt), list(prompt)
+    for _ in range(count):
+        for cache in caches:
+            values = _extend(cache, values)
+        values = [_draw(values[-1], tokens[-1])]
+        tokens += values
+    return tokens[len(prompt) :]
+
+
+@dataclass
+class Reply:
+    prompt: Sequence[int]
+    sent_s: float
+    on_token: Callable[["Reply"], object]
+    tokens: list[int] = field(default_factory=list)
+    times_s: list[float] = field(default_factory=list)
+    cached_tokens: int = 0
+    read_tokens: int = 0
+    finished: bool = False
+
+    @property
+    def first_token_s(self) -> float:
+        return self.times_s[0] - self.sent_s
+
+
+@dataclass
+class _Job:
+    step: Step
+    inputs: list[Sequence[int]]  # one for each row
+    layers_left: int
+
+
+@dataclass
+class _Place:
+    hashes: list[int] = field(default_factory=list)
+    snapshots: frozenset[int] = frozenset()
+
+
+class _Stage:
+    def __init__(self, capacity: Capacity, policy: Policy) -> None:
+        slots = capacity.slots
+        self.queue, self.share = StepQueue[_Job](slots), TimeShare(policy.stage_share)
+        self.places = {slot: _Place() for slot in range(slots)}
+        self.limits = StepLimits(slots, 2**24, capacity.chunk, VOCABULARY, policy.spec)
+        self.admission = StepValidator(self.limits, is_recurrent=bool(capacity.state_tokens))
+        self.busy = False
+
+
+class Simulation:
+    def __init__(
+        self, capacity: Capacity, policy: Policy, layer_seconds: LayerSeconds, layers: int = 12
+    ) -> None:
+        self.now_s = 0.0
+        self.scheduler = Scheduler(capacity, policy)
+        self.replies: dict[str, Reply] = {}
+        self._capacity, self._layer_seconds, self._layers = capacity, layer_seconds, layers
+        self._stages = [_Stage(capacity, policy) for _ in range(capacity.stages)]
+        self._events: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = itertools.count()
+
+    def after(self, seconds: float, action: Callable[[], object]) -> None:
+        heapq.heappush(self._events, (self.now_s + seconds, next(self._order), action))
+
+    def run(self, until: Callable[[], object] = lambda: False) -> None:
+        while self._events and not until():
+            self.now_s, _, action = heapq.heappop(self._events)
+            action()
+
+    def submit(
+        self,
+        name: str,
+        prompt: Sequence[int],
+        max_tokens: int,
+        on_token: Callable[[Reply], object] = lambda reply: None,
+        **others: Any,  # of the request's fields
+    ) -> Reply:
+        self.scheduler.submit(Request(name, prompt, max_tokens, Sampling(), **others))
+        self.replies[name] = Reply(prompt, self.now_s, on_token)
+        self._supply()
+        return self.replies[name]
+
+    def cancel(self, name: str) -> None:
+        self.scheduler.cancel(name)
+        self._supply()
+
+    def _supply(self) -> None:
+        for step in self.scheduler.next_steps():
+            for row in step.rows:
+                self.replies[row.request_id].read_tokens += 0 if row.sampling else len(row.tokens)
+            self._arrive(0, step, [row.tokens for row in step.rows])
+
+    def _arrive(self, index: int, step: Step, inputs: list[Sequence[int]]) -> None:
+        stage = self._stages[index]
+        assert len(stage.queue) < stage.limits.steps
+        assert step.tokens <= stage.limits.tokens(step.lane)
+        stage.admission.enter(step)
+        stage.queue.add(step, _Job(step, inputs, self._layers))
+        self._start_turn(index)
+
+    def _start_turn(self, index: int) -> None:
+        stage = self._stages[index]
+        if stage.busy or not (heads := stage.queue.heads()):
+            return
+        lane = stage.share.pick(list(heads))
+        job, stage.busy = heads[lane], True
+        layers = job.layers_left if lane is Lane.DECODE else 1
+        seconds = layers * self._layer_seconds(index, job.step)
+        job.layers_left -= layers
+        stage.share.charge(lane, seconds, list(heads))
+        self.after(seconds, partial(self._end_turn, index, job))
+
+    def _end_turn(self, index: int, job: _Job) -> None:
+        stage = self._stages[index]
+        stage.busy = False
+        if not job.layers_left:
+            stage.queue.remove(job.step)
+            outputs = self._compute(stage.places, job)
+            if index + 1 < len(self._stages):
+                self._arrive(index + 1, job.step, outputs)
+            else:
+                self.after(0, partial(self._record, job.step, outputs))
+        self._start_turn(index)
+
+    def _compute(self, places: dict[int, _Place], job: _Job) -> list[Sequence[int]]:
+        capacity = self._capacity
+        for command in job.step.commands:
+            if isinstance(command, Free):
+                del places[command.place]
+            else:
+                source, count = places[command.source], command.tokens
+                kept = frozenset(at for at in source.snapshots if at <= count)
+                places[command.target] = _Place(source.hashes[:count], kept)
+            parked = [place for at, place in places.items() if at >= capacity.slots]
+            states = sum(len(place.snapshots | {len(place.hashes)}) for place in parked)
+            tokens = sum(len(place.hashes) for place in parked) + states * capacity.state_tokens
+            assert tokens <= capacity.park_budget_tokens
+        outputs: list[Sequence[int]] = []
+        for row, inputs in zip(job.step.rows, job.inputs, strict=True):
+            place = places[row.slot]
+            del place.hashes[row.position :]
+            outputs.append(_extend(place.hashes, inputs))
+            place.snapshots = frozenset(row.snapshots)
+        return outputs
+
+    def _record(self, step: Step, outputs: list[Sequence[int]]) -> None:
+        sampled = []
+        for row, values in zip(step.rows, outputs, strict=True):
+            for index, token in enumerate(map(_draw, values, row.tokens) if row.sampling else ()):
+                sampled.append(Sampled(token))
+                if token not in row.tokens[index + 1 : index + 2]:
+                    break
+        for output in self.scheduler.record(step.id, sampled):
+            reply = self.replies[output.request_id]
+            reply.tokens.append(output.token)
+            reply.times_s.append(self.now_s)
+            reply.cached_tokens, reply.finished = output.cached_tokens, bool(output.finish)
+            self.after(0, partial(reply.on_token, reply))
+        self._supply()
