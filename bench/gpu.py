@@ -22,7 +22,7 @@ from evener.pipeline.stage_spec import StageSpec
 from evener.planning.inventory import Inventory, merge_inventories
 from evener.planning.memory import GIB, card_workspace_bytes, stage_memory
 from evener.planning.plan import PlanOptions, PlanRequest
-from planner_svc.ranking import rank
+from planner_svc.planner import rank
 from tests.support.servers import services
 from worker_svc.hardware import CARD_RUNTIME_BYTES
 

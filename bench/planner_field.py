@@ -1,53 +1,31 @@
-"""The planner against splits that people measured, and the fit of its six constants.
-
-Every case ran Strata, so only the relative speed of a case's arms is scored.
-"""
+"""The planner against splits that people measured, and the fit of its six constants."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from statistics import mean
 
 import numpy as np
 
-from evener.planning.inventory import Device, inventory_from_json
+from evener.planning.inventory import Device
 from evener.planning.memory import Floats
-from evener.planning.plan import Plan, PlanOptions, PlanRequest
-from evener.planning.presets import preset_shape
 from planner_svc.constants import FITTED, Constants
-from planner_svc.explain import describe
-from planner_svc.problem import make_problem
-from planner_svc.ranking import rank
-from planner_svc.tables import Placement, build_tables
+from planner_svc.planner import rank
+from tests.support.field_cases.scoring import (
+    Arm,
+    Case,
+    Rule,
+    by_planner,
+    load_cases,
+    predict,
+    regret,
+    scale,
+    shape_error,
+)
 
-CASES = Path(__file__).parent / "data" / "field_cases.json"
-
-# Decode rates repeat within about 10% and prompt rates within a few, so they weigh less in the fit.
+# Decode rates repeat within about 10% and prefill rates within a few, so decode weighs less.
 _WEIGHTS = {"prompt_tps": 1.0, "decode_tps": 0.5}
 # A case's common scale counts a little too, or nothing would pin the absolute speeds.
 _SCALE_WEIGHT = 0.2
-
-
-@dataclass(frozen=True)
-class Arm:
-    request: PlanRequest  # names the arm's devices and split
-    measured: dict[str, float]  # prompt_tps, decode_tps or both
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    speed: str  # the one that is scored
-    arms: tuple[Arm, ...]
-
-    @property
-    def scored_arms(self) -> list[Arm]:
-        return [arm for arm in self.arms if self.speed in arm.measured]
-
-
-Rule = Callable[[Case, Arm], float]  # higher is better
 
 
 def field() -> None:
@@ -83,35 +61,6 @@ def field() -> None:
         row(name, [f"{getattr(FITTED, name):.3g}", f"{value:.3g}"])
 
 
-def load_cases() -> list[Case]:
-    cases = []
-    for case in json.loads(CASES.read_text()):
-        inventory, shape = inventory_from_json(case["inventory"]), preset_shape(case["model"])
-        assert shape
-        stated = {k: case[k] for k in ("context", "kv", "kv_resident", "chunk", "prompt_tokens")}
-        arms = []
-        for arm in case["arms"]:
-            devices, split = tuple(arm["devices"]), tuple(arm["split"])
-            options = PlanOptions(devices, split, engine="strata", slots=1, **stated)
-            measured = {speed: arm[speed] for speed in _WEIGHTS if arm[speed]}
-            arms.append(Arm(PlanRequest(inventory, shape, options), measured))
-        cases.append(Case(case["id"], case["ranks"] + "_tps", tuple(arms)))
-    return cases
-
-
-def predict(arm: Arm, fit: Constants) -> Plan:
-    """What `rank` answers for the arm, without its search."""
-    problem = make_problem(arm.request, fit)
-    ids = [device.id for device in problem.devices]
-    devices = tuple(map(ids.index, problem.options.devices))
-    cuts = (0, *(problem.options.split or ()), problem.layer_count)
-    return describe(problem, build_tables(problem), Placement(devices, cuts))
-
-
-def by_planner(fit: Constants = FITTED) -> Rule:
-    return lambda case, arm: float(getattr(predict(arm, fit), case.speed))
-
-
 def by_reference(case: Case, arm: Arm) -> float:
     """Strata's rule: the least sum of stage costs."""
     options = dataclasses.replace(arm.request.options, cost_model="reference")
@@ -130,30 +79,6 @@ def by_share(weight: Callable[[Device], float]) -> Rule:
         return -float(np.abs(layers - count * weights / weights.sum()).sum())
 
     return rule
-
-
-def regret(case: Case, rule: Rule) -> float:
-    """The share of the best measured speed lost by taking the rule's favourite. Ties average."""
-    scores, measured = _scores(case, rule)
-    return float(1 - measured[np.isclose(scores, scores.max(), 1e-9)].mean() / measured.max())
-
-
-def shape_error(case: Case, rule: Rule) -> float:
-    """The mean relative error of predicted speeds, once one factor scales them all."""
-    predicted, measured = _scores(case, rule)
-    errors = np.log(predicted / measured)
-    return float(np.abs(np.expm1(errors - errors.mean())).mean())
-
-
-def scale(case: Case, rule: Rule) -> float:
-    """That factor: predicted over measured."""
-    predicted, measured = _scores(case, rule)
-    return float(np.exp(np.log(predicted / measured).mean()))
-
-
-def _scores(case: Case, rule: Rule) -> tuple[Floats, Floats]:
-    arms = case.scored_arms
-    return np.array([rule(case, a) for a in arms]), np.array([a.measured[case.speed] for a in arms])
 
 
 def fit_constants(cases: Sequence[Case], start: Constants, steps: int = 12) -> Constants:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import random
 import subprocess
 import sys
 import tempfile
@@ -12,30 +11,17 @@ from pathlib import Path
 from statistics import mean, median
 from typing import get_args
 
-from evener.planning.inventory import Device, Host, Inventory, inventory_json
-from evener.planning.model_shape import ModelShape
+from evener.planning.inventory import inventory_json
 from evener.planning.plan import ObjectiveName, PlanOptions, PlanRequest
-from evener.planning.presets import preset_shape
 from planner_svc.constants import FITTED
+from planner_svc.cost.tables import build_tables, search_space
 from planner_svc.objectives import pick, workload_ms
-from planner_svc.problem import make_problem
-from planner_svc.ranking import rank
-from planner_svc.space import Space
-from planner_svc.tables import build_tables
+from planner_svc.planner import rank
+from planner_svc.request import make_problem
+from planner_svc.search.space import Space
+from tests.support.machines import model_of, unequal_cards
 
 _PROMPT_TOKENS = (29_000, 4096, 16_000)
-_CARDS = {
-    "RTX 4090": 24,
-    "RTX 3090": 24,
-    "RTX 5080": 16,
-    "RTX 4060 Ti": 16,
-    "RTX 3060": 12,
-    "RTX 2080 Ti": 11,
-    "Tesla P40": 24,
-    "Tesla V100": 32,
-    "RTX 5090": 32,
-    "RTX 3080": 10,
-}
 
 
 def search() -> None:
@@ -88,33 +74,14 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def unequal_cards(count: int, seed: int) -> Inventory:
-    """One host's cards, no two with the same free memory and link."""
-    chance = random.Random(seed)
-    devices = tuple(
-        Device(
-            f"gpu{index}",
-            name,
-            free_gib=round(_CARDS[name] - chance.uniform(0.3, 1.5), 2),
-            h2d_gbps=round(chance.choice([1.6, 3, 6, 12, 24, 24]) * chance.uniform(0.95, 1.05), 2),
-        )
-        for index, name in enumerate(chance.choices(list(_CARDS), k=count))
-    )
-    return Inventory((Host("rig", 256, devices),))
-
-
-def model_of(layer_count: int) -> ModelShape:
-    """A preset's unequal layers, repeated to any depth."""
-    shape = preset_shape("qwen3.8-flash-next:IQ3_S")
-    assert shape
-    layers = tuple(shape.layers[index % len(shape.layers)] for index in range(layer_count))
-    return dataclasses.replace(shape, layers=layers)
-
-
 def loss_when_inexact(request: PlanRequest) -> float:
     """How much more the objective's figure costs with the narrow beam that 32 cards get."""
     problem = make_problem(request, FITTED)
-    objective, tables, space = request.options.objective, build_tables(problem), Space.of(problem)
+    objective, tables, space = (
+        request.options.objective,
+        build_tables(problem),
+        search_space(problem),
+    )
 
     def figure(space: Space) -> float:
         found = pick(problem, tables, space, objective)
@@ -123,6 +90,6 @@ def loss_when_inexact(request: PlanRequest) -> float:
             return tables.decode.total(found.placement)
         if objective == "workload":
             return workload_ms(problem, tables, found.placement)
-        return tables.best_read(found.placement)[1]
+        return tables.best_prefill(found.placement)[1]
 
     return figure(dataclasses.replace(space, max_sets=0, beam_work=0)) / figure(space) - 1

@@ -21,7 +21,7 @@ def configure_logs(service: str, level: str, sees_text: bool = False) -> None:
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper("%H:%M:%S" if on_terminal else "iso", not on_terminal),
             lambda _logger, _method, event: {"service": service, **event},
-            structlog.processors.ExceptionRenderer(_frames_alone)
+            structlog.processors.ExceptionRenderer(_traceback_without_messages)
             if sees_text
             else structlog.processors.format_exc_info,
             structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
@@ -65,7 +65,7 @@ class _Forwarder(logging.Handler):
         )
 
 
-def _frames_alone(exc_info: structlog.typing.ExcInfo) -> str:
+def _traceback_without_messages(exc_info: structlog.typing.ExcInfo) -> str:
     """A traceback with its causes and the members of its groups, but none of their messages."""
     lines: list[str] = []
     pending: list[BaseException | None] = [exc_info[1]]

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Constants:
-    """Fitted together on bench/data/field_cases.json, by `make bench NAME=planner-field`."""
+    """Fitted together on published sweeps, by `make bench NAME=planner-field`."""
 
     gflops_per_sm_ghz: float = 272.0  # a card's rate on a chunk's quantised products
     flops_per_byte: float = 51.0  # what a chunk computes for each byte of activations it moves
-    unpack_gbps_per_sm_ghz: float = 8.5  # its rate of unpacking weights, besides reading them
+    unpack_gbps_per_sm_ghz: float = 8.5  # its rate of dequantising weights, besides reading them
     expert_ms: float = 0.02  # a card's fixed cost for each expert that a chunk touches
     exposed_share: float = 0.7  # of the shorter of compute and streaming, not hidden by the longer
-    draft_layers: float = 4.6  # a draft layer's work, in ordinary layers
+    draft_layers: float = 4.6  # the work of a draft (MTP) layer, in ordinary layers
 
 
 FITTED = Constants()
 
-# One thread of a Zen 3 core on Granite 3.1 1B-A400M Q4_K_M: 65 tok/s read, 25 decoded.
+# One thread of a Zen 3 core on Granite 3.1 1B-A400M Q4_K_M: 65 tok/s in prefill, 25 in decode.
 THREAD_GFLOPS = 52.0
 THREAD_GBPS = 7.0
 

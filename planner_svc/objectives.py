@@ -1,27 +1,34 @@
-"""The four objectives, each as one or two searches."""
+"""The four objectives, each as one or two searches.
+
+decode       The least sum of the stages' times for a decode step.
+prompt       The fastest prefill, which the slowest stage mostly sets.
+interactive  First a baseline: the least decode sum, with each stage's misses weighted by its link's
+             scale. Then the fastest prefill among placements that decode no slower than that.
+workload     The least time for a typical prompt and answer on every slot.
+"""
 
 import math
 from dataclasses import dataclass
 
 from evener.planning.plan import ObjectiveName
-from planner_svc.goal import TIE, Goal
-from planner_svc.problem import Problem
-from planner_svc.search import Found, search
-from planner_svc.space import Space
-from planner_svc.tables import Cost, Placement, Tables
+from planner_svc.cost.interface import Problem
+from planner_svc.cost.tables import CostTables
+from planner_svc.search.branch_and_bound import Found, search
+from planner_svc.search.goal import TIE, Cost, Goal, Placement
+from planner_svc.search.space import Space
 
 
 @dataclass(frozen=True)
 class Pick:
     placement: Placement
-    exact: bool
-    baseline: Placement | None = None  # what the decode guard was taken from
+    exact: bool  # proven best
+    baseline: Placement | None = None  # the placement whose decode time set the cap
     decode_cap_ms: float = math.inf
 
 
 def pick(
     problem: Problem,
-    tables: Tables,
+    tables: CostTables,
     space: Space,
     objective: ObjectiveName,
     tolerance: float = 0.0,
@@ -29,7 +36,7 @@ def pick(
 ) -> Pick | None:
     """The placement that an objective prefers, or None if none fits."""
     if objective in ("prompt", "workload"):
-        costs = list(tables.read_costs.values())
+        costs = list(tables.prefill_costs.values())
         if objective == "workload":
             answers = tables.batch_decode * problem.options.output_tokens
             slots = problem.slots
@@ -37,35 +44,37 @@ def pick(
         found = search(space, Goal(costs, tables.decode), quick=quick)
         return Pick(found.placement, found.exact) if found else None
 
-    # `decode` is `interactive` without link weights or tolerance: its ties go to the faster read.
-    summed = tables.weighted_decode if objective == "interactive" else tables.decode
+    if objective == "interactive":
+        summed = tables.weighted_decode
+    else:
+        # `decode` has no link weights and no tolerance. Its ties still go to the faster prefill.
+        summed, tolerance = tables.decode, 0.0
     baseline = search(space, Goal([Cost.sum_of(summed)], tables.decode), quick=quick)
     if baseline is None:
         return None
-    widened = 1 + tolerance * (objective == "interactive")
-    cap = tables.decode.total(baseline.placement) * widened * (1 + TIE)
-    found = fastest_read(tables, space, baseline.placement, cap, quick)
+    cap = tables.decode.total(baseline.placement) * (1 + tolerance) * (1 + TIE)
+    found = fastest_prefill(tables, space, baseline.placement, cap, quick)
     return Pick(found.placement, baseline.exact and found.exact, baseline.placement, cap)
 
 
-def fastest_read(
-    tables: Tables, space: Space, start: Placement, decode_cap_ms: float, quick: bool
+def fastest_prefill(
+    tables: CostTables, space: Space, start: Placement, decode_cap_ms: float, quick: bool
 ) -> Found:
-    """The fastest read among placements that decode within the cap, as `start` does."""
-    goal = Goal(list(tables.read_costs.values()), tables.decode, decode_cap_ms)
-    return search(space, goal, quick=quick, start=start) or Found(start, False)
+    """The fastest prefill among placements that decode within the cap, as `start` does."""
+    goal = Goal(list(tables.prefill_costs.values()), tables.decode, decode_cap_ms)
+    return search(space, goal, quick=quick, start=start) or Found(start, exact=False)
 
 
 def preference(
-    problem: Problem, tables: Tables, best: Pick, placement: Placement
+    problem: Problem, tables: CostTables, best: Pick, placement: Placement
 ) -> tuple[float, float]:
     """A key that sorts placements as the problem's objective would, given its pick."""
-    read_ms, decode_ms = tables.best_read(placement)[1], tables.decode.total(placement)
+    prefill_ms, decode_ms = tables.best_prefill(placement)[1], tables.decode.total(placement)
     if problem.options.objective == "workload":
         return workload_ms(problem, tables, placement), decode_ms
-    return (0 if decode_ms <= best.decode_cap_ms else decode_ms), read_ms
+    return (0 if decode_ms <= best.decode_cap_ms else decode_ms), prefill_ms
 
 
-def workload_ms(problem: Problem, tables: Tables, placement: Placement) -> float:
+def workload_ms(problem: Problem, tables: CostTables, placement: Placement) -> float:
     answers = problem.options.output_tokens * tables.batch_decode.total(placement)
-    return problem.slots * tables.best_read(placement)[1] + answers
+    return problem.slots * tables.best_prefill(placement)[1] + answers

@@ -8,7 +8,7 @@ from evener.rpc.auth import OPEN, Credentials
 from evener.rpc.convert import from_message, to_message
 from evener.rpc.server import Context, Server
 from evener.v1 import planner_pb2, planner_pb2_grpc
-from planner_svc.ranking import rank
+from planner_svc.planner import rank
 
 
 class _Planner(planner_pb2_grpc.PlannerServicer):

@@ -5,8 +5,8 @@ from typing import get_args
 
 from evener.checkpoint.formats import Quantize
 from evener.errors import InputError
-from evener.pipeline.step import MAX_DRAFTS
 from evener.planning.memory import KvFormat
+from evener.planning.plan import MAX_DRAFTS
 from evener.records import check_range
 
 # Raise it with any change to worker.proto or step.proto that an older peer would misread or ignore.
@@ -31,7 +31,7 @@ class StageSpec:
     pcie_frac: float | None = None
     routing_counts: tuple[float, ...] = ()
     yarn_factor: float = 0.0
-    spec: int = 0
+    spec: int = 0  # the most draft tokens in a decode step
 
     def __post_init__(self) -> None:
         for name, kind in (("quantize", Quantize), ("kv", KvFormat)):

@@ -1,4 +1,8 @@
-"""A step: the unit of work that passes through the stages. `step.proto` documents each field."""
+"""A step: the unit of work that passes through the stages. `step.proto` documents each field.
+
+A *place* holds one conversation's KV cache and recurrent state. Places below the slot count are
+the batch slots. The rest are *parked*: swapped out to host memory.
+"""
 
 import enum
 from collections.abc import Sequence
@@ -6,13 +10,13 @@ from dataclasses import dataclass
 
 from evener.records import check_range
 
-MAX_ROWS = 256  # of a step; with the two below, this keeps a step within one message
+# These three keep a step within one gRPC message.
+MAX_ROWS = 256  # in a step
 MAX_MASK_BYTES = 64 * 1024
 MAX_LOGIT_BIASES = 1024
-MAX_COMMANDS = 512  # of a step
-MAX_SNAPSHOTS = 6  # of a conversation
-MAX_PARKED = 256  # conversations; this also bounds the search for a prefix
-MAX_DRAFTS = 16  # of a step
+MAX_COMMANDS = 512  # in a step
+MAX_SNAPSHOTS = 6  # of one conversation's recurrent state
+MAX_PARKED = 256  # swapped-out conversations; this also bounds the search for a cached prefix
 
 _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 100),
@@ -28,12 +32,12 @@ _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
 
 
 class Lane(enum.IntEnum):
-    """Most urgent first."""
+    """A step's priority, most urgent first."""
 
     DECODE = 1
-    SHORT = 2
-    MEDIUM = 3
-    LONG = 4
+    SHORT = 2  # the whole prefill of a few tokens, or commands alone
+    MEDIUM = 3  # a whole prefill of up to one chunk
+    LONG = 4  # one chunk of a longer prefill
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +50,7 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = ()  # each a token, and what its logit gains
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias) pairs
     top_logprobs: int | None = None  # None asks for no log probabilities at all
 
     def __post_init__(self) -> None:
@@ -60,6 +64,8 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One slot's tokens in a step."""
+
     slot: int
     position: int
     tokens: Sequence[int]
@@ -76,6 +82,8 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Copy:
+    """Copy a prefix between two places, to share it, swap it out or swap it in."""
+
     source: int
     target: int
     tokens: int
@@ -83,6 +91,8 @@ class Copy:
 
 @dataclass(frozen=True, slots=True)
 class Free:
+    """Release a swapped-out place."""
+
     place: int
 
 
@@ -107,9 +117,10 @@ class Step:
     def places(self) -> set[int]:
         places = {row.slot for row in self.rows}
         for command in self.commands:
-            places |= (
-                {command.source, command.target} if isinstance(command, Copy) else {command.place}
-            )
+            if isinstance(command, Copy):
+                places |= {command.source, command.target}
+            else:
+                places.add(command.place)
         return places
 
 
@@ -119,12 +130,12 @@ class StepLimits:
     context: int
     chunk: int
     vocabulary: int
-    spec: int = 0
+    spec: int = 0  # the most draft tokens in a step
     width: int = 0  # activations sent with each token; the first stage takes none
 
     @property
     def steps(self) -> int:
-        """Unfinished at once. The scheduler stays well within this."""
+        """The most steps in flight at once. The scheduler stays well within this."""
         return 64 + 4 * self.slots
 
     def tokens(self, lane: Lane) -> int:

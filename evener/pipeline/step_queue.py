@@ -1,4 +1,4 @@
-"""Which waiting step goes next, on a link or on a stage. No clock: callers say what time passed."""
+"""Which waiting step goes next, on a connection or on a stage. Callers supply the time."""
 
 from typing import Generic, TypeVar
 
@@ -6,8 +6,8 @@ from evener.pipeline.step import Lane, Step
 
 Work = TypeVar("Work")
 
-# Overtaking that a read must allow at once, in seconds of credit: enough for a short prompt.
-# One that is short itself allows none, or it would wait that long behind any decoding stream.
+# How long each lane may be overtaken without a break, in seconds: enough for a short prompt to
+# pass a long prefill. A short prefill allows none, or any decoding stream would delay it that long.
 _BURST_S = {Lane.DECODE: 0.0, Lane.SHORT: 0.0, Lane.MEDIUM: 0.5, Lane.LONG: 0.5}
 
 
@@ -25,7 +25,7 @@ class StepQueue(Generic[Work]):
         return step.id in self._entries
 
     def add(self, step: Step, work: Work) -> None:
-        # All parked places count as one, so that a free always precedes the copy it makes room for.
+        # Swapped-out places all count as one, so a free stays ahead of the copy it makes room for.
         places = {min(place, self._slots) for place in step.places()}
         self._entries[step.id] = step.lane, places, work
 

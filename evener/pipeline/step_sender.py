@@ -1,4 +1,4 @@
-"""The link that carries steps to a worker."""
+"""The gRPC stream that carries steps to a worker."""
 
 import asyncio
 from collections import deque
@@ -31,7 +31,7 @@ class StepSender:
         self._has_work.set()
 
     async def run(self) -> NoReturn:
-        """Carry steps until cancelled. Raises when the worker refuses one or cannot be reached."""
+        """Send steps until cancelled. Raises when the worker refuses one or cannot be reached."""
         await self._has_work.wait()  # the worker may still be loading until then
         peer = f"The worker at {self._address}"
         async with connect(self._address, self._credentials) as channel:

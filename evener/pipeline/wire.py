@@ -98,15 +98,17 @@ class Assembler:
         return step, needed, bytearray()
 
 
-# Every token passes through the functions below, so they avoid `messages`' general conversion.
+# Every token passes through the functions below, so they avoid the slower `rpc.convert`.
 def report_message(report: StepReport) -> step_pb2.StepReport:
     message = step_pb2.StepReport(**{name: getattr(report, name) for name in _REPORT_NUMBERS})
     for sampled in report.sampled:
-        logprobs = (found := sampled.logprobs) and step_pb2.Logprobs(
-            chosen=found.chosen,
-            top_tokens=[token for token, _ in found.top],
-            top_logprobs=[logprob for _, logprob in found.top],
-        )
+        logprobs = None
+        if found := sampled.logprobs:
+            logprobs = step_pb2.Logprobs(
+                chosen=found.chosen,
+                top_tokens=[token for token, _ in found.top],
+                top_logprobs=[logprob for _, logprob in found.top],
+            )
         message.sampled.add(token=sampled.token, logprobs=logprobs)
     return message
 
@@ -164,14 +166,14 @@ def _parse_step(step_id: int, message: step_pb2.Step, limits: StepLimits) -> Ste
 
 def _parse_row(row: step_pb2.Row) -> Row:
     return Row(
-        row.slot,
-        row.position,
-        list(row.tokens),
-        _parse_sampling(row.sampling) if row.HasField("sampling") else None,
-        row.request_id[:_MAX_REQUEST_ID],
-        tuple(_at_most(MAX_SNAPSHOTS, row.snapshots, "snapshots in a row")),
-        row.output_start,
-        _at_most(MAX_MASK_BYTES, row.mask, "bytes in a mask"),
+        slot=row.slot,
+        position=row.position,
+        tokens=list(row.tokens),
+        sampling=_parse_sampling(row.sampling) if row.HasField("sampling") else None,
+        request_id=row.request_id[:_MAX_REQUEST_ID],
+        snapshots=tuple(_at_most(MAX_SNAPSHOTS, row.snapshots, "snapshots in a row")),
+        output_start=row.output_start,
+        mask=_at_most(MAX_MASK_BYTES, row.mask, "bytes in a mask"),
     )
 
 

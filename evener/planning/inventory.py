@@ -54,7 +54,7 @@ class Device:
     pcie_gen: int | None = None  # the highest that card and slot share, not the idle one
     pcie_width: int | None = None  # the lanes in use, not the card's maximum
     h2d_gbps: float | None = None  # measured
-    prompt_gflops: float | None = None  # measured, on a chunk's weight products
+    prompt_gflops: float | None = None  # measured, on a prefill chunk's weight products
     decode_gbps: float | None = None  # measured: weight bytes read in a decode step
     runtime_gib: float | None = None  # of free_gib, what the engine itself takes; None is 1
 

@@ -54,7 +54,7 @@ def inventory_from_smi(text: str) -> Inventory:
             continue
         if len(cells) < len(units) or any(cells[len(units) :]):
             raise InputError(f"Line {number} has {len(cells)} cells for {len(units)} columns.")
-        row = _Row(number, dict(zip(units, cells, strict=False)), units)
+        row = _CsvRow(number, dict(zip(units, cells, strict=False)), units)
         index = row.count("index") if "index" in units else position
         position += 1
         if fault := next(filter(_FAULT.search, cells), None):
@@ -74,7 +74,7 @@ def narrow_link_note(card: Device, max_width: int | None) -> list[str]:
     return []
 
 
-class _Row:
+class _CsvRow:
     def __init__(self, line: int, cells: dict[str, str], units: dict[str, str]) -> None:
         self.line, self.cells, self.units = line, cells, units
 
@@ -107,7 +107,7 @@ class _Row:
         return InputError(f"Line {self.line}: {column} should be {wanted}, not '{cell:.40}'.")
 
 
-def _device(row: _Row, index: int) -> Device:
+def _device(row: _CsvRow, index: int) -> Device:
     name = row.cells["name"]
     total, free, used = (row.gib(f"memory.{part}") for part in ("total", "free", "used"))
     if total is None and free is None:

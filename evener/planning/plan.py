@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from evener.errors import InputError
-from evener.pipeline.step import MAX_DRAFTS
 from evener.planning.inventory import Inventory
 from evener.planning.memory import KvFormat, StageMemory
 from evener.planning.model_shape import ModelShape
@@ -20,6 +19,7 @@ EngineName = Literal["evener", "strata", "llama.cpp"]
 FORMAT_VERSION = 1
 MAX_LAYERS = 160
 MAX_TOKENS = 2**24
+MAX_DRAFTS = 16  # draft tokens in a decode step
 
 _CHOICES = {
     "objective": ObjectiveName,
@@ -61,7 +61,7 @@ class PlanOptions:
     kv_resident: int | None = None  # tokens of each slot whose KV stays on the card
     top: int = 5
     use_all_devices: bool = False
-    spec: int = 0  # the most drafted tokens in a decode step
+    spec: int = 0  # speculative decoding: the most draft tokens in a step
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():
@@ -88,7 +88,7 @@ class StagePlan:
     host: str
     first_layer: int
     end_layer: int  # exclusive
-    memory: StageMemory  # at its fullest: every slot at full context, during a read
+    memory: StageMemory  # at its fullest: every slot at full context, during prefill
     free_bytes: int  # what the device has for it; 0 for a CPU whose RAM is unknown
     cache_bytes: int  # experts held while decoding, when a chunk's buffers are given back
     experts: int  # (layer, expert) pairs in its layers
@@ -97,7 +97,7 @@ class StagePlan:
     hit_rate: float
     link_gbps: float | None  # None for a device without a link
     link_scale: float
-    prompt_ms: float  # one chunk
+    prompt_ms: float  # one prefill chunk
     decode_ms: float  # one step of one slot
     prompt_limit: str  # the largest part of prompt_ms: compute, link, disk or hand-off
     decode_limit: str  # the largest part of decode_ms: compute, misses, disk or hand-off
@@ -108,10 +108,10 @@ class Plan:
     devices: tuple[str, ...]
     split: tuple[int, ...]
     chunk: int
-    prompt_tps: float
+    prompt_tps: float  # prefill
     decode_tps: float  # of one slot decoding alone
     workload_s: float  # prompt_tokens in and output_tokens out on every slot
-    bottleneck: str  # what sets the prompt speed
+    bottleneck: str  # what sets the prefill speed
     stages: tuple[StagePlan, ...]
     draft_cost: float = 0.0  # the time that a drafted token adds, as a share of a one-token step's
 
@@ -167,7 +167,7 @@ def check_split(split: tuple[int, ...], layer_count: int, stage_count: int | Non
     if stage_count is not None and len(split) + 1 != stage_count:
         raise InputError(
             f"--layer-split {format_split(split)} makes {len(split) + 1} stages for "
-            f"{stage_count} device{'s' * (stage_count > 1)}. "
+            f"{stage_count} {'device' if stage_count == 1 else 'devices'}. "
             "Give one layer for each device after the first."
         )
 

@@ -1,6 +1,6 @@
-"""What running a model has taught. The gateway keeps it, and sends it with each plan request.
+"""Timings and routing counts from serving a model. The gateway sends them with plan requests.
 
-It holds what was measured, not corrections, so it stays true when the cost model changes.
+A profile holds measurements, not corrections, so it stays true when the cost model changes.
 """
 
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class MeanStep:
 
 @dataclass(frozen=True)
 class StageTiming:
-    """One device as it last ran."""
+    """One device's latest timings, and the settings that it ran with."""
 
     device: str
     first_layer: int
@@ -37,12 +37,12 @@ class StageTiming:
     context: int
     kv: KvFormat
     link_gbps: float | None  # as probed then
-    prompt: MeanStep
+    prompt: MeanStep  # prefill chunks
     decode: MeanStep
 
     def __post_init__(self) -> None:
         check_range("A timing's link_gbps", self.link_gbps, 0.001, 1000)
-        if not (0 <= self.first_layer < self.end_layer and self.slots > 0 < self.context):
+        if not (0 <= self.first_layer < self.end_layer and self.slots > 0 and self.context > 0):
             raise InputError(f"The timing of {self.device} needs layers, slots and a context.")
 
 

@@ -99,7 +99,7 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
             # This kind fits every method, and ends the call before any message is read.
             return grpc.stream_stream_rpc_method_handler(_refuse)
         handler = await continuation(handler_call_details)
-        return handler and _scoped(handler, metadata.get(REQUEST_ID_KEY))
+        return _scoped(handler, metadata.get(REQUEST_ID_KEY)) if handler else None
 
 
 @contextlib.asynccontextmanager

@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+import typer
+
 from evener.rpc.address import Address
 from evener_cli import flags
 from evener_cli.flags import option
@@ -9,6 +11,16 @@ from evener_cli.flags.access import ClientFlags, ClusterFlags, Insecure
 from evener_cli.flags.groups import with_flag_groups
 from evener_cli.flags.serving import ServingFlags, addresses
 from evener_cli.processes.lifetime import announce, drain_on_sigterm, run_until_signalled
+
+AllWorkers = Annotated[
+    bool,
+    typer.Option(
+        "--all-workers/--best-workers",
+        envvar="EVENER_ALL_WORKERS",
+        help="Give every worker a stage, or let the planner leave slow ones out.",
+        rich_help_panel="Planning",
+    ),
+]
 
 
 @with_flag_groups
@@ -23,7 +35,7 @@ def gateway(
     ] = "127.0.0.1:50050",
     listen: flags.Listen = "127.0.0.1:8080",
     grpc_port: flags.GrpcPort = 0,
-    all_workers: flags.AllWorkers = True,
+    all_workers: AllWorkers = True,
     insecure: Insecure = False,
     log_level: flags.LogLevel = "info",
 ) -> None:

@@ -12,8 +12,8 @@ from evener.planning.model_shape import ModelShape
 from evener.planning.plan import EngineName, PlanRequest, Ranking, ranking_json
 from evener.planning.presets import preset_shape
 from evener_cli.flags import option
-from evener_cli.flags import planning as flags
-from evener_cli.flags.planning import DEFAULTS
+from evener_cli.flags.groups import with_flag_groups
+from evener_cli.flags.planning import DEFAULTS, PlanningFlags, Quantize
 from evener_cli.output.engine_flags import launch
 
 Model = Annotated[
@@ -27,7 +27,7 @@ InventoryFile = Annotated[
     str | None,
     option("inventory", "JSON, YAML or nvidia-smi output; - is standard input.", "FILE"),
 ]
-Engine = Annotated[EngineName, option("engine", "evener, strata or llama.cpp.", "NAME")]
+EngineFlag = Annotated[EngineName, option("engine", "evener, strata or llama.cpp.", "NAME")]
 KvResident = Annotated[
     int | None, option("kv-resident", "For Strata: tokens whose KV stays on the card.", "N")
 ]
@@ -38,51 +38,22 @@ Plot = Annotated[
 ]
 
 
+@with_flag_groups
 def plan(
     model: Model,
+    planning: PlanningFlags,
     inventory: InventoryFile = None,
-    engine: Engine = DEFAULTS.engine,
-    devices: flags.Devices = None,
-    layer_split: flags.LayerSplit = "auto",
-    objective: flags.Objective = DEFAULTS.objective,
-    decode_tolerance: flags.DecodeTolerance = DEFAULTS.decode_tolerance,
-    cost_model: flags.CostModel = DEFAULTS.cost_model,
-    slots: flags.Slots = None,
-    context: flags.Context = None,
-    chunk: flags.Chunk = None,
-    kv: flags.Kv = DEFAULTS.kv,
+    engine: EngineFlag = DEFAULTS.engine,
     kv_resident: KvResident = None,
-    prompt_tokens: flags.PromptTokens = None,
-    output_tokens: flags.OutputTokens = DEFAULTS.output_tokens,
-    pcie_frac: flags.PcieFrac = None,
-    spec: flags.Spec = DEFAULTS.spec,
-    quantize: flags.Quantize = "q4_k",
     top: Top = DEFAULTS.top,
     as_json: AsJson = False,
     plot: Plot = None,
 ) -> None:
     """Rank the ways to split a model over this host's devices, or over an inventory's."""
-    from planner_svc.ranking import rank
+    from planner_svc.planner import rank
 
-    options = flags.plan_options(
-        devices=devices,
-        layer_split=layer_split,
-        objective=objective,
-        decode_tolerance=decode_tolerance,
-        cost_model=cost_model,
-        slots=slots,
-        context=context,
-        chunk=chunk,
-        kv=kv,
-        prompt_tokens=prompt_tokens,
-        output_tokens=output_tokens,
-        pcie_frac=pcie_frac,
-        spec=spec,
-        engine=engine,
-        kv_resident=kv_resident,
-        top=top,
-    )
-    request = PlanRequest(_inventory(inventory), _shape(model, quantize), options)
+    options = planning.plan_options(engine=engine, kv_resident=kv_resident, top=top)
+    request = PlanRequest(_inventory(inventory), _shape(model, planning.quantize), options)
     ranking = rank(request)
     (_print_json if as_json else _print_tables)(request, ranking)
     if plot:
@@ -101,7 +72,7 @@ def _inventory(path: str | None) -> Inventory:
     return read_inventory(path)
 
 
-def _shape(model: str, quantize: flags.Quantize) -> ModelShape:
+def _shape(model: str, quantize: Quantize) -> ModelShape:
     if preset := preset_shape(model):
         return preset
     from evener.checkpoint import read_shape

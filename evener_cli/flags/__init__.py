@@ -1,15 +1,24 @@
-"""The flags that the services share. Others are in `plan_options` and `access`."""
+"""Command-line flags. Each has an EVENER_* variable, and is declared once.
+
+Flags that go together are the fields of a dataclass, which a command takes as one parameter (see
+`groups`): `PlanningFlags`, `ServingFlags`, and `ClientFlags` and `ClusterFlags` in `access`.
+The single flags that several commands take are here.
+"""
 
 from typing import Annotated, Any, Literal
 
 import typer
 
 
+def variable(flag: str) -> str:
+    """The environment variable that stands for a flag, or for a field of the same name."""
+    return "EVENER_" + flag.removeprefix("--").upper().replace("-", "_")
+
+
 def option(name: str, text: str, metavar: str | None = None, panel: str = "Planning") -> Any:
     """A flag with its EVENER_* variable."""
-    variable = "EVENER_" + name.upper().replace("-", "_")
     return typer.Option(
-        f"--{name}", envvar=variable, help=text, metavar=metavar, rich_help_panel=panel
+        f"--{name}", envvar=variable(name), help=text, metavar=metavar, rich_help_panel=panel
     )
 
 
@@ -23,53 +32,6 @@ LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"],
     option("log-level", "debug, info, warning or error.", "LEVEL", "Service"),
 ]
-RopeScaling = Annotated[
-    str, option("rope-scaling", "yarn stretches the model to --context.", "model|yarn[:F]")
-]
-SplitPiece = Annotated[
-    str,
-    option("split-piece", "Tokens read between boundaries; 0 is all.", "auto|N|0", "Scheduling"),
-]
-BatchGroups = Annotated[
-    str,
-    option("batch-groups", "Decode steps in flight; auto is one a stage.", "auto|G", "Scheduling"),
-]
-OvertakeShare = Annotated[
-    float,
-    option(
-        "overtake-share",
-        "The share of a stage that other steps may take from a read.",
-        "F",
-        "Scheduling",
-    ),
-]
-MaxQueue = Annotated[
-    int, option("max-queue", "Requests that may wait for a slot.", "N", "Scheduling")
-]
-ParkGib = Annotated[
-    float | None,
-    option(
-        "park-gib", "Host memory for displaced conversations: an eighth of RAM.", "G", "Scheduling"
-    ),
-]
-DrainS = Annotated[
-    float, option("drain-s", "Seconds that open requests get to finish on SIGTERM.", "S", "Service")
-]
-RejoinS = Annotated[
-    float,
-    option(
-        "rejoin-s", "Seconds to wait for a lost worker before planning without it.", "S", "Service"
-    ),
-]
 GrpcPort = Annotated[
     int, option("grpc-port", "The port for gRPC clients; 0 takes any.", "PORT", "Service")
-]
-AllWorkers = Annotated[
-    bool,
-    typer.Option(
-        "--all-workers/--best-workers",
-        envvar="EVENER_ALL_WORKERS",
-        help="Give every worker a stage, or let the planner leave slow ones out.",
-        rich_help_panel="Planning",
-    ),
 ]

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from evener.errors import InputError
 from evener.rpc.address import Address
 from evener.rpc.auth import Credentials
-from evener_cli.flags import option
+from evener_cli.flags import option, variable
 
 
 def _option(name: str, text: str, metavar: str | None = "FILE") -> Any:
@@ -77,17 +77,13 @@ def _guarded(text: str, allowed: bool, secret_flag: str) -> Address:
     if not (address.is_loopback or allowed):
         raise InputError(
             f"Anyone who can reach {address} could use this service. "
-            f"Set {secret_flag} ({_variable(secret_flag)}), or pass --insecure."
+            f"Set {secret_flag} ({variable(secret_flag)}), or pass --insecure."
         )
     return address
 
 
-def _variable(flag: str) -> str:
-    return "EVENER_" + flag.removeprefix("--").upper().replace("-", "_")
-
-
 def _checked(given: Credentials, secret_flag: str, prefix: str) -> Credentials:
-    """gRPC would take bad files and fail at each handshake, and would quote a bad token."""
+    """Check early: gRPC accepts bad files and then fails each handshake, and logs a bad token."""
     if given.token and not re.fullmatch(r"[!-~]+", given.token):
         raise InputError(f"{secret_flag} must be printable ASCII, without spaces or line ends.")
     if bool(given.cert) != bool(given.key):

@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from evener_cli.flags import variable
+
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Offer each field of the command's dataclass parameters as a flag of its own."""
@@ -31,9 +33,9 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def environment(*groups: object) -> dict[str, str]:
-    """The same flags for a child process. Unlike its arguments, these are not public."""
+    """These flags as variables for a child process. Unlike arguments, `ps` does not show them."""
     return {
-        f"EVENER_{name.upper()}": " ".join(value) if isinstance(value, list) else str(value)
+        variable(name): " ".join(value) if isinstance(value, list) else str(value)
         for group in groups
         for name, value in vars(group).items()
         if value is not None

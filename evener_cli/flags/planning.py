@@ -1,5 +1,7 @@
 """The planning flags that `plan`, `serve` and `gateway` share."""
 
+import dataclasses
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from evener.planning.memory import KvFormat
@@ -8,50 +10,67 @@ from evener_cli.flags import option
 
 DEFAULTS = PlanOptions()
 
-Devices = Annotated[
-    str | None, option("devices", "Use exactly these devices, in this order.", "ID,...")
-]
-LayerSplit = Annotated[
-    str, option("layer-split", "The first layer of each later stage.", "auto|K,...")
-]
-Objective = Annotated[
-    ObjectiveName,
-    option("layer-split-objective", "interactive, decode, prompt or workload.", "NAME"),
-]
-DecodeTolerance = Annotated[
-    float, option("decode-tolerance", "Decode time that interactive may trade, as a share.", "F")
-]
-CostModel = Annotated[
-    CostModelName, option("cost-model", "physical, or reference for Strata's rule.", "NAME")
-]
-Slots = Annotated[
-    int | None, option("slots", "Requests served at once: 4, or 1 for other engines.", "N")
-]
-Context = Annotated[
-    int | None, option("context", "Tokens of each slot: the model's, up to 8192.", "N")
-]
-Chunk = Annotated[int | None, option("chunk", "Tokens of a prompt chunk; else searched.", "N")]
-Kv = Annotated[KvFormat, option("kv", "The KV cache's format: f16, int8 or f32.", "FORMAT")]
-PromptTokens = Annotated[
-    int | None, option("prompt-tokens", "A typical prompt: half the context.", "N")
-]
-OutputTokens = Annotated[int, option("output-tokens", "A typical answer.", "N")]
-Spec = Annotated[int, option("spec", "Draft up to N tokens in a decode step, 16 at most.", "N")]
-PcieFrac = Annotated[
-    float | None, option("pcie-frac", "The share of decode misses sent over the link.", "F")
-]
-Quantize = Annotated[
-    Literal["q4_k", "q8_0", "none"],
-    option("quantize", "For safetensors models: q4_k, q8_0 or none.", "FORMAT"),
-]
+Quantize = Literal["q4_k", "q8_0", "none"]
 
 
-def plan_options(
-    *,
-    devices: str | None = None,
-    layer_split: str = "auto",
-    **others: Any,
-) -> PlanOptions:
-    """PlanOptions from the flags' values. `others` are its remaining fields, by their names."""
-    ids = tuple(part.strip() for part in devices.split(",")) if devices else ()
-    return PlanOptions(devices=ids, split=parse_split(layer_split), **others)
+@dataclass(frozen=True, kw_only=True)
+class PlanningFlags:
+    """A field here fills the field of `PlanOptions` that has its name."""
+
+    quantize: Annotated[
+        Quantize, option("quantize", "For safetensors models: q4_k, q8_0 or none.", "FORMAT")
+    ] = "q4_k"
+    devices: Annotated[
+        str | None, option("devices", "Use exactly these devices, in this order.", "ID,...")
+    ] = None
+    layer_split: Annotated[
+        str, option("layer-split", "The first layer of each later stage.", "auto|K,...")
+    ] = "auto"
+    layer_split_objective: Annotated[
+        ObjectiveName,
+        option("layer-split-objective", "interactive, decode, prompt or workload.", "NAME"),
+    ] = DEFAULTS.objective
+    decode_tolerance: Annotated[
+        float, option("decode-tolerance", "Share of decode time to trade for faster prefill.", "F")
+    ] = DEFAULTS.decode_tolerance
+    cost_model: Annotated[
+        CostModelName, option("cost-model", "physical, or reference for Strata's rule.", "NAME")
+    ] = DEFAULTS.cost_model
+    slots: Annotated[
+        int | None, option("slots", "Requests served at once: 4, or 1 for other engines.", "N")
+    ] = None
+    context: Annotated[
+        int | None, option("context", "Tokens of each slot: the model's, up to 8192.", "N")
+    ] = None
+    chunk: Annotated[
+        int | None, option("chunk", "Tokens of a prefill chunk; else searched.", "N")
+    ] = None
+    kv: Annotated[KvFormat, option("kv", "The KV cache's format: f16, int8 or f32.", "FORMAT")] = (
+        DEFAULTS.kv
+    )
+    prompt_tokens: Annotated[
+        int | None, option("prompt-tokens", "A typical prompt: half the context.", "N")
+    ] = None
+    output_tokens: Annotated[int, option("output-tokens", "A typical answer.", "N")] = (
+        DEFAULTS.output_tokens
+    )
+    pcie_frac: Annotated[
+        float | None, option("pcie-frac", "The share of decode misses sent over the link.", "F")
+    ] = None
+    spec: Annotated[
+        int, option("spec", "Speculative decoding: up to N drafts a step, 16 at most.", "N")
+    ] = DEFAULTS.spec
+
+    def plan_options(self, use_all_devices: bool = False, **others: Any) -> PlanOptions:
+        """`others` are the fields of `PlanOptions` that the command has its own flags for."""
+        shared = {field.name for field in dataclasses.fields(PlanOptions)} & vars(self).keys()
+        values = {name: getattr(self, name) for name in shared}
+        ids = self.devices.split(",") if self.devices else []
+        values["devices"] = tuple(part.strip() for part in ids)
+        return PlanOptions(
+            split=parse_split(self.layer_split),
+            objective=self.layer_split_objective,
+            use_all_devices=use_all_devices,
+            **values,
+            **others,
+        )

@@ -1,45 +1,63 @@
 """The flags that `serve` and `gateway` both take, declared once."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
 
 from evener.errors import InputError
-from evener.planning.plan import PlanOptions
 from evener.records import check_range
 from evener.rpc.address import Address
-from evener_cli import flags
-from evener_cli.flags import planning
+from evener_cli.flags import option
+from evener_cli.flags.planning import PlanningFlags
 
 if TYPE_CHECKING:
     from gateway.scheduler.scheduler import Policy
 
 
+def _scheduling(name: str, text: str, metavar: str) -> Any:
+    return option(name, text, metavar, "Scheduling")
+
+
 @dataclass(frozen=True, kw_only=True)
-class ServingFlags:
-    quantize: planning.Quantize = "q4_k"
-    devices: planning.Devices = None
-    layer_split: planning.LayerSplit = "auto"
-    layer_split_objective: planning.Objective = planning.DEFAULTS.objective
-    decode_tolerance: planning.DecodeTolerance = planning.DEFAULTS.decode_tolerance
-    cost_model: planning.CostModel = planning.DEFAULTS.cost_model
-    slots: planning.Slots = None
-    context: planning.Context = None
-    chunk: planning.Chunk = None
-    kv: planning.Kv = planning.DEFAULTS.kv
-    prompt_tokens: planning.PromptTokens = None
-    output_tokens: planning.OutputTokens = planning.DEFAULTS.output_tokens
-    pcie_frac: planning.PcieFrac = None
-    rope_scaling: flags.RopeScaling = "model"
-    split_piece: flags.SplitPiece = "auto"
-    batch_groups: flags.BatchGroups = "auto"
-    overtake_share: flags.OvertakeShare = 0.25
-    max_queue: flags.MaxQueue = 64
-    park_gib: flags.ParkGib = None
-    spec: planning.Spec = 0
-    drain_s: flags.DrainS = 30.0
-    rejoin_s: flags.RejoinS = 10.0
+class ServingFlags(PlanningFlags):
+    rope_scaling: Annotated[
+        str, option("rope-scaling", "yarn stretches the model to --context.", "model|yarn[:F]")
+    ] = "model"
+    split_piece: Annotated[
+        str,
+        _scheduling(
+            "split-piece", "Tokens prefilled between scheduling decisions; 0 is all.", "auto|N|0"
+        ),
+    ] = "auto"
+    batch_groups: Annotated[
+        str, _scheduling("batch-groups", "Decode steps in flight; auto is one a stage.", "auto|G")
+    ] = "auto"
+    overtake_share: Annotated[
+        float,
+        _scheduling(
+            "overtake-share", "The share of a stage that other steps may take from a prefill.", "F"
+        ),
+    ] = 0.25
+    max_queue: Annotated[
+        int, _scheduling("max-queue", "Requests that may wait for a slot.", "N")
+    ] = 64
+    park_gib: Annotated[
+        float | None,
+        _scheduling("park-gib", "Host memory for swapped-out KV caches: an eighth of RAM.", "G"),
+    ] = None
+    drain_s: Annotated[
+        float,
+        option("drain-s", "Seconds that open requests get to finish on SIGTERM.", "S", "Service"),
+    ] = 30.0
+    rejoin_s: Annotated[
+        float,
+        option(
+            "rejoin-s",
+            "Seconds to wait for a lost worker before planning without it.",
+            "S",
+            "Service",
+        ),
+    ] = 10.0
 
     def __post_init__(self) -> None:
         if not 0 < self.overtake_share < 1:
@@ -51,15 +69,6 @@ class ServingFlags:
         groups = self.batch_groups
         if groups != "auto" and not (groups.isdecimal() and int(groups)):
             raise InputError(f"--batch-groups is '{groups}'. Write auto, or a number from 1.")
-
-    def plan_options(self, use_all_devices: bool) -> PlanOptions:
-        shared = {field.name for field in dataclasses.fields(PlanOptions)} & vars(self).keys()
-        return planning.plan_options(
-            **{name: getattr(self, name) for name in shared},
-            layer_split=self.layer_split,
-            objective=self.layer_split_objective,
-            use_all_devices=use_all_devices,
-        )
 
     def policy(self) -> "Policy":
         from gateway.scheduler.pieces import parse_split_piece

@@ -31,9 +31,11 @@ def launch(plan: Plan, ranking: Ranking, request: PlanRequest) -> Launch:
 
 
 def _strata(plan: Plan, ranking: Ranking, options: PlanOptions) -> list[str]:
-    # Older versions otherwise keep all layers' dense weights on every card.
-    split = ["--layer-split", format_split(plan.split), "--trim-stage-weights"]
-    return split * bool(plan.split) + _arguments(
+    split = []
+    if plan.split:
+        # Without the second flag, older versions keep all layers' dense weights on every card.
+        split = ["--layer-split", format_split(plan.split), "--trim-stage-weights"]
+    return split + _arguments(
         ("--prefill", plan.chunk),
         ("--max-context", ranking.context),
         ("--kv", _STRATA_KV[options.kv]),

@@ -1,4 +1,4 @@
-"""`evener plan --plot`: prompt and decode speed against the split."""
+"""`evener plan --plot`: prefill and decode speed against the split."""
 
 import dataclasses
 from pathlib import Path
@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from evener.errors import InputError
 from evener.planning.plan import Plan, PlanRequest, Ranking, format_split
-from planner_svc.sweep import Sweep, sweep
+from planner_svc.planner import Sweep, sweep
 
 # Hollow and of falling size, so that picks of the same split all stay visible.
 _MARKS = {
@@ -29,12 +29,12 @@ def save_plot(request: PlanRequest, ranking: Ranking, path: Path) -> None:
     swept = sweep(dataclasses.replace(request, options=options), around)
 
     figure = Figure(figsize=(8, 7), layout="constrained")
-    prompt, decode = figure.subplots(2, sharex=True)
-    for axes, speed in ((prompt, "prompt_tps"), (decode, "decode_tps")):
+    prefill, decode = figure.subplots(2, sharex=True)
+    for axes, speed in ((prefill, "prompt_tps"), (decode, "decode_tps")):
         _draw(axes, swept, around, speed)
-    prompt.set(
+    prefill.set(
         title=_plain(f"{ranking.model} on {', '.join(around.devices)} (predicted)"),
-        ylabel=f"Prompt tok/s ({ranking.prompt_tokens:,} tokens)",
+        ylabel=f"Prefill tok/s ({ranking.prompt_tokens:,} tokens)",
     )
     decode.set(
         xlabel="Split: first layer of the later stage",
@@ -42,7 +42,7 @@ def save_plot(request: PlanRequest, ranking: Ranking, path: Path) -> None:
         xlim=(0, len(request.shape.layers)),
     )
     decode.xaxis.set_major_locator(MaxNLocator(12, integer=True))
-    figure.legend(*prompt.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.legend(*prefill.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     try:
         figure.savefig(path, dpi=130)
     except (OSError, ValueError) as error:

@@ -13,7 +13,7 @@ from evener.planning.plan import Plan, Ranking, StagePlan, format_split
 
 def print_ranking(ranking: Ranking, console: Console) -> None:
     best = ranking.plans[0]
-    slots = f"{ranking.slots} slot{'s' * (ranking.slots > 1)}"
+    slots = "1 slot" if ranking.slots == 1 else f"{ranking.slots} slots"
     console.print(Text(ranking.model, "bold"), Text(f"on {ranking.engine}"))
     console.print(
         Text(
@@ -29,9 +29,9 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
             "Devices",
             "Split",
             ">Chunk",
-            ">Prompt\ntok/s",
+            ">Prefill\ntok/s",
             ">Decode\ntok/s",
-            "Prompt\nlimited by",
+            "Prefill\nlimited by",
         ],
         (_plan_row(place, plan) for place, plan in enumerate(ranking.plans, 1)),
         "Predicted speeds",
@@ -46,7 +46,7 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
             ">Hit\nrate",
             ">Link\nGB/s",
             ">Link\nfactor",
-            "Prompt\nms a chunk",
+            "Prefill\nms a chunk",
             "Decode\nms a step",
         ],
         map(_time_row, best.stages),
@@ -56,7 +56,7 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
         console,
         ["Device", "Name", ">Dense", ">Experts", ">KV", ">Buffers", ">Runtime", ">Total", ">Free"],
         map(_memory_row, best.stages),
-        "Plan 1, GiB during a read with every slot full",
+        "Plan 1, GiB during prefill with every slot full",
     )
     notes = Table.grid(padding=(0, 1))
     notes.add_column(no_wrap=True)
@@ -91,7 +91,7 @@ def _print_table(
     title: str,
     first_style: str | None = None,
 ) -> None:
-    """A header that starts with > is of a column aligned to the right."""
+    """A > before a header aligns its column to the right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     for header in headers:
         is_figure = header.startswith(">")

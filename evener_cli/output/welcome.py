@@ -83,10 +83,11 @@ async def _ask_sample(client: httpx.AsyncClient, console: Console) -> None:
         console.print(reply["error"]["message"] + "\n", style="yellow")
         return
     usage, timings = reply["usage"], reply["timings"]
-    read, decoded = usage["prompt_tokens"], usage["completion_tokens"] - 1
+    prefilled, decoded = usage["prompt_tokens"], usage["completion_tokens"] - 1
+    prefill_tps = 1e3 * prefilled / timings["prompt_ms"]
     console.print(reply["choices"][0]["message"]["content"])
     console.print(
-        f"Measured: {read} prompt tokens at {1e3 * read / timings['prompt_ms']:.0f} tok/s, "
+        f"Measured: {prefilled} prompt tokens at {prefill_tps:.0f} tok/s, "
         f"then {decoded} at {1e3 * decoded / max(timings['decode_ms'], 0.1):.1f} tok/s.\n",
         style="dim",
     )

@@ -20,7 +20,7 @@ from evener.rpc.tasks import first_of
 from evener_cli.processes.lifetime import EXIT_WITH, drain_on_sigterm
 
 _GRACE_S = 3
-# The pause before a restart doubles up to this, and a child that has lived as long gets none.
+# The backoff before a restart doubles up to this. It resets once a child has run for as long.
 _LONGEST_PAUSE_S = 30
 
 log = structlog.get_logger()
@@ -39,7 +39,7 @@ class _Child:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.process.pid, number)
 
-    def ending(self) -> str:
+    def describe_exit(self) -> str:
         status = self.process.returncode or 0
         how = f"ended with status {status}" if status else "was stopped"
         if status < 0:
@@ -47,8 +47,8 @@ class _Child:
         return f"The {self.service} (process {self.process.pid}) {how}."
 
     def failure(self) -> Exception:
-        has_said_why = (self.process.returncode or 0) > 0
-        return ChildFailedError() if has_said_why else UnavailableError(self.ending())
+        printed_its_error = (self.process.returncode or 0) > 0
+        return ChildFailedError() if printed_its_error else UnavailableError(self.describe_exit())
 
 
 class Children:
@@ -95,7 +95,7 @@ class Children:
     async def watch(self) -> None:
         """Keep the others up for as long as the gateway runs. SIGTERM drains it, and returns."""
         (gateway,) = (child for child in self._children if child.service == "gateway")
-        others = (self._keep_up(child) for child in self._children if child is not gateway)
+        others = (self._restart_forever(child) for child in self._children if child is not gateway)
         is_draining = False
 
         async def drain() -> None:
@@ -108,15 +108,15 @@ class Children:
         if gateway.process.returncode or not is_draining:
             raise gateway.failure()
 
-    async def _keep_up(self, child: _Child) -> NoReturn:
-        """On the same address, which is the only one that the gateway knows."""
+    async def _restart_forever(self, child: _Child) -> NoReturn:
+        """Restart the child whenever it exits, on the address that the gateway knows it by."""
         arguments, pause_s = [*child.arguments, "--listen", str(child.address)], 0.0
         while True:
             started_s = time.monotonic()
             await child.process.wait()
             if time.monotonic() - started_s > _LONGEST_PAUSE_S:
                 pause_s = 0
-            log.warning("restarting a service", reason=child.ending(), after_s=pause_s)
+            log.warning("restarting a service", reason=child.describe_exit(), after_s=pause_s)
             await asyncio.sleep(pause_s)
             pause_s = min(max(1, 2 * pause_s), _LONGEST_PAUSE_S)
             child.process = await self._spawn(child.service, arguments, child.environment, DEVNULL)

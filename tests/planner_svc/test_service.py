@@ -6,9 +6,9 @@ from evener.rpc.address import Address
 from evener.rpc.client import connect, remote_errors
 from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2, planner_pb2_grpc
-from planner_svc.ranking import rank
+from planner_svc.planner import rank
 from planner_svc.service import planner_server
-from tests.planner_svc.machines import BIG, GRANITE, X16_AND_X1, cpus, rig
+from tests.support.machines import BIG, GRANITE, X16_AND_X1, cpus, rig
 
 
 @pytest.fixture

@@ -1,0 +1,80 @@
+"""Corrects each device's figures so that the cost model reproduces what the device last did."""
+
+import dataclasses
+
+import numpy as np
+
+from evener.errors import InputError
+from evener.planning.profile import MeanStep, StageTiming
+from planner_svc.cost import physical
+from planner_svc.cost.engines import engine_rules
+from planner_svc.cost.interface import PrefillMode, Problem
+from planner_svc.cost.residency import residency
+from planner_svc.hardware.resolve import Correction, ResolvedDevice
+
+# A cost that is small beside the step's compute, as a share of it, says little about its factor.
+_NEGLIGIBLE = 0.05
+
+
+def calibrate(problem: Problem, timings: tuple[StageTiming, ...]) -> Problem:
+    if not engine_rules(problem).uses_timings or problem.options.cost_model != "physical":
+        return problem
+    by_device = {timing.device: timing for timing in timings}
+    devices = (
+        _calibrated(problem, device, by_device[device.id]) if device.id in by_device else device
+        for device in problem.devices
+    )
+    return dataclasses.replace(problem, devices=tuple(devices))
+
+
+def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -> ResolvedDevice:
+    if timing.end_layer > problem.layer_count:
+        raise InputError(f"The timing of {device.id} is of layers that the model lacks.")
+    # Predict the stage as it ran then, and compare.
+    options = dataclasses.replace(problem.options, kv=timing.kv, output_tokens=0)
+    then = dataclasses.replace(problem, options=options, slots=timing.slots, context=timing.context)
+    as_then = dataclasses.replace(device, link_gbps=timing.link_gbps or device.link_gbps)
+    layers = np.array(timing.first_layer), np.array(timing.end_layer)
+    correction = Correction()
+
+    if (step := timing.prompt).compute_ms:
+        chunk = max(1, round(step.tokens))
+        # The mean chunk of a prompt lies at its middle.
+        then = dataclasses.replace(
+            then, prompt_tokens=chunk * max(1, round(2 * step.depth / chunk))
+        )
+        mode = PrefillMode(chunk, sum_weight=1, max_weight=0)
+        parts = physical.prefill_time(then, as_then, *layers, mode).parts
+        link = _factor(step.link_ms, float(parts["link"]), step)
+        # No link outruns its probe, so a shorter time means fewer bytes. A stage that lacks a few
+        # cold experts streams next to nothing, which must not make every other split look cheap.
+        uncached = 1 - float(residency(then, as_then, *layers, chunk).cached_share)
+        correction = dataclasses.replace(
+            correction,
+            prefill_compute=step.compute_ms / float(parts["compute"]),
+            prefill_link=max(1, link),
+            unrouted_share=uncached * max(0, 1 - link),
+            exposed_share=_exposed_share(step),
+        )
+    if (step := timing.decode).compute_ms:
+        then = dataclasses.replace(then, prompt_tokens=max(1, round(step.depth)))
+        parts = physical.decode_time(then, as_then, *layers).parts
+        correction = dataclasses.replace(
+            correction,
+            decode_compute=step.compute_ms / float(parts["compute"]),
+            decode_misses=_factor(step.total_ms - step.compute_ms, float(parts["misses"]), step),
+        )
+    return dataclasses.replace(device, correction=correction)
+
+
+def _factor(measured_ms: float, predicted_ms: float, step: MeanStep) -> float:
+    floor_ms = _NEGLIGIBLE * step.compute_ms
+    return max(measured_ms, floor_ms) / max(predicted_ms, floor_ms)
+
+
+def _exposed_share(step: MeanStep) -> float | None:
+    """The share of the shorter of compute and streaming that the longer did not hide."""
+    shorter_ms, longer_ms = sorted((step.compute_ms, step.link_ms))
+    if shorter_ms < _NEGLIGIBLE * longer_ms:
+        return None
+    return min(1.0, max(0.0, step.total_ms - longer_ms) / shorter_ms)

@@ -1,0 +1,104 @@
+"""What a cost model is given, and what it answers."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+from evener.planning.memory import KV_BYTES_PER_ELEMENT, Floats, Ints, layer_sum
+from evener.planning.model_shape import ModelShape
+from evener.planning.plan import PlanOptions
+from planner_svc.constants import Constants
+from planner_svc.hardware.resolve import ResolvedDevice, ResolvedHost
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """A plan request, checked and with its defaults resolved."""
+
+    shape: ModelShape
+    options: PlanOptions
+    fit: Constants
+    devices: tuple[ResolvedDevice, ...]
+    slots: int
+    context: int
+    prompt_tokens: int
+    chunks: tuple[int, ...]  # the sizes to choose from, rising
+    hit_curve: tuple[float, ...] = ()  # the measured hit rate at even steps of the cached share
+
+    @property
+    def layer_count(self) -> int:
+        return len(self.shape.layers)
+
+    @property
+    def layer_bytes(self) -> list[int]:
+        """Each layer's weights, experts included."""
+        return [x.dense_bytes + x.experts * x.expert_bytes for x in self.shape.layers]
+
+    def chunk_count(self, chunk: int) -> int:
+        return math.ceil(self.prompt_tokens / chunk)
+
+    def kv_row_bytes(self, first: Ints, end: Ints) -> Floats:
+        """One token's keys and values in these layers."""
+        per_element = KV_BYTES_PER_ELEMENT[self.options.kv]
+        return layer_sum((round(x.kv_width * per_element) for x in self.shape.layers), first, end)
+
+
+@dataclass(frozen=True)
+class PrefillMode:
+    """One way to prefill the prompt.
+
+    It takes `sum_weight` x the sum of the stages' times for a chunk, plus `max_weight` x the
+    longest of them. Hops between hosts count as stages.
+    """
+
+    chunk: int
+    sum_weight: float
+    max_weight: float
+    # If every stage's uncached experts stream through the first card: the speed of its link.
+    stream_gbps: float = math.inf
+
+
+@dataclass(frozen=True)
+class TimeByCause:
+    ms: Floats  # infinite where the stage cannot run
+    parts: dict[str, Floats]  # they may overlap in time, and so add up to more than `ms`
+
+
+class CostModel(Protocol):
+    """Met by the modules `physical` and `reference`."""
+
+    FIXED_CHUNK: int | None  # None if the model can choose among the engine's chunk sizes
+    KEEPS_DEVICE_ORDER: bool  # the search may leave devices out, but not reorder them
+    DECODE_RECLAIMS_BUFFERS: bool  # between prefills, the expert cache gets the chunk buffers' room
+    WARNINGS: tuple[str, ...]  # shown with every ranking
+
+    def prefill_modes(self, problem: Problem) -> list[PrefillMode]: ...
+
+    def prefill_time(
+        self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, mode: PrefillMode
+    ) -> TimeByCause:
+        """One chunk on one stage."""
+
+    def decode_time(
+        self,
+        problem: Problem,
+        device: ResolvedDevice,
+        first: Ints,
+        end: Ints,
+        rows: int = 1,
+        weigh_link: bool = False,
+    ) -> TimeByCause:
+        """One step of `rows` slots on one stage, with misses weighted by its link if asked."""
+
+    def hop_ms(
+        self, problem: Problem, source: ResolvedHost, target: ResolvedHost, tokens: float
+    ) -> float:
+        """A hand-off between two different hosts."""
+
+    def hit_rate(self, problem: Problem, cached_share: Floats) -> Floats:
+        """The share of routed experts found on the device."""
+
+
+def duration_ms(amount: Floats, giga_per_second: float) -> Floats:
+    """The time for so many bytes at GB/s, or operations at GFLOP/s."""
+    return amount / (giga_per_second * 1e6)

@@ -1,0 +1,100 @@
+"""What a stage keeps on its device, what stays in host RAM, and whether it fits."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from evener.planning.memory import (
+    Floats,
+    Ints,
+    Uses,
+    layer_sum,
+    on_cpu,
+)
+from planner_svc.cost.engines import engine_rules
+from planner_svc.cost.engines.base import full_memory
+from planner_svc.cost.interface import Problem
+from planner_svc.hardware.resolve import ResolvedDevice, room_on_cards
+
+
+@dataclass(frozen=True)
+class Residency:
+    memory: Uses[Floats]  # its expert_bytes are those on the device
+    all_expert_bytes: Floats
+    short_bytes: Floats  # above 0 where the stage does not fit
+    disk_share: Floats  # of the weights that it reads from the host, those that RAM cannot hold
+
+    @property
+    def cached_share(self) -> Floats:
+        held, total = self.memory.expert_bytes, self.all_expert_bytes
+        return np.where(total > 0, held / np.maximum(total, 1), 1.0)
+
+
+def residency(
+    problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
+) -> Residency:
+    """A stage while it prefills chunks of this size, or for None while it only decodes.
+
+    An expert cache gives up room for a prefill's buffers and takes it back afterwards. So decode
+    does not depend on the chunk size, which lets the search treat the two apart.
+    """
+    if device.is_cpu:
+        return _in_ram(problem, device, first, end, chunk)
+    engine = engine_rules(problem)
+    wanted = engine.card_memory(problem, device, first, end, chunk)
+    room = device.free_bytes - wanted.runtime_bytes - wanted.dense_bytes - wanted.kv_bytes
+    held = engine.resident_expert_bytes(problem, device, first, end, wanted, room)
+    spare = room - wanted.buffer_bytes
+    return Residency(
+        memory=dataclasses.replace(wanted, expert_bytes=held),
+        all_expert_bytes=wanted.expert_bytes,
+        short_bytes=np.maximum(held - spare, 0),
+        disk_share=_disk_share(problem, device, first, end, wanted.expert_bytes - held),
+    )
+
+
+def _in_ram(
+    problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
+) -> Residency:
+    """A CPU stage. Its weights are memory-mapped, so only the rest has to fit."""
+    wanted = _cpu_memory(problem, first, end, chunk)
+    private = wanted.runtime_bytes + wanted.kv_bytes + wanted.buffer_bytes
+    peers = sum(other.is_cpu and other.host == device.host for other in problem.devices) - 1
+    if peers:
+        # The host's other CPU stages may hold every other layer.
+        whole = _cpu_memory(problem, np.array(0), np.array(problem.layer_count), chunk)
+        together = whole.kv_bytes + (peers + 1) * (whole.runtime_bytes + whole.buffer_bytes)
+        private = np.where(end - first < problem.layer_count, together, private)
+    weights = wanted.dense_bytes + wanted.expert_bytes
+    return Residency(
+        memory=wanted,
+        all_expert_bytes=wanted.expert_bytes,
+        short_bytes=np.maximum(private - device.free_bytes, 0),
+        disk_share=_disk_share(problem, device, first, end, weights, private),
+    )
+
+
+def _cpu_memory(problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
+    return on_cpu(full_memory(problem, first, end, chunk), problem.shape, first, end)
+
+
+def _disk_share(
+    problem: Problem,
+    device: ResolvedDevice,
+    first: Ints,
+    end: Ints,
+    mapped: Floats,
+    private: Floats | float = 0.0,
+) -> Floats:
+    """The share of a stage's memory-mapped weights that its host's RAM cannot hold.
+
+    The host's other stages need RAM too. They are charged the least that they could need: the
+    weights of the other layers that the other cards together cannot hold.
+    """
+    others = [other for other in problem.devices if other.id != device.id]
+    sizes, room = problem.layer_bytes, room_on_cards(others)
+    left_over = np.maximum(sum(sizes) - layer_sum(sizes, first, end) - room, 0)
+    on_this_host = sum(other.host == device.host for other in others) / max(len(others), 1)
+    needed = np.maximum(mapped + left_over * on_this_host, 1)
+    return np.clip(1 - (device.host.ram_bytes - private) / needed, 0, 1)

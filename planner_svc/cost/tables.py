@@ -1,0 +1,115 @@
+"""All that the search sees: costs for every device and range of layers, and the allowed orders."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from evener.planning.memory import Floats, Ints
+from planner_svc.cost import physical, reference
+from planner_svc.cost.interface import CostModel, PrefillMode, Problem
+from planner_svc.hardware.resolve import ResolvedDevice
+from planner_svc.search.goal import Cost, Placement, Table
+from planner_svc.search.space import Space
+
+COST_MODELS: dict[str, CostModel] = {"physical": physical, "reference": reference}
+
+# Multiples of a power of two add without rounding, so equal plans cost the same in any order.
+_GRID = 2.0**-32
+
+
+@dataclass(frozen=True)
+class CostTables:
+    prefill: dict[PrefillMode, Table]  # ms of one chunk
+    decode: Table  # ms of one step of one slot
+    weighted_decode: Table  # the same with misses weighted by each link's scale
+    batch_decode: Table  # ms of one step of every slot
+
+    @functools.cached_property
+    def prefill_costs(self) -> dict[PrefillMode, Cost]:
+        """Milliseconds for the whole prompt."""
+        return {
+            mode: Cost(table * mode.sum_weight, table * mode.max_weight)
+            for mode, table in self.prefill.items()
+        }
+
+    def best_prefill(self, placement: Placement) -> tuple[PrefillMode, float]:
+        """The fastest way to prefill the prompt on this placement, and its milliseconds."""
+        times = ((mode, cost.of(placement)) for mode, cost in self.prefill_costs.items())
+        return min(times, key=lambda pair: pair[1])
+
+
+def build_tables(problem: Problem) -> CostTables:
+    model = COST_MODELS[problem.options.cost_model]
+
+    def prefill(mode: PrefillMode) -> Table:
+        return tabulate(
+            problem,
+            lambda device, first, end: model.prefill_time(problem, device, first, end, mode).ms,
+            _hops(problem, model, problem.prompt_tokens / problem.chunk_count(mode.chunk)),
+        )
+
+    def decode(rows: int, weigh_link: bool = False) -> Table:
+        table = tabulate(
+            problem,
+            lambda device, a, b: model.decode_time(problem, device, a, b, rows, weigh_link).ms,
+            _hops(problem, model, rows),
+        )
+        return Table(np.where(can_prefill, table.stage, np.inf), table.hop)
+
+    prefills = {mode: prefill(mode) for mode in model.prefill_modes(problem)}
+    can_prefill = np.any([table.stage < np.inf for table in prefills.values()], axis=0)
+    return CostTables(
+        prefill=prefills,
+        decode=decode(1),
+        weighted_decode=decode(1, weigh_link=True),
+        batch_decode=decode(problem.slots),
+    )
+
+
+def search_space(problem: Problem) -> Space:
+    """The sequences of devices that the options allow."""
+    devices, options = problem.devices, problem.options
+    if options.devices:
+        ids = [device.id for device in devices]
+        return Space.in_order(tuple(ids.index(wanted) for wanted in options.devices))
+    required = (1 << len(devices)) - 1 if options.use_all_devices else 0
+    if COST_MODELS[options.cost_model].KEEPS_DEVICE_ORDER:
+        return Space(tuple((index, 0) for index in range(len(devices))), required, keep_order=True)
+    # Equal devices are used in the inventory's order: any other gives the same costs.
+    needs = tuple(
+        (index, sum(1 << twin for twin in range(index) if devices[twin] == device))
+        for index, device in enumerate(devices)
+    )
+    return Space(needs, required)
+
+
+def tabulate(
+    problem: Problem, price: Callable[[ResolvedDevice, Ints, Ints], Floats], hop: Floats
+) -> Table:
+    """Price each range of layers that the options allow, once for each kind of device."""
+    count, split, named = problem.layer_count, problem.options.split, problem.options.devices
+    if split is None:
+        first, end = np.triu_indices(count + 1, 1)
+    else:
+        first, end = np.array([0, *split]), np.array([*split, count])
+    stage = np.full((len(problem.devices), count + 1, count + 1), np.inf)
+    priced: dict[ResolvedDevice, Floats] = {}
+    for index, device in enumerate(problem.devices):
+        if device.id in named or not named:
+            if device not in priced:
+                priced[device] = _on_grid(price(device, first, end))
+            stage[index, first, end] = priced[device]
+    return Table(stage, _on_grid(hop))
+
+
+def _hops(problem: Problem, model: CostModel, tokens: float) -> Floats:
+    hosts = [device.host for device in problem.devices]
+    return np.array(
+        [[0.0 if a == b else model.hop_ms(problem, a, b, tokens) for b in hosts] for a in hosts]
+    )
+
+
+def _on_grid(values: Floats) -> Floats:
+    return np.rint(values / _GRID) * _GRID

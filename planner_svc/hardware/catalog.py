@@ -1,0 +1,75 @@
+"""Nominal figures of common cards, found by name."""
+
+import csv
+import functools
+import re
+from dataclasses import dataclass
+from importlib import resources
+
+
+@dataclass(frozen=True)
+class CatalogEntry:
+    name: str
+    memory_gib: float  # 0 where the card comes in several sizes or shares the host's
+    sm_count: int
+    clock_ghz: float
+    memory_gbps: float
+    pcie_gen: int
+    pcie_width: int
+    matrix_units: bool
+
+
+UNKNOWN_CARD = CatalogEntry(
+    name="a mid-range card",
+    memory_gib=0,
+    sm_count=40,
+    clock_ghz=1.7,
+    memory_gbps=400,
+    pcie_gen=4,
+    pcie_width=16,
+    matrix_units=True,
+)
+
+# Processors whose slots stop at PCIe 3: Xeon E3 and E5, Core to the 10th generation, Ryzen and
+# Threadripper 1000 and 2000.
+_PCIE_3_CPUS = re.compile(r"\be[35]-\d{4}|\bi[3579]-([2-9]|10)\d{3}(?!\d)|ryzen.* [12]\d{3}", re.I)
+
+
+def slot_pcie_gen(cpu: str | None) -> int | None:
+    """The highest PCIe generation of an older processor's slots; None if it sets no limit."""
+    return 3 if cpu and _PCIE_3_CPUS.search(cpu[:200]) else None
+
+
+def find_card(name: str) -> CatalogEntry | None:
+    """The most specific entry whose words all stand in `name`: a 3090 Ti is not a 3090."""
+    words = _words(name)
+    # A name with one of these words matches only entries that have it too.
+    variant = words & {"ti", "super", "xt", "xtx", "gre", "laptop", "mobile", "ada"}
+    matches = [card for own, card in _cards() if variant <= own <= words]
+    return max(matches, key=lambda card: len(_words(card.name)), default=None)
+
+
+def _words(name: str) -> frozenset[str]:
+    words = re.findall(r"[a-z]+|\d+", name.lower())
+    # A lone letter belongs to its number: an A100 is not a V100.
+    joined = re.sub(r"\b([a-z]) (?=\d)(?!\d+ gb)", r"\1", " ".join(words))
+    return frozenset(joined.split()) - {"rtx", "gtx", "gt", "rx", "arc", "pro"}
+
+
+@functools.cache
+def _cards() -> list[tuple[frozenset[str], CatalogEntry]]:
+    lines = (resources.files("planner_svc.hardware") / "cards.csv").read_text().splitlines()
+    cards = [
+        CatalogEntry(
+            name=row["name"],
+            memory_gib=float(row["memory_gib"]),
+            sm_count=int(row["sm_count"]),
+            clock_ghz=float(row["clock_ghz"]),
+            memory_gbps=float(row["memory_gbps"]),
+            pcie_gen=int(row["pcie_gen"]),
+            pcie_width=int(row["pcie_width"]),
+            matrix_units=row["matrix_units"] == "yes",
+        )
+        for row in csv.DictReader(line for line in lines if not line.startswith("#"))
+    ]
+    return [(_words(card.name), card) for card in cards]

@@ -1,0 +1,200 @@
+"""An inventory with every gap filled: measured figures first, then stated, then the catalog's."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from evener.errors import InputError
+from evener.planning.inventory import Device, Host, Inventory
+from evener.planning.memory import GIB
+from planner_svc import constants
+from planner_svc.constants import Constants
+from planner_svc.hardware import links
+from planner_svc.hardware.catalog import UNKNOWN_CARD, CatalogEntry, find_card, slot_pcie_gen
+
+
+@dataclass(frozen=True)
+class ResolvedHost:
+    name: str
+    ram_bytes: float  # infinite if unknown
+    cpu_gbps: float  # all its cores' rate of reading weights
+    disk_gbps: float
+    network_gbps: float
+    network_delay_ms: float
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Measured over predicted time, by cause, for one device running one model."""
+
+    prefill_compute: float = 1.0
+    prefill_link: float = 1.0
+    decode_compute: float = 1.0
+    decode_misses: float = 1.0
+    unrouted_share: float = 0.0  # of its experts: those too cold for a chunk to route to
+    exposed_share: float | None = None  # see Constants; None until a chunk has measured it
+
+
+@dataclass(frozen=True)
+class ResolvedDevice:
+    """Devices that compare equal are interchangeable in any plan."""
+
+    id: str = field(compare=False)
+    name: str = field(compare=False)
+    host: ResolvedHost
+    is_cpu: bool
+    free_bytes: float  # of a CPU: its host's RAM
+    prompt_gflops: float
+    decode_gbps: float
+    sm_ghz: float  # multiprocessors x GHz, or a CPU's equivalent
+    core_share: float = 1.0  # of its speed that a CPU keeps while its host's other CPUs work
+    link_gbps: float = math.inf
+    link_scale: float = 1.0
+    runtime_bytes: float = 0.0  # of a card
+    correction: Correction = field(default_factory=Correction)
+    estimates: tuple[str, ...] = field(default=(), compare=False)
+
+
+def resolve_devices(inventory: Inventory, fit: Constants) -> tuple[ResolvedDevice, ...]:
+    return tuple(
+        (_cpu if device.kind == "cpu" else _card)(device, host, fit)
+        for host in inventory.hosts
+        for device in host.devices
+    )
+
+
+def room_on_cards(devices: Iterable[ResolvedDevice]) -> float:
+    """The bytes that these devices' cards have together, after their runtimes."""
+    return sum(
+        max(0, device.free_bytes - device.runtime_bytes) for device in devices if not device.is_cpu
+    )
+
+
+def host_estimates(inventory: Inventory) -> list[str]:
+    """A sentence for each host, on the figures that were assumed for it."""
+    estimates = []
+    for host in inventory.hosts:
+        assumed = []
+        if host.ram_gib is None:
+            assumed.append("enough RAM")
+        if any(device.kind == "gpu" for device in host.devices):
+            assumed.append(f"a CPU that reads missed experts at {_host(host).cpu_gbps:.0f} GB/s")
+        if host.network_gbps is None and len(inventory.hosts) > 1:
+            assumed.append(f"a network of {constants.NETWORK_GBPS} GB/s")
+        if assumed:
+            estimates.append(f"Host {host.name}: {'; '.join(assumed)}.")
+    return estimates
+
+
+def _host(host: Host) -> ResolvedHost:
+    unified_gib = sum(device.memory_gib or 0 for device in host.devices if device.unified)
+    by_cores = (host.cores or math.inf) * constants.THREAD_GBPS
+    return ResolvedHost(
+        name=host.name,
+        ram_bytes=max(0.0, (host.ram_gib or math.inf) - unified_gib) * GIB,
+        cpu_gbps=min(by_cores, host.memory_gbps or constants.HOST_GBPS),
+        disk_gbps=host.disk_gbps or constants.DISK_GBPS,
+        network_gbps=host.network_gbps or constants.NETWORK_GBPS,
+        network_delay_ms=host.network_delay_ms or constants.NETWORK_DELAY_MS,
+    )
+
+
+def _cpu(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
+    def threads_of(cpu: Device) -> int:
+        wanted = cpu.threads or host.cores or 1
+        return min(wanted, host.cores or wanted)
+
+    resolved_host = _host(host)
+    threads = threads_of(device)
+    all_threads = sum(threads_of(other) for other in host.devices if other.kind == "cpu")
+    gflops = device.prompt_gflops or threads * constants.THREAD_GFLOPS
+    gbps = device.decode_gbps or min(threads * constants.THREAD_GBPS, resolved_host.cpu_gbps)
+    is_measured = device.prompt_gflops and device.decode_gbps
+    estimate = f"{device.id}: {gflops:.0f} GFLOP/s and {gbps:.0f} GB/s, from its thread count."
+    return ResolvedDevice(
+        id=device.id,
+        name=device.name,
+        host=resolved_host,
+        is_cpu=True,
+        free_bytes=resolved_host.ram_bytes,
+        prompt_gflops=gflops,
+        decode_gbps=gbps,
+        sm_ghz=gflops / fit.gflops_per_sm_ghz,
+        core_share=min(1.0, (host.cores or all_threads) / all_threads),
+        estimates=() if is_measured else (estimate,),
+    )
+
+
+def _card(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
+    listed = find_card(device.name)
+    card = listed or UNKNOWN_CARD
+    sm_ghz = (device.sm_count or card.sm_count) * (device.clock_ghz or card.clock_ghz)
+    matrix_factor = 1.0 if card.matrix_units else constants.NO_MATRIX_UNITS_FACTOR
+    memory_gbps = device.memory_gbps or card.memory_gbps
+    arithmetic_gflops = sm_ghz * fit.gflops_per_sm_ghz * matrix_factor
+    prompt_gflops = _serial_rate(arithmetic_gflops, memory_gbps * fit.flops_per_byte)
+    decode_gbps = _serial_rate(sm_ghz * fit.unpack_gbps_per_sm_ghz, memory_gbps)
+    free_gib, memory_estimate = _free_gib(device, card)
+    link_gbps, link_estimate = _link_gbps(device, card, host)
+    # A link that is neither measured nor stated is not weighted, whatever speed is assumed.
+    is_link_known = device.h2d_gbps or device.pcie_gen or device.pcie_width
+    runtime_gib = constants.RUNTIME_GIB if device.runtime_gib is None else device.runtime_gib
+    estimates = (_speed_estimate(device, listed), memory_estimate, link_estimate)
+    assumed = [estimate for estimate in estimates if estimate]
+    return ResolvedDevice(
+        id=device.id,
+        name=device.name,
+        host=_host(host),
+        is_cpu=False,
+        free_bytes=free_gib * GIB,
+        prompt_gflops=device.prompt_gflops or prompt_gflops,
+        decode_gbps=device.decode_gbps or decode_gbps,
+        sm_ghz=sm_ghz,
+        link_gbps=link_gbps,
+        runtime_bytes=runtime_gib * GIB,
+        link_scale=links.link_scale(link_gbps) if is_link_known else 1.0,
+        estimates=(f"{device.id}: {'; '.join(assumed)}.",) if assumed else (),
+    )
+
+
+def _serial_rate(arithmetic_rate: float, memory_rate: float) -> float:
+    """The rate of work that waits for both the multiprocessors and the memory."""
+    return 1 / (1 / arithmetic_rate + 1 / memory_rate)
+
+
+def _speed_estimate(device: Device, listed: CatalogEntry | None) -> str | None:
+    if device.prompt_gflops and device.decode_gbps:
+        return None
+    if device.sm_count and device.clock_ghz and device.memory_gbps:
+        return "speed from its stated figures"
+    if listed:
+        return f"speed from the catalog's {listed.name}"
+    return (
+        f"'{device.name}' is not in the catalog, so the speed of {UNKNOWN_CARD.name} "
+        "(state sm_count, clock_ghz and memory_gbps)"
+    )
+
+
+def _free_gib(device: Device, card: CatalogEntry) -> tuple[float, str | None]:
+    if device.free_gib is not None:
+        return device.free_gib, None
+    if gib := device.memory_gib or card.memory_gib:
+        return gib, f"all {gib:g} GiB free"
+    raise InputError(f"Device {device.id}: memory_gib is missing, and its name does not tell it.")
+
+
+def _link_gbps(device: Device, card: CatalogEntry, host: Host) -> tuple[float, str | None]:
+    if device.unified:
+        return math.inf, None
+    if device.h2d_gbps:
+        return device.h2d_gbps, None
+    generation = device.pcie_gen or min(card.pcie_gen, slot_pcie_gen(host.cpu) or card.pcie_gen)
+    width = device.pcie_width or card.pcie_width
+    gbps = links.estimated_gbps(generation, width)
+    if device.pcie_gen and device.pcie_width:
+        basis = "from"
+    elif device.pcie_gen or device.pcie_width:
+        basis = "partly unknown, assuming"
+    else:
+        basis = "unknown, assuming"
+    return gbps, f"link {basis} PCIe {generation} x{width}, {gbps:.1f} GB/s"

@@ -1,0 +1,159 @@
+"""A plan request in, ranked plans out."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import get_args
+
+from evener.errors import NoRoomError
+from evener.planning.plan import ObjectiveName, Plan, PlanRequest, Ranking
+from planner_svc import report
+from planner_svc.constants import FITTED, Constants
+from planner_svc.cost.calibration import calibrate
+from planner_svc.cost.interface import Problem
+from planner_svc.cost.tables import CostTables, build_tables, search_space
+from planner_svc.hardware.resolve import Correction, host_estimates
+from planner_svc.objectives import Pick, fastest_prefill, pick, preference, workload_ms
+from planner_svc.report import describe
+from planner_svc.request import make_problem
+from planner_svc.search.goal import Placement
+from planner_svc.search.space import Space
+
+# Plans on the same devices are worth showing apart when one is faster by this share.
+_NOTICEABLE = 0.05
+# A trade of decode for prefill is suggested if it adds at most _SMALL_LOSS to the decode time, and
+# its gain in prefill speed is at least _LARGE_GAIN and twice its loss.
+_SMALL_LOSS = 0.12
+_LARGE_GAIN = 0.15
+
+
+def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
+    """The best plan by the request's objective, and then the alternatives worth showing."""
+    problem = calibrate(make_problem(request, fit), request.profile.timings)
+    options, tables, space = problem.options, build_tables(problem), search_space(problem)
+    best = pick(problem, tables, space, options.objective, options.decode_tolerance)
+    if best is None:
+        raise NoRoomError(report.shortfall(problem, space))
+    first = describe(problem, tables, best.placement)
+    trade = _trade(problem, tables, space, best)
+
+    others = {*_alternatives(problem, tables, space, best)} if options.top > 1 else set()
+    if trade:
+        others.add(trade)
+    ranked = sorted(others, key=lambda other: (preference(problem, tables, best, other), other))
+    plans = [first]
+    for plan in (describe(problem, tables, placement) for placement in ranked):
+        if len(plans) < options.top and all(_adds_to(problem, plan, shown) for shown in plans):
+            plans.append(plan)
+
+    named = [d for d in problem.devices if d.id in options.devices or not options.devices]
+    return Ranking(
+        plans=tuple(plans),
+        model=problem.shape.name,
+        objective=options.objective,
+        cost_model=options.cost_model,
+        engine=options.engine,
+        context=problem.context,
+        slots=problem.slots,
+        prompt_tokens=problem.prompt_tokens,
+        output_tokens=options.output_tokens,
+        exact=best.exact,
+        spec=options.spec,
+        calibrated=tuple(d.id for d in named if d.correction != Correction()),
+        warnings=(*request.inventory.notes, *report.warnings(problem, best, first)),
+        estimates=(
+            *(estimate for device in named for estimate in device.estimates),
+            *host_estimates(request.inventory),
+        ),
+        advice=(report.advice(problem, tables, space, best, first, trade),) if trade else (),
+    )
+
+
+def _alternatives(
+    problem: Problem, tables: CostTables, space: Space, best: Pick
+) -> Iterator[Placement]:
+    """What a person would try next: the other objectives, fewer or more devices, another order."""
+    options = problem.options
+    picks = [
+        pick(problem, tables, space, objective, quick=True)
+        for objective in ("decode", "prompt")
+        if objective != options.objective
+    ]
+    if not options.devices:
+        picks += [
+            pick(problem, tables, Space.in_order(order), options.objective, quick=True)
+            for order in _other_orders(problem, best.placement)
+            if not space.keep_order or order == tuple(sorted(order))
+        ]
+    yield from (found.placement for found in picks if found)
+    if not options.devices and not options.use_all_devices:
+        alone = [Placement((d,), (0, problem.layer_count)) for d in range(len(problem.devices))]
+        alone = [placement for placement in alone if tables.decode.total(placement) < math.inf]
+        yield from sorted(alone, key=lambda one: workload_ms(problem, tables, one))[:1]
+
+
+def _other_orders(problem: Problem, best: Placement) -> set[tuple[int, ...]]:
+    order = best.devices
+    orders = {order[::-1]}
+    if not problem.options.use_all_devices:
+        smallest = min(best.stages(), key=lambda stage: stage[2] - stage[1])[0]
+        orders.add(tuple(device for device in order if device != smallest))
+        unused = [index for index in range(len(problem.devices)) if index not in order]
+        if unused:
+            fastest = max(unused, key=lambda index: problem.devices[index].prompt_gflops)
+            orders |= {(*order, fastest), (fastest, *order)}
+    return orders - {(), order}
+
+
+def _adds_to(problem: Problem, one: Plan, other: Plan) -> bool:
+    """A plan is worth showing beside a better one if it has other devices or wins at something."""
+    by_id = {device.id: device for device in problem.devices}
+    kinds = [Counter(by_id[device] for device in plan.devices) for plan in (one, other)]
+    ratios = (one.prompt_tps / other.prompt_tps, one.decode_tps / other.decode_tps)
+    return kinds[0] != kinds[1] or max(ratios) > 1 + _NOTICEABLE
+
+
+def _trade(problem: Problem, tables: CostTables, space: Space, best: Pick) -> Placement | None:
+    """A placement that prefills much faster than the pick, and decodes only a little slower."""
+    if best.baseline is None:
+        return None
+    decode_ms = tables.decode.total(best.placement)
+    cap_ms = decode_ms * (1 + _SMALL_LOSS)
+    wider = fastest_prefill(tables, space, best.placement, cap_ms, quick=True)
+    gain = tables.best_prefill(best.placement)[1] / tables.best_prefill(wider.placement)[1] - 1
+    loss = 1 - decode_ms / tables.decode.total(wider.placement)
+    return wider.placement if loss > 0 and gain >= max(_LARGE_GAIN, 2 * loss) else None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Predicted speeds against the split, for plotting."""
+
+    curves: tuple[tuple[Plan, ...], ...]  # for each cut, the plans that move it and no other
+    picks: dict[ObjectiveName, Plan]
+
+
+def sweep(request: PlanRequest, around: Plan) -> Sweep:
+    """Move each of a plan's cuts between its neighbours. Positions that do not fit are left out."""
+    problem = make_problem(request, FITTED)
+    tables, space = build_tables(problem), search_space(problem)
+    ids = [device.id for device in problem.devices]
+    order = tuple(ids.index(device) for device in around.devices)
+    cuts = (0, *around.split, problem.layer_count)
+
+    def curve(at: int) -> tuple[Plan, ...]:
+        moved = (
+            Placement(order, (*cuts[:at], cut, *cuts[at + 1 :]))
+            for cut in range(cuts[at - 1] + 1, cuts[at + 1])
+        )
+        return tuple(
+            describe(problem, tables, one) for one in moved if tables.decode.total(one) < math.inf
+        )
+
+    picks = {
+        objective: describe(problem, tables, found.placement)
+        for objective in get_args(ObjectiveName)
+        if (found := pick(problem, tables, space, objective, problem.options.decode_tolerance))
+    }
+    return Sweep(tuple(curve(at) for at in range(1, len(cuts) - 1)), picks)

@@ -1,0 +1,195 @@
+"""What the planner says: a placement as a plan, advice, warnings, and why nothing fits."""
+
+import dataclasses
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from evener.planning.memory import GIB, Floats, Ints, as_integers
+from evener.planning.plan import Plan, StagePlan, format_split
+from planner_svc.cost import physical
+from planner_svc.cost.engines import engine_rules
+from planner_svc.cost.interface import PrefillMode, Problem, TimeByCause
+from planner_svc.cost.residency import residency
+from planner_svc.cost.tables import COST_MODELS, CostTables, tabulate
+from planner_svc.hardware.resolve import ResolvedDevice
+from planner_svc.objectives import Pick, pick, workload_ms
+from planner_svc.search.branch_and_bound import search
+from planner_svc.search.goal import Cost, Goal, Placement
+from planner_svc.search.space import Space
+
+
+def describe(problem: Problem, tables: CostTables, placement: Placement) -> Plan:
+    mode, prefill_ms = tables.best_prefill(placement)
+    stages = tuple(
+        _stage(problem, problem.devices[device], range(first, end), mode)
+        for device, first, end in placement.stages()
+    )
+    return Plan(
+        devices=tuple(stage.device for stage in stages),
+        split=placement.cuts[1:-1],
+        chunk=mode.chunk,
+        prompt_tps=1000 * problem.prompt_tokens / prefill_ms,
+        decode_tps=1000 / tables.decode.total(placement),
+        workload_s=workload_ms(problem, tables, placement) / 1000,
+        bottleneck=_bottleneck(stages, tables.prefill[mode].terms(placement), mode),
+        stages=stages,
+        draft_cost=_draft_cost(problem, placement),
+    )
+
+
+def _draft_cost(problem: Problem, placement: Placement) -> float:
+    """A drafted token costs what one more row would. Only the physical model prices rows."""
+    if not (spec := problem.options.spec):
+        return 0.0
+    stages = [(problem.devices[at], np.array(a), np.array(b)) for at, a, b in placement.stages()]
+    hops = [(a.host, b.host) for (a, *_), (b, *_) in itertools.pairwise(stages) if a.host != b.host]
+
+    def step_ms(rows: int) -> float:
+        on_stages = sum(float(physical.decode_time(problem, *stage, rows).ms) for stage in stages)
+        return on_stages + sum(physical.hop_ms(problem, *hop, rows) for hop in hops)
+
+    return (step_ms(1 + spec) / step_ms(1) - 1) / spec
+
+
+def _bottleneck(stages: tuple[StagePlan, ...], terms: list[float], mode: PrefillMode) -> str:
+    slowest = int(np.argmax(terms))
+    if slowest >= len(stages):
+        return f"network to {stages[slowest - len(stages) + 1].host}"
+    limit = stages[slowest].prompt_limit
+    is_first_link = limit == "link" and mode.stream_gbps < math.inf
+    return f"{stages[0 if is_first_link else slowest].device} {limit}"
+
+
+def _stage(problem: Problem, device: ResolvedDevice, layers: range, mode: PrefillMode) -> StagePlan:
+    model = COST_MODELS[problem.options.cost_model]
+    first, end = np.array(layers.start), np.array(layers.stop)
+    prefilling = decoding = residency(problem, device, first, end, mode.chunk)
+    if model.DECODE_RECLAIMS_BUFFERS:
+        decoding = residency(problem, device, first, end, None)
+    prefill = model.prefill_time(problem, device, first, end, mode)
+    decode = model.decode_time(problem, device, first, end)
+    cache_bytes = int(decoding.memory.expert_bytes)
+    on_host = engine_rules(problem).host_expert_layers(problem, layers, cache_bytes)
+    experts = sum(problem.shape.layers[index].experts for index in layers)
+    cached = int(experts * decoding.cached_share)
+    if on_host:
+        cached = experts - sum(problem.shape.layers[index].experts for index in on_host)
+    return StagePlan(
+        device=device.id,
+        name=device.name,
+        host=device.host.name,
+        first_layer=layers.start,
+        end_layer=layers.stop,
+        memory=as_integers(prefilling.memory),
+        free_bytes=int(device.free_bytes) if device.free_bytes < math.inf else 0,
+        cache_bytes=cache_bytes,
+        experts=experts,
+        cached_experts=cached,
+        host_expert_layers=on_host,
+        hit_rate=float(model.hit_rate(problem, decoding.cached_share)),
+        link_gbps=device.link_gbps if device.link_gbps < math.inf else None,
+        link_scale=device.link_scale,
+        prompt_ms=float(prefill.ms),
+        decode_ms=float(decode.ms),
+        prompt_limit=_largest_part(prefill),
+        decode_limit=_largest_part(decode),
+    )
+
+
+def _largest_part(time: TimeByCause) -> str:
+    return max(time.parts, key=lambda cause: float(time.parts[cause]))
+
+
+def advice(
+    problem: Problem, tables: CostTables, space: Space, best: Pick, first: Plan, trade: Placement
+) -> str:
+    """What `trade` gains and loses beside the first plan, and the flags that would pick it."""
+    plan = describe(problem, tables, trade)
+    is_default = problem.options.objective == "interactive"
+    # The tolerance is counted from interactive's baseline, which `decode` has not looked for.
+    default = best if is_default else pick(problem, tables, space, "interactive", quick=True)
+    assert default and default.baseline
+    extra = tables.decode.total(trade) / tables.decode.total(default.baseline) - 1
+    flags = "" if is_default else "--layer-split-objective interactive "
+    flags += f"--decode-tolerance {max(0, math.ceil(100 * extra)) / 100:g}"
+    where = ",".join(plan.devices)
+    if plan.split:
+        where += f" at split {format_split(plan.split)}"
+    return (
+        f"{where} prefills {plan.prompt_tps / first.prompt_tps - 1:.0%} faster and decodes "
+        f"{1 - plan.decode_tps / first.decode_tps:.1%} slower. To allow that, use {flags}."
+    )
+
+
+def warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
+    options, trained = problem.options, problem.shape.trained_context
+    if problem.context > trained:
+        yield f"A context of {problem.context:,} is past the {trained:,} the model was trained on."
+    if not best.exact:
+        yield "The search was not exhaustive, so a slightly better plan may exist."
+    yield from COST_MODELS[options.cost_model].WARNINGS
+    yield from engine_rules(problem).warnings(options)
+    yield from _ram_warnings(problem, best, plan)
+
+
+def _ram_warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
+    needed: Counter[str] = Counter()
+    for (index, first, end), stage in zip(best.placement.stages(), plan.stages, strict=True):
+        device = problem.devices[index]
+        held = residency(problem, device, np.array(first), np.array(end), plan.chunk)
+        uncached = int(held.all_expert_bytes) - stage.memory.expert_bytes
+        needed[stage.host] += stage.memory.total_bytes if device.is_cpu else uncached
+    for host in dict.fromkeys(device.host for device in problem.devices):
+        if needed[host.name] > host.ram_bytes:
+            yield (
+                f"Host {host.name} needs {needed[host.name] / GIB:.1f} GiB of RAM and has "
+                f"{host.ram_bytes / GIB:.1f}. The rest is read from disk as it is used, at "
+                f"{host.disk_gbps:g} GB/s unless disk_gbps says otherwise."
+            )
+
+
+def shortfall(problem: Problem, space: Space) -> str:
+    """Why nothing fits: the placement that comes closest, and what would close the gap."""
+    # With one chunk size to choose from, no room is set aside for a larger one.
+    problem = dataclasses.replace(problem, chunks=problem.chunks[:1])
+
+    def short(device: ResolvedDevice, first: Ints, end: Ints) -> Floats:
+        return residency(problem, device, first, end, problem.chunks[0]).short_bytes
+
+    count = len(problem.devices)
+    table = tabulate(problem, short, np.zeros((count, count)))
+    closest = search(space, Goal([Cost(table * 0, table)], table), quick=True)
+    assert closest is not None  # Every range has a finite shortfall.
+    index, first, end = max(closest.placement.stages(), key=lambda stage: table.stage[stage])
+    device, gap = problem.devices[index], table.stage[index, first, end]
+    if not gap:
+        return "The search over so many devices found no plan. Name some with --devices."
+    memory = residency(problem, device, np.array(first), np.array(end), problem.chunks[0]).memory
+
+    remedies = []
+    if device.is_cpu or memory.kv_bytes + memory.buffer_bytes > gap:
+        remedies.append(f"lower --context ({problem.context})")
+        if problem.slots > 1:
+            remedies.append(f"lower --slots ({problem.slots})")
+        if problem.options.kv != "int8":
+            remedies.append("use --kv int8")
+        if memory.buffer_bytes > gap:
+            remedies.append(f"lower --chunk ({problem.chunks[0]})")
+    if problem.options.split:
+        remedies.append("use --layer-split auto")
+    remedies.append("use a smaller quantisation or more memory")
+    total = table.total(closest.placement)
+    return (
+        f"Nothing fits. At best, {device.id} needs {_gib(device.free_bytes + gap)} for layers "
+        f"{first}-{end - 1} and has {_gib(device.free_bytes)} free: {_gib(gap)} short"
+        + (f", of {_gib(total)} over all stages" if total > gap and not device.is_cpu else "")
+        + f". Its KV cache takes {_gib(float(memory.kv_bytes))}. To fit, {', or '.join(remedies)}."
+    )
+
+
+def _gib(size: float) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{math.ceil(size / 2**20)} MiB"

@@ -1,0 +1,97 @@
+"""Checks a plan request and resolves its defaults."""
+
+import math
+
+import numpy as np
+
+from evener.errors import InputError
+from evener.planning.model_shape import ModelShape
+from evener.planning.plan import MAX_LAYERS, PlanOptions, PlanRequest, check_split
+from evener.records import check_range, did_you_mean
+from planner_svc.constants import Constants
+from planner_svc.cost.engines import ENGINES
+from planner_svc.cost.interface import Problem
+from planner_svc.cost.tables import COST_MODELS
+from planner_svc.hardware.resolve import resolve_devices
+
+DEFAULT_CONTEXT = 8192
+# A CPU streams no weights, so a larger chunk gains next to nothing and holds up other slots.
+MAX_CPU_CHUNK = 512
+_MIN_COUNTS_PER_EXPERT = 100
+
+
+def make_problem(request: PlanRequest, fit: Constants) -> Problem:
+    shape, options = request.shape, request.options
+    devices = resolve_devices(request.inventory, fit)
+    _check_shape(shape)
+    _check_placement(options, [device.id for device in devices], len(shape.layers))
+    engine = ENGINES[options.engine]
+    engine.check(options)
+    asked = options.prompt_tokens + options.output_tokens if options.prompt_tokens else 0
+    context = options.context or max(asked, min(shape.trained_context, DEFAULT_CONTEXT))
+    prompt_tokens = options.prompt_tokens or max(1, context // 2)
+    if prompt_tokens > context:
+        raise InputError(f"--prompt-tokens {prompt_tokens} is more than --context {context}.")
+    on_cpus = all(device.is_cpu for device in devices)
+    return Problem(
+        shape=shape,
+        options=options,
+        fit=fit,
+        devices=devices,
+        slots=options.slots or engine.default_slots,
+        context=context,
+        prompt_tokens=prompt_tokens,
+        chunks=_chunks(options, prompt_tokens, on_cpus),
+        hit_curve=_hit_curve(request),
+    )
+
+
+def _hit_curve(request: PlanRequest) -> tuple[float, ...]:
+    """The hit rate by cached share, once there are enough routing counts to outweigh noise."""
+    counts, layers = np.array(request.profile.routing_counts), request.shape.layers
+    pairs = sum(layer.experts for layer in layers)
+    if len(counts) not in (0, pairs):
+        raise InputError(f"There are {len(counts)} routing counts for {pairs} experts.")
+    rows = np.split(counts, np.cumsum([layer.experts for layer in layers])[:-1])
+    # A stage without a cache counts nothing, and every layer is routed equally often.
+    shares = [row / row.sum() for row in rows if row.sum() > _MIN_COUNTS_PER_EXPERT * len(row)]
+    if not shares:
+        return ()
+    held = np.cumsum([0, *np.sort(np.concatenate(shares))[::-1]])
+    steps = np.interp(np.linspace(0, 1, 65), np.linspace(0, 1, len(held)), held / held[-1])
+    return tuple(steps.tolist())
+
+
+def _chunks(options: PlanOptions, tokens: int, on_cpus: bool) -> tuple[int, ...]:
+    if options.chunk:
+        return (options.chunk,)
+    if fixed := COST_MODELS[options.cost_model].FIXED_CHUNK:
+        return (MAX_CPU_CHUNK if on_cpus else fixed,)
+    offered = ENGINES[options.engine].chunk_sizes
+    sizes = [size for size in offered if size <= MAX_CPU_CHUNK or not on_cpus]
+    # Of sizes that cut the prompt into as many chunks, the smallest leaves the most room.
+    by_count = {math.ceil(tokens / size): size for size in reversed(sizes)}
+    return tuple(sorted(by_count.values()))
+
+
+def _check_shape(shape: ModelShape) -> None:
+    check_range("The model's layer count", len(shape.layers), 1, MAX_LAYERS)
+    check_range("The model's trained_context", shape.trained_context, 1, 2**32)
+    for layer in shape.layers:
+        check_range("A layer's flops_per_token", layer.flops_per_token, 1, 10**15)
+        check_range("A layer's dense_bytes", layer.dense_bytes, 1, 2**40)
+
+
+def _check_placement(options: PlanOptions, ids: list[str], layer_count: int) -> None:
+    for wanted in options.devices:
+        if wanted not in ids:
+            raise InputError(
+                f"--devices: there is no '{wanted:.60}' among {', '.join(ids)}."
+                + did_you_mean(wanted, ids)
+            )
+    stages = len(options.devices) or (len(ids) if options.use_all_devices else None)
+    if stages and stages > layer_count:
+        raise InputError(f"{stages} stages are too many for {layer_count} layers. Use fewer.")
+    if options.split is not None:
+        too_few = len(options.split) >= len(ids)
+        check_split(options.split, layer_count, stages or (len(ids) if too_few else None))

@@ -1,0 +1,285 @@
+"""Branch and bound over the peak, which is the slowest stage's cost.
+
+A *band* is the placements whose peak lies in one interval. A *walk* is one pass over a band, which
+grows partial placements a stage at a time and keeps a limited number of them: its width.
+
+A narrow walk finds a good placement fast. Each band is then ruled out by its lower bound, walked in
+full, or cut in two. With too many devices for tight bounds, one wider walk (a beam search) takes
+the place of that.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.planning.memory import Floats, Ints
+from planner_svc.search.goal import TIE, Cost, Goal, Leaders, Placement, Table
+from planner_svc.search.space import Space
+
+# Partial placements that a walk keeps for each layer reached.
+_QUICK_WIDTH = 2
+_LEAST_BEAM = 4
+_BAND_WIDTH = 64
+_LAST_WIDTH = 1024
+_MAX_BANDS = 48
+_DOMINANCE_ROUNDS = 12
+
+
+@dataclass(frozen=True)
+class _Band:
+    """The placements whose peak, under one of a goal's costs, is from `low` to `high`.
+
+    The least sum and the least peak come from different placements, so together they bound
+    loosely. In a narrow band the peak is nearly known, and only stages under it count in the sum.
+    Each `_left` array is [set used, layers placed].
+    """
+
+    cost: Cost
+    low: float
+    high: float
+    sum_left: Floats
+    peak_left: Floats
+    guard_left: Floats
+    priced_left: Floats  # the least of sum + price x guard
+    price: float  # a Lagrange multiplier for the cap on the guard
+    bound: float  # on every placement in the band
+
+
+@dataclass(frozen=True)
+class Found:
+    placement: Placement
+    exact: bool  # proven best
+
+
+def search(
+    space: Space, goal: Goal, *, quick: bool = False, start: Placement | None = None
+) -> Found | None:
+    """None if nothing is possible. `start` meets the guard; the result is no worse than it."""
+    leaders = Leaders(goal)
+    if start:
+        leaders.offer(start)
+    bands = [_whole_band(space, goal, cost) for cost in goal.costs]
+
+    def unsettled(bands: list[_Band], width: int) -> list[_Band]:
+        return [
+            band
+            for band in sorted(bands, key=lambda band: band.bound)
+            if band.bound <= leaders.limit and not _walk(space, goal, band, leaders, width)
+        ]
+
+    bands = unsettled(bands, _QUICK_WIDTH)
+    if not quick and space.sets is None:
+        bands = unsettled(bands, max(_LEAST_BEAM, space.beam_work // len(space.needs) ** 2))
+    elif not quick:
+        bands = unsettled(_bisect(space, goal, bands, leaders), _LAST_WIDTH)
+    winner = leaders.winner()
+    return Found(winner, exact=not bands) if winner else None
+
+
+def _bisect(space: Space, goal: Goal, whole: list[_Band], leaders: Leaders) -> list[_Band]:
+    """Settle the most promising band or halve it, until none is left or the budget is spent."""
+    bands = [
+        _narrowed(space, goal, band, band.low, band.high, leaders.limit)
+        for band in whole
+        if band.bound <= leaders.limit
+    ]
+    for _ in range(_MAX_BANDS):
+        bands = sorted((b for b in bands if b.bound <= leaders.limit), key=lambda b: -b.bound)
+        if not bands:
+            break
+        band = bands.pop()
+        if _walk(space, goal, band, leaders, _QUICK_WIDTH):
+            continue
+        if not _walk(space, goal, band, leaders, _BAND_WIDTH, give_up=True):
+            middle = (band.low + band.high) / 2
+            halves = ((band.low, middle), (middle, band.high))
+            bands += [_narrowed(space, goal, band, *half, leaders.limit) for half in halves]
+    return bands
+
+
+def _whole_band(space: Space, goal: Goal, cost: Cost) -> _Band:
+    sum_left = space.least_of(cost.summed, np.add)
+    has_peak = cost.peaked.stage.any(where=cost.peaked.stage < np.inf)
+    peak_left = space.least_of(cost.peaked, np.maximum) if has_peak else np.zeros_like(sum_left)
+    guard_left = space.least_of(goal.guard, np.add)
+    low = float(peak_left[0, 0])
+    bound = sum_left[0, 0] + low
+    return _Band(
+        cost=cost,
+        low=low,
+        high=math.inf,
+        sum_left=sum_left,
+        peak_left=peak_left,
+        guard_left=guard_left,
+        priced_left=sum_left,
+        price=0,
+        bound=bound,
+    )
+
+
+def _narrowed(
+    space: Space, goal: Goal, band: _Band, low: float, high: float, limit: float
+) -> _Band:
+    """A part of a band, less the peaks too high to come in under the limit."""
+    high = min(high, limit - (band.bound - band.low))
+    too_slow = band.cost.peaked.stage > high
+    summed = np.where(too_slow, np.inf, band.cost.summed.stage)
+    priced_left = sum_left = space.least_to_finish(summed, np.add)
+    guard_left, price, least_sum = band.guard_left, 0.0, sum_left[0, 0]
+    if goal.cap < math.inf and least_sum + low <= limit:
+        guard = np.where(too_slow, np.inf, goal.guard.stage)
+        guard_left = space.least_to_finish(guard, np.add)
+        # Within the cap, sum >= sum + price x (guard - cap), which is again a plain sum. Any price
+        # is valid; this one trades a share of the guard for the same share of the cost.
+        price = limit / goal.cap
+        priced_left = space.least_to_finish(summed + price * guard, np.add)
+        least_sum = max(least_sum, priced_left[0, 0] - price * goal.cap)
+    bound = least_sum + low if guard_left[0, 0] <= goal.cap else math.inf
+    cost = Cost(Table(summed, band.cost.summed.hop), band.cost.peaked)
+    peak_left = np.maximum(band.peak_left, low)
+    return _Band(
+        cost=cost,
+        low=low,
+        high=high,
+        sum_left=sum_left,
+        peak_left=peak_left,
+        guard_left=guard_left,
+        priced_left=priced_left,
+        price=price,
+        bound=bound,
+    )
+
+
+@dataclass(frozen=True)
+class _Partials:
+    """Partial placements of one length, as parallel arrays."""
+
+    used: Ints
+    device: Ints  # of the last stage
+    end: Ints
+    parent: Ints  # index among those one stage shorter
+    summed: Floats
+    peak: Floats  # raised to the least that the stages to come must reach
+    guard: Floats
+    bound: Floats  # on the cost of any completion
+
+    def __getitem__(self, index: Ints | NDArray[np.bool_]) -> "_Partials":
+        return _Partials(*(column[index] for column in vars(self).values()))
+
+    @staticmethod
+    def join(parts: Sequence["_Partials"]) -> "_Partials":
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return _Partials(*map(np.concatenate, columns))
+
+
+def _walk(
+    space: Space, goal: Goal, band: _Band, leaders: Leaders, width: int, give_up: bool = False
+) -> bool:
+    """Offer the placements that could win, keeping `width` partial ones for each layer reached.
+
+    Returns whether the width cut none off. With `give_up`, it stops as soon as one would be.
+    A partial placement is also dropped when its bound says that it cannot win, or when another with
+    the same devices and layers is as good whatever follows. Neither loses the optimum.
+    """
+    layer_count = band.sum_left.shape[1] - 1
+    zero, nothing = np.zeros(1, np.int64), np.zeros(1)
+    levels = [_Partials(zero, zero, zero, zero, nothing, nothing, nothing, nothing)]
+    # Hops are free only within a host, so a device's first free hop names its host.
+    hosts = (band.cost.summed.hop + band.cost.peaked.hop + goal.guard.hop).argmin(axis=1)
+    is_complete = True
+    while parts := list(_grow(space, goal, band, levels[-1], leaders.limit)):
+        grown = _Partials.join(parts)
+        # Without a cap the guard only breaks ties, so it saves nothing that loses by more.
+        margin = TIE * leaders.limit if goal.cap == math.inf else math.inf
+        states = grown.used << 16 | hosts[grown.device] << 8 | grown.end
+        grown = grown[_undominated(grown, states, margin)]
+
+        whole = grown[grown.end == layer_count]
+        costs = whole.summed + whole.peak
+        for index in np.flatnonzero(costs <= costs.min(initial=np.inf) * (1 + TIE)):
+            leaders.offer(_trace([*levels[1:], whole], int(index)))
+
+        grown = grown[(grown.end < layer_count) & (grown.bound <= leaders.limit)]
+        kept = _first_of_each(grown.end, grown.bound, width)
+        if goal.cap < math.inf:
+            # Those that leave the guard most room stay too, so that some can still meet it.
+            least_guard = grown.guard + band.guard_left[space.rows(grown.used), grown.end]
+            kept |= _first_of_each(grown.end, least_guard, width // 2)
+        is_complete &= bool(kept.all())
+        if give_up and not is_complete:
+            break
+        levels.append(grown[kept])
+    return is_complete
+
+
+def _grow(
+    space: Space, goal: Goal, band: _Band, old: _Partials, limit: float
+) -> Iterator[_Partials]:
+    """Add one stage in every way that can still meet the limit and the guard."""
+    summed, peaked, guard = band.cost.summed, band.cost.peaked, goal.guard
+    layer_count = band.sum_left.shape[1] - 1
+    # Of equal partial placements the first survives; this order makes it the inventory's.
+    for device, needed in reversed(space.needs):
+        parent = np.flatnonzero(space.may_add(old.used, device, needed))
+        if not len(parent):
+            continue
+        first, used = old.end[parent], old.used[parent] | 1 << device
+        hop = (np.where(first > 0, old.device[parent], device), device)
+        rows = space.rows(used)
+
+        # Each of these is [parent, end].
+        sums = (old.summed[parent] + summed.hop[hop])[:, None] + summed.stage[device, first]
+        peaks = np.maximum(peaked.stage[device, first], band.peak_left[rows])
+        peaks = np.maximum(peaks, np.maximum(old.peak[parent], peaked.hop[hop])[:, None])
+        at, end = np.nonzero(sums + band.sum_left[rows] + peaks <= limit)
+
+        sums, peaks, used, rows = sums[at, end], peaks[at, end], used[at], rows[at]
+        guards = (old.guard[parent] + guard.hop[hop])[at] + guard.stage[device, first[at], end]
+        sum_left = band.sum_left[rows, end]
+        if band.price:
+            priced = band.priced_left[rows, end] - band.price * (goal.cap - guards)
+            sum_left = np.maximum(sum_left, priced)
+        bounds = sums + sum_left + peaks
+        viable = (bounds <= limit) & (guards + band.guard_left[rows, end] <= goal.cap)
+        viable &= (end < layer_count) | space.may_finish(used)
+        if viable.any():
+            devices = np.full_like(at, device)
+            yield _Partials(used, devices, end, parent[at], sums, peaks, guards, bounds)[viable]
+
+
+def _undominated(partials: _Partials, states: Ints, margin: float) -> Ints:
+    """Indexes of those left when each state's cheapest few have removed the ones they beat."""
+    summed, guard = partials.summed, partials.guard
+    cost = summed + partials.peak
+    left = np.lexsort((guard, cost, states))
+    kept = []
+    for _ in range(_DOMINANCE_ROUNDS):
+        leads = np.diff(states[left], prepend=-1) != 0
+        leader = left[leads][np.cumsum(leads) - 1]
+        kept.append(left[leads])
+        # The leader costs no more now; with no greater sum, it costs no more after any later peak.
+        loss = np.minimum(summed[left] - summed[leader], cost[left] - cost[leader])
+        left = left[(loss < 0) | ((loss <= margin) & (guard[left] < guard[leader]))]
+        if not len(left):
+            break
+    return np.concatenate([*kept, left])
+
+
+def _first_of_each(groups: Ints, keys: Floats, count: int) -> NDArray[np.bool_]:
+    """True for the `count` lowest keys of each group."""
+    order = np.lexsort((keys, groups))
+    rank = np.empty_like(order)
+    rank[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return rank < count
+
+
+def _trace(levels: Sequence[_Partials], index: int) -> Placement:
+    devices, cuts = [], []
+    for level in reversed(levels):
+        devices.append(int(level.device[index]))
+        cuts.append(int(level.end[index]))
+        index = int(level.parent[index])
+    return Placement(tuple(reversed(devices)), (0, *reversed(cuts)))

@@ -1,0 +1,104 @@
+"""Which sequences of devices a search may use, and lower bounds on finishing one."""
+
+import functools
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from evener.planning.memory import Floats, Ints
+from planner_svc.search.goal import Table
+
+# Eight unequal devices make this many sets. Equal devices and fixed orders make far fewer.
+MAX_SETS = 256
+
+
+@dataclass(frozen=True)
+class Space:
+    """Sets of devices are bit masks."""
+
+    needs: tuple[tuple[int, int], ...]  # (device, the set that must come before it)
+    required: int = 0  # the set that every placement holds
+    keep_order: bool = False  # a device may be skipped, but not come after a later one
+    max_sets: int = MAX_SETS
+    beam_work: int = 2048  # past max_sets: the beam's width x the number of devices squared
+    _cache: dict[tuple[Table, np.ufunc], Floats] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def in_order(cls, devices: tuple[int, ...]) -> "Space":
+        before = [0, *(1 << device for device in devices)]
+        return cls(tuple(zip(devices, before, strict=False)), sum(before))
+
+    def may_add(self, used: Ints, device: int, needed: int) -> NDArray[np.bool_]:
+        barred = (-1 if self.keep_order else 1) << device
+        may: NDArray[np.bool_] = used & (needed | barred) == needed
+        return may
+
+    def may_finish(self, used: Ints) -> NDArray[np.bool_]:
+        may: NDArray[np.bool_] = used & self.required == self.required
+        return may
+
+    @functools.cached_property
+    def sets(self) -> Ints | None:
+        """Every set that a placement can start with, rising; None if there are too many."""
+        found = level = np.zeros(1, np.int64)
+        while len(level):
+            grown = [level[self.may_add(level, d, needed)] | 1 << d for d, needed in self.needs]
+            level = np.unique(np.concatenate(grown))
+            found = np.union1d(found, level)
+            if len(found) > self.max_sets:
+                return None
+        return found
+
+    def rows(self, used: Ints) -> Ints:
+        """Where these sets stand in the result of `least_to_finish`."""
+        return np.zeros_like(used) if self.sets is None else np.searchsorted(self.sets, used)
+
+    def least_of(self, table: Table, combine: np.ufunc) -> Floats:
+        """`least_to_finish`, cached: the searches of one request share most of their tables."""
+        if (table, combine) not in self._cache:
+            self._cache[table, combine] = self.least_to_finish(table.stage, combine)
+        return self._cache[table, combine]
+
+    def least_to_finish(self, stage: Floats, combine: np.ufunc) -> Floats:
+        """[set used, layers placed]: the least sum or maximum of the stages still to come.
+
+        With too many sets there is one row, in which a device may be used again: still a lower
+        bound, but a loose one.
+        """
+        count = stage.shape[-1] - 1
+        if self.sets is None:
+            cheapest = stage[[device for device, _ in self.needs]].min(axis=0)
+            least = np.zeros((1, count + 1))
+            for layer in reversed(range(count)):
+                least[0, layer] = combine(cheapest[layer], least[0]).min()
+            return least
+        # Indexing by a stage's length, not its end, skips the lengths that never fit.
+        first = np.arange(count + 1)
+        ends = first + first[:, None]
+        by_length = np.ascontiguousarray(stage[:, first, np.minimum(ends, count)])
+        by_length[:, ends > count] = np.inf
+        spans = ((by_length < np.inf).any(axis=2) * first).max(axis=1) + 1
+        padded = np.full((len(self.sets), 2 * count + 1), np.inf)
+        least = padded[:, : count + 1]
+        least[self.may_finish(self.sets), count] = 0
+        for device, rows, next_rows in self._steps:
+            after = sliding_window_view(padded[next_rows], count + 1, axis=1)
+            span = spans[device]
+            through = combine(after[:, :span], by_length[device, :span])  # [set, length, first]
+            least[rows] = np.minimum(least[rows], through.min(axis=1))
+        return least
+
+    @functools.cached_property
+    def _steps(self) -> list[tuple[int, Ints, Ints]]:
+        """Each way to add a device to sets of one size, from the largest size down."""
+        assert self.sets is not None
+        sizes = np.bitwise_count(self.sets)
+        steps = []
+        for size in reversed(range(len(self.needs))):
+            for device, needed in self.needs:
+                rows = np.flatnonzero((sizes == size) & self.may_add(self.sets, device, needed))
+                if len(rows):
+                    steps.append((device, rows, self.rows(self.sets[rows] | 1 << device)))
+        return steps

@@ -1,0 +1,63 @@
+"""`evener plan` and `evener probe`, run as a user runs them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.machines import BIG
+
+INVENTORIES = Path(__file__).parents[2] / "evener/planning/inventories"
+PASTE = (INVENTORIES / "idle_x16_and_x1.csv").read_text()
+PLAN = ("plan", BIG.name, "--inventory", "-")
+
+
+def evener(*arguments: str, text: str = PASTE, **variables: str) -> subprocess.CompletedProcess:
+    command = [Path(sys.executable).with_name("evener"), *arguments]
+    environment = os.environ | {"COLUMNS": "80"} | variables
+    return subprocess.run(command, input=text, env=environment, capture_output=True, text=True)
+
+
+def test_the_tables_fit_eighty_columns_with_nothing_cut():
+    *tables, command = evener(*PLAN, "--engine", "llama.cpp").stdout.splitlines()
+    assert max(map(len, tables)) <= 80
+    assert "…" not in "".join(tables)
+    assert any(line.startswith("Warning  gpu1 runs on 1 of its 16") for line in tables)
+    assert re.match(r"CUDA_VISIBLE_DEVICES=GPU-\S+ llama-server -ngl", command)
+
+
+def test_json_holds_the_plans_and_flags_come_from_variables_too():
+    done = evener(*PLAN, "--json", "--devices", "gpu1,gpu0", EVENER_LAYER_SPLIT="9")
+    (plan,) = json.loads(done.stdout)["plans"]
+    assert (plan["devices"], plan["split"]) == (["gpu1", "gpu0"], [9])
+    assert [stage["end_layer"] for stage in plan["stages"]] == [9, 48]
+    assert plan["prompt_tps"] > plan["decode_tps"] > 0
+
+
+def test_planning_imports_nothing_heavy():
+    imported = evener(*PLAN, PYTHONPROFILEIMPORTTIME="1").stderr
+    assert "planner_svc.planner" in imported
+    assert not re.search(r"\| +(torch|matplotlib|huggingface_hub)$", imported, re.MULTILINE)
+
+
+def test_the_plot_names_each_objectives_pick(tmp_path):
+    assert evener(*PLAN, "--plot", str(tmp_path / "plot.svg")).returncode == 0
+    drawn = (tmp_path / "plot.svg").read_text()
+    assert all(f"{name}: " in drawn for name in ("interactive", "decode", "prompt", "workload"))
+
+
+def test_a_refusal_is_one_line_without_a_traceback():
+    done = evener(*PLAN, "--layer-split", "30,10")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert re.fullmatch(r"evener: --layer-split 30,10 must rise.*\n", done.stderr)
+
+
+@pytest.mark.parametrize("form", [(), ("--json",)])
+def test_plan_reads_what_probe_prints(form):
+    probed = evener("probe", *form, CUDA_VISIBLE_DEVICES="").stdout
+    done = evener(*PLAN, "--json", "--context", "512", "--slots", "1", text=probed)
+    assert json.loads(done.stdout)["plans"][0]["devices"] == ["cpu"]

@@ -1,0 +1,1 @@
+"""Split sweeps that people measured and published, and the scoring of the planner on them."""
