@@ -8,7 +8,7 @@ from functools import partial
 
 from bench.client import Stream, alternate, four_streams, fresh_prompt, print_table
 from bench.peer import granite_gguf
-from tests.support.scenarios import READ_TOKENS, p95_gap
+from tests.support.scenarios import PREFILL_TOKENS, p95_gap
 from tests.support.servers import Served, read_until, running, serve, services, wait_for
 
 _WORKER = "worker", "--threads", 1
@@ -40,7 +40,7 @@ def _warmed(url: str) -> str:
 
 
 def _read(url: str) -> Stream:
-    return Stream(url, fresh_prompt(READ_TOKENS), 1)
+    return Stream(url, fresh_prompt(PREFILL_TOKENS), 1)
 
 
 def pieces() -> None:
@@ -50,7 +50,7 @@ def pieces() -> None:
         beside = _read(url).finish()
         other.finish()
 
-        read = Stream(url, fresh_prompt(READ_TOKENS), 1)
+        read = Stream(url, fresh_prompt(PREFILL_TOKENS), 1)
         time.sleep(idle.first_token_s / 2)
         short = Stream(url, fresh_prompt(32), 1).finish()
         read.abandon()
@@ -63,7 +63,7 @@ def pieces() -> None:
             urls[piece] = stack.enter_context(_two_stages("--split-piece", piece))
         figures = alternate({name: partial(measure, url) for name, url in urls.items()})
     print_table(
-        f"A {READ_TOKENS:,}-token read in chunks of 128",
+        f"A {PREFILL_TOKENS:,}-token read in chunks of 128",
         ["--split-piece", "Idle, tok/s", "Beside a slot, tok/s", "Ratio", "32-token wait, s"],
         (
             [name, f"{idle:.1f}", f"{beside:.1f}", f"{beside / idle:.2f}x", f"{wait:.1f}"]
@@ -91,7 +91,7 @@ def gaps() -> None:
             )
         rows += [[chunk, name, f"{gap:.2f}", f"{tps:.1f}"] for name, (gap, tps) in figures.items()]
     print_table(
-        f"A decoding stream beside a {READ_TOKENS:,}-token read",
+        f"A decoding stream beside a {PREFILL_TOKENS:,}-token read",
         ["--chunk", "Pieces", "p95 gap, s", "Read, tok/s"],
         rows,
     )

@@ -8,12 +8,12 @@ from typing import Any
 from bench.client import print_table
 from gateway.scheduler.scheduler import Policy
 from tests.support.scenarios import (
-    READ_TOKENS,
+    PREFILL_TOKENS,
     four_agents,
     four_streams_tps,
-    gap_and_read,
+    gap_and_prefill,
     once_per_prompt,
-    read_tps,
+    prefill_tps,
     short_wait_s,
 )
 
@@ -26,7 +26,7 @@ def simulated() -> None:
         "auto": Policy,
     }
     print_table(
-        f"Simulated: a {READ_TOKENS:,}-token read on two stages",
+        f"Simulated: a {PREFILL_TOKENS:,}-token prefill on two stages",
         [
             "--split-piece",
             "Idle, tok/s",
@@ -38,10 +38,10 @@ def simulated() -> None:
         (
             [
                 name,
-                f"{read_tps(make()):.1f}",
-                f"{read_tps(make(), 8) / read_tps(make()):.2f}x",
+                f"{prefill_tps(make()):.1f}",
+                f"{prefill_tps(make(), 8) / prefill_tps(make()):.2f}x",
                 f"{short_wait_s(make()):.1f}",
-                *(f"{gap_and_read(make(), chunk)[0]:.2f}" for chunk in (128, 1024)),
+                *(f"{gap_and_prefill(make(), chunk)[0]:.2f}" for chunk in (128, 1024)),
             ]
             for name, make in policies.items()
         ),
@@ -56,23 +56,21 @@ def _long_conversations() -> None:
     spent_s, steps = [0.0] * 5, [0] * 5  # by the longest open prompt, in hundreds of thousands
 
     def timed(method: Any, is_step: bool, *arguments: Any) -> Any:
-        band = (
-            max((j.conversation.prompt_tokens for j in scheduler.jobs.values()), default=0) // 10**5
-        )
+        band = max((len(each.prompt) for each in scheduler.requests.values()), default=0) // 10**5
         start = time.perf_counter()
         result = method(*arguments)
         spent_s[band] += time.perf_counter() - start
         steps[band] += is_step
         return result
 
-    for name in ("record", "next_steps"):
-        setattr(scheduler, name, partial(timed, getattr(scheduler, name), name == "record"))
+    for name in ("update", "schedule"):
+        setattr(scheduler, name, partial(timed, getattr(scheduler, name), name == "update"))
     simulation.run()
     replies = simulation.replies.values()
     print(
         f"Simulated: four conversations on three slots, to {max(len(r.prompt) for r in replies):,} "
         f"tokens in {len(replies)} turns. Of {sum(len(r.prompt) for r in replies):,} prompt "
-        f"tokens, {sum(r.read_tokens for r in replies):,} were read."
+        f"tokens, {sum(r.prefilled_tokens for r in replies):,} were prefilled."
     )
     print_table(
         "The scheduler's own time, measured",

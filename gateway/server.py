@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from evener.rpc.address import Address
+from evener.rpc.server import Server
 from gateway.api.app import http_server
 from gateway.api.grpc import gateway_server
 from gateway.engine.engine import Engine
@@ -30,10 +31,18 @@ async def open_gateway(settings: Settings, rest: Address, grpc: Address) -> Asyn
         rest = Address(rest.host, listener.getsockname()[1])
         async with gateway_server(grpc, engine) as grpc_server:
             answering = asyncio.create_task(rest_server.serve([listener]))
-            running = asyncio.create_task(engine.run(grpc_server.set_serving))
+            running = asyncio.create_task(engine.run())
+            reporting = asyncio.create_task(_report_health(engine, grpc_server))
             try:
                 yield Gateway(rest, grpc_server.address, running, engine.drain)
             finally:
                 running.cancel()
+                reporting.cancel()
+                grpc_server.set_serving(False)
                 rest_server.should_exit = True
-                await asyncio.wait((running, answering))
+                await asyncio.wait((running, reporting, answering))
+
+
+async def _report_health(engine: Engine, server: Server) -> None:
+    async for is_ready in engine.watch_readiness():
+        await server.set_serving(is_ready)

@@ -1,7 +1,7 @@
 """Everything that a gateway is started with."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from evener.checkpoint import check_runnable, read_shape
 from evener.checkpoint.formats import Quantize
@@ -12,6 +12,19 @@ from evener.planning.plan import PlanOptions, check_split
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials
 from gateway.scheduler.scheduler import Policy
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """How long the gateway waits before it tries something again. No flag sets these."""
+
+    worker_retry_s: float = 0.25  # to call a worker that did not answer
+    refused_worker_retry_s: float = 2.0  # to call one that was refused, say for its checkpoint
+    plan_retry_s: float = 0.5  # to plan, after a failure that may pass by itself
+    replan_s: float = 5.0  # to plan, after any other failure
+    # To call a worker whose stage failed to load twice in a row, three times, and so on.
+    backoff_s: tuple[float, ...] = (5, 10, 20, 40, 80, 160, 320)
+    review_s: float = 20.0  # to compare the plan in force with the timings so far
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,7 @@ class Settings:
     rope_scaling: str = "model"
     drain_s: float = 30.0  # how long open requests may hold up a stop, or a change of pipeline
     rejoin_s: float = 10.0  # how long a lost worker is waited for
+    intervals: Intervals = field(default_factory=Intervals)
 
 
 def servable_shape(

@@ -39,18 +39,18 @@ class Pipeline:
         ]
         state_tokens = 4 * any(layer.state_bytes for layer in checkpoint.shape.layers)
         capacity = Capacity(2, SLOTS, CHUNK, 10_000, state_tokens, draft_cost=0)
-        self.scheduler = Scheduler(capacity, Policy(batch_groups=groups, spec=spec))
+        self.scheduler = Scheduler(capacity, Policy(batch_groups=groups, max_drafts=spec))
 
     def replies(self, *requests):
         outputs = defaultdict(list)
         for request in requests:
             self.scheduler.submit(request)
-        steps = self.scheduler.next_steps()
+        steps = self.scheduler.schedule()
         while steps:
             report = self._run(steps.pop(0))
-            for output in self.scheduler.record(report.step_id, report.sampled):
+            for output in self.scheduler.update(report.step_id, report.sampled):
                 outputs[output.request_id].append(output)
-            steps += self.scheduler.next_steps()
+            steps += self.scheduler.schedule()
         return [outputs[request.id] for request in requests]
 
     @torch.inference_mode()
@@ -156,9 +156,10 @@ def test_a_replayed_request_carries_on_as_if_nothing_had_happened(tiny, constrai
     request = Request("a", prompt(20), 30, sampling, constraint=constraint)
     (whole,) = Pipeline(tiny()).replies(request)
     again = replace(request, prompt=[*request.prompt, *tokens(whole[:13])], max_tokens=17)
-    replayed, as_prompt = Pipeline(tiny()).replies(
-        replace(again, replayed=13), replace(again, id="b")
-    )
+    interrupted = replace(request)
+    interrupted.tokens.extend(tokens(whole[:13]))
+    interrupted.restart()
+    replayed, as_prompt = Pipeline(tiny()).replies(interrupted, replace(again, id="b"))
     assert_same(replayed, whole[13:])
     assert tokens(as_prompt) != tokens(replayed)
 
@@ -169,7 +170,7 @@ def test_the_repetition_penalty_knows_a_prompt_that_was_parked_and_never_read_ag
     pipeline = Pipeline(tiny())
     (plain,) = pipeline.replies(replace(penalised, sampling=Sampling()))
     pipeline.replies(*(Request(str(n), [200 + n] * 130, 2, PENALISED) for n in range(SLOTS)))
-    (reused,) = pipeline.replies(penalised)
+    (reused,) = pipeline.replies(replace(penalised))
     assert reused[0].cached_tokens == 127
     assert_same(reused, fresh)
     assert tokens(plain) != tokens(fresh)

@@ -80,7 +80,7 @@ class ServingFlags(PlanningFlags):
             groups,
             self.overtake_share,
             self.max_queue,
-            spec=self.spec,
+            max_drafts=self.spec,
         )
 
 

@@ -12,9 +12,9 @@ from evener.rpc.convert import to_message
 from evener.rpc.server import Context, Server
 from evener.v1 import gateway_pb2, gateway_pb2_grpc, status_pb2
 from gateway.engine.engine import Engine
-from gateway.engine.output_processor import Finish, GenerateRequest
+from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, parse_arguments
-from gateway.text.reply import Call, Delta
+from gateway.text.reply import Call, Delta, Finish
 
 _LEAST_INTERVAL_MS = 50
 

@@ -11,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 
 from evener.errors import EvenerError
 from gateway.api.errors import AsciiJsonResponse, Refusal
-from gateway.engine.output_processor import Finish, Generation
-from gateway.text.reply import Delta
+from gateway.engine.output_processor import Generation
+from gateway.text.reply import Delta, Finish
 
 KEEPALIVE_S = 10.0
 EVENT_STREAM = "text/event-stream"

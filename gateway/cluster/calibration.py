@@ -1,59 +1,93 @@
-"""Turns a stage's step reports into timings for the planner, and two rankings into advice."""
+"""Compares the plan in force with the measured timings, and advises a better split."""
 
-from evener.pipeline.step import Lane, Step, StepReport
-from evener.planning.plan import Plan, Ranking, format_split
-from evener.planning.profile import MeanStep
+import asyncio
+import dataclasses
+from collections.abc import Callable
+from typing import NoReturn
 
+import structlog
+
+from evener.errors import EvenerError
+from evener.planning.plan import Plan, PlanRequest, Ranking, format_split
+from gateway.cluster.planning import rank
+from gateway.cluster.profiles import ProfileStore, well_measured
+from gateway.settings import Settings
+
+AGREEING_REVIEWS = 4
+# Both are shares of a predicted speed.
 CLEARLY_BETTER = 0.10
 _NO_WORSE = 0.03
 
-
-class RunningMean:
-    """Of about the last `window` steps. The very first pays for page faults and compiling."""
-
-    def __init__(self, window: int) -> None:
-        self._window = window
-        self._steps = -1
-        self._means = [0.0] * 5
-
-    def add(self, step: Step, report: StepReport) -> None:
-        self._steps += 1
-        if self._steps:
-            (row,) = step.rows
-            compute_ms = max(0, report.compute_ms - report.link_wait_ms - report.cpu_experts_ms)
-            depth = row.position + report.tokens / 2
-            values = report.tokens, depth, report.compute_ms, compute_ms, report.link_busy_ms
-            weight = 1 / min(self._steps, self._window)
-            self._means = [m + weight * (v - m) for m, v in zip(self._means, values, strict=True)]
-
-    def value(self) -> MeanStep:
-        return MeanStep(self._steps, *self._means) if self._steps > 0 else MeanStep()
+log = structlog.get_logger()
 
 
-class StageMeter:
-    """Keeps the steps that are like those which the planner prices."""
+class PlanReviewer:
+    """At each interval, saves what has been measured and asks the planner what it would choose."""
 
-    def __init__(self, chunk: int) -> None:
-        self._chunk = chunk
-        self.prompt, self.decode = RunningMean(64), RunningMean(512)
+    def __init__(
+        self,
+        settings: Settings,
+        plan: Plan,
+        profiles: ProfileStore,
+        measured_request: Callable[[], PlanRequest],
+        gives_advice: bool,
+    ) -> None:
+        self.advice = ""
+        self._settings, self._plan, self._profiles = settings, plan, profiles
+        self._measured_request, self._gives_advice = measured_request, gives_advice
 
-    def add(self, step: Step, report: StepReport) -> None:
-        if len(step.rows) != 1 or step.drafts:
-            return
-        if step.lane is Lane.DECODE:
-            self.decode.add(step, report)
-        # The link runs on through a pause, which would hide its cost.
-        elif 2 * report.tokens > self._chunk and report.paused_ms < 0.05 * report.compute_ms:
-            self.prompt.add(step, report)
+    async def run(self) -> NoReturn:
+        reviewed, consensus = self._measured_request().profile, Consensus()
+        while True:
+            await asyncio.sleep(self._settings.intervals.review_s)
+            request = self._measured_request()
+            before, reviewed = reviewed, request.profile
+            if reviewed != before:
+                await asyncio.to_thread(self._profiles.save)
+            if not self._gives_advice or reviewed.timings == before.timings:
+                continue
+            try:
+                advice = consensus.add(await self._review(request))
+            except EvenerError as error:  # serving needs no planner
+                log.info("cannot review the plan", reason=str(error))
+            else:
+                if advice and not self.advice:
+                    log.warning("another split would be faster", advice=advice)
+                self.advice = advice
+
+    async def _review(self, request: PlanRequest) -> str:
+        request = dataclasses.replace(request, profile=well_measured(request.profile))
+        if not request.profile.timings:
+            return ""
+        plan, options = self._plan, request.options
+        same_split = dataclasses.replace(
+            options, devices=plan.devices, split=plan.split, chunk=plan.chunk, top=1
+        )
+        any_split = dataclasses.replace(options, split=None, top=1)
+        planner, cluster = self._settings.planner, self._settings.cluster
+        current, best = [
+            await rank(planner, dataclasses.replace(request, options=each), cluster)
+            for each in (same_split, any_split)
+        ]
+        return advise(current.plans[0], best)
+
+
+class Consensus:
+    """Lets advice through once several reviews in a row give some, so a bad minute gives none."""
+
+    def __init__(self) -> None:
+        self._agreeing = 0
+
+    def add(self, advice: str) -> str:
+        self._agreeing = self._agreeing + 1 if advice else 0
+        return advice if self._agreeing >= AGREEING_REVIEWS else ""
 
 
 def advise(current: Plan, ranking: Ranking) -> str:
     """What to change, if the best of `ranking` clearly beats `current` by its objective."""
     best = ranking.plans[0]
-    prompt, decode = (
-        best.prompt_tps / current.prompt_tps - 1,
-        best.decode_tps / current.decode_tps - 1,
-    )
+    prompt = best.prompt_tps / current.prompt_tps - 1
+    decode = best.decode_tps / current.decode_tps - 1
     gain = {
         "prompt": prompt,
         "decode": decode,

@@ -1,149 +1,136 @@
-"""One plan in force: its pipeline, its scheduler, and what running it teaches the next plan."""
+"""One plan in force: its pipeline, and the timings and routing counts that running it gathers."""
 
 import asyncio
 import dataclasses
 import math
-from typing import NoReturn
-
-import structlog
+import time
+from collections.abc import Coroutine
 
 from evener.checkpoint.locate import canonical
-from evener.errors import EvenerError
 from evener.logs import new_request_id
 from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Step, StepReport
 from evener.planning.memory import GIB, kv_bytes_per_token
 from evener.planning.plan import PlanRequest, StagePlan
 from evener.planning.profile import StageTiming
-from gateway.cluster.calibration import advise
+from evener.rpc.tasks import first_of
+from gateway.cluster.calibration import PlanReviewer
 from gateway.cluster.pipeline import Pipeline
-from gateway.cluster.planning import Layout, rank
-from gateway.cluster.profiles import ProfileStore, well_measured
-from gateway.engine.core import Ledger
-from gateway.engine.driver import Driver
+from gateway.cluster.planning import ClusterPlan
+from gateway.cluster.profiles import ProfileStore
 from gateway.monitoring.metrics import Metrics
-from gateway.monitoring.status import Status
-from gateway.scheduler.scheduler import Capacity, Scheduler
+from gateway.monitoring.status import StageHistory
+from gateway.scheduler.scheduler import Capacity
 from gateway.settings import Settings, yarn_factor
-
-REVIEW_EVERY_S = 20.0
-AGREEING_REVIEWS = 4
-
-log = structlog.get_logger()
-
-
-class Consensus:
-    """Lets advice through once several reviews in a row give some, so a bad minute gives none."""
-
-    def __init__(self) -> None:
-        self._agreeing = 0
-
-    def add(self, advice: str) -> str:
-        self._agreeing = self._agreeing + 1 if advice else 0
-        return advice if self._agreeing >= AGREEING_REVIEWS else ""
 
 
 class Deployment:
+    """`load` it, then `send` steps and await each `next_finished_step`. Always `unload` it."""
+
     def __init__(
         self,
         settings: Settings,
-        layout: Layout,
+        cluster_plan: ClusterPlan,
         caveat: str,
-        store: ProfileStore,
-        ledger: Ledger,
+        profiles: ProfileStore,
         metrics: Metrics,
     ) -> None:
-        self.id, self.layout, self.ranking = new_request_id(), layout, layout.ranking
-        self.ready = asyncio.Event()
-        self._settings, self._store, self._ledger = settings, store, ledger
-        self._request, self._plan = layout.request, layout.ranking.plans[0]
-        self._caveat, self._advice = caveat, ""
-        workers = layout.workers
+        """`caveat` says what the plan has had to do without, if anything."""
+        self.id = new_request_id()
+        self.cluster_plan, self.ranking = cluster_plan, cluster_plan.ranking
+        self._request, self._plan = cluster_plan.request, cluster_plan.ranking.plans[0]
+        self._settings, self._profiles, self._metrics = settings, profiles, metrics
+        self._caveat = caveat
+        self.capacity = self._capacity()
+        self.stages = [StageHistory(stage, self._plan.chunk) for stage in self._plan.stages]
+        workers = cluster_plan.workers
         next_workers = [*map(str, workers[1:]), ""]
-        specs = map(self._spec, self._plan.stages, next_workers)
-        self.pipeline = Pipeline(list(zip(workers, specs, strict=True)), settings.cluster)
-        scheduler = Scheduler(self._capacity(), settings.policy)
-        self.driver = Driver(scheduler, self._plan, self.pipeline.send, ledger, metrics)
+        stage_specs = map(self._stage_spec, self._plan.stages, next_workers)
+        self.pipeline = Pipeline(list(zip(workers, stage_specs, strict=True)), settings.cluster)
+        self._reviewer = PlanReviewer(
+            settings, self._plan, profiles, self.plan_request, gives_advice=not caveat
+        )
+        # The last stage's reports, and then the task whose end has ended the deployment.
+        self._finished = asyncio.Queue[StepReport | asyncio.Task[None]]()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._started_s = time.monotonic()
 
-    async def run(self) -> NoReturn:
-        """Serve the ledger's requests until cancelled. Raises as soon as a stage fails."""
+    async def load(self) -> None:
+        """Returns once every stage has loaded and run a step. Raises if one fails."""
+        loaded = asyncio.Event()
+        running = self._spawn(self.pipeline.run(loaded.set, self._on_report, self._on_routing))
+        running.add_done_callback(self._finished.put_nowait)
+        self._spawn(self._reviewer.run())
+        await first_of(loaded.wait(), asyncio.shield(running))
 
-        def on_ready() -> None:
-            self._ledger.on_change = self.driver.supply
-            self.driver.supply()
-            self.ready.set()
+    def send(self, step: Step) -> None:
+        self.pipeline.send(step)
+        for stage in self.stages:
+            stage.expect(step, self.now_s())
 
-        def on_routing(stage: int, counts: list[float]) -> None:
-            self._store.add_routing(_layers(self._plan.stages[stage]), counts)
+    async def next_finished_step(self) -> StepReport | None:
+        """The last stage's next report, or None once retired. Raises if the pipeline is lost."""
+        item = await self._finished.get()
+        return item if isinstance(item, StepReport) else item.result()
 
-        reviewing = asyncio.create_task(self._keep_reviewing())
+    def retire_after(self, work: Coroutine[None, None, None]) -> None:
+        """Run `work` in the background, and retire the deployment when it returns."""
+        self._spawn(work).add_done_callback(self._finished.put_nowait)
+
+    async def unload(self) -> None:
+        for task in self._tasks:
+            task.cancel()
         try:
-            await self.pipeline.run(on_ready, self.driver.on_report, on_routing)
+            await asyncio.gather(*self._tasks, return_exceptions=True)
         finally:
-            self._ledger.recall()
-            reviewing.cancel()
             self._record_timings()
-            self._store.save()
+            self._profiles.save()
+
+    @property
+    def advice(self) -> str:
+        return self._caveat or self._reviewer.advice
+
+    def now_s(self) -> float:
+        """The clock of the stages' histories."""
+        return time.monotonic() - self._started_s
 
     def plan_request(self) -> PlanRequest:
         """The request that made this plan, with all that has been measured since."""
         self._record_timings()
-        profile = self._store.profile(self._request.inventory)
+        profile = self._profiles.profile(self._request.inventory)
         return dataclasses.replace(self._request, profile=profile)
 
-    def status(self) -> Status:
-        return dataclasses.replace(self.driver.status(), advice=self._caveat or self._advice)
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self._tasks.append(asyncio.create_task(work))
+        return self._tasks[-1]
 
-    async def _keep_reviewing(self) -> NoReturn:
-        reviewed, consensus = self._request.profile, Consensus()
-        while True:
-            await asyncio.sleep(REVIEW_EVERY_S)
-            before, request = reviewed, self.plan_request()
-            if (reviewed := request.profile) != before:
-                await asyncio.to_thread(self._store.save)
-            if self._caveat or reviewed.timings == before.timings:
-                continue
-            try:
-                advice = consensus.add(await self._review(request))
-            except EvenerError as error:  # serving needs no planner
-                log.info("cannot review the plan", reason=str(error))
-            else:
-                if advice and not self._advice:
-                    log.warning("another split would be faster", advice=advice)
-                self._advice = advice
+    def _on_report(self, stage: int, report: StepReport) -> None:
+        self.stages[stage].add(report, self.now_s())
+        self._metrics.step(self._plan.stages[stage].device, report)
+        if stage == len(self.stages) - 1:
+            self._finished.put_nowait(report)
 
-    async def _review(self, request: PlanRequest) -> str:
-        request = dataclasses.replace(request, profile=well_measured(request.profile))
-        if not request.profile.timings:
-            return ""
-        plan, options = self._plan, request.options
-        as_now = dataclasses.replace(
-            options, devices=plan.devices, split=plan.split, chunk=plan.chunk, top=1
-        )
-        anew = dataclasses.replace(options, split=None, top=1)
-        planner, cluster = self._settings.planner, self._settings.cluster
-        current, best = [
-            await rank(planner, dataclasses.replace(request, options=each), cluster)
-            for each in (as_now, anew)
-        ]
-        return advise(current.plans[0], best)
+    def _on_routing(self, stage: int, counts: list[float]) -> None:
+        self._profiles.add_routing(_layers(self._plan.stages[stage]), counts)
 
     def _record_timings(self) -> None:
-        sizes = self.ranking.slots, self.ranking.context, self._settings.options.kv
         timings = (
             StageTiming(
-                stage.device,
-                stage.first_layer,
-                stage.end_layer,
-                *sizes,
-                stage.link_gbps,
-                history.meter.prompt.value(),
-                history.meter.decode.value(),
+                device=stage.device,
+                first_layer=stage.first_layer,
+                end_layer=stage.end_layer,
+                slots=self.ranking.slots,
+                context=self.ranking.context,
+                kv=self._settings.options.kv,
+                link_gbps=stage.link_gbps,
+                prompt=history.meter.prompt.value(),
+                decode=history.meter.decode.value(),
             )
-            for stage, history in zip(self._plan.stages, self.driver.stages, strict=True)
+            for stage, history in zip(self._plan.stages, self.stages, strict=True)
         )
-        self._store.add_timings(self._request.inventory, timings)
+        self._profiles.add_timings(self._request.inventory, timings)
 
-    def _spec(self, stage: StagePlan, next_worker: str) -> StageSpec:
+    def _stage_spec(self, stage: StagePlan, next_worker: str) -> StageSpec:
         settings = self._settings
         return StageSpec(
             pipeline_id=self.id,
@@ -155,11 +142,11 @@ class Deployment:
             context=self.ranking.context,
             kv=settings.options.kv,
             next_worker=next_worker,
-            overtake_share=settings.policy.stage_share,
+            overtake_share=settings.policy.stage_overtake_share,
             chunk=self._plan.chunk,
             cache_bytes=stage.cache_bytes,
             pcie_frac=settings.options.pcie_frac,
-            routing_counts=self._store.routing_counts(_layers(stage)),
+            routing_counts=self._profiles.routing_counts(_layers(stage)),
             yarn_factor=yarn_factor(
                 settings.rope_scaling, self._request.shape, self.ranking.context
             ),
@@ -173,10 +160,10 @@ class Deployment:
         token_bytes = kv_bytes_per_token(shape, range(len(shape.layers)), self._settings.options.kv)
         state_bytes = sum(layer.state_bytes for layer in shape.layers)
         return Capacity(
-            len(self._plan.stages),
-            self.ranking.slots,
-            self._plan.chunk,
-            park_budget_tokens=int(gib * GIB / max(token_bytes, 1)),
+            stages=len(self._plan.stages),
+            slots=self.ranking.slots,
+            chunk=self._plan.chunk,
+            swap_budget_tokens=int(gib * GIB / max(token_bytes, 1)),
             state_tokens=math.ceil(state_bytes / max(token_bytes, 1)),
             draft_cost=self._plan.draft_cost,
         )

@@ -16,7 +16,7 @@ from evener.rpc.convert import to_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
 
 # One token through every stage proves each link before a client's request relies on it.
-_TRIAL = Step(0, Lane.DECODE, (Row(slot=0, position=0, tokens=[0], sampling=Sampling()),))
+_FIRST_STEP = Step(0, Lane.DECODE, (Row(slot=0, position=0, tokens=[0], sampling=Sampling()),))
 
 
 class Pipeline:
@@ -25,18 +25,18 @@ class Pipeline:
     ) -> None:
         self._stages, self._credentials = stages, credentials
         address, spec = stages[0]
-        self._link = StepSender(address, spec.pipeline_id, spec.slots, credentials)
+        self._sender = StepSender(address, spec.pipeline_id, spec.slots, credentials)
         self._loading = len(stages)
-        self._culprit: Address | None = None
-        self.leaving = asyncio.Event()  # a worker waits to be let go
+        self._failed_worker: Address | None = None
+        self.worker_is_leaving = asyncio.Event()  # one was asked to stop, and waits for us
 
     @property
-    def culprit(self) -> Address:
+    def failed_worker(self) -> Address:
         """The worker that `run` raised for. A link's failure counts against its far end."""
-        return self._culprit or self._stages[0][0]
+        return self._failed_worker or self._stages[0][0]
 
     def send(self, step: Step) -> None:
-        self._link.send(step)
+        self._sender.send(step)
 
     async def run(
         self,
@@ -44,22 +44,25 @@ class Pipeline:
         on_report: Callable[[int, StepReport], None],
         on_routing: Callable[[int, list[float]], None] = lambda stage, counts: None,
     ) -> NoReturn:
-        """Load the stages and hold them until cancelled. Raises as soon as any one fails."""
+        """Load the stages and hold them until cancelled. Raises as soon as any one fails.
+
+        `on_report` and `on_routing` are given the stage's index. They run in its read loop.
+        """
 
         def on_event(index: int, event: worker_pb2.StageEvent) -> None:
             if event.HasField("loaded"):
                 self._loading -= 1
                 if not self._loading:
-                    self.send(_TRIAL)
+                    self.send(_FIRST_STEP)
             elif event.HasField("routing"):
                 on_routing(index, list(event.routing.counts))
             elif event.HasField("leaving"):
-                self.leaving.set()
+                self.worker_is_leaving.set()
             elif event.HasField("link_lost"):
-                self._culprit = self._culprit or self._stages[index + 1][0]
+                self._failed_worker = self._failed_worker or self._stages[index + 1][0]
                 sender = self._stages[index][0]
                 raise UnavailableError(f"Steps cannot leave {sender}. {event.link_lost}")
-            elif event.report.step_id != _TRIAL.id:
+            elif event.report.step_id != _FIRST_STEP.id:
                 on_report(index, wire.parse_report(event.report))
             elif index == len(self._stages) - 1:
                 on_ready()
@@ -68,7 +71,7 @@ class Pipeline:
             async with asyncio.TaskGroup() as tasks:
                 for index in range(len(self._stages)):
                     tasks.create_task(self._hold(index, on_event))
-                await self._link.run()
+                await self._sender.run()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
@@ -85,5 +88,5 @@ class Pipeline:
                         on_event(index, event)
             raise UnavailableError(f"{peer} gave up its stage.")
         except EvenerError:
-            self._culprit = self._culprit or address
+            self._failed_worker = self._failed_worker or address
             raise

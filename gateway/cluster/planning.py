@@ -22,7 +22,7 @@ from gateway.settings import Settings
 _CALL_TIMEOUT_S = 120
 _TIMED_FIGURES = ("prompt_gflops", "decode_gbps")
 
-Reports = Mapping[Address, Inventory]  # each of one host with one device
+Inventories = Mapping[Address, Inventory]  # by worker; each of one host with one device
 
 
 class CutOffError(UnavailableError):
@@ -34,7 +34,7 @@ class CutOffError(UnavailableError):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ClusterPlan:
     """A plan, what it was made from, and where its devices are."""
 
     request: PlanRequest
@@ -46,102 +46,112 @@ class Layout:
         """In the order of their stages."""
         return [self.addresses[id] for id in self.ranking.plans[0].devices]
 
-    def suits(self, reports: Reports) -> bool:
+    def suits(self, inventories: Inventories) -> bool:
         """Whether each of its workers is there, with the device that it was planned for."""
         planned = {self.addresses[d.id]: _kind(d) for d in self.request.inventory.devices}
-        there = {worker: _kind(report.devices[0]) for worker, report in reports.items()}
+        there = {worker: _kind(inventory.devices[0]) for worker, inventory in inventories.items()}
         return all(there.get(worker) == planned[worker] for worker in self.workers)
 
 
-def concessions(options: PlanOptions, ids: Collection[str]) -> Iterator[PlanOptions]:
-    """What to settle for on the devices `ids`, best first. The context is never given up."""
+def fallbacks(options: PlanOptions, ids: Collection[str]) -> Iterator[PlanOptions]:
+    """Options to try on the devices `ids`: any split, and ever fewer slots. The context stays."""
     devices = tuple(id for id in options.devices if id in ids)
-    slots = options.slots if (devices if options.devices else ids) else 0
+    if not (devices if options.devices else ids):
+        return
+    slots = options.slots
     while slots:
         yield dataclasses.replace(options, devices=devices, split=None, slots=slots)
         slots //= 2
 
 
 class Replanner:
-    def __init__(self, settings: Settings, shape: ModelShape, store: ProfileStore) -> None:
-        self._settings, self._shape, self._store = settings, shape, store
+    def __init__(self, settings: Settings, shape: ModelShape, profiles: ProfileStore) -> None:
+        self._settings, self._shape, self._profiles = settings, shape, profiles
         self._options = settings.options
         self._ids: Mapping[Address, str] = {}
-        self._home: Layout | None = None  # made for all the workers, with nothing conceded
-        self._last: Layout | None = None
+        self._preferred: ClusterPlan | None = None  # for all the workers, with no fallback
+        self._last: ClusterPlan | None = None
 
-    async def first(self, reports: Reports) -> Layout:
+    async def first_plan(self, inventories: Inventories) -> ClusterPlan:
         """It fixes the devices' ids, the context and the most slots, for the gateway's life."""
-        self._ids = device_ids({worker: reports[worker] for worker in self._settings.workers})
-        self._home = self._last = layout = await self._plan(reports, [self._settings.options])
-        sizes = layout.ranking
+        self._ids = device_ids({worker: inventories[worker] for worker in self._settings.workers})
+        self._preferred = self._last = plan = await self._plan(
+            inventories, [self._settings.options]
+        )
+        sizes = plan.ranking
         self._options = dataclasses.replace(self._options, context=sizes.context, slots=sizes.slots)
-        return layout
+        return plan
 
-    async def again(self, reports: Reports) -> Layout:
-        if self._home and self._home.suits(reports):
-            return self._home
-        is_whole = len(reports) == len(self._ids)
-        choices = [self._options] * is_whole
-        choices += concessions(self._options, [self._ids[worker] for worker in reports])
+    async def replan(self, inventories: Inventories) -> ClusterPlan:
+        """The first plan if its workers are there, or else the best that fits those that are."""
+        if self._preferred and self._preferred.suits(inventories):
+            return self._preferred
+        has_all_workers = len(inventories) == len(self._ids)
+        choices = [self._options] if has_all_workers else []
+        choices += fallbacks(self._options, [self._ids[worker] for worker in inventories])
         if not choices:
             raise UnavailableError("No worker is left to plan over.")
         try:
-            self._last = layout = await self._plan(reports, choices)
+            self._last = plan = await self._plan(inventories, choices)
         except CutOffError as cut:
             for host in cut.hosts:
-                others = {at: each for at, each in reports.items() if each.hosts[0].name != host}
+                others = {
+                    at: each for at, each in inventories.items() if each.hosts[0].name != host
+                }
                 with contextlib.suppress(EvenerError):
-                    return await self.again(others)
+                    return await self.replan(others)
             raise
-        except UnavailableError:
-            if self._last and self._last.suits(reports):
+        except UnavailableError:  # the planner is away
+            if self._last and self._last.suits(inventories):
                 return self._last
             raise
-        if is_whole and layout.request.options == self._options:
-            self._home = layout
-        return layout
+        if has_all_workers and plan.request.options == self._options:
+            self._preferred = plan
+        return plan
 
-    def forget(self, layout: Layout) -> None:
-        """It no longer loads."""
-        self._home, self._last = (None if x is layout else x for x in (self._home, self._last))
+    def forget(self, plan: ClusterPlan) -> None:
+        """Do not offer it again, since it no longer loads."""
+        if self._preferred is plan:
+            self._preferred = None
+        if self._last is plan:
+            self._last = None
 
-    def caveat(self, layout: Layout) -> str:
-        """What `layout` has had to do without, if anything."""
-        missing = (f"{id} at {at}" for at, id in self._ids.items() if id not in layout.addresses)
+    def caveat(self, plan: ClusterPlan) -> str:
+        """What `plan` has had to do without, if anything."""
+        missing = (f"{id} at {at}" for at, id in self._ids.items() if id not in plan.addresses)
         if names := ", ".join(missing):
             return f"Serving without {names}. A worker that returns is taken back."
-        if layout is self._home:
+        if plan is self._preferred:
             return ""
         return (
-            f"The first plan no longer fits, so this one has {layout.ranking.slots} slots and a "
+            f"The first plan no longer fits, so this one has {plan.ranking.slots} slots and a "
             "split of the planner's choice. Free the devices' memory, and restart to get it back."
         )
 
-    async def _plan(self, reports: Reports, choices: list[PlanOptions]) -> Layout:
+    async def _plan(self, inventories: Inventories, choices: list[PlanOptions]) -> ClusterPlan:
         """By the first of `choices` that fits."""
         settings = self._settings
-        addresses = {id: worker for worker, id in self._ids.items() if worker in reports}
-        inventory = await survey(addresses, reports, settings.cluster)
-        request = PlanRequest(inventory, self._shape, choices[0], self._store.profile(inventory))
+        addresses = {id: worker for worker, id in self._ids.items() if worker in inventories}
+        inventory = await joint_inventory(addresses, inventories, settings.cluster)
+        request = PlanRequest(inventory, self._shape, choices[0], self._profiles.profile(inventory))
         for options in choices:
             request = dataclasses.replace(request, options=options)
             try:
                 ranking = await rank(settings.planner, request, settings.cluster)
             except NoRoomError as error:
-                refusal = error
+                no_room = error
             else:
-                return Layout(request, ranking, addresses)
-        raise refusal
+                return ClusterPlan(request, ranking, addresses)
+        raise no_room
 
 
 def _kind(device: Device) -> tuple[object, ...]:
     return device.name, device.memory_gib, device.threads
 
 
-def device_ids(reports: Reports) -> dict[Address, str]:
+def device_ids(inventories: Inventories) -> dict[Address, str]:
     """Distinct cards keep the ids that `evener probe` shows. Else all are numbered, by kind."""
-    devices = {worker: report.devices[0] for worker, report in reports.items()}
+    devices = {worker: inventory.devices[0] for worker, inventory in inventories.items()}
     ids = {worker: device.id for worker, device in devices.items()}
     if len(set(ids.values())) == len(ids) and all(device.uuid for device in devices.values()):
         return ids
@@ -152,11 +162,11 @@ def device_ids(reports: Reports) -> dict[Address, str]:
     return ids
 
 
-async def survey(
-    addresses: Mapping[str, Address], reports: Reports, credentials: Credentials
+async def joint_inventory(
+    addresses: Mapping[str, Address], inventories: Inventories, credentials: Credentials
 ) -> Inventory:
     """The joint inventory of the workers at `addresses`, under the device ids given there."""
-    inventory = merge_inventories(_renamed(reports[at], id) for id, at in addresses.items())
+    inventory = merge_inventories(_renamed(inventories[at], id) for id, at in addresses.items())
     hosts = [_pool_alike_devices(host) for host in inventory.hosts]
     if len(hosts) > 1:
         hosts = [
@@ -177,9 +187,9 @@ async def rank(planner: Address, request: PlanRequest, credentials: Credentials)
     return from_message(response, Ranking)
 
 
-def _renamed(report: Inventory, id: str) -> Inventory:
-    device = dataclasses.replace(report.devices[0], id=id)
-    return _with_hosts(report, _with_devices(report.hosts[0], device))
+def _renamed(inventory: Inventory, id: str) -> Inventory:
+    device = dataclasses.replace(inventory.devices[0], id=id)
+    return _with_hosts(inventory, _with_devices(inventory.hosts[0], device))
 
 
 def _pool_alike_devices(host: Host) -> Host:

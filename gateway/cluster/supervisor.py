@@ -1,161 +1,203 @@
-"""Keeps a pipeline up: through lost workers, returning ones, and those that ask to leave."""
+"""Keeps a pipeline up: through lost workers, returning ones, and those that ask to leave.
+
+`state_machine.py` decides what to do, and this file does it.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import structlog
 
 from evener.checkpoint.fingerprint import fingerprint
-from evener.errors import EvenerError, NoRoomError, UnavailableError
+from evener.errors import EvenerError, UnavailableError
 from evener.planning.model_shape import ModelShape
 from evener.rpc.tasks import first_of
+from gateway.cluster import state_machine as machine
 from gateway.cluster.deployment import Deployment
-from gateway.cluster.planning import Layout, Replanner
+from gateway.cluster.planning import ClusterPlan, Replanner
 from gateway.cluster.profiles import ProfileStore
-from gateway.cluster.workers import Roster, may_pass
-from gateway.engine.core import Ledger
+from gateway.cluster.state_machine import Do, Phase, Switch
+from gateway.cluster.workers import WorkerRegistry
 from gateway.monitoring.metrics import Metrics
 from gateway.settings import Settings
-
-_RETRY_S = 0.5
-_REPLAN_S = 5.0
-_MOST_FIRST_LOADS = 3
-_LOADING = "The model is still loading."
 
 log = structlog.get_logger()
 
 
+class Core(Protocol):
+    """What the supervisor needs of `gateway.engine.core`."""
+
+    async def run(self, deployment: Deployment) -> None: ...
+
+    async def wait_until_idle(self, timeout_s: float | None) -> None: ...
+
+    def fail_all(self, error: EvenerError) -> None: ...
+
+
 class Supervisor:
     def __init__(
-        self, settings: Settings, shape: ModelShape, ledger: Ledger, metrics: Metrics
+        self,
+        settings: Settings,
+        shape: ModelShape,
+        core: Core,
+        metrics: Metrics,
+        on_change: Callable[[], None],
     ) -> None:
-        self.serving: Deployment | None = None
-        self.is_recovering = False  # not serving, but soon enough for requests to wait
-        self.context = 0  # the same in every pipeline; 0 until the first serves
-        self._settings, self._ledger, self._metrics = settings, ledger, metrics
-        self._store = ProfileStore(shape)
-        self._roster = Roster(settings, fingerprint(settings.model, fetch=False))
-        self._replanner = Replanner(settings, shape, self._store)
-        self._state = _LOADING
+        """`on_change` is called after each transition."""
+        self.context = 0  # the same in every pipeline; 0 until the first has loaded
+        self._settings, self._core, self._metrics = settings, core, metrics
+        self._on_change = on_change
+        self._profiles = ProfileStore(shape)
+        self._workers = WorkerRegistry(settings, fingerprint(settings.model, fetch=False))
+        self._replanner = Replanner(settings, shape, self._profiles)
+        self._state = machine.State()
+        self._plan: ClusterPlan | None = None  # the latest
+        self._deployment: Deployment | None = None  # from LOAD to UNLOAD
 
     @property
-    def why_not(self) -> str:
-        """Why nothing is serving."""
-        absences = [str(error) for error in self._roster.absent.values()]
-        return " ".join(f"{each.rstrip('.')}." for each in dict.fromkeys([self._state, *absences]))
+    def serving(self) -> Deployment | None:
+        return self._deployment if self._state.phase is Phase.SERVING else None
 
-    async def run(self, on_change: Callable[[], object]) -> NoReturn:
-        """Until cancelled. Before it has ever served, a refusal that will not pass is raised."""
+    @property
+    def accepts_requests(self) -> bool:
+        return self._state.accepts_requests
+
+    @property
+    def why_not_serving(self) -> str:
+        if self._state.phase is Phase.SERVING:
+            return ""
+        reasons = dict.fromkeys([self._state.reason, *map(str, self._workers.absent.values())])
+        return " ".join(f"{reason.rstrip('.')}." for reason in reasons)
+
+    async def run(self) -> NoReturn:
+        """Until cancelled. Before it has ever served, an error that will last is raised."""
+        event: machine.Event | None = machine.Started()
         try:
             while True:
-                try:
-                    layout = await (self._next_layout() if self.context else self._first_layout())
-                except EvenerError as error:
-                    await self._stand_by(error)
-                else:
-                    await self._serve(layout, on_change)
+                assert event is not None
+                self._state, actions = machine.transition(
+                    self._state, event, self._settings.intervals
+                )
+                self._on_change()
+                for action in actions:
+                    event = await self._perform(action)
         finally:
-            self._state, self.is_recovering = "The gateway is stopping.", False
-            self._ledger.fail_all(UnavailableError("The gateway stopped before the reply ended."))
-            await self._roster.close()
+            self._state = machine.STOPPED
+            self._on_change()
+            self._core.fail_all(UnavailableError("The gateway stopped before the reply ended."))
+            await self._unload()
+            await self._workers.close()
 
-    async def _first_layout(self) -> Layout:
-        await self._roster.assemble()
-        return await self._replanner.first(self._roster.present)
+    async def _perform(self, action: machine.Action) -> machine.Event | None:
+        match action:
+            case Do.PLAN_FIRST | Do.REPLAN:
+                return await self._make_plan(is_first=action is Do.PLAN_FIRST)
+            case Do.LOAD:
+                return await self._load()
+            case Do.SERVE:
+                return await self._serve()
+            case Do.UNLOAD:
+                await self._unload()
+            case Do.FORGET_PLAN:
+                assert self._plan
+                self._replanner.forget(self._plan)
+            case Do.FAIL_REQUESTS:
+                self._core.fail_all(UnavailableError(self.why_not_serving))
+            case Do.SHORTEN_BACKOFFS:
+                self._workers.shorten_backoffs()
+            case machine.BackOff(worker, seconds, error):
+                self._workers.back_off(worker, seconds, error)
+            case machine.Pause(seconds):
+                await self._pause(seconds)
+            case machine.Warn(message, error):
+                log.warning(message, reason=str(error))
+            case machine.Exit(error):
+                raise error
+        return None
 
-    async def _next_layout(self) -> Layout:
-        await self._roster.muster()
-        return await self._replanner.again(self._roster.present)
-
-    async def _stand_by(self, error: EvenerError) -> None:
-        """There is no plan: end the open requests, and pause until one is worth seeking again."""
-        if not self.context and not may_pass(error):
-            raise error
-        state = f"The model cannot be served{' for now' * bool(self.context)}. {error}"
-        if self.is_recovering or self._state == _LOADING:
-            log.warning("not serving", reason=str(error))
-        self._state, self.is_recovering = state, False
-        self._ledger.fail_all(UnavailableError(self.why_not))
-        self._roster.shorten_rests()  # there is no pipeline for their next try to disturb
-        known = len(self._roster.present)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_RETRY_S if may_pass(error) else _REPLAN_S):
-                await self._roster.until(lambda: len(self._roster.present) > known)
-
-    async def _serve(self, layout: Layout, on_change: Callable[[], object]) -> None:
-        """Load one pipeline, and return when it has ended."""
-        caveat = self._replanner.caveat(layout)
-        deployment = Deployment(
-            self._settings, layout, caveat, self._store, self._ledger, self._metrics
-        )
-        self._roster.note_loading(layout.workers, deployment.id)
-        if not self.is_recovering:
-            self._state = _LOADING
-
-        async def preside() -> None:
-            await deployment.ready.wait()
-            self._take_into_service(deployment)
-            on_change()
-            await first_of(deployment.pipeline.leaving.wait(), self._until_bettered(layout))
-            # A replay reads every open prompt again, which an idle moment avoids.
-            await self._ledger.until_empty(self._settings.drain_s)
-            log.info("changing the pipeline")
-            self._state = "The pipeline is changing, as a worker has returned or is stopping."
-
+    async def _make_plan(self, is_first: bool) -> machine.Event:
         try:
-            await first_of(deployment.run(), preside())
-        except EvenerError as error:
-            if self.serving:
-                self._on_loss(deployment, error)
+            if is_first:
+                await self._workers.wait_for_all()
+                self._plan = await self._replanner.first_plan(self._workers.present)
             else:
-                self._on_failed_load(deployment, error)
-        finally:
-            if self.serving:
-                self.serving, self.is_recovering = None, True
-                on_change()
+                await self._workers.recheck_workers()
+                self._plan = await self._replanner.replan(self._workers.present)
+        except EvenerError as error:
+            return machine.PlanFailed(error)
+        return machine.Planned()
 
-    def _take_into_service(self, deployment: Deployment) -> None:
-        ranking, plan = deployment.ranking, deployment.ranking.plans[0]
-        if not self.context:
-            self.context = ranking.context
-            self._ledger.limit = ranking.slots + self._settings.policy.max_queue
-        self.serving, self.is_recovering = deployment, False
-        self._roster.note_loaded(deployment.layout.workers)
+    async def _load(self) -> machine.Event:
+        assert self._plan
+        ranking, workers = self._plan.ranking, self._plan.workers
+        caveat = self._replanner.caveat(self._plan)
+        self._deployment = deployment = Deployment(
+            self._settings, self._plan, caveat, self._profiles, self._metrics
+        )
+        self._workers.note_loading(workers, deployment.id)
+        try:
+            await deployment.load()
+        except EvenerError as error:
+            return machine.LoadFailed(deployment.pipeline.failed_worker, error)
+        self.context = self.context or ranking.context
         # Whoever was warned of a loss should also hear how it ended.
-        report = log.info if self._state == _LOADING else log.warning
-        report("serving", devices=plan.devices, split=plan.split, slots=ranking.slots)
+        report = log.warning if self._state.phase is Phase.RECOVERING else log.info
+        best = ranking.plans[0]
+        report("serving", devices=best.devices, split=best.split, slots=ranking.slots)
+        return machine.Loaded(workers)
 
-    async def _until_bettered(self, current: Layout) -> None:
+    async def _serve(self) -> machine.Event:
+        assert self._deployment
+        self._deployment.retire_after(self._watch(self._deployment))
+        try:
+            await self._core.run(self._deployment)
+        except EvenerError as error:
+            self._metrics.pipeline_lost()
+            return machine.Lost(error)
+        return machine.Retired()
+
+    async def _unload(self) -> None:
+        deployment, self._deployment = self._deployment, None
+        if deployment:
+            await deployment.unload()
+
+    async def _pause(self, seconds: float) -> None:
+        known = len(self._workers.present)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._workers.wait_until(lambda: len(self._workers.present) > known)
+
+    async def _watch(self, deployment: Deployment) -> None:
+        """Returns when it is time to retire the serving pipeline."""
+        await first_of(
+            deployment.pipeline.worker_is_leaving.wait(),
+            self._wait_for_better_plan(deployment.cluster_plan),
+        )
+        # A replay prefills every open request again, which an idle moment avoids.
+        await self._core.wait_until_idle(self._settings.drain_s)
+        log.info("changing the pipeline")
+
+    async def _wait_for_better_plan(self, current: ClusterPlan) -> None:
         """Until a worker has returned that a plan would use."""
         considered = set(current.addresses.values())
+
+        def has_newcomer() -> bool:
+            return not considered.issuperset(self._workers.present)
+
         while True:
-            await self._roster.until(lambda: not considered.issuperset(self._roster.present))
+            await self._workers.wait_until(has_newcomer)
             try:
-                layout = await self._replanner.again(self._roster.present)
+                candidate = await self._replanner.replan(self._workers.present)
             except EvenerError as error:
                 log.info("cannot plan for a returned worker", reason=str(error))
             else:
-                if not set(layout.workers) <= set(current.workers):
-                    # Its load may fail again and again, and each try would restart every read.
-                    if self._roster.any_failed_to_load(layout.workers):
-                        await self._ledger.until_empty(None)
+                switch = machine.when_to_switch(self._state, current.workers, candidate.workers)
+                if switch is Switch.WHEN_IDLE:
+                    await self._core.wait_until_idle(None)
+                if switch is not Switch.NO:
                     return
-                considered.update(layout.addresses.values())
-            if not considered.issuperset(self._roster.present):
-                await asyncio.sleep(_REPLAN_S)
-
-    def _on_loss(self, deployment: Deployment, error: EvenerError) -> None:
-        log.warning("pipeline lost", reason=str(error))
-        self._state = "The pipeline was lost, and is being rebuilt."
-        self._metrics.pipeline_lost()
-        self._ledger.blame(deployment.driver.at_work(), error)
-
-    def _on_failed_load(self, deployment: Deployment, error: EvenerError) -> None:
-        failures = self._roster.note_failed_load(deployment.pipeline.culprit, error)
-        if not self.context and (failures == _MOST_FIRST_LOADS or not may_pass(error)):
-            raise error
-        log.warning("the pipeline did not load", reason=str(error))
-        if isinstance(error, NoRoomError) or failures > 1:
-            self._replanner.forget(deployment.layout)
+                considered.update(candidate.addresses.values())
+            if has_newcomer():
+                await asyncio.sleep(self._settings.intervals.replan_s)

@@ -1,8 +1,7 @@
-"""Which workers are there. One that is not is asked again and again, until it is."""
+"""Which workers are present. An absent one is called again and again, until it answers."""
 
 import asyncio
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 import grpc
@@ -10,98 +9,83 @@ import structlog
 
 from evener.checkpoint.fingerprint import Fingerprint
 from evener.checkpoint.locate import canonical
-from evener.errors import BusyError, EvenerError, InputError, UnavailableError
+from evener.errors import EvenerError, InputError, UnavailableError
 from evener.pipeline.stage_spec import PROTOCOL_VERSION
 from evener.planning.inventory import Inventory
 from evener.rpc.address import Address
 from evener.rpc.client import connect, remote_errors
 from evener.rpc.convert import from_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
+from gateway.cluster.state_machine import is_transient
 from gateway.settings import Settings
 
 _DESCRIBE_TIMEOUT_S = 900  # a worker first finishes loading any stage that it was asked for
-_RETRY_S = 0.25
-_RETRY_REFUSED_S = 2.0
-# A worker that keeps failing to load its stage is left alone for a time, which doubles.
-_REST_S = 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0
 
 log = structlog.get_logger()
 
 
-def may_pass(error: EvenerError) -> bool:
-    """Whether waiting alone may cure it."""
-    return isinstance(error, UnavailableError | BusyError)
-
-
-class Roster:
+class WorkerRegistry:
     def __init__(self, settings: Settings, checkpoint: Fingerprint) -> None:
         self.present: dict[Address, Inventory] = {}  # each as it was while it held no stage
         self.absent: dict[Address, EvenerError] = {}  # and why, once that is known
         self._settings = settings
-        self._checkpoint, self._witness = checkpoint, "the gateway"
+        # What every worker must hold, and whose it is.
+        self._checkpoint, self._checkpoint_owner = checkpoint, "the gateway"
         self._calling: dict[Address, asyncio.Task[None]] = {}
         self._pipeline_ids: dict[Address, str] = {}  # the last that each was given a stage of
-        self._failed_loads = Counter[Address]()
-        self._resting: set[Address] = set()
+        self._backing_off: set[Address] = set()
         self._changed = asyncio.Event()
-        self._is_assembling = True  # when a lasting refusal is raised, and so not logged
+        self._is_starting = True  # meanwhile, an error that will last is raised, and not logged
         # One at a time, since workers on a host would disturb each other's timings.
         self._describing = asyncio.Lock()
 
-    async def assemble(self) -> None:
-        """Wait for every worker. Raises a refusal that waiting will not cure."""
+    async def wait_for_all(self) -> None:
+        """Raises an error that waiting will not cure, such as a different checkpoint."""
 
-        def refusals() -> list[EvenerError]:
-            return [error for error in self.absent.values() if not may_pass(error)]
+        def lasting_errors() -> list[EvenerError]:
+            return [error for error in self.absent.values() if not is_transient(error)]
 
         for worker in self._settings.workers:
-            if worker not in self._resting:
+            if worker not in self._backing_off:
                 self._call(worker)
-        await self.until(lambda: len(self.present) == len(self._settings.workers) or refusals())
-        if refusals():
-            raise refusals()[0]
-        self._is_assembling = False
+        await self.wait_until(
+            lambda: len(self.present) == len(self._settings.workers) or lasting_errors()
+        )
+        if lasting_errors():
+            raise lasting_errors()[0]
+        self._is_starting = False
 
-    async def muster(self) -> None:
+    async def recheck_workers(self) -> None:
         """Check again on those that were there, and give them `rejoin_s` to answer."""
         expected = set(self.present)
         for worker in expected:
             self._call(worker)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._settings.rejoin_s):
-                await self.until(lambda: expected <= self.present.keys())
+                await self.wait_until(lambda: expected <= self.present.keys())
         async with self._describing:  # those that have answered may still be timing their devices
             for worker in expected - self.present.keys():
                 silent = UnavailableError(f"The worker at {worker} does not answer.")
                 self.absent.setdefault(worker, silent)
 
-    async def until(self, condition: Callable[[], object]) -> None:
+    async def wait_until(self, condition: Callable[[], object]) -> None:
         while not condition():
             self._changed.clear()
             await self._changed.wait()
 
     def note_loading(self, workers: Iterable[Address], pipeline_id: str) -> None:
+        """A worker is told to drop this pipeline's stage when it is next called."""
         self._pipeline_ids |= dict.fromkeys(workers, pipeline_id)
 
-    def note_loaded(self, workers: Iterable[Address]) -> None:
-        for worker in workers:
-            del self._failed_loads[worker]
+    def back_off(self, worker: Address, seconds: float, error: EvenerError) -> None:
+        """Count it as absent, for the reason `error`, and call it again only after `seconds`."""
+        self._call(worker, after_s=seconds)
+        self.absent[worker] = error
 
-    def note_failed_load(self, worker: Address, error: EvenerError) -> int:
-        """Returns how many that makes in a row. From the second on, the worker is rested."""
-        self._failed_loads[worker] += 1
-        if rests := _REST_S[: self._failed_loads[worker] - 1]:
-            self._call(worker, after_s=rests[-1])
-            self.absent[worker] = error
-        return self._failed_loads[worker]
-
-    def any_failed_to_load(self, workers: Iterable[Address]) -> bool:
-        return any(self._failed_loads[worker] for worker in workers)
-
-    def shorten_rests(self) -> None:
-        for worker in list(self._resting):
-            self._call(worker, after_s=_REST_S[0])
-        self._resting.clear()
+    def shorten_backoffs(self) -> None:
+        for worker in list(self._backing_off):
+            self._call(worker, after_s=self._settings.intervals.backoff_s[0])
+        self._backing_off.clear()
 
     async def close(self) -> None:
         for task in self._calling.values():
@@ -111,24 +95,29 @@ class Roster:
     def _call(self, worker: Address, after_s: float = 0) -> None:
         self.present.pop(worker, None)
         if after_s:
-            self._resting.add(worker)
+            self._backing_off.add(worker)
         if earlier := self._calling.get(worker):
             earlier.cancel()
         self._calling[worker] = asyncio.create_task(self._keep_calling(worker, after_s))
 
     async def _keep_calling(self, worker: Address, pause_s: float) -> None:
         await asyncio.sleep(pause_s)
-        self._resting.discard(worker)
+        self._backing_off.discard(worker)
         while True:
             try:
-                self.present[worker] = await self._admit(worker)
+                self.present[worker] = await self._join(worker)
             except EvenerError as error:
-                # gRPC words one outage in many ways.
+                # gRPC words one outage in many ways, so only a new kind of error is logged.
                 is_news = type(error) is not type(self.absent.get(worker))
-                if is_news and (may_pass(error) or not self._is_assembling):
+                if is_news and (is_transient(error) or not self._is_starting):
                     log.warning("waiting for a worker", reason=str(error))
                 self.absent[worker] = error
-                pause_s = _RETRY_S if may_pass(error) else _RETRY_REFUSED_S
+                intervals = self._settings.intervals
+                pause_s = (
+                    intervals.worker_retry_s
+                    if is_transient(error)
+                    else intervals.refused_worker_retry_s
+                )
             else:
                 self.absent.pop(worker, None)
                 return
@@ -136,7 +125,7 @@ class Roster:
                 self._changed.set()
             await asyncio.sleep(pause_s)
 
-    async def _admit(self, worker: Address) -> Inventory:
+    async def _join(self, worker: Address) -> Inventory:
         request = worker_pb2.JoinRequest(
             protocol=PROTOCOL_VERSION,
             model=canonical(self._settings.model),
@@ -163,10 +152,10 @@ class Roster:
         if difference := theirs.difference(self._checkpoint):
             raise InputError(
                 f"The worker at {worker} holds another {self._settings.model} than "
-                f"{self._witness}: it has {difference}. Copy the same files to every host."
+                f"{self._checkpoint_owner}: it has {difference}. Copy the same files to every host."
             )
         if not self._checkpoint.weights:
-            self._checkpoint, self._witness = theirs, f"the worker at {worker}"
+            self._checkpoint, self._checkpoint_owner = theirs, f"the worker at {worker}"
 
 
 @contextlib.contextmanager

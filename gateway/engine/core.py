@@ -1,70 +1,85 @@
-"""The open requests, which outlive pipelines: each new one is given what is left of them."""
+"""The engine's loop: schedule steps, send them into the pipeline, and update from the results.
+
+The core deals only in token ids, and outlives pipelines. When one ends, every unfinished request
+goes back into the waiting queue, and the next pipeline prefills its prompt and its output so far.
+"""
 
 import asyncio
 import contextlib
-import dataclasses
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 
 import structlog
 
 from evener.errors import BusyError, EvenerError, UnavailableError
 from evener.logs import new_request_id
-from gateway.engine.output_processor import Generation
-from gateway.monitoring.metrics import Metrics, Outcome
-from gateway.monitoring.status import QueuedStatus
-from gateway.scheduler.request import Request
-from gateway.scheduler.scheduler import Output
+from gateway.cluster.deployment import Deployment
+from gateway.monitoring.status import Status, queue_status, serving_status
+from gateway.scheduler.request import Output, Request
+from gateway.scheduler.scheduler import NO_PIPELINE, Policy, Scheduler
 
-# A request may be what kills a worker. It gets a last try, with the others held back, and ends
-# if that makes this many losses in a row. So many new tokens end the row.
-MOST_LOSSES = 3
-CLEARING_TOKENS = 16
+# A request may be what kills a worker. It is given up at this many crashes in a row, and makes its
+# last try while the others are held back.
+MAX_CRASHES = 3
+# A request's crash count resets after this many new tokens.
+CRASH_RESET_TOKENS = 16
+
+OutputQueue = asyncio.Queue[Output | EvenerError]
 
 log = structlog.get_logger()
 
 
-@dataclass(eq=False)
-class _Entry:
-    request: Request
-    generation: Generation
-    output: list[int] = field(default_factory=list)
-    cached_tokens: int = 0
-    losses: int = 0
-    cleared_at: int = 0  # the length of `output` at which `losses` goes back to zero
-
-    def remainder(self) -> Request:
-        if not self.output:
-            return self.request
-        return dataclasses.replace(
-            self.request,
-            prompt=[*self.request.prompt, *self.output],
-            max_tokens=self.request.max_tokens - len(self.output),
-            replayed=len(self.output),
-        )
-
-
-class Ledger:
-    """A pipeline's driver follows it, by calling `changes` whenever `on_change` is called."""
-
-    def __init__(self, metrics: Metrics) -> None:
-        self.limit = 0  # the slots and the queue together
-        self.on_change: Callable[[], None] = _nothing
-        self._metrics = metrics
+class EngineCore:
+    def __init__(self, policy: Policy) -> None:
+        self._scheduler = Scheduler(NO_PIPELINE, policy)
+        self._outputs: dict[str, OutputQueue] = {}  # of each of the scheduler's requests, by id
+        self._deployment: Deployment | None = None
+        self._max_queue = policy.max_queue
+        self._first_slots = 0
         self._reserved = 0
-        self._open: dict[str, _Entry] = {}  # by arrival
-        self._waiting: dict[str, _Entry] = {}  # those that the driver has not been given
-        self._ended: list[str] = []  # those that it must be told to drop
-        self._is_empty = asyncio.Event()
-        self._is_empty.set()
+        self._is_idle = asyncio.Event()
+        self._is_idle.set()
+
+    async def run(self, deployment: Deployment) -> None:
+        """Serve on a loaded pipeline until it is retired. Raises if it is lost."""
+        self._first_slots = self._first_slots or deployment.capacity.slots
+        self._deployment = deployment
+        self._scheduler.requeue_all(deployment.capacity)
+        try:
+            self._schedule_and_send()
+            while report := await deployment.next_finished_step():
+                outputs = self._scheduler.update(report.step_id, report.sampled)
+                self._schedule_and_send()
+                self._deliver(outputs)  # last, so that text is parsed while the next step runs
+        except EvenerError as cause:
+            self._record_crash(cause)
+            raise
+        finally:
+            self._deployment = None
+            self._scheduler.requeue_all(NO_PIPELINE)
+
+    def _schedule_and_send(self) -> None:
+        if self._deployment:
+            for step in self._scheduler.schedule(admit_only=self._suspect()):
+                self._deployment.send(step)
+
+    def _deliver(self, outputs: Iterable[Output]) -> None:
+        for output in outputs:
+            self._outputs[output.request_id].put_nowait(output)
+            if output.finish:
+                self._remove(output.request_id)
+
+    @property
+    def max_requests(self) -> int:
+        """The first plan's slots and the queue together."""
+        return self._first_slots + self._max_queue
 
     @contextlib.contextmanager
-    def reserving(self) -> Iterator[None]:
-        """Hold a place for a request while it is being prepared. `open` it within."""
-        if len(self._open) + self._reserved >= self.limit:
+    def reserve(self) -> Iterator[None]:
+        """Count a request against `max_requests` while it is being tokenised. `add` it within."""
+        if len(self._outputs) + self._reserved >= self.max_requests:
             raise BusyError(
-                f"All slots are busy and the queue is full, with {self.limit} requests between "
-                "them. Try again shortly."
+                f"All slots are busy and the queue is full, with {self.max_requests} requests "
+                "between them. Try again shortly."
             )
         self._reserved += 1
         try:
@@ -72,92 +87,71 @@ class Ledger:
         finally:
             self._reserved -= 1
 
-    def open(self, request: Request, generation: Generation) -> None:
-        # Clients may choose ids, and one that repeats another's must not be able to cancel it.
-        if request.id in self._open:
-            generation.id = f"{request.id}-{new_request_id()}"
-            request = dataclasses.replace(request, id=generation.id)
+    def add(self, request: Request) -> OutputQueue:
+        """Returns where its tokens will arrive. The last item has a `finish`, or is an error."""
+        if request.id in self._outputs:  # clients may choose ids, and so repeat them
+            request.id = f"{request.id}-{new_request_id()}"
+        queue = self._outputs[request.id] = OutputQueue()
+        self._is_idle.clear()
+        self._scheduler.submit(request)
+        self._schedule_and_send()
+        return queue
 
-        def cancel() -> None:
-            log.info("request cancelled", request_id=request.id)
-            self._close(request.id, "cancelled")
-            self.on_change()
-
-        generation.cancel = cancel
-        self._open[request.id] = self._waiting[request.id] = _Entry(request, generation)
-        self._is_empty.clear()
-        self.on_change()
-
-    def changes(self) -> tuple[list[str], list[Request]]:
-        """The requests that have ended since the last call, and those that may now start."""
-        ended, self._ended = self._ended, []
-        if not self._waiting:
-            return ended, []
-        suspects = [id for id, entry in self._open.items() if entry.losses == MOST_LOSSES - 1]
-        suspects.sort(key=lambda id: len(self._open[id].request.prompt))
-        starting = [id for id in suspects[:1] or self._waiting if id in self._waiting]
-        return ended, [self._waiting.pop(id).remainder() for id in starting]
-
-    def take(self, output: Output) -> None:
-        entry = self._open.get(output.request_id)
-        if entry is None:  # an earlier token of the same step ended it
-            return
-        if not entry.output:
-            entry.cached_tokens = output.cached_tokens
-        elif output.cached_tokens != entry.cached_tokens:  # the client's prompt was read only once
-            output = dataclasses.replace(output, cached_tokens=entry.cached_tokens)
-        entry.output.append(output.token)
-        if len(entry.output) == entry.cleared_at:
-            entry.losses = 0
-        if entry.generation.take(output):
-            self._close(output.request_id, "finished" if entry.generation.finish else "failed")
-
-    def recall(self) -> None:
-        """The pipeline has ended, and every request waits for the next."""
-        self.on_change, self._waiting, self._ended = _nothing, dict(self._open), []
-
-    def blame(self, at_work: Collection[str], cause: EvenerError) -> None:
-        """Count a lost pipeline against the requests that it was running."""
-        for id in self._open.keys() & at_work:
-            entry = self._open[id]
-            entry.losses += 1
-            entry.cleared_at = len(entry.output) + CLEARING_TOKENS
-            if entry.losses == MOST_LOSSES:
-                log.error("request given up, as the likely cause of the losses", request_id=id)
-                reason = (
-                    f"The pipeline was lost {MOST_LOSSES} times in a row while it ran this "
-                    f"request, which is not tried again. {cause}"
-                )
-                self._fail(id, UnavailableError(reason))
+    def abort(self, request: Request) -> None:
+        """Free its slot. Does nothing to a request that has ended."""
+        if self._scheduler.requests.get(request.id) is request:
+            self._remove(request.id)
+            self._schedule_and_send()
 
     def fail_all(self, error: EvenerError) -> None:
-        for id in list(self._open):
-            self._fail(id, error)
-        self.on_change()
+        for request_id in list(self._outputs):
+            self._fail(request_id, error)
 
-    async def until_empty(self, most_s: float | None) -> None:
+    async def wait_until_idle(self, timeout_s: float | None) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._is_empty.wait(), most_s)
+            await asyncio.wait_for(self._is_idle.wait(), timeout_s)
 
-    def queue(self) -> tuple[QueuedStatus, ...]:
-        return tuple(
-            QueuedStatus(id, len(entry.request.prompt) + len(entry.output))
-            for id, entry in self._waiting.items()
+    def status(self) -> Status:
+        if (deployment := self._deployment) is None:
+            return Status(ready=False, queue=queue_status(self._scheduler))
+        return serving_status(
+            self._scheduler, deployment.stages, deployment.now_s(), deployment.advice
         )
 
-    def _fail(self, id: str, error: EvenerError) -> None:
-        self._open[id].generation.fail(error)
-        self._close(id, "failed")
+    def _record_crash(self, cause: EvenerError) -> None:
+        """Count a lost pipeline against each request that it had started."""
+        for request in [each for each in self._scheduler.requests.values() if each.started]:
+            request.crashes = _crashes_in_a_row(request) + 1
+            request.output_at_last_crash = request.output_tokens
+            if request.crashes == MAX_CRASHES:
+                log.error(
+                    "request given up, as the likely cause of the losses", request_id=request.id
+                )
+                reason = (
+                    f"The pipeline was lost {MAX_CRASHES} times in a row while it ran this "
+                    f"request, which is not tried again. {cause}"
+                )
+                self._fail(request.id, UnavailableError(reason))
 
-    def _close(self, id: str, outcome: Outcome) -> None:
-        generation = self._open.pop(id).generation
-        generation.cancel = _nothing
-        self._metrics.ended(generation.finish, outcome)
-        if not self._waiting.pop(id, None):
-            self._ended.append(id)
-        if not self._open:
-            self._is_empty.set()
+    def _suspect(self) -> Request | None:
+        """The request whose last try it is now. Of several, the shortest prompt goes first."""
+        if not self._scheduler.waiting:
+            return None
+        requests = self._scheduler.requests.values()
+        suspects = (each for each in requests if _crashes_in_a_row(each) == MAX_CRASHES - 1)
+        return min(suspects, key=lambda request: len(request.prompt), default=None)
+
+    def _fail(self, request_id: str, error: EvenerError) -> None:
+        self._outputs[request_id].put_nowait(error)
+        self._remove(request_id)
+
+    def _remove(self, request_id: str) -> None:
+        self._scheduler.cancel(request_id)
+        del self._outputs[request_id]
+        if not self._outputs:
+            self._is_idle.set()
 
 
-def _nothing() -> None:
-    pass
+def _crashes_in_a_row(request: Request) -> int:
+    new_tokens = request.output_tokens - request.output_at_last_crash
+    return request.crashes if new_tokens < CRASH_RESET_TOKENS else 0

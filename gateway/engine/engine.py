@@ -1,9 +1,9 @@
-"""The gateway without its APIs: it keeps a pipeline up and turns requests into generations."""
+"""The gateway without its APIs: the parts that serve a model, joined up."""
 
 import asyncio
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator
 from typing import NoReturn
 
 import structlog
@@ -14,9 +14,9 @@ from evener.planning.plan import PlanRequest, Ranking
 from gateway.cluster.deployment import Deployment
 from gateway.cluster.planning import rank
 from gateway.cluster.supervisor import Supervisor
-from gateway.engine.core import Ledger
-from gateway.engine.input_processor import Intake
-from gateway.engine.output_processor import GenerateRequest, Generation
+from gateway.engine.core import EngineCore
+from gateway.engine.input_processor import GenerateRequest, InputProcessor
+from gateway.engine.output_processor import Generation
 from gateway.monitoring.metrics import Metrics
 from gateway.monitoring.status import Status
 from gateway.settings import Settings, servable_shape
@@ -33,75 +33,72 @@ class Engine:
         )
         for part in skipped:
             log.warning(f"skipping the model's {part}, which Evener does not run")
-        self.intake = Intake(settings.model, self.shape)
         self.metrics = Metrics()
-        self._ledger = Ledger(self.metrics)
-        self._supervisor = Supervisor(settings, self.shape, self._ledger, self.metrics)
-        self._is_draining = False
-        self._on_ready: Callable[[bool], object] = lambda is_ready: None
-
-    @property
-    def serving(self) -> Deployment:
-        if self._is_draining or not self._supervisor.serving:
-            raise UnavailableError(self._why_not)
-        return self._supervisor.serving
-
-    @property
-    def context(self) -> int:
-        """The tokens that a request may have. Raises while requests are refused."""
-        self._check_accepting()
-        return self._supervisor.context
-
-    def status(self) -> Status:
-        serving = self._supervisor.serving
-        status = serving.status() if serving else Status(ready=False)
-        return dataclasses.replace(
-            status,
-            ready=not self._why_not,
-            reason=self._why_not,
-            queue=status.queue + self._ledger.queue(),
+        self._inputs = InputProcessor(settings.model, self.shape)
+        self._core = EngineCore(settings.policy)
+        self._changed = asyncio.Event()
+        self._supervisor = Supervisor(
+            settings, self.shape, self._core, self.metrics, on_change=self._changed.set
         )
+        self._is_draining = False
 
-    async def run(self, on_ready: Callable[[bool], object]) -> NoReturn:
-        """Serve until cancelled. Before it has ever served, a lasting refusal is raised."""
-        self._on_ready = on_ready
-        await self._supervisor.run(lambda: on_ready(not self._why_not))
+    async def run(self) -> NoReturn:
+        """Serve until cancelled. Before it has ever served, an error that will last is raised."""
+        await self._supervisor.run()
+
+    async def generate(self, asked: GenerateRequest) -> Generation:
+        """Check and queue a request. The caller must cancel the generation if it stops reading."""
+        arrived_s = time.perf_counter()
+        self._check_accepting()
+        request_id = current_request_id() or new_request_id()
+        with self._core.reserve():
+            request, processor = await asyncio.to_thread(
+                self._inputs.prepare, asked, request_id, self._supervisor.context, arrived_s
+            )
+            self._check_accepting()
+            return Generation(request, processor, self._core, self.metrics)
+
+    async def count_tokens(self, chat: Chat) -> int:
+        """It counts against the queue's limit, since it costs as much as preparing a request."""
+        self._check_accepting()
+        with self._core.reserve():
+            context = self._supervisor.context
+            return await asyncio.to_thread(self._inputs.count_tokens, chat, context)
+
+    async def rank(self, request: PlanRequest) -> Ranking:
+        return await rank(self.settings.planner, request, self.settings.cluster)
 
     async def drain(self) -> None:
         """Refuse new requests, and give the open ones `drain_s` to finish."""
         log.info("draining")
         self._is_draining = True
-        self._on_ready(False)
-        await self._ledger.until_empty(self.settings.drain_s)
-
-    async def generate(self, request: GenerateRequest) -> Generation:
-        """Check and queue a request. The caller must cancel the generation if it stops reading."""
-        arrived_s = time.perf_counter()
-        context, request_id = self.context, current_request_id() or new_request_id()
-        with self._ledger.reserving():
-            queued, generation = await asyncio.to_thread(
-                self.intake.prepare, request, request_id, context
-            )
-            generation.arrived_s = arrived_s
-            self._check_accepting()
-            self._ledger.open(queued, generation)
-        return generation
-
-    async def count_tokens(self, chat: Chat) -> int:
-        """Holds a place in the queue, since it costs as much as preparing a request."""
-        context = self.context
-        with self._ledger.reserving():
-            return await asyncio.to_thread(self.intake.count_tokens, chat, context)
-
-    async def rank(self, request: PlanRequest) -> Ranking:
-        return await rank(self.settings.planner, request, self.settings.cluster)
+        self._changed.set()
+        await self._core.wait_until_idle(self.settings.drain_s)
 
     @property
-    def _why_not(self) -> str:
+    def serving(self) -> Deployment:
+        """The plan in force. Raises, with the reason, unless the gateway is ready."""
+        if self._is_draining or not self._supervisor.serving:
+            raise UnavailableError(self._why_not_ready)
+        return self._supervisor.serving
+
+    def status(self) -> Status:
+        reason = self._why_not_ready
+        return dataclasses.replace(self._core.status(), ready=not reason, reason=reason)
+
+    async def watch_readiness(self) -> AsyncIterator[bool]:
+        """Whether the gateway is ready, each time that may have changed. For one reader."""
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            yield not self._why_not_ready
+
+    @property
+    def _why_not_ready(self) -> str:
         if self._is_draining:
             return "The gateway is stopping, and only finishes the requests that it has."
-        return "" if self._supervisor.serving else self._supervisor.why_not
+        return self._supervisor.why_not_serving
 
     def _check_accepting(self) -> None:
-        if self._is_draining or not (self._supervisor.serving or self._supervisor.is_recovering):
-            raise UnavailableError(self._why_not)
+        if self._is_draining or not self._supervisor.accepts_requests:
+            raise UnavailableError(self._why_not_ready)

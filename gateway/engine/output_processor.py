@@ -1,109 +1,92 @@
-"""The one request and the one event stream that every API is an adapter over."""
+"""Turns a request's tokens into the events that every API renders, in a task of its own."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import AsyncIterator
 
 import structlog
 
-from evener.errors import EvenerError, InputError
-from gateway.scheduler.scheduler import Output
-from gateway.text.chat import Chat, Json
+from evener.errors import EvenerError, InputError, UnavailableError
+from gateway.engine.core import EngineCore
+from gateway.monitoring.metrics import Metrics, Outcome
+from gateway.scheduler.request import Output, Request
 from gateway.text.grammar import GrammarConstraint
-from gateway.text.output_parser import ReplyReader
-from gateway.text.reply import Delta, joined
-
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
+from gateway.text.output_parser import OutputParser
+from gateway.text.reply import Delta, Finish, joined
 
 log = structlog.get_logger()
 
 
-@dataclass(frozen=True)
-class GenerateRequest:
-    """`gateway.proto` documents each field. A sampling setting of None takes the model's own."""
-
-    prompt: Chat | str | Sequence[int]
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
-    stop: Sequence[str] = ()
-    ignore_eos: bool = False
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    top_logprobs: int | None = None
-    schema: Json | None = None
-
-    def __post_init__(self) -> None:
-        if self.max_tokens is not None and self.max_tokens < 1:
-            raise InputError(f"max_tokens is {self.max_tokens}, and must be at least 1.")
-        if len(self.stop) > MAX_STOP_STRINGS or any(len(s) > MAX_STOP_LENGTH for s in self.stop):
-            raise InputError(
-                f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters."
-            )
-
-
-@dataclass(frozen=True)
-class Finish:
-    reason: Literal["stop", "length", "tool_calls"]
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    prompt_ms: float  # from arrival to the first token
-    decode_ms: float  # from the first token to the last
-    reasoning_tokens: int = 0
-    stop_string: str = ""
-
-
-class Generation:
-    """A reply in the making: deltas, then one `Finish`.
-
-    Tokens become text as they arrive, whether or not anyone is reading, so a slow client neither
-    holds up the pipeline nor keeps its slot past a stop string.
-    """
+class OutputProcessor:
+    """Parses one reply, and decides whether and why it has ended."""
 
     def __init__(
         self,
-        id: str,
         prompt_tokens: int,
-        reader: ReplyReader,
-        constraint: GrammarConstraint | None = None,
+        parser: OutputParser,
+        constraint: GrammarConstraint | None,
+        arrived_s: float,
     ) -> None:
-        self.id, self.prompt_tokens = id, prompt_tokens
-        self.cancel: Callable[[], None] = lambda: None  # does nothing once the reply has ended
-        self.finish: Finish | None = None
-        self._reader, self._constraint = reader, constraint
-        self._events = asyncio.Queue[Delta | Finish | EvenerError]()
+        self._prompt_tokens, self._parser, self._constraint = prompt_tokens, parser, constraint
+        self._arrived_s = self._first_token_s = arrived_s
         self._tokens = 0
-        self.arrived_s = self._first_s = time.perf_counter()
 
-    def take(self, output: Output) -> bool:
-        """Add a token, and return whether the reply has ended."""
+    def process(self, output: Output) -> tuple[list[Delta], Finish | None]:
+        """What one more token adds to the reply, and its end if this is the last."""
         self._tokens += 1
         if self._tokens == 1:
-            self._first_s = time.perf_counter()
-        if self._constraint and (failure := self._constraint.failure):
-            self.fail(InputError(f"The schema's grammar failed at token {self._tokens}: {failure}"))
-            return True
-        reader = self._reader
-        deltas = [] if output.finish == "stop" else reader.push(output.token, output.logprobs)
+            self._first_token_s = time.perf_counter()
+        constraint = self._constraint
+        if constraint and self._tokens > constraint.masked_tokens:
+            raise InputError(
+                f"The schema's grammar failed at token {self._tokens}: {constraint.failure}"
+            )
+        parser = self._parser
+        deltas = [] if output.finish == "stop" else parser.push(output.token, output.logprobs)
         if output.finish:
-            deltas += reader.close()
-        for delta in deltas:
-            self._events.put_nowait(delta)
-        if has_ended := bool(output.finish) or reader.parser.stopped:
-            self._end(output)
-        return has_ended
+            deltas += parser.close()
+        has_ended = output.finish or parser.text.stopped
+        return deltas, self._finish(output) if has_ended else None
 
-    def fail(self, error: EvenerError) -> None:
-        self._events.put_nowait(error)
+    def _finish(self, last: Output) -> Finish:
+        text = self._parser.text
+        was_cut = text.call_is_open or (last.finish == "length" and not text.stopped)
+        return Finish(
+            reason="length" if was_cut else "tool_calls" if text.calls else "stop",
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=last.cached_tokens,
+            completion_tokens=self._tokens,
+            prompt_ms=round(1e3 * (self._first_token_s - self._arrived_s), 1),
+            decode_ms=round(1e3 * (time.perf_counter() - self._first_token_s), 1),
+            reasoning_tokens=self._parser.reasoning_tokens,
+            stop_string=text.stop_string,
+        )
+
+
+class Generation:
+    """Adds a request to the core, and streams its reply: deltas, then one `Finish`.
+
+    Tokens become text as they arrive, whether or not the client is reading, so a slow client
+    neither holds up the pipeline nor keeps its slot past a stop string.
+    """
+
+    def __init__(
+        self, request: Request, processor: OutputProcessor, core: EngineCore, metrics: Metrics
+    ) -> None:
+        self._request, self._processor = request, processor
+        self._core, self._metrics = core, metrics
+        self._outputs = core.add(request)
+        self._events = asyncio.Queue[Delta | Finish | EvenerError]()
+        self._task = asyncio.create_task(self._run())
+        self._has_ended = False
+        self.id, self.prompt_tokens = request.id, len(request.prompt)
+
+    def cancel(self) -> None:
+        """Does nothing once the reply has ended."""
+        if not self._has_ended:
+            log.info("request cancelled", request_id=self.id)
+            self._task.cancel()
+            self._end("cancelled")
 
     async def next_event(self) -> Delta | Finish:
         event = await self._events.get()
@@ -123,20 +106,40 @@ class Generation:
             deltas.append(event)
         return joined(deltas), event
 
-    def _end(self, output: Output) -> None:
-        parser = self._reader.parser
-        was_cut = parser.call_is_open or (output.finish == "length" and not parser.stopped)
-        self.finish = finish = Finish(
-            "length" if was_cut else "tool_calls" if parser.calls else "stop",
-            self.prompt_tokens,
-            output.cached_tokens,
-            self._tokens,
-            prompt_ms=round(1e3 * (self._first_s - self.arrived_s), 1),
-            decode_ms=round(1e3 * (time.perf_counter() - self._first_s), 1),
-            reasoning_tokens=self._reader.reasoning_tokens,
-            stop_string=parser.stop_string,
-        )
-        self._events.put_nowait(finish)
-        # A client's own text stays out of the log.
-        figures = {name: value for name, value in vars(finish).items() if name != "stop_string"}
-        log.info("request finished", request_id=self.id, **figures)
+    async def _run(self) -> None:
+        try:
+            finish = await self._process_outputs()
+        except EvenerError as error:
+            self._fail(error)
+        except Exception:
+            log.exception("request failed unexpectedly", request_id=self.id)
+            reason = f"Request {self.id} met a bug in Evener. The gateway's log has the details."
+            self._fail(UnavailableError(reason))
+        else:
+            self._events.put_nowait(finish)
+            self._end("finished", finish)
+            # A client's own text stays out of the log.
+            figures = {name: value for name, value in vars(finish).items() if name != "stop_string"}
+            log.info("request finished", request_id=self.id, **figures)
+
+    async def _process_outputs(self) -> Finish:
+        while True:
+            output = await self._outputs.get()
+            if isinstance(output, EvenerError):
+                raise output
+            if output.finish == "error" and self._request.error:
+                raise self._request.error
+            deltas, finish = self._processor.process(output)
+            for delta in deltas:
+                self._events.put_nowait(delta)
+            if finish:
+                return finish
+
+    def _fail(self, error: EvenerError) -> None:
+        self._events.put_nowait(error)
+        self._end("failed")
+
+    def _end(self, outcome: Outcome, finish: Finish | None = None) -> None:
+        self._has_ended = True
+        self._metrics.request_ended(outcome, finish)
+        self._core.abort(self._request)  # the core knows nothing of stop strings or of clients

@@ -11,14 +11,14 @@ from prometheus_client.metrics import Counter, Histogram
 from prometheus_client.registry import Collector
 
 from evener.pipeline.step import Lane, StepReport
-from gateway.engine.output_processor import Finish
 from gateway.monitoring.status import SlotState, Status
+from gateway.text.reply import Finish
 
 MEDIA_TYPE = "text/plain; version=0.0.4"
 
 Outcome = Literal["finished", "cancelled", "failed"]
 
-# A prompt of 400,000 tokens takes minutes to read.
+# A prompt of 400,000 tokens takes minutes to prefill.
 _FIRST_TOKEN_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000)
 _PER_TOKEN_BUCKETS_S = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 
@@ -66,7 +66,7 @@ class Metrics(Collector):
         for outcome in get_args(Outcome):
             self._requests.labels(outcome)
         self._prompt = counter("prompt_tokens", "Prompt tokens of finished requests.")
-        self._cached = counter("cached_tokens", "Prompt tokens that were reused and not read.")
+        self._cached = counter("cached_tokens", "Prompt tokens that were reused and not prefilled.")
         self._completion = counter("completion_tokens", "Tokens in finished replies.")
         self._losses = counter("pipeline_losses", "Times that a serving pipeline was lost.")
         self._first_token = histogram(
@@ -89,7 +89,7 @@ class Metrics(Collector):
         totals.expert_lookups += report.expert_lookups
         totals.expert_hits += report.expert_hits
 
-    def ended(self, finish: Finish | None, outcome: Outcome) -> None:
+    def request_ended(self, outcome: Outcome, finish: Finish | None) -> None:
         self._requests.labels(outcome).inc()
         if finish:
             self._prompt.inc(finish.prompt_tokens)

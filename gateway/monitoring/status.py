@@ -7,7 +7,9 @@ from typing import Literal
 
 from evener.pipeline.step import Lane, Step, StepReport
 from evener.planning.plan import StagePlan
-from gateway.cluster.calibration import StageMeter
+from evener.planning.profile import MeanStep
+from gateway.scheduler.kv_manager import Slot
+from gateway.scheduler.request import Request
 from gateway.scheduler.scheduler import Scheduler
 
 BUSY_WINDOW_S = 10.0
@@ -15,7 +17,7 @@ RECENT_CHUNKS = RECENT_SPANS = 32
 RECENT_DECODE_STEPS = 256
 LONGEST_SPAN_S = 1.0
 
-SlotState = Literal["free", "reading", "decoding"]
+SlotState = Literal["free", "reading", "decoding"]  # "reading" is prefill
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,45 @@ class Status:
     accepted_tokens: int = 0
 
 
+class RunningMean:
+    """Of about the last `window` steps. The first is left out, as it pays for the warm-up."""
+
+    def __init__(self, window: int) -> None:
+        self._window = window
+        self._steps = -1
+        self._means = [0.0] * 5
+
+    def add(self, step: Step, report: StepReport) -> None:
+        self._steps += 1
+        if self._steps:
+            (row,) = step.rows
+            compute_ms = max(0, report.compute_ms - report.link_wait_ms - report.cpu_experts_ms)
+            depth = row.position + report.tokens / 2
+            values = report.tokens, depth, report.compute_ms, compute_ms, report.link_busy_ms
+            weight = 1 / min(self._steps, self._window)
+            self._means = [m + weight * (v - m) for m, v in zip(self._means, values, strict=True)]
+
+    def value(self) -> MeanStep:
+        return MeanStep(self._steps, *self._means) if self._steps > 0 else MeanStep()
+
+
+class StageMeter:
+    """A stage's mean step times, over the kinds of step that the planner predicts."""
+
+    def __init__(self, chunk: int) -> None:
+        self._chunk = chunk
+        self.prompt, self.decode = RunningMean(64), RunningMean(512)
+
+    def add(self, step: Step, report: StepReport) -> None:
+        if len(step.rows) != 1 or step.drafts:
+            return
+        if step.lane is Lane.DECODE:
+            self.decode.add(step, report)
+        # Copies go on while a chunk is paused, which would hide the link's cost.
+        elif 2 * report.tokens > self._chunk and report.paused_ms < 0.05 * report.compute_ms:
+            self.prompt.add(step, report)
+
+
 class StageHistory:
     """One stage's recent reports. Times are seconds since the pipeline started."""
 
@@ -146,7 +187,7 @@ class StageHistory:
         elif _is_chunk(step):
             self._sent_s.pop(step.id, None)
             self._chunks.append(_chunk_timing(step, report, now_s))
-        # During a read, the link's share is of the time before the open chunk.
+        # During a prefill, the link's share is of the time before the open chunk.
         if _is_chunk(step) or not self._sent_s:
             while self._recent[0][0] < now_s - BUSY_WINDOW_S:
                 self._recent.popleft()
@@ -227,35 +268,46 @@ def _chunk_timing(step: Step, report: StepReport, now_s: float) -> ChunkTiming:
     )
 
 
-def describe(scheduler: Scheduler, stages: Sequence[StageHistory], now_s: float) -> Status:
-    places = scheduler.places
-    seated = {job.slot: job for job in scheduler.jobs.values()}
-    slots = []
-    for index, slot in enumerate(places.slots):
-        job, held = seated.get(index), slot.conversation
-        sizes = (held.held, held.prompt_tokens) if held else (0, 0)
-        if job is None:
-            slots.append(SlotStatus("free", "", *sizes))
-        else:
-            reading = job.unread or slot.reads_in_flight
-            state: SlotState = "reading" if reading else "decoding"
-            slots.append(SlotStatus(state, job.request.id, *sizes, job.cached_tokens))
+def queue_status(scheduler: Scheduler) -> tuple[QueuedStatus, ...]:
+    return tuple(
+        QueuedStatus(request.id, request.prefill_tokens_left)
+        for request in scheduler.waiting
+        if request.slot is None
+    )
+
+
+def serving_status(
+    scheduler: Scheduler, stages: Sequence[StageHistory], now_s: float, advice: str
+) -> Status:
+    kv = scheduler.kv
+    by_slot = {request.slot: request for request in scheduler.requests.values()}
     return Status(
         ready=True,
-        slots=tuple(slots),
-        queue=tuple(QueuedStatus(j.request.id, j.unread) for j in scheduler.line if j.slot is None),
-        parked_conversations=len(places.parked),
-        parked_tokens=places.parked_tokens,
-        park_budget_tokens=places.budget_tokens,
+        slots=tuple(_slot_status(slot, by_slot.get(index)) for index, slot in enumerate(kv.slots)),
+        queue=queue_status(scheduler),
+        parked_conversations=len(kv.swapped),
+        parked_tokens=kv.swapped_tokens,
+        park_budget_tokens=kv.swap_budget_tokens,
         pieces=tuple(
-            PieceStatus(at.request_id, at.unread, at.decoding, tokens)
-            for at, tokens in scheduler.decisions
+            PieceStatus(at.request_id, at.prefill_tokens_left, at.decoding, tokens)
+            for at, tokens in scheduler.recent_pieces
         ),
         stages=tuple(
             stage.status(now_s, before)
             for stage, before in zip(stages, [None, *stages], strict=False)
         ),
+        advice=advice,
         now_s=round(now_s, 3),
         drafted_tokens=scheduler.drafted,
         accepted_tokens=scheduler.accepted,
     )
+
+
+def _slot_status(slot: Slot, request: Request | None) -> SlotStatus:
+    cached = slot.conversation
+    sizes = (cached.computed_tokens, cached.prefill_end) if cached else (0, 0)
+    if request is None:
+        return SlotStatus("free", "", *sizes)
+    is_prefilling = request.prefill_tokens_left or slot.chunks_in_flight
+    state: SlotState = "reading" if is_prefilling else "decoding"
+    return SlotStatus(state, request.id, *sizes, request.cached_tokens)

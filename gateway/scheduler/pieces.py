@@ -1,4 +1,4 @@
-"""The read-piece rule: how much of a prompt to read before looking at other work again."""
+"""The read-piece rule: how much of a prompt to prefill before looking at other work again."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +11,10 @@ SplitPiece = int | Literal["auto"]
 
 @dataclass(frozen=True)
 class Boundary:
+    """The state between two read pieces, where the next one's size is decided."""
+
     request_id: str
-    unread: int  # tokens
+    prefill_tokens_left: int
     decoding: bool  # whether any slot is
     chunk: int
     stages: int
@@ -22,14 +24,14 @@ PieceRule = Callable[[SplitPiece, Boundary], int]
 
 
 def read_piece(split_piece: SplitPiece, at: Boundary) -> int:
-    """Tokens in the next run. Under `auto` boundaries cost nothing, so each chunk ends in one."""
+    """Tokens in the next piece. Under `auto` boundaries cost nothing, so each chunk ends in one."""
     if split_piece == "auto" or at.decoding or at.stages == 1:
         chunks = 1
     elif split_piece == 0:
-        return at.unread
+        return at.prefill_tokens_left
     else:
         chunks = max(1, split_piece // at.chunk)
-    return min(chunks * at.chunk, at.unread)
+    return min(chunks * at.chunk, at.prefill_tokens_left)
 
 
 def parse_split_piece(text: str) -> SplitPiece:

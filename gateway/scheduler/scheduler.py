@@ -1,254 +1,297 @@
-"""The scheduler hands out steps and takes in their results."""
+"""Decides which tokens go into the pipeline next, and takes in what comes out."""
 
 import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from evener.pipeline.step import MAX_ROWS, Lane, Logprobs, Row, Sampled, Step
+from evener.pipeline.step import MAX_ROWS, Lane, Row, Sampled, Step
 from gateway.scheduler.drafts import choose_drafts
-from gateway.scheduler.kv_manager import Places, after_read
+from gateway.scheduler.kv_manager import KVManager, snapshots_after_chunk
 from gateway.scheduler.pieces import Boundary, PieceRule, SplitPiece, read_piece
-from gateway.scheduler.request import Job, Request, give_way
+from gateway.scheduler.request import Output, Request
 
 SHORT_LANE_TOKENS = 256
-
-FinishReason = Literal["stop", "length"]
+BYPASS_RATIO = 4  # a request bypasses one with over this many times as much left to prefill
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The scheduling flags."""
+
     split_piece: SplitPiece = "auto"
     batch_groups: int | None = None  # None gives one to each stage
     overtake_share: float = 0.25
     max_queue: int = 64
     piece_rule: PieceRule = read_piece
-    spec: int = 0  # the most tokens to draft in a step
+    max_drafts: int = 0  # tokens in a step: --spec
 
     @property
-    def flows(self) -> bool:
-        """Whether other steps overtake a read. If not, they wait for its run to drain."""
+    def allows_overtaking(self) -> bool:
+        """If not, other steps wait until a read piece has left the last stage."""
         return self.split_piece == "auto"
 
     @property
-    def stage_share(self) -> float:
-        return self.overtake_share if self.flows else 0
+    def stage_overtake_share(self) -> float:
+        return self.overtake_share if self.allows_overtaking else 0
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """What the scheduler needs to know of a pipeline."""
+
     stages: int
     slots: int
     chunk: int
-    park_budget_tokens: int
+    swap_budget_tokens: int  # host memory for swapped-out conversations: --park-gib
     state_tokens: int = 0  # the size of a recurrent model's state, in tokens of KV cache
     draft_cost: float = 0.5  # the time that a drafted token adds, as a share of a one-token step's
 
 
-@dataclass(frozen=True)
-class Output:
-    request_id: str
-    token: int
-    finish: FinishReason | None
-    cached_tokens: int
-    logprobs: Logprobs | None = None
+NO_PIPELINE = Capacity(stages=0, slots=0, chunk=0, swap_budget_tokens=0)
 
 
 class Scheduler:
-    """Call `next_steps` after every `submit`, `cancel` or `record`, and send its steps in order.
+    """Call `schedule` after every `submit`, `cancel` or `update`, and send its steps in order.
 
-    A job is in the line until the last of its prompt has been sent, and among the decoding after.
+    A request is in `waiting` until its last prefill chunk has been sent, and decodes after that.
     """
 
     def __init__(self, capacity: Capacity, policy: Policy) -> None:
-        self._capacity, self._policy = capacity, policy
-        self.places = Places(
-            capacity.slots, capacity.park_budget_tokens, capacity.chunk, capacity.state_tokens
+        self._policy = policy
+        self.requests: dict[str, Request] = {}  # every unfinished one, by arrival
+        self.requeue_all(capacity)
+
+    def requeue_all(self, capacity: Capacity) -> None:
+        """Start again on a pipeline that holds nothing. Requests keep their output so far."""
+        self._capacity = capacity
+        self.kv = KVManager(
+            slots=capacity.slots,
+            swap_budget_tokens=capacity.swap_budget_tokens,
+            chunk=capacity.chunk,
+            state_tokens=capacity.state_tokens,
         )
-        self.jobs: dict[str, Job] = {}
-        self.line: list[Job] = []
-        self.decisions = deque[tuple[Boundary, int]](maxlen=16)
+        self.waiting = list(self.requests.values())
+        self.recent_pieces = deque[tuple[Boundary, int]](maxlen=16)
         self.drafted = self.accepted = 0  # tokens
-        self._decoding: list[Job] = []  # the one that has waited longest first
-        self._run: tuple[Job, int] | None = None  # whose piece is being sent, and where it ends
-        self._in_flight: dict[int, tuple[Step, Sequence[Job]]] = {}
+        self._decoding: list[Request] = []  # the one that has waited longest first
+        self._piece: tuple[Request, int] | None = None  # whose is being sent, and where it ends
+        self._in_flight: dict[int, tuple[Step, Sequence[Request]]] = {}
         self._in_lane = dict.fromkeys(Lane, 0)
         self._step_ids = itertools.count(1)
+        for request in self.waiting:
+            request.restart()
 
     def submit(self, request: Request) -> None:
-        job = self.jobs[request.id] = Job(request)
-        job.cached_tokens = self.places.reusable(job.conversation.tokens)
-        self.line.append(job)
+        self.requests[request.id] = request
+        request.cached_tokens = self.kv.cached_prefix(request.tokens)
+        self.waiting.append(request)
 
     def cancel(self, request_id: str) -> None:
         """End a request at once. Its steps in flight finish, and their results are dropped."""
-        if job := self.jobs.pop(request_id, None):
-            (self.line if job in self.line else self._decoding).remove(job)
-            self.places.release(job.conversation, job.slot)
-            if self._run and self._run[0] is job:
-                self._run = None
+        if request := self.requests.pop(request_id, None):
+            (self.waiting if request in self.waiting else self._decoding).remove(request)
+            self.kv.free(request.conversation, request.slot)
+            if self._piece and self._piece[0] is request:
+                self._piece = None
 
-    def record(self, step_id: int, sampled: Sequence[Sampled]) -> list[Output]:
-        """Take in a step that has left the last stage."""
-        step, jobs = self._in_flight.pop(step_id)
-        self._in_lane[step.lane] -= 1
-        for job in jobs:
-            job.steps_in_flight -= 1
-        if step.lane is not Lane.DECODE:
-            for row in step.rows:
-                self.places.slots[row.slot].reads_in_flight -= 1
-            return []
-        draws = iter(sampled)
-        rows = zip(jobs, step.rows, strict=True)
-        return [output for job, row in rows for output in self._take(job, row, draws)]
-
-    def next_steps(self) -> list[Step]:
+    def schedule(self, admit_only: Request | None = None) -> list[Step]:
+        """The steps to send now. With `admit_only`, all other waiting requests are held back."""
         steps: list[Step] = []
         # A chunk beyond one for each stage waits at the first, which then never idles for the next.
         window = self._capacity.stages + 1
         while True:
-            if self._run is None and (self._policy.flows or not self._in_lane[Lane.LONG]):
-                reader = self._admit(steps)
-                self._decode(steps)
-                if reader and self._in_lane[Lane.LONG] < window:
-                    self._begin_run(reader)
-            if self._run is None or self._in_lane[Lane.LONG] >= window:
+            if self._is_at_boundary:
+                long_prefill = self._admit(steps, admit_only)
+                self._schedule_decode(steps)
+                if long_prefill and self._in_lane[Lane.LONG] < window:
+                    self._begin_piece(long_prefill)
+            if self._piece is None or self._in_lane[Lane.LONG] >= window:
                 return steps
-            job, end = self._run
-            steps.append(self._read(job, Lane.LONG, end))
-            if job.conversation.held == end:
-                self._run = None
+            request, end = self._piece
+            steps.append(self._prefill_chunk(request, Lane.LONG, end))
+            if request.conversation.computed_tokens == end:
+                self._piece = None
 
-    def _admit(self, steps: list[Step]) -> Job | None:
-        """Seat the first long read that can have a slot and return it. Send short ones at once."""
-        # Passing a read costs it nothing but the time, unless the read must also give up its slot.
-        give_way(self.line, least_cost=1 if self.places.has_free_slot else self._capacity.chunk)
-        reader = None
-        for job in list(self.line):
-            if reader and not self._is_short(job):
+    def update(self, step_id: int, sampled: Sequence[Sampled]) -> list[Output]:
+        """Take in a step that has left the last stage. A request that it finishes is removed."""
+        step, requests = self._in_flight.pop(step_id)
+        self._in_lane[step.lane] -= 1
+        for request in requests:
+            request.steps_in_flight -= 1
+        if step.lane is not Lane.DECODE:
+            for row in step.rows:
+                self.kv.slots[row.slot].chunks_in_flight -= 1
+            return []
+        remaining = iter(sampled)
+        outputs: list[Output] = []
+        for request, row in zip(requests, step.rows, strict=True):
+            outputs += self._accept(request, row, remaining)
+        return outputs
+
+    @property
+    def _is_at_boundary(self) -> bool:
+        """Whether the last read piece is out of the way, so that other work may be scheduled."""
+        has_drained = not self._in_lane[Lane.LONG]
+        return self._piece is None and (self._policy.allows_overtaking or has_drained)
+
+    def _admit(self, steps: list[Step], only: Request | None) -> Request | None:
+        """Give out slots, and prefill short prompts at once. Returns the long prompt to go next."""
+        if only is None:
+            self._reorder_waiting()
+        long_prefill = None
+        for request in [each for each in self.waiting if only in (None, each)]:
+            if long_prefill and not self._is_short(request):
                 continue
-            is_new = not job.started
-            if job.slot is None and not self._seat(job, steps):
+            is_new = not request.started
+            if request.slot is None and not self._allocate(request, steps):
                 continue
-            if not job.unread:
-                self._start_decoding(job)
-            elif is_new and self._is_short(job):
-                lane = Lane.SHORT if job.unread <= SHORT_LANE_TOKENS else Lane.MEDIUM
-                while job.unread:
-                    steps.append(self._read(job, lane, job.conversation.prompt_tokens - 1))
+            if not request.prefill_tokens_left:
+                self._start_decoding(request)
+            elif is_new and self._is_short(request):
+                is_tiny = request.prefill_tokens_left <= SHORT_LANE_TOKENS
+                lane, end = Lane.SHORT if is_tiny else Lane.MEDIUM, len(request.tokens) - 1
+                while request.prefill_tokens_left:
+                    steps.append(self._prefill_chunk(request, lane, end))
             else:
-                reader = reader or job
-        return reader
+                long_prefill = long_prefill or request
+        return long_prefill
 
-    def _is_short(self, job: Job) -> bool:
-        return job.unread <= (self._capacity.chunk if self._policy.flows else 0)
+    def _reorder_waiting(self) -> None:
+        """Move each request ahead of the much longer ones just before it.
 
-    def _seat(self, job: Job, steps: list[Step]) -> bool:
+        Each bypass is charged to the longer request's budget, which starts at its prompt's length,
+        so no stream of short requests can starve it.
+        """
+        # With no free slot, a bypass also preempts the longer request, which costs it more.
+        least_cost = 1 if self.kv.has_free_slot else self._capacity.chunk
+        waiting = self.waiting
+        for index, request in enumerate(waiting):
+            tokens = request.prefill_tokens_left
+            cost = max(tokens, least_cost)
+            for before in range(index - 1, -1, -1):
+                ahead = waiting[before]
+                if ahead.prefill_tokens_left <= BYPASS_RATIO * tokens or ahead.bypass_budget < cost:
+                    break
+                ahead.bypass_budget -= cost
+                waiting[before], waiting[before + 1] = request, ahead
+
+    def _is_short(self, request: Request) -> bool:
+        limit = self._capacity.chunk if self._policy.allows_overtaking else 0
+        return request.prefill_tokens_left <= limit
+
+    def _allocate(self, request: Request, steps: list[Step]) -> bool:
+        """Find it a slot: a free one, or that of a prefill which it has bypassed."""
         # Cancelled requests leave steps behind, and the stages take only so many.
         if len(self._in_flight) >= 16 + 3 * self._capacity.slots:
             return False
-        evict = None
-        if not self.places.has_free_slot:
-            passed = reversed(self.line[self.line.index(job) + 1 :])
-            seated = (other for other in passed if other.slot is not None)
-            victim = next((v for v in seated if self.places.can_park(v.conversation)), None)
+        preempted_slot = None
+        if not self.kv.has_free_slot:
+            behind = reversed(self.waiting[self.waiting.index(request) + 1 :])
+            in_slots = (other for other in behind if other.slot is not None)
+            victim = next((v for v in in_slots if self.kv.can_swap_out(v.conversation)), None)
             if victim is None:
                 return False
-            evict, victim.slot = victim.slot, None
-        job.slot, commands = self.places.seat(job.conversation, evict)
-        if not job.started:
-            job.started, job.cached_tokens = True, job.conversation.held
+            preempted_slot, victim.slot = victim.slot, None
+        request.slot, commands = self.kv.allocate(request.conversation, preempted_slot)
+        if not request.started:
+            request.started = True
+            request.cached_tokens = request.conversation.computed_tokens
         if commands:
-            steps.append(
-                self._issue(Step(next(self._step_ids), Lane.SHORT, (), tuple(commands)), [job])
-            )
+            step = Step(next(self._step_ids), Lane.SHORT, commands=tuple(commands))
+            steps.append(self._track(step, [request]))
         return True
 
-    def _begin_run(self, job: Job) -> None:
-        chunk, stages = self._capacity.chunk, self._capacity.stages
-        boundary = Boundary(job.request.id, job.unread, bool(self._decoding), chunk, stages)
-        piece = self._policy.piece_rule(self._policy.split_piece, boundary)
-        self.decisions.append((boundary, piece))
-        self._run = job, job.conversation.held + piece
+    def _begin_piece(self, request: Request) -> None:
+        boundary = Boundary(
+            request_id=request.id,
+            prefill_tokens_left=request.prefill_tokens_left,
+            decoding=bool(self._decoding),
+            chunk=self._capacity.chunk,
+            stages=self._capacity.stages,
+        )
+        tokens = self._policy.piece_rule(self._policy.split_piece, boundary)
+        self.recent_pieces.append((boundary, tokens))
+        self._piece = request, request.conversation.computed_tokens + tokens
 
-    def _read(self, job: Job, lane: Lane, end: int) -> Step:
-        conversation = job.conversation
-        end = min(end, conversation.held + self._capacity.chunk)
+    def _prefill_chunk(self, request: Request, lane: Lane, end: int) -> Step:
+        """The request's next chunk, which stops at `end` at the latest."""
+        assert request.slot is not None
+        conversation = request.conversation
+        start = conversation.computed_tokens
+        end = min(end, start + self._capacity.chunk)
         if self._capacity.state_tokens:
-            landmarks = job.request.last_message_end, conversation.prompt_tokens - 1
-            end = min(at for at in (end, *landmarks) if at > conversation.held)
-            conversation.snapshots = after_read(conversation.snapshots, end, end in landmarks)
-        assert job.slot is not None
-        start, conversation.held = conversation.held, end
-        tokens = conversation.tokens[start:end]
-        row = Row(job.slot, start, tokens, None, job.request.id, conversation.snapshots)
-        self.places.slots[row.slot].reads_in_flight += 1
-        if not job.unread:
-            self._start_decoding(job)
-        return self._issue(Step(next(self._step_ids), lane, (row,)), [job])
+            # Recurrent state is saved only where a chunk ends, so end one where turns diverge.
+            landmarks = request.last_message_end, conversation.prefill_end - 1
+            end = min(at for at in (end, *landmarks) if at > start)
+            conversation.snapshots = snapshots_after_chunk(
+                conversation.snapshots, end, is_landmark=end in landmarks
+            )
+        conversation.computed_tokens = end
+        row = Row(
+            slot=request.slot,
+            position=start,
+            tokens=request.tokens[start:end],
+            request_id=request.id,
+            snapshots=conversation.snapshots,
+        )
+        self.kv.slots[row.slot].chunks_in_flight += 1
+        if not request.prefill_tokens_left:
+            self._start_decoding(request)
+        return self._track(Step(next(self._step_ids), lane, (row,)), [request])
 
-    def _start_decoding(self, job: Job) -> None:
-        self.line.remove(job)
-        self._decoding.append(job)
+    def _start_decoding(self, request: Request) -> None:
+        self.waiting.remove(request)
+        self._decoding.append(request)
 
-    def _decode(self, steps: list[Step]) -> None:
-        """Spread the decoding slots evenly over the batch groups."""
-        groups, spec = self._policy.batch_groups or self._capacity.stages, self._policy.spec
+    def _schedule_decode(self, steps: list[Step]) -> None:
+        """Spread the decoding requests evenly over the batch groups."""
+        groups = self._policy.batch_groups or self._capacity.stages
+        max_drafts = self._policy.max_drafts
         size = min(math.ceil(len(self._decoding) / groups), MAX_ROWS)
-        ready = [job for job in self._decoding if not job.steps_in_flight]
+        ready = [request for request in self._decoding if not request.steps_in_flight]
         while ready and self._in_lane[Lane.DECODE] < groups:
             batch, ready = ready[:size], ready[size:]
-            self._decoding = [job for job in self._decoding if job not in batch] + batch
-            guesses = [job.guesses(spec) if spec else [] for job in batch]
-            drafts = choose_drafts(guesses, spec, self._capacity.draft_cost)
+            self._decoding = [each for each in self._decoding if each not in batch] + batch
+            guesses = [request.guesses(max_drafts) for request in batch]
+            drafts = choose_drafts(guesses, max_drafts, self._capacity.draft_cost)
             rows = tuple(map(self._decode_row, batch, drafts))
-            steps.append(self._issue(Step(next(self._step_ids), Lane.DECODE, rows), batch))
+            steps.append(self._track(Step(next(self._step_ids), Lane.DECODE, rows), batch))
 
-    def _decode_row(self, job: Job, drafts: list[int]) -> Row:
-        """Drafts do not count as held until they are accepted."""
-        assert job.slot is not None
-        conversation, request = job.conversation, job.request
-        start, conversation.held = conversation.held, conversation.held + 1
+    def _decode_row(self, request: Request, drafts: list[int]) -> Row:
+        assert request.slot is not None
+        conversation = request.conversation
+        position = conversation.computed_tokens
+        conversation.computed_tokens += 1  # drafts count only once they are accepted
         return Row(
-            job.slot,
-            start,
-            [conversation.tokens[start], *drafts],
-            request.sampling,
-            request.id,
-            conversation.snapshots,
-            job.output_start,
-            job.mask(),
+            slot=request.slot,
+            position=position,
+            tokens=[request.tokens[position], *drafts],
+            sampling=request.sampling,
+            request_id=request.id,
+            snapshots=conversation.snapshots,
+            output_start=len(request.prompt),
+            mask=request.mask(),
         )
 
-    def _issue(self, step: Step, jobs: Sequence[Job]) -> Step:
-        self._in_flight[step.id] = step, jobs
+    def _track(self, step: Step, requests: Sequence[Request]) -> Step:
+        self._in_flight[step.id] = step, requests
         self._in_lane[step.lane] += 1
-        for job in jobs:
-            job.steps_in_flight += 1
+        for request in requests:
+            request.steps_in_flight += 1
         return step
 
-    def _take(self, job: Job, row: Row, draws: Iterator[Sampled]) -> Iterator[Output]:
-        """The row's share of a step's draws: one for each draft that it accepts, and one more."""
+    def _accept(self, request: Request, row: Row, sampled: Iterator[Sampled]) -> Iterator[Output]:
+        """Take the row's sampled tokens: one for each draft that was right, and one more."""
         self.drafted += len(row.tokens) - 1
         for draft in (*row.tokens[1:], None):
-            draw = next(draws)
-            if self.jobs.get(job.request.id) is job:
-                yield self._append(job, draw)
-            if draw.token != draft:
+            sample = next(sampled)
+            if self.requests.get(request.id) is request:
+                output = request.append(sample)
+                if output.finish:
+                    self.cancel(request.id)
+                yield output
+            if sample.token != draft:
                 return
             self.accepted += 1
-
-    def _append(self, job: Job, draw: Sampled) -> Output:
-        conversation, request = job.conversation, job.request
-        conversation.held = len(conversation.tokens)
-        conversation.tokens.append(draw.token)
-        finish: FinishReason | None = None
-        if draw.token in request.stop_tokens:
-            finish = "stop"
-        elif job.tokens_left <= 0:
-            finish = "length"
-        if finish:
-            self.cancel(request.id)
-        return Output(request.id, draw.token, finish, job.cached_tokens, draw.logprobs)

@@ -54,6 +54,7 @@ class Lexicon:
 class GrammarConstraint:
     def __init__(self, matcher: LLMatcher, mask_bytes: int) -> None:
         self._matcher, self._mask_bytes, self._consumed = matcher, mask_bytes, 0
+        self.masked_tokens = 0  # of the output: those that it has made a valid mask for
 
     @property
     def failure(self) -> str:
@@ -64,7 +65,10 @@ class GrammarConstraint:
         self._matcher.consume_tokens(list(output[self._consumed :]))  # it only ever grows
         self._consumed = len(output)
         mask = self._matcher.compute_bitmask()
-        return bytes(self._mask_bytes) if self._matcher.is_error() else mask[: self._mask_bytes]
+        if self._matcher.is_error():
+            return bytes(self._mask_bytes)
+        self.masked_tokens = len(output) + 1
+        return mask[: self._mask_bytes]
 
 
 def _grammar(syntax: Syntax) -> str:

@@ -12,7 +12,7 @@ from gateway.text.reply import END_THINK, THINK, Call, Delta, Part, Syntax, Toke
 from gateway.text.scanner import Reading, Scanner
 
 
-class ReplyReader:
+class OutputParser:
     """Only the answer's text has log probabilities, each with the delta that its token ends in."""
 
     def __init__(
@@ -22,18 +22,20 @@ class ReplyReader:
         token_bytes: Callable[[int], bytes],
         after: Sequence[int] = (),
     ) -> None:
-        self.parser = ReplyParser(syntax)
+        self.text = TextParser(syntax)
         self.reasoning_tokens = 0
-        self._text, self._token_bytes = TextStream(tokenizer, after), token_bytes
+        self._detokenizer, self._token_bytes = Detokenizer(tokenizer, after), token_bytes
         self._markers = {token: marker for marker, token in syntax.marker_tokens.items()}
         self._unsent: list[TokenLogprob] = []
 
     def push(self, token: int, logprobs: Logprobs | None = None) -> list[Delta]:
-        parser = self.parser
+        parser = self.text
         if token in self._markers:
-            deltas = parser.push(self._text.flush()) + parser.push_marker(self._markers[token])
+            deltas = parser.push(self._detokenizer.flush()) + parser.push_marker(
+                self._markers[token]
+            )
         else:
-            deltas = parser.push(self._text.push(token))
+            deltas = parser.push(self._detokenizer.push(token))
         self.reasoning_tokens += parser.part == "reasoning"
         if logprobs is None:
             return deltas
@@ -42,8 +44,8 @@ class ReplyReader:
         return self._with_logprobs(deltas)
 
     def close(self) -> list[Delta]:
-        deltas = self._with_logprobs(self.parser.push(self._text.flush()) + self.parser.close())
-        if self._unsent and not (self.parser.stopped or self.parser.calls):
+        deltas = self._with_logprobs(self.text.push(self._detokenizer.flush()) + self.text.close())
+        if self._unsent and not (self.text.stopped or self.text.calls):
             deltas += self._with_logprobs([Delta("text", "")])  # of tokens that have no text
         return deltas
 
@@ -52,7 +54,7 @@ class ReplyReader:
             if delta.part == "text":
                 deltas[index] = Delta("text", delta.text, tuple(self._unsent))
                 self._unsent.clear()
-        if self.parser.part != "text":
+        if self.text.part != "text":
             self._unsent.clear()
         return deltas
 
@@ -60,7 +62,7 @@ class ReplyReader:
 _CONTEXT_TOKENS = 4  # some tokenizers drop a space at the start of whatever they decode
 
 
-class TextStream:
+class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, after: Sequence[int]) -> None:
         """`after` holds the tokens that the text continues, if any."""
         self._tokenizer = tokenizer
@@ -93,7 +95,7 @@ _TOKEN = "\ud800"
 _NEWLINES = re.compile(r"\n*")
 
 
-class ReplyParser:
+class TextParser:
     def __init__(self, syntax: Syntax) -> None:
         self.tools: Mapping[str, Tool] = {tool.name: tool for tool in syntax.tools}
         self.part: Part = "text"  # the one being read

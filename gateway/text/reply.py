@@ -62,6 +62,20 @@ class Delta:
     logprobs: tuple[TokenLogprob, ...] = ()
 
 
+@dataclass(frozen=True)
+class Finish:
+    """The last event of a reply."""
+
+    reason: Literal["stop", "length", "tool_calls"]
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    prompt_ms: float  # from arrival to the first token
+    decode_ms: float  # from the first token to the last
+    reasoning_tokens: int = 0
+    stop_string: str = ""
+
+
 def joined(deltas: Iterable[Delta]) -> list[Delta]:
     """One delta for each run of deltas of the same part."""
     runs = ((part, list(run)) for part, run in itertools.groupby(deltas, lambda each: each.part))

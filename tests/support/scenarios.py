@@ -12,7 +12,7 @@ from gateway.scheduler.pieces import Boundary, SplitPiece, read_piece
 from gateway.scheduler.scheduler import Capacity, Policy
 from tests.support.simulation import VOCABULARY, Reply, Simulation
 
-READ_TOKENS = 4096
+PREFILL_TOKENS = 4096
 
 _prompts = random.Random(0)
 
@@ -22,7 +22,7 @@ def prompt(tokens: int) -> list[int]:
 
 
 def two_cpu_stages(policy: Policy, chunk: int = 128) -> Simulation:
-    """Roughly Granite Q4_K_M on one thread a stage: 50 tok/s read and 20 decoded by one thread."""
+    """Roughly Granite Q4_K_M, on one thread a stage: a thread prefills 50 tok/s and decodes 20."""
 
     def layer_seconds(_: int, step: Step) -> float:
         return 0.0012 + 0.0008 * step.tokens
@@ -30,34 +30,34 @@ def two_cpu_stages(policy: Policy, chunk: int = 128) -> Simulation:
     return Simulation(Capacity(2, 4, chunk, 100_000), policy, layer_seconds)
 
 
-def read_tps(policy: Policy, beside_tokens: int = 0) -> float:
-    """A long read that starts beside a slot with `beside_tokens` left to decode."""
+def prefill_tps(policy: Policy, beside_tokens: int = 0) -> float:
+    """A long prefill that starts beside a slot with `beside_tokens` left to decode."""
     simulation = two_cpu_stages(policy)
     if beside_tokens:
         other = simulation.submit("other", prompt(16), beside_tokens + 1)
         simulation.run(until=lambda: other.tokens)
-    read = simulation.submit("read", prompt(READ_TOKENS), 1)
+    prefill = simulation.submit("prefill", prompt(PREFILL_TOKENS), 1)
     simulation.run()
-    return READ_TOKENS / read.first_token_s
+    return PREFILL_TOKENS / prefill.first_token_s
 
 
 def short_wait_s(policy: Policy) -> float:
-    """The first token of a 32-token request that arrives in the middle of a long read."""
+    """The first token of a 32-token request that arrives in the middle of a long prefill."""
     simulation = two_cpu_stages(policy)
-    simulation.submit("read", prompt(READ_TOKENS), 1)
+    simulation.submit("prefill", prompt(PREFILL_TOKENS), 1)
     simulation.after(20, partial(simulation.submit, "short", prompt(32), 1))
     simulation.run()
     return simulation.replies["short"].first_token_s
 
 
-def gap_and_read(policy: Policy, chunk: int) -> tuple[float, float]:
-    """A decoding stream's p95 gap in seconds during a long read, and that read's tok/s."""
+def gap_and_prefill(policy: Policy, chunk: int) -> tuple[float, float]:
+    """A decoding stream's p95 gap in seconds during a long prefill, and that prefill's tok/s."""
     simulation = two_cpu_stages(policy, chunk)
     stream = simulation.submit("stream", prompt(16), 10**6)
     simulation.run(until=lambda: stream.tokens)
-    read = simulation.submit("read", prompt(READ_TOKENS), 1)
-    simulation.run(until=lambda: read.tokens)
-    return p95_gap(stream.times_s), READ_TOKENS / read.first_token_s
+    prefill = simulation.submit("prefill", prompt(PREFILL_TOKENS), 1)
+    simulation.run(until=lambda: prefill.tokens)
+    return p95_gap(stream.times_s), PREFILL_TOKENS / prefill.first_token_s
 
 
 def four_streams_tps(groups: int) -> float:

@@ -55,7 +55,7 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     times_s: list[float] = field(default_factory=list)
     cached_tokens: int = 0
-    read_tokens: int = 0
+    prefilled_tokens: int = 0
     finished: bool = False
 
     @property
@@ -64,7 +64,7 @@ class Reply:
 
 
 @dataclass
-class _Job:
+class _Work:
     step: Step
     inputs: list[Sequence[int]]  # one for each row
     layers_left: int
@@ -76,13 +76,13 @@ class _Place:
     snapshots: frozenset[int] = frozenset()
 
 
-class _Stage:
+class _SimulatedStage:
     def __init__(self, capacity: Capacity, policy: Policy) -> None:
         slots = capacity.slots
-        self.queue, self.share = StepQueue[_Job](slots), TimeShare(policy.stage_share)
+        self.queue, self.share = StepQueue[_Work](slots), TimeShare(policy.stage_overtake_share)
         self.places = {slot: _Place() for slot in range(slots)}
-        self.limits = StepLimits(slots, 2**24, capacity.chunk, VOCABULARY, policy.spec)
-        self.admission = StepValidator(self.limits, is_recurrent=bool(capacity.state_tokens))
+        self.limits = StepLimits(slots, 2**24, capacity.chunk, VOCABULARY, policy.max_drafts)
+        self.validator = StepValidator(self.limits, is_recurrent=bool(capacity.state_tokens))
         self.busy = False
 
 
@@ -94,7 +94,7 @@ class Simulation:
         self.scheduler = Scheduler(capacity, policy)
         self.replies: dict[str, Reply] = {}
         self._capacity, self._layer_seconds, self._layers = capacity, layer_seconds, layers
-        self._stages = [_Stage(capacity, policy) for _ in range(capacity.stages)]
+        self._stages = [_SimulatedStage(capacity, policy) for _ in range(capacity.stages)]
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
 
@@ -116,25 +116,27 @@ class Simulation:
     ) -> Reply:
         self.scheduler.submit(Request(name, prompt, max_tokens, Sampling(), **others))
         self.replies[name] = Reply(prompt, self.now_s, on_token)
-        self._supply()
+        self._schedule_and_send()
         return self.replies[name]
 
     def cancel(self, name: str) -> None:
         self.scheduler.cancel(name)
-        self._supply()
+        self._schedule_and_send()
 
-    def _supply(self) -> None:
-        for step in self.scheduler.next_steps():
+    def _schedule_and_send(self) -> None:
+        for step in self.scheduler.schedule():
             for row in step.rows:
-                self.replies[row.request_id].read_tokens += 0 if row.sampling else len(row.tokens)
+                self.replies[row.request_id].prefilled_tokens += (
+                    0 if row.sampling else len(row.tokens)
+                )
             self._arrive(0, step, [row.tokens for row in step.rows])
 
     def _arrive(self, index: int, step: Step, inputs: list[Sequence[int]]) -> None:
         stage = self._stages[index]
         assert len(stage.queue) < stage.limits.steps
         assert step.tokens <= stage.limits.tokens(step.lane)
-        stage.admission.enter(step)
-        stage.queue.add(step, _Job(step, inputs, self._layers))
+        stage.validator.enter(step)
+        stage.queue.add(step, _Work(step, inputs, self._layers))
         self._start_turn(index)
 
     def _start_turn(self, index: int) -> None:
@@ -142,57 +144,57 @@ class Simulation:
         if stage.busy or not (heads := stage.queue.heads()):
             return
         lane = stage.share.pick(list(heads))
-        job, stage.busy = heads[lane], True
-        layers = job.layers_left if lane is Lane.DECODE else 1
-        seconds = layers * self._layer_seconds(index, job.step)
-        job.layers_left -= layers
+        work, stage.busy = heads[lane], True
+        layers = work.layers_left if lane is Lane.DECODE else 1
+        seconds = layers * self._layer_seconds(index, work.step)
+        work.layers_left -= layers
         stage.share.charge(lane, seconds, list(heads))
-        self.after(seconds, partial(self._end_turn, index, job))
+        self.after(seconds, partial(self._end_turn, index, work))
 
-    def _end_turn(self, index: int, job: _Job) -> None:
+    def _end_turn(self, index: int, work: _Work) -> None:
         stage = self._stages[index]
         stage.busy = False
-        if not job.layers_left:
-            stage.queue.remove(job.step)
-            outputs = self._compute(stage.places, job)
+        if not work.layers_left:
+            stage.queue.remove(work.step)
+            outputs = self._compute(stage.places, work)
             if index + 1 < len(self._stages):
-                self._arrive(index + 1, job.step, outputs)
+                self._arrive(index + 1, work.step, outputs)
             else:
-                self.after(0, partial(self._record, job.step, outputs))
+                self.after(0, partial(self._update, work.step, outputs))
         self._start_turn(index)
 
-    def _compute(self, places: dict[int, _Place], job: _Job) -> list[Sequence[int]]:
+    def _compute(self, places: dict[int, _Place], work: _Work) -> list[Sequence[int]]:
         capacity = self._capacity
-        for command in job.step.commands:
+        for command in work.step.commands:
             if isinstance(command, Free):
                 del places[command.place]
             else:
                 source, count = places[command.source], command.tokens
                 kept = frozenset(at for at in source.snapshots if at <= count)
                 places[command.target] = _Place(source.hashes[:count], kept)
-            parked = [place for at, place in places.items() if at >= capacity.slots]
-            states = sum(len(place.snapshots | {len(place.hashes)}) for place in parked)
-            tokens = sum(len(place.hashes) for place in parked) + states * capacity.state_tokens
-            assert tokens <= capacity.park_budget_tokens
+            swapped = [place for at, place in places.items() if at >= capacity.slots]
+            states = sum(len(place.snapshots | {len(place.hashes)}) for place in swapped)
+            tokens = sum(len(place.hashes) for place in swapped) + states * capacity.state_tokens
+            assert tokens <= capacity.swap_budget_tokens
         outputs: list[Sequence[int]] = []
-        for row, inputs in zip(job.step.rows, job.inputs, strict=True):
+        for row, inputs in zip(work.step.rows, work.inputs, strict=True):
             place = places[row.slot]
             del place.hashes[row.position :]
             outputs.append(_extend(place.hashes, inputs))
             place.snapshots = frozenset(row.snapshots)
         return outputs
 
-    def _record(self, step: Step, outputs: list[Sequence[int]]) -> None:
+    def _update(self, step: Step, outputs: list[Sequence[int]]) -> None:
         sampled = []
         for row, values in zip(step.rows, outputs, strict=True):
             for index, token in enumerate(map(_draw, values, row.tokens) if row.sampling else ()):
                 sampled.append(Sampled(token))
                 if token not in row.tokens[index + 1 : index + 2]:
                     break
-        for output in self.scheduler.record(step.id, sampled):
+        for output in self.scheduler.update(step.id, sampled):
             reply = self.replies[output.request_id]
             reply.tokens.append(output.token)
             reply.times_s.append(self.now_s)
             reply.cached_tokens, reply.finished = output.cached_tokens, bool(output.finish)
             self.after(0, partial(reply.on_token, reply))
-        self._supply()
+        self._schedule_and_send()

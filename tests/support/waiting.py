@@ -1,7 +1,11 @@
 import time
+from collections.abc import Callable
+from typing import TypeVar
+
+Value = TypeVar("Value")
 
 
-def eventually(condition, seconds=30):
+def eventually(condition: Callable[[], Value], seconds: float = 30) -> Value:
     """The first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from evener.errors import InputError
 from gateway.api.bodies import ChatBody, Content, ResultContent, ResultPart, text_of
-from gateway.engine.output_processor import GenerateRequest
+from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
 
 _REMINDER = "<system-reminder>"

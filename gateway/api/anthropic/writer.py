@@ -7,9 +7,8 @@ from typing_extensions import TypedDict
 
 from gateway.api.errors import Refusal
 from gateway.api.replies import event
-from gateway.engine.output_processor import Finish
 from gateway.text.chat import Json, parse_arguments
-from gateway.text.reply import Delta, Part
+from gateway.text.reply import Delta, Finish, Part
 
 # Clients drop thinking that has no signature. Nothing checks it when it comes back.
 _SIGNATURE = "unsigned"

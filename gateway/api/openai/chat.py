@@ -19,9 +19,9 @@ from gateway.api.openai.common import (
     tool_options,
 )
 from gateway.api.replies import data
-from gateway.engine.output_processor import Finish, GenerateRequest
+from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, parse_arguments
-from gateway.text.reply import Call, Delta, Part
+from gateway.text.reply import Call, Delta, Finish, Part
 
 
 class Function(BaseModel):

@@ -10,9 +10,8 @@ from typing_extensions import TypedDict
 from gateway.api.bodies import Body
 from gateway.api.errors import Refusal
 from gateway.api.replies import data
-from gateway.engine.output_processor import Finish
 from gateway.text.chat import Json
-from gateway.text.reply import TokenLogprob
+from gateway.text.reply import Finish, TokenLogprob
 
 ToolMode = Literal["auto", "none", "required"]
 Role = Literal["system", "developer", "user", "assistant"]

@@ -8,9 +8,9 @@ from pydantic import Field, StrictInt
 from evener.errors import InputError
 from gateway.api.openai.common import ChoiceBody, ChoiceWriter, Completion
 from gateway.api.replies import data
-from gateway.engine.output_processor import Finish, GenerateRequest
+from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Json
-from gateway.text.reply import Delta
+from gateway.text.reply import Delta, Finish
 
 
 class CompletionBody(ChoiceBody):

@@ -18,7 +18,7 @@ from gateway.api.openai.common import (
     reasoning_options,
     tool_options,
 )
-from gateway.engine.output_processor import GenerateRequest
+from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, parse_arguments
 
 # A custom tool takes free text. Models know only functions, so it becomes one with this parameter.

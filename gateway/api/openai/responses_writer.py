@@ -12,9 +12,8 @@ from gateway.api.errors import Refusal
 from gateway.api.openai.common import logprobs_json
 from gateway.api.openai.responses_body import CUSTOM_INPUT, ResponsesBody
 from gateway.api.replies import event
-from gateway.engine.output_processor import Finish
 from gateway.text.chat import Json, parse_arguments
-from gateway.text.reply import Call, Delta, joined
+from gateway.text.reply import Call, Delta, Finish, joined
 
 _ID_PREFIXES = {
     "message": "msg",

@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from gateway.engine.input_processor import Intake
+from gateway.engine.input_processor import InputProcessor
 from tests.support.dialects import CALLS, WEATHER, every_dialect, reasoning_dialects
 
 ASK = {"role": "user", "content": "Weather?"}
@@ -204,8 +204,8 @@ def test_the_time_to_the_first_token_includes_tokenising(client, monkeypatch):
         time.sleep(0.2)
         return prepare(*arguments)
 
-    prepare = Intake.prepare
-    monkeypatch.setattr(Intake, "prepare", slowly)
+    prepare = InputProcessor.prepare
+    monkeypatch.setattr(InputProcessor, "prepare", slowly)
     assert client.completions.create(model="any", prompt="x").timings["prompt_ms"] >= 200
 
 

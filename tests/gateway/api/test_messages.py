@@ -7,8 +7,8 @@ import jsonschema
 import pydantic
 import pytest
 
-from gateway.engine.core import Ledger
-from gateway.engine.input_processor import Intake
+from gateway.engine.core import EngineCore
+from gateway.engine.input_processor import InputProcessor
 from tests.support.dialects import CALLS, WEATHER, every_dialect, reasoning_dialects
 
 ASK = {"role": "user", "content": "Weather?"}
@@ -242,11 +242,11 @@ def test_the_count_of_tokens_is_what_the_model_then_reads(claude, worker):
 
 
 def test_a_count_holds_a_place_in_the_queue(claude, http, monkeypatch):
-    def count_within_a_count(intake, chat, context):
+    def count_within_a_count(inputs, chat, context):
         return http.post("/v1/messages/count_tokens", json={"messages": [ASK]}).status_code
 
-    monkeypatch.setattr(Intake, "count_tokens", count_within_a_count)
-    monkeypatch.setattr(Ledger, "limit", property(lambda _: 1, lambda *_: None), raising=False)
+    monkeypatch.setattr(InputProcessor, "count_tokens", count_within_a_count)
+    monkeypatch.setattr(EngineCore, "max_requests", 1)
     assert claude.messages.count_tokens(model="any", messages=[ASK]).input_tokens == 429
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from evener.errors import UnavailableError
 from gateway.api import replies
-from gateway.engine.output_processor import Generation
+from gateway.engine.output_processor import OutputProcessor
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
@@ -41,11 +41,10 @@ def test_the_official_clients_pass_over_signs_of_life(client, claude, monkeypatc
 
 
 def test_a_failure_in_mid_stream_reaches_each_client(client, claude, monkeypatch):
-    def take(generation, output):
-        generation.fail(UnavailableError("A worker is lost."))
-        return True
+    def process(processor, output):
+        raise UnavailableError("A worker is lost.")
 
-    monkeypatch.setattr(Generation, "take", take)
+    monkeypatch.setattr(OutputProcessor, "process", process)
     with pytest.raises(openai.APIError, match="A worker is lost"):
         list(client.chat.completions.create(model="any", messages=MESSAGES, stream=True))
     with pytest.raises(anthropic.APIError, match="A worker is lost") as raised:

@@ -16,13 +16,13 @@ from evener.rpc.address import Address
 from evener.rpc.auth import OPEN
 from evener.rpc.server import Server
 from evener.v1 import worker_pb2, worker_pb2_grpc
-from gateway.cluster import deployment
-from gateway.cluster.planning import device_ids, survey
+from gateway.cluster.calibration import Consensus
+from gateway.cluster.planning import device_ids, joint_inventory
 from gateway.cluster.profiles import ProfileStore
 from gateway.engine.engine import Engine
-from gateway.engine.output_processor import GenerateRequest
+from gateway.engine.input_processor import GenerateRequest
 from gateway.scheduler.scheduler import Policy
-from gateway.settings import Settings
+from gateway.settings import Intervals, Settings
 from tests.support.servers import services
 from tests.support.waiting import eventually
 
@@ -32,7 +32,6 @@ CARD = "worker", "--threads", 1, "--memory-gib", 0.0018, "--emulate-link-gbps"
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("EVENER_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(deployment, "REVIEW_EVERY_S", 0.2)
 
 
 @contextlib.asynccontextmanager
@@ -40,15 +39,14 @@ async def serving(model, peers, **options):
     planner, *workers = map(Address.parse, peers)
     sizes = {"slots": 1, "context": 256, "chunk": 32, "prompt_tokens": 200}
     options = PlanOptions(devices=("gpu0", "gpu1"), objective="prompt", **sizes, **options)
-    engine, ready = (
-        Engine(Settings(model, planner, workers, "none", options, Policy())),
-        asyncio.Event(),
+    intervals = Intervals(review_s=0.2)
+    engine = Engine(
+        Settings(model, planner, workers, "none", options, Policy(), intervals=intervals)
     )
-    running = asyncio.create_task(engine.run(lambda _: ready.set()))
+    running = asyncio.create_task(engine.run())
     try:
-        await asyncio.wait(
-            [running, asyncio.create_task(ready.wait())], return_when="FIRST_COMPLETED"
-        )
+        while not (running.done() or engine.status().ready):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
         assert not running.done(), running.exception()
         yield engine
     finally:
@@ -76,8 +74,8 @@ async def test_timings_and_routing_counts_advise_now_and_shape_the_next_plan(tin
         assert re.search("--devices gpu0,gpu1 --layer-split [23] ", status.advice)
         slow = status.stages[1]
         assert slow.name.startswith("emulated")
-        assert slow.prompt.predicted_ms > 0 < slow.prompt.measured_ms
-        assert slow.chunks[1].link_bytes > 0 < slow.chunks[1].link_busy_ms
+        assert slow.prompt.predicted_ms > 0 and slow.prompt.measured_ms > 0
+        assert slow.chunks[1].link_bytes > 0 and slow.chunks[1].link_busy_ms > 0
         assert 0 < slow.decode_hit_rate < 1
 
         async with serving(model, peers) as engine:
@@ -125,7 +123,7 @@ def test_a_newer_eveners_profile_is_left_as_it_is(tiny):
 
 
 def test_advice_needs_several_reviews_in_a_row_and_goes_with_one():
-    consensus = deployment.Consensus()
+    consensus = Consensus()
     reviews = ["a", "a", "a", "", "a", "b", "a", "b", "a", "", "a"]
     assert [consensus.add(each) for each in reviews] == [""] * 7 + ["b", "a", "", ""]
 
@@ -139,7 +137,7 @@ class Remote(worker_pb2_grpc.WorkerServicer):
         return worker_pb2.ProbeHopResponse(gbps=0.11, round_trip_ms=4)
 
 
-async def test_a_survey_times_hops_between_hosts_and_pools_alike_devices():
+async def test_the_joint_inventory_times_hops_between_hosts_and_pools_alike_devices():
     async with contextlib.AsyncExitStack() as stack:
         reports = {}
         for remote in (Remote("a", 40), Remote("b", 10), Remote("a", 60)):
@@ -147,7 +145,7 @@ async def test_a_survey_times_hops_between_hosts_and_pools_alike_devices():
             server = Server(Address("127.0.0.1", 0), "evener.v1.Worker", register)
             reports[(await stack.enter_async_context(server)).address] = remote.inventory
         addresses = {id: worker for worker, id in device_ids(reports).items()}
-        inventory = await survey(addresses, reports, OPEN)
+        inventory = await joint_inventory(addresses, reports, OPEN)
     assert addresses == dict(zip(("cpu0", "cpu1", "cpu2"), reports, strict=True))
     assert [(d.id, d.prompt_gflops) for d in inventory.hosts[0].devices] == [
         ("cpu0", 50),

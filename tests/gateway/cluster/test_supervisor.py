@@ -11,23 +11,19 @@ from pathlib import Path
 
 import pytest
 
-from evener.errors import BusyError, InputError, NoRoomError, UnavailableError
-from evener.pipeline.step_sender import StepSender
+from evener.errors import BusyError, InputError, UnavailableError
 from evener.planning.plan import PlanOptions
 from evener.rpc.address import Address
 from gateway.cluster import supervisor
-from gateway.cluster import workers as roster
-from gateway.cluster.planning import concessions
+from gateway.cluster.planning import fallbacks
+from gateway.cluster.workers import log as workers_log
 from gateway.engine.engine import Engine
-from gateway.engine.output_processor import GenerateRequest
+from gateway.engine.input_processor import GenerateRequest
 from gateway.scheduler.scheduler import Policy
-from gateway.settings import Settings
+from gateway.settings import Intervals, Settings
 from planner_svc.service import planner_server
+from tests.support.local_workers import LocalWorkers
 from tests.support.servers import free_port
-from worker_svc import service
-from worker_svc.hardware import Cpu, DeviceChoice, Emulated, with_device
-from worker_svc.probe.speeds import Speeds
-from worker_svc.stage import Stage
 
 # Its draws depend on their positions, and its penalty on where the prompt ends.
 LONG = GenerateRequest([5, 6, 7], 80, 1, top_k=4, seed=1, ignore_eos=True, frequency_penalty=0.5)
@@ -44,8 +40,9 @@ async def until(condition):
 class Site:
     """Services by name, each of which keeps its address when it is started again."""
 
-    def __init__(self, model):
-        self.model, self.addresses, self.device = str(model), {}, None
+    def __init__(self, model, workers):
+        self.model, self.workers, self.addresses = str(model), workers, {}
+        self.memory_gib = None  # of each worker's emulated card, if they are to have one
         self._servers, self.running = {}, None
 
     def address(self, name):
@@ -56,7 +53,7 @@ class Site:
             if name == "planner":
                 server = planner_server(self.address(name))
             else:
-                server = service.worker_server(self.address(name), 1, device=self.device)
+                server = self.workers.server(self.address(name), self.memory_gib)
             self._servers[name] = await server.__aenter__()
 
     async def stop(self, name):
@@ -66,16 +63,21 @@ class Site:
         await self._servers[name].drain()
         await self.stop(name)
 
-    def open(self, *workers, rejoin_s=60, drain_s=0, **options):
+    def open(self, *workers, rejoin_s=60, drain_s=0, backoff_s=Intervals.backoff_s, **options):
         sizes = {"slots": 2, "context": 256, "chunk": 32, "kv": "f32", "use_all_devices": True}
-        peers = self.address("planner"), tuple(map(self.address, workers))
-        how = (
-            "none",
-            PlanOptions(**sizes | options),
-            Policy(max_queue=1, spec=options.get("spec", 0)),
+        settings = Settings(
+            model=self.model,
+            planner=self.address("planner"),
+            workers=tuple(map(self.address, workers)),
+            quantize="none",
+            options=PlanOptions(**sizes | options),
+            policy=Policy(max_queue=1, max_drafts=options.get("spec", 0)),
+            rejoin_s=rejoin_s,
+            drain_s=drain_s,
+            intervals=Intervals(refused_worker_retry_s=0.1, replan_s=0.1, backoff_s=backoff_s),
         )
-        self.engine = Engine(Settings(self.model, *peers, *how, rejoin_s=rejoin_s, drain_s=drain_s))
-        self.running = asyncio.create_task(self.engine.run(lambda _: None))
+        self.engine = Engine(settings)
+        self.running = asyncio.create_task(self.engine.run())
         return self.engine
 
     async def serve(self, *workers, **settings):
@@ -112,10 +114,9 @@ class Site:
 
 @pytest.fixture
 async def site(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(service, "measure", lambda hardware: Speeds(50, 10, 1, 10))
-    monkeypatch.setattr(supervisor, "_REPLAN_S", 0.1)
-    monkeypatch.setattr(roster, "_RETRY_REFUSED_S", 0.1)
-    site = Site(shutil.copytree(tiny("mixtral").path, tmp_path / "model"))
+    site = Site(
+        shutil.copytree(tiny("mixtral").path, tmp_path / "model"), LocalWorkers(monkeypatch)
+    )
     gc.freeze()  # workers collect after each stage, and need not walk all that the tests hold
     yield site
     gc.unfreeze()
@@ -123,23 +124,9 @@ async def site(tiny, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def on_step(monkeypatch):
-    """Sets what a worker's compute thread does before each step."""
-
-    def install(act):
-        def run(stage, step, x, original=Stage.run):
-            act(step)
-            return (yield from original(stage, step, x))
-
-        monkeypatch.setattr(Stage, "run", run)
-
-    return install
-
-
-@pytest.fixture
-def paced(on_step):
+def paced(site):
     """A long reply then outlasts the 0.2 s that a server takes to stop."""
-    on_step(lambda step: time.sleep(0.005))
+    site.workers.before_each_step(lambda step: time.sleep(0.005))
 
 
 def is_marked(step):
@@ -180,15 +167,15 @@ async def test_a_gateway_without_weights_holds_its_workers_to_the_first_ones(sit
     )
     await site.start("a")
     site.open("a", "b")
-    await until(lambda: site.engine._supervisor._roster.present)
+    await until(lambda: site.engine._supervisor._workers.present)
     change_weights(site)
     await site.start("b")
     with pytest.raises(InputError, match=f"than the worker at {site.address('a')}"):
         await site.running
 
 
-async def test_a_worker_of_another_protocol_or_another_service_is_named(site, monkeypatch):
-    monkeypatch.setattr(service, "PROTOCOL_VERSION", 7)
+async def test_a_worker_of_another_protocol_or_another_service_is_named(site):
+    site.workers.speak_protocol(7)
     await site.start("a", "planner")
     for name, message in (("a", "speaks protocol 7"), ("planner", "is some other service")):
         site.open(name)
@@ -257,7 +244,7 @@ async def test_a_worker_that_returns_with_another_checkpoint_is_not_taken_back(s
 
 
 async def test_if_nothing_fits_requests_end_with_the_reason_until_something_does(site, paced):
-    site.device = DeviceChoice(memory_gib=0.001)
+    site.memory_gib = 0.001
     engine = await site.serve("a", "b", rejoin_s=1, slots=1, context=1024)
     open_reply = await site.replying()
     await site.stop("b")
@@ -270,7 +257,7 @@ async def test_if_nothing_fits_requests_end_with_the_reason_until_something_does
 
 
 async def test_survivors_give_up_slots_and_never_context(site):
-    site.device = DeviceChoice(memory_gib=0.0035)
+    site.memory_gib = 0.0035
     engine = await site.serve("a", "b", rejoin_s=1, slots=4, context=1024)
     await site.stop("a")
     await site.until_serving_on("gpu1")
@@ -279,11 +266,11 @@ async def test_survivors_give_up_slots_and_never_context(site):
 
 def test_only_named_devices_stand_in_for_named_devices():
     options = PlanOptions(devices=("b", "a"), split=(3,), slots=3)
-    assert [(x.devices, x.split, x.slots) for x in concessions(options, ["a", "c"])] == [
+    assert [(x.devices, x.split, x.slots) for x in fallbacks(options, ["a", "c"])] == [
         (("a",), None, 3),
         (("a",), None, 1),
     ]
-    assert not list(concessions(options, ["c"]))
+    assert not list(fallbacks(options, ["c"]))
 
 
 async def test_a_worker_that_still_holds_an_abandoned_stage_is_taken_back(site, monkeypatch):
@@ -307,7 +294,7 @@ async def test_a_worker_that_still_holds_an_abandoned_stage_is_taken_back(site, 
         engine = site.open("relay")
         await site.until(lambda status: status.ready)
         refusals = []
-        monkeypatch.setattr(roster.log, "warning", lambda _, reason: refusals.append(reason))
+        monkeypatch.setattr(workers_log, "warning", lambda _, reason: refusals.append(reason))
         first = engine.serving
         for writer in near_ends:
             writer.close()
@@ -326,77 +313,48 @@ async def test_another_gateway_cannot_take_a_workers_stage(site):
     await site.until(lambda status: status.ready)
 
 
-async def test_a_worker_that_its_neighbour_cannot_reach_is_planned_without(site, monkeypatch):
+async def test_a_worker_that_its_neighbour_cannot_reach_is_planned_without(site):
     await site.serve("a", "b", devices=("cpu0", "cpu1"))
-    monkeypatch.setattr(
-        service, "StepSender", lambda _, *rest: StepSender(site.address("nowhere"), *rest)
-    )
+    site.workers.send_steps_to(site.address("nowhere"))
     await site.stop("a")
     await site.start("a")
     await site.until_serving_on("cpu0")
     assert (await site.reply(SHORT))[1] == 2
 
 
-async def test_a_worker_that_keeps_failing_is_not_tried_while_a_request_is_open(
-    site, on_step, monkeypatch
-):
-    monkeypatch.setattr(roster, "_REST_S", (1.0,))
-    engine = await site.serve("a", "b", devices=("cpu0", "cpu1"))
-    monkeypatch.setattr(
-        service, "StepSender", lambda _, *rest: StepSender(site.address("nowhere"), *rest)
-    )
+async def test_a_worker_that_keeps_failing_is_not_tried_while_a_request_is_open(site):
+    engine = await site.serve("a", "b", backoff_s=(1.0,), devices=("cpu0", "cpu1"))
+    site.workers.send_steps_to(site.address("nowhere"))
     await site.stop("a")
     await site.start("a")
     await site.until_serving_on("cpu0")
-    on_step(lambda step: time.sleep(0.03))  # the reply outlasts the rest
+    site.workers.before_each_step(lambda step: time.sleep(0.03))  # the reply outlasts the backoff
     alone, open_reply = engine.serving, await site.replying()
     await site.until(lambda status: open_reply.done() or not status.ready)
-    assert alone.driver.status().slots[0].tokens >= LONG.max_tokens
+    assert sum(span.steps for span in alone.stages[0].status(0).decode_spans) >= LONG.max_tokens
 
 
-async def test_a_host_that_reaches_no_other_is_left_out(site, monkeypatch):
-    def inventory(hardware, original=Cpu.inventory):
-        (host,) = (whole := original(hardware)).hosts
-        return dataclasses.replace(
-            whole, hosts=(dataclasses.replace(host, name=str(id(hardware))),)
-        )
-
-    def hop(to, *rest, original=service.probe_hop):
-        return original(site.address("nowhere") if to == site.address("a") else to, *rest)
-
-    monkeypatch.setattr(Cpu, "inventory", inventory)
+async def test_a_host_that_reaches_no_other_is_left_out(site):
+    site.workers.pose_as_separate_hosts()
     await site.serve("a", "b", "c", rejoin_s=0.5)
-    monkeypatch.setattr(service, "probe_hop", hop)
+    site.workers.misdirect_hop_probes(meant_for=site.address("a"), to=site.address("nowhere"))
     await site.stop("b")
     await site.until(lambda status: len(status.stages) == 1)
     assert (await site.reply(SHORT))[1] == 2
 
 
-async def test_a_first_plan_that_never_loads_ends_the_gateway_with_the_reason(site, monkeypatch):
-    monkeypatch.setattr(roster, "_REST_S", (0.1,))
-    monkeypatch.setattr(
-        service, "StepSender", lambda _, *rest: StepSender(site.address("nowhere"), *rest)
-    )
+async def test_a_first_plan_that_never_loads_ends_the_gateway_with_the_reason(site):
+    site.workers.send_steps_to(site.address("nowhere"))
     await site.start("planner", "a", "b")
-    site.open("a", "b")
+    site.open("a", "b", backoff_s=(0.1,))
     with pytest.raises(UnavailableError, match=f"Steps cannot leave .*{site.address('nowhere')}"):
         await site.running
 
 
-async def test_a_plan_that_no_longer_fits_is_made_anew(site, monkeypatch):
-    def load(spec, *rest, original=service.load_stage):
-        if spec.slots > 1:
-            raise NoRoomError("Something else has taken the memory.")
-        return original(spec, *rest)
-
-    def inventory(hardware, original=Emulated.inventory):
-        whole = original(hardware)
-        return with_device(whole, dataclasses.replace(whole.devices[0], free_gib=0.0015))
-
-    site.device = DeviceChoice(memory_gib=0.0035)
+async def test_a_plan_that_no_longer_fits_is_made_anew(site):
+    site.memory_gib = 0.0035
     engine = await site.serve("a", slots=2, context=1024)
-    monkeypatch.setattr(service, "load_stage", load)
-    monkeypatch.setattr(Emulated, "inventory", inventory)
+    site.workers.lose_memory(free_gib=0.0015, most_slots=1)
     await site.stop("a")
     await site.start("a")
     await site.until(lambda status: len(status.slots) == 1)
@@ -404,12 +362,12 @@ async def test_a_plan_that_no_longer_fits_is_made_anew(site, monkeypatch):
     assert "no longer fits" in engine.status().advice
 
 
-async def test_a_request_that_breaks_every_pipeline_ends_and_spares_the_others(site, on_step):
+async def test_a_request_that_breaks_every_pipeline_ends_and_spares_the_others(site):
     def crash(step):
         if is_marked(step):
             raise ZeroDivisionError
 
-    on_step(crash)
+    site.workers.before_each_step(crash)
     engine = await site.serve("a")
     expected, innocent = await site.reply(), await site.replying()
     with pytest.raises(UnavailableError, match="lost 3 times in a row"):
@@ -427,8 +385,8 @@ async def test_a_worker_that_is_asked_to_stop_first_lets_open_requests_finish(si
 
 
 @pytest.mark.recovery
-async def test_a_stage_that_is_merely_slow_is_left_alone(site, on_step):
-    on_step(lambda step: time.sleep(16) if is_marked(step) else None)
+async def test_a_stage_that_is_merely_slow_is_left_alone(site):
+    site.workers.before_each_step(lambda step: time.sleep(16) if is_marked(step) else None)
     engine = await site.serve("a")
     first = engine.serving
     assert (await site.reply(MARKED))[1] == 2

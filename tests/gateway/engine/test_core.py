@@ -1,147 +1,190 @@
-"""Requests that outlive their pipelines, with the real scheduler and invented tokens."""
+"""Requests that outlive their pipelines, with the real core and scheduler, and invented tokens."""
 
+import asyncio
+import contextlib
 import zlib
+from collections import deque
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from evener.errors import BusyError, UnavailableError
-from evener.pipeline.step import Sampled, Sampling
-from gateway.engine.core import CLEARING_TOKENS, MOST_LOSSES, Ledger
-from gateway.monitoring.metrics import Metrics
-from gateway.scheduler.request import Request
-from gateway.scheduler.scheduler import Capacity, Output, Policy, Scheduler
+from evener.pipeline.step import Sampled, Sampling, StepReport
+from gateway.engine.core import CRASH_RESET_TOKENS, MAX_CRASHES, EngineCore
+from gateway.scheduler.request import Output, Request
+from gateway.scheduler.scheduler import Capacity, Policy
 
 LOSS = UnavailableError("A worker died.")
-
-
-class Reader:
-    """Stands in for a generation."""
-
-    finish = error = None
-
-    def __init__(self):
-        self.outputs = []
-
-    def take(self, output):
-        self.outputs.append(output)
-        return output.finish is not None
-
-    def fail(self, error):
-        self.error = error
-
-
-def open_request(ledger, id, prompt=(1, 2, 3), max_tokens=100):
-    reader = Reader()
-    with ledger.reserving():
-        ledger.open(Request(id, list(prompt), max_tokens, Sampling()), reader)
-    return reader
-
-
-def new_ledger(limit=10):
-    ledger = Ledger(Metrics())
-    ledger.limit = limit
-    return ledger
 
 
 def following(tokens):
     return zlib.crc32(bytes(tokens)) % 256
 
 
-def run_pipeline(ledger, rounds):
-    """Each token is a hash of all that its slot holds, so any slip changes the rest."""
-    scheduler = Scheduler(Capacity(stages=2, slots=2, chunk=4, park_budget_tokens=0), Policy())
-    held = {}
-    for _ in range(rounds):
-        ended, starting = ledger.changes()
-        for id in ended:
-            scheduler.cancel(id)
-        for request in starting:
-            scheduler.submit(request)
-        for step in scheduler.next_steps():
-            for copy in step.commands:
-                held[copy.target] = held[copy.source][: copy.tokens]
-            for row in step.rows:
-                held[row.slot] = [*held.get(row.slot, [])[: row.position], *row.tokens]
-            sampled = [Sampled(following(held[row.slot])) for row in step.rows if row.sampling]
-            for output in scheduler.record(step.id, sampled):
-                ledger.take(output)
-    ledger.recall()
+class FakeDeployment:
+    """Each token is a hash of all that its slot holds, so any slip changes the rest.
+
+    It ends when it has no step to run, or when `until` says so: by raising `error`, if given.
+    """
+
+    def __init__(self, until=lambda deployment: False, error=None, slots=2):
+        self.capacity = Capacity(stages=2, slots=slots, chunk=4, swap_budget_tokens=0)
+        self.rows, self.finished = [], 0
+        self._until, self._error = until, error
+        self._steps, self._caches = deque(), {}
+
+    @property
+    def started(self):
+        return list(dict.fromkeys(row.request_id for row in self.rows))
+
+    def send(self, step):
+        self._steps.append(step)
+        self.rows += step.rows
+
+    async def next_finished_step(self):
+        if self._until(self) or not self._steps:
+            if self._error:
+                raise self._error
+            return None
+        step, caches = self._steps.popleft(), self._caches
+        for copy in step.commands:
+            caches[copy.target] = caches[copy.source][: copy.tokens]
+        for row in step.rows:
+            caches[row.slot] = [*caches.get(row.slot, [])[: row.position], *row.tokens]
+        sampled = tuple(Sampled(following(caches[row.slot])) for row in step.rows if row.sampling)
+        self.finished += 1
+        return StepReport(step.id, step.lane, step.tokens, 0, 0, 0, sampled)
+
+
+class Client:
+    def __init__(self, core, id, prompt=(1, 2, 3), max_tokens=100, **others):
+        self.request = Request(id, list(prompt), max_tokens, Sampling(), **others)
+        with core.reserve():
+            self._queue = core.add(self.request)
+        self._received = []
+
+    @property
+    def received(self):
+        while not self._queue.empty():
+            self._received.append(self._queue.get_nowait())
+        return self._received
+
+    @property
+    def outputs(self):
+        return [each for each in self.received if isinstance(each, Output)]
+
+    @property
+    def error(self):
+        return next((each for each in self.received if not isinstance(each, Output)), None)
+
+
+def run(core, deployment):
+    with contextlib.suppress(UnavailableError):
+        asyncio.run(core.run(deployment))
+    return deployment
+
+
+def lose(core, until=lambda deployment: True):
+    """The ids that the next pipeline starts, before it is lost too."""
+    return run(core, FakeDeployment(until, LOSS, slots=3)).started
+
+
+@pytest.fixture
+def core():
+    return EngineCore(Policy())
 
 
 @given(
     st.lists(st.tuples(st.lists(st.integers(0, 2), min_size=1), st.integers(1, 9)), max_size=5),
-    st.lists(st.integers(0, 9), max_size=6),
+    st.lists(st.integers(0, 15), max_size=6),
 )
 def test_however_pipelines_end_no_token_is_lost_or_repeated(requests, lifetimes):
-    ledger = new_ledger()
-    readers = [open_request(ledger, str(n), *request) for n, request in enumerate(requests)]
-    for rounds in [*lifetimes, 200]:
-        run_pipeline(ledger, rounds)
-    for (prompt, count), reader in zip(requests, readers, strict=True):
+    core = EngineCore(Policy())
+    clients = [Client(core, str(n), *request) for n, request in enumerate(requests)]
+    for steps in lifetimes:
+        run(core, FakeDeployment(lambda deployment, steps=steps: deployment.finished == steps))
+    run(core, FakeDeployment())
+    for (prompt, count), client in zip(requests, clients, strict=True):
         tokens = list(prompt)
         for _ in range(count):
             tokens.append(following(tokens))
-        assert [output.token for output in reader.outputs] == tokens[len(prompt) :]
-        assert reader.outputs[-1].finish == "length"
-        assert reader.outputs[-1].cached_tokens == reader.outputs[0].cached_tokens < len(prompt)
+        assert [output.token for output in client.outputs] == tokens[len(prompt) :]
+        assert client.outputs[-1].finish == "length"
+        assert client.outputs[-1].cached_tokens == client.outputs[0].cached_tokens < len(prompt)
 
 
-def lose(ledger):
-    """The ids that the next pipeline is given, before it is lost too."""
-    started = [request.id for request in ledger.changes()[1]]
-    ledger.recall()
-    ledger.blame(started, LOSS)
-    return started
+def test_suspects_get_their_last_try_one_at_a_time_and_only_the_guilty_one_ends(core):
+    innocent, guilty = Client(core, "innocent"), Client(core, "guilty", prompt=(4, 5, 6))
+    for _ in range(MAX_CRASHES - 1):
+        assert lose(core) == ["innocent", "guilty"]
+    late = Client(core, "late", prompt=(7, 8, 9))
 
+    def until_cleared(deployment):
+        is_cleared = len(innocent.outputs) == CRASH_RESET_TOKENS
+        assert is_cleared or deployment.started == ["innocent"]
+        return is_cleared
 
-def test_suspects_get_their_last_try_one_at_a_time_and_only_the_guilty_one_ends():
-    ledger = new_ledger()
-    innocent, guilty = open_request(ledger, "innocent"), open_request(ledger, "guilty")
-    for _ in range(MOST_LOSSES - 1):
-        assert lose(ledger) == ["innocent", "guilty"]
-    late = open_request(ledger, "late")
-    assert [request.id for request in ledger.changes()[1]] == ["innocent"]
-    for _ in range(CLEARING_TOKENS):
-        assert ledger.changes() == ([], [])
-        ledger.take(Output("innocent", 7, None, 0))
-    assert lose(ledger) == ["guilty"]
+    assert lose(core, until_cleared) == ["innocent", "guilty"]
     assert "3 times in a row" in str(guilty.error) and str(LOSS) in str(guilty.error)
     assert innocent.error is late.error is None
-    assert lose(ledger) == ["innocent", "late"]
+    assert set(lose(core)) == {"innocent", "late"}
 
 
-def test_a_request_that_gets_on_between_losses_outlives_any_number_of_them():
-    ledger = new_ledger()
-    reader = open_request(ledger, "long", max_tokens=1000)
-    for done in range(0, 10 * CLEARING_TOKENS, CLEARING_TOKENS):
-        (request,) = ledger.changes()[1]
-        assert (request.replayed, request.max_tokens) == (done, 1000 - done)
-        for _ in range(CLEARING_TOKENS):
-            ledger.take(Output("long", 7, None, 0))
-        ledger.recall()
-        ledger.blame(["long"], LOSS)
-    assert reader.error is None
+def test_a_request_that_gets_on_between_losses_outlives_any_number_of_them(core):
+    client = Client(core, "long", max_tokens=1000)
+    for done in range(0, 10 * CRASH_RESET_TOKENS, CRASH_RESET_TOKENS):
+        goal = done + CRASH_RESET_TOKENS
+        deployment = FakeDeployment(lambda _, goal=goal: len(client.outputs) == goal, LOSS)
+        first_decode = next(row for row in run(core, deployment).rows if row.sampling)
+        assert (first_decode.position, first_decode.output_start) == (2 + done, 3)
+    assert client.error is None
+    run(core, FakeDeployment())
+    assert len(client.outputs) == 1000
 
 
 def test_the_limit_counts_requests_that_wait_and_those_being_prepared():
-    ledger = new_ledger(limit=2)
-    reader = open_request(ledger, "a")
-    with ledger.reserving(), pytest.raises(BusyError, match="2 requests"):
-        open_request(ledger, "b")
-    open_request(ledger, "b")
-    reader.cancel()
-    reader.cancel()
-    open_request(ledger, "c")
-    assert [queued.request_id for queued in ledger.queue()] == ["b", "c"]
+    core = EngineCore(Policy(max_queue=1))
+    run(core, FakeDeployment(slots=1))
+    first = Client(core, "a")
+    with core.reserve(), pytest.raises(BusyError, match="2 requests"):
+        Client(core, "b")
+    Client(core, "b")
+    core.abort(first.request)
+    core.abort(first.request)
+    Client(core, "c")
+    assert [queued.request_id for queued in core.status().queue] == ["b", "c"]
 
 
-def test_tokens_after_a_replys_end_are_dropped():
-    ledger = new_ledger()
-    reader = open_request(ledger, "a")
-    ledger.changes()
-    for finish in ("stop", None):
-        ledger.take(Output("a", 7, finish, 0))
-    assert len(reader.outputs) == 1
-    assert ledger.changes() == (["a"], [])
+def test_tokens_after_a_replys_end_are_dropped(core):
+    client = Client(core, "a")
+
+    def abort_after_a_token(deployment):
+        if client.outputs:
+            core.abort(client.request)
+
+    deployment = run(core, FakeDeployment(abort_after_a_token))
+    assert sum(bool(row.sampling) for row in deployment.rows) == 2
+    assert len(client.outputs) == 1
+    assert not core.status().queue
+
+
+def test_aborting_an_ended_request_spares_a_later_one_with_its_id(core):
+    first = Client(core, "a", max_tokens=1)
+    run(core, FakeDeployment())
+    second = Client(core, "a", max_tokens=3)
+    core.abort(first.request)
+    run(core, FakeDeployment())
+    assert len(second.outputs) == 3
+
+
+def test_a_constraint_that_raises_ends_only_its_own_request(core):
+    class Broken:
+        def mask(self, output):
+            return b"" if len(output) < 2 else 1 / 0
+
+    broken, other = Client(core, "broken", constraint=Broken()), Client(core, "other")
+    run(core, FakeDeployment())
+    assert [output.finish for output in broken.outputs] == [None, None, "error"]
+    assert isinstance(broken.request.error, ZeroDivisionError)
+    assert len(other.outputs) == 100

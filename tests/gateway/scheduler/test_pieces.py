@@ -5,7 +5,7 @@ from gateway.scheduler.pieces import Boundary, parse_split_piece, read_piece
 
 
 @pytest.mark.parametrize(
-    ("split_piece", "unread", "decoding", "stages", "expected"),
+    ("split_piece", "tokens_left", "decoding", "stages", "expected"),
     [
         (0, 5000, True, 2, 128),
         (1024, 5000, True, 2, 128),
@@ -21,9 +21,9 @@ from gateway.scheduler.pieces import Boundary, parse_split_piece, read_piece
     ],
 )
 def test_the_piece_follows_the_state_at_the_boundary(
-    split_piece, unread, decoding, stages, expected
+    split_piece, tokens_left, decoding, stages, expected
 ):
-    assert read_piece(split_piece, Boundary("r", unread, decoding, 128, stages)) == expected
+    assert read_piece(split_piece, Boundary("r", tokens_left, decoding, 128, stages)) == expected
 
 
 @pytest.mark.parametrize("text", ["-1", "1.5", "all", ""])

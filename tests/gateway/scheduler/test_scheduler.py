@@ -14,10 +14,10 @@ from gateway.scheduler.scheduler import Capacity, Policy
 from tests.support.scenarios import (
     four_agents,
     four_streams_tps,
-    gap_and_read,
+    gap_and_prefill,
     once_per_prompt,
+    prefill_tps,
     prompt,
-    read_tps,
     short_wait_s,
     two_cpu_stages,
 )
@@ -28,7 +28,7 @@ PIECES = ["auto", 0, 256]
 
 def simulation(split_piece="auto", slots=1, budget=100_000, state_tokens=0, **policy):
     capacity = Capacity(
-        stages=2, slots=slots, chunk=64, park_budget_tokens=budget, state_tokens=state_tokens
+        stages=2, slots=slots, chunk=64, swap_budget_tokens=budget, state_tokens=state_tokens
     )
     return Simulation(
         capacity, Policy(split_piece, **policy), lambda _, s: 0.01 + s.tokens / 1e3, 3
@@ -48,7 +48,7 @@ def assert_as_alone(run):
         stages=st.integers(1, 4),
         slots=st.integers(1, 4),
         chunk=st.sampled_from([1, 4, 16]),
-        park_budget_tokens=st.sampled_from([0, 60, 200, 10_000]),
+        swap_budget_tokens=st.sampled_from([0, 60, 200, 10_000]),
         state_tokens=st.sampled_from([0, 5]),
         draft_cost=st.sampled_from([0, 0.2]),
     ),
@@ -57,7 +57,7 @@ def assert_as_alone(run):
         split_piece=st.sampled_from(["auto", "auto", 0, 32]),
         batch_groups=st.sampled_from([None, 1, 2, 3]),
         overtake_share=st.sampled_from([0.05, 0.25, 0.9]),
-        spec=st.sampled_from([0, 1, 4]),
+        max_drafts=st.sampled_from([0, 1, 4]),
     ),
 )
 def test_under_any_load_each_request_gets_the_tokens_that_it_gets_alone(seed, capacity, policy):
@@ -91,68 +91,74 @@ def test_under_any_load_each_request_gets_the_tokens_that_it_gets_alone(seed, ca
         assert reply.tokens == alone(reply.prompt, len(reply.tokens), capacity.stages)
         if name not in cancelled:
             assert len(reply.tokens) == wanted[name]
-            assert reply.cached_tokens + reply.read_tokens <= len(reply.prompt) - 1, "read twice"
-    assert not run.scheduler.jobs
-    assert not any(slot.taken or slot.reads_in_flight for slot in run.scheduler.places.slots)
+            assert reply.cached_tokens + reply.prefilled_tokens <= len(reply.prompt) - 1, (
+                "prefilled twice"
+            )
+    assert not run.scheduler.requests
+    assert not any(slot.taken or slot.chunks_in_flight for slot in run.scheduler.kv.slots)
 
 
 class TestSpeedOnSimulatedStages:
-    def test_a_read_that_starts_beside_a_slot_recovers_unless_it_is_decided_once(self):
+    def test_a_prefill_that_starts_beside_a_slot_recovers_unless_it_is_decided_once(self):
         for policy in (Policy("auto"), Policy(0), Policy(512)):
-            assert read_tps(policy, beside_tokens=8) >= 0.8 * read_tps(policy)
-        assert read_tps(Policy(), beside_tokens=8) >= 0.9 * read_tps(Policy())
-        assert read_tps(once_per_prompt(), beside_tokens=8) < 0.6 * read_tps(once_per_prompt())
+            assert prefill_tps(policy, beside_tokens=8) >= 0.8 * prefill_tps(policy)
+        assert prefill_tps(Policy(), beside_tokens=8) >= 0.9 * prefill_tps(Policy())
+        assert prefill_tps(once_per_prompt(), beside_tokens=8) < 0.6 * prefill_tps(
+            once_per_prompt()
+        )
 
-    def test_auto_reads_as_fast_as_one_piece(self):
-        assert read_tps(Policy()) >= 0.97 * read_tps(Policy(0)) > 1.1 * read_tps(Policy(512))
+    def test_auto_prefills_as_fast_as_one_piece(self):
+        assert (
+            prefill_tps(Policy()) >= 0.97 * prefill_tps(Policy(0)) > 1.1 * prefill_tps(Policy(512))
+        )
 
-    def test_a_short_request_overtakes_a_long_read(self):
+    def test_a_short_request_overtakes_a_long_prefill(self):
         assert short_wait_s(Policy()) <= short_wait_s(Policy(0)) / 5
 
     @pytest.mark.parametrize("chunk", [128, 1024])
     def test_a_stream_waits_for_a_layer_and_not_for_a_chunk(self, chunk):
-        gap, read = gap_and_read(Policy(), chunk)
-        chunk_gap, chunk_read = gap_and_read(Policy(chunk), chunk)
+        gap, prefill = gap_and_prefill(Policy(), chunk)
+        chunk_gap, chunk_prefill = gap_and_prefill(Policy(chunk), chunk)
         assert gap <= chunk_gap / 3
-        assert read >= chunk_read
+        assert prefill >= chunk_prefill
 
     def test_two_batch_groups_keep_both_stages_busy(self):
         assert four_streams_tps(2) >= 1.3 * four_streams_tps(1)
 
     @pytest.mark.parametrize("share", [0.1, 0.25, 0.5])
-    def test_overtaking_takes_no_more_than_its_share_of_a_read(self, share):
+    def test_overtaking_takes_no_more_than_its_share_of_a_prefill(self, share):
         run = two_cpu_stages(Policy(overtake_share=share))
 
         def keep_coming(name, _=None):
             run.submit(name, prompt(100), 1, partial(keep_coming, name + "+"))
 
-        read = run.submit("read", prompt(8192), 1)
+        prefill = run.submit("prefill", prompt(8192), 1)
         run.submit("stream", prompt(8), 10**6)
         keep_coming("a")
         keep_coming("b")
-        run.run(until=lambda: read.tokens)
-        idle_s = 8192 / read_tps(Policy())
-        assert idle_s / read.first_token_s == pytest.approx(1 - share, abs=0.04)
+        run.run(until=lambda: prefill.tokens)
+        idle_s = 8192 / prefill_tps(Policy())
+        assert idle_s / prefill.first_token_s == pytest.approx(1 - share, abs=0.04)
 
 
 @pytest.mark.parametrize("split_piece", ["auto", 256])
-class TestYielding:
-    def test_a_long_read_gives_up_the_only_slot_and_reads_nothing_twice(self, split_piece):
+class TestPreemption:
+    def test_a_long_prefill_gives_up_the_only_slot_and_prefills_nothing_twice(self, split_piece):
         run = simulation(split_piece)
-        read = run.submit("read", prompt(4000), 4)
+        prefill = run.submit("prefill", prompt(4000), 4)
         run.after(3, partial(run.submit, "short", prompt(20), 4))
         run.run()
-        assert run.replies["short"].times_s[-1] < read.times_s[0] / 2
-        assert (read.read_tokens, read.cached_tokens) == (3999, 0)
+        assert run.replies["short"].times_s[-1] < prefill.times_s[0] / 2
+        assert (prefill.prefilled_tokens, prefill.cached_tokens) == (3999, 0)
         assert_as_alone(run)
 
-    def test_a_read_that_cannot_be_parked_keeps_its_slot(self, split_piece):
+    def test_a_prefill_that_cannot_be_swapped_out_keeps_its_slot(self, split_piece):
         run = simulation(split_piece, budget=100)
-        read = run.submit("read", prompt(4000), 4)
+        prefill = run.submit("prefill", prompt(4000), 4)
         run.after(3, partial(run.submit, "short", prompt(20), 4))
         run.run()
-        assert run.replies["short"].times_s[0] > read.times_s[-1]
-        assert read.read_tokens == 3999
+        assert run.replies["short"].times_s[0] > prefill.times_s[-1]
+        assert prefill.prefilled_tokens == 3999
 
     def test_a_request_of_like_length_waits_its_turn(self, split_piece):
         run = simulation(split_piece, slots=2)
@@ -168,11 +174,11 @@ class TestYielding:
             if reply is None or reply.finished:
                 run.submit(name, prompt(10), 2, partial(keep_coming, name + "+"))
 
-        read = run.submit("read", prompt(2000), 1)
+        prefill = run.submit("prefill", prompt(2000), 1)
         for name in "abcdef":
             keep_coming(name)
-        run.run(until=lambda: read.tokens or run.now_s > 100)
-        assert read.tokens
+        run.run(until=lambda: prefill.tokens or run.now_s > 100)
+        assert prefill.tokens
         assert sum(reply.finished for reply in run.replies.values()) > 20
 
 
@@ -183,24 +189,24 @@ class TestReuse:
             run.submit(f"side{len(run.replies)}", prompt(30), 3)
             run.run()
 
-    def test_the_next_turn_reads_only_its_new_tokens_after_losing_its_slot(self, split_piece):
+    def test_the_next_turn_prefills_only_its_new_tokens_after_losing_its_slot(self, split_piece):
         run = simulation(split_piece, slots=2)
         first = run.submit("first", prompt(4000), 10)
         run.run()
         self.side_requests(run, 5)
         second = run.submit("second", [*first.prompt, *first.tokens, *prompt(40)], 5)
         run.run()
-        assert (second.cached_tokens, second.read_tokens) == (4009, 40)
+        assert (second.cached_tokens, second.prefilled_tokens) == (4009, 40)
         assert second.first_token_s < first.first_token_s / 10
         assert_as_alone(run)
 
-    def test_a_cancelled_read_is_taken_up_where_it_stopped(self, split_piece):
+    def test_a_cancelled_prefill_is_taken_up_where_it_stopped(self, split_piece):
         run = simulation(split_piece)
         first = run.submit("first", prompt(4000), 10)
         run.after(5, partial(run.cancel, "first"))
         run.after(5, partial(run.submit, "again", first.prompt, 5))
         run.run()
-        assert 1000 < run.replies["again"].cached_tokens == first.read_tokens < 3000
+        assert 1000 < run.replies["again"].cached_tokens == first.prefilled_tokens < 3000
         assert_as_alone(run)
 
     def test_conversations_that_share_a_system_prompt_both_survive(self, split_piece):
@@ -211,24 +217,24 @@ class TestReuse:
             history += prompt(20)
             reply = run.submit(str(turn), list(history), 1)
             run.run()
-            assert reply.read_tokens <= [1219, 219, 20, 20][turn]
+            assert reply.prefilled_tokens <= [1219, 219, 20, 20][turn]
 
     def test_the_least_recently_used_conversation_leaves_a_full_budget(self, split_piece):
         run, prompts = simulation(split_piece, budget=1100), [prompt(500) for _ in range(4)]
         for index, tokens in enumerate(prompts):
             run.submit(str(index), tokens, 1)
             run.run()
-        reusable = [run.scheduler.places.reusable(array("I", p)) for p in prompts]
+        reusable = [run.scheduler.kv.cached_prefix(array("I", p)) for p in prompts]
         assert [count > 400 for count in reusable] == [False, True, True, True]
 
 
-def test_a_stream_does_not_wait_for_the_chunks_of_a_read_that_gave_up_its_slot():
+def test_a_stream_does_not_wait_for_the_chunks_of_a_prefill_that_gave_up_its_slot():
     run, opening = two_cpu_stages(Policy(), chunk=1024), prompt(8)
     streams = [run.submit(name, opening + prompt(8), 10**6) for name in "abc"]
-    read = run.submit("read", prompt(8192), 1)
+    prefill = run.submit("prefill", prompt(8192), 1)
     run.after(15, partial(run.submit, "short", opening + prompt(8), 1))
-    run.run(until=lambda: read.tokens)
-    assert run.replies["short"].times_s[0] < read.times_s[0]
+    run.run(until=lambda: prefill.tokens)
+    assert run.replies["short"].times_s[0] < prefill.times_s[0]
     assert max(b - a for stream in streams for a, b in pairwise(stream.times_s)) < 5
 
 
@@ -263,10 +269,10 @@ class TestRecurrentReuse:
 
 
 @pytest.mark.parametrize("split_piece", PIECES)
-def test_a_cancelled_read_frees_the_pipeline_within_its_chunks_in_flight(split_piece):
+def test_a_cancelled_prefill_frees_the_pipeline_within_its_chunks_in_flight(split_piece):
     run = simulation(split_piece)
-    run.submit("read", prompt(40_000), 1)
-    run.after(1, partial(run.cancel, "read"))
+    run.submit("prefill", prompt(40_000), 1)
+    run.after(1, partial(run.cancel, "prefill"))
     run.run()
     assert run.now_s < 2
 
@@ -279,7 +285,7 @@ def test_clients_that_leave_at_once_cannot_flood_the_stages_with_steps():
     reply = run.submit("patient", prompt(10), 5)
     run.run()
     assert reply.finished
-    assert sum(bool(each.read_tokens) for each in run.replies.values()) < 30
+    assert sum(bool(each.prefilled_tokens) for each in run.replies.values()) < 30
 
 
 def test_four_conversations_grow_to_400_000_tokens_with_no_more_work_for_each_step():
@@ -305,4 +311,4 @@ def test_four_conversations_grow_to_400_000_tokens_with_no_more_work_for_each_st
         sys.settrace(previous)
     assert work[3] < 1.2 * work[0]
     assert max(len(reply.prompt) for reply in run.replies.values()) >= 400_000
-    assert all(reply.read_tokens <= 100_000 for reply in run.replies.values())
+    assert all(reply.prefilled_tokens <= 100_000 for reply in run.replies.values())

@@ -13,12 +13,11 @@ from hypothesis import strategies as st
 from bench.peer import GRANITE
 from evener.checkpoint import read_shape
 from evener.errors import InputError
-from gateway.engine.input_processor import Intake
-from gateway.engine.output_processor import GenerateRequest
-from gateway.scheduler.scheduler import Output
+from gateway.engine.input_processor import GenerateRequest, InputProcessor
+from gateway.scheduler.request import Output
 from gateway.text.chat import Chat, Message, Tool
 from gateway.text.codec import load_codec
-from gateway.text.output_parser import ReplyParser, ReplyReader
+from gateway.text.output_parser import OutputParser, TextParser
 from gateway.text.reply import Call, Syntax, joined
 from gateway.text.tool_parsers import detect_format
 from tests.support import dialects
@@ -78,14 +77,14 @@ def parts(deltas):
 
 
 def parsed(syntax, text, cuts=()):
-    parser, edges = ReplyParser(syntax), [0, *sorted(cuts), len(text)]
+    parser, edges = TextParser(syntax), [0, *sorted(cuts), len(text)]
     deltas = [delta for a, b in itertools.pairwise(edges) for delta in parser.push(text[a:b])]
     return parts(deltas + parser.close())
 
 
 def read(tokenizer, syntax, tokens):
-    reader = ReplyReader(tokenizer, syntax, bytes)
-    return parts([delta for token in tokens for delta in reader.push(token)] + reader.close())
+    parser = OutputParser(tokenizer, syntax, bytes)
+    return parts([delta for token in tokens for delta in parser.push(token)] + parser.close())
 
 
 @each_dialect
@@ -192,23 +191,25 @@ def test_raw_control_characters_in_a_json_string_are_escaped(call):
 
 
 @pytest.fixture(scope="module")
-def intake(tmp_path_factory):
+def inputs(tmp_path_factory):
     @functools.cache
     def get(dialect):
         model = dialect.write(tmp_path_factory.mktemp("model"))
-        return Intake(model, read_shape(model, "none"))
+        return InputProcessor(model, read_shape(model, "none"))
 
     return get
 
 
-async def generate(intake, request, choose):
+def generate(inputs, asked, choose):
     """`choose` is the model: a function from the output so far and the mask to a token."""
-    queued, generation = intake.prepare(request, "id", 100_000)
-    output = []
-    while True:
-        output.append(choose(output, queued.constraint.mask(output)))
-        if generation.take(Output("id", output[-1], "stop" if output[-1] == END else None, 0)):
-            return await generation.whole()
+    request, processor = inputs.prepare(asked, "id", 100_000)
+    tokens, deltas, finish = [], [], None
+    while not finish:
+        tokens.append(choose(tokens, request.constraint.mask(tokens)))
+        output = Output("id", tokens[-1], "stop" if tokens[-1] == END else None, 0)
+        more, finish = processor.process(output)
+        deltas += more
+    return joined(deltas), finish
 
 
 DEMANDING = {
@@ -229,36 +230,34 @@ STRICT = {"demanding": DEMANDING, "weather": WEATHER}
 
 @each_dialect
 @pytest.mark.parametrize("seed", range(8))
-async def test_whatever_the_model_would_say_required_calls_fit_their_schemas(intake, dialect, seed):
+def test_whatever_the_model_would_say_required_calls_fit_their_schemas(inputs, dialect, seed):
     tools = [Tool(name, None, schema, strict=True) for name, schema in STRICT.items()]
     request = GenerateRequest(Chat(HI, tools, "required"))
-    found, finish = await generate(
-        intake(dialect), request, Babbler(dialect.tokenizer(), seed).next
-    )
+    found, finish = generate(inputs(dialect), request, Babbler(dialect.tokenizer(), seed).next)
     calls = [each for each in found if each.part != "reasoning"]
     assert calls and finish.reason == "tool_calls"
     for call in calls:
         jsonschema.validate(json.loads(call.text), STRICT[call.part.name])
 
 
-def accepts(intake, dialect, chat, text, schema=None):
+def accepts(inputs, dialect, chat, text, schema=None):
     constraint = (
-        intake(dialect).prepare(GenerateRequest(chat, schema=schema), "id", 9999)[0].constraint
+        inputs(dialect).prepare(GenerateRequest(chat, schema=schema), "id", 9999)[0].constraint
     )
     tokens = [*dialect.tokenizer().encode(text).ids, END]
     return all(t in allowed_tokens(constraint.mask(tokens[:i])) for i, t in enumerate(tokens))
 
 
 @each_dialect
-def test_a_strict_tool_leaves_the_model_free_but_for_its_arguments(intake, dialect):
+def test_a_strict_tool_leaves_the_model_free_but_for_its_arguments(inputs, dialect):
     chat = Chat(HI, [Tool("weather", None, WEATHER, strict=True)])
-    assert accepts(intake, dialect, chat, dialect.reply("No call."))
-    assert accepts(intake, dialect, chat, dialect.reply("Two.", dialects.CALLS, "Hm."))
-    assert not accepts(intake, dialect, chat, dialect.reply("", [("weather", {"days": 1})]))
+    assert accepts(inputs, dialect, chat, dialect.reply("No call."))
+    assert accepts(inputs, dialect, chat, dialect.reply("Two.", dialects.CALLS, "Hm."))
+    assert not accepts(inputs, dialect, chat, dialect.reply("", [("weather", {"days": 1})]))
 
 
 @each_dialect
-def test_a_reference_inside_a_parameter_starts_from_the_tools_schema(intake, dialect):
+def test_a_reference_inside_a_parameter_starts_from_the_tools_schema(inputs, dialect):
     properties = {
         "size": {"type": "integer"},
         "sizes": {"type": "array", "items": {"$ref": "#/properties/size"}},
@@ -269,15 +268,15 @@ def test_a_reference_inside_a_parameter_starts_from_the_tools_schema(intake, dia
     chat = Chat(HI, [Tool("f", None, schema, strict=True)], "required")
 
     def allows(**arguments):
-        return accepts(intake, dialect, chat, dialect.reply(calls=[("f", arguments)]))
+        return accepts(inputs, dialect, chat, dialect.reply(calls=[("f", arguments)]))
 
     assert allows(sizes=[1], enum=[{"size": 2, "enum": [{}]}], link=[{"$ref": "#"}])
     assert not allows(sizes=["a"]) and not allows(enum=[{"size": "a"}])
 
 
 @each_dialect
-def test_with_tools_and_a_schema_the_reply_is_a_call_or_fits_the_schema(intake, dialect):
-    check = functools.partial(accepts, intake, dialect, Chat(HI, [Tool("weather", None, WEATHER)]))
+def test_with_tools_and_a_schema_the_reply_is_a_call_or_fits_the_schema(inputs, dialect):
+    check = functools.partial(accepts, inputs, dialect, Chat(HI, [Tool("weather", None, WEATHER)]))
     assert check(dialect.reply('{\n  "city": "Rome"\n}', reasoning="Hm."), WEATHER)
     assert check(dialect.reply(calls=dialects.CALLS), WEATHER)
     assert not check(dialect.reply("Rome."), WEATHER)
@@ -285,25 +284,25 @@ def test_with_tools_and_a_schema_the_reply_is_a_call_or_fits_the_schema(intake, 
 
 
 @each_dialect
-def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(intake, dialect):
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(inputs, dialect):
     schema = {"properties": {"a": {"type": "string", "pattern": "(?!x)"}}}
     lax, strict = (Chat(HI, [Tool("f", None, schema, each)], "required") for each in (False, True))
-    assert accepts(intake, dialect, lax, dialect.reply(calls=[("f", {"a": "y"})]))
+    assert accepts(inputs, dialect, lax, dialect.reply(calls=[("f", {"a": "y"})]))
     with pytest.raises(InputError, match="parameters of f"):
-        accepts(intake, dialect, strict, "")
+        accepts(inputs, dialect, strict, "")
 
 
-async def test_a_schema_may_demand_text_that_spells_a_control_token(intake):
+def test_a_schema_may_demand_text_that_spells_a_control_token(inputs):
     request = GenerateRequest("a", schema={"const": "<think><|end|>"})
     babbler = Babbler(QWEN_JSON.tokenizer(), 0)
-    (found,), _ = await generate(intake(QWEN_JSON), request, babbler.next)
+    (found,), _ = generate(inputs(QWEN_JSON), request, babbler.next)
     assert found.text == '"<think><|end|>"'
 
 
-def test_a_tool_that_is_not_text_is_refused_even_if_the_prompt_leaves_it_out(intake):
+def test_a_tool_that_is_not_text_is_refused_even_if_the_prompt_leaves_it_out(inputs):
     chat = Chat(HI, [Tool("\ud800", is_listed=False)], "required")
     with pytest.raises(InputError, match="surrogate"):
-        intake(QWEN_JSON).prepare(GenerateRequest(chat), "id", 9999)
+        inputs(QWEN_JSON).prepare(GenerateRequest(chat), "id", 9999)
 
 
 KEYWORDS = [
@@ -326,17 +325,17 @@ junk = st.recursive(
 
 @settings(max_examples=200)
 @given(schema=st.dictionaries(st.sampled_from(KEYWORDS), junk, max_size=3), strict=st.booleans())
-def test_a_malformed_tool_schema_is_used_or_refused_but_never_breaks(intake, schema, strict):
+def test_a_malformed_tool_schema_is_used_or_refused_but_never_breaks(inputs, schema, strict):
     for parameters in (schema, {"properties": {"a": schema}}):
         tools = [Tool("f", None, parameters, strict)]
         text = QWEN_XML.reply(calls=[("f", {"a": 1})])
         ((_, found),) = parsed(syntax_of(QWEN_XML, tools=tools), text)
         assert json.loads(found)["a"] in (1, "1")
         with contextlib.suppress(InputError):
-            intake(QWEN_XML).prepare(GenerateRequest(Chat(HI, tools, "required")), "id", 9999)
+            inputs(QWEN_XML).prepare(GenerateRequest(Chat(HI, tools, "required")), "id", 9999)
 
 
-async def test_a_grammar_that_fails_in_mid_reply_ends_it_with_an_error(intake):
+def test_a_grammar_that_fails_in_mid_reply_ends_it_with_an_error(inputs):
     (letter,) = QWEN_JSON.tokenizer().encode("x").ids
 
     def ignore_the_first_mask(output, mask):
@@ -344,6 +343,4 @@ async def test_a_grammar_that_fails_in_mid_reply_ends_it_with_an_error(intake):
         return END if output else letter
 
     with pytest.raises(InputError, match="grammar failed"):
-        await generate(
-            intake(QWEN_JSON), GenerateRequest("a", schema=WEATHER), ignore_the_first_mask
-        )
+        generate(inputs(QWEN_JSON), GenerateRequest("a", schema=WEATHER), ignore_the_first_mask)

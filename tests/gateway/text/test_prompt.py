@@ -11,8 +11,7 @@ from bench.peer import GRANITE
 from evener.checkpoint import read_shape
 from evener.checkpoint.locate import locate
 from evener.errors import ContextError, InputError
-from gateway.engine.input_processor import Intake
-from gateway.engine.output_processor import GenerateRequest
+from gateway.engine.input_processor import GenerateRequest, InputProcessor
 from gateway.text.chat import Chat, Message, Tool, ToolCall
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.codec import Codec, load_codec
@@ -139,8 +138,8 @@ def test_a_gguf_and_its_folder_give_the_same_prompt_and_sampling(tiny, tmp_path)
 
 
 def prepare(model, prompt, context=CONTEXT):
-    intake = Intake(model, read_shape(model, "none"))
-    return intake.prepare(GenerateRequest(prompt), "id", context)[0]
+    inputs = InputProcessor(model, read_shape(model, "none"))
+    return inputs.prepare(GenerateRequest(prompt), "id", context)[0]
 
 
 @pytest.mark.parametrize(

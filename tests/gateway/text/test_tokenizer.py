@@ -7,7 +7,7 @@ from evener.checkpoint.locate import locate, read_json
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.codec import Codec
 from gateway.text.grammar import Lexicon
-from gateway.text.output_parser import ReplyReader
+from gateway.text.output_parser import OutputParser
 from gateway.text.reply import Syntax
 from gateway.text.tokenizer import tokenizer_from_gguf
 from tests.support.scripted import allowed_tokens
@@ -37,12 +37,12 @@ def tokenizer(request, smol):
 
 
 def streamed(tokenizer, tokens, stop=(), after=()):
-    reader, deltas = ReplyReader(tokenizer, Syntax(stop), bytes, after), []
+    parser, deltas = OutputParser(tokenizer, Syntax(stop), bytes, after), []
     for token in tokens:
-        deltas += reader.push(token)
-        if reader.parser.stopped:
+        deltas += parser.push(token)
+        if parser.text.stopped:
             break
-    return "".join(delta.text for delta in deltas + reader.close())
+    return "".join(delta.text for delta in deltas + parser.close())
 
 
 @given(

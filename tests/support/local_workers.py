@@ -1,0 +1,79 @@
+"""Real workers in the test's own process, and the faults that the gateway's tests give them.
+
+This is all that those tests know of `worker_svc`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from evener.errors import NoRoomError
+from evener.pipeline.step import Step
+from evener.pipeline.step_sender import StepSender
+from evener.planning.inventory import Inventory
+from evener.rpc.address import Address
+from evener.rpc.server import Server
+from worker_svc import service
+from worker_svc.hardware import Cpu, DeviceChoice, Emulated, with_device
+from worker_svc.probe.speeds import Speeds
+from worker_svc.stage import Stage
+
+
+class LocalWorkers:
+    """Each fault applies to every worker, until the test ends."""
+
+    def __init__(self, monkeypatch: pytest.MonkeyPatch) -> None:
+        self._patch = monkeypatch.setattr
+        self._patch(service, "measure", lambda hardware: Speeds(50, 10, 1, 10))
+
+    def server(self, address: Address, memory_gib: float | None = None) -> Server:
+        """A one-thread worker: on the CPU, or else on an emulated card with that much memory."""
+        device = DeviceChoice(memory_gib=memory_gib) if memory_gib else None
+        return service.worker_server(address, 1, device=device)
+
+    def before_each_step(self, act: Callable[[Step], object]) -> None:
+        """`act` runs on the compute thread, and what it raises is a crash of the stage."""
+
+        def run(stage: Stage, step: Step, x: Any, original: Any = Stage.run) -> Any:
+            act(step)
+            return (yield from original(stage, step, x))
+
+        self._patch(Stage, "run", run)
+
+    def speak_protocol(self, version: int) -> None:
+        self._patch(service, "PROTOCOL_VERSION", version)
+
+    def send_steps_to(self, address: Address) -> None:
+        """In place of the next stage, from the next load on."""
+        self._patch(service, "StepSender", lambda _, *rest: StepSender(address, *rest))
+
+    def pose_as_separate_hosts(self) -> None:
+        def inventory(hardware: Cpu, original: Any = Cpu.inventory) -> Inventory:
+            whole: Inventory = original(hardware)
+            host = dataclasses.replace(whole.hosts[0], name=str(id(hardware)))
+            return dataclasses.replace(whole, hosts=(host,))
+
+        self._patch(Cpu, "inventory", inventory)
+
+    def misdirect_hop_probes(self, meant_for: Address, to: Address) -> None:
+        def probe_hop(target: Address, *rest: Any, original: Any = service.probe_hop) -> Any:
+            return original(to if target == meant_for else target, *rest)
+
+        self._patch(service, "probe_hop", probe_hop)
+
+    def lose_memory(self, free_gib: float, most_slots: int) -> None:
+        """Emulated cards report `free_gib`, and refuse a stage with more than `most_slots`."""
+
+        def load_stage(stage_spec: Any, *rest: Any, original: Any = service.load_stage) -> Any:
+            if stage_spec.slots > most_slots:
+                raise NoRoomError("Something else has taken the memory.")
+            return original(stage_spec, *rest)
+
+        def inventory(hardware: Emulated, original: Any = Emulated.inventory) -> Inventory:
+            whole = original(hardware)
+            return with_device(whole, dataclasses.replace(whole.devices[0], free_gib=free_gib))
+
+        self._patch(service, "load_stage", load_stage)
+        self._patch(Emulated, "inventory", inventory)
