@@ -17,7 +17,7 @@ EXACT = "--quantize", "none", "--kv", "f32", "--slots", 3, "--chunk", 16, "--par
 GREEDY = {"prompt": "Once upon", "max_tokens": 150, "temperature": 0}
 # Each draw depends on its position, so a slip of one token changes all that follows.
 DRAWN = {"prompt": "In a while", "max_tokens": 150, "temperature": 1, "top_k": 4, "seed": 1}
-READ = {
+LONG_PROMPT = {
     "prompt": random.Random(0).choices(range(2, 258), k=1200),
     "max_tokens": 8,
     "temperature": 0,
@@ -97,12 +97,14 @@ class Cluster:
         await self.client.until(lambda status: status["ready"] and len(devices(status)) == 3)
 
     async def frozen_at_work(self, stage):
-        """Freeze a stage during a read and two decodes. Returns their replies' tasks."""
+        """Freeze a stage during a prefill and two decodes. Returns their replies' tasks."""
         await self.until_whole()
         if not self.expected:
-            self.expected = [await self.client.stream(body) for body in (GREEDY, DRAWN, READ)]
+            self.expected = [
+                await self.client.stream(body) for body in (GREEDY, DRAWN, LONG_PROMPT)
+            ]
             assert len(set(self.expected[0][0])) > 5
-        replies = await self.client.begin(GREEDY, DRAWN, READ)
+        replies = await self.client.begin(GREEDY, DRAWN, LONG_PROMPT)
         self.workers[stage].send_signal(signal.SIGSTOP)
         assert at_work(await self.client.status()) == ["decoding", "decoding", "reading"]
         return replies
