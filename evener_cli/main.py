@@ -11,6 +11,7 @@ from evener_cli.commands.plan import plan
 from evener_cli.commands.planner import planner
 from evener_cli.commands.probe import probe
 from evener_cli.commands.serve import serve
+from evener_cli.commands.setup import setup
 from evener_cli.commands.worker import worker
 from evener_cli.processes.lifetime import exit_with_parent
 
@@ -20,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, plan, probe, planner, worker, gateway, health):
+for command in (serve, setup, plan, probe, planner, worker, gateway, health):
     app.command()(command)
 
 

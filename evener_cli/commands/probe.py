@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Collection
 from typing import Annotated
 
 from evener.errors import EvenerError
@@ -18,33 +19,39 @@ def probe(
     """Print this host's inventory, in a form that `plan --inventory` reads."""
     import yaml
 
-    from worker_svc.probe.host import probe_host
+    from worker_svc.probe.discovery import find_cards
+    from worker_svc.probe.host import available_ram_bytes, host_inventory
+    from worker_svc.setup.prepare import missing_backends
 
-    data = inventory_json(probe_host() if untimed else _timed(probe_host()))
+    found = find_cards(available_ram_bytes())
+    inventory, missing = host_inventory(found), missing_backends(found.cards)
+    inventory = dataclasses.replace(inventory, notes=(*inventory.notes, *missing.values()))
+    data = inventory_json(inventory if untimed else _timed(inventory, skipped=missing))
     print(json.dumps(data, indent=2) if as_json else yaml.safe_dump(data, sort_keys=False).rstrip())
 
 
-def _timed(listed: Inventory) -> Inventory:
+def _timed(listed: Inventory, skipped: Collection[str]) -> Inventory:
     """A device that cannot be timed stays as it was listed, with a note."""
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
 
     (host,), notes = listed.hosts, list(listed.notes)
     devices: list[Device] = []
-    for number, device in enumerate(host.devices):
-        name = "cpu" if device.kind == "cpu" else device.uuid or f"cuda:{number}"
+    for device in host.devices:
+        if device.id in skipped:
+            devices.append(device)
+            continue
         # A process can open only one card, and a card that crashes it must not end the probe.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
-                measured = process.submit(_measure, name).result()
+                measured = process.submit(_measure, device.uuid or device.id).result()
             except (EvenerError, RuntimeError) as error:
                 notes.append(f"{device.id} was not timed: {error}")
+                devices.append(device)
             else:
                 notes += [note for note in measured.notes if note not in notes]
-                if measured.devices[0].kind == device.kind:
-                    device = measured.devices[0]
-                    host = dataclasses.replace(host, memory_gbps=measured.hosts[0].memory_gbps)
-        devices.append(device)
+                devices.append(measured.devices[0])
+                host = dataclasses.replace(host, memory_gbps=measured.hosts[0].memory_gbps)
     return Inventory((dataclasses.replace(host, devices=tuple(devices)),), tuple(notes))
 
 

@@ -128,13 +128,12 @@ def serve(
 
 def _local_workers(count: int | None, options: PlanOptions, layers: int) -> list[Sequence[str]]:
     """The arguments of each worker to start."""
-    from worker_svc.probe.host import probe_host, usable_cores
+    from worker_svc.probe.host import usable_cores
 
-    cards = [device for device in probe_host().devices if device.kind == "gpu"]
-    if cards and count is None and not any(id.startswith("cpu") for id in options.devices):
-        named = [card for card in cards if card.id in options.devices] or cards
-        threads = "--threads", str(max(1, usable_cores() // len(named)))
-        return [("--device", card.uuid or f"cuda:{cards.index(card)}", *threads) for card in named]
+    wants_cpu = count is not None or any(id.startswith("cpu") for id in options.devices)
+    if not wants_cpu and (cards := _ready_cards(options.devices)):
+        threads = "--threads", str(max(1, usable_cores() // len(cards)))
+        return [("--device", card, *threads) for card in cards]
 
     stages = None if options.split is None else len(options.split) + 1
     if count is None:
@@ -143,6 +142,30 @@ def _local_workers(count: int | None, options: PlanOptions, layers: int) -> list
     if options.split is not None and not options.devices:
         check_split(options.split, layers, count)
     return [("--device", "cpu", "--threads", str(max(1, usable_cores() // count)))] * count
+
+
+def _ready_cards(ids: Sequence[str]) -> list[str]:
+    """The `--device` of each card to use, after any setup that it needs. `ids` may name some."""
+    from evener_cli.output.setup_console import SetupConsole
+    from worker_svc.probe.discovery import find_cards
+    from worker_svc.probe.host import available_ram_bytes
+    from worker_svc.setup.prepare import prepare_to_serve
+
+    console, found = SetupConsole(), find_cards(available_ram_bytes())
+    for note in found.notes:
+        console.say(note)
+    named = [card for card in found.cards if card.listed.id in ids]
+    cards = named or found.cards
+    ready = prepare_to_serve(cards, console) if cards else {}
+    if unready := [card.listed.id for card in named if card not in ready]:
+        raise InputError(f"--devices names {', '.join(unready)}, which cannot be used: see above.")
+    if not ready and not all(card.integrated for card in cards):
+        raise InputError(
+            "No card can be used, for the reasons above. To serve on the CPU, add --cpu-workers 1."
+        )
+    if not ready and (cards or found.notes):
+        console.say("Serving on the CPU.")
+    return [route.name for route in ready.values()]
 
 
 def _check_cpu_workers(count: int, layers: int) -> None:

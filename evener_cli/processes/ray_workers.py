@@ -20,10 +20,10 @@ _RESTART_PAUSE_S = 1
 
 
 def places(cards: Mapping[str, int], cpu_workers: int | None) -> list[tuple[str, str]]:
-    """Each worker's host and device, from each host's count of cards. Ray shows a worker one."""
+    """Each worker's host and kind of device, from each host's count of cards."""
     hosts = sorted(cards)
     if cpu_workers is None and any(cards.values()):
-        return [(host, "cuda:0") for host in hosts for _ in range(cards[host])]
+        return [(host, "gpu") for host in hosts for _ in range(cards[host])]
     return sorted((hosts[n % len(hosts)], "cpu") for n in range(cpu_workers or len(hosts)))
 
 
@@ -31,7 +31,7 @@ def places(cards: Mapping[str, int], cpu_workers: int | None) -> list[tuple[str,
 def ray_workers(
     address: str, cpu_workers: int | None, flags: Sequence[str], environment: Mapping[str, str]
 ) -> Iterator[dict[Address, str]]:
-    """Workers that outlive neither the block nor this process. Yields each address's device."""
+    """Workers that outlive neither the block nor this process. Yields each address's kind."""
     ray = _join(address)
     try:
         cards: dict[str, int] = {}
@@ -40,21 +40,21 @@ def ray_workers(
             cards[host] = cards.get(host, 0) + int(node["Resources"].get("GPU", 0))
         placed, actors = places(cards, cpu_workers), {}
         hosts = [host for host, _ in placed]
-        for host, device in placed:
+        for host, kind in placed:
             # Bound to an address and not to a node's id, which changes when the node rejoins.
             there = {"num_cpus": 0, "resources": {f"node:{host}": 0.001}}
             # A restarted actor gets the same arguments, so the gateway finds it where it was.
             port = ray.get(ray.remote(**there)(_free_port).remote(host), timeout=_START_TIMEOUT_S)
             listen = Address(host, port)
-            keeper = ray.remote(**there, num_gpus=int(device != "cpu"), max_restarts=-1)(_Keeper)
-            arguments = "--listen", str(listen), "--device", device, *flags
-            actors[listen] = keeper.remote(arguments, environment, hosts.count(host))
+            keeper = ray.remote(**there, num_gpus=int(kind == "gpu"), max_restarts=-1)(_Keeper)
+            arguments = "--listen", str(listen), *flags
+            actors[listen] = keeper.remote(kind, arguments, environment, hosts.count(host))
         for listen, actor in actors.items():
             if not ray.get(actor.has_started.remote(), timeout=_START_TIMEOUT_S):
                 raise UnavailableError(
                     f"Ray's worker at {listen} did not start. It says why above."
                 )
-        yield {listen: device for listen, (_, device) in zip(actors, placed, strict=True)}
+        yield {listen: kind for listen, (_, kind) in zip(actors, placed, strict=True)}
     except ray.exceptions.RayError as error:
         raise UnavailableError(
             f"Ray did not start the workers ({type(error).__name__}). Check that `ray status` "
@@ -84,17 +84,36 @@ def _free_port(host: str) -> int:
         return int(listener.getsockname()[1])
 
 
+def assigned_card() -> str:
+    """The `--device` for the card that Ray gave this actor, whichever back end serves it.
+
+    Ray counts one vendor's cards on a node, and names an actor's in that vendor's variable.
+    """
+    from worker_svc.probe.discovery import find_cards
+    from worker_svc.probe.host import available_ram_bytes
+
+    cards = find_cards(available_ram_bytes()).cards
+    # Discovery has already applied NVIDIA's and AMD's variables.
+    assigned = [card for card in cards if card.vendor in ("nvidia", "amd")]
+    if not assigned:
+        number = os.environ.get("ONEAPI_DEVICE_SELECTOR", "").rpartition(":")[2]
+        assigned = list(cards[int(number) if number.isdecimal() else 0 :])
+    # With no card, the worker says what it does find, and why it cannot use the rest.
+    return str(assigned[0].listed.uuid) if assigned else "cuda:0"
+
+
 class _Keeper:
     """Runs `evener worker`, and dies with it, which is what makes Ray start both again."""
 
     def __init__(
-        self, arguments: Sequence[str], environment: Mapping[str, str], neighbours: int
+        self, kind: str, arguments: Sequence[str], environment: Mapping[str, str], neighbours: int
     ) -> None:
         from worker_svc.probe.host import usable_cores
 
         threads = str(max(1, usable_cores() // neighbours))
+        device = "cpu" if kind == "cpu" else assigned_card()
         self._worker = subprocess.Popen(
-            [sys.executable, "-P", "-m", "evener_cli", "worker", *arguments],
+            [sys.executable, "-P", "-m", "evener_cli", "worker", "--device", device, *arguments],
             env={
                 "EVENER_THREADS": threads,
                 **os.environ,

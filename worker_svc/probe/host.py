@@ -1,25 +1,27 @@
-"""What this host has: its cards as NVML reports them, and the cores and RAM it may use."""
+"""What this host has: its cards, and the cores and RAM it may use."""
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import psutil
-import pynvml
 
 from evener.planning.inventory import Device, Host, Inventory
-from evener.planning.inventory_smi import narrow_link_note
 from evener.planning.memory import GIB
+from worker_svc.probe.discovery import Discovery, find_cards
 
 _ROOT = Path("/")
 
 
 def probe_host() -> Inventory:
     """This host's visible cards, or one CPU device if it has none. Nothing is timed."""
-    cards, notes = _cards()
-    return _inventory(cards or [_cpu(usable_cores())], notes)
+    return host_inventory(find_cards(available_ram_bytes()))
+
+
+def host_inventory(found: Discovery) -> Inventory:
+    devices = [card.listed for card in found.cards] or [_cpu(usable_cores())]
+    return _inventory(devices, [*found.notes, *(n for card in found.cards for n in card.notes)])
 
 
 def probe_cpu(threads: int) -> Inventory:
@@ -81,87 +83,3 @@ def _inventory(devices: Sequence[Device], notes: Sequence[str]) -> Inventory:
 
 def _cpu(threads: int) -> Device:
     return Device("cpu", f"CPU, {threads} thread{'s' * (threads > 1)}", "cpu", threads)
-
-
-def _cards() -> tuple[list[Device], list[str]]:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError_LibraryNotFound:
-        return [], []
-    except pynvml.NVMLError as error:
-        return [], [f"No NVIDIA card could be read: {error}."]
-    cards, notes = [], []
-    try:
-        for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0):
-            try:
-                card, card_notes = _card(index)
-            except pynvml.NVMLError as error:
-                notes.append(f"gpu{index} is left out: {error}.")
-            else:
-                cards.append(card)
-                notes += card_notes
-    finally:
-        pynvml.nvmlShutdown()
-    visible, selection_notes = _visible(cards)
-    return visible, notes + selection_notes
-
-
-def _card(index: int) -> tuple[Device, list[str]]:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    try:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        total, free, unified = memory.total, memory.free, False
-    except pynvml.NVMLError_NotSupported:
-        total = free = available_ram_bytes()
-        unified = True
-    width = None if unified else _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
-    card = Device(
-        id=f"gpu{index}",
-        name=_ask(pynvml.nvmlDeviceGetName, handle) or "",
-        uuid=_ask(pynvml.nvmlDeviceGetUUID, handle),
-        index=index,
-        memory_gib=round(total / GIB, 3),
-        free_gib=round(free / GIB, 3),
-        unified=unified,
-        # An idle card drops to generation 1, so the current generation says nothing.
-        pcie_gen=None if unified else _ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
-        pcie_width=width,
-    )
-    return card, narrow_link_note(card, _ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle))
-
-
-def _ask(query: Callable[..., Any], *arguments: object) -> Any:
-    """One field from NVML, or None where it is unsupported or zero."""
-    try:
-        return query(*arguments) or None
-    except pynvml.NVMLError:
-        return None
-
-
-def _visible(cards: list[Device]) -> tuple[list[Device], list[str]]:
-    """The cards that CUDA_VISIBLE_DEVICES names. As in CUDA, a bad entry ends the list."""
-    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if setting is None or not cards:
-        return cards, []
-    visible: list[Device] = []
-    notes = []
-    entries = [entry.strip() for entry in setting.split(",")]
-    for entry in entries:
-        named = [
-            card
-            for card in cards
-            if entry == str(card.index)
-            or (entry.startswith("GPU-") and (card.uuid or "").startswith(entry))
-        ]
-        if len(named) != 1 or named[0] in visible:
-            if entry not in ("", "-1"):
-                notes.append(f"CUDA_VISIBLE_DEVICES: '{entry}' and what follows are left out.")
-            break
-        visible += named
-    by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    if not by_bus and len({card.name for card in cards}) > 1 and any(map(str.isdecimal, entries)):
-        notes.append(
-            "CUDA_VISIBLE_DEVICES is read in nvidia-smi's numbering, which CUDA's may not match. "
-            "Use UUIDs, or set CUDA_DEVICE_ORDER=PCI_BUS_ID."
-        )
-    return visible, notes

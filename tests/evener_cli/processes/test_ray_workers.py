@@ -4,7 +4,7 @@ from evener_cli.processes.ray_workers import places
 
 
 def test_each_card_gets_a_worker_and_a_host_without_one_gets_none():
-    assert places({"b": 1, "head": 0, "a": 2}, None) == [(host, "cuda:0") for host in "aab"]
+    assert places({"b": 1, "head": 0, "a": 2}, None) == [(host, "gpu") for host in "aab"]
 
 
 def test_cpu_workers_are_spread_over_the_hosts():

@@ -1,0 +1,43 @@
+"""Shows what setup does. A build has a bar on a terminal, and occasional lines elsewhere."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+
+
+class SetupConsole:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False)
+
+    def say(self, text: str) -> None:
+        self._console.out(text)
+
+    @contextlib.contextmanager
+    def progress(self) -> Iterator[Callable[[str, int, int], None]]:
+        if not self._console.is_terminal:
+            yield _Lines(self.say)
+            return
+        columns = "  {task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        with Progress(*columns, console=self._console, transient=True, refresh_per_second=1) as bar:
+            task = bar.add_task("starting", total=None)
+            yield lambda activity, done, total: bar.update(
+                task, description=activity, completed=done, total=total or None
+            )
+
+
+class _Lines:
+    """A line for each activity, and for each tenth of its steps."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say, self._start, self._shown = say, time.monotonic(), ("", 0)
+
+    def __call__(self, activity: str, done: int, total: int) -> None:
+        tenths = 10 * done // total if total else 0
+        if (activity, tenths) != self._shown:
+            self._shown = activity, tenths
+            minutes, seconds = divmod(int(time.monotonic() - self._start), 60)
+            steps = f", {done} of {total} steps" if tenths else ""
+            self._say(f"  {minutes}:{seconds:02} {activity}{steps}")

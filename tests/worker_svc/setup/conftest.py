@@ -1,0 +1,1 @@
+from tests.support.rigs import rig as rig

@@ -1,0 +1,1 @@
+"""Builds ggml's back-end modules for this host's cards, and keeps them."""

@@ -1,0 +1,208 @@
+"""Builds one module with CMake. A build that stops keeps its objects, and the next resumes."""
+
+import contextlib
+import ctypes
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import cmake
+import ninja
+import psutil
+from filelock import FileLock, Timeout
+
+from evener.checkpoint.disk_cache import cache_dir
+from evener.errors import EvenerError
+from evener.planning.memory import GIB
+from worker_svc.probe.host import available_ram_bytes, usable_cores
+from worker_svc.setup import pypi_cuda
+from worker_svc.setup.choose import Recipe
+from worker_svc.setup.modules import install, is_installed, modules_dir
+from worker_svc.setup.source import RELEASE, llama_cpp_source
+from worker_svc.setup.toolchains import CudaToolkit, Rocm, sdk_prefixes
+
+# Told the current activity, and the steps done of how many. The total is 0 where unknown.
+Report = Callable[[str, int, int], None]
+
+_RAM_PER_JOB_BYTES = 2 * GIB
+# f16 is always built, and serves f32 too.
+_ATTENTION_VARIANTS = "f16-f16;q8_0-q8_0"
+# Older drivers cannot unpack what nvcc's --compress-mode makes.
+_OLDEST_DRIVER_FOR_COMPRESSION = (12, 4)
+_REMEDIES = {
+    "unsupported GNU version": "This nvcc needs an older g++. Install one, and name it, as in "
+    "CUDAHOSTCXX=g++-12.",
+    "CUDA::cublas": "This toolkit lacks cuBLAS. Install it, or set CUDACXX= to take PyPI's.",
+    "Killed": "The compiler ran out of memory. Set CMAKE_BUILD_PARALLEL_LEVEL=1.",
+    "No space left": "The disk is full. Free some, or move the cache with EVENER_CACHE_DIR.",
+}
+
+
+def build_jobs() -> int:
+    stated = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", "")
+    if stated.isdecimal() and int(stated):
+        return int(stated)
+    return max(1, min(usable_cores(), available_ram_bytes() // _RAM_PER_JOB_BYTES))
+
+
+def build(recipe: Recipe, report: Report) -> None:
+    module = recipe.module
+    work = cache_dir() / "builds" / f"{RELEASE}-{module}"
+    try:
+        modules_dir().mkdir(parents=True, exist_ok=True)
+        work.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(module.folder, report), _locked(work, report):
+            if is_installed(module):  # by the process that held the lock
+                return
+            options = configure(recipe, work, report)
+            command = ["--build", str(work), "--target", f"ggml-{module.backend}"]
+            report("compiling", 0, 0)
+            _run_cmake([*command, "--parallel", str(build_jobs())], work / "build.log", report)
+            install(module, work / "bin" / module.library.name, options)
+            shutil.rmtree(work)
+    except OSError as error:
+        raise EvenerError(
+            f"{module} could not be built: {error}. EVENER_BACKEND_DIR and EVENER_CACHE_DIR "
+            "choose where it is kept and built."
+        ) from None
+
+
+def configure(recipe: Recipe, work: Path, report: Report) -> list[str]:
+    """Generate the build in `work`, and return its options."""
+    report("fetching llama.cpp's source", 0, 0)
+    source = llama_cpp_source()  # from its root: configured alone, ggml turns CUDA graphs off
+    settings = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+        "BUILD_SHARED_LIBS": "ON",
+        "GGML_BACKEND_DL": "ON",
+        "GGML_CPU": "OFF",
+        "GGML_NATIVE": "OFF",
+        "LLAMA_ALL_WARNINGS": "OFF",
+        "LLAMA_BUILD_APP": "OFF",
+        "LLAMA_BUILD_COMMON": "OFF",
+        f"GGML_{recipe.module.backend.upper()}": "ON",
+    }
+    if isinstance(recipe.toolkit, CudaToolkit):
+        settings |= _cuda_settings(recipe, recipe.toolkit, report)
+    elif isinstance(recipe.toolkit, Rocm):
+        settings |= _hip_settings(recipe, recipe.toolkit)
+    else:
+        settings["CMAKE_PREFIX_PATH"] = ";".join(map(str, sdk_prefixes()))
+    options = [f"-D{name}={value}" for name, value in settings.items()]
+    options += shlex.split(os.environ.get("EVENER_CMAKE_ARGS", ""))
+
+    report("configuring", 0, 0)
+    work.mkdir(parents=True, exist_ok=True)
+    generator = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR, 'ninja')}"]
+    # --fresh forgets the last attempt's compilers and settings, and keeps its objects.
+    command = ["--fresh", "-S", str(source), "-B", str(work), *generator, *options]
+    _run_cmake(command, work / "configure.log", report)
+    return options
+
+
+def _cuda_settings(recipe: Recipe, toolkit: CudaToolkit, report: Report) -> dict[str, str]:
+    settings = {
+        # Machine code and no PTX, which lets a driver run what a later minor release built.
+        "CMAKE_CUDA_ARCHITECTURES": f"{recipe.module.arch}-real",
+        "GGML_CUDA_FA_QUANTS": _ATTENTION_VARIANTS,
+        "GGML_CUDA_NCCL": "OFF",  # a worker has one card
+    }
+    oldest_driver = recipe.cuda_driver or (toolkit.version[0], 0)
+    if oldest_driver < _OLDEST_DRIVER_FOR_COMPRESSION:
+        settings["GGML_CUDA_COMPRESSION_MODE"] = "none"
+    if toolkit.nvcc:
+        root = toolkit.nvcc.parents[1]
+        return settings | {
+            "CMAKE_CUDA_COMPILER": str(toolkit.nvcc),
+            "CMAKE_INSTALL_RPATH": f"{root}/lib64;{root}/lib",
+        }
+    report("fetching CUDA's toolkit", 0, 0)
+    root = pypi_cuda.pypi_toolkit_root()
+    # The scratch pool wastes less on virtual memory, which links to the driver. PyPI has no stub.
+    if driver := recipe.cuda_driver and _driver_library():
+        settings["CUDA_cuda_driver_LIBRARY"] = driver
+    else:
+        settings["GGML_CUDA_NO_VMM"] = "ON"
+    return settings | {
+        "CMAKE_CUDA_COMPILER": str(root / "bin/nvcc"),
+        "CUDAToolkit_ROOT": str(root),
+        "CMAKE_INSTALL_RPATH": f"$ORIGIN/../{pypi_cuda.FOLDER_NAME}/lib",
+    }
+
+
+def _driver_library() -> str | None:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return next((m.path for m in psutil.Process().memory_maps() if "/libcuda.so" in m.path), None)
+
+
+def _hip_settings(recipe: Recipe, rocm: Rocm) -> dict[str, str]:
+    return {
+        "CMAKE_HIP_COMPILER": str(rocm.clang),
+        "CMAKE_PREFIX_PATH": str(rocm.root),
+        "CMAKE_INSTALL_RPATH": f"{rocm.root}/lib",
+        "GPU_TARGETS": recipe.module.arch,
+        "GGML_CUDA_FA_QUANTS": _ATTENTION_VARIANTS,
+    }
+
+
+def _locked(folder: Path, report: Report) -> contextlib.AbstractContextManager[object]:
+    lock = FileLock(f"{folder}.lock")
+    try:
+        return lock.acquire(blocking=False)
+    except Timeout:
+        report("waiting for another process that is building it", 0, 0)
+        return lock.acquire()
+
+
+def _run_cmake(arguments: list[str], log: Path, report: Report) -> None:
+    environment = os.environ | {
+        "NINJA_STATUS": "[%f/%t] ",
+        "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), ninja.BIN_DIR]),
+        "GIT_CEILING_DIRECTORIES": str(cache_dir()),  # else CMake asks an enclosing repository
+    }
+    with (
+        log.open("w", buffering=1) as file,
+        subprocess.Popen(
+            [Path(cmake.CMAKE_BIN_DIR, "cmake"), *arguments],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            process_group=0,
+        ) as process,
+    ):
+        assert process.stdout
+        try:
+            most_steps = 0
+            for line in process.stdout:
+                file.write(line)
+                # The shader generator's own, shorter build prints such lines too.
+                if (step := re.match(r"\[(\d+)/(\d+)\] ", line)) and 2 * int(step[2]) > most_steps:
+                    most_steps = int(step[2])
+                    report("compiling", int(step[1]), most_steps)
+        except BaseException:
+            os.killpg(process.pid, signal.SIGTERM)  # Ninja then stops its compilers
+            raise
+    if process.returncode:
+        raise EvenerError(_explain(log))
+
+
+def _explain(log: Path) -> str:
+    text = log.read_text()
+    lines = text.strip().splitlines()
+    first_error = next((n for n, line in enumerate(lines) if re.search(r"\b[Ee]rror\b", line)), -8)
+    excerpt = "\n".join(f"    {line:.200}" for line in lines[first_error:][:8])
+    remedies = [remedy for symptom, remedy in _REMEDIES.items() if symptom in text]
+    advice = [*remedies, f"The whole log is {log}. `evener setup` resumes where it stopped."]
+    return f"The build failed:\n{excerpt}\n{' '.join(advice)}"

@@ -1,0 +1,137 @@
+"""Which module serves a card, and what builds it. Pure functions of plain data."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from evener.errors import InputError
+from worker_svc.probe.discovery import vulkan_driver_remedy
+from worker_svc.probe.found_card import FoundCard, Route
+from worker_svc.setup.modules import BACKEND_NAMES, Backend, Module
+from worker_svc.setup.pypi_cuda import PYPI_TOOLKIT
+from worker_svc.setup.toolchains import CudaToolkit, Rocm, Toolchains, Version
+
+_OLDEST_ROCM = (6, 3)  # as ggml's build requires
+# Within a major release, any driver runs the machine code of any toolkit.
+_OLDEST_DRIVER_BY_CUDA = {11: 450, 12: 525, 13: 580}
+_OLDEST_ARCH_IN_CUDA_13 = 75
+_FIRST_BLACKWELL_ARCH = 100
+_ARCH_FORMS = {"cuda": (r"(?:sm_)?(\d{2,3})", "86"), "hip": (r"(gfx[0-9a-f]{3,4})", "gfx1100")}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    module: Module
+    toolkit: CudaToolkit | Rocm | None = None
+    cuda_driver: Version | None = None  # the newest CUDA that the driver runs, if it is known
+
+
+@dataclass(frozen=True)
+class Choice:
+    card: FoundCard
+    route: Route | None  # None if nothing can serve it
+    recipe: Recipe | None = None  # None if the route's module is installed
+    obstacles: tuple[str, ...] = ()  # why each better back end was passed over, with the remedy
+
+
+def choose(
+    card: FoundCard,
+    tools: Toolchains,
+    installed: Collection[Module],
+    backend: Backend | None = None,
+) -> Choice:
+    """The best back end that is installed or can be built: the vendor's own, and else Vulkan."""
+    obstacles: list[str] = []
+    for route in card.routes:
+        if backend not in (None, route.backend):
+            continue
+        if route.module in installed:
+            return Choice(card, route, obstacles=tuple(obstacles))
+        recipe = recipe_for(route.module, tools, card.cuda_driver)
+        if isinstance(recipe, Recipe):
+            return Choice(card, route, recipe, tuple(obstacles))
+        obstacles.append(recipe)
+    if backend in (None, "vulkan") and not card.route("vulkan"):
+        obstacles.append(f"For Vulkan, {vulkan_driver_remedy(card.vendor)}.")
+    elif backend and not card.route(backend):
+        obstacles.append(f"{BACKEND_NAMES[backend]} does not see it.")
+    return Choice(card, None, obstacles=tuple(obstacles))
+
+
+def choose_to_serve(card: FoundCard, tools: Toolchains, installed: Collection[Module]) -> Choice:
+    """Like `choose`, but builds nothing for a card that some installed module serves."""
+    if route := next((route for route in card.routes if route.module in installed), None):
+        better = choose(card, tools, installed)
+        if better.recipe:
+            hint = f"`evener setup` builds {better.recipe.module}, which suits it better."
+            return Choice(card, route, obstacles=(hint,))
+        return better
+    choice = choose(card, tools, installed)
+    if card.integrated and choice.recipe:
+        hint = "It is integrated, and may be slower than the CPU. `evener setup` makes it usable."
+        return Choice(card, None, obstacles=(hint,))
+    return choice
+
+
+def recipe_for(module: Module, tools: Toolchains, cuda_driver: Version | None) -> Recipe | str:
+    """A recipe, or else the obstacle and its remedy."""
+    if not tools.has_cxx:
+        return "Building needs a C++ compiler: install g++."
+    if module.backend == "cuda":
+        return _cuda_recipe(module, tools, cuda_driver)
+    if module.backend == "hip":
+        return _hip_recipe(module, tools.rocm)
+    if tools.vulkan_lacks:
+        return (
+            f"For Vulkan, this host lacks {', '.join(tools.vulkan_lacks)}. On Debian 13 or Ubuntu "
+            "24.04 and later, install glslc, libvulkan-dev and spirv-headers. Elsewhere, install "
+            "the Vulkan SDK and set VULKAN_SDK."
+        )
+    return Recipe(module)
+
+
+def modules_for_archs(backend: Backend | None, archs: str) -> list[Module]:
+    """From `--arch`: 86, 8.6 and sm_86 are alike."""
+    if backend not in ("cuda", "hip"):
+        raise InputError("--arch needs --backend cuda or --backend hip.")
+    pattern, example = _ARCH_FORMS[backend]
+    modules = []
+    for arch in archs.split(","):
+        if not (named := re.fullmatch(pattern, arch.strip().replace(".", ""))):
+            raise InputError(f"--arch has '{arch:.40}', and {backend} takes the like of {example}.")
+        modules.append(Module(backend, named[1]))
+    return list(dict.fromkeys(modules))
+
+
+def _cuda_recipe(module: Module, tools: Toolchains, driver: Version | None) -> Recipe | str:
+    able = [toolkit for toolkit in (*tools.cuda, PYPI_TOOLKIT) if module.arch in toolkit.archs]
+    for toolkit in able:
+        if driver is None or toolkit.version[0] <= driver[0]:
+            return Recipe(module, toolkit, driver)
+    if int(module.arch) < _OLDEST_ARCH_IN_CUDA_13 and not able:
+        return (
+            f"For CUDA, install a CUDA 12 toolkit: CUDA 13 dropped sm_{module.arch}, and PyPI has "
+            "no nvcc for 12."
+        )
+    if not (able and driver):
+        return f"For CUDA, install a toolkit whose nvcc knows sm_{module.arch}."
+    needed = min(toolkit.version[0] for toolkit in able)
+    release = _OLDEST_DRIVER_BY_CUDA.get(needed)
+    update = f"{release} or later" if release else f"one for CUDA {needed}"
+    suitable = "12.8 or 12.9" if int(module.arch) >= _FIRST_BLACKWELL_ARCH else driver[0]
+    return (
+        f"For CUDA, update the driver to {update}, or install a CUDA {suitable} toolkit: the "
+        f"driver runs CUDA {driver[0]}.{driver[1]}, and the toolkit at hand is CUDA {needed}."
+    )
+
+
+def _hip_recipe(module: Module, rocm: Rocm | None) -> Recipe | str:
+    if rocm is None or rocm.version < _OLDEST_ROCM:
+        found = "" if rocm is None else f" This host's is {rocm.version[0]}.{rocm.version[1]}."
+        return f"For HIP, install ROCm 6.3 or later, with hipBLAS and rocBLAS.{found}"
+    if rocm.archs and module.arch not in rocm.archs:
+        return (
+            f"For HIP, install a ROCm whose rocBLAS has kernels for {module.arch}, or name a "
+            "related architecture in HSA_OVERRIDE_GFX_VERSION."
+        )
+    return Recipe(module, rocm)

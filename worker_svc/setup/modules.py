@@ -1,0 +1,81 @@
+"""The folder of built modules. Each has a subfolder, with its library and a manifest."""
+
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from evener.checkpoint.disk_cache import cache_dir, replacing
+from worker_svc.setup.source import RELEASE, SHA256
+
+Backend = Literal["cuda", "hip", "vulkan"]
+BACKEND_NAMES: dict[Backend, str] = {"cuda": "CUDA", "hip": "HIP", "vulkan": "Vulkan"}
+MANIFEST_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Module:
+    """A back end for one architecture, so that adding a card rebuilds nothing for the others."""
+
+    backend: Backend
+    arch: str = ""  # such as 86 or gfx1100; Vulkan's shaders suit every card
+
+    def __str__(self) -> str:
+        return f"{self.backend}-{self.arch}" if self.arch else self.backend
+
+    @property
+    def folder(self) -> Path:
+        return modules_dir() / str(self)
+
+    @property
+    def library(self) -> Path:
+        return self.folder / f"libggml-{self.backend}.so"
+
+    @property
+    def manifest(self) -> Path:
+        return self.folder / "manifest.json"
+
+
+def modules_dir() -> Path:
+    root = Path(os.environ.get("EVENER_BACKEND_DIR") or cache_dir() / "backends")
+    return root.absolute() / f"llama-cpp-python-{RELEASE}"
+
+
+def installed_digest(module: Module) -> str | None:
+    """The library's SHA-256 as built, or None unless it is whole and from the pinned source."""
+    try:
+        manifest = json.loads(module.manifest.read_text())
+        stated = manifest["version"], manifest["source_sha256"], manifest["bytes"]
+        if stated == (MANIFEST_VERSION, SHA256, module.library.stat().st_size):
+            return str(manifest["sha256"])
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    return None
+
+
+def is_installed(module: Module) -> bool:
+    return installed_digest(module) is not None
+
+
+def install(module: Module, built: Path, cmake_options: list[str]) -> None:
+    """The caller holds the module's lock. The manifest goes last, and makes it count."""
+    module.folder.mkdir(parents=True, exist_ok=True)
+    module.manifest.unlink(missing_ok=True)
+    with replacing(module.library) as partial:
+        shutil.copyfile(built, partial)
+    with module.library.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    manifest = {
+        "version": MANIFEST_VERSION,
+        "backend": module.backend,
+        "arch": module.arch,
+        "source_sha256": SHA256,
+        "bytes": module.library.stat().st_size,
+        "sha256": digest,
+        "cmake_options": cmake_options,
+    }
+    with replacing(module.manifest) as partial:
+        partial.write_text(json.dumps(manifest, indent=2) + "\n")

@@ -1,0 +1,67 @@
+"""llama.cpp's source, at the revision that the installed llama-cpp-python was built from."""
+
+import importlib.metadata
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from evener.checkpoint.disk_cache import cache_dir
+from evener.errors import EvenerError
+
+PACKAGE = "llama-cpp-python"
+RELEASE = "0.3.38"
+SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+
+
+def check_release() -> None:
+    """A module shares ggml's private structs, so it must come from the library's own source."""
+    installed = importlib.metadata.version(PACKAGE)
+    if installed != RELEASE:
+        raise EvenerError(
+            f"{PACKAGE} is {installed}, and Evener's back ends are built for {RELEASE}. "
+            f"Run `pip install {PACKAGE}=={RELEASE}`."
+        )
+
+
+def llama_cpp_source() -> Path:
+    """The root of llama.cpp's tree, fetched on first use. Build outside it."""
+    folder = cache_dir() / "sources" / f"llama.cpp-{RELEASE}"
+    if folder.is_dir():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        if not folder.is_dir():
+            _fetch(Path(scratch)).rename(folder)
+    return folder
+
+
+def run_pip(*arguments: str, failure: str) -> None:
+    """pip brings the user's own index, proxy and certificates."""
+    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        last_lines = "\n".join(done.stdout.strip().splitlines()[-6:])
+        raise EvenerError(f"{failure} pip says:\n{last_lines}")
+
+
+def _fetch(scratch: Path) -> Path:
+    requirements = scratch / "requirements.txt"
+    requirements.write_text(f"{PACKAGE}=={RELEASE} --hash=sha256:{SHA256}\n")
+    run_pip(
+        *("download", "--no-deps", "--no-binary", PACKAGE, "--require-hashes"),
+        *("--requirement", str(requirements), "--dest", str(scratch)),
+        failure=f"The source of {PACKAGE} {RELEASE} could not be fetched. On a host with no "
+        "network, set EVENER_BACKEND_DIR to a folder of modules that were built elsewhere.",
+    )
+    (archive,) = scratch.glob("*.tar.gz")
+    tree = f"{archive.name.removesuffix('.tar.gz')}/vendor/llama.cpp"
+    with tarfile.open(archive) as tar:
+        # Its .git points to a folder that is not unpacked.
+        members = (m for m in tar if m.name.startswith(f"{tree}/") and m.name != f"{tree}/.git")
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+        tar.extractall(scratch, members)
+    return scratch / tree

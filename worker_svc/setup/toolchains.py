@@ -1,0 +1,115 @@
+"""The compilers and SDKs on this host that can build a module."""
+
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+Version = tuple[int, int]
+
+# ggml-vulkan.cpp uses VK_EXT_layer_settings, which came with these headers.
+OLDEST_VULKAN_HEADERS = 272
+
+
+@dataclass(frozen=True)
+class CudaToolkit:
+    version: Version
+    archs: frozenset[str]  # those that its nvcc compiles for
+    nvcc: Path | None = None  # None for PyPI's, which is fetched when it is needed
+
+
+@dataclass(frozen=True)
+class Rocm:
+    version: Version
+    archs: frozenset[str]  # those that its rocBLAS has kernels for
+    root: Path
+    clang: Path
+
+
+@dataclass(frozen=True)
+class Toolchains:
+    has_cxx: bool = True
+    cuda: tuple[CudaToolkit, ...] = ()
+    rocm: Rocm | None = None
+    vulkan_lacks: tuple[str, ...] = ()  # parts of the Vulkan SDK
+
+
+def find_toolchains(root: Path = Path("/")) -> Toolchains:
+    compiler = (os.environ.get("CXX") or "c++").split()[0]
+    return Toolchains(
+        has_cxx=shutil.which(compiler) is not None,
+        cuda=_cuda_toolkits(root),
+        rocm=_rocm(root),
+        vulkan_lacks=_vulkan_lacks(root),
+    )
+
+
+def sdk_prefixes(root: Path = Path("/")) -> list[Path]:
+    """Where the Vulkan SDK's parts may be, best first."""
+    named = [os.environ.get("VULKAN_SDK"), os.environ.get("CONDA_PREFIX")]
+    return [*(Path(prefix) for prefix in named if prefix), root / "usr/local", root / "usr"]
+
+
+def _cuda_toolkits(root: Path) -> tuple[CudaToolkit, ...]:
+    """As in CMake, CUDACXX names the only compiler to consider."""
+    if "CUDACXX" in os.environ:
+        candidates = [shutil.which(os.environ["CUDACXX"])]
+    else:
+        homes = [Path(os.environ[n]) for n in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(n)]
+        usual = [*sorted(root.glob("usr/local/cuda*"), reverse=True), root / "opt/cuda"]
+        candidates = [
+            *(shutil.which(home / "bin/nvcc") for home in homes),
+            shutil.which("nvcc"),
+            *(shutil.which(home / "bin/nvcc") for home in usual),
+        ]
+    toolkits = []
+    for nvcc in dict.fromkeys(Path(each).resolve() for each in candidates if each):
+        version = _version(r"release (\d+)\.(\d+)", _output(nvcc, "--version"))
+        if version:
+            archs = re.findall(r"sm_(\d+)", _output(nvcc, "--list-gpu-code"))
+            toolkits.append(CudaToolkit(version, frozenset(archs), nvcc))
+    return tuple(toolkits)
+
+
+def _rocm(root: Path) -> Rocm | None:
+    named = os.environ.get("ROCM_PATH")
+    for home in [Path(named)] if named else [root / "opt/rocm", root / "usr"]:
+        hipconfig = home / "bin/hipconfig"
+        version = _version(r"^(\d+)\.(\d+)", _output(hipconfig, "--version"))
+        if version:
+            kernels = " ".join(path.name for path in home.glob("lib*/**/rocblas/**/*gfx*"))
+            clang = Path(_output(hipconfig, "--hipclangpath").strip()) / "clang"
+            return Rocm(version, frozenset(re.findall(r"gfx[0-9a-f]+", kernels)), home, clang)
+    return None
+
+
+def _vulkan_lacks(root: Path) -> tuple[str, ...]:
+    def first(path: str) -> Path | None:
+        return next((p / path for p in sdk_prefixes(root) if (p / path).exists()), None)
+
+    lacks = []
+    if not (first("bin/glslc") or shutil.which("glslc")):
+        lacks.append("glslc")
+    core = first("include/vulkan/vulkan_core.h")
+    stated = re.search(r"#define VK_HEADER_VERSION (\d+)", core.read_text()) if core else None
+    if not stated or int(stated[1]) < OLDEST_VULKAN_HEADERS:
+        lacks.append(f"Vulkan headers 1.3.{OLDEST_VULKAN_HEADERS} or later")
+    if not first("include/spirv/unified1/spirv.hpp"):
+        lacks.append("SPIR-V headers")
+    return tuple(lacks)
+
+
+def _version(pattern: str, text: str) -> Version | None:
+    found = re.search(pattern, text)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _output(program: Path, flag: str) -> str:
+    """Empty if the program is absent or broken."""
+    try:
+        done = subprocess.run([program, flag], capture_output=True, text=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return "" if done.returncode else done.stdout
