@@ -6,7 +6,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +28,8 @@ from worker_svc.setup.toolchains import CudaToolkit, Rocm, sdk_prefixes
 # Told the current activity, and the steps done of how many. The total is 0 where unknown.
 Report = Callable[[str, int, int], None]
 
+_CMAKE = str(Path(cmake.CMAKE_BIN_DIR, "cmake"))
+_NINJA = str(Path(ninja.BIN_DIR, "ninja"))
 _RAM_PER_JOB_BYTES = 2 * GIB
 # f16 is always built, and serves f32 too.
 _ATTENTION_VARIANTS = "f16-f16;q8_0-q8_0"
@@ -60,9 +61,9 @@ def build(recipe: Recipe, report: Report) -> None:
             if is_installed(module):  # by the process that held the lock
                 return
             options = configure(recipe, work, report)
-            command = ["--build", str(work), "--target", f"ggml-{module.backend}"]
             report("compiling", 0, 0)
-            _run_cmake([*command, "--parallel", str(build_jobs())], work / "build.log", report)
+            command = [_NINJA, "-C", str(work), "-j", str(build_jobs()), f"ggml-{module.backend}"]
+            _run(command, work / "build.log", report)
             install(module, work / "bin" / module.library.name, options)
             shutil.rmtree(work)
     except OSError as error:
@@ -99,10 +100,10 @@ def configure(recipe: Recipe, work: Path, report: Report) -> list[str]:
 
     report("configuring", 0, 0)
     work.mkdir(parents=True, exist_ok=True)
-    generator = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR, 'ninja')}"]
+    generator = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={_NINJA}"]
     # --fresh forgets the last attempt's compilers and settings, and keeps its objects.
-    command = ["--fresh", "-S", str(source), "-B", str(work), *generator, *options]
-    _run_cmake(command, work / "configure.log", report)
+    command = [_CMAKE, "--fresh", "-S", str(source), "-B", str(work), *generator, *options]
+    _run(command, work / "configure.log", report)
     return options
 
 
@@ -163,7 +164,7 @@ def _locked(folder: Path, report: Report) -> contextlib.AbstractContextManager[o
         return lock.acquire()
 
 
-def _run_cmake(arguments: list[str], log: Path, report: Report) -> None:
+def _run(command: list[str], log: Path, report: Report) -> None:
     environment = os.environ | {
         "NINJA_STATUS": "[%f/%t] ",
         "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), ninja.BIN_DIR]),
@@ -172,14 +173,13 @@ def _run_cmake(arguments: list[str], log: Path, report: Report) -> None:
     with (
         log.open("w", buffering=1) as file,
         subprocess.Popen(
-            [Path(cmake.CMAKE_BIN_DIR, "cmake"), *arguments],
+            command,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            process_group=0,
         ) as process,
     ):
         assert process.stdout
@@ -192,7 +192,7 @@ def _run_cmake(arguments: list[str], log: Path, report: Report) -> None:
                     most_steps = int(step[2])
                     report("compiling", int(step[1]), most_steps)
         except BaseException:
-            os.killpg(process.pid, signal.SIGTERM)  # Ninja then stops its compilers
+            process.terminate()  # Ninja then stops its compilers
             raise
     if process.returncode:
         raise EvenerError(_explain(log))
