@@ -24,7 +24,10 @@ from evener.planning.inventory import Device, Inventory
 from evener.planning.model_shape import ModelShape
 from evener.planning.profile import MeanStep, Profile, StageTiming
 
-FORMAT_VERSION = 1
+# Version 1 has the same fields, but its timings are of workers that computed in another way.
+# They would mislead the planner, so only its routing counts are used.
+FORMAT_VERSION = 2
+_READABLE_VERSIONS = (1, 2)
 # A layer's counts are scaled back to this, so that the profile follows recent use.
 _MOST_ROUTINGS = 10_000_000
 _ENOUGH_CHUNKS, _ENOUGH_DECODES = 8, 128
@@ -100,9 +103,11 @@ class ProfileStore:
         if isinstance(version := body.get("version"), int) and version > FORMAT_VERSION:
             self.path = beside_newer(self.path, FORMAT_VERSION)
             body = _read(self.path)
-        seal = body.pop("version", None), body.pop("crc32", None)
+        version, checksum = body.pop("version", None), body.pop("crc32", None)
         with contextlib.suppress(ValueError, InputError):
-            if seal == (FORMAT_VERSION, _checksum(body)):
+            if version in _READABLE_VERSIONS and checksum == _checksum(body):
+                if version == 1:
+                    body["timings"] = {}
                 content = TypeAdapter(_Content).validate_python(body)
                 self._counts[:] = content.routing_counts or 0
                 self._timings = content.timings
@@ -141,4 +146,5 @@ def _identities(inventory: Inventory) -> dict[str, str]:
 
 
 def _kinds(timing: StageTiming) -> int:
-    return bool(timing.prompt.steps) + bool(timing.decode.steps)
+    """How many of the two kinds of step, prefill and decode, it has measured."""
+    return sum(1 for mean in (timing.prompt, timing.decode) if mean.steps)

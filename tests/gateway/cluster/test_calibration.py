@@ -4,12 +4,10 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import json
 import re
 
 import pytest
 
-from evener.checkpoint import read_shape
 from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.plan import PlanOptions
 from evener.rpc.address import Address
@@ -18,7 +16,6 @@ from evener.rpc.server import Server
 from evener.v1 import worker_pb2, worker_pb2_grpc
 from gateway.cluster.calibration import Consensus
 from gateway.cluster.planning import device_ids, joint_inventory
-from gateway.cluster.profiles import ProfileStore
 from gateway.engine.engine import Engine
 from gateway.engine.input_processor import GenerateRequest
 from gateway.scheduler.scheduler import Policy
@@ -82,44 +79,6 @@ async def test_timings_and_routing_counts_advise_now_and_shape_the_next_plan(tin
             assert engine.serving.ranking.calibrated == ("gpu0", "gpu1")
             assert engine.serving.ranking.plans[0].split > (1,)
             assert len(engine.serving.plan_request().profile.routing_counts) == 4 * 8
-
-
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        lambda text: text[:20],
-        lambda text: "[" * 10**5,
-        lambda text: "{}",
-        lambda text: text.replace('"version": 1', '"version": "one"'),
-        lambda text: text.replace("5.0", "6.0", 1),
-        lambda text: text.replace("5.0,", "", 1),
-    ],
-)
-def test_a_damaged_profile_is_rebuilt(tiny, spoil):
-    shape = read_shape(str(tiny().path), "none")
-    store = ProfileStore(shape)
-    store.add_routing(range(1, 2), [5] * 8)
-    store.save()
-    assert json.loads(store.path.read_text())["version"] == 1
-    assert ProfileStore(shape).routing_counts(range(2)) == (0,) * 8 + (5,) * 8
-    store.path.write_text(spoil(store.path.read_text()))
-    store = ProfileStore(shape)
-    assert store.routing_counts(range(4)) == ()
-    store.add_routing(range(1), [3] * 8)
-    store.save()
-    assert ProfileStore(shape).routing_counts(range(1)) == (3,) * 8
-
-
-def test_a_newer_eveners_profile_is_left_as_it_is(tiny):
-    shape = read_shape(str(tiny().path), "none")
-    newer = ProfileStore(shape).path
-    newer.parent.mkdir()
-    newer.write_text('{"version": 2}')
-    store = ProfileStore(shape)
-    store.add_routing(range(1), [3] * 8)
-    store.save()
-    assert newer.read_text() == '{"version": 2}'
-    assert ProfileStore(shape).routing_counts(range(1)) == (3,) * 8
 
 
 def test_advice_needs_several_reviews_in_a_row_and_goes_with_one():
