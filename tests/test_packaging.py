@@ -33,6 +33,8 @@ def test_an_installed_copy_plans_and_serves(tiny, tmp_path, monkeypatch, source,
     with serve(tiny().path, command=["env/bin/evener"]) as served:
         body = {"prompt": "abc", "max_tokens": 3, "ignore_eos": True}
         reply = httpx.post(f"{served.url}/v1/completions", json=body).json()
-        for file in (ROOT / "gateway/monitoring/dashboard").iterdir():
-            assert httpx.get(f"{served.url}/dashboard/{file.name}").content == file.read_bytes()
+        dashboard = ROOT / "gateway/monitoring/dashboard"
+        for file in dashboard.rglob("*.*"):
+            url = f"{served.url}/dashboard/{file.relative_to(dashboard)}"
+            assert httpx.get(url).content == file.read_bytes()
     assert reply["usage"]["completion_tokens"] == 3

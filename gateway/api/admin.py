@@ -3,12 +3,11 @@
 import asyncio
 import json
 from dataclasses import dataclass
-from importlib.resources import files
-from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Body, HTTPException, Response
+from fastapi import APIRouter, Body, Request, Response
 from fastapi.responses import PlainTextResponse
+from fastapi.staticfiles import StaticFiles
 from pydantic import ConfigDict, TypeAdapter, WithJsonSchema
 
 from evener.errors import InputError
@@ -17,6 +16,18 @@ from evener.planning.plan_body import plan_request_from_json
 from gateway.engine.engine import Engine
 from gateway.monitoring.metrics import MEDIA_TYPE
 from gateway.monitoring.status import Status
+
+# Nothing from another origin, nothing inline, no framing, and no string is ever parsed as markup.
+_DASHBOARD_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
+_DASHBOARD_HEADERS = {
+    "Content-Security-Policy": _DASHBOARD_POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
 @dataclass(frozen=True)
@@ -112,42 +123,19 @@ def monitoring_routes(engine: Engine) -> APIRouter:
     return router
 
 
-_MEDIA_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
-# Nothing from another origin, nothing inline, no framing, and no string is ever parsed as markup.
-_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'"
-)
-_HEADERS = {
-    "Content-Security-Policy": _POLICY,
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
-
-
 def dashboard_routes() -> APIRouter:
+    """Routes and not a mount, so that each file gets `_DASHBOARD_HEADERS`."""
     router = APIRouter(include_in_schema=False)
-    contents = {
-        file.name: (file.read_bytes(), media_type)
-        for file in (files("gateway.monitoring") / "dashboard").iterdir()
-        if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
-    }
+    files = StaticFiles(packages=[("gateway.monitoring", "dashboard")])
 
-    @router.get("/dashboard/{name}")
-    async def part(name: str) -> Response:
-        if name not in contents:
-            raise HTTPException(404, "The dashboard has no such file.")
-        content, media_type = contents[name]
-        return Response(content, headers=_HEADERS, media_type=media_type)
+    @router.get("/dashboard/{path:path}")
+    async def file(path: str, request: Request) -> Response:
+        response = await files.get_response(path, request.scope)
+        response.headers.update(_DASHBOARD_HEADERS)
+        return response
 
     @router.get("/")
-    async def page() -> Response:
-        return await part("index.html")
+    async def page(request: Request) -> Response:
+        return await file("index.html", request)
 
     return router

@@ -12,11 +12,11 @@ from fastapi.security import HTTPBearer
 from gateway.api.admin import health_routes, monitoring_routes
 from gateway.api.anthropic import anthropic_routes
 from gateway.api.errors import AnthropicError, OpenAIError, documented_errors, handle_errors
-from gateway.api.middleware import add_door
+from gateway.api.middleware import add_middleware
 from gateway.api.openai import openai_routes
 from gateway.engine.engine import Engine
 
-# For the OpenAPI document alone: the door checks the key.
+# For the OpenAPI document alone: the middleware checks the key.
 _KEY = HTTPBearer(auto_error=False, description="The --api-key, if the gateway has one.")
 
 
@@ -28,7 +28,7 @@ def create_app(engine: Engine) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    add_door(app, engine.settings)
+    add_middleware(app, engine.settings)
     handle_errors(app)
     for routes, errors in [
         (openai_routes, OpenAIError),

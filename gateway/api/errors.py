@@ -64,14 +64,14 @@ class AsciiJsonResponse(JSONResponse):
 
 
 @dataclass(frozen=True)
-class Refusal:
+class ApiError:
     status: int
     message: str
     code: str | None = None
     param: str | None = None
 
     @classmethod
-    def of(cls, error: errors.EvenerError) -> "Refusal":
+    def of(cls, error: errors.EvenerError) -> "ApiError":
         status, code = next(v for kind, v in _STATUSES.items() if isinstance(error, kind))
         return cls(status, str(error), code)
 
@@ -92,7 +92,7 @@ class Refusal:
 
 
 def error_response(error: errors.EvenerError, path: str) -> JSONResponse:
-    return Refusal.of(error).response(path)
+    return ApiError.of(error).response(path)
 
 
 def documented_errors(shape: type) -> dict[int | str, dict[str, Any]]:
@@ -113,17 +113,17 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def http(request: Request, error: HTTPException) -> JSONResponse:
-        response = Refusal(error.status_code, error.detail).response(request.url.path)
+        response = ApiError(error.status_code, error.detail).response(request.url.path)
         response.headers.update(error.headers or {})
         return response
 
 
-def _describe_invalid(error: RequestValidationError) -> Refusal:
+def _describe_invalid(error: RequestValidationError) -> ApiError:
     # Of a union's members, the one that got furthest is the one that was meant.
     fault = max(error.errors(), key=lambda e: (len(e["loc"]), e["type"] == "union_tag_invalid"))
     if fault["type"] == "json_invalid" or len(fault["loc"]) < 2:
         message = "The body must be a JSON object, sent with 'Content-Type: application/json'."
-        return Refusal(400, message)
+        return ApiError(400, message)
     path, value = [], error.body
     for step in fault["loc"][1:]:  # which also names each union's member
         if step in (range(len(value)) if isinstance(value, list) else _keys(value)):
@@ -136,7 +136,7 @@ def _describe_invalid(error: RequestValidationError) -> Refusal:
         reason = f"{fault['ctx']['discriminator']} is missing"
     else:
         reason = fault["msg"]
-    return Refusal(400, f"{param}: {reason}.", param=param)
+    return ApiError(400, f"{param}: {reason}.", param=param)
 
 
 def _keys(value: object) -> Any:

@@ -1,4 +1,4 @@
-"""The Gateway servicer."""
+"""The gRPC API: `evener.v1.Gateway`."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence

@@ -28,10 +28,10 @@ _OPEN_PATHS = ("/health", "/ready")
 _CHALLENGES = ('Basic realm="Evener"', 'Bearer realm="Evener"')
 
 
-def add_door(app: FastAPI, settings: Settings) -> None:
-    app.add_middleware(Door, credentials=settings.clients)
+def add_middleware(app: FastAPI, settings: Settings) -> None:
+    app.add_middleware(AuthMiddleware, credentials=settings.clients)
     if origins := settings.clients.origins:
-        # Outside the door: a preflight carries no key, and a page must be able to read a refusal.
+        # Outermost: a preflight carries no key, and a page must be able to read a refusal.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
@@ -41,8 +41,8 @@ def add_door(app: FastAPI, settings: Settings) -> None:
         )
 
 
-class Door:
-    """Names each request, checks who sent it, and only then reads its body, within the limits."""
+class AuthMiddleware:
+    """Gives each request an id, checks its sender, and only then reads its body, within limits."""
 
     def __init__(self, app: ASGIApp, credentials: Credentials) -> None:
         self._app, self._credentials = app, credentials
@@ -63,8 +63,9 @@ class Door:
             received = deque() if scope["path"] in _OPEN_PATHS else await _read_body(receive)
         except EvenerError as error:
             refusal = error_response(error, scope["path"])
-            for challenge in _CHALLENGES if isinstance(error, CredentialError) else ():
-                refusal.headers.append("WWW-Authenticate", challenge)
+            if isinstance(error, CredentialError):
+                for challenge in _CHALLENGES:
+                    refusal.headers.append("WWW-Authenticate", challenge)
             await refusal(scope, receive, named_send)
             return
 
@@ -93,10 +94,10 @@ def _offered_keys(headers: Headers) -> tuple[str | None, ...]:
 
 
 async def _read_body(receive: Receive) -> deque[Message]:
-    gauge, messages = BodyGauge(), deque[Message]()
+    limiter, messages = BodyLimiter(), deque[Message]()
     while not messages or messages[-1].get("more_body"):
         messages.append(await receive())
-        gauge.add(messages[-1].get("body", b""))
+        limiter.add(messages[-1].get("body", b""))
     return messages
 
 
@@ -105,7 +106,7 @@ def check_size(size_bytes: int) -> None:
         raise TooLargeError(f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
 
 
-class BodyGauge:
+class BodyLimiter:
     """Follows JSON in parts, wherever they are cut. Whether it is valid is left to the parser."""
 
     def __init__(self) -> None:

@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping, Sequenc
 from typing import Any, Protocol, TypeVar
 
 from fastapi import Request
-from fastapi.responses import Response, StreamingResponse
+from fastapi.responses import Response
+from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.types import Receive, Scope, Send
 
 from evener.errors import EvenerError
-from gateway.api.errors import AsciiJsonResponse, Refusal
+from gateway.api.errors import ApiError, AsciiJsonResponse
 from gateway.engine.output_processor import Generation
 from gateway.text.reply import Delta, Finish
 
 KEEPALIVE_S = 10.0
-EVENT_STREAM = "text/event-stream"
 
 Result = TypeVar("Result")
 
@@ -27,29 +27,31 @@ class Writer(Protocol):
 
     def whole(self, parts: Sequence[Delta], finish: Finish) -> Mapping[str, Any]: ...
 
-    def start(self) -> Iterable[str]: ...
+    def start(self) -> Iterable[bytes]: ...
 
-    def add(self, delta: Delta) -> Iterable[str]: ...
+    def add(self, delta: Delta) -> Iterable[bytes]: ...
 
-    def end(self, finish: Finish) -> Iterable[str]: ...
+    def end(self, finish: Finish) -> Iterable[bytes]: ...
 
-    def fail(self, refusal: Refusal) -> Iterable[str]: ...
+    def fail(self, failure: ApiError) -> Iterable[bytes]: ...
 
-    def keep_alive(self) -> Iterable[str]:
+    def keep_alive(self) -> Iterable[bytes]:
         """Something that this API's clients count as a sign of life."""
 
 
-def data(payload: Mapping[str, Any]) -> str:
-    return f"data: {_to_json(payload)}\n\n"
+def data(payload: Mapping[str, Any]) -> bytes:
+    """A server-sent event with no name."""
+    return format_sse_event(data_str=_to_json(payload))
 
 
-def event(kind: str, **fields: Any) -> str:
-    return f"event: {kind}\n{data({'type': kind, **fields})}"
+def event(kind: str, **fields: Any) -> bytes:
+    """A named one, whose data repeats the name as its type."""
+    return format_sse_event(event=kind, data_str=_to_json({"type": kind, **fields}))
 
 
 def documented_reply(shape: type) -> dict[int | str, dict[str, Any]]:
     fields = {"event": {"type": "string"}, "data": {"type": "string"}}
-    content = {EVENT_STREAM: {"schema": {"type": "object", "properties": fields}}}
+    content = {EventSourceResponse.media_type: {"schema": {"type": "object", "properties": fields}}}
     description = "The reply, or with `stream` its events."
     return {200: {"model": shape, "content": content, "description": description}}
 
@@ -63,34 +65,36 @@ async def reply(
     return AsciiJsonResponse(writer.whole(*whole)) if whole else Response(status_code=499)
 
 
-class _EventStream(StreamingResponse):
+class _EventStream(EventSourceResponse):
+    """Sends its own keep-alives: FastAPI's are comments, which some clients do not count."""
+
     def __init__(self, generation: Generation, writer: Writer) -> None:
         self._generation = generation
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(self._events(writer), 200, headers, EVENT_STREAM)
+        super().__init__(self._events(writer), 200, headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await _while_connected(self._generation, receive, self.stream_response(send))
 
-    async def _events(self, writer: Writer) -> AsyncIterator[str]:
+    async def _events(self, writer: Writer) -> AsyncIterator[bytes]:
         events, has_ended = writer.start(), False
         while not has_ended:
-            yield "".join(events)
+            yield b"".join(events)
             try:
                 async with asyncio.timeout(KEEPALIVE_S):
                     events, has_ended = await self._next_events(writer)
             except TimeoutError:
                 events = writer.keep_alive()
-        yield "".join(events)
+        yield b"".join(events)
 
-    async def _next_events(self, writer: Writer) -> tuple[Iterable[str], bool]:
+    async def _next_events(self, writer: Writer) -> tuple[Iterable[bytes], bool]:
         """Waits until there is something to write. Also returns whether that is the last."""
         try:
             while isinstance(given := await self._generation.next_event(), Delta):
                 if events := list(writer.add(given)):
                     return events, False
         except EvenerError as error:
-            return writer.fail(Refusal.of(error)), True
+            return writer.fail(ApiError.of(error)), True
         return writer.end(given), True
 
 

@@ -13,7 +13,7 @@ from gateway.engine.output_processor import OutputProcessor
 from gateway.scheduler.request import Request
 from gateway.text.chat import Chat, Json
 from gateway.text.codec import load_codec
-from gateway.text.grammar import GrammarConstraint, Lexicon
+from gateway.text.grammar import GrammarCompiler, GrammarConstraint
 from gateway.text.output_parser import OutputParser
 from gateway.text.prompt import Prompt, chat_prompt, text_prompt
 from gateway.text.reply import Syntax
@@ -71,7 +71,7 @@ class InputProcessor:
 
     def __init__(self, model: str, shape: ModelShape) -> None:
         self._codec, self._shape = load_codec(model), shape
-        self._lexicon = Lexicon(self._codec, shape.vocabulary)
+        self._grammars = GrammarCompiler(self._codec, shape.vocabulary)
         self._defaults = _usable(self._codec.recommended)
 
     def count_tokens(self, chat: Chat, context: int) -> int:
@@ -91,7 +91,7 @@ class InputProcessor:
         self._check_tokens("The prompt", tokens)
         self._check_tokens("logit_bias", asked.logit_bias)
         if asked.top_logprobs is not None:
-            self._lexicon.token_bytes(0)  # raises now if the tokenizer cannot give logprobs
+            self._grammars.token_bytes(0)  # raises now if the tokenizer cannot give logprobs
 
         syntax = replace(prompt.syntax, stop=asked.stop, schema=asked.schema)
         constraint = self._constraint(asked, syntax)
@@ -106,7 +106,7 @@ class InputProcessor:
         )
         continues = not isinstance(asked.prompt, Chat) or asked.prompt.continues
         parser = OutputParser(
-            self._codec.tokenizer, syntax, self._lexicon.token_bytes, tokens if continues else ()
+            self._codec.tokenizer, syntax, self._grammars.token_bytes, tokens if continues else ()
         )
         return request, OutputProcessor(len(tokens), parser, constraint, arrived_s)
 
@@ -136,7 +136,7 @@ class InputProcessor:
                 "A schema or a required call cannot be enforced on a reply that is already "
                 "begun. Drop the last, assistant's message."
             )
-        return self._lexicon.constraint(syntax)
+        return self._grammars.constraint(syntax)
 
     def _sampling(self, asked: GenerateRequest) -> Sampling:
         given = {name: value for name in _SAMPLING if (value := getattr(asked, name)) is not None}

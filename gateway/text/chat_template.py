@@ -13,9 +13,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from evener.errors import InputError
 from gateway.text.chat import EFFORTS, Json, Message
 from gateway.text.reply import END_THINK, THINK
-from gateway.text.tool_parsers import detect_format
+from gateway.text.tool_parsers import find_tool_parser
 
 _QUESTION = {"role": "user", "content": "?"}
+# Claude Code opens its system prompt with this line, and a value in it changes with every request.
+# Left in, it would keep any turn from reusing the one before.
+_BILLING_LINE = "x-anthropic-billing-header:"
 
 
 class ChatTemplate:
@@ -38,7 +41,7 @@ class ChatTemplate:
             self._fault = f"has a chat template that Evener cannot read ({error})"
 
         self.source = source or ""
-        self.call_format = detect_format(self.source)
+        self.tool_parser = find_tool_parser(self.source)
         self.writes_calls = "tool_calls" in self.source
         late = {"role": "system", "content": "a late instruction"}
         self.takes_late_system = late["content"] in self._attempt([_QUESTION, late])
@@ -81,12 +84,10 @@ def _refuse(reason: str) -> NoReturn:
     raise jinja2.TemplateError(reason)
 
 
-# Claude Code opens its system prompt with this line, and a value in it changes with every request.
-# Left in, it would keep any turn from reusing the one before.
-_BILLING_LINE = "x-anthropic-billing-header:"
-
-
-def tidy(messages: Iterable[Message], reasons: bool, takes_late_system: bool) -> list[Message]:
+def normalise_messages(
+    messages: Iterable[Message], reasons: bool, takes_late_system: bool
+) -> list[Message]:
+    """Turns the messages that real clients send into those that chat templates expect."""
     messages = _without_billing(messages)
     if reasons:
         messages = map(_with_reasoning_apart, messages)

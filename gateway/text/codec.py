@@ -11,7 +11,7 @@ from evener.checkpoint.locate import display_name, locate, read_json
 from evener.errors import InputError
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.reply import END_THINK, THINK
-from gateway.text.tokenizer import Markup, adds_bos, encode, tokenizer_from_gguf
+from gateway.text.tokenizer import ControlTokenGuard, adds_bos, encode, tokenizer_from_gguf
 
 # A GGUF names one end-of-text token, and chat models also end a turn with these.
 _TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>")
@@ -37,8 +37,8 @@ class Codec:
         self.tokenizer, self.template = tokenizer, template
         self.stop_tokens = frozenset(id for id in stop_tokens if id is not None)
         self.recommended = {name: recommended.get(name) for name in _RECOMMENDED}
-        self.markup = Markup(tokenizer, template.source + THINK + END_THINK)
-        self.reasons = THINK in template.source or THINK in self.markup.control_tokens.values()
+        self.guard = ControlTokenGuard(tokenizer, template.source + THINK + END_THINK)
+        self.reasons = THINK in template.source or THINK in self.guard.control_tokens.values()
 
     def encode_text(self, text: str) -> list[int]:
         return encode(self.tokenizer, text, add_special_tokens=True)

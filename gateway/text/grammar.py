@@ -7,12 +7,12 @@ from llguidance import LLMatcher, LLTokenizer
 
 from evener.errors import InputError
 from gateway.text.codec import Codec
-from gateway.text.lark import TEXT, Lark, literal, text_without
+from gateway.text.lark import TEXT, LarkBuilder, literal, text_without
 from gateway.text.reply import END_THINK, THINK, Syntax
 
 
-class Lexicon:
-    """Every token's bytes, indexed for llguidance.
+class GrammarCompiler:
+    """Compiles grammars over one vocabulary, which it indexes for llguidance.
 
     Building it holds the interpreter lock, so it is done once, before anyone is served.
     """
@@ -21,8 +21,8 @@ class Lexicon:
         described = json.loads(codec.tokenizer.to_str())
         # What is special matches no text, so a grammar allows it only where it names it.
         for token in described["added_tokens"]:
-            token["special"] = token["id"] in codec.markup.control_tokens
-        self._mask_bytes = -(-vocabulary // 8)
+            token["special"] = token["id"] in codec.guard.control_tokens
+        self._mask_bytes = (vocabulary + 7) // 8
         self._tokens, self._fault = None, ""
         try:
             size = max(vocabulary, codec.tokenizer.get_vocab_size())
@@ -72,7 +72,7 @@ class GrammarConstraint:
 
 
 def _grammar(syntax: Syntax) -> str:
-    lark = Lark(syntax.marker_tokens)
+    lark = LarkBuilder(syntax.marker_tokens)
     answer = lark.rule(" | ".join(_answers(lark, syntax)))
     if syntax.reasoning == "none":
         return lark.grammar(answer)
@@ -85,14 +85,14 @@ def _grammar(syntax: Syntax) -> str:
     return lark.grammar(f"{thought} {answer}")
 
 
-def _answers(lark: Lark, syntax: Syntax) -> list[str]:
+def _answers(lark: LarkBuilder, syntax: Syntax) -> list[str]:
     json_or_none = [] if syntax.schema is None else [lark.answer(syntax.schema)]
-    if (calls := syntax.call_format) is None:
+    if (calls := syntax.tool_parser) is None:
         return json_or_none
     if not syntax.tools:
         return json_or_none or [lark.terminal(text_without(list(calls.openers)))]
 
-    body = lark.rule(calls.body(lark, syntax.tools, syntax.parallel_calls))
+    body = lark.rule(calls.grammar(lark, syntax.tools, syntax.parallel_calls))
     rest = {
         opener: f"{literal(lead) if lead else ''} {body}" for opener, lead in calls.openers.items()
     }

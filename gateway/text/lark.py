@@ -19,7 +19,7 @@ _ANSWER_STYLE = {"whitespace_pattern": r"[ \t\n]{1,40}"}
 _ARGUMENT_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Lark:
+class LarkBuilder:
     """Collects named rules. Each method returns an expression to use in further rules."""
 
     def __init__(self, marker_tokens: Mapping[str, int]) -> None:

@@ -9,11 +9,20 @@ from tokenizers import Tokenizer
 from evener.pipeline.step import Logprobs
 from gateway.text.chat import Tool
 from gateway.text.reply import END_THINK, THINK, Call, Delta, Part, Syntax, TokenLogprob, joined
-from gateway.text.scanner import Reading, Scanner
+from gateway.text.scanner import Parsing, Scanner
+
+_CONTEXT_TOKENS = 4  # some tokenizers drop a space at the start of whatever they decode
+# Precedes a marker that came as its own token. No tokenizer decodes to half a surrogate pair,
+# so a model that only quotes "</think>" goes on reasoning.
+_IS_TOKEN = "\ud800"
+_NEWLINES = re.compile(r"\n*")
 
 
 class OutputParser:
-    """Only the answer's text has log probabilities, each with the delta that its token ends in."""
+    """Detokenises a reply for a `TextParser`, and attaches log probabilities.
+
+    Only the answer's text has those, each with the delta that its token ends in.
+    """
 
     def __init__(
         self,
@@ -36,7 +45,8 @@ class OutputParser:
             )
         else:
             deltas = parser.push(self._detokenizer.push(token))
-        self.reasoning_tokens += parser.part == "reasoning"
+        if parser.part == "reasoning":
+            self.reasoning_tokens += 1
         if logprobs is None:
             return deltas
         top = tuple(TokenLogprob(self._token_bytes(id), value) for id, value in logprobs.top)
@@ -59,10 +69,12 @@ class OutputParser:
         return deltas
 
 
-_CONTEXT_TOKENS = 4  # some tokenizers drop a space at the start of whatever they decode
-
-
 class Detokenizer:
+    """Turns tokens into text as they come, and holds back a character that is split over several.
+
+    The library's `DecodeStream` cannot flush, and raises on some byte tokens that are not UTF-8.
+    """
+
     def __init__(self, tokenizer: Tokenizer, after: Sequence[int]) -> None:
         """`after` holds the tokens that the text continues, if any."""
         self._tokenizer = tokenizer
@@ -89,32 +101,28 @@ class Detokenizer:
         return text
 
 
-# Precedes a marker that came as its own token. No tokenizer decodes to half a surrogate pair,
-# so a model that only quotes "</think>" goes on reasoning.
-_TOKEN = "\ud800"
-_NEWLINES = re.compile(r"\n*")
-
-
 class TextParser:
+    """Sorts text into reasoning, answer and tool calls, and ends it at a stop string."""
+
     def __init__(self, syntax: Syntax) -> None:
         self.tools: Mapping[str, Tool] = {tool.name: tool for tool in syntax.tools}
-        self.part: Part = "text"  # the one being read
+        self.part: Part = "text"  # the one being parsed
         self.calls = 0
         self.call_is_open = False
         self.stopped = False  # at a stop string, or after the only call allowed
         self.stop_string = ""
         self._syntax, self._scanner = syntax, Scanner()
-        self._format = syntax.call_format if self.tools else None
-        self._openers = tuple(self._format.openers if self._format else ())
+        self._tool_parser = syntax.tool_parser if self.tools else None
+        self._openers = tuple(self._tool_parser.openers if self._tool_parser else ())
         self._awaited = ""  # the marker that would begin or end the reasoning now
         self._space = ""  # held back, since it is dropped if its part ends here
         self._deltas: list[Delta] = []
-        self._reading = self._read()
+        self._parsing = self._parse()
         self.push("")
 
     def push(self, text: str) -> list[Delta]:
-        self._scanner.unread += text
-        next(self._reading, None)
+        self._scanner.buffer += text
+        next(self._parsing, None)
         deltas, self._deltas = self._deltas, []
         return joined(deltas) if len(deltas) > 1 else deltas
 
@@ -122,7 +130,7 @@ class TextParser:
         """Add one of the syntax's marker tokens."""
         may_end_reasoning = self._awaited == END_THINK and marker in self._openers
         return self.push(
-            _TOKEN + marker if may_end_reasoning or marker == self._awaited else marker
+            _IS_TOKEN + marker if may_end_reasoning or marker == self._awaited else marker
         )
 
     def close(self) -> list[Delta]:
@@ -137,20 +145,20 @@ class TextParser:
             self._deltas.append(Delta(self.part, ""))
 
     def add_arguments(self, text: str) -> None:
-        if (text := text.replace(_TOKEN, "")) and not self.stopped:
+        if (text := text.replace(_IS_TOKEN, "")) and not self.stopped:
             self._deltas.append(Delta(self.part, text))
 
     def end_call(self) -> None:
         self.call_is_open, self.stopped = False, not self._syntax.parallel_calls
 
-    def _read(self) -> Reading[None]:
+    def _parse(self) -> Parsing[None]:
         if (yield from self._reasoning_opens()):
-            yield from self._read_reasoning()
-        yield from self._read_answer()
+            yield from self._parse_reasoning()
+        yield from self._parse_answer()
         if self._space:
             self._deltas.append(Delta("text", self._space))
 
-    def _reasoning_opens(self) -> Reading[bool]:
+    def _reasoning_opens(self) -> Parsing[bool]:
         if self._syntax.reasoning != "possible":
             return self._syntax.reasoning == "open"
         self._awaited = THINK
@@ -160,31 +168,31 @@ class TextParser:
         self._awaited = ""
         return opens
 
-    def _read_reasoning(self) -> Reading[None]:
+    def _parse_reasoning(self) -> Parsing[None]:
         """It ends at its tag, or at a call that an opener's own token begins."""
-        openers = [_TOKEN + opener for opener in self._openers]
+        openers = [_IS_TOKEN + opener for opener in self._openers]
         ends = [self._spelling(END_THINK), *openers]
         self.part, self._awaited = "reasoning", END_THINK
         yield from self._scanner.span()
         while (found := (yield from self._scanner.until(ends, self._add))) in openers:
-            if (yield from self._read_call(found.removeprefix(_TOKEN))):
+            if (yield from self._parse_call(found.removeprefix(_IS_TOKEN))):
                 break
         self._awaited = self._space = ""
         yield from self._scanner.span(_NEWLINES)
         self.part = "text"
 
-    def _read_answer(self) -> Reading[None]:
+    def _parse_answer(self) -> Parsing[None]:
         stop = [text for text in self._syntax.stop if text]
         ends = [*stop, *self._openers]
         while not self.stopped and (found := (yield from self._scanner.until(ends, self._add))):
             if found in stop:
                 self.stopped, self.stop_string = True, found
             else:
-                yield from self._read_call(found)
+                yield from self._parse_call(found)
 
-    def _read_call(self, opener: str) -> Reading[bool]:
+    def _parse_call(self, opener: str) -> Parsing[bool]:
         """Returns whether one follows. If not, the opener is more of the part being read."""
-        if self._format and (yield from self._format.read(opener, self._scanner, self)):
+        if self._tool_parser and (yield from self._tool_parser.parse(opener, self._scanner, self)):
             yield from self._scanner.span()
             self.part = "text"
             return True
@@ -193,10 +201,10 @@ class TextParser:
         return False
 
     def _spelling(self, marker: str) -> str:
-        return _TOKEN + marker if marker in self._syntax.marker_tokens else marker
+        return _IS_TOKEN + marker if marker in self._syntax.marker_tokens else marker
 
     def _add(self, text: str) -> None:
-        text = text.replace(_TOKEN, "")
+        text = text.replace(_IS_TOKEN, "")
         if self.tools or self.part == "reasoning":
             whole = self._space + text
             text = whole.rstrip()

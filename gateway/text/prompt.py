@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from evener.errors import InputError
 from gateway.text.chat import Chat, Json, Message, Tool
-from gateway.text.chat_template import tidy
+from gateway.text.chat_template import normalise_messages
 from gateway.text.codec import Codec
 from gateway.text.reply import END_THINK, THINK, Reasoning, Syntax
-from gateway.text.tokenizer import refuse_hopeless
-from gateway.text.tool_parsers.json_calls import Granite
+from gateway.text.tokenizer import refuse_far_too_long
+from gateway.text.tool_parsers import TOOL_PARSERS
 
 
 @dataclass(frozen=True)
@@ -20,40 +20,41 @@ class Prompt:
 
 
 def text_prompt(codec: Codec, text: str, context: int) -> Prompt:
-    refuse_hopeless(codec.tokenizer, text, context)
+    refuse_far_too_long(codec.tokenizer, text, context)
     return Prompt(codec.encode_text(text))
 
 
 def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
-    template, markup = codec.template, codec.markup
+    template, guard = codec.template, codec.guard
     has_calls = any(message.tool_calls for message in chat.messages)
-    if template.source and not template.call_format and (chat.callable_tools or has_calls):
+    if template.source and not template.tool_parser and (chat.callable_tools or has_calls):
+        known = ", ".join(parser.name for parser in TOOL_PARSERS)
         raise InputError(
-            "This model's chat template has none of the tool formats that Evener reads (Granite's, "
-            "and Qwen's JSON and XML). Leave out 'tools'."
+            f"This model's chat template has none of the tool formats that Evener parses "
+            f"({known}). Leave out 'tools'."
         )
     if not chat.callable_tools and not _can_forbid_calls(codec):
         chat = replace(chat, tools=(), allowed_tools=())
     try:
         text, opening, reasoning = _render(codec, chat)
     except InputError as error:
-        raise InputError(markup.reveal(str(error))) from None
-    refuse_hopeless(codec.tokenizer, markup.reveal(text), context)
-    tokens = markup.encode(text)
+        raise InputError(guard.reveal(str(error))) from None
+    refuse_far_too_long(codec.tokenizer, guard.reveal(text), context)
+    tokens = guard.encode(text)
 
-    call_format = template.call_format if chat.tools else None
+    tool_parser = template.tool_parser if chat.tools else None
     markers = [THINK, END_THINK] if reasoning != "none" else []
-    markers += call_format.markers if call_format else ()
+    markers += tool_parser.markers if tool_parser else ()
     syntax = Syntax(
         reasoning=reasoning,
-        call_format=call_format,
+        tool_parser=tool_parser,
         tools=chat.callable_tools,
         must_call=chat.tool_choice == "required",
         parallel_calls=chat.parallel_calls,
         withholds_tools=len(chat.callable_tools) < len(chat.tools),
-        marker_tokens={m: id for id, m in markup.control_tokens.items() if m in markers},
+        marker_tokens={m: id for id, m in guard.control_tokens.items() if m in markers},
     )
-    return Prompt(tokens, len(tokens) - len(markup.encode(opening)), syntax)
+    return Prompt(tokens, len(tokens) - len(guard.encode(opening)), syntax)
 
 
 def _can_forbid_calls(codec: Codec) -> bool:
@@ -61,14 +62,14 @@ def _can_forbid_calls(codec: Codec) -> bool:
 
     A model that spells out its opener could be stopped only halfway through it.
     """
-    calls = codec.template.call_format
-    return calls is not None and next(iter(calls.openers)) in codec.markup.control_tokens.values()
+    calls = codec.template.tool_parser
+    return calls is not None and next(iter(calls.openers)) in codec.guard.control_tokens.values()
 
 
 def _render(codec: Codec, chat: Chat) -> tuple[str, str, Reasoning]:
     """The prompt's text, the end of it that opens the reply, and whether that reply reasons."""
     template = codec.template
-    tidied = tidy(chat.messages, codec.reasons, template.takes_late_system)
+    tidied = normalise_messages(chat.messages, codec.reasons, template.takes_late_system)
     variables = _variables(codec, chat)
     if chat.continues:
         end = secrets.token_hex(16)
@@ -95,30 +96,30 @@ def _variables(codec: Codec, chat: Chat) -> Json:
         variables["enable_thinking"] = chat.thinking
     if chat.effort:
         variables["reasoning_effort"] = codec.template.nearest_effort(chat.effort)
-    variables |= {name: codec.markup.hide(value) for name, value in chat.variables.items()}
+    variables |= {name: codec.guard.hide(value) for name, value in chat.variables.items()}
     offered = [tool for tool in chat.tools if tool.is_listed]
     return variables | {"tools": [_tool(codec, tool) for tool in offered] or None}
 
 
 def _tool(codec: Codec, tool: Tool) -> Json:
     stated = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    function = {key: codec.markup.hide(value) for key, value in stated.items() if value is not None}
+    function = {key: codec.guard.hide(value) for key, value in stated.items() if value is not None}
     return {"type": "function", "function": function}
 
 
 def _message(codec: Codec, message: Message) -> Json:
-    hide, template = codec.markup.hide, codec.template
+    hide, template = codec.guard.hide, codec.template
     described = {"role": message.role, "content": hide(message.content)}
     if message.reasoning:
         described["reasoning_content"] = hide(message.reasoning)
     if message.tool_call_id:
         described["tool_call_id"] = hide(message.tool_call_id)
     if calls := [
-        {"name": codec.markup.hide_name(c.name), "arguments": hide(c.arguments)}
+        {"name": codec.guard.hide_name(c.name), "arguments": hide(c.arguments)}
         for c in message.tool_calls
     ]:
-        if isinstance(template.call_format, Granite) and not template.writes_calls:
-            described["content"] += template.call_format.write(calls)
+        if template.tool_parser and not template.writes_calls:
+            described["content"] += template.tool_parser.render(calls)
         described["tool_calls"] = [
             {"id": hide(call.id), "type": "function", "function": function}
             for call, function in zip(message.tool_calls, calls, strict=True)

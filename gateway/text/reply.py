@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gateway.text.chat import Json, Tool
-from gateway.text.tool_parsers.base import CallFormat
+from gateway.text.tool_parsers.base import ToolParser
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -16,10 +16,12 @@ Reasoning = Literal["open", "possible", "none"]
 
 @dataclass(frozen=True)
 class Syntax:
+    """What one reply may hold. Its parser and its grammar both follow from this."""
+
     stop: Sequence[str] = ()
     schema: Json | None = None
     reasoning: Reasoning = "none"
-    call_format: CallFormat | None = None  # set if the prompt offers tools
+    tool_parser: ToolParser | None = None  # set if the prompt offers tools
     tools: Sequence[Tool] = ()  # those that may be called
     must_call: bool = False
     parallel_calls: bool = True

@@ -30,6 +30,9 @@ _PRE_SPLITS = {
     **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3"), (_LLAMA3,)),
 }
 
+_SLICE_CHARACTERS = 2**18
+_PLAUSIBLE_CHARACTERS_PER_TOKEN = 8
+
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any], name: str) -> Tokenizer:
     kind, tokens = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.tokens")
@@ -91,16 +94,14 @@ def _sentence_piece(metadata: Mapping[str, Any], ids: dict[str, int]) -> Tokeniz
         if piece[:cut] in ids and piece[cut:] in ids
     ]
     tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
-    prefixed = metadata.get("tokenizer.ggml.add_space_prefix", True)
-    marks = [normalizers.Prepend("▁")] * prefixed + [normalizers.Replace(" ", "▁")]
-    tokenizer.normalizer = normalizers.Sequence(marks)
-    joins = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(joins + [decoders.Strip(" ", left=1)] * prefixed)
+    to_marks: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
+    to_text = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if metadata.get("tokenizer.ggml.add_space_prefix", True):
+        to_marks.insert(0, normalizers.Prepend("▁"))
+        to_text.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer = normalizers.Sequence(to_marks)
+    tokenizer.decoder = decoders.Sequence(to_text)
     return tokenizer
-
-
-_SLICE_CHARACTERS = 2**18
-_PLAUSIBLE_CHARACTERS_PER_TOKEN = 8
 
 
 def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -114,7 +115,7 @@ def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) ->
     return ids
 
 
-def refuse_hopeless(tokenizer: Tokenizer, text: str, context: int) -> None:
+def refuse_far_too_long(tokenizer: Tokenizer, text: str, context: int) -> None:
     """Stop counting a text at twice the context: the whole may take a minute and gigabytes."""
     if len(text) > max(_SLICE_CHARACTERS, _PLAUSIBLE_CHARACTERS_PER_TOKEN * context):
         count = 0
@@ -133,7 +134,14 @@ def too_long(tokens: int | str, context: int) -> ContextError:
     )
 
 
-class Markup:
+class ControlTokenGuard:
+    """Keeps a control token in a client's message as text, so that only the template writes any.
+
+    The template sees a placeholder for each one that a client sent. Every control token in its
+    output is then its own and gets a secret prefix, and a twin of the tokenizer knows them only by
+    that prefix. The prompt is still tokenised in one piece, exactly as the tokenizer itself would.
+    """
+
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         """Control tokens are the special ones, and other added tags that `template` holds."""
         added = tokenizer.get_added_tokens_decoder()
@@ -164,9 +172,9 @@ class Markup:
         self._real_ids = {self._twin.token_to_id(twin.content): id for id, twin in twins.items()}
 
     def hide(self, value: Any) -> Any:
-        """A JSON value with a stand-in for each control token in it."""
+        """A JSON value with a placeholder for each control token in it."""
         if isinstance(value, str):
-            return self._control.sub(lambda found: self._stand_in(found[0]), value)
+            return self._control.sub(lambda found: self._placeholder(found[0]), value)
         if isinstance(value, dict):
             return {self.hide_name(key): self.hide(item) for key, item in value.items()}
         return [self.hide(item) for item in value] if isinstance(value, list) else value
@@ -174,8 +182,8 @@ class Markup:
     def hide_name(self, name: str) -> str:
         """Templates put keys and names in tags, whose brackets could complete a control token."""
         if name in self._tag_names:
-            return self._stand_in(name)
-        return re.sub("[<>]", lambda found: self._stand_in(found[0]), self.hide(name))
+            return self._placeholder(name)
+        return re.sub("[<>]", lambda found: self._placeholder(found[0]), self.hide(name))
 
     def reveal(self, text: str) -> str:
         return self._hidden.sub(lambda found: bytes.fromhex(found[1]).decode(), text)
@@ -185,5 +193,5 @@ class Markup:
         real = self._real_ids
         return [real.get(id, id) for id in encode(self._twin, text)]
 
-    def _stand_in(self, text: str) -> str:
+    def _placeholder(self, text: str) -> str:
         return f"{self._nonce}{text.encode().hex()}x"

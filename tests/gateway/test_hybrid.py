@@ -71,3 +71,19 @@ def test_rope_scaling_serves_a_context_past_the_trained_length_as_yarn_does(tmp_
     assert "--rope-scaling yarn" in refused.stderr
     with serve(short, *EXACT, "--context", 256, "--rope-scaling", "yarn") as served:
         greedy(served, oracle, prompt(200, seed=1))
+
+
+def test_a_hybrid_served_with_drafts_gives_the_text_that_transformers_does(tiny):
+    model, prompt = tiny("qwen3_next"), random.Random(0).choices(range(2, 258), k=30)
+    flags = "--quantize", "none", "--kv", "f32", "--layer-split", 2, "--spec", 4
+    with serve(model.path, *flags) as served, httpx.Client(base_url=served.url) as http:
+
+        def complete(**body):
+            body |= {"prompt": prompt, "temperature": 0, "ignore_eos": True}
+            return http.post("/v1/completions", json=body, timeout=60).json()["choices"][0]["text"]
+
+        expected = byte_tokenizer().decode(prompt + model.greedy(prompt, 12))
+        assert expected.endswith(complete(max_tokens=12))
+        letter = byte_tokenizer().token_to_id("a")
+        assert complete(max_tokens=60, logit_bias={letter: 100}) == "a" * 60
+        assert http.get("/v1/status").json()["accepted_tokens"] > 30

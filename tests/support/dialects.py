@@ -104,7 +104,8 @@ class Dialect:
             name_last = [dict(reversed(each.items())) for each in objects]
             return text + ("<tool_call>" + _json(name_last) if calls else "")
         write = _xml if self.name == "qwen-xml" else _json
-        parts = [text] * bool(text) + [f"<tool_call>\n{write(o)}\n</tool_call>" for o in objects]
+        parts = [text] if text else []
+        parts += [f"<tool_call>\n{write(each)}\n</tool_call>" for each in objects]
         is_open = reasoning or not self.thinks
         return (f"{self.thinks}{reasoning}\n</think>\n\n" if is_open else "") + "\n".join(parts)
 

@@ -124,7 +124,7 @@ class ToolResultBlock(BaseModel):
         return Message("tool", text, tool_call_id=self.tool_use_id)
 
 
-class UnreadBlock(BaseModel):
+class IgnoredBlock(BaseModel):
     """What only Anthropic's own servers can make or read. The model is not shown it."""
 
     type: Literal[
@@ -139,7 +139,7 @@ class UnreadBlock(BaseModel):
 
 Shown = TextBlock | AttachmentBlock | ToolChangeBlock
 Block = Annotated[
-    Shown | ThinkingBlock | ToolUseBlock | ToolResultBlock | UnreadBlock,
+    Shown | ThinkingBlock | ToolUseBlock | ToolResultBlock | IgnoredBlock,
     Field(discriminator="type"),
 ]
 

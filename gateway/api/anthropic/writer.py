@@ -5,7 +5,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-from gateway.api.errors import Refusal
+from gateway.api.errors import ApiError
 from gateway.api.replies import event
 from gateway.text.chat import Json, parse_arguments
 from gateway.text.reply import Delta, Finish, Part
@@ -56,10 +56,10 @@ class MessagesWriter:
         content = [_block(each.part, each.text) for each in parts]
         return {**self._message, **_stop(finish), "content": content, "usage": usage}
 
-    def start(self) -> Iterator[str]:
+    def start(self) -> Iterator[bytes]:
         yield event("message_start", message=self._message)
 
-    def add(self, delta: Delta) -> Iterator[str]:
+    def add(self, delta: Delta) -> Iterator[bytes]:
         if (part := delta.part) != self._part:
             yield from self._close_block()
             self._part, self._index = part, self._index + 1
@@ -71,25 +71,25 @@ class MessagesWriter:
         else:
             yield self._delta("input_json_delta", partial_json=delta.text)
 
-    def end(self, finish: Finish) -> Iterator[str]:
+    def end(self, finish: Finish) -> Iterator[bytes]:
         yield from self._close_block()
         usage = _usage(finish.prompt_tokens, finish.cached_tokens, finish.completion_tokens)
         yield event("message_delta", delta=_stop(finish), usage=usage)
         yield event("message_stop")
 
-    def fail(self, refusal: Refusal) -> Iterator[str]:
-        yield event("error", error=refusal.for_anthropic()["error"])
+    def fail(self, failure: ApiError) -> Iterator[bytes]:
+        yield event("error", error=failure.for_anthropic()["error"])
 
-    def keep_alive(self) -> Iterator[str]:
+    def keep_alive(self) -> Iterator[bytes]:
         yield event("ping")
 
-    def _close_block(self) -> Iterator[str]:
+    def _close_block(self) -> Iterator[bytes]:
         if self._part == "reasoning":
             yield self._delta("signature_delta", signature=_SIGNATURE)
         if self._part is not None:
             yield event("content_block_stop", index=self._index)
 
-    def _delta(self, kind: str, **fields: str) -> str:
+    def _delta(self, kind: str, **fields: str) -> bytes:
         return event("content_block_delta", index=self._index, delta={"type": kind, **fields})
 
 

@@ -157,10 +157,10 @@ class ChatWriter(ChoiceWriter):
             message |= {"content": text or None, "tool_calls": calls}
         return self._whole({"message": message, "logprobs": self._logprobs(parts)}, finish)
 
-    def start(self) -> Iterator[str]:
+    def start(self) -> Iterator[bytes]:
         yield data(self._choice({"delta": {"role": "assistant", "content": ""}}))
 
-    def add(self, delta: Delta) -> Iterator[str]:
+    def add(self, delta: Delta) -> Iterator[bytes]:
         part, before, self._part = delta.part, self._part, delta.part
         if part == "text":
             content = {"delta": {"content": delta.text}, "logprobs": self._logprobs([delta])}
@@ -172,7 +172,7 @@ class ChatWriter(ChoiceWriter):
             content = {"delta": {"tool_calls": [{"index": part.index, **call}]}}
         yield data(self._choice(content))
 
-    def end(self, finish: Finish) -> Iterator[str]:
+    def end(self, finish: Finish) -> Iterator[bytes]:
         return self._last({"delta": {}}, finish)
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json | None:

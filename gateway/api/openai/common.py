@@ -4,11 +4,12 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NotRequired
 
+from fastapi.sse import format_sse_event
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 from gateway.api.bodies import Body
-from gateway.api.errors import Refusal
+from gateway.api.errors import ApiError
 from gateway.api.replies import data
 from gateway.text.chat import Json
 from gateway.text.reply import Finish, TokenLogprob
@@ -104,11 +105,11 @@ class ChoiceWriter:
         )
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
 
-    def fail(self, refusal: Refusal) -> Iterator[str]:
-        yield data(refusal.for_openai())
+    def fail(self, failure: ApiError) -> Iterator[bytes]:
+        yield data(failure.for_openai())
 
-    def keep_alive(self) -> Iterator[str]:
-        yield ": waiting\n\n"
+    def keep_alive(self) -> Iterator[bytes]:
+        yield format_sse_event(comment="waiting")
 
     def _choice(self, content: Json, reason: str | None = None) -> Completion:
         choice = {"index": 0, "logprobs": None, **content, "finish_reason": reason}
@@ -117,11 +118,11 @@ class ChoiceWriter:
     def _whole(self, content: Json, finish: Finish) -> Completion:
         return _with_usage(self._choice(content, finish.reason), finish)
 
-    def _last(self, content: Json, finish: Finish) -> Iterator[str]:
+    def _last(self, content: Json, finish: Finish) -> Iterator[bytes]:
         yield data(self._choice(content, finish.reason))
         if self._streams_usage:
             yield data(_with_usage(self._head, finish))
-        yield "data: [DONE]\n\n"
+        yield format_sse_event(data_str="[DONE]")
 
 
 def _with_usage(completion: Completion, finish: Finish) -> Completion:

@@ -41,13 +41,13 @@ class CompletionWriter(ChoiceWriter):
     def whole(self, parts: Sequence[Delta], finish: Finish) -> Completion:
         return self._whole(self._content(parts[0]) if parts else {"text": ""}, finish)
 
-    def start(self) -> Iterable[str]:
+    def start(self) -> Iterable[bytes]:
         return ()
 
-    def add(self, delta: Delta) -> Iterator[str]:
+    def add(self, delta: Delta) -> Iterator[bytes]:
         yield data(self._choice(self._content(delta)))
 
-    def end(self, finish: Finish) -> Iterator[str]:
+    def end(self, finish: Finish) -> Iterator[bytes]:
         return self._last({"text": ""}, finish)
 
     def _content(self, delta: Delta) -> Json:

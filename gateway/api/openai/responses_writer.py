@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
-from gateway.api.errors import Refusal
+from gateway.api.errors import ApiError
 from gateway.api.openai.common import logprobs_json
 from gateway.api.openai.responses_body import CUSTOM_INPUT, ResponsesBody
 from gateway.api.replies import event
@@ -90,11 +90,11 @@ class ResponsesWriter:
             self._done.append(self._item(part, "incomplete" if was_cut else "completed"))
         return self._finished(finish)
 
-    def start(self) -> Iterator[str]:
+    def start(self) -> Iterator[bytes]:
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
 
-    def add(self, delta: Delta) -> Iterator[str]:
+    def add(self, delta: Delta) -> Iterator[bytes]:
         if not self._open or delta.part != self._open[0].part:
             yield from self._close_item("completed")
             yield from self._open_item(Delta(delta.part, ""))
@@ -107,18 +107,18 @@ class ResponsesWriter:
         elif kind == "function_call" and delta.text:
             yield self._in_item(kind, "function_call_arguments.delta", delta=delta.text)
 
-    def end(self, finish: Finish) -> Iterator[str]:
+    def end(self, finish: Finish) -> Iterator[bytes]:
         yield from self._close_item("incomplete" if finish.reason == "length" else "completed")
         response = self._finished(finish)
         yield self._event(response["status"], response=response)
 
-    def fail(self, refusal: Refusal) -> Iterator[str]:
-        code = "invalid_prompt" if refusal.status == 400 else "server_error"
-        error = {"code": code, "message": refusal.message}
+    def fail(self, failure: ApiError) -> Iterator[bytes]:
+        code = "invalid_prompt" if failure.status == 400 else "server_error"
+        error = {"code": code, "message": failure.message}
         failed = self._response | {"status": "failed", "output": self._done, "error": error}
         yield self._event("failed", response=failed)
 
-    def keep_alive(self) -> Iterator[str]:
+    def keep_alive(self) -> Iterator[bytes]:
         """Codex does not see comments, and gives up after 300 seconds without an event."""
         yield self._event("in_progress", response=self._response | {"output": self._done})
 
@@ -140,14 +140,14 @@ class ResponsesWriter:
             },
         }
 
-    def _open_item(self, empty: Delta) -> Iterator[str]:
+    def _open_item(self, empty: Delta) -> Iterator[bytes]:
         item = self._item(empty, "in_progress")
         added = item | {"content": []} if "content" in item else item
         yield self._event("output_item.added", output_index=len(self._done), item=added)
         for part in item.get("content", ()):
             yield self._in_content(item["type"], "content_part.added", part=part)
 
-    def _close_item(self, status: str) -> Iterator[str]:
+    def _close_item(self, status: str) -> Iterator[bytes]:
         for whole in joined(self._open):
             item = self._item(whole, status)
             if (kind := item["type"]) == "message":
@@ -193,13 +193,13 @@ class ResponsesWriter:
     def _item_id(self, kind: str) -> str:
         return f"{_ID_PREFIXES[kind]}_{self._salt}{len(self._done)}"
 
-    def _in_content(self, kind: str, what: str, **fields: Any) -> str:
+    def _in_content(self, kind: str, what: str, **fields: Any) -> bytes:
         return self._in_item(kind, what, content_index=0, **fields)
 
-    def _in_item(self, kind: str, what: str, **fields: Any) -> str:
+    def _in_item(self, kind: str, what: str, **fields: Any) -> bytes:
         return self._event(
             what, item_id=self._item_id(kind), output_index=len(self._done), **fields
         )
 
-    def _event(self, what: str, **fields: Any) -> str:
+    def _event(self, what: str, **fields: Any) -> bytes:
         return event(f"response.{what}", sequence_number=next(self._sequence), **fields)

@@ -35,16 +35,16 @@ export function latestRun(items) {
   return run;
 }
 
-/** The latest read, from entering the first stage to leaving the last. A long one comes first. */
-export function readSpeed(stages, chunkTokens) {
+/** The latest prefill, from entering the first stage to leaving the last. Prefers a long one. */
+export function prefillSpeed(stages, chunkTokens) {
   const done = stages.at(-1).chunks;
   const last = done.findLast((chunk) => chunk.tokens === chunkTokens) ?? done.at(-1);
   const own = done.filter((chunk) => chunk.request_id === last.request_id);
   // A client may use one request id again and again.
   const follows = (chunk, before) => chunk.position === before?.position + before?.tokens;
-  const read = own.slice(own.findLastIndex((chunk, index) => !follows(chunk, own[index - 1])));
+  const prefill = own.slice(own.findLastIndex((chunk, index) => !follows(chunk, own[index - 1])));
   const entered = new Map(stages[0].chunks.map((chunk) => [chunk.step_id, chunk.started_s]));
-  const seen = read.filter((chunk) => entered.has(chunk.step_id));
+  const seen = prefill.filter((chunk) => entered.has(chunk.step_id));
   if (!seen.length) return null;
   const tokens = sum(seen, (chunk) => chunk.tokens);
   return { tokens, tps: tokens / (seen.at(-1).finished_s - entered.get(seen[0].step_id)) };
@@ -63,6 +63,7 @@ export function decodeSpeed(stages) {
   const seconds = run.finished_s - first.started_s - first.compute_ms / first.steps / 1000;
   const overlaps = (chunk) =>
     chunk?.finished_s > first.finished_s && chunk.started_s < run.finished_s;
-  const isBesideRead = stages.some((stage) => [...stage.chunks, stage.open_chunk].some(overlaps));
-  return tokens > 0 && seconds > 0 ? { tps: tokens / seconds, isBesideRead } : null;
+  const chunks = stages.flatMap((stage) => [...stage.chunks, stage.open_chunk]);
+  const isBesidePrefill = chunks.some(overlaps);
+  return tokens > 0 && seconds > 0 ? { tps: tokens / seconds, isBesidePrefill } : null;
 }

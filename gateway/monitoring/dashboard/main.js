@@ -1,15 +1,15 @@
 // Polls the gateway's status, and hands it to the parts of the page.
 
 import { explain, get } from "./api.js";
-import "./chat.js";
+import "./panels/chat.js";
 import { byId, show } from "./dom.js";
-import { showFigures } from "./figures.js";
+import { showFigures } from "./panels/figures.js";
 import { plural } from "./format.js";
 import { extend } from "./history.js";
-import { showPlans } from "./plans.js";
-import { showSlots } from "./slots.js";
-import { showStages } from "./stages.js";
-import { showTimeline } from "./timeline.js";
+import { showPlans } from "./panels/plans.js";
+import { showSlots } from "./panels/slots.js";
+import { showStages } from "./panels/stages.js";
+import { showTimeline } from "./panels/timeline.js";
 
 const POLL_MS = 500;
 const SAME_START_S = 3;

@@ -1,14 +1,15 @@
-"""The formats in which models write tool calls."""
+"""The formats in which models write tool calls.
 
-from gateway.text.tool_parsers.base import CallFormat
-from gateway.text.tool_parsers.json_calls import Granite, QwenJson
-from gateway.text.tool_parsers.xml_calls import QwenXml
+To add one, implement `base.ToolParser` and list it in `TOOL_PARSERS`.
+"""
+
+from gateway.text.tool_parsers.base import ToolParser
+from gateway.text.tool_parsers.json_calls import GraniteParser, QwenJsonParser
+from gateway.text.tool_parsers.xml_calls import QwenXmlParser
+
+# The first that matches a model's chat template is used.
+TOOL_PARSERS: tuple[ToolParser, ...] = (QwenXmlParser(), QwenJsonParser(), GraniteParser())
 
 
-def detect_format(template: str) -> CallFormat | None:
-    """The format that a chat template's source teaches its model."""
-    if "<tool_call>" in template and "<parameter=" in template:
-        return QwenXml()
-    if "<tool_call>" in template and '"arguments' in template:
-        return QwenJson()
-    return Granite() if "<|tool_call|>" in template else None
+def find_tool_parser(template: str) -> ToolParser | None:
+    return next((parser for parser in TOOL_PARSERS if parser.matches(template)), None)

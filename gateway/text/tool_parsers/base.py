@@ -1,14 +1,17 @@
-"""What a call format provides: a reader of calls, and a grammar that allows only those."""
+"""What a tool-call format provides: a parser of calls, and a grammar that allows only those."""
 
+import abc
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from gateway.text.chat import Tool
-from gateway.text.lark import Lark
-from gateway.text.scanner import Reading, Scanner
+from gateway.text.chat import Json, Tool
+from gateway.text.lark import LarkBuilder
+from gateway.text.scanner import Parsing, Scanner
 
 
 class CallSink(Protocol):
+    """Takes a call as it is parsed. Its arguments come in parts that add up to a JSON object."""
+
     tools: Mapping[str, Tool]
 
     def begin_call(self, name: str) -> None: ...
@@ -18,17 +21,26 @@ class CallSink(Protocol):
     def end_call(self) -> None: ...
 
 
-class CallFormat(Protocol):
-    @property
-    def openers(self) -> Mapping[str, str]:
-        """What may open a call, the usual one first, each with what comes before the body."""
+class ToolParser(abc.ABC):
+    """It holds no state, and serves every request."""
 
-    @property
-    def markers(self) -> Sequence[str]:
-        """The parts of a call that a vocabulary may hold as single tokens."""
+    name: str  # for error messages
+    # What may open a call, the usual one first, each with the text between it and the call's body.
+    openers: Mapping[str, str]
+    markers: Sequence[str]  # the parts of a call that a vocabulary may hold as single tokens
 
-    def read(self, opener: str, scanner: Scanner, sink: CallSink) -> Reading[bool]:
-        """Read what follows an opener, and return whether it was a call."""
+    @abc.abstractmethod
+    def matches(self, template: str) -> bool:
+        """Whether a chat template's source teaches its model this format."""
 
-    def body(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+    @abc.abstractmethod
+    def parse(self, opener: str, scanner: Scanner, sink: CallSink) -> Parsing[bool]:
+        """Parse what follows an opener, and return whether it was a call."""
+
+    @abc.abstractmethod
+    def grammar(self, lark: LarkBuilder, tools: Sequence[Tool], several: bool) -> str:
         """An expression for the rest of the reply, once its first call is open."""
+
+    def render(self, calls: Sequence[Json]) -> str:
+        """Earlier calls as the model writes them. Needed only if its template leaves them out."""
+        return ""

@@ -9,56 +9,63 @@ from types import MappingProxyType
 from pydantic_core import from_json
 
 from gateway.text.chat import TOOL_NAME, Json, Tool
-from gateway.text.lark import Lark, literal
-from gateway.text.scanner import Reading, Scanner
-from gateway.text.tool_parsers.base import CallSink
+from gateway.text.lark import LarkBuilder, literal
+from gateway.text.scanner import Parsing, Scanner
+from gateway.text.tool_parsers.base import CallSink, ToolParser
 
 _HEAD = re.compile(rf'\{{\s*"name"\s*:\s*"({TOOL_NAME})"\s*,\s*"arguments"\s*:\s*\{{')
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _LIST = "<|tool_call|>"
 
 
-class QwenJson:
+class QwenJsonParser(ToolParser):
+    name = "Qwen JSON"
     openers = MappingProxyType({_OPEN: "\n"})
     markers = (_OPEN, _CLOSE)
 
-    def read(self, opener: str, scanner: Scanner, sink: CallSink) -> Reading[bool]:
-        if is_call := (yield from _read_call(scanner, sink)):
+    def matches(self, template: str) -> bool:
+        return _OPEN in template and '"arguments' in template
+
+    def parse(self, opener: str, scanner: Scanner, sink: CallSink) -> Parsing[bool]:
+        if is_call := (yield from _parse_call(scanner, sink)):
             yield from scanner.take(_CLOSE)
         return is_call
 
-    def body(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+    def grammar(self, lark: LarkBuilder, tools: Sequence[Tool], several: bool) -> str:
         call = rf'{_call_rule(lark, tools)} "\n" {lark.marker(_CLOSE)}'
         return rf'{call} ("\n" {lark.marker(_OPEN)} "\n" {call})*' if several else call
 
 
-class Granite:
+class GraniteParser(ToolParser):
+    name = "Granite"
     # Granite 3.1 spells out the first and puts the name last. Its template asks for the second.
     openers = MappingProxyType({_OPEN: "", _LIST: ""})
     markers = (_LIST,)
 
-    def read(self, opener: str, scanner: Scanner, sink: CallSink) -> Reading[bool]:
+    def matches(self, template: str) -> bool:
+        return _LIST in template
+
+    def parse(self, opener: str, scanner: Scanner, sink: CallSink) -> Parsing[bool]:
         yield from scanner.span()
         yield from scanner.take("[")
-        if is_call := (yield from _read_call(scanner, sink)):
+        if is_call := (yield from _parse_call(scanner, sink)):
             while (yield from scanner.take(",")):
-                if not (yield from _read_call(scanner, sink)):
+                if not (yield from _parse_call(scanner, sink)):
                     scanner.rewind()
                     break
             yield from scanner.take("]")
         return is_call
 
-    def body(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+    def grammar(self, lark: LarkBuilder, tools: Sequence[Tool], several: bool) -> str:
         call = _call_rule(lark, tools)
         return f'"[" {call} (", " {call})* "]"' if several else f'"[" {call} "]"'
 
-    def write(self, calls: Sequence[Json]) -> str:
-        """Earlier calls as the model writes them, since Granite 3's template leaves them out."""
+    def render(self, calls: Sequence[Json]) -> str:
         name_last = [{"arguments": call["arguments"], "name": call["name"]} for call in calls]
         return _OPEN + json.dumps(name_last, ensure_ascii=False)
 
 
-def _call_rule(lark: Lark, tools: Sequence[Tool]) -> str:
+def _call_rule(lark: LarkBuilder, tools: Sequence[Tool]) -> str:
     def call(tool: Tool) -> str:
         name, arguments = f'"name": "{tool.name}"', '"arguments": '
         value = lark.argument(lark.parameters(tool), tool.strict)
@@ -69,7 +76,7 @@ def _call_rule(lark: Lark, tools: Sequence[Tool]) -> str:
     return lark.rule(" | ".join(map(call, tools)))
 
 
-def _read_call(scanner: Scanner, sink: CallSink) -> Reading[bool]:
+def _parse_call(scanner: Scanner, sink: CallSink) -> Parsing[bool]:
     """One object and the space around it. Its arguments stream if its name comes first."""
     yield from scanner.span()
     if not (text := (yield from scanner.take("{"))):
@@ -121,13 +128,15 @@ class _Nesting:
         """Returns it as valid JSON, since models write raw newlines and tabs in strings."""
         written = char
         if self._in_string and char < " ":
-            written = "\\" * self._escaped + json.dumps(char)[1:-1]
+            written = ("\\" if self._escaped else "") + json.dumps(char)[1:-1]
         if self._escaped:
             self._escaped = False
         elif char == '"':
             self._in_string = not self._in_string
         elif self._in_string:
             self._escaped = char == "\\"
-        else:
-            self.depth += (char == "{") - (char == "}")
+        elif char == "{":
+            self.depth += 1
+        elif char == "}":
+            self.depth -= 1
         return written

@@ -22,9 +22,9 @@ from pydantic_core import from_json
 
 from evener.errors import InputError
 from gateway.text.chat import TOOL_NAME, Json, Tool
-from gateway.text.lark import TEXT, Lark, literal, regex, text_without
-from gateway.text.scanner import Reading, Scanner
-from gateway.text.tool_parsers.base import CallSink
+from gateway.text.lark import TEXT, LarkBuilder, literal, regex, text_without
+from gateway.text.scanner import Parsing, Scanner
+from gateway.text.tool_parsers.base import CallSink, ToolParser
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
@@ -36,14 +36,28 @@ _NAME, _KEY = re.compile(TOOL_NAME), re.compile(r"[^>]*")
 
 # The templates print earlier calls' values as Python does, and models follow suit.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_KEYED_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 
 
-class QwenXml:
+class QwenXmlParser(ToolParser):
+    name = "Qwen XML"
     # Qwen3-Coder often leaves out the outer tag after some text.
     openers = MappingProxyType({_OPEN: f"\n{_FUNCTION}", _FUNCTION: ""})
     markers = (_OPEN, _CLOSE)
 
-    def read(self, opener: str, scanner: Scanner, sink: CallSink) -> Reading[bool]:
+    def matches(self, template: str) -> bool:
+        return _OPEN in template and _PARAMETER in template
+
+    def parse(self, opener: str, scanner: Scanner, sink: CallSink) -> Parsing[bool]:
         if opener == _OPEN:
             yield from scanner.span()
             if not (yield from scanner.take(_FUNCTION)):
@@ -64,8 +78,10 @@ class QwenXml:
             yield from scanner.take(">")
             yield from scanner.take("\n")
             sink.add_arguments(f"{separator}{_quoted(key)}: ")
-            types = {type_of(each) for each in options_of(properties_of(schema).get(key), schema)}
-            tag, separator = (yield from _read_argument(scanner, sink, types)), ", "
+            types = {
+                _type_of(each) for each in _options_of(_properties_of(schema).get(key), schema)
+            }
+            tag, separator = (yield from _parse_argument(scanner, sink, types)), ", "
         # A call that was cut short stays open, so that no client can mistake it for a whole one.
         if tag:
             sink.add_arguments("}")
@@ -74,27 +90,27 @@ class QwenXml:
         yield from scanner.take(_CLOSE)
         return True
 
-    def body(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+    def grammar(self, lark: LarkBuilder, tools: Sequence[Tool], several: bool) -> str:
         function = lark.rule(" | ".join(_function(lark, tool) for tool in tools))
         call = f"{function} {lark.marker(_CLOSE)}"
         another = rf'"\n" {lark.marker(_OPEN)} {literal(self.openers[_OPEN])} {call}'
         return f"{call} ({another})*" if several else call
 
 
-def _read_argument(scanner: Scanner, sink: CallSink, types: set[str | None]) -> Reading[str]:
+def _parse_argument(scanner: Scanner, sink: CallSink, types: set[str | None]) -> Parsing[str]:
     """Returns the tag after it. A string streams; any other value must be whole to be typed."""
     if types == {"string"}:
         sink.add_arguments('"')
-        tag = yield from _read_value(scanner, lambda text: sink.add_arguments(_quoted(text)[1:-1]))
+        tag = yield from _parse_value(scanner, lambda text: sink.add_arguments(_quoted(text)[1:-1]))
         sink.add_arguments('"' if tag else "")
         return tag
     parts: list[str] = []
-    if tag := (yield from _read_value(scanner, parts.append)):
+    if tag := (yield from _parse_value(scanner, parts.append)):
         sink.add_arguments(_typed("".join(parts), types))
     return tag
 
 
-def _read_value(scanner: Scanner, emit: Callable[[str], None]) -> Reading[str]:
+def _parse_value(scanner: Scanner, emit: Callable[[str], None]) -> Parsing[str]:
     """A value may hold its own end tag, which counts only before another of the call's tags."""
     ends = [newline + end for end in _VALUE_ENDS for newline in ("\n", "")]
     while end := (yield from scanner.until(ends, emit)):
@@ -111,7 +127,7 @@ def _read_value(scanner: Scanner, emit: Callable[[str], None]) -> Reading[str]:
 def _typed(text: str, types: set[str | None]) -> str:
     as_json = _PYTHON_WORDS.get(text.strip(), text.strip())
     with contextlib.suppress(ValueError):
-        kind = JSON_TYPES[type(from_json(as_json, allow_inf_nan=False))]
+        kind = _JSON_TYPES[type(from_json(as_json, allow_inf_nan=False))]
         if kind != "string" and (kind in types or "string" not in types):
             return as_json
     return _quoted(text)
@@ -121,13 +137,13 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _function(lark: Lark, tool: Tool) -> str:
+def _function(lark: LarkBuilder, tool: Tool) -> str:
     schema = lark.parameters(tool)
-    properties, required = properties_of(schema), schema.get("required", ())
+    properties, required = _properties_of(schema), schema.get("required", ())
 
     def parameter(key: str, of_value: Any, times: str) -> str:
         values = " | ".join(
-            _value(lark, each, schema, tool) for each in options_of(of_value, schema)
+            _value(lark, each, schema, tool) for each in _options_of(of_value, schema)
         )
         return rf'({literal(_PARAMETER)} {key} ">\n" ({values})){times}' if values else ""
 
@@ -138,13 +154,13 @@ def _function(lark: Lark, tool: Tool) -> str:
     return " ".join([literal(f"{tool.name}>\n"), *parameters, literal(f"{_END_FUNCTION}\n")])
 
 
-def _value(lark: Lark, option: Json, root: Json, tool: Tool) -> str:
+def _value(lark: LarkBuilder, option: Json, root: Json, tool: Tool) -> str:
     """One kind of value and its end tag."""
     end = f"\n{_END_PARAMETER}\n"
     if isinstance(option.get("const"), str):
         return literal(option["const"] + end)
-    if type_of(option) not in ("string", None):
-        return f"{lark.argument(standalone(option, root), tool.strict)} {literal(end)}"
+    if _type_of(option) not in ("string", None):
+        return f"{lark.argument(_standalone(option, root), tool.strict)} {literal(end)}"
     conditions = [text_without(_VALUE_ENDS)]
     if "minLength" in option or "maxLength" in option:
         low, high = option.get("minLength", 0), option.get("maxLength", "")
@@ -161,23 +177,11 @@ def _value(lark: Lark, option: Json, root: Json, tool: Tool) -> str:
     return lark.terminal(f"({' & '.join(conditions)}) {literal(end)}")
 
 
-JSON_TYPES = {
-    str: "string",
-    bool: "boolean",
-    int: "number",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
-_KEYED_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-
-
-def properties_of(schema: Json) -> Json:
+def _properties_of(schema: Json) -> Json:
     return properties if isinstance(properties := schema.get("properties"), dict) else {}
 
 
-def options_of(schema: Any, root: Json) -> Iterator[Json]:
+def _options_of(schema: Any, root: Json) -> Iterator[Json]:
     """A schema as alternatives that each have one type at most. It may be malformed, or loop."""
     pending, followed = [schema], set[str]()
     while pending:
@@ -189,7 +193,7 @@ def options_of(schema: Any, root: Json) -> Iterator[Json]:
             options = [] if path in followed else [_target(path, root)]
             followed.add(path)
         elif isinstance(values := rest.pop("enum", None), list):
-            options = [{"const": value, "type": JSON_TYPES[type(value)]} for value in values]
+            options = [{"const": value, "type": _JSON_TYPES[type(value)]} for value in values]
         elif isinstance(rest.get("type"), list):
             options = [{"type": each} for each in rest.pop("type")]
         elif not isinstance(options := rest.pop("anyOf", None) or rest.pop("oneOf", None), list):
@@ -205,12 +209,12 @@ def _target(path: str, root: Json) -> Any:
     return target
 
 
-def type_of(option: Json) -> str | None:
-    kind = JSON_TYPES[type(option["const"])] if "const" in option else option.get("type")
+def _type_of(option: Json) -> str | None:
+    kind = _JSON_TYPES[type(option["const"])] if "const" in option else option.get("type")
     return "number" if kind == "integer" else kind if isinstance(kind, str) else None
 
 
-def standalone(part: Json, root: Json) -> Json:
+def _standalone(part: Json, root: Json) -> Json:
     """Part of a schema as a document of its own, whose references mean what they did."""
     if '"$ref"' not in json.dumps(part):
         return part

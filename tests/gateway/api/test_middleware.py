@@ -11,7 +11,13 @@ from hypothesis import strategies as st
 
 from evener.errors import InputError
 from evener.rpc.auth import Credentials
-from gateway.api.middleware import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES, BodyGauge, add_door
+from gateway.api.middleware import (
+    MAX_BODY_BYTES,
+    MAX_DEPTH,
+    MAX_VALUES,
+    BodyLimiter,
+    add_middleware,
+)
 from gateway.api.origins import parse_origin
 
 APP = "https://chat.example.org"
@@ -19,7 +25,7 @@ APP = "https://chat.example.org"
 
 async def post(headers=(), content=b"{}", method="POST", **credentials):
     app = FastAPI()
-    add_door(app, SimpleNamespace(clients=Credentials(**credentials)))
+    add_middleware(app, SimpleNamespace(clients=Credentials(**credentials)))
 
     @app.api_route("/", methods=["GET", "POST"])
     async def size(request: Request):
@@ -149,7 +155,7 @@ def test_depth_is_exact_whatever_strings_hold_and_wherever_the_body_is_cut(value
     def follow(total_depth):
         around = total_depth - depth(value)
         body = ("[" * around + json.dumps(value) + "]" * around).encode()
-        gauge = BodyGauge()
+        gauge = BodyLimiter()
         for start in range(0, len(body), step):
             gauge.add(body[start : start + step])
 
@@ -160,4 +166,4 @@ def test_depth_is_exact_whatever_strings_hold_and_wherever_the_body_is_cut(value
 
 def test_a_body_in_another_encoding_cannot_hide_its_nesting():
     with pytest.raises(InputError, match="UTF-8"):
-        BodyGauge().add(('["∀",' + "[" * 99).encode("utf-16"))
+        BodyLimiter().add(('["∀",' + "[" * 99).encode("utf-16"))

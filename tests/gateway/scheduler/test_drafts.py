@@ -1,14 +1,11 @@
 import random
 from array import array
 
-import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.scheduler.drafts import Drafter, Guess, choose_drafts
-from tests.support.servers import serve
-from tests.support.tiny import byte_tokenizer
 
 COST = 0.6  # of a drafted token, as on a CPU
 
@@ -77,19 +74,3 @@ def test_a_steps_drafts_go_to_its_likeliest_rows_and_need_more_chance_in_a_batch
     assert choose_drafts([likely, sure], 4, cost=0.1) == [[1], [1, 2, 3]]
     assert choose_drafts([likely], 4, COST) == [[1]]
     assert choose_drafts([likely, [], [], []], 4, COST) == [[]] * 4
-
-
-def test_a_hybrid_served_with_drafts_gives_the_text_that_transformers_does(tiny):
-    model, prompt = tiny("qwen3_next"), random.Random(0).choices(range(2, 258), k=30)
-    flags = "--quantize", "none", "--kv", "f32", "--layer-split", 2, "--spec", 4
-    with serve(model.path, *flags) as served, httpx.Client(base_url=served.url) as http:
-
-        def complete(**body):
-            body |= {"prompt": prompt, "temperature": 0, "ignore_eos": True}
-            return http.post("/v1/completions", json=body, timeout=60).json()["choices"][0]["text"]
-
-        expected = byte_tokenizer().decode(prompt + model.greedy(prompt, 12))
-        assert expected.endswith(complete(max_tokens=12))
-        letter = byte_tokenizer().token_to_id("a")
-        assert complete(max_tokens=60, logit_bias={letter: 100}) == "a" * 60
-        assert http.get("/v1/status").json()["accepted_tokens"] > 30

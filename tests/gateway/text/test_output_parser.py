@@ -19,7 +19,7 @@ from gateway.text.chat import Chat, Message, Tool
 from gateway.text.codec import load_codec
 from gateway.text.output_parser import OutputParser, TextParser
 from gateway.text.reply import Call, Syntax, joined
-from gateway.text.tool_parsers import detect_format
+from gateway.text.tool_parsers import find_tool_parser
 from tests.support import dialects
 from tests.support.dialects import DIALECTS, END, QWEN_JSON, QWEN_XML, WEATHER
 from tests.support.scripted import Babbler, allowed_tokens
@@ -64,8 +64,8 @@ arguments = st.fixed_dictionaries(
 
 def syntax_of(dialect, **options):
     reasoning = {None: "none", "": "open"}.get(dialect.thinks, "possible")
-    calls = detect_format(dialect.template)
-    return Syntax(**{"reasoning": reasoning, "call_format": calls, "tools": TOOLS} | options)
+    calls = find_tool_parser(dialect.template)
+    return Syntax(**{"reasoning": reasoning, "tool_parser": calls, "tools": TOOLS} | options)
 
 
 def parts(deltas):

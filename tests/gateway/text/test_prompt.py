@@ -102,7 +102,7 @@ def test_a_template_may_assemble_control_tokens_but_not_from_a_clients_keys():
     first, *rest = chat_prompt(codec, chat, CONTEXT).tokens
     assert codec.tokenizer.id_to_token(first) == "<|role|>"
     assert codec.tokenizer.decode(rest) == "<think><|end|></think>"
-    assert not codec.markup.control_tokens.keys() & rest
+    assert not codec.guard.control_tokens.keys() & rest
 
 
 @pytest.mark.parametrize("name", ["<|end|", "a><|end|", "|end|>a", "</think", "think><think"])
@@ -113,7 +113,7 @@ def test_a_template_cannot_complete_a_control_token_that_a_name_begins_or_ends(n
     {%- for key in tools[0].function.parameters %}<{{ key }}>{% endfor %}""")
     called = Message("assistant", tool_calls=(ToolCall("1", name, {name: 1}),))
     tokens = chat_prompt(codec, Chat([called], [Tool("f", None, {name: 1})]), CONTEXT).tokens
-    assert not codec.markup.control_tokens.keys() & tokens
+    assert not codec.guard.control_tokens.keys() & tokens
     assert codec.tokenizer.decode(tokens) == f"<{name}>" * 3
 
 

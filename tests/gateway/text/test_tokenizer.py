@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 from evener.checkpoint.locate import locate, read_json
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.codec import Codec
-from gateway.text.grammar import Lexicon
+from gateway.text.grammar import GrammarCompiler
 from gateway.text.output_parser import OutputParser
 from gateway.text.reply import Syntax
 from gateway.text.tokenizer import tokenizer_from_gguf
@@ -63,6 +63,13 @@ def test_bytes_that_are_not_text_stream_as_they_decode(tokens):
     assert streamed(tokenizer, tokens) == tokenizer.decode(tokens)
 
 
+def test_a_stray_byte_after_a_character_of_byte_tokens_does_not_end_the_reply():
+    tokenizer = tokenizer_from_gguf(SENTENCE_PIECE, "test")
+    tokens = map(tokenizer.token_to_id, ["<0xC3>", "<0xA9>", "<0xFF>", "a"])
+    text = streamed(tokenizer, tokens)
+    assert text.startswith("é") and text.endswith("\ufffda")
+
+
 def test_a_completion_keeps_the_space_that_follows_its_prompt():
     tokenizer = tokenizer_from_gguf(SENTENCE_PIECE, "test")
     first, second = tokenizer.encode("a ab").ids
@@ -71,11 +78,11 @@ def test_a_completion_keeps_the_space_that_follows_its_prompt():
 
 def test_a_schema_is_enforced_over_any_kind_of_vocabulary(tokenizer):
     codec = Codec(tokenizer, ChatTemplate(None, {}), [1], {})
-    lexicon, output = Lexicon(codec, tokenizer.get_vocab_size()), []
-    constraint = lexicon.constraint(Syntax(schema={"const": "ab é"}))
+    grammars, output = GrammarCompiler(codec, tokenizer.get_vocab_size()), []
+    constraint = grammars.constraint(Syntax(schema={"const": "ab é"}))
     while (token := allowed_tokens(constraint.mask(output))[-1]) != 1:
         output.append(token)
-    assert b"".join(map(lexicon.token_bytes, output)).decode() == '"ab é"'
+    assert b"".join(map(grammars.token_bytes, output)).decode() == '"ab é"'
 
 
 def test_sentence_piece_merges_the_best_scoring_pair_first():

@@ -1,16 +1,16 @@
 // The ranking in force, and the planner's answer to a split that someone wonders about.
 
-import { explain, post } from "./api.js";
-import { byId, el, show, styled, table } from "./dom.js";
-import { change, count, layers, plural, speed } from "./format.js";
+import { explain, post } from "../api.js";
+import { byId, el, show, styled, table } from "../dom.js";
+import { change, count, layers, plural, speed } from "../format.js";
 
 const HEADINGS = [
   "Plan",
   "Layers on each device",
   "Chunk",
-  "Read tok/s",
+  "Prefill tok/s",
   "Decode tok/s",
-  "Read limited by",
+  "Prefill limited by",
 ];
 const COLOURS = 4;
 
@@ -21,7 +21,7 @@ export function showPlans(ranking) {
   const slots = `${plural(ranking.slots, "slot")} of ${count(ranking.context)} tokens`;
   const prompts = `${count(ranking.prompt_tokens)}-token prompts`;
   show(byId("goal"), `Predicted for ${slots} and ${prompts}; ranked by ${ranking.objective}`);
-  const alone = "nothing else that the flags allow is clearly faster at reading or decoding.";
+  const alone = "nothing else that the flags allow is clearly faster at prefill or decode.";
   const name = (index) => (index ? index + 1 : el("span.badge.good", "Running"));
   show(
     byId("ranking"),

@@ -1,7 +1,7 @@
 // Each stage's times, cache and link, as measured and as predicted.
 
-import { byId, el, meter, show, table } from "./dom.js";
-import { duration, figure, percent } from "./format.js";
+import { byId, el, meter, show, table } from "../dom.js";
+import { duration, figure, percent } from "../format.js";
 
 const HEADINGS = ["Device", "Busy", "A chunk", "A decode step", "Cache hits", "Link busy"];
 

@@ -1,25 +1,25 @@
 // The headline figures: measured, beside what the plan predicted.
 
-import { byId, el, show } from "./dom.js";
-import { count, percent, plural, speed } from "./format.js";
-import { decodeSpeed, readSpeed, sum } from "./history.js";
+import { byId, el, show } from "../dom.js";
+import { count, percent, plural, speed } from "../format.js";
+import { decodeSpeed, prefillSpeed, sum } from "../history.js";
 
 export function showFigures(status, stages, ranking) {
   const [plan] = ranking.plans;
-  const read = readSpeed(stages, plan.chunk);
+  const prefill = prefillSpeed(stages, plan.chunk);
   const decode = decodeSpeed(stages);
   const decoding = status.slots.filter((slot) => slot.state === "decoding").length;
   const busy = status.slots.filter((slot) => slot.state !== "free").length;
   show(
     byId("figures"),
     tile(
-      read ? `Read of ${plural(read.tokens, "token")}` : "Read",
-      speed(read?.tps),
+      prefill ? `Prefill of ${plural(prefill.tokens, "token")}` : "Prefill",
+      speed(prefill?.tps),
       "tok/s",
       `${speed(plan.prompt_tps)} predicted for ${count(ranking.prompt_tokens)}`,
     ),
     tile(
-      decodeTitle(decoding, decode?.isBesideRead),
+      decodeTitle(decoding, decode?.isBesidePrefill),
       speed(decode?.tps),
       "tok/s",
       `${speed(plan.decode_tps)} predicted, alone`,
@@ -29,8 +29,8 @@ export function showFigures(status, stages, ranking) {
   );
 }
 
-function decodeTitle(slots, isBesideRead) {
-  if (isBesideRead) return "Decode beside a read";
+function decodeTitle(slots, isBesidePrefill) {
+  if (isBesidePrefill) return "Decode beside a prefill";
   return slots > 1 ? `Decode, ${slots} slots in all` : "Decode";
 }
 

@@ -1,9 +1,9 @@
 // One lane for each stage. A bar is a chunk, as wide as its time on the stage. Stages report how
 // that time was spent but not in what order, so the parts divide the bar's height.
 
-import { attributed, byId, cssPercent, el, show, styled } from "./dom.js";
-import { count, duration, figure, layers, percent } from "./format.js";
-import { latestRun } from "./history.js";
+import { attributed, byId, cssPercent, el, show, styled } from "../dom.js";
+import { count, duration, figure, layers, percent } from "../format.js";
+import { latestRun } from "../history.js";
 import { deviceLabel } from "./stages.js";
 
 const GROWING_SPANS_S = [0.5, 1, 2, 3, 5, 7.5, 10, 15, 20, 30, 45, 60, 90, 120, 180, 300, 600];
@@ -31,12 +31,12 @@ export function showTimeline(status, latest, ranking) {
 
 function draw() {
   const view = viewOf(Number(byId("span").value));
-  const reads = readsOf(stages);
+  const prefills = prefillsOf(stages);
   show(
     lanes,
     stages.map((stage, lane) => [
       el("div.label", deviceLabel(stage), el("span.muted", `layers ${layers(stage)}`)),
-      el("div.lane", view && drawLane(stage, lane, view, reads)),
+      el("div.lane", view && drawLane(stage, lane, view, prefills)),
     ]),
     el("div.axis", view ? drawTicks(view) : "Nothing has run yet. Send a chat to see it here."),
   );
@@ -75,7 +75,7 @@ function drawTicks({ from_s, span_s, zero_s }) {
 }
 
 /** The ids of the requests that took several chunks, and of the steps that overtook another. */
-function readsOf(stages) {
+function prefillsOf(stages) {
   const [long, overtaking] = [new Set(), new Set()];
   for (const stage of stages) {
     let busy_until_s = -Infinity;
@@ -109,7 +109,7 @@ function drawLane(stage, lane, { from_s, span_s }, { long, overtaking }) {
     return attributed(bar, { "data-lane": lane, "data-id": chunk.step_id });
   };
   return [
-    el("div.reads", draws(bars(stage), drawChunk)),
+    el("div.prefills", draws(bars(stage), drawChunk)),
     el("div.decodes", draws(stage.decode_spans, drawDecode)),
   ];
 }

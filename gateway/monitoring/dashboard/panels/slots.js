@@ -1,13 +1,13 @@
 // What each slot holds, who waits for one, and what is parked.
 
-import { byId, el, meter, show } from "./dom.js";
-import { count, percent, plural } from "./format.js";
-import { sum } from "./history.js";
+import { byId, el, meter, show } from "../dom.js";
+import { count, percent, plural } from "../format.js";
+import { sum } from "../history.js";
 
 export function showSlots(status, stages) {
   const { queue, parked_conversations, parked_tokens, drafted_tokens, accepted_tokens } = status;
-  const unread = sum(queue, (request) => request.unread_tokens);
-  const queued = `${plural(queue.length, "request")}, ${plural(unread, "token")} to read`;
+  const tokensLeft = sum(queue, (request) => request.unread_tokens);
+  const queued = `${plural(queue.length, "request")}, ${plural(tokensLeft, "token")} to prefill`;
   const parked = `${plural(parked_conversations, "conversation")}, ${count(parked_tokens)} tokens`;
   const accepted = `${percent(accepted_tokens / drafted_tokens)} of ${count(drafted_tokens)}`;
   const fact = (name, text) => el("li", el("span.muted", name), el("span", text));
@@ -25,26 +25,26 @@ function slotRow({ state, request_id, tokens, prompt_tokens, cached_tokens }, ch
     const kept = tokens ? `${plural(tokens, "token")} kept for reuse` : "Empty";
     return el("li", el("span.badge", "Free"), el("span.muted", kept));
   }
-  // `tokens` runs ahead of a read, by the chunks that are still in the pipeline.
+  // `tokens` runs ahead of a prefill, by the chunks that are still in the pipeline.
   const last = chunks.findLast((chunk) => chunk.request_id === request_id);
   const through = Math.max(cached_tokens, last ? last.position + last.tokens : 0);
-  const read = state === "reading" ? Math.min(through, tokens) : prompt_tokens;
+  const prefilled = state === "reading" ? Math.min(through, tokens) : prompt_tokens;
   const written = Math.max(0, tokens - prompt_tokens);
   const whole = prompt_tokens + written;
   const progress =
     state === "reading"
-      ? `${count(read)} of ${count(prompt_tokens)} read`
+      ? `${count(prefilled)} of ${count(prompt_tokens)} prefilled`
       : `${count(prompt_tokens)} in, ${count(written)} out`;
   return el(
     "li",
-    state === "reading" ? el("span.badge.info", "Reading") : el("span.badge.good", "Decoding"),
+    state === "reading" ? el("span.badge.info", "Prefilling") : el("span.badge.good", "Decoding"),
     el(
       "span",
       progress,
       cached_tokens > 0 && `, ${count(cached_tokens)} reused`,
       meter(
         ["reused", cached_tokens / whole],
-        ["compute", (read - cached_tokens) / whole],
+        ["compute", (prefilled - cached_tokens) / whole],
         ["decode", written / whole],
       ),
     ),

@@ -1,8 +1,8 @@
 // A small chat, over the same route that any OpenAI client uses.
 
-import { explain, stream } from "./api.js";
-import { byId, el } from "./dom.js";
-import { count, duration, plural, speed } from "./format.js";
+import { explain, stream } from "../api.js";
+import { byId, el } from "../dom.js";
+import { count, duration, plural, speed } from "../format.js";
 
 const FOLLOW_WITHIN_PX = 40;
 
@@ -13,7 +13,7 @@ let replying = null; // the AbortController of the reply under way
 async function send(text) {
   const conversation = messages; // Clear starts another, even in mid-reply
   const asked = { role: "user", content: text };
-  const [thoughts, answer, note] = [el("p"), el("p.answer"), el("p.muted", "Reading…")];
+  const [thoughts, answer, note] = [el("p"), el("p.answer"), el("p.muted", "Prefilling…")];
   const reasoning = el("details", el("summary", "Reasoning"), thoughts);
   reasoning.hidden = reasoning.open = true;
   turns.append(el("div.user", el("p", text)), el("div.assistant", reasoning, answer, note));
@@ -63,9 +63,9 @@ function following(change) {
 function summary(usage, { prompt_ms, decode_ms }) {
   const { cached_tokens } = usage.prompt_tokens_details;
   const reused = cached_tokens ? ` (${count(cached_tokens)} reused)` : "";
-  const read = `${plural(usage.prompt_tokens, "token")}${reused} in ${duration(prompt_ms)}`;
+  const prefill = `${plural(usage.prompt_tokens, "token")}${reused} in ${duration(prompt_ms)}`;
   const tps = speed((1000 * (usage.completion_tokens - 1)) / decode_ms);
-  return `${read}, then ${count(usage.completion_tokens)} at ${tps} tok/s`;
+  return `${prefill}, then ${count(usage.completion_tokens)} at ${tps} tok/s`;
 }
 
 byId("compose").addEventListener("submit", (event) => {
