@@ -1,8 +1,11 @@
-# One worker for each card: docker compose -f docker/compose.yaml -f docker/compose.gpu.yaml up
+# One worker for each NVIDIA card:
+# docker compose -f docker/compose.yaml -f docker/compose.gpu.yaml up
 
 x-worker: &worker
   build:
     target: cuda
+    args:
+      CUDA_ARCHS: ${CUDA_ARCHS:-75,86,89,120}
   environment:
     EVENER_DEVICE: cuda:0 # each container sees only its own card
 

@@ -40,6 +40,10 @@ def resolve(tmp_path):
     return services
 
 
+def stage(name):
+    return DOCKERFILE.partition(f" AS {name}\n")[2].partition("FROM ")[0]
+
+
 def contained(service, cache):
     """A container's whole environment, with this installation standing in for the image."""
     image = {"PATH": str(Path(sys.executable).parent), "XDG_CACHE_HOME": str(cache)}
@@ -60,12 +64,23 @@ def test_both_variants_are_accepted_and_publish_only_the_gateway(resolve, files)
         on_card = files == GPU and name.startswith("worker")
         target = service["build"]["target"]
         assert target == ("cuda" if on_card else "cpu")
-        assert "USER 1000" in DOCKERFILE.partition(f" AS {target}\n")[2].partition("FROM ")[0]
+        assert "USER 1000" in stage(target)
         assert service["restart"] == "unless-stopped"
         if on_card:
             (card,) = service["deploy"]["resources"]["reservations"]["devices"]
             assert card["device_ids"] == [name.removeprefix("worker")]
             assert service["environment"]["EVENER_DEVICE"] == "cuda:0"
+            assert f"ARG CUDA_ARCHS={service['build']['args']['CUDA_ARCHS']}\n" in DOCKERFILE
+
+
+def test_the_vulkan_variant_gives_each_worker_its_own_card_and_the_right_to_open_it(resolve):
+    services = resolve(["compose.yaml", "compose.vulkan.yaml"], RENDER_GID=105, GPU1=2)
+    workers = services["worker0"], services["worker1"]
+    assert [each["environment"]["EVENER_DEVICE"] for each in workers] == ["vulkan:0", "vulkan:2"]
+    for worker in workers:
+        assert (worker["build"]["target"], worker["group_add"]) == ("vulkan", ["105"])
+        assert "/dev/dri" in json.dumps(worker["devices"])
+    assert "USER 1000" in stage("vulkan")
 
 
 def test_without_its_secret_no_service_starts(resolve, tmp_path):

@@ -51,6 +51,11 @@ def find_cards(host_ram_bytes: int) -> Discovery:
         for card in nvidia.visible
     ]
     notes = [*nvidia.notes, *hip_notes]
+    if vulkan_setting and not vulkan_routes:
+        notes.append(
+            f"GGML_VK_VISIBLE_DEVICES is '{vulkan_setting:.40}', which names no usable device of "
+            f"the {len(all_vulkan)} that Vulkan offers."
+        )
     on_bus = pci_cards(ROOT)
     # Hidden cards are numbered too, so that every process of a host gives a card the same id.
     others = [pci for pci in on_bus if not (pci.driver == "nvidia" and nvidia.count)]
@@ -116,6 +121,8 @@ def _pci_card(
 ) -> FoundCard:
     if vulkan:
         name, integrated = _model_name(vulkan), vulkan.integrated
+        if pci.product_name and not re.search(r"\d", name):  # Mesa says only "Radeon Graphics"
+            name = pci.product_name
     else:
         name = pci.product_name or f"{_MAKERS[pci.vendor]} {kfd.arch if kfd else pci.device_id}"
         integrated = (pci.vendor, pci.address) == ("intel", _INTEL_INTEGRATED_ADDRESS) or bool(

@@ -39,6 +39,8 @@ _REMEDIES = {
     "unsupported GNU version": "This nvcc needs an older g++. Install one, and name it, as in "
     "CUDAHOSTCXX=g++-12.",
     "CUDA::cublas": "This toolkit lacks cuBLAS. Install it, or set CUDACXX= to take PyPI's.",
+    "exception specification is incompatible": "This toolkit is too old for this host's glibc. "
+    "Install a newer one.",
     "Killed": "The compiler ran out of memory. Set CMAKE_BUILD_PARALLEL_LEVEL=1.",
     "No space left": "The disk is full. Free some, or move the cache with EVENER_CACHE_DIR.",
 }
@@ -75,7 +77,7 @@ def build(recipe: Recipe, report: Report) -> None:
 
 def configure(recipe: Recipe, work: Path, report: Report) -> list[str]:
     """Generate the build in `work`, and return its options."""
-    report("fetching llama.cpp's source", 0, 0)
+    report("preparing llama.cpp's source", 0, 0)
     source = llama_cpp_source()  # from its root: configured alone, ggml turns CUDA graphs off
     settings = {
         "CMAKE_BUILD_TYPE": "Release",
@@ -101,7 +103,7 @@ def configure(recipe: Recipe, work: Path, report: Report) -> list[str]:
     report("configuring", 0, 0)
     work.mkdir(parents=True, exist_ok=True)
     generator = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={_NINJA}"]
-    # --fresh forgets the last attempt's compilers and settings, and keeps its objects.
+    # --fresh forgets the last attempt's compilers and settings, and keeps the subfolders' objects.
     command = [_CMAKE, "--fresh", "-S", str(source), "-B", str(work), *generator, *options]
     _run(command, work / "configure.log", report)
     return options
@@ -123,7 +125,7 @@ def _cuda_settings(recipe: Recipe, toolkit: CudaToolkit, report: Report) -> dict
             "CMAKE_CUDA_COMPILER": str(toolkit.nvcc),
             "CMAKE_INSTALL_RPATH": f"{root}/lib64;{root}/lib",
         }
-    report("fetching CUDA's toolkit", 0, 0)
+    report("preparing CUDA's toolkit", 0, 0)
     root = pypi_cuda.pypi_toolkit_root()
     # The scratch pool wastes less on virtual memory, which links to the driver. PyPI has no stub.
     if driver := recipe.cuda_driver and _driver_library():

@@ -49,6 +49,7 @@ def set_up(backend: Backend | Literal["cpu"] | None, archs: str | None, display:
     cards = [card for card in found.cards if _is_concerned(card, backend, modules)]
     if backend == "vulkan" and not cards:
         modules = [Module("vulkan")]
+    recipes = []
     for module in modules:
         if is_installed(module):
             display.say(f"{module} is already in {module.folder}.")
@@ -56,7 +57,9 @@ def set_up(backend: Backend | Literal["cpu"] | None, archs: str | None, display:
             recipe = recipe_for(module, tools, cuda_driver=None)
             if isinstance(recipe, str):
                 raise InputError(f"{module} cannot be built. {recipe}")
-            _build(recipe, display)
+            recipes.append(recipe)
+    for recipe in recipes:
+        _build(recipe, display)
 
     if cards:
         installed = _installed(cards)

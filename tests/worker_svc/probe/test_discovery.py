@@ -104,6 +104,8 @@ def test_lavapipe_is_a_card_only_when_it_is_named(rig, monkeypatch):
     assert rig.cards() == ()
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
     assert names(rig.cards()) == {"gpu0": ["vulkan:0"]}
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "1")
+    assert "names no usable device of the 1" in rig.find().notes[0]
 
 
 def test_of_two_vulkan_drivers_for_one_card_the_better_is_taken(rig):
