@@ -1,4 +1,4 @@
-"""The baseline that decides a read's piece size once, when the read begins.
+"""The baseline that sizes a prompt's read pieces once, when its prefill begins.
 
 `python -m bench.once MODEL PLANNER WORKER...` runs a gateway with it, in chunks of 128.
 """

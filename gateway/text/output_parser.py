@@ -191,7 +191,7 @@ class TextParser:
                 yield from self._parse_call(found)
 
     def _parse_call(self, opener: str) -> Parsing[bool]:
-        """Returns whether one follows. If not, the opener is more of the part being read."""
+        """Returns whether one follows. If not, the opener is more of the part being parsed."""
         if self._tool_parser and (yield from self._tool_parser.parse(opener, self._scanner, self)):
             yield from self._scanner.span()
             self.part = "text"

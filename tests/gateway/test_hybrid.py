@@ -5,6 +5,7 @@ import random
 import shutil
 import subprocess
 
+import httpx
 import openai
 import pytest
 
