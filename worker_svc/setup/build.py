@@ -38,9 +38,8 @@ _OLDEST_DRIVER_FOR_COMPRESSION = (12, 4)
 _REMEDIES = {
     "unsupported GNU version": "This nvcc needs an older g++. Install one, and name it, as in "
     "CUDAHOSTCXX=g++-12.",
-    "CUDA::cublas": "This toolkit lacks cuBLAS. Install it, or set CUDACXX= to take PyPI's.",
     "exception specification is incompatible": "This toolkit is too old for this host's glibc. "
-    "Install a newer one.",
+    "Install a newer one, or set CUDACXX= to take PyPI's.",
     "Killed": "The compiler ran out of memory. Set CMAKE_BUILD_PARALLEL_LEVEL=1.",
     "No space left": "The disk is full. Free some, or move the cache with EVENER_CACHE_DIR.",
 }
@@ -119,24 +118,22 @@ def _cuda_settings(recipe: Recipe, toolkit: CudaToolkit, report: Report) -> dict
     oldest_driver = recipe.cuda_driver or (toolkit.version[0], 0)
     if oldest_driver < _OLDEST_DRIVER_FOR_COMPRESSION:
         settings["GGML_CUDA_COMPRESSION_MODE"] = "none"
-    if toolkit.nvcc:
-        root = toolkit.nvcc.parents[1]
-        return settings | {
-            "CMAKE_CUDA_COMPILER": str(toolkit.nvcc),
-            "CMAKE_INSTALL_RPATH": f"{root}/lib64;{root}/lib",
-        }
-    report("preparing CUDA's toolkit", 0, 0)
-    root = pypi_cuda.pypi_toolkit_root()
-    # The scratch pool wastes less on virtual memory, which links to the driver. PyPI has no stub.
-    if driver := recipe.cuda_driver and _driver_library():
-        settings["CUDA_cuda_driver_LIBRARY"] = driver
+    if root := toolkit.root:
+        settings["CMAKE_CUDA_COMPILER"] = str(toolkit.nvcc)
+        settings["CMAKE_INSTALL_RPATH"] = f"{root}/lib64;{root}/lib"
+    else:
+        report("preparing CUDA's toolkit", 0, 0)
+        root = pypi_cuda.pypi_toolkit_root()
+        settings["CMAKE_CUDA_COMPILER"] = str(root / "bin/nvcc")
+        settings["CUDAToolkit_ROOT"] = str(root)
+        settings["CMAKE_INSTALL_RPATH"] = f"$ORIGIN/../{pypi_cuda.FOLDER_NAME}/lib"
+    # The scratch pool wastes less on virtual memory, which links to the driver or to its stub.
+    stub = next(root.glob("lib*/stubs/libcuda.so"), None)
+    if driver := stub or (recipe.cuda_driver and _driver_library()):
+        settings["CUDA_cuda_driver_LIBRARY"] = str(driver)
     else:
         settings["GGML_CUDA_NO_VMM"] = "ON"
-    return settings | {
-        "CMAKE_CUDA_COMPILER": str(root / "bin/nvcc"),
-        "CUDAToolkit_ROOT": str(root),
-        "CMAKE_INSTALL_RPATH": f"$ORIGIN/../{pypi_cuda.FOLDER_NAME}/lib",
-    }
+    return settings
 
 
 def _driver_library() -> str | None:

@@ -110,8 +110,8 @@ def _cuda_recipe(module: Module, tools: Toolchains, driver: Version | None) -> R
             return Recipe(module, toolkit, driver)
     if int(module.arch) < _OLDEST_ARCH_IN_CUDA_13 and not able:
         return (
-            f"For CUDA, install a CUDA 12 toolkit: CUDA 13 dropped sm_{module.arch}, and PyPI has "
-            "no nvcc for 12."
+            f"For CUDA, install a CUDA 12 toolkit with cuBLAS: CUDA 13 dropped sm_{module.arch}, "
+            "and PyPI has no nvcc for 12."
         )
     if not (able and driver):
         return f"For CUDA, install a toolkit whose nvcc knows sm_{module.arch}."

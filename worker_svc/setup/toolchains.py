@@ -18,6 +18,7 @@ class CudaToolkit:
     version: Version
     archs: frozenset[str]  # those that its nvcc compiles for
     nvcc: Path | None = None  # None for PyPI's, which is fetched when it is needed
+    root: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -64,13 +65,24 @@ def _cuda_toolkits(root: Path) -> tuple[CudaToolkit, ...]:
             shutil.which("nvcc"),
             *(shutil.which(home / "bin/nvcc") for home in usual),
         ]
-    toolkits = []
+    toolkits: dict[Path | None, CudaToolkit] = {}
     for nvcc in dict.fromkeys(Path(each).resolve() for each in candidates if each):
-        version = _version(r"release (\d+)\.(\d+)", _output(nvcc, "--version"))
-        if version:
-            archs = re.findall(r"sm_(\d+)", _output(nvcc, "--list-gpu-code"))
-            toolkits.append(CudaToolkit(version, frozenset(archs), nvcc))
-    return tuple(toolkits)
+        if toolkit := _cuda_toolkit(nvcc):
+            toolkits.setdefault(toolkit.root, toolkit)
+    return tuple(toolkits.values())
+
+
+def _cuda_toolkit(nvcc: Path) -> CudaToolkit | None:
+    """None if it is broken or has no cuBLAS. `nvcc` may be a script that calls the real one."""
+    version = _version(r"release (\d+)\.(\d+)", _output(nvcc, "--version"))
+    top = re.search(r"^#\$ TOP=(.+)", _output(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull), re.M)
+    root = Path(top[1]).resolve() if top else nvcc.parents[1]
+    # Debian's lies beside its script, and that of NVIDIA's HPC SDK in a tree of its own.
+    homes = root, nvcc.parents[1], *root.glob("targets/*"), *root.glob("../../math_libs/*")
+    if not (version and any((home / "include/cublas_v2.h").exists() for home in homes)):
+        return None
+    archs = re.findall(r"sm_(\d+)", _output(nvcc, "--list-gpu-code"))
+    return CudaToolkit(version, frozenset(archs), nvcc, root)
 
 
 def _rocm(root: Path) -> Rocm | None:
@@ -106,10 +118,10 @@ def _version(pattern: str, text: str) -> Version | None:
     return (int(found[1]), int(found[2])) if found else None
 
 
-def _output(program: Path, flag: str) -> str:
+def _output(program: Path, *flags: str) -> str:
     """Empty if the program is absent or broken."""
     try:
-        done = subprocess.run([program, flag], capture_output=True, text=True, timeout=30)
+        done = subprocess.run([program, *flags], capture_output=True, text=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired):
         return ""
-    return "" if done.returncode else done.stdout
+    return "" if done.returncode else done.stdout + done.stderr

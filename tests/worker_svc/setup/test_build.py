@@ -76,7 +76,7 @@ def test_a_folder_that_cannot_be_written_is_named(source, monkeypatch):
 
 @pytest.mark.parametrize(("driver", "mode"), [((12, 2), "none"), (None, "none"), ((12, 4), None)])
 def test_cuda_code_is_not_compressed_for_a_driver_that_may_not_unpack_it(source, driver, mode):
-    toolkit = CudaToolkit((12, 9), frozenset({"86"}), Path("/cuda/bin/nvcc"))
+    toolkit = CudaToolkit((12, 9), frozenset({"86"}), source / "bin/nvcc", source)
     settings = settings_of(Recipe(CUDA, toolkit, driver))
     assert settings.get("GGML_CUDA_COMPRESSION_MODE") == mode
     assert settings["CMAKE_CUDA_ARCHITECTURES"] == "86-real"

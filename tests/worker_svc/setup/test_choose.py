@@ -59,8 +59,12 @@ def test_a_card_gets_its_best_back_end_from_a_toolkit_that_suits(rig, name, tool
 @pytest.mark.parametrize(
     ("name", "tools", "remedy"),
     [
-        ("P40", {"cuda": (CUDA_13,)}, "install a CUDA 12 toolkit: CUDA 13 dropped sm_61"),
-        ("V100", {}, "install a CUDA 12 toolkit: CUDA 13 dropped sm_70"),
+        (
+            "P40",
+            {"cuda": (CUDA_13,)},
+            "install a CUDA 12 toolkit with cuBLAS: CUDA 13 dropped sm_61",
+        ),
+        ("V100", {}, "install a CUDA 12 toolkit with cuBLAS: CUDA 13 dropped sm_70"),
         ("3090 on 535", {}, "update the driver to 580 or later, or install a CUDA 12 toolkit"),
         ("5090 on 570", {"cuda": (CUDA_12_4,)}, "or install a CUDA 12.8 or 12.9 toolkit"),
         ("7900 XTX", {}, "install ROCm 6.3 or later"),

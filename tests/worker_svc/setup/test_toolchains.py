@@ -24,12 +24,16 @@ def program(version, otherwise):
     return f'#!/bin/sh\nif [ "$1" = --version ]; then echo "{version}"; else echo "{otherwise}"; fi'
 
 
-def test_every_working_nvcc_is_found_once_with_that_on_the_path_first(write, tmp_path, monkeypatch):
-    old = write("usr/local/cuda-12.4/bin/nvcc", program("release 12.4, V12.4.131", "sm_61 sm_86"))
-    write("usr/local/cuda-13.0/bin/nvcc", program("release 13.0, V13.0.88", "sm_86"))
+def test_every_whole_toolkit_is_found_once_with_that_on_the_path_first(
+    write, tmp_path, monkeypatch
+):
+    for version, archs in (("12.4", "sm_61 sm_86"), ("13.0", "sm_86"), ("13.1", "sm_86")):
+        home = tmp_path / f"usr/local/cuda-{version}"
+        write(home / "bin/nvcc", program(f"release {version}, V", f"#\\$ TOP={home}\n{archs}"))
+        if version != "13.1":
+            write(home / "include/cublas_v2.h")
     write("opt/cuda/bin/nvcc", "#!/bin/sh\nexit 1")
-    write("usr/bin/c++")
-    (tmp_path / "usr/bin/nvcc").symlink_to(old)
+    write("usr/bin/nvcc", f'#!/bin/sh\nexec {tmp_path}/usr/local/cuda-12.4/bin/nvcc "$@"')
     found = [(toolkit.version, toolkit.archs) for toolkit in find_toolchains(tmp_path).cuda]
     assert found == [((12, 4), {"61", "86"}), ((13, 0), {"86"})]
     monkeypatch.setenv("CUDACXX", "")
