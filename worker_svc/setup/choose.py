@@ -53,6 +53,9 @@ def choose(
         obstacles.append(recipe)
     if backend in (None, "vulkan") and not card.route("vulkan"):
         obstacles.append(f"For Vulkan, {vulkan_driver_remedy(card.vendor)}.")
+        recipe = recipe_for(Module("vulkan"), tools, card.cuda_driver)
+        if isinstance(recipe, str) and Module("vulkan") not in installed:
+            obstacles.append(recipe)
     elif backend and not card.route(backend):
         obstacles.append(f"{BACKEND_NAMES[backend]} does not see it.")
     return Choice(card, None, obstacles=tuple(obstacles))
@@ -83,7 +86,7 @@ def recipe_for(module: Module, tools: Toolchains, cuda_driver: Version | None) -
         return _hip_recipe(module, tools.rocm)
     if tools.vulkan_lacks:
         return (
-            f"For Vulkan, this host lacks {', '.join(tools.vulkan_lacks)}. On Debian 13 or Ubuntu "
+            f"To build for Vulkan, this host lacks {', '.join(tools.vulkan_lacks)}. On Debian 13 or Ubuntu "
             "24.04 and later, install glslc, libvulkan-dev and spirv-headers. Elsewhere, install "
             "the Vulkan SDK and set VULKAN_SDK."
         )

@@ -89,9 +89,10 @@ def test_without_such_a_toolkit_it_takes_vulkan_or_gets_both_remedies(rig, name,
 
 
 def test_a_headless_driver_is_told_what_vulkan_needs(rig):
-    choice = choose(add(rig, "P40", vulkan=False), Toolchains(), ())
+    choice = choose(add(rig, "P40", vulkan=False), BARE, ())
     assert choice.route is None
     assert "graphics part of NVIDIA's driver" in choice.obstacles[1]
+    assert "lacks glslc" in choice.obstacles[2]
 
 
 def test_a_mixed_rig_builds_each_module_once(rig):
