@@ -11,15 +11,22 @@ missing = $(foreach name,$1,$(if $(shell command -v $(name)),,$(PROGRAMS)/bin/$(
 PROTOS := $(wildcard protos/evener/v1/*.proto)
 generate = $(PROTOC) -m grpc_tools.protoc -Iprotos --python_out=$1 --pyi_out=$1 --grpc_python_out=$1 $(PROTOS)
 
-.PHONY: install run test test-install test-kernels test-converter test-large test-gpu
+# Tests that need no network and start no services.
+QUICK := tests/evener/models tests/evener/planning tests/planner_svc/cost tests/gateway/engine
+.PHONY: install run test test-quick test-install test-converter test-large
+.PHONY: test-device test-gpu test-cuda-build
 .PHONY: test-browser test-programs test-recovery test-soak test-cluster
 .PHONY: lint protos check-protos bench bench-gpu
 
 install: .venv/installed
 
+# llama-cpp-python also builds llama.cpp's tools and vision code, unless it is told not to.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	echo 'set(LLAMA_BUILD_COMMON OFF)' > .venv/libraries-only.cmake
+	@echo "Installing. pip compiles ggml and libllama for this CPU, which takes 3 minutes on 2 cores."
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.venv/libraries-only.cmake' $$CMAKE_ARGS" \
+		$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@
 
 # With one more extra.
@@ -37,20 +44,31 @@ run: install
 test: install
 	$(BIN)/pytest $(ARGS)
 
+test-quick: install
+	$(BIN)/pytest $(QUICK) $(ARGS)
+
 test-install: install
 	$(BIN)/pytest -m packaging $(ARGS)
 
 test-converter: .venv/bench-installed
 test-cluster: .venv/ray-installed
 test-programs: $(call missing,grpcurl docker-compose)
-test-browser test-cluster test-converter test-kernels test-programs test-recovery test-soak: test-%: install
+test-browser test-cluster test-converter test-programs test-recovery test-soak: test-%: install
 	PATH="$$PATH:$(PROGRAMS)/bin" $(BIN)/pytest -m $* $(ARGS)
 
 test-large: install
 	$(BIN)/pytest -m large -s $(ARGS)
 
+test-cuda-build: install
+	$(BIN)/pytest -m cuda_build -s tests/worker_svc/setup $(ARGS)
+
+# The same suite twice: on lavapipe, a Vulkan driver that needs no GPU, and on this host's card.
+test-device: install
+	.ci/lavapipe $(BIN)/evener setup --backend vulkan
+	.ci/lavapipe $(BIN)/pytest -m device tests/device $(ARGS)
+
 test-gpu: $(GPU_NEEDS)
-	PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True $(GPU_PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
+	$(GPU_PYTHON) -m pytest -m device tests/device $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -77,4 +95,4 @@ bench: .venv/bench-installed
 	$(BIN)/python -m bench $(NAME) $(ARGS)
 
 bench-gpu: $(GPU_NEEDS)
-	$(GPU_PYTHON) -m bench gpu
+	$(GPU_PYTHON) -m bench $(or $(NAME),gpu)

@@ -4,8 +4,11 @@ import argparse
 import importlib
 
 BENCHMARKS = {
+    "peer": "peer:build_server",
     "speed": "speed:one_stage",
     "speed-split": "speed:two_stages",
+    "wide": "speed:wide",
+    "thin": "speed:thin",
     "limits": "limits:limits",
     "drafts": "drafts:drafts",
     "overlap": "speed:overlap",
@@ -21,11 +24,12 @@ BENCHMARKS = {
     "rigs": "rigs:rigs",
     "hit-rate": "cache:hit_rate",
     "gpu": "gpu:gpu",
+    "gpu-tiny": "gpu:tiny",
 }
 
 parser = argparse.ArgumentParser(prog="make bench NAME=", description=", ".join(BENCHMARKS))
 parser.add_argument("names", nargs="*", metavar="NAME", help="default: all that need no GPU")
-names = parser.parse_args().names or [name for name in BENCHMARKS if name != "gpu"]
+names = parser.parse_args().names or [name for name in BENCHMARKS if not name.startswith("gpu")]
 if unknown := set(names) - BENCHMARKS.keys():
     parser.error(f"no benchmark is named {min(unknown)}. There are: {', '.join(BENCHMARKS)}")
 for name in names:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from bench.client import print_table
 from bench.peer import granite_gguf
@@ -17,10 +16,10 @@ from evener.checkpoint import read_shape
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Step
 from gateway.text.codec import load_codec
-from worker_svc.experts.cache import affordable_swaps
-from worker_svc.experts.offload import Offload
-from worker_svc.hardware import Emulated
-from worker_svc.loading import load_stage
+from worker_svc.backends.interface import Backend
+from worker_svc.hardware import Gpu
+from worker_svc.loader import load_stage
+from worker_svc.offload.policy import affordable_swaps
 from worker_svc.probe.host import usable_cores
 
 _PROSE = Path(__file__).parents[1] / "LICENSE"
@@ -29,14 +28,13 @@ _TOKENS, _PROSE_TOKENS = 512, 1024
 _LINK_GBPS = 1.0
 
 
-@torch.inference_mode()
 def hit_rate() -> None:
     model = str(granite_gguf())
     layers, encode = read_shape(model, "none").layers, load_codec(model).encode_text
     sizes = np.repeat([layer.expert_bytes for layer in layers], layers[0].experts)
     spec = StageSpec("", model, "none", 0, len(layers), 1, 2048, "f16", "", 0, _PROSE_TOKENS)
     spec = dataclasses.replace(spec, cache_bytes=int(sizes.sum()), pcie_frac=0)
-    profile = _feed(spec, [encode(_PROSE.read_text())[:_PROSE_TOKENS]])[1].take_routed()
+    profile = _feed(spec, [encode(_PROSE.read_text())[:_PROSE_TOKENS]])[1].take_routing_counts()
 
     hottest = np.argsort(-profile, kind="stable")[: len(sizes) // 2]
     spec = dataclasses.replace(
@@ -46,7 +44,7 @@ def hit_rate() -> None:
     for source in _CODE:
         tokens = encode(inspect.getsource(source))[:_TOKENS]
         figures, experts = _feed(spec, [[token] for token in tokens])
-        routed = experts.take_routed()
+        routed = experts.take_routing_counts()
         rows.append(
             [
                 f"{source.__name__}, {len(tokens)} tokens",
@@ -63,10 +61,10 @@ def hit_rate() -> None:
     )
 
 
-def _feed(spec: StageSpec, steps: Sequence[Sequence[int]]) -> tuple[dict[str, float], Offload]:
-    stage, position = load_stage(spec, Emulated(usable_cores(), 4, _LINK_GBPS), _LINK_GBPS), 0
+def _feed(spec: StageSpec, steps: Sequence[Sequence[int]]) -> tuple[dict[str, float], Backend]:
+    stage, position = load_stage(spec, Gpu.emulated(usable_cores(), 4, _LINK_GBPS), _LINK_GBPS), 0
     for tokens in steps:
-        list(stage.run(Step(0, Lane.SHORT, (Row(0, position, tokens),)), None))
+        lane = Lane.DECODE if len(tokens) == 1 else Lane.LONG
+        stage.run_whole(Step(0, lane, (Row(0, position, tokens),)), all_logits=True)
         position += len(tokens)
-    assert stage.experts
-    return stage.meter.take(), stage.experts
+    return stage.meter.take(), stage.backend

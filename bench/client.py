@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import random
 import socket
 import ssl
 import statistics
@@ -18,8 +19,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench.peer import GRANITE
 from gateway.text.codec import load_codec
+from tests.support.hub_models import GRANITE
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 
@@ -36,6 +37,10 @@ def fresh_prompt(tokens: int) -> list[int]:
     """Prose from Python's own help pages, from a new place each time, so none of it is cached."""
     start = next(_starts) % (len(_corpus()) - tokens)
     return _corpus()[start : start + tokens]
+
+
+def random_prompt(tokens: int, vocabulary: int) -> list[int]:
+    return random.Random(next(_starts)).choices(range(vocabulary), k=tokens)
 
 
 class Stream(threading.Thread):

@@ -1,159 +1,144 @@
-"""A real card: its kernels against its memory, and whole workers against their plan."""
+"""Evener beside llama.cpp on this host's first card, with all and with half of the experts on it.
 
-import asyncio
-import dataclasses
-import random
+Both load the module that `evener setup` built, so they run the same kernels. Nothing is downloaded.
+"""
+
+import contextlib
+import math
+import os
 import statistics
-import tempfile
-import time
-from collections.abc import Callable, Sequence
-from functools import partial
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import torch
+import httpx
 
-from bench.client import print_table
-from bench.random_model import BY_NAME, FLASH_NEXT, random_weights, write_random_model
-from bench.stages import describe, driving
+from bench.client import ROUNDS, Stream, print_table, random_prompt
+from bench.peer import built_program, random_gguf
 from evener.checkpoint import read_shape
-from evener.checkpoint.header import TensorInfo
-from evener.pipeline.stage_spec import StageSpec
-from evener.planning.inventory import Inventory, merge_inventories
+from evener.models.config import Config
 from evener.planning.memory import GIB, card_workspace_bytes, stage_memory
-from evener.planning.plan import PlanOptions, PlanRequest
-from planner_svc.planner import rank
-from tests.support.servers import services
+from tests.support.random_models import FAMILY_CONFIGS, WIDE, WIDE_FORMATS
+from tests.support.servers import llama_server, serve, services
 from worker_svc.hardware import CARD_RUNTIME_BYTES
+from worker_svc.probe.cards import VISIBILITY_VARIABLES
+from worker_svc.probe.discovery import find_cards
+from worker_svc.probe.found_card import FoundCard, Route
+from worker_svc.probe.host import available_ram_bytes, usable_cores
+from worker_svc.setup.modules import is_installed
 
-_FORMATS = {"": "Q8_0", "ffn_gate_exps": "Q4_K", "ffn_up_exps": "Q4_K", "ffn_down_exps": "IQ4_NL"}
-_CHUNK, _CHUNKS, _DECODED = 1024, 8, 128
-_LARGE_MATRIX = 65536, 8192
+
+@dataclass(frozen=True)
+class _Work:
+    name: str
+    config: Config
+    formats: Mapping[str, str]
+    prompt_tokens: int
+    chunk: int
+    output_tokens: int
+
+    @property
+    def context(self) -> int:
+        return self.prompt_tokens + self.output_tokens + 256
 
 
 def gpu() -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs an NVIDIA card, and torch sees none.")
-    with tempfile.TemporaryDirectory() as folder:
-        model = write_random_model(Path(folder) / "wide.gguf", FLASH_NEXT, _FORMATS)
-        end_to_end(str(model), ["--device", "cuda:0"], CARD_RUNTIME_BYTES, _CHUNK)
-    _products()  # last, since this process's own context takes some of the card
+    _compare(_Work("wide", WIDE, WIDE_FORMATS, prompt_tokens=8192, chunk=2048, output_tokens=128))
 
 
-def end_to_end(model: str, flags: Sequence[object], runtime_bytes: int, chunk: int) -> None:
-    """Limits each worker's memory so that the plan caches the wanted share of its experts."""
-    shape, context = read_shape(model, "none"), chunk * _CHUNKS + _DECODED + 8
-    options = PlanOptions(slots=1, context=context, chunk=chunk, prompt_tokens=chunk * _CHUNKS)
-    count, rows = len(shape.layers), []
-    for split, share in [((), 1.0), ((), 0.5), ((count // 2,), 0.5)]:
-        commands = []
-        for layers in map(range, (0, *split), (*split, count)):
-            held = stage_memory(shape, layers, slots=1, context=context, chunk=chunk, kv="f16")
-            fixed = runtime_bytes + held.dense_bytes + held.kv_bytes + held.buffer_bytes
-            fixed += int(card_workspace_bytes(shape, len(layers), 1)) if runtime_bytes else 0
-            gib = np.ceil((fixed + share * held.expert_bytes) * 16 / GIB) / 16
-            commands.append(["worker", *flags, "--memory-gib", gib])
-        with services(*commands) as workers:
-            figures = asyncio.run(
-                _measure(workers, model, dataclasses.replace(options, split=split))
-            )
-        rows.append([str(len(workers)), *figures])
-    print_table(
-        f"{count} random layers, {chunk * _CHUNKS}-token prompt, in tok/s (predicted in brackets)",
-        [
-            "Stages on the card",
-            "Cached",
-            "Prompt",
-            "Decode",
-            "Hits",
-            "Link over probed (target 85%)",
-        ],
-        rows,
-    )
+def tiny() -> None:
+    """Small enough for lavapipe. It shows that the benchmark runs, and nothing of any speed."""
+    sizes = {"layers": 4, "index_groups": (0, 4, 0, 4), "experts": 128, "expert_width": 512}
+    config = FAMILY_CONFIGS["qwen4_exp"].model_copy(update=sizes)
+    _compare(_Work("tiny", config, {"": "Q8_0"}, prompt_tokens=64, chunk=32, output_tokens=8))
 
 
-async def _measure(workers: list[str], model: str, options: PlanOptions) -> list[str]:
-    inventory = merge_inventories([_named(await describe(worker), worker) for worker in workers])
-    options = dataclasses.replace(options, devices=tuple(workers), output_tokens=_DECODED)
-    shape = read_shape(model, "none")
-    ranking = rank(PlanRequest(inventory, shape, options))
-    plan, length = ranking.plans[0], ranking.prompt_tokens
-    base = StageSpec("bench", model, "none", 0, 0, 1, ranking.context, "f16", "", 0, plan.chunk)
-    specs = [
-        dataclasses.replace(
-            base,
-            first_layer=each.first_layer,
-            end_layer=each.end_layer,
-            cache_bytes=each.cache_bytes,
+def _compare(work: _Work) -> None:
+    card, route = _first_card()
+    if not (program := built_program("llama-server")):
+        sys.exit(
+            "This needs llama-server. Build it with `make bench NAME=peer`, or set LLAMA_BIN to a "
+            "folder with one from the same llama.cpp, built with shared libraries."
         )
-        for each in plan.stages
-    ]
-    tokens = random.Random(0).choices(range(shape.vocabulary), k=length + _DECODED)
-    async with driving(workers, specs) as driver:
-        for _ in range(2):  # the first round compiles kernels and records graphs
-            start, starts = time.perf_counter(), range(0, length, plan.chunk)
-            chunks = await asyncio.gather(
-                *(driver.step(0, at, tokens[at : at + plan.chunk]) for at in starts)
-            )
-            read_s, start = time.perf_counter() - start, time.perf_counter()
-            steps = [await driver.step(0, at, [tokens[at]]) for at in range(length, len(tokens))]
-            decode_s = time.perf_counter() - start
+    model, layers = random_gguf(work.name, work.config, work.formats), work.config.layers
+    shape = read_shape(str(model), "none")
+    sizes = {"slots": 1, "context": work.context, "chunk": 1}
+    held = stage_memory(shape, range(layers), kv="f16", **sizes)
+    reading = stage_memory(shape, range(layers), kv="f16", **sizes | {"chunk": work.chunk})
+    fixed_bytes = CARD_RUNTIME_BYTES + float(card_workspace_bytes(shape, layers, 1))
+    fixed_bytes += held.dense_bytes + held.kv_bytes + reading.buffer_bytes
 
-    decoded = [report for step in steps for report in step]
-    hits = sum(each.expert_hits for each in decoded) / sum(each.expert_lookups for each in decoded)
-    # The first chunk is left out, since some of its experts were prefetched before it came.
-    streamed = sum(report.link_bytes for chunk in chunks[1:] for report in chunk)
-    streaming_s = sum(chunk[-1].compute_ms + chunk[-1].idle_ms for chunk in chunks[1:]) / 1e3
-    cached = sum(each.cached_experts for each in plan.stages) / sum(x.experts for x in plan.stages)
-    link = streamed / streaming_s / 1e9 / (inventory.devices[0].h2d_gbps or 1)
-    limit = plan.stages[0].prompt_limit
-    return [
-        f"{cached:.0%}",
-        f"{length / read_s:.0f} ({plan.prompt_tps:.0f})",
-        f"{_DECODED / decode_s:.1f} ({plan.decode_tps:.1f})",
-        f"{hits:.0%} ({plan.stages[0].hit_rate:.0%})",
-        f"{link:.0%} of {inventory.devices[0].h2d_gbps} GB/s, {limit}-bound" if streamed else "",
-    ]
-
-
-def _named(inventory: Inventory, name: str) -> Inventory:
-    (host,) = inventory.hosts
-    device = dataclasses.replace(host.devices[0], id=name)
-    return Inventory((dataclasses.replace(host, devices=(device,)),))
-
-
-def _products() -> None:
-    from worker_svc.kernels.cuda.decoders import DECODERS
-    from worker_svc.kernels.cuda.products import Encoding
-
-    source = torch.randn(2**27, device="cuda")
-    memory_gbps = (
-        2 * source.nbytes / _seconds(partial(torch.empty_like(source).copy_, source)) / 1e9
-    )
-    (outputs, inputs), rows = _LARGE_MATRIX, []
-    for name in DECODERS:
-        info = TensorInfo(name, _LARGE_MATRIX, BY_NAME[name])
-        part = random_weights(info.format, (outputs // 64, inputs), np.random.default_rng(0))
-        weights = torch.from_numpy(part).cuda().repeat(64)
-        multiply = partial(Encoding.of(info, weights.device).multiply, weights=weights)
-        one, many = (torch.randn(tokens, inputs, device="cuda") for tokens in (1, _CHUNK))
-        gbps = info.nbytes / _seconds(partial(multiply, one)) / 1e9
-        tflops = 2 * _CHUNK * outputs * inputs / _seconds(partial(multiply, many)) / 1e12
-        rows.append([name, f"{gbps:.0f}", f"{gbps / memory_gbps:.0%}", f"{tflops:.1f}"])
+    rows = []
+    for label, share in (("All", 1.0), ("Half", 0.5)):
+        # llama.cpp's buffers come on top of its experts, so Evener gets room for its own too.
+        gib = math.ceil(64 * (fixed_bytes + share * held.expert_bytes) / GIB) / 64
+        cache_mib = math.ceil(share * held.expert_bytes / 2**20)
+        with _evener(work, model, route, gib) as url:
+            ours = _rates(work, url)
+            plan = httpx.get(f"{url}/v1/plan", trust_env=False).json()["plans"][0]
+        (stage,) = plan["stages"]
+        cached = f"{stage['cached_experts'] / stage['experts']:.0%} cached in decode"
+        rows.append([label, f"Evener, {cached}", *(f"{rate:.1f}" for rate in ours), "", ""])
+        for flags in (
+            ("--n-cpu-moe", round((1 - share) * layers)),
+            ("--cpu-moe", "--moe-cache-mib", cache_mib),
+        ):
+            with _peer(work, model, route, program, flags) as url:
+                theirs = _rates(work, url)
+            ratios = (f"{mine / other:.2f}x" for mine, other in zip(ours, theirs, strict=True))
+            name = " ".join(map(str, ("llama.cpp", *flags)))
+            rows.append([label, name, *(f"{rate:.1f}" for rate in theirs), *ratios])
     print_table(
-        f"{torch.cuda.get_device_name()}, {outputs} x {inputs} weights, "
-        f"copies at {memory_gbps:.0f} GB/s",
-        ["Format", "One token, GB/s", "Of copies (Q4_K, Q8_0: target 60%)", "Chunk, TFLOP/s"],
+        f"{layers} random layers on {card} through {route.name}, in tok/s: {work.prompt_tokens} "
+        f"tokens in chunks of {work.chunk}, then {work.output_tokens} decoded",
+        ["Experts", "Engine", "Prefill", "Decode", "Evener's prefill", "Evener's decode"],
         rows,
     )
 
 
-def _seconds(action: Callable[[], object]) -> float:
-    """The median, by the card's clock. All runs are queued at once, so launching is not counted."""
-    action()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
-    for mark in marks:
-        action()
-        mark.record()
-    marks[-1].synchronize()
-    return float(statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) / 1e3)
+def _first_card() -> tuple[FoundCard, Route]:
+    """TEST_DEVICE names another, as --device would."""
+    found, wanted = find_cards(available_ram_bytes()), os.environ.get("TEST_DEVICE")
+    for card in found.cards + found.spare:
+        for route in card.routes:
+            if is_installed(route.module) and wanted in (None, route.name):
+                return card, route
+    sys.exit(" ".join(["No card here has its back end. Run `evener setup`.", *found.notes]))
+
+
+def _rates(work: _Work, url: str) -> list[float]:
+    """Medians of prefill and decode. A first run, which compiles and warms, is left out."""
+    prompts = (random_prompt(work.prompt_tokens, work.config.vocabulary) for _ in range(ROUNDS + 1))
+    _, *runs = (Stream(url, prompt, work.output_tokens).finish() for prompt in prompts)
+    return [
+        statistics.median(x)
+        for x in zip(*((r.prompt_tps, r.decode_tps) for r in runs), strict=True)
+    ]
+
+
+@contextlib.contextmanager
+def _evener(work: _Work, model: Path, route: Route, memory_gib: float) -> Iterator[str]:
+    sizes = "--slots", 1, "--context", work.context, "--chunk", work.chunk, "--park-gib", 0
+    with (
+        services(("worker", "--device", route.name, "--memory-gib", memory_gib)) as (worker,),
+        serve(model, "--workers", worker, *sizes) as served,
+    ):
+        yield served.url
+
+
+@contextlib.contextmanager
+def _peer(
+    work: _Work, model: Path, route: Route, program: Path, experts: Sequence[object]
+) -> Iterator[str]:
+    environment = os.environ | {
+        "GGML_BACKEND_PATH": str(route.module.library),
+        VISIBILITY_VARIABLES[route.backend]: route.selector,
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    }
+    # Naming the device makes it refuse to start if the module did not load.
+    device = {"cuda": "CUDA0", "hip": "ROCm0", "vulkan": "Vulkan0"}[route.backend]
+    flags = "--device", device, "-ngl", "all", "-fa", "on", "-t", usable_cores(), "--cache-ram", 0
+    sizes = "-np", 1, "-c", work.context, "-b", work.chunk, "-ub", work.chunk
+    with llama_server(program, model, *flags, *sizes, *experts, environment=environment) as served:
+        yield served.url

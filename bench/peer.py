@@ -1,22 +1,21 @@
-"""llama.cpp built for this CPU, and Granite as its own converter and quantiser write it."""
+"""llama.cpp built for this CPU, and the model files that both engines are timed on."""
 
 import contextlib
 import os
 import socket
 import subprocess
 import sys
-import tarfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from evener.checkpoint.locate import locate
+from evener.models.config import Config
+from tests.support.hub_models import GRANITE
+from tests.support.random_models import write_model
 from tests.support.servers import free_port, running
+from worker_svc.setup.source import llama_cpp_source
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-# This package's source distribution holds the whole of llama.cpp. Prebuilt binaries are not tuned
-# for the local CPU, and would flatter Evener.
-_RELEASE = "llama_cpp_python-0.3.38"
 _HOME = Path(__file__).parents[1] / ".build" / "bench"
 _OPTIONS = [
     "-DCMAKE_BUILD_TYPE=Release",
@@ -29,23 +28,23 @@ _OPTIONS = [
 ]
 
 
-def llama_source() -> Path:
-    if not (_HOME / _RELEASE).exists():
-        requirement = _RELEASE.replace("-", "==")
-        options = "--no-deps", "--no-binary", "llama_cpp_python", "-d", _HOME
-        _run(sys.executable, "-m", "pip", "download", *options, requirement)
-        with tarfile.open(_HOME / f"{_RELEASE}.tar.gz") as archive:
-            archive.extractall(_HOME, filter="data")
-    return _HOME / _RELEASE / "vendor" / "llama.cpp"
+def built_program(name: str) -> Path | None:
+    path = Path(os.environ.get("LLAMA_BIN") or _HOME / "llama.cpp" / "bin") / name
+    return path if path.exists() else None
+
+
+def build_server() -> None:
+    print(llama_program("llama-server"))
 
 
 def llama_program(name: str) -> Path:
+    """Built here unless LLAMA_BIN has it, since published binaries are not tuned for this CPU."""
     build = _HOME / "llama.cpp"
-    if not (build / "bin" / name).exists():
+    if not built_program(name):
         print(f"Building {name}, once", flush=True)
-        _run("cmake", "-S", llama_source(), "-B", build, *_OPTIONS)
+        _run("cmake", "-S", llama_cpp_source(), "-B", build, *_OPTIONS)
         _run("cmake", "--build", build, "--target", name, "-j", len(os.sched_getaffinity(0)))
-    return build / "bin" / name
+    return built_program(name) or build / "bin" / name
 
 
 @contextlib.contextmanager
@@ -71,13 +70,21 @@ def granite_gguf(quantisation: str = "Q4_K_M") -> Path:
         print(f"Making {path.name}, once", flush=True)
         if not wide.exists():
             converter, folder = (
-                llama_source() / "convert_hf_to_gguf.py",
+                llama_cpp_source() / "convert_hf_to_gguf.py",
                 locate(GRANITE, weights=True),
             )
             _run(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", partial)
             partial.replace(wide)
         _run(llama_program("llama-quantize"), wide, partial, quantisation)
         partial.replace(path)
+    return path
+
+
+def random_gguf(name: str, config: Config, formats: Mapping[str, str]) -> Path:
+    if not (path := _HOME / f"{name}.gguf").exists():
+        print(f"Making {path.name}, once", flush=True)
+        _HOME.mkdir(parents=True, exist_ok=True)
+        write_model(_HOME / "partial.gguf", config, formats).replace(path)
     return path
 
 

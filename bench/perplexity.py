@@ -11,12 +11,12 @@ import torch
 
 from bench.client import print_table
 from bench.peer import granite_gguf, llama_program
-from evener.checkpoint import open_checkpoint
+from evener.checkpoint import read_shape
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Lane, Row, Step
 from gateway.text.codec import load_codec
-from worker_svc.kernels.cpu.backend import CpuBackend
-from worker_svc.kernels.interface import Batch, Span
-from worker_svc.models import ModelSlice
-from worker_svc.places import Places
+from worker_svc.hardware import Cpu
+from worker_svc.loader import load_stage
 from worker_svc.probe.host import usable_cores
 
 _WINDOW, _WINDOWS = 512, 4
@@ -36,25 +36,18 @@ def perplexity() -> None:
     )
 
 
-@torch.inference_mode()
 def _evener(path: Path) -> float:
-    checkpoint, tokens = (
-        open_checkpoint(str(path), "none"),
+    layers, tokens = (
+        len(read_shape(str(path), "none").layers),
         load_codec(str(path)).encode_text(_TEXT),
     )
-    layers, places = range(checkpoint.config.layers), Places(1, _WINDOW, "f16")
-    model, losses = ModelSlice(checkpoint, layers, CpuBackend(usable_cores()), places), []
-    positions = torch.arange(_WINDOW, dtype=torch.int32)
+    spec = StageSpec("", str(path), "none", 0, layers, 1, _WINDOW, "f16", "", 0, _WINDOW)
+    runner, losses, half = load_stage(spec, Cpu(usable_cores())), [], _WINDOW // 2
     for start in range(0, _WINDOWS * _WINDOW, _WINDOW):
-        window, half = tokens[start : start + _WINDOW], _WINDOW // 2
-        ids = torch.tensor(window, dtype=torch.int32)
-        x, batch = model.embed(ids), Batch([Span(0, 0, _WINDOW)], ids, 0 * positions, positions)
-        for layer in model.layers:
-            x = layer(x, batch)
-        logits = model.logits(x[half:-1])
-        losses.append(
-            float(torch.nn.functional.cross_entropy(logits, torch.tensor(window[half + 1 :])))
-        )
+        window = tokens[start : start + _WINDOW]
+        logits = runner.run_whole(Step(0, Lane.LONG, (Row(0, 0, window),)), all_logits=True)
+        scores, targets = torch.from_numpy(logits[half:-1]), torch.tensor(window[half + 1 :])
+        losses.append(float(torch.nn.functional.cross_entropy(scores, targets)))
     return math.exp(sum(losses) / len(losses))
 
 

@@ -4,82 +4,122 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
-from bench.client import ROUNDS, Stream, alternate, four_streams, fresh_prompt, print_table
-from bench.peer import granite_gguf, llama_program, rpc_server
+from bench.client import (
+    ROUNDS,
+    Stream,
+    alternate,
+    four_streams,
+    fresh_prompt,
+    print_table,
+    random_prompt,
+)
+from bench.peer import granite_gguf, llama_program, random_gguf, rpc_server
+from tests.support.random_models import THIN, THIN_FORMATS, WIDE, WIDE_FORMATS
 from tests.support.servers import llama_server, serve, services
 from worker_svc.probe.host import usable_cores
 
 SLOTS, CONTEXT, LONG_TOKENS = 4, 4352, 4096
-_PEER_BATCHES = {1: (128, 512, 2048), 2: (128, 512)}  # by stages; overlap needs several batches
+
+Prompts = Callable[[int], list[int]]  # of this many tokens, and never the same twice
 
 
 class _Work(NamedTuple):
     name: str
-    target: float
     rate: Callable[[str], float]  # from a server's URL, in tokens a second
     rounds: int = 2 * ROUNDS + 1
+
+
+class _Setting(NamedTuple):
+    model: Path
+    stages: int
+    threads: int  # of each stage
+    peer_batches: tuple[int, ...]  # values of -ub to try
 
 
 class _LongPrompts:
     """Keeps each server's latest, which it has cached, so that decoding after it is quick."""
 
-    def __init__(self) -> None:
-        self._latest: dict[str, list[int]] = {}
+    def __init__(self, prompts: Prompts) -> None:
+        self._prompts, self._latest = prompts, dict[str, list[int]]()
 
-    def read(self, url: str) -> float:
-        self._latest[url] = fresh_prompt(LONG_TOKENS)
+    def prefill(self, url: str) -> float:
+        self._latest[url] = self._prompts(LONG_TOKENS)
         return Stream(url, self._latest[url], 1).finish().prompt_tps
 
     def decode(self, url: str) -> float:
         return Stream(url, self._latest[url], 64).finish().decode_tps
 
 
-def _read(url: str) -> float:
-    return Stream(url, fresh_prompt(512), 1).finish().prompt_tps
+def _prefill(prompts: Prompts, url: str) -> float:
+    return Stream(url, prompts(512), 1).finish().prompt_tps
 
 
-def _decode(url: str) -> float:
-    return Stream(url, fresh_prompt(64), 128).finish().decode_tps
+def _decode(prompts: Prompts, url: str) -> float:
+    return Stream(url, prompts(64), 128).finish().decode_tps
 
 
 def one_stage() -> None:
-    long = _LongPrompts()
+    long = _LongPrompts(fresh_prompt)
     _compare(
-        f"one stage of {usable_cores()} threads",
-        1,
-        _Work("512-token prompt", 1.0, _read),
-        _Work("4,096-token prompt", 1.2, long.read, ROUNDS),
-        _Work("Decode at 4,096 tokens", 0.9, long.decode),
-        _Work("Decode at 128 tokens", 0.9, _decode),
-        _Work("Decode of four streams", 1.0, four_streams),
+        f"Granite Q4_K_M, one stage of {usable_cores()} threads",
+        _Setting(granite_gguf(), 1, usable_cores(), (128, 512, 2048)),
+        _Work("Prefill of 512", partial(_prefill, fresh_prompt)),
+        _Work("Prefill of 4,096", long.prefill, ROUNDS),
+        _Work("Decode at 4,096", long.decode),
+        _Work("Decode at 128", partial(_decode, fresh_prompt)),
+        _Work("Decode of four streams", four_streams),
     )
 
 
 def two_stages() -> None:
     _compare(
-        "two stages, beside two RPC servers",
-        2,
-        _Work("4,096-token prompt", 1.2, _LongPrompts().read, ROUNDS),
-        _Work("Decode of four streams", 1.25, four_streams),
+        "Granite Q4_K_M, two stages, beside two RPC servers",
+        _Setting(granite_gguf(), 2, usable_cores() // 2, (128, 512)),  # overlap needs many batches
+        _Work("Prefill of 4,096", _LongPrompts(fresh_prompt).prefill, ROUNDS),
+        _Work("Decode of four streams", four_streams),
     )
 
 
-def _compare(title: str, stages: int, *works: _Work) -> None:
-    flags: tuple[object, ...] = "--cpu-workers", stages, "--slots", SLOTS, "--context", CONTEXT
-    flags += "--park-gib", 0  # as the peer's --cache-ram 0
+def wide() -> None:
+    prompts = partial(random_prompt, vocabulary=WIDE.vocabulary)
+    _compare(
+        f"Four random Qwen3.8-Flash-Next layers, {usable_cores()} threads",
+        _Setting(random_gguf("wide", WIDE, WIDE_FORMATS), 1, usable_cores(), (512, 2048)),
+        _Work("Prefill of 512", partial(_prefill, prompts)),
+        _Work("Prefill of 4,096", _LongPrompts(prompts).prefill, ROUNDS),
+        _Work("Decode at 128", partial(_decode, prompts)),
+    )
+
+
+def thin() -> None:
+    _compare(
+        "All 48 layers at a tiny width, one thread: a token's fixed cost",
+        _Setting(random_gguf("thin", THIN, THIN_FORMATS), 1, 1, (512,)),
+        _Work(
+            "Decode at 128", partial(_decode, partial(random_prompt, vocabulary=THIN.vocabulary))
+        ),
+    )
+
+
+def _compare(title: str, setting: _Setting, *works: _Work) -> None:
+    flags = "--slots", SLOTS, "--context", CONTEXT, "--park-gib", 0  # as the peer's --cache-ram 0
     with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(serve(granite_gguf(), *flags)).url
+        workers = stack.enter_context(
+            services(*[("worker", "--threads", setting.threads)] * setting.stages)
+        )
+        ours = stack.enter_context(serve(setting.model, "--workers", ",".join(workers), *flags)).url
         peers = {
-            f"-fa {flash} -ub {batch}": stack.enter_context(_peer(stages, flash, batch))
-            for flash, batch in itertools.product(("on", "off"), _PEER_BATCHES[stages])
+            f"-fa {flash} -ub {batch}": stack.enter_context(_peer(setting, flash, batch))
+            for flash, batch in itertools.product(("on", "off"), setting.peer_batches)
         }
         for url in (ours, *peers.values()):
-            Stream(url, fresh_prompt(128), 8).finish()  # pages the weights in
+            Stream(url, random_prompt(512, 8192), 8).finish()  # pages the weights in
         rows = [_row(work, ours, peers) for work in works]
-    headers = "Work", "Evener", "llama.cpp", "Its best settings", "Ratio", "Target"
-    print_table(f"Granite Q4_K_M, {title}, in tok/s", headers, rows)
+    headers = "Work", "Evener", "llama.cpp", "Its best settings", "Ratio"
+    print_table(f"{title}, in tok/s", headers, rows)
 
 
 def _row(work: _Work, ours: str, peers: Mapping[str, str]) -> Sequence[str]:
@@ -90,29 +130,26 @@ def _row(work: _Work, ours: str, peers: Mapping[str, str]) -> Sequence[str]:
     best = max(trials, key=trials.__getitem__)
     arms = {"ours": lambda: [work.rate(ours)], "theirs": lambda: [work.rate(peers[best])]}
     (mine,), (theirs,) = alternate(arms, work.rounds).values()
-    figures = f"{mine:.1f}", f"{theirs:.1f}", best, f"{mine / theirs:.2f}x", f"{work.target:g}x"
+    figures = f"{mine:.1f}", f"{theirs:.1f}", best, f"{mine / theirs:.2f}x"
     return work.name, *figures
 
 
 @contextlib.contextmanager
-def _peer(stages: int, flash: str, batch: int) -> Iterator[str]:
+def _peer(setting: _Setting, flash: str, batch: int) -> Iterator[str]:
+    model, stages, threads, _ = setting
     flags: list[object] = ["-np", SLOTS, "-c", SLOTS * CONTEXT, "--cache-ram", 0]
-    flags += "-fa", flash, "-ub", batch, "-t", usable_cores() // stages
+    flags += "-fa", flash, "-ub", batch, "-t", threads
     with contextlib.ExitStack() as stack:
         if stages > 1:
-            remotes = [
-                stack.enter_context(rpc_server(usable_cores() // stages)) for _ in range(stages)
-            ]
+            remotes = [stack.enter_context(rpc_server(threads)) for _ in range(stages)]
             flags += "--rpc", ",".join(remotes), "-ngl", "all", "-ts", ",".join("1" * stages)
-        yield stack.enter_context(
-            llama_server(llama_program("llama-server"), granite_gguf(), *flags)
-        ).url
+        yield stack.enter_context(llama_server(llama_program("llama-server"), model, *flags)).url
 
 
 def overlap() -> None:
     model, worker = granite_gguf(), ("worker", "--threads", 1)
 
-    def read(url: str) -> list[float]:
+    def prefill(url: str) -> list[float]:
         return [Stream(url, fresh_prompt(2048), 1).finish().prompt_tps]
 
     with (
@@ -121,7 +158,7 @@ def overlap() -> None:
         serve(model, "--workers", ",".join(workers[1:]), "--chunk", 128) as two,
     ):
         rates = alternate(
-            {"One stage": partial(read, one.url), "Two stages": partial(read, two.url)}
+            {"One stage": partial(prefill, one.url), "Two stages": partial(prefill, two.url)}
         )
     base = rates["One stage"][0]
     print_table(

@@ -21,6 +21,7 @@ class Type(enum.IntEnum):
     F32 = 0
     F16 = 1
     Q8_0 = 8
+    I8 = 24
     I32 = 26
 
 
@@ -47,7 +48,7 @@ class InitParams(ctypes.Structure):
     )
 
 
-class Tensor(ctypes.Structure):
+class TensorStruct(ctypes.Structure):
     """Only ever read. `ne` and `nb` are its sizes and strides, innermost first."""
 
     _fields_ = (
@@ -80,6 +81,18 @@ class DeviceProps(ctypes.Structure):
     )
 
 
+class TypeTraits(ctypes.Structure):
+    _fields_ = (
+        ("type_name", ctypes.c_char_p),
+        ("blck_size", ctypes.c_int64),
+        ("blck_size_interleave", ctypes.c_int64),
+        ("type_size", ctypes.c_size_t),
+        ("is_quantized", ctypes.c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)),
+        ("from_float_ref", ctypes.c_void_p),
+    )
+
+
 C_TYPES = {
     "v": None,
     "b": ctypes.c_bool,
@@ -98,7 +111,8 @@ SIGNATURES = {
     "s:": "version",
     "z:": "tensor_overhead",
     "p:I": "init",
-    "p:i": "backend_dev_by_type",
+    "p:i": "backend_dev_by_type get_type_traits",
+    "s:i": "type_name",
     "p:s": "backend_load",
     "b:p": "is_contiguous backend_buft_is_host",
     "i:p": "graph_n_nodes backend_dev_type backend_sched_get_n_splits",
@@ -106,7 +120,7 @@ SIGNATURES = {
     "backend_dev_host_buffer_type backend_event_new gallocr_new",
     "s:p": "op_desc backend_buft_name backend_reg_name",
     "v:p": "free set_input set_output backend_free backend_synchronize backend_buffer_free "
-    "backend_event_free backend_event_synchronize backend_sched_free gallocr_free",
+    "backend_event_free backend_event_synchronize backend_sched_free backend_sched_reset",
     "z:p": "nbytes backend_buffer_get_size backend_buft_get_alignment backend_buft_get_max_size "
     "backend_reg_dev_count",
     "z:il": "row_size",
@@ -118,20 +132,21 @@ SIGNATURES = {
     "v:pu": "backend_buffer_clear",
     "p:ps": "backend_dev_init backend_reg_get_proc_address set_name",
     "p:pz": "backend_buft_alloc_buffer backend_cpu_buffer_from_ptr backend_reg_dev_get",
-    "b:pp": "backend_dev_supports_op backend_sched_alloc_graph gallocr_alloc_graph",
-    "i:pp": "backend_graph_compute backend_graph_compute_async backend_sched_graph_compute_async",
+    "b:pp": "backend_dev_supports_op backend_sched_alloc_graph backend_sched_reserve",
+    "i:pp": "backend_graph_compute_async backend_sched_graph_compute",
     "p:pp": "abs cont exp relu sgn sigmoid silu soft_max softplus sqrt step sum_rows transpose",
     "v:pp": "log_set build_forward_expand backend_dev_get_props backend_event_record "
     "backend_event_wait backend_tensor_copy",
     "z:pp": "backend_buft_get_alloc_size backend_sched_get_buffer_size",
     "p:pzb": "new_graph_custom",
     "i:ppp": "backend_tensor_alloc",
-    "v:ppp": "backend_dev_memory",
+    "v:ppp": "backend_dev_memory backend_sched_reserve_size",
     "p:ppf": "fill l2_norm rms_norm scale",
     "p:ppi": "argsort_top_k cast top_k",
-    "p:ppp": "add cpy div get_rows mul mul_mat ssm_conv sub swiglu_split",
+    "p:ppp": "add cpy div dsv4_hc_pre get_rows mul mul_mat ssm_conv sub swiglu_split",
     "v:puzz": "backend_tensor_memset",
     "v:ppzz": "backend_tensor_get backend_tensor_set",
+    "p:pplz": "view_1d",
     "p:ppff": "clamp scale_bias",
     "p:pppf": "dsv4_hc_pre_gated",
     "p:pppi": "concat",
@@ -142,6 +157,7 @@ SIGNATURES = {
     "p:ppppp": "dsv4_hc_post lightning_indexer",
     "p:pillll": "new_tensor_4d",
     "p:ppiiii": "pad permute",
+    "p:ppllzz": "view_2d",
     "p:ppizbb": "backend_sched_new",
     "p:ppllll": "cont_4d repeat_4d reshape_4d",
     "p:pppppp": "top_k_mask",
@@ -165,7 +181,7 @@ LIBRARY_FOLDER = _package() / "lib"
 
 def _bind() -> SimpleNamespace:
     # This library depends on ggml's others, so their symbols are found through it.
-    library, functions = ctypes.CDLL(str(LIBRARY_FOLDER / "libggml.so")), {}
+    library, functions = ctypes.CDLL(str(LIBRARY_FOLDER / "libggml.so")), dict[str, object]()
     for signature, names in SIGNATURES.items():
         result, arguments = signature.split(":")
         prototype = ctypes.CFUNCTYPE(C_TYPES[result], *(C_TYPES[code] for code in arguments))  # type: ignore[arg-type]

@@ -4,17 +4,21 @@ import os
 import pytest
 from hypothesis import settings
 
+from worker_svc.setup.modules import modules_dir
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def own_environment(tmp_path_factory):
-    """Keep the user's EVENER_* settings and cache out of the tests."""
+    """Keep the user's EVENER_* settings and cache out of the tests, but for cards' modules."""
+    modules = str(modules_dir().parent)
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("EVENER_")]:
             patch.delenv(name)
         patch.setenv("EVENER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("EVENER_BACKEND_DIR", modules)
         yield
 
 

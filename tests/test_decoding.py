@@ -6,18 +6,14 @@ from collections import defaultdict
 from dataclasses import replace
 
 import pytest
-import torch
 
 from evener.checkpoint import open_checkpoint
 from evener.pipeline import wire
 from evener.pipeline.step import Sampling, StepReport
 from gateway.scheduler.request import Request
 from gateway.scheduler.scheduler import Capacity, Policy, Scheduler
-from tests.worker_svc.stages import finish
-from worker_svc.kernels.cpu.backend import CpuBackend
-from worker_svc.models import ModelSlice
-from worker_svc.places import Places
-from worker_svc.stage import Stage
+from tests.support.stages import Stages, finish
+from worker_svc.hardware import Cpu
 
 SLOTS, CHUNK = 3, 16
 # A random model repeats nothing, unless it has only a few tokens to choose from.
@@ -30,13 +26,8 @@ PENALISED = replace(SEEDED, presence_penalty=1, frequency_penalty=0.3, repetitio
 class Pipeline:
     def __init__(self, model, spec=0, groups=None):
         checkpoint = open_checkpoint(str(model.path), "none")
-        self._stages = [
-            Stage(
-                ModelSlice(checkpoint, layers, CpuBackend(1), Places(SLOTS, 256, "f32", spec)),
-                chunk=CHUNK,
-            )
-            for layers in (range(2), range(2, 4))
-        ]
+        sizes = {"slots": SLOTS, "chunk": CHUNK, "spec": spec}
+        self._stages = Stages(Cpu(1), checkpoint, split=(2,), **sizes).stages
         state_tokens = 4 * any(layer.state_bytes for layer in checkpoint.shape.layers)
         capacity = Capacity(2, SLOTS, CHUNK, 10_000, state_tokens, draft_cost=0)
         self.scheduler = Scheduler(capacity, Policy(batch_groups=groups, max_drafts=spec))
@@ -53,15 +44,14 @@ class Pipeline:
             steps += self.scheduler.schedule()
         return [outputs[request.id] for request in requests]
 
-    @torch.inference_mode()
     def _run(self, step):
         x = None
         for stage in self._stages:
-            (frame,) = wire.frames("", step, None if x is None else x.numpy())
+            (frame,) = wire.frames("", step, x)
             step, _ = wire.Assembler(stage.limits).add(frame)
             stage.check(step)
             x = finish(stage.run(step, x))
-        sampled = stage.sample(step, x) if step.rows else ()
+        sampled = stage.sample(step, x) if x is not None else ()
         report = StepReport(step.id, step.lane, step.tokens, 0, 0, 0, sampled)
         return wire.parse_report(wire.report_message(report))
 

@@ -8,13 +8,13 @@ import httpx
 import psutil
 import pytest
 
-from bench.random_model import FLASH_NEXT, write_random_model
 from evener.checkpoint import open_checkpoint
+from tests.support.random_models import WIDE, WIDE_FORMATS, write_model
 from tests.support.servers import serve
 
 pytestmark = pytest.mark.large
 
-FORMATS = {"": "IQ4_NL", "ffn_gate_exps": "IQ3_S", "ffn_up_exps": "IQ2_S", "ffn_down_exps": "Q2_0"}
+FORMATS = WIDE_FORMATS | {"": "IQ4_NL"}
 TOKENS, PAGE = 4096, 4096
 
 
@@ -33,11 +33,11 @@ def peak_bytes(process):
 
 
 def test_two_stages_read_a_long_prompt_within_their_plan(tmp_path):
-    path = write_random_model(tmp_path / "wide.gguf", FLASH_NEXT, FORMATS)
+    path = write_model(tmp_path / "wide.gguf", WIDE, FORMATS)
     tensors = open_checkpoint(str(path), "none").tensors.values()
     sizes = "--slots", 1, "--context", TOKENS + 16, "--chunk", 512
     with serve(path, "--devices", "cpu0,cpu1", "--layer-split", 2, *sizes) as served:
-        prompt = random.Random(0).choices(range(FLASH_NEXT.vocabulary), k=TOKENS)
+        prompt = random.Random(0).choices(range(WIDE.vocabulary), k=TOKENS)
         body = {"prompt": prompt, "max_tokens": 12, "ignore_eos": True, "seed": 1}
         reply = httpx.post(f"{served.url}/v1/completions", json=body, timeout=1500).json()
         print(reply["timings"])

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import structlog
-import torch
 
 from evener.checkpoint.fingerprint import fingerprint
 from evener.checkpoint.locate import canonical
@@ -25,11 +24,12 @@ from evener.rpc.auth import OPEN, Credentials
 from evener.rpc.convert import from_message, to_message
 from evener.rpc.server import Context, Server
 from evener.v1 import inventory_pb2, step_pb2, worker_pb2, worker_pb2_grpc
+from worker_svc.backends.interface import OutOfMemoryError
 from worker_svc.hardware import DeviceChoice, Hardware, open_hardware
-from worker_svc.loading import is_out_of_memory, load_stage, no_room
+from worker_svc.loader import load_stage, no_room
 from worker_svc.probe.hop import probe_hop
 from worker_svc.probe.speeds import Speeds, measure, with_speeds
-from worker_svc.runner import StageRunner
+from worker_svc.step_loop import StepLoop
 
 log = structlog.get_logger()
 
@@ -60,14 +60,14 @@ class WorkerServer(Server):
 
 
 @dataclass
-class _Tenancy:
+class _LoadedStage:
     """The stage that the worker holds, from the start of its loading."""
 
     pipeline_id: str
     call: asyncio.Task[Any]
     # What to tell the gateway, and then a task that has failed.
     events: asyncio.Queue[worker_pb2.StageEvent | asyncio.Future[Any]]
-    runner: StageRunner | None = None
+    steps: StepLoop | None = None
 
 
 class _Servicer:
@@ -78,12 +78,12 @@ class _Servicer:
         self._credentials = credentials
         self._compute = ThreadPoolExecutor(1, "compute")
         self._measuring: asyncio.Future[Speeds] | None = None
-        self._tenancy: _Tenancy | None = None
+        self._loaded: _LoadedStage | None = None
         self._is_leaving = False
 
     async def leave(self) -> None:
         self._is_leaving = True
-        if (held := self._tenancy) and held.runner:
+        if (held := self._loaded) and held.steps:
             log.warning("stopping once the gateway lets go; a second signal stops at once")
             held.events.put_nowait(worker_pb2.StageEvent(leaving=worker_pb2.WorkerLeaving()))
             await asyncio.wait([held.call])
@@ -94,7 +94,7 @@ class _Servicer:
         if request.protocol != PROTOCOL_VERSION:
             return worker_pb2.JoinResponse(protocol=PROTOCOL_VERSION)
         # A worker that was cut off may not have noticed that its gateway gave up the call.
-        if (held := self._tenancy) and held.pipeline_id == request.abandoned_pipeline_id:
+        if (held := self._loaded) and held.pipeline_id == request.abandoned_pipeline_id:
             held.call.cancel()
             await asyncio.wait([held.call])
         self._check_free_for(request.model)
@@ -107,8 +107,8 @@ class _Servicer:
         self, request: worker_pb2.DescribeRequest, context: Context
     ) -> worker_pb2.DescribeResponse:
         speeds = await self._speeds()
-        if not self._tenancy:
-            await self._on_compute_thread(self._release)
+        if not self._loaded:
+            await self._on_compute_thread(gc.collect)
         inventory = with_speeds(self._hardware.inventory(), speeds)
         return worker_pb2.DescribeResponse(inventory=to_message(inventory, inventory_pb2.Inventory))
 
@@ -129,51 +129,42 @@ class _Servicer:
         self._check_free_for(spec.model)
         call = asyncio.current_task()
         assert call
-        self._tenancy = tenancy = _Tenancy(spec.pipeline_id, call, asyncio.Queue())
+        self._loaded = loaded = _LoadedStage(spec.pipeline_id, call, asyncio.Queue())
         try:
-            async with aclosing(self._hold(spec, tenancy)) as events:
+            async with aclosing(self._hold(spec, loaded)) as events:
                 async for event in events:
                     yield event
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
+        except OutOfMemoryError as error:
             raise no_room(spec, error) from None
         finally:
-            self._tenancy = tenancy.runner = None
-            self._compute.submit(self._release)
-
-    def _release(self) -> None:
-        """Give back the last stage's memory, so that the next plan can count on it."""
-        if self._hardware.card:
-            self._hardware.card.release()
-        else:
-            gc.collect()
+            self._loaded = loaded.steps = None
+            self._compute.submit(gc.collect)  # gives back its memory, for the next plan to count on
 
     def _check_free_for(self, model: str) -> None:
         if self._allowed_models and canonical(model) not in self._allowed_models:
             raise DeniedError(f"This worker may not load {model}. Add it with --allow-model.")
         if self._is_leaving:
             raise UnavailableError("It is stopping.")
-        if self._tenancy:
+        if self._loaded:
             raise BusyError("This worker already holds a stage of another pipeline.")
 
     async def _hold(
-        self, spec: StageSpec, tenancy: _Tenancy
+        self, spec: StageSpec, loaded: _LoadedStage
     ) -> AsyncGenerator[worker_pb2.StageEvent, None]:
         link_gbps = (await self._speeds()).h2d_gbps
-        stage = await self._on_compute_thread(load_stage, spec, self._hardware, link_gbps)
-        if stage.model.is_last == bool(spec.next_worker):
+        runner = await self._on_compute_thread(load_stage, spec, self._hardware, link_gbps)
+        if runner.model.is_last == bool(spec.next_worker):
             raise InputError("Every stage but the last needs a next worker.")
         log.info("stage loaded", layers=f"{spec.first_layer}-{spec.end_layer - 1}")
 
-        loop, events, link = asyncio.get_running_loop(), tenancy.events, None
+        loop, events, sender = asyncio.get_running_loop(), loaded.events, None
         if spec.next_worker:
             next_worker = Address.parse(spec.next_worker)
-            link = StepSender(next_worker, spec.pipeline_id, spec.slots, self._credentials)
+            sender = StepSender(next_worker, spec.pipeline_id, spec.slots, self._credentials)
 
         def hand_off(step: Step, x: wire.Activations | None, report: StepReport) -> None:
-            if link:
-                link.send(step, x)
+            if sender:
+                sender.send(step, x)
             events.put_nowait(worker_pb2.StageEvent(report=wire.report_message(report)))
             for row in step.rows:
                 log.debug("step", request_id=row.request_id, step=step.id, ms=report.compute_ms)
@@ -185,12 +176,12 @@ class _Servicer:
             event = worker_pb2.StageEvent(routing=worker_pb2.RoutingCounts(counts=counts))
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-        runner = StageRunner(stage, spec.overtake_share, finished, routed)
-        tasks = [self._on_compute_thread(runner.run)]
-        tasks += [asyncio.create_task(link.run())] if link else []
+        steps = StepLoop(runner, spec.overtake_share, finished, routed)
+        tasks = [self._on_compute_thread(steps.run)]
+        tasks += [asyncio.create_task(sender.run())] if sender else []
         for task in tasks:
             task.add_done_callback(events.put_nowait)  # they end only by failing
-        tenancy.runner = runner
+        loaded.steps = steps
         try:
             yield worker_pb2.StageEvent(loaded=worker_pb2.StageLoaded())
             while isinstance(event := await events.get(), worker_pb2.StageEvent):
@@ -199,7 +190,7 @@ class _Servicer:
         except UnavailableError as error:
             yield worker_pb2.StageEvent(link_lost=str(error))
         finally:
-            runner.stop()
+            steps.stop()
             for task in tasks:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # the first failure is the one to report
@@ -211,14 +202,14 @@ class _Servicer:
         assembler = None
         async for frame in frames:
             # A frozen sender's call may outlast the stage, so it must not keep that in memory.
-            assembler = assembler or wire.Assembler(self._runner(frame).stage.limits)
+            assembler = assembler or wire.Assembler(self._step_loop(frame).runner.limits)
             if complete := assembler.add(frame):
-                self._runner(frame).submit(*complete)
+                self._step_loop(frame).submit(*complete)
         return worker_pb2.FeedResponse()
 
-    def _runner(self, frame: step_pb2.Frame) -> StageRunner:
-        if (held := self._tenancy) and held.pipeline_id == frame.pipeline_id and held.runner:
-            return held.runner
+    def _step_loop(self, frame: step_pb2.Frame) -> StepLoop:
+        if (held := self._loaded) and held.pipeline_id == frame.pipeline_id and held.steps:
+            return held.steps
         raise InputError(f"This worker holds no stage of pipeline '{frame.pipeline_id}'.")
 
     async def _speeds(self) -> Speeds:
@@ -226,7 +217,7 @@ class _Servicer:
         self._measuring = self._measuring or self._on_compute_thread(measure, self._hardware)
         try:
             return await asyncio.shield(self._measuring)
-        except torch.OutOfMemoryError:
+        except (OutOfMemoryError, NoRoomError):
             self._measuring = None
             raise NoRoomError(
                 "The device is too full to be timed. Stop what else uses it."

@@ -1,17 +1,19 @@
 """Checkpoints. Workers run GGUF; a safetensors model is converted to it on first load."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from evener.checkpoint.config import Config
-from evener.checkpoint.families import by_architecture
-from evener.checkpoint.folder import Folder
+import numpy as np
+
 from evener.checkpoint.formats import Quantize
-from evener.checkpoint.header import Header, StoredTensor, read_header
+from evener.checkpoint.gguf_file import Header, StoredTensor, match_tensors, read_header
+from evener.checkpoint.hf import Folder
 from evener.checkpoint.locate import display_name, locate
-from evener.checkpoint.matching import match_tensors
-from evener.checkpoint.measure import measure
+from evener.checkpoint.measure import measure, read_config, read_family
 from evener.errors import InputError
+from evener.models.base import Family
+from evener.models.config import Config
 from evener.planning.model_shape import ModelShape
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -21,7 +23,7 @@ ROPE_DIVISORS = "rope_freqs.weight"
 class Checkpoint:
     """A model on this host that holds exactly the tensors of its family."""
 
-    family: str  # its model_type
+    family: Family
     config: Config
     shape: ModelShape
     tensors: Mapping[str, StoredTensor]
@@ -62,31 +64,27 @@ def open_checkpoint(
         from evener.checkpoint.convert import converted  # loads ggml
 
         path = converted(path, name, quantize, progress)
-    return _checked(read_header(path), name)
+    checkpoint = _checked(read_header(path), name)
+    if stored := checkpoint.tensors.get(ROPE_DIVISORS):
+        divisors = np.fromfile(stored.path, np.float32, stored.shape[0], offset=stored.offset)
+        config = checkpoint.config.model_copy(update={"rope_divisors": tuple(divisors.tolist())})
+        return dataclasses.replace(checkpoint, config=config)
+    return checkpoint
 
 
 def _checked(header: Header, name: str) -> Checkpoint:
-    architecture = header.metadata.get("general.architecture")
-    routed = any("_exps." in tensor for tensor in header.tensors)
-    family = by_architecture(architecture, routed, name)
+    family = read_family(name, header.metadata, header.tensors)
     shape = measure(name, header.metadata, header.tensors)
-    table = header.tensors.get("per_layer_token_embd.weight")
-    sizes = {
-        "block_count": len(shape.layers),
-        "vocab_size": shape.vocabulary,
-        "ple.rows": table.shape[0] if table else 0,
-    }
-    stated = {**header.metadata, **{f"{architecture}.{key}": size for key, size in sizes.items()}}
-    config = Config.from_gguf(stated, name)
+    config = read_config(name, header.metadata, header.tensors, len(shape.layers))
     _check_rope(config, name)
 
     expected = {spec.name: spec.shape for spec in family.tensors(config, shape.tied_head)}
     if ROPE_DIVISORS in header.tensors:
-        expected[ROPE_DIVISORS] = (config.rotated // 2,)
+        expected[ROPE_DIVISORS] = (config.rotary_dim // 2,)
     tensors = match_tensors(
         header.tensors, expected, config.layers, f"{name}, a {family.model_type},"
     )
-    return Checkpoint(family.model_type, config, shape, tensors)
+    return Checkpoint(family, config, shape, tensors)
 
 
 def _check_rope(config: Config, name: str) -> None:

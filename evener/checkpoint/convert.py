@@ -1,29 +1,27 @@
 """Quantises a safetensors folder into a GGUF file, once, and keeps it in the cache."""
 
 import contextlib
-import ctypes
 import hashlib
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import ggml
 import gguf
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from evener.checkpoint.config import Config
 from evener.checkpoint.disk_cache import beside_newer, cache_dir, is_intact, replacing, seal
-from evener.checkpoint.families.parts import TensorSpec, Values
-from evener.checkpoint.folder import Folder
 from evener.checkpoint.formats import F32, BlockFormat, Quantize
-from evener.checkpoint.header import TensorInfo, read_header
-from evener.checkpoint.locate import weight_files
-from evener.checkpoint.safetensors import Safetensors
+from evener.checkpoint.gguf_file import TensorInfo, read_header
+from evener.checkpoint.hf import Folder, Safetensors, weight_files
 from evener.errors import InputError
+from evener.ggml import lib
+from evener.models.base import TensorSpec, Values
+from evener.models.config import Config
 
 FORMAT_VERSION = 1
 VERSION_KEY = "evener.format_version"
@@ -92,7 +90,7 @@ def _write(
     def blocks(spec: TensorSpec) -> Iterator[NDArray[np.uint8]]:
         nonlocal done
         for values in weights.values(spec):
-            part = quantise(values, tensors[spec.name].format, pool)
+            part = _quantise(values, tensors[spec.name].format, pool)
             done += part.nbytes
             progress(done, total)
             yield part
@@ -116,7 +114,9 @@ def write_gguf(
         if isinstance(value, tuple):
             item = kinds.UINT64 if type(value[0]) is int else scalars[type(value[0])]
             writer.add_key_value(key, value, kinds.ARRAY, item)
-        else:
+        elif isinstance(value, list):  # of the 32-bit integers that llama.cpp wants for most keys
+            writer.add_key_value(key, value, kinds.ARRAY, kinds.INT32)
+        elif value is not None:
             writer.add_key_value(key, value, scalars[type(value)])
     for info, _ in tensors:
         kind: Any = info.format.id  # the gguf package's enumeration lacks the newest formats
@@ -132,15 +132,13 @@ def write_gguf(
         file.write(bytes(-file.tell() % writer.data_alignment))
 
 
-def quantise(values: Values, target: BlockFormat, pool: Executor) -> NDArray[np.uint8]:
-    rows = values.reshape(-1, values.shape[-1])
+def quantise_rows(rows: Values, target: BlockFormat) -> NDArray[np.uint8]:
     blocks = np.empty((len(rows), target.nbytes(rows.shape[1:])), np.uint8)
-
-    def run(first: int) -> None:
-        part = rows[first : first + _ROWS_PER_TASK]
-        floats = part.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        output = ctypes.c_void_p(blocks[first:].ctypes.data)
-        ggml.ggml_quantize_chunk(target.id, floats, output, 0, len(part), part.shape[1], None)
-
-    list(pool.map(run, range(0, len(rows), _ROWS_PER_TASK)))
+    lib.quantize_chunk(target.id, rows.ctypes.data, blocks.ctypes.data, 0, *rows.shape, None)
     return blocks
+
+
+def _quantise(values: Values, target: BlockFormat, pool: Executor) -> NDArray[np.uint8]:
+    rows = values.reshape(-1, values.shape[-1])
+    parts = (rows[first : first + _ROWS_PER_TASK] for first in range(0, len(rows), _ROWS_PER_TASK))
+    return np.concatenate(list(pool.map(quantise_rows, parts, itertools.repeat(target))))

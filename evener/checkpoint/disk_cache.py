@@ -6,13 +6,14 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import platformdirs
+
 # The CRC-32 of any bytes that end in the CRC-32 of those before.
 _SEALED_CRC = 0x2144DF1C
 
 
 def cache_dir() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("EVENER_CACHE_DIR") or base / "evener")
+    return Path(os.environ.get("EVENER_CACHE_DIR") or platformdirs.user_cache_dir("evener"))
 
 
 @contextlib.contextmanager

@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from evener.checkpoint.folder import Folder
-from evener.checkpoint.header import HEAD_SUFFIX, read_header
-from evener.checkpoint.locate import display_name, locate, weight_files
-from evener.checkpoint.safetensors import Safetensors
+from evener.checkpoint.gguf_file import HEAD_SUFFIX, read_header
+from evener.checkpoint.hf import Folder, Safetensors, weight_files
+from evener.checkpoint.locate import display_name, locate
 from evener.errors import InputError
 
 _SAMPLED_BYTES = 2**25

@@ -14,8 +14,14 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from evener.checkpoint.disk_cache import cache_dir, is_intact, replacing, seal
-from evener.checkpoint.header import HEAD_SUFFIX, SHARD_NAME, CutShortError, read_file, read_header
-from evener.checkpoint.locate import weight_files
+from evener.checkpoint.gguf_file import (
+    HEAD_SUFFIX,
+    SHARD_NAME,
+    CutShortError,
+    read_file,
+    read_header,
+)
+from evener.checkpoint.hf import weight_files
 from evener.errors import InputError, NotFoundError
 
 _SMALL_FILES = [

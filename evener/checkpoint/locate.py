@@ -1,11 +1,9 @@
 """Finds what MODEL names: a GGUF file, a folder, or a model on the Hugging Face hub."""
 
-import json
 import re
 from pathlib import Path
-from typing import Any
 
-from evener.checkpoint.header import SHARD_NAME
+from evener.checkpoint.gguf_file import SHARD_NAME
 from evener.errors import InputError, NotFoundError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
@@ -39,29 +37,6 @@ def display_name(model: str) -> str:
         return model
     shard = SHARD_NAME.fullmatch(path.name)
     return shard["stem"] if shard else path.absolute().name.removesuffix(".gguf")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{path} does not hold a JSON object.")
-    return value
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that make up the model, whether or not they are there."""
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists() or not index.exists():
-        return [folder / "model.safetensors"]
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict):
-        raise InputError(f"{index} has no weight_map.")
-    return sorted({folder / Path(str(name)).name for name in shards.values()})
 
 
 def _only_gguf(folder: Path) -> Path:

@@ -2,12 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from evener.checkpoint.config import PUBLISHED_INDEX_GROUP
-from evener.checkpoint.header import TensorInfo
+from evener.checkpoint.gguf_file import TensorInfo
 from evener.errors import InputError
+from evener.models import by_architecture
+from evener.models.base import Family
+from evener.models.cache_spec import CacheSpec, IndexCache, TokenCache
+from evener.models.config import Config
 from evener.planning.model_shape import LayerShape, ModelShape
 
 Tensors = Mapping[str, TensorInfo]
@@ -40,32 +43,31 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
     key_width = number("attention.key_length", hidden // heads)
     value_width = number("attention.value_length", key_width)
     kv_width = number("attention.head_count_kv", heads) * (key_width + value_width)
-    state, inner = number("ssm.state_size", 0), number("ssm.inner_size", 0)
-    convolved = inner + 2 * number("ssm.group_count", 0) * state
-    state_bytes = 4 * (state * inner + max(0, number("ssm.conv_kernel", 0) - 1) * convolved)
+    state_dim, inner = number("ssm.state_size", 0), number("ssm.inner_size", 0)
+    convolved = inner + 2 * number("ssm.group_count", 0) * state_dim
+    state_bytes = 4 * (state_dim * inner + max(0, number("ssm.conv_kernel", 0) - 1) * convolved)
     top_k, streams = number("expert_used_count", 0), number("hyper_connection.count", 1)
-    index_group = number("attention.compress_ratios", 0) or PUBLISHED_INDEX_GROUP
-    ngram_reach = max(0, number("ple.conv_kernel", 0) - 1) * number("ple.ngram_size", 0)
+    declared = _declared_caches(name, metadata, tensors, count)
 
-    def layer(tensors: Tensors) -> LayerShape:
+    def layer(index: int, tensors: Tensors) -> LayerShape:
         routed = [tensor for role, tensor in tensors.items() if "_exps." in role]
         dense = [tensor for role, tensor in tensors.items() if "_exps." not in role]
         experts = routed[0].shape[0] if routed else 0
         weights = sum(math.prod(tensor.shape) for tensor in dense)
         weights += top_k * sum(math.prod(tensor.shape[1:]) for tensor in routed)
-        recurrent = any(role.startswith("ssm_") for role in tensors)
-        latent = tensors.get("attn_kv_a_mqa.weight")  # caches one compressed vector a token
-        indexer = tensors.get("indexer.k_proj.weight")
-        ngram_bytes = 4 * ngram_reach * streams * hidden * ("ple_conv1d.weight" in tensors)
+        if declared:
+            state = _state_sizes(declared[index])
+        elif any(role.startswith("ssm_") for role in tensors):
+            state = {"state_bytes": state_bytes}
+        else:
+            latent = tensors.get("attn_kv_a_mqa.weight")  # caches one compressed vector a token
+            state = {"kv_width": latent.shape[0] if latent else kv_width}
         return LayerShape(
             dense_bytes=sum(tensor.nbytes for tensor in dense),
             flops_per_token=2.0 * weights,
             experts=experts,
             expert_bytes=sum(tensor.nbytes for tensor in routed) // max(1, experts),
-            kv_width=0 if recurrent else latent.shape[0] if latent else kv_width,
-            index_bytes_per_token=math.ceil(4 * indexer.shape[0] / index_group) if indexer else 0,
-            state_bytes=state_bytes * recurrent + ngram_bytes,
-            widened_bytes=sum(t.nbytes for t in tensors.values() if t.format.name == "Q2_0"),
+            **state,
         )
 
     # What mixes the streams for the head runs with the last layer.
@@ -74,7 +76,7 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
     table = tensors.get("per_layer_token_embd.weight")
     return ModelShape(
         name=name,
-        layers=tuple(layer(by_layer[str(index)]) for index in range(count)),
+        layers=tuple(layer(index, by_layer[str(index)]) for index in range(count)),
         hidden=hidden,
         vocabulary=embedding.shape[0],
         trained_context=number("context_length"),
@@ -88,4 +90,48 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
         attention_window=number("attention.indexer.top_k", 0),
         host_only_bytes=table.nbytes if table else 0,
         draft_bytes=sum(tensor.nbytes for draft in drafts for tensor in draft.values()),
+        head_dim=key_width,
     )
+
+
+def read_config(name: str, metadata: Mapping[str, Any], tensors: Tensors, layers: int) -> Config:
+    """With the sizes that the tensor table tells, and without any draft layers."""
+    table = tensors.get("per_layer_token_embd.weight")
+    sizes = {
+        "block_count": layers,
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "ple.rows": table.shape[0] if table else 0,
+    }
+    prefix = metadata.get("general.architecture")
+    return Config.from_gguf({**metadata, **{f"{prefix}.{k}": v for k, v in sizes.items()}}, name)
+
+
+def read_family(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> Family:
+    is_moe = any("_exps." in tensor for tensor in tensors)
+    return by_architecture(metadata.get("general.architecture"), is_moe, name)
+
+
+def _declared_caches(
+    name: str, metadata: Mapping[str, Any], tensors: Tensors, layers: int
+) -> list[Collection[CacheSpec]]:
+    """By layer. Empty for a model that workers cannot run, which other engines may."""
+    try:
+        family, config = (
+            read_family(name, metadata, tensors),
+            read_config(name, metadata, tensors, layers),
+        )
+    except InputError:
+        return []
+    return [family.layer(config, index).caches().values() for index in range(layers)]
+
+
+def _state_sizes(caches: Collection[CacheSpec]) -> dict[str, int]:
+    sizes = dict.fromkeys(("kv_width", "index_bytes_per_token", "state_bytes"), 0)
+    for spec in caches:
+        if isinstance(spec, TokenCache):
+            sizes["kv_width"] += spec.width
+        elif isinstance(spec, IndexCache):
+            sizes["index_bytes_per_token"] += math.ceil(4 * spec.width / spec.group)
+        else:
+            sizes["state_bytes"] += 4 * math.prod(spec.shape)
+    return sizes

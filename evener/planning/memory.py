@@ -15,17 +15,23 @@ Ints = NDArray[np.int64]
 Size = TypeVar("Size", int, Floats)
 
 GIB = 2**30
-PREFETCH_RING_BYTES = 192_000_000  # on a card, for experts on their way to a chunk
-MISS_RING_BYTES = 64_000_000  # the same, for decode
-SPARSE_GATHER_BYTES = 128_000_000  # on a card, for the keys that a few sparse queries read
-CPU_RUNTIME_BYTES = 450_000_000  # a worker process, its libraries and its kernels' scratch
+KV_PADDING = 256  # tokens: a cache's capacity, and the length that attention reads, are multiples
+KV_BYTES_PER_ELEMENT: dict[KvFormat, float] = {"f32": 4, "f16": 2, "int8": 34 / 32}  # Q8_0
+CPU_RUNTIME_BYTES = 200_000_000  # a worker process, its libraries and its decode graphs
 
-# int8 keeps one f16 scale for every 64 values.
-KV_BYTES_PER_ELEMENT: dict[KvFormat, float] = {"f32": 4, "f16": 2, "int8": 1 + 2 / 64}
+# On a card, missed experts pass through two rings of bays: one for prefill and one for decode.
+PREFETCH_RING_BYTES, PREFETCH_RING_BAYS = 192_000_000, 4
+MISS_RING_BYTES, MISS_RING_BAYS = 64_000_000, 2
+WAVE_ROWS = 2048  # the most (token, expert) pairs of one product, in a stage with an expert cache
+# Kept free on a real card, so that a short prompt borrows nothing from the expert cache.
+SHORT_PREFILL_BYTES = 128_000_000
+
 _F32_BYTES = 4
-# What a recurrent layer notes of a token until it is accepted, in widths of the residual stream:
-# its filter's input, keys and corrections. Qwen3.8-Flash-Next needs 9.
-_NOTE_HIDDENS = 10
+_MASK_CELLS = 2**26  # of one tile of queries
+_MASK_BYTES_PER_CELL = 5  # two f16 masks, or one and the indexer's scores
+# What a recurrent layer keeps of a drafted token, in widths of the residual stream: its
+# convolution's input, k, v, g and beta. Qwen3.8-Flash-Next needs 7.3, and Qwen3-Next 8.1.
+_PENDING_UPDATE_HIDDENS = 10
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,9 @@ class Uses(Generic[Size]):
     """A stage's memory by use: integers for one stage, arrays for many at once."""
 
     runtime_bytes: Size
-    dense_bytes: Size  # its layers' dense weights, and the embedding or head if it holds them
+    dense_bytes: Size  # its layers' dense weights, and the head if it holds that
     expert_bytes: Size
-    kv_bytes: Size  # every slot's KV cache and recurrent state, with its notes on drafts
+    kv_bytes: Size  # every slot's KV cache and recurrent state, with room for drafts
     buffer_bytes: Size  # one chunk's activations, and the last stage's logits
 
 
@@ -75,48 +81,77 @@ def memory_by_use(
     spec: int,
 ) -> Uses[Floats]:
     """`stage_memory` for many stages at once: `first` and `end` broadcast against each other."""
-    count = len(shape.layers)
-    is_first, is_last = first == 0, end == count
-    # A tied head is the embedding, so a stage that is both first and last stores one copy.
-    embedding = shape.embedding_bytes * (is_first & ~(is_last & shape.tied_head))
+    is_last, capacity = end == len(shape.layers), kv_capacity(context)
     dense = layer_sum((layer.dense_bytes for layer in shape.layers), first, end)
-    notes = (spec + 1) * _NOTE_HIDDENS * shape.hidden * _F32_BYTES if spec else 0
+    pending = (spec + 1) * _PENDING_UPDATE_HIDDENS * shape.hidden * _F32_BYTES if spec else 0
     slot_bytes = (
-        context * _token_bytes(x, kv) + x.state_bytes + notes * bool(x.state_bytes)
+        capacity * _token_bytes(shape, x, kv) + (x.state_bytes + pending if x.state_bytes else 0)
         for x in shape.layers
     )
     logits = (slots + spec) * logit_bytes_per_token(shape)
     return Uses(
         runtime_bytes=np.array(float(CPU_RUNTIME_BYTES)),
-        dense_bytes=dense + embedding + shape.head_bytes * is_last,
+        dense_bytes=dense + shape.head_bytes * is_last,
         expert_bytes=layer_sum((x.experts * x.expert_bytes for x in shape.layers), first, end),
         kv_bytes=slots * layer_sum(slot_bytes, first, end),
-        buffer_bytes=chunk * buffer_bytes_per_token(shape) + np.where(is_last, logits, 0.0),
+        buffer_bytes=buffer_bytes(shape, chunk, capacity, kv) + np.where(is_last, logits, 0.0),
     )
 
 
 def on_cpu(uses: Uses[Floats], shape: ModelShape, first: Ints, end: Ints) -> Uses[Floats]:
-    """What those allocations take of a host's RAM, in a stage on its CPU."""
-    widened = layer_sum((layer.widened_bytes for layer in shape.layers), first, end)
-    # The C allocator keeps freed buffers of one size while it hands out those of another.
-    buffers = 2 * uses.buffer_bytes
-    return replace(uses, expert_bytes=uses.expert_bytes + widened, buffer_bytes=buffers)
+    """A stage on the CPU also counts the embedding, which every stage leaves in the host's RAM."""
+    is_head_too = (end == len(shape.layers)) & shape.tied_head
+    embedding = shape.embedding_bytes * ((first == 0) & ~is_head_too)
+    return replace(uses, dense_bytes=uses.dense_bytes + embedding)
+
+
+def buffer_bytes(shape: ModelShape, tokens: int, kv_tokens: int, kv: KvFormat) -> int:
+    """What a layer needs while it runs this many tokens, in conversations of `kv_tokens`.
+
+    These are bounds on what ggml's allocator asks for, and tests hold every family to them.
+    """
+    hidden, wide, choices = shape.hidden, shape.hidden * shape.residual_streams, max(shape.top_k, 1)
+    # The residual stream, that of a paused prefill, and what crosses a graph break.
+    held = 3 * wide + (2 + choices) * hidden
+    mixer = max(5 * wide, 7 * shape.query_width)
+    feed_forward = choices * max(hidden + shape.feed_forward_width, 3 * shape.feed_forward_width)
+    floats = tokens * (held + wide + max(mixer, feed_forward))
+    floats += min(tokens * shape.top_k, WAVE_ROWS) * (2 * hidden + 3 * shape.feed_forward_width)
+    mask_cells = min(tokens, attention_tile(kv_tokens)) * kv_tokens
+    # CUDA's attention converts a layer's cache to f16, unless it is that already.
+    converted = 0 if kv == "f16" else 2 * kv_tokens * max(x.kv_width for x in shape.layers)
+    return floats * _F32_BYTES + mask_cells * _MASK_BYTES_PER_CELL + converted
 
 
 def card_workspace_bytes(
     shape: ModelShape, layer_count: Ints | int, slots: int, spec: int = 0
 ) -> Floats:
     """What a worker takes of a real card, beyond the fixed runtime, because of this model."""
-    # The rings hold two experts and one, however large those are.
     expert = max(layer.expert_bytes for layer in shape.layers)
-    rings = max(0, 2 * expert - PREFETCH_RING_BYTES) + max(0, expert - MISS_RING_BYTES)
-    # A decode step is recorded for each number of tokens, without drafts and with, and keeps every
-    # layer's expert buffers.
-    sizes = [*range(1, slots + 1), *(range(2, slots + spec + 1) if spec else ())]
-    token = shape.top_k * (shape.hidden + shape.feed_forward_width) + 2 * shape.hidden
-    recorded = layer_count * sum(sizes) * token * _F32_BYTES
-    gathered = 1.25 * SPARSE_GATHER_BYTES * bool(shape.attention_window)  # as f32, and as stored
-    return np.asarray(rings + recorded + gathered, np.float64)
+    # A bay holds one expert at least, however large.
+    rings = max(0, PREFETCH_RING_BAYS * expert - PREFETCH_RING_BYTES)
+    rings += max(0, MISS_RING_BAYS * expert - MISS_RING_BYTES)
+    # Decode keeps each layer's residual stream and shared expert across its graph break.
+    carried = layer_count * (slots + spec) * (shape.residual_streams + 2) * shape.hidden
+    # A sparse query gathers its keys and values as f32, and CUDA converts those to f16.
+    keys = shape.attention_window + KV_PADDING if shape.attention_window else 0
+    gathered = 1.5 * (spec + 1) * keys * max(layer.kv_width for layer in shape.layers)
+    return np.asarray(rings + (carried + gathered) * _F32_BYTES, np.float64)
+
+
+def attention_tile(kv_tokens: int) -> int:
+    """Queries that attend at once. The mask of 8,192 over 400,000 keys would take 6.5 GB."""
+    fitting = 1 << (_MASK_CELLS // kv_tokens).bit_length() >> 1
+    return min(max(fitting, 64), 1024)
+
+
+def kv_capacity(context: int) -> int:
+    return context + -context % KV_PADDING
+
+
+def stored_kv_format(kv: KvFormat, head_dim: int) -> KvFormat:
+    """int8 is Q8_0, whose blocks of 32 values must not straddle heads."""
+    return "f16" if kv == "int8" and head_dim % 32 else kv
 
 
 def as_integers(uses: Uses[Floats]) -> StageMemory:
@@ -131,13 +166,7 @@ def layer_sum(per_layer: Iterable[float], first: Ints, end: Ints) -> Floats:
 
 def kv_bytes_per_token(shape: ModelShape, layers: range, kv: KvFormat) -> int:
     """What one more token of one slot adds to the state of these layers."""
-    return sum(_token_bytes(layer, kv) for layer in shape.layers[layers.start : layers.stop])
-
-
-def buffer_bytes_per_token(shape: ModelShape) -> int:
-    """The activations that one token of a chunk needs while a layer runs."""
-    per_expert = 2 * shape.hidden + 3 * shape.feed_forward_width
-    return (8 * shape.hidden + max(shape.top_k, 1) * per_expert) * _F32_BYTES
+    return sum(_token_bytes(shape, x, kv) for x in shape.layers[layers.start : layers.stop])
 
 
 def hand_off_bytes_per_token(shape: ModelShape) -> int:
@@ -148,5 +177,6 @@ def logit_bytes_per_token(shape: ModelShape) -> int:
     return shape.vocabulary * _F32_BYTES
 
 
-def _token_bytes(layer: LayerShape, kv: KvFormat) -> int:
-    return round(layer.kv_width * KV_BYTES_PER_ELEMENT[kv]) + layer.index_bytes_per_token
+def _token_bytes(shape: ModelShape, layer: LayerShape, kv: KvFormat) -> int:
+    per_element = KV_BYTES_PER_ELEMENT[stored_kv_format(kv, shape.head_dim)]
+    return round(layer.kv_width * per_element) + layer.index_bytes_per_token

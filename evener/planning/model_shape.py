@@ -12,7 +12,6 @@ class LayerShape:
     kv_width: int = 0  # key and value elements kept per token; 0 in a recurrent layer
     index_bytes_per_token: int = 0  # a sparse attention's indexer keys
     state_bytes: int = 0  # recurrent state of one slot
-    widened_bytes: int = 0  # added on a CPU, which holds Q2_0 weights as Q4_0
 
 
 @dataclass(frozen=True)
@@ -32,3 +31,4 @@ class ModelShape:
     attention_window: int = 0  # the most tokens that one query reads; 0 means all of them
     host_only_bytes: int = 0  # a lookup table that stays memory-mapped, charged to no memory
     draft_bytes: int = 0  # a draft layer, for engines that keep one beside the head
+    head_dim: int = 0  # 0 if unknown

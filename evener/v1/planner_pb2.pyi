@@ -65,7 +65,7 @@ class MeanStep(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[float] = ..., depth: _Optional[float] = ..., total_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., link_ms: _Optional[float] = ...) -> None: ...
 
 class ModelShape(_message.Message):
-    __slots__ = ("name", "layers", "hidden", "vocabulary", "trained_context", "embedding_bytes", "head_bytes", "query_width", "feed_forward_width", "top_k", "residual_streams", "tied_head", "attention_window", "host_only_bytes", "draft_bytes")
+    __slots__ = ("name", "layers", "hidden", "vocabulary", "trained_context", "embedding_bytes", "head_bytes", "query_width", "feed_forward_width", "top_k", "residual_streams", "tied_head", "attention_window", "host_only_bytes", "draft_bytes", "head_dim")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +81,7 @@ class ModelShape(_message.Message):
     ATTENTION_WINDOW_FIELD_NUMBER: _ClassVar[int]
     HOST_ONLY_BYTES_FIELD_NUMBER: _ClassVar[int]
     DRAFT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
     name: str
     layers: _containers.RepeatedCompositeFieldContainer[LayerShape]
     hidden: int
@@ -96,7 +97,8 @@ class ModelShape(_message.Message):
     attention_window: int
     host_only_bytes: int
     draft_bytes: int
-    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerShape, _Mapping]]] = ..., hidden: _Optional[int] = ..., vocabulary: _Optional[int] = ..., trained_context: _Optional[int] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., query_width: _Optional[int] = ..., feed_forward_width: _Optional[int] = ..., top_k: _Optional[int] = ..., residual_streams: _Optional[int] = ..., tied_head: bool = ..., attention_window: _Optional[int] = ..., host_only_bytes: _Optional[int] = ..., draft_bytes: _Optional[int] = ...) -> None: ...
+    head_dim: int
+    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerShape, _Mapping]]] = ..., hidden: _Optional[int] = ..., vocabulary: _Optional[int] = ..., trained_context: _Optional[int] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., query_width: _Optional[int] = ..., feed_forward_width: _Optional[int] = ..., top_k: _Optional[int] = ..., residual_streams: _Optional[int] = ..., tied_head: bool = ..., attention_window: _Optional[int] = ..., host_only_bytes: _Optional[int] = ..., draft_bytes: _Optional[int] = ..., head_dim: _Optional[int] = ...) -> None: ...
 
 class LayerShape(_message.Message):
     __slots__ = ("dense_bytes", "flops_per_token", "experts", "expert_bytes", "kv_width", "index_bytes_per_token", "state_bytes", "widened_bytes")

@@ -1,7 +1,7 @@
 """`evener worker`."""
 
 import os
-from typing import Annotated
+from typing import Annotated, Literal
 
 from evener.errors import InputError
 from evener.records import check_range
@@ -17,8 +17,12 @@ def worker(
     cluster: ClusterFlags,
     listen: flags.Listen = "127.0.0.1:50051",
     device: Annotated[
-        str, option("device", "The device to compute on.", "cpu|cuda:N|GPU-UUID", "Device")
+        str, option("device", "cpu, cuda:N, hip:N, vulkan:N or a GPU-UUID.", "DEVICE", "Device")
     ] = "cpu",
+    backend: Annotated[
+        Literal["ggml", "torch"],
+        option("backend", "torch is the slow f32 reference, on any torch device.", None, "Device"),
+    ] = "ggml",
     threads: Annotated[
         int | None, option("threads", "CPU threads: one for each usable core.", "N", "Device")
     ] = None,
@@ -45,11 +49,11 @@ def worker(
     check_range("--emulate-link-gbps", emulate_link_gbps, 0.002, 500)
     if emulate_link_gbps and not (device == "cpu" and memory_gib):
         raise InputError("--emulate-link-gbps needs --device cpu and --memory-gib.")
+    if backend == "torch" and memory_gib:
+        raise InputError("--backend torch has no expert cache, so it takes no --memory-gib.")
     if threads is not None and not 1 <= threads <= 512:
         raise InputError(f"--threads is {threads}, and must be from 1 to 512.")
 
-    # Before torch loads. It lets a chunk's buffers use several freed parts of the cache as one.
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     # Idle threads otherwise spin for milliseconds, on cores that other services need between steps.
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
     from evener.logs import configure_logs
@@ -58,7 +62,7 @@ def worker(
     from worker_svc.service import worker_server
 
     async def main() -> None:
-        choice = DeviceChoice(device, memory_gib, emulate_link_gbps)
+        choice = DeviceChoice(device, memory_gib, emulate_link_gbps, backend)
         server = worker_server(
             address, threads or usable_cores(), allow_model or (), choice, cluster.credentials()
         )

@@ -18,7 +18,7 @@ import structlog
 from pydantic import TypeAdapter
 
 from evener.checkpoint.disk_cache import beside_newer, cache_dir, replacing
-from evener.checkpoint.locate import read_json
+from evener.checkpoint.hf import read_json
 from evener.errors import InputError
 from evener.planning.inventory import Device, Inventory
 from evener.planning.model_shape import ModelShape

@@ -6,8 +6,9 @@ from typing import Any
 
 from tokenizers import Tokenizer, processors
 
-from evener.checkpoint.header import read_header
-from evener.checkpoint.locate import display_name, locate, read_json
+from evener.checkpoint.gguf_file import read_header
+from evener.checkpoint.hf import read_json
+from evener.checkpoint.locate import display_name, locate
 from evener.errors import InputError
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.reply import END_THINK, THINK

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from evener.planning.memory import KV_BYTES_PER_ELEMENT, Floats, Ints, layer_sum
+from evener.planning.memory import Floats, Ints
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions
 from planner_svc.constants import Constants
@@ -36,11 +36,6 @@ class Problem:
 
     def chunk_count(self, chunk: int) -> int:
         return math.ceil(self.prompt_tokens / chunk)
-
-    def kv_row_bytes(self, first: Ints, end: Ints) -> Floats:
-        """One token's keys and values in these layers."""
-        per_element = KV_BYTES_PER_ELEMENT[self.options.kv]
-        return layer_sum((round(x.kv_width * per_element) for x in self.shape.layers), first, end)
 
 
 @dataclass(frozen=True)

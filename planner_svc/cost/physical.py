@@ -143,7 +143,7 @@ def _flops(problem: Problem, first: Ints, end: Ints, depth: float) -> Floats:
 def _state_bytes(problem: Problem, first: Ints, end: Ints, depth: float) -> Floats:
     """What one decoded token reads of its slot's state."""
     others = (x.index_bytes_per_token * depth + x.state_bytes for x in problem.shape.layers)
-    kv = problem.kv_row_bytes(first, end) * _attended(problem, depth)
+    kv = engine_rules(problem).kv_row_bytes(problem, first, end) * _attended(problem, depth)
     return kv + layer_sum(others, first, end)
 
 

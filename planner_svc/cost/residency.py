@@ -13,7 +13,7 @@ from evener.planning.memory import (
     on_cpu,
 )
 from planner_svc.cost.engines import engine_rules
-from planner_svc.cost.engines.base import full_memory
+from planner_svc.cost.engines.evener import worker_memory
 from planner_svc.cost.interface import Problem
 from planner_svc.hardware.resolve import ResolvedDevice, room_on_cards
 
@@ -76,7 +76,7 @@ def _in_ram(
 
 
 def _cpu_memory(problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
-    return on_cpu(full_memory(problem, first, end, chunk), problem.shape, first, end)
+    return on_cpu(worker_memory(problem, first, end, chunk), problem.shape, first, end)
 
 
 def _disk_share(

@@ -179,13 +179,14 @@ def test_weights_beyond_the_hosts_ram_cost_time_and_get_a_warning(machine):
     assert tight.plans[0].prompt_tps < roomy.plans[0].prompt_tps
 
 
-def test_a_cpu_stage_is_charged_what_the_worker_holds_and_its_allocator_keeps():
+def test_a_cpu_stage_is_charged_what_the_worker_holds_and_the_embedding():
     plan = best(cpus(1, 1), GRANITE, use_all_devices=True, context=4096, kv="f32")
     for stage in plan.stages:
         layers = range(stage.first_layer, stage.end_layer)
         sizes = {"slots": 4, "context": 4096, "chunk": plan.chunk, "kv": "f32"}
         held = stage_memory(GRANITE, layers, **sizes)
-        assert stage.memory == dataclasses.replace(held, buffer_bytes=2 * held.buffer_bytes)
+        embedding = GRANITE.embedding_bytes if stage.first_layer == 0 else 0
+        assert stage.memory == dataclasses.replace(held, dense_bytes=held.dense_bytes + embedding)
 
 
 def test_logits_cross_the_last_cards_link_in_decode():
@@ -234,8 +235,10 @@ def test_strata_keeps_a_draft_layer_last_and_can_keep_kv_on_the_host():
     ours = best(X16_AND_X1, **options).stages
     theirs = best(X16_AND_X1, engine="strata", kv_resident=32_768, **options).stages
     extra = [b.memory.dense_bytes - a.memory.dense_bytes for a, b in zip(ours, theirs, strict=True)]
-    assert extra == [0, BIG.draft_bytes]
-    assert ours[0].memory.kv_bytes - theirs[0].memory.kv_bytes == 6 * 1056 * (262_144 - 32_768)
+    assert extra == [BIG.embedding_bytes, BIG.draft_bytes]
+    all_resident = best(X16_AND_X1, engine="strata", **options).stages
+    saved = all_resident[0].memory.kv_bytes - theirs[0].memory.kv_bytes
+    assert saved == 6 * 1056 * (262_144 - 32_768)
 
 
 def test_llama_cpp_keeps_whole_layers_and_streams_the_rest_through_its_first_card():

@@ -16,9 +16,9 @@ from evener.planning.inventory import Inventory
 from evener.rpc.address import Address
 from evener.rpc.server import Server
 from worker_svc import service
-from worker_svc.hardware import Cpu, DeviceChoice, Emulated, with_device
+from worker_svc.hardware import Cpu, DeviceChoice, Gpu, with_device
+from worker_svc.model_runner import ModelRunner
 from worker_svc.probe.speeds import Speeds
-from worker_svc.stage import Stage
 
 
 class LocalWorkers:
@@ -36,11 +36,11 @@ class LocalWorkers:
     def before_each_step(self, act: Callable[[Step], object]) -> None:
         """`act` runs on the compute thread, and what it raises is a crash of the stage."""
 
-        def run(stage: Stage, step: Step, x: Any, original: Any = Stage.run) -> Any:
+        def run(runner: ModelRunner, step: Step, x: Any, original: Any = ModelRunner.run) -> Any:
             act(step)
-            return (yield from original(stage, step, x))
+            return (yield from original(runner, step, x))
 
-        self._patch(Stage, "run", run)
+        self._patch(ModelRunner, "run", run)
 
     def speak_protocol(self, version: int) -> None:
         self._patch(service, "PROTOCOL_VERSION", version)
@@ -71,9 +71,9 @@ class LocalWorkers:
                 raise NoRoomError("Something else has taken the memory.")
             return original(stage_spec, *rest)
 
-        def inventory(hardware: Emulated, original: Any = Emulated.inventory) -> Inventory:
+        def inventory(hardware: Gpu, original: Any = Gpu.inventory) -> Inventory:
             whole = original(hardware)
             return with_device(whole, dataclasses.replace(whole.devices[0], free_gib=free_gib))
 
         self._patch(service, "load_stage", load_stage)
-        self._patch(Emulated, "inventory", inventory)
+        self._patch(Gpu, "inventory", inventory)

@@ -75,10 +75,12 @@ def services(*commands: Sequence[object]) -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def llama_server(program: Path, model: Path, *flags: object) -> Iterator[Served]:
+def llama_server(
+    program: Path, model: Path, *flags: object, environment: Mapping[str, str] | None = None
+) -> Iterator[Served]:
     port = free_port()
     command = program, "-m", model, "--host", "127.0.0.1", "--port", port, "--log-disable", *flags
-    with running(*command, stderr=subprocess.DEVNULL) as process:
+    with running(*command, stderr=subprocess.DEVNULL, environment=environment) as process:
         served = Served(process, f"http://127.0.0.1:{port}")
         wait_for(served, "/health")
         yield served

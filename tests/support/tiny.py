@@ -11,7 +11,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from evener.checkpoint import open_checkpoint
-from worker_svc.storage import read_bytes
+from worker_svc.backends.storage import read_bytes
 
 SPECIAL = ["<|end|>", "<|role|>"]
 TEMPLATE = (

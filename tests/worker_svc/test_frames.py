@@ -16,8 +16,8 @@ from evener.rpc.address import Address
 from evener.rpc.client import connect
 from evener.rpc.convert import to_message
 from evener.v1 import step_pb2, worker_pb2, worker_pb2_grpc
+from worker_svc.model_runner import ModelRunner
 from worker_svc.service import worker_server
-from worker_svc.stage import Stage
 
 WIDTH, CHUNK, CONTEXT, VOCABULARY, STEPS = 64, 2048, 4096, 258, 64 + 4 * 3
 WITNESS = 2  # the slot that no test's frame is meant for
@@ -148,14 +148,14 @@ async def test_each_kind_of_malformed_frame_is_refused_with_its_reason(tiny):
 
 
 async def test_a_busy_stage_takes_a_bounded_number_of_steps_and_no_id_twice(tiny, monkeypatch):
-    go_on, run = threading.Event(), Stage.run
+    go_on, run = threading.Event(), ModelRunner.run
 
     def held_up(*arguments):
         go_on.wait(60)
         return (yield from run(*arguments))
 
     async with holding(tiny("qwen3_next")) as worker:
-        monkeypatch.setattr(Stage, "run", held_up)
+        monkeypatch.setattr(ModelRunner, "run", held_up)
         steps = [worker.frames(Row(0, 8 + index, [1]))[0] for index in range(STEPS + 1)]
         assert "has that id" in await worker.refusal([steps[0], steps[0]])
         assert f"{STEPS} steps are unfinished" in await worker.refusal(steps[1:])

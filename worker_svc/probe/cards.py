@@ -16,7 +16,7 @@ from worker_svc.probe.host import available_ram_bytes
 from worker_svc.setup.modules import BACKEND_NAMES, Backend, Module, is_installed, modules_dir
 from worker_svc.setup.source import check_release
 
-_VISIBILITY_VARIABLES: dict[Backend, str] = {
+VISIBILITY_VARIABLES: dict[Backend, str] = {
     "cuda": "CUDA_VISIBLE_DEVICES",
     "hip": "HIP_VISIBLE_DEVICES",
     "vulkan": "GGML_VK_VISIBLE_DEVICES",
@@ -49,7 +49,7 @@ def open_card(name: str) -> OpenedCard:
             f"Run `evener setup{flag}` on this host."
         )
     # The card becomes device 0, to which ggml ties its pinned host buffers.
-    selection = {_VISIBILITY_VARIABLES[route.backend]: route.selector}
+    selection = {VISIBILITY_VARIABLES[route.backend]: route.selector}
     with _environment(selection | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}):
         library = _link(card, route)
         if not _registries.get(route.module):

@@ -1,46 +1,46 @@
-"""The timed probe: a device's speed on the real kernels, and its link's on the real path."""
+"""The timed probe: a device's speed on a random model, and its link's on the experts' path."""
 
 import dataclasses
 import functools
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from evener.checkpoint.formats import Q4_K
-from evener.checkpoint.header import StoredTensor
+from evener.ggml import Type
+from evener.models.config import Config
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Lane, Row, Step
 from evener.planning.inventory import Inventory
-from worker_svc.devices.host import HostDevice
-from worker_svc.devices.interface import Card
-from worker_svc.devices.link import Urgency
-from worker_svc.hardware import Cpu, DeviceChoice, Hardware, Nvidia, open_hardware, with_device
+from worker_svc.backends.ggml.tensor import TensorLayout
+from worker_svc.hardware import Cpu, DeviceChoice, Gpu, Hardware, open_hardware, with_device
+from worker_svc.loader import load_stage
+from worker_svc.offload.uploader import Part, Urgency
 from worker_svc.probe.host import usable_cores
-from worker_svc.storage import map_bytes
+from worker_svc.probe.random_model import write_random_model
 
 _EXPERT_BYTES = 2**21
 _LINK_RUN_S = 0.05
+_LONGEST_TIMING_S = 1.0  # after this, a slow device's figure is not taken again
 
 
 @dataclass(frozen=True)
 class _Workload:
-    """Together the matrices are larger than the processor's cache."""
+    """Dense Q4_K layers that are nearly all MLP, and together larger than the processor's cache."""
 
-    matrices: int
-    shape: tuple[int, int]
-    tokens: int
+    layers: int
+    hidden: int
+    feed_forward: int
+    prefill_tokens: int
 
 
-_ON_CPU = _Workload(32, (4096, 1024), 64)
-_ON_CARD = _Workload(12, (8192, 4096), 1024)
+_SMALL = _Workload(layers=10, hidden=1024, feed_forward=4096, prefill_tokens=64)
+_LARGE = _Workload(layers=4, hidden=4096, feed_forward=8192, prefill_tokens=1024)
+_GFLOPS_FOR_LARGE = 500  # a device that is faster on the small workload is barely occupied by it
 
 
 @dataclass(frozen=True)
@@ -68,95 +68,92 @@ def with_speeds(inventory: Inventory, speeds: Speeds) -> Inventory:
 
 
 def measure(hardware: Hardware) -> Speeds:
-    on_cpu = _cpu_speeds(hardware.threads)
-    if hardware.card is None:
-        return on_cpu
-    is_real = isinstance(hardware, Nvidia)
-    with _random_matrices(_ON_CARD if is_real else _ON_CPU) as matrices:
-        speeds = _kernel_speeds(hardware, matrices, _ON_CARD.tokens) if is_real else on_cpu
-        # After the kernels, since an idle card drops its link to the slowest generation.
-        h2d_gbps = link_gbps(hardware.card, list(map(map_bytes, matrices)))
-    hardware.card.release()
-    return dataclasses.replace(speeds, h2d_gbps=_two_digits(h2d_gbps), host_gbps=on_cpu.decode_gbps)
+    if isinstance(hardware, Cpu):
+        return _cpu_speeds(hardware.device.threads)
+    if not isinstance(hardware, Gpu):
+        return _kernel_speeds(hardware, _SMALL)
+    speeds = on_cpu = _cpu_speeds(hardware.device.threads)
+    if not hardware.device.is_host:
+        unlimited = hardware.limited_to(None)
+        speeds = _kernel_speeds(unlimited, _SMALL)
+        if speeds.prompt_gflops > _GFLOPS_FOR_LARGE:
+            speeds = _kernel_speeds(unlimited, _LARGE)
+    # After the kernels, since an idle card drops its link to the slowest generation.
+    h2d_gbps = _two_digits(link_gbps(_link_timer(hardware)))
+    return dataclasses.replace(speeds, h2d_gbps=h2d_gbps, host_gbps=on_cpu.decode_gbps)
 
 
-def link_gbps(card: Card, sources: Sequence[NDArray[np.uint8]]) -> float:
-    """Copies expert-sized pieces, in runs that double until they are long enough to time."""
-    pieces = [
-        source[start : start + _EXPERT_BYTES]
-        for source in sources
-        for start in range(0, len(source) - _EXPERT_BYTES + 1, _EXPERT_BYTES)
-    ]
-    targets = torch.empty(8, _EXPERT_BYTES, dtype=torch.uint8, device=card.memory)
-
-    def run(nbytes: int) -> None:
-        size, after = min(nbytes, _EXPERT_BYTES), card.mark()
-        copies = [(targets[i % 8, :size], pieces[i % len(pieces)]) for i in range(nbytes // size)]
-        sent = [card.link.send(into, [part[:size]], after, Urgency.MISS) for into, part in copies]
-        for each in sent:
-            each.result()
-
+def link_gbps(seconds_for: Callable[[int], float]) -> float:
+    """Doubles the bytes until they take long enough to time. A stall only ever adds time."""
     nbytes = 2**15
-    while _least_seconds(functools.partial(run, nbytes), 1) < _LINK_RUN_S:
+    while (seconds := seconds_for(nbytes)) < _LINK_RUN_S or (
+        seconds := min(seconds, seconds_for(nbytes), seconds_for(nbytes))
+    ) < _LINK_RUN_S:
         nbytes *= 2
-    return nbytes / _least_seconds(functools.partial(run, nbytes), 3) / 1e9
+    return nbytes / seconds / 1e9
+
+
+def _link_timer(card: Gpu) -> Callable[[int], float]:
+    """Times copies of expert-sized pieces, from more pageable memory than a CPU's cache holds."""
+    source = np.ones((32, _EXPERT_BYTES), np.uint8)
+    targets = card.device.allocate_tensors([TensorLayout(Type.I8, (_EXPERT_BYTES,))] * 8)
+
+    def seconds_for(nbytes: int) -> float:
+        size, start_s = min(nbytes, _EXPERT_BYTES), time.perf_counter()
+        parts = (Part(targets[i % 8], 0, source[i % 32, :size]) for i in range(nbytes // size))
+        card.uploader.send(parts, Urgency.MISS).wait()
+        return time.perf_counter() - start_s
+
+    return seconds_for
 
 
 @functools.cache
 def _cpu_speeds(threads: int) -> Speeds:
-    with _random_matrices(_ON_CPU) as matrices:
-        return _kernel_speeds(Cpu(threads), matrices, _ON_CPU.tokens)
+    return _kernel_speeds(Cpu(threads), _SMALL)
 
 
-@torch.inference_mode()
-def _kernel_speeds(hardware: Hardware, matrices: Sequence[StoredTensor], tokens: int) -> Speeds:
-    device, backend = hardware.card or HostDevice(), hardware.backend(_no_experts)
-    products = [backend.projection(None, matrix) for matrix in matrices]
-    outputs, inputs = matrices[0].shape
-    chunk = torch.randn(tokens, inputs, device=device.memory)
+def _kernel_speeds(hardware: Hardware, work: _Workload) -> Speeds:
+    # The stage leaves out the model's first layer and its last, and with them embedding and head.
+    config = Config(
+        architecture="llama",
+        layers=work.layers + 2,
+        hidden=work.hidden,
+        feed_forward=work.feed_forward,
+        heads=2,
+        head_dim=128,
+        vocabulary=256,
+        trained_context=work.prefill_tokens,
+    )
+    tokens, layers = work.prefill_tokens, range(1, work.layers + 1)
+    with tempfile.TemporaryDirectory(prefix="evener-probe-") as folder:
+        path = write_random_model(Path(folder) / "probe.gguf", config, {"": "Q4_K"}, alike=True)
+        spec = StageSpec(
+            "", str(path), "none", layers.start, layers.stop, 1, tokens, "f16", "", 0, tokens
+        )
+        runner = load_stage(spec, hardware)
+    x = np.random.default_rng(0).standard_normal((tokens, work.hidden), np.float32)
 
-    def multiply_all(x: Tensor) -> Tensor:
-        return [product(x)[0] for product in products][-1]
+    def prefill_one_layer() -> None:
+        next(runner.run(Step(0, Lane.LONG, (Row(0, 0, [0] * tokens),)), x))
 
     def decode() -> None:
-        device.replay(multiply_all, multiply_all, chunk[:1])
-        device.mark().wait()
+        list(runner.run(Step(0, Lane.DECODE, (Row(0, 0, [0]),)), x[:1]))
 
-    def read() -> None:
-        products[0](chunk)
-        device.mark().wait()
-
-    gflops = 2 * tokens * outputs * inputs / _least_seconds(read, 6) / 1e9
-    gbps = sum(matrix.nbytes for matrix in matrices) / _least_seconds(decode, 6) / 1e9
+    weights = runner.model.dense_weights
+    flops = 2 * tokens * sum(math.prod(weight.shape) for weight in weights) / work.layers
+    gflops = flops / _least_seconds(prefill_one_layer) / 1e9
+    gbps = sum(weight.nbytes for weight in weights) / _least_seconds(decode) / 1e9
     return Speeds(_coarse(max(gflops, 0.2)), _coarse(max(gbps, 0.02)))
 
 
-@contextmanager
-def _random_matrices(workload: _Workload) -> Iterator[list[StoredTensor]]:
-    size = Q4_K.nbytes(workload.shape)
-    blocks = np.frombuffer(bytearray(np.random.default_rng(0).bytes(size)), np.float16)
-    blocks.reshape(-1, Q4_K.block_bytes // 2)[:, :2] = 1e-3  # each block's two factors
-    with tempfile.NamedTemporaryFile(prefix="evener-probe-") as file:
-        file.writelines([blocks.data] * workload.matrices)
-        file.flush()
-        yield [
-            StoredTensor(str(index), workload.shape, Q4_K, Path(file.name), index * size)
-            for index in range(workload.matrices)
-        ]
-
-
-def _no_experts(*_: object) -> NoReturn:
-    raise NotImplementedError("The probe multiplies dense matrices only.")
-
-
-def _least_seconds(action: Callable[[], None], runs: int) -> float:
-    """The least, because warming up and disturbances only ever add."""
-    least = math.inf
-    for _ in range(runs):
-        start = time.perf_counter()
+def _least_seconds(action: Callable[[], None]) -> float:
+    """The least of a few runs, because warming up and disturbances only ever add."""
+    times: list[float] = []
+    while len(times) < 6 and sum(times[1:]) < _LONGEST_TIMING_S:
+        start_s = time.perf_counter()
         action()
-        least = min(least, time.perf_counter() - start)
-    return least
+        times.append(time.perf_counter() - start_s)
+    return min(times)
 
 
 def _coarse(rate: float) -> float:

@@ -4,13 +4,19 @@ The defaults describe an engine with an expert cache. Each card fills its spare 
 hottest experts of its own layers, and streams the others over its own link.
 """
 
-import dataclasses
 import math
 
 import numpy as np
 
 from evener.errors import InputError
-from evener.planning.memory import Floats, Ints, Uses, memory_by_use
+from evener.planning.memory import (
+    KV_BYTES_PER_ELEMENT,
+    Floats,
+    Ints,
+    Uses,
+    layer_sum,
+    logit_bytes_per_token,
+)
 from evener.planning.misses import default_pcie_frac
 from evener.planning.plan import PlanOptions
 from planner_svc.cost.interface import PrefillMode, Problem, duration_ms
@@ -23,6 +29,7 @@ class EngineRules:
     loopback_gbps = math.inf  # of a hand-off between two stages' processes
     hand_off_ms = 0.05
     prefetch_bytes = 0  # of experts that it streams before their layer is routed
+    kv_bytes_per_element = KV_BYTES_PER_ELEMENT
     supports_spec = False
     supports_kv_resident = False
     uses_timings = False  # whether a profile's timings were measured on this engine
@@ -39,12 +46,33 @@ class EngineRules:
 
     # Memory
 
+    def kv_row_bytes(self, problem: Problem, first: Ints, end: Ints) -> Floats:
+        """One token's keys and values in these layers."""
+        size = self.kv_bytes_per_element[problem.options.kv]
+        return layer_sum((round(x.kv_width * size) for x in problem.shape.layers), first, end)
+
     def card_memory(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
     ) -> Uses[Floats]:
         """What a stage would take of a card if it held every expert."""
-        uses = full_memory(problem, first, end, chunk)
-        return dataclasses.replace(uses, runtime_bytes=np.array(device.runtime_bytes))
+        shape, slots = problem.shape, problem.slots
+        is_last = end == problem.layer_count
+        # A tied head is the embedding, so a stage that is both first and last stores one copy.
+        embedding = shape.embedding_bytes * ((first == 0) & ~(is_last & shape.tied_head))
+        dense = layer_sum((x.dense_bytes for x in shape.layers), first, end)
+        others = (problem.context * x.index_bytes_per_token + x.state_bytes for x in shape.layers)
+        slot_bytes = problem.context * self.kv_row_bytes(problem, first, end)
+        # The f32 activations of one token: eight of the residual's width, and each expert's.
+        per_expert = 2 * shape.hidden + 3 * shape.feed_forward_width
+        token_bytes = 4 * (8 * shape.hidden + max(shape.top_k, 1) * per_expert)
+        logits = np.where(is_last, slots * logit_bytes_per_token(shape), 0.0)
+        return Uses(
+            runtime_bytes=np.array(device.runtime_bytes),
+            dense_bytes=dense + embedding + shape.head_bytes * is_last,
+            expert_bytes=layer_sum((x.experts * x.expert_bytes for x in shape.layers), first, end),
+            kv_bytes=slots * (slot_bytes + layer_sum(others, first, end)),
+            buffer_bytes=max(chunk or 0, slots) * token_bytes + logits,
+        )
 
     def resident_expert_bytes(
         self,
@@ -124,17 +152,3 @@ class EngineRules:
         """The share of decode misses sent over the link. The host's CPU computes the rest."""
         stated = problem.options.pcie_frac
         return default_pcie_frac(device.link_gbps) if stated is None else stated
-
-
-def full_memory(problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
-    """The shared accounting, with every expert resident. A `chunk` of None is for decode alone."""
-    return memory_by_use(
-        problem.shape,
-        first,
-        end,
-        slots=problem.slots,
-        context=problem.context,
-        chunk=max(chunk or 0, problem.slots + problem.options.spec),
-        kv=problem.options.kv,
-        spec=problem.options.spec,
-    )

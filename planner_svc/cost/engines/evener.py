@@ -2,7 +2,16 @@
 
 import dataclasses
 
-from evener.planning.memory import PREFETCH_RING_BYTES, Floats, Ints, Uses, card_workspace_bytes
+import numpy as np
+
+from evener.planning.memory import (
+    PREFETCH_RING_BYTES,
+    Floats,
+    Ints,
+    Uses,
+    card_workspace_bytes,
+    memory_by_use,
+)
 from planner_svc.cost.engines.base import EngineRules
 from planner_svc.cost.interface import Problem
 from planner_svc.hardware.resolve import ResolvedDevice
@@ -21,9 +30,24 @@ class EvenerRules(EngineRules):
     def card_memory(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
     ) -> Uses[Floats]:
-        uses = super().card_memory(problem, device, first, end, chunk)
-        if not device.runtime_bytes:  # an emulated card, whose workspace is in the host's RAM
-            return uses
-        spec = problem.options.spec
-        workspace = card_workspace_bytes(problem.shape, end - first, problem.slots, spec)
-        return dataclasses.replace(uses, runtime_bytes=uses.runtime_bytes + workspace)
+        runtime = np.array(device.runtime_bytes)
+        if device.runtime_bytes:  # an emulated card has none: its workspace is in the host's RAM
+            spec = problem.options.spec
+            runtime = runtime + card_workspace_bytes(
+                problem.shape, end - first, problem.slots, spec
+            )
+        return dataclasses.replace(worker_memory(problem, first, end, chunk), runtime_bytes=runtime)
+
+
+def worker_memory(problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
+    """The workers' own accounting, with every expert resident. No `chunk` means decode alone."""
+    return memory_by_use(
+        problem.shape,
+        first,
+        end,
+        slots=problem.slots,
+        context=problem.context,
+        chunk=max(chunk or 0, problem.slots + problem.options.spec),
+        kv=problem.options.kv,
+        spec=problem.options.spec,
+    )

@@ -8,7 +8,7 @@ import dataclasses
 import numpy as np
 
 from evener.errors import InputError
-from evener.planning.memory import Floats, Ints, Uses
+from evener.planning.memory import KV_BYTES_PER_ELEMENT, Floats, Ints, Uses
 from evener.planning.plan import PlanOptions
 from planner_svc.cost.engines.base import EngineRules
 from planner_svc.cost.interface import Problem
@@ -20,6 +20,7 @@ _MIN_KV_RESIDENT = 20_480
 
 class StrataRules(EngineRules):
     chunk_sizes = (512, 1024, 2048, 4096, 6144, 8192)
+    kv_bytes_per_element = KV_BYTES_PER_ELEMENT | {"int8": 1 + 2 / 64}  # an f16 scale for 64
     supports_kv_resident = True
 
     def check(self, options: PlanOptions) -> None:
@@ -43,7 +44,7 @@ class StrataRules(EngineRules):
         return dataclasses.replace(
             uses,
             dense_bytes=uses.dense_bytes + draft_bytes,
-            kv_bytes=uses.kv_bytes - host_tokens * problem.kv_row_bytes(first, end),
+            kv_bytes=uses.kv_bytes - host_tokens * self.kv_row_bytes(problem, first, end),
             buffer_bytes=np.ceil(uses.buffer_bytes * _BUFFER_FACTOR),
         )
 

@@ -1,10 +1,11 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 from evener.errors import InputError
 from evener.planning.inventory import inventory_json
-from evener.planning.memory import stage_memory
+from evener.planning.memory import kv_bytes_per_token, memory_by_use, on_cpu, stage_memory
 from evener.planning.plan import PlanOptions, PlanRequest, check_split, parse_split
 from evener.planning.plan_body import plan_request_from_json
 from evener.planning.presets import preset_names, preset_shape
@@ -77,15 +78,23 @@ def test_presets_add_up_to_the_published_sizes():
     shape = preset_shape("qwen3.8-flash-next:IQ3_S")
     memory = stage_memory(shape, range(48), slots=1, context=1000, chunk=1, kv="int8")
     assert memory.expert_bytes == 50_292_326_400
-    assert memory.dense_bytes == pytest.approx(4_514_173_440, abs=48)
-    assert memory.kv_bytes == 1000 * 12 * (1056 + 128) + 36 * 3_268_608
+    assert memory.dense_bytes + shape.embedding_bytes == pytest.approx(4_514_173_440, abs=48)
+    assert memory.kv_bytes == 1024 * 12 * (1088 + 128) + 36 * 3_268_608
     with pytest.raises(InputError, match="one of Q2_0, IQ2_XS"):
         preset_shape("qwen3.8-flash-next:Q9")
 
 
-def test_a_tied_head_is_stored_once_on_one_stage_and_twice_on_two():
+def test_int8_is_charged_as_f16_where_a_head_is_not_whole_blocks():
+    def token_bytes(head_dim, kv):
+        return kv_bytes_per_token(dataclasses.replace(GRANITE, head_dim=head_dim), range(1), kv)
+
+    assert token_bytes(64, "int8") < token_bytes(80, "int8") == token_bytes(80, "f16")
+
+
+def test_a_tied_head_is_stored_once_on_one_cpu_stage_and_twice_on_two():
     def dense(*layers: int) -> int:
-        sizes = {"slots": 1, "context": 1, "chunk": 1, "kv": "f16"}
-        return stage_memory(GRANITE, range(*layers), **sizes).dense_bytes
+        first, end = map(np.array, layers)
+        uses = memory_by_use(GRANITE, first, end, slots=1, context=1, chunk=1, kv="f16", spec=0)
+        return on_cpu(uses, GRANITE, first, end).dense_bytes
 
     assert dense(0, 12) + dense(12, 24) - dense(0, 24) == GRANITE.head_bytes

@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.peer import GRANITE
 from evener.checkpoint import read_shape
 from evener.errors import InputError
 from gateway.engine.input_processor import GenerateRequest, InputProcessor
@@ -22,6 +21,7 @@ from gateway.text.reply import Call, Syntax, joined
 from gateway.text.tool_parsers import find_tool_parser
 from tests.support import dialects
 from tests.support.dialects import DIALECTS, END, QWEN_JSON, QWEN_XML, WEATHER
+from tests.support.hub_models import GRANITE
 from tests.support.scripted import Babbler, allowed_tokens
 
 HI = [Message("user", "Hi")]

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.peer import GRANITE
 from evener.checkpoint import read_shape
 from evener.checkpoint.locate import locate
 from evener.errors import ContextError, InputError
@@ -18,6 +17,7 @@ from gateway.text.codec import Codec, load_codec
 from gateway.text.prompt import chat_prompt
 from gateway.text.tokenizer import encode, tokenizer_from_gguf
 from tests.support.dialects import DIALECTS, QWEN_JSON, QWEN_XML, WEATHER
+from tests.support.hub_models import GRANITE
 from tests.support.tiny import write_gguf
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

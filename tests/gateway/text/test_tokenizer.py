@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from evener.checkpoint.locate import locate, read_json
+from evener.checkpoint.hf import read_json
+from evener.checkpoint.locate import locate
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.codec import Codec
 from gateway.text.grammar import GrammarCompiler

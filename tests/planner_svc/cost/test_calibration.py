@@ -45,8 +45,8 @@ def test_a_card_moved_to_a_faster_slot_is_not_charged_for_its_old_one():
 
 def test_a_stage_that_streamed_little_is_still_charged_for_more_layers():
     (measured,) = timing(50, 10, 50).timings
-    profile = Profile((dataclasses.replace(measured, end_layer=13),))  # nearly all of which fit
-    before, after = (best(profile, split=(at,)).stages[0] for at in (13, 29))
+    profile = Profile((dataclasses.replace(measured, end_layer=14),))  # nearly all of which fit
+    before, after = (best(profile, split=(at,)).stages[0] for at in (14, 30))
     assert before.cached_experts < before.experts
     layer_ms = 512 * SHAPE.layers[0].expert_bytes / 12e6
     assert after.prompt_ms - before.prompt_ms > 0.7 * 16 * layer_ms

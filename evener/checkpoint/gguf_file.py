@@ -1,0 +1,219 @@
+"""Reads the metadata and tensor table of a GGUF file or a sharded set, and never its weights.
+
+The gguf package's reader takes seconds on a large vocabulary and stops at formats newer than it.
+"""
+
+import dataclasses
+import mmap
+import re
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evener.checkpoint.formats import F32, FORMATS, BlockFormat
+from evener.errors import InputError, NotFoundError
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+SHARD_NAME = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf(\.head)?)")
+HEAD_SUFFIX = ".head"  # of a file that holds only the start of a GGUF
+
+
+class CutShortError(InputError):
+    """The file ends within its header."""
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...]  # outermost dimension first, as in torch
+    format: BlockFormat
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.nbytes(self.shape)
+
+
+@dataclass(frozen=True)
+class StoredTensor(TensorInfo):
+    path: Path
+    offset: int  # bytes from the start of the file
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, StoredTensor]
+
+
+def read_header(path: Path) -> Header:
+    """Read `path`, together with the rest of its set if it is any one of the shards."""
+    paths = [path]
+    if shard := SHARD_NAME.fullmatch(path.name):
+        stem, count = shard["stem"], shard["count"]
+        names = (
+            f"{stem}-{index + 1:05}-of-{count}{shard['suffix']}" for index in range(int(count))
+        )
+        paths = [path.with_name(name) for name in names] or paths
+    headers = [read_file(each) for each in paths]
+    tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
+    return Header(headers[0].metadata, tensors)
+
+
+def read_file(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise InputError(f"{path} is not a GGUF file.")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _Parser(path, data).header()
+    except FileNotFoundError:
+        raise NotFoundError(f"{path} is missing. Keep all shards in one folder.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (struct.error, OverflowError):
+        raise CutShortError(
+            f"{path} is truncated or damaged: its header runs past its end. Download it again."
+        ) from None
+
+
+class _Parser:
+    """Walks a header. A read past the end of the file raises `struct.error`."""
+
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path, self._data, self._at = path, data, 4
+
+    def header(self) -> Header:
+        version, tensor_count, key_count = self._unpack("IQQ")
+        if version not in (2, 3):
+            raise InputError(f"{self._path} is GGUF version {version}. Evener reads 2 and 3.")
+        self._need((tensor_count + key_count) * _LENGTH.size)
+        metadata = {self._string(): self._value(*self._unpack("I")) for _ in range(key_count)}
+        table = [self._table_entry() for _ in range(tensor_count)]
+
+        alignment = metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment < 1:
+            raise self._damaged(f"its alignment is {alignment!r}")
+        start = self._at + -self._at % alignment
+        tensors = {
+            info.name: StoredTensor(info.name, info.shape, info.format, self._path, start + offset)
+            for info, offset in table
+        }
+        end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
+        if end > len(self._data) and self._path.suffix != HEAD_SUFFIX:
+            raise truncated(self._path, len(self._data), end)
+        return Header(metadata, tensors)
+
+    def _table_entry(self) -> tuple[TensorInfo, int]:
+        name = self._string()
+        (rank,) = self._unpack("I")
+        if not 1 <= rank <= 4:
+            raise self._damaged(f"tensor {name[:80]!r} has {rank} dimensions")
+        *sizes, kind, offset = self._unpack(f"{rank}QIQ")
+        if kind not in FORMATS:
+            raise InputError(f"{self._path}: {name} is in format {kind}, which Evener lacks.")
+        if 0 in sizes or sizes[0] % FORMATS[kind].block_values:
+            raise self._damaged(f"{name} is not whole {FORMATS[kind].name} blocks")
+        return TensorInfo(name, tuple(reversed(sizes)), FORMATS[kind]), offset
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string()
+        if kind in _SCALARS:
+            return self._unpack(_SCALARS[kind])[0]
+        if kind == _ARRAY:
+            kind, count = self._unpack("IQ")
+            self._need(count)
+            if kind == _STRING:
+                return [self._string() for _ in range(count)]
+            if kind in _SCALARS:
+                return self._unpack(f"{count}{_SCALARS[kind]}")
+        raise self._damaged(f"its metadata has a value of unknown type {kind}")
+
+    def _string(self) -> str:
+        (length,) = _LENGTH.unpack_from(self._data, self._at)
+        self._at += _LENGTH.size
+        self._need(length)
+        self._at += length
+        return self._data[self._at - length : self._at].decode(errors="replace")
+
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from("<" + layout, self._data, self._at)
+        self._at += struct.calcsize("<" + layout)
+        return values
+
+    def _need(self, count: int) -> None:
+        if self._at + count > len(self._data):
+            raise struct.error
+
+    def _damaged(self, reason: str) -> InputError:
+        return InputError(f"{self._path} is damaged: {reason}. Download it again.")
+
+
+def truncated(path: Path, has_bytes: int, needs_bytes: int) -> InputError:
+    return InputError(
+        f"{path} is truncated: it has {has_bytes:,} bytes and its tensors need {needs_bytes:,}. "
+        "Download it again."
+    )
+
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+# Matrices with one input, which llama.cpp's converter may write as the rows of one.
+_MERGED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
+}
+
+
+def match_tensors(
+    stored: Mapping[str, StoredTensor], expected: Shapes, layers: int, model: str
+) -> dict[str, StoredTensor]:
+    """A file's tensors by their family's names. None may be missing or left over."""
+    matched = {}
+    for whole in stored.values():
+        layer = re.match(r"blk\.(\d{1,9})\.", whole.name)
+        if layer and int(layer[1]) >= layers:  # a draft layer
+            continue
+        for tensor in _unmerged(whole, expected):
+            if tensor.name not in expected:
+                raise InputError(
+                    f"{tensor.path}: {model} has {tensor.name}, which Evener cannot use."
+                )
+            shape = expected[tensor.name]
+            if tensor.shape != shape and (1, *tensor.shape) != shape:
+                raise _misshapen(tensor, shape)
+            if len(shape) == 1 and tensor.format != F32:
+                raise InputError(f"{tensor.path}: {tensor.name} is {tensor.format.name}, not F32.")
+            matched[tensor.name] = dataclasses.replace(tensor, shape=shape)
+    if missing := expected.keys() - matched.keys():
+        raise InputError(f"{model} lacks {min(missing)}.")
+    return matched
+
+
+def _unmerged(whole: StoredTensor, expected: Shapes) -> Iterator[StoredTensor]:
+    prefix, _, role = whole.name.removesuffix(".weight").rpartition(".")
+    names = [f"{prefix}.{part}.weight" for part in _MERGED.get(role, ())]
+    if whole.name in expected or not names or not all(name in expected for name in names):
+        yield whole
+        return
+    together = sum(expected[name][0] for name in names), expected[names[0]][1]
+    if whole.shape != together:
+        raise _misshapen(whole, together)
+    offset = whole.offset
+    for name in names:
+        yield (part := dataclasses.replace(whole, name=name, shape=expected[name], offset=offset))
+        offset += part.nbytes
+
+
+def _misshapen(tensor: StoredTensor, shape: tuple[int, ...]) -> InputError:
+    return InputError(
+        f"{tensor.path}: {tensor.name} has the shape {list(tensor.shape)}, and the metadata "
+        f"implies {list(shape)}."
+    )

@@ -1,0 +1,129 @@
+"""What a family is made of: blocks, which each declare their tensors, caches and forward pass."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.models.cache_spec import CacheKey, CacheSpec
+from evener.models.config import Config
+from evener.models.ops import Ops, T, Weight
+
+Values = NDArray[np.float32]
+Rearrange = Callable[[Values], Values]
+
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+
+
+def unchanged(values: Values) -> Values:
+    return values
+
+
+def plus_one(values: Values) -> Values:
+    """For norms that store their weights' distance from one."""
+    return values + 1
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor under its GGUF name, and how to make it from a transformers checkpoint.
+
+    Where llama.cpp's converter reorders or rescales a tensor, so does `rearrange`.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    source: str  # with {} in it, numbered tensors that follow one another
+    rearrange: Rearrange = unchanged
+    otherwise: "TensorSpec | None" = None  # for a checkpoint without `source`
+
+    def placed(self, prefix: str, source_prefix: str) -> "TensorSpec":
+        return dataclasses.replace(
+            self,
+            name=_full_name(prefix, self.name),
+            source=source_prefix + self.source,
+            otherwise=self.otherwise and self.otherwise.placed(prefix, source_prefix),
+        )
+
+
+def _full_name(prefix: str, name: str) -> str:
+    return prefix + name + ("" if name == "ssm_a" or name.endswith(".bias") else ".weight")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One layer's weights and caches by their short names, or the weights outside all layers."""
+
+    tensors: Mapping[str, Weight]
+    layer: int | None = None
+
+    def __getitem__(self, name: str) -> Weight:
+        return self.tensors[_full_name("" if self.layer is None else f"blk.{self.layer}.", name)]
+
+    def cache(self, name: str) -> CacheKey:
+        assert self.layer is not None
+        return CacheKey(self.layer, name)
+
+
+class Block(ABC):
+    @abstractmethod
+    def tensors(self) -> Iterable[TensorSpec]: ...
+
+    def caches(self) -> Mapping[str, CacheSpec]:
+        return {}
+
+    @abstractmethod
+    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T: ...
+
+
+class Layer:
+    """Blocks that each take the residual stream and return it.
+
+    The last is the feed-forward one, which keeps nothing and treats each token alone.
+    """
+
+    def __init__(self, *blocks: Block) -> None:
+        self.blocks = blocks
+
+    def tensors(self) -> Iterator[TensorSpec]:
+        return (spec for block in self.blocks for spec in block.tensors())
+
+    def caches(self) -> dict[str, CacheSpec]:
+        return {name: spec for block in self.blocks for name, spec in block.caches().items()}
+
+
+class StoredFacts(Protocol):
+    """The few facts of a model that are in its safetensors and not in its config."""
+
+    def integers(self, source: str) -> tuple[int, ...]: ...
+
+    def rows(self, source: str) -> int: ...
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str  # in a transformers config
+    architecture: str  # in GGUF metadata
+    layer: Callable[[Config, int], Layer]
+    final_norm: Callable[[Config], Block]
+    is_moe: bool = True
+    # Embedding tables beside the tokens' own. Like that one, they stay on the host.
+    tables: Callable[[Config], Iterable[TensorSpec]] = lambda config: ()
+    required: Mapping[str, Any] = field(default_factory=dict)  # the only values that it can run
+    # Config fields worked out from a transformers config, and from the weights if they are here.
+    derive: Callable[[Mapping[str, Any], StoredFacts | None], dict[str, Any]] = lambda *_: {}
+
+    def tensors(self, config: Config, tied_head: bool) -> Iterator[TensorSpec]:
+        table = (config.vocabulary, config.hidden)
+        yield TensorSpec(EMBEDDING, table, "model.embed_tokens")
+        for index in range(config.layers):
+            for spec in self.layer(config, index).tensors():
+                yield spec.placed(f"blk.{index}.", f"model.layers.{index}.")
+        for spec in (*self.final_norm(config).tensors(), *self.tables(config)):
+            yield spec.placed("", "model.")
+        if not tied_head:
+            yield TensorSpec(HEAD, table, "lm_head")

@@ -1,0 +1,74 @@
+"""What a layer remembers of a conversation. The planner prices it, and back ends allocate it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class TokenCache:
+    """Keys or values: a row for each token, in the format of `--kv`. Any prefix of it is valid."""
+
+    heads: int
+    head_dim: int
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class IndexCache:
+    """A sparse attention's indexer keys: an f32 row for each whole group of tokens."""
+
+    width: int
+    group: int
+
+
+@dataclass(frozen=True)
+class ConvState:
+    """The last inputs of a causal convolution, in f32. It is valid at one position only."""
+
+    tokens: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tokens, self.width
+
+    @property
+    def update_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of what one token feeds the state, which is kept aside while the token is a draft."""
+        return ((self.width,),)
+
+
+@dataclass(frozen=True)
+class DeltaState:
+    """A gated delta net's matrix for each head, as [value, key] in f32, at one position."""
+
+    key_heads: int
+    heads: int
+    head_dim: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.heads, self.head_dim, self.head_dim
+
+    @property
+    def update_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of one token's k, v, g and beta."""
+        gate = self.heads, 1
+        return (self.key_heads, self.head_dim), (self.heads, self.head_dim), gate, gate
+
+
+RecurrentState = ConvState | DeltaState
+CacheSpec = TokenCache | IndexCache | RecurrentState
+
+
+class CacheKey(NamedTuple):
+    layer: int
+    name: str
+
+
+def rows_for(spec: TokenCache | IndexCache, tokens: int) -> int:
+    """How many of the cache's rows are valid after this many tokens."""
+    return tokens // spec.group if isinstance(spec, IndexCache) else tokens

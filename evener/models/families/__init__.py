@@ -1,0 +1,1 @@
+"""One file a family. `evener.models` registers them."""

@@ -1,0 +1,13 @@
+"""Qwen3.5 MoE: Qwen3-Next, with the delta net's projections apart and its heads tiled."""
+
+import dataclasses
+from functools import partial
+
+from evener.models.families import qwen3_next
+
+FAMILY = dataclasses.replace(
+    qwen3_next.FAMILY,
+    model_type="qwen3_5_moe",
+    architecture="qwen35moe",
+    layer=partial(qwen3_next.layer, tiled=True),
+)

@@ -1,0 +1,29 @@
+"""Qwen3-Next: delta nets and gated attention, with routed experts and a shared one."""
+
+from functools import partial
+
+from evener.models.base import Block, Family, Layer, plus_one
+from evener.models.config import Config
+from evener.models.layers.attention import Attention
+from evener.models.layers.delta_net import DeltaNet, hybrid_settings
+from evener.models.layers.mlp import Moe, SharedExpert
+from evener.models.layers.norm import final_norm, pre_norm_layer
+
+
+def layer(config: Config, index: int, tiled: bool = False) -> Layer:
+    mixer: Block
+    if config.is_recurrent(index):
+        mixer = DeltaNet(config, tiled)
+    else:
+        mixer = Attention(config, qk_norm=plus_one, is_gated=True)
+    experts = Moe(config, shared=SharedExpert(config))
+    return pre_norm_layer(config, mixer, experts, "post_attention_norm", plus_one)
+
+
+FAMILY = Family(
+    "qwen3_next",
+    "qwen3next",
+    layer,
+    partial(final_norm, rearrange=plus_one),
+    derive=hybrid_settings,
+)

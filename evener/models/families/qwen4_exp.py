@@ -1,0 +1,179 @@
+"""Qwen3.8-Flash-Next: delta nets, sparse attention, hyper-connections and n-gram embeddings.
+
+The residual is [tokens, streams, hidden]. Each block reads a mix of the streams and adds to all.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from evener.models.base import Block, Family, Layer, Scope, StoredFacts, TensorSpec, plus_one
+from evener.models.cache_spec import CacheSpec, ConvState
+from evener.models.config import Config
+from evener.models.layers.attention import SparseAttention
+from evener.models.layers.delta_net import DeltaNet, hybrid_settings
+from evener.models.layers.mlp import Moe, SharedExpert
+from evener.models.layers.norm import RmsNorm
+from evener.models.ops import Lookup, Ops, T, TokenIds
+
+_TABLE = "ple.ple_embedding.ngram_embedding"
+
+
+def _layer(config: Config, index: int) -> Layer:
+    mixer: Block
+    if config.is_recurrent(index):
+        mixer = DeltaNet(config, tiled=True, output_gate="sigmoid")
+    else:
+        mixer = SparseAttention(config)
+    experts = Moe(config, shared=SharedExpert(config))
+    return Layer(
+        *([NgramEmbedding(config)] if index in config.ngram_layers else []),
+        HyperConnection(StreamMixer(config, "hc_attn", "attn_hyper_connection"), mixer),
+        HyperConnection(StreamMixer(config, "hc_ffn", "mlp_hyper_connection"), experts),
+    )
+
+
+def _stream_norm(config: Config, name: str, source: str) -> RmsNorm:
+    return RmsNorm(config, name, source, config.hidden, plus_one, groups=config.streams)
+
+
+class StreamMixer(Block):
+    """Norms each stream and averages them, behind a low-rank gate on every value."""
+
+    def __init__(self, config: Config, name: str, source: str) -> None:
+        self.config, self.name, self.source = config, name, source
+        self.norm = _stream_norm(config, f"{name}_norm", f"{source}.hc_norm")
+
+    def tensors(self) -> Iterable[TensorSpec]:
+        wide, rank = self.config.streams * self.config.hidden, self.config.stream_rank
+        yield from self.norm.tensors()
+        yield TensorSpec(f"{self.name}_down", (rank, wide), f"{self.source}.input_mix_weight_down")
+        yield TensorSpec(f"{self.name}_up", (wide, rank), f"{self.source}.input_mix_weight_up")
+
+    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        return self.mix(ops, w, self.norm(ops, w, x))
+
+    def mix(self, ops: Ops[T], w: Scope, normed: T) -> T:
+        low = ops.linear(normed.reshape(normed.shape[0], -1), w[f"{self.name}_down"])
+        gates = ops.linear(ops.silu(low * (1 / self.config.streams)), w[f"{self.name}_up"])
+        return ops.mix_streams(normed, gates.reshape(*normed.shape))
+
+
+@dataclass(frozen=True)
+class HyperConnection(Block):
+    """In place of a residual connection: each stream takes 0 to 2 times the block's output."""
+
+    mixer: StreamMixer
+    block: Block
+
+    def tensors(self) -> Iterable[TensorSpec]:
+        mixer, config = self.mixer, self.mixer.config
+        shape = config.streams, config.streams * config.hidden
+        yield from mixer.tensors()
+        yield TensorSpec(f"{mixer.name}_inject", shape, f"{mixer.source}.block_inject_weight")
+        yield from self.block.tensors()
+
+    def caches(self) -> Mapping[str, CacheSpec]:
+        return self.block.caches()
+
+    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        tokens, streams, _ = x.shape
+        normed = self.mixer.norm(ops, w, x)
+        inject = ops.linear(normed.reshape(tokens, -1), w[f"{self.mixer.name}_inject"])
+        weights = ops.sigmoid(inject * (1 / streams)) * 2.0
+        return ops.add_to_streams(x, self.block(ops, w, self.mixer.mix(ops, w, normed)), weights)
+
+
+class NgramEmbedding(Block):
+    """Hashes of the last few tokens pick rows of a table, which each stream takes by a gate."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._norms = [
+            _stream_norm(config, f"ple_norm_{part}", f"ple.norm_{part}")
+            for part in ("key", "query", "conv")
+        ]
+
+    def tensors(self) -> Iterable[TensorSpec]:
+        config, wide = self._config, self._config.streams * self._config.hidden
+        looked_up = len(config.ngram_moduli) * config.ngram_width
+        yield TensorSpec("ple_key", (wide, looked_up), "ple.key_proj")
+        yield TensorSpec("ple_value", (config.hidden, looked_up), "ple.value_proj")
+        yield TensorSpec("ple_conv1d", (wide, config.ngram_taps), "ple.conv1d", lambda t: t[:, 0])
+        for norm in self._norms:
+            yield from norm.tensors()
+
+    def caches(self) -> Mapping[str, CacheSpec]:
+        config = self._config
+        reach = (config.ngram_taps - 1) * config.ngram_size
+        return {"ngram_conv": ConvState(reach, config.streams * config.hidden)}
+
+    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        config, (tokens, _, hidden) = self._config, x.shape
+        key_norm, query_norm, conv_norm = self._norms
+        lookup = Lookup(config.ngram_size - 1, len(config.ngram_moduli), self._hash)
+        rows = ops.embedding(w.tensors["per_layer_token_embd.weight"], lookup)
+
+        key = key_norm(ops, w, ops.linear(rows, w["ple_key"]).reshape(*x.shape))
+        match = ops.sum(key * query_norm(ops, w, x)) * hidden**-0.5
+        value = ops.linear(rows, w["ple_value"]).reshape(tokens, 1, hidden)
+        added = ops.expand(value, *x.shape) * ops.sigmoid(ops.signed_sqrt(match, 1e-6))
+
+        normed, taps = conv_norm(ops, w, added).reshape(tokens, -1), ops.values(w["ple_conv1d"])
+        filtered = ops.causal_conv(normed, taps, w.cache("ngram_conv"), config.ngram_size)
+        return ops.silu(filtered).reshape(*x.shape) + added + x
+
+    def _hash(self, recent: TokenIds) -> TokenIds:
+        """Each length of n-gram has its own heads. None reaches back past the end of a text."""
+        config, earlier = self._config, recent[:, 1:]
+        is_cut = np.logical_or.accumulate((earlier < 0) | (earlier == config.ngram_break), axis=1)
+        ids = np.column_stack([recent[:, 0], np.where(is_cut, config.ngram_break, earlier)])
+        hashes = np.bitwise_xor.accumulate(ids * config.ngram_multipliers, axis=1)[:, 1:, None]
+        moduli = np.reshape(config.ngram_moduli, (config.ngram_size - 1, -1))
+        return np.asarray((hashes % moduli).reshape(len(recent), -1) + config.ngram_offsets)
+
+
+def _tables(config: Config) -> Iterable[TensorSpec]:
+    for index in config.ngram_layers:
+        shape, table = (config.ngram_rows, config.ngram_width), f"layers.{index}.{_TABLE}"
+        whole = TensorSpec("per_layer_token_embd", shape, table)
+        yield TensorSpec(whole.name, shape, table + ".shard_{}", otherwise=whole)
+
+
+def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
+    derived = hybrid_settings(values, stored)
+    derived["index_groups"] = [values["indexer_compress_ratio"]] * values["num_hidden_layers"]
+    if not values.get("ple_layer_ids"):
+        return derived
+    (number,) = values["ple_layer_ids"]  # counted from 1; GGUF has room for one table
+    heads, end = (values["ngram_size"] - 1) * values["heads_per_ngram"], values["eos_token_id"]
+    derived |= {
+        "ngram_layers": [number - 1],
+        "ngram_break": end[0] if isinstance(end, list) else end,
+        "ngram_width": (values.get("ple_embed_dim") or values["hidden_size"]) // heads,
+        # Near enough for planning. The real sizes are the primes that follow.
+        "ngram_moduli": [values["ngram_vocab_size_base"]] * heads,
+        "ngram_rows": values["ngram_vocab_size_base"] * heads,
+    }
+    if stored:
+        hashes = f"model.layers.{number - 1}.ple.ple_embedding."
+        derived |= {
+            "ngram_multipliers": stored.integers(hashes + "layer_multipliers"),
+            "ngram_offsets": stored.integers(hashes + "ngram_heads_offsets"),
+            "ngram_moduli": stored.integers(hashes + "ngram_heads_vocab_sizes"),
+            "ngram_rows": stored.rows(f"model.layers.{number - 1}.{_TABLE}"),
+        }
+    return derived
+
+
+FAMILY = Family(
+    "qwen4_exp",
+    "qwen4exp",
+    _layer,
+    lambda config: StreamMixer(config, "output_hc", "hyper_connection_mixer"),
+    tables=_tables,
+    required={"output_gate_type": "sigmoid"},
+    derive=_derive,
+)

@@ -1,0 +1,67 @@
+"""RMS norms, and the pre-norm residual connection around a block."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from evener.models.base import Block, Layer, Rearrange, Scope, TensorSpec, unchanged
+from evener.models.cache_spec import CacheSpec
+from evener.models.config import Config
+from evener.models.ops import Ops, T
+
+
+@dataclass(frozen=True)
+class RmsNorm(Block):
+    """Over the last dimension."""
+
+    config: Config
+    name: str
+    source: str
+    width: int
+    rearrange: Rearrange = unchanged
+    groups: int = 1  # of `width` values each, with their own weights
+
+    def tensors(self) -> Iterable[TensorSpec]:
+        yield TensorSpec(self.name, (self.groups * self.width,), self.source, self.rearrange)
+
+    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        weight = ops.values(w[self.name])
+        if self.groups > 1:
+            weight = weight.reshape(self.groups, self.width)
+        return ops.rms_norm(x, self.config.norm_eps) * weight
+
+
+@dataclass(frozen=True)
+class Residual(Block):
+    norm: RmsNorm
+    block: Block
+    scale: float
+
+    def tensors(self) -> Iterable[TensorSpec]:
+        return *self.norm.tensors(), *self.block.tensors()
+
+    def caches(self) -> Mapping[str, CacheSpec]:
+        return self.block.caches()
+
+    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        return self.block(ops, w, self.norm(ops, w, x)) * self.scale + x
+
+
+def pre_norm_layer(
+    config: Config,
+    mixer: Block,
+    feed_forward: Block,
+    second_norm: str = "ffn_norm",
+    rearrange: Rearrange = unchanged,
+) -> Layer:
+    def residual(block: Block, name: str, source: str) -> Residual:
+        norm = RmsNorm(config, name, source, config.hidden, rearrange)
+        return Residual(norm, block, config.residual_scale)
+
+    return Layer(
+        residual(mixer, "attn_norm", "input_layernorm"),
+        residual(feed_forward, second_norm, "post_attention_layernorm"),
+    )
+
+
+def final_norm(config: Config, rearrange: Rearrange = unchanged) -> RmsNorm:
+    return RmsNorm(config, "output_norm", "norm", config.hidden, rearrange)

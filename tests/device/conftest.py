@@ -1,0 +1,66 @@
+"""Each test here runs on an emulated card, and under the marker `device` on this host's first card.
+
+On both, every graph is held to CUDA's rules, and nothing may fall back to the CPU.
+"""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from tests.support import cuda_rules
+from tests.support.stages import family_model
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.hardware import Gpu
+from worker_svc.probe.cards import open_card
+from worker_svc.probe.discovery import find_cards
+from worker_svc.probe.host import available_ram_bytes
+
+# Of a token's logits, by their norm, for f32 weights. Cards round products and attention to f16.
+EMULATED_TOLERANCE, CARD_TOLERANCE = 1e-4, 0.02
+# Rounding can change a token's experts, or the keys that it picks, where two nearly tie.
+MOST_TIED_SHARE = 0.1
+
+
+@dataclass
+class CardUnderTest:
+    name: str  # for --device
+    gpu: Gpu
+
+    def assert_matches(self, actual, expected, tolerance=None):
+        is_exact = self.name == "cpu" and tolerance is None
+        tolerance = tolerance or (EMULATED_TOLERANCE if is_exact else CARD_TOLERANCE)
+        errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        assert expected.std() > 0.1 and np.isfinite(errors).all()
+        assert (errors > tolerance).mean() <= (0 if is_exact else MOST_TIED_SHARE), errors.round(4)
+
+
+@pytest.fixture(scope="session")
+def real_card():
+    found = find_cards(available_ram_bytes())
+    names = [route.name for card in found.cards + found.spare for route in card.routes]
+    if not (name := os.environ.get("TEST_DEVICE") or next(iter(names), None)):
+        pytest.fail(" ".join(["This host has no card to test.", *found.notes]), pytrace=False)
+    opened = open_card(name)
+    return CardUnderTest(name, Gpu(GgmlDevice(1, opened.handle), opened.listed))
+
+
+@pytest.fixture(scope="session")
+def emulated_card():
+    return CardUnderTest("cpu", Gpu.emulated(1, memory_gib=4, link_gbps=100))
+
+
+@pytest.fixture(params=["emulated_card", pytest.param("real_card", marks=pytest.mark.device)])
+def card(request, monkeypatch):
+    cuda_rules.enforce(monkeypatch)
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A function from a family's name, and changes to its config, to a random model in f32."""
+    return functools.cache(
+        lambda family, **changes: family_model(tmp_path_factory.mktemp("model"), family, **changes)
+    )

@@ -1,0 +1,85 @@
+"""Worker processes on the card: the probe, a pipeline, and running out of memory."""
+
+import numpy as np
+import pytest
+import structlog
+
+from evener.errors import EvenerError, NoRoomError
+from evener.ggml import Type
+from tests.support.driver import describe, driving
+from tests.support.servers import services
+from tests.support.stages import Stages, prompt, spec_for
+from worker_svc import loader
+from worker_svc.backends.ggml import executor
+from worker_svc.backends.ggml.tensor import TensorLayout
+from worker_svc.backends.interface import OutOfMemoryError
+from worker_svc.hardware import Cpu
+from worker_svc.offload.uploader import Part, Urgency
+from worker_svc.probe import self_test
+
+
+def worker(card):
+    return "worker", "--device", card.name, "--threads", 1, "--memory-gib", 1.25
+
+
+async def test_a_probed_card_and_a_cpu_stage_choose_the_reference_tokens(card, models):
+    model = models("qwen3_5_moe")
+    specs = [spec_for(model, 0, 2, 0.6, pcie_frac=0.5), spec_for(model, 2, 3)]
+    reference, position, tokens = Stages.reference(model), 0, prompt(40)
+    with services(worker(card), ("worker", "--threads", 1)) as workers:
+        (device,) = (await describe(workers[0])).devices
+        assert device.kind == "gpu" and 0 < device.free_gib <= 1.25
+        assert device.h2d_gbps and device.prompt_gflops and device.decode_gbps
+        async with driving(workers, specs) as driver:
+            for _ in range(8):
+                first, last = await driver.step(0, position, tokens)
+                expected = reference.logits((0, position, tokens))[-1]
+                assert expected[last.sampled[0].token] > expected.max() - 0.05
+                assert first.compute_ms > first.link_wait_ms + first.handoff_ms > 0
+                assert 0 <= first.expert_hits <= first.expert_lookups == 4 * len(tokens)
+                position, tokens = position + len(tokens), [int(expected.argmax())]
+
+
+def test_copies_larger_than_the_pinned_buffers_arrive_whole(card):
+    device, data = card.gpu.device, np.random.default_rng(0).integers(0, 256, 2**25 + 4, np.uint8)
+    streamed, written = device.allocate_tensors([TensorLayout(Type.I8, data.shape)] * 2)
+    parts = [Part(streamed, at, data[at:end]) for at, end in ((0, 9_000_004), (9_000_004, None))]
+    sent = card.gpu.uploader.send(parts, Urgency.MISS).wait()
+    device.write(written, data)
+    assert sent.nbytes == len(data) and sent.busy_ms > 0
+    assert all((device.read(each, len(data)) == data).all() for each in (streamed, written))
+
+
+def test_a_refused_allocation_is_explained_and_the_card_serves_again(card, models, monkeypatch):
+    """The budget would refuse this context first, so it is taken out of the way."""
+    model = models("granitemoe")
+    with monkeypatch.context() as patch, pytest.raises(OutOfMemoryError) as refusal:
+        patch.setattr(loader, "_expert_budget", lambda *_: None)
+        Stages(card.gpu, model, slots=1, context=2**42)
+    error = loader.no_room(spec_for(model), refusal.value)
+    assert isinstance(error, NoRoomError) and "MiB were refused" in str(error)
+    card.assert_matches(Stages(card.gpu, model).converse(), Stages.reference(model).converse())
+
+
+@pytest.mark.device
+def test_an_operation_that_the_card_lacks_is_reported_and_runs_on_the_cpu(real_card, models):
+    model = models("qwen4_exp", index_dim=64)  # no card has an indexer of this width
+    executor._warn_once.cache_clear()
+    with structlog.testing.capture_logs() as logs:
+        logits = Stages(real_card.gpu, model).converse()
+    assert [entry["operation"] for entry in logs] == ["LIGHTNING_INDEXER"]
+    real_card.assert_matches(logits, Stages.reference(model).converse())
+
+
+def test_the_self_test_passes_and_notices_a_wrong_card(card, monkeypatch):
+    monkeypatch.setattr(self_test, "open_hardware", lambda *_, **__: card.gpu)
+    self_test.self_test(card.name)
+
+    def logits(spec, hardware, right=self_test._logits):
+        result = right(spec, hardware)
+        result[-3] *= isinstance(hardware, Cpu)  # the prompt's last token
+        return result
+
+    monkeypatch.setattr(self_test, "_logits", logits)
+    with pytest.raises(EvenerError, match="differ from the CPU's by"):
+        self_test.self_test(card.name)

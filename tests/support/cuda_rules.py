@@ -1,0 +1,124 @@
+"""What ggml's CUDA and HIP kernels demand of a graph, checked without a card.
+
+Breaking one of these passes on the CPU and on Vulkan. On CUDA it falls back, aborts, or gives wrong
+values. They were read from `ggml/src/ggml-cuda` in the pinned llama.cpp.
+"""
+
+import numpy as np
+
+from evener.ggml import TensorStruct, Type, lib
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.executor import Scheduler
+
+_FLOATS = Type.F32, Type.F16
+_NO_KERNEL_NEEDED = {"NONE", "RESHAPE", "VIEW", "PERMUTE"}
+_ELEMENTWISE = {"ABS", "SGN", "RELU", "SIGMOID", "SILU", "SOFTPLUS", "SQRT", "SCALE", "CLAMP"}
+_ON_CONTIGUOUS_F32 = _ELEMENTWISE | {
+    "SWIGLU",
+    "RMS_NORM",
+    "ROPE",
+    "SOFT_MAX",
+    "SUM_ROWS",
+    "ARGSORT",
+    "TOP_K",
+    "PAD",
+    "DSV4_HC_PRE",
+    "DSV4_HC_POST",
+}
+_CASTS = {(Type.F32, Type.I32), (Type.I32, Type.I32), *((a, b) for a in _FLOATS for b in _FLOATS)}
+
+
+def _sources(node):
+    return [TensorStruct.from_address(src) for src in TensorStruct.from_address(node).src if src]
+
+
+def broken_rule(node):
+    """In words, or None."""
+    name, sources = lib.op_desc(node).decode(), _sources(node)
+    result = TensorStruct.from_address(node)
+    if name in _NO_KERNEL_NEEDED or name in ("ARANGE", "CONT", "CONCAT", "TOP_K_MASK"):
+        return None
+    first = sources[0]
+    if name in _ON_CONTIGUOUS_F32:
+        holds = first.type == Type.F32 and lib.is_contiguous(result.src[0])
+        return None if holds else f"{name} needs contiguous f32"
+    match name:
+        case "ADD" | "SUB" | "MUL" | "DIV" | "REPEAT":
+            holds, rule = all(x.type in _FLOATS for x in sources), "no integer arithmetic"
+        case "CPY":
+            holds, rule = (first.type, result.type) in _CASTS, "no such conversion"
+        case "GET_ROWS":
+            holds, rule = first.type in (*_FLOATS, Type.Q8_0), "rows of f32, f16 or Q8_0 only"
+        case "SET_ROWS":
+            holds, rule = first.type == Type.F32, "rows are stored from f32"
+        case "MUL_MAT" | "MUL_MAT_ID":
+            holds, rule = sources[1].type == Type.F32 and sources[1].nb[0] == 4, "f32 inputs only"
+            if name == "MUL_MAT_ID" and sources[2].ne[1] > 8192:
+                holds, rule = False, "at most 8,192 tokens, whose ids must fit shared memory"
+        case "FLASH_ATTN_EXT":
+            holds, rule = first.ne[0] in (40, 64, 72, 80, 96, 112, 128, 256), "this head width"
+            if sources[1].ne[1] % 256:
+                holds, rule = False, "the fast kernels need keys in 256s"
+        case "LIGHTNING_INDEXER":
+            holds, rule = (
+                first.ne[0] == 128 and first.ne[1] in (4, 32, 64),
+                "4, 32 or 64 heads of 128",
+            )
+        case "SSM_CONV":
+            holds = first.ne[1] % 128 == 0 and sources[1].ne[0] in (2, 3, 4, 5, 7, 9, 15)
+            rule = "channels in 128s, and certain numbers of taps"
+        case "GATED_DELTA_NET":
+            holds = first.ne[0] in (16, 32, 64, 128) and list(first.nb) == list(sources[1].nb)
+            rule = "heads of 16 to 128, with q and k laid out alike"
+        case _:
+            holds, rule = False, "nobody has read CUDA's rules for it"
+    return None if holds else f"{name}: {rule}"
+
+
+def broken_id_rule(node):
+    """For a MUL_MAT_ID on the host that has run, and whose ids were kept."""
+    stack, _, ids = _sources(node)
+    data = np.ctypeslib.as_array(
+        (np.ctypeslib.as_ctypes_type(np.int32) * (ids.nb[1] // 4 * ids.ne[1])).from_address(
+            ids.data
+        )
+    )
+    by_token = np.sort(data.reshape(ids.ne[1], -1)[:, : ids.ne[0]])
+    if by_token.min() < 0 or by_token.max() >= stack.ne[2]:
+        return "MUL_MAT_ID: an id is -1, or past the stack"
+    return "MUL_MAT_ID: a token has one slot twice" if (np.diff(by_token) == 0).any() else None
+
+
+def _nodes(graph):
+    return [lib.graph_node(graph, i) for i in range(lib.graph_n_nodes(graph))]
+
+
+def _products(graph):
+    return [node for node in _nodes(graph) if lib.op_desc(node) == b"MUL_MAT_ID"]
+
+
+def check_shapes(graph):
+    broken = {broken_rule(node) for node in _nodes(graph)} - {None}
+    assert not broken, broken
+
+
+def enforce(monkeypatch):
+    """On every graph of a card, real or emulated. Ids are read only where that costs no wait."""
+    lay_out, launch = Scheduler.lay_out, GgmlDevice.launch
+
+    def checked_lay_out(scheduler, graph):
+        device = scheduler.device
+        if device.link or not device.is_host:
+            check_shapes(graph.pointer)
+            assert all(map(device.supports, graph.nodes())), "an operation falls back to the CPU"
+        for node in _products(graph.pointer) if device.link else ():
+            lib.set_output(TensorStruct.from_address(node).src[2])
+        lay_out(scheduler, graph)
+
+    def checked_launch(device, graph):
+        launch(device, graph)
+        broken = set(map(broken_id_rule, _products(graph) if device.link else ())) - {None}
+        assert not broken, broken
+
+    monkeypatch.setattr(Scheduler, "lay_out", checked_lay_out)
+    monkeypatch.setattr(GgmlDevice, "launch", checked_launch)

@@ -1,0 +1,158 @@
+"""Random models that both Evener and llama.cpp load, in shapes that every card's kernels take."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import pre_tokenizers
+
+from evener.models.config import Config
+from worker_svc.probe.random_model import write_random_model
+
+# Four of Qwen3.8-Flash-Next's layers, with a smaller vocabulary and n-gram table.
+WIDE = Config(
+    architecture="qwen4exp",
+    layers=4,
+    hidden=2560,
+    vocabulary=8192,
+    trained_context=262_144,
+    heads=24,
+    kv_heads=2,
+    head_dim=256,
+    rotary_dim=64,
+    rope_base=1e7,
+    experts=512,
+    top_k=10,
+    expert_width=640,
+    shared_width=640,
+    delta_taps=4,
+    delta_key_heads=16,
+    delta_key_dim=128,
+    delta_heads=48,
+    delta_inner=6144,
+    streams=4,
+    stream_rank=320,
+    index_heads=4,
+    index_dim=128,
+    index_budget=2048,
+    index_groups=(0, 0, 0, 4),
+    ngram_layers=(1,),
+    ngram_size=3,
+    ngram_taps=4,
+    ngram_width=160,
+    ngram_rows=16 * 4099,
+    ngram_multipliers=(3**27, 5**18, 7**15),
+    ngram_offsets=tuple(range(0, 16 * 4099, 4099)),
+    ngram_moduli=(4099,) * 16,
+)
+_DENSE_FORMATS = dict.fromkeys(("", "ssm_alpha", "ssm_beta"), "Q8_0")
+# As in the published files.
+WIDE_FORMATS = _DENSE_FORMATS | {
+    "ffn_gate_exps": "IQ3_S",
+    "ffn_up_exps": "IQ2_S",
+    "ffn_down_exps": "Q2_0",
+}
+# All of its layers and experts, at a width whose arithmetic is nearly free, as a fast card's is.
+THIN = WIDE.model_copy(
+    update={
+        "layers": 48,
+        "hidden": 64,
+        "heads": 2,
+        "kv_heads": 1,
+        "head_dim": 64,
+        "rotary_dim": 16,
+        "expert_width": 32,
+        "shared_width": 32,
+        "delta_key_heads": 1,
+        "delta_key_dim": 32,
+        "delta_heads": 2,
+        "delta_inner": 64,
+        "stream_rank": 32,
+        "index_dim": 64,
+        "index_groups": (0, 0, 0, 4) * 12,
+        "ngram_width": 4,
+    }
+)
+THIN_FORMATS = _DENSE_FORMATS
+
+_DENSE: dict[str, Any] = {
+    "layers": 3,
+    "hidden": 128,
+    "feed_forward": 64,
+    "vocabulary": 288,
+    "trained_context": 4096,
+    "heads": 4,
+    "kv_heads": 2,
+    "head_dim": 64,
+}
+_MOE = _DENSE | {"experts": 8, "top_k": 2}
+_HYBRID = _MOE | {
+    "attention_every": 2,
+    "rotary_dim": 16,
+    "shared_width": 64,
+    "delta_taps": 4,
+    "delta_key_heads": 2,
+    "delta_key_dim": 32,
+    "delta_heads": 4,
+    "delta_inner": 128,
+}
+_SCALES = {"embedding_scale": 3.0, "residual_scale": 0.7, "logit_divisor": 2.0}
+FAMILY_CONFIGS = {
+    "granitemoe": Config(architecture="granitemoe", attention_scale=0.1, **_MOE | _SCALES),
+    "llama": Config(architecture="llama", **_DENSE),
+    "mixtral": Config(architecture="llama", **_MOE),
+    "qwen3": Config(architecture="qwen3", **_DENSE),
+    "qwen3_moe": Config(architecture="qwen3moe", **_MOE),
+    "qwen3_next": Config(architecture="qwen3next", **_HYBRID),
+    "qwen3_5_moe": Config(architecture="qwen35moe", **_HYBRID),
+    "qwen4_exp": Config(
+        architecture="qwen4exp",
+        streams=4,
+        stream_rank=32,
+        index_heads=32,  # with few, many groups would tie at a score of 0
+        index_dim=128,
+        index_budget=16,
+        index_groups=(0, 4, 0),
+        ngram_layers=(0,),
+        ngram_size=3,
+        ngram_taps=4,
+        ngram_width=32,
+        ngram_rows=4 * 101,
+        ngram_multipliers=WIDE.ngram_multipliers,
+        ngram_offsets=(0, 101, 202, 303),
+        ngram_moduli=(101,) * 4,
+        **_HYBRID,
+    ),
+}
+
+
+def write_model(path: Path, config: Config, formats: Mapping[str, str]) -> Path:
+    return write_random_model(path, config, formats, _llama_cpp_metadata(config))
+
+
+def _llama_cpp_metadata(config: Config) -> dict[str, Any]:
+    """A byte-level tokenizer, and the settings that only llama.cpp asks for."""
+    end = "<|endoftext|>"
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), end, "ĠĠ"]
+    tokens += [f"Ġw{number}" for number in range(config.vocabulary - len(tokens))]
+    tokenizer = {
+        "model": "gpt2",
+        "pre": "qwen2",
+        "tokens": tuple(tokens),
+        "token_type": [3 if token == end else 1 for token in tokens],
+        "merges": ("Ġ Ġ",),
+        "eos_token_id": tokens.index(end),
+        "add_bos_token": False,
+    }
+    settings: dict[str, Any] = {"attention.value_length": config.head_dim}
+    if config.delta_heads:
+        settings["rope.dimension_sections"] = [11, 11, 10, 0]
+    if config.ngram_layers:
+        settings |= {
+            "attention.compress_ratios": list(config.index_groups),
+            "ple.layers": list(config.ngram_layers),
+            "ple.heads_per_ngram": len(config.ngram_moduli) // (config.ngram_size - 1),
+        }
+    return {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()} | {
+        f"{config.architecture}.{key}": value for key, value in settings.items()
+    }

@@ -1,0 +1,169 @@
+"""Real stages in this process, on small random models."""
+
+import random
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+
+from evener.checkpoint import open_checkpoint
+from evener.models.config import Config
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Copy, Lane, Row, Step
+from tests.support.random_models import FAMILY_CONFIGS, write_model
+from worker_svc.hardware import TorchDevice
+from worker_svc.loader import load_stage
+from worker_svc.probe.random_model import write_random_model
+
+SMALL = {
+    "architecture": "granitemoe",
+    "layers": 3,
+    "hidden": 64,
+    "feed_forward": 32,
+    "heads": 2,
+    "kv_heads": 1,
+    "head_dim": 64,
+    "vocabulary": 64,
+    "trained_context": 512,
+    "experts": 8,
+    "top_k": 2,
+    "residual_scale": 0.7,
+}
+
+
+def small_model(folder, formats=None, **sizes):
+    config = Config(**SMALL | sizes)
+    path = write_random_model(folder / "random.gguf", config, formats or {"": "F32"})
+    return open_checkpoint(str(path), "none")
+
+
+def family_model(folder, family, formats=None, **changes):
+    config = FAMILY_CONFIGS[family].model_copy(update=changes)
+    path = write_model(folder / f"{family}.gguf", config, formats or {"": "F32"})
+    return open_checkpoint(str(path), "none")
+
+
+def expert_bytes(model, layers=slice(None)):
+    return sum(layer.experts * layer.expert_bytes for layer in model.shape.layers[layers])
+
+
+def spec_for(model, first=0, end=None, cached=1.0, **changes):
+    end = end or model.config.layers
+    fields = {
+        "pipeline_id": "test",
+        "model": str(model.tensors["token_embd.weight"].path),
+        "quantize": "none",
+        "first_layer": first,
+        "end_layer": end,
+        "slots": 3,
+        "context": 256,
+        "kv": "f32",
+        "next_worker": "",
+        "overtake_share": 0.5,
+        "chunk": 64,
+        "cache_bytes": int(cached * expert_bytes(model, slice(first, end))),
+    }
+    return StageSpec(**fields | changes)
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(SMALL["vocabulary"]), k=length)
+
+
+def step_of(*rows, commands=(), drafts=False):
+    """Each row is a slot, a position and tokens."""
+    lane = Lane.DECODE if drafts or all(len(row[2]) == 1 for row in rows) else Lane.LONG
+    return Step(1, lane, tuple(Row(*row) for row in rows), commands)
+
+
+def finish(layers):
+    while True:
+        try:
+            next(layers)
+        except StopIteration as done:
+            return done.value
+
+
+class Stages:
+    def __init__(self, hardware, model, split=(), link_gbps=1.0, **changes):
+        cuts = pairwise([0, *split, model.config.layers])
+        specs = [spec_for(model, first, end, **changes) for first, end in cuts]
+        self.stages = [load_stage(spec, hardware, link_gbps) for spec in specs]
+
+    @classmethod
+    def reference(cls, model, **changes):
+        return cls(TorchDevice(1, "cpu"), model, **changes)
+
+    @property
+    def experts(self):
+        return self.stages[0].backend.experts
+
+    def logits(self, *rows, commands=(), drafts=False):
+        """Of every token."""
+        x, step = None, step_of(*rows, commands=commands, drafts=drafts)
+        for stage in self.stages:
+            x = stage.run_whole(step, x, all_logits=True)
+        return x
+
+    def converse(self, decoded=6):
+        """Logits of a chunk, a ragged batch, and decode steps whose slots keep changing."""
+        parts = [self.logits((0, 0, prompt(20))), self.logits((1, 0, prompt(5, 1)), (0, 20, [7]))]
+        held = [21, 5, 0]
+        for turn, token in enumerate(prompt(decoded, 2)):
+            slots = [turn % 3] if turn % 2 else [turn % 3, (turn + 1) % 3]
+            parts.append(self.logits(*((slot, held[slot], [token]) for slot in slots)))
+            for slot in slots:
+                held[slot] += 1
+        return np.concatenate([*parts, self.logits((0, held[0], prompt(16, 3)))])
+
+    def speculate(self, drafts=True):
+        """Logits of the tokens that windows of several shapes get right, or of those tokens alone.
+
+        Windows of one size differ in their rows, and are cut short by rows and by copies.
+        """
+        texts, held = [prompt(60, seed) for seed in range(3)], [21, 3, 0]
+        parts = [self.logits(*((slot, 0, texts[slot][: held[slot]]) for slot in (0, 1)))]
+        for turn in [
+            {0: (2, 3)},  # a slot's right tokens and wrong ones
+            {0: (5, 0)},
+            {1: (1, 2), 0: (2, 0)},
+            {2: (1, 0), 1: (3, 1)},
+            {0: (1, 0)},
+            {2: (3, 1), 0: (1, 0)},
+            "copy",
+            {1: (2, 1), 2: (2, 0)},
+        ]:
+            if turn == "copy":  # made while slot 2's window was in flight, of its first token
+                texts[1], held[1] = texts[2][: held[2] - 2] + texts[1], held[2] - 2
+                self.logits((0, 0, [1]), commands=(Copy(2, 1, held[1]),) if drafts else ())
+                if not drafts:
+                    self.logits((1, 0, texts[1][: held[1]]))
+                continue
+            rows = [
+                (slot, held[slot], texts[slot][held[slot] :][:right] + [9] * wrong * drafts)
+                for slot, (right, wrong) in turn.items()
+            ]
+            ends = np.cumsum([len(row[2]) for row in rows])[:-1]
+            logits = np.split(self.logits(*rows, drafts=drafts), ends)
+            for (slot, (right, _)), part in zip(turn.items(), logits, strict=True):
+                parts.append(part[:right])
+                held[slot] += right
+        return np.concatenate(parts)
+
+    def figures(self):
+        """What the stages' meters gathered since the last call."""
+        totals = Counter()
+        for stage in self.stages:
+            totals.update(stage.meter.take())
+        return totals
+
+
+def assert_matches(actual, expected, atol=1e-4):
+    expected = np.asarray(expected)
+    assert expected.std() > 0.1
+    np.testing.assert_allclose(actual, expected, atol=atol, rtol=0)
+
+
+def relative_error(actual, expected):
+    expected = np.asarray(expected)
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))

@@ -1,0 +1,192 @@
+"""What graphs ask of ggml's allocator, beside what the plan charges."""
+
+import gc
+import weakref
+from functools import partial
+from itertools import chain
+
+import pytest
+
+from evener.checkpoint import open_checkpoint
+from evener.checkpoint.convert import write_gguf
+from evener.models.config import Config
+from evener.pipeline.step import Lane, Row, Sampling, Step
+from evener.planning import memory
+from evener.planning.memory import GIB, kv_capacity, stage_memory
+from tests.support import cuda_rules
+from tests.support.random_models import WIDE, WIDE_FORMATS
+from tests.support.stages import Stages, expert_bytes, family_model, prompt
+from worker_svc.backends.batch import Batch
+from worker_svc.backends.ggml import tensor
+from worker_svc.backends.ggml.executor import Executor, Scheduler
+from worker_svc.backends.ggml.tensor import floats
+from worker_svc.hardware import Cpu, Gpu
+from worker_svc.offload.offload import Offload
+from worker_svc.probe.random_model import tensor_table
+
+FLASH_NEXT = WIDE.model_copy(
+    update={"layers": 48, "vocabulary": 248_320, "index_groups": (0, 0, 0, 4) * 12}
+)
+_LARGE = {"layers": 4, "vocabulary": 1024, "trained_context": 131_072, "head_dim": 128}
+_ROUTED = {"experts": 128, "top_k": 8, "heads": 32, "kv_heads": 4, "hidden": 2048}
+# Published models' widths.
+REAL_SHAPES = {
+    "Llama 3 8B": Config(
+        architecture="llama", hidden=4096, feed_forward=14336, heads=32, kv_heads=8, **_LARGE
+    ),
+    "Mixtral": Config(
+        architecture="llama",
+        hidden=4096,
+        feed_forward=14336,
+        heads=32,
+        kv_heads=8,
+        experts=8,
+        top_k=2,
+        **_LARGE,
+    ),
+    "Qwen3 30B": Config(architecture="qwen3moe", expert_width=768, **_LARGE | _ROUTED),
+    "Qwen3-Next": Config(
+        architecture="qwen3next",
+        expert_width=512,
+        shared_width=512,
+        delta_taps=4,
+        delta_key_heads=16,
+        delta_key_dim=128,
+        delta_heads=32,
+        delta_inner=4096,
+        **_LARGE
+        | _ROUTED
+        | {"experts": 512, "top_k": 10, "heads": 16, "kv_heads": 2, "head_dim": 256},
+    ),
+}
+
+
+def hollow(folder, config, formats):
+    """A model whose weights are a hole in its file."""
+    path, table = folder / "hollow.gguf", tensor_table(config, formats)
+    write_gguf(path, config, [(info, []) for info in table], {})
+    with path.open("ab") as file:
+        file.truncate(file.tell() + sum(info.nbytes + 32 for info in table))
+    return open_checkpoint(str(path), "none")
+
+
+def batch_of(lane, context, *counts):
+    """Rows that end their slots."""
+    rows = tuple(Row(slot, context - n, [0] * n, Sampling()) for slot, n in enumerate(counts))
+    return Batch(Step(0, lane, rows), kv_capacity(context), None)
+
+
+def scratch_bytes(runner, batch, layers):
+    """What these layers' program needs, without running it."""
+    backend, device = runner.backend, runner.backend.executors.prefill.device
+    (residual,) = device.allocate_tensors([floats(*runner.model.residual_shape(batch.tokens))])
+    return Executor(device).measure(partial(backend.record, batch, layers, residual))
+
+
+def prefill_bytes(runner, batch):
+    """The largest layer's program, its residual and a paused prefill's, and on a card the waves."""
+    config, layers = runner.model.config, runner.model.layers
+    beside = 2 * floats(*runner.model.residual_shape(batch.tokens)).nbytes
+    if isinstance(runner.backend.experts, Offload):
+        runner.backend.experts.make_room(batch)
+        beside += 4 * batch.tokens * (config.top_k + 1) * (config.hidden + 1)
+        rows = min(batch.tokens * config.top_k, memory.WAVE_ROWS)
+        beside += 4 * rows * (config.hidden + 3 * config.expert_width)
+    return beside + max(scratch_bytes(runner, batch, range(at, at + 1)) for at in layers)
+
+
+@pytest.fixture
+def live_bytes(monkeypatch):
+    """Of all ggml buffers but mapped files, as a list: now, and at most."""
+    buffers, schedulers, totals = weakref.WeakSet(), weakref.WeakSet(), [0, 0]
+    make, lay_out = tensor.Buffer.__init__, Scheduler.lay_out
+
+    def count():
+        totals[0] = sum(x.nbytes for x in buffers) + sum(x.scratch_bytes for x in schedulers)
+        totals[1] = max(totals)
+
+    def counted_make(buffer, pointer, data=None):
+        make(buffer, pointer, data)
+        if data is None or data.flags.writeable:
+            buffers.add(buffer)
+        count()
+
+    def counted_lay_out(scheduler, graph):
+        lay_out(scheduler, graph)
+        schedulers.add(scheduler)
+        count()
+
+    monkeypatch.setattr(tensor.Buffer, "__init__", counted_make)
+    monkeypatch.setattr(Scheduler, "lay_out", counted_lay_out)
+    return totals
+
+
+@pytest.mark.parametrize("kv", ["f16", "int8"])
+def test_the_real_flash_next_at_400_000_tokens_fits_its_plan_and_cudas_rules(
+    tmp_path, monkeypatch, kv
+):
+    def checked(scheduler, graph, measure=Scheduler.measure):
+        cuda_rules.check_shapes(graph.pointer)
+        return measure(scheduler, graph)
+
+    monkeypatch.setattr(Scheduler, "measure", checked)
+    model, sizes = (
+        hollow(tmp_path, FLASH_NEXT, WIDE_FORMATS),
+        {"slots": 2, "context": 400_000, "spec": 4},
+    )
+    card = Gpu.emulated(1, 64, 100)
+    (runner,) = Stages(card, model, cached=0.002, chunk=8192, kv=kv, **sizes).stages
+    plan, decoding = (
+        stage_memory(model.shape, range(48), chunk=n, kv=kv, **sizes) for n in (8192, 6)
+    )
+
+    caches = runner.backend.caches.values()
+    held = sum(x.layout.nbytes for c in caches for x in chain(c.slots, *c.pending_updates))
+    assert 0.99 * plan.kv_bytes < held <= plan.kv_bytes
+    prefill = prefill_bytes(runner, batch_of(Lane.LONG, 400_000, 8192))
+    assert 0.6 * plan.buffer_bytes < prefill <= plan.buffer_bytes
+    decode = scratch_bytes(runner, batch_of(Lane.DECODE, 400_000, 5, 1), range(48))
+    assert decode <= decoding.buffer_bytes + memory.card_workspace_bytes(model.shape, 48, 2, 4)
+
+
+@pytest.mark.parametrize("hardware", [Cpu(1), Gpu.emulated(1, 64, 100)], ids=["cpu", "card"])
+@pytest.mark.parametrize(("chunk", "context"), [(128, 131_072), (2048, 4096)])
+@pytest.mark.parametrize("name", REAL_SHAPES)
+def test_a_chunk_of_each_kind_of_model_fits_its_plan(tmp_path, hardware, name, chunk, context):
+    model = hollow(tmp_path, REAL_SHAPES[name], {"": "Q8_0"})
+    (runner,) = Stages(
+        hardware, model, cached=0, slots=1, chunk=chunk, context=context, kv="f16"
+    ).stages
+    planned = memory.buffer_bytes(model.shape, chunk, context, "f16")
+    assert 0.3 * planned < prefill_bytes(runner, batch_of(Lane.LONG, context, chunk)) <= planned
+
+
+def test_a_cards_peak_memory_stays_within_the_plan_while_it_lends(
+    tmp_path, monkeypatch, live_bytes
+):
+    monkeypatch.setattr(memory, "PREFETCH_RING_BYTES", 0)
+    monkeypatch.setattr(memory, "MISS_RING_BYTES", 0)
+    model = family_model(tmp_path, "granitemoe", layers=6, experts=64, top_k=4)
+    plan = stage_memory(model.shape, range(6), slots=3, context=256, chunk=3, kv="f32")
+    planned = plan.kv_bytes + plan.buffer_bytes + expert_bytes(model) // 2
+    card = Gpu.emulated(1, (planned + plan.dense_bytes) / GIB, 100)  # dense weights stay mapped
+    stages = Stages(card, model, cached=0.5, chunk=200, pcie_frac=0.5)
+    for _ in range(2):
+        stages.logits((0, 0, prompt(200)))
+        assert stages.experts.cache.is_lending
+        stages.converse()
+    rings = 6 * (model.shape.layers[0].expert_bytes + 3 * 4096)  # which a card's runtime covers
+    assert 0.95 * planned < live_bytes[1] <= planned + rings + plan.buffer_bytes < 1.1 * planned
+
+
+@pytest.mark.parametrize("hardware", [Cpu(1), Gpu.emulated(1, 1, 100)], ids=["cpu", "card"])
+def test_a_released_stage_gives_back_all_its_memory(tmp_path, hardware, live_bytes):
+    def load_and_run():
+        stages = Stages(hardware, family_model(tmp_path, "qwen4_exp"), cached=0.5, pcie_frac=0.5)
+        stages.converse()
+        stages.stages[0].backend.close()
+
+    load_and_run()
+    gc.collect()
+    hardware.device.allocate(1)
+    assert live_bytes[0] < 10_000 < live_bytes[1] / 100  # all that stays is a few constants

@@ -1,0 +1,49 @@
+import threading
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from worker_svc.backends.ggml.device import EmulatedLink, GgmlDevice
+from worker_svc.backends.ggml.tensor import ints
+from worker_svc.offload.uploader import Part, Uploader, Urgency, in_pieces
+
+
+def test_a_miss_goes_ahead_of_queued_prefetches_and_swaps():
+    order, started, go = [], threading.Event(), threading.Event()
+
+    class HeldLink(EmulatedLink):
+        def book(self, nbytes, earliest_s):
+            started.set()
+            go.wait()
+            order.append(nbytes)
+            return 0.0
+
+    device = GgmlDevice(1, link=HeldLink(1))
+    uploader, (target,) = Uploader(device), device.allocate_tensors([ints(8)])
+
+    def send(nbytes, urgency):
+        return uploader.send([Part(target, 0, np.zeros(nbytes, np.uint8))], urgency)
+
+    sent = [send(9, Urgency.PREFETCH)]
+    started.wait()
+    sent += map(send, range(1, 5), [Urgency.SWAP, *[Urgency.PREFETCH] * 2, Urgency.MISS])
+    assert send(8, Urgency.SWAP).abandon().nbytes == 0
+    go.set()
+    assert [each.wait().nbytes for each in sent] == [9, 1, 2, 3, 4]
+    assert order == [9, 4, 2, 3, 1]
+
+
+@given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 12))
+def test_pieces_carry_every_byte_to_its_place_within_their_limit(sizes, limit):
+    data, ends = np.arange(sum(sizes), dtype=np.uint8), np.cumsum(sizes).tolist()
+    parts = [
+        Part(None, end - size, data[end - size : end])
+        for size, end in zip(sizes, ends, strict=True)
+    ]
+    pieces, arrived = list(in_pieces(parts, limit)), np.full(len(data), 255, np.uint8)
+    for _, offset, cut in (part for piece in pieces for part in piece):
+        arrived[offset : offset + len(cut)] = cut
+    assert arrived.tolist() == data.tolist()
+    assert len(pieces) == -(-len(data) // limit)
+    assert all(sum(len(part.data) for part in piece) <= limit for piece in pieces)

@@ -1,0 +1,132 @@
+import json
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evener.errors import InputError
+from evener.pipeline.step import Row, Sampling
+from worker_svc.kv.token_history import TokenHistory
+from worker_svc.sampler import sample, sample_row
+
+PROBABILITIES = np.array([0.05, 0.5, 0.15, 0.3])
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({"temperature": 0}, [0, 1, 0, 0]),
+        ({"temperature": 1e-320}, [0, 1, 0, 0]),
+        ({"temperature": 1}, PROBABILITIES),
+        ({"temperature": 0.5}, PROBABILITIES**2),
+        ({"temperature": 1, "top_k": 3}, [0, 0.5, 0.15, 0.3]),
+        ({"temperature": 1, "top_k": 99}, PROBABILITIES),
+        ({"temperature": 1, "top_p": 0.7}, [0, 0.5, 0, 0.3]),
+        ({"temperature": 1, "top_p": 0}, [0, 1, 0, 0]),
+        ({"temperature": 1, "min_p": 0.4}, [0, 0.5, 0, 0.3]),
+        ({"temperature": 1, "min_p": 1}, [0, 1, 0, 0]),
+    ],
+)
+def test_draws_follow_the_distribution_asked_for(settings, weights):
+    logits = np.log(PROBABILITIES).astype(np.float32)
+    draws = [sample(logits, Sampling(**settings, seed=1), position) for position in range(3000)]
+    shares = np.bincount(draws, minlength=4) / len(draws)
+    assert shares == pytest.approx(np.divide(weights, sum(weights)), abs=0.025)
+    assert not shares[np.equal(weights, 0)].any()
+
+
+def draw(logits, tokens, sampling, output_start=0, mask=b""):
+    row = Row(0, 0, tokens, sampling, output_start=output_start, mask=mask)
+    history = TokenHistory(1, len(tokens), len(logits))
+    history.append(row)
+    (sampled,) = sample_row(row, np.array([logits], np.float32), history)
+    return sampled
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    sampling=st.builds(
+        Sampling,
+        temperature=st.sampled_from([0.5, 1.0, 2.0]),
+        top_k=st.sampled_from([0, 5]),
+        top_p=st.sampled_from([1.0, 0.8]),
+        min_p=st.sampled_from([0.0, 0.05, 0.3]),
+        presence_penalty=st.sampled_from([0, 1.5, -1]),
+        frequency_penalty=st.sampled_from([0, 0.7, -0.2]),
+        repetition_penalty=st.sampled_from([1.0, 1.8, 0.6]),
+        logit_bias=st.sampled_from([((1, 0.0),), ((2, 3.0), (5, -4.0))]),
+    ),
+)
+def test_each_draw_is_where_the_processors_of_transformers_put_it(seed, sampling):
+    rng = np.random.default_rng(seed)
+    logits, tokens = 2 * rng.standard_normal(12, np.float32), rng.integers(12, size=11).tolist()
+    ids, scores = torch.tensor([tokens]), torch.tensor(logits[None])
+    biases = {(token,): bias for token, bias in sampling.logit_bias}
+    scores = transformers.SequenceBiasLogitsProcessor(biases)(ids, scores)
+    scores = transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(ids, scores)
+    for token, times in Counter(tokens[4:]).items():  # OpenAI's formula
+        scores[0, token] -= times * sampling.frequency_penalty + sampling.presence_penalty
+    for warper in (
+        transformers.TemperatureLogitsWarper(sampling.temperature),
+        transformers.TopKLogitsWarper(sampling.top_k or 12),
+        transformers.TopPLogitsWarper(sampling.top_p),
+        transformers.MinPLogitsWarper(sampling.min_p),
+    ):
+        scores = warper(ids, scores)
+    # With a top_p the tokens lie likeliest first, and the same random number picks among them.
+    expected = scores[0].softmax(0).double().numpy()
+    order = np.argsort(-expected, kind="stable") if sampling.top_p < 1 else np.arange(12)
+    for each in range(20):
+        uniform = np.random.default_rng([each, len(tokens)]).random()
+        drawn = draw(logits, tokens, replace(sampling, seed=each), output_start=4)
+        assert drawn.token == order[expected[order].cumsum().searchsorted(uniform)]
+
+
+@pytest.mark.parametrize(
+    ("mask", "token"), [(b"", 11), (b"\x06", 2), (b"\x01\x02", 9), (b"\x01\xf0\xff", 0)]
+)
+def test_a_mask_of_any_length_leaves_only_the_tokens_that_it_names(mask, token):
+    for sampling in (Sampling(), Sampling(temperature=0.01, top_k=3, logit_bias=((99, 5),))):
+        assert draw(range(12), [0], sampling, mask=mask).token == token
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, -3e38])
+def test_logprobs_are_finite_whatever_the_logits(odd):
+    sampling = Sampling(temperature=1, top_p=0.9, min_p=0.1, top_logprobs=20)
+    logprobs = draw([0, odd, 1], [0], sampling).logprobs
+    assert len(logprobs.top) == 3
+    json.dumps([logprobs.chosen, logprobs.top], allow_nan=False)
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 6)] * 3), max_size=20))
+def test_counts_stay_true_as_a_slot_grows_and_goes_back(moves):
+    history, tokens = TokenHistory(1, 200, 7), []
+    for back, token, start in moves:
+        del tokens[max(0, len(tokens) - back // 3) :]
+        history.append(Row(0, len(tokens), [token, back]))
+        tokens += [token, back]
+        end = len(tokens) - token % 2
+        counts = history.count(0, start // 3, end)
+        assert dict(zip(*counts, strict=True)) == Counter(tokens[start // 3 : end])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": np.nan},
+        {"min_p": 1.5},
+        {"repetition_penalty": 0},
+        {"top_logprobs": 21},
+        {"logit_bias": ((1, np.inf),)},
+        {"logit_bias": ((-1, 1),)},
+    ],
+    ids=str,
+)
+def test_a_setting_out_of_range_is_refused_by_name(settings):
+    with pytest.raises(InputError, match=next(iter(settings))):
+        Sampling(**settings)

@@ -1,0 +1,81 @@
+"""A step as back ends see it: spans of tokens, and which of them need logits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.models.ops import TokenIds
+from evener.pipeline.step import Lane, Row, Step
+from evener.planning.memory import KV_PADDING
+
+# A decode step's cache is padded by up to this share, so that a long one seldom needs a new graph.
+_DECODE_PADDING_SHARE = 16
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of one slot. Spans that are equal can run on one graph."""
+
+    slot: int
+    offset: int  # of its first token in the batch
+    tokens: int
+    position: int = field(compare=False)
+    kv_start: int  # the position, rounded down: every token of the span sees all before it
+    kv_end: int  # the span's end, rounded up
+    has_drafts: bool = False  # then recurrent state stays as it is, until `accept`
+
+    def tiles(self, size: int) -> Iterator["Span"]:
+        """Only for a prefill, whose graphs are not kept: the tiles depend on the position."""
+        for start in range(0, self.tokens, size):
+            tokens, position = min(size, self.tokens - start), self.position + start
+            bounds = _padded(position, position + tokens, KV_PADDING)
+            yield Span(self.slot, self.offset + start, tokens, position, *bounds)
+
+
+class Batch:
+    def __init__(
+        self,
+        step: Step,
+        capacity: int,  # of a slot, in tokens; a multiple of KV_PADDING
+        recent_tokens: Callable[[Row, int], TokenIds],
+        all_logits: bool = False,
+    ) -> None:
+        self.is_decode, self.tokens = step.lane is Lane.DECODE, step.tokens
+        self._rows, self._recent_tokens = step.rows, recent_tokens
+        spans, wanted, offset = [], list[int](), 0
+        for row in step.rows:
+            count = len(row.tokens)
+            padding = _decode_padding(row.position) if self.is_decode else KV_PADDING
+            kv_start, kv_end = _padded(row.position, row.end, padding)
+            has_drafts, kv_end = self.is_decode and count > 1, min(kv_end, capacity)
+            spans.append(Span(row.slot, offset, count, row.position, kv_start, kv_end, has_drafts))
+            offset += count
+            wanted += range(offset - logit_count(row, step.lane, all_logits), offset)
+        self.spans = tuple(spans)
+        self.logit_rows = np.array(wanted, np.int32)
+
+    @cached_property
+    def positions(self) -> NDArray[np.int32]:
+        return np.concatenate([np.arange(r.position, r.end, dtype=np.int32) for r in self._rows])
+
+    def token_ids(self, lookback: int) -> TokenIds:
+        """[tokens, 1 + lookback], newest first, and -1 before a conversation's start."""
+        return np.concatenate([self._recent_tokens(row, lookback) for row in self._rows])
+
+
+def logit_count(row: Row, lane: Lane, all_logits: bool = False) -> int:
+    """How many of the row's last tokens get logits."""
+    if all_logits or (row.sampling and lane is Lane.DECODE):
+        return len(row.tokens)
+    return 1 if row.sampling else 0
+
+
+def _decode_padding(position: int) -> int:
+    return max(KV_PADDING, (1 << position.bit_length()) // 2 // _DECODE_PADDING_SHARE)
+
+
+def _padded(start: int, end: int, padding: int) -> tuple[int, int]:
+    return start - start % padding, end + -end % padding

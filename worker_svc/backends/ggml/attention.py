@@ -1,0 +1,201 @@
+"""Dense and sparse attention over a slot's cache, on ggml's flash attention."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from evener import ggml
+from evener.ggml import Type, lib
+from evener.models.cache_spec import CacheKey
+from evener.models.ops import AttentionSpec, Indexer
+from evener.planning.memory import KV_PADDING, attention_tile
+from worker_svc.backends.batch import Batch, Span
+from worker_svc.backends.ggml.caches import GgmlCache
+from worker_svc.backends.ggml.graph import Graph, Node
+from worker_svc.backends.ggml.tensor import TensorLayout, ints
+
+
+def positions(graph: Graph, batch: Batch, shift: int = 0) -> Node:
+    return graph.input(("positions", shift), ints(batch.tokens), lambda b: b.positions + shift)
+
+
+def rows_of(span: Span, x: Node) -> Node:
+    return x.narrow(0, span.offset, span.tokens)
+
+
+class AttentionBuilder:
+    def __init__(self, graph: Graph, batch: Batch, caches: Mapping[CacheKey, GgmlCache]) -> None:
+        self._graph, self._batch, self._caches = graph, batch, caches
+
+    def __call__(
+        self, q: Node, k: Node, v: Node, spec: AttentionSpec, indexer: Indexer[Node] | None
+    ) -> Node:
+        outputs = []
+        for span in self._batch.spans:
+            keys, values = self._store(spec.keys, k, span), self._store(spec.values, v, span)
+            if indexer:
+                self._store_group_keys(indexer, span)
+            tiles = [span] if self._batch.is_decode else span.tiles(attention_tile(span.kv_end))
+            outputs += [self._attend(q, keys, values, spec.scale, indexer, tile) for tile in tiles]
+        return self._graph.concat(outputs)
+
+    def _store(self, key: CacheKey, new: Node, span: Span) -> Node:
+        """Returns the slot's whole cache."""
+        graph, cache = self._graph, self._cache(key, span)
+        rows = graph.once(("rows", span), lambda: rows_of(span, positions(graph, self._batch)))
+        graph.keep(graph.op("set_rows", cache, rows_of(span, new).reshape(span.tokens, -1), rows))
+        return cache
+
+    def _attend(
+        self,
+        q: Node,
+        keys: Node,
+        values: Node,
+        scale: float,
+        indexer: Indexer[Node] | None,
+        tile: Span,
+    ) -> Node:
+        q = rows_of(tile, q)
+        keys, values = keys.narrow(0, 0, tile.kv_end), values.narrow(0, 0, tile.kv_end)
+        if not indexer or tile.kv_end <= indexer.budget:  # every group would be picked
+            return self._flash(q, keys, values, self._causal_mask(tile), scale)
+        sparse = self._gathered if self._batch.is_decode else self._masked
+        return sparse(q, keys, values, indexer, tile, scale)
+
+    def _flash(self, q: Node, keys: Node, values: Node, mask: Node, scale: float) -> Node:
+        """q is [..., tokens, heads, head_dim], and keys and values are [..., rows, width]."""
+        rank, head_dim = len(q.shape), q.shape[-1]
+        by_head = (x.reshape(*x.shape[:-1], -1, head_dim) for x in (keys, values))
+        operands = (x.swap_axes(rank - 3, rank - 2) for x in (q, *by_head))
+        output = self._graph.op("flash_attn_ext", *operands, mask, scale, 0, 0)
+        lib.prec_set_acc(output.pointer, ggml.PREC_F32)
+        return output
+
+    def _masked(
+        self, q: Node, keys: Node, values: Node, indexer: Indexer[Node], tile: Span, scale: float
+    ) -> Node:
+        """Sparse prefill. Cards that have no sparse kernel pay for the masked keys too."""
+        graph, group = self._graph, indexer.group
+        scores, picks = self._pick_groups(indexer, tile)
+
+        def own_tokens(at: NDArray[np.int32]) -> NDArray[np.int32]:
+            """Those of each query's unfinished group. A token past the mask's end is skipped."""
+            tokens = (at[:, None] + 1) // group * group + np.arange(group - 1, dtype=np.int32)
+            return np.where(tokens <= at[:, None], tokens, np.int32(tile.kv_end))
+
+        own = self._by_position("own tokens", tile, ints(tile.tokens, group - 1), own_tokens)
+        members = graph.op("arange", 0, tile.kv_end, 1).cast(Type.I32).reshape(-1, group)
+        visible = self._zeros(1, tile.kv_end)
+        mask = graph.op("top_k_mask", visible, picks, scores, members, own)
+        output = self._flash(q, keys, values, mask, scale)
+        lib.flash_attn_ext_set_n_kv_max(output.pointer, (picks.shape[1] + 1) * group - 1)
+        return output
+
+    def _gathered(
+        self, q: Node, keys: Node, values: Node, indexer: Indexer[Node], span: Span, scale: float
+    ) -> Node:
+        """Sparse decode: each query gathers its own keys, which is sparse on every card."""
+        graph, group, tokens = self._graph, indexer.group, span.tokens
+        scores, picks = self._pick_groups(indexer, span)
+        groups, picked = scores.shape[1], picks.shape[1]
+        # The query's own group follows the picks, repeated up to a length that kernels like.
+        tail = KV_PADDING // group - picked % (KV_PADDING // group)
+
+        def own_group(at: NDArray[np.int32]) -> NDArray[np.int32]:
+            return np.minimum((at[:, None] + 1) // group, groups - 1).repeat(tail, 1)
+
+        def own_mask(at: NDArray[np.int32]) -> NDArray[np.float16]:
+            is_seen = np.arange(tail * group) < (at[:, None] + 1) % group
+            return np.where(is_seen, np.float16(0), np.float16(-np.inf))
+
+        own = self._by_position("own group", span, ints(tokens, tail), own_group)
+        ids = graph.concat([picks, own], 1).reshape(-1)
+        keys, values = (
+            graph.op("get_rows", x.reshape(groups, -1), ids).reshape(tokens, -1, x.shape[1])
+            for x in (keys, values)
+        )
+        # Early in a conversation some picks are groups that the query cannot see.
+        visible = self._causal_mask(span, group).reshape(tokens, groups, 1)
+        picks_mask = graph.op("get_rows", visible, picks).expand(tokens, picked, group)
+        tail_mask = self._by_position("own mask", span, _halves(tokens, tail * group), own_mask)
+        mask = graph.concat([picks_mask.reshape(tokens, -1).cast(Type.F16), tail_mask], 1)
+        each_query = q.reshape(tokens, 1, *q.shape[1:])
+        output = self._flash(each_query, keys, values, mask.reshape(tokens, 1, 1, -1), scale)
+        return output.reshape(*q.shape)
+
+    def _pick_groups(self, indexer: Indexer[Node], tile: Span) -> tuple[Node, Node]:
+        """Each query's scores of all groups, -inf for those it cannot see, and its best groups."""
+        graph, groups = self._graph, tile.kv_end // indexer.group
+        queries = rows_of(tile, indexer.queries)
+        keys = self._cache(indexer.cache, tile).narrow(0, 0, groups).reshape(groups, 1, -1)
+        ones = graph.constant(np.ones(1, np.float32)).expand(*queries.shape[:2])
+        visible = self._causal_mask(tile, indexer.group)
+        scores = graph.op("lightning_indexer", queries, keys, ones, visible, rank=2)
+        return scores, graph.op("top_k", scores, indexer.budget // indexer.group)
+
+    def _store_group_keys(self, indexer: Indexer[Node], span: Span) -> None:
+        """A group that is still unfinished gets a wrong key, which no query sees until it is."""
+        graph, group = self._graph, indexer.group
+        count = -(-span.tokens // group)
+
+        def group_numbers(at: NDArray[np.int32]) -> NDArray[np.int32]:
+            return at[:1] // group + np.arange(count, dtype=np.int32)
+
+        def last_tokens(at: NDArray[np.int32]) -> NDArray[np.int32]:
+            last = np.minimum((group_numbers(at) + 1) * group - 1, at[-1])
+            return np.asarray(last - at[0] + span.offset, np.int32)
+
+        sources = self._by_position("last tokens", span, ints(count), last_tokens)
+        targets = self._by_position("groups", span, ints(count), group_numbers)
+        keys = graph.op("get_rows", indexer.keys, sources)
+        graph.keep(graph.op("set_rows", self._cache(indexer.cache, span), keys, targets))
+
+    def _causal_mask(self, tile: Span, group: int = 1) -> Node:
+        """[tokens, groups] in f16: 0 where a group's last token is no later than the query.
+
+        Only the columns near the diagonal come from the host. The whole would be gigabytes.
+        """
+        graph, width = self._graph, tile.kv_end - tile.kv_start
+
+        def diagonal(batch: Batch) -> NDArray[np.float16]:
+            first = batch.positions[tile.offset] - tile.kv_start
+            ramp = np.repeat(np.array([0, -np.inf], np.float16), width)
+            rows = sliding_window_view(ramp, width)[width - 1 :: -1]  # row n shows n + 1 tokens
+            return rows[first : first + tile.tokens, group - 1 :: group]
+
+        def make() -> Node:
+            # A prefill's tiles that lie alike within their padding share one input.
+            place = tile if self._batch.is_decode else (tile.position - tile.kv_start, tile.tokens)
+            edge = graph.input((place, group), _halves(tile.tokens, width // group), diagonal)
+            if not tile.kv_start:
+                return edge
+            return graph.concat([self._zeros(tile.tokens, tile.kv_start // group), edge], 1)
+
+        return graph.once(("mask", tile, group), make)
+
+    def _zeros(self, rows: int, columns: int) -> Node:
+        # Not `fill`, whose template tensor would take its memory from the start of the graph.
+        zeros = np.zeros(math.gcd(columns, KV_PADDING), np.float16)
+        return self._graph.constant(zeros).expand(rows, columns)
+
+    def _by_position(
+        self,
+        name: str,
+        span: Span,
+        layout: TensorLayout,
+        fill: Callable[[NDArray[np.int32]], NDArray[Any]],
+    ) -> Node:
+        """An input that the host works out from the span's positions."""
+        tokens = slice(span.offset, span.offset + span.tokens)
+        return self._graph.input((name, span), layout, lambda batch: fill(batch.positions[tokens]))
+
+    def _cache(self, key: CacheKey, span: Span) -> Node:
+        return self._graph.lift(self._caches[key].slots[span.slot])
+
+
+def _halves(*shape: int) -> TensorLayout:
+    return TensorLayout(Type.F16, shape)

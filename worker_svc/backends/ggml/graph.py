@@ -1,0 +1,197 @@
+"""Records ggml operations as a program: graphs, with host code at the breaks between them."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+from numpy.typing import NDArray
+
+from evener.ggml import Type, lib
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.tensor import Context, GgmlTensor, TensorLayout, innermost_first
+
+Fill = Callable[[Any], NDArray[Any]]  # from what a run is fed, to an input's values
+Made = TypeVar("Made")
+
+_OPS_PER_CONTEXT = 64
+_MOST_TENSORS_PER_OP = 2
+
+
+@dataclass(eq=False)
+class Segment:
+    """The operations between two breaks, which become one ggml graph."""
+
+    roots: list[int] = field(default_factory=list)  # nodes to compute, in this order
+    tensors: int = 0  # at least as many as its nodes, and as its leaves
+
+
+class Node(GgmlTensor):
+    """A value in a graph. What models see of it is always contiguous."""
+
+    def __init__(self, pointer: int, rank: int, graph: "Graph", segment: Segment | None) -> None:
+        """`segment` computes it. With None, it has its value before any runs."""
+        super().__init__(pointer, rank, None)
+        self.graph, self.segment = graph, segment
+
+    def __add__(self, other: Self) -> "Node":
+        return self.graph.op("add", self, other)
+
+    def __mul__(self, other: Self | float) -> "Node":
+        if isinstance(other, Node):
+            return self.graph.op("mul", self, other)
+        return self if other == 1 else self.graph.op("scale", self, other)
+
+    def reshape(self, *shape: int) -> "Node":
+        if -1 in shape:
+            missing = math.prod(self.shape) // -math.prod(shape)
+            shape = tuple(missing if size == -1 else size for size in shape)
+        if shape == self.shape:
+            return self
+        name = "reshape_4d" if lib.is_contiguous(self.pointer) else "cont_4d"
+        return self.graph.op(name, self, *innermost_first(shape), rank=len(shape))
+
+    def narrow(self, axis: int, start: int, length: int) -> "Node":
+        """A view, unless it would start at an address that Vulkan cannot bind."""
+        if length == self.shape[axis]:
+            return self
+        shape, strides = list(self.shape), self.struct.nb
+        shape[axis] = length
+        offset = start * strides[len(shape) - 1 - axis % len(shape)]
+        sizes = innermost_first(tuple(shape))
+        view = self.graph.op("view_4d", self, *sizes, *strides[1:], offset)
+        is_aligned = view.struct.view_offs % self.graph.device.alignment == 0
+        return view if is_aligned else self.graph.op("cont", view)
+
+    def flat(self, start: int, length: int | None = None) -> "Node":
+        """A flat view of its values from `start` on, at any alignment. Only for `store`."""
+        length = length or math.prod(self.shape) - start
+        return self.graph.op("view_1d", self, length, start * self.struct.nb[0], rank=1)
+
+    def swap_axes(self, first: int, second: int) -> "Node":
+        order, last = [0, 1, 2, 3], len(self.shape) - 1
+        order[last - first], order[last - second] = last - second, last - first
+        return self.graph.op("permute", self, *order)
+
+    def contiguous(self) -> "Node":
+        return self if lib.is_contiguous(self.pointer) else self.graph.op("cont", self)
+
+    def cast(self, kind: Type) -> "Node":
+        return self if self.struct.type == kind else self.graph.op("cast", self, kind)
+
+    def expand(self, *shape: int) -> "Node":
+        """Tiles it, along every dimension that `shape` makes larger."""
+        if shape == self.shape:
+            return self
+        return self.graph.op("repeat_4d", self, *innermost_first(shape), rank=len(shape))
+
+
+class Graph:
+    """A node is computed only if something that is `keep`-ed depends on it."""
+
+    def __init__(self, device: GgmlDevice) -> None:
+        self.device = device
+        self.steps: list[Segment | Callable[[], None]] = []
+        self.inputs: list[tuple[GgmlTensor, Fill]] = []
+        # Tensors that need memory outside ggml's scratch, which each segment overwrites. Those of
+        # one list share it: a node, and the leaf that stands for it after a break.
+        self.pinned: list[list[GgmlTensor]] = []
+        self.owned: list[object] = []  # all that must live as long as the program
+        self._segment = self._new_segment()
+        self._ops_left = 0
+        self._made: dict[Hashable, Any] = {}
+
+    def op(self, name: str, *arguments: GgmlTensor | float | None, rank: int = 0) -> Node:
+        """Call `ggml_<name>`. The result has its first argument's rank, unless one is given."""
+        passed = [self._operand(x) if isinstance(x, GgmlTensor) else x for x in arguments]
+        pointer = getattr(lib, name)(self._context(), *passed)
+        self._segment.tensors += _MOST_TENSORS_PER_OP + len(passed)
+        first = arguments[0]
+        rank = rank or (len(first.shape) if isinstance(first, GgmlTensor) else 1)
+        return Node(pointer, rank, self, self._segment)
+
+    def lift(self, tensor: GgmlTensor) -> Node:
+        self.owned.append(tensor)
+        return Node(tensor.pointer, len(tensor.shape), self, None)
+
+    def constant(self, values: NDArray[Any]) -> Node:
+        return self.lift(self.device.constant(values))
+
+    def input(self, key: Hashable, layout: TensorLayout, fill: Fill) -> Node:
+        """A tensor that the host fills before each run. One serves all who ask with one key."""
+
+        def make() -> Node:
+            leaf = self._leaf(layout)
+            self.inputs.append((leaf, fill))
+            self.pinned.append([leaf])
+            return self.lift(leaf)
+
+        return self.once(("input", key), make)
+
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """What layers share, such as a mask, is made by the first that asks."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: Made = self._made[key]
+        return made
+
+    def keep(self, node: Node) -> None:
+        """Compute it, after all that was kept before."""
+        self._segment.roots.append(self._operand(node))
+
+    def store(self, value: Node, target: Node) -> None:
+        assert target.segment in (None, self._segment), "a view from before a break is a copy"
+        self.keep(self.op("cpy", value, target))
+
+    def call(self, action: Callable[[], None]) -> None:
+        """A graph break: on each run the host does this, once the graphs before it are launched."""
+        self.steps.append(action)
+        self._segment = self._new_segment()
+
+    def concat(self, parts: Sequence[Node], axis: int = 0) -> Node:
+        if len(parts) == 1:
+            return parts[0]
+        half = len(parts) // 2  # by halves, so that no part is copied more than log n times
+        left, right = self.concat(parts[:half], axis), self.concat(parts[half:], axis)
+        return self.op("concat", left, right, len(left.shape) - 1 - axis)
+
+    def close(self) -> None:
+        """Break the cycle through its nodes, so that a dropped program frees its memory at once."""
+        self._made.clear()
+
+    def _operand(self, tensor: GgmlTensor) -> int:
+        if not isinstance(tensor, Node):
+            self.owned.append(tensor)
+        elif tensor.segment not in (None, self._segment):
+            return self.once(("carried", tensor.pointer), lambda: self._carry(tensor)).pointer
+        return tensor.pointer
+
+    def _carry(self, node: Node) -> GgmlTensor:
+        """A leaf with the value of a node from before a break."""
+        assert node.segment
+        computed = GgmlTensor(node.pointer, len(node.shape), None)
+        # A view has no memory of its own, and the CPU cannot compute into a card's.
+        if node.struct.view_src or not self.device.supports(node.pointer):
+            computed = GgmlTensor(lib.cont(self._context(), node.pointer), len(node.shape), None)
+            node.segment.tensors += 1
+        node.segment.roots.append(computed.pointer)
+        self.pinned.append([computed, self._leaf(node.layout)])
+        return self.pinned[-1][1]
+
+    def _leaf(self, layout: TensorLayout) -> GgmlTensor:
+        pointer = lib.new_tensor_4d(self._context(), layout.type, *innermost_first(layout.shape))
+        return GgmlTensor(pointer, len(layout.shape), None)
+
+    def _new_segment(self) -> Segment:
+        segment = Segment()
+        self.steps.append(segment)
+        return segment
+
+    def _context(self) -> int:
+        """One with room for another operation. ggml aborts on a full one."""
+        if not self._ops_left:
+            self._current = Context(_OPS_PER_CONTEXT * _MOST_TENSORS_PER_OP)
+            self.owned.append(self._current)
+            self._ops_left = _OPS_PER_CONTEXT
+        self._ops_left -= 1
+        return self._current.pointer

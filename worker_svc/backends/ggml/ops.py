@@ -1,0 +1,139 @@
+"""`Ops` as nodes of a ggml graph."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from evener import ggml
+from evener.models.cache_spec import CacheKey
+from evener.models.ops import AttentionSpec, Indexer, Lookup, MlpWeights, Rope, Routing, Weight
+from worker_svc.backends.batch import Batch
+from worker_svc.backends.ggml import moe, recurrent
+from worker_svc.backends.ggml.attention import AttentionBuilder, positions
+from worker_svc.backends.ggml.caches import GgmlCache
+from worker_svc.backends.ggml.graph import Graph, Node
+from worker_svc.backends.ggml.tensor import PlacedTensor, floats, ints
+from worker_svc.backends.storage import EmbeddingTables
+
+_ROPE_TYPES = {"gptj": ggml.ROPE_TYPE_NORMAL, "neox": ggml.ROPE_TYPE_NEOX}
+
+
+@dataclass(frozen=True)
+class StageTensors:
+    """All that a stage's graphs read, but for its routed experts."""
+
+    weights: Mapping[str, PlacedTensor]
+    tables: EmbeddingTables
+    caches: Mapping[CacheKey, GgmlCache]
+
+
+class GgmlOps:
+    """The graph may run again on any batch with equal spans, and is fed that batch."""
+
+    def __init__(
+        self, graph: Graph, batch: Batch, tensors: StageTensors, experts: moe.Experts
+    ) -> None:
+        self._graph, self._op, self._batch = graph, graph.op, batch
+        self._tensors, self._experts = tensors, experts
+
+    def embedding(self, table: Weight, lookup: Lookup) -> Node:
+        layout = floats(self._batch.tokens, lookup.rows_per_token * table.shape[1])
+        look_up = self._tensors.tables.look_up
+        return self._graph.input(table.name, layout, lambda batch: look_up(table, lookup, batch))
+
+    def values(self, weight: Weight) -> Node:
+        return self._graph.lift(self._tensors.weights[weight.name]).cast(ggml.Type.F32)
+
+    def constant(self, value: float, *shape: int) -> Node:
+        return self._graph.constant(np.full(shape, value, np.float32))
+
+    def linear(self, x: Node, weight: Weight) -> Node:
+        return self._op("mul_mat", self._tensors.weights[weight.name], x, rank=len(x.shape))
+
+    def rms_norm(self, x: Node, eps: float) -> Node:
+        return self._op("rms_norm", x, eps)
+
+    def rope(self, x: Node, rope: Rope, shift: int = 0) -> Node:
+        # With a base of 1, the divisors alone set the frequencies, whatever scaling made them.
+        divisors = self._graph.constant(np.reciprocal(rope.inv_freq).astype(np.float32))
+        at, rotary_dim = positions(self._graph, self._batch, shift), 2 * len(rope.inv_freq)
+        trained_context, base, scale, yarn_mix, beta_fast, beta_slow = 0, 1.0, 1.0, 0.0, 32.0, 1.0
+        return self._op(
+            "rope_ext",
+            *(x, at, divisors, rotary_dim, _ROPE_TYPES[rope.style], trained_context),
+            *(base, scale, yarn_mix, rope.mscale, beta_fast, beta_slow),
+        )
+
+    def attention(
+        self, q: Node, k: Node, v: Node, spec: AttentionSpec, indexer: Indexer[Node] | None = None
+    ) -> Node:
+        attend = AttentionBuilder(self._graph, self._batch, self._tensors.caches)
+        return attend(q, k, v, spec, indexer)
+
+    def causal_conv(self, x: Node, taps: Node, state: CacheKey, dilation: int = 1) -> Node:
+        cache = self._tensors.caches[state]
+        return recurrent.causal_conv(x, taps, dilation, cache, self._batch.spans)
+
+    def gated_delta(self, q: Node, k: Node, v: Node, g: Node, beta: Node, state: CacheKey) -> Node:
+        cache = self._tensors.caches[state]
+        return recurrent.gated_delta(q, (k, v, g, beta), cache, self._batch.spans)
+
+    def moe(
+        self,
+        x: Node,
+        router: Weight,
+        experts: MlpWeights[Weight],
+        routing: Routing,
+        shared: Callable[[], Node] | None = None,
+    ) -> Node:
+        topk_ids, topk_weights = moe.route(self.linear(x, router), routing)
+        outputs = self._experts.start(experts, x, topk_ids, self._batch.is_decode)
+        shared_output = shared() if shared else None
+        routed = moe.weighted_sum(outputs(), topk_weights)
+        return routed + shared_output if shared_output else routed
+
+    def mix_streams(self, streams: Node, gates: Node) -> Node:
+        return self._op("dsv4_hc_pre_gated", streams, gates, 1 / streams.shape[1], rank=2)
+
+    def add_to_streams(self, streams: Node, x: Node, weights: Node) -> Node:
+        return self._op("dsv4_hc_post", x, streams, weights, None, rank=3)
+
+    def logit_rows(self, x: Node) -> Node | None:
+        count, tokens = len(self._batch.logit_rows), x.shape[0]
+        if count in (0, tokens):
+            return x if count else None
+        rows = self._graph.input("logit rows", ints(count), lambda batch: batch.logit_rows)
+        return self._op("get_rows", x.reshape(tokens, -1), rows).reshape(count, *x.shape[1:])
+
+    def swiglu(self, gate: Node, up: Node) -> Node:
+        return self._op("swiglu_split", gate, up)
+
+    def silu(self, x: Node) -> Node:
+        return self._op("silu", x)
+
+    def sigmoid(self, x: Node) -> Node:
+        return self._op("sigmoid", x)
+
+    def softplus(self, x: Node) -> Node:
+        return self._op("softplus", x)
+
+    def signed_sqrt(self, x: Node, floor: float) -> Node:
+        magnitude = self._op("clamp", self._op("abs", x), floor, np.inf)
+        return self._op("sqrt", magnitude) * self._op("sgn", x)
+
+    def sum(self, x: Node) -> Node:
+        return self._op("sum_rows", x)
+
+    def split(self, x: Node, *sizes: int) -> list[Node]:
+        starts = itertools.accumulate(sizes, initial=0)
+        return [
+            x.narrow(-1, at, size).contiguous() for at, size in zip(starts, sizes, strict=False)
+        ]
+
+    def pad(self, x: Node, width: int) -> Node:
+        return x if width == x.shape[-1] else self._op("pad", x, width - x.shape[-1], 0, 0, 0)
+
+    def expand(self, x: Node, *shape: int) -> Node:
+        return x.expand(*shape)

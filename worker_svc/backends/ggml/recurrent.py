@@ -1,0 +1,98 @@
+"""Operations with a recurrent state: the causal convolution and the gated delta rule.
+
+A row with drafts leaves the state as it is, and stores what each token would feed it. `accept`
+later replays the tokens that were right, which is far less to keep than a state for each.
+"""
+
+from collections.abc import Callable, Mapping
+
+from evener.models.cache_spec import CacheKey, CacheSpec, ConvState, DeltaState
+from worker_svc.backends.batch import Span
+from worker_svc.backends.ggml.attention import rows_of
+from worker_svc.backends.ggml.caches import GgmlCache
+from worker_svc.backends.ggml.graph import Graph, Node
+
+# What CUDA's `ssm_conv` takes. On another number of taps it aborts.
+_FUSED_TAPS, _FUSED_CHANNELS = (2, 3, 4, 5, 7, 9, 15), 128
+
+Advance = Callable[..., tuple[Node, Node]]  # from a state and updates, to the next and a result
+
+
+def causal_conv(
+    x: Node, taps: Node, dilation: int, cache: GgmlCache, spans: tuple[Span, ...]
+) -> Node:
+    graph, (channels, count) = x.graph, taps.shape
+    is_fused = dilation == 1 and count in _FUSED_TAPS and channels % _FUSED_CHANNELS == 0
+    outputs = []
+    for span in spans:
+        window = _step(graph, cache, span, _shift, rows_of(span, x))
+        if is_fused:
+            outputs.append(graph.op("ssm_conv", window.swap_axes(0, 1).contiguous(), taps))
+            continue
+        by_tap = taps.swap_axes(0, 1).contiguous()
+        terms = (
+            window.narrow(0, tap * dilation, span.tokens) * by_tap.narrow(0, tap, 1)
+            for tap in range(count)
+        )
+        outputs.append(sum(terms, next(terms)))
+    return graph.concat(outputs)
+
+
+def gated_delta(
+    q: Node, updates: tuple[Node, ...], cache: GgmlCache, spans: tuple[Span, ...]
+) -> Node:
+    """`updates` are k, v, g and beta."""
+    outputs = []
+    for span in spans:
+        advance, rows = _delta_rule(rows_of(span, q)), (rows_of(span, x) for x in updates)
+        outputs.append(_step(q.graph, cache, span, advance, *rows))
+    return q.graph.concat(outputs)
+
+
+def accept(
+    graph: Graph,
+    specs: Mapping[CacheKey, CacheSpec],
+    caches: Mapping[CacheKey, GgmlCache],
+    slot: int,
+    drafts: range,
+) -> None:
+    for key, spec in specs.items():
+        if isinstance(spec, ConvState | DeltaState):
+            pending = map(graph.lift, caches[key].pending_updates[slot])
+            updates = [x.narrow(0, drafts.start, len(drafts)) for x in pending]
+            # Only the state is wanted, so the keys stand in for the queries.
+            advance = _shift if isinstance(spec, ConvState) else _delta_rule(updates[0])
+            state = graph.lift(caches[key].slots[slot])
+            _store_state(advance(state, *updates)[0], state)
+
+
+def _step(graph: Graph, cache: GgmlCache, span: Span, advance: Advance, *updates: Node) -> Node:
+    state = graph.lift(cache.slots[span.slot])
+    next_state, result = advance(state, *updates)
+    if span.has_drafts:
+        for update, pending in zip(updates, cache.pending_updates[span.slot], strict=True):
+            graph.store(update, graph.lift(pending).narrow(0, 0, span.tokens))
+    else:
+        _store_state(next_state, state)
+    return result
+
+
+def _store_state(value: Node, state: Node) -> None:
+    # Into a flat view, which is what CUDA looks for to have the delta rule write there itself.
+    state.graph.store(value, state.flat(0))
+
+
+def _shift(state: Node, x: Node) -> tuple[Node, Node]:
+    """The result is the state's tokens followed by the new ones."""
+    window = state.graph.concat([state, x])
+    return window.flat(x.shape[0] * x.shape[1]), window
+
+
+def _delta_rule(q: Node) -> Advance:
+    def advance(state: Node, k: Node, v: Node, g: Node, beta: Node) -> tuple[Node, Node]:
+        # The outputs and the last state come packed in one tensor.
+        packed = q.graph.op("gated_delta_net", q, k, v, g, beta, state, 1, rank=2)
+        outputs = packed.narrow(0, 0, v.shape[0])
+        return packed.flat(v.shape[0] * packed.shape[1]), outputs.reshape(*v.shape)
+
+    return advance

@@ -1,0 +1,93 @@
+"""ggml's tensors and buffers, owned by Python objects. Shapes are outermost first."""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+from evener import ggml
+from evener.ggml import lib
+
+
+def free_with(owner: object, free: Callable[[int], None], pointer: int) -> None:
+    # Not at exit, when a driver may already be gone.
+    weakref.finalize(owner, free, pointer).atexit = False
+
+
+def innermost_first(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """ggml's `ne`: always four sizes."""
+    return *reversed(shape), *[1] * (4 - len(shape))
+
+
+class TensorLayout(NamedTuple):
+    type: int
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return int(lib.row_size(self.type, self.shape[-1])) * math.prod(self.shape[:-1])
+
+
+def floats(*shape: int) -> TensorLayout:
+    return TensorLayout(ggml.Type.F32, shape)
+
+
+def ints(*shape: int) -> TensorLayout:
+    return TensorLayout(ggml.Type.I32, shape)
+
+
+class Context:
+    """Host memory for tensors' descriptions, without their data."""
+
+    def __init__(self, tensors: int, extra_bytes: int = 0) -> None:
+        nbytes = tensors * lib.tensor_overhead() + extra_bytes
+        self.pointer: int = lib.init(ggml.InitParams(nbytes, None, True))
+        free_with(self, lib.free, self.pointer)
+
+
+class GgmlTensor:
+    def __init__(self, pointer: int, rank: int, owners: object) -> None:
+        """`owners` keep its description and its data alive."""
+        self.pointer, self.owners = pointer, owners
+        self.struct = ggml.TensorStruct.from_address(pointer)
+        self.shape: tuple[int, ...] = tuple(self.struct.ne[rank - 1 :: -1])
+
+    @property
+    def layout(self) -> TensorLayout:
+        return TensorLayout(self.struct.type, self.shape)
+
+
+def unplaced(layout: TensorLayout) -> GgmlTensor:
+    """A tensor with no data, to ask ggml about."""
+    context = Context(1)
+    pointer = lib.new_tensor_4d(context.pointer, layout.type, *innermost_first(layout.shape))
+    return GgmlTensor(pointer, len(layout.shape), context)
+
+
+class Buffer:
+    def __init__(self, pointer: int, memory: object = None) -> None:
+        """`memory` owns the bytes, if the buffer only wraps them."""
+        self.pointer, self._memory = pointer, memory
+        self.address: int = lib.backend_buffer_get_base(pointer)
+        self.nbytes: int = lib.backend_buffer_get_size(pointer)
+        free_with(self, lib.backend_buffer_free, pointer)
+
+    def place(self, tensor: GgmlTensor, offset: int) -> None:
+        lib.backend_tensor_alloc(self.pointer, tensor.pointer, self.address + offset)
+
+    def tensor(self, layout: TensorLayout, offset: int = 0) -> "PlacedTensor":
+        return PlacedTensor(self, layout, offset)
+
+
+class PlacedTensor(GgmlTensor):
+    """One that outlives graphs: a weight, a cache, or a buffer of the expert cache."""
+
+    def __init__(self, buffer: Buffer, layout: TensorLayout, offset: int) -> None:
+        described = unplaced(layout)
+        super().__init__(described.pointer, len(layout.shape), described.owners)
+        self.buffer, self.offset = buffer, offset
+        buffer.place(self, offset)
+
+    def alias(self, layout: TensorLayout, offset: int = 0) -> "PlacedTensor":
+        """Some of the same bytes."""
+        return self.buffer.tensor(layout, self.offset + offset)

@@ -1,0 +1,85 @@
+"""Weights on a device. A card gets copies. The CPU maps them, or repacks them for its kernels."""
+
+import ctypes
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+from evener import ggml
+from evener.checkpoint.gguf_file import StoredTensor
+from evener.errors import InputError
+from evener.ggml import lib
+from worker_svc.backends.ggml.device import GgmlDevice, out_of_memory, wrap
+from worker_svc.backends.ggml.tensor import Buffer, PlacedTensor, TensorLayout
+from worker_svc.backends.storage import map_bytes, prefer_huge_pages, read_bytes
+
+# ggml aborts the process on a product with any of these.
+_NOT_WEIGHTS = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}
+_SLAB_ROWS = 1024  # a multiple of every group of rows that repacking interleaves
+
+
+def load_weights(
+    device: GgmlDevice, stored: Sequence[StoredTensor], repack: bool = False
+) -> dict[str, PlacedTensor]:
+    """Repacked weights are copies, so unlike mapped ones they must fit in memory."""
+    if device.is_host:
+        return {each.name: (repack and _repacked(each)) or mapped(each) for each in stored}
+    tensors = device.allocate_tensors([layout_of(each) for each in stored])
+    for tensor, each in zip(tensors, stored, strict=True):
+        for slab, offset in _slabs(each):
+            data = read_bytes(slab)
+            lib.backend_tensor_set(tensor.pointer, data.ctypes.data, offset, data.nbytes)
+    return {each.name: tensor for each, tensor in zip(stored, tensors, strict=True)}
+
+
+def mapped(stored: StoredTensor) -> PlacedTensor:
+    return wrap(map_bytes(stored), layout_of(stored))
+
+
+def layout_of(stored: StoredTensor) -> TensorLayout:
+    if stored.format.name in _NOT_WEIGHTS:
+        raise InputError(
+            f"{stored.path}: {stored.name} is {stored.format.name}, which ggml cannot multiply. "
+            "Use another quantisation."
+        )
+    return TensorLayout(stored.format.id, stored.shape)
+
+
+def _repacked(stored: StoredTensor) -> PlacedTensor | None:
+    """None if this CPU has no kernel for the repacked form."""
+    if not (repack_type := _repack_buffer_type()):
+        return None
+    layout = layout_of(stored)
+    if not (pointer := lib.backend_buft_alloc_buffer(repack_type, layout.nbytes)):
+        raise out_of_memory(layout.nbytes)
+    tensor = Buffer(pointer).tensor(layout)
+    if not tensor.struct.extra:
+        return None
+    prefer_huge_pages(tensor.buffer.address, layout.nbytes)
+    for slab, offset in _slabs(stored):
+        # Read, not mapped: the file's pages would stay resident beside the repacked copy.
+        data, target = read_bytes(slab), tensor.alias(layout_of(slab), offset)
+        lib.backend_tensor_set(target.pointer, data.ctypes.data, 0, data.nbytes)
+    return tensor
+
+
+@functools.cache
+def _repack_buffer_type() -> int | None:
+    cpu = lib.backend_dev_by_type(ggml.DeviceType.CPU)
+    name = b"ggml_backend_dev_get_extra_bufts"
+    address = lib.backend_reg_get_proc_address(lib.backend_dev_backend_reg(cpu), name)
+    list_types = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)(address)
+    kind: int | None
+    for kind in list_types(cpu):  # ends with a null
+        if kind is None or lib.backend_buft_name(kind) == b"CPU_REPACK":
+            break
+    return kind
+
+
+def _slabs(stored: StoredTensor) -> Iterator[tuple[StoredTensor, int]]:
+    """A few rows at a time, with their offset, so that loading takes little more than it keeps."""
+    rows, width = math.prod(stored.shape[:-1]), stored.shape[-1]
+    for first in range(0, rows, _SLAB_ROWS):
+        shape, offset = (min(_SLAB_ROWS, rows - first), width), stored.format.nbytes((first, width))
+        yield dataclasses.replace(stored, shape=shape, offset=stored.offset + offset), offset

@@ -1,0 +1,54 @@
+"""What a model runner needs of a back end."""
+
+from collections.abc import Generator, Mapping
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.checkpoint.gguf_file import StoredTensor
+from evener.models.cache_spec import CacheKey
+from evener.models.model_slice import ModelSlice
+from worker_svc.backends.batch import Batch
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+Model = ModelSlice[StoredTensor]
+
+
+class OutOfMemoryError(Exception):
+    """The device refused an allocation. The message says of what size."""
+
+
+class SlotCache(Protocol):
+    """One of a layer's caches on the device, as rows for each slot. A recurrent state has one."""
+
+    def read(self, slot: int, rows: int) -> Bytes:
+        """The first rows, as [rows, bytes]."""
+
+    def write(self, slot: int, rows: Bytes) -> None: ...
+
+    def copy(self, source: int, target: int, rows: int) -> None: ...
+
+    def zero(self, slot: int, first_row: int = 0) -> None: ...
+
+
+class Backend(Protocol):
+    @property
+    def caches(self) -> Mapping[CacheKey, SlotCache]: ...
+
+    def forward(self, batch: Batch, x: Floats | None) -> Generator[None, None, Floats | None]:
+        """Run the stage's layers on the residual stream `x`, which the first stage makes itself.
+
+        Returns the residual stream, or on the last stage the logits, if the batch asks for any.
+        A prefill yields between layers, with the device idle, so that other steps can overtake.
+        """
+
+    def accept(self, slot: int, drafts: range) -> None:
+        """Move the slot's recurrent state on by these tokens of its last row with drafts."""
+
+    def take_routing_counts(self) -> NDArray[np.int64]:
+        """Tokens routed to each (layer, expert) since the last call, if experts are cached."""
+
+    def close(self) -> None:
+        """Stop whatever runs in the background."""

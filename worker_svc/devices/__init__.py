@@ -1,1 +1,0 @@
-"""Where a stage computes: the host's CPU, an NVIDIA card, or the CPU posing as a card."""

@@ -1,1 +1,0 @@
-"""Routed experts on a device that may be too small for them all."""

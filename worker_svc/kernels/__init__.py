@@ -1,1 +1,0 @@
-"""Back ends: the coarse operations that model families are written in."""

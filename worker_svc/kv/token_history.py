@@ -1,0 +1,70 @@
+"""The tokens of each conversation, for the sampler's penalties and for n-gram embeddings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.models.ops import TokenIds
+from evener.pipeline.step import Row
+from worker_svc.backends.interface import Bytes
+
+
+class Counts(NamedTuple):
+    tokens: NDArray[np.intp]  # each once
+    times: NDArray[np.int32]
+
+
+@dataclass
+class _Tally:
+    start: int
+    end: int
+    times: NDArray[np.int32]  # by token
+
+
+class TokenHistory:
+    """Copied and swapped out as a cache is, so a row need not carry its conversation's past."""
+
+    def __init__(self, slots: int, tokens: int, vocabulary: int) -> None:
+        self._vocabulary = vocabulary
+        self._tokens = np.zeros((slots, tokens), np.uint32)
+        # Of each slot: one from its first token and one from a later, made when first asked for.
+        self._tallies: list[dict[bool, _Tally]] = [{} for _ in range(slots)]
+
+    def read(self, slot: int, rows: int) -> Bytes:
+        return self._tokens[slot, :rows, None].copy().view(np.uint8)
+
+    def write(self, slot: int, rows: Bytes) -> None:
+        self._replace(slot, 0, rows.view(np.uint32)[:, 0])
+
+    def copy(self, source: int, target: int, rows: int) -> None:
+        self._replace(target, 0, self._tokens[source, :rows])
+
+    def zero(self, slot: int, first_row: int = 0) -> None:
+        self._replace(slot, first_row, np.zeros_like(self._tokens[slot, first_row:]))
+
+    def append(self, row: Row) -> None:
+        self._replace(row.slot, row.position, row.tokens)
+
+    def recent(self, row: Row, lookback: int) -> TokenIds:
+        """For each of the row's tokens: itself and those before it, with -1 before the start."""
+        at = np.arange(row.position, row.end)[:, None] - np.arange(lookback + 1)
+        return np.where(at < 0, -1, self._tokens[row.slot, at].astype(np.int64))
+
+    def count(self, slot: int, start: int, end: int) -> Counts:
+        """The tokens from `start` up to `end`. As `end` moves on, only the new ones are counted."""
+        tally = self._tallies[slot].get(bool(start))
+        if tally is None or tally.start != start or tally.end > end:
+            tally = _Tally(start, start, np.zeros(self._vocabulary, np.int32))
+            self._tallies[slot][bool(start)] = tally
+        np.add.at(tally.times, self._tokens[slot, tally.end : end], np.int32(1))
+        tally.end = max(start, end)
+        tokens = np.flatnonzero(tally.times > 0)
+        return Counts(tokens, tally.times[tokens])
+
+    def _replace(self, slot: int, start: int, tokens: Sequence[int] | NDArray[np.uint32]) -> None:
+        self._tokens[slot, start : start + len(tokens)] = tokens
+        if any(tally.end > start for tally in self._tallies[slot].values()):
+            self._tallies[slot].clear()

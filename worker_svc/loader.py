@@ -1,0 +1,206 @@
+"""Builds the stage that a gateway asks for, within the memory that its plan counted on."""
+
+import dataclasses
+import gc
+import itertools
+import math
+from functools import partial
+
+import numpy as np
+import structlog
+
+from evener.checkpoint import Checkpoint, open_checkpoint
+from evener.errors import InputError, NoRoomError
+from evener.models.model_slice import ModelSlice
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Lane, Row, Step, StepLimits
+from evener.planning import memory
+from evener.planning.memory import GIB, StageMemory, kv_capacity
+from evener.planning.misses import default_pcie_frac
+from worker_svc.backends.batch import Batch
+from worker_svc.backends.ggml.backend import Executors, GgmlBackend
+from worker_svc.backends.ggml.caches import allocate_caches
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.moe import ResidentExperts
+from worker_svc.backends.ggml.ops import StageTensors
+from worker_svc.backends.ggml.weights import load_weights
+from worker_svc.backends.interface import Backend, Model, OutOfMemoryError
+from worker_svc.backends.storage import EmbeddingTables
+from worker_svc.hardware import Gpu, Hardware, TorchDevice
+from worker_svc.meter import Meter
+from worker_svc.model_runner import ModelRunner
+from worker_svc.offload.offload import ExpertBudget, Offload
+from worker_svc.probe.host import available_ram_bytes
+
+log = structlog.get_logger()
+
+# Left free on a real card after the warm-up: for the rings, decode's graphs and more scratch.
+_SPARE_BYTES = memory.PREFETCH_RING_BYTES + memory.MISS_RING_BYTES + 128 * 2**20
+
+
+def load_stage(spec: StageSpec, hardware: Hardware, link_gbps: float | None = None) -> ModelRunner:
+    checkpoint = _stretched(open_checkpoint(spec.model, spec.quantize), spec.yarn_factor)
+    config, layers = checkpoint.config, range(spec.first_layer, spec.end_layer)
+    if not layers or layers.stop > config.layers:
+        name = checkpoint.shape.name
+        raise InputError(f"{name} has {config.layers} layers, so not {_name(spec)}.")
+    model, meter = ModelSlice(checkpoint.family, config, checkpoint.tensors, layers), Meter()
+
+    backend: Backend
+    if isinstance(hardware, TorchDevice):
+        from worker_svc.backends.reference import TorchBackend  # imports torch
+
+        backend = TorchBackend(model, spec.slots, kv_capacity(spec.context), spec.kv, hardware.name)
+    elif isinstance(hardware, Gpu):
+        backend = _on_card(spec, checkpoint, model, hardware, link_gbps or 0.0, meter)
+    else:
+        backend = _on_cpu(spec, checkpoint, model, hardware.device, meter)
+    width = 0 if model.is_first else config.streams * config.hidden
+    limits = StepLimits(spec.slots, spec.context, spec.chunk, config.vocabulary, spec.spec, width)
+    return ModelRunner(model, backend, limits, meter)
+
+
+def no_room(spec: StageSpec, error: OutOfMemoryError) -> NoRoomError:
+    return NoRoomError(
+        f"The device ran out of memory for {_name(spec)} ({error}). Stop other programs that use "
+        "it, or lower --chunk, --context, --slots or the worker's --memory-gib."
+    )
+
+
+def _stretched(checkpoint: Checkpoint, yarn_factor: float) -> Checkpoint:
+    if not yarn_factor:
+        return checkpoint
+    # A model that YaRN already stretches states the stretched length as its trained one.
+    config, trained = checkpoint.config, checkpoint.config.trained_context
+    factor = yarn_factor * trained / (config.yarn_context or trained)
+    yarn = {"rope_scaling": "yarn", "rope_factor": factor}
+    return dataclasses.replace(checkpoint, config=config.model_copy(update=yarn))
+
+
+def _on_cpu(
+    spec: StageSpec, checkpoint: Checkpoint, model: Model, device: GgmlDevice, meter: Meter
+) -> GgmlBackend:
+    free_bytes, kv_bytes = available_ram_bytes(), _decode_memory(spec, checkpoint).kv_bytes
+    if kv_bytes > free_bytes:
+        raise NoRoomError(
+            f"The KV cache of {_name(spec)} needs {kv_bytes / GIB:.1f} GiB and the host has "
+            f"{free_bytes / GIB:.1f} free. Lower --context or --slots."
+        )
+    # Repacked weights cannot be paged out, and this host's other workers may be repacking too.
+    model_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    repack = model_bytes - checkpoint.shape.host_only_bytes + kv_bytes < free_bytes
+    if not repack:
+        log.warning("the model exceeds free memory, so its weights stay mapped, which is slower")
+    tensors = stage_tensors(spec, model, device, repack)
+    experts = load_weights(device, list(itertools.chain(*model.experts.values())), repack)
+    return GgmlBackend(
+        model, tensors, ResidentExperts(experts), Executors(device), spec.slots + spec.spec, meter
+    )
+
+
+def _on_card(
+    spec: StageSpec, checkpoint: Checkpoint, model: Model, card: Gpu, link_gbps: float, meter: Meter
+) -> GgmlBackend:
+    pairs, counts = len(model.experts) * model.config.experts, spec.routing_counts
+    if len(counts) not in (0, pairs) or not all(0 <= count < math.inf for count in counts):
+        raise InputError(f"routing_counts must be empty, or {pairs} counts for {_name(spec)}.")
+    gc.collect()  # an earlier stage's memory
+    budget = _expert_budget(spec, checkpoint, card, link_gbps)
+    tensors = stage_tensors(spec, model, card.device)
+
+    def backend(budget: ExpertBudget, meter: Meter) -> GgmlBackend:
+        executors = Executors(card.device)
+        offload = partial(Offload, model, card.uploader, executors, budget, counts, meter)
+        experts = offload() if model.experts else ResidentExperts({})
+        return GgmlBackend(model, tensors, experts, executors, budget.max_decode_tokens, meter)
+
+    if not card.device.is_host:
+        # CUDA's own scratch lies outside ggml's accounts, and running out of it ends the process.
+        # So it grows to its largest first, and the cache gets what is left.
+        _warm_up(backend(dataclasses.replace(budget, cache_bytes=0), Meter()), model, spec)
+        gc.collect()
+        room_bytes = min(budget.room_bytes, card.device.free_bytes() - _SPARE_BYTES)
+        budget = dataclasses.replace(budget, room_bytes=room_bytes)
+    return backend(budget, meter)
+
+
+def stage_tensors(
+    spec: StageSpec, model: Model, device: GgmlDevice, repack: bool = False
+) -> StageTensors:
+    capacity = kv_capacity(spec.context)
+    caches = allocate_caches(
+        device, model.caches, slots=spec.slots, capacity=capacity, kv=spec.kv, drafts=spec.spec
+    )
+    weights = load_weights(device, model.dense_weights, repack)
+    return StageTensors(weights, EmbeddingTables(model.tensors), caches)
+
+
+def largest_chunk(spec: StageSpec) -> Batch:
+    """One at the very end of a slot's context."""
+    tokens = min(spec.chunk, spec.context)
+    step = Step(0, Lane.LONG, (Row(0, spec.context - tokens, [0] * tokens),))
+    return Batch(step, kv_capacity(spec.context), lambda _, n: np.zeros((tokens, n + 1), np.int64))
+
+
+def _warm_up(backend: GgmlBackend, model: Model, spec: StageSpec) -> None:
+    """Run the largest chunk as far as the first layer of each kind."""
+    first_of_kind = {key.name: key.layer for key in reversed(model.caches)}
+    layers = backend.forward(largest_chunk(spec), None)
+    for _ in range(model.layers.start, max(first_of_kind.values()) + 1):
+        next(layers, None)
+    layers.close()
+    backend.close()
+
+
+def _expert_budget(
+    spec: StageSpec, checkpoint: Checkpoint, card: Gpu, link_gbps: float
+) -> ExpertBudget:
+    """What is left for experts, by the same accounting as the plan's."""
+    shape, decode_tokens = checkpoint.shape, spec.slots + spec.spec
+    capacity, held = kv_capacity(spec.context), _decode_memory(spec, checkpoint)
+    buffer_bytes = partial(memory.buffer_bytes, shape, kv=spec.kv)
+    decode_bytes, most_bytes = (
+        buffer_bytes(decode_tokens, capacity),
+        buffer_bytes(spec.chunk, capacity),
+    )
+
+    free_bytes = card.free_bytes()
+    room_bytes = free_bytes - held.dense_bytes - held.kv_bytes - held.buffer_bytes
+    if card.runtime_bytes:
+        layers = spec.end_layer - spec.first_layer
+        room_bytes -= int(memory.card_workspace_bytes(shape, layers, spec.slots, spec.spec))
+    if (short := max(0, most_bytes - decode_bytes) - room_bytes) > 0:
+        needed_gib, free_gib = (
+            (x + card.runtime_bytes) / GIB for x in (free_bytes + short, free_bytes)
+        )
+        raise NoRoomError(
+            f"The device needs {needed_gib:.3g} GiB for {_name(spec)}, before any experts, and has "
+            f"{free_gib:.3g} free. Lower --context, --slots or --chunk."
+        )
+    # The plan counts a chunk's buffers in place of decode's, which then lie in the runtime.
+    beside_bytes = decode_bytes + (memory.SHORT_PREFILL_BYTES if card.runtime_bytes else 0)
+    return ExpertBudget(
+        cache_bytes=min(spec.cache_bytes, room_bytes),
+        room_bytes=room_bytes + beside_bytes,
+        buffer_bytes=buffer_bytes,
+        most_buffer_bytes=most_bytes,
+        max_decode_tokens=decode_tokens,
+        link_gbps=link_gbps,
+        pcie_frac=default_pcie_frac(link_gbps) if spec.pcie_frac is None else spec.pcie_frac,
+    )
+
+
+def _decode_memory(spec: StageSpec, checkpoint: Checkpoint) -> StageMemory:
+    return memory.stage_memory(
+        checkpoint.shape,
+        range(spec.first_layer, spec.end_layer),
+        slots=spec.slots,
+        context=spec.context,
+        chunk=spec.slots + spec.spec,
+        kv=spec.kv,
+        spec=spec.spec,
+    )
+
+
+def _name(spec: StageSpec) -> str:
+    return f"layers {spec.first_layer}-{spec.end_layer - 1}"

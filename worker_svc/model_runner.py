@@ -1,0 +1,91 @@
+"""Runs steps on one stage's layers: commands, then the forward pass, then sampling. No I/O."""
+
+from collections.abc import Generator
+
+import numpy as np
+import structlog
+
+from evener.pipeline.step import Free, Sampled, Step, StepLimits
+from evener.pipeline.validation import StepValidator
+from evener.planning.memory import kv_capacity
+from worker_svc.backends.batch import Batch, logit_count
+from worker_svc.backends.interface import Backend, Floats, Model
+from worker_svc.kv.store import KVStore
+from worker_svc.kv.token_history import TokenHistory
+from worker_svc.meter import Meter
+from worker_svc.sampler import sample_row
+
+log = structlog.get_logger()
+
+
+class ModelRunner:
+    def __init__(self, model: Model, backend: Backend, limits: StepLimits, meter: Meter) -> None:
+        self.model, self.backend, self.limits, self.meter = model, backend, limits, meter
+        self._capacity = kv_capacity(limits.context)
+        self._history = TokenHistory(limits.slots, self._capacity, limits.vocabulary)
+        self._kv = KVStore(backend, model.caches, self._history, limits.slots)
+        self._validator = StepValidator(limits, self._kv.is_recurrent)
+        self.non_finite_steps = 0
+
+    def check(self, step: Step) -> None:
+        """Refuse a step that cannot run after those checked so far. Else it must then be run."""
+        self._validator.enter(step)
+
+    def run(
+        self, step: Step, x: Floats | None, all_logits: bool = False
+    ) -> Generator[None, None, Floats | None]:
+        """From the previous stage's output to this one's, which on the last stage is logits.
+
+        But for a decode step, it yields between layers, where steps on other places may run.
+        """
+        for command in step.commands:
+            if isinstance(command, Free):
+                self._kv.free(command.place)
+            else:
+                yield from self._kv.copy(command)
+        if not step.rows:
+            return None
+        for row in step.rows:
+            self._kv.begin(row)
+            self._history.append(row)
+        batch = Batch(step, self._capacity, self._history.recent, all_logits)
+        x = None if x is None else x.reshape(self.model.residual_shape(step.tokens))
+        output = yield from self.backend.forward(batch, x)
+        for row, span in zip(step.rows, batch.spans, strict=True):
+            self._kv.end(row, span.has_drafts)
+        return None if output is None else self._finite(step, output.reshape(len(output), -1))
+
+    def run_whole(self, step: Step, x: Floats | None = None, all_logits: bool = False) -> Floats:
+        """`run` with no overtaking. A step that has no output gives no rows."""
+        layers = self.run(step, x, all_logits)
+        try:
+            while True:
+                next(layers)
+        except StopIteration as done:
+            return np.empty((0, 0), np.float32) if done.value is None else done.value
+
+    def sample(self, step: Step, logits: Floats) -> tuple[Sampled, ...]:
+        """On the last stage: the draws of each row that asks for them."""
+        draws, start = list[Sampled](), 0
+        for row in step.rows:
+            if count := logit_count(row, step.lane):
+                draws += sample_row(row, logits[start : start + count], self._history)
+                start += count
+        return tuple(draws)
+
+    def _finite(self, step: Step, output: Floats) -> Floats:
+        """The next stage refuses NaN and infinity, which would end every request's pipeline."""
+        if (is_finite := np.isfinite(output)).all():
+            return output
+        for row in step.rows:
+            self._kv.mark_spoilt(row.slot)
+        self.non_finite_steps += 1
+        if self.non_finite_steps.bit_count() == 1:  # a spoilt reply has them at every token
+            log.warning(
+                "activations are NaN or infinite, so a reply is wrong; check the model file",
+                layers=f"{self.model.layers.start}-{self.model.layers.stop - 1}",
+                values=int(output.size - is_finite.sum()),
+                steps_so_far=self.non_finite_steps,
+                request_ids=[row.request_id for row in step.rows],
+            )
+        return np.nan_to_num(output, copy=False)

@@ -1,0 +1,140 @@
+"""The expert cache: the pools behind the policy's slots, and the table that graphs look up."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from evener.ggml import Type, lib
+from evener.models.ops import MlpWeights
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.graph import Node
+from worker_svc.backends.ggml.tensor import PlacedTensor, floats
+from worker_svc.backends.interface import OutOfMemoryError
+from worker_svc.meter import Meter
+from worker_svc.offload.host_experts import HostExperts
+from worker_svc.offload.policy import ABSENT, CachePolicy, PoolPlan, Swap
+from worker_svc.offload.uploader import Part, Upload, Uploader, Urgency
+
+Stack = MlpWeights[PlacedTensor]
+
+
+class ExpertCache:
+    def __init__(
+        self,
+        device: GgmlDevice,
+        uploader: Uploader,
+        layers: Sequence[HostExperts],
+        plans: Sequence[PoolPlan],
+        policy: CachePolicy,
+        meter: Meter,
+    ) -> None:
+        self._device, self._uploader, self._layers = device, uploader, layers
+        self._plans, self._policy, self._meter = plans, policy, meter
+        self._pool_of = {layer: pool for pool, plan in enumerate(plans) for layer in plan.layers}
+        self._stacks = {pool: self._allocate(pool) for pool in range(len(plans))}
+        self._arriving: list[tuple[Swap, Upload]] = []
+        self.slot_of = np.full_like(policy.slot_of, ABSENT)  # of the pairs that have arrived
+        (self._table,) = device.allocate_tensors([floats(*self.slot_of.shape, 1)])
+
+        for pool in self._stacks:
+            for swap in policy.fill(pool):
+                for target, offset, data in self._parts(swap):
+                    lib.backend_tensor_set(target.pointer, data.ctypes.data, offset, len(data))
+                self.slot_of[swap.layer, swap.expert] = swap.slot
+        self._publish()
+
+    @property
+    def is_lending(self) -> bool:
+        return len(self._stacks) < len(self._plans)
+
+    def stack(self, layer: int) -> Stack | None:
+        return self._stacks.get(self._pool_of.get(layer, ABSENT))
+
+    def look_up(self, layer: int, topk_ids: Node) -> Node:
+        """The slots of contiguous [tokens, top_k] ids. A miss gets a slot whose result is junk."""
+        graph, top_k = topk_ids.graph, topk_ids.shape[1]
+        if not self._plans[self._pool_of[layer]].spare_slots:
+            return topk_ids
+        table = graph.lift(self._table).narrow(0, layer, 1)
+        slots = graph.op("get_rows", table, topk_ids.reshape(-1)).reshape(*topk_ids.shape)
+        # max(slot, k) for the k-th choice, in f32 because CUDA has no integer arithmetic.
+        spare = graph.constant(np.arange(top_k, dtype=np.float32))
+        return (graph.op("relu", graph.op("sub", slots, spare)) + spare).cast(Type.I32)
+
+    def fits(self, budget_bytes: int) -> bool:
+        """Whether `fit` would change nothing."""
+        return self._pools_within(budget_bytes) == self._stacks.keys()
+
+    def fit(self, budget_bytes: int) -> None:
+        """Lend pools, or take them back empty. No kept graph may refer to one."""
+        wanted = self._pools_within(budget_bytes)
+        for swap, upload in list(self._arriving):
+            if self._pool_of[swap.layer] not in wanted:
+                upload.abandon()
+                self._arriving.remove((swap, upload))
+        for pool in self._stacks.keys() - wanted:
+            del self._stacks[pool]
+            self._policy.empty(pool)
+            self.slot_of[list(self._plans[pool].layers)] = ABSENT
+        try:
+            for pool in wanted - self._stacks.keys():
+                self._stacks[pool] = self._allocate(pool)
+        except OutOfMemoryError:
+            pass  # a smaller cache is only slower, and the next step asks again
+        self._publish()
+
+    def adapt(self, limit: int) -> None:
+        """Start the best swaps, so that at most `limit` are under way. The device must be idle."""
+        if limit <= len(self._arriving):
+            return
+        on_their_way = self._policy.slot_of != self.slot_of
+        swaps = self._policy.swaps(limit - len(self._arriving), list(self._stacks), on_their_way)
+        for swap in swaps:
+            if swap.evicted:
+                self.slot_of[swap.evicted] = ABSENT
+            self._arriving.append((swap, self._uploader.send(self._parts(swap), Urgency.SWAP)))
+        if swaps:
+            self._publish()
+
+    def admit(self) -> None:
+        """Begin to serve the pairs that have arrived."""
+        arrived = [each for each in self._arriving if each[1].done()]
+        for swap, upload in arrived:
+            sent = upload.wait()
+            self._meter.add(link_bytes=sent.nbytes, link_busy_ms=sent.busy_ms)
+            self.slot_of[swap.layer, swap.expert] = swap.slot
+            self._arriving.remove((swap, upload))
+        if arrived:
+            self._publish()
+
+    def close(self) -> None:
+        for _, upload in self._arriving:
+            upload.abandon()
+
+    def _pools_within(self, budget_bytes: int) -> set[int]:
+        pools, excess = set(range(len(self._plans))), -budget_bytes
+        excess += sum(plan.nbytes for plan in self._plans)
+        for pool, plan in enumerate(self._plans):
+            if excess > 0 and plan.is_lendable:
+                pools.remove(pool)
+                excess -= plan.nbytes
+        return pools
+
+    def _allocate(self, pool: int) -> Stack:
+        """Zeroed, as is the guard after each matrix: kernels read past a slot into the next."""
+        plan = self._plans[pool]
+        layouts = self._layers[plan.layers[0]].layouts(plan.slots)
+        return MlpWeights(*self._device.allocate_tensors(layouts))
+
+    def _parts(self, swap: Swap) -> list[Part]:
+        matrices = zip(
+            self._stacks[self._pool_of[swap.layer]], self._layers[swap.layer].rows, strict=True
+        )
+        return [Part(into, swap.slot * rows.shape[1], rows[swap.expert]) for into, rows in matrices]
+
+    def _publish(self) -> None:
+        # By layer: each expert is there, in the slot of its own number, so none is looked up.
+        self.is_whole: list[bool] = (
+            (self.slot_of == np.arange(self.slot_of.shape[1])).all(1).tolist()
+        )
+        self._device.write(self._table, self.slot_of.astype(np.float32))

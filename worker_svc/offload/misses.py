@@ -1,0 +1,142 @@
+"""What the host does at a graph break: it sees that each routed row gets its expert's output."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.planning import memory
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.interface import Floats
+from worker_svc.meter import Meter
+from worker_svc.offload.cache import ExpertCache, Stack
+from worker_svc.offload.host_experts import HostExperts
+from worker_svc.offload.policy import ABSENT
+from worker_svc.offload.ring import Load, Ring
+from worker_svc.offload.uploader import Uploader, Urgency
+from worker_svc.offload.waves import Indices, Wave, WaveRunner
+
+
+class MissHandler:
+    """`ids` is always a layer's routing, flat: the expert of each row."""
+
+    def __init__(
+        self,
+        device: GgmlDevice,
+        uploader: Uploader,
+        layers: Sequence[HostExperts],
+        cache: ExpertCache,
+        *,
+        streamed_layers: int,
+        pcie_frac: float,
+        meter: Meter,
+    ) -> None:
+        self._layers, self._cache, self._streamed_layers = layers, cache, streamed_layers
+        self._pcie_frac, self._link_credit = pcie_frac, 0.0
+        # Two rings, so that a step which overtakes a chunk leaves the chunk's prefetching alone.
+        ring = partial(Ring, device, uploader, layers, meter=meter)
+        self._prefetched = ring(
+            nbytes=memory.PREFETCH_RING_BYTES,
+            bays=memory.PREFETCH_RING_BAYS,
+            urgency=Urgency.PREFETCH,
+        )
+        self._fetched = ring(
+            nbytes=memory.MISS_RING_BYTES, bays=memory.MISS_RING_BAYS, urgency=Urgency.MISS
+        )
+
+    def prefetch(self) -> None:
+        """Start streaming for a chunk that has not reached its first layer."""
+        self._prefetched.want(self._loads_ahead(0))
+
+    def stream(self, layer: int, ids: Indices, waves: WaveRunner) -> None:
+        """For a chunk: all misses cross the link, which then goes on to the next layers'."""
+        missed = set(self._missed(layer, ids))
+        loads = [x for x in self._prefetched.loads_under_way(layer) if missed & set(x.experts)]
+        rest = missed.difference(*(load.experts for load in loads))
+        loads += self._prefetched.loads(layer, sorted(rest))
+        # Cached experts are interleaved with fetched ones, so that compute overlaps the copies.
+        hits = self._hits(layer, ids, max(1, len(loads)))
+        self._fetch_and_run(self._prefetched, loads, ids, waves, hits, self._loads_ahead(layer + 1))
+
+    def share(self, layer: int, ids: Indices, x: Floats, waves: WaveRunner, run_hits: bool) -> None:
+        """For a few tokens: the link, the card and the host's CPU all work at once."""
+        missed = self._missed(layer, ids)
+        # Fractions of a miss carry over, so that the share holds when misses come one at a time.
+        fetches, self._link_credit = divmod(self._link_credit + self._pcie_frac * len(missed), 1)
+        loads = list(self._fetched.loads(layer, missed[: int(fetches)]))
+        if loads:
+            self._fetched.want(loads)
+        if run_hits:
+            waves.run(self._hits(layer, ids, 1))
+        if computed := missed[int(fetches) :]:
+            host = self._layers[layer]
+            for wave in self._wave(host.stack, ids, computed, computed).split():
+                waves.run_on_host(wave, x)
+        if loads:
+            self._fetch_and_run(self._fetched, loads, ids, waves, [], [])
+
+    def close(self) -> None:
+        self._prefetched.close()
+        self._fetched.close()
+
+    def _fetch_and_run(
+        self,
+        ring: Ring,
+        loads: list[Load],
+        ids: Indices,
+        waves: WaveRunner,
+        hits: list[Wave],
+        ahead: list[Load],
+    ) -> None:
+        if not loads:
+            ring.want(ahead)
+            waves.run(hits)
+        for turn, load in enumerate(loads):
+            ring.want(loads[turn:] + ahead)
+            fetched = self._wave(ring.take(load), ids, load.experts, range(len(load.experts)))
+            waves.run([*fetched.split(), *hits[turn :: len(loads)]])
+        if loads and ahead:
+            ring.want(ahead)
+
+    def _missed(self, layer: int, ids: Indices) -> list[int]:
+        """The chosen experts that are not cached, busiest first."""
+        missed = ids[self._cache.slot_of[layer, ids] == ABSENT]
+        if not len(missed):
+            return []
+        experts, rows = np.unique(missed, return_counts=True)
+        return experts[np.argsort(-rows, kind="stable")].tolist()  # type: ignore[no-any-return]
+
+    def _hits(self, layer: int, ids: Indices, count: int) -> list[Wave]:
+        stack = self._cache.stack(layer)
+        return (
+            list(_sorted_wave(stack, self._cache.slot_of[layer, ids]).split(count)) if stack else []
+        )
+
+    def _wave(
+        self, stack: Stack, ids: Indices, experts: Sequence[int], slots: Sequence[int]
+    ) -> Wave:
+        """The rows of these experts, which have these slots of the stack."""
+        slot_of = np.full(self._layers[0].count, ABSENT)
+        slot_of[list(experts)] = slots
+        return _sorted_wave(stack, slot_of[ids])
+
+    def _loads_ahead(self, first: int) -> list[Load]:
+        """A ringful of uncached experts from this layer on, and round to the next chunk's first."""
+        layers = *range(first, self._streamed_layers), *range(min(first, self._streamed_layers))
+        loads = (
+            load
+            for layer in layers
+            if not self._cache.is_whole[layer]
+            for load in self._prefetched.loads(
+                layer, np.flatnonzero(self._cache.slot_of[layer] == ABSENT).tolist()
+            )
+        )
+        return list(itertools.islice(loads, self._prefetched.bays))
+
+
+def _sorted_wave(stack: Stack, slot_of_row: NDArray[np.int64]) -> Wave:
+    rows = np.flatnonzero(slot_of_row != ABSENT)
+    rows = rows[np.argsort(slot_of_row[rows], kind="stable")]
+    return Wave(stack, rows.astype(np.int32), slot_of_row[rows].astype(np.int32))

@@ -1,0 +1,110 @@
+"""Device memory that missed experts pass through: one bay is multiplied while the next arrive."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from evener.ggml import Type
+from evener.models.ops import MlpWeights
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.tensor import PlacedTensor, TensorLayout, unplaced
+from worker_svc.meter import Meter
+from worker_svc.offload.cache import Stack
+from worker_svc.offload.host_experts import HostExperts
+from worker_svc.offload.uploader import Part, Upload, Uploader, Urgency
+
+_MOST_GUARD_BYTES = 3 * 4096
+
+
+class Load(NamedTuple):
+    """What one bay holds: some of one layer's experts, stacked in this order."""
+
+    layer: int
+    experts: tuple[int, ...]
+
+
+class Ring:
+    def __init__(
+        self,
+        device: GgmlDevice,
+        uploader: Uploader,
+        layers: Sequence[HostExperts],
+        *,
+        nbytes: int,
+        bays: int,
+        urgency: Urgency,
+        meter: Meter,
+    ) -> None:
+        self._device, self._uploader, self._layers = device, uploader, layers
+        self._urgency, self._meter, self.bays = urgency, meter, bays
+        largest = max(layer.expert_bytes for layer in layers)
+        self._bay_bytes = min(max(nbytes // bays, largest), largest * layers[0].count)
+        bay = TensorLayout(Type.I8, (self._bay_bytes + _MOST_GUARD_BYTES,))
+        self._free = device.allocate_tensors([bay] * bays)
+        self._filling: dict[Load, tuple[PlacedTensor, Upload]] = {}
+        self._taken: list[PlacedTensor] = []
+
+    def loads(self, layer: int, experts: Sequence[int]) -> Iterator[Load]:
+        size = self._bay_bytes // self._layers[layer].expert_bytes
+        return (Load(layer, tuple(experts[at : at + size])) for at in range(0, len(experts), size))
+
+    def loads_under_way(self, layer: int) -> list[Load]:
+        return [load for load in self._filling if load.layer == layer]
+
+    def want(self, loads: Sequence[Load]) -> None:
+        """Fetch as many of `loads` as there are bays, in order, and forget all others."""
+        if self._taken:
+            self._device.synchronize()
+            self._free += self._taken
+            self._taken.clear()
+        window = dict.fromkeys(loads[: self.bays])
+        for load in self._filling.keys() - window.keys():
+            bay, upload = self._filling.pop(load)
+            self._finish(upload, abandon=True)
+            self._free.append(bay)
+        for load in window:
+            if load not in self._filling:
+                bay = self._free.pop()
+                self._filling[load] = (
+                    bay,
+                    self._uploader.send(self._parts(bay, load), self._urgency),
+                )
+
+    def take(self, load: Load) -> Stack:
+        """Wait for a wanted load. Its bay holds it until the next `want`."""
+        bay, upload = self._filling.pop(load)
+        self._finish(upload)
+        self._taken.append(bay)
+        return MlpWeights(*(bay.alias(layout, start) for layout, start, _ in self._matrices(load)))
+
+    def close(self) -> None:
+        for _, upload in self._filling.values():
+            upload.abandon()
+
+    def _finish(self, upload: Upload, abandon: bool = False) -> None:
+        end = upload.abandon if abandon else upload.wait
+        if upload.done():
+            sent = end()
+        else:
+            self._device.synchronize()  # a wait that the device's own work covers costs nothing
+            with self._meter.timing("link_wait_ms"):
+                sent = end()
+        self._meter.add(link_bytes=sent.nbytes, link_busy_ms=sent.busy_ms)
+
+    def _matrices(self, load: Load) -> Iterator[tuple[TensorLayout, int, int]]:
+        """Each matrix's layout in a bay, its start, and its end, guard included."""
+        start = 0
+        for layout in self._layers[load.layer].layouts(len(load.experts)):
+            end = start + self._device.footprint(unplaced(layout))
+            yield layout, start, end
+            start = end
+
+    def _parts(self, bay: PlacedTensor, load: Load) -> Iterator[Part]:
+        matrices = zip(self._matrices(load), self._layers[load.layer].rows, strict=True)
+        for (layout, start, end), rows in matrices:
+            for slot, expert in enumerate(load.experts):
+                yield Part(bay, start + slot * rows.shape[1], rows[expert])
+            # Kernels read into the guard, where another format's bytes could stand for NaN.
+            guard = start + layout.nbytes
+            yield Part(bay, guard, np.zeros(end - guard, np.uint8))

@@ -1,0 +1,141 @@
+"""Copies experts to the device on a stream of their own, the urgent first, beside its compute."""
+
+import enum
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from evener.ggml import lib
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.tensor import GgmlTensor
+from worker_svc.backends.interface import Bytes
+
+# One thread cannot fill pinned memory as fast as a wide link drains it.
+_COPY_WORKERS = 4
+_PINNED_BYTES = 8 * 2**20  # for each worker
+_PIECE_S = 1e-3  # of the link's time, which is about how long a miss waits for each worker
+_LEAST_PIECE_BYTES = 2**17
+
+
+class Urgency(enum.IntEnum):
+    MISS = 0
+    PREFETCH = 1
+    SWAP = 2
+
+
+class Part(NamedTuple):
+    target: GgmlTensor
+    offset: int
+    data: Bytes
+
+
+class Sent(NamedTuple):
+    nbytes: int
+    busy_ms: float
+
+
+class Upload:
+    """Until it is done or abandoned, no graph may use the memory that it writes."""
+
+    def __init__(self, pieces: list[Future[Sent]]) -> None:
+        self._pieces = pieces
+
+    def done(self) -> bool:
+        return all(piece.done() for piece in self._pieces)
+
+    def wait(self) -> Sent:
+        sent = [piece.result() for piece in self._pieces if not piece.cancelled()]
+        return Sent(sum(each.nbytes for each in sent), sum(each.busy_ms for each in sent))
+
+    def abandon(self) -> Sent:
+        """Returns once it will write no more."""
+        for piece in self._pieces:
+            piece.cancel()
+        return self.wait()
+
+
+class _Piece(NamedTuple):
+    parts: list[Part]
+    asked_s: float
+    future: Future[Sent]
+
+
+class Uploader:
+    def __init__(self, device: GgmlDevice) -> None:
+        self._device, self._stream_lock = device, threading.Lock()
+        self._queue = queue.PriorityQueue[tuple[int, int, _Piece]]()
+        self._arrivals = itertools.count()
+        self._bytes_per_s = 0.0  # of the latest large piece
+        for _ in range(1 if device.is_host else _COPY_WORKERS):
+            pinned = device.allocate_pinned(_PINNED_BYTES)
+            threading.Thread(target=self._work, args=[pinned], name="upload", daemon=True).start()
+
+    def send(self, parts: Iterable[Part], urgency: Urgency) -> Upload:
+        """No graph that reads the targets' old bytes may still be running."""
+        limit = min(max(int(self._bytes_per_s * _PIECE_S), _LEAST_PIECE_BYTES), _PINNED_BYTES)
+        pieces = [_Piece(cut, time.perf_counter(), Future()) for cut in in_pieces(parts, limit)]
+        for piece in pieces:
+            self._queue.put((urgency, next(self._arrivals), piece))
+        return Upload([piece.future for piece in pieces])
+
+    def _work(self, pinned: Bytes) -> None:
+        while True:
+            # In a call of its own, so that an idle thread keeps no device memory alive.
+            self._take_one(pinned)
+
+    def _take_one(self, pinned: Bytes) -> None:
+        parts, asked_s, future = self._queue.get()[2]
+        if future.set_running_or_notify_cancel():
+            try:
+                sent = self._copy(parts, pinned, asked_s)
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                parts.clear()  # the waiter may count on freeing the targets
+                future.set_result(sent)
+
+    def _copy(self, parts: list[Part], pinned: Bytes, asked_s: float) -> Sent:
+        runs: list[tuple[int, int, int]] = []  # a target, an offset in it, and bytes
+        nbytes = 0
+        for target, offset, data in parts:
+            pinned[nbytes : nbytes + len(data)] = data
+            nbytes += len(data)
+            if runs and runs[-1][0] == target.pointer and sum(runs[-1][1:]) == offset:
+                runs[-1] = *runs[-1][:2], runs[-1][2] + len(data)
+            else:
+                runs.append((target.pointer, offset, len(data)))
+
+        stream, address = self._device.upload_stream, pinned.ctypes.data
+        with self._stream_lock:  # which also keeps other copies out of this one's time
+            start_s = time.perf_counter()
+            for pointer, offset, size in runs:
+                lib.backend_tensor_set_async(stream, pointer, address, offset, size)
+                address += size
+            lib.backend_synchronize(stream)
+            busy_s = time.perf_counter() - start_s
+        if link := self._device.link:
+            # Booked from when it was asked for, so waking late costs the link nothing.
+            time.sleep(max(0.0, link.book(nbytes, asked_s) - time.perf_counter()))
+            busy_s = max(busy_s, nbytes / link.bytes_per_s)
+        if nbytes >= _LEAST_PIECE_BYTES:
+            self._bytes_per_s = nbytes / busy_s
+        return Sent(nbytes, 1e3 * busy_s)
+
+
+def in_pieces(parts: Iterable[Part], limit: int) -> Iterator[list[Part]]:
+    """The same bytes in the same order, with `limit` in each piece but the last."""
+    piece, room = list[Part](), limit
+    for target, offset, data in parts:
+        while len(data):
+            piece.append(Part(target, offset, data[:room]))
+            taken = len(piece[-1].data)
+            offset, data, room = offset + taken, data[taken:], room - taken
+            if not room:
+                yield piece
+                piece, room = [], limit
+    if piece:
+        yield piece

@@ -1,0 +1,85 @@
+"""Random models, written directly in any block format, so that nothing is downloaded."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.checkpoint.convert import quantise_rows, write_gguf
+from evener.checkpoint.formats import F32, FORMATS, BlockFormat, choose_format
+from evener.checkpoint.gguf_file import TensorInfo
+from evener.models import by_architecture
+from evener.models.config import Config
+from worker_svc.backends.storage import dequantise
+
+BY_NAME = {kind.name: kind for kind in FORMATS.values()}
+_QUANTISED_FROM_FLOATS = "F32", "F16", "BF16", "IQ1_M", "MXFP4"  # with no f16 factor to set
+# Where a block's f16 factors are, if not first and alone, with the ratios that centre its values.
+_FACTORS: dict[str, dict[int, float]] = {
+    "Q4_1": {0: 1, 2: -7.5},
+    "Q5_1": {0: 1, 2: -15.5},
+    "Q2_K": {80: 1, 82: 1.5},
+    "Q3_K": {108: 1},
+    "Q4_K": {0: 1, 2: 7.5},
+    "Q5_K": {0: 1, 2: 15.5},
+    "Q6_K": {208: 1},
+}
+
+
+def random_weights(
+    kind: BlockFormat, shape: tuple[int, ...], rng: np.random.Generator
+) -> NDArray[np.uint8]:
+    """Every bit pattern occurs, and a product keeps its input's size. Vectors lie near one."""
+    if len(shape) == 1:
+        return rng.uniform(0.5, 1.5, shape).astype(np.float32).view(np.uint8)
+    if kind.name in _QUANTISED_FROM_FLOATS:
+        values = rng.standard_normal(shape, np.float32) / np.float32(math.sqrt(shape[-1]))
+        return quantise_rows(values.reshape(-1, shape[-1]), kind)
+    data = np.frombuffer(bytearray(rng.bytes(kind.nbytes(shape))), np.uint8)
+    blocks = data.reshape(-1, kind.block_bytes)
+
+    def set_scales(scales: NDArray[np.float64]) -> None:
+        for at, ratio in _FACTORS.get(kind.name, {0: 1}).items():
+            blocks[: len(scales), at : at + 2].view(np.float16)[:, 0] = scales * ratio
+
+    set_scales(np.ones(min(len(blocks), 256)))
+    size = math.sqrt(np.square(dequantise(blocks[:256], kind)).mean() * shape[-1])
+    set_scales(rng.uniform(0.5, 1.5, len(blocks)) * rng.choice([-1, 1], len(blocks)) / size)
+    return data
+
+
+def write_random_model(
+    path: Path,
+    config: Config,
+    formats: Mapping[str, str],
+    metadata: Mapping[str, Any] | None = None,
+    alike: bool = False,
+) -> Path:
+    """If `alike`, tensors of one shape are equal, which is quicker to write."""
+    draw = functools.partial(random_weights, rng=np.random.default_rng(0))
+    weights = functools.cache(draw) if alike else draw
+
+    def blocks(info: TensorInfo) -> Iterator[NDArray[np.uint8]]:
+        data = weights(info.format, info.shape)
+        # A delta net forgets at these rates, which are negative.
+        yield (-data.view(np.float32)).view(np.uint8) if info.name.endswith("ssm_a") else data
+
+    infos = tensor_table(config, formats)
+    write_gguf(path, config, [(info, blocks(info)) for info in infos], metadata or {})
+    return path
+
+
+def tensor_table(config: Config, formats: Mapping[str, str]) -> list[TensorInfo]:
+    """`formats` maps a tensor's role, such as ffn_up_exps, to its format; "" covers the rest."""
+    family = by_architecture(config.architecture, bool(config.experts), "A random model")
+    infos = []
+    for spec in family.tensors(config, tied_head=False):
+        is_exact = choose_format(spec.name, (*spec.shape[:-1], 256), "q8_0") == F32
+        kind = BY_NAME[formats.get(spec.name.split(".")[-2], "F32" if is_exact else formats[""])]
+        is_whole_blocks = spec.shape[-1] % kind.block_values == 0
+        infos.append(TensorInfo(spec.name, spec.shape, kind if is_whole_blocks else F32))
+    return infos
