@@ -48,6 +48,9 @@ def open_card(name: str) -> OpenedCard:
             f"{card} needs ggml's {routes[0].module} module, which is not in {modules_dir()}. "
             f"Run `evener setup{flag}` on this host."
         )
+    if card.software:
+        # On lavapipe, ggml's cooperative-matrix shaders give wrong results. ggml reads this later.
+        os.environ.setdefault("GGML_VK_DISABLE_COOPMAT", "1")
     # The card becomes device 0, to which ggml ties its pinned host buffers.
     selection = {VISIBILITY_VARIABLES[route.backend]: route.selector}
     with _environment(selection | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}):

@@ -159,7 +159,9 @@ def _vulkan_card(id: str, device: VulkanDevice, route: Route) -> FoundCard:
         memory_gib=min(1024, round(device.memory_bytes / GIB, 3)) or None,
         unified=device.integrated or not device.is_gpu,
     )
-    return FoundCard(listed, "other", device.address, (route,), device.integrated)
+    return FoundCard(
+        listed, "other", device.address, (route,), device.integrated, software=not device.is_gpu
+    )
 
 
 def _model_name(device: VulkanDevice) -> str:

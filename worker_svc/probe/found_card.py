@@ -34,6 +34,7 @@ class FoundCard:
     address: str | None  # on the PCI bus, as 0000:c1:00.0
     routes: tuple[Route, ...] = ()  # the vendor's own back end first, then Vulkan
     integrated: bool = False
+    software: bool = False  # a Vulkan driver that runs on the CPU
     cuda_driver: tuple[int, int] | None = None  # the newest CUDA that its driver runs
     notes: tuple[str, ...] = ()
 

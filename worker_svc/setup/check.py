@@ -42,7 +42,8 @@ def run_self_test(card: FoundCard, route: Route) -> None:
     if done.returncode:
         ending = f"died ({signal.strsignal(-done.returncode)})" if done.returncode < 0 else "failed"
         last_words = "".join(f"\n    {line}" for line in done.stdout.strip().splitlines()[-5:])
-        raise EvenerError(f"Its self-test on {route.name} {ending}:{last_words}")
+        advice = "\nTry another release of its driver." if done.returncode < 0 else ""
+        raise EvenerError(f"Its self-test on {route.name} {ending}:{last_words}{advice}")
     with contextlib.suppress(OSError):  # a cache may be read-only
         receipt.parent.mkdir(parents=True, exist_ok=True)
         receipt.touch()

@@ -23,8 +23,8 @@ from worker_svc.setup.modules import BACKEND_NAMES, Backend, Module, is_installe
 from worker_svc.setup.source import check_release
 from worker_svc.setup.toolchains import CudaToolkit, Rocm, find_toolchains
 
-# Builds on a Xeon core, as docs/setup.md gives them. HIP compiles the same files as CUDA.
-_CORE_MINUTES: dict[Backend, int] = {"cuda": 45, "hip": 45, "vulkan": 8}
+# CUDA's was timed on a Xeon, and HIP compiles the same files. Vulkan's was 7 with fewer shaders.
+_CORE_MINUTES: dict[Backend, int] = {"cuda": 55, "hip": 55, "vulkan": 12}
 _LONGEST_STEP_MINUTES = 3
 
 
@@ -135,9 +135,9 @@ def _prepare(choices: Sequence[Choice], display: Display, retest: bool) -> dict[
             try:
                 run_self_test(card, route)
             except EvenerError as error:
-                display.say(f"{card} cannot be used. {error}\nTry another release of its driver.")
+                display.say(f"{card} cannot be used. {error}")
                 if way_round := _way_round(choice):
-                    display.say(f"Or delete {route.module.folder}.{way_round}")
+                    display.say(f"To change its back end, delete {route.module.folder}.{way_round}")
                 continue
             display.say(f"{card} is ready, as {route.name}.")
         ready[card] = route

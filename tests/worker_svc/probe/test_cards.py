@@ -72,6 +72,18 @@ def test_the_back_end_is_shown_one_card_and_matched_to_it_by_address(
     assert not os.environ.keys() & set(VARIABLES)
 
 
+def test_only_a_software_driver_is_denied_cooperative_matrices(rig, loads, monkeypatch):
+    monkeypatch.setattr(os, "environ", {**os.environ, "GGML_VK_VISIBLE_DEVICES": "0,1"})
+    os.environ.pop("GGML_VK_DISABLE_COOPMAT", None)
+    rig.arc()
+    rig.lavapipe()
+    rig.install(VULKAN, WORKING)
+    open_card("vulkan:0")
+    assert "GGML_VK_DISABLE_COOPMAT" not in os.environ
+    open_card("vulkan:1")
+    assert os.environ["GGML_VK_DISABLE_COOPMAT"] == "1"
+
+
 def test_a_uuid_takes_whichever_back_end_is_built_and_cuda_n_only_cuda(rig, loads):
     rig.nvidia()
     rig.install(VULKAN, WORKING)
