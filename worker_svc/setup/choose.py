@@ -86,9 +86,9 @@ def recipe_for(module: Module, tools: Toolchains, cuda_driver: Version | None) -
         return _hip_recipe(module, tools.rocm)
     if tools.vulkan_lacks:
         return (
-            f"To build for Vulkan, this host lacks {', '.join(tools.vulkan_lacks)}. On Debian 13 or Ubuntu "
-            "24.04 and later, install glslc, libvulkan-dev and spirv-headers. Elsewhere, install "
-            "the Vulkan SDK and set VULKAN_SDK."
+            f"To build for Vulkan, this host lacks {', '.join(tools.vulkan_lacks)}. On Debian 13 "
+            "or Ubuntu 24.04 and later, install glslc, libvulkan-dev and spirv-headers. Elsewhere, "
+            "install the Vulkan SDK and set VULKAN_SDK."
         )
     return Recipe(module)
 
