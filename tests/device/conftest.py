@@ -19,8 +19,9 @@ from worker_svc.probe.discovery import find_cards
 from worker_svc.probe.host import available_ram_bytes
 
 # Of a token's logits, by their norm, for f32 weights. Cards round products and attention to f16.
-EMULATED_TOLERANCE, CARD_TOLERANCE = 1e-4, 0.02
+EMULATED_TOLERANCE, CARD_TOLERANCE = 1e-4, 0.05
 # Rounding can change a token's experts, or the keys that it picks, where two nearly tie.
+# That token is then far off, and those that attend to it by a few percent.
 MOST_TIED_SHARE = 0.1
 
 

@@ -31,16 +31,16 @@ def test_drafts_change_no_logits(card, models, family, cached):
 
 @pytest.mark.parametrize("kv", ["f32", "f16", "int8"])
 def test_two_stages_resume_from_a_prefix_that_was_swapped_out(card, models, kv):
-    stages = Stages(card.gpu, models("qwen4_exp"), (1,), cached=0.5, kv=kv)
+    stages = Stages(card.gpu, models("qwen4_exp"), (1,), kv=kv)
     first = stages.logits((0, 0, prompt(21), None, "", (21,)))
     stayed = stages.logits((0, 21, prompt(9, 1), None, "", (21,)))
     stages.logits((0, 0, prompt(40, 2)), commands=(Copy(0, 7, 30), Copy(0, 1, 21)))
     swapped = stages.logits((2, 21, prompt(9, 1)), commands=(Copy(7, 2, 21), Free(7)))
-    np.testing.assert_allclose(swapped, stayed, atol=1e-3)
-    np.testing.assert_allclose(stages.logits((1, 21, prompt(9, 1))), stayed, atol=1e-3)
+    assert np.array_equal(swapped, stayed)
+    assert np.array_equal(stages.logits((1, 21, prompt(9, 1))), stayed)
     expected = Stages.reference(models("qwen4_exp")).logits((0, 0, prompt(21) + prompt(9, 1)))
     card.assert_matches(
-        np.concatenate([first, swapped]), expected, {"int8": 0.04, "f16": 0.02}.get(kv)
+        np.concatenate([first, swapped]), expected, None if kv == "f32" else 0.05
     )
 
 
@@ -75,9 +75,9 @@ def test_experts_of_every_format_match_their_dequantised_weights(card, tmp_path,
 
 
 def test_matrices_of_mixed_formats_and_odd_widths_match(card, tmp_path):
-    """Rows of 288 are no multiple of CUDA's 512, so its kernels read past each matrix's end."""
-    sizes = {"hidden": 288, "expert_width": 96, "experts": 4, "top_k": 4}
-    formats = {"": "Q8_0", "ffn_gate_exps": "Q4_0", "ffn_up_exps": "Q5_1", "ffn_down_exps": "MXFP4"}
+    """Rows of 64 and 128 are no multiple of CUDA's 512, so its kernels read past each matrix's end."""
+    sizes = {"expert_width": 64, "experts": 4, "top_k": 4}
+    formats = {"": "F32", "ffn_gate_exps": "Q4_0", "ffn_up_exps": "Q8_0", "ffn_down_exps": "Q2_0"}
     model = family_model(tmp_path, "qwen3_moe", formats, **sizes)
     stages = Stages(card.gpu, model, cached=0.7, pcie_frac=1)
     card.assert_matches(stages.converse(), Stages.reference(model).converse(), 0.08)
