@@ -11,7 +11,7 @@ from tests.support.servers import serve
 
 pytestmark = pytest.mark.packaging
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(("source", "pinned"), [("wheel", ""), ("git", "torch==")])

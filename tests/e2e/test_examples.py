@@ -15,7 +15,7 @@ import pytest
 
 from tests.support.servers import serve
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 KEY = "example-key"
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
