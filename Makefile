@@ -12,7 +12,10 @@ PROTOS := $(wildcard protos/evener/v1/*.proto)
 generate = $(PROTOC) -m grpc_tools.protoc -Iprotos --python_out=$1 --pyi_out=$1 --grpc_python_out=$1 $(PROTOS)
 
 # Tests that need no network and start no services.
-QUICK := tests/evener/models tests/evener/planning tests/planner_svc/cost tests/gateway/engine
+QUICK := $(addprefix tests/, evener/planning evener/test_ggml.py planner_svc/cost planner_svc/hardware \
+	gateway/engine gateway/scheduler gateway/cluster/test_state_machine.py \
+	worker_svc/offload worker_svc/test_sampler.py device/test_families.py)
+
 .PHONY: install run test test-quick test-install test-converter test-large
 .PHONY: test-device test-gpu test-cuda-build
 .PHONY: test-browser test-programs test-recovery test-soak test-cluster

@@ -20,7 +20,7 @@ from rich.console import Console
 from rich.table import Table
 
 from gateway.text.codec import load_codec
-from tests.support.hub_models import GRANITE
+from tests.support.models.hub import GRANITE
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 

@@ -9,7 +9,7 @@ from bench.client import Stream, fresh_prompt, print_table
 from evener.checkpoint import read_shape
 from evener.planning.memory import kv_bytes_per_token
 from evener.planning.model_shape import ModelShape
-from tests.support.hub_models import GRANITE
+from tests.support.models.hub import GRANITE
 from tests.support.servers import Served, serve
 
 _PROMPT_TOKENS = 1024, 10_240

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from evener.checkpoint.locate import locate
 from evener.models.config import Config
-from tests.support.hub_models import GRANITE
-from tests.support.random_models import write_model
+from tests.support.models.hub import GRANITE
+from tests.support.models.random_gguf import write_model
 from tests.support.servers import free_port, running
 from worker_svc.setup.source import llama_cpp_source
 

@@ -17,7 +17,7 @@ from bench.client import (
     random_prompt,
 )
 from bench.peer import granite_gguf, llama_program, random_gguf, rpc_server
-from tests.support.random_models import THIN, THIN_FORMATS, WIDE, WIDE_FORMATS
+from tests.support.models.random_gguf import THIN, THIN_FORMATS, WIDE, WIDE_FORMATS
 from tests.support.servers import llama_server, serve, services
 from worker_svc.probe.host import usable_cores
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from evener.pipeline.step import Copy, Free
-from tests.support.random_models import FAMILY_CONFIGS
+from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.stages import Stages, family_model, prompt
 from worker_svc.backends.ggml import attention
 
@@ -39,9 +39,7 @@ def test_two_stages_resume_from_a_prefix_that_was_swapped_out(card, models, kv):
     assert np.array_equal(swapped, stayed)
     assert np.array_equal(stages.logits((1, 21, prompt(9, 1))), stayed)
     expected = Stages.reference(models("qwen4_exp")).logits((0, 0, prompt(21) + prompt(9, 1)))
-    card.assert_matches(
-        np.concatenate([first, swapped]), expected, None if kv == "f32" else 0.05
-    )
+    card.assert_matches(np.concatenate([first, swapped]), expected, None if kv == "f32" else 0.05)
 
 
 @pytest.mark.parametrize(

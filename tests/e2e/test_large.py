@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from evener.checkpoint import open_checkpoint
-from tests.support.random_models import WIDE, WIDE_FORMATS, write_model
+from tests.support.models.random_gguf import WIDE, WIDE_FORMATS, write_model
 from tests.support.servers import serve
 
 pytestmark = pytest.mark.large

@@ -6,7 +6,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.hub_models import GRANITE
+from tests.support.models.hub import GRANITE
 from tests.support.servers import serve
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,8 +9,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from evener.v1 import gateway_pb2 as pb
 from evener.v1 import gateway_pb2_grpc
-from tests.support.dialects import CALLS, QWEN_XML, WEATHER
-from tests.support.scripted import scripted_gateway
+from tests.support.fakes.dialects import CALLS, QWEN_XML, WEATHER
+from tests.support.fakes.scripted import scripted_gateway
 
 
 @pytest.fixture

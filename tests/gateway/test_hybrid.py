@@ -9,8 +9,8 @@ import httpx
 import openai
 import pytest
 
+from tests.support.models.tiny import VARIANTS, byte_tokenizer, make_tiny
 from tests.support.servers import EVENER, serve
-from tests.support.tiny import VARIANTS, byte_tokenizer, make_tiny
 
 EXACT = "--quantize", "none", "--kv", "f32"
 

@@ -11,7 +11,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.tiny import byte_tokenizer
+from tests.support.models.tiny import byte_tokenizer
 from tests.support.waiting import eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -8,7 +8,7 @@ import numpy as np
 
 from evener.ggml import TensorStruct, Type, lib
 from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.backends.ggml.executor import Scheduler
+from worker_svc.backends.ggml.executor import GraphScheduler
 
 _FLOATS = Type.F32, Type.F16
 _NO_KERNEL_NEEDED = {"NONE", "RESHAPE", "VIEW", "PERMUTE"}
@@ -104,7 +104,7 @@ def check_shapes(graph):
 
 def enforce(monkeypatch):
     """On every graph of a card, real or emulated. Ids are read only where that costs no wait."""
-    lay_out, launch = Scheduler.lay_out, GgmlDevice.launch
+    lay_out, launch = GraphScheduler.lay_out, GgmlDevice.launch
 
     def checked_lay_out(scheduler, graph):
         device = scheduler.device
@@ -120,5 +120,5 @@ def enforce(monkeypatch):
         broken = set(map(broken_id_rule, _products(graph) if device.link else ())) - {None}
         assert not broken, broken
 
-    monkeypatch.setattr(Scheduler, "lay_out", checked_lay_out)
+    monkeypatch.setattr(GraphScheduler, "lay_out", checked_lay_out)
     monkeypatch.setattr(GgmlDevice, "launch", checked_launch)

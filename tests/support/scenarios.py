@@ -10,7 +10,7 @@ from functools import partial
 from evener.pipeline.step import Step
 from gateway.scheduler.pieces import Boundary, SplitPiece, read_piece
 from gateway.scheduler.scheduler import Capacity, Policy
-from tests.support.simulation import VOCABULARY, Reply, Simulation
+from tests.support.fakes.simulation import VOCABULARY, Reply, Simulation
 
 PREFILL_TOKENS = 4096
 

@@ -10,7 +10,7 @@ from evener.checkpoint import open_checkpoint
 from evener.models.config import Config
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Copy, Lane, Row, Step
-from tests.support.random_models import FAMILY_CONFIGS, write_model
+from tests.support.models.random_gguf import FAMILY_CONFIGS, write_model
 from worker_svc.hardware import TorchDevice
 from worker_svc.loader import load_stage
 from worker_svc.probe.random_model import write_random_model

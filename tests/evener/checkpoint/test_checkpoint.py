@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from evener.checkpoint import check_runnable, convert, open_checkpoint, read_shape
 from evener.checkpoint.gguf_file import read_header
 from evener.errors import InputError
-from tests.support.tiny import write_gguf
+from tests.support.models.tiny import write_gguf
 from worker_svc.backends.storage import read_bytes
 
 

@@ -8,7 +8,7 @@ import torch
 
 from evener.checkpoint import fingerprint as module
 from evener.checkpoint.fingerprint import fingerprint
-from tests.support.tiny import write_gguf
+from tests.support.models.tiny import write_gguf
 
 
 def of(path):

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from tests.support.tiny import write_gguf
+from tests.support.models.tiny import write_gguf
 
 COMMIT = "1" * 40
 

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from evener.checkpoint import open_checkpoint
+from tests.support.models.tiny import write_gguf
 from tests.support.servers import EVENER, serve, services
-from tests.support.tiny import write_gguf
 from tests.support.waiting import eventually
 
 

@@ -33,8 +33,8 @@ from gateway.api.app import create_app
 from gateway.engine.engine import Engine
 from gateway.settings import Settings
 from tests.support.certificates import https_context, issue, tls_flags
+from tests.support.models.tiny import write_gguf
 from tests.support.servers import serve, services
-from tests.support.tiny import write_gguf
 from tests.support.waiting import eventually
 
 KEY, PROMPT = "key-of-the-clients", "rosebud"

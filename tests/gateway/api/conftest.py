@@ -10,8 +10,8 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 
 from evener.rpc.auth import Credentials
-from tests.support.dialects import DIALECTS
-from tests.support.scripted import scripted_gateway
+from tests.support.fakes.dialects import DIALECTS
+from tests.support.fakes.scripted import scripted_gateway
 
 KEY = "a-key-for-the-tests"
 

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from gateway.engine.input_processor import InputProcessor
-from tests.support.dialects import CALLS, WEATHER, every_dialect, reasoning_dialects
+from tests.support.fakes.dialects import CALLS, WEATHER, every_dialect, reasoning_dialects
 
 ASK = {"role": "user", "content": "Weather?"}
 TOOLS = [

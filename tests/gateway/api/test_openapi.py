@@ -10,7 +10,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from tests.gateway.api.conftest import KEY
-from tests.support.dialects import QWEN_XML
+from tests.support.fakes.dialects import QWEN_XML
 
 HEADERS = {"x-api-key": KEY}
 EXAMPLES = int(os.environ.get("OPENAPI_EXAMPLES", "25"))  # for each route and mode

@@ -7,8 +7,8 @@ import pytest
 
 from gateway.text.grammar import GrammarConstraint
 from gateway.text.output_parser import OutputParser
-from tests.support.dialects import QWEN_JSON
-from tests.support.scripted import scripted_gateway
+from tests.support.fakes.dialects import QWEN_JSON
+from tests.support.fakes.scripted import scripted_gateway
 
 TEXT = "one, two, three, four"
 

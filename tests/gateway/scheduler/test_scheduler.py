@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.scheduler.scheduler import Capacity, Policy
+from tests.support.fakes.simulation import Simulation, alone
 from tests.support.scenarios import (
     four_agents,
     four_streams_tps,
@@ -21,7 +22,6 @@ from tests.support.scenarios import (
     short_wait_s,
     two_cpu_stages,
 )
-from tests.support.simulation import Simulation, alone
 
 PIECES = ["auto", 0, 256]
 

@@ -19,10 +19,10 @@ from gateway.text.codec import load_codec
 from gateway.text.output_parser import OutputParser, TextParser
 from gateway.text.reply import Call, Syntax, joined
 from gateway.text.tool_parsers import find_tool_parser
-from tests.support import dialects
-from tests.support.dialects import DIALECTS, END, QWEN_JSON, QWEN_XML, WEATHER
-from tests.support.hub_models import GRANITE
-from tests.support.scripted import Babbler, allowed_tokens
+from tests.support.fakes import dialects
+from tests.support.fakes.dialects import DIALECTS, END, QWEN_JSON, QWEN_XML, WEATHER
+from tests.support.fakes.scripted import Babbler, allowed_tokens
+from tests.support.models.hub import GRANITE
 
 HI = [Message("user", "Hi")]
 TYPED = {

@@ -11,8 +11,8 @@ from gateway.text.grammar import GrammarCompiler
 from gateway.text.output_parser import OutputParser
 from gateway.text.reply import Syntax
 from gateway.text.tokenizer import tokenizer_from_gguf
-from tests.support.scripted import allowed_tokens
-from tests.support.tiny import byte_tokenizer
+from tests.support.fakes.scripted import allowed_tokens
+from tests.support.models.tiny import byte_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALPHABET = "ab \né你😀"

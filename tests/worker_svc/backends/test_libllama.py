@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from evener.models import FAMILIES
-from tests.support.random_models import FAMILY_CONFIGS
+from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.stages import Stages, family_model, prompt
 from worker_svc.hardware import Cpu
 

@@ -14,11 +14,11 @@ from evener.pipeline.step import Lane, Row, Sampling, Step
 from evener.planning import memory
 from evener.planning.memory import GIB, kv_capacity, stage_memory
 from tests.support import cuda_rules
-from tests.support.random_models import WIDE, WIDE_FORMATS
+from tests.support.models.random_gguf import WIDE, WIDE_FORMATS
 from tests.support.stages import Stages, expert_bytes, family_model, prompt
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml import tensor
-from worker_svc.backends.ggml.executor import Executor, Scheduler
+from worker_svc.backends.ggml.executor import Executor, GraphScheduler
 from worker_svc.backends.ggml.tensor import floats
 from worker_svc.hardware import Cpu, Gpu
 from worker_svc.offload.offload import Offload
@@ -99,7 +99,7 @@ def prefill_bytes(runner, batch):
 def live_bytes(monkeypatch):
     """Of all ggml buffers but mapped files, as a list: now, and at most."""
     buffers, schedulers, totals = weakref.WeakSet(), weakref.WeakSet(), [0, 0]
-    make, lay_out = tensor.Buffer.__init__, Scheduler.lay_out
+    make, lay_out = tensor.Buffer.__init__, GraphScheduler.lay_out
 
     def count():
         totals[0] = sum(x.nbytes for x in buffers) + sum(x.scratch_bytes for x in schedulers)
@@ -117,7 +117,7 @@ def live_bytes(monkeypatch):
         count()
 
     monkeypatch.setattr(tensor.Buffer, "__init__", counted_make)
-    monkeypatch.setattr(Scheduler, "lay_out", counted_lay_out)
+    monkeypatch.setattr(GraphScheduler, "lay_out", counted_lay_out)
     return totals
 
 
@@ -125,11 +125,11 @@ def live_bytes(monkeypatch):
 def test_the_real_flash_next_at_400_000_tokens_fits_its_plan_and_cudas_rules(
     tmp_path, monkeypatch, kv
 ):
-    def checked(scheduler, graph, measure=Scheduler.measure):
+    def checked(scheduler, graph, measure=GraphScheduler.measure):
         cuda_rules.check_shapes(graph.pointer)
         return measure(scheduler, graph)
 
-    monkeypatch.setattr(Scheduler, "measure", checked)
+    monkeypatch.setattr(GraphScheduler, "measure", checked)
     model, sizes = (
         hollow(tmp_path, FLASH_NEXT, WIDE_FORMATS),
         {"slots": 2, "context": 400_000, "spec": 4},

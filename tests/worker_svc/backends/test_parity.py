@@ -8,8 +8,8 @@ import pytest
 
 from evener.checkpoint import open_checkpoint
 from evener.pipeline.step import Copy, Free, Lane, Row, Sampling, Step
+from tests.support.models.tiny import VARIANTS
 from tests.support.stages import Stages, assert_matches, finish, relative_error, step_of
-from tests.support.tiny import VARIANTS
 from worker_svc.backends.ggml import attention, weights
 from worker_svc.hardware import Cpu, TorchDevice
 

@@ -1,1 +1,1 @@
-from tests.support.rigs import rig as rig
+from tests.support.fakes.cards import rig as rig

@@ -46,7 +46,7 @@ class Program:
     owned: list[object]
 
 
-class Scheduler:
+class GraphScheduler:
     """ggml's, for graphs of up to `size` tensors, with the CPU behind the device."""
 
     def __init__(self, device: GgmlDevice, size: int) -> None:
@@ -83,7 +83,7 @@ class Executor:
     def __init__(self, device: GgmlDevice, kept_programs: int = 0) -> None:
         self.device, self._kept_programs = device, kept_programs
         self._programs = OrderedDict[Hashable, Program]()
-        self._scheduler: Scheduler | None = None
+        self._scheduler: GraphScheduler | None = None
         self._pinned: Buffer | None = None
         self._running: Program | None = None
 
@@ -122,7 +122,7 @@ class Executor:
         """The device memory that a program needs, without running it."""
         program = self._compile(build)
         graphs = [step for step in program.steps if isinstance(step, CompiledGraph)]
-        scratch = max(Scheduler(self.device, graph.size).measure(graph) for graph in graphs)
+        scratch = max(GraphScheduler(self.device, graph.size).measure(graph) for graph in graphs)
         return scratch + (self._pinned.nbytes if self._pinned else 0)
 
     def forget(self) -> None:
@@ -170,7 +170,7 @@ class Executor:
         if not self._scheduler or self._scheduler.size < graph.size:
             self.device.synchronize()
             self._programs.clear()
-            self._scheduler = Scheduler(self.device, 2 * graph.size)
+            self._scheduler = GraphScheduler(self.device, 2 * graph.size)
         scheduler, scratch_bytes = self._scheduler, self._scheduler.scratch_bytes
         scheduler.lay_out(graph)
         is_whole = lib.backend_sched_get_n_splits(scheduler.pointer) == 1 and not fallbacks

@@ -22,7 +22,7 @@ from worker_svc.loader import load_stage
 from worker_svc.offload.policy import affordable_swaps
 from worker_svc.probe.host import usable_cores
 
-_PROSE = Path(__file__).parents[1] / "LICENSE"
+_PROSE = Path(__file__).parents[2] / "LICENSE"
 _CODE = argparse.HelpFormatter, configparser.RawConfigParser, json.JSONDecoder
 _TOKENS, _PROSE_TOKENS = 512, 1024
 _LINK_GBPS = 1.0

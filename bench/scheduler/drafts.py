@@ -12,7 +12,7 @@ import httpx
 from bench.client import Stream, alternate, print_table
 from bench.peer import granite_gguf
 from gateway.text.codec import load_codec
-from tests.support.hub_models import GRANITE
+from tests.support.models.hub import GRANITE
 from tests.support.servers import serve
 
 SPEC = 4

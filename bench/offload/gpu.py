@@ -19,7 +19,7 @@ from bench.peer import built_program, random_gguf
 from evener.checkpoint import read_shape
 from evener.models.config import Config
 from evener.planning.memory import GIB, card_workspace_bytes, stage_memory
-from tests.support.random_models import FAMILY_CONFIGS, WIDE, WIDE_FORMATS
+from tests.support.models.random_gguf import FAMILY_CONFIGS, WIDE, WIDE_FORMATS
 from tests.support.servers import llama_server, serve, services
 from worker_svc.hardware import CARD_RUNTIME_BYTES
 from worker_svc.probe.cards import VISIBILITY_VARIABLES

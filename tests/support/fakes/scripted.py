@@ -22,7 +22,7 @@ from gateway.scheduler.scheduler import Policy
 from gateway.server import open_gateway
 from gateway.settings import Settings
 from planner_svc.service import planner_server
-from tests.support.dialects import END, VOCABULARY
+from tests.support.fakes.dialects import END, VOCABULARY
 from tests.support.waiting import eventually
 
 _ANY_PORT = Address("127.0.0.1", 0)

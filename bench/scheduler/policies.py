@@ -27,7 +27,7 @@ def _two_stages(*flags: object, chunk: int = 128) -> Iterator[str]:
 def _deciding_once() -> Iterator[str]:
     with (
         services(("planner",), _WORKER, _WORKER) as peers,
-        running(sys.executable, "-m", "bench.once", granite_gguf(), *peers) as process,
+        running(sys.executable, "-m", "bench.scheduler.once", granite_gguf(), *peers) as process,
     ):
         served = Served(process, "http://" + read_until(process, r"listening on (\S+)")[1])
         wait_for(served, "/ready")
@@ -39,21 +39,21 @@ def _warmed(url: str) -> str:
     return url
 
 
-def _read(url: str) -> Stream:
+def _prefill(url: str) -> Stream:
     return Stream(url, fresh_prompt(PREFILL_TOKENS), 1)
 
 
 def pieces() -> None:
     def measure(url: str) -> tuple[float, float, float]:
-        idle = _read(url).finish()
+        idle = _prefill(url).finish()
         other = Stream(url, fresh_prompt(16), 12).wait_for_pieces(4)
-        beside = _read(url).finish()
+        beside = _prefill(url).finish()
         other.finish()
 
-        read = Stream(url, fresh_prompt(PREFILL_TOKENS), 1)
+        prefill = Stream(url, fresh_prompt(PREFILL_TOKENS), 1)
         time.sleep(idle.first_token_s / 2)
         short = Stream(url, fresh_prompt(32), 1).finish()
-        read.abandon()
+        prefill.abandon()
         _warmed(url)  # waits out the chunks in flight
         return idle.prompt_tps, beside.prompt_tps, short.first_token_s
 
@@ -63,7 +63,7 @@ def pieces() -> None:
             urls[piece] = stack.enter_context(_two_stages("--split-piece", piece))
         figures = alternate({name: partial(measure, url) for name, url in urls.items()})
     print_table(
-        f"A {PREFILL_TOKENS:,}-token read in chunks of 128",
+        f"A {PREFILL_TOKENS:,}-token prefill in chunks of 128",
         ["--split-piece", "Idle, tok/s", "Beside a slot, tok/s", "Ratio", "32-token wait, s"],
         (
             [name, f"{idle:.1f}", f"{beside:.1f}", f"{beside / idle:.2f}x", f"{wait:.1f}"]
@@ -75,10 +75,10 @@ def pieces() -> None:
 def gaps() -> None:
     def measure(url: str) -> tuple[float, float]:
         stream = Stream(url, fresh_prompt(16), 4000).wait_for_pieces(4)
-        read = _read(url).finish()
+        prefill = _prefill(url).finish()
         stream.abandon()
-        during = [at for at in stream.arrivals if read.sent <= at <= read.arrivals[0]]
-        return p95_gap(during), read.prompt_tps
+        during = [at for at in stream.arrivals if prefill.sent <= at <= prefill.arrivals[0]]
+        return p95_gap(during), prefill.prompt_tps
 
     rows = []
     for chunk in (128, 1024):
@@ -91,8 +91,8 @@ def gaps() -> None:
             )
         rows += [[chunk, name, f"{gap:.2f}", f"{tps:.1f}"] for name, (gap, tps) in figures.items()]
     print_table(
-        f"A decoding stream beside a {PREFILL_TOKENS:,}-token read",
-        ["--chunk", "Pieces", "p95 gap, s", "Read, tok/s"],
+        f"A decoding stream beside a {PREFILL_TOKENS:,}-token prefill",
+        ["--chunk", "Pieces", "p95 gap, s", "Prefill, tok/s"],
         rows,
     )
 

@@ -1,6 +1,6 @@
 """The baseline that sizes a prompt's read pieces once, when its prefill begins.
 
-`python -m bench.once MODEL PLANNER WORKER...` runs a gateway with it, in chunks of 128.
+`python -m bench.scheduler.once MODEL PLANNER WORKER...` runs a gateway with it, in chunks of 128.
 """
 
 import sys

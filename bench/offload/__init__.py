@@ -1,0 +1,1 @@
+"""Benchmarks of stages that hold an expert cache."""

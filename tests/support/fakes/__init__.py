@@ -1,0 +1,1 @@
+"""Stand-ins for cards, stages and models."""

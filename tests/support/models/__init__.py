@@ -1,0 +1,1 @@
+"""Models to test on: real ones, tiny ones from transformers, and random GGUFs."""
