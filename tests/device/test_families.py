@@ -73,7 +73,7 @@ def test_experts_of_every_format_match_their_dequantised_weights(card, tmp_path,
 
 
 def test_matrices_of_mixed_formats_and_odd_widths_match(card, tmp_path):
-    """Rows of 64 and 128 are no multiple of CUDA's 512, so its kernels read past each matrix's end."""
+    """Rows of 64 and 128 are no multiple of CUDA's 512, so its kernels read past each matrix."""
     sizes = {"expert_width": 64, "experts": 4, "top_k": 4}
     formats = {"": "F32", "ffn_gate_exps": "Q4_0", "ffn_up_exps": "Q8_0", "ffn_down_exps": "Q2_0"}
     model = family_model(tmp_path, "qwen3_moe", formats, **sizes)
