@@ -1,4 +1,4 @@
-"""The baseline that sizes a prompt's read pieces once, when its prefill begins.
+"""The baseline that sizes a prompt's prefill pieces once, when its prefill begins.
 
 `python -m bench.scheduler.once MODEL PLANNER WORKER...` runs a gateway with it, in chunks of 128.
 """

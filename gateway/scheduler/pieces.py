@@ -1,4 +1,4 @@
-"""The read-piece rule: how much of a prompt to prefill before looking at other work again."""
+"""The prefill-piece rule: how much of a prompt to prefill before looking at other work again."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ SplitPiece = int | Literal["auto"]
 
 @dataclass(frozen=True)
 class Boundary:
-    """The state between two read pieces, where the next one's size is decided."""
+    """The state between two prefill pieces, where the next one's size is decided."""
 
     request_id: str
     prefill_tokens_left: int
@@ -23,7 +23,7 @@ class Boundary:
 PieceRule = Callable[[SplitPiece, Boundary], int]
 
 
-def read_piece(split_piece: SplitPiece, at: Boundary) -> int:
+def piece_tokens(split_piece: SplitPiece, at: Boundary) -> int:
     """Tokens in the next piece. Under `auto` boundaries cost nothing, so each chunk ends in one."""
     if split_piece == "auto" or at.decoding or at.stages == 1:
         chunks = 1

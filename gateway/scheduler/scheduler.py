@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from evener.pipeline.step import MAX_ROWS, Lane, Row, Sampled, Step
 from gateway.scheduler.drafts import choose_drafts
 from gateway.scheduler.kv_manager import KVManager, snapshots_after_chunk
-from gateway.scheduler.pieces import Boundary, PieceRule, SplitPiece, read_piece
+from gateway.scheduler.pieces import Boundary, PieceRule, SplitPiece, piece_tokens
 from gateway.scheduler.request import Output, Request
 
 SHORT_LANE_TOKENS = 256
@@ -24,12 +24,12 @@ class Policy:
     batch_groups: int | None = None  # None gives one to each stage
     overtake_share: float = 0.25
     max_queue: int = 64
-    piece_rule: PieceRule = read_piece
+    piece_rule: PieceRule = piece_tokens
     max_drafts: int = 0  # tokens in a step: --spec
 
     @property
     def allows_overtaking(self) -> bool:
-        """If not, other steps wait until a read piece has left the last stage."""
+        """If not, other steps wait until a prefill piece has left the last stage."""
         return self.split_piece == "auto"
 
     @property
@@ -132,7 +132,7 @@ class Scheduler:
 
     @property
     def _is_at_boundary(self) -> bool:
-        """Whether the last read piece is out of the way, so that other work may be scheduled."""
+        """Whether the last prefill piece is out of the way, so that other work may be scheduled."""
         has_drained = not self._in_lane[Lane.LONG]
         return self._piece is None and (self._policy.allows_overtaking or has_drained)
 

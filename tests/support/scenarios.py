@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from evener.pipeline.step import Step
-from gateway.scheduler.pieces import Boundary, SplitPiece, read_piece
+from gateway.scheduler.pieces import Boundary, SplitPiece, piece_tokens
 from gateway.scheduler.scheduler import Capacity, Policy
 from tests.support.fakes.simulation import VOCABULARY, Reply, Simulation
 
@@ -95,11 +95,11 @@ def four_agents(turn_tokens: int, end_tokens: int) -> Simulation:
 
 
 def once_per_prompt() -> Policy:
-    """The baseline that sizes a prompt's read pieces once, when its prefill begins."""
+    """The baseline that sizes a prompt's prefill pieces once, when its prefill begins."""
     decoding_at_first: dict[str, bool] = {}
 
     def rule(split_piece: SplitPiece, at: Boundary) -> int:
         decoding = decoding_at_first.setdefault(at.request_id, at.decoding)
-        return read_piece(split_piece, dataclasses.replace(at, decoding=decoding))
+        return piece_tokens(split_piece, dataclasses.replace(at, decoding=decoding))
 
     return Policy(split_piece=0, piece_rule=rule)

@@ -31,7 +31,7 @@ from worker_svc.offload.uploader import Uploader
 from worker_svc.offload.waves import WaveRunner
 
 # With this many tokens for each expert, even routing would leave 2% of the experts untouched.
-_CHUNK_TOKENS_PER_EXPERT = 4
+_LARGE_TOKENS_PER_EXPERT = 4
 
 
 @dataclass(frozen=True)
@@ -96,13 +96,13 @@ class Offload:
 
     @contextmanager
     def step(self, batch: Batch) -> Iterator[None]:
-        """Lends a prefill its buffers, and adapts the cache unless a chunk has the link."""
+        """Lends a prefill its buffers, and adapts the cache unless a large prefill has the link."""
         self.make_room(batch)
         if batch.is_decode:
             yield
             self._count_decode(batch)
         else:
-            if self._is_chunk(batch.tokens) and not self._prefills:
+            if self._is_large(batch.tokens) and not self._prefills:
                 self._misses.prefetch()
             self._prefills.append(batch.tokens)
             try:
@@ -110,7 +110,7 @@ class Offload:
             finally:
                 self._prefills.remove(batch.tokens)
         largest = max([*self._prefills, 0 if batch.is_decode else batch.tokens])
-        if not (all(self.cache.is_whole) or self._is_chunk(largest)):
+        if not (all(self.cache.is_whole) or self._is_large(largest)):
             self.cache.adapt(self._swaps)
 
     def start(
@@ -157,7 +157,7 @@ class Offload:
     def _serve_prefill(self, layer: int, tokens: int, waves: WaveRunner) -> None:
         ids = waves.read_ids(tokens)
         self._count(slice(layer, layer + 1), ids)
-        if self._is_chunk(tokens):
+        if self._is_large(tokens):
             self._misses.stream(layer, ids, waves)
         else:
             self._misses.share(layer, ids, waves.read_x(tokens), waves, run_hits=True)
@@ -207,8 +207,8 @@ class Offload:
         hits = np.count_nonzero(slots.ravel()[pairs] != policy.ABSENT)
         self._meter.add(expert_lookups=len(pairs), expert_hits=int(hits))
 
-    def _is_chunk(self, tokens: int) -> bool:
-        return tokens * self._top_k >= _CHUNK_TOKENS_PER_EXPERT * self._experts
+    def _is_large(self, tokens: int) -> bool:
+        return tokens * self._top_k >= _LARGE_TOKENS_PER_EXPERT * self._experts
 
 
 def _format(device: GgmlDevice, layer: HostExperts) -> policy.ExpertFormat:

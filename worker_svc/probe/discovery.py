@@ -71,7 +71,7 @@ def find_cards(host_ram_bytes: int) -> Discovery:
         elif not (vulkan and vulkan.supported):  # else hidden by the user
             notes.append(f"{card} is left out: {_why_unreachable(pci, vulkan)}")
 
-    addresses = {card.address for card in (*on_bus, *nvidia.visible)} - {None}
+    addresses = {card.address for found in (on_bus, nvidia.visible) for card in found} - {None}
     off_bus = [device for device in all_vulkan if device.address not in addresses]
     for number, device in enumerate(off_bus, nvidia.count + len(others)):
         if device in vulkan_routes:

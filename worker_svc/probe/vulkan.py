@@ -9,8 +9,10 @@ import dataclasses
 import json
 import subprocess
 import sys
+from collections.abc import Sequence
 from ctypes import byref, c_char, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 # Constants and layouts are from vulkan_core.h.
 _API_1_2 = 1 << 22 | 2 << 12
@@ -59,7 +61,7 @@ def visible_to_ggml(devices: list[VulkanDevice], setting: str | None) -> list[Vu
 
 
 class _Chained(ctypes.Structure):
-    _fields_ = (("type", c_uint32), ("next", c_void_p))
+    _fields_: ClassVar[Sequence[tuple[str, Any]]] = (("type", c_uint32), ("next", c_void_p))
 
 
 class _ApplicationInfo(_Chained):

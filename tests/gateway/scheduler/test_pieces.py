@@ -1,7 +1,7 @@
 import pytest
 
 from evener.errors import InputError
-from gateway.scheduler.pieces import Boundary, parse_split_piece, read_piece
+from gateway.scheduler.pieces import Boundary, parse_split_piece, piece_tokens
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ from gateway.scheduler.pieces import Boundary, parse_split_piece, read_piece
 def test_the_piece_follows_the_state_at_the_boundary(
     split_piece, tokens_left, decoding, stages, expected
 ):
-    assert read_piece(split_piece, Boundary("r", tokens_left, decoding, 128, stages)) == expected
+    assert piece_tokens(split_piece, Boundary("r", tokens_left, decoding, 128, stages)) == expected
 
 
 @pytest.mark.parametrize("text", ["-1", "1.5", "all", ""])

@@ -85,8 +85,8 @@ _DENSE: dict[str, Any] = {
     "kv_heads": 2,
     "head_dim": 64,
 }
-_MOE = _DENSE | {"experts": 8, "top_k": 2}
-_HYBRID = _MOE | {
+_MOE: dict[str, Any] = _DENSE | {"experts": 8, "top_k": 2}
+_HYBRID: dict[str, Any] = _MOE | {
     "attention_every": 2,
     "rotary_dim": 16,
     "shared_width": 64,

@@ -143,7 +143,7 @@ class AttentionBuilder:
         count = -(-span.tokens // group)
 
         def group_numbers(at: NDArray[np.int32]) -> NDArray[np.int32]:
-            return at[:1] // group + np.arange(count, dtype=np.int32)
+            return np.arange(count, dtype=np.int32) + np.int32(at[0] // group)
 
         def last_tokens(at: NDArray[np.int32]) -> NDArray[np.int32]:
             last = np.minimum((group_numbers(at) + 1) * group - 1, at[-1])
