@@ -87,7 +87,8 @@ def host_estimates(inventory: Inventory) -> list[str]:
 
 
 def _host(host: Host) -> ResolvedHost:
-    unified_gib = sum(device.memory_gib or 0 for device in host.devices if device.unified)
+    # A worker under --memory-gib offers only that as free, and leaves the rest to the host.
+    unified_gib = sum(x.free_gib or x.memory_gib or 0 for x in host.devices if x.unified)
     by_cores = (host.cores or math.inf) * constants.THREAD_GBPS
     return ResolvedHost(
         name=host.name,

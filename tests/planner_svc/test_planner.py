@@ -310,3 +310,10 @@ def test_wrong_options_get_one_clear_message(options, message):
 def test_a_model_past_the_layer_limit_is_refused():
     with pytest.raises(InputError, match="from 1 to 160, not 192"):
         ranked(X16_AND_X1, dataclasses.replace(BIG, layers=BIG.layers * 4))
+
+
+def test_a_limited_unified_card_leaves_the_rest_of_the_ram_to_the_cpu():
+    card = Device("gpu0", "integrated", memory_gib=16, free_gib=2, unified=True)
+    host = Host("a", ram_gib=16, devices=(card, *cpus(1).hosts[0].devices))
+    plan = best(Inventory((host,)), GRANITE, devices=("gpu0", "cpu0"), split=(4,), context=512)
+    assert plan.stages[1].free_bytes == 14 * 2**30

@@ -180,6 +180,7 @@ class Offload:
         if not cache.fits(budget_bytes := self._budget.cache_bytes_beside(lent_bytes)):
             self._executors.decode.forget()
             self._executors.prefill.forget()
+            self._prefill_waves = None  # its last program holds a pool too
             cache.fit(budget_bytes)
         if tokens and not (self._prefill_waves and self._prefill_waves.tokens == tokens):
             self._executors.prefill.forget()

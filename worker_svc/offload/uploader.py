@@ -38,30 +38,31 @@ class Sent(NamedTuple):
     busy_ms: float
 
 
-class Upload:
-    """Until it is done or abandoned, no graph may use the memory that it writes."""
-
-    def __init__(self, pieces: list[Future[Sent]]) -> None:
-        self._pieces = pieces
-
-    def done(self) -> bool:
-        return all(piece.done() for piece in self._pieces)
-
-    def wait(self) -> Sent:
-        sent = [piece.result() for piece in self._pieces if not piece.cancelled()]
-        return Sent(sum(each.nbytes for each in sent), sum(each.busy_ms for each in sent))
-
-    def abandon(self) -> Sent:
-        """Returns once it will write no more."""
-        for piece in self._pieces:
-            piece.cancel()
-        return self.wait()
-
-
 class _Piece(NamedTuple):
     parts: list[Part]
     asked_s: float
     future: Future[Sent]
+
+
+class Upload:
+    """Until it is done or abandoned, no graph may use the memory that it writes."""
+
+    def __init__(self, pieces: list[_Piece]) -> None:
+        self._pieces = pieces
+
+    def done(self) -> bool:
+        return all(piece.future.done() for piece in self._pieces)
+
+    def wait(self) -> Sent:
+        sent = [piece.future.result() for piece in self._pieces if not piece.future.cancelled()]
+        return Sent(sum(each.nbytes for each in sent), sum(each.busy_ms for each in sent))
+
+    def abandon(self) -> Sent:
+        """Returns once it will write no more, and keeps none of its targets alive."""
+        for piece in self._pieces:
+            if piece.future.cancel():
+                piece.parts.clear()  # the piece itself stays queued
+        return self.wait()
 
 
 class Uploader:
@@ -80,7 +81,7 @@ class Uploader:
         pieces = [_Piece(cut, time.perf_counter(), Future()) for cut in in_pieces(parts, limit)]
         for piece in pieces:
             self._queue.put((urgency, next(self._arrivals), piece))
-        return Upload([piece.future for piece in pieces])
+        return Upload(pieces)
 
     def _work(self, pinned: Bytes) -> None:
         while True:

@@ -1,6 +1,7 @@
 """What graphs ask of ggml's allocator, beside what the plan charges."""
 
 import gc
+import dataclasses
 import weakref
 from functools import partial
 from itertools import chain
@@ -177,6 +178,20 @@ def test_a_cards_peak_memory_stays_within_the_plan_while_it_lends(
         stages.converse()
     rings = 6 * (model.shape.layers[0].expert_bytes + 3 * 4096)  # which a card's runtime covers
     assert 0.95 * planned < live_bytes[1] <= planned + rings + plan.buffer_bytes < 1.1 * planned
+
+
+def test_a_lent_pool_is_freed_at_once_even_if_it_ran_last(tmp_path):
+    model = family_model(tmp_path, "granitemoe")
+    plan = stage_memory(model.shape, range(3), slots=3, context=256, chunk=200, kv="f32")
+    beside = plan.dense_bytes + plan.kv_bytes + plan.buffer_bytes
+    card = Gpu.emulated(1, 1.001 * beside / GIB, 100)  # so that every pool can be lent
+    stages = Stages(card, model, cached=1, chunk=200)
+    stages.logits((0, 0, prompt(8)))
+    offload = stages.experts
+    pool = weakref.ref(offload.cache.stack(2).gate.buffer)
+    offload._budget = dataclasses.replace(offload._budget, room_bytes=0)
+    offload.make_room(batch_of(Lane.LONG, 8, 8))
+    assert pool() is None
 
 
 @pytest.mark.parametrize("hardware", [Cpu(1), Gpu.emulated(1, 1, 100)], ids=["cpu", "card"])

@@ -1,4 +1,5 @@
 import threading
+import weakref
 
 import numpy as np
 from hypothesis import given
@@ -28,7 +29,11 @@ def test_a_miss_goes_ahead_of_queued_prefetches_and_swaps():
     sent = [send(9, Urgency.PREFETCH)]
     started.wait()
     sent += map(send, range(1, 5), [Urgency.SWAP, *[Urgency.PREFETCH] * 2, Urgency.MISS])
-    assert send(8, Urgency.SWAP).abandon().nbytes == 0
+    (lent,) = device.allocate_tensors([ints(8)])
+    swap = uploader.send([Part(lent, 0, np.zeros(8, np.uint8))], Urgency.SWAP)
+    lent = weakref.ref(lent.buffer)
+    assert swap.abandon().nbytes == 0
+    assert lent() is None  # though its piece is still in the queue
     go.set()
     assert [each.wait().nbytes for each in sent] == [9, 1, 2, 3, 4]
     assert order == [9, 4, 2, 3, 1]
