@@ -244,7 +244,7 @@ async def test_a_worker_that_returns_with_another_checkpoint_is_not_taken_back(s
 
 
 async def test_if_nothing_fits_requests_end_with_the_reason_until_something_does(site, paced):
-    site.memory_gib = 0.001
+    site.memory_gib = 0.0014
     engine = await site.serve("a", "b", rejoin_s=1, slots=1, context=1024)
     open_reply = await site.replying()
     await site.stop("b")
@@ -354,7 +354,7 @@ async def test_a_first_plan_that_never_loads_ends_the_gateway_with_the_reason(si
 async def test_a_plan_that_no_longer_fits_is_made_anew(site):
     site.memory_gib = 0.0035
     engine = await site.serve("a", slots=2, context=1024)
-    site.workers.lose_memory(free_gib=0.0015, most_slots=1)
+    site.workers.lose_memory(free_gib=0.002, most_slots=1)
     await site.stop("a")
     await site.start("a")
     await site.until(lambda status: len(status.slots) == 1)
