@@ -44,10 +44,12 @@ class AttentionBuilder:
         return self._graph.concat(outputs)
 
     def _store(self, key: CacheKey, new: Node, span: Span) -> Node:
-        """Returns the slot's whole cache."""
+        """Returns the slot's whole cache, as [rows, width] or [heads, rows, head_dim]."""
         graph, cache = self._graph, self._cache(key, span)
         rows = graph.once(("rows", span), lambda: rows_of(span, positions(graph, self._batch)))
-        graph.keep(graph.op("set_rows", cache, rows_of(span, new).reshape(span.tokens, -1), rows))
+        new = rows_of(span, new)
+        new = new.swap_axes(0, 1) if len(cache.shape) == 3 else new.reshape(span.tokens, -1)
+        graph.keep(graph.op("set_rows", cache, new, rows))
         return cache
 
     def _attend(
@@ -60,17 +62,22 @@ class AttentionBuilder:
         tile: Span,
     ) -> Node:
         q = rows_of(tile, q)
-        keys, values = keys.narrow(0, 0, tile.kv_end), values.narrow(0, 0, tile.kv_end)
+        keys, values = keys.narrow(-2, 0, tile.kv_end), values.narrow(-2, 0, tile.kv_end)
         if not indexer or tile.kv_end <= indexer.budget:  # every group would be picked
             return self._flash(q, keys, values, self._causal_mask(tile), scale)
         sparse = self._gathered if self._batch.is_decode else self._masked
         return sparse(q, keys, values, indexer, tile, scale)
 
     def _flash(self, q: Node, keys: Node, values: Node, mask: Node, scale: float) -> Node:
-        """q is [..., tokens, heads, head_dim], and keys and values are [..., rows, width]."""
+        """q is [..., tokens, heads, head_dim]. Keys and values are laid out as in a cache."""
         rank, head_dim = len(q.shape), q.shape[-1]
-        by_head = (x.reshape(*x.shape[:-1], -1, head_dim) for x in (keys, values))
-        operands = (x.swap_axes(rank - 3, rank - 2) for x in (q, *by_head))
+
+        def by_head(x: Node) -> Node:
+            if len(x.shape) == rank:
+                return x
+            return x.reshape(*x.shape[:-1], -1, head_dim).swap_axes(rank - 3, rank - 2)
+
+        operands = q.swap_axes(rank - 3, rank - 2), by_head(keys), by_head(values)
         output = self._graph.op("flash_attn_ext", *operands, mask, scale, 0, 0)
         lib.prec_set_acc(output.pointer, ggml.PREC_F32)
         return output
