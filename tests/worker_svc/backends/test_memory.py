@@ -1,7 +1,7 @@
 """What graphs ask of ggml's allocator, beside what the plan charges."""
 
-import gc
 import dataclasses
+import gc
 import weakref
 from functools import partial
 from itertools import chain
