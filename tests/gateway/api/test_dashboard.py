@@ -15,9 +15,9 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.browser
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
-CARDS = [  # the second holds only some of its experts, and waits for the rest
+CARDS = [  # the second lends some of its cache to a chunk, and waits for those experts
     ("worker", "--threads", 1, "--memory-gib", gib, "--emulate-link-gbps", gbps)
-    for gib, gbps in [(0.01, 1), (0.0036, 0.002)]
+    for gib, gbps in [(0.01, 1), (0.00315, 0.002)]
 ]
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
