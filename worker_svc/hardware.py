@@ -84,8 +84,11 @@ class Gpu:
         changes: dict[str, Any] = {"runtime_gib": self.runtime_bytes / GIB}
         if not self.device.is_host:
             # Our context exists by now, so the runtime goes back in for the planner to take out.
-            free_gib = (self.free_bytes() + self.runtime_bytes) * 16 // GIB / 16
-            changes["free_gib"] = min(free_gib, self._listed.memory_gib or free_gib)
+            free_gib = (self.limited_to(None).free_bytes() + self.runtime_bytes) * 16 // GIB / 16
+            # Only the reading is rounded, against noise. --memory-gib counts in full.
+            changes["free_gib"] = min(
+                free_gib, self._limit_gib or free_gib, self._listed.memory_gib or free_gib
+            )
         host = dataclasses.replace(probe_cpu(self.device.threads), notes=self._notes)
         return with_device(host, dataclasses.replace(self._listed, **changes))
 
