@@ -67,7 +67,7 @@ def allocate_caches(
     # The CPU attends one head at a time, nearly twice as fast if that head's rows are adjacent.
     # Cards' kernels and sparse attention's gathers want all of a token's heads together.
     is_sparse = any(isinstance(spec, IndexCache) for spec in specs.values())
-    by_head = device.is_host and not device.link and not is_sparse
+    by_head = not (device.is_card or is_sparse)
 
     def layouts(spec: CacheSpec) -> list[TensorLayout]:
         """Of one slot."""

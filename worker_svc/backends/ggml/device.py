@@ -51,6 +51,7 @@ class GgmlDevice:
         self, threads: int, card: int | None = None, link: EmulatedLink | None = None
     ) -> None:
         self.threads, self.link, self.is_host = threads, link, card is None
+        self.is_card = card is not None or link is not None  # real or emulated: one kind of graph
         cpu = lib.backend_dev_by_type(ggml.DeviceType.CPU)
         self.handle: int = card or cpu
         self.cpu_stream = self._new_stream(cpu)

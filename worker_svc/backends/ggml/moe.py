@@ -84,9 +84,7 @@ def run_experts(stack: MlpWeights[GgmlTensor], x: Node, slots: Node) -> Node:
 
 def weighted_sum(outputs: Node, topk_weights: Node) -> Node:
     graph, (tokens, top_k, hidden) = outputs.graph, outputs.shape
-    if (
-        graph.device.is_host and not graph.device.link
-    ):  # one node, since each costs the CPU's threads a barrier
+    if not graph.device.is_card:  # one node, since each costs the CPU's threads a barrier
         return graph.op("dsv4_hc_pre", outputs, topk_weights.reshape(tokens, top_k), rank=2)
     weighted = outputs * topk_weights
     stride = weighted.struct.nb
