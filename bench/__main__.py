@@ -10,6 +10,7 @@ BENCHMARKS = {
     "wide": "speed:wide",
     "thin": "speed:thin",
     "limits": "limits:limits",
+    "sampling": "sampling:sampling",
     "drafts": "scheduler.drafts:drafts",
     "overlap": "speed:overlap",
     "footprint": "footprint:footprint",

@@ -1,5 +1,10 @@
-"""Draws tokens from logits."""
+"""Draws tokens from logits.
 
+A vocabulary may have a quarter of a million tokens, so nothing here sorts it or sums along it:
+every pass over all of it is one that NumPy vectorises.
+"""
+
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,9 +14,11 @@ from evener.pipeline.step import Logprobs, Row, Sampled, Sampling
 from worker_svc.kv.token_history import TokenHistory
 
 Logits = NDArray[np.float32]
+Weights = NDArray[np.float32]  # probabilities, but for a common factor
 
 _LEAST_TEMPERATURE = 1e-30  # a smaller one might round to 0 in f32
 _LEAST_LOGPROB = -9999.0  # as OpenAI reports it; JSON has no infinity
+_BLOCK = 1024  # tokens. A draw finds its block first, and then its token
 
 
 def sample_row(row: Row, logits: Logits, history: TokenHistory) -> Iterator[Sampled]:
@@ -36,25 +43,14 @@ def sample_row(row: Row, logits: Logits, history: TokenHistory) -> Iterator[Samp
 
 def sample(logits: Logits, sampling: Sampling, position: int) -> int:
     """The draw depends on the seed and the position alone, so a stage keeps no random state."""
-    if not sampling.temperature or not np.isfinite(peak := logits.max()):
-        return int(logits.argmax())
-    ids = np.arange(len(logits))
-    if 0 < sampling.top_k < len(logits):
-        ids = np.sort(logits.argpartition(-sampling.top_k)[-sampling.top_k :])
-        logits = logits[ids]
-    with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
-        weights = logits - peak
-        weights /= max(sampling.temperature, _LEAST_TEMPERATURE)
-    np.exp(weights, out=weights)
-    if sampling.top_p < 1:
-        kept = _nucleus(weights / weights.sum(), sampling.top_p)
-        ids, weights = ids[kept], weights[kept]
-    if sampling.min_p:
-        kept = np.flatnonzero(weights >= sampling.min_p)  # the likeliest token's weight is 1
-        ids, weights = ids[kept], weights[kept]
-    totals = weights.cumsum(dtype=np.float64)
-    draw = np.random.default_rng([sampling.seed, position]).random() * totals[-1]
-    return int(ids[min(int(totals.searchsorted(draw, "right")), len(ids) - 1)])
+    best = int(logits.argmax())
+    if not sampling.temperature or not np.isfinite(peak := logits[best]):
+        return best
+    ids = _candidates(logits, peak, sampling)
+    weights = _weights(logits if ids is None else logits[ids], peak, sampling.temperature)
+    random = np.random.default_rng([sampling.seed, position])
+    index = _draw(weights, sampling.top_p, sampling.min_p, random)
+    return index if ids is None else int(ids[index])
 
 
 def _adjust(
@@ -69,31 +65,84 @@ def _adjust(
     for token, bias in sampling.logit_bias:
         if token < len(logits):
             logits[token] += bias
+    start = 0 if sampling.repeat_last_n is None else max(0, position - sampling.repeat_last_n)
     if repetition != 1:
-        seen = history.count(row.slot, 0, position).tokens
+        seen = history.count(row.slot, start, position).tokens
         scores = logits[seen]
         logits[seen] = np.where(scores < 0, scores * repetition, scores / repetition)
     if counts_output:
-        seen, times = history.count(row.slot, row.output_start, position)
+        seen, times = history.count(row.slot, max(start, row.output_start), position)
         logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * times
     return logits
 
 
+def _candidates(logits: Logits, peak: np.float32, sampling: Sampling) -> NDArray[np.intp] | None:
+    """The tokens that `top_n_sigma` and `top_k` leave, in order. None stands for all."""
+    ids = _top_k(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
+    if sampling.top_n_sigma:
+        with np.errstate(over="ignore", invalid="ignore"):
+            floor = np.fmax(peak - sampling.top_n_sigma * logits.std(), -np.inf)  # never NaN
+        return np.flatnonzero(logits >= floor) if ids is None else ids[logits[ids] >= floor]
+    return ids
+
+
+def _top_k(logits: Logits, k: int) -> NDArray[np.intp]:
+    """The tokens with the `k` greatest logits, in order."""
+    # The k-th greatest of any subset is a floor for them, above which few others lie.
+    floor = np.partition(logits[:: math.isqrt(len(logits) // k)], -k)[-k]
+    ids = np.flatnonzero(~(logits < floor))  # NaN stays, so that there are k
+    return np.sort(ids[logits[ids].argpartition(-k)[-k:]])
+
+
+def _weights(logits: Logits, peak: np.float32, temperature: float) -> Weights:
+    """The likeliest token's weight is 1."""
+    with np.errstate(over="ignore", invalid="ignore"):  # a tiny temperature sends others to -inf
+        weights = logits - peak
+        if temperature != 1:
+            weights *= 1 / max(temperature, _LEAST_TEMPERATURE)
+        return np.exp(weights, out=weights)
+
+
+def _draw(weights: Weights, top_p: float, min_p: float, random: np.random.Generator) -> int:
+    """It overwrites `weights`. `top_p` is met by rejection, which needs no sorting.
+
+    A token is in the nucleus if the likelier ones hold less than `top_p` between them. If it is
+    not, the nucleus lies among those, so the next draw is from them alone.
+    """
+    totals = _block_totals(weights)
+    nucleus = top_p * totals[-1]
+    if min_p:
+        weights *= weights >= min_p
+        totals = _block_totals(weights)
+    while True:
+        block, rest = _search(totals, random.random() * totals[-1])
+        start = block * _BLOCK
+        index = start + _search(weights[start : start + _BLOCK].cumsum(dtype=np.float64), rest)[0]
+        if top_p == 1 or weights[index] == 1:
+            return index
+        weights *= weights > weights[index]
+        totals = _block_totals(weights)
+        if totals[-1] < nucleus:
+            return index
+
+
+def _block_totals(weights: Weights) -> NDArray[np.float64]:
+    """The weight up to each block's end."""
+    return np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=np.float64)
+
+
+def _search(totals: NDArray[np.float64], point: float) -> tuple[int, float]:
+    """The interval that `point` falls in, and how far in. Rounding never picks an empty one."""
+    index = int(min(totals.searchsorted(point, "right"), totals.searchsorted(totals[-1])))
+    return index, point - totals[index - 1] if index else point
+
+
 def _logprobs(logits: Logits, token: int, count: int) -> Logprobs:
     count = min(count, len(logits))
-    top = logits.argpartition(-count)[-count:] if count else np.empty(0, np.intp)
-    top = top[np.lexsort((top, -logits[top]))]
+    top = _top_k(logits, count) if count else np.empty(0, np.intp)
+    top = top[np.argsort(-logits[top], kind="stable")]
+    peak = logits.max()
     with np.errstate(invalid="ignore", over="ignore"):
-        shifted = logits - logits.max()
-        logprobs = shifted[[token, *top]] - np.log(np.exp(shifted).sum())
+        logprobs = logits[[token, *top]] - peak - np.log(_weights(logits, peak, 1).sum())
     chosen, *others = np.fmax(logprobs, _LEAST_LOGPROB).tolist()  # this replaces NaN too
     return Logprobs(chosen, tuple(zip(top.tolist(), others, strict=True)))
-
-
-def _nucleus(probabilities: NDArray[np.float32], mass: float) -> NDArray[np.intp]:
-    """Indices of the fewest likeliest tokens that hold `mass`."""
-    # Tokens below this floor hold less than 1 - mass between them, so they need no sorting.
-    floor = min((1 - mass) / len(probabilities), probabilities.max())
-    likely = np.flatnonzero(probabilities >= floor)
-    likely = likely[np.argsort(-probabilities[likely], kind="stable")]
-    return likely[: probabilities[likely].cumsum(dtype=np.float64).searchsorted(mass) + 1]

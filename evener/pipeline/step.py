@@ -28,6 +28,8 @@ _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
     "top_logprobs": (0, 20),
+    "repeat_last_n": (0, 2**32 - 1),
+    "top_n_sigma": (0, 100),
 }
 
 
@@ -52,6 +54,8 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias) pairs
     top_logprobs: int | None = None  # None asks for no log probabilities at all
+    repeat_last_n: int | None = None  # None lets the penalties count every token
+    top_n_sigma: float = 0.0
 
     def __post_init__(self) -> None:
         for name, bounds in _SAMPLING_RANGES.items():

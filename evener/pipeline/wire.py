@@ -37,7 +37,7 @@ Items = TypeVar("Items", bound=Sized)
 _VALUE_BYTES = np.float32().nbytes
 _REPORT_NUMBERS = [field.name for field in fields(StepReport) if field.name != "sampled"]
 _SAMPLING_NUMBERS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
-_OPTIONAL = {"repetition_penalty", "top_logprobs"}
+_OPTIONAL = {"repetition_penalty", "top_logprobs", "repeat_last_n"}
 
 
 def frames(pipeline_id: str, step: Step, x: Activations | None) -> Iterator[step_pb2.Frame]:

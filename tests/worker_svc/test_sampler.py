@@ -30,6 +30,9 @@ PROBABILITIES = np.array([0.05, 0.5, 0.15, 0.3])
         ({"temperature": 1, "top_p": 0}, [0, 1, 0, 0]),
         ({"temperature": 1, "min_p": 0.4}, [0, 0.5, 0, 0.3]),
         ({"temperature": 1, "min_p": 1}, [0, 1, 0, 0]),
+        ({"temperature": 1, "top_p": 0.85, "min_p": 0.2}, [0, 0.5, 0.15, 0.3]),
+        ({"temperature": 1, "top_n_sigma": 1}, [0, 0.5, 0, 0.3]),  # the deviation is 0.86
+        ({"temperature": 1, "top_n_sigma": 2, "top_k": 3}, [0, 0.5, 0.15, 0.3]),
     ],
 )
 def test_draws_follow_the_distribution_asked_for(settings, weights):
@@ -50,6 +53,7 @@ def draw(logits, tokens, sampling, output_start=0, mask=b""):
 
 @given(
     seed=st.integers(0, 2**32),
+    vocabulary=st.sampled_from([12, 2500]),
     sampling=st.builds(
         Sampling,
         temperature=st.sampled_from([0.5, 1.0, 2.0]),
@@ -60,31 +64,34 @@ def draw(logits, tokens, sampling, output_start=0, mask=b""):
         frequency_penalty=st.sampled_from([0, 0.7, -0.2]),
         repetition_penalty=st.sampled_from([1.0, 1.8, 0.6]),
         logit_bias=st.sampled_from([((1, 0.0),), ((2, 3.0), (5, -4.0))]),
+        repeat_last_n=st.sampled_from([None, 0, 3, 9]),
     ),
 )
-def test_each_draw_is_where_the_processors_of_transformers_put_it(seed, sampling):
+def test_each_draw_is_where_the_processors_of_transformers_put_it(seed, vocabulary, sampling):
     rng = np.random.default_rng(seed)
-    logits, tokens = 2 * rng.standard_normal(12, np.float32), rng.integers(12, size=11).tolist()
-    ids, scores = torch.tensor([tokens]), torch.tensor(logits[None])
+    logits = 2 * rng.standard_normal(vocabulary, np.float32)
+    tokens = rng.integers(12, size=11).tolist()
+    start = 0 if sampling.repeat_last_n is None else len(tokens) - sampling.repeat_last_n
+    ids, scores = torch.tensor([tokens])[:, start:], torch.tensor(logits[None])
     biases = {(token,): bias for token, bias in sampling.logit_bias}
     scores = transformers.SequenceBiasLogitsProcessor(biases)(ids, scores)
     scores = transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(ids, scores)
-    for token, times in Counter(tokens[4:]).items():  # OpenAI's formula
+    for token, times in Counter(tokens[max(4, start) :]).items():  # OpenAI's formula
         scores[0, token] -= times * sampling.frequency_penalty + sampling.presence_penalty
     for warper in (
         transformers.TemperatureLogitsWarper(sampling.temperature),
-        transformers.TopKLogitsWarper(sampling.top_k or 12),
+        transformers.TopKLogitsWarper(sampling.top_k or vocabulary),
         transformers.TopPLogitsWarper(sampling.top_p),
         transformers.MinPLogitsWarper(sampling.min_p),
     ):
         scores = warper(ids, scores)
-    # With a top_p the tokens lie likeliest first, and the same random number picks among them.
-    expected = scores[0].softmax(0).double().numpy()
-    order = np.argsort(-expected, kind="stable") if sampling.top_p < 1 else np.arange(12)
+    expected = scores[0].double().softmax(0).numpy()
     for each in range(20):
         uniform = np.random.default_rng([each, len(tokens)]).random()
-        drawn = draw(logits, tokens, replace(sampling, seed=each), output_start=4)
-        assert drawn.token == order[expected[order].cumsum().searchsorted(uniform)]
+        token = draw(logits, tokens, replace(sampling, seed=each), output_start=4).token
+        assert expected[token]
+        if sampling.top_p == 1:  # or else it may have taken several random numbers
+            assert expected[:token].sum() - 1e-5 < uniform < expected[: token + 1].sum() + 1e-5
 
 
 @pytest.mark.parametrize(
@@ -97,7 +104,9 @@ def test_a_mask_of_any_length_leaves_only_the_tokens_that_it_names(mask, token):
 
 @pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, -3e38])
 def test_logprobs_are_finite_whatever_the_logits(odd):
-    sampling = Sampling(temperature=1, top_p=0.9, min_p=0.1, top_logprobs=20)
+    sampling = Sampling(
+        temperature=1, top_p=0.9, min_p=0.1, top_logprobs=20, top_k=2, top_n_sigma=1
+    )
     logprobs = draw([0, odd, 1], [0], sampling).logprobs
     assert len(logprobs.top) == 3
     json.dumps([logprobs.chosen, logprobs.top], allow_nan=False)
