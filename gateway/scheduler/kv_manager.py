@@ -85,7 +85,7 @@ class KVManager:
         return fits and len(self._pinned) < MAX_PARKED
 
     def allocate(
-        self, conversation: Conversation, preempted_slot: int | None
+        self, conversation: Conversation, preempted_slot: int | None, reuses: bool = True
     ) -> tuple[int, list[Command]]:
         """Take a free slot, or `preempted_slot`, whose prefill is swapped out until it resumes.
 
@@ -93,14 +93,14 @@ class KVManager:
         """
         commands: list[Command] = []
         prompt, preempts = conversation.tokens, preempted_slot is not None
-        match = self._best_match(prompt)
+        match = self._best_match(prompt) if reuses else None
         if not preempts and match and match.is_next_turn and self._is_free_slot(match.place):
             index = match.place
         else:
             index = self._stalest_free_slot() if preempted_slot is None else preempted_slot
             # A copy into a slot waits for that slot's chunks, and would stall a decoding source.
             is_busy = bool(self.slots[index].chunks_in_flight)
-            if is_busy:
+            if is_busy and match:
                 match = self._best_match(prompt, skip_decoding=True)
             commands += self._swap_out(index, keep=match.place if match else None, pin=preempts)
             if match and match.place >= len(self.slots) and match.place not in self.swapped:

@@ -1,7 +1,7 @@
 """A request: what was asked for, and how far it has got. It outlives pipelines."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal, Protocol
@@ -16,6 +16,15 @@ FinishReason = Literal["stop", "length", "error"]
 class Constraint(Protocol):
     def mask(self, output: Sequence[int]) -> bytes:
         """The tokens that may follow `output`: one bit each, lowest first. Empty allows all."""
+
+
+class Budget(Protocol):
+    """Forces tokens into a reply once it has reached some length."""
+
+    free_until: int  # no token is forced while the output is shorter than this
+
+    def forced_token(self, output: Sequence[int]) -> int | None:
+        """The token that must follow `output`, if any. It may move `free_until` on."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,8 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     last_message_end: int = 0  # where the next turn is likely to diverge from this prompt
     constraint: Constraint | None = None
+    reasoning_budget: Budget | None = None
+    reuses_cache: bool = True
 
     def __post_init__(self) -> None:
         self.tokens = array("I", self.prompt)  # the prompt, then the output so far
@@ -71,25 +82,34 @@ class Request:
     def output_tokens(self) -> int:
         return len(self.tokens) - len(self.prompt)
 
+    @property
+    def free_tokens(self) -> int:
+        """How many more may be sampled before one may need a mask, or `max_tokens` is reached."""
+        if self.constraint:
+            return 0
+        end = self.reasoning_budget.free_until if self.reasoning_budget else self.max_tokens
+        return max(0, min(end, self.max_tokens) - self.output_tokens)
+
     def mask(self) -> bytes:
         """For the next token. Where the constraint allows none, the reply can only end."""
-        if self.constraint is None:
+        if self.free_tokens:
             return b""
+        output, budget = self.tokens[len(self.prompt) :], self.reasoning_budget
         try:
-            mask = self.constraint.mask(self.tokens[len(self.prompt) :])
+            mask = self.constraint.mask(output) if self.constraint else b""
+            forced = budget.forced_token(output) if budget else None
         except Exception as error:  # the step that is being built holds other requests too
             self.error = error
             return b""
         if mask and mask == bytes(len(mask)):
-            bits = sum(1 << token for token in self.stop_tokens)
-            return bits.to_bytes((bits.bit_length() + 7) // 8, "little")
-        return mask
+            return _mask_of(self.stop_tokens)
+        return mask if forced is None else _mask_of([forced])
 
     def guesses(self, most: int) -> list[Guess]:
         """The tokens that might be drafted. The reply's last token is never run, so it is not."""
-        if self.constraint or not most:  # a grammar cannot take a rejected draft back
+        if (most := min(most, self.free_tokens - 1)) < 1:  # a row with a mask takes no drafts
             return []
-        guesses = self._drafter.guesses(min(most, self.max_tokens - self.output_tokens - 1))
+        guesses = self._drafter.guesses(most)
         return list(takewhile(lambda guess: guess.token not in self.stop_tokens, guesses))
 
     def append(self, sampled: Sampled) -> Output:
@@ -105,3 +125,8 @@ class Request:
         elif self.output_tokens >= self.max_tokens:
             finish = "length"
         return Output(self.id, sampled.token, finish, self._cached_at_first_token, sampled.logprobs)
+
+
+def _mask_of(tokens: Iterable[int]) -> bytes:
+    bits = sum(1 << token for token in tokens)
+    return bits.to_bytes((bits.bit_length() + 7) // 8, "little")

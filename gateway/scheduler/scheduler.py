@@ -85,7 +85,8 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         self.requests[request.id] = request
-        request.cached_tokens = self.kv.cached_prefix(request.tokens)
+        if request.reuses_cache:
+            request.cached_tokens = self.kv.cached_prefix(request.tokens)
         self.waiting.append(request)
 
     def cancel(self, request_id: str) -> None:
@@ -194,7 +195,8 @@ class Scheduler:
             if victim is None:
                 return False
             preempted_slot, victim.slot = victim.slot, None
-        request.slot, commands = self.kv.allocate(request.conversation, preempted_slot)
+        reuses = request.reuses_cache or request.started  # a preempted prefill resumes its own
+        request.slot, commands = self.kv.allocate(request.conversation, preempted_slot, reuses)
         if not request.started:
             request.started = True
             request.cached_tokens = request.conversation.computed_tokens
