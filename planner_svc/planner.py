@@ -10,6 +10,7 @@ from evener.errors import NoRoomError
 from evener.planning.plan import ObjectiveName, Plan, PlanRequest, Ranking
 from planner_svc import report
 from planner_svc.constants import FITTED, Constants
+from planner_svc.context import with_longest_context
 from planner_svc.cost.calibration import calibrate
 from planner_svc.cost.interface import Problem
 from planner_svc.cost.tables import CostTables, build_tables, search_space
@@ -30,7 +31,7 @@ _LARGE_GAIN = 0.15
 
 def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
     """The best plan by the request's objective, and then the alternatives worth showing."""
-    problem = calibrate(make_problem(request, fit), request.profile.timings)
+    problem = _problem(request, fit)
     options, tables, space = problem.options, build_tables(problem), search_space(problem)
     best = pick(problem, tables, space, options.objective, options.decode_tolerance)
     if best is None:
@@ -68,6 +69,12 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
         ),
         advice=(report.advice(problem, tables, space, best, first, trade),) if trade else (),
     )
+
+
+def _problem(request: PlanRequest, fit: Constants) -> Problem:
+    if request.options.max_context and request.options.context is None:
+        request = with_longest_context(request, fit)
+    return calibrate(make_problem(request, fit), request.profile.timings)
 
 
 def _alternatives(
@@ -136,7 +143,7 @@ class Sweep:
 
 def sweep(request: PlanRequest, around: Plan) -> Sweep:
     """Move each of a plan's cuts between its neighbours. Positions that do not fit are left out."""
-    problem = make_problem(request, FITTED)
+    problem = _problem(request, FITTED)
     tables, space = build_tables(problem), search_space(problem)
     ids = [device.id for device in problem.devices]
     order = tuple(ids.index(device) for device in around.devices)

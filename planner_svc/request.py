@@ -1,18 +1,20 @@
 """Checks a plan request and resolves its defaults."""
 
+import dataclasses
 import math
 
 import numpy as np
 
 from evener.errors import InputError
+from evener.planning.memory import GIB
 from evener.planning.model_shape import ModelShape
-from evener.planning.plan import MAX_LAYERS, PlanOptions, PlanRequest, check_split
+from evener.planning.plan import MAX_LAYERS, PlanOptions, PlanRequest, Reserve, check_split
 from evener.records import check_range, did_you_mean
 from planner_svc.constants import Constants
 from planner_svc.cost.engines import ENGINES
 from planner_svc.cost.interface import Problem
 from planner_svc.cost.tables import COST_MODELS
-from planner_svc.hardware.resolve import resolve_devices
+from planner_svc.hardware.resolve import ResolvedDevice, resolve_devices
 
 DEFAULT_CONTEXT = 8192
 # A CPU streams no weights, so a larger chunk gains next to nothing and holds up other slots.
@@ -22,7 +24,7 @@ _MIN_COUNTS_PER_EXPERT = 100
 
 def make_problem(request: PlanRequest, fit: Constants) -> Problem:
     shape, options = request.shape, request.options
-    devices = resolve_devices(request.inventory, fit)
+    devices = _less_reserves(resolve_devices(request.inventory, fit), options.reserve_gib)
     _check_shape(shape)
     _check_placement(options, [device.id for device in devices], len(shape.layers))
     engine = ENGINES[options.engine]
@@ -44,6 +46,28 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
         chunks=_chunks(options, prompt_tokens, on_cpus),
         hit_curve=_hit_curve(request),
     )
+
+
+def _less_reserves(
+    devices: tuple[ResolvedDevice, ...], reserves: tuple[Reserve, ...]
+) -> tuple[ResolvedDevice, ...]:
+    by_id = {reserve.device: reserve.gib for reserve in reserves}
+    cards = [device.id for device in devices if not device.is_cpu]
+    if unknown := sorted(by_id.keys() - {"", *cards}):
+        among = f" among {', '.join(cards)}" if cards else ""
+        raise InputError(f"--reserve-gib: there is no card '{unknown[0]:.60}'{among}.")
+
+    def less(card: ResolvedDevice) -> ResolvedDevice:
+        if not (gib := by_id.get(card.id, by_id.get(""))):
+            return card
+        note = f"{card.id}: {gib:g} GiB of its free memory is reserved, and not counted."
+        return dataclasses.replace(
+            card,
+            free_bytes=max(0.0, card.free_bytes - gib * GIB),
+            estimates=(*card.estimates, note),
+        )
+
+    return tuple(device if device.is_cpu else less(device) for device in devices)
 
 
 def _hit_curve(request: PlanRequest) -> tuple[float, ...]:

@@ -1,8 +1,11 @@
 """The Planner service: a thin shell around `rank`."""
 
 import asyncio
+import dataclasses
 
+from evener.errors import InputError
 from evener.planning.plan import PlanRequest
+from evener.planning.presets import require_preset
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials
 from evener.rpc.convert import from_message, to_message
@@ -15,8 +18,17 @@ class _Planner(planner_pb2_grpc.PlannerServicer):
     async def Plan(
         self, request: planner_pb2.PlanRequest, context: Context
     ) -> planner_pb2.PlanResponse:
-        ranking = await asyncio.to_thread(rank, from_message(request, PlanRequest))
+        ranking = await asyncio.to_thread(lambda: rank(_read(request)))
         return to_message(ranking, planner_pb2.PlanResponse)
+
+
+def _read(message: planner_pb2.PlanRequest) -> PlanRequest:
+    request = from_message(message, PlanRequest)
+    if bool(message.preset) == message.HasField("shape"):
+        raise InputError("A plan request needs either a preset or a shape, and not both.")
+    if message.preset:
+        return dataclasses.replace(request, shape=require_preset(message.preset))
+    return request
 
 
 def planner_server(address: Address, credentials: Credentials = OPEN) -> Server:

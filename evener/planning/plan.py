@@ -42,6 +42,17 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 
 @dataclass(frozen=True)
+class Reserve:
+    """Memory to leave free on a card, beyond what it has in use already."""
+
+    gib: float
+    device: str = ""  # empty means every card that no other reserve names
+
+    def __post_init__(self) -> None:
+        check_range("--reserve-gib", self.gib, 0, 1024)
+
+
+@dataclass(frozen=True)
 class PlanOptions:
     __pydantic_config__ = NO_UNKNOWN_KEYS
 
@@ -62,6 +73,8 @@ class PlanOptions:
     top: int = 5
     use_all_devices: bool = False
     spec: int = 0  # speculative decoding: the most draft tokens in a step
+    max_context: bool = False  # with no `context`: the longest that fits, up to the trained one
+    reserve_gib: tuple[Reserve, ...] = ()
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():
@@ -71,6 +84,8 @@ class PlanOptions:
                 raise InputError(f"{name} must be one of {', '.join(get_args(kind))}: '{value}'.")
         if len(set(self.devices)) < len(self.devices):
             raise InputError("--devices names a device twice. Each device holds one stage.")
+        if len({reserve.device for reserve in self.reserve_gib}) < len(self.reserve_gib):
+            raise InputError("--reserve-gib gives two sizes for one card. Write 2, or gpu0=2.")
 
 
 @dataclass(frozen=True)
@@ -133,6 +148,7 @@ class Ranking:
     advice: tuple[str, ...] = ()
     calibrated: tuple[str, ...] = ()  # devices whose figures were corrected by timings
     spec: int = 0
+    left_out: tuple[str, ...] = ()  # why the first plan does without a device
 
 
 def ranking_json(ranking: Ranking) -> dict[str, Any]:
@@ -155,6 +171,28 @@ def parse_split(text: str) -> tuple[int, ...] | None:
         ) from None
     _check_rising(split)
     return split
+
+
+def parse_context(text: str) -> dict[str, Any]:
+    """Read `--context`, as the fields of `PlanOptions` that it sets."""
+    if text.strip().lower() == "max":
+        return {"context": None, "max_context": True}
+    try:
+        return {"context": int(text), "max_context": False}
+    except ValueError:
+        raise InputError(f"--context is '{text:.60}'. Write a number of tokens, or max.") from None
+
+
+def parse_reserves(text: str) -> tuple[Reserve, ...]:
+    """Read `--reserve-gib`."""
+    parts = (part.rpartition("=") for part in text.split(","))
+    try:
+        return tuple(Reserve(float(gib), device.strip()) for device, _, gib in parts)
+    except ValueError:
+        raise InputError(
+            f"--reserve-gib is '{text:.60}'. Write GiB for every card, as in 1.5, or for some, "
+            "as in gpu0=2,gpu1=0.5."
+        ) from None
 
 
 def check_split(split: tuple[int, ...], layer_count: int, stage_count: int | None) -> None:

@@ -1,11 +1,18 @@
-"""The JSON body of `POST /v1/plan`."""
+"""A plan request to a gateway, such as the JSON body of `POST /v1/plan`."""
 
 import dataclasses
 
 from evener.errors import InputError
 from evener.planning.inventory import inventory_from_json
-from evener.planning.plan import PlanOptions, PlanRequest, check_split, parse_split
-from evener.planning.presets import preset_names, preset_shape
+from evener.planning.plan import (
+    PlanOptions,
+    PlanRequest,
+    check_split,
+    parse_context,
+    parse_reserves,
+    parse_split,
+)
+from evener.planning.presets import require_preset
 from evener.planning.profile import Profile
 from evener.records import did_you_mean, from_json
 
@@ -27,12 +34,11 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
     # Defaults that describe the gateway's own devices, model or engine make no sense for others.
     if (data := given.pop("inventory", None)) is not None:
         inventory = inventory_from_json(data)
-        options = dataclasses.replace(options, devices=(), split=None, use_all_devices=False)
+        options = dataclasses.replace(
+            options, devices=(), split=None, use_all_devices=False, reserve_gib=()
+        )
     if (model := given.pop("model", None)) not in (None, shape.name):
-        preset = preset_shape(str(model))
-        if preset is None:
-            raise InputError(f"model must be '{shape.name}' or one of {', '.join(preset_names())}.")
-        shape, options = preset, dataclasses.replace(options, split=None)
+        shape, options = require_preset(str(model)), dataclasses.replace(options, split=None)
     if given.get("engine", options.engine) != options.engine:
         options = dataclasses.replace(options, spec=0)
 
@@ -40,7 +46,14 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
         given["devices"] = devices.split(",")
     if isinstance(split := given.get("split"), str | int):
         given["split"] = parse_split(str(split))
-    merged = from_json(vars(options) | given, PlanOptions, keys=known, flags=["use_all_devices"])
+    if isinstance(reserves := given.get("reserve_gib"), str | int | float):
+        given["reserve_gib"] = parse_reserves(str(reserves))
+    if isinstance(context := given.get("context"), str):
+        given |= parse_context(context)
+    elif given.get("max_context"):
+        given.setdefault("context", None)
+    flags = ["use_all_devices", "max_context"]
+    merged = from_json(vars(options) | given, PlanOptions, keys=known, flags=flags)
     if merged.split is not None:
         check_split(merged.split, len(shape.layers), len(merged.devices) or None)
     profile = defaults.profile if shape is defaults.shape else Profile()

@@ -5,7 +5,7 @@ import tomllib
 from importlib import resources
 from typing import Any
 
-from evener.errors import NotFoundError
+from evener.errors import InputError, NotFoundError
 from evener.planning.model_shape import LayerShape, ModelShape
 
 _COPIED_FIELDS = (
@@ -40,6 +40,12 @@ def preset_shape(name: str) -> ModelShape | None:
         f"There is no preset '{name:.80}'. Write {model_name}: and one of "
         f"{', '.join(model['quantisations'])}."
     )
+
+
+def require_preset(name: str) -> ModelShape:
+    if shape := preset_shape(name):
+        return shape
+    raise InputError(f"'{name:.80}' is not one of the presets: {', '.join(preset_names())}.")
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
@@ -45,7 +45,9 @@ class Server:
         register: Callable[[grpc.aio.Server], None],
         credentials: Credentials = OPEN,
         serving: bool = True,
+        others: Sequence[str] = (),
     ) -> None:
+        """`others` names any further services that `register` adds, for reflection."""
         # gRPC's own report of a failed bind is noisy and gives no reason.
         address.listen().close()
         self._service, self._serving = service, serving
@@ -55,7 +57,7 @@ class Server:
         )
         register(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = [service, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        names = [service, *others, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server)
         key, cert, ca = map(read_pem, (credentials.key, credentials.cert, credentials.ca))
         if key and cert:

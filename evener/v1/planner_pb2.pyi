@@ -7,16 +7,18 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PlanRequest(_message.Message):
-    __slots__ = ("inventory", "shape", "options", "profile")
+    __slots__ = ("inventory", "shape", "options", "profile", "preset")
     INVENTORY_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
+    PRESET_FIELD_NUMBER: _ClassVar[int]
     inventory: _inventory_pb2.Inventory
     shape: ModelShape
     options: PlanOptions
     profile: Profile
-    def __init__(self, inventory: _Optional[_Union[_inventory_pb2.Inventory, _Mapping]] = ..., shape: _Optional[_Union[ModelShape, _Mapping]] = ..., options: _Optional[_Union[PlanOptions, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
+    preset: str
+    def __init__(self, inventory: _Optional[_Union[_inventory_pb2.Inventory, _Mapping]] = ..., shape: _Optional[_Union[ModelShape, _Mapping]] = ..., options: _Optional[_Union[PlanOptions, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., preset: _Optional[str] = ...) -> None: ...
 
 class Profile(_message.Message):
     __slots__ = ("timings", "routing_counts")
@@ -121,7 +123,7 @@ class LayerShape(_message.Message):
     def __init__(self, dense_bytes: _Optional[int] = ..., flops_per_token: _Optional[float] = ..., experts: _Optional[int] = ..., expert_bytes: _Optional[int] = ..., kv_width: _Optional[int] = ..., index_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., widened_bytes: _Optional[int] = ...) -> None: ...
 
 class PlanOptions(_message.Message):
-    __slots__ = ("devices", "split", "objective", "decode_tolerance", "cost_model", "slots", "context", "chunk", "kv", "prompt_tokens", "output_tokens", "pcie_frac", "engine", "kv_resident", "top", "use_all_devices", "spec")
+    __slots__ = ("devices", "split", "objective", "decode_tolerance", "cost_model", "slots", "context", "chunk", "kv", "prompt_tokens", "output_tokens", "pcie_frac", "engine", "kv_resident", "top", "use_all_devices", "spec", "max_context", "reserve_gib")
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +141,8 @@ class PlanOptions(_message.Message):
     TOP_FIELD_NUMBER: _ClassVar[int]
     USE_ALL_DEVICES_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    RESERVE_GIB_FIELD_NUMBER: _ClassVar[int]
     devices: _containers.RepeatedScalarFieldContainer[str]
     split: _containers.RepeatedScalarFieldContainer[int]
     objective: str
@@ -156,10 +160,20 @@ class PlanOptions(_message.Message):
     top: int
     use_all_devices: bool
     spec: int
-    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., objective: _Optional[str] = ..., decode_tolerance: _Optional[float] = ..., cost_model: _Optional[str] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., chunk: _Optional[int] = ..., kv: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., engine: _Optional[str] = ..., kv_resident: _Optional[int] = ..., top: _Optional[int] = ..., use_all_devices: bool = ..., spec: _Optional[int] = ...) -> None: ...
+    max_context: bool
+    reserve_gib: _containers.RepeatedCompositeFieldContainer[Reserve]
+    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., objective: _Optional[str] = ..., decode_tolerance: _Optional[float] = ..., cost_model: _Optional[str] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., chunk: _Optional[int] = ..., kv: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., engine: _Optional[str] = ..., kv_resident: _Optional[int] = ..., top: _Optional[int] = ..., use_all_devices: bool = ..., spec: _Optional[int] = ..., max_context: bool = ..., reserve_gib: _Optional[_Iterable[_Union[Reserve, _Mapping]]] = ...) -> None: ...
+
+class Reserve(_message.Message):
+    __slots__ = ("gib", "device")
+    GIB_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    gib: float
+    device: str
+    def __init__(self, gib: _Optional[float] = ..., device: _Optional[str] = ...) -> None: ...
 
 class PlanResponse(_message.Message):
-    __slots__ = ("plans", "model", "objective", "cost_model", "engine", "context", "slots", "prompt_tokens", "output_tokens", "exact", "warnings", "estimates", "advice", "calibrated", "spec")
+    __slots__ = ("plans", "model", "objective", "cost_model", "engine", "context", "slots", "prompt_tokens", "output_tokens", "exact", "warnings", "estimates", "advice", "calibrated", "spec", "left_out")
     PLANS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -175,6 +189,7 @@ class PlanResponse(_message.Message):
     ADVICE_FIELD_NUMBER: _ClassVar[int]
     CALIBRATED_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     plans: _containers.RepeatedCompositeFieldContainer[Plan]
     model: str
     objective: str
@@ -190,7 +205,8 @@ class PlanResponse(_message.Message):
     advice: _containers.RepeatedScalarFieldContainer[str]
     calibrated: _containers.RepeatedScalarFieldContainer[str]
     spec: int
-    def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ...) -> None: ...
+    left_out: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ..., left_out: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost")

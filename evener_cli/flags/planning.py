@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from evener.planning.memory import KvFormat
-from evener.planning.plan import CostModelName, ObjectiveName, PlanOptions, parse_split
+from evener.planning.plan import (
+    CostModelName,
+    ObjectiveName,
+    PlanOptions,
+    parse_context,
+    parse_reserves,
+    parse_split,
+)
 from evener_cli.flags import option
 
 DEFAULTS = PlanOptions()
@@ -40,7 +47,12 @@ class PlanningFlags:
         int | None, option("slots", "Requests served at once: 4, or 1 for other engines.", "N")
     ] = None
     context: Annotated[
-        int | None, option("context", "Tokens of each slot: the model's, up to 8192.", "N")
+        str | None,
+        option("context", "Tokens of each slot: the model's up to 8192, or all that fit.", "N|max"),
+    ] = None
+    reserve_gib: Annotated[
+        str | None,
+        option("reserve-gib", "Leave this free on every card, or on those named.", "G|ID=G,..."),
     ] = None
     chunk: Annotated[
         int | None, option("chunk", "Tokens of a prefill chunk; else searched.", "N")
@@ -67,6 +79,9 @@ class PlanningFlags:
         values = {name: getattr(self, name) for name in shared}
         ids = self.devices.split(",") if self.devices else []
         values["devices"] = tuple(part.strip() for part in ids)
+        values["reserve_gib"] = parse_reserves(self.reserve_gib) if self.reserve_gib else ()
+        if self.context is not None:
+            values |= parse_context(self.context)
         return PlanOptions(
             split=parse_split(self.layer_split),
             objective=self.layer_split_objective,

@@ -61,11 +61,13 @@ def _plan_body_schema() -> dict[str, Any]:
         "inventory": {"type": "object", "description": "As `evener probe --json` prints it."},
         "layer_split": {"type": "string", "description": "`auto`, or as in `12,24,36`."},
         "layer_split_objective": options["objective"],
+        "context": {"anyOf": [*options["context"]["anyOf"], {"const": "max"}]},
+        "reserve_gib": {"type": ["number", "string"], "description": "As in `2` or `gpu0=2`."},
     }
     return {
         "type": "object",
         "description": "What is left out is as the gateway was started.",
-        "properties": others | options,
+        "properties": options | others,
         "additionalProperties": False,
         "examples": [{"layer_split": "auto", "layer_split_objective": "prompt"}],
     }

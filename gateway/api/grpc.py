@@ -1,16 +1,19 @@
-"""The gRPC API: `evener.v1.Gateway`."""
+"""The gRPC API: `evener.v1.Gateway`, and `evener.v1.Planner` beside it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+import grpc
+from google.protobuf.json_format import MessageToDict
 from pydantic_core import from_json
 
 from evener.errors import InputError
+from evener.planning.plan_body import plan_request_from_json
 from evener.rpc.address import Address
 from evener.rpc.convert import to_message
 from evener.rpc.server import Context, Server
-from evener.v1 import gateway_pb2, gateway_pb2_grpc, status_pb2
+from evener.v1 import gateway_pb2, gateway_pb2_grpc, planner_pb2, planner_pb2_grpc, status_pb2
 from gateway.engine.engine import Engine
 from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, parse_arguments
@@ -20,12 +23,17 @@ _LEAST_INTERVAL_MS = 50
 
 
 def gateway_server(address: Address, engine: Engine) -> Server:
+    def register(server: grpc.aio.Server) -> None:
+        gateway_pb2_grpc.add_GatewayServicer_to_server(_Servicer(engine), server)
+        planner_pb2_grpc.add_PlannerServicer_to_server(_Servicer(engine), server)
+
     return Server(
         address,
         "evener.v1.Gateway",
-        lambda server: gateway_pb2_grpc.add_GatewayServicer_to_server(_Servicer(engine), server),
+        register,
         engine.settings.clients,
         serving=False,
+        others=["evener.v1.Planner"],
     )
 
 
@@ -49,6 +57,19 @@ class _Servicer:
         while True:
             yield to_message(self._engine.status(), status_pb2.Status)
             await asyncio.sleep(max(request.interval_ms or 1000, _LEAST_INTERVAL_MS) / 1e3)
+
+    async def Plan(
+        self, request: planner_pb2.PlanRequest, context: Context
+    ) -> planner_pb2.PlanResponse:
+        """As `POST /v1/plan`: what the request leaves out is the gateway's own."""
+        if request.HasField("shape") or request.HasField("profile"):
+            raise InputError("A gateway takes no shape or profile. Name a preset, or no model.")
+        given = MessageToDict(request, preserving_proto_field_name=True)
+        body = {"inventory": given.get("inventory"), "model": given.get("preset")}
+        body |= given.get("options", {})
+        defaults = self._engine.serving.plan_request()
+        asked = await asyncio.to_thread(plan_request_from_json, body, defaults)
+        return to_message(await self._engine.rank(asked), planner_pb2.PlanResponse)
 
 
 def _parse(request: gateway_pb2.GenerateRequest) -> GenerateRequest:

@@ -70,6 +70,12 @@ def test_the_python_client_streams_a_reply_and_explains_a_refusal(served):
     assert b"UNAUTHENTICATED: " in refused.stderr
 
 
+def test_the_plan_example_ranks_a_preset_at_the_gateways_port(served):
+    command = sys.executable, ROOT / "examples/grpc_plan.py", served.grpc
+    assert re.match(r"gpu\d 0-.*47: prefill [1-9]\d*, decode [1-9]", output(*command))
+    assert b"UNAUTHENTICATED: " in run(*command, key="wrong").stderr
+
+
 @pytest.mark.programs
 def test_the_grpcurl_example_needs_no_proto_files(served):
     printed = output(ROOT / "examples/grpcurl.sh", served.grpc)

@@ -8,7 +8,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from evener.v1 import gateway_pb2 as pb
-from evener.v1 import gateway_pb2_grpc
+from evener.v1 import gateway_pb2_grpc, planner_pb2, planner_pb2_grpc
 from tests.support.fakes.dialects import CALLS, QWEN_XML, WEATHER
 from tests.support.fakes.scripted import scripted_gateway
 
@@ -90,7 +90,17 @@ def test_the_status_stream_shows_a_cancelled_call_leave_its_slot(stub):
     assert all(slot.tokens < 8000 for slot in status.slots if slot.prompt_tokens == 1)
 
 
+def test_a_plan_request_is_filled_in_with_the_gateways_own_model_and_devices(channel):
+    plan = planner_pb2_grpc.PlannerStub(channel).Plan
+    own, other = (plan(planner_pb2.PlanRequest(options=o)) for o in ({}, {"objective": "decode"}))
+    assert (own.objective, other.objective) == ("interactive", "decode")
+    assert (own.model, own.context) == (other.model, other.context)
+    with pytest.raises(grpc.RpcError, match="no shape"):
+        plan(planner_pb2.PlanRequest(shape={"name": "mine"}))
+
+
 def test_standard_health_and_reflection_know_the_service(channel):
     request = health_pb2.HealthCheckRequest(service="evener.v1.Gateway")
     assert health_pb2_grpc.HealthStub(channel).Check(request).status == 1
-    assert "evener.v1.Gateway" in ProtoReflectionDescriptorDatabase(channel).get_services()
+    services = ProtoReflectionDescriptorDatabase(channel).get_services()
+    assert {"evener.v1.Gateway", "evener.v1.Planner"} <= set(services)

@@ -45,6 +45,18 @@ async def test_a_client_may_leave_the_options_out(ask):
     assert await ask(message) == rank(PlanRequest(X16_AND_X1, BIG))
 
 
+async def test_a_client_may_name_a_preset_in_place_of_the_shape(ask):
+    message = to_message(PlanRequest(X16_AND_X1, BIG), planner_pb2.PlanRequest)
+    message.preset = BIG.name
+    with pytest.raises(InputError, match="not both"):
+        await ask(message)
+    message.ClearField("shape")
+    assert await ask(message) == rank(PlanRequest(X16_AND_X1, BIG))
+    message.preset = "some/file.gguf"
+    with pytest.raises(InputError, match="not one of the presets"):
+        await ask(message)
+
+
 async def test_refusals_keep_their_kind_and_message(ask):
     with pytest.raises(InputError, match="1 to 32 devices"):
         await ask(planner_pb2.PlanRequest())

@@ -6,7 +6,7 @@ import pytest
 from evener.errors import InputError
 from evener.planning.inventory import inventory_json
 from evener.planning.memory import kv_bytes_per_token, memory_by_use, on_cpu, stage_memory
-from evener.planning.plan import PlanOptions, PlanRequest, check_split, parse_split
+from evener.planning.plan import PlanOptions, PlanRequest, Reserve, check_split, parse_split
 from evener.planning.plan_body import plan_request_from_json
 from evener.planning.presets import preset_names, preset_shape
 from evener.rpc.convert import from_message, to_message
@@ -43,6 +43,11 @@ def test_a_body_overrides_only_what_it_names():
     assert options == dataclasses.replace(SERVING.options, **changed)
 
 
+def test_a_body_takes_the_flags_own_spellings():
+    options = plan_request_from_json({"context": "max", "reserve_gib": "gpu0=2"}, SERVING).options
+    assert (options.max_context, options.reserve_gib) == (True, (Reserve(2, "gpu0"),))
+
+
 def test_another_inventory_drops_the_gateways_own_placement():
     body = {"inventory": inventory_json(X16_AND_X1), "model": BIG.name}
     expected = PlanRequest(X16_AND_X1, BIG, PlanOptions(slots=2))
@@ -57,7 +62,7 @@ def test_another_inventory_drops_the_gateways_own_placement():
         ({"slots": "many"}, "slots should be a valid integer"),
         ({"slots": 0}, "--slots must be from 1"),
         ({"kv": "f8"}, "kv should be 'f16'"),
-        ({"model": "some/file.gguf"}, "model must be 'granite' or one of"),
+        ({"model": "some/file.gguf"}, "not one of the presets"),
         ({"layer_split": [2**40]}, "past"),
         ({"inventory": "cards.json"}, "should be an object"),
     ],

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from evener.errors import EvenerError, InputError
 from evener.planning.plan import PlanOptions
-from evener_cli.commands.serve import _local_workers
+from evener_cli.commands.local_workers import worker_arguments
 from evener_cli.main import app
 from worker_svc.setup import check, prepare
 from worker_svc.setup.modules import Module
@@ -60,7 +60,7 @@ def setup(*arguments):
 
 
 def devices(count=None, **options):
-    return [arguments[1] for arguments in _local_workers(count, PlanOptions(**options), 24)]
+    return [arguments[1] for arguments in worker_arguments(count, PlanOptions(**options), 24)]
 
 
 def test_setup_builds_what_is_missing_with_progress_and_tests_every_card(rig, host):
