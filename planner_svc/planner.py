@@ -108,7 +108,7 @@ def _other_orders(problem: Problem, best: Placement) -> set[tuple[int, ...]]:
         orders.add(tuple(device for device in order if device != smallest))
         unused = [index for index in range(len(problem.devices)) if index not in order]
         if unused:
-            fastest = max(unused, key=lambda index: problem.devices[index].prompt_gflops)
+            fastest = max(unused, key=lambda index: problem.devices[index].speeds.prompt_gflops)
             orders |= {(*order, fastest), (fastest, *order)}
     return orders - {(), order}
 

@@ -13,6 +13,7 @@ from evener.planning.plan import Plan, StagePlan, format_split
 from planner_svc.cost import physical
 from planner_svc.cost.engines import engine_rules
 from planner_svc.cost.interface import PrefillMode, Problem, TimeByCause
+from planner_svc.cost.ranges import speed_range
 from planner_svc.cost.residency import residency
 from planner_svc.cost.tables import COST_MODELS, CostTables, tabulate
 from planner_svc.hardware.resolve import ResolvedDevice
@@ -28,16 +29,21 @@ def describe(problem: Problem, tables: CostTables, placement: Placement) -> Plan
         _stage(problem, problem.devices[device], range(first, end), mode)
         for device, first, end in placement.stages()
     )
+    devices = [problem.devices[index] for index in placement.devices]
+    prompt_tps = 1000 * problem.prompt_tokens / prefill_ms
+    decode_tps = 1000 / tables.decode.total(placement)
     return Plan(
         devices=tuple(stage.device for stage in stages),
         split=placement.cuts[1:-1],
         chunk=mode.chunk,
-        prompt_tps=1000 * problem.prompt_tokens / prefill_ms,
-        decode_tps=1000 / tables.decode.total(placement),
+        prompt_tps=prompt_tps,
+        decode_tps=decode_tps,
         workload_s=workload_ms(problem, tables, placement) / 1000,
         bottleneck=_bottleneck(stages, tables.prefill[mode].terms(placement), mode),
         stages=stages,
         draft_cost=_draft_cost(problem, placement),
+        prompt_range=speed_range(problem, devices, "prompt", prompt_tps),
+        decode_range=speed_range(problem, devices, "decode", decode_tps),
     )
 
 
@@ -132,7 +138,7 @@ def warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
     if not best.exact:
         yield "The search was not exhaustive, so a slightly better plan may exist."
     yield from COST_MODELS[options.cost_model].WARNINGS
-    yield from engine_rules(problem).warnings(options)
+    yield from engine_rules(problem).warnings(problem, plan)
     yield from _ram_warnings(problem, best, plan)
 
 

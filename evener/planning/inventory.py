@@ -27,6 +27,12 @@ _RANGES: dict[str, tuple[float, float]] = {
     "h2d_gbps": (0.001, 1000),
     "prompt_gflops": (0.1, 10_000_000),
     "decode_gbps": (0.01, 50_000),
+    "attention_gflops": (0.1, 10_000_000),
+    "kv_gbps": (0.01, 50_000),
+    "layer_ms": (0, 10_000),
+    "break_ms": (0, 10_000),
+    "prefill_layer_ms": (0, 10_000),
+    "hop_ms": (0, 60_000),
     "ram_gib": (0.01, 16_384),
     "cores": (1, 4096),
     "network_gbps": (0.0001, 1000),
@@ -57,6 +63,11 @@ class Device:
     prompt_gflops: float | None = None  # measured, on a prefill chunk's weight products
     decode_gbps: float | None = None  # measured: weight bytes read in a decode step
     runtime_gib: float | None = None  # of free_gib, what the engine itself takes; None is 1
+    attention_gflops: float | None = None  # measured, on a prefill chunk's attention
+    kv_gbps: float | None = None  # measured: KV bytes read in a decode step
+    layer_ms: float | None = None  # measured: a plain layer's fixed cost in a decode step
+    break_ms: float | None = None  # measured: what a layer adds if some experts are on the host
+    prefill_layer_ms: float | None = None  # measured: a plain layer's fixed cost in a chunk
 
     def __post_init__(self) -> None:
         if not self.id or "," in self.id or len(self.id) > 100 or not self.id.isprintable():
@@ -84,6 +95,7 @@ class Host:
     network_gbps: float | None = None
     disk_gbps: float | None = None
     network_delay_ms: float | None = None
+    hop_ms: float | None = None  # a decode step's way from one of its processes to another
 
     def __post_init__(self) -> None:
         _check_figures(f"Host {self.name}", self)

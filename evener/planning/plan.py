@@ -36,6 +36,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "output_tokens": (0, MAX_TOKENS),
     "pcie_frac": (0, 1),
     "kv_resident": (1, MAX_TOKENS),
+    "moe_cache_mib": (0, 2**24),
     "top": (1, 50),
     "spec": (0, MAX_DRAFTS),
 }
@@ -75,6 +76,7 @@ class PlanOptions:
     spec: int = 0  # speculative decoding: the most draft tokens in a step
     max_context: bool = False  # with no `context`: the longest that fits, up to the trained one
     reserve_gib: tuple[Reserve, ...] = ()
+    moe_cache_mib: int | None = None  # llama.cpp's expert cache, over all cards
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():
@@ -119,6 +121,14 @@ class StagePlan:
 
 
 @dataclass(frozen=True)
+class SpeedRange:
+    """Where a measured speed is likely to lie, in tok/s. Both are 0 if none is predicted."""
+
+    low: float = 0.0
+    high: float = 0.0
+
+
+@dataclass(frozen=True)
 class Plan:
     devices: tuple[str, ...]
     split: tuple[int, ...]
@@ -129,6 +139,8 @@ class Plan:
     bottleneck: str  # what sets the prefill speed
     stages: tuple[StagePlan, ...]
     draft_cost: float = 0.0  # the time that a drafted token adds, as a share of a one-token step's
+    prompt_range: SpeedRange = SpeedRange()
+    decode_range: SpeedRange = SpeedRange()
 
 
 @dataclass(frozen=True)
@@ -156,6 +168,12 @@ def ranking_json(ranking: Ranking) -> dict[str, Any]:
         return {key: list(value) if isinstance(value, tuple) else value for key, value in items}
 
     return {"version": FORMAT_VERSION, **dataclasses.asdict(ranking, dict_factory=lists)}
+
+
+def strata_slots(slots: int, stage_count: int) -> int:
+    """How many of `slots` Strata runs: equal groups of up to 8, and at most a group a stage."""
+    groups = max(count for count in range(1, stage_count + 1) if slots % count == 0)
+    return min(slots, 8 * groups)
 
 
 def parse_split(text: str) -> tuple[int, ...] | None:

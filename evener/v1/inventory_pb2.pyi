@@ -16,7 +16,7 @@ class Inventory(_message.Message):
     def __init__(self, hosts: _Optional[_Iterable[_Union[Host, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class Host(_message.Message):
-    __slots__ = ("name", "ram_gib", "devices", "cores", "cpu", "memory_gbps", "network_gbps", "disk_gbps", "network_delay_ms")
+    __slots__ = ("name", "ram_gib", "devices", "cores", "cpu", "memory_gbps", "network_gbps", "disk_gbps", "network_delay_ms", "hop_ms")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RAM_GIB_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,7 @@ class Host(_message.Message):
     NETWORK_GBPS_FIELD_NUMBER: _ClassVar[int]
     DISK_GBPS_FIELD_NUMBER: _ClassVar[int]
     NETWORK_DELAY_MS_FIELD_NUMBER: _ClassVar[int]
+    HOP_MS_FIELD_NUMBER: _ClassVar[int]
     name: str
     ram_gib: float
     devices: _containers.RepeatedCompositeFieldContainer[Device]
@@ -35,10 +36,11 @@ class Host(_message.Message):
     network_gbps: float
     disk_gbps: float
     network_delay_ms: float
-    def __init__(self, name: _Optional[str] = ..., ram_gib: _Optional[float] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., cores: _Optional[int] = ..., cpu: _Optional[str] = ..., memory_gbps: _Optional[float] = ..., network_gbps: _Optional[float] = ..., disk_gbps: _Optional[float] = ..., network_delay_ms: _Optional[float] = ...) -> None: ...
+    hop_ms: float
+    def __init__(self, name: _Optional[str] = ..., ram_gib: _Optional[float] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., cores: _Optional[int] = ..., cpu: _Optional[str] = ..., memory_gbps: _Optional[float] = ..., network_gbps: _Optional[float] = ..., disk_gbps: _Optional[float] = ..., network_delay_ms: _Optional[float] = ..., hop_ms: _Optional[float] = ...) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ("id", "name", "kind", "threads", "uuid", "index", "memory_gib", "free_gib", "unified", "sm_count", "clock_ghz", "memory_gbps", "pcie_gen", "pcie_width", "h2d_gbps", "prompt_gflops", "decode_gbps", "runtime_gib")
+    __slots__ = ("id", "name", "kind", "threads", "uuid", "index", "memory_gib", "free_gib", "unified", "sm_count", "clock_ghz", "memory_gbps", "pcie_gen", "pcie_width", "h2d_gbps", "prompt_gflops", "decode_gbps", "runtime_gib", "attention_gflops", "kv_gbps", "layer_ms", "break_ms", "prefill_layer_ms")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +59,11 @@ class Device(_message.Message):
     PROMPT_GFLOPS_FIELD_NUMBER: _ClassVar[int]
     DECODE_GBPS_FIELD_NUMBER: _ClassVar[int]
     RUNTIME_GIB_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_GFLOPS_FIELD_NUMBER: _ClassVar[int]
+    KV_GBPS_FIELD_NUMBER: _ClassVar[int]
+    LAYER_MS_FIELD_NUMBER: _ClassVar[int]
+    BREAK_MS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_LAYER_MS_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     kind: str
@@ -75,4 +82,9 @@ class Device(_message.Message):
     prompt_gflops: float
     decode_gbps: float
     runtime_gib: float
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., kind: _Optional[str] = ..., threads: _Optional[int] = ..., uuid: _Optional[str] = ..., index: _Optional[int] = ..., memory_gib: _Optional[float] = ..., free_gib: _Optional[float] = ..., unified: bool = ..., sm_count: _Optional[int] = ..., clock_ghz: _Optional[float] = ..., memory_gbps: _Optional[float] = ..., pcie_gen: _Optional[int] = ..., pcie_width: _Optional[int] = ..., h2d_gbps: _Optional[float] = ..., prompt_gflops: _Optional[float] = ..., decode_gbps: _Optional[float] = ..., runtime_gib: _Optional[float] = ...) -> None: ...
+    attention_gflops: float
+    kv_gbps: float
+    layer_ms: float
+    break_ms: float
+    prefill_layer_ms: float
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., kind: _Optional[str] = ..., threads: _Optional[int] = ..., uuid: _Optional[str] = ..., index: _Optional[int] = ..., memory_gib: _Optional[float] = ..., free_gib: _Optional[float] = ..., unified: bool = ..., sm_count: _Optional[int] = ..., clock_ghz: _Optional[float] = ..., memory_gbps: _Optional[float] = ..., pcie_gen: _Optional[int] = ..., pcie_width: _Optional[int] = ..., h2d_gbps: _Optional[float] = ..., prompt_gflops: _Optional[float] = ..., decode_gbps: _Optional[float] = ..., runtime_gib: _Optional[float] = ..., attention_gflops: _Optional[float] = ..., kv_gbps: _Optional[float] = ..., layer_ms: _Optional[float] = ..., break_ms: _Optional[float] = ..., prefill_layer_ms: _Optional[float] = ...) -> None: ...

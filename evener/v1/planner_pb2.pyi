@@ -123,7 +123,7 @@ class LayerShape(_message.Message):
     def __init__(self, dense_bytes: _Optional[int] = ..., flops_per_token: _Optional[float] = ..., experts: _Optional[int] = ..., expert_bytes: _Optional[int] = ..., kv_width: _Optional[int] = ..., index_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., widened_bytes: _Optional[int] = ...) -> None: ...
 
 class PlanOptions(_message.Message):
-    __slots__ = ("devices", "split", "objective", "decode_tolerance", "cost_model", "slots", "context", "chunk", "kv", "prompt_tokens", "output_tokens", "pcie_frac", "engine", "kv_resident", "top", "use_all_devices", "spec", "max_context", "reserve_gib")
+    __slots__ = ("devices", "split", "objective", "decode_tolerance", "cost_model", "slots", "context", "chunk", "kv", "prompt_tokens", "output_tokens", "pcie_frac", "engine", "kv_resident", "top", "use_all_devices", "spec", "max_context", "reserve_gib", "moe_cache_mib")
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -143,6 +143,7 @@ class PlanOptions(_message.Message):
     SPEC_FIELD_NUMBER: _ClassVar[int]
     MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     RESERVE_GIB_FIELD_NUMBER: _ClassVar[int]
+    MOE_CACHE_MIB_FIELD_NUMBER: _ClassVar[int]
     devices: _containers.RepeatedScalarFieldContainer[str]
     split: _containers.RepeatedScalarFieldContainer[int]
     objective: str
@@ -162,7 +163,8 @@ class PlanOptions(_message.Message):
     spec: int
     max_context: bool
     reserve_gib: _containers.RepeatedCompositeFieldContainer[Reserve]
-    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., objective: _Optional[str] = ..., decode_tolerance: _Optional[float] = ..., cost_model: _Optional[str] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., chunk: _Optional[int] = ..., kv: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., engine: _Optional[str] = ..., kv_resident: _Optional[int] = ..., top: _Optional[int] = ..., use_all_devices: bool = ..., spec: _Optional[int] = ..., max_context: bool = ..., reserve_gib: _Optional[_Iterable[_Union[Reserve, _Mapping]]] = ...) -> None: ...
+    moe_cache_mib: int
+    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., objective: _Optional[str] = ..., decode_tolerance: _Optional[float] = ..., cost_model: _Optional[str] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., chunk: _Optional[int] = ..., kv: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., engine: _Optional[str] = ..., kv_resident: _Optional[int] = ..., top: _Optional[int] = ..., use_all_devices: bool = ..., spec: _Optional[int] = ..., max_context: bool = ..., reserve_gib: _Optional[_Iterable[_Union[Reserve, _Mapping]]] = ..., moe_cache_mib: _Optional[int] = ...) -> None: ...
 
 class Reserve(_message.Message):
     __slots__ = ("gib", "device")
@@ -209,7 +211,7 @@ class PlanResponse(_message.Message):
     def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ..., left_out: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost")
+    __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost", "prompt_range", "decode_range")
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
@@ -219,6 +221,8 @@ class Plan(_message.Message):
     BOTTLENECK_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     DRAFT_COST_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_RANGE_FIELD_NUMBER: _ClassVar[int]
+    DECODE_RANGE_FIELD_NUMBER: _ClassVar[int]
     devices: _containers.RepeatedScalarFieldContainer[str]
     split: _containers.RepeatedScalarFieldContainer[int]
     chunk: int
@@ -228,7 +232,17 @@ class Plan(_message.Message):
     bottleneck: str
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
     draft_cost: float
-    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., prompt_tps: _Optional[float] = ..., decode_tps: _Optional[float] = ..., workload_s: _Optional[float] = ..., bottleneck: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., draft_cost: _Optional[float] = ...) -> None: ...
+    prompt_range: SpeedRange
+    decode_range: SpeedRange
+    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., prompt_tps: _Optional[float] = ..., decode_tps: _Optional[float] = ..., workload_s: _Optional[float] = ..., bottleneck: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., draft_cost: _Optional[float] = ..., prompt_range: _Optional[_Union[SpeedRange, _Mapping]] = ..., decode_range: _Optional[_Union[SpeedRange, _Mapping]] = ...) -> None: ...
+
+class SpeedRange(_message.Message):
+    __slots__ = ("low", "high")
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    HIGH_FIELD_NUMBER: _ClassVar[int]
+    low: float
+    high: float
+    def __init__(self, low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("device", "name", "host", "first_layer", "end_layer", "memory", "free_bytes", "cache_bytes", "experts", "cached_experts", "host_expert_layers", "hit_rate", "link_gbps", "link_scale", "prompt_ms", "decode_ms", "prompt_limit", "decode_limit")

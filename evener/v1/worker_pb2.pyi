@@ -34,8 +34,14 @@ class Fingerprint(_message.Message):
     def __init__(self, structure: _Optional[str] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("model", "quantize", "kv")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZE_FIELD_NUMBER: _ClassVar[int]
+    KV_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    quantize: str
+    kv: str
+    def __init__(self, model: _Optional[str] = ..., quantize: _Optional[str] = ..., kv: _Optional[str] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
     __slots__ = ("inventory",)

@@ -31,6 +31,9 @@ EngineFlag = Annotated[EngineName, option("engine", "evener, strata or llama.cpp
 KvResident = Annotated[
     int | None, option("kv-resident", "For Strata: tokens whose KV stays on the card.", "N")
 ]
+MoeCache = Annotated[
+    int | None, option("moe-cache-mib", "For llama.cpp: its expert cache, over all cards.", "MIB")
+]
 Top = Annotated[int, option("top", "The most plans to show.", "N", panel="Output")]
 AsJson = Annotated[bool, option("json", "Print JSON.", panel="Output")]
 Plot = Annotated[
@@ -45,6 +48,7 @@ def plan(
     inventory: InventoryFile = None,
     engine: EngineFlag = DEFAULTS.engine,
     kv_resident: KvResident = None,
+    moe_cache_mib: MoeCache = None,
     top: Top = DEFAULTS.top,
     as_json: AsJson = False,
     plot: Plot = None,
@@ -52,7 +56,9 @@ def plan(
     """Rank the ways to split a model over this host's devices, or over an inventory's."""
     from planner_svc.planner import rank
 
-    options = planning.plan_options(engine=engine, kv_resident=kv_resident, top=top)
+    options = planning.plan_options(
+        engine=engine, kv_resident=kv_resident, moe_cache_mib=moe_cache_mib, top=top
+    )
     request = PlanRequest(_inventory(inventory), _shape(model, planning.quantize), options)
     ranking = rank(request)
     (_print_json if as_json else _print_tables)(request, ranking)

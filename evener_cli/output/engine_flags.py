@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 from evener.planning.inventory import Inventory
-from evener.planning.plan import Plan, PlanOptions, PlanRequest, Ranking, format_split
+from evener.planning.plan import Plan, PlanOptions, PlanRequest, Ranking, format_split, strata_slots
 
 _LLAMA_KV = {"f16": "f16", "int8": "q8_0", "f32": "f32"}
 _STRATA_KV = {"f16": "fp16", "int8": "int8"}
@@ -31,7 +31,7 @@ def launch(plan: Plan, ranking: Ranking, request: PlanRequest) -> Launch:
 
 
 def _strata(plan: Plan, ranking: Ranking, options: PlanOptions) -> list[str]:
-    split = []
+    split, slots = [], strata_slots(ranking.slots, len(plan.stages))
     if plan.split:
         # Without the second flag, older versions keep all layers' dense weights on every card.
         split = ["--layer-split", format_split(plan.split), "--trim-stage-weights"]
@@ -40,7 +40,7 @@ def _strata(plan: Plan, ranking: Ranking, options: PlanOptions) -> list[str]:
         ("--max-context", ranking.context),
         ("--kv", _STRATA_KV[options.kv]),
         ("--kv-resident", options.kv_resident),
-        ("--batch", ranking.slots if ranking.slots > 1 else None),
+        ("--batch", slots if slots > 1 else None),
         ("--pcie-frac", options.pcie_frac),
     )
 
@@ -57,6 +57,7 @@ def _llama_cpp(plan: Plan, ranking: Ranking, options: PlanOptions) -> list[str]:
         ("-sm", "layer"),
         ("-ts", ",".join(map(str, shares)) if plan.split else None),
         ("-ot", rf"blk\.({on_host})\.ffn_.*_exps=CPU" if on_host else None),
+        ("--moe-cache-mib", (options.moe_cache_mib or None) if on_host else None),
         ("-c", ranking.slots * ranking.context),
         ("-np", ranking.slots),
         # Stages overlap only between the chunks of one logical batch.

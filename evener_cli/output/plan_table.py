@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from evener.planning.memory import GIB
-from evener.planning.plan import Plan, Ranking, StagePlan, format_split
+from evener.planning.plan import Plan, Ranking, SpeedRange, StagePlan, format_split
 
 
 def print_ranking(ranking: Ranking, console: Console) -> None:
@@ -62,6 +62,7 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
     notes.add_column(no_wrap=True)
     notes.add_column(overflow="fold")
     for label, style, lines in (
+        ("Range", "green", [_range_note(best)] if best.prompt_range.high else []),
         ("Estimate", "dim", ranking.estimates),
         ("Measured", "green", [f"{id}: corrected by its timings." for id in ranking.calibrated]),
         ("Drafts", "cyan", [_drafts_note(best, ranking.spec)] if ranking.spec else []),
@@ -71,6 +72,16 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
         for line in lines:
             notes.add_row(Text(label, style), Text(line))
     console.print(notes)
+
+
+def _range_note(plan: Plan) -> str:
+    def span(speeds: SpeedRange) -> str:
+        return f"{_figure(speeds.low)} to {_figure(speeds.high)}"
+
+    return (
+        f"Expect plan 1 to prefill at {span(plan.prompt_range)} tok/s, and to decode at "
+        f"{span(plan.decode_range)}."
+    )
 
 
 def _drafts_note(plan: Plan, spec: int) -> str:

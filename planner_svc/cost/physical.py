@@ -37,8 +37,8 @@ def prefill_time(
     tokens = problem.prompt_tokens / problem.chunk_count(mode.chunk)
     dense, experts = _weight_bytes(problem, first, end, tokens)
     flops = tokens * _flops(problem, first, end, problem.prompt_tokens / 2)
-    compute = duration_ms(flops, device.prompt_gflops) + duration_ms(
-        dense + experts, device.decode_gbps
+    compute = duration_ms(flops, device.speeds.prompt_gflops) + duration_ms(
+        dense + experts, device.speeds.decode_gbps
     )
     if not device.is_cpu:
         compute = compute + fit.expert_ms * layer_sum(_touched(problem, tokens), first, end)
@@ -80,8 +80,8 @@ def decode_time(
     fresh = (max(0, count - shape.top_k) for count in _touched(problem, rows))
     covered = layer_sum(fresh, first, end) * 6 * shape.hidden * shape.feed_forward_width
     uncovered = np.maximum((rows - 1) * flops - covered, 0)
-    compute = duration_ms(read_bytes + head, device.decode_gbps) + duration_ms(
-        uncovered, device.prompt_gflops
+    compute = duration_ms(read_bytes + head, device.speeds.decode_gbps) + duration_ms(
+        uncovered, device.speeds.prompt_gflops
     )
     compute = compute * device.correction.decode_compute
 

@@ -16,7 +16,7 @@ class CatalogEntry:
     memory_gbps: float
     pcie_gen: int
     pcie_width: int
-    matrix_units: bool
+    architecture: str  # a key of speeds.ARCHITECTURES
 
 
 UNKNOWN_CARD = CatalogEntry(
@@ -27,7 +27,7 @@ UNKNOWN_CARD = CatalogEntry(
     memory_gbps=400,
     pcie_gen=4,
     pcie_width=16,
-    matrix_units=True,
+    architecture="ampere",
 )
 
 # Processors whose slots stop at PCIe 3: Xeon E3 and E5, Core to the 10th generation, Ryzen and
@@ -68,7 +68,7 @@ def _cards() -> list[tuple[frozenset[str], CatalogEntry]]:
             memory_gbps=float(row["memory_gbps"]),
             pcie_gen=int(row["pcie_gen"]),
             pcie_width=int(row["pcie_width"]),
-            matrix_units=row["matrix_units"] == "yes",
+            architecture=row["architecture"],
         )
         for row in csv.DictReader(line for line in lines if not line.startswith("#"))
     ]

@@ -11,6 +11,7 @@ from planner_svc import constants
 from planner_svc.constants import Constants
 from planner_svc.hardware import links
 from planner_svc.hardware.catalog import UNKNOWN_CARD, CatalogEntry, find_card, slot_pcie_gen
+from planner_svc.hardware.speeds import Speeds, card_speeds, cpu_speeds, host_gbps
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class ResolvedHost:
     disk_gbps: float
     network_gbps: float
     network_delay_ms: float
+    hop_ms: float | None  # as measured between Evener's processes
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,7 @@ class ResolvedDevice:
     host: ResolvedHost
     is_cpu: bool
     free_bytes: float  # of a CPU: its host's RAM
-    prompt_gflops: float
-    decode_gbps: float
+    speeds: Speeds
     sm_ghz: float  # multiprocessors x GHz, or a CPU's equivalent
     core_share: float = 1.0  # of its speed that a CPU keeps while its host's other CPUs work
     link_gbps: float = math.inf
@@ -89,14 +90,14 @@ def host_estimates(inventory: Inventory) -> list[str]:
 def _host(host: Host) -> ResolvedHost:
     # A worker under --memory-gib offers only that as free, and leaves the rest to the host.
     unified_gib = sum(x.free_gib or x.memory_gib or 0 for x in host.devices if x.unified)
-    by_cores = (host.cores or math.inf) * constants.THREAD_GBPS
     return ResolvedHost(
         name=host.name,
         ram_bytes=max(0.0, (host.ram_gib or math.inf) - unified_gib) * GIB,
-        cpu_gbps=min(by_cores, host.memory_gbps or constants.HOST_GBPS),
+        cpu_gbps=host_gbps(host),
         disk_gbps=host.disk_gbps or constants.DISK_GBPS,
         network_gbps=host.network_gbps or constants.NETWORK_GBPS,
         network_delay_ms=host.network_delay_ms or constants.NETWORK_DELAY_MS,
+        hop_ms=host.hop_ms,
     )
 
 
@@ -108,8 +109,8 @@ def _cpu(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
     resolved_host = _host(host)
     threads = threads_of(device)
     all_threads = sum(threads_of(other) for other in host.devices if other.kind == "cpu")
-    gflops = device.prompt_gflops or threads * constants.THREAD_GFLOPS
-    gbps = device.decode_gbps or min(threads * constants.THREAD_GBPS, resolved_host.cpu_gbps)
+    speeds = cpu_speeds(device, threads, resolved_host.cpu_gbps)
+    gflops, gbps = speeds.prompt_gflops, speeds.decode_gbps
     is_measured = device.prompt_gflops and device.decode_gbps
     estimate = f"{device.id}: {gflops:.0f} GFLOP/s and {gbps:.0f} GB/s, from its thread count."
     return ResolvedDevice(
@@ -118,8 +119,7 @@ def _cpu(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
         host=resolved_host,
         is_cpu=True,
         free_bytes=resolved_host.ram_bytes,
-        prompt_gflops=gflops,
-        decode_gbps=gbps,
+        speeds=speeds,
         sm_ghz=gflops / fit.gflops_per_sm_ghz,
         core_share=min(1.0, (host.cores or all_threads) / all_threads),
         estimates=() if is_measured else (estimate,),
@@ -130,11 +130,6 @@ def _card(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
     listed = find_card(device.name)
     card = listed or UNKNOWN_CARD
     sm_ghz = (device.sm_count or card.sm_count) * (device.clock_ghz or card.clock_ghz)
-    matrix_factor = 1.0 if card.matrix_units else constants.NO_MATRIX_UNITS_FACTOR
-    memory_gbps = device.memory_gbps or card.memory_gbps
-    arithmetic_gflops = sm_ghz * fit.gflops_per_sm_ghz * matrix_factor
-    prompt_gflops = _serial_rate(arithmetic_gflops, memory_gbps * fit.flops_per_byte)
-    decode_gbps = _serial_rate(sm_ghz * fit.unpack_gbps_per_sm_ghz, memory_gbps)
     free_gib, memory_estimate = _free_gib(device, card)
     link_gbps, link_estimate = _link_gbps(device, card, host)
     # A link that is neither measured nor stated is not weighted, whatever speed is assumed.
@@ -148,19 +143,13 @@ def _card(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
         host=_host(host),
         is_cpu=False,
         free_bytes=free_gib * GIB,
-        prompt_gflops=device.prompt_gflops or prompt_gflops,
-        decode_gbps=device.decode_gbps or decode_gbps,
+        speeds=card_speeds(device, card, sm_ghz, fit),
         sm_ghz=sm_ghz,
         link_gbps=link_gbps,
         runtime_bytes=runtime_gib * GIB,
         link_scale=links.link_scale(link_gbps) if is_link_known else 1.0,
         estimates=(f"{device.id}: {'; '.join(assumed)}.",) if assumed else (),
     )
-
-
-def _serial_rate(arithmetic_rate: float, memory_rate: float) -> float:
-    """The rate of work that waits for both the multiprocessors and the memory."""
-    return 1 / (1 / arithmetic_rate + 1 / memory_rate)
 
 
 def _speed_estimate(device: Device, listed: CatalogEntry | None) -> str | None:

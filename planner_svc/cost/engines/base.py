@@ -18,7 +18,7 @@ from evener.planning.memory import (
     logit_bytes_per_token,
 )
 from evener.planning.misses import default_pcie_frac
-from evener.planning.plan import PlanOptions
+from evener.planning.plan import Plan, PlanOptions
 from planner_svc.cost.interface import PrefillMode, Problem, duration_ms
 from planner_svc.hardware.resolve import ResolvedDevice
 
@@ -41,7 +41,7 @@ class EngineRules:
         if options.kv_resident and not self.supports_kv_resident:
             raise InputError("--kv-resident is Strata's. Add --engine strata, or leave it out.")
 
-    def warnings(self, options: PlanOptions) -> list[str]:
+    def warnings(self, problem: Problem, plan: Plan) -> list[str]:
         return []
 
     # Memory

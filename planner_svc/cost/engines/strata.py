@@ -9,7 +9,7 @@ import numpy as np
 
 from evener.errors import InputError
 from evener.planning.memory import KV_BYTES_PER_ELEMENT, Floats, Ints, Uses
-from evener.planning.plan import PlanOptions
+from evener.planning.plan import Plan, PlanOptions, strata_slots
 from planner_svc.cost.engines.base import EngineRules
 from planner_svc.cost.interface import Problem
 from planner_svc.hardware.resolve import ResolvedDevice
@@ -28,10 +28,16 @@ class StrataRules(EngineRules):
         if options.kv == "f32":
             raise InputError("Strata has no f32 KV cache. Use --kv f16 or int8.")
 
-    def warnings(self, options: PlanOptions) -> list[str]:
-        if options.kv_resident and options.kv_resident < _MIN_KV_RESIDENT:
-            return [f"Strata wants a --kv-resident of at least {_MIN_KV_RESIDENT:,}."]
-        return []
+    def warnings(self, problem: Problem, plan: Plan) -> list[str]:
+        found = []
+        if (problem.options.kv_resident or _MIN_KV_RESIDENT) < _MIN_KV_RESIDENT:
+            found.append(f"Strata wants a --kv-resident of at least {_MIN_KV_RESIDENT:,}.")
+        if (slots := strata_slots(problem.slots, len(plan.stages))) < problem.slots:
+            found.append(
+                f"On plan 1 Strata runs {slots} slots, not {problem.slots}: equal groups of up to "
+                "8, and at most one group for each card."
+            )
+        return found
 
     def card_memory(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
