@@ -31,6 +31,8 @@ _SAMPLING = (
     "frequency_penalty",
     "repetition_penalty",
     "top_logprobs",
+    "repeat_last_n",
+    "top_n_sigma",
 )
 
 
@@ -56,6 +58,10 @@ class GenerateRequest:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None
     schema: Json | None = None
+    repeat_last_n: int | None = None
+    top_n_sigma: float | None = None
+    reasoning_budget: int | None = None
+    cache_prompt: bool = True
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.max_tokens < 1:

@@ -34,13 +34,13 @@ class ChatTemplate:
             "raise_exception": _refuse,
             "strftime_now": lambda format: datetime.now().strftime(format),
         }
-        self._template, self._fault = None, "has no chat template"
+        self._template, self.fault = None, "" if source else "has no chat template"
         try:
             self._template = environment.from_string(source) if source else None
         except jinja2.TemplateError as error:
-            self._fault = f"has a chat template that Evener cannot read ({error})"
+            self.fault = f"has a chat template that Evener cannot read ({error})"
 
-        self.source = source or ""
+        self.source, self.special_tokens = source or "", special_tokens
         self.tool_parser = find_tool_parser(self.source)
         self.writes_calls = "tool_calls" in self.source
         late = {"role": "system", "content": "a late instruction"}
@@ -61,7 +61,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Json], variables: Json, open_reply: bool) -> str:
         if self._template is None:
-            raise InputError(f"This model {self._fault}. Send it text, at /v1/completions.")
+            raise InputError(f"This model {self.fault}. Send it text, at /v1/completions.")
         ours = {"messages": messages, "add_generation_prompt": open_reply}
         try:
             return self._template.render(variables | self._given | ours)

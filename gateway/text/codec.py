@@ -45,12 +45,15 @@ class Codec:
         return encode(self.tokenizer, text, add_special_tokens=True)
 
 
-def load_codec(model: str) -> Codec:
+def load_codec(model: str, chat_template: str | None = None) -> Codec:
+    """`chat_template` is the source of one that replaces the model's."""
     path = locate(model, weights=False)
-    return _from_gguf(path, display_name(model)) if path.is_file() else _from_folder(path)
+    if path.is_file():
+        return _from_gguf(path, display_name(model), chat_template)
+    return _from_folder(path, chat_template)
 
 
-def _from_gguf(path: Path, name: str) -> Codec:
+def _from_gguf(path: Path, name: str, chat_template: str | None) -> Codec:
     metadata = read_header(path).metadata
     tokenizer = tokenizer_from_gguf(metadata, name)
     ids = {role: metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos", "eot")}
@@ -63,14 +66,14 @@ def _from_gguf(path: Path, name: str) -> Codec:
         bos = {"id": "bos", "ids": [ids["bos"]], "tokens": [texts["bos_token"]]}
         tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[bos])
     stops = {ids["eos"], ids["eot"], *map(tokenizer.token_to_id, _TURN_ENDS)}
-    template = ChatTemplate(metadata.get("tokenizer.chat_template"), texts)
+    template = ChatTemplate(chat_template or metadata.get("tokenizer.chat_template"), texts)
     recommended = {
         name: metadata.get(f"general.sampling.{key}") for name, key in _RECOMMENDED.items()
     }
     return Codec(tokenizer, template, stops, recommended)
 
 
-def _from_folder(folder: Path) -> Codec:
+def _from_folder(folder: Path, chat_template: str | None) -> Codec:
     try:
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # the library raises nothing narrower
@@ -100,4 +103,4 @@ def _from_folder(folder: Path) -> Codec:
     recommended = settings("generation_config.json")
     if recommended.get("do_sample") is False:
         recommended["temperature"] = 0
-    return Codec(tokenizer, ChatTemplate(source, texts), stops, recommended)
+    return Codec(tokenizer, ChatTemplate(chat_template or source, texts), stops, recommended)

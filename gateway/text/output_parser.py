@@ -49,8 +49,10 @@ class OutputParser:
             self.reasoning_tokens += 1
         if logprobs is None:
             return deltas
-        top = tuple(TokenLogprob(self._token_bytes(id), value) for id, value in logprobs.top)
-        self._unsent.append(TokenLogprob(self._token_bytes(token), logprobs.chosen, top))
+        top = tuple(
+            TokenLogprob(self._token_bytes(id), value, (), id) for id, value in logprobs.top
+        )
+        self._unsent.append(TokenLogprob(self._token_bytes(token), logprobs.chosen, top, token))
         return self._with_logprobs(deltas)
 
     def close(self) -> list[Delta]:

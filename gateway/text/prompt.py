@@ -17,6 +17,7 @@ class Prompt:
     tokens: list[int]
     last_message_end: int = 0  # where the reply is opened
     syntax: Syntax = field(default_factory=Syntax)
+    text: str = ""  # of a chat
 
 
 def text_prompt(codec: Codec, text: str, context: int) -> Prompt:
@@ -39,7 +40,8 @@ def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
         text, opening, reasoning = _render(codec, chat)
     except InputError as error:
         raise InputError(guard.reveal(str(error))) from None
-    refuse_far_too_long(codec.tokenizer, guard.reveal(text), context)
+    plain = guard.reveal(text)
+    refuse_far_too_long(codec.tokenizer, plain, context)
     tokens = guard.encode(text)
 
     tool_parser = template.tool_parser if chat.tools else None
@@ -54,7 +56,7 @@ def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
         withholds_tools=len(chat.callable_tools) < len(chat.tools),
         marker_tokens={m: id for id, m in guard.control_tokens.items() if m in markers},
     )
-    return Prompt(tokens, len(tokens) - len(guard.encode(opening)), syntax)
+    return Prompt(tokens, len(tokens) - len(guard.encode(opening)), syntax, plain)
 
 
 def _can_forbid_calls(codec: Codec) -> bool:

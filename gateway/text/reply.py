@@ -49,6 +49,7 @@ class TokenLogprob:
     token: bytes  # may be part of a character
     logprob: float
     top: tuple["TokenLogprob", ...] = ()
+    id: int = 0
 
     @property
     def text(self) -> str:
