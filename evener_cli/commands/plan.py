@@ -11,7 +11,7 @@ from evener.planning.inventory import Inventory
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import EngineName, PlanRequest, Ranking, ranking_json
 from evener.planning.presets import preset_shape
-from evener_cli.flags import option
+from evener_cli.flags import option, size
 from evener_cli.flags.groups import with_flag_groups
 from evener_cli.flags.planning import DEFAULTS, PlanningFlags, Quantize
 from evener_cli.output.engine_flags import launch
@@ -29,7 +29,8 @@ InventoryFile = Annotated[
 ]
 EngineFlag = Annotated[EngineName, option("engine", "evener, strata or llama.cpp.", "NAME")]
 KvResident = Annotated[
-    int | None, option("kv-resident", "For Strata: tokens whose KV stays on the card.", "N")
+    int | None,
+    option("kv-resident", "For Strata: tokens whose KV stays on the card.", "N", parser=size),
 ]
 MoeCache = Annotated[
     int | None, option("moe-cache-mib", "For llama.cpp: its expert cache, over all cards.", "MIB")

@@ -5,6 +5,8 @@ Flags that go together are the fields of a dataclass, which a command takes as o
 The single flags that several commands take are here.
 """
 
+import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import typer
@@ -15,11 +17,37 @@ def variable(flag: str) -> str:
     return "EVENER_" + flag.removeprefix("--").upper().replace("-", "_")
 
 
-def option(name: str, text: str, metavar: str | None = None, panel: str = "Planning") -> Any:
+def option(
+    name: str,
+    text: str,
+    metavar: str | None = None,
+    panel: str = "Planning",
+    parser: Callable[[str], Any] | None = None,
+) -> Any:
     """A flag with its EVENER_* variable."""
     return typer.Option(
-        f"--{name}", envvar=variable(name), help=text, metavar=metavar, rich_help_panel=panel
+        f"--{name}",
+        envvar=variable(name),
+        help=text,
+        metavar=metavar,
+        rich_help_panel=panel,
+        parser=parser,
     )
+
+
+def expand_size(text: str) -> str:
+    """`128k` as `131072`, and `1m` as `1048576`. Any other text stays as it is."""
+    if found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([km])", text.strip().lower()):
+        return str(round(float(found[1]) * (2**10 if found[2] == "k" else 2**20)))
+    return text
+
+
+def size(given: str | int) -> int:
+    """The parser of a number of tokens."""
+    try:
+        return int(expand_size(str(given)))
+    except ValueError:
+        raise typer.BadParameter(f"'{given}' is not a size such as 4096 or 128k.") from None
 
 
 Model = Annotated[

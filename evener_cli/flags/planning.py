@@ -2,7 +2,9 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
+
+import typer
 
 from evener.planning.memory import KvFormat
 from evener.planning.plan import (
@@ -13,11 +15,18 @@ from evener.planning.plan import (
     parse_reserves,
     parse_split,
 )
-from evener_cli.flags import option
+from evener_cli.flags import expand_size, option, size
 
 DEFAULTS = PlanOptions()
 
 Quantize = Literal["q4_k", "q8_0", "none"]
+
+
+def _kv(text: str) -> str:
+    name = "int8" if text.lower() == "q8_0" else text.lower()
+    if name not in get_args(KvFormat):
+        raise typer.BadParameter(f"'{text}' is not one of q8_0, {', '.join(get_args(KvFormat))}.")
+    return name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,24 +57,30 @@ class PlanningFlags:
     ] = None
     context: Annotated[
         str | None,
-        option("context", "Tokens of each slot: the model's up to 8192, or all that fit.", "N|max"),
+        option(
+            "context",
+            "Tokens of each slot: the model's up to 8192, or all that fit.",
+            "N|max",
+            parser=expand_size,
+        ),
     ] = None
     reserve_gib: Annotated[
         str | None,
         option("reserve-gib", "Leave this free on every card, or on those named.", "G|ID=G,..."),
     ] = None
     chunk: Annotated[
-        int | None, option("chunk", "Tokens of a prefill chunk; else searched.", "N")
+        int | None, option("chunk", "Tokens of a prefill chunk; else searched.", "N", parser=size)
     ] = None
-    kv: Annotated[KvFormat, option("kv", "The KV cache's format: f16, int8 or f32.", "FORMAT")] = (
-        DEFAULTS.kv
-    )
+    kv: Annotated[
+        KvFormat,
+        option("kv", "The KV cache's format: f16, int8 (q8_0) or f32.", "FORMAT", parser=_kv),
+    ] = DEFAULTS.kv
     prompt_tokens: Annotated[
-        int | None, option("prompt-tokens", "A typical prompt: half the context.", "N")
+        int | None, option("prompt-tokens", "A typical prompt: half the context.", "N", parser=size)
     ] = None
-    output_tokens: Annotated[int, option("output-tokens", "A typical answer.", "N")] = (
-        DEFAULTS.output_tokens
-    )
+    output_tokens: Annotated[
+        int, option("output-tokens", "A typical answer.", "N", parser=size)
+    ] = DEFAULTS.output_tokens
     pcie_frac: Annotated[
         float | None, option("pcie-frac", "The share of decode misses sent over the link.", "F")
     ] = None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from evener.errors import InputError
 from evener.records import check_range
 from evener.rpc.address import Address
-from evener_cli.flags import option
+from evener_cli.flags import expand_size, option
 from evener_cli.flags.planning import PlanningFlags
 
 if TYPE_CHECKING:
@@ -25,8 +25,12 @@ class ServingFlags(PlanningFlags):
     ] = "model"
     split_piece: Annotated[
         str,
-        _scheduling(
-            "split-piece", "Tokens prefilled between scheduling decisions; 0 is all.", "auto|N|0"
+        option(
+            "split-piece",
+            "Tokens prefilled between scheduling decisions; 0 is all.",
+            "auto|N|0",
+            "Scheduling",
+            expand_size,
         ),
     ] = "auto"
     batch_groups: Annotated[
