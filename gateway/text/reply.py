@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gateway.text import reasoning as reasoning_formats
 from gateway.text.chat import Json, Tool
 from gateway.text.tool_parsers.base import ToolParser
 
@@ -21,6 +22,8 @@ class Syntax:
     stop: Sequence[str] = ()
     schema: Json | None = None
     reasoning: Reasoning = "none"
+    # Its `closing` is the text that forces reasoning to end.
+    reasoning_format: reasoning_formats.ReasoningFormat = reasoning_formats.THINK
     tool_parser: ToolParser | None = None  # set if the prompt offers tools
     tools: Sequence[Tool] = ()  # those that may be called
     must_call: bool = False

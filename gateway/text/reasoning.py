@@ -1,0 +1,53 @@
+"""The ways in which models mark off their reasoning."""
+
+from dataclasses import dataclass
+
+from gateway.text.chat import EFFORTS
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    start: str
+    end: str  # one token in the vocabularies that have it
+    after_end: str = ""  # what the model then writes, before its answer or its calls
+    answer_start: str = ""
+    # Other markup around the answer, which is dropped. With any, reasoning may also start again.
+    framing: tuple[str, ...] = ()
+    is_required: bool = False  # whether every reply starts with it, unasked
+    message_field: str = "reasoning_content"  # where the chat template looks for it
+    efforts: tuple[str, ...] = EFFORTS
+
+    @property
+    def closing(self) -> str:
+        """The text that ends reasoning from outside. Parser and grammar both take it."""
+        return self.end + self.after_end
+
+
+THINK = ReasoningFormat("<think>", "</think>", after_end="\n\n")
+
+# The first whose start is in a model's chat template is used.
+REASONING_FORMATS = (
+    ReasoningFormat(  # gpt-oss's Harmony
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        after_end="<|start|>assistant",
+        answer_start="<|channel|>final<|message|>",
+        framing=(
+            "<|channel|>final <|constrain|>json<|message|>",
+            "<|channel|>final <|constrain|>JSON<|message|>",
+            "<|channel|>commentary<|message|>",
+            "<|channel|>commentary",
+            "<|end|>",
+        ),
+        is_required=True,
+        message_field="thinking",
+        efforts=("low", "medium", "high"),
+    ),
+    ReasoningFormat("<|channel>thought", "<channel|>", framing=("<channel|>",)),  # Gemma 4
+    ReasoningFormat("[THINK]", "[/THINK]"),  # Mistral
+    THINK,
+)
+
+
+def find_reasoning_format(template: str) -> ReasoningFormat | None:
+    return next((each for each in REASONING_FORMATS if each.start in template), None)
