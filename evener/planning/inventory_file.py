@@ -1,4 +1,4 @@
-"""An inventory from a file or a paste: JSON, YAML or nvidia-smi output."""
+"""An inventory from a file or a paste: JSON, YAML, or the output of a vendor's tool."""
 
 import codecs
 import json
@@ -11,9 +11,10 @@ import yaml
 
 from evener.errors import InputError, NotFoundError
 from evener.planning.inventory import Inventory, inventory_from_json
-from evener.planning.inventory_smi import inventory_from_smi, is_smi_output
+from evener.planning.pastes import COMMANDS, inventory_from_paste
 
-MAX_BYTES = 64 * 1024
+MAX_BYTES = 2**20  # `nvidia-smi -q` prints over 10 KiB a card
+_MAX_STRUCTURED_CHARACTERS = 2**16
 
 _STRUCTURED = re.compile(
     r"""^[ \t-]*(\{|["']?(hosts?|devices)["']? *:)|\A\s*\[\s*\{""", re.I | re.M
@@ -30,7 +31,7 @@ def read_inventory(path: str) -> Inventory:
     except OSError as error:
         raise NotFoundError(f"Cannot read the inventory {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
-        raise InputError(f"An inventory may have {MAX_BYTES // 1024} KiB at most.")
+        raise InputError(f"An inventory may have {MAX_BYTES >> 20} MiB at most.")
     # PowerShell redirects output as UTF-16.
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return parse_inventory(data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace"))
@@ -40,8 +41,16 @@ def parse_inventory(text: str) -> Inventory:
     text = _COLOUR_CODES.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
     if not text.strip():
         raise InputError("The inventory is empty.")
-    if is_smi_output(text) or not _STRUCTURED.search(text):
-        return inventory_from_smi(text)
+    if pasted := inventory_from_paste(text):
+        return pasted
+    if not _STRUCTURED.search(text[:_MAX_STRUCTURED_CHARACTERS]):
+        raise InputError(
+            "This is neither a JSON or YAML inventory nor output of nvidia-smi, rocm-smi or "
+            "amd-smi that lists a card. Columns without a header row are ambiguous. Run one of:"
+            + "".join(f"\n  {command}" for command in COMMANDS.values())
+        )
+    if len(text) > _MAX_STRUCTURED_CHARACTERS:
+        raise InputError("A JSON or YAML inventory may have 64 KiB at most.")
     if fenced := _FENCED.search(text):
         text = fenced[1]
     try:
@@ -53,7 +62,7 @@ def parse_inventory(text: str) -> Inventory:
 
 def _load(text: str) -> object:
     """JSON, with any text around it, or else YAML, which also forgives a trailing comma."""
-    if opening := re.search(r"^\s*\{(?=\s*\"(hosts|version|notes)\")", text, re.I | re.M):
+    if opening := re.search(r"^\s*\{(?=\s*\"(hosts|devices|version|notes)\")", text, re.I | re.M):
         decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
         try:
             return decoder.raw_decode(text, opening.end() - 1)[0]

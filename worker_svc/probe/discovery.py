@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evener.planning.inventory import Device
-from evener.planning.inventory_smi import narrow_link_note
 from evener.planning.memory import GIB
+from evener.planning.pastes import narrow_link_note
+from evener.planning.pastes.amd import INTEGRATED_ARCHS
 from worker_svc.probe.found_card import FoundCard, Route, Vendor, select_visible
 from worker_svc.probe.nvml import nvidia_cards
 from worker_svc.probe.sysfs import KfdNode, PciCard, gfx_name, kfd_nodes, pci_cards
@@ -20,7 +21,6 @@ from worker_svc.setup.modules import Module
 ROOT = Path("/")
 _MAKERS: dict[Vendor, str] = {"nvidia": "NVIDIA", "amd": "AMD", "intel": "Intel"}
 _INTEL_INTEGRATED_ADDRESS = "0000:00:02.0"
-_AMD_INTEGRATED_ARCHS = re.compile(r"gfx(90[29c]|103[356]|1103|115\d)")
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def _pci_card(
     else:
         name = pci.product_name or f"{_MAKERS[pci.vendor]} {kfd.arch if kfd else pci.device_id}"
         integrated = (pci.vendor, pci.address) == ("intel", _INTEL_INTEGRATED_ADDRESS) or bool(
-            kfd and _AMD_INTEGRATED_ARCHS.fullmatch(kfd.arch)
+            kfd and INTEGRATED_ARCHS.fullmatch(kfd.arch)
         )
     total = free = None
     if pci.memory_bytes:

@@ -9,8 +9,8 @@ from typing import Any
 import pynvml
 
 from evener.planning.inventory import Device
-from evener.planning.inventory_smi import narrow_link_note
 from evener.planning.memory import GIB
+from evener.planning.pastes import narrow_link_note
 from worker_svc.probe.found_card import FoundCard, Route, select_visible
 from worker_svc.setup.modules import Module
 

@@ -8,7 +8,7 @@ import yaml
 from evener.errors import InputError
 from evener.planning.inventory import Device, Host, Inventory, inventory_json, merge_inventories
 from evener.planning.inventory_file import parse_inventory, read_inventory
-from evener.planning.inventory_smi import COMMAND
+from evener.planning.pastes.nvidia_csv import COMMAND
 from tests.support.machines import ranked
 
 SAMPLES = Path(__file__).parent / "inventories"
@@ -128,7 +128,10 @@ def one_card(fields: str) -> str:
         (IDLE.replace("22871 MiB", "NaN"), "Line 2: memory.free"),
         (IDLE.replace("24564 MiB", "-24564 MiB"), "Line 2: memory.total"),
         (IDLE.replace("24079 MiB", "24.079 MiB"), "Line 3: memory.free"),
-        (IDLE.replace("\n1, ", "\n0, "), "Duplicate device id 'gpu0'"),
+        (IDLE.replace("\n1, ", "\n0, "), "Lines 2 and 3 show different cards as number 0"),
+        (IDLE.replace("name, ", "model, "), "line 1 has no 'name' column"),
+        ("index, name\n0, Tesla P40", "line 1 has no 'memory.total' column"),
+        (HEADER, "no usable card"),
         (IDLE.replace("memory.free", "memory.fre"), "'memory.fre'.* Did you mean 'memory.free'"),
         (IDLE.replace(", 4, 1, 16", ""), "Line 3 has 8 cells for 11 columns"),
     ],
@@ -139,9 +142,11 @@ def test_a_wrong_inventory_gets_a_message_that_names_the_field(text, message):
 
 
 def test_an_oversized_file_is_refused_unread(tmp_path):
-    (path := tmp_path / "huge").write_text(IDLE * 1000)
-    with pytest.raises(InputError, match="64 KiB"):
+    (path := tmp_path / "huge").write_text(IDLE * 10_000)
+    with pytest.raises(InputError, match="1 MiB"):
         read_inventory(str(path))
+    with pytest.raises(InputError, match="64 KiB"):
+        parse_inventory(one_card("") + "\n" * 70_000)
 
 
 def test_workers_of_one_host_merge_into_one_host_in_order():
