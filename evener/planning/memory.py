@@ -29,6 +29,7 @@ SHORT_PREFILL_BYTES = 128_000_000
 _F32_BYTES = 4
 _MASK_CELLS = 2**26  # of one tile of queries
 _MASK_BYTES_PER_CELL = 5  # two f16 masks, or one and the indexer's scores
+_LINED_UP_BYTES = 6  # for each key or value: half are in two f32 copies at once, or all in f16
 # What a recurrent layer keeps of a drafted token, in widths of the residual stream: its
 # convolution's input, k, v, g and beta. Qwen3.8-Flash-Next needs 7.3, and Qwen3-Next 8.1.
 _PENDING_UPDATE_HIDDENS = 10
@@ -85,7 +86,8 @@ def memory_by_use(
     dense = layer_sum((layer.dense_bytes for layer in shape.layers), first, end)
     pending = (spec + 1) * _PENDING_UPDATE_HIDDENS * shape.hidden * _F32_BYTES if spec else 0
     slot_bytes = (
-        capacity * _token_bytes(shape, x, kv) + (x.state_bytes + pending if x.state_bytes else 0)
+        _cached_tokens(x, capacity, spec) * _token_bytes(shape, x, kv)
+        + (x.state_bytes + pending if x.state_bytes else 0)
         for x in shape.layers
     )
     logits = (slots + spec) * logit_bytes_per_token(shape)
@@ -119,8 +121,11 @@ def buffer_bytes(shape: ModelShape, tokens: int, kv_tokens: int, kv: KvFormat) -
     floats += min(tokens * shape.top_k, WAVE_ROWS) * (2 * hidden + 3 * shape.feed_forward_width)
     mask_cells = min(tokens, attention_tile(kv_tokens)) * kv_tokens
     # CUDA's attention converts a layer's cache to f16, unless it is that already.
-    converted = 0 if kv == "f16" else 2 * kv_tokens * max(x.kv_width for x in shape.layers)
-    return floats * _F32_BYTES + mask_cells * _MASK_BYTES_PER_CELL + converted
+    widest = max((x.kv_width for x in shape.layers if not x.window), default=0)
+    converted = 0 if kv == "f16" else 2 * kv_tokens * widest
+    windows = (_window_bytes(x, tokens) for x in shape.layers if x.window)
+    attention = max([mask_cells * _MASK_BYTES_PER_CELL + converted, *windows])
+    return floats * _F32_BYTES + attention
 
 
 def card_workspace_bytes(
@@ -149,6 +154,11 @@ def kv_capacity(context: int) -> int:
     return context + -context % KV_PADDING
 
 
+def window_rows(window: int, capacity: int, spec: int) -> int:
+    """Of a sliding window's ring. Drafts must not overwrite what their rejection brings back."""
+    return min(capacity, kv_capacity(window + spec))
+
+
 def stored_kv_format(kv: KvFormat, head_dim: int) -> KvFormat:
     """int8 is Q8_0, whose blocks of 32 values must not straddle heads."""
     return "f16" if kv == "int8" and head_dim % 32 else kv
@@ -165,8 +175,17 @@ def layer_sum(per_layer: Iterable[float], first: Ints, end: Ints) -> Floats:
 
 
 def kv_bytes_per_token(shape: ModelShape, layers: range, kv: KvFormat) -> int:
-    """What one more token of one slot adds to the state of these layers."""
-    return sum(_token_bytes(shape, x, kv) for x in shape.layers[layers.start : layers.stop])
+    """What one more token of one slot adds to the state of these layers. A window does not grow."""
+    growing = (x for x in shape.layers[layers.start : layers.stop] if not x.window)
+    return sum(_token_bytes(shape, x, kv) for x in growing)
+
+
+def snapshot_bytes(shape: ModelShape, context: int, kv: KvFormat, spec: int) -> int:
+    """What must be kept to resume at a position: every recurrent state and sliding window."""
+    capacity = kv_capacity(context)
+    windows = (x for x in shape.layers if x.window)
+    rings = sum(_cached_tokens(x, capacity, spec) * _token_bytes(shape, x, kv) for x in windows)
+    return rings + sum(layer.state_bytes for layer in shape.layers)
 
 
 def hand_off_bytes_per_token(shape: ModelShape) -> int:
@@ -175,6 +194,17 @@ def hand_off_bytes_per_token(shape: ModelShape) -> int:
 
 def logit_bytes_per_token(shape: ModelShape) -> int:
     return shape.vocabulary * _F32_BYTES
+
+
+def _cached_tokens(layer: LayerShape, capacity: int, spec: int) -> int:
+    return window_rows(layer.window, capacity, spec) if layer.window else capacity
+
+
+def _window_bytes(layer: LayerShape, tokens: int) -> int:
+    """A prefill lines a window's keys and values up with its own, and masks each early tile."""
+    columns = kv_capacity(layer.window) + KV_PADDING
+    mask_cells = min(tokens, columns + KV_PADDING) * columns
+    return (columns + tokens) * layer.kv_width * _LINED_UP_BYTES + 2 * mask_cells
 
 
 def _token_bytes(shape: ModelShape, layer: LayerShape, kv: KvFormat) -> int:

@@ -12,6 +12,7 @@ class LayerShape:
     kv_width: int = 0  # key and value elements kept per token; 0 in a recurrent layer
     index_bytes_per_token: int = 0  # a sparse attention's indexer keys
     state_bytes: int = 0  # recurrent state of one slot
+    window: int = 0  # a sliding window: the most tokens that it reads and keeps; 0 means all
 
 
 @dataclass(frozen=True)
