@@ -33,8 +33,9 @@ class DeviceChoice:
 class Cpu:
     """The host's CPU, which holds all of a stage's experts."""
 
-    def __init__(self, threads: int) -> None:
-        self.device = GgmlDevice(threads)
+    def __init__(self, threads: int, burst_threads: int | None = None) -> None:
+        self.device = GgmlDevice(threads, burst_threads=burst_threads)
+        self.use_cores = self.device.use_cores
 
     def inventory(self) -> Inventory:
         """As it is now, with nothing timed."""
@@ -51,21 +52,20 @@ class Gpu:
         memory_gib: float | None = None,
         notes: tuple[str, ...] = (),
     ) -> None:
-        self.device, self.uploader, self._listed, self._notes = (
-            device,
-            Uploader(device),
-            listed,
-            notes,
-        )
+        self.device, self.uploader, self.use_cores = device, Uploader(device), device.use_cores
+        self._listed, self._notes = listed, notes
         # An emulated card's runtime lies in the host's memory.
         self.runtime_bytes = 0 if device.is_host else CARD_RUNTIME_BYTES
         self._limit_gib = memory_gib
 
     @classmethod
-    def emulated(cls, threads: int, memory_gib: float, link_gbps: float) -> "Gpu":
+    def emulated(
+        cls, threads: int, memory_gib: float, link_gbps: float, burst_threads: int | None = None
+    ) -> "Gpu":
         name = f"emulated card, {memory_gib:g} GiB"
         listed = Device("emulated", name, memory_gib=memory_gib, free_gib=memory_gib)
-        return cls(GgmlDevice(threads, link=EmulatedLink(link_gbps)), listed, memory_gib)
+        device = GgmlDevice(threads, link=EmulatedLink(link_gbps), burst_threads=burst_threads)
+        return cls(device, listed, memory_gib)
 
     def limited_to(self, memory_gib: float | None) -> "Gpu":
         """The same card, as with another --memory-gib."""
@@ -84,7 +84,8 @@ class Gpu:
         changes: dict[str, Any] = {"runtime_gib": self.runtime_bytes / GIB}
         if not self.device.is_host:
             # Our context exists by now, so the runtime goes back in for the planner to take out.
-            free_gib = (self.limited_to(None).free_bytes() + self.runtime_bytes) * 16 // GIB / 16
+            free_bytes = max(0, self.device.free_bytes() - _STAGE_RUNTIME_BYTES)
+            free_gib = (free_bytes + self.runtime_bytes) * 16 // GIB / 16
             # Only the reading is rounded, against noise. --memory-gib counts in full.
             changes["free_gib"] = min(
                 free_gib, self._limit_gib or free_gib, self._listed.memory_gib or free_gib
@@ -110,6 +111,9 @@ class TorchDevice:
         torch.set_num_threads(threads)
         self.name, self._threads = name, threads
 
+    def use_cores(self, is_alone: bool) -> None:
+        """The reference keeps to its own."""
+
     def inventory(self) -> Inventory:
         host = probe_cpu(self._threads)
         return with_device(host, dataclasses.replace(host.devices[0], name=f"torch on {self.name}"))
@@ -118,15 +122,17 @@ class TorchDevice:
 Hardware = Cpu | Gpu | TorchDevice
 
 
-def open_hardware(choice: DeviceChoice, threads: int) -> Hardware:
+def open_hardware(choice: DeviceChoice, threads: int, burst_threads: int | None = None) -> Hardware:
     if choice.backend == "torch":
         return TorchDevice(threads, choice.name)
     if choice.name != "cpu":
         card = open_card(choice.name)
-        return Gpu(GgmlDevice(threads, card.handle), card.listed, choice.memory_gib, card.notes)
+        device = GgmlDevice(threads, card.handle, burst_threads=burst_threads)
+        return Gpu(device, card.listed, choice.memory_gib, card.notes)
     if choice.memory_gib:
-        return Gpu.emulated(threads, choice.memory_gib, choice.emulate_link_gbps or _UNPACED_GBPS)
-    return Cpu(threads)
+        link_gbps = choice.emulate_link_gbps or _UNPACED_GBPS
+        return Gpu.emulated(threads, choice.memory_gib, link_gbps, burst_threads)
+    return Cpu(threads, burst_threads)
 
 
 def with_device(inventory: Inventory, device: Device, **host_figures: float) -> Inventory:

@@ -57,7 +57,7 @@ def load_stage(spec: StageSpec, hardware: Hardware, link_gbps: float | None = No
         backend = _on_cpu(spec, checkpoint, model, hardware.device, meter)
     width = 0 if model.is_first else config.streams * config.hidden
     limits = StepLimits(spec.slots, spec.context, spec.chunk, config.vocabulary, spec.spec, width)
-    return ModelRunner(model, backend, limits, meter)
+    return ModelRunner(model, backend, limits, meter, spec.draft_cost)
 
 
 def no_room(spec: StageSpec, error: OutOfMemoryError) -> NoRoomError:

@@ -1,15 +1,17 @@
 """Runs steps on one stage's layers: commands, then the forward pass, then sampling. No I/O."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 import numpy as np
 import structlog
 
-from evener.pipeline.step import Free, Sampled, Step, StepLimits
+from evener.pipeline.decode_loop import Drafts, Draws
+from evener.pipeline.step import Free, Lane, Step, StepLimits
 from evener.pipeline.validation import StepValidator
 from evener.planning.memory import kv_capacity
 from worker_svc.backends.batch import Batch, logit_count
 from worker_svc.backends.interface import Backend, Floats, Model
+from worker_svc.drafting.proposer import Proposer
 from worker_svc.kv.store import KVStore
 from worker_svc.kv.token_history import TokenHistory
 from worker_svc.meter import Meter
@@ -19,12 +21,15 @@ log = structlog.get_logger()
 
 
 class ModelRunner:
-    def __init__(self, model: Model, backend: Backend, limits: StepLimits, meter: Meter) -> None:
+    def __init__(
+        self, model: Model, backend: Backend, limits: StepLimits, meter: Meter, draft_cost: float
+    ) -> None:
         self.model, self.backend, self.limits, self.meter = model, backend, limits, meter
         self._capacity = kv_capacity(limits.context)
         self._history = TokenHistory(limits.slots, self._capacity, limits.vocabulary)
         self._kv = KVStore(backend, model.caches, self._history, limits.slots)
         self._validator = StepValidator(limits, self._kv.is_recurrent)
+        self._proposer = Proposer(self._history, limits.spec, draft_cost)
         self.non_finite_steps = 0
 
     def check(self, step: Step) -> None:
@@ -64,14 +69,21 @@ class ModelRunner:
         except StopIteration as done:
             return np.empty((0, 0), np.float32) if done.value is None else done.value
 
-    def sample(self, step: Step, logits: Floats) -> tuple[Sampled, ...]:
-        """On the last stage: the draws of each row that asks for them."""
-        draws, start = list[Sampled](), 0
+    def sample(self, step: Step, logits: Floats) -> list[Draws]:
+        """On the last stage: each row's draws, which are none unless it asks for them."""
+        draws, start = list[Draws](), 0
         for row in step.rows:
-            if count := logit_count(row, step.lane):
-                draws += sample_row(row, logits[start : start + count], self._history)
-                start += count
-        return tuple(draws)
+            count = logit_count(row, step.lane)
+            draws.append([*sample_row(row, logits[start : start + count], self._history)])
+            start += count
+        return draws
+
+    def propose(self, step: Step, draws: Sequence[Draws]) -> list[Drafts]:
+        """After `sample`: the drafts of each row's next step, or no list if there are none."""
+        if not (self.limits.spec and step.lane is Lane.DECODE and all(draws)):
+            return []
+        drafts = self._proposer.propose(step.rows, draws)
+        return drafts if any(drafts) else []
 
     def _finite(self, step: Step, output: Floats) -> Floats:
         """The next stage refuses NaN and infinity, which would end every request's pipeline."""

@@ -27,10 +27,11 @@ def sample_row(row: Row, logits: Logits, history: TokenHistory) -> Iterator[Samp
     A draft is thus accepted only where it is the very token that would be drawn without it.
     """
     sampling = row.sampling or Sampling()
+    masks = iter((row.mask, *row.draft_masks))
     for position, scores in enumerate(logits, row.end - len(logits) + 1):
         adjusted = _adjust(scores, sampling, row, position, history)
-        if row.mask:
-            bits = np.unpackbits(np.frombuffer(row.mask, np.uint8), bitorder="little")
+        if mask := next(masks, b""):
+            bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
             allowed = np.flatnonzero(bits[: len(scores)].view(bool))
             token = int(allowed[sample(adjusted[allowed], sampling, position)])
         else:

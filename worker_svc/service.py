@@ -6,7 +6,7 @@ import functools
 import gc
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,7 @@ from evener.checkpoint.locate import canonical
 from evener.errors import BusyError, DeniedError, InputError, NoRoomError, UnavailableError
 from evener.pipeline import wire
 from evener.pipeline.stage_spec import PROTOCOL_VERSION, StageSpec
-from evener.pipeline.step import Step, StepReport
-from evener.pipeline.step_sender import StepSender
+from evener.pipeline.step import StepReport
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials
 from evener.rpc.convert import from_message, to_message
@@ -26,10 +25,11 @@ from evener.rpc.server import Context, Server
 from evener.v1 import inventory_pb2, step_pb2, worker_pb2, worker_pb2_grpc
 from worker_svc.backends.interface import OutOfMemoryError
 from worker_svc.hardware import DeviceChoice, Hardware, open_hardware
+from worker_svc.links import Link, open_link, serve_local_feed
 from worker_svc.loader import load_stage, no_room
 from worker_svc.probe.hop import probe_hop
 from worker_svc.probe.speeds import Speeds, measure, with_speeds
-from worker_svc.step_loop import StepLoop
+from worker_svc.step_loop import Outlets, StepLoop
 
 log = structlog.get_logger()
 
@@ -40,9 +40,10 @@ def worker_server(
     allowed_models: Sequence[str] = (),
     device: DeviceChoice | None = None,
     credentials: Credentials = OPEN,
+    burst_threads: int | None = None,
 ) -> "WorkerServer":
     """With no `allowed_models`, the worker loads any model that it is asked for."""
-    hardware = open_hardware(device or DeviceChoice(), threads)
+    hardware = open_hardware(device or DeviceChoice(), threads, burst_threads)
     servicer = _Servicer(hardware, {canonical(model) for model in allowed_models}, credentials)
     return WorkerServer(address, servicer, credentials)
 
@@ -91,7 +92,7 @@ class _Servicer:
     async def Join(
         self, request: worker_pb2.JoinRequest, context: Context
     ) -> worker_pb2.JoinResponse:
-        if request.protocol != PROTOCOL_VERSION:
+        if not 1 <= request.protocol <= PROTOCOL_VERSION:
             return worker_pb2.JoinResponse(protocol=PROTOCOL_VERSION)
         # A worker that was cut off may not have noticed that its gateway gave up the call.
         if (held := self._loaded) and held.pipeline_id == request.abandoned_pipeline_id:
@@ -100,7 +101,7 @@ class _Servicer:
         self._check_free_for(request.model)
         ours = await asyncio.to_thread(fingerprint, request.model, fetch=True)
         return worker_pb2.JoinResponse(
-            protocol=PROTOCOL_VERSION, checkpoint=to_message(ours, worker_pb2.Fingerprint)
+            protocol=request.protocol, checkpoint=to_message(ours, worker_pb2.Fingerprint)
         )
 
     async def Describe(
@@ -131,7 +132,10 @@ class _Servicer:
         assert call
         self._loaded = loaded = _LoadedStage(spec.pipeline_id, call, asyncio.Queue())
         try:
-            async with aclosing(self._hold(spec, loaded)) as events:
+            async with (
+                AsyncExitStack() as links,
+                aclosing(self._hold(spec, loaded, links)) as events,
+            ):
                 async for event in events:
                     yield event
         except OutOfMemoryError as error:
@@ -149,7 +153,7 @@ class _Servicer:
             raise BusyError("This worker already holds a stage of another pipeline.")
 
     async def _hold(
-        self, spec: StageSpec, loaded: _LoadedStage
+        self, spec: StageSpec, loaded: _LoadedStage, links: AsyncExitStack
     ) -> AsyncGenerator[worker_pb2.StageEvent, None]:
         link_gbps = (await self._speeds()).h2d_gbps
         runner = await self._on_compute_thread(load_stage, spec, self._hardware, link_gbps)
@@ -157,28 +161,20 @@ class _Servicer:
             raise InputError("Every stage but the last needs a next worker.")
         log.info("stage loaded", layers=f"{spec.first_layer}-{spec.end_layer - 1}")
 
-        loop, events, sender = asyncio.get_running_loop(), loaded.events, None
-        if spec.next_worker:
-            next_worker = Address.parse(spec.next_worker)
-            sender = StepSender(next_worker, spec.pipeline_id, spec.slots, self._credentials)
+        loop, events = asyncio.get_running_loop(), loaded.events
+        link = await self._open_link(spec, links)
 
-        def hand_off(step: Step, x: wire.Activations | None, report: StepReport) -> None:
-            if sender:
-                sender.send(step, x)
-            events.put_nowait(worker_pb2.StageEvent(report=wire.report_message(report)))
-            for row in step.rows:
-                log.debug("step", request_id=row.request_id, step=step.id, ms=report.compute_ms)
+        def report(reports: Sequence[StepReport]) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, _reports_event(reports))
 
-        def finished(step: Step, x: wire.Activations | None, report: StepReport) -> None:
-            loop.call_soon_threadsafe(hand_off, step, x, report)
-
-        def routed(counts: Sequence[float]) -> None:
+        def count_routing(counts: Sequence[float]) -> None:
             event = worker_pb2.StageEvent(routing=worker_pb2.RoutingCounts(counts=counts))
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-        steps = StepLoop(runner, spec.overtake_share, finished, routed)
+        outlets = Outlets(report, count_routing, link.send if link else None)
+        steps = StepLoop(runner, spec.overtake_share, outlets, self._hardware.use_cores)
         tasks = [self._on_compute_thread(steps.run)]
-        tasks += [asyncio.create_task(sender.run())] if sender else []
+        tasks += [asyncio.create_task(link.watch())] if link else []
         for task in tasks:
             task.add_done_callback(events.put_nowait)  # they end only by failing
         loaded.steps = steps
@@ -196,6 +192,18 @@ class _Servicer:
                     task.exception()  # the first failure is the one to report
             log.info("stage released")
 
+    async def _open_link(self, spec: StageSpec, links: AsyncExitStack) -> Link | None:
+        """To the next stage, or from the last one back to the first."""
+        if not (to := spec.next_worker or (spec.first_layer and spec.first_worker)):
+            return None
+        link = await links.enter_async_context(
+            open_link(Address.parse(to), spec, self._credentials)
+        )
+        if spec.next_worker or link.has_answered:
+            return link
+        log.warning("the first stage cannot be reached, so each token passes the gateway", at=to)
+        return None
+
     async def Feed(
         self, frames: AsyncIterator[step_pb2.Frame], context: Context
     ) -> worker_pb2.FeedResponse:
@@ -206,6 +214,13 @@ class _Servicer:
             if complete := assembler.add(frame):
                 self._step_loop(frame).submit(*complete)
         return worker_pb2.FeedResponse()
+
+    async def LocalFeed(
+        self, request: worker_pb2.LocalFeedRequest, context: Context
+    ) -> AsyncIterator[worker_pb2.LocalFeedOffer]:
+        async with aclosing(serve_local_feed(self._step_loop)) as offers:
+            async for offer in offers:
+                yield offer
 
     def _step_loop(self, frame: step_pb2.Frame) -> StepLoop:
         if (held := self._loaded) and held.pipeline_id == frame.pipeline_id and held.steps:
@@ -226,3 +241,10 @@ class _Servicer:
     def _on_compute_thread(self, function: Any, *arguments: Any) -> asyncio.Future[Any]:
         loop, context = asyncio.get_running_loop(), contextvars.copy_context()
         return loop.run_in_executor(self._compute, context.run, function, *arguments)
+
+
+def _reports_event(reports: Sequence[StepReport]) -> worker_pb2.StageEvent:
+    messages = [wire.report_message(report) for report in reports]
+    if len(messages) == 1:
+        return worker_pb2.StageEvent(report=messages[0])
+    return worker_pb2.StageEvent(reports=worker_pb2.StepReports(reports=messages))

@@ -1,22 +1,39 @@
 """The compute thread's loop: advance the most urgent step by a layer, and time it."""
 
+import itertools
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import structlog
 
 from evener.errors import InputError
-from evener.pipeline.step import Lane, Sampled, Step, StepReport
+from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_pass
+from evener.pipeline.step import Lane, Step, StepReport
 from evener.pipeline.step_queue import StepQueue, TimeShare
 from evener.pipeline.wire import Activations
 from worker_svc.model_runner import ModelRunner
 
-Finished = Callable[[Step, Activations | None, StepReport], None]
-Routed = Callable[[Sequence[float]], None]
+log = structlog.get_logger()
+
+Send = Callable[[Step, Activations | None], object]
 
 _ROUTING_PERIOD_S = 2.0
+# A loop's reports go out together this often. Each batch wakes the gateway and its client, which
+# on a shared host stalls the stage's own threads.
+_REPORT_PERIOD_S = 0.05
+
+
+@dataclass(frozen=True)
+class Outlets:
+    """Where a stage's results go."""
+
+    reports: Callable[[Sequence[StepReport]], object]
+    routing: Callable[[Sequence[float]], object]
+    onward: Send | None  # to the next stage, or from the last to the first if it can be reached
 
 
 @dataclass
@@ -28,6 +45,12 @@ class _RunningStep:
     figures: Counter[str] = field(default_factory=Counter)  # the report's, by name
 
 
+class _Result(NamedTuple):
+    x: Activations | None
+    draws: Sequence[Draws] = ()
+    drafts: Sequence[Drafts] = ()
+
+
 class StepLoop:
     """`run` occupies one thread, and makes its calls back on it. Any thread may submit and stop."""
 
@@ -35,16 +58,18 @@ class StepLoop:
         self,
         runner: ModelRunner,
         overtake_share: float,
-        finished: Finished,
-        routed: Routed = lambda counts: None,
+        outlets: Outlets,
+        use_cores: Callable[[bool], None],
     ) -> None:
-        self.runner = runner
-        self._finished, self._routed = finished, routed
+        """`use_cores` is told whether the step that is about to run is alone in the pipeline."""
+        self.runner, self._outlets, self._use_cores = runner, outlets, use_cores
         self._share = TimeShare(overtake_share)
         self._queue = StepQueue[_RunningStep](runner.limits.slots)
         self._changed = threading.Condition()
         self._stopped = False
-        self._free_since_s = self._counted_s = time.perf_counter()
+        self._free_since_s = self._counted_s = self._reported_s = time.perf_counter()
+        self._unreported: list[StepReport] = []
+        self._recalled_id = 0  # steps with lower ids get no further pass
 
     def submit(self, step: Step, x: Activations | None) -> None:
         """Raises InputError, having changed nothing, if the step cannot be run."""
@@ -69,21 +94,29 @@ class StepLoop:
                 if waiting := list(heads):
                     lane = self._share.pick(waiting)
                     self._share.charge(lane, self._advance(heads[lane]), waiting)
+                if time.perf_counter() - self._reported_s >= _REPORT_PERIOD_S:
+                    self._send_reports()
                 self._send_routing()
         finally:
             self.runner.backend.close()
 
     def _wait(self) -> dict[Lane, _RunningStep] | None:
+        timeout_s = _REPORT_PERIOD_S if self._unreported else _ROUTING_PERIOD_S
         with self._changed:
-            self._changed.wait_for(lambda: self._stopped or self._queue, _ROUTING_PERIOD_S)
+            self._changed.wait_for(lambda: self._stopped or self._queue, timeout_s)
             return None if self._stopped else self._queue.heads()
+
+    def _send_reports(self) -> None:
+        if self._unreported:
+            self._outlets.reports(self._unreported)
+            self._unreported, self._reported_s = [], time.perf_counter()
 
     def _send_routing(self) -> None:
         if time.perf_counter() - self._counted_s >= _ROUTING_PERIOD_S:
             self._counted_s = time.perf_counter()
             counts = self.runner.backend.take_routing_counts()
             if counts.any():
-                self._routed(counts.tolist())
+                self._outlets.routing(counts.tolist())
 
     def _advance(self, running: _RunningStep) -> float:
         """Run one layer, or the whole of a decode step, and return the seconds that it took."""
@@ -92,35 +125,62 @@ class StepLoop:
             running.started_s = start_s
             meter.add(idle_ms=1e3 * max(0.0, running.arrived_s - self._free_since_s))
         paused_ms = max(0.0, 1e3 * (start_s - running.started_s) - running.figures["compute_ms"])
+        self._use_cores(step.is_alone)
         with meter.timing("compute_ms"):
             result = self._continue(running)
         running.figures.update(meter.take())
         self._free_since_s = time.perf_counter()
         if result:
-            with self._changed:
-                self._queue.remove(step)
-            x, sampled = result
-            figures: dict[str, Any] = {"paused_ms": paused_ms, **running.figures}
             queued_ms = 1e3 * (running.started_s - running.arrived_s)
-            report = StepReport(
-                step.id, step.lane, step.tokens, queued_ms, sampled=sampled, **figures
-            )
-            self._finished(step, x, report)
+            self._finish(step, result, queued_ms=queued_ms, paused_ms=paused_ms, **running.figures)
         return self._free_since_s - start_s
 
-    def _continue(
-        self, running: _RunningStep
-    ) -> tuple[Activations | None, tuple[Sampled, ...]] | None:
-        """Returns the step's output and tokens, once it has them."""
+    def _continue(self, running: _RunningStep) -> _Result | None:
+        """Returns the step's result, once it has one."""
         try:
             next(running.layers)
             while running.step.lane is Lane.DECODE:
                 next(running.layers)
         except StopIteration as done:
-            x: Activations | None = done.value
-            if x is None:
-                return None, ()
-            if self.runner.model.is_last:
-                return None, self.runner.sample(running.step, x)
-            return x, ()
+            if done.value is None or not self.runner.model.is_last:
+                return _Result(done.value)
+            draws = self.runner.sample(running.step, done.value)
+            return _Result(None, draws, self.runner.propose(running.step, draws))
         return None
+
+    def _finish(self, step: Step, result: _Result, **figures: Any) -> None:
+        """Pass the step on, and then report it."""
+        with self._changed:
+            self._queue.remove(step)
+        if step.recalls:
+            self._recalled_id = step.id
+        is_last = self.runner.model.is_last
+        if self._outlets.onward and not is_last:
+            self._outlets.onward(step, result.x)
+        continues = is_last and self._hand_back(step, result)
+        self._unreported.append(
+            StepReport(
+                step.id,
+                step.lane,
+                step.tokens,
+                sampled=tuple(itertools.chain(*result.draws)),
+                position=step.rows[0].position if step.rows else 0,
+                continues=continues,
+                drafts=tuple(result.drafts),
+                **figures,
+            )
+        )
+        may_wait = continues if is_last else step.loops
+        has_first_token = any(row.position + 1 == row.output_start for row in step.rows)
+        if has_first_token or not may_wait:
+            self._send_reports()
+        for row in step.rows:
+            log.debug("step", request_id=row.request_id, step=step.id, ms=figures["compute_ms"])
+
+    def _hand_back(self, step: Step, result: _Result) -> bool:
+        """On the last stage: start the step's next pass, if it gets one."""
+        first_stage = self.submit if self.runner.model.is_first else self._outlets.onward
+        if not (first_stage and step.id > self._recalled_id and may_continue(step, result.draws)):
+            return False
+        first_stage(next_pass(step, result.draws, result.drafts), None)
+        return True

@@ -10,7 +10,8 @@ from evener.planning.plan import MAX_DRAFTS
 from evener.records import check_range
 
 # Raise it with any change to worker.proto or step.proto that an older peer would misread or ignore.
-PROTOCOL_VERSION = 1
+# Fields are only ever added, so a worker also serves the gateways of earlier versions.
+PROTOCOL_VERSION = 2
 MAX_YARN_FACTOR = 64
 
 
@@ -32,6 +33,8 @@ class StageSpec:
     routing_counts: tuple[float, ...] = ()
     yarn_factor: float = 0.0
     spec: int = 0  # the most draft tokens in a decode step
+    draft_cost: float = 0.0
+    first_worker: str = ""
 
     def __post_init__(self) -> None:
         for name, kind in (("quantize", Quantize), ("kv", KvFormat)):
@@ -40,6 +43,7 @@ class StageSpec:
         if self.yarn_factor and not 1 <= self.yarn_factor <= MAX_YARN_FACTOR:
             raise InputError(f"yarn_factor must be 0, or from 1 to {MAX_YARN_FACTOR}.")
         check_range("spec", self.spec, 0, MAX_DRAFTS)
+        check_range("draft_cost", self.draft_cost, 0, 1000)
         if not (self.slots and self.context and self.chunk):
             raise InputError("A stage needs slots, a context and a chunk size.")
         if not (0 <= self.overtake_share < 1 and 0 <= (self.pcie_frac or 0) <= 1):

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 from evener.records import check_range
 
-# These three keep a step within one gRPC message.
+# These keep a step within one gRPC message.
 MAX_ROWS = 256  # in a step
 MAX_MASK_BYTES = 64 * 1024
 MAX_LOGIT_BIASES = 1024
+MAX_STOP_TOKENS = 64  # of a row with a budget
 MAX_COMMANDS = 512  # in a step
 MAX_SNAPSHOTS = 6  # of one conversation's recurrent state
 MAX_PARKED = 256  # swapped-out conversations; this also bounds the search for a cached prefix
@@ -78,6 +79,9 @@ class Row:
     snapshots: tuple[int, ...] = ()
     output_start: int = 0
     mask: bytes = b""
+    draft_masks: tuple[bytes, ...] = ()
+    budget: int = 0
+    stop_tokens: frozenset[int] = frozenset()
 
     @property
     def end(self) -> int:
@@ -109,6 +113,13 @@ class Step:
     lane: Lane
     rows: tuple[Row, ...] = ()
     commands: tuple[Command, ...] = ()
+    recalls: bool = False
+    is_alone: bool = False
+
+    @property
+    def loops(self) -> bool:
+        """Whether the last stage may hand it back to the first: see `decode_loop`."""
+        return any(row.budget for row in self.rows)
 
     @property
     def tokens(self) -> int:
@@ -175,3 +186,6 @@ class StepReport:
     expert_lookups: int = 0
     expert_hits: int = 0
     link_bytes: int = 0
+    position: int = 0
+    continues: bool = False
+    drafts: tuple[tuple[int, ...], ...] = ()

@@ -70,11 +70,32 @@ class StepValidator:
                 )
             if max(row.tokens) >= limits.vocabulary:
                 raise InputError(f"Token {max(row.tokens)} is not among {limits.vocabulary}.")
-            has_drafts = step.lane is Lane.DECODE and len(row.tokens) > 1
-            if row.mask and (has_drafts or not row.sampling):
-                raise InputError("A mask belongs on a row that samples and has no drafts.")
-            if row.mask and not int.from_bytes(row.mask, "little") & ((1 << limits.vocabulary) - 1):
-                raise InputError(f"A mask allows none of the {limits.vocabulary} tokens.")
+            if row.mask or row.draft_masks:
+                self._check_masks(row, step.lane)
+        if step.loops:
+            self._check_loop(step)
+
+    def _check_masks(self, row: Row, lane: Lane) -> None:
+        drafts, vocabulary = (
+            len(row.tokens) - 1 if lane is Lane.DECODE else 0,
+            self._limits.vocabulary,
+        )
+        if not row.sampling or len(row.draft_masks) != drafts:
+            raise InputError("A mask belongs on a row that samples, with one more for each draft.")
+        for mask in (row.mask, *row.draft_masks):
+            if not int.from_bytes(mask, "little") & ((1 << vocabulary) - 1):
+                raise InputError(f"A mask allows none of the {vocabulary} tokens.")
+
+    def _check_loop(self, step: Step) -> None:
+        """Every later pass must be one that can run."""
+        for row in step.rows:
+            if step.lane is not Lane.DECODE or row.mask or not row.sampling:
+                raise InputError("A budget belongs on a decode step whose rows sample, unmasked.")
+            if not len(row.tokens) <= row.budget <= self._limits.context - row.position:
+                raise InputError(
+                    f"A budget of {row.budget} must cover its row's {len(row.tokens)} tokens, "
+                    f"and end within {self._limits.context}."
+                )
 
     def _after(self, places: dict[int, _Held], row: Row, step: Step) -> _Held:
         before = self._resumed(places, row.slot, row.position)

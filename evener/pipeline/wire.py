@@ -1,5 +1,6 @@
 """Steps as bounded frames, and reports as messages."""
 
+import contextlib
 from collections.abc import Iterator, Sized
 from dataclasses import fields
 from typing import TypeVar
@@ -14,6 +15,7 @@ from evener.pipeline.step import (
     MAX_MASK_BYTES,
     MAX_ROWS,
     MAX_SNAPSHOTS,
+    MAX_STOP_TOKENS,
     Command,
     Copy,
     Free,
@@ -35,17 +37,49 @@ Activations = NDArray[np.float32]
 Items = TypeVar("Items", bound=Sized)
 
 _VALUE_BYTES = np.float32().nbytes
-_REPORT_NUMBERS = [field.name for field in fields(StepReport) if field.name != "sampled"]
+_REPORT_NUMBERS = [x.name for x in fields(StepReport) if x.name not in ("sampled", "drafts")]
 _SAMPLING_NUMBERS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
 _OPTIONAL = {"repetition_penalty", "top_logprobs", "repeat_last_n"}
 
 
-def frames(pipeline_id: str, step: Step, x: Activations | None) -> Iterator[step_pb2.Frame]:
+def head(pipeline_id: str, step: Step, x: Activations | None) -> step_pb2.Frame:
+    """A step's first frame, without any of its activations' values."""
     first = step_pb2.Frame(pipeline_id=pipeline_id, step_id=step.id, step=_step_message(step))
-    data = memoryview(b"" if x is None else x.data.cast("B"))
     if x is not None:
-        first.layout.dtype, first.layout.shape[:] = x.dtype.name, x.shape
-        first.data = bytes(data[:FRAME_BYTES])
+        first.layout.dtype, first.layout.shape[:] = "float32", x.shape
+    return first
+
+
+def parse_head(frame: step_pb2.Frame, limits: StepLimits) -> tuple[Step, int]:
+    """Also returns the bytes of activations that must follow."""
+    step = _parse_step(frame.step_id, frame.step, limits)
+    needed = step.tokens * limits.width * _VALUE_BYTES
+    dtype, shape = ("float32", [step.tokens, limits.width]) if needed else ("", [])
+    if (frame.layout.dtype, frame.layout.shape[:3]) != (dtype, shape):
+        wanted = f"{dtype} activations of shape {shape}" if needed else "no activations"
+        raise InputError(f"It must have {wanted}.")
+    return step, needed
+
+
+def activations(step: Step, data: memoryview) -> Activations | None:
+    x = np.frombuffer(data, np.float32)
+    if not np.isfinite(x).all():
+        raise InputError("Its activations must be finite.")
+    return x.reshape(step.tokens, -1) if len(x) else None
+
+
+@contextlib.contextmanager
+def refusing(frame: step_pb2.Frame) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Step {frame.step_id} is refused. {error}") from None
+
+
+def frames(pipeline_id: str, step: Step, x: Activations | None) -> Iterator[step_pb2.Frame]:
+    first = head(pipeline_id, step, x)
+    data = memoryview(b"" if x is None else x.data.cast("B"))
+    first.data = bytes(data[:FRAME_BYTES])
     yield first
     for start in range(FRAME_BYTES, len(data), FRAME_BYTES):
         part = bytes(data[start : start + FRAME_BYTES])
@@ -61,10 +95,8 @@ class Assembler:
 
     def add(self, frame: step_pb2.Frame) -> tuple[Step, Activations | None] | None:
         """Returns the step that `frame` completes, if any."""
-        try:
+        with refusing(frame):
             return self._add(frame)
-        except InputError as error:
-            raise InputError(f"Step {frame.step_id} is refused. {error}") from None
 
     def _add(self, frame: step_pb2.Frame) -> tuple[Step, Activations | None] | None:
         if frame.HasField("step"):
@@ -73,15 +105,13 @@ class Assembler:
             raise InputError("Its first frame must come first, and alone has the step and layout.")
         step, needed, data = self._partial[frame.step_id]
         part = _at_most(min(FRAME_BYTES, needed - len(data)), frame.data, "bytes in a frame")
-        if part and (
-            len(part) % _VALUE_BYTES or not np.isfinite(np.frombuffer(part, np.float32)).all()
-        ):
-            raise InputError("Its activations must be whole, finite values.")
+        if len(part) % _VALUE_BYTES:
+            raise InputError("A frame must hold whole values.")
         data += part
         if len(data) < needed:
             return None
         del self._partial[step.id]
-        return step, np.frombuffer(data, np.float32).reshape(step.tokens, -1) if needed else None
+        return step, activations(step, memoryview(data))
 
     def _begin(self, frame: step_pb2.Frame) -> tuple[Step, int, bytearray]:
         limits = self._limits
@@ -89,13 +119,7 @@ class Assembler:
             raise InputError("It has begun already.")
         if len(self._partial) >= limits.steps:
             raise InputError(f"{limits.steps} steps are half sent already.")
-        step = _parse_step(frame.step_id, frame.step, limits)
-        needed = step.tokens * limits.width * _VALUE_BYTES
-        dtype, shape = ("float32", [step.tokens, limits.width]) if needed else ("", [])
-        if (frame.layout.dtype, frame.layout.shape[:3]) != (dtype, shape):
-            wanted = f"{dtype} activations of shape {shape}" if needed else "no activations"
-            raise InputError(f"It must have {wanted}.")
-        return step, needed, bytearray()
+        return *parse_head(frame, limits), bytearray()
 
 
 # Every token passes through the functions below, so they avoid the slower `rpc.convert`.
@@ -110,13 +134,16 @@ def report_message(report: StepReport) -> step_pb2.StepReport:
                 top_logprobs=[logprob for _, logprob in found.top],
             )
         message.sampled.add(token=sampled.token, logprobs=logprobs)
+    for tokens in report.drafts:
+        message.drafts.add(tokens=tokens)
     return message
 
 
 def parse_report(message: step_pb2.StepReport) -> StepReport:
     values = {name: getattr(message, name) for name in _REPORT_NUMBERS}
     values["lane"] = Lane(message.lane)
-    return StepReport(sampled=tuple(map(_parse_sampled, message.sampled)), **values)
+    drafts = tuple(tuple(each.tokens) for each in message.drafts)
+    return StepReport(sampled=tuple(map(_parse_sampled, message.sampled)), drafts=drafts, **values)
 
 
 def _parse_sampled(message: step_pb2.Sampled) -> Sampled:
@@ -127,7 +154,9 @@ def _parse_sampled(message: step_pb2.Sampled) -> Sampled:
 
 
 def _step_message(step: Step) -> step_pb2.Step:
-    message = step_pb2.Step(lane=f"LANE_{step.lane.name}")
+    message = step_pb2.Step(
+        lane=f"LANE_{step.lane.name}", recalls=step.recalls, is_alone=step.is_alone
+    )
     for command in step.commands:
         if isinstance(command, Free):
             message.commands.add(free=command.place)
@@ -146,6 +175,9 @@ def _step_message(step: Step) -> step_pb2.Step:
             snapshots=row.snapshots,
             output_start=row.output_start,
             mask=row.mask,
+            draft_masks=row.draft_masks,
+            budget=row.budget,
+            stop_tokens=row.stop_tokens,
         )
     return message
 
@@ -161,10 +193,13 @@ def _parse_step(step_id: int, message: step_pb2.Step, limits: StepLimits) -> Ste
     lane, rows = Lane(message.lane), _at_most(MAX_ROWS, message.rows, "rows")
     _at_most(limits.tokens(lane), range(sum(len(row.tokens) for row in rows)), "tokens")
     commands = _at_most(MAX_COMMANDS, message.commands, "commands")
-    return Step(step_id, lane, tuple(map(_parse_row, rows)), tuple(map(_parse_command, commands)))
+    parsed = tuple(map(_parse_row, rows)), tuple(map(_parse_command, commands))
+    return Step(step_id, lane, *parsed, recalls=message.recalls, is_alone=message.is_alone)
 
 
 def _parse_row(row: step_pb2.Row) -> Row:
+    masks = row.mask, *_at_most(len(row.tokens), row.draft_masks, "masks for drafts in a row")
+    _at_most(MAX_MASK_BYTES, max(masks, key=len), "bytes in a mask")
     return Row(
         slot=row.slot,
         position=row.position,
@@ -173,7 +208,10 @@ def _parse_row(row: step_pb2.Row) -> Row:
         request_id=row.request_id[:_MAX_REQUEST_ID],
         snapshots=tuple(_at_most(MAX_SNAPSHOTS, row.snapshots, "snapshots in a row")),
         output_start=row.output_start,
-        mask=_at_most(MAX_MASK_BYTES, row.mask, "bytes in a mask"),
+        mask=masks[0],
+        draft_masks=masks[1:],
+        budget=row.budget,
+        stop_tokens=frozenset(_at_most(MAX_STOP_TOKENS, row.stop_tokens, "stop tokens in a row")),
     )
 
 

@@ -20,7 +20,7 @@ LANE_MEDIUM: Lane
 LANE_LONG: Lane
 
 class StepReport(_message.Message):
-    __slots__ = ("step_id", "lane", "tokens", "queued_ms", "compute_ms", "paused_ms", "sampled", "link_wait_ms", "cpu_experts_ms", "link_busy_ms", "handoff_ms", "idle_ms", "expert_lookups", "expert_hits", "link_bytes")
+    __slots__ = ("step_id", "lane", "tokens", "queued_ms", "compute_ms", "paused_ms", "sampled", "link_wait_ms", "cpu_experts_ms", "link_busy_ms", "handoff_ms", "idle_ms", "expert_lookups", "expert_hits", "link_bytes", "position", "continues", "drafts")
     STEP_ID_FIELD_NUMBER: _ClassVar[int]
     LANE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,9 @@ class StepReport(_message.Message):
     EXPERT_LOOKUPS_FIELD_NUMBER: _ClassVar[int]
     EXPERT_HITS_FIELD_NUMBER: _ClassVar[int]
     LINK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    CONTINUES_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     lane: Lane
     tokens: int
@@ -51,7 +54,16 @@ class StepReport(_message.Message):
     expert_lookups: int
     expert_hits: int
     link_bytes: int
-    def __init__(self, step_id: _Optional[int] = ..., lane: _Optional[_Union[Lane, str]] = ..., tokens: _Optional[int] = ..., queued_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., paused_ms: _Optional[float] = ..., sampled: _Optional[_Iterable[_Union[Sampled, _Mapping]]] = ..., link_wait_ms: _Optional[float] = ..., cpu_experts_ms: _Optional[float] = ..., link_busy_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., idle_ms: _Optional[float] = ..., expert_lookups: _Optional[int] = ..., expert_hits: _Optional[int] = ..., link_bytes: _Optional[int] = ...) -> None: ...
+    position: int
+    continues: bool
+    drafts: _containers.RepeatedCompositeFieldContainer[Drafts]
+    def __init__(self, step_id: _Optional[int] = ..., lane: _Optional[_Union[Lane, str]] = ..., tokens: _Optional[int] = ..., queued_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., paused_ms: _Optional[float] = ..., sampled: _Optional[_Iterable[_Union[Sampled, _Mapping]]] = ..., link_wait_ms: _Optional[float] = ..., cpu_experts_ms: _Optional[float] = ..., link_busy_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., idle_ms: _Optional[float] = ..., expert_lookups: _Optional[int] = ..., expert_hits: _Optional[int] = ..., link_bytes: _Optional[int] = ..., position: _Optional[int] = ..., continues: bool = ..., drafts: _Optional[_Iterable[_Union[Drafts, _Mapping]]] = ...) -> None: ...
+
+class Drafts(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sampled(_message.Message):
     __slots__ = ("token", "logprobs")
@@ -94,17 +106,21 @@ class TensorLayout(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("lane", "commands", "rows")
+    __slots__ = ("lane", "commands", "rows", "recalls", "is_alone")
     LANE_FIELD_NUMBER: _ClassVar[int]
     COMMANDS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    RECALLS_FIELD_NUMBER: _ClassVar[int]
+    IS_ALONE_FIELD_NUMBER: _ClassVar[int]
     lane: Lane
     commands: _containers.RepeatedCompositeFieldContainer[Command]
     rows: _containers.RepeatedCompositeFieldContainer[Row]
-    def __init__(self, lane: _Optional[_Union[Lane, str]] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ...) -> None: ...
+    recalls: bool
+    is_alone: bool
+    def __init__(self, lane: _Optional[_Union[Lane, str]] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., recalls: bool = ..., is_alone: bool = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("slot", "position", "tokens", "sampling", "request_id", "snapshots", "output_start", "mask")
+    __slots__ = ("slot", "position", "tokens", "sampling", "request_id", "snapshots", "output_start", "mask", "draft_masks", "budget", "stop_tokens")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +129,9 @@ class Row(_message.Message):
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_START_FIELD_NUMBER: _ClassVar[int]
     MASK_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_MASKS_FIELD_NUMBER: _ClassVar[int]
+    BUDGET_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     slot: int
     position: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -121,7 +140,10 @@ class Row(_message.Message):
     snapshots: _containers.RepeatedScalarFieldContainer[int]
     output_start: int
     mask: bytes
-    def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., request_id: _Optional[str] = ..., snapshots: _Optional[_Iterable[int]] = ..., output_start: _Optional[int] = ..., mask: _Optional[bytes] = ...) -> None: ...
+    draft_masks: _containers.RepeatedScalarFieldContainer[bytes]
+    budget: int
+    stop_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., request_id: _Optional[str] = ..., snapshots: _Optional[_Iterable[int]] = ..., output_start: _Optional[int] = ..., mask: _Optional[bytes] = ..., draft_masks: _Optional[_Iterable[bytes]] = ..., budget: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "seed", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "top_logprobs", "repeat_last_n", "top_n_sigma")

@@ -74,7 +74,7 @@ class EchoResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class StageSpec(_message.Message):
-    __slots__ = ("pipeline_id", "model", "quantize", "first_layer", "end_layer", "slots", "context", "kv", "next_worker", "overtake_share", "chunk", "cache_bytes", "pcie_frac", "routing_counts", "yarn_factor", "spec")
+    __slots__ = ("pipeline_id", "model", "quantize", "first_layer", "end_layer", "slots", "context", "kv", "next_worker", "overtake_share", "chunk", "cache_bytes", "pcie_frac", "routing_counts", "yarn_factor", "spec", "draft_cost", "first_worker")
     PIPELINE_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,8 @@ class StageSpec(_message.Message):
     ROUTING_COUNTS_FIELD_NUMBER: _ClassVar[int]
     YARN_FACTOR_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_COST_FIELD_NUMBER: _ClassVar[int]
+    FIRST_WORKER_FIELD_NUMBER: _ClassVar[int]
     pipeline_id: str
     model: str
     quantize: str
@@ -107,21 +109,31 @@ class StageSpec(_message.Message):
     routing_counts: _containers.RepeatedScalarFieldContainer[float]
     yarn_factor: float
     spec: int
-    def __init__(self, pipeline_id: _Optional[str] = ..., model: _Optional[str] = ..., quantize: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., next_worker: _Optional[str] = ..., overtake_share: _Optional[float] = ..., chunk: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., routing_counts: _Optional[_Iterable[float]] = ..., yarn_factor: _Optional[float] = ..., spec: _Optional[int] = ...) -> None: ...
+    draft_cost: float
+    first_worker: str
+    def __init__(self, pipeline_id: _Optional[str] = ..., model: _Optional[str] = ..., quantize: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., next_worker: _Optional[str] = ..., overtake_share: _Optional[float] = ..., chunk: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., routing_counts: _Optional[_Iterable[float]] = ..., yarn_factor: _Optional[float] = ..., spec: _Optional[int] = ..., draft_cost: _Optional[float] = ..., first_worker: _Optional[str] = ...) -> None: ...
 
 class StageEvent(_message.Message):
-    __slots__ = ("loaded", "report", "routing", "leaving", "link_lost")
+    __slots__ = ("loaded", "report", "routing", "leaving", "link_lost", "reports")
     LOADED_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     ROUTING_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     LINK_LOST_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
     loaded: StageLoaded
     report: _step_pb2.StepReport
     routing: RoutingCounts
     leaving: WorkerLeaving
     link_lost: str
-    def __init__(self, loaded: _Optional[_Union[StageLoaded, _Mapping]] = ..., report: _Optional[_Union[_step_pb2.StepReport, _Mapping]] = ..., routing: _Optional[_Union[RoutingCounts, _Mapping]] = ..., leaving: _Optional[_Union[WorkerLeaving, _Mapping]] = ..., link_lost: _Optional[str] = ...) -> None: ...
+    reports: StepReports
+    def __init__(self, loaded: _Optional[_Union[StageLoaded, _Mapping]] = ..., report: _Optional[_Union[_step_pb2.StepReport, _Mapping]] = ..., routing: _Optional[_Union[RoutingCounts, _Mapping]] = ..., leaving: _Optional[_Union[WorkerLeaving, _Mapping]] = ..., link_lost: _Optional[str] = ..., reports: _Optional[_Union[StepReports, _Mapping]] = ...) -> None: ...
+
+class StepReports(_message.Message):
+    __slots__ = ("reports",)
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    reports: _containers.RepeatedCompositeFieldContainer[_step_pb2.StepReport]
+    def __init__(self, reports: _Optional[_Iterable[_Union[_step_pb2.StepReport, _Mapping]]] = ...) -> None: ...
 
 class RoutingCounts(_message.Message):
     __slots__ = ("counts",)
@@ -140,3 +152,15 @@ class WorkerLeaving(_message.Message):
 class FeedResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class LocalFeedRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class LocalFeedOffer(_message.Message):
+    __slots__ = ("address", "secret")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    address: bytes
+    secret: bytes
+    def __init__(self, address: _Optional[bytes] = ..., secret: _Optional[bytes] = ...) -> None: ...

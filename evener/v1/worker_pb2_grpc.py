@@ -66,6 +66,11 @@ class WorkerStub(object):
                 request_serializer=evener_dot_v1_dot_step__pb2.Frame.SerializeToString,
                 response_deserializer=evener_dot_v1_dot_worker__pb2.FeedResponse.FromString,
                 _registered_method=True)
+        self.LocalFeed = channel.unary_stream(
+                '/evener.v1.Worker/LocalFeed',
+                request_serializer=evener_dot_v1_dot_worker__pb2.LocalFeedRequest.SerializeToString,
+                response_deserializer=evener_dot_v1_dot_worker__pb2.LocalFeedOffer.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer(object):
@@ -116,6 +121,14 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LocalFeed(self, request, context):
+        """Feed, for a caller on the worker's own host: the one reply offers a Unix socket, which takes
+        steps for as long as the call lasts. A refused step ends the call, as it would end Feed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -148,6 +161,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Feed,
                     request_deserializer=evener_dot_v1_dot_step__pb2.Frame.FromString,
                     response_serializer=evener_dot_v1_dot_worker__pb2.FeedResponse.SerializeToString,
+            ),
+            'LocalFeed': grpc.unary_stream_rpc_method_handler(
+                    servicer.LocalFeed,
+                    request_deserializer=evener_dot_v1_dot_worker__pb2.LocalFeedRequest.FromString,
+                    response_serializer=evener_dot_v1_dot_worker__pb2.LocalFeedOffer.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -313,6 +331,33 @@ class Worker(object):
             '/evener.v1.Worker/Feed',
             evener_dot_v1_dot_step__pb2.Frame.SerializeToString,
             evener_dot_v1_dot_worker__pb2.FeedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LocalFeed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/evener.v1.Worker/LocalFeed',
+            evener_dot_v1_dot_worker__pb2.LocalFeedRequest.SerializeToString,
+            evener_dot_v1_dot_worker__pb2.LocalFeedOffer.FromString,
             options,
             channel_credentials,
             insecure,

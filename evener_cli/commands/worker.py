@@ -26,6 +26,10 @@ def worker(
     threads: Annotated[
         int | None, option("threads", "CPU threads: one for each usable core.", "N", "Device")
     ] = None,
+    burst_threads: Annotated[
+        int | None,
+        option("burst-threads", "Threads for a step that is alone in the pipeline.", "N", "Device"),
+    ] = None,
     memory_gib: Annotated[
         float | None,
         option("memory-gib", "Use this much of a card. The CPU emulates one.", "G", "Device"),
@@ -51,8 +55,9 @@ def worker(
         raise InputError("--emulate-link-gbps needs --device cpu and --memory-gib.")
     if backend == "torch" and memory_gib:
         raise InputError("--backend torch has no expert cache, so it takes no --memory-gib.")
-    if threads is not None and not 1 <= threads <= 512:
-        raise InputError(f"--threads is {threads}, and must be from 1 to 512.")
+    for name, count in (("--threads", threads), ("--burst-threads", burst_threads)):
+        if count is not None and not 1 <= count <= 512:
+            raise InputError(f"{name} is {count}, and must be from 1 to 512.")
 
     # Idle threads otherwise spin for milliseconds, on cores that other services need between steps.
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
@@ -64,7 +69,12 @@ def worker(
     async def main() -> None:
         choice = DeviceChoice(device, memory_gib, emulate_link_gbps, backend)
         server = worker_server(
-            address, threads or usable_cores(), allow_model or (), choice, cluster.credentials()
+            address,
+            threads or usable_cores(),
+            allow_model or (),
+            choice,
+            cluster.credentials(),
+            burst_threads,
         )
         await serve_grpc("worker", server, server.drain)
 

@@ -151,6 +151,8 @@ class Deployment:
                 settings.rope_scaling, self._request.shape, self.ranking.context
             ),
             spec=settings.options.spec,
+            draft_cost=self._plan.draft_cost,
+            first_worker=str(self.cluster_plan.workers[0]),
         )
 
     def _capacity(self) -> Capacity:
@@ -165,7 +167,6 @@ class Deployment:
             chunk=self._plan.chunk,
             swap_budget_tokens=int(gib * GIB / max(token_bytes, 1)),
             state_tokens=math.ceil(state_bytes / max(token_bytes, 1)),
-            draft_cost=self._plan.draft_cost,
         )
 
 

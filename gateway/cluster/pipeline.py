@@ -59,9 +59,13 @@ class Pipeline:
             elif event.HasField("leaving"):
                 self.worker_is_leaving.set()
             elif event.HasField("link_lost"):
-                self._failed_worker = self._failed_worker or self._stages[index + 1][0]
+                receiver = self._stages[(index + 1) % len(self._stages)][0]
+                self._failed_worker = self._failed_worker or receiver
                 sender = self._stages[index][0]
                 raise UnavailableError(f"Steps cannot leave {sender}. {event.link_lost}")
+            elif event.HasField("reports"):
+                for report in event.reports.reports:
+                    on_report(index, wire.parse_report(report))
             elif event.report.step_id != _FIRST_STEP.id:
                 on_report(index, wire.parse_report(event.report))
             elif index == len(self._stages) - 1:

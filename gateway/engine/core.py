@@ -47,7 +47,7 @@ class EngineCore:
         try:
             self._schedule_and_send()
             while report := await deployment.next_finished_step():
-                outputs = self._scheduler.update(report.step_id, report.sampled)
+                outputs = self._scheduler.update(report)
                 self._schedule_and_send()
                 self._deliver(outputs)  # last, so that text is parsed while the next step runs
         except EvenerError as cause:

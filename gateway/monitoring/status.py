@@ -128,12 +128,11 @@ class RunningMean:
         self._steps = -1
         self._means = [0.0] * 5
 
-    def add(self, step: Step, report: StepReport) -> None:
+    def add(self, report: StepReport) -> None:
         self._steps += 1
         if self._steps:
-            (row,) = step.rows
             compute_ms = max(0, report.compute_ms - report.link_wait_ms - report.cpu_experts_ms)
-            depth = row.position + report.tokens / 2
+            depth = report.position + report.tokens / 2
             values = report.tokens, depth, report.compute_ms, compute_ms, report.link_busy_ms
             weight = 1 / min(self._steps, self._window)
             self._means = [m + weight * (v - m) for m, v in zip(self._means, values, strict=True)]
@@ -149,14 +148,13 @@ class StageMeter:
         self._chunk = chunk
         self.prompt, self.decode = RunningMean(64), RunningMean(512)
 
-    def add(self, step: Step, report: StepReport) -> None:
-        if len(step.rows) != 1 or step.drafts:
-            return
-        if step.lane is Lane.DECODE:
-            self.decode.add(step, report)
+    def add(self, report: StepReport) -> None:
+        if report.lane is Lane.DECODE:
+            if report.tokens == 1:
+                self.decode.add(report)
         # Copies go on while a chunk is paused, which would hide the link's cost.
         elif 2 * report.tokens > self._chunk and report.paused_ms < 0.05 * report.compute_ms:
-            self.prompt.add(step, report)
+            self.prompt.add(report)
 
 
 class StageHistory:
@@ -164,9 +162,9 @@ class StageHistory:
 
     def __init__(self, stage: StagePlan, chunk: int) -> None:
         self.meter = StageMeter(chunk)
-        self.unreported: dict[int, Step] = {}  # sent into the pipeline, by id
+        self.unreported: dict[int, Step] = {}  # the chunks sent into the pipeline, by id
         self._stage = stage
-        self._sent_s: dict[int, float] = {}  # of the unreported steps that are chunks
+        self._sent_s: dict[int, float] = {}  # of each of those
         self._recent = deque[tuple[float, StepReport]]()
         self._chunks = deque[ChunkTiming](maxlen=RECENT_CHUNKS)
         self._decodes = deque[StepReport](maxlen=RECENT_DECODE_STEPS)
@@ -174,21 +172,20 @@ class StageHistory:
 
     def expect(self, step: Step, now_s: float) -> None:
         """Note a step that has just been sent into the pipeline."""
-        self.unreported[step.id] = step
-        if _is_chunk(step):
-            self._sent_s[step.id] = now_s
+        if step.lane is not Lane.DECODE and step.rows:
+            self.unreported[step.id], self._sent_s[step.id] = step, now_s
 
     def add(self, report: StepReport, now_s: float) -> None:
-        step = self.unreported.pop(report.step_id)
-        self.meter.add(step, report)
+        chunk = self.unreported.pop(report.step_id, None)
+        self.meter.add(report)
         self._recent.append((now_s, report))
-        if step.lane is Lane.DECODE:
+        if chunk:
+            del self._sent_s[chunk.id]
+            self._chunks.append(_chunk_timing(chunk, report, now_s))
+        elif report.tokens:
             self._add_decode(report, now_s)
-        elif _is_chunk(step):
-            self._sent_s.pop(step.id, None)
-            self._chunks.append(_chunk_timing(step, report, now_s))
         # During a prefill, the link's share is of the time before the open chunk.
-        if _is_chunk(step) or not self._sent_s:
+        if chunk or not self._sent_s:
             while self._recent[0][0] < now_s - BUSY_WINDOW_S:
                 self._recent.popleft()
 
@@ -256,16 +253,10 @@ class StageHistory:
         return spent_s
 
 
-def _is_chunk(step: Step) -> bool:
-    return step.lane is not Lane.DECODE and bool(step.rows)
-
-
 def _chunk_timing(step: Step, report: StepReport, now_s: float) -> ChunkTiming:
     row, names = step.rows[0], (field.name for field in fields(ChunkTiming))
     figures = {name: round(getattr(report, name), 3) for name in names if hasattr(report, name)}
-    return ChunkTiming(
-        finished_s=round(now_s, 3), request_id=row.request_id, position=row.position, **figures
-    )
+    return ChunkTiming(finished_s=round(now_s, 3), request_id=row.request_id, **figures)
 
 
 def queue_status(scheduler: Scheduler) -> tuple[QueuedStatus, ...]:

@@ -3,11 +3,10 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Literal, Protocol
 
-from evener.pipeline.step import Logprobs, Sampled, Sampling
-from gateway.scheduler.drafts import Drafter, Guess
+from evener.pipeline.decode_loop import Drafts, runnable
+from evener.pipeline.step import MAX_STOP_TOKENS, Logprobs, Sampled, Sampling
 from gateway.scheduler.kv_manager import Conversation
 
 FinishReason = Literal["stop", "length", "error"]
@@ -16,6 +15,9 @@ FinishReason = Literal["stop", "length", "error"]
 class Constraint(Protocol):
     def mask(self, output: Sequence[int]) -> bytes:
         """The tokens that may follow `output`: one bit each, lowest first. Empty allows all."""
+
+    def draft_masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """After `mask`: the mask that would follow each draft, for as long as they are allowed."""
 
 
 class Budget(Protocol):
@@ -66,7 +68,7 @@ class Request:
         self.cached_tokens = 0  # a forecast, until it has started
         self.steps_in_flight = 0
         self.bypass_budget = len(self.tokens)  # tokens that others may yet prefill ahead of it
-        self._drafter = Drafter(self.tokens)
+        self.proposed: Drafts = ()  # by the last stage, to follow the last token
 
     @property
     def prefill_tokens_left(self) -> int:
@@ -83,16 +85,19 @@ class Request:
         return len(self.tokens) - len(self.prompt)
 
     @property
-    def free_tokens(self) -> int:
-        """How many more may be sampled before one may need a mask, or `max_tokens` is reached."""
-        if self.constraint:
-            return 0
+    def loop_budget(self) -> int:
+        """How many tokens the stages may sample without coming back for a mask."""
+        needs_gateway = self.constraint or len(self.stop_tokens) > MAX_STOP_TOKENS
+        return 0 if needs_gateway else self._unforced_tokens
+
+    @property
+    def _unforced_tokens(self) -> int:
         end = self.reasoning_budget.free_until if self.reasoning_budget else self.max_tokens
         return max(0, min(end, self.max_tokens) - self.output_tokens)
 
     def mask(self) -> bytes:
         """For the next token. Where the constraint allows none, the reply can only end."""
-        if self.free_tokens:
+        if self.loop_budget:
             return b""
         output, budget = self.tokens[len(self.prompt) :], self.reasoning_budget
         try:
@@ -105,12 +110,13 @@ class Request:
             return _mask_of(self.stop_tokens)
         return mask if forced is None else _mask_of([forced])
 
-    def guesses(self, most: int) -> list[Guess]:
-        """The tokens that might be drafted. The reply's last token is never run, so it is not."""
-        if (most := min(most, self.free_tokens - 1)) < 1:  # a row with a mask takes no drafts
-            return []
-        guesses = self._drafter.guesses(most)
-        return list(takewhile(lambda guess: guess.token not in self.stop_tokens, guesses))
+    def drafts(self, most: int, mask: bytes) -> tuple[Drafts, tuple[bytes, ...]]:
+        """Those to run with the last token, whose `mask` this is, and their own masks."""
+        drafts = runnable(self.proposed[:most], self._unforced_tokens, self.stop_tokens)
+        if not (mask and drafts):
+            return drafts, ()
+        masks = self.constraint.draft_masks(drafts) if self.constraint else []
+        return drafts[: len(masks)], tuple(masks)
 
     def append(self, sampled: Sampled) -> Output:
         if not self.output_tokens:  # usage must not change with a replay

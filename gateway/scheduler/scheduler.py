@@ -1,13 +1,15 @@
 """Decides which tokens go into the pipeline next, and takes in what comes out."""
 
+import dataclasses
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from evener.pipeline.step import MAX_ROWS, Lane, Row, Sampled, Step
-from gateway.scheduler.drafts import choose_drafts
+from evener.pipeline.decode_loop import Draws, draws_by_row, next_pass
+from evener.pipeline.step import MAX_ROWS, Lane, Row, Step, StepReport
 from gateway.scheduler.kv_manager import KVManager, snapshots_after_chunk
 from gateway.scheduler.pieces import Boundary, PieceRule, SplitPiece, piece_tokens
 from gateway.scheduler.request import Output, Request
@@ -46,7 +48,6 @@ class Capacity:
     chunk: int
     swap_budget_tokens: int  # host memory for swapped-out conversations: --park-gib
     state_tokens: int = 0  # the size of a recurrent model's state, in tokens of KV cache
-    draft_cost: float = 0.5  # the time that a drafted token adds, as a share of a one-token step's
 
 
 NO_PIPELINE = Capacity(stages=0, slots=0, chunk=0, swap_budget_tokens=0)
@@ -56,6 +57,8 @@ class Scheduler:
     """Call `schedule` after every `submit`, `cancel` or `update`, and send its steps in order.
 
     A request is in `waiting` until its last prefill chunk has been sent, and decodes after that.
+    When there is nothing else to do, decode steps loop through the stages on their own. A request
+    that comes or goes recalls them, and nothing more is sent until they are back.
     """
 
     def __init__(self, capacity: Capacity, policy: Policy) -> None:
@@ -80,6 +83,8 @@ class Scheduler:
         self._in_flight: dict[int, tuple[Step, Sequence[Request]]] = {}
         self._in_lane = dict.fromkeys(Lane, 0)
         self._step_ids = itertools.count(1)
+        self._loops: set[int] = set()  # the ids of those in flight
+        self._recall: Literal["none", "due", "sent"] = "none"
         for request in self.waiting:
             request.restart()
 
@@ -88,6 +93,7 @@ class Scheduler:
         if request.reuses_cache:
             request.cached_tokens = self.kv.cached_prefix(request.tokens)
         self.waiting.append(request)
+        self._recall_loops()
 
     def cancel(self, request_id: str) -> None:
         """End a request at once. Its steps in flight finish, and their results are dropped."""
@@ -96,16 +102,53 @@ class Scheduler:
             self.kv.free(request.conversation, request.slot)
             if self._piece and self._piece[0] is request:
                 self._piece = None
+            self._recall_loops()
 
     def schedule(self, admit_only: Request | None = None) -> list[Step]:
         """The steps to send now. With `admit_only`, all other waiting requests are held back."""
+        if self._loops and self._recall == "sent":
+            return []
+        if self._loops and self._recall == "due":
+            self._recall = "sent"
+            return [self._track(Step(next(self._step_ids), Lane.DECODE, recalls=True), [])]
+        self._recall = "none"
+        steps = self._next_steps(admit_only)
+        if steps and sum(bool(step.rows) for step, _ in self._in_flight.values()) == 1:
+            return [dataclasses.replace(step, is_alone=True) for step in steps]
+        return steps
+
+    def update(self, report: StepReport) -> list[Output]:
+        """Take in the last stage's report. A request that it finishes is removed."""
+        step, requests = self._in_flight[report.step_id]
+        if step.lane is not Lane.DECODE:
+            for row in step.rows:
+                self.kv.slots[row.slot].chunks_in_flight -= 1
+            self._untrack(step)
+            return []
+        draws, outputs = draws_by_row(step, report.sampled), list[Output]()
+        self.drafted += step.drafts
+        self.accepted += len(report.sampled) - len(step.rows)
+        for index, request in enumerate(requests):
+            request.proposed = report.drafts[index] if report.drafts else ()
+            outputs += self._accept(request, draws[index], report.continues)
+        if report.continues:
+            self._in_flight[step.id] = next_pass(step, draws, report.drafts), requests
+        else:
+            self._untrack(step)
+        return outputs
+
+    def _recall_loops(self) -> None:
+        if self._recall == "none":
+            self._recall = "due"
+
+    def _next_steps(self, admit_only: Request | None) -> list[Step]:
         steps: list[Step] = []
         # A chunk beyond one for each stage waits at the first, which then never idles for the next.
         window = self._capacity.stages + 1
         while True:
             if self._is_at_boundary:
                 long_prefill = self._admit(steps, admit_only)
-                self._schedule_decode(steps)
+                self._schedule_decode(steps, may_loop=not (admit_only or self._has_prefill_work))
                 if long_prefill and self._in_lane[Lane.LONG] < window:
                     self._begin_piece(long_prefill)
             if self._piece is None or self._in_lane[Lane.LONG] >= window:
@@ -115,21 +158,13 @@ class Scheduler:
             if request.conversation.computed_tokens == end:
                 self._piece = None
 
-    def update(self, step_id: int, sampled: Sequence[Sampled]) -> list[Output]:
-        """Take in a step that has left the last stage. A request that it finishes is removed."""
-        step, requests = self._in_flight.pop(step_id)
-        self._in_lane[step.lane] -= 1
-        for request in requests:
-            request.steps_in_flight -= 1
-        if step.lane is not Lane.DECODE:
-            for row in step.rows:
-                self.kv.slots[row.slot].chunks_in_flight -= 1
-            return []
-        remaining = iter(sampled)
-        outputs: list[Output] = []
-        for request, row in zip(requests, step.rows, strict=True):
-            outputs += self._accept(request, row, remaining)
-        return outputs
+    @property
+    def _has_prefill_work(self) -> bool:
+        """Whether any is in flight, or could be before a request comes or goes."""
+        if len(self._in_flight) > self._in_lane[Lane.DECODE]:
+            return True
+        holds_slot = any(request.slot is not None for request in self.waiting)
+        return holds_slot or bool(self.waiting and self.kv.has_free_slot)
 
     @property
     def _is_at_boundary(self) -> bool:
@@ -247,23 +282,27 @@ class Scheduler:
         self.waiting.remove(request)
         self._decoding.append(request)
 
-    def _schedule_decode(self, steps: list[Step]) -> None:
+    def _schedule_decode(self, steps: list[Step], may_loop: bool) -> None:
         """Spread the decoding requests evenly over the batch groups."""
         groups = self._policy.batch_groups or self._capacity.stages
-        max_drafts = self._policy.max_drafts
         size = min(math.ceil(len(self._decoding) / groups), MAX_ROWS)
         ready = [request for request in self._decoding if not request.steps_in_flight]
+        # A loop keeps its group, so there must be one for every request.
+        may_loop = may_loop and len(ready) <= size * (groups - self._in_lane[Lane.DECODE])
         while ready and self._in_lane[Lane.DECODE] < groups:
             batch, ready = ready[:size], ready[size:]
             self._decoding = [each for each in self._decoding if each not in batch] + batch
-            guesses = [request.guesses(max_drafts) for request in batch]
-            drafts = choose_drafts(guesses, max_drafts, self._capacity.draft_cost)
-            rows = tuple(map(self._decode_row, batch, drafts))
-            steps.append(self._track(Step(next(self._step_ids), Lane.DECODE, rows), batch))
+            loops = may_loop and all(request.loop_budget for request in batch)
+            rows, drafts_left = list[Row](), self._policy.max_drafts
+            for request in batch:
+                rows.append(self._decode_row(request, drafts_left, loops))
+                drafts_left -= len(rows[-1].tokens) - 1
+            steps.append(self._track(Step(next(self._step_ids), Lane.DECODE, tuple(rows)), batch))
 
-    def _decode_row(self, request: Request, drafts: list[int]) -> Row:
+    def _decode_row(self, request: Request, most_drafts: int, loops: bool) -> Row:
         assert request.slot is not None
-        conversation = request.conversation
+        conversation, mask = request.conversation, request.mask()
+        drafts, draft_masks = request.drafts(most_drafts, mask)
         position = conversation.computed_tokens
         conversation.computed_tokens += 1  # drafts count only once they are accepted
         return Row(
@@ -274,26 +313,37 @@ class Scheduler:
             request_id=request.id,
             snapshots=conversation.snapshots,
             output_start=len(request.prompt),
-            mask=request.mask(),
+            mask=mask,
+            draft_masks=draft_masks,
+            budget=request.loop_budget if loops else 0,
+            stop_tokens=request.stop_tokens if loops else frozenset(),
         )
 
     def _track(self, step: Step, requests: Sequence[Request]) -> Step:
         self._in_flight[step.id] = step, requests
         self._in_lane[step.lane] += 1
+        if step.loops:
+            self._loops.add(step.id)
         for request in requests:
             request.steps_in_flight += 1
         return step
 
-    def _accept(self, request: Request, row: Row, sampled: Iterator[Sampled]) -> Iterator[Output]:
-        """Take the row's sampled tokens: one for each draft that was right, and one more."""
-        self.drafted += len(row.tokens) - 1
-        for draft in (*row.tokens[1:], None):
-            sample = next(sampled)
+    def _untrack(self, step: Step) -> None:
+        _, requests = self._in_flight.pop(step.id)
+        self._in_lane[step.lane] -= 1
+        self._loops.discard(step.id)
+        for request in requests:
+            request.steps_in_flight -= 1
+
+    def _accept(self, request: Request, draws: Draws, continues: bool) -> list[Output]:
+        outputs = []
+        for sample in draws:
             if self.requests.get(request.id) is request:
-                output = request.append(sample)
-                if output.finish:
+                outputs.append(request.append(sample))
+                if outputs[-1].finish:
                     self.cancel(request.id)
-                yield output
-            if sample.token != draft:
-                return
-            self.accepted += 1
+            elif continues:  # it has been cancelled, but its slot will hold these tokens
+                request.append(sample)
+        if continues:
+            request.conversation.computed_tokens += 1
+        return outputs

@@ -65,10 +65,21 @@ class GrammarConstraint:
         self._matcher.consume_tokens(list(output[self._consumed :]))  # it only ever grows
         self._consumed = len(output)
         mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            return bytes(self._mask_bytes)
-        self.masked_tokens = len(output) + 1
-        return mask[: self._mask_bytes]
+        has_failed = self._matcher.is_error()
+        self.masked_tokens = len(output) if has_failed else len(output) + 1
+        return bytes(self._mask_bytes) if has_failed else mask[: self._mask_bytes]
+
+    def draft_masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """On a copy, since a draft may be wrong, and may even make the grammar fail."""
+        matcher, masks = self._matcher.deep_copy(), list[bytes]()
+        for draft in drafts:
+            matcher.consume_token(draft)
+            mask = matcher.compute_bitmask()[: self._mask_bytes]
+            if matcher.is_error() or not any(mask):
+                break
+            masks.append(mask)
+        self.masked_tokens += len(masks)
+        return masks
 
 
 def _grammar(syntax: Syntax) -> str:

@@ -9,6 +9,7 @@ import pytest
 
 from evener.checkpoint import open_checkpoint
 from evener.pipeline import wire
+from evener.pipeline.decode_loop import may_continue, next_pass
 from evener.pipeline.step import Sampling, StepReport
 from gateway.scheduler.request import Request
 from gateway.scheduler.scheduler import Capacity, Policy, Scheduler
@@ -29,8 +30,9 @@ class Pipeline:
         sizes = {"slots": SLOTS, "chunk": CHUNK, "spec": spec}
         self._stages = Stages(Cpu(1), checkpoint, split=(2,), **sizes).stages
         state_tokens = 4 * any(layer.state_bytes for layer in checkpoint.shape.layers)
-        capacity = Capacity(2, SLOTS, CHUNK, 10_000, state_tokens, draft_cost=0)
+        capacity = Capacity(2, SLOTS, CHUNK, 10_000, state_tokens)
         self.scheduler = Scheduler(capacity, Policy(batch_groups=groups, max_drafts=spec))
+        self._recalled_id = 0
 
     def replies(self, *requests):
         outputs = defaultdict(list)
@@ -38,21 +40,27 @@ class Pipeline:
             self.scheduler.submit(request)
         steps = self.scheduler.schedule()
         while steps:
-            report = self._run(steps.pop(0))
-            for output in self.scheduler.update(report.step_id, report.sampled):
+            for output in self.scheduler.update(self._run(steps.pop(0), steps)):
                 outputs[output.request_id].append(output)
             steps += self.scheduler.schedule()
         return [outputs[request.id] for request in requests]
 
-    def _run(self, step):
+    def _run(self, step, later_steps):
         x = None
         for stage in self._stages:
             (frame,) = wire.frames("", step, x)
             step, _ = wire.Assembler(stage.limits).add(frame)
             stage.check(step)
             x = finish(stage.run(step, x))
-        sampled = stage.sample(step, x) if x is not None else ()
-        report = StepReport(step.id, step.lane, step.tokens, 0, 0, 0, sampled)
+        draws = stage.sample(step, x) if x is not None else []
+        drafts = tuple(stage.propose(step, draws)) if draws else ()
+        self._recalled_id = step.id if step.recalls else self._recalled_id
+        if continues := step.id > self._recalled_id and may_continue(step, draws):
+            later_steps.append(next_pass(step, draws, drafts))
+        sampled = tuple(sample for drawn in draws for sample in drawn)
+        report = StepReport(
+            step.id, step.lane, step.tokens, 0, 0, 0, sampled, continues=continues, drafts=drafts
+        )
         return wire.parse_report(wire.report_message(report))
 
 
@@ -60,7 +68,19 @@ class Alternating:
     """Even tokens and odd ones in turn, starting from an even one."""
 
     def mask(self, output):
-        return bytes([0b10101010 if len(output) % 2 else 0b01010101]) * 40
+        self._length = len(output)
+        return self._mask(len(output))
+
+    def _mask(self, length):
+        return bytes([0b10101010 if length % 2 else 0b01010101]) * 40
+
+    def draft_masks(self, drafts):
+        masks = []
+        for draft in drafts:
+            if draft % 2 != (self._length + len(masks)) % 2:
+                break
+            masks.append(self._mask(self._length + len(masks) + 1))
+        return masks
 
 
 def prompt(length, seed=0):
@@ -109,7 +129,7 @@ def test_drafts_stop_short_of_the_contexts_end(tiny):
     pipeline = Pipeline(tiny(), spec=4)
     (reply,) = pipeline.replies(Request("a", [7] * 243, 13, only_sevens))
     assert tokens(reply) == [7] * 13
-    assert pipeline.scheduler.drafted == pipeline.scheduler.accepted == 10
+    assert pipeline.scheduler.drafted == pipeline.scheduler.accepted == 9
 
 
 def test_logprobs_are_the_models_own_whatever_the_settings(tiny):
@@ -123,11 +143,13 @@ def test_logprobs_are_the_models_own_whatever_the_settings(tiny):
         assert values == pytest.approx(row.topk(2).values.tolist(), abs=1e-3)
 
 
-def test_a_constrained_reply_obeys_its_masks_and_is_not_drafted(tiny):
-    pipeline = Pipeline(tiny(), spec=4)
-    (reply,) = pipeline.replies(Request("a", prompt(20), 12, SEEDED, constraint=Alternating()))
-    assert [token % 2 for token in tokens(reply)] == [0, 1] * 6
-    assert not pipeline.scheduler.drafted
+def test_a_constrained_reply_obeys_its_masks_with_drafts_as_without(tiny):
+    request = Request("a", prompt(20), 24, SEEDED, constraint=Alternating())
+    drafting = Pipeline(tiny(), spec=4)
+    (reply,), (plain,) = drafting.replies(request), Pipeline(tiny()).replies(replace(request))
+    assert [token % 2 for token in tokens(reply)] == [0, 1] * 12
+    assert_same(reply, plain)
+    assert 2 < drafting.scheduler.accepted < drafting.scheduler.drafted
 
 
 def test_a_constraint_that_allows_nothing_ends_the_reply(tiny):

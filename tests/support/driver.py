@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
@@ -57,9 +58,8 @@ class Driver:
 @contextlib.asynccontextmanager
 async def driving(workers: Sequence[str], specs: Sequence[StageSpec]) -> AsyncIterator[Driver]:
     chain = zip(workers, specs, [*workers[1:], ""], strict=True)
-    driver = Driver(
-        [(Address.parse(at), dataclasses.replace(spec, next_worker=to)) for at, spec, to in chain]
-    )
+    linked = functools.partial(dataclasses.replace, first_worker=workers[0])
+    driver = Driver([(Address.parse(at), linked(spec, next_worker=to)) for at, spec, to in chain])
     try:
         await driver.wait_for(driver.ready)
         yield driver

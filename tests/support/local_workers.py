@@ -11,11 +11,11 @@ import pytest
 
 from evener.errors import NoRoomError
 from evener.pipeline.step import Step
-from evener.pipeline.step_sender import StepSender
 from evener.planning.inventory import Inventory
 from evener.rpc.address import Address
 from evener.rpc.server import Server
-from worker_svc import service
+from evener.v1 import worker_pb2
+from worker_svc import links, service
 from worker_svc.hardware import Cpu, DeviceChoice, Gpu, with_device
 from worker_svc.model_runner import ModelRunner
 from worker_svc.probe.speeds import Speeds
@@ -43,11 +43,14 @@ class LocalWorkers:
         self._patch(ModelRunner, "run", run)
 
     def speak_protocol(self, version: int) -> None:
-        self._patch(service, "PROTOCOL_VERSION", version)
+        async def join(*_: object) -> worker_pb2.JoinResponse:
+            return worker_pb2.JoinResponse(protocol=version)
+
+        self._patch(service._Servicer, "Join", join)
 
     def send_steps_to(self, address: Address) -> None:
         """In place of the next stage, from the next load on."""
-        self._patch(service, "StepSender", lambda _, *rest: StepSender(address, *rest))
+        self._patch(service, "open_link", lambda _, *rest: links.open_link(address, *rest))
 
     def pose_as_separate_hosts(self) -> None:
         def inventory(hardware: Cpu, original: Any = Cpu.inventory) -> Inventory:

@@ -127,7 +127,12 @@ def malformed(worker):
     yield sampled(logit_bias=dict.fromkeys(range(1025), 1)), "1,025 logit biases"
     yield of(Row(0, 8, [1], greedy, mask=bytes(32) + b"\xfc")), "allows none"
     yield of(Row(0, 8, [1], greedy, mask=b"\xff" * 2**17)), "bytes in a mask"
-    yield of(Row(0, 8, [1, 2], greedy, mask=b"\xff"), lane=Lane.DECODE), "no drafts"
+    yield of(Row(0, 8, [1, 2], greedy, mask=b"\xff"), lane=Lane.DECODE), "for each draft"
+    masked = Row(0, 8, [1, 2], greedy, mask=b"\xff", draft_masks=(b"\0",))
+    yield of(masked, lane=Lane.DECODE), "allows none"
+    yield of(Row(0, 8, [1], greedy, budget=4)), "belongs on a decode step"
+    yield of(Row(0, 8, [1], greedy, budget=CONTEXT), lane=Lane.DECODE), "end within 4096"
+    yield of(Row(0, 8, [1], greedy, budget=4), Row(1, 0, [1], greedy), lane=Lane.DECODE), "of 0"
 
     yield of(commands=(Free(9),) * 513), "513 commands"
     yield of(commands=(Free(9),)), "Nothing is parked"

@@ -83,8 +83,7 @@ class Offload:
             meter=meter,
         )
 
-        host, sizes = GgmlDevice(device.threads), (self._top_k, model.config.hidden)
-        self._new_waves = partial(WaveRunner, host, device, *sizes, meter)
+        self._new_waves = partial(WaveRunner, device, self._top_k, model.config.hidden, meter)
         self._decode_waves = self._new_waves(budget.max_decode_tokens, keep_programs=True)
         self._prefill_waves: WaveRunner | None = None
         self._prefills: list[int] = []  # the sizes of those under way

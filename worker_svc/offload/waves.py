@@ -45,7 +45,6 @@ class WaveRunner:
 
     def __init__(
         self,
-        host: GgmlDevice,
         device: GgmlDevice,
         top_k: int,
         hidden: int,
@@ -59,7 +58,8 @@ class WaveRunner:
             [floats(tokens, hidden), ints(tokens, top_k), floats(tokens * top_k, hidden)]
         )
         kept = _KEPT_PROGRAMS if keep_programs else 0
-        self._on_host, self._on_device = Executor(host, kept), Executor(device, kept)
+        assert device.host
+        self._on_host, self._on_device = Executor(device.host, kept), Executor(device, kept)
         self._reading: Callable[[], list[Bytes]] = list
 
     def start_reading(self, tokens: int) -> None:

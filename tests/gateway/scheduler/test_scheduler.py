@@ -50,7 +50,6 @@ def assert_as_alone(run):
         chunk=st.sampled_from([1, 4, 16]),
         swap_budget_tokens=st.sampled_from([0, 60, 200, 10_000]),
         state_tokens=st.sampled_from([0, 5]),
-        draft_cost=st.sampled_from([0, 0.2]),
     ),
     policy=st.builds(
         Policy,
@@ -63,7 +62,7 @@ def assert_as_alone(run):
 def test_under_any_load_each_request_gets_the_tokens_that_it_gets_alone(seed, capacity, policy):
     rng = random.Random(seed)
     run = Simulation(capacity, policy, lambda _, s: rng.expovariate(20) * (1 + s.tokens / 4), 3)
-    wanted, cancelled = {}, set()
+    wanted, cancelled, run.report_delay_s = {}, set(), rng.choice([0, 0.3, 3])
 
     def arrive(name):
         earlier = rng.choice([None, *run.replies.values()])
@@ -96,6 +95,36 @@ def test_under_any_load_each_request_gets_the_tokens_that_it_gets_alone(seed, ca
             )
     assert not run.scheduler.requests
     assert not any(slot.taken or slot.chunks_in_flight for slot in run.scheduler.kv.slots)
+
+
+class TestDecodeLoops:
+    def test_streams_that_run_alone_take_no_steps_from_the_gateway(self):
+        run = simulation(slots=4)
+        replies = [run.submit(name, prompt(10), 500) for name in "abcd"]
+        run.run()
+        assert all(len(reply.tokens) == 500 for reply in replies) and run.sent_steps < 30
+        assert_as_alone(run)
+
+    @pytest.mark.parametrize("groups", [1, 2])
+    def test_a_newcomer_waits_for_a_pass_and_not_for_a_budget(self, groups):
+        run = simulation(slots=3, batch_groups=groups)
+        streams = [run.submit(name, prompt(10), 10**6) for name in "ab"]
+        run.after(5, partial(run.submit, "late", prompt(10), 3))
+        run.run(until=lambda: run.now_s > 7)
+        assert run.replies["late"].finished and run.replies["late"].first_token_s < 0.7
+        assert all(stream.times_s[-1] > 6.8 for stream in streams)
+
+    def test_a_recurrent_slot_is_reused_rightly_though_its_loop_outran_a_cancellation(self):
+        run = simulation(state_tokens=5)
+        run.report_delay_s, first = 1, run.submit("first", prompt(10), 10**6)
+        run.after(5, partial(run.cancel, "first"))
+        run.run()
+        held = run.scheduler.kv.slots[0].conversation.computed_tokens
+        assert held > 10 + len(first.tokens) + 5
+        again = run.submit("again", [*first.prompt, *alone(first.prompt, held, stages=2)], 5)
+        run.run()
+        assert again.cached_tokens == held
+        assert_as_alone(run)
 
 
 class TestSpeedOnSimulatedStages:

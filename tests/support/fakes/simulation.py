@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from evener.pipeline.step import Free, Lane, Sampled, Sampling, Step, StepLimits
+from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_pass
+from evener.pipeline.step import Free, Lane, Sampled, Sampling, Step, StepLimits, StepReport
 from evener.pipeline.step_queue import StepQueue, TimeShare
 from evener.pipeline.validation import StepValidator
 from gateway.scheduler.request import Request
@@ -97,6 +98,9 @@ class Simulation:
         self._stages = [_SimulatedStage(capacity, policy) for _ in range(capacity.stages)]
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
+        self._max_drafts, self._recalled_id = policy.max_drafts, 0
+        self.report_delay_s = 0.0  # in which a loop runs on, unknown to the scheduler
+        self.sent_steps = 0
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
         heapq.heappush(self._events, (self.now_s + seconds, next(self._order), action))
@@ -125,6 +129,7 @@ class Simulation:
 
     def _schedule_and_send(self) -> None:
         for step in self.scheduler.schedule():
+            self.sent_steps += 1
             for row in step.rows:
                 self.replies[row.request_id].prefilled_tokens += (
                     0 if row.sampling else len(row.tokens)
@@ -160,7 +165,7 @@ class Simulation:
             if index + 1 < len(self._stages):
                 self._arrive(index + 1, work.step, outputs)
             else:
-                self.after(0, partial(self._update, work.step, outputs))
+                self._leave(work.step, outputs)
         self._start_turn(index)
 
     def _compute(self, places: dict[int, _Place], work: _Work) -> list[Sequence[int]]:
@@ -184,14 +189,34 @@ class Simulation:
             place.snapshots = frozenset(row.snapshots)
         return outputs
 
-    def _update(self, step: Step, outputs: list[Sequence[int]]) -> None:
-        sampled = []
+    def _leave(self, step: Step, outputs: list[Sequence[int]]) -> None:
+        """What the last stage does with a step."""
+        draws: list[Draws] = []
         for row, values in zip(step.rows, outputs, strict=True):
+            drawn = []
             for index, token in enumerate(map(_draw, values, row.tokens) if row.sampling else ()):
-                sampled.append(Sampled(token))
+                drawn.append(Sampled(token))
                 if token not in row.tokens[index + 1 : index + 2]:
                     break
-        for output in self.scheduler.update(step.id, sampled):
+            draws.append(drawn)
+        drafts = self._propose(draws) if step.lane is Lane.DECODE else ()
+        self._recalled_id = step.id if step.recalls else self._recalled_id
+        if continues := step.id > self._recalled_id and may_continue(step, draws):
+            again = next_pass(step, draws, drafts)
+            self._arrive(0, again, [row.tokens for row in again.rows])
+        sampled = tuple(itertools.chain(*draws))
+        report = StepReport(
+            step.id, step.lane, step.tokens, 0, 0, 0, sampled, continues=continues, drafts=drafts
+        )
+        self.after(self.report_delay_s, partial(self._update, report))
+
+    def _propose(self, draws: list[Draws]) -> tuple[Drafts, ...]:
+        """The cycle that `_draw` mostly follows."""
+        each = range(1, self._max_drafts // max(1, len(draws)) + 1)
+        return tuple(tuple((drawn[-1].token + ahead) % 3 for ahead in each) for drawn in draws)
+
+    def _update(self, report: StepReport) -> None:
+        for output in self.scheduler.update(report):
             reply = self.replies[output.request_id]
             reply.tokens.append(output.token)
             reply.times_s.append(self.now_s)

@@ -48,9 +48,15 @@ class GgmlDevice:
     """The host's CPU, or the card with this handle. With a `link`, the CPU emulates a card."""
 
     def __init__(
-        self, threads: int, card: int | None = None, link: EmulatedLink | None = None
+        self,
+        threads: int,
+        card: int | None = None,
+        link: EmulatedLink | None = None,
+        burst_threads: int | None = None,
     ) -> None:
+        """`burst_threads` are for steps that have the host's other cores to themselves too."""
         self.threads, self.link, self.is_host = threads, link, card is None
+        self._burst_threads = burst_threads or threads
         self.is_card = card is not None or link is not None  # real or emulated: one kind of graph
         cpu = lib.backend_dev_by_type(ggml.DeviceType.CPU)
         self.handle: int = card or cpu
@@ -69,6 +75,12 @@ class GgmlDevice:
         self._is_computing = False
         self._being_written: list[GgmlTensor] = []  # so that none is freed under a queued copy
         self._constants: dict[tuple[TensorLayout, bytes], PlacedTensor] = {}
+        self.host: GgmlDevice | None = GgmlDevice(threads) if self.is_card else None  # for misses
+
+    def use_cores(self, is_alone: bool) -> None:
+        threads = self._burst_threads if is_alone else self.threads
+        for device in filter(None, (self, self.host)):
+            lib.backend_cpu_set_n_threads(device.cpu_stream, threads)
 
     def free_bytes(self) -> int:
         return int(ggml.device_props(self.handle).memory_free)

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.scheduler.drafts import Drafter, Guess, choose_drafts
+from worker_svc.drafting.lookup import Guess, LookupDrafter
+from worker_svc.drafting.proposer import choose_drafts
 
 COST = 0.6  # of a drafted token, as on a CPU
 
@@ -13,11 +14,11 @@ COST = 0.6  # of a drafted token, as on a CPU
 def speed_up(prompt, reply, cost=COST):
     """Over plain steps, if the model's reply is `reply`."""
     tokens = array("I", prompt)
-    drafter, time = Drafter(tokens), 0
+    drafter, time = LookupDrafter(tokens), 0
     while (done := len(tokens) - len(prompt)) < len(reply):
         (drafts,) = choose_drafts([drafter.guesses(4)], 4, cost)
         right = 0
-        while right < len(drafts) and drafts[right : right + 1] == reply[done + right :][:1]:
+        while right < len(drafts) and [drafts[right]] == reply[done + right :][:1]:
             right += 1
         tokens.extend(reply[done : done + right + 1])
         time += 1 + cost * len(drafts)
@@ -38,7 +39,7 @@ def test_the_first_guess_follows_the_latest_of_the_longest_matches(tokens):
         for length in range(1, min(end, 16) + 1)
         if tokens[end - length : end] == tokens[-length:]
     ]
-    guesses = Drafter(array("I", tokens)).guesses(1)
+    guesses = LookupDrafter(array("I", tokens)).guesses(1)
     assert [guess.token for guess in guesses] == ([tokens[max(matches)[1]]] if matches else [])
 
 
@@ -50,7 +51,7 @@ def test_a_rewrite_with_edits_is_found_far_back_in_a_long_prompt():
 
 
 def test_a_loop_shorter_than_the_window_fills_it():
-    guesses = Drafter(array("I", [1, 2] * 9)).guesses(5)
+    guesses = LookupDrafter(array("I", [1, 2] * 9)).guesses(5)
     assert [guess.token for guess in guesses] == [1, 2, 1, 2, 1]
 
 
@@ -61,7 +62,7 @@ def test_a_reply_that_repeats_nothing_loses_nothing(cost):
 
 def test_it_backs_off_from_long_matches_that_keep_failing():
     tokens = array("I", [0])
-    drafter, counts = Drafter(tokens), []
+    drafter, counts = LookupDrafter(tokens), []
     for other in range(100, 120):
         tokens.extend([other, *range(1, 9)])
         counts += map(len, choose_drafts([drafter.guesses(4)], 4, COST))
@@ -71,6 +72,6 @@ def test_it_backs_off_from_long_matches_that_keep_failing():
 def test_a_steps_drafts_go_to_its_likeliest_rows_and_need_more_chance_in_a_batch():
     sure = [Guess(token, 0.99**token) for token in (1, 2, 3)]
     likely = [Guess(token, 0.7**token) for token in (1, 2, 3)]
-    assert choose_drafts([likely, sure], 4, cost=0.1) == [[1], [1, 2, 3]]
-    assert choose_drafts([likely], 4, COST) == [[1]]
-    assert choose_drafts([likely, [], [], []], 4, COST) == [[]] * 4
+    assert choose_drafts([likely, sure], 4, cost=0.1) == [(1,), (1, 2, 3)]
+    assert choose_drafts([likely], 4, COST) == [(1,)]
+    assert choose_drafts([likely, [], [], []], 4, COST) == [()] * 4

@@ -1,12 +1,10 @@
-"""Guesses at a reply's next tokens, looked up in its own conversation, and which are worth running.
+"""Guesses at a reply's next tokens, looked up in its own conversation.
 
 Each guess is scored against the token that came, whether or not it was run. So a reply that
 repeats nothing costs the stages nothing, and one that starts to repeat is noticed at once.
 """
 
 from array import array
-from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,11 +23,11 @@ class Guess(NamedTuple):
     chance: float  # that it and all the guesses before it are right
 
 
-class Drafter:
+class LookupDrafter:
     """Follows the longest earlier match of a conversation's end, as the conversation grows."""
 
     def __init__(self, tokens: "array[int]") -> None:
-        self._tokens = tokens
+        self.tokens = tokens
         self._seen = len(tokens) - 1
         self._source = self._length = 0  # where the match ends, and its tokens
         self._rates = list(_FIRST_RATES)
@@ -42,13 +40,13 @@ class Drafter:
         period = self._seen - self._source
         for ahead in range(most if self._length else 0):
             chance *= self._rates[_band(self._length + ahead)]
-            guesses.append(Guess(self._tokens[self._source + ahead % period], chance))
+            guesses.append(Guess(self.tokens[self._source + ahead % period], chance))
         return guesses
 
     def _catch_up(self) -> None:
-        for token in self._tokens[self._seen :]:
+        for token in self.tokens[self._seen :]:
             self._seen += 1
-            is_right = bool(self._length) and self._tokens[self._source] == token
+            is_right = bool(self._length) and self.tokens[self._source] == token
             if self._length:
                 band = _band(self._length)
                 self._weights[band] = min(self._weights[band] + 1, _MEMORY)
@@ -56,23 +54,7 @@ class Drafter:
             if is_right:
                 self._source, self._length = self._source + 1, self._length + 1
             else:
-                self._source, self._length = _longest_match(self._tokens, self._seen)
-
-
-def choose_drafts(rows: Sequence[Sequence[Guess]], most: int, cost: float) -> list[list[int]]:
-    """The likeliest of a step's guesses, among those expected to save more time than they take.
-
-    `cost` is what a token adds to a step, as a share of the time of a step with one token.
-    """
-    saved = (1 + cost * (len(rows) - 1)) / len(rows)  # a token's time in this step without drafts
-    offers = sorted(
-        (-guess.chance, index)
-        for index, guesses in enumerate(rows)
-        for guess in guesses
-        if guess.chance * saved > cost
-    )
-    counts = Counter(index for _, index in offers[:most])
-    return [[guess.token for guess in row[: counts[index]]] for index, row in enumerate(rows)]
+                self._source, self._length = _longest_match(self.tokens, self._seen)
 
 
 def _band(length: int) -> int:
