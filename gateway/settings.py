@@ -1,7 +1,9 @@
 """Everything that a gateway is started with."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from evener.checkpoint import check_runnable, read_shape
 from evener.checkpoint.formats import Quantize
@@ -28,6 +30,20 @@ class Intervals:
 
 
 @dataclass(frozen=True)
+class Defaults:
+    """What a request gets where it says nothing. What is unset here is left to the model."""
+
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # fields of `Sampling`
+    seed: int | None = None
+    max_tokens: int | None = None
+    thinking: bool | None = None
+    effort: str | None = None
+    reasoning_budget: int | None = None
+    chat_template: str | None = None  # its source
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Settings:
     model: str
     planner: Address
@@ -41,6 +57,8 @@ class Settings:
     rope_scaling: str = "model"
     drain_s: float = 30.0  # how long open requests may hold up a stop, or a change of pipeline
     rejoin_s: float = 10.0  # how long a lost worker is waited for
+    aliases: tuple[str, ...] = ()  # the model's names for clients
+    defaults: Defaults = field(default_factory=Defaults)
     intervals: Intervals = field(default_factory=Intervals)
 
 

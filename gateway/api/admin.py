@@ -36,6 +36,11 @@ class Alive:
 
 
 @dataclass(frozen=True)
+class Ok:
+    status: Literal["ok"]
+
+
+@dataclass(frozen=True)
 class Ready:
     status: Literal["ready"]
     model: str
@@ -94,6 +99,11 @@ def health_routes(engine: Engine) -> APIRouter:
     @router.get("/ready", summary="Whether it can serve")
     async def ready() -> Ready:
         return Ready("ready", engine.serving.ranking.model)
+
+    @router.get("/v1/health", summary="The same, as llama-server says it")
+    async def llama_health() -> Ok:
+        await ready()
+        return Ok("ok")
 
     return router
 

@@ -12,6 +12,7 @@ from fastapi.security import HTTPBearer
 from gateway.api.admin import health_routes, monitoring_routes
 from gateway.api.anthropic import anthropic_routes
 from gateway.api.errors import AnthropicError, OpenAIError, documented_errors, handle_errors
+from gateway.api.llama import llama_routes
 from gateway.api.middleware import add_middleware
 from gateway.api.openai import openai_routes
 from gateway.engine.engine import Engine
@@ -23,21 +24,23 @@ _KEY = HTTPBearer(auto_error=False, description="The --api-key, if the gateway h
 def create_app(engine: Engine) -> FastAPI:
     app = FastAPI(
         title="Evener",
-        summary="OpenAI's and Anthropic's APIs, over one model split across unequal devices.",
+        summary="OpenAI's, Anthropic's and llama-server's APIs, over a model on unequal devices.",
         version=version("evener"),
         docs_url=None,
         redoc_url=None,
     )
     add_middleware(app, engine.settings)
     handle_errors(app)
-    for routes, errors in [
-        (openai_routes, OpenAIError),
-        (anthropic_routes, AnthropicError),
-        (monitoring_routes, OpenAIError),
+    keyed, openai = [Security(_KEY)], openai_routes(engine)
+    for prefix, routes, errors in [
+        ("/v1", openai, OpenAIError),
+        ("", anthropic_routes(engine), AnthropicError),
+        ("", llama_routes(engine), OpenAIError),
+        ("", monitoring_routes(engine), OpenAIError),
     ]:
-        app.include_router(
-            routes(engine), dependencies=[Security(_KEY)], responses=documented_errors(errors)
-        )
+        responses = documented_errors(errors)
+        app.include_router(routes, prefix=prefix, dependencies=keyed, responses=responses)
+    app.include_router(openai, include_in_schema=False)  # for a base URL without /v1
     app.include_router(health_routes(engine), responses=documented_errors(OpenAIError))
     return app
 

@@ -122,8 +122,7 @@ def _describe_invalid(error: RequestValidationError) -> ApiError:
     # Of a union's members, the one that got furthest is the one that was meant.
     fault = max(error.errors(), key=lambda e: (len(e["loc"]), e["type"] == "union_tag_invalid"))
     if fault["type"] == "json_invalid" or len(fault["loc"]) < 2:
-        message = "The body must be a JSON object, sent with 'Content-Type: application/json'."
-        return ApiError(400, message)
+        return ApiError(400, "The body must be a JSON object.")
     path, value = [], error.body
     for step in fault["loc"][1:]:  # which also names each union's member
         if step in (range(len(value)) if isinstance(value, list) else _keys(value)):

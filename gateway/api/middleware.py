@@ -1,9 +1,11 @@
-"""What every HTTP request passes before a route: its origin, its key and its body's limits."""
+"""What every HTTP request passes before a route: the log, and checks of its sender and its body."""
 
 import base64
+import time
 from collections import deque
 from itertools import accumulate
 
+import structlog
 from fastapi import FastAPI
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
@@ -23,13 +25,16 @@ MAX_VALUES = 2**21  # parsed, each takes some thirty times the bytes that it was
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
-_OPEN_PATHS = ("/health", "/ready")
+_OPEN_PATHS = ("/health", "/ready", "/v1/health")
 # Basic makes a browser ask for the key, and then send it with the dashboard's own requests.
 _CHALLENGES = ('Basic realm="Evener"', 'Bearer realm="Evener"')
+
+log = structlog.get_logger()
 
 
 def add_middleware(app: FastAPI, settings: Settings) -> None:
     app.add_middleware(AuthMiddleware, credentials=settings.clients)
+    app.add_middleware(RequestLogMiddleware)
     if origins := settings.clients.origins:
         # Outermost: a preflight carries no key, and a page must be able to read a refusal.
         app.add_middleware(
@@ -41,21 +46,44 @@ def add_middleware(app: FastAPI, settings: Settings) -> None:
         )
 
 
+class RequestLogMiddleware:
+    """Gives each request an id, and a line in the log unless its generation writes one."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = bind_request_id(Headers(scope=scope).get(REQUEST_ID_KEY))
+        structlog.contextvars.bind_contextvars(route=f"{scope['method']} {scope['path'][:64]}")
+        state, arrived_s = scope.setdefault("state", {}), time.perf_counter()
+
+        async def named_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)[REQUEST_ID_KEY] = request_id
+                if not state.get("is_logged"):
+                    _log_answer(scope["method"], message["status"], arrived_s)
+            await send(message)
+
+        await self._app(scope, receive, named_send)
+
+
+def _log_answer(method: str, status: int, arrived_s: float) -> None:
+    is_poll = method == "GET" and not 400 <= status < 500  # monitors send these all day
+    (log.debug if is_poll else log.info)(
+        "request answered" if status < 400 else "request refused",
+        status=status,
+        ms=round(1e3 * (time.perf_counter() - arrived_s), 1),
+    )
+
+
 class AuthMiddleware:
-    """Gives each request an id, checks its sender, and only then reads its body, within limits."""
+    """Checks a request's sender, and only then reads its body, within limits."""
 
     def __init__(self, app: ASGIApp, credentials: Credentials) -> None:
         self._app, self._credentials = app, credentials
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        request_id = bind_request_id(headers.get(REQUEST_ID_KEY))
-
-        async def named_send(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)[REQUEST_ID_KEY] = request_id
-            await send(message)
-
         try:
             self._check_sender(scope["path"], headers)
             check_size(int(headers.get("content-length", 0)))
@@ -66,13 +94,15 @@ class AuthMiddleware:
             if isinstance(error, CredentialError):
                 for challenge in _CHALLENGES:
                     refusal.headers.append("WWW-Authenticate", challenge)
-            await refusal(scope, receive, named_send)
+            await refusal(scope, receive, send)
             return
 
         async def receive_again() -> Message:
             return received.popleft() if received else await receive()
 
-        await self._app(scope, receive_again, named_send)
+        # Every body is JSON, whatever `curl -d` calls it. A page's forms fail the origin check.
+        MutableHeaders(scope=scope)["content-type"] = "application/json"
+        await self._app(scope, receive_again, send)
 
     def _check_sender(self, path: str, headers: Headers) -> None:
         check_origin(headers, self._credentials)

@@ -1,7 +1,8 @@
-"""Carries a generation over HTTP, and cancels it when its client leaves."""
+"""Carries generations over HTTP, and cancels them when their client leaves."""
 
 import asyncio
 import json
+from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -23,9 +24,12 @@ _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Writer(Protocol):
-    """One API's way to write one reply: whole, or else as server-sent events."""
+    """One API's way to write one reply: whole, or else as server-sent events.
 
-    def whole(self, parts: Sequence[Delta], finish: Finish) -> Mapping[str, Any]: ...
+    It is given the generations of several prompts in turn, and `whole` returns all so far.
+    """
+
+    def whole(self, parts: Sequence[Delta], finish: Finish) -> object: ...
 
     def start(self) -> Iterable[bytes]: ...
 
@@ -49,7 +53,7 @@ def event(kind: str, **fields: Any) -> bytes:
     return format_sse_event(event=kind, data_str=_to_json({"type": kind, **fields}))
 
 
-def documented_reply(shape: type) -> dict[int | str, dict[str, Any]]:
+def documented_reply(shape: object) -> dict[int | str, dict[str, Any]]:
     fields = {"event": {"type": "string"}, "data": {"type": "string"}}
     content = {EventSourceResponse.media_type: {"schema": {"type": "object", "properties": fields}}}
     description = "The reply, or with `stream` its events."
@@ -57,49 +61,57 @@ def documented_reply(shape: type) -> dict[int | str, dict[str, Any]]:
 
 
 async def reply(
-    generation: Generation, writer: Writer, stream: bool | None, request: Request
+    generations: Sequence[Generation], writer: Writer, stream: bool | None, request: Request
 ) -> Response:
+    request.state.is_logged = True  # by each generation, with its figures
     if stream:
-        return _EventStream(generation, writer)
-    whole = await _while_connected(generation, request.receive, generation.whole())
-    return AsciiJsonResponse(writer.whole(*whole)) if whole else Response(status_code=499)
+        return _EventStream(generations, writer)
+
+    async def whole() -> Response:
+        for generation in generations:
+            written = writer.whole(*await generation.whole())
+        return AsciiJsonResponse(written)
+
+    response = await _while_connected(generations, request.receive, whole())
+    return response or Response(status_code=499)
 
 
 class _EventStream(EventSourceResponse):
     """Sends its own keep-alives: FastAPI's are comments, which some clients do not count."""
 
-    def __init__(self, generation: Generation, writer: Writer) -> None:
-        self._generation = generation
+    def __init__(self, generations: Sequence[Generation], writer: Writer) -> None:
+        self._generations, self._unwritten = generations, deque(generations)
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(self._events(writer), 200, headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _while_connected(self._generation, receive, self.stream_response(send))
+        await _while_connected(self._generations, receive, self.stream_response(send))
 
     async def _events(self, writer: Writer) -> AsyncIterator[bytes]:
-        events, has_ended = writer.start(), False
-        while not has_ended:
-            yield b"".join(events)
+        yield b"".join(writer.start())
+        while self._unwritten:
             try:
                 async with asyncio.timeout(KEEPALIVE_S):
-                    events, has_ended = await self._next_events(writer)
+                    events = await self._next_events(writer)
             except TimeoutError:
                 events = writer.keep_alive()
-        yield b"".join(events)
+            yield b"".join(events)
 
-    async def _next_events(self, writer: Writer) -> tuple[Iterable[bytes], bool]:
-        """Waits until there is something to write. Also returns whether that is the last."""
+    async def _next_events(self, writer: Writer) -> Iterable[bytes]:
+        """Waits until there is something to write."""
         try:
-            while isinstance(given := await self._generation.next_event(), Delta):
+            while isinstance(given := await self._unwritten[0].next_event(), Delta):
                 if events := list(writer.add(given)):
-                    return events, False
+                    return events
         except EvenerError as error:
-            return writer.fail(ApiError.of(error)), True
-        return writer.end(given), True
+            self._unwritten.clear()
+            return writer.fail(ApiError.of(error))
+        self._unwritten.popleft()
+        return writer.end(given)
 
 
 async def _while_connected(
-    generation: Generation, receive: Receive, work: Coroutine[None, None, Result]
+    generations: Sequence[Generation], receive: Receive, work: Coroutine[None, None, Result]
 ) -> Result | None:
     async def disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -112,4 +124,5 @@ async def _while_connected(
     finally:
         working.cancel()
         leaving.cancel()
-        generation.cancel()
+        for generation in generations:
+            generation.cancel()

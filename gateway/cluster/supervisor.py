@@ -137,6 +137,8 @@ class Supervisor:
             self._settings, self._plan, caveat, self._profiles, self._metrics
         )
         self._workers.note_loading(workers, deployment.id)
+        best = ranking.plans[0]
+        log.info("loading", devices=best.devices, split=best.split)
         try:
             await deployment.load()
         except EvenerError as error:
@@ -144,7 +146,6 @@ class Supervisor:
         self.context = self.context or ranking.context
         # Whoever was warned of a loss should also hear how it ended.
         report = log.warning if self._state.phase is Phase.RECOVERING else log.info
-        best = ranking.plans[0]
         report("serving", devices=best.devices, split=best.split, slots=ranking.slots)
         return machine.Loaded(workers)
 

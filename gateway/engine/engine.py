@@ -1,14 +1,15 @@
 """The gateway without its APIs: the parts that serve a model, joined up."""
 
 import asyncio
+import contextlib
 import dataclasses
 import time
-from collections.abc import AsyncIterator
-from typing import NoReturn
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import NoReturn, TypeVar
 
 import structlog
 
-from evener.errors import UnavailableError
+from evener.errors import InputError, UnavailableError
 from evener.logs import current_request_id, new_request_id
 from evener.planning.plan import PlanRequest, Ranking
 from gateway.cluster.deployment import Deployment
@@ -20,7 +21,8 @@ from gateway.engine.output_processor import Generation
 from gateway.monitoring.metrics import Metrics
 from gateway.monitoring.status import Status
 from gateway.settings import Settings, servable_shape
-from gateway.text.chat import Chat
+
+Result = TypeVar("Result")
 
 log = structlog.get_logger()
 
@@ -34,7 +36,8 @@ class Engine:
         for part in skipped:
             log.warning(f"skipping the model's {part}, which Evener does not run")
         self.metrics = Metrics()
-        self._inputs = InputProcessor(settings.model, self.shape)
+        self.names = settings.aliases or (self.shape.name,)
+        self.inputs = InputProcessor(settings.model, self.shape, settings.defaults)
         self._core = EngineCore(settings.policy)
         self._changed = asyncio.Event()
         self._supervisor = Supervisor(
@@ -53,17 +56,32 @@ class Engine:
         request_id = current_request_id() or new_request_id()
         with self._core.reserve():
             request, processor = await asyncio.to_thread(
-                self._inputs.prepare, asked, request_id, self._supervisor.context, arrived_s
+                self.inputs.prepare, asked, request_id, self.context, arrived_s
             )
             self._check_accepting()
             return Generation(request, processor, self._core, self.metrics)
 
-    async def count_tokens(self, chat: Chat) -> int:
+    async def generate_each(self, several: Sequence[GenerateRequest]) -> list[Generation]:
+        """All of them, or none."""
+        self._check_accepting()
+        if len(several) > self._core.max_requests:
+            raise InputError(
+                f"There are {len(several)} prompts, and the slots and --max-queue together hold "
+                f"{self._core.max_requests}. Send fewer at a time."
+            )
+        generations = []
+        with contextlib.ExitStack() as on_failure:
+            for asked in several:
+                generations.append(await self.generate(asked))
+                on_failure.callback(generations[-1].cancel)
+            on_failure.pop_all()
+        return generations
+
+    async def with_inputs(self, work: Callable[[InputProcessor], Result]) -> Result:
         """It counts against the queue's limit, since it costs as much as preparing a request."""
         self._check_accepting()
         with self._core.reserve():
-            context = self._supervisor.context
-            return await asyncio.to_thread(self._inputs.count_tokens, chat, context)
+            return await asyncio.to_thread(work, self.inputs)
 
     async def rank(self, request: PlanRequest) -> Ranking:
         return await rank(self.settings.planner, request, self.settings.cluster)
@@ -74,6 +92,15 @@ class Engine:
         self._is_draining = True
         self._changed.set()
         await self._core.wait_until_idle(self.settings.drain_s)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def context(self) -> int:
+        """Tokens of each slot; 0 until the model has loaded."""
+        return self._supervisor.context
 
     @property
     def serving(self) -> Deployment:

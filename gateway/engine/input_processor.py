@@ -6,14 +6,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from evener.errors import InputError
+from evener.errors import ContextError, InputError
 from evener.pipeline.step import Sampling
 from evener.planning.model_shape import ModelShape
 from gateway.engine.output_processor import OutputProcessor
+from gateway.engine.reasoning_budget import ReasoningBudget
+from gateway.engine.truncation import truncated
 from gateway.scheduler.request import Request
+from gateway.settings import Defaults
 from gateway.text.chat import Chat, Json
 from gateway.text.codec import load_codec
 from gateway.text.grammar import GrammarCompiler, GrammarConstraint
+from gateway.text.infill import Infill, infill_prompt, infill_stop_tokens
 from gateway.text.output_parser import OutputParser
 from gateway.text.prompt import Prompt, chat_prompt, text_prompt
 from gateway.text.reply import Syntax
@@ -21,6 +25,8 @@ from gateway.text.tokenizer import too_long
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+# Where a prompt is cut to fit, the reply is left this share of the context, if it may be as long.
+_REPLY_SHARE = 1 / 8
 
 _SAMPLING = (
     "temperature",
@@ -40,10 +46,10 @@ _SAMPLING = (
 class GenerateRequest:
     """What a client asks for, through any API. `gateway.proto` documents each field.
 
-    A sampling setting of None takes the model's own.
+    A setting of None takes the gateway's default, or else the model's own.
     """
 
-    prompt: Chat | str | Sequence[int]
+    prompt: Chat | Infill | str | Sequence[int]
     max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -62,10 +68,9 @@ class GenerateRequest:
     top_n_sigma: float | None = None
     reasoning_budget: int | None = None
     cache_prompt: bool = True
+    truncates: bool = False  # whether a chat's oldest messages may be dropped to make it fit
 
     def __post_init__(self) -> None:
-        if self.max_tokens is not None and self.max_tokens < 1:
-            raise InputError(f"max_tokens is {self.max_tokens}, and must be at least 1.")
         if len(self.stop) > MAX_STOP_STRINGS or any(len(s) > MAX_STOP_LENGTH for s in self.stop):
             raise InputError(
                 f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters."
@@ -75,20 +80,40 @@ class GenerateRequest:
 class InputProcessor:
     """Its methods are slow for a long prompt, so call them off the event loop."""
 
-    def __init__(self, model: str, shape: ModelShape) -> None:
-        self._codec, self._shape = load_codec(model), shape
+    def __init__(self, model: str, shape: ModelShape, defaults: Defaults | None = None) -> None:
+        self._defaults = defaults = defaults or Defaults()
+        self._codec, self._shape = load_codec(model, defaults.chat_template), shape
         self._grammars = GrammarCompiler(self._codec, shape.vocabulary)
-        self._defaults = _usable(self._codec.recommended)
+        self.template = self._codec.template
+        self.default_sampling = Sampling(
+            **{**_usable(self._codec.recommended), **defaults.sampling}
+        )
 
     def count_tokens(self, chat: Chat, context: int) -> int:
-        return len(chat_prompt(self._codec, chat, context).tokens)
+        return len(self._chat_prompt(chat, context).tokens)
+
+    def render(self, chat: Chat, context: int) -> str:
+        """The prompt as text, less the BOS that tokenising it would add."""
+        start = b"".join(self.pieces(self._codec.encode_text(""))).decode(errors="replace")
+        return self._chat_prompt(chat, context).text.removeprefix(start)
+
+    def tokenize(self, text: str, adds_bos: bool, parses_control_tokens: bool) -> list[int]:
+        guard = self._codec.guard
+        start = self._codec.encode_text("") if adds_bos else []
+        return start + guard.encode(text if parses_control_tokens else guard.hide(text))
+
+    def pieces(self, tokens: Sequence[int]) -> list[bytes]:
+        self._check_tokens("The list", tokens)
+        return [self._grammars.token_bytes(token) for token in tokens]
 
     def prepare(
         self, asked: GenerateRequest, request_id: str, context: int, arrived_s: float = 0.0
     ) -> tuple[Request, OutputProcessor]:
         """`arrived_s` is on the clock of `time.perf_counter`."""
         sampling = self._sampling(asked)
-        prompt = self._prompt(asked.prompt, context)
+        limit = _first(asked.max_tokens, self._defaults.max_tokens, context)
+        budget = _first(asked.reasoning_budget, self._defaults.reasoning_budget)
+        prompt = self._prompt(asked, context, min(limit, int(_REPLY_SHARE * context)))
         tokens, room = prompt.tokens, context - len(prompt.tokens)
         if room < 1:
             raise too_long(len(tokens), context)
@@ -101,27 +126,58 @@ class InputProcessor:
 
         syntax = replace(prompt.syntax, stop=asked.stop, schema=asked.schema)
         constraint = self._constraint(asked, syntax)
+        is_infill = isinstance(asked.prompt, Infill)
+        stop_tokens = infill_stop_tokens(self._codec) if is_infill else self._codec.stop_tokens
+        has_budget = budget is not None and syntax.reasoning != "none"
         request = Request(
             id=request_id,
             prompt=tokens,
-            max_tokens=min(asked.max_tokens or room, room),
+            max_tokens=min(max(limit, 1), room),  # the prompt's last token runs only to sample one
             sampling=sampling,
-            stop_tokens=frozenset() if asked.ignore_eos else self._codec.stop_tokens,
+            stop_tokens=frozenset() if asked.ignore_eos else stop_tokens,
             last_message_end=prompt.last_message_end,
             constraint=constraint,
+            reasoning_budget=ReasoningBudget(budget, self._codec, syntax) if has_budget else None,
+            reuses_cache=asked.cache_prompt,
         )
         continues = not isinstance(asked.prompt, Chat) or asked.prompt.continues
         parser = OutputParser(
             self._codec.tokenizer, syntax, self._grammars.token_bytes, tokens if continues else ()
         )
-        return request, OutputProcessor(len(tokens), parser, constraint, arrived_s)
+        return request, OutputProcessor(len(tokens), parser, constraint, arrived_s, not limit)
 
-    def _prompt(self, given: Chat | str | Sequence[int], context: int) -> Prompt:
-        if isinstance(given, Chat):
-            return chat_prompt(self._codec, given, context)
+    def _prompt(self, asked: GenerateRequest, context: int, reply_tokens: int) -> Prompt:
+        given, budget = asked.prompt, asked.reasoning_budget
         if isinstance(given, str):
             return text_prompt(self._codec, given, context)
-        return Prompt(list(given))
+        if isinstance(given, Infill):
+            return Prompt(infill_prompt(self._codec, given, context, reply_tokens))
+        if not isinstance(given, Chat):
+            return Prompt(list(given))
+
+        def fits(chat: Chat) -> bool:
+            try:
+                return len(self._chat_prompt(chat, context, budget).tokens) + reply_tokens < context
+            except ContextError:
+                return False
+
+        if asked.truncates:  # by about a quarter of the context at a time
+            given = truncated(given, fits, step_characters=context)
+        return self._chat_prompt(given, context, budget)
+
+    def _chat_prompt(self, chat: Chat, context: int, budget: int | None = None) -> Prompt:
+        defaults = self._defaults
+        thinking = False if _first(budget, defaults.reasoning_budget) == 0 else chat.thinking
+        # A variable would override the field that means the same, which a default must not do.
+        asked = {"enable_thinking": thinking, "reasoning_effort": chat.effort}
+        variables = {k: v for k, v in defaults.template_variables.items() if asked.get(k) is None}
+        chat = replace(
+            chat,
+            thinking=_first(thinking, defaults.thinking),
+            effort=chat.effort or defaults.effort,
+            variables={**variables, **chat.variables},
+        )
+        return chat_prompt(self._codec, chat, context)
 
     def _check_tokens(self, owner: str, tokens: Collection[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -146,11 +202,13 @@ class InputProcessor:
 
     def _sampling(self, asked: GenerateRequest) -> Sampling:
         given = {name: value for name in _SAMPLING if (value := getattr(asked, name)) is not None}
-        return Sampling(
-            seed=secrets.randbits(64) if asked.seed is None else asked.seed % 2**64,
-            logit_bias=tuple(asked.logit_bias.items()),
-            **self._defaults | given,
-        )
+        seed = _first(asked.seed, self._defaults.seed, secrets.randbits(64)) % 2**64
+        biases = tuple(asked.logit_bias.items())
+        return replace(self.default_sampling, seed=seed, logit_bias=biases, **given)
+
+
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
 
 
 def _usable(recommended: Mapping[str, Any]) -> dict[str, Any]:

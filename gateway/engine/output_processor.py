@@ -1,6 +1,7 @@
 """Turns a request's tokens into the events that every API renders, in a task of its own."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import AsyncIterator
 
@@ -26,20 +27,24 @@ class OutputProcessor:
         parser: OutputParser,
         constraint: GrammarConstraint | None,
         arrived_s: float,
+        only_prefills: bool = False,
     ) -> None:
         self._prompt_tokens, self._parser, self._constraint = prompt_tokens, parser, constraint
         self._arrived_s = self._first_token_s = arrived_s
-        self._tokens = 0
+        self._only_prefills = only_prefills
+        self.tokens: list[int] = []
 
     def process(self, output: Output) -> tuple[list[Delta], Finish | None]:
         """What one more token adds to the reply, and its end if this is the last."""
-        self._tokens += 1
-        if self._tokens == 1:
+        if not self.tokens:
             self._first_token_s = time.perf_counter()
+        if self._only_prefills:
+            return [], self._finish(dataclasses.replace(output, finish="length"))
+        self.tokens.append(output.token)
         constraint = self._constraint
-        if constraint and self._tokens > constraint.masked_tokens:
+        if constraint and len(self.tokens) > constraint.masked_tokens:
             raise InputError(
-                f"The schema's grammar failed at token {self._tokens}: {constraint.failure}"
+                f"The schema's grammar failed at token {len(self.tokens)}: {constraint.failure}"
             )
         parser = self._parser
         deltas = [] if output.finish == "stop" else parser.push(output.token, output.logprobs)
@@ -55,7 +60,7 @@ class OutputProcessor:
             reason="length" if was_cut else "tool_calls" if text.calls else "stop",
             prompt_tokens=self._prompt_tokens,
             cached_tokens=last.cached_tokens,
-            completion_tokens=self._tokens,
+            completion_tokens=len(self.tokens),
             prompt_ms=round(1e3 * (self._first_token_s - self._arrived_s), 1),
             decode_ms=round(1e3 * (time.perf_counter() - self._first_token_s), 1),
             reasoning_tokens=self._parser.reasoning_tokens,
@@ -80,6 +85,12 @@ class Generation:
         self._task = asyncio.create_task(self._run())
         self._has_ended = False
         self.id, self.prompt_tokens = request.id, len(request.prompt)
+        self.sampling = request.sampling
+
+    @property
+    def tokens(self) -> list[int]:
+        """The reply's so far, which may be ahead of the events that have been read."""
+        return self._processor.tokens
 
     def cancel(self) -> None:
         """Does nothing once the reply has ended."""
@@ -110,6 +121,7 @@ class Generation:
         try:
             finish = await self._process_outputs()
         except EvenerError as error:
+            log.info("request failed", request_id=self.id, error=type(error).__name__)
             self._fail(error)
         except Exception:
             log.exception("request failed unexpectedly", request_id=self.id)

@@ -20,11 +20,13 @@ def anthropic_routes(engine: Engine) -> APIRouter:
     @router.post("", summary="Chat", responses=documented_reply(AssistantMessage))
     async def messages(body: MessagesBody, http: Request) -> Response:
         generation = await engine.generate(body.request())
-        writer = MessagesWriter(generation.id, engine.shape.name, generation.prompt_tokens)
-        return await reply(generation, writer, body.stream, http)
+        writer = MessagesWriter(generation.id, engine.name, generation.prompt_tokens)
+        return await reply([generation], writer, body.stream, http)
 
     @router.post("/count_tokens", summary="Count a chat's prompt tokens")
     async def count_tokens(body: MessagesBody) -> TokenCount:
-        return {"input_tokens": await engine.count_tokens(body.chat())}
+        chat = body.chat()
+        count = await engine.with_inputs(lambda inputs: inputs.count_tokens(chat, engine.context))
+        return {"input_tokens": count}
 
     return router

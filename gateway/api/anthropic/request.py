@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from evener.errors import InputError
-from gateway.api.bodies import ChatBody, Content, ResultContent, ResultPart, text_of
+from gateway.api.bodies import ChatBody, Content, ContentPart, Limit, refuse_unreadable, text_of
 from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
 
@@ -44,19 +44,19 @@ class TextBlock(BaseModel):
 class Source(BaseModel):
     type: str
     data: str | None = None
-    content: ResultContent | None = None
+    content: Content | None = None
 
 
-class Attachment(ResultPart):
+class Attachment(ContentPart):
     """A document, a search result or an image. What has no text is shown as a note."""
 
     source: Source | str | None = None
     title: str | None = None
     context: str | None = None
-    content: ResultContent | None = None
+    content: Content | None = None
 
     @property
-    def readable(self) -> ResultContent | None:
+    def readable(self) -> Content | None:
         if not isinstance(source := self.source, Source):
             return self.content
         return source.data if source.type == "text" else source.content
@@ -148,6 +148,11 @@ class Turn(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
 
+    @property
+    def unreadable(self) -> list[AttachmentBlock]:
+        blocks = () if isinstance(self.content, str) else self.content
+        return [b for b in blocks if isinstance(b, AttachmentBlock) and b.readable is None]
+
     def added_tools(self) -> list[MessagesTool]:
         blocks = () if isinstance(self.content, str) else self.content
         changes = (block.tool for block in blocks if isinstance(block, ToolChangeBlock))
@@ -158,12 +163,6 @@ class Turn(BaseModel):
             yield Message(self.role, blocks)
             return
         results = [block for block in blocks if isinstance(block, ToolResultBlock)]
-        unreadable = [b for b in blocks if isinstance(b, AttachmentBlock) and b.readable is None]
-        if unreadable and not results:
-            raise InputError(
-                f"This model reads only text, and a block of type '{unreadable[0].type}' has none. "
-                "Leave it out."
-            )
         texts = [block.shown(tools) for block in blocks if isinstance(block, Shown)]
         thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingBlock)]
         calls = [ToolCall(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUseBlock)]
@@ -171,7 +170,7 @@ class Turn(BaseModel):
         if texts or calls or not results:
             # Claude Code adds notes of its own to results. As the user's, they would begin a new
             # turn, at which templates drop the reasoning and so void the reuse of the last.
-            notes = (_REMINDER, *(block.shown(tools) for block in unreadable))
+            notes = (_REMINDER, *(block.shown(tools) for block in self.unreadable))
             is_note = all(text.startswith(notes) for text in texts) or any(
                 result.found_tools for result in results
             )
@@ -188,10 +187,6 @@ class MessagesToolChoice(BaseModel):
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(BaseModel):
-    type: str = Field(description="Any but disabled lets the model think, with no budget.")
-
-
 class OutputFormat(BaseModel):
     type: Literal["json_schema"]
     value: Json = Field(alias="schema")
@@ -205,11 +200,10 @@ class OutputConfig(BaseModel):
 class MessagesBody(ChatBody):
     messages: list[Turn]
     system: Content | None = None
-    max_tokens: int | None = None
+    max_tokens: Limit = None
     stop_sequences: list[str] | None = None
     tools: list[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
-    thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = Field(None, description="As `output_config.format`.")
 
@@ -217,10 +211,9 @@ class MessagesBody(ChatBody):
         form = (self.output_config.format if self.output_config else None) or self.output_format
         return GenerateRequest(
             self.chat(),
-            self.max_tokens,
             stop=self.stop_sequences or (),
             schema=form.value if form else None,
-            **self.sampling(),
+            **self.options(self.max_tokens),
         )
 
     def chat(self) -> Chat:
@@ -235,9 +228,14 @@ class MessagesBody(ChatBody):
             messages.pop()
         if not messages:
             raise InputError("There are no messages.")
+        refuse_unreadable(self.messages[-1].unreadable, messages)
         if system := text_of(self.system):
             messages.insert(0, Message("system", system))
         choice = self.tool_choice or MessagesToolChoice()
+        options = self.chat_options()
+        options["thinking"] = bool(options["thinking"])  # in this API, only if it is asked for
+        if self.output_config and self.output_config.effort:
+            options["effort"] = self.output_config.effort
         return Chat(
             messages,
             [
@@ -247,8 +245,6 @@ class MessagesBody(ChatBody):
             _TOOL_CHOICES[choice.type],
             allowed_tools=[choice.name or ""] if choice.type == "tool" else (),
             parallel_calls=not choice.disable_parallel_tool_use,
-            thinking=self.thinking is not None and self.thinking.type != "disabled",
-            effort=self.output_config.effort if self.output_config else None,
-            variables=self.chat_template_kwargs or {},
             continues=messages[-1].role == "assistant" and not messages[-1].tool_calls,
+            **options,
         )

@@ -15,8 +15,18 @@ from gateway.api.replies import documented_reply, reply
 from gateway.engine.engine import Engine
 
 
+class ModelMeta(TypedDict):
+    n_ctx: int | None
+    n_ctx_train: int
+    n_vocab: int
+    n_embd: int
+
+
 class Model(TypedDict):
-    """With the fields of Anthropic's models too, since the two APIs share this route."""
+    """With the fields of Anthropic's models too, since the two APIs share this route.
+
+    Clients look for the context where the server that they know puts it, so it is in each place.
+    """
 
     id: str
     object: Literal["model"]
@@ -26,6 +36,10 @@ class Model(TypedDict):
     display_name: str
     created_at: datetime
     lifecycle: Literal["active"]
+    context_length: int | None  # OpenRouter
+    max_model_len: int | None  # vLLM
+    max_input_tokens: int | None  # Anthropic
+    meta: ModelMeta  # llama-server
 
 
 class ModelList(TypedDict):
@@ -35,44 +49,63 @@ class ModelList(TypedDict):
 
 
 def openai_routes(engine: Engine) -> APIRouter:
-    router = APIRouter(prefix="/v1", tags=["OpenAI"])
-    name, now = engine.shape.name, datetime.now(UTC).replace(microsecond=0)
-    model = Model(
-        id=name,
-        object="model",
-        created=int(now.timestamp()),
-        owned_by="evener",
-        type="model",
-        display_name=name,
-        created_at=now,
-        lifecycle="active",
-    )
+    router = APIRouter(tags=["OpenAI"])
+    started = datetime.now(UTC).replace(microsecond=0)
 
-    @router.get("/models", summary="List the one model")
+    @router.get("/models", summary="List the one model, under each of its names")
     async def models() -> ModelList:
-        return {"object": "list", "data": [model], "has_more": False}
+        data = [_model(engine, name, started) for name in engine.names]
+        return {"object": "list", "data": data, "has_more": False}
 
     @router.get("/models/{id:path}", summary="Describe the model")
     async def one_model(id: str) -> Model:
-        if id != name:
-            raise HTTPException(404, f"The model here is '{name}'.")
-        return model
+        if id not in engine.names:
+            raise HTTPException(404, f"The model here is '{engine.name}'.")
+        return _model(engine, id, started)
 
     @router.post("/chat/completions", summary="Chat", responses=documented_reply(Completion))
     async def chat(body: ChatCompletionBody, http: Request) -> Response:
         generation = await engine.generate(body.request())
-        return await reply(generation, ChatWriter(generation.id, name, body), body.stream, http)
+        writer = ChatWriter(generation.id, engine.name, body)
+        return await reply([generation], writer, body.stream, http)
 
     @router.post("/completions", summary="Continue text", responses=documented_reply(Completion))
     async def completions(body: CompletionBody, http: Request) -> Response:
-        generation = await engine.generate(body.request())
-        writer = CompletionWriter(generation.id, name, body)
-        return await reply(generation, writer, body.stream, http)
+        return await complete(engine, body, http)
 
     @router.post("/responses", summary="Respond", responses=documented_reply(ModelResponse))
     async def responses(body: ResponsesBody, http: Request) -> Response:
         generation = await engine.generate(body.request())
-        writer = ResponsesWriter(generation.id, name, body)
-        return await reply(generation, writer, body.stream, http)
+        writer = ResponsesWriter(generation.id, engine.name, body)
+        return await reply([generation], writer, body.stream, http)
 
     return router
+
+
+async def complete(engine: Engine, body: CompletionBody, http: Request) -> Response:
+    generations = await engine.generate_each(body.requests())
+    writer = CompletionWriter(generations[0].id, engine.name, body, len(generations))
+    return await reply(generations, writer, body.stream, http)
+
+
+def _model(engine: Engine, name: str, created: datetime) -> Model:
+    shape, context = engine.shape, engine.context or engine.settings.options.context
+    return Model(
+        id=name,
+        object="model",
+        created=int(created.timestamp()),
+        owned_by="evener",
+        type="model",
+        display_name=name,
+        created_at=created,
+        lifecycle="active",
+        context_length=context,
+        max_model_len=context,
+        max_input_tokens=context,
+        meta=ModelMeta(
+            n_ctx=context,
+            n_ctx_train=shape.trained_context,
+            n_vocab=shape.vocabulary,
+            n_embd=shape.hidden,
+        ),
+    )

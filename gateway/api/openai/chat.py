@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, Field
 
 from evener.errors import InputError
-from gateway.api.bodies import ChatBody, Content, ResultContent, text_of
+from gateway.api.bodies import ChatBody, Content, Limit, refuse_unreadable, text_of
 from gateway.api.openai.common import (
     ChoiceBody,
     ChoiceWriter,
@@ -15,7 +15,6 @@ from gateway.api.openai.common import (
     ToolMode,
     logprobs_json,
     plain_role,
-    reasoning_options,
     tool_options,
 )
 from gateway.api.replies import data
@@ -83,7 +82,7 @@ class ChatMessage(BaseModel):
 
 class ToolMessage(BaseModel):
     role: Literal["tool"]
-    content: ResultContent | None = None
+    content: Content | None = None
     tool_call_id: str | None = None
 
     def plain(self) -> Message:
@@ -92,36 +91,39 @@ class ToolMessage(BaseModel):
 
 class ChatCompletionBody(ChoiceBody, ChatBody):
     messages: list[Annotated[ChatMessage | ToolMessage, Field(discriminator="role")]]
-    max_completion_tokens: int | None = None
+    max_completion_tokens: Limit = None
     tools: list[ChatTool] | None = None
     tool_choice: ToolMode | ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
 
+    @property
+    def alternatives(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs else super().alternatives
+
     def request(self) -> GenerateRequest:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")
+        limit = self.max_completion_tokens
+        return GenerateRequest(
+            self.chat(), **self.options(self.max_tokens if limit is None else limit)
+        )
+
+    def chat(self) -> Chat:
         if self.add_generation_prompt is False and not self.continue_final_message:
             raise InputError("add_generation_prompt can be false only with continue_final_message.")
         chat = Chat(
             [message.plain() for message in self.messages],
             _functions(self.tools or ()),
-            variables=self.chat_template_kwargs or {},
             continues=bool(self.continue_final_message),
             **self._tool_options(),
-            **reasoning_options(self.reasoning_effort),
+            **self.chat_options(),
         )
-        limit = self.max_completion_tokens
-        return GenerateRequest(
-            chat,
-            self.max_tokens if limit is None else limit,
-            top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-            **self.options(),
-        )
+        refuse_unreadable(self.messages[-1].content, chat.messages)
+        return chat
 
     def _tool_options(self) -> dict[str, Any]:
         if not isinstance(choice := self.tool_choice, ChatToolChoice):
@@ -142,7 +144,7 @@ class ChatWriter(ChoiceWriter):
     def __init__(self, id: str, model: str, body: ChatCompletionBody) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(f"chatcmpl-{id}", kind, model, body)
-        self._has_logprobs = bool(body.logprobs)
+        self._has_logprobs = body.alternatives is not None
         self._part: Part | None = None
 
     def whole(self, parts: Sequence[Delta], finish: Finish) -> Completion:

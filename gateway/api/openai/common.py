@@ -1,5 +1,6 @@
 """What several of OpenAI's APIs share: their options, and the envelope of a choice."""
 
+import dataclasses
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NotRequired
@@ -8,7 +9,7 @@ from fastapi.sse import format_sse_event
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
-from gateway.api.bodies import Body
+from gateway.api.bodies import Body, Limit
 from gateway.api.errors import ApiError
 from gateway.api.replies import data
 from gateway.text.chat import Json
@@ -23,13 +24,6 @@ def plain_role(role: str) -> str:
     return "system" if role == "developer" else role
 
 
-def reasoning_options(effort: str | None) -> dict[str, Any]:
-    """Arguments for `Chat`."""
-    if effort is None:
-        return {}
-    return {"thinking": False} if effort == "none" else {"thinking": True, "effort": effort}
-
-
 def tool_options(mode: str, names: Sequence[str], parallel: bool | None) -> dict[str, Any]:
     """Arguments for `Chat`."""
     return {"tool_choice": mode, "allowed_tools": names, "parallel_calls": parallel is not False}
@@ -41,9 +35,10 @@ def answer_schema(kind: FormatType, schema: Json | None) -> Json | None:
     return {"type": "object"} if schema is None else schema
 
 
-def logprobs_json(logprobs: Iterable[TokenLogprob]) -> list[Json]:
+def logprobs_json(logprobs: Iterable[TokenLogprob], with_ids: bool = False) -> list[Json]:
     def entry(each: TokenLogprob) -> Json:
-        return {"token": each.text, "logprob": each.logprob, "bytes": list(each.token)}
+        fields = {"token": each.text, "logprob": each.logprob, "bytes": list(each.token)}
+        return {"id": each.id} | fields if with_ids else fields
 
     return [entry(each) | {"top_logprobs": [*map(entry, each.top)]} for each in logprobs]
 
@@ -62,17 +57,26 @@ class ResponseFormat(HasSchema):
 
 
 class ChoiceBody(Body):
-    max_tokens: int | None = None
+    max_tokens: Limit = None
     stop: str | list[str] | None = None
     response_format: ResponseFormat | None = None
+    json_schema: Json | None = Field(None, description="As a `response_format` with this schema.")
+    n_probs: int | None = Field(None, description="As logprobs with this many alternatives.")
     stream_options: StreamOptions | None = None
 
-    def options(self) -> dict[str, Any]:
-        """Arguments for `GenerateRequest`."""
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+    @property
+    def alternatives(self) -> int | None:
+        """How many go with each token's logprob. None asks for no logprobs."""
+        return self.n_probs or None
+
+    def options(self, max_tokens: int | None) -> dict[str, Any]:
         form = self.response_format
         schema = form and answer_schema(form.type, (form.json_schema or form).value)
-        return self.sampling() | {"stop": stop, "schema": schema}
+        return super().options(max_tokens) | {
+            "stop": [self.stop] if isinstance(self.stop, str) else self.stop or [],
+            "schema": self.json_schema if schema is None else schema,
+            "top_logprobs": self.alternatives,
+        }
 
 
 class Usage(TypedDict):
@@ -84,8 +88,38 @@ class Usage(TypedDict):
 
 
 class Timings(TypedDict):
+    """llama-server's fields, and `decode_ms`, which is `predicted_ms`."""
+
+    cache_n: int
+    prompt_n: int
     prompt_ms: float
+    prompt_per_token_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_token_ms: float
+    predicted_per_second: float
     decode_ms: float
+
+
+def timings(finish: Finish) -> Timings:
+    def ratio(above: float, below: float) -> float:
+        return round(above / below, 3) if below > 0 else 0.0
+
+    prefilled = finish.prompt_tokens - finish.cached_tokens
+    steps = max(0, finish.completion_tokens - 1)  # the first token's time is in `prompt_ms`
+    return Timings(
+        cache_n=finish.cached_tokens,
+        prompt_n=prefilled,
+        prompt_ms=finish.prompt_ms,
+        prompt_per_token_ms=ratio(finish.prompt_ms, prefilled),
+        prompt_per_second=ratio(1e3 * prefilled, finish.prompt_ms),
+        predicted_n=finish.completion_tokens,
+        predicted_ms=finish.decode_ms,
+        predicted_per_token_ms=ratio(finish.decode_ms, steps),
+        predicted_per_second=ratio(1e3 * steps, finish.decode_ms),
+        decode_ms=finish.decode_ms,
+    )
 
 
 class Completion(TypedDict):
@@ -98,12 +132,8 @@ class Completion(TypedDict):
     timings: NotRequired[Timings]
 
 
-class ChoiceWriter:
-    def __init__(self, id: str, kind: str, model: str, body: ChoiceBody) -> None:
-        self._head = Completion(
-            id=id, object=kind, created=int(time.time()), model=model, choices=[]
-        )
-        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+class DataEvents:
+    """The part of a writer that is the same wherever events have no names."""
 
     def fail(self, failure: ApiError) -> Iterator[bytes]:
         yield data(failure.for_openai())
@@ -111,18 +141,51 @@ class ChoiceWriter:
     def keep_alive(self) -> Iterator[bytes]:
         yield format_sse_event(comment="waiting")
 
+
+class ChoiceWriter(DataEvents):
+    def __init__(self, id: str, kind: str, model: str, body: ChoiceBody, choices: int = 1) -> None:
+        self._head = Completion(
+            id=id, object=kind, created=int(time.time()), model=model, choices=[]
+        )
+        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._count = choices
+        self._whole_choices: list[Json] = []
+        self._finishes: list[Finish] = []
+
     def _choice(self, content: Json, reason: str | None = None) -> Completion:
-        choice = {"index": 0, "logprobs": None, **content, "finish_reason": reason}
+        index = len(self._finishes)
+        choice = {"index": index, "logprobs": None, **content, "finish_reason": reason}
         return {**self._head, "choices": [choice]}
 
     def _whole(self, content: Json, finish: Finish) -> Completion:
-        return _with_usage(self._choice(content, finish.reason), finish)
+        self._whole_choices += self._choice(content, finish.reason)["choices"]
+        self._finishes.append(finish)
+        return _with_usage({**self._head, "choices": self._whole_choices}, _total(self._finishes))
 
     def _last(self, content: Json, finish: Finish) -> Iterator[bytes]:
-        yield data(self._choice(content, finish.reason))
+        chunk = self._choice(content, finish.reason)
+        self._finishes.append(finish)
+        if len(self._finishes) < self._count:
+            yield data(chunk)
+            return
         if self._streams_usage:
-            yield data(_with_usage(self._head, finish))
+            yield data(chunk)
+            yield data(_with_usage(self._head, _total(self._finishes)))
+        else:
+            yield data(chunk | {"timings": timings(_total(self._finishes))})
         yield format_sse_event(data_str="[DONE]")
+
+
+def _total(finishes: Sequence[Finish]) -> Finish:
+    """Their tokens add up. Their times do not, since they ran side by side."""
+    return dataclasses.replace(
+        finishes[-1],
+        prompt_tokens=sum(each.prompt_tokens for each in finishes),
+        cached_tokens=sum(each.cached_tokens for each in finishes),
+        completion_tokens=sum(each.completion_tokens for each in finishes),
+        prompt_ms=max(each.prompt_ms for each in finishes),
+        decode_ms=max(each.decode_ms for each in finishes),
+    )
 
 
 def _with_usage(completion: Completion, finish: Finish) -> Completion:
@@ -134,5 +197,5 @@ def _with_usage(completion: Completion, finish: Finish) -> Completion:
             "prompt_tokens_details": {"cached_tokens": finish.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": finish.reasoning_tokens},
         },
-        "timings": {"prompt_ms": finish.prompt_ms, "decode_ms": finish.decode_ms},
+        "timings": timings(finish),
     }

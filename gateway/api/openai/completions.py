@@ -1,42 +1,48 @@
 """OpenAI's Completions."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, StrictInt
+from pydantic import Field
 
 from evener.errors import InputError
-from gateway.api.openai.common import ChoiceBody, ChoiceWriter, Completion
+from gateway.api.bodies import TokenIds
+from gateway.api.openai.common import ChoiceBody, ChoiceWriter, Completion, logprobs_json
 from gateway.api.replies import data
 from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Json
+from gateway.text.infill import Infill
 from gateway.text.reply import Delta, Finish
 
 
 class CompletionBody(ChoiceBody):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]] = Field(
-        union_mode="left_to_right", description="Text or token ids, alone or in a list of one."
+    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)] = Field(
+        union_mode="left_to_right", description="Text or token ids, or a list of such prompts."
     )
+    suffix: str | None = Field(None, description="What follows the reply, for fill-in-the-middle.")
     logprobs: int | bool | None = Field(None, description="How many alternatives to give.")
 
-    def request(self) -> GenerateRequest:
-        top_logprobs = None if self.logprobs is False else self.logprobs and int(self.logprobs)
-        return GenerateRequest(
-            self._only_prompt(), self.max_tokens, top_logprobs=top_logprobs, **self.options()
-        )
+    @property
+    def alternatives(self) -> int | None:
+        is_off = self.logprobs is None or self.logprobs is False
+        return super().alternatives if is_off else int(self.logprobs or 0)
 
-    def _only_prompt(self) -> Any:
-        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
-            return self.prompt
-        if len(self.prompt) > 1:
-            raise InputError(f"prompt holds {len(self.prompt)} prompts. Send one in each request.")
-        return self.prompt[0]
+    def requests(self) -> list[GenerateRequest]:
+        given: Any = self.prompt
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        prompts = [given] if is_one else given
+        if self.suffix:
+            if not all(isinstance(prompt, str) for prompt in prompts):
+                raise InputError("With a suffix, the prompt must be text and not token ids.")
+            prompts = [Infill(prompt, self.suffix) for prompt in prompts]
+        options = self.options(self.max_tokens)
+        return [GenerateRequest(prompt, **options) for prompt in prompts]
 
 
 class CompletionWriter(ChoiceWriter):
-    def __init__(self, id: str, model: str, body: CompletionBody) -> None:
-        super().__init__(f"cmpl-{id}", "text_completion", model, body)
-        self._offset = 0  # of the next token, in characters of the reply
+    def __init__(self, id: str, model: str, body: CompletionBody, choices: int) -> None:
+        super().__init__(f"cmpl-{id}", "text_completion", model, body, choices)
+        self._offsets = [0] * choices  # of each one's next token, in characters of its text
 
     def whole(self, parts: Sequence[Delta], finish: Finish) -> Completion:
         return self._whole(self._content(parts[0]) if parts else {"text": ""}, finish)
@@ -53,10 +59,10 @@ class CompletionWriter(ChoiceWriter):
     def _content(self, delta: Delta) -> Json:
         if not delta.logprobs:
             return {"text": delta.text}
-        offsets = []
+        offsets, index = [], len(self._finishes)
         for each in delta.logprobs:
-            offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in each.token)  # first bytes in UTF-8
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.token)  # first bytes
         logprobs = {
             "tokens": [each.text for each in delta.logprobs],
             "token_logprobs": [each.logprob for each in delta.logprobs],
@@ -66,5 +72,6 @@ class CompletionWriter(ChoiceWriter):
                 for each in delta.logprobs
             ],
             "text_offset": offsets,
+            "content": logprobs_json(delta.logprobs, with_ids=True),  # as llama-server gives them
         }
         return {"text": delta.text, "logprobs": logprobs}

@@ -8,14 +8,13 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from evener.errors import InputError
-from gateway.api.bodies import ChatBody, Content, ResultContent, ResultPart, text_of
+from gateway.api.bodies import ChatBody, Content, ContentPart, Limit, refuse_unreadable, text_of
 from gateway.api.openai.common import (
     FormatType,
     Role,
     ToolMode,
     answer_schema,
     plain_role,
-    reasoning_options,
     tool_options,
 )
 from gateway.engine.input_processor import GenerateRequest
@@ -77,8 +76,8 @@ class MessageItem(BaseModel):
 
 class ReasoningItem(BaseModel):
     type: Literal["reasoning"]
-    content: list[ResultPart] | None = None
-    summary: list[ResultPart] | None = None
+    content: list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
 
     def plain(self) -> Message:
         return Message("assistant", reasoning=text_of(self.content or self.summary))
@@ -99,13 +98,13 @@ class CallItem(Named):
 class OutputItem(BaseModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
-    output: ResultContent
+    output: Content
 
     def plain(self) -> Message:
         return Message("tool", text_of(self.output), tool_call_id=self.call_id or "")
 
 
-class AgentPart(ResultPart):
+class AgentPart(ContentPart):
     # What Codex takes for ciphertext is what this model wrote, in the clear.
     text: str | None = Field(None, validation_alias=AliasChoices("text", "encrypted_content"))
 
@@ -135,12 +134,29 @@ class ToolsItem(BaseModel):
     tools: list[ResponsesTool] = []
 
 
+class ReferenceItem(BaseModel):
+    """Refused: nothing is stored."""
+
+    type: Literal["item_reference"]
+
+    def plain(self) -> Message:
+        raise _nothing_is_stored("an item_reference")
+
+
+def _nothing_is_stored(what: str) -> InputError:
+    return InputError(
+        f"Evener stores no responses, so it cannot look up {what}. Have the client send the whole "
+        "conversation, as most do with `store: false`. In the Vercel AI SDK, that is "
+        "`providerOptions: { openai: { store: false } }`."
+    )
+
+
 def _typed(item: Any) -> Any:
     return {"type": "message"} | item if isinstance(item, dict) else item
 
 
 Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | OutputItem | AgentItem | ToolsItem,
+    MessageItem | ReasoningItem | CallItem | OutputItem | AgentItem | ToolsItem | ReferenceItem,
     Field(discriminator="type"),
     BeforeValidator(_typed),
 ]
@@ -157,20 +173,17 @@ class TextOptions(BaseModel):
     format: TextFormat | None = None
 
 
-class ReasoningOptions(BaseModel):
-    effort: str | None = None
-
-
 class ResponsesBody(ChatBody):
     input: str | list[Item]
     instructions: str | None = None
-    max_output_tokens: int | None = None
+    max_output_tokens: Limit = None
     tools: list[ResponsesTool] | None = None
     tool_choice: (
         ToolMode | Annotated[NamedChoice | AllowedChoice, Field(discriminator="type")] | None
     ) = None
     parallel_tool_calls: bool | None = None
-    reasoning: ReasoningOptions | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    previous_response_id: str | None = Field(None, description="Refused: nothing is stored.")
     text: TextOptions | None = None
     include: list[str] | None = None
     top_logprobs: int | None = None
@@ -190,24 +203,27 @@ class ResponsesBody(ChatBody):
         }
 
     def request(self) -> GenerateRequest:
-        sampling = self.sampling()
+        if self.previous_response_id:
+            raise _nothing_is_stored("previous_response_id")
+        options = self.options(self.max_output_tokens)
         chat = Chat(
             _with_turns_joined(self._messages()),
             [tool.plain(name) for name, (tool, _) in self.offered.items()],
-            variables=self.chat_template_kwargs or {},
             **self._tool_options(),
-            **reasoning_options(self.reasoning.effort if self.reasoning else None),
+            **self.chat_options(),
         )
+        if self.input and isinstance(last := self.input[-1], MessageItem):
+            refuse_unreadable(last.content, chat.messages)
         form = self.text.format if self.text else None
         if form and form.type == "json_schema" and form.value is None:
             raise InputError("text.format is of type 'json_schema', and has no 'schema'.")
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         return GenerateRequest(
             chat,
-            self.max_output_tokens,
             top_logprobs=(self.top_logprobs or 0) if has_logprobs else None,
             schema=answer_schema(form.type, form.value) if form else None,
-            **sampling,
+            truncates=self.truncation == "auto",
+            **options,
         )
 
     def _messages(self) -> Iterator[Message]:

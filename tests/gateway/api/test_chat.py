@@ -243,7 +243,7 @@ UNIQUE = {"name": "a", "schema": {"type": "array", "uniqueItems": True}}
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ({"messages": [IMAGE]}, "messages.0.content.0: .* 'image_url'"),
+        ({"messages": [IMAGE]}, "only text.* 'image_url'"),
         ({"messages": [{"role": "robot", "content": ""}]}, "'robot'"),
         ({"messages": [{"content": ""}]}, "messages.0: 'role' is missing"),
         ({"messages": []}, "no messages"),

@@ -140,7 +140,7 @@ def test_logprobs_are_included_on_request(respond):
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"stop": ["."]}, "'stop'"),
         ({"background": True}, "background"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
+        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "store: false"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"tool_choice": {"type": "web_search"}}, "web_search"),
     ],

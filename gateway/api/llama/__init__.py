@@ -1,0 +1,146 @@
+"""llama-server's own routes, for the scripts and editor plugins that were written for it."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+from typing_extensions import TypedDict
+
+from gateway.api.bodies import TokenIds
+from gateway.api.llama.completion import (
+    InfillBody,
+    LlamaCompletionBody,
+    LlamaOptions,
+    LlamaWriter,
+    sampling_json,
+)
+from gateway.api.openai import complete
+from gateway.api.openai.chat import ChatCompletionBody
+from gateway.api.replies import documented_reply, reply
+from gateway.engine.engine import Engine
+from gateway.engine.input_processor import GenerateRequest, InputProcessor
+from gateway.text.chat import Json
+
+_MAX_TOKENIZE_CHARACTERS = 2**22  # about a million tokens
+
+
+class TokenizeBody(BaseModel):
+    content: str = Field("", max_length=_MAX_TOKENIZE_CHARACTERS)
+    add_special: bool = Field(False, description="Start with BOS, if the model does.")
+    parse_special: bool = Field(True, description="If false, control tokens are taken as text.")
+    with_pieces: bool = False
+
+
+class DetokenizeBody(BaseModel):
+    tokens: TokenIds = []
+
+
+class Piece(TypedDict):
+    id: int
+    piece: str | list[int]  # bytes, if they are not whole characters
+
+
+class Tokens(TypedDict):
+    tokens: list[int] | list[Piece]
+
+
+class Content(TypedDict):
+    content: str
+
+
+class RenderedPrompt(TypedDict):
+    prompt: str
+
+
+class GenerationSettings(TypedDict):
+    n_ctx: int
+    params: Json
+
+
+class Props(TypedDict):
+    default_generation_settings: GenerationSettings
+    total_slots: int
+    model_alias: str
+    model_path: str
+    modalities: dict[str, bool]
+    chat_template: str
+    bos_token: str
+    eos_token: str
+    build_info: str
+    is_sleeping: bool
+
+
+def llama_routes(engine: Engine) -> APIRouter:
+    router = APIRouter(tags=["llama-server"])
+    replies = documented_reply(Json | list[Json])
+
+    async def answer(
+        asked: Sequence[GenerateRequest], body: LlamaOptions, http: Request
+    ) -> Response:
+        generations = await engine.generate_each(asked)
+        writer = LlamaWriter(generations, engine.name, engine.context, body)
+        return await reply(generations, writer, body.stream, http)
+
+    @router.post("/completion", summary="Continue text", responses=replies)
+    async def completion(body: LlamaCompletionBody, http: Request) -> Response:
+        return await answer(body.requests(), body, http)
+
+    @router.post("/completions", include_in_schema=False)
+    async def either_completion(body: LlamaCompletionBody, http: Request) -> Response:
+        """Both APIs have this path. OpenAI's clients always name a model."""
+        return await (complete(engine, body, http) if body.model else completion(body, http))
+
+    @router.post("/infill", summary="Fill in the middle of a file", responses=replies)
+    async def infill(body: InfillBody, http: Request) -> Response:
+        return await answer([body.request()], body, http)
+
+    @router.post("/tokenize", summary="Text to token ids")
+    async def tokenize(body: TokenizeBody) -> Tokens:
+        return await engine.with_inputs(lambda inputs: _tokenize(inputs, body))
+
+    @router.post("/detokenize", summary="Token ids to text")
+    async def detokenize(body: DetokenizeBody) -> Content:
+        pieces = await engine.with_inputs(lambda inputs: inputs.pieces(body.tokens))
+        return {"content": b"".join(pieces).decode(errors="replace")}
+
+    @router.post("/apply-template", summary="A chat as the text of its prompt")
+    async def apply_template(body: ChatCompletionBody) -> RenderedPrompt:
+        chat = body.chat()
+        return {"prompt": await engine.with_inputs(lambda each: each.render(chat, engine.context))}
+
+    @router.get("/props", summary="The context, the template and the default sampling")
+    async def props() -> Props:
+        template, settings = engine.inputs.template, engine.settings
+        params = sampling_json(engine.inputs.default_sampling)
+        params["seed"] = -1 if settings.defaults.seed is None else settings.defaults.seed
+        params["n_predict"] = params["max_tokens"] = settings.defaults.max_tokens or -1
+        return {
+            "total_slots": engine.serving.ranking.slots,
+            "default_generation_settings": {"n_ctx": engine.context, "params": params},
+            "model_alias": engine.name,
+            "model_path": settings.model,
+            "modalities": dict.fromkeys(("vision", "video", "audio"), False),
+            "chat_template": template.source,
+            "bos_token": template.special_tokens.get("bos_token", ""),
+            "eos_token": template.special_tokens.get("eos_token", ""),
+            "build_info": f"evener {version('evener')}",
+            "is_sleeping": False,
+        }
+
+    return router
+
+
+def _tokenize(inputs: InputProcessor, body: TokenizeBody) -> Tokens:
+    tokens = inputs.tokenize(body.content, body.add_special, body.parse_special)
+    if not body.with_pieces:
+        return {"tokens": tokens}
+    pieces = zip(tokens, inputs.pieces(tokens), strict=True)
+    return {"tokens": [Piece(id=token, piece=_text_or_bytes(piece)) for token, piece in pieces]}
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

@@ -1,0 +1,116 @@
+"""The bodies and the replies of llama-server's `/completion` and `/infill`."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from evener.pipeline.step import Sampling
+from gateway.api.openai.common import ChoiceBody, DataEvents, logprobs_json, timings
+from gateway.api.openai.completions import CompletionBody
+from gateway.api.replies import data
+from gateway.engine.input_processor import GenerateRequest
+from gateway.engine.output_processor import Generation
+from gateway.text.chat import Json
+from gateway.text.infill import Infill
+from gateway.text.reply import Delta, Finish
+
+
+class LlamaOptions(ChoiceBody):
+    return_tokens: bool | None = Field(None, description="Give the reply's token ids too.")
+    response_fields: list[str] | None = Field(
+        None, description="Give only these, such as `content` or `timings/prompt_n`."
+    )
+
+
+class LlamaCompletionBody(CompletionBody, LlamaOptions):
+    pass
+
+
+class ExtraFile(BaseModel):
+    filename: str = "file"
+    text: str
+
+
+class InfillBody(LlamaOptions):
+    input_prefix: str
+    input_suffix: str
+    input_extra: list[ExtraFile] | None = Field(None, description="The least relevant first.")
+    prompt: str | None = Field(None, description="More of the prefix.")
+
+    def request(self) -> GenerateRequest:
+        files = [(file.filename, file.text) for file in self.input_extra or ()]
+        infill = Infill(self.input_prefix + (self.prompt or ""), self.input_suffix, files)
+        return GenerateRequest(infill, **self.options(self.max_tokens))
+
+
+def sampling_json(sampling: Sampling) -> Json:
+    settings = dataclasses.asdict(sampling)
+    settings["repeat_penalty"] = settings.pop("repetition_penalty")
+    settings["n_probs"] = settings.pop("top_logprobs") or 0
+    settings["repeat_last_n"] = -1 if sampling.repeat_last_n is None else sampling.repeat_last_n
+    return settings
+
+
+class LlamaWriter(DataEvents):
+    def __init__(
+        self, generations: Sequence[Generation], model: str, context: int, body: LlamaOptions
+    ) -> None:
+        self._generations, self._model, self._context = generations, model, context
+        self._body = body
+        self._done: list[Json] = []
+        self._sent_tokens = 0  # of the generation after the done ones
+
+    def whole(self, parts: Sequence[Delta], finish: Finish) -> Json | list[Json]:
+        self._finish(parts[0] if parts else Delta("text", ""), finish)
+        return self._done if len(self._generations) > 1 else self._done[0]
+
+    def start(self) -> Iterable[bytes]:
+        return ()
+
+    def add(self, delta: Delta) -> Iterator[bytes]:
+        yield data(self._part(delta))
+
+    def end(self, finish: Finish) -> Iterator[bytes]:
+        self._finish(Delta("text", ""), finish)
+        yield data(self._done[-1])
+
+    def _part(self, delta: Delta) -> Json:
+        generation = self._generations[len(self._done)]
+        tokens = generation.tokens[self._sent_tokens :]
+        self._sent_tokens += len(tokens)
+        part = {
+            "index": len(self._done),
+            "content": delta.text,
+            "tokens": tokens if self._body.return_tokens or self._body.stream else [],
+            "stop": False,
+            "tokens_predicted": self._sent_tokens,
+            "tokens_evaluated": generation.prompt_tokens,
+        }
+        if delta.logprobs:
+            part["completion_probabilities"] = logprobs_json(delta.logprobs, with_ids=True)
+        return part
+
+    def _finish(self, delta: Delta, finish: Finish) -> None:
+        was_cut = finish.reason == "length"
+        last = self._part(delta) | {
+            "stop": True,
+            "model": self._model,
+            "generation_settings": sampling_json(self._generations[len(self._done)].sampling),
+            "truncated": finish.prompt_tokens + finish.completion_tokens >= self._context,
+            "stop_type": "limit" if was_cut else "word" if finish.stop_string else "eos",
+            "stopping_word": finish.stop_string,
+            "tokens_cached": finish.cached_tokens,
+            "timings": timings(finish),
+        }
+        if paths := self._body.response_fields:
+            last = {path: value for path in paths if (value := _at(last, path)) is not None}
+        self._done.append(last)
+        self._sent_tokens = 0
+
+
+def _at(value: Any, path: str) -> Any:
+    for key in path.split("/"):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

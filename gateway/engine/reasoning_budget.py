@@ -1,0 +1,44 @@
+"""Closes a reply's reasoning once it has taken its budget of tokens."""
+
+import sys
+from collections.abc import Sequence
+
+from gateway.text.codec import Codec
+from gateway.text.reply import END_THINK, THINK, Syntax
+
+_MAX_GRACE_TOKENS = 8  # in which to finish a character
+
+
+class ReasoningBudget:
+    """It looks at the reply only when the budget is reached, so until then decode runs freely."""
+
+    def __init__(self, tokens: int, codec: Codec, syntax: Syntax) -> None:
+        self._tokenizer, self._syntax = codec.tokenizer, syntax
+        opening = [] if syntax.reasoning == "open" else codec.guard.encode(THINK)
+        self._closing = codec.guard.encode("\n" + END_THINK)
+        self.free_until = len(opening) + tokens
+        self._grace_until = self.free_until + _MAX_GRACE_TOKENS
+
+    def forced_token(self, output: Sequence[int]) -> int | None:
+        if len(output) == self.free_until:
+            text = self._tokenizer.decode(list(output), skip_special_tokens=False)
+            if not self._is_reasoning(output, text):
+                self.free_until = sys.maxsize
+            elif text.endswith("\ufffd") and self.free_until < self._grace_until:
+                self.free_until += 1
+        forced = len(output) - self.free_until
+        if forced == len(self._closing):
+            self.free_until = sys.maxsize
+        return self._closing[forced] if 0 <= forced < len(self._closing) else None
+
+    def _is_reasoning(self, output: Sequence[int], text: str) -> bool:
+        syntax = self._syntax
+
+        def has(marker: str) -> bool:
+            """One that has a token of its own is only quoted where it is spelt out."""
+            token = syntax.marker_tokens.get(marker)
+            return marker in text if token is None else token in output
+
+        has_opened = syntax.reasoning == "open" or (text.lstrip().startswith(THINK) and has(THINK))
+        openers = syntax.tool_parser.openers if syntax.tool_parser else ()
+        return has_opened and not any(map(has, (END_THINK, *openers)))
