@@ -1,8 +1,10 @@
 """The `evener` command. Each subcommand imports its service only when it runs."""
 
 import sys
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from evener.errors import EvenerError
 from evener_cli.commands.gateway import gateway
@@ -13,16 +15,43 @@ from evener_cli.commands.probe import probe
 from evener_cli.commands.serve import serve
 from evener_cli.commands.setup import setup
 from evener_cli.commands.worker import worker
+from evener_cli.flags.config_file import with_config_flag
+from evener_cli.flags.llama_server import refuse_llama_server_flags
 from evener_cli.processes.lifetime import exit_with_parent
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if self.name in ("serve", "gateway"):
+            refuse_llama_server_flags(args, {name for each in self.params for name in each.opts})
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="Run a mixture-of-experts model across unequal devices.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
 for command in (serve, setup, plan, probe, planner, worker, gateway, health):
-    app.command()(command)
+    app.command(cls=_Command)(with_config_flag(command))
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"evener {version('evener')}, with llama-cpp-python {version('llama-cpp-python')}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+
+
+@app.callback()
+def _common(version: Annotated[bool, _VERSION] = False) -> None:
+    pass
 
 
 def main() -> None:

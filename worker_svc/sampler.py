@@ -98,10 +98,11 @@ def _top_k(logits: Logits, k: int) -> NDArray[np.intp]:
 def _weights(logits: Logits, peak: np.float32, temperature: float) -> Weights:
     """The likeliest token's weight is 1."""
     with np.errstate(over="ignore", invalid="ignore"):  # a tiny temperature sends others to -inf
-        weights = logits - peak
+        weights: Weights = logits - peak
         if temperature != 1:
             weights *= 1 / max(temperature, _LEAST_TEMPERATURE)
-        return np.exp(weights, out=weights)
+        np.exp(weights, out=weights)
+    return weights
 
 
 def _draw(weights: Weights, top_p: float, min_p: float, random: np.random.Generator) -> int:

@@ -9,6 +9,7 @@ from evener_cli import flags
 from evener_cli.flags import option
 from evener_cli.flags.access import ClientFlags, ClusterFlags, Insecure
 from evener_cli.flags.groups import with_flag_groups
+from evener_cli.flags.requests import RequestFlags
 from evener_cli.flags.serving import ServingFlags, addresses
 from evener_cli.processes.lifetime import announce, drain_on_sigterm, run_until_signalled
 
@@ -27,6 +28,7 @@ AllWorkers = Annotated[
 def gateway(
     model: flags.Model,
     serving: ServingFlags,
+    requests: RequestFlags,
     clients: ClientFlags,
     cluster: ClusterFlags,
     workers: Annotated[str, option("workers", "The workers to use.", "HOST:PORT,...", "Service")],
@@ -59,6 +61,8 @@ def gateway(
         rope_scaling=serving.rope_scaling,
         drain_s=serving.drain_s,
         rejoin_s=serving.rejoin_s,
+        aliases=requests.aliases(),
+        defaults=requests.defaults(),
     )
 
     async def main() -> None:

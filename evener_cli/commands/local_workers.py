@@ -63,6 +63,7 @@ def prepare_model(model: str, quantize: Quantize) -> None:
 
     from evener.checkpoint import open_checkpoint
     from evener.checkpoint.locate import locate
+    from evener_cli.output.progress_lines import ProgressLines
     from gateway.text.codec import load_codec
 
     if locate(model, weights=False).suffix == ".gguf":
@@ -71,14 +72,17 @@ def prepare_model(model: str, quantize: Quantize) -> None:
 
     bars = Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True))
     task = bars.add_task(f"Quantising to {quantize}, once", start=False)
+    lines = ProgressLines(bars.console, f"Downloading {model}")
 
     def advance(done: int, total: int) -> None:
+        lines.activity = f"Quantising to {quantize}, once: {done / total:.0%}"
         bars.start()
         bars.start_task(task)
         bars.update(task, completed=done, total=total)
 
     try:
-        open_checkpoint(model, quantize, advance)
+        with lines:
+            open_checkpoint(model, quantize, advance)
     finally:
         if bars.live.is_started:
             bars.stop()

@@ -11,12 +11,14 @@ from typing import Annotated
 import typer
 
 from evener.errors import InputError
+from evener.records import check_range
 from evener.rpc.address import Address
 from evener_cli import flags
 from evener_cli.commands.local_workers import check_cpu_workers, prepare_model, worker_arguments
 from evener_cli.flags import option
 from evener_cli.flags.access import ClientFlags, ClusterFlags, Insecure
 from evener_cli.flags.groups import environment, with_flag_groups
+from evener_cli.flags.requests import RequestFlags
 from evener_cli.flags.serving import ServingFlags, addresses
 from evener_cli.processes.children import ChildFailedError, Children
 from evener_cli.processes.lifetime import run_until_signalled
@@ -29,6 +31,7 @@ _ANY_PORT = "127.0.0.1:0"
 def serve(
     model: flags.Model,
     serving: ServingFlags,
+    requests: RequestFlags,
     clients: ClientFlags,
     cluster: ClusterFlags,
     host: Annotated[str, option("host", "Where clients connect.", "HOST", "Service")] = "127.0.0.1",
@@ -37,6 +40,9 @@ def serve(
     cpu_workers: Annotated[
         int | None,
         option("cpu-workers", "Make N stages on the CPU, sharing its cores.", "N", "Service"),
+    ] = None,
+    threads: Annotated[
+        int | None, option("threads", "The most CPU threads of each stage.", "N", "Service")
     ] = None,
     workers: Annotated[
         str | None, option("workers", "Use these running workers.", "HOST:PORT,...", "Service")
@@ -55,7 +61,10 @@ def serve(
     log_level: flags.LogLevel = "warning",
 ) -> None:
     """Serve a model: start the planner, the workers and the gateway."""
+    from rich.console import Console
+
     from evener.checkpoint.locate import canonical
+    from evener_cli.output.progress_lines import ProgressLines
     from evener_cli.output.welcome import welcome
     from gateway.settings import servable_shape
 
@@ -66,6 +75,10 @@ def serve(
     if not (workers and planner):
         cluster.listen_address(_ANY_PORT, insecure)  # as each of its own services will
     serving.policy()
+    requests.defaults()
+    check_range("--threads", threads, 1, 512)
+    if workers and threads:
+        raise InputError("--workers uses running workers. Give --threads to each of those.")
     options = serving.plan_options(use_all_devices=True)
     if workers and (ray or cpu_workers is not None):
         starter = "--ray" if ray else "--cpu-workers"
@@ -81,7 +94,7 @@ def serve(
     # Other users of this host can reach loopback too, so even children get a token.
     token = cluster.cluster_token or secrets.token_urlsafe()
     inside = environment(dataclasses.replace(cluster, cluster_token=token))
-    own_model = f"--allow-model={canonical(model)}"
+    to_all = [f"--allow-model={canonical(model)}", *([f"--threads={threads}"] if threads else [])]
 
     async def main(running: Sequence[Address], on_cards: bool) -> None:
         async with Children(log_level) as children:
@@ -92,8 +105,10 @@ def serve(
                 )
 
             own_planner = None if planner else await start("planner")
-            own_workers = [await start("worker", own_model, *each) for each in local]
-            listening = [*running, *[await children.next_address(each) for each in own_workers]]
+            own_workers = [await start("worker", *each, *to_all) for each in local]
+            with ProgressLines(Console(), "Starting the services") as lines:
+                lines.show()
+                listening = [*running, *[await children.next_address(w) for w in own_workers]]
             gateway = await children.start(
                 "gateway",
                 *("--listen", str(rest), "--grpc-port", str(grpc_port)),
@@ -105,7 +120,7 @@ def serve(
                 *(["--best-workers"] if on_cards else []),
                 *(["--insecure"] if insecure else []),
                 *("--", model),
-                environment=inside | environment(serving, clients),
+                environment=inside | environment(serving, requests, clients),
             )
             bound = await children.next_address(gateway), await children.next_address(gateway)
             await asyncio.gather(children.watch(), welcome(*bound, clients.credentials(), sample))
@@ -113,7 +128,7 @@ def serve(
     with contextlib.ExitStack() as stack:
         on_cards = any("cpu" not in each for each in local)
         if ray:
-            worker_flags = own_model, "--log-level", log_level
+            worker_flags = *to_all, "--log-level", log_level
             devices = stack.enter_context(ray_workers(ray, cpu_workers, worker_flags, inside))
             remote, on_cards = tuple(devices), "cpu" not in devices.values()
         try:

@@ -1,15 +1,18 @@
 """Command-line flags. Each has an EVENER_* variable, and is declared once.
 
 Flags that go together are the fields of a dataclass, which a command takes as one parameter (see
-`groups`): `PlanningFlags`, `ServingFlags`, and `ClientFlags` and `ClusterFlags` in `access`.
+`groups`): `PlanningFlags`, `ServingFlags`, `RequestFlags`, `ClientFlags` and `ClusterFlags`.
 The single flags that several commands take are here.
 """
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
+
+from evener.errors import InputError
 
 
 def variable(flag: str) -> str:
@@ -48,6 +51,16 @@ def size(given: str | int) -> int:
         return int(expand_size(str(given)))
     except ValueError:
         raise typer.BadParameter(f"'{given}' is not a size such as 4096 or 128k.") from None
+
+
+def read_text(path: Path) -> str:
+    """A file that a flag names."""
+    try:
+        return path.expanduser().read_text("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not text in UTF-8. Save it as that.") from None
 
 
 Model = Annotated[

@@ -189,7 +189,7 @@ def test_the_model_is_told_of_a_tool_that_is_removed(send, worker):
         {"max_completion_tokens": 1},
         {"top_logprobs": 2},
         {"continue_final_message": True},
-        {"max_tokens": 0},
+        {"max_tokens": -2},
     ],
 )
 def test_what_cannot_be_honoured_gets_a_400_that_names_it(send, body):

@@ -1,0 +1,118 @@
+"""`--config FILE`: flags from YAML or JSON. The command line and the variables override them."""
+
+import inspect
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from evener.errors import InputError
+from evener.records import did_you_mean
+from evener_cli.flags import read_text, variable
+from evener_cli.flags.llama_server import ADVICE
+
+# People also write `name = value`, and `--name value` as on a command line.
+_ASSIGNMENT = re.compile(r"^(?:(?:--)?(\w[\w-]*)[ \t]*[:=]|--(\w[\w-]*))[ \t]*", re.MULTILINE)
+_FORM = "Write one flag a line, as in `context: 128k`."
+
+
+def with_config_flag(command: Callable[..., None]) -> Callable[..., None]:
+    flag = typer.Option(
+        "--config",
+        envvar=variable("config"),
+        help="Take flags from this YAML or JSON file.",
+        metavar="FILE",
+        callback=_load,
+        is_eager=True,
+    )
+    config = inspect.Parameter(
+        "config",
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[Path | None, flag],
+    )
+
+    def configured(config: Path | None, **values: Any) -> None:
+        command(**values)
+
+    parameters = [*inspect.signature(command).parameters.values(), config]
+    configured.__name__, configured.__doc__ = command.__name__, command.__doc__
+    configured.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    configured.__annotations__ = {each.name: each.annotation for each in parameters}
+    return configured
+
+
+def _load(context: typer.Context, path: Path | None) -> None:
+    os.environ.pop(variable("config"), None)  # child processes get the flags that are theirs
+    if path is None:
+        return
+    own, values = _by_name(context.command), dict[str, Any]()
+    group: Any = context.find_root().command
+    of_others = {name for each in group.commands.values() for name in _by_name(each)}
+    for line, name, node in _entries(path):
+        where = f"{path}, line {line}"
+        if name == "config":
+            raise InputError(f"{where}: one config file cannot name another.")
+        if (parameter := own.get(name)) is None:
+            if name not in of_others:
+                raise InputError(f"{where}: '{name:.60}' is not a flag.{_remedy(name, own)}")
+            typer.echo(f"{where}: skipping {name}, which `{context.info_name}` lacks.", err=True)
+            continue
+        if parameter.name in values:
+            raise InputError(f"{where}: {name} is given twice.")
+        try:
+            values[parameter.name] = _value(node, parameter)
+            if values[parameter.name] is not None:
+                parameter.process_value(context, values[parameter.name])
+        except typer.BadParameter as error:
+            raise InputError(f"{where}: {name}: {error.message}") from None
+    context.default_map = {name: value for name, value in values.items() if value is not None}
+
+
+def _by_name(command: Any) -> dict[str, Any]:
+    """Each flag without its dashes. An argument has its own name, such as `model`."""
+    return {name.removeprefix("--"): each for each in command.params for name in each.opts}
+
+
+def _remedy(name: str, own: dict[str, Any]) -> str:
+    advice = ADVICE.get(f"--{name}") or ADVICE.get(f"-{name}")
+    return f" It is llama-server's: {advice}." if advice else did_you_mean(name, own)
+
+
+def _entries(path: Path) -> Iterator[tuple[int, str, yaml.Node]]:
+    """Values stay as they are written, since YAML would read `off` as false and `010` as 8."""
+    text = _ASSIGNMENT.sub(r"\1\2: ", read_text(path).expandtabs(4))
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise InputError(f"{where}: this is not YAML. {_FORM}") from None
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} holds no flags. {_FORM}")
+    for key, node in root.value if root else ():
+        name = re.sub(r"[_ ]", "-", str(key.value).lower()).lstrip("-").removeprefix("evener-")
+        yield key.start_mark.line + 1, name, node
+
+
+def _value(node: yaml.Node, parameter: Any) -> str | list[str] | None:
+    """As it would be typed after the flag. None leaves the flag unset."""
+    if isinstance(node, yaml.MappingNode):
+        if parameter.metavar != "JSON":
+            raise typer.BadParameter("it takes a plain value, and not names with values.")
+        try:
+            return json.dumps(yaml.safe_load(yaml.serialize(node)), default=str)
+        except (yaml.YAMLError, TypeError, ValueError):
+            raise typer.BadParameter("it is not a JSON object.") from None
+    if node.tag.endswith(":null"):  # a switch is on where it is named alone
+        return "true" if getattr(parameter, "is_flag", False) and not node.value else None
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise typer.BadParameter("its list must hold plain values.")
+    texts = [re.sub("^~(?=/)", lambda _: str(Path.home()), item.value) for item in items]
+    return texts if parameter.multiple else ",".join(texts)

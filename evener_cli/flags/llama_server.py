@@ -1,0 +1,60 @@
+"""What to say to a flag of llama-server's that Evener spells differently, or does without."""
+
+import itertools
+from collections.abc import Container, Iterable
+
+from evener.errors import InputError
+
+_PLACED = "leave it out: the planner places layers, and each card caches experts"
+_ADVICE = {
+    "-m --model": "give the file first, as in `evener serve model.gguf`",
+    "-hf -hfr --hf-repo -hff --hf-file": "give it first, as in `evener serve org/repo:Q4_K_M`",
+    "-hft --hf-token": "set HF_TOKEN",
+    "-c --ctx-size --kv-unified-per-slot": "write --context, which is for each slot",
+    "-np --parallel": "write --slots",
+    "-t -tb --threads-batch": "write --threads",
+    "-b --batch-size -ub --ubatch-size": "write --chunk, or leave it to the planner",
+    "-ctk --cache-type-k -ctv --cache-type-v": "write --kv, for K and V alike",
+    "-dev --device -mg --main-gpu": "write --devices, with ids from `evener probe`",
+    "--list-devices": "run `evener probe`",
+    "-ts --tensor-split": "leave it to the planner, or write --layer-split, as first layers",
+    "-fitt --fit-target": "write --reserve-gib",
+    "-cram --cache-ram": "write --park-gib",
+    "--rpc": "write --workers, and run `evener worker` on those hosts",
+    "--rope-scale --rope-freq-scale --yarn-orig-ctx": "write --rope-scaling yarn:FACTOR",
+    "--spec-type --spec-draft-n-max --draft-max --draft-n": "write --spec",
+    "-a": "write --alias",
+    "-n --predict --n-predict": "write --max-tokens",
+    "-s": "write --seed",
+    "--temp": "write --temperature",
+    "--top-nsigma": "write --top-n-sigma",
+    "-rea": "write --reasoning",
+    "--chat-template": "write --chat-template-file",
+    "--api-key-file": "set EVENER_API_KEY, or put api-key in a --config file",
+    "--ssl-cert-file": "write --tls-cert",
+    "--ssl-key-file": "write --tls-key",
+    "--cors-origins": "write --allow-origin",
+    "-v --verbose -lv --verbosity --log-verbosity --log-disable": "write --log-level",
+    "--log-file": "redirect standard error",
+    "--offline": "set HF_HUB_OFFLINE=1",
+    "--models-preset": "write --config, for one model",
+    "-ngl --gpu-layers --n-gpu-layers -ot --override-tensor -cmoe --cpu-moe": _PLACED,
+    "-ncmoe --n-cpu-moe --moe-cache-mib -sm --split-mode -fit --fit": _PLACED,
+    "-fa --flash-attn --jinja -cb --cont-batching --metrics": "leave it out: it is always on",
+    "--cache-prompt --cache-reuse": "leave it out: cached prefixes are always reused",
+    "--reasoning-format": "leave it out: reasoning always comes in its own field",
+    "--no-context-shift --no-mmproj --no-warmup": "leave it out",
+    "--mmap --no-mmap --mlock -lm --load-mode": "leave it out: each stage decides how to load",
+    "-mm --mmproj": "leave it out: Evener reads only text",
+    "--lora --lora-scaled": "merge the adapter into the GGUF first",
+}
+ADVICE = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.split()}
+
+
+def refuse_llama_server_flags(arguments: Iterable[str], own: Container[str]) -> None:
+    """One message for all of them, so that a pasted command line is mended in one go."""
+    names = (each.partition("=")[0] for each in itertools.takewhile("--".__ne__, arguments))
+    if found := {name: ADVICE[name] for name in names if name in ADVICE and name not in own}:
+        width = max(map(len, found))
+        lines = "".join(f"\n  {name:{width}}  {advice}" for name, advice in found.items())
+        raise InputError(f"Evener does not take these flags of llama-server's:{lines}")

@@ -1,0 +1,34 @@
+"""Progress for output that goes to a file or a journal, where no bar or spinner is drawn."""
+
+import threading
+import time
+
+from rich.console import Console
+
+INTERVAL_S = 10.0
+
+_STARTED_S = time.monotonic()
+
+
+class ProgressLines:
+    """Repeats `activity`, with the time since the command started. On a terminal it is silent."""
+
+    def __init__(self, console: Console, activity: str) -> None:
+        self.activity = activity
+        self._console, self._has_ended = console, threading.Event()
+
+    def __enter__(self) -> "ProgressLines":
+        threading.Thread(target=self._repeat, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._has_ended.set()
+
+    def show(self) -> None:
+        if not self._console.is_terminal:
+            minutes, seconds = divmod(int(time.monotonic() - _STARTED_S), 60)
+            self._console.out(f"{minutes}:{seconds:02} {self.activity}", highlight=False)
+
+    def _repeat(self) -> None:
+        while not self._has_ended.wait(INTERVAL_S):
+            self.show()
