@@ -16,7 +16,7 @@ QUICK := $(addprefix tests/, evener/planning evener/test_ggml.py planner_svc/cos
 	gateway/engine gateway/scheduler gateway/cluster/test_state_machine.py \
 	worker_svc/offload worker_svc/test_sampler.py device/test_families.py)
 
-.PHONY: install run test test-quick test-install test-converter test-large
+.PHONY: install run test test-quick test-install test-converter test-peer test-large
 .PHONY: test-device test-gpu test-cuda-build
 .PHONY: test-browser test-programs test-recovery test-soak test-cluster
 .PHONY: lint protos check-protos bench bench-gpu
@@ -53,10 +53,10 @@ test-quick: install
 test-install: install
 	$(BIN)/pytest -m packaging $(ARGS)
 
-test-converter: .venv/bench-installed
+test-converter test-peer: .venv/bench-installed
 test-cluster: .venv/ray-installed
 test-programs: $(call missing,grpcurl docker-compose)
-test-browser test-cluster test-converter test-programs test-recovery test-soak: test-%: install
+test-browser test-cluster test-converter test-peer test-programs test-recovery test-soak: test-%: install
 	PATH="$$PATH:$(PROGRAMS)/bin" $(BIN)/pytest -m $* $(ARGS)
 
 test-large: install
