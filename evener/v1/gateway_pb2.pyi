@@ -150,7 +150,7 @@ class TokenLogprob(_message.Message):
     def __init__(self, token: _Optional[bytes] = ..., logprob: _Optional[float] = ..., top: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., id: _Optional[int] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("reason", "prompt_tokens", "cached_tokens", "completion_tokens", "prompt_ms", "decode_ms", "reasoning_tokens", "stop_string")
+    __slots__ = ("reason", "prompt_tokens", "cached_tokens", "completion_tokens", "prompt_ms", "decode_ms", "reasoning_tokens", "stop_string", "queued_ms")
     REASON_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -159,6 +159,7 @@ class Finish(_message.Message):
     DECODE_MS_FIELD_NUMBER: _ClassVar[int]
     REASONING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_STRING_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_MS_FIELD_NUMBER: _ClassVar[int]
     reason: str
     prompt_tokens: int
     cached_tokens: int
@@ -167,7 +168,8 @@ class Finish(_message.Message):
     decode_ms: float
     reasoning_tokens: int
     stop_string: str
-    def __init__(self, reason: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., prompt_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., reasoning_tokens: _Optional[int] = ..., stop_string: _Optional[str] = ...) -> None: ...
+    queued_ms: float
+    def __init__(self, reason: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., prompt_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., reasoning_tokens: _Optional[int] = ..., stop_string: _Optional[str] = ..., queued_ms: _Optional[float] = ...) -> None: ...
 
 class WatchStatusRequest(_message.Message):
     __slots__ = ("interval_ms",)

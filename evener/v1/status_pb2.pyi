@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Status(_message.Message):
-    __slots__ = ("ready", "slots", "queue", "parked_conversations", "parked_tokens", "park_budget_tokens", "pieces", "stages", "advice", "reason", "now_s", "drafted_tokens", "accepted_tokens")
+    __slots__ = ("ready", "slots", "queue", "parked_conversations", "parked_tokens", "park_budget_tokens", "pieces", "stages", "advice", "reason", "now_s", "drafted_tokens", "accepted_tokens", "pipeline_id")
     READY_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,7 @@ class Status(_message.Message):
     NOW_S_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_ID_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     slots: _containers.RepeatedCompositeFieldContainer[SlotStatus]
     queue: _containers.RepeatedCompositeFieldContainer[QueuedStatus]
@@ -33,7 +34,8 @@ class Status(_message.Message):
     now_s: float
     drafted_tokens: int
     accepted_tokens: int
-    def __init__(self, ready: bool = ..., slots: _Optional[_Iterable[_Union[SlotStatus, _Mapping]]] = ..., queue: _Optional[_Iterable[_Union[QueuedStatus, _Mapping]]] = ..., parked_conversations: _Optional[int] = ..., parked_tokens: _Optional[int] = ..., park_budget_tokens: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[PieceStatus, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., advice: _Optional[str] = ..., reason: _Optional[str] = ..., now_s: _Optional[float] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
+    pipeline_id: str
+    def __init__(self, ready: bool = ..., slots: _Optional[_Iterable[_Union[SlotStatus, _Mapping]]] = ..., queue: _Optional[_Iterable[_Union[QueuedStatus, _Mapping]]] = ..., parked_conversations: _Optional[int] = ..., parked_tokens: _Optional[int] = ..., park_budget_tokens: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[PieceStatus, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., advice: _Optional[str] = ..., reason: _Optional[str] = ..., now_s: _Optional[float] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., pipeline_id: _Optional[str] = ...) -> None: ...
 
 class SlotStatus(_message.Message):
     __slots__ = ("state", "request_id", "tokens", "prompt_tokens", "cached_tokens")

@@ -6,6 +6,7 @@ goes back into the waiting queue, and the next pipeline prefills its prompt and 
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Iterable, Iterator
 
 import structlog
@@ -32,6 +33,7 @@ class EngineCore:
     def __init__(self, policy: Policy) -> None:
         self._scheduler = Scheduler(NO_PIPELINE, policy)
         self._outputs: dict[str, OutputQueue] = {}  # of each of the scheduler's requests, by id
+        self._added_s: dict[str, float] = {}  # of those that have yet to run, by id
         self._deployment: Deployment | None = None
         self._max_queue = policy.max_queue
         self._first_slots = 0
@@ -61,6 +63,10 @@ class EngineCore:
         if self._deployment:
             for step in self._scheduler.schedule(admit_only=self._suspect()):
                 self._deployment.send(step)
+                for row in step.rows:
+                    if added_s := self._added_s.pop(row.request_id, None):
+                        request = self._scheduler.requests[row.request_id]
+                        request.queued_ms = round(1e3 * (time.perf_counter() - added_s), 1)
 
     def _deliver(self, outputs: Iterable[Output]) -> None:
         for output in outputs:
@@ -92,6 +98,7 @@ class EngineCore:
         if request.id in self._outputs:  # clients may choose ids, and so repeat them
             request.id = f"{request.id}-{new_request_id()}"
         queue = self._outputs[request.id] = OutputQueue()
+        self._added_s[request.id] = time.perf_counter()
         self._is_idle.clear()
         self._scheduler.submit(request)
         self._schedule_and_send()
@@ -115,7 +122,7 @@ class EngineCore:
         if (deployment := self._deployment) is None:
             return Status(ready=False, queue=queue_status(self._scheduler))
         return serving_status(
-            self._scheduler, deployment.stages, deployment.now_s(), deployment.advice
+            self._scheduler, deployment.id, deployment.stages, deployment.now_s(), deployment.advice
         )
 
     def _record_crash(self, cause: EvenerError) -> None:
@@ -148,6 +155,7 @@ class EngineCore:
     def _remove(self, request_id: str) -> None:
         self._scheduler.cancel(request_id)
         del self._outputs[request_id]
+        self._added_s.pop(request_id, None)
         if not self._outputs:
             self._is_idle.set()
 

@@ -118,6 +118,7 @@ class Status:
     now_s: float = 0.0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    pipeline_id: str = ""
 
 
 class RunningMean:
@@ -268,7 +269,11 @@ def queue_status(scheduler: Scheduler) -> tuple[QueuedStatus, ...]:
 
 
 def serving_status(
-    scheduler: Scheduler, stages: Sequence[StageHistory], now_s: float, advice: str
+    scheduler: Scheduler,
+    pipeline_id: str,
+    stages: Sequence[StageHistory],
+    now_s: float,
+    advice: str,
 ) -> Status:
     kv = scheduler.kv
     by_slot = {request.slot: request for request in scheduler.requests.values()}
@@ -291,6 +296,7 @@ def serving_status(
         now_s=round(now_s, 3),
         drafted_tokens=scheduler.drafted,
         accepted_tokens=scheduler.accepted,
+        pipeline_id=pipeline_id,
     )
 
 

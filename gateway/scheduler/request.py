@@ -57,6 +57,7 @@ class Request:
         self.error: Exception | None = None  # an unexpected one, which ends this request alone
         self.crashes = 0  # pipelines lost in a row while they ran this request
         self.output_at_last_crash = 0  # tokens
+        self.queued_ms = 0.0  # until its first step was sent
         self._cached_at_first_token = 0
         self.restart()
 

@@ -80,6 +80,7 @@ class Finish:
     decode_ms: float  # from the first token to the last
     reasoning_tokens: int = 0
     stop_string: str = ""
+    queued_ms: float = 0.0  # the part of `prompt_ms` before its first step
 
 
 def joined(deltas: Iterable[Delta]) -> list[Delta]:
