@@ -35,6 +35,7 @@ BACKEND_BUFFER_USAGE_WEIGHTS = 1
 LOG_LEVEL_WARN = 3
 LOG_LEVEL_ERROR = 4
 PREC_F32 = 10
+PREC_BF16 = 15
 ROPE_TYPE_NORMAL = 0
 ROPE_TYPE_NEOX = 2
 STATUS_ALLOC_FAILED = -2
@@ -132,23 +133,24 @@ SIGNATURES = {
     "p:pz": "backend_buft_alloc_buffer backend_cpu_buffer_from_ptr backend_reg_dev_get",
     "b:pp": "backend_dev_supports_op backend_sched_alloc_graph backend_sched_reserve",
     "i:pp": "backend_graph_compute_async backend_sched_graph_compute",
-    "p:pp": "abs cont relu sgn sigmoid silu soft_max softplus sqrt step sum_rows",
+    "p:pp": "abs cont relu sgn sigmoid silu soft_max softplus sqrt step sum_rows tanh",
     "v:pp": "log_set build_forward_expand backend_dev_get_props backend_event_record "
-    "backend_tensor_copy",
+    "backend_tensor_copy flash_attn_ext_add_sinks",
     "z:pp": "backend_buft_get_alloc_size backend_sched_get_buffer_size",
     "p:pzb": "new_graph_custom",
     "i:ppp": "backend_tensor_alloc",
     "v:ppp": "backend_sched_reserve_size",
-    "p:ppf": "rms_norm scale",
+    "p:ppf": "fill rms_norm scale",
     "p:ppi": "argsort_top_k cast top_k",
-    "p:ppp": "add cpy div dsv4_hc_pre get_rows mul mul_mat ssm_conv sub swiglu_split",
+    "p:ppp": "add cpy div dsv4_hc_pre geglu_split get_rows mul mul_mat ssm_conv sub swiglu_split",
     "v:puzz": "backend_tensor_memset",
     "v:ppzz": "backend_tensor_set",
     "p:pplz": "view_1d",
-    "p:ppff": "clamp",
+    "p:ppff": "clamp scale_bias",
+    "p:pppff": "swiglu_oai",
     "p:pppf": "dsv4_hc_pre_gated",
     "p:pppi": "concat",
-    "p:pppp": "mul_mat_id set_rows",
+    "p:pppp": "add_id mul_mat_id set_rows",
     "p:pfff": "arange",
     "v:pppzz": "backend_tensor_get_async backend_tensor_set_async",
     "p:ppppp": "dsv4_hc_post lightning_indexer",

@@ -24,7 +24,7 @@ def own_environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, own_environment):
-    """A function from a name in `tests.tiny.VARIANTS`, and config overrides, to that model."""
+    """A function from a name in `support.models.settings`, and config overrides, to that model."""
     from tests.support.models.tiny import make_tiny
 
     @functools.cache

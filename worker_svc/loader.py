@@ -11,6 +11,7 @@ import structlog
 
 from evener.checkpoint import Checkpoint, open_checkpoint
 from evener.errors import InputError, NoRoomError
+from evener.models.layers.rope import stretched
 from evener.models.model_slice import ModelSlice
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Step, StepLimits
@@ -70,11 +71,8 @@ def no_room(spec: StageSpec, error: OutOfMemoryError) -> NoRoomError:
 def _stretched(checkpoint: Checkpoint, yarn_factor: float) -> Checkpoint:
     if not yarn_factor:
         return checkpoint
-    # A model that YaRN already stretches states the stretched length as its trained one.
-    config, trained = checkpoint.config, checkpoint.config.trained_context
-    factor = yarn_factor * trained / (config.yarn_context or trained)
-    yarn = {"rope_scaling": "yarn", "rope_factor": factor}
-    return dataclasses.replace(checkpoint, config=config.model_copy(update=yarn))
+    config = stretched(checkpoint.config, yarn_factor, checkpoint.shape.name)
+    return dataclasses.replace(checkpoint, config=config)
 
 
 def _on_cpu(
@@ -145,6 +143,7 @@ def largest_chunk(spec: StageSpec) -> Batch:
 def _warm_up(backend: GgmlBackend, model: Model, spec: StageSpec) -> None:
     """Run the largest chunk as far as the first layer of each kind."""
     first_of_kind = {key.name: key.layer for key in reversed(model.caches)}
+    first_of_kind["experts"] = min(model.experts, default=0)
     layers = backend.forward(largest_chunk(spec), None)
     for _ in range(model.layers.start, max(first_of_kind.values()) + 1):
         next(layers, None)

@@ -3,20 +3,20 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
-from evener.checkpoint.formats import Quantize
-from evener.checkpoint.gguf_file import Header, StoredTensor, match_tensors, read_header
-from evener.checkpoint.hf import Folder
+from evener.checkpoint.formats import BlockFormat, Quantize
+from evener.checkpoint.gguf_file import Header, StoredTensor, TensorInfo, read_header
+from evener.checkpoint.gguf_settings import read_config, read_family
+from evener.checkpoint.gguf_tensors import match_tensors, read_floats, with_scales
+from evener.checkpoint.hf import Folder, Published
 from evener.checkpoint.locate import display_name, locate
-from evener.checkpoint.measure import measure, read_config, read_family
+from evener.checkpoint.measure import measure
 from evener.errors import InputError
-from evener.models.base import Family
+from evener.models.base import ROPE_DIVISORS, Family
 from evener.models.config import Config
+from evener.models.layers.rope import stretched
 from evener.planning.model_shape import ModelShape
-
-ROPE_DIVISORS = "rope_freqs.weight"
 
 
 @dataclass(frozen=True)
@@ -36,22 +36,39 @@ def read_shape(model: str, quantize: Quantize) -> ModelShape:
         header = read_header(path)
         return measure(name, header.metadata, header.tensors)
     folder = Folder(path, name)
-    metadata = {"general.architecture": folder.config.architecture, **folder.config.to_gguf()}
-    return measure(name, metadata, folder.tensors(quantize))
+    return measure(name, folder.metadata, folder.tensors(quantize))
 
 
-def check_runnable(model: str) -> list[str]:
-    """Refuse a model that workers cannot run, before any weights are fetched.
+def published_shape(
+    name: str, settings: Mapping[str, Any], format_of: Callable[[TensorInfo], BlockFormat]
+) -> ModelShape:
+    """The shape of the model with this config.json, with no file at all.
+
+    `format_of` is given each tensor in the format that `--quantize q8_0` would choose for it.
+    """
+    model = Published(settings, name)
+    tensors = {
+        tensor.name: dataclasses.replace(tensor, format=format_of(tensor))
+        for tensor in model.tensors("q8_0").values()
+    }
+    return measure(name, model.metadata, tensors)
+
+
+def check_runnable(model: str, yarn_factor: float = 0.0) -> list[str]:
+    """Refuse a model that workers cannot run, or stretch so, before any weights are fetched.
 
     Returns the parts of it that they skip.
     """
     path, name = locate(model, weights=False), display_name(model)
     if path.is_file():
-        skipped = {"draft layer": bool(_checked(read_header(path), name).shape.draft_bytes)}
+        checkpoint = _checked(read_header(path), name)
+        config, skipped = checkpoint.config, {"draft layer": bool(checkpoint.shape.draft_bytes)}
     else:
         folder = Folder(path, name)
-        _check_rope(folder.config, name)
+        _check_rope(config := folder.config, name)
         skipped = {"vision tower": folder.has_vision, "draft layer": folder.has_draft}
+    if yarn_factor:
+        stretched(config, yarn_factor, name)
     return [part for part, is_there in skipped.items() if is_there]
 
 
@@ -64,18 +81,18 @@ def open_checkpoint(
         from evener.checkpoint.convert import converted  # loads ggml
 
         path = converted(path, name, quantize, progress)
-    checkpoint = _checked(read_header(path), name)
+    header = read_header(path)
+    checkpoint = _checked(Header(header.metadata, with_scales(header.tensors)), name)
     if stored := checkpoint.tensors.get(ROPE_DIVISORS):
-        divisors = np.fromfile(stored.path, np.float32, stored.shape[0], offset=stored.offset)
-        config = checkpoint.config.model_copy(update={"rope_divisors": tuple(divisors.tolist())})
-        return dataclasses.replace(checkpoint, config=config)
+        divisors = {"rope_divisors": tuple(read_floats(stored).tolist())}
+        return dataclasses.replace(checkpoint, config=checkpoint.config.model_copy(update=divisors))
     return checkpoint
 
 
 def _checked(header: Header, name: str) -> Checkpoint:
     family = read_family(name, header.metadata, header.tensors)
     shape = measure(name, header.metadata, header.tensors)
-    config = read_config(name, header.metadata, header.tensors, len(shape.layers))
+    config = read_config(name, family, header.metadata, header.tensors, len(shape.layers))
     _check_rope(config, name)
 
     expected = {spec.name: spec.shape for spec in family.tensors(config, shape.tied_head)}

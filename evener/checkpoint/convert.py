@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from evener.checkpoint.disk_cache import beside_newer, cache_dir, is_intact, replacing, seal
 from evener.checkpoint.formats import F32, BlockFormat, Quantize
 from evener.checkpoint.gguf_file import TensorInfo, read_header
-from evener.checkpoint.hf import Folder, Safetensors, weight_files
+from evener.checkpoint.hf import Folder, weight_files
+from evener.checkpoint.safetensors import Safetensors
 from evener.errors import InputError
 from evener.ggml import lib
-from evener.models.base import TensorSpec, Values
+from evener.models.base import ROPE_DIVISORS, TensorSpec, Values
 from evener.models.config import Config
 
 FORMAT_VERSION = 1
@@ -80,11 +81,6 @@ def _write(
     folder: Folder, weights: Safetensors, quantize: Quantize, path: Path, progress: Progress
 ) -> None:
     tensors = folder.tensors(quantize)
-    extra = []
-    if (divisors := folder.rope_divisors) is not None:
-        extra.append(
-            (TensorInfo("rope_freqs.weight", divisors.shape, F32), [divisors.view(np.uint8)])
-        )
     done, total = 0, sum(info.nbytes for info in tensors.values())
 
     def blocks(spec: TensorSpec) -> Iterator[NDArray[np.uint8]]:
@@ -97,7 +93,7 @@ def _write(
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         contents = [(tensors[spec.name], blocks(spec)) for spec in folder.specs]
-        write_gguf(path, folder.config, [*contents, *extra], {VERSION_KEY: FORMAT_VERSION})
+        write_gguf(path, folder.config, contents, {VERSION_KEY: FORMAT_VERSION})
 
 
 def write_gguf(
@@ -107,6 +103,9 @@ def write_gguf(
     more: Mapping[str, Any],
 ) -> None:
     """Each tensor's bytes come in parts, since one may be larger than memory."""
+    if len(divisors := np.array(config.rope_divisors, np.float32)):
+        info = TensorInfo(ROPE_DIVISORS, divisors.shape, F32)
+        tensors = [(info, [divisors.view(np.uint8)]), *tensors]
     writer = gguf.GGUFWriter(path, config.architecture)
     kinds = gguf.GGUFValueType
     scalars = {str: kinds.STRING, int: kinds.UINT32, float: kinds.FLOAT32, bool: kinds.BOOL}

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Protocol
 
 from evener.checkpoint.gguf_file import HEAD_SUFFIX, read_header
-from evener.checkpoint.hf import Folder, Safetensors, weight_files
+from evener.checkpoint.hf import Folder, weight_files
 from evener.checkpoint.locate import display_name, locate
+from evener.checkpoint.safetensors import Safetensors
 from evener.errors import InputError
 
 _SAMPLED_BYTES = 2**25

@@ -15,6 +15,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from evener.checkpoint.disk_cache import cache_dir, is_intact, replacing, seal
 from evener.checkpoint.gguf_file import (
+    COMPANION_NAME,
     HEAD_SUFFIX,
     SHARD_NAME,
     CutShortError,
@@ -70,11 +71,10 @@ def _folder(repo: str, weights: bool) -> Path:
 def _gguf(repo: str, quant: str, weights: bool) -> Path:
     snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
     heads = cache_dir() / "headers" / repo / quant
-    here = [
-        path
-        for path in snapshots.glob("*/**/*.gguf")
-        if _named(path.name).casefold() == quant.casefold()
-    ]
+    # Only Unsloth's dynamic files are XL, so the hub can have no better match for one of those.
+    spellings = [quant, f"UD-{quant}"] if quant.upper().endswith("_XL") else [quant]
+    cached = list(snapshots.glob("*/**/*.gguf"))
+    here = [path for name in spellings for path in cached if _is_named(path.name, name)]
     stored_heads = [] if weights else sorted(heads.glob(f"*{HEAD_SUFFIX}"))
     for path in here + (stored_heads if all(map(is_intact, stored_heads)) else []):
         with contextlib.suppress(InputError):  # a set that is partly here is fetched again
@@ -92,16 +92,20 @@ def _named(file: str) -> str:
     """The quantisation in a file's name: UD-Q4_K_XL in Model-UD-Q4_K_XL-00001-of-00003.gguf."""
     name = Path(file).name
     stem = shard["stem"] if (shard := SHARD_NAME.fullmatch(name)) else name.removesuffix(".gguf")
-    is_model = not re.search(r"mmproj|^(mtp|imatrix)\b", stem, re.IGNORECASE)
     found = re.findall(r"(?:^|[-.])((?:UD-)?(?:[IT]?Q\d|B?F\d\d|MXFP)\w*)", stem, re.IGNORECASE)
-    return found[-1] if found and is_model else ""
+    return found[-1] if found and not COMPANION_NAME.search(name) else ""
+
+
+def _is_named(file: str, quant: str) -> bool:
+    return _named(file).casefold() == quant.casefold()
 
 
 def _choose(files: Iterable[str], repo: str, quant: str) -> list[str]:
     kinds = {
         file: kind for file in sorted(files) if file.endswith(".gguf") and (kind := _named(file))
     }
-    names = [file for file, kind in kinds.items() if kind.casefold() == quant.casefold()]
+    names = [file for file in kinds if _is_named(file, quant)]
+    names = names or [file for file in kinds if _is_named(file, f"UD-{quant}")]
     if not names:
         offered = ", ".join(sorted(set(kinds.values()))) or "no GGUF files"
         raise NotFoundError(f"{repo} has no {quant}. It has {offered}.")

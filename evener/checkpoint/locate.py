@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from evener.checkpoint.gguf_file import SHARD_NAME
+from evener.checkpoint.gguf_file import COMPANION_NAME, SHARD_NAME
+from evener.checkpoint.hf import weight_files
 from evener.errors import InputError, NotFoundError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
@@ -15,7 +16,7 @@ def locate(model: str, *, weights: bool) -> Path:
     if model and path.is_file():
         return path
     if model and path.is_dir():
-        return path if (path / "config.json").exists() else _only_gguf(path)
+        return _in_folder(path)
     if not _HUB_ID.fullmatch(model) or model.endswith(".gguf"):
         raise NotFoundError(
             f"'{model}' is not a file, a folder or a hub id such as org/name or org/name:Q4_K_M."
@@ -39,10 +40,20 @@ def display_name(model: str) -> str:
     return shard["stem"] if shard else path.absolute().name.removesuffix(".gguf")
 
 
-def _only_gguf(folder: Path) -> Path:
-    sets = {display_name(str(path)): path for path in sorted(folder.glob("*.gguf"))}
-    if len(sets) == 1:
-        return sets.popitem()[1]
-    if sets:
-        raise InputError(f"{folder} holds several models ({', '.join(sets)}). Name one file.")
-    raise NotFoundError(f"{folder} holds neither a config.json nor a GGUF file.")
+def _in_folder(folder: Path) -> Path:
+    """Its safetensors if they are here, or else its one language model in GGUF."""
+    has_config = (folder / "config.json").exists()
+    if has_config and any(path.exists() for path in weight_files(folder)):
+        return folder
+    # Publishers put a large quantisation's shards in a folder of their own.
+    for pattern in "*.gguf", "*/*.gguf":
+        paths = (path for path in folder.glob(pattern) if not COMPANION_NAME.search(path.name))
+        sets = {(path.parent, display_name(str(path))): path for path in sorted(paths)}
+        if len(sets) == 1:
+            return sets.popitem()[1]
+        if sets:
+            names = ", ".join(name for _, name in sets)
+            raise InputError(f"{folder} holds several models ({names}). Name one file.")
+    if not has_config:
+        raise NotFoundError(f"{folder} holds neither a config.json nor a language model in GGUF.")
+    return folder

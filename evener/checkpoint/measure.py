@@ -6,14 +6,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from evener.checkpoint.gguf_file import TensorInfo
+from evener.checkpoint.gguf_settings import Tensors, read_config, read_family
 from evener.errors import InputError
-from evener.models import by_architecture
-from evener.models.base import Family
-from evener.models.cache_spec import CacheSpec, IndexCache, TokenCache
-from evener.models.config import Config
+from evener.models.cache_spec import CacheSpec, IndexCache, TokenCache, WindowCache
 from evener.planning.model_shape import LayerShape, ModelShape
-
-Tensors = Mapping[str, TensorInfo]
 
 
 def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelShape:
@@ -21,7 +17,8 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
 
     def number(key: str, default: int | None = None) -> int:
         value = metadata.get(f"{architecture}.{key}", default)
-        value = max(value, default=None) if isinstance(value, tuple) else value  # one per layer
+        if isinstance(value, tuple | list):  # one for each layer
+            value = max(value, default=None)
         if not isinstance(value, int) or value < 0:
             raise InputError(f"{name} does not state {architecture}.{key}. Is it a language model?")
         return value
@@ -60,8 +57,7 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
         elif any(role.startswith("ssm_") for role in tensors):
             state = {"state_bytes": state_bytes}
         else:
-            latent = tensors.get("attn_kv_a_mqa.weight")  # caches one compressed vector a token
-            state = {"kv_width": latent.shape[0] if latent else kv_width}
+            state = {"kv_width": key_width if "attn_k_b.weight" in tensors else kv_width}
         return LayerShape(
             dense_bytes=sum(tensor.nbytes for tensor in dense),
             flops_per_token=2.0 * weights,
@@ -94,42 +90,26 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
     )
 
 
-def read_config(name: str, metadata: Mapping[str, Any], tensors: Tensors, layers: int) -> Config:
-    """With the sizes that the tensor table tells, and without any draft layers."""
-    table = tensors.get("per_layer_token_embd.weight")
-    sizes = {
-        "block_count": layers,
-        "vocab_size": tensors["token_embd.weight"].shape[0],
-        "ple.rows": table.shape[0] if table else 0,
-    }
-    prefix = metadata.get("general.architecture")
-    return Config.from_gguf({**metadata, **{f"{prefix}.{k}": v for k, v in sizes.items()}}, name)
-
-
-def read_family(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> Family:
-    is_moe = any("_exps." in tensor for tensor in tensors)
-    return by_architecture(metadata.get("general.architecture"), is_moe, name)
-
-
 def _declared_caches(
     name: str, metadata: Mapping[str, Any], tensors: Tensors, layers: int
 ) -> list[Collection[CacheSpec]]:
     """By layer. Empty for a model that workers cannot run, which other engines may."""
     try:
-        family, config = (
-            read_family(name, metadata, tensors),
-            read_config(name, metadata, tensors, layers),
-        )
+        family = read_family(name, metadata, tensors)
+        config = read_config(name, family, metadata, tensors, layers)
     except InputError:
         return []
     return [family.layer(config, index).caches().values() for index in range(layers)]
 
 
 def _state_sizes(caches: Collection[CacheSpec]) -> dict[str, int]:
-    sizes = dict.fromkeys(("kv_width", "index_bytes_per_token", "state_bytes"), 0)
+    sizes = dict.fromkeys(("kv_width", "index_bytes_per_token", "state_bytes", "window"), 0)
     for spec in caches:
         if isinstance(spec, TokenCache):
             sizes["kv_width"] += spec.width
+        elif isinstance(spec, WindowCache):
+            sizes["kv_width"] += spec.width
+            sizes["window"] = spec.tokens
         elif isinstance(spec, IndexCache):
             sizes["index_bytes_per_token"] += math.ceil(4 * spec.width / spec.group)
         else:

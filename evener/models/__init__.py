@@ -1,31 +1,41 @@
 """Model families, each written once over `ops.Ops`. Nothing here imports torch or ggml."""
 
+from importlib import import_module
+
 from evener.errors import InputError
 from evener.models.base import Family
-from evener.models.families import (
-    granitemoe,
-    llama,
-    mixtral,
-    qwen3,
-    qwen3_5_moe,
-    qwen3_moe,
-    qwen3_next,
-    qwen4_exp,
-)
 
-_MODULES = granitemoe, llama, mixtral, qwen3, qwen3_5_moe, qwen3_moe, qwen3_next, qwen4_exp
-FAMILIES: dict[str, Family] = {module.FAMILY.model_type: module.FAMILY for module in _MODULES}
+_MODULES = (
+    "deepseek2",
+    "gemma4",
+    "glm4_moe",
+    "gpt_oss",
+    "granitemoe",
+    "llama",
+    "minimax_m2",
+    "mixtral",
+    "qwen3",
+    "qwen3_5_moe",
+    "qwen3_moe",
+    "qwen3_next",
+    "qwen4_exp",
+)
+FAMILIES: dict[str, Family] = {
+    family.model_type: family
+    for family in (import_module(f"{__name__}.families.{name}").FAMILY for name in _MODULES)
+}
 
 
 def by_model_type(model_type: object, source: str) -> Family:
-    if family := FAMILIES.get(str(model_type).removesuffix("_text")):
-        return family
+    for family in FAMILIES.values():
+        if str(model_type).removesuffix("_text") in (family.model_type, *family.aliases):
+            return family
     raise _unknown(source, model_type)
 
 
 def by_architecture(architecture: object, is_moe: bool, source: str) -> Family:
     for family in FAMILIES.values():
-        if (family.architecture, family.is_moe) == (architecture, is_moe):
+        if family.architecture == architecture and family.is_moe in (is_moe, None):
             return family
     raise _unknown(source, architecture)
 

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.models.cache_spec import CacheKey, CacheSpec
-from evener.models.config import Config
+from evener.models.config import Config, Defaults
 from evener.models.ops import Ops, T, Weight
 
 Values = NDArray[np.float32]
 Rearrange = Callable[[Values], Values]
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+ROPE_DIVISORS = "rope_freqs.weight"
 
 
 def unchanged(values: Values) -> Values:
@@ -51,7 +52,8 @@ class TensorSpec:
 
 
 def _full_name(prefix: str, name: str) -> str:
-    return prefix + name + ("" if name == "ssm_a" or name.endswith(".bias") else ".weight")
+    is_whole = name == "ssm_a" or name.endswith((".bias", ".scale"))
+    return prefix + name + ("" if is_whole else ".weight")
 
 
 @dataclass(frozen=True)
@@ -110,10 +112,14 @@ class Family:
     architecture: str  # in GGUF metadata
     layer: Callable[[Config, int], Layer]
     final_norm: Callable[[Config], Block]
-    is_moe: bool = True
+    is_moe: bool | None = True  # None if it has models of both kinds
+    aliases: tuple[str, ...] = ()  # other model types with the same tensors and mathematics
     # Embedding tables beside the tokens' own. Like that one, they stay on the host.
     tables: Callable[[Config], Iterable[TensorSpec]] = lambda config: ()
     required: Mapping[str, Any] = field(default_factory=dict)  # the only values that it can run
+    # Settings of either kind of checkpoint that it implements, and other families refuse.
+    honours: tuple[str, ...] = ()
+    defaults: Defaults = lambda config: {}  # of Config fields that a checkpoint does not state
     # Config fields worked out from a transformers config, and from the weights if they are here.
     derive: Callable[[Mapping[str, Any], StoredFacts | None], dict[str, Any]] = lambda *_: {}
 

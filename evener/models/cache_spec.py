@@ -6,10 +6,29 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class TokenCache:
-    """Keys or values: a row for each token, in the format of `--kv`. Any prefix of it is valid."""
+    """Keys, values or latents: a row for each token, in the format of `--kv`.
+
+    Any prefix of it is valid.
+    """
 
     heads: int
     head_dim: int
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class WindowCache:
+    """The keys or values of the last `tokens` tokens, in the format of `--kv`.
+
+    Older ones are gone, so like a recurrent state it is valid at one position only.
+    """
+
+    heads: int
+    head_dim: int
+    tokens: int
 
     @property
     def width(self) -> int:
@@ -61,7 +80,7 @@ class DeltaState:
 
 
 RecurrentState = ConvState | DeltaState
-CacheSpec = TokenCache | IndexCache | RecurrentState
+CacheSpec = TokenCache | WindowCache | IndexCache | RecurrentState
 
 
 class CacheKey(NamedTuple):

@@ -1,12 +1,13 @@
 """A model's hyperparameters, read from GGUF metadata or from a transformers config."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, PositiveFloat, ValidationError
 
 from evener.errors import InputError
+from evener.models.ops import Activation
 
 Size = Annotated[int, Field(gt=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]  # 0 in a family without that part
@@ -15,12 +16,18 @@ Sizes = tuple[Annotated[int, Field(ge=0, lt=2**63)], ...]
 # Beside a recent transformers, llama.cpp's converter writes a group size of 0 for every layer.
 PUBLISHED_INDEX_GROUP = 4
 
+# How a router scores experts, by GGUF's numbers. The last is a softmax over the chosen ones.
+SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN = 1, 2, 3
+
+Defaults = Callable[["Config"], Mapping[str, Any]]
+
 
 @dataclass(frozen=True)
 class Keys:
     """What each kind of checkpoint calls a field. GGUF keys follow the architecture's name.
 
     Where transformers has no such key, a family works the value out, under the field's own name.
+    Where GGUF has none, the file's tensors or the family's defaults tell.
     """
 
     gguf: str
@@ -39,6 +46,11 @@ class Config(BaseModel, frozen=True):
     embedding_scale: Annotated[PositiveFloat, Keys("embedding_scale", "embedding_multiplier")] = 1.0
     residual_scale: Annotated[PositiveFloat, Keys("residual_scale", "residual_multiplier")] = 1.0
     logit_divisor: Annotated[PositiveFloat, Keys("logit_scale", "logits_scaling")] = 1.0
+    logit_cap: Annotated[
+        float | None, Field(ge=0), Keys("final_logit_softcapping", "final_logit_softcapping")
+    ] = None
+    activation: Activation = "swiglu"
+    overflows_f16: bool = False  # in the sums of the products that end its blocks
 
     heads: Annotated[Size, Keys("attention.head_count", "num_attention_heads")]
     kv_heads: Annotated[Size, Keys("attention.head_count_kv", "num_key_value_heads")] = Field(
@@ -48,6 +60,23 @@ class Config(BaseModel, frozen=True):
         default_factory=lambda known: known.get("hidden", 1) // known.get("heads", 1)
     )
     attention_scale: Annotated[float | None, Keys("attention.scale", "attention_multiplier")] = None
+    attention_bias: bool = False
+    qk_norm: Annotated[bool, Keys("", "use_qk_norm")] = False  # in a family where that varies
+    keys_as_values: Annotated[bool, Keys("", "attention_k_eq_v")] = False  # outside windows
+
+    # Sliding windows. Their layers' sizes are the others' unless stated.
+    window: Annotated[Count | None, Keys("attention.sliding_window")] = None
+    window_layers: Annotated[tuple[bool, ...], Keys("attention.sliding_window_pattern")] = ()
+    window_kv_heads: Size | None = None  # GGUF lists the key heads of every layer
+    window_head_dim: Annotated[Size | None, Keys("attention.key_length_swa")] = None
+    window_rotary_dim: Annotated[Size | None, Keys("rope.dimension_count_swa")] = None
+    window_rope_base: Annotated[float | None, Field(gt=1), Keys("rope.freq_base_swa")] = None
+
+    # Latent attention (MLA). Its one key head is the latent and then the rotary part.
+    latent_rank: Annotated[Count, Keys("attention.kv_lora_rank", "kv_lora_rank")] = 0
+    query_rank: Annotated[Count, Keys("attention.q_lora_rank", "q_lora_rank")] = 0
+    expanded_key_dim: Annotated[Count, Keys("attention.key_length_mla")] = 0
+    expanded_value_dim: Annotated[Count, Keys("attention.value_length_mla", "v_head_dim")] = 0
 
     rotary_dim: Annotated[Size, Keys("rope.dimension_count")] = Field(
         default_factory=lambda known: known.get("head_dim", 1)
@@ -66,7 +95,9 @@ class Config(BaseModel, frozen=True):
     )
     yarn_beta_slow: Annotated[PositiveFloat, Keys("rope.scaling.yarn_beta_slow", "beta_slow")] = 1.0
     yarn_truncate: Annotated[bool, Keys("rope.scaling.yarn_truncate", "truncate")] = True
-    rope_divisors: tuple[float, ...] = ()  # Llama 3's, one a frequency; GGUF keeps them as a tensor
+    # DeepSeek's YaRN scales whole scores by (1 + this x ln(factor))^2, and not the rotation.
+    yarn_log_multiplier: Annotated[float | None, Keys("rope.scaling.yarn_log_multiplier")] = None
+    rope_divisors: tuple[float, ...] = ()  # one a frequency; GGUF keeps them as a tensor
 
     feed_forward: Annotated[Count, Keys("feed_forward_length", "intermediate_size")] = 0
     experts: Annotated[Count, Keys("expert_count", "num_local_experts")] = 0
@@ -77,6 +108,18 @@ class Config(BaseModel, frozen=True):
     shared_width: Annotated[
         Count, Keys("expert_shared_feed_forward_length", "shared_expert_intermediate_size")
     ] = 0
+    shared_experts: Annotated[Count, Keys("expert_shared_count", "n_shared_experts")] = 0
+    dense_layers: Sizes = ()  # those of a MoE that have a plain MLP
+    fused_gate_up: bool = False  # each expert's two matrices are stored as one
+
+    gating: Annotated[int | None, Keys("expert_gating_func")] = None
+    selection_bias: bool = False  # added to the scores that choose experts, and not to weights
+    norm_topk: Annotated[bool, Keys("expert_weights_norm", "norm_topk_prob")] = True
+    routed_scale: Annotated[
+        float, Field(ge=0), Keys("expert_weights_scale", "routed_scaling_factor")
+    ] = 1.0
+    expert_groups: Annotated[Count, Keys("expert_group_count", "n_group")] = 0
+    top_groups: Annotated[Count, Keys("expert_group_used_count", "topk_group")] = 0
 
     # Gated delta nets. Without a list, every `attention_every`-th layer attends instead.
     recurrent_layers: Annotated[tuple[bool, ...], Keys("attention.recurrent_layers")] = ()
@@ -86,6 +129,7 @@ class Config(BaseModel, frozen=True):
     delta_key_dim: Annotated[Count, Keys("ssm.state_size", "linear_key_head_dim")] = 0
     delta_heads: Annotated[Count, Keys("ssm.time_step_rank", "linear_num_value_heads")] = 0
     delta_inner: Annotated[Count, Keys("ssm.inner_size")] = 0  # of all value heads together
+    fused_qkvz: bool = False  # one input matrix, as in Qwen3-Next's first GGUFs
 
     streams: Annotated[Size, Keys("hyper_connection.count", "hc_count")] = 1
     stream_rank: Annotated[Count, Keys("hyper_connection.low_rank", "hc_lowrank")] = 0
@@ -115,28 +159,45 @@ class Config(BaseModel, frozen=True):
             return self.recurrent_layers[layer]
         return bool(self.delta_heads and (layer + 1) % self.attention_every)
 
-    @classmethod
-    def from_gguf(cls, metadata: Mapping[str, Any], source: str) -> Self:
-        architecture = str(metadata.get("general.architecture"))
-        names = {field: f"{architecture}.{keys.gguf}" for field, keys in _KEYS.items()}
-        return cls._read(architecture, metadata, names, source)
+    def of_layer(self, layer: int) -> Self:
+        """With that layer's own heads and rope, and with no window unless it has one."""
+        if not any(self.window_layers[layer : layer + 1]):
+            return self.model_copy(update={"window": None})
+        names = "kv_heads", "head_dim", "rotary_dim", "rope_base"
+        own = {name: size for name in names if (size := getattr(self, f"window_{name}"))}
+        return self.model_copy(update=own)
 
     @classmethod
-    def from_transformers(cls, architecture: str, values: Mapping[str, Any], source: str) -> Self:
-        names = {field: keys.transformers or field for field, keys in _KEYS.items()}
-        return cls._read(architecture, values, names, source)
+    def from_gguf(
+        cls, metadata: Mapping[str, Any], found: Mapping[str, Any], defaults: Defaults, source: str
+    ) -> Self:
+        """`found` has the fields that GGUF has no key for."""
+        architecture = str(metadata.get("general.architecture"))
+        names = {name: name for name in found} | gguf_keys(architecture)
+        return cls._read(architecture, {**metadata, **found}, names, defaults, source)
+
+    @classmethod
+    def from_transformers(
+        cls, architecture: str, values: Mapping[str, Any], defaults: Defaults, source: str
+    ) -> Self:
+        names = {name: name for name in cls.model_fields if name != "architecture"}
+        names |= {name: keys.transformers for name, keys in _KEYS.items() if keys.transformers}
+        return cls._read(architecture, values, names, defaults, source)
 
     def to_gguf(self) -> dict[str, Any]:
-        values = self.model_dump()
-        return {
-            f"{self.architecture}.{keys.gguf}": values[field]
-            for field, keys in _KEYS.items()
-            if values[field] not in (None, ())
-        }
+        values, keys = self.model_dump(), gguf_keys(self.architecture)
+        if self.window_kv_heads:
+            values["kv_heads"] = [self.of_layer(layer).kv_heads for layer in range(self.layers)]
+        return {key: values[name] for name, key in keys.items() if values[name] not in (None, ())}
 
     @classmethod
     def _read(
-        cls, architecture: str, values: Mapping[str, Any], names: Mapping[str, str], source: str
+        cls,
+        architecture: str,
+        values: Mapping[str, Any],
+        names: Mapping[str, str],
+        defaults: Defaults,
+        source: str,
     ) -> Self:
         given = {field: values[key] for field, key in names.items() if values.get(key) is not None}
         try:
@@ -145,17 +206,35 @@ class Config(BaseModel, frozen=True):
             fault = error.errors()[0]
             key = names[str(fault["loc"][0])]
             raise InputError(f"{source}: {key}: {fault['msg'].lower()}.") from None
+        unstated = {name: value for name, value in defaults(config).items() if name not in given}
+        config = config.model_copy(update=unstated)
         if complaint := config._contradiction():
             raise InputError(f"{source}: {complaint}.")
         return config
 
     def _contradiction(self) -> str | None:
-        if self.heads % self.kv_heads:
-            return f"{self.heads} heads cannot share {self.kv_heads} key heads"
-        if self.head_dim % 2 or self.rotary_dim % 2 or self.rotary_dim > self.head_dim:
-            return f"cannot rotate {self.rotary_dim} of a head's {self.head_dim} values"
+        for layer in self, *map(self.of_layer, range(len(self.window_layers))):
+            if layer.heads % layer.kv_heads:
+                return f"{layer.heads} heads cannot share {layer.kv_heads} key heads"
+            if layer.head_dim % 2 or layer.rotary_dim % 2 or layer.rotary_dim > layer.head_dim:
+                return f"cannot rotate {layer.rotary_dim} of a head's {layer.head_dim} values"
+        if any(self.window_layers) and not self.window:
+            return "it has layers with a sliding window, and does not state its size"
+        if self.latent_rank and (
+            self.head_dim != self.latent_rank + self.rotary_dim
+            or self.expanded_key_dim <= self.rotary_dim
+        ):
+            return f"its heads' sizes do not fit a latent of {self.latent_rank} values"
         if self.experts and not 1 <= self.top_k <= self.experts:
             return f"cannot route to {self.top_k} of {self.experts} experts"
+        if self.gating not in (None, SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN):
+            return f"expert_gating_func is {self.gating}, and Evener has softmax and sigmoid"
+        if (groups := self.expert_groups) > 1 and (
+            self.experts % groups
+            or self.experts < 2 * groups
+            or not self.top_k <= self.top_groups * self.experts // groups <= self.experts
+        ):
+            return f"cannot route within {self.top_groups} of {groups} groups of its experts"
         delta_sizes = self.delta_heads, self.delta_key_heads, self.delta_key_dim, self.delta_taps
         if any(map(self.is_recurrent, range(self.layers))) and not all(delta_sizes):
             return "it has recurrent layers, and does not state all their sizes"
@@ -177,3 +256,8 @@ _KEYS = {
     for keys in field.metadata
     if isinstance(keys, Keys)
 }
+
+
+def gguf_keys(architecture: str) -> dict[str, str]:
+    """By field."""
+    return {name: f"{architecture}.{keys.gguf}" for name, keys in _KEYS.items() if keys.gguf}

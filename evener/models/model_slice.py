@@ -6,7 +6,8 @@ from typing import Generic, TypeVar
 from evener.models.base import EMBEDDING, HEAD, Family, Scope
 from evener.models.cache_spec import CacheKey
 from evener.models.config import Config
-from evener.models.ops import Lookup, MlpWeights, Ops, T, Weight
+from evener.models.layers.mlp import stored_experts
+from evener.models.ops import Lookup, Ops, T, Weight
 
 W = TypeVar("W", bound=Weight)
 
@@ -38,9 +39,7 @@ class ModelSlice(Generic[W]):
             held.append(self._head)
         self.dense_weights = [weight for weight in held if "_exps." not in weight.name]
         self.experts = {
-            index: MlpWeights(
-                *(tensors[f"blk.{index}.ffn_{part}_exps.weight"] for part in MlpWeights._fields)
-            )
+            index: stored_experts(config, tensors, index)
             for index in layers
             if f"blk.{index}.ffn_down_exps.weight" in tensors
         }
@@ -65,9 +64,15 @@ class ModelSlice(Generic[W]):
                 if (x := ops.logit_rows(x)) is None:
                     return None
                 x = self._final_norm(ops, Scope(self.tensors), feed_forward(ops, scope, x))
-                return ops.linear(x, self._head) * (1 / self.config.logit_divisor)
+                return self._logits(ops, x)
             x = feed_forward(ops, scope, x)
         return x
+
+    def _logits(self, ops: Ops[T], x: T) -> T:
+        logits = ops.linear(x, self._head) * (1 / self.config.logit_divisor)
+        if cap := self.config.logit_cap:
+            return ops.tanh(logits * (1 / cap)) * cap
+        return logits
 
     def _embed(self, ops: Ops[T]) -> T:
         x = ops.embedding(self.tensors[EMBEDDING], Lookup()) * self.config.embedding_scale

@@ -7,9 +7,9 @@ A back end may record a forward pass once and replay it, so model code must not 
 value but shapes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import Generic, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,13 @@ from numpy.typing import NDArray
 from evener.models.cache_spec import CacheKey
 
 TokenIds = NDArray[np.int64]
-Matrix_co = TypeVar("Matrix_co", covariant=True)
+Part = TypeVar("Part")
+Part_co = TypeVar("Part_co", covariant=True)
+
+# Of gate g and up u:  silu(g) u;  gelu(g) u, by tanh;  and gpt-oss's  g sigmoid(ALPHA g) (u + 1),
+# where g is cut off at LIMIT and u at both -LIMIT and LIMIT.
+Activation = Literal["swiglu", "geglu", "swiglu_oai"]
+OAI_ALPHA, OAI_LIMIT = 1.702, 7.0
 
 
 class Tensor(Protocol):
@@ -42,11 +48,32 @@ class Weight(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
+    @property
+    def scale(self) -> float:
+        """What multiplies a product with it, in formats such as NVFP4 and FP8."""
 
-class MlpWeights(NamedTuple, Generic[Matrix_co]):
-    gate: Matrix_co
-    up: Matrix_co
-    down: Matrix_co
+
+@dataclass(frozen=True)
+class ExpertWeights(Generic[Part_co]):
+    """All that a layer's routed experts compute with. Each part's first dimension is the expert.
+
+    The matrices are `gate.weight` and `up.weight`, or `gate_up.weight`, and `down.weight`. Each
+    product may be multiplied by a `.scale` and then have a `.bias` added.
+    """
+
+    parts: Mapping[str, Part_co]
+    activation: Activation
+
+    @property
+    def down(self) -> Part_co:
+        return self.parts["down.weight"]
+
+    def __iter__(self) -> Iterator[Part_co]:
+        return iter(self.parts.values())
+
+    def like(self, parts: Iterable[Part]) -> "ExpertWeights[Part]":
+        """Other tensors in the same roles, such as copies on a device."""
+        return ExpertWeights(dict(zip(self.parts, parts, strict=True)), self.activation)
 
 
 @dataclass(frozen=True)
@@ -68,18 +95,30 @@ class Rope:
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """Causal grouped-query attention over the whole conversation."""
+    """Causal grouped-query attention."""
 
     keys: CacheKey
-    values: CacheKey
+    values: CacheKey | int  # in latent attention, a value is that many of its key's first numbers
     scale: float
+    window: int = 0  # the most tokens that a query reads, itself included; 0 means all
+    sinks: Weight | None = None  # a score for each head, which joins its softmax and has no value
 
 
 @dataclass(frozen=True)
 class Routing:
-    """Softmax over all experts, of which the best `top_k` are kept and renormalised."""
+    """Scores all experts, and weights the best `top_k` by their scores.
+
+    With groups, only the experts of the best `top_groups` can be chosen. A group is as good as its
+    two best experts together.
+    """
 
     top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    selection_bias: Weight | None = None  # added to the scores for choosing only
+    renormalise: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
 
 
 T = TypeVar("T", bound=Tensor)
@@ -108,7 +147,10 @@ class Ops(Protocol[T]):
 
     def constant(self, value: float, *shape: int) -> T: ...
 
-    def linear(self, x: T, weight: Weight) -> T: ...
+    def linear(self, x: T, weight: Weight, overflows_f16: bool = False) -> T: ...
+
+    def linear_by_head(self, x: T, weight: Weight) -> T:
+        """[tokens, heads, inputs] by [heads, outputs, inputs], to [tokens, heads, outputs]."""
 
     def rms_norm(self, x: T, eps: float) -> T:
         """Over the last dimension, without a weight."""
@@ -117,9 +159,12 @@ class Ops(Protocol[T]):
         """Rotates [tokens, heads, head_dim] by each token's position plus `shift`."""
 
     def attention(
-        self, q: T, k: T, v: T, spec: AttentionSpec, indexer: Indexer[T] | None = None
+        self, q: T, k: T, v: T | None, spec: AttentionSpec, indexer: Indexer[T] | None = None
     ) -> T:
-        """Caches k and v. All are [tokens, heads, head_dim], as is the result."""
+        """Caches k and v. All are [tokens, heads, head_dim], as is the result.
+
+        Latent attention has no v.
+        """
 
     def causal_conv(self, x: T, taps: T, state: CacheKey, dilation: int = 1) -> T:
         """Filters each channel of [tokens, channels] by [channels, taps], oldest tap first."""
@@ -132,16 +177,11 @@ class Ops(Protocol[T]):
         """
 
     def moe(
-        self,
-        x: T,
-        router: Weight,
-        experts: MlpWeights[Weight],
-        routing: Routing,
-        shared: Callable[[], T] | None = None,
-    ) -> T:
-        """The weighted sum of the routed experts' SwiGLU outputs, plus `shared()`.
+        self, x: T, router_logits: T, experts: ExpertWeights[Weight], routing: Routing
+    ) -> Callable[[], T]:
+        """Starts the routed experts, and returns what gives the weighted sum of their outputs.
 
-        The shared part is a function, so that it can run while missed experts are fetched.
+        Whatever is computed before that is called may run while missed experts are fetched.
         """
 
     def mix_streams(self, streams: T, gates: T) -> T:
@@ -153,7 +193,9 @@ class Ops(Protocol[T]):
     def logit_rows(self, x: T) -> T | None:
         """The tokens whose logits the step asks for, if there are any."""
 
-    def swiglu(self, gate: T, up: T) -> T: ...
+    def glu(self, gate: T, up: T, activation: Activation) -> T: ...
+
+    def tanh(self, x: T) -> T: ...
 
     def silu(self, x: T) -> T: ...
 
@@ -169,6 +211,9 @@ class Ops(Protocol[T]):
 
     def split(self, x: T, *sizes: int) -> list[T]:
         """The first pieces of these sizes, along the last dimension."""
+
+    def concat(self, *parts: T) -> T:
+        """Along the last dimension."""
 
     def pad(self, x: T, width: int) -> T:
         """With zeros, along the last dimension."""

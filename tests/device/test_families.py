@@ -1,13 +1,13 @@
 """Every family and format on a card, against the torch reference."""
 
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
 
 from evener.pipeline.step import Copy, Free
 from tests.support.models.random_gguf import FAMILY_CONFIGS
-from tests.support.stages import Stages, family_model, prompt
+from tests.support.stages import Stages, family_model, prompt, with_scales
 from worker_svc.backends.ggml import attention
 
 FORMATS = [
@@ -23,27 +23,35 @@ def test_prefill_ragged_batches_and_decode_match(card, models, family):
     card.assert_matches(stages.converse(), Stages.reference(models(family)).converse())
 
 
-@pytest.mark.parametrize(("family", "cached"), [("granitemoe", 1), ("qwen4_exp", 0.6)])
+@pytest.mark.parametrize(
+    ("family", "cached"),
+    [("granitemoe", 1), ("qwen4_exp", 0.6), ("gpt_oss", 0.6), ("deepseek_v3", 0.6)],
+)
 def test_drafts_change_no_logits(card, models, family, cached):
     stages = Stages(card.gpu, models(family), cached=cached, pcie_frac=0.5, spec=4)
     card.assert_matches(stages.speculate(), Stages.reference(models(family)).speculate(False))
 
 
-@pytest.mark.parametrize("kv", ["f32", "f16", "int8"])
-def test_two_stages_resume_from_a_prefix_that_was_swapped_out(card, models, kv):
-    stages = Stages(card.gpu, models("qwen4_exp"), (1,), kv=kv)
+@pytest.mark.parametrize(
+    ("family", "kv"),
+    [("qwen4_exp", "f32"), *product(["qwen4_exp", "gemma4", "deepseek_v3"], ["f16", "int8"])],
+)
+def test_two_stages_resume_from_a_prefix_that_was_swapped_out(card, models, family, kv):
+    # A sigmoid weights a near tie as much as the best expert, so there every one is routed to.
+    model = models(family, **{"top_k": 12, "top_groups": 4} if family == "deepseek_v3" else {})
+    stages = Stages(card.gpu, model, (1,), kv=kv)
     first = stages.logits((0, 0, prompt(21), None, "", (21,)))
     stayed = stages.logits((0, 21, prompt(9, 1), None, "", (21,)))
     stages.logits((0, 0, prompt(40, 2)), commands=(Copy(0, 7, 30), Copy(0, 1, 21)))
     swapped = stages.logits((2, 21, prompt(9, 1)), commands=(Copy(7, 2, 21), Free(7)))
     assert np.array_equal(swapped, stayed)
     assert np.array_equal(stages.logits((1, 21, prompt(9, 1))), stayed)
-    expected = Stages.reference(models("qwen4_exp")).logits((0, 0, prompt(21) + prompt(9, 1)))
+    expected = Stages.reference(model).logits((0, 0, prompt(21) + prompt(9, 1)))
     card.assert_matches(np.concatenate([first, swapped]), expected, None if kv == "f32" else 0.05)
 
 
 @pytest.mark.parametrize(
-    ("family", "budget"), [("llama", 0), ("qwen4_exp", 16), ("qwen4_exp", 256)]
+    ("family", "budget"), [("llama", 0), ("gpt_oss", 0), ("qwen4_exp", 16), ("qwen4_exp", 256)]
 )
 def test_attention_in_tiles_and_past_the_padding_matches(card, models, family, budget, monkeypatch):
     """With a budget of 256, attention is dense at first and then turns sparse."""
@@ -59,6 +67,18 @@ def test_attention_in_tiles_and_past_the_padding_matches(card, models, family, b
     expected = Stages.reference(model, **sizes).logits((0, 0, tokens))
     for rows in (slice(254), [254, 255, 256, 327, 328, 329], slice(257, 327)):
         card.assert_matches(np.concatenate(parts)[rows], expected[rows])
+
+
+def test_experts_with_fused_matrices_match(card, models):
+    model = models("gemma4", fused_gate_up=True)
+    stages = Stages(card.gpu, model, cached=0.6, pcie_frac=0.5)
+    card.assert_matches(stages.converse(), Stages.reference(model).converse())
+
+
+def test_matrices_and_experts_with_scales_match(card, tmp_path):
+    model = with_scales(family_model(tmp_path, "qwen3_moe", {"": "F16"}, top_k=8))
+    stages = Stages(card.gpu, model, cached=0.6, pcie_frac=0.5)
+    card.assert_matches(stages.converse(), Stages.reference(model).converse(), 0.05)
 
 
 @pytest.mark.parametrize("kind", FORMATS)

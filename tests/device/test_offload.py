@@ -74,7 +74,7 @@ def test_pools_are_sharded_below_the_devices_largest_tensor(card, model, expecte
     monkeypatch.setattr(card.gpu.device, "max_tensor_bytes", 11 * matrix_bytes)
     stages = Stages(card.gpu, model, cached=0.75)
     stacks = [stages.experts.cache.stack(layer) for layer in range(LAYERS)]
-    assert [stack.gate.shape[0] for stack in stacks] == [6, 6, 6]
+    assert [stack.down.shape[0] for stack in stacks] == [6, 6, 6]
     card.assert_matches(stages.converse(30), expected)
 
 

@@ -10,7 +10,7 @@ import pytest
 from evener.checkpoint import open_checkpoint
 from evener.checkpoint.gguf_file import read_header
 from gateway.text.tokenizer import tokenizer_from_gguf
-from tests.support.models.tiny import VARIANTS
+from tests.support.models.settings import VARIANTS
 from tests.support.stages import Stages, assert_matches
 from worker_svc.hardware import Cpu
 from worker_svc.setup.source import llama_cpp_source

@@ -9,7 +9,8 @@ import httpx
 import openai
 import pytest
 
-from tests.support.models.tiny import VARIANTS, byte_tokenizer, make_tiny
+from tests.support.models.settings import VARIANTS
+from tests.support.models.tiny import byte_tokenizer, make_tiny
 from tests.support.servers import EVENER, serve
 
 EXACT = "--quantize", "none", "--kv", "f32"

@@ -13,8 +13,8 @@ from worker_svc.backends.ggml.executor import GraphScheduler
 _FLOATS = Type.F32, Type.F16
 _NO_KERNEL_NEEDED = {"NONE", "RESHAPE", "VIEW", "PERMUTE"}
 _ELEMENTWISE = {"ABS", "SGN", "RELU", "SIGMOID", "SILU", "SOFTPLUS", "SQRT", "SCALE", "CLAMP"}
+_ELEMENTWISE |= {"TANH", "FILL"}
 _ON_CONTIGUOUS_F32 = _ELEMENTWISE | {
-    "SWIGLU",
     "RMS_NORM",
     "ROPE",
     "SOFT_MAX",
@@ -32,6 +32,19 @@ def _sources(node):
     return [TensorStruct.from_address(src) for src in TensorStruct.from_address(node).src if src]
 
 
+def _rows_are_even(x):
+    return all(x.ne[i] == 1 or x.nb[i] == x.nb[i - 1] * x.ne[i - 1] for i in (2, 3))
+
+
+def _attention_has_kernel(q, k, v):
+    """The widest heads must share their keys, and a latent's values must be a view of them."""
+    is_shared = q.ne[2] >= 2 * k.ne[2]
+    if (k.ne[0], v.ne[0]) == (576, 512):
+        return is_shared and (v.view_src, v.view_offs) == (k.view_src, k.view_offs)
+    widths = 40, 64, 72, 80, 96, 112, 128, 256
+    return k.ne[0] == v.ne[0] and (k.ne[0] in widths or (k.ne[0] == 512 and is_shared))
+
+
 def broken_rule(node):
     """In words, or None."""
     name, sources = lib.op_desc(node).decode(), _sources(node)
@@ -45,6 +58,12 @@ def broken_rule(node):
     match name:
         case "ADD" | "SUB" | "MUL" | "DIV" | "REPEAT":
             holds, rule = all(x.type in _FLOATS for x in sources), "no integer arithmetic"
+        case "SWIGLU" | "SWIGLU_OAI" | "GEGLU":
+            holds = all(x.type == Type.F32 and x.nb[0] == 4 and _rows_are_even(x) for x in sources)
+            rule = "whole rows of f32, evenly spaced"
+        case "ADD_ID":
+            holds = [x.nb[0] for x in sources] == [4, 4, 4] and sources[1].type == Type.F32
+            rule = "whole rows of f32"
         case "CPY":
             holds, rule = (first.type, result.type) in _CASTS, "no such conversion"
         case "GET_ROWS":
@@ -56,7 +75,7 @@ def broken_rule(node):
             if name == "MUL_MAT_ID" and sources[2].ne[1] > 8192:
                 holds, rule = False, "at most 8,192 tokens, whose ids must fit shared memory"
         case "FLASH_ATTN_EXT":
-            holds, rule = first.ne[0] in (40, 64, 72, 80, 96, 112, 128, 256), "this head width"
+            holds, rule = _attention_has_kernel(*sources[:3]), "this head width"
             if sources[1].ne[1] % 256:
                 holds, rule = False, "the fast kernels need keys in 256s"
         case "LIGHTNING_INDEXER":

@@ -7,14 +7,19 @@ from itertools import pairwise
 import numpy as np
 
 from evener.checkpoint import open_checkpoint
+from evener.checkpoint.convert import write_gguf
+from evener.checkpoint.formats import F32
+from evener.checkpoint.gguf_file import TensorInfo, read_header
 from evener.models.config import Config
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Copy, Lane, Row, Step
 from tests.support.models.random_gguf import FAMILY_CONFIGS, write_model
+from worker_svc.backends.storage import read_bytes
 from worker_svc.hardware import TorchDevice
 from worker_svc.loader import load_stage
 from worker_svc.probe.random_model import write_random_model
 
+_ARRAYS = list, tuple
 SMALL = {
     "architecture": "granitemoe",
     "layers": 3,
@@ -41,6 +46,35 @@ def family_model(folder, family, formats=None, **changes):
     config = FAMILY_CONFIGS[family].model_copy(update=changes)
     path = write_model(folder / f"{family}.gguf", config, formats or {"": "F32"})
     return open_checkpoint(str(path), "none")
+
+
+def rewritten(model, settings=None, added=None):
+    """With other values for these keys of its architecture, None for none, and more f32 tensors."""
+    path, config = model.tensors["token_embd.weight"].path, model.config
+    header = read_header(path)
+    metadata = {  # a list is written as 32-bit integers
+        key: (list if type(value[0]) is int else tuple)(value) if type(value) in _ARRAYS else value
+        for key, value in header.metadata.items()
+        if key != "general.architecture"
+    }
+    metadata |= {f"{config.architecture}.{key}": value for key, value in (settings or {}).items()}
+    tensors = [(info, [read_bytes(info)]) for info in header.tensors.values()]
+    for name, values in (added or {}).items():
+        tensors.append((TensorInfo(name, values.shape, F32), [values.view(np.uint8)]))
+    path = path.with_stem("rewritten")
+    write_gguf(path, config.model_copy(update={"rope_divisors": ()}), tensors, metadata)
+    return open_checkpoint(str(path), "none")
+
+
+def with_scales(model):
+    """As in NVFP4 and FP8 files: one for each matrix, or each expert's, and one for its input."""
+    rng, added = np.random.default_rng(0), {}
+    for name, tensor in model.tensors.items():
+        if len(tensor.shape) > 1 and tensor.format != F32 and name != "token_embd.weight":
+            for kind in "scale", "input_scale":
+                values = rng.uniform(0.5, 1.5, tensor.shape[0] if "_exps" in name else 1)
+                added[name.replace("weight", kind)] = values.astype(np.float32)
+    return rewritten(model, added=added)
 
 
 def expert_bytes(model, layers=slice(None)):

@@ -13,8 +13,26 @@ from torch import Tensor
 from torch.nn import functional
 
 from evener.checkpoint.gguf_file import StoredTensor
-from evener.models.cache_spec import CacheKey, CacheSpec, IndexCache, TokenCache, rows_for
-from evener.models.ops import AttentionSpec, Indexer, Lookup, MlpWeights, Rope, Routing, Weight
+from evener.models.cache_spec import (
+    CacheKey,
+    CacheSpec,
+    IndexCache,
+    TokenCache,
+    WindowCache,
+    rows_for,
+)
+from evener.models.ops import (
+    OAI_ALPHA,
+    OAI_LIMIT,
+    Activation,
+    AttentionSpec,
+    ExpertWeights,
+    Indexer,
+    Lookup,
+    Rope,
+    Routing,
+    Weight,
+)
 from evener.planning.memory import KvFormat
 from worker_svc.backends.batch import Batch, Span
 from worker_svc.backends.interface import Bytes, Floats, Model, OutOfMemoryError
@@ -25,14 +43,16 @@ class TorchCache:
     def __init__(
         self, spec: CacheSpec, slots: int, capacity: int, kv: KvFormat, device: torch.device
     ) -> None:
-        is_half = isinstance(spec, TokenCache) and kv != "f32"
+        is_half = isinstance(spec, TokenCache | WindowCache) and kv != "f32"
         if isinstance(spec, TokenCache | IndexCache):
             shape: tuple[int, ...] = rows_for(spec, capacity), spec.width
+        elif isinstance(spec, WindowCache):
+            shape = 1, spec.tokens, spec.width  # oldest first
         else:
             shape = 1, *spec.shape
         dtype = torch.float16 if is_half else torch.float32
         self.rows = torch.zeros(slots, *shape, dtype=dtype, device=device)
-        # By slot: a recurrent state as it would be after each token of the last row with drafts.
+        # By slot: a state or window as it would be after each token of the last row with drafts.
         self.drafted: dict[int, list[Tensor]] = {}
 
     def read(self, slot: int, rows: int) -> Bytes:
@@ -115,8 +135,11 @@ class TorchOps:
     def constant(self, value: float, *shape: int) -> Tensor:
         return torch.full(shape, value, device=self._backend.device)
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return x @ self.values(weight).T
+    def linear(self, x: Tensor, weight: Weight, overflows_f16: bool = False) -> Tensor:
+        return x @ self.values(weight).T * weight.scale
+
+    def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        return torch.einsum("thi,hoi->tho", x, self.values(weight)) * weight.scale
 
     def rms_norm(self, x: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], eps=eps)
@@ -138,27 +161,36 @@ class TorchOps:
         self,
         q: Tensor,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         spec: AttentionSpec,
         indexer: Indexer[Tensor] | None = None,
     ) -> Tensor:
         def remember(key: CacheKey, new: Tensor, span: Span) -> Tensor:
-            rows = self._backend.caches[key].rows[span.slot, : span.position + span.tokens]
-            rows[span.position :] = _of(span, new).flatten(1)
-            return rows.float().view(-1, *new.shape[1:]).transpose(0, 1)
+            """All that the span may read, up to its own end, as [query heads, tokens, head_dim]."""
+            cache, own = self._backend.caches[key], _of(span, new).flatten(1)
+            rows = _slide(cache, own, span) if spec.window else _append(cache, own, span)
+            heads = rows.float().view(-1, *new.shape[1:]).transpose(0, 1)
+            return heads.repeat_interleave(q.shape[1] // len(heads), 0)
 
         outputs = []
         for span in self._batch.spans:
-            keys, values = remember(spec.keys, k, span), remember(spec.values, v, span)
-            columns = torch.arange(keys.shape[1], device=q.device)
-            is_read = columns <= _of(span, self._positions)[:, None]
+            keys, end = remember(spec.keys, k, span), span.position + span.tokens
+            if isinstance(spec.values, int):
+                values = keys[..., : spec.values]
+            else:
+                assert v is not None
+                values = remember(spec.values, v, span)
+            columns = torch.arange(end - keys.shape[1], end, device=q.device)
+            ages = _of(span, self._positions)[:, None] - columns
+            is_read = (columns >= 0) & (ages >= 0) & (ages < (spec.window or end))
             if indexer:
                 is_read &= self._selected_groups(indexer, span)[:, columns // indexer.group]
-            queries = _of(span, q).transpose(0, 1)
-            heads = functional.scaled_dot_product_attention(
-                queries, keys, values, is_read, scale=spec.scale, enable_gqa=True
-            )
-            outputs.append(heads.transpose(0, 1))
+            scores = _of(span, q).transpose(0, 1) @ keys.mT * spec.scale
+            scores = scores.masked_fill(~is_read, -torch.inf)
+            if spec.sinks:
+                sinks = self.values(spec.sinks)[:, None, None].expand(-1, span.tokens, 1)
+                scores = torch.cat([scores, sinks], -1)
+            outputs.append((scores.softmax(-1)[..., : len(columns)] @ values).transpose(0, 1))
         return torch.cat(outputs)
 
     def _selected_groups(self, indexer: Indexer[Tensor], span: Span) -> Tensor:
@@ -210,22 +242,41 @@ class TorchOps:
         return torch.stack(outputs)
 
     def moe(
-        self,
-        x: Tensor,
-        router: Weight,
-        experts: MlpWeights[Weight],
-        routing: Routing,
-        shared: Callable[[], Tensor] | None = None,
-    ) -> Tensor:
-        topk_weights, topk_ids = self.linear(x, router).softmax(-1).topk(routing.top_k)
-        topk_weights /= topk_weights.sum(-1, keepdim=True)
-        gate, up, down = map(self.values, experts)
-        output = shared() if shared else torch.zeros_like(x)
+        self, x: Tensor, router_logits: Tensor, experts: ExpertWeights[Weight], routing: Routing
+    ) -> Callable[[], Tensor]:
+        parts = experts.like(map(self.values, experts)).parts
+
+        def product(name: str, expert: int, x: Tensor) -> Tensor:
+            result = x @ parts[f"{name}.weight"][expert].T
+            if f"{name}.scale" in parts:
+                result *= parts[f"{name}.scale"][expert]
+            return result + parts[f"{name}.bias"][expert] if f"{name}.bias" in parts else result
+
+        topk_ids, topk_weights = self._route(router_logits, routing)
+        output = torch.zeros_like(x)
         for expert in set(topk_ids.flatten().tolist()):
             tokens, choices = torch.where(topk_ids == expert)
-            inner = self.swiglu(x[tokens] @ gate[expert].T, x[tokens] @ up[expert].T)
-            output[tokens] += inner @ down[expert].T * topk_weights[tokens, choices, None]
-        return output
+            if "gate_up.weight" in parts:
+                gate, up = product("gate_up", expert, x[tokens]).chunk(2, -1)
+            else:
+                gate, up = product("gate", expert, x[tokens]), product("up", expert, x[tokens])
+            outputs = product("down", expert, self.glu(gate, up, experts.activation))
+            output[tokens] += outputs * topk_weights[tokens, choices, None]
+        return lambda: output
+
+    def _route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+        merits = scores + self.values(routing.selection_bias) if routing.selection_bias else scores
+        if routing.top_groups < routing.groups:
+            by_group = merits.view(len(merits), routing.groups, -1)
+            ranks = by_group.topk(2).values.sum(-1).argsort(descending=True).argsort()
+            is_out = ranks[..., None] >= routing.top_groups
+            merits = by_group.masked_fill(is_out, -torch.inf).flatten(1)
+        topk_ids = merits.topk(routing.top_k).indices
+        topk_weights = scores.gather(1, topk_ids)
+        if routing.renormalise:
+            topk_weights /= topk_weights.sum(-1, keepdim=True)
+        return topk_ids, topk_weights * routing.scale
 
     def mix_streams(self, streams: Tensor, gates: Tensor) -> Tensor:
         return (streams * gates.sigmoid()).mean(1)
@@ -237,8 +288,16 @@ class TorchOps:
         rows = self._batch.logit_rows
         return x[self.upload(rows)] if len(rows) else None
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return functional.silu(gate) * up
+    def glu(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        if activation == "swiglu":
+            return functional.silu(gate) * up
+        if activation == "geglu":
+            return functional.gelu(gate, approximate="tanh") * up
+        gate = gate.clamp(max=OAI_LIMIT)
+        return gate * (OAI_ALPHA * gate).sigmoid() * (up.clamp(-OAI_LIMIT, OAI_LIMIT) + 1)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return x.tanh()
 
     def silu(self, x: Tensor) -> Tensor:
         return functional.silu(x)
@@ -258,6 +317,9 @@ class TorchOps:
     def split(self, x: Tensor, *sizes: int) -> list[Tensor]:
         return list(x[..., : sum(sizes)].split_with_sizes(sizes, -1))
 
+    def concat(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, -1)
+
     def pad(self, x: Tensor, width: int) -> Tensor:
         return functional.pad(x, (0, width - x.shape[-1]))
 
@@ -267,3 +329,20 @@ class TorchOps:
 
 def _of(span: Span, x: Tensor) -> Tensor:
     return x[span.offset : span.offset + span.tokens]
+
+
+def _append(cache: TorchCache, new: Tensor, span: Span) -> Tensor:
+    rows = cache.rows[span.slot, : span.position + span.tokens]
+    rows[span.position :] = new
+    return rows
+
+
+def _slide(cache: TorchCache, new: Tensor, span: Span) -> Tensor:
+    """Returns the window as it was, and then the new tokens."""
+    window = cache.rows[span.slot, 0]
+    rows = torch.cat([window, new.to(window.dtype)])
+    if span.has_drafts:
+        cache.drafted[span.slot] = [rows[n + 1 :][: len(window)] for n in range(span.tokens)]
+    else:
+        window[:] = rows[span.tokens :]
+    return rows

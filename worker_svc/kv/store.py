@@ -2,7 +2,8 @@
 
 A token cache has a row for each token, so any prefix of it is valid. Recurrent state is valid at
 one position only, and goes back to an earlier one from a snapshot. A row with drafts leaves that
-state as it is, until the next row or copy shows how many of its tokens were accepted.
+state as it is, until the next row or copy shows how many of its tokens were accepted. A sliding
+window forgets too, and so counts as recurrent state here.
 
 `StepValidator` has refused whatever refers to something that is not held.
 """

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from evener.ggml import Type, lib
-from evener.models.ops import MlpWeights
+from evener.models.ops import ExpertWeights
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.graph import Node
 from worker_svc.backends.ggml.tensor import PlacedTensor, floats
@@ -15,7 +15,7 @@ from worker_svc.offload.host_experts import HostExperts
 from worker_svc.offload.policy import ABSENT, CachePolicy, PoolPlan, Swap
 from worker_svc.offload.uploader import Part, Upload, Uploader, Urgency
 
-Stack = MlpWeights[PlacedTensor]
+Stack = ExpertWeights[PlacedTensor]
 
 
 class ExpertCache:
@@ -123,8 +123,8 @@ class ExpertCache:
     def _allocate(self, pool: int) -> Stack:
         """Zeroed, as is the guard after each matrix: kernels read past a slot into the next."""
         plan = self._plans[pool]
-        layouts = self._layers[plan.layers[0]].layouts(plan.slots)
-        return MlpWeights(*self._device.allocate_tensors(layouts))
+        host = self._layers[plan.layers[0]]
+        return host.stack.like(self._device.allocate_tensors(host.layouts(plan.slots)))
 
     def _parts(self, swap: Swap) -> list[Part]:
         matrices = zip(

@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from evener.models.ops import MlpWeights, Weight
+from evener.models.ops import ExpertWeights, Weight
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml.backend import Executors
 from worker_svc.backends.ggml.device import GgmlDevice
@@ -61,7 +61,7 @@ class Offload:
         self._executors, self._budget, self._meter = executors, budget, meter
         self._device = device = executors.decode.device
         layers = [HostExperts(stored) for stored in model.experts.values()]
-        self._layer_of = {x.gate.name: layer for layer, x in enumerate(model.experts.values())}
+        self._layer_of = {x.down.name: layer for layer, x in enumerate(model.experts.values())}
         self._experts, self._top_k = layers[0].count, model.config.top_k
         self._swaps = policy.affordable_swaps(budget.link_gbps, max(x.expert_bytes for x in layers))
         # The model's last layer runs its experts only on the tokens that need logits.
@@ -113,9 +113,9 @@ class Offload:
             self.cache.adapt(self._swaps)
 
     def start(
-        self, weights: MlpWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
+        self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
     ) -> Callable[[], Node]:
-        graph, layer, tokens = x.graph, self._layer_of[weights.gate.name], x.shape[0]
+        graph, layer, tokens = x.graph, self._layer_of[weights.down.name], x.shape[0]
         stack, rows = self.cache.stack(layer), tokens * self._top_k
         if is_decode:
             log = graph.lift(self._routing_log)
@@ -214,7 +214,8 @@ class Offload:
 def _format(device: GgmlDevice, layer: HostExperts) -> policy.ExpertFormat:
     largest_matrix = max(rows.shape[1] for rows in layer.rows)
     most_slots = device.max_tensor_bytes // largest_matrix - 1  # and one for the guard
-    return policy.ExpertFormat(layer.layouts(1), layer.expert_bytes, most_slots)
+    key = tuple(layer.stack.parts), layer.layouts(1)
+    return policy.ExpertFormat(key, layer.expert_bytes, most_slots)
 
 
 def _first(graph: Graph, tensor: PlacedTensor, rows: int) -> Node:

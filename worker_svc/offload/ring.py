@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from evener.ggml import Type
-from evener.models.ops import MlpWeights
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.tensor import PlacedTensor, TensorLayout, unplaced
 from worker_svc.meter import Meter
@@ -76,7 +75,8 @@ class Ring:
         bay, upload = self._filling.pop(load)
         self._finish(upload)
         self._taken.append(bay)
-        return MlpWeights(*(bay.alias(layout, start) for layout, start, _ in self._matrices(load)))
+        parts = (bay.alias(layout, start) for layout, start, _ in self._matrices(load))
+        return self._layers[load.layer].stack.like(parts)
 
     def close(self) -> None:
         for _, upload in self._filling.values():

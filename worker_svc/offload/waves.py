@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from evener.models.ops import MlpWeights
+from evener.models.ops import ExpertWeights
 from evener.planning.memory import WAVE_ROWS
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.executor import Executor
@@ -92,8 +92,8 @@ class WaveRunner:
                 tokens, slots, rows = (
                     _input(graph, ints(len(wave.rows)), index, part) for part in range(3)
                 )
-                stack = MlpWeights(
-                    *(graph.lift(x).narrow(0, span.start, len(span)) for x in wave.stack)
+                stack = wave.stack.like(
+                    graph.lift(x).narrow(0, span.start, len(span)) for x in wave.stack
                 )
                 outputs = _each_alone(stack, graph.op("get_rows", self.x, tokens), slots)
                 graph.keep(graph.op("set_rows", self.outputs, outputs, rows))
@@ -113,7 +113,7 @@ class WaveRunner:
                 _input(graph, floats(count, hidden), 0, 0),
                 _input(graph, ints(count), 0, 1),
             )
-            return _each_alone(MlpWeights(*map(graph.lift, wave.stack)), tokens, slots)
+            return _each_alone(wave.stack.like(map(graph.lift, wave.stack)), tokens, slots)
 
         def scatter(graph: Graph) -> None:
             outputs, rows = (
@@ -128,7 +128,7 @@ class WaveRunner:
         self._on_device.run(scatter, [(outputs, wave.rows)], count)
 
 
-def _each_alone(stack: MlpWeights[Node], x: Node, slots: Node) -> Node:
+def _each_alone(stack: ExpertWeights[Node], x: Node, slots: Node) -> Node:
     """Row i of x through the expert in slots[i]. With one choice a row, no slot can repeat."""
     return run_experts(stack, x, slots.reshape(-1, 1)).reshape(*x.shape)
 
@@ -142,5 +142,6 @@ def _identity(stack: Stack) -> tuple[object, ...]:
 
 
 def _aligned_range(wave: Wave, alignment: int) -> range:
-    step = math.lcm(*(alignment // math.gcd(alignment, x.struct.nb[2]) for x in wave.stack))
+    strides = (x.struct.nb[len(x.shape) - 1] for x in wave.stack)
+    step = math.lcm(*(alignment // math.gcd(alignment, stride) for stride in strides))
     return range(int(wave.slots[0]) // step * step, int(wave.slots[-1]) + 1)

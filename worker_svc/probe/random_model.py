@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.checkpoint.convert import quantise_rows, write_gguf
-from evener.checkpoint.formats import F32, FORMATS, BlockFormat, choose_format
+from evener.checkpoint.formats import F32, FORMATS, BlockFormat, choose_format, is_always_f32
 from evener.checkpoint.gguf_file import TensorInfo
 from evener.models import by_architecture
 from evener.models.config import Config
 from worker_svc.backends.storage import dequantise
 
 BY_NAME = {kind.name: kind for kind in FORMATS.values()}
-_QUANTISED_FROM_FLOATS = "F32", "F16", "BF16", "IQ1_M", "MXFP4"  # with no f16 factor to set
+# These have no f16 factor to set.
+_QUANTISED_FROM_FLOATS = "F32", "F16", "BF16", "IQ1_M", "MXFP4", "NVFP4", "F8_E4M3"
 # Where a block's f16 factors are, if not first and alone, with the ratios that centre its values.
 _FACTORS: dict[str, dict[int, float]] = {
     "Q4_1": {0: 1, 2: -7.5},
@@ -80,6 +81,6 @@ def tensor_table(config: Config, formats: Mapping[str, str]) -> list[TensorInfo]
     for spec in family.tensors(config, tied_head=False):
         is_exact = choose_format(spec.name, (*spec.shape[:-1], 256), "q8_0") == F32
         kind = BY_NAME[formats.get(spec.name.split(".")[-2], "F32" if is_exact else formats[""])]
-        is_whole_blocks = spec.shape[-1] % kind.block_values == 0
-        infos.append(TensorInfo(spec.name, spec.shape, kind if is_whole_blocks else F32))
+        fits = not (spec.shape[-1] % kind.block_values or is_always_f32(spec.name, spec.shape))
+        infos.append(TensorInfo(spec.name, spec.shape, kind if fits else F32))
     return infos

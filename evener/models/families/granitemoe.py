@@ -10,7 +10,7 @@ from evener.models.layers.norm import final_norm, pre_norm_layer
 def _layer(config: Config, index: int) -> Layer:
     stacks = "input_linear", "output_linear"
     experts = Moe(config, source="block_sparse_moe", stacks=stacks, router="router.layer")
-    return pre_norm_layer(config, Attention(config), experts)
+    return pre_norm_layer(config, Attention(config, rope_style="gptj"), experts)
 
 
 FAMILY = Family("granitemoe", "granitemoe", _layer, final_norm)

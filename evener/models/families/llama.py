@@ -8,7 +8,8 @@ from evener.models.layers.norm import final_norm, pre_norm_layer
 
 
 def _layer(config: Config, index: int) -> Layer:
-    return pre_norm_layer(config, Attention(config), Mlp(config, config.feed_forward))
+    attention = Attention(config, rope_style="gptj")
+    return pre_norm_layer(config, attention, Mlp(config, config.feed_forward))
 
 
 FAMILY = Family("llama", "llama", _layer, final_norm, is_moe=False)

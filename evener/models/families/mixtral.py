@@ -9,7 +9,7 @@ from evener.models.layers.norm import final_norm, pre_norm_layer
 
 def _layer(config: Config, index: int) -> Layer:
     experts = Moe(config, source="block_sparse_moe", matrices=("w1", "w3", "w2"))
-    return pre_norm_layer(config, Attention(config), experts)
+    return pre_norm_layer(config, Attention(config, rope_style="gptj"), experts)
 
 
 FAMILY = Family("mixtral", "llama", _layer, final_norm, required={"sliding_window": None})

@@ -6,7 +6,7 @@ from evener.models.base import Block, Family, Layer, plus_one
 from evener.models.config import Config
 from evener.models.layers.attention import Attention
 from evener.models.layers.delta_net import DeltaNet, hybrid_settings
-from evener.models.layers.mlp import Moe, SharedExpert
+from evener.models.layers.mlp import Mlp, Moe, SharedExpert, unless_dense
 from evener.models.layers.norm import final_norm, pre_norm_layer
 
 
@@ -16,8 +16,10 @@ def layer(config: Config, index: int, tiled: bool = False) -> Layer:
         mixer = DeltaNet(config, tiled)
     else:
         mixer = Attention(config, qk_norm=plus_one, is_gated=True)
-    experts = Moe(config, shared=SharedExpert(config))
-    return pre_norm_layer(config, mixer, experts, "post_attention_norm", plus_one)
+    feed_forward: Block = Mlp(config, config.feed_forward)
+    if config.experts:
+        feed_forward = unless_dense(config, index, Moe(config, shared=SharedExpert(config)))
+    return pre_norm_layer(config, mixer, feed_forward, "post_attention_norm", plus_one)
 
 
 FAMILY = Family(

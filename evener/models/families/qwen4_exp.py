@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from evener.errors import InputError
 from evener.models.base import Block, Family, Layer, Scope, StoredFacts, TensorSpec, plus_one
 from evener.models.cache_spec import CacheSpec, ConvState
 from evener.models.config import Config
@@ -147,7 +148,12 @@ def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, 
     derived["index_groups"] = [values["indexer_compress_ratio"]] * values["num_hidden_layers"]
     if not values.get("ple_layer_ids"):
         return derived
-    (number,) = values["ple_layer_ids"]  # counted from 1; GGUF has room for one table
+    number, *others = values["ple_layer_ids"]  # counted from 1
+    if others:
+        raise InputError(
+            f"ple_layer_ids names {1 + len(others)} n-gram layers. Evener runs models with one, "
+            "since GGUF has room for one table."
+        )
     heads, end = (values["ngram_size"] - 1) * values["heads_per_ngram"], values["eos_token_id"]
     derived |= {
         "ngram_layers": [number - 1],
@@ -175,5 +181,6 @@ FAMILY = Family(
     lambda config: StreamMixer(config, "output_hc", "hyper_connection_mixer"),
     tables=_tables,
     required={"output_gate_type": "sigmoid"},
+    honours=("hyper_connection.count", "embedding_length_per_layer_input"),
     derive=_derive,
 )

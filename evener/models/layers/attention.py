@@ -1,70 +1,111 @@
-"""Grouped-query attention with rotary positions, dense or sparse."""
+"""Grouped-query attention with rotary positions: dense, within a sliding window, or sparse."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Literal
 
 from evener.models.base import Block, Rearrange, Scope, TensorSpec, Values, plus_one, unchanged
-from evener.models.cache_spec import CacheSpec, ConvState, IndexCache, TokenCache
+from evener.models.cache_spec import CacheSpec, ConvState, IndexCache, TokenCache, WindowCache
 from evener.models.config import Config
+from evener.models.layers.linear import Linear
 from evener.models.layers.norm import RmsNorm
 from evener.models.layers.rope import rope
 from evener.models.ops import AttentionSpec, Indexer, Ops, T
 
 
-class Attention(Block):
-    """Llama's, or with `qk_norm`, which says how the norms' weights are stored, Qwen's.
+def window_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """From a transformers config."""
+    kinds = values.get("layer_types") or ()
+    layers = [kind == "sliding_attention" for kind in kinds]
+    return {"window": values["sliding_window"], "window_layers": layers or None}
 
-    If `is_gated`, each head's query is followed by a sigmoid gate on that head's output.
+
+class Attention(Block):
+    """With `qk_norm`, which says how their weights are stored, queries and keys are normed.
+
+    That is head by head, unless `norm_spans_heads`. If `is_gated`, each head's query is followed by
+    a sigmoid gate on that head's output. `biased` has the initials of the projections with a bias.
     """
 
     def __init__(
-        self, config: Config, qk_norm: Rearrange | None = None, is_gated: bool = False
+        self,
+        config: Config,
+        qk_norm: Rearrange | None = None,
+        is_gated: bool = False,
+        *,
+        rope_style: Literal["gptj", "neox"] = "neox",
+        norm_spans_heads: bool = False,
+        biased: str = "",
+        window: int | None = None,
+        has_sinks: bool = False,
     ) -> None:
-        self.config, self._is_gated = config, is_gated
+        self.config, self.rope = config, rope(config, rope_style)
+        self._is_gated, self._window, self._has_sinks = is_gated, window or 0, has_sinks
+        self._cache_names = ("window_k", "window_v") if window else ("k", "v")
+        hidden, head_dim = config.hidden, config.head_dim
+        queries, keys = config.heads * head_dim, config.kv_heads * head_dim
+
+        def projection(name: str, shape: tuple[int, int]) -> partial[Linear]:
+            source = f"self_attn.{name[0]}_proj"
+            return partial(Linear, f"attn_{name}", shape, source, has_bias=name[0] in biased)
+
         # llama.cpp's converter reorders the Llamas' rows so that neighbours rotate together.
-        self.rope = rope(config, "neox" if qk_norm else "gptj")
+        order = self._interleave_halves if rope_style == "gptj" else unchanged
+        self.projections = {
+            "q": projection("q", (2 * queries if is_gated else queries, hidden))(order),
+            "k": projection("k", (keys, hidden))(order),
+            "v": projection("v", (keys, hidden))(),
+            "o": projection("output", (hidden, queries))(overflows_f16=config.overflows_f16),
+        }
+        widths = (queries, keys) if norm_spans_heads else (head_dim, head_dim)
         self._norms = [
-            RmsNorm(config, f"attn_{part}_norm", f"self_attn.{part}_norm", config.head_dim, qk_norm)
-            for part in "qk"
+            RmsNorm(config, f"attn_{part}_norm", f"self_attn.{part}_norm", width, qk_norm)
+            for part, width in zip("qk", widths, strict=True)
             if qk_norm
         ]
 
     def tensors(self) -> Iterable[TensorSpec]:
-        config, hidden = self.config, self.config.hidden
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        query_rows = 2 * queries if self._is_gated else queries
-        order = self._interleave_halves if self.rope.style == "gptj" else unchanged
-        yield TensorSpec("attn_q", (query_rows, hidden), "self_attn.q_proj", order)
-        yield TensorSpec("attn_k", (keys, hidden), "self_attn.k_proj", order)
-        yield TensorSpec("attn_v", (keys, hidden), "self_attn.v_proj")
-        yield TensorSpec("attn_output", (hidden, queries), "self_attn.o_proj")
-        for norm in self._norms:
-            yield from norm.tensors()
+        for block in *self.projections.values(), *self._norms:
+            yield from block.tensors()
+        if self._has_sinks:
+            yield TensorSpec("attn_sinks", (self.config.heads,), "self_attn.sinks")
 
     def caches(self) -> Mapping[str, CacheSpec]:
-        return dict.fromkeys("kv", TokenCache(self.config.kv_heads, self.config.head_dim))
+        heads = self.config.kv_heads, self.config.head_dim
+        spec = WindowCache(*heads, self._window) if self._window else TokenCache(*heads)
+        return dict.fromkeys(self._cache_names, spec)
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
         config, tokens, head_dim = self.config, x.shape[0], self.config.head_dim
-        q = ops.linear(x, w["attn_q"]).reshape(tokens, config.heads, -1)
-        k = ops.linear(x, w["attn_k"]).reshape(tokens, config.kv_heads, head_dim)
-        v = ops.linear(x, w["attn_v"]).reshape(tokens, config.kv_heads, head_dim)
+        q = self.projections["q"](ops, w, x).reshape(tokens, config.heads, -1)
+        k = self.projections["k"](ops, w, x).reshape(tokens, config.kv_heads, head_dim)
+        v = self._values(ops, w, x, k)
         if self._is_gated:
             q, gate = ops.split(q, head_dim, head_dim)
         if self._norms:
-            q, k = self._norms[0](ops, w, q), self._norms[1](ops, w, k)
+            q, k = (
+                norm(ops, w, heads.reshape(tokens, -1, norm.width)).reshape(*heads.shape)
+                for norm, heads in zip(self._norms, (q, k), strict=True)
+            )
         q, k = ops.rope(q, self.rope), ops.rope(k, self.rope)
 
-        spec = AttentionSpec(w.cache("k"), w.cache("v"), config.attention_scale or head_dim**-0.5)
+        keys, values = map(w.cache, self._cache_names)
+        scale = config.attention_scale or head_dim**-0.5
+        sinks = w["attn_sinks"] if self._has_sinks else None
+        spec = AttentionSpec(keys, values, scale, self._window, sinks)
         heads = ops.attention(q, k, v, spec, self._indexer(ops, w, x))
         if self._is_gated:
             heads = heads * ops.sigmoid(gate)
-        return ops.linear(heads.reshape(tokens, -1), w["attn_output"])
+        return self.projections["o"](ops, w, heads.reshape(tokens, -1))
+
+    def _values(self, ops: Ops[T], w: Scope, x: T, raw_keys: T) -> T:
+        return self.projections["v"](ops, w, x).reshape(*raw_keys.shape)
 
     def _indexer(self, ops: Ops[T], w: Scope, x: T) -> Indexer[T] | None:
         return None
 
     def _interleave_halves(self, rows: Values) -> Values:
-        halves = rows.reshape(-1, 2, self.config.head_dim // 2, rows.shape[-1])
+        halves = rows.reshape(-1, 2, self.config.head_dim // 2, *rows.shape[1:])
         return halves.swapaxes(1, 2).reshape(rows.shape)
 
 

@@ -63,11 +63,14 @@ class DeltaNet(Block):
             yield spec("attn_gate", (inner, hidden), "in_proj_z", order)
             yield spec("ssm_beta", (heads, hidden), "in_proj_b", order)
             yield spec("ssm_alpha", (heads, hidden), "in_proj_a", order)
+            return
+        if self._config.fused_qkvz:
+            yield spec("ssm_in", (self._conv_width + inner, hidden), "in_proj_qkvz")
         else:
             gather = self._gather_parts
             yield spec("attn_qkv", qkv, "in_proj_qkvz", partial(gather, slice(3)))
             yield spec("attn_gate", (inner, hidden), "in_proj_qkvz", partial(gather, slice(3, 4)))
-            yield spec("ssm_ba", (2 * heads, hidden), "in_proj_ba")
+        yield spec("ssm_ba", (2 * heads, hidden), "in_proj_ba")
 
     def caches(self) -> Mapping[str, CacheSpec]:
         key_heads = self._key_heads if self._tiled else self._heads
@@ -78,7 +81,8 @@ class DeltaNet(Block):
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
         tokens, taps = x.shape[0], ops.values(w["ssm_conv1d"])
-        mixed = ops.silu(ops.causal_conv(ops.linear(x, w["attn_qkv"]), taps, w.cache("conv")))
+        qkv, z = self._project(ops, w, x)
+        mixed = ops.silu(ops.causal_conv(qkv, taps, w.cache("conv")))
         q, k, v = ops.split(mixed, self._keys, self._keys, self._config.delta_inner)
         q = self._unit_heads(ops, q) * (self._head_dim / self._key_dim) ** 0.5
         k = self._unit_heads(ops, k)
@@ -90,9 +94,19 @@ class DeltaNet(Block):
         heads = ops.gated_delta(q, k, v, g, beta, w.cache("delta"))
 
         (heads,) = ops.split(heads, self._value_dim)
-        heads, z = self._norm(ops, w, heads).reshape(tokens, -1), ops.linear(x, w["attn_gate"])
-        gated = ops.swiglu(z, heads) if self._output_gate == "silu" else heads * ops.sigmoid(z)
+        heads, is_silu = self._norm(ops, w, heads).reshape(tokens, -1), self._output_gate == "silu"
+        gated = ops.glu(z, heads, "swiglu") if is_silu else heads * ops.sigmoid(z)
         return ops.linear(gated, w["ssm_out"])
+
+    def _project(self, ops: Ops[T], w: Scope, x: T) -> tuple[T, T]:
+        """The convolution's input, and the output's gate."""
+        if self._tiled or not self._config.fused_qkvz:
+            return ops.linear(x, w["attn_qkv"]), ops.linear(x, w["attn_gate"])
+        tokens, values = x.shape[0], self._config.delta_inner // self._key_heads
+        by_key_head = ops.linear(x, w["ssm_in"]).reshape(tokens, self._key_heads, -1)
+        parts = ops.split(by_key_head, self._key_dim, self._key_dim, values, values)
+        *qkv, z = (part.reshape(tokens, -1) for part in parts)
+        return ops.concat(*qkv), z
 
     def _unit_heads(self, ops: Ops[T], x: T) -> T:
         """Queries or keys of length one, laid out as `gated_delta` takes them."""

@@ -1,12 +1,14 @@
-"""Feed-forward blocks: a SwiGLU MLP, and a mixture of them."""
+"""Feed-forward blocks: a gated MLP, and a mixture of them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
+from typing import Any
 
-from evener.models.base import Block, Rearrange, Scope, TensorSpec, unchanged
-from evener.models.config import Config
-from evener.models.ops import MlpWeights, Ops, Routing, T
+from evener.models.base import Block, Rearrange, Scope, StoredFacts, TensorSpec, unchanged
+from evener.models.config import SIGMOID, SOFTMAX_OF_CHOSEN, Config
+from evener.models.ops import ExpertWeights, Ops, Part, Routing, T
 
 
 @dataclass(frozen=True)
@@ -17,12 +19,13 @@ class Mlp(Block):
     source: str = "mlp"
 
     def tensors(self) -> Iterable[TensorSpec]:
-        for part, shape in _shapes(self.config.hidden, self.width).items():
+        for part, shape in matrix_shapes(self.config.hidden, self.width).items():
             yield TensorSpec(self.name.format(part), shape, f"{self.source}.{part}_proj")
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        gate, up, down = (w[self.name.format(part)] for part in MlpWeights._fields)
-        return ops.linear(ops.swiglu(ops.linear(x, gate), ops.linear(x, up)), down)
+        gate, up, down = (w[self.name.format(part)] for part in ("gate", "up", "down"))
+        inner = ops.glu(ops.linear(x, gate), ops.linear(x, up), self.config.activation)
+        return ops.linear(inner, down, self.config.overflows_f16)
 
 
 @dataclass(frozen=True)
@@ -43,37 +46,91 @@ class SharedExpert(Block):
         return Mlp(self.config, self.config.shared_width, "ffn_{}_shexp", "mlp.shared_expert")
 
 
+def ungated_shared_experts(config: Config) -> Mlp | None:
+    """DeepSeek's and GLM's, which together are one wider MLP."""
+    width = config.shared_experts * config.expert_width
+    return Mlp(config, width, "ffn_{}_shexp", "mlp.shared_experts") if width else None
+
+
 @dataclass(frozen=True)
 class Moe(Block):
-    """Routed experts, which transformers stores one by one, or stacked with gate and up fused."""
-
     config: Config
     shared: Block | None = None
     source: str = "mlp"
     matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     stacks: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
     router: str = "gate"
+    selection_bias: str = "gate.e_score_correction_bias"
 
     def tensors(self) -> Iterable[TensorSpec]:
-        config, source, width = self.config, self.source, self.config.expert_width
-        stacked: list[tuple[str, Rearrange]] = [
-            (self.stacks[0], lambda both: both[:, :width]),
-            (self.stacks[0], lambda both: both[:, width:]),
-            (self.stacks[1], unchanged),
-        ]
+        config, source = self.config, self.source
         yield TensorSpec("ffn_gate_inp", (config.experts, config.hidden), f"{source}.{self.router}")
-        parts = zip(_shapes(config.hidden, width).items(), self.matrices, stacked, strict=True)
-        for (part, shape), matrix, (stack, cut) in parts:
-            spec = partial(TensorSpec, f"ffn_{part}_exps", (config.experts, *shape))
-            yield spec(f"{source}.experts.{{}}.{matrix}", otherwise=spec(f"{source}.{stack}", cut))
+        if config.selection_bias:
+            bias = f"{source}.{self.selection_bias}"
+            yield TensorSpec("exp_probs_b.bias", (config.experts,), bias)
+        yield from self.expert_tensors(f"{source}.")
         if self.shared:
             yield from self.shared.tensors()
 
+    def expert_tensors(self, prefix: str) -> Iterable[TensorSpec]:
+        """transformers stores experts one by one, or stacked with gate and up fused."""
+        config, width = self.config, self.config.expert_width
+        gate_up, down = (prefix + stack for stack in self.stacks)
+        if config.fused_gate_up:
+            experts, hidden = config.experts, config.hidden
+            yield TensorSpec("ffn_gate_up_exps", (experts, 2 * width, hidden), gate_up)
+            yield TensorSpec("ffn_down_exps", (experts, hidden, width), down)
+            return
+        stacked: list[tuple[str, Rearrange]] = [
+            (gate_up, lambda both: both[:, :width]),
+            (gate_up, lambda both: both[:, width:]),
+            (down, unchanged),
+        ]
+        shapes = matrix_shapes(config.hidden, width).items()
+        for (part, shape), matrix, (stack, cut) in zip(shapes, self.matrices, stacked, strict=True):
+            spec = partial(TensorSpec, f"ffn_{part}_exps", (config.experts, *shape))
+            yield spec(f"{prefix}experts.{{}}.{matrix}", otherwise=spec(stack, cut))
+
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        experts = MlpWeights(*(w[f"ffn_{part}_exps"] for part in MlpWeights._fields))
-        shared = partial(self.shared, ops, w, x) if self.shared else None
-        return ops.moe(x, w["ffn_gate_inp"], experts, Routing(self.config.top_k), shared)
+        routed = self.start(ops, w, x, ops.linear(x, w["ffn_gate_inp"]))
+        if not self.shared:
+            return routed()
+        shared = self.shared(ops, w, x)
+        return routed() + shared
+
+    def start(self, ops: Ops[T], w: Scope, x: T, router_logits: T) -> Callable[[], T]:
+        config = self.config
+        # Files from before the key say nothing, and all with a selection bias use the sigmoid.
+        is_sigmoid = config.gating == SIGMOID if config.gating else config.selection_bias
+        routing = Routing(
+            top_k=config.top_k,
+            scoring="sigmoid" if is_sigmoid else "softmax",
+            selection_bias=w["exp_probs_b.bias"] if config.selection_bias else None,
+            renormalise=config.norm_topk or config.gating == SOFTMAX_OF_CHOSEN,
+            scale=config.routed_scale or 1.0,
+            groups=config.expert_groups or 1,
+            top_groups=config.top_groups or 1,
+        )
+        assert w.layer is not None
+        return ops.moe(x, router_logits, stored_experts(config, w.tensors, w.layer), routing)
 
 
-def _shapes(hidden: int, width: int) -> dict[str, tuple[int, int]]:
+def sigmoid_routing(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
+    """What transformers takes for granted in the families that route as DeepSeek V3 does."""
+    renormalises = values.get("norm_topk_prob", True)
+    return {"gating": SIGMOID, "selection_bias": True, "norm_topk_prob": renormalises}
+
+
+def unless_dense(config: Config, layer: int, experts: Moe) -> Block:
+    return Mlp(config, config.feed_forward) if layer in config.dense_layers else experts
+
+
+def stored_experts(config: Config, tensors: Mapping[str, Part], layer: int) -> ExpertWeights[Part]:
+    roles = product(("gate", "up", "gate_up", "down"), ("weight", "scale", "bias"))
+    names = {f"{part}.{kind}": f"blk.{layer}.ffn_{part}_exps.{kind}" for part, kind in roles}
+    parts = {role: tensors[name] for role, name in names.items() if name in tensors}
+    return ExpertWeights(parts, config.activation)
+
+
+def matrix_shapes(hidden: int, width: int) -> dict[str, tuple[int, int]]:
     return {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from evener.errors import InputError
 from evener.models.config import Config
 from evener.models.ops import Rope
 
@@ -19,8 +20,22 @@ def rope(config: Config, style: Literal["gptj", "neox"]) -> Rope:
         inv_freq /= config.rope_factor
     elif config.rope_scaling == "yarn":
         inv_freq *= 1 + (1 / config.rope_factor - 1) * _yarn_ramp(config, pairs)
-        mscale = config.yarn_attn_factor or 1 + 0.1 * math.log(max(1, config.rope_factor))
+        growth = 0 if config.yarn_log_multiplier else 0.1 * math.log(max(1, config.rope_factor))
+        mscale = config.yarn_attn_factor or 1 + growth
     return Rope(tuple(inv_freq.tolist()), mscale, style)
+
+
+def stretched(config: Config, yarn_factor: float, name: str) -> Config:
+    """For a context of `yarn_factor` times the trained one."""
+    if config.rope_scaling == "linear" and config.rope_factor != 1:
+        raise InputError(
+            f"{name} already scales its rope linearly, by {config.rope_factor:g}, and YaRN would "
+            "undo that. Leave out --rope-scaling, and keep --context within "
+            f"{config.trained_context}."
+        )
+    # A model that YaRN already stretches states the stretched length as its trained one.
+    factor = yarn_factor * config.trained_context / (config.yarn_context or config.trained_context)
+    return config.model_copy(update={"rope_scaling": "yarn", "rope_factor": factor})
 
 
 def _yarn_ramp(config: Config, pairs: NDArray[np.int64]) -> NDArray[np.float64]:

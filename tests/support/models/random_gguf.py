@@ -4,9 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tokenizers import pre_tokenizers
 
+from evener.checkpoint.gguf_file import read_header
+from evener.checkpoint.hf import Published
+from evener.models import FAMILIES
 from evener.models.config import Config
+from tests.support.models.settings import settings_of
 from worker_svc.probe.random_model import write_random_model
 
 # Four of Qwen3.8-Flash-Next's layers, with a smaller vocabulary and n-gram table.
@@ -124,10 +129,40 @@ FAMILY_CONFIGS = {
         **_HYBRID,
     ),
 }
+# In place of a tiny config's own sizes.
+_CARD_SIZES = {
+    "vocab_size": 288,
+    "hidden_size": 128,
+    "head_dim": 64,
+    "global_head_dim": 512,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_value_heads": 4,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+}
+
+
+def _at_card_sizes(family: str) -> Config:
+    settings = settings_of(family)
+    settings |= {key: size for key, size in _CARD_SIZES.items() if key in settings}
+    # llama.cpp always rounds the ends of YaRN's ramp.
+    return Published(settings, family).config.model_copy(update={"yarn_truncate": True})
+
+
+FAMILY_CONFIGS |= {name: _at_card_sizes(name) for name in FAMILIES if name not in FAMILY_CONFIGS}
 
 
 def write_model(path: Path, config: Config, formats: Mapping[str, str]) -> Path:
-    return write_random_model(path, config, formats, _llama_cpp_metadata(config))
+    write_random_model(path, config, formats, _llama_cpp_metadata(config))
+    if config.attention_scale == 1:  # Gemma's norms learn to scale its scores
+        for name, tensor in read_header(path).tensors.items():
+            if name.endswith("attn_q_norm.weight"):
+                weights = np.memmap(path, np.float32, "r+", tensor.offset, tensor.shape)
+                weights *= len(weights) ** -0.5
+    return path
 
 
 def _llama_cpp_metadata(config: Config) -> dict[str, Any]:
@@ -144,7 +179,11 @@ def _llama_cpp_metadata(config: Config) -> dict[str, Any]:
         "eos_token_id": tokens.index(end),
         "add_bos_token": False,
     }
-    settings: dict[str, Any] = {"attention.value_length": config.head_dim}
+    settings: dict[str, Any] = {
+        "attention.value_length": config.latent_rank or config.head_dim,
+        "attention.value_length_swa": config.window_head_dim,
+        "leading_dense_block_count": len(config.dense_layers),
+    }
     if config.delta_heads:
         settings["rope.dimension_sections"] = [11, 11, 10, 0]
     if config.ngram_layers:

@@ -11,6 +11,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from evener.checkpoint import open_checkpoint
+from tests.support.models.settings import settings_of
 from worker_svc.backends.storage import read_bytes
 
 SPECIAL = ["<|end|>", "<|role|>"]
@@ -18,95 +19,6 @@ TEMPLATE = (
     "{% for m in messages %}<|role|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|role|>assistant\n{% endif %}"
 )
-_COMMON = {
-    "vocab_size": 258,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 8192,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-}
-_EXPERTS = {
-    "num_experts": 8,
-    "num_experts_per_tok": 3,
-    "moe_intermediate_size": 32,
-    "norm_topk_prob": True,
-}
-_HYBRID = _EXPERTS | {
-    "head_dim": 32,
-    # A narrow head's output can be near zero, where a norm with less would magnify rounding.
-    "rms_norm_eps": 1e-3,
-    "shared_expert_intermediate_size": 64,
-    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 16,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5},
-}
-_YARN = {
-    "rope_type": "yarn",
-    "rope_theta": 300.0,
-    "factor": 4.0,
-    "original_max_position_embeddings": 2048,
-}
-_QWEN4 = _HYBRID | {
-    "model_type": "qwen4_exp_text",
-    "output_gate_type": "sigmoid",
-    "eos_token_id": 1,
-    "hc_count": 4,
-    "hc_lowrank": 32,
-    # A query reads 16 of its earlier tokens, so prompts of 30 and more drop keys.
-    "indexer_budget": 16,
-    "indexer_compress_ratio": 4,
-    "indexer_n_heads": 16,
-    "indexer_kv_heads": 1,
-    "indexer_head_dim": 24,
-    "ple_layer_ids": [2],
-    "ple_embed_dim": 128,
-    "heads_per_ngram": 2,
-    "ngram_vocab_size_base": 500,
-    "split_ngram_parts": 4,
-}
-_LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-# Every setting is away from its default, so that ignoring one shows.
-VARIANTS = {
-    "granitemoe": {
-        "model_type": "granitemoe",
-        "num_local_experts": 8,
-        "num_experts_per_tok": 3,
-        "attention_multiplier": 0.4,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.7,
-        "logits_scaling": 2.0,
-        "tie_word_embeddings": True,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},
-    },
-    "llama": {"model_type": "llama", "head_dim": 32, "rms_norm_eps": 1e-2},
-    "llama-llama3-rope": {"model_type": "llama", "rope_parameters": _LLAMA3_ROPE},
-    "llama-linear-rope": {
-        "model_type": "llama",
-        "rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0},
-    },
-    "llama-yarn": {"model_type": "llama", "rope_parameters": _YARN},
-    "mixtral": {"model_type": "mixtral", "num_local_experts": 6, "num_experts_per_tok": 2},
-    "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
-    "qwen3_moe": _EXPERTS | {"model_type": "qwen3_moe", "head_dim": 32, "rope_parameters": _YARN},
-    "qwen3_next": _HYBRID | {"model_type": "qwen3_next"},
-    "qwen3_5_moe": _HYBRID | {"model_type": "qwen3_5_moe_text"},
-    "qwen4_exp": _QWEN4,
-    "qwen4_exp-yarn": _QWEN4 | {"rope_parameters": _YARN | {"partial_rotary_factor": 0.5}},
-}
 
 
 @dataclass
@@ -137,18 +49,23 @@ def byte_tokenizer():
 def make_tiny(variant, path, **overrides):
     torch.set_num_threads(1)  # idle threads spin, and starve the servers under test
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        **copy.deepcopy(_COMMON | VARIANTS[variant] | overrides)
-    )
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(settings_of(variant) | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
-        for name, weight in model.named_parameters():
+        learnt = ("e_score_correction_bias", "layer_scalar")
+        buffers = [each for each in model.named_buffers() if each[0].endswith(learnt)]
+        for name, weight in [*model.named_parameters(), *buffers]:
             if name.endswith("A_log"):
                 weight.uniform_(-5, 0)  # some heads must remember across whole chunks
+            elif name.endswith("gate_up_proj_bias"):
+                weight.normal_(0, 4)  # some values must reach gpt-oss's limit of 7
             elif weight.dim() == 1:
                 weight += torch.rand_like(weight) - 0.5  # around the zero or one that it began at
             else:
                 weight.normal_(0, weight.shape[-1] ** -0.5)
+        for module in model.modules():
+            if getattr(module, "scaling", None) == 1:  # Gemma's norms learn to scale its scores
+                module.q_norm.weight *= module.head_dim**-0.5
     model.save_pretrained(path)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer(), eos_token=SPECIAL[0], chat_template=TEMPLATE

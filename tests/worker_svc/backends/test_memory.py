@@ -188,7 +188,7 @@ def test_a_lent_pool_is_freed_at_once_even_if_it_ran_last(tmp_path):
     stages = Stages(card, model, cached=1, chunk=200)
     stages.logits((0, 0, prompt(8)))
     offload = stages.experts
-    pool = weakref.ref(offload.cache.stack(2).gate.buffer)
+    pool = weakref.ref(offload.cache.stack(2).down.buffer)
     offload._budget = dataclasses.replace(offload._budget, room_bytes=0)
     offload.make_room(batch_of(Lane.LONG, 8, 8))
     assert pool() is None

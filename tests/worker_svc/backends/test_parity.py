@@ -8,7 +8,7 @@ import pytest
 
 from evener.checkpoint import open_checkpoint
 from evener.pipeline.step import Copy, Free, Lane, Row, Sampling, Step
-from tests.support.models.tiny import VARIANTS
+from tests.support.models.settings import OPTIONS, VARIANTS
 from tests.support.stages import Stages, assert_matches, finish, relative_error, step_of
 from worker_svc.backends.ggml import attention, weights
 from worker_svc.hardware import Cpu, TorchDevice
@@ -110,6 +110,30 @@ class TestLogitsMatchTransformers:
             next(paused)
             stages.logits((1, position, [position]))
         assert_matches(finish(paused), model.logits(tokens))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("option", OPTIONS)
+def test_other_choices_within_a_family_match_transformers(tiny, option, backend):
+    model, tokens = tiny(option), prompt(40)
+    assert_matches(load(model, backend).logits((0, 0, tokens)), model.logits(tokens))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("window", [13, 254, 300])
+def test_a_window_outlasts_rejected_drafts_and_parking_once_its_ring_has_wrapped(
+    tiny, backend, window
+):
+    model, tokens = tiny("gpt_oss", sliding_window=window, num_hidden_layers=2), prompt(560)
+    checkpoint, expected = open_checkpoint(str(model.path), "none"), model.logits(tokens)
+    stages = Stages(BACKENDS[backend](), checkpoint, (1,), context=1024, chunk=512, spec=2)
+    assert_matches(stages.logits((0, 0, tokens[:509])), expected[:509])
+    for at in range(509, 515):
+        got = stages.logits((0, at, [tokens[at], 5, 5]), drafts=True)
+        assert_matches(got[:1], expected[at : at + 1])
+    stages.logits((0, 0, prompt(9, 1)), commands=(Copy(0, 7, 515),))
+    got = stages.logits((1, 515, tokens[515:]), commands=(Copy(7, 1, 515), Free(7)))
+    assert_matches(got, expected[515:])
 
 
 @pytest.mark.parametrize("quantize", ["q4_k", "q8_0"])

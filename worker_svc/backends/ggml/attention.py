@@ -1,4 +1,4 @@
-"""Dense and sparse attention over a slot's cache, on ggml's flash attention."""
+"""Dense, windowed and sparse attention over a slot's cache, on ggml's flash attention."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ from evener import ggml
 from evener.ggml import Type, lib
 from evener.models.cache_spec import CacheKey
 from evener.models.ops import AttentionSpec, Indexer
-from evener.planning.memory import KV_PADDING, attention_tile
+from evener.planning.memory import KV_PADDING, attention_tile, kv_capacity
 from worker_svc.backends.batch import Batch, Span
 from worker_svc.backends.ggml.caches import GgmlCache
 from worker_svc.backends.ggml.graph import Graph, Node
@@ -28,19 +28,32 @@ def rows_of(span: Span, x: Node) -> Node:
 
 
 class AttentionBuilder:
-    def __init__(self, graph: Graph, batch: Batch, caches: Mapping[CacheKey, GgmlCache]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        batch: Batch,
+        caches: Mapping[CacheKey, GgmlCache],
+        spec: AttentionSpec,
+        sinks: Node | None,
+    ) -> None:
         self._graph, self._batch, self._caches = graph, batch, caches
+        self._spec, self._sinks = spec, sinks
 
-    def __call__(
-        self, q: Node, k: Node, v: Node, spec: AttentionSpec, indexer: Indexer[Node] | None
-    ) -> Node:
-        outputs = []
+    def __call__(self, q: Node, k: Node, v: Node | None, indexer: Indexer[Node] | None) -> Node:
+        spec, outputs = self._spec, list[Node]()
+        new = {spec.keys: k}
+        if v and isinstance(spec.values, CacheKey):
+            new[spec.values] = v
         for span in self._batch.spans:
-            keys, values = self._store(spec.keys, k, span), self._store(spec.values, v, span)
+            if spec.window:
+                windowed = self._window_decode if self._batch.is_decode else self._window_prefill
+                outputs += windowed(q, new, span)
+                continue
+            caches = [self._store(key, rows, span) for key, rows in new.items()]
             if indexer:
                 self._store_group_keys(indexer, span)
             tiles = [span] if self._batch.is_decode else span.tiles(attention_tile(span.kv_end))
-            outputs += [self._attend(q, keys, values, spec.scale, indexer, tile) for tile in tiles]
+            outputs += [self._attend(q, caches, indexer, tile) for tile in tiles]
         return self._graph.concat(outputs)
 
     def _store(self, key: CacheKey, new: Node, span: Span) -> Node:
@@ -53,38 +66,93 @@ class AttentionBuilder:
         return cache
 
     def _attend(
-        self,
-        q: Node,
-        keys: Node,
-        values: Node,
-        scale: float,
-        indexer: Indexer[Node] | None,
-        tile: Span,
+        self, q: Node, caches: list[Node], indexer: Indexer[Node] | None, tile: Span
     ) -> Node:
-        q = rows_of(tile, q)
-        keys, values = keys.narrow(-2, 0, tile.kv_end), values.narrow(-2, 0, tile.kv_end)
+        q, caches = rows_of(tile, q), [cache.narrow(-2, 0, tile.kv_end) for cache in caches]
         if not indexer or tile.kv_end <= indexer.budget:  # every group would be picked
-            return self._flash(q, keys, values, self._causal_mask(tile), scale)
+            return self._flash(q, caches, self._causal_mask(tile))
         sparse = self._gathered if self._batch.is_decode else self._masked
-        return sparse(q, keys, values, indexer, tile, scale)
+        return sparse(q, caches, indexer, tile)
 
-    def _flash(self, q: Node, keys: Node, values: Node, mask: Node, scale: float) -> Node:
-        """q is [..., tokens, heads, head_dim]. Keys and values are laid out as in a cache."""
-        rank, head_dim = len(q.shape), q.shape[-1]
+    def _flash(self, q: Node, caches: list[Node], mask: Node) -> Node:
+        """q is [..., tokens, heads, head_dim]. Keys and any values are laid out as in a cache."""
+        rank, head_dim, spec = len(q.shape), q.shape[-1], self._spec
 
         def by_head(x: Node) -> Node:
             if len(x.shape) == rank:
                 return x
             return x.reshape(*x.shape[:-1], -1, head_dim).swap_axes(rank - 3, rank - 2)
 
-        operands = q.swap_axes(rank - 3, rank - 2), by_head(keys), by_head(values)
-        output = self._graph.op("flash_attn_ext", *operands, mask, scale, 0, 0)
+        keys = by_head(caches[0])
+        if isinstance(spec.values, int):  # a view, which CUDA's kernel for latents counts on
+            values = keys.narrow(-1, 0, spec.values)
+        else:
+            values = by_head(caches[1])
+        q = q.swap_axes(rank - 3, rank - 2)
+        output = self._graph.op("flash_attn_ext", q, keys, values, mask, spec.scale, 0, 0)
         lib.prec_set_acc(output.pointer, ggml.PREC_F32)
+        if self._sinks:
+            lib.flash_attn_ext_add_sinks(output.pointer, self._sinks.pointer)
         return output
 
-    def _masked(
-        self, q: Node, keys: Node, values: Node, indexer: Indexer[Node], tile: Span, scale: float
-    ) -> Node:
+    def _window_decode(self, q: Node, new: Mapping[CacheKey, Node], span: Span) -> list[Node]:
+        """A window is a ring: position p has row p % rows, with room behind it for any drafts."""
+        rings = [self._fill_ring(key, rows_of(span, x), span) for key, x in new.items()]
+        rows, window = rings[0].shape[0], self._spec.window
+        columns = min(rows, span.kv_end)
+
+        def visible(at: NDArray[np.int32]) -> NDArray[np.float16]:
+            ages = (at[:, None] - np.arange(columns)) % rows
+            return _mask((ages < window) & (ages <= at[:, None]))
+
+        mask = self._by_position("window mask", span, _halves(span.tokens, columns), visible)
+        return [self._flash(rows_of(span, q), [x.narrow(0, 0, columns) for x in rings], mask)]
+
+    def _window_prefill(self, q: Node, new: Mapping[CacheKey, Node], span: Span) -> list[Node]:
+        """The ring's tokens are lined up before the chunk's, so its size is not the chunk's."""
+        graph, window = self._graph, self._spec.window
+        rows = self._cache(self._spec.keys, span).shape[0]
+        past = min(rows, kv_capacity(window))
+
+        def past_rows(at: NDArray[np.int32]) -> NDArray[np.int32]:
+            return (np.arange(-past, 0, dtype=np.int32) + at[0]) % np.int32(rows)
+
+        def line_up(key: CacheKey, x: Node) -> Node:
+            ring = self._cache(key, span)
+            earlier = self._by_position("window's past", span, ints(past), past_rows)
+            own = rows_of(span, x).reshape(span.tokens, -1)
+            line = graph.concat([graph.op("get_rows", ring, earlier), own])
+            # Written from the line, so that no back end can move this before the ring is read.
+            self._fill_ring(key, line.narrow(0, past, span.tokens), span)
+            if padding := -span.tokens % KV_PADDING:
+                line = graph.op("pad", line, 0, padding, 0, 0)
+            return line if ring.struct.type == Type.F32 else line.cast(Type.F16)
+
+        def attend(tile: Span) -> Node:
+            columns, earlier = past + KV_PADDING, min(tile.position, past)
+
+            def visible(_: Batch) -> NDArray[np.float16]:
+                ages = np.arange(past, past + tile.tokens)[:, None] - np.arange(columns)
+                return _mask((ages >= 0) & (ages < window) & (np.arange(columns) >= past - earlier))
+
+            key = "window mask", tile.tokens, earlier
+            mask = graph.input(key, _halves(tile.tokens, columns), visible)
+            seen = [line.narrow(0, tile.offset - span.offset, columns) for line in lines]
+            return self._flash(rows_of(tile, q), seen, mask)
+
+        lines = [line_up(key, x) for key, x in new.items()]
+        return [attend(tile) for tile in span.tiles(KV_PADDING)]
+
+    def _fill_ring(self, key: CacheKey, new: Node, span: Span) -> Node:
+        """With as many of the span's last tokens as it holds."""
+        ring = self._cache(key, span)
+        rows, count = np.int32(ring.shape[0]), min(ring.shape[0], span.tokens)
+        targets = self._by_position("ring rows", span, ints(count), lambda at: at[-count:] % rows)
+        last = new.reshape(span.tokens, -1).narrow(0, span.tokens - count, count)
+        self._graph.keep(self._graph.op("set_rows", ring, last, targets))
+        return ring
+
+    def _masked(self, q: Node, caches: list[Node], indexer: Indexer[Node], tile: Span) -> Node:
         """Sparse prefill. Cards that have no sparse kernel pay for the masked keys too."""
         graph, group = self._graph, indexer.group
         scores, picks = self._pick_groups(indexer, tile)
@@ -98,13 +166,11 @@ class AttentionBuilder:
         members = graph.op("arange", 0, tile.kv_end, 1).cast(Type.I32).reshape(-1, group)
         visible = self._zeros(1, tile.kv_end)
         mask = graph.op("top_k_mask", visible, picks, scores, members, own)
-        output = self._flash(q, keys, values, mask, scale)
+        output = self._flash(q, caches, mask)
         lib.flash_attn_ext_set_n_kv_max(output.pointer, (picks.shape[1] + 1) * group - 1)
         return output
 
-    def _gathered(
-        self, q: Node, keys: Node, values: Node, indexer: Indexer[Node], span: Span, scale: float
-    ) -> Node:
+    def _gathered(self, q: Node, caches: list[Node], indexer: Indexer[Node], span: Span) -> Node:
         """Sparse decode: each query gathers its own keys, which is sparse on every card."""
         graph, group, tokens = self._graph, indexer.group, span.tokens
         scores, picks = self._pick_groups(indexer, span)
@@ -116,22 +182,21 @@ class AttentionBuilder:
             return np.minimum((at[:, None] + 1) // group, groups - 1).repeat(tail, 1)
 
         def own_mask(at: NDArray[np.int32]) -> NDArray[np.float16]:
-            is_seen = np.arange(tail * group) < (at[:, None] + 1) % group
-            return np.where(is_seen, np.float16(0), np.float16(-np.inf))
+            return _mask(np.arange(tail * group) < (at[:, None] + 1) % group)
 
         own = self._by_position("own group", span, ints(tokens, tail), own_group)
         ids = graph.concat([picks, own], 1).reshape(-1)
-        keys, values = (
+        gathered = [
             graph.op("get_rows", x.reshape(groups, -1), ids).reshape(tokens, -1, x.shape[1])
-            for x in (keys, values)
-        )
+            for x in caches
+        ]
         # Early in a conversation some picks are groups that the query cannot see.
         visible = self._causal_mask(span, group).reshape(tokens, groups, 1)
         picks_mask = graph.op("get_rows", visible, picks).expand(tokens, picked, group)
         tail_mask = self._by_position("own mask", span, _halves(tokens, tail * group), own_mask)
         mask = graph.concat([picks_mask.reshape(tokens, -1).cast(Type.F16), tail_mask], 1)
         each_query = q.reshape(tokens, 1, *q.shape[1:])
-        output = self._flash(each_query, keys, values, mask.reshape(tokens, 1, 1, -1), scale)
+        output = self._flash(each_query, gathered, mask.reshape(tokens, 1, 1, -1))
         return output.reshape(*q.shape)
 
     def _pick_groups(self, indexer: Indexer[Node], tile: Span) -> tuple[Node, Node]:
@@ -202,6 +267,10 @@ class AttentionBuilder:
 
     def _cache(self, key: CacheKey, span: Span) -> Node:
         return self._graph.lift(self._caches[key].slots[span.slot])
+
+
+def _mask(is_visible: NDArray[np.bool_]) -> NDArray[np.float16]:
+    return np.where(is_visible, np.float16(0), np.float16(-np.inf))
 
 
 def _halves(*shape: int) -> TensorLayout:

@@ -5,8 +5,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from evener.ggml import Type, lib
-from evener.models.cache_spec import CacheKey, CacheSpec, IndexCache, TokenCache, rows_for
-from evener.planning.memory import KvFormat, stored_kv_format
+from evener.models.cache_spec import (
+    CacheKey,
+    CacheSpec,
+    IndexCache,
+    TokenCache,
+    WindowCache,
+    rows_for,
+)
+from evener.planning.memory import KvFormat, stored_kv_format, window_rows
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.tensor import PlacedTensor, TensorLayout, floats
 from worker_svc.backends.interface import Bytes
@@ -75,6 +82,9 @@ def allocate_caches(
             kind = _KV_TYPES[stored_kv_format(kv, spec.head_dim)]
             shape = (spec.heads, capacity, spec.head_dim) if by_head else (capacity, spec.width)
             return [TensorLayout(kind, shape)]
+        if isinstance(spec, WindowCache):
+            kind = _KV_TYPES[stored_kv_format(kv, spec.head_dim)]
+            return [TensorLayout(kind, (window_rows(spec.tokens, capacity, drafts), spec.width))]
         if isinstance(spec, IndexCache):
             return [floats(rows_for(spec, capacity), spec.width)]
         pending = [floats(drafts + 1, *shape) for shape in spec.update_shapes] if drafts else []

@@ -3,6 +3,7 @@
 Routing and the sum are spelt as llama.cpp spells them, since cards fuse those very sequences.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
@@ -10,7 +11,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from evener.models.ops import MlpWeights, Routing, Weight
+from evener.checkpoint.formats import NVFP4
+from evener.ggml import PREC_BF16, lib
+from evener.models.ops import OAI_ALPHA, OAI_LIMIT, Activation, ExpertWeights, Routing, Weight
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml.graph import Node
 from worker_svc.backends.ggml.tensor import GgmlTensor
@@ -25,7 +28,7 @@ class Experts(Protocol):
         """Surrounds each forward pass."""
 
     def start(
-        self, weights: MlpWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
+        self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
     ) -> Callable[[], Node]:
         """Returns what gives each chosen expert's output, as [tokens, top_k, hidden].
 
@@ -47,9 +50,9 @@ class ResidentExperts:
         return nullcontext()
 
     def start(
-        self, weights: MlpWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
+        self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
     ) -> Callable[[], Node]:
-        stack = MlpWeights(*(self._tensors[weight.name] for weight in weights))
+        stack = weights.like(self._tensors[weight.name] for weight in weights)
         return lambda: run_experts(stack, x, topk_ids)
 
     def take_routing_counts(self) -> NDArray[np.int64]:
@@ -59,27 +62,78 @@ class ResidentExperts:
         pass
 
 
-def route(logits: Node, routing: Routing) -> tuple[Node, Node]:
+def route(logits: Node, routing: Routing, selection_bias: Node | None) -> tuple[Node, Node]:
     """Returns topk_ids as [tokens, top_k], and topk_weights as [tokens, top_k, 1]."""
     graph, (tokens, experts) = logits.graph, logits.shape
-    probabilities = graph.op("soft_max", logits)
-    topk_ids = graph.op("argsort_top_k", probabilities, routing.top_k)
-    chosen = graph.op("get_rows", probabilities.reshape(tokens, experts, 1), topk_ids)
-    chosen = chosen.reshape(tokens, routing.top_k)
-    total = graph.op("clamp", graph.op("sum_rows", chosen), _LEAST_F16, np.inf)
-    topk_weights = graph.op("div", chosen, total).reshape(tokens, routing.top_k, 1)
+    scores = graph.op("soft_max" if routing.scoring == "softmax" else "sigmoid", logits)
+    merits = scores + selection_bias if selection_bias else scores
+    if routing.top_groups < routing.groups:
+        merits = _within_best_groups(merits, routing)
+    topk_ids = graph.op("argsort_top_k", merits, routing.top_k)
+    topk_weights = graph.op("get_rows", scores.reshape(tokens, experts, 1), topk_ids)
+    if routing.renormalise:
+        chosen = topk_weights.reshape(tokens, routing.top_k)
+        total = graph.op("clamp", graph.op("sum_rows", chosen), _LEAST_F16, np.inf)
+        topk_weights = graph.op("div", chosen, total).reshape(tokens, routing.top_k, 1)
+    topk_weights *= routing.scale
     graph.keep(topk_weights)
     return topk_ids, topk_weights
 
 
-def run_experts(stack: MlpWeights[GgmlTensor], x: Node, slots: Node) -> Node:
+def _within_best_groups(merits: Node, routing: Routing) -> Node:
+    """The experts of the other groups get -inf."""
+    graph, tokens = merits.graph, merits.shape[0]
+    by_group = merits.reshape(tokens, routing.groups, -1)
+    best_two = graph.op("argsort_top_k", by_group, 2)
+    best_two = graph.op("get_rows", by_group.reshape(*by_group.shape, 1), best_two)
+    group_merits = graph.op("sum_rows", best_two.reshape(tokens, routing.groups, 2))
+    best = graph.op("argsort_top_k", group_merits.reshape(tokens, -1), routing.top_groups)
+    kept = graph.op("get_rows", by_group, best)
+    return graph.op("set_rows", graph.op("fill", by_group, -np.inf), kept, best).reshape(tokens, -1)
+
+
+def run_experts(stack: ExpertWeights[GgmlTensor], x: Node, slots: Node) -> Node:
     """Each token of [tokens, hidden] through the experts in its `slots` of the stacked matrices.
 
     On CUDA and HIP a token's slots must all differ, and none may be -1.
     """
     graph, x = x.graph, x.reshape(x.shape[0], 1, -1)
-    gate, up = (graph.op("mul_mat_id", matrix, x, slots, rank=3) for matrix in stack[:2])
-    return graph.op("mul_mat_id", stack.down, graph.op("swiglu_split", gate, up), slots, rank=3)
+
+    def product(name: str, x: Node) -> Node:
+        matrix = stack.parts[f"{name}.weight"]
+        result = graph.op("mul_mat_id", matrix, x, slots, rank=3)
+        if matrix.struct.type == NVFP4.id:
+            widen_sums(result)
+        if scales := stack.parts.get(f"{name}.scale"):
+            column = graph.op("reshape_4d", scales, 1, scales.shape[0], 1, 1, rank=2)
+            result *= graph.op("get_rows", column, slots.reshape(-1)).reshape(*slots.shape, 1)
+        if biases := stack.parts.get(f"{name}.bias"):
+            result = graph.op("add_id", result, biases, slots)
+        return result
+
+    if "gate_up.weight" in stack.parts:
+        both, width = product("gate_up", x), stack.down.shape[-1]
+        gate, up = both.narrow(-1, 0, width), both.narrow(-1, width, width)
+    else:
+        gate, up = product("gate", x), product("up", x)
+    return product("down", glu(gate, up, stack.activation))
+
+
+def glu(gate: Node, up: Node, activation: Activation) -> Node:
+    graph = gate.graph
+    if activation == "swiglu_oai":
+        return graph.op("swiglu_oai", gate, up, OAI_ALPHA, OAI_LIMIT)
+    if activation == "geglu" and graph.device.is_host:
+        # The CPU's own GELU is a table of f16. This is its formula, with tanh as a sigmoid.
+        gate, root = gate.contiguous(), math.sqrt(8 / math.pi)
+        slope = graph.op("scale_bias", gate * gate, 0.044715 * root, root)
+        return graph.op("sigmoid", slope * gate) * gate * up
+    return graph.op(f"{activation}_split", gate, up)
+
+
+def widen_sums(product: Node) -> None:
+    """Cards sum some products in f16, which these would overflow."""
+    lib.prec_set_acc(product.pointer, PREC_BF16)
 
 
 def weighted_sum(outputs: Node, topk_weights: Node) -> Node:

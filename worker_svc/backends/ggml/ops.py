@@ -7,8 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from evener import ggml
+from evener.checkpoint.formats import NVFP4
 from evener.models.cache_spec import CacheKey
-from evener.models.ops import AttentionSpec, Indexer, Lookup, MlpWeights, Rope, Routing, Weight
+from evener.models.ops import (
+    Activation,
+    AttentionSpec,
+    ExpertWeights,
+    Indexer,
+    Lookup,
+    Rope,
+    Routing,
+    Weight,
+)
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml import moe, recurrent
 from worker_svc.backends.ggml.attention import AttentionBuilder, positions
@@ -49,8 +59,15 @@ class GgmlOps:
     def constant(self, value: float, *shape: int) -> Node:
         return self._graph.constant(np.full(shape, value, np.float32))
 
-    def linear(self, x: Node, weight: Weight) -> Node:
-        return self._op("mul_mat", self._tensors.weights[weight.name], x, rank=len(x.shape))
+    def linear(self, x: Node, weight: Weight, overflows_f16: bool = False) -> Node:
+        matrix = self._tensors.weights[weight.name]
+        product = self._op("mul_mat", matrix, x, rank=len(x.shape))
+        if overflows_f16 or matrix.struct.type == NVFP4.id:
+            moe.widen_sums(product)
+        return product * weight.scale
+
+    def linear_by_head(self, x: Node, weight: Weight) -> Node:
+        return self.linear(x.swap_axes(0, 1), weight).swap_axes(0, 1).contiguous()
 
     def rms_norm(self, x: Node, eps: float) -> Node:
         return self._op("rms_norm", x, eps)
@@ -67,10 +84,16 @@ class GgmlOps:
         )
 
     def attention(
-        self, q: Node, k: Node, v: Node, spec: AttentionSpec, indexer: Indexer[Node] | None = None
+        self,
+        q: Node,
+        k: Node,
+        v: Node | None,
+        spec: AttentionSpec,
+        indexer: Indexer[Node] | None = None,
     ) -> Node:
-        attend = AttentionBuilder(self._graph, self._batch, self._tensors.caches)
-        return attend(q, k, v, spec, indexer)
+        sinks = self.values(spec.sinks) if spec.sinks else None
+        attend = AttentionBuilder(self._graph, self._batch, self._tensors.caches, spec, sinks)
+        return attend(q, k, v, indexer)
 
     def causal_conv(self, x: Node, taps: Node, state: CacheKey, dilation: int = 1) -> Node:
         cache = self._tensors.caches[state]
@@ -81,18 +104,12 @@ class GgmlOps:
         return recurrent.gated_delta(q, (k, v, g, beta), cache, self._batch.spans)
 
     def moe(
-        self,
-        x: Node,
-        router: Weight,
-        experts: MlpWeights[Weight],
-        routing: Routing,
-        shared: Callable[[], Node] | None = None,
-    ) -> Node:
-        topk_ids, topk_weights = moe.route(self.linear(x, router), routing)
+        self, x: Node, router_logits: Node, experts: ExpertWeights[Weight], routing: Routing
+    ) -> Callable[[], Node]:
+        bias = self.values(routing.selection_bias) if routing.selection_bias else None
+        topk_ids, topk_weights = moe.route(router_logits, routing, bias)
         outputs = self._experts.start(experts, x, topk_ids, self._batch.is_decode)
-        shared_output = shared() if shared else None
-        routed = moe.weighted_sum(outputs(), topk_weights)
-        return routed + shared_output if shared_output else routed
+        return lambda: moe.weighted_sum(outputs(), topk_weights)
 
     def mix_streams(self, streams: Node, gates: Node) -> Node:
         return self._op("dsv4_hc_pre_gated", streams, gates, 1 / streams.shape[1], rank=2)
@@ -107,8 +124,11 @@ class GgmlOps:
         rows = self._graph.input("logit rows", ints(count), lambda batch: batch.logit_rows)
         return self._op("get_rows", x.reshape(tokens, -1), rows).reshape(count, *x.shape[1:])
 
-    def swiglu(self, gate: Node, up: Node) -> Node:
-        return self._op("swiglu_split", gate, up)
+    def glu(self, gate: Node, up: Node, activation: Activation) -> Node:
+        return moe.glu(gate, up, activation)
+
+    def tanh(self, x: Node) -> Node:
+        return self._op("tanh", x)
 
     def silu(self, x: Node) -> Node:
         return self._op("silu", x)
@@ -131,6 +151,9 @@ class GgmlOps:
         return [
             x.narrow(-1, at, size).contiguous() for at, size in zip(starts, sizes, strict=False)
         ]
+
+    def concat(self, *parts: Node) -> Node:
+        return self._graph.concat(parts, len(parts[0].shape) - 1)
 
     def pad(self, x: Node, width: int) -> Node:
         return x if width == x.shape[-1] else self._op("pad", x, width - x.shape[-1], 0, 0, 0)

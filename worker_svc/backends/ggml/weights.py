@@ -8,14 +8,11 @@ from collections.abc import Iterator, Sequence
 
 from evener import ggml
 from evener.checkpoint.gguf_file import StoredTensor
-from evener.errors import InputError
 from evener.ggml import lib
 from worker_svc.backends.ggml.device import GgmlDevice, out_of_memory, wrap
 from worker_svc.backends.ggml.tensor import Buffer, PlacedTensor, TensorLayout
 from worker_svc.backends.storage import map_bytes, prefer_huge_pages, read_bytes
 
-# ggml aborts the process on a product with any of these.
-_NOT_WEIGHTS = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}
 _SLAB_ROWS = 1024  # a multiple of every group of rows that repacking interleaves
 
 
@@ -38,17 +35,13 @@ def mapped(stored: StoredTensor) -> PlacedTensor:
 
 
 def layout_of(stored: StoredTensor) -> TensorLayout:
-    if stored.format.name in _NOT_WEIGHTS:
-        raise InputError(
-            f"{stored.path}: {stored.name} is {stored.format.name}, which ggml cannot multiply. "
-            "Use another quantisation."
-        )
     return TensorLayout(stored.format.id, stored.shape)
 
 
 def _repacked(stored: StoredTensor) -> PlacedTensor | None:
     """None if this CPU has no kernel for the repacked form."""
-    if not (repack_type := _repack_buffer_type()):
+    is_by_head = len(stored.shape) == 3 and "_exps." not in stored.name
+    if is_by_head or not (repack_type := _repack_buffer_type()):
         return None
     layout = layout_of(stored)
     if not (pointer := lib.backend_buft_alloc_buffer(repack_type, layout.nbytes)):

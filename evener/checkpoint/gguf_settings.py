@@ -1,0 +1,161 @@
+"""A GGUF's family and config, as llama.cpp's loader reads them.
+
+A setting that changes the mathematics is honoured, or refused by name.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from evener.checkpoint.gguf_file import TensorInfo
+from evener.errors import InputError
+from evener.models import by_architecture
+from evener.models.base import Family
+from evener.models.config import Config
+
+Tensors = Mapping[str, TensorInfo]
+
+# Each with the value at which it changes nothing. Any other needs a family that `honours` the key.
+# Settings that come with tensors of their own need no entry, since those tensors are refused.
+_NEUTRAL: dict[str, Any] = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.kv_lora_rank": 0,
+    "attention.max_alibi_bias": 0,
+    "attention.output_scale": 1,
+    "attention.rope_pattern": True,
+    "attention.shared_kv_layers": 0,
+    "attention.sliding_window": 0,
+    "attention.temperature_scale": 0,
+    "attention.value_scale": 1,
+    "attn_logit_softcapping": 0,
+    "embedding_length_per_layer_input": 0,
+    "hyper_connection.count": 1,
+    "rope.scaling.alpha": 0,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
+    "router_logit_softcapping": 0,
+    "swiglu_clamp": 0,
+    "swiglu_clamp_exp": 0,
+    "swiglu_clamp_shexp": 0,
+}
+_ROTATED_WEIGHTS = "prism.hadamard.version"
+# These may be listed by layer, with 0 for a layer that has no such part.
+_BY_LAYER = (
+    "attention.head_count",
+    "attention.head_count_kv",
+    "feed_forward_length",
+    "expert_feed_forward_length",
+    "expert_used_count",
+)
+
+
+def read_family(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> Family:
+    is_moe = any("_exps." in tensor for tensor in tensors)
+    return by_architecture(metadata.get("general.architecture"), is_moe, name)
+
+
+def read_config(
+    name: str, family: Family, metadata: Mapping[str, Any], tensors: Tensors, layers: int
+) -> Config:
+    """With what the tensor table tells, and without any draft layers."""
+    prefix = f"{family.architecture}."
+    stated = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
+    if _ROTATED_WEIGHTS in metadata:
+        raise InputError(f"{name} sets {_ROTATED_WEIGHTS}, which Evener cannot run.")
+    _refuse_unhonoured(name, family, stated)
+    if any(tensor.endswith(".attn_kv_b.weight") for tensor in tensors):
+        raise InputError(
+            f"{name} has attn_kv_b, from before llama.cpp cached latents. Use a newer GGUF of the "
+            "model, which has attn_k_b and attn_v_b."
+        )
+
+    table = tensors.get("per_layer_token_embd.weight")
+    stated |= _rope_scaling(stated) | {
+        "block_count": layers,
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "ple.rows": table.shape[0] if table else 0,
+        "attention.sliding_window_pattern": _window_pattern(stated, layers) or None,
+        "expert_gating_func": stated.get("expert_gating_func") or None,
+    }
+    found = _layout(tensors, layers, bool(stated.get("expert_count")))
+    _merge_lists(name, stated, found, layers)
+    settings = {"general.architecture": family.architecture}
+    settings |= {prefix + key: value for key, value in stated.items()}
+    return Config.from_gguf(settings, found, family.defaults, name)
+
+
+def _window_pattern(stated: Mapping[str, Any], layers: int) -> Any:
+    """By layer, whether it has a window. A number n gives one to all but every n-th."""
+    pattern = stated.get("attention.sliding_window_pattern", ())
+    if not stated.get("attention.sliding_window"):
+        return ()
+    if isinstance(pattern, int):
+        return tuple(not pattern or bool((layer + 1) % pattern) for layer in range(layers))
+    return pattern
+
+
+def _refuse_unhonoured(name: str, family: Family, stated: Mapping[str, Any]) -> None:
+    for key, neutral in _NEUTRAL.items():
+        value = stated.get(key, neutral)
+        values = set(value) if isinstance(value, tuple | list) else {value}
+        if key == "attention.sliding_window" and value == stated.get("context_length"):
+            continue  # it leaves nothing out
+        if values - {neutral} and key not in family.honours:
+            raise InputError(
+                f"{name} sets {family.architecture}.{key} to {value!s:.80}, which Evener cannot "
+                f"run in a {family.model_type}."
+            )
+
+
+def _rope_scaling(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """A factor with no type is linear, and older files have another key for it."""
+    factor = stated.get("rope.scaling.factor", stated.get("rope.scale_linear")) or 1.0
+    kind = stated.get("rope.scaling.type", "none" if factor == 1 else "linear")
+    return {"rope.scaling.type": kind, "rope.scaling.factor": factor}
+
+
+def _layout(tensors: Tensors, layers: int, is_moe: bool) -> dict[str, Any]:
+    """The Config fields that only the presence of a tensor tells."""
+
+    def having(*roles: str) -> list[int]:
+        return [n for n in range(layers) if any(f"blk.{n}.{role}" in tensors for role in roles)]
+
+    routed = having("ffn_gate_inp.weight")
+    return {
+        "attention_bias": bool(having("attn_q.bias", "attn_qkv.bias")),
+        "qk_norm": bool(having("attn_q_norm.weight")),
+        "keys_as_values": having("attn_k.weight") != having("attn_v.weight"),
+        "dense_layers": [n for n in having("ffn_down.weight") if is_moe and n not in routed],
+        "fused_gate_up": bool(having("ffn_gate_up_exps.weight")),
+        "selection_bias": bool(having("exp_probs_b.bias")),
+        "fused_qkvz": bool(having("ssm_in.weight")),
+    }
+
+
+def _merge_lists(name: str, stated: dict[str, Any], found: dict[str, Any], layers: int) -> None:
+    """One value for each key that lists them by layer. Windows may have their own key heads."""
+    kv_heads = stated.get("attention.head_count_kv")
+    windows = stated["attention.sliding_window_pattern"]
+    if isinstance(kv_heads, tuple | list):
+        kv_heads = kv_heads[:layers]
+        if 0 in kv_heads:
+            stated.setdefault("attention.recurrent_layers", [not heads for heads in kv_heads])
+        if isinstance(windows, tuple):
+            pairs = list(zip(kv_heads, windows, strict=False))
+            in_windows = [heads for heads, has_window in pairs if has_window]
+            found["window_kv_heads"] = _only(name, "attention.head_count_kv", in_windows)
+            stated["attention.head_count_kv"] = [heads for heads, has in pairs if not has]
+    for key in _BY_LAYER:
+        if isinstance(stated.get(key), tuple | list):
+            stated[key] = _only(name, key, stated[key][:layers])
+
+
+def _only(name: str, key: str, by_layer: list[Any]) -> Any:
+    sizes = sorted(set(by_layer) - {0})
+    if len(sizes) > 1:
+        raise InputError(
+            f"{name} has a {key} that differs from layer to layer, from {sizes[0]} to "
+            f"{sizes[-1]}. Evener runs this family with one."
+        )
+    return sizes[0] if sizes else None

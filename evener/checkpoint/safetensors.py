@@ -1,0 +1,234 @@
+"""Reads safetensors as f32, whether they are floats, FP8 with block scales, or MXFP4.
+
+The safetensors package gives no offsets, which fingerprints need, and no BF16 without torch.
+"""
+
+import itertools
+import json
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.checkpoint.gguf_file import truncated
+from evener.checkpoint.hf import FP8_BLOCK, weight_files
+from evener.errors import InputError, NotFoundError
+from evener.models.base import TensorSpec, Values
+
+_FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_DTYPES = _FLOATS | {"I64": "<i8", "U8": "u1", "F8_E4M3": "u1"}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def _minifloats(exponent_bits: int, mantissa_bits: int) -> Values:
+    """The value of each code of a sign, an exponent and a mantissa."""
+    steps, bias = 2**mantissa_bits, 2 ** (exponent_bits - 1) - 1
+    exponents, mantissas = np.divmod(np.arange(2**exponent_bits * steps), steps)
+    magnitudes = np.ldexp((exponents > 0) + mantissas / steps, np.maximum(exponents, 1) - bias)
+    return np.concatenate([magnitudes, -magnitudes], dtype=np.float32)
+
+
+_E4M3, _E2M1 = _minifloats(4, 3), _minifloats(2, 1)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    nbytes: int
+
+    def check(self) -> None:
+        count = math.prod(self.shape)
+        if self.dtype not in _DTYPES:
+            raise self.unreadable()
+        if count * np.dtype(_DTYPES[self.dtype]).itemsize != self.nbytes:
+            raise InputError(f"{self.path} is damaged: {self.name} claims {count:,} values.")
+
+    def unreadable(self) -> InputError:
+        return InputError(f"{self.path} holds {self.dtype} weights. Use a 16- or 32-bit model.")
+
+    def read(self, expert: int | None = None) -> NDArray[Any]:
+        """All of it, or one index of its first dimension, which stays."""
+        self.check()
+        shape, offset = self.shape, self.offset
+        if expert is not None:
+            shape, offset = (1, *shape[1:]), offset + expert * self.nbytes // shape[0]
+        raw = np.fromfile(self.path, _DTYPES[self.dtype], math.prod(shape), offset=offset)
+        if self.dtype == "BF16":  # the upper half of an f32
+            raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+        return raw.reshape(shape)
+
+
+class _Source(Protocol):
+    """One of a model's tensors, whatever entries hold it."""
+
+    @property
+    def entry(self) -> _Entry:
+        """The one to name in a message."""
+
+    def checked_shape(self) -> tuple[int, ...]: ...
+
+    def read(self, expert: int | None) -> Values: ...
+
+
+@dataclass(frozen=True)
+class _Floats:
+    entry: _Entry
+
+    def checked_shape(self) -> tuple[int, ...]:
+        if self.entry.dtype not in _FLOATS:
+            raise self.entry.unreadable()
+        self.entry.check()
+        return self.entry.shape
+
+    def read(self, expert: int | None) -> Values:
+        return self.entry.read(expert).astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True)
+class _Fp8:
+    entry: _Entry
+    scales: _Entry
+
+    def checked_shape(self) -> tuple[int, ...]:
+        shape = self.entry.shape
+        blocks = *shape[:-2], *(-(-size // FP8_BLOCK) for size in shape[-2:])
+        if len(shape) < 2 or _Floats(self.scales).checked_shape() != blocks:
+            raise _misshapen(self.scales)
+        self.entry.check()
+        return shape
+
+    def read(self, expert: int | None) -> Values:
+        values, scales = _E4M3[self.entry.read(expert)], _Floats(self.scales).read(expert)
+        rows, columns = (np.arange(size) // FP8_BLOCK for size in values.shape[-2:])
+        values *= scales[..., rows, :][..., columns]
+        return values
+
+
+@dataclass(frozen=True)
+class _Mxfp4:
+    """gpt-oss's: [experts, outputs, blocks, 16] bytes of two values each, and a power a block."""
+
+    entry: _Entry
+    scales: _Entry
+
+    def checked_shape(self) -> tuple[int, ...]:
+        for entry in self.entry, self.scales:
+            entry.check()
+            if entry.dtype != "U8":
+                raise entry.unreadable()
+        if len(self.scales.shape) != 3 or self.entry.shape != (*self.scales.shape, 16):
+            raise _misshapen(self.entry)
+        experts, outputs, blocks = self.scales.shape
+        return experts, 32 * blocks, outputs
+
+    def read(self, expert: int | None) -> Values:
+        pairs, powers = self.entry.read(expert), self.scales.read(expert).astype(np.int32) - 127
+        values = np.ldexp(_E2M1[np.stack([pairs & 15, pairs >> 4], -1)], powers[..., None, None])
+        return np.asarray(values.reshape(*pairs.shape[:2], -1).swapaxes(1, 2))
+
+
+class Safetensors:
+    """Names are taken without `.weight`, and without the level that a vision model adds."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.entries = entries = {
+            entry.name.removesuffix(".weight").replace("language_model.", ""): entry
+            for path in weight_files(folder)
+            for entry in _read_table(path)
+        }
+        self._sources: dict[str, _Source] = {}
+        for name, entry in entries.items():
+            stem = name.removesuffix("_blocks")
+            if entry.dtype == "F8_E4M3" and (scales := entries.get(f"{name}.weight_scale_inv")):
+                self._sources[name] = _Fp8(entry, scales)
+            elif stem != name and (scales := entries.get(f"{stem}_scales")):
+                self._sources[stem] = _Mxfp4(entry, scales)
+            else:
+                self._sources[name] = _Floats(entry)
+
+    def integers(self, source: str) -> tuple[int, ...]:
+        return tuple(self._find(source)[0].entry.read().tolist())
+
+    def rows(self, source: str) -> int:
+        return sum(part.entry.shape[0] for part in self._find(source + ".shard_{}", source))
+
+    def check(self, spec: TensorSpec) -> None:
+        """Raise if the tensor is missing or misshapen. This reads none of it."""
+        spec, parts = self._resolve(spec)
+        total = 0
+        for part in parts:
+            stand_in = np.broadcast_to(np.float32(0), part.checked_shape())  # takes no memory
+            try:
+                shape = spec.rearrange(stand_in).shape
+            except (ValueError, IndexError):
+                raise _misshapen(part.entry) from None
+            if shape[-1:] != spec.shape[-1:] or ("{}" not in spec.source and shape != spec.shape):
+                raise _misshapen(part.entry)
+            total += math.prod(shape)
+        if total != math.prod(spec.shape):
+            raise _misshapen(parts[-1].entry)
+
+    def values(self, spec: TensorSpec) -> Iterator[Values]:
+        """The rows of a tensor that has been checked, one stored part or one expert at a time."""
+        spec, parts = self._resolve(spec)
+        is_stack = spec.name.endswith("_exps.weight") and "{}" not in spec.source
+        for part in parts:
+            for expert in range(spec.shape[0]) if is_stack else [None]:
+                yield np.ascontiguousarray(spec.rearrange(part.read(expert)))
+
+    def _resolve(self, spec: TensorSpec) -> tuple[TensorSpec, list[_Source]]:
+        if spec.otherwise and spec.otherwise.source in self._sources:
+            spec = spec.otherwise
+        return spec, self._find(spec.source)
+
+    def _find(self, *sources: str) -> list[_Source]:
+        """The parts of the first of `sources` that is there."""
+        for source in sources:
+            names = map(source.format, itertools.count()) if "{}" in source else [source]
+            if found := list(itertools.takewhile(self._sources.__contains__, names)):
+                return [self._sources[name] for name in found]
+        raise InputError(f"{self._folder} lacks the tensor {sources[0].format(0)}.")
+
+
+def _misshapen(entry: _Entry) -> InputError:
+    return InputError(
+        f"{entry.path}: {entry.name} has the shape {list(entry.shape)}, which does not fit "
+        "config.json."
+    )
+
+
+def _read_table(path: Path) -> list[_Entry]:
+    if not path.is_file():
+        raise NotFoundError(f"{path} is missing. Evener reads safetensors and GGUF weights only.")
+    if not os.access(path, os.R_OK):
+        raise InputError(f"Cannot read {path}: permission denied.")
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if start > size:
+            raise truncated(path, size, start)
+        text = file.read(min(start - 8, _MAX_HEADER_BYTES))
+    try:
+        entries = []
+        for name, entry in json.loads(text).items():
+            if name != "__metadata__":
+                (first, end), shape = entry["data_offsets"], tuple(map(int, entry["shape"]))
+                entries.append(
+                    _Entry(name, path, str(entry["dtype"]), shape, start + first, end - first)
+                )
+        needed = max(entry.offset + entry.nbytes for entry in entries)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"{path} has a damaged safetensors header. Download it again.") from None
+    if needed > size:
+        raise truncated(path, size, needed)
+    return entries

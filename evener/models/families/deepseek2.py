@@ -1,0 +1,45 @@
+"""DeepSeek V3, Kimi K2 and GLM-4.7-Flash: latent attention, and routing within groups."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from evener.models.base import Family, Layer, StoredFacts
+from evener.models.config import Config
+from evener.models.layers.latent_attention import LatentAttention
+from evener.models.layers.mlp import Moe, sigmoid_routing, ungated_shared_experts, unless_dense
+from evener.models.layers.norm import final_norm, pre_norm_layer
+
+
+def _layer(config: Config, index: int) -> Layer:
+    experts = unless_dense(config, index, Moe(config, ungated_shared_experts(config)))
+    return pre_norm_layer(config, LatentAttention(config), experts)
+
+
+def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
+    rotary_dim = values["qk_rope_head_dim"]
+    derived = sigmoid_routing(values, stored) | {
+        "num_key_value_heads": 1,
+        "head_dim": values["kv_lora_rank"] + rotary_dim,
+        "rotary_dim": rotary_dim,
+        "expanded_key_dim": values["qk_nope_head_dim"] + rotary_dim,
+    }
+    if values["rope_type"] == "yarn" and (of_scores := values.get("mscale_all_dim")):
+        growth, of_rotation = 0.1 * math.log(max(1, values["factor"])), values.get("mscale")
+        ratio = (1 + growth * of_rotation) / (1 + growth * of_scores) if of_rotation else 1 + growth
+        derived["yarn_log_multiplier"] = 0.1 * of_scores
+        derived["attention_factor"] = values.get("attention_factor") or ratio
+    return derived
+
+
+FAMILY = Family(
+    "deepseek_v3",
+    "deepseek2",
+    _layer,
+    final_norm,
+    aliases=("kimi_k2", "glm4_moe_lite"),
+    required={"rope_interleave": True, "scoring_func": "sigmoid", "moe_layer_freq": 1},
+    honours=("attention.kv_lora_rank", "rope.scaling.yarn_log_multiplier", "mscale"),
+    defaults=lambda config: {"norm_topk": False},
+    derive=_derive,
+)

@@ -1,0 +1,25 @@
+"""GLM-4.5 and 4.6: half-rotary attention, and sigmoid routing after some dense layers."""
+
+from evener.models.base import Family, Layer, unchanged
+from evener.models.config import Config
+from evener.models.layers.attention import Attention
+from evener.models.layers.mlp import Moe, sigmoid_routing, ungated_shared_experts, unless_dense
+from evener.models.layers.norm import final_norm, pre_norm_layer
+
+
+def _layer(config: Config, index: int) -> Layer:
+    qk_norm, biased = unchanged if config.qk_norm else None, "qkv" if config.attention_bias else ""
+    attention = Attention(config, qk_norm, biased=biased)
+    experts = unless_dense(config, index, Moe(config, ungated_shared_experts(config)))
+    return pre_norm_layer(config, attention, experts, "post_attention_norm")
+
+
+FAMILY = Family(
+    "glm4_moe",
+    "glm4moe",
+    _layer,
+    final_norm,
+    honours=("attention_bias",),
+    defaults=lambda config: {"norm_topk": False, "overflows_f16": True},
+    derive=sigmoid_routing,
+)

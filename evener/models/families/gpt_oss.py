@@ -1,0 +1,70 @@
+"""gpt-oss: attention with sinks, in a window on every other layer, and experts with biases."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from evener.models.base import Family, Layer, Scope, StoredFacts, TensorSpec, Values
+from evener.models.config import Config
+from evener.models.layers.attention import Attention, window_settings
+from evener.models.layers.linear import Linear
+from evener.models.layers.mlp import Moe, matrix_shapes
+from evener.models.layers.norm import final_norm, pre_norm_layer
+from evener.models.ops import OAI_ALPHA, OAI_LIMIT, Ops, T
+
+
+def _layer(config: Config, index: int) -> Layer:
+    own = config.of_layer(index)
+    attention = Attention(own, biased="qkvo", window=own.window, has_sinks=True)
+    return pre_norm_layer(config, attention, BiasedMoe(config), "post_attention_norm")
+
+
+class BiasedMoe(Moe):
+    """transformers keeps an expert's outputs last, with the gate's and the up's alternating."""
+
+    def tensors(self) -> Iterable[TensorSpec]:
+        config = self.config
+        yield from self._router.tensors()
+        outputs = {"gate": slice(0, None, 2), "up": slice(1, None, 2), "down": slice(None)}
+        for part, shape in matrix_shapes(config.hidden, config.expert_width).items():
+            name, stacked = f"ffn_{part}_exps", (config.experts, *shape)
+            source = "mlp.experts.down_proj" if part == "down" else "mlp.experts.gate_up_proj"
+            pick = partial(_outputs_first, outputs[part])
+            yield TensorSpec(name, stacked, source, pick)
+            yield TensorSpec(f"{name}.bias", stacked[:2], f"{source}_bias", pick)
+
+    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        return self.start(ops, w, x, self._router(ops, w, x))()
+
+    @property
+    def _router(self) -> Linear:
+        shape = self.config.experts, self.config.hidden
+        return Linear("ffn_gate_inp", shape, "mlp.router", has_bias=True)
+
+
+def _outputs_first(outputs: slice, values: Values) -> Values:
+    return values[..., outputs].swapaxes(1, -1)
+
+
+def _defaults(config: Config) -> dict[str, Any]:
+    return {
+        "activation": "swiglu_oai",
+        "window_layers": tuple(layer % 2 == 0 for layer in range(config.layers)),
+        "yarn_truncate": False,  # as it was trained; its first GGUFs have no such key
+    }
+
+
+def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
+    return window_settings(values) | {"truncate": values.get("truncate", True)}
+
+
+FAMILY = Family(
+    "gpt_oss",
+    "gpt-oss",
+    _layer,
+    final_norm,
+    required={"attention_bias": True, "swiglu_alpha": OAI_ALPHA, "swiglu_limit": OAI_LIMIT},
+    honours=("attention.sliding_window",),
+    defaults=_defaults,
+    derive=_derive,
+)

@@ -1,0 +1,27 @@
+"""MiniMax-M2: queries and keys normed across all heads at once, and sigmoid routing."""
+
+from evener.models.base import Family, Layer, unchanged
+from evener.models.config import Config
+from evener.models.layers.attention import Attention
+from evener.models.layers.mlp import Moe, sigmoid_routing
+from evener.models.layers.norm import final_norm, pre_norm_layer
+
+
+def _layer(config: Config, index: int) -> Layer:
+    experts = Moe(
+        config,
+        source="block_sparse_moe",
+        matrices=("w1", "w3", "w2"),
+        selection_bias="e_score_correction_bias",
+    )
+    return pre_norm_layer(config, Attention(config, unchanged, norm_spans_heads=True), experts)
+
+
+FAMILY = Family(
+    "minimax_m2",
+    "minimax-m2",
+    _layer,
+    final_norm,
+    required={"sliding_window": None},
+    derive=sigmoid_routing,
+)

@@ -1,0 +1,78 @@
+"""Multi-head latent attention (MLA), which caches one compressed vector for each token.
+
+A head's key and value are linear in that latent. So the key matrix moves to the query and the value
+matrix to the output, and all heads attend to the latents themselves, as to one key head.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from evener.models.base import Block, Scope, TensorSpec, Values
+from evener.models.cache_spec import CacheSpec, TokenCache
+from evener.models.config import Config
+from evener.models.layers.linear import Linear
+from evener.models.layers.norm import RmsNorm
+from evener.models.layers.rope import rope
+from evener.models.ops import AttentionSpec, Ops, T
+
+
+class LatentAttention(Block):
+    def __init__(self, config: Config) -> None:
+        self._config, self._rope = config, rope(config, "gptj")
+        self._unrotated_dim = config.expanded_key_dim - config.rotary_dim
+        hidden, rank = config.hidden, config.query_rank
+        queries, values = (
+            config.heads * dim for dim in (config.expanded_key_dim, config.expanded_value_dim)
+        )
+        self._to_queries: list[Block] = [Linear("attn_q", (queries, hidden), "self_attn.q_proj")]
+        if rank:
+            self._to_queries = [
+                Linear("attn_q_a", (rank, hidden), "self_attn.q_a_proj"),
+                RmsNorm(config, "attn_q_a_norm", "self_attn.q_a_layernorm", rank),
+                Linear("attn_q_b", (queries, rank), "self_attn.q_b_proj"),
+            ]
+        self._compress = Linear(
+            "attn_kv_a_mqa", (config.head_dim, hidden), "self_attn.kv_a_proj_with_mqa"
+        )
+        self._norm = RmsNorm(
+            config, "attn_kv_a_norm", "self_attn.kv_a_layernorm", config.latent_rank
+        )
+        self._output = Linear("attn_output", (hidden, values), "self_attn.o_proj")
+
+        stretch = config.rope_factor if config.rope_scaling == "yarn" else 1
+        mscale = 1 + (config.yarn_log_multiplier or 0) * math.log(max(1, stretch))
+        self._scale = mscale**2 * (config.attention_scale or config.expanded_key_dim**-0.5)
+
+    def tensors(self) -> Iterable[TensorSpec]:
+        config, cut, source = self._config, self._unrotated_dim, "self_attn.kv_b_proj"
+        heads, rank = config.heads, config.latent_rank
+
+        def key_part(rows: Values) -> Values:
+            return rows.reshape(heads, -1, rank)[:, :cut].swapaxes(1, 2)
+
+        def value_part(rows: Values) -> Values:
+            return rows.reshape(heads, -1, rank)[:, cut:]
+
+        for block in *self._to_queries, self._compress, self._norm, self._output:
+            yield from block.tensors()
+        yield TensorSpec("attn_k_b", (heads, rank, cut), source, key_part)
+        yield TensorSpec("attn_v_b", (heads, config.expanded_value_dim, rank), source, value_part)
+
+    def caches(self) -> Mapping[str, CacheSpec]:
+        return {"latent": TokenCache(1, self._config.head_dim)}
+
+    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        config, tokens, q = self._config, x.shape[0], x
+        for block in self._to_queries:
+            q = block(ops, w, q)
+        q = q.reshape(tokens, config.heads, -1)
+        q, q_rotary = ops.split(q, self._unrotated_dim, config.rotary_dim)
+        q = ops.concat(ops.linear_by_head(q, w["attn_k_b"]), ops.rope(q_rotary, self._rope))
+
+        compressed = self._compress(ops, w, x).reshape(tokens, 1, -1)
+        latent, k_rotary = ops.split(compressed, config.latent_rank, config.rotary_dim)
+        k = ops.concat(self._norm(ops, w, latent), ops.rope(k_rotary, self._rope))
+
+        spec = AttentionSpec(w.cache("latent"), config.latent_rank, self._scale)
+        heads = ops.linear_by_head(ops.attention(q, k, None, spec), w["attn_v_b"])
+        return self._output(ops, w, heads.reshape(tokens, -1))
