@@ -10,7 +10,7 @@ from evener.checkpoint.locate import canonical
 from evener.logs import new_request_id
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Step, StepReport
-from evener.planning.memory import GIB, kv_bytes_per_token
+from evener.planning.memory import GIB, kv_bytes_per_token, snapshot_bytes
 from evener.planning.plan import PlanRequest, StagePlan
 from evener.planning.profile import StageTiming
 from evener.rpc.tasks import first_of
@@ -159,8 +159,9 @@ class Deployment:
         shape, gib = self._request.shape, self._settings.park_gib
         if gib is None:
             gib = min(host.ram_gib or 0 for host in self._request.inventory.hosts) / 8
-        token_bytes = kv_bytes_per_token(shape, range(len(shape.layers)), self._settings.options.kv)
-        state_bytes = sum(layer.state_bytes for layer in shape.layers)
+        options = self._settings.options
+        token_bytes = kv_bytes_per_token(shape, range(len(shape.layers)), options.kv)
+        state_bytes = snapshot_bytes(shape, self.ranking.context, options.kv, options.spec)
         return Capacity(
             stages=len(self._plan.stages),
             slots=self.ranking.slots,
