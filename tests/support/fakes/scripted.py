@@ -60,9 +60,11 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
         self.script = []
+        self.cues = {}  # a prompt that holds one of these texts gets its reply, not the script
         self.prompt_tokens, self.sampling = [], None  # of the last request
         self.may_go = threading.Event()
         self.may_go.set()
+        self._cued = {}  # by slot
         self._babbler, self._places, self._events = Babbler(tokenizer, 0), {}, asyncio.Queue()
 
     def say(self, text):
@@ -106,8 +108,11 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         output = held[row.output_start :]
         if not output:
             self.prompt_tokens, self.sampling = list(held), row.sampling
-        token = self.script[len(output)] if len(output) < len(self.script) else END
-        is_off_script = output != self.script[: len(output)]
+            cued = next((reply for cue, reply in self.cues.items() if cue in self.prompt), None)
+            self._cued[row.slot] = cued and self.tokenizer.encode(cued).ids
+        script = self._cued.get(row.slot) or self.script
+        token = script[len(output)] if len(output) < len(script) else END
+        is_off_script = output != script[: len(output)]
         if row.mask and (is_off_script or token not in allowed_tokens(row.mask)):
             token = self._babbler.next(output, row.mask)
         if (count := row.sampling.top_logprobs) is None:
@@ -117,7 +122,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
 
 
 @contextlib.asynccontextmanager
-async def scripted_gateway(model, tokenizer, context=4096, **settings):
+async def scripted_gateway(model, tokenizer, context=4096, listen=_ANY_PORT, **settings):
     """Yields the worker once the gateway is ready, with its addresses as `url` and `grpc`."""
     worker, options = ScriptedWorker(tokenizer), PlanOptions(slots=2, context=context, chunk=1024)
     register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, worker)
@@ -126,7 +131,7 @@ async def scripted_gateway(model, tokenizer, context=4096, **settings):
         Server(_ANY_PORT, "evener.v1.Worker", register) as server,
     ):
         given = model, planner.address, (server.address,), "none", options, Policy()
-        async with open_gateway(Settings(*given, **settings), _ANY_PORT, _ANY_PORT) as gateway:
+        async with open_gateway(Settings(*given, **settings), listen, _ANY_PORT) as gateway:
             worker.url, worker.grpc = f"http://{gateway.rest}", str(gateway.grpc)
             with httpx.Client(base_url=worker.url) as http:
                 await asyncio.to_thread(eventually, lambda: http.get("/ready").is_success)
