@@ -157,11 +157,14 @@ FAMILY_CONFIGS |= {name: _at_card_sizes(name) for name in FAMILIES if name not i
 
 def write_model(path: Path, config: Config, formats: Mapping[str, str]) -> Path:
     write_random_model(path, config, formats, _llama_cpp_metadata(config))
-    if config.attention_scale == 1:  # Gemma's norms learn to scale its scores
+    # Gemma does not scale its scores, and a latent's are sums over its whole rank. Trained norms
+    # make up for that. Without them attention would be so sharp as to magnify any rounding.
+    role = "attn_q_a_norm" if config.latent_rank else "attn_q_norm"
+    if config.latent_rank or config.attention_scale == 1:
         for name, tensor in read_header(path).tensors.items():
-            if name.endswith("attn_q_norm.weight"):
+            if name.endswith(f"{role}.weight"):
                 weights = np.memmap(path, np.float32, "r+", tensor.offset, tensor.shape)
-                weights *= len(weights) ** -0.5
+                weights *= 0.25 if config.latent_rank else len(weights) ** -0.5
     return path
 
 
