@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 from evener.errors import EvenerError
+from evener_cli.commands.bench import bench
 from evener_cli.commands.gateway import gateway
 from evener_cli.commands.health import health
 from evener_cli.commands.plan import plan
@@ -34,7 +35,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for command in (serve, setup, plan, probe, planner, worker, gateway, health):
+for command in (serve, setup, plan, bench, probe, planner, worker, gateway, health):
     app.command(cls=_Command)(with_config_flag(command))
 
 

@@ -15,6 +15,8 @@ from planner_svc.cost.calibration import calibrate
 from planner_svc.cost.interface import Problem
 from planner_svc.cost.tables import CostTables, build_tables, search_space
 from planner_svc.hardware.resolve import Correction, host_estimates
+from planner_svc.hardware.support import serving_obstacle
+from planner_svc.left_out import why_left_out
 from planner_svc.objectives import Pick, fastest_prefill, pick, preference, workload_ms
 from planner_svc.report import describe
 from planner_svc.request import make_problem
@@ -35,7 +37,7 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
     options, tables, space = problem.options, build_tables(problem), search_space(problem)
     best = pick(problem, tables, space, options.objective, options.decode_tolerance)
     if best is None:
-        raise NoRoomError(report.shortfall(problem, space))
+        raise NoRoomError(" ".join([report.shortfall(problem, space), *request.inventory.notes]))
     first = describe(problem, tables, best.placement)
     trade = _trade(problem, tables, space, best)
 
@@ -62,7 +64,12 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
         exact=best.exact,
         spec=options.spec,
         calibrated=tuple(d.id for d in named if d.correction != Correction()),
-        warnings=(*request.inventory.notes, *report.warnings(problem, best, first)),
+        warnings=(
+            *_obstacles(request, first),
+            *request.inventory.notes,
+            *report.warnings(problem, best, first),
+        ),
+        left_out=tuple(why_left_out(problem, tables, best, first, ranked)),
         estimates=(
             *(estimate for device in named for estimate in device.estimates),
             *host_estimates(request.inventory),
@@ -75,6 +82,13 @@ def _problem(request: PlanRequest, fit: Constants) -> Problem:
     if request.options.max_context and request.options.context is None:
         request = with_longest_context(request, fit)
     return calibrate(make_problem(request, fit), request.profile.timings)
+
+
+def _obstacles(request: PlanRequest, plan: Plan) -> Iterator[str]:
+    """What would keep `evener serve` from running this plan."""
+    if request.options.engine == "evener":
+        used = (device for device in request.inventory.devices if device.id in plan.devices)
+        yield from filter(None, map(serving_obstacle, used))
 
 
 def _alternatives(
@@ -133,6 +147,29 @@ def _trade(problem: Problem, tables: CostTables, space: Space, best: Pick) -> Pl
     return wider.placement if loss > 0 and gain >= max(_LARGE_GAIN, 2 * loss) else None
 
 
+def next_best_splits(request: PlanRequest, count: int) -> list[Plan]:
+    """Of the plans that move one cut of the pick, those that the objective likes most."""
+    problem = _problem(request, FITTED)
+    options, tables = problem.options, build_tables(problem)
+    best = pick(problem, tables, search_space(problem), options.objective, options.decode_tolerance)
+    if best is None:
+        return []
+    cuts = range(1, len(best.placement.devices))
+    moved = {one for at in cuts for one in _moved(tables, best.placement, at)} - {best.placement}
+    ranked = sorted(moved, key=lambda one: (preference(problem, tables, best, one), one))
+    return [describe(problem, tables, placement) for placement in ranked[:count]]
+
+
+def _moved(tables: CostTables, placement: Placement, at: int) -> list[Placement]:
+    """With cut `at` anywhere between its neighbours where the stages fit."""
+    cuts = placement.cuts
+    moved = (
+        Placement(placement.devices, (*cuts[:at], cut, *cuts[at + 1 :]))
+        for cut in range(cuts[at - 1] + 1, cuts[at + 1])
+    )
+    return [one for one in moved if tables.decode.total(one) < math.inf]
+
+
 @dataclass(frozen=True)
 class Sweep:
     """Predicted speeds against the split, for plotting."""
@@ -150,13 +187,8 @@ def sweep(request: PlanRequest, around: Plan) -> Sweep:
     cuts = (0, *around.split, problem.layer_count)
 
     def curve(at: int) -> tuple[Plan, ...]:
-        moved = (
-            Placement(order, (*cuts[:at], cut, *cuts[at + 1 :]))
-            for cut in range(cuts[at - 1] + 1, cuts[at + 1])
-        )
-        return tuple(
-            describe(problem, tables, one) for one in moved if tables.decode.total(one) < math.inf
-        )
+        moved = _moved(tables, Placement(order, cuts), at)
+        return tuple(describe(problem, tables, one) for one in moved)
 
     picks = {
         objective: describe(problem, tables, found.placement)

@@ -137,7 +137,25 @@ def merge_inventories(inventories: Iterable[Inventory]) -> Inventory:
 
 def inventory_from_json(data: object) -> Inventory:
     keys = [field.name for kind in (Inventory, Host, Device) for field in dataclasses.fields(kind)]
-    return from_json(data, Inventory, keys=keys, flags=["unified"])
+    return from_json(_with_host(data), Inventory, keys=keys, flags=["unified"])
+
+
+def _with_host(data: object) -> object:
+    """One host may stand alone, or just its list of devices, which then need no ids."""
+    if isinstance(data, list):
+        data = {"devices": data}
+    if not isinstance(data, dict):
+        return data
+    keys = {str(key).strip().lower(): key for key in data}
+    if "hosts" in keys or not isinstance(devices := data.get(keys.get("devices")), list):
+        return data
+    top = {key: data[key] for name, key in keys.items() if name in ("version", "notes")}
+    host = {key: value for key, value in data.items() if key not in top}
+    host[keys["devices"]] = [
+        {"id": f"gpu{number}", **device} if isinstance(device, dict) else device
+        for number, device in enumerate(devices)
+    ]
+    return {"hosts": [host], **top}
 
 
 def inventory_json(inventory: Inventory) -> dict[str, Any]:

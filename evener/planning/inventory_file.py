@@ -17,7 +17,7 @@ MAX_BYTES = 2**20  # `nvidia-smi -q` prints over 10 KiB a card
 _MAX_STRUCTURED_CHARACTERS = 2**16
 
 _STRUCTURED = re.compile(
-    r"""^[ \t-]*(\{|["']?(hosts?|devices)["']? *:)|\A\s*\[\s*\{""", re.I | re.M
+    r"""^[ \t-]*(\{|["']?(hosts?|devices)["']? *:)|^- (id|name):|\A\s*\[\s*\{""", re.I | re.M
 )
 _COLOUR_CODES = re.compile(r"\x1b\[[\d;]*m")
 _FENCED = re.compile(r"^```\w*\s*\n(.*?)^```", re.DOTALL | re.MULTILINE)

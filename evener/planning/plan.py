@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from evener.errors import InputError
 from evener.planning.inventory import Inventory
@@ -161,6 +161,11 @@ class Ranking:
     calibrated: tuple[str, ...] = ()  # devices whose figures were corrected by timings
     spec: int = 0
     left_out: tuple[str, ...] = ()  # why the first plan does without a device
+
+
+class RigOutcome(NamedTuple):
+    inventory: Inventory
+    ranking: Ranking | None  # None if nothing fits
 
 
 def ranking_json(ranking: Ranking) -> dict[str, Any]:

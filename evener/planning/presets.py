@@ -48,6 +48,16 @@ def require_preset(name: str) -> ModelShape:
     raise InputError(f"'{name:.80}' is not one of the presets: {', '.join(preset_names())}.")
 
 
+def matching_preset(shape: ModelShape) -> str | None:
+    """The preset whose experts have exactly this model's sizes, layer by layer."""
+
+    def sizes(of: ModelShape) -> list[tuple[int, int]]:
+        return [(layer.experts, layer.expert_bytes) for layer in of.layers]
+
+    matches = (name for name in preset_names() if sizes(require_preset(name)) == sizes(shape))
+    return next(matches, None)
+
+
 @functools.cache
 def _models() -> dict[str, Any]:
     files = sorted((resources.files("evener") / "data").iterdir(), key=lambda file: file.name)

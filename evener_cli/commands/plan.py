@@ -9,23 +9,26 @@ import typer
 
 from evener.planning.inventory import Inventory
 from evener.planning.model_shape import ModelShape
-from evener.planning.plan import EngineName, PlanRequest, Ranking, ranking_json
+from evener.planning.plan import EngineName, PlanRequest, Ranking, RigOutcome, ranking_json
 from evener.planning.presets import preset_shape
+from evener_cli.benchmark.stored import benched_rig, with_timings
+from evener_cli.commands.probe import listed_inventory
 from evener_cli.flags import option, size
 from evener_cli.flags.groups import with_flag_groups
 from evener_cli.flags.planning import DEFAULTS, PlanningFlags, Quantize
+from evener_cli.flags.rig import RigFlags
 from evener_cli.output.engine_flags import launch
 
 Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A hub id, a folder, a GGUF file, or a preset such as qwen3.8-flash-next:IQ3_S.",
+        help="A hub id, a folder, a GGUF file, or one of `evener presets`.",
     ),
 ]
 InventoryFile = Annotated[
     str | None,
-    option("inventory", "JSON, YAML or nvidia-smi output; - is standard input.", "FILE"),
+    option("inventory", "JSON, YAML or nvidia-smi's or AMD's output; - is stdin.", "FILE"),
 ]
 EngineFlag = Annotated[EngineName, option("engine", "evener, strata or llama.cpp.", "NAME")]
 KvResident = Annotated[
@@ -34,6 +37,9 @@ KvResident = Annotated[
 ]
 MoeCache = Annotated[
     int | None, option("moe-cache-mib", "For llama.cpp: its expert cache, over all cards.", "MIB")
+]
+Calibrated = Annotated[
+    bool, option("calibrated", "Use the timings that `bench` or `serve` took of this model.")
 ]
 Top = Annotated[int, option("top", "The most plans to show.", "N", panel="Output")]
 AsJson = Annotated[bool, option("json", "Print JSON.", panel="Output")]
@@ -46,37 +52,59 @@ Plot = Annotated[
 def plan(
     model: Model,
     planning: PlanningFlags,
+    rig: RigFlags,
     inventory: InventoryFile = None,
     engine: EngineFlag = DEFAULTS.engine,
     kv_resident: KvResident = None,
     moe_cache_mib: MoeCache = None,
+    calibrated: Calibrated = False,
     top: Top = DEFAULTS.top,
     as_json: AsJson = False,
     plot: Plot = None,
 ) -> None:
     """Rank the ways to split a model over this host's devices, or over an inventory's."""
     from planner_svc.planner import rank
+    from planner_svc.what_if import beside_present
 
     options = planning.plan_options(
         engine=engine, kv_resident=kv_resident, moe_cache_mib=moe_cache_mib, top=top
     )
-    request = PlanRequest(_inventory(inventory), _shape(model, planning.quantize), options)
-    ranking = rank(request)
-    (_print_json if as_json else _print_tables)(request, ranking)
+    present = _read(inventory) if inventory else None
+    shape = _shape(model, planning.quantize)
+    if calibrated and present is None:
+        present = benched_rig(shape)
+    if present is None:
+        present = _this_host(engine)
+        if rig.card and all(device.kind == "cpu" for device in present.devices):
+            present = None  # a host with no card is seldom the one that is meant
+
+    changed = rig.applied(present)
+    request = PlanRequest(changed, shape, options)
+    if calibrated:
+        request = with_timings(request, present or changed)
+    ranking, before = rank(request), None
+    if present and present != changed:
+        ranking, before = beside_present(request, ranking, present)
+    if as_json:
+        _print_json(request, ranking, before)
+    else:
+        _print_tables(request, ranking, before)
     if plot:
         from evener_cli.output.plan_plot import save_plot
 
         save_plot(request, ranking, plot)
 
 
-def _inventory(path: str | None) -> Inventory:
-    if path is None:
-        from worker_svc.probe.host import probe_host
-
-        return probe_host()
+def _read(path: str) -> Inventory:
     from evener.planning.inventory_file import read_inventory
 
     return read_inventory(path)
+
+
+def _this_host(engine: EngineName) -> Inventory:
+    from worker_svc.probe.host import probe_host
+
+    return listed_inventory()[0] if engine == "evener" else probe_host()
 
 
 def _shape(model: str, quantize: Quantize) -> ModelShape:
@@ -87,22 +115,28 @@ def _shape(model: str, quantize: Quantize) -> ModelShape:
     return read_shape(model, quantize)
 
 
-def _print_json(request: PlanRequest, ranking: Ranking) -> None:
+def _print_json(request: PlanRequest, ranking: Ranking, before: RigOutcome | None) -> None:
     data = ranking_json(ranking)
     if ranking.engine != "evener":
         for entry, one in zip(data["plans"], ranking.plans, strict=True):
             entry["launch"] = dataclasses.asdict(launch(one, ranking, request))
+    if before:
+        data["as_it_is"] = ranking_json(before.ranking) if before.ranking else None
     print(json.dumps(data, indent=2))
 
 
-def _print_tables(request: PlanRequest, ranking: Ranking) -> None:
+def _print_tables(request: PlanRequest, ranking: Ranking, before: RigOutcome | None) -> None:
     from rich.console import Console
 
+    from evener_cli.output.comparison import print_comparison
     from evener_cli.output.plan_table import print_ranking
 
-    print_ranking(ranking, Console())
+    console = Console()
+    print_ranking(ranking, console)
+    if before:
+        print_comparison(before, RigOutcome(request.inventory, ranking), console)
     if ranking.engine != "evener":
         command = launch(ranking.plans[0], ranking, request)
         # Plain print keeps the command on one line, to be copied.
-        heading = "\nTo run plan 1, add your model's own arguments to:"
+        heading = "To run plan 1, add your model's own arguments to:"
         print(heading, command.shell(), *command.notes, sep="\n")

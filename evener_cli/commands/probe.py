@@ -1,33 +1,59 @@
-"""`evener probe`: this host's inventory."""
+"""`evener probe`: this host's inventory, or that of a paste."""
 
 import dataclasses
 import json
 from collections.abc import Collection
 from typing import Annotated
 
+import typer
+
 from evener.errors import EvenerError
 from evener.planning.inventory import Device, Inventory, inventory_json
 from evener_cli.flags import option
+from evener_cli.flags.groups import with_flag_groups
+from evener_cli.flags.rig import RigFlags
+
+Paste = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[FILE]",
+        help="Read nvidia-smi, rocm-smi or amd-smi output, and probe nothing; - is standard input.",
+    ),
+]
 
 
+@with_flag_groups
 def probe(
+    rig: RigFlags,
+    paste: Paste = None,
     as_json: Annotated[bool, option("json", "Print JSON, not YAML.", panel="Output")] = False,
     untimed: Annotated[
         bool, option("untimed", "Only ask the driver; time no link or kernel.", panel="Output")
     ] = False,
 ) -> None:
-    """Print this host's inventory, in a form that `plan --inventory` reads."""
+    """Print this host's inventory, or a paste's, in a form that `plan --inventory` reads."""
     import yaml
 
+    from evener.planning.inventory_file import read_inventory
+
+    if paste is None:
+        inventory, missing = listed_inventory()
+        inventory = inventory if untimed else _timed(inventory, skipped=missing)
+    else:
+        inventory = read_inventory(paste)
+    data = inventory_json(rig.applied(inventory))
+    print(json.dumps(data, indent=2) if as_json else yaml.safe_dump(data, sort_keys=False).rstrip())
+
+
+def listed_inventory() -> tuple[Inventory, Collection[str]]:
+    """This host with nothing timed, and the ids of its cards that have no back end yet."""
     from worker_svc.probe.discovery import find_cards
     from worker_svc.probe.host import available_ram_bytes, host_inventory
     from worker_svc.setup.prepare import missing_backends
 
     found = find_cards(available_ram_bytes())
     inventory, missing = host_inventory(found), missing_backends(found.cards)
-    inventory = dataclasses.replace(inventory, notes=(*inventory.notes, *missing.values()))
-    data = inventory_json(inventory if untimed else _timed(inventory, skipped=missing))
-    print(json.dumps(data, indent=2) if as_json else yaml.safe_dump(data, sort_keys=False).rstrip())
+    return dataclasses.replace(inventory, notes=(*missing.values(), *inventory.notes)), missing
 
 
 def _timed(listed: Inventory, skipped: Collection[str]) -> Inventory:

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -33,7 +34,7 @@ def save_plot(request: PlanRequest, ranking: Ranking, path: Path) -> None:
     for axes, speed in ((prefill, "prompt_tps"), (decode, "decode_tps")):
         _draw(axes, swept, around, speed)
     prefill.set(
-        title=_plain(f"{ranking.model} on {', '.join(around.devices)} (predicted)"),
+        title=plain(f"{ranking.model} on {', '.join(around.devices)} (predicted)"),
         ylabel=f"Prefill tok/s ({ranking.prompt_tokens:,} tokens)",
     )
     decode.set(
@@ -43,6 +44,17 @@ def save_plot(request: PlanRequest, ranking: Ranking, path: Path) -> None:
     )
     decode.xaxis.set_major_locator(MaxNLocator(12, integer=True))
     figure.legend(*prefill.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    save_figure(figure, path)
+
+
+def check_plot_path(path: Path) -> None:
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise InputError(f"--plot is {path}. End it with .png, .svg or .pdf.")
+    if not path.parent.is_dir():
+        raise InputError(f"--plot is {path}, and there is no folder {path.parent}.")
+
+
+def save_figure(figure: Figure, path: Path) -> None:
     try:
         figure.savefig(path, dpi=130)
     except (OSError, ValueError) as error:
@@ -52,7 +64,7 @@ def save_plot(request: PlanRequest, ranking: Ranking, path: Path) -> None:
 def _draw(axes: Axes, swept: Sweep, around: Plan, speed: str) -> None:
     axes.set_prop_cycle(color=["tab:blue", "black", "tab:cyan", "tab:gray", "tab:brown"])
     for at, curve in enumerate(swept.curves):
-        label = _plain(f"cut between {around.devices[at]} and {around.devices[at + 1]}")
+        label = plain(f"cut between {around.devices[at]} and {around.devices[at + 1]}")
         speeds = [getattr(plan, speed) for plan in curve]
         axes.plot([plan.split[at] for plan in curve], speeds, ".-", label=label)
     for objective, plan in swept.picks.items():
@@ -63,12 +75,12 @@ def _draw(axes: Axes, swept: Sweep, around: Plan, speed: str) -> None:
             axes.plot(plan.split, speeds, marker, ms=size, mfc="none", c=colour, label=label)
         else:
             # On other devices its split has no place on this axis, but its speed does.
-            label += _plain(f" on {', '.join(plan.devices)}")
+            label += plain(f" on {', '.join(plan.devices)}")
             axes.axhline(getattr(plan, speed), c=colour, ls=(size, (4, 4)), lw=1.2, label=label)
     axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
     axes.grid(alpha=0.3)
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Matplotlib reads text between dollar signs as mathematics."""
     return text.replace("$", r"\$")

@@ -1,14 +1,11 @@
 """A ranking for people, within 80 columns."""
 
-from collections.abc import Iterable, Sequence
-
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from evener.planning.memory import GIB
 from evener.planning.plan import Plan, Ranking, SpeedRange, StagePlan, format_split
+from evener_cli.output.tables import figure, print_notes, print_table, short_name
 
 
 def print_ranking(ranking: Ranking, console: Console) -> None:
@@ -22,7 +19,8 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
         )
     )
     console.print()
-    _print_table(
+    print_notes(console, ("Warning", "yellow", ranking.warnings))
+    print_table(
         console,
         [
             "#",
@@ -37,7 +35,7 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
         "Predicted speeds",
         first_style="bold green",
     )
-    _print_table(
+    print_table(
         console,
         [
             "Device",
@@ -52,31 +50,26 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
         map(_time_row, best.stages),
         "Plan 1, by stage",
     )
-    _print_table(
+    print_table(
         console,
         ["Device", "Name", ">Dense", ">Experts", ">KV", ">Buffers", ">Runtime", ">Total", ">Free"],
         map(_memory_row, best.stages),
         "Plan 1, GiB during prefill with every slot full",
     )
-    notes = Table.grid(padding=(0, 1))
-    notes.add_column(no_wrap=True)
-    notes.add_column(overflow="fold")
-    for label, style, lines in (
+    print_notes(
+        console,
         ("Range", "green", [_range_note(best)] if best.prompt_range.high else []),
         ("Estimate", "dim", ranking.estimates),
         ("Measured", "green", [f"{id}: corrected by its timings." for id in ranking.calibrated]),
         ("Drafts", "cyan", [_drafts_note(best, ranking.spec)] if ranking.spec else []),
-        ("Warning", "yellow", ranking.warnings),
+        ("Left out", "cyan", ranking.left_out),
         ("Tip", "cyan", ranking.advice),
-    ):
-        for line in lines:
-            notes.add_row(Text(label, style), Text(line))
-    console.print(notes)
+    )
 
 
 def _range_note(plan: Plan) -> str:
     def span(speeds: SpeedRange) -> str:
-        return f"{_figure(speeds.low)} to {_figure(speeds.high)}"
+        return f"{figure(speeds.low)} to {figure(speeds.high)}"
 
     return (
         f"Expect plan 1 to prefill at {span(plan.prompt_range)} tok/s, and to decode at "
@@ -90,34 +83,9 @@ def _drafts_note(plan: Plan, spec: int) -> str:
     steps = 1 + spec * plan.draft_cost
     return (
         f"With --spec {spec}, a full window of plan 1 takes as long as {steps:.1f} steps, so "
-        f"decode reaches {_figure(plan.decode_tps * (1 + spec) / steps)} tok/s if every draft is "
+        f"decode reaches {figure(plan.decode_tps * (1 + spec) / steps)} tok/s if every draft is "
         f"right. A draft pays if its chance is over {plan.draft_cost:.0%}."
     )
-
-
-def _print_table(
-    console: Console,
-    headers: Sequence[str],
-    rows: Iterable[Sequence[str]],
-    title: str,
-    first_style: str | None = None,
-) -> None:
-    """A > before a header aligns its column to the right."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-    for header in headers:
-        is_figure = header.startswith(">")
-        table.add_column(
-            header.lstrip(">"),
-            justify="right" if is_figure else "left",
-            no_wrap=is_figure,
-            overflow="fold",
-        )
-    for index, row in enumerate(rows):
-        # Text, because device names come from files and must not be read as markup.
-        table.add_row(*map(Text, row), style=None if index else first_style)
-    console.print(Text(title, "bold"))
-    console.print(table)
-    console.print()
 
 
 def _plan_row(place: int, plan: Plan) -> list[str]:
@@ -126,8 +94,8 @@ def _plan_row(place: int, plan: Plan) -> list[str]:
         " ".join(plan.devices),
         format_split(plan.split) or "-",
         str(plan.chunk),
-        _figure(plan.prompt_tps),
-        _figure(plan.decode_tps),
+        figure(plan.prompt_tps),
+        figure(plan.decode_tps),
         plan.bottleneck,
     ]
 
@@ -141,8 +109,8 @@ def _time_row(stage: StagePlan) -> list[str]:
         f"{stage.hit_rate:.0%}" if stage.experts else "-",
         f"{stage.link_gbps:.1f}" if has_link else "-",
         f"{stage.link_scale:.1f}" if has_link else "-",
-        f"{_figure(stage.prompt_ms)} {stage.prompt_limit}",
-        f"{_figure(stage.decode_ms)} {stage.decode_limit}",
+        f"{figure(stage.prompt_ms)} {stage.prompt_limit}",
+        f"{figure(stage.decode_ms)} {stage.decode_limit}",
     ]
 
 
@@ -156,10 +124,6 @@ def _memory_row(stage: StagePlan) -> list[str]:
         memory.runtime_bytes,
         memory.total_bytes,
     )
-    name = stage.name.removeprefix("NVIDIA ").removeprefix("GeForce ")
+    name = short_name(stage.name)
     free = f"{stage.free_bytes / GIB:.2f}" if stage.free_bytes else "?"
     return [stage.device, name, *(f"{size / GIB:.2f}" for size in sizes), free]
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"

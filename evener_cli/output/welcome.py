@@ -71,7 +71,7 @@ async def _show_plan(client: httpx.AsyncClient, console: Console) -> None:
     stages = (
         f"{s.device} has layers {s.first_layer}-{s.end_layer - 1}" for s in ranking.plans[0].stages
     )
-    console.print(f"\nRunning plan 1: {', '.join(stages)}.\n", style="bold")
+    console.print(f"Running plan 1: {', '.join(stages)}.\n", style="bold")
 
 
 async def _ask_sample(client: httpx.AsyncClient, console: Console) -> None:

@@ -49,6 +49,16 @@ def find_card(name: str) -> CatalogEntry | None:
     return max(matches, key=lambda card: len(_words(card.name)), default=None)
 
 
+def card_names() -> list[str]:
+    return [card.name for _, card in _cards()]
+
+
+def memory_in_name(name: str) -> float | None:
+    """The GiB of a name such as Tesla V100-PCIE-32GB."""
+    found = re.search(r"(?<![\d.])([1-9]\d{0,2}) ?gi?b?\b", name, re.I)
+    return float(found[1]) if found else None
+
+
 def _words(name: str) -> frozenset[str]:
     words = re.findall(r"[a-z]+|\d+", name.lower())
     # A lone letter belongs to its number: an A100 is not a V100.

@@ -10,7 +10,13 @@ from evener.planning.memory import GIB
 from planner_svc import constants
 from planner_svc.constants import Constants
 from planner_svc.hardware import links
-from planner_svc.hardware.catalog import UNKNOWN_CARD, CatalogEntry, find_card, slot_pcie_gen
+from planner_svc.hardware.catalog import (
+    UNKNOWN_CARD,
+    CatalogEntry,
+    find_card,
+    memory_in_name,
+    slot_pcie_gen,
+)
 from planner_svc.hardware.speeds import Speeds, card_speeds, cpu_speeds, host_gbps
 
 
@@ -168,9 +174,12 @@ def _speed_estimate(device: Device, listed: CatalogEntry | None) -> str | None:
 def _free_gib(device: Device, card: CatalogEntry) -> tuple[float, str | None]:
     if device.free_gib is not None:
         return device.free_gib, None
-    if gib := device.memory_gib or card.memory_gib:
+    if gib := device.memory_gib or memory_in_name(device.name) or card.memory_gib:
         return gib, f"all {gib:g} GiB free"
-    raise InputError(f"Device {device.id}: memory_gib is missing, and its name does not tell it.")
+    raise InputError(
+        f"Device {device.id}: its name does not tell its memory. State memory_gib, or paste output "
+        "that has it, such as nvidia-smi's plain table."
+    )
 
 
 def _link_gbps(device: Device, card: CatalogEntry, host: Host) -> tuple[float, str | None]:

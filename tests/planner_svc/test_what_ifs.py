@@ -1,8 +1,12 @@
+import re
+
 import pytest
 
 from evener.errors import InputError, NoRoomError
 from evener.planning.memory import GIB, KV_PADDING
-from evener.planning.plan import parse_reserves
+from evener.planning.plan import PlanOptions, PlanRequest, parse_reserves
+from planner_svc.planner import next_best_splits, rank
+from planner_svc.what_if import beside_present
 from tests.support.machines import BIG, GRANITE, X16_AND_X1, best, ranked, rig
 
 BOTH = ("gpu0", "gpu1")
@@ -48,3 +52,59 @@ def test_a_reserve_stays_free(flag, used_gib):
 def test_a_wrong_reserve_gets_one_clear_message(flag, message):
     with pytest.raises(InputError, match=message):
         ranked(X16_AND_X1, reserve_gib=parse_reserves(flag))
+
+
+def test_a_card_that_is_left_out_gets_the_speeds_that_using_it_would_give():
+    cards = rig({"name": "RTX 5090"}, {"name": "GT 730", "memory_gib": 4})
+    ranking = ranked(cards, GRANITE, top=1)
+    (reason,) = ranking.left_out
+    slower = re.match(r"gpu1: with 1 of the layers on it, .* decode (\d+)% slower", reason)[1]
+    with_it = max(
+        best(cards, GRANITE, devices=order, split=(cut,)).decode_tps
+        for order, cut in ((BOTH, 23), (BOTH[::-1], 1))
+    )
+    assert int(slower) == round(100 - 100 * with_it / ranking.plans[0].decode_tps)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({}, r"gpu1: the first layer alone needs 1\.\d GiB .* has 0\.5 free\."),
+        ({"devices": ("gpu0",)}, r"gpu1: not named by --devices\."),
+    ],
+)
+def test_a_card_that_cannot_be_used_gets_the_cause(options, reason):
+    (given,) = ranked(rig({}, {"free_gib": 0.5}), **options).left_out
+    assert re.fullmatch(reason, given)
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("Apple M3 Max", "Evener cannot serve on gpu0"),
+        ("Tesla K80", "Evener cannot serve on gpu0 (Tesla K80) with CUDA"),
+        ("GeForce GT 730", "Evener cannot serve on gpu0"),
+        ("Tesla P40", "To serve on gpu0 (Tesla P40), first install a CUDA 12 toolkit"),
+    ],
+)
+def test_a_card_that_evener_cannot_serve_on_is_the_first_warning(name, start):
+    card = {"name": name, "memory_gib": 24}
+    assert ranked(rig(card), GRANITE, context=200_000, slots=1).warnings[0].startswith(start)
+    assert not ranked(rig(card), GRANITE, engine="llama.cpp").warnings
+    assert not ranked(rig(card | {"prompt_gflops": 900}), GRANITE).warnings
+
+
+def test_a_what_if_and_the_present_rig_are_priced_on_one_prompt():
+    small, large = rig({"free_gib": 9}), rig({"free_gib": 9}, {"free_gib": 24})
+    request = PlanRequest(large, BIG, PlanOptions(devices=BOTH, max_context=True, top=1))
+    after, (_, before) = beside_present(request, rank(request), small)
+    assert before.context < after.context
+    assert before.prompt_tokens == after.prompt_tokens == before.context // 2
+    assert beside_present(request, after, rig({"free_gib": 2}))[1].ranking is None
+
+
+def test_the_next_best_splits_are_those_that_the_objective_ranks_after_its_pick():
+    options = {"devices": BOTH, "objective": "prompt", "chunk": 2048}
+    speeds = {cut: best(X16_AND_X1, split=(cut,), **options).prompt_tps for cut in range(30, 48)}
+    found = next_best_splits(PlanRequest(X16_AND_X1, BIG, PlanOptions(**options)), 2)
+    assert [plan.split[0] for plan in found] == sorted(speeds, key=speeds.get, reverse=True)[1:3]

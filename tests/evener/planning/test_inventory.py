@@ -103,6 +103,20 @@ def test_json_and_yaml_read_back_what_was_written(write):
     assert parse_inventory(write(json.loads(json.dumps(inventory_json(inventory))))) == inventory
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "devices:\n  - id: gpu0\n    name: Tesla V100-PCIE-32GB",
+        "version: 1\nram_gib: 64\nDevices: [{name: Tesla V100-PCIE-32GB}]",
+        'My rig:\n{"devices": [{"name": "Tesla V100-PCIE-32GB"}]}',
+        "- name: Tesla V100-PCIE-32GB",
+    ],
+)
+def test_devices_with_no_hosts_above_them_are_one_host_and_a_name_may_tell_the_memory(text):
+    (stage,) = ranked(parse_inventory(text)).plans[0].stages
+    assert (stage.device, stage.host, stage.free_bytes) == ("gpu0", "local", 32 * 2**30)
+
+
 def one_card(fields: str) -> str:
     return f"hosts: [{{name: rig, devices: [{{id: a, {fields}}}]}}]"
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from evener.planning.inventory_file import parse_inventory
 from tests.support.machines import BIG
 
 INVENTORIES = Path(__file__).parents[2] / "evener/planning/inventories"
@@ -36,6 +37,28 @@ def test_json_holds_the_plans_and_flags_come_from_variables_too():
     assert (plan["devices"], plan["split"]) == (["gpu1", "gpu0"], [9])
     assert [stage["end_layer"] for stage in plan["stages"]] == [9, 48]
     assert plan["prompt_tps"] > plan["decode_tps"] > 0
+
+
+def test_a_what_if_is_shown_beside_the_rig_as_it_is():
+    flags = "--without", "gpu1", "--card", "RTX 5090:gen4:x8", "--ram", "96"
+    lines = evener(*PLAN, *flags).stdout.splitlines()
+    assert max(map(len, lines)) <= 80
+    printed = "\n".join(lines)
+    assert re.search(r"gpu1 RTX 4090 D +gpu2 RTX 5090 *\nRAM, GiB +enough +96", printed)
+    assert re.search(r"Prefill tok/s +[\d,]+ +[\d,]+ +\+\d+%", printed)
+
+
+def test_on_a_host_with_no_card_the_cards_named_make_the_rig():
+    flags = "--card", "2x RTX 3090:x8", "--context", "max", "--json"
+    ranking = json.loads(evener("plan", BIG.name, *flags, CUDA_VISIBLE_DEVICES="").stdout)
+    assert (ranking["plans"][0]["devices"], "as_it_is" in ranking) == (["gpu0", "gpu1"], False)
+    assert ranking["context"] > 100_000
+
+
+def test_probe_turns_a_paste_into_an_inventory_file():
+    table = (INVENTORIES / "nvidia_table.txt").read_text()
+    written = parse_inventory(evener("probe", "-", "--ram", "64", text=table).stdout)
+    assert (written.devices, written.hosts[0].ram_gib) == (parse_inventory(table).devices, 64)
 
 
 def test_planning_imports_nothing_heavy():

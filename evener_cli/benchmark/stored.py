@@ -1,0 +1,60 @@
+"""What `evener plan --calibrated` reads: the model's profile, and the rig last benched with it."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from evener.errors import InputError
+from evener.planning.inventory import Inventory, inventory_json
+from evener.planning.model_shape import ModelShape
+from evener.planning.plan import PlanRequest
+
+if TYPE_CHECKING:
+    from gateway.cluster.profiles import ProfileStore
+
+
+def save_rig(shape: ModelShape, inventory: Inventory) -> None:
+    """As its workers described it, so that the profile's timings find their devices again."""
+    from evener.checkpoint.disk_cache import replacing
+
+    path = _rig_path(shape)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, os.getpid()) as partial:
+        partial.write_text(json.dumps(inventory_json(inventory)))
+
+
+def benched_rig(shape: ModelShape) -> Inventory | None:
+    from evener.planning.inventory_file import read_inventory
+
+    if not (path := _rig_path(shape)).exists():
+        return None
+    try:
+        return read_inventory(str(path))
+    except InputError as error:
+        raise InputError(f"Cannot use {path}, so run `evener bench` again. {error}") from None
+
+
+def with_timings(request: PlanRequest, rig: Inventory) -> PlanRequest:
+    """The request with all that has been measured of its model on the devices of `rig`."""
+    if (request.options.engine, request.options.cost_model) != ("evener", "physical"):
+        raise InputError("--calibrated applies to Evener's own engine and cost model alone.")
+    profile = _store(request.shape).profile(rig)
+    if not profile.timings:
+        raise InputError(
+            f"--calibrated: {request.shape.name} has not been timed on these devices. "
+            "Run `evener bench` with the same MODEL first."
+        )
+    return dataclasses.replace(request, profile=profile)
+
+
+def _rig_path(shape: ModelShape) -> Path:
+    profile = _store(shape).path
+    return profile.parent.with_name("rigs") / profile.name
+
+
+def _store(shape: ModelShape) -> "ProfileStore":
+    from gateway.cluster.profiles import ProfileStore  # slow to import, and most plans need none
+
+    return ProfileStore(shape)

@@ -1,0 +1,87 @@
+"""Why a plan does without a device."""
+
+import math
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from evener.planning.memory import GIB
+from evener.planning.plan import Plan
+from planner_svc.cost.interface import Problem
+from planner_svc.cost.residency import residency
+from planner_svc.cost.tables import CostTables
+from planner_svc.objectives import Pick, preference
+from planner_svc.report import describe
+from planner_svc.search.goal import Placement
+
+_NO_CHANGE = 0.005
+_CAUSES = {
+    "compute": "its own speed",
+    "link": "its link",
+    "misses": "the experts that it has no room for",
+    "disk": "the disk",
+    "hand-off": "the hand-off",
+}
+
+
+def why_left_out(
+    problem: Problem, tables: CostTables, best: Pick, plan: Plan, others: Collection[Placement]
+) -> Iterator[str]:
+    """A sentence for each unused device. `others` are the alternatives that the search found."""
+    options = problem.options
+    unused = [at for at in range(len(problem.devices)) if at not in best.placement.devices]
+    if options.devices or options.split is not None:
+        if ids := ", ".join(problem.devices[index].id for index in unused):
+            stages = f"--layer-split fixes the number of stages at {len(plan.stages)}"
+            yield f"{ids}: {'not named by --devices' if options.devices else stages}."
+        return
+    for index in unused:
+        tried = [one for one in others if index in one.devices and len(one.devices) > 1]
+        if joined := min(_joining(best.placement, index), key=tables.decode.total, default=None):
+            tried.append(joined)
+        if fitting := [one for one in tried if tables.decode.total(one) < math.inf]:
+            rival = min(fitting, key=lambda one: preference(problem, tables, best, one))
+            reason = _comparison(plan, describe(problem, tables, rival), rival.devices.index(index))
+        else:
+            reason = _too_small(problem, index)
+        yield f"{problem.devices[index].id}: {reason}"
+
+
+def _joining(placement: Placement, device: int) -> Iterator[Placement]:
+    """The placement with this device first or last, on some of its neighbour's layers."""
+    devices, cuts = placement.devices, placement.cuts
+    for count in (1, 2, 4, 8, 16, 32):
+        if count < cuts[1]:
+            yield Placement((device, *devices), (0, count, *cuts[1:]))
+        if count < cuts[-1] - cuts[-2]:
+            yield Placement((*devices, device), (*cuts[:-1], cuts[-1] - count, cuts[-1]))
+
+
+def _comparison(plan: Plan, rival: Plan, at: int) -> str:
+    prefill, decode = rival.prompt_tps / plan.prompt_tps - 1, rival.decode_tps / plan.decode_tps - 1
+    stage = rival.stages[at]
+    sentence = (
+        f"with {stage.end_layer - stage.first_layer} of the layers on it, prefill would be "
+        f"{_change(prefill)} and decode {_change(decode)}."
+    )
+    if min(prefill, decode) > -_NO_CHANGE:
+        return sentence
+    limit = stage.prompt_limit if prefill < decode else stage.decode_limit
+    return f"{sentence} That stage's time would go mostly to {_CAUSES.get(limit, limit)}."
+
+
+def _change(share: float) -> str:
+    if abs(share) < _NO_CHANGE:
+        return "the same"
+    return f"{abs(share):.0%} {'faster' if share > 0 else 'slower'}"
+
+
+def _too_small(problem: Problem, index: int) -> str:
+    device = problem.devices[index]
+    short = residency(problem, device, np.array(0), np.array(1), problem.chunks[0]).short_bytes
+    if not short:
+        return "no plan that uses it was found to fit."
+    return (
+        f"the first layer alone needs {(device.free_bytes + short) / GIB:.1f} GiB with its "
+        f"buffers, and it has {device.free_bytes / GIB:.1f} free."
+    )
