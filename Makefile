@@ -5,6 +5,7 @@ GPU_NEEDS := $(if $(filter file,$(origin PYTHON)),install)
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 BIN := .venv/bin
 PROTOC := .build/protoc/bin/python
+APPS := .build/apps
 PROGRAMS := $(CURDIR)/.build/programs
 # The files to make for those of these programs that are not on PATH.
 missing = $(foreach name,$1,$(if $(shell command -v $(name)),,$(PROGRAMS)/bin/$(name)))
@@ -18,7 +19,7 @@ QUICK := $(addprefix tests/, evener/planning evener/test_ggml.py planner_svc/cos
 
 .PHONY: install run test test-quick test-install test-converter test-peer test-large
 .PHONY: test-device test-gpu test-cuda-build
-.PHONY: test-browser test-programs test-recovery test-soak test-cluster
+.PHONY: test-apps test-browser test-programs test-recovery test-soak test-cluster
 .PHONY: lint protos check-protos bench bench-gpu
 
 install: .venv/installed
@@ -41,6 +42,16 @@ $(PROGRAMS)/bin/%:
 	test -d $(PROGRAMS)/conda-meta || micromamba create -qy -p $(PROGRAMS)
 	micromamba install -qy -p $(PROGRAMS) -c conda-forge $*
 
+# Each app has an environment of its own. uv makes one in seconds, and can leave packages out.
+$(APPS)/uv/bin/uv:
+	$(PYTHON) -m venv $(APPS)/uv
+	$(APPS)/uv/bin/pip install -q 'uv>=0.13,<1'
+
+$(APPS)/%/installed: tests/apps/requirements/%.txt tests/apps/requirements/excludes.txt | $(APPS)/uv/bin/uv
+	$(APPS)/uv/bin/uv venv -q --clear -p $(APPS)/uv/bin/python $(@D)
+	$(APPS)/uv/bin/uv pip install -q -p $(@D) -r $< --excludes $(word 2,$^)
+	touch $@
+
 run: install
 	@EVENER_EXIT_WITH=$$PPID exec $(BIN)/evener serve $(MODEL) --sample $(ARGS)
 
@@ -55,8 +66,9 @@ test-install: install
 
 test-converter test-peer: .venv/bench-installed
 test-cluster: .venv/ray-installed
+test-apps: $(APPS)/open-webui/installed $(APPS)/aider/installed
 test-programs: $(call missing,grpcurl docker-compose)
-test-browser test-cluster test-converter test-peer test-programs test-recovery test-soak: test-%: install
+test-apps test-browser test-cluster test-converter test-peer test-programs test-recovery test-soak: test-%: install
 	PATH="$$PATH:$(PROGRAMS)/bin" $(BIN)/pytest -m $* $(ARGS)
 
 test-large: install

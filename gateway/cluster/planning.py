@@ -68,13 +68,13 @@ class Replanner:
     def __init__(self, settings: Settings, shape: ModelShape, profiles: ProfileStore) -> None:
         self._settings, self._shape, self._profiles = settings, shape, profiles
         self._options = settings.options
-        self._ids: Mapping[Address, str] = {}
+        self.ids: Mapping[Address, str] = {}  # of each worker's device, from the first plan on
         self._preferred: ClusterPlan | None = None  # for all the workers, with no fallback
         self._last: ClusterPlan | None = None
 
     async def first_plan(self, inventories: Inventories) -> ClusterPlan:
         """It fixes the devices' ids, the context and the most slots, for the gateway's life."""
-        self._ids = device_ids({worker: inventories[worker] for worker in self._settings.workers})
+        self.ids = device_ids({worker: inventories[worker] for worker in self._settings.workers})
         self._preferred = self._last = plan = await self._plan(
             inventories, [self._settings.options]
         )
@@ -86,9 +86,9 @@ class Replanner:
         """The first plan if its workers are there, or else the best that fits those that are."""
         if self._preferred and self._preferred.suits(inventories):
             return self._preferred
-        has_all_workers = len(inventories) == len(self._ids)
+        has_all_workers = len(inventories) == len(self.ids)
         choices = [self._options] if has_all_workers else []
-        choices += fallbacks(self._options, [self._ids[worker] for worker in inventories])
+        choices += fallbacks(self._options, [self.ids[worker] for worker in inventories])
         if not choices:
             raise UnavailableError("No worker is left to plan over.")
         try:
@@ -118,7 +118,7 @@ class Replanner:
 
     def caveat(self, plan: ClusterPlan) -> str:
         """What `plan` has had to do without, if anything."""
-        missing = (f"{id} at {at}" for at, id in self._ids.items() if id not in plan.addresses)
+        missing = (f"{id} at {at}" for at, id in self.ids.items() if id not in plan.addresses)
         if names := ", ".join(missing):
             return f"Serving without {names}. A worker that returns is taken back."
         if plan is self._preferred:
@@ -131,7 +131,7 @@ class Replanner:
     async def _plan(self, inventories: Inventories, choices: list[PlanOptions]) -> ClusterPlan:
         """By the first of `choices` that fits."""
         settings = self._settings
-        addresses = {id: worker for worker, id in self._ids.items() if worker in inventories}
+        addresses = {id: worker for worker, id in self.ids.items() if worker in inventories}
         inventory = await joint_inventory(addresses, inventories, settings.cluster)
         request = PlanRequest(inventory, self._shape, choices[0], self._profiles.profile(inventory))
         for options in choices:

@@ -13,6 +13,7 @@ import structlog
 from evener.checkpoint.fingerprint import fingerprint
 from evener.errors import EvenerError, UnavailableError
 from evener.planning.model_shape import ModelShape
+from evener.rpc.address import Address
 from evener.rpc.tasks import first_of
 from gateway.cluster import state_machine as machine
 from gateway.cluster.deployment import Deployment
@@ -68,8 +69,17 @@ class Supervisor:
     def why_not_serving(self) -> str:
         if self._state.phase is Phase.SERVING:
             return ""
-        reasons = dict.fromkeys([self._state.reason, *map(str, self._workers.absent.values())])
+        reasons = dict.fromkeys([self._state.reason, *map(self._why_absent, self._workers.absent)])
         return " ".join(f"{reason.rstrip('.')}." for reason in reasons)
+
+    def _why_absent(self, worker: Address) -> str:
+        """In words, by the name that plans give its stage. gRPC's own account is in the log."""
+        error, name = self._workers.absent[worker], self._replanner.ids.get(worker)
+        if not isinstance(error, UnavailableError):
+            return f"Stage {name} is left out. {error}" if name else str(error)
+        if name:
+            return f"Stage {name} is lost: its worker, at {worker}, cannot be reached."
+        return f"The worker at {worker} cannot be reached. The gateway's log says why."
 
     async def run(self) -> NoReturn:
         """Until cancelled. Before it has ever served, an error that will last is raised."""

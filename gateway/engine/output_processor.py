@@ -145,7 +145,7 @@ class Generation:
             for delta in deltas:
                 self._events.put_nowait(delta)
             if finish:
-                return finish
+                return dataclasses.replace(finish, queued_ms=self._request.queued_ms)
 
     def _fail(self, error: EvenerError) -> None:
         self._events.put_nowait(error)

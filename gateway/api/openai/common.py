@@ -88,7 +88,8 @@ class Usage(TypedDict):
 
 
 class Timings(TypedDict):
-    """llama-server's fields, and `decode_ms`, which is `predicted_ms`."""
+    """llama-server's fields, and two more: `decode_ms` is `predicted_ms`, and `queued_ms` is the
+    part of `prompt_ms` that was spent in the queue, which the prompt's speed leaves out."""
 
     cache_n: int
     prompt_n: int
@@ -100,6 +101,7 @@ class Timings(TypedDict):
     predicted_per_token_ms: float
     predicted_per_second: float
     decode_ms: float
+    queued_ms: float
 
 
 def timings(finish: Finish) -> Timings:
@@ -107,18 +109,20 @@ def timings(finish: Finish) -> Timings:
         return round(above / below, 3) if below > 0 else 0.0
 
     prefilled = finish.prompt_tokens - finish.cached_tokens
+    prefill_ms = finish.prompt_ms - finish.queued_ms
     steps = max(0, finish.completion_tokens - 1)  # the first token's time is in `prompt_ms`
     return Timings(
         cache_n=finish.cached_tokens,
         prompt_n=prefilled,
         prompt_ms=finish.prompt_ms,
-        prompt_per_token_ms=ratio(finish.prompt_ms, prefilled),
-        prompt_per_second=ratio(1e3 * prefilled, finish.prompt_ms),
+        prompt_per_token_ms=ratio(prefill_ms, prefilled),
+        prompt_per_second=ratio(1e3 * prefilled, prefill_ms),
         predicted_n=finish.completion_tokens,
         predicted_ms=finish.decode_ms,
         predicted_per_token_ms=ratio(finish.decode_ms, steps),
         predicted_per_second=ratio(1e3 * steps, finish.decode_ms),
         decode_ms=finish.decode_ms,
+        queued_ms=finish.queued_ms,
     )
 
 
