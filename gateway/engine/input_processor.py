@@ -161,8 +161,8 @@ class InputProcessor:
             except ContextError:
                 return False
 
-        if asked.truncates:  # by about a quarter of the context at a time
-            given = truncated(given, fits, step_characters=context)
+        if asked.truncates:
+            given = truncated(given, fits, self._codec.tokenizer, step_tokens=context // 4)
         return self._chat_prompt(given, context, budget)
 
     def _chat_prompt(self, chat: Chat, context: int, budget: int | None = None) -> Prompt:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from gateway.text.codec import Codec
-from gateway.text.reply import END_THINK, THINK, Syntax
+from gateway.text.reply import Syntax
 
 _MAX_GRACE_TOKENS = 8  # in which to finish a character
 
@@ -14,8 +14,9 @@ class ReasoningBudget:
 
     def __init__(self, tokens: int, codec: Codec, syntax: Syntax) -> None:
         self._tokenizer, self._syntax = codec.tokenizer, syntax
-        opening = [] if syntax.reasoning == "open" else codec.guard.encode(THINK)
-        self._closing = codec.guard.encode("\n" + END_THINK)
+        marks = syntax.reasoning_format
+        opening = [] if syntax.reasoning == "open" else codec.guard.encode(marks.start)
+        self._closing = codec.guard.encode("\n" + marks.closing)
         self.free_until = len(opening) + tokens
         self._grace_until = self.free_until + _MAX_GRACE_TOKENS
 
@@ -32,13 +33,12 @@ class ReasoningBudget:
         return self._closing[forced] if 0 <= forced < len(self._closing) else None
 
     def _is_reasoning(self, output: Sequence[int], text: str) -> bool:
-        syntax = self._syntax
+        syntax, marks = self._syntax, self._syntax.reasoning_format
 
         def has(marker: str) -> bool:
             """One that has a token of its own is only quoted where it is spelt out."""
             token = syntax.marker_tokens.get(marker)
             return marker in text if token is None else token in output
 
-        has_opened = syntax.reasoning == "open" or (text.lstrip().startswith(THINK) and has(THINK))
-        openers = syntax.tool_parser.openers if syntax.tool_parser else ()
-        return has_opened and not any(map(has, (END_THINK, *openers)))
+        opens = text.lstrip().startswith(marks.start) and has(marks.start)
+        return (opens or syntax.reasoning == "open") and not has(marks.end)

@@ -1,16 +1,23 @@
 """Drops a chat's oldest messages until it fits, for a client that asks for that."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
+from tokenizers import Tokenizer
+
 from gateway.text.chat import Chat, Message
+from gateway.text.tokenizer import encode
+
+_SAMPLE_CHARACTERS = 1024
 
 
-def truncated(chat: Chat, fits: Callable[[Chat], bool], step_characters: int) -> Chat:
+def truncated(
+    chat: Chat, fits: Callable[[Chat], bool], tokenizer: Tokenizer, step_tokens: int
+) -> Chat:
     """It keeps the leading system messages and the user's last one, even if those do not fit.
 
-    Messages go `step_characters` at a time, so that several turns in a row start alike and can
+    Messages go about `step_tokens` at a time, so that several turns in a row start alike and can
     reuse each other's prompt.
     """
     if fits(chat):
@@ -23,19 +30,21 @@ def truncated(chat: Chat, fits: Callable[[Chat], bool], step_characters: int) ->
         task = messages[last_user : last_user + 1] if cut > last_user else []
         return replace(chat, messages=[*messages[:start], *task, *messages[cut:]])
 
-    cuts = _cuts(messages, start, last_user, step_characters)
-    return kept(cuts[bisect.bisect(cuts, False, hi=len(cuts) - 1, key=lambda at: fits(kept(at)))])
-
-
-def _cuts(messages: Sequence[Message], start: int, last_user: int, step: int) -> list[int]:
-    """Where what is kept may begin: at a user's message, or after the last one at the model's."""
-    cuts, latest, dropped = [start], start, 0
+    # What is kept begins at a user's message, or after the last of those at one of the model's.
+    cuts, latest, dropped_tokens = [start], start, 0.0
     for at, message in enumerate(messages[start:], start):
         if message.role == ("user" if at <= last_user else "assistant"):
             latest = at
-            if dropped >= step:
+            if dropped_tokens >= step_tokens:
                 cuts.append(at)
-                dropped = 0
-        arguments = sum(len(str(call.arguments)) for call in message.tool_calls)
-        dropped += len(message.content) + len(message.reasoning) + arguments
-    return [*cuts, latest]
+                dropped_tokens = 0
+        dropped_tokens += _estimated_tokens(message, tokenizer)
+    first = bisect.bisect(cuts, False, key=lambda cut: fits(kept(cut)))
+    return kept([*cuts, latest][first])
+
+
+def _estimated_tokens(message: Message, tokenizer: Tokenizer) -> float:
+    arguments = (str(call.arguments) for call in message.tool_calls)
+    text = " ".join([message.content, message.reasoning, *arguments])
+    sample = text[:_SAMPLE_CHARACTERS]
+    return len(encode(tokenizer, sample)) * len(text) / len(sample)

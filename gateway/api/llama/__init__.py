@@ -1,7 +1,6 @@
 """llama-server's own routes, for the scripts and editor plugins that were written for it."""
 
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
@@ -17,6 +16,7 @@ from gateway.api.llama.completion import (
 )
 from gateway.api.openai import complete
 from gateway.api.openai.chat import ChatCompletionBody
+from gateway.api.openai.common import BUILD
 from gateway.api.replies import documented_reply, reply
 from gateway.engine.engine import Engine
 from gateway.engine.input_processor import GenerateRequest, InputProcessor
@@ -124,7 +124,7 @@ def llama_routes(engine: Engine) -> APIRouter:
             "chat_template": template.source,
             "bos_token": template.special_tokens.get("bos_token", ""),
             "eos_token": template.special_tokens.get("eos_token", ""),
-            "build_info": f"evener {version('evener')}",
+            "build_info": BUILD,
             "is_sleeping": False,
         }
 

@@ -89,7 +89,7 @@ class LlamaWriter(DataEvents):
             "tokens_evaluated": generation.prompt_tokens,
         }
         if delta.logprobs:
-            part["completion_probabilities"] = logprobs_json(delta.logprobs, with_ids=True)
+            part["completion_probabilities"] = logprobs_json(delta.logprobs)
         return part
 
     def _finish(self, delta: Delta, finish: Finish) -> None:

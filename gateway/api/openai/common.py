@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from importlib.metadata import version
 from typing import Any, Literal, NotRequired
 
 from fastapi.sse import format_sse_event
@@ -14,6 +15,8 @@ from gateway.api.errors import ApiError
 from gateway.api.replies import data
 from gateway.text.chat import Json
 from gateway.text.reply import Finish, TokenLogprob
+
+BUILD = f"evener-{version('evener')}"
 
 ToolMode = Literal["auto", "none", "required"]
 Role = Literal["system", "developer", "user", "assistant"]
@@ -35,10 +38,9 @@ def answer_schema(kind: FormatType, schema: Json | None) -> Json | None:
     return {"type": "object"} if schema is None else schema
 
 
-def logprobs_json(logprobs: Iterable[TokenLogprob], with_ids: bool = False) -> list[Json]:
+def logprobs_json(logprobs: Iterable[TokenLogprob]) -> list[Json]:
     def entry(each: TokenLogprob) -> Json:
-        fields = {"token": each.text, "logprob": each.logprob, "bytes": list(each.token)}
-        return {"id": each.id} | fields if with_ids else fields
+        return {"id": each.id, "token": each.text, "logprob": each.logprob, "bytes": [*each.token]}
 
     return [entry(each) | {"top_logprobs": [*map(entry, each.top)]} for each in logprobs]
 
@@ -131,6 +133,7 @@ class Completion(TypedDict):
     object: str
     created: int
     model: str
+    system_fingerprint: str
     choices: list[Json]
     usage: NotRequired[Usage]
     timings: NotRequired[Timings]
@@ -149,7 +152,12 @@ class DataEvents:
 class ChoiceWriter(DataEvents):
     def __init__(self, id: str, kind: str, model: str, body: ChoiceBody, choices: int = 1) -> None:
         self._head = Completion(
-            id=id, object=kind, created=int(time.time()), model=model, choices=[]
+            id=id,
+            object=kind,
+            created=int(time.time()),
+            model=model,
+            system_fingerprint=BUILD,
+            choices=[],
         )
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._count = choices
@@ -174,9 +182,8 @@ class ChoiceWriter(DataEvents):
             return
         if self._streams_usage:
             yield data(chunk)
-            yield data(_with_usage(self._head, _total(self._finishes)))
-        else:
-            yield data(chunk | {"timings": timings(_total(self._finishes))})
+            chunk = self._head
+        yield data(_with_usage(chunk, _total(self._finishes)))
         yield format_sse_event(data_str="[DONE]")
 
 

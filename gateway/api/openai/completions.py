@@ -72,6 +72,6 @@ class CompletionWriter(ChoiceWriter):
                 for each in delta.logprobs
             ],
             "text_offset": offsets,
-            "content": logprobs_json(delta.logprobs, with_ids=True),  # as llama-server gives them
+            "content": logprobs_json(delta.logprobs),  # as llama-server gives them
         }
         return {"text": delta.text, "logprobs": logprobs}

@@ -35,6 +35,7 @@ class ModelResponse(TypedDict):
     id: str
     object: Literal["response"]
     created_at: int
+    completed_at: int | None
     model: str
     status: Literal["in_progress", "completed", "incomplete", "failed"]
     output: list[Json]
@@ -63,6 +64,7 @@ class ResponsesWriter:
             id=f"resp_{id}",
             object="response",
             created_at=int(time.time()),
+            completed_at=None,
             model=model,
             status="in_progress",
             output=[],
@@ -126,6 +128,7 @@ class ResponsesWriter:
         was_cut = finish.reason == "length"
         return self._response | {
             "status": "incomplete" if was_cut else "completed",
+            "completed_at": int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if was_cut else None,
             "output": self._done,
             "usage": {

@@ -1,0 +1,220 @@
+"""llama-server's routes, and the defaults that its flags set. `make test-peer` runs beside it."""
+
+import json
+
+import httpx
+import openai
+import pytest
+import structlog
+from anyio.from_thread import start_blocking_portal
+
+from evener_cli.flags.requests import RequestFlags
+from gateway.api import bodies, middleware
+from gateway.engine import output_processor
+from tests.support.fakes.dialects import QWEN_JSON
+from tests.support.fakes.scripted import scripted_gateway
+
+ASK = {"role": "user", "content": "Hi"}
+FIM = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>", "<|repo_name|>"
+TEMPLATE = "{{ greeting }}" + QWEN_JSON.template
+
+
+@pytest.fixture(scope="module")
+def coder(tmp_path_factory, stack):
+    folder, tokenizer = tmp_path_factory.mktemp("coder"), QWEN_JSON.tokenizer()
+    model = QWEN_JSON.write(folder / "model", top_k=20, top_p=0.8)
+    tokenizer.add_special_tokens(list(FIM))
+    tokenizer.save(f"{model}/tokenizer.json")
+    (folder / "own.jinja").write_text(TEMPLATE)
+    flags = RequestFlags(
+        alias="coder, gpt-4",
+        temperature=0.25,
+        top_k=7,
+        repeat_last_n=64,
+        seed=3,
+        max_tokens=40,
+        reasoning_budget=5,
+        chat_template_file=folder / "own.jinja",
+        chat_template_kwargs='{"greeting": "Ahoy", "enable_thinking": false}',
+    )
+    gateway = scripted_gateway(
+        model, tokenizer, context=256, aliases=flags.aliases(), defaults=flags.defaults()
+    )
+    portal = stack.enter_context(start_blocking_portal())
+    return stack.enter_context(portal.wrap_async_context_manager(gateway))
+
+
+@pytest.fixture
+def worker(coder):
+    coder.say("one, two")
+    return coder
+
+
+def post(http, path, **body):
+    return http.post(path, json=body).raise_for_status().json()
+
+
+def events(http, path, **body):
+    lines = http.post(path, json=body | {"stream": True}).text.splitlines()
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+def test_a_flag_overrides_the_model_and_a_request_overrides_the_flag(http, worker):
+    worker.say("x" * 99)
+    assert post(http, "/completion", prompt="a", n_predict=-1, seed=-1)["tokens_predicted"] == 40
+    sampling = worker.sampling
+    assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.25, 7, 0.8)
+    assert (sampling.seed, sampling.repeat_last_n) == (3, 64)
+    own = {"temperature": 0, "top_k": 0, "seed": 0, "repeat_last_n": 0, "top_n_sigma": 1.5}
+    assert post(http, "/completion", prompt="a", max_tokens=50, **own)["tokens_predicted"] == 50
+    assert {name: getattr(worker.sampling, name) for name in own} == own
+
+
+def test_the_template_and_its_variables_are_the_flags_unless_a_request_differs(http, worker):
+    def prompt(**body):
+        post(http, "/chat/completions", messages=[ASK], **body)
+        assert post(http, "/apply-template", messages=[ASK], **body)["prompt"] == worker.prompt
+        return worker.prompt
+
+    assert prompt().startswith("Ahoy") and prompt().endswith("</think>\n\n")
+    assert prompt(chat_template_kwargs={"greeting": "Hello"}).startswith("Hello")
+    assert prompt(reasoning_effort="low").endswith("assistant\n")
+
+
+def test_the_flags_reasoning_budget_holds_unless_a_request_has_its_own(http, worker):
+    worker.say("<think>" + "abcdefghij" * 3)
+    for own, thought in ((-1, "abcde"), (8, "abcdefgh")):
+        body = {"messages": [ASK], "enable_thinking": True, "thinking_budget_tokens": own}
+        (choice,) = post(http, "/v1/chat/completions", **body)["choices"]
+        assert choice["message"]["reasoning_content"] == thought
+
+
+def test_the_model_goes_by_its_aliases_and_tells_its_context(http):
+    first, second = http.get("/models").json()["data"]
+    assert (first["id"], second["id"]) == ("coder", "gpt-4")
+    assert first["meta"]["n_ctx"] == first["max_model_len"] == first["context_length"] == 256
+    assert post(http, "/v1/messages", messages=[ASK])["model"] == "coder"
+    props = http.get("/props").json()
+    settings = props["default_generation_settings"]
+    assert (settings["n_ctx"], props["total_slots"], props["chat_template"]) == (256, 2, TEMPLATE)
+    assert (settings["params"]["top_k"], settings["params"]["n_predict"]) == (7, 40)
+    assert http.get("/v1/health").json() == {"status": "ok"}
+
+
+def test_text_survives_tokenising_and_a_control_token_is_one_only_on_request(http):
+    text = "é<|role|>"
+    pieces = post(http, "/tokenize", content=text, with_pieces=True)["tokens"]
+    assert [each["piece"] for each in pieces] == [[0xC3], [0xA9], "<|role|>"]
+    spelt = post(http, "/tokenize", content=text, parse_special=False)["tokens"]
+    assert len(spelt) == len(text.encode())
+    for tokens in ([each["id"] for each in pieces], spelt):
+        assert post(http, "/detokenize", tokens=tokens) == {"content": text}
+    assert "token 999" in http.post("/detokenize", json={"tokens": [999]}).text
+
+
+def test_infill_and_a_suffix_give_the_same_prompt_and_end_at_the_next_file(http, client, worker):
+    worker.say("1 + <|file_sep|>more")
+    reply = post(http, "/infill", input_prefix="x ", prompt="= ", input_suffix="2 # <|role|>")
+    assert (reply["content"], reply["stop_type"]) == ("1 + ", "eos")
+    assert worker.prompt == "<|fim_prefix|>x = <|fim_suffix|>2 # <|role|><|fim_middle|>"
+    tokens = worker.prompt_tokens
+    assert worker.tokenizer.token_to_id("<|role|>") not in tokens
+    reply = client.completions.create(model="any", prompt="x = ", suffix="2 # <|role|>")
+    assert (reply.choices[0].text, worker.prompt_tokens) == ("1 + ", tokens)
+
+
+def test_infill_keeps_the_last_of_the_other_files_that_fit(http, worker):
+    files = [{"filename": name, "text": name * 80} for name in "abc"]
+    post(http, "/infill", input_prefix="p", input_suffix="s", input_extra=files)
+    names = [part.partition("\n")[0] for part in worker.prompt.split("<|file_sep|>")]
+    assert names == ["<|repo_name|>project", "b", "c", "file"]
+
+
+def test_a_streamed_completion_adds_up_to_the_whole_one(http, worker):
+    body = {"prompt": "Count", "stop": ["w"], "n_probs": 1, "return_tokens": True}
+    whole, parts = post(http, "/completion", **body), events(http, "/completion", **body)
+    assert (whole["content"], whole["stop_type"], whole["stopping_word"]) == ("one, t", "word", "w")
+    assert "".join(part["content"] for part in parts) == whole["content"]
+    assert [token for part in parts for token in part["tokens"]] == whole["tokens"]
+    assert [each["id"] for each in whole["completion_probabilities"]] == worker.script[:6]
+    assert [part["stop"] for part in parts] == [False] * (len(parts) - 1) + [True]
+
+
+def test_a_prompt_can_be_prefilled_alone_and_its_reuse_declined(http):
+    def counts(**body):
+        fields = ["timings/cache_n", "timings/prompt_n", "timings/predicted_n"]
+        reply = post(http, "/completion", prompt="0123456789", response_fields=fields, **body)
+        return list(reply.values())
+
+    assert counts(n_predict=0) == [0, 10, 0]
+    assert counts(n_predict=2) == [9, 1, 2]
+    assert counts(n_predict=2, cache_prompt=False) == [0, 10, 2]
+
+
+def test_each_of_several_prompts_gets_its_choice(client, http):
+    request = {"model": "any", "prompt": ["a", "bcd", "e" * 253]}
+    whole = client.completions.create(**request)
+    expected = [(0, "one, two", "stop"), (1, "one, two", "stop"), (2, "one", "length")]
+    assert [(c.index, c.text, c.finish_reason) for c in whole.choices] == expected
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (257, 21)
+    chunks = events(http, "/v1/completions", **request)
+    for index, text, reason in expected:
+        own = [c for chunk in chunks for c in chunk["choices"] if c["index"] == index]
+        assert ("".join(c["text"] for c in own), own[-1]["finish_reason"]) == (text, reason)
+    assert chunks[-1]["timings"]["predicted_n"] == 21
+    replies = post(http, "/completion", prompt=["a", [5, 6]])
+    assert [(each["index"], each["tokens_evaluated"]) for each in replies] == [(0, 1), (1, 2)]
+
+
+def test_one_bad_prompt_of_several_leaves_none_running(http, worker):
+    worker.may_go.clear()
+    try:
+        assert http.post("/v1/completions", json={"prompt": ["a", "b" * 999]}).status_code == 400
+        assert {slot["state"] for slot in http.get("/v1/status").json()["slots"]} == {"free"}
+    finally:
+        worker.may_go.set()
+
+
+def test_openais_client_needs_no_v1_and_a_script_keeps_its_completions(connect, http, worker):
+    bare = connect(openai.OpenAI, worker.url)
+    assert bare.completions.create(model="any", prompt="a").choices[0].text == "one, two"
+    assert bare.responses.create(model="any", input="a").output_text == "one, two"
+    assert post(http, "/completions", prompt="a")["content"] == "one, two"
+
+
+@pytest.mark.parametrize("kind", [None, "application/x-www-form-urlencoded", "text/plain"])
+def test_a_body_is_json_whatever_its_type_but_not_from_a_foreign_page(worker, kind):
+    def status(headers):
+        url, headers = (
+            f"{worker.url}/completion",
+            headers | ({"content-type": kind} if kind else {}),
+        )
+        return httpx.post(url, content='{"prompt": "a"}', headers=headers).status_code
+
+    assert status({}) == 200
+    assert status({"origin": "https://page.example.org"}) == status({"origin": "null"}) == 403
+
+
+def test_each_request_has_one_line_in_the_log_with_none_of_its_text(http, monkeypatch):
+    captured = structlog.testing.LogCapture()
+    log = structlog.wrap_logger(
+        None,
+        [structlog.contextvars.merge_contextvars, captured],
+        structlog.make_filtering_bound_logger(20),
+    )
+    for module in (bodies, middleware, output_processor):
+        monkeypatch.setattr(module, "log", log)
+    for _ in range(2):
+        post(http, "/completion", prompt="Secret", stop=",", n_indent=2, user="Secret", Secret=1)
+    post(http, "/tokenize", content="Secret")
+    http.post("/completion", json={"prompt": "a", "top_p": "Secret"})
+    http.get("/v1/status")
+    lines = [(line["event"], line["route"], line.get("status")) for line in captured.entries]
+    assert lines == [
+        ("a request has fields that Evener ignores", "POST /completion", None),
+        *[("request finished", "POST /completion", None)] * 2,
+        ("request answered", "POST /tokenize", 200),
+        ("request refused", "POST /completion", 400),
+    ]
+    assert captured.entries[0]["fields"] == "n_indent"
+    assert "Secret" not in str(captured.entries)
