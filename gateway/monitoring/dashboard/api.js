@@ -1,6 +1,6 @@
 // The gateway's routes. The browser adds the key that the page was opened with.
 
-const STATUS_TIMEOUT_MS = 5000;
+const PATIENCE_MS = 3000;
 
 // Relative, for a proxy's prefix, and without any user:password@, which fetch refuses.
 const base = location.origin + location.pathname;
@@ -8,17 +8,42 @@ const base = location.origin + location.pathname;
 /** The gateway answered, and said no. */
 export class Refusal extends Error {}
 
+/** It wants another key, and the browser's sign-in box was closed without one. */
+export class KeyRefusal extends Refusal {}
+
 async function request(path, body, signal) {
   const headers = { "Content-Type": "application/json" };
   const post = body && { method: "POST", headers, body: JSON.stringify(body) };
   const response = await fetch(new URL(path, base), { signal, cache: "no-store", ...post });
   if (response.ok) return response;
+  if (response.status === 401) throw new KeyRefusal("The gateway needs its current API key.");
   const message = (await response.json().catch(() => null))?.error?.message;
   throw message ? new Refusal(message) : new Error(`HTTP ${response.status}`);
 }
 
-export const get = async (path) =>
-  (await request(path, null, AbortSignal.timeout(STATUS_TIMEOUT_MS))).json();
+/**
+ * Waits for as long as the gateway is alive, and calls `onSlow` meanwhile. A plain timeout would
+ * close the browser's sign-in box, which holds the request up, under the user's hands.
+ */
+export async function get(path, onSlow) {
+  const controller = new AbortController();
+  let isPending = true;
+  const check = () =>
+    fetch(new URL("health", base), {
+      signal: AbortSignal.timeout(PATIENCE_MS),
+      credentials: "omit",
+    }).then(
+      () => isPending && onSlow(),
+      (error) => controller.abort(error),
+    );
+  const timer = setInterval(check, PATIENCE_MS);
+  try {
+    return await (await request(path, null, controller.signal)).json();
+  } finally {
+    isPending = false;
+    clearInterval(timer);
+  }
+}
 
 export const post = async (path, body) => (await request(path, body)).json();
 

@@ -1,7 +1,9 @@
 // A status holds only each stage's latest work. These functions keep more, and measure it.
 // Times are seconds since the pipeline started.
 
-const KEPT = 600; // chunks, and decode spans, of each stage
+// Chunks, and decode spans, of each stage: so many in a status, and so many here.
+const REPORTED = 32;
+const KEPT = 600;
 const BREAK_S = 2; // with no work for this long, what follows is other work
 const DECODE_WINDOW_S = 5;
 
@@ -9,20 +11,38 @@ export const sum = (items, value) => items.reduce((total, item) => total + value
 
 /** The stages of `status`, with what `earlier` ones held. Every chunk gains its `started_s`. */
 export function extend(earlier, status) {
-  const merge = (old = [], latest, key) =>
-    [...new Map([...old, ...latest].map((item) => [item[key], item])).values()].slice(-KEPT);
   return status.stages.map((stage, index) => {
-    const chunks = stage.chunks.map((chunk) => ({
+    const { seen_s = 0, ...old } = earlier[index] ?? {};
+    const started = stage.chunks.map((chunk) => ({
       ...chunk,
       started_s: chunk.finished_s - (chunk.compute_ms + chunk.paused_ms) / 1000,
     }));
+    const chunks = merge(old.chunks, started, "step_id");
+    const decode_spans = merge(old.decode_spans, stage.decode_spans, "started_s");
+    const chunks_seen_s = old.open_chunk?.started_s ?? seen_s;
     return {
       ...stage,
-      chunks: merge(earlier[index]?.chunks, chunks, "step_id"),
+      seen_s: status.now_s,
+      chunks,
       open_chunk: stage.open_chunk && { ...stage.open_chunk, finished_s: status.now_s },
-      decode_spans: merge(earlier[index]?.decode_spans, stage.decode_spans, "started_s"),
+      decode_spans,
+      unseen_chunks: unseen(old.unseen_chunks, started, chunks, chunks_seen_s),
+      unseen_decodes: unseen(old.unseen_decodes, stage.decode_spans, decode_spans, seen_s),
     };
   });
+}
+
+const merge = (old = [], latest, key) =>
+  [...new Map([...old, ...latest].map((item) => [item[key], item])).values()].slice(-KEPT);
+
+/** The times whose work is unknown: it had left the status between two looks, or is not kept. */
+function unseen(gaps = [], latest, kept, seen_s) {
+  const dropped = { started_s: 0, finished_s: kept.length === KEPT ? kept[0].started_s : 0 };
+  const until_s = latest.length === REPORTED ? latest[0].started_s : seen_s;
+  const missed = [...gaps, { started_s: seen_s, finished_s: until_s }];
+  return [dropped, ...missed.filter((gap) => gap.finished_s > dropped.finished_s)].filter(
+    (gap) => gap.finished_s > gap.started_s,
+  );
 }
 
 /** When the latest unbroken run of `items` began and ended, or null if there are none. */
@@ -47,7 +67,8 @@ export function prefillSpeed(stages, chunkTokens) {
   const seen = prefill.filter((chunk) => entered.has(chunk.step_id));
   if (!seen.length) return null;
   const tokens = sum(seen, (chunk) => chunk.tokens);
-  return { tokens, tps: tokens / (seen.at(-1).finished_s - entered.get(seen[0].step_id)) };
+  const { finished_s } = seen.at(-1);
+  return { tokens, tps: tokens / (finished_s - entered.get(seen[0].step_id)), finished_s };
 }
 
 /** Tokens a second out of the last stage, over the latest few seconds of decoding. */
@@ -65,5 +86,6 @@ export function decodeSpeed(stages) {
     chunk?.finished_s > first.finished_s && chunk.started_s < run.finished_s;
   const chunks = stages.flatMap((stage) => [...stage.chunks, stage.open_chunk]);
   const isBesidePrefill = chunks.some(overlaps);
-  return tokens > 0 && seconds > 0 ? { tps: tokens / seconds, isBesidePrefill } : null;
+  if (tokens <= 0 || seconds <= 0) return null;
+  return { tps: tokens / seconds, isBesidePrefill, finished_s: run.finished_s };
 }

@@ -1,41 +1,41 @@
 // Polls the gateway's status, and hands it to the parts of the page.
 
-import { explain, get } from "./api.js";
-import "./panels/chat.js";
-import { byId, show } from "./dom.js";
-import { showFigures } from "./panels/figures.js";
+import { KeyRefusal, explain, get } from "./api.js";
+import { byId, el, show } from "./dom.js";
 import { plural } from "./format.js";
 import { extend } from "./history.js";
+import { showWait } from "./panels/chat.js";
+import { showFigures } from "./panels/figures.js";
 import { showPlans } from "./panels/plans.js";
 import { showSlots } from "./panels/slots.js";
 import { showStages } from "./panels/stages.js";
 import { showTimeline } from "./panels/timeline.js";
 
 const POLL_MS = 500;
-const SAME_START_S = 3;
+const SLOW = "The gateway is slow to answer, or the browser is asking for its key as a password.";
 
-let pipeline = null; // its ranking, the history of its stages, its clock, and when that began
+let pipeline = null; // its id, its ranking and the history of its stages
+
+const load = (path) => get(path, () => showState("Waiting", "warn", SLOW));
 
 async function poll() {
-  const status = await get("v1/status");
-  if (!byId("model").textContent) showModel((await get("v1/models")).data[0].id);
+  const status = await load("v1/status");
+  if (!byId("model").textContent) showModel((await load("v1/models")).data[0].id);
+  showWait(status);
   if (!status.ready) {
-    pipeline = null;
     const waiting = status.queue.length
       ? ` Waiting: ${plural(status.queue.length, "request")}.`
       : "";
     return showState("Not ready", "warn", status.reason + waiting);
   }
-  // A clock that has started again belongs to a new pipeline, which may have another plan.
-  const began_s = Date.now() / 1000 - status.now_s;
-  if (!pipeline || status.now_s < pipeline.now_s || began_s > pipeline.began_s + SAME_START_S) {
-    const ranking = await get("v1/plan");
-    pipeline = { ranking, stages: [] };
+  if (status.pipeline_id !== pipeline?.id) {
+    const ranking = await load("v1/plan");
+    pipeline = { id: status.pipeline_id, ranking, stages: [] };
     showModel(ranking.model);
     showPlans(ranking);
   }
-  const [ranking, stages] = [pipeline.ranking, extend(pipeline.stages, status)];
-  pipeline = { ranking, stages, now_s: status.now_s, began_s };
+  pipeline.stages = extend(pipeline.stages, status);
+  const { ranking, stages } = pipeline;
   document.querySelector("main").hidden = false;
   showState("Serving", "good", "", status.advice);
   showFigures(status, stages, ranking);
@@ -59,11 +59,20 @@ function showState(name, tone, trouble, advice = "") {
   document.body.classList.toggle("stale", tone !== "good");
 }
 
+/** Each poll would open the sign-in box again, so the next one waits for a click. */
+async function askForKey(message) {
+  const button = el("button", "Enter the key");
+  showState("Key needed", "bad", [message, " ", button]);
+  await new Promise((resolve) => button.addEventListener("click", resolve));
+  showState("Waiting", "warn", SLOW);
+}
+
 for (;;) {
-  if (!document.hidden) {
-    await poll().catch((error) =>
-      showState("No contact", "bad", `${explain(error)} Trying again.`),
-    );
+  try {
+    if (!document.hidden) await poll();
+  } catch (error) {
+    if (error instanceof KeyRefusal) await askForKey(error.message);
+    else showState("No contact", "bad", `${explain(error)} Trying again.`);
   }
   await new Promise((resolve) => setTimeout(resolve, POLL_MS));
 }

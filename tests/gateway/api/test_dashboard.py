@@ -1,14 +1,20 @@
-"""The dashboard in headless Chromium, on a gateway with a key and two emulated cards."""
+"""The dashboard in headless Chromium, on gateways with a key: of two emulated cards, or scripted."""
 
+import contextlib
 import json
 import re
 import shutil
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from anyio.from_thread import start_blocking_portal
+from playwright.sync_api import expect
 
+from evener.rpc.address import Address
+from evener.rpc.auth import Credentials
 from tests.gateway.api.conftest import KEY
+from tests.support.browser import chromium
+from tests.support.fakes.scripted import scripted_gateway
 from tests.support.servers import EVENER, Served, free_port, running, serve, services, wait_for
 from tests.support.waiting import eventually
 
@@ -19,7 +25,7 @@ CARDS = [  # the second lends some of its cache to a chunk, and waits for those 
     ("worker", "--threads", 1, "--memory-gib", gib, "--emulate-link-gbps", gbps)
     for gib, gbps in [(0.01, 1), (0.00315, 0.002)]
 ]
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+HI = [{"role": "user", "content": "Hi"}]
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +42,7 @@ def served(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "These tests need chromium on PATH."
-    expect.set_options(timeout=60_000)
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=program, args=OFFLINE) as browser,
-    ):
+    with chromium() as browser:
         yield browser
 
 
@@ -67,6 +67,14 @@ def page(blank, served):
     yield blank
     assert not [line for line in logged if "status of 400" not in line]
     assert not [url for url in requested if not url.startswith(f"{served.url}/")]
+
+
+@pytest.fixture
+def scripted(blank, worker):
+    """The dashboard of the gateway that `worker` answers for."""
+    blank.goto(worker.url)
+    expect(blank.locator("#state")).to_have_text("Serving")
+    return blank
 
 
 def chat(page, text, **parameters):
@@ -132,15 +140,14 @@ def test_markup_in_a_models_name_is_shown_as_text(page):
     expect(page.locator("#model *")).to_have_count(0)
 
 
-def test_markup_in_a_chat_is_shown_as_text_with_the_reasoning_apart(blank, worker, dialect):
+def test_markup_in_a_chat_is_shown_as_text_with_the_reasoning_apart(scripted, worker, dialect):
     worker.say(dialect.reply(MARKUP, reasoning=f"Hmm {MARKUP}"))
-    blank.goto(worker.url)
-    send(blank, MARKUP)
-    expect(blank.locator(".user")).to_have_text(MARKUP)
-    expect(blank.locator(".answer")).to_have_text(MARKUP)
-    expect(blank.locator(".assistant details p")).to_have_text(f"Hmm {MARKUP}")
-    expect(blank.locator(".assistant details p")).to_be_visible()
-    expect(blank.locator("#turns p *")).to_have_count(0)
+    send(scripted, MARKUP)
+    expect(scripted.locator(".user")).to_have_text(MARKUP)
+    expect(scripted.locator(".answer")).to_have_text(MARKUP)
+    expect(scripted.locator(".assistant details p")).to_have_text(f"Hmm {MARKUP}")
+    expect(scripted.locator(".assistant details p")).to_be_visible()
+    expect(scripted.locator("#turns p *")).to_have_count(0)
 
 
 def test_stop_ends_a_reply_and_frees_its_slot(page, served):
@@ -154,8 +161,132 @@ def test_stop_ends_a_reply_and_frees_its_slot(page, served):
 
 def test_a_refused_message_is_explained_and_given_back(page):
     send(page, "x" * 5000)
-    expect(page.locator(".assistant .error")).to_contain_text(re.compile("4,?096"))
+    expect(page.locator("#turns .error")).to_contain_text(re.compile("4,?096"))
     expect(page.get_by_label("Message")).to_have_value("x" * 5000)
+
+
+def test_a_double_click_sends_once_and_a_message_stopped_early_is_given_back(scripted, worker):
+    box, button = scripted.get_by_label("Message"), scripted.locator("#send")
+    worker.may_go.clear()
+    box.fill("One")
+    button.dblclick()
+    expect(scripted.locator(".assistant")).to_contain_text("Prefilling")
+    worker.may_go.set()
+    expect(scripted.locator(".assistant")).to_contain_text("tok/s")
+
+    worker.may_go.clear()
+    send(scripted, "Two")
+    box.fill("Typed meanwhile")
+    button.dblclick()
+    expect(box).to_have_value("Two\nTyped meanwhile")
+    worker.may_go.set()
+    with scripted.expect_request("**/v1/chat/completions") as sent:
+        send(scripted, "Three")
+    expect(scripted.locator(".user, .answer")).to_have_text(["One", "Hi.", "Three", "Hi."])
+    messages = sent.value.post_data_json["messages"]
+    assert [message["content"] for message in messages] == ["One", "Hi.", "Three"]
+
+
+def test_a_wait_for_a_slot_is_shown_and_timed_apart(scripted, worker, client):
+    worker.may_go.clear()
+    with contextlib.ExitStack() as others:
+        for _ in range(3):
+            others.enter_context(client.chat.completions.create(model="", messages=HI, stream=True))
+        send(scripted, "Me too")
+        expect(scripted.locator(".assistant")).to_contain_text("Queued behind 1 other request")
+        scripted.wait_for_timeout(1000)
+        worker.may_go.set()
+        timed = r"Queued for [\d.]+ s; \d+ tokens.* in [\d.]+ ms, then"
+        expect(scripted.locator(".assistant")).to_contain_text(re.compile(timed))
+    expect(scripted.locator(".assistant")).not_to_contain_text("Cut off")
+
+
+def test_a_reply_that_the_context_cuts_is_marked(scripted, worker):
+    worker.say("On and on. " * 20)
+    send(scripted, "x" * 4000)
+    expect(scripted.locator(".assistant")).to_contain_text("Cut off")
+
+
+def test_work_missed_by_a_hidden_tab_is_marked_and_a_slow_status_loses_none(
+    scripted, worker, client
+):
+    def prefill(times):
+        for index in range(times):
+            client.completions.create(model="", prompt=f"{index} of {times}", max_tokens=1)
+
+    def hide(is_hidden):
+        script = "value => Object.defineProperty(document, 'hidden', {value, configurable: true})"
+        scripted.evaluate(script, is_hidden)
+
+    chunks, gaps, held = scripted.locator(".chunk"), scripted.locator(".prefills .unseen"), []
+    scripted.get_by_label("Time shown").select_option("10 minutes")
+    known, known_gaps = chunks.count(), gaps.count()
+    prefill(10)
+    expect(chunks).to_have_count(known + 10)
+    expect(gaps).to_have_count(known_gaps)
+    hide(True)
+    prefill(40)  # a status holds 32
+    scripted.route("**/v1/status", lambda route: held.append(route), times=1)
+    hide(False)
+    expect(scripted.locator("#state")).to_have_text("Waiting")
+    held[0].fulfill(json=httpx.get(held[0].request.url, headers={"x-api-key": KEY}).json())
+    expect(chunks).to_have_count(known + 10 + 32)
+    expect(gaps).to_have_count(known_gaps + 1)
+
+
+def test_a_prefill_stays_in_view_through_a_long_reply_and_shows_its_age(blank, worker, http):
+    """The gateway's own status, with an invented clock: two chunks, and then minutes of decode."""
+    http.post("/v1/completions", json={"prompt": "x" * 2100, "cache_prompt": False})
+    status = http.get("/v1/status").json()
+    (stage,) = status["stages"]
+    real = next(chunk for chunk in stage["chunks"] if chunk["tokens"] == 1024)
+    stage["chunks"] = [
+        real | {"step_id": n, "position": 1024 * n, "compute_ms": 1000, "finished_s": n + 2}
+        for n in range(2)
+    ]
+
+    def decode_until(now_s):
+        span = {"steps": 10, "sampled_tokens": 10, "compute_ms": 900}
+        starts = range(3, now_s)[-32:]
+        stage["decode_spans"] = [span | {"started_s": s, "finished_s": s + 1} for s in starts]
+        status["now_s"] = now_s
+
+    decode_until(4)
+    blank.route("**/v1/status", lambda route: route.fulfill(json=status))
+    blank.goto(worker.url)
+    prefill, decode = (blank.locator("#figures > div").nth(index) for index in range(2))
+    expect(prefill).to_contain_text("Prefill of 2,048 tokens1,024 tok/s")
+    expect(prefill).not_to_contain_text("ago")
+
+    decode_until(200)
+    expect(blank.locator("#lanes")).to_contain_text("Decode goes on to 199 s")
+    expect(blank.locator(".chunk > span")).to_have_text(["1", "2"])
+    expect(blank.locator(".chunk > span").first).to_be_visible()
+    short = {"step_id": 2, "request_id": "short", "position": 0, "tokens": 9, "finished_s": 200}
+    stage["chunks"].append(real | short)
+    expect(blank.locator("#detail")).to_contain_text("request short")
+    expect(prefill).to_contain_text("Prefill of 2,048 tokens1,024 tok/s 3 min ago")
+    expect(decode).not_to_contain_text("ago")
+
+
+def test_an_empty_box_predicts_the_gateways_own_ranking_with_its_remarks(page, served):
+    own = {"layer_split": "auto"}
+    ranking = httpx.post(f"{served.url}/v1/plan", json=own, headers={"x-api-key": KEY}).json()
+    # This small model earns no advice, and the first plan is made to be one that is not running.
+    ranking |= {"advice": ["Try this."], "warnings": ["Mind that."]}
+    ranking["plans"] = [ranking["plans"][0] | {"chunk": 777}]
+
+    def answer(route):
+        is_own = route.request.post_data_json == own
+        route.fulfill(json=ranking) if is_own else route.continue_()
+
+    page.route("**/v1/plan", answer)
+    page.get_by_role("button", name="Predict").click()
+    rows = page.locator("#prediction tbody tr")
+    expect(rows).to_have_text([re.compile("^1gpu0.*777"), re.compile("^Running")])
+    expect(page.locator("#prediction .note")).to_have_text(
+        ["Warning: Mind that.", "Tip: Try this."]
+    )
 
 
 def test_another_split_is_predicted_beside_the_running_one(page):
@@ -163,7 +294,6 @@ def test_another_split_is_predicted_beside_the_running_one(page):
     for split, expected in [
         ("3", "gpu0 0\N{EN DASH}2gpu1 3"),
         ("9", "past the model's last layer"),
-        ("auto", "Running"),
     ]:
         page.get_by_label("Predict a split").fill(split)
         page.get_by_role("button", name="Predict").click()
@@ -175,6 +305,75 @@ def test_a_phone_needs_no_sideways_scrolling(page):
     short_chat(page, "w" * 120)
     expect(page.locator("#detail")).to_contain_text("Chunk 5")
     assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def test_no_heading_runs_into_the_next_at_any_width(page):
+    overflowing = """() => [...document.querySelectorAll("html, section, th, td, dd")]
+        .filter((node) => node.scrollWidth > node.clientWidth + 1).map((node) => node.innerText)"""
+    for width in 320, 719, 720, 768, 900, 1199, 1200:
+        page.set_viewport_size({"width": width, "height": 800})
+        assert not page.evaluate(overflowing), width
+
+
+def test_an_outage_is_in_view_on_a_phone_scrolled_to_the_chat(scripted):
+    scripted.set_viewport_size({"width": 360, "height": 500})
+    scripted.get_by_label("Message").scroll_into_view_if_needed()
+    scripted.route("**/v1/status", lambda route: route.abort())
+    expect(scripted.locator("#trouble")).to_contain_text("does not answer")
+    expect(scripted.locator("#trouble")).to_be_in_viewport(ratio=1)
+    expect(scripted.locator("#state")).not_to_be_in_viewport()
+
+
+class SignInBox:
+    """Stands where a user would, at each sign-in box that the browser opens."""
+
+    def __init__(self, page):
+        self.opened = []
+        self._page, self._session = page, page.context.new_cdp_session(page)
+        self._session.on("Fetch.requestPaused", self._pass)
+        self._session.on("Fetch.authRequired", lambda box: self.opened.append(box["requestId"]))
+        self._session.send("Fetch.enable", {"handleAuthRequests": True})
+
+    def _pass(self, request):
+        self._session.send("Fetch.continueRequest", {"requestId": request["requestId"]})
+
+    def answer(self, number, key):
+        """Wait for the box of that number. A key of None closes it."""
+        eventually(lambda: self._page.wait_for_timeout(1) or len(self.opened) >= number)
+        given = {"response": "ProvideCredentials", "username": "anyone", "password": key}
+        answer = given if key else {"response": "CancelAuth"}
+        box = {"requestId": self.opened[number - 1], "authChallengeResponse": answer}
+        self._session.send("Fetch.continueWithAuth", box)
+
+
+def test_a_key_changed_under_the_open_page_is_asked_for_once(browser, dialect, tmp_path):
+    address, model = Address("127.0.0.1", free_port()), dialect.write(tmp_path / "model")
+    with start_blocking_portal() as portal, browser.new_context() as context:
+
+        def gateway(key):
+            settings = {"listen": address, "clients": Credentials(key)}
+            started = scripted_gateway(model, dialect.tokenizer(), **settings)
+            return portal.wrap_async_context_manager(started)
+
+        page = context.new_page()
+        state, box = page.locator("#state"), SignInBox(page)
+        with gateway("old") as worker:
+            page.evaluate("url => { setTimeout(() => location = url) }", worker.url)
+            box.answer(1, "old")
+            expect(state).to_have_text("Serving")
+        page.get_by_label("Message").fill("A draft")
+        with gateway("new"):
+            expect(page.locator("#trouble")).to_contain_text("asking for its key")
+            page.wait_for_timeout(4000)  # the box outlasts a second check on the gateway
+            assert len(box.opened) == 2
+            box.answer(2, None)
+            expect(state).to_have_text("Key needed")
+            page.wait_for_timeout(1500)  # and, once closed, three turns to poll
+            assert len(box.opened) == 2
+            page.get_by_role("button", name="Enter the key").click()
+            box.answer(3, "new")
+            expect(state).to_have_text("Serving")
+            expect(page.get_by_label("Message")).to_have_value("A draft")
 
 
 def test_the_page_works_under_a_proxys_prefix(blank, served):
@@ -197,8 +396,11 @@ def test_the_page_follows_a_gateway_through_waiting_serving_loss_and_exit(blank,
         with running(*EVENER, "gateway", tiny().path, "--listen", address, *peers) as gateway:
             wait_for(Served(gateway, f"http://{address}"), "/health")
             blank.goto(f"http://{address}")
-            for _ in range(2):
-                expect(trouble).to_contain_text(worker)
+            for words in (
+                f"The worker at {worker} cannot be reached. The gateway's log says why.",
+                f"Stage cpu0 is lost: its worker, at {worker}, cannot be reached.",
+            ):
+                expect(trouble).to_contain_text(re.compile(f"{re.escape(words)}$"))
                 expect(state).to_have_text("Not ready")
                 with running(*EVENER, "worker", "--listen", worker, "--threads", 1) as process:
                     expect(state).to_have_text("Serving")

@@ -1,50 +1,78 @@
 // A small chat, over the same route that any OpenAI client uses.
 
 import { explain, stream } from "../api.js";
-import { byId, el } from "../dom.js";
+import { byId, el, show } from "../dom.js";
 import { count, duration, plural, speed } from "../format.js";
 
 const FOLLOW_WITHIN_PX = 40;
+const NOTED_QUEUE_MS = 100;
+const CUT = "Cut off, by the end of the context or the limit on a reply's length.";
 
 const [turns, box, button] = ["turns", "message", "send"].map(byId);
-let messages = [];
 let replying = null; // the AbortController of the reply under way
+let waiting = null; // its id and its note, until its first token
+
+/** The page is the only record of the conversation, so what is shown is what is sent. */
+const conversation = () =>
+  [...turns.querySelectorAll(".user, .assistant")].map((turn) => ({
+    role: turn.className,
+    content: turn.querySelector(":scope > p").textContent,
+    reasoning_content: turn.querySelector("details > p")?.textContent,
+  }));
 
 async function send(text) {
-  const conversation = messages; // Clear starts another, even in mid-reply
-  const asked = { role: "user", content: text };
-  const [thoughts, answer, note] = [el("p"), el("p.answer"), el("p.muted", "Prefilling…")];
+  const [thoughts, answer, note] = [el("p"), el("p.answer"), el("p.muted", "Waiting…")];
   const reasoning = el("details", el("summary", "Reasoning"), thoughts);
   reasoning.hidden = reasoning.open = true;
-  turns.append(el("div.user", el("p", text)), el("div.assistant", reasoning, answer, note));
+  const [asked, reply] = [
+    el("div.user", el("p", text)),
+    el("div.assistant", reasoning, answer, note),
+  ];
+  turns.append(asked);
+  const body = { messages: conversation(), stream: true, stream_options: { include_usage: true } };
+  turns.append(reply);
   turns.scrollTop = turns.scrollHeight;
 
-  const body = {
-    messages: [...conversation, asked],
-    stream: true,
-    stream_options: { include_usage: true },
-  };
   const { signal } = setReplying(new AbortController());
+  const isEmpty = () => !thoughts.hasChildNodes() && !answer.hasChildNodes();
   try {
-    for await (const { choices, usage, timings } of stream("v1/chat/completions", body, signal)) {
-      const { content, reasoning_content } = choices[0]?.delta ?? {};
+    for await (const { id, choices, usage, timings } of stream(
+      "v1/chat/completions",
+      body,
+      signal,
+    )) {
+      const { delta = {}, finish_reason } = choices[0] ?? {};
       following(() => {
-        if (reasoning_content) thoughts.append(reasoning_content);
-        if (content) answer.append(content);
-        if (content || reasoning_content) note.textContent = "";
-        if (usage) note.textContent = summary(usage, timings);
+        if (delta.reasoning_content) thoughts.append(delta.reasoning_content);
+        if (delta.content) answer.append(delta.content);
+        if (!isEmpty()) note.textContent = usage ? summary(usage, timings) : "";
+        if (finish_reason === "length") note.before(el("p.warn", CUT));
         reasoning.hidden = !thoughts.hasChildNodes();
       });
+      waiting = isEmpty() && { id, note };
     }
+    if (isEmpty()) note.textContent = "The reply is empty.";
   } catch (error) {
     following(() => (note.textContent = signal.aborted ? "Stopped." : explain(error)));
     note.classList.toggle("error", !signal.aborted);
-    if (!signal.aborted) box.value ||= text;
+    // A message that got no reply leaves the conversation, unless Clear has taken it already.
+    if (isEmpty() && asked.isConnected) {
+      asked.remove();
+      reply.replaceWith(note);
+      note.append(" Your message is back in the box.");
+      box.value = [text, box.value].filter(Boolean).join("\n");
+    }
   }
-  if (answer.textContent && !note.matches(".error")) {
-    conversation.push(asked, { role: "assistant", content: answer.textContent });
-  }
+  waiting = null;
   setReplying(null);
+}
+
+/** Says what a reply with no token yet is waiting for. */
+export function showWait({ queue }) {
+  if (!waiting) return;
+  const ahead = queue.findIndex(({ request_id }) => waiting.id === `chatcmpl-${request_id}`);
+  const queued = ahead ? `Queued behind ${plural(ahead, "other request")}…` : "Queued, and next…";
+  show(waiting.note, ahead < 0 ? "Prefilling…" : queued);
 }
 
 function setReplying(controller) {
@@ -60,12 +88,14 @@ function following(change) {
   if (isAtEnd) turns.scrollTop = turns.scrollHeight;
 }
 
-function summary(usage, { prompt_ms, decode_ms }) {
+function summary(usage, { queued_ms, prompt_ms, decode_ms }) {
   const { cached_tokens } = usage.prompt_tokens_details;
   const reused = cached_tokens ? ` (${count(cached_tokens)} reused)` : "";
-  const prefill = `${plural(usage.prompt_tokens, "token")}${reused} in ${duration(prompt_ms)}`;
+  const queued = queued_ms > NOTED_QUEUE_MS ? `Queued for ${duration(queued_ms)}; ` : "";
+  const prompt = `${plural(usage.prompt_tokens, "token")}${reused}`;
+  const prefill = `${prompt} in ${duration(prompt_ms - queued_ms)}`;
   const tps = speed((1000 * (usage.completion_tokens - 1)) / decode_ms);
-  return `${prefill}, then ${count(usage.completion_tokens)} at ${tps} tok/s`;
+  return `${queued}${prefill}, then ${count(usage.completion_tokens)} at ${tps} tok/s`;
 }
 
 byId("compose").addEventListener("submit", (event) => {
@@ -77,6 +107,8 @@ byId("compose").addEventListener("submit", (event) => {
     send(text);
   }
 });
+// The first click of a double one has turned Send into Stop, or Stop into Send.
+button.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
 box.addEventListener("keydown", (event) => {
   if (event.key === "Escape") replying?.abort();
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -85,6 +117,5 @@ box.addEventListener("keydown", (event) => {
 });
 byId("clear").addEventListener("click", () => {
   replying?.abort();
-  messages = [];
   turns.replaceChildren();
 });

@@ -22,19 +22,18 @@ export function showPlans(ranking) {
   const prompts = `${count(ranking.prompt_tokens)}-token prompts`;
   show(byId("goal"), `Predicted for ${slots} and ${prompts}; ranked by ${ranking.objective}`);
   const alone = "nothing else that the flags allow is clearly faster at prefill or decode.";
-  const name = (index) => (index ? index + 1 : el("span.badge.good", "Running"));
   show(
     byId("ranking"),
-    planTable(ranking.plans, name),
+    planTable(ranking.plans, running),
     notes("No alternative", ranking.plans.length > 1 ? [] : [alone]),
-    notes("Warning", ranking.warnings),
-    notes("Tip", ranking.advice),
+    remarks(ranking),
     notes("Estimate", ranking.estimates),
   );
   show(byId("prediction"));
 }
 
-function planTable(plans, name) {
+/** `plans` in the planner's order, each compared with `current`, which is one of them. */
+function planTable(plans, current) {
   const devices = [...new Set([running, ...plans].flatMap((plan) => plan.devices))];
   const part = (stage) =>
     styled(
@@ -47,10 +46,10 @@ function planTable(plans, name) {
     );
   const compared = (plan, key) => [
     speed(plan[key]),
-    plan !== plans[0] && el("span.muted", ` ${change(plan[key], plans[0][key])}`),
+    plan !== current && el("span.muted", ` ${change(plan[key], current[key])}`),
   ];
   const row = (plan, index) => [
-    name(index),
+    plan === current ? el("span.badge.good", "Running") : index + 1,
     el("div.split", plan.stages.map(part)),
     count(plan.chunk),
     compared(plan, "prompt_tps"),
@@ -61,17 +60,21 @@ function planTable(plans, name) {
 }
 
 const notes = (kind, lines) => lines.map((line) => el("p.note", el("b", `${kind}: `), line));
+const remarks = ({ warnings, advice }) => [notes("Warning", warnings), notes("Tip", advice)];
 
-async function predict(split) {
-  const { devices, chunk } = running;
-  const asked = split === "auto" ? { devices: [], use_all_devices: false } : { devices, top: 1 };
+/** The gateway's own flags decide all that is not asked for here, such as which devices serve. */
+async function predict(layer_split) {
+  const placement = ({ devices, split, chunk }) => ({ devices, split, chunk });
+  const asked = layer_split === "auto" ? {} : { devices: running.devices, top: 1 };
   // The running plan is priced again, so that both sides have had the same timings.
-  const [now, other] = await Promise.all([
-    post("v1/plan", { devices, chunk, split: running.split, top: 1 }),
-    post("v1/plan", { ...asked, layer_split: split }),
+  const [now, ranking] = await Promise.all([
+    post("v1/plan", { ...placement(running), top: 1 }),
+    post("v1/plan", { ...asked, layer_split }),
   ]);
-  const name = (index) => index || el("span.badge.good", "Running");
-  return planTable([now.plans[0], ...other.plans], name);
+  const isRunning = (plan) =>
+    JSON.stringify(placement(plan)) === JSON.stringify(placement(running));
+  const plans = ranking.plans.some(isRunning) ? ranking.plans : [...ranking.plans, now.plans[0]];
+  return [planTable(plans, plans.find(isRunning)), remarks(ranking)];
 }
 
 byId("what-if").addEventListener("submit", async (event) => {

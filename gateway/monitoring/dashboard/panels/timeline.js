@@ -12,7 +12,8 @@ const TICKS_S = [
 ];
 const TICK_PX = 90;
 const FITTED_CHUNKS = 24;
-const FITTED_DECODE_S = 30;
+const FITTED_S = 30;
+const FITTED_TAIL_S = 10;
 const NEGLIGIBLE_SHARE = 0.01;
 const MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
@@ -39,6 +40,8 @@ function draw() {
       el("div.lane", view && drawLane(stage, lane, view, prefills)),
     ]),
     el("div.axis", view ? drawTicks(view) : "Nothing has run yet. Send a chat to see it here."),
+    view?.end_s &&
+      el("div.later.muted", `Decode goes on to ${figure(view.end_s - view.zero_s)} s →`),
   );
   const stage = stages[chosen?.lane] ?? stages.at(-1);
   const chunk = stage.chunks.findLast((each) => !chosen || each.step_id === chosen.id);
@@ -52,15 +55,33 @@ const ordinal = (chunk) => Math.floor(chunk.position / plan.chunk) + 1;
 
 /** The time on show. It ends with the latest work, so an idle pipeline's picture stays. */
 function viewOf(fixed_s) {
-  const run = latestRun(stages.flatMap((stage) => [...bars(stage), ...stage.decode_spans]));
+  // Work may have gone on unseen between two looks. What came before the first is left out.
+  const gaps = (stage) =>
+    [...stage.unseen_chunks, ...stage.unseen_decodes].filter((gap) => gap.started_s);
+  const run = latestRun(
+    stages.flatMap((each) => [bars(each), each.decode_spans, gaps(each)].flat()),
+  );
   if (!run) return null;
-  const chunks = stages.flatMap(bars).filter((chunk) => chunk.started_s >= run.started_s);
-  const most_s = Math.max(FITTED_DECODE_S, ...chunks.map((each) => FITTED_CHUNKS * seconds(each)));
-  const fitted_s = Math.min(Math.max(seconds(run), TICKS_S[0]), most_s, GROWING_SPANS_S.at(-1));
+  const zero_s = run.started_s;
+  if (fixed_s) return { from_s: run.finished_s - fixed_s, span_s: fixed_s, zero_s };
+  const { fitted_s, until_s } = fit(run);
   // While work goes on the scale changes in steps, so that bars stand still in between.
-  const span_s = fixed_s || (isBusy ? GROWING_SPANS_S.find((each) => each >= fitted_s) : fitted_s);
-  const from_s = Math.max(fixed_s ? -Infinity : run.started_s, run.finished_s - span_s);
-  return { from_s, span_s, zero_s: run.started_s };
+  const span_s = isBusy ? GROWING_SPANS_S.find((each) => each >= fitted_s) : fitted_s;
+  const from_s = Math.max(zero_s, until_s - span_s);
+  const goesOn = run.finished_s > from_s + span_s + TICKS_S[0];
+  return { from_s, span_s, zero_s, end_s: goesOn && run.finished_s };
+}
+
+/** The run's latest chunks, and only so much of the decoding after them as leaves them room. */
+function fit(run) {
+  const chunks = stages.flatMap(bars).filter((chunk) => chunk.started_s >= run.started_s);
+  const anchor_s = chunks.length
+    ? Math.max(...chunks.map((each) => each.finished_s))
+    : run.finished_s;
+  const most_s = Math.max(FITTED_S, ...chunks.map((each) => FITTED_CHUNKS * seconds(each)));
+  const before_s = Math.min(anchor_s - run.started_s, most_s, GROWING_SPANS_S.at(-1) / 2);
+  const after_s = Math.min(run.finished_s - anchor_s, Math.max(before_s, FITTED_TAIL_S));
+  return { fitted_s: Math.max(before_s + after_s, TICKS_S[0]), until_s: anchor_s + after_s };
 }
 
 function drawTicks({ from_s, span_s, zero_s }) {
@@ -91,7 +112,7 @@ function prefillsOf(stages) {
 function drawLane(stage, lane, { from_s, span_s }, { long, overtaking }) {
   const draws = (items, drawOne) =>
     items
-      .filter((item) => item.finished_s > from_s)
+      .filter((item) => item.finished_s > from_s && item.started_s < from_s + span_s)
       .map((item) => {
         const start_s = Math.max(item.started_s, from_s);
         const left = cssPercent((start_s - from_s) / span_s);
@@ -109,10 +130,12 @@ function drawLane(stage, lane, { from_s, span_s }, { long, overtaking }) {
     return attributed(bar, { "data-lane": lane, "data-id": chunk.step_id });
   };
   return [
-    el("div.prefills", draws(bars(stage), drawChunk)),
-    el("div.decodes", draws(stage.decode_spans, drawDecode)),
+    el("div.prefills", draws(stage.unseen_chunks, drawGap), draws(bars(stage), drawChunk)),
+    el("div.decodes", draws(stage.unseen_decodes, drawGap), draws(stage.decode_spans, drawDecode)),
   ];
 }
+
+const drawGap = () => el("div.unseen");
 
 const drawDecode = (span) =>
   styled(el("i.decode"), {
