@@ -16,6 +16,7 @@ from evener.rpc.auth import Credentials
 from evener.rpc.convert import from_message
 from evener.v1.planner_pb2 import PlanResponse
 from evener_cli.output.plan_table import print_ranking
+from evener_cli.output.progress_lines import ProgressLines
 
 _QUESTION = "In one sentence, what is a mixture-of-experts model?"
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -44,8 +45,7 @@ async def welcome(rest: Address, grpc: Address, clients: Credentials, sample: bo
         f"Serving at {url}/v1 (gRPC at {grpc}). Ctrl-C stops it. Try:", style="bold", soft_wrap=True
     )
     console.print(
-        f"  curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' "
-        f"-d {shlex.quote(body)}",
+        f"  curl {url}/v1/chat/completions{key} -d {shlex.quote(body)}",
         soft_wrap=True,
     )
 
@@ -63,7 +63,9 @@ def _client(url: str, clients: Credentials) -> httpx.AsyncClient:
 
 
 async def _show_plan(client: httpx.AsyncClient, console: Console) -> None:
-    with console.status("Loading the stages"):
+    activity = "Measuring the devices, planning, and loading the stages"
+    with console.status(activity), ProgressLines(console, activity) as lines:
+        lines.show()
         while not (reply := await client.get("/v1/plan")).is_success:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
     ranking = from_message(Parse(reply.text, PlanResponse(), ignore_unknown_fields=True), Ranking)
@@ -82,12 +84,10 @@ async def _ask_sample(client: httpx.AsyncClient, console: Console) -> None:
     if "error" in reply:
         console.print(reply["error"]["message"] + "\n", style="yellow")
         return
-    usage, timings = reply["usage"], reply["timings"]
-    prefilled, decoded = usage["prompt_tokens"], usage["completion_tokens"] - 1
-    prefill_tps = 1e3 * prefilled / timings["prompt_ms"]
+    timings = reply["timings"]
     console.print(reply["choices"][0]["message"]["content"])
     console.print(
-        f"Measured: {prefilled} prompt tokens at {prefill_tps:.0f} tok/s, "
-        f"then {decoded} at {1e3 * decoded / max(timings['decode_ms'], 0.1):.1f} tok/s.\n",
+        f"Measured: {timings['prompt_n']} prompt tokens at {timings['prompt_per_second']:.0f} "
+        f"tok/s, then {timings['predicted_n'] - 1} at {timings['predicted_per_second']:.1f} tok/s.\n",
         style="dim",
     )

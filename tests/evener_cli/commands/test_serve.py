@@ -1,11 +1,13 @@
 """`evener serve` and the lone services, as a user runs them."""
 
 import contextlib
+import re
 import shutil
 import signal
 import socket
 import subprocess
 
+import httpx
 import psutil
 import pytest
 
@@ -90,6 +92,23 @@ def test_no_child_outlives_the_command(tiny, number):
         served.process.send_signal(number)
         assert served.process.wait(30) == (0 if number == signal.SIGINT else -number)
         eventually(lambda: all(map(is_gone, children)))
+
+
+def test_a_config_file_reaches_each_service_and_redirected_output_shows_progress(tiny, tmp_path):
+    (config := tmp_path / "evener.yaml").write_text(
+        "cpu-workers: 1\nthreads: 3\ncontext: 1k\nalias: mine\nmax-tokens: 2\nlog-level: info\n"
+    )
+    with (
+        (log := tmp_path / "log").open("w") as stderr,
+        serve(tiny().path, "--config", config, stderr=stderr) as served,
+    ):
+        assert re.search(r"^\d+:\d\d .*loading the stages", served.greeting, re.MULTILINE)
+        assert "3 threads" in served.greeting and "1,024 tokens" in served.greeting
+        body = {"prompt": "A secret", "ignore_eos": True}
+        reply = httpx.post(f"{served.url}/completion", json=body).json()
+        assert (reply["model"], reply["tokens_predicted"]) == ("mine", 2)
+    (line,) = (line for line in log.read_text().splitlines() if "/completion" in line)
+    assert "request finished" in line and "secret" not in log.read_text()
 
 
 def test_a_worker_refuses_a_model_that_it_is_not_allowed(tiny):

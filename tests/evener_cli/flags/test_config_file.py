@@ -1,5 +1,6 @@
 """`--config`, sizes, and what is said to llama-server's flags, through the real parser."""
 
+import configparser
 import os
 import re
 from pathlib import Path
@@ -12,6 +13,7 @@ from evener_cli.flags.llama_server import ADVICE
 from evener_cli.flags.requests import RequestFlags
 from evener_cli.main import app
 
+ROOT = Path(__file__).parents[3]
 GROUP = typer.main.get_command(app)
 EXPECTED = {
     "model": "model.gguf",
@@ -124,6 +126,15 @@ def test_a_file_that_cannot_be_read_is_named(config, tmp_path):
             parse("serve", "m", "--config", path)
 
 
+def test_the_example_unit_starts_with_the_example_file_and_outwaits_the_drain():
+    unit = configparser.ConfigParser(interpolation=None)
+    unit.read(ROOT / "examples" / "evener.service")
+    _, *arguments = unit["Service"]["ExecStart"].replace("/etc", str(ROOT / "examples")).split()
+    values = parse(*arguments)
+    assert values["reasoning_budget"] == 4096
+    assert values["drain_s"] + 5 < unit["Service"].getint("TimeoutStopSec")
+
+
 def test_a_pasted_command_of_llama_servers_is_answered_whole():
     with pytest.raises(InputError) as refusal:
         parse("serve", "-hf", "a/b", "--ctx-size=4096", "-ngl", -1, "--top-k", 20, "-ctk", "q8_0")
@@ -134,7 +145,7 @@ def test_a_pasted_command_of_llama_servers_is_answered_whole():
 def test_advice_names_only_flags_that_exist_and_the_page_has_each():
     own = {name for each in GROUP.commands["serve"].params for name in each.opts}
     advised = set(re.findall(r"--[\w-]+", " ".join(ADVICE.values())))
-    page = (Path(__file__).parents[3] / "docs" / "llama-server.md").read_text()
+    page = (ROOT / "docs" / "llama-server.md").read_text()
     assert advised <= own and advised <= set(re.findall(r"--[\w-]+", page))
 
 

@@ -39,7 +39,10 @@ def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(docum
         if mode is GenerationMode.NEGATIVE and operation.method != "post":
             continue
 
-        @settings(max_examples=EXAMPLES, phases=[Phase.generate], suppress_health_check=HealthCheck)
+        # llama-server's bodies are mostly those of OpenAI's routes again.
+        examples = EXAMPLES if operation.path.startswith("/v1") else EXAMPLES // 8
+
+        @settings(max_examples=examples, phases=[Phase.generate], suppress_health_check=HealthCheck)
         @given(operation.as_strategy(generation_mode=mode))
         def send(case):
             response = case.call_and_validate(headers=HEADERS, checks=checks)
