@@ -85,9 +85,10 @@ async def _ask_sample(client: httpx.AsyncClient, console: Console) -> None:
         console.print(reply["error"]["message"] + "\n", style="yellow")
         return
     timings = reply["timings"]
+    prefill_tps, decode_tps = timings["prompt_per_second"], timings["predicted_per_second"]
     console.print(reply["choices"][0]["message"]["content"])
     console.print(
-        f"Measured: {timings['prompt_n']} prompt tokens at {timings['prompt_per_second']:.0f} "
-        f"tok/s, then {timings['predicted_n'] - 1} at {timings['predicted_per_second']:.1f} tok/s.\n",
+        f"Measured: {timings['prompt_n']} prompt tokens at {prefill_tps:.0f} tok/s, "
+        f"then {timings['predicted_n'] - 1} at {decode_tps:.1f} tok/s.\n",
         style="dim",
     )

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from evener.checkpoint import open_checkpoint
-from tests.support.models.tiny import write_gguf
+from tests.support.models.tiny import byte_tokenizer, write_gguf
 from tests.support.servers import EVENER, serve, services
 from tests.support.waiting import eventually
 
@@ -95,8 +95,10 @@ def test_no_child_outlives_the_command(tiny, number):
 
 
 def test_a_config_file_reaches_each_service_and_redirected_output_shows_progress(tiny, tmp_path):
+    (template := tmp_path / "thinks.jinja").write_text("{{ messages[0].content }}<think>")
     (config := tmp_path / "evener.yaml").write_text(
-        "cpu-workers: 1\nthreads: 3\ncontext: 1k\nalias: mine\nmax-tokens: 2\nlog-level: info\n"
+        "cpu-workers: 1\nthreads: 3\ncontext: 1k\nspec: 3\nalias: mine\nlog-level: info\n"
+        f"max-tokens: 40\nreasoning-budget: 20\nchat-template-file: {template}\n"
     )
     with (
         (log := tmp_path / "log").open("w") as stderr,
@@ -104,10 +106,14 @@ def test_a_config_file_reaches_each_service_and_redirected_output_shows_progress
     ):
         assert re.search(r"^\d+:\d\d .*loading the stages", served.greeting, re.MULTILINE)
         assert "3 threads" in served.greeting and "1,024 tokens" in served.greeting
-        body = {"prompt": "A secret", "ignore_eos": True}
-        reply = httpx.post(f"{served.url}/completion", json=body).json()
-        assert (reply["model"], reply["tokens_predicted"]) == ("mine", 2)
-    (line,) = (line for line in log.read_text().splitlines() if "/completion" in line)
+        # The stages decode ahead on their own, with drafts, and must still stop at the budget.
+        only_x = {byte_tokenizer().token_to_id("x"): 100}
+        body = {"messages": [{"role": "user", "content": "A secret"}], "logit_bias": only_x}
+        reply = httpx.post(f"{served.url}/v1/chat/completions", json=body).json()
+        message = reply["choices"][0]["message"]
+        assert (reply["model"], message["reasoning_content"]) == ("mine", "x" * 20)
+        assert message["content"] == "x" * (20 - len("\n</think>\n\n"))
+    (line,) = (line for line in log.read_text().splitlines() if "/completions" in line)
     assert "request finished" in line and "secret" not in log.read_text()
 
 
