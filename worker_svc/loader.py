@@ -36,7 +36,9 @@ from worker_svc.probe.host import available_ram_bytes
 log = structlog.get_logger()
 
 # Left free on a real card after the warm-up: for the rings, decode's graphs and more scratch.
-_SPARE_BYTES = memory.PREFETCH_RING_BYTES + memory.MISS_RING_BYTES + 128 * 2**20
+_SPARE_BYTES = (
+    memory.PREFETCH_RING_BYTES + memory.MISS_RING_BYTES + memory.DECODE_BAY_BYTES + 128 * 2**20
+)
 
 
 def load_stage(spec: StageSpec, hardware: Hardware, link_gbps: float | None = None) -> ModelRunner:
@@ -53,7 +55,7 @@ def load_stage(spec: StageSpec, hardware: Hardware, link_gbps: float | None = No
 
         backend = TorchBackend(model, spec.slots, kv_capacity(spec.context), spec.kv, hardware.name)
     elif isinstance(hardware, Gpu):
-        backend = _on_card(spec, checkpoint, model, hardware, link_gbps or 0.0, meter)
+        backend = _on_card(spec, checkpoint, model, hardware, link_gbps or math.inf, meter)
     else:
         backend = _on_cpu(spec, checkpoint, model, hardware.device, meter)
     width = 0 if model.is_first else config.streams * config.hidden

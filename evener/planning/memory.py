@@ -19,9 +19,10 @@ KV_PADDING = 256  # tokens: a cache's capacity, and the length that attention re
 KV_BYTES_PER_ELEMENT: dict[KvFormat, float] = {"f32": 4, "f16": 2, "int8": 34 / 32}  # Q8_0
 CPU_RUNTIME_BYTES = 200_000_000  # a worker process, its libraries and its decode graphs
 
-# On a card, missed experts pass through two rings of bays: one for prefill and one for decode.
+# On a card, missed experts pass through a ring for chunks, one for short prompts, or decode's bay.
 PREFETCH_RING_BYTES, PREFETCH_RING_BAYS = 192_000_000, 4
-MISS_RING_BYTES, MISS_RING_BAYS = 64_000_000, 2
+MISS_RING_BYTES, MISS_RING_BAYS = 48_000_000, 2
+DECODE_BAY_BYTES = 16_000_000
 WAVE_ROWS = 2048  # the most (token, expert) pairs of one product, in a stage with an expert cache
 # Kept free on a real card, so that a short prompt borrows nothing from the expert cache.
 SHORT_PREFILL_BYTES = 128_000_000
@@ -136,6 +137,7 @@ def card_workspace_bytes(
     # A bay holds one expert at least, however large.
     rings = max(0, PREFETCH_RING_BAYS * expert - PREFETCH_RING_BYTES)
     rings += max(0, MISS_RING_BAYS * expert - MISS_RING_BYTES)
+    rings += max(0, expert - DECODE_BAY_BYTES)
     # Decode keeps each layer's residual stream and shared expert across its graph break.
     carried = layer_count * (slots + spec) * (shape.residual_streams + 2) * shape.hidden
     # A sparse query gathers its keys and values as f32, and CUDA converts those to f16.

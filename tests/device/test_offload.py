@@ -64,6 +64,7 @@ def test_logits_match_through_rings_and_waves_far_smaller_than_a_layer(
 ):
     monkeypatch.setattr(memory, "PREFETCH_RING_BYTES", 0)
     monkeypatch.setattr(memory, "MISS_RING_BYTES", 0)
+    monkeypatch.setattr(memory, "DECODE_BAY_BYTES", 0)
     monkeypatch.setattr(waves, "WAVE_ROWS", 3)
     stages = Stages(card.gpu, model, split=(1,), cached=0.5, pcie_frac=1)
     card.assert_matches(stages.converse(30), expected)
@@ -143,18 +144,12 @@ def test_decode_breaks_once_a_layer_or_if_all_is_cached_never(card, model, cache
         stages.logits((0, position, [1]))
     with (
         mock.patch.object(device, "launch", wraps=device.launch) as launch,
-        mock.patch.object(waves.WaveRunner, "run_on_host"),
-        mock.patch.object(
-            waves.WaveRunner,
-            "finish_reading",
-            autospec=True,
-            side_effect=waves.WaveRunner.finish_reading,
-        ) as wait,
+        mock.patch.object(device, "wait_for_read", wraps=device.wait_for_read) as wait,
     ):
         stages.logits((0, 2, [2]))
         stages.logits((0, 3, [3]))
     launched = [call.args for call in launch.call_args_list]
-    assert (len(launched), wait.call_count) == (2 * graphs, 2 * waits)
+    assert (len(launched), wait.call_count) == (2 * graphs, 2 * (waits + 2))  # logits, routing
     assert launched[:graphs] == launched[graphs:]  # which CUDA needs, to replay them
     assert stages.experts.take_routing_counts().sum() == 4 * LAYERS * TOP_K
 

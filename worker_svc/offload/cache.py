@@ -17,6 +17,8 @@ from worker_svc.offload.uploader import Part, Upload, Uploader, Urgency
 
 Stack = ExpertWeights[PlacedTensor]
 
+_STEPS_PER_REVIEW = 8  # looking over every pair takes a millisecond
+
 
 class ExpertCache:
     def __init__(
@@ -42,6 +44,7 @@ class ExpertCache:
                     lib.backend_tensor_set(target.pointer, data.ctypes.data, offset, len(data))
                 self.slot_of[swap.layer, swap.expert] = swap.slot
         self._publish()
+        self._is_refilling, self._steps = False, 0  # since the last review
 
     @property
     def is_lending(self) -> bool:
@@ -81,10 +84,16 @@ class ExpertCache:
                 self._stacks[pool] = self._allocate(pool)
         except OutOfMemoryError:
             pass  # a smaller cache is only slower, and the next step asks again
+        self._is_refilling = True
         self._publish()
 
-    def adapt(self, limit: int) -> None:
-        """Start the best swaps, so that at most `limit` are under way. The device must be idle."""
+    def adapt(self, swaps_per_step: int) -> None:
+        """After a step: now and then, start the best swaps. The device must be idle."""
+        self._steps += 1
+        if self._steps < _STEPS_PER_REVIEW and not self._is_refilling:
+            return
+        limit, self._steps = self._steps * swaps_per_step, 0
+        self._is_refilling = any(map(self._policy.has_room, self._stacks))
         if limit <= len(self._arriving):
             return
         on_their_way = self._policy.slot_of != self.slot_of
@@ -98,12 +107,12 @@ class ExpertCache:
 
     def admit(self) -> None:
         """Begin to serve the pairs that have arrived."""
-        arrived = [each for each in self._arriving if each[1].done()]
+        arrived = {each for each in self._arriving if each[1].done()}
+        self._arriving = [each for each in self._arriving if each not in arrived]
         for swap, upload in arrived:
             sent = upload.wait()
             self._meter.add(link_bytes=sent.nbytes, link_busy_ms=sent.busy_ms)
             self.slot_of[swap.layer, swap.expert] = swap.slot
-            self._arriving.remove((swap, upload))
         if arrived:
             self._publish()
 

@@ -1,4 +1,4 @@
-"""What the host does at a graph break: it sees that each routed row gets its expert's output."""
+"""What the host does at a prefill's graph break: it gets each routed row its expert's output."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from worker_svc.backends.interface import Floats
 from worker_svc.meter import Meter
 from worker_svc.offload.cache import ExpertCache, Stack
 from worker_svc.offload.host_experts import HostExperts
-from worker_svc.offload.policy import ABSENT
+from worker_svc.offload.policy import ABSENT, LinkShare
 from worker_svc.offload.ring import Load, Ring
 from worker_svc.offload.uploader import Uploader, Urgency
 from worker_svc.offload.waves import Indices, Wave, WaveRunner
@@ -30,12 +30,12 @@ class MissHandler:
         cache: ExpertCache,
         *,
         streamed_layers: int,
-        pcie_frac: float,
+        share: LinkShare,
         meter: Meter,
     ) -> None:
         self._layers, self._cache, self._streamed_layers = layers, cache, streamed_layers
-        self._pcie_frac, self._link_credit = pcie_frac, 0.0
-        # Two rings, so that a step which overtakes a chunk leaves the chunk's prefetching alone.
+        self._share = share
+        # Two rings, so that a prompt which overtakes a chunk leaves the chunk's prefetching alone.
         ring = partial(Ring, device, uploader, layers, meter=meter)
         self._prefetched = ring(
             nbytes=memory.PREFETCH_RING_BYTES,
@@ -60,17 +60,15 @@ class MissHandler:
         hits = self._hits(layer, ids, max(1, len(loads)))
         self._fetch_and_run(self._prefetched, loads, ids, waves, hits, self._loads_ahead(layer + 1))
 
-    def share(self, layer: int, ids: Indices, x: Floats, waves: WaveRunner, run_hits: bool) -> None:
-        """For a few tokens: the link, the card and the host's CPU all work at once."""
+    def share(self, layer: int, ids: Indices, x: Floats, waves: WaveRunner) -> None:
+        """For a short prompt: the link, the card and the host's CPU all work at once."""
         missed = self._missed(layer, ids)
-        # Fractions of a miss carry over, so that the share holds when misses come one at a time.
-        fetches, self._link_credit = divmod(self._link_credit + self._pcie_frac * len(missed), 1)
-        loads = list(self._fetched.loads(layer, missed[: int(fetches)]))
+        fetches = self._share.fetches(len(missed))
+        loads = list(self._fetched.loads(layer, missed[:fetches]))
         if loads:
             self._fetched.want(loads)
-        if run_hits:
-            waves.run(self._hits(layer, ids, 1))
-        if computed := missed[int(fetches) :]:
+        waves.run(self._hits(layer, ids, 1))
+        if computed := missed[fetches:]:
             host = self._layers[layer]
             for wave in self._wave(host.stack, ids, computed, computed).split():
                 waves.run_on_host(wave, x)

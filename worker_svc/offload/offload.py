@@ -25,6 +25,7 @@ from worker_svc.backends.interface import Model
 from worker_svc.meter import Meter
 from worker_svc.offload import policy
 from worker_svc.offload.cache import ExpertCache
+from worker_svc.offload.decode_misses import DecodeMisses
 from worker_svc.offload.host_experts import HostExperts
 from worker_svc.offload.misses import MissHandler
 from worker_svc.offload.uploader import Uploader
@@ -73,18 +74,29 @@ class Offload:
         pools = policy.plan_pools(rates, formats, self._top_k, whole, kept)
         self._policy = policy.CachePolicy(rates, pools, self._top_k)
         self.cache = ExpertCache(device, uploader, layers, pools, self._policy, meter)
+        share = policy.LinkShare(budget.pcie_frac)
         self._misses = MissHandler(
             device,
             uploader,
             layers,
             self.cache,
             streamed_layers=self._full_layers,
-            pcie_frac=budget.pcie_frac,
+            share=share,
+            meter=meter,
+        )
+        self._decode_misses = DecodeMisses(
+            device,
+            layers,
+            self.cache,
+            share,
+            tokens=budget.max_decode_tokens,
+            top_k=self._top_k,
+            hidden=model.config.hidden,
+            link_gbps=budget.link_gbps,
             meter=meter,
         )
 
         self._new_waves = partial(WaveRunner, device, self._top_k, model.config.hidden, meter)
-        self._decode_waves = self._new_waves(budget.max_decode_tokens, keep_programs=True)
         self._prefill_waves: WaveRunner | None = None
         self._prefills: list[int] = []  # the sizes of those under way
         self._prefill_size = 0, 0  # the most tokens, and the longest KV, that buffers are held for
@@ -115,31 +127,8 @@ class Offload:
     def start(
         self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
     ) -> Callable[[], Node]:
-        graph, layer, tokens = x.graph, self._layer_of[weights.down.name], x.shape[0]
-        stack, rows = self.cache.stack(layer), tokens * self._top_k
-        if is_decode:
-            log = graph.lift(self._routing_log)
-            graph.store(topk_ids, log.flat(layer * log.shape[1], rows))
-            if stack and self.cache.is_whole[layer]:
-                return partial(run_experts, stack, x, topk_ids)
-
-        waves = self._decode_waves if is_decode else self._prefill_waves
-        assert waves
-        graph.store(x, _first(graph, waves.x, tokens))
-        graph.store(topk_ids, _first(graph, waves.topk_ids, tokens))
-        if is_decode:
-            graph.call(partial(waves.start_reading, tokens))
-        if is_decode and stack:
-            slots = self.cache.look_up(layer, _first(graph, waves.topk_ids, tokens))
-            hits = run_experts(stack, _first(graph, waves.x, tokens), slots)
-            graph.store(hits, _first(graph, waves.outputs, rows))
-
-        def finish() -> Node:
-            serve = self._serve_decode if is_decode else self._serve_prefill
-            graph.call(partial(serve, layer, tokens, waves))
-            return _first(graph, waves.outputs, rows).reshape(tokens, self._top_k, -1)
-
-        return finish
+        layer = self._layer_of[weights.down.name]
+        return (self._start_decode if is_decode else self._start_prefill)(layer, x, topk_ids)
 
     def take_routing_counts(self) -> NDArray[np.int64]:
         counts = self._routing_counts.flatten()
@@ -150,8 +139,34 @@ class Offload:
         self.cache.close()
         self._misses.close()
 
-    def _serve_decode(self, layer: int, tokens: int, waves: WaveRunner) -> None:
-        self._misses.share(layer, *waves.finish_reading(), waves, run_hits=False)
+    def _start_decode(self, layer: int, x: Node, topk_ids: Node) -> Callable[[], Node]:
+        graph, tokens, misses = x.graph, x.shape[0], self._decode_misses
+        stack, log = self.cache.stack(layer), graph.lift(self._routing_log)
+        graph.store(topk_ids, log.flat(layer * log.shape[1], tokens * self._top_k))
+        if stack and self.cache.is_whole[layer]:
+            return partial(run_experts, stack, x, topk_ids)
+
+        graph.store(x, _first(graph, misses.x, tokens))
+        graph.store(topk_ids, _first(graph, misses.topk_ids, tokens))
+        graph.call(partial(misses.start_reading, tokens))
+        if stack:
+            slots = self.cache.look_up(layer, _first(graph, misses.topk_ids, tokens))
+            hits = run_experts(stack, _first(graph, misses.x, tokens), slots)
+            graph.store(hits, _first(graph, misses.outputs, tokens * self._top_k))
+        return partial(self._finish, x, partial(misses.serve, layer, tokens), misses.outputs)
+
+    def _start_prefill(self, layer: int, x: Node, topk_ids: Node) -> Callable[[], Node]:
+        graph, tokens, waves = x.graph, x.shape[0], self._prefill_waves
+        assert waves
+        graph.store(x, _first(graph, waves.x, tokens))
+        graph.store(topk_ids, _first(graph, waves.topk_ids, tokens))
+        serve = partial(self._serve_prefill, layer, tokens, waves)
+        return partial(self._finish, x, serve, waves.outputs)
+
+    def _finish(self, x: Node, serve: Callable[[], None], outputs: PlacedTensor) -> Node:
+        graph, tokens = x.graph, x.shape[0]
+        graph.call(serve)
+        return _first(graph, outputs, tokens * self._top_k).reshape(tokens, self._top_k, -1)
 
     def _serve_prefill(self, layer: int, tokens: int, waves: WaveRunner) -> None:
         ids = waves.read_ids(tokens)
@@ -159,7 +174,7 @@ class Offload:
         if self._is_large(tokens):
             self._misses.stream(layer, ids, waves)
         else:
-            self._misses.share(layer, ids, waves.read_x(tokens), waves, run_hits=True)
+            self._misses.share(layer, ids, waves.read_x(tokens), waves)
 
     def make_room(self, batch: Batch) -> None:
         """Memory is always given up by one side before the other takes it."""
@@ -184,7 +199,7 @@ class Offload:
         if tokens and not (self._prefill_waves and self._prefill_waves.tokens == tokens):
             self._executors.prefill.forget()
             self._prefill_waves = None
-            self._prefill_waves = self._new_waves(tokens, keep_programs=False)
+            self._prefill_waves = self._new_waves(tokens)
 
         cache.admit()
         if cache.is_whole != was_whole:  # decode has no break in a layer that is whole
@@ -214,8 +229,7 @@ class Offload:
 def _format(device: GgmlDevice, layer: HostExperts) -> policy.ExpertFormat:
     largest_matrix = max(rows.shape[1] for rows in layer.rows)
     most_slots = device.max_tensor_bytes // largest_matrix - 1  # and one for the guard
-    key = tuple(layer.stack.parts), layer.layouts(1)
-    return policy.ExpertFormat(key, layer.expert_bytes, most_slots)
+    return policy.ExpertFormat(layer.format, layer.expert_bytes, most_slots)
 
 
 def _first(graph: Graph, tensor: PlacedTensor, rows: int) -> Node:

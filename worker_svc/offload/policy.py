@@ -12,6 +12,7 @@ ABSENT = -1
 
 # In visits of an average expert, so that a model with more experts gathers counts for longer.
 _HALF_LIFE_VISITS = 16
+_MOST_SWAPS_PER_STEP = 16
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 Rates = NDArray[np.float64]  # [layers, experts]: the share of tokens that go to each pair
@@ -123,6 +124,9 @@ class CachePolicy:
             offers += zip(gains, [pool] * count, slots.tolist(), best.tolist(), strict=True)
         return [self._put(*put) for gain, *put in sorted(offers, reverse=True)[:limit] if gain > 0]
 
+    def has_room(self, pool: int) -> bool:
+        return bool((self._holders[pool][self._pools[pool].spare_slots :] == ABSENT).any())
+
     def empty(self, pool: int) -> None:
         self._holders[pool][:] = ABSENT
         self.slot_of[list(self._pools[pool].layers)] = ABSENT
@@ -136,9 +140,21 @@ class CachePolicy:
         return Swap(pair // self._experts, pair % self._experts, slot, was_there)
 
 
+class LinkShare:
+    """--pcie-frac. Fractions carry over, so that it holds when misses come one at a time."""
+
+    def __init__(self, pcie_frac: float) -> None:
+        self._pcie_frac, self._credit = pcie_frac, 0.0
+
+    def fetches(self, misses: int) -> int:
+        """How many of these cross the link."""
+        fetches, self._credit = divmod(self._credit + self._pcie_frac * misses, 1)
+        return int(fetches)
+
+
 def affordable_swaps(link_gbps: float, expert_bytes: int) -> int:
-    """Swaps to have under way: what the link carries in 2 ms, which delays no miss for long."""
-    return max(2, int(2e6 * link_gbps / expert_bytes))
+    """For each step: what the link carries in 2 ms, and the host can arrange in under one."""
+    return int(min(max(2, 2e6 * link_gbps / expert_bytes), _MOST_SWAPS_PER_STEP))
 
 
 def _hottest_first(rates: Rates) -> NDArray[np.intp]:

@@ -7,13 +7,11 @@ import numpy as np
 
 from evener.ggml import Type
 from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.backends.ggml.tensor import PlacedTensor, TensorLayout, unplaced
+from worker_svc.backends.ggml.tensor import PlacedTensor, TensorLayout
 from worker_svc.meter import Meter
 from worker_svc.offload.cache import Stack
-from worker_svc.offload.host_experts import HostExperts
+from worker_svc.offload.host_experts import MOST_GUARD_BYTES, HostExperts
 from worker_svc.offload.uploader import Part, Upload, Uploader, Urgency
-
-_MOST_GUARD_BYTES = 3 * 4096
 
 
 class Load(NamedTuple):
@@ -39,7 +37,7 @@ class Ring:
         self._urgency, self._meter, self.bays = urgency, meter, bays
         largest = max(layer.expert_bytes for layer in layers)
         self._bay_bytes = min(max(nbytes // bays, largest), largest * layers[0].count)
-        bay = TensorLayout(Type.I8, (self._bay_bytes + _MOST_GUARD_BYTES,))
+        bay = TensorLayout(Type.I8, (self._bay_bytes + MOST_GUARD_BYTES,))
         self._free = device.allocate_tensors([bay] * bays)
         self._filling: dict[Load, tuple[PlacedTensor, Upload]] = {}
         self._taken: list[PlacedTensor] = []
@@ -75,8 +73,9 @@ class Ring:
         bay, upload = self._filling.pop(load)
         self._finish(upload)
         self._taken.append(bay)
-        parts = (bay.alias(layout, start) for layout, start, _ in self._matrices(load))
-        return self._layers[load.layer].stack.like(parts)
+        host = self._layers[load.layer]
+        places = host.packed(self._device, len(load.experts))
+        return host.stack.like(bay.alias(place.layout, place.start) for place in places)
 
     def close(self) -> None:
         for _, upload in self._filling.values():
@@ -92,19 +91,10 @@ class Ring:
                 sent = end()
         self._meter.add(link_bytes=sent.nbytes, link_busy_ms=sent.busy_ms)
 
-    def _matrices(self, load: Load) -> Iterator[tuple[TensorLayout, int, int]]:
-        """Each matrix's layout in a bay, its start, and its end, guard included."""
-        start = 0
-        for layout in self._layers[load.layer].layouts(len(load.experts)):
-            end = start + self._device.footprint(unplaced(layout))
-            yield layout, start, end
-            start = end
-
     def _parts(self, bay: PlacedTensor, load: Load) -> Iterator[Part]:
-        matrices = zip(self._matrices(load), self._layers[load.layer].rows, strict=True)
-        for (layout, start, end), rows in matrices:
+        host = self._layers[load.layer]
+        places = host.packed(self._device, len(load.experts))
+        for (_, start, guard, end), rows in zip(places, host.rows, strict=True):
             for slot, expert in enumerate(load.experts):
                 yield Part(bay, start + slot * rows.shape[1], rows[expert])
-            # Kernels read into the guard, where another format's bytes could stand for NaN.
-            guard = start + layout.nbytes
             yield Part(bay, guard, np.zeros(end - guard, np.uint8))

@@ -1,10 +1,10 @@
-"""Runs experts on just the tokens that the host saw routed to them, wherever their weights are.
+"""Runs a prefill's experts on just the tokens routed to them, wherever their weights are.
 
 A *row* is one choice of one token, numbered `token * top_k + choice`.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +17,11 @@ from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.graph import Graph, Node
 from worker_svc.backends.ggml.moe import run_experts
 from worker_svc.backends.ggml.tensor import TensorLayout, floats, ints
-from worker_svc.backends.interface import Bytes, Floats
+from worker_svc.backends.interface import Floats
 from worker_svc.meter import Meter
 from worker_svc.offload.cache import Stack
 
 Indices = NDArray[np.int32]
-
-_KEPT_PROGRAMS = 1024  # each is a few nodes, for one stack and number of rows
 
 
 class Wave(NamedTuple):
@@ -50,26 +48,13 @@ class WaveRunner:
         hidden: int,
         meter: Meter,
         tokens: int,
-        *,
-        keep_programs: bool,
     ) -> None:
         self._device, self._top_k, self._meter, self.tokens = device, top_k, meter, tokens
         self.x, self.topk_ids, self.outputs = device.allocate_tensors(
             [floats(tokens, hidden), ints(tokens, top_k), floats(tokens * top_k, hidden)]
         )
-        kept = _KEPT_PROGRAMS if keep_programs else 0
         assert device.host
-        self._on_host, self._on_device = Executor(device.host, kept), Executor(device, kept)
-        self._reading: Callable[[], list[Bytes]] = list
-
-    def start_reading(self, tokens: int) -> None:
-        """Queue the copy of a few tokens' routing and input, ahead of the graph of their hits."""
-        regions = ((x, tokens * x.struct.nb[1], 0) for x in (self.topk_ids, self.x))
-        self._reading = self._device.start_read(*regions)
-
-    def finish_reading(self) -> tuple[Indices, Floats]:
-        ids, x = (piece.copy() for piece in self._reading())
-        return ids.view(np.int32), x.view(np.float32).reshape(-1, self.x.shape[1])
+        self._on_host, self._on_device = Executor(device.host), Executor(device)
 
     def read_ids(self, tokens: int) -> Indices:
         return self._device.read(self.topk_ids, tokens * self.topk_ids.struct.nb[1]).view(np.int32)
@@ -95,14 +80,11 @@ class WaveRunner:
                 stack = wave.stack.like(
                     graph.lift(x).narrow(0, span.start, len(span)) for x in wave.stack
                 )
-                outputs = _each_alone(stack, graph.op("get_rows", self.x, tokens), slots)
+                outputs = each_alone(stack, graph.op("get_rows", self.x, tokens), slots)
                 graph.keep(graph.op("set_rows", self.outputs, outputs, rows))
 
         if waves:
-            key = tuple(
-                (*_identity(w.stack), r, len(w.rows)) for w, r in zip(waves, ranges, strict=True)
-            )
-            self._on_device.run(build, feed, key)
+            self._on_device.run(build, feed)
 
     def run_on_host(self, wave: Wave, x: Floats) -> None:
         """`x` is the step's input, as the host has read it."""
@@ -113,7 +95,7 @@ class WaveRunner:
                 _input(graph, floats(count, hidden), 0, 0),
                 _input(graph, ints(count), 0, 1),
             )
-            return _each_alone(wave.stack.like(map(graph.lift, wave.stack)), tokens, slots)
+            return each_alone(wave.stack.like(map(graph.lift, wave.stack)), tokens, slots)
 
         def scatter(graph: Graph) -> None:
             outputs, rows = (
@@ -124,21 +106,17 @@ class WaveRunner:
 
         with self._meter.timing("cpu_experts_ms"):
             feed = [(x[wave.rows // self._top_k], wave.slots)]
-            outputs = self._on_host.run(compute, feed, (*_identity(wave.stack), count))
-        self._on_device.run(scatter, [(outputs, wave.rows)], count)
+            outputs = self._on_host.run(compute, feed)
+        self._on_device.run(scatter, [(outputs, wave.rows)])
 
 
-def _each_alone(stack: ExpertWeights[Node], x: Node, slots: Node) -> Node:
+def each_alone(stack: ExpertWeights[Node], x: Node, slots: Node) -> Node:
     """Row i of x through the expert in slots[i]. With one choice a row, no slot can repeat."""
     return run_experts(stack, x, slots.reshape(-1, 1)).reshape(*x.shape)
 
 
 def _input(graph: Graph, layout: TensorLayout, wave: int, part: int) -> Node:
     return graph.input((wave, part), layout, lambda feed: feed[wave][part])
-
-
-def _identity(stack: Stack) -> tuple[object, ...]:
-    return tuple((matrix.struct.data, matrix.layout) for matrix in stack)
 
 
 def _aligned_range(wave: Wave, alignment: int) -> range:

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,8 +39,8 @@ class EmulatedLink:
             self._booked_until_s = max(self._booked_until_s, earliest_s) + nbytes / self.bytes_per_s
             return self._booked_until_s
 
-    def carry(self, nbytes: int) -> None:
-        if (seconds := nbytes / self.bytes_per_s) > _SHORTEST_SLEEP_S:
+    def wait_until(self, end_s: float) -> None:
+        if (seconds := end_s - time.perf_counter()) > _SHORTEST_SLEEP_S:
             time.sleep(seconds)
 
 
@@ -72,7 +72,9 @@ class GgmlDevice:
         if self._event:
             free_with(self, lib.backend_event_free, self._event)
         self._staging, self._staged_bytes = self.allocate_pinned(_STAGING_BYTES), 0
+        self._staging_address: int = self._staging.ctypes.data
         self._is_computing = False
+        self._written_at_s = self._read_at_s = 0.0  # when an emulated card's last copies end
         self._being_written: list[GgmlTensor] = []  # so that none is freed under a queued copy
         self._constants: dict[tuple[TensorLayout, bytes], PlacedTensor] = {}
         self.host: GgmlDevice | None = GgmlDevice(threads) if self.is_card else None  # for misses
@@ -147,66 +149,76 @@ class GgmlDevice:
 
     def synchronize(self) -> None:
         lib.backend_synchronize(self.stream)
+        if self.link:
+            self.link.wait_until(self._written_at_s)
         self._being_written.clear()
         self._is_computing = False
 
+    def wait_for_graphs(self) -> None:
+        """Before writing what they use: Vulkan may copy on a queue that would overtake them."""
+        if self._is_computing and not self.is_host:
+            self.synchronize()
+
     def write(self, tensor: GgmlTensor, values: NDArray[Any]) -> None:
         """Copy `values` to the tensor's start. This waits for earlier graphs, not for the copy."""
-        if self._is_computing:  # Vulkan may copy on a queue of its own, which would overtake them
-            self.synchronize()
+        self.wait_for_graphs()
         data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         for start in range(0, len(data), _STAGING_BYTES):
             piece = data[start : start + _STAGING_BYTES]
-            staged = self._stage(len(piece))
+            staged, address = self._stage(len(piece))
             staged[:] = piece
-            address = staged.ctypes.data
-            lib.backend_tensor_set_async(self.stream, tensor.pointer, address, start, len(piece))
-        self._being_written.append(tensor)
-        if self.link:  # a real link interleaves copies, so this one delays the queued experts
-            self.link.book(len(data), time.perf_counter())
-            self.link.carry(len(data))
+            self.start_write(tensor, address, len(piece), start)
+        if not self.is_host:
+            self._being_written.append(tensor)
+        if self.link:  # an emulated card's graphs start at once, so the wait is here
+            self.link.wait_until(self._written_at_s)
 
-    def read(self, tensor: GgmlTensor, nbytes: int, offset: int = 0) -> Bytes:
+    def read(self, tensor: GgmlTensor, nbytes: int) -> Bytes:
         data = np.empty(nbytes, np.uint8)
         for start in range(0, nbytes, _STAGING_BYTES):
             piece = data[start : start + _STAGING_BYTES]
-            (piece[:],) = self.start_read((tensor, len(piece), offset + start))()
+            staged, address = self._stage(len(piece))
+            self.start_read(tensor, address, len(piece), start)
+            self.wait_for_read()
+            piece[:] = staged
         return data
 
-    def start_read(self, *regions: tuple[GgmlTensor, int, int]) -> Callable[[], list[Bytes]]:
-        """Queue copies of small (tensor, bytes, offset) regions, and return what waits for them.
+    def start_write(self, tensor: GgmlTensor, address: int, nbytes: int, offset: int = 0) -> None:
+        """Queue a copy from pinned memory, which must then stay as it is until the copy ends."""
+        lib.backend_tensor_set_async(self.stream, tensor.pointer, address, offset, nbytes)
+        if self.link:  # a real link interleaves copies, so this one delays the queued experts
+            now_s = time.perf_counter()
+            self.link.book(nbytes, now_s)
+            self._written_at_s = max(self._written_at_s, now_s) + nbytes / self.link.bytes_per_s
 
-        That does not wait for later graphs. Its arrays hold until the next read or write.
-        """
-        rest, pieces = self._stage(sum(nbytes for _, nbytes, _ in regions)), []
-        for tensor, nbytes, offset in regions:
-            address = rest.ctypes.data
-            lib.backend_tensor_get_async(self.stream, tensor.pointer, address, offset, nbytes)
-            pieces.append(rest[:nbytes])
-            rest = rest[nbytes:]
+    def start_read(self, tensor: GgmlTensor, address: int, nbytes: int, offset: int = 0) -> None:
+        """Queue a copy to pinned memory."""
+        lib.backend_tensor_get_async(self.stream, tensor.pointer, address, offset, nbytes)
         if self._event:
             lib.backend_event_record(self._event, self.stream)
+        elif self.link:
+            self._read_at_s = time.perf_counter() + nbytes / self.link.bytes_per_s
 
-        def wait() -> list[Bytes]:
-            if self._event:
-                lib.backend_event_synchronize(self._event)
-            else:
-                self.synchronize()
-            if self.link:
-                self.link.carry(sum(map(len, pieces)))
-            return pieces
+    def wait_for_read(self) -> None:
+        """For the last that was started, and not for later graphs."""
+        if self._event:
+            lib.backend_event_synchronize(self._event)
+        elif self.link:
+            self.link.wait_until(self._read_at_s)
+        elif not self.is_host:
+            self.synchronize()
 
-        return wait
-
-    def _stage(self, nbytes: int) -> Bytes:
-        """Pinned memory that no queued copy uses."""
+    def _stage(self, nbytes: int) -> tuple[Bytes, int]:
+        """Pinned memory that no queued copy uses, and its address."""
         start = self._staged_bytes + -self._staged_bytes % 64
         # On the host nothing is ever queued, and the same few pages serve every copy.
-        if self.is_host or start + nbytes > len(self._staging):
+        if self.is_host:
+            start = 0
+        elif start + nbytes > len(self._staging):
             self.synchronize()
             start = 0
         self._staged_bytes = start + nbytes
-        return self._staging[start : self._staged_bytes]
+        return self._staging[start : self._staged_bytes], self._staging_address + start
 
     def _new_stream(self, handle: int) -> int:
         stream: int = lib.backend_dev_init(handle, None)
@@ -214,7 +226,7 @@ class GgmlDevice:
         return stream
 
 
-def wrap(data: Bytes, layout: TensorLayout | None = None) -> PlacedTensor:
+def wrap(data: NDArray[Any], layout: TensorLayout | None = None) -> PlacedTensor:
     """Host memory as a tensor, with no copy. It must lie in a mapping of whole pages."""
     address = data.ctypes.data
     slack = address % mmap.PAGESIZE

@@ -98,12 +98,14 @@ class Executor:
 
         It may still be running on return, unless it has an output.
         """
-        program = self._programs.pop(key, None) or self._compile(build)
+        kept = self._programs.pop(key, None)
+        program = kept or self._compile(build)
         if self._kept_programs:
             self._programs[key] = program
             if len(self._programs) > self._kept_programs:
                 self._programs.popitem(last=False)
-        self.device.synchronize()
+        if not kept:  # laying it out may move the scratch that the last one is using
+            self.device.synchronize()
         self._running = program  # the device may read its tensors until the next one starts
         for tensor, fill in program.inputs:
             self.device.write(tensor, fill(feed))

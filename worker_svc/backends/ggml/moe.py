@@ -69,7 +69,8 @@ def route(logits: Node, routing: Routing, selection_bias: Node | None) -> tuple[
     merits = scores + selection_bias if selection_bias else scores
     if routing.top_groups < routing.groups:
         merits = _within_best_groups(merits, routing)
-    topk_ids = graph.op("argsort_top_k", merits, routing.top_k)
+    # The CPU would sort all the experts, which takes longer than a small layer's products.
+    topk_ids = graph.op("top_k" if graph.device.is_host else "argsort_top_k", merits, routing.top_k)
     topk_weights = graph.op("get_rows", scores.reshape(tokens, experts, 1), topk_ids)
     if routing.renormalise:
         chosen = topk_weights.reshape(tokens, routing.top_k)
