@@ -12,6 +12,7 @@ from evener_cli.commands.gateway import gateway
 from evener_cli.commands.health import health
 from evener_cli.commands.plan import plan
 from evener_cli.commands.planner import planner
+from evener_cli.commands.presets import presets
 from evener_cli.commands.probe import probe
 from evener_cli.commands.serve import serve
 from evener_cli.commands.setup import setup
@@ -35,7 +36,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for command in (serve, setup, plan, bench, probe, planner, worker, gateway, health):
+for command in (serve, setup, plan, presets, bench, probe, planner, worker, gateway, health):
     app.command(cls=_Command)(with_config_flag(command))
 
 

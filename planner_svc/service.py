@@ -5,7 +5,7 @@ import dataclasses
 
 from evener.errors import InputError
 from evener.planning.plan import PlanRequest
-from evener.planning.presets import require_preset
+from evener.presets import require_preset
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials
 from evener.rpc.convert import from_message, to_message

@@ -15,7 +15,7 @@ from evener.planning.inventory import Device, Inventory, inventory_json
 from evener.planning.memory import GIB
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import Plan
-from evener.planning.presets import matching_preset
+from evener.presets import matching_preset
 from evener_cli.benchmark.trials import Results, Speeds
 from planner_svc.constants import FITTED
 from planner_svc.hardware.catalog import find_card

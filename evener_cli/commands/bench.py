@@ -115,7 +115,7 @@ def bench(
                 park_gib=0,
                 cluster=credentials,
             )
-            with SetupConsole().progress() as report:
+            with SetupConsole().progress("tokens") as report:
                 work = Benchmark(settings, shape, repeat, report).run(lengths, sweep)
                 outcome.append(await first_of(work, *map(_fail_on_exit, own)))
 

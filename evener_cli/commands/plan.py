@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
+from evener.errors import NotFoundError
 from evener.planning.inventory import Inventory
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import EngineName, PlanRequest, Ranking, RigOutcome, ranking_json
-from evener.planning.presets import preset_shape
+from evener.presets import preset_hint, preset_shape
 from evener_cli.benchmark.stored import benched_rig, with_timings
 from evener_cli.commands.probe import listed_inventory
 from evener_cli.flags import option, size
@@ -108,11 +109,16 @@ def _this_host(engine: EngineName) -> Inventory:
 
 
 def _shape(model: str, quantize: Quantize) -> ModelShape:
-    if preset := preset_shape(model):
+    if not Path(model).exists() and (preset := preset_shape(model)):
         return preset
     from evener.checkpoint import read_shape
 
-    return read_shape(model, quantize)
+    try:
+        return read_shape(model, quantize)
+    except NotFoundError as error:
+        if "/" in model or model.endswith(".gguf"):
+            raise
+        raise NotFoundError(f"{error}{preset_hint(model)}") from None
 
 
 def _print_json(request: PlanRequest, ranking: Ranking, before: RigOutcome | None) -> None:

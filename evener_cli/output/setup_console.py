@@ -1,4 +1,4 @@
-"""Shows what setup does. A build has a bar on a terminal, and occasional lines elsewhere."""
+"""Shows what setup and bench do: a bar on a terminal, and occasional lines elsewhere."""
 
 import contextlib
 import time
@@ -16,9 +16,9 @@ class SetupConsole:
         self._console.out(text)
 
     @contextlib.contextmanager
-    def progress(self) -> Iterator[Callable[[str, int, int], None]]:
+    def progress(self, unit: str = "steps") -> Iterator[Callable[[str, int, int], None]]:
         if not self._console.is_terminal:
-            yield _Lines(self.say)
+            yield _Lines(self.say, unit)
             return
         columns = "  {task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
         with Progress(*columns, console=self._console, transient=True, refresh_per_second=1) as bar:
@@ -31,13 +31,14 @@ class SetupConsole:
 class _Lines:
     """A line for each activity, and for each tenth of its steps."""
 
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self._say, self._start, self._shown = say, time.monotonic(), ("", 0)
+    def __init__(self, say: Callable[[str], None], unit: str) -> None:
+        self._say, self._unit = say, unit
+        self._start, self._shown = time.monotonic(), ("", 0)
 
     def __call__(self, activity: str, done: int, total: int) -> None:
         tenths = 10 * done // total if total else 0
         if (activity, tenths) != self._shown:
             self._shown = activity, tenths
             minutes, seconds = divmod(int(time.monotonic() - self._start), 60)
-            steps = f", {done} of {total} steps" if tenths else ""
+            steps = f", {done} of {total} {self._unit}" if tenths else ""
             self._say(f"  {minutes}:{seconds:02} {activity}{steps}")

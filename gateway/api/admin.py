@@ -12,7 +12,7 @@ from pydantic import ConfigDict, TypeAdapter, WithJsonSchema
 
 from evener.errors import InputError
 from evener.planning.plan import PlanOptions, PlanRequest, Ranking, ranking_json
-from evener.planning.plan_body import plan_request_from_json
+from gateway.api.plan_body import plan_request_from_json
 from gateway.engine.engine import Engine
 from gateway.monitoring.metrics import MEDIA_TYPE
 from gateway.monitoring.status import Status

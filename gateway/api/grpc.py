@@ -9,11 +9,11 @@ from google.protobuf.json_format import MessageToDict
 from pydantic_core import from_json
 
 from evener.errors import InputError
-from evener.planning.plan_body import plan_request_from_json
 from evener.rpc.address import Address
 from evener.rpc.convert import to_message
 from evener.rpc.server import Context, Server
 from evener.v1 import gateway_pb2, gateway_pb2_grpc, planner_pb2, planner_pb2_grpc, status_pb2
+from gateway.api.plan_body import plan_request_from_json
 from gateway.engine.engine import Engine
 from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, parse_arguments

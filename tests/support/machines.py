@@ -7,7 +7,7 @@ from typing import Any
 from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.model_shape import LayerShape, ModelShape
 from evener.planning.plan import Plan, PlanOptions, PlanRequest, Ranking
-from evener.planning.presets import preset_shape
+from evener.presets import preset_shape
 from planner_svc.planner import rank
 
 _CARD_GIB = {

@@ -61,6 +61,11 @@ def test_probe_turns_a_paste_into_an_inventory_file():
     assert (written.devices, written.hosts[0].ram_gib) == (parse_inventory(table).devices, 64)
 
 
+def test_presets_lists_names_that_plan_takes():
+    (listed,) = re.findall(r"^(\S+:MXFP4) +36 ", evener("presets", "120b").stdout, re.MULTILINE)
+    assert json.loads(evener("plan", listed, *PLAN[2:], "--json").stdout)["model"] == listed
+
+
 def test_planning_imports_nothing_heavy():
     imported = evener(*PLAN, PYTHONPROFILEIMPORTTIME="1").stderr
     assert "planner_svc.planner" in imported

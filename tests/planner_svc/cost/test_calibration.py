@@ -5,8 +5,8 @@ import pytest
 from evener.errors import InputError
 from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.plan import PlanOptions, PlanRequest
-from evener.planning.presets import preset_shape
 from evener.planning.profile import MeanStep, Profile, StageTiming
+from evener.presets import preset_shape
 from planner_svc.planner import rank
 
 SHAPE = preset_shape("qwen3.8-flash-next:IQ3_S")

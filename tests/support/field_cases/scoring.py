@@ -13,7 +13,7 @@ import numpy as np
 from evener.planning.inventory import inventory_from_json
 from evener.planning.memory import Floats
 from evener.planning.plan import Plan, PlanOptions, PlanRequest
-from evener.planning.presets import preset_shape
+from evener.presets import preset_shape
 from planner_svc.constants import FITTED, Constants
 from planner_svc.cost.tables import build_tables
 from planner_svc.report import describe

@@ -12,8 +12,8 @@ from evener.planning.plan import (
     parse_reserves,
     parse_split,
 )
-from evener.planning.presets import require_preset
 from evener.planning.profile import Profile
+from evener.presets import require_preset
 from evener.records import did_you_mean, from_json
 
 # The two flags whose names differ from their fields'.

@@ -1,0 +1,97 @@
+"""Model shapes that ship with Evener, named MODEL:QUANTISATION, for planning before a download."""
+
+import functools
+import itertools
+import tomllib
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any
+
+from evener.errors import InputError
+from evener.planning.model_shape import ModelShape
+from evener.presets import flash_next
+from evener.records import did_you_mean
+
+_OTHER_SPELLINGS = {"MXFP4_MOE": "MXFP4", "BF16": "F16"}
+
+
+def preset_models() -> dict[str, list[str]]:
+    """Each model's name, and those of the others that have its shape."""
+    models = {name: entry.get("also", []) for name, entry in _entries().items()}
+    return models | {flash_next.NAME: []}
+
+
+def quantisations(model: str) -> list[str]:
+    if model == flash_next.NAME:
+        return flash_next.quantisations()
+    from evener.presets.mixes import MIXES
+
+    return list(_settings(model).get("quantisations", MIXES))
+
+
+def preset_shape(name: str) -> ModelShape | None:
+    """The named preset, in any letter case; None if the name is not of a preset's model."""
+    given, _, wanted = name.strip().lower().partition(":")
+    if (model := _models_by_any_name().get(given)) is None:
+        return None
+    offered = {quant.upper(): quant for quant in quantisations(model)}
+    if (quant := offered.get(_OTHER_SPELLINGS.get(wanted.upper(), wanted.upper()))) is None:
+        raise InputError(
+            f"There is no preset '{name:.80}'. Write {given}: and one of "
+            f"{', '.join(offered.values())}."
+        )
+    return _shape(f"{given}:{quant}", model, quant)
+
+
+def require_preset(name: str) -> ModelShape:
+    if shape := preset_shape(name):
+        return shape
+    raise InputError(f"'{name:.80}' is not one of the presets.{preset_hint(name)}")
+
+
+def preset_hint(name: str) -> str:
+    """For a name that is no preset's."""
+    hint = did_you_mean(name.lower().partition(":")[0], _models_by_any_name())
+    return f"{hint} `evener presets` lists the presets."
+
+
+def matching_preset(shape: ModelShape) -> str | None:
+    """The preset whose experts have exactly this model's sizes, layer by layer."""
+
+    def sizes(of: ModelShape) -> list[tuple[int, int]]:
+        return [(layer.experts, layer.expert_bytes) for layer in of.layers]
+
+    def candidates(model: str) -> Iterator[ModelShape]:
+        shapes = (_shape(f"{model}:{quant}", model, quant) for quant in quantisations(model))
+        return itertools.takewhile(lambda each: len(each.layers) == len(shape.layers), shapes)
+
+    presets = (preset for model in preset_models() for preset in candidates(model))
+    return next((preset.name for preset in presets if sizes(preset) == sizes(shape)), None)
+
+
+def _shape(name: str, model: str, quant: str) -> ModelShape:
+    if model == flash_next.NAME:
+        return flash_next.shape(quant)
+    # Slow to import, and `evener plan` comes here for every name that it is given.
+    from evener.checkpoint import published_shape
+    from evener.presets.mixes import MIXES
+
+    settings = _settings(model)
+    count, is_tied = settings["num_hidden_layers"], settings.get("tie_word_embeddings", False)
+    if pattern := settings.get("layer_types"):
+        settings["layer_types"] = [pattern[layer % len(pattern)] for layer in range(count)]
+    return published_shape(name, settings, lambda x: MIXES[quant].format_of(x, count, is_tied))
+
+
+def _settings(model: str) -> dict[str, Any]:
+    entry = _entries()[model]
+    return (_settings(entry["like"]) if "like" in entry else {}) | dict(entry)
+
+
+def _models_by_any_name() -> dict[str, str]:
+    return {name: model for model, others in preset_models().items() for name in (model, *others)}
+
+
+@functools.cache
+def _entries() -> dict[str, Any]:
+    return tomllib.loads((resources.files("evener.presets") / "models.toml").read_text())

@@ -1,0 +1,73 @@
+import dataclasses
+
+import pytest
+
+from evener.errors import InputError
+from evener.planning.memory import GIB, stage_memory
+from evener.presets import matching_preset, preset_models, preset_shape, require_preset
+from tests.support.machines import GRANITE, best, rig
+
+# The tensors' GiB as llama-bench and llama.cpp's loader print them, in users' published logs.
+PUBLISHED_GIB = {
+    "gpt-oss-120b:MXFP4": 59.02,
+    "gpt-oss-120b:F16": 60.87,
+    "deepseek-v3:Q4_K_M": 376.65,
+    "gemma-4-26b-a4b:Q4_K_M": 15.63,
+    "qwen3-30b-a3b:Q2_K": 10.48,
+    "qwen3-30b-a3b:Q4_K_M": 17.28,
+    "qwen3-30b-a3b:BF16": 56.89,
+    "qwen3-235b-a22b:Q4_K_M": 132.39,
+    "qwen3-coder-480b-a35b:Q4_K_M": 270.13,
+    "qwen3-next-80b-a3b:Q4_K_M": 45.17,
+}
+
+
+def whole(shape, **sizes):
+    return stage_memory(shape, range(len(shape.layers)), slots=1, chunk=1, **sizes)
+
+
+@pytest.mark.parametrize("name", PUBLISHED_GIB)
+def test_a_preset_has_the_size_of_the_published_file(name):
+    shape = preset_shape(name)
+    memory = whole(shape, context=1, kv="f16")
+    size = memory.dense_bytes + memory.expert_bytes + shape.embedding_bytes * (not shape.tied_head)
+    assert size / GIB == pytest.approx(PUBLISHED_GIB[name], rel=0.001)
+
+
+def test_flash_next_adds_up_to_its_published_sizes():
+    shape = preset_shape("qwen3.8-flash-next:IQ3_S")
+    memory = stage_memory(shape, range(48), slots=1, context=1000, chunk=1, kv="int8")
+    assert memory.expert_bytes == 50_292_326_400
+    assert memory.dense_bytes + shape.embedding_bytes == pytest.approx(4_514_173_440, abs=48)
+    assert memory.kv_bytes == 1024 * 12 * (1088 + 128) + 36 * 3_268_608
+    with pytest.raises(InputError, match="one of Q2_0, IQ2_XS"):
+        preset_shape("qwen3.8-flash-next:Q9")
+
+
+def test_every_model_can_be_planned_for_under_each_of_its_names():
+    for model, others in preset_models().items():
+        quant = "mxfp4" if "oss" in model else "iq3_s" if "flash-next" in model else "q4_k_m"
+        for name in model, *others:
+            shape = preset_shape(f"{name.upper()}:{quant}")
+            assert shape.name == f"{name}:{quant.upper()}"
+        assert best(rig({"free_gib": 24}), shape, slots=1, chunk=512).decode_tps > 1
+
+
+def test_windows_and_latents_keep_their_small_caches():
+    windowed, latent = map(preset_shape, ("gpt-oss-120b:MXFP4", "deepseek-v3:Q4_K_M"))
+    assert whole(windowed, context=131_072, kv="f16").kv_bytes / GIB == pytest.approx(4.5, abs=0.02)
+    assert whole(latent, context=1024, kv="f16").kv_bytes == 61 * 1024 * (512 + 64) * 2
+
+
+def test_a_near_miss_gets_the_name_that_was_meant():
+    assert preset_shape("some/file.gguf") is None
+    with pytest.raises(InputError, match="Did you mean 'gpt-oss-120b'"):
+        require_preset("gpt-oss-120:MXFP4")
+    with pytest.raises(InputError, match="Write gpt-oss-20b: and one of MXFP4, F16"):
+        preset_shape("gpt-oss-20b")
+
+
+def test_a_file_is_known_for_a_preset_by_its_sizes():
+    renamed = dataclasses.replace(preset_shape("qwen3.8-flash-next:IQ3_S"), name="mine")
+    assert matching_preset(renamed) == "qwen3.8-flash-next:IQ3_S"
+    assert matching_preset(GRANITE) is None
