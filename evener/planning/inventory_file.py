@@ -39,6 +39,7 @@ def read_inventory(path: str) -> Inventory:
 
 def parse_inventory(text: str) -> Inventory:
     text = _COLOUR_CODES.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
+    text = "\n".join(text.splitlines())
     if not text.strip():
         raise InputError("The inventory is empty.")
     if pasted := inventory_from_paste(text):

@@ -34,6 +34,7 @@ def inventory_from_paste(text: str) -> Inventory | None:
         *nvidia.list_readings(lines),
         *amd.amd_smi_readings(lines),
         *amd.json_readings(text),
+        *amd.rocm_csv_readings(raw),
         *amd.rocm_readings(lines),
     ]
     notes = [f"The card at {bus} is lost, and is left out." for bus in _LOST.findall(text)]

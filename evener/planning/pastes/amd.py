@@ -1,13 +1,20 @@
 """`rocm-smi` and `amd-smi`: their tables, their listings, and those as JSON."""
 
 import contextlib
-import csv
 import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
 
-from evener.planning.pastes.reading import Cell, Line, Reading, box_rows, outlines
+from evener.planning.pastes.reading import (
+    Cell,
+    Line,
+    Reading,
+    box_rows,
+    delimiter_of,
+    outlines,
+    split_cells,
+)
 
 _FIELDS = {
     # rocm-smi
@@ -59,17 +66,24 @@ _INTEGRATED_IDS = re.compile(r"0x(1636|1638|1681|164e|15bf|1900|13c0|150e|1586)"
 
 def rocm_readings(lines: Sequence[Line]) -> Iterator[Reading]:
     """The plain table, which has no names or sizes, and what `--show...` flags print."""
-    columns: list[str] = []
     for number, line in lines:
         if row := _ROCM_ROW.fullmatch(line):
             cells = {"device_id": Cell(number, row[2] or ""), "used_percent": Cell(number, row[3])}
             yield Reading("amd", int(row[1]), cells)
         elif field := _ROCM_FIELD.fullmatch(line):
             yield _reading(int(field[1]), number, {field[2]: field[3]})
-        elif line.lower().startswith("device,"):
-            columns = next(csv.reader([line]))
-        elif columns and (card := _ROCM_CARD.match(line)):
-            values = dict(zip(columns, next(csv.reader([line])), strict=False))
+
+
+def rocm_csv_readings(lines: Sequence[str]) -> Iterator[Reading]:
+    columns: list[str] = []
+    delimiter = ","
+    for number, line in enumerate(lines, 1):
+        if "device" in line.lower():
+            cells = [cell.lower() for cell in split_cells(line, delimiter_of(line))]
+            if "device" in cells and _FIELDS.keys() & set(cells):
+                columns, delimiter = cells, delimiter_of(line)
+        values = dict(zip(columns, split_cells(line, delimiter) if columns else (), strict=False))
+        if card := _ROCM_CARD.fullmatch(values.get("device", "")):
             yield _reading(int(card[1]), number, values)
 
 

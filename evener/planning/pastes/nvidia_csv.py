@@ -1,20 +1,18 @@
 """`nvidia-smi --query-gpu` with `--format=csv`, also as a spreadsheet saves it."""
 
-import csv
 import difflib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from evener.errors import InputError
-from evener.planning.pastes.reading import QUANTITY, Cell, Reading
+from evener.planning.pastes.reading import QUANTITY, Cell, Reading, delimiter_of, split_cells
 
 COMMAND = (
     "nvidia-smi --format=csv --query-gpu=index,uuid,name,memory.total,memory.free,"
     "pcie.link.gen.max,pcie.link.width.current,pcie.link.width.max"
 )
 
-_DELIMITERS = ",;\t|"
 _ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid", "gpu_bus_id": "pci.bus_id"}
 _READ_COLUMNS = (
     "memory.total",
@@ -83,8 +81,8 @@ def _headers(lines: Sequence[str]) -> Iterator[_Header]:
         # The command above a paste lists the same names as its header.
         if not re.search("(?i)mem|name", line) or re.search("nvidia-smi|--[a-z]", line):
             continue
-        delimiter = max(_DELIMITERS, key=line.count)
-        columns = [_column(cell, at) for at, cell in enumerate(_cells(line, delimiter))]
+        delimiter = delimiter_of(line)
+        columns = [_column(cell, at) for at, cell in enumerate(split_cells(line, delimiter))]
         units = dict(columns)
         known = units.keys() & {"name", "driver.version", *_IDENTITIES, *_READ_COLUMNS}
         if len(known) > 1 or (known and any(re.match(r"mem\w*\.", column) for column in units)):
@@ -97,7 +95,7 @@ def _rows(lines: Sequence[str], header: _Header) -> Iterator[tuple[int, dict[str
     for number, line in enumerate(lines[header.line :], header.line + 1):
         if line.strip() == lines[header.line - 1].strip():
             position = 0
-        texts = _cells(line, header.delimiter)
+        texts = split_cells(line, header.delimiter)
         if not _is_row(texts, units):
             continue
         if len(texts) < len(units) or any(texts[len(units) :]):
@@ -128,14 +126,6 @@ def _column(cell: str, position: int) -> tuple[str, str]:
     name, unit = name.strip(), unit.strip(" ])")
     name = re.sub("[ _]", ".", _ALIASES.get(name, name))
     return name or f"column {position}", unit
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        cells = next(csv.reader([line.strip(" >")], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return []
-    return [" ".join(cell.split()) for cell in cells]
 
 
 def _is_row(cells: list[str], units: dict[str, str]) -> bool:

@@ -1,5 +1,6 @@
 """What one part of a paste says of one card, under the names of `nvidia-smi --query-gpu`."""
 
+import csv
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -86,6 +87,18 @@ def outlines(
             cells.setdefault(field, Cell(number, value))
     if card:
         yield card, cells
+
+
+def delimiter_of(header: str) -> str:
+    return max(",;\t|", key=header.count)
+
+
+def split_cells(line: str, delimiter: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line.strip(" >")], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return []
+    return [" ".join(cell.split()) for cell in cells]
 
 
 def box_rows(lines: Iterable[Line]) -> list[tuple[int, list[str]]]:

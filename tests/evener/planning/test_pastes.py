@@ -93,6 +93,7 @@ METRIC = {"gpu": 0, "mem_usage": {"used_vram": {"value": 1024, "unit": "MB"}}}
     [
         json.dumps({"card0": ROCM, "system": {"Driver version": "6.8"}}),
         f"device,{','.join(ROCM)}\ncard0,{','.join(ROCM.values())}",
+        f"{';'.join(ROCM)}; Device\n{';'.join(ROCM.values())}; card0",
         json.dumps([STATIC], indent=4) + "\n" + json.dumps({"gpu_data": [METRIC]}),
     ],
 )
