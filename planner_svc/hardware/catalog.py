@@ -63,7 +63,7 @@ def _words(name: str) -> frozenset[str]:
     words = re.findall(r"[a-z]+|\d+", name.lower())
     # A lone letter belongs to its number: an A100 is not a V100.
     joined = re.sub(r"\b([a-z]) (?=\d)(?!\d+ gb)", r"\1", " ".join(words))
-    return frozenset(joined.split()) - {"rtx", "gtx", "gt", "rx", "arc", "pro"}
+    return frozenset(joined.split()) - {"rtx", "gtx", "gt", "rx", "arc", "blackwell"}
 
 
 @functools.cache

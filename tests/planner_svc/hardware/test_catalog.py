@@ -15,6 +15,9 @@ from planner_svc.hardware.catalog import find_card, slot_pcie_gen
         ("Tesla P40", "P40"),
         ("NVIDIA RTX A6000", "RTX A6000"),
         ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada"),
+        ("NVIDIA RTX PRO 6000 Blac...", "RTX PRO 6000 Blackwell"),
+        ("Quadro RTX 6000", "Quadro RTX 6000"),
+        ("NVIDIA TITAN V", "Titan V"),
         ("AMD Radeon RX 7900 XTX", "RX 7900 XTX"),
         ("Radeon AI PRO R9700", "R9700"),
         ("Intel(R) Arc(TM) A770 Graphics", "Arc A770"),
@@ -24,7 +27,7 @@ def test_cards_are_found_as_drivers_and_people_name_them(name, entry):
     assert find_card(name).name == entry
 
 
-@pytest.mark.parametrize("name", ["RTX 4090 Laptop GPU", "RTX 3050 Ti", "Quadro RTX 6000", ""])
+@pytest.mark.parametrize("name", ["RTX 4090 Laptop GPU", "RTX 3050 Ti", "Quadro RTX 3000", ""])
 def test_a_similar_name_is_not_taken_for_a_listed_card(name):
     assert find_card(name) is None
 
