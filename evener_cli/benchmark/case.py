@@ -108,7 +108,7 @@ def _describe_model(model: str, quantize: Quantize) -> str:
     routed = [tensor for name, tensor in tensors.items() if "_exps." in name]
     formats = Counter[str]()
     for tensor in routed or tensors.values():
-        formats[tensor.format.name] += tensor.nbytes
+        formats[tensor.format.name] += math.prod(tensor.shape)
     billions = sum(math.prod(tensor.shape) for tensor in tensors.values()) / 1e9
     return f"{architecture}-{billions:.1f}b:{formats.most_common(1)[0][0]}"
 

@@ -60,7 +60,11 @@ function planTable(plans, current) {
 }
 
 const notes = (kind, lines) => lines.map((line) => el("p.note", el("b", `${kind}: `), line));
-const remarks = ({ warnings, advice }) => [notes("Warning", warnings), notes("Tip", advice)];
+const remarks = ({ warnings, left_out = [], advice }) => [
+  notes("Warning", warnings),
+  notes("Left out", left_out),
+  notes("Tip", advice),
+];
 
 /** The gateway's own flags decide all that is not asked for here, such as which devices serve. */
 async function predict(layer_split) {
