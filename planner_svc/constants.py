@@ -1,30 +1,45 @@
-"""Every number in the physical cost model that is not a fact about the model or the machine."""
+"""Every number in the physical cost model that is not a fact about a model, machine or engine."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Constants:
-    """Fitted together on published sweeps, by `make bench NAME=planner-field`."""
+    """Fitted together on published speeds, by `make bench NAME=planner-field`."""
 
-    gflops_per_sm_ghz: float = 272.0  # a card's rate on a chunk's quantised products
-    flops_per_byte: float = 51.0  # what a chunk computes for each byte of activations it moves
-    unpack_gbps_per_sm_ghz: float = 8.5  # its rate of dequantising weights, besides reading them
-    expert_ms: float = 0.02  # a card's fixed cost for each expert that a chunk touches
-    exposed_share: float = 0.7  # of the shorter of compute and streaming, not hidden by the longer
-    draft_layers: float = 4.6  # the work of a draft (MTP) layer, in ordinary layers
+    # ggml's kernels on a card, which llama.cpp and Evener run.
+    gflops_per_sm_ghz: float = 330.0  # its rate on a chunk's quantised products
+    flops_per_byte: float = 36.0  # what a chunk computes for each byte of activations it moves
+    unpack_gbps_per_sm_ghz: float = 7.3  # its rate of dequantising weights, besides reading them
+    expert_mb: float = 25.0  # each expert that a chunk touches costs as much as reading this
+    layer_ms: float = 0.088  # the fixed cost of a plain layer's kernels in a decode step
+    radeon_launches: float = 1.85  # those two costs on an AMD card, over an NVIDIA one's
+    # Strata, beside those kernels.
+    strata_prefill: float = 1.65  # the speed of its products, on Ampere and later
+    strata_other_cards: float = 0.64  # the share of that speed left on any other card
+    strata_split_work: float = 1.2  # the time of a stage's prefill, over that of a lone card's
+    strata_decode: float = 1.23  # the speed of its decode step
+    draft_layers: float = 2.0  # the work of its draft (MTP) layer, in ordinary layers
+    # A prefill sweeps the experts in a cycle, so the file cache evicts what is needed next.
+    thrashing_share: float = 0.08  # with this share beyond RAM, 63% of them come from disk
 
 
 FITTED = Constants()
+
+EXPOSED_SHARE = 0.7  # of the shorter of compute and streaming, not hidden by the longer
 
 # One thread of a Zen 3 core on Granite 3.1 1B-A400M Q4_K_M: 65 tok/s in prefill, 25 in decode.
 THREAD_GFLOPS = 52.0
 THREAD_GBPS = 7.0
 
 # Nominal, for what an inventory leaves out.
-HOST_GBPS = 40.0  # all cores reading two channels of RAM
+HOST_GBPS = 45.0  # all cores reading two channels of RAM
 RUNTIME_GIB = 1.0  # of a card: the driver's context, kernels and staging
 DISK_GBPS = 2.0
 NETWORK_GBPS = 0.117  # gigabit Ethernet
 NETWORK_DELAY_MS = 0.3
 NO_MATRIX_UNITS_FACTOR = 0.5
+# Evener's fixed costs where the probe has not run: what it reads on a Zen 5 core.
+CPU_LAYER_MS = 0.03
+BREAK_MS = 0.2
+PREFILL_LAYER_MS = 0.5

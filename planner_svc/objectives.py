@@ -2,8 +2,9 @@
 
 decode       The least sum of the stages' times for a decode step.
 prompt       The fastest prefill, which the slowest stage mostly sets.
-interactive  First a baseline: the least decode sum, with each stage's misses weighted by its link's
-             scale. Then the fastest prefill among placements that decode no slower than that.
+interactive  First a baseline: the least decode sum, with each stage's misses weighted by the scale
+             of the link that they cross in prefill. Then the fastest prefill among placements that
+             decode no slower than that.
 workload     The least time for a typical prompt and answer on every slot.
 """
 
@@ -42,19 +43,38 @@ def pick(
             slots = problem.slots
             costs = [Cost(cost.summed * slots + answers, cost.peaked * slots) for cost in costs]
         found = search(space, Goal(costs, tables.decode), quick=quick)
-        return Pick(found.placement, found.exact) if found else None
+        return Pick(_evened(tables, found.placement), found.exact) if found else None
 
     if objective == "interactive":
         summed = tables.weighted_decode
     else:
         # `decode` has no link weights and no tolerance. Its ties still go to the faster prefill.
-        summed, tolerance = tables.decode, 0.0
-    baseline = search(space, Goal([Cost.sum_of(summed)], tables.decode), quick=quick)
+        summed, tolerance = [tables.decode], 0.0
+    baseline = search(space, Goal([*map(Cost.sum_of, summed)], tables.decode), quick=quick)
     if baseline is None:
         return None
     cap = tables.decode.total(baseline.placement) * (1 + tolerance) * (1 + TIE)
     found = fastest_prefill(tables, space, baseline.placement, cap, quick)
-    return Pick(found.placement, baseline.exact and found.exact, baseline.placement, cap)
+    is_exact = baseline.exact and found.exact
+    return Pick(_evened(tables, found.placement), is_exact, baseline.placement, cap)
+
+
+def _evened(tables: CostTables, found: Placement) -> Placement:
+    """Of the splits that tie with this one, the one that would be best for a longer prompt.
+
+    Where stages do not overlap, as in a prompt of one chunk, equal devices tie at every split.
+    """
+    mode, prefill_ms = tables.best_prefill(found)
+    if mode.max_weight or len(found.devices) == 1:
+        return found
+    chunk = tables.prefill[mode]
+    both = chunk * (mode.sum_weight / prefill_ms) + tables.decode * (1 / tables.decode.total(found))
+    goal = Goal([Cost(chunk * 0, chunk)], both, cap=both.total(found) + TIE)
+    even = search(Space.in_order(found.devices), goal, quick=True, start=found)
+    assert even
+    costs = chunk, tables.decode, tables.batch_decode
+    ties = all(cost.total(even.placement) <= cost.total(found) * (1 + TIE) for cost in costs)
+    return even.placement if ties else found
 
 
 def fastest_prefill(

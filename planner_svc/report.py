@@ -147,8 +147,7 @@ def _ram_warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
     for (index, first, end), stage in zip(best.placement.stages(), plan.stages, strict=True):
         device = problem.devices[index]
         held = residency(problem, device, np.array(first), np.array(end), plan.chunk)
-        uncached = int(held.all_expert_bytes) - stage.memory.expert_bytes
-        needed[stage.host] += stage.memory.total_bytes if device.is_cpu else uncached
+        needed[stage.host] += stage.memory.total_bytes if device.is_cpu else int(held.host_bytes)
     for host in dict.fromkeys(device.host for device in problem.devices):
         if needed[host.name] > host.ram_bytes:
             yield (

@@ -1,64 +1,76 @@
-"""The planner against splits that people measured, and the fit of its six constants."""
+"""The planner against speeds that people measured, in and out of its constants' fit."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from statistics import mean
 
 import numpy as np
 
+from bench.client import print_table
+from bench.planner.fit import Fitter
 from evener.planning.inventory import Device
 from evener.planning.memory import Floats
-from planner_svc.constants import FITTED, Constants
+from planner_svc.constants import FITTED
 from planner_svc.planner import rank
 from tests.support.field_cases.scoring import (
+    SPEEDS,
     Arm,
     Case,
     Rule,
     by_planner,
     load_cases,
-    predict,
+    mean_errors,
+    ratios,
     regret,
-    scale,
     shape_error,
 )
 
-# Decode rates repeat within about 10% and prefill rates within a few, so decode weighs less.
-_WEIGHTS = {"prompt_tps": 1.0, "decode_tps": 0.5}
-# A case's common scale counts a little too, or nothing would pin the absolute speeds.
-_SCALE_WEIGHT = 0.2
-
 
 def field() -> None:
-    """Score the planner and three other rules, then refit without each case in turn."""
-    cases = load_cases()
-    planner = by_planner()
-    rules = {
-        "even": by_share(lambda card: 1),
-        "by memory": by_share(lambda card: card.free_gib or card.memory_gib or 0),
-        "reference": by_reference,
-        "planner": planner,
+    sweeps, speeds = load_cases(), load_cases(SPEEDS)
+    cases = sweeps + speeds
+    fitter = Fitter(sweeps, speeds)
+    refitted = fitter.fit(FITTED)
+    print_table(
+        "The constants",
+        ["", "As shipped", "Fitted again"],
+        ([k, getattr(FITTED, k), f"{v:.3g}"] for k, v in dataclasses.asdict(refitted).items()),
+    )
+    without = {rig: fitter.without(rig, refitted) for rig in {case.rig for case in cases}}
+
+    rules: dict[str, Rule] = {
+        "Even split": by_share(lambda card: 1),
+        "Split by memory": by_share(lambda card: card.free_gib or card.memory_gib or 0),
+        "Strata's rule": by_reference,
+        "The planner": by_planner(),
+        "Its rig left out": lambda case, arm: by_planner(without[case.rig])(case, arm),
     }
-    columns = {name: [regret(c, rule) for c in cases] for name, rule in rules.items()}
-    refitted = [
-        by_planner(fit_constants([c for c in cases if c is not case], FITTED)) for case in cases
-    ]
-    columns["left out"] = list(map(regret, cases, refitted))
-    columns["shape"] = [shape_error(case, planner) for case in cases]
-    columns["shape, out"] = list(map(shape_error, cases, refitted))
+    rows = []
+    for index, (name, rule) in enumerate(rules.items()):
+        regrets = [regret(case, rule) for case in sweeps]
+        shape = f"{mean(shape_error(case, rule) for case in sweeps):.1%}" if index > 2 else ""
+        rows.append([name, f"{mean(regrets):.1%}", f"{max(regrets):.1%}", shape])
+    print_table("Sweeps of splits", ["", "Mean regret", "Worst", "Mean shape error"], rows)
 
-    def row(label: str, cells: Iterable[str]) -> None:
-        print(f"{label:32}" + "".join(f"{cell:>11}" for cell in cells))
+    shipped, unseen = [ratios(c) for c in speeds], [ratios(c, without[c.rig]) for c in cases]
+    errors, errors_out = mean_errors(speeds, shipped), mean_errors(speeds, unseen[len(sweeps) :])
+    print_table(
+        f"Absolute speeds, on {len(without)} rigs",
+        ["", "Mean error", "Its rig left out", "Measured over predicted, in 8 of 10"],
+        (
+            [" ".join(key), f"{error:.0%}", f"{errors_out[key]:.0%}", _range(cases, unseen, *key)]
+            for key, error in errors.items()
+        ),
+    )
 
-    print("Regret of each rule, and the planner's shape error. 'Out': fitted without that case.")
-    row("", [*columns, "scale"])
-    for index, case in enumerate(cases):
-        shares = [f"{column[index]:.1%}" for column in columns.values()]
-        row(case.name, [*shares, f"{scale(case, planner):.2f}"])
-    row("mean", (f"{mean(column):.1%}" for column in columns.values()))
-    row("worst", (f"{max(column):.1%}" for column in columns.values()))
-    print("\nConstant, as shipped, and fitted again on all cases:")
-    for name, value in dataclasses.asdict(fit_constants(cases, FITTED)).items():
-        row(name, [f"{getattr(FITTED, name):.3g}", f"{value:.3g}"])
+
+def _range(cases: list[Case], found: list[dict[str, Floats]], engine: str, rate: str) -> str:
+    """Over the arms of both files, with each case counting alike."""
+    pairs = zip(cases, found, strict=True)
+    chosen = [1 / by_rate[rate] for c, by_rate in pairs if c.engine == engine and rate in by_rate]
+    weights = np.concatenate([np.full(len(each), 1 / len(each)) for each in chosen])
+    ends = np.quantile(np.concatenate(chosen), [0.1, 0.9], weights=weights, method="inverted_cdf")
+    return f"{ends[0]:.2f} to {ends[1]:.2f}"
 
 
 def by_reference(case: Case, arm: Arm) -> float:
@@ -79,44 +91,3 @@ def by_share(weight: Callable[[Device], float]) -> Rule:
         return -float(np.abs(layers - count * weights / weights.sum()).sum())
 
     return rule
-
-
-def fit_constants(cases: Sequence[Case], start: Constants, steps: int = 12) -> Constants:
-    """Damped Gauss-Newton on the constants' logarithms, which keeps them positive."""
-
-    def errors(logs: Floats) -> Floats:
-        fit = Constants(*map(float, np.exp(logs)))
-        return np.concatenate([_errors(case, fit) for case in cases])
-
-    logs, damping = np.log(dataclasses.astuple(start)), 1e-3
-    now, unit = errors(logs), np.eye(len(logs))
-    for _ in range(steps):
-        slopes = np.column_stack([(errors(logs + 0.02 * axis) - now) / 0.02 for axis in unit])
-        while damping < 1:
-            step = np.linalg.solve(slopes.T @ slopes + damping * unit, -slopes.T @ now)
-            if (then := errors(logs + step)) @ then < now @ now:
-                logs, now, damping = logs + step, then, damping / 3
-                break
-            damping *= 5
-        if np.abs(step).max() < 0.01 or damping >= 1:
-            break
-    return Constants(*map(float, np.exp(logs)))
-
-
-def _errors(case: Case, fit: Constants) -> Floats:
-    """Log errors, weighted so that each case counts alike whatever its number of arms."""
-    plans = [predict(arm, fit) for arm in case.arms]
-    weighted = []
-    for speed, weight in _WEIGHTS.items():
-        ratios = [
-            getattr(plan, speed) / arm.measured[speed]
-            for plan, arm in zip(plans, case.arms, strict=True)
-            if speed in arm.measured
-        ]
-        if ratios:
-            errors = np.log(ratios)
-            errors -= (1 - _SCALE_WEIGHT) * errors.mean()
-            # Past this size an error counts in proportion, not squared: some runs are outliers.
-            errors /= (1 + (errors / 0.1) ** 2) ** 0.25
-            weighted.append(weight * errors / np.sqrt(len(errors)))
-    return np.concatenate(weighted)

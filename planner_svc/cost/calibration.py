@@ -37,7 +37,14 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
     layers = np.array(timing.first_layer), np.array(timing.end_layer)
     correction = Correction()
 
-    if (step := timing.prompt).compute_ms:
+    def without_copies(step: MeanStep, logit_rows: int) -> MeanStep:
+        """A stage's timings include its activations' way over the link, which is priced apart."""
+        copies = float(physical.copy_ms(then, as_then, *layers, step.tokens, logit_rows))
+        ms = min(copies, (1 - _NEGLIGIBLE) * step.compute_ms)
+        total_ms = max(0.0, step.total_ms - ms)
+        return dataclasses.replace(step, total_ms=total_ms, compute_ms=step.compute_ms - ms)
+
+    if (step := without_copies(timing.prompt, 0)).compute_ms:
         chunk = max(1, round(step.tokens))
         # The mean chunk of a prompt lies at its middle.
         then = dataclasses.replace(
@@ -56,13 +63,14 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
             unrouted_share=uncached * max(0, 1 - link),
             exposed_share=_exposed_share(step),
         )
-    if (step := timing.decode).compute_ms:
+    if (step := without_copies(timing.decode, 1)).compute_ms:
         then = dataclasses.replace(then, prompt_tokens=max(1, round(step.depth)))
         parts = physical.decode_time(then, as_then, *layers).parts
+        misses = _factor(step.total_ms - step.compute_ms, float(parts["misses"]), step)
+        # Whatever that factor leaves unexplained goes with the compute, so the total is right.
+        compute = max(step.compute_ms / 2, step.total_ms - misses * float(parts["misses"]))
         correction = dataclasses.replace(
-            correction,
-            decode_compute=step.compute_ms / float(parts["compute"]),
-            decode_misses=_factor(step.total_ms - step.compute_ms, float(parts["misses"]), step),
+            correction, decode_compute=compute / float(parts["compute"]), decode_misses=misses
         )
     return dataclasses.replace(device, correction=correction)
 

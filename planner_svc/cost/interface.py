@@ -1,14 +1,21 @@
 """What a cost model is given, and what it answers."""
 
+import functools
 import math
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+import numpy as np
 
 from evener.planning.memory import Floats, Ints
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions
 from planner_svc.constants import Constants
 from planner_svc.hardware.resolve import ResolvedDevice, ResolvedHost
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +31,13 @@ class Problem:
     prompt_tokens: int
     chunks: tuple[int, ...]  # the sizes to choose from, rising
     hit_curve: tuple[float, ...] = ()  # the measured hit rate at even steps of the cached share
+    memo: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def layer_count(self) -> int:
         return len(self.shape.layers)
 
-    @property
+    @functools.cached_property
     def layer_bytes(self) -> list[int]:
         """Each layer's weights, experts included."""
         return [x.dense_bytes + x.experts * x.expert_bytes for x in self.shape.layers]
@@ -81,9 +89,9 @@ class CostModel(Protocol):
         first: Ints,
         end: Ints,
         rows: int = 1,
-        weigh_link: bool = False,
+        link_scale: float = 1.0,
     ) -> TimeByCause:
-        """One step of `rows` slots on one stage, with misses weighted by its link if asked."""
+        """A token for each of `rows` slots, on one stage. `link_scale` weights its misses."""
 
     def hop_ms(
         self, problem: Problem, source: ResolvedHost, target: ResolvedHost, tokens: float
@@ -92,6 +100,26 @@ class CostModel(Protocol):
 
     def hit_rate(self, problem: Problem, cached_share: Floats) -> Floats:
         """The share of routed experts found on the device."""
+
+
+def memoised(
+    function: Callable[Concatenate[Problem, Arguments], Result],
+) -> Callable[Concatenate[Problem, Arguments], Result]:
+    """For sums over layers, which every device of a problem would otherwise work out again."""
+
+    @functools.wraps(function)
+    def cached(problem: Problem, /, *args: Arguments.args, **named: Arguments.kwargs) -> Result:
+        values = *args, *named.values()
+        key = (
+            function,
+            *((x.shape, x.tobytes()) if isinstance(x, np.ndarray) else x for x in values),
+        )
+        if key not in problem.memo:
+            problem.memo[key] = function(problem, *args, **named)
+        result: Result = problem.memo[key]
+        return result
+
+    return cached
 
 
 def duration_ms(amount: Floats, giga_per_second: float) -> Floats:

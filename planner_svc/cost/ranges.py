@@ -1,18 +1,37 @@
-"""How far off a predicted speed may be."""
+"""How far off a predicted speed may be, going by the errors that have been measured."""
 
 from collections.abc import Sequence
 from typing import Literal
 
-from evener.planning.plan import SpeedRange
+from evener.planning.plan import EngineName, SpeedRange
 from planner_svc.cost.interface import Problem
 from planner_svc.hardware.resolve import ResolvedDevice
 
 Phase = Literal["prompt", "decode"]
+Factors = tuple[float, float]  # measured over predicted speed: the least and the most
+
+# Eight in ten published runs, each predicted without its rig: `make bench NAME=planner-field`.
+_PUBLISHED: dict[tuple[EngineName, Phase], Factors] = {
+    ("llama.cpp", "prompt"): (0.80, 1.40),
+    ("llama.cpp", "decode"): (0.90, 1.25),
+    ("strata", "prompt"): (0.57, 1.46),
+    ("strata", "decode"): (0.55, 1.32),
+}
+# Where nothing has been measured, the widest of those.
+_UNCHECKED: Factors = min(x for x, _ in _PUBLISHED.values()), max(x for _, x in _PUBLISHED.values())
 
 
 def speed_range(
     problem: Problem, devices: Sequence[ResolvedDevice], phase: Phase, tps: float
 ) -> SpeedRange:
+    """That of the plan's least known device."""
     if problem.options.cost_model != "physical":
         return SpeedRange()
-    return SpeedRange(tps / 1.6, tps * 1.6)
+    lows, highs = zip(*(_factors(problem, device, phase) for device in devices), strict=True)
+    return SpeedRange(tps * min(lows), tps * max(highs))
+
+
+def _factors(problem: Problem, device: ResolvedDevice, phase: Phase) -> Factors:
+    if device.is_cpu:
+        return _UNCHECKED
+    return _PUBLISHED.get((problem.options.engine, phase), _UNCHECKED)

@@ -49,9 +49,9 @@ def decode_time(
     first: Ints,
     end: Ints,
     rows: int = 1,
-    weigh_link: bool = False,
+    link_scale: float = 1.0,
 ) -> TimeByCause:
-    """The rule knows no batches, and its misses are always weighted by the link."""
+    """The rule knows no batches, and its misses are always weighted by the stage's own link."""
     return prefill_time(problem, device, first, end, prefill_modes(problem)[0])
 
 

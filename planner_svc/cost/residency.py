@@ -13,6 +13,7 @@ from evener.planning.memory import (
     on_cpu,
 )
 from planner_svc.cost.engines import engine_rules
+from planner_svc.cost.engines.base import room_bytes
 from planner_svc.cost.engines.evener import worker_memory
 from planner_svc.cost.interface import Problem
 from planner_svc.hardware.resolve import ResolvedDevice, room_on_cards
@@ -23,6 +24,7 @@ class Residency:
     memory: Uses[Floats]  # its expert_bytes are those on the device
     all_expert_bytes: Floats
     short_bytes: Floats  # above 0 where the stage does not fit
+    host_bytes: Floats  # of weights that it needs in its host's RAM
     disk_share: Floats  # of the weights that it reads from the host, those that RAM cannot hold
 
     @property
@@ -43,14 +45,16 @@ def residency(
         return _in_ram(problem, device, first, end, chunk)
     engine = engine_rules(problem)
     wanted = engine.card_memory(problem, device, first, end, chunk)
-    room = device.free_bytes - wanted.runtime_bytes - wanted.dense_bytes - wanted.kv_bytes
+    room = room_bytes(device, wanted)
     held = engine.resident_expert_bytes(problem, device, first, end, wanted, room)
     spare = room - wanted.buffer_bytes
+    on_host = wanted.expert_bytes - (0 if engine.keeps_cached_experts_in_ram else held)
     return Residency(
         memory=dataclasses.replace(wanted, expert_bytes=held),
         all_expert_bytes=wanted.expert_bytes,
         short_bytes=np.maximum(held - spare, 0),
-        disk_share=_disk_share(problem, device, first, end, wanted.expert_bytes - held),
+        host_bytes=on_host,
+        disk_share=_disk_share(problem, device, first, end, on_host),
     )
 
 
@@ -71,6 +75,7 @@ def _in_ram(
         memory=wanted,
         all_expert_bytes=wanted.expert_bytes,
         short_bytes=np.maximum(private - device.free_bytes, 0),
+        host_bytes=weights,
         disk_share=_disk_share(problem, device, first, end, weights, private),
     )
 
@@ -94,6 +99,8 @@ def _disk_share(
     """
     others = [other for other in problem.devices if other.id != device.id]
     sizes, room = problem.layer_bytes, room_on_cards(others)
+    if engine_rules(problem).keeps_cached_experts_in_ram:
+        sizes, room = [x.experts * x.expert_bytes for x in problem.shape.layers], 0
     left_over = np.maximum(sum(sizes) - layer_sum(sizes, first, end) - room, 0)
     on_this_host = sum(other.host == device.host for other in others) / max(len(others), 1)
     needed = np.maximum(mapped + left_over * on_this_host, 1)

@@ -1,6 +1,7 @@
 """All that the search sees: costs for every device and range of layers, and the allowed orders."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -23,7 +24,9 @@ _GRID = 2.0**-32
 class CostTables:
     prefill: dict[PrefillMode, Table]  # ms of one chunk
     decode: Table  # ms of one step of one slot
-    weighted_decode: Table  # the same with misses weighted by each link's scale
+    # The same, with misses weighted by the scale of the link that they cross in prefill. There is
+    # a table for each link that may carry them all, and a placement costs its least.
+    weighted_decode: list[Table]
     batch_decode: Table  # ms of one step of every slot
 
     @functools.cached_property
@@ -50,22 +53,32 @@ def build_tables(problem: Problem) -> CostTables:
             _hops(problem, model, problem.prompt_tokens / problem.chunk_count(mode.chunk)),
         )
 
-    def decode(rows: int, weigh_link: bool = False) -> Table:
-        table = tabulate(
-            problem,
-            lambda device, a, b: model.decode_time(problem, device, a, b, rows, weigh_link).ms,
-            _hops(problem, model, rows),
-        )
+    def decode(rows: int, stream_gbps: float | None = None) -> Table:
+        """Of the stages that can prefill. With `stream_gbps`, by those modes and weighted."""
+
+        def price(device: ResolvedDevice, first: Ints, end: Ints) -> Floats:
+            scale = _link_scale(problem, device, stream_gbps) if stream_gbps else 1.0
+            return model.decode_time(problem, device, first, end, rows, scale).ms
+
+        table = tabulate(problem, price, _hops(problem, model, rows))
+        modes = [mode for mode in prefills if stream_gbps in (None, mode.stream_gbps)]
+        can_prefill = np.any([prefills[mode].stage < np.inf for mode in modes], axis=0)
         return Table(np.where(can_prefill, table.stage, np.inf), table.hop)
 
     prefills = {mode: prefill(mode) for mode in model.prefill_modes(problem)}
-    can_prefill = np.any([table.stage < np.inf for table in prefills.values()], axis=0)
+    alone = decode(1)
     return CostTables(
         prefill=prefills,
-        decode=decode(1),
-        weighted_decode=decode(1, weigh_link=True),
-        batch_decode=decode(problem.slots),
+        decode=alone,
+        weighted_decode=[decode(1, gbps) for gbps in {mode.stream_gbps for mode in prefills}],
+        batch_decode=decode(problem.slots) if problem.slots > 1 else alone,
     )
+
+
+def _link_scale(problem: Problem, device: ResolvedDevice, stream_gbps: float) -> float:
+    if stream_gbps == math.inf:
+        return device.link_scale
+    return min(card.link_scale for card in problem.devices if card.link_gbps == stream_gbps)
 
 
 def search_space(problem: Problem) -> Space:

@@ -1,5 +1,7 @@
 """How fast a device runs ggml's kernels: as measured, or else from its nominal figures."""
 
+import dataclasses
+import math
 from dataclasses import dataclass
 
 from evener.planning.inventory import Device, Host
@@ -7,35 +9,68 @@ from planner_svc import constants
 from planner_svc.constants import Constants
 from planner_svc.hardware.catalog import CatalogEntry
 
+AMPERE_AND_LATER = {"ampere", "ada", "hopper", "blackwell"}
+_AMD = {"gcn", "cdna", "rdna2", "rdna3", "rdna4"}
 _NO_MATRIX_UNITS = {"kepler", "maxwell", "pascal", "turing-gtx", "gcn", "rdna2"}
+# These prefill sparse attention over the picks of eight queries at once. The rest mask every key.
+_SPARSE_PREFILL = AMPERE_AND_LATER | {"turing", "turing-gtx"}
+_SPARSE_QUERIES = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Speeds:
-    """The fields are those of an inventory's device."""
+    """The first seven are the measured figures of an inventory's device."""
 
     prompt_gflops: float
+    attention_gflops: float
     decode_gbps: float
+    kv_gbps: float
+    layer_ms: float
+    break_ms: float = constants.BREAK_MS
+    prefill_layer_ms: float = constants.PREFILL_LAYER_MS
+    expert_ms: float = 0.0  # for each expert that a chunk touches
+    sparse_queries: float = math.inf  # see `attended_keys`
+    architecture: str = "cpu"
+    is_measured: bool = False
 
 
 def card_speeds(device: Device, card: CatalogEntry, sm_ghz: float, fit: Constants) -> Speeds:
     factor = constants.NO_MATRIX_UNITS_FACTOR if card.architecture in _NO_MATRIX_UNITS else 1.0
+    launches = fit.radeon_launches if card.architecture in _AMD else 1.0
     memory_gbps = device.memory_gbps or card.memory_gbps
     gflops = _serial_rate(sm_ghz * fit.gflops_per_sm_ghz * factor, memory_gbps * fit.flops_per_byte)
     gbps = _serial_rate(sm_ghz * fit.unpack_gbps_per_sm_ghz, memory_gbps)
-    return Speeds(device.prompt_gflops or gflops, device.decode_gbps or gbps)
+    return dataclasses.replace(
+        _measured_or(device, gflops, gbps, fit.layer_ms * launches),
+        expert_ms=fit.expert_mb / memory_gbps * launches,
+        sparse_queries=_SPARSE_QUERIES if card.architecture in _SPARSE_PREFILL else math.inf,
+        architecture=card.architecture,
+    )
 
 
 def cpu_speeds(device: Device, threads: int, host_gbps: float) -> Speeds:
     gbps = min(threads * constants.THREAD_GBPS, host_gbps)
-    gflops = threads * constants.THREAD_GFLOPS
-    return Speeds(device.prompt_gflops or gflops, device.decode_gbps or gbps)
+    return _measured_or(device, threads * constants.THREAD_GFLOPS, gbps, constants.CPU_LAYER_MS)
 
 
 def host_gbps(host: Host) -> float:
     """All its cores' rate of reading weights."""
-    by_cores = host.cores * constants.THREAD_GBPS if host.cores else float("inf")
+    by_cores = (host.cores or math.inf) * constants.THREAD_GBPS
     return min(by_cores, host.memory_gbps or constants.HOST_GBPS)
+
+
+def _measured_or(device: Device, gflops: float, gbps: float, layer_ms: float) -> Speeds:
+    gflops, gbps = device.prompt_gflops or gflops, device.decode_gbps or gbps
+    nominal = Speeds(
+        prompt_gflops=gflops,
+        attention_gflops=gflops,
+        decode_gbps=gbps,
+        kv_gbps=gbps,
+        layer_ms=layer_ms,
+        is_measured=device.layer_ms is not None,
+    )
+    measured = {k: v for k, v in vars(device).items() if k in vars(nominal) and v is not None}
+    return dataclasses.replace(nominal, **measured)
 
 
 def _serial_rate(arithmetic_rate: float, memory_rate: float) -> float:

@@ -4,9 +4,11 @@ The defaults describe an engine with an expert cache. Each card fills its spare 
 hottest experts of its own layers, and streams the others over its own link.
 """
 
+import dataclasses
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evener.errors import InputError
 from evener.planning.memory import (
@@ -18,9 +20,13 @@ from evener.planning.memory import (
     logit_bytes_per_token,
 )
 from evener.planning.misses import default_pcie_frac
-from evener.planning.plan import Plan, PlanOptions
-from planner_svc.cost.interface import PrefillMode, Problem, duration_ms
+from evener.planning.model_shape import LayerShape
+from evener.planning.plan import MAX_TOKENS, Plan, PlanOptions
+from evener.planning.work import routed_share
+from planner_svc.constants import EXPOSED_SHARE
+from planner_svc.cost.interface import PrefillMode, Problem, duration_ms, memoised
 from planner_svc.hardware.resolve import ResolvedDevice
+from planner_svc.hardware.speeds import Speeds
 
 
 class EngineRules:
@@ -29,9 +35,12 @@ class EngineRules:
     loopback_gbps = math.inf  # of a hand-off between two stages' processes
     hand_off_ms = 0.05
     prefetch_bytes = 0  # of experts that it streams before their layer is routed
+    skips_last_experts = True  # in prefill, where only the last token needs the last layer's
+    keeps_cached_experts_in_ram = False
     kv_bytes_per_element = KV_BYTES_PER_ELEMENT
     supports_spec = False
     supports_kv_resident = False
+    supports_moe_cache = False
     uses_timings = False  # whether a profile's timings were measured on this engine
 
     def check(self, options: PlanOptions) -> None:
@@ -40,38 +49,60 @@ class EngineRules:
             raise InputError(f"--spec is Evener's. Leave it out to plan for {options.engine}.")
         if options.kv_resident and not self.supports_kv_resident:
             raise InputError("--kv-resident is Strata's. Add --engine strata, or leave it out.")
+        if options.moe_cache_mib and not self.supports_moe_cache:
+            raise InputError(
+                "--moe-cache-mib is llama.cpp's. Add --engine llama.cpp, or leave it out."
+            )
 
     def warnings(self, problem: Problem, plan: Plan) -> list[str]:
         return []
 
+    def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
+        return device.speeds
+
     # Memory
 
-    def kv_row_bytes(self, problem: Problem, first: Ints, end: Ints) -> Floats:
-        """One token's keys and values in these layers."""
-        size = self.kv_bytes_per_element[problem.options.kv]
-        return layer_sum((round(x.kv_width * size) for x in problem.shape.layers), first, end)
+    def slots(self, problem: Problem, first: Ints, end: Ints) -> Ints | int:
+        """How many of those asked for a stage holds."""
+        return problem.slots
+
+    def kv_tokens(self, problem: Problem, layer: LayerShape) -> int:
+        """Of a slot, on the card. A sliding window's cache also has room for a chunk."""
+        return min(
+            problem.context, layer.window + problem.chunks[-1] if layer.window else MAX_TOKENS
+        )
 
     def card_memory(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
     ) -> Uses[Floats]:
         """What a stage would take of a card if it held every expert."""
-        shape, slots = problem.shape, problem.slots
+        uses = _memory(problem, self, first, end, chunk)
+        return dataclasses.replace(uses, runtime_bytes=np.array(device.runtime_bytes))
+
+    def memory(self, problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
+        """The part of that which is the same on every card."""
+        shape, slots = problem.shape, self.slots(problem, first, end)
         is_last = end == problem.layer_count
         # A tied head is the embedding, so a stage that is both first and last stores one copy.
         embedding = shape.embedding_bytes * ((first == 0) & ~(is_last & shape.tied_head))
         dense = layer_sum((x.dense_bytes for x in shape.layers), first, end)
-        others = (problem.context * x.index_bytes_per_token + x.state_bytes for x in shape.layers)
-        slot_bytes = problem.context * self.kv_row_bytes(problem, first, end)
+        size = self.kv_bytes_per_element[problem.options.kv]
+        slot_bytes = (
+            self.kv_tokens(problem, x) * round(x.kv_width * size)
+            + problem.context * x.index_bytes_per_token
+            + x.state_bytes
+            for x in shape.layers
+        )
         # The f32 activations of one token: eight of the residual's width, and each expert's.
         per_expert = 2 * shape.hidden + 3 * shape.feed_forward_width
         token_bytes = 4 * (8 * shape.hidden + max(shape.top_k, 1) * per_expert)
         logits = np.where(is_last, slots * logit_bytes_per_token(shape), 0.0)
         return Uses(
-            runtime_bytes=np.array(device.runtime_bytes),
+            runtime_bytes=np.array(0.0),
             dense_bytes=dense + embedding + shape.head_bytes * is_last,
-            expert_bytes=layer_sum((x.experts * x.expert_bytes for x in shape.layers), first, end),
-            kv_bytes=slots * (slot_bytes + layer_sum(others, first, end)),
-            buffer_bytes=max(chunk or 0, slots) * token_bytes + logits,
+            expert_bytes=expert_bytes(problem, first, end),
+            kv_bytes=slots * layer_sum(slot_bytes, first, end),
+            buffer_bytes=np.maximum(chunk or 0, slots) * token_bytes + logits,
         )
 
     def resident_expert_bytes(
@@ -101,9 +132,24 @@ class EngineRules:
             for chunk in problem.chunks
         ]
 
+    def takes_chunk(
+        self, problem: Problem, device: ResolvedDevice, memory: Uses[Floats], chunk: int
+    ) -> NDArray[np.bool_] | bool:
+        """Whether it would use chunks of this size, where they fit."""
+        return True
+
     def prefill_work_factor(self, problem: Problem, first: Ints, end: Ints) -> Floats | float:
         """A stage's work on a chunk, over that of its layers alone."""
         return 1.0
+
+    def streamed_bytes(
+        self, problem: Problem, first: Ints, end: Ints, uncached: Floats, touched_bytes: Floats
+    ) -> Floats:
+        """What crosses a link for a chunk, given the uncached share and the experts that it uses.
+
+        An engine that prefetches cannot know which those are, and streams all that are uncached.
+        """
+        return uncached * expert_bytes(problem, first, end)
 
     def prefill_streaming(
         self,
@@ -132,10 +178,20 @@ class EngineRules:
         """
         if device.correction.exposed_share is not None:
             return device.correction.exposed_share
-        prefetched = np.minimum(self.prefetch_bytes / np.maximum(layer_bytes, 1), 1)
-        return np.asarray(problem.fit.exposed_share * (1 - prefetched))
+        return EXPOSED_SHARE * (1 - self.prefetched_share(layer_bytes))
+
+    def prefetched_share(self, layer_bytes: Floats) -> Floats:
+        return np.minimum(self.prefetch_bytes / np.maximum(layer_bytes, 1), 1)
 
     # Decode
+
+    def decode_window(self, problem: Problem, slots: int) -> tuple[int, float]:
+        """The rows of a step for this many slots, and the tokens that each slot gains by it."""
+        return slots, 1.0
+
+    def broken_share(self, cached_share: Floats) -> Floats:
+        """The share of a stage's MoE layers in which the host has to read the routing."""
+        return np.where(cached_share < 1, 1.0, 0.0)
 
     def decode_work_factor(self, problem: Problem, first: Ints, end: Ints) -> Floats | float:
         """A stage's work on a decode step, over that of its layers alone."""
@@ -145,10 +201,26 @@ class EngineRules:
         if problem.hit_curve:
             shares = np.linspace(0, 1, len(problem.hit_curve))
             return np.interp(cached_share, shares, problem.hit_curve)
-        # An adaptive cache holds the hottest pairs. The cubic is close to Granite's measured curve.
-        return 1 - (1 - cached_share) ** 3
+        return routed_share(problem.shape, cached_share)
 
     def pcie_frac(self, problem: Problem, device: ResolvedDevice) -> float:
         """The share of decode misses sent over the link. The host's CPU computes the rest."""
         stated = problem.options.pcie_frac
         return default_pcie_frac(device.link_gbps) if stated is None else stated
+
+
+@memoised
+def expert_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
+    return layer_sum((x.experts * x.expert_bytes for x in problem.shape.layers), first, end)
+
+
+@memoised
+def _memory(
+    problem: Problem, engine: EngineRules, first: Ints, end: Ints, chunk: int | None
+) -> Uses[Floats]:
+    return engine.memory(problem, first, end, chunk)
+
+
+def room_bytes(device: ResolvedDevice, uses: Uses[Floats]) -> Floats:
+    """What a card has left for experts and a chunk's buffers together."""
+    return device.free_bytes - uses.runtime_bytes - uses.dense_bytes - uses.kv_bytes

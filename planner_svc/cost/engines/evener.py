@@ -13,7 +13,7 @@ from evener.planning.memory import (
     memory_by_use,
 )
 from planner_svc.cost.engines.base import EngineRules
-from planner_svc.cost.interface import Problem
+from planner_svc.cost.interface import Problem, memoised
 from planner_svc.hardware.resolve import ResolvedDevice
 
 
@@ -38,7 +38,16 @@ class EvenerRules(EngineRules):
             )
         return dataclasses.replace(worker_memory(problem, first, end, chunk), runtime_bytes=runtime)
 
+    def streamed_bytes(
+        self, problem: Problem, first: Ints, end: Ints, uncached: Floats, touched_bytes: Floats
+    ) -> Floats:
+        """Beyond what the ring has prefetched of a layer, only the experts that were chosen."""
+        unrouted = super().streamed_bytes(problem, first, end, uncached, touched_bytes)
+        prefetched = self.prefetched_share(unrouted / (end - first))
+        return prefetched * unrouted + (1 - prefetched) * uncached * touched_bytes
 
+
+@memoised
 def worker_memory(problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
     """The workers' own accounting, with every expert resident. No `chunk` means decode alone."""
     return memory_by_use(

@@ -1,7 +1,8 @@
-"""llama.cpp: no expert cache. A layer's experts are all on the card, or all on the host (`-ot`).
+"""llama.cpp: a layer's experts are all on the card, or all on the host (`-ot`).
 
-The host's experts are computed on its CPU in decode. In prefill they are streamed through the
-first card, whichever stage they belong to.
+In prefill, the host's experts that a chunk chose are streamed through the first card, whichever
+stage they belong to. In decode its CPU computes them, unless `--moe-cache-mib` gives them a cache
+on their own card, whose misses then all cross that card's link.
 """
 
 import dataclasses
@@ -9,23 +10,34 @@ import math
 
 import numpy as np
 
-from evener.planning.memory import Floats, Ints, Uses
-from planner_svc.cost.engines.base import EngineRules
+from evener.planning.memory import Floats, Ints, Uses, logit_bytes_per_token
+from planner_svc.cost.engines.base import EngineRules, expert_bytes
 from planner_svc.cost.interface import PrefillMode, Problem, duration_ms
 from planner_svc.hardware.resolve import ResolvedDevice, room_on_cards
+from planner_svc.hardware.speeds import Speeds
+
+_BREAK_MS = 0.04  # its scheduler's switch to the CPU and back
+_MASK_BYTES_PER_CELL = 2
 
 
 class LlamaCppRules(EngineRules):
     chunk_sizes = (512, 1024, 2048, 4096)
+    supports_moe_cache = True
 
-    def card_memory(
-        self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
-    ) -> Uses[Floats]:
-        uses = super().card_memory(problem, device, first, end, chunk)
+    def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
+        return dataclasses.replace(device.speeds, break_ms=_BREAK_MS, prefill_layer_ms=0)
+
+    def memory(self, problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
+        uses = super().memory(problem, first, end, chunk)
         # The embedding stays on the host, unless this stage also uses it as a tied head.
         is_head_too = (end == problem.layer_count) & problem.shape.tied_head
         on_host = np.where((first == 0) & ~is_head_too, problem.shape.embedding_bytes, 0)
-        return dataclasses.replace(uses, dense_bytes=uses.dense_bytes - on_host)
+        # The cache is shared out as the layers are.
+        cache = np.floor(_cache_bytes(problem) * (end - first) / problem.layer_count)
+        compute = _compute_buffer_bytes(problem, first, end, chunk or 1, uses.buffer_bytes)
+        return dataclasses.replace(
+            uses, dense_bytes=uses.dense_bytes - on_host, buffer_bytes=compute + cache
+        )
 
     def resident_expert_bytes(
         self,
@@ -71,6 +83,12 @@ class LlamaCppRules(EngineRules):
         ]
         return super().prefill_modes(problem) + serial
 
+    def streamed_bytes(
+        self, problem: Problem, first: Ints, end: Ints, uncached: Floats, touched_bytes: Floats
+    ) -> Floats:
+        """The first card copies what its own cache holds from there."""
+        return touched_bytes * (uncached - np.where(first > 0, 0, _in_cache(problem, uncached)))
+
     def prefill_streaming(
         self,
         problem: Problem,
@@ -90,8 +108,38 @@ class LlamaCppRules(EngineRules):
             can_run = (streamed_bytes == 0) | (device.link_gbps == math.inf)
         return link_ms, np.where(can_run, compute_ms + link_ms, np.inf)
 
+    def broken_share(self, cached_share: Floats) -> Floats:
+        return 1 - cached_share
+
     def hit_rate(self, problem: Problem, cached_share: Floats) -> Floats:
-        return cached_share
+        on_host = 1 - cached_share
+        of_those = _in_cache(problem, on_host) / np.maximum(on_host, 1e-9)
+        return cached_share + on_host * super().hit_rate(problem, of_those)
 
     def pcie_frac(self, problem: Problem, device: ResolvedDevice) -> float:
-        return 0.0
+        return 1.0 if problem.options.moe_cache_mib else 0.0
+
+
+def _compute_buffer_bytes(
+    problem: Problem, first: Ints, end: Ints, chunk: int, activation_bytes: Floats
+) -> Floats:
+    """One buffer serves a layer's work and then the logits, and is as large as the larger."""
+    layers, cells = problem.shape.layers, problem.slots * problem.context
+    in_a_layer = activation_bytes + _MASK_BYTES_PER_CELL * chunk * cells
+    if problem.options.kv != "f16":  # attention converts a layer's cache
+        in_a_layer = in_a_layer + 2 * cells * max(x.kv_width for x in layers)
+    streamed_layer = max(x.experts * x.expert_bytes for x in layers)
+    in_a_layer = in_a_layer + np.where(first > 0, 0, streamed_layer)
+    # llama-bench and older servers reserve logits for every token of a chunk.
+    logits = np.where(end == problem.layer_count, chunk * logit_bytes_per_token(problem.shape), 0)
+    return np.maximum(in_a_layer, logits)
+
+
+def _cache_bytes(problem: Problem) -> int:
+    return (problem.options.moe_cache_mib or 0) * 2**20
+
+
+def _in_cache(problem: Problem, host_share: Floats) -> Floats:
+    """The share of a stage's experts that are in the cache, given the share on the host."""
+    every = expert_bytes(problem, np.array(0), np.array(problem.layer_count))
+    return np.minimum(host_share, _cache_bytes(problem) / np.maximum(every, 1))

@@ -6,21 +6,31 @@ Strata's own way of choosing a split is a cost model, in `reference`, and applie
 import dataclasses
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evener.errors import InputError
 from evener.planning.memory import KV_BYTES_PER_ELEMENT, Floats, Ints, Uses
+from evener.planning.model_shape import LayerShape
 from evener.planning.plan import Plan, PlanOptions, strata_slots
-from planner_svc.cost.engines.base import EngineRules
+from planner_svc.cost.engines.base import EngineRules, room_bytes
 from planner_svc.cost.interface import Problem
 from planner_svc.hardware.resolve import ResolvedDevice
+from planner_svc.hardware.speeds import AMPERE_AND_LATER, Speeds
 
 _BUFFER_FACTOR = 1.25  # its chunk buffers, over those of the shared accounting
 _MIN_KV_RESIDENT = 20_480
+# From Strata's documentation.
+_RING_BYTES = 750_000_000  # 384 experts on their way to the card; fewer if room is short
+_MOST_LENT = 0.85  # of the expert cache, for a chunk size that it chooses itself
+_WINDOW_ROWS = 4  # a token and three drafts
+_TOKENS_PER_WINDOW = 2.8  # 2.4 to 3.2
 
 
 class StrataRules(EngineRules):
     chunk_sizes = (512, 1024, 2048, 4096, 6144, 8192)
     kv_bytes_per_element = KV_BYTES_PER_ELEMENT | {"int8": 1 + 2 / 64}  # an f16 scale for 64
+    skips_last_experts = False  # the draft layer reads every token's final state
+    keeps_cached_experts_in_ram = True
     supports_kv_resident = True
 
     def check(self, options: PlanOptions) -> None:
@@ -39,28 +49,66 @@ class StrataRules(EngineRules):
             )
         return found
 
+    def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
+        """Its own kernels, with sparse attention on every card and no wait for the routing."""
+        ggml, factor = device.speeds, problem.fit.strata_prefill
+        if ggml.architecture not in AMPERE_AND_LATER:
+            factor *= problem.fit.strata_other_cards
+        return dataclasses.replace(
+            ggml,
+            prompt_gflops=ggml.prompt_gflops * factor,
+            attention_gflops=ggml.attention_gflops * factor,
+            sparse_queries=1,
+            break_ms=0,
+            prefill_layer_ms=0,
+        )
+
+    def slots(self, problem: Problem, first: Ints, end: Ints) -> Ints | int:
+        alone, split = (strata_slots(problem.slots, n) for n in (1, len(problem.devices)))
+        return np.where(end - first == problem.layer_count, alone, split)
+
+    def kv_tokens(self, problem: Problem, layer: LayerShape) -> int:
+        """Under --kv-resident the indexer's keys still stay on the card, for the whole context."""
+        return min(
+            super().kv_tokens(problem, layer), problem.options.kv_resident or problem.context
+        )
+
     def card_memory(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
     ) -> Uses[Floats]:
         uses = super().card_memory(problem, device, first, end, chunk)
         draft_bytes = np.where(end == problem.layer_count, problem.shape.draft_bytes, 0)
-        # Under --kv-resident the indexer's keys still stay on the card, for the whole context.
-        resident_tokens = min(problem.options.kv_resident or problem.context, problem.context)
-        host_tokens = problem.slots * (problem.context - resident_tokens)
-        return dataclasses.replace(
+        uses = dataclasses.replace(
             uses,
             dense_bytes=uses.dense_bytes + draft_bytes,
-            kv_bytes=uses.kv_bytes - host_tokens * self.kv_row_bytes(problem, first, end),
             buffer_bytes=np.ceil(uses.buffer_bytes * _BUFFER_FACTOR),
         )
+        ring = np.clip(np.floor(room_bytes(device, uses) - uses.buffer_bytes), 0, _RING_BYTES)
+        return dataclasses.replace(uses, buffer_bytes=uses.buffer_bytes + ring) if chunk else uses
+
+    def takes_chunk(
+        self, problem: Problem, device: ResolvedDevice, memory: Uses[Floats], chunk: int
+    ) -> NDArray[np.bool_] | bool:
+        if chunk == problem.chunks[0]:
+            return True
+        return memory.buffer_bytes <= _MOST_LENT * room_bytes(device, memory)
 
     def prefill_work_factor(self, problem: Problem, first: Ints, end: Ints) -> Floats | float:
         # The draft layer's part of a prefill is batched on one card, but not on a split.
-        return np.where(first > 0, self.decode_work_factor(problem, first, end), 1)
+        on_split = problem.fit.strata_split_work * _with_draft_layer(problem, first, end)
+        return np.where(end - first < problem.layer_count, on_split, 1)
+
+    def decode_window(self, problem: Problem, slots: int) -> tuple[int, float]:
+        """A slot that decodes alone verifies the draft layer's tokens."""
+        if slots == 1 and problem.shape.draft_bytes:
+            return _WINDOW_ROWS, _TOKENS_PER_WINDOW
+        return slots, 1.0
 
     def decode_work_factor(self, problem: Problem, first: Ints, end: Ints) -> Floats | float:
-        """The last stage also runs the draft layer."""
-        if not problem.shape.draft_bytes:
-            return 1.0
-        extra_layers = np.where(end == problem.layer_count, problem.fit.draft_layers, 0)
-        return np.asarray(1 + extra_layers / (end - first))
+        return _with_draft_layer(problem, first, end) / problem.fit.strata_decode
+
+
+def _with_draft_layer(problem: Problem, first: Ints, end: Ints) -> Floats:
+    """A stage's work over that of its layers alone: the last also runs the draft layer."""
+    runs_it = (end == problem.layer_count) & (problem.shape.draft_bytes > 0)
+    return np.asarray(1 + np.where(runs_it, problem.fit.draft_layers, 0) / (end - first))

@@ -46,3 +46,14 @@ def test_a_shell_reads_the_command_back_word_for_word():
     _, command = launched(rig({"uuid": "GPU-a $b; 'c'"}), engine="llama.cpp")
     words = ["CUDA_VISIBLE_DEVICES=GPU-a $b; 'c'", "llama-server", *command.arguments]
     assert shlex.split(command.shell()) == words
+
+
+@pytest.mark.parametrize(("cards", "slots", "batch"), [(1, 16, 8), (2, 16, 16), (2, 9, 8)])
+def test_strata_is_asked_for_no_more_slots_than_it_runs(cards, slots, batch):
+    _, command = launched(rig(*[{}] * cards), engine="strata", slots=slots, use_all_devices=True)
+    assert f"--batch {batch}" in command.shell()
+
+
+def test_llama_cpp_is_given_the_cache_that_was_planned():
+    _, command = launched(rig({}), engine="llama.cpp", moe_cache_mib=8000)
+    assert "--moe-cache-mib 8000" in command.shell()

@@ -1,39 +1,52 @@
-"""How well a rule for choosing a split does on the measured cases.
+"""How well the planner, or another rule for choosing a split, does on the measured cases.
 
-Every case ran Strata, so only the relative speed of a case's arms (its measured splits) is scored.
+A case's *arms* are its measured settings.
 """
 
+import dataclasses
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from evener.planning.inventory import inventory_from_json
 from evener.planning.memory import Floats
-from evener.planning.plan import Plan, PlanOptions, PlanRequest
-from evener.presets import preset_shape
+from evener.planning.plan import PlanOptions, PlanRequest
+from evener.presets import require_preset
 from planner_svc.constants import FITTED, Constants
+from planner_svc.cost.engines import engine_rules
+from planner_svc.cost.interface import Problem
 from planner_svc.cost.tables import build_tables
-from planner_svc.report import describe
+from planner_svc.planner import rank
 from planner_svc.request import make_problem
 from planner_svc.search.goal import Placement
+from tests.support.field_cases.stand_in import stand_in
 
-CASES = Path(__file__).parent / "cases.json"
+SWEEPS, SPEEDS = (Path(__file__).parent / name for name in ("cases.json", "speeds.json"))
+RATES = "prompt_tps", "decode_tps"
 
 
 @dataclass(frozen=True)
 class Arm:
     request: PlanRequest  # names the arm's devices and split
     measured: dict[str, float]  # prompt_tps, decode_tps or both
+    host_layers: tuple[int, ...] | None = None  # by stage: layers whose experts stayed on the host
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    speed: str  # the one that is scored
+    rig: str
+    speed: str  # the one by which its arms are ranked
     arms: tuple[Arm, ...]
+    failed: tuple[Arm, ...] = ()  # settings that did not load
+
+    @property
+    def engine(self) -> str:
+        return self.arms[0].request.options.engine
 
     @property
     def scored_arms(self) -> list[Arm]:
@@ -43,33 +56,100 @@ class Case:
 Rule = Callable[[Case, Arm], float]  # higher is better
 
 
-def load_cases() -> list[Case]:
-    cases = []
-    for case in json.loads(CASES.read_text()):
-        inventory, shape = inventory_from_json(case["inventory"]), preset_shape(case["model"])
-        assert shape
-        stated = {k: case[k] for k in ("context", "kv", "kv_resident", "chunk", "prompt_tokens")}
-        arms = []
-        for arm in case["arms"]:
-            devices, split = tuple(arm["devices"]), tuple(arm["split"])
-            options = PlanOptions(devices, split, engine="strata", slots=1, **stated)
-            measured = {speed: arm[speed] for speed in ("prompt_tps", "decode_tps") if arm[speed]}
-            arms.append(Arm(PlanRequest(inventory, shape, options), measured))
-        cases.append(Case(case["id"], case["ranks"] + "_tps", tuple(arms)))
-    return cases
+def load_cases(path: Path = SWEEPS) -> list[Case]:
+    cases = json.loads(path.read_text())
+    return [(_llama_case if c.get("engine") == "llama.cpp" else _strata_case)(c) for c in cases]
 
 
-def predict(arm: Arm, fit: Constants) -> Plan:
-    """What `rank` answers for the arm, without its search."""
+def _strata_case(case: dict[str, Any]) -> Case:
+    inventory, shape = inventory_from_json(case["inventory"]), require_preset(case["model"])
+    stated = {k: case[k] for k in ("context", "kv", "kv_resident", "chunk", "prompt_tokens")}
+    arms = []
+    for arm in case["arms"]:
+        devices, split = tuple(arm["devices"]), tuple(arm["split"])
+        options = PlanOptions(devices, split, engine="strata", slots=1, **stated)
+        measured = {rate: arm[rate] for rate in RATES if arm[rate]}
+        arms.append(Arm(PlanRequest(inventory, shape, options), measured))
+    return Case(case["id"], _rig(arms[0]), case["ranks"] + "_tps", tuple(arms))
+
+
+def _llama_case(case: dict[str, Any]) -> Case:
+    """Decode was timed apart from prefill, after a short prompt, and so is an arm of its own."""
+    inventory, model = inventory_from_json(case["inventory"]), case["model"]
+    shape = require_preset(model["preset"]) if model["preset"] else stand_in(model)
+    stated = PlanOptions(engine="llama.cpp", kv=case["kv"], context=case["context"], top=1)
+
+    def request(arm: dict[str, Any], tokens: int, **placement: Any) -> PlanRequest:
+        sizes = {"chunk": arm["ubatch"], "prompt_tokens": tokens, "output_tokens": 128}
+        return PlanRequest(inventory, shape, dataclasses.replace(stated, **sizes, **placement))
+
+    arms = []
+    for arm in case["arms"]:
+        for rate, tokens in zip(RATES, (case["prompt_tokens"], 16), strict=True):
+            devices, split, on_host = tuple(arm["devices"]), arm["split"], arm["cpu_expert_layers"]
+            if on_host is None:  # llama.cpp placed it
+                split = rank(request(arm, tokens, devices=devices)).plans[0].split
+            if arm[rate]:
+                placed = request(arm, tokens, devices=devices, split=tuple(split))
+                arms.append(Arm(placed, {rate: arm[rate]}, on_host and tuple(on_host)))
+    failed = (
+        Arm(request(arm, case["prompt_tokens"]), {}, (arm["cpu_expert_layers"],))
+        for arm in case["failed_to_load"]
+    )
+    return Case(case["id"], _rig(arms[0]), "prompt_tps", tuple(arms), tuple(failed))
+
+
+def _rig(arm: Arm) -> str:
+    """Cases with the same first card and processor are taken to come from one machine."""
+    host = arm.request.inventory.hosts[0]
+    return f"{host.devices[0].name}, {host.cpu or host.ram_gib}"
+
+
+def predict(arm: Arm, fit: Constants) -> dict[str, float]:
+    """The rates that `rank` answers for the arm, without its search."""
     problem = make_problem(arm.request, fit)
     ids = [device.id for device in problem.devices]
     devices = tuple(map(ids.index, problem.options.devices))
-    cuts = (0, *(problem.options.split or ()), problem.layer_count)
-    return describe(problem, build_tables(problem), Placement(devices, cuts))
+    placement = Placement(devices, (0, *(problem.options.split or ()), problem.layer_count))
+    if arm.host_layers:
+        problem = _with_room_for(problem, placement, arm.host_layers)
+    tables = build_tables(problem)
+    return {
+        "prompt_tps": 1000 * problem.prompt_tokens / tables.best_prefill(placement)[1],
+        "decode_tps": 1000 / tables.decode.total(placement),
+    }
+
+
+def _with_room_for(problem: Problem, placement: Placement, host_layers: tuple[int, ...]) -> Problem:
+    """Gives each card the memory that leaves just so many layers' experts on the host."""
+    devices = list(problem.devices)
+    for (index, first, end), count in zip(placement.stages(), host_layers, strict=True):
+        layers, chunk = (np.array(first), np.array(end)), problem.chunks[0]
+        whole = engine_rules(problem).card_memory(problem, devices[index], *layers, chunk)
+        sizes = [x.experts * x.expert_bytes for x in problem.shape.layers[first:end] if x.experts]
+        free_bytes = float(sum(vars(whole).values())) - sum(sizes[:count])
+        devices[index] = dataclasses.replace(devices[index], free_bytes=free_bytes)
+    return dataclasses.replace(problem, devices=tuple(devices))
 
 
 def by_planner(fit: Constants = FITTED) -> Rule:
-    return lambda case, arm: float(getattr(predict(arm, fit), case.speed))
+    return lambda case, arm: predict(arm, fit)[case.speed]
+
+
+def ratios(case: Case, fit: Constants = FITTED) -> dict[str, Floats]:
+    """Predicted over measured, for each rate that any arm has."""
+    pairs = [(predict(arm, fit), arm.measured) for arm in case.arms]
+    by_rate = {rate: [p[rate] / m[rate] for p, m in pairs if rate in m] for rate in RATES}
+    return {rate: np.array(values) for rate, values in by_rate.items() if values}
+
+
+def mean_errors(cases: list[Case], found: list[dict[str, Floats]]) -> dict[tuple[str, str], float]:
+    """By engine and rate, from each case's `ratios`. Every case counts alike."""
+    errors: dict[tuple[str, str], list[float]] = {}
+    for case, by_rate in zip(cases, found, strict=True):
+        for rate, values in by_rate.items():
+            errors.setdefault((case.engine, rate), []).append(np.abs(values - 1).mean())
+    return {key: float(np.mean(values)) for key, values in sorted(errors.items())}
 
 
 def regret(case: Case, rule: Rule) -> float:
@@ -83,12 +163,6 @@ def shape_error(case: Case, rule: Rule) -> float:
     predicted, measured = _scores(case, rule)
     errors = np.log(predicted / measured)
     return float(np.abs(np.expm1(errors - errors.mean())).mean())
-
-
-def scale(case: Case, rule: Rule) -> float:
-    """That factor: predicted over measured."""
-    predicted, measured = _scores(case, rule)
-    return float(np.exp(np.log(predicted / measured).mean()))
 
 
 def _scores(case: Case, rule: Rule) -> tuple[Floats, Floats]:

@@ -1,0 +1,62 @@
+"""What a layer does in a step. The probe turns its timings into rates by these same figures."""
+
+import functools
+import math
+
+import numpy as np
+
+from evener.planning.memory import Floats
+from evener.planning.model_shape import LayerShape, ModelShape
+
+# Kernels that a layer launches, beside a plain one of attention and experts.
+_RECURRENT_KERNELS = 0.3
+_KERNELS_PER_EXTRA_STREAM = 0.7
+
+_RANKS = (np.arange(64) + 0.5) / 64  # of a layer's experts, from the most used to the least
+
+
+def plain_layers(shape: ModelShape, layer: LayerShape) -> float:
+    """The layer's fixed cost, in those of a plain layer."""
+    recurrence = _RECURRENT_KERNELS if layer.state_bytes else 0
+    return 1 + recurrence + _KERNELS_PER_EXTRA_STREAM * (shape.residual_streams - 1)
+
+
+def expert_flops(shape: ModelShape) -> int:
+    """Of one token through one expert."""
+    return 6 * shape.hidden * shape.feed_forward_width
+
+
+def attended_keys(shape: ModelShape, layer: LayerShape, depth: float, queries: float = 1) -> float:
+    """The keys that a token reads after `depth` others.
+
+    Under sparse attention it reads the picks of all the `queries` that its kernel takes at once.
+    """
+    if not layer.kv_width:
+        return 0
+    picked = queries * shape.attention_window if shape.attention_window else depth
+    return min(depth, picked, layer.window or depth)
+
+
+def routed_share(shape: ModelShape, hottest_share: Floats) -> Floats:
+    """The share of the routings that go to this share of the experts."""
+    experts = max(layer.experts for layer in shape.layers)
+    return 1 - (1 - hottest_share) ** _skew(experts, shape.top_k)
+
+
+@functools.lru_cache(maxsize=256)
+def touched_experts(experts: int, top_k: int, tokens: float) -> float:
+    """How many of a layer's experts any of this many tokens is routed to."""
+    if experts <= top_k or not top_k:
+        return experts
+    popularity = (1 - _RANKS) ** (_skew(experts, top_k) - 1)
+    chances = popularity * top_k / experts / popularity.mean()
+    return float(experts * (1 - (1 - chances) ** tokens).mean())
+
+
+def _skew(experts: int, top_k: int) -> float:
+    """Routing is the more uneven the fewer of the experts a token takes. 1 is even.
+
+    This gives Granite (8 of 32) its measured hit rate within 4 points, and Qwen3.6 (8 of 256) the
+    hit rates that a user simulated within 9.
+    """
+    return max(1.0, math.log2(max(experts, 1) / max(top_k, 1)))

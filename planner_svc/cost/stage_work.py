@@ -1,0 +1,80 @@
+"""What a stage has to compute and read in a step, whichever device runs it."""
+
+import functools
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from evener.planning.memory import Floats, Ints, layer_sum
+from evener.planning.work import attended_keys, expert_flops, plain_layers, touched_experts
+from planner_svc.cost.engines import engine_rules
+from planner_svc.cost.interface import Problem, memoised
+
+_NONE = functools.partial(np.zeros, ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    plain_layers: Floats
+    moe_layers: Floats
+    experts: Floats  # those that the step touches
+    dense_bytes: Floats
+    expert_bytes: Floats
+    flops: Floats = field(default_factory=_NONE)  # of weight products
+    attention_flops: Floats = field(default_factory=_NONE)
+    state_bytes: Floats = field(default_factory=_NONE)
+    kv_bytes: Floats = field(default_factory=_NONE)
+
+
+@memoised
+def chunk_work(
+    problem: Problem, first: Ints, end: Ints, tokens: float, sparse_queries: float
+) -> Work:
+    """A chunk in the middle of the prompt."""
+    shape, depth = problem.shape, problem.prompt_tokens / 2
+    touched, flops = _touched(problem, tokens), [x.flops_per_token for x in shape.layers]
+    if engine_rules(problem).skips_last_experts and touched[-1]:
+        touched[-1], flops[-1] = 0, max(0, flops[-1] - shape.top_k * expert_flops(shape))
+    keys = (attended_keys(shape, layer, depth, sparse_queries) for layer in shape.layers)
+    return replace(
+        _weights(problem, first, end, touched),
+        flops=tokens * layer_sum(flops, first, end),
+        attention_flops=tokens * 4 * shape.query_width * layer_sum(keys, first, end),
+    )
+
+
+@memoised
+def step_work(problem: Problem, first: Ints, end: Ints, rows: int) -> Work:
+    """A decode step of `rows` tokens in the middle of the answer, but for reading the head."""
+    shape, options, touched = problem.shape, problem.options, _touched(problem, rows)
+    depth = min(problem.context, problem.prompt_tokens + options.output_tokens / 2)
+    size = engine_rules(problem).kv_bytes_per_element[options.kv]
+    kv_bytes = (
+        attended_keys(shape, x, depth) * x.kv_width * size + depth * x.index_bytes_per_token
+        for x in shape.layers
+    )
+    flops = layer_sum((x.flops_per_token for x in shape.layers), first, end)
+    flops = flops + np.where(end == problem.layer_count, 2 * shape.hidden * shape.vocabulary, 0)
+    # The time to read a weight covers the arithmetic of the first row to use it.
+    fresh = layer_sum((max(0, count - shape.top_k) for count in touched), first, end)
+    return replace(
+        _weights(problem, first, end, touched),
+        flops=np.maximum((rows - 1) * flops - fresh * expert_flops(shape), 0),
+        state_bytes=rows * layer_sum((x.state_bytes for x in shape.layers), first, end),
+        kv_bytes=rows * layer_sum(kv_bytes, first, end),
+    )
+
+
+def _touched(problem: Problem, tokens: float) -> list[float]:
+    return [touched_experts(x.experts, problem.shape.top_k, tokens) for x in problem.shape.layers]
+
+
+def _weights(problem: Problem, first: Ints, end: Ints, touched: list[float]) -> Work:
+    shape, total = problem.shape, functools.partial(layer_sum, first=first, end=end)
+    return Work(
+        plain_layers=total(plain_layers(shape, x) for x in shape.layers),
+        moe_layers=total(x.experts > 0 for x in shape.layers),
+        experts=total(touched),
+        dense_bytes=total(x.dense_bytes for x in shape.layers),
+        expert_bytes=total(n * x.expert_bytes for n, x in zip(touched, shape.layers, strict=True)),
+    )
