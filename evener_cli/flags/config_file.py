@@ -18,6 +18,7 @@ from evener_cli.flags.llama_server import ADVICE
 
 # People also write `name = value`, and `--name value` as on a command line.
 _ASSIGNMENT = re.compile(r"^(?:(?:--)?(\w[\w-]*)[ \t]*[:=]|--(\w[\w-]*))[ \t]*", re.MULTILINE)
+_RUNS_ON = re.compile(r"\s(--?[a-z]|\\$)")
 _FORM = "Write one flag a line, as in `context: 128k`."
 
 
@@ -86,9 +87,9 @@ def _remedy(name: str, own: dict[str, Any]) -> str:
 
 def _entries(path: Path) -> Iterator[tuple[int, str, yaml.Node]]:
     """Values stay as they are written, since YAML would read `off` as false and `010` as 8."""
-    text = _ASSIGNMENT.sub(r"\1\2: ", read_text(path).expandtabs(4))
+    text = read_text(path).expandtabs(4).replace("\N{NO-BREAK SPACE}", " ")
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(_ASSIGNMENT.sub(r"\1\2: ", text), yaml.SafeLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
@@ -114,5 +115,7 @@ def _value(node: yaml.Node, parameter: Any) -> str | list[str] | None:
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         raise typer.BadParameter("its list must hold plain values.")
+    if any(not item.style and _RUNS_ON.search(item.value) for item in items):
+        raise typer.BadParameter(f"its value runs on, as on a command line. {_FORM}")
     texts = [re.sub("^~(?=/)", lambda _: str(Path.home()), item.value) for item in items]
     return texts if parameter.multiple else ",".join(texts)

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from evener.errors import InputError
 
 _PLACED = "leave it out: the planner places layers, and each card caches experts"
+_NO_SAMPLER = "leave it out: Evener has no such sampler, and a fixed order"
 _ADVICE = {
     "-m --model": "give the file first, as in `evener serve model.gguf`",
     "-hf -hfr --hf-repo -hff --hf-file": "give it first, as in `evener serve org/repo:Q4_K_M`",
@@ -43,7 +44,10 @@ _ADVICE = {
     "-fa --flash-attn --jinja -cb --cont-batching --metrics": "leave it out: it is always on",
     "--cache-prompt --cache-reuse": "leave it out: cached prefixes are always reused",
     "--reasoning-format": "leave it out: reasoning always comes in its own field",
-    "--no-context-shift --no-mmproj --no-warmup": "leave it out",
+    "--no-context-shift --no-mmproj --no-warmup --no-webui --no-ui": "leave it out",
+    "-kvu --kv-unified --swa-full --numa --keep --no-slots": "leave it out",
+    "--samplers --typical --typical-p --dynatemp-range --mirostat": _NO_SAMPLER,
+    "--dry-multiplier --dry-base --xtc-probability --xtc-threshold": _NO_SAMPLER,
     "--mmap --no-mmap --mlock -lm --load-mode": "leave it out: each stage decides how to load",
     "-mm --mmproj": "leave it out: Evener reads only text",
     "--lora --lora-scaled": "merge the adapter into the GGUF first",

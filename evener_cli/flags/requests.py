@@ -77,11 +77,12 @@ class RequestFlags:
                 f"--reasoning-effort is '{effort}'. Write one of {', '.join(EFFORTS)}, or use "
                 "--reasoning off."
             )
+        thinking = None if self.reasoning == "auto" else self.reasoning == "on"
         return Defaults(
             sampling=self._sampling(),
             seed=None if self.seed in _UNSET else self.seed,
             max_tokens=_count("--max-tokens", self.max_tokens, least=1),
-            thinking=None if self.reasoning == "auto" else self.reasoning == "on",
+            thinking=False if self.reasoning_budget == 0 else thinking,
             effort=None if effort == "default" else effort,
             reasoning_budget=_count("--reasoning-budget", self.reasoning_budget),
             chat_template=self._chat_template(),

@@ -209,7 +209,7 @@ class ChatBody(Body):
         """Arguments for `Chat`."""
         asked = self._reasoning()
         thinking, effort = asked.enabled, asked.effort
-        if effort == "none" or thinking is False:
+        if effort == "none" or thinking is False or asked.budget_tokens == 0:
             thinking, effort = False, None
         elif effort or asked.budget_tokens:
             thinking = True

@@ -147,7 +147,7 @@ class InputProcessor:
         return request, OutputProcessor(len(tokens), parser, constraint, arrived_s, not limit)
 
     def _prompt(self, asked: GenerateRequest, context: int, reply_tokens: int) -> Prompt:
-        given, budget = asked.prompt, asked.reasoning_budget
+        given = asked.prompt
         if isinstance(given, str):
             return text_prompt(self._codec, given, context)
         if isinstance(given, Infill):
@@ -157,23 +157,22 @@ class InputProcessor:
 
         def fits(chat: Chat) -> bool:
             try:
-                return len(self._chat_prompt(chat, context, budget).tokens) + reply_tokens < context
+                return len(self._chat_prompt(chat, context).tokens) + reply_tokens < context
             except ContextError:
                 return False
 
         if asked.truncates:
             given = truncated(given, fits, self._codec.tokenizer, step_tokens=context // 4)
-        return self._chat_prompt(given, context, budget)
+        return self._chat_prompt(given, context)
 
-    def _chat_prompt(self, chat: Chat, context: int, budget: int | None = None) -> Prompt:
+    def _chat_prompt(self, chat: Chat, context: int) -> Prompt:
         defaults = self._defaults
-        thinking = False if _first(budget, defaults.reasoning_budget) == 0 else chat.thinking
         # A variable would override the field that means the same, which a default must not do.
-        asked = {"enable_thinking": thinking, "reasoning_effort": chat.effort}
+        asked = {"enable_thinking": chat.thinking, "reasoning_effort": chat.effort}
         variables = {k: v for k, v in defaults.template_variables.items() if asked.get(k) is None}
         chat = replace(
             chat,
-            thinking=_first(thinking, defaults.thinking),
+            thinking=_first(chat.thinking, defaults.thinking),
             effort=chat.effort or defaults.effort,
             variables={**variables, **chat.variables},
         )

@@ -79,7 +79,9 @@ def config(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", [YAML, "\ufeff" + YAML.replace("\n", "\r\n"), JSON, TYPED], ids=range(4)
+    "text",
+    [YAML, "\ufeff" + YAML.replace("\n", "\r\n").replace(": ", ":\xa0"), JSON, TYPED],
+    ids=range(4),
 )
 def test_a_file_gives_the_same_flags_however_it_is_written(config, text):
     values = parse("serve", "--config", config(text))
@@ -111,6 +113,8 @@ def test_another_commands_flags_are_skipped_aloud(config, capsys):
         ("chunk: 2kb", "not a size"),
         ("alias:\n  a: b", "takes a plain value"),
         ("My settings\nport: 1", "line 2: this is not YAML"),
+        ("--alias a --slots 2", "runs on"),
+        ("--api-key k \\\n--slots 2", "runs on"),
         ("- port", "holds no flags"),
         ("config: other.yaml", "cannot name another"),
     ],

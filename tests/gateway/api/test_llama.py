@@ -79,6 +79,7 @@ def test_the_template_and_its_variables_are_the_flags_unless_a_request_differs(h
     assert prompt().startswith("Ahoy") and prompt().endswith("</think>\n\n")
     assert prompt(chat_template_kwargs={"greeting": "Hello"}).startswith("Hello")
     assert prompt(reasoning_effort="low").endswith("assistant\n")
+    assert prompt(reasoning_effort="low", reasoning_budget=0).endswith("</think>\n\n")
 
 
 def test_the_flags_reasoning_budget_holds_unless_a_request_has_its_own(http, worker):
