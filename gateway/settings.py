@@ -71,7 +71,9 @@ def servable_shape(
     if options.split is not None:
         check_split(options.split, len(shape.layers), len(options.devices) or None)
     context = options.context or 0
-    if context / shape.trained_context > max(1, yarn_factor(rope_scaling, shape, context)):
+    if stretch := yarn_factor(rope_scaling, shape, context):
+        check_runnable(model, stretch)
+    if context / shape.trained_context > max(1, stretch):
         raise InputError(
             f"--context is {context}, and {shape.name} was trained on {shape.trained_context} "
             "tokens. Lower it, or stretch the model with --rope-scaling yarn."

@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gguf.constants import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -21,14 +21,61 @@ _QWEN35 = (  # accents count as letters
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
-# A GGUF only names the patterns that cut its text before merging. These are llama.cpp's meanings.
-_PRE_SPLITS = {
-    "gpt-2": (_GPT2,),
-    "qwen2": (_QWEN2,),
-    "qwen35": (_QWEN35,),
-    **dict.fromkeys(("refact", "smollm", "starcoder"), (r"\p{N}", _GPT2)),
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3"), (_LLAMA3,)),
+_DEEPSEEK3 = (
+    r"\p{N}{1,3}",
+    "[\\u4e00-\\u9fa5\\u3040-\\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
+
+
+def _cased(contraction: str, digits: str, after_symbols: str, but: str = "") -> str:
+    """The kind of pattern that ends a word where a capital follows a small letter."""
+    capital = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
+    small = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
+    return (
+        rf"[^\r\n\p{{L}}\p{{N}}]?(?:{capital}*{small}+|{capital}+{small}*){contraction}"
+        rf"|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_symbols}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_O200K = _cased(_CONTRACTION, "{1,3}", "/")
+_KIMI = r"\p{Han}+|" + _cased(_CONTRACTION, "{1,3}", "", but=r"&&[^\p{Han}]")
+
+
+class _PreTokenizer(NamedTuple):
+    patterns: tuple[str, ...]
+    takes_whole_words: bool = False  # one that is in the vocabulary is not built by merges
+    adds_bos: bool = False
+
+
+# A GGUF only names the patterns that cut its text before merging. These are llama.cpp's names.
+_PRE_TOKENIZERS = {
+    name: pre_tokenizer
+    for names, pre_tokenizer in {
+        "chatglm-bpe": _PreTokenizer((_LLAMA3,)),
+        "deepseek-v3": _PreTokenizer(_DEEPSEEK3),
+        "glm4": _PreTokenizer((_LLAMA3,), takes_whole_words=True),
+        "gpt-2": _PreTokenizer((_GPT2,)),
+        "gpt-4o minimax-m2": _PreTokenizer((_O200K,)),
+        "kimi-k2": _PreTokenizer((_KIMI,)),
+        "llama3 llama-v3 llama-bpe falcon3": _PreTokenizer((_LLAMA3,), True, adds_bos=True),
+        "qwen2 deepseek-r1-qwen": _PreTokenizer((_QWEN2,)),
+        "qwen35": _PreTokenizer((_QWEN35,)),
+        "refact smollm starcoder": _PreTokenizer((r"\p{N}", _GPT2)),
+        "tekken": _PreTokenizer((_cased("", "", "/"),), True, adds_bos=True),
+    }.items()
+    for name in names.split()
 }
+
+# A GGUF has keys for three end tokens, which its converter does not always fill.
+_END_TOKENS = (
+    *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<|return|>", "<|call|>"),  # gpt-oss, whose <|end|> ends only one message of a reply
+    *("<eos>", "<turn|>", "<|tool_response>"),  # Gemma 4
+    *("[EOS]", "[EOT]", "[e~["),  # Kimi K2 and MiniMax-M2
+)
 
 _SLICE_CHARACTERS = 2**18
 _PLAUSIBLE_CHARACTERS_PER_TOKEN = 8
@@ -42,9 +89,12 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], name: str) -> Tokenizer:
     if kind == "gpt2":
         tokenizer = _byte_level(metadata, ids, name)
     elif kind == "llama":
-        tokenizer = _sentence_piece(metadata, ids)
+        has_prefix = metadata.get("tokenizer.ggml.add_space_prefix", True)
+        tokenizer = _sentence_piece(ids, _merges_by_score(metadata, ids), has_prefix)
+    elif kind == "gemma4":
+        tokenizer = _sentence_piece(ids, _listed_merges(metadata, ids), has_prefix=False)
     else:
-        raise InputError(f"{name} has a '{kind}' tokenizer. Evener reads gpt2 and llama ones.")
+        raise InputError(f"{name} has a '{kind}' tokenizer. Evener reads gpt2, llama and gemma4.")
     types = metadata.get("tokenizer.ggml.token_type", ())
     special = (TokenType.CONTROL, TokenType.UNKNOWN)
     tokenizer.add_tokens(
@@ -58,45 +108,73 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], name: str) -> Tokenizer:
 
 
 def adds_bos(metadata: Mapping[str, Any]) -> bool:
-    by_default = metadata.get("tokenizer.ggml.model") == "llama" or _is_llama3(metadata)
+    kind = metadata.get("tokenizer.ggml.model")
+    if kind == "gemma4":  # it needs one, though its first GGUFs say otherwise
+        return True
+    pre = _PRE_TOKENIZERS.get(_pre_tokenizer_name(metadata))
+    by_default = kind == "llama" or (pre and pre.adds_bos)
     return bool(metadata.get("tokenizer.ggml.add_bos_token", by_default))
 
 
-def _is_llama3(metadata: Mapping[str, Any]) -> bool:
-    return _LLAMA3 in _PRE_SPLITS.get(metadata.get("tokenizer.ggml.pre", ""), ())
+def end_tokens(metadata: Mapping[str, Any], tokenizer: Tokenizer) -> set[int]:
+    """Those that end a reply."""
+    stated = (metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom"))
+    return {id for id in (*stated, *map(tokenizer.token_to_id, _END_TOKENS)) if id is not None}
+
+
+def _pre_tokenizer_name(metadata: Mapping[str, Any]) -> str:
+    """Llama 3's first GGUFs are older than the key."""
+    if stated := metadata.get("tokenizer.ggml.pre"):
+        return str(stated)
+    return "llama-bpe" if "<|begin_of_text|>" in metadata["tokenizer.ggml.tokens"] else ""
 
 
 def _byte_level(metadata: Mapping[str, Any], ids: dict[str, int], name: str) -> Tokenizer:
-    pre = metadata.get("tokenizer.ggml.pre", "gpt-2")
-    if pre not in _PRE_SPLITS:
-        known = ", ".join(_PRE_SPLITS)
-        raise InputError(f"{name} needs the pre-tokenizer '{pre}'. Evener has {known}.")
-    pairs = (merge.partition(" ")[::2] for merge in metadata.get("tokenizer.ggml.merges", ()))
-    merges = [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=_is_llama3(metadata)))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PRE_SPLITS[pre]]
+    if not (pre_name := _pre_tokenizer_name(metadata)):
+        raise InputError(
+            f"{name} has no tokenizer.ggml.pre, so there is no telling how it cuts text into "
+            "words. Use a newer GGUF of the model."
+        )
+    if not (pre := _PRE_TOKENIZERS.get(pre_name)):
+        known = ", ".join(_PRE_TOKENIZERS)
+        raise InputError(f"{name} needs the pre-tokenizer '{pre_name}'. Evener has {known}.")
+    merges = _listed_merges(metadata, ids)
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=pre.takes_whole_words))
+    if metadata.get("tokenizer.ggml.normalizer.nfc"):
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
-def _sentence_piece(metadata: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
+def _listed_merges(metadata: Mapping[str, Any], ids: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ")[::2] for merge in metadata.get("tokenizer.ggml.merges", ()))
+    return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
+
+
+def _merges_by_score(metadata: Mapping[str, Any], ids: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the best-scoring piece, which ranks merges."""
     scores: Sequence[float] = metadata.get("tokenizer.ggml.scores") or [0] * (max(ids.values()) + 1)
     types = enumerate(metadata.get("tokenizer.ggml.token_type", ()))
     control = {id for id, token_type in types if token_type == TokenType.CONTROL}
-    merges = [
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(ids, key=lambda piece: (-scores[ids[piece]], len(piece)))
         if ids[piece] not in control  # or text that spells one would merge into it
         for cut in range(1, len(piece))
         if piece[:cut] in ids and piece[cut:] in ids
     ]
+
+
+def _sentence_piece(
+    ids: dict[str, int], merges: list[tuple[str, str]], has_prefix: bool
+) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
     to_marks: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
     to_text = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.get("tokenizer.ggml.add_space_prefix", True):
+    if has_prefix:
         to_marks.insert(0, normalizers.Prepend("▁"))
         to_text.append(decoders.Strip(" ", left=1))
     tokenizer.normalizer = normalizers.Sequence(to_marks)

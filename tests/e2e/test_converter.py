@@ -1,72 +1,207 @@
-"""Against llama.cpp's own converter and vocabulary tests, fetched from its source distribution."""
+"""Against llama.cpp's own converter, quantiser and vocabularies, from its source distribution."""
 
+import ctypes
+import functools
 import random
 import shutil
 import subprocess
 import sys
 
+import llama_cpp
+import numpy as np
 import pytest
 
 from evener.checkpoint import open_checkpoint
+from evener.checkpoint.convert import write_gguf
 from evener.checkpoint.gguf_file import read_header
-from gateway.text.tokenizer import tokenizer_from_gguf
-from tests.support.models.settings import VARIANTS
+from evener.models import FAMILIES
+from gateway.text.tokenizer import adds_bos, end_tokens, tokenizer_from_gguf
+from tests.support.libllama import errors_beside_libllama
+from tests.support.models.random_gguf import FAMILY_CONFIGS
+from tests.support.models.settings import VARIANTS, settings_of
+from tests.support.models.tiny import make_tiny
 from tests.support.stages import Stages, assert_matches
 from worker_svc.hardware import Cpu
 from worker_svc.setup.source import llama_cpp_source
 
 pytestmark = pytest.mark.converter
 
-# The converter knows tokenizers by their hashes, so it is told to leave out the tiny one.
+# The converter knows tokenizers by their hashes, so it is given a vocabulary of bare numbers.
+# One process converts each model that it is sent, since it takes seconds to start.
 CONVERT = """
-import runpy, sys
+import runpy, sys, traceback
 source = sys.argv.pop(1)
 sys.path[:0] = [source, source + "/gguf-py"]
-from conversion import base, llama, qwen
-for kind in llama.LlamaModel, qwen.Qwen2Model, qwen.Qwen3Model, qwen.Qwen3MoeModel, base.TextModel:
-    kind.set_vocab = lambda self: None
-runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+from conversion import base
+
+def numbers(model):
+    model.gguf_writer.add_tokenizer_model("none")
+    model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
+
+write = base.ModelBase.write
+def write_with_numbers(model):
+    model.set_vocab = lambda: numbers(model)
+    write(model)
+
+base.ModelBase.write = write_with_numbers
+for line in sys.stdin:
+    sys.argv[1:] = line.split()
+    try:
+        runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+        print("converted", flush=True)
+    except (Exception, SystemExit):
+        traceback.print_exc()
+        print("failed", flush=True)
 """
+# The narrowest that k-quants' blocks divide.
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
+USUAL_FORMATS = {"gpt_oss": ["MXFP4_MOE", "Q8_0"]}
 
 
-def convert(folder, *flags):
-    path = folder.with_suffix(".gguf")
-    command = (
-        "-c",
-        CONVERT,
-        llama_cpp_source(),
-        folder,
-        "--outtype",
-        "f32",
-        "--outfile",
-        path,
-        *flags,
-    )
-    done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
-    assert not done.returncode, done.stderr[-3000:]
-    return path
+@pytest.fixture(scope="module")
+def convert(tmp_path_factory):
+    log = tmp_path_factory.mktemp("converter") / "log"
+    command = sys.executable, "-c", CONVERT, llama_cpp_source()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    def run(folder, *flags):
+        path = folder.with_suffix(".gguf")
+        print(folder, "--outtype f32 --outfile", path, *flags, file=converter.stdin, flush=True)
+        assert converter.stdout.readline() == "converted\n", log.read_text()[-3000:]
+        return path
+
+    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, **pipes) as converter:
+        yield run
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_a_gguf_from_the_converter_gives_the_logits_of_its_safetensors(tiny, tmp_path, variant):
-    model, tokens = tiny(variant), random.Random(0).choices([*range(258), *[1] * 30], k=70)
-    folder = shutil.copytree(model.path, tmp_path / "model")
-    path = convert(folder, *["--no-mtp"] * ("layer_types" in VARIANTS[variant]))
-    checkpoints = [open_checkpoint(str(source), "none") for source in (path, folder)]
-    theirs, ours = (Stages(Cpu(1), each).logits((0, 0, tokens)) for each in checkpoints)
+def flags_for(variant):
+    """Tiny models have no draft layer, whatever their configs say by default."""
+    has_drafts = "linear_key_head_dim" in settings_of(variant) or variant.startswith("glm4")
+    return ["--no-mtp"] if has_drafts else []
+
+
+def assert_same_logits(path, model):
+    tokens = random.Random(0).choices([*range(258), *[1] * 30], k=70)
+    checkpoints = [open_checkpoint(str(source), "none") for source in (path, model.path)]
+    theirs, ours = (Stages(Cpu(1), each, chunk=128).logits((0, 0, tokens)) for each in checkpoints)
     assert_matches(theirs, ours)
     assert_matches(theirs, model.logits(tokens))
     assert checkpoints[0].shape.layers == checkpoints[1].shape.layers
 
 
-@pytest.mark.parametrize(
-    "name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"]
-)
-def test_a_tokenizer_from_gguf_gives_the_ids_that_llama_cpp_expects(name):
+@pytest.mark.parametrize("variant", [*VARIANTS, "glm4_moe-air", "glm4_moe_lite", "gemma4-dense"])
+def test_a_gguf_from_the_converter_gives_the_logits_of_its_safetensors(
+    tiny, convert, tmp_path, variant
+):
+    folder = shutil.copytree(tiny(variant).path, tmp_path / "model")
+    assert_same_logits(convert(folder, *flags_for(variant)), tiny(variant))
+
+
+@pytest.mark.parametrize("variant", ["glm4_moe", "gpt_oss", "qwen3_5_moe"])
+def test_the_converters_fused_layouts_give_the_same_logits(tiny, convert, tmp_path, variant):
+    folder = shutil.copytree(tiny(variant).path, tmp_path / "model")
+    fused = "--fuse-qkv" if variant in ("glm4_moe", "gpt_oss") else "--fuse-gate-up-exps"
+    path = convert(folder, fused, *flags_for(variant))
+    role = "attn_qkv.bias" if fused == "--fuse-qkv" else "ffn_gate_up_exps.weight"
+    assert f"blk.1.{role}" in read_header(path).tensors
+    assert_same_logits(path, tiny(variant))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_converted_and_quantised_gguf_gives_libllamas_logits(convert, tmp_path, family):
+    settings = settings_of(family)
+    changes = dict(WIDE)
+    if "linear_key_head_dim" in settings:  # llama.cpp needs keys as wide as values
+        changes["linear_key_head_dim"] = settings["linear_value_head_dim"]
+    if "truncate" in (rope := settings.get("rope_parameters", {})):  # which llama.cpp ignores
+        changes["rope_parameters"] = rope | {"truncate": True}
+    model = make_tiny(family, tmp_path / "model", **changes)
+    source = convert(model.path, *flags_for(family))
+    for kind in USUAL_FORMATS.get(family, ["Q4_K_M", "Q8_0"]):
+        path, options = tmp_path / f"{kind}.gguf", llama_cpp.llama_model_quantize_default_params()
+        options.ftype, options.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), 1
+        assert not llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options))
+        errors = errors_beside_libllama(open_checkpoint(str(path), "none"))
+        print(family, kind, np.quantile(errors, [0.5, 0.9, 1]))
+        assert np.quantile(errors, 0.9) < 0.05
+
+
+@functools.cache
+def vocabulary(name):
+    """Its metadata, and llama.cpp's test texts with the ids that they should get."""
     path = llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
-    tokenizer = tokenizer_from_gguf(read_header(path).metadata, name)
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(lines) > 40
-    for text, line in zip(texts, lines, strict=False):
-        assert tokenizer.encode(text).ids == [*map(int, line.split())], text
+    ids = ([*map(int, line.split())] for line in lines)
+    return read_header(path).metadata, dict(zip(texts, ids, strict=False))
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"]
+)
+def test_a_tokenizer_from_gguf_gives_the_ids_that_llama_cpp_expects(name):
+    metadata, expected = vocabulary(name)
+    tokenizer = tokenizer_from_gguf(metadata, name)
+    for text, ids in expected.items():
+        assert tokenizer.encode(text).ids == ids, text
+
+
+def test_llama_3_gets_its_ids_and_its_bos_from_a_gguf_that_names_no_pre_tokenizer():
+    metadata, expected = vocabulary("llama-bpe")
+    unsaid = "tokenizer.ggml.pre", "tokenizer.ggml.add_bos_token"
+    metadata = {key: value for key, value in metadata.items() if key not in unsaid}
+    tokenizer = tokenizer_from_gguf(metadata, "old")
+    assert all(tokenizer.encode(text).ids == ids for text, ids in expected.items())
+    assert adds_bos(metadata)
+
+
+PIECES = [
+    *(
+        "word",
+        "Word",
+        "WORD",
+        "naïve",
+        "слово",
+        "中文",
+        "かな",
+        "it's",
+        "WE'LL",
+        "7",
+        "123456",
+        "٣",
+    ),
+    *(" ", "  ", "\n", "\r\n", "\t", ".", "://", "_", "$", "(", "—", "😀", "get", "Element"),
+]
+ENDS = ["<|return|>", "<|call|>", "<|end|>", "<|observation|>", "[e~[", "[EOS]", "<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    "pre", ["gpt-4o", "glm4", "chatglm-bpe", "deepseek-v3", "kimi-k2", "minimax-m2", "tekken"]
+)
+def test_a_pre_tokenizer_gives_libllamas_ids_and_end_tokens(tmp_path, pre):
+    """llama.cpp ships no vocabulary of these families, so both cut text for Llama 3's."""
+    whole, expected = vocabulary("llama-bpe")
+    tokens = [*whole["tokenizer.ggml.tokens"][: -len(ENDS)], *ENDS]
+    metadata = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": tuple(tokens),
+        "tokenizer.ggml.merges": tuple(whole["tokenizer.ggml.merges"]),
+        "tokenizer.ggml.token_type": list(whole["tokenizer.ggml.token_type"]),
+        "tokenizer.ggml.bos_token_id": tokens.index("<|begin_of_text|>"),
+        "tokenizer.ggml.eos_token_id": tokens.index("<|end_of_text|>"),
+        "tokenizer.ggml.eom_token_id": tokens.index("<|observation|>"),
+    }
+    write_gguf(path := tmp_path / "vocabulary.gguf", FAMILY_CONFIGS["llama"], [], metadata)
+    theirs = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+    ours, rng = tokenizer_from_gguf(metadata, pre), random.Random(0)
+
+    texts = [*expected, *("".join(rng.choices(PIECES, k=8)) for _ in range(500))]
+    if pre == "kimi-k2":  # llama.cpp does not end this one's words at a capital, as its makers do
+        texts = [text.lower() for text in texts]
+    for text in texts:
+        assert ours.encode(text).ids == theirs.tokenize(text.encode(), False, True), text
+    assert adds_bos(metadata) == bool(theirs.tokenize(b""))
+    is_end = functools.partial(llama_cpp.llama_vocab_is_eog, theirs._model.vocab)
+    assert end_tokens(metadata, ours) == set(filter(is_end, range(len(tokens))))

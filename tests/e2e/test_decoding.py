@@ -29,7 +29,9 @@ class Pipeline:
         checkpoint = open_checkpoint(str(model.path), "none")
         sizes = {"slots": SLOTS, "chunk": CHUNK, "spec": spec}
         self._stages = Stages(Cpu(1), checkpoint, split=(2,), **sizes).stages
-        state_tokens = 4 * any(layer.state_bytes for layer in checkpoint.shape.layers)
+        state_tokens = 4 * any(
+            layer.state_bytes or layer.window for layer in checkpoint.shape.layers
+        )
         capacity = Capacity(2, SLOTS, CHUNK, 10_000, state_tokens)
         self.scheduler = Scheduler(capacity, Policy(batch_groups=groups, max_drafts=spec))
         self._recalled_id = 0

@@ -10,13 +10,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from evener.checkpoint import check_runnable, convert, open_checkpoint, read_shape
+from evener.checkpoint import check_runnable, convert, open_checkpoint, published_shape, read_shape
 from evener.checkpoint.gguf_file import read_header
 from evener.errors import InputError
+from tests.support.models.settings import settings_of
 from tests.support.models.tiny import write_gguf
-from worker_svc.backends.storage import read_bytes
+from tests.support.stages import Stages, family_model, prompt, relative_error, rewritten
+from worker_svc.hardware import Cpu
+from worker_svc.backends.storage import dequantise, read_bytes
 
 
 @pytest.fixture
@@ -46,6 +49,12 @@ def test_the_shape_from_the_config_is_that_of_the_converted_file(tiny, quantize)
     assert read_shape(path, quantize) == open_checkpoint(path, quantize).shape
 
 
+def test_published_settings_give_the_shape_of_the_file(tiny):
+    shape = open_checkpoint(str(tiny("gpt_oss").path), "q8_0").shape
+    assert published_shape(shape.name, settings_of("gpt_oss"), lambda x: x.format) == shape
+    assert [layer.window for layer in shape.layers] == [13, 0, 13, 0]
+
+
 def test_any_shard_opens_the_set_and_a_missing_one_is_named(tiny, tmp_path, file):
     shards = write_gguf(tiny(), tmp_path / "tiny.gguf", "q8_0", shards=2)
     assert len(shards) == 3
@@ -65,6 +74,58 @@ def test_sharded_16_bit_safetensors_hold_the_same_weights(tiny, tmp_path):
     stored = open_checkpoint(str(tmp_path), "none").tensors["blk.3.attn_v.weight"]
     expected = model.model.layers[3].self_attn.v_proj.weight.detach().float().numpy()
     assert np.array_equal(read_bytes(stored).view(np.float32), expected.ravel())
+
+
+def repacked(model, folder, method, pack):
+    """A copy whose tensors are those that `pack` gives for each of the model's."""
+    weights = load_file(model.path / "model.safetensors")
+    packed = {k: v.contiguous() for item in weights.items() for k, v in pack(*item).items()}
+    save_file(packed, folder / "model.safetensors")
+    config = json.loads((model.path / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": method}))
+    return packed
+
+
+def values_of(tensor):
+    return dequantise(read_bytes(tensor), tensor.format).reshape(tensor.shape)
+
+
+def test_fp8_safetensors_are_read_with_their_blocks_scales(tiny, tmp_path):
+    def pack(name, weight):
+        if not name.endswith(("w1.weight", "w2.weight")):
+            return {name: weight}
+        scales = torch.rand([-(-size // 128) for size in weight.shape])
+        return {name: (20 * weight).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+
+    model = tiny("minimax_m2", intermediate_size=200, num_hidden_layers=1)
+    method = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    packed, tensors = repacked(model, tmp_path, method, pack), open_checkpoint(str(tmp_path), "none").tensors
+    for role, matrix in ("gate", "w1"), ("down", "w2"):
+        name = f"model.layers.0.block_sparse_moe.experts.5.{matrix}.weight"
+        rows, columns = packed[name].shape
+        scales = packed[f"{name}_scale_inv"].kron(torch.ones(128, 128))[:rows, :columns]
+        got = values_of(tensors[f"blk.0.ffn_{role}_exps.weight"])[5]
+        assert np.array_equal(got, packed[name].float() * scales)
+
+
+def test_mxfp4_safetensors_keep_their_exact_values(tiny, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    def pack(name, weight):
+        if not name.endswith(("gate_up_proj", "down_proj")):
+            return {name: weight}
+        experts, inputs, outputs = weight.shape
+        shape, kind = (experts, outputs, inputs // 32), {"dtype": torch.uint8}
+        return {
+            f"{name}_blocks": torch.randint(256, (*shape, 16), **kind),
+            f"{name}_scales": torch.randint(118, 126, shape, **kind),
+        }
+
+    packed = repacked(tiny("gpt_oss"), tmp_path, {"quant_method": "mxfp4"}, pack)
+    parts = (packed[f"model.layers.1.mlp.experts.gate_up_proj_{x}"] for x in ("blocks", "scales"))
+    expected = convert_moe_packed_tensors(*parts, dtype=torch.float32)[..., 1::2].mT
+    stored = open_checkpoint(str(tmp_path), "q4_k").tensors["blk.1.ffn_up_exps.weight"]
+    assert stored.format.name == "MXFP4" and np.array_equal(values_of(stored), expected)
 
 
 def test_a_model_is_quantised_once_and_again_if_the_result_is_damaged(folder):
@@ -116,6 +177,11 @@ def test_changed_weights_are_not_served_from_the_cache(folder):
         ({"intermediate_size": 64}, "does not fit config.json"),
         ({"attention_bias": True}, "attention_bias"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "low_freq_factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised by 'awq'"),
+        (settings_of("qwen4_exp") | {"ple_layer_ids": [1, 2]}, "names 2 n-gram layers"),
+        (settings_of("gemma4") | {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        (settings_of("gpt_oss") | {"swiglu_limit": 5.0}, "swiglu_limit"),
     ],
 )
 def test_a_config_that_cannot_be_run_names_the_cause(folder, change, message):
@@ -147,6 +213,59 @@ def test_a_gguf_that_is_not_its_family_names_the_cause(tiny, tmp_path, edit, mes
     (path,) = write_gguf(tiny(), tmp_path / "odd.gguf", edit=edit)
     with pytest.raises(InputError, match=message):
         open_checkpoint(str(path), "none")
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("qwen3_moe", "attention.sliding_window", 64),
+        ("qwen3_moe", "expert_gating_func", 4),
+        ("llama", "attention.max_alibi_bias", 8.0),
+        ("llama", "attention.causal", False),
+        ("llama", "attention.head_count_kv", [2, 1, 2]),
+        ("llama", "rope.scaling.attn_factor", 1.2),
+        ("deepseek_v3", "attention.temperature_scale", 0.1),
+        ("gemma4", "attention.shared_kv_layers", 2),
+        ("gemma4", "embedding_length_per_layer_input", 256),
+    ],
+)
+def test_a_setting_that_would_change_the_mathematics_is_refused_by_name(
+    tmp_path, family, key, value
+):
+    with pytest.raises(InputError, match=key):
+        rewritten(family_model(tmp_path, family), {key: value})
+
+
+def test_a_gating_function_is_honoured_by_a_family_that_has_another(tmp_path):
+    model = family_model(tmp_path, "qwen3_moe")
+    softmax, sigmoid = (
+        Stages(Cpu(1), each).logits((0, 0, prompt(8)))
+        for each in (model, rewritten(model, {"expert_gating_func": 2}))
+    )
+    assert relative_error(sigmoid, softmax) > 0.01
+
+
+def test_key_heads_may_be_listed_by_layer_with_none_for_a_recurrent_one(tmp_path):
+    model = family_model(tmp_path, "qwen3_next")
+    listed = {"attention.head_count_kv": [0, 2, 0], "full_attention_interval": None}
+    assert rewritten(model, listed).shape.layers == model.shape.layers
+
+
+def test_yarn_is_refused_on_a_model_that_is_scaled_linearly(tiny):
+    with pytest.raises(InputError, match="already scales its rope linearly, by 4"):
+        check_runnable(str(tiny("llama-linear-rope").path), yarn_factor=2)
+
+
+@pytest.mark.parametrize("place", [".", "Q8_0"])
+def test_a_download_folder_gives_its_one_language_model(file, tmp_path, place):
+    (tmp_path / place).mkdir(exist_ok=True)
+    model = shutil.copy(file, tmp_path / place / "Model-Q8_0.gguf")
+    for name in "mmproj-F16.gguf", "mtp-Model-Q8_0.gguf", "imatrix.gguf", "config.json":
+        (tmp_path / name).write_text("{}")
+    assert cached_path(tmp_path) == model
+    shutil.copy(file, model.with_name("Model-Q4_0.gguf"))
+    with pytest.raises(InputError, match=r"several models \(Model-Q4_0, Model-Q8_0\)"):
+        cached_path(tmp_path)
 
 
 def test_a_header_that_claims_absurd_counts_is_refused(tmp_path):

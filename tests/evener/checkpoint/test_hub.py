@@ -57,6 +57,8 @@ def hub(tiny, tmp_path):
             "Tiny-8B-UD-Q8_0.gguf",
             "Tiny-8B-IQ3_S.gguf",
             "Tiny.mmproj-Q8_0.gguf",
+            "dflash-Tiny-8B-Q8_0.gguf",
+            "mtp-Tiny-8B-Q8_0.gguf",
             "README.md",
         )
         server.files = {f"Q8_0/{path.name}": path.read_bytes() for path in shards}
@@ -91,6 +93,15 @@ def test_planning_reads_headers_and_serving_fetches_only_that_quantisation_once(
         hub.fetched.clear()
         assert run(hub, expression) == run(hub, expression) == "4"
         assert sorted(hub.fetched) == [(name, is_ranged) for name in wanted]
+
+
+def test_a_cached_draft_is_not_the_model_and_a_dynamic_file_needs_no_prefix(hub, tiny, tmp_path):
+    snapshot = tmp_path / "hf" / "hub" / "models--org--repo" / "snapshots" / COMMIT
+    snapshot.mkdir(parents=True)
+    (draft,) = write_gguf(tiny(num_hidden_layers=1), snapshot / "dflash-Tiny-8B-Q8_0.gguf")
+    hub.files["Tiny-8B-UD-Q4_K_XL.gguf"] = draft.read_bytes()
+    layers = "[len(read_shape(f'org/repo:{x}', 'none').layers) for x in ('Q8_0', 'Q4_K_XL')]"
+    assert run(hub, layers) == "[4, 1]"
 
 
 def test_a_garbled_header_is_fetched_again(hub, tmp_path):

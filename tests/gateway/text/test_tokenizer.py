@@ -5,6 +5,7 @@ from tokenizers import Tokenizer
 
 from evener.checkpoint.hf import read_json
 from evener.checkpoint.locate import locate
+from evener.errors import InputError
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.codec import Codec
 from gateway.text.grammar import GrammarCompiler
@@ -108,3 +109,9 @@ def smol_from_gguf(smol):
 def test_a_tokenizer_built_from_gguf_metadata_matches_the_original(smol, smol_from_gguf, parts):
     text = "".join(parts)
     assert smol_from_gguf.encode(text).ids == smol.encode(text).ids
+
+
+def test_a_byte_level_vocabulary_that_names_no_pre_tokenizer_is_refused():
+    metadata = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": ["a", "b"]}
+    with pytest.raises(InputError, match=r"old has no tokenizer\.ggml\.pre"):
+        tokenizer_from_gguf(metadata, "old")

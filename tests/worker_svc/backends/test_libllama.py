@@ -1,34 +1,13 @@
-"""Every family's GGUF against llama.cpp's own library, which shares only ggml's kernels."""
+"""Every family's GGUF against llama.cpp's own library."""
 
-import llama_cpp
 import numpy as np
 import pytest
 
+from tests.support.libllama import errors_beside_libllama
 from tests.support.models.random_gguf import FAMILY_CONFIGS
-from tests.support.stages import Stages, family_model, prompt, rewritten, with_scales
-from worker_svc.hardware import Cpu
+from tests.support.stages import family_model, rewritten, with_scales
 
-PROMPT, DECODED = 60, 8
 NO_SCALING = {"rope.scaling.type": None, "rope.scaling.factor": None}
-
-
-def llama_logits(path, tokens):
-    f32 = llama_cpp.GGML_TYPE_F32
-    options = {"n_ctx": 256, "n_threads": 1, "n_threads_batch": 1, "type_k": f32, "type_v": f32}
-    model = llama_cpp.Llama(str(path), logits_all=True, verbose=False, **options)
-    model.eval(tokens)
-    logits = model.scores[: len(tokens)].copy()
-    model.close()
-    return logits
-
-
-def errors_beside_libllama(model):
-    """Of each token's logits, by their norm, over a prefill and some decode steps."""
-    stages, tokens = Stages(Cpu(1), model), prompt(PROMPT + DECODED)
-    rows = [(0, 0, tokens[:PROMPT]), *((0, at, [tokens[at]]) for at in range(PROMPT, len(tokens)))]
-    ours = np.concatenate([stages.logits(row) for row in rows])
-    theirs = llama_logits(model.tensors["token_embd.weight"].path, tokens)
-    return np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
 
 
 def f32_tolerance(family):

@@ -15,7 +15,7 @@ from evener.pipeline.step import Lane, Row, Sampling, Step
 from evener.planning import memory
 from evener.planning.memory import GIB, kv_capacity, stage_memory
 from tests.support import cuda_rules
-from tests.support.models.random_gguf import WIDE, WIDE_FORMATS
+from tests.support.models.random_gguf import FAMILY_CONFIGS, WIDE, WIDE_FORMATS
 from tests.support.stages import Stages, expert_bytes, family_model, prompt
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml import tensor
@@ -58,6 +58,20 @@ REAL_SHAPES = {
         **_LARGE
         | _ROUTED
         | {"experts": 512, "top_k": 10, "heads": 16, "kv_heads": 2, "head_dim": 256},
+    ),
+    "gpt-oss": FAMILY_CONFIGS["gpt_oss"].model_copy(
+        update={"hidden": 2880, "expert_width": 2880, "heads": 64, "kv_heads": 8, "window": 128}
+        | {"experts": 128, "top_k": 4, "layers": 3}
+    ),
+    "DeepSeek V3": FAMILY_CONFIGS["deepseek_v3"].model_copy(
+        update={"hidden": 7168, "feed_forward": 18432, "heads": 128, "query_rank": 1536}
+        | {"expanded_key_dim": 192, "expanded_value_dim": 128, "layers": 3, "top_k": 8}
+        | {"experts": 256, "expert_width": 2048, "shared_experts": 1}
+    ),
+    "Gemma 4 26B": FAMILY_CONFIGS["gemma4"].model_copy(
+        update={"hidden": 2816, "feed_forward": 2112, "heads": 16, "kv_heads": 2, "window": 1024}
+        | {"window_kv_heads": 8, "window_head_dim": 256, "window_rotary_dim": 256}
+        | {"experts": 128, "top_k": 8, "expert_width": 704, "fused_gate_up": True}
     ),
 }
 
@@ -159,6 +173,11 @@ def test_a_chunk_of_each_kind_of_model_fits_its_plan(tmp_path, hardware, name, c
         hardware, model, cached=0, slots=1, chunk=chunk, context=context, kv="f16"
     ).stages
     planned = memory.buffer_bytes(model.shape, chunk, context, "f16")
+    plan = stage_memory(
+        model.shape, runner.model.layers, slots=1, chunk=chunk, context=context, kv="f16"
+    )
+    assert sum(x.slots[0].layout.nbytes for x in runner.backend.caches.values()) == plan.kv_bytes
+    print(name, prefill_bytes(runner, batch_of(Lane.LONG, context, chunk)) / planned)
     assert 0.3 * planned < prefill_bytes(runner, batch_of(Lane.LONG, context, chunk)) <= planned
 
 
