@@ -116,7 +116,7 @@ def buffer_bytes(shape: ModelShape, tokens: int, kv_tokens: int, kv: KvFormat) -
     hidden, wide, choices = shape.hidden, shape.hidden * shape.residual_streams, max(shape.top_k, 1)
     # The residual stream, that of a paused prefill, and what crosses a graph break.
     held = 3 * wide + (2 + choices) * hidden
-    mixer = max(5 * wide, 7 * shape.query_width)
+    mixer = max(5 * wide, (4 if shape.has_latents else 7) * shape.query_width)
     feed_forward = choices * max(hidden + shape.feed_forward_width, 3 * shape.feed_forward_width)
     floats = tokens * (held + wide + max(mixer, feed_forward))
     floats += min(tokens * shape.top_k, WAVE_ROWS) * (2 * hidden + 3 * shape.feed_forward_width)

@@ -33,3 +33,8 @@ class ModelShape:
     host_only_bytes: int = 0  # a lookup table that stays memory-mapped, charged to no memory
     draft_bytes: int = 0  # a draft layer, for engines that keep one beside the head
     head_dim: int = 0  # 0 if unknown
+
+    @property
+    def has_latents(self) -> bool:
+        """A token's keys and values are then one head between them."""
+        return any(0 < layer.kv_width == self.head_dim for layer in self.layers)

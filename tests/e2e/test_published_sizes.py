@@ -1,13 +1,9 @@
 """Stand-ins for published models, at full size, through the planner and a worker's allocator."""
 
-from functools import partial
-from itertools import chain
 
 import pytest
 
-from evener.checkpoint import open_checkpoint
 from evener.planning.inventory import Device, Host, Inventory
-from evener.planning.memory import stage_memory
 from evener.planning.plan import PlanOptions, PlanRequest
 from gateway.settings import servable_shape
 from planner_svc.planner import rank

@@ -18,8 +18,8 @@ from evener.errors import InputError
 from tests.support.models.settings import settings_of
 from tests.support.models.tiny import write_gguf
 from tests.support.stages import Stages, family_model, prompt, relative_error, rewritten
-from worker_svc.hardware import Cpu
 from worker_svc.backends.storage import dequantise, read_bytes
+from worker_svc.hardware import Cpu
 
 
 @pytest.fixture
@@ -99,7 +99,10 @@ def test_fp8_safetensors_are_read_with_their_blocks_scales(tiny, tmp_path):
 
     model = tiny("minimax_m2", intermediate_size=200, num_hidden_layers=1)
     method = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    packed, tensors = repacked(model, tmp_path, method, pack), open_checkpoint(str(tmp_path), "none").tensors
+    packed, tensors = (
+        repacked(model, tmp_path, method, pack),
+        open_checkpoint(str(tmp_path), "none").tensors,
+    )
     for role, matrix in ("gate", "w1"), ("down", "w2"):
         name = f"model.layers.0.block_sparse_moe.experts.5.{matrix}.weight"
         rows, columns = packed[name].shape
@@ -181,7 +184,7 @@ def test_changed_weights_are_not_served_from_the_cache(folder):
         ({"quantization_config": {"quant_method": "awq"}}, "quantised by 'awq'"),
         (settings_of("qwen4_exp") | {"ple_layer_ids": [1, 2]}, "names 2 n-gram layers"),
         (settings_of("gemma4") | {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
-        (settings_of("gpt_oss") | {"swiglu_limit": 5.0}, "swiglu_limit"),
+        (settings_of("gpt_oss") | {"attention_bias": True, "swiglu_limit": 5.0}, "swiglu_limit"),
     ],
 )
 def test_a_config_that_cannot_be_run_names_the_cause(folder, change, message):

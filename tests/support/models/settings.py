@@ -171,7 +171,12 @@ OPTIONS = {
     "glm4_moe-air": VARIANTS["glm4_moe"] | {"use_qk_norm": False},
     # transformers norms latents with this epsilon whatever the config says, and llama.cpp does not.
     "glm4_moe_lite": _LATENT
-    | {"model_type": "glm4_moe_lite", "q_lora_rank": None, "norm_topk_prob": False, "rms_norm_eps": 1e-6},
+    | {
+        "model_type": "glm4_moe_lite",
+        "q_lora_rank": None,
+        "norm_topk_prob": False,
+        "rms_norm_eps": 1e-6,
+    },
     "gemma4-dense": _GEMMA4,
 }
 

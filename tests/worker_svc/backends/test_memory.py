@@ -177,7 +177,6 @@ def test_a_chunk_of_each_kind_of_model_fits_its_plan(tmp_path, hardware, name, c
         model.shape, runner.model.layers, slots=1, chunk=chunk, context=context, kv="f16"
     )
     assert sum(x.slots[0].layout.nbytes for x in runner.backend.caches.values()) == plan.kv_bytes
-    print(name, prefill_bytes(runner, batch_of(Lane.LONG, context, chunk)) / planned)
     assert 0.3 * planned < prefill_bytes(runner, batch_of(Lane.LONG, context, chunk)) <= planned
 
 
