@@ -15,6 +15,7 @@ _MODULES = (
     "minimax_m2",
     "mixtral",
     "qwen3",
+    "qwen3_5",
     "qwen3_5_moe",
     "qwen3_moe",
     "qwen3_next",

@@ -23,6 +23,7 @@ _HYBRID = _EXPERTS | {
     "rms_norm_eps": 1e-3,
     "shared_expert_intermediate_size": 64,
     "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "linear_conv_kernel_dim": 4,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 8,
@@ -119,6 +120,8 @@ VARIANTS = {
     "qwen3_moe": _EXPERTS | {"model_type": "qwen3_moe", "head_dim": 32, "rope_parameters": _YARN},
     "qwen3_next": _HYBRID | {"model_type": "qwen3_next"},
     "qwen3_5_moe": _HYBRID | {"model_type": "qwen3_5_moe_text"},
+    "qwen3_5": {key: value for key, value in _HYBRID.items() if key not in _EXPERTS}
+    | {"model_type": "qwen3_5_text"},
     "gpt_oss": {
         "model_type": "gpt_oss",
         "head_dim": 32,
