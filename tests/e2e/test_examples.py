@@ -3,20 +3,17 @@
 import json
 import os
 import re
-import string
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import anthropic
 import openai
 import pytest
 
+from tests.support.documented import KEY, ROOT, documented, exported
 from tests.support.servers import serve
 
-ROOT = Path(__file__).parents[2]
-KEY = "example-key"
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
 
@@ -37,18 +34,10 @@ def output(*command):
     return done.stdout.decode()
 
 
-def documented(app, served):
-    """The first code block under the app's heading, with this gateway's address and key."""
-    page = (ROOT / "docs/clients.md").read_text()
-    block = re.search(rf"^## {app}$.*?^```\w+$(.*?)^```$", page, re.M | re.S)[1]
-    block = block.replace("http://127.0.0.1:8080", served.url)
-    return string.Template(block).substitute(EVENER_API_KEY=KEY)
-
-
 def export(block, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("ANTHROPIC_", "OPENAI_"))]:
         monkeypatch.delenv(name)
-    for name, value in re.findall(r"^export (\w+)=(.*)$", block, re.M):
+    for name, value in exported(block).items():
         monkeypatch.setenv(name, value)
 
 
@@ -84,7 +73,7 @@ def test_the_grpcurl_example_needs_no_proto_files(served):
 
 
 def test_claude_codes_settings_reach_the_gateway(served, monkeypatch):
-    export(documented("Claude Code", served), monkeypatch)
+    export(documented("Claude Code", served.url), monkeypatch)
     request = {"model": os.environ["ANTHROPIC_MODEL"], "messages": MESSAGES}
     with anthropic.Anthropic(max_retries=0) as client:
         counted = client.beta.messages.count_tokens(**request)
@@ -94,7 +83,7 @@ def test_claude_codes_settings_reach_the_gateway(served, monkeypatch):
 
 
 def test_codexs_settings_reach_the_gateway(served):
-    config = tomllib.loads(documented("Codex", served))
+    config = tomllib.loads(documented("Codex", served.url))
     provider = config["model_providers"][config["model_provider"]]
     key = {"EVENER_API_KEY": KEY}[provider["env_key"]]
     with openai.OpenAI(base_url=provider["base_url"], api_key=key, max_retries=0) as client:
@@ -105,7 +94,7 @@ def test_codexs_settings_reach_the_gateway(served):
 
 
 def test_open_webuis_settings_reach_the_gateway(served, monkeypatch):
-    export(documented("Open WebUI", served), monkeypatch)
+    export(documented("Open WebUI", served.url), monkeypatch)
     with openai.OpenAI(base_url=os.environ["OPENAI_API_BASE_URL"], max_retries=0) as client:
         (model,) = client.models.list()
         *_, last = client.chat.completions.create(

@@ -72,8 +72,7 @@ export function prefillSpeed(stages, chunkTokens) {
 }
 
 /** Tokens a second out of the last stage, over the latest few seconds of decoding. */
-export function decodeSpeed(stages) {
-  const all = stages.at(-1).decode_spans;
+export function decodeSpeed(stages, all = stages.at(-1).decode_spans) {
   const run = latestRun(all);
   if (!run) return null;
   const since_s = Math.max(run.started_s, run.finished_s - DECODE_WINDOW_S);
@@ -82,10 +81,11 @@ export function decodeSpeed(stages) {
   const [first] = spans;
   const tokens = sum(spans, (span) => span.sampled_tokens) - first.sampled_tokens / first.steps;
   const seconds = run.finished_s - first.started_s - first.compute_ms / first.steps / 1000;
+  // A reply of one token has no speed, so the figure before it stays.
+  if (tokens <= 0 || seconds <= 0) return decodeSpeed(stages, all.slice(0, -spans.length));
   const overlaps = (chunk) =>
     chunk?.finished_s > first.finished_s && chunk.started_s < run.finished_s;
   const chunks = stages.flatMap((stage) => [...stage.chunks, stage.open_chunk]);
   const isBesidePrefill = chunks.some(overlaps);
-  if (tokens <= 0 || seconds <= 0) return null;
   return { tps: tokens / seconds, isBesidePrefill, finished_s: run.finished_s };
 }

@@ -24,10 +24,8 @@ async function send(text) {
   const [thoughts, answer, note] = [el("p"), el("p.answer"), el("p.muted", "Waiting…")];
   const reasoning = el("details", el("summary", "Reasoning"), thoughts);
   reasoning.hidden = reasoning.open = true;
-  const [asked, reply] = [
-    el("div.user", el("p", text)),
-    el("div.assistant", reasoning, answer, note),
-  ];
+  const asked = el("div.user", el("p", text));
+  const reply = el("div.assistant", reasoning, answer, note);
   turns.append(asked);
   const body = { messages: conversation(), stream: true, stream_options: { include_usage: true } };
   turns.append(reply);
@@ -36,11 +34,8 @@ async function send(text) {
   const { signal } = setReplying(new AbortController());
   const isEmpty = () => !thoughts.hasChildNodes() && !answer.hasChildNodes();
   try {
-    for await (const { id, choices, usage, timings } of stream(
-      "v1/chat/completions",
-      body,
-      signal,
-    )) {
+    const events = stream("v1/chat/completions", body, signal);
+    for await (const { id, choices, usage, timings } of events) {
       const { delta = {}, finish_reason } = choices[0] ?? {};
       following(() => {
         if (delta.reasoning_content) thoughts.append(delta.reasoning_content);

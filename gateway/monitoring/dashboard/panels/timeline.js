@@ -53,7 +53,7 @@ const bars = (stage) => [...stage.chunks, ...(stage.open_chunk ? [stage.open_chu
 const seconds = (item) => item.finished_s - item.started_s;
 const ordinal = (chunk) => Math.floor(chunk.position / plan.chunk) + 1;
 
-/** The time on show. It ends with the latest work, so an idle pipeline's picture stays. */
+/** The time on show. It follows the latest work and not the clock, so an idle picture stays. */
 function viewOf(fixed_s) {
   // Work may have gone on unseen between two looks. What came before the first is left out.
   const gaps = (stage) =>

@@ -1,0 +1,20 @@
+"""The settings that `docs/clients.md` gives for each app, so that tests use those very ones."""
+
+import re
+import string
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+KEY = "example-key"
+
+
+def documented(app, url, index=0):
+    """A code block under the app's heading, for the gateway at `url`, whose key is `KEY`."""
+    section = (ROOT / "docs/clients.md").read_text().partition(f"\n## {app}\n")[2]
+    block = re.findall(r"^```\w+$(.*?)^```$", section, re.M | re.S)[index]
+    block = block.replace("http://127.0.0.1:8080", url)
+    return string.Template(block).substitute(EVENER_API_KEY=KEY)
+
+
+def exported(block):
+    return dict(re.findall(r"^export (\w+)=(.*)$", block, re.M))
