@@ -8,7 +8,7 @@ import numpy as np
 from evener.errors import InputError
 from evener.planning.memory import GIB
 from evener.planning.model_shape import ModelShape
-from evener.planning.plan import MAX_LAYERS, PlanOptions, PlanRequest, Reserve, check_split
+from evener.planning.plan import MAX_LAYERS, PlanOptions, PlanRequest, check_split
 from evener.records import check_range, did_you_mean
 from planner_svc.constants import Constants
 from planner_svc.cost.engines import ENGINES
@@ -24,7 +24,7 @@ _MIN_COUNTS_PER_EXPERT = 100
 
 def make_problem(request: PlanRequest, fit: Constants) -> Problem:
     shape, options = request.shape, request.options
-    devices = _less_reserves(resolve_devices(request.inventory, fit), options.reserve_gib)
+    devices = _less_reserves(resolve_devices(request.inventory, fit), options)
     _check_shape(shape)
     _check_placement(options, [device.id for device in devices], len(shape.layers))
     engine = ENGINES[options.engine]
@@ -49,16 +49,16 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
 
 
 def _less_reserves(
-    devices: tuple[ResolvedDevice, ...], reserves: tuple[Reserve, ...]
+    devices: tuple[ResolvedDevice, ...], options: PlanOptions
 ) -> tuple[ResolvedDevice, ...]:
-    by_id = {reserve.device: reserve.gib for reserve in reserves}
+    named = {reserve.device for reserve in options.reserve_gib}
     cards = [device.id for device in devices if not device.is_cpu]
-    if unknown := sorted(by_id.keys() - {"", *cards}):
+    if unknown := sorted(named - {"", *cards}):
         among = f" among {', '.join(cards)}" if cards else ""
         raise InputError(f"--reserve-gib: there is no card '{unknown[0]:.60}'{among}.")
 
     def less(card: ResolvedDevice) -> ResolvedDevice:
-        if not (gib := by_id.get(card.id, by_id.get(""))):
+        if not (gib := options.reserved_gib(card.id)):
             return card
         note = f"{card.id}: {gib:g} GiB of its free memory is reserved, and not counted."
         return dataclasses.replace(

@@ -119,7 +119,8 @@ def _on_card(
         # So it grows to its largest first, and the cache gets what is left.
         _warm_up(backend(dataclasses.replace(budget, cache_bytes=0), Meter()), model, spec)
         gc.collect()
-        room_bytes = min(budget.room_bytes, card.device.free_bytes() - _SPARE_BYTES)
+        spare_bytes = _SPARE_BYTES + spec.reserve_bytes
+        room_bytes = min(budget.room_bytes, card.device.free_bytes() - spare_bytes)
         budget = dataclasses.replace(budget, room_bytes=room_bytes)
     return backend(budget, meter)
 
@@ -165,7 +166,7 @@ def _expert_budget(
         buffer_bytes(spec.chunk, capacity),
     )
 
-    free_bytes = card.free_bytes()
+    free_bytes = max(0, card.free_bytes() - spec.reserve_bytes)
     room_bytes = free_bytes - held.dense_bytes - held.kv_bytes - held.buffer_bytes
     if card.runtime_bytes:
         layers = spec.end_layer - spec.first_layer

@@ -35,6 +35,7 @@ class StageSpec:
     spec: int = 0  # the most draft tokens in a decode step
     draft_cost: float = 0.0
     first_worker: str = ""
+    reserve_bytes: int = 0
 
     def __post_init__(self) -> None:
         for name, kind in (("quantize", Quantize), ("kv", KvFormat)):

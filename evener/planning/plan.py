@@ -46,7 +46,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 class Reserve:
     """Memory to leave free on a card, beyond what it has in use already."""
 
-    gib: float
+    gib: float = 0.0
     device: str = ""  # empty means every card that no other reserve names
 
     def __post_init__(self) -> None:
@@ -88,6 +88,10 @@ class PlanOptions:
             raise InputError("--devices names a device twice. Each device holds one stage.")
         if len({reserve.device for reserve in self.reserve_gib}) < len(self.reserve_gib):
             raise InputError("--reserve-gib gives two sizes for one card. Write 2, or gpu0=2.")
+
+    def reserved_gib(self, card: str) -> float:
+        by_id = {reserve.device: reserve.gib for reserve in self.reserve_gib}
+        return by_id.get(card, by_id.get("", 0.0))
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import secrets
 from asyncio.subprocess import Process
 from collections.abc import Sequence
@@ -67,7 +68,7 @@ def bench(
     from evener.checkpoint.locate import canonical
     from evener_cli.benchmark.runner import Benchmark
     from evener_cli.output.setup_console import SetupConsole
-    from gateway.settings import Settings, servable_shape
+    from gateway.settings import Intervals, Settings, servable_shape
     from planner_svc.service import planner_server
 
     # Whatever can be refused is refused before minutes are spent.
@@ -114,6 +115,7 @@ def bench(
                 policy=ServingFlags(**vars(planning)).policy(),
                 park_gib=0,
                 cluster=credentials,
+                intervals=Intervals(review_s=math.inf),  # planning would disturb the timings
             )
             with SetupConsole().progress("tokens") as report:
                 work = Benchmark(settings, shape, repeat, report).run(lengths, sweep)

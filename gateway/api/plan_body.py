@@ -1,6 +1,7 @@
 """A plan request to a gateway, such as the JSON body of `POST /v1/plan`."""
 
 import dataclasses
+from typing import Any
 
 from evener.errors import InputError
 from evener.planning.inventory import inventory_from_json
@@ -28,7 +29,7 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
     for key in body:
         if key not in known:
             raise InputError(f"{key:.60} is not a known field.{did_you_mean(key, known)}")
-    given = {_FIELDS.get(key, key): value for key, value in body.items()}
+    given: dict[str, Any] = {_FIELDS.get(key, str(key)): value for key, value in body.items()}
     inventory, shape, options = defaults.inventory, defaults.shape, defaults.options
 
     # Defaults that describe the gateway's own devices, model or engine make no sense for others.

@@ -152,6 +152,7 @@ class Deployment:
             ),
             spec=settings.options.spec,
             draft_cost=self._plan.draft_cost,
+            reserve_bytes=int(settings.options.reserved_gib(stage.device) * GIB),
             first_worker=str(self.cluster_plan.workers[0]),
         )
 

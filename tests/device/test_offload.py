@@ -192,3 +192,15 @@ def test_a_chunk_borrows_from_the_cache_which_then_fills_again(card, models, tig
 def test_a_stage_that_cannot_fit_says_what_it_needs(card, model):
     with pytest.raises(NoRoomError, match=r"needs [\d.]+ GiB for layers 0-2.* free. Lower"):
         Stages(card.gpu.limited_to(0.0001), model)
+
+
+def test_a_chunk_borrows_from_the_cache_and_not_from_the_reserve(card, models, tight):
+    model = models("granitemoe", experts=32)
+    roomy = tight(model, 50)
+    reserve_bytes = roomy.free_bytes() - tight(model, 0.8).free_bytes()
+    for reserved, is_lending in (0, False), (reserve_bytes, True):
+        stages = Stages(roomy, model, cached=0.8, reserve_bytes=reserved)
+        chunk = stages.stages[0].run(step_of((0, 0, prompt(64))), None)
+        next(chunk)
+        assert stages.experts.cache.is_lending == is_lending
+        finish(chunk)
