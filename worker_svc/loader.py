@@ -43,6 +43,12 @@ _SPARE_BYTES = (
 
 def load_stage(spec: StageSpec, hardware: Hardware, link_gbps: float | None = None) -> ModelRunner:
     checkpoint = _stretched(open_checkpoint(spec.model, spec.quantize), spec.yarn_factor)
+    return load_layers(spec, checkpoint, hardware, link_gbps)
+
+
+def load_layers(
+    spec: StageSpec, checkpoint: Checkpoint, hardware: Hardware, link_gbps: float | None = None
+) -> ModelRunner:
     config, layers = checkpoint.config, range(spec.first_layer, spec.end_layer)
     if not layers or layers.stop > config.layers:
         name = checkpoint.shape.name

@@ -32,13 +32,26 @@ _RANGES: dict[str, tuple[float, float]] = {
     "layer_ms": (0, 10_000),
     "break_ms": (0, 10_000),
     "prefill_layer_ms": (0, 10_000),
-    "hop_ms": (0, 60_000),
+    "step_ms": (0, 10_000),
     "ram_gib": (0.01, 16_384),
     "cores": (1, 4096),
     "network_gbps": (0.0001, 1000),
     "network_delay_ms": (0, 60_000),
     "disk_gbps": (0.001, 1000),
 }
+
+
+# Those of a device's figures that the probe times on its kernels.
+KERNEL_FIGURES = (
+    "prompt_gflops",
+    "attention_gflops",
+    "decode_gbps",
+    "kv_gbps",
+    "step_ms",
+    "layer_ms",
+    "break_ms",
+    "prefill_layer_ms",
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +78,7 @@ class Device:
     runtime_gib: float | None = None  # of free_gib, what the engine itself takes; None is 1
     attention_gflops: float | None = None  # measured, on a prefill chunk's attention
     kv_gbps: float | None = None  # measured: KV bytes read in a decode step
+    step_ms: float | None = None  # measured: the fixed cost of a decode step
     layer_ms: float | None = None  # measured: a plain layer's fixed cost in a decode step
     break_ms: float | None = None  # measured: what a layer adds if some experts are on the host
     prefill_layer_ms: float | None = None  # measured: a plain layer's fixed cost in a chunk
@@ -95,7 +109,6 @@ class Host:
     network_gbps: float | None = None
     disk_gbps: float | None = None
     network_delay_ms: float | None = None
-    hop_ms: float | None = None  # a decode step's way from one of its processes to another
 
     def __post_init__(self) -> None:
         _check_figures(f"Host {self.name}", self)

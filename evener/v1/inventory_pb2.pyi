@@ -16,7 +16,7 @@ class Inventory(_message.Message):
     def __init__(self, hosts: _Optional[_Iterable[_Union[Host, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class Host(_message.Message):
-    __slots__ = ("name", "ram_gib", "devices", "cores", "cpu", "memory_gbps", "network_gbps", "disk_gbps", "network_delay_ms", "hop_ms")
+    __slots__ = ("name", "ram_gib", "devices", "cores", "cpu", "memory_gbps", "network_gbps", "disk_gbps", "network_delay_ms")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RAM_GIB_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -26,7 +26,6 @@ class Host(_message.Message):
     NETWORK_GBPS_FIELD_NUMBER: _ClassVar[int]
     DISK_GBPS_FIELD_NUMBER: _ClassVar[int]
     NETWORK_DELAY_MS_FIELD_NUMBER: _ClassVar[int]
-    HOP_MS_FIELD_NUMBER: _ClassVar[int]
     name: str
     ram_gib: float
     devices: _containers.RepeatedCompositeFieldContainer[Device]
@@ -36,11 +35,10 @@ class Host(_message.Message):
     network_gbps: float
     disk_gbps: float
     network_delay_ms: float
-    hop_ms: float
-    def __init__(self, name: _Optional[str] = ..., ram_gib: _Optional[float] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., cores: _Optional[int] = ..., cpu: _Optional[str] = ..., memory_gbps: _Optional[float] = ..., network_gbps: _Optional[float] = ..., disk_gbps: _Optional[float] = ..., network_delay_ms: _Optional[float] = ..., hop_ms: _Optional[float] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., ram_gib: _Optional[float] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., cores: _Optional[int] = ..., cpu: _Optional[str] = ..., memory_gbps: _Optional[float] = ..., network_gbps: _Optional[float] = ..., disk_gbps: _Optional[float] = ..., network_delay_ms: _Optional[float] = ...) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ("id", "name", "kind", "threads", "uuid", "index", "memory_gib", "free_gib", "unified", "sm_count", "clock_ghz", "memory_gbps", "pcie_gen", "pcie_width", "h2d_gbps", "prompt_gflops", "decode_gbps", "runtime_gib", "attention_gflops", "kv_gbps", "layer_ms", "break_ms", "prefill_layer_ms")
+    __slots__ = ("id", "name", "kind", "threads", "uuid", "index", "memory_gib", "free_gib", "unified", "sm_count", "clock_ghz", "memory_gbps", "pcie_gen", "pcie_width", "h2d_gbps", "prompt_gflops", "decode_gbps", "runtime_gib", "attention_gflops", "kv_gbps", "layer_ms", "break_ms", "prefill_layer_ms", "step_ms")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +62,7 @@ class Device(_message.Message):
     LAYER_MS_FIELD_NUMBER: _ClassVar[int]
     BREAK_MS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_LAYER_MS_FIELD_NUMBER: _ClassVar[int]
+    STEP_MS_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     kind: str
@@ -87,4 +86,5 @@ class Device(_message.Message):
     layer_ms: float
     break_ms: float
     prefill_layer_ms: float
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., kind: _Optional[str] = ..., threads: _Optional[int] = ..., uuid: _Optional[str] = ..., index: _Optional[int] = ..., memory_gib: _Optional[float] = ..., free_gib: _Optional[float] = ..., unified: bool = ..., sm_count: _Optional[int] = ..., clock_ghz: _Optional[float] = ..., memory_gbps: _Optional[float] = ..., pcie_gen: _Optional[int] = ..., pcie_width: _Optional[int] = ..., h2d_gbps: _Optional[float] = ..., prompt_gflops: _Optional[float] = ..., decode_gbps: _Optional[float] = ..., runtime_gib: _Optional[float] = ..., attention_gflops: _Optional[float] = ..., kv_gbps: _Optional[float] = ..., layer_ms: _Optional[float] = ..., break_ms: _Optional[float] = ..., prefill_layer_ms: _Optional[float] = ...) -> None: ...
+    step_ms: float
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., kind: _Optional[str] = ..., threads: _Optional[int] = ..., uuid: _Optional[str] = ..., index: _Optional[int] = ..., memory_gib: _Optional[float] = ..., free_gib: _Optional[float] = ..., unified: bool = ..., sm_count: _Optional[int] = ..., clock_ghz: _Optional[float] = ..., memory_gbps: _Optional[float] = ..., pcie_gen: _Optional[int] = ..., pcie_width: _Optional[int] = ..., h2d_gbps: _Optional[float] = ..., prompt_gflops: _Optional[float] = ..., decode_gbps: _Optional[float] = ..., runtime_gib: _Optional[float] = ..., attention_gflops: _Optional[float] = ..., kv_gbps: _Optional[float] = ..., layer_ms: _Optional[float] = ..., break_ms: _Optional[float] = ..., prefill_layer_ms: _Optional[float] = ..., step_ms: _Optional[float] = ...) -> None: ...

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from evener.errors import EvenerError, NoRoomError, UnavailableError
-from evener.planning.inventory import Device, Host, Inventory, merge_inventories
+from evener.planning.inventory import KERNEL_FIGURES, Device, Host, Inventory, merge_inventories
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions, PlanRequest, Ranking
 from evener.rpc.address import Address
@@ -20,7 +20,6 @@ from gateway.cluster.profiles import ProfileStore
 from gateway.settings import Settings
 
 _CALL_TIMEOUT_S = 120
-_TIMED_FIGURES = ("prompt_gflops", "decode_gbps")
 
 Inventories = Mapping[Address, Inventory]  # by worker; each of one host with one device
 
@@ -197,9 +196,9 @@ def _pool_alike_devices(host: Host) -> Host:
 
     def pooled(device: Device) -> Device:
         alike = [d for d in host.devices if (d.name, d.threads) == (device.name, device.threads)]
-        readings = {name: [getattr(d, name) for d in alike] for name in _TIMED_FIGURES}
+        readings = {name: [getattr(d, name) for d in alike] for name in KERNEL_FIGURES}
         return dataclasses.replace(
-            device, **{k: statistics.mean(v) for k, v in readings.items() if all(v)}
+            device, **{k: statistics.mean(v) for k, v in readings.items() if None not in v}
         )
 
     return _with_devices(host, *map(pooled, host.devices))

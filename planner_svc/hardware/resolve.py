@@ -28,7 +28,6 @@ class ResolvedHost:
     disk_gbps: float
     network_gbps: float
     network_delay_ms: float
-    hop_ms: float | None  # as measured between Evener's processes
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,6 @@ def _host(host: Host) -> ResolvedHost:
         disk_gbps=host.disk_gbps or constants.DISK_GBPS,
         network_gbps=host.network_gbps or constants.NETWORK_GBPS,
         network_delay_ms=host.network_delay_ms or constants.NETWORK_DELAY_MS,
-        hop_ms=host.hop_ms,
     )
 
 

@@ -26,7 +26,7 @@ class LocalWorkers:
 
     def __init__(self, monkeypatch: pytest.MonkeyPatch) -> None:
         self._patch = monkeypatch.setattr
-        self._patch(service, "measure", lambda hardware: Speeds(50, 10, 1, 10))
+        self._patch(service, "measure", lambda *_: Speeds(50, 10, 1, 10))
 
     def server(self, address: Address, memory_gib: float | None = None) -> Server:
         """A one-thread worker: on the CPU, or else on an emulated card with that much memory."""
