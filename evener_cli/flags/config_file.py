@@ -112,7 +112,7 @@ def _value(node: yaml.Node, parameter: Any) -> str | list[str] | None:
             raise typer.BadParameter("it is not a JSON object.") from None
     if node.tag.endswith(":null"):  # a switch is on where it is named alone
         return "true" if getattr(parameter, "is_flag", False) and not node.value else None
-    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    items: list[Any] = node.value if isinstance(node, yaml.SequenceNode) else [node]
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         raise typer.BadParameter("its list must hold plain values.")
     if any(not item.style and _RUNS_ON.search(item.value) for item in items):
