@@ -1,32 +1,34 @@
-"""Runs a model's chat template in a sandbox, and tidies messages into the form it expects."""
+"""Runs a model's chat template in a sandbox, and finds out what it accepts."""
 
-import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+import re
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import jinja2.ext
+import jinja2.parser
+from jinja2.sandbox import SandboxedEnvironment
 
 from evener.errors import InputError
-from gateway.text.chat import EFFORTS, Json, Message
-from gateway.text.reply import END_THINK, THINK
-from gateway.text.tool_parsers import find_tool_parser
+from gateway.text.chat import EFFORTS, Json
+from gateway.text.reasoning import THINK, find_reasoning_format
+from gateway.text.tool_calls.formats import find_tool_format
 
+_PROBE = "271828182"  # looked for in what a template renders. Mistral's ids have nine characters
 _QUESTION = {"role": "user", "content": "?"}
-# Claude Code opens its system prompt with this line, and a value in it changes with every request.
-# Left in, it would keep any turn from reusing the one before.
-_BILLING_LINE = "x-anthropic-billing-header:"
+_ANSWER = {"role": "assistant", "content": "!"}
+_INSTRUCTION = {"role": "system", "content": _PROBE}
 
 
 class ChatTemplate:
     """A template, and what trying it shows of what it accepts."""
 
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        # Some templates append to lists of their own. All that they are given is a copy.
+        environment = SandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
         )
         environment.filters["tojson"] = _to_json
         self._given = {
@@ -41,15 +43,17 @@ class ChatTemplate:
             self.fault = f"has a chat template that Evener cannot read ({error})"
 
         self.source, self.special_tokens = source or "", special_tokens
-        self.tool_parser = find_tool_parser(self.source)
+        self.tool_format = find_tool_format(self.source)
+        self.reasoning_format = find_reasoning_format(self.source)
+        self.lists_tools = re.search(r"\btools\b", self.source) is not None
         self.writes_calls = "tool_calls" in self.source
-        late = {"role": "system", "content": "a late instruction"}
-        self.takes_late_system = late["content"] in self._attempt([_QUESTION, late])
         self._efforts = [
             effort
-            for effort in EFFORTS
+            for effort in (self.reasoning_format or THINK).efforts
             if self._attempt([_QUESTION], enable_thinking=True, reasoning_effort=effort)
         ]
+        self._try_roles()
+        self._try_calls()
 
     def nearest_effort(self, effort: str) -> str:
         """Each model knows only some levels, and refuses others. A tie goes to the higher."""
@@ -62,17 +66,63 @@ class ChatTemplate:
     def render(self, messages: Sequence[Json], variables: Json, open_reply: bool) -> str:
         if self._template is None:
             raise InputError(f"This model {self.fault}. Send it text, at /v1/completions.")
-        ours = {"messages": messages, "add_generation_prompt": open_reply}
+        ours = {"messages": list(messages), "add_generation_prompt": open_reply}
         try:
             return self._template.render(variables | self._given | ours)
         except Exception as error:  # it is a program, and may fail in any way on what it is given
             raise InputError(f"The model's chat template refused the messages: {error}") from None
+
+    def _try_roles(self) -> None:
+        tools = [_tool(description="")] if self.tool_format else None
+        self.takes_system = _PROBE in self._attempt([_INSTRUCTION, _QUESTION])
+        self.takes_system_alone = _PROBE in self._attempt([_INSTRUCTION], tools=tools)
+        late = [_QUESTION, _INSTRUCTION], [_QUESTION, _ANSWER, _INSTRUCTION, _QUESTION]
+        self.takes_late_system = all(_PROBE in self._attempt(each) for each in late)
+        self.takes_users_in_a_row = bool(self._attempt([_QUESTION, _QUESTION]))
+
+    def _try_calls(self) -> None:
+        def called(content: str | None, *arguments: Any) -> str:
+            functions = ({"name": "f", "arguments": each} for each in arguments)
+            calls = [{"id": "0" * 9, "type": "function", "function": each} for each in functions]
+            message = {"role": "assistant", "content": content, "tool_calls": calls}
+            return self._attempt([_QUESTION, message])
+
+        # DeepSeek's want arguments as text, and null for the content beside them.
+        arguments: Any = {"n": int(_PROBE)}
+        self.wants_arguments_as_text = not any(
+            _PROBE in called(content, arguments) for content in ("", None)
+        ) and any(_PROBE in called(content, json.dumps(arguments)) for content in ("", None))
+        if self.wants_arguments_as_text:
+            arguments = json.dumps(arguments)
+        empty, null = called("", arguments), called(None, arguments)
+        self.wants_null_content = _PROBE in null and (_PROBE not in empty or len(null) < len(empty))
+        content = None if self.wants_null_content else ""
+        shown = (called(content, *[arguments] * count).count(_PROBE) for count in (1, 2))
+        self.takes_parallel_calls = next(shown) * 2 == next(shown)
+        self.wants_descriptions = not self._attempt([_QUESTION], tools=[_tool()])
 
     def _attempt(self, messages: Sequence[Json], **variables: Any) -> str:
         try:
             return self.render(messages, variables, open_reply=True)
         except InputError:
             return ""
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks what to train on, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(
+            parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        )
+
+
+def _tool(**fields: str) -> Json:
+    parameters = {"type": "object", "properties": {}}
+    return {"type": "function", "function": {"name": "f", "parameters": parameters, **fields}}
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -82,59 +132,3 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _refuse(reason: str) -> NoReturn:
     raise jinja2.TemplateError(reason)
-
-
-def normalise_messages(
-    messages: Iterable[Message], reasons: bool, takes_late_system: bool
-) -> list[Message]:
-    """Turns the messages that real clients send into those that chat templates expect."""
-    messages = _without_billing(messages)
-    if reasons:
-        messages = map(_with_reasoning_apart, messages)
-    messages = _with_results_in_order(messages)
-    return list(messages) if takes_late_system else _with_one_system(messages)
-
-
-def _without_billing(messages: Iterable[Message]) -> Iterator[Message]:
-    for message in messages:
-        if message.role != "system" or not message.content.startswith(_BILLING_LINE):
-            yield message
-        elif rest := message.content.partition("\n")[2]:
-            yield replace(message, content=rest)
-
-
-def _with_reasoning_apart(message: Message) -> Message:
-    """Open WebUI sends earlier reasoning back inside the answer, in its tags."""
-    thought, end, answer = message.content.partition(END_THINK)
-    if message.role != "assistant" or not end or not thought.lstrip().startswith(THINK):
-        return message
-    reasoning = message.reasoning or thought.strip().removeprefix(THINK).strip("\n")
-    return replace(message, content=answer.lstrip("\n"), reasoning=reasoning)
-
-
-def _with_results_in_order(messages: Iterable[Message]) -> Iterator[Message]:
-    """Templates print no ids, so only its place tells which call a result answers."""
-    places: dict[str, int] = {}
-    for is_result, group in itertools.groupby(messages, lambda message: message.role == "tool"):
-        run: Sequence[Message] = list(group)
-        if is_result:
-            yield from sorted(run, key=lambda result: places.get(result.tool_call_id, len(places)))
-        else:
-            yield from run
-            places = {call.id: place for place, call in enumerate(run[-1].tool_calls)}
-
-
-def _with_one_system(messages: Iterable[Message]) -> list[Message]:
-    """Later instructions join the message before, so that the prompt's start stays as it was.
-
-    A user's message of their own would begin a new turn, at which templates drop the reasoning.
-    """
-    kept: list[Message] = []
-    for message in messages:
-        if message.role != "system" or not kept:
-            kept.append(message)
-        elif kept[-1].role == "assistant":
-            kept.append(replace(message, role="user"))
-        else:
-            kept[-1] = replace(kept[-1], content=f"{kept[-1].content}\n\n{message.content}")
-    return kept

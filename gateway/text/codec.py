@@ -1,6 +1,6 @@
 """A model's tokenizer, chat template, end-of-text tokens and sampling, from its folder or GGUF."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,21 @@ from evener.checkpoint.hf import read_json
 from evener.checkpoint.locate import display_name, locate
 from evener.errors import InputError
 from gateway.text.chat_template import ChatTemplate
-from gateway.text.reply import END_THINK, THINK
+from gateway.text.reasoning import THINK
 from gateway.text.tokenizer import ControlTokenGuard, adds_bos, encode, tokenizer_from_gguf
 
 # A GGUF names one end-of-text token, and chat models also end a turn with these.
-_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>")
+_TURN_ENDS = (
+    *(
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|im_end|>",
+        "<|end_of_text|>",
+        "<|endoftext|>",
+        "<end_of_turn>",
+    ),
+    *("<|return|>", "<|call|>", "<turn|>", "<eos>", "[EOS]", "[EOT]", "[e~["),
+)
 
 # Each sampling setting that a model may recommend, and its key under `general.sampling` in a GGUF.
 _RECOMMENDED = {
@@ -36,10 +46,13 @@ class Codec:
         recommended: Mapping[str, Any],
     ) -> None:
         self.tokenizer, self.template = tokenizer, template
-        self.stop_tokens = frozenset(id for id in stop_tokens if id is not None)
         self.recommended = {name: recommended.get(name) for name in _RECOMMENDED}
-        self.guard = ControlTokenGuard(tokenizer, template.source + THINK + END_THINK)
-        self.reasons = THINK in template.source or THINK in self.guard.control_tokens.values()
+        self.guard = ControlTokenGuard(tokenizer, template.source + THINK.start + THINK.end)
+        turn_ends = template.tool_format.stops if template.tool_format else ()
+        ends = (*stop_tokens, *_added_ids(tokenizer, turn_ends))
+        self.stop_tokens = frozenset(id for id in ends if id is not None)
+        has_think = THINK.start in self.guard.control_tokens.values()
+        self.reasoning_format = template.reasoning_format or (THINK if has_think else None)
 
     def encode_text(self, text: str) -> list[int]:
         return encode(self.tokenizer, text, add_special_tokens=True)
@@ -56,7 +69,8 @@ def load_codec(model: str, chat_template: str | None = None) -> Codec:
 def _from_gguf(path: Path, name: str, chat_template: str | None) -> Codec:
     metadata = read_header(path).metadata
     tokenizer = tokenizer_from_gguf(metadata, name)
-    ids = {role: metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos", "eot")}
+    roles = ("bos", "eos", "eot", "eom")
+    ids = {role: metadata.get(f"tokenizer.ggml.{role}_token_id") for role in roles}
     texts = {
         f"{role}_token": text
         for role, id in ids.items()
@@ -65,7 +79,7 @@ def _from_gguf(path: Path, name: str, chat_template: str | None) -> Codec:
     if adds_bos(metadata) and "bos_token" in texts:
         bos = {"id": "bos", "ids": [ids["bos"]], "tokens": [texts["bos_token"]]}
         tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[bos])
-    stops = {ids["eos"], ids["eot"], *map(tokenizer.token_to_id, _TURN_ENDS)}
+    stops = {ids["eos"], ids["eot"], ids["eom"], *_added_ids(tokenizer, _TURN_ENDS)}
     template = ChatTemplate(chat_template or metadata.get("tokenizer.chat_template"), texts)
     recommended = {
         name: metadata.get(f"general.sampling.{key}") for name, key in _RECOMMENDED.items()
@@ -104,3 +118,9 @@ def _from_folder(folder: Path, chat_template: str | None) -> Codec:
     if recommended.get("do_sample") is False:
         recommended["temperature"] = 0
     return Codec(tokenizer, ChatTemplate(chat_template or source, texts), stops, recommended)
+
+
+def _added_ids(tokenizer: Tokenizer, texts: Collection[str]) -> list[int]:
+    """Only of added tokens, since in another vocabulary the same text may be an ordinary word."""
+    added = tokenizer.get_added_tokens_decoder()
+    return [id for id, token in added.items() if token.content in texts]

@@ -1,14 +1,25 @@
 """Holds a reply to its syntax, by masking the tokens that would break it."""
 
 import json
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from evener.errors import InputError
 from gateway.text.codec import Codec
 from gateway.text.lark import TEXT, LarkBuilder, literal, text_without
-from gateway.text.reply import END_THINK, THINK, Syntax
+from gateway.text.markup import is_tag, pieces
+from gateway.text.reply import Syntax
+from gateway.text.tool_calls.grammar import CallGrammar
+
+# Ten and twenty times the defaults: an object's row has four items for each optional property.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=1_000_000)
+# llguidance compiles by recursion, and a chain of 3,000 references overflows a stack of 8 MiB.
+_STACK_BYTES = 256 * 2**20
+_STACK_SIZE_LOCK = threading.Lock()
+_NEWLINES = r"/\n{1,2}/?"  # what models put around their reasoning and before their calls
 
 
 class GrammarCompiler:
@@ -43,9 +54,24 @@ class GrammarCompiler:
         return self.tokens.decode_bytes([token])
 
     def constraint(self, syntax: Syntax) -> "GrammarConstraint":
-        matcher = LLMatcher(self.tokens, _grammar(syntax), log_level=0)
+        with ThreadPoolExecutor(1) as pool:
+            with _STACK_SIZE_LOCK:  # the setting is the whole process's
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiled = pool.submit(self._compile, syntax)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
+
+    def _compile(self, syntax: Syntax) -> "GrammarConstraint":
+        matcher = LLMatcher(self.tokens, _grammar(syntax), log_level=0, limits=_LIMITS)
         constraint = GrammarConstraint(matcher, self._mask_bytes)
         constraint.mask(())  # the first is the slowest, and the others are made on the event loop
+        if "grammar.symbols" in constraint.failure:  # an assertion of llguidance's
+            raise InputError(
+                "The tools and schemas are together too large to enforce. Offer fewer tools, or "
+                "leave out 'tool_choice' and 'strict'."
+            )
         if constraint.failure:
             raise InputError(f"Evener cannot enforce the schema: {constraint.failure}")
         return constraint
@@ -83,36 +109,40 @@ class GrammarConstraint:
 
 
 def _grammar(syntax: Syntax) -> str:
-    lark = LarkBuilder(syntax.marker_tokens)
+    lark, marks = LarkBuilder(syntax.marker_tokens), syntax.reasoning_format
     answer = lark.rule(" | ".join(_answers(lark, syntax)))
     if syntax.reasoning == "none":
         return lark.grammar(answer)
-    if lark.is_token(END_THINK):
-        thought = rf'{TEXT} {lark.marker(END_THINK)} "\n\n"?'
-    else:
-        thought = rf'{lark.text_through(END_THINK)} "\n\n"?'
+    is_token = lark.is_token(marks.end)
+    text = f"{TEXT} {lark.marker(marks.end)}" if is_token else lark.text_through(marks.end)
+    thought = f"{text} {lark.markup(pieces(marks.after_end.strip())) or _NEWLINES}"
     if syntax.reasoning == "possible":
-        thought = f"({lark.marker(THINK)} {thought})?"
+        thought = f"({_NEWLINES} {lark.markup(pieces(marks.start))} {thought})?"
     return lark.grammar(f"{thought} {answer}")
 
 
 def _answers(lark: LarkBuilder, syntax: Syntax) -> list[str]:
-    json_or_none = [] if syntax.schema is None else [lark.answer(syntax.schema)]
-    if (calls := syntax.tool_parser) is None:
+    start = lark.markup(pieces(syntax.reasoning_format.answer_start))
+    json_or_none = [] if syntax.schema is None else [f"{start} {lark.answer(syntax.schema)}"]
+    if (format := syntax.tool_format) is None:
         return json_or_none
     if not syntax.tools:
-        return json_or_none or [lark.terminal(text_without(list(calls.openers)))]
+        return json_or_none or [f"{start} {lark.terminal(text_without(format.openers))}"]
 
-    body = lark.rule(calls.grammar(lark, syntax.tools, syntax.parallel_calls))
-    rest = {
-        opener: f"{literal(lead) if lead else ''} {body}" for opener, lead in calls.openers.items()
-    }
-    called = {opener: f"{lark.marker(opener)} {after}" for opener, after in rest.items()}
+    calls = CallGrammar(lark, format, syntax.tools, syntax.parallel_calls)
+    called = f"{_NEWLINES} {calls.whole()}"
     if syntax.must_call:
-        return [*called.values()]
+        return [called]
     if json_or_none:
-        return [*json_or_none, *called.values()]
-    by_token = [f"{TEXT} {call}" for opener, call in called.items() if lark.is_token(opener)]
-    # The parser takes an opener for one however it is spelt, so the grammar must too.
-    spelt_out = [f"{lark.text_through(opener)} {after}" for opener, after in rest.items()]
-    return [TEXT, *by_token, *spelt_out]
+        return [*json_or_none, called]
+    text = TEXT
+    if not is_tag(mark := format.starts[0]):  # a reply that begins with it is a call
+        text = lark.terminal(rf"{TEXT} & ~(/\s*/ {literal(mark)} {TEXT})")
+    answers = [called, f"{start} {text}"]
+    for opener in format.openers:
+        # The parser takes an opener for one however it is spelt, so the grammar must too.
+        rest = calls.after(opener)
+        answers.append(f"{start} {lark.text_through(opener, text)} {rest}")
+        if lark.is_token(opener):
+            answers.append(f"{start} {text} {lark.marker(opener)} {rest}")
+    return answers

@@ -1,15 +1,20 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from llguidance import LLMatcher
 
 from evener.errors import InputError
 from gateway.text.chat import Json, Tool
+from gateway.text.markup import Pieces
 
 TEXT = "/(?s:.*)/"
+MAX_PROPERTIES = 1000  # of one object. Each optional one slows every mask, to 20 ms at this many
+MAX_VALUES = 20_000  # of JSON in one schema, which bounds how deep compiling it can recurse
 
 # Forcing would tokenise a schema's fixed text, and make a control token of any that it spells.
 _OPTIONS = '%llguidance {"no_forcing": true}'
@@ -25,6 +30,7 @@ class LarkBuilder:
     def __init__(self, marker_tokens: Mapping[str, int]) -> None:
         self._marker_tokens = marker_tokens
         self._lines: list[str] = []
+        self._numbers = itertools.count()
 
     def grammar(self, start: str) -> str:
         lines = [_OPTIONS, f"start: {start}", *self._lines]
@@ -33,11 +39,19 @@ class LarkBuilder:
         except UnicodeEncodeError:
             raise InputError("A tool holds half of a surrogate pair, so it is not text.") from None
 
+    def new_name(self) -> str:
+        """For a rule that is used before it is defined."""
+        return f"rule_{next(self._numbers)}"
+
+    def define(self, name: str, body: str, options: str = "") -> str:
+        self._lines.append(f"{name}{options}: {body.strip() or literal('')}")
+        return name
+
     def rule(self, body: str) -> str:
-        return self._define("rule", body)
+        return self.define(self.new_name(), body)
 
     def terminal(self, body: str) -> str:
-        return self._define("TERMINAL", body)
+        return self.define(self.new_name().upper(), body)
 
     def is_token(self, marker: str) -> bool:
         return marker in self._marker_tokens
@@ -45,9 +59,13 @@ class LarkBuilder:
     def marker(self, marker: str) -> str:
         return f"<[{self._marker_tokens[marker]}]>" if self.is_token(marker) else literal(marker)
 
-    def text_through(self, end: str) -> str:
+    def markup(self, markup: Pieces, placeholders: Mapping[str, str] | None = None) -> str:
+        """Piece by piece, since the lexer cannot back out of a longer one that starts the same."""
+        return " ".join((placeholders or {}).get(piece) or self.marker(piece) for piece in markup)
+
+    def text_through(self, end: str, text: str = TEXT) -> str:
         """Any text, up to and with the first place where it spells out `end`."""
-        return self._define("rule", f"{TEXT} {literal(end)}", "[lazy]")
+        return self.define(self.new_name(), f"{text} {literal(end)}", "[lazy]")
 
     def answer(self, schema: Json) -> str:
         if fault := _fault(styled := schema | {"x-guidance": _ANSWER_STYLE}):
@@ -65,11 +83,6 @@ class LarkBuilder:
         if tool.strict:
             raise InputError(f"Evener cannot enforce the parameters of {tool.name}: {fault}")
         return {"type": "object"}
-
-    def _define(self, kind: str, body: str, options: str = "") -> str:
-        name = f"{kind}_{len(self._lines)}"
-        self._lines.append(f"{name}{options}: {body}")
-        return name
 
 
 def literal(text: str) -> str:
@@ -90,7 +103,23 @@ def _as_argument(schema: Json, strict: bool) -> Json:
     return schema | {"x-guidance": _ARGUMENT_STYLE | {"lenient": not strict}}
 
 
+def _size_fault(schema: Json) -> str:
+    values: list[Any] = [schema]
+    for value in values:  # which grows
+        if isinstance(value, dict):
+            if isinstance(listed := value.get("properties"), dict) and len(listed) > MAX_PROPERTIES:
+                return f"an object has {len(listed)} properties, and the most is {MAX_PROPERTIES}."
+            values += value.values()
+        elif isinstance(value, list):
+            values += value
+        if len(values) > MAX_VALUES:
+            return f"it is too large, with more than {MAX_VALUES} values."
+    return ""
+
+
 def _fault(schema: Json) -> str:
+    if fault := _size_fault(schema):
+        return fault
     try:
         grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema))
     except ValueError as error:

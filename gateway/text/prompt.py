@@ -1,15 +1,18 @@
 """A chat as the tokens of its prompt, and the syntax of the reply that they open."""
 
+import json
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from evener.errors import InputError
-from gateway.text.chat import Chat, Json, Message, Tool
-from gateway.text.chat_template import normalise_messages
+from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
 from gateway.text.codec import Codec
-from gateway.text.reply import END_THINK, THINK, Reasoning, Syntax
+from gateway.text.messages import normalise_messages
+from gateway.text.reasoning import THINK, ReasoningFormat
+from gateway.text.reply import Reasoning, Syntax
 from gateway.text.tokenizer import refuse_far_too_long
-from gateway.text.tool_parsers import TOOL_PARSERS
+from gateway.text.tool_calls.formats import TOOL_FORMATS, ToolFormat
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,8 @@ def text_prompt(codec: Codec, text: str, context: int) -> Prompt:
 def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
     template, guard = codec.template, codec.guard
     has_calls = any(message.tool_calls for message in chat.messages)
-    if template.source and not template.tool_parser and (chat.callable_tools or has_calls):
-        known = ", ".join(parser.name for parser in TOOL_PARSERS)
+    if template.source and not template.tool_format and (chat.callable_tools or has_calls):
+        known = ", ".join(format.name for format in TOOL_FORMATS)
         raise InputError(
             f"This model's chat template has none of the tool formats that Evener parses "
             f"({known}). Leave out 'tools'."
@@ -44,12 +47,15 @@ def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
     refuse_far_too_long(codec.tokenizer, plain, context)
     tokens = guard.encode(text)
 
-    tool_parser = template.tool_parser if chat.tools else None
-    markers = [THINK, END_THINK] if reasoning != "none" else []
-    markers += tool_parser.markers if tool_parser else ()
+    tool_format = template.tool_format if chat.tools else None
+    # An answer that is continued has all of its framing behind it.
+    marks = codec.reasoning_format if codec.reasoning_format and not chat.continues else THINK
+    markers = marks.tags if reasoning != "none" or marks.framing else ()
+    markers += tool_format.tags if tool_format else ()
     syntax = Syntax(
         reasoning=reasoning,
-        tool_parser=tool_parser,
+        reasoning_format=marks,
+        tool_format=tool_format,
         tools=chat.callable_tools,
         must_call=chat.tool_choice == "required",
         parallel_calls=chat.parallel_calls,
@@ -64,32 +70,43 @@ def _can_forbid_calls(codec: Codec) -> bool:
 
     A model that spells out its opener could be stopped only halfway through it.
     """
-    calls = codec.template.tool_parser
-    return calls is not None and next(iter(calls.openers)) in codec.guard.control_tokens.values()
+    format = codec.template.tool_format
+    return format is not None and format.starts[0] in codec.guard.control_tokens.values()
 
 
 def _render(codec: Codec, chat: Chat) -> tuple[str, str, Reasoning]:
     """The prompt's text, the end of it that opens the reply, and whether that reply reasons."""
-    template = codec.template
-    tidied = normalise_messages(chat.messages, codec.reasons, template.takes_late_system)
-    variables = _variables(codec, chat)
+    template, marks = codec.template, codec.reasoning_format
+    variables, end = _variables(codec, chat), secrets.token_hex(16)
+    tidied = normalise_messages(chat.messages, template, reasons=marks is not None)
     if chat.continues:
-        end = secrets.token_hex(16)
         tidied[-1] = replace(tidied[-1], content=tidied[-1].content + end)
-        text = template.render([_message(codec, each) for each in tidied], variables, False)
-        if end not in text:
-            raise InputError("The model's chat template drops the message to be continued.")
-        return text.partition(end)[0], "", "none"
-
     messages = [_message(codec, each) for each in tidied]
-    text, closed = (template.render(messages, variables, opens) for opens in (True, False))
-    tail = text.rstrip()
-    reasoning: Reasoning = "possible" if codec.reasons and not tail.endswith(END_THINK) else "none"
-    if tail.endswith(THINK):
-        reasoning = "open"
-        if variables.get("enable_thinking") is False:  # and this template has no such switch
-            text, reasoning = f"{tail}\n\n{END_THINK}\n\n", "none"
+    if variables["tools"] and template.tool_format and not template.lists_tools:
+        messages = _with_tools_described(messages, variables["tools"], template.tool_format)
+    closed = template.render(messages, variables, open_reply=False)
+    if chat.continues:
+        if end not in closed:
+            raise InputError("The model's chat template drops the message to be continued.")
+        return closed.partition(end)[0], "", "none"
+
+    text = template.render(messages, variables, open_reply=True)
+    text, reasoning = _with_reasoning(text, marks, variables.get("enable_thinking") is not False)
     return text, text.removeprefix(closed) if text.startswith(closed) else "", reasoning
+
+
+def _with_reasoning(
+    text: str, marks: ReasoningFormat | None, is_wanted: bool
+) -> tuple[str, Reasoning]:
+    """Where a model would reason unasked and has no switch, the prompt reasons for it, emptily."""
+    tail = text.rstrip()
+    if marks is None or tail.endswith(marks.end):
+        return text, "none"
+    if tail.endswith(marks.start):
+        return (text, "open") if is_wanted else (tail + marks.after_end + marks.closing, "none")
+    if marks.is_required and not is_wanted:
+        return text + marks.start + marks.closing, "none"
+    return text, "possible"
 
 
 def _variables(codec: Codec, chat: Chat) -> Json:
@@ -99,31 +116,54 @@ def _variables(codec: Codec, chat: Chat) -> Json:
     if chat.effort:
         variables["reasoning_effort"] = codec.template.nearest_effort(chat.effort)
     variables |= {name: codec.guard.hide(value) for name, value in chat.variables.items()}
+    if "enable_thinking" in variables:
+        variables.setdefault("thinking", variables["enable_thinking"])  # DeepSeek's name for it
     offered = [tool for tool in chat.tools if tool.is_listed]
     return variables | {"tools": [_tool(codec, tool) for tool in offered] or None}
 
 
 def _tool(codec: Codec, tool: Tool) -> Json:
-    stated = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    description = tool.description or (
+        "" if codec.template.wants_descriptions else tool.description
+    )
+    stated = {"name": tool.name, "description": description, "parameters": tool.parameters}
     function = {key: codec.guard.hide(value) for key, value in stated.items() if value is not None}
     return {"type": "function", "function": function}
+
+
+def _with_tools_described(
+    messages: list[Json], tools: Sequence[Json], format: ToolFormat
+) -> list[Json]:
+    """DeepSeek's templates leave it to the system message to list the tools."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = format.write([{"name": "tool_name", "arguments": {"parameter": "value"}}])
+    text = (
+        f"## Tools\n\nYou may call these:\n\n{listed}\n\nWrite calls exactly like this:\n{example}"
+    )
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
 
 
 def _message(codec: Codec, message: Message) -> Json:
     hide, template = codec.guard.hide, codec.template
     described = {"role": message.role, "content": hide(message.content)}
     if message.reasoning:
-        described["reasoning_content"] = hide(message.reasoning)
+        described[(codec.reasoning_format or THINK).message_field] = hide(message.reasoning)
     if message.tool_call_id:
         described["tool_call_id"] = hide(message.tool_call_id)
-    if calls := [
-        {"name": codec.guard.hide_name(c.name), "arguments": hide(c.arguments)}
-        for c in message.tool_calls
-    ]:
-        if template.tool_parser and not template.writes_calls:
-            described["content"] += template.tool_parser.render(calls)
-        described["tool_calls"] = [
-            {"id": hide(call.id), "type": "function", "function": function}
-            for call, function in zip(message.tool_calls, calls, strict=True)
-        ]
+    if message.tool_calls:
+        calls = described["tool_calls"] = [_call(codec, call) for call in message.tool_calls]
+        if template.tool_format and not template.writes_calls:
+            described["content"] += template.tool_format.write([c["function"] for c in calls])
+        if template.wants_null_content:
+            described["content"] = described["content"] or None
     return described
+
+
+def _call(codec: Codec, call: ToolCall) -> Json:
+    arguments = codec.guard.hide(call.arguments)
+    if codec.template.wants_arguments_as_text:
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    function = {"name": codec.guard.hide_name(call.name), "arguments": arguments}
+    return {"id": codec.guard.hide(call.id), "type": "function", "function": function}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gateway.text.chat import EFFORTS
+from gateway.text.markup import Pieces, tags
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,15 @@ class ReasoningFormat:
     def closing(self) -> str:
         """The text that ends reasoning from outside. Parser and grammar both take it."""
         return self.end + self.after_end
+
+    @property
+    def dropped(self) -> tuple[str, ...]:
+        """The markup that may stand in the answer, and is no part of it."""
+        return tuple(filter(None, (self.after_end.strip(), self.answer_start, *self.framing)))
+
+    @property
+    def tags(self) -> Pieces:
+        return tags(self.start, self.end, *self.dropped)
 
 
 THINK = ReasoningFormat("<think>", "</think>", after_end="\n\n")

@@ -5,11 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gateway.text import reasoning as reasoning_formats
 from gateway.text.chat import Json, Tool
-from gateway.text.tool_parsers.base import ToolParser
-
-THINK, END_THINK = "<think>", "</think>"
+from gateway.text.reasoning import THINK, ReasoningFormat
+from gateway.text.tool_calls.formats import ToolFormat
 
 # Whether the prompt has opened the reasoning, or else whether the model may open it.
 Reasoning = Literal["open", "possible", "none"]
@@ -22,9 +20,8 @@ class Syntax:
     stop: Sequence[str] = ()
     schema: Json | None = None
     reasoning: Reasoning = "none"
-    # Its `closing` is the text that forces reasoning to end.
-    reasoning_format: reasoning_formats.ReasoningFormat = reasoning_formats.THINK
-    tool_parser: ToolParser | None = None  # set if the prompt offers tools
+    reasoning_format: ReasoningFormat = THINK
+    tool_format: ToolFormat | None = None  # set if the prompt offers tools
     tools: Sequence[Tool] = ()  # those that may be called
     must_call: bool = False
     parallel_calls: bool = True

@@ -1,7 +1,8 @@
 """Scans text that is still arriving, so that where it was cut cannot change how it parses."""
 
+import contextlib
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -11,73 +12,98 @@ _SPACE = re.compile(r"\s*")
 
 
 class Scanner:
-    """Each read waits until more text could not alter its result, or until there is no more."""
+    """Each read waits until more text could not alter its result, or until there is no more.
 
-    def __init__(self) -> None:
-        self.buffer = ""
-        self.ended = False
-        self._taken: list[str] = []
+    It keeps all of the text, so a parser backtracks by setting `at`.
+    """
+
+    def __init__(self, text: str = "", ended: bool = False) -> None:
+        self.text, self.ended = text, ended
+        self.at = 0
+
+    def peek(self) -> Parsing[str]:
+        """The next character, or nothing at the end."""
+        while self.at == len(self.text) and not self.ended:
+            yield
+        return self._ahead(1)
 
     def char(self) -> Parsing[str]:
-        while not self.buffer and not self.ended:
-            yield
-        return self._cut(1)
+        return self._advance(len((yield from self.peek())))
+
+    def sees(self, *literals: str) -> Parsing[str]:
+        """The first of the literals that comes next, or nothing."""
+        for literal in literals:
+            while not self.text.startswith(literal, self.at):
+                if self.ended or not literal.startswith(self._ahead(len(literal))):
+                    break
+                yield
+            else:
+                return literal
+        return ""
 
     def take(self, *literals: str) -> Parsing[str]:
-        """Whichever literal comes next, or nothing."""
-        while not (found := next((each for each in literals if self.buffer.startswith(each)), "")):
-            if self.ended or not any(each.startswith(self.buffer) for each in literals):
-                break
-            yield
-        return self._cut(len(found))
+        return self._advance(len((yield from self.sees(*literals))))
 
     def span(self, run: re.Pattern[str] = _SPACE) -> Parsing[str]:
         """The longest run of one class of characters, which may be empty."""
-        while (end := _length(run, self.buffer)) == len(self.buffer) and not self.ended:
+        while True:
+            end = found.end() if (found := run.match(self.text, self.at)) else self.at
+            if end < len(self.text) or self.ended:
+                return self._advance(end - self.at)
             yield
-        return self._cut(end)
 
     def until(self, literals: Sequence[str], emit: Callable[[str], object]) -> Parsing[str]:
-        """Emit all text before the literal that is complete first. Returns it, if one comes."""
+        """Emit all text before the literal that is complete first. Returns it, unread, if any."""
         while True:
-            text = self.buffer
-            found = [(at + len(each), at) for each in literals if (at := text.find(each)) >= 0]
+            text = self.text
+            found = [
+                (i + len(each), i) for each in literals if (i := text.find(each, self.at)) >= 0
+            ]
             if found:
                 end, start = min(found)
             else:
-                end = start = len(text) if self.ended else _start_of_partial(text, literals)
-            self.buffer = text[end:]
-            self.forget()
-            if start:
-                emit(text[:start])
+                end = start = len(text) if self.ended else self._start_of_partial(literals)
+            if start > self.at:
+                emit(self._advance(start - self.at))
             if found or self.ended:
                 return text[start:end]
             yield
 
-    def forget(self) -> None:
-        """Make what has been read final. `until` does so too."""
-        self._taken.clear()
+    @contextlib.contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        """Put back whatever is read inside."""
+        start = self.at
+        try:
+            yield
+        finally:
+            self.at = start
 
-    def rewind(self) -> None:
-        """Put back all that was read and is not final."""
-        self.buffer = "".join(self._taken) + self.buffer
-        self.forget()
+    def _ahead(self, length: int) -> str:
+        return self.text[self.at : self.at + length]
 
-    def _cut(self, length: int) -> str:
-        taken, self.buffer = self.buffer[:length], self.buffer[length:]
-        self._taken.append(taken)
+    def _advance(self, length: int) -> str:
+        taken, self.at = self._ahead(length), self.at + length
         return taken
 
-
-def _length(run: re.Pattern[str], text: str) -> int:
-    return found.end() if (found := run.match(text)) else 0
-
-
-def _start_of_partial(text: str, literals: Sequence[str]) -> int:
-    """Where the longest tail that may yet become a literal begins."""
-    if literals:
-        for start in range(len(text)):
-            tail = text[start:]
+    def _start_of_partial(self, literals: Sequence[str]) -> int:
+        """Where the longest tail that may yet become a literal begins."""
+        longest = max(map(len, literals), default=0)
+        for start in range(max(self.at, len(self.text) - longest), len(self.text)):
+            tail = self.text[start:]
             if any(each.startswith(tail) for each in literals):
                 return start
-    return len(text)
+        return len(self.text)
+
+
+def finished(parsing: Parsing[Result]) -> Result:
+    """The result of parsing a text that has ended, which never waits."""
+    try:
+        next(parsing)
+    except StopIteration as stop:
+        result: Result = stop.value
+        return result
+    raise AssertionError("The parser waited on a text that had ended.")
+
+
+def ignore(text: str) -> None:
+    """For text that nobody needs."""

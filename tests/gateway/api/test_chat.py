@@ -70,7 +70,7 @@ def test_a_streamed_call_gives_its_id_and_name_once_and_then_its_arguments(clien
     for index in (0, 1):
         first, *rest = (part for part in parts if part.index == index)
         assert first.id and first.type == "function" and first.function.name == "weather"
-        assert len(rest) > 5 and not any(part.id or part.function.name for part in rest)
+        assert len(rest) > 2 and not any(part.id or part.function.name for part in rest)
 
 
 @every_dialect

@@ -36,10 +36,10 @@ def allowed_tokens(mask):
 class Babbler:
     """A model that means nothing, and leans to the tokens that close things so as to end."""
 
-    def __init__(self, tokenizer, seed):
+    def __init__(self, tokenizer, seed, end_tag="\n</parameter>"):
         self._random = random.Random(seed)
-        self._closers = {END, *tokenizer.encode('"]}</think></tool_call>').ids}
-        self._end_tag = tokenizer.encode("\n</parameter>").ids
+        self._closers = {*tokenizer.get_added_tokens_decoder(), *tokenizer.encode('"]}').ids}
+        self._end_tag = tokenizer.encode(end_tag).ids
 
     def next(self, output, mask):
         allowed = allowed_tokens(mask)

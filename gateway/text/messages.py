@@ -1,0 +1,122 @@
+"""Turns the messages that real clients send into those that a chat template expects."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from gateway.text.chat import Message
+from gateway.text.chat_template import ChatTemplate
+from gateway.text.reasoning import THINK
+
+# Claude Code opens its system prompt with this line, and a value in it changes with every request.
+# Left in, it would keep any turn from reusing the one before.
+_BILLING_LINE = "x-anthropic-billing-header:"
+
+
+def normalise_messages(
+    messages: Iterable[Message], template: ChatTemplate, reasons: bool
+) -> list[Message]:
+    format = template.tool_format
+    messages = _without_billing(messages)
+    if reasons:
+        messages = map(_with_reasoning_apart, messages)
+    messages = _with_results_in_order(messages)
+    if format and format.call_id:
+        messages = _with_call_ids(messages, format.call_id)
+    if format and not format.takes_preamble:
+        messages = map(_with_preamble_as_reasoning, messages)
+    if not template.takes_parallel_calls:
+        messages = _with_one_call_each(list(messages))
+    if not template.takes_late_system:
+        messages = _joined(messages, "system", into=("system", "user", "tool"))
+    messages = list(messages)
+    is_alone = all(message.role != "user" for message in messages)
+    if not template.takes_system or (is_alone and not template.takes_system_alone):
+        messages = [replace(m, role="user") if m.role == "system" else m for m in messages]
+    if not template.takes_users_in_a_row:
+        messages = _joined(messages, "user", into=("user", "tool"))
+    return messages
+
+
+def _without_billing(messages: Iterable[Message]) -> Iterator[Message]:
+    for message in messages:
+        if message.role != "system" or not message.content.startswith(_BILLING_LINE):
+            yield message
+        elif rest := message.content.partition("\n")[2]:
+            yield replace(message, content=rest)
+
+
+def _with_reasoning_apart(message: Message) -> Message:
+    """Open WebUI sends earlier reasoning back inside the answer, in `<think>` tags."""
+    thought, end, answer = message.content.partition(THINK.end)
+    if message.role != "assistant" or not end or not thought.lstrip().startswith(THINK.start):
+        return message
+    reasoning = message.reasoning or thought.strip().removeprefix(THINK.start).strip("\n")
+    return replace(message, content=answer.lstrip("\n"), reasoning=reasoning)
+
+
+def _with_results_in_order(messages: Iterable[Message]) -> Iterator[Message]:
+    """Most templates print no ids, so only its place tells which call a result answers."""
+    places: dict[str, int] = {}
+    for is_result, group in itertools.groupby(messages, lambda message: message.role == "tool"):
+        run: Sequence[Message] = list(group)
+        if is_result:
+            yield from sorted(run, key=lambda result: places.get(result.tool_call_id, len(places)))
+        else:
+            yield from run
+            places = {call.id: place for place, call in enumerate(run[-1].tool_calls)}
+
+
+def _with_call_ids(messages: Iterable[Message], form: str) -> Iterator[Message]:
+    """Calls are numbered through the conversation, so the prompt's start stays as it was."""
+    numbers, ids = itertools.count(), dict[str, str]()
+    unknown = form.format(name="unknown", index=0)
+    for message in messages:
+        calls = [
+            replace(call, id=form.format(name=call.name, index=next(numbers)))
+            for call in message.tool_calls
+        ]
+        ids |= {old.id: new.id for old, new in zip(message.tool_calls, calls, strict=True)}
+        answered = ids.get(message.tool_call_id, unknown) if message.role == "tool" else ""
+        yield replace(message, tool_calls=tuple(calls), tool_call_id=answered)
+
+
+def _with_preamble_as_reasoning(message: Message) -> Message:
+    if not message.tool_calls or not message.content:
+        return message
+    return replace(message, content="", reasoning=_paragraphs(message.reasoning, message.content))
+
+
+def _with_one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
+    """A turn of several calls becomes a turn for each, with its result after it."""
+    waiting: list[Message] = []
+    for message in messages:
+        if message.role == "tool":
+            yield message
+            yield from waiting[:1]
+            del waiting[:1]
+        else:
+            yield from waiting
+            yield replace(message, tool_calls=message.tool_calls[:1])
+            waiting = [Message("assistant", tool_calls=(c,)) for c in message.tool_calls[1:]]
+    yield from waiting
+
+
+def _joined(messages: Iterable[Message], role: str, into: Sequence[str]) -> list[Message]:
+    """Each later message of `role` joins the one before, so the prompt's start stays as it was.
+
+    A user's message of its own would begin a new turn, at which templates drop the reasoning.
+    """
+    kept: list[Message] = []
+    for message in messages:
+        if message.role != role or not kept:
+            kept.append(message)
+        elif kept[-1].role in into:
+            kept[-1] = replace(kept[-1], content=_paragraphs(kept[-1].content, message.content))
+        else:
+            kept.append(replace(message, role="user"))
+    return kept
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))

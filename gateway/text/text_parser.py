@@ -1,0 +1,189 @@
+"""Sorts a reply's text into reasoning, answer and tool calls, and ends it at a stop string."""
+
+import re
+import secrets
+
+from gateway.text.markup import is_tag, pieces
+from gateway.text.reply import Call, Delta, Part, Syntax, joined
+from gateway.text.scanner import Parsing, Scanner
+from gateway.text.tool_calls.parser import CallParser
+
+_NEWLINES = re.compile(r"\n*")
+
+
+class TextParser:
+    """The parts that it gives are the same wherever the text is cut."""
+
+    def __init__(self, syntax: Syntax) -> None:
+        self.part: Part = "text"  # the one being parsed
+        self.calls = 0
+        self.call_is_open = False
+        self.stopped = False  # at a stop string, after the only call allowed, or in a broken call
+        self.stop_string = ""
+        self._syntax, self._marks, self._scanner = syntax, syntax.reasoning_format, Scanner()
+        self._tool_format = format = syntax.tool_format if syntax.tools else None
+        self._openers = format.openers if format else ()
+        self._call_parser = format and CallParser(
+            self._scanner, format, syntax.tools, is_constrained=syntax.needs_grammar
+        )
+        self._token_starts: set[int] = set()  # of the markers that came as their own tokens
+        self._hidden: set[int] = set()  # where the characters of other special tokens are
+        self._markup_end = -1
+        self._space = ""  # held back, since it is dropped if its part ends here
+        self._deltas: list[Delta] = []
+        self._parsing = self._parse()
+        self.push("")
+
+    @property
+    def ends_in_markup(self) -> bool:
+        return self._markup_end == len(self._scanner.text)
+
+    def push(self, text: str) -> list[Delta]:
+        self._scanner.text += text
+        next(self._parsing, None)
+        deltas, self._deltas = self._deltas, []
+        return joined(deltas) if len(deltas) > 1 else deltas
+
+    def push_marker(self, marker: str) -> list[Delta]:
+        """Add one of the syntax's marker tokens."""
+        self._token_starts.add(len(self._scanner.text))
+        return self.push(marker)
+
+    def push_special(self, text: str) -> list[Delta]:
+        """Add another special token. It is left out, but for in a stop string or an argument."""
+        start = len(self._scanner.text)
+        self._hidden.update(range(start, start + len(text)))
+        return self.push(text)
+
+    def close(self) -> list[Delta]:
+        self._scanner.ended = True
+        return self.push("")
+
+    def begin_call(self, name: str) -> None:
+        if not self.stopped:
+            self.part, self._space = Call(self.calls, f"call_{secrets.token_hex(12)}", name), ""
+            self.calls += 1
+            self.call_is_open = True
+            self._deltas.append(Delta(self.part, ""))
+
+    def add_arguments(self, text: str) -> None:
+        if text and not self.stopped:
+            self._deltas.append(Delta(self.part, text))
+
+    def end_call(self) -> None:
+        self.call_is_open, self.stopped = False, not self._syntax.parallel_calls
+
+    def _parse(self) -> Parsing[None]:
+        is_open = self._syntax.reasoning == "open"
+        if self._syntax.reasoning == "possible":
+            yield from self._scanner.span()
+            if not (is_open := (yield from self._take_marker(self._marks.start))):
+                self._scanner.at = 0
+        if is_open:
+            yield from self._parse_reasoning()
+        yield from self._parse_answer()
+        if self._space:
+            self._deltas.append(Delta("text", self._space))
+
+    def _parse_reasoning(self) -> Parsing[None]:
+        """It ends at its marker, or at calls that the reply ends with."""
+        scanner = self._scanner
+        self.part, self._space = "reasoning", ""
+        yield from scanner.span()
+        openers = [each for each in self._openers if each in self._syntax.marker_tokens]
+        while found := (yield from scanner.until([self._marks.end, *openers], self._add)):
+            if (yield from self._take_marker(self._marks.end)):
+                break
+            if found in openers and (yield from self._sees_last_calls()):
+                yield from self._parse_calls()
+                yield from self._take_marker(self._marks.end)
+                break
+            self._add((yield from scanner.take(found)))
+        self._space = ""
+        yield from scanner.span(_NEWLINES)
+        self.part = "text"
+
+    def _sees_last_calls(self) -> Parsing[bool]:
+        """A model may draft a call in its reasoning and go on, or make one and forget to close."""
+        scanner, start = self._scanner, self._scanner.at
+        with scanner.looking_ahead():
+            if start not in self._token_starts or not (yield from self._read_whole_calls()):
+                return False
+            inside = scanner.text[start : scanner.at].rstrip().removesuffix(self._marks.end)
+            yield from self._take_marker(self._marks.end)
+            yield from scanner.span()
+            return self._marks.end not in inside and not (yield from scanner.peek())
+
+    def _parse_answer(self) -> Parsing[None]:
+        scanner, marks = self._scanner, self._marks
+        stop = [text for text in self._syntax.stop if text]
+        markup = [pieces(each)[0] for each in (marks.start, *marks.dropped) if marks.framing]
+        ends = list(dict.fromkeys([*stop, *self._openers, *markup]))
+        yield from self._parse_bare_calls()
+        while not self.stopped and (found := (yield from scanner.until(ends, self._add))):
+            if found in stop:
+                self.stopped, self.stop_string = True, found
+            elif found in self._openers and (yield from self._parse_calls()):
+                pass
+            elif found in markup and (yield from self._parse_markup()):
+                yield from self._parse_bare_calls()
+            else:
+                self._add((yield from scanner.take(found)))
+
+    def _parse_markup(self) -> Parsing[bool]:
+        if (yield from self._take_marker(self._marks.start)):
+            yield from self._parse_reasoning()
+            return True
+        for markup in self._marks.dropped:
+            if (yield from self._take_marker(markup)):
+                self._markup_end = self._scanner.at
+                return True
+        return False
+
+    def _parse_bare_calls(self) -> Parsing[None]:
+        """At its start, an answer may be calls with no opener: by its format, or by a slip."""
+        if not self._call_parser or not self._tool_format:
+            return
+        with self._scanner.looking_ahead():
+            yield from self._scanner.span()
+            if (yield from self._scanner.sees(*self._openers)):
+                return
+        with self._scanner.looking_ahead():
+            is_usual = not all(map(is_tag, self._tool_format.starts))
+            are_calls = is_usual and (yield from self._call_parser.sees_flawless_head())
+            if not are_calls and not self._syntax.needs_grammar:
+                are_calls = yield from self._read_whole_calls()
+        if are_calls:
+            yield from self._parse_calls()
+
+    def _read_whole_calls(self) -> Parsing[bool]:
+        return bool(self._call_parser and (yield from self._call_parser.parse(None)) == "whole")
+
+    def _parse_calls(self) -> Parsing[bool]:
+        """Returns whether any came next. Nothing after a broken one can be trusted."""
+        outcome = (yield from self._call_parser.parse(self)) if self._call_parser else "none"
+        self.stopped = self.stopped or outcome == "unfinished"
+        if outcome == "whole":
+            self.part = "text"
+        return outcome != "none"
+
+    def _take_marker(self, marker: str) -> Parsing[bool]:
+        """If the vocabulary has a token for it, a model that spells it out is only quoting it."""
+        start = self._scanner.at
+        if not (yield from self._scanner.sees(marker)):
+            return False
+        if pieces(marker)[0] in self._syntax.marker_tokens and start not in self._token_starts:
+            return False
+        return bool((yield from self._scanner.take(marker)))
+
+    def _add(self, text: str) -> None:
+        """`text` is what the scanner has just read."""
+        if self._hidden:
+            places = enumerate(text, self._scanner.at - len(text))
+            text = "".join(char for at, char in places if at not in self._hidden)
+        if self._syntax.tools or self.part == "reasoning":
+            whole = self._space + text
+            text = whole.rstrip()
+            self._space = whole[len(text) :]
+        if text:
+            self._deltas.append(Delta(self.part, text))

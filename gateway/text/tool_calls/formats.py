@@ -1,0 +1,251 @@
+"""The formats in which models write tool calls. To add one, list it in `TOOL_FORMATS`.
+
+A format is its markup as the model writes it, with NAME, ARGUMENTS, ID, KEY and VALUE in place.
+"""
+
+import functools
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.text.chat import Json
+from gateway.text.markup import PLACEHOLDERS, VALUE, Pieces, fill, is_tag, pieces, tags
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How objects, arrays and strings are written."""
+
+    quote: str = '"'  # with any other, strings have no escapes and keys no quotes
+    comma: str = ", "
+    colon: str = ": "
+    sorts_keys: bool = False
+
+    def keys(self, members: Json) -> list[str]:
+        return sorted(members, key=str.lower) if self.sorts_keys else list(members)
+
+    def key(self, key: str) -> str:
+        return (self.write(key) if self == JSON else key) + self.colon
+
+    def write(self, value: Any) -> str:
+        if self != JSON and isinstance(value, str):
+            return self.quote + value + self.quote
+        if self != JSON and isinstance(value, list):
+            return f"[{self.comma.join(map(self.write, value))}]"
+        if self != JSON and isinstance(value, dict):
+            members = (self.key(key) + self.write(value[key]) for key in self.keys(value))
+            return f"{{{self.comma.join(members)}}}"
+        return json.dumps(value, ensure_ascii=False)
+
+
+JSON = Notation()
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    name: str
+    signs: tuple[str, ...]  # a chat template that holds all of these teaches it
+    calls: tuple[str, ...]  # the ways to write one call, the usual one first
+    begins: tuple[str, ...] = ("",)  # likewise, what comes before the first call
+    separator: str = ""
+    end: str = ""  # after the last
+    # If set, ARGUMENTS is one of these for each, and a string stands bare in it. Else an object.
+    parameter: str = ""
+    notation: Notation = JSON
+    stops: tuple[str, ...] = ()  # tokens that end a turn, which a model's files may not list
+    call_id: str = ""  # the form that its template needs, from a call's `name` and `index`
+    is_parallel: bool = True  # whether a turn may hold several calls
+    takes_preamble: bool = True  # whether its template puts a turn's text before its calls
+
+    @functools.cached_property
+    def tags(self) -> Pieces:
+        return tags(*self.begins, *self.calls, self.end, self.parameter, self.notation.quote)
+
+    @functools.cached_property
+    def openers(self) -> Pieces:
+        """The tags that come before a call's name and arguments. Any of them may be its first."""
+        leads = (lead(each) for each in (*self.begins, *self.calls))
+        return tuple(dict.fromkeys(filter(is_tag, itertools.chain(*leads))))
+
+    @functools.cached_property
+    def starts(self) -> Pieces:
+        """The first piece of each way to begin, the usual one first."""
+        return tuple(pieces(begin + call)[0] for begin in self.begins for call in self.calls)
+
+    @functools.cached_property
+    def value_end(self) -> tuple[str, str, str]:
+        """The tag that ends a parameter, between the space before it and the space after."""
+        ending = self.parameter.partition(VALUE)[2]
+        return ending.partition(ending.strip())
+
+    def write(self, calls: Sequence[Json]) -> str:
+        """Calls as the model writes them, each from its `name`, `arguments` and `id`."""
+        written = (
+            fill(
+                self.calls[0],
+                NAME=call["name"],
+                ARGUMENTS=self._write_arguments(call["arguments"]),
+                ID=call.get("id", "0"),
+            )
+            for call in calls
+        )
+        return self.begins[0] + self.separator.join(written) + self.end
+
+    def _write_arguments(self, arguments: Json) -> str:
+        if not self.parameter:
+            return self.notation.write(arguments)
+        return "".join(
+            fill(self.parameter, KEY=key, VALUE=v if isinstance(v, str) else self.notation.write(v))
+            for key, v in arguments.items()
+        )
+
+
+def lead(markup: str) -> Pieces:
+    """The pieces before its first placeholder."""
+    return tuple(itertools.takewhile(lambda piece: piece not in PLACEHOLDERS, pieces(markup)))
+
+
+def _deepseek(name: str, signs: tuple[str, ...], call: str, separator: str = "") -> ToolFormat:
+    """Its tags are spelt with U+FF5C for a bar, and U+2581 for a space."""
+
+    def spelt(markup: str) -> str:
+        return markup.translate({ord("|"): 0xFF5C, ord("_"): 0x2581})
+
+    return ToolFormat(
+        name,
+        signs=(spelt("<|tool_sep|>"), *signs),
+        begins=(spelt("<|tool_calls_begin|>"),),
+        calls=(spelt(f"<|tool_call_begin|>{call}<|tool_call_end|>"),),
+        separator=separator,
+        end=spelt("<|tool_calls_end|>"),
+    )
+
+
+_NAME_FIRST = '{"name": "NAME", "arguments": ARGUMENTS}'
+_NAME_LAST = '{"arguments": ARGUMENTS, "name": "NAME"}'
+_PARAMETERS = '{"name": "NAME", "parameters": ARGUMENTS}'
+_GLM_STOPS = ("<|user|>", "<|observation|>")
+
+# The first whose signs are in a model's chat template is used.
+TOOL_FORMATS = (
+    ToolFormat(
+        "Harmony",
+        signs=("<|channel|>commentary", "<|call|>"),
+        calls=(
+            "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
+            " to=functions.NAME<|channel|>commentary json<|message|>ARGUMENTS",
+            " to=functions.NAME<|channel|>commentary <|constrain|>json<|message|>ARGUMENTS",
+            "<|channel|>analysis to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
+            "<|channel|>analysis to=functions.NAME code<|message|>ARGUMENTS",
+        ),
+        stops=("<|call|>", "<|return|>"),
+        is_parallel=False,
+        takes_preamble=False,
+    ),
+    ToolFormat(
+        "Gemma 4",
+        signs=("<|tool_call>", '<|"|>'),
+        calls=("<|tool_call>call:NAMEARGUMENTS<tool_call|>",),
+        notation=Notation('<|"|>', ",", ":", sorts_keys=True),
+        stops=("<turn|>", "<|tool_response>"),
+        takes_preamble=False,
+    ),
+    ToolFormat(
+        "Kimi K2",
+        signs=("<|tool_calls_section_begin|>", "<|tool_call_argument_begin|>"),
+        begins=("<|tool_calls_section_begin|>",),
+        calls=(
+            "<|tool_call_begin|>functions.NAME:ID"
+            "<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",
+        ),
+        end="<|tool_calls_section_end|>",
+        stops=("<|im_end|>",),
+        call_id="functions.{name}:{index}",
+    ),
+    ToolFormat(
+        "MiniMax-M2",
+        signs=("<minimax:tool_call>", '<parameter name="'),
+        begins=("<minimax:tool_call>\n",),
+        calls=('<invoke name="NAME">\nARGUMENTS</invoke>\n',),
+        parameter='<parameter name="KEY">VALUE</parameter>\n',
+        end="</minimax:tool_call>",
+        stops=("[e~[",),
+    ),
+    _deepseek(
+        "DeepSeek V3", ("```json",), "function<|tool_sep|>NAME\n```json\nARGUMENTS\n```", "\n"
+    ),
+    _deepseek("DeepSeek V3.1", (), "NAME<|tool_sep|>ARGUMENTS"),
+    ToolFormat(
+        "GLM-4.7",
+        signs=("<tool_call>", "</arg_key><arg_value>"),
+        calls=("<tool_call>NAMEARGUMENTS</tool_call>",),
+        parameter="<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>",
+        stops=_GLM_STOPS,
+    ),
+    ToolFormat(
+        "GLM-4.5",
+        signs=("<tool_call>", "<arg_key>"),
+        calls=("<tool_call>NAME\nARGUMENTS</tool_call>",),
+        parameter="<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n",
+        separator="\n",
+        stops=_GLM_STOPS,
+    ),
+    ToolFormat(
+        "Qwen XML",
+        signs=("<tool_call>", "<parameter="),
+        calls=("<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",),
+        parameter="<parameter=KEY>\nVALUE\n</parameter>\n",
+        separator="\n",
+    ),
+    ToolFormat(
+        "Qwen JSON",
+        signs=("<tool_call>", '"arguments'),
+        calls=tuple(
+            f"<tool_call>\n{call}\n</tool_call>" for call in (_NAME_FIRST, _NAME_LAST, _PARAMETERS)
+        ),
+        separator="\n",
+    ),
+    ToolFormat(
+        "Granite",
+        signs=("<|tool_call|>",),
+        # Granite 3.1 spells out the first and puts the name last. Its template asks for the second.
+        begins=("<tool_call>[", "<|tool_call|>["),
+        calls=(_NAME_LAST, _NAME_FIRST),
+        separator=", ",
+        end="]",
+    ),
+    ToolFormat(
+        "Mistral",
+        signs=("[TOOL_CALLS]", "[ARGS]"),
+        calls=("[TOOL_CALLS]NAME[ARGS]ARGUMENTS", "[TOOL_CALLS]NAME[CALL_ID]ID[ARGS]ARGUMENTS"),
+        call_id="{index:09}",
+    ),
+    ToolFormat(
+        "Mistral Nemo",
+        signs=("[TOOL_CALLS]",),
+        begins=("[TOOL_CALLS][",),
+        calls=(_NAME_FIRST, '{"name": "NAME", "arguments": ARGUMENTS, "id": "ID"}'),
+        separator=", ",
+        end="]",
+        call_id="{index:09}",
+    ),
+    ToolFormat(
+        "Llama 3",
+        signs=("<|start_header_id|>", '"parameters": '),
+        begins=("", "<|python_tag|>"),
+        calls=(
+            _PARAMETERS,
+            '{"type": "function", "name": "NAME", "parameters": ARGUMENTS}',
+            _NAME_FIRST,
+        ),
+        separator="; ",
+        stops=("<|eot_id|>", "<|eom_id|>"),
+        is_parallel=False,
+    ),
+)
+
+
+def find_tool_format(template: str) -> ToolFormat | None:
+    return next((each for each in TOOL_FORMATS if all(s in template for s in each.signs)), None)

@@ -1,0 +1,244 @@
+"""The grammar of calls in any format. Its size is linear in that of the tools' schemas."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from evener.errors import InputError
+from gateway.text.chat import TOOL_NAME, Json, Tool
+from gateway.text.lark import TEXT, LarkBuilder, literal, regex, text_without
+from gateway.text.markup import ARGUMENTS, ID, KEY, NAME, VALUE, Pieces, pieces, split_at
+from gateway.text.tool_calls.formats import JSON, ToolFormat, lead
+from gateway.text.tool_calls.schema import (
+    ToolSchema,
+    constraints,
+    properties_of,
+    required_of,
+    type_of,
+)
+from gateway.text.tool_calls.string_formats import STRING_FORMATS
+
+_ID = "/[0-9A-Za-z]{1,9}/"
+_BARE_KEY = "/[A-Za-z_][A-Za-z0-9_.-]*/"
+_JSON_STRING = {"type": "string"}
+_ANY_TYPE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
+# What llguidance enforces in JSON, and these rules do not.
+_UNHELD = frozenset(
+    {"allOf", "patternProperties", "propertyNames", "minProperties", "maxProperties"}
+)
+
+
+class CallGrammar:
+    """Expressions for a run of calls to the end of the reply."""
+
+    def __init__(
+        self, lark: LarkBuilder, format: ToolFormat, tools: Sequence[Tool], several: bool
+    ) -> None:
+        self._lark, self._format = lark, format
+        arguments = {tool.name: _arguments(lark, format, tool) for tool in tools}
+        bodies = {call: self._body(call, arguments) for call in format.calls}
+        call = lark.rule(" | ".join(f"{lark.markup(lead(c))} {bodies[c]}" for c in bodies))
+        more = f"({lark.markup(pieces(format.separator))} {call})*"
+        end = lark.markup(pieces(format.end))
+        rest = f"{more} {end}" if several and format.is_parallel else end
+        self._runs = [
+            (pieces(begin) + lead(call), f"{body} {rest}")
+            for begin in format.begins
+            for call, body in bodies.items()
+        ]
+
+    def whole(self) -> str:
+        return self._any(self._runs)
+
+    def after(self, opener: str) -> str:
+        runs = ((markup, rest) for markup, rest in self._runs if opener in markup)
+        return self._any((markup[markup.index(opener) + 1 :], rest) for markup, rest in runs)
+
+    def _any(self, runs: Iterable[tuple[Pieces, str]]) -> str:
+        return self._lark.rule(" | ".join(f"{self._lark.markup(m)} {rest}" for m, rest in runs))
+
+    def _body(self, call: str, arguments: dict[str, str]) -> str:
+        """A call from its first placeholder on."""
+        markup = pieces(call)[len(lead(call)) :]
+        bodies = (
+            self._lark.markup(markup, {NAME: literal(name), ARGUMENTS: rule, ID: _ID})
+            for name, rule in arguments.items()
+        )
+        return self._lark.rule(" | ".join(bodies))
+
+
+def _arguments(lark: LarkBuilder, format: ToolFormat, tool: Tool) -> str:
+    schema = lark.parameters(tool)
+    if format.notation == JSON and not format.parameter:
+        return lark.argument(schema, tool.strict)
+    return _ArgumentRules(lark, format, tool, ToolSchema(schema)).build()
+
+
+class _ArgumentRules:
+    """A schema as rules, where the arguments are not one JSON document for llguidance to hold.
+
+    Equal parts of the schema share a rule, so a reference costs one name. Rules are written from
+    a queue, since references may nest without bound.
+    """
+
+    def __init__(
+        self, lark: LarkBuilder, format: ToolFormat, tool: Tool, schema: ToolSchema
+    ) -> None:
+        self._lark, self._format, self._tool, self._schema = lark, format, tool, schema
+        self._notation = format.notation
+        self._names: dict[tuple[str, str], str] = {}
+        self._queue: list[tuple[str, Callable[[Json], str], Json]] = []
+
+    def build(self) -> str:
+        start = self._rule(
+            self._parameters if self._format.parameter else self._value, self._schema.root
+        )
+        while self._queue:
+            name, write, schema = self._queue.pop()
+            self._lark.define(name, self._body(write, schema))
+        return start
+
+    def _rule(self, write: Callable[[Json], str], schema: Any) -> str:
+        """`write` gives the expression for a schema of one type."""
+        schema = constraints(schema)
+        if (key := (write.__name__, json.dumps(schema))) not in self._names:
+            self._names[key] = self._lark.new_name()
+            self._queue.append((self._names[key], write, schema))
+        return self._names[key]
+
+    def _body(self, write: Callable[[Json], str], schema: Json) -> str:
+        if write == self._value and self._notation == JSON and '"$ref"' not in json.dumps(schema):
+            return self._lark.argument(schema, self._tool.strict)
+        if options := self._schema.alternatives(schema):
+            return " | ".join(self._rule(write, option) for option in options)
+        if options is not None:
+            self._refuse("a choice of nothing")
+        for keyword in sorted(_UNHELD & schema.keys()):
+            self._refuse(f"'{keyword}'")
+        return write(schema)
+
+    def _parameters(self, schema: Json) -> str:
+        head = split_at(self._format.parameter, VALUE)[0]
+
+        def parameter(key: str | None, of_value: Any) -> str:
+            written = regex(TOOL_NAME) if key is None else literal(key)
+            return f"{self._lark.markup(head, {KEY: written})} {self._rule(self._bare, of_value)}"
+
+        return self._members(schema, parameter, separator="")
+
+    def _bare(self, schema: Json) -> str:
+        """A parameter's value and its end tag."""
+        before_end, end, after_end = self._format.value_end
+        if type_of(schema) in ("string", None):
+            return f"{self._string(schema, before_end, end)} {self._lark.markup(pieces(after_end))}"
+        ending = self._lark.markup(pieces(before_end + end + after_end))
+        return f"{self._rule(self._value, schema)} {ending}"
+
+    def _value(self, schema: Json) -> str:
+        notation, kind = self._notation, type_of(schema)
+        if "const" in schema and notation == JSON:
+            return literal(JSON.write(schema["const"]))
+        if kind is None:
+            return self._rule(self._value, schema | _ANY_TYPE)
+        if kind == "string" and notation != JSON:
+            return f"{self._lark.marker(notation.quote)} {self._string(schema, '', notation.quote)}"
+        if kind == "array":
+            return f'"[" {self._items(_without_const(schema))} "]"'
+        if kind == "object":
+            members = self._members(_without_const(schema), self._member, literal(notation.comma))
+            return f'"{{" {members} "}}"'
+        scalar = {key: value for key, value in schema.items() if '"$ref"' not in json.dumps(value)}
+        return self._lark.argument(scalar, self._tool.strict)
+
+    def _member(self, key: str | None, of_value: Any) -> str:
+        if key is not None:
+            written = literal(self._notation.key(key))
+        else:
+            any_key = self._rule(self._value, _JSON_STRING) if self._notation == JSON else _BARE_KEY
+            written = f"{any_key} {literal(self._notation.colon)}"
+        return f"{written} {self._rule(self._value, of_value)}"
+
+    def _members(
+        self, schema: Json, member: Callable[[str | None, Any], str], separator: str
+    ) -> str:
+        """The listed ones in order, or any if none is listed. `member` takes None for any key."""
+        required, others = set(required_of(schema)), schema.get("additionalProperties")
+        listed = properties_of(schema)
+        listed = listed | {key: others for key in required_of(schema) if key not in listed}
+        if not listed and others is not False:
+            each = self._lark.rule(member(None, others))
+            return f"({each} ({separator} {each})*)?"
+        # Built from the last member back. `some` is one or more of those from here on.
+        some, rest, may_end = "", "", True
+        for key in reversed(self._notation.keys(listed)):
+            if listed[key] is not False:
+                may_skip = some and key not in required
+                written = f"{member(key, listed[key])} {rest}"
+                some = self._lark.rule(f"{written} | {some}" if may_skip else written)
+                may_end = may_end and key not in required
+                rest = f"({separator} {some})?" if may_end else f"{separator} {some}"
+        return f"{some}?" if some and may_end else some
+
+    def _items(self, schema: Json) -> str:
+        comma = literal(self._notation.comma)
+        low, high = _count(schema, "minItems") or 0, _count(schema, "maxItems")
+        if isinstance(leading := schema.get("prefixItems"), list) and leading:
+            if low > len(leading):
+                self._refuse("more items than its 'prefixItems'")
+            return f" {comma} ".join(self._rule(self._value, each) for each in leading[:high])
+        if high == 0 or schema.get("items") is False:
+            return ""
+        item = self._rule(self._value, schema.get("items"))
+        most = "" if high is None else high - 1
+        items = f"{item} ({comma} {item}){{{max(low - 1, 0)},{most}}}" if most != 0 else item
+        return items if low else f"({items})?"
+
+    def _string(self, schema: Json, before_end: str, end: str) -> str:
+        """Text with no escapes, through the tag that ends it."""
+        if isinstance(schema.get("const"), str):
+            text = literal(schema["const"])
+        else:
+            text = f"({' & '.join([text_without([end]), *self._conditions(schema)])})"
+        if self._lark.is_token(end):
+            return (
+                f"{self._lark.terminal(f'{text} {literal(before_end)}')} {self._lark.marker(end)}"
+            )
+        return self._lark.terminal(f"{text} {literal(before_end + end)}")
+
+    def _conditions(self, schema: Json) -> Iterator[str]:
+        low, high = _count(schema, "minLength") or 0, _count(schema, "maxLength")
+        if low or high is not None:
+            yield regex(f"(?s:.){{{low},{'' if high is None else high}}}")
+        if not self._tool.strict:
+            return
+        if isinstance(pattern := schema.get("pattern"), str) and pattern:
+            core, anchors_end = re.subn(r"(?<!\\)\$$", "", pattern.removeprefix("^"))
+            before = "" if pattern.startswith("^") else TEXT
+            yield f"({before} {regex(core)} {'' if anchors_end else TEXT})"
+        if (name := str(schema.get("format", ""))) in STRING_FORMATS:
+            yield regex(STRING_FORMATS[name])
+        elif name:
+            self._refuse(f"the format '{name}'")
+
+    def _refuse(self, what: str) -> None:
+        """Unless the tool is strict, what cannot be held is let go."""
+        if self._tool.strict:
+            raise InputError(
+                f"This model does not write its calls as JSON, so Evener cannot hold "
+                f"{self._tool.name} to {what}. Simplify its schema, or leave out 'strict'."
+            )
+
+
+def _count(schema: Json, keyword: str) -> int | None:
+    return int(count) if isinstance(count := schema.get(keyword), int | float) else None
+
+
+def _without_const(schema: Json) -> Json:
+    """A constant array or object, as the schema of its parts."""
+    if isinstance(const := schema.get("const"), list):
+        return {"prefixItems": [{"const": each} for each in const], "items": False}
+    if isinstance(const, dict):
+        properties = {key: {"const": each} for key, each in const.items()}
+        return {"properties": properties, "required": [*const], "additionalProperties": False}
+    return schema

@@ -1,0 +1,196 @@
+"""Reads arguments that stand bare between tags, as in `<parameter=KEY>VALUE</parameter>`.
+
+Nothing escapes a value, so it may hold the format's own tags. It ends only where the next
+parameter or the call's end follows: after its end tag or, by the schema's keys, without one.
+"""
+
+import difflib
+import re
+from collections.abc import Callable
+
+from gateway.text.markup import VALUE, pieces, split_at
+from gateway.text.scanner import Parsing, Scanner
+from gateway.text.tool_calls.formats import JSON, ToolFormat, lead
+from gateway.text.tool_calls.literals import Emit, LiteralReader, UnreadableError, escaped
+from gateway.text.tool_calls.schema import ToolSchema
+from gateway.text.tool_calls.tags import Match, TagReader
+
+_END_CHARACTERS = 48  # a value's last, which are held back: they may be its damaged end tag
+_LEAST_LIKENESS = 0.6  # of a misspelt end tag to the right one, by difflib
+
+
+class ParameterReader:
+    """Reads one call, from its first parameter through its closing tags."""
+
+    def __init__(
+        self,
+        scanner: Scanner,
+        format: ToolFormat,
+        schema: ToolSchema,
+        emit: Emit,
+        read_tail: Callable[[], Parsing[Match]],
+        sees_call: Callable[[], Parsing[bool]],
+        may_repair: bool,
+    ) -> None:
+        self._scanner, self._format, self._schema, self._emit = scanner, format, schema, emit
+        self._read_tail, self._sees_call, self._may_repair = read_tail, sees_call, may_repair
+        self._tags = TagReader(scanner, format.tags)
+        self._head = split_at(format.parameter, VALUE)[0]
+        self._before_value = self._head[-1] if self._head[-1].isspace() else ""
+        self._before_end, self._end, self._after_end = format.value_end
+        self._end_name = re.escape(self._end.strip("</>"))
+        self._given: set[str] = set()
+        self._slips = 0
+
+    def starts(self) -> Parsing[bool]:
+        """Whether a parameter or the end of a call comes next."""
+        with self._scanner.looking_ahead():
+            return bool((yield from self._parameter(True)) or (yield from self._read_tail()).found)
+
+    def arguments(self) -> Parsing[int]:
+        """Emit all but the last brace, and return the number of slips."""
+        self._emit("{")
+        following = yield from self._following(is_closed=True)
+        while following and (key := following.word):
+            if key in self._given and self._slips:
+                raise UnreadableError  # the first was a value's quotation of the tag
+            self._emit((", " if self._given else "") + JSON.key(key))
+            self._given.add(key)
+            if (types := self._schema.types_of(key)) == {"string"}:
+                self._emit('"')
+                following = yield from self._value(key, lambda text: self._emit(escaped(text)))
+                self._emit('"')
+            else:  # it must be whole to be typed
+                parts: list[str] = []
+                following = yield from self._value(key, parts.append)
+                reader = LiteralReader(self._scanner, JSON, self._emit)
+                reader.add_typed("".join(parts), types)
+                self._slips += reader.slips
+        return self._slips
+
+    def _value(self, key: str, emit: Emit) -> Parsing[Match]:
+        """Stream it, and return what follows it."""
+        scanner = self._scanner
+        start = sent = scanner.at
+        value: str | None
+
+        def send(_: str) -> None:
+            nonlocal sent
+            if (sure := scanner.at - _END_CHARACTERS - len(self._before_end)) > sent:
+                emit(scanner.text[sent:sure])
+                sent = sure
+
+        stops = [self._end[0] if self._may_repair else self._end]
+        while (yield from scanner.until(stops, send)):
+            at = scanner.at
+            if (yield from scanner.take(self._end)):
+                if following := (yield from self._after_end_tag(scanner.text[start:at])):
+                    value = scanner.text[start:at].removesuffix(self._before_end)
+                    break
+            elif following := (yield from self._following(is_closed=False)):
+                self._slips += 1
+                if (value := self._without_damaged_end(scanner.text[start:at], key)) is None:
+                    emit(scanner.text[sent:at])
+                    raise UnreadableError
+                break
+            scanner.at = at + 1
+        else:
+            emit(scanner.text[sent:])
+            raise UnreadableError
+        emit(value[sent - start :])
+        if self._may_repair and self._hides_a_parameter(value):
+            raise UnreadableError
+        return following
+
+    def _after_end_tag(self, value: str) -> Parsing[Match | None]:
+        """What follows the tag, if it ends the value. It may close an element inside it instead."""
+        if self._may_repair and self._depths(value)[-1] > 0:
+            return None
+        strays = 0
+        if value.endswith(self._before_end):
+            while (yield from self._tags.skip(self._end)):
+                strays += 1
+        while not (following := (yield from self._following(is_closed=True))):
+            if not (yield from self._tags.skip_any(())):
+                return None
+            strays += 1
+        self._slips += strays
+        return following
+
+    def _following(self, is_closed: bool) -> Parsing[Match | None]:
+        """Read the next parameter up to its value, or else the end of the call, if one is next."""
+        start = self._scanner.at
+        match = yield from self._parameter(is_closed)
+        if not (match := match or (yield from self._end_of_call(is_closed))):
+            self._scanner.at = start
+            return None
+        if match.word:  # a slip in the closing tags cannot have changed a value
+            self._slips += match.slips
+        return match
+
+    def _parameter(self, is_closed: bool) -> Parsing[Match | None]:
+        """After any slip, it must be one that the schema lists and the call has yet to give."""
+        scanner, start = self._scanner, self._scanner.at
+        match = yield from self._tags.read(self._head, self._schema.properties)
+        is_due = match.word in self._schema.properties and match.word not in self._given
+        is_likely = match.found and (is_due or (match.word and is_closed and not match.slips))
+        if is_likely and (yield from self._sees_value(match)):
+            again = scanner.text[start : scanner.at].strip()
+            if self._may_repair and (yield from self._tags.skip(again)):
+                yield from scanner.take(self._before_value)
+                match.slips += 1
+            return match
+        scanner.at = start
+        return None
+
+    def _sees_value(self, head: Match) -> Parsing[bool]:
+        """Where the tag before a value is unfinished, what is left of it could pass for text."""
+        if head.is_closed:
+            return True
+        if self._before_value:
+            return self._scanner.text.endswith(self._before_value, 0, self._scanner.at)
+        return head.slips == 1 and (yield from self._scanner.peek()) != "<"
+
+    def _end_of_call(self, is_closed: bool) -> Parsing[Match | None]:
+        """Inside a value, closing tags count only before the reply's end or another call."""
+        tail = yield from self._read_tail()
+        if is_closed and tail.found:
+            return tail
+        has_tag = (yield from self._tags.read(pieces(self._format.end))).found or tail.found
+        if is_closed:
+            return tail if has_tag or (yield from self._sees_call()) else None
+        if not has_tag:
+            return None
+        yield from self._scanner.span()
+        is_last = not (yield from self._scanner.peek())
+        return tail if is_last or (yield from self._sees_call()) else None
+
+    def _without_damaged_end(self, text: str, key: str) -> str | None:
+        """The value, where its end tag is missing or misspelt. None if that is unclear."""
+        tag = re.compile(rf"(</[^\s<>]*>?|<?/?{self._end_name}>)\s*\Z")
+        found = tag.search(text, max(0, len(text) - _END_CHARACTERS))
+        name = found[1].strip("</>") if found else ""
+        if not found or (found[1] != self._end and name and f"<{name}" in text[: found.start()]):
+            return text.removesuffix(self._after_end).removesuffix(self._before_end)
+        likeness = difflib.SequenceMatcher(None, found[1], self._end).ratio()
+        if name == key or likeness >= _LEAST_LIKENESS:
+            return text[: found.start()].removesuffix(self._before_end)
+        return None
+
+    def _hides_a_parameter(self, value: str) -> bool:
+        """Whether it holds a tag without its pair, laid out as the format lays out its own."""
+        own = (
+            "".join(self._format.value_end),
+            self._after_end + "".join(lead(self._format.parameter)),
+        )
+        if not any(each in self._after_end + value + self._before_end for each in own):
+            return False
+        depths = self._depths(value)
+        return min(depths) < 0 or depths[-1] > 0
+
+    def _depths(self, value: str) -> list[int]:
+        """How many elements named like the end tag are open, at the start and after each tag."""
+        depths = [0]
+        for closes in re.findall(rf"<(/?){self._end_name}\b", value):
+            depths.append(depths[-1] + (-1 if closes else 1))
+        return depths

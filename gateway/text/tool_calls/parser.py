@@ -1,0 +1,209 @@
+"""Parses calls in any format as they stream, and repairs the slips that models make in them.
+
+A well-formed reading wins over any repair. A repair is trusted only if the arguments then have the
+shape of the tool's schema. A call in doubt is left unfinished: its JSON never gets its last brace.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from pydantic_core import from_json
+
+from gateway.text.chat import Tool
+from gateway.text.markup import ARGUMENTS, NAME, Pieces, is_tag, pieces, split_at
+from gateway.text.scanner import Parsing, Scanner, ignore
+from gateway.text.tool_calls.formats import ToolFormat
+from gateway.text.tool_calls.literals import Emit, LiteralReader, UnreadableError
+from gateway.text.tool_calls.parameters import ParameterReader
+from gateway.text.tool_calls.schema import ToolSchema
+from gateway.text.tool_calls.tags import Match, TagReader
+
+Outcome = Literal["none", "whole", "unfinished"]
+
+_OBJECT_STARTS = ("{", '"{')
+
+
+class CallSink(Protocol):
+    """Takes a call as it is parsed. Its arguments come in parts that add up to a JSON object."""
+
+    def begin_call(self, name: str) -> None: ...
+
+    def add_arguments(self, text: str) -> None: ...
+
+    def end_call(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Head:
+    """A call up to its arguments."""
+
+    name: str
+    slips: int
+    end: int  # in the text
+    tails: Sequence[Pieces]  # the markup that may follow the arguments
+
+
+class CallParser:
+    def __init__(
+        self, scanner: Scanner, format: ToolFormat, tools: Sequence[Tool], is_constrained: bool
+    ) -> None:
+        """Arguments that a grammar has constrained need no repairs, and get none."""
+        self._scanner, self._format, self._is_constrained = scanner, format, is_constrained
+        self._schemas = {tool.name: ToolSchema(tool.parameters) for tool in tools}
+        self._tags = TagReader(scanner, format.tags)
+        self._begins = [pieces(each) for each in dict.fromkeys((*format.begins, ""))]
+        self._tails: dict[Pieces, list[Pieces]] = {}  # by the markup before the arguments
+        for call in format.calls:
+            head, tail = split_at(call, ARGUMENTS)
+            self._tails.setdefault(head, []).append(tail)
+
+    def parse(self, sink: CallSink | None) -> Parsing[Outcome]:
+        """Parse the run of calls that comes next, if one does. With no sink, only read it."""
+        outcome: Outcome = "none"
+        head = yield from self._next_head()
+        while head:
+            self._scanner.at = head.end
+            if sink:
+                sink.begin_call(head.name)
+            try:
+                yield from self._call(head, sink.add_arguments if sink else ignore)
+            except UnreadableError:
+                return "unfinished"
+            if sink:
+                sink.end_call()
+            outcome, head = "whole", (yield from self._head_after_leftovers())
+        return outcome
+
+    def sees_flawless_head(self) -> Parsing[bool]:
+        head = yield from self._next_head()
+        return head is not None and not head.slips
+
+    def _sees_head(self) -> Parsing[bool]:
+        return (yield from self._next_head()) is not None
+
+    def _next_head(self) -> Parsing[_Head | None]:
+        """The reading with the fewest slips. It leaves the text unread."""
+        best = None
+        for begin, markup in itertools.product(self._begins, self._tails):
+            with self._scanner.looking_ahead():
+                head = yield from self._head(begin + markup, self._tails[markup])
+            if head and not head.slips:
+                return head
+            if head and (best is None or head.slips < best.slips):
+                best = head
+        return best
+
+    def _head(self, markup: Pieces, tails: Sequence[Pieces]) -> Parsing[_Head | None]:
+        """A tool that was not offered counts only in a flawless call, for the client to refuse."""
+        scanner = self._scanner
+        match = yield from self._tags.read(markup, self._schemas)
+        name, slips = match.word, match.slips
+        if not match.found or (NAME in markup and not name):
+            return None
+        yield from scanner.span()
+        end = scanner.at
+        if self._format.parameter:
+            has_body = yield from self._parameter_reader(name, tails, ignore).starts()
+        elif NAME not in markup:
+            tail = yield from self._tail_after_arguments(tails)
+            name, has_body = tail.word, bool(tail.word)
+        elif not (has_body := bool((yield from scanner.sees(*_OBJECT_STARTS)))):
+            yield from scanner.take("null")
+            end, slips = scanner.at, slips + 1
+            has_body = (yield from self._tail(tails)).found > 0
+        is_call = has_body and (name in self._schemas or not slips)
+        return _Head(name, slips, end, tails) if is_call else None
+
+    def _tail_after_arguments(self, tails: Sequence[Pieces]) -> Parsing[Match]:
+        """Where the name comes last, the arguments are read once without its schema."""
+        if (yield from self._scanner.sees(*_OBJECT_STARTS)):
+            with contextlib.suppress(UnreadableError):
+                reader = LiteralReader(self._scanner, self._format.notation, ignore)
+                yield from reader.arguments(ToolSchema(None))
+                return (yield from self._tail(tails))
+        return Match()
+
+    def _call(self, head: _Head, emit: Emit) -> Parsing[None]:
+        parts: list[str] = []
+
+        def add(text: str) -> None:
+            parts.append(text)
+            emit(text)
+
+        if self._format.parameter:
+            slips = yield from self._parameter_reader(head.name, head.tails, add).arguments()
+        else:
+            slips = yield from self._object(head, add)
+        if slips and not self._is_constrained and not self._fits(head.name, "".join(parts) + "}"):
+            raise UnreadableError
+        emit("}")
+
+    def _fits(self, name: str, arguments: str) -> bool:
+        with contextlib.suppress(ValueError, KeyError):
+            schema = self._schemas[name]
+            return schema.fits(from_json(arguments), schema.root)
+        return False
+
+    def _parameter_reader(self, name: str, tails: Sequence[Pieces], emit: Emit) -> ParameterReader:
+        return ParameterReader(
+            self._scanner,
+            self._format,
+            self._schemas.get(name) or ToolSchema(None),
+            emit,
+            read_tail=lambda: self._tail(tails),
+            sees_call=self._sees_head,
+            may_repair=not self._is_constrained,
+        )
+
+    def _object(self, head: _Head, emit: Emit) -> Parsing[int]:
+        """The arguments and the rest of the call. Returns their slips."""
+        closers = [piece for piece in head.tails[0] if is_tag(piece)]
+        reader = LiteralReader(self._scanner, self._format.notation, emit)
+        if (yield from self._scanner.sees(*_OBJECT_STARTS)):
+            yield from reader.arguments(self._schemas.get(head.name) or ToolSchema(None), closers)
+        else:
+            emit("{")
+            reader.slips += 1
+        tail = yield from self._tail(head.tails)
+        if not (closers and tail.is_closed) and not (yield from self._sees_end_of_call()):
+            raise UnreadableError  # a slip may have closed the object early
+        return reader.slips + tail.slips
+
+    def _tail(self, tails: Sequence[Pieces]) -> Parsing[Match]:
+        readings = []
+        for markup in tails:
+            with self._scanner.looking_ahead():
+                readings.append(
+                    ((yield from self._tags.read(markup, self._schemas)), self._scanner.at)
+                )
+        match, self._scanner.at = min(readings, key=lambda each: each[0].slips)
+        return match
+
+    def _sees_end_of_call(self) -> Parsing[bool]:
+        """Whether the reply ends here, or goes on with a tag, a new line of prose or a call."""
+        with self._scanner.looking_ahead():
+            space = yield from self._scanner.span()
+            following = yield from self._scanner.peek()
+            if (yield from self._scanner.sees(self._format.notation.quote)):
+                return False
+            if following in ("", "<", "[") or ("\n" in space and following.isalpha()):
+                return True
+            if (yield from self._tags.read(pieces(self._format.end))).found:
+                return True
+            yield from self._tags.read(pieces(self._format.separator))
+            return (yield from self._sees_head())
+
+    def _head_after_leftovers(self) -> Parsing[_Head | None]:
+        """Skip separators, closers and stray tags, up to another call or to text."""
+        scanner, format = self._scanner, self._format
+        closers = [tag for tag in format.tags if tag not in format.openers]
+        leftovers = pieces(format.separator + format.end) + tuple(closers)
+        while True:
+            yield from scanner.span()
+            if head := (yield from self._next_head()):
+                return head
+            if not (yield from self._tags.skip_any(leftovers)):
+                return None

@@ -1,0 +1,141 @@
+"""Reads a tool's JSON Schema, which may be malformed or loop, as far as calls need it."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from gateway.text.chat import Json
+
+Types = set[str | None]  # None stands for any
+
+_JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_ANNOTATIONS = frozenset(
+    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+    | {"$comment", "$id", "$schema", "$defs", "definitions"}
+)
+
+
+class ToolSchema:
+    def __init__(self, root: Json | None) -> None:
+        self.root = root or {}
+
+    @functools.cached_property
+    def properties(self) -> Json:
+        options = self._options(self.root)
+        return {key: each for option in options for key, each in properties_of(option).items()}
+
+    def types_of(self, key: str) -> Types:
+        others = self.root.get("additionalProperties") or {}
+        return {type_of(option) for option in self._options(self.properties.get(key, others))}
+
+    def fits(self, value: Any, schema: Any) -> bool:
+        """Whether it has the schema's shape: the types, the required keys, and only listed ones."""
+        return any(self._fits_option(value, option) for option in self._options(schema))
+
+    def alternatives(self, schema: Json) -> list[Any] | None:
+        """One step towards schemas of one type each, or None if this is one."""
+        rest = constraints(schema)
+        options: Any
+        if isinstance(path := rest.pop("$ref", None), str):
+            options = [self._target(path)]
+        elif isinstance(rest.get("type"), list):
+            options = [{"type": each} for each in rest.pop("type") if isinstance(each, str)]
+        elif isinstance(values := rest.pop("enum", None), list):
+            options = [{"const": each} for each in values if type_of(rest) in (None, kind(each))]
+        elif isinstance(rest.get("allOf"), list) and len(rest["allOf"]) == 1:
+            options = rest.pop("allOf")
+        elif not isinstance(options := rest.pop("anyOf", None) or rest.pop("oneOf", None), list):
+            return None
+        return [_both(rest, each) for each in options if each is not False]
+
+    def _options(self, schema: Any) -> Iterator[Json]:
+        pending, followed = [constraints(schema)], set[str]()
+        while pending:
+            schema = pending.pop()
+            if isinstance(path := schema.get("$ref"), str):
+                if path in followed:
+                    continue
+                followed.add(path)
+            if (options := self.alternatives(schema)) is None:
+                yield schema
+            else:
+                pending += options
+
+    def _target(self, path: str) -> Any:
+        if path != "#" and not path.startswith("#/"):
+            return {"allOf": [{}, {"$ref": path}]}  # only pointers are followed
+        target: Any = self.root
+        for step in unquote(path).split("/")[1:]:
+            if isinstance(target, list):
+                target = {str(index): each for index, each in enumerate(target)}
+            step = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(step) if isinstance(target, dict) else None
+        return target
+
+    def _fits_option(self, value: Any, option: Json) -> bool:
+        if type_of(option) not in (None, kind(value)):
+            return False
+        if isinstance(value, list):
+            return all(self.fits(item, option.get("items")) for item in value)
+        if not isinstance(value, dict):
+            return True
+        listed = properties_of(option)
+        others = option.get("additionalProperties", not listed)
+        return (
+            value.keys() >= set(required_of(option))
+            and (others is not False or value.keys() <= listed.keys())
+            and all(self.fits(each, listed.get(key, others)) for key, each in value.items())
+        )
+
+
+def kind(value: Any) -> str:
+    return _JSON_TYPES[type(value)]
+
+
+def type_of(option: Json) -> str | None:
+    """Integers count as numbers."""
+    if "const" in option:
+        return kind(option["const"])
+    implied = "object" if "properties" in option else "array" if "items" in option else None
+    stated = option.get("type", implied)
+    return "number" if stated == "integer" else stated if isinstance(stated, str) else None
+
+
+def properties_of(option: Json) -> Json:
+    return listed if isinstance(listed := option.get("properties"), dict) else {}
+
+
+def required_of(option: Json) -> list[str]:
+    listed = option.get("required")
+    return [key for key in listed if isinstance(key, str)] if isinstance(listed, list) else []
+
+
+def constraints(schema: Any) -> Json:
+    """A schema without the keywords that only describe it."""
+    keywords = schema.items() if isinstance(schema, dict) else ()
+    return {keyword: value for keyword, value in keywords if keyword not in _ANNOTATIONS}
+
+
+def _both(outer: Json, inner: Any) -> Json:
+    """One schema for two. Where they clash the inner stands, and an `allOf` records the clash."""
+    inner = constraints(inner)
+    merged: Json = outer | inner
+    for keyword in outer.keys() & inner.keys():
+        if keyword == "required":
+            merged[keyword] = [*required_of(outer), *required_of(inner)]
+        elif keyword == "properties" and properties_of(outer).keys().isdisjoint(
+            properties_of(inner)
+        ):
+            merged[keyword] = properties_of(outer) | properties_of(inner)
+        elif keyword != "type" and outer[keyword] != inner[keyword]:
+            merged["allOf"] = [{keyword: outer[keyword]}, {keyword: inner[keyword]}]
+    return merged

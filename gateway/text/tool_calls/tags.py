@@ -1,0 +1,126 @@
+"""Matches a format's markup, although any piece of it may be missing, doubled or misspelt."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from gateway.text.markup import ID, KEY, NAME, Pieces
+from gateway.text.scanner import Parsing, Scanner
+
+_LEAST_MISSPELT_LENGTH = 4  # one edit turns a shorter piece into too much else
+_RUNS = {NAME: re.compile(r'[^\s"\\<>]{0,256}'), KEY: re.compile(r'[^\n"<>]{0,256}')}
+_AFTER_WORD = re.compile(r"[^\w.-]|\Z")
+_WORD = re.compile(r"\w{0,64}")
+_BRACKETS = re.compile(">*")
+_CLOSING_NAME = re.compile(r"[^\s<>]{0,64}")
+
+
+@dataclass
+class Match:
+    word: str = ""  # the NAME or the KEY
+    found: int = 0  # how many pieces were there
+    slips: int = 0
+    is_closed: bool = False  # whether the last one was
+
+
+class TagReader:
+    def __init__(self, scanner: Scanner, tags: Pieces) -> None:
+        """`tags` are all of the format's, so that none is taken for another's misspelling."""
+        self._scanner, self._tags = scanner, tags
+
+    def read(self, markup: Pieces, words: Collection[str] = ()) -> Parsing[Match]:
+        """Read as much of it as is there. `words` are the names or keys to expect in it."""
+        scanner, match = self._scanner, Match()
+        for piece, following in zip(markup, (*markup[1:], ""), strict=False):
+            if piece.isspace():
+                yield from scanner.take(piece)
+            elif piece == ID:
+                yield from scanner.span(_WORD)
+            elif piece in _RUNS:
+                if match.found or piece == KEY:  # prose may well begin with a tool's name
+                    match.word = yield from self._word(_RUNS[piece], words, following)
+                if not match.word:
+                    break
+            else:
+                slips = yield from self._piece(piece, is_last=not following)
+                match.is_closed = slips is not None
+                match.found += match.is_closed
+                match.slips += 1 if slips is None else slips
+        return match
+
+    def skip(self, piece: str) -> Parsing[bool]:
+        """Skip it if it comes next, rightly spelt."""
+        scanner, start = self._scanner, self._scanner.at
+        yield from scanner.span()
+        if not (is_there := bool((yield from scanner.take(piece)))):
+            scanner.at = start
+        return is_there
+
+    def skip_any(self, markup: Pieces) -> Parsing[bool]:
+        """Skip one of these pieces however it is spelt, or a closing tag that the format lacks."""
+        for piece in markup:
+            if (yield from self.read((piece,))).found:
+                return True
+        scanner, start = self._scanner, self._scanner.at
+        yield from scanner.span()
+        if not (yield from scanner.sees(*self._tags)) and (yield from scanner.take("</")):
+            yield from scanner.span(_CLOSING_NAME)
+            if (yield from scanner.take(">")):
+                return True
+        scanner.at = start
+        return False
+
+    def _piece(self, piece: str, is_last: bool) -> Parsing[int | None]:
+        """How many slips it has, or None if it is missing."""
+        scanner, start = self._scanner, self._scanner.at
+        if piece == ">":  # it follows at once, and a second may be the start of a value
+            if not (yield from scanner.take(piece)):
+                return None
+            return 0 if is_last else len((yield from scanner.span(_BRACKETS)))
+        yield from scanner.span()
+        if (yield from scanner.take(piece)):
+            return (yield from self._repeats(piece))
+        if (yield from self._misspelling(piece)):
+            return 1
+        scanner.at = start
+        return None
+
+    def _repeats(self, piece: str) -> Parsing[int]:
+        count = 0
+        skip = self.skip if len(piece) > 1 else self._scanner.take
+        # A tool's name may begin like a word of the markup.
+        while not piece[0].isalpha() and (yield from skip(piece)):
+            count += 1
+        return count
+
+    def _misspelling(self, piece: str) -> Parsing[bool]:
+        """Read the piece with one character dropped or swapped, or a later one added or changed."""
+        scanner = self._scanner
+        if piece == '"':
+            return bool((yield from scanner.take("'")))
+        if len(piece) < _LEAST_MISSPELT_LENGTH or (yield from scanner.sees(*self._tags)):
+            return False
+        rest = piece
+        while (yield from scanner.take(rest[0])):
+            rest = rest[1:]
+        if len(rest) > 1 and (yield from scanner.take(rest[1] + rest[0] + rest[2:], rest[1:])):
+            return True
+        if (yield from scanner.sees(*self._tags)):
+            return len(rest) == 1
+        start = scanner.at
+        yield from scanner.span(_WORD) if rest == ">" else scanner.char()  # `</function_call>`
+        if rest != piece and (yield from scanner.take(rest, rest[1:] or rest)):
+            return True
+        scanner.at = start
+        return len(rest) == 1
+
+    def _word(self, run: re.Pattern[str], words: Collection[str], following: str) -> Parsing[str]:
+        """All up to the piece that should follow. Without that, the longest of `words` there."""
+        scanner = self._scanner
+        yield from scanner.span()
+        start, text = scanner.at, (yield from scanner.span(run))
+        if not (following.strip() and (yield from scanner.sees(following))):
+            starts = [text[: found.start()] for found in _AFTER_WORD.finditer(text)]
+            text = next((each for each in reversed(starts) if each in words), starts[0])
+            scanner.at = start + len(text)
+        return text.strip()

@@ -1,0 +1,187 @@
+"""A damaged call comes back as it was meant, as unfinished or as text: never whole and wrong."""
+
+import collections
+import json
+import re
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gateway.text.chat import Tool
+from gateway.text.text_parser import TextParser
+from tests.support.fakes.families import FAMILIES, TYPED, each_family, parsed, parts
+
+TOOLS = [Tool("weather", None, TYPED), Tool("clock")]
+QWEN_XML, QWEN_JSON = FAMILIES["qwen3.5"], FAMILIES["qwen3"]
+TAG = r"""<\|"\|>|</?[^<>\n]+>|\[[A-Z_]+\]"""
+QUOTE = r'(?<![\\|])"'
+
+# With no tags, so that all of those in a call are the format's. Nor is one empty or a call without
+# arguments: once that has lost its opening tag, what is left is exactly a doubled closing tag.
+strings = (
+    st.lists(st.sampled_from([*"ab7 ,:{}[]'\\\né", '"a"', "count"]), max_size=5)
+    .map(lambda parts: "".join(parts).strip())
+    .filter(bool)
+)
+arguments = st.fixed_dictionaries(
+    {},
+    optional={
+        "text": strings,
+        "count": st.integers(0, 99),
+        "list": st.lists(strings | st.just(""), max_size=2),
+        "path": strings,
+        "map": st.fixed_dictionaries({"deep": st.booleans() | strings}),
+    },
+).filter(bool)
+
+
+def damaged_tags(tag, random):
+    """Dropped, doubled, less a bracket, and with one letter dropped, doubled, changed or swapped.
+
+    A name or a key inside the tag is not part of its spelling.
+    """
+    yield from ("", tag * 2, tag[1:], tag[:-1])
+    if letters := [found.start() for found in re.finditer("[A-Za-z]", tag.partition("=")[0])]:
+        at = random.choice(letters[:-1])
+        before, letter, after = tag[:at], tag[at], tag[at + 1 :]
+        yield from (before + wrong + after for wrong in ("", letter * 2, "x"))
+        yield before + after[0] + letter + after[1:]
+
+
+def damaged(text, family, random):
+    """Every text with one slip in a tag or a quote."""
+    for found in re.finditer(TAG, text):
+        for wrong in damaged_tags(found[0], random):
+            yield text[: found.start()] + wrong + text[found.end() :]
+    for found in re.finditer(QUOTE, text):
+        before, after = text[: found.start()], text[found.end() :]
+        if not is_in_bare_string(before, family):
+            yield from (before + wrong + after for wrong in ("", '""', "'"))
+
+
+def is_in_bare_string(before, family):
+    """There a quote is content, and no parser could know that it has changed."""
+    if family.name == "gemma-4":
+        return True
+    return bool(
+        family.format.parameter
+        and re.search(r'(text|path)("|</arg_key>\s*<arg_value)?>[^<]*\Z', before)
+    )
+
+
+def outcome(family, text, calls):
+    """Fails if a whole call is not one of `calls`, in their order."""
+    parser = TextParser(family.syntax(TOOLS, marker_tokens={}))
+    found = parts(parser.push(text) + parser.close())
+    made = [(part[1], written) for part, written in found if part != "text"]
+    if parser.call_is_open:
+        with pytest.raises(json.JSONDecodeError):
+            json.loads(made.pop()[1])
+    whole, meant = [(name, json.loads(written)) for name, written in made], iter(calls)
+    assert all(call in meant for call in whole), text
+    if parser.call_is_open:
+        return "unfinished"
+    assert whole == calls or len(found) > len(made), text  # what is no call is given as text
+    return "repaired" if whole == calls else "text"
+
+
+def calls_for(family, *arguments):
+    return [
+        ("weather", each) for each in (arguments if family.format.is_parallel else arguments[:1])
+    ]
+
+
+@each_family
+@settings(max_examples=3)
+@given(first=arguments, second=arguments, random=st.randoms(use_true_random=True))
+def test_no_slip_gives_a_whole_call_with_a_wrong_argument(dialect, first, second, random):
+    calls = calls_for(dialect, first, second)
+    texts = list(damaged(dialect.reply(calls=calls), dialect, random))
+    for text in texts:
+        outcome(dialect, text, calls)
+    syntax = dialect.syntax(TOOLS)
+    for text in random.sample(texts, 5):
+        assert parsed(syntax, text, range(len(text))) == parsed(syntax, text), text
+
+
+@each_family
+def test_most_slips_are_repaired(dialect):
+    """Giving every call as text would pass the test above."""
+    calls = calls_for(dialect, {"text": "Rome", "count": 2, "list": ["a", "b"]}, {"path": "c"})
+    texts = damaged(dialect.reply(calls=calls), dialect, Random(0))
+    outcomes = collections.Counter(outcome(dialect, text, calls) for text in texts)
+    assert outcomes["repaired"] > outcomes.total() / 2
+
+
+def xml(*parameters):
+    return f"<tool_call>\n<function=weather>\n{''.join(parameters)}</function>\n</tool_call>"
+
+
+def as_json(arguments):
+    return f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>'
+
+
+COUNT = "<parameter=count>\n2\n</parameter>\n"
+BOTH = {"text": "a", "count": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "expected"),
+    [
+        (QWEN_XML, xml("<parameter=text>\na\n", COUNT), BOTH),
+        (QWEN_XML, xml("<parameter=text\na\n</parameter>\n", COUNT), BOTH),
+        (QWEN_XML, xml("<parameter=text>\na\n</text>\n", COUNT), BOTH),
+        (QWEN_XML, xml("<parameter=text>\na\n</param>\n", COUNT), BOTH),
+        (QWEN_XML, xml("<parameter=text>\n<b>a</b>\n"), {"text": "<b>a</b>"}),
+        (QWEN_XML, xml(COUNT).replace("weather>", "weather"), {"count": 2}),
+        (QWEN_XML, xml("<parameter=list>['oak', 'elm']</parameter>"), {"list": ["oak", "elm"]}),
+        (QWEN_XML, xml("<parameter=map>{'deep': True}</parameter>"), {"map": {"deep": True}}),
+        (QWEN_XML, xml(COUNT) + "\n</function_invocation>", {"count": 2}),
+        (QWEN_XML, xml(COUNT).replace("/function", "/function_invocation"), {"count": 2}),
+        (
+            QWEN_XML,
+            "<function=weather><parameter=count>few</parameter></tool_call>",
+            {"count": "few"},
+        ),
+        (QWEN_XML, "<function=weather><parameter=new>[1]</parameter></function>", {"new": [1]}),
+        (QWEN_JSON, as_json(r'{"text": "v\d+"}'), {"text": r"v\d+"}),
+        (QWEN_JSON, as_json('{\n"text": "a\n\tb \\\nc"}'), {"text": "a\n\tb \\\nc"}),
+        (QWEN_JSON, as_json("{'text': 'it\\'s', 'flag': False,}"), {"text": "it's", "flag": False}),
+        (QWEN_JSON, as_json('{"text": "a, "count": 2}'), BOTH),
+        (QWEN_JSON, as_json('{"text": "a", "count": 2'), BOTH),
+        (QWEN_JSON, as_json('{"list": "[\\"a\\"]", "count": "2"}'), {"list": ["a"], "count": 2}),
+        (QWEN_JSON, as_json(json.dumps(json.dumps(BOTH))), BOTH),
+        (QWEN_JSON, '{"name": "weather", "arguments": {"count": 2}}', {"count": 2}),
+        (FAMILIES["granite"], '<|tool_call|> {"name": "weather"}', {}),
+    ],
+)
+def test_a_common_slip_gives_the_call_alone(family, text, expected):
+    ((part, found),) = parsed(family.syntax(TOOLS), text)
+    assert (part, json.loads(found)) == ((0, "weather"), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        (QWEN_XML, xml("<parameter=text>\na\n</parameter>\n2\n</parameter>\n")),
+        (QWEN_XML, xml("<parameter=text>\na\n<parameter=unlisted>\n2\n</parameter>\n")),
+        (QWEN_XML, xml("<parameter=text>\na</div>\n", COUNT)),
+        (QWEN_XML, xml('<parameter=list>\n["a, "b"]\n</parameter>\n')),
+        (QWEN_JSON, as_json(r'{"text": "\bv\d+"}')),
+        (QWEN_JSON, as_json('{"text": "say "hi" now"}')),
+        (QWEN_JSON, as_json('{"text": "a"}}, "count": 2}')),
+        (QWEN_JSON, as_json('{"list": ' + "[" * 5000)),
+    ],
+    ids=range(8),
+)
+def test_a_call_in_doubt_is_left_unfinished(family, text):
+    assert outcome(family, text, []) == "unfinished"
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "glm-4.5", "glm-4.7", "minimax-m2"])
+def test_a_value_may_hold_a_whole_call(name):
+    family = FAMILIES[name]
+    calls = [("weather", {"text": family.reply(calls=[("other", {"a": 1, "b": 2})]), "count": 2})]
+    assert outcome(family, family.reply(calls=calls), calls) == "repaired"
