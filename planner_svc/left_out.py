@@ -67,7 +67,7 @@ def _comparison(plan: Plan, rival: Plan, at: int) -> str:
     if min(prefill, decode) > -_NO_CHANGE:
         return sentence
     limit = stage.prompt_limit if prefill < decode else stage.decode_limit
-    return f"{sentence} That stage's time would go mostly to {_CAUSES.get(limit, limit)}."
+    return f"{sentence} That stage would be limited by {_CAUSES.get(limit, limit)}."
 
 
 def _change(share: float) -> str:

@@ -57,6 +57,8 @@ def preset_hint(name: str) -> str:
 
 def matching_preset(shape: ModelShape) -> str | None:
     """The preset whose experts have exactly this model's sizes, layer by layer."""
+    if not shape.top_k:
+        return None
 
     def sizes(of: ModelShape) -> list[tuple[int, int]]:
         return [(layer.experts, layer.expert_bytes) for layer in of.layers]

@@ -12,6 +12,7 @@ from evener.checkpoint.fingerprint import fingerprint
 from evener.errors import NoRoomError, UnavailableError
 from evener.planning.model_shape import ModelShape
 from evener.rpc.tasks import first_of
+from evener_cli.benchmark.stored import profile_unchanged
 from evener_cli.benchmark.trials import Results, Speeds, Trial, choose_trials
 from gateway.cluster.planning import ClusterPlan, Replanner
 from gateway.cluster.profiles import ProfileStore
@@ -37,18 +38,17 @@ class Benchmark:
     async def run(self, depths: Sequence[int], sweep: bool) -> Results:
         self._report("probing the devices", 0, 0)
         plan = await self._first_plan()
-        trials, notes = choose_trials(plan.request, plan.ranking, depths, sweep)
-        timed = []
-        # A device's profile keeps its latest timings, so the plan in force goes last.
-        for number, trial in enumerate(reversed(trials), 1):
-            title = f"[{number}/{len(trials)}] " * (len(trials) > 1) + trial.placement
-            try:
-                timed.append((trial, await self._time_trial(trial, title)))
-            except NoRoomError as error:
-                if trial is trials[0]:
-                    raise
-                notes.append(f"{trial.placement} did not load: {error}")
-        return Results(plan.request, plan.ranking, timed[::-1], notes)
+        (own, *rivals), notes = choose_trials(plan.request, plan.ranking, depths, sweep)
+        timed, count = [], len(rivals) + 1
+        for number, rival in enumerate(rivals, 1):
+            # Its routing counts would fill later trials' caches for these very prompts.
+            with profile_unchanged(self._shape):
+                try:
+                    timed.append((rival, await self._time_trial(rival, f"[{number}/{count}] ")))
+                except NoRoomError as error:
+                    notes.append(f"{rival.placement} did not load: {error}")
+        speeds = await self._time_trial(own, f"[{count}/{count}] " if rivals else "")
+        return Results(plan.request, plan.ranking, [(own, speeds), *timed], notes)
 
     async def _first_plan(self) -> ClusterPlan:
         """What `evener serve` would run."""
@@ -61,7 +61,8 @@ class Benchmark:
         replanner = Replanner(settings, self._shape, ProfileStore(self._shape))
         return await replanner.first_plan(workers.present)
 
-    async def _time_trial(self, trial: Trial, title: str) -> dict[int, Speeds]:
+    async def _time_trial(self, trial: Trial, prefix: str) -> dict[int, Speeds]:
+        title = prefix + trial.placement
         self._report(f"{title}: loading", 0, 0)
         engine = Engine(dataclasses.replace(self._settings, options=trial.options))
         return await first_of(engine.run(), self._time_depths(engine, trial, title))

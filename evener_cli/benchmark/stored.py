@@ -1,12 +1,14 @@
 """What `evener plan --calibrated` reads: the model's profile, and the rig last benched with it."""
 
+import contextlib
 import dataclasses
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from evener.errors import InputError
+from evener.errors import EvenerError, InputError
 from evener.planning.inventory import Inventory, inventory_json
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanRequest
@@ -17,12 +19,7 @@ if TYPE_CHECKING:
 
 def save_rig(shape: ModelShape, inventory: Inventory) -> None:
     """As its workers described it, so that the profile's timings find their devices again."""
-    from evener.checkpoint.disk_cache import replacing
-
-    path = _rig_path(shape)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path, os.getpid()) as partial:
-        partial.write_text(json.dumps(inventory_json(inventory)))
+    _write(_rig_path(shape), json.dumps(inventory_json(inventory)).encode())
 
 
 def benched_rig(shape: ModelShape) -> Inventory | None:
@@ -47,6 +44,31 @@ def with_timings(request: PlanRequest, rig: Inventory) -> PlanRequest:
             "Run `evener bench` with the same MODEL first."
         )
     return dataclasses.replace(request, profile=profile)
+
+
+@contextlib.contextmanager
+def profile_unchanged(shape: ModelShape) -> Iterator[None]:
+    """Afterwards, the model's profile is as it was before."""
+    path = _store(shape).path
+    before = path.read_bytes() if path.exists() else None
+    try:
+        yield
+    finally:
+        if before is None:
+            path.unlink(missing_ok=True)
+        else:
+            _write(path, before)
+
+
+def _write(path: Path, data: bytes) -> None:
+    from evener.checkpoint.disk_cache import replacing
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, os.getpid()) as partial:
+            partial.write_bytes(data)
+    except OSError as error:
+        raise EvenerError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _rig_path(shape: ModelShape) -> Path:

@@ -13,6 +13,7 @@ PUBLISHED_GIB = {
     "gpt-oss-120b:F16": 60.87,
     "deepseek-v3:Q4_K_M": 376.65,
     "gemma-4-26b-a4b:Q4_K_M": 15.63,
+    "gemma-4-31b:Q8_0": 30.38,
     "qwen3-30b-a3b:Q2_K": 10.48,
     "qwen3-30b-a3b:Q4_K_M": 17.28,
     "qwen3-30b-a3b:BF16": 56.89,
