@@ -1,6 +1,5 @@
 """Stand-ins for published models, at full size, through the planner and a worker's allocator."""
 
-
 import pytest
 
 from evener.planning.inventory import Device, Host, Inventory
