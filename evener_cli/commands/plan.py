@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from evener.errors import NotFoundError
+from evener.errors import InputError, NotFoundError
 from evener.planning.inventory import Inventory
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import EngineName, PlanRequest, Ranking, RigOutcome, ranking_json
@@ -72,6 +73,8 @@ def plan(
     )
     present = _read(inventory) if inventory else None
     shape = _shape(model, planning.quantize)
+    if refusal := _serves_refusal(model) if engine == "evener" else None:
+        print(f"`evener serve` would refuse this model. {refusal}\n", file=sys.stderr)
     if calibrated and present is None:
         present = benched_rig(shape)
     if present is None:
@@ -87,7 +90,7 @@ def plan(
     if present and present != changed:
         ranking, before = beside_present(request, ranking, present)
     if as_json:
-        _print_json(request, ranking, before)
+        _print_json(request, ranking, before, refusal)
     else:
         _print_tables(request, ranking, before)
     if plot:
@@ -108,8 +111,12 @@ def _this_host(engine: EngineName) -> Inventory:
     return listed_inventory()[0] if engine == "evener" else probe_host()
 
 
+def _preset(model: str) -> ModelShape | None:
+    return None if Path(model).exists() else preset_shape(model)
+
+
 def _shape(model: str, quantize: Quantize) -> ModelShape:
-    if not Path(model).exists() and (preset := preset_shape(model)):
+    if preset := _preset(model):
         return preset
     from evener.checkpoint import read_shape
 
@@ -121,8 +128,27 @@ def _shape(model: str, quantize: Quantize) -> ModelShape:
         raise NotFoundError(f"{error}{preset_hint(model)}") from None
 
 
-def _print_json(request: PlanRequest, ranking: Ranking, before: RigOutcome | None) -> None:
+def _serves_refusal(model: str) -> str | None:
+    """Why `serve` would not take the model's files, if it would not. This fetches no weights."""
+    if _preset(model):
+        return None
+    from evener.checkpoint import check_runnable
+    from gateway.text.codec import load_codec
+
+    try:
+        check_runnable(model)
+        load_codec(model)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _print_json(
+    request: PlanRequest, ranking: Ranking, before: RigOutcome | None, refusal: str | None
+) -> None:
     data = ranking_json(ranking)
+    if refusal:
+        data["serve_refuses"] = refusal
     if ranking.engine != "evener":
         for entry, one in zip(data["plans"], ranking.plans, strict=True):
             entry["launch"] = dataclasses.asdict(launch(one, ranking, request))

@@ -24,6 +24,13 @@ EMULATED_TOLERANCE, CARD_TOLERANCE = 1e-4, 0.05
 # That token is then far off, and those that attend to it by a few percent.
 MOST_TIED_SHARE = 0.1
 
+# lavapipe takes minutes to compile each attention shader for heads of 512 and 576.
+ON_LAVAPIPE = "lvp_icd" in os.environ.get("VK_DRIVER_FILES", "")
+NARROW_HEADS = {
+    "deepseek_v3": {"latent_rank": 64, "head_dim": 128},
+    "gemma4": {"head_dim": 128, "rotary_dim": 128, "rope_divisors": (1.0,) * 16 + (1e30,) * 48},
+}
+
 
 @dataclass
 class CardUnderTest:
@@ -56,12 +63,18 @@ def emulated_card():
 @pytest.fixture(params=["emulated_card", pytest.param("real_card", marks=pytest.mark.device)])
 def card(request, monkeypatch):
     cuda_rules.enforce(monkeypatch)
+    if ON_LAVAPIPE:  # elsewhere the real widths are held to this rule
+        monkeypatch.setattr(cuda_rules, "attention_has_kernel", lambda *_: True)
     return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """A function from a family's name, and changes to its config, to a random model in f32."""
-    return functools.cache(
-        lambda family, **changes: family_model(tmp_path_factory.mktemp("model"), family, **changes)
-    )
+
+    @functools.cache
+    def get(family, **changes):
+        narrow = NARROW_HEADS.get(family, {}) if ON_LAVAPIPE else {}
+        return family_model(tmp_path_factory.mktemp("model"), family, **narrow | changes)
+
+    return get

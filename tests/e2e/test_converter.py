@@ -16,7 +16,7 @@ from evener.checkpoint.convert import write_gguf
 from evener.checkpoint.gguf_file import read_header
 from evener.models import FAMILIES
 from gateway.text.tokenizer import adds_bos, end_tokens, tokenizer_from_gguf
-from tests.support.libllama import errors_beside_libllama
+from tests.support.libllama import errors_beside_libllama, f32_tolerance
 from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.models.settings import VARIANTS, settings_of
 from tests.support.models.tiny import make_tiny
@@ -55,6 +55,11 @@ for line in sys.stdin:
 """
 # The narrowest that k-quants' blocks divide.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
+AS_LLAMA_CPP_NEEDS = {
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "ple_embed_dim": 256,
+}
 USUAL_FORMATS = {"gpt_oss": ["MXFP4_MOE", "Q8_0"]}
 
 
@@ -111,19 +116,25 @@ def test_the_converters_fused_layouts_give_the_same_logits(tiny, convert, tmp_pa
 def test_a_converted_and_quantised_gguf_gives_libllamas_logits(convert, tmp_path, family):
     settings = settings_of(family)
     changes = dict(WIDE)
-    if "linear_key_head_dim" in settings:  # llama.cpp needs keys as wide as values
-        changes["linear_key_head_dim"] = settings["linear_value_head_dim"]
+    changes |= {key: size for key, size in AS_LLAMA_CPP_NEEDS.items() if key in settings}
     if "truncate" in (rope := settings.get("rope_parameters", {})):  # which llama.cpp ignores
         changes["rope_parameters"] = rope | {"truncate": True}
+    if "indexer_budget" in settings:  # or rounding would change which keys a query reads
+        changes["indexer_budget"] = 128
     model = make_tiny(family, tmp_path / "model", **changes)
     source = convert(model.path, *flags_for(family))
+    exact = errors_beside_libllama(open_checkpoint(str(source), "none"))
+    print(family, "F32_MOE", np.quantile(exact, [0.5, 0.9, 1]))
+    assert exact.max() < f32_tolerance(family)
     for kind in USUAL_FORMATS.get(family, ["Q4_K_M", "Q8_0"]):
         path, options = tmp_path / f"{kind}.gguf", llama_cpp.llama_model_quantize_default_params()
         options.ftype, options.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), 1
         assert not llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options))
         errors = errors_beside_libllama(open_checkpoint(str(path), "none"))
         print(family, kind, np.quantile(errors, [0.5, 0.9, 1]))
-        assert np.quantile(errors, 0.9) < 0.05
+        # Both round each product's input to 8 bits. Once a last bit tips that, they round apart,
+        # and tokens with a near tie go to other experts.
+        assert np.median(errors) < 0.05
 
 
 @functools.cache

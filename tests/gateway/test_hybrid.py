@@ -1,4 +1,4 @@
-"""A recurrent model through real processes: chunks, parking, snapshots and a stretched context."""
+"""A recurrent or windowed model through real processes: chunks, parking, snapshots and a stretched context."""
 
 import json
 import random
@@ -30,8 +30,9 @@ def prompt(length, seed):
     return random.Random(seed).choices(range(2, 258), k=length)
 
 
-def test_a_hybrid_resumes_from_snapshots_after_losing_its_only_slot(tiny):
-    model = tiny("qwen4_exp")
+@pytest.mark.parametrize("family", ["qwen4_exp", "gpt_oss"])
+def test_a_hybrid_resumes_from_snapshots_after_losing_its_only_slot(tiny, family):
+    model = tiny(family)
     with serve(model.path, *EXACT, "--slots", 1, "--chunk", 32, "--layer-split", 1) as served:
         first = prompt(100, seed=1)
         assert greedy(served, model, first) == 0

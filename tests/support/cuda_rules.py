@@ -36,7 +36,7 @@ def _rows_are_even(x):
     return all(x.ne[i] == 1 or x.nb[i] == x.nb[i - 1] * x.ne[i - 1] for i in (2, 3))
 
 
-def _attention_has_kernel(q, k, v):
+def attention_has_kernel(q, k, v):
     """The widest heads must share their keys, and a latent's values must be a view of them."""
     is_shared = q.ne[2] >= 2 * k.ne[2]
     if (k.ne[0], v.ne[0]) == (576, 512):
@@ -75,7 +75,7 @@ def broken_rule(node):
             if name == "MUL_MAT_ID" and sources[2].ne[1] > 8192:
                 holds, rule = False, "at most 8,192 tokens, whose ids must fit shared memory"
         case "FLASH_ATTN_EXT":
-            holds, rule = _attention_has_kernel(*sources[:3]), "this head width"
+            holds, rule = attention_has_kernel(*sources[:3]), "this head width"
             if sources[1].ne[1] % 256:
                 holds, rule = False, "the fast kernels need keys in 256s"
         case "LIGHTNING_INDEXER":

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from evener.errors import InputError
 from evener.planning.inventory_file import parse_inventory
 from tests.support.machines import BIG
+from tests.support.stages import family_model, rewritten
 
 INVENTORIES = Path(__file__).parents[2] / "evener/planning/inventories"
 PASTE = (INVENTORIES / "idle_x16_and_x1.csv").read_text()
@@ -89,3 +91,16 @@ def test_plan_reads_what_probe_prints(form):
     probed = evener("probe", *form, CUDA_VISIBLE_DEVICES="").stdout
     done = evener(*PLAN, "--json", "--context", "512", "--slots", "1", text=probed)
     assert json.loads(done.stdout)["plans"][0]["devices"] == ["cpu"]
+
+
+def test_a_file_that_serve_would_refuse_is_planned_after_the_reason(tmp_path):
+    model = family_model(tmp_path, "qwen3_moe")
+    with pytest.raises(InputError):
+        rewritten(model, {"attention.sliding_window": 64})
+    served, refused = (
+        evener("plan", str(tmp_path / name), "--inventory", "-", "--json")
+        for name in ("qwen3_moe.gguf", "rewritten.gguf")
+    )
+    assert not served.stderr and "serve_refuses" not in json.loads(served.stdout)
+    assert re.match("`evener serve` would refuse.*qwen3moe.attention.sliding_window", refused.stderr)
+    assert {"plans", "serve_refuses"} <= json.loads(refused.stdout).keys()
