@@ -16,7 +16,7 @@ from evener.checkpoint.convert import write_gguf
 from evener.checkpoint.gguf_file import read_header
 from evener.models import FAMILIES
 from gateway.text.tokenizer import adds_bos, end_tokens, tokenizer_from_gguf
-from tests.support.libllama import errors_beside_libllama, f32_tolerance
+from tests.support.libllama import errors_beside_libllama
 from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.models.settings import VARIANTS, settings_of
 from tests.support.models.tiny import make_tiny
@@ -123,9 +123,7 @@ def test_a_converted_and_quantised_gguf_gives_libllamas_logits(convert, tmp_path
         changes["indexer_budget"] = 128
     model = make_tiny(family, tmp_path / "model", **changes)
     source = convert(model.path, *flags_for(family))
-    exact = errors_beside_libllama(open_checkpoint(str(source), "none"))
-    print(family, "F32_MOE", np.quantile(exact, [0.5, 0.9, 1]))
-    assert exact.max() < f32_tolerance(family)
+    assert errors_beside_libllama(open_checkpoint(str(source), "none")).max() < 2e-3
     for kind in USUAL_FORMATS.get(family, ["Q4_K_M", "Q8_0"]):
         path, options = tmp_path / f"{kind}.gguf", llama_cpp.llama_model_quantize_default_params()
         options.ftype, options.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), 1

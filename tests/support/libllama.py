@@ -30,11 +30,6 @@ def errors_beside_libllama(model):
     return np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
 
 
-def f32_tolerance(family):
-    """llama.cpp's GELU on the CPU is a table of f16."""
-    return 2e-3 if family == "gemma4" else 1e-4
-
-
 def llama_kv_bytes(path, context):
     """Of the f16 caches that llama-server would allocate for one slot. This allocates nothing."""
     lines = []

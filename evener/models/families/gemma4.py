@@ -112,6 +112,7 @@ def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, 
         "num_local_experts": values["num_experts"] if values.get("enable_moe_block") else 0,
         "num_experts_per_tok": values.get("top_k_experts"),
         "tie_word_embeddings": values.get("tie_word_embeddings", True),
+        "hidden_size_per_layer_input": values.get("hidden_size_per_layer_input", 256),
         "is_causal": values.get("use_bidirectional_attention") != "all",
     }
 

@@ -15,9 +15,8 @@ from evener.models.ops import AttentionSpec, Indexer, Ops, T
 
 def window_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """From a transformers config."""
-    kinds = values.get("layer_types") or ()
-    layers = [kind == "sliding_attention" for kind in kinds]
-    return {"window": values["sliding_window"], "window_layers": layers or None}
+    layers = [kind == "sliding_attention" for kind in values["layer_types"]]
+    return {"window": values["sliding_window"], "window_layers": layers}
 
 
 class Attention(Block):

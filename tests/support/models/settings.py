@@ -128,6 +128,7 @@ VARIANTS = {
         "num_local_experts": 8,
         "num_experts_per_tok": 3,
         "sliding_window": 13,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
         "rope_parameters": _YARN | {"truncate": False},
     },
     "glm4_moe": _SIGMOID_EXPERTS

@@ -3,11 +3,16 @@
 import numpy as np
 import pytest
 
-from tests.support.libllama import errors_beside_libllama, f32_tolerance
+from tests.support.libllama import errors_beside_libllama
 from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.stages import family_model, rewritten, with_scales
 
 NO_SCALING = {"rope.scaling.type": None, "rope.scaling.factor": None}
+
+
+def f32_tolerance(family):
+    """llama.cpp's GELU on the CPU is a table of f16."""
+    return 2e-3 if family == "gemma4" else 1e-4
 
 
 @pytest.mark.parametrize("family", FAMILY_CONFIGS)

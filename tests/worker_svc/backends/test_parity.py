@@ -124,7 +124,7 @@ def test_other_choices_within_a_family_match_transformers(tiny, option, backend)
 def test_a_window_outlasts_rejected_drafts_and_parking_once_its_ring_has_wrapped(
     tiny, backend, window
 ):
-    model, tokens = tiny("gpt_oss", sliding_window=window, num_hidden_layers=2), prompt(560)
+    model, tokens = tiny("gpt_oss", sliding_window=window), prompt(560)
     checkpoint, expected = open_checkpoint(str(model.path), "none"), model.logits(tokens)
     stages = Stages(BACKENDS[backend](), checkpoint, (1,), context=1024, chunk=512, spec=2)
     assert_matches(stages.logits((0, 0, tokens[:509])), expected[:509])
