@@ -101,7 +101,10 @@ def assert_same(reply, expected):
 
 @pytest.mark.parametrize(
     ("variant", "groups"),
-    [("llama", 1), ("granitemoe", 2), ("qwen3_next", 2), ("qwen3_5_moe", 3), ("qwen4_exp", 1)],
+    [
+        *(("llama", 1), ("granitemoe", 2), ("gemma4", 2)),
+        *(("qwen3_next", 2), ("qwen3_5_moe", 3), ("qwen4_exp", 1)),
+    ],
 )
 def test_drafts_change_no_reply_and_no_later_turn(tiny, variant, groups):
     def converse(pipeline):
