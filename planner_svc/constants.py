@@ -40,6 +40,7 @@ NETWORK_GBPS = 0.117  # gigabit Ethernet
 NETWORK_DELAY_MS = 0.3
 NO_MATRIX_UNITS_FACTOR = 0.5
 # Evener's fixed costs where the probe has not run: what it reads on a Zen 5 core.
+STEP_MS = 0.1
 CPU_LAYER_MS = 0.03
 BREAK_MS = 0.2
 PREFILL_LAYER_MS = 0.5

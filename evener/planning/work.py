@@ -37,6 +37,14 @@ def attended_keys(shape: ModelShape, layer: LayerShape, depth: float, queries: f
     return min(depth, picked, layer.window or depth)
 
 
+def kv_read_bytes(
+    shape: ModelShape, layer: LayerShape, depth: float, element_bytes: float
+) -> float:
+    """What a decoded token reads of the layer's caches after `depth` others."""
+    keys_and_values = attended_keys(shape, layer, depth) * layer.kv_width * element_bytes
+    return keys_and_values + depth * layer.index_bytes_per_token
+
+
 def routed_share(shape: ModelShape, hottest_share: Floats) -> Floats:
     """The share of the routings that go to this share of the experts."""
     experts = max(layer.experts for layer in shape.layers)

@@ -106,7 +106,7 @@ def _step_parts(
     compute = compute * engine.decode_work_factor(problem, first, end)
     head = np.where(end == problem.layer_count, problem.shape.head_bytes, 0)
     breaks = speeds.break_ms * work.moe_layers * engine.broken_share(held.cached_share)
-    compute = compute + duration_ms(head, speeds.decode_gbps) + breaks
+    compute = compute + duration_ms(head, speeds.decode_gbps) + breaks + speeds.step_ms
 
     misses = _miss_ms(problem, device, missed)
     if link_scale > 1:

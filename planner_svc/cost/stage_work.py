@@ -6,7 +6,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from evener.planning.memory import Floats, Ints, layer_sum
-from evener.planning.work import attended_keys, expert_flops, plain_layers, touched_experts
+from evener.planning.work import (
+    attended_keys,
+    expert_flops,
+    kv_read_bytes,
+    plain_layers,
+    touched_experts,
+)
 from planner_svc.cost.engines import engine_rules
 from planner_svc.cost.interface import Problem, memoised
 
@@ -49,10 +55,7 @@ def step_work(problem: Problem, first: Ints, end: Ints, rows: int) -> Work:
     shape, options, touched = problem.shape, problem.options, _touched(problem, rows)
     depth = min(problem.context, problem.prompt_tokens + options.output_tokens / 2)
     size = engine_rules(problem).kv_bytes_per_element[options.kv]
-    kv_bytes = (
-        attended_keys(shape, x, depth) * x.kv_width * size + depth * x.index_bytes_per_token
-        for x in shape.layers
-    )
+    kv_bytes = (kv_read_bytes(shape, layer, depth, size) for layer in shape.layers)
     flops = layer_sum((x.flops_per_token for x in shape.layers), first, end)
     flops = flops + np.where(end == problem.layer_count, 2 * shape.hidden * shape.vocabulary, 0)
     # The time to read a weight covers the arithmetic of the first row to use it.

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from evener.planning.inventory import Device, Host
+from evener.planning.inventory import KERNEL_FIGURES, Device, Host
 from planner_svc import constants
 from planner_svc.constants import Constants
 from planner_svc.hardware.catalog import CatalogEntry
@@ -19,13 +19,14 @@ _SPARSE_QUERIES = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Speeds:
-    """The first seven are the measured figures of an inventory's device."""
+    """An inventory's `KERNEL_FIGURES`, and what only the catalog tells."""
 
     prompt_gflops: float
     attention_gflops: float
     decode_gbps: float
     kv_gbps: float
     layer_ms: float
+    step_ms: float = constants.STEP_MS
     break_ms: float = constants.BREAK_MS
     prefill_layer_ms: float = constants.PREFILL_LAYER_MS
     expert_ms: float = 0.0  # for each expert that a chunk touches
@@ -55,6 +56,8 @@ def cpu_speeds(device: Device, threads: int, host_gbps: float) -> Speeds:
 
 def host_gbps(host: Host) -> float:
     """All its cores' rate of reading weights."""
+    if host.memory_gbps and any(device.break_ms is not None for device in host.devices):
+        return host.memory_gbps  # the probe timed those very cores on misses
     by_cores = (host.cores or math.inf) * constants.THREAD_GBPS
     return min(by_cores, host.memory_gbps or constants.HOST_GBPS)
 
@@ -69,7 +72,7 @@ def _measured_or(device: Device, gflops: float, gbps: float, layer_ms: float) ->
         layer_ms=layer_ms,
         is_measured=device.layer_ms is not None,
     )
-    measured = {k: v for k, v in vars(device).items() if k in vars(nominal) and v is not None}
+    measured = {k: v for k, v in vars(device).items() if k in KERNEL_FIGURES and v is not None}
     return dataclasses.replace(nominal, **measured)
 
 

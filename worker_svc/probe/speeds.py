@@ -1,54 +1,88 @@
-"""The timed probe: a device's speed on a random model, and its link's on the experts' path."""
+"""The timed probe: the rates and fixed costs that explain a device's timings of a few layers."""
 
 import dataclasses
-import functools
 import math
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from evener.ggml import Type
+from evener.checkpoint import open_checkpoint
+from evener.checkpoint.formats import Quantize
+from evener.errors import NoRoomError
 from evener.models.config import Config
-from evener.pipeline.stage_spec import StageSpec
-from evener.pipeline.step import Lane, Row, Step
 from evener.planning.inventory import Inventory
-from worker_svc.backends.ggml.tensor import TensorLayout
-from worker_svc.hardware import Cpu, DeviceChoice, Gpu, Hardware, open_hardware, with_device
-from worker_svc.loader import load_stage
-from worker_svc.offload.uploader import Part, Urgency
+from evener.planning.memory import KV_BYTES_PER_ELEMENT, KvFormat
+from evener.planning.model_shape import LayerShape, ModelShape
+from evener.planning.work import attended_keys, kv_read_bytes, plain_layers, touched_experts
+from worker_svc.backends.interface import OutOfMemoryError
+from worker_svc.hardware import DeviceChoice, Gpu, Hardware, open_hardware, with_device
 from worker_svc.probe.host import usable_cores
+from worker_svc.probe.link import link_gbps, link_timer
 from worker_svc.probe.random_model import write_random_model
+from worker_svc.probe.sample import Sample, Timer
 
-_EXPERT_BYTES = 2**21
-_LINK_RUN_S = 0.05
-_LONGEST_TIMING_S = 1.0  # after this, a slow device's figure is not taken again
+# Random models. The dense ones are nearly all MLP, and larger than the device's cache.
+_THIN = Config(
+    architecture="llama",
+    layers=10,
+    hidden=256,
+    feed_forward=256,
+    heads=2,
+    head_dim=128,
+    vocabulary=256,
+    trained_context=256,
+)
+_DENSE = _THIN.model_copy(update={"hidden": 1024, "feed_forward": 4096})
+_LARGE_DENSE = _THIN.model_copy(update={"hidden": 4096, "feed_forward": 6144})
+_MOE_SIZES = {"architecture": "qwen3moe", "experts": 32, "top_k": 8, "expert_width": 512}
+_MOE = _THIN.model_copy(update=_MOE_SIZES | {"layers": 4, "hidden": 1024, "heads": 8})
+_LARGE_MOE = _MOE.model_copy(
+    update={"hidden": 2048, "heads": 32, "kv_heads": 4, "expert_width": 1024}
+)
+_GBPS_FOR_LARGE = 100  # a device that is faster on the small models is barely occupied by them
 
-
-@dataclass(frozen=True)
-class _Workload:
-    """Dense Q4_K layers that are nearly all MLP, and together larger than the processor's cache."""
-
-    layers: int
-    hidden: int
-    feed_forward: int
-    prefill_tokens: int
-
-
-_SMALL = _Workload(layers=10, hidden=1024, feed_forward=4096, prefill_tokens=64)
-_LARGE = _Workload(layers=4, hidden=4096, feed_forward=8192, prefill_tokens=1024)
-_GFLOPS_FOR_LARGE = 500  # a device that is faster on the small workload is barely occupied by it
+_FEW_TOKENS, _LEAST_CHUNK, _CHUNK_MS = 16, 64, 1000
+_CPU_CHUNK, _CARD_CHUNK = 256, 2048
+_DEPTHS = 512, 8192
+# A plain layer launches up to this many times the kernels of a dense one.
+_MOST_KERNELS = 3
+# A difference of two timings is taken as at least this share of the longer, against noise.
+_LEAST_DIFFERENCE = 0.05
 
 
 @dataclass(frozen=True)
 class Speeds:
+    """Figures of an inventory's device."""
+
     prompt_gflops: float
     decode_gbps: float
     h2d_gbps: float | None = None
-    host_gbps: float | None = None  # the CPU's decode_gbps, where it takes a card's misses
+    host_gbps: float | None = None  # the host's memory_gbps: its CPU's rate on a card's misses
+    attention_gflops: float | None = None
+    kv_gbps: float | None = None
+    step_ms: float | None = None
+    layer_ms: float | None = None
+    break_ms: float | None = None
+    prefill_layer_ms: float | None = None
+
+
+class ServedModel(NamedTuple):
+    name: str
+    quantize: Quantize
+    kv: KvFormat
+
+
+class _Dense(NamedTuple):
+    """How a device decodes dense Q4_K layers."""
+
+    gbps: float
+    step_ms: float
+    layer_ms: float
 
 
 def measured_inventory(choice: DeviceChoice, threads: int | None = None) -> Inventory:
@@ -57,109 +91,135 @@ def measured_inventory(choice: DeviceChoice, threads: int | None = None) -> Inve
 
 
 def with_speeds(inventory: Inventory, speeds: Speeds) -> Inventory:
-    device = dataclasses.replace(
-        inventory.devices[0],
-        prompt_gflops=speeds.prompt_gflops,
-        decode_gbps=speeds.decode_gbps,
-        h2d_gbps=speeds.h2d_gbps,
-    )
-    host_figures = {"memory_gbps": max(0.1, speeds.host_gbps)} if speeds.host_gbps else {}
-    return with_device(inventory, device, **host_figures)
+    figures = dataclasses.asdict(speeds)
+    host_gbps = figures.pop("host_gbps")
+    device = dataclasses.replace(inventory.devices[0], **figures)
+    return with_device(inventory, device, **({"memory_gbps": host_gbps} if host_gbps else {}))
 
 
-def measure(hardware: Hardware) -> Speeds:
-    if isinstance(hardware, Cpu):
-        return _cpu_speeds(hardware.device.threads)
-    if not isinstance(hardware, Gpu):
-        return _kernel_speeds(hardware, _SMALL)
-    speeds = on_cpu = _cpu_speeds(hardware.device.threads)
-    if not hardware.device.is_host:
-        unlimited = hardware.limited_to(None)
-        speeds = _kernel_speeds(unlimited, _SMALL)
-        if speeds.prompt_gflops > _GFLOPS_FOR_LARGE:
-            speeds = _kernel_speeds(unlimited, _LARGE)
+def measure(hardware: Hardware, model: ServedModel | None = None) -> Speeds:
+    """On the model's own layers and formats, or on random ones if there is none or no room."""
+    dense, figures = _dense_speeds(hardware), None
+    if model:
+        sample = Sample.of(open_checkpoint(model.name, model.quantize))
+        with suppress(NoRoomError, OutOfMemoryError):
+            figures = _sample_speeds(hardware, sample, model.kv, dense)
+    if not figures:
+        with _random(_LARGE_MOE if dense.gbps > _GBPS_FOR_LARGE else _MOE) as sample:
+            figures = _sample_speeds(hardware, sample, "f16", dense)
     # After the kernels, since an idle card drops its link to the slowest generation.
-    h2d_gbps = _two_digits(link_gbps(_link_timer(hardware)))
-    return dataclasses.replace(speeds, h2d_gbps=h2d_gbps, host_gbps=on_cpu.decode_gbps)
+    if isinstance(hardware, Gpu):
+        figures["h2d_gbps"] = link_gbps(link_timer(hardware))
+    return Speeds(**{name: float(f"{value:.2g}") for name, value in figures.items()})
 
 
-def link_gbps(seconds_for: Callable[[int], float]) -> float:
-    """Doubles the bytes until they take long enough to time. A stall only ever adds time."""
-    nbytes = 2**15
-    while (seconds := seconds_for(nbytes)) < _LINK_RUN_S or (
-        seconds := min(seconds, seconds_for(nbytes), seconds_for(nbytes))
-    ) < _LINK_RUN_S:
-        nbytes *= 2
-    return nbytes / seconds / 1e9
-
-
-def _link_timer(card: Gpu) -> Callable[[int], float]:
-    """Times copies of expert-sized pieces, from more pageable memory than a CPU's cache holds."""
-    source = np.ones((32, _EXPERT_BYTES), np.uint8)
-    targets = card.device.allocate_tensors([TensorLayout(Type.I8, (_EXPERT_BYTES,))] * 8)
-
-    def seconds_for(nbytes: int) -> float:
-        size, start_s = min(nbytes, _EXPERT_BYTES), time.perf_counter()
-        parts = (Part(targets[i % 8], 0, source[i % 32, :size]) for i in range(nbytes // size))
-        card.uploader.send(parts, Urgency.MISS).wait()
-        return time.perf_counter() - start_s
-
-    return seconds_for
-
-
-@functools.cache
-def _cpu_speeds(threads: int) -> Speeds:
-    return _kernel_speeds(Cpu(threads), _SMALL)
-
-
-def _kernel_speeds(hardware: Hardware, work: _Workload) -> Speeds:
-    # The stage leaves out the model's first layer and its last, and with them embedding and head.
-    config = Config(
-        architecture="llama",
-        layers=work.layers + 2,
-        hidden=work.hidden,
-        feed_forward=work.feed_forward,
-        heads=2,
-        head_dim=128,
-        vocabulary=256,
-        trained_context=work.prefill_tokens,
-    )
-    tokens, layers = work.prefill_tokens, range(1, work.layers + 1)
+@contextmanager
+def _random(config: Config) -> Iterator[Sample]:
     with tempfile.TemporaryDirectory(prefix="evener-probe-") as folder:
         path = write_random_model(Path(folder) / "probe.gguf", config, {"": "Q4_K"}, alike=True)
-        spec = StageSpec(
-            "", str(path), "none", layers.start, layers.stop, 1, tokens, "f16", "", 0, tokens
-        )
-        runner = load_stage(spec, hardware)
-    x = np.random.default_rng(0).standard_normal((tokens, work.hidden), np.float32)
-
-    def prefill_one_layer() -> None:
-        next(runner.run(Step(0, Lane.LONG, (Row(0, 0, [0] * tokens),)), x))
-
-    def decode() -> None:
-        list(runner.run(Step(0, Lane.DECODE, (Row(0, 0, [0]),)), x[:1]))
-
-    weights = runner.model.dense_weights
-    flops = 2 * tokens * sum(math.prod(weight.shape) for weight in weights) / work.layers
-    gflops = flops / _least_seconds(prefill_one_layer) / 1e9
-    gbps = sum(weight.nbytes for weight in weights) / _least_seconds(decode) / 1e9
-    return Speeds(_coarse(max(gflops, 0.2)), _coarse(max(gbps, 0.02)))
+        yield Sample.of(open_checkpoint(str(path), "none"))
 
 
-def _least_seconds(action: Callable[[], None]) -> float:
-    """The least of a few runs, because warming up and disturbances only ever add."""
-    times: list[float] = []
-    while len(times) < 6 and sum(times[1:]) < _LONGEST_TIMING_S:
-        start_s = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - start_s)
-    return min(times)
+def _dense_speeds(hardware: Hardware) -> _Dense:
+    """Layers of next to no weights show the fixed costs, and wide ones the rate beyond those."""
+
+    def decode_ms(sample: Sample, count: int) -> float:
+        with dataclasses.replace(sample, layers=sample.layers[-count:]).loaded(hardware) as timer:
+            return timer.decode().ms
+
+    count = _THIN.layers - 1  # without the first, which looks the embedding up
+    with _random(_THIN) as thin:
+        one_ms, thin_ms = decode_ms(thin, 1), decode_ms(thin, count)
+    for config in (_DENSE, _LARGE_DENSE):
+        with _random(config) as wide:
+            wide = dataclasses.replace(wide, layers=thin.layers)
+            more_bytes = count * (wide.shapes[0].dense_bytes - thin.shapes[0].dense_bytes)
+            gbps = _rate(more_bytes, decode_ms(wide, count), thin_ms)
+        if gbps < _GBPS_FOR_LARGE:
+            break
+    layer_ms = max(0, thin_ms - one_ms) / (count - 1)
+    return _Dense(gbps, max(0, one_ms - layer_ms), layer_ms)
 
 
-def _coarse(rate: float) -> float:
-    """In steps of about a fifth, so that noise seldom changes a plan."""
-    return _two_digits(2 ** (round(4 * math.log2(rate)) / 4))
+def _sample_speeds(
+    hardware: Hardware, sample: Sample, kv: KvFormat, dense: _Dense
+) -> dict[str, float]:
+    shape, layers = sample.checkpoint.shape, sample.shapes
+    # Deep enough that attention outweighs a layer's other arithmetic.
+    depth = int(np.clip(layers[-1].flops_per_token / shape.query_width / 2, *_DEPTHS))
+    is_card = isinstance(hardware, Gpu) and not hardware.device.is_host
+    chunk = _CARD_CHUNK if is_card else _CPU_CHUNK
+    with sample.loaded(hardware, kv, context=depth + chunk, chunk=chunk) as timer:
+        shallow_ms, deep_ms = timer.decode().ms, timer.decode(depth).ms
+        # What the dense rate leaves unexplained is fixed cost, as far as that can be. Beyond, it
+        # is the formats' being slower to unpack.
+        read_bytes = _read_bytes(shape, layers, 1) + sum(x.state_bytes for x in layers)
+        plain = sum(plain_layers(shape, x) for x in layers)
+        left_ms = (shallow_ms - dense.step_ms - read_bytes / dense.gbps / 1e6) / plain
+        layer_ms = min(max(0, left_ms), _MOST_KERNELS * dense.layer_ms)
+        gbps = max(0.02, _rate(read_bytes, shallow_ms, dense.step_ms + plain * layer_ms))
+        kv_bytes = sum(kv_read_bytes(shape, x, depth, KV_BYTES_PER_ELEMENT[kv]) for x in layers)
+        figures = {
+            "decode_gbps": gbps,
+            "kv_gbps": max(0.02, _rate(kv_bytes, deep_ms, shallow_ms)),
+            "step_ms": dense.step_ms,
+            "layer_ms": layer_ms,
+            **_prefill_speeds(timer, shape, layers[: sample.period], gbps, depth, chunk),
+        }
+    if isinstance(hardware, Gpu) and (moe_layers := sum(x.experts > 0 for x in layers)):
+        with sample.loaded(hardware, kv, cached_share=0.5) as timer:
+            broken = timer.decode()
+        missed = broken.miss_rate * shape.top_k * sum(x.expert_bytes for x in layers)
+        extra_ms = broken.ms - broken.cpu_experts_ms - (shallow_ms - missed / gbps / 1e6)
+        figures["break_ms"] = max(0, extra_ms) / moe_layers
+        if broken.cpu_experts_ms:
+            figures["host_gbps"] = max(0.1, _rate(missed, broken.cpu_experts_ms, 0))
+    return figures
 
 
-def _two_digits(rate: float) -> float:
-    return float(f"{rate:.2g}")
+def _prefill_speeds(
+    timer: Timer,
+    shape: ModelShape,
+    layers: Sequence[LayerShape],
+    gbps: float,
+    depth: int,
+    largest_chunk: int,
+) -> dict[str, float]:
+    """From a few tokens, a chunk, and the same chunk at a depth."""
+    few_ms = sum(timer.prefill(_FEW_TOKENS, 0, len(layers)))
+    affordable = 2 ** round(math.log2(_FEW_TOKENS * _CHUNK_MS / few_ms))
+    chunk = min(max(affordable, _LEAST_CHUNK), largest_chunk)
+    shallow, deep = (timer.prefill(chunk, at, len(layers)) for at in (0, depth))
+
+    def attention_flops(position: float) -> float:
+        keys = sum(attended_keys(shape, x, position + chunk / 2, math.inf) for x in layers)
+        return chunk * 4 * shape.query_width * keys
+
+    def attending(times: Sequence[float]) -> float:
+        return sum(ms for ms, layer in zip(times, layers, strict=True) if layer.kv_width)
+
+    more_flops = attention_flops(depth) - attention_flops(0) or attention_flops(0)  # if windowed
+    attention_gflops = max(0.2, _rate(more_flops, attending(deep), attending(shallow)))
+    chunk_ms = sum(shallow) - attention_flops(0) / attention_gflops / 1e6
+    chunk_ms -= _read_bytes(shape, layers, chunk) / gbps / 1e6
+    few_ms -= _read_bytes(shape, layers, _FEW_TOKENS) / gbps / 1e6
+    token_ms = (chunk_ms - few_ms) / (chunk - _FEW_TOKENS)
+    fixed_ms = min(max(0, few_ms - _FEW_TOKENS * token_ms), max(0, few_ms))
+    flops, explained_ms = sum(x.flops_per_token for x in layers), sum(shallow) - chunk_ms + fixed_ms
+    return {
+        "prompt_gflops": max(0.2, _rate(chunk * flops, sum(shallow), explained_ms)),
+        "attention_gflops": attention_gflops,
+        "prefill_layer_ms": fixed_ms / sum(plain_layers(shape, x) for x in layers),
+    }
+
+
+def _read_bytes(shape: ModelShape, layers: Sequence[LayerShape], tokens: int) -> float:
+    return sum(
+        x.dense_bytes + touched_experts(x.experts, shape.top_k, tokens) * x.expert_bytes
+        for x in layers
+    )
+
+
+def _rate(amount: float, ms: float, explained_ms: float) -> float:
+    """GB/s or GFLOP/s, in the part of a timing that nothing else explains."""
+    return amount / max(ms - explained_ms, _LEAST_DIFFERENCE * ms, 1e-6) / 1e6

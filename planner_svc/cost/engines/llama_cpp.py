@@ -25,7 +25,7 @@ class LlamaCppRules(EngineRules):
     supports_moe_cache = True
 
     def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
-        return dataclasses.replace(device.speeds, break_ms=_BREAK_MS, prefill_layer_ms=0)
+        return dataclasses.replace(device.speeds, step_ms=0, break_ms=_BREAK_MS, prefill_layer_ms=0)
 
     def memory(self, problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
         uses = super().memory(problem, first, end, chunk)

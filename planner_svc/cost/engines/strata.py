@@ -59,6 +59,7 @@ class StrataRules(EngineRules):
             prompt_gflops=ggml.prompt_gflops * factor,
             attention_gflops=ggml.attention_gflops * factor,
             sparse_queries=1,
+            step_ms=0,
             break_ms=0,
             prefill_layer_ms=0,
         )

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from worker_svc.probe.speeds import link_gbps
+from worker_svc.probe.link import link_gbps
 
 
 @pytest.mark.parametrize("stalled_run", range(20))

@@ -1,0 +1,38 @@
+"""Times a card's link, on the path that experts take."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from evener.ggml import Type
+from worker_svc.backends.ggml.tensor import TensorLayout
+from worker_svc.hardware import Gpu
+from worker_svc.offload.uploader import Part, Urgency
+
+_EXPERT_BYTES = 2**21
+_LINK_RUN_S = 0.05
+
+
+def link_gbps(seconds_for: Callable[[int], float]) -> float:
+    """Doubles the bytes until they take long enough to time. A stall only ever adds time."""
+    nbytes = 2**15
+    while (seconds := seconds_for(nbytes)) < _LINK_RUN_S or (
+        seconds := min(seconds, seconds_for(nbytes), seconds_for(nbytes))
+    ) < _LINK_RUN_S:
+        nbytes *= 2
+    return nbytes / seconds / 1e9
+
+
+def link_timer(card: Gpu) -> Callable[[int], float]:
+    """Times copies of expert-sized pieces, from more pageable memory than a CPU's cache holds."""
+    source = np.ones((32, _EXPERT_BYTES), np.uint8)
+    targets = card.device.allocate_tensors([TensorLayout(Type.I8, (_EXPERT_BYTES,))] * 8)
+
+    def seconds_for(nbytes: int) -> float:
+        size, start_s = min(nbytes, _EXPERT_BYTES), time.perf_counter()
+        parts = (Part(targets[i % 8], 0, source[i % 32, :size]) for i in range(nbytes // size))
+        card.uploader.send(parts, Urgency.MISS).wait()
+        return time.perf_counter() - start_s
+
+    return seconds_for

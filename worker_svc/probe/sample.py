@@ -1,0 +1,172 @@
+"""A few of a model's layers, cut down to load in a moment, and timed on the real engine."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from evener.checkpoint import Checkpoint
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Lane, Row, Step
+from evener.planning.memory import KvFormat, kv_capacity
+from evener.planning.model_shape import LayerShape
+from worker_svc.backends.batch import Batch
+from worker_svc.hardware import Gpu, Hardware
+from worker_svc.loader import load_layers
+from worker_svc.model_runner import ModelRunner
+
+_SAMPLE_BYTES = 256 * 2**20  # more than a processor's or a card's cache holds
+_ANY_GIB = 1024
+_DECODE_RUNS, _PREFILL_RUNS = 15, 3
+_LONGEST_TIMING_S = 0.6  # after this, a figure is not taken again
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    checkpoint: Checkpoint
+    layers: range
+    period: int  # so many layers in a row hold every kind of attention
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Sample":
+        """The last layers, since a model's first are often unlike the rest."""
+        layers, config = checkpoint.shape.layers, checkpoint.config
+        kinds = Counter((x.kv_width > 0, x.window > 0) for x in layers)
+        period = len(layers) // min(kinds.values())
+        affordable = _SAMPLE_BYTES // max(1, period * layers[-1].expert_bytes)
+        cut = _with_experts(checkpoint, min(config.experts, max(2 * config.top_k, affordable)))
+        period_bytes = sum(map(_weight_bytes, cut.shape.layers[-period:]))
+        count = min(len(layers), period * math.ceil(_SAMPLE_BYTES / period_bytes))
+        # With one more layer to come, the last one runs in full and the head stays out.
+        config = cut.config.model_copy(update={"layers": len(layers) + 1})
+        cut = dataclasses.replace(cut, config=config)
+        return cls(cut, range(len(layers) - count, len(layers)), period)
+
+    @property
+    def shapes(self) -> tuple[LayerShape, ...]:
+        return self.checkpoint.shape.layers[self.layers.start : self.layers.stop]
+
+    @contextmanager
+    def loaded(
+        self,
+        hardware: Hardware,
+        kv: KvFormat = "f16",
+        *,
+        context: int = 256,
+        chunk: int = 1,
+        cached_share: float | None = None,
+    ) -> Iterator["Timer"]:
+        """A card holds all of the experts, or that share. The host's CPU computes the others."""
+        expert_bytes = sum(x.experts * x.expert_bytes for x in self.shapes)
+        spec = StageSpec(
+            pipeline_id="probe",
+            model="",
+            quantize="none",
+            first_layer=self.layers.start,
+            end_layer=self.layers.stop,
+            slots=1,
+            context=context,
+            kv=kv,
+            next_worker="",
+            overtake_share=0,
+            chunk=chunk,
+            cache_bytes=int(expert_bytes * (cached_share or 2)),
+            pcie_frac=0,
+        )
+        device = hardware.limited_to(_ANY_GIB) if isinstance(hardware, Gpu) else hardware
+        runner = load_layers(spec, self.checkpoint, device, link_gbps=1)
+        try:
+            yield Timer(runner, hardware.use_cores)
+        finally:
+            runner.backend.close()
+            hardware.use_cores(False)
+
+
+class DecodeTiming(NamedTuple):
+    ms: float
+    cpu_experts_ms: float  # of that
+    miss_rate: float
+
+
+class Timer:
+    """Its times are medians, without the activations' way to the device and back."""
+
+    def __init__(self, runner: ModelRunner, use_cores: Callable[[bool], None]) -> None:
+        self._runner, self._use_cores = runner, use_cores
+        self._rng = np.random.default_rng(0)
+
+    def decode(self, position: int = 0) -> DecodeTiming:
+        """One token, with the cores that a lone request gets."""
+        self._use_cores(True)
+
+        def run() -> list[float]:
+            (ms,), totals = self._step(Lane.DECODE, 1, position, 1)
+            lookups, hits = totals["expert_lookups"], totals["expert_hits"]
+            return [ms, totals["cpu_experts_ms"], 1 - hits / lookups if lookups else 0]
+
+        run()  # builds the graph
+        return DecodeTiming(*_medians(run, _DECODE_RUNS, lambda figures: figures[0]))
+
+    def prefill(self, tokens: int, position: int, layers: int) -> list[float]:
+        """The milliseconds of each of the first `layers`."""
+        self._use_cores(False)
+        return _medians(
+            lambda: self._step(Lane.LONG, tokens, position, layers)[0], _PREFILL_RUNS, sum
+        )
+
+    def _step(
+        self, lane: Lane, tokens: int, position: int, pauses: int
+    ) -> tuple[list[float], Counter[str]]:
+        """Straight on the back end, which lets a step begin at any depth."""
+        runner, model = self._runner, self._runner.model
+        ids = self._rng.integers(model.config.vocabulary, size=(tokens, 1))
+        step = Step(0, lane, (Row(0, position, [0] * tokens),))
+        batch = Batch(step, kv_capacity(runner.limits.context), lambda _, n: ids.repeat(n + 1, 1))
+        x = self._rng.standard_normal(model.residual_shape(tokens), np.float32)
+        times, totals = [], Counter[str]()
+        with closing(runner.backend.forward(batch, None if model.is_first else x)) as layers:
+            for _ in range(pauses):
+                start_s = time.perf_counter()
+                next(layers, None)
+                ms, figures = 1e3 * (time.perf_counter() - start_s), runner.meter.take()
+                times.append(ms - figures.get("handoff_ms", 0))
+                totals.update(figures)
+        return times, totals
+
+
+def _medians(
+    run: Callable[[], list[float]], most_runs: int, milliseconds: Callable[[list[float]], float]
+) -> list[float]:
+    runs = [run()]
+    while len(runs) < most_runs and sum(map(milliseconds, runs)) < 1e3 * _LONGEST_TIMING_S:
+        runs.append(run())
+    return [statistics.median_low(column) for column in zip(*runs, strict=True)]
+
+
+def _weight_bytes(layer: LayerShape) -> int:
+    return layer.dense_bytes + layer.experts * layer.expert_bytes
+
+
+def _with_experts(checkpoint: Checkpoint, count: int) -> Checkpoint:
+    """Only each layer's first experts. Every tensor that has a row for each begins with those."""
+    config, shape = checkpoint.config, checkpoint.shape
+    if count == config.experts:
+        return checkpoint
+    config = config.model_copy(update={"experts": count, "expert_groups": 0, "top_groups": 0})
+    tensors = {
+        spec.name: dataclasses.replace(checkpoint.tensors[spec.name], shape=spec.shape)
+        for spec in checkpoint.family.tensors(config, shape.tied_head)
+    }
+    layers = tuple(dataclasses.replace(x, experts=min(x.experts, count)) for x in shape.layers)
+    return dataclasses.replace(
+        checkpoint,
+        config=config,
+        shape=dataclasses.replace(shape, layers=layers),
+        tensors={**checkpoint.tensors, **tensors},
+    )
