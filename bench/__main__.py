@@ -20,6 +20,7 @@ BENCHMARKS = {
     "reuse": "scheduler.policies:reuse",
     "simulated": "scheduler.simulated:simulated",
     "planner-field": "planner.field:field",
+    "predictions": "planner.predictions:predictions",
     "planner-search": "planner.search:search",
     "perplexity": "perplexity:perplexity",
     "rigs": "offload.rigs:rigs",

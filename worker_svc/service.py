@@ -28,7 +28,7 @@ from worker_svc.hardware import DeviceChoice, Hardware, open_hardware
 from worker_svc.links import Link, open_link, serve_local_feed
 from worker_svc.loader import load_stage, no_room
 from worker_svc.probe.hop import probe_hop
-from worker_svc.probe.speeds import Speeds, measure, with_speeds
+from worker_svc.probe.speeds import ServedModel, Speeds, measure, with_speeds
 from worker_svc.step_loop import Outlets, StepLoop
 
 log = structlog.get_logger()
@@ -79,6 +79,7 @@ class _Servicer:
         self._credentials = credentials
         self._compute = ThreadPoolExecutor(1, "compute")
         self._measuring: asyncio.Future[Speeds] | None = None
+        self._measured_on: ServedModel | None = None
         self._loaded: _LoadedStage | None = None
         self._is_leaving = False
 
@@ -107,6 +108,10 @@ class _Servicer:
     async def Describe(
         self, request: worker_pb2.DescribeRequest, context: Context
     ) -> worker_pb2.DescribeResponse:
+        model = from_message(request, ServedModel) if request.model else None
+        if model not in (None, self._measured_on) and not self._loaded:
+            self._check_free_for(request.model)
+            self._measuring, self._measured_on = None, model
         speeds = await self._speeds()
         if not self._loaded:
             await self._on_compute_thread(gc.collect)
@@ -228,8 +233,10 @@ class _Servicer:
         raise InputError(f"This worker holds no stage of pipeline '{frame.pipeline_id}'.")
 
     async def _speeds(self) -> Speeds:
-        """Measured once, and before any stage takes the compute thread."""
-        self._measuring = self._measuring or self._on_compute_thread(measure, self._hardware)
+        """Measured once for each model, and before any stage takes the compute thread."""
+        self._measuring = self._measuring or self._on_compute_thread(
+            measure, self._hardware, self._measured_on
+        )
         try:
             return await asyncio.shield(self._measuring)
         except (OutOfMemoryError, NoRoomError):
@@ -237,6 +244,9 @@ class _Servicer:
             raise NoRoomError(
                 "The device is too full to be timed. Stop what else uses it."
             ) from None
+        except Exception:  # a fault of that model's, which the next call may not have
+            self._measuring = self._measured_on = None
+            raise
 
     def _on_compute_thread(self, function: Any, *arguments: Any) -> asyncio.Future[Any]:
         loop, context = asyncio.get_running_loop(), contextvars.copy_context()

@@ -18,11 +18,11 @@ from bench.peer import granite_gguf
 from tests.support.scenarios import p95_gap
 from tests.support.servers import serve, services
 
-LAYERS, CHUNK, PROMPT_TOKENS, OUTPUT_TOKENS = 24, 128, 768, 64
+LAYERS, CHUNK, PROMPT_TOKENS, OUTPUT_TOKENS = 24, 128, 512, 64
 RIGS = {  # each card's GiB and its link's GB/s
-    "A fast and a slow link": [(0.33, 0.5), (0.33, 0.02)],
-    "Unequal memory": [(0.52, 0.02), (0.26, 0.02)],
-    "Equal cards": [(0.38, 0.02), (0.38, 0.02)],
+    "A fast and a slow link": [(0.33, 0.5), (0.33, 0.05)],
+    "Unequal memory": [(0.52, 0.05), (0.26, 0.05)],
+    "Equal cards": [(0.38, 0.05), (0.38, 0.05)],
 }
 
 
@@ -30,6 +30,13 @@ class _Run(NamedTuple):
     prompt_tps: float
     decode_tps: float
     link_busy: float  # of the stage that waited longest for its link, if any did for long
+
+
+def emulated_cards(cards: list[tuple[float, float]]) -> list[tuple[object, ...]]:
+    return [
+        ("worker", "--threads", 1, "--memory-gib", gib, "--emulate-link-gbps", gbps)
+        for gib, gbps in cards
+    ]
 
 
 @contextlib.contextmanager
@@ -72,10 +79,6 @@ def _overtaking(client: httpx.Client) -> str:
 
 
 def _sweep(name: str, cards: list[tuple[float, float]]) -> None:
-    commands = [
-        ("worker", "--threads", 1, "--memory-gib", gib, "--emulate-link-gbps", gbps)
-        for gib, gbps in cards
-    ]
     by_memory = round(LAYERS * cards[0][0] / (cards[0][0] + cards[1][0]))
     named = {"even": LAYERS // 2, "by memory": by_memory}
     notes: list[str] = []
@@ -101,7 +104,7 @@ def _sweep(name: str, cards: list[tuple[float, float]]) -> None:
                 notes.append(_overtaking(client))
         return run
 
-    with services(*commands) as workers:
+    with services(*emulated_cards(cards)) as workers:
         rounds = []
         for _ in range(ROUNDS):
             calibrate()

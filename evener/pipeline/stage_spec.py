@@ -38,9 +38,7 @@ class StageSpec:
     reserve_bytes: int = 0
 
     def __post_init__(self) -> None:
-        for name, kind in (("quantize", Quantize), ("kv", KvFormat)):
-            if (value := getattr(self, name)) not in get_args(kind):
-                raise InputError(f"{name} is '{value}', not one of {', '.join(get_args(kind))}.")
+        check_formats(self.quantize, self.kv)
         if self.yarn_factor and not 1 <= self.yarn_factor <= MAX_YARN_FACTOR:
             raise InputError(f"yarn_factor must be 0, or from 1 to {MAX_YARN_FACTOR}.")
         check_range("spec", self.spec, 0, MAX_DRAFTS)
@@ -49,3 +47,9 @@ class StageSpec:
             raise InputError("A stage needs slots, a context and a chunk size.")
         if not (0 <= self.overtake_share < 1 and 0 <= (self.pcie_frac or 0) <= 1):
             raise InputError("overtake_share and pcie_frac are fractions, the first below 1.")
+
+
+def check_formats(quantize: str, kv: str) -> None:
+    for name, value, kind in (("quantize", quantize, Quantize), ("kv", kv, KvFormat)):
+        if value not in get_args(kind):
+            raise InputError(f"{name} is '{value}', not one of {', '.join(get_args(kind))}.")

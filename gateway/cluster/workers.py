@@ -131,15 +131,16 @@ class WorkerRegistry:
             model=canonical(self._settings.model),
             abandoned_pipeline_id=self._pipeline_ids.get(worker),
         )
+        served = worker_pb2.DescribeRequest(
+            model=request.model, quantize=self._settings.quantize, kv=self._settings.options.kv
+        )
         async with connect(worker, self._settings.cluster) as channel:
             stub = worker_pb2_grpc.WorkerStub(channel)
             with _errors_of(worker):
                 joined = await stub.Join(request)  # no deadline, as it may download the model
                 self._verify(worker, joined)
                 async with self._describing:
-                    described = await stub.Describe(
-                        worker_pb2.DescribeRequest(), timeout=_DESCRIBE_TIMEOUT_S
-                    )
+                    described = await stub.Describe(served, timeout=_DESCRIBE_TIMEOUT_S)
         return from_message(described.inventory, Inventory)
 
     def _verify(self, worker: Address, joined: worker_pb2.JoinResponse) -> None:

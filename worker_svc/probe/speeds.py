@@ -15,6 +15,7 @@ from evener.checkpoint import open_checkpoint
 from evener.checkpoint.formats import Quantize
 from evener.errors import NoRoomError
 from evener.models.config import Config
+from evener.pipeline.stage_spec import check_formats
 from evener.planning.inventory import Inventory
 from evener.planning.memory import KV_BYTES_PER_ELEMENT, KvFormat
 from evener.planning.model_shape import LayerShape, ModelShape
@@ -71,10 +72,16 @@ class Speeds:
     prefill_layer_ms: float | None = None
 
 
-class ServedModel(NamedTuple):
-    name: str
+@dataclass(frozen=True)
+class ServedModel:
+    """A `DescribeRequest`."""
+
+    model: str
     quantize: Quantize
     kv: KvFormat
+
+    def __post_init__(self) -> None:
+        check_formats(self.quantize, self.kv)
 
 
 class _Dense(NamedTuple):
@@ -97,13 +104,13 @@ def with_speeds(inventory: Inventory, speeds: Speeds) -> Inventory:
     return with_device(inventory, device, **({"memory_gbps": host_gbps} if host_gbps else {}))
 
 
-def measure(hardware: Hardware, model: ServedModel | None = None) -> Speeds:
+def measure(hardware: Hardware, served: ServedModel | None = None) -> Speeds:
     """On the model's own layers and formats, or on random ones if there is none or no room."""
     dense, figures = _dense_speeds(hardware), None
-    if model:
-        sample = Sample.of(open_checkpoint(model.name, model.quantize))
+    if served:
+        sample = Sample.of(open_checkpoint(served.model, served.quantize))
         with suppress(NoRoomError, OutOfMemoryError):
-            figures = _sample_speeds(hardware, sample, model.kv, dense)
+            figures = _sample_speeds(hardware, sample, served.kv, dense)
     if not figures:
         with _random(_LARGE_MOE if dense.gbps > _GBPS_FOR_LARGE else _MOE) as sample:
             figures = _sample_speeds(hardware, sample, "f16", dense)
