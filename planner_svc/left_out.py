@@ -10,17 +10,17 @@ from evener.planning.plan import Plan
 from planner_svc.cost.interface import Problem
 from planner_svc.cost.residency import residency
 from planner_svc.cost.tables import CostTables
+from planner_svc.hardware.resolve import ResolvedDevice
 from planner_svc.objectives import Pick, preference
 from planner_svc.report import describe
 from planner_svc.search.goal import Placement
 
 _NO_CHANGE = 0.005
+_SLOWER = 0.9  # a card with less than this share of another's speed
 _CAUSES = {
-    "compute": "its own speed",
-    "link": "its link",
-    "misses": "the experts that it has no room for",
-    "disk": "the disk",
-    "hand-off": "the hand-off",
+    "link": "Its link is the limit.",
+    "misses": "It has no room for the experts that its layers use.",
+    "disk": "Its weights would come from disk.",
 }
 
 
@@ -41,7 +41,9 @@ def why_left_out(
             tried.append(joined)
         if fitting := [one for one in tried if tables.decode.total(one) < math.inf]:
             rival = min(fitting, key=lambda one: preference(problem, tables, best, one))
-            reason = _comparison(plan, describe(problem, tables, rival), rival.devices.index(index))
+            reason = _comparison(
+                problem, plan, describe(problem, tables, rival), problem.devices[index]
+            )
         else:
             reason = _too_small(problem, index)
         yield f"{problem.devices[index].id}: {reason}"
@@ -57,17 +59,22 @@ def _joining(placement: Placement, device: int) -> Iterator[Placement]:
             yield Placement((*devices, device), (*cuts[:-1], cuts[-1] - count, cuts[-1]))
 
 
-def _comparison(plan: Plan, rival: Plan, at: int) -> str:
+def _comparison(problem: Problem, plan: Plan, rival: Plan, device: ResolvedDevice) -> str:
     prefill, decode = rival.prompt_tps / plan.prompt_tps - 1, rival.decode_tps / plan.decode_tps - 1
-    stage = rival.stages[at]
+    stage = rival.stages[rival.devices.index(device.id)]
     sentence = (
         f"with {stage.end_layer - stage.first_layer} of the layers on it, prefill would be "
         f"{_change(prefill)} and decode {_change(decode)}."
     )
     if min(prefill, decode) > -_NO_CHANGE:
         return sentence
-    limit = stage.prompt_limit if prefill < decode else stage.decode_limit
-    return f"{sentence} That stage would be limited by {_CAUSES.get(limit, limit)}."
+    limit, rate = stage.decode_limit, "decode_gbps"
+    if prefill < decode:
+        limit, rate = stage.prompt_limit, "prompt_gflops"
+    fastest = max(getattr(x.speeds, rate) for x in problem.devices if x.id in plan.devices)
+    if getattr(device.speeds, rate) < _SLOWER * fastest:
+        return f"{sentence} {_CAUSES.get(limit, 'It computes too slowly.')}"
+    return f"{sentence} {_CAUSES.get(limit, 'One more hand-off costs more than it saves.')}"
 
 
 def _change(share: float) -> str:

@@ -24,9 +24,10 @@ def preset_models() -> dict[str, list[str]]:
 def quantisations(model: str) -> list[str]:
     if model == flash_next.NAME:
         return flash_next.quantisations()
-    from evener.presets.mixes import MIXES
+    from evener.presets.mixes import STANDARD
 
-    return list(_settings(model).get("quantisations", MIXES))
+    settings = _settings(model)
+    return [*settings.get("quantisations", STANDARD), *settings.get("more_quantisations", ())]
 
 
 def preset_shape(name: str) -> ModelShape | None:
@@ -38,7 +39,7 @@ def preset_shape(name: str) -> ModelShape | None:
     if (quant := offered.get(_OTHER_SPELLINGS.get(wanted.upper(), wanted.upper()))) is None:
         raise InputError(
             f"There is no preset '{name:.80}'. Write {given}: and one of "
-            f"{', '.join(offered.values())}."
+            f"{', '.join(offered.values())}. For any other, give the file or its hub id."
         )
     return _shape(f"{given}:{quant}", model, quant)
 

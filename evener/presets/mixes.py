@@ -49,13 +49,11 @@ class Mix:
             is_head = is_tied or name == "output.weight"
             return self.head if is_head else self.embedding or self.base
         _, layer, role = name.split(".", 2)
-        if self.experts and "_exps." in role:
-            return self.experts
         role = role.replace("attn_qkv.", "attn_v.")  # it is treated as the values that it holds
         for prefix, format, where in self.upgrades:
             if role.startswith(prefix) and where(int(layer), layer_count):
                 return format
-        return self.base
+        return self.experts if self.experts and "_exps." in role else self.base
 
 
 def _medium(base: str) -> Mix:
@@ -63,7 +61,7 @@ def _medium(base: str) -> Mix:
 
 
 # As in src/llama-quant.cpp of llama-cpp-python 0.3.38, given an importance matrix.
-MIXES = {
+STANDARD = {
     "IQ2_XXS": Mix(
         "IQ2_XXS",
         (("attn_v.", "Q4_K", _all), ("ffn_down", "Q2_K", _first_eighth)),
@@ -92,4 +90,9 @@ MIXES = {
     "Q6_K": Mix("Q6_K"),
     "Q8_0": Mix("Q8_0", head="Q8_0"),
     "F16": Mix("F16", head="F16"),
+}
+# Unsloth's mixes vary by model. These are within 2% of the sizes of its files of Qwen3.6-35B-A3B.
+MIXES = STANDARD | {
+    "UD-Q4_K_XL": Mix("Q8_0", (("ffn_down_exps", "Q5_K", _all),), head="Q8_0", experts="Q4_K"),
+    "UD-Q5_K_XL": Mix("Q8_0", (("ffn_down_exps", "Q6_K", _all),), head="Q8_0", experts="Q5_K"),
 }

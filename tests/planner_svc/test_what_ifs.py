@@ -67,6 +67,18 @@ def test_a_card_that_is_left_out_gets_the_speeds_that_using_it_would_give():
 
 
 @pytest.mark.parametrize(
+    ("card", "shape", "cause"),
+    [
+        ({}, GRANITE, "One more hand-off costs more than it saves."),
+        ({"name": "GTX 1070"}, GRANITE, "It computes too slowly."),
+        ({"free_gib": 2.5, "h2d_gbps": 0.1}, BIG, "Its link is the limit."),
+    ],
+)
+def test_the_cause_is_named(card, shape, cause):
+    assert ranked(rig({}, card), shape).left_out[0].endswith(cause)
+
+
+@pytest.mark.parametrize(
     ("options", "reason"),
     [
         ({}, r"gpu1: the first layer alone needs 1\.\d GiB .* has 0\.5 free\."),
