@@ -109,8 +109,7 @@ class _Fp8:
     def read(self, expert: int | None) -> Values:
         values, scales = _E4M3[self.entry.read(expert)], _Floats(self.scales).read(expert)
         rows, columns = (np.arange(size) // FP8_BLOCK for size in values.shape[-2:])
-        values *= scales[..., rows, :][..., columns]
-        return values
+        return np.asarray(values * scales[..., rows, :][..., columns])
 
 
 @dataclass(frozen=True)

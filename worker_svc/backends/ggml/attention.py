@@ -115,7 +115,7 @@ class AttentionBuilder:
         past = min(rows, kv_capacity(window))
 
         def past_rows(at: NDArray[np.int32]) -> NDArray[np.int32]:
-            return (np.arange(-past, 0, dtype=np.int32) + at[0]) % np.int32(rows)
+            return np.arange(at[0] - past, at[0], dtype=np.int32) % np.int32(rows)
 
         def line_up(key: CacheKey, x: Node) -> Node:
             ring = self._cache(key, span)
