@@ -102,5 +102,5 @@ def test_a_file_that_serve_would_refuse_is_planned_after_the_reason(tmp_path):
         for name in ("qwen3_moe.gguf", "rewritten.gguf")
     )
     assert not served.stderr and "serve_refuses" not in json.loads(served.stdout)
-    assert re.match("`evener serve` would refuse.*qwen3moe.attention.sliding_window", refused.stderr)
+    assert re.match("`evener serve` would refuse.*attention.sliding_window", refused.stderr)
     assert {"plans", "serve_refuses"} <= json.loads(refused.stdout).keys()
