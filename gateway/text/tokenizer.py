@@ -69,14 +69,6 @@ _PRE_TOKENIZERS = {
     for name in names.split()
 }
 
-# A GGUF has keys for three end tokens, which its converter does not always fill.
-_END_TOKENS = (
-    *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
-    *("<|return|>", "<|call|>"),  # gpt-oss, whose <|end|> ends only one message of a reply
-    *("<eos>", "<turn|>", "<|tool_response>"),  # Gemma 4
-    *("[EOS]", "[EOT]", "[e~["),  # Kimi K2 and MiniMax-M2
-)
-
 _SLICE_CHARACTERS = 2**18
 _PLAUSIBLE_CHARACTERS_PER_TOKEN = 8
 
@@ -114,12 +106,6 @@ def adds_bos(metadata: Mapping[str, Any]) -> bool:
     pre = _PRE_TOKENIZERS.get(_pre_tokenizer_name(metadata))
     by_default = kind == "llama" or (pre and pre.adds_bos)
     return bool(metadata.get("tokenizer.ggml.add_bos_token", by_default))
-
-
-def end_tokens(metadata: Mapping[str, Any], tokenizer: Tokenizer) -> set[int]:
-    """Those that end a reply."""
-    stated = (metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom"))
-    return {id for id in (*stated, *map(tokenizer.token_to_id, _END_TOKENS)) if id is not None}
 
 
 def _pre_tokenizer_name(metadata: Mapping[str, Any]) -> str:

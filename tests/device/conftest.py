@@ -28,7 +28,7 @@ MOST_TIED_SHARE = 0.1
 ON_LAVAPIPE = "lvp_icd" in os.environ.get("VK_DRIVER_FILES", "")
 NARROW_HEADS = {
     "deepseek_v3": {"latent_rank": 64, "head_dim": 128},
-    "gemma4": {"head_dim": 128, "rotary_dim": 128, "rope_divisors": (1.0,) * 16 + (1e30,) * 48},
+    "gemma4": {"head_dim": 64, "rotary_dim": 64, "rope_divisors": (1.0,) * 8 + (1e30,) * 24},
 }
 
 

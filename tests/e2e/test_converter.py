@@ -15,7 +15,8 @@ from evener.checkpoint import open_checkpoint
 from evener.checkpoint.convert import write_gguf
 from evener.checkpoint.gguf_file import read_header
 from evener.models import FAMILIES
-from gateway.text.tokenizer import adds_bos, end_tokens, tokenizer_from_gguf
+from gateway.text.codec import load_codec
+from gateway.text.tokenizer import adds_bos, tokenizer_from_gguf
 from tests.support.libllama import errors_beside_libllama
 from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.models.settings import VARIANTS, settings_of
@@ -129,7 +130,6 @@ def test_a_converted_and_quantised_gguf_gives_libllamas_logits(convert, tmp_path
         options.ftype, options.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), 1
         assert not llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options))
         errors = errors_beside_libllama(open_checkpoint(str(path), "none"))
-        print(family, kind, np.quantile(errors, [0.5, 0.9, 1]))
         # Both round each product's input to 8 bits. Once a last bit tips that, they round apart,
         # and tokens with a near tie go to other experts.
         assert np.median(errors) < 0.05
@@ -204,13 +204,12 @@ def test_a_pre_tokenizer_gives_libllamas_ids_and_end_tokens(tmp_path, pre):
     }
     write_gguf(path := tmp_path / "vocabulary.gguf", FAMILY_CONFIGS["llama"], [], metadata)
     theirs = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
-    ours, rng = tokenizer_from_gguf(metadata, pre), random.Random(0)
+    codec, rng = load_codec(str(path)), random.Random(0)
 
     texts = [*expected, *("".join(rng.choices(PIECES, k=8)) for _ in range(500))]
     if pre == "kimi-k2":  # llama.cpp does not end this one's words at a capital, as its makers do
         texts = [text.lower() for text in texts]
     for text in texts:
-        assert ours.encode(text).ids == theirs.tokenize(text.encode(), False, True), text
-    assert adds_bos(metadata) == bool(theirs.tokenize(b""))
+        assert codec.encode_text(text) == theirs.tokenize(text.encode(), special=True), text
     is_end = functools.partial(llama_cpp.llama_vocab_is_eog, theirs._model.vocab)
-    assert end_tokens(metadata, ours) == set(filter(is_end, range(len(tokens))))
+    assert codec.stop_tokens == set(filter(is_end, range(len(tokens))))
