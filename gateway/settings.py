@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evener.checkpoint import check_runnable, read_shape
+from evener.checkpoint.draft import NONE
 from evener.checkpoint.formats import Quantize
 from evener.errors import InputError
 from evener.pipeline.stage_spec import MAX_YARN_FACTOR
@@ -55,6 +56,7 @@ class Settings:
     clients: Credentials = OPEN  # what the gateway asks of clients
     cluster: Credentials = OPEN  # what it presents to the planner and the workers
     rope_scaling: str = "model"
+    draft: str = NONE  # which draft layer: see `checkpoint.draft`
     drain_s: float = 30.0  # how long open requests may hold up a stop, or a change of pipeline
     rejoin_s: float = 10.0  # how long a lost worker is waited for
     aliases: tuple[str, ...] = ()  # the model's names for clients
@@ -63,11 +65,13 @@ class Settings:
 
 
 def servable_shape(
-    model: str, quantize: Quantize, options: PlanOptions, rope_scaling: str
+    model: str, quantize: Quantize, options: PlanOptions, rope_scaling: str, draft: str = NONE
 ) -> tuple[ModelShape, list[str]]:
     """The shape and the parts skipped, after every check that needs no weights or workers."""
     skipped = check_runnable(model)
-    shape = read_shape(model, quantize)
+    shape = read_shape(model, quantize, draft)
+    if shape.draft_layer and "draft layer" in skipped:
+        skipped.remove("draft layer")
     if options.split is not None:
         check_split(options.split, len(shape.layers), len(options.devices) or None)
     context = options.context or 0

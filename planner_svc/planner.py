@@ -12,8 +12,10 @@ from planner_svc import report
 from planner_svc.constants import FITTED, Constants
 from planner_svc.context import with_longest_context
 from planner_svc.cost.calibration import calibrate
+from planner_svc.cost.engines import ENGINES
 from planner_svc.cost.interface import Problem
 from planner_svc.cost.tables import CostTables, build_tables, search_space
+from planner_svc.drafts import with_drafts_that_pay
 from planner_svc.hardware.resolve import Correction, host_estimates
 from planner_svc.hardware.support import serving_obstacle
 from planner_svc.left_out import why_left_out
@@ -79,9 +81,19 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
 
 
 def _problem(request: PlanRequest, fit: Constants) -> Problem:
+    if request.options.auto_spec:
+        ENGINES[request.options.engine].check(request.options)
+        request = with_drafts_that_pay(request, lambda option: _best_plan(option, fit))
     if request.options.max_context and request.options.context is None:
         request = with_longest_context(request, fit)
     return calibrate(make_problem(request, fit), request.profile.timings)
+
+
+def _best_plan(request: PlanRequest, fit: Constants) -> Plan | None:
+    problem = _problem(request, fit)
+    options, tables = problem.options, build_tables(problem)
+    best = pick(problem, tables, search_space(problem), options.objective, quick=True)
+    return describe(problem, tables, best.placement) if best else None
 
 
 def _obstacles(request: PlanRequest, plan: Plan) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """What the planner says: a placement as a plan, advice, warnings, and why nothing fits."""
 
 import dataclasses
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -10,12 +9,12 @@ import numpy as np
 
 from evener.planning.memory import GIB, Floats, Ints, as_integers
 from evener.planning.plan import Plan, StagePlan, format_split
-from planner_svc.cost import physical
 from planner_svc.cost.engines import engine_rules
 from planner_svc.cost.interface import PrefillMode, Problem, TimeByCause
 from planner_svc.cost.ranges import speed_range
 from planner_svc.cost.residency import residency
 from planner_svc.cost.tables import COST_MODELS, CostTables, tabulate
+from planner_svc.drafts import draft_costs
 from planner_svc.hardware.resolve import ResolvedDevice
 from planner_svc.objectives import Pick, pick, workload_ms
 from planner_svc.search.branch_and_bound import search
@@ -32,6 +31,7 @@ def describe(problem: Problem, tables: CostTables, placement: Placement) -> Plan
     devices = [problem.devices[index] for index in placement.devices]
     prompt_tps = 1000 * problem.prompt_tokens / prefill_ms
     decode_tps = 1000 / tables.decode.total(placement)
+    drafts = draft_costs(problem, placement)
     return Plan(
         devices=tuple(stage.device for stage in stages),
         split=placement.cuts[1:-1],
@@ -41,24 +41,12 @@ def describe(problem: Problem, tables: CostTables, placement: Placement) -> Plan
         workload_s=workload_ms(problem, tables, placement) / 1000,
         bottleneck=_bottleneck(stages, tables.prefill[mode].terms(placement), mode),
         stages=stages,
-        draft_cost=_draft_cost(problem, placement),
+        draft_cost=drafts.token,
+        draft_layer_cost=drafts.layer,
+        drafted_tps=decode_tps * drafts.speed_up(problem.options.spec) if drafts.layer else 0.0,
         prompt_range=speed_range(problem, devices, "prompt", prompt_tps),
         decode_range=speed_range(problem, devices, "decode", decode_tps),
     )
-
-
-def _draft_cost(problem: Problem, placement: Placement) -> float:
-    """A drafted token costs what one more row would. Only the physical model prices rows."""
-    if not (spec := problem.options.spec):
-        return 0.0
-    stages = [(problem.devices[at], np.array(a), np.array(b)) for at, a, b in placement.stages()]
-    hops = [(a.host, b.host) for (a, *_), (b, *_) in itertools.pairwise(stages) if a.host != b.host]
-
-    def step_ms(rows: int) -> float:
-        on_stages = sum(float(physical.decode_time(problem, *stage, rows).ms) for stage in stages)
-        return on_stages + sum(physical.hop_ms(problem, *hop, rows) for hop in hops)
-
-    return (step_ms(1 + spec) / step_ms(1) - 1) / spec
 
 
 def _bottleneck(stages: tuple[StagePlan, ...], terms: list[float], mode: PrefillMode) -> str:

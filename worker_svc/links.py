@@ -60,8 +60,10 @@ async def open_link(to: Address, spec: StageSpec, credentials: Credentials) -> A
                 yield Link(partial(_write, local, spec.pipeline_id), watch, has_answered=True)
                 return
     sender = StepSender(to, spec.pipeline_id, spec.slots, credentials)
-    send = partial(asyncio.get_running_loop().call_soon_threadsafe, sender.send)
-    yield Link(send, sender.run, has_answered=bool(offer))
+    loop = asyncio.get_running_loop()
+    yield Link(
+        lambda step, x: loop.call_soon_threadsafe(sender.send, step, x), sender.run, bool(offer)
+    )
 
 
 async def serve_local_feed(

@@ -4,15 +4,17 @@ import dataclasses
 import gc
 import itertools
 import math
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
 import structlog
 
 from evener.checkpoint import Checkpoint, open_checkpoint
+from evener.checkpoint.draft import DraftSearch
 from evener.errors import InputError, NoRoomError
 from evener.models.layers.rope import stretched
-from evener.models.model_slice import ModelSlice
+from evener.models.model_slice import DraftSlice, ModelSlice
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Step, StepLimits
 from evener.planning import memory
@@ -24,9 +26,12 @@ from worker_svc.backends.ggml.caches import allocate_caches
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.moe import ResidentExperts
 from worker_svc.backends.ggml.ops import StageTensors
+from worker_svc.backends.ggml.tensor import PlacedTensor
 from worker_svc.backends.ggml.weights import load_weights
 from worker_svc.backends.interface import Backend, Model, OutOfMemoryError
 from worker_svc.backends.storage import EmbeddingTables
+from worker_svc.drafting.mtp import MtpDrafter
+from worker_svc.drafting.proposer import DraftPolicy
 from worker_svc.hardware import Gpu, Hardware, TorchDevice
 from worker_svc.meter import Meter
 from worker_svc.model_runner import ModelRunner
@@ -53,20 +58,28 @@ def load_layers(
     if not layers or layers.stop > config.layers:
         name = checkpoint.shape.name
         raise InputError(f"{name} has {config.layers} layers, so not {_name(spec)}.")
-    model, meter = ModelSlice(checkpoint.family, config, checkpoint.tensors, layers), Meter()
+    family, meter = checkpoint.family, Meter()
+    checkpoint, draft = (
+        _with_draft(checkpoint, spec) if layers.stop == config.layers else (checkpoint, None)
+    )
+    feeds = family.draft(config) if draft and family.draft else None
+    model = ModelSlice(family, config, checkpoint.tensors, layers, feeds)
 
-    backend: Backend
+    backends: Sequence[Backend]  # the model's, and the draft layer's
     if isinstance(hardware, TorchDevice):
         from worker_svc.backends.reference import TorchBackend  # imports torch
 
-        backend = TorchBackend(model, spec.slots, kv_capacity(spec.context), spec.kv, hardware.name)
+        sizes = spec.slots, kv_capacity(spec.context), spec.kv, hardware.name
+        backends = [TorchBackend(each, *sizes) for each in (model, draft) if each]
     elif isinstance(hardware, Gpu):
-        backend = _on_card(spec, checkpoint, model, hardware, link_gbps or math.inf, meter)
+        backends = _on_card(spec, checkpoint, model, draft, hardware, link_gbps or math.inf, meter)
     else:
-        backend = _on_cpu(spec, checkpoint, model, hardware.device, meter)
+        backends = _on_cpu(spec, checkpoint, model, draft, hardware.device, meter)
     width = 0 if model.is_first else config.streams * config.hidden
     limits = StepLimits(spec.slots, spec.context, spec.chunk, config.vocabulary, spec.spec, width)
-    return ModelRunner(model, backend, limits, meter, spec.draft_cost)
+    drafts = DraftPolicy(spec.spec, spec.draft_cost, spec.draft_layer_cost)
+    mtp = MtpDrafter(draft, backends[1], spec.context) if draft else None
+    return ModelRunner(model, backends[0], limits, meter, drafts, mtp)
 
 
 def no_room(spec: StageSpec, error: OutOfMemoryError) -> NoRoomError:
@@ -74,6 +87,19 @@ def no_room(spec: StageSpec, error: OutOfMemoryError) -> NoRoomError:
         f"The device ran out of memory for {_name(spec)} ({error}). Stop other programs that use "
         "it, or lower --chunk, --context, --slots or the worker's --memory-gib."
     )
+
+
+def _with_draft(checkpoint: Checkpoint, spec: StageSpec) -> tuple[Checkpoint, Model | None]:
+    """For a last stage. The shape then counts the draft layer, as the plan's did."""
+    if not (spec.spec and spec.draft):
+        return checkpoint, None
+    search = DraftSearch(spec.model, checkpoint.family, checkpoint.config, spec.quantize)
+    if not (found := search.open(spec.draft)):
+        log.warning("this host lacks the model's draft layer, so drafts come from lookups alone")
+        return checkpoint, None
+    shape = dataclasses.replace(checkpoint.shape, draft_layer=search.shape(spec.draft))
+    draft = DraftSlice(checkpoint.family, found.config, {**checkpoint.tensors, **found.tensors})
+    return dataclasses.replace(checkpoint, shape=shape), draft
 
 
 def _stretched(checkpoint: Checkpoint, yarn_factor: float) -> Checkpoint:
@@ -84,8 +110,13 @@ def _stretched(checkpoint: Checkpoint, yarn_factor: float) -> Checkpoint:
 
 
 def _on_cpu(
-    spec: StageSpec, checkpoint: Checkpoint, model: Model, device: GgmlDevice, meter: Meter
-) -> GgmlBackend:
+    spec: StageSpec,
+    checkpoint: Checkpoint,
+    model: Model,
+    draft: Model | None,
+    device: GgmlDevice,
+    meter: Meter,
+) -> list[GgmlBackend]:
     free_bytes, kv_bytes = available_ram_bytes(), _decode_memory(spec, checkpoint).kv_bytes
     if kv_bytes > free_bytes:
         raise NoRoomError(
@@ -97,25 +128,34 @@ def _on_cpu(
     repack = model_bytes - checkpoint.shape.host_only_bytes + kv_bytes < free_bytes
     if not repack:
         log.warning("the model exceeds free memory, so its weights stay mapped, which is slower")
-    tensors = stage_tensors(spec, model, device, repack)
-    experts = load_weights(device, list(itertools.chain(*model.experts.values())), repack)
-    return GgmlBackend(
-        model, tensors, ResidentExperts(experts), Executors(device), spec.slots + spec.spec, meter
-    )
+    tensors, executors = stage_tensors(spec, model, device, repack), Executors(device)
+    experts = _resident_experts(model, device, repack)
+    main = GgmlBackend(model, tensors, experts, executors, spec.slots + spec.spec, meter)
+    return [
+        main,
+        *([_draft_backend(spec, draft, tensors, executors, meter, repack)] if draft else []),
+    ]
 
 
 def _on_card(
-    spec: StageSpec, checkpoint: Checkpoint, model: Model, card: Gpu, link_gbps: float, meter: Meter
-) -> GgmlBackend:
+    spec: StageSpec,
+    checkpoint: Checkpoint,
+    model: Model,
+    draft: Model | None,
+    card: Gpu,
+    link_gbps: float,
+    meter: Meter,
+) -> list[GgmlBackend]:
     pairs, counts = len(model.experts) * model.config.experts, spec.routing_counts
     if len(counts) not in (0, pairs) or not all(0 <= count < math.inf for count in counts):
         raise InputError(f"routing_counts must be empty, or {pairs} counts for {_name(spec)}.")
     gc.collect()  # an earlier stage's memory
     budget = _expert_budget(spec, checkpoint, card, link_gbps)
     tensors = stage_tensors(spec, model, card.device)
+    executors = Executors(card.device)
+    drafting = [_draft_backend(spec, draft, tensors, executors, meter)] if draft else []
 
-    def backend(budget: ExpertBudget, meter: Meter) -> GgmlBackend:
-        executors = Executors(card.device)
+    def backend(budget: ExpertBudget, executors: Executors, meter: Meter) -> GgmlBackend:
         offload = partial(Offload, model, card.uploader, executors, budget, counts, meter)
         experts = offload() if model.experts else ResidentExperts({})
         return GgmlBackend(model, tensors, experts, executors, budget.max_decode_tokens, meter)
@@ -123,22 +163,58 @@ def _on_card(
     if not card.device.is_host:
         # CUDA's own scratch lies outside ggml's accounts, and running out of it ends the process.
         # So it grows to its largest first, and the cache gets what is left.
-        _warm_up(backend(dataclasses.replace(budget, cache_bytes=0), Meter()), model, spec)
+        uncached = dataclasses.replace(budget, cache_bytes=0)
+        _warm_up(backend(uncached, Executors(card.device), Meter()), model, spec)
         gc.collect()
         spare_bytes = _SPARE_BYTES + spec.reserve_bytes
         room_bytes = min(budget.room_bytes, card.device.free_bytes() - spare_bytes)
         budget = dataclasses.replace(budget, room_bytes=room_bytes)
-    return backend(budget, meter)
+    return [backend(budget, executors, meter), *drafting]
+
+
+def _draft_backend(
+    spec: StageSpec,
+    draft: Model,
+    main: StageTensors,
+    executors: Executors,
+    meter: Meter,
+    repack: bool = False,
+) -> GgmlBackend:
+    """It holds all its experts, and shares the head and the scratch memory with the stage."""
+    device = executors.decode.device
+    window = 2 * spec.spec  # a pass runs the accepted drafts again, before its own
+    tensors = stage_tensors(spec, draft, device, repack, loaded=main.weights, drafts=window)
+    experts = _resident_experts(draft, device, repack)
+    return GgmlBackend(draft, tensors, experts, executors, spec.slots + window, meter)
+
+
+def _resident_experts(model: Model, device: GgmlDevice, repack: bool) -> ResidentExperts:
+    return ResidentExperts(
+        load_weights(device, [*itertools.chain(*model.experts.values())], repack)
+    )
 
 
 def stage_tensors(
-    spec: StageSpec, model: Model, device: GgmlDevice, repack: bool = False
+    spec: StageSpec,
+    model: Model,
+    device: GgmlDevice,
+    repack: bool = False,
+    loaded: Mapping[str, PlacedTensor] | None = None,
+    drafts: int = 0,
 ) -> StageTensors:
     capacity = kv_capacity(spec.context)
     caches = allocate_caches(
-        device, model.caches, slots=spec.slots, capacity=capacity, kv=spec.kv, drafts=spec.spec
+        device,
+        model.caches,
+        slots=spec.slots,
+        capacity=capacity,
+        kv=spec.kv,
+        drafts=drafts or spec.spec,
     )
-    weights = load_weights(device, model.dense_weights, repack)
+    weights = dict(loaded or {})
+    weights |= load_weights(
+        device, [x for x in model.dense_weights if x.name not in weights], repack
+    )
     return StageTensors(weights, EmbeddingTables(model.tensors), caches)
 
 

@@ -10,8 +10,9 @@ from evener.pipeline.step import Free, Lane, Step, StepLimits
 from evener.pipeline.validation import StepValidator
 from evener.planning.memory import kv_capacity
 from worker_svc.backends.batch import Batch, logit_count
-from worker_svc.backends.interface import Backend, Floats, Model
-from worker_svc.drafting.proposer import Proposer
+from worker_svc.backends.interface import Backend, Floats, Model, finish
+from worker_svc.drafting.mtp import MtpDrafter
+from worker_svc.drafting.proposer import DraftPolicy, Proposer
 from worker_svc.kv.store import KVStore
 from worker_svc.kv.token_history import TokenHistory
 from worker_svc.meter import Meter
@@ -22,14 +23,22 @@ log = structlog.get_logger()
 
 class ModelRunner:
     def __init__(
-        self, model: Model, backend: Backend, limits: StepLimits, meter: Meter, draft_cost: float
+        self,
+        model: Model,
+        backend: Backend,
+        limits: StepLimits,
+        meter: Meter,
+        drafts: DraftPolicy,
+        mtp: MtpDrafter | None = None,
     ) -> None:
         self.model, self.backend, self.limits, self.meter = model, backend, limits, meter
-        self._capacity = kv_capacity(limits.context)
+        self._capacity, self._mtp = kv_capacity(limits.context), mtp
         self._history = TokenHistory(limits.slots, self._capacity, limits.vocabulary)
-        self._kv = KVStore(backend, model.caches, self._history, limits.slots)
+        models = [(model, backend), *([(mtp.model, mtp.backend)] if mtp else [])]
+        self._kv = KVStore(models, self._history, limits.slots)
         self._validator = StepValidator(limits, self._kv.is_recurrent)
-        self._proposer = Proposer(self._history, limits.spec, draft_cost)
+        self._proposer = Proposer(self._history, drafts, mtp)
+        self._states: Floats | None = None  # the last decode step's, for the draft layer
         self.non_finite_steps = 0
 
     def check(self, step: Step) -> None:
@@ -56,18 +65,22 @@ class ModelRunner:
         batch = Batch(step, self._capacity, self._history.recent, all_logits)
         x = None if x is None else x.reshape(self.model.residual_shape(step.tokens))
         output = yield from self.backend.forward(batch, x)
+        if output is not None:
+            output = self._finite(step, output.reshape(len(output), -1))
+        if self._mtp and output is not None:
+            states, output = self.model.unpack(output, step.tokens)
+            if batch.is_decode:
+                self._states = states
+            else:
+                yield from self._mtp.prefill(step, states)
         for row, span in zip(step.rows, batch.spans, strict=True):
             self._kv.end(row, span.has_drafts)
-        return None if output is None else self._finite(step, output.reshape(len(output), -1))
+        return output if output is not None and len(output) else None
 
     def run_whole(self, step: Step, x: Floats | None = None, all_logits: bool = False) -> Floats:
         """`run` with no overtaking. A step that has no output gives no rows."""
-        layers = self.run(step, x, all_logits)
-        try:
-            while True:
-                next(layers)
-        except StopIteration as done:
-            return np.empty((0, 0), np.float32) if done.value is None else done.value
+        output = finish(self.run(step, x, all_logits))
+        return np.empty((0, 0), np.float32) if output is None else output
 
     def sample(self, step: Step, logits: Floats) -> list[Draws]:
         """On the last stage: each row's draws, which are none unless it asks for them."""
@@ -82,7 +95,7 @@ class ModelRunner:
         """After `sample`: the drafts of each row's next step, or no list if there are none."""
         if not (self.limits.spec and step.lane is Lane.DECODE and all(draws)):
             return []
-        drafts = self._proposer.propose(step.rows, draws)
+        drafts = self._proposer.propose(step, draws, self._states)
         return drafts if any(drafts) else []
 
     def _finite(self, step: Step, output: Floats) -> Floats:

@@ -12,6 +12,7 @@ from typing import Any
 
 import structlog
 
+from evener.checkpoint.draft import AUTO
 from evener.checkpoint.fingerprint import fingerprint
 from evener.checkpoint.locate import canonical
 from evener.errors import BusyError, DeniedError, InputError, NoRoomError, UnavailableError
@@ -133,6 +134,8 @@ class _Servicer:
     ) -> AsyncIterator[worker_pb2.StageEvent]:
         spec = from_message(request, StageSpec)
         self._check_free_for(spec.model)
+        if spec.draft not in ("", AUTO):
+            self._check_free_for(spec.draft)
         call = asyncio.current_task()
         assert call
         self._loaded = loaded = _LoadedStage(spec.pipeline_id, call, asyncio.Queue())

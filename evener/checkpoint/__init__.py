@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from evener.checkpoint.draft import NONE, DraftSearch
 from evener.checkpoint.formats import BlockFormat, Quantize
 from evener.checkpoint.gguf_file import Header, StoredTensor, TensorInfo, read_header
 from evener.checkpoint.gguf_settings import read_config, read_family
@@ -29,14 +30,21 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
 
 
-def read_shape(model: str, quantize: Quantize) -> ModelShape:
+def read_shape(model: str, quantize: Quantize, draft: str = NONE) -> ModelShape:
     """The shape of `model` as workers would hold it. No weights are read or fetched."""
     path, name = locate(model, weights=False), display_name(model)
+    described: Checkpoint | Folder
     if path.is_file():
         header = read_header(path)
-        return measure(name, header.metadata, header.tensors)
-    folder = Folder(path, name)
-    return measure(name, folder.metadata, folder.tensors(quantize))
+        shape = measure(name, header.metadata, header.tensors)
+        if draft == NONE:
+            return shape
+        described = _checked(header, name)
+    else:
+        described = Folder(path, name)
+        shape = measure(name, described.metadata, described.tensors(quantize))
+    search = DraftSearch(model, described.family, described.config, quantize)
+    return dataclasses.replace(shape, draft_layer=search.shape(draft))
 
 
 def published_shape(

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from evener.checkpoint.disk_cache import beside_newer, cache_dir, is_intact, replacing, seal
 from evener.checkpoint.formats import F32, BlockFormat, Quantize
-from evener.checkpoint.gguf_file import TensorInfo, read_header
+from evener.checkpoint.gguf_file import DRAFT_PREFIX, TensorInfo, read_header
 from evener.checkpoint.hf import Folder, weight_files
 from evener.checkpoint.safetensors import Safetensors
 from evener.errors import InputError
@@ -31,11 +31,16 @@ _ROWS_PER_TASK = 1024
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 
-def converted(source: Path, name: str, quantize: Quantize, progress: Progress) -> Path:
-    """The cached GGUF of a folder. One that is absent or damaged is written first."""
+def converted(
+    source: Path, name: str, quantize: Quantize, progress: Progress, draft: bool = False
+) -> Path:
+    """The cached GGUF of a folder, or of its draft layer. It is written if absent or damaged."""
     Folder(source, name)  # a fault in the config is the one to report first
     weights = Safetensors(source)
     folder = Folder(source, name, weights)
+    if draft and folder.family.draft:
+        folder.specs = list(folder.family.draft(folder.config).tensors(folder.config.layers))
+        name = DRAFT_PREFIX + name
     for spec in folder.specs:
         weights.check(spec)
     path = cache_dir() / f"{name.replace('/', '--')}-{quantize}-{_fingerprint(folder)}.gguf"

@@ -19,6 +19,7 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 SHARD_NAME = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf(\.head)?)")
 # Files that are published beside a model: vision towers, draft models, importance matrices.
+DRAFT_PREFIX = "mtp-"  # of a side file that holds a draft layer
 COMPANION_NAME = re.compile(
     r"mmproj|^(mtp|dflash\d?|dspark|eagle\d?|imatrix)(?![a-z])|imatrix\.gguf$", re.IGNORECASE
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 import huggingface_hub as hub
+import structlog
 from huggingface_hub.errors import GatedRepoError, HTTPError  # type: ignore[attr-defined]
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -16,6 +17,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from evener.checkpoint.disk_cache import cache_dir, is_intact, replacing, seal
 from evener.checkpoint.gguf_file import (
     COMPANION_NAME,
+    DRAFT_PREFIX,
     HEAD_SUFFIX,
     SHARD_NAME,
     CutShortError,
@@ -24,6 +26,8 @@ from evener.checkpoint.gguf_file import (
 )
 from evener.checkpoint.hf import weight_files
 from evener.errors import InputError, NotFoundError
+
+log = structlog.get_logger()
 
 _SMALL_FILES = [
     "config.json",
@@ -52,6 +56,36 @@ def fetch(model: str, weights: bool) -> Path:
         ) from error
 
 
+def fetch_draft(model: str, weights: bool) -> Path | None:
+    """The side file with the draft layer of `org/repo:QUANT`, if its repo has one."""
+    repo, _, quant = model.partition(":")
+    heads = cache_dir() / "headers" / repo / DRAFT_PREFIX
+
+    def best(names: Iterable[str]) -> str | None:
+        sides = (x for x in sorted(names) if Path(x).name.casefold().startswith(DRAFT_PREFIX))
+        liked = quant.casefold(), "q8_0"
+        return max(sides, key=lambda x: [kind in x.casefold() for kind in liked], default=None)
+
+    stored_heads = [] if weights else filter(is_intact, heads.glob(f"*{HEAD_SUFFIX}"))
+    if here := best(map(str, _cached_ggufs(repo))) or best(map(str, stored_heads)):
+        return Path(here)
+    try:
+        if not (name := best(x for x in hub.list_repo_files(repo) if x.endswith(".gguf"))):
+            return None
+        if weights:
+            return Path(hub.snapshot_download(repo, allow_patterns=[name])) / name
+        heads.mkdir(parents=True, exist_ok=True)
+        return _fetch_head(repo, name, heads)
+    except (OSError, ValueError, httpx.HTTPError, HTTPError) as error:
+        log.warning("cannot look for a draft layer on the hub", repo=repo, error=str(error))
+        return None
+
+
+def _cached_ggufs(repo: str) -> list[Path]:
+    snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+    return list(snapshots.glob("*/**/*.gguf"))
+
+
 def _folder(repo: str, weights: bool) -> Path:
     if isinstance(cached := hub.try_to_load_from_cache(repo, "config.json"), str):
         folder = Path(cached).parent
@@ -69,11 +103,10 @@ def _folder(repo: str, weights: bool) -> Path:
 
 
 def _gguf(repo: str, quant: str, weights: bool) -> Path:
-    snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
     heads = cache_dir() / "headers" / repo / quant
     # Only Unsloth's dynamic files are XL, so the hub can have no better match for one of those.
     spellings = [quant, f"UD-{quant}"] if quant.upper().endswith("_XL") else [quant]
-    cached = list(snapshots.glob("*/**/*.gguf"))
+    cached = _cached_ggufs(repo)
     here = [path for name in spellings for path in cached if _is_named(path.name, name)]
     stored_heads = [] if weights else sorted(heads.glob(f"*{HEAD_SUFFIX}"))
     for path in here + (stored_heads if all(map(is_intact, stored_heads)) else []):

@@ -26,6 +26,11 @@ def locate(model: str, *, weights: bool) -> Path:
     return fetch(model, weights)
 
 
+def is_on_hub(model: str) -> bool:
+    """Of a model that `locate` has found."""
+    return not Path(model).expanduser().exists()
+
+
 def canonical(model: str) -> str:
     """A spelling of `model` that means the same in any working directory."""
     path = Path(model).expanduser()

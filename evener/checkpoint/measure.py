@@ -47,24 +47,13 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
     declared = _declared_caches(name, metadata, tensors, count)
 
     def layer(index: int, tensors: Tensors) -> LayerShape:
-        routed = [tensor for role, tensor in tensors.items() if "_exps." in role]
-        dense = [tensor for role, tensor in tensors.items() if "_exps." not in role]
-        experts = routed[0].shape[0] if routed else 0
-        weights = sum(math.prod(tensor.shape) for tensor in dense)
-        weights += top_k * sum(math.prod(tensor.shape[1:]) for tensor in routed)
         if declared:
-            state = _state_sizes(declared[index])
+            state = state_sizes(declared[index])
         elif any(role.startswith("ssm_") for role in tensors):
             state = {"state_bytes": state_bytes}
         else:
             state = {"kv_width": key_width if "attn_k_b.weight" in tensors else kv_width}
-        return LayerShape(
-            dense_bytes=sum(tensor.nbytes for tensor in dense),
-            flops_per_token=2.0 * weights,
-            experts=experts,
-            expert_bytes=sum(tensor.nbytes for tensor in routed) // max(1, experts),
-            **state,
-        )
+        return layer_shape(tensors, top_k, state)
 
     # What mixes the streams for the head runs with the last layer.
     by_layer[str(count - 1)] |= {k: v for k, v in tensors.items() if k.startswith("output_hc_")}
@@ -90,6 +79,21 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
     )
 
 
+def layer_shape(tensors: Tensors, top_k: int, state: Mapping[str, int]) -> LayerShape:
+    routed = [tensor for role, tensor in tensors.items() if "_exps." in role]
+    dense = [tensor for role, tensor in tensors.items() if "_exps." not in role]
+    experts = routed[0].shape[0] if routed else 0
+    weights = sum(math.prod(tensor.shape) for tensor in dense)
+    weights += top_k * sum(math.prod(tensor.shape[1:]) for tensor in routed)
+    return LayerShape(
+        dense_bytes=sum(tensor.nbytes for tensor in dense),
+        flops_per_token=2.0 * weights,
+        experts=experts,
+        expert_bytes=sum(tensor.nbytes for tensor in routed) // max(1, experts),
+        **state,
+    )
+
+
 def _declared_caches(
     name: str, metadata: Mapping[str, Any], tensors: Tensors, layers: int
 ) -> list[Collection[CacheSpec]]:
@@ -102,7 +106,7 @@ def _declared_caches(
     return [family.layer(config, index).caches().values() for index in range(layers)]
 
 
-def _state_sizes(caches: Collection[CacheSpec]) -> dict[str, int]:
+def state_sizes(caches: Collection[CacheSpec]) -> dict[str, int]:
     sizes = dict.fromkeys(("kv_width", "index_bytes_per_token", "state_bytes", "window"), 0)
     for spec in caches:
         if isinstance(spec, TokenCache):

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.checkpoint.gguf_file import truncated
-from evener.checkpoint.hf import FP8_BLOCK, weight_files
+from evener.checkpoint.hf import FP8_BLOCK, read_json, weight_files
 from evener.errors import InputError, NotFoundError
 from evener.models.base import TensorSpec, Values
 
@@ -135,6 +135,24 @@ class _Mxfp4:
         return np.asarray(values.reshape(*pairs.shape[:2], -1).swapaxes(1, 2))
 
 
+@dataclass(frozen=True)
+class _SideBySide:
+    matrices: list[_Source]
+
+    @property
+    def entry(self) -> _Entry:
+        return self.matrices[0].entry
+
+    def checked_shape(self) -> tuple[int, ...]:
+        shapes = [matrix.checked_shape() for matrix in self.matrices]
+        if len({shape[:-1] for shape in shapes}) > 1 or len(shapes[0]) != 2:
+            raise _misshapen(self.entry)
+        return shapes[0][0], sum(shape[1] for shape in shapes)
+
+    def read(self, expert: int | None) -> Values:
+        return np.hstack([matrix.read(expert) for matrix in self.matrices])
+
+
 class Safetensors:
     """Names are taken without `.weight`, and without the level that a vision model adds."""
 
@@ -188,6 +206,8 @@ class Safetensors:
     def _resolve(self, spec: TensorSpec) -> tuple[TensorSpec, list[_Source]]:
         if spec.otherwise and spec.otherwise.source in self._sources:
             spec = spec.otherwise
+        if spec.beside:
+            return spec, [_SideBySide([self._find(x)[0] for x in (spec.source, *spec.beside)])]
         return spec, self._find(spec.source)
 
     def _find(self, *sources: str) -> list[_Source]:
@@ -197,6 +217,14 @@ class Safetensors:
             if found := list(itertools.takewhile(self._sources.__contains__, names)):
                 return [self._sources[name] for name in found]
         raise InputError(f"{self._folder} lacks the tensor {sources[0].format(0)}.")
+
+
+def tensor_names(folder: Path) -> list[str]:
+    """From the index if there is one, since that is fetched before the weights are."""
+    if (index := folder / "model.safetensors.index.json").exists():
+        return list(read_json(index).get("weight_map") or ())
+    here = filter(Path.exists, weight_files(folder))
+    return [entry.name for path in here for entry in _read_table(path)]
 
 
 def _misshapen(entry: _Entry) -> InputError:

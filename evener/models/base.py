@@ -41,12 +41,14 @@ class TensorSpec:
     source: str  # with {} in it, numbered tensors that follow one another
     rearrange: Rearrange = unchanged
     otherwise: "TensorSpec | None" = None  # for a checkpoint without `source`
+    beside: tuple[str, ...] = ()  # matrices whose columns follow those of `source`
 
     def placed(self, prefix: str, source_prefix: str) -> "TensorSpec":
         return dataclasses.replace(
             self,
             name=_full_name(prefix, self.name),
             source=source_prefix + self.source,
+            beside=tuple(source_prefix + source for source in self.beside),
             otherwise=self.otherwise and self.otherwise.placed(prefix, source_prefix),
         )
 
@@ -98,6 +100,24 @@ class Layer:
         return {name: spec for block in self.blocks for name, spec in block.caches().items()}
 
 
+@dataclass(frozen=True)
+class DraftLayer:
+    """One more layer, which guesses the token after next. GGUF numbers it after the others."""
+
+    join: Block
+    layer: Layer
+    final_norm: Block
+    reads_normed: bool  # whether a state is taken after a final norm, or before it
+    source: str  # what its names start with in a transformers checkpoint
+    layer_source: str
+
+    def tensors(self, index: int) -> Iterator[TensorSpec]:
+        for spec in (*self.join.tensors(), *self.final_norm.tensors()):
+            yield spec.placed(f"blk.{index}.", self.source)
+        for spec in self.layer.tensors():
+            yield spec.placed(f"blk.{index}.", self.layer_source)
+
+
 class StoredFacts(Protocol):
     """The few facts of a model that are in its safetensors and not in its config."""
 
@@ -122,6 +142,7 @@ class Family:
     defaults: Defaults = lambda config: {}  # of Config fields that a checkpoint does not state
     # Config fields worked out from a transformers config, and from the weights if they are here.
     derive: Callable[[Mapping[str, Any], StoredFacts | None], dict[str, Any]] = lambda *_: {}
+    draft: Callable[[Config], DraftLayer] | None = None
 
     def tensors(self, config: Config, tied_head: bool) -> Iterator[TensorSpec]:
         table = (config.vocabulary, config.hidden)

@@ -1,9 +1,10 @@
 """The part of a model that one stage holds."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
 
-from evener.models.base import EMBEDDING, HEAD, Family, Scope
+from evener.models.base import EMBEDDING, HEAD, DraftLayer, Family, Layer, Scope, TensorSpec, Values
 from evener.models.cache_spec import CacheKey
 from evener.models.config import Config
 from evener.models.layers.mlp import stored_experts
@@ -16,27 +17,30 @@ class ModelSlice(Generic[W]):
     """A range of layers, with the embedding if it starts the model and the head if it ends it."""
 
     def __init__(
-        self, family: Family, config: Config, tensors: Mapping[str, W], layers: range
+        self,
+        family: Family,
+        config: Config,
+        tensors: Mapping[str, W],
+        layers: range,
+        feeds: DraftLayer | None = None,
     ) -> None:
-        self.config, self.layers, self.tensors = config, layers, tensors
-        self.is_first, self.is_last = layers.start == 0, layers.stop == config.layers
-        self._layers = {index: family.layer(config, index) for index in layers}
-        self._final_norm = family.final_norm(config)
-        self._head = tensors.get(HEAD) or tensors[EMBEDDING]
+        """If it `feeds` a draft layer, its result is packed: see `unpack`."""
+        self.config, self.layers, self.tensors, self._feeds = config, layers, tensors, feeds
+        self.is_first, self.is_last = layers.start == 0, layers.stop >= config.layers
+        self._layers = {index: self._layer(family, index) for index in layers}
+        self._final_norm, self._final_scope = family.final_norm(config), Scope(tensors)
+        self.head = tensors.get(HEAD) or tensors[EMBEDDING]
+        # This layer's feed-forward block runs only on the tokens that need logits.
+        self.cropped_layer = None if feeds else config.layers - 1
         self.caches = {
             CacheKey(index, name): spec
             for index, layer in self._layers.items()
             for name, spec in layer.caches().items()
         }
 
-        held = [
-            tensors[spec.placed(f"blk.{index}.", "").name]
-            for index, layer in self._layers.items()
-            for spec in layer.tensors()
-        ]
-        if self.is_last:
-            held += [tensors[spec.placed("", "").name] for spec in self._final_norm.tensors()]
-            held.append(self._head)
+        held = [tensors[spec.name] for spec in self._specs()] + (
+            [self.head] if self.is_last else []
+        )
         self.dense_weights = [weight for weight in held if "_exps." not in weight.name]
         self.experts = {
             index: stored_experts(config, tensors, index)
@@ -59,17 +63,38 @@ class ModelSlice(Generic[W]):
             *mixers, feed_forward = self._layers[index].blocks
             for block in mixers:
                 x = block(ops, scope, x)
-            if index == self.config.layers - 1:
-                # Every cache is written by now, so the rest is needed only for the logits.
-                if (x := ops.logit_rows(x)) is None:
-                    return None
-                x = self._final_norm(ops, Scope(self.tensors), feed_forward(ops, scope, x))
-                return self._logits(ops, x)
+            # Every cache is written by now, so the rest may be needed only for the logits.
+            if index == self.cropped_layer and (x := ops.logit_rows(x)) is None:
+                return None
             x = feed_forward(ops, scope, x)
-        return x
+        return self._end(ops, x) if layers.stop >= self.config.layers else x
+
+    def unpack(self, result: Values, tokens: int) -> tuple[Values, Values]:
+        """The last states of this many tokens, and the logits."""
+        shape, values = self.residual_shape(tokens), result.reshape(-1)
+        states, logits = values[: math.prod(shape)], values[math.prod(shape) :]
+        return states.reshape(shape), logits.reshape(-1, self.config.vocabulary)
+
+    def _layer(self, family: Family, index: int) -> Layer:
+        return family.layer(self.config, index)
+
+    def _specs(self) -> Iterable[TensorSpec]:
+        for index, layer in self._layers.items():
+            yield from (spec.placed(f"blk.{index}.", "") for spec in layer.tensors())
+        if self.is_last:
+            yield from (spec.placed("", "") for spec in self._final_norm.tensors())
+
+    def _end(self, ops: Ops[T], x: T) -> T:
+        normed = self._final_norm(ops, self._final_scope, x)
+        if not self._feeds:
+            return self._logits(ops, normed)
+        states = (normed if self._feeds.reads_normed else x).reshape(1, -1)
+        if (rows := ops.logit_rows(normed) if self.cropped_layer is None else normed) is None:
+            return states
+        return ops.concat(states, self._logits(ops, rows).reshape(1, -1))
 
     def _logits(self, ops: Ops[T], x: T) -> T:
-        logits = ops.linear(x, self._head) * (1 / self.config.logit_divisor)
+        logits = ops.linear(x, self.head) * (1 / self.config.logit_divisor)
         if cap := self.config.logit_cap:
             return ops.tanh(logits * (1 / cap)) * cap
         return logits
@@ -80,3 +105,20 @@ class ModelSlice(Generic[W]):
             return x
         tokens = x.shape[0]
         return ops.expand(x.reshape(tokens, 1, -1), *self.residual_shape(tokens))
+
+
+class DraftSlice(ModelSlice[W]):
+    """A draft layer, as a model of its own that starts from another's last states."""
+
+    def __init__(self, family: Family, config: Config, tensors: Mapping[str, W]) -> None:
+        assert family.draft
+        self._draft, index = family.draft(config), config.layers
+        super().__init__(family, config, tensors, range(index, index + 1), feeds=self._draft)
+        self._final_norm, self._final_scope = self._draft.final_norm, Scope(tensors, index)
+        self.cropped_layer = index
+
+    def _layer(self, family: Family, index: int) -> Layer:
+        return Layer(self._draft.join, *self._draft.layer.blocks)
+
+    def _specs(self) -> Iterable[TensorSpec]:
+        return self._draft.tensors(self.config.layers)

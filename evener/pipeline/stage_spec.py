@@ -35,6 +35,8 @@ class StageSpec:
     spec: int = 0  # the most draft tokens in a decode step
     draft_cost: float = 0.0
     first_worker: str = ""
+    draft: str = ""
+    draft_layer_cost: float = 0.0
     reserve_bytes: int = 0
 
     def __post_init__(self) -> None:
@@ -43,6 +45,7 @@ class StageSpec:
             raise InputError(f"yarn_factor must be 0, or from 1 to {MAX_YARN_FACTOR}.")
         check_range("spec", self.spec, 0, MAX_DRAFTS)
         check_range("draft_cost", self.draft_cost, 0, 1000)
+        check_range("draft_layer_cost", self.draft_layer_cost, 0, 1000)
         if not (self.slots and self.context and self.chunk):
             raise InputError("A stage needs slots, a context and a chunk size.")
         if not (0 <= self.overtake_share < 1 and 0 <= (self.pcie_frac or 0) <= 1):

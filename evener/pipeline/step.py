@@ -82,6 +82,7 @@ class Row:
     draft_masks: tuple[bytes, ...] = ()
     budget: int = 0
     stop_tokens: frozenset[int] = frozenset()
+    next_token: int = 0
 
     @property
     def end(self) -> int:

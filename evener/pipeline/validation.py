@@ -68,8 +68,8 @@ class StepValidator:
                     f"It has {len(row.tokens)} tokens at position {row.position} of slot "
                     f"{row.slot}. There are {limits.slots} slots of {limits.context} tokens."
                 )
-            if max(row.tokens) >= limits.vocabulary:
-                raise InputError(f"Token {max(row.tokens)} is not among {limits.vocabulary}.")
+            if (token := max(*row.tokens, row.next_token)) >= limits.vocabulary:
+                raise InputError(f"Token {token} is not among {limits.vocabulary}.")
             if row.mask or row.draft_masks:
                 self._check_masks(row, step.lane)
         if step.loops:

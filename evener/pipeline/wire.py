@@ -177,6 +177,7 @@ def _step_message(step: Step) -> step_pb2.Step:
             mask=row.mask,
             draft_masks=row.draft_masks,
             budget=row.budget,
+            next_token=row.next_token,
             stop_tokens=row.stop_tokens,
         )
     return message
@@ -211,6 +212,7 @@ def _parse_row(row: step_pb2.Row) -> Row:
         mask=masks[0],
         draft_masks=masks[1:],
         budget=row.budget,
+        next_token=row.next_token,
         stop_tokens=frozenset(_at_most(MAX_STOP_TOKENS, row.stop_tokens, "stop tokens in a row")),
     )
 

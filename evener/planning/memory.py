@@ -92,11 +92,15 @@ def memory_by_use(
         for x in shape.layers
     )
     logits = (slots + spec) * logit_bytes_per_token(shape)
+    beside_head, draft_kv = shape.head_bytes, 0
+    if spec and (draft := shape.draft_layer):
+        beside_head += draft.dense_bytes + draft.experts * draft.expert_bytes
+        draft_kv = capacity * _token_bytes(shape, draft, kv) + draft.state_bytes
     return Uses(
         runtime_bytes=np.array(float(CPU_RUNTIME_BYTES)),
-        dense_bytes=dense + shape.head_bytes * is_last,
+        dense_bytes=dense + beside_head * is_last,
         expert_bytes=layer_sum((x.experts * x.expert_bytes for x in shape.layers), first, end),
-        kv_bytes=slots * layer_sum(slot_bytes, first, end),
+        kv_bytes=slots * (layer_sum(slot_bytes, first, end) + draft_kv * is_last),
         buffer_bytes=buffer_bytes(shape, chunk, capacity, kv) + np.where(is_last, logits, 0.0),
     )
 

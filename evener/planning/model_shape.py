@@ -33,6 +33,7 @@ class ModelShape:
     host_only_bytes: int = 0  # a lookup table that stays memory-mapped, charged to no memory
     draft_bytes: int = 0  # a draft layer, for engines that keep one beside the head
     head_dim: int = 0  # 0 if unknown
+    draft_layer: LayerShape | None = None  # the one that Evener drafts with, held whole
 
     @property
     def has_latents(self) -> bool:

@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 MAX_LAYERS = 160
 MAX_TOKENS = 2**24
 MAX_DRAFTS = 16  # draft tokens in a decode step
+AUTO_DRAFTS = 4  # those of `--spec auto`
 
 _CHOICES = {
     "objective": ObjectiveName,
@@ -77,6 +78,7 @@ class PlanOptions:
     max_context: bool = False  # with no `context`: the longest that fits, up to the trained one
     reserve_gib: tuple[Reserve, ...] = ()
     moe_cache_mib: int | None = None  # llama.cpp's expert cache, over all cards
+    auto_spec: bool = False  # in place of `spec`: drafts where they are predicted to pay
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():
@@ -88,6 +90,10 @@ class PlanOptions:
             raise InputError("--devices names a device twice. Each device holds one stage.")
         if len({reserve.device for reserve in self.reserve_gib}) < len(self.reserve_gib):
             raise InputError("--reserve-gib gives two sizes for one card. Write 2, or gpu0=2.")
+
+    @property
+    def most_drafts(self) -> int:
+        return AUTO_DRAFTS if self.auto_spec else self.spec
 
     def reserved_gib(self, card: str) -> float:
         by_id = {reserve.device: reserve.gib for reserve in self.reserve_gib}
@@ -145,6 +151,8 @@ class Plan:
     draft_cost: float = 0.0  # the time that a drafted token adds, as a share of a one-token step's
     prompt_range: SpeedRange = SpeedRange()
     decode_range: SpeedRange = SpeedRange()
+    draft_layer_cost: float = 0.0  # likewise, of a pass through the draft layer; 0 if none is held
+    drafted_tps: float = 0.0  # decode with that layer, if its drafts are accepted as is typical
 
 
 @dataclass(frozen=True)
@@ -208,6 +216,16 @@ def parse_context(text: str) -> dict[str, Any]:
         return {"context": int(text), "max_context": False}
     except ValueError:
         raise InputError(f"--context is '{text:.60}'. Write a number of tokens, or max.") from None
+
+
+def parse_spec(text: str) -> dict[str, Any]:
+    """Read `--spec`, as the fields of `PlanOptions` that it sets."""
+    if text.strip().lower() == "auto":
+        return {"spec": 0, "auto_spec": True}
+    try:
+        return {"spec": int(text), "auto_spec": False}
+    except ValueError:
+        raise InputError(f"--spec is '{text:.60}'. Write a number of drafts, or auto.") from None
 
 
 def parse_reserves(text: str) -> tuple[Reserve, ...]:

@@ -28,7 +28,11 @@ def from_message(message: Message, kind: type[Record]) -> Record:
         if typing.get_origin(inner) is tuple:
             items = tuple(_read(item, typing.get_args(inner)[0]) for item in value)
             values[name] = None if may_be_none and not items else items
-        elif descriptor.message_type or not descriptor.has_presence or message.HasField(name):
+        elif (
+            (descriptor.message_type and not may_be_none)
+            or not descriptor.has_presence
+            or message.HasField(name)
+        ):
             values[name] = _read(value, inner)
         elif may_be_none:
             values[name] = None

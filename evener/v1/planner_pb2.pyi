@@ -67,7 +67,7 @@ class MeanStep(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[float] = ..., depth: _Optional[float] = ..., total_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., link_ms: _Optional[float] = ...) -> None: ...
 
 class ModelShape(_message.Message):
-    __slots__ = ("name", "layers", "hidden", "vocabulary", "trained_context", "embedding_bytes", "head_bytes", "query_width", "feed_forward_width", "top_k", "residual_streams", "tied_head", "attention_window", "host_only_bytes", "draft_bytes", "head_dim")
+    __slots__ = ("name", "layers", "hidden", "vocabulary", "trained_context", "embedding_bytes", "head_bytes", "query_width", "feed_forward_width", "top_k", "residual_streams", "tied_head", "attention_window", "host_only_bytes", "draft_bytes", "head_dim", "draft_layer")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,7 @@ class ModelShape(_message.Message):
     HOST_ONLY_BYTES_FIELD_NUMBER: _ClassVar[int]
     DRAFT_BYTES_FIELD_NUMBER: _ClassVar[int]
     HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_LAYER_FIELD_NUMBER: _ClassVar[int]
     name: str
     layers: _containers.RepeatedCompositeFieldContainer[LayerShape]
     hidden: int
@@ -100,7 +101,8 @@ class ModelShape(_message.Message):
     host_only_bytes: int
     draft_bytes: int
     head_dim: int
-    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerShape, _Mapping]]] = ..., hidden: _Optional[int] = ..., vocabulary: _Optional[int] = ..., trained_context: _Optional[int] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., query_width: _Optional[int] = ..., feed_forward_width: _Optional[int] = ..., top_k: _Optional[int] = ..., residual_streams: _Optional[int] = ..., tied_head: bool = ..., attention_window: _Optional[int] = ..., host_only_bytes: _Optional[int] = ..., draft_bytes: _Optional[int] = ..., head_dim: _Optional[int] = ...) -> None: ...
+    draft_layer: LayerShape
+    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerShape, _Mapping]]] = ..., hidden: _Optional[int] = ..., vocabulary: _Optional[int] = ..., trained_context: _Optional[int] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., query_width: _Optional[int] = ..., feed_forward_width: _Optional[int] = ..., top_k: _Optional[int] = ..., residual_streams: _Optional[int] = ..., tied_head: bool = ..., attention_window: _Optional[int] = ..., host_only_bytes: _Optional[int] = ..., draft_bytes: _Optional[int] = ..., head_dim: _Optional[int] = ..., draft_layer: _Optional[_Union[LayerShape, _Mapping]] = ...) -> None: ...
 
 class LayerShape(_message.Message):
     __slots__ = ("dense_bytes", "flops_per_token", "experts", "expert_bytes", "kv_width", "index_bytes_per_token", "state_bytes", "widened_bytes", "window")
@@ -125,7 +127,7 @@ class LayerShape(_message.Message):
     def __init__(self, dense_bytes: _Optional[int] = ..., flops_per_token: _Optional[float] = ..., experts: _Optional[int] = ..., expert_bytes: _Optional[int] = ..., kv_width: _Optional[int] = ..., index_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., widened_bytes: _Optional[int] = ..., window: _Optional[int] = ...) -> None: ...
 
 class PlanOptions(_message.Message):
-    __slots__ = ("devices", "split", "objective", "decode_tolerance", "cost_model", "slots", "context", "chunk", "kv", "prompt_tokens", "output_tokens", "pcie_frac", "engine", "kv_resident", "top", "use_all_devices", "spec", "max_context", "reserve_gib", "moe_cache_mib")
+    __slots__ = ("devices", "split", "objective", "decode_tolerance", "cost_model", "slots", "context", "chunk", "kv", "prompt_tokens", "output_tokens", "pcie_frac", "engine", "kv_resident", "top", "use_all_devices", "spec", "max_context", "reserve_gib", "moe_cache_mib", "auto_spec")
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +148,7 @@ class PlanOptions(_message.Message):
     MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     RESERVE_GIB_FIELD_NUMBER: _ClassVar[int]
     MOE_CACHE_MIB_FIELD_NUMBER: _ClassVar[int]
+    AUTO_SPEC_FIELD_NUMBER: _ClassVar[int]
     devices: _containers.RepeatedScalarFieldContainer[str]
     split: _containers.RepeatedScalarFieldContainer[int]
     objective: str
@@ -166,7 +169,8 @@ class PlanOptions(_message.Message):
     max_context: bool
     reserve_gib: _containers.RepeatedCompositeFieldContainer[Reserve]
     moe_cache_mib: int
-    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., objective: _Optional[str] = ..., decode_tolerance: _Optional[float] = ..., cost_model: _Optional[str] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., chunk: _Optional[int] = ..., kv: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., engine: _Optional[str] = ..., kv_resident: _Optional[int] = ..., top: _Optional[int] = ..., use_all_devices: bool = ..., spec: _Optional[int] = ..., max_context: bool = ..., reserve_gib: _Optional[_Iterable[_Union[Reserve, _Mapping]]] = ..., moe_cache_mib: _Optional[int] = ...) -> None: ...
+    auto_spec: bool
+    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., objective: _Optional[str] = ..., decode_tolerance: _Optional[float] = ..., cost_model: _Optional[str] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., chunk: _Optional[int] = ..., kv: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., engine: _Optional[str] = ..., kv_resident: _Optional[int] = ..., top: _Optional[int] = ..., use_all_devices: bool = ..., spec: _Optional[int] = ..., max_context: bool = ..., reserve_gib: _Optional[_Iterable[_Union[Reserve, _Mapping]]] = ..., moe_cache_mib: _Optional[int] = ..., auto_spec: bool = ...) -> None: ...
 
 class Reserve(_message.Message):
     __slots__ = ("gib", "device")
@@ -213,7 +217,7 @@ class PlanResponse(_message.Message):
     def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ..., left_out: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost", "prompt_range", "decode_range")
+    __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost", "prompt_range", "decode_range", "draft_layer_cost", "drafted_tps")
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
@@ -225,6 +229,8 @@ class Plan(_message.Message):
     DRAFT_COST_FIELD_NUMBER: _ClassVar[int]
     PROMPT_RANGE_FIELD_NUMBER: _ClassVar[int]
     DECODE_RANGE_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_LAYER_COST_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TPS_FIELD_NUMBER: _ClassVar[int]
     devices: _containers.RepeatedScalarFieldContainer[str]
     split: _containers.RepeatedScalarFieldContainer[int]
     chunk: int
@@ -236,7 +242,9 @@ class Plan(_message.Message):
     draft_cost: float
     prompt_range: SpeedRange
     decode_range: SpeedRange
-    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., prompt_tps: _Optional[float] = ..., decode_tps: _Optional[float] = ..., workload_s: _Optional[float] = ..., bottleneck: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., draft_cost: _Optional[float] = ..., prompt_range: _Optional[_Union[SpeedRange, _Mapping]] = ..., decode_range: _Optional[_Union[SpeedRange, _Mapping]] = ...) -> None: ...
+    draft_layer_cost: float
+    drafted_tps: float
+    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., prompt_tps: _Optional[float] = ..., decode_tps: _Optional[float] = ..., workload_s: _Optional[float] = ..., bottleneck: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., draft_cost: _Optional[float] = ..., prompt_range: _Optional[_Union[SpeedRange, _Mapping]] = ..., decode_range: _Optional[_Union[SpeedRange, _Mapping]] = ..., draft_layer_cost: _Optional[float] = ..., drafted_tps: _Optional[float] = ...) -> None: ...
 
 class SpeedRange(_message.Message):
     __slots__ = ("low", "high")

@@ -120,7 +120,7 @@ class Step(_message.Message):
     def __init__(self, lane: _Optional[_Union[Lane, str]] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., recalls: bool = ..., is_alone: bool = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("slot", "position", "tokens", "sampling", "request_id", "snapshots", "output_start", "mask", "draft_masks", "budget", "stop_tokens")
+    __slots__ = ("slot", "position", "tokens", "sampling", "request_id", "snapshots", "output_start", "mask", "draft_masks", "budget", "stop_tokens", "next_token")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +132,7 @@ class Row(_message.Message):
     DRAFT_MASKS_FIELD_NUMBER: _ClassVar[int]
     BUDGET_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
     slot: int
     position: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -143,7 +144,8 @@ class Row(_message.Message):
     draft_masks: _containers.RepeatedScalarFieldContainer[bytes]
     budget: int
     stop_tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., request_id: _Optional[str] = ..., snapshots: _Optional[_Iterable[int]] = ..., output_start: _Optional[int] = ..., mask: _Optional[bytes] = ..., draft_masks: _Optional[_Iterable[bytes]] = ..., budget: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    next_token: int
+    def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., request_id: _Optional[str] = ..., snapshots: _Optional[_Iterable[int]] = ..., output_start: _Optional[int] = ..., mask: _Optional[bytes] = ..., draft_masks: _Optional[_Iterable[bytes]] = ..., budget: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., next_token: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "seed", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "top_logprobs", "repeat_last_n", "top_n_sigma")

@@ -16,7 +16,12 @@ from evener.planning.plan import MAX_TOKENS, PlanOptions
 from evener.records import check_range
 from evener.rpc.tasks import first_of
 from evener_cli import flags
-from evener_cli.commands.local_workers import check_cpu_workers, prepare_model, worker_arguments
+from evener_cli.commands.local_workers import (
+    allowing,
+    check_cpu_workers,
+    prepare_model,
+    worker_arguments,
+)
 from evener_cli.flags import option
 from evener_cli.flags.access import ClusterFlags
 from evener_cli.flags.groups import environment, with_flag_groups
@@ -65,7 +70,6 @@ def bench(
     log_level: flags.LogLevel = "warning",
 ) -> None:
     """Time a model's prefill and decode as `serve` would run it, beside the predictions."""
-    from evener.checkpoint.locate import canonical
     from evener_cli.benchmark.runner import Benchmark
     from evener_cli.output.setup_console import SetupConsole
     from gateway.settings import Intervals, Settings, servable_shape
@@ -82,7 +86,7 @@ def bench(
 
         check_plot_path(plot)
     remote = addresses(workers) if workers else ()
-    shape, _ = servable_shape(model, planning.quantize, options, "model")
+    shape, _ = servable_shape(model, planning.quantize, options, "model", planning.wanted_draft)
     if cpu_workers is not None:
         check_cpu_workers(cpu_workers, len(shape.layers))
     local = [] if remote else worker_arguments(cpu_workers, options, len(shape.layers))
@@ -94,7 +98,7 @@ def bench(
     token = cluster.cluster_token or secrets.token_urlsafe()
     cluster = dataclasses.replace(cluster, cluster_token=token)
     planner_address, credentials = cluster.listen_address(_ANY_PORT, False), cluster.credentials()
-    worker_flags = "--listen", _ANY_PORT, f"--allow-model={canonical(model)}"
+    worker_flags = "--listen", _ANY_PORT, *allowing(model, planning.wanted_draft)
     outcome: list[Results] = []
 
     async def main() -> None:
@@ -114,6 +118,7 @@ def bench(
                 options=options,
                 policy=ServingFlags(**vars(planning)).policy(),
                 park_gib=0,
+                draft=planning.wanted_draft,
                 cluster=credentials,
                 intervals=Intervals(review_s=math.inf),  # planning would disturb the timings
             )

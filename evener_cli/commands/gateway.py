@@ -59,6 +59,7 @@ def gateway(
         clients=clients.credentials(),
         cluster=cluster.credentials(),
         rope_scaling=serving.rope_scaling,
+        draft=serving.wanted_draft,
         drain_s=serving.drain_s,
         rejoin_s=serving.rejoin_s,
         aliases=requests.aliases(),

@@ -9,14 +9,13 @@ from evener_cli.flags.planning import Quantize
 _MAX_CPU_WORKERS = 32
 
 
-def worker_arguments(count: int | None, options: PlanOptions, layers: int) -> list[Sequence[str]]:
+def worker_arguments(
+    count: int | None, options: PlanOptions, layers: int, threads: int | None = None
+) -> list[Sequence[str]]:
     """The arguments of each worker to start."""
-    from worker_svc.probe.host import usable_cores
-
     wants_cpu = count is not None or any(id.startswith("cpu") for id in options.devices)
     if not wants_cpu and (cards := _ready_cards(options.devices)):
-        threads = "--threads", str(max(1, usable_cores() // len(cards)))
-        return [("--device", card, *threads) for card in cards]
+        return [("--device", card, *_cores(len(cards), threads)) for card in cards]
 
     stages = None if options.split is None else len(options.split) + 1
     if count is None:
@@ -24,7 +23,23 @@ def worker_arguments(count: int | None, options: PlanOptions, layers: int) -> li
         check_cpu_workers(count, layers)
     if options.split is not None and not options.devices:
         check_split(options.split, layers, count)
-    return [("--device", "cpu", "--threads", str(max(1, usable_cores() // count)))] * count
+    return [("--device", "cpu", *_cores(count, threads))] * count
+
+
+def allowing(model: str, draft: str) -> list[str]:
+    """The flags that let a worker load this model and nothing else."""
+    from evener.checkpoint.locate import canonical
+
+    files = [model] if draft in ("auto", "none") else [model, draft]
+    return [f"--allow-model={canonical(name)}" for name in files]
+
+
+def _cores(stages: int, threads: int | None) -> Sequence[str]:
+    """Each stage has its share, and all of them for a step that runs alone."""
+    from worker_svc.probe.host import usable_cores
+
+    share, burst = (threads, threads) if threads else (usable_cores() // stages, usable_cores())
+    return f"--threads={max(1, share)}", f"--burst-threads={burst}"
 
 
 def _ready_cards(ids: Sequence[str]) -> list[str]:

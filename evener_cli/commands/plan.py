@@ -72,7 +72,7 @@ def plan(
         engine=engine, kv_resident=kv_resident, moe_cache_mib=moe_cache_mib, top=top
     )
     present = _read(inventory) if inventory else None
-    shape = _shape(model, planning.quantize)
+    shape = _shape(model, planning.quantize, planning.wanted_draft)
     if refusal := _serves_refusal(model) if engine == "evener" else None:
         print(f"`evener serve` would refuse this model. {refusal}\n", file=sys.stderr)
     if calibrated and present is None:
@@ -115,13 +115,13 @@ def _preset(model: str) -> ModelShape | None:
     return None if Path(model).exists() else preset_shape(model)
 
 
-def _shape(model: str, quantize: Quantize) -> ModelShape:
+def _shape(model: str, quantize: Quantize, draft: str) -> ModelShape:
     if preset := _preset(model):
         return preset
     from evener.checkpoint import read_shape
 
     try:
-        return read_shape(model, quantize)
+        return read_shape(model, quantize, draft)
     except NotFoundError as error:
         if "/" in model or model.endswith(".gguf"):
             raise

@@ -14,7 +14,12 @@ from evener.errors import InputError
 from evener.records import check_range
 from evener.rpc.address import Address
 from evener_cli import flags
-from evener_cli.commands.local_workers import check_cpu_workers, prepare_model, worker_arguments
+from evener_cli.commands.local_workers import (
+    allowing,
+    check_cpu_workers,
+    prepare_model,
+    worker_arguments,
+)
 from evener_cli.flags import option
 from evener_cli.flags.access import ClientFlags, ClusterFlags, Insecure
 from evener_cli.flags.groups import environment, with_flag_groups
@@ -63,7 +68,6 @@ def serve(
     """Serve a model: start the planner, the workers and the gateway."""
     from rich.console import Console
 
-    from evener.checkpoint.locate import canonical
     from evener_cli.output.progress_lines import ProgressLines
     from evener_cli.output.welcome import welcome
     from gateway.settings import servable_shape
@@ -84,17 +88,24 @@ def serve(
         starter = "--ray" if ray else "--cpu-workers"
         raise InputError(f"--workers uses running workers and {starter} starts some. Pick one.")
     remote = addresses(workers) if workers else ()
-    shape, _ = servable_shape(model, serving.quantize, options, serving.rope_scaling)
+    shape, _ = servable_shape(
+        model, serving.quantize, options, serving.rope_scaling, serving.wanted_draft
+    )
     if cpu_workers is not None:
         check_cpu_workers(cpu_workers, len(shape.layers))
-    local = [] if remote or ray else worker_arguments(cpu_workers, options, len(shape.layers))
+    local = (
+        [] if remote or ray else worker_arguments(cpu_workers, options, len(shape.layers), threads)
+    )
     if local:
         prepare_model(model, serving.quantize)
 
     # Other users of this host can reach loopback too, so even children get a token.
     token = cluster.cluster_token or secrets.token_urlsafe()
     inside = environment(dataclasses.replace(cluster, cluster_token=token))
-    to_all = [f"--allow-model={canonical(model)}", *([f"--threads={threads}"] if threads else [])]
+    to_all = [
+        *allowing(model, serving.wanted_draft),
+        *([f"--threads={threads}"] if threads else []),
+    ]
 
     async def main(running: Sequence[Address], on_cards: bool) -> None:
         async with Children(log_level) as children:

@@ -2,10 +2,12 @@
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import typer
 
+from evener.errors import InputError
 from evener.planning.memory import KvFormat
 from evener.planning.plan import (
     CostModelName,
@@ -13,6 +15,7 @@ from evener.planning.plan import (
     PlanOptions,
     parse_context,
     parse_reserves,
+    parse_spec,
     parse_split,
 )
 from evener_cli.flags import expand_size, option, size
@@ -85,8 +88,20 @@ class PlanningFlags:
         float | None, option("pcie-frac", "The share of decode misses sent over the link.", "F")
     ] = None
     spec: Annotated[
-        int, option("spec", "Speculative decoding: up to N drafts a step, 16 at most.", "N")
-    ] = DEFAULTS.spec
+        str, option("spec", "Speculative decoding: up to N drafts a step, 16 at most.", "N|auto")
+    ] = str(DEFAULTS.spec)
+    draft: Annotated[
+        str, option("draft", "With --spec: the model's draft layer (MTP).", "auto|none|FILE")
+    ] = "auto"
+
+    @property
+    def wanted_draft(self) -> str:
+        """--draft, as workers are told it. Without --spec no draft layer is looked for."""
+        if (choice := self.draft.lower()) in ("auto", "none"):
+            return choice if self.plan_options().most_drafts else "none"
+        if not self.plan_options().most_drafts:
+            raise InputError("--draft needs --spec. Add --spec auto.")
+        return str(Path(self.draft).expanduser().absolute())
 
     def plan_options(self, use_all_devices: bool = False, **others: Any) -> PlanOptions:
         """`others` are the fields of `PlanOptions` that the command has its own flags for."""
@@ -95,6 +110,7 @@ class PlanningFlags:
         ids = self.devices.split(",") if self.devices else []
         values["devices"] = tuple(part.strip() for part in ids)
         values["reserve_gib"] = parse_reserves(self.reserve_gib) if self.reserve_gib else ()
+        values |= parse_spec(self.spec)
         if self.context is not None:
             values |= parse_context(self.context)
         return PlanOptions(

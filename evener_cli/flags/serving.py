@@ -84,7 +84,7 @@ class ServingFlags(PlanningFlags):
             groups,
             self.overtake_share,
             self.max_queue,
-            max_drafts=self.spec,
+            max_drafts=self.plan_options().most_drafts,
         )
 
 

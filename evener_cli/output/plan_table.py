@@ -80,6 +80,11 @@ def _range_note(plan: Plan) -> str:
 def _drafts_note(plan: Plan, spec: int) -> str:
     if plan.draft_cost >= 1:
         return "A draft would cost plan 1 more than a step of its own, so none will be run."
+    if plan.drafted_tps > plan.decode_tps:
+        return (
+            f"With the model's draft layer, plan 1 should decode at {figure(plan.drafted_tps)} "
+            "tok/s, if about two drafts in three are right. It backs off where fewer are."
+        )
     steps = 1 + spec * plan.draft_cost
     return (
         f"With --spec {spec}, a full window of plan 1 takes as long as {steps:.1f} steps, so "

@@ -41,7 +41,7 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
     if (model := given.pop("model", None)) not in (None, shape.name):
         shape, options = require_preset(str(model)), dataclasses.replace(options, split=None)
     if given.get("engine", options.engine) != options.engine:
-        options = dataclasses.replace(options, spec=0)
+        options = dataclasses.replace(options, spec=0, auto_spec=False)
 
     if isinstance(devices := given.get("devices"), str):
         given["devices"] = devices.split(",")

@@ -150,7 +150,9 @@ class Deployment:
             yarn_factor=yarn_factor(
                 settings.rope_scaling, self._request.shape, self.ranking.context
             ),
-            spec=settings.options.spec,
+            spec=self.ranking.spec,
+            draft=settings.draft if self._plan.draft_layer_cost and not next_worker else "",
+            draft_layer_cost=self._plan.draft_layer_cost,
             draft_cost=self._plan.draft_cost,
             reserve_bytes=int(settings.options.reserved_gib(stage.device) * GIB),
             first_worker=str(self.cluster_plan.workers[0]),
@@ -162,7 +164,7 @@ class Deployment:
             gib = min(host.ram_gib or 0 for host in self._request.inventory.hosts) / 8
         options = self._settings.options
         token_bytes = kv_bytes_per_token(shape, range(len(shape.layers)), options.kv)
-        state_bytes = snapshot_bytes(shape, self.ranking.context, options.kv, options.spec)
+        state_bytes = snapshot_bytes(shape, self.ranking.context, options.kv, self.ranking.spec)
         return Capacity(
             stages=len(self._plan.stages),
             slots=self.ranking.slots,

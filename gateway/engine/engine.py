@@ -31,7 +31,11 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.shape, skipped = servable_shape(
-            settings.model, settings.quantize, settings.options, settings.rope_scaling
+            settings.model,
+            settings.quantize,
+            settings.options,
+            settings.rope_scaling,
+            settings.draft,
         )
         for part in skipped:
             log.warning(f"skipping the model's {part}, which Evener does not run")

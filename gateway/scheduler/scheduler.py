@@ -270,6 +270,7 @@ class Scheduler:
             slot=request.slot,
             position=start,
             tokens=request.tokens[start:end],
+            next_token=request.tokens[end],
             request_id=request.id,
             snapshots=conversation.snapshots,
         )

@@ -7,7 +7,7 @@ import pytest
 
 from evener.pipeline.step import Copy, Free
 from tests.support.models.random_gguf import FAMILY_CONFIGS
-from tests.support.stages import Stages, family_model, prompt, with_scales
+from tests.support.stages import Stages, draft_layer_logits, family_model, prompt, with_scales
 from worker_svc.backends.ggml import attention
 
 FORMATS = [
@@ -99,3 +99,16 @@ def test_matrices_of_mixed_formats_and_odd_widths_match(card, tmp_path):
     model = family_model(tmp_path, "qwen3_moe", formats, **sizes)
     stages = Stages(card.gpu, model, cached=0.7, pcie_frac=1)
     card.assert_matches(stages.converse(), Stages.reference(model).converse(), 0.08)
+
+
+@pytest.mark.parametrize("cached", [0.6, 1])
+def test_a_draft_layer_beside_the_expert_cache_matches(card, tmp_path, cached, monkeypatch):
+    model, drafts = (
+        family_model(tmp_path, "qwen4_exp", has_draft=True),
+        {"spec": 3, "draft": "auto"},
+    )
+    both = Stages(card.gpu, model, cached=cached, **drafts), Stages.reference(model, **drafts)
+    windows = [(0, 0), (2, 1), (0, 3), (3, 0), (1, 1)] * 2
+    runs = (draft_layer_logits(each, prompt(50), windows, monkeypatch) for each in both)
+    # Later passes start from a guess, which rounding may change.
+    card.assert_matches(*(np.array([passes[0] for _, passes in run]) for run in runs))

@@ -13,6 +13,7 @@ import pytest
 
 from evener.checkpoint import open_checkpoint
 from evener.checkpoint.convert import write_gguf
+from evener.checkpoint.draft import DraftSearch
 from evener.checkpoint.gguf_file import read_header
 from evener.models import FAMILIES
 from gateway.text.codec import load_codec
@@ -20,8 +21,9 @@ from gateway.text.tokenizer import adds_bos, tokenizer_from_gguf
 from tests.support.libllama import errors_beside_libllama
 from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.models.settings import VARIANTS, settings_of
-from tests.support.models.tiny import make_tiny
+from tests.support.models.tiny import make_tiny, with_draft_layer
 from tests.support.stages import Stages, assert_matches
+from worker_svc.backends.storage import read_bytes
 from worker_svc.hardware import Cpu
 from worker_svc.setup.source import llama_cpp_source
 
@@ -111,6 +113,20 @@ def test_the_converters_fused_layouts_give_the_same_logits(tiny, convert, tmp_pa
     role = "attn_qkv.bias" if fused == "--fuse-qkv" else "ffn_gate_up_exps.weight"
     assert f"blk.1.{role}" in read_header(path).tensors
     assert_same_logits(path, tiny(variant))
+
+
+@pytest.mark.parametrize("variant", ["glm4_moe", "qwen3_next", "qwen3_5_moe", "qwen4_exp"])
+def test_the_converters_side_file_holds_the_draft_layer_of_the_safetensors(
+    tiny, convert, tmp_path, variant
+):
+    folder = shutil.copytree(tiny(variant).path, tmp_path / "model")
+    with_draft_layer(folder)
+    model = open_checkpoint(str(folder), "none")
+    search = DraftSearch(str(folder), model.family, model.config, "none")
+    ours, theirs = (search.open(x).tensors for x in ("auto", str(convert(folder, "--mtp"))))
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        assert np.array_equal(read_bytes(ours[name]), read_bytes(theirs[name])), name
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -4,16 +4,19 @@ reply, and that drafts and replays do nothing to it."""
 import random
 from collections import defaultdict
 from dataclasses import replace
+from unittest import mock
 
+import numpy as np
 import pytest
 
-from evener.checkpoint import open_checkpoint
+from evener.checkpoint import Checkpoint, open_checkpoint
 from evener.pipeline import wire
 from evener.pipeline.decode_loop import may_continue, next_pass
 from evener.pipeline.step import Sampling, StepReport
 from gateway.scheduler.request import Request
 from gateway.scheduler.scheduler import Capacity, Policy, Scheduler
-from tests.support.stages import Stages, finish
+from tests.support.stages import Stages, family_model, finish
+from worker_svc.drafting.lookup import LookupDrafter
 from worker_svc.hardware import Cpu
 
 SLOTS, CHUNK = 3, 16
@@ -26,8 +29,9 @@ PENALISED = replace(SEEDED, presence_penalty=1, frequency_penalty=0.3, repetitio
 
 class Pipeline:
     def __init__(self, model, spec=0, groups=None):
-        checkpoint = open_checkpoint(str(model.path), "none")
-        sizes = {"slots": SLOTS, "chunk": CHUNK, "spec": spec}
+        is_open = isinstance(model, Checkpoint)
+        checkpoint = model if is_open else open_checkpoint(str(model.path), "none")
+        sizes = {"slots": SLOTS, "chunk": CHUNK, "spec": spec, "draft": "auto" if is_open else ""}
         self._stages = Stages(Cpu(1), checkpoint, split=(2,), **sizes).stages
         state_tokens = 4 * any(
             layer.state_bytes or layer.window for layer in checkpoint.shape.layers
@@ -126,6 +130,37 @@ def test_drafts_change_no_reply_and_no_later_turn(tiny, variant, groups):
     for reply, expected in zip(replies, converse(Pipeline(tiny(variant))), strict=True):
         assert_same(reply, expected)
     assert replies[4][0].cached_tokens == 30 + 17
+    assert 5 < drafting.scheduler.accepted < drafting.scheduler.drafted - 5
+
+
+@pytest.mark.parametrize(
+    ("family", "groups"), [("qwen4_exp", 1), ("qwen3_5_moe", 2), ("glm4_moe", 3)]
+)
+def test_a_draft_layer_changes_no_reply_and_no_later_turn(tmp_path, family, groups):
+    """Both heads know only a few tokens, so that many of the layer's guesses are right."""
+    model = family_model(tmp_path, family, has_draft=True)
+    head = model.tensors["output.weight"]
+    rows = np.memmap(head.path, np.float32, "r+", head.offset, head.shape)
+    rows[[token not in FEW for token in range(len(rows))]] = 0
+    rows.flush()
+
+    def converse(pipeline):
+        first = [
+            Request("greedy", prompt(30), 25, GREEDY),
+            Request("seeded", prompt(20, 1), 25, PENALISED),
+            Request("constrained", prompt(9, 2), 25, SEEDED, constraint=Alternating()),
+            Request("to the end", prompt(240, 3), 16, GREEDY),
+        ]
+        replies = pipeline.replies(*first)
+        again = replace(first[0], prompt=[*first[0].prompt, *tokens(replies[0]), 7], max_tokens=4)
+        return replies + pipeline.replies(again)
+
+    drafting = Pipeline(model, spec=4, groups=groups)
+    with mock.patch.object(LookupDrafter, "guesses", return_value=[]):
+        replies = converse(drafting)
+    for reply, expected in zip(replies, converse(Pipeline(model)), strict=True):
+        assert_same(reply, expected)
+    assert replies[4][0].cached_tokens == 30 + 24
     assert 5 < drafting.scheduler.accepted < drafting.scheduler.drafted - 5
 
 

@@ -1,5 +1,6 @@
 """llama.cpp's own library as an oracle. It shares only ggml's kernels with Evener."""
 
+import ctypes
 import re
 
 import llama_cpp
@@ -49,3 +50,50 @@ def llama_kv_bytes(path, context):
         llama_cpp.llama_log_set(llama_cpp._logger.llama_log_callback, None)
     sizes = re.findall(r"llama_kv_cache: size = +([\d.]+) MiB", "".join(lines))
     return sum(map(float, sizes)) * 2**20
+
+
+def llama_draft_logits(path, tokens, chained):
+    """The draft layer's, at each position but the last. It then goes on from its own state.
+
+    `chained` are the guesses that it is fed then.
+    """
+    loading = llama_cpp.llama_model_default_params()
+    loading.load_mtp = True
+    model = llama_cpp.llama_model_load_from_file(bytes(path), loading)
+    assert model
+    vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+    width = llama_cpp.llama_model_n_embd_out(model)
+
+    def context(kind):
+        options = llama_cpp.llama_context_default_params()
+        options.n_ctx, options.n_threads, options.n_threads_batch = 256, 1, 1
+        options.type_k = options.type_v = llama_cpp.GGML_TYPE_F32
+        options.ctx_type, options.flash_attn_type = kind, 0
+        made = llama_cpp.llama_init_from_model(model, options)
+        llama_cpp.llama_set_embeddings_nextn(made, True, False)
+        return made
+
+    def step(context, position, token, state=None):
+        batch = llama_cpp.llama_batch_ext_init(context)
+        llama_cpp.llama_batch_ext_add_token(batch, 0, token)
+        llama_cpp.llama_batch_ext_set_pos(batch, 0, (ctypes.c_int32 * 4)(*[position] * 4))
+        llama_cpp.llama_batch_ext_set_output_logits(batch, 0, True)
+        if state is not None:
+            given = llama_cpp.llama_embd(np.ctypeslib.as_ctypes(state), 1, width)
+            assert llama_cpp.llama_batch_ext_set_embd_state(batch, 0, given)
+        assert not llama_cpp.llama_process(context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch)
+        state = np.array(llama_cpp.llama_get_embeddings_nextn_ith(context, 0)[:width], np.float32)
+        logits = np.array(llama_cpp.llama_get_logits_ith(context, 0)[:vocabulary])
+        llama_cpp.llama_batch_ext_free(batch)
+        return state, logits
+
+    main, draft, logits = context(0), context(llama_cpp.LLAMA_CONTEXT_TYPE_MTP), []
+    for position, token in enumerate([*tokens[1:], *chained]):
+        if position < len(tokens) - 1:
+            state, _ = step(main, position, tokens[position])
+        state, scores = step(draft, position, token, state)
+        logits.append(scores)
+    for each in main, draft:
+        llama_cpp.llama_free(each)
+    llama_cpp.llama_model_free(model)
+    return np.array(logits)

@@ -12,9 +12,12 @@ from evener.checkpoint.formats import F32
 from evener.checkpoint.gguf_file import TensorInfo, read_header
 from evener.models.config import Config
 from evener.pipeline.stage_spec import StageSpec
-from evener.pipeline.step import Copy, Lane, Row, Step
+from evener.pipeline.step import Copy, Lane, Row, Sampled, Sampling, Step
 from tests.support.models.random_gguf import FAMILY_CONFIGS, write_model
+from worker_svc.backends.interface import finish as finish
 from worker_svc.backends.storage import read_bytes
+from worker_svc.drafting import mtp
+from worker_svc.drafting.guess import HitRates
 from worker_svc.hardware import TorchDevice
 from worker_svc.loader import load_stage
 from worker_svc.probe.random_model import write_random_model
@@ -42,9 +45,9 @@ def small_model(folder, formats=None, **sizes):
     return open_checkpoint(str(path), "none")
 
 
-def family_model(folder, family, formats=None, **changes):
+def family_model(folder, family, formats=None, has_draft=False, **changes):
     config = FAMILY_CONFIGS[family].model_copy(update=changes)
-    path = write_model(folder / f"{family}.gguf", config, formats or {"": "F32"})
+    path = write_model(folder / f"{family}.gguf", config, formats or {"": "F32"}, has_draft)
     return open_checkpoint(str(path), "none")
 
 
@@ -106,16 +109,9 @@ def prompt(length, seed=0):
 
 def step_of(*rows, commands=(), drafts=False):
     """Each row is a slot, a position and tokens."""
-    lane = Lane.DECODE if drafts or all(len(row[2]) == 1 for row in rows) else Lane.LONG
-    return Step(1, lane, tuple(Row(*row) for row in rows), commands)
-
-
-def finish(layers):
-    while True:
-        try:
-            next(layers)
-        except StopIteration as done:
-            return done.value
+    rows = tuple(row if isinstance(row, Row) else Row(*row) for row in rows)
+    lane = Lane.DECODE if drafts or all(len(row.tokens) == 1 for row in rows) else Lane.LONG
+    return Step(1, lane, rows, commands)
 
 
 class Stages:
@@ -201,3 +197,39 @@ def assert_matches(actual, expected, atol=1e-4):
 def relative_error(actual, expected):
     expected = np.asarray(expected)
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
+def draft_layer_logits(stages, tokens, windows, monkeypatch):
+    """After a prefill, decode steps whose (right, wrong) drafts are `windows`, up to the end.
+
+    Returns for each step the position that it reached, and its passes' logits.
+    """
+    passes, extend = [], mtp._Chain.extend
+
+    def recorded(chain, state, logits):
+        passes.append(logits)
+        extend(chain, state, logits)
+
+    position, results = len(tokens) - 1 - sum(1 + right for right, _ in windows), []
+    last = stages.stages[-1]
+    stages.logits(Row(1, 0, tokens[:9], next_token=tokens[9]))
+    stages.logits(Row(1, 9, tokens[9:position], next_token=tokens[position]))
+    with monkeypatch.context() as patch:
+        patch.setattr(mtp._Chain, "extend", recorded)
+        for right, wrong in windows:
+            end = position + 1 + right
+            row = Row(1, position, [*tokens[position:end], *[200] * wrong], Sampling())
+            stages.logits(row, drafts=True)
+            draws = [[Sampled(token) for token in tokens[position + 1 : end + 1]]]
+            last._mtp.decode(
+                step_of(row, drafts=True),
+                last._states,
+                draws,
+                {0: HitRates(mtp.FIRST_RATES)},
+                most=3,
+                least_chance=0,
+            )
+            position = end
+            results.append((position, np.array(passes)))
+            passes.clear()
+    return results

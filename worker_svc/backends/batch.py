@@ -1,6 +1,6 @@
 """A step as back ends see it: spans of tokens, and which of them need logits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -42,6 +42,9 @@ class Batch:
         capacity: int,  # of a slot, in tokens; a multiple of KV_PADDING
         recent_tokens: Callable[[Row, int], TokenIds],
         all_logits: bool = False,
+        *,
+        logit_rows: Sequence[int] | None = None,  # in place of the rows' own
+        all_drafts: bool = False,  # then even a row of one token leaves recurrent state as it is
     ) -> None:
         self.is_decode, self.tokens = step.lane is Lane.DECODE, step.tokens
         self._rows, self._recent_tokens = step.rows, recent_tokens
@@ -50,12 +53,12 @@ class Batch:
             count = len(row.tokens)
             padding = _decode_padding(row.position) if self.is_decode else KV_PADDING
             kv_start, kv_end = _padded(row.position, row.end, padding)
-            has_drafts, kv_end = self.is_decode and count > 1, min(kv_end, capacity)
+            has_drafts, kv_end = self.is_decode and (count > 1 or all_drafts), min(kv_end, capacity)
             spans.append(Span(row.slot, offset, count, row.position, kv_start, kv_end, has_drafts))
             offset += count
             wanted += range(offset - logit_count(row, step.lane, all_logits), offset)
         self.spans = tuple(spans)
-        self.logit_rows = np.array(wanted, np.int32)
+        self.logit_rows = np.array(wanted if logit_rows is None else logit_rows, np.int32)
 
     @cached_property
     def positions(self) -> NDArray[np.int32]:

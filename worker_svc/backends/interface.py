@@ -1,7 +1,7 @@
 """What a model runner needs of a back end."""
 
 from collections.abc import Generator, Mapping
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from worker_svc.backends.batch import Batch
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Model = ModelSlice[StoredTensor]
+Result = TypeVar("Result")
 
 
 class OutOfMemoryError(Exception):
@@ -52,3 +53,13 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Stop whatever runs in the background."""
+
+
+def finish(layers: Generator[None, None, Result]) -> Result:
+    """Run a forward pass with no overtaking."""
+    try:
+        while True:
+            next(layers)
+    except StopIteration as done:
+        result: Result = done.value
+        return result

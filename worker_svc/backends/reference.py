@@ -96,7 +96,7 @@ class TorchBackend:
     def accept(self, slot: int, drafts: range) -> None:
         for cache in self.caches.values():
             if slot in cache.drafted:
-                cache.rows[slot, 0] = cache.drafted[slot][drafts[-1]]
+                cache.rows[slot, 0] = cache.drafted[slot][: drafts.stop][-1]
 
     def take_routing_counts(self) -> NDArray[np.int64]:
         return np.zeros(0, np.int64)

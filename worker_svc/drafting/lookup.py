@@ -5,22 +5,16 @@ repeats nothing costs the stages nothing, and one that starts to repeat is notic
 """
 
 from array import array
-from typing import NamedTuple
 
 import numpy as np
+
+from worker_svc.drafting.guess import Guess, HitRates
 
 # The chance that a match goes on for one more token, before a reply has shown its own: for matches
 # of 1, 2-3, 4-7, 8-15 and 16 or more tokens.
 _FIRST_RATES = (0.2, 0.35, 0.55, 0.75, 0.9)
-_FIRST_WEIGHT = 4  # in guesses, as is the next
-_MEMORY = 32
 _LONGEST = 2 ** (len(_FIRST_RATES) - 1)
 _MAX_CANDIDATES = 4096  # the latest occurrences of a pair of tokens
-
-
-class Guess(NamedTuple):
-    token: int
-    chance: float  # that it and all the guesses before it are right
 
 
 class LookupDrafter:
@@ -30,8 +24,7 @@ class LookupDrafter:
         self.tokens = tokens
         self._seen = len(tokens) - 1
         self._source = self._length = 0  # where the match ends, and its tokens
-        self._rates = list(_FIRST_RATES)
-        self._weights = [_FIRST_WEIGHT] * len(_FIRST_RATES)
+        self._rates = HitRates(_FIRST_RATES)
 
     def guesses(self, most: int) -> list[Guess]:
         self._catch_up()
@@ -48,9 +41,7 @@ class LookupDrafter:
             self._seen += 1
             is_right = bool(self._length) and self.tokens[self._source] == token
             if self._length:
-                band = _band(self._length)
-                self._weights[band] = min(self._weights[band] + 1, _MEMORY)
-                self._rates[band] += (is_right - self._rates[band]) / self._weights[band]
+                self._rates.score(_band(self._length), is_right)
             if is_right:
                 self._source, self._length = self._source + 1, self._length + 1
             else:

@@ -8,12 +8,12 @@ window forgets too, and so counts as recurrent state here.
 `StepValidator` has refused whatever refers to something that is not held.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from evener.models.cache_spec import CacheKey, CacheSpec, IndexCache, TokenCache, rows_for
+from evener.models.cache_spec import IndexCache, TokenCache, rows_for
 from evener.pipeline.step import Copy, Row
-from worker_svc.backends.interface import Backend, Bytes, SlotCache
+from worker_svc.backends.interface import Backend, Bytes, Model, SlotCache
 from worker_svc.kv.token_history import TokenHistory
 
 Snapshot = list[Bytes]  # on the host, and never written again, so places share them
@@ -32,21 +32,21 @@ class _Place:
 class KVStore:
     def __init__(
         self,
-        backend: Backend,
-        specs: Mapping[CacheKey, CacheSpec],
+        models: Sequence[tuple[Model, Backend]],  # the stage's layers, and any draft layer
         history: TokenHistory,
         slots: int,
     ) -> None:
-        self._backend, self._slots = backend, slots
+        self._backends, self._slots = [backend for _, backend in models], slots
         self._token_caches: list[tuple[SlotCache, TokenCache | IndexCache]] = [
             (history, TokenCache(1, 1))
         ]
         self._states: list[SlotCache] = []
-        for key, spec in specs.items():
-            if isinstance(spec, TokenCache | IndexCache):
-                self._token_caches.append((backend.caches[key], spec))
-            else:
-                self._states.append(backend.caches[key])
+        for model, backend in models:
+            for key, spec in model.caches.items():
+                if isinstance(spec, TokenCache | IndexCache):
+                    self._token_caches.append((backend.caches[key], spec))
+                else:
+                    self._states.append(backend.caches[key])
         self._places = {slot: _Place() for slot in range(slots)}
 
     @property
@@ -119,5 +119,6 @@ class KVStore:
         place = self._places[slot]
         if self._states and position > place.live.start:
             first = place.live.start - place.drafts_start
-            self._backend.accept(slot, range(first, position - place.drafts_start))
+            for backend in self._backends:
+                backend.accept(slot, range(first, position - place.drafts_start))
         place.live = range(position, place.live.stop)

@@ -5,7 +5,6 @@ replays kept graphs whose operands it fills in place. With no miss it is one wai
 """
 
 import functools
-import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -40,7 +39,7 @@ class _Mirrored(NamedTuple):
     address: int
 
     def view(self, kind: Any, *shape: int, offset: int = 0) -> NDArray[Any]:
-        return self.data[offset:].view(kind)[: math.prod(shape)].reshape(shape)
+        return np.ndarray(shape, kind, self.data, offset)
 
 
 class _Packing(NamedTuple):

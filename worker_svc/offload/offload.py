@@ -33,6 +33,8 @@ from worker_svc.offload.waves import WaveRunner
 
 # With this many tokens for each expert, even routing would leave 2% of the experts untouched.
 _LARGE_TOKENS_PER_EXPERT = 4
+# The CPU, and CUDA beyond a few tokens, look at every slot of a pool in each product.
+_MOST_POOL_SLOTS = 1024
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,7 @@ class Offload:
         self._layer_of = {x.down.name: layer for layer, x in enumerate(model.experts.values())}
         self._experts, self._top_k = layers[0].count, model.config.top_k
         self._swaps = policy.affordable_swaps(budget.link_gbps, max(x.expert_bytes for x in layers))
-        # The model's last layer runs its experts only on the tokens that need logits.
-        self._full_layers = sum(index < model.config.layers - 1 for index in model.experts)
+        self._full_layers = sum(index != model.cropped_layer for index in model.experts)
 
         rates = policy.initial_rates(len(layers), self._experts, self._top_k, routing_counts)
         formats = [_format(device, layer) for layer in layers]
@@ -229,6 +230,7 @@ class Offload:
 def _format(device: GgmlDevice, layer: HostExperts) -> policy.ExpertFormat:
     largest_matrix = max(rows.shape[1] for rows in layer.rows)
     most_slots = device.max_tensor_bytes // largest_matrix - 1  # and one for the guard
+    most_slots = min(most_slots, max(layer.count, _MOST_POOL_SLOTS))
     return policy.ExpertFormat(layer.format, layer.expert_bytes, most_slots)
 
 

@@ -59,6 +59,7 @@ def write_random_model(
     formats: Mapping[str, str],
     metadata: Mapping[str, Any] | None = None,
     alike: bool = False,
+    has_draft: bool = False,
 ) -> Path:
     """If `alike`, tensors of one shape are equal, which is quicker to write."""
     draw = functools.partial(random_weights, rng=np.random.default_rng(0))
@@ -69,16 +70,26 @@ def write_random_model(
         # A delta net forgets at these rates, which are negative.
         yield (-data.view(np.float32)).view(np.uint8) if info.name.endswith("ssm_a") else data
 
-    infos = tensor_table(config, formats)
+    infos = tensor_table(config, formats, has_draft)
+    if has_draft:
+        counts = {"block_count": config.layers + 1, "nextn_predict_layers": 1}
+        metadata = {
+            **(metadata or {}),
+            **{f"{config.architecture}.{k}": v for k, v in counts.items()},
+        }
     write_gguf(path, config, [(info, blocks(info)) for info in infos], metadata or {})
     return path
 
 
-def tensor_table(config: Config, formats: Mapping[str, str]) -> list[TensorInfo]:
+def tensor_table(
+    config: Config, formats: Mapping[str, str], has_draft: bool = False
+) -> list[TensorInfo]:
     """`formats` maps a tensor's role, such as ffn_up_exps, to its format; "" covers the rest."""
     family = by_architecture(config.architecture, bool(config.experts), "A random model")
-    infos = []
-    for spec in family.tensors(config, tied_head=False):
+    specs, infos = list(family.tensors(config, tied_head=False)), []
+    if has_draft and family.draft:
+        specs += family.draft(config).tensors(config.layers)
+    for spec in specs:
         is_exact = choose_format(spec.name, (*spec.shape[:-1], 256), "q8_0") == F32
         kind = BY_NAME[formats.get(spec.name.split(".")[-2], "F32" if is_exact else formats[""])]
         fits = not (spec.shape[-1] % kind.block_values or is_always_f32(spec.name, spec.shape))

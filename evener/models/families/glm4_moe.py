@@ -1,10 +1,11 @@
 """GLM-4.5 and 4.6: half-rotary attention, and sigmoid routing after some dense layers."""
 
-from evener.models.base import Family, Layer, unchanged
+from evener.models.base import DraftLayer, Family, Layer, unchanged
 from evener.models.config import Config
 from evener.models.layers.attention import Attention
+from evener.models.layers.draft import DraftInput
 from evener.models.layers.mlp import Moe, sigmoid_routing, ungated_shared_experts, unless_dense
-from evener.models.layers.norm import final_norm, pre_norm_layer
+from evener.models.layers.norm import RmsNorm, final_norm, pre_norm_layer
 
 
 def _layer(config: Config, index: int) -> Layer:
@@ -12,6 +13,13 @@ def _layer(config: Config, index: int) -> Layer:
     attention = Attention(config, qk_norm, biased=biased)
     experts = unless_dense(config, index, Moe(config, ungated_shared_experts(config)))
     return pre_norm_layer(config, attention, experts, "post_attention_norm")
+
+
+def _draft(config: Config) -> DraftLayer:
+    join = DraftInput(config, ("enorm", "hnorm", "eh_proj"), unchanged)
+    norm = RmsNorm(config, "nextn.shared_head_norm", "shared_head.norm", config.hidden)
+    layer, source = _layer(config, config.layers), f"model.layers.{config.layers}."
+    return DraftLayer(join, layer, norm, reads_normed=True, source=source, layer_source=source)
 
 
 FAMILY = Family(
@@ -22,4 +30,5 @@ FAMILY = Family(
     honours=("attention_bias",),
     defaults=lambda config: {"norm_topk": False, "overflows_f16": True},
     derive=sigmoid_routing,
+    draft=_draft,
 )

@@ -2,12 +2,13 @@
 
 from functools import partial
 
-from evener.models.base import Block, Family, Layer, plus_one
+from evener.models.base import Block, DraftLayer, Family, Layer, plus_one
 from evener.models.config import Config
 from evener.models.layers.attention import Attention
 from evener.models.layers.delta_net import DeltaNet, hybrid_settings
+from evener.models.layers.draft import DraftInput, attending, qwen_draft
 from evener.models.layers.mlp import Mlp, Moe, SharedExpert, unless_dense
-from evener.models.layers.norm import final_norm, pre_norm_layer
+from evener.models.layers.norm import RmsNorm, final_norm, pre_norm_layer
 
 
 def layer(config: Config, index: int, tiled: bool = False) -> Layer:
@@ -22,10 +23,17 @@ def layer(config: Config, index: int, tiled: bool = False) -> Layer:
     return pre_norm_layer(config, mixer, feed_forward, "post_attention_norm", plus_one)
 
 
+def _draft(config: Config) -> DraftLayer:
+    join = DraftInput(config, ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"), plus_one)
+    norm = RmsNorm(config, "nextn.shared_head_norm", "norm", config.hidden, plus_one)
+    return qwen_draft(layer(attending(config), config.layers), join, norm, reads_normed=True)
+
+
 FAMILY = Family(
     "qwen3_next",
     "qwen3next",
     layer,
     partial(final_norm, rearrange=plus_one),
     derive=hybrid_settings,
+    draft=_draft,
 )

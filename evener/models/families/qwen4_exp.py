@@ -10,11 +10,21 @@ from typing import Any
 import numpy as np
 
 from evener.errors import InputError
-from evener.models.base import Block, Family, Layer, Scope, StoredFacts, TensorSpec, plus_one
+from evener.models.base import (
+    Block,
+    DraftLayer,
+    Family,
+    Layer,
+    Scope,
+    StoredFacts,
+    TensorSpec,
+    plus_one,
+)
 from evener.models.cache_spec import CacheSpec, ConvState
 from evener.models.config import Config
 from evener.models.layers.attention import SparseAttention
 from evener.models.layers.delta_net import DeltaNet, hybrid_settings
+from evener.models.layers.draft import DraftInput, attending, qwen_draft
 from evener.models.layers.mlp import Moe, SharedExpert
 from evener.models.layers.norm import RmsNorm
 from evener.models.ops import Lookup, Ops, T, TokenIds
@@ -174,6 +184,13 @@ def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, 
     return derived
 
 
+def _draft(config: Config) -> DraftLayer:
+    sources = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc_embedding", "fc_hidden"
+    mixer = StreamMixer(config, "nextn.hc_head", "hyper_connection_mixer")
+    layer = _layer(attending(config), config.layers)
+    return qwen_draft(layer, DraftInput(config, sources, plus_one), mixer, reads_normed=False)
+
+
 FAMILY = Family(
     "qwen4_exp",
     "qwen4exp",
@@ -183,4 +200,5 @@ FAMILY = Family(
     required={"output_gate_type": "sigmoid"},
     honours=("hyper_connection.count", "embedding_length_per_layer_input"),
     derive=_derive,
+    draft=_draft,
 )

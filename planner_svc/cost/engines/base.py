@@ -45,7 +45,7 @@ class EngineRules:
 
     def check(self, options: PlanOptions) -> None:
         """Refuse the options that this engine lacks."""
-        if options.spec and not self.supports_spec:
+        if options.most_drafts and not self.supports_spec:
             raise InputError(f"--spec is Evener's. Leave it out to plan for {options.engine}.")
         if options.kv_resident and not self.supports_kv_resident:
             raise InputError("--kv-resident is Strata's. Add --engine strata, or leave it out.")

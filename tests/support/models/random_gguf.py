@@ -155,8 +155,17 @@ def _at_card_sizes(family: str) -> Config:
 FAMILY_CONFIGS |= {name: _at_card_sizes(name) for name in FAMILIES if name not in FAMILY_CONFIGS}
 
 
-def write_model(path: Path, config: Config, formats: Mapping[str, str]) -> Path:
-    write_random_model(path, config, formats, _llama_cpp_metadata(config))
+def write_model(
+    path: Path, config: Config, formats: Mapping[str, str], has_draft: bool = False
+) -> Path:
+    metadata = _llama_cpp_metadata(config)
+    if has_draft and config.index_groups:
+        groups = [*config.index_groups, config.index_group]
+        metadata[f"{config.architecture}.attention.compress_ratios"] = groups
+    if has_draft and config.recurrent_layers:
+        kinds = (*config.recurrent_layers, False)
+        metadata[f"{config.architecture}.attention.recurrent_layers"] = kinds
+    write_random_model(path, config, formats, metadata, has_draft=has_draft)
     # Gemma does not scale its scores, and a latent's are sums over its whole rank. Trained norms
     # make up for that. Without them attention would be so sharp as to magnify any rounding.
     role = "attn_q_a_norm" if config.latent_rank else "attn_q_norm"

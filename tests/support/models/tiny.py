@@ -1,11 +1,13 @@
 """Tiny random models, made and run by transformers, which is the oracle."""
 
 import copy
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
 import numpy as np
+import safetensors.numpy
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -107,3 +109,39 @@ def write_gguf(tiny, path, quantize="none", shards=0, edit=lambda metadata, tens
     writer.write_tensors_to_file()
     writer.close()
     return sorted(path.parent.glob(f"{path.stem}*.gguf"))
+
+
+def with_draft_layer(folder):
+    """Adds one under its published names, as transformers has none. Returns all the tensors."""
+    config, rng = json.loads((folder / "config.json").read_text()), np.random.default_rng(0)
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    layers, hidden = config["num_hidden_layers"], config["hidden_size"]
+    attending = [name for name in tensors if ".self_attn.q_proj." in name][-1].split("self_attn")[0]
+
+    def like(prefix, new_prefix):
+        names = (name for name in tensors if name.startswith(prefix) and ".ple." not in name)
+        return {new_prefix + name.removeprefix(prefix): tensors[name].shape for name in names}
+
+    if config["model_type"] == "glm4_moe":
+        own = f"model.layers.{layers}."
+        shapes = like(attending, own) | {f"{own}eh_proj.weight": (hidden, 2 * hidden)}
+        shapes |= {
+            f"{own}{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")
+        }
+        config["num_nextn_predict_layers"] = 1
+    else:
+        shapes = like(attending, "mtp.layers.0.")
+        shapes["mtp.pre_fc_norm_embedding.weight"] = (hidden,)
+        shapes["mtp.pre_fc_norm_hidden.weight"] = (config.get("hc_count", 1) * hidden,)
+        if "hc_count" in config:
+            shapes |= like("model.hyper_connection_mixer.", "mtp.hyper_connection_mixer.")
+            shapes |= {
+                f"mtp.fc_{part}.weight": (hidden, hidden) for part in ("embedding", "hidden")
+            }
+        else:
+            shapes |= {"mtp.fc.weight": (hidden, 2 * hidden), "mtp.norm.weight": (hidden,)}
+        config["mtp_num_hidden_layers"] = 1
+    tensors |= {name: rng.standard_normal(shape, np.float32) / 8 for name, shape in shapes.items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    return tensors

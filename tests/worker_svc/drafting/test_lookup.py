@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker_svc.drafting.lookup import Guess, LookupDrafter
+from worker_svc.drafting.guess import Guess
+from worker_svc.drafting.lookup import LookupDrafter
 from worker_svc.drafting.proposer import choose_drafts
 
 COST = 0.6  # of a drafted token, as on a CPU

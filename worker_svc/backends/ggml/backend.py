@@ -17,7 +17,7 @@ from worker_svc.backends.ggml.tensor import PlacedTensor, floats
 from worker_svc.backends.interface import Floats, Model
 from worker_svc.meter import Meter
 
-_KEPT_DECODE_PROGRAMS = 64  # one for each mix of slots and drafts
+_KEPT_DECODE_PROGRAMS = 96  # one for each mix of slots and drafts, and a draft layer's
 
 
 class Executors:
@@ -52,7 +52,7 @@ class GgmlBackend:
         def build(graph: Graph) -> None:
             recurrent.accept(graph, self._model.caches, self.caches, slot, drafts)
 
-        self.executors.decode.run(build, None, key=("accept", slot, drafts))
+        self.executors.decode.run(build, None, key=(self._model.layers, slot, drafts))
 
     def take_routing_counts(self) -> NDArray[np.int64]:
         return self.experts.take_routing_counts()
@@ -68,7 +68,7 @@ class GgmlBackend:
         target = graph.lift(residual.alias(floats(*self._model.residual_shape(batch.tokens))))
         ops = GgmlOps(graph, batch, self._tensors, self.experts)
         result = self._model.forward(ops, target if layers.start else None, layers)
-        if result is None or layers.stop == self._model.config.layers:
+        if result is None or layers.stop >= self._model.config.layers:
             return result
         graph.store(result, target)
         return None
@@ -76,7 +76,8 @@ class GgmlBackend:
     def _decode(self, batch: Batch, x: Floats | None) -> Floats | None:
         self._hand_in(self._decode_input, x)
         build = partial(self.record, batch, self._model.layers, self._decode_input)
-        logits = self.executors.decode.run(build, batch, key=(batch.spans, len(batch.logit_rows)))
+        key = self._model.layers, batch.spans, len(batch.logit_rows)
+        logits = self.executors.decode.run(build, batch, key)
         return self._hand_out(self._decode_input, batch.tokens, logits)
 
     def _prefill(self, batch: Batch, x: Floats | None) -> Generator[None, None, Floats | None]:

@@ -1,0 +1,51 @@
+"""The way into a model's own draft layer (multi-token prediction, MTP)."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from evener.models.base import EMBEDDING, Block, DraftLayer, Layer, Rearrange, Scope, TensorSpec
+from evener.models.config import Config
+from evener.models.layers.norm import RmsNorm
+from evener.models.ops import Lookup, Ops, T
+
+
+@dataclass(frozen=True)
+class DraftInput(Block):
+    """Joins the model's last state at a position with the embedding of the token that follows.
+
+    A draft layer's batch holds those following tokens. Each residual stream is joined apart.
+    """
+
+    config: Config
+    sources: tuple[str, ...]  # of the two norms, and of the projection or its two halves
+    rearrange: Rearrange
+
+    def tensors(self) -> Iterable[TensorSpec]:
+        hidden, (projection, *second_half) = self.config.hidden, self.sources[2:]
+        for norm in self._norms:
+            yield from norm.tensors()
+        yield TensorSpec("nextn.eh_proj", (hidden, 2 * hidden), projection, beside=(*second_half,))
+
+    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        embedding_norm, state_norm = self._norms
+        embedding = embedding_norm(ops, w, ops.embedding(w.tensors[EMBEDDING], Lookup()))
+        if self.config.streams > 1:
+            embedding = ops.expand(embedding.reshape(x.shape[0], 1, -1), *x.shape)
+        return ops.linear(ops.concat(embedding, state_norm(ops, w, x)), w["nextn.eh_proj"])
+
+    @property
+    def _norms(self) -> tuple[RmsNorm, RmsNorm]:
+        config, width = self.config, self.config.hidden
+        return (
+            RmsNorm(config, "nextn.enorm", self.sources[0], width, self.rearrange),
+            RmsNorm(config, "nextn.hnorm", self.sources[1], width, self.rearrange, config.streams),
+        )
+
+
+def attending(config: Config) -> Config:
+    """A hybrid's, for its draft layer, which is never recurrent."""
+    return config.model_copy(update={"recurrent_layers": (False,) * (config.layers + 1)})
+
+
+def qwen_draft(layer: Layer, join: DraftInput, final_norm: Block, reads_normed: bool) -> DraftLayer:
+    return DraftLayer(join, layer, final_norm, reads_normed, "mtp.", "mtp.layers.0.")
