@@ -40,8 +40,8 @@ def _rigs() -> dict[str, _Rig]:
         ),
         "Granite, one CPU worker": _Rig(granite_gguf, one),
         "Granite, two CPU workers": _Rig(granite_gguf, two),
-        "thin, one CPU worker": _Rig(thin, two[:1], prompts=tokens),
-        "thin, two CPU workers": _Rig(thin, two, prompts=tokens),
+        "thin, one CPU worker": _Rig(thin, two[:1], 1536, tokens),
+        "thin, two CPU workers": _Rig(thin, two, 1536, tokens),
         "wide, one CPU worker": _Rig(wide, one, prompts=tokens),
         "wide, two CPU workers": _Rig(wide, two, prompts=tokens),
     }

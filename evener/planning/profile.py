@@ -39,8 +39,10 @@ class StageTiming:
     link_gbps: float | None  # as probed then
     prompt: MeanStep  # prefill chunks
     decode: MeanStep
+    hop_ms: float | None = None  # a decoded token's mean time between two stages, or two steps
 
     def __post_init__(self) -> None:
+        check_range("A timing's hop_ms", self.hop_ms, 0, 10**12)
         check_range("A timing's link_gbps", self.link_gbps, 0.001, 1000)
         if not (0 <= self.first_layer < self.end_layer and self.slots > 0 and self.context > 0):
             raise InputError(f"The timing of {self.device} needs layers, slots and a context.")

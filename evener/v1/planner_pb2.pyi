@@ -29,7 +29,7 @@ class Profile(_message.Message):
     def __init__(self, timings: _Optional[_Iterable[_Union[StageTiming, _Mapping]]] = ..., routing_counts: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class StageTiming(_message.Message):
-    __slots__ = ("device", "first_layer", "end_layer", "slots", "context", "kv", "link_gbps", "prompt", "decode")
+    __slots__ = ("device", "first_layer", "end_layer", "slots", "context", "kv", "link_gbps", "prompt", "decode", "hop_ms")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     END_LAYER_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,7 @@ class StageTiming(_message.Message):
     LINK_GBPS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     DECODE_FIELD_NUMBER: _ClassVar[int]
+    HOP_MS_FIELD_NUMBER: _ClassVar[int]
     device: str
     first_layer: int
     end_layer: int
@@ -48,7 +49,8 @@ class StageTiming(_message.Message):
     link_gbps: float
     prompt: MeanStep
     decode: MeanStep
-    def __init__(self, device: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., link_gbps: _Optional[float] = ..., prompt: _Optional[_Union[MeanStep, _Mapping]] = ..., decode: _Optional[_Union[MeanStep, _Mapping]] = ...) -> None: ...
+    hop_ms: float
+    def __init__(self, device: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., link_gbps: _Optional[float] = ..., prompt: _Optional[_Union[MeanStep, _Mapping]] = ..., decode: _Optional[_Union[MeanStep, _Mapping]] = ..., hop_ms: _Optional[float] = ...) -> None: ...
 
 class MeanStep(_message.Message):
     __slots__ = ("steps", "tokens", "depth", "total_ms", "compute_ms", "link_ms")

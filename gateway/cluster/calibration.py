@@ -2,12 +2,14 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from statistics import median
 from typing import NoReturn
 
 import structlog
 
 from evener.errors import EvenerError
+from evener.pipeline.step import StepReport
 from evener.planning.plan import Plan, PlanRequest, Ranking, format_split
 from gateway.cluster.planning import rank
 from gateway.cluster.profiles import ProfileStore, well_measured
@@ -70,6 +72,20 @@ class PlanReviewer:
             for each in (same_split, any_split)
         ]
         return advise(current.plans[0], best)
+
+
+def hop_ms(decodes: Sequence[Sequence[StepReport]]) -> float | None:
+    """A token's time outside the stages, for each stage, from each one's recent decode steps.
+
+    From one of its steps to the next, a stage sees a token's whole way round. Medians leave out the
+    waits for a prefill or a request.
+    """
+    if not all(decodes):
+        return None
+    period_ms = median(x.idle_ms + x.queued_ms + x.compute_ms for x in decodes[0])
+    inside_ms = sum(median(x.compute_ms for x in stage) for stage in decodes)
+    # With several tokens under way at once, a stage's steps come sooner than that.
+    return (period_ms - inside_ms) / len(decodes) if period_ms > inside_ms else None
 
 
 class Consensus:

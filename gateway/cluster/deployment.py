@@ -14,7 +14,7 @@ from evener.planning.memory import GIB, kv_bytes_per_token, snapshot_bytes
 from evener.planning.plan import PlanRequest, StagePlan
 from evener.planning.profile import StageTiming
 from evener.rpc.tasks import first_of
-from gateway.cluster.calibration import PlanReviewer
+from gateway.cluster.calibration import PlanReviewer, hop_ms
 from gateway.cluster.pipeline import Pipeline
 from gateway.cluster.planning import ClusterPlan
 from gateway.cluster.profiles import ProfileStore
@@ -114,6 +114,7 @@ class Deployment:
         self._profiles.add_routing(_layers(self._plan.stages[stage]), counts)
 
     def _record_timings(self) -> None:
+        hop = hop_ms([history.lone_decodes() for history in self.stages])
         timings = (
             StageTiming(
                 device=stage.device,
@@ -125,6 +126,7 @@ class Deployment:
                 link_gbps=stage.link_gbps,
                 prompt=history.meter.prompt.value(),
                 decode=history.meter.decode.value(),
+                hop_ms=hop,
             )
             for stage, history in zip(self._plan.stages, self.stages, strict=True)
         )

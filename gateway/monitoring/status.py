@@ -190,6 +190,9 @@ class StageHistory:
             while self._recent[0][0] < now_s - BUSY_WINDOW_S:
                 self._recent.popleft()
 
+    def lone_decodes(self) -> list[StepReport]:
+        return [report for report in self._decodes if report.tokens == 1]
+
     def status(self, now_s: float, before: "StageHistory | None" = None) -> StageStatus:
         """`before` is the stage that feeds this one."""
         stage, open_chunk = self._stage, self._open_chunk(before)

@@ -35,7 +35,10 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
     then = dataclasses.replace(problem, options=options, slots=timing.slots, context=timing.context)
     as_then = dataclasses.replace(device, link_gbps=timing.link_gbps or device.link_gbps)
     layers = np.array(timing.first_layer), np.array(timing.end_layer)
-    correction = Correction()
+    # A lone stage's time between steps is its own. Across hosts it includes the network's.
+    was_alone = timing.end_layer - timing.first_layer == problem.layer_count
+    is_one_host = all(other.host == device.host for other in problem.devices)
+    correction = Correction(hop_ms=timing.hop_ms if is_one_host and not was_alone else None)
 
     def without_copies(step: MeanStep, logit_rows: int) -> MeanStep:
         """A stage's timings include its activations' way over the link, which is priced apart."""
@@ -69,6 +72,7 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
         misses = _factor(step.total_ms - step.compute_ms, float(parts["misses"]), step)
         # Whatever that factor leaves unexplained goes with the compute, so the total is right.
         compute = max(step.compute_ms / 2, step.total_ms - misses * float(parts["misses"]))
+        compute += (timing.hop_ms or 0) if was_alone else 0
         correction = dataclasses.replace(
             correction, decode_compute=compute / float(parts["compute"]), decode_misses=misses
         )

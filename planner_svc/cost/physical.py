@@ -154,5 +154,8 @@ def _hand_off_ms(
     """The stage's own copies, and receiving from the stage before."""
     engine = engine_rules(problem)
     megabytes = tokens * hand_off_bytes_per_token(problem.shape) / 1e6
-    receive = np.where(first > 0, engine.hand_off_ms + megabytes / engine.loopback_gbps, 0.0)
+    hop = engine.hand_off_ms if device.correction.hop_ms is None else device.correction.hop_ms
+    # On a split the first stage receives too: the token that the last one drew.
+    receive = np.where(end - first < problem.layer_count, hop, 0.0)
+    receive = receive + np.where(first > 0, megabytes / engine.loopback_gbps, 0.0)
     return receive + copy_ms(problem, device, first, end, tokens, logit_rows)

@@ -19,6 +19,9 @@ _PUBLISHED: dict[tuple[EngineName, Phase], Factors] = {
 }
 # Where nothing has been measured, the widest of those.
 _UNCHECKED: Factors = min(x for x, _ in _PUBLISHED.values()), max(x for _, x in _PUBLISHED.values())
+# Evener on a CPU or an emulated card, probed and then calibrated: `make bench NAME=predictions`.
+_PROBED: Factors = 0.70, 1.25
+_CALIBRATED: Factors = 0.85, 1.15
 
 
 def speed_range(
@@ -32,6 +35,10 @@ def speed_range(
 
 
 def _factors(problem: Problem, device: ResolvedDevice, phase: Phase) -> Factors:
-    if device.is_cpu:
-        return _UNCHECKED
+    correction = device.correction
+    if (correction.prefill_compute if phase == "prompt" else correction.decode_compute) != 1:
+        return _CALIBRATED
+    if not device.runtime_bytes:  # a CPU, or one that emulates a card
+        is_probed = problem.options.engine == "evener" and device.speeds.is_measured
+        return _PROBED if is_probed else _UNCHECKED
     return _PUBLISHED.get((problem.options.engine, phase), _UNCHECKED)

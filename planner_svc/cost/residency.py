@@ -97,6 +97,8 @@ def _disk_share(
     The host's other stages need RAM too. They are charged the least that they could need: the
     weights of the other layers that the other cards together cannot hold.
     """
+    if np.all(sum(problem.layer_bytes) + mapped + private <= device.host.ram_bytes):
+        return np.zeros(())
     others = [other for other in problem.devices if other.id != device.id]
     sizes, room = problem.layer_bytes, room_on_cards(others)
     if engine_rules(problem).keeps_cached_experts_in_ram:

@@ -38,6 +38,7 @@ class Correction:
     prefill_link: float = 1.0
     decode_compute: float = 1.0
     decode_misses: float = 1.0
+    hop_ms: float | None = None  # measured, in place of the engine's hand_off_ms
     unrouted_share: float = 0.0  # of its experts: those too cold for a chunk to route to
     exposed_share: float | None = None  # see Constants; None until a chunk has measured it
 

@@ -39,10 +39,13 @@ def card_speeds(device: Device, card: CatalogEntry, sm_ghz: float, fit: Constant
     factor = constants.NO_MATRIX_UNITS_FACTOR if card.architecture in _NO_MATRIX_UNITS else 1.0
     launches = fit.radeon_launches if card.architecture in _AMD else 1.0
     memory_gbps = device.memory_gbps or card.memory_gbps
-    gflops = _serial_rate(sm_ghz * fit.gflops_per_sm_ghz * factor, memory_gbps * fit.flops_per_byte)
+    arithmetic_gflops = sm_ghz * fit.gflops_per_sm_ghz * factor
+    gflops = _serial_rate(arithmetic_gflops, memory_gbps * fit.flops_per_byte)
     gbps = _serial_rate(sm_ghz * fit.unpack_gbps_per_sm_ghz, memory_gbps)
     return dataclasses.replace(
         _measured_or(device, gflops, gbps, fit.layer_ms * launches),
+        # Flash attention keeps its scores on the chip, so it does not wait for memory.
+        attention_gflops=device.attention_gflops or device.prompt_gflops or arithmetic_gflops,
         expert_ms=fit.expert_mb / memory_gbps * launches,
         sparse_queries=_SPARSE_QUERIES if card.architecture in _SPARSE_PREFILL else math.inf,
         architecture=card.architecture,

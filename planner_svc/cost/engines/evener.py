@@ -12,17 +12,17 @@ from evener.planning.memory import (
     card_workspace_bytes,
     memory_by_use,
 )
-from planner_svc.cost.engines.base import EngineRules
-from planner_svc.cost.interface import Problem, memoised
+from planner_svc.cost.engines.base import EngineRules, room_bytes
+from planner_svc.cost.interface import PrefillMode, Problem, memoised
 from planner_svc.hardware.resolve import ResolvedDevice
 
 
 class EvenerRules(EngineRules):
     chunk_sizes = (128, 256, 512, 1024, 2048, 4096, 8192)
     default_slots = 4
-    # Measured with gRPC's asyncio API on loopback; the delay is half a round trip.
+    # Between workers of one Zen 5 virtual machine, including the wait for a core to wake.
     loopback_gbps = 0.7
-    hand_off_ms = 0.22
+    hand_off_ms = 1.0
     prefetch_bytes = PREFETCH_RING_BYTES
     supports_spec = True
     uses_timings = True
@@ -32,10 +32,7 @@ class EvenerRules(EngineRules):
     ) -> Uses[Floats]:
         runtime = np.array(device.runtime_bytes)
         if device.runtime_bytes:  # an emulated card has none: its workspace is in the host's RAM
-            spec = problem.options.spec
-            runtime = runtime + card_workspace_bytes(
-                problem.shape, end - first, problem.slots, spec
-            )
+            runtime = runtime + _workspace_bytes(problem, end - first)
         return dataclasses.replace(worker_memory(problem, first, end, chunk), runtime_bytes=runtime)
 
     def streamed_bytes(
@@ -45,6 +42,45 @@ class EvenerRules(EngineRules):
         unrouted = super().streamed_bytes(problem, first, end, uncached, touched_bytes)
         prefetched = self.prefetched_share(unrouted / (end - first))
         return prefetched * unrouted + (1 - prefetched) * uncached * touched_bytes
+
+    def prefill_streaming(
+        self,
+        problem: Problem,
+        device: ResolvedDevice,
+        first: Ints,
+        end: Ints,
+        mode: PrefillMode,
+        compute_ms: Floats,
+        streamed_bytes: Floats,
+    ) -> tuple[Floats, Floats]:
+        if not device.is_cpu:
+            uses = self.card_memory(problem, device, first, end, mode.chunk)
+            unused = _unused_cache_bytes(problem, uses, room_bytes(device, uses), end - first)
+            streamed_bytes = np.minimum(streamed_bytes + unused, uses.expert_bytes)
+        return super().prefill_streaming(
+            problem, device, first, end, mode, compute_ms, streamed_bytes
+        )
+
+
+@memoised
+def _workspace_bytes(problem: Problem, layer_count: Ints) -> Floats:
+    return card_workspace_bytes(problem.shape, layer_count, problem.slots, problem.options.spec)
+
+
+def _unused_cache_bytes(
+    problem: Problem, uses: Uses[Floats], room: Floats, layer_count: Ints
+) -> Floats:
+    """Room that holds no expert during a prefill.
+
+    The buffers borrow whole layers' pools. And in a cache that lacks any expert, the pool of each
+    format keeps `top_k` slots empty.
+    """
+    cache = np.clip(room, 0, uses.expert_bytes)
+    pool = np.maximum(cache / layer_count, 1)
+    borrowed = np.maximum(cache + uses.buffer_bytes - room, 0)
+    formats = {layer.expert_bytes for layer in problem.shape.layers}
+    empty = np.where(room < uses.expert_bytes, problem.shape.top_k * sum(formats), 0)
+    return np.asarray(np.ceil(borrowed / pool) * pool - borrowed + empty)
 
 
 @memoised

@@ -142,4 +142,4 @@ def _cache_bytes(problem: Problem) -> int:
 def _in_cache(problem: Problem, host_share: Floats) -> Floats:
     """The share of a stage's experts that are in the cache, given the share on the host."""
     every = expert_bytes(problem, np.array(0), np.array(problem.layer_count))
-    return np.minimum(host_share, _cache_bytes(problem) / np.maximum(every, 1))
+    return np.minimum(host_share, _cache_bytes(problem) / max(float(every), 1))

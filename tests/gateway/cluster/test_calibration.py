@@ -8,13 +8,14 @@ import re
 
 import pytest
 
+from evener.pipeline.step import Lane, StepReport
 from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.plan import PlanOptions
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN
 from evener.rpc.server import Server
 from evener.v1 import worker_pb2, worker_pb2_grpc
-from gateway.cluster.calibration import Consensus
+from gateway.cluster.calibration import Consensus, hop_ms
 from gateway.cluster.planning import device_ids, joint_inventory
 from gateway.engine.engine import Engine
 from gateway.engine.input_processor import GenerateRequest
@@ -111,3 +112,12 @@ async def test_the_joint_inventory_times_hops_between_hosts_and_pools_alike_devi
         ("cpu2", 50),
     ]
     assert {(host.network_gbps, host.network_delay_ms) for host in inventory.hosts} == {(0.11, 2)}
+
+
+def test_a_hop_is_a_tokens_time_outside_the_stages_whatever_the_waits_between_requests():
+    def steps(compute_ms, *idle_ms):
+        return [StepReport(0, Lane.DECODE, 1, 0.5, compute_ms, 0, idle_ms=ms) for ms in idle_ms]
+
+    assert hop_ms([steps(4, 9000, 7.5, 7.5), steps(6, 5.5, 5.5, 5.5)]) == 1
+    assert hop_ms([steps(4, 1, 1), steps(6, 0, 0)]) is None  # two tokens under way
+    assert hop_ms([steps(4, 1), []]) is None

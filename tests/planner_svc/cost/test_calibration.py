@@ -24,7 +24,7 @@ def best(profile=None, **options):
 def timing(compute_ms, link_ms, total_ms, link_gbps=12.0):
     prompt = MeanStep(9, 2048, 4096, total_ms, compute_ms, link_ms)
     decode = MeanStep(99, 1, 8192, total_ms=40, compute_ms=15)
-    return Profile((StageTiming("a", 0, 24, 4, 8192, "f16", link_gbps, prompt, decode),))
+    return Profile((StageTiming("a", 0, 24, 4, 8192, "f16", link_gbps, prompt, decode, hop_ms=0),))
 
 
 @pytest.mark.parametrize("figures", [(3000, 900, 3100), (500, 2000, 2050), (800, 800, 1600)])
@@ -72,3 +72,24 @@ def test_a_profile_of_another_model_is_refused():
     (other,) = timing(1, 1, 1).timings
     with pytest.raises(InputError, match="layers that the model lacks"):
         best(Profile((dataclasses.replace(other, end_layer=49),)))
+
+
+def test_a_measured_hop_replaces_the_assumed_one():
+    def decode_ms(hop_ms):
+        (measured,) = timing(800, 800, 1600).timings
+        profile = Profile((dataclasses.replace(measured, hop_ms=hop_ms),))
+        return best(profile, split=(24,)).stages[0].decode_ms
+
+    assert decode_ms(3) - decode_ms(0) == pytest.approx(3)
+
+
+def test_a_range_narrows_once_every_device_is_calibrated():
+    def width(profile):
+        plan = best(profile, split=(24,))
+        assert plan.decode_range.low < plan.decode_tps < plan.decode_range.high
+        return plan.decode_range.high / plan.decode_range.low
+
+    (a,) = timing(800, 800, 1600).timings
+    b = dataclasses.replace(a, device="b", first_layer=24, end_layer=48)
+    assert width(Profile()) == pytest.approx(width(Profile((a,))))
+    assert width(Profile((a, b))) < 0.6 * width(Profile())

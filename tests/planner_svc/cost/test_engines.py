@@ -69,7 +69,7 @@ def test_sparse_attention_is_dense_in_prefill_on_cards_without_its_kernel(name):
         )
         return far.prompt_tps / near.prompt_tps, far.decode_tps / near.decode_tps
 
-    assert kept(name)[0] < 0.5 < 0.9 < kept("RTX 2080 Ti")[0]
+    assert kept(name)[0] < 0.7 < 0.9 < kept("RTX 2080 Ti")[0]
     assert kept(name)[1] > 0.85
 
 
@@ -85,3 +85,15 @@ def test_equal_workers_share_a_prompt_of_one_chunk_evenly(objective, split):
     workers = cpus(*[1] * (len(split) + 1))
     options = {"use_all_devices": True, "prompt_tokens": 100, "objective": objective}
     assert best(workers, model_of(30), **options).split == split
+
+
+def test_a_chunks_buffers_cost_a_whole_layers_experts_however_little_they_borrow():
+    def plan(free_gib):
+        card = {"free_gib": free_gib, "runtime_gib": 0, "h2d_gbps": 0.03}
+        return best(rig(card), GRANITE, chunk=128).stages[0]
+
+    roomy = plan(10)
+    tight = plan((roomy.memory.total_bytes - 2**20) / 2**30)
+    layer_ms = 32 * GRANITE.layers[0].expert_bytes / 0.03e6
+    assert tight.cached_experts == tight.experts
+    assert tight.prompt_ms == pytest.approx(layer_ms, rel=0.02)
