@@ -1,4 +1,4 @@
-"""A recurrent or windowed model through real processes: chunks, parking, snapshots and a stretched context."""
+"""Models that resume from snapshots, through real processes, and a stretched context."""
 
 import json
 import random

@@ -142,6 +142,7 @@ _CARD_SIZES = {
     "qk_rope_head_dim": 64,
     "qk_nope_head_dim": 32,
     "v_head_dim": 32,
+    "rms_norm_eps": 1e-6,  # llama.cpp norms a delta net's keys with this too
 }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from evener.checkpoint import open_checkpoint
+from evener.models import FAMILIES
 from evener.pipeline.step import Copy, Free, Lane, Row, Sampling, Step
 from tests.support.models.settings import OPTIONS, VARIANTS
 from tests.support.stages import Stages, assert_matches, finish, relative_error, step_of
@@ -27,7 +28,7 @@ def load(model, backend, split=(), quantize="none", **changes):
     return Stages(BACKENDS[backend](), checkpoint, split, context=512, chunk=512, **changes)
 
 
-@pytest.fixture(params=VARIANTS)
+@pytest.fixture(params=FAMILIES)
 def model(request, tiny):
     return tiny(request.param)
 
@@ -113,9 +114,9 @@ class TestLogitsMatchTransformers:
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("option", [name for name in VARIANTS | OPTIONS if name not in FAMILIES])
 def test_other_choices_within_a_family_match_transformers(tiny, option, backend):
-    model, tokens = tiny(option), prompt(40)
+    model, tokens = tiny(option), prompt(300)
     assert_matches(load(model, backend).logits((0, 0, tokens)), model.logits(tokens))
 
 
