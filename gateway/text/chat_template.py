@@ -1,4 +1,4 @@
-"""Runs a model's chat template in a sandbox, and finds out what it accepts."""
+"""Runs a model's chat template in a sandbox."""
 
 import json
 import re
@@ -14,12 +14,8 @@ from jinja2.sandbox import SandboxedEnvironment
 from evener.errors import InputError
 from gateway.text.chat import EFFORTS, Json
 from gateway.text.reasoning import THINK, find_reasoning_format
+from gateway.text.template_habits import QUESTION, find_habits
 from gateway.text.tool_calls.formats import find_tool_format
-
-_PROBE = "271828182"  # looked for in what a template renders. Mistral's ids have nine characters
-_QUESTION = {"role": "user", "content": "?"}
-_ANSWER = {"role": "assistant", "content": "!"}
-_INSTRUCTION = {"role": "system", "content": _PROBE}
 
 
 class ChatTemplate:
@@ -50,10 +46,9 @@ class ChatTemplate:
         self._efforts = [
             effort
             for effort in (self.reasoning_format or THINK).efforts
-            if self._attempt([_QUESTION], enable_thinking=True, reasoning_effort=effort)
+            if self._attempt(QUESTION, enable_thinking=True, reasoning_effort=effort)
         ]
-        self._try_roles()
-        self._try_calls()
+        self.habits = find_habits(self._attempt, takes_tools=self.tool_format is not None)
 
     def nearest_effort(self, effort: str) -> str:
         """Each model knows only some levels, and refuses others. A tie goes to the higher."""
@@ -72,38 +67,9 @@ class ChatTemplate:
         except Exception as error:  # it is a program, and may fail in any way on what it is given
             raise InputError(f"The model's chat template refused the messages: {error}") from None
 
-    def _try_roles(self) -> None:
-        tools = [_tool(description="")] if self.tool_format else None
-        self.takes_system = _PROBE in self._attempt([_INSTRUCTION, _QUESTION])
-        self.takes_system_alone = _PROBE in self._attempt([_INSTRUCTION], tools=tools)
-        late = [_QUESTION, _INSTRUCTION], [_QUESTION, _ANSWER, _INSTRUCTION, _QUESTION]
-        self.takes_late_system = all(_PROBE in self._attempt(each) for each in late)
-        self.takes_users_in_a_row = bool(self._attempt([_QUESTION, _QUESTION]))
-
-    def _try_calls(self) -> None:
-        def called(content: str | None, *arguments: Any) -> str:
-            functions = ({"name": "f", "arguments": each} for each in arguments)
-            calls = [{"id": "0" * 9, "type": "function", "function": each} for each in functions]
-            message = {"role": "assistant", "content": content, "tool_calls": calls}
-            return self._attempt([_QUESTION, message])
-
-        # DeepSeek's want arguments as text, and null for the content beside them.
-        arguments: Any = {"n": int(_PROBE)}
-        self.wants_arguments_as_text = not any(
-            _PROBE in called(content, arguments) for content in ("", None)
-        ) and any(_PROBE in called(content, json.dumps(arguments)) for content in ("", None))
-        if self.wants_arguments_as_text:
-            arguments = json.dumps(arguments)
-        empty, null = called("", arguments), called(None, arguments)
-        self.wants_null_content = _PROBE in null and (_PROBE not in empty or len(null) < len(empty))
-        content = None if self.wants_null_content else ""
-        shown = (called(content, *[arguments] * count).count(_PROBE) for count in (1, 2))
-        self.takes_parallel_calls = next(shown) * 2 == next(shown)
-        self.wants_descriptions = not self._attempt([_QUESTION], tools=[_tool()])
-
-    def _attempt(self, messages: Sequence[Json], **variables: Any) -> str:
+    def _attempt(self, *messages: Json, **variables: Any) -> str:
         try:
-            return self.render(messages, variables, open_reply=True)
+            return self.render(messages, {"tools": None} | variables, open_reply=True)
         except InputError:
             return ""
 
@@ -118,11 +84,6 @@ class _Generation(jinja2.ext.Extension):
         return jinja2.nodes.Scope(
             parser.parse_statements(("name:endgeneration",), drop_needle=True)
         )
-
-
-def _tool(**fields: str) -> Json:
-    parameters = {"type": "object", "properties": {}}
-    return {"type": "function", "function": {"name": "f", "parameters": parameters, **fields}}
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -16,15 +16,8 @@ from gateway.text.tokenizer import ControlTokenGuard, adds_bos, encode, tokenize
 
 # A GGUF names one end-of-text token, and chat models also end a turn with these.
 _TURN_ENDS = (
-    *(
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|im_end|>",
-        "<|end_of_text|>",
-        "<|endoftext|>",
-        "<end_of_turn>",
-    ),
-    *("<|return|>", "<|call|>", "<turn|>", "<eos>", "[EOS]", "[EOT]", "[e~["),
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>"),
+    *("<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<eos>", "[EOS]", "[EOT]", "[e~["),
 )
 
 # Each sampling setting that a model may recommend, and its key under `general.sampling` in a GGUF.

@@ -16,7 +16,7 @@ _BILLING_LINE = "x-anthropic-billing-header:"
 def normalise_messages(
     messages: Iterable[Message], template: ChatTemplate, reasons: bool
 ) -> list[Message]:
-    format = template.tool_format
+    format, habits = template.tool_format, template.habits
     messages = _without_billing(messages)
     if reasons:
         messages = map(_with_reasoning_apart, messages)
@@ -25,15 +25,15 @@ def normalise_messages(
         messages = _with_call_ids(messages, format.call_id)
     if format and not format.takes_preamble:
         messages = map(_with_preamble_as_reasoning, messages)
-    if not template.takes_parallel_calls:
+    if not habits.takes_parallel_calls:
         messages = _with_one_call_each(list(messages))
-    if not template.takes_late_system:
+    if not habits.takes_late_system:
         messages = _joined(messages, "system", into=("system", "user", "tool"))
     messages = list(messages)
     is_alone = all(message.role != "user" for message in messages)
-    if not template.takes_system or (is_alone and not template.takes_system_alone):
+    if not habits.takes_system or (is_alone and not habits.takes_system_alone):
         messages = [replace(m, role="user") if m.role == "system" else m for m in messages]
-    if not template.takes_users_in_a_row:
+    if not habits.takes_users_in_a_row:
         messages = _joined(messages, "user", into=("user", "tool"))
     return messages
 

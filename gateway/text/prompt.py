@@ -55,6 +55,7 @@ def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
     syntax = Syntax(
         reasoning=reasoning,
         reasoning_format=marks,
+        follows_reasoning=text.endswith(marks.end),
         tool_format=tool_format,
         tools=chat.callable_tools,
         must_call=chat.tool_choice == "required",
@@ -124,7 +125,7 @@ def _variables(codec: Codec, chat: Chat) -> Json:
 
 def _tool(codec: Codec, tool: Tool) -> Json:
     description = tool.description or (
-        "" if codec.template.wants_descriptions else tool.description
+        "" if codec.template.habits.wants_descriptions else tool.description
     )
     stated = {"name": tool.name, "description": description, "parameters": tool.parameters}
     function = {key: codec.guard.hide(value) for key, value in stated.items() if value is not None}
@@ -156,14 +157,14 @@ def _message(codec: Codec, message: Message) -> Json:
         calls = described["tool_calls"] = [_call(codec, call) for call in message.tool_calls]
         if template.tool_format and not template.writes_calls:
             described["content"] += template.tool_format.write([c["function"] for c in calls])
-        if template.wants_null_content:
+        if template.habits.wants_null_content:
             described["content"] = described["content"] or None
     return described
 
 
 def _call(codec: Codec, call: ToolCall) -> Json:
     arguments = codec.guard.hide(call.arguments)
-    if codec.template.wants_arguments_as_text:
+    if codec.template.habits.wants_arguments_as_text:
         arguments = json.dumps(arguments, ensure_ascii=False)
     function = {"name": codec.guard.hide_name(call.name), "arguments": arguments}
     return {"id": codec.guard.hide(call.id), "type": "function", "function": function}

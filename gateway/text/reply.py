@@ -21,6 +21,7 @@ class Syntax:
     schema: Json | None = None
     reasoning: Reasoning = "none"
     reasoning_format: ReasoningFormat = THINK
+    follows_reasoning: bool = False  # whether the prompt ends with reasoning that it has closed
     tool_format: ToolFormat | None = None  # set if the prompt offers tools
     tools: Sequence[Tool] = ()  # those that may be called
     must_call: bool = False

@@ -81,6 +81,8 @@ class TextParser:
                 self._scanner.at = 0
         if is_open:
             yield from self._parse_reasoning()
+        elif self._syntax.follows_reasoning:
+            yield from self._scanner.span(_NEWLINES)
         yield from self._parse_answer()
         if self._space:
             self._deltas.append(Delta("text", self._space))

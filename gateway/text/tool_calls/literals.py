@@ -53,7 +53,9 @@ class LiteralReader:
         yield from self._expect("{")
 
         def member() -> Parsing[None]:
-            types = schema.types_of((yield from self._key()))
+            types = schema.types_of(key := (yield from self._key()))
+            # Two slips may leave valid JSON, in which one key has swallowed an argument.
+            self.slips += key not in schema.properties and not _WORD.fullmatch(key)
             if types.isdisjoint(("string", None)) and (yield from scanner.sees(*self._quotes)):
                 self.add_typed(_unquoted((yield from self._quoted())), types)
             else:

@@ -38,7 +38,10 @@ class ParameterReader:
         self._head = split_at(format.parameter, VALUE)[0]
         self._before_value = self._head[-1] if self._head[-1].isspace() else ""
         self._before_end, self._end, self._after_end = format.value_end
-        self._end_name = re.escape(self._end.strip("</>"))
+        name = re.escape(self._end.strip("</>"))
+        self._own_tag = re.compile(rf"<(/?){name}\b")
+        self._last_tag = re.compile(rf"(</[^\s<>]*>?|<?/?{name}>)\s*\Z")
+        self._is_laid_out = scanner.text.endswith(self._after_end, 0, scanner.at)
         self._given: set[str] = set()
         self._slips = 0
 
@@ -73,6 +76,7 @@ class ParameterReader:
         scanner = self._scanner
         start = sent = scanner.at
         value: str | None
+        quotes_a_key = False
 
         def send(_: str) -> None:
             nonlocal sent
@@ -88,19 +92,27 @@ class ParameterReader:
                     value = scanner.text[start:at].removesuffix(self._before_end)
                     break
             elif following := (yield from self._following(is_closed=False)):
-                self._slips += 1
-                if (value := self._without_damaged_end(scanner.text[start:at], key)) is None:
-                    emit(scanner.text[sent:at])
-                    raise UnreadableError
-                break
+                if following.word and self._is_in_mid_line(at):
+                    quotes_a_key = True
+                else:
+                    self._slips += 1
+                    value = self._without_damaged_end(scanner.text[start:at], key)
+                    break
             scanner.at = at + 1
         else:
             emit(scanner.text[sent:])
             raise UnreadableError
-        emit(value[sent - start :])
-        if self._may_repair and self._hides_a_parameter(value):
+        emit(scanner.text[sent:at] if value is None else value[sent - start :])
+        if value is None or (self._may_repair and self._hides_a_parameter(value, quotes_a_key)):
             raise UnreadableError
         return following
+
+    def _is_in_mid_line(self, start: int) -> bool:
+        """Of the parameter's tag just read, in a call whose own tags each begin a line."""
+        text, end = self._scanner.text, self._scanner.at
+        ends_line = self._before_value != "" and text.endswith(self._before_value, 0, end)
+        starts_line = text.endswith((self._after_end, ">"), 0, start)
+        return self._is_laid_out and not (starts_line or ends_line)
 
     def _after_end_tag(self, value: str) -> Parsing[Match | None]:
         """What follows the tag, if it ends the value. It may close an element inside it instead."""
@@ -167,8 +179,9 @@ class ParameterReader:
 
     def _without_damaged_end(self, text: str, key: str) -> str | None:
         """The value, where its end tag is missing or misspelt. None if that is unclear."""
-        tag = re.compile(rf"(</[^\s<>]*>?|<?/?{self._end_name}>)\s*\Z")
-        found = tag.search(text, max(0, len(text) - _END_CHARACTERS))
+        if any(each in text for each in self._format.tags if not self._own_tag.match(each)):
+            return None  # it may have run on through other damaged tags
+        found = self._last_tag.search(text, max(0, len(text) - _END_CHARACTERS))
         name = found[1].strip("</>") if found else ""
         if not found or (found[1] != self._end and name and f"<{name}" in text[: found.start()]):
             return text.removesuffix(self._after_end).removesuffix(self._before_end)
@@ -177,13 +190,14 @@ class ParameterReader:
             return text[: found.start()].removesuffix(self._before_end)
         return None
 
-    def _hides_a_parameter(self, value: str) -> bool:
-        """Whether it holds a tag without its pair, laid out as the format lays out its own."""
+    def _hides_a_parameter(self, value: str, quotes_a_key: bool) -> bool:
+        """Whether it holds a tag without its pair, with a key or laid out as the format's own."""
         own = (
             "".join(self._format.value_end),
             self._after_end + "".join(lead(self._format.parameter)),
         )
-        if not any(each in self._after_end + value + self._before_end for each in own):
+        in_place = self._after_end + value + self._before_end
+        if not quotes_a_key and not any(each in in_place for each in own):
             return False
         depths = self._depths(value)
         return min(depths) < 0 or depths[-1] > 0
@@ -191,6 +205,6 @@ class ParameterReader:
     def _depths(self, value: str) -> list[int]:
         """How many elements named like the end tag are open, at the start and after each tag."""
         depths = [0]
-        for closes in re.findall(rf"<(/?){self._end_name}\b", value):
+        for closes in self._own_tag.findall(value):
             depths.append(depths[-1] + (-1 if closes else 1))
         return depths

@@ -24,6 +24,7 @@ from gateway.text.tool_calls.tags import Match, TagReader
 Outcome = Literal["none", "whole", "unfinished"]
 
 _OBJECT_STARTS = ("{", '"{')
+_OTHER_TAG_STARTS = ("</", "<|", "[/")
 
 
 class CallSink(Protocol):
@@ -168,7 +169,8 @@ class CallParser:
             emit("{")
             reader.slips += 1
         tail = yield from self._tail(head.tails)
-        if not (closers and tail.is_closed) and not (yield from self._sees_end_of_call()):
+        has_end_tag = closers and tail.is_closed
+        if not has_end_tag and not (yield from self._sees_end_of_call(may_be_prose=not closers)):
             raise UnreadableError  # a slip may have closed the object early
         return reader.slips + tail.slips
 
@@ -182,14 +184,16 @@ class CallParser:
         match, self._scanner.at = min(readings, key=lambda each: each[0].slips)
         return match
 
-    def _sees_end_of_call(self) -> Parsing[bool]:
-        """Whether the reply ends here, or goes on with a tag, a new line of prose or a call."""
-        with self._scanner.looking_ahead():
-            space = yield from self._scanner.span()
-            following = yield from self._scanner.peek()
-            if (yield from self._scanner.sees(self._format.notation.quote)):
+    def _sees_end_of_call(self, may_be_prose: bool) -> Parsing[bool]:
+        """Whether the reply ends here, or goes on with a tag, a call or a new line of prose."""
+        scanner = self._scanner
+        with scanner.looking_ahead():
+            space, following = (yield from scanner.span()), (yield from scanner.peek())
+            if not following or (may_be_prose and "\n" in space and following.isalpha()):
+                return True
+            if (yield from scanner.sees(self._format.notation.quote)):
                 return False
-            if following in ("", "<", "[") or ("\n" in space and following.isalpha()):
+            if (yield from scanner.sees(*self._format.tags, *_OTHER_TAG_STARTS)):
                 return True
             if (yield from self._tags.read(pieces(self._format.end))).found:
                 return True

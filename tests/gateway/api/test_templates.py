@@ -127,13 +127,13 @@ def test_calls_as_the_template_writes_them_are_read_back_wherever_they_are_cut(r
         assert found == calls_for(dialect)
 
 
-def say(worker, dialect, ask, text="", calls=()):
+def say(worker, dialect, ask, text="", calls=(), thought="Hm."):
     """Script a reply, with reasoning where the prompt that `ask` sends leaves room for it."""
     worker.say("")
     ask()
     prompt, marks = worker.prompt.rstrip(), find_reasoning_format(dialect.template) or THINK
     may_reason = marks.start in (dialect.thinks or "") and not prompt.endswith(marks.end)
-    reasoning = "Hm." if may_reason else ""
+    reasoning = thought if may_reason else ""
     reply = dialect.reply(text, calls, reasoning)
     worker.say(reply.partition(marks.start)[2] if prompt.endswith(marks.start) else reply)
     return reasoning
@@ -212,13 +212,16 @@ def test_a_tool_round_trip_works_in_each_api(client, claude, worker, dialect, ap
     assert worker.prompt.count("warm") == len(calls_for(dialect)) and "rich" in worker.prompt
 
 
-def test_a_named_strict_tool_is_called_by_a_model_that_would_rather_talk(client, worker, dialect):
+def test_a_named_strict_tool_is_called_once_reasoning_has_had_its_budget(client, worker, dialect):
+    """The model would rather reason at length, and then talk."""
     schema = WEATHER | {"properties": {"city": {"enum": ["Rome"]}}}
     tool = {"type": "function", "function": FUNCTION | {"parameters": schema, "strict": True}}
     choice = {"type": "function", "function": {"name": "weather"}}
-    reply = client.chat.completions.create(
-        model="any", messages=[ASK], tools=[tool], tool_choice=choice
-    )
+    options = {"model": "any", "messages": [ASK], "tools": [tool], "reasoning_effort": "high"}
+    ask = functools.partial(client.chat.completions.create, **options)
+    reasons = say(worker, dialect, functools.partial(ask, max_tokens=1), "No.", thought="a" * 99)
+    reply = ask(tool_choice=choice, extra_body={"reasoning_budget": 10})
+    assert not reasons or reply.choices[0].message.reasoning_content in ("a" * 9, "a" * 10)
     (call,) = reply.choices[0].message.tool_calls
     assert json.loads(call.function.arguments) == {"city": "Rome"}
 

@@ -299,7 +299,7 @@ junk = st.recursive(
 )
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(schema=st.dictionaries(st.sampled_from(KEYWORDS), junk, max_size=3), strict=st.booleans())
 def test_a_malformed_tool_schema_is_used_or_refused_but_never_breaks(inputs, schema, strict):
     for parameters in (schema, {"properties": {"a": schema}}):

@@ -4,7 +4,7 @@ import functools
 import threading
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from evener.checkpoint import read_shape
@@ -17,6 +17,7 @@ from gateway.text.codec import Codec, load_codec
 from gateway.text.prompt import chat_prompt
 from gateway.text.tokenizer import encode, tokenizer_from_gguf
 from tests.support.fakes.dialects import DIALECTS, QWEN_JSON, QWEN_XML, WEATHER
+from tests.support.fakes.families import FAMILIES, parsed
 from tests.support.models.hub import GRANITE
 from tests.support.models.tiny import write_gguf
 
@@ -51,6 +52,7 @@ def rendered(codec, *messages, **options):
 @given(texts=st.lists(st.text() | st.text(" \n<|>a"), min_size=4, max_size=4))
 def test_an_ordinary_chat_has_the_tokens_that_transformers_gives_it(folders, model, texts):
     codec, oracle = codec_and_oracle(folders[model])
+    assume(codec.guard.hide(texts) == texts)  # there we differ on purpose: see below
     messages = [*map(Message, ("system", "user", "assistant", "user"), texts)]
     tools = [] if model == SMOL else [Tool("weather", texts[0], WEATHER)]
     function = {"name": "weather", "description": texts[0], "parameters": WEATHER}
@@ -168,6 +170,53 @@ def test_reasoning_that_a_template_always_opens_is_closed_when_not_wanted():
     codec = with_template("{{ '<think>\\n' if add_generation_prompt }}")
     assert rendered(codec, HI) == "<think>\n"
     assert rendered(codec, HI, thinking=False) == "<think>\n\n</think>\n\n"
+
+
+def test_newlines_after_reasoning_that_the_prompt_closed_are_no_part_of_the_answer():
+    syntax = chat_prompt(with_template("<think></think>"), Chat([HI]), CONTEXT).syntax
+    assert parsed(syntax, "\nHi.") == [("text", "Hi.")]
+
+
+def test_harmony_without_reasoning_starts_from_an_empty_analysis():
+    family = FAMILIES["gpt-oss"]
+    codec = with_template(family.template + "{{ reasoning_effort }}", family.tokenizer())
+    assert rendered(codec, HI, effort="max").endswith("high")
+    assert rendered(codec, HI, thinking=False).endswith(family.thinks.format(""))
+
+
+def test_a_format_adds_the_tokens_that_end_its_turns():
+    family = FAMILIES["glm-4.7"]
+    codec = with_template(family.template, family.tokenizer())
+    assert {*map(codec.tokenizer.id_to_token, codec.stop_tokens)} == {"<|user|>", "<|observation|>"}
+
+
+def test_the_body_of_a_generation_tag_is_rendered():
+    assert rendered(with_template("a{% generation %}b{% endgeneration %}"), HI) == "ab"
+
+
+ROLES = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("refused", "roles", "expected"),
+    [
+        ("false", ["system"], "system: 0;"),
+        ("messages[-1].role == 'system'", ["system"], "user: 0;"),
+        ("messages[0].role == 'system'", ["system", "user"], "user: 0;user: 1;"),
+        ("messages[0].role == 'system' or messages[1]", ["system", "user"], "user: 0\n\n1;"),
+    ],
+)
+def test_a_system_message_that_the_template_refuses_comes_from_the_user(refused, roles, expected):
+    codec = with_template(f"{{{{ raise_exception('No.') if {refused} }}}}{ROLES}")
+    assert rendered(codec, *(Message(role, str(n)) for n, role in enumerate(roles))) == expected
+
+
+def test_calls_become_a_turn_each_for_a_template_that_shows_one():
+    call = "{{ m.tool_calls[0].function.arguments.n if m.tool_calls else m.content }};"
+    codec = with_template(f"{{# [TOOL_CALLS] #}}{{% for m in messages %}}{call}{{% endfor %}}")
+    calls = tuple(ToolCall(id, "f", {"n": n}) for n, id in enumerate("ab"))
+    results = (Message("tool", id, tool_call_id=id) for id in "ba")
+    assert rendered(codec, HI, Message("assistant", tool_calls=calls), *results) == "Hi;0;a;1;b;"
 
 
 def test_a_late_system_message_keeps_its_role_where_the_template_allows():

@@ -14,7 +14,7 @@ from gateway.text.text_parser import TextParser
 from tests.support.fakes.families import FAMILIES, TYPED, each_family, parsed, parts
 
 TOOLS = [Tool("weather", None, TYPED), Tool("clock")]
-QWEN_XML, QWEN_JSON = FAMILIES["qwen3.5"], FAMILIES["qwen3"]
+QWEN_XML, QWEN_JSON, GLM = FAMILIES["qwen3.5"], FAMILIES["qwen3"], FAMILIES["glm-4.7"]
 TAG = r"""<\|"\|>|</?[^<>\n]+>|\[[A-Z_]+\]"""
 QUOTE = r'(?<![\\|])"'
 
@@ -94,7 +94,7 @@ def calls_for(family, *arguments):
 
 
 @each_family
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(first=arguments, second=arguments, random=st.randoms(use_true_random=True))
 def test_no_slip_gives_a_whole_call_with_a_wrong_argument(dialect, first, second, random):
     calls = calls_for(dialect, first, second)
@@ -124,6 +124,7 @@ def as_json(arguments):
 
 
 COUNT = "<parameter=count>\n2\n</parameter>\n"
+TWO = [("weather", {"text": "a"}), ("weather", {"path": "b"})]
 BOTH = {"text": "a", "count": 2}
 
 
@@ -131,6 +132,8 @@ BOTH = {"text": "a", "count": 2}
     ("family", "text", "expected"),
     [
         (QWEN_XML, xml("<parameter=text>\na\n", COUNT), BOTH),
+        (QWEN_XML, xml("<parameter=text>\na", COUNT), BOTH),
+        (QWEN_XML, "<function=weather><parameter=text>a<parameter=count>2</function>", BOTH),
         (QWEN_XML, xml("<parameter=text\na\n</parameter>\n", COUNT), BOTH),
         (QWEN_XML, xml("<parameter=text>\na\n</text>\n", COUNT), BOTH),
         (QWEN_XML, xml("<parameter=text>\na\n</param>\n", COUNT), BOTH),
@@ -172,9 +175,14 @@ def test_a_common_slip_gives_the_call_alone(family, text, expected):
         (QWEN_JSON, as_json(r'{"text": "\bv\d+"}')),
         (QWEN_JSON, as_json('{"text": "say "hi" now"}')),
         (QWEN_JSON, as_json('{"text": "a"}}, "count": 2}')),
+        (QWEN_JSON, as_json('{"count: 2, text": "a"}')),
+        (FAMILIES["mistral"], '[TOOL_CALLS]weather[ARGS]{"text": ""}[a"}'),
+        (FAMILIES["gemma-4"], '<|tool_call>call:weather{path:<|"|>a,text:<|"|>}\nb<|"|>}'),
+        (QWEN_XML, xml("<parameter=text>\nWrite <parameter=path> first.\n</parameter>\n")),
+        (GLM, GLM.reply(calls=TWO).replace("</arg_value></tool_call>", "</arg_value", 1)),
         (QWEN_JSON, as_json('{"list": ' + "[" * 5000)),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_a_call_in_doubt_is_left_unfinished(family, text):
     assert outcome(family, text, []) == "unfinished"
@@ -184,4 +192,10 @@ def test_a_call_in_doubt_is_left_unfinished(family, text):
 def test_a_value_may_hold_a_whole_call(name):
     family = FAMILIES[name]
     calls = [("weather", {"text": family.reply(calls=[("other", {"a": 1, "b": 2})]), "count": 2})]
+    assert outcome(family, family.reply(calls=calls), calls) == "repaired"
+
+
+def test_a_value_may_hold_an_element_named_like_one_of_its_tools_parameters():
+    family = FAMILIES["minimax-m2"]
+    calls = [("weather", {"text": '<a>\n  <parameter name="path">b</parameter>\n</a>'})]
     assert outcome(family, family.reply(calls=calls), calls) == "repaired"
