@@ -11,6 +11,7 @@ from gateway.text.lark import TEXT, LarkBuilder, literal, regex, text_without
 from gateway.text.markup import ARGUMENTS, ID, KEY, NAME, VALUE, Pieces, pieces, split_at
 from gateway.text.tool_calls.formats import JSON, ToolFormat, lead
 from gateway.text.tool_calls.schema import (
+    MAX_OPTIONS,
     ToolSchema,
     constraints,
     properties_of,
@@ -102,6 +103,8 @@ class _ArgumentRules:
     def _rule(self, write: Callable[[Json], str], schema: Any) -> str:
         """`write` gives the expression for a schema of one type."""
         schema = constraints(schema)
+        if len(self._names) > MAX_OPTIONS:
+            raise InputError(f"The schema of {self._tool.name} has too many choices to enforce.")
         if (key := (write.__name__, json.dumps(schema))) not in self._names:
             self._names[key] = self._lark.new_name()
             self._queue.append((self._names[key], write, schema))

@@ -9,6 +9,8 @@ from gateway.text.chat import Json
 
 Types = set[str | None]  # None stands for any
 
+MAX_OPTIONS = 20_000  # choices within choices multiply, so a small schema can have billions
+
 _JSON_TYPES = {
     str: "string",
     bool: "boolean",
@@ -58,8 +60,8 @@ class ToolSchema:
         return [_both(rest, each) for each in options if each is not False]
 
     def _options(self, schema: Any) -> Iterator[Json]:
-        pending, followed = [constraints(schema)], set[str]()
-        while pending:
+        pending, followed, count = [constraints(schema)], set[str](), 0
+        while pending and count <= MAX_OPTIONS:
             schema = pending.pop()
             if isinstance(path := schema.get("$ref"), str):
                 if path in followed:
@@ -69,6 +71,9 @@ class ToolSchema:
                 yield schema
             else:
                 pending += options
+                count += len(options)
+        if pending:
+            yield {}
 
     def _target(self, path: str) -> Any:
         if path != "#" and not path.startswith("#/"):
@@ -131,7 +136,7 @@ def _both(outer: Json, inner: Any) -> Json:
     merged: Json = outer | inner
     for keyword in outer.keys() & inner.keys():
         if keyword == "required":
-            merged[keyword] = [*required_of(outer), *required_of(inner)]
+            merged[keyword] = list(dict.fromkeys((*required_of(outer), *required_of(inner))))
         elif keyword == "properties" and properties_of(outer).keys().isdisjoint(
             properties_of(inner)
         ):

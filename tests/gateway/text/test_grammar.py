@@ -268,6 +268,20 @@ def test_a_grammar_that_is_too_large_is_refused_first_and_in_words(inputs, tools
         inputs(QWEN_JSON).prepare(GenerateRequest(Chat(HI, tools)), "id", 9999)
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"required": ["a"], "anyOf": [{"$ref": "#"}, {"type": "object"}]},
+        {"properties": {"a": {"enum": [*range(2000)], "anyOf": [{}] * 2000, "oneOf": [{}] * 2000}}},
+    ],
+    ids=["loops", "multiplies"],
+)
+def test_choices_that_never_end_are_not_followed_to_the_end(schema):
+    family, tools = FAMILIES["qwen3.5"], [Tool("f", None, schema)]
+    found = parsed(family.syntax(tools), family.reply(calls=[("f", {"a": 1})]))
+    assert found == [((0, "f"), '{"a": 1}')]
+
+
 def test_a_schema_may_demand_text_that_spells_a_control_token(inputs):
     request = GenerateRequest("a", schema={"const": "<think><|end|>"})
     babbler = Babbler(QWEN_JSON.tokenizer(), 0)
