@@ -23,6 +23,7 @@ class Type(enum.IntEnum):
     Q8_0 = 8
     I8 = 24
     I32 = 26
+    BF16 = 30
 
 
 class DeviceType(enum.IntEnum):
@@ -109,6 +110,7 @@ C_TYPES = {
 # By signature, in the letters above: the result, and then the arguments.
 SIGNATURES = {
     "s:": "version",
+    "i:": "cpu_has_avx2 cpu_has_avx512_bf16",
     "z:": "tensor_overhead",
     "p:I": "init",
     "p:i": "backend_dev_by_type get_type_traits",
@@ -163,6 +165,7 @@ SIGNATURES = {
     "z:ipplllp": "quantize_chunk",
     "p:pppppfff": "flash_attn_ext",
     "p:pppppppl": "gated_delta_net",
+    "p:pillllpipip": "custom_4d",
     "p:ppllllzzzz": "view_4d",
     "p:ppppiiiffffff": "rope_ext",
 }

@@ -8,7 +8,7 @@ import numpy as np
 from evener.errors import InputError
 from evener.planning.memory import GIB
 from evener.planning.model_shape import ModelShape
-from evener.planning.plan import MAX_LAYERS, PlanOptions, PlanRequest, check_split
+from evener.planning.plan import MAX_LAYERS, MAX_TOKENS, PlanOptions, PlanRequest, check_split
 from evener.records import check_range, did_you_mean
 from planner_svc.constants import Constants
 from planner_svc.cost.engines import ENGINES
@@ -17,8 +17,9 @@ from planner_svc.cost.tables import COST_MODELS
 from planner_svc.hardware.resolve import ResolvedDevice, resolve_devices
 
 DEFAULT_CONTEXT = 8192
-# A CPU streams no weights, so a larger chunk gains next to nothing and holds up other slots.
-MAX_CPU_CHUNK = 512
+# A CPU streams no weights, so a larger chunk gains next to nothing and holds up other slots,
+# once each expert gets enough of its tokens for the matrix kernels.
+CPU_CHUNK, _CPU_TOKENS_PER_EXPERT = 512, 40
 _MIN_COUNTS_PER_EXPERT = 100
 
 
@@ -34,7 +35,9 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
     prompt_tokens = options.prompt_tokens or max(1, context // 2)
     if prompt_tokens > context:
         raise InputError(f"--prompt-tokens {prompt_tokens} is more than --context {context}.")
-    on_cpus = all(device.is_cpu for device in devices)
+    experts = max(layer.experts for layer in shape.layers)
+    cpu_chunk = max(CPU_CHUNK, _CPU_TOKENS_PER_EXPERT * experts // max(1, shape.top_k))
+    most_chunk = cpu_chunk if all(device.is_cpu for device in devices) else MAX_TOKENS
     return Problem(
         shape=shape,
         options=options,
@@ -43,7 +46,7 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
         slots=options.slots or engine.default_slots,
         context=context,
         prompt_tokens=prompt_tokens,
-        chunks=_chunks(options, prompt_tokens, on_cpus),
+        chunks=_chunks(options, prompt_tokens, most_chunk),
         hit_curve=_hit_curve(request),
     )
 
@@ -86,13 +89,13 @@ def _hit_curve(request: PlanRequest) -> tuple[float, ...]:
     return tuple(steps.tolist())
 
 
-def _chunks(options: PlanOptions, tokens: int, on_cpus: bool) -> tuple[int, ...]:
+def _chunks(options: PlanOptions, tokens: int, most: int) -> tuple[int, ...]:
     if options.chunk:
         return (options.chunk,)
     if fixed := COST_MODELS[options.cost_model].FIXED_CHUNK:
-        return (MAX_CPU_CHUNK if on_cpus else fixed,)
+        return (min(fixed, most),)
     offered = ENGINES[options.engine].chunk_sizes
-    sizes = [size for size in offered if size <= MAX_CPU_CHUNK or not on_cpus]
+    sizes = [size for size in offered if size <= most]
     # Of sizes that cut the prompt into as many chunks, the smallest leaves the most room.
     by_count = {math.ceil(tokens / size): size for size in reversed(sizes)}
     return tuple(sorted(by_count.values()))

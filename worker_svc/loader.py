@@ -23,6 +23,7 @@ from evener.planning.misses import default_pcie_frac
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml.backend import Executors, GgmlBackend
 from worker_svc.backends.ggml.caches import allocate_caches
+from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.moe import ResidentExperts
 from worker_svc.backends.ggml.ops import StageTensors
@@ -125,11 +126,14 @@ def _on_cpu(
         )
     # Repacked weights cannot be paged out, and this host's other workers may be repacking too.
     model_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    repack = model_bytes - checkpoint.shape.host_only_bytes + kv_bytes < free_bytes
+    model_bytes -= checkpoint.shape.host_only_bytes
+    repack = model_bytes + kv_bytes < free_bytes
     if not repack:
         log.warning("the model exceeds free memory, so its weights stay mapped, which is slower")
-    tensors, executors = stage_tensors(spec, model, device, repack), Executors(device)
-    experts = _resident_experts(model, device, repack)
+    may_map, executors = 2 * model_bytes + kv_bytes < free_bytes, Executors(device)
+    prefill = CpuPrefill(model.dense_weights, may_map)
+    tensors = dataclasses.replace(stage_tensors(spec, model, device, repack), cpu_prefill=prefill)
+    experts = ResidentExperts(_load_experts(model, device, repack), prefill)
     main = GgmlBackend(model, tensors, experts, executors, spec.slots + spec.spec, meter)
     return [
         main,
@@ -184,14 +188,12 @@ def _draft_backend(
     device = executors.decode.device
     window = 2 * spec.spec  # a pass runs the accepted drafts again, before its own
     tensors = stage_tensors(spec, draft, device, repack, loaded=main.weights, drafts=window)
-    experts = _resident_experts(draft, device, repack)
+    experts = ResidentExperts(_load_experts(draft, device, repack))
     return GgmlBackend(draft, tensors, experts, executors, spec.slots + window, meter)
 
 
-def _resident_experts(model: Model, device: GgmlDevice, repack: bool) -> ResidentExperts:
-    return ResidentExperts(
-        load_weights(device, [*itertools.chain(*model.experts.values())], repack)
-    )
+def _load_experts(model: Model, device: GgmlDevice, repack: bool) -> dict[str, PlacedTensor]:
+    return load_weights(device, [*itertools.chain(*model.experts.values())], repack)
 
 
 def stage_tensors(

@@ -17,7 +17,7 @@ Size = TypeVar("Size", int, Floats)
 GIB = 2**30
 KV_PADDING = 256  # tokens: a cache's capacity, and the length that attention reads, are multiples
 KV_BYTES_PER_ELEMENT: dict[KvFormat, float] = {"f32": 4, "f16": 2, "int8": 34 / 32}  # Q8_0
-CPU_RUNTIME_BYTES = 200_000_000  # a worker process, its libraries and its decode graphs
+CPU_RUNTIME_BYTES = 400_000_000  # a worker process, its decode graphs, and torch for prefill
 
 # On a card, missed experts pass through a ring for chunks, one for short prompts, or decode's bay.
 PREFETCH_RING_BYTES, PREFETCH_RING_BAYS = 192_000_000, 4

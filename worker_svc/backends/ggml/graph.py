@@ -101,9 +101,9 @@ class Graph:
         self._ops_left = 0
         self._made: dict[Hashable, Any] = {}
 
-    def op(self, name: str, *arguments: GgmlTensor | float | None, rank: int = 0) -> Node:
+    def op(self, name: str, *arguments: object, rank: int = 0) -> Node:
         """Call `ggml_<name>`. The result has its first argument's rank, unless one is given."""
-        passed = [self._operand(x) if isinstance(x, GgmlTensor) else x for x in arguments]
+        passed = [self.operand(x) if isinstance(x, GgmlTensor) else x for x in arguments]
         pointer = getattr(lib, name)(self._context(), *passed)
         self._segment.tensors += _MOST_TENSORS_PER_OP + len(passed)
         first = arguments[0]
@@ -137,7 +137,7 @@ class Graph:
 
     def keep(self, node: Node) -> None:
         """Compute it, after all that was kept before."""
-        self._segment.roots.append(self._operand(node))
+        self._segment.roots.append(self.operand(node))
 
     def store(self, value: Node, target: Node) -> None:
         assert target.segment in (None, self._segment), "a view from before a break is a copy"
@@ -159,7 +159,8 @@ class Graph:
         """Break the cycle through its nodes, so that a dropped program frees its memory at once."""
         self._made.clear()
 
-    def _operand(self, tensor: GgmlTensor) -> int:
+    def operand(self, tensor: GgmlTensor) -> int:
+        """The pointer by which the next operation is to read it."""
         if not isinstance(tensor, Node):
             self.owned.append(tensor)
         elif tensor.segment not in (None, self._segment):

@@ -15,10 +15,12 @@ from evener.checkpoint.formats import NVFP4
 from evener.ggml import PREC_BF16, lib
 from evener.models.ops import OAI_ALPHA, OAI_LIMIT, Activation, ExpertWeights, Routing, Weight
 from worker_svc.backends.batch import Batch
+from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.graph import Node
 from worker_svc.backends.ggml.tensor import GgmlTensor
 
 _LEAST_F16 = 2.0**-14
+_LEAST_VECTORISED_TOKENS = 16
 
 
 class Experts(Protocol):
@@ -43,8 +45,10 @@ class Experts(Protocol):
 class ResidentExperts:
     """All of them lie on the device like any other weight, as on a CPU stage."""
 
-    def __init__(self, tensors: Mapping[str, GgmlTensor]) -> None:
-        self._tensors = tensors
+    def __init__(
+        self, tensors: Mapping[str, GgmlTensor], cpu_prefill: CpuPrefill | None = None
+    ) -> None:
+        self._tensors, self._cpu_prefill = tensors, cpu_prefill
 
     def step(self, batch: Batch) -> AbstractContextManager[None]:
         return nullcontext()
@@ -52,7 +56,11 @@ class ResidentExperts:
     def start(
         self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
     ) -> Callable[[], Node]:
-        stack = weights.like(self._tensors[weight.name] for weight in weights)
+        parts = [self._tensors[weight.name] for weight in weights]
+        if (cpu := self._cpu_prefill) and not is_decode:
+            rows = math.prod(topk_ids.shape) // weights.down.shape[0]  # of an average expert
+            parts = [cpu.matrix(*each, rows) for each in zip(parts, weights, strict=True)]
+        stack = weights.like(parts)
         return lambda: run_experts(stack, x, topk_ids)
 
     def take_routing_counts(self) -> NDArray[np.int64]:
@@ -139,7 +147,8 @@ def widen_sums(product: Node) -> None:
 
 def weighted_sum(outputs: Node, topk_weights: Node) -> Node:
     graph, (tokens, top_k, hidden) = outputs.graph, outputs.shape
-    if not graph.device.is_card:  # one node, since each costs the CPU's threads a barrier
+    # One node, since each costs the CPU's threads a barrier. It is not vectorised, though.
+    if not graph.device.is_card and tokens < _LEAST_VECTORISED_TOKENS:
         return graph.op("dsv4_hc_pre", outputs, topk_weights.reshape(tokens, top_k), rank=2)
     weighted = outputs * topk_weights
     stride = weighted.struct.nb

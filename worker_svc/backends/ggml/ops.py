@@ -23,6 +23,7 @@ from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml import moe, recurrent
 from worker_svc.backends.ggml.attention import AttentionBuilder, positions
 from worker_svc.backends.ggml.caches import GgmlCache
+from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.graph import Graph, Node
 from worker_svc.backends.ggml.tensor import PlacedTensor, floats, ints
 from worker_svc.backends.storage import EmbeddingTables
@@ -37,6 +38,7 @@ class StageTensors:
     weights: Mapping[str, PlacedTensor]
     tables: EmbeddingTables
     caches: Mapping[CacheKey, GgmlCache]
+    cpu_prefill: CpuPrefill | None = None
 
 
 class GgmlOps:
@@ -61,6 +63,8 @@ class GgmlOps:
 
     def linear(self, x: Node, weight: Weight, overflows_f16: bool = False) -> Node:
         matrix = self._tensors.weights[weight.name]
+        if (cpu := self._tensors.cpu_prefill) and not self._batch.is_decode:
+            return cpu.product(matrix, weight, x) * weight.scale
         product = self._op("mul_mat", matrix, x, rank=len(x.shape))
         if overflows_f16 or matrix.struct.type == NVFP4.id:
             moe.widen_sums(product)
