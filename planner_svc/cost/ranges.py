@@ -12,10 +12,10 @@ Factors = tuple[float, float]  # measured over predicted speed: the least and th
 
 # Eight in ten published runs, each predicted without its rig: `make bench NAME=planner-field`.
 _PUBLISHED: dict[tuple[EngineName, Phase], Factors] = {
-    ("llama.cpp", "prompt"): (0.80, 1.40),
-    ("llama.cpp", "decode"): (0.90, 1.25),
-    ("strata", "prompt"): (0.57, 1.46),
-    ("strata", "decode"): (0.55, 1.32),
+    ("llama.cpp", "prompt"): (0.79, 1.44),
+    ("llama.cpp", "decode"): (0.91, 1.25),
+    ("strata", "prompt"): (0.64, 1.43),
+    ("strata", "decode"): (0.56, 1.32),
 }
 # Where nothing has been measured, the widest of those.
 _UNCHECKED: Factors = min(x for x, _ in _PUBLISHED.values()), max(x for _, x in _PUBLISHED.values())
