@@ -47,8 +47,9 @@ _LARGE_MOE = _MOE.model_copy(
 )
 _GBPS_FOR_LARGE = 100  # a device that is faster on the small models is barely occupied by them
 
-_FEW_TOKENS, _LEAST_CHUNK, _CHUNK_MS = 16, 64, 1000
-_CPU_CHUNK, _CARD_CHUNK = 256, 2048
+_FEW_TOKENS, _CHUNK_MS = 16, 1000
+# The least and the most tokens of the chunk. Below 128 the CPU uses other kernels.
+_CPU_CHUNKS, _CARD_CHUNKS = (128, 256), (64, 2048)
 _DEPTHS = 512, 8192
 # A plain layer launches up to this many times the kernels of a dense one.
 _MOST_KERNELS = 3
@@ -155,8 +156,8 @@ def _sample_speeds(
     # Deep enough that attention outweighs a layer's other arithmetic.
     depth = int(np.clip(layers[-1].flops_per_token / shape.query_width / 2, *_DEPTHS))
     is_card = isinstance(hardware, Gpu) and not hardware.device.is_host
-    chunk = _CARD_CHUNK if is_card else _CPU_CHUNK
-    with sample.loaded(hardware, kv, context=depth + chunk, chunk=chunk) as timer:
+    chunks = _CARD_CHUNKS if is_card else _CPU_CHUNKS
+    with sample.loaded(hardware, kv, context=depth + chunks[1], chunk=chunks[1]) as timer:
         shallow_ms, deep_ms = timer.decode().ms, timer.decode(depth).ms
         # What the dense rate leaves unexplained is fixed cost, as far as that can be. Beyond, it
         # is the formats' being slower to unpack.
@@ -171,7 +172,7 @@ def _sample_speeds(
             "kv_gbps": max(0.02, _rate(kv_bytes, deep_ms, shallow_ms)),
             "step_ms": dense.step_ms,
             "layer_ms": layer_ms,
-            **_prefill_speeds(timer, shape, layers[: sample.period], gbps, depth, chunk),
+            **_prefill_speeds(timer, shape, layers[: sample.period], gbps, depth, chunks),
         }
     if isinstance(hardware, Gpu) and (moe_layers := sum(x.experts > 0 for x in layers)):
         with sample.loaded(hardware, kv, cached_share=0.5) as timer:
@@ -190,12 +191,12 @@ def _prefill_speeds(
     layers: Sequence[LayerShape],
     gbps: float,
     depth: int,
-    largest_chunk: int,
+    chunks: tuple[int, int],
 ) -> dict[str, float]:
     """From a few tokens, a chunk, and the same chunk at a depth."""
     few_ms = sum(timer.prefill(_FEW_TOKENS, 0, len(layers)))
     affordable = 2 ** round(math.log2(_FEW_TOKENS * _CHUNK_MS / few_ms))
-    chunk = min(max(affordable, _LEAST_CHUNK), largest_chunk)
+    chunk = int(np.clip(affordable, *chunks))
     shallow, deep = (timer.prefill(chunk, at, len(layers)) for at in (0, depth))
 
     def attention_flops(position: float) -> float:
