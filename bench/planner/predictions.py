@@ -79,12 +79,13 @@ def _compare(rig: _Rig) -> list[str]:
 
         first = client.get("/v1/plan").json()["plans"][0]
         run()
-        calibrated = client.post("/v1/plan", json={"split": first["split"] or None}).json()
+        reply = client.post("/v1/plan", json={"split": first["split"] or None})
+        calibrated = reply.raise_for_status().json()["plans"][0]
         runs = [run() for _ in range(ROUNDS)]
     cells = [",".join(map(str, first["split"])) or "-"]
     for rate in _RATES:
         speeds = [getattr(stream, rate) for stream in runs]
-        errors = (plan[rate] / median(speeds) - 1 for plan in (first, calibrated["plans"][0]))
+        errors = (plan[rate] / median(speeds) - 1 for plan in (first, calibrated))
         cells += [f"{median(speeds):.0f} ({min(speeds):.0f}-{max(speeds):.0f})"]
         cells += [f"{error:+.0%}" for error in errors]
     return cells

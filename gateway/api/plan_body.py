@@ -53,7 +53,7 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
         given |= parse_context(context)
     elif given.get("max_context"):
         given.setdefault("context", None)
-    flags = ["use_all_devices", "max_context"]
+    flags = [name for name, value in vars(options).items() if isinstance(value, bool)]
     merged = from_json(vars(options) | given, PlanOptions, keys=known, flags=flags)
     if merged.split is not None:
         check_split(merged.split, len(shape.layers), len(merged.devices) or None)
