@@ -57,6 +57,7 @@ def predictions() -> None:
                 mock.patch.dict(os.environ, EVENER_CACHE_DIR=cache),
             ):
                 rows.append([name, *_compare(rig)])
+            print(*rows[-1], sep=" | ", flush=True)
     errors = ["First start", "Calibrated"]
     headers = ["", "Split", "Prefill tok/s", *errors, "Decode tok/s", *errors]
     print_table("Measured speeds, and the errors of their predictions", headers, rows)

@@ -79,7 +79,8 @@ class ProfileStore:
     def add_timings(self, inventory: Inventory, timings: Iterable[StageTiming]) -> None:
         """A timing replaces the stored one, unless that has a kind of step which it lacks."""
         identities = _identities(inventory)
-        for new in timings:
+        # Of alike workers the last counts: the slowest stage, which sets the prefill speed.
+        for new in sorted(timings, key=lambda timing: timing.prompt.total_ms):
             old = self._timings.get(identities[new.device])
             if _kinds(new) >= (_kinds(old) if old else 1):
                 self._timings[identities[new.device]] = new

@@ -34,12 +34,15 @@ class Sample:
     period: int  # so many layers in a row hold every kind of attention
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Sample":
-        """The last layers, since a model's first are often unlike the rest."""
+    def of(cls, checkpoint: Checkpoint, room_bytes: int = 0) -> "Sample":
+        """The last layers, since a model's first are often unlike the rest.
+
+        `room_bytes` lets it keep more experts, and so a truer number of tokens for each.
+        """
         layers, config = checkpoint.shape.layers, checkpoint.config
         kinds = Counter((x.kv_width > 0, x.window > 0) for x in layers)
         period = len(layers) // min(kinds.values())
-        affordable = _SAMPLE_BYTES // max(1, period * layers[-1].expert_bytes)
+        affordable = max(_SAMPLE_BYTES, room_bytes) // max(1, period * layers[-1].expert_bytes)
         cut = _with_experts(checkpoint, min(config.experts, max(2 * config.top_k, affordable)))
         period_bytes = sum(map(_weight_bytes, cut.shape.layers[-period:]))
         count = min(len(layers), period * math.ceil(_SAMPLE_BYTES / period_bytes))
@@ -102,6 +105,10 @@ class Timer:
     def __init__(self, runner: ModelRunner, use_cores: Callable[[bool], None]) -> None:
         self._runner, self._use_cores = runner, use_cores
         self._rng = np.random.default_rng(0)
+
+    def page_in(self, tokens: int) -> None:
+        """Mapped weights are slow the first time that they are read."""
+        self._step(Lane.LONG, tokens, 0, len(self._runner.model.layers))
 
     def decode(self, position: int = 0) -> DecodeTiming:
         """One token, with the cores that a lone request gets."""

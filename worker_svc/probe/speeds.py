@@ -21,8 +21,8 @@ from evener.planning.memory import KV_BYTES_PER_ELEMENT, KvFormat
 from evener.planning.model_shape import LayerShape, ModelShape
 from evener.planning.work import attended_keys, kv_read_bytes, plain_layers, touched_experts
 from worker_svc.backends.interface import OutOfMemoryError
-from worker_svc.hardware import DeviceChoice, Gpu, Hardware, open_hardware, with_device
-from worker_svc.probe.host import usable_cores
+from worker_svc.hardware import Cpu, DeviceChoice, Gpu, Hardware, open_hardware, with_device
+from worker_svc.probe.host import available_ram_bytes, usable_cores
 from worker_svc.probe.link import link_gbps, link_timer
 from worker_svc.probe.random_model import write_random_model
 from worker_svc.probe.sample import Sample, Timer
@@ -50,11 +50,15 @@ _GBPS_FOR_LARGE = 100  # a device that is faster on the small models is barely o
 _FEW_TOKENS, _CHUNK_MS = 16, 1000
 # The least and the most tokens of the chunk. Below 128 the CPU uses other kernels.
 _CPU_CHUNKS, _CARD_CHUNKS = (128, 256), (64, 2048)
+_MOST_BYTES = 2**32  # of experts, which take seconds to load
 _DEPTHS = 512, 8192
 # A plain layer launches up to this many times the kernels of a dense one.
 _MOST_KERNELS = 3
 # A difference of two timings is taken as at least this share of the longer, against noise.
 _LEAST_DIFFERENCE = 0.05
+# Attention's rates come from small differences, and a long context multiplies them. One that is
+# more times slower than this beside the weights' is put down to a stall.
+_SLOWEST_ATTENTION = 8
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,11 @@ def measure(hardware: Hardware, served: ServedModel | None = None) -> Speeds:
     """On the model's own layers and formats, or on random ones if there is none or no room."""
     dense, figures = _dense_speeds(hardware), None
     if served:
-        sample = Sample.of(open_checkpoint(served.model, served.quantize))
+        # The CPU's kernels depend on the tokens that an expert gets, and its RAM is plentiful.
+        room_bytes = (
+            min(available_ram_bytes() // 4, _MOST_BYTES) if isinstance(hardware, Cpu) else 0
+        )
+        sample = Sample.of(open_checkpoint(served.model, served.quantize), room_bytes)
         with suppress(NoRoomError, OutOfMemoryError):
             figures = _sample_speeds(hardware, sample, served.kv, dense)
     if not figures:
@@ -158,6 +166,8 @@ def _sample_speeds(
     is_card = isinstance(hardware, Gpu) and not hardware.device.is_host
     chunks = _CARD_CHUNKS if is_card else _CPU_CHUNKS
     with sample.loaded(hardware, kv, context=depth + chunks[1], chunk=chunks[1]) as timer:
+        if isinstance(hardware, Cpu):
+            timer.page_in(chunks[0])
         shallow_ms, deep_ms = timer.decode().ms, timer.decode(depth).ms
         # What the dense rate leaves unexplained is fixed cost, as far as that can be. Beyond, it
         # is the formats' being slower to unpack.
@@ -169,7 +179,7 @@ def _sample_speeds(
         kv_bytes = sum(kv_read_bytes(shape, x, depth, KV_BYTES_PER_ELEMENT[kv]) for x in layers)
         figures = {
             "decode_gbps": gbps,
-            "kv_gbps": max(0.02, _rate(kv_bytes, deep_ms, shallow_ms)),
+            "kv_gbps": max(0.02, gbps / _SLOWEST_ATTENTION, _rate(kv_bytes, deep_ms, shallow_ms)),
             "step_ms": dense.step_ms,
             "layer_ms": layer_ms,
             **_prefill_speeds(timer, shape, layers[: sample.period], gbps, depth, chunks),
@@ -214,9 +224,10 @@ def _prefill_speeds(
     token_ms = (chunk_ms - few_ms) / (chunk - _FEW_TOKENS)
     fixed_ms = min(max(0, few_ms - _FEW_TOKENS * token_ms), max(0, few_ms))
     flops, explained_ms = sum(x.flops_per_token for x in layers), sum(shallow) - chunk_ms + fixed_ms
+    gflops = max(0.2, _rate(chunk * flops, sum(shallow), explained_ms))
     return {
-        "prompt_gflops": max(0.2, _rate(chunk * flops, sum(shallow), explained_ms)),
-        "attention_gflops": attention_gflops,
+        "prompt_gflops": gflops,
+        "attention_gflops": max(attention_gflops, gflops / _SLOWEST_ATTENTION),
         "prefill_layer_ms": fixed_ms / sum(plain_layers(shape, x) for x in layers),
     }
 
