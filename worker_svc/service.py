@@ -163,6 +163,8 @@ class _Servicer:
     async def _hold(
         self, spec: StageSpec, loaded: _LoadedStage, links: AsyncExitStack
     ) -> AsyncGenerator[worker_pb2.StageEvent, None]:
+        if not self._measuring:
+            self._measured_on = ServedModel(spec.model, spec.quantize, spec.kv)
         link_gbps = (await self._speeds()).h2d_gbps
         runner = await self._on_compute_thread(load_stage, spec, self._hardware, link_gbps)
         if runner.model.is_last == bool(spec.next_worker):

@@ -27,7 +27,8 @@ async def test_a_probed_card_and_a_cpu_stage_choose_the_reference_tokens(card, m
     specs = [spec_for(model, 0, 2, 0.6, pcie_frac=0.5), spec_for(model, 2, 3)]
     reference, position, tokens = Stages.reference(model), 0, prompt(40)
     with services(worker(card), ("worker", "--threads", 1)) as workers:
-        (device,) = (await describe(workers[0])).devices
+        served = {"model": specs[0].model, "quantize": "none", "kv": specs[0].kv}
+        (device,) = (await describe(workers[0], **served)).devices
         assert device.kind == "gpu" and 0 < device.free_gib <= 1.25
         assert device.h2d_gbps and device.prompt_gflops and device.decode_gbps
         async with driving(workers, specs) as driver:

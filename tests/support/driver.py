@@ -18,10 +18,11 @@ from evener.v1 import worker_pb2, worker_pb2_grpc
 from gateway.cluster.pipeline import Pipeline
 
 
-async def describe(worker: str) -> Inventory:
+async def describe(worker: str, **served: str) -> Inventory:
+    request = worker_pb2.DescribeRequest(**served)
     async with connect(Address.parse(worker)) as channel:
         with remote_errors(worker):
-            reply = await worker_pb2_grpc.WorkerStub(channel).Describe(worker_pb2.DescribeRequest())
+            reply = await worker_pb2_grpc.WorkerStub(channel).Describe(request)
     return from_message(reply.inventory, Inventory)
 
 

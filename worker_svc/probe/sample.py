@@ -152,7 +152,8 @@ class Timer:
 def _medians(
     run: Callable[[], list[float]], most_runs: int, milliseconds: Callable[[list[float]], float]
 ) -> list[float]:
-    runs = [run()]
+    """Of two runs at least, and then the lower, since a card compiles kernels in the first."""
+    runs = [run(), run()]
     while len(runs) < most_runs and sum(map(milliseconds, runs)) < 1e3 * _LONGEST_TIMING_S:
         runs.append(run())
     return [statistics.median_low(column) for column in zip(*runs, strict=True)]
