@@ -38,6 +38,8 @@ class StageSpec:
     draft: str = ""
     draft_layer_cost: float = 0.0
     reserve_bytes: int = 0
+    kv_tokens: int = 0
+    kv_resident: int = 0
 
     def __post_init__(self) -> None:
         check_formats(self.quantize, self.kv)
