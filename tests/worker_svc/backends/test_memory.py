@@ -185,6 +185,7 @@ def test_a_cards_peak_memory_stays_within_the_plan_while_it_lends(
 ):
     monkeypatch.setattr(memory, "PREFETCH_RING_BYTES", 0)
     monkeypatch.setattr(memory, "MISS_RING_BYTES", 0)
+    monkeypatch.setattr(memory, "DECODE_BAY_BYTES", 0)
     model = family_model(tmp_path, "granitemoe", layers=6, experts=64, top_k=4)
     plan = stage_memory(model.shape, range(6), slots=3, context=256, chunk=3, kv="f32")
     planned = plan.kv_bytes + plan.buffer_bytes + expert_bytes(model) // 2
@@ -194,7 +195,7 @@ def test_a_cards_peak_memory_stays_within_the_plan_while_it_lends(
         stages.logits((0, 0, prompt(200)))
         assert stages.experts.cache.is_lending
         stages.converse()
-    rings = 6 * (model.shape.layers[0].expert_bytes + 3 * 4096)  # which a card's runtime covers
+    rings = 7 * (model.shape.layers[0].expert_bytes + 3 * 4096)  # which a card's runtime covers
     assert 0.95 * planned < live_bytes[1] <= planned + rings + plan.buffer_bytes < 1.1 * planned
 
 
