@@ -47,7 +47,7 @@ class Request:
     max_tokens: int
     sampling: Sampling
     stop_tokens: frozenset[int] = frozenset()
-    last_message_end: int = 0  # where the next turn is likely to diverge from this prompt
+    landmarks: tuple[int, ...] = ()  # where later prompts are likely to diverge from this one
     constraint: Constraint | None = None
     reasoning_budget: Budget | None = None
     reuses_cache: bool = True

@@ -260,7 +260,7 @@ class Scheduler:
         end = min(end, start + self._capacity.chunk)
         if self._capacity.state_tokens:
             # Recurrent state is saved only where a chunk ends, so end one where turns diverge.
-            landmarks = request.last_message_end, conversation.prefill_end - 1
+            landmarks = *request.landmarks, conversation.prefill_end - 1
             end = min(at for at in (end, *landmarks) if at > start)
             conversation.snapshots = snapshots_after_chunk(
                 conversation.snapshots, end, is_landmark=end in landmarks

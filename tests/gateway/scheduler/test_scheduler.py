@@ -71,11 +71,9 @@ def test_under_any_load_each_request_gets_the_tokens_that_it_gets_alone(seed, ca
         fresh = rng.choices(range(3), k=rng.choice([0, 1, 3, 10, 40, 120]))
         wanted[name] = rng.choice([1, 2, 9, 20])
         tokens = history + fresh or [0]
-        last_message_end = len(tokens) - rng.randint(0, 4)
+        landmarks = rng.randint(0, len(tokens)), len(tokens) - rng.randint(0, 4)
         stop_tokens = frozenset(rng.sample(range(3), k=rng.choice([0, 0, 1])))
-        run.submit(
-            name, tokens, wanted[name], last_message_end=last_message_end, stop_tokens=stop_tokens
-        )
+        run.submit(name, tokens, wanted[name], landmarks=landmarks, stop_tokens=stop_tokens)
         reply = alone(tokens, wanted[name], capacity.stages)
         wanted[name] = next((n for n, x in enumerate(reply, 1) if x in stop_tokens), len(reply))
         if rng.random() < 0.25:
@@ -284,7 +282,7 @@ class TestRecurrentReuse:
             ("side", prompt(30)),
             ("second", first[:kept] + [7] * 20),
         ):
-            reply = run.submit(name, tokens, 3, last_message_end=len(tokens) - 5)
+            reply = run.submit(name, tokens, 3, landmarks=(len(tokens) - 5,))
             run.run()
         assert_as_alone(run)
         return reply.cached_tokens
