@@ -135,7 +135,7 @@ class InputProcessor:
             max_tokens=min(max(limit, 1), room),  # the prompt's last token runs only to sample one
             sampling=sampling,
             stop_tokens=frozenset() if asked.ignore_eos else stop_tokens,
-            landmarks=(prompt.last_message_end,),
+            landmarks=prompt.landmarks,
             constraint=constraint,
             reasoning_budget=ReasoningBudget(budget, self._codec, syntax) if has_budget else None,
             reuses_cache=asked.cache_prompt,

@@ -1,5 +1,6 @@
 """Runs a model's chat template in a sandbox."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ class ChatTemplate:
     """A template, and what trying it shows of what it accepts."""
 
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        # Some templates append to lists of their own. All that they are given is a copy.
+        # Not the immutable sandbox, since some templates append to lists of their own.
         environment = SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
         )
@@ -63,7 +64,8 @@ class ChatTemplate:
             raise InputError(f"This model {self.fault}. Send it text, at /v1/completions.")
         ours = {"messages": list(messages), "add_generation_prompt": open_reply}
         try:
-            return self._template.render(variables | self._given | ours)
+            # It may change what it is given, which later renderings and requests share.
+            return self._template.render(copy.deepcopy(variables | self._given | ours))
         except Exception as error:  # it is a program, and may fail in any way on what it is given
             raise InputError(f"The model's chat template refused the messages: {error}") from None
 

@@ -1,5 +1,6 @@
 """A chat as the tokens of its prompt, and the syntax of the reply that they open."""
 
+import itertools
 import json
 import secrets
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from evener.errors import InputError
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
 from gateway.text.codec import Codec
+from gateway.text.landmarks import message_ends, system_end
 from gateway.text.messages import normalise_messages
 from gateway.text.reasoning import THINK, ReasoningFormat
 from gateway.text.reply import Reasoning, Syntax
@@ -18,7 +20,7 @@ from gateway.text.tool_calls.formats import TOOL_FORMATS, ToolFormat
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
-    last_message_end: int = 0  # where the reply is opened
+    landmarks: tuple[int, ...] = ()  # ascending: where later prompts are likely to diverge
     syntax: Syntax = field(default_factory=Syntax)
     text: str = ""  # of a chat
 
@@ -39,13 +41,14 @@ def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
         )
     if not chat.callable_tools and not _can_forbid_calls(codec):
         chat = replace(chat, tools=(), allowed_tools=())
+    renderer = _Renderer(codec, chat)
     try:
-        text, opening, reasoning = _render(codec, chat)
+        text, reasoning = renderer.prompt()
     except InputError as error:
         raise InputError(guard.reveal(str(error))) from None
     plain = guard.reveal(text)
     refuse_far_too_long(codec.tokenizer, plain, context)
-    tokens = guard.encode(text)
+    tokens, landmarks = guard.encode_with_positions(text, renderer.landmarks(text))
 
     tool_format = template.tool_format if chat.tools else None
     # An answer that is continued has all of its framing behind it.
@@ -63,7 +66,7 @@ def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
         withholds_tools=len(chat.callable_tools) < len(chat.tools),
         marker_tokens={m: id for id, m in guard.control_tokens.items() if m in markers},
     )
-    return Prompt(tokens, len(tokens) - len(guard.encode(opening)), syntax, plain)
+    return Prompt(tokens, tuple(sorted(set(landmarks) - {0})), syntax, plain)
 
 
 def _can_forbid_calls(codec: Codec) -> bool:
@@ -75,25 +78,50 @@ def _can_forbid_calls(codec: Codec) -> bool:
     return format is not None and format.starts[0] in codec.guard.control_tokens.values()
 
 
-def _render(codec: Codec, chat: Chat) -> tuple[str, str, Reasoning]:
-    """The prompt's text, the end of it that opens the reply, and whether that reply reasons."""
-    template, marks = codec.template, codec.reasoning_format
-    variables, end = _variables(codec, chat), secrets.token_hex(16)
-    tidied = normalise_messages(chat.messages, template, reasons=marks is not None)
-    if chat.continues:
-        tidied[-1] = replace(tidied[-1], content=tidied[-1].content + end)
-    messages = [_message(codec, each) for each in tidied]
-    if variables["tools"] and template.tool_format and not template.lists_tools:
-        messages = _with_tools_described(messages, variables["tools"], template.tool_format)
-    closed = template.render(messages, variables, open_reply=False)
-    if chat.continues:
-        if end not in closed:
-            raise InputError("The model's chat template drops the message to be continued.")
-        return closed.partition(end)[0], "", "none"
+class _Renderer:
+    """Renders a chat, and other messages with its tools and variables."""
 
-    text = template.render(messages, variables, open_reply=True)
-    text, reasoning = _with_reasoning(text, marks, variables.get("enable_thinking") is not False)
-    return text, text.removeprefix(closed) if text.startswith(closed) else "", reasoning
+    def __init__(self, codec: Codec, chat: Chat) -> None:
+        self._codec, self._chat, self._variables = codec, chat, _variables(codec, chat)
+        self._messages = self._normalised(chat.messages)
+
+    def prompt(self) -> tuple[str, Reasoning]:
+        """The prompt's text, and whether the reply that it opens reasons."""
+        if not self._chat.continues:
+            text = self._render(self._messages, open_reply=True)
+            is_wanted = self._variables.get("enable_thinking") is not False
+            return _with_reasoning(text, self._codec.reasoning_format, is_wanted)
+        *earlier, last = self._messages
+        end = secrets.token_hex(16)
+        text = self._render([*earlier, replace(last, content=last.content + end)], open_reply=False)
+        if end not in text:
+            raise InputError("The model's chat template drops the message to be continued.")
+        return text.partition(end)[0], "none"
+
+    def landmarks(self, text: str) -> list[int]:
+        """As offsets in the prompt's text."""
+        offsets = message_ends(text, self._messages, self._attempt)
+        system = list(itertools.takewhile(lambda each: each.role == "system", self._chat.messages))
+        if system or self._variables["tools"]:
+            offsets.append(system_end(text, system, lambda m: self._attempt(self._normalised(m))))
+        return offsets
+
+    def _normalised(self, messages: Sequence[Message]) -> list[Message]:
+        reasons = self._codec.reasoning_format is not None
+        return normalise_messages(messages, self._codec.template, reasons)
+
+    def _render(self, messages: Sequence[Message], open_reply: bool) -> str:
+        template, tools = self._codec.template, self._variables["tools"]
+        described = [_message(self._codec, each) for each in messages]
+        if tools and template.tool_format and not template.lists_tools:
+            described = _with_tools_described(described, tools, template.tool_format)
+        return template.render(described, self._variables, open_reply)
+
+    def _attempt(self, messages: Sequence[Message]) -> str:
+        try:
+            return self._render(messages, open_reply=False)
+        except InputError:
+            return ""
 
 
 def _with_reasoning(

@@ -1,5 +1,6 @@
 """Builds a tokenizer from a GGUF's metadata, and encodes prompts with it safely."""
 
+import bisect
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -169,14 +170,18 @@ def _sentence_piece(
 
 
 def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError("The prompt holds half of a surrogate pair, so it is not text.") from None
+    _check_is_text(text)
     # Only the batch calls release the interpreter lock while they work.
     (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     ids: list[int] = encoding.ids
     return ids
+
+
+def _check_is_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError("The prompt holds half of a surrogate pair, so it is not text.") from None
 
 
 def refuse_far_too_long(tokenizer: Tokenizer, text: str, context: int) -> None:
@@ -253,9 +258,27 @@ class ControlTokenGuard:
         return self._hidden.sub(lambda found: bytes.fromhex(found[1]).decode(), text)
 
     def encode(self, rendered: str) -> list[int]:
-        text = self.reveal(self._control.sub(lambda found: self._prefix + found[0], rendered))
+        return self._real(encode(self._twin, self._for_twin(rendered)))
+
+    def encode_with_positions(
+        self, rendered: str, offsets: Sequence[int]
+    ) -> tuple[list[int], list[int]]:
+        """The tokens, and for each offset in the text, how many of them lie wholly before it."""
+        _check_is_text(text := self._for_twin(rendered))
+        (encoding,) = self._twin.encode_batch([text], add_special_tokens=False)
+        indices = range(len(encoding))
+        positions = [
+            bisect.bisect_right(indices, end, key=lambda index: encoding.token_to_chars(index)[1])
+            for end in (len(self._for_twin(rendered[:offset])) for offset in offsets)
+        ]
+        return self._real(encoding.ids), positions
+
+    def _for_twin(self, rendered: str) -> str:
+        return self.reveal(self._control.sub(lambda found: self._prefix + found[0], rendered))
+
+    def _real(self, twin_ids: list[int]) -> list[int]:
         real = self._real_ids
-        return [real.get(id, id) for id in encode(self._twin, text)]
+        return [real.get(id, id) for id in twin_ids]
 
     def _placeholder(self, text: str) -> str:
         return f"{self._nonce}{text.encode().hex()}x"

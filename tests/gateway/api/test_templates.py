@@ -1,44 +1,27 @@
 """Each family's published chat template, from the pinned llama.cpp's source, in all three APIs."""
 
-import dataclasses
 import functools
 import json
 
 import pytest
 
-from evener.checkpoint.disk_cache import cache_dir
 from gateway.text.chat import Chat, Message, Tool, ToolCall
 from gateway.text.codec import load_codec
 from gateway.text.prompt import chat_prompt
 from gateway.text.reasoning import THINK, find_reasoning_format
 from tests.support.fakes.dialects import CALLS, WEATHER
-from tests.support.fakes.families import FAMILIES, parsed
-from worker_svc.setup.source import llama_cpp_source
+from tests.support.fakes.families import parsed
+from tests.support.published import PUBLISHED, published
 
 pytestmark = pytest.mark.templates
 
-USERS_CACHE = cache_dir()  # where `evener setup` may have fetched the source already
-PUBLISHED = {name: family for family in FAMILIES.values() for name in family.published}
 FUNCTION = {"name": "weather", "description": "Forecasts.", "parameters": WEATHER}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 ASK = {"role": "user", "content": "Weather?"}
 
 
-@pytest.fixture(scope="module")
-def published(own_environment):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("EVENER_CACHE_DIR", str(USERS_CACHE))
-        folder = llama_cpp_source() / "models" / "templates"
-
-    def get(name):
-        template = (folder / f"{name}.jinja").read_text("utf-8")
-        return dataclasses.replace(PUBLISHED.get(name, FAMILIES["qwen3"]), template=template)
-
-    return get
-
-
 @pytest.fixture(params=PUBLISHED)
-def dialect(request, published):
+def dialect(request):
     return published(request.param)
 
 
@@ -227,7 +210,7 @@ def test_a_named_strict_tool_is_called_once_reasoning_has_had_its_budget(client,
 
 
 @pytest.mark.parametrize("name", [*PUBLISHED, "google-gemma-2-2b-it"])
-def test_a_system_message_reaches_the_model_wherever_it_stands(renderers, published, name):
+def test_a_system_message_reaches_the_model_wherever_it_stands(renderers, name):
     ours = renderers(published(name))[0]
     system, hi, answer = Message("system", "Be brief."), Message(**ASK), Message("assistant", "a")
     for chat in ([system], [system, hi], [hi, system], [hi, answer, system, hi]):
@@ -235,7 +218,7 @@ def test_a_system_message_reaches_the_model_wherever_it_stands(renderers, publis
 
 
 @pytest.mark.parametrize("name", ["LFM2.5-8B-A1B", "poolside-Laguna-XS.2"])
-def test_a_template_with_generation_tags_renders_as_in_transformers(renderers, published, name):
+def test_a_template_with_generation_tags_renders_as_in_transformers(renderers, name):
     ours, theirs = renderers(published(name))
     turns = [ASK, {"role": "assistant", "content": "Where?"}, ASK]
     assert "endgeneration" in published(name).template

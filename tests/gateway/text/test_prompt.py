@@ -15,6 +15,7 @@ from gateway.text.chat import Chat, Message, Tool, ToolCall
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.codec import Codec, load_codec
 from gateway.text.prompt import chat_prompt
+from gateway.text.template_habits import QUESTION
 from gateway.text.tokenizer import encode, tokenizer_from_gguf
 from tests.support.fakes.dialects import DIALECTS, QWEN_JSON, QWEN_XML, WEATHER
 from tests.support.fakes.families import FAMILIES, parsed
@@ -65,7 +66,7 @@ def test_an_ordinary_chat_has_the_tokens_that_transformers_gives_it(folders, mod
         for opens in (True, False)
     )
     prompt = chat_prompt(codec, Chat(messages, tools), CONTEXT)
-    assert (prompt.tokens, prompt.last_message_end) == (whole, len(closed))
+    assert (prompt.tokens, prompt.landmarks[-1]) == (whole, len(closed))
 
 
 @pytest.mark.parametrize("model", [*DIALECTS, GRANITE])
@@ -192,6 +193,16 @@ def test_a_format_adds_the_tokens_that_end_its_turns():
 
 def test_the_body_of_a_generation_tag_is_rendered():
     assert rendered(with_template("a{% generation %}b{% endgeneration %}"), HI) == "ab"
+
+
+def test_a_template_that_changes_what_it_is_given_changes_no_later_rendering():
+    changes = "{% set _ = tools.append(0) if tools %}{% set _ = messages[0].update(content='') %}"
+    codec = with_template(
+        "{# <|tool_call|> #}{{ messages[0].content }} {{ (tools or []) | length }}" + changes
+    )
+    prompt = chat_prompt(codec, Chat([HI], [Tool("f")]), CONTEXT)
+    assert (prompt.text, prompt.landmarks) == ("Hi 1", (len(prompt.tokens),))
+    assert codec.template.habits.takes_users_in_a_row and QUESTION["content"]
 
 
 ROLES = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"

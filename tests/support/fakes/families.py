@@ -102,7 +102,10 @@ _DEEPSEEK = (
     "<|end_of_sentence|> <|User|> <|Assistant|> <think> </think> <|tool_calls_begin|> "
     "<|tool_calls_end|> <|tool_call_begin|> <|tool_call_end|> <|tool_sep|>"
 ).translate({ord("|"): 0xFF5C, ord("_"): 0x2581})
-_MISTRAL = "</s> [INST] [/INST] [TOOL_CALLS] [ARGS] [CALL_ID] [TOOL_RESULTS] [/TOOL_RESULTS]"
+_MISTRAL = (
+    "</s> [INST] [/INST] [TOOL_CALLS] [ARGS] [CALL_ID] [TOOL_RESULTS] [/TOOL_RESULTS] "
+    "[AVAILABLE_TOOLS]"
+)
 _SPACED, _TIGHT = "<think>\n{}\n</think>\n\n", "<think>{}</think>"
 
 FAMILIES = {

@@ -1,0 +1,22 @@
+"""Models' published chat templates, which the pinned llama.cpp's source holds."""
+
+import dataclasses
+
+import pytest
+
+from evener.checkpoint.disk_cache import cache_dir
+from tests.support.fakes.families import FAMILIES
+from worker_svc.setup.source import llama_cpp_source
+
+PUBLISHED = {name: family for family in FAMILIES.values() for name in family.published}
+
+_USERS_CACHE = cache_dir()  # where `evener setup` may have fetched the source already
+
+
+def published(name):
+    """The family that speaks as the template of this name does, with that template."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EVENER_CACHE_DIR", str(_USERS_CACHE))
+        path = llama_cpp_source() / "models" / "templates" / f"{name}.jinja"
+    family = PUBLISHED.get(name, FAMILIES["qwen3"])
+    return dataclasses.replace(family, template=path.read_text("utf-8"))
