@@ -65,19 +65,24 @@ def published_shape(
 def check_runnable(model: str, yarn_factor: float = 0.0) -> list[str]:
     """Refuse a model that workers cannot run, or stretch so, before any weights are fetched.
 
-    Returns the parts of it that they skip.
+    Returns the parts of it that they skip. A plain "draft layer" is one that `--spec` would run.
     """
     path, name = locate(model, weights=False), display_name(model)
     if path.is_file():
         checkpoint = _checked(read_header(path), name)
-        config, skipped = checkpoint.config, {"draft layer": bool(checkpoint.shape.draft_bytes)}
+        family, config = checkpoint.family, checkpoint.config
+        has_vision, has_draft = False, bool(checkpoint.shape.draft_bytes)
     else:
         folder = Folder(path, name)
-        _check_rope(config := folder.config, name)
-        skipped = {"vision tower": folder.has_vision, "draft layer": folder.has_draft}
+        family, config = folder.family, folder.config
+        has_vision, has_draft = folder.has_vision, folder.has_draft
+        _check_rope(config, name)
     if yarn_factor:
         stretched(config, yarn_factor, name)
-    return [part for part, is_there in skipped.items() if is_there]
+    draft = "draft layer" if family.draft else f"{family.model_type} draft layer"
+    return [
+        part for part, is_there in (("vision tower", has_vision), (draft, has_draft)) if is_there
+    ]
 
 
 def open_checkpoint(

@@ -24,6 +24,7 @@ _ADVICE = {
     "--rpc": "write --workers, and run `evener worker` on those hosts",
     "--rope-scale --rope-freq-scale --yarn-orig-ctx": "write --rope-scaling yarn:FACTOR",
     "--spec-type --spec-draft-n-max --draft-max --draft-n": "write --spec",
+    "-md --model-draft --spec-draft-model": "write --spec and --draft, for a draft layer (MTP)",
     "-a": "write --alias",
     "-n --predict --n-predict": "write --max-tokens",
     "-s": "write --seed",

@@ -38,7 +38,8 @@ class Engine:
             settings.draft,
         )
         for part in skipped:
-            log.warning(f"skipping the model's {part}, which Evener does not run")
+            why = "runs only with --spec" if part == "draft layer" else "Evener does not run"
+            log.warning(f"skipping the model's {part}, which {why}")
         self.metrics = Metrics()
         self.names = settings.aliases or (self.shape.name,)
         self.inputs = InputProcessor(settings.model, self.shape, settings.defaults)

@@ -15,6 +15,7 @@ CONTEXT = 131_072
 @pytest.mark.parametrize("name", STAND_INS)
 def test_it_passes_serves_checks_and_is_planned_with_llama_cpps_kv(tmp_path, name):
     assert round(STAND_INS[name].parameters() / 1e9) == STAND_INS[name].billions
+    assert len(dict(STAND_INS[name].shapes())) == STAND_INS[name].tensors
     path = STAND_INS[name].write(tmp_path / f"{name}.gguf")
     options = PlanOptions(slots=1, context=CONTEXT, chunk=512, top=1)
     shape, _ = servable_shape(str(path), "none", options, "model")

@@ -312,7 +312,7 @@ def test_a_ggufs_draft_layer_is_skipped_and_named(tiny, tmp_path):
         tensors["blk.3.nextn.enorm.weight"] = tensors["output_norm.weight"]
 
     (path,) = write_gguf(tiny(), tmp_path / "draft.gguf", edit=last_layer_drafts)
-    assert check_runnable(str(path)) == ["draft layer"]
+    assert check_runnable(str(path)) == ["granitemoe draft layer"]
     assert open_checkpoint(str(path), "none").config.layers == 3
 
 

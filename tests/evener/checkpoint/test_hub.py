@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from tests.support.models.tiny import write_gguf
+from tests.support.stages import family_model
 
 COMMIT = "1" * 40
 
@@ -102,6 +103,26 @@ def test_a_cached_draft_is_not_the_model_and_a_dynamic_file_needs_no_prefix(hub,
     hub.files["Tiny-8B-UD-Q4_K_XL.gguf"] = draft.read_bytes()
     layers = "[len(read_shape(f'org/repo:{x}', 'none').layers) for x in ('Q8_0', 'Q4_K_XL')]"
     assert run(hub, layers) == "[4, 1]"
+
+
+def test_a_repos_side_file_gives_the_draft_layer_and_is_fetched_once(hub, tmp_path):
+    def file(**others):
+        model = family_model(tmp_path, "qwen3_5_moe", **others)
+        return model.tensors["token_embd.weight"].path.read_bytes()
+
+    side = "MTP/mtp-Big-Q8_0.gguf"
+    hub.files = {"Big-Q4_K_M.gguf": file(), "MTP/mtp-Big-BF16.gguf": b"never wanted"}
+    hub.files[side] = file(has_draft=True)
+    model = "'org/repo:Q4_K_M'"
+    planned = f"read_shape({model}, 'none', 'auto').draft_layer is not None"
+    search = (
+        f"DraftSearch({model}, (x := open_checkpoint({model}, 'none')).family, x.config, 'none')"
+    )
+    served = f"len({search}.open('auto').tensors) > 0"
+    for expression, is_ranged in ((planned, True), (served, False)):
+        hub.fetched.clear()
+        assert run(hub, f"{expression}, {expression}") == "True True"
+        assert hub.fetched == [("Big-Q4_K_M.gguf", is_ranged), (side, is_ranged)]
 
 
 def test_a_garbled_header_is_fetched_again(hub, tmp_path):

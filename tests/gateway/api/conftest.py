@@ -29,9 +29,9 @@ def workers(tmp_path_factory, stack):
     portal = stack.enter_context(start_blocking_portal())
 
     @functools.cache
-    def get(dialect):
+    def get(dialect, **options):
         model = dialect.write(tmp_path_factory.mktemp("scripted") / "model", top_k=20)
-        gateway = scripted_gateway(model, dialect.tokenizer(), clients=Credentials(KEY))
+        gateway = scripted_gateway(model, dialect.tokenizer(), clients=Credentials(KEY), **options)
         return stack.enter_context(portal.wrap_async_context_manager(gateway))
 
     return get

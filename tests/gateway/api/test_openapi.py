@@ -22,7 +22,7 @@ APIS = {
 
 @pytest.fixture(scope="module")
 def document(workers):
-    worker = workers(QWEN_XML)
+    worker = workers(QWEN_XML, context=512)  # a reply that ignores its end token fills it
     worker.say(QWEN_XML.reply("Hi.", [("f", {"a": 1})], "Hm."))
     return schemathesis.openapi.from_url(f"{worker.url}/openapi.json", headers=HEADERS)
 

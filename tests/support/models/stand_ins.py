@@ -1,6 +1,8 @@
 """Published GGUFs with a hole for their weights: their keys, tensor names and full sizes.
 
-They are spelt out here, so that they owe nothing to the families that must read them.
+They are spelt out here, so that they owe nothing to the families that must read them. The keys and
+the counts of tensors are those in users' logs of llama.cpp loading the published files, but for
+DeepSeek's two keys for expert groups, which newer converters add.
 """
 
 import math
@@ -21,6 +23,7 @@ class StandIn:
     vocabulary: int
     layers: list[dict]  # of shapes, by role
     expert_format: str
+    tensors: int
     billions: int  # of parameters, as published
 
     def shapes(self):
@@ -144,6 +147,7 @@ STAND_INS = {
         vocabulary=201_088,
         layers=[_GPT_OSS] * 36,
         expert_format="MXFP4",
+        tensors=687,
         billions=117,
     ),
     "GLM-4.5-Air": StandIn(
@@ -172,6 +176,7 @@ STAND_INS = {
         vocabulary=151_552,
         layers=[_GLM | _mlp(4096, 10944), *[_GLM_MOE] * 45, _GLM_DRAFT],
         expert_format="Q4_K",
+        tensors=803,
         billions=110,  # with its draft layer
     ),
     "DeepSeek-V3": StandIn(
@@ -209,6 +214,7 @@ STAND_INS = {
         vocabulary=129_280,
         layers=[*[_DEEPSEEK | _mlp(7168, 18432)] * 3, *[_DEEPSEEK_MOE] * 58],
         expert_format="Q4_K",
+        tensors=1086,
         billions=671,
     ),
     "MiniMax-M2": StandIn(
@@ -232,6 +238,7 @@ STAND_INS = {
         vocabulary=200_064,
         layers=[_MINIMAX] * 62,
         expert_format="Q4_K",
+        tensors=809,
         billions=229,
     ),
 }
