@@ -19,7 +19,7 @@ from planner_svc.search.goal import Cost, Goal
 def with_longest_context(request: PlanRequest, fit: Constants) -> PlanRequest:
     """Up to the trained context. If none fits, the shortest, so that the planner says why."""
     options = request.options
-    longest = min(request.shape.trained_context, MAX_TOKENS)
+    longest = min(request.shape.trained_context, options.kv_tokens or MAX_TOKENS, MAX_TOKENS)
     shortest = options.prompt_tokens or min(KV_PADDING, longest)
     contexts = [*range(shortest + -shortest % KV_PADDING, longest, KV_PADDING), longest]
 

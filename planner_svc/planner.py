@@ -18,6 +18,7 @@ from planner_svc.cost.tables import CostTables, build_tables, search_space
 from planner_svc.drafts import with_drafts_that_pay
 from planner_svc.hardware.resolve import Correction, host_estimates
 from planner_svc.hardware.support import serving_obstacle
+from planner_svc.kv_pool import with_default_pool
 from planner_svc.left_out import why_left_out
 from planner_svc.objectives import Pick, fastest_prefill, pick, preference, workload_ms
 from planner_svc.report import describe
@@ -61,6 +62,7 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
         engine=options.engine,
         context=problem.context,
         slots=problem.slots,
+        kv_tokens=problem.kv_tokens,
         prompt_tokens=problem.prompt_tokens,
         output_tokens=options.output_tokens,
         exact=best.exact,
@@ -86,7 +88,7 @@ def _problem(request: PlanRequest, fit: Constants) -> Problem:
         request = with_drafts_that_pay(request, lambda option: _best_plan(option, fit))
     if request.options.max_context and request.options.context is None:
         request = with_longest_context(request, fit)
-    return calibrate(make_problem(request, fit), request.profile.timings)
+    return calibrate(with_default_pool(make_problem(request, fit)), request.profile.timings)
 
 
 def _best_plan(request: PlanRequest, fit: Constants) -> Plan | None:

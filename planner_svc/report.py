@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from evener.planning.memory import GIB, Floats, Ints, as_integers
+from evener.planning.memory import GIB, Floats, Ints, as_integers, kv_capacity
 from evener.planning.plan import Plan, StagePlan, format_split
 from planner_svc.cost.engines import engine_rules
 from planner_svc.cost.interface import PrefillMode, Problem, TimeByCause
@@ -166,7 +166,11 @@ def shortfall(problem: Problem, space: Space) -> str:
     remedies = []
     if device.is_cpu or memory.kv_bytes + memory.buffer_bytes > gap:
         remedies.append(f"lower --context ({problem.context})")
-        if problem.slots > 1:
+        is_pooled = engine_rules(problem).pools_kv
+        if is_pooled and problem.kv_tokens > kv_capacity(problem.context):
+            remedies.append(f"lower --kv-tokens ({problem.kv_tokens})")
+        has_slot_state = any(x.window or x.state_bytes for x in problem.shape.layers)
+        if problem.slots > 1 and (has_slot_state or not is_pooled):
             remedies.append(f"lower --slots ({problem.slots})")
         if problem.options.kv != "int8":
             remedies.append("use --kv int8")

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from evener.errors import InputError
-from evener.planning.memory import GIB
+from evener.planning.memory import GIB, kv_pool_tokens
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import MAX_LAYERS, MAX_TOKENS, PlanOptions, PlanRequest, check_split
 from evener.records import check_range, did_you_mean
@@ -24,6 +24,7 @@ _MIN_COUNTS_PER_EXPERT = 100
 
 
 def make_problem(request: PlanRequest, fit: Constants) -> Problem:
+    """A KV pool that the options leave open is at its least here, which decides what can fit."""
     shape, options = request.shape, request.options
     devices = _less_reserves(resolve_devices(request.inventory, fit), options)
     _check_shape(shape)
@@ -35,6 +36,9 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
     prompt_tokens = options.prompt_tokens or max(1, context // 2)
     if prompt_tokens > context:
         raise InputError(f"--prompt-tokens {prompt_tokens} is more than --context {context}.")
+    options.check_pool(context)
+    slots = options.slots or engine.default_slots
+    pool = kv_pool_tokens(slots, context, options.kv_tokens or context)
     experts = max(layer.experts for layer in shape.layers)
     cpu_chunk = max(CPU_CHUNK, _CPU_TOKENS_PER_EXPERT * experts // max(1, shape.top_k))
     most_chunk = cpu_chunk if all(device.is_cpu for device in devices) else MAX_TOKENS
@@ -43,8 +47,9 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
         options=options,
         fit=fit,
         devices=devices,
-        slots=options.slots or engine.default_slots,
+        slots=slots,
         context=context,
+        kv_tokens=pool if engine.pools_kv else slots * context,
         prompt_tokens=prompt_tokens,
         chunks=_chunks(options, prompt_tokens, most_chunk),
         hit_curve=_hit_curve(request),

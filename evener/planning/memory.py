@@ -43,7 +43,7 @@ class Uses(Generic[Size]):
     runtime_bytes: Size
     dense_bytes: Size  # its layers' dense weights, and the head if it holds that
     expert_bytes: Size
-    kv_bytes: Size  # every slot's KV cache and recurrent state, with room for drafts
+    kv_bytes: Size  # the KV pool, and each slot's windows and recurrent state, with room for drafts
     buffer_bytes: Size  # one chunk's activations, and the last stage's logits
 
 
@@ -64,11 +64,12 @@ def stage_memory(
     chunk: int,
     kv: KvFormat,
     spec: int = 0,
+    kv_tokens: int = 0,
 ) -> StageMemory:
-    """What a worker allocates for these layers with every slot full and a chunk in flight."""
+    """What a worker allocates for these layers with its KV pool full and a chunk in flight."""
     first, end = np.array(layers.start), np.array(layers.stop)
     sizes = {"slots": slots, "context": context, "chunk": chunk, "spec": spec}
-    return as_integers(memory_by_use(shape, first, end, kv=kv, **sizes))
+    return as_integers(memory_by_use(shape, first, end, kv=kv, kv_tokens=kv_tokens, **sizes))
 
 
 def memory_by_use(
@@ -81,26 +82,29 @@ def memory_by_use(
     chunk: int,
     kv: KvFormat,
     spec: int,
+    kv_tokens: int = 0,
 ) -> Uses[Floats]:
     """`stage_memory` for many stages at once: `first` and `end` broadcast against each other."""
     is_last, capacity = end == len(shape.layers), kv_capacity(context)
     dense = layer_sum((layer.dense_bytes for layer in shape.layers), first, end)
     pending = (spec + 1) * _PENDING_UPDATE_HIDDENS * shape.hidden * _F32_BYTES if spec else 0
-    slot_bytes = (
-        _cached_tokens(x, capacity, spec) * _token_bytes(shape, x, kv)
-        + (x.state_bytes + pending if x.state_bytes else 0)
+    pool = kv_pool_tokens(slots, context, kv_tokens)
+    cache_bytes = (
+        (slots * window_rows(x.window, capacity, spec) if x.window else pool)
+        * _token_bytes(shape, x, kv)
+        + (slots * (x.state_bytes + pending) if x.state_bytes else 0)
         for x in shape.layers
     )
     logits = (slots + spec) * logit_bytes_per_token(shape)
     beside_head, draft_kv = shape.head_bytes, 0
     if spec and (draft := shape.draft_layer):
         beside_head += draft.dense_bytes + draft.experts * draft.expert_bytes
-        draft_kv = capacity * _token_bytes(shape, draft, kv) + draft.state_bytes
+        draft_kv = pool * _token_bytes(shape, draft, kv) + slots * draft.state_bytes
     return Uses(
         runtime_bytes=np.array(float(CPU_RUNTIME_BYTES)),
         dense_bytes=dense + beside_head * is_last,
         expert_bytes=layer_sum((x.experts * x.expert_bytes for x in shape.layers), first, end),
-        kv_bytes=slots * (layer_sum(slot_bytes, first, end) + draft_kv * is_last),
+        kv_bytes=layer_sum(cache_bytes, first, end) + draft_kv * is_last,
         buffer_bytes=buffer_bytes(shape, chunk, capacity, kv) + np.where(is_last, logits, 0.0),
     )
 
@@ -160,6 +164,15 @@ def kv_capacity(context: int) -> int:
     return context + -context % KV_PADDING
 
 
+def kv_pool_tokens(slots: int, context: int, kv_tokens: int = 0) -> int:
+    """The rows that the slots share in each cache that grows with the context.
+
+    From one context to one for each slot, which is also what 0 stands for.
+    """
+    most = slots * kv_capacity(context)
+    return min(kv_capacity(max(kv_tokens, context)), most) if kv_tokens else most
+
+
 def window_rows(window: int, capacity: int, spec: int) -> int:
     """Of a sliding window's ring. Drafts must not overwrite what their rejection brings back."""
     return min(capacity, kv_capacity(window + spec))
@@ -190,7 +203,7 @@ def snapshot_bytes(shape: ModelShape, context: int, kv: KvFormat, spec: int) -> 
     """What must be kept to resume at a position: every recurrent state and sliding window."""
     capacity = kv_capacity(context)
     windows = (x for x in shape.layers if x.window)
-    rings = sum(_cached_tokens(x, capacity, spec) * _token_bytes(shape, x, kv) for x in windows)
+    rings = sum(window_rows(x.window, capacity, spec) * _token_bytes(shape, x, kv) for x in windows)
     return rings + sum(layer.state_bytes for layer in shape.layers)
 
 
@@ -200,10 +213,6 @@ def hand_off_bytes_per_token(shape: ModelShape) -> int:
 
 def logit_bytes_per_token(shape: ModelShape) -> int:
     return shape.vocabulary * _F32_BYTES
-
-
-def _cached_tokens(layer: LayerShape, capacity: int, spec: int) -> int:
-    return window_rows(layer.window, capacity, spec) if layer.window else capacity
 
 
 def _window_bytes(layer: LayerShape, tokens: int) -> int:

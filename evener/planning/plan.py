@@ -36,6 +36,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "prompt_tokens": (1, MAX_TOKENS),
     "output_tokens": (0, MAX_TOKENS),
     "pcie_frac": (0, 1),
+    "kv_tokens": (1, 1024 * MAX_TOKENS),
     "kv_resident": (1, MAX_TOKENS),
     "moe_cache_mib": (0, 2**24),
     "top": (1, 50),
@@ -64,7 +65,7 @@ class PlanOptions:
     decode_tolerance: float = 0.0
     cost_model: CostModelName = "physical"
     slots: int | None = None  # None takes the engine's: 4 for Evener
-    context: int | None = None  # of each slot; None is the trained context, up to 8,192
+    context: int | None = None  # the longest conversation; None is the trained one, up to 8,192
     chunk: int | None = None  # None means search
     kv: KvFormat = "f16"
     prompt_tokens: int | None = None  # None is half the context
@@ -79,6 +80,7 @@ class PlanOptions:
     reserve_gib: tuple[Reserve, ...] = ()
     moe_cache_mib: int | None = None  # llama.cpp's expert cache, over all cards
     auto_spec: bool = False  # in place of `spec`: drafts where they are predicted to pay
+    kv_tokens: int | None = None  # the slots' KV pool; None is all their contexts, if they fit well
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():
@@ -90,6 +92,15 @@ class PlanOptions:
             raise InputError("--devices names a device twice. Each device holds one stage.")
         if len({reserve.device for reserve in self.reserve_gib}) < len(self.reserve_gib):
             raise InputError("--reserve-gib gives two sizes for one card. Write 2, or gpu0=2.")
+        if self.context:
+            self.check_pool(self.context)
+
+    def check_pool(self, context: int) -> None:
+        if self.kv_tokens and self.kv_tokens < context:
+            raise InputError(
+                f"--kv-tokens {self.kv_tokens} cannot hold one conversation of --context "
+                f"{context}. Raise the pool, or lower the context."
+            )
 
     @property
     def most_drafts(self) -> int:
@@ -115,7 +126,7 @@ class StagePlan:
     host: str
     first_layer: int
     end_layer: int  # exclusive
-    memory: StageMemory  # at its fullest: every slot at full context, during prefill
+    memory: StageMemory  # at its fullest: the whole KV pool in use, during prefill
     free_bytes: int  # what the device has for it; 0 for a CPU whose RAM is unknown
     cache_bytes: int  # experts held while decoding, when a chunk's buffers are given back
     experts: int  # (layer, expert) pairs in its layers
@@ -173,6 +184,7 @@ class Ranking:
     calibrated: tuple[str, ...] = ()  # devices whose figures were corrected by timings
     spec: int = 0
     left_out: tuple[str, ...] = ()  # why the first plan does without a device
+    kv_tokens: int = 0  # the KV pool that the slots share, padded; 0 means every slot's context
 
 
 class RigOutcome(NamedTuple):

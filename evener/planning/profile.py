@@ -40,6 +40,7 @@ class StageTiming:
     prompt: MeanStep  # prefill chunks
     decode: MeanStep
     hop_ms: float | None = None  # a decoded token's mean time between two stages, or two steps
+    kv_tokens: int = 0  # its KV pool; 0 means every slot's context
 
     def __post_init__(self) -> None:
         check_range("A timing's hop_ms", self.hop_ms, 0, 10**12)

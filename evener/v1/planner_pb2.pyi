@@ -29,7 +29,7 @@ class Profile(_message.Message):
     def __init__(self, timings: _Optional[_Iterable[_Union[StageTiming, _Mapping]]] = ..., routing_counts: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class StageTiming(_message.Message):
-    __slots__ = ("device", "first_layer", "end_layer", "slots", "context", "kv", "link_gbps", "prompt", "decode", "hop_ms")
+    __slots__ = ("device", "first_layer", "end_layer", "slots", "context", "kv", "link_gbps", "prompt", "decode", "hop_ms", "kv_tokens")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     END_LAYER_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class StageTiming(_message.Message):
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     DECODE_FIELD_NUMBER: _ClassVar[int]
     HOP_MS_FIELD_NUMBER: _ClassVar[int]
+    KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     device: str
     first_layer: int
     end_layer: int
@@ -50,7 +51,8 @@ class StageTiming(_message.Message):
     prompt: MeanStep
     decode: MeanStep
     hop_ms: float
-    def __init__(self, device: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., link_gbps: _Optional[float] = ..., prompt: _Optional[_Union[MeanStep, _Mapping]] = ..., decode: _Optional[_Union[MeanStep, _Mapping]] = ..., hop_ms: _Optional[float] = ...) -> None: ...
+    kv_tokens: int
+    def __init__(self, device: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., link_gbps: _Optional[float] = ..., prompt: _Optional[_Union[MeanStep, _Mapping]] = ..., decode: _Optional[_Union[MeanStep, _Mapping]] = ..., hop_ms: _Optional[float] = ..., kv_tokens: _Optional[int] = ...) -> None: ...
 
 class MeanStep(_message.Message):
     __slots__ = ("steps", "tokens", "depth", "total_ms", "compute_ms", "link_ms")
@@ -129,7 +131,7 @@ class LayerShape(_message.Message):
     def __init__(self, dense_bytes: _Optional[int] = ..., flops_per_token: _Optional[float] = ..., experts: _Optional[int] = ..., expert_bytes: _Optional[int] = ..., kv_width: _Optional[int] = ..., index_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., widened_bytes: _Optional[int] = ..., window: _Optional[int] = ...) -> None: ...
 
 class PlanOptions(_message.Message):
-    __slots__ = ("devices", "split", "objective", "decode_tolerance", "cost_model", "slots", "context", "chunk", "kv", "prompt_tokens", "output_tokens", "pcie_frac", "engine", "kv_resident", "top", "use_all_devices", "spec", "max_context", "reserve_gib", "moe_cache_mib", "auto_spec")
+    __slots__ = ("devices", "split", "objective", "decode_tolerance", "cost_model", "slots", "context", "chunk", "kv", "prompt_tokens", "output_tokens", "pcie_frac", "engine", "kv_resident", "top", "use_all_devices", "spec", "max_context", "reserve_gib", "moe_cache_mib", "auto_spec", "kv_tokens")
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +153,7 @@ class PlanOptions(_message.Message):
     RESERVE_GIB_FIELD_NUMBER: _ClassVar[int]
     MOE_CACHE_MIB_FIELD_NUMBER: _ClassVar[int]
     AUTO_SPEC_FIELD_NUMBER: _ClassVar[int]
+    KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     devices: _containers.RepeatedScalarFieldContainer[str]
     split: _containers.RepeatedScalarFieldContainer[int]
     objective: str
@@ -172,7 +175,8 @@ class PlanOptions(_message.Message):
     reserve_gib: _containers.RepeatedCompositeFieldContainer[Reserve]
     moe_cache_mib: int
     auto_spec: bool
-    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., objective: _Optional[str] = ..., decode_tolerance: _Optional[float] = ..., cost_model: _Optional[str] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., chunk: _Optional[int] = ..., kv: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., engine: _Optional[str] = ..., kv_resident: _Optional[int] = ..., top: _Optional[int] = ..., use_all_devices: bool = ..., spec: _Optional[int] = ..., max_context: bool = ..., reserve_gib: _Optional[_Iterable[_Union[Reserve, _Mapping]]] = ..., moe_cache_mib: _Optional[int] = ..., auto_spec: bool = ...) -> None: ...
+    kv_tokens: int
+    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., objective: _Optional[str] = ..., decode_tolerance: _Optional[float] = ..., cost_model: _Optional[str] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., chunk: _Optional[int] = ..., kv: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., engine: _Optional[str] = ..., kv_resident: _Optional[int] = ..., top: _Optional[int] = ..., use_all_devices: bool = ..., spec: _Optional[int] = ..., max_context: bool = ..., reserve_gib: _Optional[_Iterable[_Union[Reserve, _Mapping]]] = ..., moe_cache_mib: _Optional[int] = ..., auto_spec: bool = ..., kv_tokens: _Optional[int] = ...) -> None: ...
 
 class Reserve(_message.Message):
     __slots__ = ("gib", "device")
@@ -183,7 +187,7 @@ class Reserve(_message.Message):
     def __init__(self, gib: _Optional[float] = ..., device: _Optional[str] = ...) -> None: ...
 
 class PlanResponse(_message.Message):
-    __slots__ = ("plans", "model", "objective", "cost_model", "engine", "context", "slots", "prompt_tokens", "output_tokens", "exact", "warnings", "estimates", "advice", "calibrated", "spec", "left_out")
+    __slots__ = ("plans", "model", "objective", "cost_model", "engine", "context", "slots", "prompt_tokens", "output_tokens", "exact", "warnings", "estimates", "advice", "calibrated", "spec", "left_out", "kv_tokens")
     PLANS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +204,7 @@ class PlanResponse(_message.Message):
     CALIBRATED_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     plans: _containers.RepeatedCompositeFieldContainer[Plan]
     model: str
     objective: str
@@ -216,7 +221,8 @@ class PlanResponse(_message.Message):
     calibrated: _containers.RepeatedScalarFieldContainer[str]
     spec: int
     left_out: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ..., left_out: _Optional[_Iterable[str]] = ...) -> None: ...
+    kv_tokens: int
+    def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ..., left_out: _Optional[_Iterable[str]] = ..., kv_tokens: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost", "prompt_range", "decode_range", "draft_layer_cost", "drafted_tps")

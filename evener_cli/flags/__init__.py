@@ -5,7 +5,6 @@ Flags that go together are the fields of a dataclass, which a command takes as o
 The single flags that several commands take are here.
 """
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,6 +12,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from evener.errors import InputError
+from evener.sizes import expand_size
 
 
 def variable(flag: str) -> str:
@@ -36,13 +36,6 @@ def option(
         rich_help_panel=panel,
         parser=parser,
     )
-
-
-def expand_size(text: str) -> str:
-    """`128k` as `131072`, and `1m` as `1048576`. Any other text stays as it is."""
-    if found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([km])", text.strip().lower()):
-        return str(round(float(found[1]) * (2**10 if found[2] == "k" else 2**20)))
-    return text
 
 
 def size(given: str | int) -> int:

@@ -18,7 +18,8 @@ from evener.planning.plan import (
     parse_spec,
     parse_split,
 )
-from evener_cli.flags import expand_size, option, size
+from evener.sizes import expand_size
+from evener_cli.flags import option, size
 
 DEFAULTS = PlanOptions()
 
@@ -62,9 +63,18 @@ class PlanningFlags:
         str | None,
         option(
             "context",
-            "Tokens of each slot: the model's up to 8192, or all that fit.",
+            "The longest conversation: the model's up to 8192, or all that fits.",
             "N|max",
             parser=expand_size,
+        ),
+    ] = None
+    kv_tokens: Annotated[
+        int | None,
+        option(
+            "kv-tokens",
+            "The KV pool that the slots share: a context for each, if that fits well.",
+            "N",
+            parser=size,
         ),
     ] = None
     reserve_gib: Annotated[

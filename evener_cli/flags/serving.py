@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from evener.errors import InputError
 from evener.records import check_range
 from evener.rpc.address import Address
-from evener_cli.flags import expand_size, option
+from evener.sizes import expand_size
+from evener_cli.flags import option
 from evener_cli.flags.planning import PlanningFlags
 
 if TYPE_CHECKING:

@@ -22,6 +22,7 @@ def print_comparison(as_it_is: RigOutcome, what_if: RigOutcome, console: Console
         ["RAM, GiB", *(_ram(rig) for rig, _ in outcomes), ""],
         ["Plan 1", *(_placement(ranking) for _, ranking in outcomes), ""],
         compared("Context", lambda ranking: ranking.context),
+        compared("KV tokens", lambda ranking: ranking.kv_tokens),
         compared("Prefill tok/s", lambda ranking: ranking.plans[0].prompt_tps),
         compared("Decode tok/s", lambda ranking: ranking.plans[0].decode_tps),
     ]

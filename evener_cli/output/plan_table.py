@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.text import Text
 
-from evener.planning.memory import GIB
+from evener.planning.memory import GIB, kv_capacity
 from evener.planning.plan import Plan, Ranking, SpeedRange, StagePlan, format_split
 from evener_cli.output.tables import figure, print_notes, print_table, short_name
 
@@ -18,6 +18,8 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
             f"ranked by {ranking.objective}"
         )
     )
+    if ranking.engine == "evener" and ranking.slots > 1 and ranking.kv_tokens:
+        console.print(Text(_pool_line(ranking)))
     console.print()
     print_notes(console, ("Warning", "yellow", ranking.warnings))
     print_table(
@@ -54,7 +56,7 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
         console,
         ["Device", "Name", ">Dense", ">Experts", ">KV", ">Buffers", ">Runtime", ">Total", ">Free"],
         map(_memory_row, best.stages),
-        "Plan 1, GiB during prefill with every slot full",
+        "Plan 1, GiB during prefill with the KV cache full",
     )
     print_notes(
         console,
@@ -65,6 +67,14 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
         ("Left out", "cyan", ranking.left_out),
         ("Tip", "cyan", ranking.advice),
     )
+
+
+def _pool_line(ranking: Ranking) -> str:
+    contexts = ranking.kv_tokens / kv_capacity(ranking.context)
+    pool = f"KV pool of {ranking.kv_tokens:,} tokens"
+    if contexts >= ranking.slots:
+        return f"{pool}: a full context for each slot"
+    return f"{pool}: the slots share {contexts:.1f} contexts (--kv-tokens)"
 
 
 def _range_note(plan: Plan) -> str:

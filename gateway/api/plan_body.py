@@ -16,9 +16,11 @@ from evener.planning.plan import (
 from evener.planning.profile import Profile
 from evener.presets import require_preset
 from evener.records import did_you_mean, from_json
+from evener.sizes import expand_size
 
 # The two flags whose names differ from their fields'.
 _FIELDS = {"layer_split": "split", "layer_split_objective": "objective"}
+_SIZES = ("context", "kv_tokens", "kv_resident", "chunk", "prompt_tokens", "output_tokens")
 
 
 def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
@@ -41,8 +43,9 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
     if (model := given.pop("model", None)) not in (None, shape.name):
         shape, options = require_preset(str(model)), dataclasses.replace(options, split=None)
     if given.get("engine", options.engine) != options.engine:
-        options = dataclasses.replace(options, spec=0, auto_spec=False)
+        options = dataclasses.replace(options, spec=0, auto_spec=False, kv_tokens=None)
 
+    given |= {key: expand_size(given[key]) for key in _SIZES if isinstance(given.get(key), str)}
     if isinstance(devices := given.get("devices"), str):
         given["devices"] = devices.split(",")
     if isinstance(split := given.get("split"), str | int):

@@ -32,7 +32,13 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
         raise InputError(f"The timing of {device.id} is of layers that the model lacks.")
     # Predict the stage as it ran then, and compare.
     options = dataclasses.replace(problem.options, kv=timing.kv, output_tokens=0)
-    then = dataclasses.replace(problem, options=options, slots=timing.slots, context=timing.context)
+    then = dataclasses.replace(
+        problem,
+        options=options,
+        slots=timing.slots,
+        context=timing.context,
+        kv_tokens=timing.kv_tokens,
+    )
     as_then = dataclasses.replace(device, link_gbps=timing.link_gbps or device.link_gbps)
     layers = np.array(timing.first_layer), np.array(timing.end_layer)
     # A lone stage's time between steps is its own. Across hosts it includes the network's.

@@ -28,6 +28,7 @@ class Problem:
     devices: tuple[ResolvedDevice, ...]
     slots: int
     context: int
+    kv_tokens: int  # of all slots together
     prompt_tokens: int
     chunks: tuple[int, ...]  # the sizes to choose from, rising
     hit_curve: tuple[float, ...] = ()  # the measured hit rate at even steps of the cached share

@@ -23,6 +23,8 @@ from planner_svc.hardware.resolve import ResolvedDevice, room_on_cards
 class Residency:
     memory: Uses[Floats]  # its expert_bytes are those on the device
     all_expert_bytes: Floats
+    needed_bytes: Floats  # what has to fit in the device's free memory
+    optional_bytes: Floats  # the weights that would use the rest of it
     short_bytes: Floats  # above 0 where the stage does not fit
     host_bytes: Floats  # of weights that it needs in its host's RAM
     disk_share: Floats  # of the weights that it reads from the host, those that RAM cannot hold
@@ -52,6 +54,8 @@ def residency(
     return Residency(
         memory=dataclasses.replace(wanted, expert_bytes=held),
         all_expert_bytes=wanted.expert_bytes,
+        needed_bytes=device.free_bytes - spare,
+        optional_bytes=wanted.expert_bytes,
         short_bytes=np.maximum(held - spare, 0),
         host_bytes=on_host,
         disk_share=_disk_share(problem, device, first, end, on_host),
@@ -64,16 +68,19 @@ def _in_ram(
     """A CPU stage. Its weights are memory-mapped, so only the rest has to fit."""
     wanted = _cpu_memory(problem, first, end, chunk)
     private = wanted.runtime_bytes + wanted.kv_bytes + wanted.buffer_bytes
+    weights = mapped = wanted.dense_bytes + wanted.expert_bytes
     peers = sum(other.is_cpu and other.host == device.host for other in problem.devices) - 1
     if peers:
         # The host's other CPU stages may hold every other layer.
         whole = _cpu_memory(problem, np.array(0), np.array(problem.layer_count), chunk)
         together = whole.kv_bytes + (peers + 1) * (whole.runtime_bytes + whole.buffer_bytes)
         private = np.where(end - first < problem.layer_count, together, private)
-    weights = wanted.dense_bytes + wanted.expert_bytes
+        mapped = whole.dense_bytes + whole.expert_bytes
     return Residency(
         memory=wanted,
         all_expert_bytes=wanted.expert_bytes,
+        needed_bytes=private,
+        optional_bytes=mapped,
         short_bytes=np.maximum(private - device.free_bytes, 0),
         host_bytes=weights,
         disk_share=_disk_share(problem, device, first, end, weights, private),

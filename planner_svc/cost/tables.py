@@ -50,7 +50,7 @@ def build_tables(problem: Problem) -> CostTables:
         return tabulate(
             problem,
             lambda device, first, end: model.prefill_time(problem, device, first, end, mode).ms,
-            _hops(problem, model, problem.prompt_tokens / problem.chunk_count(mode.chunk)),
+            hop_costs(problem, model, problem.prompt_tokens / problem.chunk_count(mode.chunk)),
         )
 
     def decode(rows: int, stream_gbps: float | None = None) -> Table:
@@ -60,7 +60,7 @@ def build_tables(problem: Problem) -> CostTables:
             scale = _link_scale(problem, device, stream_gbps) if stream_gbps else 1.0
             return model.decode_time(problem, device, first, end, rows, scale).ms
 
-        table = tabulate(problem, price, _hops(problem, model, rows))
+        table = tabulate(problem, price, hop_costs(problem, model, rows))
         modes = [mode for mode in prefills if stream_gbps in (None, mode.stream_gbps)]
         can_prefill = np.any([prefills[mode].stage < np.inf for mode in modes], axis=0)
         return Table(np.where(can_prefill, table.stage, np.inf), table.hop)
@@ -117,7 +117,7 @@ def tabulate(
     return Table(stage, _on_grid(hop))
 
 
-def _hops(problem: Problem, model: CostModel, tokens: float) -> Floats:
+def hop_costs(problem: Problem, model: CostModel, tokens: float) -> Floats:
     hosts = [device.host for device in problem.devices]
     return np.array(
         [[0.0 if a == b else model.hop_ms(problem, a, b, tokens) for b in hosts] for a in hosts]

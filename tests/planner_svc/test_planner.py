@@ -213,7 +213,9 @@ def test_drafts_are_refused_beyond_sixteen_and_for_other_engines():
 
 def test_slots_and_buffers_are_charged_before_the_cache():
     lean, full = (
-        best(rig({"free_gib": 20}), slots=slots, context=65_536, chunk=chunk).stages[0].memory
+        best(rig({"free_gib": 20}), slots=slots, context=65_536, chunk=chunk, kv_tokens=2**20)
+        .stages[0]
+        .memory
         for slots, chunk in ((1, 512), (4, 8192))
     )
     assert full.kv_bytes == 4 * lean.kv_bytes
@@ -271,9 +273,9 @@ def test_a_context_past_the_trained_length_is_kept_and_warned_of():
 def test_when_nothing_fits_the_message_gives_the_shortfall_and_what_to_lower(placement):
     cards = rig({"memory_gib": 24, "free_gib": 8}, {"memory_gib": 24, "free_gib": 8})
     with pytest.raises(
-        NoRoomError, match=r"needs .* has 8.0 GiB free: .* short.*--context.*--slots"
+        NoRoomError, match=r"needs .* has 8.0 GiB free: .* short.*--context.*--kv-tokens.*--slots"
     ):
-        ranked(cards, context=262_144, **placement)
+        ranked(cards, context=262_144, kv_tokens=2**20, **placement)
 
 
 def test_when_the_weights_alone_do_not_fit_a_lower_context_is_not_suggested():
@@ -289,6 +291,12 @@ def test_when_the_weights_alone_do_not_fit_a_lower_context_is_not_suggested():
         ({"split": (48,)}, "past the model's last layer, 47"),
         ({"context": 100, "prompt_tokens": 200}, "200 is more than --context 100"),
         ({"kv_resident": 32_768}, "--engine strata"),
+        (
+            {"context": 4096, "kv_tokens": 4095},
+            "4095 cannot hold one conversation of --context 4096",
+        ),
+        ({"kv_tokens": 4096}, "--context 8192"),
+        ({"kv_tokens": 8192, "engine": "llama.cpp"}, "--kv-tokens is Evener's"),
         ({"engine": "strata", "kv": "f32"}, "no f32"),
         ({"decode_tolerance": float("nan")}, "--decode-tolerance must be"),
     ],

@@ -14,7 +14,7 @@ BOTH = ("gpu0", "gpu1")
 
 @pytest.mark.parametrize("engine", ["evener", "llama.cpp", "strata"])
 def test_the_longest_context_fits_and_the_next_does_not(engine):
-    cards, options = rig({"free_gib": 9}, {"free_gib": 6}), {"engine": engine, "slots": 4}
+    cards, options = rig({"free_gib": 6}, {"free_gib": 6}), {"engine": engine, "slots": 4}
     context = ranked(cards, max_context=True, top=1, **options).context
     assert 8192 < context < BIG.trained_context
     with pytest.raises(NoRoomError):

@@ -38,6 +38,7 @@ class EngineRules:
     skips_last_experts = True  # in prefill, where only the last token needs the last layer's
     keeps_cached_experts_in_ram = False
     kv_bytes_per_element = KV_BYTES_PER_ELEMENT
+    pools_kv = False  # whether its slots share one KV cache
     supports_spec = False
     supports_kv_resident = False
     supports_moe_cache = False
@@ -47,6 +48,8 @@ class EngineRules:
         """Refuse the options that this engine lacks."""
         if options.most_drafts and not self.supports_spec:
             raise InputError(f"--spec is Evener's. Leave it out to plan for {options.engine}.")
+        if options.kv_tokens and not self.pools_kv:
+            raise InputError(f"--kv-tokens is Evener's. Leave it out to plan for {options.engine}.")
         if options.kv_resident and not self.supports_kv_resident:
             raise InputError("--kv-resident is Strata's. Add --engine strata, or leave it out.")
         if options.moe_cache_mib and not self.supports_moe_cache:
@@ -66,7 +69,7 @@ class EngineRules:
         """How many of those asked for a stage holds."""
         return problem.slots
 
-    def kv_tokens(self, problem: Problem, layer: LayerShape) -> int:
+    def cached_tokens(self, problem: Problem, layer: LayerShape) -> int:
         """Of a slot, on the card. A sliding window's cache also has room for a chunk."""
         return min(
             problem.context, layer.window + problem.chunks[-1] if layer.window else MAX_TOKENS
@@ -88,7 +91,7 @@ class EngineRules:
         dense = layer_sum((x.dense_bytes for x in shape.layers), first, end)
         size = self.kv_bytes_per_element[problem.options.kv]
         slot_bytes = (
-            self.kv_tokens(problem, x) * round(x.kv_width * size)
+            self.cached_tokens(problem, x) * round(x.kv_width * size)
             + problem.context * x.index_bytes_per_token
             + x.state_bytes
             for x in shape.layers

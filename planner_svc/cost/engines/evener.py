@@ -24,6 +24,7 @@ class EvenerRules(EngineRules):
     loopback_gbps = 0.7
     hand_off_ms = 1.0
     prefetch_bytes = PREFETCH_RING_BYTES
+    pools_kv = True
     supports_spec = True
     uses_timings = True
 
@@ -95,4 +96,5 @@ def worker_memory(problem: Problem, first: Ints, end: Ints, chunk: int | None) -
         chunk=max(chunk or 0, problem.slots + problem.options.spec),
         kv=problem.options.kv,
         spec=problem.options.spec,
+        kv_tokens=problem.kv_tokens,
     )

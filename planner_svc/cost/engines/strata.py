@@ -68,10 +68,10 @@ class StrataRules(EngineRules):
         alone, split = (strata_slots(problem.slots, n) for n in (1, len(problem.devices)))
         return np.where(end - first == problem.layer_count, alone, split)
 
-    def kv_tokens(self, problem: Problem, layer: LayerShape) -> int:
+    def cached_tokens(self, problem: Problem, layer: LayerShape) -> int:
         """Under --kv-resident the indexer's keys still stay on the card, for the whole context."""
         return min(
-            super().kv_tokens(problem, layer), problem.options.kv_resident or problem.context
+            super().cached_tokens(problem, layer), problem.options.kv_resident or problem.context
         )
 
     def card_memory(

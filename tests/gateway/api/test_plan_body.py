@@ -22,6 +22,8 @@ def test_a_body_overrides_only_what_it_names():
 def test_a_body_takes_the_flags_own_spellings():
     options = plan_request_from_json({"context": "max", "reserve_gib": "gpu0=2"}, SERVING).options
     assert (options.max_context, options.reserve_gib) == (True, (Reserve(2, "gpu0"),))
+    options = plan_request_from_json({"context": "128k", "kv_tokens": "256k"}, SERVING).options
+    assert (options.context, options.kv_tokens) == (2**17, 2**18)
 
 
 def test_another_inventory_drops_the_gateways_own_placement():

@@ -258,7 +258,7 @@ async def test_if_nothing_fits_requests_end_with_the_reason_until_something_does
 
 async def test_survivors_give_up_slots_and_never_context(site):
     site.memory_gib = 0.0035
-    engine = await site.serve("a", "b", rejoin_s=1, slots=4, context=1024)
+    engine = await site.serve("a", "b", rejoin_s=1, slots=4, context=1024, kv_tokens=4096)
     await site.stop("a")
     await site.until_serving_on("gpu1")
     assert (engine.serving.ranking.slots, engine.serving.ranking.context) == (2, 1024)
@@ -353,7 +353,7 @@ async def test_a_first_plan_that_never_loads_ends_the_gateway_with_the_reason(si
 
 async def test_a_plan_that_no_longer_fits_is_made_anew(site):
     site.memory_gib = 0.0035
-    engine = await site.serve("a", slots=2, context=1024)
+    engine = await site.serve("a", slots=2, context=1024, kv_tokens=2048)
     site.workers.lose_memory(free_gib=0.002, most_slots=1)
     await site.stop("a")
     await site.start("a")

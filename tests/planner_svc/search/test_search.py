@@ -15,6 +15,7 @@ from evener.planning.inventory import Inventory
 from evener.planning.plan import PlanOptions, PlanRequest
 from planner_svc.constants import FITTED
 from planner_svc.cost.tables import build_tables, search_space
+from planner_svc.kv_pool import with_default_pool
 from planner_svc.objectives import pick
 from planner_svc.planner import rank
 from planner_svc.request import make_problem
@@ -39,7 +40,7 @@ class BruteForce:
 
     def __init__(self, request: PlanRequest) -> None:
         self.options = request.options
-        self.problem = make_problem(request, FITTED)
+        self.problem = with_default_pool(make_problem(request, FITTED))
         self.tables = build_tables(self.problem)
 
     @functools.cached_property

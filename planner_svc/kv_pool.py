@@ -1,0 +1,78 @@
+"""The default `--kv-tokens`: every slot's context, or as much of that as fits well."""
+
+import dataclasses
+
+import numpy as np
+
+from evener.planning.memory import KV_PADDING, Floats, Ints, buffer_bytes, kv_capacity
+from planner_svc.cost.engines import engine_rules
+from planner_svc.cost.interface import Problem
+from planner_svc.cost.residency import residency
+from planner_svc.cost.tables import COST_MODELS, hop_costs, search_space, tabulate
+from planner_svc.hardware.resolve import ResolvedDevice
+from planner_svc.search.branch_and_bound import search
+from planner_svc.search.goal import Cost, Goal
+from planner_svc.search.space import Space
+
+# Of the room that a pool of one context leaves for experts, the most that a larger pool may take.
+MOST_DISPLACED = 0.25
+
+
+def with_default_pool(problem: Problem) -> Problem:
+    """A stated split gets the same pool as the searched ones if it can, so that they compare."""
+    options = problem.options
+    if options.kv_tokens or problem.slots == 1 or not engine_rules(problem).pools_kv:
+        return problem
+    any_split = dataclasses.replace(problem, options=dataclasses.replace(options, split=None))
+    pooled = dataclasses.replace(problem, kv_tokens=_affordable_tokens(any_split))
+    if options.split is None or _fastest_devices(pooled):
+        return pooled
+    return dataclasses.replace(problem, kv_tokens=_affordable_tokens(problem))
+
+
+def _affordable_tokens(problem: Problem) -> int:
+    """Grows the pool from one context, on the devices that decode fastest with that.
+
+    So a larger pool never brings in a slower device, and what fits with one context gets a plan.
+    """
+    least, most = kv_capacity(problem.context), problem.slots * kv_capacity(problem.context)
+    small, full = (dataclasses.replace(problem, kv_tokens=tokens) for tokens in (least, most))
+    if not (devices := _fastest_devices(small)):
+        return least
+    chunk = problem.chunks[0]
+    least_buffers, most_buffers = (
+        buffer_bytes(problem.shape, size, least, problem.options.kv)
+        for size in (chunk, problem.chunks[-1])
+    )
+
+    def overdraft(device: ResolvedDevice, first: Ints, end: Ints) -> Floats:
+        """What the full pool would take of a stage, over what the stage can afford."""
+        before, after = (residency(each, device, first, end, chunk) for each in (small, full))
+        room = device.free_bytes - before.needed_bytes
+        unused = room - before.optional_bytes - (most_buffers - least_buffers)
+        affordable = np.maximum(np.maximum(unused, MOST_DISPLACED * room), 1)
+        return np.where(room < 0, np.inf, (after.needed_bytes - before.needed_bytes) / affordable)
+
+    options = dataclasses.replace(
+        problem.options, devices=tuple(problem.devices[index].id for index in devices)
+    )
+    no_hops = np.zeros((len(problem.devices),) * 2)
+    table = tabulate(dataclasses.replace(problem, options=options), overdraft, no_hops)
+    worst = Cost(table * 0, table)
+    found = search(Space.in_order(devices), Goal([worst], table), quick=True)
+    assert found  # The fastest placement is one.
+    extra = int((most - least) / max(1, worst.of(found.placement)))
+    return least + extra - extra % KV_PADDING
+
+
+def _fastest_devices(problem: Problem) -> tuple[int, ...]:
+    """Those of the placement with the least decode time, in its order; none if nothing fits."""
+    model = COST_MODELS[problem.options.cost_model]
+
+    def decode_ms(device: ResolvedDevice, first: Ints, end: Ints) -> Floats:
+        short_bytes = residency(problem, device, first, end, problem.chunks[0]).short_bytes
+        return np.where(short_bytes > 0, np.inf, model.decode_time(problem, device, first, end).ms)
+
+    table = tabulate(problem, decode_ms, hop_costs(problem, model, 1))
+    found = search(search_space(problem), Goal([Cost.sum_of(table)], table), quick=True)
+    return found.placement.devices if found else ()
