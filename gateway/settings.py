@@ -10,6 +10,7 @@ from evener.checkpoint.draft import NONE
 from evener.checkpoint.formats import Quantize
 from evener.errors import InputError
 from evener.pipeline.stage_spec import MAX_YARN_FACTOR
+from evener.planning.memory import check_kv_resident
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions, check_split
 from evener.rpc.address import Address
@@ -74,6 +75,8 @@ def servable_shape(
         skipped.remove("draft layer")
     if options.split is not None:
         check_split(options.split, len(shape.layers), len(options.devices) or None)
+    if options.kv_resident:
+        check_kv_resident(shape, options.kv_resident, options.most_drafts)
     context = options.context or 0
     if stretch := yarn_factor(rope_scaling, shape, context):
         check_runnable(model, stretch)

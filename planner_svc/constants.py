@@ -27,6 +27,10 @@ class Constants:
 FITTED = Constants()
 
 EXPOSED_SHARE = 0.7  # of the shorter of compute and streaming, not hidden by the longer
+# Under --kv-resident, the share of a query's older picks that it must fetch, if the card holds just
+# one query's. It is taken to fall with the square root of the room, to the 8% that Strata's users
+# see at worst with room for 16.
+KV_MISS_SHARE = 0.32
 
 # One thread of a Zen 3 core on Granite 3.1 1B-A400M Q4_K_M: 65 tok/s in prefill, 25 in decode.
 THREAD_GFLOPS = 52.0

@@ -7,7 +7,7 @@ import numpy as np
 from evener.planning.memory import KV_PADDING, Floats, Ints, buffer_bytes, kv_capacity
 from planner_svc.cost.engines import engine_rules
 from planner_svc.cost.interface import Problem
-from planner_svc.cost.residency import residency
+from planner_svc.cost.residency import host_kv_bytes, residency
 from planner_svc.cost.tables import COST_MODELS, hop_costs, search_space, tabulate
 from planner_svc.hardware.resolve import ResolvedDevice
 from planner_svc.search.branch_and_bound import search
@@ -49,9 +49,13 @@ def _affordable_tokens(problem: Problem) -> int:
         """What the full pool would take of a stage, over what the stage can afford."""
         before, after = (residency(each, device, first, end, chunk) for each in (small, full))
         room = device.free_bytes - before.needed_bytes
-        unused = room - before.optional_bytes - (most_buffers - least_buffers)
-        affordable = np.maximum(np.maximum(unused, MOST_DISPLACED * room), 1)
-        return np.where(room < 0, np.inf, (after.needed_bytes - before.needed_bytes) / affordable)
+        wanted = before.optional_bytes + most_buffers - least_buffers
+        share = (after.needed_bytes - before.needed_bytes) / _affordable_bytes(room, wanted)
+        if problem.kv_resident and not device.is_cpu:
+            held, grown = (host_kv_bytes(each, device) for each in (small, full))
+            in_ram = _affordable_bytes(device.host.ram_bytes - held, sum(problem.layer_bytes))
+            share = np.maximum(share, (grown - held) / in_ram)
+        return np.where(room < 0, np.inf, share)
 
     options = dataclasses.replace(
         problem.options, devices=tuple(problem.devices[index].id for index in devices)
@@ -63,6 +67,11 @@ def _affordable_tokens(problem: Problem) -> int:
     assert found  # The fastest placement is one.
     extra = int((most - least) / max(1, worst.of(found.placement)))
     return least + extra - extra % KV_PADDING
+
+
+def _affordable_bytes(room: Floats | float, wanted: Floats | float) -> Floats:
+    """What a larger pool may take of this room, where weights would take `wanted`."""
+    return np.asarray(np.maximum(np.maximum(room - wanted, MOST_DISPLACED * room), 1))
 
 
 def _fastest_devices(problem: Problem) -> tuple[int, ...]:

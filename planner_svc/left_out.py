@@ -21,6 +21,7 @@ _CAUSES = {
     "link": "Its link is the limit.",
     "misses": "It has no room for the experts that its layers use.",
     "disk": "Its weights would come from disk.",
+    "KV": "Its link is too slow for the copies of --kv-resident.",
 }
 
 

@@ -42,6 +42,7 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
     if best is None:
         raise NoRoomError(" ".join([report.shortfall(problem, space), *request.inventory.notes]))
     first = describe(problem, tables, best.placement)
+    report.check_host_kv(problem, first)
     trade = _trade(problem, tables, space, best)
 
     others = {*_alternatives(problem, tables, space, best)} if options.top > 1 else set()
@@ -63,6 +64,7 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
         context=problem.context,
         slots=problem.slots,
         kv_tokens=problem.kv_tokens,
+        kv_resident=problem.kv_resident,
         prompt_tokens=problem.prompt_tokens,
         output_tokens=options.output_tokens,
         exact=best.exact,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from evener.errors import NoRoomError
 from evener.planning.memory import GIB, Floats, Ints, as_integers, kv_capacity
 from evener.planning.plan import Plan, StagePlan, format_split
 from planner_svc.cost.engines import engine_rules
@@ -72,6 +73,7 @@ def _stage(problem: Problem, device: ResolvedDevice, layers: range, mode: Prefil
     cached = int(experts * decoding.cached_share)
     if on_host:
         cached = experts - sum(problem.shape.layers[index].experts for index in on_host)
+    host_kv = 0 if device.is_cpu else engine_rules(problem).host_kv_bytes(problem, first, end)
     return StagePlan(
         device=device.id,
         name=device.name,
@@ -91,6 +93,7 @@ def _stage(problem: Problem, device: ResolvedDevice, layers: range, mode: Prefil
         decode_ms=float(decode.ms),
         prompt_limit=_largest_part(prefill),
         decode_limit=_largest_part(decode),
+        host_kv_bytes=int(host_kv),
     )
 
 
@@ -136,12 +139,25 @@ def _ram_warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
         device = problem.devices[index]
         held = residency(problem, device, np.array(first), np.array(end), plan.chunk)
         needed[stage.host] += stage.memory.total_bytes if device.is_cpu else int(held.host_bytes)
+        needed[stage.host] += stage.host_kv_bytes
     for host in dict.fromkeys(device.host for device in problem.devices):
         if needed[host.name] > host.ram_bytes:
             yield (
                 f"Host {host.name} needs {needed[host.name] / GIB:.1f} GiB of RAM and has "
                 f"{host.ram_bytes / GIB:.1f}. The rest is read from disk as it is used, at "
                 f"{host.disk_gbps:g} GB/s unless disk_gbps says otherwise."
+            )
+
+
+def check_host_kv(problem: Problem, plan: Plan) -> None:
+    """Unlike weights, a KV cache that RAM cannot hold is not read from disk."""
+    for host in dict.fromkeys(device.host for device in problem.devices):
+        needed = sum(stage.host_kv_bytes for stage in plan.stages if stage.host == host.name)
+        if needed > host.ram_bytes:
+            raise NoRoomError(
+                f"With --kv-resident, host {host.name} needs {_gib(needed)} of RAM for "
+                f"{problem.kv_tokens:,} tokens of KV cache, and has {_gib(host.ram_bytes)}. "
+                "Keep fewer tokens, or use --kv int8."
             )
 
 
@@ -174,6 +190,9 @@ def shortfall(problem: Problem, space: Space) -> str:
             remedies.append(f"lower --slots ({problem.slots})")
         if problem.options.kv != "int8":
             remedies.append("use --kv int8")
+        is_sparse = any(x.is_sparse for x in problem.shape.layers)
+        if is_sparse and engine_rules(problem).supports_kv_resident and not device.is_cpu:
+            remedies.append("lower --kv-resident" if problem.kv_resident else "use --kv-resident")
         if memory.buffer_bytes > gap:
             remedies.append(f"lower --chunk ({problem.chunks[0]})")
     if problem.options.split:
@@ -181,12 +200,16 @@ def shortfall(problem: Problem, space: Space) -> str:
     remedies.append("use a smaller quantisation or more memory")
     total = table.total(closest.placement)
     return (
-        f"Nothing fits. At best, {device.id} needs {_gib(device.free_bytes + gap)} for layers "
-        f"{first}-{end - 1} and has {_gib(device.free_bytes)} free: {_gib(gap)} short"
+        f"Nothing fits. At best, {device.id} needs {_gib(device.free_bytes + gap, gap)} for layers "
+        f"{first}-{end - 1} and has {_gib(device.free_bytes, gap)} free: {_gib(gap)} short"
         + (f", of {_gib(total)} over all stages" if total > gap and not device.is_cpu else "")
         + f". Its KV cache takes {_gib(float(memory.kv_bytes))}. To fit, {', or '.join(remedies)}."
     )
 
 
-def _gib(size: float) -> str:
-    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{math.ceil(size / 2**20)} MiB"
+def _gib(size: float, gap: float = math.inf) -> str:
+    """With enough digits to tell it from a size that differs by `gap`."""
+    scale, unit = (GIB, "GiB") if size >= GIB else (2**20, "MiB")
+    step = min(gap, size or scale, GIB / 8)  # the least difference that has to show
+    digits = math.ceil(math.log10(scale / step))
+    return f"{size / scale:.{min(max(digits, 0), 4)}f} {unit}"

@@ -31,6 +31,7 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
     _check_placement(options, [device.id for device in devices], len(shape.layers))
     engine = ENGINES[options.engine]
     engine.check(options)
+    engine.check_model(shape, options)
     asked = options.prompt_tokens + options.output_tokens if options.prompt_tokens else 0
     context = options.context or max(asked, min(shape.trained_context, DEFAULT_CONTEXT))
     prompt_tokens = options.prompt_tokens or max(1, context // 2)

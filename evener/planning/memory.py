@@ -7,6 +7,7 @@ from typing import Generic, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from evener.errors import InputError
 from evener.planning.model_shape import LayerShape, ModelShape
 
 KvFormat = Literal["f16", "int8", "f32"]
@@ -65,11 +66,18 @@ def stage_memory(
     kv: KvFormat,
     spec: int = 0,
     kv_tokens: int = 0,
+    kv_resident: int = 0,
+    prefills: bool = True,
 ) -> StageMemory:
-    """What a worker allocates for these layers with its KV pool full and a chunk in flight."""
+    """What a worker allocates for these layers with its KV pool full and a chunk in flight.
+
+    `kv_resident` is for a card, whose own bytes these then are. Without `prefills`, the chunk is
+    a decode step.
+    """
     first, end = np.array(layers.start), np.array(layers.stop)
     sizes = {"slots": slots, "context": context, "chunk": chunk, "spec": spec}
-    return as_integers(memory_by_use(shape, first, end, kv=kv, kv_tokens=kv_tokens, **sizes))
+    sizes |= {"kv_tokens": kv_tokens, "kv_resident": kv_resident}
+    return as_integers(memory_by_use(shape, first, end, kv=kv, prefills=prefills, **sizes))
 
 
 def memory_by_use(
@@ -83,30 +91,45 @@ def memory_by_use(
     kv: KvFormat,
     spec: int,
     kv_tokens: int = 0,
+    kv_resident: int = 0,
+    prefills: bool = True,
 ) -> Uses[Floats]:
     """`stage_memory` for many stages at once: `first` and `end` broadcast against each other."""
     is_last, capacity = end == len(shape.layers), kv_capacity(context)
     dense = layer_sum((layer.dense_bytes for layer in shape.layers), first, end)
     pending = (spec + 1) * _PENDING_UPDATE_HIDDENS * shape.hidden * _F32_BYTES if spec else 0
     pool = kv_pool_tokens(slots, context, kv_tokens)
-    cache_bytes = (
-        (slots * window_rows(x.window, capacity, spec) if x.window else pool)
-        * _token_bytes(shape, x, kv)
-        + (slots * (x.state_bytes + pending) if x.state_bytes else 0)
-        for x in shape.layers
-    )
+    resident = resident_tokens(context, kv_resident)
+
+    def cache_bytes(layer: LayerShape) -> int:
+        rows = slots * window_rows(layer.window, capacity, spec) if layer.window else pool
+        kv_rows = slots * resident if resident and layer.is_sparse else rows
+        state = slots * (layer.state_bytes + pending) if layer.state_bytes else 0
+        return kv_rows * _row_bytes(shape, layer, kv) + rows * layer.index_bytes_per_token + state
+
+    buffers = buffer_bytes(shape, chunk, capacity, kv, kv_resident if prefills else 0)
     logits = (slots + spec) * logit_bytes_per_token(shape)
     beside_head, draft_kv = shape.head_bytes, 0
     if spec and (draft := shape.draft_layer):
         beside_head += draft.dense_bytes + draft.experts * draft.expert_bytes
-        draft_kv = pool * _token_bytes(shape, draft, kv) + slots * draft.state_bytes
+        draft_kv = cache_bytes(draft)
     return Uses(
         runtime_bytes=np.array(float(CPU_RUNTIME_BYTES)),
         dense_bytes=dense + beside_head * is_last,
         expert_bytes=layer_sum((x.experts * x.expert_bytes for x in shape.layers), first, end),
-        kv_bytes=layer_sum(cache_bytes, first, end) + draft_kv * is_last,
-        buffer_bytes=buffer_bytes(shape, chunk, capacity, kv) + np.where(is_last, logits, 0.0),
+        kv_bytes=layer_sum(map(cache_bytes, shape.layers), first, end) + draft_kv * is_last,
+        buffer_bytes=buffers + np.where(is_last, logits, 0.0),
     )
+
+
+def host_kv_bytes_per_token(
+    shape: ModelShape, first: Ints, end: Ints, kv: KvFormat, spec: int
+) -> Floats:
+    """Under --kv-resident: what each token of the pool takes of the host's RAM, for a card."""
+    layers = layer_sum((_row_bytes(shape, x, kv) * x.is_sparse for x in shape.layers), first, end)
+    if spec and (draft := shape.draft_layer) and draft.is_sparse:
+        return layers + np.where(end == len(shape.layers), _row_bytes(shape, draft, kv), 0)
+    return layers
 
 
 def on_cpu(uses: Uses[Floats], shape: ModelShape, first: Ints, end: Ints) -> Uses[Floats]:
@@ -116,9 +139,12 @@ def on_cpu(uses: Uses[Floats], shape: ModelShape, first: Ints, end: Ints) -> Use
     return replace(uses, dense_bytes=uses.dense_bytes + embedding)
 
 
-def buffer_bytes(shape: ModelShape, tokens: int, kv_tokens: int, kv: KvFormat) -> int:
+def buffer_bytes(
+    shape: ModelShape, tokens: int, kv_tokens: int, kv: KvFormat, kv_resident: int = 0
+) -> int:
     """What a layer needs while it runs this many tokens, in conversations of `kv_tokens`.
 
+    `kv_resident` is for a prefill on a card, which then copies a layer's keys and values there.
     These are bounds on what ggml's allocator asks for, and tests hold every family to them.
     """
     hidden, wide, choices = shape.hidden, shape.hidden * shape.residual_streams, max(shape.top_k, 1)
@@ -134,6 +160,9 @@ def buffer_bytes(shape: ModelShape, tokens: int, kv_tokens: int, kv: KvFormat) -
     converted = 0 if kv == "f16" else 2 * kv_tokens * widest
     windows = (_window_bytes(x, tokens) for x in shape.layers if x.window)
     attention = max([mask_cells * _MASK_BYTES_PER_CELL + converted, *windows])
+    if resident_tokens(kv_tokens, kv_resident):
+        rows = (_row_bytes(shape, x, kv) for x in shape.layers if x.is_sparse)
+        attention += kv_tokens * max(rows, default=0)
     return floats * _F32_BYTES + attention
 
 
@@ -171,6 +200,32 @@ def kv_pool_tokens(slots: int, context: int, kv_tokens: int = 0) -> int:
     """
     most = slots * kv_capacity(context)
     return min(kv_capacity(max(kv_tokens, context)), most) if kv_tokens else most
+
+
+def resident_tokens(context: int, kv_resident: int) -> int:
+    """The rows that each slot keeps on a card of a sparse layer's cache; 0 if all stay there."""
+    rows = kv_capacity(kv_resident)
+    return rows if rows < context else 0
+
+
+def least_resident_tokens(shape: ModelShape, spec: int) -> int:
+    """Room for the picks of a step's every token. A draft layer's pass has up to 2 x `spec`."""
+    return (2 * spec + 1) * (shape.attention_window + KV_PADDING)
+
+
+def check_kv_resident(shape: ModelShape, kv_resident: int, spec: int) -> None:
+    if not any(layer.is_sparse for layer in shape.layers):
+        raise InputError(
+            f"--kv-resident needs sparse attention, which {shape.name} lacks: each of its tokens "
+            "reads the whole KV cache, which would cross the link every time. To save a card's "
+            "memory, use --kv int8, or lower --kv-tokens."
+        )
+    if kv_resident < (least := least_resident_tokens(shape, spec)):
+        drafts = f" with {spec} drafts" if spec else ""
+        raise InputError(
+            f"--kv-resident {kv_resident} cannot hold the keys that one decode step of "
+            f"{shape.name} picks{drafts}. Use {least} or more."
+        )
 
 
 def window_rows(window: int, capacity: int, spec: int) -> int:
@@ -223,5 +278,9 @@ def _window_bytes(layer: LayerShape, tokens: int) -> int:
 
 
 def _token_bytes(shape: ModelShape, layer: LayerShape, kv: KvFormat) -> int:
-    per_element = KV_BYTES_PER_ELEMENT[stored_kv_format(kv, shape.head_dim)]
-    return round(layer.kv_width * per_element) + layer.index_bytes_per_token
+    return _row_bytes(shape, layer, kv) + layer.index_bytes_per_token
+
+
+def _row_bytes(shape: ModelShape, layer: LayerShape, kv: KvFormat) -> int:
+    """One token's keys and values."""
+    return round(layer.kv_width * KV_BYTES_PER_ELEMENT[stored_kv_format(kv, shape.head_dim)])

@@ -14,6 +14,11 @@ class LayerShape:
     state_bytes: int = 0  # recurrent state of one slot
     window: int = 0  # a sliding window: the most tokens that it reads and keeps; 0 means all
 
+    @property
+    def is_sparse(self) -> bool:
+        """An indexer picks the keys that each query reads."""
+        return self.index_bytes_per_token > 0
+
 
 @dataclass(frozen=True)
 class ModelShape:

@@ -137,8 +137,9 @@ class StagePlan:
     link_scale: float
     prompt_ms: float  # one prefill chunk
     decode_ms: float  # one step of one slot
-    prompt_limit: str  # the largest part of prompt_ms: compute, link, disk or hand-off
-    decode_limit: str  # the largest part of decode_ms: compute, misses, disk or hand-off
+    prompt_limit: str  # the largest part of prompt_ms: compute, link, disk, KV or hand-off
+    decode_limit: str  # the largest part of decode_ms: compute, misses, disk, KV or hand-off
+    host_kv_bytes: int = 0  # under --kv-resident: its keys and values in the host's RAM
 
 
 @dataclass(frozen=True)
@@ -185,6 +186,7 @@ class Ranking:
     spec: int = 0
     left_out: tuple[str, ...] = ()  # why the first plan does without a device
     kv_tokens: int = 0  # the KV pool that the slots share, padded; 0 means every slot's context
+    kv_resident: int = 0  # the tokens of each slot whose KV stays on a card; 0 means all
 
 
 class RigOutcome(NamedTuple):

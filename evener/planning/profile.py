@@ -41,6 +41,7 @@ class StageTiming:
     decode: MeanStep
     hop_ms: float | None = None  # a decoded token's mean time between two stages, or two steps
     kv_tokens: int = 0  # its KV pool; 0 means every slot's context
+    kv_resident: int = 0  # the tokens of each slot whose KV stayed on the card; 0 means all
 
     def __post_init__(self) -> None:
         check_range("A timing's hop_ms", self.hop_ms, 0, 10**12)

@@ -29,7 +29,7 @@ class Profile(_message.Message):
     def __init__(self, timings: _Optional[_Iterable[_Union[StageTiming, _Mapping]]] = ..., routing_counts: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class StageTiming(_message.Message):
-    __slots__ = ("device", "first_layer", "end_layer", "slots", "context", "kv", "link_gbps", "prompt", "decode", "hop_ms", "kv_tokens")
+    __slots__ = ("device", "first_layer", "end_layer", "slots", "context", "kv", "link_gbps", "prompt", "decode", "hop_ms", "kv_tokens", "kv_resident")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     END_LAYER_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,7 @@ class StageTiming(_message.Message):
     DECODE_FIELD_NUMBER: _ClassVar[int]
     HOP_MS_FIELD_NUMBER: _ClassVar[int]
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KV_RESIDENT_FIELD_NUMBER: _ClassVar[int]
     device: str
     first_layer: int
     end_layer: int
@@ -52,7 +53,8 @@ class StageTiming(_message.Message):
     decode: MeanStep
     hop_ms: float
     kv_tokens: int
-    def __init__(self, device: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., link_gbps: _Optional[float] = ..., prompt: _Optional[_Union[MeanStep, _Mapping]] = ..., decode: _Optional[_Union[MeanStep, _Mapping]] = ..., hop_ms: _Optional[float] = ..., kv_tokens: _Optional[int] = ...) -> None: ...
+    kv_resident: int
+    def __init__(self, device: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., link_gbps: _Optional[float] = ..., prompt: _Optional[_Union[MeanStep, _Mapping]] = ..., decode: _Optional[_Union[MeanStep, _Mapping]] = ..., hop_ms: _Optional[float] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ...) -> None: ...
 
 class MeanStep(_message.Message):
     __slots__ = ("steps", "tokens", "depth", "total_ms", "compute_ms", "link_ms")
@@ -187,7 +189,7 @@ class Reserve(_message.Message):
     def __init__(self, gib: _Optional[float] = ..., device: _Optional[str] = ...) -> None: ...
 
 class PlanResponse(_message.Message):
-    __slots__ = ("plans", "model", "objective", "cost_model", "engine", "context", "slots", "prompt_tokens", "output_tokens", "exact", "warnings", "estimates", "advice", "calibrated", "spec", "left_out", "kv_tokens")
+    __slots__ = ("plans", "model", "objective", "cost_model", "engine", "context", "slots", "prompt_tokens", "output_tokens", "exact", "warnings", "estimates", "advice", "calibrated", "spec", "left_out", "kv_tokens", "kv_resident")
     PLANS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +207,7 @@ class PlanResponse(_message.Message):
     SPEC_FIELD_NUMBER: _ClassVar[int]
     LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KV_RESIDENT_FIELD_NUMBER: _ClassVar[int]
     plans: _containers.RepeatedCompositeFieldContainer[Plan]
     model: str
     objective: str
@@ -222,7 +225,8 @@ class PlanResponse(_message.Message):
     spec: int
     left_out: _containers.RepeatedScalarFieldContainer[str]
     kv_tokens: int
-    def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ..., left_out: _Optional[_Iterable[str]] = ..., kv_tokens: _Optional[int] = ...) -> None: ...
+    kv_resident: int
+    def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ..., left_out: _Optional[_Iterable[str]] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost", "prompt_range", "decode_range", "draft_layer_cost", "drafted_tps")
@@ -263,7 +267,7 @@ class SpeedRange(_message.Message):
     def __init__(self, low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
 
 class Stage(_message.Message):
-    __slots__ = ("device", "name", "host", "first_layer", "end_layer", "memory", "free_bytes", "cache_bytes", "experts", "cached_experts", "host_expert_layers", "hit_rate", "link_gbps", "link_scale", "prompt_ms", "decode_ms", "prompt_limit", "decode_limit")
+    __slots__ = ("device", "name", "host", "first_layer", "end_layer", "memory", "free_bytes", "cache_bytes", "experts", "cached_experts", "host_expert_layers", "hit_rate", "link_gbps", "link_scale", "prompt_ms", "decode_ms", "prompt_limit", "decode_limit", "host_kv_bytes")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -282,6 +286,7 @@ class Stage(_message.Message):
     DECODE_MS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LIMIT_FIELD_NUMBER: _ClassVar[int]
     DECODE_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    HOST_KV_BYTES_FIELD_NUMBER: _ClassVar[int]
     device: str
     name: str
     host: str
@@ -300,7 +305,8 @@ class Stage(_message.Message):
     decode_ms: float
     prompt_limit: str
     decode_limit: str
-    def __init__(self, device: _Optional[str] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., memory: _Optional[_Union[StageMemory, _Mapping]] = ..., free_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., experts: _Optional[int] = ..., cached_experts: _Optional[int] = ..., host_expert_layers: _Optional[_Iterable[int]] = ..., hit_rate: _Optional[float] = ..., link_gbps: _Optional[float] = ..., link_scale: _Optional[float] = ..., prompt_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., prompt_limit: _Optional[str] = ..., decode_limit: _Optional[str] = ...) -> None: ...
+    host_kv_bytes: int
+    def __init__(self, device: _Optional[str] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., memory: _Optional[_Union[StageMemory, _Mapping]] = ..., free_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., experts: _Optional[int] = ..., cached_experts: _Optional[int] = ..., host_expert_layers: _Optional[_Iterable[int]] = ..., hit_rate: _Optional[float] = ..., link_gbps: _Optional[float] = ..., link_scale: _Optional[float] = ..., prompt_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., prompt_limit: _Optional[str] = ..., decode_limit: _Optional[str] = ..., host_kv_bytes: _Optional[int] = ...) -> None: ...
 
 class StageMemory(_message.Message):
     __slots__ = ("runtime_bytes", "dense_bytes", "expert_bytes", "kv_bytes", "buffer_bytes")

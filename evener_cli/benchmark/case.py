@@ -43,7 +43,7 @@ def field_case(results: Results, model: str, quantize: Quantize) -> dict[str, An
         "context": ranking.context,
         "slots": ranking.slots,
         "kv": request.options.kv,
-        "kv_resident": None,
+        "kv_resident": ranking.kv_resident or None,
         "chunk": request.options.chunk,
         "spec": ranking.spec,
         "prompt_tokens": ranking.prompt_tokens,

@@ -15,7 +15,7 @@ from evener.planning.plan import EngineName, PlanRequest, Ranking, RigOutcome, r
 from evener.presets import preset_hint, preset_shape
 from evener_cli.benchmark.stored import benched_rig, with_timings
 from evener_cli.commands.probe import listed_inventory
-from evener_cli.flags import option, size
+from evener_cli.flags import option
 from evener_cli.flags.groups import with_flag_groups
 from evener_cli.flags.planning import DEFAULTS, PlanningFlags, Quantize
 from evener_cli.flags.rig import RigFlags
@@ -33,10 +33,6 @@ InventoryFile = Annotated[
     option("inventory", "JSON, YAML or nvidia-smi's or AMD's output; - is stdin.", "FILE"),
 ]
 EngineFlag = Annotated[EngineName, option("engine", "evener, strata or llama.cpp.", "NAME")]
-KvResident = Annotated[
-    int | None,
-    option("kv-resident", "For Strata: tokens whose KV stays on the card.", "N", parser=size),
-]
 MoeCache = Annotated[
     int | None, option("moe-cache-mib", "For llama.cpp: its expert cache, over all cards.", "MIB")
 ]
@@ -57,7 +53,6 @@ def plan(
     rig: RigFlags,
     inventory: InventoryFile = None,
     engine: EngineFlag = DEFAULTS.engine,
-    kv_resident: KvResident = None,
     moe_cache_mib: MoeCache = None,
     calibrated: Calibrated = False,
     top: Top = DEFAULTS.top,
@@ -68,9 +63,7 @@ def plan(
     from planner_svc.planner import rank
     from planner_svc.what_if import beside_present
 
-    options = planning.plan_options(
-        engine=engine, kv_resident=kv_resident, moe_cache_mib=moe_cache_mib, top=top
-    )
+    options = planning.plan_options(engine=engine, moe_cache_mib=moe_cache_mib, top=top)
     present = _read(inventory) if inventory else None
     shape = _shape(model, planning.quantize, planning.wanted_draft)
     if refusal := _serves_refusal(model) if engine == "evener" else None:

@@ -77,6 +77,15 @@ class PlanningFlags:
             parser=size,
         ),
     ] = None
+    kv_resident: Annotated[
+        int | None,
+        option(
+            "kv-resident",
+            "For sparse attention: each slot's tokens of KV on a card. RAM holds all.",
+            "N",
+            parser=size,
+        ),
+    ] = None
     reserve_gib: Annotated[
         str | None,
         option("reserve-gib", "Leave this free on every card, or on those named.", "G|ID=G,..."),

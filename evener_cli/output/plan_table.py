@@ -63,6 +63,11 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
         ("Range", "green", [_range_note(best)] if best.prompt_range.high else []),
         ("Estimate", "dim", ranking.estimates),
         ("Measured", "green", [f"{id}: corrected by its timings." for id in ranking.calibrated]),
+        (
+            "KV",
+            "cyan",
+            [_resident_note(ranking)] if any(x.host_kv_bytes for x in best.stages) else [],
+        ),
         ("Drafts", "cyan", [_drafts_note(best, ranking.spec)] if ranking.spec else []),
         ("Left out", "cyan", ranking.left_out),
         ("Tip", "cyan", ranking.advice),
@@ -75,6 +80,14 @@ def _pool_line(ranking: Ranking) -> str:
     if contexts >= ranking.slots:
         return f"{pool}: a full context for each slot"
     return f"{pool}: the slots share {contexts:.1f} contexts (--kv-tokens)"
+
+
+def _resident_note(ranking: Ranking) -> str:
+    gib = sum(stage.host_kv_bytes for stage in ranking.plans[0].stages) / GIB
+    return (
+        f"The cards keep {ranking.kv_resident:,} tokens of each slot. All keys and values are in "
+        f"RAM, where they take {gib:.1f} GiB."
+    )
 
 
 def _range_note(plan: Plan) -> str:

@@ -41,9 +41,14 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
             options, devices=(), split=None, use_all_devices=False, reserve_gib=()
         )
     if (model := given.pop("model", None)) not in (None, shape.name):
-        shape, options = require_preset(str(model)), dataclasses.replace(options, split=None)
+        shape, options = (
+            require_preset(str(model)),
+            dataclasses.replace(options, split=None, kv_resident=None),
+        )
     if given.get("engine", options.engine) != options.engine:
-        options = dataclasses.replace(options, spec=0, auto_spec=False, kv_tokens=None)
+        options = dataclasses.replace(
+            options, spec=0, auto_spec=False, kv_tokens=None, kv_resident=None
+        )
 
     given |= {key: expand_size(given[key]) for key in _SIZES if isinstance(given.get(key), str)}
     if isinstance(devices := given.get("devices"), str):

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from evener.errors import InputError
+from evener.planning.memory import Floats
 from evener.planning.profile import MeanStep, StageTiming
 from planner_svc.cost import physical
 from planner_svc.cost.engines import engine_rules
@@ -31,7 +32,9 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
     if timing.end_layer > problem.layer_count:
         raise InputError(f"The timing of {device.id} is of layers that the model lacks.")
     # Predict the stage as it ran then, and compare.
-    options = dataclasses.replace(problem.options, kv=timing.kv, output_tokens=0)
+    options = dataclasses.replace(
+        problem.options, kv=timing.kv, kv_resident=timing.kv_resident or None, output_tokens=0
+    )
     then = dataclasses.replace(
         problem,
         options=options,
@@ -67,7 +70,7 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
         uncached = 1 - float(residency(then, as_then, *layers, chunk).cached_share)
         correction = dataclasses.replace(
             correction,
-            prefill_compute=step.compute_ms / float(parts["compute"]),
+            prefill_compute=_less_kv(step.compute_ms, parts) / float(parts["compute"]),
             prefill_link=max(1, link),
             unrouted_share=uncached * max(0, 1 - link),
             exposed_share=_exposed_share(step),
@@ -78,11 +81,17 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
         misses = _factor(step.total_ms - step.compute_ms, float(parts["misses"]), step)
         # Whatever that factor leaves unexplained goes with the compute, so the total is right.
         compute = max(step.compute_ms / 2, step.total_ms - misses * float(parts["misses"]))
+        compute = _less_kv(compute, parts)
         compute += (timing.hop_ms or 0) if was_alone else 0
         correction = dataclasses.replace(
             correction, decode_compute=compute / float(parts["compute"]), decode_misses=misses
         )
     return dataclasses.replace(device, correction=correction)
+
+
+def _less_kv(compute_ms: float, parts: dict[str, Floats]) -> float:
+    """A stage's timings also include the copies of --kv-resident."""
+    return max(compute_ms - float(parts["KV"]), _NEGLIGIBLE * compute_ms)
 
 
 def _factor(measured_ms: float, predicted_ms: float, step: MeanStep) -> float:

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
-from evener.planning.memory import Floats, Ints
+from evener.planning.memory import Floats, Ints, resident_tokens
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions
 from planner_svc.constants import Constants
@@ -37,6 +37,11 @@ class Problem:
     @property
     def layer_count(self) -> int:
         return len(self.shape.layers)
+
+    @property
+    def kv_resident(self) -> int:
+        """The tokens of each slot whose KV stays on a card; 0 if all do."""
+        return resident_tokens(self.context, self.options.kv_resident or 0)
 
     @functools.cached_property
     def layer_bytes(self) -> list[int]:

@@ -16,7 +16,7 @@ from evener.planning.memory import (
 from planner_svc.cost.engines import engine_rules
 from planner_svc.cost.interface import PrefillMode, Problem, TimeByCause, duration_ms
 from planner_svc.cost.residency import residency
-from planner_svc.cost.stage_work import Work, chunk_work, step_work
+from planner_svc.cost.stage_work import Work, chunk_kv_copies, chunk_work, step_kv_copies, step_work
 from planner_svc.hardware.resolve import ResolvedDevice, ResolvedHost
 from planner_svc.hardware.speeds import Speeds
 
@@ -52,10 +52,13 @@ def prefill_time(
     reread = np.maximum(held.disk_share, -np.expm1(-held.disk_share / problem.fit.thrashing_share))
     disk = _disk_ms(device, reread, dense + experts, streamed)
     hand_off = _hand_off_ms(problem, device, first, end, tokens, 0)
+    kv = np.zeros(())
+    if problem.kv_resident:
+        kv = duration_ms(chunk_kv_copies(problem, first, end, tokens), device.link_gbps)
     can_run = (held.short_bytes <= 0) & engine.takes_chunk(problem, device, held.memory, mode.chunk)
     return TimeByCause(
-        np.where(can_run, busy + disk + hand_off, np.inf),
-        {"compute": compute, "link": link, "disk": disk, "hand-off": hand_off},
+        np.where(can_run, busy + disk + kv + hand_off, np.inf),
+        {"compute": compute, "link": link, "disk": disk, "KV": kv, "hand-off": hand_off},
     )
 
 
@@ -108,6 +111,12 @@ def _step_parts(
     breaks = speeds.break_ms * work.moe_layers * engine.broken_share(held.cached_share)
     compute = compute + duration_ms(head, speeds.decode_gbps) + breaks + speeds.step_ms
 
+    kv = np.zeros(())
+    if problem.kv_resident and not device.is_cpu:
+        kv = duration_ms(step_kv_copies(problem, first, end, rows), device.link_gbps)
+        # The host reads each slot's picks, to see which the card lacks.
+        compute = compute + speeds.break_ms * work.sparse_layers * min(rows, problem.slots)
+
     misses = _miss_ms(problem, device, missed)
     if link_scale > 1:
         # The extra weight is there to protect prefill, so it uses the smaller cache of a prefill,
@@ -119,6 +128,7 @@ def _step_parts(
         "compute": compute * device.correction.decode_compute,
         "misses": misses,
         "disk": _disk_ms(device, held.disk_share, dense + experts + head, missed),
+        "KV": kv,
         "hand-off": _hand_off_ms(problem, device, first, end, rows, rows),
     }
 

@@ -51,6 +51,7 @@ def residency(
     held = engine.resident_expert_bytes(problem, device, first, end, wanted, room)
     spare = room - wanted.buffer_bytes
     on_host = wanted.expert_bytes - (0 if engine.keeps_cached_experts_in_ram else held)
+    host_kv = host_kv_bytes(problem, device)
     return Residency(
         memory=dataclasses.replace(wanted, expert_bytes=held),
         all_expert_bytes=wanted.expert_bytes,
@@ -58,8 +59,17 @@ def residency(
         optional_bytes=wanted.expert_bytes,
         short_bytes=np.maximum(held - spare, 0),
         host_bytes=on_host,
-        disk_share=_disk_share(problem, device, first, end, on_host),
+        disk_share=_disk_share(problem, device, first, end, on_host, host_kv),
     )
+
+
+def host_kv_bytes(problem: Problem, card: ResolvedDevice) -> float:
+    """The KV cache in the RAM of a card's host, if the cards of all hosts hold equal shares."""
+    if not problem.kv_resident:
+        return 0.0
+    cards = [device for device in problem.devices if not device.is_cpu]
+    whole = engine_rules(problem).host_kv_bytes(problem, np.array(0), np.array(problem.layer_count))
+    return float(whole) * sum(other.host == card.host for other in cards) / len(cards)
 
 
 def _in_ram(

@@ -1,11 +1,12 @@
 """What a stage has to compute and read in a step, whichever device runs it."""
 
 import functools
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from evener.planning.memory import Floats, Ints, layer_sum
+from evener.planning.memory import Floats, Ints, host_kv_bytes_per_token, layer_sum
 from evener.planning.work import (
     attended_keys,
     expert_flops,
@@ -13,6 +14,7 @@ from evener.planning.work import (
     plain_layers,
     touched_experts,
 )
+from planner_svc.constants import KV_MISS_SHARE
 from planner_svc.cost.engines import engine_rules
 from planner_svc.cost.interface import Problem, memoised
 
@@ -23,6 +25,7 @@ _NONE = functools.partial(np.zeros, ())
 class Work:
     plain_layers: Floats
     moe_layers: Floats
+    sparse_layers: Floats
     experts: Floats  # those that the step touches
     dense_bytes: Floats
     expert_bytes: Floats
@@ -53,7 +56,7 @@ def chunk_work(
 def step_work(problem: Problem, first: Ints, end: Ints, rows: int) -> Work:
     """A decode step of `rows` tokens in the middle of the answer, but for reading the head."""
     shape, options, touched = problem.shape, problem.options, _touched(problem, rows)
-    depth = min(problem.context, problem.prompt_tokens + options.output_tokens / 2)
+    depth = _decode_depth(problem)
     size = engine_rules(problem).kv_bytes_per_element[options.kv]
     kv_bytes = (kv_read_bytes(shape, layer, depth, size) for layer in shape.layers)
     flops = layer_sum((x.flops_per_token for x in shape.layers), first, end)
@@ -68,6 +71,29 @@ def step_work(problem: Problem, first: Ints, end: Ints, rows: int) -> Work:
     )
 
 
+@memoised
+def chunk_kv_copies(problem: Problem, first: Ints, end: Ints, tokens: float) -> Floats:
+    """Bytes, under --kv-resident: the keys and values before the middle chunk, and its own."""
+    return _sparse_row_bytes(problem, first, end) * (problem.prompt_tokens + tokens) / 2
+
+
+@memoised
+def step_kv_copies(problem: Problem, first: Ints, end: Ints, rows: int) -> Floats:
+    """Bytes, under --kv-resident: the picks that the card lacks, and each row's own."""
+    picks, resident = problem.shape.attention_window, problem.kv_resident
+    older_share = max(0, 1 - resident / _decode_depth(problem))
+    missed = picks * older_share * min(1, KV_MISS_SHARE * math.sqrt(picks / resident))
+    return _sparse_row_bytes(problem, first, end) * rows * (missed + 1)
+
+
+def _sparse_row_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
+    return host_kv_bytes_per_token(problem.shape, first, end, problem.options.kv, spec=0)
+
+
+def _decode_depth(problem: Problem) -> float:
+    return min(problem.context, problem.prompt_tokens + problem.options.output_tokens / 2)
+
+
 def _touched(problem: Problem, tokens: float) -> list[float]:
     return [touched_experts(x.experts, problem.shape.top_k, tokens) for x in problem.shape.layers]
 
@@ -77,6 +103,7 @@ def _weights(problem: Problem, first: Ints, end: Ints, touched: list[float]) -> 
     return Work(
         plain_layers=total(plain_layers(shape, x) for x in shape.layers),
         moe_layers=total(x.experts > 0 for x in shape.layers),
+        sparse_layers=total(x.is_sparse for x in shape.layers),
         experts=total(touched),
         dense_bytes=total(x.dense_bytes for x in shape.layers),
         expert_bytes=total(n * x.expert_bytes for n, x in zip(touched, shape.layers, strict=True)),

@@ -290,7 +290,9 @@ def test_when_the_weights_alone_do_not_fit_a_lower_context_is_not_suggested():
         ({"split": (12, 24)}, "3 stages for 2 devices"),
         ({"split": (48,)}, "past the model's last layer, 47"),
         ({"context": 100, "prompt_tokens": 200}, "200 is more than --context 100"),
-        ({"kv_resident": 32_768}, "--engine strata"),
+        ({"kv_resident": 32_768, "engine": "llama.cpp"}, "has no --kv-resident"),
+        ({"kv_resident": 2303}, "Use 2304 or more"),
+        ({"kv_resident": 20_000, "spec": 4}, "with 4 drafts. Use 20736 or more"),
         (
             {"context": 4096, "kv_tokens": 4095},
             "4095 cannot hold one conversation of --context 4096",

@@ -16,11 +16,12 @@ from evener.planning.memory import (
     Floats,
     Ints,
     Uses,
+    host_kv_bytes_per_token,
     layer_sum,
     logit_bytes_per_token,
 )
 from evener.planning.misses import default_pcie_frac
-from evener.planning.model_shape import LayerShape
+from evener.planning.model_shape import LayerShape, ModelShape
 from evener.planning.plan import MAX_TOKENS, Plan, PlanOptions
 from evener.planning.work import routed_share
 from planner_svc.constants import EXPOSED_SHARE
@@ -51,11 +52,14 @@ class EngineRules:
         if options.kv_tokens and not self.pools_kv:
             raise InputError(f"--kv-tokens is Evener's. Leave it out to plan for {options.engine}.")
         if options.kv_resident and not self.supports_kv_resident:
-            raise InputError("--kv-resident is Strata's. Add --engine strata, or leave it out.")
+            raise InputError(f"{options.engine} has no --kv-resident. Leave it out.")
         if options.moe_cache_mib and not self.supports_moe_cache:
             raise InputError(
                 "--moe-cache-mib is llama.cpp's. Add --engine llama.cpp, or leave it out."
             )
+
+    def check_model(self, shape: ModelShape, options: PlanOptions) -> None:
+        """Refuse the options that this engine lacks for this model."""
 
     def warnings(self, problem: Problem, plan: Plan) -> list[str]:
         return []
@@ -107,6 +111,14 @@ class EngineRules:
             kv_bytes=slots * layer_sum(slot_bytes, first, end),
             buffer_bytes=np.maximum(chunk or 0, slots) * token_bytes + logits,
         )
+
+    def host_kv_bytes(self, problem: Problem, first: Ints, end: Ints) -> Floats:
+        """What a card keeps of the KV cache in its host's RAM."""
+        if not problem.kv_resident:
+            return np.zeros(())
+        options = problem.options
+        token_bytes = host_kv_bytes_per_token(problem.shape, first, end, options.kv, options.spec)
+        return problem.kv_tokens * token_bytes
 
     def resident_expert_bytes(
         self,

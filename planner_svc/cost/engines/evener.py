@@ -10,8 +10,11 @@ from evener.planning.memory import (
     Ints,
     Uses,
     card_workspace_bytes,
+    check_kv_resident,
     memory_by_use,
 )
+from evener.planning.model_shape import ModelShape
+from evener.planning.plan import PlanOptions
 from planner_svc.cost.engines.base import EngineRules, room_bytes
 from planner_svc.cost.interface import PrefillMode, Problem, memoised
 from planner_svc.hardware.resolve import ResolvedDevice
@@ -26,7 +29,12 @@ class EvenerRules(EngineRules):
     prefetch_bytes = PREFETCH_RING_BYTES
     pools_kv = True
     supports_spec = True
+    supports_kv_resident = True
     uses_timings = True
+
+    def check_model(self, shape: ModelShape, options: PlanOptions) -> None:
+        if options.kv_resident:
+            check_kv_resident(shape, options.kv_resident, options.spec)
 
     def card_memory(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
@@ -34,7 +42,8 @@ class EvenerRules(EngineRules):
         runtime = np.array(device.runtime_bytes)
         if device.runtime_bytes:  # an emulated card has none: its workspace is in the host's RAM
             runtime = runtime + _workspace_bytes(problem, end - first)
-        return dataclasses.replace(worker_memory(problem, first, end, chunk), runtime_bytes=runtime)
+        uses = worker_memory(problem, first, end, chunk, problem.kv_resident)
+        return dataclasses.replace(uses, runtime_bytes=runtime)
 
     def streamed_bytes(
         self, problem: Problem, first: Ints, end: Ints, uncached: Floats, touched_bytes: Floats
@@ -85,7 +94,9 @@ def _unused_cache_bytes(
 
 
 @memoised
-def worker_memory(problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
+def worker_memory(
+    problem: Problem, first: Ints, end: Ints, chunk: int | None, kv_resident: int = 0
+) -> Uses[Floats]:
     """The workers' own accounting, with every expert resident. No `chunk` means decode alone."""
     return memory_by_use(
         problem.shape,
@@ -97,4 +108,6 @@ def worker_memory(problem: Problem, first: Ints, end: Ints, chunk: int | None) -
         kv=problem.options.kv,
         spec=problem.options.spec,
         kv_tokens=problem.kv_tokens,
+        kv_resident=kv_resident,
+        prefills=chunk is not None,
     )
