@@ -16,6 +16,7 @@ from planner_svc.search.space import Space
 
 # Of the room that a pool of one context leaves for experts, the most that a larger pool may take.
 MOST_DISPLACED = 0.25
+_MOST_DISPLACED_IN_RAM = 0.02  # those would come from disk
 
 
 def with_default_pool(problem: Problem) -> Problem:
@@ -50,10 +51,14 @@ def _affordable_tokens(problem: Problem) -> int:
         before, after = (residency(each, device, first, end, chunk) for each in (small, full))
         room = device.free_bytes - before.needed_bytes
         wanted = before.optional_bytes + most_buffers - least_buffers
-        share = (after.needed_bytes - before.needed_bytes) / _affordable_bytes(room, wanted)
+        share = (after.needed_bytes - before.needed_bytes) / _affordable_bytes(
+            room, wanted, is_ram=device.is_cpu
+        )
         if problem.kv_resident and not device.is_cpu:
             held, grown = (host_kv_bytes(each, device) for each in (small, full))
-            in_ram = _affordable_bytes(device.host.ram_bytes - held, sum(problem.layer_bytes))
+            in_ram = _affordable_bytes(
+                device.host.ram_bytes - held, sum(problem.layer_bytes), is_ram=True
+            )
             share = np.maximum(share, (grown - held) / in_ram)
         return np.where(room < 0, np.inf, share)
 
@@ -69,9 +74,10 @@ def _affordable_tokens(problem: Problem) -> int:
     return least + extra - extra % KV_PADDING
 
 
-def _affordable_bytes(room: Floats | float, wanted: Floats | float) -> Floats:
+def _affordable_bytes(room: Floats | float, wanted: Floats | float, is_ram: bool) -> Floats:
     """What a larger pool may take of this room, where weights would take `wanted`."""
-    return np.asarray(np.maximum(np.maximum(room - wanted, MOST_DISPLACED * room), 1))
+    share = _MOST_DISPLACED_IN_RAM if is_ram else MOST_DISPLACED
+    return np.asarray(np.maximum(np.maximum(room - wanted, share * room), 1))
 
 
 def _fastest_devices(problem: Problem) -> tuple[int, ...]:

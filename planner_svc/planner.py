@@ -1,5 +1,6 @@
 """A plan request in, ranked plans out."""
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from evener.errors import NoRoomError
+from evener.planning.memory import kv_capacity
 from evener.planning.plan import ObjectiveName, Plan, PlanRequest, Ranking
 from planner_svc import report
 from planner_svc.constants import FITTED, Constants
@@ -32,6 +34,7 @@ _NOTICEABLE = 0.05
 # its gain in prefill speed is at least _LARGE_GAIN and twice its loss.
 _SMALL_LOSS = 0.12
 _LARGE_GAIN = 0.15
+_CRAMPED = 1.5  # half of the longest context is suggested if it is this many times as fast
 
 
 def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
@@ -54,6 +57,7 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
         if len(plans) < options.top and all(_adds_to(problem, plan, shown) for shown in plans):
             plans.append(plan)
 
+    advice = [report.advice(problem, tables, space, best, first, trade)] if trade else []
     named = [d for d in problem.devices if d.id in options.devices or not options.devices]
     return Ranking(
         plans=tuple(plans),
@@ -80,7 +84,7 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
             *(estimate for device in named for estimate in device.estimates),
             *host_estimates(request.inventory),
         ),
-        advice=(report.advice(problem, tables, space, best, first, trade),) if trade else (),
+        advice=(*advice, *_shorter_context(request, problem, first)),
     )
 
 
@@ -98,6 +102,28 @@ def _best_plan(request: PlanRequest, fit: Constants) -> Plan | None:
     options, tables = problem.options, build_tables(problem)
     best = pick(problem, tables, search_space(problem), options.objective, quick=True)
     return describe(problem, tables, best.placement) if best else None
+
+
+def _shorter_context(request: PlanRequest, problem: Problem, plan: Plan) -> Iterator[str]:
+    """`--context max` can leave no room for experts, or for any chunk but the smallest."""
+    half = kv_capacity(problem.context // 2)
+    if request.options.context or not request.options.max_context or half < problem.prompt_tokens:
+        return
+    options = dataclasses.replace(
+        problem.options, context=half, prompt_tokens=problem.prompt_tokens
+    )
+    other = _best_plan(
+        dataclasses.replace(request, shape=problem.shape, options=options), problem.fit
+    )
+    if (
+        other
+        and max(other.prompt_tps / plan.prompt_tps, other.decode_tps / plan.decode_tps) > _CRAMPED
+    ):
+        yield (
+            f"The longest context leaves little room for the rest. With --context {half}, the same "
+            f"prompt would prefill at {other.prompt_tps:,.0f} tok/s, and decode at "
+            f"{other.decode_tps:.1f}."
+        )
 
 
 def _obstacles(request: PlanRequest, plan: Plan) -> Iterator[str]:

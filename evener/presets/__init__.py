@@ -1,5 +1,6 @@
 """Model shapes that ship with Evener, named MODEL:QUANTISATION, for planning before a download."""
 
+import dataclasses
 import functools
 import itertools
 import tomllib
@@ -8,7 +9,7 @@ from importlib import resources
 from typing import Any
 
 from evener.errors import InputError
-from evener.planning.model_shape import ModelShape
+from evener.planning.model_shape import LayerShape, ModelShape
 from evener.presets import flash_next
 from evener.records import did_you_mean
 
@@ -30,7 +31,7 @@ def quantisations(model: str) -> list[str]:
     return [*settings.get("quantisations", STANDARD), *settings.get("more_quantisations", ())]
 
 
-def preset_shape(name: str) -> ModelShape | None:
+def preset_shape(name: str, with_draft: bool = False) -> ModelShape | None:
     """The named preset, in any letter case; None if the name is not of a preset's model."""
     given, _, wanted = name.strip().lower().partition(":")
     if (model := _models_by_any_name().get(given)) is None:
@@ -41,11 +42,14 @@ def preset_shape(name: str) -> ModelShape | None:
             f"There is no preset '{name:.80}'. Write {given}: and one of "
             f"{', '.join(offered.values())}. For any other, give the file or its hub id."
         )
-    return _shape(f"{given}:{quant}", model, quant)
+    shape = _shape(f"{given}:{quant}", model, quant)
+    if with_draft and _has_draft_layer(given, model):
+        return dataclasses.replace(shape, draft_layer=_draft_layer(shape))
+    return shape
 
 
-def require_preset(name: str) -> ModelShape:
-    if shape := preset_shape(name):
+def require_preset(name: str, with_draft: bool = False) -> ModelShape:
+    if shape := preset_shape(name, with_draft):
         return shape
     raise InputError(f"'{name:.80}' is not one of the presets.{preset_hint(name)}")
 
@@ -84,6 +88,24 @@ def _shape(name: str, model: str, quant: str) -> ModelShape:
     if pattern := settings.get("layer_types"):
         settings["layer_types"] = [pattern[layer % len(pattern)] for layer in range(count)]
     return published_shape(name, settings, lambda x: MIXES[quant].format_of(x, count, is_tied))
+
+
+def _has_draft_layer(name: str, model: str) -> bool:
+    """One that Evener runs. `name` is the model's own, or that of another of its shape."""
+    if model == flash_next.NAME:
+        return True
+    settings = _settings(model)
+    return settings.get("draft_layer", False) and name not in settings.get("no_draft_layer", ())
+
+
+def _draft_layer(shape: ModelShape) -> LayerShape:
+    """A layer like the last, after a Q8_0 projection of a state and an embedding to one width."""
+    last, weights = shape.layers[-1], 2 * shape.hidden**2
+    return dataclasses.replace(
+        last,
+        dense_bytes=last.dense_bytes + weights * 34 // 32,
+        flops_per_token=last.flops_per_token + 2 * weights,
+    )
 
 
 def _settings(model: str) -> dict[str, Any]:

@@ -104,12 +104,16 @@ def _this_host(engine: EngineName) -> Inventory:
     return listed_inventory()[0] if engine == "evener" else probe_host()
 
 
-def _preset(model: str) -> ModelShape | None:
-    return None if Path(model).exists() else preset_shape(model)
+def _preset(model: str, with_draft: bool = False) -> ModelShape | None:
+    return None if Path(model).exists() else preset_shape(model, with_draft)
 
 
 def _shape(model: str, quantize: Quantize, draft: str) -> ModelShape:
-    if preset := _preset(model):
+    if preset := _preset(model, with_draft=draft != "none"):
+        if draft not in ("auto", "none"):
+            raise InputError(
+                "A preset takes --draft auto or none. For a file, name the model's too."
+            )
         return preset
     from evener.checkpoint import read_shape
 

@@ -41,10 +41,7 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
             options, devices=(), split=None, use_all_devices=False, reserve_gib=()
         )
     if (model := given.pop("model", None)) not in (None, shape.name):
-        shape, options = (
-            require_preset(str(model)),
-            dataclasses.replace(options, split=None, kv_resident=None),
-        )
+        options = dataclasses.replace(options, split=None, kv_resident=None)
     if given.get("engine", options.engine) != options.engine:
         options = dataclasses.replace(
             options, spec=0, auto_spec=False, kv_tokens=None, kv_resident=None
@@ -63,6 +60,8 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
         given.setdefault("context", None)
     flags = [name for name, value in vars(options).items() if isinstance(value, bool)]
     merged = from_json(vars(options) | given, PlanOptions, keys=known, flags=flags)
+    if model not in (None, shape.name):
+        shape = require_preset(str(model), with_draft=merged.most_drafts > 0)
     if merged.split is not None:
         check_split(merged.split, len(shape.layers), len(merged.devices) or None)
     profile = defaults.profile if shape is defaults.shape else Profile()

@@ -27,7 +27,7 @@ UNKNOWN_CARD = CatalogEntry(
     memory_gbps=400,
     pcie_gen=4,
     pcie_width=16,
-    architecture="ampere",
+    architecture="unknown",
 )
 
 # Processors whose slots stop at PCIe 3: Xeon E3 and E5, Core to the 10th generation, Ryzen and

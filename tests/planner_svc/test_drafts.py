@@ -4,6 +4,7 @@ import pytest
 
 from evener.errors import InputError
 from evener.planning.plan import AUTO_DRAFTS, PlanRequest
+from evener.presets import require_preset
 from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2
 from planner_svc.drafts import DraftCosts
@@ -52,3 +53,19 @@ def test_auto_is_refused_for_another_engine():
 def test_a_shape_crosses_the_wire_with_its_draft_layer_or_none(shape):
     message = to_message(PlanRequest(ROOMY, shape), planner_pb2.PlanRequest)
     assert from_message(message, PlanRequest).shape == shape
+
+
+@pytest.mark.parametrize(
+    ("name", "has_one"),
+    [
+        ("qwen3.8-flash-next:IQ3_S", True),
+        ("glm-4.6:Q4_K_M", True),
+        ("qwen3.6-35b-a3b:Q4_K_M", True),
+        ("qwen3-coder-next:Q4_K_M", False),
+        ("gpt-oss-20b:MXFP4", False),
+    ],
+)
+def test_a_preset_has_the_draft_layer_that_its_model_has(name, has_one):
+    layer = require_preset(name, with_draft=True).draft_layer
+    assert bool(layer and layer.kv_width and layer.experts) == has_one
+    assert require_preset(name).draft_layer is None

@@ -38,7 +38,7 @@ def test_the_default_pool_spares_the_hosts_ram_and_a_stated_one_must_fit_it():
     sizes = {"context": 2**18, "kv_resident": 2**14, "top": 1}
     roomy, tight = (ranked(rig({}, ram_gib=gib), **sizes) for gib in (256, 22))
     assert roomy.kv_tokens == 4 * 2**18
-    assert tight.plans[0].stages[0].host_kv_bytes / GIB == pytest.approx(6 + 16 / 4, abs=0.01)
+    assert tight.plans[0].stages[0].host_kv_bytes / GIB == pytest.approx(6 + 0.02 * 16, abs=0.01)
     with pytest.raises(NoRoomError, match=r"needs 24.0 GiB of RAM .* has 22.0 GiB"):
         ranked(rig({}, ram_gib=22), kv_tokens=2**20, **sizes)
 

@@ -278,6 +278,17 @@ def test_when_nothing_fits_the_message_gives_the_shortfall_and_what_to_lower(pla
         ranked(cards, context=262_144, kv_tokens=2**20, **placement)
 
 
+@pytest.mark.parametrize("short_mib", [0.3, 20])
+def test_a_small_shortfall_shows_in_the_sizes_that_the_message_gives(short_mib):
+    options = {"slots": 1, "chunk": 128}
+    memory = best(rig({}), **options).stages[0].memory
+    free_gib = (memory.total_bytes - memory.expert_bytes) / 2**30 - short_mib / 1024
+    with pytest.raises(NoRoomError, match=f": {short_mib} MiB short") as error:
+        ranked(rig({"free_gib": free_gib}), **options)
+    needs, has = re.search(r"needs ([\d.]+) GiB .* has ([\d.]+) GiB", str(error.value)).groups()
+    assert float(needs) > float(has)
+
+
 def test_when_the_weights_alone_do_not_fit_a_lower_context_is_not_suggested():
     with pytest.raises(NoRoomError, match="To fit, use a smaller quantisation"):
         ranked(rig({"free_gib": 3}))

@@ -26,6 +26,16 @@ def test_the_longest_context_stops_at_the_trained_one_and_yields_to_a_stated_one
     assert ranked(rig({}), GRANITE, max_context=True, context=1000).context == 1000
 
 
+def test_a_longest_context_that_crowds_out_the_rest_comes_with_a_tip():
+    cards = rig({"free_gib": 9})
+    longest = ranked(cards, max_context=True, top=1)
+    context, tps = re.search(r"--context (\d+),.* at ([\d,]+) tok/s", longest.advice[-1]).groups()
+    followed = best(cards, context=int(context), prompt_tokens=longest.prompt_tokens)
+    assert f"{followed.prompt_tps:,.0f}" == tps
+    assert followed.prompt_tps > 1.5 * longest.plans[0].prompt_tps
+    assert not ranked(rig({}), GRANITE, max_context=True).advice
+
+
 def test_where_no_context_fits_the_shortfall_is_given():
     with pytest.raises(NoRoomError, match="smaller quantisation"):
         ranked(rig({"free_gib": 3}), max_context=True)

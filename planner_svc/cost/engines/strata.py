@@ -14,6 +14,7 @@ from evener.planning.model_shape import LayerShape
 from evener.planning.plan import Plan, PlanOptions, strata_slots
 from planner_svc.cost.engines.base import EngineRules, room_bytes
 from planner_svc.cost.interface import Problem
+from planner_svc.hardware.catalog import UNKNOWN_CARD
 from planner_svc.hardware.resolve import ResolvedDevice
 from planner_svc.hardware.speeds import AMPERE_AND_LATER, Speeds
 
@@ -52,7 +53,7 @@ class StrataRules(EngineRules):
     def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
         """Its own kernels, with sparse attention on every card and no wait for the routing."""
         ggml, factor = device.speeds, problem.fit.strata_prefill
-        if ggml.architecture not in AMPERE_AND_LATER:
+        if ggml.architecture not in AMPERE_AND_LATER | {UNKNOWN_CARD.architecture}:
             factor *= problem.fit.strata_other_cards
         return dataclasses.replace(
             ggml,

@@ -59,7 +59,7 @@ def test_a_sliding_windows_kv_does_not_grow_with_the_context(engine):
     assert half == pytest.approx(whole / 2, rel=0.01)
 
 
-@pytest.mark.parametrize("name", ["Tesla P40", "Tesla V100", "RX 7900 XTX"])
+@pytest.mark.parametrize("name", ["Tesla P40", "Tesla V100", "RX 7900 XTX", "a card of no catalog"])
 def test_sparse_attention_is_dense_in_prefill_on_cards_without_its_kernel(name):
     def kept(name):
         """The share of each speed that is left at eight times the depth."""
