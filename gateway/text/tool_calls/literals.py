@@ -23,6 +23,7 @@ _BARE_KEY = re.compile(r"""[^:,{}\[\]"'<>\n]*""")
 _STRAY_QUOTES = re.compile(r"""["']*""")
 _HEX = re.compile(r"[0-9a-fA-F]{0,4}")
 _LAST_COMMA = re.compile(r",\s*\Z")
+_FIRST_QUOTE_CLOSES = re.compile(r'(?:[^"\\]|\\.)*"\s*[,:\]}]', re.DOTALL)
 _BEFORE_A_VALUE = re.compile(r"[,:\[{]\s*\Z")
 
 
@@ -138,6 +139,8 @@ class LiteralReader:
                 yield from scanner.span()
         if quote and (yield from scanner.take(":")):
             key = _unquoted(f'"{"".join(parts)}"')
+            if ": " in key and key.count("}") > key.count("{"):
+                raise UnreadableError  # it has lost its quote, and run on past its object's end
         else:
             scanner.at = start
             yield from scanner.span(_STRAY_QUOTES)
@@ -182,6 +185,8 @@ class LiteralReader:
         if held and is_argument and (yield from self._key_goes_on(quote)):
             if scanner.text.endswith(_QUOTES, start, end - len(held)):
                 raise UnreadableError  # that may be the missing quote, misspelt
+            if start == end - len(held):
+                raise UnreadableError  # the missing quote may be the first, before white space
             scanner.at, held = end - len(held), ""
             self.slips += 1
         elif not opens_twice and not _BEFORE_A_VALUE.search(scanner.text, start, end):
@@ -196,9 +201,12 @@ class LiteralReader:
     def _text(self, quote: str, emit: Emit) -> Parsing[None]:
         """Read through the closing quote, and emit what is before it with JSON's escapes."""
         ends = (quote, "\\") if quote in _QUOTES else (quote,)
+        scanner, start = self._scanner, self._scanner.at
         self._escapes.clear()
-        while found := (yield from self._scanner.until(ends, lambda text: emit(escaped(text)))):
-            yield from self._scanner.take(found)
+        while found := (yield from scanner.until(ends, lambda text: emit(escaped(text)))):
+            yield from scanner.take(found)
+            if found == "'" and _FIRST_QUOTE_CLOSES.match(scanner.text, start, scanner.at):
+                break  # it opened with a misspelt double quote, and has run on past its end
             if found == quote:
                 return
             emit((yield from self._escape()))

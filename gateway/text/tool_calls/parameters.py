@@ -8,7 +8,7 @@ import difflib
 import re
 from collections.abc import Callable
 
-from gateway.text.markup import VALUE, pieces, split_at
+from gateway.text.markup import VALUE, is_tag, pieces, split_at
 from gateway.text.scanner import Parsing, Scanner
 from gateway.text.tool_calls.formats import JSON, ToolFormat, lead
 from gateway.text.tool_calls.literals import Emit, LiteralReader, UnreadableError, escaped
@@ -17,6 +17,7 @@ from gateway.text.tool_calls.tags import Match, TagReader
 
 _END_CHARACTERS = 48  # a value's last, which are held back: they may be its damaged end tag
 _LEAST_LIKENESS = 0.6  # of a misspelt end tag to the right one, by difflib
+_LEAST_LIKENESS_INSIDE = 0.9  # in the middle of a value, where other tags are at home
 
 
 class ParameterReader:
@@ -40,10 +41,15 @@ class ParameterReader:
         self._before_end, self._end, self._after_end = format.value_end
         name = re.escape(self._end.strip("</>"))
         self._own_tag = re.compile(rf"<(/?){name}\b")
-        self._last_tag = re.compile(rf"(</[^\s<>]*>?|<?/?{name}>)\s*\Z")
+        end_like = rf"(</[^\s<>]*>?|<?/?{name}>)"
+        self._last_tag = re.compile(rf"{end_like}\s*\Z")
+        self._laid_out_tag = re.compile(
+            rf"{self._before_end}{end_like}(?={self._after_end}.)", re.DOTALL
+        )
         self._is_laid_out = scanner.text.endswith(self._after_end, 0, scanner.at)
         self._given: set[str] = set()
         self._slips = 0
+        self._may_lack_a_key = False
 
     def starts(self) -> Parsing[bool]:
         """Whether a parameter or the end of a call comes next."""
@@ -69,6 +75,8 @@ class ParameterReader:
                 reader = LiteralReader(self._scanner, JSON, self._emit)
                 reader.add_typed("".join(parts), types)
                 self._slips += reader.slips
+        if self._may_lack_a_key and self._schema.properties.keys() - self._given:
+            raise UnreadableError
         return self._slips
 
     def _value(self, key: str, emit: Emit) -> Parsing[Match]:
@@ -118,7 +126,7 @@ class ParameterReader:
         """What follows the tag, if it ends the value. It may close an element inside it instead."""
         if self._may_repair and self._depths(value)[-1] > 0:
             return None
-        strays = 0
+        strays, start = 0, self._scanner.at
         if value.endswith(self._before_end):
             while (yield from self._tags.skip(self._end)):
                 strays += 1
@@ -127,6 +135,10 @@ class ParameterReader:
                 return None
             strays += 1
         self._slips += strays
+        if strays and sum(map(is_tag, self._head)) == 1:
+            # A doubled end tag may be an empty value that has lost the one tag that names it.
+            empty_value = self._after_end + self._before_value + self._before_end + self._end
+            self._may_lack_a_key |= empty_value in self._scanner.text[start : self._scanner.at]
         return following
 
     def _following(self, is_closed: bool) -> Parsing[Match | None]:
@@ -184,14 +196,36 @@ class ParameterReader:
         found = self._last_tag.search(text, max(0, len(text) - _END_CHARACTERS))
         name = found[1].strip("</>") if found else ""
         if not found or (found[1] != self._end and name and f"<{name}" in text[: found.start()]):
-            return text.removesuffix(self._after_end).removesuffix(self._before_end)
-        likeness = difflib.SequenceMatcher(None, found[1], self._end).ratio()
-        if name == key or likeness >= _LEAST_LIKENESS:
+            return self._without_layout(text, key)
+        if name == key or _likeness(found[1], self._end) >= _LEAST_LIKENESS:
             return text[: found.start()].removesuffix(self._before_end)
         return None
 
+    def _without_layout(self, text: str, key: str) -> str | None:
+        """A lost end tag may have taken its newline along, and left the value's own last one.
+
+        That is likely only in a string of several lines, such as a file.
+        """
+        value = text.removesuffix(self._after_end).removesuffix(self._before_end)
+        layout = self._before_end + self._after_end
+        may_be_string = not self._schema.types_of(key).isdisjoint(("string", None))
+        return (
+            None if layout and text.endswith(layout) and may_be_string and "\n" in value else value
+        )
+
+    def _is_misspelt_end(self, tag: str, value: str) -> bool:
+        """And not one of the value's own elements, or the end of one such as `</parameters>`."""
+        name = tag.strip("</>")
+        is_longer_name = name[:-1].startswith(self._end.strip("</>"))
+        if tag == self._end or is_longer_name or _likeness(tag, self._end) < _LEAST_LIKENESS_INSIDE:
+            return False
+        return f"<{name}>" not in value
+
     def _hides_a_parameter(self, value: str, quotes_a_key: bool) -> bool:
-        """Whether it holds a tag without its pair, with a key or laid out as the format's own."""
+        """Whether it holds a tag without its pair: misspelt, with a key or laid out as our own."""
+        inside = self._laid_out_tag.finditer(self._before_value + value + self._before_end)
+        if any(self._is_misspelt_end(found[1], value) for found in inside):
+            return True
         own = (
             "".join(self._format.value_end),
             self._after_end + "".join(lead(self._format.parameter)),
@@ -208,3 +242,7 @@ class ParameterReader:
         for closes in self._own_tag.findall(value):
             depths.append(depths[-1] + (-1 if closes else 1))
         return depths
+
+
+def _likeness(tag: str, other: str) -> float:
+    return difflib.SequenceMatcher(None, tag, other).ratio()

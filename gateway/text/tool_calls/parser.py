@@ -1,11 +1,13 @@
 """Parses calls in any format as they stream, and repairs the slips that models make in them.
 
 A well-formed reading wins over any repair. A repair is trusted only if the arguments then have the
-shape of the tool's schema. A call in doubt is left unfinished: its JSON never gets its last brace.
+shape of the tool's schema, and hold none of the format's tags. A call in doubt is left unfinished:
+its JSON never gets its last brace.
 """
 
 import contextlib
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -16,14 +18,15 @@ from gateway.text.chat import Tool
 from gateway.text.markup import ARGUMENTS, NAME, Pieces, is_tag, pieces, split_at
 from gateway.text.scanner import Parsing, Scanner, ignore
 from gateway.text.tool_calls.formats import ToolFormat
-from gateway.text.tool_calls.literals import Emit, LiteralReader, UnreadableError
+from gateway.text.tool_calls.literals import Emit, LiteralReader, UnreadableError, escaped
 from gateway.text.tool_calls.parameters import ParameterReader
 from gateway.text.tool_calls.schema import ToolSchema
-from gateway.text.tool_calls.tags import Match, TagReader
+from gateway.text.tool_calls.tags import BLANK_LINE, Match, TagReader
 
 Outcome = Literal["none", "whole", "unfinished"]
 
 _OBJECT_STARTS = ("{", '"{')
+_LINE = re.compile(r"[^\n]*")
 _OTHER_TAG_STARTS = ("</", "<|", "[/")
 
 
@@ -138,9 +141,19 @@ class CallParser:
             slips = yield from self._parameter_reader(head.name, head.tails, add).arguments()
         else:
             slips = yield from self._object(head, add)
-        if slips and not self._is_constrained and not self._fits(head.name, "".join(parts) + "}"):
+        if not self._is_constrained and self._is_in_doubt(head.name, "".join(parts) + "}", slips):
             raise UnreadableError
         emit("}")
+
+    def _is_in_doubt(self, name: str, arguments: str, slips: int) -> bool:
+        """A string that has run on through a damaged end holds some of the format's markup."""
+        quote = self._format.notation.quote
+        if is_tag(quote) and any(escaped(part) in arguments for part in (quote[1:], quote[:-1])):
+            return True
+        if not slips:
+            return False
+        has_tag = any(escaped(tag) in arguments for tag in self._format.tags)
+        return has_tag or not self._fits(name, arguments)
 
     def _fits(self, name: str, arguments: str) -> bool:
         with contextlib.suppress(ValueError, KeyError):
@@ -196,7 +209,8 @@ class CallParser:
             if (yield from scanner.sees(*self._format.tags, *_OTHER_TAG_STARTS)):
                 return True
             if (yield from self._tags.read(pieces(self._format.end))).found:
-                return True
+                # A bare bracket may stand in a string, whose closing quote then follows.
+                return self._format.notation.quote not in (yield from scanner.span(_LINE))
             yield from self._tags.read(pieces(self._format.separator))
             return (yield from self._sees_head())
 
@@ -205,9 +219,16 @@ class CallParser:
         scanner, format = self._scanner, self._format
         closers = [tag for tag in format.tags if tag not in format.openers]
         leftovers = pieces(format.separator + format.end) + tuple(closers)
+        call_ends = [
+            tail[0] for tails in self._tails.values() for tail in tails if format.parameter
+        ]
         while True:
             yield from scanner.span()
             if head := (yield from self._next_head()):
                 return head
+            if scanner.text.endswith(BLANK_LINE, 0, scanner.at) and (
+                yield from scanner.sees(*call_ends)
+            ):
+                return None  # all that is left of a call without arguments
             if not (yield from self._tags.skip_any(leftovers)):
                 return None

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from gateway.text.markup import ID, KEY, NAME, Pieces
 from gateway.text.scanner import Parsing, Scanner
 
+BLANK_LINE = "\n\n"  # where a tag on a line of its own may have been lost
+
 _LEAST_MISSPELT_LENGTH = 4  # one edit turns a shorter piece into too much else
 _RUNS = {NAME: re.compile(r'[^\s"\\<>]{0,256}'), KEY: re.compile(r'[^\n"<>]{0,256}')}
 _AFTER_WORD = re.compile(r"[^\w.-]|\Z")
@@ -49,10 +51,10 @@ class TagReader:
         return match
 
     def skip(self, piece: str) -> Parsing[bool]:
-        """Skip it if it comes next, rightly spelt."""
+        """Skip it if it comes next, rightly spelt and with no blank line before it."""
         scanner, start = self._scanner, self._scanner.at
-        yield from scanner.span()
-        if not (is_there := bool((yield from scanner.take(piece)))):
+        is_near = BLANK_LINE not in (yield from scanner.span())
+        if not (is_there := is_near and bool((yield from scanner.take(piece)))):
             scanner.at = start
         return is_there
 

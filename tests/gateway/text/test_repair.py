@@ -18,23 +18,18 @@ QWEN_XML, QWEN_JSON, GLM = FAMILIES["qwen3.5"], FAMILIES["qwen3"], FAMILIES["glm
 TAG = r"""<\|"\|>|</?[^<>\n]+>|\[[A-Z_]+\]"""
 QUOTE = r'(?<![\\|])"'
 
-# With no tags, so that all of those in a call are the format's. Nor is one empty or a call without
-# arguments: once that has lost its opening tag, what is left is exactly a doubled closing tag.
-strings = (
-    st.lists(st.sampled_from([*"ab7 ,:{}[]'\\\né", '"a"', "count"]), max_size=5)
-    .map(lambda parts: "".join(parts).strip())
-    .filter(bool)
-)
+# With no tags, so that all of those in a call are the format's.
+strings = st.lists(st.sampled_from([*"ab7 ,:{}[]'\\\né", '"a"', "count"]), max_size=5).map("".join)
 arguments = st.fixed_dictionaries(
     {},
     optional={
         "text": strings,
         "count": st.integers(0, 99),
-        "list": st.lists(strings | st.just(""), max_size=2),
+        "list": st.lists(strings, max_size=2),
         "path": strings,
         "map": st.fixed_dictionaries({"deep": st.booleans() | strings}),
     },
-).filter(bool)
+)
 
 
 def damaged_tags(tag, random):
@@ -50,15 +45,29 @@ def damaged_tags(tag, random):
         yield before + after[0] + letter + after[1:]
 
 
-def damaged(text, family, random):
-    """Every text with one slip in a tag or a quote."""
+def slips(text, family, random):
+    """Every slip in a tag or a quote, as its span and what stands there instead."""
     for found in re.finditer(TAG, text):
-        for wrong in damaged_tags(found[0], random):
-            yield text[: found.start()] + wrong + text[found.end() :]
+        yield from ((*found.span(), wrong) for wrong in damaged_tags(found[0], random))
     for found in re.finditer(QUOTE, text):
-        before, after = text[: found.start()], text[found.end() :]
-        if not is_in_bare_string(before, family):
-            yield from (before + wrong + after for wrong in ("", '""', "'"))
+        if not is_in_bare_string(text[: found.start()], family):
+            yield from ((*found.span(), wrong) for wrong in ("", '""', "'"))
+
+
+def with_slips(text, *chosen):
+    for start, end, wrong in sorted(chosen, reverse=True):
+        text = text[:start] + wrong + text[end:]
+    return text
+
+
+def damaged(text, family, random):
+    return [with_slips(text, slip) for slip in slips(text, family, random)]
+
+
+def two_slips(text, family, random, count):
+    each = list(slips(text, family, random))
+    pairs = (sorted(random.sample(each, 2)) for _ in range(count))
+    return [with_slips(text, first, second) for first, second in pairs if first[1] <= second[0]]
 
 
 def is_in_bare_string(before, family):
@@ -115,6 +124,23 @@ def test_most_slips_are_repaired(dialect):
     assert outcomes["repaired"] > outcomes.total() / 2
 
 
+@each_family
+def test_no_slip_loses_an_empty_value_or_call_or_a_files_last_newline(dialect):
+    calls = calls_for(dialect, {"count": 2, "path": "", "text": "a\nb\n"}, {})
+    text = dialect.reply(calls=calls)
+    with_its_newline = re.sub(rf"(b\n+)({TAG})\n", r"\1", text)
+    for each in (*damaged(text, dialect, Random(0)), with_its_newline):
+        outcome(dialect, each, calls)
+
+
+@each_family
+def test_two_slips_among_plain_values_give_no_wrong_argument(dialect):
+    """Among others they may make a flawless call, as where `["a", "b"]` loses its inner quotes."""
+    calls = calls_for(dialect, {"text": "a b", "count": 2, "map": {"deep": "c"}}, {"path": "d"})
+    for text in two_slips(dialect.reply(calls=calls), dialect, Random(0), 100):
+        outcome(dialect, text, calls)
+
+
 def xml(*parameters):
     return f"<tool_call>\n<function=weather>\n{''.join(parameters)}</function>\n</tool_call>"
 
@@ -133,6 +159,9 @@ BOTH = {"text": "a", "count": 2}
     [
         (QWEN_XML, xml("<parameter=text>\na\n", COUNT), BOTH),
         (QWEN_XML, xml("<parameter=text>\na", COUNT), BOTH),
+        (QWEN_XML, xml("<parameter=text>\na\n\n", COUNT), BOTH),
+        (QWEN_XML, xml("<parameter=text>\na\nb\n"), {"text": "a\nb"}),
+        (QWEN_XML, xml(COUNT, "</parameter>\n"), {"count": 2}),
         (QWEN_XML, "<function=weather><parameter=text>a<parameter=count>2</function>", BOTH),
         (QWEN_XML, xml("<parameter=text\na\n</parameter>\n", COUNT), BOTH),
         (QWEN_XML, xml("<parameter=text>\na\n</text>\n", COUNT), BOTH),
@@ -181,8 +210,18 @@ def test_a_common_slip_gives_the_call_alone(family, text, expected):
         (QWEN_XML, xml("<parameter=text>\nWrite <parameter=path> first.\n</parameter>\n")),
         (GLM, GLM.reply(calls=TWO).replace("</arg_value></tool_call>", "</arg_value", 1)),
         (QWEN_JSON, as_json('{"list": ' + "[" * 5000)),
+        (QWEN_JSON, as_json('{"text":  ", "count": 2}')),
+        (QWEN_JSON, as_json("""{"text": 'a", "count": 2, "path": "b'}""")),
+        (QWEN_JSON, as_json("""{"map": {"deep': true}, 'path": "b"}}""")),
+        (QWEN_XML, xml("<parameter=text>\na\n</paramter>\n\n2\n</parameter>\n")),
+        (QWEN_XML, xml("<parameter=text>\na\nb\n\n", COUNT)),
+        (FAMILIES["gemma-4"], '<|tool_call>call:weather{path:<|"|>a,text:|"|>b<|"|>}<tool_call|>'),
+        (
+            FAMILIES["mistral-nemo"],
+            '[TOOL_CALLS][{"name": "weather", "arguments": {"text": ""}] a"}}]',
+        ),
     ],
-    ids=range(13),
+    ids=range(20),
 )
 def test_a_call_in_doubt_is_left_unfinished(family, text):
     assert outcome(family, text, []) == "unfinished"
@@ -199,3 +238,10 @@ def test_a_value_may_hold_an_element_named_like_one_of_its_tools_parameters():
     family = FAMILIES["minimax-m2"]
     calls = [("weather", {"text": '<a>\n  <parameter name="path">b</parameter>\n</a>'})]
     assert outcome(family, family.reply(calls=calls), calls) == "repaired"
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "minimax-m2"])
+@pytest.mark.parametrize("text", ["a\n</parameters>\n</method>", "<parametre>\na\n</parametre>\nb"])
+def test_a_value_may_hold_tags_that_look_like_a_misspelt_end(name, text):
+    calls = [("weather", {"text": text, "count": 2})]
+    assert outcome(FAMILIES[name], FAMILIES[name].reply(calls=calls), calls) == "repaired"
