@@ -17,6 +17,7 @@ from planner_svc.search.space import Space
 # Of the room that a pool of one context leaves for experts, the most that a larger pool may take.
 MOST_DISPLACED = 0.25
 _MOST_DISPLACED_IN_RAM = 0.02  # those would come from disk
+_MOST_SETS = 32  # past five unequal devices, loose bounds do for choosing among them
 
 
 def with_default_pool(problem: Problem) -> Problem:
@@ -89,5 +90,6 @@ def _fastest_devices(problem: Problem) -> tuple[int, ...]:
         return np.where(short_bytes > 0, np.inf, model.decode_time(problem, device, first, end).ms)
 
     table = tabulate(problem, decode_ms, hop_costs(problem, model, 1))
-    found = search(search_space(problem), Goal([Cost.sum_of(table)], table), quick=True)
+    space = dataclasses.replace(search_space(problem), max_sets=_MOST_SETS)
+    found = search(space, Goal([Cost.sum_of(table)], table), quick=True)
     return found.placement.devices if found else ()

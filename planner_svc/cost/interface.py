@@ -109,23 +109,40 @@ class CostModel(Protocol):
 
 
 def memoised(
-    function: Callable[Concatenate[Problem, Arguments], Result],
-) -> Callable[Concatenate[Problem, Arguments], Result]:
-    """For sums over layers, which every device of a problem would otherwise work out again."""
+    function: Callable[Concatenate[Problem, Ints, Ints, Arguments], Result],
+) -> Callable[Concatenate[Problem, Ints, Ints, Arguments], Result]:
+    """For sums over the layers from `first` up to `end`, as an array or a dataclass of arrays.
+
+    They loop over the layers in Python, so they are worked out once for all ranges and looked up.
+    """
 
     @functools.wraps(function)
-    def cached(problem: Problem, /, *args: Arguments.args, **named: Arguments.kwargs) -> Result:
-        values = *args, *named.values()
-        key = (
-            function,
-            *((x.shape, x.tobytes()) if isinstance(x, np.ndarray) else x for x in values),
-        )
-        if key not in problem.memo:
-            problem.memo[key] = function(problem, *args, **named)
-        result: Result = problem.memo[key]
+    def cached(
+        problem: Problem,
+        first: Ints,
+        end: Ints,
+        /,
+        *args: Arguments.args,
+        **named: Arguments.kwargs,
+    ) -> Result:
+        memo, of_all = problem.memo, (function, *args, *named.items())
+        key = of_all, first.shape, first.tobytes(), end.tobytes()
+        if of_all not in memo:
+            cuts = np.arange(problem.layer_count + 1)
+            memo[of_all] = function(problem, cuts[:, None], cuts, *args, **named)
+        if key not in memo:
+            memo[key] = _of_ranges(memo[of_all], first, end)
+        result: Result = memo[key]
         return result
 
     return cached
+
+
+def _of_ranges(of_all: Any, first: Ints, end: Ints) -> Any:
+    if isinstance(of_all, np.ndarray):
+        # One that does not depend on `first`, or on either, has fewer axes.
+        return of_all[(first, end)[2 - of_all.ndim :]]
+    return type(of_all)(**{name: _of_ranges(x, first, end) for name, x in vars(of_all).items()})
 
 
 def duration_ms(amount: Floats, giga_per_second: float) -> Floats:

@@ -8,6 +8,7 @@ full, or cut in two. With too many devices for tight bounds, one wider walk (a b
 the place of that.
 """
 
+import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -61,7 +62,6 @@ def search(
     leaders = Leaders(goal)
     if start:
         leaders.offer(start)
-    bands = [_whole_band(space, goal, cost) for cost in goal.costs]
 
     def unsettled(bands: list[_Band], width: int) -> list[_Band]:
         return [
@@ -70,7 +70,11 @@ def search(
             if band.bound <= leaders.limit and not _walk(space, goal, band, leaders, width)
         ]
 
-    bands = unsettled(bands, _QUICK_WIDTH)
+    bands = [
+        band
+        for band in _by_bound(space, goal, leaders)
+        if not _walk(space, goal, band, leaders, _QUICK_WIDTH)
+    ]
     if not quick and space.sets is None:
         bands = unsettled(bands, max(_LEAST_BEAM, space.beam_work // len(space.needs) ** 2))
     elif not quick:
@@ -100,10 +104,31 @@ def _bisect(space: Space, goal: Goal, whole: list[_Band], leaders: Leaders) -> l
     return bands
 
 
+def _by_bound(space: Space, goal: Goal, leaders: Leaders) -> Iterator[_Band]:
+    """Each cost's whole band, from the lowest bound up, for as long as one could still win.
+
+    The least peak alone rules most chunk sizes out, which spares working out their sums.
+    """
+    queue: list[tuple[float, int, _Band | None]]
+    queue = sorted((_least_peak(space, cost), at, None) for at, cost in enumerate(goal.costs))
+    while queue and queue[0][0] <= leaders.limit:
+        _, at, band = heapq.heappop(queue)
+        if band:
+            yield band
+        else:
+            band = _whole_band(space, goal, goal.costs[at])
+            heapq.heappush(queue, (band.bound, at, band))
+
+
+def _least_peak(space: Space, cost: Cost) -> float:
+    return float(space.least_of(cost.peaked, np.maximum)[0, 0]) if cost.has_peak else 0.0
+
+
 def _whole_band(space: Space, goal: Goal, cost: Cost) -> _Band:
     sum_left = space.least_of(cost.summed, np.add)
-    has_peak = cost.peaked.stage.any(where=cost.peaked.stage < np.inf)
-    peak_left = space.least_of(cost.peaked, np.maximum) if has_peak else np.zeros_like(sum_left)
+    peak_left = (
+        space.least_of(cost.peaked, np.maximum) if cost.has_peak else np.zeros_like(sum_left)
+    )
     guard_left = space.least_of(goal.guard, np.add)
     low = float(peak_left[0, 0])
     bound = sum_left[0, 0] + low

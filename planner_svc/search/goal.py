@@ -1,5 +1,6 @@
 """Placements, tables of their stages' costs, and what a search minimises."""
 
+import functools
 import itertools
 import math
 import sys
@@ -59,6 +60,10 @@ class Cost:
     @classmethod
     def sum_of(cls, table: Table) -> "Cost":
         return cls(table, table * 0)
+
+    @functools.cached_property
+    def has_peak(self) -> bool:
+        return bool(self.peaked.stage.any(where=self.peaked.stage < np.inf))
 
     def of(self, placement: Placement) -> float:
         return self.summed.total(placement) + max(self.peaked.terms(placement))

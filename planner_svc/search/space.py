@@ -12,6 +12,7 @@ from planner_svc.search.goal import Table
 
 # Eight unequal devices make this many sets. Equal devices and fixed orders make far fewer.
 MAX_SETS = 256
+_LENGTHS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,19 @@ class Space:
         padded = np.full((len(self.sets), 2 * count + 1), np.inf)
         least = padded[:, : count + 1]
         least[self.may_finish(self.sets), count] = 0
+        following = np.empty_like(padded)
+        after = sliding_window_view(following, count + 1, axis=1)  # [set, length, first]
         for device, rows, next_rows in self._steps:
-            after = sliding_window_view(padded[next_rows], count + 1, axis=1)
-            span = spans[device]
-            through = combine(after[:, :span], by_length[device, :span])  # [set, length, first]
-            least[rows] = np.minimum(least[rows], through.min(axis=1))
+            following[: len(rows)] = padded[next_rows]
+            best = least[rows]
+            for shortest in range(1, spans[device], _LENGTHS_AT_ONCE):
+                lengths = slice(shortest, min(shortest + _LENGTHS_AT_ONCE, spans[device]))
+                firsts = slice(count + 1 - shortest)  # any later stage would pass the last layer
+                through = combine(
+                    after[: len(rows), lengths, firsts], by_length[device, lengths, firsts]
+                )
+                np.minimum(best[:, firsts], through.min(axis=1), out=best[:, firsts])
+            least[rows] = best
         return least
 
     @functools.cached_property

@@ -83,7 +83,7 @@ class EngineRules:
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
     ) -> Uses[Floats]:
         """What a stage would take of a card if it held every expert."""
-        uses = _memory(problem, self, first, end, chunk)
+        uses = _memory(problem, first, end, self, chunk)
         return dataclasses.replace(uses, runtime_bytes=np.array(device.runtime_bytes))
 
     def memory(self, problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
@@ -231,7 +231,7 @@ def expert_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
 
 @memoised
 def _memory(
-    problem: Problem, engine: EngineRules, first: Ints, end: Ints, chunk: int | None
+    problem: Problem, first: Ints, end: Ints, engine: EngineRules, chunk: int | None
 ) -> Uses[Floats]:
     return engine.memory(problem, first, end, chunk)
 

@@ -41,7 +41,7 @@ class EvenerRules(EngineRules):
     ) -> Uses[Floats]:
         runtime = np.array(device.runtime_bytes)
         if device.runtime_bytes:  # an emulated card has none: its workspace is in the host's RAM
-            runtime = runtime + _workspace_bytes(problem, end - first)
+            runtime = runtime + _workspace_bytes(problem, first, end)
         uses = worker_memory(problem, first, end, chunk, problem.kv_resident)
         return dataclasses.replace(uses, runtime_bytes=runtime)
 
@@ -73,8 +73,8 @@ class EvenerRules(EngineRules):
 
 
 @memoised
-def _workspace_bytes(problem: Problem, layer_count: Ints) -> Floats:
-    return card_workspace_bytes(problem.shape, layer_count, problem.slots, problem.options.spec)
+def _workspace_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
+    return card_workspace_bytes(problem.shape, end - first, problem.slots, problem.options.spec)
 
 
 def _unused_cache_bytes(
