@@ -63,9 +63,10 @@ def _compare(work: _Work) -> None:
         )
     model, layers = random_gguf(work.name, work.config, work.formats), work.config.layers
     shape = read_shape(str(model), "none")
-    sizes = {"slots": 1, "context": work.context, "chunk": 1}
-    held = stage_memory(shape, range(layers), kv="f16", **sizes)
-    reading = stage_memory(shape, range(layers), kv="f16", **sizes | {"chunk": work.chunk})
+    held, reading = (
+        stage_memory(shape, range(layers), slots=1, context=work.context, chunk=chunk, kv="f16")
+        for chunk in (1, work.chunk)
+    )
     fixed_bytes = CARD_RUNTIME_BYTES + float(card_workspace_bytes(shape, layers, 1))
     fixed_bytes += held.dense_bytes + held.kv_bytes + reading.buffer_bytes
 
@@ -75,7 +76,7 @@ def _compare(work: _Work) -> None:
         gib = math.ceil(64 * (fixed_bytes + share * held.expert_bytes) / GIB) / 64
         cache_mib = math.ceil(share * held.expert_bytes / 2**20)
         with _evener(work, model, route, gib) as url:
-            ours = _rates(work, url)
+            ours = _rates(work, "Evener", url)
             plan = httpx.get(f"{url}/v1/plan", trust_env=False).json()["plans"][0]
         (stage,) = plan["stages"]
         cached = f"{stage['cached_experts'] / stage['experts']:.0%} cached in decode"
@@ -84,10 +85,10 @@ def _compare(work: _Work) -> None:
             ("--n-cpu-moe", round((1 - share) * layers)),
             ("--cpu-moe", "--moe-cache-mib", cache_mib),
         ):
-            with _peer(work, model, route, program, flags) as url:
-                theirs = _rates(work, url)
-            ratios = (f"{mine / other:.2f}x" for mine, other in zip(ours, theirs, strict=True))
             name = " ".join(map(str, ("llama.cpp", *flags)))
+            with _peer(work, model, route, program, flags) as url:
+                theirs = _rates(work, name, url)
+            ratios = (f"{mine / other:.2f}x" for mine, other in zip(ours, theirs, strict=True))
             rows.append([label, name, *(f"{rate:.1f}" for rate in theirs), *ratios])
     print_table(
         f"{layers} random layers on {card} through {route.name}, in tok/s: {work.prompt_tokens} "
@@ -107,14 +108,13 @@ def _first_card() -> tuple[FoundCard, Route]:
     sys.exit(" ".join(["No card here has its back end. Run `evener setup`.", *found.notes]))
 
 
-def _rates(work: _Work, url: str) -> list[float]:
+def _rates(work: _Work, name: str, url: str) -> list[float]:
     """Medians of prefill and decode. A first run, which compiles and warms, is left out."""
     prompts = (random_prompt(work.prompt_tokens, work.config.vocabulary) for _ in range(ROUNDS + 1))
     _, *runs = (Stream(url, prompt, work.output_tokens).finish() for prompt in prompts)
-    return [
-        statistics.median(x)
-        for x in zip(*((r.prompt_tps, r.decode_tps) for r in runs), strict=True)
-    ]
+    rates = [(round(run.prompt_tps, 1), round(run.decode_tps, 1)) for run in runs]
+    print(f"{name}, prefill and decode in each round: {rates}", flush=True)
+    return [statistics.median(each) for each in zip(*rates, strict=True)]
 
 
 @contextlib.contextmanager
