@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -109,6 +110,8 @@ class RequestFlags:
         source = read_text(path)
         if "{{" not in source:
             raise InputError(f"{path} is not a Jinja chat template: it has no {{{{ ... }}}}.")
+        if re.match(r'\s*\{\s*"', source):
+            raise InputError(f"{path} is JSON. Put its chat_template, unescaped, in a file.")
         if fault := ChatTemplate(source, {}).fault:
             raise InputError(f"{path} {fault}.")
         return source

@@ -162,6 +162,7 @@ def test_advice_names_only_flags_that_exist_and_the_page_has_each():
         ({"chat_template_kwargs": "{enable_thinking: false}"}, "JSON object"),
         ({"chat_template_file": "{{ a }}{% if %}"}, "cannot read"),
         ({"chat_template_file": "<html>Not found</html>"}, "not a Jinja chat template"),
+        ({"chat_template_file": '{"chat_template": "{{ messages }}\\n"}'}, "is JSON"),
     ],
 )
 def test_a_bad_default_is_refused_before_anything_starts(config, flags, message):
