@@ -175,7 +175,7 @@ class Graph:
         if node.struct.view_src or not self.device.supports(node.pointer):
             computed = GgmlTensor(lib.cont(self._context(), node.pointer), len(node.shape), None)
             node.segment.tensors += 1
-        lib.set_output(computed.pointer)  # else a card may fuse it into its one reader here
+        lib.set_output(computed.pointer)  # else ggml may fuse it into its one reader here
         node.segment.roots.append(computed.pointer)
         self.pinned.append([computed, self._leaf(node.layout)])
         return self.pinned[-1][1]
