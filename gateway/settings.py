@@ -1,6 +1,7 @@
 """Everything that a gateway is started with."""
 
 import contextlib
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,6 +57,8 @@ class Settings:
     park_gib: float | None = None  # over all stages; None is an eighth of the smallest host's RAM
     clients: Credentials = OPEN  # what the gateway asks of clients
     cluster: Credentials = OPEN  # what it presents to the planner and the workers
+    disk_cache_gib: float = 0.0  # on each host
+    rebalances: bool = False  # whether the gateway takes its own advice
     rope_scaling: str = "model"
     draft: str = NONE  # which draft layer: see `checkpoint.draft`
     drain_s: float = 30.0  # how long open requests may hold up a stop, or a change of pipeline
@@ -63,6 +66,7 @@ class Settings:
     aliases: tuple[str, ...] = ()  # the model's names for clients
     defaults: Defaults = field(default_factory=Defaults)
     intervals: Intervals = field(default_factory=Intervals)
+    run_id: str = field(default_factory=lambda: secrets.token_hex(16))  # names its temporary files
 
 
 def servable_shape(

@@ -12,6 +12,7 @@ import structlog
 
 from evener.checkpoint import Checkpoint, open_checkpoint
 from evener.checkpoint.draft import DraftSearch
+from evener.checkpoint.fingerprint import fingerprint
 from evener.errors import InputError, NoRoomError
 from evener.models.layers.rope import stretched
 from evener.models.model_slice import DraftSlice, ModelSlice
@@ -22,11 +23,11 @@ from evener.planning.memory import GIB, StageMemory, kv_capacity
 from evener.planning.misses import default_pcie_frac
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml.backend import Executors, GgmlBackend
-from worker_svc.backends.ggml.caches import allocate_caches
 from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.moe import ResidentExperts
 from worker_svc.backends.ggml.ops import StageTensors
+from worker_svc.backends.ggml.stage_caches import StageCaches
 from worker_svc.backends.ggml.tensor import PlacedTensor
 from worker_svc.backends.ggml.weights import load_weights
 from worker_svc.backends.interface import Backend, Model, OutOfMemoryError
@@ -34,6 +35,7 @@ from worker_svc.backends.storage import EmbeddingTables
 from worker_svc.drafting.mtp import MtpDrafter
 from worker_svc.drafting.proposer import DraftPolicy
 from worker_svc.hardware import Gpu, Hardware, TorchDevice
+from worker_svc.kv.disk_cache import DiskCache
 from worker_svc.meter import Meter
 from worker_svc.model_runner import ModelRunner
 from worker_svc.offload.offload import ExpertBudget, Offload
@@ -59,6 +61,8 @@ def load_layers(
     if not layers or layers.stop > config.layers:
         name = checkpoint.shape.name
         raise InputError(f"{name} has {config.layers} layers, so not {_name(spec)}.")
+    if spec.kv_resident:
+        memory.check_kv_resident(checkpoint.shape, spec.kv_resident, spec.spec)
     family, meter = checkpoint.family, Meter()
     checkpoint, draft = (
         _with_draft(checkpoint, spec) if layers.stop == config.layers else (checkpoint, None)
@@ -77,10 +81,13 @@ def load_layers(
     else:
         backends = _on_cpu(spec, checkpoint, model, draft, hardware.device, meter)
     width = 0 if model.is_first else config.streams * config.hidden
-    limits = StepLimits(spec.slots, spec.context, spec.chunk, config.vocabulary, spec.spec, width)
+    limits = StepLimits(
+        spec.slots, spec.context, spec.chunk, config.vocabulary, spec.spec, width, spec.pool
+    )
     drafts = DraftPolicy(spec.spec, spec.draft_cost, spec.draft_layer_cost)
-    mtp = MtpDrafter(draft, backends[1], spec.context) if draft else None
-    return ModelRunner(model, backends[0], limits, meter, drafts, mtp)
+    mtp = MtpDrafter(draft, backends[1]) if draft else None
+    disk = _disk_cache(spec, backends[0])
+    return ModelRunner(model, backends[0], limits, meter, drafts, mtp, disk)
 
 
 def no_room(spec: StageSpec, error: OutOfMemoryError) -> NoRoomError:
@@ -88,6 +95,15 @@ def no_room(spec: StageSpec, error: OutOfMemoryError) -> NoRoomError:
         f"The device ran out of memory for {_name(spec)} ({error}). Stop other programs that use "
         "it, or lower --chunk, --context, --slots or the worker's --memory-gib."
     )
+
+
+def _disk_cache(spec: StageSpec, backend: Backend) -> DiskCache | None:
+    if not spec.disk_cache_bytes:
+        return None
+    checkpoint = fingerprint(spec.model, fetch=True)
+    row_order = "ggml" if isinstance(backend, GgmlBackend) else "torch"  # their windows differ
+    identity = checkpoint.structure, checkpoint.weights, spec.quantize, spec.yarn_factor, spec.kv
+    return DiskCache(repr((*identity, row_order)), spec.disk_cache_bytes, spec.disk_cache_scope)
 
 
 def _with_draft(checkpoint: Checkpoint, spec: StageSpec) -> tuple[Checkpoint, Model | None]:
@@ -118,7 +134,7 @@ def _on_cpu(
     device: GgmlDevice,
     meter: Meter,
 ) -> list[GgmlBackend]:
-    free_bytes, kv_bytes = available_ram_bytes(), _decode_memory(spec, checkpoint).kv_bytes
+    free_bytes, kv_bytes = available_ram_bytes(), _decode_memory(spec, checkpoint, 0).kv_bytes
     if kv_bytes > free_bytes:
         raise NoRoomError(
             f"The KV cache of {_name(spec)} needs {kv_bytes / GIB:.1f} GiB and the host has "
@@ -204,14 +220,15 @@ def stage_tensors(
     loaded: Mapping[str, PlacedTensor] | None = None,
     drafts: int = 0,
 ) -> StageTensors:
-    capacity = kv_capacity(spec.context)
-    caches = allocate_caches(
+    resident = memory.resident_tokens(spec.context, spec.kv_resident) if device.is_card else 0
+    caches = StageCaches(
         device,
         model.caches,
         slots=spec.slots,
-        capacity=capacity,
+        pool=spec.pool,
         kv=spec.kv,
         drafts=drafts or spec.spec,
+        resident_tokens=resident,
     )
     weights = dict(loaded or {})
     weights |= load_weights(
@@ -224,7 +241,7 @@ def largest_chunk(spec: StageSpec) -> Batch:
     """One at the very end of a slot's context."""
     tokens = min(spec.chunk, spec.context)
     step = Step(0, Lane.LONG, (Row(0, spec.context - tokens, [0] * tokens),))
-    return Batch(step, kv_capacity(spec.context), lambda _, n: np.zeros((tokens, n + 1), np.int64))
+    return Batch(step, [spec.pool.capacity], lambda _, n: np.zeros((tokens, n + 1), np.int64))
 
 
 def _warm_up(backend: GgmlBackend, model: Model, spec: StageSpec) -> None:
@@ -243,12 +260,10 @@ def _expert_budget(
 ) -> ExpertBudget:
     """What is left for experts, by the same accounting as the plan's."""
     shape, decode_tokens = checkpoint.shape, spec.slots + spec.spec
-    capacity, held = kv_capacity(spec.context), _decode_memory(spec, checkpoint)
-    buffer_bytes = partial(memory.buffer_bytes, shape, kv=spec.kv)
-    decode_bytes, most_bytes = (
-        buffer_bytes(decode_tokens, capacity),
-        buffer_bytes(spec.chunk, capacity),
-    )
+    capacity, held = kv_capacity(spec.context), _decode_memory(spec, checkpoint, spec.kv_resident)
+    buffer_bytes = partial(memory.buffer_bytes, shape, kv=spec.kv, kv_resident=spec.kv_resident)
+    decode_bytes = memory.buffer_bytes(shape, decode_tokens, capacity, spec.kv)
+    most_bytes = buffer_bytes(spec.chunk, capacity)
 
     free_bytes = max(0, card.free_bytes() - spec.reserve_bytes)
     room_bytes = free_bytes - held.dense_bytes - held.kv_bytes - held.buffer_bytes
@@ -276,7 +291,7 @@ def _expert_budget(
     )
 
 
-def _decode_memory(spec: StageSpec, checkpoint: Checkpoint) -> StageMemory:
+def _decode_memory(spec: StageSpec, checkpoint: Checkpoint, kv_resident: int) -> StageMemory:
     return memory.stage_memory(
         checkpoint.shape,
         range(spec.first_layer, spec.end_layer),
@@ -285,6 +300,9 @@ def _decode_memory(spec: StageSpec, checkpoint: Checkpoint) -> StageMemory:
         chunk=spec.slots + spec.spec,
         kv=spec.kv,
         spec=spec.spec,
+        kv_tokens=spec.kv_tokens,
+        kv_resident=kv_resident,
+        prefills=False,
     )
 
 

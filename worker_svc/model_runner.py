@@ -1,18 +1,30 @@
-"""Runs steps on one stage's layers: commands, then the forward pass, then sampling. No I/O."""
+"""Runs steps on one stage's layers: commands, then the forward pass, then sampling."""
 
-from collections.abc import Generator, Sequence
+import dataclasses
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 import structlog
 
 from evener.pipeline.decode_loop import Drafts, Draws
-from evener.pipeline.step import Free, Lane, Step, StepLimits
+from evener.pipeline.step import (
+    Command,
+    Copy,
+    Forget,
+    Free,
+    Lane,
+    Load,
+    Resize,
+    Save,
+    Step,
+    StepLimits,
+)
 from evener.pipeline.validation import StepValidator
-from evener.planning.memory import kv_capacity
 from worker_svc.backends.batch import Batch, logit_count
 from worker_svc.backends.interface import Backend, Floats, Model, finish
 from worker_svc.drafting.mtp import MtpDrafter
 from worker_svc.drafting.proposer import DraftPolicy, Proposer
+from worker_svc.kv.disk_cache import DiskCache
 from worker_svc.kv.store import KVStore
 from worker_svc.kv.token_history import TokenHistory
 from worker_svc.meter import Meter
@@ -30,15 +42,17 @@ class ModelRunner:
         meter: Meter,
         drafts: DraftPolicy,
         mtp: MtpDrafter | None = None,
+        disk: DiskCache | None = None,
     ) -> None:
         self.model, self.backend, self.limits, self.meter = model, backend, limits, meter
-        self._capacity, self._mtp = kv_capacity(limits.context), mtp
-        self._history = TokenHistory(limits.slots, self._capacity, limits.vocabulary)
+        self._mtp, self.disk = mtp, disk
+        self._history = TokenHistory(limits.slots, limits.pool.capacity, limits.vocabulary)
         models = [(model, backend), *([(mtp.model, mtp.backend)] if mtp else [])]
         self._kv = KVStore(models, self._history, limits.slots)
         self._validator = StepValidator(limits, self._kv.is_recurrent)
         self._proposer = Proposer(self._history, drafts, mtp)
         self._states: Floats | None = None  # the last decode step's, for the draft layer
+        self._loaded_tokens: dict[int, int] = {}  # by each slot's last load
         self.non_finite_steps = 0
 
     def check(self, step: Step) -> None:
@@ -53,16 +67,15 @@ class ModelRunner:
         But for a decode step, it yields between layers, where steps on other places may run.
         """
         for command in step.commands:
-            if isinstance(command, Free):
-                self._kv.free(command.place)
-            else:
-                yield from self._kv.copy(command)
+            yield from self._carry_out(command)
+        if self.disk and step.uses_disk and not step.load:
+            yield from self.disk.sweep()
         if not step.rows:
             return None
         for row in step.rows:
             self._kv.begin(row)
             self._history.append(row)
-        batch = Batch(step, self._capacity, self._history.recent, all_logits)
+        batch = Batch(step, self.backend.extents, self._history.recent, all_logits)
         x = None if x is None else x.reshape(self.model.residual_shape(step.tokens))
         output = yield from self.backend.forward(batch, x)
         if output is not None:
@@ -76,6 +89,14 @@ class ModelRunner:
         for row, span in zip(step.rows, batch.spans, strict=True):
             self._kv.end(row, span.has_drafts)
         return output if output is not None and len(output) else None
+
+    def as_carried_out(self, step: Step) -> Step:
+        """After `run`: the step to pass on, in which a load asks for only what could be read."""
+        if not (load := step.load):
+            return step
+        tokens = self._loaded_tokens[load.slot]
+        snapshots = tuple(at for at in load.snapshots if at <= tokens)
+        return dataclasses.replace(step, commands=(Load(load.slot, load.name, tokens, snapshots),))
 
     def run_whole(self, step: Step, x: Floats | None = None, all_logits: bool = False) -> Floats:
         """`run` with no overtaking. A step that has no output gives no rows."""
@@ -97,6 +118,24 @@ class ModelRunner:
             return []
         drafts = self._proposer.propose(step, draws, self._states)
         return drafts if any(drafts) else []
+
+    def _carry_out(self, command: Command) -> Iterator[None]:
+        match command:
+            case Copy():
+                yield from self._kv.copy(command)
+            case Free(place):
+                self._kv.free(place)
+            case Resize():
+                self._kv.resize(command)
+            case Load(slot):
+                self._loaded_tokens[slot] = yield from self._kv.load(command, self.disk)
+            case Save() if self.disk:
+                try:
+                    yield from self._kv.save(command, self.disk)
+                except OSError as error:
+                    log.warning("a conversation cannot be stored on disk", reason=str(error))
+            case Forget(name) if self.disk:
+                self.disk.forget(name)
 
     def _finite(self, step: Step, output: Floats) -> Floats:
         """The next stage refuses NaN and infinity, which would end every request's pipeline."""

@@ -171,6 +171,11 @@ class _Servicer:
             raise InputError("Every stage but the last needs a next worker.")
         log.info("stage loaded", layers=f"{spec.first_layer}-{spec.end_layer - 1}")
 
+        if runner.disk and runner.model.is_first:
+            for stored in await self._on_compute_thread(runner.disk.conversations):
+                message = to_message(stored, worker_pb2.StoredConversation)
+                yield worker_pb2.StageEvent(stored=message)
+
         loop, events = asyncio.get_running_loop(), loaded.events
         link = await self._open_link(spec, links)
 

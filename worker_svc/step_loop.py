@@ -152,6 +152,7 @@ class StepLoop:
         """Pass the step on, and then report it."""
         with self._changed:
             self._queue.remove(step)
+        step = self.runner.as_carried_out(step)
         if step.recalls:
             self._recalled_id = step.id
         is_last = self.runner.model.is_last
@@ -167,6 +168,7 @@ class StepLoop:
                 position=step.rows[0].position if step.rows else 0,
                 continues=continues,
                 drafts=tuple(result.drafts),
+                loaded_tokens=step.load.tokens if step.load else 0,
                 **figures,
             )
         )

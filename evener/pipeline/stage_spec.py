@@ -5,6 +5,8 @@ from typing import get_args
 
 from evener.checkpoint.formats import Quantize
 from evener.errors import InputError
+from evener.pipeline.kv_pool import KvPool, kv_pool
+from evener.pipeline.validation import check_name
 from evener.planning.memory import KvFormat
 from evener.planning.plan import MAX_DRAFTS
 from evener.records import check_range
@@ -40,6 +42,8 @@ class StageSpec:
     reserve_bytes: int = 0
     kv_tokens: int = 0
     kv_resident: int = 0
+    disk_cache_bytes: int = 0
+    disk_cache_scope: str = ""
 
     def __post_init__(self) -> None:
         check_formats(self.quantize, self.kv)
@@ -52,6 +56,12 @@ class StageSpec:
             raise InputError("A stage needs slots, a context and a chunk size.")
         if not (0 <= self.overtake_share < 1 and 0 <= (self.pcie_frac or 0) <= 1):
             raise InputError("overtake_share and pcie_frac are fractions, the first below 1.")
+        if self.disk_cache_scope:
+            check_name(self.disk_cache_scope)
+
+    @property
+    def pool(self) -> KvPool:
+        return kv_pool(self.slots, self.context, self.kv_tokens)
 
 
 def check_formats(quantize: str, kv: str) -> None:

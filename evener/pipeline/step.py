@@ -1,13 +1,15 @@
 """A step: the unit of work that passes through the stages. `step.proto` documents each field.
 
 A *place* holds one conversation's KV cache and recurrent state. Places below the slot count are
-the batch slots. The rest are *parked*: swapped out to host memory.
+the batch slots. The rest are *parked*: swapped out to host memory. A *stored* conversation is in
+the disk cache, under a name.
 """
 
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from evener.pipeline.kv_pool import UNLIMITED, KvPool
 from evener.records import check_range
 
 # These keep a step within one gRPC message.
@@ -16,8 +18,12 @@ MAX_MASK_BYTES = 64 * 1024
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 64  # of a row with a budget
 MAX_COMMANDS = 512  # in a step
-MAX_SNAPSHOTS = 6  # of one conversation's recurrent state
+MAX_SNAPSHOTS = 8  # of one conversation's recurrent state
 MAX_PARKED = 256  # swapped-out conversations; this also bounds the search for a cached prefix
+MAX_STORED = 256  # conversations in the disk cache
+
+# Commands that share one of these with each other run in order, as if it were a place.
+_POOL, _DISK = -1, -2
 
 _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 100),
@@ -97,6 +103,9 @@ class Copy:
     target: int
     tokens: int
 
+    def places(self) -> set[int]:
+        return {self.source, self.target}
+
 
 @dataclass(frozen=True, slots=True)
 class Free:
@@ -104,8 +113,67 @@ class Free:
 
     place: int
 
+    def places(self) -> set[int]:
+        return {self.place}
 
-Command = Copy | Free
+
+@dataclass(frozen=True, slots=True)
+class Resize:
+    """Give a slot this much room in the KV pool. It loses any tokens beyond that."""
+
+    slot: int
+    tokens: int
+
+    def places(self) -> set[int]:
+        return {self.slot, _POOL}
+
+
+@dataclass(frozen=True, slots=True)
+class Save:
+    """Store a prefix of a place, with some of its snapshots."""
+
+    place: int
+    name: str
+    tokens: int
+    snapshots: tuple[int, ...] = ()
+
+    def places(self) -> set[int]:
+        return {self.place, _DISK}
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Fill a slot with a prefix of a stored conversation. A stage passes on what it could read."""
+
+    slot: int
+    name: str
+    tokens: int
+    snapshots: tuple[int, ...] = ()
+
+    def places(self) -> set[int]:
+        return {self.slot, _DISK}
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    """Delete a stored conversation."""
+
+    name: str
+
+    def places(self) -> set[int]:
+        return {_DISK}
+
+
+Command = Copy | Free | Resize | Save | Load | Forget
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A conversation that a first stage found in its disk cache."""
+
+    name: str
+    tokens: bytes  # ids, of 32 bits each
+    snapshots: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,14 +198,17 @@ class Step:
     def drafts(self) -> int:
         return self.tokens - len(self.rows) if self.lane is Lane.DECODE else 0
 
+    @property
+    def load(self) -> Load | None:
+        """It is its step's only command."""
+        return self.commands[0] if self.commands and isinstance(self.commands[0], Load) else None
+
+    @property
+    def uses_disk(self) -> bool:
+        return _DISK in self.places()
+
     def places(self) -> set[int]:
-        places = {row.slot for row in self.rows}
-        for command in self.commands:
-            if isinstance(command, Copy):
-                places |= {command.source, command.target}
-            else:
-                places.add(command.place)
-        return places
+        return {row.slot for row in self.rows}.union(*(each.places() for each in self.commands))
 
 
 @dataclass(frozen=True)
@@ -148,6 +219,7 @@ class StepLimits:
     vocabulary: int
     spec: int = 0  # the most draft tokens in a step
     width: int = 0  # activations sent with each token; the first stage takes none
+    pool: KvPool = UNLIMITED
 
     @property
     def steps(self) -> int:
@@ -190,3 +262,4 @@ class StepReport:
     position: int = 0
     continues: bool = False
     drafts: tuple[tuple[int, ...], ...] = ()
+    loaded_tokens: int = 0

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sized
-from dataclasses import fields
+from dataclasses import asdict, astuple, fields
 from typing import TypeVar
 
 import numpy as np
@@ -18,16 +18,21 @@ from evener.pipeline.step import (
     MAX_STOP_TOKENS,
     Command,
     Copy,
+    Forget,
     Free,
     Lane,
+    Load,
     Logprobs,
+    Resize,
     Row,
     Sampled,
     Sampling,
+    Save,
     Step,
     StepLimits,
     StepReport,
 )
+from evener.rpc.convert import from_message
 from evener.v1 import step_pb2
 
 FRAME_BYTES = 256 * 1024
@@ -40,6 +45,12 @@ _VALUE_BYTES = np.float32().nbytes
 _REPORT_NUMBERS = [x.name for x in fields(StepReport) if x.name not in ("sampled", "drafts")]
 _SAMPLING_NUMBERS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
 _OPTIONAL = {"repetition_penalty", "top_logprobs", "repeat_last_n"}
+_COMMAND_MESSAGES: dict[str, type[Command]] = {
+    "copy": Copy,
+    "resize": Resize,
+    "save": Save,
+    "load": Load,
+}
 
 
 def head(pipeline_id: str, step: Step, x: Activations | None) -> step_pb2.Frame:
@@ -158,13 +169,8 @@ def _step_message(step: Step) -> step_pb2.Step:
         lane=f"LANE_{step.lane.name}", recalls=step.recalls, is_alone=step.is_alone
     )
     for command in step.commands:
-        if isinstance(command, Free):
-            message.commands.add(free=command.place)
-        else:
-            copy = step_pb2.Copy(
-                source=command.source, target=command.target, tokens=command.tokens
-            )
-            message.commands.add(copy=copy)
+        value = astuple(command)[0] if isinstance(command, Free | Forget) else asdict(command)
+        message.commands.add(**{type(command).__name__.lower(): value})
     for row in step.rows:
         message.rows.add(
             slot=row.slot,
@@ -225,9 +231,11 @@ def _parse_sampling(message: step_pb2.Sampling) -> Sampling:
 
 
 def _parse_command(command: step_pb2.Command) -> Command:
-    if command.HasField("copy"):
-        return Copy(command.copy.source, command.copy.target, command.copy.tokens)
-    return Free(command.free)
+    if (kind := command.WhichOneof("command")) in _COMMAND_MESSAGES:
+        message = getattr(command, kind)
+        _at_most(MAX_SNAPSHOTS, getattr(message, "snapshots", ()), "snapshots in a command")
+        return from_message(message, _COMMAND_MESSAGES[kind])
+    return Forget(command.forget) if kind == "forget" else Free(command.free)
 
 
 def _at_most(limit: int, items: Items, what: str) -> Items:

@@ -1,3 +1,4 @@
+from evener.v1 import planner_pb2 as _planner_pb2
 from evener.v1 import status_pb2 as _status_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor

@@ -20,7 +20,7 @@ LANE_MEDIUM: Lane
 LANE_LONG: Lane
 
 class StepReport(_message.Message):
-    __slots__ = ("step_id", "lane", "tokens", "queued_ms", "compute_ms", "paused_ms", "sampled", "link_wait_ms", "cpu_experts_ms", "link_busy_ms", "handoff_ms", "idle_ms", "expert_lookups", "expert_hits", "link_bytes", "position", "continues", "drafts")
+    __slots__ = ("step_id", "lane", "tokens", "queued_ms", "compute_ms", "paused_ms", "sampled", "link_wait_ms", "cpu_experts_ms", "link_busy_ms", "handoff_ms", "idle_ms", "expert_lookups", "expert_hits", "link_bytes", "position", "continues", "drafts", "loaded_tokens")
     STEP_ID_FIELD_NUMBER: _ClassVar[int]
     LANE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,7 @@ class StepReport(_message.Message):
     POSITION_FIELD_NUMBER: _ClassVar[int]
     CONTINUES_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    LOADED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     lane: Lane
     tokens: int
@@ -57,7 +58,8 @@ class StepReport(_message.Message):
     position: int
     continues: bool
     drafts: _containers.RepeatedCompositeFieldContainer[Drafts]
-    def __init__(self, step_id: _Optional[int] = ..., lane: _Optional[_Union[Lane, str]] = ..., tokens: _Optional[int] = ..., queued_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., paused_ms: _Optional[float] = ..., sampled: _Optional[_Iterable[_Union[Sampled, _Mapping]]] = ..., link_wait_ms: _Optional[float] = ..., cpu_experts_ms: _Optional[float] = ..., link_busy_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., idle_ms: _Optional[float] = ..., expert_lookups: _Optional[int] = ..., expert_hits: _Optional[int] = ..., link_bytes: _Optional[int] = ..., position: _Optional[int] = ..., continues: bool = ..., drafts: _Optional[_Iterable[_Union[Drafts, _Mapping]]] = ...) -> None: ...
+    loaded_tokens: int
+    def __init__(self, step_id: _Optional[int] = ..., lane: _Optional[_Union[Lane, str]] = ..., tokens: _Optional[int] = ..., queued_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., paused_ms: _Optional[float] = ..., sampled: _Optional[_Iterable[_Union[Sampled, _Mapping]]] = ..., link_wait_ms: _Optional[float] = ..., cpu_experts_ms: _Optional[float] = ..., link_busy_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., idle_ms: _Optional[float] = ..., expert_lookups: _Optional[int] = ..., expert_hits: _Optional[int] = ..., link_bytes: _Optional[int] = ..., position: _Optional[int] = ..., continues: bool = ..., drafts: _Optional[_Iterable[_Union[Drafts, _Mapping]]] = ..., loaded_tokens: _Optional[int] = ...) -> None: ...
 
 class Drafts(_message.Message):
     __slots__ = ("tokens",)
@@ -183,12 +185,20 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., top_logprobs: _Optional[int] = ..., repeat_last_n: _Optional[int] = ..., top_n_sigma: _Optional[float] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("copy", "free")
+    __slots__ = ("copy", "free", "resize", "save", "load", "forget")
     COPY_FIELD_NUMBER: _ClassVar[int]
     FREE_FIELD_NUMBER: _ClassVar[int]
+    RESIZE_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    FORGET_FIELD_NUMBER: _ClassVar[int]
     copy: Copy
     free: int
-    def __init__(self, copy: _Optional[_Union[Copy, _Mapping]] = ..., free: _Optional[int] = ...) -> None: ...
+    resize: Resize
+    save: Save
+    load: Load
+    forget: str
+    def __init__(self, copy: _Optional[_Union[Copy, _Mapping]] = ..., free: _Optional[int] = ..., resize: _Optional[_Union[Resize, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., forget: _Optional[str] = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("source", "target", "tokens")
@@ -199,3 +209,35 @@ class Copy(_message.Message):
     target: int
     tokens: int
     def __init__(self, source: _Optional[int] = ..., target: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
+
+class Resize(_message.Message):
+    __slots__ = ("slot", "tokens")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    tokens: int
+    def __init__(self, slot: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
+
+class Save(_message.Message):
+    __slots__ = ("place", "name", "tokens", "snapshots")
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    place: int
+    name: str
+    tokens: int
+    snapshots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, place: _Optional[int] = ..., name: _Optional[str] = ..., tokens: _Optional[int] = ..., snapshots: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("slot", "name", "tokens", "snapshots")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    name: str
+    tokens: int
+    snapshots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, slot: _Optional[int] = ..., name: _Optional[str] = ..., tokens: _Optional[int] = ..., snapshots: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -74,7 +74,7 @@ class EchoResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class StageSpec(_message.Message):
-    __slots__ = ("pipeline_id", "model", "quantize", "first_layer", "end_layer", "slots", "context", "kv", "next_worker", "overtake_share", "chunk", "cache_bytes", "pcie_frac", "routing_counts", "yarn_factor", "spec", "draft_cost", "first_worker", "draft", "draft_layer_cost", "reserve_bytes", "kv_tokens", "kv_resident")
+    __slots__ = ("pipeline_id", "model", "quantize", "first_layer", "end_layer", "slots", "context", "kv", "next_worker", "overtake_share", "chunk", "cache_bytes", "pcie_frac", "routing_counts", "yarn_factor", "spec", "draft_cost", "first_worker", "draft", "draft_layer_cost", "reserve_bytes", "kv_tokens", "kv_resident", "disk_cache_bytes", "disk_cache_scope")
     PIPELINE_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +98,8 @@ class StageSpec(_message.Message):
     RESERVE_BYTES_FIELD_NUMBER: _ClassVar[int]
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_RESIDENT_FIELD_NUMBER: _ClassVar[int]
+    DISK_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISK_CACHE_SCOPE_FIELD_NUMBER: _ClassVar[int]
     pipeline_id: str
     model: str
     quantize: str
@@ -121,23 +123,37 @@ class StageSpec(_message.Message):
     reserve_bytes: int
     kv_tokens: int
     kv_resident: int
-    def __init__(self, pipeline_id: _Optional[str] = ..., model: _Optional[str] = ..., quantize: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., next_worker: _Optional[str] = ..., overtake_share: _Optional[float] = ..., chunk: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., routing_counts: _Optional[_Iterable[float]] = ..., yarn_factor: _Optional[float] = ..., spec: _Optional[int] = ..., draft_cost: _Optional[float] = ..., first_worker: _Optional[str] = ..., draft: _Optional[str] = ..., draft_layer_cost: _Optional[float] = ..., reserve_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ...) -> None: ...
+    disk_cache_bytes: int
+    disk_cache_scope: str
+    def __init__(self, pipeline_id: _Optional[str] = ..., model: _Optional[str] = ..., quantize: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., next_worker: _Optional[str] = ..., overtake_share: _Optional[float] = ..., chunk: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., routing_counts: _Optional[_Iterable[float]] = ..., yarn_factor: _Optional[float] = ..., spec: _Optional[int] = ..., draft_cost: _Optional[float] = ..., first_worker: _Optional[str] = ..., draft: _Optional[str] = ..., draft_layer_cost: _Optional[float] = ..., reserve_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ..., disk_cache_bytes: _Optional[int] = ..., disk_cache_scope: _Optional[str] = ...) -> None: ...
 
 class StageEvent(_message.Message):
-    __slots__ = ("loaded", "report", "routing", "leaving", "link_lost", "reports")
+    __slots__ = ("loaded", "report", "routing", "leaving", "link_lost", "reports", "stored")
     LOADED_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     ROUTING_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     LINK_LOST_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
     loaded: StageLoaded
     report: _step_pb2.StepReport
     routing: RoutingCounts
     leaving: WorkerLeaving
     link_lost: str
     reports: StepReports
-    def __init__(self, loaded: _Optional[_Union[StageLoaded, _Mapping]] = ..., report: _Optional[_Union[_step_pb2.StepReport, _Mapping]] = ..., routing: _Optional[_Union[RoutingCounts, _Mapping]] = ..., leaving: _Optional[_Union[WorkerLeaving, _Mapping]] = ..., link_lost: _Optional[str] = ..., reports: _Optional[_Union[StepReports, _Mapping]] = ...) -> None: ...
+    stored: StoredConversation
+    def __init__(self, loaded: _Optional[_Union[StageLoaded, _Mapping]] = ..., report: _Optional[_Union[_step_pb2.StepReport, _Mapping]] = ..., routing: _Optional[_Union[RoutingCounts, _Mapping]] = ..., leaving: _Optional[_Union[WorkerLeaving, _Mapping]] = ..., link_lost: _Optional[str] = ..., reports: _Optional[_Union[StepReports, _Mapping]] = ..., stored: _Optional[_Union[StoredConversation, _Mapping]] = ...) -> None: ...
+
+class StoredConversation(_message.Message):
+    __slots__ = ("name", "tokens", "snapshots")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    tokens: bytes
+    snapshots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., tokens: _Optional[bytes] = ..., snapshots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepReports(_message.Message):
     __slots__ = ("reports",)

@@ -107,8 +107,8 @@ class WorkerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RunStage(self, request, context):
-        """Loads a stage and holds it for as long as the call lasts. The first event says that the
-        stage is loaded, and each later one reports a step.
+        """Loads a stage and holds it for as long as the call lasts. One event says that the
+        stage is loaded, and later ones report steps.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

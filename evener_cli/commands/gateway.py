@@ -58,6 +58,8 @@ def gateway(
         serving.park_gib,
         clients=clients.credentials(),
         cluster=cluster.credentials(),
+        disk_cache_gib=serving.disk_cache_gib,
+        rebalances=serving.rebalance == "auto",
         rope_scaling=serving.rope_scaling,
         draft=serving.wanted_draft,
         drain_s=serving.drain_s,

@@ -50,6 +50,13 @@ class ServingFlags(PlanningFlags):
         float | None,
         _scheduling("park-gib", "Host memory for swapped-out KV caches: an eighth of RAM.", "G"),
     ] = None
+    disk_cache_gib: Annotated[
+        float,
+        _scheduling("disk-cache-gib", "Disk for conversations, which then outlive a restart.", "G"),
+    ] = 0.0
+    rebalance: Annotated[
+        str, _scheduling("rebalance", "auto moves to a split that is clearly faster.", "off|auto")
+    ] = "off"
     drain_s: Annotated[
         float,
         option("drain-s", "Seconds that open requests get to finish on SIGTERM.", "S", "Service"),
@@ -69,6 +76,9 @@ class ServingFlags(PlanningFlags):
             raise InputError(f"--overtake-share is {self.overtake_share}, not between 0 and 1.")
         if self.max_queue < 0 or not 0 <= (self.park_gib or 0) < math.inf:
             raise InputError("--max-queue and --park-gib must be 0 or more.")
+        check_range("--disk-cache-gib", self.disk_cache_gib, 0, 2**20)
+        if self.rebalance not in ("off", "auto"):
+            raise InputError(f"--rebalance is '{self.rebalance}'. Write off or auto.")
         check_range("--drain-s", self.drain_s, 0, 86400)
         check_range("--rejoin-s", self.rejoin_s, 1, 3600)
         groups = self.batch_groups

@@ -1,4 +1,4 @@
-"""The routes that show the gateway: its health, status, plan, metrics and dashboard."""
+"""The routes that show and steer the gateway: its health, status, plan, metrics and dashboard."""
 
 import asyncio
 import json
@@ -126,6 +126,12 @@ def monitoring_routes(engine: Engine) -> APIRouter:
         """It uses all that has been measured so far, and changes nothing that is running."""
         request = await asyncio.to_thread(_read_plan_body, body, engine.serving.plan_request())
         return ranking_json(await engine.rank(request))
+
+    @router.post("/v1/plan/apply", summary="Move to another split", responses=ranking)
+    async def apply_plan(body: _PlanBody) -> Any:
+        """To the best plan for this body. Streams pause, and the reply comes once they carry on."""
+        request = await asyncio.to_thread(_read_plan_body, body, engine.serving.plan_request())
+        return ranking_json(await engine.apply(request))
 
     @router.get("/metrics", summary="Metrics for Prometheus", response_class=PlainTextResponse)
     async def metrics() -> PlainTextResponse:

@@ -9,6 +9,7 @@ from google.protobuf.json_format import MessageToDict
 from pydantic_core import from_json
 
 from evener.errors import InputError
+from evener.planning.plan import PlanRequest
 from evener.rpc.address import Address
 from evener.rpc.convert import to_message
 from evener.rpc.server import Context, Server
@@ -61,15 +62,24 @@ class _Servicer:
     async def Plan(
         self, request: planner_pb2.PlanRequest, context: Context
     ) -> planner_pb2.PlanResponse:
-        """As `POST /v1/plan`: what the request leaves out is the gateway's own."""
+        ranking = await self._engine.rank(await self._plan_request(request))
+        return to_message(ranking, planner_pb2.PlanResponse)
+
+    async def ApplyPlan(
+        self, request: planner_pb2.PlanRequest, context: Context
+    ) -> planner_pb2.PlanResponse:
+        ranking = await self._engine.apply(await self._plan_request(request))
+        return to_message(ranking, planner_pb2.PlanResponse)
+
+    async def _plan_request(self, request: planner_pb2.PlanRequest) -> PlanRequest:
+        """As in `POST /v1/plan`: what the request leaves out is the gateway's own."""
         if request.HasField("shape") or request.HasField("profile"):
             raise InputError("A gateway takes no shape or profile. Name a preset, or no model.")
         given = MessageToDict(request, preserving_proto_field_name=True)
         body = {"inventory": given.get("inventory"), "model": given.get("preset")}
         body |= given.get("options", {})
         defaults = self._engine.serving.plan_request()
-        asked = await asyncio.to_thread(plan_request_from_json, body, defaults)
-        return to_message(await self._engine.rank(asked), planner_pb2.PlanResponse)
+        return await asyncio.to_thread(plan_request_from_json, body, defaults)
 
 
 def _parse(request: gateway_pb2.GenerateRequest) -> GenerateRequest:

@@ -29,14 +29,15 @@ class PlanReviewer:
     def __init__(
         self,
         settings: Settings,
-        plan: Plan,
+        in_force: Ranking,
         profiles: ProfileStore,
         measured_request: Callable[[], PlanRequest],
-        gives_advice: bool,
+        on_advice: Callable[[Ranking], None] | None,
     ) -> None:
+        """`on_advice` gets each ranking that is advised. Without it, nothing is reviewed."""
         self.advice = ""
-        self._settings, self._plan, self._profiles = settings, plan, profiles
-        self._measured_request, self._gives_advice = measured_request, gives_advice
+        self._settings, self._in_force, self._profiles = settings, in_force, profiles
+        self._measured_request, self._on_advice = measured_request, on_advice
 
     async def run(self) -> NoReturn:
         reviewed, consensus = self._measured_request().profile, Consensus()
@@ -46,32 +47,37 @@ class PlanReviewer:
             before, reviewed = reviewed, request.profile
             if reviewed != before:
                 await asyncio.to_thread(self._profiles.save)
-            if not self._gives_advice or reviewed.timings == before.timings:
+            if not self._on_advice or reviewed.timings == before.timings:
                 continue
             try:
-                advice = consensus.add(await self._review(request))
+                advice, best = await self._review(request)
             except EvenerError as error:  # serving needs no planner
                 log.info("cannot review the plan", reason=str(error))
-            else:
-                if advice and not self.advice:
-                    log.warning("another split would be faster", advice=advice)
-                self.advice = advice
+                continue
+            if (advice := consensus.add(advice)) and not self.advice:
+                log.warning("another split would be faster", advice=advice)
+            self.advice = advice
+            if advice:
+                self._on_advice(best)
 
-    async def _review(self, request: PlanRequest) -> str:
+    async def _review(self, request: PlanRequest) -> tuple[str, Ranking]:
         request = dataclasses.replace(request, profile=well_measured(request.profile))
         if not request.profile.timings:
-            return ""
-        plan, options = self._plan, request.options
+            return "", self._in_force
+        plan, sizes = self._in_force.plans[0], self._in_force
+        options = dataclasses.replace(
+            request.options, slots=sizes.slots, context=sizes.context, kv_tokens=sizes.kv_tokens
+        )
         same_split = dataclasses.replace(
             options, devices=plan.devices, split=plan.split, chunk=plan.chunk, top=1
         )
-        any_split = dataclasses.replace(options, split=None, top=1)
+        any_split = dataclasses.replace(options, split=None)
         planner, cluster = self._settings.planner, self._settings.cluster
         current, best = [
             await rank(planner, dataclasses.replace(request, options=each), cluster)
             for each in (same_split, any_split)
         ]
-        return advise(current.plans[0], best)
+        return advise(current.plans[0], best), best
 
 
 def hop_ms(decodes: Sequence[Sequence[StepReport]]) -> float | None:
@@ -115,5 +121,6 @@ def advise(current: Plan, ranking: Ranking) -> str:
     split = f" --layer-split {format_split(best.split)}" if best.split else ""
     return (
         f"By the timings so far, --devices {','.join(best.devices)}{split} would change prompt "
-        f"speed by {prompt:+.0%} and decode speed by {decode:+.0%}. Restart to use it."
+        f"speed by {prompt:+.0%} and decode speed by {decode:+.0%}. POST /v1/plan/apply moves to "
+        "it, as --rebalance auto does by itself."
     )

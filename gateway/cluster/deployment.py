@@ -4,14 +4,15 @@ import asyncio
 import dataclasses
 import math
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 
 from evener.checkpoint.locate import canonical
 from evener.logs import new_request_id
+from evener.pipeline.kv_pool import kv_pool
 from evener.pipeline.stage_spec import StageSpec
-from evener.pipeline.step import Step, StepReport
+from evener.pipeline.step import MAX_SNAPSHOTS, Step, StepReport, Stored
 from evener.planning.memory import GIB, kv_bytes_per_token, snapshot_bytes
-from evener.planning.plan import PlanRequest, StagePlan
+from evener.planning.plan import PlanRequest, Ranking, StagePlan
 from evener.planning.profile import StageTiming
 from evener.rpc.tasks import first_of
 from gateway.cluster.calibration import PlanReviewer, hop_ms
@@ -20,7 +21,7 @@ from gateway.cluster.planning import ClusterPlan
 from gateway.cluster.profiles import ProfileStore
 from gateway.monitoring.metrics import Metrics
 from gateway.monitoring.status import StageHistory
-from gateway.scheduler.scheduler import Capacity
+from gateway.scheduler.kv_manager import Capacity
 from gateway.settings import Settings, yarn_factor
 
 
@@ -34,6 +35,7 @@ class Deployment:
         caveat: str,
         profiles: ProfileStore,
         metrics: Metrics,
+        on_advice: Callable[[Ranking], None],
     ) -> None:
         """`caveat` says what the plan has had to do without, if anything."""
         self.id = new_request_id()
@@ -41,14 +43,14 @@ class Deployment:
         self._request, self._plan = cluster_plan.request, cluster_plan.ranking.plans[0]
         self._settings, self._profiles, self._metrics = settings, profiles, metrics
         self._caveat = caveat
-        self.capacity = self._capacity()
+        self.capacity, self._disk_cache_bytes = self._capacity()
         self.stages = [StageHistory(stage, self._plan.chunk) for stage in self._plan.stages]
         workers = cluster_plan.workers
         next_workers = [*map(str, workers[1:]), ""]
         stage_specs = map(self._stage_spec, self._plan.stages, next_workers)
         self.pipeline = Pipeline(list(zip(workers, stage_specs, strict=True)), settings.cluster)
         self._reviewer = PlanReviewer(
-            settings, self._plan, profiles, self.plan_request, gives_advice=not caveat
+            settings, self.ranking, profiles, self.plan_request, None if caveat else on_advice
         )
         # The last stage's reports, and then the task whose end has ended the deployment.
         self._finished = asyncio.Queue[StepReport | asyncio.Task[None]]()
@@ -85,6 +87,10 @@ class Deployment:
         finally:
             self._record_timings()
             self._profiles.save()
+
+    def take_stored(self) -> list[Stored]:
+        stored, self.pipeline.stored = self.pipeline.stored, []
+        return stored
 
     @property
     def advice(self) -> str:
@@ -127,6 +133,8 @@ class Deployment:
                 prompt=history.meter.prompt.value(),
                 decode=history.meter.decode.value(),
                 hop_ms=hop,
+                kv_tokens=self.ranking.kv_tokens,
+                kv_resident=self.ranking.kv_resident,
             )
             for stage, history in zip(self._plan.stages, self.stages, strict=True)
         )
@@ -158,22 +166,35 @@ class Deployment:
             draft_cost=self._plan.draft_cost,
             reserve_bytes=int(settings.options.reserved_gib(stage.device) * GIB),
             first_worker=str(self.cluster_plan.workers[0]),
+            kv_tokens=self.ranking.kv_tokens,
+            kv_resident=self.ranking.kv_resident,
+            disk_cache_bytes=self._disk_cache_bytes,
+            disk_cache_scope="" if settings.disk_cache_gib else settings.run_id,
         )
 
-    def _capacity(self) -> Capacity:
-        shape, gib = self._request.shape, self._settings.park_gib
-        if gib is None:
-            gib = min(host.ram_gib or 0 for host in self._request.inventory.hosts) / 8
-        options = self._settings.options
-        token_bytes = kv_bytes_per_token(shape, range(len(shape.layers)), options.kv)
-        state_bytes = snapshot_bytes(shape, self.ranking.context, options.kv, self.ranking.spec)
-        return Capacity(
+    def _capacity(self) -> tuple[Capacity, int]:
+        """Also returns the bytes that each host's disk cache may take."""
+        settings, shape, ranking = self._settings, self._request.shape, self.ranking
+        kv, swap_gib = settings.options.kv, settings.park_gib
+        if swap_gib is None:
+            swap_gib = min(host.ram_gib or 0 for host in self._request.inventory.hosts) / 8
+        token_bytes = max(1, kv_bytes_per_token(shape, range(len(shape.layers)), kv))
+        state_bytes = snapshot_bytes(shape, ranking.context, kv, ranking.spec)
+        pool = kv_pool(ranking.slots, ranking.context, ranking.kv_tokens)
+        held_bytes = pool.tokens * token_bytes + ranking.slots * (1 + MAX_SNAPSHOTS) * state_bytes
+        # A temporary cache takes all that the stages hold, with a margin for what is not counted.
+        disk_bytes = int(settings.disk_cache_gib * GIB or 2 * (held_bytes + swap_gib * GIB))
+        capacity = Capacity(
             stages=len(self._plan.stages),
-            slots=self.ranking.slots,
+            slots=ranking.slots,
             chunk=self._plan.chunk,
-            swap_budget_tokens=int(gib * GIB / max(token_bytes, 1)),
-            state_tokens=math.ceil(state_bytes / max(token_bytes, 1)),
+            swap_budget_tokens=int(swap_gib * GIB / token_bytes),
+            state_tokens=math.ceil(state_bytes / token_bytes),
+            pool=pool,
+            disk_budget_tokens=disk_bytes // token_bytes,
+            keeps_on_disk=bool(settings.disk_cache_gib),
         )
+        return capacity, disk_bytes
 
 
 def _layers(stage: StagePlan) -> range:

@@ -7,12 +7,12 @@ from typing import NoReturn
 from evener.errors import EvenerError, UnavailableError
 from evener.pipeline import wire
 from evener.pipeline.stage_spec import StageSpec
-from evener.pipeline.step import Lane, Row, Sampling, Step, StepReport
+from evener.pipeline.step import Lane, Row, Sampling, Step, StepReport, Stored
 from evener.pipeline.step_sender import StepSender
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials
 from evener.rpc.client import connect, remote_errors
-from evener.rpc.convert import to_message
+from evener.rpc.convert import from_message, to_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
 
 # One token through every stage proves each link before a client's request relies on it.
@@ -29,6 +29,7 @@ class Pipeline:
         self._loading = len(stages)
         self._failed_worker: Address | None = None
         self.worker_is_leaving = asyncio.Event()  # one was asked to stop, and waits for us
+        self.stored: list[Stored] = []  # in the first stage's disk cache, when it loaded
 
     @property
     def failed_worker(self) -> Address:
@@ -56,6 +57,8 @@ class Pipeline:
                     self.send(_FIRST_STEP)
             elif event.HasField("routing"):
                 on_routing(index, list(event.routing.counts))
+            elif event.HasField("stored"):
+                self.stored.append(from_message(event.stored, Stored))
             elif event.HasField("leaving"):
                 self.worker_is_leaving.set()
             elif event.HasField("link_lost"):

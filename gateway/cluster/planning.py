@@ -108,6 +108,12 @@ class Replanner:
             self._preferred = plan
         return plan
 
+    def adopt(self, plan: ClusterPlan) -> None:
+        """A plan that was moved to. Later recoveries come back to it."""
+        self._last = plan
+        if len(plan.addresses) == len(self.ids):
+            self._preferred = plan
+
     def forget(self, plan: ClusterPlan) -> None:
         """Do not offer it again, since it no longer loads."""
         if self._preferred is plan:
@@ -115,12 +121,12 @@ class Replanner:
         if self._last is plan:
             self._last = None
 
-    def caveat(self, plan: ClusterPlan) -> str:
-        """What `plan` has had to do without, if anything."""
+    def caveat(self, plan: ClusterPlan, is_chosen: bool = False) -> str:
+        """What `plan` has had to do without, if anything. One that `is_chosen` is no fallback."""
         missing = (f"{id} at {at}" for at, id in self.ids.items() if id not in plan.addresses)
         if names := ", ".join(missing):
             return f"Serving without {names}. A worker that returns is taken back."
-        if plan is self._preferred:
+        if is_chosen or plan is self._preferred:
             return ""
         return (
             f"The first plan no longer fits, so this one has {plan.ranking.slots} slots and a "

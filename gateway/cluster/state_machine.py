@@ -81,7 +81,7 @@ class Lost:
 
 @dataclass(frozen=True)
 class Retired:
-    """The serving pipeline was ended on purpose: a worker is leaving, or one has returned."""
+    """The serving pipeline was ended on purpose: for a move, or as a worker leaves or returns."""
 
 
 Event = Started | Planned | PlanFailed | Loaded | LoadFailed | Lost | Retired
@@ -150,7 +150,7 @@ def transition(state: State, event: Event, intervals: Intervals) -> tuple[State,
             state = replace(state, phase=Phase.RECOVERING, reason=reason)
             return state, [Warn("pipeline lost", error), Do.UNLOAD, Do.REPLAN]
         case Retired():
-            reason = "The pipeline is changing, as a worker has returned or is stopping."
+            reason = "The pipeline is changing to another plan."
             return replace(state, phase=Phase.RECOVERING, reason=reason), [Do.UNLOAD, Do.REPLAN]
 
 

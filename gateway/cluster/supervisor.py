@@ -1,4 +1,4 @@
-"""Keeps a pipeline up: through lost workers, returning ones, and those that ask to leave.
+"""Keeps a pipeline up: through moves, lost workers, returning ones, and those that ask to leave.
 
 `state_machine.py` decides what to do, and this file does it.
 """
@@ -13,16 +13,20 @@ import structlog
 from evener.checkpoint.fingerprint import fingerprint
 from evener.errors import EvenerError, UnavailableError
 from evener.planning.model_shape import ModelShape
+from evener.planning.plan import Ranking
 from evener.rpc.address import Address
 from evener.rpc.tasks import first_of
 from gateway.cluster import state_machine as machine
 from gateway.cluster.deployment import Deployment
+from gateway.cluster.moves import Moves
 from gateway.cluster.planning import ClusterPlan, Replanner
 from gateway.cluster.profiles import ProfileStore
 from gateway.cluster.state_machine import Do, Phase, Switch
 from gateway.cluster.workers import WorkerRegistry
 from gateway.monitoring.metrics import Metrics
 from gateway.settings import Settings
+
+STOPPED_EARLY = "The gateway stopped before the reply ended."
 
 log = structlog.get_logger()
 
@@ -33,6 +37,8 @@ class Core(Protocol):
     async def run(self, deployment: Deployment) -> None: ...
 
     async def wait_until_idle(self, timeout_s: float | None) -> None: ...
+
+    async def hand_over(self) -> None: ...
 
     def fail_all(self, error: EvenerError) -> None: ...
 
@@ -53,6 +59,7 @@ class Supervisor:
         self._profiles = ProfileStore(shape)
         self._workers = WorkerRegistry(settings, fingerprint(settings.model, fetch=False))
         self._replanner = Replanner(settings, shape, self._profiles)
+        self._moves = Moves()
         self._state = machine.State()
         self._plan: ClusterPlan | None = None  # the latest
         self._deployment: Deployment | None = None  # from LOAD to UNLOAD
@@ -81,6 +88,12 @@ class Supervisor:
             return f"Stage {name} is lost: its worker, at {worker}, cannot be reached."
         return f"The worker at {worker} cannot be reached. The gateway's log says why."
 
+    async def move(self, deployment: Deployment, ranking: Ranking) -> None:
+        """From `deployment` to the best of `ranking`. Raises if the old plan has to serve on."""
+        if deployment is not self.serving:
+            raise UnavailableError("The pipeline changed while the new plan was made. Ask again.")
+        await self._moves.ask(deployment.cluster_plan, ranking)
+
     async def run(self) -> NoReturn:
         """Until cancelled. Before it has ever served, an error that will last is raised."""
         event: machine.Event | None = machine.Started()
@@ -96,7 +109,8 @@ class Supervisor:
         finally:
             self._state = machine.STOPPED
             self._on_change()
-            self._core.fail_all(UnavailableError("The gateway stopped before the reply ended."))
+            self._core.fail_all(UnavailableError(STOPPED_EARLY))
+            self._moves.fail(UnavailableError("The gateway is stopping."))
             await self._unload()
             await self._workers.close()
 
@@ -134,7 +148,8 @@ class Supervisor:
                 self._plan = await self._replanner.first_plan(self._workers.present)
             else:
                 await self._workers.recheck_workers()
-                self._plan = await self._replanner.replan(self._workers.present)
+                present = self._workers.present
+                self._plan = self._moves.plan_for(present) or await self._replanner.replan(present)
         except EvenerError as error:
             return machine.PlanFailed(error)
         return machine.Planned()
@@ -142,9 +157,9 @@ class Supervisor:
     async def _load(self) -> machine.Event:
         assert self._plan
         ranking, workers = self._plan.ranking, self._plan.workers
-        caveat = self._replanner.caveat(self._plan)
+        caveat = self._replanner.caveat(self._plan, is_chosen=self._moves.is_under_way)
         self._deployment = deployment = Deployment(
-            self._settings, self._plan, caveat, self._profiles, self._metrics
+            self._settings, self._plan, caveat, self._profiles, self._metrics, self._take_advice
         )
         self._workers.note_loading(workers, deployment.id)
         best = ranking.plans[0]
@@ -152,7 +167,10 @@ class Supervisor:
         try:
             await deployment.load()
         except EvenerError as error:
+            self._moves.fail(error)
             return machine.LoadFailed(deployment.pipeline.failed_worker, error)
+        if self._moves.is_under_way:
+            self._replanner.adopt(self._plan)
         self.context = self.context or ranking.context
         # Whoever was warned of a loss should also hear how it ended.
         report = log.warning if self._state.phase is Phase.RECOVERING else log.info
@@ -161,6 +179,7 @@ class Supervisor:
 
     async def _serve(self) -> machine.Event:
         assert self._deployment
+        self._moves.finish()
         self._deployment.retire_after(self._watch(self._deployment))
         try:
             await self._core.run(self._deployment)
@@ -182,13 +201,22 @@ class Supervisor:
 
     async def _watch(self, deployment: Deployment) -> None:
         """Returns when it is time to retire the serving pipeline."""
+        await first_of(self._moves.wait(), self._wait_for_other_workers(deployment))
+        log.info("changing the pipeline")
+        if self._moves.is_under_way or self._settings.disk_cache_gib:
+            await self._core.hand_over()
+
+    def _take_advice(self, ranking: Ranking) -> None:
+        if self._settings.rebalances and self.serving:
+            self._moves.consider(self.serving.cluster_plan, ranking)
+
+    async def _wait_for_other_workers(self, deployment: Deployment) -> None:
         await first_of(
             deployment.pipeline.worker_is_leaving.wait(),
             self._wait_for_better_plan(deployment.cluster_plan),
         )
         # A replay prefills every open request again, which an idle moment avoids.
         await self._core.wait_until_idle(self._settings.drain_s)
-        log.info("changing the pipeline")
 
     async def _wait_for_better_plan(self, current: ClusterPlan) -> None:
         """Until a worker has returned that a plan would use."""

@@ -1,7 +1,7 @@
 """The engine's loop: schedule steps, send them into the pipeline, and update from the results.
 
 The core deals only in token ids, and outlives pipelines. When one ends, every unfinished request
-goes back into the waiting queue, and the next pipeline prefills its prompt and its output so far.
+goes back into the waiting queue, and the next pipeline loads or prefills its tokens so far.
 """
 
 import asyncio
@@ -40,24 +40,27 @@ class EngineCore:
         self._reserved = 0
         self._is_idle = asyncio.Event()
         self._is_idle.set()
+        self._has_stepped = asyncio.Event()
 
     async def run(self, deployment: Deployment) -> None:
         """Serve on a loaded pipeline until it is retired. Raises if it is lost."""
         self._first_slots = self._first_slots or deployment.capacity.slots
         self._deployment = deployment
-        self._scheduler.requeue_all(deployment.capacity)
+        self._scheduler.requeue_all(deployment.capacity, deployment.take_stored())
         try:
             self._schedule_and_send()
             while report := await deployment.next_finished_step():
                 outputs = self._scheduler.update(report)
                 self._schedule_and_send()
                 self._deliver(outputs)  # last, so that text is parsed while the next step runs
+                self._has_stepped.set()
         except EvenerError as cause:
             self._record_crash(cause)
             raise
         finally:
             self._deployment = None
             self._scheduler.requeue_all(NO_PIPELINE)
+            self._has_stepped.set()
 
     def _schedule_and_send(self) -> None:
         if self._deployment:
@@ -117,6 +120,22 @@ class EngineCore:
     async def wait_until_idle(self, timeout_s: float | None) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._is_idle.wait(), timeout_s)
+
+    async def hand_over(self) -> None:
+        """Pause every request, and store what the stages hold. The pipeline runs nothing more."""
+        self._scheduler.hand_over()
+        await self._finish_disk_work()
+
+    async def close_disk_cache(self) -> None:
+        """Before a stop: wait for what is being stored, and delete what was only handed over."""
+        self._scheduler.delete_temporary_files()
+        await self._finish_disk_work()
+
+    async def _finish_disk_work(self) -> None:
+        self._schedule_and_send()
+        while self._deployment and self._scheduler.has_disk_work:
+            self._has_stepped.clear()
+            await self._has_stepped.wait()
 
     def status(self) -> Status:
         if (deployment := self._deployment) is None:

@@ -13,8 +13,9 @@ from evener.errors import InputError, UnavailableError
 from evener.logs import current_request_id, new_request_id
 from evener.planning.plan import PlanRequest, Ranking
 from gateway.cluster.deployment import Deployment
+from gateway.cluster.moves import movable
 from gateway.cluster.planning import rank
-from gateway.cluster.supervisor import Supervisor
+from gateway.cluster.supervisor import STOPPED_EARLY, Supervisor
 from gateway.engine.core import EngineCore
 from gateway.engine.input_processor import GenerateRequest, InputProcessor
 from gateway.engine.output_processor import Generation
@@ -91,12 +92,21 @@ class Engine:
     async def rank(self, request: PlanRequest) -> Ranking:
         return await rank(self.settings.planner, request, self.settings.cluster)
 
+    async def apply(self, request: PlanRequest) -> Ranking:
+        """Move to the best plan for `request`, and return the ranking that is then in force."""
+        deployment = self.serving
+        ranking = await self.rank(movable(request, deployment.plan_request(), self.context))
+        await self._supervisor.move(deployment, ranking)
+        return self.serving.ranking
+
     async def drain(self) -> None:
         """Refuse new requests, and give the open ones `drain_s` to finish."""
         log.info("draining")
         self._is_draining = True
         self._changed.set()
         await self._core.wait_until_idle(self.settings.drain_s)
+        self._core.fail_all(UnavailableError(STOPPED_EARLY))
+        await self._core.close_disk_cache()
 
     @property
     def name(self) -> str:

@@ -127,5 +127,11 @@ def _from_status(status: Status) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "evener_parked_tokens", "Tokens of conversations in host memory.", status.parked_tokens
     )
+    yield GaugeMetricFamily("evener_kv_pool_tokens", "Size of the KV pool.", status.kv_pool_tokens)
+    yield GaugeMetricFamily(
+        "evener_kv_pool_used_tokens",
+        "What running requests have of it.",
+        status.kv_pool_used_tokens,
+    )
     yield CounterMetricFamily("evener_drafted_tokens", "Tokens drafted.", status.drafted_tokens)
     yield CounterMetricFamily("evener_accepted_tokens", "Drafts accepted.", status.accepted_tokens)

@@ -119,6 +119,9 @@ class Status:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     pipeline_id: str = ""
+    kv_pool_tokens: int = 0
+    kv_pool_used_tokens: int = 0
+    stored_conversations: int = 0
 
 
 class RunningMean:
@@ -284,9 +287,9 @@ def serving_status(
         ready=True,
         slots=tuple(_slot_status(slot, by_slot.get(index)) for index, slot in enumerate(kv.slots)),
         queue=queue_status(scheduler),
-        parked_conversations=len(kv.swapped),
-        parked_tokens=kv.swapped_tokens,
-        park_budget_tokens=kv.swap_budget_tokens,
+        parked_conversations=len(kv.swap.conversations),
+        parked_tokens=kv.swap.tokens,
+        park_budget_tokens=kv.swap.budget_tokens,
         pieces=tuple(
             PieceStatus(at.request_id, at.prefill_tokens_left, at.decoding, tokens)
             for at, tokens in scheduler.recent_pieces
@@ -300,6 +303,9 @@ def serving_status(
         drafted_tokens=scheduler.drafted,
         accepted_tokens=scheduler.accepted,
         pipeline_id=pipeline_id,
+        kv_pool_tokens=kv.pool.tokens,
+        kv_pool_used_tokens=kv.used_tokens,
+        stored_conversations=len(kv.disk.conversations),
     )
 
 

@@ -1,71 +1,75 @@
-"""What the stages' KV caches hold: conversations in slots, and those swapped out to the host.
+"""Which conversation lies in which slot, and with how much of the KV pool.
 
 A *place* is where one conversation lies on every stage. Places below the number of slots are
-slots, and higher ones are in host memory. Flags, metrics and protos call the latter "parked".
+slots, and higher ones are in the swap space. Whatever changes them returns the commands that make
+the stages agree.
 """
 
 import itertools
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
+from evener.pipeline.kv_pool import UNLIMITED, KvPool
+from evener.pipeline.step import MAX_STORED, Command, Copy, Load, Resize, Stored
+from gateway.scheduler.conversation import Conversation
+from gateway.scheduler.tiers import DiskIndex, SwapSpace
 
-from evener.pipeline.step import MAX_PARKED, MAX_SNAPSHOTS, Command, Copy, Free
-
-# Templates may render the end of a prompt, which opens the reply, differently on the next turn.
-_REPLY_OPENING_TOKENS = 16
-# The least gap before a snapshot that is taken only because a chunk ended there.
-_SNAPSHOT_SPACING_TOKENS = 2048
+# A fork costs a snapshot and a short chunk, so it must spare the next prompt this much.
+_LEAST_FORK_GAIN_TOKENS = 64
+# Reading a token's KV cache from disk takes up to about this share of the time to prefill it.
+_DISK_COST = 1 / 64
 
 
-@dataclass(eq=False)
-class Conversation:
-    """A request's KV cache, which stays on the stages for reuse after the request has ended."""
+@dataclass(frozen=True)
+class Capacity:
+    """What the scheduler needs to know of a pipeline."""
 
-    tokens: "array[int]"  # the prompt, then what has been generated
-    prefill_end: int  # the prompt's length, with any output that a replay prefills too
-    computed_tokens: int = 0  # how many the stages hold, once the steps in flight are done
-    snapshots: tuple[int, ...] = ()  # of a recurrent model: the earlier positions it can resume at
-
-    def common_prefix(self, prompt: "array[int]") -> int:
-        """Computed tokens that `prompt` starts with. Its last always runs, to give the logits."""
-        count = min(self.computed_tokens, len(prompt) - 1)
-        ours, theirs = (np.frombuffer(x, np.uint32, count) for x in (self.tokens, prompt))
-        differs = ours != theirs
-        return int(differs.argmax()) if differs.any() else count
-
-    def is_continued_by(self, common_prefix: int) -> bool:
-        """Whether a prompt sharing that much is this conversation's next turn, and replaces it."""
-        slack = min(_REPLY_OPENING_TOKENS, self.prefill_end // 4)
-        return common_prefix >= min(self.computed_tokens, self.prefill_end - 1 - slack)
+    stages: int
+    slots: int
+    chunk: int
+    swap_budget_tokens: int  # host memory for swapped-out conversations: --park-gib
+    state_tokens: int = 0  # the size of a recurrent model's state, in tokens of KV cache
+    pool: KvPool = UNLIMITED
+    disk_budget_tokens: int = 0
+    keeps_on_disk: bool = False  # with --disk-cache-gib; else the disk serves only a hand-over
 
 
 @dataclass
 class Slot:
+    room: int  # in tokens
     conversation: Conversation | None = None
     taken: bool = False
     chunks_in_flight: int = 0  # whatever else touches the slot waits for these
     freed_at: int = 0
 
 
-@dataclass(frozen=True)
-class _Match:
-    place: int
+class Allocation(NamedTuple):
+    slot: int
+    commands: list[Command]
+    load: Load | None  # to follow the commands; until it is reported, the slot holds nothing
+
+
+class _Match(NamedTuple):
+    place: int | str  # or its name on disk
     conversation: Conversation
+    common_tokens: int
     reusable_tokens: int
-    is_next_turn: bool
+
+    @property
+    def is_next_turn(self) -> bool:
+        return self.conversation.is_continued_by(self.common_tokens)
 
 
 class KVManager:
     """Allocates slots, and starts each from the longest prefix that is cached anywhere."""
 
-    def __init__(self, slots: int, swap_budget_tokens: int, chunk: int, state_tokens: int) -> None:
-        self.slots = [Slot() for _ in range(slots)]
-        self.swapped: dict[int, Conversation] = {}  # by place, least recently used first
-        self.swap_budget_tokens = swap_budget_tokens
-        self._chunk, self._state_tokens = chunk, state_tokens
-        self._pinned: set[Conversation] = set()  # preempted prefills, which must not be evicted
-        self._new_places = itertools.count(slots)
+    def __init__(self, capacity: Capacity, stored: Iterable[Stored] = ()) -> None:
+        self._capacity, self.pool = capacity, capacity.pool
+        self.slots = [Slot(room) for room in capacity.pool.first_rooms(capacity.slots)]
+        self.swap = SwapSpace(capacity.slots, capacity.swap_budget_tokens, capacity.state_tokens)
+        self.disk = DiskIndex(stored, capacity.disk_budget_tokens, capacity.state_tokens)
         self._clock = itertools.count(1)
 
     @property
@@ -73,143 +77,164 @@ class KVManager:
         return not all(slot.taken for slot in self.slots)
 
     @property
-    def swapped_tokens(self) -> int:
-        return sum(map(self._size, self.swapped.values()))
+    def used_tokens(self) -> int:
+        """Of the pool, by running requests. What idle slots have can be taken back."""
+        return sum(slot.room for slot in self.slots if slot.taken)
 
     def cached_prefix(self, prompt: "array[int]") -> int:
-        match = self._best_match(prompt)
+        match = self._best(self._matches(prompt))
         return match.reusable_tokens if match else 0
 
-    def can_swap_out(self, conversation: Conversation) -> bool:
-        fits = sum(map(self._size, [conversation, *self._pinned])) <= self.swap_budget_tokens
-        return fits and len(self._pinned) < MAX_PARKED
+    def has_room(self, tokens: int, instead_of: int | None = None) -> bool:
+        """Whether the pool holds that many beside the running requests, but for one of them."""
+        given_up = 0 if instead_of is None else self.slots[instead_of].room
+        return self.used_tokens - given_up + self.pool.room_for(tokens) <= self.pool.tokens
 
     def allocate(
         self, conversation: Conversation, preempted_slot: int | None, reuses: bool = True
-    ) -> tuple[int, list[Command]]:
-        """Take a free slot, or `preempted_slot`, whose prefill is swapped out until it resumes.
-
-        Returns the slot, and the commands that make the stages' caches agree.
-        """
-        commands: list[Command] = []
+    ) -> Allocation:
+        """Take a free slot, or `preempted_slot`, whose prefill is swapped out until it resumes."""
         prompt, preempts = conversation.tokens, preempted_slot is not None
-        match = self._best_match(prompt) if reuses else None
-        if not preempts and match and match.is_next_turn and self._is_free_slot(match.place):
-            index = match.place
-        else:
-            index = self._stalest_free_slot() if preempted_slot is None else preempted_slot
-            # A copy into a slot waits for that slot's chunks, and would stall a decoding source.
-            is_busy = bool(self.slots[index].chunks_in_flight)
-            if is_busy and match:
-                match = self._best_match(prompt, skip_decoding=True)
-            commands += self._swap_out(index, keep=match.place if match else None, pin=preempts)
-            if match and match.place >= len(self.slots) and match.place not in self.swapped:
-                match = self._best_match(prompt, skip_decoding=is_busy)  # it has been evicted
+        matches = self._matches(prompt) if reuses else []
+        match = self._best(matches)
+        index = self._choose_slot(match, len(prompt)) if preempted_slot is None else preempted_slot
+        slot, commands = self.slots[index], list[Command]()
+        # A copy into a slot waits for that slot's chunks, and would stall a decoding source.
+        if skips_decoding := bool(slot.chunks_in_flight):
+            match = self._best(matches, skips_decoding)
+        keep = match.conversation if match else None
+        if preempts or not (match and match.place == index and match.is_next_turn):
+            commands += self._swap_out(index, keep, pin=preempts)
+        commands += self.resize(index, len(prompt), keep)
+        if match and self._conversations().get(match.place) is not keep:  # it has been evicted
+            match = self._best(self._matches(prompt), skips_decoding)
 
-        self._pinned.discard(conversation)
-        if match and match.place != index:
-            commands.append(Copy(match.place, index, match.reusable_tokens))
-        if match and match.place in self.swapped:
-            source = self.swapped.pop(match.place)
-            if match.is_next_turn and source not in self._pinned:
-                commands.append(Free(match.place))
-            else:
-                self.swapped[match.place] = source  # now the most recently used
+        self.swap.pinned.discard(conversation)
+        load = None
+        if match is None:
+            conversation.start_from(conversation, 0)
+        elif isinstance(match.place, str):
+            tokens = match.reusable_tokens
+            snapshots = tuple(at for at in match.conversation.snapshots if at <= tokens)
+            load = Load(index, match.place, tokens, snapshots)
+            conversation.start_from(conversation, 0)
+        else:
+            commands += self._copy(match, match.place, index)
+            conversation.start_from(match.conversation, match.reusable_tokens)
         # An earlier swapped-out copy of this conversation must not follow it as it grows.
-        for place in [place for place, each in self.swapped.items() if each is conversation]:
-            del self.swapped[place]
-            commands.append(Free(place))
-        inherited = match.conversation.snapshots if match else ()
-        conversation.computed_tokens = match.reusable_tokens if match else 0
-        conversation.snapshots = tuple(at for at in inherited if at <= conversation.computed_tokens)
-        self.slots[index].conversation, self.slots[index].taken = conversation, True
-        return index, commands
+        copies = [at for at, each in self.swap.conversations.items() if each is conversation]
+        commands += map(self.swap.remove, copies)
+        shared = max((each.common_tokens for each in matches), default=0)
+        if shared - (match.reusable_tokens if match else 0) >= _LEAST_FORK_GAIN_TOKENS:
+            conversation.add_fork(shared)
+        slot.conversation, slot.taken = conversation, True
+        return Allocation(index, commands, load)
+
+    def finish_load(self, load: Load, tokens: int, conversation: Conversation) -> None:
+        """The stages could read this many of its tokens."""
+        conversation.computed_tokens = tokens
+        conversation.snapshots = tuple(at for at in load.snapshots if at <= tokens)
+        if tokens < load.tokens:
+            self.disk.drop(load.name)
+
+    def resize(self, index: int, tokens: int, keep: Conversation | None = None) -> list[Command]:
+        """Give a slot room for `tokens`, which `has_room` allows, by swapping idle slots out."""
+        room, commands = self.pool.room_for(tokens), list[Command]()
+        if room == self.slots[index].room:
+            return commands
+        self.slots[index].room = room
+        idle = [at for at in self._free_slots() if at != index and self.slots[at].room]
+        idle.sort(key=lambda at: keep is not None and self.slots[at].conversation is keep)
+        while sum(slot.room for slot in self.slots) > self.pool.tokens:
+            commands += self._vacate(idle.pop(0), keep, pin=False)
+        return [*commands, Resize(index, room)]
+
+    def preempt(self, index: int) -> list[Command]:
+        """Free a running request's slot and room. It resumes from the swap space, if that fits."""
+        conversation = self.slots[index].conversation
+        assert conversation
+        self.free(conversation, index)
+        commands = self._vacate(index, keep=None, pin=True)
+        if conversation not in self.swap.pinned:
+            conversation.start_from(conversation, 0)
+        return commands
 
     def free(self, conversation: Conversation, slot: int | None) -> None:
         """The request has ended. What it left on the stages stays there to be reused."""
-        self._pinned.discard(conversation)
+        self.swap.pinned.discard(conversation)
         if slot is not None:
             self.slots[slot].taken, self.slots[slot].freed_at = False, next(self._clock)
 
-    def _best_match(self, prompt: "array[int]", skip_decoding: bool = False) -> _Match | None:
-        in_slots = {
-            index: slot.conversation
-            for index, slot in enumerate(self.slots)
-            if not (skip_decoding and slot.taken and not slot.chunks_in_flight)
-        }
+    def save(self, places: Iterable[int]) -> list[Command]:
+        held = self._conversations()
+        return self.disk.add({place: held[place] for place in places if place in held})
+
+    def save_all(self) -> list[Command]:
+        """Store every conversation that the stages hold, the most recently used last."""
+        running = [index for index, slot in enumerate(self.slots) if slot.taken]
+        return self.save([*self.swap.conversations, *self._free_slots(), *running][-MAX_STORED:])
+
+    def _conversations(self) -> dict[int | str, Conversation]:
+        in_slots = {at: x.conversation for at, x in enumerate(self.slots) if x.conversation}
+        tiers = in_slots.items(), self.swap.conversations.items(), self.disk.conversations.items()
+        return dict(itertools.chain(*tiers))
+
+    def _matches(self, prompt: "array[int]") -> list[_Match]:
         matches = []
-        for place, conversation in (in_slots | self.swapped).items():
-            if conversation is None:
-                continue
-            reusable = common = conversation.common_prefix(prompt)
-            if self._state_tokens and common < conversation.computed_tokens:
-                reusable = max((at for at in conversation.snapshots if at <= common), default=0)
-            # Prefilling less than a chunk is quicker than waiting for a slot's chunks.
-            is_busy = place in in_slots and self.slots[place].chunks_in_flight
-            if reusable >= (self._chunk if is_busy else 1):
-                is_next_turn = conversation.is_continued_by(common)
-                matches.append(_Match(place, conversation, reusable, is_next_turn))
-        return max(
-            matches,
-            key=lambda match: (match.reusable_tokens, self._is_free_slot(match.place)),
-            default=None,
-        )
+        for place, each in self._conversations().items():
+            common = each.common_prefix(prompt)
+            reusable = each.resumable(common) if self._capacity.state_tokens else common
+            matches.append(_Match(place, each, common, reusable))
+        return matches
 
-    def _size(self, conversation: Conversation) -> int:
-        """In tokens of KV cache."""
-        states = 1 + len(conversation.snapshots)
-        return conversation.computed_tokens + self._state_tokens * states
+    def _best(self, matches: Iterable[_Match], skips_decoding: bool = False) -> _Match | None:
+        def is_worthwhile(match: _Match) -> bool:
+            slot = self._slot_at(match.place)
+            if slot and slot.chunks_in_flight:  # prefilling less than a chunk beats waiting
+                return match.reusable_tokens >= self._capacity.chunk
+            return bool(match.reusable_tokens) and not (skips_decoding and slot and slot.taken)
 
-    def _is_free_slot(self, place: int) -> bool:
-        return place < len(self.slots) and not self.slots[place].taken
+        def gain(match: _Match) -> tuple[float, bool]:
+            share = 1 - _DISK_COST if isinstance(match.place, str) else 1
+            slot = self._slot_at(match.place)
+            return share * match.reusable_tokens, bool(slot and not slot.taken)
 
-    def _stalest_free_slot(self) -> int:
+        return max(filter(is_worthwhile, matches), key=gain, default=None)
+
+    def _slot_at(self, place: int | str) -> Slot | None:
+        return self.slots[place] if isinstance(place, int) and place < len(self.slots) else None
+
+    def _free_slots(self) -> list[int]:
+        """The one to take first, first."""
         free = (index for index, slot in enumerate(self.slots) if not slot.taken)
-        return min(free, key=lambda i: (self.slots[i].chunks_in_flight, self.slots[i].freed_at))
+        return sorted(free, key=lambda i: (self.slots[i].chunks_in_flight, self.slots[i].freed_at))
 
-    def _swap_out(self, slot: int, keep: int | None, pin: bool) -> list[Command]:
-        """Copy a slot's conversation to host memory, if evicting older ones makes room.
+    def _choose_slot(self, match: _Match | None, tokens: int) -> int:
+        """The match's own, if the prompt replaces it or the pool cannot hold both."""
+        free = self._free_slots()
+        if match and isinstance(match.place, int) and match.place in free:
+            both = self.pool.room_for(tokens) + self.slots[match.place].room
+            if match.is_next_turn or both + self.used_tokens > self.pool.tokens:
+                return match.place
+        return free[0]
 
-        The place `keep` is evicted last, and only for a conversation that is to be pinned.
-        """
-        conversation = self.slots[slot].conversation
+    def _copy(self, match: _Match, source: int, target: int) -> list[Command]:
+        commands: list[Command] = []
+        if source != target:
+            commands.append(Copy(source, target, match.reusable_tokens))
+        if source in self.swap.conversations:
+            self.swap.touch(source)
+            if match.is_next_turn and match.conversation not in self.swap.pinned:
+                commands.append(self.swap.remove(source))
+        return commands
+
+    def _swap_out(self, index: int, keep: Conversation | None, pin: bool) -> list[Command]:
+        conversation = self.slots[index].conversation
         if conversation is None or not conversation.computed_tokens:
             return []
-        evictable = [place for place, each in self.swapped.items() if each not in self._pinned]
-        if keep in evictable:
-            evictable.remove(keep)
-            if pin:
-                evictable.append(keep)
-        excess = self.swapped_tokens + self._size(conversation) - self.swap_budget_tokens
-        evicted: list[int] = []
-        while excess > 0 or len(self.swapped) - len(evicted) >= MAX_PARKED:
-            if not evictable:
-                return []
-            evicted.append(evictable.pop(0))
-            excess -= self._size(self.swapped[evicted[-1]])
-        for place in evicted:
-            del self.swapped[place]
-        place = next(self._new_places)
-        self.swapped[place] = conversation
-        if pin:
-            self._pinned.add(conversation)
-        return [*map(Free, evicted), Copy(slot, place, conversation.computed_tokens)]
+        return self.swap.add(index, conversation, keep, pin)
 
-
-def snapshots_after_chunk(kept: tuple[int, ...], end: int, is_landmark: bool) -> tuple[int, ...]:
-    """The positions at which to keep recurrent state, once a chunk has reached `end`.
-
-    That state cannot be rewound, so a later prompt can resume only at one of these. Prompts mostly
-    diverge near their end, so older snapshots are thinned to ever wider gaps.
-    """
-    if not is_landmark and end - max(kept, default=0) < _SNAPSHOT_SPACING_TOKENS:
-        return kept
-    positions = [0, *kept, end]
-    if len(kept) >= MAX_SNAPSHOTS:
-
-        def gap_for_age(index: int) -> float:
-            return (positions[index + 1] - positions[index - 1]) / (end - positions[index])
-
-        # The two newest stay: they are a prompt's last message boundary and its end.
-        del positions[min(range(1, len(positions) - 2), key=gap_for_age)]
-    return tuple(positions[1:])
+    def _vacate(self, index: int, keep: Conversation | None, pin: bool) -> list[Command]:
+        commands = self._swap_out(index, keep, pin)
+        self.slots[index].conversation, self.slots[index].room = None, 0
+        return [*commands, Resize(index, 0)]

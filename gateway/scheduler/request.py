@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 
 from evener.pipeline.decode_loop import Drafts, runnable
 from evener.pipeline.step import MAX_STOP_TOKENS, Logprobs, Sampled, Sampling
-from gateway.scheduler.kv_manager import Conversation
+from gateway.scheduler.conversation import Conversation
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -58,7 +58,7 @@ class Request:
         self.crashes = 0  # pipelines lost in a row while they ran this request
         self.output_at_last_crash = 0  # tokens
         self.queued_ms = 0.0  # until its first step was sent
-        self._cached_at_first_token = 0
+        self._reused_tokens = len(self.prompt)  # for its usage, which no replay or move may raise
         self.restart()
 
     def restart(self) -> None:
@@ -66,10 +66,24 @@ class Request:
         self.conversation = Conversation(self.tokens, prefill_end=len(self.tokens))
         self.slot: int | None = None
         self.started = False  # whether it has had a slot on this pipeline
+        self.is_loading = False  # from the disk cache, into its slot
         self.cached_tokens = 0  # a forecast, until it has started
         self.steps_in_flight = 0
         self.bypass_budget = len(self.tokens)  # tokens that others may yet prefill ahead of it
         self.proposed: Drafts = ()  # by the last stage, to follow the last token
+
+    def start(self) -> None:
+        """Its slot holds all that could be reused."""
+        if not self.started:
+            self.cached_tokens = self.conversation.computed_tokens
+        if not self.output_tokens:
+            self._reused_tokens = min(self._reused_tokens, self.cached_tokens)
+        self.started, self.is_loading = True, False
+
+    @property
+    def may_reuse_cache(self) -> bool:
+        """One that is to be prefilled afresh still resumes its own work."""
+        return self.reuses_cache or self.started or bool(self.output_tokens)
 
     @property
     def prefill_tokens_left(self) -> int:
@@ -120,8 +134,6 @@ class Request:
         return drafts[: len(masks)], tuple(masks)
 
     def append(self, sampled: Sampled) -> Output:
-        if not self.output_tokens:  # usage must not change with a replay
-            self._cached_at_first_token = self.cached_tokens
         self.conversation.computed_tokens = len(self.tokens)
         self.tokens.append(sampled.token)
         finish: FinishReason | None = None
@@ -131,7 +143,7 @@ class Request:
             finish = "stop"
         elif self.output_tokens >= self.max_tokens:
             finish = "length"
-        return Output(self.id, sampled.token, finish, self._cached_at_first_token, sampled.logprobs)
+        return Output(self.id, sampled.token, finish, self._reused_tokens, sampled.logprobs)
 
 
 def _mask_of(tokens: Iterable[int]) -> bytes:

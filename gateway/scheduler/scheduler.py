@@ -1,21 +1,22 @@
 """Decides which tokens go into the pipeline next, and takes in what comes out."""
 
 import dataclasses
-import itertools
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from evener.pipeline.decode_loop import Draws, draws_by_row, next_pass
-from evener.pipeline.step import MAX_ROWS, Lane, Row, Step, StepReport
-from gateway.scheduler.kv_manager import KVManager, snapshots_after_chunk
+from evener.pipeline.step import MAX_ROWS, Lane, Load, Row, Step, StepReport, Stored
+from gateway.scheduler.in_flight import InFlight
+from gateway.scheduler.kv_manager import Capacity, KVManager
 from gateway.scheduler.pieces import Boundary, PieceRule, SplitPiece, piece_tokens
 from gateway.scheduler.request import Output, Request
 
 SHORT_LANE_TOKENS = 256
 BYPASS_RATIO = 4  # a request bypasses one with over this many times as much left to prefill
+LEAST_SAVED_TOKENS = 256  # fewer are soon prefilled, and a hybrid's snapshots are large
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,6 @@ class Policy:
         return self.overtake_share if self.allows_overtaking else 0
 
 
-@dataclass(frozen=True)
-class Capacity:
-    """What the scheduler needs to know of a pipeline."""
-
-    stages: int
-    slots: int
-    chunk: int
-    swap_budget_tokens: int  # host memory for swapped-out conversations: --park-gib
-    state_tokens: int = 0  # the size of a recurrent model's state, in tokens of KV cache
-
-
 NO_PIPELINE = Capacity(stages=0, slots=0, chunk=0, swap_budget_tokens=0)
 
 
@@ -66,64 +56,77 @@ class Scheduler:
         self.requests: dict[str, Request] = {}  # every unfinished one, by arrival
         self.requeue_all(capacity)
 
-    def requeue_all(self, capacity: Capacity) -> None:
-        """Start again on a pipeline that holds nothing. Requests keep their output so far."""
-        self._capacity = capacity
-        self.kv = KVManager(
-            slots=capacity.slots,
-            swap_budget_tokens=capacity.swap_budget_tokens,
-            chunk=capacity.chunk,
-            state_tokens=capacity.state_tokens,
-        )
-        self.waiting = list(self.requests.values())
+    def requeue_all(self, capacity: Capacity, stored: Iterable[Stored] = ()) -> None:
+        """Start again on a pipeline whose slots are empty. Requests keep their output so far."""
+        self._capacity, self.kv = capacity, KVManager(capacity, stored)
+        self.waiting: list[Request] = []
         self.recent_pieces = deque[tuple[Boundary, int]](maxlen=16)
         self.drafted = self.accepted = 0  # tokens
         self._decoding: list[Request] = []  # the one that has waited longest first
         self._piece: tuple[Request, int] | None = None  # whose is being sent, and where it ends
-        self._in_flight: dict[int, tuple[Step, Sequence[Request]]] = {}
-        self._in_lane = dict.fromkeys(Lane, 0)
-        self._step_ids = itertools.count(1)
-        self._loops: set[int] = set()  # the ids of those in flight
-        self._recall: Literal["none", "due", "sent"] = "none"
-        for request in self.waiting:
+        self._in_flight = InFlight()
+        self._unsaved: list[int] = []  # slots
+        self._hand_over: Literal["none", "due", "sent"] = "none"
+        for request in self.requests.values():
             request.restart()
+            self.submit(request)
 
     def submit(self, request: Request) -> None:
         self.requests[request.id] = request
-        if request.reuses_cache:
+        if request.may_reuse_cache:
             request.cached_tokens = self.kv.cached_prefix(request.tokens)
         self.waiting.append(request)
-        self._recall_loops()
+        self._in_flight.recall_loops()
 
     def cancel(self, request_id: str) -> None:
         """End a request at once. Its steps in flight finish, and their results are dropped."""
         if request := self.requests.pop(request_id, None):
             (self.waiting if request in self.waiting else self._decoding).remove(request)
             self.kv.free(request.conversation, request.slot)
+            is_long = request.conversation.computed_tokens >= LEAST_SAVED_TOKENS
+            if self._capacity.keeps_on_disk and is_long and request.slot is not None:
+                self._unsaved.append(request.slot)
             if self._piece and self._piece[0] is request:
                 self._piece = None
-            self._recall_loops()
+            self._in_flight.recall_loops()
+
+    def hand_over(self) -> None:
+        """Run nothing more, and store every conversation for the next pipeline."""
+        self._hand_over = "due"
+        self._in_flight.recall_loops()
+
+    def delete_temporary_files(self) -> None:
+        """Those of earlier hand-overs, when no pipeline will follow."""
+        if not self._capacity.keeps_on_disk:
+            for name in list(self.kv.disk.conversations):
+                self.kv.disk.drop(name)
+
+    @property
+    def has_disk_work(self) -> bool:
+        is_due = self._hand_over == "due" or self._unsaved or self.kv.disk.dropped
+        return bool(is_due) or self._in_flight.uses_disk
 
     def schedule(self, admit_only: Request | None = None) -> list[Step]:
         """The steps to send now. With `admit_only`, all other waiting requests are held back."""
-        if self._loops and self._recall == "sent":
-            return []
-        if self._loops and self._recall == "due":
-            self._recall = "sent"
-            return [self._track(Step(next(self._step_ids), Lane.DECODE, recalls=True), [])]
-        self._recall = "none"
-        steps = self._next_steps(admit_only)
-        if steps and sum(bool(step.rows) for step, _ in self._in_flight.values()) == 1:
+        if self._in_flight.awaits_loops():
+            return self._in_flight.take_unsent()
+        self._schedule_disk_work()
+        if self._hand_over == "none":
+            self._schedule_requests(admit_only)
+        steps = self._in_flight.take_unsent()
+        if steps and sum(bool(step.rows) for step, _ in self._in_flight.steps.values()) == 1:
             return [dataclasses.replace(step, is_alone=True) for step in steps]
         return steps
 
     def update(self, report: StepReport) -> list[Output]:
         """Take in the last stage's report. A request that it finishes is removed."""
-        step, requests = self._in_flight[report.step_id]
+        step, requests = self._in_flight.steps[report.step_id]
         if step.lane is not Lane.DECODE:
             for row in step.rows:
                 self.kv.slots[row.slot].chunks_in_flight -= 1
-            self._untrack(step)
+            if load := step.load:
+                self._finish_load(requests[0], load, report.loaded_tokens)
+            self._in_flight.remove(step)
             return []
         draws, outputs = draws_by_row(step, report.sampled), list[Output]()
         self.drafted += step.drafts
@@ -132,64 +135,103 @@ class Scheduler:
             request.proposed = report.drafts[index] if report.drafts else ()
             outputs += self._accept(request, draws[index], report.continues)
         if report.continues:
-            self._in_flight[step.id] = next_pass(step, draws, report.drafts), requests
+            self._in_flight.steps[step.id] = next_pass(step, draws, report.drafts), requests
         else:
-            self._untrack(step)
+            self._in_flight.remove(step)
         return outputs
 
-    def _recall_loops(self) -> None:
-        if self._recall == "none":
-            self._recall = "due"
+    def _schedule_disk_work(self) -> None:
+        if self._unsaved:
+            self._in_flight.add_commands(self.kv.save(self._unsaved), lane=Lane.MEDIUM)
+            self._unsaved.clear()
+        if self._hand_over == "due" and not self._in_flight:
+            self._hand_over = "sent"
+            self._in_flight.add_commands(self.kv.save_all())
+        if self.kv.disk.dropped and not self._in_flight.uses_disk:
+            self._in_flight.add_commands(self.kv.disk.take_deletions(), lane=Lane.MEDIUM)
 
-    def _next_steps(self, admit_only: Request | None) -> list[Step]:
-        steps: list[Step] = []
+    def _schedule_requests(self, admit_only: Request | None) -> None:
         # A chunk beyond one for each stage waits at the first, which then never idles for the next.
-        window = self._capacity.stages + 1
+        window, in_lane = self._capacity.stages + 1, self._in_flight.in_lane
         while True:
-            if self._is_at_boundary:
-                long_prefill = self._admit(steps, admit_only)
-                self._schedule_decode(steps, may_loop=not (admit_only or self._has_prefill_work))
-                if long_prefill and self._in_lane[Lane.LONG] < window:
+            if self._is_at_boundary and self._grow_slots():
+                long_prefill = self._admit(admit_only)
+                self._schedule_decode(may_loop=not (admit_only or self._has_prefill_work))
+                if long_prefill and in_lane[Lane.LONG] < window:
                     self._begin_piece(long_prefill)
-            if self._piece is None or self._in_lane[Lane.LONG] >= window:
-                return steps
+            if self._piece is None or in_lane[Lane.LONG] >= window:
+                return
             request, end = self._piece
-            steps.append(self._prefill_chunk(request, Lane.LONG, end))
+            self._prefill_chunk(request, Lane.LONG, end)
             if request.conversation.computed_tokens == end:
                 self._piece = None
 
     @property
     def _has_prefill_work(self) -> bool:
         """Whether any is in flight, or could be before a request comes or goes."""
-        if len(self._in_flight) > self._in_lane[Lane.DECODE]:
+        if len(self._in_flight) > self._in_flight.in_lane[Lane.DECODE]:
             return True
-        holds_slot = any(request.slot is not None for request in self.waiting)
-        return holds_slot or bool(self.waiting and self.kv.has_free_slot)
+        if any(request.slot is not None for request in self.waiting):
+            return True
+        has_slot = bool(self.waiting) and self.kv.has_free_slot
+        return has_slot and self.kv.has_room(len(self.waiting[0].tokens))
 
     @property
     def _is_at_boundary(self) -> bool:
         """Whether the last prefill piece is out of the way, so that other work may be scheduled."""
-        has_drained = not self._in_lane[Lane.LONG]
+        has_drained = not self._in_flight.in_lane[Lane.LONG]
         return self._piece is None and (self._policy.allows_overtaking or has_drained)
 
-    def _admit(self, steps: list[Step], only: Request | None) -> Request | None:
+    def _grow_slots(self) -> bool:
+        """Give each stream room for its next token. False if that must wait for steps in flight.
+
+        When the pool is full the newest request is preempted, so the oldest always goes on.
+        """
+        for request in [each for each in self._decoding if not each.steps_in_flight]:
+            tokens = len(request.tokens)
+            while request.slot is not None and tokens > self.kv.slots[request.slot].room:
+                if self.kv.has_room(tokens, instead_of=request.slot):
+                    self._in_flight.add_commands(self.kv.resize(request.slot, tokens))
+                elif not self._preempt_newest():
+                    return False
+        return True
+
+    def _preempt_newest(self) -> bool:
+        victim = next(each for each in reversed(self.requests.values()) if each.slot is not None)
+        is_decoding = victim in self._decoding
+        if self._in_flight.loops or victim.is_loading or (is_decoding and victim.steps_in_flight):
+            self._in_flight.recall_loops()
+            return False
+        assert victim.slot is not None
+        self._in_flight.add_commands(self.kv.preempt(victim.slot))
+        victim.slot, victim.conversation.prefill_end = None, len(victim.tokens)
+        if is_decoding:
+            self._decoding.remove(victim)
+            self.waiting.insert(0, victim)
+        return True
+
+    def _admit(self, only: Request | None) -> Request | None:
         """Give out slots, and prefill short prompts at once. Returns the long prompt to go next."""
         if only is None:
             self._reorder_waiting()
-        long_prefill = None
+        long_prefill, is_full = None, False
         for request in [each for each in self.waiting if only in (None, each)]:
             if long_prefill and not self._is_short(request):
+                # Shorter requests may pass it for a slot, but not take the room that it awaits.
+                is_full |= request.slot is None and not self.kv.has_room(len(request.tokens))
                 continue
             is_new = not request.started
-            if request.slot is None and not self._allocate(request, steps):
+            if request.slot is None and (is_full or not self._allocate(request)):
+                is_full = True
+            elif request.is_loading:
                 continue
-            if not request.prefill_tokens_left:
+            elif not request.prefill_tokens_left:
                 self._start_decoding(request)
             elif is_new and self._is_short(request):
                 is_tiny = request.prefill_tokens_left <= SHORT_LANE_TOKENS
                 lane, end = Lane.SHORT if is_tiny else Lane.MEDIUM, len(request.tokens) - 1
                 while request.prefill_tokens_left:
-                    steps.append(self._prefill_chunk(request, lane, end))
+                    self._prefill_chunk(request, lane, end)
             else:
                 long_prefill = long_prefill or request
         return long_prefill
@@ -217,28 +259,39 @@ class Scheduler:
         limit = self._capacity.chunk if self._policy.allows_overtaking else 0
         return request.prefill_tokens_left <= limit
 
-    def _allocate(self, request: Request, steps: list[Step]) -> bool:
-        """Find it a slot: a free one, or that of a prefill which it has bypassed."""
+    def _allocate(self, request: Request) -> bool:
+        """Find it a slot and room: free ones, or those of a prefill which it has bypassed."""
         # Cancelled requests leave steps behind, and the stages take only so many.
         if len(self._in_flight) >= 16 + 3 * self._capacity.slots:
             return False
-        preempted_slot = None
-        if not self.kv.has_free_slot:
+        preempted_slot, tokens = None, len(request.tokens)
+        if not (self.kv.has_free_slot and self.kv.has_room(tokens)):
             behind = reversed(self.waiting[self.waiting.index(request) + 1 :])
-            in_slots = (other for other in behind if other.slot is not None)
-            victim = next((v for v in in_slots if self.kv.can_swap_out(v.conversation)), None)
+            victim = next((each for each in behind if self._can_preempt(each, tokens)), None)
             if victim is None:
                 return False
             preempted_slot, victim.slot = victim.slot, None
-        reuses = request.reuses_cache or request.started  # a preempted prefill resumes its own
-        request.slot, commands = self.kv.allocate(request.conversation, preempted_slot, reuses)
-        if not request.started:
-            request.started = True
-            request.cached_tokens = request.conversation.computed_tokens
-        if commands:
-            step = Step(next(self._step_ids), Lane.SHORT, commands=tuple(commands))
-            steps.append(self._track(step, [request]))
+        request.slot, commands, load = self.kv.allocate(
+            request.conversation, preempted_slot, request.may_reuse_cache
+        )
+        self._in_flight.add_commands(commands, request)
+        if load:
+            request.is_loading = True
+            self._in_flight.add_commands([load], request, lane=Lane.MEDIUM)
+        else:
+            request.start()
         return True
+
+    def _can_preempt(self, request: Request, tokens: int) -> bool:
+        """Whether its prefill can be swapped out, and would leave room for `tokens`."""
+        if request.slot is None or request.is_loading:
+            return False
+        return self.kv.swap.can_pin(request.conversation) and self.kv.has_room(tokens, request.slot)
+
+    def _finish_load(self, request: Request, load: Load, tokens: int) -> None:
+        if self.requests.get(request.id) is request:
+            self.kv.finish_load(load, tokens, request.conversation)
+            request.start()
 
     def _begin_piece(self, request: Request) -> None:
         boundary = Boundary(
@@ -252,7 +305,7 @@ class Scheduler:
         self.recent_pieces.append((boundary, tokens))
         self._piece = request, request.conversation.computed_tokens + tokens
 
-    def _prefill_chunk(self, request: Request, lane: Lane, end: int) -> Step:
+    def _prefill_chunk(self, request: Request, lane: Lane, end: int) -> None:
         """The request's next chunk, which stops at `end` at the latest."""
         assert request.slot is not None
         conversation = request.conversation
@@ -260,11 +313,9 @@ class Scheduler:
         end = min(end, start + self._capacity.chunk)
         if self._capacity.state_tokens:
             # Recurrent state is saved only where a chunk ends, so end one where turns diverge.
-            landmarks = *request.landmarks, conversation.prefill_end - 1
+            landmarks = *request.landmarks, *conversation.forks, conversation.prefill_end - 1
             end = min(at for at in (end, *landmarks) if at > start)
-            conversation.snapshots = snapshots_after_chunk(
-                conversation.snapshots, end, is_landmark=end in landmarks
-            )
+            conversation.snapshot_chunk(end, landmarks)
         conversation.computed_tokens = end
         row = Row(
             slot=request.slot,
@@ -277,20 +328,21 @@ class Scheduler:
         self.kv.slots[row.slot].chunks_in_flight += 1
         if not request.prefill_tokens_left:
             self._start_decoding(request)
-        return self._track(Step(next(self._step_ids), lane, (row,)), [request])
+        self._in_flight.add_rows(lane, [row], [request])
 
     def _start_decoding(self, request: Request) -> None:
         self.waiting.remove(request)
         self._decoding.append(request)
 
-    def _schedule_decode(self, steps: list[Step], may_loop: bool) -> None:
+    def _schedule_decode(self, may_loop: bool) -> None:
         """Spread the decoding requests evenly over the batch groups."""
         groups = self._policy.batch_groups or self._capacity.stages
+        in_lane = self._in_flight.in_lane
         size = min(math.ceil(len(self._decoding) / groups), MAX_ROWS)
         ready = [request for request in self._decoding if not request.steps_in_flight]
         # A loop keeps its group, so there must be one for every request.
-        may_loop = may_loop and len(ready) <= size * (groups - self._in_lane[Lane.DECODE])
-        while ready and self._in_lane[Lane.DECODE] < groups:
+        may_loop = may_loop and len(ready) <= size * (groups - in_lane[Lane.DECODE])
+        while ready and in_lane[Lane.DECODE] < groups:
             batch, ready = ready[:size], ready[size:]
             self._decoding = [each for each in self._decoding if each not in batch] + batch
             loops = may_loop and all(request.loop_budget for request in batch)
@@ -298,13 +350,14 @@ class Scheduler:
             for request in batch:
                 rows.append(self._decode_row(request, drafts_left, loops))
                 drafts_left -= len(rows[-1].tokens) - 1
-            steps.append(self._track(Step(next(self._step_ids), Lane.DECODE, tuple(rows)), batch))
+            self._in_flight.add_rows(Lane.DECODE, rows, batch)
 
     def _decode_row(self, request: Request, most_drafts: int, loops: bool) -> Row:
         assert request.slot is not None
         conversation, mask = request.conversation, request.mask()
-        drafts, draft_masks = request.drafts(most_drafts, mask)
         position = conversation.computed_tokens
+        room = self.kv.slots[request.slot].room - position
+        drafts, draft_masks = request.drafts(min(most_drafts, room - 1), mask)
         conversation.computed_tokens += 1  # drafts count only once they are accepted
         return Row(
             slot=request.slot,
@@ -316,25 +369,9 @@ class Scheduler:
             output_start=len(request.prompt),
             mask=mask,
             draft_masks=draft_masks,
-            budget=request.loop_budget if loops else 0,
+            budget=min(request.loop_budget, room) if loops else 0,
             stop_tokens=request.stop_tokens if loops else frozenset(),
         )
-
-    def _track(self, step: Step, requests: Sequence[Request]) -> Step:
-        self._in_flight[step.id] = step, requests
-        self._in_lane[step.lane] += 1
-        if step.loops:
-            self._loops.add(step.id)
-        for request in requests:
-            request.steps_in_flight += 1
-        return step
-
-    def _untrack(self, step: Step) -> None:
-        _, requests = self._in_flight.pop(step.id)
-        self._in_lane[step.lane] -= 1
-        self._loops.discard(step.id)
-        for request in requests:
-            request.steps_in_flight -= 1
 
     def _accept(self, request: Request, draws: Draws, continues: bool) -> list[Output]:
         outputs = []

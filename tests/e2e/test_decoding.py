@@ -13,8 +13,9 @@ from evener.checkpoint import Checkpoint, open_checkpoint
 from evener.pipeline import wire
 from evener.pipeline.decode_loop import may_continue, next_pass
 from evener.pipeline.step import Sampling, StepReport
+from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.request import Request
-from gateway.scheduler.scheduler import Capacity, Policy, Scheduler
+from gateway.scheduler.scheduler import Policy, Scheduler
 from tests.support.stages import Stages, family_model, finish
 from worker_svc.drafting.lookup import LookupDrafter
 from worker_svc.hardware import Cpu

@@ -66,6 +66,14 @@ class LocalWorkers:
 
         self._patch(service, "probe_hop", probe_hop)
 
+    def refuse_stages_from(self, first_layer: int) -> None:
+        def load_stage(stage_spec: Any, *rest: Any, original: Any = service.load_stage) -> Any:
+            if stage_spec.first_layer == first_layer:
+                raise NoRoomError("Something else has taken the memory.")
+            return original(stage_spec, *rest)
+
+        self._patch(service, "load_stage", load_stage)
+
     def lose_memory(self, free_gib: float, most_slots: int) -> None:
         """Emulated cards report `free_gib`, and refuse a stage with more than `most_slots`."""
 

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from evener.pipeline.step import Step
+from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.pieces import Boundary, SplitPiece, piece_tokens
-from gateway.scheduler.scheduler import Capacity, Policy
+from gateway.scheduler.scheduler import Policy
 from tests.support.fakes.simulation import VOCABULARY, Reply, Simulation
 
 PREFILL_TOKENS = 4096

@@ -39,7 +39,7 @@ class Batch:
     def __init__(
         self,
         step: Step,
-        capacity: int,  # of a slot, in tokens; a multiple of KV_PADDING
+        extents: Sequence[int],  # of each slot's caches, in tokens; multiples of KV_PADDING
         recent_tokens: Callable[[Row, int], TokenIds],
         all_logits: bool = False,
         *,
@@ -53,7 +53,8 @@ class Batch:
             count = len(row.tokens)
             padding = _decode_padding(row.position) if self.is_decode else KV_PADDING
             kv_start, kv_end = _padded(row.position, row.end, padding)
-            has_drafts, kv_end = self.is_decode and (count > 1 or all_drafts), min(kv_end, capacity)
+            kv_end = min(kv_end, extents[row.slot])
+            has_drafts = self.is_decode and (count > 1 or all_drafts)
             spans.append(Span(row.slot, offset, count, row.position, kv_start, kv_end, has_drafts))
             offset += count
             wanted += range(offset - logit_count(row, step.lane, all_logits), offset)

@@ -1,6 +1,6 @@
 """What a model runner needs of a back end."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -24,10 +24,13 @@ class OutOfMemoryError(Exception):
 class SlotCache(Protocol):
     """One of a layer's caches on the device, as rows for each slot. A recurrent state has one."""
 
-    def read(self, slot: int, rows: int) -> Bytes:
-        """The first rows, as [rows, bytes]."""
+    @property
+    def row_bytes(self) -> int: ...
 
-    def write(self, slot: int, rows: Bytes) -> None: ...
+    def read(self, slot: int, rows: int, first_row: int = 0) -> Bytes:
+        """As [rows, row_bytes]."""
+
+    def write(self, slot: int, rows: Bytes, first_row: int = 0) -> None: ...
 
     def copy(self, source: int, target: int, rows: int) -> None: ...
 
@@ -37,6 +40,13 @@ class SlotCache(Protocol):
 class Backend(Protocol):
     @property
     def caches(self) -> Mapping[CacheKey, SlotCache]: ...
+
+    @property
+    def extents(self) -> Sequence[int]:
+        """The tokens that each slot's caches have rows for. No batch may reach beyond them."""
+
+    def resize(self, slot: int, tokens: int) -> None:
+        """Give a slot this much room in the KV pool. Any slot's rows may move."""
 
     def forward(self, batch: Batch, x: Floats | None) -> Generator[None, None, Floats | None]:
         """Run the stage's layers on the residual stream `x`, which the first stage makes itself.

@@ -1,6 +1,7 @@
 """`Ops` in plain torch, on any torch device. It defines what the ggml back end must compute.
 
-It holds every weight as f32, keeps no expert cache, and stores `--kv int8` as f16.
+It holds every weight as f32, keeps no expert cache, and stores `--kv int8` as f16. Every slot has
+its whole context on the device, whatever `--kv-tokens` and `--kv-resident` say.
 """
 
 import contextlib
@@ -52,14 +53,15 @@ class TorchCache:
             shape = 1, *spec.shape
         dtype = torch.float16 if is_half else torch.float32
         self.rows = torch.zeros(slots, *shape, dtype=dtype, device=device)
+        self.row_bytes = self._bytes(0).shape[1]
         # By slot: a state or window as it would be after each token of the last row with drafts.
         self.drafted: dict[int, list[Tensor]] = {}
 
-    def read(self, slot: int, rows: int) -> Bytes:
-        return self._bytes(slot)[:rows].to("cpu", copy=True).numpy()
+    def read(self, slot: int, rows: int, first_row: int = 0) -> Bytes:
+        return self._bytes(slot)[first_row : first_row + rows].to("cpu", copy=True).numpy()
 
-    def write(self, slot: int, rows: Bytes) -> None:
-        self._bytes(slot)[: len(rows)] = torch.from_numpy(rows)
+    def write(self, slot: int, rows: Bytes, first_row: int = 0) -> None:
+        self._bytes(slot)[first_row : first_row + len(rows)] = torch.from_numpy(rows)
 
     def copy(self, source: int, target: int, rows: int) -> None:
         self.rows[target, :rows] = self.rows[source, :rows]
@@ -74,6 +76,7 @@ class TorchCache:
 class TorchBackend:
     def __init__(self, model: Model, slots: int, capacity: int, kv: KvFormat, device: str) -> None:
         self._model, self.device = model, torch.device(device)
+        self.extents = [capacity] * slots
         self.tables = EmbeddingTables(model.tensors)
         stored = [*model.dense_weights, *(part for mlp in model.experts.values() for part in mlp)]
         with _reporting_memory():
@@ -92,6 +95,9 @@ class TorchBackend:
                     yield
                 hidden = self._model.forward(ops, hidden, range(layer, layer + 1))
             return None if hidden is None else hidden.cpu().numpy()
+
+    def resize(self, slot: int, tokens: int) -> None:
+        pass
 
     def accept(self, slot: int, drafts: range) -> None:
         for cache in self.caches.values():

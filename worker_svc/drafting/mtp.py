@@ -14,7 +14,6 @@ import numpy as np
 from evener.models.ops import TokenIds
 from evener.pipeline.decode_loop import Draws
 from evener.pipeline.step import Lane, Row, Step
-from evener.planning.memory import kv_capacity
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.interface import Backend, Floats, Model, finish
 from worker_svc.drafting.guess import Guess, HitRates
@@ -47,8 +46,8 @@ class _Chain:
 
 
 class MtpDrafter:
-    def __init__(self, model: Model, backend: Backend, context: int) -> None:
-        self.model, self.backend, self._context = model, backend, context
+    def __init__(self, model: Model, backend: Backend) -> None:
+        self.model, self.backend = model, backend
 
     def prefill(self, step: Step, states: Floats) -> Generator[None, None, None]:
         rows = (Row(x.slot, x.position, [*x.tokens[1:], x.next_token]) for x in step.rows)
@@ -89,7 +88,8 @@ class MtpDrafter:
             going = [
                 chain
                 for chain in going
-                if chain.chance * chain.rates.mean > least_chance and chain.row.end < self._context
+                if chain.chance * chain.rates.mean > least_chance
+                and chain.row.end < self.backend.extents[chain.row.slot]
             ][: max(0, room)]
             if not going:
                 break
@@ -106,5 +106,5 @@ class MtpDrafter:
         def tokens(row: Row, lookback: int) -> TokenIds:
             return np.array(row.tokens, np.int64)[:, None]
 
-        step, capacity = Step(0, lane, tuple(rows)), kv_capacity(self._context)
-        return Batch(step, capacity, tokens, logit_rows=logit_rows, all_drafts=all_drafts)
+        step, extents = Step(0, lane, tuple(rows)), self.backend.extents
+        return Batch(step, extents, tokens, logit_rows=logit_rows, all_drafts=all_drafts)

@@ -1,4 +1,4 @@
-"""Moves conversations between places, and recurrent state between positions.
+"""Moves conversations between places and the disk, and recurrent state between positions.
 
 A token cache has a row for each token, so any prefix of it is valid. Recurrent state is valid at
 one position only, and goes back to an earlier one from a snapshot. A row with drafts leaves that
@@ -8,21 +8,23 @@ window forgets too, and so counts as recurrent state here.
 `StepValidator` has refused whatever refers to something that is not held.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from evener.models.cache_spec import IndexCache, TokenCache, rows_for
-from evener.pipeline.step import Copy, Row
+from evener.pipeline.step import Copy, Load, Resize, Row, Save
 from worker_svc.backends.interface import Backend, Bytes, Model, SlotCache
+from worker_svc.kv.disk_cache import TOKENS_FILE, DiskCache, Manifest
 from worker_svc.kv.token_history import TokenHistory
 
-Snapshot = list[Bytes]  # on the host, and never written again, so places share them
+Snapshot = dict[str, Bytes]  # by cache; on the host, and never written again, so places share them
 
 
 @dataclass
 class _Place:
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # by position
-    swapped_out: list[Bytes] = field(default_factory=list)  # its token caches, unless it is a slot
+    swapped_out: dict[str, Bytes] = field(default_factory=dict)  # token caches, unless it is a slot
     # Of a slot: the position of its recurrent state, and those that drafts can move it on to.
     live: range = range(0)
     drafts_start: int = 0  # the position of the first pending update
@@ -37,16 +39,18 @@ class KVStore:
         slots: int,
     ) -> None:
         self._backends, self._slots = [backend for _, backend in models], slots
-        self._token_caches: list[tuple[SlotCache, TokenCache | IndexCache]] = [
-            (history, TokenCache(1, 1))
-        ]
-        self._states: list[SlotCache] = []
+        # Both by the name of the cache's files on disk.
+        self._token_caches: dict[str, tuple[SlotCache, TokenCache | IndexCache]] = {
+            TOKENS_FILE: (history, TokenCache(1, 1))
+        }
+        self._states: dict[str, SlotCache] = {}
         for model, backend in models:
             for key, spec in model.caches.items():
+                name = f"{key.layer}.{key.name}"
                 if isinstance(spec, TokenCache | IndexCache):
-                    self._token_caches.append((backend.caches[key], spec))
+                    self._token_caches[name] = backend.caches[key], spec
                 else:
-                    self._states.append(backend.caches[key])
+                    self._states[name] = backend.caches[key]
         self._places = {slot: _Place() for slot in range(slots)}
 
     @property
@@ -59,13 +63,13 @@ class KVStore:
         if row.position not in place.live or not row.position:
             self._clean(row.slot, row.position)
         if not row.position:
-            for state in self._states:
+            for state in self._states.values():
                 state.zero(row.slot)
         elif row.position in place.live:
             self._advance(row.slot, row.position)
-        elif self._states:
-            for state, data in zip(self._states, place.snapshots[row.position], strict=True):
-                state.write(row.slot, data)
+        else:
+            for name, state in self._states.items():
+                state.write(row.slot, place.snapshots[row.position][name])
 
     def end(self, row: Row, has_drafts: bool) -> None:
         place = self._places[row.slot]
@@ -83,17 +87,61 @@ class KVStore:
             self._clean(copy.target, 0)
         target = self._places[copy.target] = _Place(snapshots, is_spoilt=source.is_spoilt)
 
-        for index, (cache, spec) in enumerate(self._token_caches):
+        for name, (cache, spec) in self._token_caches.items():
             rows = rows_for(spec, copy.tokens)
             if max(copy.source, copy.target) < self._slots:
                 cache.copy(copy.source, copy.target, rows)
             elif copy.source < self._slots:
-                target.swapped_out.append(cache.read(copy.source, rows))
+                target.swapped_out[name] = cache.read(copy.source, rows)
             elif copy.target < self._slots:
-                cache.write(copy.target, source.swapped_out[index][:rows])
+                cache.write(copy.target, source.swapped_out[name][:rows])
             else:
-                target.swapped_out.append(source.swapped_out[index][:rows].copy())
+                target.swapped_out[name] = source.swapped_out[name][:rows].copy()
             yield
+
+    def resize(self, resize: Resize) -> None:
+        if not resize.tokens:
+            self._clean(resize.slot, 0)
+            self._places[resize.slot] = _Place()
+        for backend in self._backends:
+            backend.resize(resize.slot, resize.tokens)
+
+    def save(self, save: Save, disk: DiskCache) -> Iterator[None]:
+        """Writes only what the disk lacks, and yields after each file."""
+        place = self._places[save.place]
+        if place.is_spoilt:
+            return
+        tokens = self._rows(save.place, TOKENS_FILE, range(save.tokens))
+        snapshots = {at: self._snapshot(save.place, at) for at in (*save.snapshots, save.tokens)}
+        manifest = disk.add(save.name, tokens, save.snapshots, self.is_recurrent)
+        for (part, block), name in itertools.product(manifest.block_ranges(), self._token_caches):
+            if not disk.has(part, name):
+                disk.write(part, name, self._rows(save.place, name, block))
+                yield
+        for (position, part), name in itertools.product(manifest.states.items(), self._states):
+            if not disk.has(part, name):
+                disk.write(part, name, snapshots[position][name])
+                yield
+
+    def load(self, load: Load, disk: DiskCache | None) -> Generator[None, None, int]:
+        """Returns the last position that it can resume at, with what could be read."""
+        self._clean(load.slot, 0)
+        place = self._places[load.slot] = _Place()
+        if not (disk and (manifest := disk.manifest(load.name))):
+            return 0
+        tokens = yield from self._load_rows(load, disk, manifest)
+        if not self._states:
+            return tokens
+        for position in sorted(at for at in {*load.snapshots, load.tokens} if at <= tokens):
+            snapshot = {}
+            for name, state in self._states.items():
+                part = manifest.states.get(position)
+                if (data := disk.read(part, name, 1, state.row_bytes) if part else None) is None:
+                    return max(place.snapshots, default=0)
+                snapshot[name] = data
+                yield
+            place.snapshots[position] = snapshot
+        return max(place.snapshots, default=0)
 
     def free(self, place: int) -> None:
         del self._places[place]
@@ -102,18 +150,40 @@ class KVStore:
         """It may hold NaN or infinity, which a mask does not hide from the next conversation."""
         self._places[slot].is_spoilt = True
 
+    def _rows(self, place: int, name: str, tokens: range) -> Bytes:
+        cache, spec = self._token_caches[name]
+        start, end = rows_for(spec, tokens.start), rows_for(spec, tokens.stop)
+        if place < self._slots:
+            return cache.read(place, end - start, start)
+        return self._places[place].swapped_out[name][start:end]
+
+    def _load_rows(
+        self, load: Load, disk: DiskCache, manifest: Manifest
+    ) -> Generator[None, None, int]:
+        """Returns the tokens whose blocks were whole."""
+        for part, block in manifest.block_ranges():
+            if block.start >= load.tokens:
+                break
+            for name, (cache, spec) in self._token_caches.items():
+                start, end = rows_for(spec, block.start), rows_for(spec, block.stop)
+                if (rows := disk.read(part, name, end - start, cache.row_bytes)) is None:
+                    return block.start
+                cache.write(load.slot, rows[: rows_for(spec, load.tokens) - start], start)
+                yield
+        return min(load.tokens, manifest.tokens)
+
     def _clean(self, slot: int, kept_tokens: int) -> None:
         if self._places[slot].is_spoilt:
-            for cache, spec in self._token_caches:
+            for cache, spec in self._token_caches.values():
                 cache.zero(slot, rows_for(spec, kept_tokens))
             self._places[slot].is_spoilt = kept_tokens > 0
 
     def _snapshot(self, place: int, position: int) -> Snapshot:
         snapshots = self._places[place].snapshots
         if position in snapshots or not self._states:
-            return snapshots.get(position, [])
+            return snapshots.get(position, {})
         self._advance(place, position)
-        return [state.read(place, 1) for state in self._states]
+        return {name: state.read(place, 1) for name, state in self._states.items()}
 
     def _advance(self, slot: int, position: int) -> None:
         place = self._places[slot]

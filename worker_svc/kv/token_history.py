@@ -27,17 +27,19 @@ class _Tally:
 class TokenHistory:
     """Copied and swapped out as a cache is, so a row need not carry its conversation's past."""
 
+    row_bytes = np.uint32().nbytes
+
     def __init__(self, slots: int, tokens: int, vocabulary: int) -> None:
         self._vocabulary = vocabulary
         self._tokens = np.zeros((slots, tokens), np.uint32)
         # Of each slot: one from its first token and one from a later, made when first asked for.
         self._tallies: list[dict[bool, _Tally]] = [{} for _ in range(slots)]
 
-    def read(self, slot: int, rows: int) -> Bytes:
-        return self._tokens[slot, :rows, None].copy().view(np.uint8)
+    def read(self, slot: int, rows: int, first_row: int = 0) -> Bytes:
+        return self._tokens[slot, first_row : first_row + rows, None].copy().view(np.uint8)
 
-    def write(self, slot: int, rows: Bytes) -> None:
-        self._replace(slot, 0, rows.view(np.uint32)[:, 0])
+    def write(self, slot: int, rows: Bytes, first_row: int = 0) -> None:
+        self._replace(slot, first_row, rows.view(np.uint32)[:, 0])
 
     def copy(self, source: int, target: int, rows: int) -> None:
         self._replace(target, 0, self._tokens[source, :rows])

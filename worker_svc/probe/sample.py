@@ -14,7 +14,7 @@ import numpy as np
 from evener.checkpoint import Checkpoint
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Step
-from evener.planning.memory import KvFormat, kv_capacity
+from evener.planning.memory import KvFormat
 from evener.planning.model_shape import LayerShape
 from worker_svc.backends.batch import Batch
 from worker_svc.hardware import Gpu, Hardware
@@ -136,7 +136,7 @@ class Timer:
         runner, model = self._runner, self._runner.model
         ids = self._rng.integers(model.config.vocabulary, size=(tokens, 1))
         step = Step(0, lane, (Row(0, position, [0] * tokens),))
-        batch = Batch(step, kv_capacity(runner.limits.context), lambda _, n: ids.repeat(n + 1, 1))
+        batch = Batch(step, runner.backend.extents, lambda _, n: ids.repeat(n + 1, 1))
         x = self._rng.standard_normal(model.residual_shape(tokens), np.float32)
         times, totals = [], Counter[str]()
         with closing(runner.backend.forward(batch, None if model.is_first else x)) as layers:

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from evener.errors import BusyError, UnavailableError
 from evener.pipeline.step import Sampled, Sampling, StepReport
 from gateway.engine.core import CRASH_RESET_TOKENS, MAX_CRASHES, EngineCore
+from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.request import Output, Request
-from gateway.scheduler.scheduler import Capacity, Policy
+from gateway.scheduler.scheduler import Policy
 
 LOSS = UnavailableError("A worker died.")
 
@@ -37,6 +38,9 @@ class FakeDeployment:
     @property
     def started(self):
         return list(dict.fromkeys(row.request_id for row in self.rows))
+
+    def take_stored(self):
+        return []
 
     def send(self, step):
         self._steps.append(step)

@@ -3,14 +3,18 @@
 import random
 import sys
 from array import array
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from unittest import mock
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from gateway.scheduler.scheduler import Capacity, Policy
+from evener.pipeline.kv_pool import UNLIMITED, KvPool
+from gateway.scheduler.kv_manager import Capacity
+from gateway.scheduler.scheduler import Policy
 from tests.support.fakes.simulation import Simulation, alone
 from tests.support.scenarios import (
     four_agents,
@@ -40,27 +44,26 @@ def assert_as_alone(run):
         assert reply.tokens == alone(reply.prompt, len(reply.tokens), stages=2)
 
 
-@settings(max_examples=400)
-@given(
-    seed=st.integers(0, 2**32),
-    capacity=st.builds(
-        Capacity,
-        stages=st.integers(1, 4),
-        slots=st.integers(1, 4),
-        chunk=st.sampled_from([1, 4, 16]),
-        swap_budget_tokens=st.sampled_from([0, 60, 200, 10_000]),
-        state_tokens=st.sampled_from([0, 5]),
-    ),
-    policy=st.builds(
-        Policy,
-        split_piece=st.sampled_from(["auto", "auto", 0, 32]),
-        batch_groups=st.sampled_from([None, 1, 2, 3]),
-        overtake_share=st.sampled_from([0.05, 0.25, 0.9]),
-        max_drafts=st.sampled_from([0, 1, 4]),
-    ),
+SEEDS = settings(max_examples=120, phases=[Phase.generate])  # a seed does not shrink
+CAPACITIES = st.builds(
+    Capacity,
+    stages=st.integers(1, 4),
+    slots=st.integers(1, 4),
+    chunk=st.sampled_from([1, 4, 16]),
+    swap_budget_tokens=st.sampled_from([0, 60, 200, 10_000]),
+    state_tokens=st.sampled_from([0, 5]),
 )
-def test_under_any_load_each_request_gets_the_tokens_that_it_gets_alone(seed, capacity, policy):
-    rng = random.Random(seed)
+POLICIES = st.builds(
+    Policy,
+    split_piece=st.sampled_from(["auto", "auto", 0, 32]),
+    batch_groups=st.sampled_from([None, 1, 2, 3]),
+    overtake_share=st.sampled_from([0.05, 0.25, 0.9]),
+    max_drafts=st.sampled_from([0, 1, 4]),
+)
+
+
+def under_random_load(rng, capacity, policy, faults=()):
+    """Checks every reply's tokens, and returns those that were not cancelled."""
     run = Simulation(capacity, policy, lambda _, s: rng.expovariate(20) * (1 + s.tokens / 4), 3)
     wanted, cancelled, run.report_delay_s = {}, set(), rng.choice([0, 0.3, 3])
 
@@ -69,8 +72,8 @@ def test_under_any_load_each_request_gets_the_tokens_that_it_gets_alone(seed, ca
         history = [*earlier.prompt, *earlier.tokens] if earlier else []
         history = history[: rng.choice([len(history), rng.randint(0, len(history))])]
         fresh = rng.choices(range(3), k=rng.choice([0, 1, 3, 10, 40, 120]))
-        wanted[name] = rng.choice([1, 2, 9, 20])
-        tokens = history + fresh or [0]
+        wanted[name] = rng.choice([1, 2, 9, 20, 50])
+        tokens = (history + fresh)[: capacity.pool.capacity - wanted[name]] or [0]
         landmarks = rng.randint(0, len(tokens)), len(tokens) - rng.randint(0, 4)
         stop_tokens = frozenset(rng.sample(range(3), k=rng.choice([0, 0, 1])))
         run.submit(name, tokens, wanted[name], landmarks=landmarks, stop_tokens=stop_tokens)
@@ -82,17 +85,108 @@ def test_under_any_load_each_request_gets_the_tokens_that_it_gets_alone(seed, ca
 
     for index in range(rng.randint(1, 16)):
         run.after(rng.uniform(0, rng.choice([1, 60])), partial(arrive, str(index)))
+    for fault in faults:
+        run.after(rng.uniform(0, 80), partial(fault, run))
     run.run()
 
     for name, reply in run.replies.items():
         assert reply.tokens == alone(reply.prompt, len(reply.tokens), capacity.stages)
-        if name not in cancelled:
-            assert len(reply.tokens) == wanted[name]
-            assert reply.cached_tokens + reply.prefilled_tokens <= len(reply.prompt) - 1, (
-                "prefilled twice"
-            )
-    assert not run.scheduler.requests
+        assert name in cancelled or len(reply.tokens) == wanted[name]
+    assert not (run.scheduler.requests or run.scheduler.kv.swap.pinned)
     assert not any(slot.taken or slot.chunks_in_flight for slot in run.scheduler.kv.slots)
+    assert not run.scheduler.has_disk_work
+    return [reply for name, reply in run.replies.items() if name not in cancelled]
+
+
+def assert_nothing_prefilled_twice(replies):
+    assert all(x.cached_tokens + x.prefilled_tokens <= len(x.prompt) - 1 for x in replies)
+
+
+@SEEDS
+@given(st.integers(0, 2**32), CAPACITIES, POLICIES)
+def test_under_any_load_each_request_gets_the_tokens_that_it_gets_alone(seed, capacity, policy):
+    assert_nothing_prefilled_twice(under_random_load(random.Random(seed), capacity, policy))
+
+
+@SEEDS
+@given(st.integers(0, 2**32), CAPACITIES, POLICIES)
+def test_a_pool_that_runs_short_cuts_no_reply_and_never_deadlocks(seed, capacity, policy):
+    rng = random.Random(seed)
+    pool = KvPool(rng.choice([64, 72, 100, 160]), capacity=64, block=rng.choice([1, 4, 24]))
+    replies = under_random_load(rng, replace(capacity, pool=pool), policy)
+    if capacity.swap_budget_tokens == 10_000:
+        assert_nothing_prefilled_twice(replies)
+
+
+@SEEDS
+@given(st.integers(0, 2**32), CAPACITIES, POLICIES, st.booleans())
+def test_moves_and_lost_files_change_no_reply(seed, capacity, policy, loses_files):
+    rng = random.Random(seed)
+    pool = rng.choice([UNLIMITED, KvPool(tokens=400, capacity=320, block=16)])
+    capacity = replace(
+        capacity, pool=pool, disk_budget_tokens=10_000, keeps_on_disk=rng.random() < 0.5
+    )
+    losses = [lambda run: rng.choice(run.disks).clear()] * 5 if loses_files else []
+    with mock.patch("gateway.scheduler.scheduler.LEAST_SAVED_TOKENS", 8):
+        under_random_load(rng, capacity, policy, [Simulation.move] * 3 + losses)
+
+
+@pytest.mark.parametrize("state_tokens", [0, 5])
+def test_a_move_prefills_nothing_again_of_streams_prefills_or_idle_conversations(state_tokens):
+    capacity = Capacity(2, 3, 64, 100_000, state_tokens, disk_budget_tokens=100_000)
+    run = Simulation(capacity, Policy(), lambda _, s: 0.01 + s.tokens / 1e3, 3)
+    idle = [run.submit(f"idle{n}", prompt(300), 4) for n in range(4)]
+    run.run()
+    shared = prompt(100)
+    streams = [run.submit(name, [*shared, ord(name)], 400) for name in "ab"]
+    prefill = run.submit("prefill", prompt(4000), 4)
+    for seconds in (3, 6):
+        run.after(seconds, run.move)
+    run.run()
+    assert prefill.times_s[0] > streams[0].times_s[0] + 6
+    assert_nothing_prefilled_twice([*streams, prefill])
+    turns = [run.submit(str(n), [*x.prompt, *x.tokens, 7], 1) for n, x in enumerate(idle)]
+    run.run()
+    assert [turn.cached_tokens for turn in turns] == [303] * 4
+    assert_as_alone(run)
+
+
+class TestKvPool:
+    def run(self, budget=100_000):
+        pool = KvPool(tokens=4096, capacity=4096, block=64)
+        capacity = Capacity(2, slots=4, chunk=64, swap_budget_tokens=budget, pool=pool)
+        return Simulation(capacity, Policy(), lambda _, s: 0.01 + s.tokens / 1e3, 3)
+
+    @pytest.mark.parametrize("budget", [0, 100_000])
+    def test_four_streams_that_outgrow_it_all_finish_oldest_first(self, budget):
+        run = self.run(budget)
+        replies = [run.submit(name, prompt(900), 800) for name in "abcd"]
+        run.run()
+        assert [len(reply.tokens) for reply in replies] == [800] * 4
+        assert replies[3].times_s[0] < replies[0].times_s[-1] < replies[3].times_s[-1]
+        assert [x.prefilled_tokens > 899 for x in replies] == [False, False, not budget, not budget]
+        assert_as_alone(run)
+
+    def test_a_request_that_needs_it_all_is_not_starved_by_short_ones(self):
+        run = self.run()
+
+        def keep_coming(name, reply=None):
+            if reply is None or reply.finished:
+                run.submit(name, prompt(100), 20, partial(keep_coming, name + "+"))
+
+        for name in "abc":
+            keep_coming(name)
+        whole = run.submit("whole", prompt(4090), 2)
+        run.run(until=lambda: whole.finished or run.now_s > 300)
+        assert whole.finished and whole.prefilled_tokens == 4089
+
+    def test_an_edit_reuses_a_conversation_that_neither_it_nor_the_swap_space_can_copy(self):
+        run, first = self.run(budget=0), prompt(3000)
+        run.submit("first", first, 2)
+        run.run()
+        edited = run.submit("edited", [*first[:2000], 999, *prompt(1000)], 2)
+        run.run()
+        assert edited.cached_tokens == 2000
 
 
 class TestDecodeLoops:
@@ -293,6 +387,27 @@ class TestRecurrentReuse:
     @pytest.mark.parametrize("kept", [15_000, 22_000, 28_000])
     def test_an_earlier_edit_goes_back_no_further_than_twice_as_far(self, kept):
         assert 30_000 - 2 * (30_000 - kept) - 2048 <= self.second_turn(kept) <= kept
+
+    def test_a_landmark_outlives_any_amount_of_thinning(self):
+        run, history = simulation(state_tokens=100), prompt(1300)
+        for turn in range(12):
+            reply = run.submit(str(turn), history, 3, landmarks=(1000, 1290, len(history) - 5))
+            run.run()
+            history = [*history, *reply.tokens, *prompt(2500)]
+        for kept in (1295, 1003):
+            reply = run.submit(f"from {kept}", history[:kept] + [999] * 20, 3)
+            run.run()
+            assert reply.cached_tokens == kept // 10 * 10
+        assert_as_alone(run)
+
+    def test_prompts_that_were_seen_to_part_resume_there_from_the_third_on(self):
+        run, system, cached = simulation(state_tokens=100, slots=2), prompt(1800), []
+        for index in range(4):
+            reply = run.submit(str(index), [*system, 900 + index, *prompt(30)], 3)
+            run.run()
+            cached.append(reply.cached_tokens)
+        assert cached == [0, 0, 1800, 1800]
+        assert_as_alone(run)
 
 
 @pytest.mark.parametrize("split_piece", PIECES)

@@ -6,17 +6,33 @@ copies or frees changes the tokens that come out. Each stage refuses what a work
 
 import heapq
 import itertools
+from array import array
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_pass
-from evener.pipeline.step import Free, Lane, Sampled, Sampling, Step, StepLimits, StepReport
+from evener.pipeline.step import (
+    Copy,
+    Forget,
+    Free,
+    Lane,
+    Load,
+    Resize,
+    Sampled,
+    Sampling,
+    Save,
+    Step,
+    StepLimits,
+    StepReport,
+    Stored,
+)
 from evener.pipeline.step_queue import StepQueue, TimeShare
 from evener.pipeline.validation import StepValidator
+from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.request import Request
-from gateway.scheduler.scheduler import Capacity, Policy, Scheduler
+from gateway.scheduler.scheduler import Policy, Scheduler
 
 VOCABULARY = 1000
 
@@ -75,6 +91,11 @@ class _Work:
 class _Place:
     hashes: list[int] = field(default_factory=list)
     snapshots: frozenset[int] = frozenset()
+    tokens: list[int] = field(default_factory=list)
+
+    def prefix(self, count: int) -> "_Place":
+        kept = frozenset(at for at in self.snapshots if at <= count)
+        return _Place(self.hashes[:count], kept, self.tokens[:count])
 
 
 class _SimulatedStage:
@@ -82,7 +103,10 @@ class _SimulatedStage:
         slots = capacity.slots
         self.queue, self.share = StepQueue[_Work](slots), TimeShare(policy.stage_overtake_share)
         self.places = {slot: _Place() for slot in range(slots)}
-        self.limits = StepLimits(slots, 2**24, capacity.chunk, VOCABULARY, policy.max_drafts)
+        self.limits = StepLimits(
+            slots, 2**24, capacity.chunk, VOCABULARY, policy.max_drafts, pool=capacity.pool
+        )
+        self.rooms = capacity.pool.first_rooms(slots)
         self.validator = StepValidator(self.limits, is_recurrent=bool(capacity.state_tokens))
         self.busy = False
 
@@ -98,7 +122,8 @@ class Simulation:
         self._stages = [_SimulatedStage(capacity, policy) for _ in range(capacity.stages)]
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
-        self._max_drafts, self._recalled_id = policy.max_drafts, 0
+        self._policy, self._recalled_id, self._is_moving = policy, 0, False
+        self.disks: list[dict[str, _Place]] = [{} for _ in self._stages]  # each stage's files
         self.report_delay_s = 0.0  # in which a loop runs on, unknown to the scheduler
         self.sent_steps = 0
 
@@ -127,6 +152,22 @@ class Simulation:
         self.scheduler.cancel(name)
         self._schedule_and_send()
 
+    def move(self) -> None:
+        """Hand over to a new pipeline of as many stages."""
+        self._is_moving = True
+        self.scheduler.hand_over()
+        self._schedule_and_send()
+
+    def _start_next_pipeline(self) -> None:
+        self._stages = [_SimulatedStage(self._capacity, self._policy) for _ in self._stages]
+        self._recalled_id, self._is_moving = 0, False
+        stored = [
+            Stored(name, array("I", place.tokens).tobytes(), tuple(sorted(place.snapshots)))
+            for name, place in self.disks[0].items()
+        ]
+        self.scheduler.requeue_all(self._capacity, stored)
+        self._schedule_and_send()
+
     def _schedule_and_send(self) -> None:
         for step in self.scheduler.schedule():
             self.sent_steps += 1
@@ -135,6 +176,8 @@ class Simulation:
                     0 if row.sampling else len(row.tokens)
                 )
             self._arrive(0, step, [row.tokens for row in step.rows])
+        if self._is_moving and not self.scheduler.has_disk_work:
+            self._start_next_pipeline()
 
     def _arrive(self, index: int, step: Step, inputs: list[Sequence[int]]) -> None:
         stage = self._stages[index]
@@ -161,22 +204,38 @@ class Simulation:
         stage.busy = False
         if not work.layers_left:
             stage.queue.remove(work.step)
-            outputs = self._compute(stage.places, work)
+            outputs = self._compute(stage, self.disks[index], work)
             if index + 1 < len(self._stages):
                 self._arrive(index + 1, work.step, outputs)
             else:
                 self._leave(work.step, outputs)
         self._start_turn(index)
 
-    def _compute(self, places: dict[int, _Place], work: _Work) -> list[Sequence[int]]:
-        capacity = self._capacity
+    def _compute(
+        self, stage: _SimulatedStage, disk: dict[str, _Place], work: _Work
+    ) -> list[Sequence[int]]:
+        capacity, places = self._capacity, stage.places
         for command in work.step.commands:
-            if isinstance(command, Free):
-                del places[command.place]
-            else:
-                source, count = places[command.source], command.tokens
-                kept = frozenset(at for at in source.snapshots if at <= count)
-                places[command.target] = _Place(source.hashes[:count], kept)
+            match command:
+                case Free(place):
+                    del places[place]
+                case Copy(source, target, tokens):
+                    assert target >= capacity.slots or tokens <= stage.rooms[target]
+                    places[target] = places[source].prefix(tokens)
+                case Resize(slot, tokens):
+                    stage.rooms[slot], places[slot] = tokens, places[slot].prefix(tokens)
+                    assert sum(stage.rooms) <= capacity.pool.tokens
+                case Save(place, name, tokens, snapshots):
+                    disk[name] = replace(
+                        places[place].prefix(tokens), snapshots=frozenset(snapshots)
+                    )
+                case Load(slot, name, tokens) if name in disk:
+                    places[slot] = disk[name].prefix(tokens)
+                case Load(slot, name):
+                    places[slot] = _Place()
+                    work.step = replace(work.step, commands=(Load(slot, name, 0),))
+                case Forget(name):
+                    disk.pop(name, None)
             swapped = [place for at, place in places.items() if at >= capacity.slots]
             states = sum(len(place.snapshots | {len(place.hashes)}) for place in swapped)
             tokens = sum(len(place.hashes) for place in swapped) + states * capacity.state_tokens
@@ -184,7 +243,9 @@ class Simulation:
         outputs: list[Sequence[int]] = []
         for row, inputs in zip(work.step.rows, work.inputs, strict=True):
             place = places[row.slot]
+            assert len(place.hashes) >= row.position and row.end <= stage.rooms[row.slot]
             del place.hashes[row.position :]
+            place.tokens[row.position :] = row.tokens
             outputs.append(_extend(place.hashes, inputs))
             place.snapshots = frozenset(row.snapshots)
         return outputs
@@ -208,11 +269,12 @@ class Simulation:
         report = StepReport(
             step.id, step.lane, step.tokens, 0, 0, 0, sampled, continues=continues, drafts=drafts
         )
+        report = replace(report, loaded_tokens=step.load.tokens if step.load else 0)
         self.after(self.report_delay_s, partial(self._update, report))
 
     def _propose(self, draws: list[Draws]) -> tuple[Drafts, ...]:
         """The cycle that `_draw` mostly follows."""
-        each = range(1, self._max_drafts // max(1, len(draws)) + 1)
+        each = range(1, self._policy.max_drafts // max(1, len(draws)) + 1)
         return tuple(tuple((drawn[-1].token + ahead) % 3 for ahead in each) for drawn in draws)
 
     def _update(self, report: StepReport) -> None:

@@ -6,6 +6,7 @@ import weakref
 from functools import partial
 from itertools import chain
 
+import numpy as np
 import pytest
 
 from evener.checkpoint import open_checkpoint
@@ -16,7 +17,7 @@ from evener.planning import memory
 from evener.planning.memory import GIB, kv_capacity, stage_memory
 from tests.support import cuda_rules
 from tests.support.models.random_gguf import FAMILY_CONFIGS, WIDE, WIDE_FORMATS
-from tests.support.stages import Stages, expert_bytes, family_model, prompt
+from tests.support.stages import Stages, expert_bytes, family_model, finish, prompt
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml import tensor
 from worker_svc.backends.ggml.executor import Executor, GraphScheduler
@@ -88,7 +89,7 @@ def hollow(folder, config, formats):
 def batch_of(lane, context, *counts):
     """Rows that end their slots."""
     rows = tuple(Row(slot, context - n, [0] * n, Sampling()) for slot, n in enumerate(counts))
-    return Batch(Step(0, lane, rows), kv_capacity(context), None)
+    return Batch(Step(0, lane, rows), [kv_capacity(context)] * len(rows), None)
 
 
 def scratch_bytes(runner, batch, layers):
@@ -156,7 +157,7 @@ def test_the_real_flash_next_at_400_000_tokens_fits_its_plan_and_cudas_rules(
     )
 
     caches = runner.backend.caches.values()
-    held = sum(x.layout.nbytes for c in caches for x in chain(c.slots, *c.pending_updates))
+    held = sum(x.layout.nbytes for c in caches for x in chain(c.tensors, *c.pending_updates))
     assert 0.99 * plan.kv_bytes < held <= plan.kv_bytes
     prefill = prefill_bytes(runner, batch_of(Lane.LONG, 400_000, 8192))
     assert 0.6 * plan.buffer_bytes < prefill <= plan.buffer_bytes
@@ -176,7 +177,7 @@ def test_a_chunk_of_each_kind_of_model_fits_its_plan(tmp_path, hardware, name, c
     plan = stage_memory(
         model.shape, runner.model.layers, slots=1, chunk=chunk, context=context, kv="f16"
     )
-    assert sum(x.slots[0].layout.nbytes for x in runner.backend.caches.values()) == plan.kv_bytes
+    assert sum(x.tensors[0].layout.nbytes for x in runner.backend.caches.values()) == plan.kv_bytes
     assert 0.3 * planned < prefill_bytes(runner, batch_of(Lane.LONG, context, chunk)) <= planned
 
 
@@ -197,6 +198,28 @@ def test_a_cards_peak_memory_stays_within_the_plan_while_it_lends(
         stages.converse()
     rings = 7 * (model.shape.layers[0].expert_bytes + 3 * 4096)  # which a card's runtime covers
     assert 0.95 * planned < live_bytes[1] <= planned + rings + plan.buffer_bytes < 1.1 * planned
+
+
+def test_with_keys_and_values_on_the_host_a_card_holds_ten_windows_within_its_plan(
+    tmp_path, live_bytes
+):
+    model = family_model(tmp_path, "qwen4_exp", layers=4, index_groups=(4,) * 4, attention_every=1)
+    sizes = {"slots": 1, "context": 5120, "chunk": 128, "kv": "f32", "kv_resident": 512}
+    plan = stage_memory(model.shape, range(4), **sizes)
+    whole = stage_memory(model.shape, range(4), **sizes | {"kv_resident": 0})
+    card = Gpu.emulated(1, 1, 100)
+    stages = Stages(card, model, **sizes)
+    resident = stages.stages[0].backend.caches.resident.values()
+    on_host = sum(x.tensors[0].layout.nbytes for each in resident for x in each.caches.values())
+    stages.logits((0, 0, prompt(8)))
+    loaded = live_bytes[1] = live_bytes[0]
+    for lane, position, count in (Lane.LONG, 4980, 128), (Lane.DECODE, 5108, 1):
+        step = Step(0, lane, (Row(0, position, [0] * count),))
+        batch = Batch(step, [5120], lambda row, n: np.zeros((len(row.tokens), n + 1), np.int64))
+        finish(stages.stages[0].backend.forward(batch, None))
+    assert live_bytes[1] - loaded <= plan.buffer_bytes
+    assert on_host == 4 * 5120 * 1024 and whole.kv_bytes - plan.kv_bytes == 0.9 * on_host
+    assert loaded - on_host <= plan.kv_bytes + plan.expert_bytes + plan.buffer_bytes
 
 
 def test_a_lent_pool_is_freed_at_once_even_if_it_ran_last(tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,12 @@ from evener.models.cache_spec import CacheKey
 from evener.models.ops import AttentionSpec, Indexer
 from evener.planning.memory import KV_PADDING, attention_tile, kv_capacity
 from worker_svc.backends.batch import Batch, Span
-from worker_svc.backends.ggml.caches import GgmlCache
 from worker_svc.backends.ggml.graph import Graph, Node
+from worker_svc.backends.ggml.host_kv import ResidentKv
+from worker_svc.backends.ggml.stage_caches import StageCaches
 from worker_svc.backends.ggml.tensor import TensorLayout, ints
+
+Gather = Callable[[Node], list[Node]]  # from groups' numbers, to each cache's rows for them
 
 
 def positions(graph: Graph, batch: Batch, shift: int = 0) -> Node:
@@ -32,7 +36,7 @@ class AttentionBuilder:
         self,
         graph: Graph,
         batch: Batch,
-        caches: Mapping[CacheKey, GgmlCache],
+        caches: StageCaches,
         spec: AttentionSpec,
         sinks: Node | None,
     ) -> None:
@@ -48,6 +52,10 @@ class AttentionBuilder:
             if spec.window:
                 windowed = self._window_decode if self._batch.is_decode else self._window_prefill
                 outputs += windowed(q, new, span)
+                continue
+            resident = self._caches.resident.get(spec.keys.layer)
+            if indexer and resident and self._batch.is_decode:
+                outputs.append(self._paged_decode(q, new, indexer, resident, span))
                 continue
             caches = [self._store(key, rows, span) for key, rows in new.items()]
             if indexer:
@@ -71,8 +79,31 @@ class AttentionBuilder:
         q, caches = rows_of(tile, q), [cache.narrow(-2, 0, tile.kv_end) for cache in caches]
         if not indexer or tile.kv_end <= indexer.budget:  # every group would be picked
             return self._flash(q, caches, self._causal_mask(tile))
-        sparse = self._gathered if self._batch.is_decode else self._masked
-        return sparse(q, caches, indexer, tile)
+        if not self._batch.is_decode:
+            return self._masked(q, caches, indexer, tile)
+
+        def gather(groups: Node) -> list[Node]:
+            by_group = (x.reshape(tile.kv_end // indexer.group, -1) for x in caches)
+            return [self._graph.op("get_rows", x, groups) for x in by_group]
+
+        return self._gathered(q, gather, indexer, tile)
+
+    def _paged_decode(
+        self,
+        q: Node,
+        new: Mapping[CacheKey, Node],
+        indexer: Indexer[Node],
+        resident: ResidentKv,
+        span: Span,
+    ) -> Node:
+        self._store_group_keys(indexer, span)
+        own = {key: rows_of(span, x) for key, x in new.items()}
+        at = rows_of(span, positions(self._graph, self._batch))
+        q, gather = rows_of(span, q), partial(resident.gather, span.slot, own, at)
+        if span.kv_end > indexer.budget:
+            return self._gathered(q, gather, indexer, span)
+        caches = gather(self._graph.arange(span.kv_end // indexer.group))
+        return self._flash(q, [x.reshape(span.kv_end, -1) for x in caches], self._causal_mask(span))
 
     def _flash(self, q: Node, caches: list[Node], mask: Node) -> Node:
         """q is [..., tokens, heads, head_dim]. Keys and any values are laid out as in a cache."""
@@ -170,7 +201,7 @@ class AttentionBuilder:
         lib.flash_attn_ext_set_n_kv_max(output.pointer, (picks.shape[1] + 1) * group - 1)
         return output
 
-    def _gathered(self, q: Node, caches: list[Node], indexer: Indexer[Node], span: Span) -> Node:
+    def _gathered(self, q: Node, gather: Gather, indexer: Indexer[Node], span: Span) -> Node:
         """Sparse decode: each query gathers its own keys, which is sparse on every card."""
         graph, group, tokens = self._graph, indexer.group, span.tokens
         scores, picks = self._pick_groups(indexer, span)
@@ -186,10 +217,7 @@ class AttentionBuilder:
 
         own = self._by_position("own group", span, ints(tokens, tail), own_group)
         ids = graph.concat([picks, own], 1).reshape(-1)
-        gathered = [
-            graph.op("get_rows", x.reshape(groups, -1), ids).reshape(tokens, -1, x.shape[1])
-            for x in caches
-        ]
+        gathered = [x.reshape(tokens, -1, x.shape[1] // group) for x in gather(ids)]
         # Early in a conversation some picks are groups that the query cannot see.
         visible = self._causal_mask(span, group).reshape(tokens, groups, 1)
         picks_mask = graph.op("get_rows", visible, picks).expand(tokens, picked, group)
@@ -266,7 +294,7 @@ class AttentionBuilder:
         return self._graph.input((name, span), layout, lambda batch: fill(batch.positions[tokens]))
 
     def _cache(self, key: CacheKey, span: Span) -> Node:
-        return self._graph.lift(self._caches[key].slots[span.slot])
+        return self._caches[key].node(self._graph, span)
 
 
 def _mask(is_visible: NDArray[np.bool_]) -> NDArray[np.float16]:

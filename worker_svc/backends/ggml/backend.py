@@ -1,6 +1,6 @@
 """Runs steps as ggml graphs: decode as one kept program, prefill as a new one for each layer."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from functools import partial
 
 import numpy as np
@@ -47,6 +47,15 @@ class GgmlBackend:
             if batch.is_decode:
                 return self._decode(batch, x)
             return (yield from self._prefill(batch, x))
+
+    @property
+    def extents(self) -> Sequence[int]:
+        return self.caches.extents
+
+    def resize(self, slot: int, tokens: int) -> None:
+        if tokens > self.extents[slot]:
+            self.executors.decode.forget()  # its programs hold the rows' addresses
+        self.caches.resize(slot, tokens)
 
     def accept(self, slot: int, drafts: range) -> None:
         def build(graph: Graph) -> None:

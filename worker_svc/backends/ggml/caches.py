@@ -1,100 +1,125 @@
-"""Layers' caches on a device, with a tensor for each slot."""
+"""One of a layer's caches on a device: a tensor for each slot, or extents of one tensor."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from evener.ggml import Type, lib
-from evener.models.cache_spec import (
-    CacheKey,
-    CacheSpec,
-    IndexCache,
-    TokenCache,
-    WindowCache,
-    rows_for,
-)
-from evener.planning.memory import KvFormat, stored_kv_format, window_rows
+from evener.models.cache_spec import IndexCache, TokenCache, rows_for
+from worker_svc.backends.batch import Span
 from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.backends.ggml.tensor import PlacedTensor, TensorLayout, floats
+from worker_svc.backends.ggml.graph import Graph, Node
+from worker_svc.backends.ggml.tensor import PlacedTensor, TensorLayout
 from worker_svc.backends.interface import Bytes
 
-_KV_TYPES = {"f32": Type.F32, "f16": Type.F16, "int8": Type.Q8_0}
+
+class _Extent(NamedTuple):
+    tensor: PlacedTensor
+    start: int  # in rows
+    rows: int
 
 
 class GgmlCache:
     """A slot's rows lie in one plane, or are cut into a plane for each head."""
 
     def __init__(
-        self, device: GgmlDevice, slots: list[list[PlacedTensor]], rows: int, planes: int
+        self,
+        device: GgmlDevice,
+        tensors: Sequence[PlacedTensor],
+        rows: int,  # of each tensor
+        planes: int = 1,
+        # Of a recurrent state, by slot: what each token of a row with drafts would feed it.
+        pending_updates: Sequence[Sequence[PlacedTensor]] = (),
     ) -> None:
-        self._device, self._rows = device, rows
-        self.slots = [tensors[0] for tensors in slots]
-        # Of a recurrent state: what each token of a row with drafts would feed it.
-        self.pending_updates = [tensors[1:] for tensors in slots]
-        self._row_bytes = self.slots[0].layout.nbytes // (planes * rows)
-        plane = TensorLayout(Type.I8, (rows, self._row_bytes))
-        self._planes = [
-            [slot.alias(plane, index * plane.nbytes) for index in range(planes)]
-            for slot in self.slots
-        ]
+        self.tensors, self.pending_updates = tensors, pending_updates
+        self.row_bytes = tensors[0].layout.nbytes // rows
+        self._device, self._plane_count = device, planes
+        self._extents = [_Extent(tensor, 0, rows) for tensor in tensors]
 
-    def read(self, slot: int, rows: int) -> Bytes:
-        parts = (self._device.read(plane, rows * self._row_bytes) for plane in self._planes[slot])
-        return np.hstack([part.reshape(rows, self._row_bytes) for part in parts])
+    def node(self, graph: Graph, span: Span) -> Node:
+        """The slot's whole cache, as [rows, width] or [heads, rows, head_dim]."""
+        return graph.lift(self.tensors[span.slot])
 
-    def write(self, slot: int, rows: Bytes) -> None:
-        planes = self._planes[slot]
+    def read(self, slot: int, rows: int, first_row: int = 0) -> Bytes:
+        planes = self._planes(slot, rows, first_row)
+        return np.hstack([self._device.read(x, x.layout.nbytes).reshape(x.shape) for x in planes])
+
+    def write(self, slot: int, rows: Bytes, first_row: int = 0) -> None:
+        planes = self._planes(slot, len(rows), first_row)
         for plane, part in zip(planes, np.hsplit(rows, len(planes)), strict=True):
             self._device.write(plane, part)
 
     def copy(self, source: int, target: int, rows: int) -> None:
         if rows:
-            prefix = TensorLayout(Type.I8, (rows, self._row_bytes))
             self._device.synchronize()  # this copy, like the fill below, is not on the stream
-            for planes in zip(self._planes[source], self._planes[target], strict=True):
-                both = [plane.alias(prefix) for plane in planes]
-                lib.backend_tensor_copy(both[0].pointer, both[1].pointer)
+            for planes in zip(self._planes(source, rows), self._planes(target, rows), strict=True):
+                lib.backend_tensor_copy(planes[0].pointer, planes[1].pointer)
 
     def zero(self, slot: int, first_row: int = 0) -> None:
-        start, nbytes = first_row * self._row_bytes, (self._rows - first_row) * self._row_bytes
+        if (rows := self._extents[slot].rows - first_row) > 0:
+            self._device.synchronize()
+            for plane in self._planes(slot, rows, first_row):
+                lib.backend_tensor_memset(plane.pointer, 0, 0, plane.layout.nbytes)
+
+    def _planes(self, slot: int, rows: int, first_row: int = 0) -> list[PlacedTensor]:
+        (tensor, start, length), count = self._extents[slot], self._plane_count
+        width = self.row_bytes // count
+        offsets = (start * self.row_bytes + (n * length + first_row) * width for n in range(count))
+        return [tensor.alias(TensorLayout(Type.I8, (rows, width)), offset) for offset in offsets]
+
+
+class PooledCache(GgmlCache):
+    """Its one tensor is [the pool's rows, width], with the slots' extents in their order."""
+
+    def __init__(
+        self,
+        device: GgmlDevice,
+        tensor: PlacedTensor,
+        spec: TokenCache | IndexCache,
+        extents: Sequence[int],  # in tokens
+        planes: int = 1,
+    ) -> None:
+        super().__init__(device, [tensor], tensor.shape[0], planes)
+        self._spec = spec
+        self._lay_out(extents)
+
+    def node(self, graph: Graph, span: Span) -> Node:
+        tensor, start, rows = self._extents[span.slot]
+        own = graph.lift(tensor).narrow(0, start, rows)
+        return own.reshape(self._plane_count, rows, -1) if self._plane_count > 1 else own
+
+    def rearrange(self, extents: Sequence[int], kept: Sequence[int]) -> None:
+        """Give the slots new extents, in which their first `kept` tokens stay."""
+        rows = [rows_for(self._spec, tokens) for tokens in kept]
+
+        def planes() -> list[PlacedTensor]:
+            return [x for slot, n in enumerate(rows) if n for x in self._planes(slot, n)]
+
+        sources = planes()
+        self._lay_out(extents)
+        moves = list(zip(sources, planes(), strict=True))
         self._device.synchronize()
-        for plane in self._planes[slot]:
-            lib.backend_tensor_memset(plane.pointer, 0, start, nbytes)
+        # The planes keep their order, so in this one none lands on another that has yet to move.
+        leftward = [(old, new) for old, new in moves if new.offset < old.offset]
+        rightward = [(old, new) for old, new in moves if new.offset > old.offset]
+        for old, new in [*leftward, *reversed(rightward)]:
+            _move(old, new)
+        for slot, count in enumerate(rows):
+            self.zero(slot, count)  # what lies there was another slot's, and may be NaN
+
+    def _lay_out(self, extents: Sequence[int]) -> None:
+        rows = [rows_for(self._spec, tokens) for tokens in extents]
+        starts = itertools.accumulate(rows, initial=0)
+        self._extents = [_Extent(self.tensors[0], *x) for x in zip(starts, rows, strict=False)]
 
 
-def allocate_caches(
-    device: GgmlDevice,
-    specs: Mapping[CacheKey, CacheSpec],
-    *,
-    slots: int,
-    capacity: int,
-    kv: KvFormat,
-    drafts: int,
-) -> dict[CacheKey, GgmlCache]:
-    # The CPU attends one head at a time, nearly twice as fast if that head's rows are adjacent.
-    # Cards' kernels and sparse attention's gathers want all of a token's heads together.
-    is_sparse = any(isinstance(spec, IndexCache) for spec in specs.values())
-    by_head = not (device.is_card or is_sparse)
-
-    def layouts(spec: CacheSpec) -> list[TensorLayout]:
-        """Of one slot."""
-        if isinstance(spec, TokenCache):
-            kind = _KV_TYPES[stored_kv_format(kv, spec.head_dim)]
-            shape = (spec.heads, capacity, spec.head_dim) if by_head else (capacity, spec.width)
-            return [TensorLayout(kind, shape)]
-        if isinstance(spec, WindowCache):
-            kind = _KV_TYPES[stored_kv_format(kv, spec.head_dim)]
-            return [TensorLayout(kind, (window_rows(spec.tokens, capacity, drafts), spec.width))]
-        if isinstance(spec, IndexCache):
-            return [floats(rows_for(spec, capacity), spec.width)]
-        pending = [floats(drafts + 1, *shape) for shape in spec.update_shapes] if drafts else []
-        return [floats(*spec.shape), *pending]
-
-    wanted = [layout for spec in specs.values() for layout in layouts(spec) * slots]
-    tensors, caches = iter(device.allocate_tensors(wanted)), {}
-    for key, spec in specs.items():
-        by_slot = [[next(tensors) for _ in layouts(spec)] for _ in range(slots)]
-        rows = rows_for(spec, capacity) if isinstance(spec, TokenCache | IndexCache) else 1
-        planes = spec.heads if by_head and isinstance(spec, TokenCache) else 1
-        caches[key] = GgmlCache(device, by_slot, rows, planes)
-    return caches
+def _move(source: PlacedTensor, target: PlacedTensor) -> None:
+    """Within one buffer, in pieces that do not overlap their copies."""
+    nbytes, distance = source.layout.nbytes, target.offset - source.offset
+    starts = range(0, nbytes, abs(distance))
+    for start in reversed(starts) if distance > 0 else starts:
+        piece = TensorLayout(Type.I8, (min(abs(distance), nbytes - start),))
+        old, new = source.alias(piece, start), target.alias(piece, start)
+        lib.backend_tensor_copy(old.pointer, new.pointer)

@@ -159,26 +159,26 @@ class GgmlDevice:
         if self._is_computing and not self.is_host:
             self.synchronize()
 
-    def write(self, tensor: GgmlTensor, values: NDArray[Any]) -> None:
-        """Copy `values` to the tensor's start. This waits for earlier graphs, not for the copy."""
+    def write(self, tensor: GgmlTensor, values: NDArray[Any], offset: int = 0) -> None:
+        """Copy `values` into the tensor. This waits for earlier graphs, not for the copy."""
         self.wait_for_graphs()
         data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         for start in range(0, len(data), _STAGING_BYTES):
             piece = data[start : start + _STAGING_BYTES]
             staged, address = self._stage(len(piece))
             staged[:] = piece
-            self.start_write(tensor, address, len(piece), start)
+            self.start_write(tensor, address, len(piece), offset + start)
         if not self.is_host:
             self._being_written.append(tensor)
         if self.link:  # an emulated card's graphs start at once, so the wait is here
             self.link.wait_until(self._written_at_s)
 
-    def read(self, tensor: GgmlTensor, nbytes: int) -> Bytes:
+    def read(self, tensor: GgmlTensor, nbytes: int, offset: int = 0) -> Bytes:
         data = np.empty(nbytes, np.uint8)
         for start in range(0, nbytes, _STAGING_BYTES):
             piece = data[start : start + _STAGING_BYTES]
             staged, address = self._stage(len(piece))
-            self.start_read(tensor, address, len(piece), start)
+            self.start_read(tensor, address, len(piece), offset + start)
             self.wait_for_read()
             piece[:] = staged
         return data

@@ -5,11 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from evener.ggml import Type, lib
 from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.backends.ggml.tensor import Context, GgmlTensor, TensorLayout, innermost_first
+from worker_svc.backends.ggml.tensor import Context, GgmlTensor, TensorLayout, innermost_first, ints
 
 Fill = Callable[[Any], NDArray[Any]]  # from what a run is fed, to an input's values
 Made = TypeVar("Made")
@@ -98,6 +99,7 @@ class Graph:
         self.pinned: list[list[GgmlTensor]] = []
         self.owned: list[object] = []  # all that must live as long as the program
         self._segment = self._new_segment()
+        self._last_actions: list[Callable[[], None]] = []
         self._ops_left = 0
         self._made: dict[Hashable, Any] = {}
 
@@ -128,6 +130,10 @@ class Graph:
 
         return self.once(("input", key), make)
 
+    def arange(self, count: int) -> Node:
+        numbers = np.arange(count, dtype=np.int32)
+        return self.input(("arange", count), ints(count), lambda _: numbers)
+
     def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
         """What layers share, such as a mask, is made by the first that asks."""
         if key not in self._made:
@@ -148,6 +154,10 @@ class Graph:
         self.steps.append(action)
         self._segment = self._new_segment()
 
+    def call_last(self, action: Callable[[], None]) -> None:
+        """On each run the host does this, once all graphs are launched. It needs no break."""
+        self._last_actions.append(action)
+
     def concat(self, parts: Sequence[Node], axis: int = 0) -> Node:
         if len(parts) == 1:
             return parts[0]
@@ -158,6 +168,7 @@ class Graph:
     def close(self) -> None:
         """Break the cycle through its nodes, so that a dropped program frees its memory at once."""
         self._made.clear()
+        self.steps += self._last_actions
 
     def operand(self, tensor: GgmlTensor) -> int:
         """The pointer by which the next operation is to read it."""

@@ -22,9 +22,9 @@ from evener.models.ops import (
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml import moe, recurrent
 from worker_svc.backends.ggml.attention import AttentionBuilder, positions
-from worker_svc.backends.ggml.caches import GgmlCache
 from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.graph import Graph, Node
+from worker_svc.backends.ggml.stage_caches import StageCaches
 from worker_svc.backends.ggml.tensor import PlacedTensor, floats, ints
 from worker_svc.backends.storage import EmbeddingTables
 
@@ -37,7 +37,7 @@ class StageTensors:
 
     weights: Mapping[str, PlacedTensor]
     tables: EmbeddingTables
-    caches: Mapping[CacheKey, GgmlCache]
+    caches: StageCaches
     cpu_prefill: CpuPrefill | None = None
 
 

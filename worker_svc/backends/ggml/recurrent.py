@@ -62,12 +62,12 @@ def accept(
             updates = [x.narrow(0, drafts.start, len(drafts)) for x in pending]
             # Only the state is wanted, so the keys stand in for the queries.
             advance = _shift if isinstance(spec, ConvState) else _delta_rule(updates[0])
-            state = graph.lift(caches[key].slots[slot])
+            state = graph.lift(caches[key].tensors[slot])
             _store_state(advance(state, *updates)[0], state)
 
 
 def _step(graph: Graph, cache: GgmlCache, span: Span, advance: Advance, *updates: Node) -> Node:
-    state = graph.lift(cache.slots[span.slot])
+    state = cache.node(graph, span)
     next_state, result = advance(state, *updates)
     if span.has_drafts:
         for update, pending in zip(updates, cache.pending_updates[span.slot], strict=True):

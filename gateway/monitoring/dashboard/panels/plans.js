@@ -1,7 +1,7 @@
-// The ranking in force, and the planner's answer to a split that someone wonders about.
+// The ranking in force, the planner's answer to a split that someone wonders about, and moves.
 
 import { explain, post } from "../api.js";
-import { byId, el, show, styled, table } from "../dom.js";
+import { attributed, byId, el, show, styled, table } from "../dom.js";
 import { change, count, layers, plural, speed } from "../format.js";
 
 const HEADINGS = [
@@ -11,10 +11,13 @@ const HEADINGS = [
   "Prefill tok/s",
   "Decode tok/s",
   "Prefill limited by",
+  "Move",
 ];
 const COLOURS = 4;
 
 let running = null;
+
+const placement = ({ devices, split, chunk }) => ({ devices, split, chunk });
 
 export function showPlans(ranking) {
   [running] = ranking.plans;
@@ -55,6 +58,7 @@ function planTable(plans, current) {
     compared(plan, "prompt_tps"),
     compared(plan, "decode_tps"),
     plan.bottleneck,
+    plan !== current && attributed(el("button", "Apply"), { value: JSON.stringify(placement(plan)) }),
   ];
   return table(HEADINGS, plans.map(row));
 }
@@ -68,7 +72,6 @@ const remarks = ({ warnings, left_out = [], advice }) => [
 
 /** The gateway's own flags decide all that is not asked for here, such as which devices serve. */
 async function predict(layer_split) {
-  const placement = ({ devices, split, chunk }) => ({ devices, split, chunk });
   const asked = layer_split === "auto" ? {} : { devices: running.devices, top: 1 };
   // The running plan is priced again, so that both sides have had the same timings.
   const [now, ranking] = await Promise.all([
@@ -86,4 +89,12 @@ byId("what-if").addEventListener("submit", async (event) => {
   show(byId("prediction"), el("p.note", "Planning…"));
   const answer = predict(byId("split").value.trim().toLowerCase() || "auto");
   show(byId("prediction"), await answer.catch((error) => el("p.note.error", explain(error))));
+});
+
+// `show` may reuse a button for another plan, so the plan is in its value and not in a listener.
+byId("plans").addEventListener("click", async ({ target }) => {
+  if (!target.matches("td button")) return;
+  show(byId("prediction"), el("p.note", "Moving. Open streams pause, and then carry on…"));
+  const failure = await post("v1/plan/apply", JSON.parse(target.value)).then(() => null, explain);
+  show(byId("prediction"), failure && el("p.note.error", failure));
 });

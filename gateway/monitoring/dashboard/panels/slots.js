@@ -10,11 +10,15 @@ export function showSlots(status, stages) {
   const queued = `${plural(queue.length, "request")}, ${plural(tokensLeft, "token")} to prefill`;
   const parked = `${plural(parked_conversations, "conversation")}, ${count(parked_tokens)} tokens`;
   const accepted = `${percent(accepted_tokens / drafted_tokens)} of ${count(drafted_tokens)}`;
+  const pool = `${count(status.kv_pool_used_tokens)} of ${count(status.kv_pool_tokens)} tokens`;
+  const stored = status.stored_conversations;
   const fact = (name, text) => el("li", el("span.muted", name), el("span", text));
   const slots = status.slots.map((slot) => slotRow(slot, stages.at(-1).chunks));
   const facts = [
     fact("Queue", queue.length ? queued : "Empty"),
+    fact("KV pool", pool),
     fact("Parked", parked_conversations ? parked : "Nothing"),
+    stored > 0 && fact("On disk", plural(stored, "conversation")),
     drafted_tokens > 0 && fact("Drafts", `${accepted} accepted`),
   ];
   show(byId("slot-list"), el("ul", slots), el("ul", facts));

@@ -1,0 +1,48 @@
+"""The pool of KV cache that the slots share. The gateway hands it out, and each stage lays it out.
+
+A slot's *room* is the tokens that it may hold. On a stage it lies in an *extent* of adjacent rows,
+which is at least as long, so attention reads a conversation and nothing else.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from evener.planning.memory import kv_capacity, kv_pool_tokens
+
+# Rounding rooms up to blocks wastes at most one part in this many of the pool.
+_BLOCKS_PER_SLOT = 16
+
+
+@dataclass(frozen=True)
+class KvPool:
+    """In tokens."""
+
+    tokens: int
+    capacity: int  # the most room of one slot
+    block: int  # any less room is a multiple of this
+
+    def is_shared(self, slots: int) -> bool:
+        """If not, every slot always has its whole capacity."""
+        return self.tokens < slots * self.capacity
+
+    def room_for(self, tokens: int) -> int:
+        return min(tokens + -tokens % self.block, self.capacity)
+
+    def first_rooms(self, slots: int) -> list[int]:
+        whole = self.tokens // self.capacity
+        return [self.capacity if slot < whole else 0 for slot in range(slots)]
+
+    def extents(self, rooms: Sequence[int]) -> list[int]:
+        """Spare rows are dealt out evenly, so that most growth moves nothing."""
+        spare = (self.tokens - sum(rooms)) // len(rooms) // self.block * self.block
+        return [min(room + spare, self.capacity) for room in rooms]
+
+
+UNLIMITED = KvPool(tokens=2**48, capacity=2**32, block=2**32)
+
+
+def kv_pool(slots: int, context: int, kv_tokens: int) -> KvPool:
+    tokens, capacity = kv_pool_tokens(slots, context, kv_tokens), kv_capacity(context)
+    if tokens == slots * capacity:
+        return KvPool(tokens, capacity, block=capacity)
+    return KvPool(tokens, capacity, block=kv_capacity(tokens // (_BLOCKS_PER_SLOT * slots) or 1))

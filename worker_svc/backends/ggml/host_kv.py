@@ -1,0 +1,163 @@
+"""`--kv-resident`: a sparse layer's keys and values in the host's memory, with pages on the card.
+
+A page is one of the indexer's groups. The card's pages are only ever copies, so this is exact. A
+prefill chunk uploads the layer's rows so far. A decode step breaks its graph once the indexer has
+picked, and the host uploads the pages that are missing.
+"""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.models.cache_spec import CacheKey, TokenCache
+from worker_svc.backends.batch import Span
+from worker_svc.backends.ggml.caches import PooledCache
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.graph import Graph, Node
+from worker_svc.backends.ggml.tensor import GgmlTensor, PlacedTensor, TensorLayout, ints
+from worker_svc.backends.interface import Bytes
+
+Indices = NDArray[np.int32]
+
+_ABSENT = -1
+
+
+class PageTable:
+    """Which of one slot's groups are on the card. The least recently used make way."""
+
+    def __init__(self, groups: int, pages: int) -> None:
+        self._page_of = np.full(groups, _ABSENT, np.int32)
+        self._group_in = np.full(pages, _ABSENT, np.int32)
+        self._used_at, self._clock = np.zeros(pages, np.int64), 0
+
+    def admit(self, groups: Indices) -> tuple[Indices, Indices]:
+        """Give them all a page. Returns those that must be uploaded, and their pages."""
+        self._clock += 1
+        pages = self._page_of[groups]
+        self._used_at[pages[pages != _ABSENT]] = self._clock
+        missed = np.unique(groups[pages == _ABSENT])
+        freed = np.argpartition(self._used_at, len(missed) - 1)[: len(missed)].astype(np.int32)
+        self.evict(self._group_in[freed][self._group_in[freed] != _ABSENT])
+        self._page_of[missed], self._group_in[freed] = freed, missed
+        self._used_at[freed] = self._clock
+        return missed, freed
+
+    def pages_of(self, groups: Indices) -> Indices:
+        return self._page_of[groups]
+
+    def evict(self, groups: Indices | slice) -> None:
+        pages = self._page_of[groups]
+        pages = pages[pages != _ABSENT]
+        self._page_of[groups], self._group_in[pages], self._used_at[pages] = _ABSENT, _ABSENT, 0
+
+
+class HostCache(PooledCache):
+    """Whatever changes its rows evicts their pages."""
+
+    def __init__(
+        self,
+        card: GgmlDevice,
+        layout: TensorLayout,
+        spec: TokenCache,
+        extents: Sequence[int],
+        tables: Sequence[PageTable],
+        group: int,
+    ) -> None:
+        assert card.host
+        (tensor,) = card.host.allocate_tensors([layout])
+        super().__init__(card.host, tensor, spec, extents)
+        self._card, self._tables, self._group = card, tables, group
+        memory = (ctypes.c_uint8 * layout.nbytes).from_address(tensor.struct.data)
+        self._bytes = np.frombuffer(memoryview(memory), np.uint8).reshape(-1, self.row_bytes)
+
+    def rows(self, slot: int) -> Bytes:
+        _, start, rows = self._extents[slot]
+        return self._bytes[start : start + rows]
+
+    def node(self, graph: Graph, span: Span) -> Node:
+        """For a prefill: a copy on the card, whose new rows come back once the graph has run."""
+        kind, (_, width) = self.tensors[0].layout
+        layout = TensorLayout(kind, (span.kv_end, width))
+        copy = graph.input((self, span), layout, lambda _: self.rows(span.slot)[: span.kv_end])
+        graph.call_last(partial(self._read_back, GgmlTensor(copy.pointer, 2, None), span))
+        return copy
+
+    def write(self, slot: int, rows: Bytes, first_row: int = 0) -> None:
+        self.rows(slot)[first_row : first_row + len(rows)] = rows
+        self._evict(slot, first_row, first_row + len(rows))
+
+    def copy(self, source: int, target: int, rows: int) -> None:
+        self.write(target, self.rows(source)[:rows])
+
+    def zero(self, slot: int, first_row: int = 0) -> None:
+        super().zero(slot, first_row)
+        self._tables[slot].evict(slice(first_row // self._group, None))
+
+    def _evict(self, slot: int, start: int, end: int) -> None:
+        self._tables[slot].evict(slice(start // self._group, -(-end // self._group)))
+
+    def _read_back(self, copy: GgmlTensor, span: Span) -> None:
+        rows = self._card.read(copy, span.tokens * self.row_bytes, span.position * self.row_bytes)
+        self.write(span.slot, rows.reshape(span.tokens, -1), span.position)
+
+
+class ResidentKv:
+    """One layer's caches on the host, and their pages on the card."""
+
+    def __init__(
+        self,
+        card: GgmlDevice,
+        caches: Mapping[CacheKey, tuple[TokenCache, TensorLayout]],
+        extents: Sequence[int],
+        *,
+        group: int,
+        capacity: int,
+        resident_tokens: int,
+        row_tokens: int,  # the most in one row of a decode step
+    ) -> None:
+        self._card, self._group, pages = card, group, resident_tokens // group
+        self._tables = [PageTable(capacity // group, pages) for _ in extents]
+        self.caches: dict[CacheKey, HostCache] = {}
+        self._pages: dict[CacheKey, list[PlacedTensor]] = {}  # by slot, as [pages, values]
+        # A graph leaves a row's new tokens, positions and picks, and gets the picks' pages back.
+        self._new_rows: dict[CacheKey, PlacedTensor] = {}
+        indices = card.allocate_tensors([ints(row_tokens), ints(pages), ints(pages)])
+        self._positions, self._picks, self._picked_pages = indices
+        for key, (spec, layout) in caches.items():
+            self.caches[key] = HostCache(card, layout, spec, extents, self._tables, group)
+            paged = [TensorLayout(layout.type, (pages, group * spec.width))] * len(extents)
+            new_rows = TensorLayout(layout.type, (row_tokens, spec.width))
+            self._new_rows[key], *self._pages[key] = card.allocate_tensors([new_rows, *paged])
+
+    def gather(
+        self, slot: int, new: Mapping[CacheKey, Node], positions: Node, groups: Node
+    ) -> list[Node]:
+        """Store a decode row's tokens. Returns each cache's `groups`, as rows of f32."""
+        graph, (tokens,), (count,) = groups.graph, positions.shape, groups.shape
+        in_order = graph.arange(tokens)
+        for key, rows in new.items():
+            graph.keep(
+                graph.op("set_rows", self._new_rows[key], rows.reshape(tokens, -1), in_order)
+            )
+        graph.store(positions, graph.lift(self._positions).narrow(0, 0, tokens))
+        graph.store(groups, graph.lift(self._picks).narrow(0, 0, count))
+        graph.call(partial(self._fetch, slot, tokens, count))
+        pages = graph.lift(self._picked_pages).narrow(0, 0, count)
+        return [graph.op("get_rows", self._pages[key][slot], pages) for key in new]
+
+    def _fetch(self, slot: int, tokens: int, count: int) -> None:
+        card, table = self._card, self._tables[slot]
+        (position,) = card.read(self._positions, 4).view(np.int32)
+        for key, cache in self.caches.items():
+            rows = card.read(self._new_rows[key], tokens * cache.row_bytes)
+            cache.write(slot, rows.reshape(tokens, -1), position)
+        groups = card.read(self._picks, 4 * count).view(np.int32)
+        missed, freed = table.admit(groups)
+        for key, cache in self.caches.items():
+            by_group = cache.rows(slot).reshape(-1, self._group * cache.row_bytes)
+            for group, page in zip(missed.tolist(), freed.tolist(), strict=True):
+                card.write(self._pages[key][slot], by_group[group], page * by_group.shape[1])
+        card.write(self._picked_pages, table.pages_of(groups))

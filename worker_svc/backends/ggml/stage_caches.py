@@ -1,0 +1,102 @@
+"""All of a stage's caches: their formats, where each lies, and the slots' shares of the pool."""
+
+from collections.abc import Mapping
+
+from evener.ggml import Type
+from evener.models.cache_spec import (
+    CacheKey,
+    CacheSpec,
+    IndexCache,
+    TokenCache,
+    WindowCache,
+    rows_for,
+)
+from evener.pipeline.kv_pool import KvPool
+from evener.planning.memory import KvFormat, stored_kv_format, window_rows
+from worker_svc.backends.ggml.caches import GgmlCache, PooledCache
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.host_kv import ResidentKv
+from worker_svc.backends.ggml.tensor import TensorLayout, floats
+
+_KV_TYPES = {"f32": Type.F32, "f16": Type.F16, "int8": Type.Q8_0}
+
+
+class StageCaches(dict[CacheKey, GgmlCache]):
+    def __init__(
+        self,
+        device: GgmlDevice,
+        specs: Mapping[CacheKey, CacheSpec],
+        *,
+        slots: int,
+        pool: KvPool,
+        kv: KvFormat,
+        drafts: int,
+        resident_tokens: int = 0,
+    ) -> None:
+        self._slots, self._pool, self._kv, self._drafts = slots, pool, kv, drafts
+        self._rooms = pool.first_rooms(slots)
+        self.extents = pool.extents(self._rooms)
+        groups = {key.layer: x.group for key, x in specs.items() if isinstance(x, IndexCache)}
+        # The CPU attends one head at a time, nearly twice as fast if that head's rows are adjacent.
+        # Cards' kernels and sparse attention's gathers want all of a token's heads together.
+        self._is_by_head = not (device.is_card or groups)
+
+        self.resident: dict[int, ResidentKv] = {}  # by layer
+        for layer, group in groups.items() if resident_tokens else ():
+            own = {k: x for k, x in specs.items() if k.layer == layer and isinstance(x, TokenCache)}
+            self.resident[layer] = ResidentKv(
+                device,
+                {key: (x, self._rows_layout(x, pool.tokens)) for key, x in own.items()},
+                self.extents,
+                group=group,
+                capacity=pool.capacity,
+                resident_tokens=resident_tokens,
+                row_tokens=drafts + 1,
+            )
+            self.update(self.resident[layer].caches)
+        self._allocate(device, {key: spec for key, spec in specs.items() if key not in self})
+
+    def resize(self, slot: int, tokens: int) -> None:
+        kept, self._rooms[slot] = self._rooms.copy(), tokens
+        if tokens > self.extents[slot]:
+            self.extents = self._pool.extents(self._rooms)
+            for cache in self.values():
+                if isinstance(cache, PooledCache):
+                    cache.rearrange(self.extents, kept)
+
+    def _allocate(self, device: GgmlDevice, specs: Mapping[CacheKey, CacheSpec]) -> None:
+        layouts = {key: self._layouts(spec) for key, spec in specs.items()}
+        tensors = iter(device.allocate_tensors([x for each in layouts.values() for x in each]))
+        for key, spec in specs.items():
+            own, slots = [next(tensors) for _ in layouts[key]], self._slots
+            if not isinstance(spec, TokenCache | IndexCache):
+                pending = [own[slots + slot :: slots] for slot in range(slots)]
+                self[key] = GgmlCache(device, own[:slots], 1, pending_updates=pending)
+                continue
+            planes = spec.heads if self._is_by_head and isinstance(spec, TokenCache) else 1
+            if self._pool.is_shared(slots):
+                self[key] = PooledCache(device, own[0], spec, self.extents, planes)
+            else:
+                self[key] = GgmlCache(device, own, rows_for(spec, self._pool.capacity), planes)
+
+    def _layouts(self, spec: CacheSpec) -> list[TensorLayout]:
+        """Unless they must share, slots have a tensor each: Vulkan refuses very large ones."""
+        capacity, slots = self._pool.capacity, self._slots
+        if isinstance(spec, WindowCache):
+            rows = window_rows(spec.tokens, capacity, self._drafts)
+            return [self._rows_layout(spec, rows)] * slots
+        if not isinstance(spec, TokenCache | IndexCache):
+            updates = [floats(self._drafts + 1, *x) for x in spec.update_shapes if self._drafts]
+            return [layout for layout in (floats(*spec.shape), *updates) for _ in range(slots)]
+        if self._pool.is_shared(slots):
+            return [self._rows_layout(spec, rows_for(spec, self._pool.tokens))]
+        layout = self._rows_layout(spec, rows_for(spec, capacity))
+        if self._is_by_head and isinstance(spec, TokenCache):
+            layout = TensorLayout(layout.type, (spec.heads, capacity, spec.head_dim))
+        return [layout] * slots
+
+    def _rows_layout(self, spec: TokenCache | WindowCache | IndexCache, rows: int) -> TensorLayout:
+        if isinstance(spec, IndexCache):
+            return floats(rows, spec.width)
+        kind = _KV_TYPES[stored_kv_format(self._kv, spec.head_dim)]
+        return TensorLayout(kind, (rows, spec.width))
