@@ -99,6 +99,17 @@ def test_a_plan_request_is_filled_in_with_the_gateways_own_model_and_devices(cha
         plan(planner_pb2.PlanRequest(shape={"name": "mine"}))
 
 
+def test_the_split_moves_over_grpc_and_back(channel, http):
+    apply, (first, *_) = (
+        gateway_pb2_grpc.GatewayStub(channel).ApplyPlan,
+        http.get("/v1/plan").json()["plans"],
+    )
+    for split in [1 if first["split"] != [1] else 2], first["split"]:
+        options = {"devices": first["devices"], "split": split}
+        assert apply(planner_pb2.PlanRequest(options=options)).plans[0].split == split
+        assert http.get("/v1/plan").json()["plans"][0]["split"] == split
+
+
 def test_standard_health_and_reflection_know_the_service(channel):
     request = health_pb2.HealthCheckRequest(service="evener.v1.Gateway")
     assert health_pb2_grpc.HealthStub(channel).Check(request).status == 1

@@ -305,6 +305,16 @@ def test_another_split_is_predicted_beside_the_running_one(page):
         expect(page.locator("#prediction")).to_contain_text(expected)
 
 
+def test_a_predicted_split_is_applied_with_its_button(page, served):
+    (first, *_) = httpx.get(f"{served.url}/v1/plan", headers={"x-api-key": KEY}).json()["plans"]
+    for split in 3 if first["split"] != [3] else 1, first["split"][0]:
+        page.get_by_label("Predict a split").fill(str(split))
+        page.get_by_role("button", name="Predict").click()
+        page.locator("#prediction").get_by_role("button", name="Apply").click()
+        running = page.locator("#ranking tbody tr").first
+        expect(running).to_contain_text(re.compile(f"Running.*gpu1 {split}"), timeout=60_000)
+
+
 def test_a_phone_needs_no_sideways_scrolling(page):
     page.set_viewport_size({"width": 320, "height": 640})
     short_chat(page, "w" * 120)
