@@ -12,6 +12,9 @@ missing = $(foreach name,$1,$(if $(shell command -v $(name)),,$(PROGRAMS)/bin/$(
 PROTOS := $(wildcard protos/evener/v1/*.proto)
 generate = $(PROTOC) -m grpc_tools.protoc -Iprotos --python_out=$1 --pyi_out=$1 --grpc_python_out=$1 $(PROTOS)
 
+# A file's tests share servers, so they stay in one process.
+PARALLEL := -n auto --maxprocesses 4 --dist loadfile
+
 # Tests that need no network and start no services.
 QUICK := $(addprefix tests/, evener/planning evener/test_ggml.py planner_svc/cost planner_svc/hardware \
 	gateway/engine gateway/scheduler gateway/cluster/test_state_machine.py \
@@ -56,7 +59,7 @@ run: install
 	@EVENER_EXIT_WITH=$$PPID exec $(BIN)/evener serve $(MODEL) --sample $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-quick: install
 	$(BIN)/pytest $(QUICK) $(ARGS)
@@ -80,7 +83,7 @@ test-cuda-build: install
 # The same suite twice: on lavapipe, a Vulkan driver that needs no GPU, and on this host's card.
 test-device: install
 	.ci/lavapipe $(BIN)/evener setup --backend vulkan
-	.ci/lavapipe $(BIN)/pytest -m device tests/device $(ARGS)
+	.ci/lavapipe $(BIN)/pytest $(PARALLEL) -m device tests/device $(ARGS)
 
 test-gpu: $(GPU_NEEDS)
 	$(GPU_PYTHON) -m pytest -m device tests/device $(ARGS)

@@ -19,6 +19,7 @@ def own_environment(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("EVENER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("EVENER_BACKEND_DIR", modules)
+        patch.setenv("GOMP_SPINCOUNT", "300")  # tests share cores, which spinning threads waste
         yield
 
 
