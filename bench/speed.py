@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,11 +18,15 @@ from bench.client import (
     random_prompt,
 )
 from bench.peer import granite_gguf, llama_program, random_gguf, rpc_server
+from evener.checkpoint import read_shape
+from evener.planning.memory import GIB, stage_memory
 from tests.support.models.random_gguf import THIN, THIN_FORMATS, WIDE, WIDE_FORMATS
 from tests.support.servers import llama_server, serve, services
 from worker_svc.probe.host import usable_cores
 
 SLOTS, CONTEXT, LONG_TOKENS = 4, 4352, 4096
+_FINALISTS = 2  # of the peer's settings, since one noisy trial may misjudge its best
+_FLASH = "-fa on", "-fa off"
 
 Prompts = Callable[[int], list[int]]  # of this many tokens, and never the same twice
 
@@ -32,21 +37,14 @@ class _Work(NamedTuple):
     rounds: int = 2 * ROUNDS + 1
 
 
-class _Setting(NamedTuple):
-    model: Path
-    stages: int
-    threads: int  # of each stage
-    peer_batches: tuple[int, ...]  # values of -ub to try
-
-
 class _LongPrompts:
     """Keeps each server's latest, which it has cached, so that decoding after it is quick."""
 
-    def __init__(self, prompts: Prompts) -> None:
-        self._prompts, self._latest = prompts, dict[str, list[int]]()
+    def __init__(self, prompts: Prompts, tokens: int = LONG_TOKENS) -> None:
+        self._prompts, self._tokens, self._latest = prompts, tokens, dict[str, list[int]]()
 
     def prefill(self, url: str) -> float:
-        self._latest[url] = self._prompts(LONG_TOKENS)
+        self._latest[url] = self._prompts(self._tokens)
         return Stream(url, self._latest[url], 1).finish().prompt_tps
 
     def decode(self, url: str) -> float:
@@ -58,92 +56,139 @@ def _prefill(prompts: Prompts, url: str) -> float:
 
 
 def _decode(prompts: Prompts, url: str) -> float:
-    return Stream(url, prompts(64), 128).finish().decode_tps
+    return Stream(url, prompts(64), 64).finish().decode_tps
 
 
 def one_stage() -> None:
-    long = _LongPrompts(fresh_prompt)
-    _compare(
-        f"Granite Q4_K_M, one stage of {usable_cores()} threads",
-        _Setting(granite_gguf(), 1, usable_cores(), (128, 512, 2048)),
-        _Work("Prefill of 512", partial(_prefill, fresh_prompt)),
-        _Work("Prefill of 4,096", long.prefill, ROUNDS),
-        _Work("Decode at 4,096", long.decode),
-        _Work("Decode at 128", partial(_decode, fresh_prompt)),
-        _Work("Decode of four streams", four_streams),
-    )
+    model, threads, long = granite_gguf(), usable_cores(), _LongPrompts(fresh_prompt)
+    settings = [*_every(_FLASH, ("--repack", "--no-repack")), "-fa on --no-repack -ub 2048"]
+    with _evener(model, threads) as ours, _peers(model, threads, settings) as peers:
+        _compare(
+            f"Granite Q4_K_M, one stage of {threads} threads",
+            {"Evener": ours},
+            peers,
+            _Work("Prefill of 512", partial(_prefill, fresh_prompt)),
+            _Work("Prefill of 4,096", long.prefill, ROUNDS),
+            _Work("Decode at 4,096", long.decode),
+            _Work("Decode at 128", partial(_decode, fresh_prompt)),
+            _Work("Decode of four streams", four_streams),
+        )
 
 
 def two_stages() -> None:
-    _compare(
-        "Granite Q4_K_M, two stages, beside two RPC servers",
-        _Setting(granite_gguf(), 2, usable_cores() // 2, (128, 512)),  # overlap needs many batches
-        _Work("Prefill of 4,096", _LongPrompts(fresh_prompt).prefill, ROUNDS),
-        _Work("Decode of four streams", four_streams),
-    )
+    model, threads = granite_gguf(), usable_cores() // 2
+    settings = _every(_FLASH, ("-ub 128", "-ub 512"))  # overlap needs many batches
+    with _evener(model, threads, 2) as ours, _peers(model, threads, settings, 2) as peers:
+        _compare(
+            "Granite Q4_K_M, two stages, beside two RPC servers",
+            {"Evener": ours},
+            peers,
+            _Work("Prefill of 2,048", _LongPrompts(fresh_prompt, 2048).prefill, ROUNDS),
+            _Work("Decode of four streams", four_streams, ROUNDS),
+        )
 
 
 def wide() -> None:
+    model, threads = random_gguf("wide", WIDE, WIDE_FORMATS), usable_cores()
     prompts = partial(random_prompt, vocabulary=WIDE.vocabulary)
-    _compare(
-        f"Four random Qwen3.8-Flash-Next layers, {usable_cores()} threads",
-        _Setting(random_gguf("wide", WIDE, WIDE_FORMATS), 1, usable_cores(), (512, 2048)),
-        _Work("Prefill of 512", partial(_prefill, prompts)),
-        _Work("Prefill of 4,096", _LongPrompts(prompts).prefill, ROUNDS),
-        _Work("Decode at 128", partial(_decode, prompts)),
-    )
+    settings = _every(_FLASH, ("-ub 512", "-ub 2048"))
+    with _evener(model, threads) as ours, _peers(model, threads, settings) as peers:
+        _compare(
+            f"Four random Qwen3.8-Flash-Next layers, {threads} threads",
+            {"Evener": ours},
+            peers,
+            _Work("Prefill of 512", partial(_prefill, prompts), ROUNDS),
+            _Work("Prefill of 2,048", _LongPrompts(prompts, 2048).prefill, ROUNDS),
+            _Work("Decode at 128", partial(_decode, prompts)),
+        )
 
 
 def thin() -> None:
-    _compare(
-        "All 48 layers at a tiny width, one thread: a token's fixed cost",
-        _Setting(random_gguf("thin", THIN, THIN_FORMATS), 1, 1, (512,)),
-        _Work(
-            "Decode at 128", partial(_decode, partial(random_prompt, vocabulary=THIN.vocabulary))
-        ),
-    )
+    model = random_gguf("thin", THIN, THIN_FORMATS)
+    shape, half = read_shape(str(model), "none"), THIN.layers // 2
+    held = stage_memory(shape, range(half), slots=SLOTS, context=CONTEXT, chunk=SLOTS, kv="f16")
+    fixed_bytes = held.dense_bytes + held.kv_bytes + held.buffer_bytes
 
+    def cards(cached: float) -> Sequence[object]:
+        return "--memory-gib", (fixed_bytes + cached * held.expert_bytes) / GIB
 
-def _compare(title: str, setting: _Setting, *works: _Work) -> None:
-    flags = "--slots", SLOTS, "--context", CONTEXT, "--park-gib", 0  # as the peer's --cache-ram 0
+    layouts = {
+        "One stage": (1, ()),
+        "Two CPU stages": (2, ()),
+        "Two emulated cards, all cached": (2, cards(2)),
+        "Two emulated cards, half cached": (2, cards(0.5)),
+    }
     with contextlib.ExitStack() as stack:
-        workers = stack.enter_context(
-            services(*[("worker", "--threads", setting.threads)] * setting.stages)
-        )
-        ours = stack.enter_context(serve(setting.model, "--workers", ",".join(workers), *flags)).url
-        peers = {
-            f"-fa {flash} -ub {batch}": stack.enter_context(_peer(setting, flash, batch))
-            for flash, batch in itertools.product(("on", "off"), setting.peer_batches)
+        ours = {
+            name: stack.enter_context(_evener(model, 1, stages, flags, split=half))
+            for name, (stages, flags) in layouts.items()
         }
-        for url in (ours, *peers.values()):
-            Stream(url, random_prompt(512, 8192), 8).finish()  # pages the weights in
-        rows = [_row(work, ours, peers) for work in works]
-    headers = "Work", "Evener", "llama.cpp", "Its best settings", "Ratio"
+        prompts = partial(random_prompt, vocabulary=THIN.vocabulary)
+        _compare(
+            "All 48 layers at a tiny width, one thread a stage: a token's fixed cost",
+            ours,
+            stack.enter_context(_peers(model, 1, _FLASH)),
+            _Work("Decode at 128", partial(_decode, prompts), 4 * ROUNDS + 1),
+        )
+
+
+def _every(*choices: Sequence[str]) -> list[str]:
+    return [" ".join(flags) for flags in itertools.product(*choices)]
+
+
+def _compare(title: str, ours: Mapping[str, str], peers: Mapping[str, str], *works: _Work) -> None:
+    for url in (*ours.values(), *peers.values()):
+        Stream(url, random_prompt(128, 8192), 8).finish()  # pages the weights in
+    rows = [row for work in works for row in _rows(work, ours, peers)]
+    headers = "Work", "", "Evener", "llama.cpp", "Its best settings", "Ratio", "Range"
     print_table(f"{title}, in tok/s", headers, rows)
 
 
-def _row(work: _Work, ours: str, peers: Mapping[str, str]) -> Sequence[str]:
+def _rows(work: _Work, ours: Mapping[str, str], peers: Mapping[str, str]) -> Iterator[list[str]]:
     """Try each of the peer's settings, and let the best take turns with Evener."""
     trials = {name: round(work.rate(url), 1) for name, url in peers.items()}
     print(f"{work.name}, llama.cpp's trials: {trials}", flush=True)
-    work.rate(ours)  # so that both have done this work once before they are compared
-    best = max(trials, key=trials.__getitem__)
-    arms = {"ours": lambda: [work.rate(ours)], "theirs": lambda: [work.rate(peers[best])]}
-    (mine,), (theirs,) = alternate(arms, work.rounds).values()
-    figures = f"{mine:.1f}", f"{theirs:.1f}", best, f"{mine / theirs:.2f}x"
-    return work.name, *figures
+    finalists = sorted(trials, key=trials.__getitem__)[-_FINALISTS:]
+    for url in ours.values():
+        work.rate(url)  # so that all have done this work once before they are compared
+    arms = {**ours, **{name: peers[name] for name in finalists}}
+    rounds = [{name: work.rate(url) for name, url in arms.items()} for _ in range(work.rounds)]
+    medians = {name: statistics.median(each[name] for each in rounds) for name in arms}
+    best = max(finalists, key=medians.__getitem__)
+    for name in ours:
+        ratios = [each[name] / each[best] for each in rounds]  # a machine's speed drifts
+        spread = f"{statistics.median(ratios):.2f}x", f"{min(ratios):.2f}-{max(ratios):.2f}"
+        yield [work.name, name, f"{medians[name]:.1f}", f"{medians[best]:.1f}", best, *spread]
 
 
 @contextlib.contextmanager
-def _peer(setting: _Setting, flash: str, batch: int) -> Iterator[str]:
-    model, stages, threads, _ = setting
-    flags: list[object] = ["-np", SLOTS, "-c", SLOTS * CONTEXT, "--cache-ram", 0]
-    flags += "-fa", flash, "-ub", batch, "-t", threads
+def _evener(
+    model: Path, threads: int, stages: int = 1, worker_flags: Sequence[object] = (), split: int = 0
+) -> Iterator[str]:
+    flags: list[object] = ["--slots", SLOTS, "--context", CONTEXT, "--park-gib", 0]
+    flags += ("--layer-split", split) if split and stages > 1 else ()
+    with (
+        services(*[("worker", "--threads", threads, *worker_flags)] * stages) as workers,
+        serve(model, "--workers", ",".join(workers), *flags) as served,
+    ):
+        yield served.url
+
+
+@contextlib.contextmanager
+def _peers(
+    model: Path, threads: int, settings: Sequence[str], stages: int = 1
+) -> Iterator[dict[str, str]]:
+    """A llama-server for each of these settings."""
+    program, urls = llama_program("llama-server"), {}
     with contextlib.ExitStack() as stack:
-        if stages > 1:
-            remotes = [stack.enter_context(rpc_server(threads)) for _ in range(stages)]
-            flags += "--rpc", ",".join(remotes), "-ngl", "all", "-ts", ",".join("1" * stages)
-        yield stack.enter_context(llama_server(llama_program("llama-server"), model, *flags)).url
+        for setting in settings:
+            flags: list[object] = ["-np", SLOTS, "-c", SLOTS * CONTEXT, "--cache-ram", 0]
+            flags += "-t", threads, *setting.split()
+            if stages > 1:
+                remotes = [stack.enter_context(rpc_server(threads)) for _ in range(stages)]
+                flags += "--rpc", ",".join(remotes), "-ngl", "all", "-ts", ",".join("1" * stages)
+            urls[setting] = stack.enter_context(llama_server(program, model, *flags)).url
+        yield urls
 
 
 def overlap() -> None:

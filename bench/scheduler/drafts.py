@@ -1,22 +1,30 @@
-"""Draft windows where the reply copies its prompt, and where it does not."""
+"""Drafts from lookups, where a reply copies its prompt and where not, and from a draft layer."""
 
 import contextlib
 import inspect
 import itertools
+import tempfile
 import textwrap
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import httpx
+import numpy as np
 
-from bench.client import Stream, alternate, print_table
+from bench.client import ROUNDS, Stream, alternate, print_table, random_prompt
 from bench.peer import granite_gguf
+from evener.checkpoint.gguf_file import read_header
 from gateway.text.codec import load_codec
 from tests.support.models.hub import GRANITE
-from tests.support.servers import serve
+from tests.support.models.random_gguf import THIN, THIN_FORMATS, write_model
+from tests.support.servers import serve, services
 
 SPEC = 4
 TOKENS = 256
+# How far the constructed model's embeddings outweigh its layers. This sets the acceptance.
+_EMBEDDING_GAIN = 150
 
 _TOPICS = "lighthouses", "the history of tea", "why rivers meander", "learning the cello", "bees"
 
@@ -34,16 +42,17 @@ def _rewrite() -> list[int]:
     return _prompt(f"{request}\n\n```python\n{textwrap.dedent(code)}```", "```python\n")
 
 
+def _measure(url: str, prompts: Iterator[list[int]]) -> list[float]:
+    before = httpx.get(f"{url}/v1/status", trust_env=False).json()
+    tps = Stream(url, next(prompts), TOKENS).finish().decode_tps
+    after = httpx.get(f"{url}/v1/status", trust_env=False).json()
+    return [tps, *(after[key] - before[key] for key in ("drafted_tokens", "accepted_tokens"))]
+
+
 def drafts() -> None:
     model = granite_gguf()
     essays = [_prompt(f"Write a long essay on {topic}.") for topic in _TOPICS]
     works = {"Rewriting a file": [_rewrite()], "Free prose": essays}
-
-    def measure(url: str, prompts: Iterator[list[int]]) -> list[float]:
-        before = httpx.get(f"{url}/v1/status", trust_env=False).json()
-        tps = Stream(url, next(prompts), TOKENS).finish().decode_tps
-        after = httpx.get(f"{url}/v1/status", trust_env=False).json()
-        return [tps, *(after[key] - before[key] for key in ("drafted_tokens", "accepted_tokens"))]
 
     rows = []
     with contextlib.ExitStack() as stack:
@@ -54,7 +63,7 @@ def drafts() -> None:
         for url in urls.values():
             Stream(url, _rewrite(), 32).finish()  # pages the weights in
         for work, prompts in works.items():
-            arms = {n: partial(measure, url, itertools.cycle(prompts)) for n, url in urls.items()}
+            arms = {n: partial(_measure, url, itertools.cycle(prompts)) for n, url in urls.items()}
             (plain, *_), (tps, drafted, accepted) = alternate(arms).values()
             ratio, counts = f"{tps / plain:.2f}x", f"{accepted:.0f} of {drafted:.0f}"
             rows.append([work, f"{plain:.1f}", f"{tps:.1f}", ratio, counts])
@@ -62,4 +71,53 @@ def drafts() -> None:
         f"Granite Q4_K_M, one stage, {TOKENS} greedy tokens, in tok/s",
         ["", "No drafts", f"--spec {SPEC}", "Ratio", "Drafts accepted"],
         rows,
+    )
+
+
+def _constructed_model(path: Path) -> Path:
+    """The thin model, edited so that a token mostly decides the next one.
+
+    Its draft layer knows that much, and nothing of what the 48 layers add.
+    """
+    write_model(path, THIN, THIN_FORMATS | {"token_embd": "F32", "eh_proj": "F32"}, has_draft=True)
+    tensors, draft = read_header(path).tensors, f"blk.{THIN.layers}.nextn."
+
+    def stored(name: str, kind: Any = np.float32) -> Any:
+        tensor = tensors[f"{name}.weight"]
+        return np.memmap(path, np.uint8, "r+", tensor.offset, tensor.nbytes).view(kind)
+
+    stored("token_embd")[:] *= _EMBEDDING_GAIN
+    stored(f"{draft}enorm")[:] = 1
+    stored(f"{draft}eh_proj")[:] = 1e4 * np.eye(THIN.hidden, 2 * THIN.hidden).ravel()
+    for part in "norm", "down", "up":
+        stored(f"{draft}hc_head_{part}", np.uint8)[:] = stored(f"output_hc_{part}", np.uint8)
+    return path
+
+
+def draft_layer() -> None:
+    """Lookups have an arm of their own, since a random model's reply may repeat itself."""
+    settings = {
+        "No drafts": (),
+        "Lookups alone": ("--spec", SPEC, "--draft", "none"),
+        "Draft layer": ("--spec", SPEC),
+    }
+    prompts = [random_prompt(32, THIN.vocabulary) for _ in range(2 * ROUNDS + 1)]
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model, arms = _constructed_model(folder / "constructed.gguf"), {}
+        for name, flags in settings.items():
+            workers = stack.enter_context(services(*[("worker", "--threads", 1)] * 2))
+            layout = "--workers", ",".join(workers), "--slots", 1, "--context", 512
+            url = stack.enter_context(serve(model, *layout, *flags)).url
+            Stream(url, random_prompt(32, THIN.vocabulary), 400).finish()  # builds the graphs
+            arms[name] = partial(_measure, url, iter(prompts))
+        figures = alternate(arms, len(prompts))
+    plain = figures["No drafts"][0]
+    print_table(
+        f"A constructed model on two CPU stages, {TOKENS} greedy tokens",
+        ["", "tok/s", "Ratio", "Drafts accepted"],
+        (
+            [name, f"{tps:.1f}", f"{tps / plain:.2f}x", f"{accepted:.0f} of {drafted:.0f}"]
+            for name, (tps, drafted, accepted) in figures.items()
+        ),
     )
