@@ -266,11 +266,14 @@ class ControlTokenGuard:
         """The tokens, and for each offset in the text, how many of them lie wholly before it."""
         _check_is_text(text := self._for_twin(rendered))
         (encoding,) = self._twin.encode_batch([text], add_special_tokens=False)
-        indices = range(len(encoding))
-        positions = [
-            bisect.bisect_right(indices, end, key=lambda index: encoding.token_to_chars(index)[1])
-            for end in (len(self._for_twin(rendered[:offset])) for offset in offsets)
-        ]
+
+        def token_end(index: int) -> int:
+            span = encoding.token_to_chars(index)
+            assert span  # only a token that the tokenizer adds has none
+            return span[1]
+
+        ends = (len(self._for_twin(rendered[:offset])) for offset in offsets)
+        positions = [bisect.bisect_right(range(len(encoding)), end, key=token_end) for end in ends]
         return self._real(encoding.ids), positions
 
     def _for_twin(self, rendered: str) -> str:
