@@ -1,4 +1,4 @@
-"""Stored profiles. `released/profiles/` was written by the gateway of commit 3f03dff."""
+"""Stored profiles. Those in `RELEASED` were written by the gateway of commit 3f03dff."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.profile import MeanStep, Profile, StageTiming
 from gateway.cluster.profiles import ProfileStore
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parents[2] / "promises" / "3f03dff"
 MODEL = str(RELEASED / "small-mixtral")
 INVENTORY = Inventory((Host("box", 8, (Device("gpu0", "A card", uuid="GPU-1"),)),))
 
