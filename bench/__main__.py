@@ -21,6 +21,8 @@ BENCHMARKS = {
     "reuse": "scheduler.policies:reuse",
     "restore": "conversations:restore",
     "rebalance": "conversations:rebalance",
+    "bodies": "stress:bodies",
+    "queue": "stress:queue",
     "simulated": "scheduler.simulated:simulated",
     "planner-field": "planner.field:field",
     "predictions": "planner.predictions:predictions",

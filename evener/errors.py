@@ -43,3 +43,13 @@ class BusyError(EvenerError):
 
 class UnavailableError(EvenerError):
     """A service is unreachable or not ready."""
+
+
+class DeviceError(UnavailableError):
+    """A worker's device has hung or failed."""
+
+
+def brief(error: EvenerError) -> str:
+    """Its message, less the middle of one that quotes megabytes of a request."""
+    text = str(error)
+    return text if len(text) <= 2000 else f"{text[:1000]} ... {text[-1000:]}"

@@ -15,7 +15,13 @@ from evener import errors
 from evener.logs import bind_request_id
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials, authorization_value, read_pem
-from evener.rpc.transport import COMMON_OPTIONS, KEEPALIVE_MS, REQUEST_ID_KEY, STATUS_CODES
+from evener.rpc.transport import (
+    COMMON_OPTIONS,
+    KEEPALIVE_MS,
+    MAX_MESSAGE_BYTES,
+    REQUEST_ID_KEY,
+    STATUS_CODES,
+)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -46,14 +52,17 @@ class Server:
         credentials: Credentials = OPEN,
         serving: bool = True,
         others: Sequence[str] = (),
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
         """`others` names any further services that `register` adds, for reflection."""
         # gRPC's own report of a failed bind is noisy and gives no reason.
         address.listen().close()
         self._service, self._serving = service, serving
         self._health = health.aio.HealthServicer()
+        options = dict(COMMON_OPTIONS + _SERVER_OPTIONS)
+        options["grpc.max_receive_message_length"] = max_message_bytes
         self._server = grpc.aio.server(
-            interceptors=[_AuthInterceptor(credentials)], options=COMMON_OPTIONS + _SERVER_OPTIONS
+            interceptors=[_AuthInterceptor(credentials)], options=list(options.items())
         )
         register(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -113,7 +122,7 @@ async def _call_scope(context: Context, request_id: object) -> AsyncIterator[Non
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The message is malformed.")
     except errors.EvenerError as error:
         code = next(code for kind, code in STATUS_CODES.items() if isinstance(error, kind))
-        await context.abort(code, str(error))
+        await context.abort(code, errors.brief(error))
 
 
 def _scoped(handler: Any, request_id: object) -> Any:

@@ -1,5 +1,6 @@
 """`evener gateway`."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -70,6 +71,7 @@ def gateway(
 
     async def main() -> None:
         async with open_gateway(settings, rest, grpc) as opened:
+            gc.freeze()  # a collection stalls every stream, and need not walk the libraries
             announce("gateway (REST)", opened.rest)
             announce("gateway (gRPC)", opened.grpc)
             await drain_on_sigterm(opened.running, opened.drain)

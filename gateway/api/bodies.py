@@ -1,6 +1,7 @@
 """What the request bodies of all the APIs have in common."""
 
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    GetCoreSchemaHandler,
     StrictBool,
     StrictInt,
 )
@@ -104,10 +106,26 @@ def _unless_minus_one(value: int) -> int | None:
 
 # llama-server's clients send -1 for "as the server sees fit".
 Limit = Annotated[int, Field(ge=-1), AfterValidator(_unless_minus_one)] | None
-TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+TokenIds = list[StrictInt]
 
 
-class Body(BaseModel):
+class BodyPart(BaseModel):
+    """Its lists and maps stop at their first fault. A million would take seconds to describe."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        nodes: list[Any] = [schema := handler(source)]
+        for node in nodes:  # which grows
+            if isinstance(node, dict):
+                if node.get("type") in ("list", "dict"):
+                    node["fail_fast"] = True
+                nodes += node.values()
+            elif isinstance(node, list | tuple):
+                nodes += node
+        return schema
+
+
+class Body(BodyPart):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = Field(None, description="Any name reaches the one model being served.")
@@ -159,8 +177,9 @@ class Body(BaseModel):
                 raise InputError(f"Evener does not support '{name}'. Leave it out.")
         ignored = others.keys() - _UNSUPPORTED.keys() - _BOOKKEEPING
         # A key may be anything, and a client's own text stays out of the log.
-        if names := sorted(name for name in ignored if re.fullmatch(r"[a-z_]{1,32}", name)):
-            _warn_once(", ".join(names[:32]))
+        some = itertools.islice(ignored, 32)
+        if names := sorted(name for name in some if re.fullmatch(r"[a-z_]{1,32}", name)):
+            _warn_once(", ".join(names))
 
 
 @functools.lru_cache(maxsize=256)
@@ -168,7 +187,7 @@ def _warn_once(fields: str) -> None:
     log.warning("a request has fields that Evener ignores", fields=fields)
 
 
-class Reasoning(BaseModel):
+class Reasoning(BodyPart):
     """Anthropic's `thinking`, or OpenAI's and OpenRouter's `reasoning`."""
 
     type: str | None = Field(None, description="Any but disabled lets the model think.")
@@ -234,7 +253,7 @@ class ChatBody(Body):
         return merged
 
 
-class ContentPart(BaseModel):
+class ContentPart(BodyPart):
     """One that has no text, such as an image, is shown to the model as a note."""
 
     type: str

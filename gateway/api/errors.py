@@ -73,7 +73,7 @@ class ApiError:
     @classmethod
     def of(cls, error: errors.EvenerError) -> "ApiError":
         status, code = next(v for kind, v in _STATUSES.items() if isinstance(error, kind))
-        return cls(status, str(error), code)
+        return cls(status, errors.brief(error), code)
 
     def for_openai(self) -> OpenAIError:
         kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")

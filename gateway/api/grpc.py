@@ -1,6 +1,7 @@
 """The gRPC API: `evener.v1.Gateway`, and `evener.v1.Planner` beside it."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ from evener.rpc.address import Address
 from evener.rpc.convert import to_message
 from evener.rpc.server import Context, Server
 from evener.v1 import gateway_pb2, gateway_pb2_grpc, planner_pb2, planner_pb2_grpc, status_pb2
+from gateway.api.limits import MAX_GRPC_BYTES, check_message, release_memory
 from gateway.api.plan_body import plan_request_from_json
 from gateway.engine.engine import Engine
 from gateway.engine.input_processor import GenerateRequest
-from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, parse_arguments
+from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, check_embedded_json
 from gateway.text.reply import Call, Delta, Finish
 
 _LEAST_INTERVAL_MS = 50
@@ -35,6 +37,7 @@ def gateway_server(address: Address, engine: Engine) -> Server:
         engine.settings.clients,
         serving=False,
         others=["evener.v1.Planner"],
+        max_message_bytes=MAX_GRPC_BYTES,
     )
 
 
@@ -45,12 +48,12 @@ class _Servicer:
     async def Generate(
         self, request: gateway_pb2.GenerateRequest, context: Context
     ) -> AsyncIterator[gateway_pb2.GenerateResponse]:
-        generation = await self._engine.generate(_parse(request))
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(release_memory, request.ByteSize())
+            generation = await self._engine.generate(_parse(request))
+            stack.callback(generation.cancel)
             async for event in generation:
                 yield _response(event)
-        finally:
-            generation.cancel()
 
     async def WatchStatus(
         self, request: gateway_pb2.WatchStatusRequest, context: Context
@@ -75,6 +78,7 @@ class _Servicer:
         """As in `POST /v1/plan`: what the request leaves out is the gateway's own."""
         if request.HasField("shape") or request.HasField("profile"):
             raise InputError("A gateway takes no shape or profile. Name a preset, or no model.")
+        check_message(request)
         given = MessageToDict(request, preserving_proto_field_name=True)
         body = {"inventory": given.get("inventory"), "model": given.get("preset")}
         body |= given.get("options", {})
@@ -83,6 +87,9 @@ class _Servicer:
 
 
 def _parse(request: gateway_pb2.GenerateRequest) -> GenerateRequest:
+    check_message(request)
+    schemas = (tool.parameters_json for tool in request.chat.tools)
+    check_embedded_json([request.schema_json, request.chat.variables_json, *schemas])
     prompt: Chat | str | Sequence[int] = list(request.token_ids.ids)
     if request.HasField("chat"):
         prompt = _chat(request.chat)
@@ -123,9 +130,7 @@ def _chat(chat: gateway_pb2.Chat) -> Chat:
 
 
 def _message(message: gateway_pb2.ChatMessage) -> Message:
-    calls = tuple(
-        ToolCall(c.id, c.name, parse_arguments(c.arguments_json)) for c in message.tool_calls
-    )
+    calls = tuple(ToolCall(c.id, c.name, c.arguments_json) for c in message.tool_calls)
     return Message(message.role, message.content, message.reasoning, calls, message.tool_call_id)
 
 

@@ -3,7 +3,6 @@
 import base64
 import time
 from collections import deque
-from itertools import accumulate
 
 import structlog
 from fastapi import FastAPI
@@ -11,20 +10,15 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from evener.errors import CredentialError, EvenerError, InputError, TooLargeError
+from evener.errors import CredentialError, EvenerError
 from evener.logs import bind_request_id
 from evener.rpc.auth import Credentials, authorization_value
 from evener.rpc.transport import REQUEST_ID_KEY
 from gateway.api.errors import error_response
+from gateway.api.limits import BodyLimiter, check_size, release_memory
 from gateway.api.origins import check_origin
 from gateway.settings import Settings
 
-MAX_BODY_BYTES = 32 * 2**20
-MAX_DEPTH = 64
-MAX_VALUES = 2**21  # parsed, each takes some thirty times the bytes that it was sent in
-
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _OPEN_PATHS = ("/health", "/ready", "/v1/health")
 # Basic makes a browser ask for the key, and then send it with the dashboard's own requests.
 _CHALLENGES = ('Basic realm="Evener"', 'Bearer realm="Evener"')
@@ -102,7 +96,9 @@ class AuthMiddleware:
 
         # Every body is JSON, whatever `curl -d` calls it. A page's forms fail the origin check.
         MutableHeaders(scope=scope)["content-type"] = "application/json"
+        body_bytes = sum(len(each.get("body", b"")) for each in received)
         await self._app(scope, receive_again, send)
+        release_memory(body_bytes)
 
     def _check_sender(self, path: str, headers: Headers) -> None:
         check_origin(headers, self._credentials)
@@ -129,40 +125,3 @@ async def _read_body(receive: Receive) -> deque[Message]:
         messages.append(await receive())
         limiter.add(messages[-1].get("body", b""))
     return messages
-
-
-def check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_BODY_BYTES:
-        raise TooLargeError(f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
-
-
-class BodyLimiter:
-    """Follows JSON in parts, wherever they are cut. Whether it is valid is left to the parser."""
-
-    def __init__(self) -> None:
-        self._bytes = self._values = self._depth = self._quotes = 0
-        self._open_escape = b""
-
-    def add(self, part: bytes) -> None:
-        self._bytes += len(part)
-        check_size(self._bytes)
-        if b"\0" in part:  # the parser would take UTF-16, whose quotes cannot be followed here
-            raise InputError("The body must be JSON in UTF-8.")
-        structure = self._outside_strings(part)
-        self._values += sum(map(structure.count, b",[{"))
-        if self._values > MAX_VALUES:
-            raise TooLargeError(f"The body holds more than the limit of {MAX_VALUES:,} values.")
-        brackets = structure.replace(b",", b"")
-        depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=self._depth))
-        self._depth = depths[-1]
-        if max(depths) > MAX_DEPTH:
-            raise InputError(f"The body nests deeper than the limit of {MAX_DEPTH} levels.")
-
-    def _outside_strings(self, part: bytes) -> bytes:
-        """The brackets and commas of `part` that no string holds."""
-        text = (self._open_escape + part).replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._open_escape = b"\\" if text.endswith(b"\\") else b""
-        runs = text.translate(None, _NOT_STRUCTURE).split(b'"')
-        outside = runs[self._quotes % 2 :: 2]
-        self._quotes += len(runs) - 1
-        return b"".join(outside)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from evener.errors import ContextError, InputError
+from evener.errors import ContextError, InputError, TooLargeError
 from evener.pipeline.step import Sampling
 from evener.planning.model_shape import ModelShape
 from gateway.engine.output_processor import OutputProcessor
@@ -21,10 +21,11 @@ from gateway.text.infill import Infill, infill_prompt, infill_stop_tokens
 from gateway.text.output_parser import OutputParser
 from gateway.text.prompt import Prompt, chat_prompt, text_prompt
 from gateway.text.reply import Syntax
-from gateway.text.tokenizer import too_long
+from gateway.text.tokenizer import count_beyond, too_long
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_LISTED_TOKENS = 2**19  # to tokenise or detokenise
 # Where a prompt is cut to fit, the reply is left this share of the context, if it may be as long.
 _REPLY_SHARE = 1 / 8
 
@@ -99,6 +100,10 @@ class InputProcessor:
 
     def tokenize(self, text: str, adds_bos: bool, parses_control_tokens: bool) -> list[int]:
         guard = self._codec.guard
+        if count_beyond(self._codec.tokenizer, text, MAX_LISTED_TOKENS):
+            raise TooLargeError(
+                f"The text has over {MAX_LISTED_TOKENS:,} tokens. Send it in parts."
+            )
         start = self._codec.encode_text("") if adds_bos else []
         return start + guard.encode(text if parses_control_tokens else guard.hide(text))
 

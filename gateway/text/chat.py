@@ -2,18 +2,20 @@
 
 import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import from_json
 
-from evener.errors import InputError
+from evener.errors import InputError, TooLargeError
 
 ROLES = ("system", "user", "assistant", "tool")
 TOOL_CHOICES = ("auto", "none", "required")
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 TOOL_NAME = r'[^\s"\\<>]+'  # needs no escaping in any call format
+MAX_NAME_LENGTH = 256
+MAX_EMBEDDED_VALUES = 2**18  # in all the JSON that a request carries as text
 
 Json = dict[str, Any]
 
@@ -27,6 +29,8 @@ class Tool:
     is_listed: bool = True  # if not, a message describes it
 
     def __post_init__(self) -> None:
+        if len(self.name) > MAX_NAME_LENGTH:
+            raise InputError(f"A tool's name has over {MAX_NAME_LENGTH} characters. Shorten it.")
         if not re.fullmatch(TOOL_NAME, self.name):
             raise InputError(
                 f"A tool is named '{self.name}'. Give it a name without spaces, quotes, "
@@ -38,7 +42,7 @@ class Tool:
 class ToolCall:
     id: str
     name: str
-    arguments: Json
+    arguments: Json | str  # or their text, as the client sent it
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,16 @@ class Chat:
         allowed = set(self.allowed_tools)
         tools = () if self.tool_choice == "none" else self.tools
         return [tool for tool in tools if not allowed or tool.name in allowed]
+
+
+def check_embedded_json(texts: Iterable[str]) -> None:
+    """Before they are parsed. A body's own limits see only one string in each."""
+    values = sum(text.count(mark) for text in texts for mark in ",[{")
+    if values > MAX_EMBEDDED_VALUES:
+        raise TooLargeError(
+            f"The JSON that the request carries as text has {values:,} commas and brackets, and "
+            f"the limit is {MAX_EMBEDDED_VALUES:,}."
+        )
 
 
 def parse_arguments(text: str) -> Json:

@@ -1,6 +1,7 @@
 """Runs a model's chat template in a sandbox."""
 
 import copy
+import io
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -12,11 +13,14 @@ import jinja2.ext
 import jinja2.parser
 from jinja2.sandbox import SandboxedEnvironment
 
-from evener.errors import InputError
+from evener.errors import ContextError, InputError
 from gateway.text.chat import EFFORTS, Json
 from gateway.text.reasoning import THINK, find_reasoning_format
 from gateway.text.template_habits import QUESTION, find_habits
 from gateway.text.tool_calls.formats import find_tool_format
+
+# Some four million tokens. A template may repeat what it is given any number of times.
+MAX_PROMPT_CHARACTERS = 2**24
 
 
 class ChatTemplate:
@@ -63,11 +67,17 @@ class ChatTemplate:
         if self._template is None:
             raise InputError(f"This model {self.fault}. Send it text, at /v1/completions.")
         ours = {"messages": list(messages), "add_generation_prompt": open_reply}
+        text = io.StringIO()
         try:
             # It may change what it is given, which later renderings and requests share.
-            return self._template.render(copy.deepcopy(variables | self._given | ours))
+            for part in self._template.generate(copy.deepcopy(variables | self._given | ours)):
+                if text.write(part) and text.tell() > MAX_PROMPT_CHARACTERS:
+                    break
+            else:
+                return text.getvalue()
         except Exception as error:  # it is a program, and may fail in any way on what it is given
             raise InputError(f"The model's chat template refused the messages: {error}") from None
+        raise ContextError(f"The prompt is too long: over {MAX_PROMPT_CHARACTERS:,} characters.")
 
     def _attempt(self, *messages: Json, **variables: Any) -> str:
         try:

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from evener.errors import InputError
 from gateway.text.codec import Codec
-from gateway.text.lark import TEXT, LarkBuilder, literal, text_without
+from gateway.text.lark import TEXT, TOO_LARGE, LarkBuilder, literal, text_without
 from gateway.text.markup import is_tag, pieces
 from gateway.text.reply import Syntax
 from gateway.text.tool_calls.grammar import CallGrammar
@@ -68,10 +68,7 @@ class GrammarCompiler:
         constraint = GrammarConstraint(matcher, self._mask_bytes)
         constraint.mask(())  # the first is the slowest, and the others are made on the event loop
         if "grammar.symbols" in constraint.failure:  # an assertion of llguidance's
-            raise InputError(
-                "The tools and schemas are together too large to enforce. Offer fewer tools, or "
-                "leave out 'tool_choice' and 'strict'."
-            )
+            raise InputError(TOO_LARGE)
         if constraint.failure:
             raise InputError(f"Evener cannot enforce the schema: {constraint.failure}")
         return constraint

@@ -15,6 +15,11 @@ from gateway.text.markup import Pieces
 TEXT = "/(?s:.*)/"
 MAX_PROPERTIES = 1000  # of one object. Each optional one slows every mask, to 20 ms at this many
 MAX_VALUES = 20_000  # of JSON in one schema, which bounds how deep compiling it can recurse
+MAX_CHARACTERS = 2**22  # of a request's schemas, counted each time that one is used
+TOO_LARGE = (
+    "The tools and schemas are together too large to enforce. Offer fewer tools, or leave out "
+    "'tool_choice' and 'strict'."
+)
 
 # Forcing would tokenise a schema's fixed text, and make a control token of any that it spells.
 _OPTIONS = '%llguidance {"no_forcing": true}'
@@ -31,6 +36,14 @@ class LarkBuilder:
         self._marker_tokens = marker_tokens
         self._lines: list[str] = []
         self._numbers = itertools.count()
+        self._characters = 0
+
+    def text_of(self, schema: Json) -> str:
+        """As JSON. A grammar's memory grows with these, by hundreds of bytes for each character."""
+        self._characters += len(text := json.dumps(schema))
+        if self._characters > MAX_CHARACTERS:
+            raise InputError(TOO_LARGE)
+        return text
 
     def grammar(self, start: str) -> str:
         lines = [_OPTIONS, f"start: {start}", *self._lines]
@@ -68,16 +81,18 @@ class LarkBuilder:
         return self.define(self.new_name(), f"{text} {literal(end)}", "[lazy]")
 
     def answer(self, schema: Json) -> str:
-        if fault := _fault(styled := schema | {"x-guidance": _ANSWER_STYLE}):
+        text = self.text_of(styled := schema | {"x-guidance": _ANSWER_STYLE})
+        if fault := _fault(styled):
             raise InputError(f"Evener cannot enforce the reply's JSON Schema: {fault}")
-        return self.rule(f"%json {json.dumps(styled)}")
+        return self.rule(f"%json {text}")
 
     def argument(self, schema: Json, strict: bool) -> str:
-        return self.rule(f"%json {json.dumps(_as_argument(schema, strict))}")
+        return self.rule(f"%json {self.text_of(_as_argument(schema, strict))}")
 
     def parameters(self, tool: Tool) -> Json:
         """The schema to hold a tool's calls to. Unless it is strict, any object will do."""
         schema = {"additionalProperties": False} if tool.parameters is None else tool.parameters
+        self.text_of(schema)
         if not (fault := _fault(_as_argument(schema | {"type": "object"}, tool.strict))):
             return schema | {"type": "object"}
         if tool.strict:

@@ -1,10 +1,11 @@
 """Turns the messages that real clients send into those that a chat template expects."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from gateway.text.chat import Message
+from gateway.text.chat import Message, ToolCall, check_embedded_json, parse_arguments
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.reasoning import THINK
 
@@ -17,7 +18,7 @@ def normalise_messages(
     messages: Iterable[Message], template: ChatTemplate, reasons: bool
 ) -> list[Message]:
     format, habits = template.tool_format, template.habits
-    messages = _without_billing(messages)
+    messages = _without_billing(_with_arguments_parsed(list(messages)))
     if reasons:
         messages = map(_with_reasoning_apart, messages)
     messages = _with_results_in_order(messages)
@@ -36,6 +37,18 @@ def normalise_messages(
     if not habits.takes_users_in_a_row:
         messages = _joined(messages, "user", into=("user", "tool"))
     return messages
+
+
+def _with_arguments_parsed(messages: Sequence[Message]) -> Iterator[Message]:
+    def parsed(call: ToolCall) -> ToolCall:
+        given = call.arguments
+        return replace(call, arguments=parse_arguments(given)) if isinstance(given, str) else call
+
+    arguments = (call.arguments for message in messages for call in message.tool_calls)
+    check_embedded_json(each for each in arguments if isinstance(each, str))
+    for message in messages:
+        calls = tuple(map(parsed, message.tool_calls))
+        yield replace(message, tool_calls=calls) if calls else message
 
 
 def _without_billing(messages: Iterable[Message]) -> Iterator[Message]:
@@ -89,16 +102,16 @@ def _with_preamble_as_reasoning(message: Message) -> Message:
 
 def _with_one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
     """A turn of several calls becomes a turn for each, with its result after it."""
-    waiting: list[Message] = []
+    waiting = deque[Message]()
     for message in messages:
         if message.role == "tool":
             yield message
-            yield from waiting[:1]
-            del waiting[:1]
+            if waiting:
+                yield waiting.popleft()
         else:
             yield from waiting
             yield replace(message, tool_calls=message.tool_calls[:1])
-            waiting = [Message("assistant", tool_calls=(c,)) for c in message.tool_calls[1:]]
+            waiting = deque(Message("assistant", tool_calls=(c,)) for c in message.tool_calls[1:])
     yield from waiting
 
 
@@ -107,15 +120,15 @@ def _joined(messages: Iterable[Message], role: str, into: Sequence[str]) -> list
 
     A user's message of its own would begin a new turn, at which templates drop the reasoning.
     """
-    kept: list[Message] = []
+    kept: list[tuple[Message, list[str]]] = []  # each with the texts that it is to have
     for message in messages:
         if message.role != role or not kept:
-            kept.append(message)
-        elif kept[-1].role in into:
-            kept[-1] = replace(kept[-1], content=_paragraphs(kept[-1].content, message.content))
+            kept.append((message, [message.content]))
+        elif kept[-1][0].role in into:
+            kept[-1][1].append(message.content)
         else:
-            kept.append(replace(message, role="user"))
-    return kept
+            kept.append((replace(message, role="user"), [message.content]))
+    return [replace(message, content=_paragraphs(*texts)) for message, texts in kept]
 
 
 def _paragraphs(*texts: str) -> str:

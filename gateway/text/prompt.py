@@ -45,7 +45,7 @@ def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
     try:
         text, reasoning = renderer.prompt()
     except InputError as error:
-        raise InputError(guard.reveal(str(error))) from None
+        raise type(error)(guard.reveal(str(error))) from None
     plain = guard.reveal(text)
     refuse_far_too_long(codec.tokenizer, plain, context)
     tokens, landmarks = guard.encode_with_positions(text, renderer.landmarks(text))

@@ -71,7 +71,6 @@ _PRE_TOKENIZERS = {
 }
 
 _SLICE_CHARACTERS = 2**18
-_PLAUSIBLE_CHARACTERS_PER_TOKEN = 8
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any], name: str) -> Tokenizer:
@@ -184,14 +183,23 @@ def _check_is_text(text: str) -> None:
         raise InputError("The prompt holds half of a surrogate pair, so it is not text.") from None
 
 
-def refuse_far_too_long(tokenizer: Tokenizer, text: str, context: int) -> None:
-    """Stop counting a text at twice the context: the whole may take a minute and gigabytes."""
-    if len(text) > max(_SLICE_CHARACTERS, _PLAUSIBLE_CHARACTERS_PER_TOKEN * context):
+def count_beyond(tokenizer: Tokenizer, text: str, most: int) -> int:
+    """Some count over `most` that the text has, or 0, which means that it has under twice `most`.
+
+    It counts in slices, and stops there: the whole may take a minute and gigabytes.
+    """
+    if len(text.encode(errors="replace")) > 2 * most:  # a token has at least a byte
         count = 0
         for start in range(0, len(text), _SLICE_CHARACTERS):
             count += len(encode(tokenizer, text[start : start + _SLICE_CHARACTERS]))
-            if count > 2 * context:
-                raise too_long(f"at least {count}", context)
+            if count > most:
+                return count
+    return 0
+
+
+def refuse_far_too_long(tokenizer: Tokenizer, text: str, context: int) -> None:
+    if count := count_beyond(tokenizer, text, max(2 * context, _SLICE_CHARACTERS // 2)):
+        raise too_long(f"at least {count}", context)
 
 
 def too_long(tokens: int | str, context: int) -> ContextError:

@@ -4,17 +4,26 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from evener.errors import InputError
-from gateway.api.bodies import ChatBody, Content, ContentPart, Limit, refuse_unreadable, text_of
+from evener.errors import InputError, TooLargeError
+from gateway.api.bodies import (
+    BodyPart,
+    ChatBody,
+    Content,
+    ContentPart,
+    Limit,
+    refuse_unreadable,
+    text_of,
+)
 from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
 
 _REMINDER = "<system-reminder>"
+_MAX_ANNOUNCED_CHARACTERS = 2**22
 
 
-class MessagesTool(BaseModel):
+class MessagesTool(BodyPart):
     type: str | None = Field(default=None, description="Any but custom is left out.")
     name: str = ""
     description: str | None = None
@@ -23,17 +32,26 @@ class MessagesTool(BaseModel):
     defer_loading: bool | None = None
 
 
-Tools = Mapping[str, MessagesTool]
-
-
-def _announcement(name: str, tools: Tools) -> str:
+class Tools:
     """A tool that arrives late is described in place. In the list, it would void all reuse."""
-    tool = tools.get(name, MessagesTool())
-    described = {"name": name, "description": tool.description, "parameters": tool.input_schema}
-    return f"You can now call this function:\n{json.dumps(described, ensure_ascii=False)}"
+
+    def __init__(self, by_name: Mapping[str, MessagesTool]) -> None:
+        self._by_name, self._characters = by_name, 0
+
+    def announcement(self, name: str) -> str:
+        tool = self._by_name.get(name, MessagesTool())
+        described = {"name": name, "description": tool.description, "parameters": tool.input_schema}
+        text = f"You can now call this function:\n{json.dumps(described, ensure_ascii=False)}"
+        self._characters += len(text)
+        if self._characters > _MAX_ANNOUNCED_CHARACTERS:  # each reference repeats its tool
+            raise TooLargeError(
+                f"The tools that messages refer to take over {_MAX_ANNOUNCED_CHARACTERS:,} "
+                "characters to describe."
+            )
+        return text
 
 
-class TextBlock(BaseModel):
+class TextBlock(BodyPart):
     type: Literal["text"]
     text: str
 
@@ -41,7 +59,7 @@ class TextBlock(BaseModel):
         return self.text
 
 
-class Source(BaseModel):
+class Source(BodyPart):
     type: str
     data: str | None = None
     content: Content | None = None
@@ -72,12 +90,12 @@ class AttachmentBlock(Attachment):
     type: Literal["document", "search_result", "image"]
 
 
-class ChangedTool(BaseModel):
+class ChangedTool(BodyPart):
     name: str = ""
     definition: MessagesTool | None = None
 
 
-class ToolChangeBlock(BaseModel):
+class ToolChangeBlock(BodyPart):
     type: Literal["tool_addition", "tool_removal"]
     tool: ChangedTool
 
@@ -85,15 +103,15 @@ class ToolChangeBlock(BaseModel):
         name = (self.tool.definition or self.tool).name
         if self.type == "tool_removal":
             return f"The function {name} can no longer be called."
-        return _announcement(name, tools)
+        return tools.announcement(name)
 
 
-class ThinkingBlock(BaseModel):
+class ThinkingBlock(BodyPart):
     type: Literal["thinking"]
     thinking: str
 
 
-class ToolUseBlock(BaseModel):
+class ToolUseBlock(BodyPart):
     type: Literal["tool_use"]
     id: str
     name: str
@@ -104,10 +122,10 @@ class ResultBlock(Attachment):
     tool_name: str | None = None  # of a tool that a search found
 
     def shown(self, tools: Tools) -> str:
-        return _announcement(self.tool_name, tools) if self.tool_name else super().shown(tools)
+        return tools.announcement(self.tool_name) if self.tool_name else super().shown(tools)
 
 
-class ToolResultBlock(BaseModel):
+class ToolResultBlock(BodyPart):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | list[ResultBlock] | None = None
@@ -124,7 +142,7 @@ class ToolResultBlock(BaseModel):
         return Message("tool", text, tool_call_id=self.tool_use_id)
 
 
-class IgnoredBlock(BaseModel):
+class IgnoredBlock(BodyPart):
     """What only Anthropic's own servers can make or read. The model is not shown it."""
 
     type: Literal[
@@ -144,7 +162,7 @@ Block = Annotated[
 ]
 
 
-class Turn(BaseModel):
+class Turn(BodyPart):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
 
@@ -170,7 +188,7 @@ class Turn(BaseModel):
         if texts or calls or not results:
             # Claude Code adds notes of its own to results. As the user's, they would begin a new
             # turn, at which templates drop the reasoning and so void the reuse of the last.
-            notes = (_REMINDER, *(block.shown(tools) for block in self.unreadable))
+            notes = (_REMINDER, *{block.shown(tools) for block in self.unreadable})
             is_note = all(text.startswith(notes) for text in texts) or any(
                 result.found_tools for result in results
             )
@@ -181,18 +199,18 @@ class Turn(BaseModel):
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
-class MessagesToolChoice(BaseModel):
+class MessagesToolChoice(BodyPart):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class OutputFormat(BaseModel):
+class OutputFormat(BodyPart):
     type: Literal["json_schema"]
     value: Json = Field(alias="schema")
 
 
-class OutputConfig(BaseModel):
+class OutputConfig(BodyPart):
     effort: str | None = None
     format: OutputFormat | None = None
 
@@ -223,7 +241,8 @@ class MessagesBody(ChatBody):
         # Only Anthropic's servers run its own tool search, so what that would find is listed.
         lists_all = any((tool.type or "").startswith("tool_search") for tool in given)
         listed = {tool.name for tool in given if lists_all or not tool.defer_loading}
-        messages = [message for turn in self.messages for message in turn.plain(tools)]
+        late = Tools(tools)
+        messages = [message for turn in self.messages for message in turn.plain(late)]
         if messages and messages[-1] == Message("assistant"):  # it starts the reply with nothing
             messages.pop()
         if not messages:

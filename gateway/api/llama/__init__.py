@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import Field
+from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from gateway.api.bodies import TokenIds
+from evener.errors import TooLargeError
+from gateway.api.bodies import BodyPart, TokenIds
 from gateway.api.llama.completion import (
     InfillBody,
     LlamaCompletionBody,
@@ -19,21 +21,21 @@ from gateway.api.openai.chat import ChatCompletionBody
 from gateway.api.openai.common import BUILD
 from gateway.api.replies import documented_reply, reply
 from gateway.engine.engine import Engine
-from gateway.engine.input_processor import GenerateRequest, InputProcessor
+from gateway.engine.input_processor import MAX_LISTED_TOKENS, GenerateRequest, InputProcessor
 from gateway.text.chat import Json
 
-_MAX_TOKENIZE_CHARACTERS = 2**22  # about a million tokens
+_MAX_TEXT_SIZE = 2**22
 
 
-class TokenizeBody(BaseModel):
-    content: str = Field("", max_length=_MAX_TOKENIZE_CHARACTERS)
+class TokenizeBody(BodyPart):
+    content: str = Field("", max_length=_MAX_TEXT_SIZE)
     add_special: bool = Field(False, description="Start with BOS, if the model does.")
     parse_special: bool = Field(True, description="If false, control tokens are taken as text.")
     with_pieces: bool = False
 
 
-class DetokenizeBody(BaseModel):
-    tokens: TokenIds = []
+class DetokenizeBody(BodyPart):
+    tokens: TokenIds = Field([], max_length=MAX_LISTED_TOKENS)
 
 
 class Piece(TypedDict):
@@ -95,13 +97,17 @@ def llama_routes(engine: Engine) -> APIRouter:
     async def infill(body: InfillBody, http: Request) -> Response:
         return await answer([body.request()], body, http)
 
-    @router.post("/tokenize", summary="Text to token ids")
-    async def tokenize(body: TokenizeBody) -> Tokens:
-        return await engine.with_inputs(lambda inputs: _tokenize(inputs, body))
+    @router.post("/tokenize", summary="Text to token ids", response_model=Tokens)
+    async def tokenize(body: TokenizeBody) -> Response:
+        # Not validated as other replies are, since it may be a million objects.
+        encoded = await engine.with_inputs(lambda inputs: to_json(_tokenize(inputs, body)))
+        return Response(encoded, media_type="application/json")
 
     @router.post("/detokenize", summary="Token ids to text")
     async def detokenize(body: DetokenizeBody) -> Content:
         pieces = await engine.with_inputs(lambda inputs: inputs.pieces(body.tokens))
+        if sum(map(len, pieces)) > _MAX_TEXT_SIZE:
+            raise TooLargeError(f"The text has over {_MAX_TEXT_SIZE:,} bytes. Send it in parts.")
         return {"content": b"".join(pieces).decode(errors="replace")}
 
     @router.post("/apply-template", summary="A chat as the text of its prompt")

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from evener.pipeline.step import Sampling
+from gateway.api.bodies import BodyPart
 from gateway.api.openai.common import ChoiceBody, DataEvents, logprobs_json, timings
 from gateway.api.openai.completions import CompletionBody
 from gateway.api.replies import data
@@ -28,7 +29,7 @@ class LlamaCompletionBody(CompletionBody, LlamaOptions):
     pass
 
 
-class ExtraFile(BaseModel):
+class ExtraFile(BodyPart):
     filename: str = "file"
     text: str
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, Field
 
 from evener.errors import InputError
-from gateway.api.bodies import ChatBody, Content, Limit, refuse_unreadable, text_of
+from gateway.api.bodies import BodyPart, ChatBody, Content, Limit, refuse_unreadable, text_of
 from gateway.api.openai.common import (
     ChoiceBody,
     ChoiceWriter,
@@ -19,18 +19,18 @@ from gateway.api.openai.common import (
 )
 from gateway.api.replies import data
 from gateway.engine.input_processor import GenerateRequest
-from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, parse_arguments
+from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
 from gateway.text.reply import Call, Delta, Finish, Part
 
 
-class Function(BaseModel):
+class Function(BodyPart):
     name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
-class ChatTool(BaseModel):
+class ChatTool(BodyPart):
     type: str = Field("function", description="Tools of any other type are left out.")
     function: Function | None = None
 
@@ -40,33 +40,31 @@ class ChatTool(BaseModel):
         return Tool(function.name, function.description, function.parameters, bool(function.strict))
 
 
-class AllowedTools(BaseModel):
+class AllowedTools(BodyPart):
     mode: Literal["auto", "required"]
     tools: list[ChatTool]
 
 
-class ChatToolChoice(BaseModel):
+class ChatToolChoice(BodyPart):
     type: Literal["function", "allowed_tools"]
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
 
 
-class CalledFunction(BaseModel):
+class CalledFunction(BodyPart):
     name: str
     arguments: str | Json = ""
 
 
-class ChatToolCall(BaseModel):
+class ChatToolCall(BodyPart):
     id: str | None = None
     function: CalledFunction
 
     def plain(self) -> ToolCall:
-        given = self.function.arguments
-        arguments = parse_arguments(given) if isinstance(given, str) else given
-        return ToolCall(self.id or "", self.function.name, arguments)
+        return ToolCall(self.id or "", self.function.name, self.function.arguments)
 
 
-class ChatMessage(BaseModel):
+class ChatMessage(BodyPart):
     role: Role
     content: Content | None = None
     reasoning_content: str | None = Field(
@@ -80,7 +78,7 @@ class ChatMessage(BaseModel):
         return Message(plain_role(self.role), text_of(self.content), reasoning, calls)
 
 
-class ToolMessage(BaseModel):
+class ToolMessage(BodyPart):
     role: Literal["tool"]
     content: Content | None = None
     tool_call_id: str | None = None

@@ -7,10 +7,10 @@ from importlib.metadata import version
 from typing import Any, Literal, NotRequired
 
 from fastapi.sse import format_sse_event
-from pydantic import BaseModel, Field
+from pydantic import Field
 from typing_extensions import TypedDict
 
-from gateway.api.bodies import Body, Limit
+from gateway.api.bodies import Body, BodyPart, Limit
 from gateway.api.errors import ApiError
 from gateway.api.replies import data
 from gateway.text.chat import Json
@@ -45,11 +45,11 @@ def logprobs_json(logprobs: Iterable[TokenLogprob]) -> list[Json]:
     return [entry(each) | {"top_logprobs": [*map(entry, each.top)]} for each in logprobs]
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(BodyPart):
     include_usage: bool | None = None
 
 
-class HasSchema(BaseModel):
+class HasSchema(BodyPart):
     value: Json | None = Field(None, alias="schema")
 
 

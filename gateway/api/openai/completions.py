@@ -14,9 +14,11 @@ from gateway.text.chat import Json
 from gateway.text.infill import Infill
 from gateway.text.reply import Delta, Finish
 
+_Prompts = Annotated[list[str | TokenIds], Field(max_length=4096)]
+
 
 class CompletionBody(ChoiceBody):
-    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)] = Field(
+    prompt: str | TokenIds | _Prompts = Field(
         union_mode="left_to_right", description="Text or token ids, or a list of such prompts."
     )
     suffix: str | None = Field(None, description="What follows the reply, for fill-in-the-middle.")

@@ -1,14 +1,22 @@
 """A request to OpenAI's Responses API. Nothing is stored, so it holds the whole conversation."""
 
-import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
 from evener.errors import InputError
-from gateway.api.bodies import ChatBody, Content, ContentPart, Limit, refuse_unreadable, text_of
+from gateway.api.bodies import (
+    BodyPart,
+    ChatBody,
+    Content,
+    ContentPart,
+    Limit,
+    refuse_unreadable,
+    text_of,
+)
 from gateway.api.openai.common import (
     FormatType,
     Role,
@@ -18,23 +26,23 @@ from gateway.api.openai.common import (
     tool_options,
 )
 from gateway.engine.input_processor import GenerateRequest
-from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, parse_arguments
+from gateway.text.chat import MAX_NAME_LENGTH, Chat, Json, Message, Tool, ToolCall
 
 # A custom tool takes free text. Models know only functions, so it becomes one with this parameter.
 CUSTOM_INPUT = "input"
 _DEFAULT_NAMESPACE = "functions"
 
 
-class ResponsesTool(BaseModel):
+class ResponsesTool(BodyPart):
     model_config = ConfigDict(extra="allow")
 
     type: str = Field(description="Any but function, custom and namespace is left out.")
-    name: str = ""
+    name: str = Field("", max_length=MAX_NAME_LENGTH)
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
     format: Json | None = None
-    tools: list["ResponsesTool"] = []
+    tools: list["ResponsesTool"] = Field([])
 
     def plain(self, name: str) -> Tool:
         if self.type == "function":
@@ -46,7 +54,7 @@ class ResponsesTool(BaseModel):
         return Tool(name, self.description, parameters | {"required": [CUSTOM_INPUT]})
 
 
-class Named(BaseModel):
+class Named(BodyPart):
     name: str
     namespace: str | None = None
 
@@ -59,13 +67,13 @@ class NamedChoice(Named):
     type: Literal["function", "custom"]
 
 
-class AllowedChoice(BaseModel):
+class AllowedChoice(BodyPart):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: list[NamedChoice] = Field(min_length=1)
 
 
-class MessageItem(BaseModel):
+class MessageItem(BodyPart):
     type: Literal["message"] = "message"
     role: Role
     content: Content
@@ -74,7 +82,7 @@ class MessageItem(BaseModel):
         return Message(plain_role(self.role), text_of(self.content))
 
 
-class ReasoningItem(BaseModel):
+class ReasoningItem(BodyPart):
     type: Literal["reasoning"]
     content: list[ContentPart] | None = None
     summary: list[ContentPart] | None = None
@@ -91,11 +99,11 @@ class CallItem(Named):
 
     def plain(self) -> Message:
         is_custom = self.type == "custom_tool_call"
-        arguments = {CUSTOM_INPUT: self.input} if is_custom else parse_arguments(self.arguments)
+        arguments = {CUSTOM_INPUT: self.input} if is_custom else self.arguments
         return Message("assistant", tool_calls=(ToolCall(self.call_id, self.full_name, arguments),))
 
 
-class OutputItem(BaseModel):
+class OutputItem(BodyPart):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
     output: Content
@@ -109,7 +117,7 @@ class AgentPart(ContentPart):
     text: str | None = Field(None, validation_alias=AliasChoices("text", "encrypted_content"))
 
 
-class AgentItem(BaseModel):
+class AgentItem(BodyPart):
     """What one of Codex's agents tells another."""
 
     type: Literal["agent_message"]
@@ -119,7 +127,7 @@ class AgentItem(BaseModel):
         return Message("user", text_of(self.content))
 
 
-class ToolsItem(BaseModel):
+class ToolsItem(BodyPart):
     """More tools, or the record of one that OpenAI ran itself, which the model is not shown."""
 
     type: Literal[
@@ -131,10 +139,10 @@ class ToolsItem(BaseModel):
         "image_generation_call",
         "code_interpreter_call",
     ]
-    tools: list[ResponsesTool] = []
+    tools: list[ResponsesTool] = Field([])
 
 
-class ReferenceItem(BaseModel):
+class ReferenceItem(BodyPart):
     """Refused: nothing is stored."""
 
     type: Literal["item_reference"]
@@ -162,14 +170,14 @@ Item = Annotated[
 ]
 
 
-class TextFormat(BaseModel):
+class TextFormat(BodyPart):
     model_config = ConfigDict(extra="allow")
 
     type: FormatType
     value: Json | None = Field(None, alias="schema")
 
 
-class TextOptions(BaseModel):
+class TextOptions(BodyPart):
     format: TextFormat | None = None
 
 
@@ -252,14 +260,12 @@ def _full_name(namespace: str | None, name: str) -> str:
 def _with_turns_joined(messages: Iterator[Message]) -> list[Message]:
     """One turn of the model's comes as several items: its reasoning, its text and each call."""
     turns: list[Message] = []
-    for message in messages:
-        if turns and (last := turns[-1]).role == message.role == "assistant":
-            turns[-1] = dataclasses.replace(
-                last,
-                content="\n".join(filter(None, (last.content, message.content))),
-                reasoning="\n".join(filter(None, (last.reasoning, message.reasoning))),
-                tool_calls=last.tool_calls + message.tool_calls,
-            )
-        else:
-            turns.append(message)
+    for is_models, group in itertools.groupby(messages, lambda each: each.role == "assistant"):
+        items = list(group)
+        if is_models:
+            content = "\n".join(each.content for each in items if each.content)
+            reasoning = "\n".join(each.reasoning for each in items if each.reasoning)
+            calls = tuple(call for each in items for call in each.tool_calls)
+            items = [Message("assistant", content, reasoning, calls)]
+        turns += items
     return turns

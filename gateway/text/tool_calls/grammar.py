@@ -105,7 +105,7 @@ class _ArgumentRules:
         schema = constraints(schema)
         if len(self._names) > MAX_OPTIONS:
             raise InputError(f"The schema of {self._tool.name} has too many choices to enforce.")
-        if (key := (write.__name__, json.dumps(schema))) not in self._names:
+        if (key := (write.__name__, self._lark.text_of(schema))) not in self._names:
             self._names[key] = self._lark.new_name()
             self._queue.append((self._names[key], write, schema))
         return self._names[key]

@@ -11,13 +11,15 @@ from hypothesis import strategies as st
 
 from evener.errors import InputError
 from evener.rpc.auth import Credentials
-from gateway.api.middleware import (
+from gateway.api.limits import (
     MAX_BODY_BYTES,
+    MAX_CONTAINERS,
     MAX_DEPTH,
+    MAX_STRINGS,
     MAX_VALUES,
     BodyLimiter,
-    add_middleware,
 )
+from gateway.api.middleware import add_middleware
 from gateway.api.origins import parse_origin
 
 APP = "https://chat.example.org"
@@ -113,6 +115,8 @@ def test_an_origin_is_read_as_a_browser_writes_it():
         ({"content-length": str(MAX_BODY_BYTES + 1)}, b'"', b"a", 413, 0),
         ({}, b'"', b"a", 413, MAX_BODY_BYTES // 2**16),
         ({}, b"[", b"0,", 413, 2 * MAX_VALUES // 2**16),
+        ({}, b"[", b'"a",', 413, 1 + 4 * MAX_STRINGS // 2**16),
+        ({}, b"[", b"[], ", 413, 4 * MAX_CONTAINERS // 2**16),
         ({}, b"[", b'{"":', 400, 1),
     ],
 )

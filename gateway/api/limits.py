@@ -1,0 +1,94 @@
+"""How large a request may be, so that no one request stalls the streams of others."""
+
+import asyncio
+import ctypes
+import gc
+from itertools import accumulate
+
+from google.protobuf.message import Message
+
+from evener.errors import InputError, TooLargeError
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 2**21  # parsed, each takes some thirty times the bytes that it was sent in
+# Each of these may cost microseconds of Python.
+MAX_STRINGS = 2**18  # keys included
+MAX_CONTAINERS = 2**16
+# Some two million tokens. Parsed, a message may take fifty times its size, before any check.
+MAX_GRPC_BYTES = 8 * 2**20
+
+_LARGE_BYTES = 2**19
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+
+
+def check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        raise TooLargeError(f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+
+
+class BodyLimiter:
+    """Follows JSON in parts, wherever they are cut. Whether it is valid is left to the parser."""
+
+    def __init__(self) -> None:
+        self._bytes = self._values = self._containers = self._depth = self._quotes = 0
+        self._open_escape = b""
+
+    def add(self, part: bytes) -> None:
+        self._bytes += len(part)
+        check_size(self._bytes)
+        if b"\0" in part:  # the parser would take UTF-16, whose quotes cannot be followed here
+            raise InputError("The body must be JSON in UTF-8.")
+        structure = self._outside_strings(part)
+        self._values += sum(map(structure.count, b",[{"))
+        if self._values > MAX_VALUES:
+            raise TooLargeError(f"The body holds more than the limit of {MAX_VALUES:,} values.")
+        brackets = structure.replace(b",", b"")
+        self._containers += sum(map(brackets.count, b"[{"))
+        if self._containers > MAX_CONTAINERS or self._quotes // 2 > MAX_STRINGS:
+            raise TooLargeError(
+                f"The body holds more than the limit of {MAX_CONTAINERS:,} arrays and objects, or "
+                f"of {MAX_STRINGS:,} strings."
+            )
+        depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=self._depth))
+        self._depth = depths[-1]
+        if max(depths) > MAX_DEPTH:
+            raise InputError(f"The body nests deeper than the limit of {MAX_DEPTH} levels.")
+
+    def _outside_strings(self, part: bytes) -> bytes:
+        """The brackets and commas of `part` that no string holds."""
+        text = (self._open_escape + part).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._open_escape = b"\\" if text.endswith(b"\\") else b""
+        runs = text.translate(None, _NOT_STRUCTURE).split(b'"')
+        outside = runs[self._quotes % 2 :: 2]
+        self._quotes += len(runs) - 1
+        return b"".join(outside)
+
+
+def check_message(request: Message) -> None:
+    """Holds a gRPC request to a body's limits."""
+    messages, values = [request], 0
+    for message in messages:  # which grows
+        for field, value in message.ListFields():
+            items = [value] if isinstance(value, Message | str | int | float) else value
+            is_nested = field.message_type and not field.message_type.GetOptions().map_entry
+            values += len(items)
+            if values > MAX_VALUES or (is_nested and len(messages) + len(items) > MAX_CONTAINERS):
+                raise TooLargeError(
+                    f"The request holds more than the limit of {MAX_VALUES:,} values, or of "
+                    f"{MAX_CONTAINERS:,} messages."
+                )
+            if is_nested:
+                messages += items
+
+
+def release_memory(request_bytes: int) -> None:
+    """After a large request. A refusal's traceback is a cycle, and glibc keeps what is freed."""
+
+    def release() -> None:
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+
+    if request_bytes > _LARGE_BYTES:
+        asyncio.get_running_loop().call_later(0.05, release)
