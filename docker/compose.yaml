@@ -32,7 +32,7 @@ x-worker: &worker
   <<: *service
   # The planner knows by their common name that workers share one host's cores and RAM.
   hostname: evener
-  command: [worker, --listen, "0.0.0.0:50051", --allow-model, *model]
+  command: [worker, --listen, "0.0.0.0:50051", --allow-model, *model, --exit-on-fault]
   environment:
     <<: *environment
     EVENER_THREADS: ${EVENER_THREADS:-2}

@@ -7,6 +7,9 @@ signature, struct and constant here to ggml's headers.
 import ctypes
 import enum
 import importlib.util
+import time
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -119,7 +122,7 @@ SIGNATURES = {
     "b:p": "is_contiguous",
     "i:p": "graph_n_nodes backend_sched_get_n_splits",
     "p:p": "backend_buffer_get_base backend_dev_backend_reg backend_dev_buffer_type "
-    "backend_dev_host_buffer_type backend_event_new",
+    "backend_dev_host_buffer_type backend_event_new set_abort_callback",
     "s:p": "op_desc backend_buft_name backend_reg_name",
     "v:p": "free set_output backend_free backend_synchronize backend_buffer_free "
     "backend_event_free backend_event_synchronize backend_sched_free backend_sched_reset",
@@ -191,14 +194,49 @@ def _bind() -> SimpleNamespace:
     return SimpleNamespace(**functions)
 
 
+_RECENT_S = 5.0
+_errors = deque[tuple[float, str]](maxlen=4)  # the latest that ggml logged, and when
+_handlers: list[object] = []  # which C holds no reference to
+
+
 @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)  # type: ignore[untyped-decorator]
 def _forward_log(level: int, text: bytes, _: int) -> None:
     if level in (LOG_LEVEL_WARN, LOG_LEVEL_ERROR):
-        log.warning("ggml reports", message=text.decode(errors="replace").strip())
+        message = text.decode(errors="replace").strip()
+        log.warning("ggml reports", message=message)
+        if level == LOG_LEVEL_ERROR:
+            _errors.append((time.monotonic(), message))
 
 
 lib = _bind()
 lib.log_set(_forward_log, None)
+
+
+def with_logged_errors(failure: str) -> str:
+    """ggml logs the cause of a failure just before it, and then says only "CUDA error"."""
+    recent = [message for at_s, message in _errors if time.monotonic() - at_s < _RECENT_S]
+    return "; ".join([*recent, failure])
+
+
+def before_abort(tell: Callable[[str], object]) -> None:
+    """Pass on ggml's last words, on the thread that is about to end the process."""
+
+    def on_abort(message: bytes) -> None:
+        tell(with_logged_errors(message.decode(errors="replace").rpartition("/src/")[2]))
+
+    def on_terminate() -> None:  # how Vulkan's back end ends, with a lost device for one
+        tell(with_logged_errors("an uncaught C++ exception, which the worker's log names"))
+        usual_terminate()
+
+    terminate_handler = ctypes.CFUNCTYPE(None)
+    _handlers[:] = (
+        ctypes.CFUNCTYPE(None, ctypes.c_char_p)(on_abort),
+        terminate_handler(on_terminate),
+    )
+    lib.set_abort_callback(_handlers[0])
+    set_terminate = ctypes.CDLL("libstdc++.so.6")["_ZSt13set_terminatePFvvE"]
+    set_terminate.restype = terminate_handler
+    usual_terminate = set_terminate(_handlers[1])
 
 
 def device_props(device: int) -> DeviceProps:

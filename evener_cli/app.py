@@ -1,12 +1,10 @@
-"""The `evener` command. Each subcommand imports its service only when it runs."""
+"""The subcommands of `evener`. Each imports its service only when it runs."""
 
-import sys
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from evener.errors import EvenerError
 from evener_cli.commands.bench import bench
 from evener_cli.commands.gateway import gateway
 from evener_cli.commands.health import health
@@ -19,7 +17,6 @@ from evener_cli.commands.setup import setup
 from evener_cli.commands.worker import worker
 from evener_cli.flags.config_file import with_config_flag
 from evener_cli.flags.llama_server import refuse_llama_server_flags
-from evener_cli.processes.lifetime import exit_with_parent
 
 
 class _Command(TyperCommand):
@@ -54,11 +51,3 @@ _VERSION = typer.Option("--version", callback=_print_version, help="Print the ve
 @app.callback()
 def _common(version: Annotated[bool, _VERSION] = False) -> None:
     pass
-
-
-def main() -> None:
-    exit_with_parent()
-    try:
-        app()
-    except EvenerError as error:
-        sys.exit(f"evener: {error}")

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import resource
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import NoReturn
+
+import structlog
 
 from evener.rpc.address import Address
 from evener.rpc.server import Server
@@ -12,6 +15,10 @@ from gateway.api.app import http_server
 from gateway.api.grpc import gateway_server
 from gateway.engine.engine import Engine
 from gateway.settings import Settings
+
+_OWN_FILES = 64  # about what a gateway has open for itself and for the clients in its slots
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Gateway:
 @contextlib.asynccontextmanager
 async def open_gateway(settings: Settings, rest: Address, grpc: Address) -> AsyncIterator[Gateway]:
     """Listen at once, and load the model in the background."""
+    _check_open_file_limit(settings)
     engine = Engine(settings)
     rest_server = http_server(engine)
     with rest.listen() as listener:
@@ -46,3 +54,14 @@ async def open_gateway(settings: Settings, rest: Address, grpc: Address) -> Asyn
 async def _report_health(engine: Engine, server: Server) -> None:
     async for is_ready in engine.watch_readiness():
         await server.set_serving(is_ready)
+
+
+def _check_open_file_limit(settings: Settings) -> None:
+    """The event loop drops, without a word, a connection that it has no descriptor for."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = _OWN_FILES + settings.policy.max_queue
+    if limit < needed:
+        log.warning(
+            f"only {limit} files may be open, and --max-queue needs {needed}, so "
+            "some clients will be cut off; raise `ulimit -n` or LimitNOFILE"
+        )

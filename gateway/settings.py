@@ -29,6 +29,7 @@ class Intervals:
     replan_s: float = 5.0  # to plan, after any other failure
     # To call a worker whose stage failed to load twice in a row, three times, and so on.
     backoff_s: tuple[float, ...] = (5, 10, 20, 40, 80, 160, 320)
+    turn_s: float = 60.0  # to time a worker's device, while another's is still being timed
     review_s: float = 20.0  # to compare the plan in force with the timings so far
 
 

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 import structlog
 
+from evener.checkpoint.open_files import OpenFiles
 from evener.pipeline.decode_loop import Drafts, Draws
 from evener.pipeline.step import (
     Command,
@@ -53,11 +54,16 @@ class ModelRunner:
         self._proposer = Proposer(self._history, drafts, mtp)
         self._states: Floats | None = None  # the last decode step's, for the draft layer
         self._loaded_tokens: dict[int, int] = {}  # by each slot's last load
+        self._files = OpenFiles(x.path for each, _ in models for x in each.tensors.values())
         self.non_finite_steps = 0
 
     def check(self, step: Step) -> None:
         """Refuse a step that cannot run after those checked so far. Else it must then be run."""
         self._validator.enter(step)
+
+    def check_files(self) -> None:
+        """Raises if the weights have changed, and with them whatever was computed since."""
+        self._files.check()
 
     def run(
         self, step: Step, x: Floats | None, all_logits: bool = False

@@ -1,11 +1,9 @@
 """The Worker servicer: gRPC on the event loop, and one thread that loads and computes."""
 
 import asyncio
-import contextvars
 import functools
 import gc
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +13,14 @@ import structlog
 from evener.checkpoint.draft import AUTO
 from evener.checkpoint.fingerprint import fingerprint
 from evener.checkpoint.locate import canonical
-from evener.errors import BusyError, DeniedError, InputError, NoRoomError, UnavailableError
+from evener.errors import (
+    BusyError,
+    DeniedError,
+    DeviceError,
+    InputError,
+    NoRoomError,
+    UnavailableError,
+)
 from evener.pipeline import wire
 from evener.pipeline.stage_spec import PROTOCOL_VERSION, StageSpec
 from evener.pipeline.step import StepReport
@@ -25,12 +30,14 @@ from evener.rpc.convert import from_message, to_message
 from evener.rpc.server import Context, Server
 from evener.v1 import inventory_pb2, step_pb2, worker_pb2, worker_pb2_grpc
 from worker_svc.backends.interface import OutOfMemoryError
-from worker_svc.hardware import DeviceChoice, Hardware, open_hardware
+from worker_svc.compute_thread import ComputeThread
+from worker_svc.hardware import DeviceChoice, Gpu, Hardware, open_hardware
 from worker_svc.links import Link, open_link, serve_local_feed
 from worker_svc.loader import load_stage, no_room
 from worker_svc.probe.hop import probe_hop
 from worker_svc.probe.speeds import ServedModel, Speeds, measure, with_speeds
 from worker_svc.step_loop import Outlets, StepLoop
+from worker_svc.watchdog import HANG_S, Watchdog
 
 log = structlog.get_logger()
 
@@ -42,10 +49,14 @@ def worker_server(
     device: DeviceChoice | None = None,
     credentials: Credentials = OPEN,
     burst_threads: int | None = None,
+    hang_s: float = HANG_S,
 ) -> "WorkerServer":
     """With no `allowed_models`, the worker loads any model that it is asked for."""
     hardware = open_hardware(device or DeviceChoice(), threads, burst_threads)
-    servicer = _Servicer(hardware, {canonical(model) for model in allowed_models}, credentials)
+    watchdog = Watchdog(
+        hang_s, lambda: hardware.uploader.sent_bytes if isinstance(hardware, Gpu) else 0
+    )
+    servicer = _Servicer(hardware, watchdog, set(map(canonical, allowed_models)), credentials)
     return WorkerServer(address, servicer, credentials)
 
 
@@ -53,7 +64,15 @@ class WorkerServer(Server):
     def __init__(self, address: Address, servicer: "_Servicer", credentials: Credentials) -> None:
         register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, servicer)
         super().__init__(address, "evener.v1.Worker", register, credentials)
-        self._servicer = servicer
+        self._servicer, self.watchdog = servicer, servicer.watchdog
+
+    async def __aenter__(self) -> Server:
+        self._watching = asyncio.create_task(self.watchdog.run())
+        return await super().__aenter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._watching.cancel()
+        await super().__aexit__()
 
     async def drain(self) -> None:
         """Take no new stage, and work on until the gateway lets go of the one that is loaded."""
@@ -74,11 +93,15 @@ class _LoadedStage:
 
 class _Servicer:
     def __init__(
-        self, hardware: Hardware, allowed_models: set[str], credentials: Credentials
+        self,
+        hardware: Hardware,
+        watchdog: Watchdog,
+        allowed_models: set[str],
+        credentials: Credentials,
     ) -> None:
         self._hardware, self._allowed_models = hardware, allowed_models
         self._credentials = credentials
-        self._compute = ThreadPoolExecutor(1, "compute")
+        self.watchdog, self._compute = watchdog, ComputeThread(watchdog)
         self._measuring: asyncio.Future[Speeds] | None = None
         self._measured_on: ServedModel | None = None
         self._loaded: _LoadedStage | None = None
@@ -101,6 +124,8 @@ class _Servicer:
             held.call.cancel()
             await asyncio.wait([held.call])
         self._check_free_for(request.model)
+        # The gateway describes its workers in turn, so any wait for this one's device comes here.
+        await self._compute.run(lambda: None)
         ours = await asyncio.to_thread(fingerprint, request.model, fetch=True)
         return worker_pb2.JoinResponse(
             protocol=request.protocol, checkpoint=to_message(ours, worker_pb2.Fingerprint)
@@ -115,8 +140,9 @@ class _Servicer:
             self._measuring, self._measured_on = None, model
         speeds = await self._speeds()
         if not self._loaded:
-            await self._on_compute_thread(gc.collect)
-        inventory = with_speeds(self._hardware.inventory(), speeds)
+            await self._compute.run(gc.collect)
+        # Off the event loop, since it asks the driver, which may hang.
+        inventory = with_speeds(await asyncio.to_thread(self._hardware.inventory), speeds)
         return worker_pb2.DescribeResponse(inventory=to_message(inventory, inventory_pb2.Inventory))
 
     async def ProbeHop(
@@ -150,11 +176,13 @@ class _Servicer:
             raise no_room(spec, error) from None
         finally:
             self._loaded = loaded.steps = None
-            self._compute.submit(gc.collect)  # gives back its memory, for the next plan to count on
+            self._compute.run_later(gc.collect)  # gives back its memory, for the next plan
 
     def _check_free_for(self, model: str) -> None:
         if self._allowed_models and canonical(model) not in self._allowed_models:
             raise DeniedError(f"This worker may not load {model}. Add it with --allow-model.")
+        if self.watchdog.fault:
+            raise DeviceError(self.watchdog.fault)
         if self._is_leaving:
             raise UnavailableError("It is stopping.")
         if self._loaded:
@@ -166,13 +194,13 @@ class _Servicer:
         if not self._measuring:
             self._measured_on = ServedModel(spec.model, spec.quantize, spec.kv)
         link_gbps = (await self._speeds()).h2d_gbps
-        runner = await self._on_compute_thread(load_stage, spec, self._hardware, link_gbps)
+        runner = await self._compute.run(load_stage, spec, self._hardware, link_gbps)
         if runner.model.is_last == bool(spec.next_worker):
             raise InputError("Every stage but the last needs a next worker.")
         log.info("stage loaded", layers=f"{spec.first_layer}-{spec.end_layer - 1}")
 
         if runner.disk and runner.model.is_first:
-            for stored in await self._on_compute_thread(runner.disk.conversations):
+            for stored in await self._compute.run(runner.disk.conversations):
                 message = to_message(stored, worker_pb2.StoredConversation)
                 yield worker_pb2.StageEvent(stored=message)
 
@@ -187,8 +215,10 @@ class _Servicer:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
         outlets = Outlets(report, count_routing, link.send if link else None)
-        steps = StepLoop(runner, spec.overtake_share, outlets, self._hardware.use_cores)
-        tasks = [self._on_compute_thread(steps.run)]
+        steps = StepLoop(
+            runner, spec.overtake_share, outlets, self._hardware.use_cores, self.watchdog
+        )
+        tasks = [asyncio.create_task(self._compute.run_unwatched(steps.run))]
         tasks += [asyncio.create_task(link.watch())] if link else []
         for task in tasks:
             task.add_done_callback(events.put_nowait)  # they end only by failing
@@ -198,6 +228,8 @@ class _Servicer:
             while isinstance(event := await events.get(), worker_pb2.StageEvent):
                 yield event
             event.result()
+        except DeviceError:
+            raise
         except UnavailableError as error:
             yield worker_pb2.StageEvent(link_lost=str(error))
         finally:
@@ -244,8 +276,8 @@ class _Servicer:
 
     async def _speeds(self) -> Speeds:
         """Measured once for each model, and before any stage takes the compute thread."""
-        self._measuring = self._measuring or self._on_compute_thread(
-            measure, self._hardware, self._measured_on
+        self._measuring = self._measuring or asyncio.create_task(
+            self._compute.run(measure, self._hardware, self._measured_on)
         )
         try:
             return await asyncio.shield(self._measuring)
@@ -257,10 +289,6 @@ class _Servicer:
         except Exception:  # a fault of that model's, which the next call may not have
             self._measuring = self._measured_on = None
             raise
-
-    def _on_compute_thread(self, function: Any, *arguments: Any) -> asyncio.Future[Any]:
-        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-        return loop.run_in_executor(self._compute, context.run, function, *arguments)
 
 
 def _reports_event(reports: Sequence[StepReport]) -> worker_pb2.StageEvent:

@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from evener.pipeline.step import Lane, Step, StepReport
 from evener.pipeline.step_queue import StepQueue, TimeShare
 from evener.pipeline.wire import Activations
 from worker_svc.model_runner import ModelRunner
+from worker_svc.watchdog import Watchdog
 
 log = structlog.get_logger()
 
@@ -42,6 +43,7 @@ class _RunningStep:
     layers: Generator[None, None, Activations | None]
     arrived_s: float
     started_s: float | None = None
+    slowest_layer_s: float = 0.0
     figures: Counter[str] = field(default_factory=Counter)  # the report's, by name
 
 
@@ -60,9 +62,12 @@ class StepLoop:
         overtake_share: float,
         outlets: Outlets,
         use_cores: Callable[[bool], None],
+        watchdog: Watchdog,
     ) -> None:
         """`use_cores` is told whether the step that is about to run is alone in the pipeline."""
         self.runner, self._outlets, self._use_cores = runner, outlets, use_cores
+        self._watchdog = watchdog
+        self._layer_s: dict[Hashable, float] = {}  # the slowest of the last step of each `_kind`
         self._share = TimeShare(overtake_share)
         self._queue = StepQueue[_RunningStep](runner.limits.slots)
         self._changed = threading.Condition()
@@ -98,7 +103,8 @@ class StepLoop:
                     self._send_reports()
                 self._send_routing()
         finally:
-            self.runner.backend.close()
+            with self._watchdog.watching():
+                self.runner.backend.close()
 
     def _wait(self) -> dict[Lane, _RunningStep] | None:
         timeout_s = _REPORT_PERIOD_S if self._unreported else _ROUTING_PERIOD_S
@@ -126,11 +132,15 @@ class StepLoop:
             meter.add(idle_ms=1e3 * max(0.0, running.arrived_s - self._free_since_s))
         paused_ms = max(0.0, 1e3 * (start_s - running.started_s) - running.figures["compute_ms"])
         self._use_cores(step.is_alone)
-        with meter.timing("compute_ms"):
+        kind = _kind(step)
+        with self._watchdog.watching(self._layer_s.get(kind)), meter.timing("compute_ms"):
             result = self._continue(running)
         running.figures.update(meter.take())
         self._free_since_s = time.perf_counter()
+        running.slowest_layer_s = max(running.slowest_layer_s, self._free_since_s - start_s)
         if result:
+            self._layer_s[kind] = running.slowest_layer_s
+            self.runner.check_files()
             queued_ms = 1e3 * (running.started_s - running.arrived_s)
             self._finish(step, result, queued_ms=queued_ms, paused_ms=paused_ms, **running.figures)
         return self._free_since_s - start_s
@@ -186,3 +196,9 @@ class StepLoop:
             return False
         first_stage(next_pass(step, result.draws, result.drafts), None)
         return True
+
+
+def _kind(step: Step) -> Hashable:
+    """Steps of a kind run the same kernels, and take within a few times as long as each other."""
+    depth = max((row.position for row in step.rows), default=0)
+    return step.lane is Lane.DECODE, step.tokens.bit_length(), depth.bit_length() // 2

@@ -11,6 +11,8 @@ import platformdirs
 # The CRC-32 of any bytes that end in the CRC-32 of those before.
 _SEALED_CRC = 0x2144DF1C
 
+_partials: set[Path] = set()  # being written by this process
+
 
 def cache_dir() -> Path:
     return Path(os.environ.get("EVENER_CACHE_DIR") or platformdirs.user_cache_dir("evener"))
@@ -23,12 +25,20 @@ def replacing(path: Path, writer: object = "") -> Iterator[Path]:
     Processes that may write `path` at the same time each give their own `writer`.
     """
     partial = path.with_suffix(f".partial{writer}")
+    _partials.add(partial)
     try:
         yield partial
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
+        partial.unlink(missing_ok=True)
+        _partials.discard(partial)
+
+
+def remove_partials() -> None:
+    """For a process that ends without waiting for the threads that are `replacing` files."""
+    for partial in list(_partials):
         partial.unlink(missing_ok=True)
 
 

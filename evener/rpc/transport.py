@@ -27,5 +27,6 @@ STATUS_CODES: dict[type[errors.EvenerError], grpc.StatusCode] = {
     errors.DeniedError: grpc.StatusCode.PERMISSION_DENIED,
     errors.NoRoomError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.BusyError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.DeviceError: grpc.StatusCode.ABORTED,
     errors.EvenerError: grpc.StatusCode.UNAVAILABLE,
 }

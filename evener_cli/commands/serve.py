@@ -49,6 +49,7 @@ def serve(
     threads: Annotated[
         int | None, option("threads", "The most CPU threads of each stage.", "N", "Service")
     ] = None,
+    hang_s: flags.HangS = 30,
     workers: Annotated[
         str | None, option("workers", "Use these running workers.", "HOST:PORT,...", "Service")
     ] = None,
@@ -81,6 +82,7 @@ def serve(
     serving.policy()
     requests.defaults()
     check_range("--threads", threads, 1, 512)
+    check_range("--hang-s", hang_s, 0, 86_400)
     if workers and threads:
         raise InputError("--workers uses running workers. Give --threads to each of those.")
     options = serving.plan_options(use_all_devices=True)
@@ -104,6 +106,8 @@ def serve(
     inside = environment(dataclasses.replace(cluster, cluster_token=token))
     to_all = [
         *allowing(model, serving.wanted_draft),
+        f"--hang-s={hang_s}",
+        "--exit-on-fault",
         *([f"--threads={threads}"] if threads else []),
     ]
 

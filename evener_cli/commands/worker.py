@@ -1,15 +1,21 @@
 """`evener worker`."""
 
+import asyncio
+import contextlib
 import os
+import time
 from typing import Annotated, Literal
 
-from evener.errors import InputError
+from evener.errors import DeviceError, InputError
 from evener.records import check_range
+from evener.rpc.tasks import first_of
 from evener_cli import flags
 from evener_cli.flags import option
 from evener_cli.flags.access import ClusterFlags, Insecure
 from evener_cli.flags.groups import with_flag_groups
-from evener_cli.processes.lifetime import run_until_signalled, serve_grpc
+from evener_cli.processes.lifetime import exit_now, run_until_signalled, serve_grpc
+
+_LAST_WORDS_S = 0.5  # for them to reach the gateway, before the process ends
 
 
 @with_flag_groups
@@ -38,6 +44,13 @@ def worker(
         float | None,
         option("emulate-link-gbps", "Pace an emulated card's link, in GB/s.", "B", "Device"),
     ] = None,
+    hang_s: flags.HangS = 30,
+    exit_on_fault: Annotated[
+        bool,
+        option(
+            "exit-on-fault", "End once the device hangs or fails, to be restarted.", None, "Device"
+        ),
+    ] = False,
     allow_model: Annotated[
         list[str] | None,
         option("allow-model", "Load only this model. May be repeated.", "ID|PATH", "Access"),
@@ -50,6 +63,7 @@ def worker(
     if not (address.is_loopback or allow_model):
         raise InputError("A worker beyond loopback needs --allow-model, to name what it may load.")
     check_range("--memory-gib", memory_gib, 0.001, 1024)
+    check_range("--hang-s", hang_s, 0, 86_400)
     check_range("--emulate-link-gbps", emulate_link_gbps, 0.002, 500)
     if emulate_link_gbps and not (device == "cpu" and memory_gib):
         raise InputError("--emulate-link-gbps needs --device cpu and --memory-gib.")
@@ -61,6 +75,7 @@ def worker(
 
     # Idle threads otherwise spin for milliseconds, on cores that other services need between steps.
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+    from evener import ggml
     from evener.logs import configure_logs
     from worker_svc.hardware import DeviceChoice
     from worker_svc.probe.host import usable_cores
@@ -75,8 +90,26 @@ def worker(
             choice,
             cluster.credentials(),
             burst_threads,
+            hang_s,
         )
-        await serve_grpc("worker", server, server.drain)
+        loop = asyncio.get_running_loop()
+
+        def tell_gateway(last_words: str) -> None:
+            loop.call_soon_threadsafe(server.watchdog.lose_device, last_words)
+            time.sleep(_LAST_WORDS_S)
+
+        async def until_fault() -> None:
+            with contextlib.suppress(DeviceError):
+                await server.watchdog.raise_fault()
+            await asyncio.sleep(3 * _LAST_WORDS_S)  # an abort ends it sooner, and logs more
+
+        ggml.before_abort(tell_gateway)
+        with contextlib.suppress(asyncio.CancelledError):
+            await first_of(
+                serve_grpc("worker", server, server.drain),
+                *([until_fault()] if exit_on_fault else []),
+            )
+        exit_now(1 if server.watchdog.fault else 0)
 
     configure_logs("worker", log_level)
     run_until_signalled(main())

@@ -69,3 +69,7 @@ LogLevel = Annotated[
 GrpcPort = Annotated[
     int, option("grpc-port", "The port for gRPC clients; 0 takes any.", "PORT", "Service")
 ]
+HangS = Annotated[
+    float,
+    option("hang-s", "A device with no progress for this long is hung. 0 waits.", "S", "Service"),
+]

@@ -64,7 +64,7 @@ def _client(url: str, clients: Credentials) -> httpx.AsyncClient:
 
 async def _show_plan(client: httpx.AsyncClient, console: Console) -> None:
     activity = "Measuring the devices, planning, and loading the stages"
-    with console.status(activity), ProgressLines(console, activity) as lines:
+    with console.status(activity, spinner="line"), ProgressLines(console, activity) as lines:
         lines.show()
         while not (reply := await client.get("/v1/plan")).is_success:  # noqa: ASYNC110
             await asyncio.sleep(0.1)

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import uvloop
 
@@ -29,6 +29,14 @@ def exit_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if str(os.getppid()) != parent:
             sys.exit(1)
+
+
+def exit_now(status: int) -> NoReturn:
+    """An ordinary exit joins every thread, and one that waits on a hung card never ends."""
+    from evener.checkpoint.disk_cache import remove_partials
+
+    remove_partials()
+    os._exit(status)
 
 
 def announce(service: str, address: Address) -> None:

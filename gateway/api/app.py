@@ -1,6 +1,7 @@
 """The REST application, and the HTTP server that runs it."""
 
 import contextlib
+import socket
 import ssl
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -19,6 +20,8 @@ from gateway.engine.engine import Engine
 
 # For the OpenAPI document alone: the middleware checks the key.
 _KEY = HTTPBearer(auto_error=False, description="The --api-key, if the gateway has one.")
+# The kernel holds this much for a slow reader, which leaves room in its buffer for a last event.
+_UNSENT_BYTES = 2**15
 
 
 def create_app(engine: Engine) -> FastAPI:
@@ -49,6 +52,19 @@ class _RestServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the command handles them
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        for listener in sockets or ():
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Let each stream's last event into the kernel, which delivers it after we have gone."""
+        for connection in self.server_state.connections:
+            with contextlib.suppress(OSError):
+                connected = connection.transport.get_extra_info("socket")
+                connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2**30)
+        await super().shutdown(sockets)
 
 
 def http_server(engine: Engine) -> uvicorn.Server:

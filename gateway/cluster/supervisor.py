@@ -24,6 +24,7 @@ from gateway.cluster.profiles import ProfileStore
 from gateway.cluster.state_machine import Do, Phase, Switch
 from gateway.cluster.workers import WorkerRegistry
 from gateway.monitoring.metrics import Metrics
+from gateway.monitoring.status import LostWorker
 from gateway.settings import Settings
 
 STOPPED_EARLY = "The gateway stopped before the reply ended."
@@ -79,10 +80,23 @@ class Supervisor:
         reasons = dict.fromkeys([self._state.reason, *map(self._why_absent, self._workers.absent)])
         return " ".join(f"{reason.rstrip('.')}." for reason in reasons)
 
+    @property
+    def lost_workers(self) -> tuple[LostWorker, ...]:
+        workers = self._workers
+        return tuple(
+            LostWorker(
+                device=self._replanner.ids.get(worker, ""),
+                address=str(worker),
+                reason="It could not be reached." if _is_unreachable(error) else str(error),
+                is_back=worker in workers.present,
+            )
+            for worker, error in (workers.absent | workers.losses).items()
+        )
+
     def _why_absent(self, worker: Address) -> str:
         """In words, by the name that plans give its stage. gRPC's own account is in the log."""
         error, name = self._workers.absent[worker], self._replanner.ids.get(worker)
-        if not isinstance(error, UnavailableError):
+        if not _is_unreachable(error):
             return f"Stage {name} is left out. {error}" if name else str(error)
         if name:
             return f"Stage {name} is lost: its worker, at {worker}, cannot be reached."
@@ -168,6 +182,7 @@ class Supervisor:
             await deployment.load()
         except EvenerError as error:
             self._moves.fail(error)
+            self._workers.losses[deployment.pipeline.failed_worker] = error
             return machine.LoadFailed(deployment.pipeline.failed_worker, error)
         if self._moves.is_under_way:
             self._replanner.adopt(self._plan)
@@ -185,6 +200,7 @@ class Supervisor:
             await self._core.run(self._deployment)
         except EvenerError as error:
             self._metrics.pipeline_lost()
+            self._workers.losses[self._deployment.pipeline.failed_worker] = error
             return machine.Lost(error)
         return machine.Retired()
 
@@ -240,3 +256,8 @@ class Supervisor:
                 considered.update(candidate.addresses.values())
             if has_newcomer():
                 await asyncio.sleep(self._settings.intervals.replan_s)
+
+
+def _is_unreachable(error: EvenerError) -> bool:
+    """Any other error is in the worker's own words."""
+    return type(error) is UnavailableError

@@ -9,7 +9,7 @@ import structlog
 
 from evener.checkpoint.fingerprint import Fingerprint
 from evener.checkpoint.locate import canonical
-from evener.errors import EvenerError, InputError, UnavailableError
+from evener.errors import DeviceError, EvenerError, InputError, UnavailableError
 from evener.pipeline.stage_spec import PROTOCOL_VERSION
 from evener.planning.inventory import Inventory
 from evener.rpc.address import Address
@@ -19,7 +19,7 @@ from evener.v1 import worker_pb2, worker_pb2_grpc
 from gateway.cluster.state_machine import is_transient
 from gateway.settings import Settings
 
-_DESCRIBE_TIMEOUT_S = 900  # a worker first finishes loading any stage that it was asked for
+_DESCRIBE_TIMEOUT_S = 900  # a worker may first have to quantise the model
 
 log = structlog.get_logger()
 
@@ -28,6 +28,7 @@ class WorkerRegistry:
     def __init__(self, settings: Settings, checkpoint: Fingerprint) -> None:
         self.present: dict[Address, Inventory] = {}  # each as it was while it held no stage
         self.absent: dict[Address, EvenerError] = {}  # and why, once that is known
+        self.losses: dict[Address, EvenerError] = {}  # the cause of each one's latest
         self._settings = settings
         # What every worker must hold, and whose it is.
         self._checkpoint, self._checkpoint_owner = checkpoint, "the gateway"
@@ -36,7 +37,7 @@ class WorkerRegistry:
         self._backing_off: set[Address] = set()
         self._changed = asyncio.Event()
         self._is_starting = True  # meanwhile, an error that will last is raised, and not logged
-        # One at a time, since workers on a host would disturb each other's timings.
+        # In turn, since workers on a host would disturb each other's timings.
         self._describing = asyncio.Lock()
 
     async def wait_for_all(self) -> None:
@@ -112,6 +113,8 @@ class WorkerRegistry:
                 if is_news and (is_transient(error) or not self._is_starting):
                     log.warning("waiting for a worker", reason=str(error))
                 self.absent[worker] = error
+                if isinstance(error, DeviceError):
+                    self.losses[worker] = error
                 intervals = self._settings.intervals
                 pause_s = (
                     intervals.worker_retry_s
@@ -140,8 +143,16 @@ class WorkerRegistry:
                 joined = await stub.Join(request)  # no deadline, as it may download the model
                 self._verify(worker, joined)
                 async with self._describing:
-                    described = await stub.Describe(served, timeout=_DESCRIBE_TIMEOUT_S)
-        return from_message(described.inventory, Inventory)
+                    described = stub.Describe(served, timeout=_DESCRIBE_TIMEOUT_S)
+                    await self._take_turn(described)
+                return from_message((await described).inventory, Inventory)
+
+    async def _take_turn(self, call: grpc.aio.Call) -> None:
+        """Wait for the call, but not for so long that a silent worker holds up the others."""
+        has_ended = asyncio.Event()
+        call.add_done_callback(lambda _: has_ended.set())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(has_ended.wait(), self._settings.intervals.turn_s)
 
     def _verify(self, worker: Address, joined: worker_pb2.JoinResponse) -> None:
         if joined.protocol != PROTOCOL_VERSION:
@@ -174,4 +185,6 @@ def _errors_of(worker: Address) -> Iterator[None]:
     except EvenerError as error:
         if str(error).startswith(peer):
             raise
+        if isinstance(error, DeviceError):
+            raise DeviceError(f"{peer} cannot serve. {error}") from None
         raise type(error)(f"{peer} refuses: {error}") from None

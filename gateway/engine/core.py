@@ -14,15 +14,10 @@ import structlog
 from evener.errors import BusyError, EvenerError, UnavailableError
 from evener.logs import new_request_id
 from gateway.cluster.deployment import Deployment
+from gateway.engine.crashes import CRASH_RESET_TOKENS, CrashRecords
 from gateway.monitoring.status import Status, queue_status, serving_status
 from gateway.scheduler.request import Output, Request
 from gateway.scheduler.scheduler import NO_PIPELINE, Policy, Scheduler
-
-# A request may be what kills a worker. It is given up at this many crashes in a row, and makes its
-# last try while the others are held back.
-MAX_CRASHES = 3
-# A request's crash count resets after this many new tokens.
-CRASH_RESET_TOKENS = 16
 
 OutputQueue = asyncio.Queue[Output | EvenerError]
 
@@ -34,6 +29,7 @@ class EngineCore:
         self._scheduler = Scheduler(NO_PIPELINE, policy)
         self._outputs: dict[str, OutputQueue] = {}  # of each of the scheduler's requests, by id
         self._added_s: dict[str, float] = {}  # of those that have yet to run, by id
+        self._crashes = CrashRecords()
         self._deployment: Deployment | None = None
         self._max_queue = policy.max_queue
         self._first_slots = 0
@@ -64,7 +60,8 @@ class EngineCore:
 
     def _schedule_and_send(self) -> None:
         if self._deployment:
-            for step in self._scheduler.schedule(admit_only=self._suspect()):
+            suspect = self._crashes.suspect() if self._scheduler.waiting else None
+            for step in self._scheduler.schedule(admit_only=suspect):
                 self._deployment.send(step)
                 for row in step.rows:
                     if added_s := self._added_s.pop(row.request_id, None):
@@ -145,27 +142,14 @@ class EngineCore:
         )
 
     def _record_crash(self, cause: EvenerError) -> None:
-        """Count a lost pipeline against each request that it had started."""
-        for request in [each for each in self._scheduler.requests.values() if each.started]:
-            request.crashes = _crashes_in_a_row(request) + 1
-            request.output_at_last_crash = request.output_tokens
-            if request.crashes == MAX_CRASHES:
-                log.error(
-                    "request given up, as the likely cause of the losses", request_id=request.id
-                )
-                reason = (
-                    f"The pipeline was lost {MAX_CRASHES} times in a row while it ran this "
-                    f"request, which is not tried again. {cause}"
-                )
-                self._fail(request.id, UnavailableError(reason))
-
-    def _suspect(self) -> Request | None:
-        """The request whose last try it is now. Of several, the shortest prompt goes first."""
-        if not self._scheduler.waiting:
-            return None
-        requests = self._scheduler.requests.values()
-        suspects = (each for each in requests if _crashes_in_a_row(each) == MAX_CRASHES - 1)
-        return min(suspects, key=lambda request: len(request.prompt), default=None)
+        given_up = self._crashes.record(self._scheduler.positions_in_flight(CRASH_RESET_TOKENS))
+        for request, crashes in given_up.items():
+            log.error("request given up, as the likely cause of the losses", request_id=request.id)
+            reason = (
+                f"The pipeline was lost {crashes} times in a row while it ran this request, which "
+                f"is not tried again. {cause}"
+            )
+            self._fail(request.id, UnavailableError(reason))
 
     def _fail(self, request_id: str, error: EvenerError) -> None:
         self._outputs[request_id].put_nowait(error)
@@ -173,12 +157,8 @@ class EngineCore:
 
     def _remove(self, request_id: str) -> None:
         self._scheduler.cancel(request_id)
+        self._crashes.forget(request_id)
         del self._outputs[request_id]
         self._added_s.pop(request_id, None)
         if not self._outputs:
             self._is_idle.set()
-
-
-def _crashes_in_a_row(request: Request) -> int:
-    new_tokens = request.output_tokens - request.output_at_last_crash
-    return request.crashes if new_tokens < CRASH_RESET_TOKENS else 0

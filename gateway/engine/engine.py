@@ -18,7 +18,7 @@ from gateway.cluster.planning import rank
 from gateway.cluster.supervisor import STOPPED_EARLY, Supervisor
 from gateway.engine.core import EngineCore
 from gateway.engine.input_processor import GenerateRequest, InputProcessor
-from gateway.engine.output_processor import Generation
+from gateway.engine.output_processor import Generation, OpenGenerations
 from gateway.monitoring.metrics import Metrics
 from gateway.monitoring.status import Status
 from gateway.settings import Settings, servable_shape
@@ -49,6 +49,7 @@ class Engine:
         self._supervisor = Supervisor(
             settings, self.shape, self._core, self.metrics, on_change=self._changed.set
         )
+        self._open = OpenGenerations()
         self._is_draining = False
 
     async def run(self) -> NoReturn:
@@ -65,7 +66,7 @@ class Engine:
                 self.inputs.prepare, asked, request_id, self.context, arrived_s
             )
             self._check_accepting()
-            return Generation(request, processor, self._core, self.metrics)
+            return Generation(request, processor, self._core, self.metrics, self._open)
 
     async def generate_each(self, several: Sequence[GenerateRequest]) -> list[Generation]:
         """All of them, or none."""
@@ -100,12 +101,11 @@ class Engine:
         return self.serving.ranking
 
     async def drain(self) -> None:
-        """Refuse new requests, and give the open ones `drain_s` to finish."""
+        """Refuse new requests, and give the open ones `drain_s` to finish and be read."""
         log.info("draining")
         self._is_draining = True
         self._changed.set()
-        await self._core.wait_until_idle(self.settings.drain_s)
-        self._core.fail_all(UnavailableError(STOPPED_EARLY))
+        await self._open.cut_after(self.settings.drain_s, UnavailableError(STOPPED_EARLY))
         await self._core.close_disk_cache()
 
     @property
@@ -126,7 +126,12 @@ class Engine:
 
     def status(self) -> Status:
         reason = self._why_not_ready
-        return dataclasses.replace(self._core.status(), ready=not reason, reason=reason)
+        return dataclasses.replace(
+            self._core.status(),
+            ready=not reason,
+            reason=reason,
+            lost_workers=self._supervisor.lost_workers,
+        )
 
     async def watch_readiness(self) -> AsyncIterator[bool]:
         """Whether the gateway is ready, each time that may have changed. For one reader."""

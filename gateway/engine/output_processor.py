@@ -1,6 +1,7 @@
 """Turns a request's tokens into the events that every API renders, in a task of its own."""
 
 import asyncio
+import contextlib
 import dataclasses
 import time
 from collections.abc import AsyncIterator
@@ -76,7 +77,12 @@ class Generation:
     """
 
     def __init__(
-        self, request: Request, processor: OutputProcessor, core: EngineCore, metrics: Metrics
+        self,
+        request: Request,
+        processor: OutputProcessor,
+        core: EngineCore,
+        metrics: Metrics,
+        opened: "OpenGenerations",
     ) -> None:
         self._request, self._processor = request, processor
         self._core, self._metrics = core, metrics
@@ -86,6 +92,8 @@ class Generation:
         self._has_ended = False
         self.id, self.prompt_tokens = request.id, len(request.prompt)
         self.sampling = request.sampling
+        self._opened = opened
+        opened.add(self)
 
     @property
     def tokens(self) -> list[int]:
@@ -93,11 +101,21 @@ class Generation:
         return self._processor.tokens
 
     def cancel(self) -> None:
-        """Does nothing once the reply has ended."""
+        """Its reader is done with it. That ends the reply, unless it has ended."""
+        self._opened.discard(self)
         if not self._has_ended:
             log.info("request cancelled", request_id=self.id)
             self._task.cancel()
             self._end("cancelled")
+
+    def cut(self, error: EvenerError) -> None:
+        """Its reader gets `error` next, in place of all that it has yet to read."""
+        while not self._events.empty():
+            self._events.get_nowait()
+        self._events.put_nowait(error)
+        if not self._has_ended:
+            self._task.cancel()
+            self._end("failed")
 
     async def next_event(self) -> Delta | Finish:
         event = await self._events.get()
@@ -155,3 +173,28 @@ class Generation:
         self._has_ended = True
         self._metrics.request_ended(outcome, finish)
         self._core.abort(self._request)  # the core knows nothing of stop strings or of clients
+
+
+class OpenGenerations:
+    """Those that still have a reader. A slow one may be far behind a reply that has ended."""
+
+    def __init__(self) -> None:
+        self._generations: set[Generation] = set()
+        self._is_empty = asyncio.Event()
+        self._is_empty.set()
+
+    def add(self, generation: Generation) -> None:
+        self._generations.add(generation)
+        self._is_empty.clear()
+
+    def discard(self, generation: Generation) -> None:
+        self._generations.discard(generation)
+        if not self._generations:
+            self._is_empty.set()
+
+    async def cut_after(self, seconds: float, error: EvenerError) -> None:
+        """Returns sooner if all have been read."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._is_empty.wait(), seconds)
+        for generation in self._generations:
+            generation.cut(error)

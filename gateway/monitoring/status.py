@@ -104,6 +104,14 @@ class StageStatus:
 
 
 @dataclass(frozen=True)
+class LostWorker:
+    device: str
+    address: str
+    reason: str
+    is_back: bool
+
+
+@dataclass(frozen=True)
 class Status:
     ready: bool
     slots: tuple[SlotStatus, ...] = ()
@@ -122,6 +130,7 @@ class Status:
     kv_pool_tokens: int = 0
     kv_pool_used_tokens: int = 0
     stored_conversations: int = 0
+    lost_workers: tuple[LostWorker, ...] = ()
 
 
 class RunningMean:

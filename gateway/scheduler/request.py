@@ -55,8 +55,6 @@ class Request:
     def __post_init__(self) -> None:
         self.tokens = array("I", self.prompt)  # the prompt, then the output so far
         self.error: Exception | None = None  # an unexpected one, which ends this request alone
-        self.crashes = 0  # pipelines lost in a row while they ran this request
-        self.output_at_last_crash = 0  # tokens
         self.queued_ms = 0.0  # until its first step was sent
         self._reused_tokens = len(self.prompt)  # for its usage, which no replay or move may raise
         self.restart()

@@ -65,6 +65,8 @@ class Scheduler:
         self._decoding: list[Request] = []  # the one that has waited longest first
         self._piece: tuple[Request, int] | None = None  # whose is being sent, and where it ends
         self._in_flight = InFlight()
+        # Whether all that wait lack a slot or room, so that a token need not look at each of them.
+        self._is_blocked = False
         self._unsaved: list[int] = []  # slots
         self._hand_over: Literal["none", "due", "sent"] = "none"
         for request in self.requests.values():
@@ -76,6 +78,7 @@ class Scheduler:
         if request.may_reuse_cache:
             request.cached_tokens = self.kv.cached_prefix(request.tokens)
         self.waiting.append(request)
+        self._is_blocked = False
         self._in_flight.recall_loops()
 
     def cancel(self, request_id: str) -> None:
@@ -88,6 +91,7 @@ class Scheduler:
                 self._unsaved.append(request.slot)
             if self._piece and self._piece[0] is request:
                 self._piece = None
+            self._is_blocked = False
             self._in_flight.recall_loops()
 
     def hand_over(self) -> None:
@@ -105,6 +109,16 @@ class Scheduler:
     def has_disk_work(self) -> bool:
         is_due = self._hand_over == "due" or self._unsaved or self.kv.disk.dropped
         return bool(is_due) or self._in_flight.uses_disk
+
+    def positions_in_flight(self, decode_tokens: int) -> dict[Request, range]:
+        """Of each request. A decode step may have looped on by `decode_tokens`, unreported."""
+        spans: dict[Request, range] = {}
+        for step, requests in self._in_flight.steps.values():
+            for row, request in zip(step.rows, requests, strict=False):
+                tokens = decode_tokens if step.lane is Lane.DECODE else len(row.tokens)
+                start = spans[request].start if request in spans else row.position
+                spans[request] = range(start, row.position + tokens)
+        return {each: span for each, span in spans.items() if self.requests.get(each.id) is each}
 
     def schedule(self, admit_only: Request | None = None) -> list[Step]:
         """The steps to send now. With `admit_only`, all other waiting requests are held back."""
@@ -127,6 +141,7 @@ class Scheduler:
             if load := step.load:
                 self._finish_load(requests[0], load, report.loaded_tokens)
             self._in_flight.remove(step)
+            self._is_blocked = False
             return []
         draws, outputs = draws_by_row(step, report.sampled), list[Output]()
         self.drafted += step.drafts
@@ -171,7 +186,7 @@ class Scheduler:
         """Whether any is in flight, or could be before a request comes or goes."""
         if len(self._in_flight) > self._in_flight.in_lane[Lane.DECODE]:
             return True
-        if any(request.slot is not None for request in self.waiting):
+        if not self._is_blocked and any(request.slot is not None for request in self.waiting):
             return True
         has_slot = bool(self.waiting) and self.kv.has_free_slot
         return has_slot and self.kv.has_room(len(self.waiting[0].tokens))
@@ -205,6 +220,7 @@ class Scheduler:
         assert victim.slot is not None
         self._in_flight.add_commands(self.kv.preempt(victim.slot))
         victim.slot, victim.conversation.prefill_end = None, len(victim.tokens)
+        self._is_blocked = False
         if is_decoding:
             self._decoding.remove(victim)
             self.waiting.insert(0, victim)
@@ -213,6 +229,8 @@ class Scheduler:
     def _admit(self, only: Request | None) -> Request | None:
         """Give out slots, and prefill short prompts at once. Returns the long prompt to go next."""
         if only is None:
+            if self._is_blocked:
+                return None
             self._reorder_waiting()
         long_prefill, is_full = None, False
         for request in [each for each in self.waiting if only in (None, each)]:
@@ -234,7 +252,14 @@ class Scheduler:
                     self._prefill_chunk(request, lane, end)
             else:
                 long_prefill = long_prefill or request
+        may_wait = not (only or self._has_too_many_steps)
+        self._is_blocked = may_wait and all(each.slot is None for each in self.waiting)
         return long_prefill
+
+    @property
+    def _has_too_many_steps(self) -> bool:
+        """Cancelled requests leave steps behind, and the stages take only so many."""
+        return len(self._in_flight) >= 16 + 3 * self._capacity.slots
 
     def _reorder_waiting(self) -> None:
         """Move each request ahead of the much longer ones just before it.
@@ -261,8 +286,7 @@ class Scheduler:
 
     def _allocate(self, request: Request) -> bool:
         """Find it a slot and room: free ones, or those of a prefill which it has bypassed."""
-        # Cancelled requests leave steps behind, and the stages take only so many.
-        if len(self._in_flight) >= 16 + 3 * self._capacity.slots:
+        if self._has_too_many_steps:
             return False
         preempted_slot, tokens = None, len(request.tokens)
         if not (self.kv.has_free_slot and self.kv.has_room(tokens)):

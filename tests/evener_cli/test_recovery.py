@@ -11,6 +11,7 @@ import httpx
 import psutil
 import pytest
 
+from tests.support import faults
 from tests.support.servers import EVENER, free_port, read_until, running, serve, services
 
 EXACT = "--quantize", "none", "--kv", "f32", "--slots", 3, "--chunk", 16, "--park-gib", 0
@@ -186,6 +187,71 @@ async def test_a_second_signal_ends_a_drain_at_once(tiny, last):
 def child(served, service):
     children = psutil.Process(served.process.pid).children()
     return next(each for each in children if service in each.cmdline())
+
+
+@pytest.mark.recovery
+async def test_serve_restarts_a_worker_that_hangs_or_aborts_and_reports_its_last_words(
+    tiny, tmp_path
+):
+    flags = *EXACT, "--threads", 1, "--rejoin-s", 120, "--hang-s", 1
+    with (
+        (tmp_path / "log").open("w") as log,
+        serve(
+            tiny("qwen3_next").path, *flags, stderr=log, environment=faults.environment()
+        ) as served,
+    ):
+        client = Client(served.url)
+        expected = await client.stream(DRAWN)
+        for fault, words in (
+            (faults.HANG, "Its device is hung"),
+            (faults.ABORT, f"CUDA error: {faults.LAST_WORDS}; ggml-cuda.cu:1: CUDA error"),
+            (faults.THROW, f"{faults.LAST_WORDS}; an uncaught C++ exception"),
+        ):
+            (reply,) = await client.begin(DRAWN)
+            worker = child(served, "worker")
+            worker.send_signal(fault)
+            assert await reply == expected
+            status = await client.status()
+            assert len(devices(status)) == 2 and not worker.is_running()
+            assert any(words in each["reason"] for each in status["lost_workers"])
+            assert words in (tmp_path / "log").read_text()
+    assert "ErrorDeviceLost" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.recovery
+async def test_a_second_signal_ends_a_worker_that_is_hung(tiny):
+    command = *EVENER, "worker", "--listen", "127.0.0.1:0", "--threads", 1, "--hang-s", 0
+    with running(*command, environment=faults.environment()) as worker:
+        address = read_until(worker, r"listening on (\S+)")[1]
+        with serve(tiny("mixtral").path, *EXACT, "--workers", address, "--drain-s", 600) as served:
+            client = Client(served.url)
+            (reply,) = await client.begin(ENDLESS)
+            for number in (faults.HANG, signal.SIGTERM):
+                worker.send_signal(number)
+                await asyncio.sleep(1)
+            assert worker.poll() is None
+            worker.terminate()
+            assert await asyncio.to_thread(worker.wait, 30) == 0
+            reply.cancel()
+            await asyncio.wait([reply])
+
+
+@pytest.mark.recovery
+@pytest.mark.parametrize("reads_within_the_drain", [True, False])
+async def test_a_slow_reader_gets_the_whole_drain_and_then_an_error(tiny, reads_within_the_drain):
+    flags = *EXACT, "--cpu-workers", 1, "--drain-s", 600 if reads_within_the_drain else 3
+    body = GREEDY | {"max_tokens": 3000, "logprobs": 20, "ignore_eos": True, "stream": True}
+    with serve(tiny("mixtral").path, *flags) as served:
+        client = Client(served.url)
+        async with client.http.stream("POST", "/v1/completions", json=body) as reply:
+            await client.until(lambda status: any(x["tokens"] > 3000 for x in status["slots"]))
+            served.process.terminate()
+            await asyncio.sleep(3)
+            if not reads_within_the_drain:
+                assert await asyncio.to_thread(served.process.wait, 30) == 0
+            *_, last = [line async for line in reply.aiter_lines() if line]
+        assert ("[DONE]" if reads_within_the_drain else "stopped before the reply ended") in last
+        assert served.process.wait(30) == 0
 
 
 async def test_serve_restarts_what_dies_and_drains_on_sigterm(tiny, tmp_path):

@@ -3,8 +3,10 @@
 This is all that those tests know of `worker_svc`.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
@@ -19,19 +21,21 @@ from worker_svc import links, service
 from worker_svc.hardware import Cpu, DeviceChoice, Gpu, with_device
 from worker_svc.model_runner import ModelRunner
 from worker_svc.probe.speeds import Speeds
+from worker_svc.watchdog import HANG_S
 
 
 class LocalWorkers:
     """Each fault applies to every worker, until the test ends."""
 
     def __init__(self, monkeypatch: pytest.MonkeyPatch) -> None:
+        self.hang_s = HANG_S
         self._patch = monkeypatch.setattr
         self._patch(service, "measure", lambda *_: Speeds(50, 10, 1, 10))
 
     def server(self, address: Address, memory_gib: float | None = None) -> Server:
         """A one-thread worker: on the CPU, or else on an emulated card with that much memory."""
         device = DeviceChoice(memory_gib=memory_gib) if memory_gib else None
-        return service.worker_server(address, 1, device=device)
+        return service.worker_server(address, 1, device=device, hang_s=self.hang_s)
 
     def before_each_step(self, act: Callable[[Step], object]) -> None:
         """`act` runs on the compute thread, and what it raises is a crash of the stage."""
@@ -41,6 +45,23 @@ class LocalWorkers:
             return (yield from original(runner, step, x))
 
         self._patch(ModelRunner, "run", run)
+
+    @contextlib.contextmanager
+    def hanging(self, first_layer: int) -> Iterator[threading.Event]:
+        """The next step of the stage that starts there hangs until the block ends."""
+        has_hung, has_ended = threading.Event(), threading.Event()
+
+        def run(runner: ModelRunner, step: Step, x: Any, original: Any = ModelRunner.run) -> Any:
+            if runner.model.layers.start == first_layer and not has_hung.is_set():
+                has_hung.set()
+                has_ended.wait()
+            return (yield from original(runner, step, x))
+
+        self._patch(ModelRunner, "run", run)
+        try:
+            yield has_hung
+        finally:
+            has_ended.set()
 
     def speak_protocol(self, version: int) -> None:
         async def join(*_: object) -> worker_pb2.JoinResponse:

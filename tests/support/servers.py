@@ -58,9 +58,14 @@ def read_until(process: subprocess.Popen[str], pattern: str) -> re.Match[str]:
 
 @contextlib.contextmanager
 def serve(
-    model: object, *flags: object, command: Sequence[object] = EVENER, stderr: IO[str] | None = None
+    model: object,
+    *flags: object,
+    command: Sequence[object] = EVENER,
+    stderr: IO[str] | None = None,
+    environment: Mapping[str, str] | None = None,
 ) -> Iterator[Served]:
-    with running(*command, "serve", model, "--port", 0, *flags, stderr=stderr) as process:
+    arguments = *command, "serve", model, "--port", 0, *flags
+    with running(*arguments, stderr=stderr, environment=environment) as process:
         found = read_until(process, r"Serving at (\S+)/v1 \(gRPC at (\S+)\).*\n.*curl")
         yield Served(process, found[1], found[2], found.string)
 

@@ -56,6 +56,7 @@ class Site:
         drain_s=0,
         backoff_s=Intervals.backoff_s,
         rebalances=False,
+        turn_s=Intervals.turn_s,
         **options,
     ):
         sizes = {"slots": 2, "context": 256, "chunk": 32, "kv": "f32", "use_all_devices": True}
@@ -74,6 +75,7 @@ class Site:
                 replan_s=0.1,
                 review_s=0.05 if rebalances else 20,
                 backoff_s=backoff_s,
+                turn_s=turn_s,
             ),
         )
         self.engine = Engine(settings)

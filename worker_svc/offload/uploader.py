@@ -71,6 +71,7 @@ class Uploader:
         self._queue = queue.PriorityQueue[tuple[int, int, _Piece]]()
         self._arrivals = itertools.count()
         self._bytes_per_s = 0.0  # of the latest large piece
+        self.sent_bytes = 0
         for _ in range(1 if device.is_host else _COPY_WORKERS):
             pinned = device.allocate_pinned(_PINNED_BYTES)
             threading.Thread(target=self._work, args=[pinned], name="upload", daemon=True).start()
@@ -118,6 +119,7 @@ class Uploader:
                 address += size
             lib.backend_synchronize(stream)
             busy_s = time.perf_counter() - start_s
+            self.sent_bytes += nbytes
         if link := self._device.link:
             # Booked from when it was asked for, so waking late costs the link nothing.
             time.sleep(max(0.0, link.book(nbytes, asked_s) - time.perf_counter()))

@@ -37,7 +37,9 @@ async function poll() {
   pipeline.stages = extend(pipeline.stages, status);
   const { ranking, stages } = pipeline;
   document.querySelector("main").hidden = false;
-  showState("Serving", "good", "", status.advice);
+  const missing = status.lost_workers.filter((worker) => !worker.is_back);
+  const reasons = missing.map(({ device, reason }) => `${device}: ${reason}`);
+  showState("Serving", "good", "", [status.advice, ...reasons].join(" ").trim());
   showFigures(status, stages, ranking);
   showTimeline(status, stages, ranking);
   showStages(stages, ranking);

@@ -26,9 +26,9 @@ from evener.rpc.address import Address
 from evener.rpc.auth import Credentials
 from evener.rpc.transport import REQUEST_ID_KEY
 from evener.v1 import gateway_pb2, gateway_pb2_grpc, worker_pb2, worker_pb2_grpc
+from evener_cli.app import app
 from evener_cli.flags.access import ClientFlags, ClusterFlags
 from evener_cli.flags.serving import ServingFlags
-from evener_cli.main import app
 from gateway.api.app import create_app
 from gateway.engine.engine import Engine
 from gateway.settings import Settings

@@ -9,9 +9,9 @@ import pytest
 import typer
 
 from evener.errors import InputError
+from evener_cli.app import app
 from evener_cli.flags.llama_server import ADVICE
 from evener_cli.flags.requests import RequestFlags
-from evener_cli.main import app
 
 ROOT = Path(__file__).parents[3]
 GROUP = typer.main.get_command(app)

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from evener.errors import BusyError, UnavailableError
 from evener.pipeline.step import Sampled, Sampling, StepReport
-from gateway.engine.core import CRASH_RESET_TOKENS, MAX_CRASHES, EngineCore
+from gateway.engine.core import EngineCore
+from gateway.engine.crashes import CRASH_RESET_TOKENS, MAX_CRASHES, MAX_SCATTERED_CRASHES
 from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.request import Output, Request
 from gateway.scheduler.scheduler import Policy
@@ -145,6 +146,22 @@ def test_a_request_that_gets_on_between_losses_outlives_any_number_of_them(core)
     assert client.error is None
     run(core, FakeDeployment())
     assert len(client.outputs) == 1000
+
+
+@pytest.mark.parametrize("losses", [MAX_SCATTERED_CRASHES - 1, MAX_SCATTERED_CRASHES])
+def test_a_long_prefill_is_not_blamed_for_a_few_losses_at_different_places(core, losses):
+    client = Client(core, "long", prompt=[1] * 400)
+    for loss in range(losses):
+        lose(core, lambda deployment, at=90 - 9 * loss: deployment.finished == at)
+    assert (client.error is None) == (losses < MAX_SCATTERED_CRASHES)
+
+
+def test_one_that_crashes_at_one_place_deep_in_its_prompt_ends_at_the_third_loss(core):
+    client = Client(core, "long", prompt=[1] * 400)
+    for _ in range(MAX_CRASHES):
+        assert client.error is None
+        lose(core, lambda deployment: deployment.finished == 50)
+    assert "3 times in a row" in str(client.error)
 
 
 def test_the_limit_counts_requests_that_wait_and_those_being_prepared():

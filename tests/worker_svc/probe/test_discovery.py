@@ -4,7 +4,7 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from evener_cli.main import app
+from evener_cli.app import app
 from evener_cli.processes.ray_workers import assigned_card
 from planner_svc.hardware.catalog import find_card
 from worker_svc.probe.host import probe_host

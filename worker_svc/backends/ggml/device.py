@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener import ggml
+from evener.errors import DeviceError
 from evener.ggml import lib
 from worker_svc.backends.ggml.tensor import (
     Buffer,
@@ -238,7 +239,7 @@ def check_status(status: int) -> None:
     if status == ggml.STATUS_ALLOC_FAILED:
         raise OutOfMemoryError("a graph's scratch memory was refused")
     if status:
-        raise RuntimeError(f"ggml failed to run a graph, with status {status}.")
+        raise DeviceError(ggml.with_logged_errors(f"a graph ended with status {status}"))
 
 
 def out_of_memory(nbytes: int) -> OutOfMemoryError:

@@ -1,0 +1,40 @@
+"""Faults that a signal gives a worker's process, at its next step."""
+
+import ctypes
+import os
+import signal
+import threading
+from pathlib import Path
+
+HANG, ABORT, THROW = signal.SIGUSR1, signal.SIGUSR2, signal.SIGRTMIN
+LAST_WORDS = "an illegal memory access was encountered"
+
+
+def environment():
+    """Workers that start with this obey those signals, however they are started."""
+    folder = Path(__file__).parent
+    return os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{folder.parents[2]}"}
+
+
+def install():
+    from evener import ggml
+    from worker_svc.model_runner import ModelRunner
+
+    base, asked = ctypes.CDLL(str(ggml.LIBRARY_FOLDER / "libggml-base.so.1")), []
+
+    def abort():  # as CUDA's back end does
+        base.ggml_log_internal(ggml.LOG_LEVEL_ERROR, b"CUDA error: %s", LAST_WORDS.encode())
+        base.ggml_abort(b"/ggml/src/ggml-cuda.cu", 1, b"CUDA error")
+
+    def throw():  # as Vulkan's does
+        base.ggml_log_internal(ggml.LOG_LEVEL_ERROR, b"%s", LAST_WORDS.encode())
+        ctypes.CDLL("libstdc++.so.6")["_ZSt21__throw_runtime_errorPKc"](b"ErrorDeviceLost")
+
+    def run(*arguments, original=ModelRunner.run):
+        while asked:
+            asked.pop()()
+        return (yield from original(*arguments))
+
+    ModelRunner.run = run
+    for number, fault in ((HANG, threading.Event().wait), (ABORT, abort), (THROW, throw)):
+        signal.signal(number, lambda *_, fault=fault: asked.append(fault))

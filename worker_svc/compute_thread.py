@@ -1,0 +1,41 @@
+"""The one thread that touches the device, as the event loop sees it."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from evener.errors import DeviceError
+from evener.rpc.tasks import first_of
+from worker_svc.watchdog import Watchdog
+
+Result = TypeVar("Result")
+
+
+class ComputeThread:
+    """Runs jobs in order. Nobody waits on a device that has hung or failed: that is raised."""
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog, self._executor = watchdog, ThreadPoolExecutor(1, "compute")
+
+    async def run(self, job: Callable[..., Result], *arguments: object) -> Result:
+        def watched() -> Result:
+            with self._watchdog.watching():
+                return job(*arguments)
+
+        return await self.run_unwatched(watched)
+
+    async def run_unwatched(self, job: Callable[[], Result]) -> Result:
+        """For a job that tells the watchdog of its own progress."""
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        running = loop.run_in_executor(self._executor, context.run, job)
+        try:
+            return await first_of(running, self._watchdog.raise_fault())
+        except DeviceError as error:
+            if not self._watchdog.fault:
+                self._watchdog.lose_device(str(error))
+            raise DeviceError(self._watchdog.fault) from None
+
+    def run_later(self, job: Callable[[], object]) -> None:
+        self._executor.submit(self._watchdog.watching()(job))

@@ -1,0 +1,101 @@
+"""Notices a compute thread that has stopped making progress.
+
+A hung card still answers pings, since gRPC's own threads do that. So the thread says when it starts
+each layer, and the event loop checks that it ends in time.
+"""
+
+import asyncio
+import contextlib
+import resource
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NoReturn
+
+import structlog
+
+from evener.errors import DeviceError
+
+HANG_S = 30.0
+# Work is hung after this many times its measured time, if that is longer than `hang_s`.
+_TIMES_MEASURED = 20
+# Work that has never been timed may compile kernels, and gets this many times `hang_s`.
+_TIMES_HANG_S = 10
+_CHECKS = 10  # in each `hang_s`
+
+log = structlog.get_logger()
+
+
+@dataclass
+class _Work:
+    usual_s: float | None
+    stalled_s: float = 0.0
+
+
+class Watchdog:
+    def __init__(self, hang_s: float, link_bytes: Callable[[], int]) -> None:
+        """`link_bytes` counts what has crossed the link. A `hang_s` of 0 never finds a hang."""
+        self._hang_s, self._link_bytes = hang_s, link_bytes
+        self._work: _Work | None = None
+        self._is_lost = False
+        self.fault = ""  # what is wrong with the device, while something is
+        self._has_fault = asyncio.Event()
+
+    @contextlib.contextmanager
+    def watching(self, usual_s: float | None = None) -> Iterator[None]:
+        """On the compute thread, around work that took `usual_s` when it was last timed."""
+        self._work = _Work(usual_s)
+        try:
+            yield
+        finally:
+            self._work = None
+
+    def lose_device(self, last_words: str) -> None:
+        """Unlike a hang, this lasts until the process ends."""
+        log.critical("the device is lost", reason=last_words)
+        self._is_lost = True
+        self._set_fault(f"Its device failed: {last_words}")
+
+    async def raise_fault(self) -> NoReturn:
+        """Waits until there is one."""
+        while not self.fault:
+            await self._has_fault.wait()
+        raise DeviceError(self.fault)
+
+    async def run(self) -> None:
+        """Bytes that cross the link or the disk count as progress, so slow ones are left alone."""
+        period_s, traffic = self._hang_s / _CHECKS, self._traffic()
+        while period_s and not self._is_lost:
+            work, earlier, traffic = self._work, traffic, self._traffic()
+            if work and traffic != earlier:
+                work.stalled_s = 0
+            if work and work.stalled_s >= self._limit_s(work):
+                await self._report_hang(work, period_s)
+            await asyncio.sleep(period_s)
+            if work:  # by counting, since the clock runs on while the whole process is frozen
+                work.stalled_s += period_s
+
+    def _limit_s(self, work: _Work) -> float:
+        if work.usual_s is None:
+            return _TIMES_HANG_S * self._hang_s
+        return max(self._hang_s, _TIMES_MEASURED * work.usual_s)
+
+    async def _report_hang(self, work: _Work, period_s: float) -> None:
+        usual = "" if work.usual_s is None else f", on work that takes {work.usual_s:.2g} s"
+        self._set_fault(
+            f"Its device is hung: it has made no progress in {work.stalled_s:.3g} s{usual}. "
+            "Restart the worker, or raise its --hang-s if it is only slow."
+        )
+        log.error("the device is hung", reason=self.fault)
+        while self._work is work:  # noqa: ASYNC110
+            await asyncio.sleep(period_s)
+        if not self._is_lost:
+            log.warning("the device answers again")
+            self._set_fault("")
+
+    def _set_fault(self, fault: str) -> None:
+        self.fault = fault
+        (self._has_fault.set if fault else self._has_fault.clear)()
+
+    def _traffic(self) -> tuple[int, ...]:
+        used = resource.getrusage(resource.RUSAGE_SELF)
+        return self._link_bytes(), used.ru_majflt, used.ru_inblock, used.ru_oublock
