@@ -6,7 +6,9 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import grpc
 import httpx
@@ -59,7 +61,7 @@ def bodies() -> None:
             print(
                 "{:5.2f} s gap, {:4.0f} MiB, {:5.1f} s, {} {} {}".format(*results[-1]), flush=True
             )
-    worst = {each for n in range(3) for each in sorted(results, key=lambda x: -x[n])[:_SHOWN]}
+    worst = {each for n in range(3) for each in sorted(results, key=itemgetter(n))[-_SHOWN:]}
     print_table(
         f"The worst of {len(results)} requests. At rest the gateway takes {resting_mib:.0f} MiB",
         ["Request", "Answer", "Seconds", "Another stream's gap, s", "Gateway's peak, MiB"],
@@ -79,8 +81,9 @@ def _send(served: Served, body: Body) -> str:
         ) as reply:
             return str(reply.status_code)
     with grpc.insecure_channel(served.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
+        call: Any = channel.unary_stream(f"/evener.v1.Gateway/{body.route}")
         try:
-            next(channel.unary_stream(f"/evener.v1.Gateway/{body.route}")(body.content, timeout=10))
+            next(call(body.content))
         except grpc.RpcError as error:
             return str(error.code().name)
         return "OK"

@@ -10,6 +10,7 @@ from typing import Any
 
 import structlog
 
+from evener.checkpoint import open_checkpoint
 from evener.checkpoint.draft import AUTO
 from evener.checkpoint.fingerprint import fingerprint
 from evener.checkpoint.locate import canonical
@@ -135,8 +136,10 @@ class _Servicer:
         self, request: worker_pb2.DescribeRequest, context: Context
     ) -> worker_pb2.DescribeResponse:
         model = from_message(request, ServedModel) if request.model else None
-        if model not in (None, self._measured_on) and not self._loaded:
+        if model and model != self._measured_on and not self._loaded:
             self._check_free_for(request.model)
+            # Unwatched, since it may wait long for another worker of this host to quantise.
+            await asyncio.to_thread(open_checkpoint, request.model, model.quantize)
             self._measuring, self._measured_on = None, model
         speeds = await self._speeds()
         if not self._loaded:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
+import psutil
 import structlog
 
 from evener.errors import DeviceError
@@ -21,6 +22,7 @@ _TIMES_MEASURED = 20
 # Work that has never been timed may compile kernels, and gets this many times `hang_s`.
 _TIMES_HANG_S = 10
 _CHECKS = 10  # in each `hang_s`
+_FILLED_BYTES = 2**30  # of RAM, which count as progress in loading
 
 log = structlog.get_logger()
 
@@ -98,4 +100,5 @@ class Watchdog:
 
     def _traffic(self) -> tuple[int, ...]:
         used = resource.getrusage(resource.RUSAGE_SELF)
-        return self._link_bytes(), used.ru_majflt, used.ru_inblock, used.ru_oublock
+        filled = psutil.Process().memory_info().rss // _FILLED_BYTES
+        return self._link_bytes(), filled, used.ru_majflt, used.ru_inblock, used.ru_oublock

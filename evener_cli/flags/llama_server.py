@@ -46,6 +46,7 @@ _ADVICE = {
     "--cache-prompt --cache-reuse": "leave it out: cached prefixes are always reused",
     "--reasoning-format": "leave it out: reasoning always comes in its own field",
     "--no-context-shift --no-mmproj --no-warmup --no-webui --no-ui": "leave it out",
+    "--slot-save-path": "write --disk-cache-gib, which saves and restores by itself",
     "-kvu --kv-unified": "leave it out, as the slots always share a pool: see --kv-tokens",
     "--swa-full --numa --keep --no-slots": "leave it out",
     "--samplers --typical --typical-p --dynatemp-range --mirostat": _NO_SAMPLER,

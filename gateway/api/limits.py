@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import gc
 from itertools import accumulate
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -71,7 +72,7 @@ def check_message(request: Message) -> None:
     messages, values = [request], 0
     for message in messages:  # which grows
         for field, value in message.ListFields():
-            items = [value] if isinstance(value, Message | str | int | float) else value
+            items: Any = [value] if isinstance(value, Message | str | int | float) else value
             is_nested = field.message_type and not field.message_type.GetOptions().map_entry
             values += len(items)
             if values > MAX_VALUES or (is_nested and len(messages) + len(items) > MAX_CONTAINERS):

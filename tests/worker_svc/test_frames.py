@@ -120,7 +120,7 @@ def malformed(worker):
     yield of(Row(0, 5, [1])), "no recurrent state at token 5"
     yield of(Row(0, 8, [1], snapshots=(4,))), "token 4 to keep"
     yield of(Row(0, 8, [1, 2], snapshots=(10,)), lane=Lane.DECODE), "token 10 to keep"
-    yield of(Row(0, 8, [1], snapshots=(9,) * 7)), "7 snapshots"
+    yield of(Row(0, 8, [1], snapshots=(9,) * 9)), "9 snapshots"
 
     yield sampled(temperature=np.nan), "temperature"
     yield sampled(repetition_penalty=0), "repetition_penalty"

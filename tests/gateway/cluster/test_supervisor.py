@@ -253,7 +253,7 @@ async def test_a_plan_that_no_longer_fits_is_made_anew(site):
     assert "no longer fits" in engine.status().advice
 
 
-async def test_a_request_that_breaks_every_pipeline_ends_and_spares_the_others(site):
+async def test_a_request_that_breaks_every_pipeline_ends_and_spares_the_others(site, paced):
     def crash(step):
         if is_marked(step):
             raise ZeroDivisionError
