@@ -1,6 +1,7 @@
 """`evener gateway`."""
 
 import gc
+import sys
 from typing import Annotated
 
 import typer
@@ -76,5 +77,6 @@ def gateway(
             announce("gateway (gRPC)", opened.grpc)
             await drain_on_sigterm(opened.running, opened.drain)
 
+    sys.set_int_max_str_digits(640)  # a number's time grows with the square of its digits
     configure_logs("gateway", log_level, sees_text=True)
     run_until_signalled(main())

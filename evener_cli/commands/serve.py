@@ -28,6 +28,7 @@ from evener_cli.flags.serving import ServingFlags, addresses
 from evener_cli.processes.children import ChildFailedError, Children
 from evener_cli.processes.lifetime import run_until_signalled
 from evener_cli.processes.ray_workers import ray_workers
+from worker_svc.watchdog import HANG_S
 
 _ANY_PORT = "127.0.0.1:0"
 
@@ -49,7 +50,7 @@ def serve(
     threads: Annotated[
         int | None, option("threads", "The most CPU threads of each stage.", "N", "Service")
     ] = None,
-    hang_s: flags.HangS = 30,
+    hang_s: flags.HangS = HANG_S,
     workers: Annotated[
         str | None, option("workers", "Use these running workers.", "HOST:PORT,...", "Service")
     ] = None,

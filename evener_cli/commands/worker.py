@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
 from evener.errors import DeviceError, InputError
 from evener.records import check_range
@@ -14,6 +14,10 @@ from evener_cli.flags import option
 from evener_cli.flags.access import ClusterFlags, Insecure
 from evener_cli.flags.groups import with_flag_groups
 from evener_cli.processes.lifetime import exit_now, run_until_signalled, serve_grpc
+from worker_svc.watchdog import HANG_S
+
+if TYPE_CHECKING:
+    from worker_svc.service import WorkerServer
 
 _LAST_WORDS_S = 0.5  # for them to reach the gateway, before the process ends
 
@@ -44,7 +48,7 @@ def worker(
         float | None,
         option("emulate-link-gbps", "Pace an emulated card's link, in GB/s.", "B", "Device"),
     ] = None,
-    hang_s: flags.HangS = 30,
+    hang_s: flags.HangS = HANG_S,
     exit_on_fault: Annotated[
         bool,
         option(
@@ -75,7 +79,6 @@ def worker(
 
     # Idle threads otherwise spin for milliseconds, on cores that other services need between steps.
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
-    from evener import ggml
     from evener.logs import configure_logs
     from worker_svc.hardware import DeviceChoice
     from worker_svc.probe.host import usable_cores
@@ -92,24 +95,28 @@ def worker(
             burst_threads,
             hang_s,
         )
-        loop = asyncio.get_running_loop()
-
-        def tell_gateway(last_words: str) -> None:
-            loop.call_soon_threadsafe(server.watchdog.lose_device, last_words)
-            time.sleep(_LAST_WORDS_S)
-
-        async def until_fault() -> None:
-            with contextlib.suppress(DeviceError):
-                await server.watchdog.raise_fault()
-            await asyncio.sleep(3 * _LAST_WORDS_S)  # an abort ends it sooner, and logs more
-
-        ggml.before_abort(tell_gateway)
-        with contextlib.suppress(asyncio.CancelledError):
-            await first_of(
-                serve_grpc("worker", server, server.drain),
-                *([until_fault()] if exit_on_fault else []),
-            )
-        exit_now(1 if server.watchdog.fault else 0)
+        await _serve(server, exit_on_fault)
 
     configure_logs("worker", log_level)
     run_until_signalled(main())
+
+
+async def _serve(server: "WorkerServer", exit_on_fault: bool) -> NoReturn:
+    from evener import ggml
+
+    loop, watchdog = asyncio.get_running_loop(), server.watchdog
+
+    def tell_gateway(last_words: str) -> None:
+        loop.call_soon_threadsafe(watchdog.lose_device, last_words)
+        time.sleep(_LAST_WORDS_S)
+
+    async def until_fault() -> None:
+        with contextlib.suppress(DeviceError):
+            await watchdog.raise_fault()
+        await asyncio.sleep(3 * _LAST_WORDS_S)  # an abort ends it sooner, and logs more
+
+    ggml.before_abort(tell_gateway)
+    serving = serve_grpc("worker", server, server.drain)
+    with contextlib.suppress(asyncio.CancelledError):
+        await (first_of(serving, until_fault()) if exit_on_fault else serving)
+    exit_now(1 if watchdog.fault else 0)

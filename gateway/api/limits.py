@@ -14,13 +14,13 @@ MAX_BODY_BYTES = 32 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 2**21  # parsed, each takes some thirty times the bytes that it was sent in
 # Each of these may cost microseconds of Python.
-MAX_STRINGS = 2**18  # keys included
+MAX_STRINGS = 2**18  # with keys, and numbers' points and exponents
 MAX_CONTAINERS = 2**16
 # Some two million tokens. Parsed, a message may take fifty times its size, before any check.
 MAX_GRPC_BYTES = 8 * 2**20
 
 _LARGE_BYTES = 2**19
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},.eE'))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
@@ -33,7 +33,9 @@ class BodyLimiter:
     """Follows JSON in parts, wherever they are cut. Whether it is valid is left to the parser."""
 
     def __init__(self) -> None:
-        self._bytes = self._values = self._containers = self._depth = self._quotes = 0
+        self._bytes = self._values = self._containers = self._fractions = self._depth = (
+            self._quotes
+        ) = 0
         self._open_escape = b""
 
     def add(self, part: bytes) -> None:
@@ -45,12 +47,13 @@ class BodyLimiter:
         self._values += sum(map(structure.count, b",[{"))
         if self._values > MAX_VALUES:
             raise TooLargeError(f"The body holds more than the limit of {MAX_VALUES:,} values.")
-        brackets = structure.replace(b",", b"")
+        self._fractions += sum(map(structure.count, b".eE"))
+        brackets = structure.translate(None, b",.eE")
         self._containers += sum(map(brackets.count, b"[{"))
-        if self._containers > MAX_CONTAINERS or self._quotes // 2 > MAX_STRINGS:
+        if self._containers > MAX_CONTAINERS or self._quotes // 2 + self._fractions > MAX_STRINGS:
             raise TooLargeError(
                 f"The body holds more than the limit of {MAX_CONTAINERS:,} arrays and objects, or "
-                f"of {MAX_STRINGS:,} strings."
+                f"of {MAX_STRINGS:,} strings, fractions and booleans."
             )
         depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=self._depth))
         self._depth = depths[-1]
@@ -58,7 +61,7 @@ class BodyLimiter:
             raise InputError(f"The body nests deeper than the limit of {MAX_DEPTH} levels.")
 
     def _outside_strings(self, part: bytes) -> bytes:
-        """The brackets and commas of `part` that no string holds."""
+        """The brackets, commas, points and exponents of `part` that no string holds."""
         text = (self._open_escape + part).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" if text.endswith(b"\\") else b""
         runs = text.translate(None, _NOT_STRUCTURE).split(b'"')

@@ -182,7 +182,7 @@ class Supervisor:
             await deployment.load()
         except EvenerError as error:
             self._moves.fail(error)
-            self._workers.losses[deployment.pipeline.failed_worker] = error
+            self._workers.note_loss(deployment.pipeline.failed_worker, error)
             return machine.LoadFailed(deployment.pipeline.failed_worker, error)
         if self._moves.is_under_way:
             self._replanner.adopt(self._plan)
@@ -200,7 +200,7 @@ class Supervisor:
             await self._core.run(self._deployment)
         except EvenerError as error:
             self._metrics.pipeline_lost()
-            self._workers.losses[self._deployment.pipeline.failed_worker] = error
+            self._workers.note_loss(self._deployment.pipeline.failed_worker, error)
             return machine.Lost(error)
         return machine.Retired()
 

@@ -29,6 +29,7 @@ class WorkerRegistry:
         self.present: dict[Address, Inventory] = {}  # each as it was while it held no stage
         self.absent: dict[Address, EvenerError] = {}  # and why, once that is known
         self.losses: dict[Address, EvenerError] = {}  # the cause of each one's latest
+        self._explained: set[Address] = set()  # those that have not been back since that loss
         self._settings = settings
         # What every worker must hold, and whose it is.
         self._checkpoint, self._checkpoint_owner = checkpoint, "the gateway"
@@ -78,6 +79,10 @@ class WorkerRegistry:
         """A worker is told to drop this pipeline's stage when it is next called."""
         self._pipeline_ids |= dict.fromkeys(workers, pipeline_id)
 
+    def note_loss(self, worker: Address, cause: EvenerError) -> None:
+        self.losses[worker] = type(cause)(str(cause))  # without the traceback, and all it holds
+        self._explained.add(worker)
+
     def back_off(self, worker: Address, seconds: float, error: EvenerError) -> None:
         """Count it as absent, for the reason `error`, and call it again only after `seconds`."""
         self._call(worker, after_s=seconds)
@@ -113,8 +118,9 @@ class WorkerRegistry:
                 if is_news and (is_transient(error) or not self._is_starting):
                     log.warning("waiting for a worker", reason=str(error))
                 self.absent[worker] = error
-                if isinstance(error, DeviceError):
-                    self.losses[worker] = error
+                is_new_loss = not (self._is_starting or worker in self._explained)
+                if is_new_loss or isinstance(error, DeviceError):
+                    self.note_loss(worker, error)
                 intervals = self._settings.intervals
                 pause_s = (
                     intervals.worker_retry_s
@@ -123,6 +129,7 @@ class WorkerRegistry:
                 )
             else:
                 self.absent.pop(worker, None)
+                self._explained.discard(worker)
                 return
             finally:
                 self._changed.set()

@@ -15,6 +15,7 @@ from gateway.text.markup import Pieces
 TEXT = "/(?s:.*)/"
 MAX_PROPERTIES = 1000  # of one object. Each optional one slows every mask, to 20 ms at this many
 MAX_VALUES = 20_000  # of JSON in one schema, which bounds how deep compiling it can recurse
+MAX_AREA = 2**28  # its values times its longest string, which each choice may get a copy of
 MAX_CHARACTERS = 2**22  # of a request's schemas, counted each time that one is used
 TOO_LARGE = (
     "The tools and schemas are together too large to enforce. Offer fewer tools, or leave out "
@@ -129,6 +130,9 @@ def _size_fault(schema: Json) -> str:
             values += value
         if len(values) > MAX_VALUES:
             return f"it is too large, with more than {MAX_VALUES} values."
+    longest = max((len(value) for value in values if isinstance(value, str)), default=0)
+    if longest * len(values) > MAX_AREA:
+        return f"it is too large, with {len(values)} values and a string of {longest} characters."
     return ""
 
 

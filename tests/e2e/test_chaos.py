@@ -106,6 +106,7 @@ class Chaos:
 
     async def keep_asking(self, rng):
         while True:
+            await asyncio.sleep(rng.random())
             number, api = rng.randrange(len(self._requests)), rng.choice(APIS)
             try:
                 async with asyncio.timeout(rng.expovariate(4) if rng.random() < 0.2 else None):

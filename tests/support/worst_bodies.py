@@ -17,7 +17,7 @@ from gateway.api.limits import (
     MAX_VALUES,
 )
 from gateway.text.chat import MAX_EMBEDDED_VALUES
-from gateway.text.lark import MAX_CHARACTERS
+from gateway.text.lark import MAX_AREA, MAX_CHARACTERS
 
 Json = dict[str, Any]
 Wrap = Callable[[Any], Any]  # from a field's value to a whole body
@@ -42,7 +42,8 @@ def _most(item: str, share: float) -> int:
     costs = {
         MAX_BODY_BYTES: len(item) + 1,
         MAX_CONTAINERS: containers,
-        MAX_STRINGS: item.count('"') // 2,
+        MAX_STRINGS: item.count('"') // 2
+        + (0 if '"' in item else item.count(".") + item.count("e")),
         MAX_VALUES: 1 + containers + item.count(","),
     }
     return int(share * min((limit - _SPARE) // cost for limit, cost in costs.items() if cost))
@@ -98,7 +99,7 @@ class _Fields:
                 yield "many wrong items", _array(None, share)
             case "object" if "properties" not in schema:
                 yield "many keys", _keys(share)
-                yield "many numbers", f'{{"a":{_array(1.5, share)}}}'
+                yield "many numbers", f'{{"a":{_array(10**14, share)}}}'
 
     def _least(self, schema: Json) -> Any:
         schema = self._resolved(schema)
@@ -163,6 +164,9 @@ def combinations(control_token: str, longest_token: int, share: float = 1) -> It
         "unknown fields",
         {"prompt": "a"} | {f"k{n}": 1 for n in count(MAX_STRINGS - _SPARE)},
     )
+    for kind, number in (("fractions", 1 / 3), ("long numbers", 10**639)):
+        echoed = {"input": "a", "metadata": {"a": _HOLE}}
+        yield body("/v1/responses", f"{kind} to echo", echoed, _array(number, share))
     yield body("/tokenize", "pieces", {"content": "1," * int(share * 2**19), "with_pieces": True})
     for size in (1_590_000, MAX_BODY_BYTES - _SPARE):
         dense = [{"role": "user", "content": "1," * int(share * size / 2)}]
@@ -201,17 +205,17 @@ def combinations(control_token: str, longest_token: int, share: float = 1) -> It
         _array({"type": "tool_reference", "tool_name": "f"}, share),
     )
 
-    number, forced = {"type": "integer"}, {"tool_choice": "required"}
+    integer, forced = {"type": "integer"}, {"tool_choice": "required"}
     for size in (400, 1000):
         references = {f"p{n}": {"$ref": f"#/$defs/d{n}"} for n in count(size)}
-        definitions = {f"d{n}": _object({f"q{n}": number}) for n in count(size)}
+        definitions = {f"d{n}": _object({f"q{n}": integer}) for n in count(size)}
         schema = _object(references, **{"$defs": definitions})
         yield chat(f"a forced tool with {size} references", tools=[_tool("f", schema)], **forced)
     for size in (499, 1000):
-        optional = _object({f"p{n}": number for n in count(size)})
+        optional = _object({f"p{n}": integer for n in count(size)})
         yield chat(f"{size} optional properties", json_schema=optional)
     for size in (800, 10_000):
-        tools = [_tool(f"f{n}", _object({f"p{n}": number})) for n in count(size)]
+        tools = [_tool(f"f{n}", _object({f"p{n}": integer})) for n in count(size)]
         yield chat(f"{size} forced tools", tools=tools, **forced)
     yield chat(
         "a long pattern",
@@ -226,9 +230,9 @@ def combinations(control_token: str, longest_token: int, share: float = 1) -> It
     yield chat(
         "a repeated repetition", json_schema={"type": "string", "pattern": "^((a{999}){999}){999}$"}
     )
-    choices = {"pattern": "a" * 2**18, "enum": [*map(str, count(10_000))]}
+    choices = {"pattern": "a" * (MAX_AREA // 10_100), "enum": [*map(str, count(10_000))]}
     yield chat("choices times a pattern", tools=[_tool("f", _object({"a": choices}))], **forced)
-    many = {"type": "array", "items": number, "minItems": 10**9}
+    many = {"type": "array", "items": integer, "minItems": 10**9}
     yield chat("a long array", tools=[_tool("f", _object({"a": many}))], **forced)
 
 

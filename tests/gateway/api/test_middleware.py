@@ -116,6 +116,7 @@ def test_an_origin_is_read_as_a_browser_writes_it():
         ({}, b'"', b"a", 413, MAX_BODY_BYTES // 2**16),
         ({}, b"[", b"0,", 413, 2 * MAX_VALUES // 2**16),
         ({}, b"[", b'"a",', 413, 1 + 4 * MAX_STRINGS // 2**16),
+        ({}, b"[", b"1.5,", 413, 1 + 4 * MAX_STRINGS // 2**16),
         ({}, b"[", b"[], ", 413, 4 * MAX_CONTAINERS // 2**16),
         ({}, b"[", b'{"":', 400, 1),
     ],
