@@ -12,7 +12,8 @@ from evener.errors import InputError, TooLargeError
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_DEPTH = 64
-MAX_VALUES = 2**21  # parsed, each takes some thirty times the bytes that it was sent in
+MAX_VALUES = 2**20 + 2**16  # a prompt of a million token ids, and the rest of its request
+MAX_DIGITS = 6 * MAX_VALUES
 # Each of these may cost microseconds of Python.
 MAX_STRINGS = 2**18  # with keys, and numbers' points and exponents
 MAX_CONTAINERS = 2**16
@@ -20,7 +21,8 @@ MAX_CONTAINERS = 2**16
 MAX_GRPC_BYTES = 8 * 2**20
 
 _LARGE_BYTES = 2**19
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},.eE'))
+_DIGITS = b"0123456789"
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},.eE' + _DIGITS))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
@@ -33,9 +35,8 @@ class BodyLimiter:
     """Follows JSON in parts, wherever they are cut. Whether it is valid is left to the parser."""
 
     def __init__(self) -> None:
-        self._bytes = self._values = self._containers = self._fractions = self._depth = (
-            self._quotes
-        ) = 0
+        self._bytes = self._digits = self._values = 0
+        self._containers = self._fractions = self._depth = self._quotes = 0
         self._open_escape = b""
 
     def add(self, part: bytes) -> None:
@@ -43,10 +44,15 @@ class BodyLimiter:
         check_size(self._bytes)
         if b"\0" in part:  # the parser would take UTF-16, whose quotes cannot be followed here
             raise InputError("The body must be JSON in UTF-8.")
-        structure = self._outside_strings(part)
+        outside = self._outside_strings(part)
+        structure = outside.translate(None, _DIGITS)
+        self._digits += len(outside) - len(structure)
         self._values += sum(map(structure.count, b",[{"))
-        if self._values > MAX_VALUES:
-            raise TooLargeError(f"The body holds more than the limit of {MAX_VALUES:,} values.")
+        if self._values > MAX_VALUES or self._digits > MAX_DIGITS:
+            raise TooLargeError(
+                f"The body holds more than the limit of {MAX_VALUES:,} values, or of "
+                f"{MAX_DIGITS:,} digits in its numbers."
+            )
         self._fractions += sum(map(structure.count, b".eE"))
         brackets = structure.translate(None, b",.eE")
         self._containers += sum(map(brackets.count, b"[{"))
@@ -61,7 +67,7 @@ class BodyLimiter:
             raise InputError(f"The body nests deeper than the limit of {MAX_DEPTH} levels.")
 
     def _outside_strings(self, part: bytes) -> bytes:
-        """The brackets, commas, points and exponents of `part` that no string holds."""
+        """The brackets, commas and numbers of `part` that no string holds."""
         text = (self._open_escape + part).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" if text.endswith(b"\\") else b""
         runs = text.translate(None, _NOT_STRUCTURE).split(b'"')

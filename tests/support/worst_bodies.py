@@ -12,6 +12,7 @@ from evener.v1 import gateway_pb2
 from gateway.api.limits import (
     MAX_BODY_BYTES,
     MAX_CONTAINERS,
+    MAX_DIGITS,
     MAX_GRPC_BYTES,
     MAX_STRINGS,
     MAX_VALUES,
@@ -42,6 +43,7 @@ def _most(item: str, share: float) -> int:
     costs = {
         MAX_BODY_BYTES: len(item) + 1,
         MAX_CONTAINERS: containers,
+        MAX_DIGITS: 0 if '"' in item else sum(map(str.isdigit, item)),
         MAX_STRINGS: item.count('"') // 2
         + (0 if '"' in item else item.count(".") + item.count("e")),
         MAX_VALUES: 1 + containers + item.count(","),
@@ -99,7 +101,7 @@ class _Fields:
                 yield "many wrong items", _array(None, share)
             case "object" if "properties" not in schema:
                 yield "many keys", _keys(share)
-                yield "many numbers", f'{{"a":{_array(10**14, share)}}}'
+                yield "many numbers", f'{{"a":{_array(10**5, share)}}}'
 
     def _least(self, schema: Json) -> Any:
         schema = self._resolved(schema)
