@@ -206,7 +206,7 @@ def when_to_switch(
     if set(candidate) <= set(current):
         return Switch.NO
     # Its load may fail again and again, and each try would restart every prefill.
-    if any(worker in state.failed_loads for worker in candidate):
+    if any(state.failed_loads.get(worker, 0) > 1 for worker in candidate):
         return Switch.WHEN_IDLE
     return Switch.AFTER_DRAIN
 

@@ -85,7 +85,7 @@ class Chaos:
     def __init__(self, workers, http, stub, rng):
         self._workers, self._http, self._stub, self._rng = workers, http, stub, rng
         self._requests, self._expected = list(conversations(rng)), {}
-        self.counts, self._has_replied = Counter(), asyncio.Event()
+        self.counts, self._has_replied, self._may_ask = Counter(), asyncio.Event(), asyncio.Event()
 
     async def status(self):
         return (await self._http.get("/v1/status")).json()
@@ -97,7 +97,11 @@ class Chaos:
         return status
 
     async def until_whole(self):
-        return await self.until(lambda status: status["ready"] and len(status["stages"]) == WORKERS)
+        """A worker that has failed to load twice is taken back only once no request is open."""
+        lull = asyncio.get_running_loop().call_later(30, self._may_ask.clear)
+        await self.until(lambda status: status["ready"] and len(status["stages"]) == WORKERS)
+        lull.cancel()
+        self._may_ask.set()
 
     async def ask_each_alone(self):
         for number, api in itertools.product(range(len(self._requests)), APIS[:2]):
@@ -107,6 +111,7 @@ class Chaos:
     async def keep_asking(self, rng):
         while True:
             await asyncio.sleep(rng.random())
+            await self._may_ask.wait()
             number, api = rng.randrange(len(self._requests)), rng.choice(APIS)
             try:
                 async with asyncio.timeout(rng.expovariate(4) if rng.random() < 0.2 else None):

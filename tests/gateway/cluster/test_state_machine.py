@@ -109,12 +109,14 @@ def test_a_plan_is_forgotten_if_it_no_longer_fits_or_fails_twice(error, times, i
     assert (Do.FORGET_PLAN in actions) == is_forgotten
 
 
-def test_only_a_new_worker_is_worth_a_switch_and_one_that_has_failed_waits_for_idleness():
+def test_only_a_new_worker_is_worth_a_switch_and_one_that_failed_twice_waits_for_idleness():
     state, _ = after(*SERVING)
     assert when_to_switch(state, [A, B], [B]) is Switch.NO
     assert when_to_switch(state, [B], [A, B]) is Switch.AFTER_DRAIN
-    state, _ = after(*RECOVERING, Planned(), LoadFailed(A, AWAY), Planned(), Loaded([B]))
-    assert when_to_switch(state, [B], [A, B]) is Switch.WHEN_IDLE
+    for failures, switch in ((1, Switch.AFTER_DRAIN), (2, Switch.WHEN_IDLE)):
+        tries = [Planned(), LoadFailed(A, AWAY)] * failures
+        state, _ = after(*RECOVERING, *tries, Planned(), Loaded([B]))
+        assert when_to_switch(state, [B], [A, B]) is switch
 
 
 errors = st.sampled_from([AWAY, AWAY, BusyError("It is busy."), WRONG, FULL])
