@@ -30,9 +30,9 @@ from worker_svc.setup.source import llama_cpp_source
 pytestmark = pytest.mark.converter
 
 # The converter knows tokenizers by their hashes, so it is given a vocabulary of bare numbers.
-# One process converts each model that it is sent, since it takes seconds to start.
+# It takes seconds to start, and keeps some flags in its classes, so each model gets a fork of it.
 CONVERT = """
-import runpy, sys, traceback
+import os, runpy, sys
 source = sys.argv.pop(1)
 sys.path[:0] = [source, source + "/gguf-py"]
 from conversion import base
@@ -47,14 +47,14 @@ def write_with_numbers(model):
     write(model)
 
 base.ModelBase.write = write_with_numbers
+from transformers import AutoConfig
 for line in sys.stdin:
     sys.argv[1:] = line.split()
-    try:
+    if child := os.fork():
+        print("failed" if os.waitpid(child, 0)[1] else "converted", flush=True)
+    else:
         runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
-        print("converted", flush=True)
-    except (Exception, SystemExit):
-        traceback.print_exc()
-        print("failed", flush=True)
+        os._exit(0)
 """
 # The narrowest that k-quants' blocks divide.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
