@@ -226,17 +226,14 @@ def before_abort(tell: Callable[[str], object]) -> None:
 
     def on_terminate() -> None:  # how Vulkan's back end ends, with a lost device for one
         tell(with_logged_errors("an uncaught C++ exception, which the worker's log names"))
-        usual_terminate()
+        cxx["_ZN9__gnu_cxx27__verbose_terminate_handlerEv"]()  # ggml's would first run gdb
 
-    terminate_handler = ctypes.CFUNCTYPE(None)
-    _handlers[:] = (
-        ctypes.CFUNCTYPE(None, ctypes.c_char_p)(on_abort),
-        terminate_handler(on_terminate),
-    )
-    lib.set_abort_callback(_handlers[0])
-    set_terminate = ctypes.CDLL("libstdc++.so.6")["_ZSt13set_terminatePFvvE"]
-    set_terminate.restype = terminate_handler
-    usual_terminate = set_terminate(_handlers[1])
+    cxx = ctypes.CDLL("libstdc++.so.6")
+    abort_handler = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(on_abort)
+    terminate_handler = ctypes.CFUNCTYPE(None)(on_terminate)
+    _handlers[:] = abort_handler, terminate_handler
+    lib.set_abort_callback(abort_handler)
+    cxx["_ZSt13set_terminatePFvvE"](terminate_handler)
 
 
 def device_props(device: int) -> DeviceProps:
