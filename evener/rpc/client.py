@@ -59,6 +59,8 @@ def remote_errors(peer: str) -> Iterator[None]:
         kind = next((kind for kind, code in STATUS_CODES.items() if code == error.code()), None)
         if kind in (None, errors.EvenerError):
             raise errors.UnavailableError(f"{peer} is unavailable: {error.details()}") from None
+        if kind is errors.DeviceError:
+            raise kind(f"{peer} cannot serve. {error.details()}") from None
         raise kind(error.details()) from None
 
 

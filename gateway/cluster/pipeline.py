@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from evener.errors import DeviceError, EvenerError, UnavailableError
+from evener.errors import EvenerError, UnavailableError
 from evener.pipeline import wire
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Sampling, Step, StepReport, Stored
@@ -94,8 +94,6 @@ class Pipeline:
                     async for event in worker_pb2_grpc.WorkerStub(channel).RunStage(request):
                         on_event(index, event)
             raise UnavailableError(f"{peer} gave up its stage.")
-        except EvenerError as error:
+        except EvenerError:
             self._failed_worker = self._failed_worker or address
-            if isinstance(error, DeviceError):
-                raise DeviceError(f"{peer} cannot serve. {error}") from None
             raise

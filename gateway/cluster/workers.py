@@ -192,6 +192,4 @@ def _errors_of(worker: Address) -> Iterator[None]:
     except EvenerError as error:
         if str(error).startswith(peer):
             raise
-        if isinstance(error, DeviceError):
-            raise DeviceError(f"{peer} cannot serve. {error}") from None
         raise type(error)(f"{peer} refuses: {error}") from None
