@@ -21,7 +21,7 @@ from tests.support import worst_bodies
 from tests.support.fakes.dialects import QWEN_XML
 from tests.support.models.hub import GRANITE
 from tests.support.models.tiny import make_tiny
-from tests.support.servers import Served, serve
+from tests.support.servers import Served, peak_bytes, serve
 from tests.support.worst_bodies import Body
 
 _CONTEXT, _WAITING, _SHOWN = 400_000, 640, 6
@@ -57,7 +57,9 @@ def bodies() -> None:
             seconds = time.perf_counter() - start_s
             stream.wait_for_pieces(len(stream.arrivals) + 2).abandon()
             gap_s = max(b - a for a, b in itertools.pairwise(stream.arrivals))
-            results.append((gap_s, _peak_mib(gateway), seconds, answer, body.route, body.name))
+            results.append(
+                (gap_s, peak_bytes(gateway.pid) / 2**20, seconds, answer, body.route, body.name)
+            )
             print(
                 "{:5.2f} s gap, {:4.0f} MiB, {:5.1f} s, {} {} {}".format(*results[-1]), flush=True
             )
@@ -87,11 +89,6 @@ def _send(served: Served, body: Body) -> str:
         except grpc.RpcError as error:
             return str(error.code().name)
         return "OK"
-
-
-def _peak_mib(process: psutil.Process) -> float:
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def queue() -> None:

@@ -1,7 +1,6 @@
 """Four random layers as wide as Qwen3.8-Flash-Next's, through `evener serve`."""
 
 import random
-import re
 from pathlib import Path
 
 import httpx
@@ -10,7 +9,7 @@ import pytest
 
 from evener.checkpoint import open_checkpoint
 from tests.support.models.random_gguf import WIDE, WIDE_FORMATS, write_model
-from tests.support.servers import serve
+from tests.support.servers import peak_bytes, serve
 
 pytestmark = pytest.mark.large
 
@@ -24,12 +23,6 @@ def mapped_ranges(process, path):
             addresses, _, offset = line.split()[:3]
             start, end = addresses.split("-")
             yield int(offset, 16), int(offset, 16) + int(end, 16) - int(start, 16)
-
-
-def peak_bytes(process):
-    return 1024 * int(
-        re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
-    )
 
 
 def test_two_stages_read_a_long_prompt_within_their_plan(tmp_path):
@@ -48,7 +41,7 @@ def test_two_stages_read_a_long_prompt_within_their_plan(tmp_path):
         children = psutil.Process(served.process.pid).children()
         workers = sorted((c for c in children if "worker" in c.cmdline()), key=lambda c: c.pid)
         for stage, worker in zip(stages, workers, strict=True):
-            planned, peak = sum(stage["memory"].values()), peak_bytes(worker)
+            planned, peak = sum(stage["memory"].values()), peak_bytes(worker.pid)
             print(f"{stage['device']}: peak {peak / 1e6:.0f} MB of {planned / 1e6:.0f} planned")
             assert peak <= planned
 
