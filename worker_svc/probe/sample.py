@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from evener.checkpoint import Checkpoint
+from evener.checkpoint.gguf_file import StoredTensor
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Step
 from evener.planning.memory import KvFormat
@@ -48,8 +49,10 @@ class Sample:
         count = min(len(layers), period * math.ceil(_SAMPLE_BYTES / period_bytes))
         # With one more layer to come, the last one runs in full and the head stays out.
         config = cut.config.model_copy(update={"layers": len(layers) + 1})
-        cut = dataclasses.replace(cut, config=config)
-        return cls(cut, range(len(layers) - count, len(layers)), period)
+        cut, chosen = dataclasses.replace(cut, config=config), range(len(layers))[-count:]
+        if cut.config.experts * layers[-1].expert_bytes >= _SAMPLE_BYTES:
+            cut = _sharing_experts(cut, chosen)
+        return cls(cut, chosen, period)
 
     @property
     def shapes(self) -> tuple[LayerShape, ...]:
@@ -180,3 +183,13 @@ def _with_experts(checkpoint: Checkpoint, count: int) -> Checkpoint:
         shape=dataclasses.replace(shape, layers=layers),
         tensors={**checkpoint.tensors, **tensors},
     )
+
+
+def _sharing_experts(checkpoint: Checkpoint, layers: range) -> Checkpoint:
+    """Layers read the same experts where formats allow, so a probe holds no more than a stage."""
+    tensors, shared = dict(checkpoint.tensors), dict[object, StoredTensor]()
+    for name, tensor in checkpoint.tensors.items():
+        if "_exps." in name and int(name.split(".")[1]) in layers:
+            first = shared.setdefault((name.split(".", 2)[2], tensor.format), tensor)
+            tensors[name] = dataclasses.replace(first, name=name)
+    return dataclasses.replace(checkpoint, tensors=tensors)

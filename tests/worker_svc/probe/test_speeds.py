@@ -3,7 +3,8 @@ import pytest
 from evener.checkpoint import open_checkpoint
 from evener.planning.work import kv_read_bytes, plain_layers, touched_experts
 from tests.support.models.random_gguf import FAMILY_CONFIGS, write_model
-from worker_svc.hardware import Gpu
+from worker_svc.backends.ggml.weights import load_weights
+from worker_svc.hardware import Cpu, Gpu
 from worker_svc.probe import sample, speeds
 from worker_svc.probe.sample import DecodeTiming, Sample, Timer
 
@@ -44,6 +45,15 @@ def test_a_sample_has_every_kind_of_layer_and_runs_with_fewer_experts(
     assert cut.checkpoint.config.experts == 2 * config.top_k
     with cut.loaded(card, context=600, cached_share=0.5) as timer:
         assert (timer.decode(512).miss_rate > 0) == bool(config.experts)
+
+
+def test_a_sample_of_large_layers_holds_only_one_layers_experts(monkeypatch, tmp_path):
+    cut = cut_down(monkeypatch, tmp_path, "qwen3_next")
+    prefixes = tuple(f"blk.{layer}.ffn_up_exps" for layer in cut.layers)
+    stored = [x for name, x in cut.checkpoint.tensors.items() if name.startswith(prefixes)]
+    loaded = load_weights(Cpu(1).device, stored)
+    assert len(loaded) == 2
+    assert len({tensor.struct.data for tensor in loaded.values()}) == 1
 
 
 def test_the_figures_are_those_that_explain_the_timings(monkeypatch, tmp_path, card):

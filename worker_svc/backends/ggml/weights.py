@@ -21,7 +21,9 @@ def load_weights(
 ) -> dict[str, PlacedTensor]:
     """Repacked weights are copies, so unlike mapped ones they must fit in memory."""
     if device.is_host:
-        return {each.name: (repack and _repacked(each)) or mapped(each) for each in stored}
+        distinct = {(each.path, each.offset): each for each in stored}
+        loaded = {at: (repack and _repacked(each)) or mapped(each) for at, each in distinct.items()}
+        return {each.name: loaded[each.path, each.offset] for each in stored}
     tensors = device.allocate_tensors([layout_of(each) for each in stored])
     for tensor, each in zip(tensors, stored, strict=True):
         for slab, offset in _slabs(each):
