@@ -147,7 +147,7 @@ SIGNATURES = {
     "v:ppp": "backend_sched_reserve_size",
     "p:ppf": "fill rms_norm scale",
     "p:ppi": "argsort_top_k cast top_k",
-    "p:ppp": "add cpy div dsv4_hc_pre geglu_split get_rows mul mul_mat ssm_conv sub swiglu_split",
+    "p:ppp": "add cpy div geglu_split get_rows mul mul_mat out_prod ssm_conv sub swiglu_split",
     "v:puzz": "backend_tensor_memset",
     "v:ppzz": "backend_tensor_set",
     "p:pplz": "view_1d",

@@ -147,7 +147,7 @@ def _on_cpu(
     if not repack:
         log.warning("the model exceeds free memory, so its weights stay mapped, which is slower")
     may_map, executors = 2 * model_bytes + kv_bytes < free_bytes, Executors(device)
-    prefill = CpuPrefill(model.dense_weights, may_map)
+    prefill = CpuPrefill(model, may_map)
     tensors = dataclasses.replace(stage_tensors(spec, model, device, repack), cpu_prefill=prefill)
     experts = ResidentExperts(_load_experts(model, device, repack), prefill)
     main = GgmlBackend(model, tensors, experts, executors, spec.slots + spec.spec, meter)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from evener.ggml import lib
+from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.stages import Stages, family_model, prompt
-from worker_svc.backends.ggml import cpu_prefill
+from worker_svc.backends.ggml import cpu_prefill, torch_kernels
 from worker_svc.hardware import Cpu
 
 # Every expert is routed to, so that rounding cannot change which ones are.
@@ -24,10 +25,41 @@ def errors(stages, model):
 def test_torchs_products_match_over_uneven_slabs_and_threads(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(lib, "cpu_has_avx512_bf16", lambda: 1)  # torch emulates it elsewhere
     monkeypatch.setattr(cpu_prefill, "_LEAST_TORCH_VALUES", 0)
-    monkeypatch.setattr(cpu_prefill, "_SLAB_ROWS", 37)
+    monkeypatch.setattr(torch_kernels, "_SLAB_ROWS", 37)
     model = family_model(tmp_path, "mixtral", {"": kind}, **SIZES)
-    with mock.patch.object(cpu_prefill, "_values", wraps=cpu_prefill._values) as used:
+    with mock.patch.object(torch_kernels, "product", wraps=torch_kernels.product) as used:
         assert errors(Stages(Cpu(3), model, chunk=256), model).max() < 0.05
+    assert used.called
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "tolerance"),
+    [
+        *((family, {}, 1e-4) for family in FAMILY_CONFIGS),
+        ("llama", {"kv": "f16"}, 2e-3),
+        ("llama", {"kv": "int8", "kv_tokens": 512}, 0.03),
+        ("gpt_oss", {"kv": "int8"}, 0.03),
+        ("deepseek_v3", {"kv": "int8"}, 0.03),
+    ],
+)
+def test_torchs_attention_matches_over_uneven_blocks_and_threads(
+    tmp_path, monkeypatch, family, settings, tolerance
+):
+    monkeypatch.setattr(lib, "cpu_has_avx2", lambda: 1)
+    monkeypatch.setattr(cpu_prefill, "_LEAST_TORCH_QUERY_WIDTH", 0)
+    monkeypatch.setattr(torch_kernels, "_QUERY_ROWS", 46)
+    monkeypatch.setattr(torch_kernels, "_KEY_ROWS", 37)
+    model, tokens = family_model(tmp_path, family), prompt(110)
+    steps = [(1, 0, tokens[:70])], [(0, 0, tokens[:5]), (1, 70, tokens[70:])]
+    stages = Stages(Cpu(3), model, chunk=128, **settings)
+    reference = Stages.reference(model, chunk=128)
+    with mock.patch.object(torch_kernels, "attention", wraps=torch_kernels.attention) as used:
+        for rows in steps:
+            actual, expected = stages.logits(*rows), reference.logits(*rows)
+            errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+            assert (
+                np.median(errors) if settings else errors.max()
+            ) < tolerance
     assert used.called
 
 

@@ -15,6 +15,7 @@ from evener.models.cache_spec import CacheKey
 from evener.models.ops import AttentionSpec, Indexer
 from evener.planning.memory import KV_PADDING, attention_tile, kv_capacity
 from worker_svc.backends.batch import Batch, Span
+from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.graph import Graph, Node
 from worker_svc.backends.ggml.host_kv import ResidentKv
 from worker_svc.backends.ggml.stage_caches import StageCaches
@@ -39,9 +40,10 @@ class AttentionBuilder:
         caches: StageCaches,
         spec: AttentionSpec,
         sinks: Node | None,
+        cpu_prefill: CpuPrefill | None,
     ) -> None:
         self._graph, self._batch, self._caches = graph, batch, caches
-        self._spec, self._sinks = spec, sinks
+        self._spec, self._sinks, self._cpu_prefill = spec, sinks, cpu_prefill
 
     def __call__(self, q: Node, k: Node, v: Node | None, indexer: Indexer[Node] | None) -> Node:
         spec, outputs = self._spec, list[Node]()
@@ -105,8 +107,11 @@ class AttentionBuilder:
         caches = gather(self._graph.arange(span.kv_end // indexer.group))
         return self._flash(q, [x.reshape(span.kv_end, -1) for x in caches], self._causal_mask(span))
 
-    def _flash(self, q: Node, caches: list[Node], mask: Node) -> Node:
-        """q is [..., tokens, heads, head_dim]. Keys and any values are laid out as in a cache."""
+    def _flash(self, q: Node, caches: list[Node], mask: Node, most_keys: int = 0) -> Node:
+        """q is [..., tokens, heads, head_dim]. Keys and any values are laid out as in a cache.
+
+        A sparse mask shows each query `most_keys`.
+        """
         rank, head_dim, spec = len(q.shape), q.shape[-1], self._spec
 
         def by_head(x: Node) -> Node:
@@ -119,11 +124,16 @@ class AttentionBuilder:
             values = keys.narrow(-1, 0, spec.values)
         else:
             values = by_head(caches[1])
+        cpu = self._cpu_prefill
+        if cpu and (output := cpu.attention(q, keys, values, mask, spec.scale, self._sinks)):
+            return output
         q = q.swap_axes(rank - 3, rank - 2)
         output = self._graph.op("flash_attn_ext", q, keys, values, mask, spec.scale, 0, 0)
         lib.prec_set_acc(output.pointer, ggml.PREC_F32)
         if self._sinks:
             lib.flash_attn_ext_add_sinks(output.pointer, self._sinks.pointer)
+        if most_keys:
+            lib.flash_attn_ext_set_n_kv_max(output.pointer, most_keys)
         return output
 
     def _window_decode(self, q: Node, new: Mapping[CacheKey, Node], span: Span) -> list[Node]:
@@ -197,9 +207,7 @@ class AttentionBuilder:
         members = graph.op("arange", 0, tile.kv_end, 1).cast(Type.I32).reshape(-1, group)
         visible = self._zeros(1, tile.kv_end)
         mask = graph.op("top_k_mask", visible, picks, scores, members, own)
-        output = self._flash(q, caches, mask)
-        lib.flash_attn_ext_set_n_kv_max(output.pointer, (picks.shape[1] + 1) * group - 1)
-        return output
+        return self._flash(q, caches, mask, most_keys=(picks.shape[1] + 1) * group - 1)
 
     def _gathered(self, q: Node, gather: Gather, indexer: Indexer[Node], span: Span) -> Node:
         """Sparse decode: each query gathers its own keys, which is sparse on every card."""

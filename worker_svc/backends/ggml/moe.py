@@ -20,7 +20,6 @@ from worker_svc.backends.ggml.graph import Node
 from worker_svc.backends.ggml.tensor import GgmlTensor
 
 _LEAST_F16 = 2.0**-14
-_LEAST_VECTORISED_TOKENS = 16
 
 
 class Experts(Protocol):
@@ -147,9 +146,9 @@ def widen_sums(product: Node) -> None:
 
 def weighted_sum(outputs: Node, topk_weights: Node) -> Node:
     graph, (tokens, top_k, hidden) = outputs.graph, outputs.shape
-    # One node, since each costs the CPU's threads a barrier. It is not vectorised, though.
-    if not graph.device.is_card and tokens < _LEAST_VECTORISED_TOKENS:
-        return graph.op("dsv4_hc_pre", outputs, topk_weights.reshape(tokens, top_k), rank=2)
+    # The CPU's `mul` broadcasts value by value, and each further node costs its threads a barrier.
+    if not graph.device.is_card:
+        return graph.op("out_prod", outputs, topk_weights).reshape(tokens, hidden)
     weighted = outputs * topk_weights
     stride = weighted.struct.nb
     terms = [

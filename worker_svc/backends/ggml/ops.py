@@ -49,6 +49,7 @@ class GgmlOps:
     ) -> None:
         self._graph, self._op, self._batch = graph, graph.op, batch
         self._tensors, self._experts = tensors, experts
+        self._cpu_prefill = None if batch.is_decode else tensors.cpu_prefill
 
     def embedding(self, table: Weight, lookup: Lookup) -> Node:
         layout = floats(self._batch.tokens, lookup.rows_per_token * table.shape[1])
@@ -63,8 +64,8 @@ class GgmlOps:
 
     def linear(self, x: Node, weight: Weight, overflows_f16: bool = False) -> Node:
         matrix = self._tensors.weights[weight.name]
-        if (cpu := self._tensors.cpu_prefill) and not self._batch.is_decode:
-            return cpu.product(matrix, weight, x) * weight.scale
+        if self._cpu_prefill:
+            return self._cpu_prefill.product(matrix, weight, x) * weight.scale
         product = self._op("mul_mat", matrix, x, rank=len(x.shape))
         if overflows_f16 or matrix.struct.type == NVFP4.id:
             moe.widen_sums(product)
@@ -95,8 +96,8 @@ class GgmlOps:
         spec: AttentionSpec,
         indexer: Indexer[Node] | None = None,
     ) -> Node:
-        sinks = self.values(spec.sinks) if spec.sinks else None
-        attend = AttentionBuilder(self._graph, self._batch, self._tensors.caches, spec, sinks)
+        caches, sinks = self._tensors.caches, self.values(spec.sinks) if spec.sinks else None
+        attend = AttentionBuilder(self._graph, self._batch, caches, spec, sinks, self._cpu_prefill)
         return attend(q, k, v, indexer)
 
     def causal_conv(self, x: Node, taps: Node, state: CacheKey, dilation: int = 1) -> Node:
