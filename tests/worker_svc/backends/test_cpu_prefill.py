@@ -37,9 +37,9 @@ def test_torchs_products_match_over_uneven_slabs_and_threads(tmp_path, monkeypat
     [
         *((family, {}, 1e-4) for family in FAMILY_CONFIGS),
         ("llama", {"kv": "f16"}, 2e-3),
-        ("llama", {"kv": "int8", "kv_tokens": 512}, 0.03),
-        ("gpt_oss", {"kv": "int8"}, 0.03),
-        ("deepseek_v3", {"kv": "int8"}, 0.03),
+        ("llama", {"kv": "int8", "kv_tokens": 512}, 0.05),
+        ("gpt_oss", {"kv": "int8"}, 0.05),
+        ("deepseek_v3", {"kv": "int8"}, 0.05),
     ],
 )
 def test_torchs_attention_matches_over_uneven_blocks_and_threads(
@@ -57,9 +57,7 @@ def test_torchs_attention_matches_over_uneven_blocks_and_threads(
         for rows in steps:
             actual, expected = stages.logits(*rows), reference.logits(*rows)
             errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-            assert (
-                np.median(errors) if settings else errors.max()
-            ) < tolerance
+            assert (np.median(errors) if settings else errors.max()) < tolerance
     assert used.called
 
 

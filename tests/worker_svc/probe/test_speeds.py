@@ -52,7 +52,7 @@ def test_a_sample_of_large_layers_holds_only_one_layers_experts(monkeypatch, tmp
     prefixes = tuple(f"blk.{layer}.ffn_up_exps" for layer in cut.layers)
     stored = [x for name, x in cut.checkpoint.tensors.items() if name.startswith(prefixes)]
     loaded = load_weights(Cpu(1).device, stored)
-    assert len(loaded) == 2
+    assert len(loaded) == len(cut.layers) > 1
     assert len({tensor.struct.data for tensor in loaded.values()}) == 1
 
 
