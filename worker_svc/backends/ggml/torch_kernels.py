@@ -16,7 +16,7 @@ from worker_svc.backends.ggml.tensor import GgmlTensor, innermost_first
 torch.set_num_threads(1)  # ggml's threads share each node out
 
 _SLAB_ROWS = 512  # of a matrix, which a thread dequantises at a time
-_QUERY_ROWS, _KEY_ROWS = 256, 512  # of a block of scores, which stays in a core's cache
+_QUERY_ROWS, _KEY_ROWS = 512, 512  # of a block of scores: cached, and worth a turn at the GIL
 _EVERY_THREAD = -1
 _DTYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 _LOG2_E = math.log2(math.e)
