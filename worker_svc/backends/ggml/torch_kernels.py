@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from evener.ggml import TensorStruct, Type, TypeTraits, lib
 from worker_svc.backends.ggml.graph import Node
@@ -16,10 +17,13 @@ from worker_svc.backends.ggml.tensor import GgmlTensor, innermost_first
 torch.set_num_threads(1)  # ggml's threads share each node out
 
 _SLAB_ROWS = 512  # of a matrix, which a thread dequantises at a time
-_QUERY_ROWS, _KEY_ROWS = 512, 512  # of a block of scores: cached, and worth a turn at the GIL
+_QUERY_ROWS, _KEY_ROWS = 192, 1024  # of a block, which is worth a turn at the GIL
 _EVERY_THREAD = -1
 _DTYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
-_LOG2_E = math.log2(math.e)
+_NEVER = -1e30  # for -inf, with which a row that sees no key of a block would get a log-sum of 0
+
+# The kernel behind `scaled_dot_product_attention`, which drops the log-sums that join blocks.
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 Share = tuple[int, int]  # a thread's number, and how many there are
 
@@ -54,36 +58,37 @@ def _attention(
     mask: TensorStruct,
     sinks: TensorStruct | None = None,
 ) -> None:
-    """An online softmax in base 2. The query heads that share a key head are rows of one block."""
-    (thread, threads), kv_heads = share, k.ne[2]
-    queries, outputs = (torch.unflatten(x[0], 1, (kv_heads, -1)) for x in (_view(q), outputs))
-    keys, values, biases = _view(k)[0], _view(v)[0], _view(mask)[0, 0]
-    tokens, _, group, _ = queries.shape
-    # A sink is a first key whose value is zero. With none, a masked row must still avoid NaN.
-    floors = _view(sinks).view(kv_heads, group, 1) * _LOG2_E if sinks else None
-    key_slab, value_slab = torch.empty(_KEY_ROWS, k.ne[0]), torch.empty(_KEY_ROWS, v.ne[0])
-    step = max(1, min(_QUERY_ROWS // group, -(-tokens * kv_heads // threads)))
+    """Flash attention over a block of keys at a time, so that few are dequantised at once."""
+    (thread, threads), (width, _, kv_heads, _) = share, k.ne
+    # As [key head, query head of its group, token, value].
+    queries, outputs = (
+        torch.unflatten(x[0], 1, (kv_heads, -1)).movedim(0, 2) for x in (_view(q), outputs)
+    )
+    _, group, tokens, _ = queries.shape
+    biases, parts = _view(mask)[0, 0], math.gcd(kv_heads, threads)
+    count, step = kv_heads // parts, max(1, min(_QUERY_ROWS, tokens * parts // threads))
+    caches = [(_view(x)[0], x.type, torch.empty(count * _KEY_ROWS, x.ne[0])) for x in (k, v)]
 
-    @functools.cache
-    def key_blocks(start: int) -> list[tuple[slice, bool]]:
-        return _key_blocks(biases[start : start + step])
+    def attend(heads: slice, rows: slice, columns: slice, is_masked: bool) -> tuple[Tensor, Tensor]:
+        keys, values = (_dequantised(x[heads, None, columns], kind, to) for x, kind, to in caches)
+        if v.ne[0] < width:  # the kernel takes one width for both
+            values = pad(values, (0, width - v.ne[0]))
+        keys, values = (x.expand(-1, group, -1, -1) for x in (keys, values))
+        bias = biases[rows, columns].float().clamp_(min=_NEVER) if is_masked else None
+        mixed, log_sum = _flash(queries[heads, :, rows], keys, values, attn_mask=bias, scale=1)
+        return mixed[..., : v.ne[0]], log_sum[..., None]
 
-    shares = list(itertools.product(range(0, tokens, step), range(kv_heads)))
+    shares = list(itertools.product(range(0, tokens, step), range(0, kv_heads, count)))
     for start, head in shares[thread::threads]:
-        rows = slice(start, start + step)
-        block = queries[rows, head] * _LOG2_E
-        peak = torch.tensor(torch.finfo().min) if floors is None else floors[head]
-        total, result = torch.tensor(0.0 if floors is None else 1.0), torch.tensor(0.0)
-        for columns, is_masked in key_blocks(start):
-            scores = block @ _dequantised(keys[head, columns], k.type, key_slab).T
-            if is_masked:
-                scores += biases[rows, None, columns].float()
-            earlier, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))
-            weights, decay = scores.sub_(peak).exp2_(), (earlier - peak).exp2_()
-            total = weights.sum(-1, keepdim=True).addcmul_(total, decay)
-            mixed = weights @ _dequantised(values[head, columns], v.type, value_slab)
-            result = mixed.addcmul_(result, decay)
-        outputs[rows, head] = result / total
+        heads, rows = slice(head, head + count), slice(start, start + step)
+        blocks = (attend(heads, rows, *block) for block in _key_blocks(biases[rows]))
+        result, log_sum = next(blocks)
+        for mixed, more in blocks:
+            result.lerp_(mixed, (more - log_sum).sigmoid_())
+            log_sum = torch.logaddexp(log_sum, more)
+        if sinks:  # a sink is one more key, whose value is zero
+            result *= (log_sum - _view(sinks).view(kv_heads, group, 1, 1)[heads]).sigmoid_()
+        outputs[heads, :, rows] = result
 
 
 def _key_blocks(mask: Tensor) -> list[tuple[slice, bool]]:
@@ -97,7 +102,7 @@ def _key_blocks(mask: Tensor) -> list[tuple[slice, bool]]:
 
 def _dequantised(rows: Tensor, kind: int, slab: Tensor) -> Tensor:
     """As f32, in the first rows of `slab`."""
-    slab = slab[: len(rows)]
+    slab = slab[: math.prod(rows.shape[:-1])].view(*rows.shape[:-1], -1)
     if kind in _DTYPES:
         return slab.copy_(rows)
     rows = rows.contiguous()
