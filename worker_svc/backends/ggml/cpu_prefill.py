@@ -15,7 +15,7 @@ _TILED_FORMATS = "Q2_K", "Q4_K"
 # It has no tiled or repacked kernel for these, and torch's bf16 is over three times as fast.
 _TORCH_FORMATS = "Q8_0", "Q5_0", "Q5_1", "Q4_1", "Q2_0"
 # Rows that a matrix must multiply, to pay for mapping or dequantising it.
-_LEAST_TILED_ROWS, _LEAST_TORCH_ROWS = 32, 128
+_LEAST_TILED_ROWS, _LEAST_TORCH_ROWS = 24, 128
 _LEAST_TORCH_QUERIES = 32
 # Smaller models are not worth importing torch, which takes seconds and 200 MB.
 _LEAST_TORCH_VALUES, _LEAST_TORCH_QUERY_WIDTH = 2**20, 1024
