@@ -35,7 +35,6 @@ class DeviceType(enum.IntEnum):
     IGPU = 2
 
 
-BACKEND_BUFFER_USAGE_WEIGHTS = 1
 LOG_LEVEL_WARN = 3
 LOG_LEVEL_ERROR = 4
 PREC_F32 = 10
