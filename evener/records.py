@@ -16,13 +16,21 @@ MAX_DEPTH = 8
 
 
 def from_json(
-    data: object, kind: type[Record], *, keys: Iterable[str], flags: Iterable[str]
+    data: object,
+    kind: type[Record],
+    *,
+    keys: Iterable[str],
+    flags: Iterable[str],
+    choices: Iterable[str] = (),
 ) -> Record:
-    """Read a `kind`. `keys` are suggested for a misspelt one; only `flags` may be true or false."""
+    """Read a `kind`. `keys` are suggested for a misspelt one.
+
+    Only `flags` may be true or false, and the values of `choices` may be in any letter case.
+    """
     import pydantic  # Slow to import, and only readers of files and request bodies need it.
 
     try:
-        tidy = _tidy(data, (), set(flags), itertools.count())
+        tidy = _tidy(data, (), set(flags), set(choices), itertools.count())
         return pydantic.TypeAdapter(kind).validate_python(tidy)
     except pydantic.ValidationError as invalid:
         # A misspelt key also makes a required one go missing; the misspelling is the cause.
@@ -50,19 +58,25 @@ def check_range(name: str, value: float | None, low: float, high: float) -> None
 
 
 def _tidy(
-    value: object, path: tuple[str | int, ...], flags: set[str], seen: Iterator[int]
+    value: object,
+    path: tuple[str | int, ...],
+    flags: set[str],
+    choices: set[str],
+    seen: Iterator[int],
 ) -> object:
     """Lower-case the keys and drop nulls, within limits that also stop YAML aliases that loop."""
     if next(seen) > MAX_VALUES or len(path) > MAX_DEPTH:
         raise InputError(f"The input has over {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
     if isinstance(value, Mapping):
         items = ((str(key).strip().lower(), item) for key, item in value.items())
-        return {k: _tidy(item, (*path, k), flags, seen) for k, item in items if item is not None}
+        return {k: _tidy(x, (*path, k), flags, choices, seen) for k, x in items if x is not None}
     if isinstance(value, list | tuple):
-        return [_tidy(item, (*path, index), flags, seen) for index, item in enumerate(value)]
+        return [_tidy(x, (*path, index), flags, choices, seen) for index, x in enumerate(value)]
     if isinstance(value, bool) and not flags.intersection(path[-1:]):
         raise InputError(f"{_path(path)} cannot be true or false.")
-    return value.strip() if isinstance(value, str) else value
+    if isinstance(value, str):
+        return value.strip().lower() if choices.intersection(path[-1:]) else value.strip()
+    return value
 
 
 def _path(parts: Iterable[str | int]) -> str:

@@ -150,7 +150,7 @@ def merge_inventories(inventories: Iterable[Inventory]) -> Inventory:
 
 def inventory_from_json(data: object) -> Inventory:
     keys = [field.name for kind in (Inventory, Host, Device) for field in dataclasses.fields(kind)]
-    return from_json(_with_host(data), Inventory, keys=keys, flags=["unified"])
+    return from_json(_with_host(data), Inventory, keys=keys, flags=["unified"], choices=["kind"])
 
 
 def _with_host(data: object) -> object:

@@ -155,6 +155,11 @@ def test_a_wrong_inventory_gets_a_message_that_names_the_field(text, message):
         parse_inventory(text)
 
 
+def test_a_kind_may_be_in_any_letter_case_and_a_name_keeps_its_own():
+    (device,) = parse_inventory("devices: [{id: A, name: EPYC, Kind: CPU}]").devices
+    assert (device.id, device.name, device.kind) == ("A", "EPYC", "cpu")
+
+
 def test_an_oversized_file_is_refused_unread(tmp_path):
     (path := tmp_path / "huge").write_text(IDLE * 10_000)
     with pytest.raises(InputError, match="1 MiB"):
