@@ -93,6 +93,12 @@ class Deployment:
         return stored
 
     @property
+    def failed_layers(self) -> range:
+        """Those of the stage that the pipeline was lost at."""
+        stage = self.cluster_plan.workers.index(self.pipeline.failed_worker)
+        return _layers(self._plan.stages[stage])
+
+    @property
     def advice(self) -> str:
         return self._caveat or self._reviewer.advice
 

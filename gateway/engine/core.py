@@ -51,7 +51,7 @@ class EngineCore:
                 self._deliver(outputs)  # last, so that text is parsed while the next step runs
                 self._has_stepped.set()
         except EvenerError as cause:
-            self._record_crash(cause)
+            self._record_crash(cause, deployment.failed_layers)
             raise
         finally:
             self._deployment = None
@@ -141,9 +141,9 @@ class EngineCore:
             self._scheduler, deployment.id, deployment.stages, deployment.now_s(), deployment.advice
         )
 
-    def _record_crash(self, cause: EvenerError) -> None:
-        given_up = self._crashes.record(self._scheduler.positions_in_flight(CRASH_RESET_TOKENS))
-        for request, crashes in given_up.items():
+    def _record_crash(self, cause: EvenerError, layers: range) -> None:
+        in_flight = self._scheduler.positions_in_flight(CRASH_RESET_TOKENS)
+        for request, crashes in self._crashes.record(in_flight, layers).items():
             log.error("request given up, as the likely cause of the losses", request_id=request.id)
             reason = (
                 f"The pipeline was lost {crashes} times in a row while it ran this request, which "

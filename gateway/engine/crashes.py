@@ -1,12 +1,12 @@
 """Tells a request that brings pipelines down from those that only happen to be running."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gateway.scheduler.request import Request
 
-# A request that causes a crash causes it again at the same tokens. It is given up at this many
-# there, the last of them with the other requests held back.
+# A request that causes a crash causes it again at the same tokens and layers. It is given up at
+# this many there, the last of them with the other requests held back.
 MAX_CRASHES = 3
 # And at this many wherever they happen, so that it cannot hold the others back for ever.
 MAX_SCATTERED_CRASHES = 10
@@ -17,28 +17,31 @@ CRASH_RESET_TOKENS = 16
 @dataclass(frozen=True)
 class _Record:
     output_tokens: int  # at the last crash
-    site: range  # positions that were in flight in each of the last `at_site`
+    # What the last `at_site` crashes have in common: positions in flight, and the lost layers.
+    positions: range
+    layers: range
     at_site: int = 1
     in_a_row: int = 1
+
+    def after(self, last: "_Record") -> "_Record":
+        positions, layers = _both(self.positions, last.positions), _both(self.layers, last.layers)
+        if positions and layers:
+            at_site = last.at_site + 1
+            return _Record(self.output_tokens, positions, layers, at_site, last.in_a_row + 1)
+        return replace(self, in_a_row=last.in_a_row + 1)
 
 
 class CrashRecords:
     def __init__(self) -> None:
         self._records: dict[Request, _Record] = {}
 
-    def record(self, in_flight: Mapping[Request, range]) -> dict[Request, int]:
-        """Count a lost pipeline against its requests. Returns those to give up, with counts."""
+    def record(self, in_flight: Mapping[Request, range], layers: range) -> dict[Request, int]:
+        """Count the loss of `layers` against requests. Returns those to give up, with counts."""
         given_up = {}
         for request, positions in in_flight.items():
-            record = _Record(request.output_tokens, positions)
+            record = _Record(request.output_tokens, positions, layers)
             if last := self._current(request):
-                both = range(
-                    max(last.site.start, positions.start), min(last.site.stop, positions.stop)
-                )
-                at_site = last.at_site + 1 if both else 1
-                record = _Record(
-                    record.output_tokens, both or positions, at_site, last.in_a_row + 1
-                )
+                record = record.after(last)
             self._records[request] = record
             if record.at_site == MAX_CRASHES or record.in_a_row == MAX_SCATTERED_CRASHES:
                 given_up[request] = record.in_a_row
@@ -61,3 +64,7 @@ class CrashRecords:
         if record and request.output_tokens - record.output_tokens < CRASH_RESET_TOKENS:
             return record
         return None
+
+
+def _both(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))

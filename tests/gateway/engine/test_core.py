@@ -30,9 +30,9 @@ class FakeDeployment:
     It ends when it has no step to run, or when `until` says so: by raising `error`, if given.
     """
 
-    def __init__(self, until=lambda deployment: False, error=None, slots=2):
+    def __init__(self, until=lambda deployment: False, error=None, slots=2, failed_layers=range(4)):
         self.capacity = Capacity(stages=2, slots=slots, chunk=4, swap_budget_tokens=0)
-        self.rows, self.finished = [], 0
+        self.rows, self.finished, self.failed_layers = [], 0, failed_layers
         self._until, self._error = until, error
         self._steps, self._caches = deque(), {}
 
@@ -162,6 +162,23 @@ def test_one_that_crashes_at_one_place_deep_in_its_prompt_ends_at_the_third_loss
         assert client.error is None
         lose(core, lambda deployment: deployment.finished == 50)
     assert "3 times in a row" in str(client.error)
+
+
+@pytest.mark.parametrize(
+    ("stages", "is_blamed"),
+    [
+        ([(0, 2), (2, 4), (2, 4)], False),
+        ([(0, 2), (1, 3), (2, 4)], False),
+        ([(0, 2), (2, 4), (2, 4), (2, 4)], True),
+        ([(1, 2), (0, 2), (0, 4)], True),  # as the survivors take its layers over
+    ],
+)
+def test_a_request_is_blamed_only_for_losses_that_share_a_layer(core, stages, is_blamed):
+    client = Client(core, "a")
+    for layers in stages:
+        assert client.error is None
+        run(core, FakeDeployment(lambda _: True, LOSS, failed_layers=range(*layers)))
+    assert (client.error is not None) == is_blamed
 
 
 def test_the_limit_counts_requests_that_wait_and_those_being_prepared():
