@@ -19,8 +19,8 @@ from worker_svc.hardware import Cpu
 from worker_svc.loader import load_stage
 from worker_svc.probe.host import usable_cores
 
-_WINDOW, _WINDOWS = 512, 4
-_TEXT = "\n".join(topics.topics.values())[:40_000]
+_WINDOW, _WINDOWS = 512, 16  # on 4, rounding alone moves a figure by half a percent
+_TEXT = "\n".join(topics.topics.values())[:80_000]
 
 
 def perplexity() -> None:
