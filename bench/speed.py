@@ -67,7 +67,7 @@ def one_stage() -> None:
             f"Granite Q4_K_M, one stage of {threads} threads",
             {"Evener": ours},
             peers,
-            _Work("Prefill of 512", partial(_prefill, fresh_prompt)),
+            _Work("Prefill of 512", partial(_prefill, fresh_prompt), 4 * ROUNDS + 1),
             _Work("Prefill of 4,096", long.prefill, ROUNDS),
             _Work("Decode at 4,096", long.decode),
             _Work("Decode at 128", partial(_decode, fresh_prompt)),

@@ -24,6 +24,7 @@ class Type(enum.IntEnum):
     F32 = 0
     F16 = 1
     Q8_0 = 8
+    Q8_K = 15
     I8 = 24
     I32 = 26
     BF16 = 30
@@ -97,6 +98,15 @@ class TypeTraits(ctypes.Structure):
     )
 
 
+class CpuTypeTraits(ctypes.Structure):
+    _fields_ = (
+        ("from_float", ctypes.c_void_p),
+        ("vec_dot", ctypes.c_void_p),
+        ("vec_dot_type", ctypes.c_int),
+        ("nrows", ctypes.c_int64),
+    )
+
+
 C_TYPES = {
     "v": None,
     "b": ctypes.c_bool,
@@ -115,7 +125,7 @@ SIGNATURES = {
     "i:": "cpu_has_avx2 cpu_has_avx512_bf16",
     "z:": "tensor_overhead",
     "p:I": "init",
-    "p:i": "backend_dev_by_type get_type_traits",
+    "p:i": "backend_dev_by_type get_type_traits get_type_traits_cpu",
     "s:i": "type_name",
     "p:s": "backend_load",
     "b:p": "is_contiguous",

@@ -39,6 +39,7 @@ STRUCTS = {
     "ggml_tensor": ggml.TensorStruct,
     "ggml_backend_dev_props": ggml.DeviceProps,
     "ggml_type_traits": ggml.TypeTraits,
+    "ggml_type_traits_cpu": ggml.CpuTypeTraits,
 }
 
 

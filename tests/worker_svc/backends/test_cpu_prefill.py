@@ -8,7 +8,7 @@ import pytest
 from evener.ggml import lib
 from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.stages import Stages, family_model, prompt
-from worker_svc.backends.ggml import cpu_prefill, torch_kernels
+from worker_svc.backends.ggml import cpu_prefill, moe, torch_kernels
 from worker_svc.hardware import Cpu
 
 # Every expert is routed to, so that rounding cannot change which ones are.
@@ -69,3 +69,20 @@ def test_repacked_weights_are_read_from_their_file_only_while_a_large_prefill_ru
         assert not mapped.called
         assert errors(stages, model).max() < 0.05
     assert mapped.called == bool(lib.cpu_has_avx2())
+
+
+@pytest.mark.parametrize(
+    ("family", "formats", "sizes"),
+    [
+        ("mixtral", {"": "Q4_K"}, {}),
+        ("mixtral", {"": "IQ3_S"}, {}),
+        ("mixtral", {"": "Q6_K", "ffn_up_exps": "Q8_0"}, {}),
+        ("deepseek_v3", {"": "Q6_K"}, {"experts": 8}),  # its products by head are strided
+    ],
+)
+def test_quantising_an_input_once_changes_no_bit(tmp_path, monkeypatch, family, formats, sizes):
+    stages = Stages(Cpu(2), family_model(tmp_path, family, formats, **SIZES | sizes), chunk=256)
+    shared = stages.logits((0, 0, prompt(130)))
+    for module in cpu_prefill, moe:
+        monkeypatch.setattr(module, "shared_input", lambda x, matrices: x)
+    np.testing.assert_array_equal(shared, stages.logits((1, 0, prompt(130))))

@@ -1,9 +1,10 @@
 """Chooses a CPU prefill's kernels, where those that suit decode are not the fastest."""
 
 import math
+from collections.abc import Iterable
 
 from evener.checkpoint.gguf_file import StoredTensor
-from evener.ggml import lib
+from evener.ggml import CpuTypeTraits, Type, lib
 from evener.models.ops import Weight
 from worker_svc.backends.ggml.graph import Node
 from worker_svc.backends.ggml.tensor import GgmlTensor
@@ -44,7 +45,8 @@ class CpuPrefill:
     def product(self, loaded: GgmlTensor, weight: Weight, x: Node) -> Node:
         rows = math.prod(x.shape[:-1])
         if rows < _LEAST_TORCH_ROWS or weight.name not in self._for_torch or loaded.struct.extra:
-            return x.graph.op("mul_mat", self.matrix(loaded, weight, rows), x, rank=len(x.shape))
+            matrix = self.matrix(loaded, weight, rows)
+            return x.graph.op("mul_mat", matrix, shared_input(x, [matrix]), rank=len(x.shape))
         return self._torch.product(loaded, x)
 
     def attention(
@@ -54,6 +56,19 @@ class CpuPrefill:
         if not self._torch_attends or q.shape[0] < _LEAST_TORCH_QUERIES:
             return None
         return self._torch.attention(q * scale, keys, values, mask, sinks)
+
+
+def shared_input(x: Node, matrices: Iterable[GgmlTensor]) -> Node:
+    """`x` as Q8_K if these take it so. Else each product quantises it anew, with scalar code."""
+    if all(map(_multiplies_q8_k, matrices)):
+        return x.graph.once(("Q8_K", x.pointer), lambda: x.cast(Type.Q8_K))
+    return x
+
+
+def _multiplies_q8_k(matrix: GgmlTensor) -> bool:
+    """A repacked one takes only f32."""
+    traits = CpuTypeTraits.from_address(lib.get_type_traits_cpu(matrix.struct.type))
+    return traits.vec_dot_type == Type.Q8_K and not matrix.struct.extra
 
 
 def _suits_torch(weight: StoredTensor) -> bool:

@@ -15,7 +15,7 @@ from evener.checkpoint.formats import NVFP4
 from evener.ggml import PREC_BF16, lib
 from evener.models.ops import OAI_ALPHA, OAI_LIMIT, Activation, ExpertWeights, Routing, Weight
 from worker_svc.backends.batch import Batch
-from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
+from worker_svc.backends.ggml.cpu_prefill import CpuPrefill, shared_input
 from worker_svc.backends.ggml.graph import Node
 from worker_svc.backends.ggml.tensor import GgmlTensor
 
@@ -55,11 +55,14 @@ class ResidentExperts:
     def start(
         self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
     ) -> Callable[[], Node]:
-        parts = [self._tensors[weight.name] for weight in weights]
+        stack = weights.like(self._tensors[weight.name] for weight in weights)
         if (cpu := self._cpu_prefill) and not is_decode:
             rows = math.prod(topk_ids.shape) // weights.down.shape[0]  # of an average expert
-            parts = [cpu.matrix(*each, rows) for each in zip(parts, weights, strict=True)]
-        stack = weights.like(parts)
+            stack = weights.like(
+                cpu.matrix(*each, rows) for each in zip(stack, weights, strict=True)
+            )
+            if "up.weight" in stack.parts:
+                x = shared_input(x, [stack.parts["gate.weight"], stack.parts["up.weight"]])
         return lambda: run_experts(stack, x, topk_ids)
 
     def take_routing_counts(self) -> NDArray[np.int64]:
