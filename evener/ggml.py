@@ -122,7 +122,7 @@ C_TYPES = {
 # By signature, in the letters above: the result, and then the arguments.
 SIGNATURES = {
     "s:": "version",
-    "i:": "cpu_has_avx2 cpu_has_avx512_bf16",
+    "i:": "cpu_has_amx_int8 cpu_has_avx2 cpu_has_avx512_bf16",
     "z:": "tensor_overhead",
     "p:I": "init",
     "p:i": "backend_dev_by_type get_type_traits get_type_traits_cpu",

@@ -47,8 +47,8 @@ def test_torchs_attention_matches_over_uneven_blocks_and_threads(
 ):
     monkeypatch.setattr(lib, "cpu_has_avx2", lambda: 1)
     monkeypatch.setattr(cpu_prefill, "_LEAST_TORCH_QUERY_WIDTH", 0)
-    monkeypatch.setattr(torch_kernels, "_QUERY_ROWS", 46)
-    monkeypatch.setattr(torch_kernels, "_KEY_ROWS", 37)
+    monkeypatch.setattr(torch_kernels, "_BLOCK_TOKENS", 46)
+    monkeypatch.setattr(torch_kernels, "_BLOCK_KEYS", 37)
     model, tokens = family_model(tmp_path, family), prompt(110)
     steps = [(1, 0, tokens[:70])], [(0, 0, tokens[:5]), (1, 70, tokens[70:])]
     stages = Stages(Cpu(3), model, chunk=128, **settings)

@@ -55,7 +55,7 @@ class CpuPrefill:
         """None where ggml's flash attention is as fast. On a chunk it takes twice as long."""
         if not self._torch_attends or q.shape[0] < _LEAST_TORCH_QUERIES:
             return None
-        return self._torch.attention(q * scale, keys, values, mask, sinks)
+        return self._torch.attention(q, keys, values, mask, scale, sinks)
 
 
 def shared_input(x: Node, matrices: Iterable[GgmlTensor]) -> Node:

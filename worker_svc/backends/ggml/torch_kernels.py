@@ -8,22 +8,24 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from evener.ggml import TensorStruct, Type, TypeTraits, lib
 from worker_svc.backends.ggml.graph import Node
 from worker_svc.backends.ggml.tensor import GgmlTensor, innermost_first
 
 torch.set_num_threads(1)  # ggml's threads share each node out
+# MKL keeps to AVX2 on AMD's processors. This hands f32 products to oneDNN, which is twice as fast
+# there, and which takes up the offer to round only where it has AMX.
+if lib.cpu_has_avx512_bf16() and not lib.cpu_has_amx_int8():
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
 
 _SLAB_ROWS = 512  # of a matrix, which a thread dequantises at a time
-_QUERY_ROWS, _KEY_ROWS = 192, 1024  # of a block, which is worth a turn at the GIL
+# Of a block of scores, which is worth its turns at the GIL. A query is one head of one token.
+_BLOCK_TOKENS, _BLOCK_QUERIES, _BLOCK_KEYS = 128, 1024, 1024
 _EVERY_THREAD = -1
 _DTYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
-_NEVER = -1e30  # for -inf, with which a row that sees no key of a block would get a log-sum of 0
-
-# The kernel behind `scaled_dot_product_attention`, which drops the log-sums that join blocks.
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_NEVER = -1e30  # for -inf, with which a row that sees no key of a block would be NaN
+_LOG2_E = math.log2(math.e)  # torch's exp2 is faster than its exp
 
 Share = tuple[int, int]  # a thread's number, and how many there are
 
@@ -33,9 +35,11 @@ def product(matrix: GgmlTensor, x: Node) -> Node:
     return _node(_product, (*x.shape[:-1], matrix.shape[0]), x.cast(Type.BF16), matrix)
 
 
-def attention(q: Node, keys: Node, values: Node, mask: Node, sinks: Node | None) -> Node:
-    """As `flash_attn_ext`, in f32. `q` is [tokens, heads, head_dim], and already scaled."""
-    shape = *q.shape[:-1], values.shape[-1]
+def attention(
+    q: Node, keys: Node, values: Node, mask: Node, scale: float, sinks: Node | None
+) -> Node:
+    """As `flash_attn_ext`, in f32. `q` is [tokens, heads, head_dim]."""
+    shape, q = (*q.shape[:-1], values.shape[-1]), q * (scale * _LOG2_E)
     return _node(_attention, shape, q, keys, values, mask, *filter(None, [sinks]))
 
 
@@ -58,7 +62,7 @@ def _attention(
     mask: TensorStruct,
     sinks: TensorStruct | None = None,
 ) -> None:
-    """Flash attention over a block of keys at a time, so that few are dequantised at once."""
+    """Flash attention in powers of two, which dequantises only a block of keys at a time."""
     (thread, threads), (width, _, kv_heads, _) = share, k.ne
     # As [key head, query head of its group, token, value].
     queries, outputs = (
@@ -66,17 +70,22 @@ def _attention(
     )
     _, group, tokens, _ = queries.shape
     biases, parts = _view(mask)[0, 0], math.gcd(kv_heads, threads)
-    count, step = kv_heads // parts, max(1, min(_QUERY_ROWS, tokens * parts // threads))
-    caches = [(_view(x)[0], x.type, torch.empty(count * _KEY_ROWS, x.ne[0])) for x in (k, v)]
+    step = max(1, min(_BLOCK_TOKENS, _BLOCK_QUERIES // group, tokens * parts // threads))
+    count = math.gcd(kv_heads // parts, max(1, _BLOCK_QUERIES // (group * step)))  # of key heads
+    caches = [(_view(x)[0], x.type, torch.empty(count * _BLOCK_KEYS, x.ne[0])) for x in (k, v)]
+    scratch = torch.empty(count * group * step * _BLOCK_KEYS)
 
     def attend(heads: slice, rows: slice, columns: slice, is_masked: bool) -> tuple[Tensor, Tensor]:
-        keys, values = (_dequantised(x[heads, None, columns], kind, to) for x, kind, to in caches)
-        if v.ne[0] < width:  # the kernel takes one width for both
-            values = pad(values, (0, width - v.ne[0]))
-        keys, values = (x.expand(-1, group, -1, -1) for x in (keys, values))
-        bias = biases[rows, columns].float().clamp_(min=_NEVER) if is_masked else None
-        mixed, log_sum = _flash(queries[heads, :, rows], keys, values, attn_mask=bias, scale=1)
-        return mixed[..., : v.ne[0]], log_sum[..., None]
+        keys, values = (_dequantised(x[heads, columns], kind, to) for x, kind, to in caches)
+        block, length = queries[heads, :, rows].reshape(count, -1, width), keys.shape[1]
+        scores = scratch[: block.numel() // width * length].view(count, -1, length)
+        by_token = torch.bmm(block, keys.mT, out=scores).view(count, group, -1, length)
+        if is_masked:
+            by_token += biases[rows, columns].float().clamp_(min=_NEVER)
+        peak = by_token.amax(-1, keepdim=True)
+        total = by_token.sub_(peak).exp2_().sum(-1, keepdim=True)
+        mixed = torch.bmm(scores, values).view(*total.shape[:-1], -1)
+        return mixed.div_(total), total.log2_().add_(peak).div_(_LOG2_E)
 
     shares = list(itertools.product(range(0, tokens, step), range(0, kv_heads, count)))
     for start, head in shares[thread::threads]:
@@ -96,7 +105,7 @@ def _key_blocks(mask: Tensor) -> list[tuple[slice, bool]]:
     is_hidden = mask.view(torch.int16).numpy()  # NumPy is slow at f16
     seen, masked = (is_hidden.max(0) == 0).nonzero()[0], is_hidden.min(0)
     start, end = int(seen[0]), int(seen[-1]) + 1
-    blocks = (slice(at, min(at + _KEY_ROWS, end)) for at in range(start, end, _KEY_ROWS))
+    blocks = (slice(at, min(at + _BLOCK_KEYS, end)) for at in range(start, end, _BLOCK_KEYS))
     return [(block, bool(masked[block].any())) for block in blocks]
 
 
