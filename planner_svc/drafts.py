@@ -15,6 +15,7 @@ from planner_svc.search.goal import Placement
 
 # Strata's users log 66 to 70% of Qwen3.8-Flash-Next's drafts as accepted.
 LAYER_ACCEPTANCE = 0.68
+_HOST_PASS_MS = 0.2  # a Zen 5 core's, to feed the draft layer and read its guess
 _LEAST_GAIN = 1.05  # for a draft layer, since its acceptance is only assumed
 # Lookups cost nothing until a reply repeats something, but for a little memory.
 _MOST_LOOKUP_COST, _LEAST_LOOKUP_SPEED = 0.8, 0.99
@@ -50,7 +51,7 @@ def draft_costs(problem: Problem, placement: Placement) -> DraftCosts:
         layer_ms = (
             read / last.speeds.decode_gbps + logit_bytes_per_token(shape) / last.link_gbps
         ) / 1e6
-        layer_ms += 2 * last.speeds.layer_ms  # its own fixed cost, and as much again for the host
+        layer_ms += last.speeds.step_ms + last.speeds.layer_ms + _HOST_PASS_MS
     return DraftCosts((step_ms(1 + spec) / step_ms(1) - 1) / spec, layer_ms / step_ms(1))
 
 

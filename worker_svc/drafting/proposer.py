@@ -77,15 +77,13 @@ def least_chance(rows: int, token_cost: float, layer_cost: float = 0.0) -> float
 
 
 def choose_drafts(rows: Sequence[Sequence[Guess]], most: int, cost: float) -> list[Drafts]:
-    """The likeliest of a step's guesses, among those that pay."""
-    bar = least_chance(len(rows), cost)
-    offers = sorted(
-        (-guess.chance, index)
-        for index, guesses in enumerate(rows)
-        for guess in guesses
-        if guess.chance > bar
-    )
-    counts = Counter(index for _, index in offers[:most])
+    """The likeliest of a step's guesses, for as long as one more raises its tokens a second."""
+    offers = sorted((-guess.chance, index) for index, row in enumerate(rows) for guess in row)
+    counts, tokens, time = Counter[int](), float(len(rows)), 1 + cost * (len(rows) - 1)
+    for negated, index in offers[:most]:
+        if (chance := -negated) <= cost * tokens / time:
+            break
+        counts[index], tokens, time = counts[index] + 1, tokens + chance, time + cost
     return [tuple(guess.token for guess in row[: counts[index]]) for index, row in enumerate(rows)]
 
 
