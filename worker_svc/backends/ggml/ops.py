@@ -120,7 +120,11 @@ class GgmlOps:
         return self._op("dsv4_hc_pre_gated", streams, gates, 1 / streams.shape[1], rank=2)
 
     def add_to_streams(self, streams: Node, x: Node, weights: Node) -> Node:
-        return self._op("dsv4_hc_post", x, streams, weights, None, rank=3)
+        if self._graph.device.is_card:
+            return self._op("dsv4_hc_post", x, streams, weights, None, rank=3)
+        # The CPU's kernel for that works value by value.
+        rows = (each.reshape(x.shape[0], 1, -1) for each in (x, weights))
+        return streams + self._op("out_prod", *rows)
 
     def logit_rows(self, x: Node) -> Node | None:
         count, tokens = len(self._batch.logit_rows), x.shape[0]
