@@ -49,7 +49,7 @@ _GBPS_FOR_LARGE = 100  # a device that is faster on the small models is barely o
 
 _FEW_TOKENS, _CHUNK_MS = 16, 1000
 # The least and the most tokens of the chunk. Below 128 the CPU uses other kernels.
-_CPU_CHUNKS, _CARD_CHUNKS = (128, 256), (64, 2048)
+_CPU_CHUNKS, _CARD_CHUNKS = (128, 512), (64, 2048)
 _MOST_BYTES = 2**32  # of experts, which take seconds to load
 _DEPTHS = 512, 8192
 # A plain layer launches up to this many times the kernels of a dense one.
@@ -203,26 +203,30 @@ def _prefill_speeds(
     depth: int,
     chunks: tuple[int, int],
 ) -> dict[str, float]:
-    """From a few tokens, a chunk, and the same chunk at a depth."""
-    few_ms = sum(timer.prefill(_FEW_TOKENS, 0, len(layers)))
-    affordable = 2 ** round(math.log2(_FEW_TOKENS * _CHUNK_MS / few_ms))
-    chunk = int(np.clip(affordable, *chunks))
+    """From a small chunk, a large one, and the large one at a depth."""
+    few, few_ms = _FEW_TOKENS, sum(timer.prefill(_FEW_TOKENS, 0, len(layers)))
+    chunk = int(np.clip(2 ** round(math.log2(few * _CHUNK_MS / few_ms)), *chunks))
+    if chunk > chunks[0]:  # then both can run a prefill's kernels, whose fixed costs are higher
+        few, few_ms = chunks[0], sum(timer.prefill(chunks[0], 0, len(layers)))
     shallow, deep = (timer.prefill(chunk, at, len(layers)) for at in (0, depth))
 
-    def attention_flops(position: float) -> float:
-        keys = sum(attended_keys(shape, x, position + chunk / 2, math.inf) for x in layers)
-        return chunk * 4 * shape.query_width * keys
+    def attention_flops(position: float, tokens: int = chunk) -> float:
+        keys = sum(attended_keys(shape, x, position + tokens / 2, math.inf) for x in layers)
+        return tokens * 4 * shape.query_width * keys
 
     def attending(times: Sequence[float]) -> float:
         return sum(ms for ms, layer in zip(times, layers, strict=True) if layer.kv_width)
 
     more_flops = attention_flops(depth) - attention_flops(0) or attention_flops(0)  # if windowed
     attention_gflops = max(0.2, _rate(more_flops, attending(deep), attending(shallow)))
-    chunk_ms = sum(shallow) - attention_flops(0) / attention_gflops / 1e6
-    chunk_ms -= _read_bytes(shape, layers, chunk) / gbps / 1e6
-    few_ms -= _read_bytes(shape, layers, _FEW_TOKENS) / gbps / 1e6
-    token_ms = (chunk_ms - few_ms) / (chunk - _FEW_TOKENS)
-    fixed_ms = min(max(0, few_ms - _FEW_TOKENS * token_ms), max(0, few_ms))
+
+    def unexplained(ms: float, tokens: int) -> float:
+        attention = attention_flops(0, tokens) / attention_gflops
+        return ms - (attention + _read_bytes(shape, layers, tokens) / gbps) / 1e6
+
+    chunk_ms, few_ms = unexplained(sum(shallow), chunk), unexplained(few_ms, few)
+    token_ms = (chunk_ms - few_ms) / (chunk - few)
+    fixed_ms = min(max(0, few_ms - few * token_ms), max(0, few_ms))
     flops, explained_ms = sum(x.flops_per_token for x in layers), sum(shallow) - chunk_ms + fixed_ms
     gflops = max(0.2, _rate(chunk * flops, sum(shallow), explained_ms))
     return {

@@ -25,7 +25,7 @@ class EvenerRules(EngineRules):
     default_slots = 4
     # Between workers of one Zen 5 virtual machine, including the wait for a core to wake.
     loopback_gbps = 0.7
-    hand_off_ms = 0.5
+    hand_off_ms = 0.7
     prefetch_bytes = PREFETCH_RING_BYTES
     pools_kv = True
     supports_spec = True
