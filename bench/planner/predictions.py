@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -17,7 +17,7 @@ from bench.peer import granite_gguf, random_gguf
 from tests.support.models.random_gguf import THIN, THIN_FORMATS, WIDE, WIDE_FORMATS
 from tests.support.servers import serve, services
 
-_OUTPUT_TOKENS = 96
+_OUTPUT_TOKENS, _REQUESTS = 96, 2
 _RATES = "prompt_tps", "decode_tps"
 
 
@@ -26,6 +26,12 @@ class _Rig(NamedTuple):
     workers: Sequence[Sequence[object]]
     prompt_tokens: int = 512
     prompts: Callable[[int], list[int]] = fresh_prompt
+
+
+class _Outcome(NamedTuple):
+    tps: float
+    first_error: float
+    calibrated_error: float
 
 
 def _rigs() -> dict[str, _Rig]:
@@ -40,6 +46,9 @@ def _rigs() -> dict[str, _Rig]:
         ),
         "Granite, one CPU worker": _Rig(granite_gguf, one),
         "Granite, two CPU workers": _Rig(granite_gguf, two),
+        "Granite, two CPU workers that lend their cores": _Rig(
+            granite_gguf, [(*worker, "--burst-threads", 2) for worker in two]
+        ),
         "thin, one CPU worker": _Rig(thin, two[:1], 1536, tokens),
         "thin, two CPU workers": _Rig(thin, two, 1536, tokens),
         "wide, one CPU worker": _Rig(wide, one, prompts=tokens),
@@ -49,22 +58,36 @@ def _rigs() -> dict[str, _Rig]:
 
 def predictions() -> None:
     """RIGS, if set, holds parts of the rigs' names, between commas."""
-    rows = []
-    for name, rig in _rigs().items():
-        if any(part in name for part in os.environ.get("RIGS", "").split(",")):
+    parts = os.environ.get("RIGS", "").split(",")
+    rigs = {name: rig for name, rig in _rigs().items() if any(part in name for part in parts)}
+    starts: dict[str, list[list[_Outcome]]] = {name: [] for name in rigs}
+    for _ in range(ROUNDS):  # a rig's starts lie apart, since a machine's speed drifts
+        for name, rig in rigs.items():
             with (
                 tempfile.TemporaryDirectory() as cache,
                 mock.patch.dict(os.environ, EVENER_CACHE_DIR=cache),
             ):
-                rows.append([name, *_compare(rig)])
-            print(*rows[-1], sep=" | ", flush=True)
+                starts[name].append(_start(rig))
+            print(name, *_cells(starts[name][-1:]), sep=" | ", flush=True)
     errors = ["First start", "Calibrated"]
-    headers = ["", "Split", "Prefill tok/s", *errors, "Decode tok/s", *errors]
-    print_table("Measured speeds, and the errors of their predictions", headers, rows)
+    print_table(
+        f"Measured speeds, and the errors of their predictions: medians of {ROUNDS} starts",
+        ["", "Prefill tok/s", *errors, "Decode tok/s", *errors],
+        ([name, *_cells(each)] for name, each in starts.items()),
+    )
 
 
-def _compare(rig: _Rig) -> list[str]:
-    """One request calibrates. The predictions are held against the median of later ones."""
+def _cells(starts: Sequence[Sequence[_Outcome]]) -> Iterator[str]:
+    for outcomes in zip(*starts, strict=True):
+        speeds, *predictions = zip(*outcomes, strict=True)
+        yield f"{median(speeds):.0f}"
+        for errors in predictions:
+            spread = f" ({min(errors):+.0%} to {max(errors):+.0%})" if len(errors) > 1 else ""
+            yield f"{median(errors):+.0%}{spread}"
+
+
+def _start(rig: _Rig) -> list[_Outcome]:
+    """Some requests calibrate a new server. Its predictions are held against as many later ones."""
     ids = [f"{'gpu' if '--memory-gib' in w else 'cpu'}{at}" for at, w in enumerate(rig.workers)]
     sizes = "--slots", 2, "--context", rig.prompt_tokens + 512, "--chunk", 128
     goal = "--prompt-tokens", rig.prompt_tokens, "--output-tokens", _OUTPUT_TOKENS
@@ -75,18 +98,17 @@ def _compare(rig: _Rig) -> list[str]:
         httpx.Client(base_url=served.url, timeout=None, trust_env=False) as client,
     ):
 
-        def run() -> Stream:
-            return Stream(served.url, rig.prompts(rig.prompt_tokens), _OUTPUT_TOKENS).finish()
+        def run_requests() -> list[Stream]:
+            prompts = (rig.prompts(rig.prompt_tokens) for _ in range(_REQUESTS))
+            return [Stream(served.url, prompt, _OUTPUT_TOKENS).finish() for prompt in prompts]
 
         first = client.get("/v1/plan").json()["plans"][0]
-        run()
+        run_requests()
         reply = client.post("/v1/plan", json={"split": first["split"] or None})
         calibrated = reply.raise_for_status().json()["plans"][0]
-        runs = [run() for _ in range(ROUNDS)]
-    cells = [",".join(map(str, first["split"])) or "-"]
-    for rate in _RATES:
-        speeds = [getattr(stream, rate) for stream in runs]
-        errors = (plan[rate] / median(speeds) - 1 for plan in (first, calibrated))
-        cells += [f"{median(speeds):.0f} ({min(speeds):.0f}-{max(speeds):.0f})"]
-        cells += [f"{error:+.0%}" for error in errors]
-    return cells
+        streams = run_requests()
+    speeds = {rate: median(getattr(stream, rate) for stream in streams) for rate in _RATES}
+    return [
+        _Outcome(tps, first[rate] / tps - 1, calibrated[rate] / tps - 1)
+        for rate, tps in speeds.items()
+    ]
