@@ -125,4 +125,4 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[obje
     table = Table(*headers, title=title, title_justify="left", box=box.MARKDOWN)
     for row in rows:
         table.add_row(*map(str, row))
-    Console(width=120).print(table)
+    Console(width=160).print(table)
