@@ -143,17 +143,17 @@ def _on_cpu(
     # Repacked weights cannot be paged out, and this host's other workers may be repacking too.
     model_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     model_bytes -= checkpoint.shape.host_only_bytes
-    repack = model_bytes + kv_bytes < free_bytes
-    if not repack:
+    fits_ram = model_bytes + kv_bytes < free_bytes
+    if not fits_ram:
         log.warning("the model exceeds free memory, so its weights stay mapped, which is slower")
     may_map, executors = 2 * model_bytes + kv_bytes < free_bytes, Executors(device)
     prefill = CpuPrefill(model, may_map)
-    tensors = dataclasses.replace(stage_tensors(spec, model, device, repack), cpu_prefill=prefill)
-    experts = ResidentExperts(_load_experts(model, device, repack), prefill)
+    tensors = dataclasses.replace(stage_tensors(spec, model, device, fits_ram), cpu_prefill=prefill)
+    experts = ResidentExperts(_load_experts(model, device, fits_ram), prefill)
     main = GgmlBackend(model, tensors, experts, executors, spec.slots + spec.spec, meter)
     return [
         main,
-        *([_draft_backend(spec, draft, tensors, executors, meter, repack)] if draft else []),
+        *([_draft_backend(spec, draft, tensors, executors, meter, fits_ram)] if draft else []),
     ]
 
 
@@ -198,25 +198,25 @@ def _draft_backend(
     main: StageTensors,
     executors: Executors,
     meter: Meter,
-    repack: bool = False,
+    fits_ram: bool = False,
 ) -> GgmlBackend:
     """It holds all its experts, and shares the head and the scratch memory with the stage."""
     device = executors.decode.device
     window = 2 * spec.spec  # a pass runs the accepted drafts again, before its own
-    tensors = stage_tensors(spec, draft, device, repack, loaded=main.weights, drafts=window)
-    experts = ResidentExperts(_load_experts(draft, device, repack))
+    tensors = stage_tensors(spec, draft, device, fits_ram, loaded=main.weights, drafts=window)
+    experts = ResidentExperts(_load_experts(draft, device, fits_ram))
     return GgmlBackend(draft, tensors, experts, executors, spec.slots + window, meter)
 
 
-def _load_experts(model: Model, device: GgmlDevice, repack: bool) -> dict[str, PlacedTensor]:
-    return load_weights(device, [*itertools.chain(*model.experts.values())], repack)
+def _load_experts(model: Model, device: GgmlDevice, fits_ram: bool) -> dict[str, PlacedTensor]:
+    return load_weights(device, [*itertools.chain(*model.experts.values())], fits_ram)
 
 
 def stage_tensors(
     spec: StageSpec,
     model: Model,
     device: GgmlDevice,
-    repack: bool = False,
+    fits_ram: bool = False,
     loaded: Mapping[str, PlacedTensor] | None = None,
     drafts: int = 0,
 ) -> StageTensors:
@@ -232,7 +232,7 @@ def stage_tensors(
     )
     weights = dict(loaded or {})
     weights |= load_weights(
-        device, [x for x in model.dense_weights if x.name not in weights], repack
+        device, [x for x in model.dense_weights if x.name not in weights], fits_ram
     )
     return StageTensors(weights, EmbeddingTables(model.tensors), caches)
 

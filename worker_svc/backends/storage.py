@@ -23,15 +23,18 @@ _LIBC.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 _LIBC.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-def map_bytes(tensor: StoredTensor, scattered: bool = False) -> NDArray[np.uint8]:
-    """A read-only view, which the system pages in on use and shares between processes.
+def map_bytes(
+    tensor: StoredTensor, *, scattered: bool = False, populate: bool = False
+) -> NDArray[np.uint8]:
+    """A read-only view, which the system shares between processes.
 
-    If its reads are `scattered`, the system does not read ahead of them.
+    It is paged in on use, or with `populate` at once. No read ahead follows `scattered` reads.
     """
     slack = tensor.offset % mmap.PAGESIZE
     size, start = slack + tensor.nbytes, tensor.offset - slack
+    flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
     with tensor.path.open("rb") as file:
-        address = _LIBC.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), start)
+        address = _LIBC.mmap(None, size, mmap.PROT_READ, flags, file.fileno(), start)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(tensor.path))
     if scattered:

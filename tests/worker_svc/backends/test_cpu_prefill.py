@@ -3,12 +3,14 @@
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
 from evener.ggml import lib
 from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.stages import Stages, family_model, prompt
 from worker_svc.backends.ggml import cpu_prefill, moe, torch_kernels
+from worker_svc.backends.ggml.weights import load_weights
 from worker_svc.hardware import Cpu
 
 # Every expert is routed to, so that rounding cannot change which ones are.
@@ -86,3 +88,11 @@ def test_quantising_an_input_once_changes_no_bit(tmp_path, monkeypatch, family, 
     for module in cpu_prefill, moe:
         monkeypatch.setattr(module, "shared_input", lambda x, matrices: x)
     np.testing.assert_array_equal(shared, stages.logits((1, 0, prompt(130))))
+
+
+@pytest.mark.parametrize("fits_ram", [False, True])
+def test_weights_are_paged_in_at_load_only_if_ram_holds_them(tmp_path, fits_ram):
+    stored = family_model(tmp_path, "mixtral", **SIZES).tensors["blk.0.ffn_up_exps.weight"]
+    loaded = load_weights(Cpu(1).device, [stored], fits_ram)
+    (pages,) = (x for x in psutil.Process().memory_maps() if x.path == str(stored.path))
+    assert loaded and (pages.rss >= stored.nbytes) == fits_ram

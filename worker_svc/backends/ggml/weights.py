@@ -17,12 +17,15 @@ _SLAB_ROWS = 1024  # a multiple of every group of rows that repacking interleave
 
 
 def load_weights(
-    device: GgmlDevice, stored: Sequence[StoredTensor], repack: bool = False
+    device: GgmlDevice, stored: Sequence[StoredTensor], fits_ram: bool = False
 ) -> dict[str, PlacedTensor]:
-    """Repacked weights are copies, so unlike mapped ones they must fit in memory."""
+    """With `fits_ram`, the CPU repacks what it can, and pages in the rest now."""
     if device.is_host:
         distinct = {(each.path, each.offset): each for each in stored}
-        loaded = {at: (repack and _repacked(each)) or mapped(each) for at, each in distinct.items()}
+        loaded = {
+            at: (fits_ram and _repacked(each)) or mapped(each, populate=fits_ram)
+            for at, each in distinct.items()
+        }
         return {each.name: loaded[each.path, each.offset] for each in stored}
     tensors = device.allocate_tensors([layout_of(each) for each in stored])
     for tensor, each in zip(tensors, stored, strict=True):
@@ -32,8 +35,8 @@ def load_weights(
     return {each.name: tensor for each, tensor in zip(stored, tensors, strict=True)}
 
 
-def mapped(stored: StoredTensor) -> PlacedTensor:
-    return wrap(map_bytes(stored), layout_of(stored))
+def mapped(stored: StoredTensor, populate: bool = False) -> PlacedTensor:
+    return wrap(map_bytes(stored, populate=populate), layout_of(stored))
 
 
 def layout_of(stored: StoredTensor) -> TensorLayout:
