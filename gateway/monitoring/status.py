@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from statistics import fmean, median
 from typing import Literal
 
 from evener.pipeline.step import Lane, Step, StepReport
@@ -16,6 +17,7 @@ BUSY_WINDOW_S = 10.0
 RECENT_CHUNKS = RECENT_SPANS = 32
 RECENT_DECODE_STEPS = 256
 LONGEST_SPAN_S = 1.0
+STALL_FACTOR = 4  # over the median step. Building a graph takes several steps' time
 
 SlotState = Literal["free", "reading", "decoding"]  # "reading" is prefill
 
@@ -134,24 +136,31 @@ class Status:
 
 
 class RunningMean:
-    """Of about the last `window` steps. The first is left out, as it pays for the warm-up."""
+    """Of the last `window` steps, less stalls and the very first, which pay for warming up."""
 
     def __init__(self, window: int) -> None:
-        self._window = window
-        self._steps = -1
-        self._means = [0.0] * 5
+        self._reports, self._steps = deque[StepReport](maxlen=window), -1
 
     def add(self, report: StepReport) -> None:
         self._steps += 1
         if self._steps:
-            compute_ms = max(0, report.compute_ms - report.link_wait_ms - report.cpu_experts_ms)
-            depth = report.position + report.tokens / 2
-            values = report.tokens, depth, report.compute_ms, compute_ms, report.link_busy_ms
-            weight = 1 / min(self._steps, self._window)
-            self._means = [m + weight * (v - m) for m, v in zip(self._means, values, strict=True)]
+            self._reports.append(report)
 
     def value(self) -> MeanStep:
-        return MeanStep(self._steps, *self._means) if self._steps > 0 else MeanStep()
+        if not self._reports:
+            return MeanStep()
+        longest_ms = STALL_FACTOR * median(report.compute_ms for report in self._reports)
+        kept = [report for report in self._reports if report.compute_ms <= longest_ms]
+        return MeanStep(
+            steps=self._steps,
+            tokens=fmean(x.tokens for x in kept),
+            depth=fmean(x.position + x.tokens / 2 for x in kept),
+            total_ms=fmean(x.compute_ms for x in kept),
+            compute_ms=fmean(
+                max(0, x.compute_ms - x.link_wait_ms - x.cpu_experts_ms) for x in kept
+            ),
+            link_ms=fmean(x.link_busy_ms for x in kept),
+        )
 
 
 class StageMeter:

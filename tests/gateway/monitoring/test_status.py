@@ -77,3 +77,11 @@ def test_decode_steps_gather_into_a_few_spans_that_keep_their_totals():
     for span in spans[:-1]:
         assert (span.steps, span.sampled_tokens, span.compute_ms) == (16, 32, 500)
         assert span.finished_s - span.started_s == pytest.approx(31 / 32, abs=2e-3)
+
+
+def test_the_mean_step_leaves_out_warming_up_and_keeps_ordinary_slow_steps():
+    history = StageHistory(PLANNED, 8)
+    for id, ms in enumerate([15, 70, 10, 10, 30, 10]):
+        finish(history, decode(id), at_s=id, seconds=ms / 1e3, cpu_experts_ms=ms / 5)
+    mean = history.meter.decode.value()
+    assert (mean.total_ms, mean.compute_ms) == pytest.approx((15, 12))
