@@ -76,3 +76,9 @@ def test_a_steps_drafts_go_to_its_likeliest_rows_and_need_more_chance_in_a_batch
     assert choose_drafts([likely, sure], 4, cost=0.1) == [(1,), (1, 2, 3)]
     assert choose_drafts([likely], 4, COST) == [(1,)]
     assert choose_drafts([likely, [], [], []], 4, COST) == [()] * 4
+
+
+def test_a_guess_that_would_pay_alone_is_left_out_of_a_step_that_is_already_fast():
+    doubtful = Guess(3, 0.4)
+    assert choose_drafts([[doubtful]], 4, cost=0.3) == [(3,)]
+    assert choose_drafts([[Guess(1, 0.99), Guess(2, 0.98), doubtful]], 4, cost=0.3) == [(1, 2)]
