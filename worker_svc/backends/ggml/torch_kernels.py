@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import math
+import os
 from collections.abc import Callable
 
 import torch
@@ -18,6 +19,9 @@ torch.set_num_threads(1)  # ggml's threads share each node out
 # there, and which takes up the offer to round only where it has AMX.
 if lib.cpu_has_avx512_bf16() and not lib.cpu_has_amx_int8():
     torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
+# oneDNN, and torch's wrapper of it, would each keep code for 1,024 shapes of product, or 1 GB.
+for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+    os.environ.setdefault(cache, "64")
 
 _SLAB_ROWS = 512  # of a matrix, which a thread dequantises at a time
 # Of a block of scores, which is worth its turns at the GIL. A query is one head of one token.
