@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from evener import __version__
 from evener_cli.commands.bench import bench
 from evener_cli.commands.gateway import gateway
 from evener_cli.commands.health import health
@@ -41,7 +42,7 @@ def _print_version(is_asked: bool) -> None:
     if is_asked:
         from importlib.metadata import version
 
-        print(f"evener {version('evener')}, with llama-cpp-python {version('llama-cpp-python')}")
+        print(f"evener {__version__}, with llama-cpp-python {version('llama-cpp-python')}")
         raise typer.Exit
 
 

@@ -4,9 +4,9 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any
 
+from evener import __version__
 from evener.checkpoint.formats import Quantize
 from evener.checkpoint.gguf_file import TensorInfo, read_header
 from evener.checkpoint.hf import Folder
@@ -31,7 +31,7 @@ def field_case(results: Results, model: str, quantize: Quantize) -> dict[str, An
     return {
         "version": FORMAT_VERSION,
         "id": f"{len(inventory.devices)}x-{name.replace(':', '-').lower()}",
-        "source": f"evener bench, version {version('evener')}",
+        "source": f"evener bench, version {__version__}",
         "note": (
             "sm_count and clock_ghz are nominal; for a card that is not in the catalog, they are "
             "the equivalent of its measured rate."

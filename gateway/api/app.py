@@ -4,12 +4,12 @@ import contextlib
 import socket
 import ssl
 from collections.abc import Iterator
-from importlib.metadata import version
 
 import uvicorn
 from fastapi import FastAPI, Security
 from fastapi.security import HTTPBearer
 
+from evener import __version__
 from gateway.api.admin import health_routes, monitoring_routes
 from gateway.api.anthropic import anthropic_routes
 from gateway.api.errors import AnthropicError, OpenAIError, documented_errors, handle_errors
@@ -28,7 +28,7 @@ def create_app(engine: Engine) -> FastAPI:
     app = FastAPI(
         title="Evener",
         summary="OpenAI's, Anthropic's and llama-server's APIs, over a model on unequal devices.",
-        version=version("evener"),
+        version=__version__,
         docs_url=None,
         redoc_url=None,
     )

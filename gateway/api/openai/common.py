@@ -3,20 +3,20 @@
 import dataclasses
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from importlib.metadata import version
 from typing import Any, Literal, NotRequired
 
 from fastapi.sse import format_sse_event
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from evener import __version__
 from gateway.api.bodies import Body, BodyPart, Limit
 from gateway.api.errors import ApiError
 from gateway.api.replies import data
 from gateway.text.chat import Json
 from gateway.text.reply import Finish, TokenLogprob
 
-BUILD = f"evener-{version('evener')}"
+BUILD = f"evener-{__version__}"
 
 ToolMode = Literal["auto", "none", "required"]
 Role = Literal["system", "developer", "user", "assistant"]
