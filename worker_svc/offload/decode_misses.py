@@ -23,7 +23,7 @@ from worker_svc.meter import Meter
 from worker_svc.offload.cache import ExpertCache, Stack
 from worker_svc.offload.host_experts import MOST_GUARD_BYTES, HostExperts
 from worker_svc.offload.policy import ABSENT, LinkShare
-from worker_svc.offload.waves import each_alone
+from worker_svc.offload.waves import run_rows
 
 _KEPT_PROGRAMS = 1024  # each is a few nodes, for one stack and number of rows
 _INDEX_ALIGNMENT = 64  # in values. Vulkan binds tensors at multiples of up to 256 bytes
@@ -196,7 +196,7 @@ class DecodeMisses:
             return graph.lift(indices.alias(ints(count), 4 * which * self._index_stride))
 
         chosen = graph.op("get_rows", x, index(0))
-        results = each_alone(stack.like(map(graph.lift, stack)), chosen, index(1))
+        results = run_rows(stack.like(map(graph.lift, stack)), chosen, index(1))
         graph.keep(graph.op("set_rows", outputs, results, index(2)))
 
     def _packing(self, host: HostExperts, count: int) -> _Packing:

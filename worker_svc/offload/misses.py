@@ -136,5 +136,5 @@ class MissHandler:
 
 def _sorted_wave(stack: Stack, slot_of_row: NDArray[np.int64]) -> Wave:
     rows = np.flatnonzero(slot_of_row != ABSENT)
-    rows = rows[np.argsort(slot_of_row[rows], kind="stable")]
+    rows = rows[np.argsort(slot_of_row[rows].astype(np.uint16), kind="stable")]  # a radix sort
     return Wave(stack, rows.astype(np.int32), slot_of_row[rows].astype(np.int32))

@@ -37,6 +37,17 @@ class Wave(NamedTuple):
         )
         return (Wave(self.stack, rows, slots) for rows, slots in parts if len(rows))
 
+    def order(self) -> NDArray[np.intp]:
+        """Its rows' places, as [tokens, choices] for a product. The last may come twice.
+
+        CUDA sorts a product's ids one by one if each token has one, which takes longer than the
+        product, and 32 at a time if it has two. So rows go in pairs, where their slots allow.
+        """
+        count = len(self.slots)
+        pairs = np.arange(count + count % 2).clip(max=count - 1).reshape(2, -1).T
+        first, second = self.slots[pairs].T
+        return pairs if (first != second).all() else np.arange(count)[:, None]
+
 
 class WaveRunner:
     """A layer's graph leaves `x` and `topk_ids` here. Each wave writes its rows of `outputs`."""
@@ -64,23 +75,25 @@ class WaveRunner:
         return data.view(np.float32).reshape(tokens, -1)
 
     def run(self, waves: Sequence[Wave]) -> None:
-        """Launch these as one graph."""
+        """Launch these as one graph, once all earlier graphs have ended."""
         # CUDA's work grows with a stack's slots, used or not, so each wave gets just its range.
         ranges = [_aligned_range(wave, self._device.alignment) for wave in waves]
-        feed = [
-            (wave.rows // self._top_k, wave.slots - span.start, wave.rows)
-            for wave, span in zip(waves, ranges, strict=True)
-        ]
+        feed = []
+        for wave, span in zip(waves, ranges, strict=True):
+            rows, slots = wave.rows[order := wave.order()], wave.slots[order] - span.start
+            feed.append((rows.ravel() // self._top_k, slots, rows.ravel()[: len(wave.rows)]))
 
         def build(graph: Graph) -> None:
             for index, (wave, span) in enumerate(zip(waves, ranges, strict=True)):
                 tokens, slots, rows = (
-                    _input(graph, ints(len(wave.rows)), index, part) for part in range(3)
+                    _input(graph, ints(*values.shape), index, part)
+                    for part, values in enumerate(feed[index])
                 )
                 stack = wave.stack.like(
                     graph.lift(x).narrow(0, span.start, len(span)) for x in wave.stack
                 )
-                outputs = each_alone(stack, graph.op("get_rows", self.x, tokens), slots)
+                outputs = run_rows(stack, graph.op("get_rows", self.x, tokens), slots)
+                outputs = outputs.narrow(0, 0, len(wave.rows))
                 graph.keep(graph.op("set_rows", self.outputs, outputs, rows))
 
         if waves:
@@ -95,7 +108,7 @@ class WaveRunner:
                 _input(graph, floats(count, hidden), 0, 0),
                 _input(graph, ints(count), 0, 1),
             )
-            return each_alone(wave.stack.like(map(graph.lift, wave.stack)), tokens, slots)
+            return run_rows(wave.stack.like(map(graph.lift, wave.stack)), tokens, slots)
 
         def scatter(graph: Graph) -> None:
             outputs, rows = (
@@ -110,9 +123,10 @@ class WaveRunner:
         self._on_device.run(scatter, [(outputs, wave.rows)])
 
 
-def each_alone(stack: ExpertWeights[Node], x: Node, slots: Node) -> Node:
-    """Row i of x through the expert in slots[i]. With one choice a row, no slot can repeat."""
-    return run_experts(stack, x, slots.reshape(-1, 1)).reshape(*x.shape)
+def run_rows(stack: ExpertWeights[Node], x: Node, slots: Node) -> Node:
+    """Row i of x through the expert in the i-th of `slots`, which are flat or in unequal pairs."""
+    slots = slots.reshape(slots.shape[0], -1)
+    return run_experts(stack, x.reshape(*slots.shape, -1), slots).reshape(*x.shape)
 
 
 def _input(graph: Graph, layout: TensorLayout, wave: int, part: int) -> Node:

@@ -106,9 +106,10 @@ def _within_best_groups(merits: Node, routing: Routing) -> Node:
 def run_experts(stack: ExpertWeights[GgmlTensor], x: Node, slots: Node) -> Node:
     """Each token of [tokens, hidden] through the experts in its `slots` of the stacked matrices.
 
+    With [tokens, choices, hidden], each choice has an input of its own.
     On CUDA and HIP a token's slots must all differ, and none may be -1.
     """
-    graph, x = x.graph, x.reshape(x.shape[0], 1, -1)
+    graph, x = x.graph, x.reshape(x.shape[0], -1, x.shape[-1])
 
     def product(name: str, x: Node) -> Node:
         matrix = stack.parts[f"{name}.weight"]
