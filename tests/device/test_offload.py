@@ -13,7 +13,7 @@ from tests.support.stages import Stages, expert_bytes, family_model, finish, pro
 from worker_svc.backends.ggml.tensor import ints
 from worker_svc.hardware import Gpu
 from worker_svc.offload import waves
-from worker_svc.offload.uploader import Part, Urgency
+from worker_svc.offload.uploader import Part, Upload, Urgency
 
 LAYERS, TOP_K = 3, 2
 
@@ -68,6 +68,35 @@ def test_logits_match_through_rings_and_waves_far_smaller_than_a_layer(
     monkeypatch.setattr(waves, "WAVE_ROWS", 3)
     stages = Stages(card.gpu, model, split=(1,), cached=0.5, pcie_frac=1)
     card.assert_matches(stages.converse(30), expected)
+
+
+@pytest.mark.parametrize("has_arrived", [False, True], ids=["slow link", "fast link"])
+def test_no_bay_is_refilled_while_a_graph_may_read_it(card, model, monkeypatch, has_arrived):
+    """An emulated card's graphs end at once, so its logits would not show that race."""
+    gpu, being_read, sent_beside_a_graph = card.gpu, [], []
+
+    def run(runner, launched, run=waves.WaveRunner.run):
+        run(runner, launched)
+        being_read.extend(wave.stack.down.struct.data for wave in launched)
+
+    def synchronize(synchronize=gpu.device.synchronize):
+        synchronize()
+        being_read.clear()
+
+    def send(parts, urgency, send=gpu.uploader.send):
+        parts = list(parts)
+        bay = parts[0].target
+        assert not any(0 <= at - bay.struct.data < bay.layout.nbytes for at in being_read)
+        sent_beside_a_graph.append(bool(being_read))
+        return send(parts, urgency)
+
+    monkeypatch.setattr(memory, "PREFETCH_RING_BYTES", 0)
+    monkeypatch.setattr(Upload, "done", lambda _: has_arrived)
+    monkeypatch.setattr(waves.WaveRunner, "run", run)
+    monkeypatch.setattr(gpu.device, "synchronize", synchronize)
+    monkeypatch.setattr(gpu.uploader, "send", send)
+    Stages(gpu, model, cached=0).logits((0, 0, prompt(64)))
+    assert any(sent_beside_a_graph) == has_arrived
 
 
 def test_pools_are_sharded_below_the_devices_largest_tensor(card, model, expected, monkeypatch):

@@ -40,7 +40,7 @@ class ExpertCache:
 
         for pool in self._stacks:
             for swap in policy.fill(pool):
-                for target, offset, data in self._parts(swap):
+                for target, offset, data, _ in self._parts(swap):
                     lib.backend_tensor_set(target.pointer, data.ctypes.data, offset, len(data))
                 self.slot_of[swap.layer, swap.expert] = swap.slot
         self._publish()

@@ -33,6 +33,7 @@ class HostExperts:
         self.stack = stored.like(map(wrap, self.rows, self._layouts))
         # Layers of one format can share a stack on the device.
         self.format = repr((tuple(stored.parts), self.layouts(1)))
+        self._packed: dict[tuple[GgmlDevice, int], list[Packed]] = {}
 
     def layouts(self, slots: int) -> tuple[TensorLayout, ...]:
         """Of each part, for this many experts."""
@@ -40,9 +41,10 @@ class HostExperts:
 
     def packed(self, device: GgmlDevice, slots: int) -> list[Packed]:
         """A stack of this many experts, with its parts one after another."""
-        places, start = list[Packed](), 0
-        for layout in self.layouts(slots):
-            end = start + device.footprint(unplaced(layout))
-            places.append(Packed(layout, start, start + layout.nbytes, end))
-            start = end
-        return places
+        if (key := (device, slots)) not in self._packed:
+            places, start = self._packed.setdefault(key, []), 0
+            for layout in self.layouts(slots):
+                end = start + device.footprint(unplaced(layout))
+                places.append(Packed(layout, start, start + layout.nbytes, end))
+                start = end
+        return self._packed[key]

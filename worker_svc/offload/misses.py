@@ -88,15 +88,12 @@ class MissHandler:
         hits: list[Wave],
         ahead: list[Load],
     ) -> None:
-        if not loads:
-            ring.want(ahead)
-            waves.run(hits)
-        for turn, load in enumerate(loads):
-            ring.want(loads[turn:] + ahead)
-            fetched = self._wave(ring.take(load), ids, load.experts, range(len(load.experts)))
+        for turn, stack in enumerate(ring.stacks(loads, ahead)):
+            experts = loads[turn].experts
+            fetched = self._wave(stack, ids, experts, range(len(experts)))
             waves.run([*fetched.split(), *hits[turn :: len(loads)]])
-        if loads and ahead:
-            ring.want(ahead)
+        if not loads:
+            waves.run(hits)
 
     def _missed(self, layer: int, ids: Indices) -> list[int]:
         """The chosen experts that are not cached, busiest first."""

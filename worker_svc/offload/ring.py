@@ -53,9 +53,38 @@ class Ring:
         """Fetch as many of `loads` as there are bays, in order, and forget all others."""
         if self._taken:
             self._device.synchronize()
-            self._free += self._taken
-            self._taken.clear()
-        window = dict.fromkeys(loads[: self.bays])
+        self._refill(loads, still_read=0)
+
+    def stacks(self, loads: list[Load], ahead: list[Load]) -> Iterator[Stack]:
+        """Each of `loads` once it has arrived, while the later ones and then `ahead` are fetched.
+
+        Before it asks for the next, the caller launches the one graph that reads this one, having
+        waited for all earlier graphs. So the device computes while the host records.
+        """
+        self.want(loads + ahead)
+        for turn, load in enumerate(loads):
+            bay, upload = self._filling[load]
+            if not upload.done():  # the link is behind, so it gets every bay
+                self.want(loads[turn:] + ahead)
+            self._finish(upload)
+            del self._filling[load]
+            self._taken.append(bay)
+            host = self._layers[load.layer]
+            places = host.packed(self._device, len(load.experts))
+            yield host.stack.like(bay.alias(place.layout, place.start) for place in places)
+            self._refill(loads[turn + 1 :] + ahead, still_read=1)
+        if ahead:
+            self.want(ahead)
+
+    def close(self) -> None:
+        for _, upload in self._filling.values():
+            upload.abandon()
+
+    def _refill(self, loads: Sequence[Load], still_read: int) -> None:
+        """A running graph may read the last `still_read` bays that were taken, and no others."""
+        while len(self._taken) > still_read:
+            self._free.append(self._taken.pop(0))
+        window = dict.fromkeys(loads[: self.bays - still_read])
         for load in self._filling.keys() - window.keys():
             bay, upload = self._filling.pop(load)
             self._finish(upload, abandon=True)
@@ -63,23 +92,8 @@ class Ring:
         for load in window:
             if load not in self._filling:
                 bay = self._free.pop()
-                self._filling[load] = (
-                    bay,
-                    self._uploader.send(self._parts(bay, load), self._urgency),
-                )
-
-    def take(self, load: Load) -> Stack:
-        """Wait for a wanted load. Its bay holds it until the next `want`."""
-        bay, upload = self._filling.pop(load)
-        self._finish(upload)
-        self._taken.append(bay)
-        host = self._layers[load.layer]
-        places = host.packed(self._device, len(load.experts))
-        return host.stack.like(bay.alias(place.layout, place.start) for place in places)
-
-    def close(self) -> None:
-        for _, upload in self._filling.values():
-            upload.abandon()
+                upload = self._uploader.send(self._parts(bay, load), self._urgency)
+                self._filling[load] = bay, upload
 
     def _finish(self, upload: Upload, abandon: bool = False) -> None:
         end = upload.abandon if abandon else upload.wait
@@ -95,6 +109,5 @@ class Ring:
         host = self._layers[load.layer]
         places = host.packed(self._device, len(load.experts))
         for (_, start, guard, end), rows in zip(places, host.rows, strict=True):
-            for slot, expert in enumerate(load.experts):
-                yield Part(bay, start + slot * rows.shape[1], rows[expert])
+            yield Part(bay, start, rows, load.experts)
             yield Part(bay, guard, np.zeros(end - guard, np.uint8))

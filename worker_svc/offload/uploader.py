@@ -5,9 +5,11 @@ import itertools
 import queue
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
+
+import numpy as np
 
 from evener.ggml import lib
 from worker_svc.backends.ggml.device import GgmlDevice
@@ -28,9 +30,34 @@ class Urgency(enum.IntEnum):
 
 
 class Part(NamedTuple):
+    """Some rows of `data`, bound for consecutive bytes of `target`. Flat data is one row.
+
+    One call gathers them all, since each call takes the GIL from the thread that builds graphs.
+    """
+
     target: GgmlTensor
     offset: int
     data: Bytes
+    rows: Sequence[int] = (0,)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.rows) * int(self.data.shape[-1])
+
+    def gather(self, into: Bytes) -> None:
+        staged = into[: self.nbytes].reshape(len(self.rows), -1)
+        np.atleast_2d(self.data).take(self.rows, 0, staged, "clip")  # other modes copy twice
+
+    def split(self, limit: int) -> Iterator["Part"]:
+        """Into parts of at most `limit` bytes, which are whole rows if one fits."""
+        target, offset, data, rows = self
+        if 0 < (width := data.shape[-1]) <= limit:
+            for at in range(0, len(rows), count := limit // width):
+                yield Part(target, offset + at * width, data, rows[at : at + count])
+            return
+        for (at, row), start in itertools.product(enumerate(rows), range(0, width, limit)):
+            cut = np.atleast_2d(data)[row, start : start + limit]
+            yield Part(target, offset + at * width + start, cut)
 
 
 class Sent(NamedTuple):
@@ -103,13 +130,13 @@ class Uploader:
     def _copy(self, parts: list[Part], pinned: Bytes, asked_s: float) -> Sent:
         runs: list[tuple[int, int, int]] = []  # a target, an offset in it, and bytes
         nbytes = 0
-        for target, offset, data in parts:
-            pinned[nbytes : nbytes + len(data)] = data
-            nbytes += len(data)
-            if runs and runs[-1][0] == target.pointer and sum(runs[-1][1:]) == offset:
-                runs[-1] = *runs[-1][:2], runs[-1][2] + len(data)
+        for part in parts:
+            part.gather(pinned[nbytes:])
+            nbytes += part.nbytes
+            if runs and runs[-1][0] == part.target.pointer and sum(runs[-1][1:]) == part.offset:
+                runs[-1] = *runs[-1][:2], runs[-1][2] + part.nbytes
             else:
-                runs.append((target.pointer, offset, len(data)))
+                runs.append((part.target.pointer, part.offset, part.nbytes))
 
         stream, address = self._device.upload_stream, pinned.ctypes.data
         with self._stream_lock:  # which also keeps other copies out of this one's time
@@ -130,15 +157,13 @@ class Uploader:
 
 
 def in_pieces(parts: Iterable[Part], limit: int) -> Iterator[list[Part]]:
-    """The same bytes in the same order, with `limit` in each piece but the last."""
+    """The same bytes in the same order, with at most `limit` in each piece."""
     piece, room = list[Part](), limit
-    for target, offset, data in parts:
-        while len(data):
-            piece.append(Part(target, offset, data[:room]))
-            taken = len(piece[-1].data)
-            offset, data, room = offset + taken, data[taken:], room - taken
-            if not room:
-                yield piece
-                piece, room = [], limit
+    for part in (cut for whole in parts for cut in whole.split(limit)):
+        if part.nbytes > room:
+            yield piece
+            piece, room = [], limit
+        piece.append(part)
+        room -= part.nbytes
     if piece:
         yield piece

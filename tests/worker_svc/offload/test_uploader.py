@@ -1,5 +1,6 @@
 import threading
 import weakref
+from itertools import pairwise
 
 import numpy as np
 from hypothesis import given
@@ -39,16 +40,20 @@ def test_a_miss_goes_ahead_of_queued_prefetches_and_swaps():
     assert order == [9, 4, 2, 3, 1]
 
 
-@given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 12))
-def test_pieces_carry_every_byte_to_its_place_within_their_limit(sizes, limit):
-    data, ends = np.arange(sum(sizes), dtype=np.uint8), np.cumsum(sizes).tolist()
-    parts = [
-        Part(None, end - size, data[end - size : end])
-        for size, end in zip(sizes, ends, strict=True)
-    ]
-    pieces, arrived = list(in_pieces(parts, limit)), np.full(len(data), 255, np.uint8)
-    for _, offset, cut in (part for piece in pieces for part in piece):
-        arrived[offset : offset + len(cut)] = cut
-    assert arrived.tolist() == data.tolist()
-    assert len(pieces) == -(-len(data) // limit)
-    assert all(sum(len(part.data) for part in piece) <= limit for piece in pieces)
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.lists(st.integers(0, 3), max_size=5)), max_size=6),
+    st.integers(1, 24),
+)
+def test_pieces_carry_every_byte_to_its_place_within_their_limit(gathers, limit):
+    rng, parts, expected = np.random.default_rng(0), [], []
+    for width, rows in gathers:
+        data = rng.integers(0, 255, (4, width), np.uint8)
+        parts.append(Part(None, len(expected), data, rows))
+        expected += data[rows].ravel().tolist()
+    pieces, arrived = list(in_pieces(parts, limit)), np.full(len(expected), 255, np.uint8)
+    for part in (part for piece in pieces for part in piece):
+        part.gather(arrived[part.offset :])
+    assert arrived.tolist() == expected
+    sizes = [sum(part.nbytes for part in piece) for piece in pieces]
+    assert all(0 < size <= limit for size in sizes)
+    assert all(sum(neighbours) > limit for neighbours in pairwise(sizes))
