@@ -31,6 +31,7 @@ BENCHMARKS = {
     "rigs": "offload.rigs:rigs",
     "hit-rate": "offload.hit_rate:hit_rate",
     "gpu": "offload.gpu:gpu",
+    "gpu-full": "offload.gpu:full",
     "gpu-tiny": "offload.gpu:tiny",
 }
 

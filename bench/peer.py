@@ -80,11 +80,11 @@ def granite_gguf(quantisation: str = "Q4_K_M") -> Path:
     return path
 
 
-def random_gguf(name: str, config: Config, formats: Mapping[str, str]) -> Path:
+def random_gguf(name: str, config: Config, formats: Mapping[str, str], alike: bool = False) -> Path:
     if not (path := _HOME / f"{name}.gguf").exists():
         print(f"Making {path.name}, once", flush=True)
         _HOME.mkdir(parents=True, exist_ok=True)
-        write_model(_HOME / "partial.gguf", config, formats).replace(path)
+        write_model(_HOME / "partial.gguf", config, formats, alike=alike).replace(path)
     return path
 
 

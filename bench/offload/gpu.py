@@ -34,9 +34,10 @@ class _Work:
     name: str
     config: Config
     formats: Mapping[str, str]
-    prompt_tokens: int
-    chunk: int
-    output_tokens: int
+    prompt_tokens: int = 8192
+    chunk: int = 2048
+    output_tokens: int = 128
+    alike: bool = False  # layers of equal weights, which are quicker to write
 
     @property
     def context(self) -> int:
@@ -44,7 +45,13 @@ class _Work:
 
 
 def gpu() -> None:
-    _compare(_Work("wide", WIDE, WIDE_FORMATS, prompt_tokens=8192, chunk=2048, output_tokens=128))
+    _compare(_Work("wide", WIDE, WIDE_FORMATS))
+
+
+def full() -> None:
+    """As deep as Qwen3.8-Flash-Next, so a step's fixed costs weigh what they do in that model."""
+    config = WIDE.model_copy(update={"layers": 48, "index_groups": WIDE.index_groups * 12})
+    _compare(_Work("full", config, WIDE_FORMATS, alike=True))
 
 
 def tiny() -> None:
@@ -61,8 +68,8 @@ def _compare(work: _Work) -> None:
             "This needs llama-server. Build it with `make bench NAME=peer`, or set LLAMA_BIN to a "
             "folder with one from the same llama.cpp, built with shared libraries."
         )
-    model, layers = random_gguf(work.name, work.config, work.formats), work.config.layers
-    shape = read_shape(str(model), "none")
+    model = random_gguf(work.name, work.config, work.formats, work.alike)
+    shape, layers = read_shape(str(model), "none"), work.config.layers
     held, reading = (
         stage_memory(shape, range(layers), slots=1, context=work.context, chunk=chunk, kv="f16")
         for chunk in (1, work.chunk)
@@ -140,5 +147,7 @@ def _peer(
     device = {"cuda": "CUDA0", "hip": "ROCm0", "vulkan": "Vulkan0"}[route.backend]
     flags = "--device", device, "-ngl", "all", "-fa", "on", "-t", usable_cores(), "--cache-ram", 0
     sizes = "-np", 1, "-c", work.context, "-b", work.chunk, "-ub", work.chunk
-    with llama_server(program, model, *flags, *sizes, *experts, environment=environment) as served:
+    pinned = "--load-mode", "none"  # as it advises for experts on the host
+    arguments = *flags, *sizes, *pinned, *experts
+    with llama_server(program, model, *arguments, environment=environment) as served:
         yield served.url

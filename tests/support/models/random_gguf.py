@@ -157,7 +157,11 @@ FAMILY_CONFIGS |= {name: _at_card_sizes(name) for name in FAMILIES if name not i
 
 
 def write_model(
-    path: Path, config: Config, formats: Mapping[str, str], has_draft: bool = False
+    path: Path,
+    config: Config,
+    formats: Mapping[str, str],
+    has_draft: bool = False,
+    alike: bool = False,
 ) -> Path:
     metadata = _llama_cpp_metadata(config)
     if has_draft and config.index_groups:
@@ -166,7 +170,7 @@ def write_model(
     if has_draft and config.recurrent_layers:
         kinds = (*config.recurrent_layers, False)
         metadata[f"{config.architecture}.attention.recurrent_layers"] = kinds
-    write_random_model(path, config, formats, metadata, has_draft=has_draft)
+    write_random_model(path, config, formats, metadata, alike, has_draft)
     # Gemma does not scale its scores, and a latent's are sums over its whole rank. Trained norms
     # make up for that. Without them attention would be so sharp as to magnify any rounding.
     role = "attn_q_a_norm" if config.latent_rank else "attn_q_norm"
