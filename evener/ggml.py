@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import structlog
 
@@ -193,12 +194,15 @@ def _package() -> Path:
 LIBRARY_FOLDER = _package() / "lib"
 
 
+def _c_types(signature: str) -> list[Any]:
+    return [C_TYPES[code] for code in signature.replace(":", "")]
+
+
 def _bind() -> SimpleNamespace:
     # This library depends on ggml's others, so their symbols are found through it.
     library, functions = ctypes.CDLL(str(LIBRARY_FOLDER / "libggml.so")), dict[str, object]()
     for signature, names in SIGNATURES.items():
-        result, arguments = signature.split(":")
-        prototype = ctypes.CFUNCTYPE(C_TYPES[result], *(C_TYPES[code] for code in arguments))  # type: ignore[arg-type]
+        prototype = ctypes.CFUNCTYPE(*_c_types(signature))
         functions |= {name: prototype((f"ggml_{name}", library)) for name in names.split()}
     return SimpleNamespace(**functions)
 
@@ -243,6 +247,19 @@ def before_abort(tell: Callable[[str], object]) -> None:
     _handlers[:] = abort_handler, terminate_handler
     lib.set_abort_callback(abort_handler)
     cxx["_ZSt13set_terminatePFvvE"](terminate_handler)
+
+
+def extension(device: int, name: str, signature: str) -> Callable[..., Any] | None:
+    """`ggml_<name>`, if this device's back end has such a function of its own."""
+    registry = lib.backend_dev_backend_reg(device)
+    address = lib.backend_reg_get_proc_address(registry, f"ggml_{name}".encode())
+    return ctypes.CFUNCTYPE(*_c_types(signature))(address) if address else None
+
+
+def holding_gil(function: Any) -> Callable[..., Any]:
+    """For many brief calls beside a busy thread, since getting the GIL back takes far longer."""
+    address = ctypes.cast(function, ctypes.c_void_p).value or 0
+    return ctypes.PYFUNCTYPE(function.restype, *function.argtypes)(address)
 
 
 def device_props(device: int) -> DeviceProps:

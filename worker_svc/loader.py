@@ -38,6 +38,7 @@ from worker_svc.hardware import Gpu, Hardware, TorchDevice
 from worker_svc.kv.disk_cache import DiskCache
 from worker_svc.meter import Meter
 from worker_svc.model_runner import ModelRunner
+from worker_svc.offload.host_experts import HostExperts
 from worker_svc.offload.offload import ExpertBudget, Offload
 from worker_svc.probe.host import available_ram_bytes
 
@@ -47,6 +48,7 @@ log = structlog.get_logger()
 _SPARE_BYTES = (
     memory.PREFETCH_RING_BYTES + memory.MISS_RING_BYTES + memory.DECODE_BAY_BYTES + 128 * 2**20
 )
+_MOST_PINNED_SHARE = 0.75  # of free RAM, since pinned pages cannot make way for anything else
 
 
 def load_stage(spec: StageSpec, hardware: Hardware, link_gbps: float | None = None) -> ModelRunner:
@@ -141,8 +143,7 @@ def _on_cpu(
             f"{free_bytes / GIB:.1f} free. Lower --context or --slots."
         )
     # Repacked weights cannot be paged out, and this host's other workers may be repacking too.
-    model_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    model_bytes -= checkpoint.shape.host_only_bytes
+    model_bytes = _model_bytes(checkpoint)
     fits_ram = model_bytes + kv_bytes < free_bytes
     if not fits_ram:
         log.warning("the model exceeds free memory, so its weights stay mapped, which is slower")
@@ -174,9 +175,11 @@ def _on_card(
     tensors = stage_tensors(spec, model, card.device)
     executors = Executors(card.device)
     drafting = [_draft_backend(spec, draft, tensors, executors, meter)] if draft else []
+    layers = [HostExperts(stored, card.device) for stored in model.experts.values()]
+    _pin_experts(layers, checkpoint, budget)  # now, since their page tables take the card's memory
 
     def backend(budget: ExpertBudget, executors: Executors, meter: Meter) -> GgmlBackend:
-        offload = partial(Offload, model, card.uploader, executors, budget, counts, meter)
+        offload = partial(Offload, model, layers, card.uploader, executors, budget, counts, meter)
         experts = offload() if model.experts else ResidentExperts({})
         return GgmlBackend(model, tensors, experts, executors, budget.max_decode_tokens, meter)
 
@@ -190,6 +193,23 @@ def _on_card(
         room_bytes = min(budget.room_bytes, card.device.free_bytes() - spare_bytes)
         budget = dataclasses.replace(budget, room_bytes=room_bytes)
     return [backend(budget, executors, meter), *drafting]
+
+
+def _pin_experts(
+    layers: Sequence[HostExperts], checkpoint: Checkpoint, budget: ExpertBudget
+) -> None:
+    """If any can miss, and RAM holds the whole model: the host's other workers may pin theirs."""
+    nbytes = sum(layer.count * layer.expert_bytes for layer in layers)
+    if nbytes > budget.cache_bytes_beside(budget.most_buffer_bytes):
+        fits_ram = _model_bytes(checkpoint) < _MOST_PINNED_SHARE * available_ram_bytes()
+        is_pinned = fits_ram and all(layer.pin() for layer in layers)
+        log.info("experts stay on the host", pinned=is_pinned, fits_ram=fits_ram)
+
+
+def _model_bytes(checkpoint: Checkpoint) -> int:
+    """But for the tables of which a token reads only a few rows."""
+    nbytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    return nbytes - checkpoint.shape.host_only_bytes
 
 
 def _draft_backend(

@@ -82,7 +82,9 @@ def _timed(listed: Inventory, skipped: Collection[str]) -> Inventory:
 
 
 def _measure(name: str) -> Inventory:
+    from evener.logs import configure_logs
     from worker_svc.hardware import DeviceChoice
     from worker_svc.probe.speeds import measured_inventory
 
+    configure_logs("probe", "warning")  # else they would go into the inventory, on standard output
     return measured_inventory(DeviceChoice(name))

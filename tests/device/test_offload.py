@@ -1,16 +1,20 @@
 """The expert cache, its lending and its streaming."""
 
+import weakref
 from unittest import mock
 
 import numpy as np
 import pytest
 
+from evener import ggml
 from evener.errors import InputError, NoRoomError
 from evener.planning import memory
 from evener.planning.memory import GIB, stage_memory
 from evener.planning.misses import default_pcie_frac
 from tests.support.stages import Stages, expert_bytes, family_model, finish, prompt, step_of
+from worker_svc import loader
 from worker_svc.backends.ggml.tensor import ints
+from worker_svc.backends.storage import map_bytes
 from worker_svc.hardware import Gpu
 from worker_svc.offload import waves
 from worker_svc.offload.uploader import Part, Upload, Urgency
@@ -59,9 +63,12 @@ def test_logits_match_while_the_cache_adapts(card, model, expected, cached, pcie
     assert (stages.experts.cache.slot_of != before).any() == (0 < cached < 1)
 
 
+@pytest.mark.parametrize("pins", [False, True], ids=["staged", "pinned"])
 def test_logits_match_through_rings_and_waves_far_smaller_than_a_layer(
-    card, model, expected, monkeypatch
+    card, model, expected, monkeypatch, pins
 ):
+    if card.gpu.device.is_host or not pins:  # any memory serves an emulated card as pinned
+        monkeypatch.setattr(card.gpu.device, "pin", lambda _: pins)
     monkeypatch.setattr(memory, "PREFETCH_RING_BYTES", 0)
     monkeypatch.setattr(memory, "MISS_RING_BYTES", 0)
     monkeypatch.setattr(memory, "DECODE_BAY_BYTES", 0)
@@ -83,12 +90,12 @@ def test_no_bay_is_refilled_while_a_graph_may_read_it(card, model, monkeypatch, 
         synchronize()
         being_read.clear()
 
-    def send(parts, urgency, send=gpu.uploader.send):
+    def send(parts, *how, send=gpu.uploader.send):
         parts = list(parts)
         bay = parts[0].target
         assert not any(0 <= at - bay.struct.data < bay.layout.nbytes for at in being_read)
         sent_beside_a_graph.append(bool(being_read))
-        return send(parts, urgency)
+        return send(parts, *how)
 
     monkeypatch.setattr(memory, "PREFETCH_RING_BYTES", 0)
     monkeypatch.setattr(Upload, "done", lambda _: has_arrived)
@@ -97,6 +104,29 @@ def test_no_bay_is_refilled_while_a_graph_may_read_it(card, model, monkeypatch, 
     monkeypatch.setattr(gpu.uploader, "send", send)
     Stages(gpu, model, cached=0).logits((0, 0, prompt(64)))
     assert any(sent_beside_a_graph) == has_arrived
+
+
+@pytest.mark.parametrize(
+    ("cached", "ram_share", "is_pinned"), [(0.5, 0.7, True), (0.5, 0.8, False), (1, 0.7, False)]
+)
+def test_experts_are_pinned_if_some_can_miss_and_ram_has_room_to_spare(
+    card, model, monkeypatch, cached, ram_share, is_pinned
+):
+    model_bytes = sum(tensor.nbytes for tensor in model.tensors.values())
+    monkeypatch.setattr(loader, "available_ram_bytes", lambda: model_bytes / ram_share)
+    with mock.patch.object(card.gpu.device, "pin", wraps=card.gpu.device.pin) as pin:
+        Stages(card.gpu, model, cached=cached)
+    assert pin.called == is_pinned
+
+
+def test_memory_is_unpinned_before_it_is_unmapped(card, model, monkeypatch):
+    """Else a later file that is mapped there would be copied from the old one's pages."""
+    data, events = map_bytes(model.tensors["blk.0.ffn_down_exps.weight"]).reshape(8, -1), []
+    weakref.finalize(data.base.base.obj, events.append, "unmapped")
+    monkeypatch.setattr(ggml, "extension", lambda _, name, __: lambda *_: [events.append(name)])
+    assert card.gpu.device.pin(data)
+    del data
+    assert events == ["backend_register_host_buffer", "backend_unregister_host_buffer", "unmapped"]
 
 
 def test_pools_are_sharded_below_the_devices_largest_tensor(card, model, expected, monkeypatch):

@@ -1,6 +1,8 @@
 """The expert cache: the pools behind the policy's slots, and the table that graphs look up."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +22,14 @@ Stack = ExpertWeights[PlacedTensor]
 _STEPS_PER_REVIEW = 8  # looking over every pair takes a millisecond
 
 
+class _Arrival(NamedTuple):
+    """One review's swaps in one pool. Each upload costs the host a switch of threads."""
+
+    pool: int
+    swaps: list[Swap]
+    upload: Upload
+
+
 class ExpertCache:
     def __init__(
         self,
@@ -34,7 +44,7 @@ class ExpertCache:
         self._plans, self._policy, self._meter = plans, policy, meter
         self._pool_of = {layer: pool for pool, plan in enumerate(plans) for layer in plan.layers}
         self._stacks = {pool: self._allocate(pool) for pool in range(len(plans))}
-        self._arriving: list[tuple[Swap, Upload]] = []
+        self._arriving: list[_Arrival] = []
         self.slot_of = np.full_like(policy.slot_of, ABSENT)  # of the pairs that have arrived
         (self._table,) = device.allocate_tensors([floats(*self.slot_of.shape, 1)])
 
@@ -71,10 +81,10 @@ class ExpertCache:
     def fit(self, budget_bytes: int) -> None:
         """Lend pools, or take them back empty. No kept graph may refer to one."""
         wanted = self._pools_within(budget_bytes)
-        for swap, upload in list(self._arriving):
-            if self._pool_of[swap.layer] not in wanted:
-                upload.abandon()
-                self._arriving.remove((swap, upload))
+        for arrival in self._arriving:
+            if arrival.pool not in wanted:
+                arrival.upload.abandon()
+        self._arriving = [each for each in self._arriving if each.pool in wanted]
         for pool in self._stacks.keys() - wanted:
             del self._stacks[pool]
             self._policy.empty(pool)
@@ -94,31 +104,36 @@ class ExpertCache:
             return
         limit, self._steps = self._steps * swaps_per_step, 0
         self._is_refilling = any(map(self._policy.has_room, self._stacks))
-        if limit <= len(self._arriving):
+        if (limit := limit - sum(len(each.swaps) for each in self._arriving)) <= 0:
             return
-        on_their_way = self._policy.slot_of != self.slot_of
-        swaps = self._policy.swaps(limit - len(self._arriving), list(self._stacks), on_their_way)
-        for swap in swaps:
+        on_their_way, by_pool = self._policy.slot_of != self.slot_of, defaultdict(list)
+        for swap in self._policy.swaps(limit, list(self._stacks), on_their_way):
             if swap.evicted:
                 self.slot_of[swap.evicted] = ABSENT
-            self._arriving.append((swap, self._uploader.send(self._parts(swap), Urgency.SWAP)))
-        if swaps:
+            by_pool[self._pool_of[swap.layer]].append(swap)
+        for pool, swaps in by_pool.items():
+            parts = (part for swap in swaps for part in self._parts(swap))
+            is_pinned = all(self._layers[swap.layer].is_pinned for swap in swaps)
+            upload = self._uploader.send(parts, Urgency.SWAP, is_pinned)
+            self._arriving.append(_Arrival(pool, swaps, upload))
+        if by_pool:
             self._publish()
 
     def admit(self) -> None:
         """Begin to serve the pairs that have arrived."""
-        arrived = {each for each in self._arriving if each[1].done()}
-        self._arriving = [each for each in self._arriving if each not in arrived]
-        for swap, upload in arrived:
-            sent = upload.wait()
+        arrived = [each for each in self._arriving if each.upload.done()]
+        for arrival in arrived:
+            self._arriving.remove(arrival)
+            sent = arrival.upload.wait()
             self._meter.add(link_bytes=sent.nbytes, link_busy_ms=sent.busy_ms)
-            self.slot_of[swap.layer, swap.expert] = swap.slot
+            for swap in arrival.swaps:
+                self.slot_of[swap.layer, swap.expert] = swap.slot
         if arrived:
             self._publish()
 
     def close(self) -> None:
-        for _, upload in self._arriving:
-            upload.abandon()
+        for arrival in self._arriving:
+            arrival.upload.abandon()
 
     def _pools_within(self, budget_bytes: int) -> set[int]:
         pools, excess = set(range(len(self._plans))), -budget_bytes

@@ -1,12 +1,11 @@
 """What the host does at a decode step's graph break, while the card runs the layer's hits.
 
-This happens in every layer of every token, so it allocates nothing, wakes no other thread, and
+This happens in every layer of every token, so it allocates no buffer, wakes no other thread, and
 replays kept graphs whose operands it fills in place. With no miss it is one wait and one lookup.
 """
 
-import functools
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,14 +39,6 @@ class _Mirrored(NamedTuple):
 
     def view(self, kind: Any, *shape: int, offset: int = 0) -> NDArray[Any]:
         return np.ndarray(shape, kind, self.data, offset)
-
-
-class _Packing(NamedTuple):
-    """Some number of one format's experts, as the bay holds them."""
-
-    stack: Stack
-    parts: list[tuple[Bytes, Bytes]]  # in the pinned copy: a row for each expert, and the guard
-    nbytes: int
 
 
 class DecodeMisses:
@@ -97,7 +88,6 @@ class DecodeMisses:
         largest = max(layer.expert_bytes for layer in layers)
         self._bay_bytes = min(max(memory.DECODE_BAY_BYTES, largest), largest * rows)
         self._bay = self._mirror(self._bay_bytes + MOST_GUARD_BYTES)
-        self._packings: dict[tuple[Hashable, int], _Packing] = {}
 
     def start_reading(self, tokens: int) -> None:
         """Queue the copy of the routing and the input, ahead of the graph of the hits."""
@@ -146,15 +136,22 @@ class DecodeMisses:
             self._device.start_write(tensor, address + row * nbytes, nbytes, row * nbytes)
 
     def _start_load(self, host: HostExperts, misses: Sequence[Miss]) -> Callable[[], None]:
-        """Send these experts to the bay in one copy. Returns what runs them there."""
-        device, experts = self._device, [expert for expert, _ in misses]
-        packing = self._packing(host, len(experts))
-        for stored, (staged, guard) in zip(host.rows, packing.parts, strict=True):
-            stored.take(experts, 0, staged, "clip")  # any other mode copies twice
-            guard.fill(0)
+        """Send these experts to the bay. Returns what runs them there."""
+        device, bay, experts = self._device, self._bay, [expert for expert, _ in misses]
+        parts = list(host.parts(bay.tensor, experts))
+        if host.is_pinned:
+            for copy in (copy for part in parts for copy in part.copies()):
+                device.start_write(*copy)
+        else:
+            for part in parts:
+                part.stage(bay.data[part.offset :])
+            device.start_write(bay.tensor, bay.address, sum(part.nbytes for part in parts))
         rows = self._fill(self._link_indices, [(slot, x[1]) for slot, x in enumerate(misses)])
         device.start_write(self._indices.tensor, self._indices.address, len(self._indices.data))
-        device.start_write(self._bay.tensor, self._bay.address, packing.nbytes)
+
+        def build(graph: Graph) -> None:
+            stack = host.stack_in(bay.tensor, len(experts))
+            self._record(graph, stack, self._indices.tensor, len(rows), self.x, self.outputs)
 
         def run() -> None:
             start_s, nbytes = time.perf_counter(), len(experts) * host.expert_bytes
@@ -163,14 +160,6 @@ class DecodeMisses:
                 link_wait_ms=1e3 * (time.perf_counter() - start_s),
                 link_bytes=nbytes,
                 link_busy_ms=nbytes / self._link_gbps / 1e6,  # ggml cannot time a queued copy
-            )
-            build = functools.partial(
-                self._record,
-                stack=packing.stack,
-                indices=self._indices.tensor,
-                count=len(rows),
-                x=self.x,
-                outputs=self.outputs,
             )
             self._on_device.run(build, None, (host.format, len(experts), len(rows)))
 
@@ -198,16 +187,6 @@ class DecodeMisses:
         chosen = graph.op("get_rows", x, index(0))
         results = run_rows(stack.like(map(graph.lift, stack)), chosen, index(1))
         graph.keep(graph.op("set_rows", outputs, results, index(2)))
-
-    def _packing(self, host: HostExperts, count: int) -> _Packing:
-        if (key := (host.format, count)) not in self._packings:
-            places, data = host.packed(self._device, count), self._bay.data
-            stack = host.stack.like(self._bay.tensor.alias(x.layout, x.start) for x in places)
-            parts = [
-                (data[x.start : x.guard].reshape(count, -1), data[x.guard : x.end]) for x in places
-            ]
-            self._packings[key] = _Packing(stack, parts, places[-1].end)
-        return self._packings[key]
 
     def _mirror(self, nbytes: int) -> _Mirrored:
         (tensor,) = self._device.allocate_tensors([TensorLayout(Type.I8, (nbytes,))])

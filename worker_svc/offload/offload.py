@@ -55,6 +55,7 @@ class Offload:
     def __init__(
         self,
         model: Model,
+        layers: Sequence[HostExperts],
         uploader: Uploader,
         executors: Executors,
         budget: ExpertBudget,
@@ -63,7 +64,6 @@ class Offload:
     ) -> None:
         self._executors, self._budget, self._meter = executors, budget, meter
         self._device = device = executors.decode.device
-        layers = [HostExperts(stored) for stored in model.experts.values()]
         self._layer_of = {x.down.name: layer for layer, x in enumerate(model.experts.values())}
         self._experts, self._top_k = layers[0].count, model.config.top_k
         self._swaps = policy.affordable_swaps(budget.link_gbps, max(x.expert_bytes for x in layers))

@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from evener.ggml import Type
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.tensor import PlacedTensor, TensorLayout
 from worker_svc.meter import Meter
 from worker_svc.offload.cache import Stack
 from worker_svc.offload.host_experts import MOST_GUARD_BYTES, HostExperts
-from worker_svc.offload.uploader import Part, Upload, Uploader, Urgency
+from worker_svc.offload.uploader import Upload, Uploader, Urgency
 
 
 class Load(NamedTuple):
@@ -69,9 +67,7 @@ class Ring:
             self._finish(upload)
             del self._filling[load]
             self._taken.append(bay)
-            host = self._layers[load.layer]
-            places = host.packed(self._device, len(load.experts))
-            yield host.stack.like(bay.alias(place.layout, place.start) for place in places)
+            yield self._layers[load.layer].stack_in(bay, len(load.experts))
             self._refill(loads[turn + 1 :] + ahead, still_read=1)
         if ahead:
             self.want(ahead)
@@ -91,9 +87,9 @@ class Ring:
             self._free.append(bay)
         for load in window:
             if load not in self._filling:
-                bay = self._free.pop()
-                upload = self._uploader.send(self._parts(bay, load), self._urgency)
-                self._filling[load] = bay, upload
+                bay, host = self._free.pop(), self._layers[load.layer]
+                parts = host.parts(bay, load.experts)
+                self._filling[load] = bay, self._uploader.send(parts, self._urgency, host.is_pinned)
 
     def _finish(self, upload: Upload, abandon: bool = False) -> None:
         end = upload.abandon if abandon else upload.wait
@@ -104,10 +100,3 @@ class Ring:
             with self._meter.timing("link_wait_ms"):
                 sent = end()
         self._meter.add(link_bytes=sent.nbytes, link_busy_ms=sent.busy_ms)
-
-    def _parts(self, bay: PlacedTensor, load: Load) -> Iterator[Part]:
-        host = self._layers[load.layer]
-        places = host.packed(self._device, len(load.experts))
-        for (_, start, guard, end), rows in zip(places, host.rows, strict=True):
-            yield Part(bay, start, rows, load.experts)
-            yield Part(bay, guard, np.zeros(end - guard, np.uint8))

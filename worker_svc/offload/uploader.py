@@ -11,16 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evener.ggml import lib
+from evener.ggml import holding_gil, lib
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.tensor import GgmlTensor
 from worker_svc.backends.interface import Bytes
 
-# One thread cannot fill pinned memory as fast as a wide link drains it.
+# Experts that are not pinned are staged, and one thread cannot do that as fast as a wide link.
 _COPY_WORKERS = 4
-_PINNED_BYTES = 8 * 2**20  # for each worker
+_STAGING_BYTES = 8 * 2**20  # for each worker
 _PIECE_S = 1e-3  # of the link's time, which is about how long a miss waits for each worker
 _LEAST_PIECE_BYTES = 2**17
+
+_queue_holding_gil = holding_gil(lib.backend_tensor_set_async)
 
 
 class Urgency(enum.IntEnum):
@@ -29,11 +31,17 @@ class Urgency(enum.IntEnum):
     SWAP = 2
 
 
-class Part(NamedTuple):
-    """Some rows of `data`, bound for consecutive bytes of `target`. Flat data is one row.
+class Copy(NamedTuple):
+    """From pinned memory."""
 
-    One call gathers them all, since each call takes the GIL from the thread that builds graphs.
-    """
+    target: GgmlTensor
+    address: int
+    nbytes: int
+    offset: int
+
+
+class Part(NamedTuple):
+    """Some rows of `data`, bound for consecutive bytes of `target`. Flat data is one row."""
 
     target: GgmlTensor
     offset: int
@@ -44,9 +52,19 @@ class Part(NamedTuple):
     def nbytes(self) -> int:
         return len(self.rows) * int(self.data.shape[-1])
 
-    def gather(self, into: Bytes) -> None:
-        staged = into[: self.nbytes].reshape(len(self.rows), -1)
+    def copies(self) -> Iterator[Copy]:
+        """Straight from `data`, which must be pinned: one for each run of consecutive rows."""
+        address, width, at = self.data.ctypes.data, self.data.shape[-1], 0
+        for _, neighbours in itertools.groupby(enumerate(self.rows), lambda x: x[1] - x[0]):
+            count, start = len(list(neighbours)), address + self.rows[at] * width
+            yield Copy(self.target, start, count * width, self.offset + at * width)
+            at += count
+
+    def stage(self, pinned: Bytes) -> Copy:
+        """In one call, since each takes the GIL from the thread that builds graphs."""
+        staged = pinned[: self.nbytes].reshape(len(self.rows), -1)
         np.atleast_2d(self.data).take(self.rows, 0, staged, "clip")  # other modes copy twice
+        return Copy(self.target, pinned.ctypes.data, self.nbytes, self.offset)
 
     def split(self, limit: int) -> Iterator["Part"]:
         """Into parts of at most `limit` bytes, which are whole rows if one fits."""
@@ -67,6 +85,7 @@ class Sent(NamedTuple):
 
 class _Piece(NamedTuple):
     parts: list[Part]
+    is_pinned: bool
     asked_s: float
     future: Future[Sent]
 
@@ -100,56 +119,52 @@ class Uploader:
         self._bytes_per_s = 0.0  # of the latest large piece
         self.sent_bytes = 0
         for _ in range(1 if device.is_host else _COPY_WORKERS):
-            pinned = device.allocate_pinned(_PINNED_BYTES)
-            threading.Thread(target=self._work, args=[pinned], name="upload", daemon=True).start()
+            staging = device.allocate_pinned(_STAGING_BYTES)
+            threading.Thread(target=self._work, args=[staging], name="upload", daemon=True).start()
 
-    def send(self, parts: Iterable[Part], urgency: Urgency) -> Upload:
+    def send(self, parts: Iterable[Part], urgency: Urgency, is_pinned: bool = False) -> Upload:
         """No graph that reads the targets' old bytes may still be running."""
-        limit = min(max(int(self._bytes_per_s * _PIECE_S), _LEAST_PIECE_BYTES), _PINNED_BYTES)
-        pieces = [_Piece(cut, time.perf_counter(), Future()) for cut in in_pieces(parts, limit)]
+        limit = max(int(self._bytes_per_s * _PIECE_S), _LEAST_PIECE_BYTES)
+        cuts = in_pieces(parts, limit if is_pinned else min(limit, _STAGING_BYTES))
+        pieces = [_Piece(cut, is_pinned, time.perf_counter(), Future()) for cut in cuts]
         for piece in pieces:
             self._queue.put((urgency, next(self._arrivals), piece))
         return Upload(pieces)
 
-    def _work(self, pinned: Bytes) -> None:
+    def _work(self, staging: Bytes) -> None:
         while True:
             # In a call of its own, so that an idle thread keeps no device memory alive.
-            self._take_one(pinned)
+            self._take_one(staging)
 
-    def _take_one(self, pinned: Bytes) -> None:
-        parts, asked_s, future = self._queue.get()[2]
-        if future.set_running_or_notify_cancel():
+    def _take_one(self, staging: Bytes) -> None:
+        piece = self._queue.get()[2]
+        if piece.future.set_running_or_notify_cancel():
             try:
-                sent = self._copy(parts, pinned, asked_s)
+                sent = self._copy(piece, staging)
             except Exception as error:
-                future.set_exception(error)
+                piece.future.set_exception(error)
             else:
-                parts.clear()  # the waiter may count on freeing the targets
-                future.set_result(sent)
+                piece.parts.clear()  # the waiter may count on freeing the targets
+                piece.future.set_result(sent)
 
-    def _copy(self, parts: list[Part], pinned: Bytes, asked_s: float) -> Sent:
-        runs: list[tuple[int, int, int]] = []  # a target, an offset in it, and bytes
-        nbytes = 0
-        for part in parts:
-            part.gather(pinned[nbytes:])
+    def _copy(self, piece: _Piece, staging: Bytes) -> Sent:
+        copies, nbytes = list[Copy](), 0
+        for part in piece.parts:
+            copies += part.copies() if piece.is_pinned else [part.stage(staging[nbytes:])]
             nbytes += part.nbytes
-            if runs and runs[-1][0] == part.target.pointer and sum(runs[-1][1:]) == part.offset:
-                runs[-1] = *runs[-1][:2], runs[-1][2] + part.nbytes
-            else:
-                runs.append((part.target.pointer, part.offset, part.nbytes))
 
-        stream, address = self._device.upload_stream, pinned.ctypes.data
+        stream = self._device.upload_stream
+        start = _queue_holding_gil if piece.is_pinned else lib.backend_tensor_set_async
         with self._stream_lock:  # which also keeps other copies out of this one's time
             start_s = time.perf_counter()
-            for pointer, offset, size in runs:
-                lib.backend_tensor_set_async(stream, pointer, address, offset, size)
-                address += size
+            for target, address, size, offset in copies:
+                start(stream, target.pointer, address, offset, size)
             lib.backend_synchronize(stream)
             busy_s = time.perf_counter() - start_s
             self.sent_bytes += nbytes
         if link := self._device.link:
             # Booked from when it was asked for, so waking late costs the link nothing.
-            time.sleep(max(0.0, link.book(nbytes, asked_s) - time.perf_counter()))
+            time.sleep(max(0.0, link.book(nbytes, piece.asked_s) - time.perf_counter()))
             busy_s = max(busy_s, nbytes / link.bytes_per_s)
         if nbytes >= _LEAST_PIECE_BYTES:
             self._bytes_per_s = nbytes / busy_s

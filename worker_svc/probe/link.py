@@ -1,5 +1,6 @@
 """Times a card's link, on the path that experts take."""
 
+import mmap
 import time
 from collections.abc import Callable
 
@@ -25,14 +26,16 @@ def link_gbps(seconds_for: Callable[[int], float]) -> float:
 
 
 def link_timer(card: Gpu) -> Callable[[int], float]:
-    """Times copies of expert-sized pieces, from more pageable memory than a CPU's cache holds."""
-    source = np.ones((32, _EXPERT_BYTES), np.uint8)
+    """Times copies of expert-sized pieces, from more memory than a CPU's cache holds."""
+    source = np.ndarray((32, _EXPERT_BYTES), np.uint8, mmap.mmap(-1, 32 * _EXPERT_BYTES))
+    source.fill(1)
+    is_pinned = card.device.pin(source)
     targets = card.device.allocate_tensors([TensorLayout(Type.I8, (_EXPERT_BYTES,))] * 8)
 
     def seconds_for(nbytes: int) -> float:
         size, start_s = min(nbytes, _EXPERT_BYTES), time.perf_counter()
         parts = (Part(targets[i % 8], 0, source[i % 32, :size]) for i in range(nbytes // size))
-        card.uploader.send(parts, Urgency.MISS).wait()
+        card.uploader.send(parts, Urgency.MISS, is_pinned).wait()
         return time.perf_counter() - start_s
 
     return seconds_for

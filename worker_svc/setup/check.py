@@ -11,6 +11,7 @@ from pathlib import Path
 
 from evener.checkpoint.disk_cache import cache_dir
 from evener.errors import EvenerError
+from evener.logs import configure_logs
 from worker_svc.probe.found_card import FoundCard, Route
 from worker_svc.setup.modules import installed_digest
 
@@ -56,6 +57,7 @@ def _receipt(card: FoundCard, route: Route) -> Path:
 
 
 if __name__ == "__main__":
+    configure_logs("self-test", "warning")
     try:
         pkgutil.resolve_name(sys.argv[1])(sys.argv[2])
     except EvenerError as error:

@@ -1,3 +1,4 @@
+import ctypes
 import threading
 import weakref
 from itertools import pairwise
@@ -43,8 +44,9 @@ def test_a_miss_goes_ahead_of_queued_prefetches_and_swaps():
 @given(
     st.lists(st.tuples(st.integers(0, 9), st.lists(st.integers(0, 3), max_size=5)), max_size=6),
     st.integers(1, 24),
+    st.booleans(),
 )
-def test_pieces_carry_every_byte_to_its_place_within_their_limit(gathers, limit):
+def test_pieces_carry_every_byte_to_its_place_within_their_limit(gathers, limit, is_pinned):
     rng, parts, expected = np.random.default_rng(0), [], []
     for width, rows in gathers:
         data = rng.integers(0, 255, (4, width), np.uint8)
@@ -52,7 +54,9 @@ def test_pieces_carry_every_byte_to_its_place_within_their_limit(gathers, limit)
         expected += data[rows].ravel().tolist()
     pieces, arrived = list(in_pieces(parts, limit)), np.full(len(expected), 255, np.uint8)
     for part in (part for piece in pieces for part in piece):
-        part.gather(arrived[part.offset :])
+        staging = np.empty(limit, np.uint8)
+        for _, address, nbytes, offset in part.copies() if is_pinned else [part.stage(staging)]:
+            arrived[offset : offset + nbytes] = list(ctypes.string_at(address, nbytes))
     assert arrived.tolist() == expected
     sizes = [sum(part.nbytes for part in piece) for piece in pieces]
     assert all(0 < size <= limit for size in sizes)

@@ -4,7 +4,8 @@ import ctypes
 import mmap
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -135,6 +136,20 @@ class GgmlDevice:
         free_with(memory, lib.backend_buffer_free, pointer)
         return np.frombuffer(memoryview(memory), np.uint8)
 
+    def pin(self, data: Bytes) -> bool:
+        """Lock `data` in RAM for as long as it lives, so that the device can copy straight from it.
+
+        Only CUDA and HIP can, and their drivers may refuse. It must have its pages to itself.
+        """
+        register = ggml.extension(self.handle, "backend_register_host_buffer", "b:pz")
+        unregister = ggml.extension(self.handle, "backend_unregister_host_buffer", "v:p")
+        address = data.ctypes.data
+        if not (register and unregister and register(address, data.nbytes)):
+            return False
+        # With its base, so that the pages are not unmapped first.
+        free_with(data, partial(_unpin, unregister, data.base), address)
+        return True
+
     def footprint(self, tensor: GgmlTensor) -> int:
         """Its bytes, the guard that CUDA's matrix kernels read past a last row, and alignment."""
         nbytes: int = lib.backend_buft_get_alloc_size(self._buffer_type, tensor.pointer)
@@ -233,6 +248,10 @@ def wrap(data: NDArray[Any], layout: TensorLayout | None = None) -> PlacedTensor
     slack = address % mmap.PAGESIZE
     buffer = Buffer(lib.backend_cpu_buffer_from_ptr(address - slack, slack + data.nbytes), data)
     return buffer.tensor(layout or TensorLayout(ggml.Type.I8, (data.nbytes,)), slack)
+
+
+def _unpin(unregister: Callable[[int], None], _memory: object, address: int) -> None:
+    unregister(address)
 
 
 def check_status(status: int) -> None:

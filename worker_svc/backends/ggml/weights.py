@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -65,14 +66,11 @@ def _repacked(stored: StoredTensor) -> PlacedTensor | None:
 @functools.cache
 def _repack_buffer_type() -> int | None:
     cpu = lib.backend_dev_by_type(ggml.DeviceType.CPU)
-    name = b"ggml_backend_dev_get_extra_bufts"
-    address = lib.backend_reg_get_proc_address(lib.backend_dev_backend_reg(cpu), name)
-    list_types = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)(address)
-    kind: int | None
-    for kind in list_types(cpu):  # ends with a null
-        if kind is None or lib.backend_buft_name(kind) == b"CPU_REPACK":
-            break
-    return kind
+    list_types = ggml.extension(cpu, "backend_dev_get_extra_bufts", "p:p")
+    assert list_types
+    array = ctypes.cast(list_types(cpu), ctypes.POINTER(ctypes.c_void_p))
+    kinds = itertools.takewhile(bool, (array[at] for at in itertools.count()))  # to its null
+    return next((kind for kind in kinds if lib.backend_buft_name(kind) == b"CPU_REPACK"), None)
 
 
 def _slabs(stored: StoredTensor) -> Iterator[tuple[StoredTensor, int]]:
