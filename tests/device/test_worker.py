@@ -1,5 +1,8 @@
 """Worker processes on the card: the probe, a pipeline, and running out of memory."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import structlog
@@ -70,6 +73,17 @@ def test_an_operation_that_the_card_lacks_is_reported_and_runs_on_the_cpu(real_c
         logits = Stages(real_card.gpu, model).converse()
     assert [entry["operation"] for entry in logs] == ["LIGHTNING_INDEXER"]
     real_card.assert_matches(logits, Stages.reference(model).converse())
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_process_that_opened_the_card_ends_with_its_own_status(real_card, status):
+    program = (
+        "from worker_svc.hardware import DeviceChoice, open_hardware\n"
+        f"card = open_hardware(DeviceChoice({real_card.name!r}), threads=1)\n"
+        f"raise SystemExit({status})"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == status
 
 
 def test_the_self_test_passes_and_notices_a_wrong_card(card, monkeypatch):

@@ -1,5 +1,6 @@
 """Opens the card that `--device` names, in the ggml back end that serves it."""
 
+import atexit
 import contextlib
 import ctypes
 import dataclasses
@@ -58,6 +59,7 @@ def open_card(name: str) -> OpenedCard:
         library = _link(card, route)
         if not _registries.get(route.module):
             _registries[route.module] = lib.backend_load(bytes(route.module.library))
+            atexit.register(_skip_static_destructors)
     handle = _device_at(_registries[route.module], card.address)
     if handle is None:
         raise InputError(_why_absent(card, route, library))
@@ -106,6 +108,15 @@ def _link(card: FoundCard, route: Route) -> ctypes.CDLL:
             f"{card} cannot be used, because ggml's {route.module} module does not load: {error}. "
             f"Delete {route.module.folder}, and run `evener setup` to build it for this host."
         ) from None
+
+
+def _skip_static_destructors() -> None:
+    """ggml's free its pinned memory after NVIDIA's Vulkan driver has unloaded, and so crash.
+
+    C runs its exit handlers latest first, and gives this one the process's status.
+    """
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
 
 
 def _device_at(registry: int | None, address: str | None) -> int | None:
