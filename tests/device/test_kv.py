@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from evener.pipeline.step import Copy, Free, Resize
-from tests.support.stages import Stages, draft_layer_logits, family_model, prompt
+from tests.support.stages import Stages, draft_layer_logits, family_model, finish, prompt, step_of
 from worker_svc.backends.ggml.host_kv import PageTable
 from worker_svc.hardware import Cpu
 
@@ -43,6 +43,20 @@ def test_a_shared_pool_changes_no_logits(card, models, family, kv):
     apart = Stages(card.gpu, models(family), (1,), kv=kv, **SIZES)
     card.assert_matches(share_a_pool(shared, True), share_a_pool(apart, False))
     assert shared.stages[1].backend.extents == [256, 512, 512]
+
+
+def test_a_paused_chunk_follows_its_rows_when_another_slot_grows(card, models):
+    """Its next layer has been recorded by then."""
+    model, rooms = models("granitemoe"), (Resize(0, 256), Resize(1, 256), Resize(2, 256))
+    stages = Stages(card.gpu, model, kv_tokens=1280, **SIZES)
+    stages.logits((2, 0, prompt(30)), commands=rooms)
+    chunk = stages.stages[0].run(step_of((2, 30, prompt(40, 1))), None, all_logits=True)
+    next(chunk)
+    stages.logits((0, 0, [1]), commands=(Resize(0, 768),))
+    got = finish(chunk), stages.logits((2, 70, prompt(20, 2)))
+    tokens = prompt(30) + prompt(40, 1) + prompt(20, 2)
+    expected = Stages.reference(model, **SIZES).logits((0, 0, tokens))
+    card.assert_matches(np.concatenate(got), expected[30:])
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4"])

@@ -5,22 +5,21 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from evener.planning import memory
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.interface import Floats
 from worker_svc.meter import Meter
-from worker_svc.offload.cache import ExpertCache, Stack
+from worker_svc.offload.cache import ExpertCache
 from worker_svc.offload.host_experts import HostExperts
 from worker_svc.offload.policy import ABSENT, LinkShare
 from worker_svc.offload.ring import Load, Ring
 from worker_svc.offload.uploader import Uploader, Urgency
-from worker_svc.offload.waves import Indices, Wave, WaveRunner
+from worker_svc.offload.waves import Indices, RowsByExpert, Wave, WaveRunner
 
 
 class MissHandler:
-    """`ids` is always a layer's routing, flat: the expert of each row."""
+    """`ids` is a layer's routing, flat: the expert of each row."""
 
     def __init__(
         self,
@@ -52,28 +51,28 @@ class MissHandler:
 
     def stream(self, layer: int, ids: Indices, waves: WaveRunner) -> None:
         """For a chunk: all misses cross the link, which then goes on to the next layers'."""
-        missed = set(self._missed(layer, ids))
+        routing = RowsByExpert(ids, self._layers[layer].count)
+        missed = set(self._missed(layer, routing))
         loads = [x for x in self._prefetched.loads_under_way(layer) if missed & set(x.experts)]
         rest = missed.difference(*(load.experts for load in loads))
         loads += self._prefetched.loads(layer, sorted(rest))
-        # Cached experts are interleaved with fetched ones, so that compute overlaps the copies.
-        hits = self._hits(layer, ids, max(1, len(loads)))
-        self._fetch_and_run(self._prefetched, loads, ids, waves, hits, self._loads_ahead(layer + 1))
+        hits, ahead = self._hits(layer, routing), self._loads_ahead(layer + 1)
+        self._fetch_and_run(self._prefetched, loads, routing, waves, hits, ahead)
 
     def share(self, layer: int, ids: Indices, x: Floats, waves: WaveRunner) -> None:
         """For a short prompt: the link, the card and the host's CPU all work at once."""
-        missed = self._missed(layer, ids)
+        routing = RowsByExpert(ids, self._layers[layer].count)
+        missed = self._missed(layer, routing)
         fetches = self._share.fetches(len(missed))
         loads = list(self._fetched.loads(layer, missed[:fetches]))
         if loads:
             self._fetched.want(loads)
-        waves.run(self._hits(layer, ids, 1))
-        if computed := missed[fetches:]:
-            host = self._layers[layer]
-            for wave in self._wave(host.stack, ids, computed, computed).split():
+        waves.run(self._hits(layer, routing))
+        if computed := sorted(missed[fetches:]):
+            for wave in routing.waves(self._layers[layer].stack, computed, computed):
                 waves.run_on_host(wave, x)
         if loads:
-            self._fetch_and_run(self._fetched, loads, ids, waves, [], [])
+            self._fetch_and_run(self._fetched, loads, routing, waves, [], [])
 
     def close(self) -> None:
         self._prefetched.close()
@@ -83,39 +82,30 @@ class MissHandler:
         self,
         ring: Ring,
         loads: list[Load],
-        ids: Indices,
+        routing: RowsByExpert,
         waves: WaveRunner,
         hits: list[Wave],
         ahead: list[Load],
     ) -> None:
+        """Cached experts are interleaved with fetched ones, so that compute overlaps the copies."""
         for turn, stack in enumerate(ring.stacks(loads, ahead)):
             experts = loads[turn].experts
-            fetched = self._wave(stack, ids, experts, range(len(experts)))
-            waves.run([*fetched.split(), *hits[turn :: len(loads)]])
+            fetched = routing.waves(stack, experts, range(len(experts)))
+            waves.run([*fetched, *hits[turn :: len(loads)]])
         if not loads:
             waves.run(hits)
 
-    def _missed(self, layer: int, ids: Indices) -> list[int]:
+    def _missed(self, layer: int, routing: RowsByExpert) -> list[int]:
         """The chosen experts that are not cached, busiest first."""
-        missed = ids[self._cache.slot_of[layer, ids] == ABSENT]
-        if not len(missed):
+        missed = np.flatnonzero((self._cache.slot_of[layer] == ABSENT) & (routing.counts > 0))
+        return missed[np.argsort(-routing.counts[missed], kind="stable")].tolist()  # type: ignore[no-any-return]
+
+    def _hits(self, layer: int, routing: RowsByExpert) -> list[Wave]:
+        if not (stack := self._cache.stack(layer)):
             return []
-        experts, rows = np.unique(missed, return_counts=True)
-        return experts[np.argsort(-rows, kind="stable")].tolist()  # type: ignore[no-any-return]
-
-    def _hits(self, layer: int, ids: Indices, count: int) -> list[Wave]:
-        stack = self._cache.stack(layer)
-        return (
-            list(_sorted_wave(stack, self._cache.slot_of[layer, ids]).split(count)) if stack else []
-        )
-
-    def _wave(
-        self, stack: Stack, ids: Indices, experts: Sequence[int], slots: Sequence[int]
-    ) -> Wave:
-        """The rows of these experts, which have these slots of the stack."""
-        slot_of = np.full(self._layers[0].count, ABSENT)
-        slot_of[list(experts)] = slots
-        return _sorted_wave(stack, slot_of[ids])
+        slots = self._cache.slot_of[layer]
+        by_slot = np.argsort(slots)[np.count_nonzero(slots == ABSENT) :]
+        return routing.waves(stack, by_slot, slots[by_slot])
 
     def _loads_ahead(self, first: int) -> list[Load]:
         """A ringful of uncached experts from this layer on, and round to the next chunk's first."""
@@ -129,9 +119,3 @@ class MissHandler:
             )
         )
         return list(itertools.islice(loads, self._prefetched.bays))
-
-
-def _sorted_wave(stack: Stack, slot_of_row: NDArray[np.int64]) -> Wave:
-    rows = np.flatnonzero(slot_of_row != ABSENT)
-    rows = rows[np.argsort(slot_of_row[rows].astype(np.uint16), kind="stable")]  # a radix sort
-    return Wave(stack, rows.astype(np.int32), slot_of_row[rows].astype(np.int32))

@@ -4,7 +4,7 @@ A *row* is one choice of one token, numbered `token * top_k + choice`.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,20 +22,13 @@ from worker_svc.meter import Meter
 from worker_svc.offload.cache import Stack
 
 Indices = NDArray[np.int32]
+Numbers = Sequence[int] | NDArray[np.int64]
 
 
 class Wave(NamedTuple):
     stack: Stack
     rows: Indices
     slots: Indices  # of each row's expert in the stack; rising
-
-    def split(self, count: int = 1) -> Iterator["Wave"]:
-        """Into at least `count` waves that each fit one product, less any that are empty."""
-        count = max(count, -(-len(self.rows) // WAVE_ROWS))
-        parts = zip(
-            np.array_split(self.rows, count), np.array_split(self.slots, count), strict=True
-        )
-        return (Wave(self.stack, rows, slots) for rows, slots in parts if len(rows))
 
     def order(self) -> NDArray[np.intp]:
         """Its rows' places, as [tokens, choices] for a product. The last may come twice.
@@ -47,6 +40,23 @@ class Wave(NamedTuple):
         pairs = np.arange(count + count % 2).clip(max=count - 1).reshape(2, -1).T
         first, second = self.slots[pairs].T
         return pairs if (first != second).all() else np.arange(count)[:, None]
+
+
+class RowsByExpert:
+    def __init__(self, ids: Indices, experts: int) -> None:
+        self.counts = np.bincount(ids, minlength=experts)
+        self._starts = self.counts.cumsum() - self.counts
+        self._rows = np.argsort(ids.astype(np.uint16), kind="stable")  # 16 bits get a radix sort
+
+    def waves(self, stack: Stack, experts: Numbers, slots: Numbers) -> list[Wave]:
+        """Of these experts, which have these rising slots. Each fits one product."""
+        counts, starts = self.counts.take(experts), self._starts.take(experts)
+        places = np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+        if not (count := -(-len(places) // WAVE_ROWS)):
+            return []
+        columns = self._rows[places], np.repeat(slots, counts)
+        parts = (np.array_split(each.astype(np.int32), count) for each in columns)
+        return [Wave(stack, *each) for each in zip(*parts, strict=True)]
 
 
 class WaveRunner:

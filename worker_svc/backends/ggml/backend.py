@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,8 +54,9 @@ class GgmlBackend:
         return self.caches.extents
 
     def resize(self, slot: int, tokens: int) -> None:
-        if tokens > self.extents[slot]:
-            self.executors.decode.forget()  # its programs hold the rows' addresses
+        if tokens > self.extents[slot]:  # programs hold the rows' addresses
+            self.executors.decode.forget()
+            self.executors.prefill.forget()
         self.caches.resize(slot, tokens)
 
     def accept(self, slot: int, drafts: range) -> None:
@@ -92,12 +94,12 @@ class GgmlBackend:
     def _prefill(self, batch: Batch, x: Floats | None) -> Generator[None, None, Floats | None]:
         residual, layers = self._residual(batch.tokens), self._model.layers
         self._hand_in(residual, x)
-        for layer in layers:
-            if layer != layers.start:
+        builds = [partial(self.record, batch, range(at, at + 1), residual) for at in layers]
+        for build, then in zip_longest(builds, builds[1:]):
+            logits = self.executors.prefill.run(build, batch, then=then)
+            if then:
                 self._device.synchronize()
                 yield
-            build = partial(self.record, batch, range(layer, layer + 1), residual)
-            logits = self.executors.prefill.run(build, batch)
         output = self._hand_out(residual, batch.tokens, logits)
         self.executors.prefill.forget()
         return output

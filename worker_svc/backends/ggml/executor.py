@@ -24,6 +24,7 @@ from worker_svc.backends.interface import Floats, OutOfMemoryError
 log = structlog.get_logger()
 
 Build = Callable[[Graph], Node | None]  # returns what the host is to read, if anything
+_Recording = tuple[Graph, GgmlTensor | None]
 
 
 class CompiledGraph:
@@ -86,6 +87,7 @@ class Executor:
         self._scheduler: GraphScheduler | None = None
         self._pinned: Buffer | None = None
         self._running: Program | None = None
+        self._recorded: dict[Build, _Recording] = {}  # at most one, ahead of its run
 
     @property
     def nbytes(self) -> int:
@@ -93,10 +95,13 @@ class Executor:
         scratch = self._scheduler.scratch_bytes if self._scheduler else 0
         return scratch + (self._pinned.nbytes if self._pinned else 0)
 
-    def run(self, build: Build, feed: object, key: Hashable = None) -> Floats | None:
+    def run(
+        self, build: Build, feed: object, key: Hashable = None, then: Build | None = None
+    ) -> Floats | None:
         """Run the program that `build` records, or the one kept under `key`, on inputs from `feed`.
 
-        It may still be running on return, unless it has an output.
+        It may still be running on return, unless it has an output. The one likely to be run next,
+        `then`, is recorded while the device works on this one's first graph.
         """
         kept = self._programs.pop(key, None)
         program = kept or self._compile(build)
@@ -116,6 +121,8 @@ class Executor:
                 self.device.launch(step.pointer)
             else:
                 self._run_first(step)
+            if then:
+                self._recorded, then = {then: self._record(then)}, None
         if not (output := program.output):
             return None
         return self.device.read(output, output.layout.nbytes).view(np.float32).reshape(output.shape)
@@ -131,6 +138,7 @@ class Executor:
         """Drop the kept programs, and so their hold on the tensors that they use."""
         self.device.synchronize()
         self._programs.clear()
+        self._recorded.clear()
         self._running = None
 
     def release(self) -> None:
@@ -138,7 +146,7 @@ class Executor:
         self.forget()
         self._scheduler = self._pinned = None
 
-    def _compile(self, build: Build) -> Program:
+    def _record(self, build: Build) -> _Recording:
         graph = Graph(self.device)
         output = None
         if (node := build(graph)) is not None:
@@ -146,7 +154,11 @@ class Executor:
             graph.keep(node)
             output = GgmlTensor(node.pointer, len(node.shape), None)
         graph.close()
+        return graph, output
 
+    def _compile(self, build: Build) -> Program:
+        recorded = self._recorded.pop(build, None)
+        graph, output = recorded or self._record(build)
         sizes = [self.device.footprint(tensors[0]) for tensors in graph.pinned]
         if not self._pinned or sum(sizes) > self._pinned.nbytes:
             self.forget()
