@@ -199,8 +199,7 @@ def _pin_experts(
     layers: Sequence[HostExperts], checkpoint: Checkpoint, budget: ExpertBudget
 ) -> None:
     """If any can miss, and RAM holds the whole model: the host's other workers may pin theirs."""
-    nbytes = sum(layer.count * layer.expert_bytes for layer in layers)
-    if nbytes > budget.cache_bytes_beside(budget.most_buffer_bytes):
+    if sum(x.nbytes for x in layers) > budget.cache_bytes_beside(budget.most_buffer_bytes):
         fits_ram = _model_bytes(checkpoint) < _MOST_PINNED_SHARE * available_ram_bytes()
         is_pinned = fits_ram and all(layer.pin() for layer in layers)
         log.info("experts stay on the host", pinned=is_pinned, fits_ram=fits_ram)
@@ -305,6 +304,7 @@ def _expert_budget(
         room_bytes=room_bytes + beside_bytes,
         buffer_bytes=buffer_bytes,
         most_buffer_bytes=most_bytes,
+        chunk=spec.chunk,
         max_decode_tokens=decode_tokens,
         link_gbps=link_gbps,
         pcie_frac=default_pcie_frac(link_gbps) if spec.pcie_frac is None else spec.pcie_frac,

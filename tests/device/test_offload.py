@@ -213,6 +213,19 @@ def test_decode_breaks_once_a_layer_or_if_all_is_cached_never(card, model, cache
     assert stages.experts.take_routing_counts().sum() == 4 * LAYERS * TOP_K
 
 
+def test_a_prefill_with_room_for_every_expert_is_one_graph_a_layer(card, model):
+    stages, device = Stages(card.gpu, model), card.gpu.device
+    with mock.patch.object(device, "launch", wraps=device.launch) as launch:
+        stages.logits((0, 0, prompt(64)))
+    figures = stages.figures()
+    assert launch.call_count == LAYERS
+    assert figures["expert_hits"] == figures["expert_lookups"] == 64 * LAYERS * TOP_K
+    streamed = Stages(card.gpu, model, cached=0)
+    streamed.logits((0, 0, prompt(64)))
+    counts = (each.experts.take_routing_counts() for each in (stages, streamed))
+    assert np.abs(np.subtract(*counts)).sum() <= 8  # of 384, for near ties
+
+
 @pytest.mark.parametrize("cached", [0.5, 1])
 def test_saved_routing_counts_fill_the_cache_hottest_first(card, model, cached):
     profiled = Stages(card.gpu, model, cached=cached)

@@ -31,6 +31,7 @@ class HostExperts:
         self._device, self.count = device, stored.down.shape[0]
         self.rows = [map_bytes(part).reshape(self.count, -1) for part in stored]  # an expert a row
         self.expert_bytes = sum(rows.shape[1] for rows in self.rows)
+        self.nbytes = self.count * self.expert_bytes
         self._layouts = [layout_of(part) for part in stored]
         self.stack = stored.like(map(wrap, self.rows, self._layouts))
         # Layers of one format can share a stack on the device.

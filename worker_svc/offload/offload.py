@@ -3,7 +3,8 @@
 In decode, the graph looks cached experts up itself and runs them at once, while the host reads the
 routing and shares the misses between the link and its own CPU. In prefill, the host reads the
 routing and launches waves. A chunk touches nearly every expert, so all its misses are streamed,
-starting before it is routed.
+starting before it is routed. A stage with room for all of its experts needs none of this, and only
+counts the routing.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -29,12 +30,13 @@ from worker_svc.offload.decode_misses import DecodeMisses
 from worker_svc.offload.host_experts import HostExperts
 from worker_svc.offload.misses import MissHandler
 from worker_svc.offload.uploader import Uploader
-from worker_svc.offload.waves import WaveRunner
+from worker_svc.offload.waves import Indices, WaveRunner
 
 # With this many tokens for each expert, even routing would leave 2% of the experts untouched.
 _LARGE_TOKENS_PER_EXPERT = 4
 # The CPU, and CUDA beyond a few tokens, look at every slot of a pool in each product.
 _MOST_POOL_SLOTS = 1024
+_MOST_PRODUCT_TOKENS = 8192  # whose ids CUDA holds in shared memory
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class ExpertBudget:
     room_bytes: int  # for the cache and a prefill's buffers together
     buffer_bytes: Callable[[int, int], int]  # of a prefill, by its tokens and its KV length
     most_buffer_bytes: int
+    chunk: int
     max_decode_tokens: int
     link_gbps: float
     pcie_frac: float
@@ -105,6 +108,8 @@ class Offload:
         log = ints(len(layers), budget.max_decode_tokens * self._top_k)
         (self._routing_log,) = device.allocate_tensors([log])
         self._routing_counts = np.zeros(rates.shape, np.int64)
+        self._is_resident = all(self.cache.is_whole) and _needs_no_waves(model, layers, budget)
+        (self._chunk_ids,) = device.allocate_tensors([ints(budget.chunk, self._top_k)])
 
     @contextmanager
     def step(self, batch: Batch) -> Iterator[None]:
@@ -129,7 +134,8 @@ class Offload:
         self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
     ) -> Callable[[], Node]:
         layer = self._layer_of[weights.down.name]
-        return (self._start_decode if is_decode else self._start_prefill)(layer, x, topk_ids)
+        start_prefill = self._start_resident if self._is_resident else self._start_waves
+        return (self._start_decode if is_decode else start_prefill)(layer, x, topk_ids)
 
     def take_routing_counts(self) -> NDArray[np.int64]:
         counts = self._routing_counts.flatten()
@@ -156,11 +162,18 @@ class Offload:
             graph.store(hits, _first(graph, misses.outputs, tokens * self._top_k))
         return partial(self._finish, x, partial(misses.serve, layer, tokens), misses.outputs)
 
-    def _start_prefill(self, layer: int, x: Node, topk_ids: Node) -> Callable[[], Node]:
+    def _start_resident(self, layer: int, x: Node, topk_ids: Node) -> Callable[[], Node]:
+        graph, tokens, stack = x.graph, x.shape[0], self.cache.stack(layer)
+        assert stack
+        graph.store(topk_ids, _first(graph, self._chunk_ids, tokens))
+        graph.call_last(partial(self._read_routing, layer, tokens))
+        return partial(run_experts, stack, x, topk_ids)
+
+    def _start_waves(self, layer: int, x: Node, topk_ids: Node) -> Callable[[], Node]:
         graph, tokens, waves = x.graph, x.shape[0], self._prefill_waves
         assert waves
         graph.store(x, _first(graph, waves.x, tokens))
-        graph.store(topk_ids, _first(graph, waves.topk_ids, tokens))
+        graph.store(topk_ids, _first(graph, self._chunk_ids, tokens))
         serve = partial(self._serve_prefill, layer, tokens, waves)
         return partial(self._finish, x, serve, waves.outputs)
 
@@ -170,15 +183,22 @@ class Offload:
         return _first(graph, outputs, tokens * self._top_k).reshape(tokens, self._top_k, -1)
 
     def _serve_prefill(self, layer: int, tokens: int, waves: WaveRunner) -> None:
-        ids = waves.read_ids(tokens)
-        self._count(slice(layer, layer + 1), ids)
+        ids = self._read_routing(layer, tokens)
         if self._is_large(tokens):
             self._misses.stream(layer, ids, waves)
         else:
             self._misses.share(layer, ids, waves.read_x(tokens), waves)
 
+    def _read_routing(self, layer: int, tokens: int) -> Indices:
+        """A prefill's, which is also counted."""
+        ids = self._device.read(self._chunk_ids, 4 * tokens * self._top_k).view(np.int32)
+        self._count(slice(layer, layer + 1), ids)
+        return ids
+
     def make_room(self, batch: Batch) -> None:
         """Memory is always given up by one side before the other takes it."""
+        if self._is_resident:
+            return
         cache, was_whole = self.cache, self.cache.is_whole
         if not batch.is_decode:
             size = batch.tokens, max(span.kv_end for span in batch.spans)
@@ -225,6 +245,17 @@ class Offload:
 
     def _is_large(self, tokens: int) -> bool:
         return tokens * self._top_k >= _LARGE_TOKENS_PER_EXPERT * self._experts
+
+
+def _needs_no_waves(model: Model, layers: Sequence[HostExperts], budget: ExpertBudget) -> bool:
+    """Whether all experts fit beside CUDA's own scratch for a whole chunk's products.
+
+    That holds at most a product's input and its result, and the warm-up has not grown it so far.
+    """
+    config = model.config
+    scratch_bytes = 4 * budget.chunk * config.top_k * (config.hidden + 2 * config.expert_width)
+    cache_bytes = budget.cache_bytes_beside(budget.most_buffer_bytes + scratch_bytes)
+    return budget.chunk <= _MOST_PRODUCT_TOKENS and cache_bytes >= sum(x.nbytes for x in layers)
 
 
 def _format(device: GgmlDevice, layer: HostExperts) -> policy.ExpertFormat:

@@ -60,7 +60,7 @@ class RowsByExpert:
 
 
 class WaveRunner:
-    """A layer's graph leaves `x` and `topk_ids` here. Each wave writes its rows of `outputs`."""
+    """A layer's graph leaves `x` here. Each wave writes its rows of `outputs`."""
 
     def __init__(
         self,
@@ -71,14 +71,11 @@ class WaveRunner:
         tokens: int,
     ) -> None:
         self._device, self._top_k, self._meter, self.tokens = device, top_k, meter, tokens
-        self.x, self.topk_ids, self.outputs = device.allocate_tensors(
-            [floats(tokens, hidden), ints(tokens, top_k), floats(tokens * top_k, hidden)]
+        self.x, self.outputs = device.allocate_tensors(
+            [floats(tokens, hidden), floats(tokens * top_k, hidden)]
         )
         assert device.host
         self._on_host, self._on_device = Executor(device.host), Executor(device)
-
-    def read_ids(self, tokens: int) -> Indices:
-        return self._device.read(self.topk_ids, tokens * self.topk_ids.struct.nb[1]).view(np.int32)
 
     def read_x(self, tokens: int) -> Floats:
         data = self._device.read(self.x, tokens * self.x.struct.nb[1])

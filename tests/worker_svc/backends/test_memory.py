@@ -11,6 +11,7 @@ import pytest
 
 from evener.checkpoint import open_checkpoint
 from evener.checkpoint.convert import write_gguf
+from evener.ggml import lib
 from evener.models.config import Config
 from evener.pipeline.step import Lane, Row, Sampling, Step
 from evener.planning import memory
@@ -103,8 +104,8 @@ def prefill_bytes(runner, batch):
     """The largest layer's program, its residual and a paused prefill's, and on a card the waves."""
     config, layers = runner.model.config, runner.model.layers
     beside = 2 * floats(*runner.model.residual_shape(batch.tokens)).nbytes
-    if isinstance(runner.backend.experts, Offload):
-        runner.backend.experts.make_room(batch)
+    if isinstance(experts := runner.backend.experts, Offload) and not experts._is_resident:
+        experts.make_room(batch)
         beside += 4 * batch.tokens * (config.top_k + 1) * (config.hidden + 1)
         rows = min(batch.tokens * config.top_k, memory.WAVE_ROWS)
         beside += 4 * rows * (config.hidden + 3 * config.expert_width)
@@ -179,6 +180,16 @@ def test_a_chunk_of_each_kind_of_model_fits_its_plan(tmp_path, hardware, name, c
     )
     assert sum(x.tensors[0].layout.nbytes for x in runner.backend.caches.values()) == plan.kv_bytes
     assert 0.3 * planned < prefill_bytes(runner, batch_of(Lane.LONG, context, chunk)) <= planned
+
+
+@pytest.mark.parametrize("name", REAL_SHAPES)
+def test_a_chunk_with_every_expert_on_the_card_fits_its_plan(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(lib, "backend_tensor_set", lambda *_: None)  # so no page is touched
+    model = hollow(tmp_path, REAL_SHAPES[name], {"": "Q8_0"})
+    sizes = {"slots": 1, "chunk": 2048, "context": 4096, "kv": "f16"}
+    (runner,) = Stages(Gpu.emulated(1, 512, 100), model, **sizes).stages
+    planned = memory.buffer_bytes(model.shape, 2048, 4096, "f16")
+    assert prefill_bytes(runner, batch_of(Lane.LONG, 4096, 2048)) <= planned
 
 
 def test_a_cards_peak_memory_stays_within_the_plan_while_it_lends(

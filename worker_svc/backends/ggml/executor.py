@@ -42,7 +42,7 @@ class CompiledGraph:
 @dataclass(frozen=True)
 class Program:
     inputs: list[tuple[GgmlTensor, Fill]]
-    steps: list[CompiledGraph | Callable[[], None]]
+    steps: list[CompiledGraph | Callable[[], object]]
     output: GgmlTensor | None
     owned: list[object]
 

@@ -92,14 +92,14 @@ class Graph:
 
     def __init__(self, device: GgmlDevice) -> None:
         self.device = device
-        self.steps: list[Segment | Callable[[], None]] = []
+        self.steps: list[Segment | Callable[[], object]] = []
         self.inputs: list[tuple[GgmlTensor, Fill]] = []
         # Tensors that need memory outside ggml's scratch, which each segment overwrites. Those of
         # one list share it: a node, and the leaf that stands for it after a break.
         self.pinned: list[list[GgmlTensor]] = []
         self.owned: list[object] = []  # all that must live as long as the program
         self._segment = self._new_segment()
-        self._last_actions: list[Callable[[], None]] = []
+        self._last_actions: list[Callable[[], object]] = []
         self._ops_left = 0
         self._made: dict[Hashable, Any] = {}
 
@@ -154,7 +154,7 @@ class Graph:
         self.steps.append(action)
         self._segment = self._new_segment()
 
-    def call_last(self, action: Callable[[], None]) -> None:
+    def call_last(self, action: Callable[[], object]) -> None:
         """On each run the host does this, once all graphs are launched. It needs no break."""
         self._last_actions.append(action)
 
