@@ -19,8 +19,10 @@ FORMATS = [
 
 @pytest.mark.parametrize("family", FAMILY_CONFIGS)
 def test_prefill_ragged_batches_and_decode_match(card, models, family):
-    stages = Stages(card.gpu, models(family), cached=0.6, pcie_frac=0.5)
-    card.assert_matches(stages.converse(), Stages.reference(models(family)).converse())
+    # Its third token nearly ties two experts, and a recurrent state would pass that on to all.
+    model = models(family, **{"top_k": 8} if family == "qwen3_5_moe" else {})
+    stages = Stages(card.gpu, model, cached=0.6, pcie_frac=0.5)
+    card.assert_matches(stages.converse(), Stages.reference(model).converse())
 
 
 @pytest.mark.parametrize(
@@ -62,10 +64,10 @@ def test_attention_in_tiles_and_past_the_padding_matches(card, models, family, b
         {"context": 400, "chunk": 256},
     )
     stages = Stages(card.gpu, model, **sizes)
-    cuts = [0, 254, 255, 256, 257, 327, 328, 329, 330]
+    cuts = [0, 254, 255, 256, 257, *range(320, 331)]
     parts = [stages.logits((1, at, tokens[at:end])) for at, end in pairwise(cuts)]
     expected = Stages.reference(model, **sizes).logits((0, 0, tokens))
-    for rows in (slice(254), [254, 255, 256, 327, 328, 329], slice(257, 327)):
+    for rows in (slice(254), [254, 255, 256, *range(320, 330)], slice(257, 320)):
         card.assert_matches(np.concatenate(parts)[rows], expected[rows])
 
 

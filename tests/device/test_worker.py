@@ -26,7 +26,7 @@ def worker(card):
 
 
 async def test_a_probed_card_and_a_cpu_stage_choose_the_reference_tokens(card, models):
-    model = models("qwen3_5_moe")
+    model = models("qwen3_5_moe", top_k=8)  # every expert, so that rounding cannot change which
     specs = [spec_for(model, 0, 2, 0.6, pcie_frac=0.5), spec_for(model, 2, 3)]
     reference, position, tokens = Stages.reference(model), 0, prompt(40)
     with services(worker(card), ("worker", "--threads", 1)) as workers:
@@ -40,7 +40,7 @@ async def test_a_probed_card_and_a_cpu_stage_choose_the_reference_tokens(card, m
                 expected = reference.logits((0, position, tokens))[-1]
                 assert expected[last.sampled[0].token] > expected.max() - 0.05
                 assert first.compute_ms > first.link_wait_ms + first.handoff_ms > 0
-                assert 0 <= first.expert_hits <= first.expert_lookups == 4 * len(tokens)
+                assert 0 <= first.expert_hits <= first.expert_lookups == 2 * 8 * len(tokens)
                 position, tokens = position + len(tokens), [int(expected.argmax())]
 
 
