@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from bench.client import ROUNDS, Stream, print_table, random_prompt
 from bench.peer import built_program, random_gguf
@@ -82,11 +83,12 @@ def _compare(work: _Work) -> None:
         # llama.cpp's buffers come on top of its experts, so Evener gets room for its own too.
         gib = math.ceil(64 * (fixed_bytes + share * held.expert_bytes) / GIB) / 64
         cache_mib = math.ceil(share * held.expert_bytes / 2**20)
-        with _evener(work, model, route, gib) as url:
+        with _evener(work, model, route, () if share == 1 else ("--memory-gib", gib)) as url:
             ours = _rates(work, "Evener", url)
             plan = httpx.get(f"{url}/v1/plan", trust_env=False).json()["plans"][0]
+            hit_rate = _decode_hit_rate(url)
         (stage,) = plan["stages"]
-        cached = f"{stage['cached_experts'] / stage['experts']:.0%} cached in decode"
+        cached = f"{stage['cached_experts'] / stage['experts']:.0%} cached and {hit_rate:.0%} hits"
         rows.append([label, f"Evener, {cached}", *(f"{rate:.1f}" for rate in ours), "", ""])
         for flags in (
             ("--n-cpu-moe", round((1 - share) * layers)),
@@ -124,11 +126,18 @@ def _rates(work: _Work, name: str, url: str) -> list[float]:
     return [statistics.median(each) for each in zip(*rates, strict=True)]
 
 
+def _decode_hit_rate(url: str) -> float:
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False).text)
+    samples = (sample for family in families for sample in family.samples)
+    totals = {x.name: x.value for x in samples if x.labels.get("phase") == "decode"}
+    return totals["evener_stage_expert_hits_total"] / totals["evener_stage_expert_lookups_total"]
+
+
 @contextlib.contextmanager
-def _evener(work: _Work, model: Path, route: Route, memory_gib: float) -> Iterator[str]:
+def _evener(work: _Work, model: Path, route: Route, limit: Sequence[object]) -> Iterator[str]:
     sizes = "--slots", 1, "--context", work.context, "--chunk", work.chunk, "--park-gib", 0
     with (
-        services(("worker", "--device", route.name, "--memory-gib", memory_gib)) as (worker,),
+        services(("worker", "--device", route.name, *limit)) as (worker,),
         serve(model, "--workers", worker, *sizes) as served,
     ):
         yield served.url
