@@ -108,7 +108,7 @@ class Offload:
         log = ints(len(layers), budget.max_decode_tokens * self._top_k)
         (self._routing_log,) = device.allocate_tensors([log])
         self._routing_counts = np.zeros(rates.shape, np.int64)
-        self._is_resident = all(self.cache.is_whole) and _needs_no_waves(model, layers, budget)
+        self.is_resident = all(self.cache.is_whole) and _needs_no_waves(model, layers, budget)
         (self._chunk_ids,) = device.allocate_tensors([ints(budget.chunk, self._top_k)])
 
     @contextmanager
@@ -134,7 +134,7 @@ class Offload:
         self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
     ) -> Callable[[], Node]:
         layer = self._layer_of[weights.down.name]
-        start_prefill = self._start_resident if self._is_resident else self._start_waves
+        start_prefill = self._start_resident if self.is_resident else self._start_waves
         return (self._start_decode if is_decode else start_prefill)(layer, x, topk_ids)
 
     def take_routing_counts(self) -> NDArray[np.int64]:
@@ -197,7 +197,7 @@ class Offload:
 
     def make_room(self, batch: Batch) -> None:
         """Memory is always given up by one side before the other takes it."""
-        if self._is_resident:
+        if self.is_resident:
             return
         cache, was_whole = self.cache, self.cache.is_whole
         if not batch.is_decode:

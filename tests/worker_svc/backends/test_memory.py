@@ -104,7 +104,7 @@ def prefill_bytes(runner, batch):
     """The largest layer's program, its residual and a paused prefill's, and on a card the waves."""
     config, layers = runner.model.config, runner.model.layers
     beside = 2 * floats(*runner.model.residual_shape(batch.tokens)).nbytes
-    if isinstance(experts := runner.backend.experts, Offload) and not experts._is_resident:
+    if isinstance(experts := runner.backend.experts, Offload) and not experts.is_resident:
         experts.make_room(batch)
         beside += 4 * batch.tokens * (config.top_k + 1) * (config.hidden + 1)
         rows = min(batch.tokens * config.top_k, memory.WAVE_ROWS)

@@ -41,6 +41,7 @@ class GgmlBackend:
         self._model, self._tensors, self.experts = model, tensors, experts
         self.executors, self._meter, self.caches = executors, meter, tensors.caches
         self._device = executors.decode.device
+        self.records_ahead = True  # a prefill's next layer, while the device runs this one
         self._decode_input = self._residual(max_decode_tokens)
 
     def forward(self, batch: Batch, x: Floats | None) -> Generator[None, None, Floats | None]:
@@ -96,7 +97,8 @@ class GgmlBackend:
         self._hand_in(residual, x)
         builds = [partial(self.record, batch, range(at, at + 1), residual) for at in layers]
         for build, then in zip_longest(builds, builds[1:]):
-            logits = self.executors.prefill.run(build, batch, then=then)
+            ahead = then if self.records_ahead else None
+            logits = self.executors.prefill.run(build, batch, then=ahead)
             if then:
                 self._device.synchronize()
                 yield
