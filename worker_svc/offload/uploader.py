@@ -21,6 +21,7 @@ _COPY_WORKERS = 4
 _STAGING_BYTES = 8 * 2**20  # for each worker
 _PIECE_S = 1e-3  # of the link's time, which is about how long a miss waits for each worker
 _LEAST_PIECE_BYTES = 2**17
+_DECAY = 0.9  # for each piece
 
 _queue_holding_gil = holding_gil(lib.backend_tensor_set_async)
 
@@ -116,7 +117,8 @@ class Uploader:
         self._device, self._stream_lock = device, threading.Lock()
         self._queue = queue.PriorityQueue[tuple[int, int, _Piece]]()
         self._arrivals = itertools.count()
-        self._bytes_per_s = 0.0  # of the latest large piece
+        # Decaying sums, so that a small piece, whose time is mostly latency, counts for little.
+        self._recent_bytes, self._recent_s = 0.0, _PIECE_S
         self.sent_bytes = 0
         for _ in range(1 if device.is_host else _COPY_WORKERS):
             staging = device.allocate_pinned(_STAGING_BYTES)
@@ -124,7 +126,7 @@ class Uploader:
 
     def send(self, parts: Iterable[Part], urgency: Urgency, is_pinned: bool = False) -> Upload:
         """No graph that reads the targets' old bytes may still be running."""
-        limit = max(int(self._bytes_per_s * _PIECE_S), _LEAST_PIECE_BYTES)
+        limit = max(int(_PIECE_S * self._recent_bytes / self._recent_s), _LEAST_PIECE_BYTES)
         cuts = in_pieces(parts, limit if is_pinned else min(limit, _STAGING_BYTES))
         pieces = [_Piece(cut, is_pinned, time.perf_counter(), Future()) for cut in cuts]
         for piece in pieces:
@@ -166,8 +168,8 @@ class Uploader:
             # Booked from when it was asked for, so waking late costs the link nothing.
             time.sleep(max(0.0, link.book(nbytes, piece.asked_s) - time.perf_counter()))
             busy_s = max(busy_s, nbytes / link.bytes_per_s)
-        if nbytes >= _LEAST_PIECE_BYTES:
-            self._bytes_per_s = nbytes / busy_s
+        self._recent_bytes = _DECAY * self._recent_bytes + nbytes
+        self._recent_s = _DECAY * self._recent_s + busy_s
         return Sent(nbytes, 1e3 * busy_s)
 
 
