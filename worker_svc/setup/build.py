@@ -40,6 +40,8 @@ _REMEDIES = {
     "CUDAHOSTCXX=g++-12.",
     "exception specification is incompatible": "This toolkit is too old for this host's glibc. "
     "Install a newer one, or set CUDACXX= to take PyPI's.",
+    "Invalid capability operand": "This glslc's optimiser is older than its compiler, as in some "
+    "of conda-forge's builds. Use your distribution's glslc, or the Vulkan SDK's.",
     "Killed": "The compiler ran out of memory. Set CMAKE_BUILD_PARALLEL_LEVEL=1.",
     "No space left": "The disk is full. Free some, or move the cache with EVENER_CACHE_DIR.",
 }
