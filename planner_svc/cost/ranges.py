@@ -17,7 +17,7 @@ _PUBLISHED: dict[tuple[EngineName, Phase], Factors] = {
     ("strata", "prompt"): (0.64, 1.43),
     ("strata", "decode"): (0.56, 1.32),
 }
-# Where nothing has been measured, the widest of those.
+# Where too little has been measured, the widest of those.
 _UNCHECKED: Factors = min(x for x, _ in _PUBLISHED.values()), max(x for _, x in _PUBLISHED.values())
 # Evener on a CPU or an emulated card, probed and then calibrated: `make bench NAME=predictions`.
 _PROBED: Factors = 0.65, 1.30
