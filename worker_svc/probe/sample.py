@@ -26,6 +26,7 @@ from worker_svc.model_runner import ModelRunner
 from worker_svc.offload.offload import Offload
 
 _SAMPLE_BYTES = 256 * 2**20  # more than a processor's or a card's cache holds
+_MOST_EVICTING_BYTES = _SAMPLE_BYTES // 2
 _ANY_GIB = 1024
 _DECODE_RUNS, _PREFILL_RUNS = 15, 3
 _LONGEST_TIMING_S = 0.6  # after this, a figure is not taken again
@@ -128,11 +129,16 @@ class Timer:
         """Mapped weights are slow the first time that they are read."""
         self._step(Lane.LONG, tokens, 0, len(self._runner.model.layers))
 
-    def decode(self, position: int = 0) -> DecodeTiming:
-        """One token, with the cores that a lone request gets."""
+    def decode(self, position: int = 0, other_bytes: float = 0) -> DecodeTiming:
+        """One token, with the cores that a lone request gets.
+
+        A token's other layers read `other_bytes`, and so push these out of the processor's cache.
+        """
         self._use_cores(True)
+        others = np.ones(int(min(other_bytes, _MOST_EVICTING_BYTES)) // 8, np.int64)
 
         def run() -> list[float]:
+            others.sum()
             (ms,), totals = self._step(Lane.DECODE, 1, position, 1)
             lookups, hits = totals["expert_lookups"], totals["expert_hits"]
             return [ms, totals["cpu_experts_ms"], 1 - hits / lookups if lookups else 0]

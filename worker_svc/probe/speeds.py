@@ -168,7 +168,9 @@ def _sample_speeds(
     with sample.loaded(hardware, kv, context=depth + chunks[1], chunk=chunks[1]) as timer:
         if isinstance(hardware, Cpu):
             timer.page_in(chunks[0])
-        shallow_ms, deep_ms = timer.decode().ms, timer.decode(depth).ms
+        unsampled = shape.layers[: sample.layers.start] if isinstance(hardware, Cpu) else ()
+        others = _read_bytes(shape, unsampled, 1)
+        shallow_ms, deep_ms = (timer.decode(at, others).ms for at in (0, depth))
         # What the dense rate leaves unexplained is fixed cost, as far as that can be. Beyond, it
         # is the formats' being slower to unpack.
         read_bytes = _read_bytes(shape, layers, 1) + sum(x.state_bytes for x in layers)

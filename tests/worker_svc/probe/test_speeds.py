@@ -64,7 +64,7 @@ def test_the_figures_are_those_that_explain_the_timings(monkeypatch, tmp_path, c
         experts = touched_experts(layer.experts, shape.top_k, tokens) * layer.expert_bytes
         return (layer.dense_bytes + experts) / rates["decode_gbps"]
 
-    def decode(timer, position=0):
+    def decode(timer, position=0, other_bytes=0):
         ms = TRUE["step_ms"] + sum(
             read_ms(x, 1)
             + x.state_bytes / rates["decode_gbps"]
