@@ -51,6 +51,7 @@ class Request:
     constraint: Constraint | None = None
     reasoning_budget: Budget | None = None
     reuses_cache: bool = True
+    cache_salt: str = ""  # it shares cached prefixes only with requests of the same salt
 
     def __post_init__(self) -> None:
         self.tokens = array("I", self.prompt)  # the prompt, then the output so far
