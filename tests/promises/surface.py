@@ -8,7 +8,6 @@ import contextlib
 import importlib.util
 import json
 import os
-import pkgutil
 import re
 import shutil
 import subprocess
@@ -30,6 +29,7 @@ import evener.v1
 EVENER = sys.executable, "-m", "evener_cli"
 SERVE_FLAGS = "--quantize", "q8_0", "--cpu-workers", "2", "--context", "256", "--kv", "f32"
 PLAN_FLAGS = "--context", "256", "--json"
+PUBLIC_PROTOS = "inventory", "planner", "status", "gateway"  # each after those that it imports
 ASK = [{"role": "user", "content": "Hi"}]
 REQUESTS = {
     "/v1/completions": {"prompt": "Once", "max_tokens": 8, "temperature": 0, "logprobs": 1},
@@ -97,11 +97,8 @@ def flags(app):
 
 def descriptors():
     files = FileDescriptorSet()
-    for module in pkgutil.iter_modules(evener.v1.__path__):
-        if module.name.endswith("_pb2"):
-            importlib.import_module(f"evener.v1.{module.name}").DESCRIPTOR.CopyToProto(
-                files.file.add()
-            )
+    for name in PUBLIC_PROTOS:
+        importlib.import_module(f"evener.v1.{name}_pb2").DESCRIPTOR.CopyToProto(files.file.add())
     return files
 
 
@@ -161,8 +158,11 @@ def record(folder, scratch):
     (folder / "surface.txt").write_text("".join(f"{line}\n" for line in sorted(lines)))
     (folder / "protos.binpb").write_bytes(descriptors().SerializeToString())
     (folder / "completion.json").write_text(json.dumps(reply["choices"][0]) + "\n")
-    stubs, ignored = folder / "stubs" / "evener" / "v1", shutil.ignore_patterns("__*", "*.pyi")
-    shutil.copytree(evener.v1.__path__[0], stubs, ignore=ignored, dirs_exist_ok=True)
+    stubs = folder / "stubs" / "evener" / "v1"
+    stubs.mkdir(parents=True)
+    for name in PUBLIC_PROTOS:
+        for stub in Path(evener.v1.__path__[0]).glob(f"{name}_pb2*.py"):
+            shutil.copy(stub, stubs)
     shutil.copy(next(Path("cache").glob("*.gguf")), folder / "small-q8_0.gguf")
 
 

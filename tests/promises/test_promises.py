@@ -63,7 +63,7 @@ def served(model):
 def proto_lines(files):
     """What a program or the wire depends on: names, numbers and types."""
     pool, lines = descriptor_pool.DescriptorPool(), set()
-    for file in sorted(files.file, key=lambda file: ("gateway" in file.name, len(file.dependency))):
+    for file in files.file:
         described = pool.AddSerializedFile(file.SerializeToString())
         messages = list(described.message_types_by_name.values())
         enums = list(described.enum_types_by_name.values())
