@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from tests.support import cuda_rules
+from tests.support.checked_stages import CheckedStages
+from tests.support.choices import ChoiceLog
 from tests.support.stages import family_model
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.hardware import Gpu
@@ -68,13 +70,21 @@ def card(request, monkeypatch):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture
+def checked(monkeypatch):
+    """Return a function that takes the arguments of `Stages`, and builds `CheckedStages`."""
+    return functools.partial(CheckedStages, log=ChoiceLog(monkeypatch))
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """A function from a family's name, and changes to its config, to a random model in f32."""
+    """Return a function from a family, formats and changes to its config, to a random model."""
 
     @functools.cache
-    def get(family, **changes):
+    def get(family, dense_format="F32", expert_format="F32", **changes):
         narrow = NARROW_HEADS.get(family, {}) if ON_LAVAPIPE else {}
-        return family_model(tmp_path_factory.mktemp("model"), family, **narrow | changes)
+        experts = {f"ffn_{part}_exps": expert_format for part in ("gate", "up", "gate_up", "down")}
+        formats = {"": dense_format} | experts
+        return family_model(tmp_path_factory.mktemp("model"), family, formats, **narrow | changes)
 
     return get

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from evener.pipeline.step import Copy, Free, Resize
-from tests.support.stages import Stages, draft_layer_logits, family_model, finish, prompt, step_of
+from tests.support.stages import Stages, family_model, finish, prompt, step_of
 from worker_svc.backends.ggml.host_kv import PageTable
 from worker_svc.hardware import Cpu
 
@@ -38,25 +38,23 @@ def share_a_pool(stages, resizes):
 @pytest.mark.parametrize(
     ("family", "kv"), [("granitemoe", "int8"), ("qwen4_exp", "f16"), ("deepseek_v3", "f16")]
 )
-def test_a_shared_pool_changes_no_logits(card, models, family, kv):
-    shared = Stages(card.gpu, models(family), (1,), kv=kv, kv_tokens=1280, **SIZES)
-    apart = Stages(card.gpu, models(family), (1,), kv=kv, **SIZES)
-    card.assert_matches(share_a_pool(shared, True), share_a_pool(apart, False))
-    assert shared.stages[1].backend.extents == [256, 512, 512]
+def test_a_shared_pool_changes_no_logits(card, checked, models, family, kv):
+    stages = checked(card.gpu, models(family), (1,), kv=kv, kv_tokens=1280, **SIZES)
+    share_a_pool(stages, resizes=True)
+    stages.assert_matches_reference()
+    assert stages.stages[1].backend.extents == [256, 512, 512]
 
 
-def test_a_paused_chunk_follows_its_rows_when_another_slot_grows(card, models):
+def test_a_paused_chunk_follows_its_rows_when_another_slot_grows(card, checked, models):
     """Its next layer has been recorded by then."""
-    model, rooms = models("granitemoe"), (Resize(0, 256), Resize(1, 256), Resize(2, 256))
-    stages = Stages(card.gpu, model, kv_tokens=1280, **SIZES)
-    stages.logits((1, 0, prompt(30)), commands=rooms)
-    chunk = stages.stages[0].run(step_of((1, 30, prompt(40, 1))), None, all_logits=True)
+    stages = checked(card.gpu, models("granitemoe"), kv_tokens=1280, **SIZES)
+    stages.logits((1, 0, prompt(30)), commands=(Resize(0, 256), Resize(1, 256), Resize(2, 256)))
+    chunk = stages.start(step_of((1, 30, prompt(40, 1))))
     next(chunk)
     stages.logits((0, 0, [1]), commands=(Resize(0, 768),))
-    got = finish(chunk), stages.logits((1, 70, prompt(20, 2)))
-    tokens = prompt(30) + prompt(40, 1) + prompt(20, 2)
-    expected = Stages.reference(model, **SIZES).logits((0, 0, tokens))
-    card.assert_matches(np.concatenate(got), expected[30:])
+    finish(chunk)
+    stages.logits((1, 70, prompt(20, 2)))
+    stages.assert_matches_reference()
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4"])
@@ -68,18 +66,19 @@ def test_a_shared_pool_changes_no_logits_where_each_head_has_a_plane(models, fam
 
 def outgrow_the_window(stages):
     """Dense attention at first, then sparse, with a rewind and a copy through the host."""
-    parts = [stages.logits((1, 0, prompt(250), None, "", (250,)))[-4:]]
-    parts += [stages.logits((1, at, [at % 60], None, "", (250,))) for at in range(250, 260)]
+    stages.logits((1, 0, prompt(250), None, "", (250,)))
+    for at in range(250, 260):
+        stages.logits((1, at, [at % 60], None, "", (250,)))
     for at in (250, 500):
-        parts.append(stages.logits((1, at, prompt(250, at)))[-4:])
-    parts += [stages.logits((1, at, [at % 60]), (0, at - 750, [3])) for at in range(750, 762)]
+        stages.logits((1, at, prompt(250, at)))
+    for at in range(750, 762):
+        stages.logits((1, at, [at % 60]), (0, at - 750, [3]))
     commands = Copy(1, 7, 762), Copy(7, 0, 762), Free(7)
-    parts.append(stages.logits((1, 762, [6]), (0, 762, [7]), commands=commands))
-    return np.concatenate(parts)
+    stages.logits((1, 762, [6]), (0, 762, [7]), commands=commands)
 
 
 @pytest.mark.parametrize("kv", ["f32", "int8"])
-def test_keys_and_values_on_the_host_change_no_logits(card, models, kv, monkeypatch):
+def test_keys_and_values_on_the_host_change_no_logits(card, checked, models, kv, monkeypatch):
     def counted(table, groups, admit=PageTable.admit):
         missed, pages = admit(table, groups)
         uploads.setdefault(table, set()).update(missed.tolist())
@@ -88,27 +87,22 @@ def test_keys_and_values_on_the_host_change_no_logits(card, models, kv, monkeypa
     uploads = {}
     monkeypatch.setattr(PageTable, "admit", counted)
     model = models("qwen4_exp", index_budget=256)
-    paged = Stages(card.gpu, model, cached=0.6, kv=kv, kv_resident=512, **SIZES)
-    whole = Stages(card.gpu, model, cached=0.6, kv=kv, **SIZES)
-    tolerance = None if kv == "f32" else 0.05
-    card.assert_matches(outgrow_the_window(paged), outgrow_the_window(whole), tolerance)
+    stages = checked(card.gpu, model, cached=0.6, kv=kv, kv_resident=512, **SIZES)
+    outgrow_the_window(stages)
+    stages.assert_matches_reference()
     assert max(map(len, uploads.values())) > 512 // 4, "no page was ever replaced"
 
 
-def test_keys_and_values_on_the_host_move_with_a_shared_pool(card, models):
-    model = models("qwen4_exp")
-    paged = Stages(card.gpu, model, kv_tokens=1280, kv_resident=512, **SIZES)
-    whole = Stages(card.gpu, model, **SIZES)
-    card.assert_matches(share_a_pool(paged, True), share_a_pool(whole, False))
+def test_keys_and_values_on_the_host_move_with_a_shared_pool(card, checked, models):
+    stages = checked(card.gpu, models("qwen4_exp"), kv_tokens=1280, kv_resident=512, **SIZES)
+    share_a_pool(stages, resizes=True)
+    stages.assert_matches_reference()
 
 
-def test_a_draft_layer_keeps_its_keys_and_values_on_the_host_too(card, tmp_path, monkeypatch):
+def test_a_draft_layer_keeps_its_keys_and_values_on_the_host_too(card, checked, tmp_path):
     model = family_model(tmp_path, "qwen4_exp", has_draft=True)
-    sizes = {"spec": 3, "draft": "auto", "context": 4096}
-    both = Stages(card.gpu, model, kv_resident=2048, **sizes), Stages(card.gpu, model, **sizes)
-    windows = [(0, 0), (2, 1), (0, 3), (3, 0), (1, 1)] * 2
-    runs = (draft_layer_logits(each, prompt(50), windows, monkeypatch) for each in both)
-    card.assert_matches(*(np.array([passes[0] for _, passes in run]) for run in runs))
+    stages = checked(card.gpu, model, kv_resident=2048, spec=3, draft="auto", context=4096)
+    stages.assert_draft_layer_matches_reference()
 
 
 def test_a_page_table_never_gives_two_groups_one_page():

@@ -54,7 +54,9 @@ def test_copies_larger_than_the_pinned_buffers_arrive_whole(card):
     assert all((device.read(each, len(data)) == data).all() for each in (streamed, written))
 
 
-def test_a_refused_allocation_is_explained_and_the_card_serves_again(card, models, monkeypatch):
+def test_a_refused_allocation_is_explained_and_the_card_serves_again(
+    card, checked, models, monkeypatch
+):
     """The budget would refuse this context first, so it is taken out of the way."""
     model = models("granitemoe")
     with monkeypatch.context() as patch, pytest.raises(OutOfMemoryError) as refusal:
@@ -62,17 +64,22 @@ def test_a_refused_allocation_is_explained_and_the_card_serves_again(card, model
         Stages(card.gpu, model, slots=1, context=2**42)
     error = loader.no_room(spec_for(model), refusal.value)
     assert isinstance(error, NoRoomError) and "MiB were refused" in str(error)
-    card.assert_matches(Stages(card.gpu, model).converse(), Stages.reference(model).converse())
+    stages = checked(card.gpu, model)
+    stages.converse()
+    stages.assert_matches_reference()
 
 
 @pytest.mark.device
-def test_an_operation_that_the_card_lacks_is_reported_and_runs_on_the_cpu(real_card, models):
+def test_an_operation_that_the_card_lacks_is_reported_and_runs_on_the_cpu(
+    real_card, checked, models
+):
     model = models("qwen4_exp", index_dim=64)  # no card has an indexer of this width
     executor._warn_once.cache_clear()
     with structlog.testing.capture_logs() as logs:
-        logits = Stages(real_card.gpu, model).converse()
+        stages = checked(real_card.gpu, model)
+        stages.converse()
     assert [entry["operation"] for entry in logs] == ["LIGHTNING_INDEXER"]
-    real_card.assert_matches(logits, Stages.reference(model).converse())
+    stages.assert_matches_reference()
 
 
 @pytest.mark.device

@@ -129,11 +129,15 @@ class Stages:
         return self.stages[0].backend.experts
 
     def logits(self, *rows, commands=(), drafts=False):
-        """Of every token."""
-        x, step = None, step_of(*rows, commands=commands, drafts=drafts)
+        """Run these rows as one step, and return the logits of every token."""
+        return finish(self.start(step_of(*rows, commands=commands, drafts=drafts)))
+
+    def start(self, step):
+        """Return a generator that runs the step up to each point where another may overtake it."""
+        x = None
         for stage in self.stages:
-            x = stage.run_whole(step, x, all_logits=True)
-        return x
+            x = yield from stage.run(step, x, all_logits=True)
+        return np.empty((0, 0), np.float32) if x is None else x
 
     def converse(self, decoded=6):
         """Logits of a chunk, a ragged batch, and decode steps whose slots keep changing."""

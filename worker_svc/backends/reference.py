@@ -210,8 +210,11 @@ class TorchOps:
         scores = (_of(span, indexer.queries) @ keys[:count].T).relu().sum(1)
         numbers = torch.arange(count + 1, device=keys.device)
         scores = scores.masked_fill(numbers[:count] >= whole, -torch.inf)
-        best = scores.topk(min(indexer.budget // group, count)).indices
-        return (numbers == whole).scatter(1, best, True)
+        return (numbers == whole).scatter(1, self.choose_groups(scores, indexer, span), True)
+
+    def choose_groups(self, scores: Tensor, indexer: Indexer[Tensor], span: Span) -> Tensor:
+        """Return each query's best groups, from scores that are -inf for those it cannot see."""
+        return scores.topk(min(indexer.budget // indexer.group, scores.shape[1])).indices
 
     def causal_conv(self, x: Tensor, taps: Tensor, state: CacheKey, dilation: int = 1) -> Tensor:
         def step(past: Tensor, token: int) -> tuple[Tensor, Tensor]:
@@ -271,18 +274,23 @@ class TorchOps:
         return lambda: output
 
     def _route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
-        merits = scores + self.values(routing.selection_bias) if routing.selection_bias else scores
-        if routing.top_groups < routing.groups:
-            by_group = merits.view(len(merits), routing.groups, -1)
-            ranks = by_group.topk(2).values.sum(-1).argsort(descending=True).argsort()
-            is_out = ranks[..., None] >= routing.top_groups
-            merits = by_group.masked_fill(is_out, -torch.inf).flatten(1)
-        topk_ids = merits.topk(routing.top_k).indices
-        topk_weights = scores.gather(1, topk_ids)
+        topk_ids = self.choose_experts(logits, routing)
+        topk_weights = _expert_scores(logits, routing).gather(1, topk_ids)
         if routing.renormalise:
             topk_weights /= topk_weights.sum(-1, keepdim=True)
         return topk_ids, topk_weights * routing.scale
+
+    def choose_experts(self, logits: Tensor, routing: Routing) -> Tensor:
+        """Return each token's experts, as [tokens, top_k]."""
+        scores = _expert_scores(logits, routing)
+        if routing.selection_bias:
+            scores = scores + self.values(routing.selection_bias)
+        if routing.top_groups < routing.groups:
+            by_group = scores.view(len(scores), routing.groups, -1)
+            ranks = by_group.topk(2).values.sum(-1).argsort(descending=True).argsort()
+            is_out = ranks[..., None] >= routing.top_groups
+            scores = by_group.masked_fill(is_out, -torch.inf).flatten(1)
+        return scores.topk(routing.top_k).indices
 
     def mix_streams(self, streams: Tensor, gates: Tensor) -> Tensor:
         return (streams * gates.sigmoid()).mean(1)
@@ -331,6 +339,10 @@ class TorchOps:
 
     def expand(self, x: Tensor, *shape: int) -> Tensor:
         return x.expand(shape)
+
+
+def _expert_scores(logits: Tensor, routing: Routing) -> Tensor:
+    return logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
 
 
 def _of(span: Span, x: Tensor) -> Tensor:

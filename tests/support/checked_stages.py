@@ -1,0 +1,88 @@
+"""Stages that remember their steps, so that the reference can check every token afterwards."""
+
+import contextlib
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tests.support.choices import FollowingOps
+from tests.support.stages import Stages, draft_layer_logits, finish, prompt
+from worker_svc.backends import reference
+from worker_svc.drafting import mtp
+
+# These bound the error of each token's logits, as a share of their norm. The coarsest rounding in
+# a run decides which one holds.
+TOLERANCES = {
+    # The CPU, with f32 weights and KV, only sums in another order than torch does.
+    "f32": 1e-4,
+    # Real cards round the inputs of products and attention to f16, and sum some of them in f16.
+    # One rounding is up to 0.05%, and a sum of some hundred terms gathers about 0.5%.
+    "f16": 0.02,
+    # Quantised products and int8 KV round each block of inputs to 8 bits, which moves it by about
+    # 0.6%. A token passes a dozen or more of those, and attention magnifies them.
+    "8 bits": 0.05,
+}
+
+
+class CheckedStages(Stages):
+    def __init__(self, gpu, model, split=(), link_gbps=1.0, *, log, **changes):
+        super().__init__(gpu, model, split, link_gbps, **changes)
+        log.take()  # the warm-up's choices
+        self.tolerance = TOLERANCES[coarsest_rounding(gpu.device, model, changes.get("kv", "f32"))]
+        self._log = log
+        self._new_reference = partial(Stages.reference, model, **changes | {"kv": "f32"})
+        self._finished = []  # each step, with its logits
+
+    def start(self, step):
+        logits = yield from super().start(step)
+        self._finished.append((step, logits))
+        return logits
+
+    def assert_matches_reference(self):
+        """Run all the steps so far on the reference, in the order in which they ended."""
+        with self._following_reference() as stages:
+            expected = [finish(stages.start(step)) for step, _ in self._finished]
+        actual = [logits for _, logits in self._finished]
+        assert_within(self.tolerance, *(np.vstack([*filter(len, x)]) for x in (actual, expected)))
+
+    def assert_draft_layer_matches_reference(self):
+        """Decode windows of several shapes, and compare every pass of the draft layer."""
+        actual = _draft_passes(self)
+        with self._following_reference() as stages:
+            assert_within(self.tolerance, actual, _draft_passes(stages))
+
+    @contextlib.contextmanager
+    def _following_reference(self):
+        """Yield a new reference, which makes the choices that these stages have made so far."""
+        ops = partial(FollowingOps, choices=self._log.take(), margin=self.tolerance)
+        with mock.patch.object(reference, "TorchOps", ops):
+            yield self._new_reference()
+
+
+def coarsest_rounding(device, model, kv):
+    formats = {tensor.format.name for tensor in model.tensors.values()}
+    if kv == "int8" or formats - {"F32", "F16"}:
+        return "8 bits"
+    return "f32" if device.is_host and kv == "f32" and "F16" not in formats else "f16"
+
+
+def assert_within(tolerance, actual, expected):
+    """Assert that every row's error, by its norm, is at most this share of the expected row."""
+    assert actual.shape == expected.shape and expected.std() > 0.1
+    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert (errors <= tolerance).all(), f"The logits differ by {errors.round(4)}."
+
+
+def _draft_passes(stages):
+    """A pass starts from the last one's guess, so that is fixed here and not left to rounding."""
+
+    def guess_by_position(chain, state, logits, extend=mtp._Chain.extend):
+        extend(chain, state, np.eye(len(logits))[chain.row.end])
+
+    windows = [(0, 0), (2, 1), (0, 3), (3, 0), (1, 1)] * 2
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mtp._Chain, "extend", guess_by_position)
+        steps = draft_layer_logits(stages, prompt(50), windows, patch)
+    return np.concatenate([passes for _, passes in steps])
