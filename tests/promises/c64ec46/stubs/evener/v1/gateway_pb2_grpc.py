@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from evener.v1 import gateway_pb2 as evener_dot_v1_dot_gateway__pb2
+from evener.v1 import planner_pb2 as evener_dot_v1_dot_planner__pb2
 from evener.v1 import status_pb2 as evener_dot_v1_dot_status__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
@@ -47,6 +48,11 @@ class GatewayStub(object):
                 request_serializer=evener_dot_v1_dot_gateway__pb2.WatchStatusRequest.SerializeToString,
                 response_deserializer=evener_dot_v1_dot_status__pb2.Status.FromString,
                 _registered_method=True)
+        self.ApplyPlan = channel.unary_unary(
+                '/evener.v1.Gateway/ApplyPlan',
+                request_serializer=evener_dot_v1_dot_planner__pb2.PlanRequest.SerializeToString,
+                response_deserializer=evener_dot_v1_dot_planner__pb2.PlanResponse.FromString,
+                _registered_method=True)
 
 
 class GatewayServicer(object):
@@ -68,6 +74,14 @@ class GatewayServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ApplyPlan(self, request, context):
+        """As POST /v1/plan/apply: moves to the best plan for this request, in which whatever is unset is
+        the gateway's own. It answers with the ranking in force, once paused streams carry on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GatewayServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -80,6 +94,11 @@ def add_GatewayServicer_to_server(servicer, server):
                     servicer.WatchStatus,
                     request_deserializer=evener_dot_v1_dot_gateway__pb2.WatchStatusRequest.FromString,
                     response_serializer=evener_dot_v1_dot_status__pb2.Status.SerializeToString,
+            ),
+            'ApplyPlan': grpc.unary_unary_rpc_method_handler(
+                    servicer.ApplyPlan,
+                    request_deserializer=evener_dot_v1_dot_planner__pb2.PlanRequest.FromString,
+                    response_serializer=evener_dot_v1_dot_planner__pb2.PlanResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -138,6 +157,33 @@ class Gateway(object):
             '/evener.v1.Gateway/WatchStatus',
             evener_dot_v1_dot_gateway__pb2.WatchStatusRequest.SerializeToString,
             evener_dot_v1_dot_status__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ApplyPlan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evener.v1.Gateway/ApplyPlan',
+            evener_dot_v1_dot_planner__pb2.PlanRequest.SerializeToString,
+            evener_dot_v1_dot_planner__pb2.PlanResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -26,7 +26,9 @@ if _version_not_supported:
 
 
 class PlannerStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """`evener planner` serves this, and so does a gateway, on its clients' port. There, whatever a
+    request leaves out is the gateway's own, and `shape` and `profile` may not be set.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -42,7 +44,9 @@ class PlannerStub(object):
 
 
 class PlannerServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """`evener planner` serves this, and so does a gateway, on its clients' port. There, whatever a
+    request leaves out is the gateway's own, and `shape` and `profile` may not be set.
+    """
 
     def Plan(self, request, context):
         """INVALID_ARGUMENT for a wrong request; FAILED_PRECONDITION when nothing fits.
@@ -68,7 +72,9 @@ def add_PlannerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Planner(object):
-    """Missing associated documentation comment in .proto file."""
+    """`evener planner` serves this, and so does a gateway, on its clients' port. There, whatever a
+    request leaves out is the gateway's own, and `shape` and `profile` may not be set.
+    """
 
     @staticmethod
     def Plan(request,
