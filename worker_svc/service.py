@@ -118,7 +118,7 @@ class _Servicer:
     async def Join(
         self, request: worker_pb2.JoinRequest, context: Context
     ) -> worker_pb2.JoinResponse:
-        if not 1 <= request.protocol <= PROTOCOL_VERSION:
+        if request.protocol != PROTOCOL_VERSION:
             return worker_pb2.JoinResponse(protocol=PROTOCOL_VERSION)
         # A worker that was cut off may not have noticed that its gateway gave up the call.
         if (held := self._loaded) and held.pipeline_id == request.abandoned_pipeline_id:
@@ -129,7 +129,7 @@ class _Servicer:
         await self._compute.run(lambda: None)
         ours = await asyncio.to_thread(fingerprint, request.model, fetch=True)
         return worker_pb2.JoinResponse(
-            protocol=request.protocol, checkpoint=to_message(ours, worker_pb2.Fingerprint)
+            protocol=PROTOCOL_VERSION, checkpoint=to_message(ours, worker_pb2.Fingerprint)
         )
 
     async def Describe(
@@ -296,6 +296,4 @@ class _Servicer:
 
 def _reports_event(reports: Sequence[StepReport]) -> worker_pb2.StageEvent:
     messages = [wire.report_message(report) for report in reports]
-    if len(messages) == 1:
-        return worker_pb2.StageEvent(report=messages[0])
     return worker_pb2.StageEvent(reports=worker_pb2.StepReports(reports=messages))

@@ -11,9 +11,8 @@ from evener.planning.memory import KvFormat
 from evener.planning.plan import MAX_DRAFTS
 from evener.records import check_range
 
-# Raise it with any change to worker.proto or step.proto that an older peer would misread or ignore.
-# Fields are only ever added, so a worker also serves the gateways of earlier versions.
-PROTOCOL_VERSION = 2
+# Raise it in each release that changes worker.proto or step.proto. Peers must speak the same.
+PROTOCOL_VERSION = 3
 MAX_YARN_FACTOR = 64
 
 

@@ -6,6 +6,7 @@ the disk cache, under a name.
 """
 
 import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from evener.records import check_range
 # These keep a step within one gRPC message.
 MAX_ROWS = 256  # in a step
 MAX_MASK_BYTES = 64 * 1024
-MAX_LOGIT_BIASES = 1024
+MAX_LOGIT_BIASES = 2048  # a client's, and the tokens that the model's files suppress
 MAX_STOP_TOKENS = 64  # of a row with a budget
 MAX_COMMANDS = 512  # in a step
 MAX_SNAPSHOTS = 8  # of one conversation's recurrent state
@@ -70,7 +71,7 @@ class Sampling:
         check_range("The number of logit_bias entries", len(self.logit_bias), 0, MAX_LOGIT_BIASES)
         for token, bias in self.logit_bias:
             check_range("A token of logit_bias", token, 0, 2**32 - 1)
-            check_range("A value of logit_bias", bias, -100, 100)
+            check_range("A value of logit_bias", bias, -math.inf, 100)  # -inf bans the token
 
 
 @dataclass(frozen=True, slots=True)

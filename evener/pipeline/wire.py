@@ -44,7 +44,7 @@ Items = TypeVar("Items", bound=Sized)
 _VALUE_BYTES = np.float32().nbytes
 _REPORT_NUMBERS = [x.name for x in fields(StepReport) if x.name not in ("sampled", "drafts")]
 _SAMPLING_NUMBERS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
-_OPTIONAL = {"repetition_penalty", "top_logprobs", "repeat_last_n"}
+_OPTIONAL = {"top_logprobs", "repeat_last_n"}
 _COMMAND_MESSAGES: dict[str, type[Command]] = {
     "copy": Copy,
     "resize": Resize,

@@ -26,7 +26,7 @@ from evener.v1 import inventory_pb2 as evener_dot_v1_dot_inventory__pb2
 from evener.v1 import step_pb2 as evener_dot_v1_dot_step__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65vener/v1/worker.proto\x12\tevener.v1\x1a\x19\x65vener/v1/inventory.proto\x1a\x14\x65vener/v1/step.proto\"M\n\x0bJoinRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\x1d\n\x15\x61\x62\x61ndoned_pipeline_id\x18\x03 \x01(\t\"L\n\x0cJoinResponse\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12*\n\ncheckpoint\x18\x02 \x01(\x0b\x32\x16.evener.v1.Fingerprint\"1\n\x0b\x46ingerprint\x12\x11\n\tstructure\x18\x01 \x01(\t\x12\x0f\n\x07weights\x18\x02 \x01(\t\">\n\x0f\x44\x65scribeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08quantize\x18\x02 \x01(\t\x12\n\n\x02kv\x18\x03 \x01(\t\";\n\x10\x44\x65scribeResponse\x12\'\n\tinventory\x18\x01 \x01(\x0b\x32\x14.evener.v1.Inventory\"!\n\x0fProbeHopRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"7\n\x10ProbeHopResponse\x12\x0c\n\x04gbps\x18\x01 \x01(\x01\x12\x15\n\rround_trip_ms\x18\x02 \x01(\x01\"\x1b\n\x0b\x45\x63hoRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x0e\n\x0c\x45\x63hoResponse\"\x8d\x04\n\tStageSpec\x12\x13\n\x0bpipeline_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08quantize\x18\x03 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\r\x12\x11\n\tend_layer\x18\x05 \x01(\r\x12\r\n\x05slots\x18\x06 \x01(\r\x12\x0f\n\x07\x63ontext\x18\x07 \x01(\r\x12\n\n\x02kv\x18\x08 \x01(\t\x12\x13\n\x0bnext_worker\x18\t \x01(\t\x12\x16\n\x0eovertake_share\x18\n \x01(\x01\x12\r\n\x05\x63hunk\x18\x0b \x01(\r\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x0c \x01(\x04\x12\x16\n\tpcie_frac\x18\r \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0erouting_counts\x18\x0e \x03(\x01\x12\x13\n\x0byarn_factor\x18\x0f \x01(\x01\x12\x0c\n\x04spec\x18\x10 \x01(\r\x12\x12\n\ndraft_cost\x18\x11 \x01(\x01\x12\x14\n\x0c\x66irst_worker\x18\x12 \x01(\t\x12\r\n\x05\x64raft\x18\x15 \x01(\t\x12\x18\n\x10\x64raft_layer_cost\x18\x14 \x01(\x01\x12\x15\n\rreserve_bytes\x18\x13 \x01(\x04\x12\x11\n\tkv_tokens\x18\x16 \x01(\x04\x12\x13\n\x0bkv_resident\x18\x17 \x01(\r\x12\x18\n\x10\x64isk_cache_bytes\x18\x18 \x01(\x04\x12\x18\n\x10\x64isk_cache_scope\x18\x19 \x01(\tB\x0c\n\n_pcie_frac\"\xb3\x02\n\nStageEvent\x12(\n\x06loaded\x18\x01 \x01(\x0b\x32\x16.evener.v1.StageLoadedH\x00\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x15.evener.v1.StepReportH\x00\x12+\n\x07routing\x18\x03 \x01(\x0b\x32\x18.evener.v1.RoutingCountsH\x00\x12+\n\x07leaving\x18\x04 \x01(\x0b\x32\x18.evener.v1.WorkerLeavingH\x00\x12\x13\n\tlink_lost\x18\x05 \x01(\tH\x00\x12)\n\x07reports\x18\x06 \x01(\x0b\x32\x16.evener.v1.StepReportsH\x00\x12/\n\x06stored\x18\x07 \x01(\x0b\x32\x1d.evener.v1.StoredConversationH\x00\x42\x07\n\x05\x65vent\"E\n\x12StoredConversation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x11\n\tsnapshots\x18\x03 \x03(\r\"5\n\x0bStepReports\x12&\n\x07reports\x18\x01 \x03(\x0b\x32\x15.evener.v1.StepReport\"\x1f\n\rRoutingCounts\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x01\"\r\n\x0bStageLoaded\"\x0f\n\rWorkerLeaving\"\x0e\n\x0c\x46\x65\x65\x64Response\"\x12\n\x10LocalFeedRequest\"1\n\x0eLocalFeedOffer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0c\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x32\xbb\x03\n\x06Worker\x12\x37\n\x04Join\x12\x16.evener.v1.JoinRequest\x1a\x17.evener.v1.JoinResponse\x12\x43\n\x08\x44\x65scribe\x12\x1a.evener.v1.DescribeRequest\x1a\x1b.evener.v1.DescribeResponse\x12\x43\n\x08ProbeHop\x12\x1a.evener.v1.ProbeHopRequest\x1a\x1b.evener.v1.ProbeHopResponse\x12\x37\n\x04\x45\x63ho\x12\x16.evener.v1.EchoRequest\x1a\x17.evener.v1.EchoResponse\x12\x39\n\x08RunStage\x12\x14.evener.v1.StageSpec\x1a\x15.evener.v1.StageEvent0\x01\x12\x33\n\x04\x46\x65\x65\x64\x12\x10.evener.v1.Frame\x1a\x17.evener.v1.FeedResponse(\x01\x12\x45\n\tLocalFeed\x12\x1b.evener.v1.LocalFeedRequest\x1a\x19.evener.v1.LocalFeedOffer0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65vener/v1/worker.proto\x12\tevener.v1\x1a\x19\x65vener/v1/inventory.proto\x1a\x14\x65vener/v1/step.proto\"M\n\x0bJoinRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\x1d\n\x15\x61\x62\x61ndoned_pipeline_id\x18\x03 \x01(\t\"L\n\x0cJoinResponse\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12*\n\ncheckpoint\x18\x02 \x01(\x0b\x32\x16.evener.v1.Fingerprint\"1\n\x0b\x46ingerprint\x12\x11\n\tstructure\x18\x01 \x01(\t\x12\x0f\n\x07weights\x18\x02 \x01(\t\">\n\x0f\x44\x65scribeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08quantize\x18\x02 \x01(\t\x12\n\n\x02kv\x18\x03 \x01(\t\";\n\x10\x44\x65scribeResponse\x12\'\n\tinventory\x18\x01 \x01(\x0b\x32\x14.evener.v1.Inventory\"!\n\x0fProbeHopRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"7\n\x10ProbeHopResponse\x12\x0c\n\x04gbps\x18\x01 \x01(\x01\x12\x15\n\rround_trip_ms\x18\x02 \x01(\x01\"\x1b\n\x0b\x45\x63hoRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x0e\n\x0c\x45\x63hoResponse\"\x8d\x04\n\tStageSpec\x12\x13\n\x0bpipeline_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08quantize\x18\x03 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\r\x12\x11\n\tend_layer\x18\x05 \x01(\r\x12\r\n\x05slots\x18\x06 \x01(\r\x12\x0f\n\x07\x63ontext\x18\x07 \x01(\r\x12\n\n\x02kv\x18\x08 \x01(\t\x12\x13\n\x0bnext_worker\x18\t \x01(\t\x12\x16\n\x0eovertake_share\x18\n \x01(\x01\x12\r\n\x05\x63hunk\x18\x0b \x01(\r\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x0c \x01(\x04\x12\x16\n\tpcie_frac\x18\r \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0erouting_counts\x18\x0e \x03(\x01\x12\x13\n\x0byarn_factor\x18\x0f \x01(\x01\x12\x0c\n\x04spec\x18\x10 \x01(\r\x12\x12\n\ndraft_cost\x18\x11 \x01(\x01\x12\x14\n\x0c\x66irst_worker\x18\x12 \x01(\t\x12\r\n\x05\x64raft\x18\x15 \x01(\t\x12\x18\n\x10\x64raft_layer_cost\x18\x14 \x01(\x01\x12\x15\n\rreserve_bytes\x18\x13 \x01(\x04\x12\x11\n\tkv_tokens\x18\x16 \x01(\x04\x12\x13\n\x0bkv_resident\x18\x17 \x01(\r\x12\x18\n\x10\x64isk_cache_bytes\x18\x18 \x01(\x04\x12\x18\n\x10\x64isk_cache_scope\x18\x19 \x01(\tB\x0c\n\n_pcie_frac\"\x8a\x02\n\nStageEvent\x12(\n\x06loaded\x18\x01 \x01(\x0b\x32\x16.evener.v1.StageLoadedH\x00\x12)\n\x07reports\x18\x02 \x01(\x0b\x32\x16.evener.v1.StepReportsH\x00\x12+\n\x07routing\x18\x03 \x01(\x0b\x32\x18.evener.v1.RoutingCountsH\x00\x12+\n\x07leaving\x18\x04 \x01(\x0b\x32\x18.evener.v1.WorkerLeavingH\x00\x12\x13\n\tlink_lost\x18\x05 \x01(\tH\x00\x12/\n\x06stored\x18\x06 \x01(\x0b\x32\x1d.evener.v1.StoredConversationH\x00\x42\x07\n\x05\x65vent\"E\n\x12StoredConversation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x11\n\tsnapshots\x18\x03 \x03(\r\"5\n\x0bStepReports\x12&\n\x07reports\x18\x01 \x03(\x0b\x32\x15.evener.v1.StepReport\"\x1f\n\rRoutingCounts\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x01\"\r\n\x0bStageLoaded\"\x0f\n\rWorkerLeaving\"\x0e\n\x0c\x46\x65\x65\x64Response\"\x12\n\x10LocalFeedRequest\"1\n\x0eLocalFeedOffer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0c\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x32\xbb\x03\n\x06Worker\x12\x37\n\x04Join\x12\x16.evener.v1.JoinRequest\x1a\x17.evener.v1.JoinResponse\x12\x43\n\x08\x44\x65scribe\x12\x1a.evener.v1.DescribeRequest\x1a\x1b.evener.v1.DescribeResponse\x12\x43\n\x08ProbeHop\x12\x1a.evener.v1.ProbeHopRequest\x1a\x1b.evener.v1.ProbeHopResponse\x12\x37\n\x04\x45\x63ho\x12\x16.evener.v1.EchoRequest\x1a\x17.evener.v1.EchoResponse\x12\x39\n\x08RunStage\x12\x14.evener.v1.StageSpec\x1a\x15.evener.v1.StageEvent0\x01\x12\x33\n\x04\x46\x65\x65\x64\x12\x10.evener.v1.Frame\x1a\x17.evener.v1.FeedResponse(\x01\x12\x45\n\tLocalFeed\x12\x1b.evener.v1.LocalFeedRequest\x1a\x19.evener.v1.LocalFeedOffer0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -54,23 +54,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STAGESPEC']._serialized_start=557
   _globals['_STAGESPEC']._serialized_end=1082
   _globals['_STAGEEVENT']._serialized_start=1085
-  _globals['_STAGEEVENT']._serialized_end=1392
-  _globals['_STOREDCONVERSATION']._serialized_start=1394
-  _globals['_STOREDCONVERSATION']._serialized_end=1463
-  _globals['_STEPREPORTS']._serialized_start=1465
-  _globals['_STEPREPORTS']._serialized_end=1518
-  _globals['_ROUTINGCOUNTS']._serialized_start=1520
-  _globals['_ROUTINGCOUNTS']._serialized_end=1551
-  _globals['_STAGELOADED']._serialized_start=1553
-  _globals['_STAGELOADED']._serialized_end=1566
-  _globals['_WORKERLEAVING']._serialized_start=1568
-  _globals['_WORKERLEAVING']._serialized_end=1583
-  _globals['_FEEDRESPONSE']._serialized_start=1585
-  _globals['_FEEDRESPONSE']._serialized_end=1599
-  _globals['_LOCALFEEDREQUEST']._serialized_start=1601
-  _globals['_LOCALFEEDREQUEST']._serialized_end=1619
-  _globals['_LOCALFEEDOFFER']._serialized_start=1621
-  _globals['_LOCALFEEDOFFER']._serialized_end=1670
-  _globals['_WORKER']._serialized_start=1673
-  _globals['_WORKER']._serialized_end=2116
+  _globals['_STAGEEVENT']._serialized_end=1351
+  _globals['_STOREDCONVERSATION']._serialized_start=1353
+  _globals['_STOREDCONVERSATION']._serialized_end=1422
+  _globals['_STEPREPORTS']._serialized_start=1424
+  _globals['_STEPREPORTS']._serialized_end=1477
+  _globals['_ROUTINGCOUNTS']._serialized_start=1479
+  _globals['_ROUTINGCOUNTS']._serialized_end=1510
+  _globals['_STAGELOADED']._serialized_start=1512
+  _globals['_STAGELOADED']._serialized_end=1525
+  _globals['_WORKERLEAVING']._serialized_start=1527
+  _globals['_WORKERLEAVING']._serialized_end=1542
+  _globals['_FEEDRESPONSE']._serialized_start=1544
+  _globals['_FEEDRESPONSE']._serialized_end=1558
+  _globals['_LOCALFEEDREQUEST']._serialized_start=1560
+  _globals['_LOCALFEEDREQUEST']._serialized_end=1578
+  _globals['_LOCALFEEDOFFER']._serialized_start=1580
+  _globals['_LOCALFEEDOFFER']._serialized_end=1629
+  _globals['_WORKER']._serialized_start=1632
+  _globals['_WORKER']._serialized_end=2075
 # @@protoc_insertion_point(module_scope)

@@ -66,13 +66,11 @@ class Pipeline:
                 self._failed_worker = self._failed_worker or receiver
                 sender = self._stages[index][0]
                 raise UnavailableError(f"Steps cannot leave {sender}. {event.link_lost}")
-            elif event.HasField("reports"):
-                for report in event.reports.reports:
+            for report in event.reports.reports:
+                if report.step_id != _FIRST_STEP.id:
                     on_report(index, wire.parse_report(report))
-            elif event.report.step_id != _FIRST_STEP.id:
-                on_report(index, wire.parse_report(event.report))
-            elif index == len(self._stages) - 1:
-                on_ready()
+                elif index == len(self._stages) - 1:
+                    on_ready()
 
         try:
             async with asyncio.TaskGroup() as tasks:

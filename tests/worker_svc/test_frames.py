@@ -49,9 +49,10 @@ class Worker:
         return list((await self.report(frames[0].step_id)).sampled)
 
     async def report(self, step_id):
-        while (report := (await self._call.read()).report).step_id != step_id:
-            pass
-        return report
+        while True:
+            for report in (await self._call.read()).reports.reports:
+                if report.step_id == step_id:
+                    return report
 
     async def witness(self):
         """Goes back to a snapshot and draws from there."""
@@ -123,8 +124,8 @@ def malformed(worker):
     yield of(Row(0, 8, [1], snapshots=(9,) * 9)), "9 snapshots"
 
     yield sampled(temperature=np.nan), "temperature"
-    yield sampled(repetition_penalty=0), "repetition_penalty"
-    yield sampled(logit_bias=dict.fromkeys(range(1025), 1)), "1,025 logit biases"
+    yield sampled(repetition_penalty=-1), "repetition_penalty"
+    yield sampled(logit_bias=dict.fromkeys(range(2049), 1)), "2,049 logit biases"
     yield of(Row(0, 8, [1], greedy, mask=bytes(32) + b"\xfc")), "allows none"
     yield of(Row(0, 8, [1], greedy, mask=b"\xff" * 2**17)), "bytes in a mask"
     yield of(Row(0, 8, [1, 2], greedy, mask=b"\xff"), lane=Lane.DECODE), "for each draft"

@@ -124,7 +124,7 @@ async def test_an_abandoned_stage_is_freed_though_its_sender_is_still_connected(
         await call.read()
         sending = asyncio.create_task(link.run())
         link.send(step_of((0, 0, [1])))
-        assert (await call.read()).HasField("report") and stages
+        assert (await call.read()).HasField("reports") and stages
         await stub.Join(
             worker_pb2.JoinRequest(
                 protocol=PROTOCOL_VERSION, model=spec.model, abandoned_pipeline_id="test"
@@ -133,6 +133,17 @@ async def test_an_abandoned_stage_is_freed_though_its_sender_is_still_connected(
         await stub.Describe(worker_pb2.DescribeRequest())
         assert not stages
         assert sending.cancel()
+
+
+@pytest.mark.parametrize("protocol", [1, 2, PROTOCOL_VERSION + 1])
+async def test_a_gateway_of_another_version_is_told_only_the_workers_own(model, protocol):
+    request = worker_pb2.JoinRequest(protocol=protocol, model=spec_for(model).model)
+    async with (
+        worker_server(Address("127.0.0.1", 0), 1) as server,
+        connect(server.address) as channel,
+    ):
+        joined = await worker_pb2_grpc.WorkerStub(channel).Join(request)
+    assert joined.protocol != protocol and not joined.HasField("checkpoint")
 
 
 async def test_the_torch_back_end_serves_the_same_tokens(model):

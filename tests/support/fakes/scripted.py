@@ -100,7 +100,8 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
                 self._places.setdefault(row.slot, [])[row.position :] = row.tokens
             sampled = tuple(self._sample(row) for row in step.rows if row.sampling)
             report = StepReport(step.id, step.lane, step.tokens, 0, 1, 0, sampled)
-            self._events.put_nowait(worker_pb2.StageEvent(report=wire.report_message(report)))
+            reports = worker_pb2.StepReports(reports=[wire.report_message(report)])
+            self._events.put_nowait(worker_pb2.StageEvent(reports=reports))
         return worker_pb2.FeedResponse()
 
     def _sample(self, row):
