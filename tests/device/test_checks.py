@@ -23,7 +23,7 @@ def read_prompt(card, checked, models):
 
 
 def with_last_token_negated(x):
-    signs = np.ones((TOKENS, *[1] * (len(x.shape) - 1)), np.float32)
+    signs = np.ones((x.shape[0], *[1] * (len(x.shape) - 1)), np.float32)
     signs[-1] = -1
     return x * x.graph.constant(signs)
 
