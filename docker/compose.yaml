@@ -4,7 +4,7 @@ name: evener
 x-model: &model ${EVENER_MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}
 
 x-environment: &environment
-  EVENER_CLUSTER_TOKEN: ${EVENER_CLUSTER_TOKEN:-}
+  EVENER_CLUSTER_TOKEN: # as in .env or the shell, and else unset
   HF_TOKEN: ${HF_TOKEN:-}
 
 x-healthcheck: &healthcheck
@@ -58,7 +58,7 @@ services:
     command: [gateway, *model, --listen, "0.0.0.0:8080", --grpc-port, "50052"]
     environment:
       <<: *environment
-      EVENER_API_KEY: ${EVENER_API_KEY:-}
+      EVENER_API_KEY:
       EVENER_PLANNER: planner:50050
       EVENER_WORKERS: worker0:50051,worker1:50051
     env_file: # any other flag of the gateway, by its variable

@@ -1,6 +1,7 @@
 """What a listener asks of its callers, and what a caller presents."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,17 +20,26 @@ class Credentials:
     key: Path | None = None
     ca: Path | None = None
     origins: tuple[str, ...] = ()  # of the web pages that may call, besides the listener's own
+    other_tokens: tuple[str, ...] = field(default=(), repr=False)  # a listener accepts these too
 
     @property
     def identifies_callers(self) -> bool:
         return bool(self.token or (self.cert and self.ca))
 
     def accepts(self, *offered: str | None) -> bool:
-        """Whether any of these is the token. Without a token, every caller is accepted."""
-        if not self.token:
-            return True
-        token = self.token.encode()
-        return any(secrets.compare_digest(each.encode(), token) for each in offered if each)
+        """Return whether any of these is a token. Without a token, every caller is accepted."""
+        return not self.token or bool(self._matching(offered))
+
+    def tenant(self, *offered: str | None) -> str:
+        """Return the token that tells this caller from others, or "" if all callers share one."""
+        return self._matching(offered) if self.other_tokens else ""
+
+    def _matching(self, offered: Sequence[str | None]) -> str:
+        for each in filter(None, offered):
+            for token in filter(None, (self.token, *self.other_tokens)):
+                if secrets.compare_digest(each.encode(), token.encode()):
+                    return token
+        return ""
 
 
 OPEN = Credentials()

@@ -26,6 +26,7 @@ def option(
     metavar: str | None = None,
     panel: str = "Planning",
     parser: Callable[[str], Any] | None = None,
+    callback: Callable[..., Any] | None = None,
 ) -> Any:
     """A flag with its EVENER_* variable."""
     return typer.Option(
@@ -35,6 +36,7 @@ def option(
         metavar=metavar,
         rich_help_panel=panel,
         parser=parser,
+        callback=callback,
     )
 
 

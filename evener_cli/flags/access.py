@@ -1,29 +1,54 @@
 """Who may use a service: the flags for clients, and those for the services among themselves."""
 
+import functools
+import os
 import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
+import typer
+
 from evener.errors import InputError
 from evener.rpc.address import Address
 from evener.rpc.auth import Credentials
-from evener_cli.flags import option, variable
+from evener_cli.flags import option, read_text, variable
+
+SECRETS = ("api_key", "cluster_token")
+# The flags whose absence lets more callers in, so that an empty one must not pass for absent.
+GUARDS = (
+    *SECRETS,
+    *("api_key_file", "tls_cert", "tls_key", "tls_ca"),
+    *("cluster_cert", "cluster_key", "cluster_ca", "allow_model"),
+)
+# A key may itself hold a comma. If a short part of it counted as a key, that could be guessed.
+MIN_LISTED_KEY_LENGTH = 16
 
 
 def _option(name: str, text: str, metavar: str | None = "FILE") -> Any:
-    return option(name, text, metavar, "Access")
+    def refuse_empty(value: Any) -> Any:
+        """Refuse what an unset variable of a shell leaves, which would turn the guard off."""
+        if value == "" or (value is None and os.environ.get(variable(name)) == ""):
+            raise InputError(
+                f"--{name} ({variable(name)}) is empty. Give it a value, or leave it out."
+            )
+        return value
+
+    return option(name, text, metavar, "Access", callback=refuse_empty)
 
 
-Insecure = Annotated[bool, _option("insecure", "Listen beyond loopback with no credentials.", None)]
+Insecure = Annotated[
+    bool, option("insecure", "Listen beyond loopback with no credentials.", None, "Access")
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClientFlags:
-    api_key: Annotated[str | None, _option("api-key", "Clients must send this.", "KEY")] = field(
-        default=None, repr=False
-    )
+    api_key: Annotated[
+        str | None, _option("api-key", "Clients must send this, or one of these.", "KEY,...")
+    ] = field(default=None, repr=False)
+    api_key_file: Annotated[Path | None, _option("api-key-file", "More keys, one a line.")] = None
     tls_cert: Annotated[Path | None, _option("tls-cert", "Serve clients over TLS.")] = None
     tls_key: Annotated[Path | None, _option("tls-key", "That certificate's key.")] = None
     tls_ca: Annotated[
@@ -40,7 +65,15 @@ class ClientFlags:
         if self.tls_ca and not self.tls_cert:
             raise InputError("--tls-ca needs --tls-cert and --tls-key.")
         origins = tuple(map(parse_origin, self.allow_origin or ()))
-        given = Credentials(self.api_key, self.tls_cert, self.tls_key, self.tls_ca, origins)
+        keys = list(dict.fromkeys([*_listed_keys(self.api_key), *_file_keys(self.api_key_file)]))
+        given = Credentials(
+            token=keys[0] if keys else None,
+            cert=self.tls_cert,
+            key=self.tls_key,
+            ca=self.tls_ca,
+            origins=origins,
+            other_tokens=tuple(keys[1:]),
+        )
         return _checked(given, "--api-key", "--tls")
 
     def listen_address(self, text: str, insecure: bool) -> Address:
@@ -72,6 +105,48 @@ class ClusterFlags:
         return _guarded(text, self.credentials().identifies_callers or insecure, "--cluster-token")
 
 
+def _listed_keys(text: str | None) -> list[str]:
+    """Return the keys that --api-key gives. The whole text is always one, commas and all."""
+    if not text:
+        return []
+    parts = [part for part in text.split(",") if part]
+    if min(map(len, parts), default=0) >= MIN_LISTED_KEY_LENGTH:
+        return [text, *parts]
+    if "," in text:
+        _say_that_it_is_one_key()
+    return [text]
+
+
+@functools.cache
+def _say_that_it_is_one_key() -> None:
+    typer.echo(
+        f"--api-key is taken as one key, commas and all, since a part of it has under "
+        f"{MIN_LISTED_KEY_LENGTH} characters. Put several short keys in an --api-key-file.",
+        err=True,
+    )
+
+
+def _file_keys(path: Path | None) -> list[str]:
+    """Return a file's keys. As in llama-server, a line that starts with # is a comment."""
+    if path is None:
+        return []
+    keys = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        if (key := line.strip()) and not key.startswith("#"):
+            _check_secret(key, f"{path}, line {number}: a key")
+            keys.append(key)
+    if not keys:
+        raise InputError(
+            f"{path} holds no key. Write one a line; a line that starts with # is a comment."
+        )
+    return keys
+
+
+def _check_secret(secret: str, owner: str) -> None:
+    if not re.fullmatch(r"[!-~]+", secret):
+        raise InputError(f"{owner} must be printable ASCII, without spaces or line ends.")
+
+
 def _guarded(text: str, allowed: bool, secret_flag: str) -> Address:
     address = Address.parse(text)
     if not (address.is_loopback or allowed):
@@ -84,8 +159,8 @@ def _guarded(text: str, allowed: bool, secret_flag: str) -> Address:
 
 def _checked(given: Credentials, secret_flag: str, prefix: str) -> Credentials:
     """Check early: gRPC accepts bad files and then fails each handshake, and logs a bad token."""
-    if given.token and not re.fullmatch(r"[!-~]+", given.token):
-        raise InputError(f"{secret_flag} must be printable ASCII, without spaces or line ends.")
+    if given.token:
+        _check_secret(given.token, secret_flag)
     if bool(given.cert) != bool(given.key):
         raise InputError(f"{prefix}-cert and {prefix}-key go together. Give both.")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

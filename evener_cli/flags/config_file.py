@@ -13,13 +13,16 @@ import yaml
 
 from evener.errors import InputError
 from evener.records import did_you_mean
-from evener_cli.flags import read_text, variable
+from evener_cli.flags import access, read_text, variable
 from evener_cli.flags.llama_server import ADVICE
 
 # People also write `name = value`, and `--name value` as on a command line.
 _ASSIGNMENT = re.compile(r"^(?:(?:--)?(\w[\w-]*)[ \t]*[:=]|--(\w[\w-]*))[ \t]*", re.MULTILINE)
 _RUNS_ON = re.compile(r"\s(--?[a-z]|\\$)")
+# YAML takes a value that starts so for a tag, an anchor or a comment.
+_MARKUP = re.compile(r"\s*:[ \t]*(?:[!&]|#\S)")
 _FORM = "Write one flag a line, as in `context: 128k`."
+_QUOTE = "Put a value that starts with a mark, such as ! # & or *, in quotes."
 
 
 def with_config_flag(command: Callable[..., None]) -> Callable[..., None]:
@@ -88,17 +91,22 @@ def _remedy(name: str, own: dict[str, Any]) -> str:
 def _entries(path: Path) -> Iterator[tuple[int, str, yaml.Node]]:
     """Values stay as they are written, since YAML would read `off` as false and `010` as 8."""
     text = read_text(path).expandtabs(4).replace("\N{NO-BREAK SPACE}", " ")
+    text = _ASSIGNMENT.sub(r"\1\2: ", text)
     try:
-        root = yaml.compose(_ASSIGNMENT.sub(r"\1\2: ", text), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
-        raise InputError(f"{where}: this is not YAML. {_FORM}") from None
+        raise InputError(f"{where}: this is not YAML. {_FORM} {_QUOTE}") from None
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} holds no flags. {_FORM}")
     for key, node in root.value if root else ():
         name = re.sub(r"[_ ]", "-", str(key.value).lower()).lstrip("-").removeprefix("evener-")
-        yield key.start_mark.line + 1, name, node
+        line = key.start_mark.line + 1
+        is_empty = isinstance(node, yaml.ScalarNode) and not node.value
+        if node.tag.startswith("!") or (is_empty and _MARKUP.match(text, key.end_mark.index)):
+            raise InputError(f"{path}, line {line}: YAML drops the value of {name:.60}. {_QUOTE}")
+        yield line, name, node
 
 
 def _value(node: yaml.Node, parameter: Any) -> str | list[str] | None:
@@ -110,12 +118,23 @@ def _value(node: yaml.Node, parameter: Any) -> str | list[str] | None:
             return json.dumps(yaml.safe_load(yaml.serialize(node)), default=str)
         except (yaml.YAMLError, TypeError, ValueError):
             raise typer.BadParameter("it is not a JSON object.") from None
+    is_switch = getattr(parameter, "is_flag", False)
+    if parameter.name in access.GUARDS and (node.tag.endswith(":null") or not node.value):
+        raise typer.BadParameter("it is empty. Give it a value, or take the line out.")
     if node.tag.endswith(":null"):  # a switch is on where it is named alone
-        return "true" if getattr(parameter, "is_flag", False) and not node.value else None
+        return "true" if is_switch and not node.value else None
     items: list[Any] = node.value if isinstance(node, yaml.SequenceNode) else [node]
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         raise typer.BadParameter("its list must hold plain values.")
-    if any(not item.style and _RUNS_ON.search(item.value) for item in items):
-        raise typer.BadParameter(f"its value runs on, as on a command line. {_FORM}")
-    texts = [re.sub("^~(?=/)", lambda _: str(Path.home()), item.value) for item in items]
+    if any(map(_runs_on, items)):
+        raise typer.BadParameter(f"its value runs on, into what may be another flag. {_FORM}")
+    texts = [item.value for item in items]
+    if parameter.name not in access.SECRETS:
+        texts = [re.sub("^~(?=/)", lambda _: str(Path.home()), text) for text in texts]
     return texts if parameter.multiple else ",".join(texts)
+
+
+def _runs_on(item: yaml.ScalarNode) -> bool:
+    """YAML joins an indented line, such as `api-key = KEY`, to the value above it."""
+    spans_lines = item.start_mark.line != item.end_mark.line
+    return not item.style and (spans_lines or _RUNS_ON.search(item.value) is not None)

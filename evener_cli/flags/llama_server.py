@@ -32,7 +32,6 @@ _ADVICE = {
     "--top-nsigma": "write --top-n-sigma",
     "-rea": "write --reasoning",
     "--chat-template": "write --chat-template-file",
-    "--api-key-file": "set EVENER_API_KEY, or put api-key in a --config file",
     "--ssl-cert-file": "write --tls-cert",
     "--ssl-key-file": "write --tls-key",
     "--cors-origins": "write --allow-origin",

@@ -47,7 +47,7 @@ def stage(name):
 def contained(service, cache):
     """A container's whole environment, with this installation standing in for the image."""
     image = {"PATH": str(Path(sys.executable).parent), "XDG_CACHE_HOME": str(cache)}
-    return image | service["environment"]
+    return image | {name: text for name, text in service["environment"].items() if text is not None}
 
 
 @pytest.mark.parametrize("files", [CPU, GPU], ids=["cpu", "gpu"])

@@ -1,8 +1,10 @@
 """`--config`, sizes, and what is said to llama-server's flags, through the real parser."""
 
 import configparser
+import json
 import os
 import re
+import string
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,8 @@ import typer
 
 from evener.errors import InputError
 from evener_cli.app import app
+from evener_cli.flags import variable
+from evener_cli.flags.access import ClientFlags
 from evener_cli.flags.llama_server import ADVICE
 from evener_cli.flags.requests import RequestFlags
 
@@ -115,6 +119,8 @@ def test_another_commands_flags_are_skipped_aloud(config, capsys):
         ("My settings\nport: 1", "line 2: this is not YAML"),
         ("--alias a --slots 2", "runs on"),
         ("--api-key k \\\n--slots 2", "runs on"),
+        ("alias: a\n  api-key = Xy7kQ2", "runs on"),
+        ("insecure: #false", "drops the value of insecure"),
         ("- port", "holds no flags"),
         ("config: other.yaml", "cannot name another"),
     ],
@@ -122,6 +128,52 @@ def test_another_commands_flags_are_skipped_aloud(config, capsys):
 def test_a_mistake_in_the_file_is_named(config, text, message):
     with pytest.raises(InputError, match=message):
         parse("serve", "m", "--config", config(text))
+
+
+@pytest.mark.parametrize("flag", ["api-key", "cluster-token"])
+@pytest.mark.parametrize("form", ["{}: {}", "{} = {}", "--{} {}"])
+def test_a_secret_in_a_file_is_taken_as_written_or_refused_without_being_shown(config, flag, form):
+    for secret in [*(f"{mark}Xy7kQ2" for mark in string.punctuation), "~/Xy7kQ2", "!!Xy7kQ2"]:
+        try:
+            values = parse("serve", "m", "--config", config(form.format(flag, secret)))
+        except InputError as refusal:
+            assert "Xy7kQ2" not in str(refusal)
+            assert "in quotes" in str(refusal), secret
+            values = parse("serve", "m", "--config", config(f"{flag}: {json.dumps(secret)}"))
+        is_separator = form.startswith("--") and secret[0] in ":="
+        assert values[flag.replace("-", "_")] == secret[is_separator:]
+
+
+@pytest.mark.parametrize("flag", ["api-key", "cluster-token", "api-key-file", "tls-ca"])
+def test_an_empty_guard_is_refused_from_a_file_a_flag_or_a_variable(config, monkeypatch, flag):
+    for empty in ("", "''", "null", "~", "[]", "|", "# to do"):
+        with pytest.raises(InputError, match=f"line 1: {flag}: it is empty"):
+            parse("serve", "m", "--config", config(f"{flag}: {empty}"))
+    if flag in ("api-key", "cluster-token"):  # an empty path is the folder, which is no such file
+        with pytest.raises(InputError, match="is empty"):
+            parse("serve", "m", f"--{flag}", "")
+    monkeypatch.setenv(variable(flag), "")
+    with pytest.raises(InputError, match="is empty"):
+        parse("serve", "m")
+
+
+def test_keys_come_from_a_list_and_a_file_and_a_comma_never_makes_a_short_one(config):
+    def accepted(*tried, **flags):
+        return [key for key in tried if ClientFlags(**flags).credentials().accepts(key)]
+
+    alice, bob = "a" * 16, "b" * 16
+    both = f"{alice},{bob}"
+    assert accepted(alice, bob, both, "c", "", api_key=both) == [alice, bob, both]
+    assert accepted("Xy", bob, f"Xy,{bob}", api_key=f"Xy,{bob}") == [f"Xy,{bob}"]
+    keys = config("\ufeff#Ann's\r\nx,y \r\n\r\nz")
+    assert accepted("k", "x", "x,y", "z", "#Ann's", api_key="k", api_key_file=keys) == [
+        "k",
+        "x,y",
+        "z",
+    ]
+    for text, message in (("#Xy7kQ2\n", "holds no key"), ("a\nb # Bob's", "line 2: a key must")):
+        with pytest.raises(InputError, match=message):
+            accepted("a", api_key_file=config(text))
 
 
 def test_a_file_that_cannot_be_read_is_named(config, tmp_path):
