@@ -5,7 +5,9 @@ import itertools
 import shutil
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,10 @@ from tests.support.models.tiny import make_tiny
 from tests.support.servers import Served, peak_bytes, serve
 from tests.support.worst_bodies import Body
 
-_CONTEXT, _WAITING, _SHOWN = 400_000, 640, 6
+_CONTEXT = 400_000
+_WAITING = 640
+_SHOWN = 6
+_CROWD = 68
 
 
 @contextlib.contextmanager
@@ -71,6 +76,28 @@ def bodies() -> None:
             [f"{route} {name}", answer, f"{seconds:.1f}", f"{gap_s:.2f}", f"{peak_mib:.0f}"]
             for gap_s, peak_mib, seconds, answer, route, name in sorted(worst, reverse=True)
         ),
+    )
+
+
+def crowd() -> None:
+    """Send each of the costliest kinds of request as often at once as the slots and queue hold."""
+    costliest = ("a long pattern", "choices times a pattern", "only spaces", "one long word")
+    costliest += ("a prompt that fits", "items of one turn", "references to a long tool")
+    rows = []
+    with _served("--slots", 4, "--context", _CONTEXT, "--park-gib", 0) as (served, gateway):
+        resting_mib = gateway.memory_info().rss / 2**20
+        for body in worst_bodies.combinations("<|end_of_text|>", 0):
+            if body.name not in costliest:
+                continue
+            Path(f"/proc/{gateway.pid}/clear_refs").write_text("5")  # resets its peak
+            with ThreadPoolExecutor(_CROWD) as pool:
+                answers = Counter(pool.map(_send, [served] * _CROWD, [body] * _CROWD))
+            rows.append([body.name, str(dict(answers)), f"{peak_bytes(gateway.pid) / 2**20:.0f}"])
+            print(*rows[-1], "MiB", flush=True)
+    print_table(
+        f"{_CROWD} requests at once. At rest the gateway takes {resting_mib:.0f} MiB",
+        ["Request", "Answers", "Gateway's peak, MiB"],
+        rows,
     )
 
 

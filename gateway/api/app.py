@@ -32,7 +32,7 @@ def create_app(engine: Engine) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    add_middleware(app, engine.settings)
+    add_middleware(app, engine.settings, engine.memory)
     handle_errors(app)
     keyed, openai = [Security(_KEY)], openai_routes(engine)
     for prefix, routes, errors in [

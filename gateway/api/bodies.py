@@ -147,7 +147,12 @@ class Body(BodyPart):
     )
     seed: Annotated[int, AfterValidator(_unless_minus_one)] | None = None
     ignore_eos: bool | None = None
-    cache_prompt: bool | None = Field(None, description="If false, no cached prefix is reused.")
+    cache_prompt: bool | None = Field(
+        None, description="If false, no cached prefix is reused, and none is left for others."
+    )
+    cache_salt: str | None = Field(
+        None, description="Only requests with the same secret share cached prefixes."
+    )
 
     def options(self, max_tokens: int | None) -> dict[str, Any]:
         """Arguments for `GenerateRequest`, given the limit in this API's own field."""
@@ -168,6 +173,7 @@ class Body(BodyPart):
             "seed": self.seed,
             "ignore_eos": bool(self.ignore_eos),
             "cache_prompt": self.cache_prompt is not False,
+            "cache_salt": self.cache_salt or "",
         }
 
     def _check_other_fields(self) -> None:

@@ -2,21 +2,24 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import grpc
 from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message as ProtoMessage
 from pydantic_core import from_json
 
 from evener.errors import InputError
 from evener.planning.plan import PlanRequest
 from evener.rpc.address import Address
+from evener.rpc.auth import authorization_value
 from evener.rpc.convert import to_message
 from evener.rpc.server import Context, Server
 from evener.v1 import gateway_pb2, gateway_pb2_grpc, planner_pb2, planner_pb2_grpc, status_pb2
-from gateway.api.limits import MAX_GRPC_BYTES, check_message, release_memory
+from gateway.api.limits import MAX_EXPANSION, MAX_GRPC_BYTES, check_message, release_memory
 from gateway.api.plan_body import plan_request_from_json
+from gateway.engine.callers import serving_caller
 from gateway.engine.engine import Engine
 from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, check_embedded_json
@@ -48,12 +51,13 @@ class _Servicer:
     async def Generate(
         self, request: gateway_pb2.GenerateRequest, context: Context
     ) -> AsyncIterator[gateway_pb2.GenerateResponse]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(release_memory, request.ByteSize())
+        with self._serving(request, context):
             generation = await self._engine.generate(_parse(request))
-            stack.callback(generation.cancel)
-            async for event in generation:
-                yield _response(event)
+            try:
+                async for event in generation:
+                    yield _response(event)
+            finally:
+                generation.cancel()
 
     async def WatchStatus(
         self, request: gateway_pb2.WatchStatusRequest, context: Context
@@ -65,20 +69,34 @@ class _Servicer:
     async def Plan(
         self, request: planner_pb2.PlanRequest, context: Context
     ) -> planner_pb2.PlanResponse:
-        ranking = await self._engine.rank(await self._plan_request(request))
+        with self._serving(request, context):
+            ranking = await self._engine.rank(await self._plan_request(request))
         return to_message(ranking, planner_pb2.PlanResponse)
 
     async def ApplyPlan(
         self, request: planner_pb2.PlanRequest, context: Context
     ) -> planner_pb2.PlanResponse:
-        ranking = await self._engine.apply(await self._plan_request(request))
+        with self._serving(request, context):
+            ranking = await self._engine.apply(await self._plan_request(request))
         return to_message(ranking, planner_pb2.PlanResponse)
+
+    @contextlib.contextmanager
+    def _serving(self, request: ProtoMessage, context: Context) -> Iterator[None]:
+        """Check the request's size, and name its caller."""
+        metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
+        key = authorization_value(metadata.get("authorization"), "bearer")
+        tenant = self._engine.settings.clients.tenant(key)
+        with serving_caller(tenant, self._engine.memory) as caller:
+            try:
+                caller.memory.add(check_message(request))
+                yield
+            finally:
+                release_memory(max(caller.memory.nbytes, MAX_EXPANSION * request.ByteSize()))
 
     async def _plan_request(self, request: planner_pb2.PlanRequest) -> PlanRequest:
         """As in `POST /v1/plan`: what the request leaves out is the gateway's own."""
         if request.HasField("shape") or request.HasField("profile"):
             raise InputError("A gateway takes no shape or profile. Name a preset, or no model.")
-        check_message(request)
         given = MessageToDict(request, preserving_proto_field_name=True)
         body = {"inventory": given.get("inventory"), "model": given.get("preset")}
         body |= given.get("options", {})
@@ -87,7 +105,6 @@ class _Servicer:
 
 
 def _parse(request: gateway_pb2.GenerateRequest) -> GenerateRequest:
-    check_message(request)
     schemas = (tool.parameters_json for tool in request.chat.tools)
     check_embedded_json([request.schema_json, request.chat.variables_json, *schemas])
     prompt: Chat | str | Sequence[int] = list(request.token_ids.ids)
@@ -103,6 +120,7 @@ def _parse(request: gateway_pb2.GenerateRequest) -> GenerateRequest:
         stop=list(request.stop),
         logit_bias=dict(request.logit_bias),
         schema=_object(request.schema_json, "schema_json"),
+        cache_salt=request.cache_salt,
         **given,
     )
 

@@ -9,6 +9,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from evener.errors import InputError, TooLargeError
+from gateway.engine.callers import LARGE_CLAIM_BYTES
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_DEPTH = 64
@@ -17,10 +18,13 @@ MAX_DIGITS = 6 * MAX_VALUES
 # Each of these may cost microseconds of Python.
 MAX_STRINGS = 2**18  # with keys, and numbers' points and exponents
 MAX_CONTAINERS = 2**16
-# Some two million tokens. Parsed, a message may take fifty times its size, before any check.
-MAX_GRPC_BYTES = 8 * 2**20
+MAX_GRPC_BYTES = 8 * 2**20  # some two million tokens
+MAX_EXPANSION = 50  # how many times its size a gRPC message may take once parsed, before any check
 
-_LARGE_BYTES = 2**19
+# What a request keeps in memory: the body, its text at up to four bytes a character, and copies.
+_BYTES_PER_BYTE = 12
+_BYTES_PER_VALUE = 64
+_BYTES_PER_CONTAINER = 2048  # which may become a model of pydantic's, and then a message
 _DIGITS = b"0123456789"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},.eE' + _DIGITS))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
@@ -66,6 +70,11 @@ class BodyLimiter:
         if max(depths) > MAX_DEPTH:
             raise InputError(f"The body nests deeper than the limit of {MAX_DEPTH} levels.")
 
+    @property
+    def parsed_bytes(self) -> int:
+        """An upper bound on the memory that the body so far will take."""
+        return _parsed_bytes(self._bytes, self._values, self._containers)
+
     def _outside_strings(self, part: bytes) -> bytes:
         """The brackets, commas and numbers of `part` that no string holds."""
         text = (self._open_escape + part).replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -76,8 +85,14 @@ class BodyLimiter:
         return b"".join(outside)
 
 
-def check_message(request: Message) -> None:
-    """Holds a gRPC request to a body's limits."""
+def _parsed_bytes(size_bytes: int, values: int, containers: int) -> int:
+    return (
+        _BYTES_PER_BYTE * size_bytes + _BYTES_PER_VALUE * values + _BYTES_PER_CONTAINER * containers
+    )
+
+
+def check_message(request: Message) -> int:
+    """Hold a gRPC request to a body's limits, and return the memory that it will take."""
     messages, values = [request], 0
     for message in messages:  # which grows
         for field, value in message.ListFields():
@@ -91,14 +106,15 @@ def check_message(request: Message) -> None:
                 )
             if is_nested:
                 messages += items
+    return _parsed_bytes(request.ByteSize(), values, len(messages))
 
 
-def release_memory(request_bytes: int) -> None:
+def release_memory(claimed_bytes: int) -> None:
     """After a large request. A refusal's traceback is a cycle, and glibc keeps what is freed."""
 
     def release() -> None:
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
 
-    if request_bytes > _LARGE_BYTES:
+    if claimed_bytes > LARGE_CLAIM_BYTES:
         asyncio.get_running_loop().call_later(0.05, release)

@@ -17,6 +17,7 @@ from evener.rpc.transport import REQUEST_ID_KEY
 from gateway.api.errors import error_response
 from gateway.api.limits import BodyLimiter, check_size, release_memory
 from gateway.api.origins import check_origin
+from gateway.engine.callers import Claim, MemoryBudget, serving_caller
 from gateway.settings import Settings
 
 _OPEN_PATHS = ("/health", "/ready", "/v1/health")
@@ -26,8 +27,8 @@ _CHALLENGES = ('Basic realm="Evener"', 'Bearer realm="Evener"')
 log = structlog.get_logger()
 
 
-def add_middleware(app: FastAPI, settings: Settings) -> None:
-    app.add_middleware(AuthMiddleware, credentials=settings.clients)
+def add_middleware(app: FastAPI, settings: Settings, budget: MemoryBudget) -> None:
+    app.add_middleware(AuthMiddleware, credentials=settings.clients, budget=budget)
     app.add_middleware(RequestLogMiddleware)
     if origins := settings.clients.origins:
         # Outermost: a preflight carries no key, and a page must be able to read a refusal.
@@ -73,16 +74,25 @@ def _log_answer(method: str, status: int, arrived_s: float) -> None:
 class AuthMiddleware:
     """Checks a request's sender, and only then reads its body, within limits."""
 
-    def __init__(self, app: ASGIApp, credentials: Credentials) -> None:
-        self._app, self._credentials = app, credentials
+    def __init__(self, app: ASGIApp, credentials: Credentials, budget: MemoryBudget) -> None:
+        self._app = app
+        self._credentials = credentials
+        self._budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        tenant = self._credentials.tenant(*_offered_keys(Headers(scope=scope)))
+        with serving_caller(tenant, self._budget) as caller:
+            await self._serve(scope, receive, send, caller.memory)
+            release_memory(caller.memory.nbytes)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, memory: Claim) -> None:
         headers = Headers(scope=scope)
         try:
             self._check_sender(scope["path"], headers)
             check_size(int(headers.get("content-length", 0)))
             # The open routes take no body, so a stranger's is never held.
-            received = deque() if scope["path"] in _OPEN_PATHS else await _read_body(receive)
+            is_open = scope["path"] in _OPEN_PATHS
+            received = deque() if is_open else await _read_body(receive, memory)
         except EvenerError as error:
             refusal = error_response(error, scope["path"])
             if isinstance(error, CredentialError):
@@ -96,9 +106,7 @@ class AuthMiddleware:
 
         # Every body is JSON, whatever `curl -d` calls it. A page's forms fail the origin check.
         MutableHeaders(scope=scope)["content-type"] = "application/json"
-        body_bytes = sum(len(each.get("body", b"")) for each in received)
         await self._app(scope, receive_again, send)
-        release_memory(body_bytes)
 
     def _check_sender(self, path: str, headers: Headers) -> None:
         check_origin(headers, self._credentials)
@@ -119,9 +127,12 @@ def _offered_keys(headers: Headers) -> tuple[str | None, ...]:
     return authorization_value(authorization, "bearer"), headers.get("x-api-key"), password
 
 
-async def _read_body(receive: Receive) -> deque[Message]:
-    limiter, messages = BodyLimiter(), deque[Message]()
+async def _read_body(receive: Receive, memory: Claim) -> deque[Message]:
+    limiter = BodyLimiter()
+    messages = deque[Message]()
     while not messages or messages[-1].get("more_body"):
         messages.append(await receive())
-        limiter.add(messages[-1].get("body", b""))
+        if part := messages[-1].get("body"):
+            limiter.add(part)
+            memory.add(limiter.parsed_bytes - memory.nbytes)
     return messages

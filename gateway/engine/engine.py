@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn, TypeVar
 
 import structlog
@@ -16,6 +18,7 @@ from gateway.cluster.deployment import Deployment
 from gateway.cluster.moves import movable
 from gateway.cluster.planning import rank
 from gateway.cluster.supervisor import STOPPED_EARLY, Supervisor
+from gateway.engine.callers import LARGE_CLAIM_BYTES, MemoryBudget, current_caller
 from gateway.engine.core import EngineCore
 from gateway.engine.input_processor import GenerateRequest, InputProcessor
 from gateway.engine.output_processor import Generation, OpenGenerations
@@ -50,6 +53,9 @@ class Engine:
             settings, self.shape, self._core, self.metrics, on_change=self._changed.set
         )
         self._open = OpenGenerations()
+        self.memory = MemoryBudget()
+        self._large_thread = ThreadPoolExecutor(1)
+        self._small_threads = ThreadPoolExecutor(2)
         self._is_draining = False
 
     async def run(self) -> NoReturn:
@@ -62,8 +68,8 @@ class Engine:
         self._check_accepting()
         request_id = current_request_id() or new_request_id()
         with self._core.reserve():
-            request, processor = await asyncio.to_thread(
-                self.inputs.prepare, asked, request_id, self.context, arrived_s
+            request, processor = await self._off_the_loop(
+                lambda: self.inputs.prepare(asked, request_id, self.context, arrived_s)
             )
             self._check_accepting()
             return Generation(request, processor, self._core, self.metrics, self._open)
@@ -88,7 +94,7 @@ class Engine:
         """It counts against the queue's limit, since it costs as much as preparing a request."""
         self._check_accepting()
         with self._core.reserve():
-            return await asyncio.to_thread(work, self.inputs)
+            return await self._off_the_loop(lambda: work(self.inputs))
 
     async def rank(self, request: PlanRequest) -> Ranking:
         return await rank(self.settings.planner, request, self.settings.cluster)
@@ -145,6 +151,15 @@ class Engine:
         if self._is_draining:
             return "The gateway is stopping, and only finishes the requests that it has."
         return self._supervisor.why_not_serving
+
+    async def _off_the_loop(self, work: Callable[[], Result]) -> Result:
+        """Run large requests one at a time, since tokenising one may take a gigabyte for a while.
+
+        The others have threads of their own, so that they never wait for those.
+        """
+        is_large = current_caller().memory.nbytes > LARGE_CLAIM_BYTES
+        threads = self._large_thread if is_large else self._small_threads
+        return await asyncio.wrap_future(threads.submit(contextvars.copy_context().run, work))
 
     def _check_accepting(self) -> None:
         if self._is_draining or not self._supervisor.accepts_requests:

@@ -1,6 +1,8 @@
 """Checks what a client asks for, and turns it into a `Request` of token ids."""
 
 import contextlib
+import hashlib
+import json
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +11,8 @@ from typing import Any
 from evener.errors import ContextError, InputError, TooLargeError
 from evener.pipeline.step import Sampling
 from evener.planning.model_shape import ModelShape
+from evener.records import check_range
+from gateway.engine.callers import current_caller
 from gateway.engine.output_processor import OutputProcessor
 from gateway.engine.reasoning_budget import ReasoningBudget
 from gateway.engine.truncation import truncated
@@ -25,9 +29,11 @@ from gateway.text.tokenizer import count_beyond, too_long
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_SALT_LENGTH = 1024
 MAX_LISTED_TOKENS = 2**19  # to tokenise or detokenise
 # Where a prompt is cut to fit, the reply is left this share of the context, if it may be as long.
 _REPLY_SHARE = 1 / 8
+_BYTES_PER_PROMPT_TOKEN = 48  # in a list of Python's integers, and in arrays
 
 _SAMPLING = (
     "temperature",
@@ -69,6 +75,7 @@ class GenerateRequest:
     top_n_sigma: float | None = None
     reasoning_budget: int | None = None
     cache_prompt: bool = True
+    cache_salt: str = ""
     truncates: bool = False  # whether a chat's oldest messages may be dropped to make it fit
 
     def __post_init__(self) -> None:
@@ -76,6 +83,7 @@ class GenerateRequest:
             raise InputError(
                 f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters."
             )
+        check_range("The length of cache_salt", len(self.cache_salt), 0, MAX_SALT_LENGTH)
 
 
 class InputProcessor:
@@ -129,6 +137,8 @@ class InputProcessor:
         if asked.top_logprobs is not None:
             self._grammars.token_bytes(0)  # raises now if the tokenizer cannot give logprobs
 
+        caller = current_caller()
+        caller.memory.add(_BYTES_PER_PROMPT_TOKEN * len(tokens))
         syntax = replace(prompt.syntax, stop=asked.stop, schema=asked.schema)
         constraint = self._constraint(asked, syntax)
         is_infill = isinstance(asked.prompt, Infill)
@@ -144,6 +154,7 @@ class InputProcessor:
             constraint=constraint,
             reasoning_budget=ReasoningBudget(budget, self._codec, syntax) if has_budget else None,
             reuses_cache=asked.cache_prompt,
+            cache_salt=_salt_digest(caller.tenant, asked.cache_salt),
         )
         continues = not isinstance(asked.prompt, Chat) or asked.prompt.continues
         parser = OutputParser(
@@ -202,13 +213,20 @@ class InputProcessor:
                 "A schema or a required call cannot be enforced on a reply that is already "
                 "begun. Drop the last, assistant's message."
             )
-        return self._grammars.constraint(syntax)
+        return self._grammars.constraint(syntax, current_caller().memory.add)
 
     def _sampling(self, asked: GenerateRequest) -> Sampling:
         given = {name: value for name in _SAMPLING if (value := getattr(asked, name)) is not None}
         seed = _first(asked.seed, self._defaults.seed, secrets.randbits(64)) % 2**64
         biases = tuple(asked.logit_bias.items())
         return replace(self.default_sampling, seed=seed, logit_bias=biases, **given)
+
+
+def _salt_digest(tenant: str, salt: str) -> str:
+    """Return one name for both. Without either it is empty, as in conversations stored so."""
+    if not (tenant or salt):
+        return ""
+    return hashlib.sha256(json.dumps([tenant, salt]).encode()).hexdigest()
 
 
 def _first(*values: Any) -> Any:

@@ -9,12 +9,16 @@ from collections.abc import AsyncIterator
 import structlog
 
 from evener.errors import EvenerError, InputError, UnavailableError
+from gateway.engine.callers import current_caller
 from gateway.engine.core import EngineCore
 from gateway.monitoring.metrics import Metrics, Outcome
 from gateway.scheduler.request import Output, Request
 from gateway.text.grammar import GrammarConstraint
 from gateway.text.output_parser import OutputParser
 from gateway.text.reply import Delta, Finish, joined
+
+# What a token or a log probability takes while it waits for its reader, and then as JSON.
+_BYTES_PER_ENTRY = 512
 
 log = structlog.get_logger()
 
@@ -159,6 +163,8 @@ class Generation:
                 raise output
             if output.finish == "error" and self._request.error:
                 raise self._request.error
+            entries = 2 + len(output.logprobs.top) if output.logprobs else 1
+            current_caller().memory.add_reply(_BYTES_PER_ENTRY * entries)
             deltas, finish = self._processor.process(output)
             for delta in deltas:
                 self._events.put_nowait(delta)

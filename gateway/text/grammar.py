@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -53,18 +53,20 @@ class GrammarCompiler:
     def token_bytes(self, token: int) -> bytes:
         return self.tokens.decode_bytes([token])
 
-    def constraint(self, syntax: Syntax) -> "GrammarConstraint":
+    def constraint(self, syntax: Syntax, claim: Callable[[int], object]) -> "GrammarConstraint":
+        """Compile the reply's grammar. `claim` is told of the bytes it may take, and may refuse."""
         with ThreadPoolExecutor(1) as pool:
             with _STACK_SIZE_LOCK:  # the setting is the whole process's
                 usual = threading.stack_size(_STACK_BYTES)
                 try:
-                    compiled = pool.submit(self._compile, syntax)
+                    compiled = pool.submit(self._compile, syntax, claim)
                 finally:
                     threading.stack_size(usual)
             return compiled.result()
 
-    def _compile(self, syntax: Syntax) -> "GrammarConstraint":
-        matcher = LLMatcher(self.tokens, _grammar(syntax), log_level=0, limits=_LIMITS)
+    def _compile(self, syntax: Syntax, claim: Callable[[int], object]) -> "GrammarConstraint":
+        grammar = _grammar(LarkBuilder(syntax.marker_tokens, claim), syntax)
+        matcher = LLMatcher(self.tokens, grammar, log_level=0, limits=_LIMITS)
         constraint = GrammarConstraint(matcher, self._mask_bytes)
         constraint.mask(())  # the first is the slowest, and the others are made on the event loop
         if "grammar.symbols" in constraint.failure:  # an assertion of llguidance's
@@ -105,8 +107,8 @@ class GrammarConstraint:
         return masks
 
 
-def _grammar(syntax: Syntax) -> str:
-    lark, marks = LarkBuilder(syntax.marker_tokens), syntax.reasoning_format
+def _grammar(lark: LarkBuilder, syntax: Syntax) -> str:
+    marks = syntax.reasoning_format
     answer = lark.rule(" | ".join(_answers(lark, syntax)))
     if syntax.reasoning == "none":
         return lark.grammar(answer)

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llguidance import LLMatcher
@@ -22,6 +22,7 @@ TOO_LARGE = (
     "'tool_choice' and 'strict'."
 )
 
+_BYTES_PER_CHARACTER = 300  # of a schema. The costliest known, a long pattern, takes 250
 # Forcing would tokenise a schema's fixed text, and make a control token of any that it spells.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 # Space is bounded, since a model that may write any amount of it sometimes never stops.
@@ -33,17 +34,19 @@ _ARGUMENT_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_se
 class LarkBuilder:
     """Collects named rules. Each method returns an expression to use in further rules."""
 
-    def __init__(self, marker_tokens: Mapping[str, int]) -> None:
+    def __init__(self, marker_tokens: Mapping[str, int], claim: Callable[[int], object]) -> None:
         self._marker_tokens = marker_tokens
+        self._claim = claim
         self._lines: list[str] = []
         self._numbers = itertools.count()
         self._characters = 0
 
     def text_of(self, schema: Json) -> str:
-        """As JSON. A grammar's memory grows with these, by hundreds of bytes for each character."""
+        """Return the schema as JSON, and count what it adds to the grammar's memory."""
         self._characters += len(text := json.dumps(schema))
         if self._characters > MAX_CHARACTERS:
             raise InputError(TOO_LARGE)
+        self._claim(_BYTES_PER_CHARACTER * len(text))
         return text
 
     def grammar(self, start: str) -> str:

@@ -1,6 +1,7 @@
 """A request to Anthropic's Messages API: its content blocks, its turns and its body."""
 
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
@@ -16,6 +17,7 @@ from gateway.api.bodies import (
     refuse_unreadable,
     text_of,
 )
+from gateway.engine.callers import current_caller
 from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
 
@@ -48,6 +50,7 @@ class Tools:
                 f"The tools that messages refer to take over {_MAX_ANNOUNCED_CHARACTERS:,} "
                 "characters to describe."
             )
+        current_caller().memory.add(2 * sys.getsizeof(text))  # it is copied into its message
         return text
 
 

@@ -22,13 +22,14 @@ from gateway.api.limits import (
 )
 from gateway.api.middleware import add_middleware
 from gateway.api.origins import parse_origin
+from gateway.engine.callers import MemoryBudget
 
 APP = "https://chat.example.org"
 
 
 async def post(headers=(), content=b"{}", method="POST", **credentials):
     app = FastAPI()
-    add_middleware(app, SimpleNamespace(clients=Credentials(**credentials)))
+    add_middleware(app, SimpleNamespace(clients=Credentials(**credentials)), MemoryBudget())
 
     @app.api_route("/", methods=["GET", "POST"])
     async def size(request: Request):
