@@ -1,8 +1,9 @@
 """What this host has: its cards, and the cores and RAM it may use."""
 
 import os
+import re
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ from evener.planning.memory import GIB
 from worker_svc.probe.discovery import Discovery, find_cards
 
 _ROOT = Path("/")
+_MIN_FAST_CAPACITY = 0.8  # of the fastest core's; alike cores differ a little in their top clocks
 
 
 def probe_host() -> Inventory:
@@ -29,16 +31,32 @@ def probe_cpu(threads: int) -> Inventory:
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Physical cores, within this process's affinity mask and its cgroups' quotas."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    """Count the fast physical cores, within this process's affinity mask and cgroup quotas."""
+    limits = [count_fast_cores(os.sched_getaffinity(0), root)]
     for group in _cgroups(root, "cpu"):
         version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         quota = _words(group / "cpu.max") or version_1
         if len(quota) == 2 and quota[0].isdecimal():
             limits.append(int(quota[0]) // int(quota[1]))
     return max(1, min(limits))
+
+
+def count_fast_cores(cpus: Collection[int], root: Path = _ROOT) -> int:
+    """Count the physical cores that these logical CPUs lie on, less any efficiency cores.
+
+    Threads wait for each other after every operation, so the slowest core sets the pace of all.
+    """
+    folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus}
+    # Linux lists Intel's efficiency cores, and gives Arm's a lower capacity.
+    atoms = _cpu_list(root / "sys/devices/cpu_atom/cpus")
+    capacities = {
+        cpu: int((_words(folders[cpu] / "cpu_capacity") or [1])[0])
+        for cpu in set(cpus) - atoms or cpus
+    }
+    min_capacity = _MIN_FAST_CAPACITY * max(capacities.values())
+    fast = (cpu for cpu, capacity in capacities.items() if capacity >= min_capacity)
+    siblings = (_cpu_list(folders[cpu] / "topology/thread_siblings_list") or {cpu} for cpu in fast)
+    return len({min(each) for each in siblings})
 
 
 def available_ram_bytes(root: Path = _ROOT) -> int:
@@ -66,6 +84,14 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             group = Path(path.lstrip("/"))
             for folder in (group, *group.parents):
                 yield root / "sys/fs/cgroup" / controllers / folder
+
+
+def _cpu_list(path: Path) -> set[int]:
+    """Read a list such as `0-7,16`."""
+    cpus = set[int]()
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", " ".join(_words(path))):
+        cpus.update(range(int(first), int(last or first) + 1))
+    return cpus
 
 
 def _words(path: Path) -> list[str]:
