@@ -24,12 +24,12 @@ from evener.planning.inventory import Device, Inventory
 from evener.planning.model_shape import ModelShape
 from evener.planning.profile import MeanStep, Profile, StageTiming
 
-# Version 1 has the same fields, but its timings are of workers that computed in another way.
-# They would mislead the planner, so only its routing counts are used.
 FORMAT_VERSION = 2
-_READABLE_VERSIONS = (1, 2)
+_READABLE_VERSIONS = (1, 2)  # they have the same fields
+# Raise this when the workers' speeds change. Timings from another engine would mislead the planner.
+ENGINE_VERSION = 1
 # A layer's counts are scaled back to this, so that the profile follows recent use.
-_MOST_ROUTINGS = 10_000_000
+_MAX_ROUTINGS = 10_000_000
 _ENOUGH_CHUNKS, _ENOUGH_DECODES = 8, 128
 
 log = structlog.get_logger()
@@ -39,6 +39,7 @@ log = structlog.get_logger()
 class _Content:
     timings: dict[str, StageTiming]  # by `_identity`
     routing_counts: tuple[float, ...]
+    engine_version: int = 0  # of the workers that were timed
 
 
 def _identity(host: str, device: Device) -> str:
@@ -74,7 +75,7 @@ class ProfileStore:
         self._counts[self._starts[layers.start] : self._starts[layers.stop]] += counts
         for layer in layers:
             row = self._counts[self._starts[layer] : self._starts[layer + 1]]
-            row *= _MOST_ROUTINGS / max(row.sum(), _MOST_ROUTINGS)
+            row *= _MAX_ROUTINGS / max(row.sum(), _MAX_ROUTINGS)
 
     def add_timings(self, inventory: Inventory, timings: Iterable[StageTiming]) -> None:
         """A timing replaces the stored one, unless that has a kind of step which it lacks."""
@@ -89,7 +90,8 @@ class ProfileStore:
         """From any thread."""
         if not (self._timings or self._counts.any()):
             return
-        content = _Content(dict(self._timings), self.routing_counts(range(len(self._starts) - 1)))
+        counts = self.routing_counts(range(len(self._starts) - 1))
+        content = _Content(dict(self._timings), counts, ENGINE_VERSION)
         body = TypeAdapter(_Content).dump_python(content, mode="json")
         text = json.dumps({"version": FORMAT_VERSION, "crc32": _checksum(body), **body})
         try:
@@ -107,11 +109,10 @@ class ProfileStore:
         version, checksum = body.pop("version", None), body.pop("crc32", None)
         with contextlib.suppress(ValueError, InputError):
             if version in _READABLE_VERSIONS and checksum == _checksum(body):
-                if version == 1:
-                    body["timings"] = {}
                 content = TypeAdapter(_Content).validate_python(body)
                 self._counts[:] = content.routing_counts or 0
-                self._timings = content.timings
+                if content.engine_version == ENGINE_VERSION:
+                    self._timings = content.timings
                 return
         if os.path.lexists(self.path):
             log.warning("the profile is damaged and will be rebuilt", path=str(self.path))

@@ -21,6 +21,7 @@ from google.protobuf.json_format import ParseDict
 from evener.checkpoint import read_shape
 from evener.planning.inventory import inventory_from_json, inventory_json
 from evener.planning.inventory_file import read_inventory
+from evener.planning.profile import Profile
 from evener.v1.planner_pb2 import PlanResponse
 from evener_cli.app import app
 from evener_cli.benchmark.case import FORMAT_VERSION as BENCH_CASE_VERSION
@@ -179,11 +180,13 @@ def test_its_stored_conversations_go_on_with_the_same_tokens(release, cache, nam
 
 
 @since_c64ec46
-def test_its_rig_and_its_profile_open_whole(release, model, cache):
+def test_its_rig_and_profile_open_and_only_the_old_engines_timings_go_unused(release, model, cache):
     shape = read_shape(str(model), "q8_0")
     rig = benched_rig(shape)
     assert as_json(rig) == json.loads(next((release / "rigs").iterdir()).read_text())
-    assert ProfileStore(shape).profile(rig).routing_counts == samples.ROUTING_COUNTS
+    store = ProfileStore(shape)
+    assert json.loads(store.path.read_text())["timings"]
+    assert store.profile(rig) == Profile(timings=(), routing_counts=samples.ROUTING_COUNTS)
 
 
 @since_c64ec46
