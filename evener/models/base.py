@@ -42,6 +42,7 @@ class TensorSpec:
     rearrange: Rearrange = unchanged
     otherwise: "TensorSpec | None" = None  # for a checkpoint without `source`
     beside: tuple[str, ...] = ()  # matrices whose columns follow those of `source`
+    folded_scale: float = 1.0  # multiplies a vector once, as a stage loads it, and not in the file
 
     def placed(self, prefix: str, source_prefix: str) -> "TensorSpec":
         return dataclasses.replace(

@@ -1,5 +1,6 @@
 """The part of a model that one stage holds."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
@@ -25,10 +26,16 @@ class ModelSlice(Generic[W]):
         feeds: DraftLayer | None = None,
     ) -> None:
         """If it `feeds` a draft layer, its result is packed: see `unpack`."""
-        self.config, self.layers, self.tensors, self._feeds = config, layers, tensors, feeds
-        self.is_first, self.is_last = layers.start == 0, layers.stop >= config.layers
+        self.config = config
+        self.layers = layers
+        self.is_first = layers.start == 0
+        self.is_last = layers.stop >= config.layers
+        self._feeds = feeds
         self._layers = {index: self._layer(family, index) for index in layers}
-        self._final_norm, self._final_scope = family.final_norm(config), Scope(tensors)
+        self._final_norm = family.final_norm(config)
+        held = {spec.name: _folded(tensors[spec.name], spec) for spec in self._specs()}
+        self.tensors: Mapping[str, W] = {**tensors, **held}
+        self._final_scope = Scope(self.tensors)
         self.head = tensors.get(HEAD) or tensors[EMBEDDING]
         # This layer's feed-forward block runs only on the tokens that need logits.
         self.cropped_layer = None if feeds else config.layers - 1
@@ -38,10 +45,9 @@ class ModelSlice(Generic[W]):
             for name, spec in layer.caches().items()
         }
 
-        held = [tensors[spec.name] for spec in self._specs()] + (
-            [self.head] if self.is_last else []
-        )
-        self.dense_weights = [weight for weight in held if "_exps." not in weight.name]
+        self.dense_weights = [weight for name, weight in held.items() if "_exps." not in name]
+        if self.is_last:
+            self.dense_weights.append(self.head)
         self.experts = {
             index: stored_experts(config, tensors, index)
             for index in layers
@@ -114,7 +120,8 @@ class DraftSlice(ModelSlice[W]):
         assert family.draft
         self._draft, index = family.draft(config), config.layers
         super().__init__(family, config, tensors, range(index, index + 1), feeds=self._draft)
-        self._final_norm, self._final_scope = self._draft.final_norm, Scope(tensors, index)
+        self._final_norm = self._draft.final_norm
+        self._final_scope = Scope(self.tensors, index)
         self.cropped_layer = index
 
     def _layer(self, family: Family, index: int) -> Layer:
@@ -122,3 +129,7 @@ class DraftSlice(ModelSlice[W]):
 
     def _specs(self) -> Iterable[TensorSpec]:
         return self._draft.tensors(self.config.layers)
+
+
+def _folded(weight: W, spec: TensorSpec) -> W:
+    return dataclasses.replace(weight, scale=weight.scale * spec.folded_scale)

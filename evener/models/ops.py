@@ -9,7 +9,7 @@ value but shapes.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Generic, Literal, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,8 @@ class Tensor(Protocol):
 class Weight(Protocol):
     """A checkpoint's tensor, in whatever format it is stored."""
 
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
     @property
     def name(self) -> str: ...
 
@@ -50,7 +52,7 @@ class Weight(Protocol):
 
     @property
     def scale(self) -> float:
-        """What multiplies a product with it, in formats such as NVFP4 and FP8."""
+        """The stored values are multiplied by this, as in the formats NVFP4 and FP8."""
 
 
 @dataclass(frozen=True)
@@ -142,8 +144,8 @@ class Ops(Protocol[T]):
     def embedding(self, table: Weight, lookup: Lookup) -> T:
         """[tokens, rows x width]. The table stays on the host."""
 
-    def values(self, weight: Weight) -> T:
-        """A small float tensor."""
+    def values(self, weight: Weight, *shape: int) -> T:
+        """Return a small float tensor, in its own shape unless another is given."""
 
     def constant(self, value: float, *shape: int) -> T: ...
 
@@ -185,10 +187,10 @@ class Ops(Protocol[T]):
         """
 
     def mix_streams(self, streams: T, gates: T) -> T:
-        """The mean over the streams of streams * sigmoid(gates), both [tokens, streams, width]."""
+        """Sum streams * sigmoid(gates) over the streams. Both are [tokens, streams, width]."""
 
-    def add_to_streams(self, streams: T, x: T, weights: T) -> T:
-        """streams + outer(weights, x) for each token. `weights` is [tokens, streams]."""
+    def add_to_streams(self, streams: T, x: T, gates: T) -> T:
+        """Add 2 sigmoid(gate) x to each stream. `gates` is [tokens, streams]."""
 
     def logit_rows(self, x: T) -> T | None:
         """The tokens whose logits the step asks for, if there are any."""

@@ -112,7 +112,7 @@ class TorchBackend:
 
     def _load(self, tensor: StoredTensor) -> Tensor:
         values = dequantise(read_bytes(tensor), tensor.format).reshape(tensor.shape)
-        return torch.from_numpy(values).to(self.device)
+        return torch.from_numpy(values).to(self.device).mul_(tensor.scale)
 
 
 @contextlib.contextmanager
@@ -135,17 +135,17 @@ class TorchOps:
     def embedding(self, table: Weight, lookup: Lookup) -> Tensor:
         return self.upload(self._backend.tables.look_up(table, lookup, self._batch))
 
-    def values(self, weight: Weight) -> Tensor:
-        return self._backend.weights[weight.name]
+    def values(self, weight: Weight, *shape: int) -> Tensor:
+        return self._backend.weights[weight.name].view(shape or weight.shape)
 
     def constant(self, value: float, *shape: int) -> Tensor:
         return torch.full(shape, value, device=self._backend.device)
 
     def linear(self, x: Tensor, weight: Weight, overflows_f16: bool = False) -> Tensor:
-        return x @ self.values(weight).T * weight.scale
+        return x @ self.values(weight).T
 
     def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
-        return torch.einsum("thi,hoi->tho", x, self.values(weight)) * weight.scale
+        return torch.einsum("thi,hoi->tho", x, self.values(weight))
 
     def rms_norm(self, x: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], eps=eps)
@@ -293,10 +293,10 @@ class TorchOps:
         return scores.topk(routing.top_k).indices
 
     def mix_streams(self, streams: Tensor, gates: Tensor) -> Tensor:
-        return (streams * gates.sigmoid()).mean(1)
+        return (streams * gates.sigmoid()).sum(1)
 
-    def add_to_streams(self, streams: Tensor, x: Tensor, weights: Tensor) -> Tensor:
-        return streams + weights[..., None] * x[:, None]
+    def add_to_streams(self, streams: Tensor, x: Tensor, gates: Tensor) -> Tensor:
+        return streams + 2 * gates.sigmoid()[..., None] * x[:, None]
 
     def logit_rows(self, x: Tensor) -> Tensor | None:
         rows = self._batch.logit_rows

@@ -46,16 +46,19 @@ def _layer(config: Config, index: int) -> Layer:
     )
 
 
-def _stream_norm(config: Config, name: str, source: str) -> RmsNorm:
-    return RmsNorm(config, name, source, config.hidden, plus_one, groups=config.streams)
+def _stream_norm(config: Config, name: str, source: str, scale: float = 1.0) -> RmsNorm:
+    return RmsNorm(config, name, source, config.hidden, plus_one, config.streams, scale)
 
 
 class StreamMixer(Block):
     """Norms each stream and averages them, behind a low-rank gate on every value."""
 
     def __init__(self, config: Config, name: str, source: str) -> None:
-        self.config, self.name, self.source = config, name, source
-        self.norm = _stream_norm(config, f"{name}_norm", f"{source}.hc_norm")
+        self.config = config
+        self.name = name
+        self.source = source
+        # The average and both kinds of gate divide by the number of streams, so the norm does that.
+        self.norm = _stream_norm(config, f"{name}_norm", f"{source}.hc_norm", 1 / config.streams)
 
     def tensors(self) -> Iterable[TensorSpec]:
         wide, rank = self.config.streams * self.config.hidden, self.config.stream_rank
@@ -68,7 +71,7 @@ class StreamMixer(Block):
 
     def mix(self, ops: Ops[T], w: Scope, normed: T) -> T:
         low = ops.linear(normed.reshape(normed.shape[0], -1), w[f"{self.name}_down"])
-        gates = ops.linear(ops.silu(low * (1 / self.config.streams)), w[f"{self.name}_up"])
+        gates = ops.linear(ops.silu(low), w[f"{self.name}_up"])
         return ops.mix_streams(normed, gates.reshape(*normed.shape))
 
 
@@ -90,11 +93,9 @@ class HyperConnection(Block):
         return self.block.caches()
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        tokens, streams, _ = x.shape
         normed = self.mixer.norm(ops, w, x)
-        inject = ops.linear(normed.reshape(tokens, -1), w[f"{self.mixer.name}_inject"])
-        weights = ops.sigmoid(inject * (1 / streams)) * 2.0
-        return ops.add_to_streams(x, self.block(ops, w, self.mixer.mix(ops, w, normed)), weights)
+        gates = ops.linear(normed.reshape(x.shape[0], -1), w[f"{self.mixer.name}_inject"])
+        return ops.add_to_streams(x, self.block(ops, w, self.mixer.mix(ops, w, normed)), gates)
 
 
 class NgramEmbedding(Block):

@@ -19,14 +19,14 @@ class RmsNorm(Block):
     width: int
     rearrange: Rearrange = unchanged
     groups: int = 1  # of `width` values each, with their own weights
+    scale: float = 1.0  # of the result
 
     def tensors(self) -> Iterable[TensorSpec]:
-        yield TensorSpec(self.name, (self.groups * self.width,), self.source, self.rearrange)
+        shape = (self.groups * self.width,)
+        yield TensorSpec(self.name, shape, self.source, self.rearrange, folded_scale=self.scale)
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        weight = ops.values(w[self.name])
-        if self.groups > 1:
-            weight = weight.reshape(self.groups, self.width)
+        weight = ops.values(w[self.name], self.groups, self.width)
         return ops.rms_norm(x, self.config.norm_eps) * weight
 
 

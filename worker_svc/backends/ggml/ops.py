@@ -56,8 +56,11 @@ class GgmlOps:
         look_up = self._tensors.tables.look_up
         return self._graph.input(table.name, layout, lambda batch: look_up(table, lookup, batch))
 
-    def values(self, weight: Weight) -> Node:
-        return self._graph.lift(self._tensors.weights[weight.name]).cast(ggml.Type.F32)
+    def values(self, weight: Weight, *shape: int) -> Node:
+        tensor = self._tensors.weights[weight.name]
+        if shape:  # a reshape's node would stand between operations that cards fuse
+            tensor = tensor.alias(tensor.layout._replace(shape=shape))
+        return self._graph.lift(tensor).cast(ggml.Type.F32)
 
     def constant(self, value: float, *shape: int) -> Node:
         return self._graph.constant(np.full(shape, value, np.float32))
@@ -117,13 +120,15 @@ class GgmlOps:
         return lambda: moe.weighted_sum(outputs(), topk_weights)
 
     def mix_streams(self, streams: Node, gates: Node) -> Node:
-        return self._op("dsv4_hc_pre_gated", streams, gates, 1 / streams.shape[1], rank=2)
+        return self._op("dsv4_hc_pre_gated", streams, gates, 1.0, rank=2)
 
-    def add_to_streams(self, streams: Node, x: Node, weights: Node) -> Node:
+    def add_to_streams(self, streams: Node, x: Node, gates: Node) -> Node:
         if self._graph.device.is_card:
+            # Cards fuse the sigmoid into the kernel only where it stands between two scales.
+            weights = self.sigmoid(self._op("scale", gates, 1.0)) * 2.0
             return self._op("dsv4_hc_post", x, streams, weights, None, rank=3)
         # The CPU's kernel for that works value by value.
-        rows = (each.reshape(x.shape[0], 1, -1) for each in (x, weights))
+        rows = (each.reshape(x.shape[0], 1, -1) for each in (x, self.sigmoid(gates) * 2.0))
         return streams + self._op("out_prod", *rows)
 
     def logit_rows(self, x: Node) -> Node | None:

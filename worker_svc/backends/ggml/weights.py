@@ -6,13 +6,17 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from evener import ggml
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.ggml import lib
 from worker_svc.backends.ggml.device import GgmlDevice, out_of_memory, wrap
-from worker_svc.backends.ggml.tensor import Buffer, PlacedTensor, TensorLayout
-from worker_svc.backends.storage import map_bytes, prefer_huge_pages, read_bytes
+from worker_svc.backends.ggml.tensor import Buffer, PlacedTensor, TensorLayout, floats
+from worker_svc.backends.storage import dequantise, map_bytes, prefer_huge_pages, read_bytes
 
 _SLAB_ROWS = 1024  # a multiple of every group of rows that repacking interleaves
 
@@ -20,20 +24,44 @@ _SLAB_ROWS = 1024  # a multiple of every group of rows that repacking interleave
 def load_weights(
     device: GgmlDevice, stored: Sequence[StoredTensor], fits_ram: bool = False
 ) -> dict[str, PlacedTensor]:
-    """With `fits_ram`, the CPU repacks what it can, and pages in the rest now."""
-    if device.is_host:
-        distinct = {(each.path, each.offset): each for each in stored}
-        loaded = {
-            at: (fits_ram and _repacked(each)) or mapped(each, populate=fits_ram)
-            for at, each in distinct.items()
-        }
-        return {each.name: loaded[each.path, each.offset] for each in stored}
-    tensors = device.allocate_tensors([layout_of(each) for each in stored])
+    """With `fits_ram`, the CPU repacks what it can, and pages in the rest now.
+
+    A vector's scale is folded into its values. A matrix's is left to multiply its products.
+    """
+    loaded = {each.name: _scaled(device, each) for each in stored if _needs_scaling(each)}
+    unchanged = [each for each in stored if each.name not in loaded]
+    return loaded | (_on_cpu(unchanged, fits_ram) if device.is_host else _copied(device, unchanged))
+
+
+def _needs_scaling(stored: StoredTensor) -> bool:
+    return len(stored.shape) == 1 and stored.scale != 1
+
+
+def _scaled(device: GgmlDevice, vector: StoredTensor) -> PlacedTensor:
+    (tensor,) = device.allocate_tensors([floats(*vector.shape)])
+    _upload(tensor, dequantise(read_bytes(vector), vector.format) * np.float32(vector.scale))
+    return tensor
+
+
+def _on_cpu(stored: Sequence[StoredTensor], fits_ram: bool) -> dict[str, PlacedTensor]:
+    distinct = {(each.path, each.offset): each for each in stored}
+    loaded = {
+        at: (fits_ram and _repacked(each)) or mapped(each, populate=fits_ram)
+        for at, each in distinct.items()
+    }
+    return {each.name: loaded[each.path, each.offset] for each in stored}
+
+
+def _copied(card: GgmlDevice, stored: Sequence[StoredTensor]) -> dict[str, PlacedTensor]:
+    tensors = card.allocate_tensors([layout_of(each) for each in stored])
     for tensor, each in zip(tensors, stored, strict=True):
         for slab, offset in _slabs(each):
-            data = read_bytes(slab)
-            lib.backend_tensor_set(tensor.pointer, data.ctypes.data, offset, data.nbytes)
+            _upload(tensor, read_bytes(slab), offset)
     return {each.name: tensor for each, tensor in zip(stored, tensors, strict=True)}
+
+
+def _upload(tensor: PlacedTensor, data: NDArray[Any], offset: int = 0) -> None:
+    lib.backend_tensor_set(tensor.pointer, data.ctypes.data, offset, data.nbytes)
 
 
 def mapped(stored: StoredTensor, populate: bool = False) -> PlacedTensor:
@@ -58,8 +86,7 @@ def _repacked(stored: StoredTensor) -> PlacedTensor | None:
     prefer_huge_pages(tensor.buffer.address, layout.nbytes)
     for slab, offset in _slabs(stored):
         # Read, not mapped: the file's pages would stay resident beside the repacked copy.
-        data, target = read_bytes(slab), tensor.alias(layout_of(slab), offset)
-        lib.backend_tensor_set(target.pointer, data.ctypes.data, 0, data.nbytes)
+        _upload(tensor.alias(layout_of(slab), offset), read_bytes(slab))
     return tensor
 
 
