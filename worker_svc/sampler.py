@@ -82,7 +82,9 @@ def _candidates(logits: Logits, peak: np.float32, sampling: Sampling) -> NDArray
     ids = _top_k(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
     if sampling.top_n_sigma:
         with np.errstate(over="ignore", invalid="ignore"):
-            floor = np.fmax(peak - sampling.top_n_sigma * logits.std(), -np.inf)  # never NaN
+            is_banned = np.isneginf(logits)
+            spread = (logits[~is_banned] if is_banned.any() else logits).std()
+            floor = np.fmax(peak - sampling.top_n_sigma * spread, -np.inf)  # never NaN
         return np.flatnonzero(logits >= floor) if ids is None else ids[logits[ids] >= floor]
     return ids
 

@@ -1,12 +1,10 @@
 """What the request bodies of all the APIs have in common."""
 
-import functools
-import itertools
+import math
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import structlog
 from pydantic import (
     AfterValidator,
     AliasChoices,
@@ -19,85 +17,19 @@ from pydantic import (
 )
 
 from evener.errors import InputError
+from gateway.api.other_fields import check_other_fields
 from gateway.text.chat import Message
 
-# Parameters of these APIs and of other servers that would change the answer, each with the values
-# at which it does not. Some are fields of one API, and are refused only in the others.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
-    "allowed_token_ids": (),
-    "audio": (),
-    "background": (False,),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "chat_template": (),
-    "compaction": (),
-    "container": (),
-    "continue_final_message": (False,),
-    "conversation": (),
-    "documents": ([],),
-    "dry_multiplier": (0,),
-    "dynatemp_range": (0,),
-    "echo": (False,),
-    "enable_thinking": (),
-    "function_call": ("none",),
-    "functions": ([],),
-    "grammar": ("",),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "include_stop_str_in_output": (False,),
-    "instructions": ("",),
-    "json_schema": (),
-    "logprobs": (False,),
-    "max_completion_tokens": (),
-    "max_output_tokens": (),
-    "max_tokens": (),
-    "mcp_servers": ([],),
-    "min_tokens": (0,),
-    "mirostat": (0,),
-    "modalities": (["text"],),
-    "n": (1,),
-    "previous_response_id": (),
-    "prompt": (),
-    "prompt_logprobs": (),
-    "reasoning": (),
-    "reasoning_effort": (),
-    "response_format": ({"type": "text"},),
-    "skip_special_tokens": (True,),
-    "stop": ([],),
-    "stop_sequences": ([],),
-    "stop_token_ids": ([],),
-    "structured_outputs": (),
-    "suffix": ("",),
-    "system": ("", []),
-    "thinking": (),
-    "thread": (),
-    "tools": ([],),
-    "top_a": (0,),
-    "top_logprobs": (0,),
-    "truncate_prompt_tokens": (),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "web_search_options": (),
-    "xtc_probability": (0,),
-}
-# These are for a provider's records and caches, so ignoring them is not worth a warning.
-_BOOKKEEPING = {
-    "cache_control",
-    "client_metadata",
-    "metadata",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
 _ALL_TOKENS = 2**32 - 1
-
-log = structlog.get_logger()
+# Each of llama-server's samplers that Evener has: its letter, its names, and what turns it off.
+_SAMPLERS: list[tuple[str, set[str], dict[str, float]]] = [
+    ("k", {"topk"}, {"top_k": 0}),
+    ("p", {"topp", "nucleus"}, {"top_p": 1}),
+    ("m", {"minp"}, {"min_p": 0}),
+    ("s", {"topnsigma"}, {"top_n_sigma": 0}),
+    ("t", {"temperature", "temp"}, {"temperature": 1}),
+    ("e", {"penalties"}, {"repeat_last_n": 0}),
+]
 
 
 def _unless_minus_one(value: int) -> int | None:
@@ -107,6 +39,11 @@ def _unless_minus_one(value: int) -> int | None:
 # llama-server's clients send -1 for "as the server sees fit".
 Limit = Annotated[int, Field(ge=-1), AfterValidator(_unless_minus_one)] | None
 TokenIds = list[StrictInt]
+Bias = StrictBool | float
+
+
+def _id_or_text(key: str) -> int | str:
+    return int(key) if re.fullmatch(r"-?[0-9]{1,20}", key) else key
 
 
 class BodyPart(BaseModel):
@@ -130,7 +67,11 @@ class Body(BodyPart):
 
     model: str | None = Field(None, description="Any name reaches the one model being served.")
     stream: bool | None = None
-    n_predict: Limit = Field(None, description="As this API's own limit on the reply.")
+    n_predict: Limit = Field(
+        None,
+        validation_alias=AliasChoices("n_predict", "num_predict", "max_new_tokens"),
+        description="As this API's own limit on the reply.",
+    )
     temperature: float | None = None
     top_p: float | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = Field(None, description="0 and -1 keep all.")
@@ -142,8 +83,11 @@ class Body(BodyPart):
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
     repeat_last_n: int | None = Field(None, description="The penalties' window; -1 is all.")
-    logit_bias: dict[int, float] | list[tuple[int, float | StrictBool]] | None = Field(
-        None, description="By token id, or as pairs, in which false bans the token."
+    samplers: Annotated[str | list[str], Field(max_length=64)] | None = Field(
+        None, description="llama-server's names or letters. Those left out are off."
+    )
+    logit_bias: dict[str, Bias] | list[tuple[StrictInt | str, Bias]] | None = Field(
+        None, description="By token id or by text, as an object or as pairs. false bans."
     )
     seed: Annotated[int, AfterValidator(_unless_minus_one)] | None = None
     ignore_eos: bool | None = None
@@ -156,8 +100,7 @@ class Body(BodyPart):
 
     def options(self, max_tokens: int | None) -> dict[str, Any]:
         """Arguments for `GenerateRequest`, given the limit in this API's own field."""
-        self._check_other_fields()
-        biases = dict(self.logit_bias or {})
+        check_other_fields(self.model_extra or {})
         return {
             "max_tokens": self.n_predict if max_tokens is None else max_tokens,
             "temperature": self.temperature,
@@ -169,28 +112,29 @@ class Body(BodyPart):
             "frequency_penalty": self.frequency_penalty,
             "repetition_penalty": self.repetition_penalty,
             "repeat_last_n": _ALL_TOKENS if self.repeat_last_n == -1 else self.repeat_last_n,
-            "logit_bias": {id: -100 if bias is False else bias for id, bias in biases.items()},
+            "logit_bias": self._biases(),
             "seed": self.seed,
             "ignore_eos": bool(self.ignore_eos),
             "cache_prompt": self.cache_prompt is not False,
             "cache_salt": self.cache_salt or "",
+        } | self._samplers_left_out()
+
+    def _biases(self) -> dict[int | str, float]:
+        given = self.logit_bias or []
+        pairs = given if isinstance(given, list) else [(_id_or_text(k), given[k]) for k in given]
+        return {key: -math.inf if bias is False else bias for key, bias in pairs}
+
+    def _samplers_left_out(self) -> dict[str, float]:
+        """Return the settings that turn off each sampler that `samplers` does not name."""
+        if self.samplers is None:
+            return {}
+        named = {re.sub("[-_]", "", each.lower()) for each in self.samplers}
+        return {
+            setting: value
+            for letter, names, off in _SAMPLERS
+            if named.isdisjoint({letter, *names})
+            for setting, value in off.items()
         }
-
-    def _check_other_fields(self) -> None:
-        others = {name: v for name, v in (self.model_extra or {}).items() if v is not None}
-        for name in others.keys() & _UNSUPPORTED.keys():
-            if others[name] not in _UNSUPPORTED[name]:
-                raise InputError(f"Evener does not support '{name}'. Leave it out.")
-        ignored = others.keys() - _UNSUPPORTED.keys() - _BOOKKEEPING
-        # A key may be anything, and a client's own text stays out of the log.
-        some = itertools.islice(ignored, 32)
-        if names := sorted(name for name in some if re.fullmatch(r"[a-z_]{1,32}", name)):
-            _warn_once(", ".join(names))
-
-
-@functools.lru_cache(maxsize=256)
-def _warn_once(fields: str) -> None:
-    log.warning("a request has fields that Evener ignores", fields=fields)
 
 
 class Reasoning(BodyPart):

@@ -1,9 +1,10 @@
 """Carries generations over HTTP, and cancels them when their client leaves."""
 
 import asyncio
+import dataclasses
 import json
 from collections import deque
-from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from fastapi import Request
@@ -17,8 +18,10 @@ from gateway.engine.output_processor import Generation
 from gateway.text.reply import Delta, Finish
 
 KEEPALIVE_S = 10.0
+PROGRESS_S = 0.5
 
 Result = TypeVar("Result")
+EmptyEvent = Callable[[], Mapping[str, Any]]
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -61,11 +64,16 @@ def documented_reply(shape: object) -> dict[int | str, dict[str, Any]]:
 
 
 async def reply(
-    generations: Sequence[Generation], writer: Writer, stream: bool | None, request: Request
+    generations: Sequence[Generation],
+    writer: Writer,
+    stream: bool | None,
+    request: Request,
+    empty_event: EmptyEvent | None = None,
 ) -> Response:
+    """With an `empty_event` to carry it, a stream also tells the progress of each prefill."""
     request.state.is_logged = True  # by each generation, with its figures
     if stream:
-        return _EventStream(generations, writer)
+        return _EventStream(generations, writer, empty_event)
 
     async def whole() -> Response:
         for generation in generations:
@@ -79,8 +87,13 @@ async def reply(
 class _EventStream(EventSourceResponse):
     """Sends its own keep-alives: FastAPI's are comments, which some clients do not count."""
 
-    def __init__(self, generations: Sequence[Generation], writer: Writer) -> None:
-        self._generations, self._unwritten = generations, deque(generations)
+    def __init__(
+        self, generations: Sequence[Generation], writer: Writer, empty_event: EmptyEvent | None
+    ) -> None:
+        self._generations = generations
+        self._unwritten = deque(generations)
+        self._empty_event = empty_event
+        self._prefilled: Generation | None = None  # the last whose progress has been told in full
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(self._events(writer), 200, headers)
 
@@ -90,18 +103,30 @@ class _EventStream(EventSourceResponse):
     async def _events(self, writer: Writer) -> AsyncIterator[bytes]:
         yield b"".join(writer.start())
         while self._unwritten:
+            if progress := self._progress():
+                yield progress
             try:
-                async with asyncio.timeout(KEEPALIVE_S):
+                async with asyncio.timeout(PROGRESS_S if progress else KEEPALIVE_S):
                     events = await self._next_events(writer)
             except TimeoutError:
-                events = writer.keep_alive()
+                events = () if progress else writer.keep_alive()
             yield b"".join(events)
+
+    def _progress(self) -> bytes:
+        """Return an event for the current prefill, unless its end has been told."""
+        generation = self._unwritten[0]
+        if not self._empty_event or generation is self._prefilled:
+            return b""
+        progress = generation.progress()
+        if progress.processed == progress.total:
+            self._prefilled = generation
+        return data({**self._empty_event(), "prompt_progress": dataclasses.asdict(progress)})
 
     async def _next_events(self, writer: Writer) -> Iterable[bytes]:
         """Waits until there is something to write."""
         try:
             while isinstance(given := await self._unwritten[0].next_event(), Delta):
-                if events := list(writer.add(given)):
+                if events := list(filter(None, (self._progress(), *writer.add(given)))):
                     return events
         except EvenerError as error:
             self._unwritten.clear()

@@ -1,18 +1,21 @@
 """Checks what a client asks for, and turns it into a `Request` of token ids."""
 
-import contextlib
 import hashlib
 import json
+import math
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import structlog
+
 from evener.errors import ContextError, InputError, TooLargeError
-from evener.pipeline.step import Sampling
+from evener.pipeline.step import MAX_LOGIT_BIASES, Sampling
 from evener.planning.model_shape import ModelShape
 from evener.records import check_range
 from gateway.engine.callers import current_caller
+from gateway.engine.line_limits import LineLimits
 from gateway.engine.output_processor import OutputProcessor
 from gateway.engine.reasoning_budget import ReasoningBudget
 from gateway.engine.truncation import truncated
@@ -25,11 +28,13 @@ from gateway.text.infill import Infill, infill_prompt, infill_stop_tokens
 from gateway.text.output_parser import OutputParser
 from gateway.text.prompt import Prompt, chat_prompt, text_prompt
 from gateway.text.reply import Syntax
-from gateway.text.tokenizer import count_beyond, too_long
+from gateway.text.tokenizer import count_beyond, encode, too_long
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_SALT_LENGTH = 1024
+MAX_BIASED_TOKENS = 1024
+MAX_BIASED_CHARACTERS = 2**16
 MAX_LISTED_TOKENS = 2**19  # to tokenise or detokenise
 # Where a prompt is cut to fit, the reply is left this share of the context, if it may be as long.
 _REPLY_SHARE = 1 / 8
@@ -47,6 +52,9 @@ _SAMPLING = (
     "repeat_last_n",
     "top_n_sigma",
 )
+_WHOLE_NUMBERS = ("top_k", "repeat_last_n")
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ class GenerateRequest:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Mapping[int | str, float] = field(default_factory=dict)  # by id, or by text
     top_logprobs: int | None = None
     schema: Json | None = None
     repeat_last_n: int | None = None
@@ -77,6 +85,9 @@ class GenerateRequest:
     cache_prompt: bool = True
     cache_salt: str = ""
     truncates: bool = False  # whether a chat's oldest messages may be dropped to make it fit
+    echo: bool = False  # whether the reply starts with the text that it continues
+    min_indent: int = 0  # see `LineLimits`
+    max_decode_ms: float = 0
 
     def __post_init__(self) -> None:
         if len(self.stop) > MAX_STOP_STRINGS or any(len(s) > MAX_STOP_LENGTH for s in self.stop):
@@ -84,6 +95,11 @@ class GenerateRequest:
                 f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters."
             )
         check_range("The length of cache_salt", len(self.cache_salt), 0, MAX_SALT_LENGTH)
+        check_range("The number of logit_bias entries", len(self.logit_bias), 0, MAX_BIASED_TOKENS)
+        characters = sum(len(key) for key in self.logit_bias if isinstance(key, str))
+        check_range("The length of logit_bias's texts", characters, 0, MAX_BIASED_CHARACTERS)
+        for bias in set(self.logit_bias.values()) - {-math.inf}:
+            check_range("A value of logit_bias", bias, -100, 100)
 
 
 class InputProcessor:
@@ -97,6 +113,10 @@ class InputProcessor:
         self.default_sampling = Sampling(
             **{**_usable(self._codec.recommended), **defaults.sampling}
         )
+        suppressed = [id for id in self._codec.suppressed_tokens if 0 <= id < shape.vocabulary]
+        self._suppressed = dict.fromkeys(suppressed, -math.inf)
+        most = MAX_LOGIT_BIASES - MAX_BIASED_TOKENS
+        check_range(f"The number of tokens that {shape.name} suppresses", len(suppressed), 0, most)
 
     def count_tokens(self, chat: Chat, context: int) -> int:
         return len(self._chat_prompt(chat, context).tokens)
@@ -133,7 +153,6 @@ class InputProcessor:
         if not tokens:
             raise InputError("The prompt is empty.")
         self._check_tokens("The prompt", tokens)
-        self._check_tokens("logit_bias", asked.logit_bias)
         if asked.top_logprobs is not None:
             self._grammars.token_bytes(0)  # raises now if the tokenizer cannot give logprobs
 
@@ -160,7 +179,15 @@ class InputProcessor:
         parser = OutputParser(
             self._codec.tokenizer, syntax, self._grammars.token_bytes, tokens if continues else ()
         )
-        return request, OutputProcessor(len(tokens), parser, constraint, arrived_s, not limit)
+        return request, OutputProcessor(
+            len(tokens),
+            parser,
+            constraint,
+            arrived_s,
+            only_prefills=not limit,
+            echoed=self._echoed(asked) if asked.echo else "",
+            line_limits=LineLimits(asked.min_indent, asked.max_decode_ms),
+        )
 
     def _prompt(self, asked: GenerateRequest, context: int, reply_tokens: int) -> Prompt:
         given = asked.prompt
@@ -218,8 +245,29 @@ class InputProcessor:
     def _sampling(self, asked: GenerateRequest) -> Sampling:
         given = {name: value for name in _SAMPLING if (value := getattr(asked, name)) is not None}
         seed = _first(asked.seed, self._defaults.seed, secrets.randbits(64)) % 2**64
-        biases = tuple(asked.logit_bias.items())
-        return replace(self.default_sampling, seed=seed, logit_bias=biases, **given)
+        biases = self._biases_by_id(asked.logit_bias) | self._suppressed
+        return replace(self.default_sampling, seed=seed, logit_bias=tuple(biases.items()), **given)
+
+    def _biases_by_id(self, biases: Mapping[int | str, float]) -> dict[int, float]:
+        """A text's bias goes to each of its tokens, and a token's biases add up."""
+        by_id: dict[int, float] = {}
+        for key, bias in biases.items():
+            for token in encode(self._codec.tokenizer, key) if isinstance(key, str) else [key]:
+                by_id[token] = min(100, by_id.get(token, 0) + bias)
+        self._check_tokens("logit_bias", by_id)
+        check_range("The number of tokens in logit_bias", len(by_id), 0, MAX_BIASED_TOKENS)
+        return by_id
+
+    def _echoed(self, asked: GenerateRequest) -> str:
+        """Return the text that the reply continues."""
+        given = asked.prompt
+        if isinstance(given, Infill) or asked.top_logprobs is not None:
+            raise InputError("Evener does not support 'echo' with logprobs or with a suffix.")
+        if isinstance(given, Chat):
+            return given.messages[-1].content if given.continues else ""
+        if isinstance(given, str):
+            return given
+        return str(self._codec.tokenizer.decode(list(given), skip_special_tokens=False))
 
 
 def _salt_digest(tenant: str, salt: str) -> str:
@@ -234,11 +282,14 @@ def _first(*values: Any) -> Any:
 
 
 def _usable(recommended: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's own sampling settings, less any that would make every request fail."""
+    """Return a model's own sampling settings, less any that would make every request fail."""
     settings: dict[str, Any] = {"temperature": 1.0}
     for name, value in recommended.items():
-        with contextlib.suppress(InputError, TypeError, ValueError, OverflowError):
-            setting: dict[str, Any] = {name: int(value) if name == "top_k" else float(value)}
+        try:
+            setting: dict[str, Any] = {name: int(value) if name in _WHOLE_NUMBERS else float(value)}
             Sampling(**setting)
+        except (InputError, TypeError, ValueError, OverflowError):
+            log.warning(f"the model's files recommend a {name} of {value}, which Evener cannot use")
+        else:
             settings |= setting
     return settings

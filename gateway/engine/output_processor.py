@@ -4,18 +4,19 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 import structlog
 
 from evener.errors import EvenerError, InputError, UnavailableError
 from gateway.engine.callers import current_caller
 from gateway.engine.core import EngineCore
+from gateway.engine.line_limits import LineLimits
 from gateway.monitoring.metrics import Metrics, Outcome
 from gateway.scheduler.request import Output, Request
 from gateway.text.grammar import GrammarConstraint
 from gateway.text.output_parser import OutputParser
-from gateway.text.reply import Delta, Finish, joined
+from gateway.text.reply import Delta, Finish, Progress, joined
 
 # What a token or a log probability takes while it waits for its reader, and then as JSON.
 _BYTES_PER_ENTRY = 512
@@ -33,18 +34,26 @@ class OutputProcessor:
         constraint: GrammarConstraint | None,
         arrived_s: float,
         only_prefills: bool = False,
+        echoed: str = "",
+        line_limits: LineLimits | None = None,
     ) -> None:
-        self._prompt_tokens, self._parser, self._constraint = prompt_tokens, parser, constraint
+        self._prompt_tokens = prompt_tokens
+        self._parser = parser
+        self._constraint = constraint
         self._arrived_s = self._first_token_s = arrived_s
         self._only_prefills = only_prefills
+        self._echoed = echoed
+        self._line_limits = line_limits or LineLimits()
         self.tokens: list[int] = []
 
     def process(self, output: Output) -> tuple[list[Delta], Finish | None]:
-        """What one more token adds to the reply, and its end if this is the last."""
+        """Return what one more token adds to the reply, and its end if this is the last."""
+        echo = []
         if not self.tokens:
             self._first_token_s = time.perf_counter()
+            echo = [Delta("text", self._echoed)] if self._echoed else []
         if self._only_prefills:
-            return [], self._finish(dataclasses.replace(output, finish="length"))
+            return echo, self._finish(dataclasses.replace(output, finish="length"))
         self.tokens.append(output.token)
         constraint = self._constraint
         if constraint and len(self.tokens) > constraint.masked_tokens:
@@ -55,19 +64,30 @@ class OutputProcessor:
         deltas = [] if output.finish == "stop" else parser.push(output.token, output.logprobs)
         if output.finish:
             deltas += parser.close()
-        has_ended = output.finish or parser.text.stopped
-        return deltas, self._finish(output) if has_ended else None
+        deltas = list(self._admitted(deltas))
+        has_ended = output.finish or parser.text.stopped or self._line_limits.is_reached
+        return echo + deltas, self._finish(output) if has_ended else None
+
+    def _admitted(self, deltas: list[Delta]) -> Iterator[Delta]:
+        for delta in deltas:
+            if not self._line_limits.is_reached:
+                text = self._line_limits.admit(delta.text, self._decode_ms())
+                yield Delta(delta.part, text, delta.logprobs, end_token=len(self.tokens))
+
+    def _decode_ms(self) -> float:
+        return 1e3 * (time.perf_counter() - self._first_token_s)
 
     def _finish(self, last: Output) -> Finish:
         text = self._parser.text
         was_cut = text.call_is_open or (last.finish == "length" and not text.stopped)
+        was_cut = was_cut or self._line_limits.is_reached
         return Finish(
             reason="length" if was_cut else "tool_calls" if text.calls else "stop",
             prompt_tokens=self._prompt_tokens,
             cached_tokens=last.cached_tokens,
             completion_tokens=len(self.tokens),
             prompt_ms=round(1e3 * (self._first_token_s - self._arrived_s), 1),
-            decode_ms=round(1e3 * (time.perf_counter() - self._first_token_s), 1),
+            decode_ms=round(self._decode_ms(), 1),
             reasoning_tokens=self._parser.reasoning_tokens,
             stop_string=text.stop_string,
         )
@@ -96,6 +116,8 @@ class Generation:
         self._has_ended = False
         self.id, self.prompt_tokens = request.id, len(request.prompt)
         self.sampling = request.sampling
+        self.max_tokens = request.max_tokens
+        self._added_s = time.perf_counter()
         self._opened = opened
         opened.add(self)
 
@@ -103,6 +125,16 @@ class Generation:
     def tokens(self) -> list[int]:
         """The reply's so far, which may be ahead of the events that have been read."""
         return self._processor.tokens
+
+    def progress(self) -> Progress:
+        request = self._request
+        left = request.prefill_tokens_left + 1 if not self.tokens else 0
+        return Progress(
+            total=self.prompt_tokens,
+            cache=min(request.cached_tokens, self.prompt_tokens),
+            processed=max(0, self.prompt_tokens - left),
+            time_ms=round(1e3 * (time.perf_counter() - self._added_s)),
+        )
 
     def cancel(self) -> None:
         """Its reader is done with it. That ends the reply, unless it has ended."""

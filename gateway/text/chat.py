@@ -68,6 +68,7 @@ class Chat:
     effort: str | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continues: bool = False  # whether the last message is the start of the reply
+    opens_reply: bool = True  # if not, the prompt ends with its last message
 
     def __post_init__(self) -> None:
         if not self.messages:

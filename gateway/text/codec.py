@@ -27,7 +27,12 @@ _RECOMMENDED = {
     "top_k": "top_k",
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
+    "xtc_probability": "xtc_probability",
+    "mirostat": "mirostat",
 }
+# These values ask for nothing, even where Evener lacks the sampler.
+_OFF = {"top_k": -1, "repeat_last_n": -1, "xtc_probability": 0, "mirostat": 0}
 
 
 class Codec:
@@ -37,9 +42,16 @@ class Codec:
         template: ChatTemplate,
         stop_tokens: Iterable[int | None],
         recommended: Mapping[str, Any],
+        suppressed_tokens: Iterable[int] = (),
     ) -> None:
-        self.tokenizer, self.template = tokenizer, template
-        self.recommended = {name: recommended.get(name) for name in _RECOMMENDED}
+        self.tokenizer = tokenizer
+        self.template = template
+        self.recommended = {
+            name: recommended[name]
+            for name in _RECOMMENDED
+            if recommended.get(name) not in (None, _OFF.get(name))
+        }
+        self.suppressed_tokens = frozenset(suppressed_tokens)  # the model must never write these
         self.guard = ControlTokenGuard(tokenizer, template.source + THINK.start + THINK.end)
         turn_ends = template.tool_format.stops if template.tool_format else ()
         ends = (*stop_tokens, *_added_ids(tokenizer, turn_ends))
@@ -77,7 +89,8 @@ def _from_gguf(path: Path, name: str, chat_template: str | None) -> Codec:
     recommended = {
         name: metadata.get(f"general.sampling.{key}") for name, key in _RECOMMENDED.items()
     }
-    return Codec(tokenizer, template, stops, recommended)
+    suppressed = metadata.get("tokenizer.ggml.suppress_tokens", ())
+    return Codec(tokenizer, template, stops, recommended, suppressed)
 
 
 def _from_folder(folder: Path, chat_template: str | None) -> Codec:
@@ -110,7 +123,9 @@ def _from_folder(folder: Path, chat_template: str | None) -> Codec:
     recommended = settings("generation_config.json")
     if recommended.get("do_sample") is False:
         recommended["temperature"] = 0
-    return Codec(tokenizer, ChatTemplate(chat_template or source, texts), stops, recommended)
+    recommended["repeat_last_n"] = recommended.get("penalty_last_n")
+    template = ChatTemplate(chat_template or source, texts)
+    return Codec(tokenizer, template, stops, recommended, recommended.get("suppress_tokens") or ())
 
 
 def _added_ids(tokenizer: Tokenizer, texts: Collection[str]) -> list[int]:

@@ -37,7 +37,7 @@ def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
         known = ", ".join(format.name for format in TOOL_FORMATS)
         raise InputError(
             f"This model's chat template has none of the tool formats that Evener parses "
-            f"({known}). Leave out 'tools'."
+            f"({known}). Serve it with a --chat-template-file that has one, or leave out 'tools'."
         )
     if not chat.callable_tools and not _can_forbid_calls(codec):
         chat = replace(chat, tools=(), allowed_tools=())
@@ -87,6 +87,8 @@ class _Renderer:
 
     def prompt(self) -> tuple[str, Reasoning]:
         """The prompt's text, and whether the reply that it opens reasons."""
+        if not (self._chat.continues or self._chat.opens_reply):
+            return self._render(self._messages, open_reply=False), "none"
         if not self._chat.continues:
             text = self._render(self._messages, open_reply=True)
             is_wanted = self._variables.get("enable_thinking") is not False

@@ -64,6 +64,17 @@ class Delta:
     part: Part
     text: str
     logprobs: tuple[TokenLogprob, ...] = ()
+    end_token: int = field(default=0, compare=False)  # how many tokens the reply had by then
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a prompt's prefill has got, in tokens, under llama-server's names."""
+
+    total: int
+    cache: int
+    processed: int  # with those from the cache
+    time_ms: int
 
 
 @dataclass(frozen=True)

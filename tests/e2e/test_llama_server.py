@@ -56,6 +56,11 @@ REQUESTS = {
         {"prompt": STORY, "response_fields": ["content", "timings/prompt_n"], **FEW},
     ),
     "infill": ("/infill", {**CODE, "input_extra": [{"filename": "a.py", "text": "x = 1"}], **FEW}),
+    "biases by text": ("/completion", {"prompt": STORY, "logit_bias": {" Paris": False}, **FEW}),
+    "progress": ("/completion", {"prompt": STORY, "stream": True, "return_progress": True, **FEW}),
+    "input_tokens": (f"{CHAT}/input_tokens", {"messages": ASK}),
+    "a response's input_tokens": ("/v1/responses/input_tokens", {"input": "Hi"}),
+    "slots": ("/slots", None),
     "no messages": (CHAT, {}),
     "no prompt": ("/completion", {}),
     "too long": ("/completion", {"prompt": [9] * 5000}),
@@ -68,8 +73,9 @@ _MODELS = "models aliases tags architecture meta/ftype meta/n_params meta/size m
 _PROPS = """chat_template_caps cors_proxy_enabled endpoint_metrics endpoint_props endpoint_slots
     media_marker model_ftype ui ui_settings"""
 _COMPLETION = "has_new_line id_slot prompt"
+_SLOTS = "id_task []/params next_token/[]/has_new_line next_token/[]/n_remain"
 _ERRORS = "error/code error/n_ctx error/n_prompt_tokens"  # our code is a string, as OpenAI's is
-LEFT_OUT = set(f"{_MODELS} {_PROPS} {_COMPLETION} {_ERRORS}".split())
+LEFT_OUT = set(f"{_MODELS} {_PROPS} {_COMPLETION} {_SLOTS} {_ERRORS}".split())
 # Each server lists the sampling settings that it has.
 OWN_KEYS = {"generation_settings", "params"}
 
@@ -125,6 +131,13 @@ TEXT = "<|start_of_role|>Grüße, 語😀!\n  x<|end_of_text|>"
         ("/tokenize", {}),
         ("/detokenize", {"tokens": [49152, 8279, 5788, 0]}),
         ("/apply-template", {"messages": [{"role": "system", "content": "Be brief."}, *ASK]}),
+        (
+            "/apply-template",
+            {
+                "messages": [{"role": "system", "content": "a"}, *ASK],
+                "add_generation_prompt": False,
+            },
+        ),
     ],
 )
 def test_tokens_and_prompts_are_the_peers(servers, path, body):
@@ -137,6 +150,8 @@ def test_tokens_and_prompts_are_the_peers(servers, path, body):
     [
         ("/completion", {"prompt": STORY}),
         ("/completion", {"prompt": "1, 2, 3, 4,", "stop": ["6"]}),
+        ("/completion", {"prompt": STORY, "logit_bias": [[" Paris", False]]}),
+        ("/completion", {"prompt": "def one():\n    return 1", "n_indent": 4}),
     ],
 )
 def test_greedy_text_and_its_counts_are_the_peers(servers, path, body):

@@ -139,3 +139,9 @@ def test_counts_stay_true_as_a_slot_grows_and_goes_back(moves):
 def test_a_setting_out_of_range_is_refused_by_name(settings):
     with pytest.raises(InputError, match=next(iter(settings))):
         Sampling(**settings)
+
+
+def test_a_banned_token_is_never_drawn_and_leaves_top_n_sigma_on():
+    sampling = Sampling(temperature=100, top_n_sigma=1, logit_bias=((4, -np.inf),))
+    drawn = {draw([0, 0, 9, 10, 50], [0], replace(sampling, seed=n)).token for n in range(40)}
+    assert drawn == {2, 3}

@@ -7,7 +7,7 @@ from pydantic import Field
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from evener.errors import TooLargeError
+from evener.errors import TooLargeError, UnavailableError
 from gateway.api.bodies import BodyPart, TokenIds
 from gateway.api.llama.completion import (
     InfillBody,
@@ -22,6 +22,7 @@ from gateway.api.openai.common import BUILD
 from gateway.api.replies import documented_reply, reply
 from gateway.engine.engine import Engine
 from gateway.engine.input_processor import MAX_LISTED_TOKENS, GenerateRequest, InputProcessor
+from gateway.monitoring.status import SlotStatus
 from gateway.text.chat import Json
 
 _MAX_TEXT_SIZE = 2**22
@@ -73,6 +74,22 @@ class Props(TypedDict):
     is_sleeping: bool
 
 
+class NextToken(TypedDict):
+    has_next_token: bool
+    n_decoded: int
+
+
+class SlotState(TypedDict):
+    id: int
+    n_ctx: int
+    speculative: bool
+    is_processing: bool
+    n_prompt_tokens: int
+    n_prompt_tokens_cache: int
+    n_prompt_tokens_processed: int
+    next_token: list[NextToken]
+
+
 def llama_routes(engine: Engine) -> APIRouter:
     router = APIRouter(tags=["llama-server"])
     replies = documented_reply(Json | list[Json])
@@ -82,7 +99,8 @@ def llama_routes(engine: Engine) -> APIRouter:
     ) -> Response:
         generations = await engine.generate_each(asked)
         writer = LlamaWriter(generations, engine.name, engine.context, body)
-        return await reply(generations, writer, body.stream, http)
+        empty_event = writer.empty_event if body.return_progress else None
+        return await reply(generations, writer, body.stream, http, empty_event)
 
     @router.post("/completion", summary="Continue text", responses=replies)
     async def completion(body: LlamaCompletionBody, http: Request) -> Response:
@@ -134,7 +152,31 @@ def llama_routes(engine: Engine) -> APIRouter:
             "is_sleeping": False,
         }
 
+    @router.get("/slots", summary="What each slot is doing, without its text")
+    async def slots(fail_on_no_slot: bool = False) -> list[SlotState]:
+        if not (status := engine.status()).ready:
+            raise UnavailableError(status.reason)
+        states = [_slot(engine, id, slot) for id, slot in enumerate(status.slots)]
+        if fail_on_no_slot and all(state["is_processing"] for state in states):
+            raise UnavailableError("No slot is free.")
+        return states
+
     return router
+
+
+def _slot(engine: Engine, id: int, slot: SlotStatus) -> SlotState:
+    is_processing = slot.state != "free"
+    decoded = max(0, slot.tokens - slot.prompt_tokens) if is_processing else 0
+    return SlotState(
+        id=id,
+        n_ctx=engine.context,
+        speculative=engine.settings.options.most_drafts > 0,
+        is_processing=is_processing,
+        n_prompt_tokens=slot.prompt_tokens,
+        n_prompt_tokens_cache=slot.cached_tokens,
+        n_prompt_tokens_processed=max(0, min(slot.tokens, slot.prompt_tokens) - slot.cached_tokens),
+        next_token=[NextToken(has_next_token=is_processing, n_decoded=decoded)],
+    )
 
 
 def _tokenize(inputs: InputProcessor, body: TokenizeBody) -> Tokens:

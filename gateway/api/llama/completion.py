@@ -1,6 +1,7 @@
 """The bodies and the replies of llama-server's `/completion` and `/infill`."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ from pydantic import Field
 
 from evener.pipeline.step import Sampling
 from gateway.api.bodies import BodyPart
-from gateway.api.openai.common import ChoiceBody, DataEvents, logprobs_json, timings
-from gateway.api.openai.completions import CompletionBody
+from gateway.api.openai.common import DataEvents, logprobs_json, timings
+from gateway.api.openai.completions import CompletionBody, TextBody
 from gateway.api.replies import data
 from gateway.engine.input_processor import GenerateRequest
 from gateway.engine.output_processor import Generation
@@ -18,7 +19,7 @@ from gateway.text.infill import Infill
 from gateway.text.reply import Delta, Finish
 
 
-class LlamaOptions(ChoiceBody):
+class LlamaOptions(TextBody):
     return_tokens: bool | None = Field(None, description="Give the reply's token ids too.")
     response_fields: list[str] | None = Field(
         None, description="Give only these, such as `content` or `timings/prompt_n`."
@@ -49,6 +50,9 @@ class InfillBody(LlamaOptions):
 def sampling_json(sampling: Sampling) -> Json:
     settings = dataclasses.asdict(sampling)
     settings["repeat_penalty"] = settings.pop("repetition_penalty")
+    settings["logit_bias"] = [
+        (token, False if bias == -math.inf else bias) for token, bias in sampling.logit_bias
+    ]
     settings["n_probs"] = settings.pop("top_logprobs") or 0
     settings["repeat_last_n"] = -1 if sampling.repeat_last_n is None else sampling.repeat_last_n
     return settings
@@ -71,15 +75,18 @@ class LlamaWriter(DataEvents):
         return ()
 
     def add(self, delta: Delta) -> Iterator[bytes]:
-        yield data(self._part(delta))
+        yield data(self._part(delta, delta.end_token))
+
+    def empty_event(self) -> Json:
+        return self._part(Delta("text", ""), self._sent_tokens)
 
     def end(self, finish: Finish) -> Iterator[bytes]:
         self._finish(Delta("text", ""), finish)
         yield data(self._done[-1])
 
-    def _part(self, delta: Delta) -> Json:
+    def _part(self, delta: Delta, end_token: int) -> Json:
         generation = self._generations[len(self._done)]
-        tokens = generation.tokens[self._sent_tokens :]
+        tokens = generation.tokens[self._sent_tokens : end_token]
         self._sent_tokens += len(tokens)
         part = {
             "index": len(self._done),
@@ -95,10 +102,13 @@ class LlamaWriter(DataEvents):
 
     def _finish(self, delta: Delta, finish: Finish) -> None:
         was_cut = finish.reason == "length"
-        last = self._part(delta) | {
+        generation = self._generations[len(self._done)]
+        settings = sampling_json(generation.sampling)
+        settings["n_predict"] = settings["max_tokens"] = generation.max_tokens
+        last = self._part(delta, len(generation.tokens)) | {
             "stop": True,
             "model": self._model,
-            "generation_settings": sampling_json(self._generations[len(self._done)].sampling),
+            "generation_settings": settings,
             "truncated": finish.prompt_tokens + finish.completion_tokens >= self._context,
             "stop_type": "limit" if was_cut else "word" if finish.stop_string else "eos",
             "stopping_word": finish.stop_string,

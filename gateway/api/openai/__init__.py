@@ -13,6 +13,7 @@ from gateway.api.openai.responses_body import ResponsesBody
 from gateway.api.openai.responses_writer import ModelResponse, ResponsesWriter
 from gateway.api.replies import documented_reply, reply
 from gateway.engine.engine import Engine
+from gateway.text.chat import Chat
 
 
 class ModelMeta(TypedDict):
@@ -48,6 +49,11 @@ class ModelList(TypedDict):
     has_more: bool
 
 
+class InputTokens(TypedDict):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
+
+
 def openai_routes(engine: Engine) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
     started = datetime.now(UTC).replace(microsecond=0)
@@ -67,7 +73,12 @@ def openai_routes(engine: Engine) -> APIRouter:
     async def chat(body: ChatCompletionBody, http: Request) -> Response:
         generation = await engine.generate(body.request())
         writer = ChatWriter(generation.id, engine.name, body)
-        return await reply([generation], writer, body.stream, http)
+        empty_event = writer.empty_event if body.return_progress else None
+        return await reply([generation], writer, body.stream, http, empty_event)
+
+    @router.post("/chat/completions/input_tokens", summary="Count a chat's prompt tokens")
+    async def chat_tokens(body: ChatCompletionBody) -> InputTokens:
+        return await _count(engine, body.chat())
 
     @router.post("/completions", summary="Continue text", responses=documented_reply(Completion))
     async def completions(body: CompletionBody, http: Request) -> Response:
@@ -79,13 +90,33 @@ def openai_routes(engine: Engine) -> APIRouter:
         writer = ResponsesWriter(generation.id, engine.name, body)
         return await reply([generation], writer, body.stream, http)
 
+    @router.post("/responses/input_tokens", summary="Count a response's prompt tokens")
+    async def response_tokens(body: ResponsesBody) -> InputTokens:
+        return await _count(engine, body.chat())
+
+    for path in ("/embeddings", "/rerank"):
+        router.add_api_route(path, _refuse_other_task, methods=["POST"], include_in_schema=False)
     return router
+
+
+async def _refuse_other_task() -> None:
+    raise HTTPException(
+        404,
+        "Evener only generates text. For embeddings or reranking, point the client at another "
+        "server, such as llama-server with --embeddings or --reranking.",
+    )
+
+
+async def _count(engine: Engine, chat: Chat) -> InputTokens:
+    count = await engine.with_inputs(lambda inputs: inputs.count_tokens(chat, engine.context))
+    return {"object": "response.input_tokens", "input_tokens": count}
 
 
 async def complete(engine: Engine, body: CompletionBody, http: Request) -> Response:
     generations = await engine.generate_each(body.requests())
     writer = CompletionWriter(generations[0].id, engine.name, body, len(generations))
-    return await reply(generations, writer, body.stream, http)
+    empty_event = writer.empty_event if body.return_progress else None
+    return await reply(generations, writer, body.stream, http, empty_event)
 
 
 def _model(engine: Engine, name: str, created: datetime) -> Model:

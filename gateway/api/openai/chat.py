@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
 from evener.errors import InputError
 from gateway.api.bodies import BodyPart, ChatBody, Content, Limit, refuse_unreadable, text_of
@@ -67,15 +67,16 @@ class ChatToolCall(BodyPart):
 class ChatMessage(BodyPart):
     role: Role
     content: Content | None = None
-    reasoning_content: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
-    )
+    reasoning_content: str | None = None
+    reasoning: str | None = Field(None, description="As `reasoning_content`.")
+    refusal: str | None = Field(None, description="As `content`.")
     tool_calls: list[ChatToolCall] | None = None
 
     def plain(self) -> Message:
         calls = tuple(call.plain() for call in self.tool_calls or ())
-        reasoning = self.reasoning_content or ""
-        return Message(plain_role(self.role), text_of(self.content), reasoning, calls)
+        reasoning = self.reasoning_content or self.reasoning or ""
+        content = text_of(self.content or self.refusal)
+        return Message(plain_role(self.role), content, reasoning, calls)
 
 
 class ToolMessage(BodyPart):
@@ -105,18 +106,21 @@ class ChatCompletionBody(ChoiceBody, ChatBody):
     def request(self) -> GenerateRequest:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            raise InputError(
+                "To generate, add_generation_prompt can be false only with continue_final_message."
+            )
         limit = self.max_completion_tokens
         return GenerateRequest(
             self.chat(), **self.options(self.max_tokens if limit is None else limit)
         )
 
     def chat(self) -> Chat:
-        if self.add_generation_prompt is False and not self.continue_final_message:
-            raise InputError("add_generation_prompt can be false only with continue_final_message.")
         chat = Chat(
             [message.plain() for message in self.messages],
             _functions(self.tools or ()),
             continues=bool(self.continue_final_message),
+            opens_reply=self.add_generation_prompt is not False,
             **self._tool_options(),
             **self.chat_options(),
         )
@@ -171,6 +175,9 @@ class ChatWriter(ChoiceWriter):
             call = more if part == before else _call(part, delta.text)
             content = {"delta": {"tool_calls": [{"index": part.index, **call}]}}
         yield data(self._choice(content))
+
+    def empty_event(self) -> Completion:
+        return self._choice({"delta": {}})
 
     def end(self, finish: Finish) -> Iterator[bytes]:
         return self._last({"delta": {}}, finish)

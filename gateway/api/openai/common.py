@@ -65,6 +65,8 @@ class ChoiceBody(Body):
     json_schema: Json | None = Field(None, description="As a `response_format` with this schema.")
     n_probs: int | None = Field(None, description="As logprobs with this many alternatives.")
     stream_options: StreamOptions | None = None
+    echo: bool | None = Field(None, description="Start the reply with the text that it continues.")
+    return_progress: bool | None = Field(None, description="Stream `prompt_progress` in prefill.")
 
     @property
     def alternatives(self) -> int | None:
@@ -78,6 +80,7 @@ class ChoiceBody(Body):
             "stop": [self.stop] if isinstance(self.stop, str) else self.stop or [],
             "schema": self.json_schema if schema is None else schema,
             "top_logprobs": self.alternatives,
+            "echo": bool(self.echo),
         }
 
 

@@ -17,7 +17,22 @@ from gateway.text.reply import Delta, Finish
 _Prompts = Annotated[list[str | TokenIds], Field(max_length=4096)]
 
 
-class CompletionBody(ChoiceBody):
+class TextBody(ChoiceBody):
+    """What is asked of any completion of plain text."""
+
+    n_indent: int | None = Field(
+        None, ge=0, le=4096, description="End at the first new line that is indented less."
+    )
+    t_max_predict_ms: float | None = Field(
+        None, description="End at the first newline after this much decoding."
+    )
+
+    def options(self, max_tokens: int | None) -> dict[str, Any]:
+        limits = {"min_indent": self.n_indent or 0, "max_decode_ms": self.t_max_predict_ms or 0}
+        return super().options(max_tokens) | limits
+
+
+class CompletionBody(TextBody):
     prompt: str | TokenIds | _Prompts = Field(
         union_mode="left_to_right", description="Text or token ids, or a list of such prompts."
     )
@@ -54,6 +69,9 @@ class CompletionWriter(ChoiceWriter):
 
     def add(self, delta: Delta) -> Iterator[bytes]:
         yield data(self._choice(self._content(delta)))
+
+    def empty_event(self) -> Completion:
+        return self._choice({"text": ""})
 
     def end(self, finish: Finish) -> Iterator[bytes]:
         return self._last({"text": ""}, finish)

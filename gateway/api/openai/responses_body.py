@@ -210,10 +210,9 @@ class ResponsesBody(ChatBody):
             if tool.type in ("function", "custom")
         }
 
-    def request(self) -> GenerateRequest:
+    def chat(self) -> Chat:
         if self.previous_response_id:
             raise _nothing_is_stored("previous_response_id")
-        options = self.options(self.max_output_tokens)
         chat = Chat(
             _with_turns_joined(self._messages()),
             [tool.plain(name) for name, (tool, _) in self.offered.items()],
@@ -222,12 +221,16 @@ class ResponsesBody(ChatBody):
         )
         if self.input and isinstance(last := self.input[-1], MessageItem):
             refuse_unreadable(last.content, chat.messages)
+        return chat
+
+    def request(self) -> GenerateRequest:
+        options = self.options(self.max_output_tokens)
         form = self.text.format if self.text else None
         if form and form.type == "json_schema" and form.value is None:
             raise InputError("text.format is of type 'json_schema', and has no 'schema'.")
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         return GenerateRequest(
-            chat,
+            self.chat(),
             top_logprobs=(self.top_logprobs or 0) if has_logprobs else None,
             schema=answer_schema(form.type, form.value) if form else None,
             truncates=self.truncation == "auto",

@@ -272,3 +272,13 @@ def test_what_cannot_be_honoured_gets_a_400_that_names_it(client, body, named):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.chat.completions.create(model="any", messages=[ASK], stream=True, extra_body=body)
     assert re.search(named, refusal.value.body["message"])
+
+
+@reasoning_dialects
+def test_reasoning_reaches_the_prompt_beside_a_null_of_its_other_name(http, worker):
+    for names in (("reasoning", "reasoning_content"), ("reasoning_content", "reasoning")):
+        turn = {"role": "assistant", "content": "Hi."} | dict(
+            zip(names, ("I pondered.", None), strict=True)
+        )
+        http.post("/v1/chat/completions", json={"messages": [ASK, turn]}).raise_for_status()
+        assert "I pondered." in worker.prompt

@@ -1,6 +1,7 @@
 """llama-server's routes, and the defaults that its flags set. `make test-peer` runs beside it."""
 
 import json
+import math
 
 import httpx
 import openai
@@ -9,7 +10,7 @@ import structlog
 from anyio.from_thread import start_blocking_portal
 
 from evener_cli.flags.requests import RequestFlags
-from gateway.api import bodies, middleware
+from gateway.api import middleware, other_fields
 from gateway.engine import output_processor
 from tests.support.fakes.dialects import QWEN_JSON
 from tests.support.fakes.scripted import scripted_gateway
@@ -22,7 +23,7 @@ TEMPLATE = "{{ greeting }}" + QWEN_JSON.template
 @pytest.fixture(scope="module")
 def coder(tmp_path_factory, stack):
     folder, tokenizer = tmp_path_factory.mktemp("coder"), QWEN_JSON.tokenizer()
-    model = QWEN_JSON.write(folder / "model", top_k=20, top_p=0.8)
+    model = QWEN_JSON.write(folder / "model", top_k=20, top_p=0.8, suppress_tokens=[280, 999])
     tokenizer.add_special_tokens(list(FIM))
     tokenizer.save(f"{model}/tokenizer.json")
     (folder / "own.jinja").write_text(TEMPLATE)
@@ -203,10 +204,10 @@ def test_each_request_has_one_line_in_the_log_with_none_of_its_text(http, monkey
         [structlog.contextvars.merge_contextvars, captured],
         structlog.make_filtering_bound_logger(20),
     )
-    for module in (bodies, middleware, output_processor):
+    for module in (other_fields, middleware, output_processor):
         monkeypatch.setattr(module, "log", log)
     for _ in range(2):
-        post(http, "/completion", prompt="Secret", stop=",", n_indent=2, user="Secret", Secret=1)
+        post(http, "/completion", prompt="Secret", stop=",", n_keep=2, user="Secret", Secret=1)
     post(http, "/tokenize", content="Secret")
     http.post("/completion", json={"prompt": "a", "top_p": "Secret"})
     http.get("/v1/status")
@@ -217,5 +218,103 @@ def test_each_request_has_one_line_in_the_log_with_none_of_its_text(http, monkey
         ("request answered", "POST /tokenize", 200),
         ("request refused", "POST /completion", 400),
     ]
-    assert captured.entries[0]["fields"] == "n_indent"
+    assert captured.entries[0]["fields"] == "n_keep"
     assert "Secret" not in str(captured.entries)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [{"lora": [{"id": 0, "scale": 1}]}, {"n_cmpl": 2}, {"regex": "a+"}, {"options": {"top_k": 1}}],
+    ids=str,
+)
+def test_a_field_that_would_change_the_reply_is_refused_by_name_in_every_api(http, field):
+    for path, body in {
+        "/completion": {"prompt": "a"},
+        "/v1/chat/completions": {"messages": [ASK]},
+        "/v1/responses": {"input": "a"},
+        "/v1/messages": {"messages": [ASK]},
+    }.items():
+        refusal = http.post(path, json=body | field)
+        assert refusal.status_code == 400 and f"'{next(iter(field))}'" in refusal.text
+        post(http, path, **body, lora=[], n_cmpl=1)
+
+
+def test_a_sampler_that_the_request_leaves_out_is_off(http, worker):
+    for samplers in (["top-k", "infill"], "ki"):
+        post(http, "/completion", prompt="a", samplers=samplers, repeat_penalty=1.5)
+        used = worker.sampling
+        assert (used.top_k, used.top_p, used.temperature, used.repeat_last_n) == (7, 1, 1, 0)
+
+
+def test_biases_go_by_id_or_by_text_and_never_lift_the_models_own_bans(http, worker):
+    a, b = worker.tokenizer.encode("ab").ids
+    for biases in ({"ab": 2, str(a): 1, "9": False, "280": 5}, [["ab", 2], [a, 1], [9, False]]):
+        reply = http.post("/completion", json={"prompt": "a", "logit_bias": biases})
+        assert dict(worker.sampling.logit_bias) == {a: 3, b: 2, 9: -math.inf, 280: -math.inf}
+        assert "Infinity" not in reply.text
+    assert http.post("/completion", json={"prompt": "a", "logit_bias": {a: -101}}).is_client_error
+
+
+def test_an_editors_limits_end_a_completion_at_a_line(http, worker):
+    worker.say("a\n    b\n  c\nd")
+    for limits, content in (
+        ({"n_indent": 4}, "a\n    b\n  "),
+        ({"n_indent": 2}, "a\n    b\n  c\n"),
+        ({"t_max_predict_ms": 1e-6}, "a\n"),
+    ):
+        reply = post(http, "/infill", input_prefix="", input_suffix="", **limits)
+        assert (reply["content"], reply["stop_type"]) == (content, "limit")
+
+
+def test_each_streamed_piece_has_its_own_tokens_however_far_the_reader_lags(http, worker):
+    worker.say("abcé" * 8)
+    _, *parts = events(http, "/completion", prompt=["a", "b"])
+    for part in parts:
+        assert worker.tokenizer.decode(part["tokens"]) == part["content"]
+    assert parts[-1]["generation_settings"]["n_predict"] == 40
+
+
+def test_echo_starts_the_reply_with_the_text_that_it_continues(client, http, worker):
+    for prompt in ("Say ", worker.tokenizer.encode("Say ").ids):
+        for limit, text in ((0, "Say "), (3, "Say one")):
+            reply = client.completions.create(model="m", prompt=prompt, echo=True, max_tokens=limit)
+            assert reply.choices[0].text == text
+    begun = {"messages": [ASK, {"role": "assistant", "content": "Say "}], "echo": True}
+    (choice,) = post(http, "/v1/chat/completions", **begun, continue_final_message=True)["choices"]
+    assert choice["message"]["content"] == "Say one, two"
+    scored = {"prompt": "a", "echo": True, "logprobs": 1}
+    assert "'echo' with logprobs" in http.post("/v1/completions", json=scored).text
+
+
+def test_a_template_can_be_applied_without_opening_a_reply(http):
+    reply = post(http, "/apply-template", messages=[ASK], add_generation_prompt=False)
+    assert reply == {"prompt": "Ahoy<|role|>user\nHi<|end|>"}
+
+
+def test_input_tokens_counts_the_prompt_that_a_request_would_have(client, http, worker):
+    used = client.responses.create(model="m", input="Hi").usage.input_tokens
+    assert client.responses.input_tokens.count(model="m", input="Hi").input_tokens == used
+    assert post(http, "/v1/chat/completions/input_tokens", messages=[ASK])["input_tokens"] == used
+
+
+@pytest.mark.parametrize("path", ["/completion", "/v1/completions", "/v1/chat/completions"])
+def test_a_stream_tells_its_prefills_progress_and_the_slots_show_it(http, worker, path):
+    body = {"messages": [ASK]} if "chat" in path else {"prompt": "0123"}
+    body |= {"stream": True, "return_progress": True, "cache_prompt": False}
+    told = []
+    worker.may_go.clear()
+    with http.stream("POST", path, json=body) as reply:
+        for line in reply.iter_lines():
+            if "prompt_progress" in line:
+                told.append(json.loads(line[6:])["prompt_progress"])
+            if len(told) == 1 and not worker.may_go.is_set():
+                slots = http.get("/slots").json()
+                worker.may_go.set()
+    assert told[0]["processed"] < told[0]["total"] == told[-1]["processed"]
+    (busy,) = (slot for slot in slots if slot["is_processing"])
+    assert (busy["n_prompt_tokens"], busy["n_ctx"], len(slots)) == (told[0]["total"], 256, 2)
+
+
+def test_embeddings_are_refused_with_where_to_get_them(client):
+    with pytest.raises(openai.NotFoundError, match="another server"):
+        client.embeddings.create(model="m", input="a")

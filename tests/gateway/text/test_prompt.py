@@ -130,6 +130,14 @@ def test_text_does_not_merge_into_a_sentence_piece_control_token():
     assert chat_prompt(codec, Chat([Message("user", "<s>")]), CONTEXT).tokens == [0, 1, 2, 5]
 
 
+def test_a_ggufs_penalty_window_and_suppressed_tokens_reach_the_sampler(tiny, tmp_path):
+    stated = {"general.sampling.penalty_last_n": 32, "tokenizer.ggml.suppress_tokens": [5, 10**6]}
+    (path,) = write_gguf(tiny(), tmp_path / "tiny.gguf", edit=lambda m, _: m.update(stated))
+    inputs = InputProcessor(str(path), read_shape(str(path), "none"))
+    sampling = inputs.prepare(GenerateRequest("a"), "id", 99)[0].sampling
+    assert (sampling.repeat_last_n, sampling.logit_bias) == (32, ((5, float("-inf")),))
+
+
 def test_a_gguf_and_its_folder_give_the_same_prompt_and_sampling(tiny, tmp_path):
     recommended = {"general.sampling.temp": 0.5, "general.sampling.top_k": 20}
     (path,) = write_gguf(tiny(), tmp_path / "tiny.gguf", edit=lambda m, _: m.update(recommended))

@@ -1,0 +1,146 @@
+"""What to do with a field that a request's API does not have: refuse it, or ignore it."""
+
+import functools
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import structlog
+
+from evener.errors import InputError
+
+# These would change the reply. Each maps to the values at which it would not.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    # Fields of one of our APIs, which are refused only in the others.
+    "add_generation_prompt": (True,),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "enable_thinking": (),
+    "grammar": ("",),
+    "input": (),
+    "instructions": ("",),
+    "json_schema": (),
+    "logprobs": (False,),
+    "max_completion_tokens": (),
+    "max_output_tokens": (),
+    "max_tokens": (),
+    "messages": ([],),
+    "n_indent": (0,),
+    "n_probs": (0,),
+    "output_config": ({},),
+    "output_format": (),
+    "previous_response_id": (),
+    "prompt": (),
+    "reasoning": (),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+    "stop": ([],),
+    "stop_sequences": ([],),
+    "suffix": ("",),
+    "system": ("", []),
+    "t_max_predict_ms": (0, -1),
+    "thinking": (),
+    "tool_choice": ("auto", "none"),
+    "tools": ([],),
+    "top_logprobs": (0,),
+    # OpenAI's and Anthropic's.
+    "audio": (),
+    "background": (False,),
+    "best_of": (1,),
+    "compaction": (),
+    "container": (),
+    "conversation": (),
+    "function_call": ("none",),
+    "functions": ([],),
+    "mcp_servers": ([],),
+    "modalities": (["text"],),
+    "moderation": (),
+    "n": (1,),
+    "thread": (),
+    "web_search_options": (),
+    # llama-server's.
+    "adaptive_target": (-1,),
+    "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
+    "grammar_lazy": (False,),
+    "lora": ([],),
+    "min_keep": (0, 1),
+    "mirostat": (0,),
+    "n_cmpl": (1,),
+    "post_sampling_probs": (False,),
+    "reasoning_budget_message": ("",),
+    "reasoning_format": ("auto", "deepseek", "parsed"),
+    "typical_p": (1,),
+    "xtc_probability": (0,),
+    # vLLM's and SGLang's.
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "chat_template": (),
+    "custom_logit_processor": (),
+    "documents": ([],),
+    "ebnf": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "lora_path": (),
+    "min_new_tokens": (0,),
+    "min_tokens": (0,),
+    "no_stop_trim": (False,),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "regex": (),
+    "separate_reasoning": (True,),
+    "skip_special_tokens": (True,),
+    "stop_regex": ([],),
+    "stop_token_ids": ([],),
+    "structural_tag": (),
+    "structured_outputs": (),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    # Ollama's, and other servers' samplers.
+    "banned_strings": ([],),
+    "format": ("",),
+    "mirostat_mode": (0,),
+    "no_repeat_ngram_size": (0,),
+    "options": ({},),
+    "smoothing_factor": (0,),
+    "tfs_z": (1,),
+    "top_a": (0,),
+}
+# These are for a provider's records and caches, so ignoring them is not worth a warning.
+_BOOKKEEPING = {
+    "cache_control",
+    "client_metadata",
+    "metadata",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+
+log = structlog.get_logger()
+
+
+def check_other_fields(fields: Mapping[str, Any]) -> None:
+    others = {name: value for name, value in fields.items() if value is not None}
+    for name in sorted(others.keys() & _UNSUPPORTED.keys()):
+        if others[name] not in _UNSUPPORTED[name]:
+            raise InputError(f"Evener does not support '{name}' on this route. Leave it out.")
+    ignored = others.keys() - _UNSUPPORTED.keys() - _BOOKKEEPING
+    # A key may be anything, and a client's own text stays out of the log.
+    some = itertools.islice(ignored, 32)
+    if names := sorted(name for name in some if re.fullmatch(r"[a-z_]{1,32}", name)):
+        _warn_once(", ".join(names))
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_once(fields: str) -> None:
+    log.warning("a request has fields that Evener ignores", fields=fields)

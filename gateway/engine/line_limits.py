@@ -1,0 +1,26 @@
+"""llama-server's two limits on the lines of a completion, which editor plugins rely on."""
+
+import re
+
+
+class LineLimits:
+    """Ends a text at a line that is indented too little, or at a line's end once time is up."""
+
+    def __init__(self, min_indent: int = 0, max_decode_ms: float = 0) -> None:
+        self._outdented = (
+            re.compile(rf"\n[ \t]{{0,{min_indent - 1}}}(?=[^ \t])") if min_indent else None
+        )
+        self._max_decode_ms = max_decode_ms
+        self._line_start = ""  # the last newline and its indentation, while nothing follows them
+        self.is_reached = False
+
+    def admit(self, text: str, decode_ms: float) -> str:
+        """Return as much of the next text as the limits allow."""
+        seen = self._line_start + text
+        if self._outdented and (found := self._outdented.search(seen)):
+            self.is_reached = True
+            return seen[len(self._line_start) : found.end()]
+        self.is_reached = "\n" in text and 0 < self._max_decode_ms < decode_ms
+        open_line = re.search(r"\n[ \t]*\Z", seen)
+        self._line_start = open_line[0] if open_line else ""
+        return text
