@@ -28,6 +28,7 @@ class Type(enum.IntEnum):
     Q8_K = 15
     I8 = 24
     I32 = 26
+    I64 = 27
     BF16 = 30
 
 
@@ -129,7 +130,7 @@ SIGNATURES = {
     "p:i": "backend_dev_by_type get_type_traits get_type_traits_cpu",
     "s:i": "type_name",
     "p:s": "backend_load",
-    "b:p": "is_contiguous",
+    "b:p": "is_contiguous is_contiguous_rows",
     "i:p": "graph_n_nodes backend_sched_get_n_splits",
     "p:p": "backend_buffer_get_base backend_dev_backend_reg backend_dev_buffer_type "
     "backend_dev_host_buffer_type backend_event_new set_abort_callback",

@@ -12,11 +12,9 @@ from worker_svc.backends.ggml.executor import GraphScheduler
 
 _FLOATS = Type.F32, Type.F16
 _NO_KERNEL_NEEDED = {"NONE", "RESHAPE", "VIEW", "PERMUTE"}
-_ELEMENTWISE = {"ABS", "SGN", "RELU", "SIGMOID", "SILU", "SOFTPLUS", "SQRT", "SCALE", "CLAMP"}
+_ELEMENTWISE = {"ABS", "SGN", "RELU", "SILU", "SOFTPLUS", "SQRT", "SCALE", "CLAMP"}
 _ELEMENTWISE |= {"TANH", "FILL"}
 _ON_CONTIGUOUS_F32 = _ELEMENTWISE | {
-    "RMS_NORM",
-    "ROPE",
     "SOFT_MAX",
     "SUM_ROWS",
     "ARGSORT",
@@ -56,6 +54,8 @@ def broken_rule(node):
         holds = first.type == Type.F32 and lib.is_contiguous(result.src[0])
         return None if holds else f"{name} needs contiguous f32"
     match name:
+        case "RMS_NORM" | "ROPE" | "SIGMOID":
+            holds, rule = first.type == Type.F32 and first.nb[0] == 4, "whole rows of f32"
         case "ADD" | "SUB" | "MUL" | "DIV" | "REPEAT":
             holds, rule = all(x.type in _FLOATS for x in sources), "no integer arithmetic"
         case "SWIGLU" | "SWIGLU_OAI" | "GEGLU":

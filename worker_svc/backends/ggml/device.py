@@ -25,6 +25,7 @@ from worker_svc.backends.ggml.tensor import (
 from worker_svc.backends.interface import Bytes, OutOfMemoryError
 
 _STAGING_BYTES = 16 * 2**20
+_VECTOR_BYTES = 16
 _SHORTEST_SLEEP_S = 5e-5  # the kernel's timer slack
 
 
@@ -69,6 +70,9 @@ class GgmlDevice:
 
         self._buffer_type = lib.backend_dev_buffer_type(self.handle)
         self.alignment: int = lib.backend_buft_get_alignment(self._buffer_type)
+        # Vulkan binds a view by its address. Other kernels only want it to suit their vector loads.
+        is_vulkan = lib.backend_reg_name(lib.backend_dev_backend_reg(self.handle)) == b"Vulkan"
+        self.view_alignment = self.alignment if is_vulkan else _VECTOR_BYTES
         self.max_tensor_bytes: int = lib.backend_buft_get_max_size(self._buffer_type)
         self._event = lib.backend_event_new(self.handle)  # None on the CPU, which never lags
         if self._event:

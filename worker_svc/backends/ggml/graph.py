@@ -28,7 +28,7 @@ class Segment:
 
 
 class Node(GgmlTensor):
-    """A value in a graph. What models see of it is always contiguous."""
+    """A value in a graph. It may be a view with gaps between its rows."""
 
     def __init__(self, pointer: int, rank: int, graph: "Graph", segment: Segment | None) -> None:
         """`segment` computes it. With None, it has its value before any runs."""
@@ -41,7 +41,7 @@ class Node(GgmlTensor):
     def __mul__(self, other: Self | float) -> "Node":
         if isinstance(other, Node):
             return self.graph.op("mul", self, other)
-        return self if other == 1 else self.graph.op("scale", self, other)
+        return self if other == 1 else self.graph.op("scale", self.contiguous(), other)
 
     def reshape(self, *shape: int) -> "Node":
         if -1 in shape:
@@ -49,8 +49,14 @@ class Node(GgmlTensor):
             shape = tuple(missing if size == -1 else size for size in shape)
         if shape == self.shape:
             return self
-        name = "reshape_4d" if lib.is_contiguous(self.pointer) else "cont_4d"
-        return self.graph.op(name, self, *innermost_first(shape), rank=len(shape))
+        sizes = innermost_first(shape)
+        if lib.is_contiguous(self.pointer):
+            return self.graph.op("reshape_4d", self, *sizes, rank=len(shape))
+        if shape[:-2] == self.shape[:-1] and lib.is_contiguous_rows(self.pointer):
+            # Cutting each row into equal parts needs no copy.
+            strides = lib.row_size(self.struct.type, shape[-1]), *self.struct.nb[1:3]
+            return self.graph.op("view_4d", self, *sizes, *strides, 0, rank=len(shape))
+        return self.graph.op("cont_4d", self, *sizes, rank=len(shape))
 
     def narrow(self, axis: int, start: int, length: int) -> "Node":
         """A view, unless it would start at an address that Vulkan cannot bind."""
@@ -61,7 +67,7 @@ class Node(GgmlTensor):
         offset = start * strides[len(shape) - 1 - axis % len(shape)]
         sizes = innermost_first(tuple(shape))
         view = self.graph.op("view_4d", self, *sizes, *strides[1:], offset)
-        is_aligned = view.struct.view_offs % self.graph.device.alignment == 0
+        is_aligned = view.struct.view_offs % self.graph.device.view_alignment == 0
         return view if is_aligned else self.graph.op("cont", view)
 
     def flat(self, start: int, length: int | None = None) -> "Node":
