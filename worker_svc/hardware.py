@@ -111,8 +111,9 @@ class TorchDevice:
         torch.set_num_threads(threads)
         self.name, self._threads = name, threads
 
-    def use_cores(self, is_alone: bool) -> None:
+    def use_cores(self, is_alone: bool) -> bool:
         """The reference keeps to its own."""
+        return False
 
     def inventory(self) -> Inventory:
         host = probe_cpu(self._threads)

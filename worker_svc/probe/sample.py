@@ -121,7 +121,7 @@ class DecodeTiming(NamedTuple):
 class Timer:
     """Its times are medians, without the activations' way to the device and back."""
 
-    def __init__(self, runner: ModelRunner, use_cores: Callable[[bool], None]) -> None:
+    def __init__(self, runner: ModelRunner, use_cores: Callable[[bool], bool]) -> None:
         self._runner, self._use_cores = runner, use_cores
         self._rng = np.random.default_rng(0)
 
@@ -134,7 +134,6 @@ class Timer:
 
         A token's other layers read `other_bytes`, and so push these out of the processor's cache.
         """
-        self._use_cores(True)
         others = np.ones(int(min(other_bytes, _MOST_EVICTING_BYTES)) // 8, np.int64)
 
         def run() -> list[float]:
@@ -148,7 +147,6 @@ class Timer:
 
     def prefill(self, tokens: int, position: int, layers: int) -> list[float]:
         """The milliseconds of each of the first `layers`."""
-        self._use_cores(False)
         return _medians(
             lambda: self._step(Lane.LONG, tokens, position, layers)[0], _PREFILL_RUNS, sum
         )
@@ -157,6 +155,7 @@ class Timer:
         self, lane: Lane, tokens: int, position: int, pauses: int
     ) -> tuple[list[float], Counter[str]]:
         """Straight on the back end, which lets a step begin at any depth."""
+        self._use_cores(lane is Lane.DECODE)
         runner, model = self._runner, self._runner.model
         ids = self._rng.integers(model.config.vocabulary, size=(tokens, 1))
         step = Step(0, lane, (Row(0, position, [0] * tokens),))

@@ -23,6 +23,7 @@ from worker_svc.backends.ggml.tensor import (
     unplaced,
 )
 from worker_svc.backends.interface import Bytes, OutOfMemoryError
+from worker_svc.cores import ThreadLimit
 
 _STAGING_BYTES = 16 * 2**20
 _VECTOR_BYTES = 16
@@ -60,6 +61,7 @@ class GgmlDevice:
         """`burst_threads` are for steps that have the host's other cores to themselves too."""
         self.threads, self.link, self.is_host = threads, link, card is None
         self._burst_threads = burst_threads or threads
+        self._thread_limit = ThreadLimit(max(threads, self._burst_threads))
         self.is_card = card is not None or link is not None  # real or emulated: one kind of graph
         cpu = lib.backend_dev_by_type(ggml.DeviceType.CPU)
         self.handle: int = card or cpu
@@ -85,10 +87,12 @@ class GgmlDevice:
         self._constants: dict[tuple[TensorLayout, bytes], PlacedTensor] = {}
         self.host: GgmlDevice | None = GgmlDevice(threads) if self.is_card else None  # for misses
 
-    def use_cores(self, is_alone: bool) -> None:
-        threads = self._burst_threads if is_alone else self.threads
+    def use_cores(self, is_alone: bool) -> bool:
+        """Set the next step's threads, and return whether other programs contend for the cores."""
+        threads = self._thread_limit.allow(self._burst_threads if is_alone else self.threads)
         for device in filter(None, (self, self.host)):
             lib.backend_cpu_set_n_threads(device.cpu_stream, threads)
+        return self._thread_limit.is_contended
 
     def free_bytes(self) -> int:
         return int(ggml.device_props(self.handle).memory_free)
