@@ -51,13 +51,22 @@ _SPARE_BYTES = (
 _MOST_PINNED_SHARE = 0.75  # of free RAM, since pinned pages cannot make way for anything else
 
 
-def load_stage(spec: StageSpec, hardware: Hardware, link_gbps: float | None = None) -> ModelRunner:
+def load_stage(
+    spec: StageSpec,
+    hardware: Hardware,
+    link_gbps: float | None = None,
+    disk: DiskCache | None = None,
+) -> ModelRunner:
     checkpoint = _stretched(open_checkpoint(spec.model, spec.quantize), spec.yarn_factor)
-    return load_layers(spec, checkpoint, hardware, link_gbps)
+    return load_layers(spec, checkpoint, hardware, link_gbps, disk)
 
 
 def load_layers(
-    spec: StageSpec, checkpoint: Checkpoint, hardware: Hardware, link_gbps: float | None = None
+    spec: StageSpec,
+    checkpoint: Checkpoint,
+    hardware: Hardware,
+    link_gbps: float | None = None,
+    disk: DiskCache | None = None,
 ) -> ModelRunner:
     config, layers = checkpoint.config, range(spec.first_layer, spec.end_layer)
     if not layers or layers.stop > config.layers:
@@ -88,7 +97,7 @@ def load_layers(
     )
     drafts = DraftPolicy(spec.spec, spec.draft_cost, spec.draft_layer_cost)
     mtp = MtpDrafter(draft, backends[1]) if draft else None
-    disk = _disk_cache(spec, backends[0])
+    disk = disk or _disk_cache(spec, backends[0])
     return ModelRunner(model, backends[0], limits, meter, drafts, mtp, disk)
 
 
