@@ -42,6 +42,7 @@ LOG_LEVEL_WARN = 3
 LOG_LEVEL_ERROR = 4
 PREC_F32 = 10
 PREC_BF16 = 15
+PREC_Q8 = 30
 ROPE_TYPE_NORMAL = 0
 ROPE_TYPE_NEOX = 2
 STATUS_ALLOC_FAILED = -2
@@ -153,6 +154,7 @@ SIGNATURES = {
     "v:pp": "log_set build_forward_expand backend_dev_get_props backend_event_record "
     "backend_tensor_copy flash_attn_ext_add_sinks",
     "z:pp": "backend_buft_get_alloc_size backend_sched_get_buffer_size",
+    "b:pii": "prec_set_src",
     "p:pzb": "new_graph_custom",
     "i:ppp": "backend_tensor_alloc",
     "v:ppp": "backend_sched_reserve_size",

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.checkpoint.formats import NVFP4
-from evener.ggml import PREC_BF16, lib
+from evener.ggml import PREC_BF16, PREC_Q8, lib
 from evener.models.ops import OAI_ALPHA, OAI_LIMIT, Activation, ExpertWeights, Routing, Weight
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml.cpu_prefill import CpuPrefill, shared_input
@@ -144,8 +144,12 @@ def glu(gate: Node, up: Node, activation: Activation) -> Node:
 
 
 def widen_sums(product: Node) -> None:
-    """Cards sum some products in f16, which these would overflow."""
+    """Keep a card from summing the product in f16, or rounding its input to four bits.
+
+    Blackwell would do the second for an FP4 matrix, which a GGUF's `prec_a4` may forbid.
+    """
     lib.prec_set_acc(product.pointer, PREC_BF16)
+    lib.prec_set_src(product.pointer, PREC_Q8, 1)
 
 
 def weighted_sum(outputs: Node, topk_weights: Node) -> Node:
