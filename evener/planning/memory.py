@@ -28,6 +28,12 @@ WAVE_ROWS = 2048  # the most (token, expert) pairs of one product, in a stage wi
 # Kept free on a real card, so that a short prompt borrows nothing from the expert cache.
 SHORT_PREFILL_BYTES = 128_000_000
 
+TILE_TOKENS = 2048  # of one prefill graph, unless a card has room for more
+MAX_OVERTAKING_TOKENS = 8192  # of a prefill that may run while another is paused
+MAX_BATCH_CHOICES = 4096  # of experts by tokens, in one product that the host has routed
+# A short prefill's missed experts pass through a buffer of this size, or of one expert.
+FETCH_BUFFER_BYTES = 128_000_000
+
 _F32_BYTES = 4
 _MASK_CELLS = 2**26  # of one tile of queries
 _MASK_BYTES_PER_CELL = 5  # two f16 masks, or one and the indexer's scores
@@ -140,20 +146,45 @@ def on_cpu(uses: Uses[Floats], shape: ModelShape, first: Ints, end: Ints) -> Use
 
 
 def buffer_bytes(
+    shape: ModelShape,
+    tokens: int,
+    kv_tokens: int,
+    kv: KvFormat,
+    kv_resident: int = 0,
+    tile: int = TILE_TOKENS,
+) -> int:
+    """Return what a stage needs to run this many tokens, in conversations of `kv_tokens`."""
+    workspace = workspace_bytes(shape, min(tokens, tile), kv_tokens, kv, kv_resident)
+    return workspace + residual_bytes(shape, tokens) + routed_bytes(shape, min(tokens, TILE_TOKENS))
+
+
+def residual_bytes(shape: ModelShape, tokens: int) -> int:
+    """Return the size of a chunk's residual stream, with that of a prefill which overtakes it."""
+    return (tokens + min(tokens, MAX_OVERTAKING_TOKENS)) * hand_off_bytes_per_token(shape)
+
+
+def routed_bytes(shape: ModelShape, tokens: int) -> int:
+    """Return the size of the experts' inputs, ids and outputs, where the host routes a layer."""
+    return tokens * (shape.hidden + shape.top_k * (1 + shape.hidden)) * _F32_BYTES
+
+
+def workspace_bytes(
     shape: ModelShape, tokens: int, kv_tokens: int, kv: KvFormat, kv_resident: int = 0
 ) -> int:
-    """What a layer needs while it runs this many tokens, in conversations of `kv_tokens`.
+    """Return a bound on the inputs and scratch memory of one layer's graph.
 
     `kv_resident` is for a prefill on a card, which then copies a layer's keys and values there.
-    These are bounds on what ggml's allocator asks for, and tests hold every family to them.
+    Tests hold every family's graphs to this bound.
     """
-    hidden, wide, choices = shape.hidden, shape.hidden * shape.residual_streams, max(shape.top_k, 1)
-    # The residual stream, that of a paused prefill, and what crosses a graph break.
-    held = 3 * wide + (2 + choices) * hidden
+    hidden = shape.hidden
+    wide = hidden * shape.residual_streams
+    width = shape.feed_forward_width
     mixer = max(5 * wide, (4 if shape.has_latents else 7) * shape.query_width)
-    feed_forward = choices * max(hidden + shape.feed_forward_width, 3 * shape.feed_forward_width)
-    floats = tokens * (held + wide + max(mixer, feed_forward))
-    floats += min(tokens * shape.top_k, WAVE_ROWS) * (2 * hidden + 3 * shape.feed_forward_width)
+    feed_forward = max(shape.top_k, 1) * max(hidden + width, 3 * width)
+    expert_batch = min(tokens * shape.top_k, MAX_BATCH_CHOICES) * (2 * hidden + 3 * width)
+    # The residual stream and the shared expert's output may also have to cross a graph break.
+    held = 2 * wide + hidden
+    floats = tokens * held + max(tokens * max(mixer, feed_forward), expert_batch)
     mask_cells = min(tokens, attention_tile(kv_tokens)) * kv_tokens
     # CUDA's attention converts a layer's cache to f16, unless it is that already.
     widest = max((x.kv_width for x in shape.layers if not x.window), default=0)
