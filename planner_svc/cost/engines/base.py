@@ -20,7 +20,7 @@ from evener.planning.memory import (
     layer_sum,
     logit_bytes_per_token,
 )
-from evener.planning.misses import default_pcie_frac
+from evener.planning.misses import balanced_pcie_frac
 from evener.planning.model_shape import LayerShape, ModelShape
 from evener.planning.plan import MAX_TOKENS, Plan, PlanOptions
 from evener.planning.work import routed_share
@@ -220,8 +220,12 @@ class EngineRules:
 
     def pcie_frac(self, problem: Problem, device: ResolvedDevice) -> float:
         """The share of decode misses sent over the link. The host's CPU computes the rest."""
-        stated = problem.options.pcie_frac
-        return default_pcie_frac(device.link_gbps) if stated is None else stated
+        if problem.options.pcie_frac is not None:
+            return problem.options.pcie_frac
+        return self.default_pcie_frac(device)
+
+    def default_pcie_frac(self, device: ResolvedDevice) -> float:
+        return balanced_pcie_frac(device.link_gbps, device.host.cpu_gbps)
 
 
 @memoised

@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 
 from evener.planning.memory import (
-    PREFETCH_RING_BYTES,
     Floats,
     Ints,
     Uses,
@@ -26,7 +25,7 @@ class EvenerRules(EngineRules):
     # Between workers of one Zen 5 virtual machine, including the wait for a core to wake.
     loopback_gbps = 0.7
     hand_off_ms = 0.7
-    prefetch_bytes = PREFETCH_RING_BYTES
+    prefetch_bytes = 192_000_000
     pools_kv = True
     supports_spec = True
     supports_kv_resident = True

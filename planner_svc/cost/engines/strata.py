@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from evener.errors import InputError
 from evener.planning.memory import KV_BYTES_PER_ELEMENT, Floats, Ints, Uses
+from evener.planning.misses import WIDE_LINK_GBPS
 from evener.planning.model_shape import LayerShape
 from evener.planning.plan import Plan, PlanOptions, strata_slots
 from planner_svc.cost.engines.base import EngineRules, room_bytes
@@ -25,6 +26,7 @@ _RING_BYTES = 750_000_000  # 384 experts on their way to the card; fewer if room
 _MOST_LENT = 0.85  # of the expert cache, for a chunk size that it chooses itself
 _WINDOW_ROWS = 4  # a token and three drafts
 _TOKENS_PER_WINDOW = 2.8  # 2.4 to 3.2
+_WIDE_LINK_PCIE_FRAC = 0.55  # in the versions whose speeds were published
 
 
 class StrataRules(EngineRules):
@@ -108,6 +110,9 @@ class StrataRules(EngineRules):
 
     def decode_work_factor(self, problem: Problem, first: Ints, end: Ints) -> Floats | float:
         return _with_draft_layer(problem, first, end) / problem.fit.strata_decode
+
+    def default_pcie_frac(self, device: ResolvedDevice) -> float:
+        return _WIDE_LINK_PCIE_FRAC * min(1.0, device.link_gbps / WIDE_LINK_GBPS)
 
 
 def _with_draft_layer(problem: Problem, first: Ints, end: Ints) -> Floats:

@@ -1,10 +1,9 @@
-import math
-
 import pytest
 
-from evener.planning.misses import default_pcie_frac
+from evener.planning.misses import balanced_pcie_frac
 
 
-@pytest.mark.parametrize(("gbps", "share"), [(2, 0.055), (20, 0.55), (50, 0.55), (math.inf, 0.55)])
-def test_a_link_takes_misses_in_proportion_to_its_speed_until_it_is_wide(gbps, share):
-    assert default_pcie_frac(gbps) == pytest.approx(share)
+@pytest.mark.parametrize(("link_gbps", "cpu_gbps"), [(1.6, 45), (24, 24), (50, 7)])
+def test_the_link_and_the_cpu_finish_their_shares_of_misses_together(link_gbps, cpu_gbps):
+    share = balanced_pcie_frac(link_gbps, cpu_gbps)
+    assert share / link_gbps == pytest.approx((1 - share) / cpu_gbps)
