@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import inspect
 
 BENCHMARKS = {
     "peer": "peer:build_server",
@@ -21,7 +22,9 @@ BENCHMARKS = {
     "reuse": "scheduler.policies:reuse",
     "restore": "conversations:restore",
     "rebalance": "conversations:rebalance",
+    "contention": "contention:contention",
     "bodies": "stress:bodies",
+    "crowd": "stress:crowd",
     "queue": "stress:queue",
     "simulated": "scheduler.simulated:simulated",
     "planner-field": "planner.field:field",
@@ -30,6 +33,7 @@ BENCHMARKS = {
     "perplexity": "perplexity:perplexity",
     "rigs": "offload.rigs:rigs",
     "hit-rate": "offload.hit_rate:hit_rate",
+    "counts": "offload.counts:counts",
     "gpu": "offload.gpu:gpu",
     "gpu-full": "offload.gpu:full",
     "gpu-tiny": "offload.gpu:tiny",
@@ -37,10 +41,17 @@ BENCHMARKS = {
 
 parser = argparse.ArgumentParser(prog="make bench NAME=", description=", ".join(BENCHMARKS))
 parser.add_argument("names", nargs="*", metavar="NAME", help="default: all that need no GPU")
-names = parser.parse_args().names or [name for name in BENCHMARKS if not name.startswith("gpu")]
+options, rest = parser.parse_known_args()
+names = options.names or [name for name in BENCHMARKS if not name.startswith("gpu")]
 if unknown := set(names) - BENCHMARKS.keys():
     parser.error(f"no benchmark is named {min(unknown)}. There are: {', '.join(BENCHMARKS)}")
 for name in names:
     module, function = BENCHMARKS[name].split(":")
     print(f"\n== {name}", flush=True)
-    getattr(importlib.import_module(f"bench.{module}"), function)()
+    benchmark = getattr(importlib.import_module(f"bench.{module}"), function)
+    if inspect.signature(benchmark).parameters:  # it has options of its own
+        benchmark(rest)
+    elif rest:
+        parser.error(f"{name} takes no options, and was given {' '.join(rest)}")
+    else:
+        benchmark()

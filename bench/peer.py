@@ -16,7 +16,7 @@ from tests.support.models.random_gguf import write_model
 from tests.support.servers import free_port, running
 from worker_svc.setup.source import llama_cpp_source
 
-_HOME = Path(__file__).parents[1] / ".build" / "bench"
+BENCH_FOLDER = Path(__file__).parents[1] / ".build" / "bench"
 _OPTIONS = [
     "-DCMAKE_BUILD_TYPE=Release",
     "-DGGML_NATIVE=ON",
@@ -29,7 +29,7 @@ _OPTIONS = [
 
 
 def built_program(name: str) -> Path | None:
-    path = Path(os.environ.get("LLAMA_BIN") or _HOME / "llama.cpp" / "bin") / name
+    path = Path(os.environ.get("LLAMA_BIN") or BENCH_FOLDER / "llama.cpp" / "bin") / name
     return path if path.exists() else None
 
 
@@ -39,11 +39,11 @@ def build_server() -> None:
 
 def llama_program(name: str) -> Path:
     """Built here unless LLAMA_BIN has it, since published binaries are not tuned for this CPU."""
-    build = _HOME / "llama.cpp"
+    build = BENCH_FOLDER / "llama.cpp"
     if not built_program(name):
         print(f"Building {name}, once", flush=True)
-        _run("cmake", "-S", llama_cpp_source(), "-B", build, *_OPTIONS)
-        _run("cmake", "--build", build, "--target", name, "-j", len(os.sched_getaffinity(0)))
+        run_tool("cmake", "-S", llama_cpp_source(), "-B", build, *_OPTIONS)
+        run_tool("cmake", "--build", build, "--target", name, "-j", len(os.sched_getaffinity(0)))
     return built_program(name) or build / "bin" / name
 
 
@@ -64,8 +64,8 @@ def rpc_server(threads: int) -> Iterator[str]:
 
 
 def granite_gguf(quantisation: str = "Q4_K_M") -> Path:
-    path, wide = _HOME / f"granite-{quantisation}.gguf", _HOME / "granite-BF16.gguf"
-    partial = _HOME / "partial.gguf"
+    path, wide = BENCH_FOLDER / f"granite-{quantisation}.gguf", BENCH_FOLDER / "granite-BF16.gguf"
+    partial = BENCH_FOLDER / "partial.gguf"
     if not path.exists():
         print(f"Making {path.name}, once", flush=True)
         if not wide.exists():
@@ -73,22 +73,24 @@ def granite_gguf(quantisation: str = "Q4_K_M") -> Path:
                 llama_cpp_source() / "convert_hf_to_gguf.py",
                 locate(GRANITE, weights=True),
             )
-            _run(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", partial)
+            run_tool(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", partial)
             partial.replace(wide)
-        _run(llama_program("llama-quantize"), wide, partial, quantisation)
+        run_tool(llama_program("llama-quantize"), wide, partial, quantisation)
         partial.replace(path)
     return path
 
 
 def random_gguf(name: str, config: Config, formats: Mapping[str, str], alike: bool = False) -> Path:
-    if not (path := _HOME / f"{name}.gguf").exists():
+    if not (path := BENCH_FOLDER / f"{name}.gguf").exists():
         print(f"Making {path.name}, once", flush=True)
-        _HOME.mkdir(parents=True, exist_ok=True)
-        write_model(_HOME / "partial.gguf", config, formats, alike=alike).replace(path)
+        BENCH_FOLDER.mkdir(parents=True, exist_ok=True)
+        write_model(BENCH_FOLDER / "partial.gguf", config, formats, alike=alike).replace(path)
     return path
 
 
-def _run(*command: object) -> None:
+def run_tool(*command: object) -> str:
+    """Return what the program printed, or exit with that if it fails."""
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done.stdout + done.stderr

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from tokenizers import pre_tokenizers
 
+from evener.checkpoint.convert import write_gguf
 from evener.checkpoint.gguf_file import read_header
 from evener.checkpoint.hf import Published
 from evener.models import FAMILIES
 from evener.models.config import Config
 from tests.support.models.settings import settings_of
-from worker_svc.probe.random_model import write_random_model
+from worker_svc.probe.random_model import tensor_table, write_random_model
 
 # Four of Qwen3.8-Flash-Next's layers, with a smaller vocabulary and n-gram table.
 WIDE = Config(
@@ -50,6 +51,8 @@ WIDE = Config(
     ngram_offsets=tuple(range(0, 16 * 4099, 4099)),
     ngram_moduli=(4099,) * 16,
 )
+# As deep as Qwen3.8-Flash-Next, so that a step's fixed costs weigh what they do in that model.
+FULL = WIDE.model_copy(update={"layers": 48, "index_groups": WIDE.index_groups * 12})
 _DENSE_FORMATS = dict.fromkeys(("", "ssm_alpha", "ssm_beta"), "Q8_0")
 # As in the published files.
 WIDE_FORMATS = _DENSE_FORMATS | {
@@ -180,6 +183,14 @@ def write_model(
                 weights = np.memmap(path, np.float32, "r+", tensor.offset, tensor.shape)
                 weights *= 0.25 if config.latent_rank else len(weights) ** -0.5
     return path
+
+
+def write_sparse_model(path: Path, config: Config, formats: Mapping[str, str]) -> None:
+    """Write a model whose weights are a hole in the file."""
+    infos = tensor_table(config, formats)
+    write_gguf(path, config, [(info, []) for info in infos], _llama_cpp_metadata(config))
+    with path.open("ab") as file:
+        file.truncate(file.tell() + sum(info.nbytes + 32 for info in infos))
 
 
 def _llama_cpp_metadata(config: Config) -> dict[str, Any]:

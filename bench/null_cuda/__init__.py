@@ -1,0 +1,1 @@
+"""A CUDA device that computes nothing and counts what it is given. See docs/counts.md."""

@@ -1,0 +1,89 @@
+"""The null device in this process: its cards, the routing that it injects, and its counts."""
+
+import ctypes
+import json
+import re
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from evener.ggml import lib
+
+CARDS = 2
+CARD_GIB = 80
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What the cards were given in one step. docs/counts.md defines each figure."""
+
+    figures: dict[str, float]
+    kernels: dict[str, float]  # by name
+
+
+class NullDevice:
+    """A process can have only one. The thread that makes it is the compute thread."""
+
+    def __init__(self, library: Path) -> None:
+        self.faults: list[str] = []  # races and bad ids, each with the calls that led to it
+        self._library = ctypes.CDLL(str(library))
+        self._library.null_cuda_take_counts.restype = ctypes.c_char_p
+        self._library.null_cuda_begin_step.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_bool
+        self._on_fault = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._note_fault)
+        self._library.null_cuda_attach(self._on_fault)
+        registry = lib.backend_load(bytes(library))
+        self.cards: list[int] = [lib.backend_reg_dev_get(registry, at) for at in range(CARDS)]
+
+    def route(self, top_k: int, position: int = 0, is_decode: bool = False) -> None:
+        """Give each router's next tokens the experts of this position and of those after it."""
+        self._library.null_cuda_begin_step(top_k, position, is_decode)
+
+    def take_faults(self) -> list[str]:
+        """Return the faults so far. Each kind is noted only once between two calls."""
+        self._library.null_cuda_forget_faults()
+        faults = self.faults
+        self.faults = []
+        return faults
+
+    def count(self, step: Callable[[], object]) -> Counts:
+        self._library.null_cuda_take_counts()
+        process_start_ns = time.process_time_ns()
+        thread_start_ns = time.thread_time_ns()
+        step()
+        thread_ns = time.thread_time_ns() - thread_start_ns
+        helper_ns = time.process_time_ns() - process_start_ns - thread_ns
+
+        figures = json.loads(self._library.null_cuda_take_counts())
+        figures["host_ms"] = (thread_ns - figures.pop("untimed_ns")) / 1e6
+        figures["helper_ms"] = max(0, helper_ns - figures.pop("untimed_helper_ns")) / 1e6
+        kernels = Counter[str]()
+        for signature, launches in figures.pop("by_signature"):
+            kernels[kernel_name(signature)] += launches
+        return Counts(figures, dict(kernels))
+
+    def _note_fault(self, message: bytes) -> None:
+        callers = traceback.format_stack(limit=9)[:-1]
+        self.faults.append(f"{message.decode()}\n{''.join(callers)}")
+
+
+def kernel_name(signature: str) -> str:
+    """Return a kernel's name, with the template arguments that tell its uses apart."""
+    found = re.search(r"(\w+)\(", signature)
+    name = found[1] if found else signature
+    parts = [name, *re.findall(r"= op_(\w+)", signature)[:1]]
+    if name.startswith("mul_mat_"):
+        parts += re.findall(r"GGML_TYPE_(\w+)", signature)[:1]
+    parts += re.findall(r"(fusion|sparse) = true", signature)
+    return ":".join(parts)
+
+
+def total(steps: Sequence[Counts]) -> Counts:
+    figures = Counter[str]()
+    kernels = Counter[str]()
+    for step in steps:
+        figures.update(step.figures)
+        kernels.update(step.kernels)
+    return Counts(dict(figures), dict(kernels))

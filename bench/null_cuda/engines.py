@@ -1,0 +1,174 @@
+"""Evener and libllama on the null device, through their public calls, behind one interface."""
+
+import ctypes
+import itertools
+import math
+import os
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import llama_cpp
+import structlog
+
+from bench.null_cuda.device import CARD_GIB, NullDevice
+from bench.offload.sizes import card_gib, expert_bytes
+from evener import ggml
+from evener.checkpoint import read_shape
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Lane, Row, Sampling, Step
+from evener.planning.inventory import Device
+from evener.planning.model_shape import ModelShape
+from gateway.scheduler.scheduler import SHORT_LANE_TOKENS
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.hardware import Gpu
+from worker_svc.loader import load_stage
+
+_TOKEN = 5
+_LINK_GBPS = 50.0
+# The CPU's products cost nothing here, so a share that followed measured rates would mean nothing.
+_PCIE_FRAC = 0.55
+
+
+@dataclass(frozen=True)
+class Rig:
+    model: Path
+    share: float  # of the experts that the cards hold
+    context: int
+    chunk: int
+    cards: int = 1
+
+    @cached_property
+    def shape(self) -> ModelShape:
+        return read_shape(str(self.model), "none")
+
+
+class Engine(Protocol):
+    def run(self, position: int, tokens: int) -> None:
+        """Run one step and wait for its last token's logits. A single token is a decode step."""
+
+    def take_hit_rate(self) -> float | None:
+        """Return the share of lookups since the last call that hit, if the engine tells."""
+
+
+class Evener:
+    def __init__(self, device: NullDevice, rig: Rig) -> None:
+        os.environ["GGML_CUDA_REGISTER_HOST"] = "1"  # as opening a real card does
+        self._chunk = rig.chunk
+        self._stages = []
+        bounds = [len(rig.shape.layers) * card // rig.cards for card in range(rig.cards + 1)]
+        for handle, (first, end) in zip(device.cards, itertools.pairwise(bounds), strict=False):
+            spec = StageSpec(
+                pipeline_id="",
+                model=str(rig.model),
+                quantize="none",
+                first_layer=first,
+                end_layer=end,
+                slots=1,
+                context=rig.context,
+                kv="f16",
+                next_worker="",
+                overtake_share=0,
+                chunk=rig.chunk,
+                cache_bytes=2**40,
+                pcie_frac=_PCIE_FRAC,
+            )
+            memory_gib = card_gib(rig.shape, range(first, end), rig.context, rig.chunk, rig.share)
+            card = _open_card(handle, memory_gib if rig.share < 1 else None)
+            self._stages.append(load_stage(spec, card, _LINK_GBPS))
+
+    def run(self, position: int, tokens: int) -> None:
+        step = Step(0, self._lane(tokens), (Row(0, position, [_TOKEN] * tokens, Sampling()),))
+        activations = None
+        for stage in self._stages:
+            activations = stage.run_whole(step, activations)
+
+    def take_hit_rate(self) -> float | None:
+        readings = [stage.meter.take() for stage in self._stages]
+        lookups = sum(reading["expert_lookups"] for reading in readings)
+        return sum(reading["expert_hits"] for reading in readings) / lookups if lookups else None
+
+    def _lane(self, tokens: int) -> Lane:
+        if tokens == 1:
+            return Lane.DECODE
+        if tokens <= SHORT_LANE_TOKENS:
+            return Lane.SHORT
+        return Lane.MEDIUM if tokens < self._chunk else Lane.LONG
+
+
+def _open_card(handle: int, memory_gib: float | None) -> Gpu:
+    listed = Device("null", "null H100", memory_gib=CARD_GIB, free_gib=CARD_GIB)
+    return Gpu(GgmlDevice(1, handle), listed, memory_gib)
+
+
+class LlamaCpp:
+    """On one card it caches experts, as with `--cpu-moe --moe-cache-mib`.
+
+    On two, every upload crosses the first card's link, even of an expert that the second has
+    cached. So there it keeps whole layers, as with `--n-cpu-moe`, which uploads a third less.
+    """
+
+    def __init__(self, device: NullDevice, rig: Rig) -> None:
+        layers = len(rig.shape.layers)
+        is_caching = rig.share < 1 and rig.cards == 1
+        host_layers = layers if is_caching else round((1 - rig.share) * layers)
+        split = [(layers - host_layers) / rig.cards] * rig.cards
+        split[0] += host_layers
+
+        # libllama keeps pointers to these. The lists of cards and of overrides end with a null.
+        self._cards = (ctypes.c_void_p * (rig.cards + 1))(*device.cards[: rig.cards])
+        self._split = (ctypes.c_float * llama_cpp.llama_max_devices())(*split)
+        numbers = "|".join(map(str, range(host_layers)))
+        self._pattern = ctypes.create_string_buffer(rf"blk\.({numbers})\..*_exps\.weight".encode())
+        in_ram = ggml.lib.backend_dev_buffer_type(ggml.lib.backend_dev_by_type(ggml.DeviceType.CPU))
+        self._overrides = (ctypes.c_void_p * 4)(ctypes.addressof(self._pattern), in_ram)
+
+        loading: Any = llama_cpp.llama_model_default_params()
+        loading.devices = ctypes.addressof(self._cards)
+        loading.n_gpu_layers = -1
+        loading.tensor_split = self._split
+        loading.tensor_buft_overrides = ctypes.addressof(self._overrides) if host_layers else None
+        loading.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
+        loading.use_extra_bufts = False
+        options = llama_cpp.llama_context_default_params()
+        options.n_ctx = rig.context
+        options.n_batch = rig.chunk
+        options.n_ubatch = rig.chunk
+        options.n_threads = 1
+        options.n_threads_batch = 1
+        options.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        options.swa_full = False
+        options.moe_cache_size = math.ceil(rig.share * expert_bytes(rig.shape)) if is_caching else 0
+        model = llama_cpp.llama_model_load_from_file(bytes(rig.model), loading)
+        context = llama_cpp.llama_init_from_model(model, options) if model else None
+        if not context:
+            raise RuntimeError(f"libllama cannot load {rig.model.name}.")
+        self._context = context
+
+    def run(self, position: int, tokens: int) -> None:
+        if not position:
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        ids = (llama_cpp.llama_token * tokens)(*[_TOKEN] * tokens)
+        batch = llama_cpp.llama_batch_get_one(ids, tokens)
+        if status := llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode ended with status {status}.")
+        llama_cpp.llama_get_logits(self._context)
+
+    def take_hit_rate(self) -> float | None:
+        return None
+
+
+def quieten_logs() -> None:
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
+    llama_cpp.llama_log_set(_print_errors, ctypes.c_void_p())
+
+
+@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
+def _print_errors(level: int, text: bytes, _: object) -> None:
+    if level == ggml.LOG_LEVEL_ERROR:
+        sys.stderr.write(text.decode(errors="replace"))
+
+
+ENGINES: dict[str, type[Evener | LlamaCpp]] = {"evener": Evener, "llama.cpp": LlamaCpp}

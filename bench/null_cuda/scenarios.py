@@ -1,0 +1,153 @@
+"""What the engines are counted on. Each scenario loads one model, and yields its rows in order."""
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from bench.null_cuda.device import Counts, NullDevice, total
+from bench.null_cuda.engines import Engine, Rig
+from bench.offload.sizes import expert_bytes
+
+Row = dict[str, Any]  # as counts.json holds it
+
+CHUNK = 2048
+_DEPTH = 8192
+_ADAPTING_TOKENS = 500  # after which a cache that began with any half of the experts has settled
+# With the 64 that are counted, these end before either engine's next graph for a longer KV.
+_SETTLING_TOKENS = 188
+_COUNTED_TOKENS = 64
+_LONG_PROMPT_TOKENS = 65_536
+_AGENT_DEPTH = 32_768
+_AGENT_TURNS = 10
+_AGENT_READ_TOKENS = 600
+_AGENT_OUTPUT_TOKENS = 200
+_MIN_STALL_MS = 10  # a whole token on an H100, so the card has run dry by then
+
+
+class Conversation:
+    def __init__(self, device: NullDevice, engine: Engine, rig: Rig) -> None:
+        self.position = 0
+        self.rig = rig
+        self._device = device
+        self._engine = engine
+
+    def step(self, tokens: int) -> Counts:
+        self._device.route(self.rig.shape.top_k, self.position, is_decode=tokens == 1)
+        counts = self._device.count(lambda: self._engine.run(self.position, tokens))
+        self.position += tokens
+        return counts
+
+    def read(self, tokens: int) -> list[Counts]:
+        return [self.step(self.rig.chunk) for _ in range(tokens // self.rig.chunk)]
+
+    def decode(self, tokens: int) -> list[Counts]:
+        return [self.step(1) for _ in range(tokens)]
+
+    def adapt(self) -> None:
+        """Let the cache learn the routing in a conversation of its own."""
+        self.decode(_ADAPTING_TOKENS if self.rig.share < 1 else 1)
+        self.position = 0
+
+    def decode_with_hit_rate(self, tokens: int) -> tuple[list[Counts], float]:
+        self._engine.take_hit_rate()
+        steps = self.decode(tokens)
+        if (hit_rate := self._engine.take_hit_rate()) is not None:
+            return steps, hit_rate
+        # libllama does not tell. But it uploads every miss, and hardly anything else.
+        shape = self.rig.shape
+        routed_bytes = tokens * expert_bytes(shape) * shape.top_k / shape.layers[-1].experts
+        return steps, 1 - total(steps).figures["upload_bytes_0"] / routed_bytes
+
+
+def _row(steps: list[Counts], **more: float) -> Row:
+    """Return the counts of the mean step, with the host time of the median one."""
+    summed = total(steps)
+    row: Row = {name: value / len(steps) for name, value in summed.figures.items()}
+    row["host_ms"] = statistics.median(step.figures["host_ms"] for step in steps)
+    row["by_kernel"] = {name: count / len(steps) for name, count in summed.kernels.items()}
+    return row | more
+
+
+def _chunk_and_token(conversation: Conversation) -> Iterator[Row]:
+    conversation.adapt()
+    yield _row(conversation.read(_DEPTH)[-1:])
+    conversation.decode(_SETTLING_TOKENS)
+    steps, hit_rate = conversation.decode_with_hit_rate(_COUNTED_TOKENS)
+    yield _row(steps, hit_rate=hit_rate)
+
+
+def _with_short_reads(conversation: Conversation) -> Iterator[Row]:
+    chunk_and_token = _chunk_and_token(conversation)
+    yield next(chunk_and_token)
+    token = next(chunk_and_token)
+    yield token
+    yield token  # decode has only the path with breaks so far
+    for tokens in (64, 600):
+        reads = []
+        for _ in range(3):
+            reads.append(conversation.step(tokens))
+            conversation.decode(32)
+        yield _row(reads)
+
+
+def _one_chunk(conversation: Conversation) -> Iterator[Row]:
+    conversation.adapt()
+    yield _row(conversation.read(_DEPTH)[-1:])
+
+
+def _long_prompt(conversation: Conversation) -> Iterator[Row]:
+    conversation.adapt()
+    yield _row([total(conversation.read(_LONG_PROMPT_TOKENS))], chunk=conversation.rig.chunk)
+
+
+def _agent(conversation: Conversation) -> Iterator[Row]:
+    """A stall is the time by which a decode step's host time exceeds the usual step's."""
+    conversation.adapt()
+    conversation.read(_AGENT_DEPTH)
+    turns = []
+    stalls_ms = []
+    hit_rates = []
+    for _ in range(_AGENT_TURNS):
+        read = conversation.step(_AGENT_READ_TOKENS)
+        steps, hit_rate = conversation.decode_with_hit_rate(_AGENT_OUTPUT_TOKENS)
+        turns.append(total([read, *steps]))
+        hit_rates.append(hit_rate)
+        usual_ms = statistics.median(step.figures["host_ms"] for step in steps)
+        excesses_ms = (step.figures["host_ms"] - usual_ms for step in steps)
+        stalls_ms.append(sum(excess for excess in excesses_ms if excess >= _MIN_STALL_MS))
+    row = _row(turns, hit_rate=statistics.mean(hit_rates))
+    yield row | {"stalled_turns": sum(map(bool, stalls_ms)), "stalls_ms": stalls_ms}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    rows: tuple[str, ...]
+    run: Callable[[Conversation], Iterator[Row]]
+    model: str = "Flash-Next"
+    share: float = 0.5
+    context: int = _DEPTH + 1024
+    cards: int = 1
+    chunks: Mapping[str, int] = field(default_factory=dict)  # by engine, where not CHUNK
+
+
+SCENARIOS = (
+    Scenario(("prefill_all", "decode_all"), _chunk_and_token, share=1),
+    Scenario(
+        ("prefill_half", "decode_half", "decode_half_with_breaks", "read_64", "read_600"),
+        _with_short_reads,
+        context=_DEPTH + 3072,
+    ),
+    Scenario(("gpt_oss_prefill", "gpt_oss_decode"), _chunk_and_token, model="gpt-oss-120b"),
+    Scenario(("glm_prefill", "glm_decode"), _chunk_and_token, model="GLM-4.5-Air"),
+    Scenario(("two_cards_chunk",), _one_chunk, cards=2),
+    Scenario(
+        ("two_cards_65536",),
+        _long_prompt,
+        context=_LONG_PROMPT_TOKENS + 1024,
+        cards=2,
+        chunks={"evener": 8192, "llama.cpp": 8192},
+    ),
+    Scenario(("agent_turn",), _agent, context=_AGENT_DEPTH + 8192),
+)
+ROWS = [row for scenario in SCENARIOS for row in scenario.rows]

@@ -1,0 +1,21 @@
+"""How much of a card each engine gets when it is to hold a share of the experts."""
+
+import math
+
+from evener.planning.memory import GIB, card_workspace_bytes, stage_memory
+from evener.planning.model_shape import ModelShape
+from worker_svc.hardware import CARD_RUNTIME_BYTES
+
+
+def expert_bytes(shape: ModelShape) -> int:
+    layers = range(len(shape.layers))
+    return stage_memory(shape, layers, slots=1, context=1, chunk=1, kv="f16").expert_bytes
+
+
+def card_gib(shape: ModelShape, layers: range, context: int, chunk: int, share: float) -> float:
+    """Return Evener's --memory-gib. llama.cpp's buffers come on top of its experts, so ours do."""
+    decoding = stage_memory(shape, layers, slots=1, context=context, chunk=1, kv="f16")
+    reading = stage_memory(shape, layers, slots=1, context=context, chunk=chunk, kv="f16")
+    nbytes = CARD_RUNTIME_BYTES + float(card_workspace_bytes(shape, len(layers), 1))
+    nbytes += decoding.dense_bytes + decoding.kv_bytes + reading.buffer_bytes
+    return math.ceil(64 * (nbytes + share * decoding.expert_bytes) / GIB) / 64
