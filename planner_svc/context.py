@@ -1,25 +1,87 @@
-"""`--context max`: the longest context with which some placement fits."""
+"""The contexts that the planner chooses: the default one, and that of `--context max`."""
 
 import bisect
 import dataclasses
+from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
 from evener.planning.memory import KV_PADDING, Floats, Ints
-from evener.planning.plan import MAX_TOKENS, PlanRequest
+from evener.planning.plan import MAX_TOKENS, Plan, PlanRequest
 from planner_svc.constants import Constants
+from planner_svc.cost.engines import engine_rules
+from planner_svc.cost.interface import Problem
 from planner_svc.cost.residency import residency
 from planner_svc.cost.tables import search_space, tabulate
 from planner_svc.hardware.resolve import ResolvedDevice
-from planner_svc.request import make_problem
+from planner_svc.request import BASE_CONTEXT, make_problem
 from planner_svc.search.branch_and_bound import search
 from planner_svc.search.goal import Cost, Goal
+
+# Coding agents send 10,000 to 20,000 tokens before the user's first word.
+MIN_DEFAULT_CONTEXT = 32_768
+MAX_DEFAULT_CONTEXT = 131_072
+_MIN_SPEED_SHARE = 0.9  # that a longer default must keep, of both prefill and decode
+
+
+def with_default_context(
+    request: PlanRequest, base: Problem, best_plan: Callable[[PlanRequest], Plan | None]
+) -> PlanRequest:
+    """Lengthen the context of `base` while that costs little, and to the minimum if that fits.
+
+    The prompts stay those of `base`, so that only the memory's cost is weighed. The
+    slots share a pool of one context, since one for each could take all of a host's free memory.
+    """
+    options = request.options
+    longest = min(MAX_DEFAULT_CONTEXT, _longest_allowed(request))
+    if longest <= base.context or not (base_plan := best_plan(request)):
+        return request
+
+    def at(context: int, pool: int = 0) -> PlanRequest:
+        longer = dataclasses.replace(options, context=context, prompt_tokens=base.prompt_tokens)
+        if engine_rules(base).pools_kv and not options.kv_tokens:
+            longer = dataclasses.replace(longer, kv_tokens=max(context, pool, base.kv_tokens))
+        return dataclasses.replace(request, options=longer)
+
+    def is_cheap(longer: PlanRequest) -> bool:
+        plan = best_plan(longer)
+        if not (plan and _keeps_speed(plan, base_plan)):
+            return False
+        return _exceeds_ram(base, base_plan) or not _exceeds_ram(base, plan)
+
+    context = min(longest, MIN_DEFAULT_CONTEXT)
+    if context < base.context or not best_plan(at(context)):
+        context = base.context
+    longer_contexts = [x for x in (*range(0, longest, BASE_CONTEXT), longest) if x > context]
+    if cheap_count := bisect.bisect(longer_contexts, False, key=lambda x: not is_cheap(at(x))):
+        context = longer_contexts[cheap_count - 1]
+    if context == base.context:
+        return request
+    # A model with a short context of its own may have room for several.
+    roomy = at(context, pool=MAX_DEFAULT_CONTEXT)
+    return roomy if is_cheap(roomy) else at(context)
+
+
+def _keeps_speed(plan: Plan, base: Plan) -> bool:
+    shares = plan.prompt_tps / base.prompt_tps, plan.decode_tps / base.decode_tps
+    return min(shares) > _MIN_SPEED_SHARE
+
+
+def _exceeds_ram(problem: Problem, plan: Plan) -> bool:
+    """Say whether some host's CPU stages need more RAM than it has."""
+    cpus = {device.id: device for device in problem.devices if device.is_cpu}
+    needed_bytes = Counter[str]()
+    for stage in plan.stages:
+        if stage.device in cpus:
+            needed_bytes[stage.host] += stage.memory.total_bytes
+    return any(needed_bytes[cpu.host.name] > cpu.host.ram_bytes for cpu in cpus.values())
 
 
 def with_longest_context(request: PlanRequest, fit: Constants) -> PlanRequest:
     """Up to the trained context. If none fits, the shortest, so that the planner says why."""
     options = request.options
-    longest = min(request.shape.trained_context, options.kv_tokens or MAX_TOKENS, MAX_TOKENS)
+    longest = _longest_allowed(request)
     shortest = options.prompt_tokens or min(KV_PADDING, longest)
     contexts = [*range(shortest + -shortest % KV_PADDING, longest, KV_PADDING), longest]
 
@@ -30,6 +92,10 @@ def with_longest_context(request: PlanRequest, fit: Constants) -> PlanRequest:
         return at(longest)
     fitting = bisect.bisect(contexts, False, key=lambda context: not _fits(at(context), fit))
     return at(contexts[max(0, fitting - 1)])
+
+
+def _longest_allowed(request: PlanRequest) -> int:
+    return min(request.shape.trained_context, request.options.kv_tokens or MAX_TOKENS, MAX_TOKENS)
 
 
 def _fits(request: PlanRequest, fit: Constants) -> bool:

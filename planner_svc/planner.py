@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import get_args
 
 from evener.errors import NoRoomError
@@ -12,7 +13,7 @@ from evener.planning.memory import kv_capacity
 from evener.planning.plan import ObjectiveName, Plan, PlanRequest, Ranking
 from planner_svc import report
 from planner_svc.constants import FITTED, Constants
-from planner_svc.context import with_longest_context
+from planner_svc.context import with_default_context, with_longest_context
 from planner_svc.cost.calibration import calibrate
 from planner_svc.cost.engines import ENGINES
 from planner_svc.cost.interface import Problem
@@ -89,19 +90,34 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
 
 
 def _problem(request: PlanRequest, fit: Constants) -> Problem:
+    """Settle all that the request leaves to the planner."""
+    best_plan = partial(_best_plan, fit=fit)
     if request.options.auto_spec:
         ENGINES[request.options.engine].check(request.options)
-        request = with_drafts_that_pay(request, lambda option: _best_plan(option, fit))
+        request = with_drafts_that_pay(request, best_plan)
+    if request.options.context is None and not request.options.max_context:
+        request = with_default_context(request, _sized_problem(request, fit), best_plan)
+    return _sized_problem(request, fit)
+
+
+def _sized_problem(request: PlanRequest, fit: Constants) -> Problem:
     if request.options.max_context and request.options.context is None:
         request = with_longest_context(request, fit)
     return calibrate(with_default_pool(make_problem(request, fit)), request.profile.timings)
 
 
 def _best_plan(request: PlanRequest, fit: Constants) -> Plan | None:
-    problem = _problem(request, fit)
-    options, tables = problem.options, build_tables(problem)
-    best = pick(problem, tables, search_space(problem), options.objective, quick=True)
-    return describe(problem, tables, best.placement) if best else None
+    problem = _sized_problem(request, fit)
+    tables = build_tables(problem)
+    best = pick(problem, tables, search_space(problem), problem.options.objective, quick=True)
+    if best is None:
+        return None
+    plan = describe(problem, tables, best.placement)
+    try:
+        report.check_host_kv(problem, plan)
+    except NoRoomError:
+        return None
+    return plan
 
 
 def _shorter_context(request: PlanRequest, problem: Problem, plan: Plan) -> Iterator[str]:

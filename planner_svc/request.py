@@ -16,7 +16,8 @@ from planner_svc.cost.interface import Problem
 from planner_svc.cost.tables import COST_MODELS
 from planner_svc.hardware.resolve import ResolvedDevice, resolve_devices
 
-DEFAULT_CONTEXT = 8192
+# The context of a request that states none, until `context.py` has lengthened it.
+BASE_CONTEXT = 8192
 # A CPU streams no weights, so a larger chunk gains next to nothing and holds up other slots,
 # once each expert gets enough of its tokens for the matrix kernels.
 CPU_CHUNK, _CPU_TOKENS_PER_EXPERT = 512, 40
@@ -33,7 +34,7 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
     engine.check(options)
     engine.check_model(shape, options)
     asked = options.prompt_tokens + options.output_tokens if options.prompt_tokens else 0
-    context = options.context or max(asked, min(shape.trained_context, DEFAULT_CONTEXT))
+    context = options.context or max(asked, min(shape.trained_context, BASE_CONTEXT))
     prompt_tokens = options.prompt_tokens or max(1, context // 2)
     if prompt_tokens > context:
         raise InputError(f"--prompt-tokens {prompt_tokens} is more than --context {context}.")

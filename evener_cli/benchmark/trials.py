@@ -7,6 +7,7 @@ from typing import Any
 
 from evener.errors import InputError, NoRoomError
 from evener.planning.plan import Plan, PlanOptions, PlanRequest, Ranking, format_split
+from gateway.cluster.planning import keep_default_sizes
 from planner_svc.planner import next_best_splits, rank
 
 _SHALLOWEST = 128
@@ -60,7 +61,10 @@ def choose_trials(
             f"and --context is {ranking.context:,}."
         )
     options = dataclasses.replace(
-        request.options, context=ranking.context, slots=ranking.slots, prompt_tokens=typical
+        keep_default_sizes(request.options, ranking),
+        context=ranking.context,
+        slots=ranking.slots,
+        prompt_tokens=typical,
     )
     request = dataclasses.replace(request, options=options)
 

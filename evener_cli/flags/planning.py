@@ -63,7 +63,7 @@ class PlanningFlags:
         str | None,
         option(
             "context",
-            "The longest conversation: the model's up to 8192, or all that fits.",
+            "The longest conversation: else up to 128k, while that costs little.",
             "N|max",
             parser=expand_size,
         ),

@@ -66,7 +66,11 @@ class PlanReviewer:
             return "", self._in_force
         plan, sizes = self._in_force.plans[0], self._in_force
         options = dataclasses.replace(
-            request.options, slots=sizes.slots, context=sizes.context, kv_tokens=sizes.kv_tokens
+            request.options,
+            slots=sizes.slots,
+            context=sizes.context,
+            prompt_tokens=sizes.prompt_tokens,
+            kv_tokens=sizes.kv_tokens,
         )
         same_split = dataclasses.replace(
             options, devices=plan.devices, split=plan.split, chunk=plan.chunk, top=1

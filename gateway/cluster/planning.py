@@ -45,11 +45,33 @@ class ClusterPlan:
         """In the order of their stages."""
         return [self.addresses[id] for id in self.ranking.plans[0].devices]
 
+    def with_chosen_sizes(self, asked: PlanRequest) -> PlanRequest:
+        """Give this plan's context to a request that names none for the same model and devices."""
+        is_same = asked.shape == self.request.shape and asked.inventory == self.request.inventory
+        if is_same and asked.options.engine == self.ranking.engine:
+            return dataclasses.replace(
+                asked, options=keep_default_sizes(asked.options, self.ranking)
+            )
+        return asked
+
     def suits(self, inventories: Inventories) -> bool:
         """Whether each of its workers is there, with the device that it was planned for."""
         planned = {self.addresses[d.id]: _kind(d) for d in self.request.inventory.devices}
         there = {worker: _kind(inventory.devices[0]) for worker, inventory in inventories.items()}
         return all(there.get(worker) == planned[worker] for worker in self.workers)
+
+
+def keep_default_sizes(options: PlanOptions, ranking: Ranking) -> PlanOptions:
+    """State the default context that `ranking` chose, with the prompts and pool that go with it."""
+    if options.context or options.max_context:
+        return options
+    has_full_pool = ranking.kv_tokens >= ranking.slots * ranking.context
+    return dataclasses.replace(
+        options,
+        context=ranking.context,
+        prompt_tokens=options.prompt_tokens or ranking.prompt_tokens,
+        kv_tokens=options.kv_tokens or (None if has_full_pool else ranking.kv_tokens),
+    )
 
 
 def fallbacks(options: PlanOptions, ids: Collection[str]) -> Iterator[PlanOptions]:
@@ -78,7 +100,8 @@ class Replanner:
             inventories, [self._settings.options]
         )
         sizes = plan.ranking
-        self._options = dataclasses.replace(self._options, context=sizes.context, slots=sizes.slots)
+        options = keep_default_sizes(self._options, sizes)
+        self._options = dataclasses.replace(options, context=sizes.context, slots=sizes.slots)
         return plan
 
     async def replan(self, inventories: Inventories) -> ClusterPlan:

@@ -22,7 +22,7 @@ def test_a_long_context_gets_a_plan_with_the_default_slots_sharing_a_pool():
 
 @pytest.mark.parametrize("machine", [TWO_CARDS, cpus(1, 1), cpus(1, 1, ram_gib=64)])
 def test_where_memory_is_plenty_each_slot_has_its_context(machine):
-    assert ranked(machine, CODER, top=1).kv_tokens == 4 * 8192
+    assert ranked(machine, CODER, context=8192, top=1).kv_tokens == 4 * 8192
 
 
 def test_the_default_pool_takes_at_most_a_quarter_of_the_expert_cache():

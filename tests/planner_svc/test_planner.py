@@ -104,7 +104,8 @@ def test_speeds_are_continuous_in_the_link_speed():
 
 
 def test_pcie_frac_moves_decode_misses_and_leaves_prompts_alone():
-    on_cpu, on_link = (best(rig({"h2d_gbps": 1.6}), pcie_frac=share) for share in (0, 1))
+    slow_link = rig({"h2d_gbps": 1.6})
+    on_cpu, on_link = (best(slow_link, context=8192, pcie_frac=share) for share in (0, 1))
     assert on_cpu.decode_tps > 5 * on_link.decode_tps
     assert on_cpu.prompt_tps == on_link.prompt_tps
 
@@ -280,7 +281,7 @@ def test_when_nothing_fits_the_message_gives_the_shortfall_and_what_to_lower(pla
 
 @pytest.mark.parametrize("short_mib", [0.3, 20])
 def test_a_small_shortfall_shows_in_the_sizes_that_the_message_gives(short_mib):
-    options = {"slots": 1, "chunk": 128}
+    options = {"slots": 1, "chunk": 128, "context": 8192}
     memory = best(rig({}), **options).stages[0].memory
     free_gib = (memory.total_bytes - memory.expert_bytes) / 2**30 - short_mib / 1024
     with pytest.raises(NoRoomError, match=f": {short_mib} MiB short") as error:

@@ -126,7 +126,7 @@ def test_a_what_if_and_the_present_rig_are_priced_on_one_prompt():
 
 
 def test_the_next_best_splits_are_those_that_the_objective_ranks_after_its_pick():
-    options = {"devices": BOTH, "objective": "prompt", "chunk": 2048}
+    options = {"devices": BOTH, "objective": "prompt", "chunk": 2048, "context": 8192}
     speeds = {cut: best(X16_AND_X1, split=(cut,), **options).prompt_tps for cut in range(30, 48)}
     found = next_best_splits(PlanRequest(X16_AND_X1, BIG, PlanOptions(**options)), 2)
     assert [plan.split[0] for plan in found] == sorted(speeds, key=speeds.get, reverse=True)[1:3]

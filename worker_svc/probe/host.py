@@ -49,10 +49,7 @@ def count_fast_cores(cpus: Collection[int], root: Path = _ROOT) -> int:
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus}
     # Linux lists Intel's efficiency cores, and gives Arm's a lower capacity.
     atoms = _cpu_list(root / "sys/devices/cpu_atom/cpus")
-    capacities = {
-        cpu: int((_words(folders[cpu] / "cpu_capacity") or [1])[0])
-        for cpu in set(cpus) - atoms or cpus
-    }
+    capacities = {cpu: _capacity(folders[cpu]) for cpu in set(cpus) - atoms or cpus}
     min_capacity = _MIN_FAST_CAPACITY * max(capacities.values())
     fast = (cpu for cpu, capacity in capacities.items() if capacity >= min_capacity)
     siblings = (_cpu_list(folders[cpu] / "topology/thread_siblings_list") or {cpu} for cpu in fast)
@@ -84,6 +81,11 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             group = Path(path.lstrip("/"))
             for folder in (group, *group.parents):
                 yield root / "sys/fs/cgroup" / controllers / folder
+
+
+def _capacity(cpu_folder: Path) -> int:
+    words = _words(cpu_folder / "cpu_capacity")
+    return int(words[0]) if words else 1
 
 
 def _cpu_list(path: Path) -> set[int]:

@@ -71,4 +71,4 @@ def test_what_cannot_be_timed_is_said():
         "The even split, 24, does not fit."
     ]
     with pytest.raises(InputError, match="after a prompt of 8,192"):
-        trials(rig({}), depths=[8192])
+        trials(rig({}), depths=[8192], context=8192)

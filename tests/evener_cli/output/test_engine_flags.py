@@ -38,7 +38,7 @@ def test_strata_gets_its_cards_in_order_and_its_own_names_for_the_settings():
     _, command = launched(rig({}, {}), engine="strata", kv_resident=32_768, **placement)
     assert command.shell() == (
         "CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=1,0 strata --layer-split 20 "
-        "--trim-stage-weights --prefill 4096 --max-context 8192 --kv fp16 --kv-resident 32768"
+        "--trim-stage-weights --prefill 4096 --max-context 131072 --kv fp16 --kv-resident 32768"
     )
 
 

@@ -90,7 +90,7 @@ def test_equal_workers_share_a_prompt_of_one_chunk_evenly(objective, split):
 def test_a_chunks_buffers_cost_a_whole_layers_experts_however_little_they_borrow():
     def plan(free_gib):
         card = {"free_gib": free_gib, "runtime_gib": 0, "h2d_gbps": 0.03}
-        return best(rig(card), GRANITE, chunk=128, slots=1).stages[0]
+        return best(rig(card), GRANITE, chunk=128, slots=1, context=8192).stages[0]
 
     roomy = plan(10)
     tight = plan((roomy.memory.total_bytes - 2**20) / 2**30)

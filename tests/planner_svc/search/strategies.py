@@ -56,6 +56,7 @@ def requests(**fixed):
         "decode_tolerance": st.sampled_from([0, 0.05, 0.5]),
         "cost_model": st.sampled_from(["physical", "physical", "reference"]),
         "engine": st.sampled_from(["evener", "strata", "llama.cpp"]),
+        "context": st.just(20_512),
         "prompt_tokens": st.sampled_from([20_000, 3000, 400]),
         "use_all_devices": st.sampled_from([False, False, True]),
     }
