@@ -16,11 +16,13 @@ from evener.pipeline.step import (
     Lane,
     Load,
     Resize,
+    Row,
     Save,
     Step,
     StepLimits,
 )
 from evener.pipeline.validation import StepValidator
+from worker_svc.backends import kernel_errors
 from worker_svc.backends.batch import Batch, logit_count
 from worker_svc.backends.interface import Backend, Floats, Model, finish
 from worker_svc.drafting.mtp import MtpDrafter
@@ -30,6 +32,11 @@ from worker_svc.kv.store import KVStore
 from worker_svc.kv.token_history import TokenHistory
 from worker_svc.meter import Meter
 from worker_svc.sampler import sample_row
+
+_OVERFLOW = (
+    "the values became NaN or infinite. The usual cause is a key or value that is too large for "
+    "the KV cache's format: start the server with --kv f32. If it has that, check the model file."
+)
 
 log = structlog.get_logger()
 
@@ -55,7 +62,6 @@ class ModelRunner:
         self._states: Floats | None = None  # the last decode step's, for the draft layer
         self._loaded_tokens: dict[int, int] = {}  # by each slot's last load
         self._files = OpenFiles(x.path for each, _ in models for x in each.tensors.values())
-        self.non_finite_steps = 0
 
     def check(self, step: Step) -> None:
         """Refuse a step that cannot run after those checked so far. Else it must then be run."""
@@ -71,6 +77,7 @@ class ModelRunner:
         """From the previous stage's output to this one's, which on the last stage is logits.
 
         But for a decode step, it yields between layers, where steps on other places may run.
+        A row that cannot be computed fails alone: see `as_carried_out`.
         """
         for command in step.commands:
             yield from self._carry_out(command)
@@ -81,28 +88,37 @@ class ModelRunner:
         for row in step.rows:
             self._kv.begin(row)
             self._history.append(row)
+            if row.failure:
+                self._kv.mark_failed(row.slot, row.failure)
         batch = Batch(step, self.backend.extents, self._history.recent, all_logits)
         x = None if x is None else x.reshape(self.model.residual_shape(step.tokens))
-        output = yield from self.backend.forward(batch, x)
+        output = yield from self._guarded(step, self.backend.forward(batch, x))
         if output is not None:
-            output = self._finite(step, output.reshape(len(output), -1))
-        if self._mtp and output is not None:
-            states, output = self.model.unpack(output, step.tokens)
-            if batch.is_decode:
-                self._states = states
-            else:
-                yield from self._mtp.prefill(step, states)
+            output = output.reshape(len(output), -1)
+            if not self.model.is_last:
+                self._check_finite(step, output, [len(row.tokens) for row in step.rows])
+            elif self._mtp:
+                output = yield from self._feed_draft_layer(self._mtp, step, output)
+        if output is not None and self.model.is_last:
+            self._check_logits(step, output, all_logits)
         for row, span in zip(step.rows, batch.spans, strict=True):
             self._kv.end(row, span.has_drafts)
         return output if output is not None and len(output) else None
 
     def as_carried_out(self, step: Step) -> Step:
-        """After `run`: the step to pass on, in which a load asks for only what could be read."""
-        if not (load := step.load):
+        """Return the step to pass on after `run`.
+
+        Its rows say if they have failed, and its load asks for only what could be read.
+        """
+        if load := step.load:
+            tokens = self._loaded_tokens[load.slot]
+            snapshots = tuple(at for at in load.snapshots if at <= tokens)
+            load = Load(load.slot, load.name, tokens, snapshots)
+            return dataclasses.replace(step, commands=(load,))
+        if not any(self._kv.failure(row.slot) for row in step.rows):
             return step
-        tokens = self._loaded_tokens[load.slot]
-        snapshots = tuple(at for at in load.snapshots if at <= tokens)
-        return dataclasses.replace(step, commands=(Load(load.slot, load.name, tokens, snapshots),))
+        rows = (dataclasses.replace(x, failure=self._kv.failure(x.slot)) for x in step.rows)
+        return dataclasses.replace(step, rows=tuple(rows))
 
     def run_whole(self, step: Step, x: Floats | None = None, all_logits: bool = False) -> Floats:
         """`run` with no overtaking. A step that has no output gives no rows."""
@@ -143,19 +159,60 @@ class ModelRunner:
             case Forget(name) if self.disk:
                 self.disk.forget(name)
 
-    def _finite(self, step: Step, output: Floats) -> Floats:
-        """The next stage refuses NaN and infinity, which would end every request's pipeline."""
-        if (is_finite := np.isfinite(output)).all():
-            return output
-        for row in step.rows:
-            self._kv.mark_spoilt(row.slot)
-        self.non_finite_steps += 1
-        if self.non_finite_steps.bit_count() == 1:  # a spoilt reply has them at every token
-            log.warning(
-                "activations are NaN or infinite, so a reply is wrong; check the model file",
-                layers=f"{self.model.layers.start}-{self.model.layers.stop - 1}",
-                values=int(output.size - is_finite.sum()),
-                steps_so_far=self.non_finite_steps,
-                request_ids=[row.request_id for row in step.rows],
-            )
-        return np.nan_to_num(output, copy=False)
+    def _guarded(
+        self, step: Step, layers: Generator[None, None, Floats | None]
+    ) -> Generator[None, None, Floats | None]:
+        """Run a forward pass, and fail the step's rows if the back end finds fault with it."""
+        while True:
+            try:
+                next(layers)
+            except StopIteration as done:
+                output: Floats | None = done.value
+                return output
+            except FloatingPointError:
+                self._fail(step.rows, _OVERFLOW)
+                return None
+            finally:
+                if error := kernel_errors.take():
+                    self._fail(
+                        step.rows,
+                        f"a prefill kernel raised {type(error).__name__}. The worker's log has "
+                        "the details. If its host is short of memory, lower --chunk.",
+                    )
+            yield
+
+    def _feed_draft_layer(
+        self, mtp: MtpDrafter, step: Step, output: Floats
+    ) -> Generator[None, None, Floats]:
+        """Give the draft layer the last layer's states, and return the logits beside them."""
+        states, logits = self.model.unpack(output, step.tokens)
+        self._check_finite(step, states, [len(row.tokens) for row in step.rows])
+        if step.lane is Lane.DECODE:
+            self._states = states
+        else:
+            yield from self._guarded(step, mtp.prefill(step, states))
+        return logits
+
+    def _check_logits(self, step: Step, logits: Floats, all_logits: bool) -> None:
+        # A quantised head rounds a state of NaN to zeros, and so gives logits that are all zero.
+        for scores in logits:
+            if not (scores[0] or scores.any()):
+                scores[0] = np.nan
+        self._check_finite(step, logits, [logit_count(x, step.lane, all_logits) for x in step.rows])
+
+    def _check_finite(self, step: Step, values: Floats, counts: Sequence[int]) -> None:
+        """Fail each row whose `counts` of `values` are not all finite, and zero those."""
+        if np.isfinite(values).all():
+            return
+        for row, own in zip(step.rows, np.split(values, np.cumsum(counts)[:-1]), strict=True):
+            if not np.isfinite(own).all():
+                own.fill(0)
+                self._fail([row], _OVERFLOW)
+
+    def _fail(self, rows: Sequence[Row], reason: str) -> None:
+        layers = self.model.layers
+        failure = f"In layers {layers.start}-{layers.stop - 1}, {reason}"
+        for row in rows:
+            if not self._kv.failure(row.slot):
+                self._kv.mark_failed(row.slot, failure)
+                log.warning("a row failed", request_id=row.request_id, reason=failure)

@@ -179,6 +179,7 @@ class StepLoop:
                 continues=continues,
                 drafts=tuple(result.drafts),
                 loaded_tokens=step.load.tokens if step.load else 0,
+                failures=step.failures,
                 **figures,
             )
         )

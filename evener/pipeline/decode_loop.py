@@ -29,7 +29,7 @@ def draws_by_row(step: Step, sampled: Sequence[Sampled]) -> list[Draws]:
 def may_continue(step: Step, draws: Sequence[Draws]) -> bool:
     """A loop ends as soon as any of its rows does, so that the gateway can regroup the rest."""
     return step.loops and all(
-        len(drawn) < row.budget and drawn[-1].token not in row.stop_tokens
+        len(drawn) < row.budget and drawn[-1].token not in row.stop_tokens and not row.failure
         for row, drawn in zip(step.rows, draws, strict=True)
     )
 

@@ -20,6 +20,7 @@ MAX_LOGIT_BIASES = 2048  # a client's, and the tokens that the model's files sup
 MAX_STOP_TOKENS = 64  # of a row with a budget
 MAX_COMMANDS = 512  # in a step
 MAX_SNAPSHOTS = 8  # of one conversation's recurrent state
+MAX_MESSAGE_ENDS = 512  # of one conversation
 MAX_PARKED = 256  # swapped-out conversations; this also bounds the search for a cached prefix
 MAX_STORED = 256  # conversations in the disk cache
 
@@ -90,6 +91,7 @@ class Row:
     budget: int = 0
     stop_tokens: frozenset[int] = frozenset()
     next_token: int = 0
+    failure: str = ""
 
     @property
     def end(self) -> int:
@@ -137,6 +139,8 @@ class Save:
     name: str
     tokens: int
     snapshots: tuple[int, ...] = ()
+    salt: str = ""
+    message_ends: tuple[int, ...] = ()
 
     def places(self) -> set[int]:
         return {self.place, _DISK}
@@ -175,6 +179,8 @@ class Stored:
     name: str
     tokens: bytes  # ids, of 32 bits each
     snapshots: tuple[int, ...] = ()
+    salt: str = ""
+    message_ends: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,6 +196,12 @@ class Step:
     def loops(self) -> bool:
         """Whether the last stage may hand it back to the first: see `decode_loop`."""
         return any(row.budget for row in self.rows)
+
+    @property
+    def failures(self) -> tuple[str, ...]:
+        """Why each row has failed, or nothing if none has."""
+        reasons = tuple(row.failure for row in self.rows)
+        return reasons if any(reasons) else ()
 
     @property
     def tokens(self) -> int:
@@ -264,3 +276,4 @@ class StepReport:
     continues: bool = False
     drafts: tuple[tuple[int, ...], ...] = ()
     loaded_tokens: int = 0
+    failures: tuple[str, ...] = ()

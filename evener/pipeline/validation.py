@@ -65,8 +65,9 @@ class StepValidator:
                     raise InputError(f"Nothing is parked in place {place}.")
             case Resize():
                 self._resize(command)
-            case Save(place, name, tokens, snapshots):
+            case Save(place, name, tokens, snapshots, salt):
                 check_name(name)
+                check_name(salt or name)
                 if not (tokens and self._prefix(place, tokens).snapshots.issuperset(snapshots)):
                     raise InputError("A save needs some tokens, and only snapshots that are held.")
             case Load(slot, name, tokens, snapshots):

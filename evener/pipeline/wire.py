@@ -13,6 +13,7 @@ from evener.pipeline.step import (
     MAX_COMMANDS,
     MAX_LOGIT_BIASES,
     MAX_MASK_BYTES,
+    MAX_MESSAGE_ENDS,
     MAX_ROWS,
     MAX_SNAPSHOTS,
     MAX_STOP_TOKENS,
@@ -37,12 +38,13 @@ from evener.v1 import step_pb2
 
 FRAME_BYTES = 256 * 1024
 _MAX_REQUEST_ID = 256  # characters; the id is only logged, so a longer one is cut
+_MAX_FAILURE = 1024  # characters
 
 Activations = NDArray[np.float32]
 Items = TypeVar("Items", bound=Sized)
 
 _VALUE_BYTES = np.float32().nbytes
-_REPORT_NUMBERS = [x.name for x in fields(StepReport) if x.name not in ("sampled", "drafts")]
+_REPORT_FIELDS = [x.name for x in fields(StepReport) if x.name not in ("sampled", "drafts")]
 _SAMPLING_NUMBERS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
 _OPTIONAL = {"top_logprobs", "repeat_last_n"}
 _COMMAND_MESSAGES: dict[str, type[Command]] = {
@@ -135,7 +137,7 @@ class Assembler:
 
 # Every token passes through the functions below, so they avoid the slower `rpc.convert`.
 def report_message(report: StepReport) -> step_pb2.StepReport:
-    message = step_pb2.StepReport(**{name: getattr(report, name) for name in _REPORT_NUMBERS})
+    message = step_pb2.StepReport(**{name: getattr(report, name) for name in _REPORT_FIELDS})
     for sampled in report.sampled:
         logprobs = None
         if found := sampled.logprobs:
@@ -151,8 +153,9 @@ def report_message(report: StepReport) -> step_pb2.StepReport:
 
 
 def parse_report(message: step_pb2.StepReport) -> StepReport:
-    values = {name: getattr(message, name) for name in _REPORT_NUMBERS}
+    values = {name: getattr(message, name) for name in _REPORT_FIELDS}
     values["lane"] = Lane(message.lane)
+    values["failures"] = tuple(message.failures)
     drafts = tuple(tuple(each.tokens) for each in message.drafts)
     return StepReport(sampled=tuple(map(_parse_sampled, message.sampled)), drafts=drafts, **values)
 
@@ -185,6 +188,7 @@ def _step_message(step: Step) -> step_pb2.Step:
             budget=row.budget,
             next_token=row.next_token,
             stop_tokens=row.stop_tokens,
+            failure=row.failure,
         )
     return message
 
@@ -220,6 +224,7 @@ def _parse_row(row: step_pb2.Row) -> Row:
         budget=row.budget,
         next_token=row.next_token,
         stop_tokens=frozenset(_at_most(MAX_STOP_TOKENS, row.stop_tokens, "stop tokens in a row")),
+        failure=row.failure[:_MAX_FAILURE],
     )
 
 
@@ -234,6 +239,7 @@ def _parse_command(command: step_pb2.Command) -> Command:
     if (kind := command.WhichOneof("command")) in _COMMAND_MESSAGES:
         message = getattr(command, kind)
         _at_most(MAX_SNAPSHOTS, getattr(message, "snapshots", ()), "snapshots in a command")
+        _at_most(MAX_MESSAGE_ENDS, getattr(message, "message_ends", ()), "message ends in a save")
         return from_message(message, _COMMAND_MESSAGES[kind])
     return Forget(command.forget) if kind == "forget" else Free(command.free)
 

@@ -20,7 +20,7 @@ LANE_MEDIUM: Lane
 LANE_LONG: Lane
 
 class StepReport(_message.Message):
-    __slots__ = ("step_id", "lane", "tokens", "queued_ms", "compute_ms", "paused_ms", "sampled", "link_wait_ms", "cpu_experts_ms", "link_busy_ms", "handoff_ms", "idle_ms", "expert_lookups", "expert_hits", "link_bytes", "position", "continues", "drafts", "loaded_tokens")
+    __slots__ = ("step_id", "lane", "tokens", "queued_ms", "compute_ms", "paused_ms", "sampled", "link_wait_ms", "cpu_experts_ms", "link_busy_ms", "handoff_ms", "idle_ms", "expert_lookups", "expert_hits", "link_bytes", "position", "continues", "drafts", "loaded_tokens", "failures")
     STEP_ID_FIELD_NUMBER: _ClassVar[int]
     LANE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class StepReport(_message.Message):
     CONTINUES_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     LOADED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     lane: Lane
     tokens: int
@@ -59,7 +60,8 @@ class StepReport(_message.Message):
     continues: bool
     drafts: _containers.RepeatedCompositeFieldContainer[Drafts]
     loaded_tokens: int
-    def __init__(self, step_id: _Optional[int] = ..., lane: _Optional[_Union[Lane, str]] = ..., tokens: _Optional[int] = ..., queued_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., paused_ms: _Optional[float] = ..., sampled: _Optional[_Iterable[_Union[Sampled, _Mapping]]] = ..., link_wait_ms: _Optional[float] = ..., cpu_experts_ms: _Optional[float] = ..., link_busy_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., idle_ms: _Optional[float] = ..., expert_lookups: _Optional[int] = ..., expert_hits: _Optional[int] = ..., link_bytes: _Optional[int] = ..., position: _Optional[int] = ..., continues: bool = ..., drafts: _Optional[_Iterable[_Union[Drafts, _Mapping]]] = ..., loaded_tokens: _Optional[int] = ...) -> None: ...
+    failures: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, step_id: _Optional[int] = ..., lane: _Optional[_Union[Lane, str]] = ..., tokens: _Optional[int] = ..., queued_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., paused_ms: _Optional[float] = ..., sampled: _Optional[_Iterable[_Union[Sampled, _Mapping]]] = ..., link_wait_ms: _Optional[float] = ..., cpu_experts_ms: _Optional[float] = ..., link_busy_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., idle_ms: _Optional[float] = ..., expert_lookups: _Optional[int] = ..., expert_hits: _Optional[int] = ..., link_bytes: _Optional[int] = ..., position: _Optional[int] = ..., continues: bool = ..., drafts: _Optional[_Iterable[_Union[Drafts, _Mapping]]] = ..., loaded_tokens: _Optional[int] = ..., failures: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Drafts(_message.Message):
     __slots__ = ("tokens",)
@@ -122,7 +124,7 @@ class Step(_message.Message):
     def __init__(self, lane: _Optional[_Union[Lane, str]] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., recalls: bool = ..., is_alone: bool = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("slot", "position", "tokens", "sampling", "request_id", "snapshots", "output_start", "mask", "draft_masks", "budget", "stop_tokens", "next_token")
+    __slots__ = ("slot", "position", "tokens", "sampling", "request_id", "snapshots", "output_start", "mask", "draft_masks", "budget", "stop_tokens", "next_token", "failure")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +137,7 @@ class Row(_message.Message):
     BUDGET_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     slot: int
     position: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -147,7 +150,8 @@ class Row(_message.Message):
     budget: int
     stop_tokens: _containers.RepeatedScalarFieldContainer[int]
     next_token: int
-    def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., request_id: _Optional[str] = ..., snapshots: _Optional[_Iterable[int]] = ..., output_start: _Optional[int] = ..., mask: _Optional[bytes] = ..., draft_masks: _Optional[_Iterable[bytes]] = ..., budget: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., next_token: _Optional[int] = ...) -> None: ...
+    failure: str
+    def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., request_id: _Optional[str] = ..., snapshots: _Optional[_Iterable[int]] = ..., output_start: _Optional[int] = ..., mask: _Optional[bytes] = ..., draft_masks: _Optional[_Iterable[bytes]] = ..., budget: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., next_token: _Optional[int] = ..., failure: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "seed", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "top_logprobs", "repeat_last_n", "top_n_sigma")
@@ -219,16 +223,20 @@ class Resize(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Save(_message.Message):
-    __slots__ = ("place", "name", "tokens", "snapshots")
+    __slots__ = ("place", "name", "tokens", "snapshots", "salt", "message_ends")
     PLACE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_ENDS_FIELD_NUMBER: _ClassVar[int]
     place: int
     name: str
     tokens: int
     snapshots: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, place: _Optional[int] = ..., name: _Optional[str] = ..., tokens: _Optional[int] = ..., snapshots: _Optional[_Iterable[int]] = ...) -> None: ...
+    salt: str
+    message_ends: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, place: _Optional[int] = ..., name: _Optional[str] = ..., tokens: _Optional[int] = ..., snapshots: _Optional[_Iterable[int]] = ..., salt: _Optional[str] = ..., message_ends: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("slot", "name", "tokens", "snapshots")

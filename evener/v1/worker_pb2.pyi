@@ -144,14 +144,18 @@ class StageEvent(_message.Message):
     def __init__(self, loaded: _Optional[_Union[StageLoaded, _Mapping]] = ..., reports: _Optional[_Union[StepReports, _Mapping]] = ..., routing: _Optional[_Union[RoutingCounts, _Mapping]] = ..., leaving: _Optional[_Union[WorkerLeaving, _Mapping]] = ..., link_lost: _Optional[str] = ..., stored: _Optional[_Union[StoredConversation, _Mapping]] = ...) -> None: ...
 
 class StoredConversation(_message.Message):
-    __slots__ = ("name", "tokens", "snapshots")
+    __slots__ = ("name", "tokens", "snapshots", "salt", "message_ends")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_ENDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     tokens: bytes
     snapshots: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., tokens: _Optional[bytes] = ..., snapshots: _Optional[_Iterable[int]] = ...) -> None: ...
+    salt: str
+    message_ends: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., tokens: _Optional[bytes] = ..., snapshots: _Optional[_Iterable[int]] = ..., salt: _Optional[str] = ..., message_ends: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepReports(_message.Message):
     __slots__ = ("reports",)

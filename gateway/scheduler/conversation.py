@@ -1,13 +1,21 @@
-"""A conversation's KV cache as the gateway knows it: its tokens, and where it can resume."""
+"""A conversation's KV cache as the gateway knows it: its tokens, and how far others may reuse it.
+
+How much a prompt reuses shows in its usage and its timing. If that were counted token by token, a
+client could guess another's text one token at a time. So a shared prefix is rounded down to a
+*boundary*, which is the end of a message or of a block, before anything is decided from it.
+"""
 
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from evener.pipeline.step import MAX_SNAPSHOTS
+from evener.pipeline.step import MAX_MESSAGE_ENDS
 
+# The last whole block of a message and its remainder count as one. So boundaries are under two
+# blocks apart, and no padding can put one among a message's last tokens.
+REUSE_BLOCK_TOKENS = 32
 # Templates may render the end of a prompt, which opens the reply, differently on the next turn.
 _REPLY_OPENING_TOKENS = 16
 # The least gap before a snapshot that is taken only because a chunk ended there.
@@ -25,27 +33,51 @@ class Conversation:
     # Recurrent state cannot be rewound, so such a model can resume only at a snapshot.
     snapshots: tuple[int, ...] = ()
     forks: tuple[int, ...] = ()  # where it was seen to part from another conversation
+    salt: str = ""  # it shares nothing with conversations of another salt
+    message_ends: tuple[int, ...] = ()  # ascending, with those of its earlier turns
+    has_ended: bool = False  # then its reply is a whole message too
+    is_reusable: bool = True
 
-    def common_prefix(self, prompt: "array[int]") -> int:
-        """Computed tokens that `prompt` starts with. Its last always runs, to give the logits."""
-        count = min(self.computed_tokens, len(prompt) - 1)
-        ours, theirs = (np.frombuffer(x, np.uint32, count) for x in (self.tokens, prompt))
-        differs = ours != theirs
-        return int(differs.argmax()) if differs.any() else count
+    def shared_prefix(self, other: "Conversation") -> int:
+        """Return how many computed tokens `other` may take. Its last runs, to give the logits."""
+        limit = min(self.computed_tokens, len(other.tokens) - 1)
+        if other is self:
+            return limit
+        count = min(len(self.tokens), len(other.tokens))
+        ours = np.frombuffer(self.tokens, np.uint32, count)
+        differs = ours != np.frombuffer(other.tokens, np.uint32, count)
+        return min(limit, self.boundary(int(differs.argmax()) if differs.any() else count))
 
-    def is_continued_by(self, common_prefix: int) -> bool:
-        """Whether a prompt sharing that much is this conversation's next turn, and replaces it."""
+    def boundary(self, position: int) -> int:
+        """Return the last boundary at or before `position`."""
+        ends = self.known_ends
+        block_end = position - position % REUSE_BLOCK_TOKENS
+        last_end = max((end for end in ends if end <= position), default=0)
+        while block_end > last_end and any(0 < end - block_end < REUSE_BLOCK_TOKENS for end in ends):
+            block_end -= REUSE_BLOCK_TOKENS
+        return max(block_end, last_end)
+
+    @property
+    def known_ends(self) -> tuple[int, ...]:
+        return (*self.message_ends, self.computed_tokens) if self.has_ended else self.message_ends
+
+    def add_message_ends(self, ends: Iterable[int]) -> None:
+        known = {*self.message_ends, *(end for end in ends if end > 0)}
+        self.message_ends = tuple(sorted(known))[-MAX_MESSAGE_ENDS:]
+
+    def is_continued_by(self, shared_prefix: int) -> bool:
+        """Return whether a prompt sharing that much is this one's next turn, and replaces it."""
         slack = min(_REPLY_OPENING_TOKENS, self.prefill_end // 4)
-        return common_prefix >= min(self.computed_tokens, self.prefill_end - 1 - slack)
+        return shared_prefix >= min(self.computed_tokens, self.prefill_end - 1 - slack)
 
-    def resumable(self, common_prefix: int) -> int:
-        """How much of that a recurrent model can reuse."""
-        if common_prefix == self.computed_tokens:
-            return common_prefix
-        return max((at for at in self.snapshots if at <= common_prefix), default=0)
+    def resumable(self, shared_prefix: int) -> int:
+        """Return how much of that prefix a recurrent model can reuse."""
+        if shared_prefix == self.computed_tokens:
+            return shared_prefix
+        return max((at for at in self.snapshots if at <= shared_prefix), default=0)
 
     def size(self, state_tokens: int) -> int:
-        """In tokens of KV cache, if a recurrent state is as large as `state_tokens` of them."""
+        """Return its size in tokens of KV cache, where a snapshot is as large as `state_tokens`."""
         return self.computed_tokens + state_tokens * (1 + len(self.snapshots))
 
     def start_from(self, source: "Conversation", tokens: int) -> None:
@@ -56,22 +88,28 @@ class Conversation:
     def add_fork(self, position: int) -> None:
         """The earliest forks stay, since the most conversations share them."""
         self.forks = (*self.forks[: MAX_FORKS - 1], position)
+        self.add_message_ends([position])  # it was a boundary in the other conversation
 
-    def snapshot_chunk(self, end: int, landmarks: Collection[int]) -> None:
+    def snapshot_chunk(
+        self, end: int, needed: Collection[int], useful: Collection[int], max_snapshots: int
+    ) -> None:
         """Choose the snapshots to keep, once a chunk has reached `end`.
 
-        Prompts mostly diverge at a landmark, and else near their end, so the other snapshots are
-        thinned to ever wider gaps.
+        Those at `needed` positions are kept first, and then those at `useful` ones. Prompts that
+        diverge elsewhere mostly do so near their end, so the rest are thinned to ever wider gaps.
         """
         gap = end - max(self.snapshots, default=0)
-        if end not in landmarks and gap < _SNAPSHOT_SPACING_TOKENS:
+        if end not in needed and end not in useful and gap < _SNAPSHOT_SPACING_TOKENS:
             return
         positions = [0, *self.snapshots, end]
 
-        def worth(index: int) -> tuple[bool, float]:
+        def worth(index: int) -> tuple[bool, bool, float]:
+            at = positions[index]
+            if at == end:
+                return at in needed, at in useful, np.inf
             gap = positions[index + 1] - positions[index - 1]
-            return positions[index] in landmarks, gap / (end - positions[index])
+            return at in needed, at in useful, gap / (end - at)
 
-        if len(self.snapshots) >= MAX_SNAPSHOTS:
-            del positions[min(range(1, len(positions) - 1), key=worth)]
+        if len(self.snapshots) >= max_snapshots:
+            del positions[min(range(1, len(positions)), key=worth)]
         self.snapshots = tuple(positions[1:])

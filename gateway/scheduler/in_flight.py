@@ -1,5 +1,6 @@
 """The steps that have been sent into the pipeline, and have yet to leave it."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 from typing import Literal
@@ -45,6 +46,12 @@ class InFlight:
         self.loops.discard(step.id)
         for request in requests:
             request.steps_in_flight -= 1
+
+    def disown(self, request: Request) -> None:
+        """Let its steps finish as those of a cancelled request, so that it can start again."""
+        former = copy.copy(request)
+        for step, requests in list(self.steps.values()):
+            self.steps[step.id] = step, [former if each is request else each for each in requests]
 
     def recall_loops(self) -> None:
         if self._recall == "none":

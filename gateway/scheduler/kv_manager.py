@@ -6,18 +6,17 @@ the stages agree.
 """
 
 import itertools
-from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from evener.pipeline.kv_pool import UNLIMITED, KvPool
-from evener.pipeline.step import MAX_STORED, Command, Copy, Load, Resize, Stored
+from evener.pipeline.step import MAX_SNAPSHOTS, MAX_STORED, Command, Copy, Load, Resize, Stored
 from gateway.scheduler.conversation import Conversation
 from gateway.scheduler.tiers import DiskIndex, SwapSpace
 
 # A fork costs a snapshot and a short chunk, so it must spare the next prompt this much.
-_LEAST_FORK_GAIN_TOKENS = 64
+_MIN_FORK_GAIN_TOKENS = 64
 # Reading a token's KV cache from disk takes up to about this share of the time to prefill it.
 _DISK_COST = 1 / 64
 
@@ -34,6 +33,7 @@ class Capacity:
     pool: KvPool = UNLIMITED
     disk_budget_tokens: int = 0
     keeps_on_disk: bool = False  # with --disk-cache-gib; else the disk serves only a hand-over
+    max_snapshots: int = MAX_SNAPSHOTS  # of one conversation
 
 
 @dataclass
@@ -54,12 +54,12 @@ class Allocation(NamedTuple):
 class _Match(NamedTuple):
     place: int | str  # or its name on disk
     conversation: Conversation
-    common_tokens: int
+    shared_tokens: int
     reusable_tokens: int
 
     @property
     def is_next_turn(self) -> bool:
-        return self.conversation.is_continued_by(self.common_tokens)
+        return self.conversation.is_continued_by(self.shared_tokens)
 
 
 class KVManager:
@@ -81,8 +81,8 @@ class KVManager:
         """Of the pool, by running requests. What idle slots have can be taken back."""
         return sum(slot.room for slot in self.slots if slot.taken)
 
-    def cached_prefix(self, prompt: "array[int]") -> int:
-        match = self._best(self._matches(prompt))
+    def cached_prefix(self, conversation: Conversation) -> int:
+        match = self._best(self._matches(conversation))
         return match.reusable_tokens if match else 0
 
     def has_room(self, tokens: int, instead_of: int | None = None) -> bool:
@@ -90,15 +90,15 @@ class KVManager:
         given_up = 0 if instead_of is None else self.slots[instead_of].room
         return self.used_tokens - given_up + self.pool.room_for(tokens) <= self.pool.tokens
 
-    def allocate(
-        self, conversation: Conversation, preempted_slot: int | None, reuses: bool = True
-    ) -> Allocation:
+    def allocate(self, conversation: Conversation, preempted_slot: int | None) -> Allocation:
         """Take a free slot, or `preempted_slot`, whose prefill is swapped out until it resumes."""
-        prompt, preempts = conversation.tokens, preempted_slot is not None
-        matches = self._matches(prompt) if reuses else []
+        prompt = conversation.tokens
+        preempts = preempted_slot is not None
+        matches = self._matches(conversation)
         match = self._best(matches)
         index = self._choose_slot(match, len(prompt)) if preempted_slot is None else preempted_slot
-        slot, commands = self.slots[index], list[Command]()
+        slot = self.slots[index]
+        commands: list[Command] = []
         # A copy into a slot waits for that slot's chunks, and would stall a decoding source.
         if skips_decoding := bool(slot.chunks_in_flight):
             match = self._best(matches, skips_decoding)
@@ -107,16 +107,14 @@ class KVManager:
             commands += self._swap_out(index, keep, pin=preempts)
         commands += self.resize(index, len(prompt), keep)
         if match and self._conversations().get(match.place) is not keep:  # it has been evicted
-            match = self._best(self._matches(prompt), skips_decoding)
+            match = self._best(self._matches(conversation), skips_decoding)
 
         self.swap.pinned.discard(conversation)
         load = None
         if match is None:
             conversation.start_from(conversation, 0)
         elif isinstance(match.place, str):
-            tokens = match.reusable_tokens
-            snapshots = tuple(at for at in match.conversation.snapshots if at <= tokens)
-            load = Load(index, match.place, tokens, snapshots)
+            load = self._load(match, match.place, index)
             conversation.start_from(conversation, 0)
         else:
             commands += self._copy(match, match.place, index)
@@ -124,10 +122,14 @@ class KVManager:
         # An earlier swapped-out copy of this conversation must not follow it as it grows.
         copies = [at for at, each in self.swap.conversations.items() if each is conversation]
         commands += map(self.swap.remove, copies)
-        shared = max((each.common_tokens for each in matches), default=0)
-        if shared - (match.reusable_tokens if match else 0) >= _LEAST_FORK_GAIN_TOKENS:
-            conversation.add_fork(shared)
-        slot.conversation, slot.taken = conversation, True
+        if longest := max(matches, key=lambda each: each.shared_tokens, default=None):
+            shared = longest.shared_tokens
+            ends = longest.conversation.known_ends
+            conversation.add_message_ends(end for end in ends if end <= shared)
+            if shared - (match.reusable_tokens if match else 0) >= _MIN_FORK_GAIN_TOKENS:
+                conversation.add_fork(shared)
+        slot.conversation = conversation
+        slot.taken = True
         return Allocation(index, commands, load)
 
     def finish_load(self, load: Load, tokens: int, conversation: Conversation) -> None:
@@ -153,7 +155,7 @@ class KVManager:
         """Free a running request's slot and room. It resumes from the swap space, if that fits."""
         conversation = self.slots[index].conversation
         assert conversation
-        self.free(conversation, index)
+        self._release(index)
         commands = self._vacate(index, keep=None, pin=True)
         if conversation not in self.swap.pinned:
             conversation.start_from(conversation, 0)
@@ -161,9 +163,10 @@ class KVManager:
 
     def free(self, conversation: Conversation, slot: int | None) -> None:
         """The request has ended. What it left on the stages stays there to be reused."""
+        conversation.has_ended = True
         self.swap.pinned.discard(conversation)
         if slot is not None:
-            self.slots[slot].taken, self.slots[slot].freed_at = False, next(self._clock)
+            self._release(slot)
 
     def save(self, places: Iterable[int]) -> list[Command]:
         held = self._conversations()
@@ -174,17 +177,22 @@ class KVManager:
         running = [index for index, slot in enumerate(self.slots) if slot.taken]
         return self.save([*self.swap.conversations, *self._free_slots(), *running][-MAX_STORED:])
 
+    def _release(self, index: int) -> None:
+        self.slots[index].taken = False
+        self.slots[index].freed_at = next(self._clock)
+
     def _conversations(self) -> dict[int | str, Conversation]:
         in_slots = {at: x.conversation for at, x in enumerate(self.slots) if x.conversation}
         tiers = in_slots.items(), self.swap.conversations.items(), self.disk.conversations.items()
-        return dict(itertools.chain(*tiers))
+        return {place: each for place, each in itertools.chain(*tiers) if each.is_reusable}
 
-    def _matches(self, prompt: "array[int]") -> list[_Match]:
+    def _matches(self, conversation: Conversation) -> list[_Match]:
         matches = []
         for place, each in self._conversations().items():
-            common = each.common_prefix(prompt)
-            reusable = each.resumable(common) if self._capacity.state_tokens else common
-            matches.append(_Match(place, each, common, reusable))
+            if each.salt == conversation.salt:
+                shared = each.shared_prefix(conversation)
+                reusable = each.resumable(shared) if self._capacity.state_tokens else shared
+                matches.append(_Match(place, each, shared, reusable))
         return matches
 
     def _best(self, matches: Iterable[_Match], skips_decoding: bool = False) -> _Match | None:
@@ -205,7 +213,7 @@ class KVManager:
         return self.slots[place] if isinstance(place, int) and place < len(self.slots) else None
 
     def _free_slots(self) -> list[int]:
-        """The one to take first, first."""
+        """Return the free slots: those with the fewest chunks in flight, then the longest idle."""
         free = (index for index, slot in enumerate(self.slots) if not slot.taken)
         return sorted(free, key=lambda i: (self.slots[i].chunks_in_flight, self.slots[i].freed_at))
 
@@ -217,6 +225,12 @@ class KVManager:
             if match.is_next_turn or both + self.used_tokens > self.pool.tokens:
                 return match.place
         return free[0]
+
+    def _load(self, match: _Match, name: str, target: int) -> Load:
+        """The conversation may have been stored when there was room for more snapshots."""
+        snapshots = [at for at in match.conversation.snapshots if at <= match.reusable_tokens]
+        excess = max(0, len(snapshots) - self._capacity.max_snapshots)
+        return Load(target, name, match.reusable_tokens, tuple(snapshots[excess:]))
 
     def _copy(self, match: _Match, source: int, target: int) -> list[Command]:
         commands: list[Command] = []
@@ -230,7 +244,7 @@ class KVManager:
 
     def _swap_out(self, index: int, keep: Conversation | None, pin: bool) -> list[Command]:
         conversation = self.slots[index].conversation
-        if conversation is None or not conversation.computed_tokens:
+        if not (conversation and conversation.is_reusable and conversation.computed_tokens):
             return []
         return self.swap.add(index, conversation, keep, pin)
 

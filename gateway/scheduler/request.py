@@ -1,5 +1,7 @@
 """A request: what was asked for, and how far it has got. It outlives pipelines."""
 
+import hashlib
+import secrets
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -50,19 +52,22 @@ class Request:
     landmarks: tuple[int, ...] = ()  # where later prompts are likely to diverge from this one
     constraint: Constraint | None = None
     reasoning_budget: Budget | None = None
-    reuses_cache: bool = True
+    reuses_cache: bool = True  # if not, it shares nothing with any other request
     cache_salt: str = ""  # it shares cached prefixes only with requests of the same salt
 
     def __post_init__(self) -> None:
         self.tokens = array("I", self.prompt)  # the prompt, then the output so far
-        self.error: Exception | None = None  # an unexpected one, which ends this request alone
+        self.error: Exception | None = None  # it ends this request alone
         self.queued_ms = 0.0  # until its first step was sent
         self._reused_tokens = len(self.prompt)  # for its usage, which no replay or move may raise
+        self.has_failed = False  # once, on a stage
+        self._salt = _digest(self.cache_salt) if self.reuses_cache else secrets.token_hex(16)
         self.restart()
 
     def restart(self) -> None:
         """Forget what a pipeline computed. The output so far is prefilled with the prompt."""
-        self.conversation = Conversation(self.tokens, prefill_end=len(self.tokens))
+        self.conversation = Conversation(self.tokens, len(self.tokens), salt=self._salt)
+        self.conversation.add_message_ends([*self.landmarks, len(self.prompt)])
         self.slot: int | None = None
         self.started = False  # whether it has had a slot on this pipeline
         self.is_loading = False  # from the disk cache, into its slot
@@ -70,6 +75,13 @@ class Request:
         self.steps_in_flight = 0
         self.bypass_budget = len(self.tokens)  # tokens that others may yet prefill ahead of it
         self.proposed: Drafts = ()  # by the last stage, to follow the last token
+
+    def retry(self) -> None:
+        """Start again after a failure, and reuse nothing, since the cache may have caused it."""
+        self.has_failed = True
+        self.reuses_cache = False
+        self._salt = secrets.token_hex(16)
+        self.restart()
 
     def start(self) -> None:
         """Its slot holds all that could be reused."""
@@ -80,16 +92,10 @@ class Request:
         self.started, self.is_loading = True, False
 
     @property
-    def may_reuse_cache(self) -> bool:
-        """One that is to be prefilled afresh still resumes its own work."""
-        return self.reuses_cache or self.started or bool(self.output_tokens)
-
-    @property
     def prefill_tokens_left(self) -> int:
-        """Without the prompt's last token, which runs as a decode step.
+        """This leaves out the prompt's last token, which runs as a decode step.
 
-        So the first token comes from the same kernels whether or not the prompt was cached, and a
-        repeated request with a seed repeats its reply.
+        So the first token comes from the same kernels whether or not the prompt was cached.
         """
         done = self.conversation.computed_tokens if self.started else self.cached_tokens
         return max(0, self.conversation.prefill_end - 1 - done)
@@ -132,6 +138,10 @@ class Request:
         masks = self.constraint.draft_masks(drafts) if self.constraint else []
         return drafts[: len(masks)], tuple(masks)
 
+    def fail(self, error: Exception) -> Output:
+        self.error = error
+        return Output(self.id, 0, "error", self._reused_tokens)
+
     def append(self, sampled: Sampled) -> Output:
         self.conversation.computed_tokens = len(self.tokens)
         self.tokens.append(sampled.token)
@@ -143,6 +153,10 @@ class Request:
         elif self.output_tokens >= self.max_tokens:
             finish = "length"
         return Output(self.id, sampled.token, finish, self._reused_tokens, sampled.logprobs)
+
+
+def _digest(salt: str) -> str:
+    return salt and hashlib.sha256(salt.encode(errors="replace")).hexdigest()[:32]
 
 
 def _mask_of(tokens: Iterable[int]) -> bytes:

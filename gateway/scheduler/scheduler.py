@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from evener.errors import UnavailableError
 from evener.pipeline.decode_loop import Draws, draws_by_row, next_pass
 from evener.pipeline.step import MAX_ROWS, Lane, Load, Row, Step, StepReport, Stored
 from gateway.scheduler.in_flight import InFlight
@@ -75,8 +76,7 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         self.requests[request.id] = request
-        if request.may_reuse_cache:
-            request.cached_tokens = self.kv.cached_prefix(request.tokens)
+        request.cached_tokens = self.kv.cached_prefix(request.conversation)
         self.waiting.append(request)
         self._is_blocked = False
         self._in_flight.recall_loops()
@@ -86,6 +86,9 @@ class Scheduler:
         if request := self.requests.pop(request_id, None):
             (self.waiting if request in self.waiting else self._decoding).remove(request)
             self.kv.free(request.conversation, request.slot)
+            if not request.reuses_cache:
+                request.conversation.is_reusable = False
+                self.kv.disk.drop_salt(request.conversation.salt)  # what a hand-over stored
             is_long = request.conversation.computed_tokens >= LEAST_SAVED_TOKENS
             if self._capacity.keeps_on_disk and is_long and request.slot is not None:
                 self._unsaved.append(request.slot)
@@ -134,6 +137,7 @@ class Scheduler:
 
     def update(self, report: StepReport) -> list[Output]:
         """Take in the last stage's report. A request that it finishes is removed."""
+        outputs = self._take_failures(report)
         step, requests = self._in_flight.steps[report.step_id]
         if step.lane is not Lane.DECODE:
             for row in step.rows:
@@ -142,8 +146,8 @@ class Scheduler:
                 self._finish_load(requests[0], load, report.loaded_tokens)
             self._in_flight.remove(step)
             self._is_blocked = False
-            return []
-        draws, outputs = draws_by_row(step, report.sampled), list[Output]()
+            return outputs
+        draws = draws_by_row(step, report.sampled)
         self.drafted += step.drafts
         self.accepted += len(report.sampled) - len(step.rows)
         for index, request in enumerate(requests):
@@ -153,6 +157,26 @@ class Scheduler:
             self._in_flight.steps[step.id] = next_pass(step, draws, report.drafts), requests
         else:
             self._in_flight.remove(step)
+        return outputs
+
+    def _take_failures(self, report: StepReport) -> list[Output]:
+        """A request fails for good only the second time, since another's cache may be to blame."""
+        outputs = []
+        _, requests = self._in_flight.steps[report.step_id]
+        for request, failure in zip(requests, report.failures, strict=False):
+            if not failure:
+                continue
+            request.conversation.is_reusable = False
+            if self.requests.get(request.id) is not request:
+                continue
+            self.cancel(request.id)
+            if request.has_failed:
+                outputs.append(request.fail(UnavailableError(failure)))
+            else:
+                self._in_flight.disown(request)
+                request.retry()
+                self.requests[request.id] = request
+                self.waiting.insert(0, request)
         return outputs
 
     def _schedule_disk_work(self) -> None:
@@ -295,9 +319,7 @@ class Scheduler:
             if victim is None:
                 return False
             preempted_slot, victim.slot = victim.slot, None
-        request.slot, commands, load = self.kv.allocate(
-            request.conversation, preempted_slot, request.may_reuse_cache
-        )
+        request.slot, commands, load = self.kv.allocate(request.conversation, preempted_slot)
         self._in_flight.add_commands(commands, request)
         if load:
             request.is_loading = True
@@ -337,9 +359,11 @@ class Scheduler:
         end = min(end, start + self._capacity.chunk)
         if self._capacity.state_tokens:
             # Recurrent state is saved only where a chunk ends, so end one where turns diverge.
-            landmarks = *request.landmarks, *conversation.forks, conversation.prefill_end - 1
-            end = min(at for at in (end, *landmarks) if at > start)
-            conversation.snapshot_chunk(end, landmarks)
+            last = conversation.prefill_end - 1
+            needed = *request.landmarks, conversation.boundary(last)
+            useful = *conversation.forks, last
+            end = min(at for at in (end, *needed, *useful) if at > start)
+            conversation.snapshot_chunk(end, needed, useful, self._capacity.max_snapshots)
         conversation.computed_tokens = end
         row = Row(
             slot=request.slot,

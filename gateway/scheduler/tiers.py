@@ -84,7 +84,15 @@ class DiskIndex:
         for each in stored:
             tokens = array("I", each.tokens)
             length = len(tokens)
-            self.conversations[each.name] = Conversation(tokens, length, length, each.snapshots)
+            self.conversations[each.name] = Conversation(
+                tokens,
+                prefill_end=length,
+                computed_tokens=length,
+                snapshots=each.snapshots,
+                salt=each.salt,
+                message_ends=each.message_ends or each.snapshots,
+                has_ended=True,
+            )
 
     def add(self, conversations: Mapping[int, Conversation]) -> list[Command]:
         """Store these, by their places, instead of their earlier turns."""
@@ -94,18 +102,23 @@ class DiskIndex:
             if not length or each.size(self._state_tokens) > self._budget_tokens:
                 continue
             for name, old in earlier.items():
-                if old.is_continued_by(min(length, old.common_prefix(each.tokens))):
+                is_related = old.salt == each.salt
+                if is_related and old.is_continued_by(min(length, old.shared_prefix(each))):
                     self.drop(name)
             if len(self.conversations) >= MAX_STORED:
                 self.drop(next(iter(self.conversations)))
             name = secrets.token_hex(16)
-            self.conversations[name] = replace(each, tokens=each.tokens[:length])
-            saves.append(Save(place, name, length, each.snapshots))
+            self.conversations[name] = replace(each, tokens=each.tokens[:length], has_ended=True)
+            saves.append(Save(place, name, length, each.snapshots, each.salt, each.message_ends))
         return saves
 
     def drop(self, name: str) -> None:
         if self.conversations.pop(name, None):
             self.dropped.append(name)
+
+    def drop_salt(self, salt: str) -> None:
+        for name in [name for name, each in self.conversations.items() if each.salt == salt]:
+            self.drop(name)
 
     def take_deletions(self) -> list[Command]:
         """Only while no save or load is in flight, since a host's stages share their files."""

@@ -28,7 +28,7 @@ class _Place:
     # Of a slot: the position of its recurrent state, and those that drafts can move it on to.
     live: range = range(0)
     drafts_start: int = 0  # the position of the first pending update
-    is_spoilt: bool = False
+    failure: str = ""  # why what it holds is invalid, if it is
 
 
 class KVStore:
@@ -60,9 +60,9 @@ class KVStore:
     def begin(self, row: Row) -> None:
         """Take the row's slot to its position."""
         place = self._places[row.slot]
-        if row.position not in place.live or not row.position:
-            self._clean(row.slot, row.position)
         if not row.position:
+            self._clear_failure(row.slot)
+            place.snapshots = {}
             for state in self._states.values():
                 state.zero(row.slot)
         elif row.position in place.live:
@@ -75,17 +75,19 @@ class KVStore:
         place = self._places[row.slot]
         place.live = range(row.position if has_drafts else row.end, row.end + 1)
         place.drafts_start = row.position
-        place.snapshots = {at: kept for at, kept in place.snapshots.items() if at <= row.position}
+        # Those that go are released before a new one is read, as the plan assumes.
+        earlier = (at for at in row.snapshots if at <= row.position and at in place.snapshots)
+        place.snapshots = {at: place.snapshots[at] for at in earlier}
         place.snapshots = {at: self._snapshot(row.slot, at) for at in row.snapshots}
 
     def copy(self, copy: Copy) -> Iterator[None]:
         """Yields after each cache, so that a long copy can be overtaken."""
+        if copy.target < self._slots:
+            self._empty(copy.target)
         source = self._places[copy.source]
         snapshots = {at: kept for at, kept in source.snapshots.items() if at < copy.tokens}
         snapshots[copy.tokens] = self._snapshot(copy.source, copy.tokens)
-        if copy.target < self._slots:
-            self._clean(copy.target, 0)
-        target = self._places[copy.target] = _Place(snapshots, is_spoilt=source.is_spoilt)
+        target = self._places[copy.target] = _Place(snapshots, failure=source.failure)
 
         for name, (cache, spec) in self._token_caches.items():
             rows = rows_for(spec, copy.tokens)
@@ -101,15 +103,14 @@ class KVStore:
 
     def resize(self, resize: Resize) -> None:
         if not resize.tokens:
-            self._clean(resize.slot, 0)
-            self._places[resize.slot] = _Place()
+            self._empty(resize.slot)
         for backend in self._backends:
             backend.resize(resize.slot, resize.tokens)
 
     def save(self, save: Save, disk: DiskCache) -> Iterator[None]:
         """Writes only what the disk lacks, and yields after each file."""
         place = self._places[save.place]
-        if place.is_spoilt:
+        if place.failure:
             return
         tokens = self._rows(save.place, TOKENS_FILE, range(save.tokens))
         snapshots = {at: self._snapshot(save.place, at) for at in (*save.snapshots, save.tokens)}
@@ -125,8 +126,8 @@ class KVStore:
 
     def load(self, load: Load, disk: DiskCache | None) -> Generator[None, None, int]:
         """Returns the last position that it can resume at, with what could be read."""
-        self._clean(load.slot, 0)
-        place = self._places[load.slot] = _Place()
+        self._empty(load.slot)
+        place = self._places[load.slot]
         if not (disk and (manifest := disk.manifest(load.name))):
             return 0
         tokens = yield from self._load_rows(load, disk, manifest)
@@ -146,9 +147,12 @@ class KVStore:
     def free(self, place: int) -> None:
         del self._places[place]
 
-    def mark_spoilt(self, slot: int) -> None:
-        """It may hold NaN or infinity, which a mask does not hide from the next conversation."""
-        self._places[slot].is_spoilt = True
+    def failure(self, slot: int) -> str:
+        return self._places[slot].failure
+
+    def mark_failed(self, slot: int, failure: str) -> None:
+        """Nothing of the slot is valid any more. A copy of it is as invalid, and no save is made."""
+        self._places[slot].failure = failure
 
     def _rows(self, place: int, name: str, tokens: range) -> Bytes:
         cache, spec = self._token_caches[name]
@@ -172,11 +176,16 @@ class KVStore:
                 yield
         return min(load.tokens, manifest.tokens)
 
-    def _clean(self, slot: int, kept_tokens: int) -> None:
-        if self._places[slot].is_spoilt:
-            for cache, spec in self._token_caches.values():
-                cache.zero(slot, rows_for(spec, kept_tokens))
-            self._places[slot].is_spoilt = kept_tokens > 0
+    def _empty(self, slot: int) -> None:
+        self._clear_failure(slot)
+        self._places[slot] = _Place()
+
+    def _clear_failure(self, slot: int) -> None:
+        """Its rows may hold NaN or infinity, which no mask hides from the next conversation."""
+        if self._places[slot].failure:
+            for cache, _ in self._token_caches.values():
+                cache.zero(slot)
+            self._places[slot].failure = ""
 
     def _snapshot(self, place: int, position: int) -> Snapshot:
         snapshots = self._places[place].snapshots

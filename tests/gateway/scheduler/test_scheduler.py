@@ -13,6 +13,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from evener.pipeline.kv_pool import UNLIMITED, KvPool
+from gateway.scheduler.conversation import Conversation
 from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.scheduler import Policy
 from tests.support.fakes.simulation import Simulation, alone
@@ -52,6 +53,7 @@ CAPACITIES = st.builds(
     chunk=st.sampled_from([1, 4, 16]),
     swap_budget_tokens=st.sampled_from([0, 60, 200, 10_000]),
     state_tokens=st.sampled_from([0, 5]),
+    max_snapshots=st.sampled_from([0, 1, 3, 8]),
 )
 POLICIES = st.builds(
     Policy,
@@ -62,10 +64,11 @@ POLICIES = st.builds(
 )
 
 
-def under_random_load(rng, capacity, policy, faults=()):
+def under_random_load(rng, capacity, policy, faults=(), failure_rate=0):
     """Checks every reply's tokens, and returns those that were not cancelled."""
     run = Simulation(capacity, policy, lambda _, s: rng.expovariate(20) * (1 + s.tokens / 4), 3)
     wanted, cancelled, run.report_delay_s = {}, set(), rng.choice([0, 0.3, 3])
+    run.fails = lambda row: failure_rate and rng.random() < failure_rate
 
     def arrive(name):
         earlier = rng.choice([None, *run.replies.values()])
@@ -76,7 +79,10 @@ def under_random_load(rng, capacity, policy, faults=()):
         tokens = (history + fresh)[: capacity.pool.capacity - wanted[name]] or [0]
         landmarks = rng.randint(0, len(tokens)), len(tokens) - rng.randint(0, 4)
         stop_tokens = frozenset(rng.sample(range(3), k=rng.choice([0, 0, 1])))
-        run.submit(name, tokens, wanted[name], landmarks=landmarks, stop_tokens=stop_tokens)
+        sharing = rng.choice([{}, {}, {}, {"cache_salt": "a"}, {"reuses_cache": False}])
+        run.submit(
+            name, tokens, wanted[name], landmarks=landmarks, stop_tokens=stop_tokens, **sharing
+        )
         reply = alone(tokens, wanted[name], capacity.stages)
         wanted[name] = next((n for n, x in enumerate(reply, 1) if x in stop_tokens), len(reply))
         if rng.random() < 0.25:
@@ -91,7 +97,7 @@ def under_random_load(rng, capacity, policy, faults=()):
 
     for name, reply in run.replies.items():
         assert reply.tokens == alone(reply.prompt, len(reply.tokens), capacity.stages)
-        assert name in cancelled or len(reply.tokens) == wanted[name]
+        assert name in cancelled or reply.failed or len(reply.tokens) == wanted[name]
     assert not (run.scheduler.requests or run.scheduler.kv.swap.pinned)
     assert not any(slot.taken or slot.chunks_in_flight for slot in run.scheduler.kv.slots)
     assert not run.scheduler.has_disk_work
@@ -129,6 +135,32 @@ def test_moves_and_lost_files_change_no_reply(seed, capacity, policy, loses_file
     losses = [lambda run: rng.choice(run.disks).clear()] * 5 if loses_files else []
     with mock.patch("gateway.scheduler.scheduler.LEAST_SAVED_TOKENS", 8):
         under_random_load(rng, capacity, policy, [Simulation.move] * 3 + losses)
+
+
+@SEEDS
+@given(st.integers(0, 2**32), CAPACITIES, POLICIES)
+def test_rows_that_fail_put_no_wrong_token_in_any_reply(seed, capacity, policy):
+    rng = random.Random(seed)
+    pool = rng.choice([UNLIMITED, KvPool(tokens=400, capacity=320, block=16)])
+    capacity = replace(capacity, pool=pool, disk_budget_tokens=10_000, keeps_on_disk=True)
+    with mock.patch("gateway.scheduler.scheduler.LEAST_SAVED_TOKENS", 8):
+        under_random_load(rng, capacity, policy, [Simulation.move], failure_rate=0.005)
+
+
+def test_a_request_that_fails_ends_alone_though_others_took_up_its_cache_or_share_its_steps():
+    run, shared = simulation(slots=3, batch_groups=1), prompt(640)
+    run.fails = lambda row: row.request_id == "bad" and row.end > 600
+    stream = run.submit("stream", prompt(10), 300)
+    bad = run.submit("bad", [*shared, *prompt(100)], 5)
+    run.run(until=lambda: bad.prefilled_tokens >= 640)
+    follower = run.submit("follower", [*shared, *prompt(20)], 5)
+    run.run()
+    assert (bad.failed, bad.tokens) == (True, [])
+    assert (len(stream.tokens), len(follower.tokens)) == (300, 5)
+    again = run.submit("again", bad.prompt, 1)
+    run.run()
+    assert again.cached_tokens == 0
+    assert_as_alone(run)
 
 
 @pytest.mark.parametrize("state_tokens", [0, 5])
@@ -186,7 +218,7 @@ class TestKvPool:
         run.run()
         edited = run.submit("edited", [*first[:2000], 999, *prompt(1000)], 2)
         run.run()
-        assert edited.cached_tokens == 2000
+        assert edited.cached_tokens == 1984
 
 
 class TestDecodeLoops:
@@ -194,7 +226,7 @@ class TestDecodeLoops:
         run = simulation(slots=4)
         replies = [run.submit(name, prompt(10), 500) for name in "abcd"]
         run.run()
-        assert all(len(reply.tokens) == 500 for reply in replies) and run.sent_steps < 30
+        assert all(len(reply.tokens) == 500 for reply in replies) and len(run.steps) < 30
         assert_as_alone(run)
 
     @pytest.mark.parametrize("groups", [1, 2])
@@ -338,14 +370,14 @@ class TestReuse:
             history += prompt(20)
             reply = run.submit(str(turn), list(history), 1)
             run.run()
-            assert reply.prefilled_tokens <= [1219, 219, 20, 20][turn]
+            assert reply.prefilled_tokens <= [1219, 227, 20, 20][turn]
 
     def test_the_least_recently_used_conversation_leaves_a_full_budget(self, split_piece):
         run, prompts = simulation(split_piece, budget=1100), [prompt(500) for _ in range(4)]
         for index, tokens in enumerate(prompts):
             run.submit(str(index), tokens, 1)
             run.run()
-        reusable = [run.scheduler.kv.cached_prefix(array("I", p)) for p in prompts]
+        reusable = [run.scheduler.kv.cached_prefix(Conversation(array("I", p), 500)) for p in prompts]
         assert [count > 400 for count in reusable] == [False, True, True, True]
 
 
@@ -403,10 +435,10 @@ class TestRecurrentReuse:
     def test_prompts_that_were_seen_to_part_resume_there_from_the_third_on(self):
         run, system, cached = simulation(state_tokens=100, slots=2), prompt(1800), []
         for index in range(4):
-            reply = run.submit(str(index), [*system, 900 + index, *prompt(30)], 3)
+            reply = run.submit(str(index), [*system, 900 + index, *prompt(90)], 3)
             run.run()
             cached.append(reply.cached_tokens)
-        assert cached == [0, 0, 1800, 1800]
+        assert cached == [0, 0, 1792, 1792]
         assert_as_alone(run)
 
 

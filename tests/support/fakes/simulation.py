@@ -20,6 +20,7 @@ from evener.pipeline.step import (
     Lane,
     Load,
     Resize,
+    Row,
     Sampled,
     Sampling,
     Save,
@@ -74,6 +75,7 @@ class Reply:
     cached_tokens: int = 0
     prefilled_tokens: int = 0
     finished: bool = False
+    failed: bool = False
 
     @property
     def first_token_s(self) -> float:
@@ -92,10 +94,13 @@ class _Place:
     hashes: list[int] = field(default_factory=list)
     snapshots: frozenset[int] = frozenset()
     tokens: list[int] = field(default_factory=list)
+    failure: str = ""
+    salt: str = ""  # this and the next are set only on disk
+    message_ends: tuple[int, ...] = ()
 
     def prefix(self, count: int) -> "_Place":
         kept = frozenset(at for at in self.snapshots if at <= count)
-        return _Place(self.hashes[:count], kept, self.tokens[:count])
+        return _Place(self.hashes[:count], kept, self.tokens[:count], self.failure)
 
 
 class _SimulatedStage:
@@ -125,7 +130,8 @@ class Simulation:
         self._policy, self._recalled_id, self._is_moving = policy, 0, False
         self.disks: list[dict[str, _Place]] = [{} for _ in self._stages]  # each stage's files
         self.report_delay_s = 0.0  # in which a loop runs on, unknown to the scheduler
-        self.sent_steps = 0
+        self.steps: list[Step] = []  # all that the scheduler has sent
+        self.fails: Callable[[Row], bool] = lambda row: False  # asked once on each stage
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
         heapq.heappush(self._events, (self.now_s + seconds, next(self._order), action))
@@ -162,7 +168,13 @@ class Simulation:
         self._stages = [_SimulatedStage(self._capacity, self._policy) for _ in self._stages]
         self._recalled_id, self._is_moving = 0, False
         stored = [
-            Stored(name, array("I", place.tokens).tobytes(), tuple(sorted(place.snapshots)))
+            Stored(
+                name,
+                array("I", place.tokens).tobytes(),
+                tuple(sorted(place.snapshots)),
+                place.salt,
+                place.message_ends,
+            )
             for name, place in self.disks[0].items()
         ]
         self.scheduler.requeue_all(self._capacity, stored)
@@ -170,7 +182,7 @@ class Simulation:
 
     def _schedule_and_send(self) -> None:
         for step in self.scheduler.schedule():
-            self.sent_steps += 1
+            self.steps.append(step)
             for row in step.rows:
                 self.replies[row.request_id].prefilled_tokens += (
                     0 if row.sampling else len(row.tokens)
@@ -225,9 +237,10 @@ class Simulation:
                 case Resize(slot, tokens):
                     stage.rooms[slot], places[slot] = tokens, places[slot].prefix(tokens)
                     assert sum(stage.rooms) <= capacity.pool.tokens
-                case Save(place, name, tokens, snapshots):
+                case Save(place, name, tokens, snapshots, salt, ends) if not places[place].failure:
+                    saved = places[place].prefix(tokens)
                     disk[name] = replace(
-                        places[place].prefix(tokens), snapshots=frozenset(snapshots)
+                        saved, snapshots=frozenset(snapshots), salt=salt, message_ends=ends
                     )
                 case Load(slot, name, tokens) if name in disk:
                     places[slot] = disk[name].prefix(tokens)
@@ -241,13 +254,19 @@ class Simulation:
             tokens = sum(len(place.hashes) for place in swapped) + states * capacity.state_tokens
             assert tokens <= capacity.swap_budget_tokens
         outputs: list[Sequence[int]] = []
+        rows = []
         for row, inputs in zip(work.step.rows, work.inputs, strict=True):
             place = places[row.slot]
             assert len(place.hashes) >= row.position and row.end <= stage.rooms[row.slot]
             del place.hashes[row.position :]
             place.tokens[row.position :] = row.tokens
-            outputs.append(_extend(place.hashes, inputs))
+            earlier = place.failure if row.position else ""
+            place.failure = earlier or row.failure or ("It failed." if self.fails(row) else "")
+            outputs.append(_extend(place.hashes, [0] * len(inputs) if place.failure else inputs))
             place.snapshots = frozenset(row.snapshots)
+            assert len(place.snapshots) <= capacity.max_snapshots
+            rows.append(replace(row, failure=place.failure))
+        work.step = replace(work.step, rows=tuple(rows))
         return outputs
 
     def _leave(self, step: Step, outputs: list[Sequence[int]]) -> None:
@@ -269,7 +288,8 @@ class Simulation:
         report = StepReport(
             step.id, step.lane, step.tokens, 0, 0, 0, sampled, continues=continues, drafts=drafts
         )
-        report = replace(report, loaded_tokens=step.load.tokens if step.load else 0)
+        loaded_tokens = step.load.tokens if step.load else 0
+        report = replace(report, loaded_tokens=loaded_tokens, failures=step.failures)
         self.after(self.report_delay_s, partial(self._update, report))
 
     def _propose(self, draws: list[Draws]) -> tuple[Drafts, ...]:
@@ -280,7 +300,8 @@ class Simulation:
     def _update(self, report: StepReport) -> None:
         for output in self.scheduler.update(report):
             reply = self.replies[output.request_id]
-            reply.tokens.append(output.token)
+            reply.failed = output.finish == "error"
+            reply.tokens += [] if reply.failed else [output.token]
             reply.times_s.append(self.now_s)
             reply.cached_tokens, reply.finished = output.cached_tokens, bool(output.finish)
             self.after(0, partial(reply.on_token, reply))

@@ -5,12 +5,14 @@ import functools
 import itertools
 import math
 import os
+import threading
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from evener.ggml import TensorStruct, Type, TypeTraits, lib
+from worker_svc.backends import kernel_errors
 from worker_svc.backends.ggml.graph import Node
 from worker_svc.backends.ggml.tensor import GgmlTensor, innermost_first
 
@@ -137,7 +139,7 @@ def _view(tensor: TensorStruct) -> Tensor:
 def _node(kernel: Callable[..., None], shape: tuple[int, ...], x: Node, *more: GgmlTensor) -> Node:
     operands = [x.graph.operand(each) for each in (x, *more)]
     sources = (ctypes.c_void_p * len(operands))(*operands)
-    custom = sources, len(sources), _callback(kernel), _EVERY_THREAD, None
+    custom = sources, len(sources), _callback(kernel), _EVERY_THREAD, threading.get_ident()
     return x.graph.op("custom_4d", Type.F32, *innermost_first(shape), *custom, rank=len(shape))
 
 
@@ -145,13 +147,13 @@ def _node(kernel: Callable[..., None], shape: tuple[int, ...], x: Node, *more: G
 def _callback(kernel: Callable[..., None]) -> object:
     """Each of ggml's threads calls it."""
 
-    def run(node: int, thread: int, threads: int, _: int) -> None:
+    def run(node: int, thread: int, threads: int, owner: int) -> None:
         result = TensorStruct.from_address(node)
-        outputs, sources = _view(result), map(TensorStruct.from_address, filter(None, result.src))
+        sources = map(TensorStruct.from_address, filter(None, result.src))
         try:
-            kernel((thread, threads), outputs, *sources)
-        except Exception:  # ctypes only prints it, so the step must be seen to have gone wrong
-            outputs.fill_(math.nan)
-            raise
+            kernel((thread, threads), _view(result), *sources)
+        except Exception as error:
+            kernel_errors.record(owner, error)
+            ctypes.memset(result.data, 0, result.nb[3] * result.ne[3])
 
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)(run)
