@@ -5,7 +5,7 @@ import functools
 import gc
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import structlog
@@ -32,7 +32,10 @@ from evener.rpc.server import Context, Server
 from evener.v1 import inventory_pb2, step_pb2, worker_pb2, worker_pb2_grpc
 from worker_svc.backends.interface import OutOfMemoryError
 from worker_svc.compute_thread import ComputeThread
-from worker_svc.hardware import DeviceChoice, Gpu, Hardware, open_hardware
+from worker_svc.hardware import DeviceChoice, Gpu, Hardware, TorchDevice, open_hardware
+from worker_svc.kv.disk_cache import DiskCache
+from worker_svc.kv.hand_over import HandOver, delete_named_hand_overs
+from worker_svc.kv.lasting_cache import lasting_cache
 from worker_svc.links import Link, open_link, serve_local_feed
 from worker_svc.loader import load_stage, no_room
 from worker_svc.probe.hop import probe_hop
@@ -69,11 +72,13 @@ class WorkerServer(Server):
 
     async def __aenter__(self) -> Server:
         self._watching = asyncio.create_task(self.watchdog.run())
+        await asyncio.to_thread(delete_named_hand_overs)
         return await super().__aenter__()
 
     async def __aexit__(self, *_: object) -> None:
         self._watching.cancel()
         await super().__aexit__()
+        self._servicer.hand_over.close()
 
     async def drain(self) -> None:
         """Take no new stage, and work on until the gateway lets go of the one that is loaded."""
@@ -107,6 +112,8 @@ class _Servicer:
         self._measured_on: ServedModel | None = None
         self._loaded: _LoadedStage | None = None
         self._is_leaving = False
+        self._backend = "torch" if isinstance(hardware, TorchDevice) else "ggml"
+        self.hand_over = HandOver(self._backend, credentials)
 
     async def leave(self) -> None:
         self._is_leaving = True
@@ -170,8 +177,8 @@ class _Servicer:
         self._loaded = loaded = _LoadedStage(spec.pipeline_id, call, asyncio.Queue())
         try:
             async with (
-                AsyncExitStack() as links,
-                aclosing(self._hold(spec, loaded, links)) as events,
+                AsyncExitStack() as held,
+                aclosing(self._hold(spec, loaded, held)) as events,
             ):
                 async for event in events:
                     yield event
@@ -192,12 +199,15 @@ class _Servicer:
             raise BusyError("This worker already holds a stage of another pipeline.")
 
     async def _hold(
-        self, spec: StageSpec, loaded: _LoadedStage, links: AsyncExitStack
+        self, spec: StageSpec, loaded: _LoadedStage, held: AsyncExitStack
     ) -> AsyncGenerator[worker_pb2.StageEvent, None]:
         if not self._measuring:
             self._measured_on = ServedModel(spec.model, spec.quantize, spec.kv)
         link_gbps = (await self._speeds()).h2d_gbps
-        runner = await self._compute.run(load_stage, spec, self._hardware, link_gbps)
+        disk = await self._open_disk_cache(spec, held)
+        diskless = replace(spec, disk_cache_bytes=0)
+        runner = await self._compute.run(load_stage, diskless, self._hardware, link_gbps)
+        runner.disk = disk
         if runner.model.is_last == bool(spec.next_worker):
             raise InputError("Every stage but the last needs a next worker.")
         log.info("stage loaded", layers=f"{spec.first_layer}-{spec.end_layer - 1}")
@@ -208,7 +218,7 @@ class _Servicer:
                 yield worker_pb2.StageEvent(stored=message)
 
         loop, events = asyncio.get_running_loop(), loaded.events
-        link = await self._open_link(spec, links)
+        link = await self._open_link(spec, held)
 
         def report(reports: Sequence[StepReport]) -> None:
             loop.call_soon_threadsafe(events.put_nowait, _reports_event(reports))
@@ -242,6 +252,15 @@ class _Servicer:
                     task.exception()  # the first failure is the one to report
             log.info("stage released")
 
+    async def _open_disk_cache(self, spec: StageSpec, held: AsyncExitStack) -> DiskCache | None:
+        if not spec.disk_cache_bytes:
+            return None
+        if not spec.keeps_on_disk:
+            return await self.hand_over.open(spec)
+        self.hand_over.close()
+        # Unwatched, since it may read the whole model, or wait while another worker does.
+        return await asyncio.to_thread(held.enter_context, lasting_cache(spec, self._backend))
+
     async def _open_link(self, spec: StageSpec, links: AsyncExitStack) -> Link | None:
         """To the next stage, or from the last one back to the first."""
         if not (to := spec.next_worker or (spec.first_layer and spec.first_worker)):
@@ -271,6 +290,12 @@ class _Servicer:
         async with aclosing(serve_local_feed(self._step_loop)) as offers:
             async for offer in offers:
                 yield offer
+
+    async def ReadHandOver(
+        self, request: worker_pb2.HandOverRequest, context: Context
+    ) -> AsyncIterator[worker_pb2.FilePiece]:
+        async for piece in self.hand_over.serve(request):
+            yield piece
 
     def _step_loop(self, frame: step_pb2.Frame) -> StepLoop:
         if (held := self._loaded) and held.pipeline_id == frame.pipeline_id and held.steps:

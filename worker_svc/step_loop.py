@@ -44,6 +44,7 @@ class _RunningStep:
     arrived_s: float
     started_s: float | None = None
     slowest_layer_s: float = 0.0
+    is_contended: bool = False
     figures: Counter[str] = field(default_factory=Counter)  # the report's, by name
 
 
@@ -61,10 +62,13 @@ class StepLoop:
         runner: ModelRunner,
         overtake_share: float,
         outlets: Outlets,
-        use_cores: Callable[[bool], None],
+        use_cores: Callable[[bool], bool | None],
         watchdog: Watchdog,
     ) -> None:
-        """`use_cores` is told whether the step that is about to run is alone in the pipeline."""
+        """`use_cores` is told whether the step that is about to run is alone in the pipeline.
+
+        It returns whether other programs take some of the cores.
+        """
         self.runner, self._outlets, self._use_cores = runner, outlets, use_cores
         self._watchdog = watchdog
         self._layer_s: dict[Hashable, float] = {}  # the slowest of the last step of each `_kind`
@@ -131,7 +135,8 @@ class StepLoop:
             running.started_s = start_s
             meter.add(idle_ms=1e3 * max(0.0, running.arrived_s - self._free_since_s))
         paused_ms = max(0.0, 1e3 * (start_s - running.started_s) - running.figures["compute_ms"])
-        self._use_cores(step.is_alone)
+        if self._use_cores(step.is_alone):
+            running.is_contended = True
         kind = _kind(step)
         with self._watchdog.watching(self._layer_s.get(kind)), meter.timing("compute_ms"):
             result = self._continue(running)
@@ -142,7 +147,14 @@ class StepLoop:
             self._layer_s[kind] = running.slowest_layer_s
             self.runner.check_files()
             queued_ms = 1e3 * (running.started_s - running.arrived_s)
-            self._finish(step, result, queued_ms=queued_ms, paused_ms=paused_ms, **running.figures)
+            self._finish(
+                step,
+                result,
+                queued_ms=queued_ms,
+                paused_ms=paused_ms,
+                is_contended=running.is_contended,
+                **running.figures,
+            )
         return self._free_since_s - start_s
 
     def _continue(self, running: _RunningStep) -> _Result | None:

@@ -1,8 +1,11 @@
-"""A cheap proof that two hosts hold the same checkpoint.
+"""Tells checkpoints apart: cheaply for two hosts, and by every byte for stored conversations.
 
-It catches mistakes, such as a fine-tune or an older upload under the same name, and not forgeries.
+A fingerprint catches mistakes, such as a fine-tune or an older upload under the same name, and not
+forgeries. Stored conversations of the first release are known by its `structure` and `weights`, so
+those two must be computed as they are.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -12,6 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import structlog
+from filelock import FileLock
+
+from evener.checkpoint.disk_cache import cache_dir
 from evener.checkpoint.gguf_file import HEAD_SUFFIX, read_header
 from evener.checkpoint.hf import Folder, weight_files
 from evener.checkpoint.locate import display_name, locate
@@ -19,19 +26,24 @@ from evener.checkpoint.safetensors import Safetensors
 from evener.errors import InputError
 
 _SAMPLED_BYTES = 2**25
-_MOST_TENSORS = 4096  # each costs a seek
+_MAX_TENSORS = 4096  # each costs a seek
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
 class Fingerprint:
     structure: str  # of the model's settings, and its tensors' names and shapes
     weights: str  # of a sample of each tensor; empty where the weights are not at hand
+    config: str  # of the settings that GGUF has no keys for, such as llama3's rope factor
 
     def difference(self, other: "Fingerprint") -> str:
         """What tells the two apart, or nothing."""
         if self.structure != other.structure:
             return f"other settings or tensors ({self.structure}, not {other.structure})"
+        if self.config != other.config:
+            return f"other settings in its config.json ({self.config}, not {other.config})"
         if self.weights and other.weights and self.weights != other.weights:
             return f"other weights ({self.weights}, not {other.weights})"
         return ""
@@ -48,7 +60,9 @@ class _Stored(Protocol):
 
 def fingerprint(model: str, *, fetch: bool) -> Fingerprint:
     """Of the files as published, however they are sharded. `fetch` gets a hub model's weights."""
-    path, stored = locate(model, weights=fetch), dict[str, _Stored]()
+    path = locate(model, weights=fetch)
+    stored: dict[str, _Stored] = {}
+    config = ""
     if path.is_file():
         header = read_header(path)
         prefix = f"{header.metadata.get('general.architecture')}."
@@ -59,19 +73,58 @@ def fingerprint(model: str, *, fetch: bool) -> Fingerprint:
     else:
         folder = Folder(path, display_name(model))
         settings = folder.config.to_gguf()
+        config = hashlib.sha256(folder.config.model_dump_json().encode()).hexdigest()[:16]
         shapes = [(t.name, t.shape, t.format.id) for t in folder.tensors("none").values()]
         if fetch or all(file.exists() for file in weight_files(path)):
             stored.update(Safetensors(path).entries)
     structure = hashlib.sha256(repr((sorted(settings.items()), sorted(shapes))).encode())
     try:
-        return Fingerprint(structure.hexdigest()[:16], _of_weights(stored) if stored else "")
+        weights = _of_weights(stored) if stored else ""
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    return Fingerprint(structure.hexdigest()[:16], weights, config)
+
+
+def published_files(model: str) -> list[Path]:
+    """Return the files that hold the model's settings and weights."""
+    path = locate(model, weights=True)
+    if path.is_file():
+        return sorted({path, *(tensor.path for tensor in read_header(path).tensors.values())})
+    return [path / "config.json", *sorted(weight_files(path))]
+
+
+def file_stamps(model: str) -> list[tuple[int, int]]:
+    """Return the size and the time of writing of each published file."""
+    return [(each.st_size, each.st_mtime_ns) for each in map(os.stat, published_files(model))]
+
+
+def content_digest(model: str) -> str:
+    """Return a digest of every byte of the model. A file is read only once after each change."""
+    return hashlib.sha256("".join(map(_file_digest, published_files(model))).encode()).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    name = hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]
+    receipt = cache_dir() / "digests" / "v1" / name
+    receipt.parent.mkdir(parents=True, exist_ok=True)
+    # A host's workers start together, and only one of them need read the file.
+    with FileLock(receipt.with_suffix(".lock")), path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        stamp = f"{status.st_ino} {status.st_size} {status.st_ctime_ns}".encode()
+        with contextlib.suppress(FileNotFoundError):
+            digest, _, stamped = receipt.read_bytes().partition(b" ")
+            # A receipt from the same tick of the clock cannot vouch for the rest of that tick.
+            if stamped == stamp and receipt.stat().st_mtime_ns > status.st_ctime_ns:
+                return digest.decode()
+        log.info("reading a model's file once, to tie the disk cache to it", path=str(path))
+        digest = hashlib.file_digest(file, "sha256").hexdigest().encode()
+        receipt.write_bytes(digest + b" " + stamp)
+        return digest.decode()
 
 
 def _of_weights(stored: Mapping[str, _Stored]) -> str:
     names = sorted(stored)
-    if len(names) > _MOST_TENSORS:
+    if len(names) > _MAX_TENSORS:
         names = [name for name in names if not _LATER_EXPERT.search(name)]
     windows = []
     for tensor in map(stored.__getitem__, names):

@@ -6,7 +6,6 @@ from typing import get_args
 from evener.checkpoint.formats import Quantize
 from evener.errors import InputError
 from evener.pipeline.kv_pool import KvPool, kv_pool
-from evener.pipeline.validation import check_name
 from evener.planning.memory import KvFormat
 from evener.planning.plan import MAX_DRAFTS
 from evener.records import check_range
@@ -42,7 +41,9 @@ class StageSpec:
     kv_tokens: int = 0
     kv_resident: int = 0
     disk_cache_bytes: int = 0
-    disk_cache_scope: str = ""
+    run_id: str = ""
+    keeps_on_disk: bool = False
+    neighbours: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_formats(self.quantize, self.kv)
@@ -55,8 +56,6 @@ class StageSpec:
             raise InputError("A stage needs slots, a context and a chunk size.")
         if not (0 <= self.overtake_share < 1 and 0 <= (self.pcie_frac or 0) <= 1):
             raise InputError("overtake_share and pcie_frac are fractions, the first below 1.")
-        if self.disk_cache_scope:
-            check_name(self.disk_cache_scope)
 
     @property
     def pool(self) -> KvPool:

@@ -277,3 +277,4 @@ class StepReport:
     drafts: tuple[tuple[int, ...], ...] = ()
     loaded_tokens: int = 0
     failures: tuple[str, ...] = ()
+    is_contended: bool = False

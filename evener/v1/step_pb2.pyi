@@ -20,7 +20,7 @@ LANE_MEDIUM: Lane
 LANE_LONG: Lane
 
 class StepReport(_message.Message):
-    __slots__ = ("step_id", "lane", "tokens", "queued_ms", "compute_ms", "paused_ms", "sampled", "link_wait_ms", "cpu_experts_ms", "link_busy_ms", "handoff_ms", "idle_ms", "expert_lookups", "expert_hits", "link_bytes", "position", "continues", "drafts", "loaded_tokens", "failures")
+    __slots__ = ("step_id", "lane", "tokens", "queued_ms", "compute_ms", "paused_ms", "sampled", "link_wait_ms", "cpu_experts_ms", "link_busy_ms", "handoff_ms", "idle_ms", "expert_lookups", "expert_hits", "link_bytes", "position", "continues", "drafts", "loaded_tokens", "failures", "is_contended")
     STEP_ID_FIELD_NUMBER: _ClassVar[int]
     LANE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,7 @@ class StepReport(_message.Message):
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     LOADED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    IS_CONTENDED_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     lane: Lane
     tokens: int
@@ -61,7 +62,8 @@ class StepReport(_message.Message):
     drafts: _containers.RepeatedCompositeFieldContainer[Drafts]
     loaded_tokens: int
     failures: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, step_id: _Optional[int] = ..., lane: _Optional[_Union[Lane, str]] = ..., tokens: _Optional[int] = ..., queued_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., paused_ms: _Optional[float] = ..., sampled: _Optional[_Iterable[_Union[Sampled, _Mapping]]] = ..., link_wait_ms: _Optional[float] = ..., cpu_experts_ms: _Optional[float] = ..., link_busy_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., idle_ms: _Optional[float] = ..., expert_lookups: _Optional[int] = ..., expert_hits: _Optional[int] = ..., link_bytes: _Optional[int] = ..., position: _Optional[int] = ..., continues: bool = ..., drafts: _Optional[_Iterable[_Union[Drafts, _Mapping]]] = ..., loaded_tokens: _Optional[int] = ..., failures: _Optional[_Iterable[str]] = ...) -> None: ...
+    is_contended: bool
+    def __init__(self, step_id: _Optional[int] = ..., lane: _Optional[_Union[Lane, str]] = ..., tokens: _Optional[int] = ..., queued_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., paused_ms: _Optional[float] = ..., sampled: _Optional[_Iterable[_Union[Sampled, _Mapping]]] = ..., link_wait_ms: _Optional[float] = ..., cpu_experts_ms: _Optional[float] = ..., link_busy_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., idle_ms: _Optional[float] = ..., expert_lookups: _Optional[int] = ..., expert_hits: _Optional[int] = ..., link_bytes: _Optional[int] = ..., position: _Optional[int] = ..., continues: bool = ..., drafts: _Optional[_Iterable[_Union[Drafts, _Mapping]]] = ..., loaded_tokens: _Optional[int] = ..., failures: _Optional[_Iterable[str]] = ..., is_contended: bool = ...) -> None: ...
 
 class Drafts(_message.Message):
     __slots__ = ("tokens",)

@@ -26,12 +26,14 @@ class JoinResponse(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., checkpoint: _Optional[_Union[Fingerprint, _Mapping]] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
-    __slots__ = ("structure", "weights")
+    __slots__ = ("structure", "weights", "config")
     STRUCTURE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
     structure: str
     weights: str
-    def __init__(self, structure: _Optional[str] = ..., weights: _Optional[str] = ...) -> None: ...
+    config: str
+    def __init__(self, structure: _Optional[str] = ..., weights: _Optional[str] = ..., config: _Optional[str] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ("model", "quantize", "kv")
@@ -74,7 +76,7 @@ class EchoResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class StageSpec(_message.Message):
-    __slots__ = ("pipeline_id", "model", "quantize", "first_layer", "end_layer", "slots", "context", "kv", "next_worker", "overtake_share", "chunk", "cache_bytes", "pcie_frac", "routing_counts", "yarn_factor", "spec", "draft_cost", "first_worker", "draft", "draft_layer_cost", "reserve_bytes", "kv_tokens", "kv_resident", "disk_cache_bytes", "disk_cache_scope")
+    __slots__ = ("pipeline_id", "model", "quantize", "first_layer", "end_layer", "slots", "context", "kv", "next_worker", "overtake_share", "chunk", "cache_bytes", "pcie_frac", "routing_counts", "yarn_factor", "spec", "draft_cost", "first_worker", "draft", "draft_layer_cost", "reserve_bytes", "kv_tokens", "kv_resident", "disk_cache_bytes", "run_id", "keeps_on_disk", "neighbours")
     PIPELINE_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
@@ -99,7 +101,9 @@ class StageSpec(_message.Message):
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_RESIDENT_FIELD_NUMBER: _ClassVar[int]
     DISK_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
-    DISK_CACHE_SCOPE_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_ON_DISK_FIELD_NUMBER: _ClassVar[int]
+    NEIGHBOURS_FIELD_NUMBER: _ClassVar[int]
     pipeline_id: str
     model: str
     quantize: str
@@ -124,8 +128,10 @@ class StageSpec(_message.Message):
     kv_tokens: int
     kv_resident: int
     disk_cache_bytes: int
-    disk_cache_scope: str
-    def __init__(self, pipeline_id: _Optional[str] = ..., model: _Optional[str] = ..., quantize: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., next_worker: _Optional[str] = ..., overtake_share: _Optional[float] = ..., chunk: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., routing_counts: _Optional[_Iterable[float]] = ..., yarn_factor: _Optional[float] = ..., spec: _Optional[int] = ..., draft_cost: _Optional[float] = ..., first_worker: _Optional[str] = ..., draft: _Optional[str] = ..., draft_layer_cost: _Optional[float] = ..., reserve_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ..., disk_cache_bytes: _Optional[int] = ..., disk_cache_scope: _Optional[str] = ...) -> None: ...
+    run_id: str
+    keeps_on_disk: bool
+    neighbours: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, pipeline_id: _Optional[str] = ..., model: _Optional[str] = ..., quantize: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., next_worker: _Optional[str] = ..., overtake_share: _Optional[float] = ..., chunk: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., routing_counts: _Optional[_Iterable[float]] = ..., yarn_factor: _Optional[float] = ..., spec: _Optional[int] = ..., draft_cost: _Optional[float] = ..., first_worker: _Optional[str] = ..., draft: _Optional[str] = ..., draft_layer_cost: _Optional[float] = ..., reserve_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ..., disk_cache_bytes: _Optional[int] = ..., run_id: _Optional[str] = ..., keeps_on_disk: bool = ..., neighbours: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StageEvent(_message.Message):
     __slots__ = ("loaded", "reports", "routing", "leaving", "link_lost", "stored")
@@ -176,6 +182,26 @@ class StageLoaded(_message.Message):
 class WorkerLeaving(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class HandOverRequest(_message.Message):
+    __slots__ = ("run_id", "first_layer", "end_layer")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    END_LAYER_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    first_layer: int
+    end_layer: int
+    def __init__(self, run_id: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ...) -> None: ...
+
+class FilePiece(_message.Message):
+    __slots__ = ("name", "data", "is_last")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    data: bytes
+    is_last: bool
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., is_last: bool = ...) -> None: ...
 
 class FeedResponse(_message.Message):
     __slots__ = ()

@@ -71,6 +71,11 @@ class WorkerStub(object):
                 request_serializer=evener_dot_v1_dot_worker__pb2.LocalFeedRequest.SerializeToString,
                 response_deserializer=evener_dot_v1_dot_worker__pb2.LocalFeedOffer.FromString,
                 _registered_method=True)
+        self.ReadHandOver = channel.unary_stream(
+                '/evener.v1.Worker/ReadHandOver',
+                request_serializer=evener_dot_v1_dot_worker__pb2.HandOverRequest.SerializeToString,
+                response_deserializer=evener_dot_v1_dot_worker__pb2.FilePiece.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer(object):
@@ -129,6 +134,14 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadHandOver(self, request, context):
+        """Gives another worker of this host what earlier stages stored of some layers, in a move of the
+        split with no lasting disk cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -166,6 +179,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.LocalFeed,
                     request_deserializer=evener_dot_v1_dot_worker__pb2.LocalFeedRequest.FromString,
                     response_serializer=evener_dot_v1_dot_worker__pb2.LocalFeedOffer.SerializeToString,
+            ),
+            'ReadHandOver': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadHandOver,
+                    request_deserializer=evener_dot_v1_dot_worker__pb2.HandOverRequest.FromString,
+                    response_serializer=evener_dot_v1_dot_worker__pb2.FilePiece.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -358,6 +376,33 @@ class Worker(object):
             '/evener.v1.Worker/LocalFeed',
             evener_dot_v1_dot_worker__pb2.LocalFeedRequest.SerializeToString,
             evener_dot_v1_dot_worker__pb2.LocalFeedOffer.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadHandOver(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/evener.v1.Worker/ReadHandOver',
+            evener_dot_v1_dot_worker__pb2.HandOverRequest.SerializeToString,
+            evener_dot_v1_dot_worker__pb2.FilePiece.FromString,
             options,
             channel_credentials,
             insecure,

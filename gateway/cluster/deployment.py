@@ -175,8 +175,16 @@ class Deployment:
             kv_tokens=self.ranking.kv_tokens,
             kv_resident=self.ranking.kv_resident,
             disk_cache_bytes=self._disk_cache_bytes,
-            disk_cache_scope="" if settings.disk_cache_gib else settings.run_id,
+            run_id=settings.run_id,
+            keeps_on_disk=self.capacity.keeps_on_disk,
+            neighbours=self._neighbours(stage),
         )
+
+    def _neighbours(self, stage: StagePlan) -> tuple[str, ...]:
+        hosts = self._request.inventory.hosts
+        devices = next(host.devices for host in hosts if host.name == stage.host)
+        others = (device.id for device in devices if device.id != stage.device)
+        return tuple(str(self.cluster_plan.addresses[id]) for id in others)
 
     def _capacity(self) -> tuple[Capacity, int]:
         """Also returns the bytes that each host's disk cache may take."""

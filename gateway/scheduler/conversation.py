@@ -53,7 +53,9 @@ class Conversation:
         ends = self.known_ends
         block_end = position - position % REUSE_BLOCK_TOKENS
         last_end = max((end for end in ends if end <= position), default=0)
-        while block_end > last_end and any(0 < end - block_end < REUSE_BLOCK_TOKENS for end in ends):
+        while block_end > last_end and any(
+            0 < end - block_end < REUSE_BLOCK_TOKENS for end in ends
+        ):
             block_end -= REUSE_BLOCK_TOKENS
         return max(block_end, last_end)
 

@@ -87,7 +87,7 @@ async def test_routing_counts_follow_the_last_step(worker, model, monkeypatch):
         link.send(step_of((0, 0, [1], Sampling())))
         events = [await call.read(), await call.read()]
         sending.cancel()
-    assert [event.WhichOneof("event") for event in events] == ["report", "routing"]
+    assert [event.WhichOneof("event") for event in events] == ["reports", "routing"]
     assert np.reshape(events[1].routing.counts, (3, 8)).sum(1).tolist() == [2, 2, 2]
 
 

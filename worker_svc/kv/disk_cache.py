@@ -1,38 +1,34 @@
 """Conversations on disk, in a form that does not depend on the split.
 
-    v1/NAME.json                 a conversation's manifest, which lists its parts
-    v1/rows-DIGEST/LAYER.CACHE   a part: one cache's rows for a block of tokens
-    v1/state-DIGEST/LAYER.CACHE  a part: one cache's recurrent state at a position
+    NAME.json                 a conversation's manifest, which lists its parts
+    rows-DIGEST/LAYER.CACHE   a part: one cache's rows for a block of tokens
+    state-DIGEST/LAYER.CACHE  a part: one cache's recurrent state at a position
 
-A part is named by a digest of the model's identity and of all tokens up to its end. So turns and
-conversations share what they have in common, and each stage adds its own layers' files. Every file
-ends in a CRC-32 of its name and contents. Nothing is flushed: after a power cut that check fails.
+A part is named by a digest of the model's identity, the salt, and all tokens up to its end. So
+turns and conversations share what they have in common, and each stage adds its own layers' files.
+Every file ends in a CRC-32 of its name and contents. Nothing is flushed: after a power cut that
+check fails.
 """
 
 import contextlib
 import hashlib
-import os
-import shutil
-import tempfile
-import time
 import zlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import structlog
 from pydantic import BaseModel, ValidationError
 
-from evener.checkpoint.disk_cache import cache_dir
-from evener.pipeline.step import MAX_STORED, Stored
+from evener.pipeline.step import MAX_STORED, Save, Stored
 from worker_svc.backends.interface import Bytes
+from worker_svc.kv.files import Files
 
 FORMAT_VERSION = 1
 BLOCK_TOKENS = 4096
 TOKENS_FILE = "tokens"  # in each block: its token ids
 
-_PARTIAL = "partial-"
-_ABANDONED_S = 60  # a partial file that old has lost its writer
+_MANIFEST = ".json"
 
 log = structlog.get_logger()
 
@@ -43,62 +39,96 @@ class Manifest(BaseModel, frozen=True):
     snapshots: tuple[int, ...]
     blocks: tuple[str, ...]  # parts, each of BLOCK_TOKENS but for the last
     states: dict[int, str]  # parts, by position
+    # The first release to store conversations wrote none of the rest.
+    salt: str = ""
+    message_ends: tuple[int, ...] = ()
+    model: str = ""
+    run_id: str = ""
+
+    @property
+    def parts(self) -> set[str]:
+        return {*self.blocks, *self.states.values()}
 
     def block_ranges(self) -> Iterator[tuple[str, range]]:
         for index, part in enumerate(self.blocks):
             yield part, range(index * BLOCK_TOKENS, min((index + 1) * BLOCK_TOKENS, self.tokens))
 
 
+@dataclass(frozen=True)
+class Owner:
+    """The server that a conversation belongs to."""
+
+    identity: str  # a digest of all that the caches' bytes depend on
+    model: str  # as the server names it
+    run_id: str
+
+
 class DiskCache:
-    def __init__(self, identity: str, budget_bytes: int, scope: str = "") -> None:
-        """`identity` holds all that the caches' bytes depend on. A `scope` makes it temporary."""
-        root = cache_dir() / "conversations"
-        self._folder = root / (f"temporary-{scope}" if scope else f"v{FORMAT_VERSION}")
-        self._identity = hashlib.sha256(identity.encode()).hexdigest()[:32]
+    def __init__(
+        self,
+        files: Files,
+        owner: Owner,
+        budget_bytes: int,
+        is_running: Callable[[str], bool] = lambda run_id: False,
+    ) -> None:
+        """`is_running` tells whether another server that shares the files is up."""
+        self._files = files
+        self._owner = owner
         self._budget_bytes = budget_bytes
-        for other in root.glob("temporary-*"):
-            if other != self._folder:
-                shutil.rmtree(other, ignore_errors=True)
+        self._is_running = is_running
 
     def conversations(self) -> list[Stored]:
-        """This model's, least recently used first."""
+        """Return this server's, least recently used first."""
         found = []
-        for path, manifest in reversed(self._manifests()[:MAX_STORED]):
-            if manifest.identity == self._identity:
-                blocks = [
-                    self.read(x, TOKENS_FILE, len(at), 4) for x, at in manifest.block_ranges()
-                ]
-                tokens = b"".join(block.tobytes() for block in blocks if block is not None)
-                if len(tokens) == 4 * manifest.tokens:
-                    found.append(Stored(path.stem, tokens, manifest.snapshots))
+        own = [(entry, each) for entry, each in self.manifests().items() if self._is_own(each)]
+        for entry, each in own[-MAX_STORED:]:
+            blocks = [self.read(x, TOKENS_FILE, len(at), 4) for x, at in each.block_ranges()]
+            tokens = b"".join(block.tobytes() for block in blocks if block is not None)
+            if len(tokens) == 4 * each.tokens:
+                name = entry.removesuffix(_MANIFEST)
+                found.append(Stored(name, tokens, each.snapshots, each.salt, each.message_ends))
         return found
 
-    def add(
-        self, name: str, tokens: Bytes, snapshots: Sequence[int], is_recurrent: bool
-    ) -> Manifest:
+    def add(self, save: Save, tokens: Bytes, is_recurrent: bool) -> Manifest:
         """Write the manifest, which keeps a sweep off the parts that are to follow."""
         block_ends = [*range(BLOCK_TOKENS, len(tokens), BLOCK_TOKENS), len(tokens)]
-        positions = [*snapshots, len(tokens)] if is_recurrent else []
-        digests, so_far, start = {}, hashlib.sha256(self._identity.encode()), 0
+        positions = [*save.snapshots, len(tokens)] if is_recurrent else []
+        so_far = hashlib.sha256(f"{self._owner.identity}{save.salt:32}".encode())
+        digests = {}
+        start = 0
         for end in sorted({*block_ends, *positions}):
             so_far.update(tokens[start:end].data)
-            digests[end], start = so_far.hexdigest()[:32], end
+            digests[end] = so_far.hexdigest()[:32]
+            start = end
         manifest = Manifest(
-            identity=self._identity,
             tokens=len(tokens),
-            snapshots=tuple(snapshots),
+            snapshots=save.snapshots,
             blocks=tuple(f"rows-{digests[end]}" for end in block_ends),
             states={at: f"state-{digests[at]}" for at in positions},
+            salt=save.salt,
+            message_ends=save.message_ends,
+            **vars(self._owner),
         )
-        self._write(f"{name}.json", memoryview(manifest.model_dump_json().encode()))
+        self._write(save.name + _MANIFEST, manifest.model_dump_json().encode())
         return manifest
 
+    def adopt(self, entry: str, manifest: Manifest) -> None:
+        """Make a conversation this server's own, unless the server that has it is running."""
+        if not (self._is_own(manifest) or self._is_in_use_elsewhere(manifest)):
+            adopted = manifest.model_copy(update=vars(self._owner))
+            self._write(entry, adopted.model_dump_json().encode())
+
     def manifest(self, name: str) -> Manifest | None:
-        manifest = self._manifest(f"{name}.json")
-        return manifest if manifest and manifest.identity == self._identity else None
+        manifest = self._manifest(name + _MANIFEST)
+        return manifest if manifest and self._is_own(manifest) else None
+
+    def manifests(self) -> dict[str, Manifest]:
+        """Return those of every server by their entries, least recently used first."""
+        entries = (entry for entry in self._files.entries() if entry.endswith(_MANIFEST))
+        return {entry: found for entry in entries if (found := self._manifest(entry))}
 
     def has(self, part: str, cache: str) -> bool:
-        return (self._folder / part / cache).exists()
+        return self._files.has(f"{part}/{cache}")
 
     def write(self, part: str, cache: str, rows: Bytes) -> None:
         self._write(f"{part}/{cache}", np.ascontiguousarray(rows).reshape(-1).data)
@@ -108,82 +138,64 @@ class DiskCache:
         return None if data is None else data.reshape(rows, row_bytes)
 
     def forget(self, name: str) -> None:
-        """Its parts go with the next sweep."""
-        _delete(self._folder / f"{name}.json")
+        """Delete its manifest. Its parts go with the next sweep."""
+        self._files.delete(name + _MANIFEST)
 
     def sweep(self) -> Iterator[None]:
-        """Keep the latest conversations that fit the budget, of any model, and delete all else."""
-        entries = list(self._folder.glob("*"))  # first, so that what other stages add is spared
-        kept, sizes = set[str](), dict[str, int]()
-        for path, manifest in self._manifests()[:MAX_STORED]:
-            parts = {*manifest.blocks, *manifest.states.values()}
-            for part in parts - sizes.keys():
-                sizes[part] = _folder_bytes(self._folder / part)
+        """Keep this model's latest conversations that fit the budget, and other servers' too."""
+        entries = self._files.entries()  # first, so that what other stages add is spared
+        spared: set[str] = set()
+        sizes: dict[str, int] = {}  # of the parts that count against the budget
+        count = 0
+        for entry, manifest in reversed(self.manifests().items()):
+            if manifest.model not in ("", self._owner.model) or self._is_in_use_elsewhere(manifest):
+                spared |= {entry, *manifest.parts}
+                continue
+            more = {}
+            for part in manifest.parts - sizes.keys():
+                more[part] = self._files.size_bytes(part)
                 yield
-            if sum(sizes.get(name, 0) for name in kept | parts) <= self._budget_bytes:
-                kept |= {path.name, *parts}
-        for path in entries:
-            is_recent = time.time() - _modified_s(path) < _ABANDONED_S
-            if path.name not in kept and not (path.name.startswith(_PARTIAL) and is_recent):
-                _delete(path)
+            if count < MAX_STORED and sum((sizes | more).values()) <= self._budget_bytes:
+                spared |= {entry, *manifest.parts}
+                sizes |= more
+                count += 1
+        for entry in entries:
+            if entry not in spared:
+                self._files.delete(entry)
                 yield
 
-    def _manifests(self) -> list[tuple[Path, Manifest]]:
-        """The latest first."""
-        paths = sorted(self._folder.glob("*.json"), key=_modified_s, reverse=True)
-        return [(path, found) for path in paths if (found := self._manifest(path.name))]
+    def _is_own(self, manifest: Manifest) -> bool:
+        return Owner(manifest.identity, manifest.model, manifest.run_id) == self._owner
 
-    def _manifest(self, name: str) -> Manifest | None:
-        data = self._read(name)
+    def _is_in_use_elsewhere(self, manifest: Manifest) -> bool:
+        return manifest.run_id != self._owner.run_id and self._is_running(manifest.run_id)
+
+    def _manifest(self, entry: str) -> Manifest | None:
+        data = self._read(entry)
         with contextlib.suppress(ValidationError):
             return None if data is None else Manifest.model_validate_json(data.tobytes())
         return None
 
-    def _write(self, name: str, data: memoryview) -> None:
-        """Whole or not at all, and for its owner alone."""
-        path = self._folder / name
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(0o700, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(prefix=_PARTIAL, dir=self._folder)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.writelines([data, _checksum(name, data)])
-            Path(partial).replace(path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+    def _write(self, name: str, data: bytes | memoryview) -> None:
+        self._files.write(name, [data, _checksum(name, data)])
 
     def _read(self, name: str, nbytes: int | None = None) -> Bytes | None:
         """A file that is damaged or of another size is deleted, so that it is written again."""
-        path = self._folder / name
-        try:
-            data, checksum = np.split(np.fromfile(path, np.uint8), [-4])
-        except OSError:
+        if (sealed := self._files.read(name)) is None:
             return None
+        data, checksum = np.split(sealed, [-4])
         if checksum.tobytes() == _checksum(name, data.data) and nbytes in (None, len(data)):
             return data
-        log.warning("dropping a file of the disk cache that is damaged or outdated", path=str(path))
-        _delete(path)
+        log.warning("dropping a file of the disk cache that is damaged or outdated", name=name)
+        self._files.delete(name)
         return None
 
 
-def _checksum(name: str, data: memoryview) -> bytes:
+def layer_of(name: str) -> int | None:
+    """Return the layer that a file belongs to, or None for one that every stage needs."""
+    layer = name.partition("/")[2].partition(".")[0]
+    return int(layer) if layer.isdecimal() else None
+
+
+def _checksum(name: str, data: bytes | memoryview) -> bytes:
     return zlib.crc32(data, zlib.crc32(name.encode())).to_bytes(4, "little")
-
-
-# Any file may vanish at any time, since a host's stages share the folder.
-def _modified_s(path: Path) -> float:
-    with contextlib.suppress(OSError):
-        return path.stat().st_mtime
-    return 0.0
-
-
-def _folder_bytes(folder: Path) -> int:
-    with contextlib.suppress(OSError):
-        return sum(path.stat().st_size for path in folder.iterdir())
-    return 0
-
-
-def _delete(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        path.unlink()

@@ -114,7 +114,7 @@ class KVStore:
             return
         tokens = self._rows(save.place, TOKENS_FILE, range(save.tokens))
         snapshots = {at: self._snapshot(save.place, at) for at in (*save.snapshots, save.tokens)}
-        manifest = disk.add(save.name, tokens, save.snapshots, self.is_recurrent)
+        manifest = disk.add(save, tokens, self.is_recurrent)
         for (part, block), name in itertools.product(manifest.block_ranges(), self._token_caches):
             if not disk.has(part, name):
                 disk.write(part, name, self._rows(save.place, name, block))
@@ -151,7 +151,7 @@ class KVStore:
         return self._places[slot].failure
 
     def mark_failed(self, slot: int, failure: str) -> None:
-        """Nothing of the slot is valid any more. A copy of it is as invalid, and no save is made."""
+        """Nothing of the slot is valid any more. Nor is a copy of it, and it is never saved."""
         self._places[slot].failure = failure
 
     def _rows(self, place: int, name: str, tokens: range) -> Bytes:

@@ -41,6 +41,25 @@ def test_other_settings_show_even_without_the_weights(tiny, tmp_path):
     assert "other settings" in of(tmp_path).difference(of(tiny().path))
 
 
+def test_another_llama3_rope_factor_shows(tiny, tmp_path):
+    def with_factor(factor):
+        config = json.loads((tiny("llama").path / "config.json").read_text())
+        config["rope_parameters"] |= {
+            "rope_type": "llama3",
+            "factor": factor,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        }
+        (tmp_path / "model" / "config.json").write_text(json.dumps(config))
+        return of(tmp_path / "model"), module.content_digest(str(tmp_path / "model"))
+
+    shutil.copytree(tiny("llama").path, tmp_path / "model")
+    (first, first_digest), (second, second_digest) = with_factor(8.0), with_factor(32.0)
+    assert "other settings" in first.difference(second)
+    assert second_digest != first_digest == with_factor(8.0)[1]
+
+
 def test_a_ggufs_head_matches_it_and_no_other_quantisation(tiny, tmp_path):
     (file,), (other,) = (write_gguf(tiny(), tmp_path / f"{q}.gguf", q) for q in ("none", "q8_0"))
     head = of(shutil.copy(file, tmp_path / "none.gguf.head"))

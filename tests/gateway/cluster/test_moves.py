@@ -29,8 +29,8 @@ def split(engine):
     return engine.serving.ranking.plans[0].split
 
 
-def temporary_files():
-    return [x for x in (cache_dir() / "conversations").glob("temporary-*/**/*") if x.is_file()]
+def named_files():
+    return list(cache_dir().glob("conversations/**/*"))
 
 
 async def test_four_open_streams_carry_on_and_nothing_is_prefilled_again(site):
@@ -49,9 +49,20 @@ async def test_four_open_streams_carry_on_and_nothing_is_prefilled_again(site):
     assert len(engine.status().queue) == 4
     assert (await moving).plans[0].split == split(engine) == (3,)
     assert await replies == expected
-    assert not prefilled and temporary_files()
-    await engine.drain()
-    assert not temporary_files()
+    assert not prefilled and not named_files()
+
+
+async def test_conversations_follow_their_layers_to_a_worker_that_had_no_stage_and_back(site):
+    async def cached_tokens():
+        return (await (await engine.generate(request)).whole())[1].cached_tokens
+
+    engine = await site.serve("a", "b", "c", **ORDER, use_all_devices=False)
+    request = dataclasses.replace(SHORT, prompt=[9] * 100)
+    expected = await site.reply(request)
+    for devices in ["cpu2", "cpu0"], ["cpu1", "cpu2"]:
+        await apply(engine, devices=devices, layer_split=2)
+        assert await cached_tokens() == 99
+        assert await site.reply(request) == expected
 
 
 async def test_a_failed_move_leaves_the_old_plan_serving(site, paced):

@@ -377,7 +377,9 @@ class TestReuse:
         for index, tokens in enumerate(prompts):
             run.submit(str(index), tokens, 1)
             run.run()
-        reusable = [run.scheduler.kv.cached_prefix(Conversation(array("I", p), 500)) for p in prompts]
+        reusable = [
+            run.scheduler.kv.cached_prefix(Conversation(array("I", p), 500)) for p in prompts
+        ]
         assert [count > 400 for count in reusable] == [False, True, True, True]
 
 

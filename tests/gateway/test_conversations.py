@@ -1,0 +1,125 @@
+"""What real servers keep of conversations: nothing wrong, nothing of another's, nothing unasked."""
+
+import json
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import httpx
+import psutil
+import pytest
+import safetensors.numpy
+
+from evener.v1 import gateway_pb2, gateway_pb2_grpc
+from tests.support.models.tiny import byte_tokenizer
+from tests.support.servers import serve
+
+SMALL = "--quantize", "none", "--threads", 1, "--context", 512
+OVERFLOWING = "~"
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("EVENER_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def post(served, path, **body):
+    return httpx.post(served.url + path, json={"temperature": 0} | body, timeout=60)
+
+
+def complete(served, prompt, count=8):
+    """Return the greedy text, and the prompt tokens that were cached."""
+    reply = post(served, "/v1/completions", prompt=prompt, max_tokens=count, ignore_eos=True).json()
+    return reply["choices"][0]["text"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(2, 258), k=length)
+
+
+@pytest.fixture(scope="module")
+def overflowing(tiny, tmp_path_factory):
+    """A server in f16, of a model in which one token's values are too large for that."""
+    folder = shutil.copytree(tiny("llama").path, tmp_path_factory.mktemp("models") / "overflowing")
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][:, 0] = 0
+    tensors["model.embed_tokens.weight"][byte_tokenizer().token_to_id(OVERFLOWING), 0] = 1
+    tensors["model.layers.0.self_attn.v_proj.weight"][:, 0] = 1e5
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EVENER_CACHE_DIR", str(folder.parent))
+        with serve(folder, *SMALL, "--layer-split", 1, "--disk-cache-gib", 1) as served:
+            yield served
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+def test_an_overflow_is_an_error_that_names_the_remedy(overflowing, path, stream):
+    messages = [{"role": "user", "content": "Long enough to be stored. " * 12 + OVERFLOWING}]
+    body = {"input": messages} if "responses" in path else {"messages": messages, "max_tokens": 9}
+    reply = post(overflowing, path, stream=stream, **body)
+    assert reply.status_code == 503 or stream
+    assert "--kv f32" in reply.text and "error" in reply.text
+    assert httpx.get(f"{overflowing.url}/v1/status").json()["stored_conversations"] == 0
+
+
+def test_an_overflow_is_an_error_over_grpc(overflowing):
+    request = gateway_pb2.GenerateRequest(text=f"a{OVERFLOWING}b", max_tokens=9)
+    with (
+        grpc.insecure_channel(overflowing.grpc) as channel,
+        pytest.raises(grpc.RpcError, match="--kv f32"),
+    ):
+        list(gateway_pb2_grpc.GatewayStub(channel).Generate(request))
+
+
+def test_an_overflow_in_a_reply_spares_the_streams_beside_it_and_later_requests(overflowing):
+    texts = [f"Stream {number}" for number in range(3)]
+    token = byte_tokenizer().token_to_id(OVERFLOWING)
+    banned = {"logit_bias": {token: -100}, "ignore_eos": True, "max_tokens": 200}
+
+    def stream(text):
+        return post(overflowing, "/v1/completions", prompt=text, **banned).json()["choices"]
+
+    expected = [stream(text) for text in texts]
+    with ThreadPoolExecutor(3) as pool:
+        streams = [pool.submit(stream, text) for text in texts]
+        while not all(each.done() for each in streams):
+            bad = post(overflowing, "/v1/completions", prompt="Say", logit_bias={token: 100})
+            assert bad.status_code == 503
+    assert [each.result() for each in streams] == expected == [stream(text) for text in texts]
+
+
+def test_a_pin_cannot_be_read_from_the_cached_tokens(overflowing):
+    def cached_tokens(text):
+        messages = [{"role": "user", "content": text}]
+        reply = post(overflowing, "/v1/chat/completions", messages=messages, max_tokens=1)
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    cached_tokens("My PIN is 4821")
+    assert {cached_tokens(f"My PIN is {guess}") for guess in (3, 4, 5, 47, 48, 4820)} == {0}
+
+
+def test_a_move_and_a_kill_leave_no_file(tiny, cache):
+    flags = "--devices", "cpu0,cpu1", "--layer-split", 1
+    with serve(tiny("qwen3_next").path, *SMALL, *flags) as served:
+        text, _ = complete(served, prompt(300))
+        before = set(cache.rglob("*"))
+        moved = httpx.post(f"{served.url}/v1/plan/apply", json={"layer_split": "3"}, timeout=60)
+        assert moved.is_success and complete(served, prompt(300)) == (text, 299)
+        server = psutil.Process(served.process.pid)
+        for process in [*server.children(), server]:
+            process.kill()
+    assert not [path for path in set(cache.rglob("*")) - before if "profiles" not in path.parts]
+
+
+def test_what_the_first_release_stored_is_a_miss_once_the_model_has_changed(cache, tmp_path):
+    release = Path(__file__).parents[1] / "promises" / "c64ec46"
+    model = shutil.copytree(release / "hybrid", tmp_path / "hybrid")
+    shutil.copytree(release / "conversations", cache / "conversations")
+    (model / "config.json").write_text((model / "config.json").read_text() + "\n")
+    turn = json.loads((release / "turns.json").read_text())["hybrid"][0]
+    with serve(model, *SMALL, "--cpu-workers", 1, "--disk-cache-gib", 1) as served:
+        assert complete(served, turn["prompt"])[1] == 0 < turn["cached"]
