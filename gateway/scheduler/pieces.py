@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from evener.errors import InputError
+from evener.planning.memory import MAX_OVERTAKING_TOKENS, TILE_TOKENS
 
 SplitPiece = int | Literal["auto"]
 
@@ -24,14 +25,27 @@ PieceRule = Callable[[SplitPiece, Boundary], int]
 
 
 def piece_tokens(split_piece: SplitPiece, at: Boundary) -> int:
-    """Tokens in the next piece. Under `auto` boundaries cost nothing, so each chunk ends in one."""
-    if split_piece == "auto" or at.decoding or at.stages == 1:
-        chunks = 1
+    """Return the number of tokens in the next piece.
+
+    Under `auto` a boundary costs nothing, so each chunk ends in one. Otherwise all other work
+    waits for the piece, so one that is a single chunk is also kept short.
+    """
+    if split_piece == "auto":
+        tokens = at.chunk
+    elif at.decoding:
+        tokens = min(at.chunk, TILE_TOKENS)
+    elif at.stages == 1:
+        tokens = short_chunk_tokens(at.chunk)
     elif split_piece == 0:
-        return at.prefill_tokens_left
+        tokens = at.prefill_tokens_left
     else:
-        chunks = max(1, split_piece // at.chunk)
-    return min(chunks * at.chunk, at.prefill_tokens_left)
+        tokens = max(split_piece // at.chunk * at.chunk, short_chunk_tokens(at.chunk))
+    return min(tokens, at.prefill_tokens_left)
+
+
+def short_chunk_tokens(chunk: int) -> int:
+    """Return the size of the largest chunk that may overtake a prefill, or hold up a request."""
+    return min(chunk, MAX_OVERTAKING_TOKENS)
 
 
 def parse_split_piece(text: str) -> SplitPiece:
