@@ -14,9 +14,9 @@ import jinja2.parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from evener.errors import ContextError, InputError
+from gateway.text.capabilities import QUESTION, find_capabilities
 from gateway.text.chat import EFFORTS, Json
 from gateway.text.reasoning import THINK, find_reasoning_format
-from gateway.text.template_habits import QUESTION, find_habits
 from gateway.text.tool_calls.formats import find_tool_format
 
 # Some four million tokens. A template may repeat what it is given any number of times.
@@ -27,8 +27,7 @@ class ChatTemplate:
     """A template, and what trying it shows of what it accepts."""
 
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        # Not the immutable sandbox, since some templates append to lists of their own.
-        environment = SandboxedEnvironment(
+        environment = _Environment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
         )
         environment.filters["tojson"] = _to_json
@@ -53,7 +52,9 @@ class ChatTemplate:
             for effort in (self.reasoning_format or THINK).efforts
             if self._attempt(QUESTION, enable_thinking=True, reasoning_effort=effort)
         ]
-        self.habits = find_habits(self._attempt, takes_tools=self.tool_format is not None)
+        self.capabilities = find_capabilities(
+            self._attempt, takes_tools=self.tool_format is not None
+        )
 
     def nearest_effort(self, effort: str) -> str:
         """Each model knows only some levels, and refuses others. A tie goes to the higher."""
@@ -84,6 +85,18 @@ class ChatTemplate:
             return self.render(messages, {"tools": None} | variables, open_reply=True)
         except InputError:
             return ""
+
+
+class _Environment(SandboxedEnvironment):
+    """Not the immutable sandbox, since some templates append to lists of their own."""
+
+    intercepted_binops = frozenset("+")
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        """Templates join a schema's values to their text as if all were strings."""
+        if isinstance(left, str) and isinstance(right, int | float | list | dict | None):
+            right = _to_json(right)
+        return super().call_binop(context, operator, left, right)
 
 
 class _Generation(jinja2.ext.Extension):

@@ -13,6 +13,7 @@ from evener.errors import InputError
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.reasoning import THINK
 from gateway.text.tokenizer import ControlTokenGuard, adds_bos, encode, tokenizer_from_gguf
+from gateway.text.tool_listing import ToolListing
 
 # A GGUF names one end-of-text token, and chat models also end a turn with these.
 _TURN_ENDS = (
@@ -53,6 +54,7 @@ class Codec:
         }
         self.suppressed_tokens = frozenset(suppressed_tokens)  # the model must never write these
         self.guard = ControlTokenGuard(tokenizer, template.source + THINK.start + THINK.end)
+        self.tool_listing = ToolListing(template, self.guard)
         turn_ends = template.tool_format.stops if template.tool_format else ()
         ends = (*stop_tokens, *_added_ids(tokenizer, turn_ends))
         self.stop_tokens = frozenset(id for id in ends if id is not None)

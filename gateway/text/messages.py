@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from gateway.text.capabilities import Capabilities
 from gateway.text.chat import Message, ToolCall, check_embedded_json, parse_arguments
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.reasoning import THINK
@@ -12,30 +13,37 @@ from gateway.text.reasoning import THINK
 # Claude Code opens its system prompt with this line, and a value in it changes with every request.
 # Left in, it would keep any turn from reusing the one before.
 _BILLING_LINE = "x-anthropic-billing-header:"
+_NO_QUESTION = Message("user")
 
 
 def normalise_messages(
-    messages: Iterable[Message], template: ChatTemplate, reasons: bool
+    messages: Iterable[Message], template: ChatTemplate, reasons: bool, open_reply: bool
 ) -> list[Message]:
-    format, habits = template.tool_format, template.habits
+    format = template.tool_format
+    can = template.capabilities
     messages = _without_billing(_with_arguments_parsed(list(messages)))
     if reasons:
         messages = map(_with_reasoning_apart, messages)
     messages = _with_results_in_order(messages)
     if format and format.call_id:
         messages = _with_call_ids(messages, format.call_id)
-    if format and not format.takes_preamble:
-        messages = map(_with_preamble_as_reasoning, messages)
-    if not habits.takes_parallel_calls:
+    if not can.takes_parallel_calls:
         messages = _with_one_call_each(list(messages))
-    if not habits.takes_late_system:
+    if not can.takes_late_system:
         messages = _joined(messages, "system", into=("system", "user", "tool"))
     messages = list(messages)
-    is_alone = all(message.role != "user" for message in messages)
-    if not habits.takes_system or (is_alone and not habits.takes_system_alone):
+    if not can.takes_lone_result or not can.takes_users_in_a_row:
+        messages = _with_lone_results_as_users(messages)
+    has_user = any(message.role == "user" for message in messages)
+    if not can.takes_system or not (has_user or can.takes_no_user):
         messages = [replace(m, role="user") if m.role == "system" else m for m in messages]
-    if not habits.takes_users_in_a_row:
+    if open_reply and not can.opens_after_reply and messages and messages[-1].role == "assistant":
+        messages.append(_NO_QUESTION)
+    messages = _with_turns_alternating(messages, can)
+    if not can.takes_users_in_a_row:
         messages = _joined(messages, "user", into=("user", "tool"))
+    if not can.takes_system_before_calls and messages and messages[-1].role != "user":
+        messages = _with_system_in_last_question(messages)
     return messages
 
 
@@ -94,10 +102,43 @@ def _with_call_ids(messages: Iterable[Message], form: str) -> Iterator[Message]:
         yield replace(message, tool_calls=tuple(calls), tool_call_id=answered)
 
 
-def _with_preamble_as_reasoning(message: Message) -> Message:
-    if not message.tool_calls or not message.content:
-        return message
-    return replace(message, content="", reasoning=_paragraphs(message.reasoning, message.content))
+def _with_lone_results_as_users(messages: Iterable[Message]) -> list[Message]:
+    """A client that trims its history may keep a result, and drop the call that it answers."""
+    kept: list[Message] = []
+    for message in messages:
+        follows_call = kept and (kept[-1].tool_calls or kept[-1].role == "tool")
+        is_lone = message.role == "tool" and not follows_call
+        kept.append(Message("user", message.content) if is_lone else message)
+    return kept
+
+
+def _with_turns_alternating(messages: Sequence[Message], can: Capabilities) -> list[Message]:
+    """Add an empty message wherever the template insists on one from the other side."""
+    has_user = any(message.role == "user" for message in messages)
+    takes_reply_first = can.takes_reply_first and (has_user or can.takes_no_user)
+    kept: list[Message] = []
+    is_first = True
+    for message in messages:
+        before = kept[-1] if kept else Message("system")
+        if before.tool_calls and message.role != "tool" and not can.takes_users_in_a_row:
+            kept += [Message("tool", tool_call_id=call.id) for call in before.tool_calls]
+        elif message.role == "assistant" and before.role == "assistant":
+            kept += [] if can.takes_replies_in_a_row else [_NO_QUESTION]
+        elif message.role in ("assistant", "tool") and is_first and not takes_reply_first:
+            kept.append(_NO_QUESTION)
+        kept.append(message)
+        is_first = is_first and message.role == "system"
+    return kept
+
+
+def _with_system_in_last_question(messages: list[Message]) -> list[Message]:
+    """Mistral Nemo's template puts it there, but only while nothing follows that question."""
+    users = [at for at, message in enumerate(messages) if message.role == "user"]
+    if messages[0].role != "system" or not users:
+        return messages
+    at = users[-1]
+    question = Message("user", _paragraphs(messages[0].content, messages[at].content))
+    return [*messages[1:at], question, *messages[at + 1 :]]
 
 
 def _with_one_call_each(messages: Sequence[Message]) -> Iterator[Message]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from evener.errors import InputError
-from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
+from gateway.text.chat import Chat, Json, Message, ToolCall
 from gateway.text.codec import Codec
 from gateway.text.landmarks import message_ends, system_end
 from gateway.text.messages import normalise_messages
@@ -83,7 +83,7 @@ class _Renderer:
 
     def __init__(self, codec: Codec, chat: Chat) -> None:
         self._codec, self._chat, self._variables = codec, chat, _variables(codec, chat)
-        self._messages = self._normalised(chat.messages)
+        self._messages = self._normalised(chat.messages, chat.opens_reply and not chat.continues)
 
     def prompt(self) -> tuple[str, Reasoning]:
         """The prompt's text, and whether the reply that it opens reasons."""
@@ -108,16 +108,42 @@ class _Renderer:
             offsets.append(system_end(text, system, lambda m: self._attempt(self._normalised(m))))
         return offsets
 
-    def _normalised(self, messages: Sequence[Message]) -> list[Message]:
+    def _normalised(self, messages: Sequence[Message], open_reply: bool = False) -> list[Message]:
         reasons = self._codec.reasoning_format is not None
-        return normalise_messages(messages, self._codec.template, reasons)
+        return normalise_messages(messages, self._codec.template, reasons, open_reply)
 
     def _render(self, messages: Sequence[Message], open_reply: bool) -> str:
         template, tools = self._codec.template, self._variables["tools"]
         described = [_message(self._codec, each) for each in messages]
         if tools and template.tool_format and not template.lists_tools:
             described = _with_tools_described(described, tools, template.tool_format)
-        return template.render(described, self._variables, open_reply)
+        if not template.tool_format or template.capabilities.takes_preamble:
+            return template.render(described, self._variables, open_reply)
+        return self._render_with_preambles(described, template.tool_format, open_reply)
+
+    def _render_with_preambles(
+        self, messages: list[Json], format: ToolFormat, open_reply: bool
+    ) -> str:
+        """Put each turn's text before its calls, as the model wrote it and the template would not.
+
+        A mark before the name of the turn's first call shows where that is.
+        """
+        mark = secrets.token_hex(16)
+        preambles = {}
+        for index, message in enumerate(messages):
+            if message.get("tool_calls") and message["content"]:
+                preambles[str(index)] = message["content"]
+                message["content"] = (
+                    None if self._codec.template.capabilities.wants_null_content else ""
+                )
+                function = message["tool_calls"][0]["function"]
+                function["name"] = f"{mark}{index}{mark}{function['name']}"
+        parts = self._codec.template.render(messages, self._variables, open_reply).split(mark)
+        texts = parts[::2]
+        for at, index_text in enumerate(parts[1::2]):
+            if preamble := preambles.pop(index_text, ""):  # a result may repeat its call's name
+                texts[at] = format.with_preamble(texts[at], preamble)
+        return "".join(texts)
 
     def _attempt(self, messages: Sequence[Message]) -> str:
         try:
@@ -150,16 +176,7 @@ def _variables(codec: Codec, chat: Chat) -> Json:
     if "enable_thinking" in variables:
         variables.setdefault("thinking", variables["enable_thinking"])  # DeepSeek's name for it
     offered = [tool for tool in chat.tools if tool.is_listed]
-    return variables | {"tools": [_tool(codec, tool) for tool in offered] or None}
-
-
-def _tool(codec: Codec, tool: Tool) -> Json:
-    description = tool.description or (
-        "" if codec.template.habits.wants_descriptions else tool.description
-    )
-    stated = {"name": tool.name, "description": description, "parameters": tool.parameters}
-    function = {key: codec.guard.hide(value) for key, value in stated.items() if value is not None}
-    return {"type": "function", "function": function}
+    return variables | {"tools": [codec.tool_listing.describe(tool) for tool in offered] or None}
 
 
 def _with_tools_described(
@@ -187,14 +204,14 @@ def _message(codec: Codec, message: Message) -> Json:
         calls = described["tool_calls"] = [_call(codec, call) for call in message.tool_calls]
         if template.tool_format and not template.writes_calls:
             described["content"] += template.tool_format.write([c["function"] for c in calls])
-        if template.habits.wants_null_content:
+        if template.capabilities.wants_null_content:
             described["content"] = described["content"] or None
     return described
 
 
 def _call(codec: Codec, call: ToolCall) -> Json:
     arguments = codec.guard.hide(call.arguments)
-    if codec.template.habits.wants_arguments_as_text:
+    if codec.template.capabilities.wants_arguments_as_text:
         arguments = json.dumps(arguments, ensure_ascii=False)
     function = {"name": codec.guard.hide_name(call.name), "arguments": arguments}
     return {"id": codec.guard.hide(call.id), "type": "function", "function": function}

@@ -232,6 +232,7 @@ class ControlTokenGuard:
         self._tag_names = {name for text in texts for name in (text[1:-1], text.strip("</>"))}
         self._prefix, self._nonce = secrets.token_hex(16), secrets.token_hex(16)
         self._hidden = re.compile(f"{self._nonce}([0-9a-f]*)x")
+        self.nothing = self._placeholder("")  # text that a template sees, and the prompt lacks
 
         self._twin = Tokenizer(tokenizer.model)
         self._twin.normalizer = tokenizer.normalizer

@@ -57,7 +57,7 @@ class ToolFormat:
     stops: tuple[str, ...] = ()  # tokens that end a turn, which a model's files may not list
     call_id: str = ""  # the form that its template needs, from a call's `name` and `index`
     is_parallel: bool = True  # whether a turn may hold several calls
-    takes_preamble: bool = True  # whether its template puts a turn's text before its calls
+    preamble: str = VALUE  # how the model writes text before its calls
 
     @functools.cached_property
     def tags(self) -> Pieces:
@@ -92,6 +92,14 @@ class ToolFormat:
             for call in calls
         )
         return self.begins[0] + self.separator.join(written) + self.end
+
+    def with_preamble(self, before_name: str, preamble: str) -> str:
+        """Insert text before a turn's calls, in a prompt that ends just before their first name."""
+        begins = (*self.begins, "")
+        openings = ("".join(lead(begin + call)) for begin in begins for call in self.calls)
+        length = max((len(each) for each in openings if before_name.endswith(each)), default=0)
+        at = len(before_name) - length if length else before_name.rfind(self.starts[0])
+        return before_name[:at] + fill(self.preamble, VALUE=preamble) + before_name[at:]
 
     def _write_arguments(self, arguments: Json) -> str:
         if not self.parameter:
@@ -142,7 +150,7 @@ TOOL_FORMATS = (
         ),
         stops=("<|call|>", "<|return|>"),
         is_parallel=False,
-        takes_preamble=False,
+        preamble="<|channel|>commentary<|message|>VALUE<|end|><|start|>assistant",
     ),
     ToolFormat(
         "Gemma 4",
@@ -150,7 +158,6 @@ TOOL_FORMATS = (
         calls=("<|tool_call>call:NAMEARGUMENTS<tool_call|>",),
         notation=Notation('<|"|>', ",", ":", sorts_keys=True),
         stops=("<turn|>", "<|tool_response>"),
-        takes_preamble=False,
     ),
     ToolFormat(
         "Kimi K2",

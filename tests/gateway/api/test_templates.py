@@ -1,8 +1,11 @@
 """Each family's published chat template, from the pinned llama.cpp's source, in all three APIs."""
 
 import functools
+import itertools
 import json
+from typing import Literal
 
+import pydantic
 import pytest
 
 from gateway.text.chat import Chat, Message, Tool, ToolCall
@@ -223,3 +226,70 @@ def test_a_template_with_generation_tags_renders_as_in_transformers(renderers, n
     turns = [ASK, {"role": "assistant", "content": "Where?"}, ASK]
     assert "endgeneration" in published(name).template
     assert ours(*(Message(**turn) for turn in turns)) == theirs(turns, add_generation_prompt=True)
+
+
+def conversation(roles):
+    """A message for each letter: system, user, assistant, a call with text before it, a tool's."""
+    messages, call_id = [], "lost"
+    for at, role in enumerate(roles):
+        text = f"text{at}."
+        if role == "c":
+            call = ToolCall(call_id := f"id{at}", "weather", {"city": f"city{at}."})
+            messages.append(Message("assistant", text, "", (call,)))
+        else:
+            name = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}[role]
+            messages.append(Message(name, text, tool_call_id=call_id if role == "t" else ""))
+    return messages
+
+
+def test_messages_in_any_order_all_reach_the_prompt_in_that_order(renderers, dialect):
+    ours = renderers(dialect)[0]
+    for roles in itertools.chain(*(itertools.product("suact", repeat=n) for n in (1, 2, 3))):
+        prompt = ours(*conversation(roles), tools=[Tool(**FUNCTION)])
+        places = [prompt.index(f"text{at}.") for at in range(len(roles))]
+        # Mistral Nemo was trained with the system prompt in the last question.
+        places = places[dialect.name == "mistral-nemo" and roles[0] == "s" :]
+        assert places == sorted(places), roles
+        assert all(f"city{at}." in prompt for at, role in enumerate(roles) if role == "c"), roles
+        assert not prompt.rstrip().endswith(dialect.tokens[0]), roles
+
+
+@pytest.mark.parametrize("round", ["ct", "cts"], ids=["plain", "with reminders"])
+def test_each_round_of_a_tool_loop_extends_the_last(renderers, dialect, round):
+    ours = renderers(dialect)[0]
+    rounds = ["suau" + round * count for count in range(4)]
+    prompts = [ours(*conversation(roles), tools=[Tool(**FUNCTION)]) for roles in rounds]
+    for roles, prompt, following in zip(rounds, prompts, prompts[1:], strict=False):
+        assert following.startswith(prompt[: prompt.index(f"text{len(roles) - 1}.")])
+
+
+class Stop(pydantic.BaseModel):
+    harbour: str
+    nights: int | None = None
+
+
+class Trip(pydantic.BaseModel):
+    description: str = pydantic.Field(description="In a sentence.")
+    type: Literal[1, 2] = 1
+    berth: Literal["deck", "cabin", None] = None
+    stops: list[Stop]
+    first: Stop | None = None
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        (Trip.model_json_schema(), ["In a sentence.", "berth", "stops", "harbour", "nights"]),
+        ({"properties": {"type": {"type": "string", "description": "Ferry."}}}, ["Ferry."]),
+        ({"properties": {"knots": {"type": "integer", "enum": [7, 9], "default": 7}}}, ["knots"]),
+        ({"properties": {"cargo": True, "crew": {"type": ["array", "null"]}}}, ["cargo", "crew"]),
+        ({"anyOf": [{"properties": {"port": {}}}, {"properties": {"quay": {}}}]}, ["port", "quay"]),
+    ],
+    ids=["pydantic", "a keyword's name", "a number as default", "odd types", "a choice"],
+)
+def test_each_parameter_of_a_tool_reaches_the_prompt(renderers, dialect, schema, words):
+    tools = [Tool("sail", "Books it.", {"type": "object"} | schema), Tool("moor")]
+    prompt = renderers(dialect)[0](Message(**ASK), tools=tools)
+    assert [word for word in ("sail", "Books it.", "moor", *words) if word not in prompt] == []
+    if "$defs" not in schema and len(words) == 1:
+        assert "as a JSON Schema" not in prompt  # the template's own notation is enough

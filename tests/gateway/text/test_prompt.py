@@ -11,11 +11,11 @@ from evener.checkpoint import read_shape
 from evener.checkpoint.locate import locate
 from evener.errors import ContextError, InputError
 from gateway.engine.input_processor import GenerateRequest, InputProcessor
+from gateway.text.capabilities import QUESTION
 from gateway.text.chat import Chat, Message, Tool, ToolCall
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.codec import Codec, load_codec
 from gateway.text.prompt import chat_prompt
-from gateway.text.template_habits import QUESTION
 from gateway.text.tokenizer import encode, tokenizer_from_gguf
 from tests.support.fakes.dialects import DIALECTS, QWEN_JSON, QWEN_XML, WEATHER
 from tests.support.fakes.families import FAMILIES, parsed
@@ -210,7 +210,7 @@ def test_a_template_that_changes_what_it_is_given_changes_no_later_rendering():
     )
     prompt = chat_prompt(codec, Chat([HI], [Tool("f")]), CONTEXT)
     assert (prompt.text, prompt.landmarks) == ("Hi 1", (len(prompt.tokens),))
-    assert codec.template.habits.takes_users_in_a_row and QUESTION["content"]
+    assert QUESTION["content"]
 
 
 ROLES = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"

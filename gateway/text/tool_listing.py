@@ -1,0 +1,107 @@
+"""Describes tools to a chat template, so that every parameter of each reaches the prompt.
+
+Templates that write schemas in a notation of their own leave out what they do not expect, such as
+what a `$ref` or an `anyOf` holds, and may fail on it.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from evener.errors import InputError
+from gateway.text.capabilities import QUESTION
+from gateway.text.chat import Json, Tool
+from gateway.text.chat_template import ChatTemplate
+from gateway.text.tokenizer import ControlTokenGuard
+from gateway.text.tool_calls.schema import properties_of
+
+_MAX_REMEMBERED_TOOLS = 4096
+# Gemma 4's first template takes a parameter of such a name for the keyword, and skips it.
+_KEYWORDS = frozenset({"description", "type", "properties", "required", "nullable"})
+_DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})  # these hold no schemas
+
+
+class ToolListing:
+    def __init__(self, template: ChatTemplate, guard: ControlTokenGuard) -> None:
+        self._template = template
+        self._guard = guard
+        self._is_whole: dict[bytes, bool] = {}  # by a digest, since agents resend their tools
+
+    def describe(self, tool: Tool) -> Json:
+        """Return the tool for the template. A schema that it would mangle joins the description."""
+        description = tool.description
+        parameters = tool.parameters
+        if parameters and self._template.lists_tools and not self._shows_whole(tool):
+            schema = json.dumps(parameters, ensure_ascii=False)
+            description = f"{description or ''} Its parameters, as a JSON Schema: {schema}".lstrip()
+            if not self._render(tool.name, parameters):
+                parameters = _names_alone(parameters)
+        return self._function(tool.name, description, parameters)
+
+    def _function(self, name: str, description: str | None, parameters: Json | None) -> Json:
+        if self._template.capabilities.wants_descriptions:
+            description = description or ""
+        stated = {"name": name, "description": description, "parameters": parameters}
+        function = {key: self._guard.hide(x) for key, x in stated.items() if x is not None}
+        if parameters:
+            function["parameters"] = _renamed(function["parameters"], self._disguised)
+        return {"type": "function", "function": function}
+
+    def _disguised(self, name: str) -> str:
+        return name + self._guard.nothing if name in _KEYWORDS else name
+
+    def _shows_whole(self, tool: Tool) -> bool:
+        digest = hashlib.sha256(json.dumps(tool.parameters).encode()).digest()
+        if (is_whole := self._is_whole.get(digest)) is None:
+            if len(self._is_whole) >= _MAX_REMEMBERED_TOOLS:
+                self._is_whole.clear()
+            is_whole = self._is_whole[digest] = self._shows_each_name(tool.parameters)
+        return is_whole
+
+    def _shows_each_name(self, parameters: Any) -> bool:
+        """Number each property, and look for all the numbers in what the template renders."""
+        names: list[str] = []
+
+        def numbered(name: str) -> str:
+            names.append(f"probe{len(names)}_")
+            return names[-1]
+
+        text = self._render("f", _renamed(parameters, numbered, keeps_required=False))
+        if not text:  # the schema is to blame only if the template takes a plainer one
+            return not self._render("f", _names_alone(parameters))
+        return set(re.findall(r"probe\d+_", text)) >= set(names)
+
+    def _render(self, name: str, parameters: Json) -> str:
+        tools = [self._function(name, "", parameters)]
+        try:
+            return self._template.render([QUESTION], {"tools": tools}, open_reply=True)
+        except InputError:
+            return ""
+
+
+def _renamed(schema: Any, rename: Callable[[str], str], keeps_required: bool = True) -> Any:
+    """Return a copy of a schema, with each property renamed at every depth."""
+
+    def copy(inner: Any) -> Any:
+        return _renamed(inner, rename, keeps_required)
+
+    if isinstance(schema, list):
+        return [copy(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    result: Json = {}
+    for keyword, value in schema.items():
+        if keyword == "properties" and isinstance(value, dict):
+            result[keyword] = {rename(name): copy(each) for name, each in value.items()}
+        elif keyword == "required" and isinstance(value, list):
+            kept = value if keeps_required else []
+            result[keyword] = [rename(name) if isinstance(name, str) else name for name in kept]
+        else:
+            result[keyword] = value if keyword in _DATA_KEYWORDS else copy(value)
+    return result
+
+
+def _names_alone(parameters: Json) -> Json:
+    return {"type": "object", "properties": {name: {} for name in properties_of(parameters)}}
