@@ -97,11 +97,13 @@ class Engine:
             return await self._off_the_loop(lambda: work(self.inputs))
 
     async def rank(self, request: PlanRequest) -> Ranking:
+        request = self.serving.cluster_plan.with_chosen_sizes(request)
         return await rank(self.settings.planner, request, self.settings.cluster)
 
     async def apply(self, request: PlanRequest) -> Ranking:
         """Move to the best plan for `request`, and return the ranking that is then in force."""
         deployment = self.serving
+        request = deployment.cluster_plan.with_chosen_sizes(request)
         ranking = await self.rank(movable(request, deployment.plan_request(), self.context))
         await self._supervisor.move(deployment, ranking)
         return self.serving.ranking
