@@ -21,7 +21,7 @@ QUICK := $(addprefix tests/, evener/planning evener/test_ggml.py planner_svc/cos
 	worker_svc/offload worker_svc/test_sampler.py device/test_families.py)
 
 .PHONY: install run test test-quick test-install test-converter test-peer test-large
-.PHONY: test-templates test-device test-gpu test-cuda-build
+.PHONY: test-templates test-counts test-device test-gpu test-cuda-build
 .PHONY: test-apps test-browser test-programs test-recovery test-soak test-chaos test-cluster
 .PHONY: lint protos check-protos bench bench-gpu
 
@@ -71,7 +71,7 @@ test-converter test-peer: .venv/bench-installed
 test-cluster: .venv/ray-installed
 test-apps: $(APPS)/open-webui/installed $(APPS)/aider/installed
 test-programs: $(call missing,grpcurl docker-compose)
-test-apps test-browser test-chaos test-cluster test-converter test-peer test-programs test-recovery test-soak test-templates: test-%: install
+test-apps test-browser test-chaos test-cluster test-converter test-counts test-peer test-programs test-recovery test-soak test-templates: test-%: install
 	PATH="$$PATH:$(PROGRAMS)/bin" $(BIN)/pytest -m $* $(ARGS)
 
 test-large: install
