@@ -5,7 +5,7 @@ import functools
 import gc
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import structlog
@@ -205,9 +205,7 @@ class _Servicer:
             self._measured_on = ServedModel(spec.model, spec.quantize, spec.kv)
         link_gbps = (await self._speeds()).h2d_gbps
         disk = await self._open_disk_cache(spec, held)
-        diskless = replace(spec, disk_cache_bytes=0)
-        runner = await self._compute.run(load_stage, diskless, self._hardware, link_gbps)
-        runner.disk = disk
+        runner = await self._compute.run(load_stage, spec, self._hardware, link_gbps, disk)
         if runner.model.is_last == bool(spec.next_worker):
             raise InputError("Every stage but the last needs a next worker.")
         log.info("stage loaded", layers=f"{spec.first_layer}-{spec.end_layer - 1}")

@@ -42,9 +42,7 @@ class Server(Stages):
         for first, end in pairwise([0, *split, model.config.layers]):
             spec = spec_for(model, first, end, **changes)
             disk = self._held.enter_context(lasting_cache(spec, "ggml"))
-            spec = spec_for(model, first, end, **changes | {"disk_cache_bytes": 0})
-            self.stages.append(load_stage(spec, hardware or Cpu(1), 1.0))
-            self.stages[-1].disk = disk
+            self.stages.append(load_stage(spec, hardware or Cpu(1), 1.0, disk))
 
     def stop(self):
         self._held.close()
