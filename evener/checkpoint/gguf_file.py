@@ -4,6 +4,7 @@ The gguf package's reader takes seconds on a large vocabulary and stops at forma
 """
 
 import mmap
+import os
 import re
 import struct
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from evener.checkpoint.formats import FORMATS, BlockFormat
+from evener.checkpoint.open_files import OpenFile
 from evener.errors import InputError, NotFoundError
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -43,9 +45,14 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class StoredTensor(TensorInfo):
-    path: Path
+    file: OpenFile
     offset: int  # bytes from the start of the file
     scale: float = 1.0  # of a matrix, from the one value of its `.scale` tensor
+
+    @property
+    def path(self) -> Path:
+        """This is for messages. By now another file may lie there, so read only through `file`."""
+        return self.file.path
 
 
 @dataclass(frozen=True)
@@ -70,11 +77,11 @@ def read_header(path: Path) -> Header:
 
 def read_file(path: Path) -> Header:
     try:
-        with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise InputError(f"{path} is not a GGUF file.")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
+        file = OpenFile(path)
+        if os.pread(file.descriptor, 4, 0) != b"GGUF":
+            raise InputError(f"{path} is not a GGUF file.")
+        with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as data:
+            return _Parser(file, data).header()
     except FileNotFoundError:
         raise NotFoundError(f"{path} is missing. Keep all shards in one folder.") from None
     except OSError as error:
@@ -88,8 +95,11 @@ def read_file(path: Path) -> Header:
 class _Parser:
     """Walks a header. A read past the end of the file raises `struct.error`."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, 4
+    def __init__(self, file: OpenFile, data: mmap.mmap) -> None:
+        self._file = file
+        self._path = file.path
+        self._data = data
+        self._at = 4
 
     def header(self) -> Header:
         version, tensor_count, key_count = self._unpack("IQQ")
@@ -104,7 +114,7 @@ class _Parser:
             raise self._damaged(f"its alignment is {alignment!r}")
         start = self._at + -self._at % alignment
         tensors = {
-            info.name: StoredTensor(info.name, info.shape, info.format, self._path, start + offset)
+            info.name: StoredTensor(info.name, info.shape, info.format, self._file, start + offset)
             for info, offset in table
         }
         end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)

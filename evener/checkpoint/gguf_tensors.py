@@ -65,7 +65,7 @@ def with_scales(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
 
 
 def read_floats(tensor: StoredTensor) -> NDArray[np.float32]:
-    return np.fromfile(tensor.path, np.float32, tensor.shape[0], offset=tensor.offset)
+    return tensor.file.read(tensor.offset, F32.nbytes(tensor.shape[:1])).view(np.float32)
 
 
 def _scaled_matrix(tensor: StoredTensor, stored: Mapping[str, StoredTensor]) -> StoredTensor | None:

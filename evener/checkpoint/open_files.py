@@ -1,31 +1,57 @@
-"""Notices that a model's file is overwritten while its weights are mapped."""
+"""A model's files, each opened once. Moving another file into the place of one changes nothing."""
 
 import os
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from evener.errors import InputError
 
 
-class OpenFiles:
-    """Holds them open, so that moving another file into the place of one is no change."""
+class OpenFile:
+    """It stays open for as long as anything refers to it. Any thread may read it."""
 
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self._opened = os.fstat(self.descriptor)
+
+    @property
+    def nbytes(self) -> int:
+        return self._opened.st_size
+
+    def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
+        data = np.empty(nbytes, np.uint8)
+        done = 0
+        while done < nbytes:  # Linux reads at most 2 GiB at a time
+            if not (count := os.preadv(self.descriptor, [data[done:].data], offset + done)):
+                raise InputError(f"{self.path} ends {nbytes - done:,} bytes too soon.")
+            done += count
+        return data
+
+    def check_unchanged(self) -> None:
+        """Raise if something has written to this very file since it was opened."""
+        now = os.fstat(self.descriptor)
+        if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
+            raise InputError(
+                f"{self.path} was overwritten while it was in use. Put it back, or restart "
+                "to use the new one."
+            )
+
+    def check_in_place(self) -> None:
+        """Raise unless opening the path again would give the same file."""
+        if not (self.path.exists() and os.path.samestat(self.path.stat(), self._opened)):
+            raise InputError(f"{self.path} has been replaced or deleted since it was loaded.")
+
+
+class OpenFiles:
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._descriptors = {path: os.open(path, os.O_RDONLY) for path in set(paths)}
-        for descriptor in self._descriptors.values():
-            weakref.finalize(self, os.close, descriptor)
-        self._stamps = {path: _stamp(each) for path, each in self._descriptors.items()}
+        self._files = [OpenFile(path) for path in set(paths)]
 
     def check(self) -> None:
-        for path, descriptor in self._descriptors.items():
-            if _stamp(descriptor) != self._stamps[path]:
-                raise InputError(
-                    f"{path} was overwritten while it was being served. Put it back, or restart "
-                    "the gateway to serve the new one."
-                )
-
-
-def _stamp(descriptor: int) -> tuple[int, int]:
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns
+        for file in self._files:
+            file.check_unchanged()

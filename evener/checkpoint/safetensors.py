@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from evener.checkpoint.gguf_file import truncated
 from evener.checkpoint.hf import FP8_BLOCK, read_json, weight_files
+from evener.checkpoint.open_files import OpenFile
 from evener.errors import InputError, NotFoundError
 from evener.models.base import TensorSpec, Values
 
@@ -39,11 +40,15 @@ _E4M3, _E2M1 = _minifloats(4, 3), _minifloats(2, 1)
 @dataclass(frozen=True)
 class _Entry:
     name: str
-    path: Path
+    file: OpenFile
     dtype: str
     shape: tuple[int, ...]
     offset: int
     nbytes: int
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     def check(self) -> None:
         count = math.prod(self.shape)
@@ -58,10 +63,10 @@ class _Entry:
     def read(self, expert: int | None = None) -> NDArray[Any]:
         """All of it, or one index of its first dimension, which stays."""
         self.check()
-        shape, offset = self.shape, self.offset
-        if expert is not None:
-            shape, offset = (1, *shape[1:]), offset + expert * self.nbytes // shape[0]
-        raw = np.fromfile(self.path, _DTYPES[self.dtype], math.prod(shape), offset=offset)
+        shape = self.shape if expert is None else (1, *self.shape[1:])
+        nbytes = self.nbytes if expert is None else self.nbytes // self.shape[0]
+        raw = self.file.read(self.offset + (expert or 0) * nbytes, nbytes).view(_DTYPES[self.dtype])
+        self.file.check_unchanged()
         if self.dtype == "BF16":  # the upper half of an f32
             raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
         return raw.reshape(shape)
@@ -237,25 +242,25 @@ def _misshapen(entry: _Entry) -> InputError:
 def _read_table(path: Path) -> list[_Entry]:
     if not path.is_file():
         raise NotFoundError(f"{path} is missing. Evener reads safetensors and GGUF weights only.")
-    if not os.access(path, os.R_OK):
-        raise InputError(f"Cannot read {path}: permission denied.")
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        if start > size:
-            raise truncated(path, size, start)
-        text = file.read(min(start - 8, _MAX_HEADER_BYTES))
+    try:
+        file = OpenFile(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    start = 8 + int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
+    if start > file.nbytes:
+        raise truncated(path, file.nbytes, start)
+    text = file.read(8, min(start - 8, _MAX_HEADER_BYTES)).tobytes()
     try:
         entries = []
         for name, entry in json.loads(text).items():
             if name != "__metadata__":
                 (first, end), shape = entry["data_offsets"], tuple(map(int, entry["shape"]))
                 entries.append(
-                    _Entry(name, path, str(entry["dtype"]), shape, start + first, end - first)
+                    _Entry(name, file, str(entry["dtype"]), shape, start + first, end - first)
                 )
         needed = max(entry.offset + entry.nbytes for entry in entries)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{path} has a damaged safetensors header. Download it again.") from None
-    if needed > size:
-        raise truncated(path, size, needed)
+    if needed > file.nbytes:
+        raise truncated(path, file.nbytes, needed)
     return entries

@@ -31,10 +31,10 @@ def map_bytes(
     It is paged in on use, or with `populate` at once. No read ahead follows `scattered` reads.
     """
     slack = tensor.offset % mmap.PAGESIZE
-    size, start = slack + tensor.nbytes, tensor.offset - slack
+    size = slack + tensor.nbytes
+    start = tensor.offset - slack
     flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
-    with tensor.path.open("rb") as file:
-        address = _LIBC.mmap(None, size, mmap.PROT_READ, flags, file.fileno(), start)
+    address = _LIBC.mmap(None, size, mmap.PROT_READ, flags, tensor.file.descriptor, start)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(tensor.path))
     if scattered:
@@ -47,7 +47,7 @@ def map_bytes(
 
 
 def read_bytes(tensor: StoredTensor) -> NDArray[np.uint8]:
-    return np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset)
+    return tensor.file.read(tensor.offset, tensor.nbytes)
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
