@@ -133,7 +133,7 @@ class LayerShape(_message.Message):
     def __init__(self, dense_bytes: _Optional[int] = ..., flops_per_token: _Optional[float] = ..., experts: _Optional[int] = ..., expert_bytes: _Optional[int] = ..., kv_width: _Optional[int] = ..., index_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., widened_bytes: _Optional[int] = ..., window: _Optional[int] = ...) -> None: ...
 
 class PlanOptions(_message.Message):
-    __slots__ = ("devices", "split", "objective", "decode_tolerance", "cost_model", "slots", "context", "chunk", "kv", "prompt_tokens", "output_tokens", "pcie_frac", "engine", "kv_resident", "top", "use_all_devices", "spec", "max_context", "reserve_gib", "moe_cache_mib", "auto_spec", "kv_tokens")
+    __slots__ = ("devices", "split", "objective", "decode_tolerance", "cost_model", "slots", "context", "chunk", "kv", "prompt_tokens", "output_tokens", "pcie_frac", "engine", "kv_resident", "top", "use_all_devices", "spec", "max_context", "reserve_gib", "moe_cache_mib", "auto_spec", "kv_tokens", "park_gib", "snapshot_gib")
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -156,6 +156,8 @@ class PlanOptions(_message.Message):
     MOE_CACHE_MIB_FIELD_NUMBER: _ClassVar[int]
     AUTO_SPEC_FIELD_NUMBER: _ClassVar[int]
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PARK_GIB_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_GIB_FIELD_NUMBER: _ClassVar[int]
     devices: _containers.RepeatedScalarFieldContainer[str]
     split: _containers.RepeatedScalarFieldContainer[int]
     objective: str
@@ -178,7 +180,9 @@ class PlanOptions(_message.Message):
     moe_cache_mib: int
     auto_spec: bool
     kv_tokens: int
-    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., objective: _Optional[str] = ..., decode_tolerance: _Optional[float] = ..., cost_model: _Optional[str] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., chunk: _Optional[int] = ..., kv: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., engine: _Optional[str] = ..., kv_resident: _Optional[int] = ..., top: _Optional[int] = ..., use_all_devices: bool = ..., spec: _Optional[int] = ..., max_context: bool = ..., reserve_gib: _Optional[_Iterable[_Union[Reserve, _Mapping]]] = ..., moe_cache_mib: _Optional[int] = ..., auto_spec: bool = ..., kv_tokens: _Optional[int] = ...) -> None: ...
+    park_gib: float
+    snapshot_gib: float
+    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., objective: _Optional[str] = ..., decode_tolerance: _Optional[float] = ..., cost_model: _Optional[str] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., chunk: _Optional[int] = ..., kv: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., engine: _Optional[str] = ..., kv_resident: _Optional[int] = ..., top: _Optional[int] = ..., use_all_devices: bool = ..., spec: _Optional[int] = ..., max_context: bool = ..., reserve_gib: _Optional[_Iterable[_Union[Reserve, _Mapping]]] = ..., moe_cache_mib: _Optional[int] = ..., auto_spec: bool = ..., kv_tokens: _Optional[int] = ..., park_gib: _Optional[float] = ..., snapshot_gib: _Optional[float] = ...) -> None: ...
 
 class Reserve(_message.Message):
     __slots__ = ("gib", "device")
@@ -229,7 +233,7 @@ class PlanResponse(_message.Message):
     def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ..., left_out: _Optional[_Iterable[str]] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost", "prompt_range", "decode_range", "draft_layer_cost", "drafted_tps")
+    __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost", "prompt_range", "decode_range", "draft_layer_cost", "drafted_tps", "max_snapshots", "park_bytes")
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
@@ -243,6 +247,8 @@ class Plan(_message.Message):
     DECODE_RANGE_FIELD_NUMBER: _ClassVar[int]
     DRAFT_LAYER_COST_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_TPS_FIELD_NUMBER: _ClassVar[int]
+    MAX_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    PARK_BYTES_FIELD_NUMBER: _ClassVar[int]
     devices: _containers.RepeatedScalarFieldContainer[str]
     split: _containers.RepeatedScalarFieldContainer[int]
     chunk: int
@@ -256,7 +262,9 @@ class Plan(_message.Message):
     decode_range: SpeedRange
     draft_layer_cost: float
     drafted_tps: float
-    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., prompt_tps: _Optional[float] = ..., decode_tps: _Optional[float] = ..., workload_s: _Optional[float] = ..., bottleneck: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., draft_cost: _Optional[float] = ..., prompt_range: _Optional[_Union[SpeedRange, _Mapping]] = ..., decode_range: _Optional[_Union[SpeedRange, _Mapping]] = ..., draft_layer_cost: _Optional[float] = ..., drafted_tps: _Optional[float] = ...) -> None: ...
+    max_snapshots: int
+    park_bytes: int
+    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., prompt_tps: _Optional[float] = ..., decode_tps: _Optional[float] = ..., workload_s: _Optional[float] = ..., bottleneck: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., draft_cost: _Optional[float] = ..., prompt_range: _Optional[_Union[SpeedRange, _Mapping]] = ..., decode_range: _Optional[_Union[SpeedRange, _Mapping]] = ..., draft_layer_cost: _Optional[float] = ..., drafted_tps: _Optional[float] = ..., max_snapshots: _Optional[int] = ..., park_bytes: _Optional[int] = ...) -> None: ...
 
 class SpeedRange(_message.Message):
     __slots__ = ("low", "high")
@@ -267,7 +275,7 @@ class SpeedRange(_message.Message):
     def __init__(self, low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
 
 class Stage(_message.Message):
-    __slots__ = ("device", "name", "host", "first_layer", "end_layer", "memory", "free_bytes", "cache_bytes", "experts", "cached_experts", "host_expert_layers", "hit_rate", "link_gbps", "link_scale", "prompt_ms", "decode_ms", "prompt_limit", "decode_limit", "host_kv_bytes")
+    __slots__ = ("device", "name", "host", "first_layer", "end_layer", "memory", "free_bytes", "cache_bytes", "experts", "cached_experts", "host_expert_layers", "hit_rate", "link_gbps", "link_scale", "prompt_ms", "decode_ms", "prompt_limit", "decode_limit", "host_kv_bytes", "snapshot_bytes", "parked_bytes")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -287,6 +295,8 @@ class Stage(_message.Message):
     PROMPT_LIMIT_FIELD_NUMBER: _ClassVar[int]
     DECODE_LIMIT_FIELD_NUMBER: _ClassVar[int]
     HOST_KV_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PARKED_BYTES_FIELD_NUMBER: _ClassVar[int]
     device: str
     name: str
     host: str
@@ -306,7 +316,9 @@ class Stage(_message.Message):
     prompt_limit: str
     decode_limit: str
     host_kv_bytes: int
-    def __init__(self, device: _Optional[str] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., memory: _Optional[_Union[StageMemory, _Mapping]] = ..., free_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., experts: _Optional[int] = ..., cached_experts: _Optional[int] = ..., host_expert_layers: _Optional[_Iterable[int]] = ..., hit_rate: _Optional[float] = ..., link_gbps: _Optional[float] = ..., link_scale: _Optional[float] = ..., prompt_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., prompt_limit: _Optional[str] = ..., decode_limit: _Optional[str] = ..., host_kv_bytes: _Optional[int] = ...) -> None: ...
+    snapshot_bytes: int
+    parked_bytes: int
+    def __init__(self, device: _Optional[str] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., memory: _Optional[_Union[StageMemory, _Mapping]] = ..., free_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., experts: _Optional[int] = ..., cached_experts: _Optional[int] = ..., host_expert_layers: _Optional[_Iterable[int]] = ..., hit_rate: _Optional[float] = ..., link_gbps: _Optional[float] = ..., link_scale: _Optional[float] = ..., prompt_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., prompt_limit: _Optional[str] = ..., decode_limit: _Optional[str] = ..., host_kv_bytes: _Optional[int] = ..., snapshot_bytes: _Optional[int] = ..., parked_bytes: _Optional[int] = ...) -> None: ...
 
 class StageMemory(_message.Message):
     __slots__ = ("runtime_bytes", "dense_bytes", "expert_bytes", "kv_bytes", "buffer_bytes")

@@ -86,6 +86,15 @@ class PlanningFlags:
             parser=size,
         ),
     ] = None
+    park_gib: Annotated[
+        float | None, option("park-gib", "Host memory for swapped-out KV: an eighth of RAM.", "G")
+    ] = None
+    snapshot_gib: Annotated[
+        float | None,
+        option(
+            "snapshot-gib", "Host memory for the slots' snapshots: about an eighth of RAM.", "G"
+        ),
+    ] = None
     reserve_gib: Annotated[
         str | None,
         option("reserve-gib", "Leave this free on every card, or on those named.", "G|ID=G,..."),
