@@ -13,7 +13,7 @@ from evener.planning.plan import Plan, StagePlan, format_split
 from planner_svc.cost.engines import engine_rules
 from planner_svc.cost.interface import PrefillMode, Problem, TimeByCause
 from planner_svc.cost.ranges import speed_range
-from planner_svc.cost.residency import residency
+from planner_svc.cost.residency import conversation_budget, residency
 from planner_svc.cost.tables import COST_MODELS, CostTables, tabulate
 from planner_svc.drafts import draft_costs
 from planner_svc.hardware.resolve import ResolvedDevice
@@ -33,6 +33,7 @@ def describe(problem: Problem, tables: CostTables, placement: Placement) -> Plan
     prompt_tps = 1000 * problem.prompt_tokens / prefill_ms
     decode_tps = 1000 / tables.decode.total(placement)
     drafts = draft_costs(problem, placement)
+    budget = conversation_budget(problem)
     return Plan(
         devices=tuple(stage.device for stage in stages),
         split=placement.cuts[1:-1],
@@ -47,6 +48,8 @@ def describe(problem: Problem, tables: CostTables, placement: Placement) -> Plan
         drafted_tps=decode_tps * drafts.speed_up(problem.options.spec) if drafts.layer else 0.0,
         prompt_range=speed_range(problem, devices, "prompt", prompt_tps),
         decode_range=speed_range(problem, devices, "decode", decode_tps),
+        max_snapshots=budget.max_snapshots,
+        park_bytes=budget.park_bytes,
     )
 
 
@@ -74,6 +77,7 @@ def _stage(problem: Problem, device: ResolvedDevice, layers: range, mode: Prefil
     if on_host:
         cached = experts - sum(problem.shape.layers[index].experts for index in on_host)
     host_kv = 0 if device.is_cpu else engine_rules(problem).host_kv_bytes(problem, first, end)
+    budget = conversation_budget(problem)
     return StagePlan(
         device=device.id,
         name=device.name,
@@ -94,6 +98,8 @@ def _stage(problem: Problem, device: ResolvedDevice, layers: range, mode: Prefil
         prompt_limit=_largest_part(prefill),
         decode_limit=_largest_part(decode),
         host_kv_bytes=int(host_kv),
+        snapshot_bytes=int(budget.snapshot_bytes(first, end)),
+        parked_bytes=int(budget.parked_bytes(first, end)),
     )
 
 
@@ -139,7 +145,7 @@ def _ram_warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
         device = problem.devices[index]
         held = residency(problem, device, np.array(first), np.array(end), plan.chunk)
         needed[stage.host] += stage.memory.total_bytes if device.is_cpu else int(held.host_bytes)
-        needed[stage.host] += stage.host_kv_bytes
+        needed[stage.host] += stage.conversation_bytes
     for host in dict.fromkeys(device.host for device in problem.devices):
         if needed[host.name] > host.ram_bytes:
             yield (
@@ -150,14 +156,20 @@ def _ram_warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
 
 
 def check_host_kv(problem: Problem, plan: Plan) -> None:
-    """Unlike weights, a KV cache that RAM cannot hold is not read from disk."""
+    """Unlike weights, conversations that RAM cannot hold are not read from disk."""
     for host in dict.fromkeys(device.host for device in problem.devices):
-        needed = sum(stage.host_kv_bytes for stage in plan.stages if stage.host == host.name)
+        stages = [stage for stage in plan.stages if stage.host == host.name]
+        needed = sum(stage.host_kv_bytes for stage in stages)
         if needed > host.ram_bytes:
             raise NoRoomError(
                 f"With --kv-resident, host {host.name} needs {_gib(needed)} of RAM for "
                 f"{problem.kv_tokens:,} tokens of KV cache, and has {_gib(host.ram_bytes)}. "
                 "Keep fewer tokens, or use --kv int8."
+            )
+        if (needed := sum(stage.conversation_bytes for stage in stages)) > host.ram_bytes:
+            raise NoRoomError(
+                f"Host {host.name} needs {_gib(needed)} of RAM to keep conversations, and has "
+                f"{_gib(host.ram_bytes)}. Lower --park-gib, --snapshot-gib or --slots."
             )
 
 
@@ -195,6 +207,11 @@ def shortfall(problem: Problem, space: Space) -> str:
             remedies.append("lower --kv-resident" if problem.kv_resident else "use --kv-resident")
         if memory.buffer_bytes > gap:
             remedies.append(f"lower --chunk ({problem.chunks[0]})")
+    budget = conversation_budget(problem)
+    if device.is_cpu and budget.park_bytes:
+        remedies.append(f"lower --park-gib ({budget.park_bytes / GIB:.2g})")
+    if device.is_cpu and budget.max_snapshots:
+        remedies.append("lower --snapshot-gib")
     if problem.options.split:
         remedies.append("use --layer-split auto")
     remedies.append("use a smaller quantisation or more memory")

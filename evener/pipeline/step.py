@@ -19,9 +19,7 @@ MAX_MASK_BYTES = 64 * 1024
 MAX_LOGIT_BIASES = 2048  # a client's, and the tokens that the model's files suppress
 MAX_STOP_TOKENS = 64  # of a row with a budget
 MAX_COMMANDS = 512  # in a step
-MAX_SNAPSHOTS = 8  # of one conversation's recurrent state
 MAX_MESSAGE_ENDS = 512  # of one conversation
-MAX_PARKED = 256  # swapped-out conversations; this also bounds the search for a cached prefix
 MAX_STORED = 256  # conversations in the disk cache
 
 # Commands that share one of these with each other run in order, as if it were a place.

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 from evener.errors import InputError
 from evener.pipeline.step import (
-    MAX_PARKED,
     Command,
     Copy,
     Forget,
@@ -22,6 +21,7 @@ from evener.pipeline.step import (
     Step,
     StepLimits,
 )
+from evener.planning.conversation_memory import MAX_PARKED
 
 
 @dataclass(frozen=True)

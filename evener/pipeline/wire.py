@@ -15,7 +15,6 @@ from evener.pipeline.step import (
     MAX_MASK_BYTES,
     MAX_MESSAGE_ENDS,
     MAX_ROWS,
-    MAX_SNAPSHOTS,
     MAX_STOP_TOKENS,
     Command,
     Copy,
@@ -33,6 +32,7 @@ from evener.pipeline.step import (
     StepLimits,
     StepReport,
 )
+from evener.planning.conversation_memory import MAX_SNAPSHOTS
 from evener.rpc.convert import from_message
 from evener.v1 import step_pb2
 

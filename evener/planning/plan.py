@@ -39,6 +39,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "kv_tokens": (1, 1024 * MAX_TOKENS),
     "kv_resident": (1, MAX_TOKENS),
     "moe_cache_mib": (0, 2**24),
+    "park_gib": (0, 2**20),
+    "snapshot_gib": (0, 2**20),
     "top": (1, 50),
     "spec": (0, MAX_DRAFTS),
 }
@@ -81,6 +83,8 @@ class PlanOptions:
     moe_cache_mib: int | None = None  # llama.cpp's expert cache, over all cards
     auto_spec: bool = False  # in place of `spec`: drafts where they are predicted to pay
     kv_tokens: int | None = None  # the slots' KV pool; None is all their contexts, if they fit well
+    park_gib: float | None = None  # RAM for parked conversations; None follows the hosts' RAM
+    snapshot_gib: float | None = None  # RAM for the slots' snapshots; likewise
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():
@@ -140,6 +144,13 @@ class StagePlan:
     prompt_limit: str  # the largest part of prompt_ms: compute, link, disk, KV or hand-off
     decode_limit: str  # the largest part of decode_ms: compute, misses, disk, KV or hand-off
     host_kv_bytes: int = 0  # under --kv-resident: its keys and values in the host's RAM
+    snapshot_bytes: int = 0  # the most of the host's RAM that its slots' snapshots take
+    parked_bytes: int = 0  # and its parked conversations
+
+    @property
+    def conversation_bytes(self) -> int:
+        """What it takes of the host's RAM beside `memory`. Unlike weights, this is not mapped."""
+        return self.host_kv_bytes + self.snapshot_bytes + self.parked_bytes
 
 
 @dataclass(frozen=True)
@@ -165,6 +176,8 @@ class Plan:
     decode_range: SpeedRange = SpeedRange()
     draft_layer_cost: float = 0.0  # likewise, of a pass through the draft layer; 0 if none is held
     drafted_tps: float = 0.0  # decode with that layer, if its drafts are accepted as is typical
+    max_snapshots: int = 0  # of one conversation
+    park_bytes: int = 0  # over all stages
 
 
 @dataclass(frozen=True)

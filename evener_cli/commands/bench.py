@@ -115,9 +115,8 @@ def bench(
                 planner=planner.address,
                 workers=(*remote, *[await children.next_address(worker) for worker in own]),
                 quantize=planning.quantize,
-                options=options,
+                options=dataclasses.replace(options, park_gib=0),
                 policy=ServingFlags(**vars(planning)).policy(),
-                park_gib=0,
                 draft=planning.wanted_draft,
                 cluster=credentials,
                 intervals=Intervals(review_s=math.inf),  # planning would disturb the timings

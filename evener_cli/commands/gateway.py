@@ -57,7 +57,6 @@ def gateway(
         serving.quantize,
         serving.plan_options(all_workers),
         serving.policy(),
-        serving.park_gib,
         clients=clients.credentials(),
         cluster=cluster.credentials(),
         disk_cache_gib=serving.disk_cache_gib,

@@ -1,6 +1,5 @@
 """The flags that `serve` and `gateway` both take, declared once."""
 
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -46,10 +45,6 @@ class ServingFlags(PlanningFlags):
     max_queue: Annotated[
         int, _scheduling("max-queue", "Requests that may wait for a slot.", "N")
     ] = 64
-    park_gib: Annotated[
-        float | None,
-        _scheduling("park-gib", "Host memory for swapped-out KV caches: an eighth of RAM.", "G"),
-    ] = None
     disk_cache_gib: Annotated[
         float,
         _scheduling("disk-cache-gib", "Disk for conversations, which then outlive a restart.", "G"),
@@ -74,8 +69,8 @@ class ServingFlags(PlanningFlags):
     def __post_init__(self) -> None:
         if not 0 < self.overtake_share < 1:
             raise InputError(f"--overtake-share is {self.overtake_share}, not between 0 and 1.")
-        if self.max_queue < 0 or not 0 <= (self.park_gib or 0) < math.inf:
-            raise InputError("--max-queue and --park-gib must be 0 or more.")
+        if self.max_queue < 0:
+            raise InputError("--max-queue must be 0 or more.")
         check_range("--disk-cache-gib", self.disk_cache_gib, 0, 2**20)
         if self.rebalance not in ("off", "auto"):
             raise InputError(f"--rebalance is '{self.rebalance}'. Write off or auto.")

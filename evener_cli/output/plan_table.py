@@ -68,6 +68,7 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
             "cyan",
             [_resident_note(ranking)] if any(x.host_kv_bytes for x in best.stages) else [],
         ),
+        ("RAM", "cyan", _conversation_notes(best)),
         ("Drafts", "cyan", [_drafts_note(best, ranking.spec)] if ranking.spec else []),
         ("Left out", "cyan", ranking.left_out),
         ("Tip", "cyan", ranking.advice),
@@ -88,6 +89,17 @@ def _resident_note(ranking: Ranking) -> str:
         f"The cards keep {ranking.kv_resident:,} tokens of each slot. All keys and values are in "
         f"RAM, where they take {gib:.1f} GiB."
     )
+
+
+def _conversation_notes(plan: Plan) -> list[str]:
+    uses = []
+    if parked_gib := sum(stage.parked_bytes for stage in plan.stages) / GIB:
+        uses.append(f"{parked_gib:.2f} GiB for parked conversations (--park-gib)")
+    if snapshot_gib := sum(stage.snapshot_bytes for stage in plan.stages) / GIB:
+        uses.append(
+            f"{snapshot_gib:.2f} GiB for {plan.max_snapshots} snapshots a slot (--snapshot-gib)"
+        )
+    return [f"Plan 1 also takes up to {', and '.join(uses)}."] if uses else []
 
 
 def _range_note(plan: Plan) -> str:

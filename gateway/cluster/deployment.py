@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import math
 import time
 from collections.abc import Callable, Coroutine
 
@@ -10,8 +9,9 @@ from evener.checkpoint.locate import canonical
 from evener.logs import new_request_id
 from evener.pipeline.kv_pool import kv_pool
 from evener.pipeline.stage_spec import StageSpec
-from evener.pipeline.step import MAX_SNAPSHOTS, Step, StepReport, Stored
-from evener.planning.memory import GIB, kv_bytes_per_token, snapshot_bytes
+from evener.pipeline.step import Step, StepReport, Stored
+from evener.planning.conversation_memory import ConversationSizes
+from evener.planning.memory import GIB
 from evener.planning.plan import PlanRequest, Ranking, StagePlan
 from evener.planning.profile import StageTiming
 from evener.rpc.tasks import first_of
@@ -188,25 +188,27 @@ class Deployment:
 
     def _capacity(self) -> tuple[Capacity, int]:
         """Also returns the bytes that each host's disk cache may take."""
-        settings, shape, ranking = self._settings, self._request.shape, self.ranking
-        kv, swap_gib = settings.options.kv, settings.park_gib
-        if swap_gib is None:
-            swap_gib = min(host.ram_gib or 0 for host in self._request.inventory.hosts) / 8
-        token_bytes = max(1, kv_bytes_per_token(shape, range(len(shape.layers)), kv))
-        state_bytes = snapshot_bytes(shape, ranking.context, kv, ranking.spec)
+        settings = self._settings
+        ranking = self.ranking
+        plan = self._plan
+        sizes = ConversationSizes.of(
+            self._request.shape, ranking.context, settings.options.kv, ranking.spec
+        )
         pool = kv_pool(ranking.slots, ranking.context, ranking.kv_tokens)
-        held_bytes = pool.tokens * token_bytes + ranking.slots * (1 + MAX_SNAPSHOTS) * state_bytes
-        # A temporary cache takes all that the stages hold, with a margin for what is not counted.
-        disk_bytes = int(settings.disk_cache_gib * GIB or 2 * (held_bytes + swap_gib * GIB))
+        held_bytes = pool.tokens * sizes.token_bytes
+        held_bytes += sum(stage.snapshot_bytes for stage in plan.stages) + plan.park_bytes
+        # A hand-over takes all that the stages hold, with a margin for what is not counted.
+        disk_bytes = int(settings.disk_cache_gib * GIB or 2 * held_bytes)
         capacity = Capacity(
-            stages=len(self._plan.stages),
+            stages=len(plan.stages),
             slots=ranking.slots,
-            chunk=self._plan.chunk,
-            swap_budget_tokens=int(swap_gib * GIB / token_bytes),
-            state_tokens=math.ceil(state_bytes / token_bytes),
+            chunk=plan.chunk,
+            swap_budget_tokens=plan.park_bytes // sizes.token_bytes,
+            state_tokens=sizes.state_tokens,
             pool=pool,
-            disk_budget_tokens=disk_bytes // token_bytes,
+            disk_budget_tokens=disk_bytes // sizes.token_bytes,
             keeps_on_disk=bool(settings.disk_cache_gib),
+            max_snapshots=plan.max_snapshots,
         )
         return capacity, disk_bytes
 

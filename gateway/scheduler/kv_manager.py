@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from evener.pipeline.kv_pool import UNLIMITED, KvPool
-from evener.pipeline.step import MAX_SNAPSHOTS, MAX_STORED, Command, Copy, Load, Resize, Stored
+from evener.pipeline.step import MAX_STORED, Command, Copy, Load, Resize, Stored
+from evener.planning.conversation_memory import MAX_SNAPSHOTS
 from gateway.scheduler.conversation import Conversation
 from gateway.scheduler.tiers import DiskIndex, SwapSpace
 

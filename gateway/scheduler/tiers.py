@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from evener.pipeline.step import (
     MAX_COMMANDS,
-    MAX_PARKED,
     MAX_STORED,
     Command,
     Copy,
@@ -17,6 +16,7 @@ from evener.pipeline.step import (
     Save,
     Stored,
 )
+from evener.planning.conversation_memory import MAX_PARKED
 from gateway.scheduler.conversation import Conversation
 
 

@@ -1,10 +1,12 @@
 """What a stage keeps on its device, what stays in host RAM, and whether it fits."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from evener.planning.conversation_memory import ConversationBudget, ConversationSizes
 from evener.planning.memory import (
     Floats,
     Ints,
@@ -15,7 +17,7 @@ from evener.planning.memory import (
 from planner_svc.cost.engines import engine_rules
 from planner_svc.cost.engines.base import room_bytes
 from planner_svc.cost.engines.evener import worker_memory
-from planner_svc.cost.interface import Problem
+from planner_svc.cost.interface import Problem, memoised
 from planner_svc.hardware.resolve import ResolvedDevice, room_on_cards
 
 
@@ -72,13 +74,47 @@ def host_kv_bytes(problem: Problem, card: ResolvedDevice) -> float:
     return float(whole) * sum(other.host == card.host for other in cards) / len(cards)
 
 
+def conversation_budget(problem: Problem) -> ConversationBudget:
+    if ConversationBudget not in problem.memo:
+        problem.memo[ConversationBudget] = _conversation_budget(problem)
+    budget: ConversationBudget = problem.memo[ConversationBudget]
+    return budget
+
+
+def _conversation_budget(problem: Problem) -> ConversationBudget:
+    """Other engines are charged nothing. Where the RAM is unknown, so are the defaults."""
+    options = problem.options
+    sizes = ConversationSizes.of(problem.shape, problem.context, options.kv, options.spec)
+    if options.engine != "evener":
+        return ConversationBudget(sizes, slots=0, context=0, max_snapshots=0, park_bytes=0)
+    ram_bytes = min(device.host.ram_bytes for device in problem.devices)
+    return ConversationBudget.within(
+        ram_bytes if ram_bytes < math.inf else 0,
+        sizes,
+        slots=problem.slots,
+        context=problem.context,
+        park_gib=options.park_gib,
+        snapshot_gib=options.snapshot_gib,
+    )
+
+
+@memoised
+def _conversation_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
+    budget = conversation_budget(problem)
+    return budget.snapshot_bytes(first, end) + budget.parked_bytes(first, end)
+
+
 def _in_ram(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
 ) -> Residency:
-    """A CPU stage. Its weights are memory-mapped, so only the rest has to fit."""
+    """A CPU stage. Its weights are memory-mapped, so only the rest has to fit.
+
+    Snapshots and parking must fit too, but its speed is predicted for when they are empty.
+    """
     wanted = _cpu_memory(problem, first, end, chunk)
     private = wanted.runtime_bytes + wanted.kv_bytes + wanted.buffer_bytes
     weights = mapped = wanted.dense_bytes + wanted.expert_bytes
+    kept = _conversation_bytes(problem, first, end)
     peers = sum(other.is_cpu and other.host == device.host for other in problem.devices) - 1
     if peers:
         # The host's other CPU stages may hold every other layer.
@@ -86,12 +122,13 @@ def _in_ram(
         together = whole.kv_bytes + (peers + 1) * (whole.runtime_bytes + whole.buffer_bytes)
         private = np.where(end - first < problem.layer_count, together, private)
         mapped = whole.dense_bytes + whole.expert_bytes
+        kept = _conversation_bytes(problem, np.array(0), np.array(problem.layer_count))
     return Residency(
         memory=wanted,
         all_expert_bytes=wanted.expert_bytes,
-        needed_bytes=private,
+        needed_bytes=private + kept,
         optional_bytes=mapped,
-        short_bytes=np.maximum(private - device.free_bytes, 0),
+        short_bytes=np.maximum(private + kept - device.free_bytes, 0),
         host_bytes=weights,
         disk_share=_disk_share(problem, device, first, end, weights, private),
     )

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
 from tests.support.models.tiny import byte_tokenizer
-from tests.support.servers import serve
+from tests.support.servers import peak_bytes, serve
 
 SMALL = "--quantize", "none", "--threads", 1, "--context", 512
 OVERFLOWING = "~"
@@ -123,3 +123,49 @@ def test_what_the_first_release_stored_is_a_miss_once_the_model_has_changed(cach
     turn = json.loads((release / "turns.json").read_text())["hybrid"][0]
     with serve(model, *SMALL, "--cpu-workers", 1, "--disk-cache-gib", 1) as served:
         assert complete(served, turn["prompt"])[1] == 0 < turn["cached"]
+
+
+LARGE_STATES = {
+    "qwen3_next": {
+        "linear_num_value_heads": 128,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
+    "gpt_oss": {
+        "sliding_window": 1024,
+        "max_position_embeddings": 2048,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 12,
+        "head_dim": 128,
+    },
+}
+
+
+@pytest.mark.parametrize("family", LARGE_STATES)
+def test_with_snapshots_and_parking_full_each_worker_keeps_within_its_plan(tiny, family):
+    """A snapshot takes about 25 MB here, so each slot may keep three."""
+    flags = "--quantize", "none", "--threads", 1, "--kv", "f32", "--context", 1024, "--chunk", 64
+    flags += "--devices", "cpu0,cpu1", "--layer-split", 2, "--slots", 4
+    flags += "--park-gib", 0.3, "--snapshot-gib", 0.42
+    with serve(tiny(family, **LARGE_STATES[family]).path, *flags) as served:
+        plan = httpx.get(f"{served.url}/v1/plan").json()["plans"][0]
+        children = psutil.Process(served.process.pid).children()
+        workers = sorted(child.pid for child in children if "worker" in child.cmdline())
+        idle_bytes = [psutil.Process(pid).memory_info().rss for pid in workers]
+        for number in range(10):
+            messages = [
+                {"role": "system", "content": str(number)},
+                {"role": "user", "content": "Hi"},
+                {"role": "assistant", "content": "Yes?"},
+                {"role": "system", "content": "Go on."},
+            ]
+            assert post(served, "/v1/chat/completions", messages=messages, max_tokens=2).is_success
+        parked = httpx.get(f"{served.url}/v1/status").json()["parked_conversations"]
+        peaks = [peak_bytes(pid) for pid in workers]
+    assert plan["max_snapshots"] == 3 and 2 <= parked < 6
+    for stage, idle, peak in zip(plan["stages"], idle_bytes, peaks, strict=True):
+        kept = stage["snapshot_bytes"] + stage["parked_bytes"]
+        memory = stage["memory"]
+        assert peak <= sum(memory.values()) + kept
+        # The runtime's allowance must not be what makes room for them.
+        assert kept / 2 < peak - idle <= memory["kv_bytes"] + memory["buffer_bytes"] + kept

@@ -11,7 +11,8 @@ import numpy as np
 
 from evener.pipeline import wire
 from evener.pipeline.stage_spec import StageSpec
-from evener.pipeline.step import MAX_PARKED, Copy, Free, Lane, Row, Sampling, Step
+from evener.pipeline.step import Copy, Free, Lane, Row, Sampling, Step
+from evener.planning.conversation_memory import MAX_PARKED
 from evener.rpc.address import Address
 from evener.rpc.client import connect
 from evener.rpc.convert import to_message

@@ -1,0 +1,122 @@
+"""The host memory that keeps conversations for reuse: the slots' snapshots, and parking.
+
+The planner sets both budgets and counts them, and the gateway's scheduler keeps within them.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from evener.planning.memory import (
+    GIB,
+    Floats,
+    Ints,
+    KvFormat,
+    kv_bytes_per_token,
+    layer_sum,
+    snapshot_bytes,
+)
+from evener.planning.model_shape import ModelShape
+
+MAX_SNAPSHOTS = 8  # of one conversation's recurrent state
+MAX_PARKED = 256  # swapped-out conversations; this also bounds the search for a cached prefix
+
+_DEFAULT_RAM_SHARE = 1 / 8  # of the smallest host's, for each of the two budgets
+# An agent resumes after its system prompt, its last user message and its last message. Those
+# snapshots save so much prefill that by default they may take more of the RAM.
+_AGENT_SNAPSHOTS = 3
+_AGENT_RAM_SHARE = 1 / 2
+# A slot holds one more than its conversation keeps, while it is being copied, loaded or saved.
+_PASSING_SNAPSHOTS = 1
+_TOKEN_ID_BYTES = 4  # each stage keeps a conversation's tokens beside its layers' caches
+
+
+@dataclass(frozen=True)
+class ConversationSizes:
+    """What one conversation takes of each layer. A draft layer counts with the last."""
+
+    token_bytes_by_layer: tuple[int, ...]
+    state_bytes_by_layer: tuple[int, ...]  # in one snapshot
+
+    @classmethod
+    def of(cls, shape: ModelShape, context: int, kv: KvFormat, spec: int) -> Self:
+        alone = [dataclasses.replace(shape, layers=(layer,)) for layer in shape.layers]
+        token_bytes = [kv_bytes_per_token(each, range(1), kv) for each in alone]
+        state_bytes = [snapshot_bytes(each, context, kv, spec) for each in alone]
+        if spec and shape.draft_layer:
+            draft = dataclasses.replace(shape, layers=(shape.draft_layer,))
+            token_bytes[-1] += kv_bytes_per_token(draft, range(1), kv)
+            state_bytes[-1] += snapshot_bytes(draft, context, kv, 2 * spec)
+        return cls(tuple(token_bytes), tuple(state_bytes))
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(self.token_bytes_by_layer) + _TOKEN_ID_BYTES
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(self.state_bytes_by_layer)
+
+    @property
+    def state_tokens(self) -> int:
+        """The scheduler counts in tokens, and a snapshot as this many."""
+        return math.ceil(self.state_bytes / self.token_bytes)
+
+
+@dataclass(frozen=True)
+class ConversationBudget:
+    sizes: ConversationSizes
+    slots: int
+    context: int
+    max_snapshots: int  # of one conversation
+    park_bytes: int  # over all stages
+
+    @classmethod
+    def within(
+        cls,
+        ram_bytes: float,
+        sizes: ConversationSizes,
+        *,
+        slots: int,
+        context: int,
+        park_gib: float | None,
+        snapshot_gib: float | None,
+    ) -> Self:
+        """`ram_bytes` is the smallest host's, and sets each budget that is not given."""
+
+        def snapshots_in(nbytes: float) -> int:
+            if not sizes.state_bytes:
+                return 0
+            count = int(nbytes / (slots * sizes.state_bytes)) - _PASSING_SNAPSHOTS
+            return min(max(count, 0), MAX_SNAPSHOTS)
+
+        if snapshot_gib is None:
+            for_agents = min(_AGENT_SNAPSHOTS, snapshots_in(_AGENT_RAM_SHARE * ram_bytes))
+            max_snapshots = max(for_agents, snapshots_in(_DEFAULT_RAM_SHARE * ram_bytes))
+        else:
+            max_snapshots = snapshots_in(snapshot_gib * GIB)
+        park_bytes = _DEFAULT_RAM_SHARE * ram_bytes if park_gib is None else park_gib * GIB
+        return cls(sizes, slots, context, max_snapshots, int(park_bytes))
+
+    def snapshot_bytes(self, first: Ints, end: Ints) -> Floats:
+        """Return the most that the slots' snapshots take on a stage of these layers."""
+        state_bytes = layer_sum(self.sizes.state_bytes_by_layer, first, end)
+        return self.slots * (self.max_snapshots + _PASSING_SNAPSHOTS) * state_bytes
+
+    def parked_bytes(self, first: Ints, end: Ints) -> Floats:
+        """Return the most that parked conversations take on a stage of these layers.
+
+        Long ones fill the budget with tokens, and short ones with snapshots. A stage's share of
+        the two may differ, so it is charged the greater.
+        """
+        sizes = self.sizes
+        token_bytes = layer_sum(sizes.token_bytes_by_layer, first, end) + _TOKEN_ID_BYTES
+        state_bytes = layer_sum(sizes.state_bytes_by_layer, first, end)
+        share = np.maximum(token_bytes / sizes.token_bytes, state_bytes / max(sizes.state_bytes, 1))
+        longest = self.context * token_bytes + (self.max_snapshots + 1) * state_bytes
+        # A cache is held twice while it is read off the device.
+        passing = min(self.park_bytes, self.context * max(sizes.token_bytes_by_layer))
+        return np.minimum(share * self.park_bytes, MAX_PARKED * longest) + passing
