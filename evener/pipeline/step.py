@@ -45,7 +45,7 @@ class Lane(enum.IntEnum):
 
     DECODE = 1
     SHORT = 2  # the whole prefill of a few tokens, or commands alone
-    MEDIUM = 3  # a whole prefill of up to one chunk
+    MEDIUM = 3  # a whole prefill of up to one chunk, and at most MAX_OVERTAKING_TOKENS
     LONG = 4  # one chunk of a longer prefill
 
 

@@ -12,7 +12,13 @@ from evener.pipeline.decode_loop import Draws, draws_by_row, next_pass
 from evener.pipeline.step import MAX_ROWS, Lane, Load, Row, Step, StepReport, Stored
 from gateway.scheduler.in_flight import InFlight
 from gateway.scheduler.kv_manager import Capacity, KVManager
-from gateway.scheduler.pieces import Boundary, PieceRule, SplitPiece, piece_tokens
+from gateway.scheduler.pieces import (
+    Boundary,
+    PieceRule,
+    SplitPiece,
+    piece_tokens,
+    short_chunk_tokens,
+)
 from gateway.scheduler.request import Output, Request
 
 SHORT_LANE_TOKENS = 256
@@ -292,7 +298,7 @@ class Scheduler:
         so no stream of short requests can starve it.
         """
         # With no free slot, a bypass also preempts the longer request, which costs it more.
-        least_cost = 1 if self.kv.has_free_slot else self._capacity.chunk
+        least_cost = 1 if self.kv.has_free_slot else short_chunk_tokens(self._capacity.chunk)
         waiting = self.waiting
         for index, request in enumerate(waiting):
             tokens = request.prefill_tokens_left
@@ -305,7 +311,7 @@ class Scheduler:
                 waiting[before], waiting[before + 1] = request, ahead
 
     def _is_short(self, request: Request) -> bool:
-        limit = self._capacity.chunk if self._policy.allows_overtaking else 0
+        limit = short_chunk_tokens(self._capacity.chunk) if self._policy.allows_overtaking else 0
         return request.prefill_tokens_left <= limit
 
     def _allocate(self, request: Request) -> bool:
@@ -393,6 +399,8 @@ class Scheduler:
         while ready and in_lane[Lane.DECODE] < groups:
             batch, ready = ready[:size], ready[size:]
             self._decoding = [each for each in self._decoding if each not in batch] + batch
+            # A worker keeps one graph for each sequence of slots.
+            batch.sort(key=lambda request: request.slot or 0)
             loops = may_loop and all(request.loop_budget for request in batch)
             rows, drafts_left = list[Row](), self._policy.max_drafts
             for request in batch:

@@ -13,9 +13,11 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from evener.pipeline.kv_pool import UNLIMITED, KvPool
+from evener.pipeline.step import Lane, Sampling
 from gateway.scheduler.conversation import Conversation
 from gateway.scheduler.kv_manager import Capacity
-from gateway.scheduler.scheduler import Policy
+from gateway.scheduler.request import Request
+from gateway.scheduler.scheduler import Policy, Scheduler
 from tests.support.fakes.simulation import Simulation, alone
 from tests.support.scenarios import (
     four_agents,
@@ -399,6 +401,29 @@ def test_a_tiny_request_overtakes_a_prompt_of_one_large_chunk():
     run.after(1, partial(run.submit, "title", prompt(32), 1))
     run.run()
     assert run.replies["title"].first_token_s < turn.first_token_s / 5
+
+
+@pytest.mark.parametrize(("tokens", "lane"), [(8192, Lane.MEDIUM), (8193, Lane.LONG)])
+def test_only_a_prompt_that_workers_keep_room_for_overtakes_a_large_chunk(tokens, lane):
+    scheduler = Scheduler(Capacity(stages=2, slots=2, chunk=32_768, swap_budget_tokens=0), Policy())
+    scheduler.submit(Request("turn", prompt(tokens + 1), 1, Sampling()))
+    assert next(step.lane for step in scheduler.schedule() if step.rows) is lane
+
+
+def test_a_decode_step_lists_its_rows_by_slot():
+    orders = set()
+
+    def layer_seconds(_, step):
+        orders.add(tuple(row.slot for row in step.rows))
+        return 0.01
+
+    run = Simulation(Capacity(2, 4, 64, 100_000), Policy(batch_groups=1), layer_seconds, 3)
+    for index in range(12):
+        run.submit(str(index), prompt(10 + index), 5 + 7 * index % 11)
+    run.run()
+    assert (0, 1, 2, 3) in orders
+    assert all(list(order) == sorted(order) for order in orders)
+    assert_as_alone(run)
 
 
 class TestRecurrentReuse:
