@@ -44,6 +44,7 @@ class StageSpec:
     run_id: str = ""
     keeps_on_disk: bool = False
     neighbours: tuple[str, ...] = ()
+    conversation_bytes: int = 0
 
     def __post_init__(self) -> None:
         check_formats(self.quantize, self.kv)

@@ -25,6 +25,10 @@ MAX_SNAPSHOTS = 8  # of one conversation's recurrent state
 MAX_PARKED = 256  # swapped-out conversations; this also bounds the search for a cached prefix
 
 _DEFAULT_RAM_SHARE = 1 / 8  # of the smallest host's, for each of the two budgets
+# Parking would push weights out of a RAM that they nearly fill, so it takes only a share of what
+# is spare, down to the least share of the whole.
+_SPARE_RAM_SHARE = 1 / 2
+_MIN_RAM_SHARE = 1 / 32
 # An agent resumes after its system prompt, its last user message and its last message. Those
 # snapshots save so much prefill that by default they may take more of the RAM.
 _AGENT_SNAPSHOTS = 3
@@ -78,6 +82,7 @@ class ConversationBudget:
     def within(
         cls,
         ram_bytes: float,
+        used_bytes: float,
         sizes: ConversationSizes,
         *,
         slots: int,
@@ -85,7 +90,7 @@ class ConversationBudget:
         park_gib: float | None,
         snapshot_gib: float | None,
     ) -> Self:
-        """`ram_bytes` is the smallest host's, and sets each budget that is not given."""
+        """The smallest host's RAM, and the model's use of it, set each budget that is not given."""
 
         def snapshots_in(nbytes: float) -> int:
             if not sizes.state_bytes:
@@ -98,7 +103,10 @@ class ConversationBudget:
             max_snapshots = max(for_agents, snapshots_in(_DEFAULT_RAM_SHARE * ram_bytes))
         else:
             max_snapshots = snapshots_in(snapshot_gib * GIB)
-        park_bytes = _DEFAULT_RAM_SHARE * ram_bytes if park_gib is None else park_gib * GIB
+        used_bytes += slots * (max_snapshots + _PASSING_SNAPSHOTS) * sizes.state_bytes
+        spare_bytes = max(_SPARE_RAM_SHARE * (ram_bytes - used_bytes), _MIN_RAM_SHARE * ram_bytes)
+        default_bytes = min(spare_bytes, _DEFAULT_RAM_SHARE * ram_bytes)
+        park_bytes = default_bytes if park_gib is None else park_gib * GIB
         return cls(sizes, slots, context, max_snapshots, int(park_bytes))
 
     def snapshot_bytes(self, first: Ints, end: Ints) -> Floats:

@@ -87,9 +87,15 @@ def _conversation_budget(problem: Problem) -> ConversationBudget:
     sizes = ConversationSizes.of(problem.shape, problem.context, options.kv, options.spec)
     if options.engine != "evener":
         return ConversationBudget(sizes, slots=0, context=0, max_snapshots=0, park_bytes=0)
-    ram_bytes = min(device.host.ram_bytes for device in problem.devices)
+    hosts = {device.host.name: device.host.ram_bytes for device in problem.devices}
+    ram_bytes = min(hosts.values())
+    used_bytes = sum(problem.layer_bytes) - room_on_cards(problem.devices)
+    if cpus := sum(device.is_cpu for device in problem.devices):
+        whole = _cpu_memory(problem, np.array(0), np.array(problem.layer_count), problem.chunks[-1])
+        used_bytes += float(whole.kv_bytes + cpus * (whole.runtime_bytes + whole.buffer_bytes))
     return ConversationBudget.within(
         ram_bytes if ram_bytes < math.inf else 0,
+        max(0, used_bytes) / len(hosts),
         sizes,
         slots=problem.slots,
         context=problem.context,
@@ -107,28 +113,25 @@ def _conversation_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
 def _in_ram(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
 ) -> Residency:
-    """A CPU stage. Its weights are memory-mapped, so only the rest has to fit.
-
-    Snapshots and parking must fit too, but its speed is predicted for when they are empty.
-    """
+    """A CPU stage. Its weights are memory-mapped, so only the rest has to fit."""
     wanted = _cpu_memory(problem, first, end, chunk)
     private = wanted.runtime_bytes + wanted.kv_bytes + wanted.buffer_bytes
     weights = mapped = wanted.dense_bytes + wanted.expert_bytes
-    kept = _conversation_bytes(problem, first, end)
+    private = private + _conversation_bytes(problem, first, end)
     peers = sum(other.is_cpu and other.host == device.host for other in problem.devices) - 1
     if peers:
         # The host's other CPU stages may hold every other layer.
         whole = _cpu_memory(problem, np.array(0), np.array(problem.layer_count), chunk)
         together = whole.kv_bytes + (peers + 1) * (whole.runtime_bytes + whole.buffer_bytes)
+        together += _conversation_bytes(problem, np.array(0), np.array(problem.layer_count))
         private = np.where(end - first < problem.layer_count, together, private)
         mapped = whole.dense_bytes + whole.expert_bytes
-        kept = _conversation_bytes(problem, np.array(0), np.array(problem.layer_count))
     return Residency(
         memory=wanted,
         all_expert_bytes=wanted.expert_bytes,
-        needed_bytes=private + kept,
+        needed_bytes=private,
         optional_bytes=mapped,
-        short_bytes=np.maximum(private + kept - device.free_bytes, 0),
+        short_bytes=np.maximum(private - device.free_bytes, 0),
         host_bytes=weights,
         disk_share=_disk_share(problem, device, first, end, weights, private),
     )

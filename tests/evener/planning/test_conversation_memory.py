@@ -29,6 +29,12 @@ def test_large_snapshots_are_fewer_but_an_agent_keeps_its_three_if_they_fit(mode
     assert best.park_bytes == ram_gib * GIB / 8 <= best.stages[0].parked_bytes
 
 
+def test_parking_gives_way_to_weights_that_nearly_fill_the_ram():
+    (stage,) = plan(HYBRID, 26, {"kind": "cpu"}).stages
+    assert 26 * GIB / 32 < stage.parked_bytes < 26 * GIB / 8
+    assert stage.memory.total_bytes + stage.conversation_bytes < 26 * GIB
+
+
 @pytest.mark.parametrize("device", [None, {"kind": "cpu"}], ids=["card", "cpu"])
 def test_budgets_that_the_ram_cannot_hold_are_refused_with_their_flags(device):
     with pytest.raises(NoRoomError, match=r"--park-gib.*--snapshot-gib"):
