@@ -2,7 +2,7 @@
 
 Between hosts that is the Feed call. On one host it is a Unix socket that lives as long as a
 LocalFeed call, which still does the authenticating, the keepalive and the reporting of errors.
-A step then costs one write, with no event loop on either side and no framing of its activations.
+There is then no event loop on either side, and activations are not copied into messages.
 """
 
 import asyncio
@@ -11,18 +11,16 @@ import hmac
 import secrets
 import socket
 import struct
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import NamedTuple, NoReturn
-
-import numpy as np
 
 from evener.errors import EvenerError, InputError, UnavailableError
 from evener.pipeline import wire
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Step
-from evener.pipeline.step_sender import StepSender
+from evener.pipeline.step_sender import Outbox, StepSender
 from evener.rpc.address import Address
 from evener.rpc.auth import Credentials
 from evener.rpc.client import connect, remote_errors
@@ -30,7 +28,8 @@ from evener.rpc.transport import MAX_MESSAGE_BYTES
 from evener.v1 import step_pb2, worker_pb2, worker_pb2_grpc
 from worker_svc.step_loop import Send, StepLoop
 
-_LENGTH = struct.Struct("<I")
+_LENGTHS = struct.Struct("<II")  # of a frame, and of the activations that follow it
+_PART_BYTES = 4 * 2**20  # a decode step waits a few milliseconds for one
 _SECRET_BYTES = 32
 _SECRET_TIMEOUT_S = 5
 
@@ -57,7 +56,8 @@ async def open_link(to: Address, spec: StageSpec, credentials: Credentials) -> A
         with _unix_socket() as local:
             if offer and not local.connect_ex(offer.address):
                 local.sendall(offer.secret)
-                yield Link(partial(_write, local, spec.pipeline_id), watch, has_answered=True)
+                with contextlib.closing(_LocalSender(local, spec)) as local_sender:
+                    yield Link(local_sender.send, watch, has_answered=True)
                 return
     sender = StepSender(to, spec.pipeline_id, spec.slots, credentials)
     loop = asyncio.get_running_loop()
@@ -87,10 +87,55 @@ async def serve_local_feed(
             thread.shutdown(wait=False)
 
 
+class _LocalSender:
+    """Writes a small step at once, and a large one from a thread while the stage computes on."""
+
+    def __init__(self, local: socket.socket, spec: StageSpec) -> None:
+        self._socket = local
+        self._outbox = Outbox(spec.pipeline_id, spec.slots, _PART_BYTES)
+        self._thread = ThreadPoolExecutor(1, "hand-off")
+        self._lock = threading.Lock()
+        self._is_writing = False
+        self._is_closed = False
+
+    def send(self, step: Step, x: wire.Activations | None) -> None:
+        with self._lock:
+            if self._is_closed:  # a stage may finish one more step as it stops
+                return
+            self._outbox.add(step, x)
+            if self._is_writing:
+                return
+            self._is_writing = True
+            if x is not None and x.nbytes > _PART_BYTES:
+                self._thread.submit(self._write_all)
+                return
+        self._write_all()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        self._thread.shutdown(wait=False)
+
+    def _write_all(self) -> None:
+        with contextlib.suppress(OSError):  # the call has ended, and `watch` reports why
+            while part := self._next_part():
+                frame = part.frame.SerializeToString()
+                self._socket.sendall(_LENGTHS.pack(len(frame), len(part.data)) + frame)
+                if part.data:
+                    self._socket.sendall(part.data)
+
+    def _next_part(self) -> wire.Part | None:
+        with self._lock:
+            self._is_writing = bool(self._outbox)
+            return self._outbox.pop() if self._is_writing else None
+
+
 class _Connection:
     def __init__(self, listener: socket.socket, secret: bytes) -> None:
-        self._listener, self._secret = listener, secret
+        self._listener = listener
+        self._secret = secret
         self._socket = listener
+        self._assembler: wire.Assembler | None = None
 
     def interrupt(self) -> None:
         with contextlib.suppress(OSError):
@@ -100,7 +145,7 @@ class _Connection:
         with contextlib.suppress(EOFError, OSError), self._accept():
             while True:
                 # In a call of its own, so that an idle connection keeps no stage in memory.
-                self._read_step(step_loop)
+                self._read_part(step_loop)
 
     def _accept(self) -> socket.socket:
         """Every user of the host can see the socket's address."""
@@ -114,31 +159,26 @@ class _Connection:
                     return caller
             caller.close()
 
-    def _read_step(self, step_loop: Callable[[step_pb2.Frame], StepLoop]) -> None:
-        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+    def _read_part(self, step_loop: Callable[[step_pb2.Frame], StepLoop]) -> None:
+        length, data_bytes = _LENGTHS.unpack(self._read(_LENGTHS.size))
         if length > MAX_MESSAGE_BYTES:
             raise InputError(f"A frame has {length:,} bytes, and may have {MAX_MESSAGE_BYTES:,}.")
-        frame = step_pb2.Frame.FromString(self._read(length).tobytes())
-        with wire.refusing(frame):
-            step, nbytes = wire.parse_head(frame, step_loop(frame).runner.limits)
-            x = wire.activations(step, self._read(nbytes))
-        step_loop(frame).submit(step, x)
+        frame = step_pb2.Frame.FromString(self._read(length))
+        if not self._assembler:
+            self._assembler = wire.Assembler(step_loop(frame).runner.limits, _PART_BYTES)
+        if complete := self._assembler.add_part(frame, data_bytes, self._read_into):
+            step_loop(frame).submit(*complete)
 
-    def _read(self, nbytes: int) -> memoryview:
-        rest = data = np.empty(nbytes, np.uint8).data
-        while rest:
-            if not (count := self._socket.recv_into(rest, 0, socket.MSG_WAITALL)):
+    def _read(self, nbytes: int) -> bytes:
+        data = bytearray(nbytes)
+        self._read_into(memoryview(data))
+        return bytes(data)
+
+    def _read_into(self, target: memoryview) -> None:
+        while target:
+            if not (count := self._socket.recv_into(target, 0, socket.MSG_WAITALL)):
                 raise EOFError
-            rest = rest[count:]
-        return data
-
-
-def _write(local: socket.socket, pipeline_id: str, step: Step, x: wire.Activations | None) -> None:
-    head = wire.head(pipeline_id, step, x).SerializeToString()
-    with contextlib.suppress(OSError):  # the call has ended, and `watch` reports why
-        local.sendall(_LENGTH.pack(len(head)) + head)
-        if x is not None:
-            local.sendall(x.data.cast("B"))
+            target = target[count:]
 
 
 @contextlib.contextmanager

@@ -9,25 +9,49 @@ import grpc
 from evener.errors import UnavailableError
 from evener.pipeline.step import Step
 from evener.pipeline.step_queue import StepQueue
-from evener.pipeline.wire import Activations, frames
+from evener.pipeline.wire import FRAME_BYTES, Activations, Part, parts
 from evener.rpc.address import Address
 from evener.rpc.auth import OPEN, Credentials
 from evener.rpc.client import connect, remote_errors
 from evener.v1 import step_pb2, worker_pb2_grpc
 
 
+class Outbox:
+    """Steps that wait for a connection. An urgent one leaves between the parts of a larger one."""
+
+    def __init__(self, pipeline_id: str, slots: int, part_bytes: int) -> None:
+        self._pipeline_id = pipeline_id
+        self._part_bytes = part_bytes
+        self._queue = StepQueue[tuple[Step, deque[Part]]](slots)
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def add(self, step: Step, x: Activations | None) -> None:
+        """The activations must stay as they are until they have been sent."""
+        self._queue.add(step, (step, deque(parts(self._pipeline_id, step, x, self._part_bytes))))
+
+    def pop(self) -> Part:
+        heads = self._queue.heads()
+        step, unsent = heads[min(heads)]
+        if len(unsent) == 1:
+            self._queue.remove(step)
+        return unsent.popleft()
+
+
 class StepSender:
-    """Sends steps to one worker. An urgent step goes out between the frames of a larger one."""
+    """Sends steps to one worker."""
 
     def __init__(
         self, address: Address, pipeline_id: str, slots: int, credentials: Credentials = OPEN
     ) -> None:
-        self._address, self._pipeline_id, self._credentials = address, pipeline_id, credentials
-        self._queue = StepQueue[tuple[Step, deque[step_pb2.Frame]]](slots)
+        self._address = address
+        self._credentials = credentials
+        self._outbox = Outbox(pipeline_id, slots, FRAME_BYTES)
         self._has_work = asyncio.Event()
 
     def send(self, step: Step, x: Activations | None = None) -> None:
-        self._queue.add(step, (step, deque(frames(self._pipeline_id, step, x))))
+        self._outbox.add(step, x)
         self._has_work.set()
 
     async def run(self) -> NoReturn:
@@ -48,12 +72,8 @@ class StepSender:
         try:
             while True:
                 await self._has_work.wait()
-                heads = self._queue.heads()
-                step, unsent = heads[min(heads)]
-                frame = unsent.popleft()
-                if not unsent:
-                    self._queue.remove(step)
-                if not self._queue:
+                frame = self._outbox.pop().joined()
+                if not self._outbox:
                     self._has_work.clear()
                 await call.write(frame)
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):

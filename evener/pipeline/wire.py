@@ -1,9 +1,8 @@
 """Steps as bounded frames, and reports as messages."""
 
-import contextlib
-from collections.abc import Iterator, Sized
-from dataclasses import asdict, astuple, fields
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import asdict, astuple, dataclass, fields
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,84 +54,106 @@ _COMMAND_MESSAGES: dict[str, type[Command]] = {
 }
 
 
-def head(pipeline_id: str, step: Step, x: Activations | None) -> step_pb2.Frame:
-    """A step's first frame, without any of its activations' values."""
+class Part(NamedTuple):
+    """A frame, and beside it the bytes of activations that it carries."""
+
+    frame: step_pb2.Frame
+    data: memoryview
+
+    def joined(self) -> step_pb2.Frame:
+        self.frame.data = bytes(self.data)
+        return self.frame
+
+
+def parts(pipeline_id: str, step: Step, x: Activations | None, part_bytes: int) -> Iterator[Part]:
+    """Cut a step into parts, without copying its activations."""
     first = step_pb2.Frame(pipeline_id=pipeline_id, step_id=step.id, step=_step_message(step))
     if x is not None:
-        first.layout.dtype, first.layout.shape[:] = "float32", x.shape
-    return first
-
-
-def parse_head(frame: step_pb2.Frame, limits: StepLimits) -> tuple[Step, int]:
-    """Also returns the bytes of activations that must follow."""
-    step = _parse_step(frame.step_id, frame.step, limits)
-    needed = step.tokens * limits.width * _VALUE_BYTES
-    dtype, shape = ("float32", [step.tokens, limits.width]) if needed else ("", [])
-    if (frame.layout.dtype, frame.layout.shape[:3]) != (dtype, shape):
-        wanted = f"{dtype} activations of shape {shape}" if needed else "no activations"
-        raise InputError(f"It must have {wanted}.")
-    return step, needed
-
-
-def activations(step: Step, data: memoryview) -> Activations | None:
-    x = np.frombuffer(data, np.float32)
-    if not np.isfinite(x).all():
-        raise InputError("Its activations must be finite.")
-    return x.reshape(step.tokens, -1) if len(x) else None
-
-
-@contextlib.contextmanager
-def refusing(frame: step_pb2.Frame) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Step {frame.step_id} is refused. {error}") from None
+        first.layout.dtype = "float32"
+        first.layout.shape[:] = x.shape
+    data = memoryview(b"" if x is None else x.data.cast("B"))
+    yield Part(first, data[:part_bytes])
+    for start in range(part_bytes, len(data), part_bytes):
+        frame = step_pb2.Frame(pipeline_id=pipeline_id, step_id=step.id)
+        yield Part(frame, data[start : start + part_bytes])
 
 
 def frames(pipeline_id: str, step: Step, x: Activations | None) -> Iterator[step_pb2.Frame]:
-    first = head(pipeline_id, step, x)
-    data = memoryview(b"" if x is None else x.data.cast("B"))
-    first.data = bytes(data[:FRAME_BYTES])
-    yield first
-    for start in range(FRAME_BYTES, len(data), FRAME_BYTES):
-        part = bytes(data[start : start + FRAME_BYTES])
-        yield step_pb2.Frame(pipeline_id=pipeline_id, step_id=step.id, data=part)
+    return (part.joined() for part in parts(pipeline_id, step, x, FRAME_BYTES))
+
+
+@dataclass
+class _PartialStep:
+    step: Step
+    values: Activations
+    received: int = 0  # of the values
 
 
 class Assembler:
     """Joins interleaved frames into steps. Sizes are checked before anything is built from them."""
 
-    def __init__(self, limits: StepLimits) -> None:
+    def __init__(self, limits: StepLimits, part_bytes: int = FRAME_BYTES) -> None:
         self._limits = limits
-        self._partial: dict[int, tuple[Step, int, bytearray]] = {}  # with the bytes that it needs
+        self._part_bytes = part_bytes
+        self._partial: dict[int, _PartialStep] = {}
 
     def add(self, frame: step_pb2.Frame) -> tuple[Step, Activations | None] | None:
-        """Returns the step that `frame` completes, if any."""
-        with refusing(frame):
-            return self._add(frame)
+        """Return the step that `frame` completes, if any."""
+        data = frame.data
 
-    def _add(self, frame: step_pb2.Frame) -> tuple[Step, Activations | None] | None:
+        def copy_into(target: memoryview) -> None:
+            target[:] = data
+
+        return self.add_part(frame, len(data), copy_into)
+
+    def add_part(
+        self, frame: step_pb2.Frame, nbytes: int, read_into: Callable[[memoryview], None]
+    ) -> tuple[Step, Activations | None] | None:
+        """Add a frame whose `nbytes` of activations come beside it, from `read_into`."""
+        try:
+            partial = self._partial_step(frame)
+            self._receive(partial, nbytes, read_into)
+        except InputError as error:
+            raise InputError(f"Step {frame.step_id} is refused. {error}") from None
+        if partial.received < len(partial.values):
+            return None
+        step = self._partial.pop(frame.step_id).step
+        return step, partial.values.reshape(step.tokens, -1) if partial.received else None
+
+    def _partial_step(self, frame: step_pb2.Frame) -> _PartialStep:
         if frame.HasField("step"):
             self._partial[frame.step_id] = self._begin(frame)
         elif frame.step_id not in self._partial or frame.HasField("layout"):
             raise InputError("Its first frame must come first, and alone has the step and layout.")
-        step, needed, data = self._partial[frame.step_id]
-        part = _at_most(min(FRAME_BYTES, needed - len(data)), frame.data, "bytes in a frame")
-        if len(part) % _VALUE_BYTES:
-            raise InputError("A frame must hold whole values.")
-        data += part
-        if len(data) < needed:
-            return None
-        del self._partial[step.id]
-        return step, activations(step, memoryview(data))
+        return self._partial[frame.step_id]
 
-    def _begin(self, frame: step_pb2.Frame) -> tuple[Step, int, bytearray]:
+    def _begin(self, frame: step_pb2.Frame) -> _PartialStep:
         limits = self._limits
         if frame.step_id in self._partial:
             raise InputError("It has begun already.")
         if len(self._partial) >= limits.steps:
             raise InputError(f"{limits.steps} steps are half sent already.")
-        return *parse_head(frame, limits), bytearray()
+        step = _parse_step(frame.step_id, frame.step, limits)
+        count = step.tokens * limits.width
+        dtype, shape = ("float32", [step.tokens, limits.width]) if count else ("", [])
+        if (frame.layout.dtype, frame.layout.shape[:3]) != (dtype, shape):
+            wanted = f"{dtype} activations of shape {shape}" if count else "no activations"
+            raise InputError(f"It must have {wanted}.")
+        return _PartialStep(step, np.empty(count, np.float32))
+
+    def _receive(
+        self, partial: _PartialStep, nbytes: int, read_into: Callable[[memoryview], None]
+    ) -> None:
+        missing = partial.values[partial.received :]
+        if nbytes > (limit := min(self._part_bytes, missing.nbytes)):
+            raise InputError(f"It has {nbytes:,} bytes in a frame, and may have {limit:,}.")
+        if nbytes % _VALUE_BYTES:
+            raise InputError("A frame must hold whole values.")
+        values = missing[: nbytes // _VALUE_BYTES]
+        read_into(values.view(np.uint8).data)
+        if not np.isfinite(values).all():
+            raise InputError("Its activations must be finite.")
+        partial.received += len(values)
 
 
 # Every token passes through the functions below, so they avoid the slower `rpc.convert`.

@@ -2,20 +2,25 @@
 
 import asyncio
 import dataclasses
+import queue
 import socket
+import threading
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from evener.errors import InputError
-from evener.pipeline.step import Lane, Row, Sampling, Step
+from evener.pipeline.step import Lane, Row, Sampling, Step, StepLimits
 from evener.rpc.address import Address
+from evener.rpc.auth import OPEN
 from evener.rpc.client import connect, remote_errors
 from evener.rpc.tasks import first_of
 from evener.v1 import worker_pb2, worker_pb2_grpc
 from gateway.cluster.pipeline import Pipeline
 from tests.support.servers import free_port
 from tests.support.stages import Stages, small_model, spec_for
-from worker_svc import service
+from worker_svc import links, service
 from worker_svc.probe.speeds import Speeds
 
 ANY_PORT = Address("127.0.0.1", 0)
@@ -102,7 +107,38 @@ async def test_a_local_feed_takes_steps_only_after_its_secret_and_says_why_it_re
         for secret in (bytes(32), offer.secret):
             with socket.socket(socket.AF_UNIX) as local:
                 local.connect(offer.address)
-                local.sendall(secret + (b"\0\0\0\0" if any(secret) else b""))
+                local.sendall(secret + (bytes(8) if any(secret) else b""))
                 assert not await asyncio.to_thread(local.recv, 1)
         with pytest.raises(InputError, match="no stage of pipeline"), remote_errors("It"):
             await call.read()
+
+
+async def test_a_large_hand_off_holds_up_neither_its_sender_nor_a_decode_step(model, monkeypatch):
+    arrived, may_read = queue.SimpleQueue(), threading.Event()
+    limits = StepLimits(slots=4, context=2**16, chunk=2**15, vocabulary=8, width=256)
+    stage = SimpleNamespace(runner=SimpleNamespace(limits=limits), submit=lambda *x: arrived.put(x))
+
+    def stalled_stage(_):
+        may_read.wait(60)
+        return stage
+
+    monkeypatch.setattr(
+        service, "serve_local_feed", lambda _: links.serve_local_feed(stalled_stage)
+    )
+    steps = [
+        Step(1, Lane.LONG, (Row(0, 0, [1] * limits.chunk),)),
+        Step(2, Lane.DECODE, (Row(0, limits.chunk, [1]),)),
+        Step(3, Lane.DECODE, (Row(1, 0, [1]),)),
+    ]
+    random = np.random.default_rng(0)
+    sent = {step.id: random.random((step.tokens, limits.width), np.float32) for step in steps}
+    async with (
+        service.worker_server(ANY_PORT, 1) as server,
+        links.open_link(server.address, spec_for(model), OPEN) as link,
+    ):
+        for step in steps:
+            link.send(step, sent[step.id])
+        may_read.set()
+        received = [await asyncio.to_thread(arrived.get, timeout=60) for _ in steps]
+    assert [step.id for step, _ in received] == [3, 1, 2]
+    assert all(np.array_equal(x, sent[step.id]) for step, x in received)
