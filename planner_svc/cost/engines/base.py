@@ -112,6 +112,24 @@ class EngineRules:
             buffer_bytes=np.maximum(chunk or 0, slots) * token_bytes + logits,
         )
 
+    def with_optional_buffers(
+        self,
+        problem: Problem,
+        device: ResolvedDevice,
+        first: Ints,
+        end: Ints,
+        chunk: int | None,
+        least: Uses[Floats],
+    ) -> Uses[Floats]:
+        """Add to `card_memory` the buffers that a prefill takes only where the card has room."""
+        return least
+
+    def in_flight_bytes(
+        self, problem: Problem, first: Ints, end: Ints, chunk: int | None
+    ) -> Floats:
+        """Return the host RAM that chunks take between the stages, for each stage."""
+        return np.zeros(())
+
     def host_kv_bytes(self, problem: Problem, first: Ints, end: Ints) -> Floats:
         """What a card keeps of the KV cache in its host's RAM."""
         if not problem.kv_resident:
