@@ -14,6 +14,8 @@ class ReasoningFormat:
     answer_start: str = ""
     # Other markup around the answer, which is dropped. With any, reasoning may also start again.
     framing: tuple[str, ...] = ()
+    # If set, `start` is a header that may name any of these. The first is the one for reasoning.
+    channels: tuple[str, ...] = ()
     is_required: bool = False  # whether every reply starts with it, unasked
     message_field: str = "reasoning_content"  # where the chat template looks for it
     efforts: tuple[str, ...] = EFFORTS
@@ -42,13 +44,8 @@ REASONING_FORMATS = (
         "<|end|>",
         after_end="<|start|>assistant",
         answer_start="<|channel|>final<|message|>",
-        framing=(
-            "<|channel|>final <|constrain|>json<|message|>",
-            "<|channel|>final <|constrain|>JSON<|message|>",
-            "<|channel|>commentary<|message|>",
-            "<|channel|>commentary",
-            "<|end|>",
-        ),
+        framing=("<|channel|>commentary", "<|end|>"),
+        channels=("analysis", "final", "commentary"),
         is_required=True,
         message_field="thinking",
         efforts=("low", "medium", "high"),

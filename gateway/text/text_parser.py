@@ -1,5 +1,6 @@
 """Sorts a reply's text into reasoning, answer and tool calls, and ends it at a stop string."""
 
+import difflib
 import re
 import secrets
 
@@ -9,6 +10,7 @@ from gateway.text.scanner import Parsing, Scanner
 from gateway.text.tool_calls.parser import CallParser
 
 _NEWLINES = re.compile(r"\n*")
+_MAX_HEADER_CHARACTERS = 64
 
 
 class TextParser:
@@ -133,14 +135,38 @@ class TextParser:
                 self._add((yield from scanner.take(found)))
 
     def _parse_markup(self) -> Parsing[bool]:
-        if (yield from self._take_marker(self._marks.start)):
+        channels = self._marks.channels
+        channel = (yield from self._take_header()) if channels else ""
+        if channel in channels[:1] or (
+            not channel and (yield from self._take_marker(self._marks.start))
+        ):
             yield from self._parse_reasoning()
+            return True
+        if channel:
+            self._markup_end = self._scanner.at
             return True
         for markup in self._marks.dropped:
             if (yield from self._take_marker(markup)):
                 self._markup_end = self._scanner.at
                 return True
         return False
+
+    def _take_header(self) -> Parsing[str]:
+        """Read a header, whatever else it holds, and return the channel that it most resembles."""
+        scanner = self._scanner
+        start = scanner.at
+        opening, *_, closing = pieces(self._marks.start)
+        if (yield from self._take_marker(opening)):
+            header = ""
+            while len(header) < _MAX_HEADER_CHARACTERS and (yield from scanner.peek()).strip("\n"):
+                if (yield from scanner.take(closing)):
+                    channel = _closest(header, self._marks.channels)
+                    if "to=" not in header or channel == "final":  # or else it is a damaged call
+                        return channel
+                    break
+                header += yield from scanner.char()
+        scanner.at = start
+        return ""
 
     def _parse_bare_calls(self) -> Parsing[None]:
         """At its start, an answer may be calls with no opener: by its format, or by a slip."""
@@ -189,3 +215,9 @@ class TextParser:
             self._space = whole[len(text) :]
         if text:
             self._deltas.append(Delta(self.part, text))
+
+
+def _closest(header: str, channels: tuple[str, ...]) -> str:
+    """A name that resembles none is taken for the last, so that its text is not hidden."""
+    name = re.split(r"\W", header.strip().lower())[0]
+    return next(iter(difflib.get_close_matches(name, channels, n=1)), channels[-1])

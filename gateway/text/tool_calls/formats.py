@@ -147,6 +147,7 @@ TOOL_FORMATS = (
             " to=functions.NAME<|channel|>commentary <|constrain|>json<|message|>ARGUMENTS",
             "<|channel|>analysis to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
             "<|channel|>analysis to=functions.NAME code<|message|>ARGUMENTS",
+            "<|channel|>ID to=functions.NAME <|constrain|>ID<|message|>ARGUMENTS",  # any words
         ),
         stops=("<|call|>", "<|return|>"),
         is_parallel=False,

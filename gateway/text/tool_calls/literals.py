@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from pydantic_core import from_json
 
-from gateway.text.scanner import Parsing, Scanner, finished
+from gateway.text.scanner import Parsing, Scanner, finished, ignore
 from gateway.text.tool_calls.formats import JSON, Notation
 from gateway.text.tool_calls.schema import ToolSchema, Types, kind
 
@@ -19,12 +19,14 @@ _QUOTES = ('"', "'")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _WORD = re.compile(r"[\w.+-]*")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_BARE_KEY = re.compile(r"""[^:,{}\[\]"'<>\n]*""")
+_BARE_KEYS = {colon: re.compile(rf"""[^{colon},{{}}\[\]"'<>\n]*""") for colon in ":="}
+_NEXT_KEY = re.compile(r",\w+[:=]")
+_CLOSING = {"{": "}", "[": "]", "(": ")"}
 _STRAY_QUOTES = re.compile(r"""["']*""")
 _HEX = re.compile(r"[0-9a-fA-F]{0,4}")
 _LAST_COMMA = re.compile(r",\s*\Z")
 _FIRST_QUOTE_CLOSES = re.compile(r'(?:[^"\\]|\\.)*"\s*[,:\]}]', re.DOTALL)
-_BEFORE_A_VALUE = re.compile(r"[,:\[{]\s*\Z")
+_BEFORE_A_VALUE = re.compile(r"[,:=\[{]\s*\Z")
 
 
 class UnreadableError(Exception):
@@ -32,16 +34,22 @@ class UnreadableError(Exception):
 
 
 class LiteralReader:
-    """`slips` counts the repairs that it had to guess at."""
+    """`slips` counts the repairs that it had to guess at. `closers` are a call's last tags."""
 
-    def __init__(self, scanner: Scanner, notation: Notation, emit: Emit) -> None:
-        self._scanner, self._notation, self._emit = scanner, notation, emit
+    def __init__(
+        self, scanner: Scanner, notation: Notation, emit: Emit, closers: Sequence[str] = ()
+    ) -> None:
+        self._scanner = scanner
+        self._notation = notation
+        self._emit = emit
+        self._closers = closers
         self._quotes = tuple(dict.fromkeys((notation.quote, *_QUOTES)))
         self._escapes: set[str] = set()  # the characters after a backslash in the current string
+        self._may_be_in_string = False  # whether the last closing quote could be an opening one
         self.slips = 0
 
-    def arguments(self, schema: ToolSchema, closers: Sequence[str] = ()) -> Parsing[None]:
-        """Read an object, and emit all but its last brace. One of `closers` may stand for that."""
+    def arguments(self, schema: ToolSchema) -> Parsing[None]:
+        """Read an object or Python's keyword arguments, and emit all but the last brace."""
         scanner = self._scanner
         if (yield from scanner.sees('"')):  # it is itself written as a string
             scanner = Scanner(_unquoted((yield from self._quoted())), ended=True)
@@ -51,19 +59,12 @@ class LiteralReader:
             if scanner.text[scanner.at :].strip():
                 raise UnreadableError
             return
-        yield from self._expect("{")
-
-        def member() -> Parsing[None]:
-            types = schema.types_of(key := (yield from self._key()))
-            # Two slips may leave valid JSON, in which one key has swallowed an argument.
-            self.slips += key not in schema.properties and not _WORD.fullmatch(key)
-            if types.isdisjoint(("string", None)) and (yield from scanner.sees(*self._quotes)):
-                self.add_typed(_unquoted((yield from self._quoted())), types)
-            else:
-                yield from self._value(1)
-
+        yield from scanner.span()
+        if not (bracket := (yield from scanner.take("{", "("))):
+            raise UnreadableError
+        self.slips += bracket == "("
         self._emit("{")
-        yield from self._sequence(member, "}", closers)
+        yield from self._members(bracket, schema, depth=1)
 
     def add_typed(self, text: str, types: Types) -> None:
         """Emit bare text as the type that it should have: only a schema can tell 7 from "7"."""
@@ -72,7 +73,7 @@ class LiteralReader:
         inner = LiteralReader(scanner, JSON, parts.append)
         may_be_string = not types.isdisjoint(("string", None))
         with contextlib.suppress(UnreadableError, ValueError):
-            finished(inner._value(1))
+            finished(inner._value(ToolSchema(None), 1))
             found = kind(from_json(written := "".join(parts)))
             is_wanted = found != "string" and (found in types or "string" not in types)
             if (
@@ -87,69 +88,110 @@ class LiteralReader:
             raise UnreadableError
         self._emit(JSON.write(text))
 
-    def _value(self, depth: int) -> Parsing[None]:
+    def _value(self, schema: ToolSchema, depth: int) -> Parsing[None]:
         scanner = self._scanner
         if depth > _MAX_DEPTH:
             raise UnreadableError
-
-        def member() -> Parsing[None]:
-            yield from self._key()
-            yield from self._value(depth + 1)
-
-        if bracket := (yield from scanner.take("{", "[")):
-            self._emit(bracket)
-            if bracket == "{":
-                yield from self._sequence(member, "}")
-            else:
-                yield from self._sequence(lambda: self._value(depth + 1), "]")
-            self._emit("}" if bracket == "{" else "]")
-        elif (yield from scanner.sees(*self._quotes)):
+        if (yield from scanner.sees(*self._quotes)):
             yield from self._string(self._emit, is_argument=depth == 1)
+        elif (yield from self._unopened_string(schema)):
+            self.slips += 1
+        elif bracket := (yield from scanner.take("{", "[")):
+            self._emit(bracket)
+            yield from self._members(bracket, schema, depth + 1)
+            self._emit(_CLOSING[bracket])
         else:
             word = yield from scanner.span(_WORD)
             if not _SCALAR.fullmatch(word := _PYTHON_WORDS.get(word, word)):
                 raise UnreadableError
             self._emit(word)
 
-    def _sequence(
-        self, item: Callable[[], Parsing[None]], bracket: str, closers: Sequence[str] = ()
-    ) -> Parsing[None]:
-        scanner, separator = self._scanner, ""
+    def _members(self, bracket: str, schema: ToolSchema, depth: int) -> Parsing[None]:
+        """Read the members of an object or an array, through its closing bracket."""
+        scanner = self._scanner
+        colon = "=" if bracket == "(" else ":"
+        separator = ""
         while True:
             yield from scanner.span()
-            if (yield from scanner.take(bracket)):  # which may follow a comma
+            if (yield from scanner.take(_CLOSING[bracket])):  # which may follow a comma
                 return
             self._emit(separator)
-            yield from item()
+            if bracket == "[":
+                yield from self._value(schema.item, depth)
+            else:
+                yield from self._member(colon, schema, depth)
+            follows_string = scanner.text.endswith(self._quotes, 0, scanner.at)
             yield from scanner.span()
-            if (yield from scanner.sees(*closers)):
+            if depth == 1 and (yield from scanner.sees(*self._closers)):
                 self.slips += 1
                 return
-            if not (yield from scanner.sees(bracket)):
-                yield from self._expect(",")
+            if not ((yield from scanner.sees(_CLOSING[bracket])) or (yield from scanner.take(","))):
+                may_repair = bracket != "[" and follows_string and not self._may_be_in_string
+                if not (may_repair and (yield from self._sees_key(colon, schema))):
+                    raise UnreadableError
+                self.slips += 1
             separator = ", "
 
-    def _key(self) -> Parsing[str]:
-        """With its colon, and the space after that."""
-        scanner, start = self._scanner, self._scanner.at
+    def _member(self, colon: str, schema: ToolSchema, depth: int) -> Parsing[None]:
+        key = yield from self._key(colon)
+        self._emit(JSON.key(key))
+        of_value = schema.member(key)
+        if depth == 1:
+            # Two slips may leave valid JSON, in which one key has swallowed an argument.
+            self.slips += key not in schema.properties and not _WORD.fullmatch(key)
+            is_quoted = yield from self._scanner.sees(*self._quotes)
+            if is_quoted and of_value.types.isdisjoint(("string", None)):
+                self.add_typed(_unquoted((yield from self._quoted())), of_value.types)
+                return
+        yield from self._value(of_value, depth)
+
+    def _sees_key(self, colon: str, schema: ToolSchema) -> Parsing[bool]:
+        """Return whether one of the schema's keys comes next."""
+        scanner = self._scanner
+        with scanner.looking_ahead(), contextlib.suppress(UnreadableError):
+            return (yield from self._key(colon)) in schema.properties
+        return False
+
+    def _unopened_string(self, schema: ToolSchema) -> Parsing[bool]:
+        """Read a string that lacks its first quote, where a quote is a tag and so never content."""
+        scanner = self._scanner
+        quote = self._notation.quote
+        if quote in _QUOTES or self._may_be_in_string or "string" not in schema.types:
+            return False
+        start = scanner.at
+        found = yield from scanner.until([quote, *self._closers], ignore)
+        text = scanner.text[start : scanner.at]
+        may_be_more_members = _BEFORE_A_VALUE.search(text) or _NEXT_KEY.search(text)
+        may_have_lost_space = scanner.text[start - 1].isspace()
+        if found != quote or may_be_more_members or may_have_lost_space:
+            scanner.at = start
+            return False
+        yield from scanner.take(quote)
+        self._emit(JSON.write(text))
+        return True
+
+    def _key(self, colon: str) -> Parsing[str]:
+        """Read a key with its colon, and the space after that."""
+        scanner = self._scanner
+        start = scanner.at
         parts: list[str] = []
         with contextlib.suppress(UnreadableError):
             if quote := (yield from scanner.take(*self._quotes)):
                 yield from self._text(quote, parts.append)
                 yield from scanner.span()
-        if quote and (yield from scanner.take(":")):
+        if quote and (yield from scanner.take(colon)):
             key = _unquoted(f'"{"".join(parts)}"')
             if ": " in key and key.count("}") > key.count("{"):
                 raise UnreadableError  # it has lost its quote, and run on past its object's end
         else:
             scanner.at = start
             yield from scanner.span(_STRAY_QUOTES)
-            if not (key := (yield from scanner.span(_BARE_KEY)).strip()):
-                raise UnreadableError
+            key = (yield from scanner.span(_BARE_KEYS[colon])).strip()
             yield from scanner.span(_STRAY_QUOTES)
-            yield from self._expect(":")
+            yield from scanner.span()
+            if not (key and (yield from scanner.take(colon))):
+                raise UnreadableError
             self.slips += self._notation == JSON
-        self._emit(JSON.key(key))
         yield from scanner.span()
         return key
 
@@ -182,6 +224,8 @@ class LiteralReader:
         emit('"')
         yield from self._text(quote, add)
         end = scanner.at - len(quote)
+        ends_before_value = _BEFORE_A_VALUE.search(scanner.text, start, end) is not None
+        self._may_be_in_string = ends_before_value or start == end
         if held and is_argument and (yield from self._key_goes_on(quote)):
             if scanner.text.endswith(_QUOTES, start, end - len(held)):
                 raise UnreadableError  # that may be the missing quote, misspelt
@@ -189,7 +233,7 @@ class LiteralReader:
                 raise UnreadableError  # the missing quote may be the first, before white space
             scanner.at, held = end - len(held), ""
             self.slips += 1
-        elif not opens_twice and not _BEFORE_A_VALUE.search(scanner.text, start, end):
+        elif not opens_twice and not ends_before_value:
             self.slips += bool((yield from scanner.take(quote)))
         emit(f'{held}"')
 
@@ -228,11 +272,6 @@ class LiteralReader:
             return f"\\{char}"
         scanner.at = start
         return "\\\\"
-
-    def _expect(self, mark: str) -> Parsing[None]:
-        yield from self._scanner.span()
-        if not (yield from self._scanner.take(mark)):
-            raise UnreadableError
 
 
 def escaped(text: str) -> str:

@@ -65,7 +65,7 @@ class ParameterReader:
                 raise UnreadableError  # the first was a value's quotation of the tag
             self._emit((", " if self._given else "") + JSON.key(key))
             self._given.add(key)
-            if (types := self._schema.types_of(key)) == {"string"}:
+            if (types := self._schema.member(key).types) == {"string"}:
                 self._emit('"')
                 following = yield from self._value(key, lambda text: self._emit(escaped(text)))
                 self._emit('"')
@@ -208,7 +208,7 @@ class ParameterReader:
         """
         value = text.removesuffix(self._after_end).removesuffix(self._before_end)
         layout = self._before_end + self._after_end
-        may_be_string = not self._schema.types_of(key).isdisjoint(("string", None))
+        may_be_string = not self._schema.member(key).types.isdisjoint(("string", None))
         return (
             None if layout and text.endswith(layout) and may_be_string and "\n" in value else value
         )

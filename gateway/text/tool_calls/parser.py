@@ -15,7 +15,7 @@ from typing import Literal, Protocol
 from pydantic_core import from_json
 
 from gateway.text.chat import Tool
-from gateway.text.markup import ARGUMENTS, NAME, Pieces, is_tag, pieces, split_at
+from gateway.text.markup import ARGUMENTS, KEY, NAME, Pieces, is_tag, pieces, split_at
 from gateway.text.scanner import Parsing, Scanner, ignore
 from gateway.text.tool_calls.formats import ToolFormat
 from gateway.text.tool_calls.literals import Emit, LiteralReader, UnreadableError, escaped
@@ -25,7 +25,7 @@ from gateway.text.tool_calls.tags import BLANK_LINE, Match, TagReader
 
 Outcome = Literal["none", "whole", "unfinished"]
 
-_OBJECT_STARTS = ("{", '"{')
+_OBJECT_STARTS = ("{", '"{', "(")
 _LINE = re.compile(r"[^\n]*")
 _OTHER_TAG_STARTS = ("</", "<|", "[/")
 
@@ -110,6 +110,9 @@ class CallParser:
         yield from scanner.span()
         end = scanner.at
         if self._format.parameter:
+            if tool := (yield from self._tool_before_key(name)):
+                scanner.at = end = end - len(name) + len(tool)
+                name = tool
             has_body = yield from self._parameter_reader(name, tails, ignore).starts()
         elif NAME not in markup:
             tail = yield from self._tail_after_arguments(tails)
@@ -120,6 +123,18 @@ class CallParser:
             has_body = (yield from self._tail(tails)).found > 0
         is_call = has_body and (name in self._schemas or not slips)
         return _Head(name, slips, end, tails) if is_call else None
+
+    def _tool_before_key(self, word: str) -> Parsing[str]:
+        """Return the one tool whose name and key make this word, if the tag between was lost."""
+        after_key = split_at(self._format.parameter, KEY)[1][0]
+        if not (self._scanner.text.endswith(word, 0, self._scanner.at) and is_tag(after_key)):
+            return ""
+        tools = [
+            name
+            for name, schema in self._schemas.items()
+            if word.startswith(name) and word.removeprefix(name) in schema.properties
+        ]
+        return tools[0] if len(tools) == 1 and (yield from self._scanner.sees(after_key)) else ""
 
     def _tail_after_arguments(self, tails: Sequence[Pieces]) -> Parsing[Match]:
         """Where the name comes last, the arguments are read once without its schema."""
@@ -175,9 +190,9 @@ class CallParser:
     def _object(self, head: _Head, emit: Emit) -> Parsing[int]:
         """The arguments and the rest of the call. Returns their slips."""
         closers = [piece for piece in head.tails[0] if is_tag(piece)]
-        reader = LiteralReader(self._scanner, self._format.notation, emit)
+        reader = LiteralReader(self._scanner, self._format.notation, emit, closers)
         if (yield from self._scanner.sees(*_OBJECT_STARTS)):
-            yield from reader.arguments(self._schemas.get(head.name) or ToolSchema(None), closers)
+            yield from reader.arguments(self._schemas.get(head.name) or ToolSchema(None))
         else:
             emit("{")
             reader.slips += 1

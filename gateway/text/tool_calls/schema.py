@@ -27,17 +27,34 @@ _ANNOTATIONS = frozenset(
 
 
 class ToolSchema:
-    def __init__(self, root: Json | None) -> None:
+    """One part of a tool's schema: by default the whole, whose references all parts share."""
+
+    def __init__(self, root: Json | None, part: Any = None) -> None:
         self.root = root or {}
+        self._part = self.root if part is None else part
+        self._members: dict[str | None, ToolSchema] = {}
 
     @functools.cached_property
     def properties(self) -> Json:
-        options = self._options(self.root)
+        options = self._options(self._part)
         return {key: each for option in options for key, each in properties_of(option).items()}
 
-    def types_of(self, key: str) -> Types:
-        others = self.root.get("additionalProperties") or {}
-        return {type_of(option) for option in self._options(self.properties.get(key, others))}
+    @functools.cached_property
+    def types(self) -> Types:
+        return {type_of(option) for option in self._options(self._part)}
+
+    @functools.cached_property
+    def item(self) -> "ToolSchema":
+        """The schema of an array's items."""
+        items = [option["items"] for option in self._options(self._part) if "items" in option]
+        return ToolSchema(self.root, items[0] if len(items) == 1 else {})
+
+    def member(self, key: str) -> "ToolSchema":
+        listed = key if key in self.properties else None
+        if listed not in self._members:
+            others = constraints(self._part).get("additionalProperties")
+            self._members[listed] = ToolSchema(self.root, self.properties.get(key, others) or {})
+        return self._members[listed]
 
     def fits(self, value: Any, schema: Any) -> bool:
         """Whether it has the schema's shape: the types, the required keys, and only listed ones."""

@@ -11,15 +11,18 @@ from hypothesis import strategies as st
 
 from gateway.text.chat import Tool
 from gateway.text.text_parser import TextParser
-from tests.support.fakes.families import FAMILIES, TYPED, each_family, parsed, parts
+from tests.support.fakes.families import FAMILIES, TYPED, each_family, parsed, parts, read
 
 TOOLS = [Tool("weather", None, TYPED), Tool("clock")]
 QWEN_XML, QWEN_JSON, GLM = FAMILIES["qwen3.5"], FAMILIES["qwen3"], FAMILIES["glm-4.7"]
+GEMMA, HARMONY = FAMILIES["gemma-4"], FAMILIES["gpt-oss"]
 TAG = r"""<\|"\|>|</?[^<>\n]+>|\[[A-Z_]+\]"""
 QUOTE = r'(?<![\\|])"'
 
 # With no tags, so that all of those in a call are the format's.
-strings = st.lists(st.sampled_from([*"ab7 ,:{}[]'\\\né", '"a"', "count"]), max_size=5).map("".join)
+strings = st.lists(
+    st.sampled_from([*"ab7 ,:{}[]'\\\né", '"a"', "count", ",path:", "="]), max_size=5
+).map("".join)
 arguments = st.fixed_dictionaries(
     {},
     optional={
@@ -46,7 +49,11 @@ def damaged_tags(tag, random):
 
 
 def slips(text, family, random):
-    """Every slip in a tag or a quote, as its span and what stands there instead."""
+    """Every slip in a tag, a quote or the comma after one, as its span and what stands there."""
+    for found in re.finditer(r'(?<!\\)"(,) "[a-z]+":|"\|>(,)[a-z]+:', text):
+        at = found.start(found.lastindex)
+        if text[:at].count('<|"|>') % 2 == 0 and not family.format.parameter:  # or it is content
+            yield at, at + 1, ""
     for found in re.finditer(TAG, text):
         yield from ((*found.span(), wrong) for wrong in damaged_tags(found[0], random))
     for found in re.finditer(QUOTE, text):
@@ -149,6 +156,10 @@ def as_json(arguments):
     return f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>'
 
 
+def gemma(arguments):
+    return f"<|tool_call>call:weather{arguments}<tool_call|>".replace("§", '<|"|>')
+
+
 COUNT = "<parameter=count>\n2\n</parameter>\n"
 TWO = [("weather", {"text": "a"}), ("weather", {"path": "b"})]
 BOTH = {"text": "a", "count": 2}
@@ -186,6 +197,22 @@ BOTH = {"text": "a", "count": 2}
         (QWEN_JSON, as_json('{"list": "[\\"a\\"]", "count": "2"}'), {"list": ["a"], "count": 2}),
         (QWEN_JSON, as_json(json.dumps(json.dumps(BOTH))), BOTH),
         (QWEN_JSON, '{"name": "weather", "arguments": {"count": 2}}', {"count": 2}),
+        (QWEN_JSON, as_json('{"text": "a" "count": 2}'), BOTH),
+        (HARMONY, HARMONY.reply(calls=[("weather", BOTH)]).replace("commentary", "comment"), BOTH),
+        (HARMONY, HARMONY.reply(calls=[("weather", BOTH)]).replace("json", "yaml"), BOTH),
+        (GEMMA, gemma("{count:2,text:a§}"), BOTH),
+        (GEMMA, gemma("{text:[7, {b}]\n§,count:2}"), {"text": "[7, {b}]\n", "count": 2}),
+        (
+            GEMMA,
+            gemma("{list:[a§,§b§,7§],maybe:null,path:§c§}"),
+            {"list": ["a", "b", "7"], "maybe": None, "path": "c"},
+        ),
+        (GEMMA, gemma("{text:§a§count:2}"), BOTH),
+        (GEMMA, gemma("{text:§a§\ncount:2}"), BOTH),
+        (GEMMA, gemma("(text=§a§,count=2)"), BOTH),
+        (GEMMA, gemma('(text="a", count=2)'), BOTH),
+        (GEMMA, gemma("(list=['a'], map={'deep': True})"), {"list": ["a"], "map": {"deep": True}}),
+        (GLM, GLM.reply(calls=[("weather", BOTH)]).replace("<arg_key>", "", 1), BOTH),
         (FAMILIES["granite"], '<|tool_call|> {"name": "weather"}', {}),
     ],
 )
@@ -220,8 +247,14 @@ def test_a_common_slip_gives_the_call_alone(family, text, expected):
             FAMILIES["mistral-nemo"],
             '[TOOL_CALLS][{"name": "weather", "arguments": {"text": ""}] a"}}]',
         ),
+        (GEMMA, gemma("{text: a§}")),
+        (GEMMA, gemma("{path:a,text:b§}")),
+        (GEMMA, gemma("{path:§a,text:§maybe:b§}")),
+        (GEMMA, gemma("{text:§a§unlisted:2}")),
+        (GEMMA, gemma("(§a§)")),
+        (GEMMA, gemma("{path:§§,text:b§}")),
     ],
-    ids=range(20),
+    ids=range(26),
 )
 def test_a_call_in_doubt_is_left_unfinished(family, text):
     assert outcome(family, text, []) == "unfinished"
@@ -245,3 +278,26 @@ def test_a_value_may_hold_an_element_named_like_one_of_its_tools_parameters():
 def test_a_value_may_hold_tags_that_look_like_a_misspelt_end(name, text):
     calls = [("weather", {"text": text, "count": 2})]
     assert outcome(FAMILIES[name], FAMILIES[name].reply(calls=calls), calls) == "repaired"
+
+
+def test_a_name_that_ran_into_its_first_key_is_cut_only_where_that_is_certain():
+    def names(*tools):
+        text = "<tool_call>run_jobcode</arg_key><arg_value>1</arg_value></tool_call>"
+        return [part for part, _ in parsed(GLM.syntax(tools), text)]
+
+    run_job = Tool("run_job", None, {"properties": {"code": {}}})
+    assert names(Tool("run"), run_job) == [(0, "run_job")]
+    assert names(Tool("run", None, {"properties": {"_jobcode": {}}}), run_job) == ["text"]
+
+
+@pytest.mark.parametrize("tools", [TOOLS, []], ids=["tools", "none"])
+@pytest.mark.parametrize(
+    "header", ["finall", "fianl", "Final", "final json", "final <|constrain|>yaml", "answer", ""]
+)
+def test_a_channels_header_never_lands_in_the_answer(tools, header):
+    text = "<|channel|>analyis<|message|>Hm.<|end|><|start|>assistant"
+    text += f"<|channel|>{header}<|message|>Yes."
+    syntax, tokenizer = HARMONY.syntax(tools), HARMONY.tokenizer()
+    expected = [("reasoning", "Hm."), ("text", "Yes.")]
+    assert read(tokenizer, syntax, tokenizer.encode(text).ids) == expected
+    assert parsed(syntax, text) == parsed(syntax, text, range(len(text))) == expected
