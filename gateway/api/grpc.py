@@ -120,6 +120,7 @@ def _parse(request: gateway_pb2.GenerateRequest) -> GenerateRequest:
         stop=list(request.stop),
         logit_bias=dict(request.logit_bias),
         schema=_object(request.schema_json, "schema_json"),
+        grammar=request.grammar,
         cache_salt=request.cache_salt,
         **given,
     )

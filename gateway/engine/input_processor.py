@@ -79,6 +79,7 @@ class GenerateRequest:
     logit_bias: Mapping[int | str, float] = field(default_factory=dict)  # by id, or by text
     top_logprobs: int | None = None
     schema: Json | None = None
+    grammar: str = ""
     repeat_last_n: int | None = None
     top_n_sigma: float | None = None
     reasoning_budget: int | None = None
@@ -94,6 +95,8 @@ class GenerateRequest:
             raise InputError(
                 f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters."
             )
+        if self.grammar and self.schema is not None:
+            raise InputError("Give a grammar or a JSON Schema, and not both.")
         check_range("The length of cache_salt", len(self.cache_salt), 0, MAX_SALT_LENGTH)
         check_range("The number of logit_bias entries", len(self.logit_bias), 0, MAX_BIASED_TOKENS)
         characters = sum(len(key) for key in self.logit_bias if isinstance(key, str))
@@ -158,7 +161,7 @@ class InputProcessor:
 
         caller = current_caller()
         caller.memory.add(_BYTES_PER_PROMPT_TOKEN * len(tokens))
-        syntax = replace(prompt.syntax, stop=asked.stop, schema=asked.schema)
+        syntax = replace(prompt.syntax, stop=asked.stop, schema=asked.schema, grammar=asked.grammar)
         constraint = self._constraint(asked, syntax)
         is_infill = isinstance(asked.prompt, Infill)
         stop_tokens = infill_stop_tokens(self._codec) if is_infill else self._codec.stop_tokens
@@ -235,7 +238,7 @@ class InputProcessor:
         if asked.ignore_eos:
             raise InputError("A schema or a tool_choice needs the reply to end. Drop ignore_eos.")
         starts_midway = isinstance(asked.prompt, Chat) and asked.prompt.continues
-        if starts_midway and (syntax.must_call or syntax.schema is not None):
+        if starts_midway and (syntax.must_call or syntax.constrains_answer):
             raise InputError(
                 "A schema or a required call cannot be enforced on a reply that is already "
                 "begun. Drop the last, assistant's message."

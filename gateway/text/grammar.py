@@ -72,7 +72,7 @@ class GrammarCompiler:
         if "grammar.symbols" in constraint.failure:  # an assertion of llguidance's
             raise InputError(TOO_LARGE)
         if constraint.failure:
-            raise InputError(f"Evener cannot enforce the schema: {constraint.failure}")
+            raise InputError(f"Evener cannot enforce the schema or grammar: {constraint.failure}")
         return constraint
 
 
@@ -122,18 +122,19 @@ def _grammar(lark: LarkBuilder, syntax: Syntax) -> str:
 
 def _answers(lark: LarkBuilder, syntax: Syntax) -> list[str]:
     start = lark.markup(pieces(syntax.reasoning_format.answer_start))
-    json_or_none = [] if syntax.schema is None else [f"{start} {lark.answer(syntax.schema)}"]
+    constrained = [] if syntax.schema is None else [f"{start} {lark.answer(syntax.schema)}"]
+    constrained += [f"{start} {lark.gbnf(syntax.grammar)}"] if syntax.grammar else []
     if (format := syntax.tool_format) is None:
-        return json_or_none
+        return constrained
     if not syntax.tools:
-        return json_or_none or [f"{start} {lark.terminal(text_without(format.openers))}"]
+        return constrained or [f"{start} {lark.terminal(text_without(format.openers))}"]
 
     calls = CallGrammar(lark, format, syntax.tools, syntax.parallel_calls)
     called = f"{_NEWLINES} {calls.whole()}"
     if syntax.must_call:
         return [called]
-    if json_or_none:
-        return [*json_or_none, called]
+    if constrained:
+        return [*constrained, called]
     text = TEXT
     if not is_tag(mark := format.starts[0]):  # a reply that begins with it is a call
         text = lark.terminal(rf"{TEXT} & ~(/\s*/ {literal(mark)} {TEXT})")

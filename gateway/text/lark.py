@@ -7,22 +7,28 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from evener.errors import InputError
+from evener.records import check_range
 from gateway.text.chat import Json, Tool
 from gateway.text.markup import Pieces
+from gateway.text.schemas import simplified
 
 TEXT = "/(?s:.*)/"
 MAX_PROPERTIES = 1000  # of one object. Each optional one slows every mask, to 20 ms at this many
 MAX_VALUES = 20_000  # of JSON in one schema, which bounds how deep compiling it can recurse
 MAX_AREA = 2**28  # its values times its longest string, which each choice may get a copy of
 MAX_CHARACTERS = 2**22  # of a request's schemas, counted each time that one is used
+MAX_GBNF_CHARACTERS = 2**16
 TOO_LARGE = (
     "The tools and schemas are together too large to enforce. Offer fewer tools, or leave out "
     "'tool_choice' and 'strict'."
 )
 
 _BYTES_PER_CHARACTER = 300  # of a schema. The costliest known, a long pattern, takes 250
+_MAX_CHECKED_CHOICES = 256  # of one schema, since each is compiled alone
+_UNICODE_ESCAPE = re.compile(r"\\(?:(u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})|.)")
 # Forcing would tokenise a schema's fixed text, and make a control token of any that it spells.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 # Space is bounded, since a model that may write any amount of it sometimes never stops.
@@ -85,20 +91,36 @@ class LarkBuilder:
         return self.define(self.new_name(), f"{text} {literal(end)}", "[lazy]")
 
     def answer(self, schema: Json) -> str:
-        text = self.text_of(styled := schema | {"x-guidance": _ANSWER_STYLE})
-        if fault := _fault(styled):
+        self.text_of(schema)
+        schema, fault = _enforceable(schema, _ANSWER_STYLE)
+        if fault:
             raise InputError(f"Evener cannot enforce the reply's JSON Schema: {fault}")
-        return self.rule(f"%json {text}")
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': _ANSWER_STYLE})}")
+
+    def gbnf(self, grammar: str) -> str:
+        """Return a rule for a grammar in llama.cpp's notation."""
+        check_range("The length of the grammar", len(grammar), 0, MAX_GBNF_CHARACTERS)
+        self._claim(_BYTES_PER_CHARACTER * len(grammar))
+        try:
+            rules = gbnf_to_lark(_UNICODE_ESCAPE.sub(_unescaped, grammar))
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"Evener cannot read the GBNF grammar: {error}") from None
+        rules = rules.removeprefix("%llguidance {}").replace(" /./", " /(?s:.)/")
+        if not re.search(r"^(?!start:)[a-z]\w*:", rules, re.MULTILINE):
+            # Without recursion it is one regular expression, which no greedy lexeme can cut short.
+            rules = re.sub("^start:", "start: WHOLE__\nWHOLE__:", rules, flags=re.MULTILINE)
+        return self.rule(f"%lark {{\n{_OPTIONS}\n{rules}\n}}")
 
     def argument(self, schema: Json, strict: bool) -> str:
-        return self.rule(f"%json {self.text_of(_as_argument(schema, strict))}")
+        return self.rule(f"%json {self.text_of(schema | {'x-guidance': _argument_style(strict)})}")
 
     def parameters(self, tool: Tool) -> Json:
         """The schema to hold a tool's calls to. Unless it is strict, any object will do."""
         schema = {"additionalProperties": False} if tool.parameters is None else tool.parameters
         self.text_of(schema)
-        if not (fault := _fault(_as_argument(schema | {"type": "object"}, tool.strict))):
-            return schema | {"type": "object"}
+        schema, fault = _enforceable(schema | {"type": "object"}, _argument_style(tool.strict))
+        if not fault:
+            return schema
         if tool.strict:
             raise InputError(f"Evener cannot enforce the parameters of {tool.name}: {fault}")
         return {"type": "object"}
@@ -118,8 +140,33 @@ def text_without(literals: Sequence[str]) -> str:
     return f"{TEXT} & ~({TEXT} ({' | '.join(map(literal, literals))}) {TEXT})"
 
 
-def _as_argument(schema: Json, strict: bool) -> Json:
-    return schema | {"x-guidance": _ARGUMENT_STYLE | {"lenient": not strict}}
+def _argument_style(strict: bool) -> Json:
+    return _ARGUMENT_STYLE | {"lenient": not strict}
+
+
+def _unescaped(found: re.Match[str]) -> str:
+    """The library's converter mangles an escape that starts with a zero."""
+    if not found[1]:
+        return found[0]
+    code = int(found[1][1:], 16)
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)
+
+
+def _enforceable(schema: Json, style: Json) -> tuple[Json, str]:
+    """Return the schema as it can be enforced, and otherwise why it cannot."""
+    if fault := _size_fault(schema):
+        return schema, fault
+    checks = iter(range(_MAX_CHECKED_CHOICES))
+
+    def is_enforceable(choice: Json) -> bool:
+        may_check = next(checks, None) is not None and '"$ref"' not in json.dumps(choice)
+        return not (may_check and _fault(choice, style))
+
+    plain = simplified(schema, lambda _: True) or schema
+    if not _fault(plain, style):
+        return plain, ""
+    plain = simplified(schema, is_enforceable) or schema
+    return plain, _fault(plain, style)
 
 
 def _size_fault(schema: Json) -> str:
@@ -139,11 +186,9 @@ def _size_fault(schema: Json) -> str:
     return ""
 
 
-def _fault(schema: Json) -> str:
-    if fault := _size_fault(schema):
-        return fault
+def _fault(schema: Json, style: Json) -> str:
     try:
-        grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema))
+        grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema | {"x-guidance": style}))
     except ValueError as error:
         return str(error)
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)

@@ -19,6 +19,7 @@ class Syntax:
 
     stop: Sequence[str] = ()
     schema: Json | None = None
+    grammar: str = ""  # in GBNF, for the answer
     reasoning: Reasoning = "none"
     reasoning_format: ReasoningFormat = THINK
     follows_reasoning: bool = False  # whether the prompt ends with reasoning that it has closed
@@ -30,9 +31,13 @@ class Syntax:
     marker_tokens: Mapping[str, int] = field(default_factory=dict)  # markers that are one token
 
     @property
+    def constrains_answer(self) -> bool:
+        return self.schema is not None or self.grammar != ""
+
+    @property
     def needs_grammar(self) -> bool:
         is_strict = any(tool.strict for tool in self.tools)
-        return self.schema is not None or self.must_call or self.withholds_tools or is_strict
+        return self.constrains_answer or self.must_call or self.withholds_tools or is_strict
 
 
 @dataclass(frozen=True, slots=True)

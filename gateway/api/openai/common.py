@@ -63,6 +63,7 @@ class ChoiceBody(Body):
     stop: str | list[str] | None = None
     response_format: ResponseFormat | None = None
     json_schema: Json | None = Field(None, description="As a `response_format` with this schema.")
+    grammar: str | None = Field(None, description="Holds the answer to this grammar, in GBNF.")
     n_probs: int | None = Field(None, description="As logprobs with this many alternatives.")
     stream_options: StreamOptions | None = None
     echo: bool | None = Field(None, description="Start the reply with the text that it continues.")
@@ -80,6 +81,7 @@ class ChoiceBody(Body):
             "stop": [self.stop] if isinstance(self.stop, str) else self.stop or [],
             "schema": self.json_schema if schema is None else schema,
             "top_logprobs": self.alternatives,
+            "grammar": self.grammar or "",
             "echo": bool(self.echo),
         }
 

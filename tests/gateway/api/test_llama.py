@@ -318,3 +318,10 @@ def test_a_stream_tells_its_prefills_progress_and_the_slots_show_it(http, worker
 def test_embeddings_are_refused_with_where_to_get_them(client):
     with pytest.raises(openai.NotFoundError, match="another server"):
         client.embeddings.create(model="m", input="a")
+
+
+def test_a_grammar_holds_a_completion_and_a_chats_answer(http):
+    grammar = 'root ::= "yes" | "no"'
+    assert post(http, "/completion", prompt="a", grammar=grammar)["content"] in ("yes", "no")
+    (choice,) = post(http, "/v1/chat/completions", messages=[ASK], grammar=grammar)["choices"]
+    assert choice["message"]["content"] in ("yes", "no")

@@ -225,7 +225,10 @@ def linked(count):
 @each_notation
 def test_a_grammar_grows_in_proportion_to_its_references(dialect):
     def size(count):
-        lark, tools = LarkBuilder({}), [Tool("f", None, linked(count), strict=True)]
+        lark, tools = (
+            LarkBuilder({}, lambda nbytes: None),
+            [Tool("f", None, linked(count), strict=True)],
+        )
         return len(lark.grammar(CallGrammar(lark, dialect.format, tools, several=True).whole()))
 
     assert size(100) < 4.5 * size(25)
@@ -335,3 +338,65 @@ def test_a_grammar_that_fails_in_mid_reply_ends_it_with_an_error(inputs):
 
     with pytest.raises(InputError, match="grammar failed"):
         generate(inputs(QWEN_JSON), GenerateRequest("a", schema=WEATHER), ignore_the_first_mask)
+
+
+DECIMAL = {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}
+GENERATED = {
+    "type": "object",
+    "properties": {
+        "record": {
+            "type": "object",
+            "propertyNames": {"type": "string"},
+            "additionalProperties": {"type": "boolean"},
+        },
+        "optional": {"anyOf": [{"not": {}}, {"enum": ["a"]}]},
+        "never": {"not": {}},
+        "not": {"anyOf": [{"type": "integer", "minimum": 1, "maximum": 9}, DECIMAL]},
+        "path": {"type": "string", "format": "path", "maxLength": 3},
+    },
+    "required": ["record", "optional", "not", "path"],
+    "additionalProperties": False,
+}
+
+
+@each_notation
+def test_what_zod_and_pydantic_write_is_enforced_as_an_answer_and_as_a_call(inputs, dialect):
+    chat = Chat(HI, [Tool("f", None, GENERATED, strict=True)], "required", parallel_calls=False)
+    end_tag = "".join(dialect.format.value_end[:2]) if dialect.format.parameter else "}"
+    for request in (GenerateRequest(chat), GenerateRequest("a", schema=GENERATED)):
+        found, _ = generate(inputs(dialect), request, Babbler(dialect.tokenizer(), 0, end_tag).next)
+        jsonschema.validate(json.loads(found[-1].text), GENERATED)
+
+
+def test_a_choice_is_not_narrowed_to_null(inputs):
+    request = GenerateRequest("a", schema={"anyOf": [DECIMAL, {"type": "null"}]})
+    with pytest.raises(InputError, match="cannot enforce"):
+        inputs(QWEN_JSON).prepare(request, "id", 9999)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "allowed", "forbidden"),
+    [
+        ('# An answer.\nroot ::= "yes" | "no" "!"{1,2}', ["yes", "no!!"], ["no", "yes!", ""]),
+        ('root ::= word "x"\nword ::= [a-z]+', ["abx", "xx"], ["x", "ab"]),
+        ('root ::= sum\nsum ::= [0-9] | "(" sum "+" sum ")"', ["(1+(2+3))"], ["(1+2", "( 1+2)"]),
+        (r'root ::= "\u00e9\u0041a\\u0041" [\u0030-\u0031] .', ["éAa\\u00411\n"], ["éAa\\u00412a"]),
+    ],
+    ids=["choices", "overlapping rules", "recursion", "escapes"],
+)
+def test_a_gbnf_grammar_allows_its_own_language(inputs, grammar, allowed, forbidden):
+    def is_allowed(text):
+        request = inputs(QWEN_JSON).prepare(GenerateRequest("a", grammar=grammar), "id", 99)[0]
+        tokens = [*QWEN_JSON.tokenizer().encode(text).ids, END]
+        masks = (request.constraint.mask(tokens[:at]) for at in range(len(tokens)))
+        return all(token in allowed_tokens(mask) for token, mask in zip(tokens, masks, strict=True))
+
+    assert [text for text in allowed + forbidden if is_allowed(text)] == allowed
+
+
+@pytest.mark.parametrize(
+    "grammar", ["root ::= missing", 'a ::= "b"', 'root ::= ("a"', "root ::= " + "(" * 9999]
+)
+def test_a_grammar_that_is_no_gbnf_is_refused(inputs, grammar):
+    with pytest.raises(InputError, match="GBNF"):
+        inputs(QWEN_JSON).prepare(GenerateRequest("a", grammar=grammar), "id", 99)
