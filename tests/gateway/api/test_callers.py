@@ -1,6 +1,7 @@
 """What keeps clients apart: their keys and salts, and one budget for the memory of them all."""
 
 import json
+import secrets
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import grpc
@@ -50,6 +51,30 @@ def cached_tokens(worker, route, text, key="ann", **fields):
     return usage.get("input_tokens_details", {}).get(
         "cached_tokens", usage.get("cache_read_input_tokens")
     )
+
+
+@pytest.mark.parametrize("route", [*ROUTES, "grpc"])
+def test_only_the_same_key_and_salt_reuse_a_prompt(shared, route):
+    for other in (
+        {"key": "bob", "cache_salt": "s"},
+        {"cache_salt": "t"},
+        {},
+        {"cache_salt": "s", "cache_prompt": False},
+    ):
+        text = secrets.token_hex(200)
+        cached_tokens(shared, route, text, cache_salt="s")
+        assert cached_tokens(shared, route, text, cache_salt="s") >= 399
+        assert cached_tokens(shared, route, text, **other) < 64, other
+
+
+def test_a_pin_cannot_be_read_digit_by_digit_from_the_cached_tokens(shared):
+    start = "You are a bank's assistant. " * 10 + "My PIN is "
+    counts = set()
+    for digit in range(10):
+        salt = f"guess {digit}"  # so that a guess is not compared with earlier guesses
+        cached_tokens(shared, ROUTES[0], start + "4821", cache_salt=salt)
+        counts.add(cached_tokens(shared, ROUTES[0], f"{start}{digit}", cache_salt=salt))
+    assert len(counts) == 1
 
 
 def test_no_route_shows_a_client_what_another_sent_or_was_told(shared):
