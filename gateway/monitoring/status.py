@@ -139,7 +139,8 @@ class RunningMean:
     """Of the last `window` steps, less stalls and the very first, which pay for warming up."""
 
     def __init__(self, window: int) -> None:
-        self._reports, self._steps = deque[StepReport](maxlen=window), -1
+        self._reports = deque[StepReport](maxlen=window)
+        self._steps = -1
 
     def add(self, report: StepReport) -> None:
         self._steps += 1
@@ -168,7 +169,8 @@ class StageMeter:
 
     def __init__(self, chunk: int) -> None:
         self._chunk = chunk
-        self.prompt, self.decode = RunningMean(64), RunningMean(512)
+        self.prompt = RunningMean(64)
+        self.decode = RunningMean(512)
 
     def add(self, report: StepReport) -> None:
         if report.lane is Lane.DECODE:
@@ -183,7 +185,9 @@ class StageHistory:
     """One stage's recent reports. Times are seconds since the pipeline started."""
 
     def __init__(self, stage: StagePlan, chunk: int) -> None:
-        self.meter = StageMeter(chunk)
+        self.meter = StageMeter(chunk)  # for the planner: since other programs last took its cores
+        self._live_meter = StageMeter(chunk)
+        self._chunk = chunk
         self.unreported: dict[int, Step] = {}  # the chunks sent into the pipeline, by id
         self._stage = stage
         self._sent_s: dict[int, float] = {}  # of each of those
@@ -199,7 +203,12 @@ class StageHistory:
 
     def add(self, report: StepReport, now_s: float) -> None:
         chunk = self.unreported.pop(report.step_id, None)
-        self.meter.add(report)
+        self._live_meter.add(report)
+        if report.is_contended:
+            # A worker notices other programs only after some steps, so those go too.
+            self.meter = StageMeter(self._chunk)
+        else:
+            self.meter.add(report)
         self._recent.append((now_s, report))
         if chunk:
             del self._sent_s[chunk.id]
@@ -230,8 +239,8 @@ class StageHistory:
             busy_share=round(min(1, busy_s / BUSY_WINDOW_S), 3),
             chunks=tuple(self._chunks),
             name=stage.name,
-            prompt=StepTime(stage.prompt_ms, self.meter.prompt.value().total_ms or None),
-            decode=StepTime(stage.decode_ms, self.meter.decode.value().total_ms or None),
+            prompt=StepTime(stage.prompt_ms, self._live_meter.prompt.value().total_ms or None),
+            decode=StepTime(stage.decode_ms, self._live_meter.decode.value().total_ms or None),
             decode_hit_rate=hits / lookups if lookups else None,
             link_busy_share=round(min(1, link_s / BUSY_WINDOW_S), 3),
             open_chunk=open_chunk,

@@ -4,8 +4,12 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import os
 import re
+import sys
+import time
 
+import httpx
 import pytest
 
 from evener.pipeline.step import Lane, StepReport
@@ -21,7 +25,7 @@ from gateway.engine.engine import Engine
 from gateway.engine.input_processor import GenerateRequest
 from gateway.scheduler.scheduler import Policy
 from gateway.settings import Intervals, Settings
-from tests.support.servers import services
+from tests.support.servers import EVENER, running, serve, services
 from tests.support.waiting import eventually
 
 CARD = "worker", "--threads", 1, "--memory-gib", 0.0018, "--emulate-link-gbps"
@@ -41,15 +45,15 @@ async def serving(model, peers, **options):
     engine = Engine(
         Settings(model, planner, workers, "none", options, Policy(), intervals=intervals)
     )
-    running = asyncio.create_task(engine.run())
+    task = asyncio.create_task(engine.run())
     try:
-        while not (running.done() or engine.status().ready):  # noqa: ASYNC110
+        while not (task.done() or engine.status().ready):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
-        assert not running.done(), running.exception()
+        assert not task.done(), task.exception()
         yield engine
     finally:
-        running.cancel()
-        await asyncio.wait([running])
+        task.cancel()
+        await asyncio.wait([task])
 
 
 def counted(engine):
@@ -121,3 +125,21 @@ def test_a_hop_is_a_tokens_time_outside_the_stages_whatever_the_waits_between_re
     assert hop_ms([steps(4, 9000, 7.5, 7.5), steps(6, 5.5, 5.5, 5.5)]) == 1
     assert hop_ms([steps(4, 1, 1), steps(6, 0, 0)]) is None  # two tokens under way
     assert hop_ms([steps(4, 1), []]) is None
+
+
+def test_timings_beside_a_busy_process_are_shown_but_not_stored(tiny, tmp_path):
+    on_one_core = "taskset", "--cpu-list", min(os.sched_getaffinity(0))
+    flags = "--cpu-workers", 1, "--threads", 2, "--quantize", "none"
+    with (
+        serve(tiny("mixtral").path, *flags, command=(*on_one_core, *EVENER)) as served,
+        running(*on_one_core, sys.executable, "-c", "while True: pass"),
+        httpx.Client(base_url=served.url, timeout=None, trust_env=False) as client,
+    ):
+        body = {"prompt": "Once", "max_tokens": 256, "ignore_eos": True}
+        deadline_s = time.monotonic() + 1  # a worker reviews its threads five times a second
+        while time.monotonic() < deadline_s:
+            client.post("/v1/completions", json=body).raise_for_status()
+        (stage,) = client.get("/v1/status").json()["stages"]
+        assert stage["decode"]["measured_ms"]
+        assert not client.post("/v1/plan", json={}).json()["calibrated"]
+    assert not list(tmp_path.glob("profiles/*"))
