@@ -163,8 +163,8 @@ def test_cpu_stages_share_their_hosts_cores():
     "machine", [lambda gib: cpus(8, 8, ram_gib=gib), lambda gib: rig({}, {}, ram_gib=gib)]
 )
 def test_weights_beyond_the_hosts_ram_cost_time_and_get_a_warning(machine):
-    # 80 GiB holds the weights only because the n-gram table is not charged.
-    roomy, tight = (ranked(machine(gib), use_all_devices=True) for gib in (80, 24))
+    # 96 GiB holds the weights only because the n-gram table is not charged.
+    roomy, tight = (ranked(machine(gib), use_all_devices=True) for gib in (96, 24))
     assert not roomy.warnings
     assert "from disk" in tight.warnings[0]
     assert tight.plans[0].decode_tps < roomy.plans[0].decode_tps
