@@ -12,7 +12,7 @@ import structlog
 
 from evener.checkpoint import open_checkpoint
 from evener.checkpoint.draft import AUTO
-from evener.checkpoint.fingerprint import fingerprint
+from evener.checkpoint.fingerprint import file_stamps, fingerprint
 from evener.checkpoint.locate import canonical
 from evener.errors import (
     BusyError,
@@ -204,8 +204,11 @@ class _Servicer:
         if not self._measuring:
             self._measured_on = ServedModel(spec.model, spec.quantize, spec.kv)
         link_gbps = (await self._speeds()).h2d_gbps
+        stamps = await asyncio.to_thread(file_stamps, spec.model)
         disk = await self._open_disk_cache(spec, held)
         runner = await self._compute.run(load_stage, spec, self._hardware, link_gbps, disk)
+        if await asyncio.to_thread(file_stamps, spec.model) != stamps:  # the cache is the old one's
+            raise UnavailableError(f"{spec.model} was replaced while it was being loaded.")
         if runner.model.is_last == bool(spec.next_worker):
             raise InputError("Every stage but the last needs a next worker.")
         log.info("stage loaded", layers=f"{spec.first_layer}-{spec.end_layer - 1}")

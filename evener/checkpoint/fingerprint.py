@@ -118,7 +118,7 @@ def _file_digest(path: Path) -> str:
                 return digest.decode()
         log.info("reading a model's file once, to tie the disk cache to it", path=str(path))
         digest = hashlib.file_digest(file, "sha256").hexdigest().encode()
-        receipt.write_bytes(digest + b" " + stamp)
+        receipt.write_bytes(digest + b" " + stamp)  # one that is cut short matches no stamp
         return digest.decode()
 
 

@@ -12,7 +12,16 @@ from evener.planning.plan import PlanRequest, Ranking
 from gateway.cluster.planning import ClusterPlan, Inventories
 
 # Open requests, the scheduler or the stages' specs rely on these, whatever the plan.
-_FIXED_OPTIONS = "engine", "kv", "spec", "auto_spec", "pcie_frac", "reserve_gib"
+_FIXED_OPTIONS = (
+    "engine",
+    "kv",
+    "spec",
+    "auto_spec",
+    "pcie_frac",
+    "reserve_gib",
+    "park_gib",
+    "snapshot_gib",
+)
 
 log = structlog.get_logger()
 

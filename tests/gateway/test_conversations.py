@@ -13,8 +13,9 @@ import pytest
 import safetensors.numpy
 
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
-from tests.support.models.tiny import byte_tokenizer
+from tests.support.models.tiny import byte_tokenizer, make_tiny
 from tests.support.servers import peak_bytes, serve
+from tests.support.waiting import eventually
 
 SMALL = "--quantize", "none", "--threads", 1, "--context", 512
 OVERFLOWING = "~"
@@ -113,6 +114,45 @@ def test_a_move_and_a_kill_leave_no_file(tiny, cache):
         for process in [*server.children(), server]:
             process.kill()
     assert not [path for path in set(cache.rglob("*")) - before if "profiles" not in path.parts]
+
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 10_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def test_a_changed_model_misses_and_a_second_server_leaves_the_firsts_files(cache, tmp_path):
+    """The embedding is too large for a fingerprint's sample to reach the rows that change."""
+    model = make_tiny(
+        "llama", tmp_path / "model", vocab_size=2**14, rope_parameters=LLAMA3_ROPE
+    ).path
+    rope, rows = (shutil.copytree(model, tmp_path / name) for name in ("rope", "rows"))
+    config = json.loads((model / "config.json").read_text())
+    config["rope_parameters"]["factor"] = 32.0
+    (rope / "config.json").write_text(json.dumps(config))
+    tensors = safetensors.numpy.load_file(model / "model.safetensors")
+    tensors["model.embed_tokens.weight"][prompt(3)] *= -1
+    safetensors.numpy.save_file(tensors, rows / "model.safetensors")
+
+    def stored():
+        return {path for path in cache.glob("conversations/v1/**/*") if path.is_file()}
+
+    flags = *SMALL, "--cpu-workers", 1, "--disk-cache-gib"
+    with serve(model, *flags, 1) as first:
+        complete(first, prompt(300))
+        eventually(lambda: any(path.suffix == ".v" for path in stored()))
+        files = {path for path in stored() if not path.name.startswith("partial")}
+        cached = []
+        for changed, budget_gib in (rope, 1), (rows, 0.0004):
+            with serve(changed, *flags, budget_gib) as second:
+                cached.append(complete(second, prompt(300))[1])
+                complete(second, prompt(300, seed=1))
+        assert (cached, files - stored()) == ([0, 0], set())
 
 
 def test_what_the_first_release_stored_is_a_miss_once_the_model_has_changed(cache, tmp_path):

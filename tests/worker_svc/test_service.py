@@ -1,8 +1,10 @@
 """An emulated card behind the worker's real gRPC service."""
 
 import asyncio
+import shutil
 import sys
 import weakref
+from pathlib import Path
 from subprocess import run
 
 import numpy as np
@@ -133,6 +135,18 @@ async def test_an_abandoned_stage_is_freed_though_its_sender_is_still_connected(
         await stub.Describe(worker_pb2.DescribeRequest())
         assert not stages
         assert sending.cancel()
+
+
+async def test_a_model_that_is_replaced_while_it_loads_is_not_served(tmp_path, monkeypatch):
+    def load(spec, *others, original=service.load_stage):
+        Path(shutil.copy(spec.model, tmp_path / "new.gguf")).replace(spec.model)
+        return original(spec, *others)
+
+    monkeypatch.setattr(service, "load_stage", load)
+    async with worker_server(Address("127.0.0.1", 0), 1) as server:
+        with pytest.raises(UnavailableError, match="replaced while"):
+            async with driving([str(server.address)], [spec_for(small_model(tmp_path))]):
+                pass
 
 
 @pytest.mark.parametrize("protocol", [1, 2, PROTOCOL_VERSION + 1])

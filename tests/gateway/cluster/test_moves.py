@@ -90,6 +90,8 @@ async def test_what_cannot_move_is_refused_and_the_plan_in_force_moves_nothing(s
     first = engine.serving
     with pytest.raises(InputError, match="cannot change its kv, context"):
         await apply(engine, context=128, kv="f16")
+    with pytest.raises(InputError, match="cannot change its park_gib"):
+        await apply(engine, park_gib=1)
     with pytest.raises(InputError, match="cannot change its model"):
         await apply(engine, model="gpt-oss-20b:MXFP4")
     assert await apply(engine) is first.ranking and engine.serving is first
