@@ -81,8 +81,8 @@ def bodies() -> None:
 
 def crowd() -> None:
     """Send each of the costliest kinds of request as often at once as the slots and queue hold."""
-    costliest = ("a long pattern", "choices times a pattern", "only spaces", "one long word")
-    costliest += ("a prompt that fits", "items of one turn", "references to a long tool")
+    costliest = ["a long pattern", "choices times a pattern", "only spaces", "one long word"]
+    costliest += ["a prompt that fits", "items of one turn", "references to a long tool"]
     rows = []
     with _served("--slots", 4, "--context", _CONTEXT, "--park-gib", 0) as (served, gateway):
         resting_mib = gateway.memory_info().rss / 2**20

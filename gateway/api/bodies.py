@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -211,6 +211,32 @@ class ContentPart(BodyPart):
 
 
 Content = str | list[ContentPart]
+
+
+class UnknownPart(BodyPart):
+    """An item or a block that only its provider can read. The model is shown a note of it."""
+
+    type: Literal["unknown"]
+    kind: str = "unknown"
+
+    @property
+    def note(self) -> str:
+        return f"[{self.kind:.64}: left out, since only the server that made it can read it]"
+
+
+def or_unknown(union: Any) -> Callable[[Any], Any]:
+    """Return a validator that turns what has no type of this union into an `UnknownPart`.
+
+    A client sends back all that a provider once gave it, so a refusal would end its conversation.
+    """
+    known = {k for each in get_args(union) for k in get_args(each.model_fields["type"].annotation)}
+
+    def validate(part: Any) -> Any:
+        kind = part.get("type") if isinstance(part, dict) else None
+        is_unknown = isinstance(kind, str) and kind not in known
+        return {"type": "unknown", "kind": kind} if is_unknown else part
+
+    return validate
 
 
 def text_of(content: str | Sequence[ContentPart] | None) -> str:

@@ -118,7 +118,7 @@ def _parse(request: gateway_pb2.GenerateRequest) -> GenerateRequest:
     return GenerateRequest(
         prompt,
         stop=list(request.stop),
-        logit_bias=dict(request.logit_bias),
+        logit_bias={token: request.logit_bias[token] for token in request.logit_bias},
         schema=_object(request.schema_json, "schema_json"),
         grammar=request.grammar,
         cache_salt=request.cache_salt,

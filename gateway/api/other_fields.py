@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import structlog
@@ -135,12 +135,20 @@ def check_other_fields(fields: Mapping[str, Any]) -> None:
         if others[name] not in _UNSUPPORTED[name]:
             raise InputError(f"Evener does not support '{name}' on this route. Leave it out.")
     ignored = others.keys() - _UNSUPPORTED.keys() - _BOOKKEEPING
-    # A key may be anything, and a client's own text stays out of the log.
-    some = itertools.islice(ignored, 32)
-    if names := sorted(name for name in some if re.fullmatch(r"[a-z_]{1,32}", name)):
-        _warn_once(", ".join(names))
+    _log_names("a request has fields that Evener ignores", ignored)
+
+
+def log_left_out_tools(kinds: Iterable[str]) -> None:
+    _log_names("a request has types of tools that the model is not offered", set(kinds))
+
+
+def _log_names(event: str, names: Iterable[str]) -> None:
+    # A name may be anything, and a client's own text stays out of the log.
+    some = itertools.islice(names, 32)
+    if plain := sorted(name for name in some if re.fullmatch(r"[a-z][a-z_0-9]{0,39}", name)):
+        _warn_once(event, ", ".join(plain))
 
 
 @functools.lru_cache(maxsize=256)
-def _warn_once(fields: str) -> None:
-    log.warning("a request has fields that Evener ignores", fields=fields)
+def _warn_once(event: str, names: str) -> None:
+    log.warning(event, names=names)

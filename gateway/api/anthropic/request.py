@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from evener.errors import InputError, TooLargeError
 from gateway.api.bodies import (
@@ -14,9 +14,13 @@ from gateway.api.bodies import (
     Content,
     ContentPart,
     Limit,
+    UnknownPart,
+    or_unknown,
     refuse_unreadable,
     text_of,
 )
+from gateway.api.client_tools import messages_tool
+from gateway.api.other_fields import log_left_out_tools
 from gateway.engine.callers import current_caller
 from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
@@ -26,12 +30,29 @@ _MAX_ANNOUNCED_CHARACTERS = 2**22
 
 
 class MessagesTool(BodyPart):
-    type: str | None = Field(default=None, description="Any but custom is left out.")
+    type: str | None = Field(
+        default=None, description="One that Anthropic's servers would run is left out."
+    )
     name: str = ""
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+    input_examples: list[Json] | None = Field(default=None, description="Joins the description.")
+
+    def defined(self) -> "MessagesTool | None":
+        """Return the tool with its schema, or None if the model cannot be offered it."""
+        tool = self.model_copy()
+        if self.type not in (None, "custom"):
+            if (known := messages_tool(self.type)) is None:
+                return None
+            tool.name = self.name or known.name
+            tool.description = known.description
+            tool.input_schema = known.parameters
+        if self.input_examples:
+            examples = json.dumps(self.input_examples, ensure_ascii=False)
+            tool.description = f"{tool.description or ''} Example arguments: {examples}".lstrip()
+        return tool
 
 
 class Tools:
@@ -158,11 +179,24 @@ class IgnoredBlock(BodyPart):
     ]
 
 
-Shown = TextBlock | AttachmentBlock | ToolChangeBlock
-Block = Annotated[
-    Shown | ThinkingBlock | ToolUseBlock | ToolResultBlock | IgnoredBlock,
-    Field(discriminator="type"),
-]
+class UnknownBlock(UnknownPart):
+    def shown(self, tools: Tools) -> str:
+        return self.note
+
+
+class CompactionBlock(BodyPart):
+    """A summary of earlier turns. One that failed, or is only encrypted, has no content."""
+
+    type: Literal["compaction"]
+    content: str | None = None
+
+    def shown(self, tools: Tools) -> str:
+        return self.content or UnknownPart(type="unknown", kind=self.type).note
+
+
+Shown = TextBlock | AttachmentBlock | ToolChangeBlock | CompactionBlock | UnknownBlock
+_AnyBlock = Shown | ThinkingBlock | ToolUseBlock | ToolResultBlock | IgnoredBlock
+Block = Annotated[_AnyBlock, Field(discriminator="type"), BeforeValidator(or_unknown(_AnyBlock))]
 
 
 class Turn(BodyPart):
@@ -240,7 +274,9 @@ class MessagesBody(ChatBody):
     def chat(self) -> Chat:
         given = self.tools or []
         added = [tool for turn in self.messages for tool in turn.added_tools()]
-        tools = {tool.name: tool for tool in given + added if tool.type in (None, "custom")}
+        defined = [(tool, tool.defined()) for tool in given + added]
+        tools = {offered.name: offered for _, offered in defined if offered}
+        log_left_out_tools(tool.type or "" for tool, offered in defined if not offered)
         # Only Anthropic's servers run its own tool search, so what that would find is listed.
         lists_all = any((tool.type or "").startswith("tool_search") for tool in given)
         listed = {tool.name for tool in given if lists_all or not tool.defer_loading}

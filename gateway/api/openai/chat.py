@@ -7,6 +7,7 @@ from pydantic import Field
 
 from evener.errors import InputError
 from gateway.api.bodies import BodyPart, ChatBody, Content, Limit, refuse_unreadable, text_of
+from gateway.api.client_tools import custom_arguments, custom_input, custom_tool
 from gateway.api.openai.common import (
     ChoiceBody,
     ChoiceWriter,
@@ -17,10 +18,11 @@ from gateway.api.openai.common import (
     plain_role,
     tool_options,
 )
+from gateway.api.other_fields import log_left_out_tools
 from gateway.api.replies import data
 from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
-from gateway.text.reply import Call, Delta, Finish, Part
+from gateway.text.reply import Call, Delta, Finish, Part, joined
 
 
 class Function(BodyPart):
@@ -30,13 +32,33 @@ class Function(BodyPart):
     strict: bool | None = None
 
 
+class CustomGrammar(BodyPart):
+    definition: str | None = None
+
+
+class CustomFormat(BodyPart):
+    grammar: CustomGrammar | None = None
+
+
+class Custom(BodyPart):
+    name: str
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
 class ChatTool(BodyPart):
-    type: str = Field("function", description="Tools of any other type are left out.")
+    type: str = Field("function", description="Any but function and custom is left out.")
     function: Function | None = None
+    custom: Custom | None = None
 
     def plain(self) -> Tool:
+        if self.type == "custom" and (custom := self.custom):
+            grammar = custom.format.grammar if custom.format else None
+            return custom_tool(
+                custom.name, custom.description, grammar.definition if grammar else None
+            )
         if (function := self.function) is None:
-            raise InputError("A tool of type 'function' needs a 'function' with its name.")
+            raise InputError(f"A tool of type '{self.type}' needs a '{self.type}' with its name.")
         return Tool(function.name, function.description, function.parameters, bool(function.strict))
 
 
@@ -46,8 +68,9 @@ class AllowedTools(BodyPart):
 
 
 class ChatToolChoice(BodyPart):
-    type: Literal["function", "allowed_tools"]
+    type: Literal["function", "custom", "allowed_tools"]
     function: Function | None = None
+    custom: Custom | None = None
     allowed_tools: AllowedTools | None = None
 
 
@@ -56,11 +79,21 @@ class CalledFunction(BodyPart):
     arguments: str | Json = ""
 
 
+class CalledCustom(BodyPart):
+    name: str
+    input: str = ""
+
+
 class ChatToolCall(BodyPart):
     id: str | None = None
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
 
     def plain(self) -> ToolCall:
+        if self.custom:
+            return ToolCall(self.id or "", self.custom.name, custom_arguments(self.custom.input))
+        if self.function is None:
+            raise InputError("A tool call needs a 'function' or a 'custom' with its name.")
         return ToolCall(self.id or "", self.function.name, self.function.arguments)
 
 
@@ -71,16 +104,18 @@ class ChatMessage(BodyPart):
     reasoning: str | None = Field(None, description="As `reasoning_content`.")
     refusal: str | None = Field(None, description="As `content`.")
     tool_calls: list[ChatToolCall] | None = None
+    function_call: CalledFunction | None = Field(None, description="The older form of one call.")
 
     def plain(self) -> Message:
-        calls = tuple(call.plain() for call in self.tool_calls or ())
+        older = [ChatToolCall(function=self.function_call)] if self.function_call else []
+        calls = tuple(call.plain() for call in self.tool_calls or older)
         reasoning = self.reasoning_content or self.reasoning or ""
         content = text_of(self.content or self.refusal)
         return Message(plain_role(self.role), content, reasoning, calls)
 
 
 class ToolMessage(BodyPart):
-    role: Literal["tool"]
+    role: Literal["tool", "function"]
     content: Content | None = None
     tool_call_id: str | None = None
 
@@ -130,8 +165,8 @@ class ChatCompletionBody(ChoiceBody, ChatBody):
     def _tool_options(self) -> dict[str, Any]:
         if not isinstance(choice := self.tool_choice, ChatToolChoice):
             return tool_options(choice or "auto", (), self.parallel_tool_calls)
-        if choice.function:
-            return tool_options("required", [choice.function.name], parallel=False)
+        if named := choice.function or choice.custom:
+            return tool_options("required", [named.name], parallel=False)
         allowed = choice.allowed_tools
         if not allowed or not (names := [tool.name for tool in _functions(allowed.tools)]):
             raise InputError("tool_choice names no function.")
@@ -139,7 +174,9 @@ class ChatCompletionBody(ChoiceBody, ChatBody):
 
 
 def _functions(tools: Sequence[ChatTool]) -> list[Tool]:
-    return [tool.plain() for tool in tools if tool.type == "function"]
+    kinds = ("function", "custom")
+    log_left_out_tools(tool.type for tool in tools if tool.type not in kinds)
+    return [tool.plain() for tool in tools if tool.type in kinds]
 
 
 class ChatWriter(ChoiceWriter):
@@ -147,7 +184,9 @@ class ChatWriter(ChoiceWriter):
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(f"chatcmpl-{id}", kind, model, body)
         self._has_logprobs = body.alternatives is not None
+        self._custom_tools = {tool.custom.name for tool in body.tools or () if tool.custom}
         self._part: Part | None = None
+        self._held: list[Delta] = []  # of a custom tool's call, whose input is known only whole
 
     def whole(self, parts: Sequence[Delta], finish: Finish) -> Completion:
         text, reasoning = (
@@ -157,7 +196,9 @@ class ChatWriter(ChoiceWriter):
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         if reasoning:
             message["reasoning_content"] = reasoning
-        if calls := [_call(each.part, each.text) for each in parts if isinstance(each.part, Call)]:
+        if calls := [
+            self._call(each.part, each.text) for each in parts if isinstance(each.part, Call)
+        ]:
             message |= {"content": text or None, "tool_calls": calls}
         return self._whole({"message": message, "logprobs": self._logprobs(parts)}, finish)
 
@@ -165,14 +206,21 @@ class ChatWriter(ChoiceWriter):
         yield data(self._choice({"delta": {"role": "assistant", "content": ""}}))
 
     def add(self, delta: Delta) -> Iterator[bytes]:
-        part, before, self._part = delta.part, self._part, delta.part
+        part = delta.part
+        is_new = part != self._part
+        self._part = part
+        if is_new:
+            yield from self._release_held()
+        if isinstance(part, Call) and part.name in self._custom_tools:
+            self._held.append(delta)
+            return
         if part == "text":
             content = {"delta": {"content": delta.text}, "logprobs": self._logprobs([delta])}
         elif part == "reasoning":
             content = {"delta": {"reasoning_content": delta.text}}
         else:
             more = {"function": {"arguments": delta.text}}
-            call = more if part == before else _call(part, delta.text)
+            call = self._call(part, delta.text) if is_new else more
             content = {"delta": {"tool_calls": [{"index": part.index, **call}]}}
         yield data(self._choice(content))
 
@@ -180,15 +228,25 @@ class ChatWriter(ChoiceWriter):
         return self._choice({"delta": {}})
 
     def end(self, finish: Finish) -> Iterator[bytes]:
-        return self._last({"delta": {}}, finish)
+        yield from self._release_held()
+        yield from self._last({"delta": {}}, finish)
+
+    def _release_held(self) -> Iterator[bytes]:
+        for whole in joined(self._held):
+            assert isinstance(whole.part, Call)
+            call = {"index": whole.part.index, **self._call(whole.part, whole.text)}
+            yield data(self._choice({"delta": {"tool_calls": [call]}}))
+        self._held = []
+
+    def _call(self, call: Call, arguments: str) -> Json:
+        if call.name in self._custom_tools:
+            custom = {"name": call.name, "input": custom_input(arguments)}
+            return {"id": call.id, "type": "custom", "custom": custom}
+        function = {"name": call.name, "arguments": arguments}
+        return {"id": call.id, "type": "function", "function": function}
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json | None:
         if not self._has_logprobs:
             return None
         content = logprobs_json(each for delta in deltas for each in delta.logprobs)
         return {"content": content, "refusal": None}
-
-
-def _call(call: Call, arguments: str) -> Json:
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}

@@ -1,5 +1,6 @@
 """A request to OpenAI's Responses API. Nothing is stored, so it holds the whole conversation."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -14,9 +15,12 @@ from gateway.api.bodies import (
     Content,
     ContentPart,
     Limit,
+    UnknownPart,
+    or_unknown,
     refuse_unreadable,
     text_of,
 )
+from gateway.api.client_tools import RESPONSES_TOOLS, custom_arguments, custom_tool
 from gateway.api.openai.common import (
     FormatType,
     Role,
@@ -25,33 +29,37 @@ from gateway.api.openai.common import (
     plain_role,
     tool_options,
 )
+from gateway.api.other_fields import log_left_out_tools
 from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import MAX_NAME_LENGTH, Chat, Json, Message, Tool, ToolCall
+from gateway.text.tool_calls.schema import properties_of
 
-# A custom tool takes free text. Models know only functions, so it becomes one with this parameter.
-CUSTOM_INPUT = "input"
 _DEFAULT_NAMESPACE = "functions"
 
 
 class ResponsesTool(BodyPart):
     model_config = ConfigDict(extra="allow")
 
-    type: str = Field(description="Any but function, custom and namespace is left out.")
+    type: str = Field(description="One that OpenAI's servers would run is left out.")
     name: str = Field("", max_length=MAX_NAME_LENGTH)
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
     format: Json | None = None
+    environment: Json | str | None = None
     tools: list["ResponsesTool"] = Field([])
+
+    @property
+    def is_run_by_client(self) -> bool:
+        is_hosted = isinstance(self.environment, dict) and self.environment.get("type") != "local"
+        return self.type in ("function", "custom", *RESPONSES_TOOLS) and not is_hosted
 
     def plain(self, name: str) -> Tool:
         if self.type == "function":
             return Tool(name, self.description, self.parameters, bool(self.strict))
-        text = {"type": "string"}
-        if grammar := (self.format or {}).get("definition"):
-            text["description"] = f"Plain text in this grammar:\n{grammar}"
-        parameters = {"type": "object", "properties": {CUSTOM_INPUT: text}}
-        return Tool(name, self.description, parameters | {"required": [CUSTOM_INPUT]})
+        if self.type == "custom":
+            return custom_tool(name, self.description, (self.format or {}).get("definition"))
+        return dataclasses.replace(RESPONSES_TOOLS[self.type], name=name)
 
 
 class Named(BodyPart):
@@ -67,10 +75,21 @@ class NamedChoice(Named):
     type: Literal["function", "custom"]
 
 
+class TypedChoice(BodyPart):
+    type: Literal["shell", "local_shell", "apply_patch"]
+
+    @property
+    def full_name(self) -> str:
+        return self.type
+
+
+OneChoice = Annotated[NamedChoice | TypedChoice, Field(discriminator="type")]
+
+
 class AllowedChoice(BodyPart):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[NamedChoice] = Field(min_length=1)
+    tools: list[OneChoice] = Field(min_length=1)
 
 
 class MessageItem(BodyPart):
@@ -99,17 +118,82 @@ class CallItem(Named):
 
     def plain(self) -> Message:
         is_custom = self.type == "custom_tool_call"
-        arguments = {CUSTOM_INPUT: self.input} if is_custom else self.arguments
+        arguments = custom_arguments(self.input) if is_custom else self.arguments
         return Message("assistant", tool_calls=(ToolCall(self.call_id, self.full_name, arguments),))
 
 
+class TypedCallItem(BodyPart):
+    type: Literal["shell_call", "local_shell_call", "apply_patch_call"]
+    call_id: str
+    action: Json = Field(validation_alias=AliasChoices("action", "operation"))
+
+    def plain(self) -> Message:
+        tool = RESPONSES_TOOLS[self.type.removesuffix("_call")]
+        listed = properties_of(tool.parameters or {})
+        arguments = {
+            key: self.action[key] for key in listed if self.action.get(key) not in (None, {})
+        }
+        return Message("assistant", tool_calls=(ToolCall(self.call_id, tool.name, arguments),))
+
+
 class OutputItem(BodyPart):
-    type: Literal["function_call_output", "custom_tool_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output", "local_shell_call_output"]
+    id: str | None = Field(None, description="A local shell's output names its call by this.")
     call_id: str | None = None
     output: Content
 
     def plain(self) -> Message:
-        return Message("tool", text_of(self.output), tool_call_id=self.call_id or "")
+        return Message("tool", text_of(self.output), tool_call_id=self.call_id or self.id or "")
+
+
+class PatchOutputItem(BodyPart):
+    type: Literal["apply_patch_call_output"]
+    call_id: str
+    status: str
+    output: str | None = None
+
+    def plain(self) -> Message:
+        text = f"{self.status}: {self.output}" if self.output else self.status
+        return Message("tool", text, tool_call_id=self.call_id)
+
+
+class Outcome(BodyPart):
+    exit_code: int | None = Field(None, description="A command that timed out has none.")
+
+
+class CommandOutput(BodyPart):
+    stdout: str = ""
+    stderr: str = ""
+    outcome: Outcome
+
+    @property
+    def text(self) -> str:
+        code = self.outcome.exit_code
+        ending = "[timed out]" if code is None else f"[exit code {code}]"
+        return "\n".join(filter(None, (self.stdout, self.stderr, ending)))
+
+
+class ShellOutputItem(BodyPart):
+    type: Literal["shell_call_output"]
+    call_id: str
+    output: list[CommandOutput]
+
+    def plain(self) -> Message:
+        text = "\n".join(each.text for each in self.output)
+        return Message("tool", text, tool_call_id=self.call_id)
+
+
+class TimeItem(BodyPart):
+    type: Literal["current_time_reminder"]
+    current_time: str | float
+
+    def plain(self) -> Message:
+        return Message("system", f"The current time is {self.current_time}.")
+
+
+class UnknownItem(UnknownPart):
+    def plain(self) -> Message:
+        return Message("system", self.note)
 
 
 class AgentPart(ContentPart):
@@ -163,9 +247,24 @@ def _typed(item: Any) -> Any:
     return {"type": "message"} | item if isinstance(item, dict) else item
 
 
+_AnyItem = (
+    MessageItem
+    | ReasoningItem
+    | CallItem
+    | TypedCallItem
+    | OutputItem
+    | PatchOutputItem
+    | ShellOutputItem
+    | AgentItem
+    | TimeItem
+    | ToolsItem
+    | ReferenceItem
+    | UnknownItem
+)
 Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | OutputItem | AgentItem | ToolsItem | ReferenceItem,
+    _AnyItem,
     Field(discriminator="type"),
+    BeforeValidator(or_unknown(_AnyItem)),
     BeforeValidator(_typed),
 ]
 
@@ -187,7 +286,9 @@ class ResponsesBody(ChatBody):
     max_output_tokens: Limit = None
     tools: list[ResponsesTool] | None = None
     tool_choice: (
-        ToolMode | Annotated[NamedChoice | AllowedChoice, Field(discriminator="type")] | None
+        ToolMode
+        | Annotated[NamedChoice | TypedChoice | AllowedChoice, Field(discriminator="type")]
+        | None
     ) = None
     parallel_tool_calls: bool | None = None
     truncation: Literal["auto", "disabled"] | None = None
@@ -202,13 +303,18 @@ class ResponsesBody(ChatBody):
         """Each tool that the client runs and its namespace, by the name that the model sees."""
         items = () if isinstance(self.input, str) else self.input
         added = [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
-        return {
-            _full_name(namespace, tool.name): (tool, namespace)
-            for given in [*(self.tools or ()), *added]
-            for namespace in [given.name if given.type == "namespace" else None]
-            for tool in ([given] if namespace is None else given.tools)
-            if tool.type in ("function", "custom")
-        }
+        offered: dict[str, tuple[ResponsesTool, str | None]] = {}
+        left_out = []
+        for given in [*(self.tools or ()), *added]:
+            namespace = given.name if given.type == "namespace" else None
+            for tool in [given] if namespace is None else given.tools:
+                name = tool.type if tool.type in RESPONSES_TOOLS else tool.name
+                if tool.is_run_by_client:
+                    offered[_full_name(namespace, name)] = (tool, namespace)
+                else:
+                    left_out.append(tool.type)
+        log_left_out_tools(left_out)
+        return offered
 
     def chat(self) -> Chat:
         if self.previous_response_id:
@@ -246,7 +352,7 @@ class ResponsesBody(ChatBody):
             yield from (item.plain() for item in self.input if not isinstance(item, ToolsItem))
 
     def _tool_options(self) -> dict[str, Any]:
-        if isinstance(choice := self.tool_choice, NamedChoice):
+        if isinstance(choice := self.tool_choice, NamedChoice | TypedChoice):
             return tool_options("required", [choice.full_name], parallel=False)
         if isinstance(choice, AllowedChoice):
             names = [tool.full_name for tool in choice.tools]

@@ -1,6 +1,7 @@
 """A reply in OpenAI's Responses API: an output item for each part."""
 
 import itertools
+import json
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -8,18 +9,23 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
+from gateway.api.client_tools import RESPONSES_TOOLS, custom_input
 from gateway.api.errors import ApiError
 from gateway.api.openai.common import logprobs_json
-from gateway.api.openai.responses_body import CUSTOM_INPUT, ResponsesBody
+from gateway.api.openai.responses_body import ResponsesBody
 from gateway.api.replies import event
 from gateway.text.chat import Json, parse_arguments
-from gateway.text.reply import Call, Delta, Finish, joined
+from gateway.text.reply import Call, Delta, Finish, Part, joined
+from gateway.text.tool_calls.schema import ToolSchema
 
 _ID_PREFIXES = {
     "message": "msg",
     "reasoning": "rs",
     "function_call": "fc",
     "custom_tool_call": "ctc",
+    "shell_call": "sh",
+    "local_shell_call": "lsh",
+    "apply_patch_call": "apc",
 }
 
 
@@ -99,8 +105,11 @@ class ResponsesWriter:
     def add(self, delta: Delta) -> Iterator[bytes]:
         if not self._open or delta.part != self._open[0].part:
             yield from self._close_item("completed")
-            yield from self._open_item(Delta(delta.part, ""))
+            if not self._typed_tool(delta.part):
+                yield from self._open_item(Delta(delta.part, ""))
         self._open.append(delta)
+        if self._typed_tool(delta.part):  # only its whole arguments tell which item it is
+            return
         if (kind := self._kind(delta)) == "message":
             logprobs = logprobs_json(delta.logprobs)
             yield self._in_content(kind, "output_text.delta", delta=delta.text, logprobs=logprobs)
@@ -153,6 +162,9 @@ class ResponsesWriter:
     def _close_item(self, status: str) -> Iterator[bytes]:
         for whole in joined(self._open):
             item = self._item(whole, status)
+            if self._typed_tool(whole.part):
+                added = item | {"status": "in_progress"}
+                yield self._event("output_item.added", output_index=len(self._done), item=added)
             if (kind := item["type"]) == "message":
                 logprobs = logprobs_json(whole.logprobs)
                 yield self._in_content(kind, "output_text.done", text=whole.text, logprobs=logprobs)
@@ -161,7 +173,7 @@ class ResponsesWriter:
             elif kind == "function_call":
                 done = {"name": item["name"], "arguments": whole.text}
                 yield self._in_item(kind, "function_call_arguments.done", **done)
-            else:
+            elif kind == "custom_tool_call":
                 yield self._in_item(kind, "custom_tool_call_input.delta", delta=item["input"])
                 yield self._in_item(kind, "custom_tool_call_input.done", input=item["input"])
             for part in item.get("content", ()):
@@ -180,18 +192,27 @@ class ResponsesWriter:
             content = {"type": "output_text", "text": text, "annotations": []}
             logprobs = {"logprobs": logprobs_json(whole.logprobs)}
             return item | {"role": "assistant", "content": [content | logprobs]}
+        if kind not in ("function_call", "custom_tool_call"):
+            return item | {"call_id": part.id, "status": "completed"} | _action(kind, text)
         tool, namespace = self._offered.get(part.name, (part, None))
-        item |= {"call_id": part.id, "name": tool.name}
+        item |= {"call_id": part.id, "name": tool.name or part.name}
         item |= {"namespace": namespace} if namespace else {}
         if kind == "function_call":
             return item | {"arguments": text}
-        return item | {"input": str(parse_arguments(text).get(CUSTOM_INPUT, text))}
+        return item | {"input": custom_input(text)}
 
     def _kind(self, delta: Delta) -> str:
         if not isinstance(part := delta.part, Call):
             return "message" if part == "text" else "reasoning"
+        if (typed := self._typed_tool(part)) and _is_valid(typed, delta.text):
+            return f"{typed}_call"
         is_custom = part.name in self._offered and self._offered[part.name][0].type == "custom"
         return "custom_tool_call" if is_custom else "function_call"
+
+    def _typed_tool(self, part: Part) -> str:
+        """Return the type of the called tool, if its calls have an item of their own."""
+        offered = self._offered.get(part.name) if isinstance(part, Call) else None
+        return offered[0].type if offered and offered[0].type in RESPONSES_TOOLS else ""
 
     def _item_id(self, kind: str) -> str:
         return f"{_ID_PREFIXES[kind]}_{self._salt}{len(self._done)}"
@@ -206,3 +227,26 @@ class ResponsesWriter:
 
     def _event(self, what: str, **fields: Any) -> bytes:
         return event(f"response.{what}", sequence_number=next(self._sequence), **fields)
+
+
+def _is_valid(tool_type: str, text: str) -> bool:
+    """A call that is not comes as a function's, which a client can answer and will not run."""
+    try:
+        arguments = json.loads(text)
+    except ValueError:
+        return False
+    schema = ToolSchema(RESPONSES_TOOLS[tool_type].parameters)
+    if not schema.fits(arguments, schema.root):
+        return False
+    if tool_type != "apply_patch" or arguments["type"] == "delete_file":
+        return True
+    return arguments["type"] in ("create_file", "update_file") and "diff" in arguments
+
+
+def _action(kind: str, text: str) -> Json:
+    arguments = parse_arguments(text)
+    if kind == "apply_patch_call":
+        return {"operation": arguments}
+    return {
+        "action": arguments if kind == "shell_call" else {"type": "exec", "env": {}} | arguments
+    }

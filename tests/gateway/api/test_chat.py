@@ -282,3 +282,30 @@ def test_reasoning_reaches_the_prompt_beside_a_null_of_its_other_name(http, work
         )
         http.post("/v1/chat/completions", json={"messages": [ASK, turn]}).raise_for_status()
         assert "I pondered." in worker.prompt
+
+
+def test_a_custom_tool_is_carried_both_ways(client, http, worker, dialect):
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "SELECT .*"}}
+    body = {
+        "model": "any",
+        "tools": [{"type": "custom", "custom": {"name": "sql", "format": grammar}}],
+    }
+    worker.say(said := dialect.reply("", [("sql", {"input": 'SELECT "a"'})]))
+    message = client.chat.completions.create(messages=[ASK], **body).choices[0].message
+    (call,) = message.tool_calls
+    assert (call.type, call.custom.input) == (
+        "custom",
+        'SELECT "a"',
+    ) and "SELECT .*" in worker.prompt
+    streamed = http.post("/v1/chat/completions", json=body | {"messages": [ASK], "stream": True})
+    assert '"custom":{"name":"sql","input":"SELECT \\"a\\""}' in streamed.text
+    result = {"role": "tool", "tool_call_id": call.id, "content": "1 row"}
+    client.chat.completions.create(messages=[ASK, message.model_dump(), result], **body)
+    assert said in worker.prompt and "1 row" in worker.prompt
+
+
+def test_a_call_in_the_older_form_reaches_the_prompt(http, worker):
+    called = {"role": "assistant", "function_call": {"name": "clock", "arguments": "{}"}}
+    messages = [ASK, called, {"role": "function", "name": "clock", "content": "Noon."}]
+    http.post("/v1/chat/completions", json={"messages": messages}).raise_for_status()
+    assert '"name": "clock"' in worker.prompt and "<result>Noon." in worker.prompt

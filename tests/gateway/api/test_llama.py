@@ -218,7 +218,7 @@ def test_each_request_has_one_line_in_the_log_with_none_of_its_text(http, monkey
         ("request answered", "POST /tokenize", 200),
         ("request refused", "POST /completion", 400),
     ]
-    assert captured.entries[0]["fields"] == "n_keep"
+    assert captured.entries[0]["names"] == "n_keep"
     assert "Secret" not in str(captured.entries)
 
 

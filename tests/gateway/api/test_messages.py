@@ -269,3 +269,33 @@ def test_errors_have_anthropics_shape(claude):
     assert re.search(r"prompt is too long: 50\d\d tokens > 4095 maximum", too_long["message"])
     image = {"type": "image", "source": {"type": "url", "url": "a.png"}}
     assert "'image'" in refusal(anthropic.BadRequestError, content=[image])["message"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "parameter"),
+    [
+        ("bash_20250124", "bash", "restart"),
+        ("text_editor_20250124", "str_replace_editor", "undo_edit"),
+        ("text_editor_20250728", "str_replace_based_edit_tool", "insert_text"),
+        ("memory_20250818", "memory", "new_path"),
+    ],
+)
+def test_a_tool_that_the_client_runs_is_offered_with_its_schema(
+    send, worker, dialect, kind, name, parameter
+):
+    worker.say(dialect.reply("", [(name, {"command": "view"})]))
+    (call,) = send(tools=[{"type": kind, "name": name}]).content
+    assert parameter in worker.prompt
+    assert (call.type, call.name, call.input) == ("tool_use", name, {"command": "view"})
+
+
+def test_a_summary_is_shown_and_a_block_that_only_anthropic_can_read_becomes_a_note(http, worker):
+    blocks = [{"type": "compaction", "content": "We chose Rome."}, {"type": "mcp_tool_use"}]
+    messages = [ASK, {"role": "assistant", "content": blocks}, ASK]
+    http.post("/v1/messages", json={"messages": messages}).raise_for_status()
+    assert "We chose Rome.\n[mcp_tool_use: left out" in worker.prompt
+
+
+def test_a_tools_examples_reach_the_prompt(send, worker):
+    send(tools=[TOOLS[0] | {"input_examples": [{"city": "Ghent"}]}])
+    assert "Forecasts." in worker.prompt and "Ghent" in worker.prompt

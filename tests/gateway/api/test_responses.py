@@ -148,3 +148,45 @@ def test_logprobs_are_included_on_request(respond):
 def test_what_cannot_be_honoured_gets_a_400_that_names_it(client, body, named):
     with pytest.raises(openai.BadRequestError, match=named):
         client.responses.create(model="any", input="?", extra_body=body)
+
+
+PATCH = {"type": "update_file", "path": "a.py", "diff": "@@\n-a\n+b\n"}
+EXITED = {"stdout": "a.py", "stderr": "careful", "outcome": {"type": "exit", "exit_code": 3}}
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "result", "shown"),
+    [
+        ("shell", {"commands": ["ls"]}, {"output": [EXITED]}, "a.py\ncareful\n[exit code 3]"),
+        ("local_shell", {"command": ["ls", "-l"]}, {"output": "total 0"}, "total 0"),
+        ("apply_patch", PATCH, {"status": "failed", "output": "No a."}, "failed: No a."),
+    ],
+)
+def test_a_tool_that_the_client_runs_is_carried_both_ways(
+    respond, worker, dialect, tool, arguments, result, shown
+):
+    worker.say(said := dialect.reply("", [(tool, arguments)]))
+    (call,) = respond([ASK], tools=[{"type": tool}]).output
+    assert f'"name": "{tool}"' in worker.prompt and call.type == f"{tool}_call"
+    action = call.operation if tool == "apply_patch" else call.action
+    assert arguments.items() <= action.model_dump().items()
+    result |= {
+        "type": f"{tool}_call_output",
+        "id" if tool == "local_shell" else "call_id": call.call_id,
+    }
+    respond([ASK, call, result], tools=[{"type": tool}], max_output_tokens=1)
+    assert said in worker.prompt and f"<result>{shown}</result>" in worker.prompt
+
+
+def test_a_wrong_or_cut_call_of_such_a_tool_does_not_come_as_one_to_run(respond, worker, dialect):
+    for arguments, limit in (({"type": "update_file", "path": "a.py"}, 999), (PATCH, 95)):
+        worker.say(dialect.reply("", [("apply_patch", arguments)]))
+        (call,) = respond(tools=[{"type": "apply_patch"}], max_output_tokens=limit).output
+        assert (call.type, call.name) == ("function_call", "apply_patch")
+
+
+@pytest.mark.parametrize("kind", ["compaction", "mcp_call", "computer_call", "of_next_year"])
+def test_an_item_that_only_openai_can_read_becomes_a_note(http, worker, kind):
+    items = [{"type": kind, "encrypted_content": "gAAAA"}, ASK]
+    http.post("/v1/responses", json={"input": items}).raise_for_status()
+    assert f"[{kind}: left out" in worker.prompt and "gAAAA" not in worker.prompt
