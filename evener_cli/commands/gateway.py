@@ -66,6 +66,7 @@ def gateway(
         drain_s=serving.drain_s,
         rejoin_s=serving.rejoin_s,
         aliases=requests.aliases(),
+        log_prompts=requests.log_prompts and requests.log_prompts.expanduser(),
         defaults=requests.defaults(),
     )
 

@@ -85,7 +85,7 @@ class EngineCore:
         if len(self._outputs) + self._reserved >= self.max_requests:
             raise BusyError(
                 f"All slots are busy and the queue is full, with {self.max_requests} requests "
-                "between them. Try again shortly."
+                "between them. Try again shortly, or serve with a larger --max-queue."
             )
         self._reserved += 1
         try:
