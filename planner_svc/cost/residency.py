@@ -28,7 +28,7 @@ class Residency:
     needed_bytes: Floats  # what has to fit in the device's free memory
     optional_bytes: Floats  # the weights that would use the rest of it
     short_bytes: Floats  # above 0 where the stage does not fit
-    host_bytes: Floats  # of weights that it needs in its host's RAM
+    host_bytes: Floats  # of weights and chunks that it needs in its host's RAM
     disk_share: Floats  # of the weights that it reads from the host, those that RAM cannot hold
 
     @property
@@ -48,20 +48,23 @@ def residency(
     if device.is_cpu:
         return _in_ram(problem, device, first, end, chunk)
     engine = engine_rules(problem)
-    wanted = engine.card_memory(problem, device, first, end, chunk)
+    least = engine.card_memory(problem, device, first, end, chunk)
+    wanted = engine.with_optional_buffers(problem, device, first, end, chunk, least)
     room = room_bytes(device, wanted)
     held = engine.resident_expert_bytes(problem, device, first, end, wanted, room)
-    spare = room - wanted.buffer_bytes
+    spare = room - least.buffer_bytes
     on_host = wanted.expert_bytes - (0 if engine.keeps_cached_experts_in_ram else held)
-    host_kv = host_kv_bytes(problem, device)
+    in_flight = engine.in_flight_bytes(problem, first, end, chunk)
+    neighbours = sum(other.host == device.host for other in problem.devices)
+    private = host_kv_bytes(problem, device) + neighbours * in_flight
     return Residency(
         memory=dataclasses.replace(wanted, expert_bytes=held),
         all_expert_bytes=wanted.expert_bytes,
         needed_bytes=device.free_bytes - spare,
         optional_bytes=wanted.expert_bytes,
         short_bytes=np.maximum(held - spare, 0),
-        host_bytes=on_host,
-        disk_share=_disk_share(problem, device, first, end, on_host, host_kv),
+        host_bytes=on_host + in_flight,
+        disk_share=_disk_share(problem, device, first, end, on_host, private),
     )
 
 
