@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 import structlog
 
-from evener.checkpoint.open_files import OpenFiles
 from evener.pipeline.decode_loop import Drafts, Draws
 from evener.pipeline.step import (
     Command,
@@ -61,7 +60,7 @@ class ModelRunner:
         self._proposer = Proposer(self._history, drafts, mtp)
         self._states: Floats | None = None  # the last decode step's, for the draft layer
         self._loaded_tokens: dict[int, int] = {}  # by each slot's last load
-        self._files = OpenFiles(x.path for each, _ in models for x in each.tensors.values())
+        self.files = {x.file for each, _ in models for x in each.tensors.values()}
 
     def check(self, step: Step) -> None:
         """Refuse a step that cannot run after those checked so far. Else it must then be run."""
@@ -69,7 +68,8 @@ class ModelRunner:
 
     def check_files(self) -> None:
         """Raises if the weights have changed, and with them whatever was computed since."""
-        self._files.check()
+        for file in self.files:
+            file.check_unchanged()
 
     def run(
         self, step: Step, x: Floats | None, all_logits: bool = False

@@ -127,6 +127,19 @@ class _Servicer:
     ) -> worker_pb2.JoinResponse:
         if request.protocol != PROTOCOL_VERSION:
             return worker_pb2.JoinResponse(protocol=PROTOCOL_VERSION)
+        if request.keeps_stage:
+            self._check_allowed(request.model)
+            if self._loaded and self._loaded.steps:
+                for file in self._loaded.steps.runner.files:
+                    file.check_in_place()
+        else:
+            await self._become_free(request)
+        ours = await asyncio.to_thread(fingerprint, request.model, fetch=True)
+        return worker_pb2.JoinResponse(
+            protocol=PROTOCOL_VERSION, checkpoint=to_message(ours, worker_pb2.Fingerprint)
+        )
+
+    async def _become_free(self, request: worker_pb2.JoinRequest) -> None:
         # A worker that was cut off may not have noticed that its gateway gave up the call.
         if (held := self._loaded) and held.pipeline_id == request.abandoned_pipeline_id:
             held.call.cancel()
@@ -134,10 +147,6 @@ class _Servicer:
         self._check_free_for(request.model)
         # The gateway describes its workers in turn, so any wait for this one's device comes here.
         await self._compute.run(lambda: None)
-        ours = await asyncio.to_thread(fingerprint, request.model, fetch=True)
-        return worker_pb2.JoinResponse(
-            protocol=PROTOCOL_VERSION, checkpoint=to_message(ours, worker_pb2.Fingerprint)
-        )
 
     async def Describe(
         self, request: worker_pb2.DescribeRequest, context: Context
@@ -188,9 +197,12 @@ class _Servicer:
             self._loaded = loaded.steps = None
             self._compute.run_later(gc.collect)  # gives back its memory, for the next plan
 
-    def _check_free_for(self, model: str) -> None:
+    def _check_allowed(self, model: str) -> None:
         if self._allowed_models and canonical(model) not in self._allowed_models:
             raise DeniedError(f"This worker may not load {model}. Add it with --allow-model.")
+
+    def _check_free_for(self, model: str) -> None:
+        self._check_allowed(model)
         if self.watchdog.fault:
             raise DeviceError(self.watchdog.fault)
         if self._is_leaving:

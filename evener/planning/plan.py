@@ -67,7 +67,7 @@ class PlanOptions:
     decode_tolerance: float = 0.0
     cost_model: CostModelName = "physical"
     slots: int | None = None  # None takes the engine's: 4 for Evener
-    context: int | None = None  # the longest conversation; None is the trained one, up to 8,192
+    context: int | None = None  # the longest conversation; None lets the planner choose
     chunk: int | None = None  # None means search
     kv: KvFormat = "f16"
     prompt_tokens: int | None = None  # None is half the context

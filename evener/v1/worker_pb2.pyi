@@ -8,14 +8,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JoinRequest(_message.Message):
-    __slots__ = ("protocol", "model", "abandoned_pipeline_id")
+    __slots__ = ("protocol", "model", "abandoned_pipeline_id", "keeps_stage")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ABANDONED_PIPELINE_ID_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_STAGE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     model: str
     abandoned_pipeline_id: str
-    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., abandoned_pipeline_id: _Optional[str] = ...) -> None: ...
+    keeps_stage: bool
+    def __init__(self, protocol: _Optional[int] = ..., model: _Optional[str] = ..., abandoned_pipeline_id: _Optional[str] = ..., keeps_stage: bool = ...) -> None: ...
 
 class JoinResponse(_message.Message):
     __slots__ = ("protocol", "checkpoint")

@@ -70,6 +70,15 @@ class WorkerRegistry:
                 silent = UnavailableError(f"The worker at {worker} does not answer.")
                 self.absent.setdefault(worker, silent)
 
+    async def check_model(self, workers: Iterable[Address]) -> None:
+        """Raise unless each of them could load the served model again. They keep their stages."""
+        model = canonical(self._settings.model)
+        request = worker_pb2.JoinRequest(protocol=PROTOCOL_VERSION, model=model, keeps_stage=True)
+        for worker in workers:
+            async with connect(worker, self._settings.cluster) as channel:
+                with _errors_of(worker):
+                    self._verify(worker, await worker_pb2_grpc.WorkerStub(channel).Join(request))
+
     async def wait_until(self, condition: Callable[[], object]) -> None:
         while not condition():
             self._changed.clear()

@@ -181,6 +181,7 @@ LARGE_STATES = {
 }
 
 
+@pytest.mark.recovery
 @pytest.mark.parametrize("family", LARGE_STATES)
 def test_with_snapshots_and_parking_full_each_worker_keeps_within_its_plan(tiny, family):
     """A snapshot takes about 25 MB here, so each slot may keep three."""
