@@ -4,6 +4,7 @@ import contextlib
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from evener.checkpoint import check_runnable, read_shape
@@ -65,6 +66,7 @@ class Settings:
     drain_s: float = 30.0  # how long open requests may hold up a stop, or a change of pipeline
     rejoin_s: float = 10.0  # how long a lost worker is waited for
     aliases: tuple[str, ...] = ()  # the model's names for clients
+    log_prompts: Path | None = None
     defaults: Defaults = field(default_factory=Defaults)
     intervals: Intervals = field(default_factory=Intervals)
     run_id: str = field(default_factory=lambda: secrets.token_hex(16))  # names its temporary files

@@ -32,6 +32,12 @@ class RequestFlags:
     alias: Annotated[
         str | None, option("alias", "The model's name for clients.", "NAME,...", "Service")
     ] = None
+    log_prompts: Annotated[
+        Path | None,
+        option(
+            "log-prompts", "Append each rendered prompt and raw reply to this.", "FILE", "Service"
+        ),
+    ] = None
     temperature: Annotated[float | None, _option("temperature", "Else the model's, or 1.")] = None
     top_k: Annotated[int | None, _option("top-k", "Else the model's. 0 keeps all.", "N")] = None
     top_p: Annotated[float | None, _option("top-p", "Else the model's, or 1.")] = None

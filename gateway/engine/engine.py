@@ -22,6 +22,7 @@ from gateway.engine.callers import LARGE_CLAIM_BYTES, MemoryBudget, current_call
 from gateway.engine.core import EngineCore
 from gateway.engine.input_processor import GenerateRequest, InputProcessor
 from gateway.engine.output_processor import Generation, OpenGenerations
+from gateway.engine.prompt_log import PromptLog
 from gateway.monitoring.metrics import Metrics
 from gateway.monitoring.status import Status
 from gateway.settings import Settings, servable_shape
@@ -47,6 +48,8 @@ class Engine:
         self.metrics = Metrics()
         self.names = settings.aliases or (self.shape.name,)
         self.inputs = InputProcessor(settings.model, self.shape, settings.defaults)
+        path = settings.log_prompts
+        self._prompt_log = PromptLog(path, self.inputs.raw_text) if path else None
         self._core = EngineCore(settings.policy)
         self._changed = asyncio.Event()
         self._supervisor = Supervisor(
@@ -72,7 +75,9 @@ class Engine:
                 lambda: self.inputs.prepare(asked, request_id, self.context, arrived_s)
             )
             self._check_accepting()
-            return Generation(request, processor, self._core, self.metrics, self._open)
+            return Generation(
+                request, processor, self._core, self.metrics, self._open, self._prompt_log
+            )
 
     async def generate_each(self, several: Sequence[GenerateRequest]) -> list[Generation]:
         """All of them, or none."""

@@ -138,6 +138,10 @@ class InputProcessor:
         start = self._codec.encode_text("") if adds_bos else []
         return start + guard.encode(text if parses_control_tokens else guard.hide(text))
 
+    def raw_text(self, tokens: Sequence[int]) -> str:
+        """Return the tokens as text, control tokens and all."""
+        return str(self._codec.tokenizer.decode(list(tokens), skip_special_tokens=False))
+
     def pieces(self, tokens: Sequence[int]) -> list[bytes]:
         self._check_tokens("The list", tokens)
         return [self._grammars.token_bytes(token) for token in tokens]
@@ -268,9 +272,7 @@ class InputProcessor:
             raise InputError("Evener does not support 'echo' with logprobs or with a suffix.")
         if isinstance(given, Chat):
             return given.messages[-1].content if given.continues else ""
-        if isinstance(given, str):
-            return given
-        return str(self._codec.tokenizer.decode(list(given), skip_special_tokens=False))
+        return given if isinstance(given, str) else self.raw_text(given)
 
 
 def _salt_digest(tenant: str, salt: str) -> str:

@@ -12,6 +12,7 @@ from evener.errors import EvenerError, InputError, UnavailableError
 from gateway.engine.callers import current_caller
 from gateway.engine.core import EngineCore
 from gateway.engine.line_limits import LineLimits
+from gateway.engine.prompt_log import PromptLog
 from gateway.monitoring.metrics import Metrics, Outcome
 from gateway.scheduler.request import Output, Request
 from gateway.text.grammar import GrammarConstraint
@@ -107,6 +108,7 @@ class Generation:
         core: EngineCore,
         metrics: Metrics,
         opened: "OpenGenerations",
+        prompt_log: PromptLog | None = None,
     ) -> None:
         self._request, self._processor = request, processor
         self._core, self._metrics = core, metrics
@@ -118,6 +120,7 @@ class Generation:
         self.sampling = request.sampling
         self.max_tokens = request.max_tokens
         self._added_s = time.perf_counter()
+        self._prompt_log = prompt_log
         self._opened = opened
         opened.add(self)
 
@@ -210,6 +213,8 @@ class Generation:
     def _end(self, outcome: Outcome, finish: Finish | None = None) -> None:
         self._has_ended = True
         self._metrics.request_ended(outcome, finish)
+        if self._prompt_log:
+            self._prompt_log.add(self.id, outcome, self._request.prompt, self.tokens)
         self._core.abort(self._request)  # the core knows nothing of stop strings or of clients
 
 

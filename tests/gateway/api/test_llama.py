@@ -12,8 +12,10 @@ from anyio.from_thread import start_blocking_portal
 from evener_cli.flags.requests import RequestFlags
 from gateway.api import middleware, other_fields
 from gateway.engine import output_processor
+from tests.gateway.api.conftest import KEY
 from tests.support.fakes.dialects import QWEN_JSON
 from tests.support.fakes.scripted import scripted_gateway
+from tests.support.waiting import eventually
 
 ASK = {"role": "user", "content": "Hi"}
 FIM = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>", "<|repo_name|>"
@@ -38,9 +40,8 @@ def coder(tmp_path_factory, stack):
         chat_template_file=folder / "own.jinja",
         chat_template_kwargs='{"greeting": "Ahoy", "enable_thinking": false}',
     )
-    gateway = scripted_gateway(
-        model, tokenizer, context=256, aliases=flags.aliases(), defaults=flags.defaults()
-    )
+    settings = {"aliases": flags.aliases(), "defaults": flags.defaults()}
+    gateway = scripted_gateway(model, tokenizer, context=256, **settings)
     portal = stack.enter_context(start_blocking_portal())
     return stack.enter_context(portal.wrap_async_context_manager(gateway))
 
@@ -325,3 +326,16 @@ def test_a_grammar_holds_a_completion_and_a_chats_answer(http):
     assert post(http, "/completion", prompt="a", grammar=grammar)["content"] in ("yes", "no")
     (choice,) = post(http, "/v1/chat/completions", messages=[ASK], grammar=grammar)["choices"]
     assert choice["message"]["content"] in ("yes", "no")
+
+
+def test_the_prompt_log_has_the_raw_text_and_is_its_owners_alone(workers, tmp_path):
+    (path := tmp_path / "prompts.jsonl").touch(0o644)
+    worker = workers(QWEN_JSON, log_prompts=path)
+    worker.say("<think>Hm.</think>Hi.")
+    headers = {"x-api-key": KEY, "x-request-id": "mine"}
+    httpx.post(f"{worker.url}/v1/chat/completions", json={"messages": [ASK]}, headers=headers)
+    eventually(lambda: path.read_text().endswith("\n"))
+    entry = json.loads(path.read_text())
+    assert (entry["request_id"], entry["prompt"]) == ("mine", worker.prompt)
+    assert entry["reply"] == "<think>Hm.</think>Hi.<|end|>"
+    assert path.stat().st_mode & 0o777 == 0o600
