@@ -56,7 +56,6 @@ class Settings:
     quantize: Quantize
     options: PlanOptions
     policy: Policy
-    park_gib: float | None = None  # over all stages; None is an eighth of the smallest host's RAM
     clients: Credentials = OPEN  # what the gateway asks of clients
     cluster: Credentials = OPEN  # what it presents to the planner and the workers
     disk_cache_gib: float = 0.0  # on each host
@@ -69,7 +68,9 @@ class Settings:
     log_prompts: Path | None = None
     defaults: Defaults = field(default_factory=Defaults)
     intervals: Intervals = field(default_factory=Intervals)
-    run_id: str = field(default_factory=lambda: secrets.token_hex(16))  # names its temporary files
+    run_id: str = field(
+        default_factory=lambda: secrets.token_hex(16)
+    )  # names this run to its workers
 
 
 def servable_shape(

@@ -22,7 +22,7 @@ ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completi
 def shared(tmp_path_factory):
     model = QWEN_JSON.write(tmp_path_factory.mktemp("shared"))
     clients = Credentials("ann", other_tokens=("bob",))
-    gateway = scripted_gateway(model, QWEN_JSON.tokenizer(), clients=clients, park_gib=0.1)
+    gateway = scripted_gateway(model, QWEN_JSON.tokenizer(), clients=clients)
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(gateway) as worker:
         worker.say("Hi.")
         yield worker
