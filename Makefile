@@ -20,8 +20,10 @@ QUICK := $(addprefix tests/, evener/planning evener/test_ggml.py planner_svc/cos
 	gateway/engine gateway/scheduler gateway/cluster/test_state_machine.py \
 	worker_svc/offload worker_svc/test_sampler.py device/test_families.py)
 
+EXPERT_TESTS := tests/device/test_offload.py
+
 .PHONY: install run test test-quick test-install test-converter test-peer test-large
-.PHONY: test-templates test-counts test-device test-gpu test-cuda-build
+.PHONY: test-templates test-counts test-device test-gpu test-sanitizer test-cuda-build
 .PHONY: test-apps test-browser test-programs test-recovery test-soak test-chaos test-cluster
 .PHONY: lint protos check-protos bench bench-gpu
 
@@ -88,6 +90,11 @@ test-device: install
 test-gpu: $(GPU_NEEDS)
 	$(GPU_PYTHON) -m pytest -m device tests/device $(ARGS)
 
+# compute-sanitizer comes with NVIDIA's CUDA toolkit.
+test-sanitizer: $(GPU_NEEDS)
+	TEST_DEVICE=$${TEST_DEVICE:-cuda:0} compute-sanitizer --error-exitcode 1 \
+		$(GPU_PYTHON) -m pytest -m device $(EXPERT_TESTS) $(ARGS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -113,4 +120,4 @@ bench: .venv/bench-installed
 	$(BIN)/python -m bench $(NAME) $(ARGS)
 
 bench-gpu: $(GPU_NEEDS)
-	$(GPU_PYTHON) -m bench $(or $(NAME),gpu)
+	$(GPU_PYTHON) -m bench $(or $(NAME),gpu) $(ARGS)

@@ -36,6 +36,8 @@ BENCHMARKS = {
     "counts": "offload.counts:counts",
     "gpu": "offload.gpu:gpu",
     "gpu-full": "offload.gpu:full",
+    "gpu-split": "offload.gpu_plans:split",
+    "gpu-deep": "offload.gpu_plans:deep",
     "gpu-tiny": "offload.gpu:tiny",
 }
 
