@@ -67,8 +67,9 @@ def fetch_draft(model: str, weights: bool) -> Path | None:
         return max(sides, key=lambda x: [kind in x.casefold() for kind in liked], default=None)
 
     stored_heads = [] if weights else filter(is_intact, heads.glob(f"*{HEAD_SUFFIX}"))
-    if here := best(map(str, _cached_ggufs(repo))) or best(map(str, stored_heads)):
-        return Path(here)
+    for paths in *_cached_ggufs(repo), stored_heads:
+        if here := best(map(str, paths)):
+            return Path(here)
     try:
         if not (name := best(x for x in hub.list_repo_files(repo) if x.endswith(".gguf"))):
             return None
@@ -81,9 +82,20 @@ def fetch_draft(model: str, weights: bool) -> Path | None:
         return None
 
 
-def _cached_ggufs(repo: str) -> list[Path]:
-    snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-    return list(snapshots.glob("*/**/*.gguf"))
+def _cached_ggufs(repo: str) -> list[list[Path]]:
+    """Return each snapshot's GGUF files: those of the one that `refs/main` names, then the newest.
+
+    A snapshot holds only what was fetched at its commit, so an older one may have the only copy.
+    """
+    folder = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    ref = folder / "refs" / "main"
+    main = ref.read_text().strip() if ref.is_file() else ""
+    snapshots = sorted(
+        folder.glob("snapshots/*/"),
+        key=lambda snapshot: (snapshot.name == main, snapshot.stat().st_mtime_ns),
+        reverse=True,
+    )
+    return [sorted(snapshot.glob("**/*.gguf")) for snapshot in snapshots]
 
 
 def _folder(repo: str, weights: bool) -> Path:
@@ -106,8 +118,13 @@ def _gguf(repo: str, quant: str, weights: bool) -> Path:
     heads = cache_dir() / "headers" / repo / quant
     # Only Unsloth's dynamic files are XL, so the hub can have no better match for one of those.
     spellings = [quant, f"UD-{quant}"] if quant.upper().endswith("_XL") else [quant]
-    cached = _cached_ggufs(repo)
-    here = [path for name in spellings for path in cached if _is_named(path.name, name)]
+    here = [
+        path
+        for snapshot in _cached_ggufs(repo)
+        for spelling in spellings
+        for path in snapshot
+        if _is_named(path.name, spelling)
+    ]
     stored_heads = [] if weights else sorted(heads.glob(f"*{HEAD_SUFFIX}"))
     for path in here + (stored_heads if all(map(is_intact, stored_heads)) else []):
         with contextlib.suppress(InputError):  # a set that is partly here is fetched again

@@ -78,7 +78,8 @@ def hub(tiny, tmp_path):
 
 def run(hub, expression):
     """In a process of its own, since the hub's client reads its address on import."""
-    code = f"from evener.checkpoint import *; print({expression})"
+    imports = "from evener.checkpoint import *; from evener.checkpoint.hub import fetch_draft"
+    code = f"{imports}; print({expression})"
     done = subprocess.run(
         [sys.executable, "-c", code], env=hub.environment, capture_output=True, text=True
     )
@@ -103,6 +104,22 @@ def test_a_cached_draft_is_not_the_model_and_a_dynamic_file_needs_no_prefix(hub,
     hub.files["Tiny-8B-UD-Q4_K_XL.gguf"] = draft.read_bytes()
     layers = "[len(read_shape(f'org/repo:{x}', 'none').layers) for x in ('Q8_0', 'Q4_K_XL')]"
     assert run(hub, layers) == "[4, 1]"
+
+
+def test_of_several_snapshots_the_one_that_main_names_is_served(hub, tiny, tmp_path):
+    repo = tmp_path / "hf" / "hub" / "models--org--repo"
+    (repo / "refs").mkdir(parents=True)
+    commits = "a" * 40, "b" * 40
+    for commit in commits:
+        (repo / "snapshots" / commit).mkdir(parents=True)
+        for name in "Tiny-Q8_0.gguf", "mtp-Tiny-Q8_0.gguf":
+            write_gguf(tiny(), repo / "snapshots" / commit / name)
+    draft = "fetch_draft('org/repo:Q8_0', True)"
+    found = f"locate('org/repo:Q8_0', weights=True).parent.name, {draft}.parent.name"
+    for commit in commits:
+        (repo / "refs" / "main").write_text(commit)
+        assert run(hub, found) == f"{commit} {commit}"
+    assert not hub.fetched
 
 
 def test_a_repos_side_file_gives_the_draft_layer_and_is_fetched_once(hub, tmp_path):
