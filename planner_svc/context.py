@@ -30,8 +30,8 @@ def with_default_context(
 ) -> PlanRequest:
     """Lengthen the context of `base` while that costs little, and to the minimum if that fits.
 
-    The prompts stay those of `base`, so that only the memory's cost is weighed. The
-    slots share a pool of one context, since one for each could take all of a host's free memory.
+    The prompts stay those of `base`, so that only the memory's cost is weighed. The slots share a
+    pool of one context, since one for each could take all of a host's free memory.
     """
     options = request.options
     longest = min(MAX_DEFAULT_CONTEXT, _longest_allowed(request))
@@ -69,13 +69,14 @@ def _keeps_speed(plan: Plan, base: Plan) -> bool:
 
 
 def _exceeds_ram(problem: Problem, plan: Plan) -> bool:
-    """Say whether some host's CPU stages need more RAM than it has."""
-    cpus = {device.id: device for device in problem.devices if device.is_cpu}
+    """Say whether some host's CPU stages and conversations need more RAM than it has."""
+    devices = {device.id: device for device in problem.devices}
     needed_bytes = Counter[str]()
     for stage in plan.stages:
-        if stage.device in cpus:
+        needed_bytes[stage.host] += stage.conversation_bytes
+        if devices[stage.device].is_cpu:
             needed_bytes[stage.host] += stage.memory.total_bytes
-    return any(needed_bytes[cpu.host.name] > cpu.host.ram_bytes for cpu in cpus.values())
+    return any(needed_bytes[each.host.name] > each.host.ram_bytes for each in problem.devices)
 
 
 def with_longest_context(request: PlanRequest, fit: Constants) -> PlanRequest:
