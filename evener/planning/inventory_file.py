@@ -1,9 +1,11 @@
 """An inventory from a file or a paste: JSON, YAML, or the output of a vendor's tool."""
 
 import codecs
+import contextlib
 import json
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ _STRUCTURED = re.compile(
 )
 _COLOUR_CODES = re.compile(r"\x1b\[[\d;]*m")
 _FENCED = re.compile(r"^```\w*\s*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+_JSON_OPENING = re.compile(r"^\s*\{(?=\s*\"(hosts|devices|version|notes)\")", re.I | re.M)
+_SEVERAL = "This holds several inventories. List all their hosts under one `hosts`."
 
 
 def read_inventory(path: str) -> Inventory:
@@ -52,8 +56,10 @@ def parse_inventory(text: str) -> Inventory:
         )
     if len(text) > _MAX_STRUCTURED_CHARACTERS:
         raise InputError("A JSON or YAML inventory may have 64 KiB at most.")
-    if fenced := _FENCED.search(text):
-        text = fenced[1]
+    fenced = [block for block in _FENCED.findall(text) if _STRUCTURED.search(block)]
+    if len(fenced) > 1:
+        raise InputError(_SEVERAL)
+    text = fenced[0] if fenced else text
     try:
         return inventory_from_json(_load(text))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -63,28 +69,40 @@ def parse_inventory(text: str) -> Inventory:
 
 def _load(text: str) -> object:
     """JSON, with any text around it, or else YAML, which also forgives a trailing comma."""
-    if opening := re.search(r"^\s*\{(?=\s*\"(hosts|devices|version|notes)\")", text, re.I | re.M):
+    if opening := _JSON_OPENING.search(text):
         decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-        try:
-            return decoder.raw_decode(text, opening.end() - 1)[0]
-        except json.JSONDecodeError:
-            pass
+        with contextlib.suppress(json.JSONDecodeError):
+            data, end = decoder.raw_decode(text, opening.end() - 1)
+            if _JSON_OPENING.search(text[end:]):
+                raise InputError(_SEVERAL)
+            return data
     return yaml.load(text, _Loader)
 
 
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     """Both parsers would let the later of two equal keys win silently."""
-    found = {}
-    for key, value in pairs:
-        if key in found:
-            raise InputError(f"The field '{key}' is given twice in one place.")
-        found[key] = value
-    return found
+    for key, count in Counter(key.strip().lower() for key, _ in pairs).items():
+        if count > 1:
+            raise InputError(f"The field '{key:.60}' is given twice in one place.")
+    return dict(pairs)
+
+
+def _check_has_colon(key: yaml.Node, value: yaml.Node) -> None:
+    """Between braces, YAML takes the 3 of `free_gib: 22,3` for a key that has no value."""
+    if isinstance(key, yaml.ScalarNode) and value.value == "":
+        text = key.start_mark.buffer or ""
+        if ":" not in text[key.end_mark.pointer : value.start_mark.pointer]:
+            raise InputError(
+                f"Line {key.start_mark.line + 1}: '{key.value:.60}' stands alone. Write each field "
+                "as `name: value`, with a space after the colon, and decimals as in 22.3."
+            )
 
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _without_repeats([(k.value, v) for k, v in node.value if isinstance(k, yaml.ScalarNode)])
+        for key, value in node.value:
+            _check_has_colon(key, value)
         return super().construct_mapping(node, deep)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
@@ -92,3 +110,8 @@ class _Loader(yaml.SafeLoader):
         # Merges of merges multiply the pairs at each level.
         if len(node.value) > 1000:
             raise InputError("A mapping in the inventory has over 1,000 keys.")
+
+
+# Each field's own type reads these from their text. To YAML, 016 is 14 and 1:30 is 90.
+for _kind in "int", "float", "timestamp":
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_scalar)

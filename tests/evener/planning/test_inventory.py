@@ -125,7 +125,15 @@ def one_card(fields: str) -> str:
     ("text", "message"),
     [
         (one_card("memroy_gib: 24"), r"devices\[0\].memroy_gib .* Did you mean 'memory_gib'"),
-        (one_card("h2d_gbps: .nan"), "h2d_gbps must be .* not nan"),
+        (one_card("h2d_gbps: .nan"), "h2d_gbps should be a valid number"),
+        (one_card("free_gib: 22,3"), r"Line 1: '3' stands alone.* 22\.3"),
+        (one_card("free_gib:22"), "'free_gib:22' stands alone"),
+        ('{"devices": [{"free_gib": 22,3}]}', "'3' stands alone"),
+        ("devices:\n- free_gib: 22,3", "free_gib should be a valid number, not '22,3'"),
+        (one_card("free_gib: 1:30"), "free_gib should be a valid number"),
+        (one_card("free_gib: 8, Free_GiB: 9"), "'free_gib' is given twice"),
+        (2 * '{"devices": [{"name": "RTX 3090"}]}\n', "several inventories"),
+        (2 * f"```\n{one_card('')}\n```\n", "several inventories"),
         ('{"hosts": [{"ram_gib": NaN, "devices": [{"id": "a"}]}]}', "ram_gib must be"),
         (one_card("memory_gib: -24"), "memory_gib must be .* not -24"),
         (one_card("memory_gib: 24576"), "memory_gib must be"),
@@ -153,6 +161,11 @@ def one_card(fields: str) -> str:
 def test_a_wrong_inventory_gets_a_message_that_names_the_field(text, message):
     with pytest.raises(InputError, match=message):
         parse_inventory(text)
+
+
+def test_a_leading_zero_makes_no_octal_number_and_stays_in_a_name():
+    (device,) = parse_inventory("devices: [{id: 010, pcie_width: 016, free_gib: }]").devices
+    assert (device.id, device.pcie_width, device.free_gib) == ("010", 16, None)
 
 
 def test_a_kind_may_be_in_any_letter_case_and_a_name_keeps_its_own():
