@@ -20,7 +20,7 @@ def test_a_card_on_one_lane_gets_few_layers(engine, slots, objective):
     options = {"engine": engine, "slots": slots, **LONG}
     plan = best(X16_AND_X1, objective=objective, **options)
     assert sum(s.end_layer - s.first_layer for s in plan.stages if s.device == "gpu1") <= 14
-    at_22 = best(X16_AND_X1, devices=BOTH, split=(22,), **options)
+    at_22 = best(X16_AND_X1, devices=BOTH, split=(22,), chunk=8192, **options)
     assert plan.prompt_tps >= 2.5 * at_22.prompt_tps
 
 
@@ -105,7 +105,9 @@ def test_speeds_are_continuous_in_the_link_speed():
 
 def test_pcie_frac_moves_decode_misses_and_leaves_prompts_alone():
     slow_link = rig({"h2d_gbps": 1.6})
-    on_cpu, on_link = (best(slow_link, context=8192, pcie_frac=share) for share in (0, 1))
+    on_cpu, on_link = (
+        best(slow_link, chunk=4096, context=8192, pcie_frac=share) for share in (0, 1)
+    )
     assert on_cpu.decode_tps > 5 * on_link.decode_tps
     assert on_cpu.prompt_tps == on_link.prompt_tps
 
@@ -248,7 +250,7 @@ def test_llama_cpp_keeps_whole_layers_and_streams_the_rest_through_its_first_car
 
 
 def test_alternatives_differ_noticeably():
-    plans = ranked(X16_AND_X1, **LONG).plans
+    plans = ranked(X16_AND_X1, engine="strata", **LONG).plans
     assert len(plans) >= 3
     for one, other in itertools.combinations(plans, 2):
         ratios = (one.prompt_tps / other.prompt_tps, one.decode_tps / other.decode_tps)

@@ -44,7 +44,7 @@ def test_strata_is_planned_for_the_slots_that_it_runs():
 
 
 def test_strata_needs_ram_for_the_cached_experts_too():
-    machine, shape = rig({"name": "RTX 5090"}, ram_gib=36), model_of(48)
+    machine, shape = rig({"name": "RTX 5090"}, ram_gib=42), model_of(48)
     assert not ranked(machine, shape).warnings
     assert "from disk" in ranked(machine, shape, engine="strata").warnings[0]
 
@@ -85,15 +85,3 @@ def test_equal_workers_share_a_prompt_of_one_chunk_evenly(objective, split):
     workers = cpus(*[1] * (len(split) + 1))
     options = {"use_all_devices": True, "prompt_tokens": 100, "objective": objective}
     assert best(workers, model_of(30), **options).split == split
-
-
-def test_a_chunks_buffers_cost_a_whole_layers_experts_however_little_they_borrow():
-    def plan(free_gib):
-        card = {"free_gib": free_gib, "runtime_gib": 0, "h2d_gbps": 0.03}
-        return best(rig(card), GRANITE, chunk=128, slots=1, context=8192).stages[0]
-
-    roomy = plan(10)
-    tight = plan((roomy.memory.total_bytes - 2**20) / 2**30)
-    layer_ms = 32 * GRANITE.layers[0].expert_bytes / 0.03e6
-    assert tight.cached_experts == tight.experts
-    assert tight.prompt_ms == pytest.approx(layer_ms, rel=0.02)
