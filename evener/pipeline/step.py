@@ -63,6 +63,7 @@ class Sampling:
     top_logprobs: int | None = None  # None asks for no log probabilities at all
     repeat_last_n: int | None = None  # None lets the penalties count every token
     top_n_sigma: float = 0.0
+    post_sampling_probs: bool = False
 
     def __post_init__(self) -> None:
         for name, bounds in _SAMPLING_RANGES.items():

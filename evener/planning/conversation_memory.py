@@ -127,4 +127,4 @@ class ConversationBudget:
         longest = self.context * token_bytes + (self.max_snapshots + 1) * state_bytes
         # A cache is held twice while it is read off the device.
         passing = min(self.park_bytes, self.context * max(sizes.token_bytes_by_layer))
-        return np.minimum(share * self.park_bytes, MAX_PARKED * longest) + passing
+        return np.asarray(np.minimum(share * self.park_bytes, MAX_PARKED * longest) + passing)

@@ -185,7 +185,8 @@ class KVManager:
     def _conversations(self) -> dict[int | str, Conversation]:
         in_slots = {at: x.conversation for at, x in enumerate(self.slots) if x.conversation}
         tiers = in_slots.items(), self.swap.conversations.items(), self.disk.conversations.items()
-        return {place: each for place, each in itertools.chain(*tiers) if each.is_reusable}
+        held: dict[int | str, Conversation] = dict(itertools.chain(*tiers))
+        return {place: each for place, each in held.items() if each.is_reusable}
 
     def _matches(self, conversation: Conversation) -> list[_Match]:
         matches = []
