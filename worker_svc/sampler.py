@@ -1,6 +1,6 @@
 """Draws tokens from logits.
 
-A vocabulary may have a quarter of a million tokens, so nothing here sorts it or sums along it:
+A vocabulary may have a quarter of a million tokens, so a draw never sorts it or sums along it:
 every pass over all of it is one that NumPy vectorises.
 """
 
@@ -30,6 +30,7 @@ def sample_row(row: Row, logits: Logits, history: TokenHistory) -> Iterator[Samp
     masks = iter((row.mask, *row.draft_masks))
     for position, scores in enumerate(logits, row.end - len(logits) + 1):
         adjusted = _adjust(scores, sampling, row, position, history)
+        allowed: NDArray[np.intp] | slice = slice(None)
         if mask := next(masks, b""):
             bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
             allowed = np.flatnonzero(bits[: len(scores)].view(bool))
@@ -37,6 +38,9 @@ def sample_row(row: Row, logits: Logits, history: TokenHistory) -> Iterator[Samp
         else:
             token = sample(adjusted, sampling, position)
         top = sampling.top_logprobs
+        if top is not None and sampling.post_sampling_probs:
+            scores = np.full_like(adjusted, -np.inf)
+            scores[allowed] = _as_sampled(adjusted[allowed], sampling)
         yield Sampled(token, None if top is None else _logprobs(scores, token, top))
         if position < row.end and token != row.tokens[position - row.position]:
             return
@@ -52,6 +56,25 @@ def sample(logits: Logits, sampling: Sampling, position: int) -> int:
     random = np.random.default_rng([sampling.seed, position])
     index = _draw(weights, sampling.top_p, sampling.min_p, random)
     return index if ids is None else int(ids[index])
+
+
+def _as_sampled(logits: Logits, sampling: Sampling) -> Logits:
+    """Return logits of the distribution that `sample` draws from. This alone needs a sort."""
+    result = np.full_like(logits, -np.inf)
+    best = int(logits.argmax())
+    if not sampling.temperature or not np.isfinite(peak := logits[best]):
+        result[best] = 0
+        return result
+    ids = _candidates(logits, peak, sampling)
+    ids = np.arange(len(logits)) if ids is None else ids
+    weights = _weights(logits[ids], peak, sampling.temperature)
+    is_kept = (weights > 0) & (weights >= sampling.min_p)
+    if sampling.top_p < 1:
+        descending = np.sort(weights)[::-1]
+        totals = descending.cumsum(dtype=np.float64)
+        is_kept &= weights >= descending[totals.searchsorted(sampling.top_p * totals[-1])]
+    result[ids[is_kept]] = np.log(weights[is_kept])
+    return result
 
 
 def _adjust(

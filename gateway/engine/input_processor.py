@@ -51,6 +51,7 @@ _SAMPLING = (
     "top_logprobs",
     "repeat_last_n",
     "top_n_sigma",
+    "post_sampling_probs",
 )
 _WHOLE_NUMBERS = ("top_k", "repeat_last_n")
 
@@ -78,6 +79,7 @@ class GenerateRequest:
     repetition_penalty: float | None = None
     logit_bias: Mapping[int | str, float] = field(default_factory=dict)  # by id, or by text
     top_logprobs: int | None = None
+    post_sampling_probs: bool | None = None
     schema: Json | None = None
     grammar: str = ""
     repeat_last_n: int | None = None

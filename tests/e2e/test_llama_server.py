@@ -58,6 +58,11 @@ REQUESTS = {
     "infill": ("/infill", {**CODE, "input_extra": [{"filename": "a.py", "text": "x = 1"}], **FEW}),
     "biases by text": ("/completion", {"prompt": STORY, "logit_bias": {" Paris": False}, **FEW}),
     "progress": ("/completion", {"prompt": STORY, "stream": True, "return_progress": True, **FEW}),
+    "post_sampling_probs": (
+        "/completion",
+        {"prompt": STORY, "n_probs": 2, "post_sampling_probs": True, **FEW},
+    ),
+    "grammar": ("/completion", {"prompt": STORY, "grammar": 'root ::= " Rome"', **FEW}),
     "input_tokens": (f"{CHAT}/input_tokens", {"messages": ASK}),
     "a response's input_tokens": ("/v1/responses/input_tokens", {"input": "Hi"}),
     "slots": ("/slots", None),

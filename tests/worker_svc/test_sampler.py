@@ -145,3 +145,20 @@ def test_a_banned_token_is_never_drawn_and_leaves_top_n_sigma_on():
     sampling = Sampling(temperature=100, top_n_sigma=1, logit_bias=((4, -np.inf),))
     drawn = {draw([0, 0, 9, 10, 50], [0], replace(sampling, seed=n)).token for n in range(40)}
     assert drawn == {2, 3}
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_probabilities_after_sampling_are_those_that_transformers_leaves(temperature):
+    logits = np.random.default_rng(1).standard_normal(16, np.float32)
+    sampling = Sampling(temperature, 0.9, 9, min_p=0.1, top_logprobs=16, post_sampling_probs=True)
+    scores = torch.tensor(logits[None]).index_fill(1, torch.tensor([0]), -np.inf)  # the mask's
+    for warper in (
+        transformers.TemperatureLogitsWarper(temperature or 1e-6),
+        transformers.TopKLogitsWarper(9),
+        transformers.TopPLogitsWarper(0.9),
+        transformers.MinPLogitsWarper(0.1),
+    ):
+        scores = warper(None, scores)
+    top = dict(draw(logits, [0], sampling, mask=b"\xfe\xff").logprobs.top)
+    found = np.exp([top[token] for token in range(16)])
+    np.testing.assert_allclose(found, scores[0].softmax(0), atol=1e-6)

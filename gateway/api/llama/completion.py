@@ -97,7 +97,9 @@ class LlamaWriter(DataEvents):
             "tokens_evaluated": generation.prompt_tokens,
         }
         if delta.logprobs:
-            part["completion_probabilities"] = logprobs_json(delta.logprobs)
+            part["completion_probabilities"] = logprobs_json(
+                delta.logprobs, self._body.post_sampling_probs
+            )
         return part
 
     def _finish(self, delta: Delta, finish: Finish) -> None:

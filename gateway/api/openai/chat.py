@@ -248,5 +248,7 @@ class ChatWriter(ChoiceWriter):
     def _logprobs(self, deltas: Sequence[Delta]) -> Json | None:
         if not self._has_logprobs:
             return None
-        content = logprobs_json(each for delta in deltas for each in delta.logprobs)
+        content = logprobs_json(
+            [each for delta in deltas for each in delta.logprobs], self._as_probs
+        )
         return {"content": content, "refusal": None}

@@ -1,6 +1,7 @@
 """What several of OpenAI's APIs share: their options, and the envelope of a choice."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NotRequired
@@ -38,11 +39,18 @@ def answer_schema(kind: FormatType, schema: Json | None) -> Json | None:
     return {"type": "object"} if schema is None else schema
 
 
-def logprobs_json(logprobs: Iterable[TokenLogprob]) -> list[Json]:
-    def entry(each: TokenLogprob) -> Json:
-        return {"id": each.id, "token": each.text, "logprob": each.logprob, "bytes": [*each.token]}
+def logprobs_json(logprobs: Iterable[TokenLogprob], as_probs: bool | None = False) -> list[Json]:
+    """`as_probs` gives llama-server's form for `post_sampling_probs`, with no impossible token."""
+    name = "prob" if as_probs else "logprob"
 
-    return [entry(each) | {"top_logprobs": [*map(entry, each.top)]} for each in logprobs]
+    def entry(each: TokenLogprob) -> Json:
+        value = math.exp(each.logprob) if as_probs else each.logprob
+        return {"id": each.id, "token": each.text, name: value, "bytes": [*each.token]}
+
+    def alternatives(each: TokenLogprob) -> list[Json]:
+        return [other for other in map(entry, each.top) if other[name] or not as_probs]
+
+    return [entry(each) | {f"top_{name}s": alternatives(each)} for each in logprobs]
 
 
 class StreamOptions(BodyPart):
@@ -65,6 +73,9 @@ class ChoiceBody(Body):
     json_schema: Json | None = Field(None, description="As a `response_format` with this schema.")
     grammar: str | None = Field(None, description="Holds the answer to this grammar, in GBNF.")
     n_probs: int | None = Field(None, description="As logprobs with this many alternatives.")
+    post_sampling_probs: bool | None = Field(
+        None, description="Give the probabilities that the samplers leave."
+    )
     stream_options: StreamOptions | None = None
     echo: bool | None = Field(None, description="Start the reply with the text that it continues.")
     return_progress: bool | None = Field(None, description="Stream `prompt_progress` in prefill.")
@@ -81,6 +92,7 @@ class ChoiceBody(Body):
             "stop": [self.stop] if isinstance(self.stop, str) else self.stop or [],
             "schema": self.json_schema if schema is None else schema,
             "top_logprobs": self.alternatives,
+            "post_sampling_probs": self.post_sampling_probs,
             "grammar": self.grammar or "",
             "echo": bool(self.echo),
         }
@@ -165,6 +177,7 @@ class ChoiceWriter(DataEvents):
             choices=[],
         )
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._as_probs = body.post_sampling_probs
         self._count = choices
         self._whole_choices: list[Json] = []
         self._finishes: list[Finish] = []

@@ -92,6 +92,6 @@ class CompletionWriter(ChoiceWriter):
                 for each in delta.logprobs
             ],
             "text_offset": offsets,
-            "content": logprobs_json(delta.logprobs),  # as llama-server gives them
+            "content": logprobs_json(delta.logprobs, self._as_probs),  # as in llama-server
         }
         return {"text": delta.text, "logprobs": logprobs}

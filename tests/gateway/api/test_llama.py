@@ -339,3 +339,10 @@ def test_the_prompt_log_has_the_raw_text_and_is_its_owners_alone(workers, tmp_pa
     assert (entry["request_id"], entry["prompt"]) == ("mine", worker.prompt)
     assert entry["reply"] == "<think>Hm.</think>Hi.<|end|>"
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_probabilities_after_sampling_come_under_llama_servers_names(http, worker):
+    reply = post(http, "/completion", prompt="a", n_probs=2, post_sampling_probs=True)
+    first = reply["completion_probabilities"][0]
+    assert worker.sampling.post_sampling_probs and "logprob" not in first
+    assert [each["prob"] for each in first["top_probs"]] == [math.exp(-0.5), math.exp(-1.5)]
