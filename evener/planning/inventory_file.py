@@ -99,6 +99,12 @@ def _check_has_colon(key: yaml.Node, value: yaml.Node) -> None:
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """Leave numbers as text, for their fields to read. To YAML, 016 is 14 and 1:30 is 90."""
+        if isinstance(node, yaml.ScalarNode) and node.tag.endswith(("int", "float", "timestamp")):
+            return node.value
+        return super().construct_object(node, deep)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _without_repeats([(k.value, v) for k, v in node.value if isinstance(k, yaml.ScalarNode)])
         for key, value in node.value:
@@ -110,8 +116,3 @@ class _Loader(yaml.SafeLoader):
         # Merges of merges multiply the pairs at each level.
         if len(node.value) > 1000:
             raise InputError("A mapping in the inventory has over 1,000 keys.")
-
-
-# Each field's own type reads these from their text. To YAML, 016 is 14 and 1:30 is 90.
-for _kind in "int", "float", "timestamp":
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_scalar)
