@@ -2,7 +2,6 @@
 
 import os
 import weakref
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -46,12 +45,3 @@ class OpenFile:
         """Raise unless opening the path again would give the same file."""
         if not (self.path.exists() and os.path.samestat(self.path.stat(), self._opened)):
             raise InputError(f"{self.path} has been replaced or deleted since it was loaded.")
-
-
-class OpenFiles:
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._files = [OpenFile(path) for path in set(paths)]
-
-    def check(self) -> None:
-        for file in self._files:
-            file.check_unchanged()

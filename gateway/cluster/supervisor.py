@@ -11,7 +11,7 @@ from typing import NoReturn, Protocol
 import structlog
 
 from evener.checkpoint.fingerprint import fingerprint
-from evener.errors import EvenerError, UnavailableError
+from evener.errors import EvenerError, InputError, UnavailableError
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import Ranking
 from evener.rpc.address import Address
@@ -217,10 +217,23 @@ class Supervisor:
 
     async def _watch(self, deployment: Deployment) -> None:
         """Returns when it is time to retire the serving pipeline."""
-        await first_of(self._moves.wait(), self._wait_for_other_workers(deployment))
+        await first_of(self._wait_for_move(deployment), self._wait_for_other_workers(deployment))
         log.info("changing the pipeline")
         if self._moves.is_under_way or self._settings.disk_cache_gib:
             await self._core.hand_over()
+
+    async def _wait_for_move(self, deployment: Deployment) -> None:
+        """Refuse each move until one is asked for whose workers could load the model again."""
+        while True:
+            await self._moves.wait()
+            try:
+                await self._workers.check_model(deployment.cluster_plan.workers)
+            except UnavailableError as error:
+                self._moves.fail(error)
+            except EvenerError as error:
+                self._moves.fail(InputError(f"{error} Restart to serve the model as it is now."))
+            else:
+                return
 
     def _take_advice(self, ranking: Ranking) -> None:
         if self._settings.rebalances and self.serving:
@@ -244,6 +257,7 @@ class Supervisor:
         while True:
             await self._workers.wait_until(has_newcomer)
             try:
+                await self._workers.check_model(current.workers)
                 candidate = await self._replanner.replan(self._workers.present)
             except EvenerError as error:
                 log.info("cannot plan for a returned worker", reason=str(error))
