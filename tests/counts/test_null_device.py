@@ -192,6 +192,18 @@ def test_the_host_must_wait_before_it_refills_pinned_memory(device, card, waits_
     )
 
 
+@pytest.mark.parametrize("waits_first", [False, True])
+def test_the_host_must_wait_before_it_reads_a_download(device, card, waits_first):
+    card.pinned[:] = 1
+    card.download(0)
+    if waits_first:
+        lib.backend_synchronize(card.compute)
+    assert card.pinned[100] == 0
+    lib.backend_synchronize(card.compute)
+    found = ["the host uses pinned" in fault for fault in faults(device)]
+    assert found == ([] if waits_first else [True])
+
+
 @pytest.mark.parametrize(
     ("ids", "message"), [((3, -1), "outside its stack"), ((3, 3), "twice for one token")]
 )

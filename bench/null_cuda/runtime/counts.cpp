@@ -117,6 +117,10 @@ Untimed::~Untimed() {
     untimed_ns[is_compute_thread] += thread_cpu_ns() - start_ns_ + clock_cost_ns;
 }
 
+bool Untimed::is_active() {
+    return untimed_depth > 0;
+}
+
 Call::Call() : lock_(state_mutex) {}
 
 // The calling thread becomes the compute thread.

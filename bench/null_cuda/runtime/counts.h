@@ -44,6 +44,8 @@ class Untimed {
     Untimed();
     ~Untimed();
 
+    static bool is_active();
+
   private:
     int64_t start_ns_ = 0;
 };

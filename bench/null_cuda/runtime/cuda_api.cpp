@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "counts.h"
+#include "downloads.h"
 #include "graphs.h"
 #include "launch.h"
 #include "memory.h"
@@ -88,6 +89,8 @@ void transfer(Rows target, Rows source, cudaMemcpyKind kind, Stream & stream) {
     }
     if (is_download && memory::is_pageable(target.data)) {
         Stream::synchronize(stream.clock());
+    } else if (is_download) {
+        downloads::guard(target.data, target.width, stream.clock());
     }
 }
 

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <sstream>
 
+#include "downloads.h"
+
 namespace null_cuda {
 
 thread_local Stream * last_stream;
@@ -59,14 +61,20 @@ uint64_t Clock::advance(size_t stream) {
     return ++times_[stream];
 }
 
-bool Clock::join(const Clock & other) {
-    times_.resize(std::max(times_.size(), other.times_.size()));
-    bool is_news = false;
-    for (size_t stream = 0; stream < other.times_.size(); stream++) {
-        is_news |= other.times_[stream] > times_[stream];
-        times_[stream] = std::max(times_[stream], other.times_[stream]);
+bool Clock::has_passed(const Clock & point) const {
+    for (size_t stream = 0; stream < point.times_.size(); stream++) {
+        if (at(stream) < point.at(stream)) {
+            return false;
+        }
     }
-    return is_news;
+    return true;
+}
+
+void Clock::join(const Clock & other) {
+    times_.resize(std::max(times_.size(), other.times_.size()));
+    for (size_t stream = 0; stream < times_.size(); stream++) {
+        times_[stream] = std::max(times_[stream], other.at(stream));
+    }
 }
 
 Footprint::Footprint(std::vector<Range> reads, std::vector<Range> writes)
@@ -145,10 +153,12 @@ void Stream::retire() {
 }
 
 void Stream::synchronize(const Clock & point) {
-    if (!host_clock.join(point)) {
+    if (host_clock.has_passed(point)) {
         return;
     }
     count_wait();
+    host_clock.join(point);
+    downloads::release(host_clock);
     for (const Stream * stream : streams) {
         stream->check_ended_uploads();
     }

@@ -19,8 +19,8 @@ class Clock {
   public:
     uint64_t at(size_t stream) const { return stream < times_.size() ? times_[stream] : 0; }
     uint64_t advance(size_t stream);
-    // Takes in all that `other` knows, and returns whether any of it was news.
-    bool join(const Clock & other);
+    bool has_passed(const Clock & point) const;
+    void join(const Clock & other);
 
   private:
     std::vector<uint64_t> times_;
