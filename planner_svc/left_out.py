@@ -72,6 +72,9 @@ def _comparison(problem: Problem, plan: Plan, rival: Plan, device: ResolvedDevic
     limit, rate = stage.decode_limit, "decode_gbps"
     if prefill < decode:
         limit, rate = stage.prompt_limit, "prompt_gflops"
+        widest_gbps = max(x.link_gbps for x in problem.devices if x.id in plan.devices)
+        if limit == "hand-off" and device.link_gbps < _SLOWER * widest_gbps:
+            limit = "link"  # over which a chunk's activations come and go
     fastest = max(getattr(x.speeds, rate) for x in problem.devices if x.id in plan.devices)
     if getattr(device.speeds, rate) < _SLOWER * fastest:
         return f"{sentence} {_CAUSES.get(limit, 'It computes too slowly.')}"

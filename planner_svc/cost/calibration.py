@@ -65,8 +65,8 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
         mode = PrefillMode(chunk, sum_weight=1, max_weight=0)
         parts = physical.prefill_time(then, as_then, *layers, mode).parts
         link = _factor(step.link_ms, float(parts["link"]), step)
-        # No link outruns its probe, so a shorter time means fewer bytes. A stage that lacks a few
-        # cold experts streams next to nothing, which must not make every other split look cheap.
+        # No link outruns its probe, so a shorter time means fewer bytes. A stage that lacks only a
+        # few experts streams next to nothing, which must not make every other split look cheap.
         uncached = 1 - float(residency(then, as_then, *layers, chunk).cached_share)
         correction = dataclasses.replace(
             correction,

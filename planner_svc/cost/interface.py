@@ -51,13 +51,18 @@ class Problem:
     def chunk_count(self, chunk: int) -> int:
         return math.ceil(self.prompt_tokens / chunk)
 
+    def chunk_tokens(self, chunk: int) -> float:
+        """Return the mean size of the prompt's chunks."""
+        return self.prompt_tokens / self.chunk_count(chunk)
+
 
 @dataclass(frozen=True)
 class PrefillMode:
     """One way to prefill the prompt.
 
     It takes `sum_weight` x the sum of the stages' times for a chunk, plus `max_weight` x the
-    longest of them. Hops between hosts count as stages.
+    longest of them, plus `delay_ms` for each stage but the first. Hops between hosts count as
+    stages.
     """
 
     chunk: int
@@ -65,6 +70,7 @@ class PrefillMode:
     max_weight: float
     # If every stage's uncached experts stream through the first card: the speed of its link.
     stream_gbps: float = math.inf
+    delay_ms: float = 0.0  # of a chunk between two stages, both of which work on meanwhile
 
 
 @dataclass(frozen=True)

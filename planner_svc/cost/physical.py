@@ -33,31 +33,37 @@ def prefill_modes(problem: Problem) -> list[PrefillMode]:
 def prefill_time(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, mode: PrefillMode
 ) -> TimeByCause:
-    engine, tokens = engine_rules(problem), problem.prompt_tokens / problem.chunk_count(mode.chunk)
-    speeds, held = (
-        engine.speeds(problem, device),
-        residency(problem, device, first, end, mode.chunk),
-    )
-    work = chunk_work(problem, first, end, tokens, speeds.sparse_queries)
-    dense, experts = work.dense_bytes, work.expert_bytes
-    compute = _compute_ms(work, speeds) + speeds.expert_ms * work.experts
-    compute = compute + speeds.prefill_layer_ms * work.plain_layers
-    compute = compute * engine.prefill_work_factor(problem, first, end)
-    compute = compute / np.where(end - first < problem.layer_count, device.core_share, 1)
-    compute = compute * device.correction.prefill_compute
+    engine = engine_rules(problem)
+    correction = device.correction
+    tokens = problem.chunk_tokens(mode.chunk)
+    speeds = engine.speeds(problem, device)
+    held = residency(problem, device, first, end, mode.chunk)
+    compute, touched_bytes = _tiled_compute(problem, device, first, end, mode.chunk)
+    uncached = np.maximum(1 - held.cached_share - correction.unrouted_share, 0)
+    traffic = engine.expert_traffic(problem, device, first, end, mode, uncached, touched_bytes)
 
-    uncached = np.maximum(1 - held.cached_share - device.correction.unrouted_share, 0)
-    streamed = engine.streamed_bytes(problem, first, end, uncached, experts)
-    link, busy = engine.prefill_streaming(problem, device, first, end, mode, compute, streamed)
+    compute = compute * engine.prefill_work_factor(problem, first, end)
+    compute = compute + duration_ms(np.asarray(traffic.gathered_bytes), speeds.decode_gbps)
+    compute = compute / np.where(end - first < problem.layer_count, device.core_share, 1)
+    compute = compute * correction.prefill_compute
+    link = traffic.ms * correction.prefill_link
+    exposed_share = traffic.exposed_share
+    if correction.exposed_share is not None:  # a stage that cannot overlap the two never does
+        exposed_share = np.where(exposed_share < 1, correction.exposed_share, 1)
+    busy = np.maximum(compute, link) + exposed_share * np.minimum(compute, link)
+
+    work = chunk_work(problem, first, end, tokens, speeds.sparse_queries)
     reread = np.maximum(held.disk_share, -np.expm1(-held.disk_share / problem.fit.thrashing_share))
-    disk = _disk_ms(device, reread, dense + experts, streamed)
-    hand_off = _hand_off_ms(problem, device, first, end, tokens, 0)
+    disk = _disk_ms(device, reread, work.dense_bytes + work.expert_bytes, traffic.host_bytes)
     kv = np.zeros(())
     if problem.kv_resident:
         kv = duration_ms(chunk_kv_copies(problem, first, end, tokens), device.link_gbps)
-    can_run = (held.short_bytes <= 0) & engine.takes_chunk(problem, device, held.memory, mode.chunk)
+    hand_off = _hand_off_ms(problem, device, first, end, tokens, 0)
+    # A stage takes chunks no faster than they can reach it.
+    ms = np.maximum(busy + disk + kv + hand_off, np.where(first > 0, mode.delay_ms, 0))
+    takes_chunk = engine.takes_chunk(problem, device, first, end, held.memory, mode.chunk)
     return TimeByCause(
-        np.where(can_run, busy + disk + kv + hand_off, np.inf),
+        np.where((held.short_bytes <= 0) & takes_chunk, ms, np.inf),
         {"compute": compute, "link": link, "disk": disk, "KV": kv, "hand-off": hand_off},
     )
 
@@ -96,6 +102,28 @@ def copy_ms(
     return duration_ms(np.where(first > 0, activations, 0.0) + outgoing, device.link_gbps)
 
 
+def _tiled_compute(
+    problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int
+) -> tuple[Floats, Floats]:
+    """Return a chunk's milliseconds of compute, and the bytes of experts that its tiles choose.
+
+    Each tile is a graph, which reads the weights and pays the fixed costs again.
+    """
+    engine = engine_rules(problem)
+    speeds = engine.speeds(problem, device)
+    tile_tokens = engine.tile_tokens(problem, device, first, end, chunk)
+    compute_ms = touched_bytes = np.zeros(())
+    for size in np.unique(tile_tokens).tolist():
+        tiles = max(1, problem.chunk_count(size) / problem.chunk_count(chunk))
+        tokens = problem.chunk_tokens(min(size, chunk))
+        work = chunk_work(problem, first, end, tokens, speeds.sparse_queries)
+        fixed_ms = speeds.expert_ms * work.experts + speeds.prefill_layer_ms * work.plain_layers
+        tile_ms = _compute_ms(work, speeds) + fixed_ms
+        compute_ms = np.where(tile_tokens == size, tiles * tile_ms, compute_ms)
+        touched_bytes = np.where(tile_tokens == size, tiles * work.expert_bytes, touched_bytes)
+    return compute_ms, touched_bytes
+
+
 def _step_parts(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, rows: int, link_scale: float
 ) -> dict[str, Floats]:
@@ -103,7 +131,8 @@ def _step_parts(
     engine, work = engine_rules(problem), step_work(problem, first, end, rows)
     speeds, held = engine.speeds(problem, device), residency(problem, device, first, end, None)
     dense, experts = work.dense_bytes, work.expert_bytes
-    missed = experts * (1 - hit_rate(problem, held.cached_share))
+    miss_rate = 1 - hit_rate(problem, held.cached_share)
+    missed = experts * miss_rate
     compute = _compute_ms(work, speeds) - duration_ms(missed, speeds.decode_gbps)
     compute = compute + speeds.layer_ms * work.plain_layers
     compute = compute * engine.decode_work_factor(problem, first, end)
@@ -117,19 +146,25 @@ def _step_parts(
         # The host reads each slot's picks, to see which the card lacks.
         compute = compute + speeds.break_ms * work.sparse_layers * min(rows, problem.slots)
 
-    misses = _miss_ms(problem, device, missed)
+    def miss_ms(rate: Floats) -> Floats:
+        layer_misses = rate * work.experts / np.maximum(work.moe_layers, 1)
+        ms = engine.miss_ms(problem, device, rate * experts, layer_misses)
+        return ms * device.correction.decode_misses
+
+    misses = miss_ms(miss_rate)
     if link_scale > 1:
         # The extra weight is there to protect prefill, so it uses the smaller cache of a prefill,
         # and no less than a cubic miss rate: a chunk needs the cold experts too.
         share = residency(problem, device, first, end, problem.chunks[-1]).cached_share
-        missed_then = experts * np.maximum(1 - hit_rate(problem, share), (1 - share) ** 3)
-        misses = misses + (link_scale - 1) * _miss_ms(problem, device, missed_then)
+        miss_rate_then = np.maximum(1 - hit_rate(problem, share), (1 - share) ** 3)
+        misses = misses + (link_scale - 1) * miss_ms(miss_rate_then)
+    loopback_ms = np.where(first > 0, engine.loopback_ms(problem, rows), 0.0)
     return {
         "compute": compute * device.correction.decode_compute,
         "misses": misses,
         "disk": _disk_ms(device, held.disk_share, dense + experts + head, missed),
         "KV": kv,
-        "hand-off": _hand_off_ms(problem, device, first, end, rows, rows),
+        "hand-off": _hand_off_ms(problem, device, first, end, rows, rows) + loopback_ms,
     }
 
 
@@ -139,15 +174,6 @@ def _compute_ms(work: Work, speeds: Speeds) -> Floats:
         + duration_ms(work.attention_flops, speeds.attention_gflops)
         + duration_ms(work.dense_bytes + work.expert_bytes + work.state_bytes, speeds.decode_gbps)
         + duration_ms(work.kv_bytes, speeds.kv_gbps)
-    )
-
-
-def _miss_ms(problem: Problem, device: ResolvedDevice, missed_bytes: Floats) -> Floats:
-    """The link fetches a share of the misses while the host's CPU computes the rest."""
-    over_link = engine_rules(problem).pcie_frac(problem, device)
-    return device.correction.decode_misses * np.maximum(
-        duration_ms(missed_bytes * over_link, device.link_gbps),
-        duration_ms(missed_bytes * (1 - over_link), device.host.cpu_gbps),
     )
 
 
@@ -161,11 +187,9 @@ def _disk_ms(
 def _hand_off_ms(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, tokens: float, logit_rows: int
 ) -> Floats:
-    """The stage's own copies, and receiving from the stage before."""
+    """Return the time of the stage's own copies, and the fixed cost of receiving a step."""
     engine = engine_rules(problem)
-    megabytes = tokens * hand_off_bytes_per_token(problem.shape) / 1e6
     hop = engine.hand_off_ms if device.correction.hop_ms is None else device.correction.hop_ms
     # On a split the first stage receives too: the token that the last one drew.
     receive = np.where(end - first < problem.layer_count, hop, 0.0)
-    receive = receive + np.where(first > 0, megabytes / engine.loopback_gbps, 0.0)
     return receive + copy_ms(problem, device, first, end, tokens, logit_rows)

@@ -11,7 +11,7 @@ from evener.planning.memory import Floats, Ints
 from planner_svc.cost import physical, reference
 from planner_svc.cost.interface import CostModel, PrefillMode, Problem
 from planner_svc.hardware.resolve import ResolvedDevice
-from planner_svc.search.goal import Cost, Placement, Table
+from planner_svc.search.goal import TIE, Cost, Placement, Table
 from planner_svc.search.space import Space
 
 COST_MODELS: dict[str, CostModel] = {"physical": physical, "reference": reference}
@@ -33,14 +33,18 @@ class CostTables:
     def prefill_costs(self) -> dict[PrefillMode, Cost]:
         """Milliseconds for the whole prompt."""
         return {
-            mode: Cost(table * mode.sum_weight, table * mode.max_weight)
+            mode: Cost(_delayed(table * mode.sum_weight, mode.delay_ms), table * mode.max_weight)
             for mode, table in self.prefill.items()
         }
 
     def best_prefill(self, placement: Placement) -> tuple[PrefillMode, float]:
-        """The fastest way to prefill the prompt on this placement, and its milliseconds."""
-        times = ((mode, cost.of(placement)) for mode, cost in self.prefill_costs.items())
-        return min(times, key=lambda pair: pair[1])
+        """Return the fastest way to prefill the prompt on this placement, and its milliseconds.
+
+        A tie goes to the smaller chunk.
+        """
+        times_ms = {mode: cost.of(placement) for mode, cost in self.prefill_costs.items()}
+        least_ms = min(times_ms.values())
+        return next(mode for mode, ms in times_ms.items() if ms <= least_ms * (1 + TIE)), least_ms
 
 
 def build_tables(problem: Problem) -> CostTables:
@@ -50,7 +54,7 @@ def build_tables(problem: Problem) -> CostTables:
         return tabulate(
             problem,
             lambda device, first, end: model.prefill_time(problem, device, first, end, mode).ms,
-            hop_costs(problem, model, problem.prompt_tokens / problem.chunk_count(mode.chunk)),
+            hop_costs(problem, model, problem.chunk_tokens(mode.chunk)),
         )
 
     def decode(rows: int, stream_gbps: float | None = None) -> Table:
@@ -73,6 +77,12 @@ def build_tables(problem: Problem) -> CostTables:
         weighted_decode=[decode(1, gbps) for gbps in {mode.stream_gbps for mode in prefills}],
         batch_decode=decode(problem.slots) if problem.slots > 1 else alone,
     )
+
+
+def _delayed(table: Table, delay_ms: float) -> Table:
+    """Add a delay to every stage that has another before it."""
+    has_predecessor = np.arange(table.stage.shape[1])[:, None] > 0
+    return Table(table.stage + _on_grid(np.where(has_predecessor, delay_ms, 0.0)), table.hop)
 
 
 def _link_scale(problem: Problem, device: ResolvedDevice, stream_gbps: float) -> float:

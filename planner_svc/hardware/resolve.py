@@ -39,8 +39,8 @@ class Correction:
     decode_compute: float = 1.0
     decode_misses: float = 1.0
     hop_ms: float | None = None  # measured, in place of the engine's hand_off_ms
-    unrouted_share: float = 0.0  # of its experts: those too cold for a chunk to route to
-    exposed_share: float | None = None  # see Constants; None until a chunk has measured it
+    unrouted_share: float = 0.0  # of its experts: those predicted to cross the link that did not
+    exposed_share: float | None = None  # see ExpertTraffic; None until a chunk has measured it
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ grows partial placements a stage at a time and keeps a limited number of them: i
 
 A narrow walk finds a good placement fast. Each band is then ruled out by its lower bound, walked in
 full, or cut in two. With too many devices for tight bounds, one wider walk (a beam search) takes
-the place of that.
+the place of that, and the few devices that it chose are then tried in other orders.
 """
 
 import heapq
@@ -26,6 +26,7 @@ _LEAST_BEAM = 4
 _BAND_WIDTH = 64
 _LAST_WIDTH = 1024
 _MAX_BANDS = 48
+_MAX_REORDERED_DEVICES = 6
 _DOMINANCE_ROUNDS = 12
 
 
@@ -77,6 +78,10 @@ def search(
     ]
     if not quick and space.sets is None:
         bands = unsettled(bands, max(_LEAST_BEAM, space.beam_work // len(space.needs) ** 2))
+        best = leaders.winner()
+        if bands and best and len(best.devices) <= _MAX_REORDERED_DEVICES:
+            reordered = search(space.only(best.devices), goal, quick=True, start=best)
+            leaders.offer(reordered.placement if reordered else best)
     elif not quick:
         bands = unsettled(_bisect(space, goal, bands, leaders), _LAST_WIDTH)
     winner = leaders.winner()

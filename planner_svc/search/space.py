@@ -31,6 +31,11 @@ class Space:
         before = [0, *(1 << device for device in devices)]
         return cls(tuple(zip(devices, before, strict=False)), sum(before))
 
+    def only(self, devices: tuple[int, ...]) -> "Space":
+        """Return the part of this space that uses no other devices than a placement's."""
+        needs = tuple((device, needed) for device, needed in self.needs if device in devices)
+        return Space(needs, self.required, self.keep_order)
+
     def may_add(self, used: Ints, device: int, needed: int) -> NDArray[np.bool_]:
         barred = (-1 if self.keep_order else 1) << device
         may: NDArray[np.bool_] = used & (needed | barred) == needed

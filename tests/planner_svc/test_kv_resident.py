@@ -13,9 +13,14 @@ def test_a_card_trades_keys_and_values_for_experts_and_ram():
     plain, paged = (best(card, kv_resident=n, **LONG) for n in (None, 2**15))
     before, after = plain.stages[0], paged.stages[0]
     assert before.memory.kv_bytes - after.memory.kv_bytes == (2**18 - 2**15) * ROW_BYTES
-    assert after.memory.buffer_bytes - before.memory.buffer_bytes == 2**18 * 2048
     assert (before.host_kv_bytes, after.host_kv_bytes) == (0, 2**18 * ROW_BYTES)
     assert paged.decode_tps > plain.decode_tps
+
+
+def test_a_chunks_buffers_hold_one_layers_keys_and_values():
+    card = rig({"free_gib": 120})
+    plain, paged = (best(card, kv_resident=n, **LONG).stages[0] for n in (None, 2**15))
+    assert paged.memory.buffer_bytes - plain.memory.buffer_bytes == 2**18 * 2048
 
 
 @pytest.mark.parametrize("engine", ["evener", "strata"])

@@ -16,6 +16,7 @@ from evener.planning.memory import (
     Floats,
     Ints,
     Uses,
+    hand_off_bytes_per_token,
     host_kv_bytes_per_token,
     layer_sum,
     logit_bytes_per_token,
@@ -30,12 +31,21 @@ from planner_svc.hardware.resolve import ResolvedDevice
 from planner_svc.hardware.speeds import Speeds
 
 
+@dataclasses.dataclass(frozen=True)
+class ExpertTraffic:
+    """What a chunk's uncached experts cost a stage."""
+
+    host_bytes: Floats  # read from the host's memory
+    ms: Floats  # which is infinite where the stage cannot run in the mode
+    exposed_share: Floats | float  # of the shorter of that and compute, the part not hidden
+    gathered_bytes: Floats | float = 0.0  # copied within the card
+
+
 class EngineRules:
     chunk_sizes: tuple[int, ...]  # those worth trying, rising
     default_slots = 1
     loopback_gbps = math.inf  # of a hand-off between two stages' processes
     hand_off_ms = 0.05
-    prefetch_bytes = 0  # of experts that it streams before their layer is routed
     skips_last_experts = True  # in prefill, where only the last token needs the last layer's
     keeps_cached_experts_in_ram = False
     kv_bytes_per_element = KV_BYTES_PER_ELEMENT
@@ -66,6 +76,10 @@ class EngineRules:
 
     def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
         return device.speeds
+
+    def loopback_ms(self, problem: Problem, tokens: float) -> float:
+        """Return the time that a step's activations take from one stage's process to the next."""
+        return tokens * hand_off_bytes_per_token(problem.shape) / self.loopback_gbps / 1e6
 
     # Memory
 
@@ -161,12 +175,23 @@ class EngineRules:
     def prefill_modes(self, problem: Problem) -> list[PrefillMode]:
         # The first chunk passes every stage. After that, one comes out per slowest stage's time.
         return [
-            PrefillMode(chunk, sum_weight=1, max_weight=problem.chunk_count(chunk) - 1)
+            PrefillMode(
+                chunk,
+                sum_weight=1,
+                max_weight=problem.chunk_count(chunk) - 1,
+                delay_ms=self.loopback_ms(problem, problem.chunk_tokens(chunk)),
+            )
             for chunk in problem.chunks
         ]
 
     def takes_chunk(
-        self, problem: Problem, device: ResolvedDevice, memory: Uses[Floats], chunk: int
+        self,
+        problem: Problem,
+        device: ResolvedDevice,
+        first: Ints,
+        end: Ints,
+        memory: Uses[Floats],
+        chunk: int,
     ) -> NDArray[np.bool_] | bool:
         """Whether it would use chunks of this size, where they fit."""
         return True
@@ -175,46 +200,29 @@ class EngineRules:
         """A stage's work on a chunk, over that of its layers alone."""
         return 1.0
 
-    def streamed_bytes(
-        self, problem: Problem, first: Ints, end: Ints, uncached: Floats, touched_bytes: Floats
-    ) -> Floats:
-        """What crosses a link for a chunk, given the uncached share and the experts that it uses.
+    def tile_tokens(
+        self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int
+    ) -> Ints:
+        """Return how many of a chunk's tokens pass through a layer in one graph."""
+        return np.array(chunk)
 
-        An engine that prefetches cannot know which those are, and streams all that are uncached.
-        """
-        return uncached * expert_bytes(problem, first, end)
-
-    def prefill_streaming(
+    def expert_traffic(
         self,
         problem: Problem,
         device: ResolvedDevice,
         first: Ints,
         end: Ints,
         mode: PrefillMode,
-        compute_ms: Floats,
-        streamed_bytes: Floats,
-    ) -> tuple[Floats, Floats]:
-        """The link's time for a chunk's uncached experts, and the time of link and compute both.
+        uncached: Floats,
+        touched_bytes: Floats,
+    ) -> ExpertTraffic:
+        """Return what a chunk costs in experts' copies, given the share of them that is uncached.
 
-        The second is infinite where the stage cannot run in this mode.
+        `touched_bytes` are of the experts that its tiles choose. An engine that prefetches cannot
+        know which those are, and streams all that are uncached.
         """
-        link_ms = duration_ms(streamed_bytes, device.link_gbps) * device.correction.prefill_link
-        exposed = self._exposed_share(problem, device, streamed_bytes / (end - first))
-        return link_ms, np.maximum(compute_ms, link_ms) + exposed * np.minimum(compute_ms, link_ms)
-
-    def _exposed_share(
-        self, problem: Problem, device: ResolvedDevice, layer_bytes: Floats
-    ) -> Floats | float:
-        """The share of the shorter of compute and streaming that the longer does not hide.
-
-        An engine that can prefetch a whole layer's misses hides all of it.
-        """
-        if device.correction.exposed_share is not None:
-            return device.correction.exposed_share
-        return EXPOSED_SHARE * (1 - self.prefetched_share(layer_bytes))
-
-    def prefetched_share(self, layer_bytes: Floats) -> Floats:
-        return np.minimum(self.prefetch_bytes / np.maximum(layer_bytes, 1), 1)
+        streamed = uncached * expert_bytes(problem, first, end)
+        return ExpertTraffic(streamed, duration_ms(streamed, device.link_gbps), EXPOSED_SHARE)
 
     # Decode
 
@@ -235,6 +243,19 @@ class EngineRules:
             shares = np.linspace(0, 1, len(problem.hit_curve))
             return np.interp(cached_share, shares, problem.hit_curve)
         return routed_share(problem.shape, cached_share)
+
+    def miss_ms(
+        self, problem: Problem, device: ResolvedDevice, missed_bytes: Floats, layer_misses: Floats
+    ) -> Floats:
+        """Return the time of a step's misses, of which a layer has `layer_misses` on average.
+
+        The link fetches a share of them while the host's CPU computes the rest.
+        """
+        over_link = self.pcie_frac(problem, device)
+        return np.maximum(
+            duration_ms(missed_bytes * over_link, device.link_gbps),
+            duration_ms(missed_bytes * (1 - over_link), device.host.cpu_gbps),
+        )
 
     def pcie_frac(self, problem: Problem, device: ResolvedDevice) -> float:
         """The share of decode misses sent over the link. The host's CPU computes the rest."""

@@ -1,31 +1,51 @@
-"""Evener's own workers: an expert cache with prefetching, and a process for each stage."""
+"""Evener's own workers: an expert cache, staged prefills, and a process for each stage."""
 
 import dataclasses
+import functools
+import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evener.planning.memory import (
+    MAX_OVERTAKING_TOKENS,
+    TILE_TOKENS,
     Floats,
     Ints,
     Uses,
+    buffer_bytes,
     card_workspace_bytes,
     check_kv_resident,
+    hand_off_bytes_per_token,
+    kv_capacity,
     memory_by_use,
 )
+from evener.planning.misses import balanced_pcie_frac
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions
-from planner_svc.cost.engines.base import EngineRules, room_bytes
-from planner_svc.cost.interface import PrefillMode, Problem, memoised
+from evener.planning.prefill_layout import (
+    PrefillLayout,
+    is_staged,
+    prefill_layout,
+    staging_stack_bytes,
+)
+from planner_svc.cost.engines.base import EngineRules, ExpertTraffic, expert_bytes, room_bytes
+from planner_svc.cost.interface import PrefillMode, Problem, duration_ms, memoised
 from planner_svc.hardware.resolve import ResolvedDevice
+
+# A split has one more chunk in flight than stages, and a second copy of each that is being sent.
+_CHUNKS_IN_FLIGHT_PER_STAGE = 2
+_MAX_IN_FLIGHT_RAM_SHARE = 0.25
+# The mean misses of a layer at which their time is worked out. It is interpolated between them.
+_MEAN_MISSES = np.geomspace(0.01, 64, 48)
 
 
 class EvenerRules(EngineRules):
-    chunk_sizes = (128, 256, 512, 1024, 2048, 4096, 8192)
+    chunk_sizes = (128, 256, 512, 1024, 2048, 4096, 8192, 16_384, 32_768)
     default_slots = 4
     # Between workers of one Zen 5 virtual machine, including the wait for a core to wake.
     loopback_gbps = 0.7
     hand_off_ms = 0.7
-    prefetch_bytes = 192_000_000
     pools_kv = True
     supports_spec = True
     supports_kv_resident = True
@@ -38,58 +58,170 @@ class EvenerRules(EngineRules):
     def card_memory(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
     ) -> Uses[Floats]:
-        runtime = np.array(device.runtime_bytes)
-        if device.runtime_bytes:  # an emulated card has none: its workspace is in the host's RAM
-            runtime = runtime + _workspace_bytes(problem, first, end)
-        uses = worker_memory(problem, first, end, chunk, problem.kv_resident)
-        return dataclasses.replace(uses, runtime_bytes=runtime)
+        return _least_card_memory(problem, device, first, end, chunk)
 
-    def streamed_bytes(
-        self, problem: Problem, first: Ints, end: Ints, uncached: Floats, touched_bytes: Floats
+    def with_optional_buffers(
+        self,
+        problem: Problem,
+        device: ResolvedDevice,
+        first: Ints,
+        end: Ints,
+        chunk: int | None,
+        least: Uses[Floats],
+    ) -> Uses[Floats]:
+        # The reference rule has one cache for prefill and decode, which staging would distort.
+        if chunk is None or problem.options.cost_model == "reference":
+            return least
+        layout = _layout(problem, first, end, device, chunk)
+        return dataclasses.replace(least, buffer_bytes=layout.buffer_bytes)
+
+    def in_flight_bytes(
+        self, problem: Problem, first: Ints, end: Ints, chunk: int | None
     ) -> Floats:
-        """Beyond what the ring has prefetched of a layer, only the experts that were chosen."""
-        unrouted = super().streamed_bytes(problem, first, end, uncached, touched_bytes)
-        prefetched = self.prefetched_share(unrouted / (end - first))
-        return prefetched * unrouted + (1 - prefetched) * uncached * touched_bytes
+        chunk_bytes = min(chunk or 0, problem.context) * hand_off_bytes_per_token(problem.shape)
+        is_split = end - first < problem.layer_count
+        return np.where(is_split, _CHUNKS_IN_FLIGHT_PER_STAGE * chunk_bytes, 0.0)
 
-    def prefill_streaming(
+    def takes_chunk(
+        self,
+        problem: Problem,
+        device: ResolvedDevice,
+        first: Ints,
+        end: Ints,
+        memory: Uses[Floats],
+        chunk: int,
+    ) -> NDArray[np.bool_] | bool:
+        """All of the pipeline's chunks may wait before this stage, in its host's RAM."""
+        if chunk == problem.chunks[0]:
+            return True
+        stages = len(problem.options.devices or problem.devices)
+        waiting_bytes = stages * self.in_flight_bytes(problem, first, end, chunk)
+        return waiting_bytes <= _MAX_IN_FLIGHT_RAM_SHARE * device.host.ram_bytes
+
+    def tile_tokens(
+        self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int
+    ) -> Ints:
+        if device.is_cpu:
+            return np.array(min(chunk, TILE_TOKENS))
+        return _layout(problem, first, end, device, chunk).tile_tokens
+
+    def expert_traffic(
         self,
         problem: Problem,
         device: ResolvedDevice,
         first: Ints,
         end: Ints,
         mode: PrefillMode,
-        compute_ms: Floats,
-        streamed_bytes: Floats,
-    ) -> tuple[Floats, Floats]:
-        if not device.is_cpu:
-            uses = self.card_memory(problem, device, first, end, mode.chunk)
-            unused = _unused_cache_bytes(problem, uses, room_bytes(device, uses), end - first)
-            streamed_bytes = np.minimum(streamed_bytes + unused, uses.expert_bytes)
-        return super().prefill_streaming(
-            problem, device, first, end, mode, compute_ms, streamed_bytes
+        uncached: Floats,
+        touched_bytes: Floats,
+    ) -> ExpertTraffic:
+        if device.is_cpu:
+            return ExpertTraffic(np.zeros(()), np.zeros(()), exposed_share=0.0)
+        layout = _layout(problem, first, end, device, mode.chunk)
+        absent = np.minimum(uncached + _idle_share(problem, device, first, end, layout), 1)
+        chosen_bytes = absent * touched_bytes
+        if not _is_staged(problem, mode.chunk):
+            # So many misses a layer are shared out with next to no rounding.
+            ms = self.miss_ms(problem, device, chosen_bytes, _MEAN_MISSES[-1:].squeeze())
+            return ExpertTraffic(chosen_bytes, ms, exposed_share=1.0)
+
+        stacked_bytes = _stacked_bytes(problem, first, end)
+        has_stack = layout.staging_stacks > 0
+        streamed = np.where(has_stack, absent * stacked_bytes, chosen_bytes)
+        # The gather is priced as a whole stack's, and for each 8,192 tokens. That is up to 2% too
+        # much, and keeps a larger chunk from winning by it, which would not be worth the RAM.
+        gathers = max(
+            1, problem.chunk_count(MAX_OVERTAKING_TOKENS) / problem.chunk_count(mode.chunk)
         )
+        return ExpertTraffic(
+            host_bytes=streamed,
+            ms=duration_ms(streamed, device.link_gbps),
+            exposed_share=np.where(layout.staging_stacks > 1, 0.0, 1.0),
+            gathered_bytes=np.where(has_stack, gathers * stacked_bytes, 0),
+        )
+
+    def miss_ms(
+        self, problem: Problem, device: ResolvedDevice, missed_bytes: Floats, layer_misses: Floats
+    ) -> Floats:
+        if problem.options.pcie_frac is not None:
+            return super().miss_ms(problem, device, missed_bytes, layer_misses)
+        cpu_gbps = device.host.cpu_gbps
+        # A card that shares the host's memory copies an expert as fast as the CPU reads it.
+        link_gbps = device.link_gbps if device.link_gbps < math.inf else cpu_gbps
+        ms_per_byte = _miss_ms_per_byte(link_gbps, cpu_gbps)
+        return np.asarray(missed_bytes * np.interp(layer_misses, _MEAN_MISSES, ms_per_byte))
+
+
+@functools.lru_cache(maxsize=256)
+def _miss_ms_per_byte(link_gbps: float, cpu_gbps: float) -> Floats:
+    """Return the expected time of a missed byte, for each of `_MEAN_MISSES`.
+
+    A layer's misses are taken to follow Poisson's law. The link and the CPU share them as whole
+    experts, so the fewer there are, the less the slower of the two can help.
+    """
+    misses = np.arange(1, 2 * _MEAN_MISSES[-1])
+    means = _MEAN_MISSES[:, None]
+    chances = np.exp(-means) * np.cumprod(means / misses, axis=1)
+    over_link = np.floor((misses + 1) * balanced_pcie_frac(link_gbps, cpu_gbps))
+    ms = np.maximum(duration_ms(over_link, link_gbps), duration_ms(misses - over_link, cpu_gbps))
+    return np.asarray(chances @ ms / _MEAN_MISSES)
+
+
+def _least_card_memory(
+    problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
+) -> Uses[Floats]:
+    """Return a stage's memory with the smallest tile and no staging stack."""
+    runtime = np.array(device.runtime_bytes)
+    if device.runtime_bytes:  # an emulated card has none: its workspace is in the host's RAM
+        runtime = runtime + _workspace_bytes(problem, first, end)
+    uses = worker_memory(problem, first, end, chunk, problem.kv_resident)
+    return dataclasses.replace(uses, runtime_bytes=runtime)
+
+
+@memoised
+def _layout(
+    problem: Problem, first: Ints, end: Ints, device: ResolvedDevice, chunk: int
+) -> PrefillLayout:
+    """Return the layout that a worker will choose. Its buffers here include the logits."""
+    least = _least_card_memory(problem, device, first, end, chunk)
+    if not _is_staged(problem, chunk):
+        return PrefillLayout(np.array(chunk), np.array(0), least.buffer_bytes)
+    sizes = chunk, kv_capacity(problem.context), problem.options.kv, problem.kv_resident
+    other_bytes = least.buffer_bytes - buffer_bytes(problem.shape, *sizes)
+    layout = prefill_layout(
+        problem.shape,
+        *sizes,
+        room_bytes=room_bytes(device, least) - other_bytes,
+        expert_bytes=least.expert_bytes,
+    )
+    return dataclasses.replace(layout, buffer_bytes=layout.buffer_bytes + other_bytes)
+
+
+def _is_staged(problem: Problem, chunk: int) -> bool:
+    experts = max(layer.experts for layer in problem.shape.layers)
+    return is_staged(problem.chunk_tokens(chunk), experts, problem.shape.top_k)
+
+
+def _idle_share(
+    problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, layout: PrefillLayout
+) -> Floats:
+    """Return the share of a stage's experts that are absent only because pools are lent whole."""
+    uses = _least_card_memory(problem, device, first, end, None)
+    spare_bytes = np.maximum(room_bytes(device, uses) - uses.expert_bytes, 0)
+    borrowed = np.maximum(layout.buffer_bytes - spare_bytes, 0)
+    pool_bytes = max(1, staging_stack_bytes(problem.shape))
+    return np.asarray(-borrowed % pool_bytes / np.maximum(uses.expert_bytes, 1))
+
+
+def _stacked_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
+    """Return the size of the experts that a chunk runs: all but those of the model's last layer."""
+    last = problem.layer_count - 1
+    return expert_bytes(problem, np.minimum(first, last), np.minimum(end, last))
 
 
 @memoised
 def _workspace_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
     return card_workspace_bytes(problem.shape, end - first, problem.slots, problem.options.spec)
-
-
-def _unused_cache_bytes(
-    problem: Problem, uses: Uses[Floats], room: Floats, layer_count: Ints
-) -> Floats:
-    """Room that holds no expert during a prefill.
-
-    The buffers borrow whole layers' pools. And in a cache that lacks any expert, the pool of each
-    format keeps `top_k` slots empty.
-    """
-    cache = np.clip(room, 0, uses.expert_bytes)
-    pool = np.maximum(cache / layer_count, 1)
-    borrowed = np.maximum(cache + uses.buffer_bytes - room, 0)
-    formats = {layer.expert_bytes for layer in problem.shape.layers}
-    empty = np.where(room < uses.expert_bytes, problem.shape.top_k * sum(formats), 0)
-    return np.asarray(np.ceil(borrowed / pool) * pool - borrowed + empty)
 
 
 @memoised

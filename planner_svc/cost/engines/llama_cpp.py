@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from evener.planning.memory import Floats, Ints, Uses, logit_bytes_per_token
-from planner_svc.cost.engines.base import EngineRules, expert_bytes
+from planner_svc.cost.engines.base import EngineRules, ExpertTraffic, expert_bytes
 from planner_svc.cost.interface import PrefillMode, Problem, duration_ms
 from planner_svc.hardware.resolve import ResolvedDevice, room_on_cards
 from planner_svc.hardware.speeds import Speeds
@@ -83,30 +83,26 @@ class LlamaCppRules(EngineRules):
         ]
         return super().prefill_modes(problem) + serial
 
-    def streamed_bytes(
-        self, problem: Problem, first: Ints, end: Ints, uncached: Floats, touched_bytes: Floats
-    ) -> Floats:
-        """The first card copies what its own cache holds from there."""
-        return touched_bytes * (uncached - np.where(first > 0, 0, _in_cache(problem, uncached)))
-
-    def prefill_streaming(
+    def expert_traffic(
         self,
         problem: Problem,
         device: ResolvedDevice,
         first: Ints,
         end: Ints,
         mode: PrefillMode,
-        compute_ms: Floats,
-        streamed_bytes: Floats,
-    ) -> tuple[Floats, Floats]:
-        link_ms = duration_ms(streamed_bytes, mode.stream_gbps)
+        uncached: Floats,
+        touched_bytes: Floats,
+    ) -> ExpertTraffic:
+        # The first card copies what its own cache holds from there.
+        streamed = touched_bytes * (uncached - np.where(first > 0, 0, _in_cache(problem, uncached)))
         if mode.stream_gbps < math.inf:
             # The first card's link must be as fast as this mode assumes.
             can_run = (first > 0) | (device.link_gbps >= mode.stream_gbps)
         else:
             # Stages overlap only if nothing has to cross a link.
-            can_run = (streamed_bytes == 0) | (device.link_gbps == math.inf)
-        return link_ms, np.where(can_run, compute_ms + link_ms, np.inf)
+            can_run = (streamed == 0) | (device.link_gbps == math.inf)
+        link_ms = np.where(can_run, duration_ms(streamed, mode.stream_gbps), np.inf)
+        return ExpertTraffic(streamed, link_ms, exposed_share=1.0)
 
     def broken_share(self, cached_share: Floats) -> Floats:
         return 1 - cached_share

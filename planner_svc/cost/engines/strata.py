@@ -91,7 +91,13 @@ class StrataRules(EngineRules):
         return dataclasses.replace(uses, buffer_bytes=uses.buffer_bytes + ring) if chunk else uses
 
     def takes_chunk(
-        self, problem: Problem, device: ResolvedDevice, memory: Uses[Floats], chunk: int
+        self,
+        problem: Problem,
+        device: ResolvedDevice,
+        first: Ints,
+        end: Ints,
+        memory: Uses[Floats],
+        chunk: int,
     ) -> NDArray[np.bool_] | bool:
         if chunk == problem.chunks[0]:
             return True

@@ -59,9 +59,10 @@ class BruteForce:
     def price(self, placement: Placement) -> Priced:
         tables = self.tables
         terms = {mode: table.terms(placement) for mode, table in tables.prefill.items()}
+        cuts = len(placement.devices) - 1
         prefill = min(
             (
-                r.sum_weight * sum(t) + r.max_weight * max(t)
+                r.sum_weight * sum(t) + r.max_weight * max(t) + r.delay_ms * cuts
                 for r, t in terms.items()
                 if math.inf not in t
             ),
@@ -185,6 +186,10 @@ def test_a_faster_link_or_more_memory_never_worsens_the_optimised_speed(
 ):
     cards = [device.id for device in request.inventory.devices if device.kind == "gpu"]
     assume(cards)
+    # Evener's workers choose tiles and stacks by room alone, and so not always the fastest.
+    options = request.options
+    case = options.engine, options.cost_model, options.objective, figure
+    assume(case != ("evener", "physical", "prompt", "free_gib"))
     inventory = improved(request.inventory, data.draw(st.sampled_from(cards)), figure, factor)
     speed = f"{request.options.objective}_tps"
     before = plans_or_reject(request)[0]
