@@ -22,6 +22,7 @@ from planner_svc.search.goal import Cost, Goal
 # Coding agents send 10,000 to 20,000 tokens before the user's first word.
 MIN_DEFAULT_CONTEXT = 32_768
 MAX_DEFAULT_CONTEXT = 131_072
+_MAX_DEFAULT_PROMPT_TOKENS = 16_384  # an agent's; no chunk is larger than the planned prompt
 _MIN_SPEED_SHARE = 0.9  # that a longer default must keep, of both prefill and decode
 
 
@@ -30,8 +31,8 @@ def with_default_context(
 ) -> PlanRequest:
     """Lengthen the context of `base` while that costs little, and to the minimum if that fits.
 
-    The prompts stay those of `base`, so that only the memory's cost is weighed. The slots share a
-    pool of one context, since one for each could take all of a host's free memory.
+    Contexts are weighed on the prompts of `base`, so that only their memory counts. The slots share
+    a pool of one context, since one for each could take all of a host's free memory.
     """
     options = request.options
     longest = min(MAX_DEFAULT_CONTEXT, _longest_allowed(request))
@@ -60,7 +61,11 @@ def with_default_context(
         return request
     # A model with a short context of its own may have room for several.
     roomy = at(context, pool=MAX_DEFAULT_CONTEXT)
-    return roomy if is_cheap(roomy) else at(context)
+    chosen = (roomy if is_cheap(roomy) else at(context)).options
+    prompt_tokens = options.prompt_tokens or min(context // 2, _MAX_DEFAULT_PROMPT_TOKENS)
+    return dataclasses.replace(
+        request, options=dataclasses.replace(chosen, prompt_tokens=prompt_tokens)
+    )
 
 
 def _keeps_speed(plan: Plan, base: Plan) -> bool:

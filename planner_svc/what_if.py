@@ -5,6 +5,7 @@ import dataclasses
 from evener.errors import NoRoomError
 from evener.planning.inventory import Inventory
 from evener.planning.plan import PlanRequest, Ranking, RigOutcome
+from planner_svc.cost.engines import ENGINES
 from planner_svc.planner import rank
 
 
@@ -21,7 +22,7 @@ def beside_present(
         before = rank(as_it_is)
     except NoRoomError:
         return ranking, RigOutcome(present, None)
-    # Under --context max each has a context of its own, and a prompt of half that.
+    # Where the planner chooses the context, each has its own, and a prompt to match.
     if before.prompt_tokens < ranking.prompt_tokens:
         ranking = _at_prompt(request, ranking, before.prompt_tokens)
     elif before.prompt_tokens > ranking.prompt_tokens:
@@ -31,4 +32,6 @@ def beside_present(
 
 def _at_prompt(request: PlanRequest, ranking: Ranking, tokens: int) -> Ranking:
     options = dataclasses.replace(request.options, context=ranking.context, prompt_tokens=tokens)
+    if ENGINES[options.engine].pools_kv:
+        options = dataclasses.replace(options, kv_tokens=ranking.kv_tokens)
     return rank(dataclasses.replace(request, options=options))

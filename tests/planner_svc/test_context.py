@@ -15,7 +15,9 @@ RTX_4060 = rig({"name": "RTX 4060"}, ram_gib=96)
 def speed_share(inventory, shape, **options):
     """Return the smaller share that is left of the two speeds at a context of 8,192."""
     base = ranked(inventory, shape, context=8192).plans[0]
-    plan = ranked(inventory, shape, **options).plans[0]
+    chosen = ranked(inventory, shape, **options)
+    sizes = {"context": chosen.context, "kv_tokens": chosen.kv_tokens}
+    plan = ranked(inventory, shape, prompt_tokens=4096, **sizes).plans[0]
     return min(plan.prompt_tps / base.prompt_tps, plan.decode_tps / base.decode_tps)
 
 
@@ -24,7 +26,7 @@ def speed_share(inventory, shape, **options):
 )
 def test_it_is_131072_where_that_is_cheap_and_the_slots_share_that_much(inventory, shape):
     ranking = ranked(inventory, shape)
-    assert (ranking.context, ranking.kv_tokens, ranking.prompt_tokens) == (131_072, 131_072, 4096)
+    assert (ranking.context, ranking.kv_tokens, ranking.prompt_tokens) == (131_072, 131_072, 16_384)
 
 
 def test_it_is_the_longest_that_costs_under_a_tenth():
@@ -33,7 +35,7 @@ def test_it_is_the_longest_that_costs_under_a_tenth():
     context = ranked(inventory, shape).context
     assert 32_768 < context < 131_072
     assert speed_share(inventory, shape) > 0.9
-    longer = {"context": context + 8192, "kv_tokens": context + 8192, "prompt_tokens": 4096}
+    longer = {"context": context + 8192, "kv_tokens": context + 8192}
     assert speed_share(inventory, shape, **longer) <= 0.9
 
 

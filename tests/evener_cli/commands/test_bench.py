@@ -60,9 +60,9 @@ def trials(inventory, depths=(), **options):
 def test_a_split_that_the_user_fixed_is_timed_at_every_depth_and_beside_the_pick():
     (own, *others), _ = trials(X16_AND_X1, devices=("gpu0", "gpu1"), split=(10,))
     assert (own.labels, own.options.split) == (("yours",), (10,))
-    assert list(own.predicted) == [256, 1024, 4096]
+    assert list(own.predicted) == [1024, 4096, 16_384]
     assert {label for trial in others for label in trial.labels} == {"pick", "even"}
-    assert all(list(trial.predicted) == [4096] for trial in others)
+    assert all(list(trial.predicted) == [16_384] for trial in others)
 
 
 def test_what_cannot_be_timed_is_said():
