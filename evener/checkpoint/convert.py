@@ -15,6 +15,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from evener.checkpoint.disk_cache import beside_newer, cache_dir, is_intact, replacing, seal
+from evener.checkpoint.fingerprint import fingerprint
 from evener.checkpoint.formats import F32, BlockFormat, Quantize
 from evener.checkpoint.gguf_file import DRAFT_PREFIX, TensorInfo, read_header
 from evener.checkpoint.hf import Folder, weight_files
@@ -26,6 +27,7 @@ from evener.models.config import Config
 
 FORMAT_VERSION = 1
 VERSION_KEY = "evener.format_version"
+_SOURCE_KEY = "evener.source_sample"  # the first files of version 1 lack it
 _ROWS_PER_TASK = 1024
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -43,17 +45,19 @@ def converted(
         name = DRAFT_PREFIX + name
     for spec in folder.specs:
         weights.check(spec)
-    path = cache_dir() / f"{name.replace('/', '--')}-{quantize}-{_fingerprint(folder)}.gguf"
+    path = cache_dir() / f"{name.replace('/', '--')}-{quantize}-{_stamp(folder)}.gguf"
     if _version(path) > FORMAT_VERSION:
         path = beside_newer(path, FORMAT_VERSION)
-    if _is_sound(path):
+    # Other weights may have the same path, size and time, as in an image that resets times.
+    sample = fingerprint(str(source), fetch=False).weights
+    if _is_sound(path, sample):
         return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # workers of one host start together
-            if not _is_sound(path):
+            if not _is_sound(path, sample):
                 with replacing(path) as partial:
-                    _write(folder, weights, quantize, partial, progress)
+                    _write(folder, weights, quantize, sample, partial, progress)
                     seal(partial)
                 is_intact(path)  # leaves the receipt that spares each worker the same reading
     except OSError as error:
@@ -61,7 +65,7 @@ def converted(
     return path
 
 
-def _fingerprint(folder: Folder) -> str:
+def _stamp(folder: Folder) -> str:
     digest = hashlib.sha256((folder.path / "config.json").read_bytes())
     for path in weight_files(folder.path):
         status = path.stat()
@@ -69,8 +73,10 @@ def _fingerprint(folder: Folder) -> str:
     return digest.hexdigest()[:12]
 
 
-def _is_sound(path: Path) -> bool:
-    return _version(path) == FORMAT_VERSION and is_intact(path)
+def _is_sound(path: Path, sample: str) -> bool:
+    if _version(path) != FORMAT_VERSION or not is_intact(path):
+        return False
+    return bool(read_header(path).metadata.get(_SOURCE_KEY, sample) == sample)
 
 
 def _version(path: Path) -> int:
@@ -83,7 +89,12 @@ def _version(path: Path) -> int:
 
 
 def _write(
-    folder: Folder, weights: Safetensors, quantize: Quantize, path: Path, progress: Progress
+    folder: Folder,
+    weights: Safetensors,
+    quantize: Quantize,
+    sample: str,
+    path: Path,
+    progress: Progress,
 ) -> None:
     tensors = folder.tensors(quantize)
     done, total = 0, sum(info.nbytes for info in tensors.values())
@@ -98,7 +109,9 @@ def _write(
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         contents = [(tensors[spec.name], blocks(spec)) for spec in folder.specs]
-        write_gguf(path, folder.config, contents, {VERSION_KEY: FORMAT_VERSION})
+        write_gguf(
+            path, folder.config, contents, {VERSION_KEY: FORMAT_VERSION, _SOURCE_KEY: sample}
+        )
 
 
 def write_gguf(

@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import json
+import os
 import shutil
 import struct
 
@@ -163,10 +164,14 @@ def test_an_interrupted_quantisation_leaves_nothing_behind(folder, tmp_path, mon
     assert {path.suffix for path in (tmp_path / "cache").iterdir()} <= {".lock"}
 
 
-def test_changed_weights_are_not_served_from_the_cache(folder):
+@pytest.mark.parametrize("keeps_time", [False, True])
+def test_changed_weights_are_not_served_from_the_cache(folder, keeps_time):
     before = cached_path(folder).read_bytes()
     weights = folder / "model.safetensors"
+    status = weights.stat()
     weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))
+    if keeps_time:
+        os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert cached_path(folder).read_bytes() != before
 
 
