@@ -38,7 +38,7 @@ def find_cards(host_ram_bytes: int) -> Discovery:
     all_vulkan = vulkan_devices()
     vulkan_setting = os.environ.get("GGML_VK_VISIBLE_DEVICES")
     vulkan_routes = {
-        device: Route(Module("vulkan"), number, str(device.index))
+        device: Route(Module("vulkan"), number, str(device.index), device.driver_version)
         for number, device in enumerate(visible_to_ggml(all_vulkan, vulkan_setting))
         if device.supported
     }

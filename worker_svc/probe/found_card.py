@@ -16,6 +16,7 @@ class Route:
     module: Module
     number: int  # among the cards that the back end sees
     selector: str  # the value of the back end's visibility variable that shows this card alone
+    driver_version: int = 0  # of a Vulkan driver, which compiles the module's shaders
 
     @property
     def backend(self) -> Backend:

@@ -34,6 +34,7 @@ class VulkanDevice:
     integrated: bool = False
     supported: bool = True  # ggml needs Vulkan 1.2
     preferred_driver: bool = True
+    driver_version: int = 0
 
 
 def vulkan_devices() -> list[VulkanDevice]:
@@ -139,6 +140,7 @@ def _describe(vk: ctypes.CDLL, index: int, handle: c_void_p) -> VulkanDevice:
         integrated=integrated,
         supported=properties.api_version >= _API_1_2,
         preferred_driver=driver.driver_id in _PREFERRED_DRIVER_IDS,
+        driver_version=properties.driver_version_and_ids[0],
     )
 
 

@@ -51,8 +51,9 @@ def run_self_test(card: FoundCard, route: Route) -> None:
 
 
 def _receipt(card: FoundCard, route: Route) -> Path:
-    """A pass holds for one card, one build of its module and one CUDA driver."""
-    subject = card.listed.name, card.address, card.cuda_driver, installed_digest(route.module)
+    """A pass holds for one card, one build of its module and one version of its drivers."""
+    drivers = card.cuda_driver, route.driver_version
+    subject = card.listed.name, card.address, drivers, installed_digest(route.module)
     return cache_dir() / "self-tests" / hashlib.sha256(repr(subject).encode()).hexdigest()[:32]
 
 

@@ -1,5 +1,6 @@
 """`evener setup`, and the same steps in `evener serve`. Builds and self-tests are stand-ins."""
 
+import dataclasses
 import os
 from types import SimpleNamespace
 
@@ -84,6 +85,9 @@ def test_serve_sets_up_a_rig_of_several_vendors_once(rig, host):
     rig.cuda_driver = 13010
     devices()
     assert host.tested()[2:] == ["cuda:0"]
+    rig.vulkan[1] = dataclasses.replace(rig.vulkan[1], driver_version=26)
+    devices()
+    assert host.tested()[3:] == ["vulkan:1"]
 
 
 def test_serve_sets_up_only_the_cards_that_it_is_to_use(rig, host):
