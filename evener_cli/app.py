@@ -1,11 +1,14 @@
 """The subcommands of `evener`. Each imports its service only when it runs."""
 
+import difflib
+import os
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from evener import __version__
+from evener.errors import InputError
 from evener_cli.commands.bench import bench
 from evener_cli.commands.gateway import gateway
 from evener_cli.commands.health import health
@@ -18,6 +21,8 @@ from evener_cli.commands.setup import setup
 from evener_cli.commands.worker import worker
 from evener_cli.flags.config_file import with_config_flag
 from evener_cli.flags.llama_server import refuse_llama_server_flags
+
+_PREFIX = "EVENER_"
 
 
 class _Command(TyperCommand):
@@ -50,5 +55,14 @@ _VERSION = typer.Option("--version", callback=_print_version, help="Print the ve
 
 
 @app.callback()
-def _common(version: Annotated[bool, _VERSION] = False) -> None:
-    pass
+def _common(context: typer.Context, version: Annotated[bool, _VERSION] = False) -> None:
+    """Refuse a misspelt variable, such as an API key's, which would be dropped in silence."""
+    group: Any = context.command
+    known = {each.envvar for command in group.commands.values() for each in command.params}
+    settings = [name.removeprefix(_PREFIX) for name in known if name]
+    for name in os.environ.keys() - known:
+        if not name.startswith(_PREFIX):
+            continue
+        # Others are let be, since Kubernetes sets some for a service that is named evener.
+        if meant := difflib.get_close_matches(name.removeprefix(_PREFIX), settings, 1, cutoff=0.9):
+            raise InputError(f"{name} is not a setting. Did you mean {_PREFIX}{meant[0]}?")

@@ -57,3 +57,14 @@ def test_it_serves_on_a_latin_1_terminal_and_warns_of_a_low_limit_on_files(tiny,
         process.stdout.reconfigure(encoding="latin-1")
         read_until(process, "Serving at")
     assert "only 64 files may be open" in (tmp_path / "log").read_text()
+
+
+def test_a_misspelt_variable_is_refused_and_an_unrelated_one_is_let_be():
+    def presets(*names):
+        environment = os.environ | dict.fromkeys(names, "secret")
+        return subprocess.run([*EVENER, "presets", "gemma"], env=environment, capture_output=True)
+
+    refused = presets("EVENER_APIKEY")
+    assert refused.returncode and b"Did you mean EVENER_API_KEY?" in refused.stderr
+    assert b"secret" not in refused.stderr
+    assert not presets("EVENER_SERVICE_HOST", "EVENER_CMAKE_ARGS", "EVENER_URL").returncode
