@@ -8,6 +8,11 @@ from evener_cli.benchmark.trials import Results, Speeds
 from evener_cli.output.tables import figure, print_notes, print_table, short_name
 
 _RATES = [">Prefill\ntok/s", ">Pre-\ndicted", ">Error", ">Decode\ntok/s", ">Pre-\ndicted", ">Error"]
+_KEPT = "`serve` and `plan --calibrated` will plan with these timings."
+_CONTENDED = (
+    "Other programs took some of the workers' cores, so these speeds are low, and the timings of "
+    "that spell were not kept. Run it again when the host is idle."
+)
 
 
 def print_results(results: Results, console: Console) -> None:
@@ -49,7 +54,7 @@ def print_results(results: Results, console: Console) -> None:
         console,
         ("Result", "green", _verdict(results) if len(swept) > 1 else []),
         ("Left out", "cyan", ranking.left_out),
-        ("Tip", "cyan", ["`serve` and `plan --calibrated` will plan with these timings."]),
+        ("Warning", "yellow", [_CONTENDED]) if results.was_contended else ("Tip", "cyan", [_KEPT]),
     )
 
 

@@ -31,7 +31,11 @@ _REPORT_S = 1.0
 
 class Benchmark:
     def __init__(self, settings: Settings, shape: ModelShape, repeat: int, report: Report) -> None:
-        self._settings, self._shape, self._repeat, self._report = settings, shape, repeat, report
+        self._settings = settings
+        self._shape = shape
+        self._repeat = repeat
+        self._report = report
+        self._was_contended = False
         # Random tokens would route unlike text. Python's help pages hold prose and code.
         self._text = load_codec(settings.model).encode_text("\n".join(topics.values()))
 
@@ -48,7 +52,9 @@ class Benchmark:
                 except NoRoomError as error:
                     notes.append(f"{rival.placement} did not load: {error}")
         speeds = await self._time_trial(own, f"[{count}/{count}] " if rivals else "")
-        return Results(plan.request, plan.ranking, [(own, speeds), *timed], notes)
+        return Results(
+            plan.request, plan.ranking, [(own, speeds), *timed], notes, self._was_contended
+        )
 
     async def _first_plan(self) -> ClusterPlan:
         """What `evener serve` would run."""
@@ -74,6 +80,7 @@ class Benchmark:
         deployment, output = engine.serving, trial.options.output_tokens
         warm_up = min(_WARM_UP_PROMPT, trial.options.prompt_tokens or 1)
         await self._generate(engine, 0, warm_up, min(_WARM_UP_OUTPUT, output))
+        contended_before = [stage.contended_steps for stage in deployment.stages]
         speeds = {}
         for depth in trial.predicted:
             runs = []
@@ -88,6 +95,8 @@ class Benchmark:
             )
         if engine.serving is not deployment:
             raise UnavailableError("A worker was lost during the benchmark.")
+        if [stage.contended_steps for stage in deployment.stages] != contended_before:
+            self._was_contended = True
         return speeds
 
     async def _generate(self, engine: Engine, start: int, tokens: int, output: int) -> Speeds:

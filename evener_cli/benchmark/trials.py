@@ -41,6 +41,7 @@ class Results:
     ranking: Ranking
     timed: Sequence[tuple[Trial, Mapping[int, Speeds]]]  # the plan in force first
     notes: Sequence[str]  # on trials that were left out
+    was_contended: bool = False  # whether other programs took the workers' cores meanwhile
 
     def at_typical_depth(self) -> list[tuple[Trial, Plan, Speeds]]:
         depth = self.ranking.prompt_tokens

@@ -186,6 +186,7 @@ class StageHistory:
 
     def __init__(self, stage: StagePlan, chunk: int) -> None:
         self.meter = StageMeter(chunk)  # for the planner: since other programs last took its cores
+        self.contended_steps = 0
         self._live_meter = StageMeter(chunk)
         self._chunk = chunk
         self.unreported: dict[int, Step] = {}  # the chunks sent into the pipeline, by id
@@ -207,6 +208,7 @@ class StageHistory:
         if report.is_contended:
             # A worker notices other programs only after some steps, so those go too.
             self.meter = StageMeter(self._chunk)
+            self.contended_steps += 1
         else:
             self.meter.add(report)
         self._recent.append((now_s, report))
