@@ -21,9 +21,8 @@ from evener.v1 import worker_pb2, worker_pb2_grpc
 from tests.support.driver import describe, driving
 from tests.support.stages import Stages, prompt, small_model, spec_for, step_of
 from worker_svc import service, step_loop
-from worker_svc.backends.ggml.device import out_of_memory
+from worker_svc.backends.ggml.device import GgmlDevice, out_of_memory
 from worker_svc.hardware import Cpu, DeviceChoice, open_hardware
-from worker_svc.offload.waves import WaveRunner
 from worker_svc.service import worker_server
 
 LINK_GBPS = 0.02
@@ -104,7 +103,7 @@ async def test_running_out_of_memory_is_explained_and_the_worker_serves_again(
             monkeypatch.context() as patch,
             pytest.raises(NoRoomError, match=r"0-2.*2,048 MiB.*--chunk"),
         ):
-            patch.setattr(WaveRunner, "run", fail)
+            patch.setattr(GgmlDevice, "launch", fail)
             await driver.step(0, 0, prompt(64))
     async with driving([str(worker)], [spec_for(model, cached=0.5)]) as driver:
         assert (await driver.step(0, 0, prompt(64)))[0].sampled
