@@ -6,18 +6,19 @@ import sys
 from pathlib import Path
 
 from bench.null_cuda.device import NullDevice
-from bench.null_cuda.engines import ENGINES, Rig, quieten_logs
-from bench.null_cuda.scenarios import CHUNK, SCENARIOS, Conversation
+from bench.null_cuda.engines import ENGINES, quieten_logs
+from bench.null_cuda.scenarios import SCENARIOS, Conversation
+from evener.checkpoint import read_shape
 
 
 def main(library: str, engine: str, model: str, last_row: str, output: str) -> None:
     quieten_logs()
     (scenario,) = (each for each in SCENARIOS if last_row in each.rows)
-    chunk = scenario.chunks.get(engine, CHUNK)
-    rig = Rig(Path(model), scenario.share, scenario.context, chunk, scenario.cards)
+    shape = read_shape(model, "none")
     device = NullDevice(Path(library))
-    device.route(rig.shape.top_k)  # for the steps that an engine runs while it loads
-    conversation = Conversation(device, ENGINES[engine](device, rig), rig)
+    device.route(shape.top_k)  # for the steps that an engine runs while it loads
+    loaded = ENGINES[engine](device, Path(model), shape, scenario.rig)
+    conversation = Conversation(device, loaded, shape)
     names = scenario.rows[: scenario.rows.index(last_row) + 1]
     rows = zip(names, scenario.run(conversation), strict=False)
     # A row's faults are all that came before it, so that none is lost with a row that is left out.

@@ -5,8 +5,8 @@ import itertools
 import math
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,36 +16,37 @@ import structlog
 from bench.null_cuda.device import CARD_GIB, NullDevice
 from bench.offload.sizes import card_gib, expert_bytes
 from evener import ggml
-from evener.checkpoint import read_shape
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Sampling, Step
-from evener.planning.inventory import Device
+from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.model_shape import ModelShape
+from evener.planning.plan import PlanOptions, PlanRequest
 from gateway.scheduler.scheduler import SHORT_LANE_TOKENS
+from planner_svc.planner import rank
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.hardware import Gpu
 from worker_svc.loader import load_stage
 
 _TOKEN = 5
 _LINK_GBPS = 50.0
-# The CPU's products cost nothing here, so a share that followed measured rates would mean nothing.
-_PCIE_FRAC = 0.55
 
 
 @dataclass(frozen=True)
 class Rig:
-    model: Path
-    share: float  # of the experts that the cards hold
-    context: int
-    chunk: int
+    share: float = 0.5  # of the experts that the cards hold, beside the buffers for `chunk`
+    context: int = 9216
+    chunk: int = 2048
     cards: int = 1
-
-    @cached_property
-    def shape(self) -> ModelShape:
-        return read_shape(str(self.model), "none")
+    # These are Evener's alone.
+    slots: int = 1
+    plans_chunk: bool = False  # then the planner chooses another for the same memory
+    # The CPU's products cost nothing here, so a share that followed its rate would mean nothing.
+    pcie_frac: float | None = 0.55
 
 
 class Engine(Protocol):
+    chunk: int
+
     def run(self, position: int, tokens: int) -> None:
         """Run one step and wait for its last token's logits. A single token is a decode step."""
 
@@ -54,36 +55,49 @@ class Engine(Protocol):
 
 
 class Evener:
-    def __init__(self, device: NullDevice, rig: Rig) -> None:
+    def __init__(self, device: NullDevice, model: Path, shape: ModelShape, rig: Rig) -> None:
         os.environ["GGML_CUDA_REGISTER_HOST"] = "1"  # as opening a real card does
-        self._chunk = rig.chunk
+        bounds = [len(shape.layers) * card // rig.cards for card in range(rig.cards + 1)]
+        ranges = list(itertools.starmap(range, itertools.pairwise(bounds)))
+        limits_gib = [
+            card_gib(shape, layers, rig.context, rig.chunk, rig.share, rig.slots)
+            for layers in ranges
+        ]
+        self.chunk = rig.chunk
+        if rig.plans_chunk:
+            self.chunk = _planned_chunk(shape, rig, bounds[1:-1], limits_gib)
         self._stages = []
-        bounds = [len(rig.shape.layers) * card // rig.cards for card in range(rig.cards + 1)]
-        for handle, (first, end) in zip(device.cards, itertools.pairwise(bounds), strict=False):
+        for handle, layers, limit_gib in zip(device.cards, ranges, limits_gib, strict=False):
             spec = StageSpec(
                 pipeline_id="",
-                model=str(rig.model),
+                model=str(model),
                 quantize="none",
-                first_layer=first,
-                end_layer=end,
-                slots=1,
+                first_layer=layers.start,
+                end_layer=layers.stop,
+                slots=rig.slots,
                 context=rig.context,
                 kv="f16",
                 next_worker="",
                 overtake_share=0,
-                chunk=rig.chunk,
+                chunk=self.chunk,
                 cache_bytes=2**40,
-                pcie_frac=_PCIE_FRAC,
+                pcie_frac=rig.pcie_frac,
             )
-            memory_gib = card_gib(rig.shape, range(first, end), rig.context, rig.chunk, rig.share)
-            card = _open_card(handle, memory_gib if rig.share < 1 else None)
+            card = _open_card(handle, limit_gib if rig.share < 1 else None)
             self._stages.append(load_stage(spec, card, _LINK_GBPS))
 
     def run(self, position: int, tokens: int) -> None:
-        step = Step(0, self._lane(tokens), (Row(0, position, [_TOKEN] * tokens, Sampling()),))
+        for _ in self.start(0, position, tokens):
+            pass
+
+    def start(self, slot: int, position: int, tokens: int) -> Iterator[None]:
+        """Run a step, and yield wherever another may overtake it."""
+        step = Step(0, self._lane(tokens), (Row(slot, position, [_TOKEN] * tokens, Sampling()),))
         activations = None
         for stage in self._stages:
-            activations = stage.run_whole(step, activations)
+            activations = yield from stage.run(step, activations)
+            if failure := stage.as_carried_out(step).rows[0].failure:
+                raise RuntimeError(f"A step of {tokens} tokens at {position} failed: {failure}")
 
     def take_hit_rate(self) -> float | None:
         readings = [stage.meter.take() for stage in self._stages]
@@ -95,7 +109,27 @@ class Evener:
             return Lane.DECODE
         if tokens <= SHORT_LANE_TOKENS:
             return Lane.SHORT
-        return Lane.MEDIUM if tokens < self._chunk else Lane.LONG
+        return Lane.MEDIUM if tokens < self.chunk else Lane.LONG
+
+
+def _planned_chunk(shape: ModelShape, rig: Rig, split: list[int], limits_gib: list[float]) -> int:
+    """Return the planner's chunk for the longest prompt, on RTX 3090s with x16 and x4 links."""
+    devices = tuple(
+        Device(f"gpu{card}", "RTX 3090", free_gib=gib, pcie_gen=4, pcie_width=width)
+        for card, (gib, width) in enumerate(zip(limits_gib, (16, 4), strict=True))
+    )
+    options = PlanOptions(
+        devices=tuple(device.id for device in devices),
+        split=tuple(split),
+        objective="prompt",
+        slots=rig.slots,
+        context=rig.context,
+        prompt_tokens=rig.context - rig.context % rig.chunk,
+        top=1,
+    )
+    return (
+        rank(PlanRequest(Inventory((Host("null", 256, devices),)), shape, options)).plans[0].chunk
+    )
 
 
 def _open_card(handle: int, memory_gib: float | None) -> Gpu:
@@ -110,8 +144,9 @@ class LlamaCpp:
     cached. So there it keeps whole layers, as with `--n-cpu-moe`, which uploads a third less.
     """
 
-    def __init__(self, device: NullDevice, rig: Rig) -> None:
-        layers = len(rig.shape.layers)
+    def __init__(self, device: NullDevice, model: Path, shape: ModelShape, rig: Rig) -> None:
+        self.chunk = rig.chunk
+        layers = len(shape.layers)
         is_caching = rig.share < 1 and rig.cards == 1
         host_layers = layers if is_caching else round((1 - rig.share) * layers)
         split = [(layers - host_layers) / rig.cards] * rig.cards
@@ -140,11 +175,11 @@ class LlamaCpp:
         options.n_threads_batch = 1
         options.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
         options.swa_full = False
-        options.moe_cache_size = math.ceil(rig.share * expert_bytes(rig.shape)) if is_caching else 0
-        model = llama_cpp.llama_model_load_from_file(bytes(rig.model), loading)
-        context = llama_cpp.llama_init_from_model(model, options) if model else None
+        options.moe_cache_size = math.ceil(rig.share * expert_bytes(shape)) if is_caching else 0
+        loaded = llama_cpp.llama_model_load_from_file(bytes(model), loading)
+        context = llama_cpp.llama_init_from_model(loaded, options) if loaded else None
         if not context:
-            raise RuntimeError(f"libllama cannot load {rig.model.name}.")
+            raise RuntimeError(f"libllama cannot load {model.name}.")
         self._context = context
 
     def run(self, position: int, tokens: int) -> None:

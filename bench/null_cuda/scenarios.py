@@ -1,17 +1,18 @@
 """What the engines are counted on. Each scenario loads one model, and yields its rows in order."""
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from bench.null_cuda.device import Counts, NullDevice, total
-from bench.null_cuda.engines import Engine, Rig
+from bench.null_cuda.engines import Engine, Evener, Rig
 from bench.offload.sizes import expert_bytes
+from evener.planning.model_shape import ModelShape
 
 Row = dict[str, Any]  # as counts.json holds it
 
-CHUNK = 2048
 _DEPTH = 8192
 _ADAPTING_TOKENS = 500  # after which a cache that began with any half of the experts has settled
 # With the 64 that are counted, these end before either engine's next graph for a longer KV.
@@ -26,36 +27,37 @@ _MIN_STALL_MS = 10  # a whole token on an H100, so the card has run dry by then
 
 
 class Conversation:
-    def __init__(self, device: NullDevice, engine: Engine, rig: Rig) -> None:
+    def __init__(self, device: NullDevice, engine: Engine, shape: ModelShape) -> None:
+        self.device = device
+        self.engine = engine
+        self.shape = shape
         self.position = 0
-        self.rig = rig
-        self._device = device
-        self._engine = engine
 
     def step(self, tokens: int) -> Counts:
-        self._device.route(self.rig.shape.top_k, self.position, is_decode=tokens == 1)
-        counts = self._device.count(lambda: self._engine.run(self.position, tokens))
+        self.device.route(self.shape.top_k, self.position, is_decode=tokens == 1)
+        counts = self.device.count(lambda: self.engine.run(self.position, tokens))
         self.position += tokens
         return counts
 
     def read(self, tokens: int) -> list[Counts]:
-        return [self.step(self.rig.chunk) for _ in range(tokens // self.rig.chunk)]
+        chunk = self.engine.chunk
+        return [self.step(min(chunk, tokens - start)) for start in range(0, tokens, chunk)]
 
     def decode(self, tokens: int) -> list[Counts]:
         return [self.step(1) for _ in range(tokens)]
 
     def adapt(self) -> None:
         """Let the cache learn the routing in a conversation of its own."""
-        self.decode(_ADAPTING_TOKENS if self.rig.share < 1 else 1)
+        self.decode(_ADAPTING_TOKENS)
         self.position = 0
 
     def decode_with_hit_rate(self, tokens: int) -> tuple[list[Counts], float]:
-        self._engine.take_hit_rate()
+        self.engine.take_hit_rate()
         steps = self.decode(tokens)
-        if (hit_rate := self._engine.take_hit_rate()) is not None:
+        if (hit_rate := self.engine.take_hit_rate()) is not None:
             return steps, hit_rate
         # libllama does not tell. But it uploads every miss, and hardly anything else.
-        shape = self.rig.shape
+        shape = self.shape
         routed_bytes = tokens * expert_bytes(shape) * shape.top_k / shape.layers[-1].experts
         return steps, 1 - total(steps).figures["upload_bytes_0"] / routed_bytes
 
@@ -98,7 +100,7 @@ def _one_chunk(conversation: Conversation) -> Iterator[Row]:
 
 def _long_prompt(conversation: Conversation) -> Iterator[Row]:
     conversation.adapt()
-    yield _row([total(conversation.read(_LONG_PROMPT_TOKENS))], chunk=conversation.rig.chunk)
+    yield _row([total(conversation.read(_LONG_PROMPT_TOKENS))], chunk=conversation.engine.chunk)
 
 
 def _agent(conversation: Conversation) -> Iterator[Row]:
@@ -120,34 +122,76 @@ def _agent(conversation: Conversation) -> Iterator[Row]:
     yield row | {"stalled_turns": sum(map(bool, stalls_ms)), "stalls_ms": stalls_ms}
 
 
+def _overtaking(conversation: Conversation) -> Iterator[Row]:
+    """Let decode steps and other reads overtake a prompt's chunks, and then refill the cache."""
+    evener = conversation.engine
+    assert isinstance(evener, Evener)
+    positions = [0, 0, 0]  # of the long prompt's slot, the other reads' and the decoding one
+
+    def advancing(slot: int, tokens: int) -> Iterator[None]:
+        position = positions[slot]
+        positions[slot] += tokens
+        route = partial(conversation.device.route, conversation.shape.top_k, position, tokens == 1)
+        route()
+        for _ in evener.start(slot, position, tokens):
+            yield
+            route()
+
+    def overtake(slot: int, tokens: int) -> None:
+        """Run a read, which decode steps overtake in their turn."""
+        for turn, _ in enumerate(advancing(slot, tokens)):
+            if turn % 16 == 0:
+                decode(1)
+
+    def decode(tokens: int) -> None:
+        for _ in range(tokens):
+            list(advancing(2, 1))
+
+    def run() -> None:
+        for tokens in (600, 64):
+            decode(40)
+            for turn, _ in enumerate(advancing(0, evener.chunk)):
+                if turn % 7 == 0:
+                    decode(2)
+                if turn == 10:
+                    overtake(1, tokens)
+        decode(2)  # so that this read begins while the lent pools are being refilled
+        overtake(1, 600)
+        decode(80)
+
+    yield _row([conversation.device.count(run)])
+
+
 @dataclass(frozen=True)
 class Scenario:
     rows: tuple[str, ...]
     run: Callable[[Conversation], Iterator[Row]]
+    rig: Rig
     model: str = "Flash-Next"
-    share: float = 0.5
-    context: int = _DEPTH + 1024
-    cards: int = 1
-    chunks: Mapping[str, int] = field(default_factory=dict)  # by engine, where not CHUNK
 
 
-SCENARIOS = (
-    Scenario(("prefill_all", "decode_all"), _chunk_and_token, share=1),
+_COMPARISONS = (
+    Scenario(("prefill_all", "decode_all"), _chunk_and_token, Rig(share=1)),
     Scenario(
         ("prefill_half", "decode_half", "decode_half_with_breaks", "read_64", "read_600"),
         _with_short_reads,
-        context=_DEPTH + 3072,
+        Rig(context=_DEPTH + 3072),
     ),
-    Scenario(("gpt_oss_prefill", "gpt_oss_decode"), _chunk_and_token, model="gpt-oss-120b"),
-    Scenario(("glm_prefill", "glm_decode"), _chunk_and_token, model="GLM-4.5-Air"),
-    Scenario(("two_cards_chunk",), _one_chunk, cards=2),
+    Scenario(("gpt_oss_prefill", "gpt_oss_decode"), _chunk_and_token, Rig(), "gpt-oss-120b"),
+    Scenario(("glm_prefill", "glm_decode"), _chunk_and_token, Rig(), "GLM-4.5-Air"),
+    Scenario(("two_cards_chunk",), _one_chunk, Rig(cards=2)),
     Scenario(
         ("two_cards_65536",),
         _long_prompt,
-        context=_LONG_PROMPT_TOKENS + 1024,
-        cards=2,
-        chunks={"evener": 8192, "llama.cpp": 8192},
+        Rig(context=_LONG_PROMPT_TOKENS + 1024, chunk=8192, cards=2, plans_chunk=True),
     ),
-    Scenario(("agent_turn",), _agent, context=_AGENT_DEPTH + 8192),
+    Scenario(("agent_turn",), _agent, Rig(context=_AGENT_DEPTH + 8192)),
 )
+# These are run for their faults, and by Evener alone.
+_STRESSES = (
+    Scenario(("overtaking_half",), _overtaking, Rig(chunk=4096, slots=3, pcie_frac=None)),
+    Scenario(("overtaking_tight",), _overtaking, Rig(share=0.01, chunk=4096, slots=3)),
+)
+SCENARIOS = _COMPARISONS + _STRESSES
+COMPARED_ROWS = [row for scenario in _COMPARISONS for row in scenario.rows]
 ROWS = [row for scenario in SCENARIOS for row in scenario.rows]

@@ -16,7 +16,7 @@ from bench.client import print_table
 from bench.null_cuda.build import Libraries, built_libraries
 from bench.null_cuda.device import CARDS
 from bench.null_cuda.engines import ENGINES
-from bench.null_cuda.scenarios import ROWS, SCENARIOS, Row
+from bench.null_cuda.scenarios import COMPARED_ROWS, ROWS, SCENARIOS, Row
 from bench.peer import BENCH_FOLDER
 from tests.support.models.random_gguf import FULL, WIDE_FORMATS, write_sparse_model
 from tests.support.models.stand_ins import STAND_INS
@@ -33,14 +33,17 @@ _COLUMNS = {
     "device_copies": "Device copies",
     "link_copies": "Link copies",
 }
+_MEGABYTE_COLUMNS = {"device_copy_bytes": "Copied MB", "allocated_bytes": "Malloc MB"}
 
 
 def counts(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="make bench NAME=counts ARGS=", description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="default: all")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=COMPARED_ROWS)
     parser.add_argument("--engine", choices=ENGINES, help="default: both")
     parser.add_argument("--kernels", action="store_true", help="also count kernels by name")
     options = parser.parse_args(arguments)
+    if options.engine != "evener" and not set(options.rows) <= set(COMPARED_ROWS):
+        parser.error("only Evener runs the rows of overtaking, so add --engine evener")
 
     engines = [options.engine] if options.engine else list(ENGINES)
     by_engine = {engine: count(engine, options.rows) for engine in engines}
@@ -125,14 +128,14 @@ def _print_counts(by_row: Mapping[str, Mapping[str, Row]]) -> None:
             ]
             figures = [_rounded(row[key]) for key in _COLUMNS]
             hits = f"{row['hit_rate']:.1%}" if "hit_rate" in row else ""
-            copied = _megabytes(row["device_copy_bytes"])
-            lines.append([name, engine, *figures, copied, "\n".join(links), hits])
+            sizes = [_megabytes(row[key]) for key in _MEGABYTE_COLUMNS]
+            lines.append([name, engine, *figures, *sizes, "\n".join(links), hits])
     headers = [
         "Row",
         "Engine",
         *_COLUMNS.values(),
-        "Device MB",
-        "Each link's MB, up + down",
+        *_MEGABYTE_COLUMNS.values(),
+        "Links' MB, up + down",
         "Hits",
     ]
     title = "Counted on the null device, with half of the experts unless the row says all"

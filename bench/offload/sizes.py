@@ -12,10 +12,12 @@ def expert_bytes(shape: ModelShape) -> int:
     return stage_memory(shape, layers, slots=1, context=1, chunk=1, kv="f16").expert_bytes
 
 
-def card_gib(shape: ModelShape, layers: range, context: int, chunk: int, share: float) -> float:
+def card_gib(
+    shape: ModelShape, layers: range, context: int, chunk: int, share: float, slots: int = 1
+) -> float:
     """Return Evener's --memory-gib. llama.cpp's buffers come on top of its experts, so ours do."""
-    decoding = stage_memory(shape, layers, slots=1, context=context, chunk=1, kv="f16")
-    reading = stage_memory(shape, layers, slots=1, context=context, chunk=chunk, kv="f16")
-    nbytes = CARD_RUNTIME_BYTES + float(card_workspace_bytes(shape, len(layers), 1))
+    decoding = stage_memory(shape, layers, slots=slots, context=context, chunk=1, kv="f16")
+    reading = stage_memory(shape, layers, slots=slots, context=context, chunk=chunk, kv="f16")
+    nbytes = CARD_RUNTIME_BYTES + float(card_workspace_bytes(shape, len(layers), slots))
     nbytes += decoding.dense_bytes + decoding.kv_bytes + reading.buffer_bytes
     return math.ceil(64 * (nbytes + share * decoding.expert_bytes) / GIB) / 64

@@ -62,6 +62,7 @@ std::string as_json(const Counts & taken) {
     field("device_copy_bytes", all.device_copy_bytes);
     field("graph_launches", taken.graph_launches);
     field("graph_captures", taken.graph_captures);
+    field("allocated_bytes", taken.allocated_bytes);
     field("link_copies", taken.link_copies);
     field("waits", taken.waits);
     field("helper_waits", taken.helper_waits);

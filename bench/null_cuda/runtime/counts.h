@@ -24,6 +24,7 @@ struct Counts {
     Work replayed;  // launched as part of a CUDA graph
     int64_t graph_launches = 0;
     int64_t graph_captures = 0;
+    int64_t allocated_bytes = 0;  // of a card's memory
     int64_t link_copies = 0;
     int64_t upload_bytes[CARDS] = {};
     int64_t download_bytes[CARDS] = {};

@@ -115,6 +115,7 @@ cudaError_t copy(Rows target, Rows source, cudaMemcpyKind kind, cudaStream_t han
 
 cudaError_t allocate(void ** data, size_t nbytes, int card) {
     Call call;
+    counts.allocated_bytes += card == memory::PINNED ? 0 : nbytes;
     *data = memory::allocate(nbytes, card);
     return *data ? cudaSuccess : cudaErrorMemoryAllocation;
 }

@@ -26,6 +26,7 @@ namespace {
 using Tensors = std::unordered_set<const ggml_tensor *>;
 
 constexpr int64_t MAX_INDEX_ELEMENTS = 1 << 20;  // room for the ids of a chunk of 32,768 tokens
+constexpr int64_t MAX_LOGIT_ROWS = 16;
 constexpr size_t MAX_KEPT_PLANS = 4096;
 
 bool is_view(const ggml_tensor * node) {
@@ -132,6 +133,16 @@ void evaluate(ggml_tensor * node) {
     GGML_ASSERT(ggml_graph_compute(&graph, &plan) == GGML_STATUS_SUCCESS);
 }
 
+// Stale ids in an output would read as NaN, and Evener takes logits that are all zero for a fault.
+void make_plausible(ggml_tensor * output) {
+    memory::fill(output->data, 0, ggml_nbytes(output));
+    if (output->type == GGML_TYPE_F32 && ggml_nrows(output) <= MAX_LOGIT_ROWS) {
+        for (int64_t row = 0; row < ggml_nrows(output); row++) {
+            static_cast<float *>(output->data)[row * output->ne[0]] = 1;
+        }
+    }
+}
+
 bool is_index_arithmetic(const ggml_tensor * node) {
     switch (node->op) {
         case GGML_OP_ADD: case GGML_OP_SUB: case GGML_OP_MUL: case GGML_OP_DIV: case GGML_OP_SCALE:
@@ -162,9 +173,13 @@ class Values {
 
     bool is_known(const ggml_tensor * tensor) const { return !unknown_.count(tensor); }
     bool is_needed(const ggml_tensor * tensor) const { return needed_.count(tensor); }
+    bool is_output(const ggml_tensor * tensor) const { return outputs_.count(tensor); }
 
   private:
     void trace(const ggml_tensor * node) {
+        if (node->flags & GGML_TENSOR_FLAG_OUTPUT) {
+            outputs_.insert(node->view_src ? node->view_src : node);
+        }
         if (router_weights(node)) {
             needed_.insert(node);
             return;
@@ -192,6 +207,7 @@ class Values {
     Tensors unknown_;
     Tensors from_ids_;
     Tensors needed_;
+    Tensors outputs_;
 };
 
 // What has to be done at each launch of one graph.
@@ -207,7 +223,7 @@ class Plan {
                 continue;
             }
             const Action action = action_for(node, values);
-            if (action.is_indexed || action.is_evaluated || action.is_cleared) {
+            if (action.is_indexed || action.is_evaluated || action.is_output) {
                 actions_.push_back(action);
             }
             const ggml_tensor * sliced = action.is_indexed ? indexed_by(node).tensor : nullptr;
@@ -229,7 +245,7 @@ class Plan {
     std::shared_ptr<const Footprint> run() const {
         std::vector<Range> reads;
         std::vector<Range> writes;
-        for (const auto & [node, router, is_indexed, is_evaluated, is_cleared] : actions_) {
+        for (const auto & [node, router, is_indexed, is_evaluated, is_output] : actions_) {
             bool has_valid_ids = true;
             if (is_indexed && (node->op == GGML_OP_MUL_MAT_ID || node->op == GGML_OP_ADD_ID)) {
                 add_experts(node, reads);
@@ -240,8 +256,8 @@ class Plan {
                 route(node, router);
             } else if (is_evaluated && has_valid_ids) {
                 evaluate(node);
-            } else if (is_cleared) {
-                memory::fill(node->data, 0, ggml_nbytes(node));
+            } else if (is_output) {
+                make_plausible(node);
             }
         }
         return std::make_shared<Footprint>(std::move(reads), std::move(writes));
@@ -253,7 +269,7 @@ class Plan {
         const ggml_tensor * router;  // its weights, if the node is one
         bool is_indexed;
         bool is_evaluated;
-        bool is_cleared;  // since stale ids in an output would read as NaN
+        bool is_output;
     };
 
     static Action action_for(ggml_tensor * node, const Values & values) {
@@ -265,8 +281,7 @@ class Plan {
         }
         const bool is_evaluated = values.is_needed(node);
         const bool is_indexed = has_known_ids && (is_evaluated || is_stored(tensor) || node->op == GGML_OP_MUL_MAT_ID);
-        const bool is_cleared = (node->flags & GGML_TENSOR_FLAG_OUTPUT) && !node->view_src;
-        return {node, router_weights(node), is_indexed, is_evaluated, is_cleared};
+        return {node, router_weights(node), is_indexed, is_evaluated, values.is_output(node)};
     }
 
     std::vector<Action> actions_;
