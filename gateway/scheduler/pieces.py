@@ -1,5 +1,6 @@
 """The prefill-piece rule: how much of a prompt to prefill before looking at other work again."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -8,6 +9,8 @@ from evener.errors import InputError
 from evener.planning.memory import MAX_OVERTAKING_TOKENS, TILE_TOKENS
 
 SplitPiece = int | Literal["auto"]
+
+_CHUNK_STEP_TOKENS = 256  # evened chunks are multiples of this, which suits the kernels' blocks
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ def piece_tokens(split_piece: SplitPiece, at: Boundary) -> int:
     waits for the piece, so one that is a single chunk is also kept short.
     """
     if split_piece == "auto":
-        tokens = at.chunk
+        tokens = _even_chunk_tokens(at.prefill_tokens_left, at.chunk)
     elif at.decoding:
         tokens = min(at.chunk, TILE_TOKENS)
     elif at.stages == 1:
@@ -46,6 +49,16 @@ def piece_tokens(split_piece: SplitPiece, at: Boundary) -> int:
 def short_chunk_tokens(chunk: int) -> int:
     """Return the size of the largest chunk that may overtake a prefill, or hold up a request."""
     return min(chunk, MAX_OVERTAKING_TOKENS)
+
+
+def _even_chunk_tokens(tokens_left: int, chunk: int) -> int:
+    """Return the size that cuts the rest of a prompt evenly, into as few chunks as can be.
+
+    Each further chunk would stream the uncached experts again. And balanced stages take as long to
+    fill as the largest chunk, wherever in the prompt that comes, so no ramp beats equal chunks.
+    """
+    mean_tokens = tokens_left / math.ceil(tokens_left / chunk)
+    return min(chunk, math.ceil(mean_tokens / _CHUNK_STEP_TOKENS) * _CHUNK_STEP_TOKENS)
 
 
 def parse_split_piece(text: str) -> SplitPiece:

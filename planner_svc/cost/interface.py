@@ -52,7 +52,7 @@ class Problem:
         return math.ceil(self.prompt_tokens / chunk)
 
     def chunk_tokens(self, chunk: int) -> float:
-        """Return the mean size of the prompt's chunks."""
+        """Return the size of the prompt's chunks, which the scheduler makes even."""
         return self.prompt_tokens / self.chunk_count(chunk)
 
 

@@ -5,6 +5,8 @@ decode step touches a few, mostly hot ones, so it pays for its *miss rate*, whic
 host's CPU share. Whatever differs between engines is asked of `engines`.
 """
 
+import math
+
 import numpy as np
 
 from evener.planning.memory import (
@@ -111,12 +113,12 @@ def _tiled_compute(
     """
     engine = engine_rules(problem)
     speeds = engine.speeds(problem, device)
+    tokens = problem.chunk_tokens(chunk)
     tile_tokens = engine.tile_tokens(problem, device, first, end, chunk)
     compute_ms = touched_bytes = np.zeros(())
     for size in np.unique(tile_tokens).tolist():
-        tiles = max(1, problem.chunk_count(size) / problem.chunk_count(chunk))
-        tokens = problem.chunk_tokens(min(size, chunk))
-        work = chunk_work(problem, first, end, tokens, speeds.sparse_queries)
+        tiles = math.ceil(tokens / size)
+        work = chunk_work(problem, first, end, tokens / tiles, speeds.sparse_queries)
         fixed_ms = speeds.expert_ms * work.experts + speeds.prefill_layer_ms * work.plain_layers
         tile_ms = _compute_ms(work, speeds) + fixed_ms
         compute_ms = np.where(tile_tokens == size, tiles * tile_ms, compute_ms)

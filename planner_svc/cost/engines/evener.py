@@ -130,9 +130,7 @@ class EvenerRules(EngineRules):
         streamed = np.where(has_stack, absent * stacked_bytes, chosen_bytes)
         # The gather is priced as a whole stack's, and for each 8,192 tokens. That is up to 2% too
         # much, and keeps a larger chunk from winning by it, which would not be worth the RAM.
-        gathers = max(
-            1, problem.chunk_count(MAX_OVERTAKING_TOKENS) / problem.chunk_count(mode.chunk)
-        )
+        gathers = math.ceil(problem.chunk_tokens(mode.chunk) / MAX_OVERTAKING_TOKENS)
         return ExpertTraffic(
             host_bytes=streamed,
             ms=duration_ms(streamed, device.link_gbps),
