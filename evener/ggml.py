@@ -127,17 +127,18 @@ SIGNATURES = {
     "s:": "version",
     "i:": "cpu_has_amx_int8 cpu_has_avx2 cpu_has_avx512_bf16",
     "z:": "tensor_overhead",
+    "p:": "backend_cpu_buffer_type",
     "p:I": "init",
     "p:i": "backend_dev_by_type get_type_traits get_type_traits_cpu",
     "s:i": "type_name",
     "p:s": "backend_load",
     "b:p": "is_contiguous is_contiguous_rows",
-    "i:p": "graph_n_nodes backend_sched_get_n_splits",
+    "i:p": "graph_n_nodes",
     "p:p": "backend_buffer_get_base backend_dev_backend_reg backend_dev_buffer_type "
-    "backend_dev_host_buffer_type backend_event_new set_abort_callback",
+    "backend_dev_host_buffer_type graph_nodes set_abort_callback",
     "s:p": "op_desc backend_buft_name backend_reg_name",
     "v:p": "free set_output backend_free backend_synchronize backend_buffer_free "
-    "backend_event_free backend_event_synchronize backend_sched_free backend_sched_reset",
+    "backend_sched_free",
     "z:p": "backend_buffer_get_size backend_buft_get_alignment backend_buft_get_max_size "
     "backend_reg_dev_count",
     "z:il": "row_size",
@@ -151,13 +152,12 @@ SIGNATURES = {
     "b:pp": "backend_dev_supports_op backend_sched_alloc_graph backend_sched_reserve",
     "i:pp": "backend_graph_compute_async backend_sched_graph_compute",
     "p:pp": "abs cont relu sgn sigmoid silu soft_max softplus sqrt step sum_rows tanh",
-    "v:pp": "log_set build_forward_expand backend_dev_get_props backend_event_record "
+    "v:pp": "log_set build_forward_expand backend_dev_get_props "
     "backend_tensor_copy flash_attn_ext_add_sinks",
-    "z:pp": "backend_buft_get_alloc_size backend_sched_get_buffer_size",
+    "z:pp": "backend_buft_get_alloc_size",
     "b:pii": "prec_set_src",
     "p:pzb": "new_graph_custom",
     "i:ppp": "backend_tensor_alloc",
-    "v:ppp": "backend_sched_reserve_size",
     "p:ppf": "fill rms_norm scale",
     "p:ppi": "argsort_top_k cast top_k",
     "p:ppp": "add cpy div geglu_split get_rows mul mul_mat out_prod ssm_conv sub swiglu_split",
@@ -177,6 +177,7 @@ SIGNATURES = {
     "p:ppllzz": "view_2d",
     "p:ppizbb": "backend_sched_new",
     "p:ppllll": "cont_4d repeat_4d reshape_4d",
+    "v:pppppz": "backend_tensor_set_n",
     "p:pppppp": "top_k_mask",
     "z:ipplllp": "quantize_chunk",
     "p:pppppfff": "flash_attn_ext",
@@ -195,6 +196,8 @@ def _package() -> Path:
 
 
 LIBRARY_FOLDER = _package() / "lib"
+# This library depends on ggml's others, so their symbols are found through it.
+LIBRARY = ctypes.CDLL(str(LIBRARY_FOLDER / "libggml.so"))
 
 
 def _c_types(signature: str) -> list[Any]:
@@ -202,11 +205,10 @@ def _c_types(signature: str) -> list[Any]:
 
 
 def _bind() -> SimpleNamespace:
-    # This library depends on ggml's others, so their symbols are found through it.
-    library, functions = ctypes.CDLL(str(LIBRARY_FOLDER / "libggml.so")), dict[str, object]()
+    functions = dict[str, object]()
     for signature, names in SIGNATURES.items():
         prototype = ctypes.CFUNCTYPE(*_c_types(signature))
-        functions |= {name: prototype((f"ggml_{name}", library)) for name in names.split()}
+        functions |= {name: prototype((f"ggml_{name}", LIBRARY)) for name in names.split()}
     return SimpleNamespace(**functions)
 
 

@@ -8,8 +8,9 @@ from typing import Any, Literal
 from evener.errors import InputError
 from evener.planning.inventory import Device, Inventory
 from evener.planning.memory import GIB
-from worker_svc.backends.ggml.device import EmulatedLink, GgmlDevice
-from worker_svc.offload.uploader import Uploader
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.emulated import EmulatedCard
+from worker_svc.backends.ggml.uploader import Uploader
 from worker_svc.probe.cards import open_card
 from worker_svc.probe.host import probe_cpu
 
@@ -17,7 +18,7 @@ BackendName = Literal["ggml", "torch"]
 
 # Of a card's memory: the driver's context, and all that a stage takes whatever its model.
 CARD_RUNTIME_BYTES = GIB
-# The part of that which is taken only once a stage runs: the rings, scratch and a short prefill.
+# The part of that which is taken only once a stage runs: buffers for misses and for short prefills.
 _STAGE_RUNTIME_BYTES = 640 * 2**20
 _UNPACED_GBPS = 500.0
 
@@ -64,7 +65,7 @@ class Gpu:
     ) -> "Gpu":
         name = f"emulated card, {memory_gib:g} GiB"
         listed = Device("emulated", name, memory_gib=memory_gib, free_gib=memory_gib)
-        device = GgmlDevice(threads, link=EmulatedLink(link_gbps), burst_threads=burst_threads)
+        device = EmulatedCard(threads, link_gbps, burst_threads=burst_threads)
         return cls(device, listed, memory_gib)
 
     def limited_to(self, memory_gib: float | None) -> "Gpu":
@@ -128,8 +129,12 @@ def open_hardware(choice: DeviceChoice, threads: int, burst_threads: int | None 
         return TorchDevice(threads, choice.name)
     if choice.name != "cpu":
         card = open_card(choice.name)
-        device = GgmlDevice(threads, card.handle, burst_threads=burst_threads)
-        return Gpu(device, card.listed, choice.memory_gib, card.notes)
+        if not choice.emulate_link_gbps:
+            device = GgmlDevice(threads, card.handle, burst_threads)
+            return Gpu(device, card.listed, choice.memory_gib, card.notes)
+        paced = EmulatedCard(threads, choice.emulate_link_gbps, card.handle, burst_threads)
+        listed = dataclasses.replace(card.listed, name=f"emulated link to {card.listed.name}")
+        return Gpu(paced, listed, choice.memory_gib, card.notes)
     if choice.memory_gib:
         link_gbps = choice.emulate_link_gbps or _UNPACED_GBPS
         return Gpu.emulated(threads, choice.memory_gib, link_gbps, burst_threads)

@@ -5,6 +5,7 @@ import gc
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -12,24 +13,29 @@ import structlog
 
 from evener.checkpoint import Checkpoint, open_checkpoint
 from evener.checkpoint.draft import DraftSearch
-from evener.checkpoint.fingerprint import fingerprint
 from evener.errors import InputError, NoRoomError
 from evener.models.layers.rope import stretched
 from evener.models.model_slice import DraftSlice, ModelSlice
+from evener.models.ops import TokenIds
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Step, StepLimits
 from evener.planning import memory
 from evener.planning.memory import GIB, StageMemory, kv_capacity
-from evener.planning.misses import default_pcie_frac
+from evener.planning.misses import WIDE_LINK_GBPS
 from worker_svc.backends.batch import Batch
-from worker_svc.backends.ggml.backend import Executors, GgmlBackend
+from worker_svc.backends.ggml.backend import GgmlBackend
 from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.experts.arena import ExpertBudget
+from worker_svc.backends.ggml.experts.layer import CachedExperts
+from worker_svc.backends.ggml.experts.policy import LinkShare
+from worker_svc.backends.ggml.experts.source import Source
 from worker_svc.backends.ggml.moe import ResidentExperts
 from worker_svc.backends.ggml.ops import StageTensors
 from worker_svc.backends.ggml.stage_caches import StageCaches
 from worker_svc.backends.ggml.tensor import PlacedTensor
 from worker_svc.backends.ggml.weights import load_weights
+from worker_svc.backends.ggml.workspace import Workspace
 from worker_svc.backends.interface import Backend, Model, OutOfMemoryError
 from worker_svc.backends.storage import EmbeddingTables
 from worker_svc.drafting.mtp import MtpDrafter
@@ -38,17 +44,15 @@ from worker_svc.hardware import Gpu, Hardware, TorchDevice
 from worker_svc.kv.disk_cache import DiskCache
 from worker_svc.meter import Meter
 from worker_svc.model_runner import ModelRunner
-from worker_svc.offload.host_experts import HostExperts
-from worker_svc.offload.offload import ExpertBudget, Offload
 from worker_svc.probe.host import available_ram_bytes
 
 log = structlog.get_logger()
 
-# Left free on a real card after the warm-up: for the rings, decode's graphs and more scratch.
+# This much is left free on a real card after the warm-up, with 128 MiB for decode's graphs.
 _SPARE_BYTES = (
-    memory.PREFETCH_RING_BYTES + memory.MISS_RING_BYTES + memory.DECODE_BAY_BYTES + 128 * 2**20
+    memory.FETCH_BUFFER_BYTES + memory.EXPERT_BATCH_BYTES + memory.SHORT_PREFILL_BYTES + 128 * 2**20
 )
-_MOST_PINNED_SHARE = 0.75  # of free RAM, since pinned pages cannot make way for anything else
+_MAX_PINNED_SHARE = 0.75  # of free RAM, since pinned pages cannot make way for anything else
 
 
 def load_stage(
@@ -67,7 +71,9 @@ def load_layers(
     hardware: Hardware,
     link_gbps: float | None = None,
     disk: DiskCache | None = None,
+    records_ahead: bool = True,
 ) -> ModelRunner:
+    """With `records_ahead`, a card's prefills also record the decode graphs that will follow."""
     config, layers = checkpoint.config, range(spec.first_layer, spec.end_layer)
     if not layers or layers.stop > config.layers:
         name = checkpoint.shape.name
@@ -88,7 +94,8 @@ def load_layers(
         sizes = spec.slots, kv_capacity(spec.context), spec.kv, hardware.name
         backends = [TorchBackend(each, *sizes) for each in (model, draft) if each]
     elif isinstance(hardware, Gpu):
-        backends = _on_card(spec, checkpoint, model, draft, hardware, link_gbps or math.inf, meter)
+        share = LinkShare(spec.pcie_frac, hardware.uploader.rate, link_gbps or WIDE_LINK_GBPS)
+        backends = _on_card(spec, checkpoint, model, draft, hardware, share, meter, records_ahead)
     else:
         backends = _on_cpu(spec, checkpoint, model, draft, hardware.device, meter)
     width = 0 if model.is_first else config.streams * config.hidden
@@ -97,7 +104,6 @@ def load_layers(
     )
     drafts = DraftPolicy(spec.spec, spec.draft_cost, spec.draft_layer_cost)
     mtp = MtpDrafter(draft, backends[1]) if draft else None
-    disk = disk or _disk_cache(spec, backends[0])
     return ModelRunner(model, backends[0], limits, meter, drafts, mtp, disk)
 
 
@@ -106,15 +112,6 @@ def no_room(spec: StageSpec, error: OutOfMemoryError) -> NoRoomError:
         f"The device ran out of memory for {_name(spec)} ({error}). Stop other programs that use "
         "it, or lower --chunk, --context, --slots or the worker's --memory-gib."
     )
-
-
-def _disk_cache(spec: StageSpec, backend: Backend) -> DiskCache | None:
-    if not spec.disk_cache_bytes:
-        return None
-    checkpoint = fingerprint(spec.model, fetch=True)
-    row_order = "ggml" if isinstance(backend, GgmlBackend) else "torch"  # their windows differ
-    identity = checkpoint.structure, checkpoint.weights, spec.quantize, spec.yarn_factor, spec.kv
-    return DiskCache(repr((*identity, row_order)), spec.disk_cache_bytes, spec.disk_cache_scope)
 
 
 def _with_draft(checkpoint: Checkpoint, spec: StageSpec) -> tuple[Checkpoint, Model | None]:
@@ -153,18 +150,18 @@ def _on_cpu(
         )
     # Repacked weights cannot be paged out, and this host's other workers may be repacking too.
     model_bytes = _model_bytes(checkpoint)
-    fits_ram = model_bytes + kv_bytes < free_bytes
+    free_bytes -= kv_bytes + spec.conversation_bytes
+    fits_ram = model_bytes < free_bytes
     if not fits_ram:
         log.warning("the model exceeds free memory, so its weights stay mapped, which is slower")
-    may_map, executors = 2 * model_bytes + kv_bytes < free_bytes, Executors(device)
-    prefill = CpuPrefill(model, may_map)
+    prefill = CpuPrefill(model, may_map=2 * model_bytes < free_bytes)
     tensors = dataclasses.replace(stage_tensors(spec, model, device, fits_ram), cpu_prefill=prefill)
     experts = ResidentExperts(_load_experts(model, device, fits_ram), prefill)
-    main = GgmlBackend(model, tensors, experts, executors, spec.slots + spec.spec, meter)
-    return [
-        main,
-        *([_draft_backend(spec, draft, tensors, executors, meter, fits_ram)] if draft else []),
-    ]
+    workspace = Workspace(device)
+    backends = [GgmlBackend(model, tensors, experts, workspace, spec.slots + spec.spec, meter)]
+    if draft:
+        backends.append(_load_draft(spec, draft, tensors, device, fits_ram)(workspace, meter=meter))
+    return backends
 
 
 def _on_card(
@@ -173,45 +170,59 @@ def _on_card(
     model: Model,
     draft: Model | None,
     card: Gpu,
-    link_gbps: float,
+    share: LinkShare,
     meter: Meter,
+    records_ahead: bool,
 ) -> list[GgmlBackend]:
-    pairs, counts = len(model.experts) * model.config.experts, spec.routing_counts
-    if len(counts) not in (0, pairs) or not all(0 <= count < math.inf for count in counts):
-        raise InputError(f"routing_counts must be empty, or {pairs} counts for {_name(spec)}.")
+    counts = spec.routing_counts
+    wanted = len(model.experts) * model.config.experts
+    if len(counts) not in (0, wanted) or not all(0 <= count < math.inf for count in counts):
+        raise InputError(f"routing_counts must be empty, or {wanted} counts for {_name(spec)}.")
     gc.collect()  # an earlier stage's memory
-    budget = _expert_budget(spec, checkpoint, card, link_gbps)
-    tensors = stage_tensors(spec, model, card.device)
-    executors = Executors(card.device)
-    drafting = [_draft_backend(spec, draft, tensors, executors, meter)] if draft else []
-    layers = [HostExperts(stored, card.device) for stored in model.experts.values()]
-    _pin_experts(layers, checkpoint, budget)  # now, since their page tables take the card's memory
+    device = card.device
+    budget = _expert_budget(spec, checkpoint, card)
+    tensors = stage_tensors(spec, model, device)
+    draft_backend = _load_draft(spec, draft, tensors, device) if draft else None
+    # Experts are pinned before the cache is sized, since their page tables take the card's memory.
+    source = _source(spec, checkpoint, model, card, budget, meter)
 
-    def backend(budget: ExpertBudget, executors: Executors, meter: Meter) -> GgmlBackend:
-        offload = partial(Offload, model, layers, card.uploader, executors, budget, counts, meter)
-        experts = offload() if model.experts else ResidentExperts({})
-        return GgmlBackend(model, tensors, experts, executors, budget.max_decode_tokens, meter)
+    def backend(budget: ExpertBudget, records_ahead_below: int) -> GgmlBackend:
+        cached = CachedExperts(model, source, budget, share, counts) if model.experts else None
+        workspace = cached.workspace if cached else Workspace(device)
+        sizes = budget.max_decode_tokens, meter, records_ahead_below
+        return GgmlBackend(model, tensors, cached or ResidentExperts({}), workspace, *sizes)
 
-    if not card.device.is_host:
+    if not device.is_host:
         # CUDA's own scratch lies outside ggml's accounts, and running out of it ends the process.
         # So it grows to its largest first, and the cache gets what is left.
-        uncached = dataclasses.replace(budget, cache_bytes=0)
-        _warm_up(backend(uncached, Executors(card.device), Meter()), model, spec)
+        _warm_up(backend(dataclasses.replace(budget, cache_bytes=0), 0), model, spec)
+        meter.take()
         gc.collect()
-        spare_bytes = _SPARE_BYTES + spec.reserve_bytes
-        room_bytes = min(budget.room_bytes, card.device.free_bytes() - spare_bytes)
-        budget = dataclasses.replace(budget, room_bytes=room_bytes)
-    return [backend(budget, executors, meter), *drafting]
+        left_bytes = device.free_bytes() - _SPARE_BYTES - spec.reserve_bytes
+        budget = dataclasses.replace(budget, room_bytes=min(budget.room_bytes, left_bytes))
+    main = backend(budget, spec.chunk if records_ahead else 0)
+    return [main, draft_backend(main.workspace, meter=meter)] if draft_backend else [main]
 
 
-def _pin_experts(
-    layers: Sequence[HostExperts], checkpoint: Checkpoint, budget: ExpertBudget
-) -> None:
-    """If any can miss, and RAM holds the whole model: the host's other workers may pin theirs."""
-    if sum(x.nbytes for x in layers) > budget.cache_bytes_beside(budget.most_buffer_bytes):
-        fits_ram = _model_bytes(checkpoint) < _MOST_PINNED_SHARE * available_ram_bytes()
-        is_pinned = fits_ram and all(layer.pin() for layer in layers)
-        log.info("experts stay on the host", pinned=is_pinned, fits_ram=fits_ram)
+def _source(
+    spec: StageSpec,
+    checkpoint: Checkpoint,
+    model: Model,
+    card: Gpu,
+    budget: ExpertBudget,
+    meter: Meter,
+) -> Source:
+    """Pin the experts if any can miss, and RAM would hold those of the other stages too."""
+    expert_bytes = sum(part.nbytes for experts in model.experts.values() for part in experts)
+    sizes = spec.chunk, budget.capacity, spec.kv, spec.kv_resident
+    beside_buffers = budget.room_bytes - memory.buffer_bytes(checkpoint.shape, *sizes)
+    can_miss = expert_bytes > min(budget.cache_bytes, beside_buffers)
+    free_bytes = available_ram_bytes() - spec.conversation_bytes
+    fits_ram = _model_bytes(checkpoint) < _MAX_PINNED_SHARE * free_bytes
+    source = Source(model.experts.values(), card.uploader, meter, may_pin=can_miss and fits_ram)
+    if can_miss:
+        log.info("experts stay on the host", pinned=source.is_pinned, fits_ram=fits_ram)
+    return source
 
 
 def _model_bytes(checkpoint: Checkpoint) -> int:
@@ -220,20 +231,14 @@ def _model_bytes(checkpoint: Checkpoint) -> int:
     return nbytes - checkpoint.shape.host_only_bytes
 
 
-def _draft_backend(
-    spec: StageSpec,
-    draft: Model,
-    main: StageTensors,
-    executors: Executors,
-    meter: Meter,
-    fits_ram: bool = False,
-) -> GgmlBackend:
-    """It holds all its experts, and shares the head and the scratch memory with the stage."""
-    device = executors.decode.device
+def _load_draft(
+    spec: StageSpec, draft: Model, main: StageTensors, device: GgmlDevice, fits_ram: bool = False
+) -> partial[GgmlBackend]:
+    """Load a draft layer with all its experts. It shares the stage's head and workspace."""
     window = 2 * spec.spec  # a pass runs the accepted drafts again, before its own
     tensors = stage_tensors(spec, draft, device, fits_ram, loaded=main.weights, drafts=window)
     experts = ResidentExperts(_load_experts(draft, device, fits_ram))
-    return GgmlBackend(draft, tensors, experts, executors, spec.slots + window, meter)
+    return partial(GgmlBackend, draft, tensors, experts, max_decode_tokens=spec.slots + window)
 
 
 def _load_experts(model: Model, device: GgmlDevice, fits_ram: bool) -> dict[str, PlacedTensor]:
@@ -265,33 +270,30 @@ def stage_tensors(
     return StageTensors(weights, EmbeddingTables(model.tensors), caches)
 
 
-def largest_chunk(spec: StageSpec) -> Batch:
-    """One at the very end of a slot's context."""
-    tokens = min(spec.chunk, spec.context)
-    step = Step(0, Lane.LONG, (Row(0, spec.context - tokens, [0] * tokens),))
-    return Batch(step, [spec.pool.capacity], lambda _, n: np.zeros((tokens, n + 1), np.int64))
-
-
 def _warm_up(backend: GgmlBackend, model: Model, spec: StageSpec) -> None:
-    """Run the largest chunk as far as the first layer of each kind."""
+    """Run the largest tile as far as the first layer of each kind, and the head with most rows."""
+
+    def zeros(row: Row, lookback: int) -> TokenIds:
+        return np.zeros((len(row.tokens), lookback + 1), np.int64)
+
+    tokens = min(spec.chunk, spec.context, backend.experts.tile_tokens)
+    step = Step(0, Lane.LONG, (Row(0, spec.context - tokens, [0] * tokens),))
     first_of_kind = {key.name: key.layer for key in reversed(model.caches)}
     first_of_kind["experts"] = min(model.experts, default=0)
-    layers = backend.forward(largest_chunk(spec), None)
-    for _ in range(model.layers.start, max(first_of_kind.values()) + 1):
-        next(layers, None)
-    layers.close()
+    with closing(backend.forward(Batch(step, [spec.pool.capacity], zeros), None)) as turns:
+        for _ in range(model.layers.start, max(first_of_kind.values()) + 1):
+            next(turns, None)
+    if model.is_last:
+        backend.warm_up_head(spec.slots + spec.spec)
     backend.close()
 
 
-def _expert_budget(
-    spec: StageSpec, checkpoint: Checkpoint, card: Gpu, link_gbps: float
-) -> ExpertBudget:
+def _expert_budget(spec: StageSpec, checkpoint: Checkpoint, card: Gpu) -> ExpertBudget:
     """What is left for experts, by the same accounting as the plan's."""
     shape, decode_tokens = checkpoint.shape, spec.slots + spec.spec
     capacity, held = kv_capacity(spec.context), _decode_memory(spec, checkpoint, spec.kv_resident)
-    buffer_bytes = partial(memory.buffer_bytes, shape, kv=spec.kv, kv_resident=spec.kv_resident)
     decode_bytes = memory.buffer_bytes(shape, decode_tokens, capacity, spec.kv)
-    most_bytes = buffer_bytes(spec.chunk, capacity)
+    most_bytes = memory.buffer_bytes(shape, spec.chunk, capacity, spec.kv, spec.kv_resident)
 
     free_bytes = max(0, card.free_bytes() - spec.reserve_bytes)
     room_bytes = free_bytes - held.dense_bytes - held.kv_bytes - held.buffer_bytes
@@ -306,17 +308,17 @@ def _expert_budget(
             f"The device needs {needed_gib:.3g} GiB for {_name(spec)}, before any experts, and has "
             f"{free_gib:.3g} free. Lower --context, --slots or --chunk."
         )
-    # The plan counts a chunk's buffers in place of decode's, which then lie in the runtime.
-    beside_bytes = decode_bytes + (memory.SHORT_PREFILL_BYTES if card.runtime_bytes else 0)
     return ExpertBudget(
-        cache_bytes=min(spec.cache_bytes, room_bytes),
-        room_bytes=room_bytes + beside_bytes,
-        buffer_bytes=buffer_bytes,
-        most_buffer_bytes=most_bytes,
+        shape=shape,
         chunk=spec.chunk,
+        capacity=capacity,
+        kv=spec.kv,
+        kv_resident=spec.kv_resident,
         max_decode_tokens=decode_tokens,
-        link_gbps=link_gbps,
-        pcie_frac=default_pcie_frac(link_gbps) if spec.pcie_frac is None else spec.pcie_frac,
+        cache_bytes=min(spec.cache_bytes, room_bytes),
+        # The plan counts a chunk's buffers in place of decode's, which then lie in the runtime.
+        room_bytes=room_bytes + decode_bytes,
+        spare_bytes=memory.SHORT_PREFILL_BYTES if card.runtime_bytes else 0,
     )
 
 

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_RATE_DECAY = 0.9  # for each timing
+
 
 class Meter:
     """By the host's clock, since ggml's events carry no times."""
@@ -26,3 +28,17 @@ class Meter:
         """All since the last call."""
         totals, self._totals = self._totals, defaultdict(int)
         return totals
+
+
+class Rate:
+    """It divides decaying sums, so a small transfer, which is mostly latency, counts for little."""
+
+    def __init__(self) -> None:
+        self._nbytes = 0.0
+        self._seconds = 0.0
+        self.gbps: float | None = None
+
+    def add(self, nbytes: int, seconds: float) -> None:
+        self._nbytes = _RATE_DECAY * self._nbytes + nbytes
+        self._seconds = _RATE_DECAY * self._seconds + seconds
+        self.gbps = self._nbytes / self._seconds / 1e9

@@ -19,7 +19,6 @@ from gateway.text.codec import load_codec
 from worker_svc.backends.interface import Backend
 from worker_svc.hardware import Gpu
 from worker_svc.loader import load_stage
-from worker_svc.offload.policy import affordable_swaps
 from worker_svc.probe.host import usable_cores
 
 _PROSE = Path(__file__).parents[2] / "LICENSE"
@@ -55,7 +54,7 @@ def hit_rate() -> None:
         )
     print_table(
         "Granite Q4_K_M on an emulated card, half of the pairs cached, profiled on prose, "
-        f"at most {affordable_swaps(_LINK_GBPS, sizes.max())} swaps a token",
+        f"behind a link of {_LINK_GBPS:g} GB/s",
         ["Python's own source, a token at a time", "Fixed", "Adapting", "Swaps a token"],
         rows,
     )

@@ -20,19 +20,15 @@ KV_PADDING = 256  # tokens: a cache's capacity, and the length that attention re
 KV_BYTES_PER_ELEMENT: dict[KvFormat, float] = {"f32": 4, "f16": 2, "int8": 34 / 32}  # Q8_0
 CPU_RUNTIME_BYTES = 400_000_000  # a worker process, its decode graphs, and torch for prefill
 
-# On a card, missed experts pass through a ring for chunks, one for short prompts, or decode's bay.
-PREFETCH_RING_BYTES, PREFETCH_RING_BAYS = 192_000_000, 4
-MISS_RING_BYTES, MISS_RING_BAYS = 48_000_000, 2
-DECODE_BAY_BYTES = 16_000_000
-WAVE_ROWS = 2048  # the most (token, expert) pairs of one product, in a stage with an expert cache
 # Kept free on a real card, so that a short prompt borrows nothing from the expert cache.
 SHORT_PREFILL_BYTES = 128_000_000
 
 TILE_TOKENS = 2048  # of one prefill graph, unless a card has room for more
 MAX_OVERTAKING_TOKENS = 8192  # of a prefill that may run while another is paused
-MAX_BATCH_CHOICES = 4096  # of experts by tokens, in one product that the host has routed
-# A short prefill's missed experts pass through a buffer of this size, or of one expert.
-FETCH_BUFFER_BYTES = 128_000_000
+# These lie in a card's fixed runtime. The misses of a prefill that the host routes pass through the
+# first, or through room for one expert, and their products' scratch is at most the second.
+FETCH_BUFFER_BYTES = 96_000_000
+EXPERT_BATCH_BYTES = 32_000_000
 
 _F32_BYTES = 4
 _MASK_CELLS = 2**26  # of one tile of queries
@@ -180,11 +176,10 @@ def workspace_bytes(
     wide = hidden * shape.residual_streams
     width = shape.feed_forward_width
     mixer = max(5 * wide, (4 if shape.has_latents else 7) * shape.query_width)
-    feed_forward = max(shape.top_k, 1) * max(hidden + width, 3 * width)
-    expert_batch = min(tokens * shape.top_k, MAX_BATCH_CHOICES) * (2 * hidden + 3 * width)
-    # The residual stream and the shared expert's output may also have to cross a graph break.
-    held = 2 * wide + hidden
-    floats = tokens * held + max(tokens * max(mixer, feed_forward), expert_batch)
+    feed_forward = max(shape.top_k, 1) * max(2 * hidden + width, 3 * width)
+    # Cards keep the inputs of fused kernels until the last of them has run.
+    held = 4 * wide + hidden
+    floats = tokens * (held + max(mixer, feed_forward))
     mask_cells = min(tokens, attention_tile(kv_tokens)) * kv_tokens
     # CUDA's attention converts a layer's cache to f16, unless it is that already.
     widest = max((x.kv_width for x in shape.layers if not x.window), default=0)
@@ -202,16 +197,13 @@ def card_workspace_bytes(
 ) -> Floats:
     """What a worker takes of a real card, beyond the fixed runtime, because of this model."""
     expert = max(layer.expert_bytes for layer in shape.layers)
-    # A bay holds one expert at least, however large.
-    rings = max(0, PREFETCH_RING_BAYS * expert - PREFETCH_RING_BYTES)
-    rings += max(0, MISS_RING_BAYS * expert - MISS_RING_BYTES)
-    rings += max(0, expert - DECODE_BAY_BYTES)
+    beyond_fetch_buffer = max(0, expert - FETCH_BUFFER_BYTES)
     # Decode keeps each layer's residual stream and shared expert across its graph break.
     carried = layer_count * (slots + spec) * (shape.residual_streams + 2) * shape.hidden
     # A sparse query gathers its keys and values as f32, and CUDA converts those to f16.
     keys = shape.attention_window + KV_PADDING if shape.attention_window else 0
     gathered = 1.5 * (spec + 1) * keys * max(layer.kv_width for layer in shape.layers)
-    return np.asarray(rings + (carried + gathered) * _F32_BYTES, np.float64)
+    return np.asarray(beyond_fetch_buffer + (carried + gathered) * _F32_BYTES, np.float64)
 
 
 def attention_tile(kv_tokens: int) -> int:

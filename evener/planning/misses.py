@@ -12,9 +12,6 @@ def balanced_pcie_frac(link_gbps: float, cpu_gbps: float) -> float:
     return 1 / (1 + cpu_gbps / link_gbps)
 
 
-def default_pcie_frac(link_gbps: float) -> float:
-    """The share of decode misses sent over the link. The host's CPU computes the rest.
-
-    The planner prices this and the worker does it, unless `--pcie-frac` overrides both.
-    """
-    return _WIDE_LINK_PCIE_FRAC * min(1.0, link_gbps / WIDE_LINK_GBPS)
+def link_miss_count(misses: int, balanced_frac: float) -> int:
+    """Return how many whole experts the link should take, for both paths to finish soonest."""
+    return min(misses, int((misses + 1) * balanced_frac))

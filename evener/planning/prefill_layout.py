@@ -75,7 +75,11 @@ def staging_stack_bytes(shape: ModelShape) -> int:
 
 def is_staged(tokens: float, experts: int, top_k: int) -> bool:
     """Return whether a prefill of this size streams every miss, or only the experts it chose."""
-    return tokens * top_k >= STAGED_TOKENS_PER_EXPERT * experts
+    return tokens > max_unstaged_tokens(experts, top_k)
+
+
+def max_unstaged_tokens(experts: int, top_k: int) -> int:
+    return (STAGED_TOKENS_PER_EXPERT * experts - 1) // top_k
 
 
 def _tile_sizes(shape: ModelShape, chunk: int) -> list[int]:

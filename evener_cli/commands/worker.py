@@ -46,7 +46,7 @@ def worker(
     ] = None,
     emulate_link_gbps: Annotated[
         float | None,
-        option("emulate-link-gbps", "Pace an emulated card's link, in GB/s.", "B", "Device"),
+        option("emulate-link-gbps", "Slow a card's link to this many GB/s.", "B", "Device"),
     ] = None,
     hang_s: flags.HangS = HANG_S,
     exit_on_fault: Annotated[
@@ -69,8 +69,8 @@ def worker(
     check_range("--memory-gib", memory_gib, 0.001, 1024)
     check_range("--hang-s", hang_s, 0, 86_400)
     check_range("--emulate-link-gbps", emulate_link_gbps, 0.002, 500)
-    if emulate_link_gbps and not (device == "cpu" and memory_gib):
-        raise InputError("--emulate-link-gbps needs --device cpu and --memory-gib.")
+    if emulate_link_gbps and device == "cpu" and not memory_gib:
+        raise InputError("--emulate-link-gbps needs a card: give --device, or --memory-gib.")
     if backend == "torch" and memory_gib:
         raise InputError("--backend torch has no expert cache, so it takes no --memory-gib.")
     for name, count in (("--threads", threads), ("--burst-threads", burst_threads)):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.support.checked_stages import TOLERANCES, assert_within
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.tensor import floats
 
@@ -16,4 +17,4 @@ def test_a_value_crosses_a_break_though_its_one_reader_could_be_fused_with_it(ca
         return weighted + normed
 
     expected = 3 * x / np.sqrt(np.square(x).mean(1, keepdims=True))
-    card.assert_matches(Executor(card.gpu.device).run(build, None), expected)
+    assert_within(TOLERANCES["f32"], Executor(card.gpu.device).run(build), expected)

@@ -8,7 +8,7 @@ import numpy as np
 
 from evener.ggml import TensorStruct, Type, lib
 from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.backends.ggml.executor import GraphScheduler
+from worker_svc.backends.ggml.scheduler import GraphScheduler
 
 _FLOATS = Type.F32, Type.F16
 _NO_KERNEL_NEEDED = {"NONE", "RESHAPE", "VIEW", "PERMUTE"}
@@ -67,7 +67,8 @@ def broken_rule(node):
         case "CPY":
             holds, rule = (first.type, result.type) in _CASTS, "no such conversion"
         case "GET_ROWS":
-            holds, rule = first.type in (*_FLOATS, Type.Q8_0), "rows of f32, f16 or Q8_0 only"
+            holds = first.type in (*_FLOATS, Type.Q8_0, Type.I32)
+            rule = "rows of f32, f16, Q8_0 or int32 only"
         case "SET_ROWS":
             holds, rule = first.type == Type.F32, "rows are stored from f32"
         case "MUL_MAT" | "MUL_MAT_ID":
@@ -122,22 +123,29 @@ def check_shapes(graph):
 
 
 def enforce(monkeypatch):
-    """On every graph of a card, real or emulated. Ids are read only where that costs no wait."""
-    lay_out, launch = GraphScheduler.lay_out, GgmlDevice.launch
+    """Check every graph of a card, real or emulated. Ids are read only where that costs no wait."""
+    launch = GgmlDevice.launch
 
-    def checked_lay_out(scheduler, graph):
-        device = scheduler.device
-        if device.link or not device.is_host:
-            check_shapes(graph.pointer)
-            assert all(map(device.supports, graph.nodes())), "an operation falls back to the CPU"
-        for node in _products(graph.pointer) if device.link else ():
-            lib.set_output(TensorStruct.from_address(node).src[2])
-        lay_out(scheduler, graph)
+    def is_emulated(device):
+        return device.is_card and device.is_host
 
-    def checked_launch(device, graph):
-        launch(device, graph)
-        broken = set(map(broken_id_rule, _products(graph) if device.link else ())) - {None}
+    def checked(original):
+        def method(scheduler, graph):
+            device = scheduler.device
+            if device.is_card:
+                check_shapes(graph.pointer)
+                assert all(map(device.supports, graph.nodes())), "the CPU runs an operation"
+            for node in _products(graph.pointer) if is_emulated(device) else ():
+                lib.set_output(TensorStruct.from_address(node).src[2])
+            original(scheduler, graph)
+
+        return method
+
+    def checked_launch(device, graph, owner):
+        launch(device, graph, owner)
+        broken = set(map(broken_id_rule, _products(graph) if is_emulated(device) else ())) - {None}
         assert not broken, broken
 
-    monkeypatch.setattr(GraphScheduler, "lay_out", checked_lay_out)
+    monkeypatch.setattr(GraphScheduler, "reserve", checked(GraphScheduler.reserve))
+    monkeypatch.setattr(GraphScheduler, "lay_out", checked(GraphScheduler.lay_out))
     monkeypatch.setattr(GgmlDevice, "launch", checked_launch)

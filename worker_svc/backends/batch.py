@@ -1,5 +1,6 @@
 """A step as back ends see it: spans of tokens, and which of them need logits."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from evener.models.ops import TokenIds
 from evener.pipeline.step import Lane, Row, Step
-from evener.planning.memory import KV_PADDING
+from evener.planning.memory import KV_PADDING, kv_capacity
 
 # A decode step's cache is padded by up to this share, so that a long one seldom needs a new graph.
 _DECODE_PADDING_SHARE = 16
@@ -46,8 +47,12 @@ class Batch:
         logit_rows: Sequence[int] | None = None,  # in place of the rows' own
         all_drafts: bool = False,  # then even a row of one token leaves recurrent state as it is
     ) -> None:
-        self.is_decode, self.tokens = step.lane is Lane.DECODE, step.tokens
-        self._rows, self._recent_tokens = step.rows, recent_tokens
+        self.lane = step.lane
+        self.is_decode = step.lane is Lane.DECODE
+        self.tokens = step.tokens
+        self._rows = step.rows
+        self._extents = extents
+        self._recent_tokens = recent_tokens
         spans, wanted, offset = [], list[int](), 0
         for row in step.rows:
             count = len(row.tokens)
@@ -68,6 +73,35 @@ class Batch:
     def token_ids(self, lookback: int) -> TokenIds:
         """[tokens, 1 + lookback], newest first, and -1 before a conversation's start."""
         return np.concatenate([self._recent_tokens(row, lookback) for row in self._rows])
+
+    def tiles(self, max_tokens: int) -> list["Batch"]:
+        """Cut a prefill into as few batches of consecutive tokens as it takes, of like sizes."""
+        if self.tokens <= max_tokens:
+            return [self]
+        size = math.ceil(self.tokens / math.ceil(self.tokens / max_tokens))
+        size = min(max_tokens, kv_capacity(size))
+        return [self._part(start, start + size) for start in range(0, self.tokens, size)]
+
+    def decode_after(self, distance: int) -> "Batch | None":
+        """Return the step in which the last row's slot decodes alone, this many tokens further on.
+
+        The step is only for recording a graph. There is none if the slot has no room that far.
+        """
+        last = self._rows[-1]
+        if last.end + distance >= self._extents[last.slot]:
+            return None
+        step = Step(0, Lane.DECODE, (Row(last.slot, last.end + distance, [0]),))
+        return Batch(step, self._extents, self._recent_tokens, all_logits=True)
+
+    def _part(self, start: int, end: int) -> "Batch":
+        rows = []
+        for row, span in zip(self._rows, self.spans, strict=True):
+            first = max(0, start - span.offset)
+            if tokens := row.tokens[first : max(0, end - span.offset)]:
+                rows.append(Row(row.slot, row.position + first, tokens))
+        logit_rows = [row - start for row in self.logit_rows.tolist() if start <= row < end]
+        step = Step(0, self.lane, tuple(rows))
+        return Batch(step, self._extents, self._recent_tokens, logit_rows=logit_rows)
 
 
 def logit_count(row: Row, lane: Lane, all_logits: bool = False) -> int:

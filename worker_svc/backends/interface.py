@@ -52,7 +52,8 @@ class Backend(Protocol):
         """Run the stage's layers on the residual stream `x`, which the first stage makes itself.
 
         Returns the residual stream, or on the last stage the logits, if the batch asks for any.
-        A prefill yields between layers, with the device idle, so that other steps can overtake.
+        A prefill yields between graphs, with the device idle, so that other steps can overtake.
+        A last stage raises FloatingPointError if it has no logits to show that values overflowed.
         """
 
     def accept(self, slot: int, drafts: range) -> None:

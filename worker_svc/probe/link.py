@@ -1,5 +1,6 @@
 """Times a card's link, on the path that experts take."""
 
+import itertools
 import mmap
 import time
 from collections.abc import Callable
@@ -7,11 +8,13 @@ from collections.abc import Callable
 import numpy as np
 
 from evener.ggml import Type
+from worker_svc.backends.ggml.device import Copy
 from worker_svc.backends.ggml.tensor import TensorLayout
 from worker_svc.hardware import Gpu
-from worker_svc.offload.uploader import Part, Urgency
+from worker_svc.meter import Meter
 
 _EXPERT_BYTES = 2**21
+_SOURCE_EXPERTS = 32
 _LINK_RUN_S = 0.05
 
 
@@ -27,15 +30,18 @@ def link_gbps(seconds_for: Callable[[int], float]) -> float:
 
 def link_timer(card: Gpu) -> Callable[[int], float]:
     """Times copies of expert-sized pieces, from more memory than a CPU's cache holds."""
-    source = np.ndarray((32, _EXPERT_BYTES), np.uint8, mmap.mmap(-1, 32 * _EXPERT_BYTES))
+    source = np.frombuffer(mmap.mmap(-1, _SOURCE_EXPERTS * _EXPERT_BYTES), np.uint8)
     source.fill(1)
-    is_pinned = card.device.pin(source)
+    is_pinned = card.device.pin([source])
     targets = card.device.allocate_tensors([TensorLayout(Type.I8, (_EXPERT_BYTES,))] * 8)
 
     def seconds_for(nbytes: int) -> float:
-        size, start_s = min(nbytes, _EXPERT_BYTES), time.perf_counter()
-        parts = (Part(targets[i % 8], 0, source[i % 32, :size]) for i in range(nbytes // size))
-        card.uploader.send(parts, Urgency.MISS, is_pinned).wait()
+        addresses = range(source.ctypes.data, source.ctypes.data + len(source), _EXPERT_BYTES)
+        size = min(nbytes, _EXPERT_BYTES)
+        ends = zip(itertools.cycle(targets), itertools.cycle(addresses), range(nbytes // size))
+        copies = (Copy(target, 0, address, size) for target, address, _ in ends)
+        start_s = time.perf_counter()
+        card.uploader.send(copies, is_pinned, Meter()).finish()
         return time.perf_counter() - start_s
 
     return seconds_for

@@ -18,12 +18,9 @@ from evener.pipeline.step import Lane, Row, Step
 from evener.planning.memory import KvFormat
 from evener.planning.model_shape import LayerShape
 from worker_svc.backends.batch import Batch
-from worker_svc.backends.ggml.backend import GgmlBackend
-from worker_svc.backends.interface import Backend
 from worker_svc.hardware import Gpu, Hardware
 from worker_svc.loader import load_layers
 from worker_svc.model_runner import ModelRunner
-from worker_svc.offload.offload import Offload
 
 _SAMPLE_BYTES = 256 * 2**20  # more than a processor's or a card's cache holds
 _MOST_EVICTING_BYTES = _SAMPLE_BYTES // 2
@@ -90,8 +87,7 @@ class Sample:
             pcie_frac=0,
         )
         device = hardware.limited_to(_ANY_GIB) if isinstance(hardware, Gpu) else hardware
-        runner = load_layers(spec, self.checkpoint, device, link_gbps=1)
-        _without_shortcuts(runner.backend)
+        runner = load_layers(spec, self.checkpoint, device, link_gbps=1, records_ahead=False)
         try:
             for cache in runner.backend.caches.values():
                 cache.zero(0)  # until they are written, a host's pages are all one, and cached
@@ -99,17 +95,6 @@ class Sample:
         finally:
             runner.backend.close()
             hardware.use_cores(False)
-
-
-def _without_shortcuts(backend: Backend) -> None:
-    """The host's time must add to the device's, or a fast card's would hide behind it.
-
-    And a card prefills in waves, as it does whenever an expert can miss.
-    """
-    if isinstance(backend, GgmlBackend):
-        backend.records_ahead = False
-        if isinstance(backend.experts, Offload):
-            backend.experts.is_resident = False
 
 
 class DecodeTiming(NamedTuple):

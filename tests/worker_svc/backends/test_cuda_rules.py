@@ -5,7 +5,7 @@ import pytest
 
 from evener.ggml import Type
 from tests.support import cuda_rules
-from worker_svc.backends.ggml.device import EmulatedLink, GgmlDevice
+from worker_svc.backends.ggml.emulated import EmulatedCard
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.tensor import TensorLayout
 
@@ -13,7 +13,7 @@ from worker_svc.backends.ggml.tensor import TensorLayout
 @pytest.fixture
 def run(monkeypatch):
     cuda_rules.enforce(monkeypatch)
-    executor = Executor(GgmlDevice(1, link=EmulatedLink(100)))
+    executor = Executor(EmulatedCard(1, 100))
 
     def build_and_run(make):
         def build(graph):

@@ -1,6 +1,5 @@
 """What graphs ask of ggml's allocator, beside what the plan charges."""
 
-import dataclasses
 import gc
 import weakref
 from functools import partial
@@ -16,15 +15,15 @@ from evener.models.config import Config
 from evener.pipeline.step import Lane, Row, Sampling, Step
 from evener.planning import memory
 from evener.planning.memory import GIB, kv_capacity, stage_memory
+from evener.planning.prefill_layout import max_unstaged_tokens
 from tests.support import cuda_rules
 from tests.support.models.random_gguf import FAMILY_CONFIGS, WIDE, WIDE_FORMATS
 from tests.support.stages import Stages, expert_bytes, family_model, finish, prompt
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml import tensor
-from worker_svc.backends.ggml.executor import Executor, GraphScheduler
+from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.tensor import floats
 from worker_svc.hardware import Cpu, Gpu
-from worker_svc.offload.offload import Offload
 from worker_svc.probe.random_model import tensor_table
 
 FLASH_NEXT = WIDE.model_copy(
@@ -94,47 +93,47 @@ def batch_of(lane, context, *counts):
 
 
 def scratch_bytes(runner, batch, layers):
-    """What these layers' program needs, without running it."""
-    backend, device = runner.backend, runner.backend.executors.prefill.device
-    (residual,) = device.allocate_tensors([floats(*runner.model.residual_shape(batch.tokens))])
-    return Executor(device).measure(partial(backend.record, batch, layers, residual))
+    """Return what these layers' program needs, without running it."""
+    backend = runner.backend
+    executor = Executor(backend.workspace.device)
+    layout = floats(*runner.model.residual_shape(batch.tokens))
+    (residual,) = executor.device.allocate_tensors([layout])
+    step = backend.experts.step(batch)
+    record = partial(backend.record, batch, layers, residual, step.__enter__())
+    list(executor.record_ahead(record, key=None))
+    step.__exit__(GeneratorExit, None, None)
+    return executor.nbytes
 
 
-def prefill_bytes(runner, batch):
-    """The largest layer's program, its residual and a paused prefill's, and on a card the waves."""
-    config, layers = runner.model.config, runner.model.layers
-    beside = 2 * floats(*runner.model.residual_shape(batch.tokens)).nbytes
-    if isinstance(experts := runner.backend.experts, Offload) and not experts.is_resident:
-        experts.make_room(batch)
-        beside += 4 * batch.tokens * (config.top_k + 1) * (config.hidden + 1)
-        rows = min(batch.tokens * config.top_k, memory.WAVE_ROWS)
-        beside += 4 * rows * (config.hidden + 3 * config.expert_width)
-    return beside + max(scratch_bytes(runner, batch, range(at, at + 1)) for at in layers)
+def workspace_bytes(runner, batch):
+    """Return what the largest layer's program needs."""
+    return max(scratch_bytes(runner, batch, range(at, at + 1)) for at in runner.model.layers)
+
+
+def runtime_bytes(model, slots):
+    """Return what the plan counts as a card's runtime, given no fetch buffer and no driver."""
+    shape = model.shape
+    short_tokens = max_unstaged_tokens(model.config.experts, shape.top_k)
+    operands = 2 * memory.routed_bytes(shape, short_tokens)  # with the host's copy
+    batch = 4 * short_tokens * shape.top_k * (2 * shape.hidden + 3 * shape.feed_forward_width)
+    decode = memory.buffer_bytes(shape, slots, 256, "f32")
+    return memory.card_workspace_bytes(shape, len(shape.layers), slots) + operands + batch + decode
 
 
 @pytest.fixture
 def live_bytes(monkeypatch):
-    """Of all ggml buffers but mapped files, as a list: now, and at most."""
-    buffers, schedulers, totals = weakref.WeakSet(), weakref.WeakSet(), [0, 0]
-    make, lay_out = tensor.Buffer.__init__, GraphScheduler.lay_out
+    """Return the size of all ggml buffers but mapped files, as a list: now, and at most."""
+    buffers = weakref.WeakSet()
+    totals = [0, 0]
 
-    def count():
-        totals[0] = sum(x.nbytes for x in buffers) + sum(x.scratch_bytes for x in schedulers)
-        totals[1] = max(totals)
-
-    def counted_make(buffer, pointer, data=None):
-        make(buffer, pointer, data)
+    def counted(buffer, pointer, data=None, original=tensor.Buffer.__init__):
+        original(buffer, pointer, data)
         if data is None or data.flags.writeable:
             buffers.add(buffer)
-        count()
+        totals[0] = sum(x.nbytes for x in buffers)
+        totals[1] = max(totals)
 
-    def counted_lay_out(scheduler, graph):
-        lay_out(scheduler, graph)
-        schedulers.add(scheduler)
-        count()
-
-    monkeypatch.setattr(tensor.Buffer, "__init__", counted_make)
-    monkeypatch.setattr(GraphScheduler, "lay_out", counted_lay_out)
+    monkeypatch.setattr(tensor.Buffer, "__init__", counted)
     return totals
 
 
@@ -142,11 +141,7 @@ def live_bytes(monkeypatch):
 def test_the_real_flash_next_at_400_000_tokens_fits_its_plan_and_cudas_rules(
     tmp_path, monkeypatch, kv
 ):
-    def checked(scheduler, graph, measure=GraphScheduler.measure):
-        cuda_rules.check_shapes(graph.pointer)
-        return measure(scheduler, graph)
-
-    monkeypatch.setattr(GraphScheduler, "measure", checked)
+    cuda_rules.enforce(monkeypatch)
     model, sizes = (
         hollow(tmp_path, FLASH_NEXT, WIDE_FORMATS),
         {"slots": 2, "context": 400_000, "spec": 4},
@@ -160,13 +155,17 @@ def test_the_real_flash_next_at_400_000_tokens_fits_its_plan_and_cudas_rules(
     caches = runner.backend.caches.values()
     held = sum(x.layout.nbytes for c in caches for x in chain(c.tensors, *c.pending_updates))
     assert 0.99 * plan.kv_bytes < held <= plan.kv_bytes
-    prefill = prefill_bytes(runner, batch_of(Lane.LONG, 400_000, 8192))
-    assert 0.6 * plan.buffer_bytes < prefill <= plan.buffer_bytes
+    for tile in 2048, 8192:
+        planned = memory.workspace_bytes(model.shape, tile, kv_capacity(400_000), kv)
+        needed = workspace_bytes(runner, batch_of(Lane.LONG, 400_000, tile))
+        assert needed <= planned
+    chunk_bytes = memory.buffer_bytes(model.shape, 8192, kv_capacity(400_000), kv, tile=8192)
+    assert planned - needed < 0.4 * chunk_bytes
     decode = scratch_bytes(runner, batch_of(Lane.DECODE, 400_000, 5, 1), range(48))
     assert decode <= decoding.buffer_bytes + memory.card_workspace_bytes(model.shape, 48, 2, 4)
 
 
-@pytest.mark.parametrize("hardware", [Cpu(1), Gpu.emulated(1, 64, 100)], ids=["cpu", "card"])
+@pytest.mark.parametrize("hardware", [Cpu(1), Gpu.emulated(1, 12, 100)], ids=["cpu", "card"])
 @pytest.mark.parametrize(("chunk", "context"), [(128, 131_072), (2048, 4096)])
 @pytest.mark.parametrize("name", REAL_SHAPES)
 def test_a_chunk_of_each_kind_of_model_fits_its_plan(tmp_path, hardware, name, chunk, context):
@@ -174,12 +173,12 @@ def test_a_chunk_of_each_kind_of_model_fits_its_plan(tmp_path, hardware, name, c
     (runner,) = Stages(
         hardware, model, cached=0, slots=1, chunk=chunk, context=context, kv="f16"
     ).stages
-    planned = memory.buffer_bytes(model.shape, chunk, context, "f16")
+    planned = memory.workspace_bytes(model.shape, chunk, context, "f16")
     plan = stage_memory(
         model.shape, runner.model.layers, slots=1, chunk=chunk, context=context, kv="f16"
     )
     assert sum(x.tensors[0].layout.nbytes for x in runner.backend.caches.values()) == plan.kv_bytes
-    assert 0.3 * planned < prefill_bytes(runner, batch_of(Lane.LONG, context, chunk)) <= planned
+    assert 0.3 * planned < workspace_bytes(runner, batch_of(Lane.LONG, context, chunk)) <= planned
 
 
 @pytest.mark.parametrize("name", REAL_SHAPES)
@@ -188,18 +187,16 @@ def test_a_chunk_with_every_expert_on_the_card_fits_its_plan(tmp_path, monkeypat
     model = hollow(tmp_path, REAL_SHAPES[name], {"": "Q8_0"})
     sizes = {"slots": 1, "chunk": 2048, "context": 4096, "kv": "f16"}
     (runner,) = Stages(Gpu.emulated(1, 512, 100), model, **sizes).stages
-    planned = memory.buffer_bytes(model.shape, 2048, 4096, "f16")
-    assert prefill_bytes(runner, batch_of(Lane.LONG, 4096, 2048)) <= planned
+    planned = memory.workspace_bytes(model.shape, 2048, 4096, "f16")
+    assert workspace_bytes(runner, batch_of(Lane.LONG, 4096, 2048)) <= planned
 
 
 def test_a_cards_peak_memory_stays_within_the_plan_while_it_lends(
     tmp_path, monkeypatch, live_bytes
 ):
-    monkeypatch.setattr(memory, "PREFETCH_RING_BYTES", 0)
-    monkeypatch.setattr(memory, "MISS_RING_BYTES", 0)
-    monkeypatch.setattr(memory, "DECODE_BAY_BYTES", 0)
-    model = family_model(tmp_path, "granitemoe", layers=6, experts=64, top_k=4)
-    plan = stage_memory(model.shape, range(6), slots=3, context=256, chunk=3, kv="f32")
+    monkeypatch.setattr(memory, "FETCH_BUFFER_BYTES", 0)
+    model = family_model(tmp_path, "granitemoe", layers=12, experts=64, top_k=4)
+    plan = stage_memory(model.shape, range(12), slots=3, context=256, chunk=3, kv="f32")
     planned = plan.kv_bytes + plan.buffer_bytes + expert_bytes(model) // 2
     card = Gpu.emulated(1, (planned + plan.dense_bytes) / GIB, 100)  # dense weights stay mapped
     stages = Stages(card, model, cached=0.5, chunk=200, pcie_frac=0.5)
@@ -207,13 +204,14 @@ def test_a_cards_peak_memory_stays_within_the_plan_while_it_lends(
         stages.logits((0, 0, prompt(200)))
         assert stages.experts.cache.is_lending
         stages.converse()
-    rings = 7 * (model.shape.layers[0].expert_bytes + 3 * 4096)  # which a card's runtime covers
-    assert 0.95 * planned < live_bytes[1] <= planned + rings + plan.buffer_bytes < 1.1 * planned
+    runtime = runtime_bytes(model, slots=3)
+    assert 0.95 * planned < live_bytes[1] <= planned + runtime < 1.1 * planned
 
 
 def test_with_keys_and_values_on_the_host_a_card_holds_ten_windows_within_its_plan(
-    tmp_path, live_bytes
+    tmp_path, monkeypatch, live_bytes
 ):
+    monkeypatch.setattr(memory, "FETCH_BUFFER_BYTES", 0)
     model = family_model(tmp_path, "qwen4_exp", layers=4, index_groups=(4,) * 4, attention_every=1)
     sizes = {"slots": 1, "context": 5120, "chunk": 128, "kv": "f32", "kv_resident": 512}
     plan = stage_memory(model.shape, range(4), **sizes)
@@ -223,28 +221,14 @@ def test_with_keys_and_values_on_the_host_a_card_holds_ten_windows_within_its_pl
     resident = stages.stages[0].backend.caches.resident.values()
     on_host = sum(x.tensors[0].layout.nbytes for each in resident for x in each.caches.values())
     stages.logits((0, 0, prompt(8)))
-    loaded = live_bytes[1] = live_bytes[0]
     for lane, position, count in (Lane.LONG, 4980, 128), (Lane.DECODE, 5108, 1):
         step = Step(0, lane, (Row(0, position, [0] * count),))
         batch = Batch(step, [5120], lambda row, n: np.zeros((len(row.tokens), n + 1), np.int64))
         finish(stages.stages[0].backend.forward(batch, None))
-    assert live_bytes[1] - loaded <= plan.buffer_bytes
     assert on_host == 4 * 5120 * 1024 and whole.kv_bytes - plan.kv_bytes == 0.9 * on_host
-    assert loaded - on_host <= plan.kv_bytes + plan.expert_bytes + plan.buffer_bytes
-
-
-def test_a_lent_pool_is_freed_at_once_even_if_it_ran_last(tmp_path):
-    model = family_model(tmp_path, "granitemoe")
-    plan = stage_memory(model.shape, range(3), slots=3, context=256, chunk=200, kv="f32")
-    beside = plan.dense_bytes + plan.kv_bytes + plan.buffer_bytes
-    card = Gpu.emulated(1, 1.001 * beside / GIB, 100)  # so that every pool can be lent
-    stages = Stages(card, model, cached=1, chunk=200)
-    stages.logits((0, 0, prompt(8)))
-    offload = stages.experts
-    pool = weakref.ref(offload.cache.stack(2).down.buffer)
-    offload._budget = dataclasses.replace(offload._budget, room_bytes=0)
-    offload.make_room(batch_of(Lane.LONG, 8, 8))
-    assert pool() is None
+    decode = memory.buffer_bytes(model.shape, 1, 5120, "f32")
+    planned = plan.kv_bytes + plan.expert_bytes + plan.buffer_bytes + decode
+    assert live_bytes[1] - on_host <= planned + runtime_bytes(model, slots=1)
 
 
 @pytest.mark.parametrize("hardware", [Cpu(1), Gpu.emulated(1, 1, 100)], ids=["cpu", "card"])

@@ -72,7 +72,7 @@ def test_the_figures_are_those_that_explain_the_timings(monkeypatch, tmp_path, c
             + plain_layers(shape, x) * TRUE["layer_ms"]
             for x in cut.shapes
         )
-        if all(timer._runner.backend.experts.cache.is_whole):
+        if (timer._runner.backend.experts.cache.slot_of >= 0).all():
             return DecodeTiming(ms, 0, 0)
         missed = shape.top_k * sum(x.expert_bytes for x in cut.shapes) / 2
         on_host = missed / rates["host_gbps"]

@@ -1,31 +1,37 @@
-"""Runs steps as ggml graphs: decode as one kept program, prefill as a new one for each layer."""
+"""Runs steps as ggml graphs: decode as one kept program, and prefill a layer and a tile at a time.
 
-from collections.abc import Generator, Sequence
+A prefill runs all of its tiles through one layer before it starts the next, so that the layer's
+experts are needed on the device only once. Each graph is prepared while the one before it runs.
+"""
+
+import itertools
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
-from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml import recurrent
-from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.backends.ggml.executor import Executor
+from worker_svc.backends.ggml.executor import Program
 from worker_svc.backends.ggml.graph import Graph, Node
-from worker_svc.backends.ggml.moe import Experts
+from worker_svc.backends.ggml.moe import Experts, StageExperts
 from worker_svc.backends.ggml.ops import GgmlOps, StageTensors
 from worker_svc.backends.ggml.tensor import PlacedTensor, floats
-from worker_svc.backends.interface import Floats, Model
+from worker_svc.backends.ggml.workspace import Workspace
+from worker_svc.backends.interface import Floats, Model, finish
 from worker_svc.meter import Meter
 
-_KEPT_DECODE_PROGRAMS = 96  # one for each mix of slots and drafts, and a draft layer's
+# A prefill records the decode graphs for a reply of this many tokens, this many layers a turn.
+_EXPECTED_REPLY_TOKENS = 512
+_LAYERS_AHEAD_PER_TURN = 3
 
 
-class Executors:
-    """Apart, so that a prefill's memory can go back to the expert cache while decode's stays."""
-
-    def __init__(self, device: GgmlDevice) -> None:
-        self.decode, self.prefill = Executor(device, _KEPT_DECODE_PROGRAMS), Executor(device)
+class _Tile(NamedTuple):
+    batch: Batch
+    tokens: slice  # of the whole step's
+    residual: PlacedTensor
 
 
 class GgmlBackend:
@@ -33,22 +39,32 @@ class GgmlBackend:
         self,
         model: Model,
         tensors: StageTensors,
-        experts: Experts,
-        executors: Executors,
+        experts: StageExperts,
+        workspace: Workspace,
         max_decode_tokens: int,
         meter: Meter,
+        records_ahead_below: int = 0,
     ) -> None:
-        self._model, self._tensors, self.experts = model, tensors, experts
-        self.executors, self._meter, self.caches = executors, meter, tensors.caches
-        self._device = executors.decode.device
-        self.records_ahead = True  # a prefill's next layer, while the device runs this one
-        self._decode_input = self._residual(max_decode_tokens)
+        """A prefill of fewer tokens than `records_ahead_below` is taken to end its prompt.
+
+        While a card runs it, the host then records the graphs with which the reply will decode.
+        """
+        self._model = model
+        self._tensors = tensors
+        self.caches = tensors.caches
+        self.experts = experts
+        self.workspace = workspace
+        self._device = workspace.device
+        self._meter = meter
+        self._records_ahead_below = records_ahead_below
+        layout = floats(*model.residual_shape(max_decode_tokens))
+        (self._decode_residual,) = self._device.allocate_tensors([layout])
 
     def forward(self, batch: Batch, x: Floats | None) -> Generator[None, None, Floats | None]:
-        with self.experts.step(batch):
+        with self.experts.step(batch) as experts:
             if batch.is_decode:
-                return self._decode(batch, x)
-            return (yield from self._prefill(batch, x))
+                return self._decode(batch, x, experts)
+            return (yield from self._prefill(batch, x, experts))
 
     @property
     def extents(self) -> Sequence[int]:
@@ -56,15 +72,24 @@ class GgmlBackend:
 
     def resize(self, slot: int, tokens: int) -> None:
         if tokens > self.extents[slot]:  # programs hold the rows' addresses
-            self.executors.decode.forget()
-            self.executors.prefill.forget()
+            self.workspace.decode.forget()
+            self.workspace.prefill.forget()
         self.caches.resize(slot, tokens)
 
     def accept(self, slot: int, drafts: range) -> None:
         def build(graph: Graph) -> None:
             recurrent.accept(graph, self._model.caches, self.caches, slot, drafts)
 
-        self.executors.decode.run(build, None, key=(self._model.layers, slot, drafts))
+        self.workspace.decode.run(build, key=(self._model.layers, slot, drafts))
+
+    def warm_up_head(self, rows: int) -> None:
+        """Multiply by the head, for which a card may convert all of it in its own scratch."""
+
+        def build(graph: Graph) -> Node:
+            x = graph.constant(np.zeros(1, np.float32)).expand(rows, self._model.head.shape[1])
+            return graph.op("mul_mat", self._tensors.weights[self._model.head.name], x)
+
+        self.workspace.decode.run(build, key=self._model.head.name)
 
     def take_routing_counts(self) -> NDArray[np.int64]:
         return self.experts.take_routing_counts()
@@ -74,54 +99,122 @@ class GgmlBackend:
         self._device.synchronize()
 
     def record(
-        self, batch: Batch, layers: range, residual: PlacedTensor, graph: Graph
-    ) -> Node | None:
-        """These layers, from and to `residual`. The model's last one returns logits instead."""
-        target = graph.lift(residual.alias(floats(*self._model.residual_shape(batch.tokens))))
-        ops = GgmlOps(graph, batch, self._tensors, self.experts)
-        result = self._model.forward(ops, target if layers.start else None, layers)
-        if result is None or layers.stop >= self._model.config.layers:
-            return result
-        graph.store(result, target)
+        self, batch: Batch, layers: range, residual: PlacedTensor, experts: Experts, graph: Graph
+    ) -> Generator[None, None, Node | None]:
+        """Record these layers from and to `residual`, and yield after each.
+
+        The model's last layer returns the logits instead. If the batch asks for none, it returns
+        a sum for each token, which shows whether the token's values are finite.
+        """
+        residual = residual.alias(floats(*self._model.residual_shape(batch.tokens)))
+        ops = GgmlOps(graph, batch, self._tensors, experts)
+        x = graph.lift(residual) if layers.start else None
+        for layer in layers:
+            entering = x
+            x = self._model.forward(ops, x, range(layer, layer + 1))
+            yield
+        if x is None:
+            return entering and graph.op("sum_rows", entering.reshape(batch.tokens, -1))
+        if layers.stop >= self._model.config.layers:
+            return x
+        graph.compute_into(x, residual)
         return None
 
-    def _decode(self, batch: Batch, x: Floats | None) -> Floats | None:
-        self._hand_in(self._decode_input, x)
-        build = partial(self.record, batch, self._model.layers, self._decode_input)
-        key = self._model.layers, batch.spans, len(batch.logit_rows)
-        logits = self.executors.decode.run(build, batch, key)
-        return self._hand_out(self._decode_input, batch.tokens, logits)
-
-    def _prefill(self, batch: Batch, x: Floats | None) -> Generator[None, None, Floats | None]:
-        residual, layers = self._residual(batch.tokens), self._model.layers
-        self._hand_in(residual, x)
-        builds = [partial(self.record, batch, range(at, at + 1), residual) for at in layers]
-        for build, then in zip_longest(builds, builds[1:]):
-            ahead = then if self.records_ahead else None
-            logits = self.executors.prefill.run(build, batch, then=ahead)
-            if then:
-                self._device.synchronize()
-                yield
-        output = self._hand_out(residual, batch.tokens, logits)
-        self.executors.prefill.forget()
+    def _decode(self, batch: Batch, x: Floats | None, experts: Experts) -> Floats | None:
+        if x is not None:
+            self._hand_in(self._decode_residual, x)
+        record = partial(self.record, batch, self._model.layers, self._decode_residual, experts)
+        key = self._decode_key(batch, experts)
+        result = self.workspace.decode.run(lambda graph: finish(record(graph)), batch, key)
+        if self._model.is_last:
+            return self._logits(batch, result)
+        output = np.empty(self._model.residual_shape(batch.tokens), np.float32)
+        self._hand_out(self._decode_residual, output)
         return output
 
-    def _residual(self, tokens: int) -> PlacedTensor:
-        return self._device.allocate_tensors([floats(*self._model.residual_shape(tokens))])[0]
+    def _decode_key(self, batch: Batch, experts: Experts) -> tuple[object, ...]:
+        return self._model.layers, batch.spans, len(batch.logit_rows), experts
 
-    def _hand_in(self, residual: PlacedTensor, x: Floats | None) -> None:
-        if x is not None:
-            with self._meter.timing("handoff_ms"):
-                self._device.write(residual, x)
+    def _prefill(
+        self, batch: Batch, x: Floats | None, experts: Experts
+    ) -> Generator[None, None, Floats | None]:
+        batches = batch.tiles(experts.tile_tokens)
+        layouts = [floats(*self._model.residual_shape(each.tokens)) for each in batches]
+        ends = itertools.accumulate((each.tokens for each in batches), initial=0)
+        spans = itertools.starmap(slice, itertools.pairwise(ends))
+        with self.workspace.prefilling(batches, layouts) as residuals:
+            tiles = list(map(_Tile, batches, spans, residuals))
+            return (yield from self._run_tiles(batch, tiles, x, experts))
 
-    def _hand_out(
-        self, residual: PlacedTensor, tokens: int, logits: Floats | None
-    ) -> Floats | None:
+    def _run_tiles(
+        self, batch: Batch, tiles: list[_Tile], x: Floats | None, experts: Experts
+    ) -> Generator[None, None, Floats | None]:
+        executor = self.workspace.prefill
+        layers = self._model.layers
+
+        def prepare(layer: int, tile: _Tile) -> Program:
+            if layer == layers[0] and x is not None:
+                self._hand_in(tile.residual, x[tile.tokens])
+            record = partial(self.record, tile.batch, range(layer, layer + 1), tile.residual)
+            return executor.prepare(lambda graph: finish(record(experts, graph)), tile.batch)
+
+        turns = list(itertools.product(layers, tiles))
+        ahead = self._record_decode_ahead(batch)
+        output = np.empty(self._model.residual_shape(batch.tokens), np.float32)
+        results = []
+        program = prepare(*turns[0])
+        for (layer, tile), following in itertools.zip_longest(turns, turns[1:]):
+            if not executor.is_prepared(program):  # another prefill has run meanwhile
+                program = prepare(layer, tile)
+            result = executor.launch(program)
+            if layer == layers[-1] and self._model.is_last:
+                results.append(self._logits(tile.batch, result))
+            elif layer == layers[-1]:
+                self._hand_out(tile.residual, output[tile.tokens])
+            if following:
+                program = prepare(*following)
+                for _ in range(_LAYERS_AHEAD_PER_TURN):
+                    next(ahead, None)
+                self._device.synchronize()
+                yield
+        return self._joined(tiles, results) if self._model.is_last else output
+
+    def _record_decode_ahead(self, prefill: Batch) -> Iterator[None]:
+        """Record the graphs that the reply will need if it decodes alone, a layer at each turn."""
+        if prefill.tokens >= self._records_ahead_below:
+            return
+        experts = self.experts.decoding
+        for distance in 0, _EXPECTED_REPLY_TOKENS:
+            if batch := prefill.decode_after(distance):
+                key = self._decode_key(batch, experts)
+                record = partial(self.record, batch, self._model.layers, self._decode_residual)
+                yield from self.workspace.decode.record_ahead(partial(record, experts), key)
+
+    def _logits(self, batch: Batch, result: Floats | None) -> Floats | None:
+        """Return the last layer's result, unless it only shows whether the values were finite."""
+        if len(batch.logit_rows) or self._model.cropped_layer is None:
+            return result
         self._device.synchronize()
-        if self._model.is_last:
-            return logits
-        shape = self._model.residual_shape(tokens)
+        if result is not None and not np.isfinite(result).all():
+            raise FloatingPointError("The residual stream is not finite.")
+        return None
+
+    def _joined(self, tiles: list[_Tile], results: list[Floats | None]) -> Floats | None:
+        """Return the tiles' logits, and any states for a draft layer, as one tile's would be."""
+        parts = [result for result in results if result is not None]
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        if self._model.cropped_layer is not None:
+            return np.concatenate(parts)
+        sizes = (tile.batch.tokens for tile in tiles)
+        states, logits = zip(*map(self._model.unpack, parts, sizes), strict=True)
+        return np.concatenate([*states, *logits], axis=None)[None]
+
+    def _hand_in(self, residual: PlacedTensor, x: Floats) -> None:
         with self._meter.timing("handoff_ms"):
-            return (
-                self._device.read(residual, floats(*shape).nbytes).view(np.float32).reshape(shape)
-            )
+            self._device.write(residual, x)
+
+    def _hand_out(self, residual: PlacedTensor, output: Floats) -> None:
+        self._device.synchronize()
+        with self._meter.timing("handoff_ms"):
+            self._device.read_into(output, residual)

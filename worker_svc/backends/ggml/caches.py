@@ -53,15 +53,14 @@ class GgmlCache:
 
     def copy(self, source: int, target: int, rows: int) -> None:
         if rows:
-            self._device.synchronize()  # this copy, like the fill below, is not on the stream
+            self._device.synchronize()  # this copy is not on the stream
             for planes in zip(self._planes(source, rows), self._planes(target, rows), strict=True):
                 lib.backend_tensor_copy(planes[0].pointer, planes[1].pointer)
 
     def zero(self, slot: int, first_row: int = 0) -> None:
         if (rows := self._extents[slot].rows - first_row) > 0:
-            self._device.synchronize()
             for plane in self._planes(slot, rows, first_row):
-                lib.backend_tensor_memset(plane.pointer, 0, 0, plane.layout.nbytes)
+                self._device.zero(plane)
 
     def _planes(self, slot: int, rows: int, first_row: int = 0) -> list[PlacedTensor]:
         (tensor, start, length), count = self._extents[slot], self._plane_count

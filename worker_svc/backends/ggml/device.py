@@ -1,12 +1,13 @@
 """A ggml device: its memory, and one stream on which copies and graphs run in the order given."""
 
+import contextlib
 import ctypes
 import mmap
-import threading
+import platform
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,76 +17,77 @@ from evener.errors import DeviceError
 from evener.ggml import lib
 from worker_svc.backends.ggml.tensor import (
     Buffer,
+    Context,
     GgmlTensor,
     PlacedTensor,
+    Region,
     TensorLayout,
     free_with,
+    ints,
     unplaced,
 )
 from worker_svc.backends.interface import Bytes, OutOfMemoryError
 from worker_svc.cores import ThreadLimit
 
-_STAGING_BYTES = 16 * 2**20
+_BOUNCE_BYTES = 16 * 2**20
+_CACHE_LINE_BYTES = 64
 _VECTOR_BYTES = 16
-_SHORTEST_SLEEP_S = 5e-5  # the kernel's timer slack
+
+# Another thread queues many brief copies, and getting the GIL back would take longer than each.
+_set_holding_gil = ggml.holding_gil(lib.backend_tensor_set_async)
 
 
-class EmulatedLink:
-    """Paces copies as a full-duplex link of this speed would."""
+class Copy(NamedTuple):
+    """Some of the host's bytes, and where they are to go in a tensor on the device."""
 
-    def __init__(self, gbps: float) -> None:
-        self.bytes_per_s = gbps * 1e9
-        self._booking, self._booked_until_s = threading.Lock(), 0.0
-
-    def book(self, nbytes: int, earliest_s: float) -> float:
-        """Queue a copy to the device, and return when it will end."""
-        with self._booking:
-            self._booked_until_s = max(self._booked_until_s, earliest_s) + nbytes / self.bytes_per_s
-            return self._booked_until_s
-
-    def wait_until(self, end_s: float) -> None:
-        if (seconds := end_s - time.perf_counter()) > _SHORTEST_SLEEP_S:
-            time.sleep(seconds)
+    target: GgmlTensor
+    offset: int
+    address: int
+    nbytes: int
 
 
 class GgmlDevice:
-    """The host's CPU, or the card with this handle. With a `link`, the CPU emulates a card."""
+    """This is the host's CPU, or the card that has the given handle."""
 
     def __init__(
-        self,
-        threads: int,
-        card: int | None = None,
-        link: EmulatedLink | None = None,
-        burst_threads: int | None = None,
+        self, threads: int, card: int | None = None, burst_threads: int | None = None
     ) -> None:
         """`burst_threads` are for steps that have the host's other cores to themselves too."""
-        self.threads, self.link, self.is_host = threads, link, card is None
+        self.threads = threads
         self._burst_threads = burst_threads or threads
         self._thread_limit = ThreadLimit(max(threads, self._burst_threads))
-        self.is_card = card is not None or link is not None  # real or emulated: one kind of graph
+        self.is_host = card is None
+        self.host = None if self.is_host else GgmlDevice(threads)  # computes a card's misses
+
         cpu = lib.backend_dev_by_type(ggml.DeviceType.CPU)
         self.handle: int = card or cpu
+        self._backend_name: bytes = lib.backend_reg_name(lib.backend_dev_backend_reg(self.handle))
+        self._is_vulkan = self._backend_name == b"Vulkan"
         self.cpu_stream = self._new_stream(cpu)
         lib.backend_cpu_set_n_threads(self.cpu_stream, threads)
-        self.stream = self._new_stream(card) if card else self.cpu_stream
-        self.upload_stream = self._new_stream(self.handle)
+        self._stream = self._new_stream(card) if card else self.cpu_stream
+        self._upload_stream = self._new_stream(self.handle)
+        # ggml's scheduler waits for its stream whenever it lays a graph out, so this one is idle.
+        self.scheduler_stream = self._new_stream(card) if card else self.cpu_stream
 
-        self._buffer_type = lib.backend_dev_buffer_type(self.handle)
-        self.alignment: int = lib.backend_buft_get_alignment(self._buffer_type)
+        self.buffer_type: int = lib.backend_dev_buffer_type(self.handle)
+        self.alignment: int = lib.backend_buft_get_alignment(self.buffer_type)
         # Vulkan binds a view by its address. Other kernels only want it to suit their vector loads.
-        is_vulkan = lib.backend_reg_name(lib.backend_dev_backend_reg(self.handle)) == b"Vulkan"
-        self.view_alignment = self.alignment if is_vulkan else _VECTOR_BYTES
-        self.max_tensor_bytes: int = lib.backend_buft_get_max_size(self._buffer_type)
-        self._event = lib.backend_event_new(self.handle)  # None on the CPU, which never lags
-        if self._event:
-            free_with(self, lib.backend_event_free, self._event)
-        self._staging, self._staged_bytes = self.allocate_pinned(_STAGING_BYTES), 0
-        self._staging_address: int = self._staging.ctypes.data
+        self.view_alignment = self.alignment if self._is_vulkan else _VECTOR_BYTES
+        self.preferred_buffer_bytes: int = lib.backend_buft_get_max_size(self.buffer_type)
+
+        # Copies from and to ordinary memory pass through this pinned ring.
+        self._bounce = self.allocate_pinned(_BOUNCE_BYTES)
+        self._bounce_address: int = self._bounce.ctypes.data
+        self._bounced_bytes = 0
         self._is_computing = False
-        self._written_at_s = self._read_at_s = 0.0  # when an emulated card's last copies end
-        self._being_written: list[GgmlTensor] = []  # so that none is freed under a queued copy
+        self._in_use: list[object] = []  # so that nothing is freed under queued work
         self._constants: dict[tuple[TensorLayout, bytes], PlacedTensor] = {}
-        self.host: GgmlDevice | None = GgmlDevice(threads) if self.is_card else None  # for misses
+
+    @property
+    def is_card(self) -> bool:
+        """A real card and an emulated one get the same graphs."""
+        return self.host is not None
 
     def use_cores(self, is_alone: bool) -> bool:
         """Set the next step's threads, and return whether other programs contend for the cores."""
@@ -94,11 +96,13 @@ class GgmlDevice:
             lib.backend_cpu_set_n_threads(device.cpu_stream, threads)
         return self._thread_limit.is_contended
 
+    # Memory
+
     def free_bytes(self) -> int:
         return int(ggml.device_props(self.handle).memory_free)
 
     def allocate(self, nbytes: int) -> Buffer:
-        """Zeroed. The host's pages are taken only as they are written."""
+        """Return zeroed memory. The host's pages are taken only as they are written."""
         nbytes = max(nbytes, 1)
         if self.is_host:
             try:
@@ -106,36 +110,62 @@ class GgmlDevice:
             except OSError:
                 raise out_of_memory(nbytes) from None
             return wrap(np.frombuffer(pages, np.uint8)).buffer
-        if not (pointer := lib.backend_buft_alloc_buffer(self._buffer_type, nbytes)):
+        if not (pointer := lib.backend_buft_alloc_buffer(self.buffer_type, nbytes)):
             raise out_of_memory(nbytes)
         lib.backend_buffer_clear(pointer, 0)
         return Buffer(pointer)
 
     def allocate_tensors(self, layouts: Sequence[TensorLayout]) -> list[PlacedTensor]:
-        """Zeroed, and packed into as few buffers as the device's limit allows."""
-        groups: list[list[tuple[TensorLayout, int]]] = [[]]  # each tensor with its offset
-        sizes = [0]
-        for layout in layouts:
-            nbytes = self.footprint(unplaced(layout))
-            if groups[-1] and sizes[-1] + nbytes > self.max_tensor_bytes:
+        """Return zeroed tensors, in as few buffers as suit the device."""
+        sizes = [self.footprint(unplaced(layout)) for layout in layouts]
+        regions = []
+        for group in self.group_into_buffers(sizes):
+            regions += Region(self.allocate(sum(group)), 0, sum(group)).split(group)
+        return list(map(Region.tensor, regions, layouts))
+
+    def group_into_buffers(self, sizes: Sequence[int]) -> list[list[int]]:
+        """Cut these allocations' sizes into runs that may each share a buffer."""
+        groups: list[list[int]] = []
+        free_bytes = -1
+        for nbytes in sizes:
+            if nbytes > free_bytes:
                 groups.append([])
-                sizes.append(0)
-            groups[-1].append((layout, sizes[-1]))
-            sizes[-1] += nbytes
-        buffers = zip(map(self.allocate, sizes), groups, strict=True)
-        return [buffer.tensor(*placed) for buffer, group in buffers for placed in group]
+                free_bytes = self.preferred_buffer_bytes
+            groups[-1].append(nbytes)
+            free_bytes -= nbytes
+        return groups
+
+    def zero(self, tensor: GgmlTensor) -> None:
+        self.synchronize()  # the fill is not on the stream
+        lib.backend_tensor_memset(tensor.pointer, 0, 0, tensor.layout.nbytes)
+
+    def takes_tensor(self, nbytes: int) -> bool:
+        """Return whether kernels can use a tensor this large. Vulkan's limit is often 4 GiB."""
+        context = Context(1)
+        rows = unplaced(ints(-(-nbytes // 4096), 1024))
+        index = unplaced(ints(1))
+        return self.supports(lib.get_rows(context.pointer, rows.pointer, index.pointer))
+
+    def footprint(self, tensor: GgmlTensor) -> int:
+        """Return its size, with alignment and the guard that CUDA reads past a matrix's end."""
+        nbytes: int = lib.backend_buft_get_alloc_size(self.buffer_type, tensor.pointer)
+        return self.aligned(nbytes)
+
+    def aligned(self, nbytes: int) -> int:
+        return nbytes + -nbytes % self.alignment
 
     def constant(self, values: NDArray[np.float32] | NDArray[np.float16]) -> PlacedTensor:
-        """A few values that stay on the device."""
+        """Return a tensor of these few values, which stays on the device."""
         kind = ggml.Type.F32 if values.dtype == np.float32 else ggml.Type.F16
-        key = (layout := TensorLayout(kind, values.shape)), values.tobytes()
+        layout = TensorLayout(kind, values.shape)
+        key = layout, values.tobytes()
         if key not in self._constants:
             (self._constants[key],) = self.allocate_tensors([layout])
             self.write(self._constants[key], values)
         return self._constants[key]
 
     def allocate_pinned(self, nbytes: int) -> Bytes:
-        """Host memory that the device can copy from and to while the host goes on."""
+        """Return host memory that the device can copy from and to while the host goes on."""
         if not (pinned := lib.backend_dev_host_buffer_type(self.handle)):
             return np.empty(nbytes, np.uint8)
         if not (pointer := lib.backend_buft_alloc_buffer(pinned, nbytes)):
@@ -144,105 +174,115 @@ class GgmlDevice:
         free_with(memory, lib.backend_buffer_free, pointer)
         return np.frombuffer(memoryview(memory), np.uint8)
 
-    def pin(self, data: Bytes) -> bool:
-        """Lock `data` in RAM for as long as it lives, so that the device can copy straight from it.
+    def pin(self, arrays: Sequence[Bytes]) -> bool:
+        """Page-lock all of these arrays for as long as they live, or none, and return which.
 
-        Only CUDA and HIP can, and their drivers may refuse. It must have its pages to itself.
+        Each must have its pages to itself. AMD advises against locking much, and WSL2 has a quota.
         """
+        if self.is_host:
+            return True
         register = ggml.extension(self.handle, "backend_register_host_buffer", "b:pz")
         unregister = ggml.extension(self.handle, "backend_unregister_host_buffer", "v:p")
-        address = data.ctypes.data
-        if not (register and unregister and register(address, data.nbytes)):
+        is_wsl = "microsoft" in platform.release().lower()
+        if not (register and unregister) or self._backend_name != b"CUDA" or is_wsl:
             return False
-        # With its base, so that the pages are not unmapped first.
-        free_with(data, partial(_unpin, unregister, data.base), address)
+        with contextlib.ExitStack() as undo:
+            for data in arrays:
+                if not register(data.ctypes.data, data.nbytes):
+                    return False
+                # This holds the array's base, so that the pages are not unmapped first.
+                unpin = partial(_unpin, unregister, data.base)
+                undo.callback(free_with(data, unpin, data.ctypes.data))
+            undo.pop_all()
         return True
 
-    def footprint(self, tensor: GgmlTensor) -> int:
-        """Its bytes, the guard that CUDA's matrix kernels read past a last row, and alignment."""
-        nbytes: int = lib.backend_buft_get_alloc_size(self._buffer_type, tensor.pointer)
-        return nbytes + -nbytes % self.alignment
+    # The compute stream
 
     def supports(self, node: int) -> bool:
         return bool(lib.backend_dev_supports_op(self.handle, node))
 
-    def launch(self, graph: int) -> None:
-        """Start a graph that lies wholly on this device."""
-        self._is_computing = True
-        check_status(lib.backend_graph_compute_async(self.stream, graph))
+    def launch(self, graph: int, owner: object) -> None:
+        """Start a graph that lies wholly on this device. `owner` keeps its tensors alive."""
+        if not self.is_host:
+            self._is_computing = True
+            self._in_use.append(owner)
+        if status := lib.backend_graph_compute_async(self._stream, graph):
+            raise graph_error(status)
 
     def synchronize(self) -> None:
-        lib.backend_synchronize(self.stream)
-        if self.link:
-            self.link.wait_until(self._written_at_s)
-        self._being_written.clear()
-        self._is_computing = False
-
-    def wait_for_graphs(self) -> None:
-        """Before writing what they use: Vulkan may copy on a queue that would overtake them."""
-        if self._is_computing and not self.is_host:
-            self.synchronize()
-
-    def write(self, tensor: GgmlTensor, values: NDArray[Any], offset: int = 0) -> None:
-        """Copy `values` into the tensor. This waits for earlier graphs, not for the copy."""
-        self.wait_for_graphs()
-        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        for start in range(0, len(data), _STAGING_BYTES):
-            piece = data[start : start + _STAGING_BYTES]
-            staged, address = self._stage(len(piece))
-            staged[:] = piece
-            self.start_write(tensor, address, len(piece), offset + start)
         if not self.is_host:
-            self._being_written.append(tensor)
-        if self.link:  # an emulated card's graphs start at once, so the wait is here
-            self.link.wait_until(self._written_at_s)
+            lib.backend_synchronize(self._stream)
+            self._in_use.clear()
+            self._is_computing = False
+        self._bounced_bytes = 0
 
-    def read(self, tensor: GgmlTensor, nbytes: int, offset: int = 0) -> Bytes:
+    def start_write(self, target: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
+        """Queue a copy from pinned memory, which must then stay as it is until the copy ends."""
+        if self._is_vulkan and self._is_computing:
+            # Vulkan may copy on a queue that would overtake the graphs.
+            lib.backend_synchronize(self._stream)
+            self._is_computing = False
+        lib.backend_tensor_set_async(self._stream, target.pointer, address, offset, nbytes)
+
+    def start_read(self, source: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
+        """Queue a copy to pinned memory, which has the bytes after `synchronize`."""
+        lib.backend_tensor_get_async(self._stream, source.pointer, address, offset, nbytes)
+
+    def write_unpinned(self, target: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
+        """Queue a copy from ordinary memory, which may change as soon as this returns."""
+        for start in range(0, nbytes, _BOUNCE_BYTES):
+            size = min(_BOUNCE_BYTES, nbytes - start)
+            bounce = self._take_bounce(size)
+            ctypes.memmove(bounce, address + start, size)
+            self.start_write(target, offset + start, bounce, size)
+        if not self.is_host:
+            self._in_use.append(target)
+
+    def write(self, target: GgmlTensor, values: NDArray[Any], offset: int = 0) -> None:
+        data = np.ascontiguousarray(values)
+        self.write_unpinned(target, offset, data.ctypes.data, data.nbytes)
+
+    def read_into(self, values: NDArray[Any], source: GgmlTensor, offset: int = 0) -> None:
+        """Fill a contiguous array from the tensor, once all queued work has ended."""
+        address = values.ctypes.data
+        for start in range(0, values.nbytes, _BOUNCE_BYTES):
+            size = min(_BOUNCE_BYTES, values.nbytes - start)
+            bounce = self._take_bounce(size)
+            self.start_read(source, offset + start, bounce, size)
+            self.synchronize()
+            ctypes.memmove(address + start, bounce, size)
+
+    def read(self, source: GgmlTensor, nbytes: int, offset: int = 0) -> Bytes:
         data = np.empty(nbytes, np.uint8)
-        for start in range(0, nbytes, _STAGING_BYTES):
-            piece = data[start : start + _STAGING_BYTES]
-            staged, address = self._stage(len(piece))
-            self.start_read(tensor, address, len(piece), offset + start)
-            self.wait_for_read()
-            piece[:] = staged
+        self.read_into(data, source, offset)
         return data
 
-    def start_write(self, tensor: GgmlTensor, address: int, nbytes: int, offset: int = 0) -> None:
-        """Queue a copy from pinned memory, which must then stay as it is until the copy ends."""
-        lib.backend_tensor_set_async(self.stream, tensor.pointer, address, offset, nbytes)
-        if self.link:  # a real link interleaves copies, so this one delays the queued experts
-            now_s = time.perf_counter()
-            self.link.book(nbytes, now_s)
-            self._written_at_s = max(self._written_at_s, now_s) + nbytes / self.link.bytes_per_s
+    # The upload stream
 
-    def start_read(self, tensor: GgmlTensor, address: int, nbytes: int, offset: int = 0) -> None:
-        """Queue a copy to pinned memory."""
-        lib.backend_tensor_get_async(self.stream, tensor.pointer, address, offset, nbytes)
-        if self._event:
-            lib.backend_event_record(self._event, self.stream)
-        elif self.link:
-            self._read_at_s = time.perf_counter() + nbytes / self.link.bytes_per_s
+    def upload(self, copies: Sequence[Copy], asked_s: float) -> float:
+        """Make these copies from pinned memory beside any running graph, and return their seconds.
 
-    def wait_for_read(self) -> None:
-        """For the last that was started, and not for later graphs."""
-        if self._event:
-            lib.backend_event_synchronize(self._event)
-        elif self.link:
-            self.link.wait_until(self._read_at_s)
-        elif not self.is_host:
+        One thread at a time may call this. `asked_s` is when the copies were first wanted.
+        """
+        start_s = time.perf_counter()
+        if self._is_vulkan or self.is_host:
+            # Vulkan's streams share one queue with the graphs, and only this call has its own.
+            _set_all(copies)
+        else:
+            for target, offset, address, nbytes in copies:
+                _set_holding_gil(self._upload_stream, target.pointer, address, offset, nbytes)
+            lib.backend_synchronize(self._upload_stream)
+        return time.perf_counter() - start_s
+
+    def _take_bounce(self, nbytes: int) -> int:
+        """Return the address of pinned memory that no queued copy uses."""
+        if self.is_host:  # nothing is ever queued, so the same few pages serve every copy
+            return self._bounce_address
+        if self._bounced_bytes + nbytes > _BOUNCE_BYTES:
             self.synchronize()
-
-    def _stage(self, nbytes: int) -> tuple[Bytes, int]:
-        """Pinned memory that no queued copy uses, and its address."""
-        start = self._staged_bytes + -self._staged_bytes % 64
-        # On the host nothing is ever queued, and the same few pages serve every copy.
-        if self.is_host:
-            start = 0
-        elif start + nbytes > len(self._staging):
-            self.synchronize()
-            start = 0
-        self._staged_bytes = start + nbytes
-        return self._staging[start : self._staged_bytes], self._staging_address + start
+        address = self._bounce_address + self._bounced_bytes
+        self._bounced_bytes += nbytes + -nbytes % _CACHE_LINE_BYTES
+        return address
 
     def _new_stream(self, handle: int) -> int:
         stream: int = lib.backend_dev_init(handle, None)
@@ -250,8 +290,21 @@ class GgmlDevice:
         return stream
 
 
+def set_now(copy: Copy) -> None:
+    """Make the copy from any memory, on no stream, and return when it has ended."""
+    lib.backend_tensor_set(copy.target.pointer, copy.address, copy.offset, copy.nbytes)
+
+
+def _set_all(copies: Sequence[Copy]) -> None:
+    """Do as `set_now` does, in one call. CUDA's would page-lock the source anew each time."""
+    table = [(x.target.pointer, x.offset, x.nbytes, x.address - copies[0].address) for x in copies]
+    columns = np.array(table, np.int64).T.copy()
+    targets, offsets, sizes, distances = (column.ctypes.data for column in columns)
+    lib.backend_tensor_set_n(targets, copies[0].address, offsets, sizes, distances, len(copies))
+
+
 def wrap(data: NDArray[Any], layout: TensorLayout | None = None) -> PlacedTensor:
-    """Host memory as a tensor, with no copy. It must lie in a mapping of whole pages."""
+    """Return host memory as a tensor, with no copy. It must lie in a mapping of whole pages."""
     address = data.ctypes.data
     slack = address % mmap.PAGESIZE
     buffer = Buffer(lib.backend_cpu_buffer_from_ptr(address - slack, slack + data.nbytes), data)
@@ -262,11 +315,10 @@ def _unpin(unregister: Callable[[int], None], _memory: object, address: int) -> 
     unregister(address)
 
 
-def check_status(status: int) -> None:
+def graph_error(status: int) -> Exception:
     if status == ggml.STATUS_ALLOC_FAILED:
-        raise OutOfMemoryError("a graph's scratch memory was refused")
-    if status:
-        raise DeviceError(ggml.with_logged_errors(f"a graph ended with status {status}"))
+        return OutOfMemoryError("a graph's scratch memory was refused")
+    return DeviceError(ggml.with_logged_errors(f"a graph ended with status {status}"))
 
 
 def out_of_memory(nbytes: int) -> OutOfMemoryError:

@@ -1,14 +1,12 @@
-"""Runs recorded programs on a device, and keeps the recent ones to run again.
+"""Runs recorded programs on a device, keeps the recent ones, and knows when one is stale.
 
-ggml's scheduler optimises each graph, gives it the id by which CUDA recognises it, and lays it out
-in one scratch buffer. A graph that lies wholly on the device is then launched directly, so that
-all of an executor's graphs share that buffer and keep their addresses.
+A program stays valid until memory that it uses moves. The executor sees its scratch move.
+The only other memory that ever moves is the KV pool, whose owner then calls `forget`.
 """
 
-import ctypes
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,194 +14,220 @@ import structlog
 
 from evener.errors import InputError
 from evener.ggml import TensorStruct, lib
-from worker_svc.backends.ggml.device import GgmlDevice, check_status
+from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.graph import Fill, Graph, Node, Segment
-from worker_svc.backends.ggml.tensor import Buffer, Context, GgmlTensor, free_with
-from worker_svc.backends.interface import Floats, OutOfMemoryError
+from worker_svc.backends.ggml.scheduler import CompiledGraph, GraphScheduler
+from worker_svc.backends.ggml.tensor import Buffer, GgmlTensor, Region
+from worker_svc.backends.interface import Floats
 
 log = structlog.get_logger()
 
 Build = Callable[[Graph], Node | None]  # returns what the host is to read, if anything
-_Recording = tuple[Graph, GgmlTensor | None]
+BuildInSteps = Callable[[Graph], Generator[None, None, Node | None]]
+
+# Kept programs get this share of spare memory, so that a longer context seldom makes them stale.
+_HEADROOM = 0.25
 
 
-class CompiledGraph:
-    def __init__(self, roots: Sequence[int], size: int) -> None:
-        self.size, self.is_laid_out = size, False
-        self._context = Context(0, lib.graph_overhead_custom(size, False))
-        self.pointer: int = lib.new_graph_custom(self._context.pointer, size, False)
-        for root in roots:
-            lib.build_forward_expand(self.pointer, root)
-
-    def nodes(self) -> list[int]:
-        return [lib.graph_node(self.pointer, i) for i in range(lib.graph_n_nodes(self.pointer))]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     inputs: list[tuple[GgmlTensor, Fill]]
     steps: list[CompiledGraph | Callable[[], object]]
     output: GgmlTensor | None
     owned: list[object]
+    needs_cpu: bool  # for an operation that the device lacks; such a program runs only once
 
 
-class GraphScheduler:
-    """ggml's, for graphs of up to `size` tensors, with the CPU behind the device."""
+class _GraphMemory:
+    """It holds the programs' scratch, and their tensors that must outlast one graph.
 
-    def __init__(self, device: GgmlDevice, size: int) -> None:
-        streams = list(dict.fromkeys([device.stream, device.cpu_stream]))
-        array = (ctypes.c_void_p * len(streams))(*streams)
-        self.device, self.size = device, size
-        self.pointer: int = lib.backend_sched_new(array, None, len(streams), size, False, False)
-        free_with(self, lib.backend_sched_free, self.pointer)
-        self._context = Context(1)
-        self._blank = CompiledGraph([lib.arange(self._context.pointer, 0, 1, 1)], 1)
+    In a borrowed region the first lies at the start and the second at the end. What does not fit
+    there is allocated.
+    """
 
-    @property
-    def scratch_bytes(self) -> int:
-        return int(lib.backend_sched_get_buffer_size(self.pointer, self.device.stream))
-
-    def lay_out(self, graph: CompiledGraph) -> None:
-        """This moves the scratch buffer if the graph needs a larger one."""
-        # The allocator would reuse its last layout for any graph of as many nodes, however wired.
-        is_reset = lib.backend_sched_reserve(self.pointer, self._blank.pointer)
-        if not (is_reset and lib.backend_sched_alloc_graph(self.pointer, graph.pointer)):
-            raise OutOfMemoryError("a graph's scratch memory was refused")
-        graph.is_laid_out = True
-
-    def measure(self, graph: CompiledGraph) -> int:
-        sizes = (ctypes.c_size_t * 2)()
-        lib.backend_sched_reserve_size(self.pointer, graph.pointer, sizes)
-        lib.backend_sched_reset(self.pointer)
-        return int(sizes[0])
-
-
-class Executor:
-    """Its programs share memory, so one must end before the next starts."""
-
-    def __init__(self, device: GgmlDevice, kept_programs: int = 0) -> None:
-        self.device, self._kept_programs = device, kept_programs
-        self._programs = OrderedDict[Hashable, Program]()
-        self._scheduler: GraphScheduler | None = None
-        self._pinned: Buffer | None = None
-        self._running: Program | None = None
-        self._recorded: dict[Build, _Recording] = {}  # at most one, ahead of its run
+    def __init__(self, device: GgmlDevice, borrowed: Region | None, headroom: float) -> None:
+        self._device = device
+        self._borrowed = borrowed
+        self._headroom = headroom
+        self._scratch: Region | None = None
+        self._persistent: Region | None = None
+        self.scratch_moves = 0
 
     @property
     def nbytes(self) -> int:
-        """Of the device's memory."""
-        scratch = self._scheduler.scratch_bytes if self._scheduler else 0
-        return scratch + (self._pinned.nbytes if self._pinned else 0)
+        return sum(region.nbytes for region in (self._scratch, self._persistent) if region)
 
-    def run(
-        self, build: Build, feed: object, key: Hashable = None, then: Build | None = None
-    ) -> Floats | None:
-        """Run the program that `build` records, or the one kept under `key`, on inputs from `feed`.
+    def grow_scratch(self, nbytes: int) -> tuple[Buffer, int]:
+        self._device.synchronize()
+        self.scratch_moves += 1
+        self._scratch = None
+        self._scratch = self._take(nbytes, from_end=False)
+        return self._scratch.buffer, self._scratch.nbytes
 
-        It may still be running on return, unless it has an output. The one likely to be run next,
-        `then`, is recorded while the device works on this one's first graph.
+    def persistent(self, nbytes: int) -> Region:
+        if not self._persistent or nbytes > self._persistent.nbytes:
+            self._device.synchronize()
+            self._persistent = None
+            self._persistent = self._take(nbytes, from_end=True)
+        return self._persistent
+
+    def _take(self, nbytes: int, from_end: bool) -> Region:
+        nbytes = self._device.aligned(int(nbytes * (1 + self._headroom)))
+        borrowed = self._borrowed
+        if borrowed and self.nbytes + nbytes <= borrowed.nbytes:
+            return borrowed.part(borrowed.nbytes - nbytes if from_end else 0, nbytes)
+        return Region(self._device.allocate(nbytes), 0, nbytes)
+
+
+class Executor:
+    """Its programs share memory, so the device runs them one after another."""
+
+    def __init__(self, device: GgmlDevice, kept_programs: int = 0) -> None:
+        self.device = device
+        self._kept_programs = kept_programs
+        self._programs = OrderedDict[Hashable, Program]()
+        self._prepared: Program | None = None
+        self._generation = 0  # counts the calls of `forget`
+        self.release()
+
+    @property
+    def nbytes(self) -> int:
+        """This is how much of the device's memory its programs have needed so far."""
+        return self._memory.nbytes
+
+    def run(self, build: Build, feed: object = None, key: Hashable = None) -> Floats | None:
+        """Run the program that is kept under `key`, or else the one that `build` records.
+
+        It takes its inputs from `feed`. It may still be running on return, unless it has an output.
         """
-        kept = self._programs.pop(key, None)
-        program = kept or self._compile(build)
-        if self._kept_programs:
-            self._programs[key] = program
-            if len(self._programs) > self._kept_programs:
-                self._programs.popitem(last=False)
-        if not kept:  # laying it out may move the scratch that the last one is using
-            self.device.synchronize()
-        self._running = program  # the device may read its tensors until the next one starts
+        return self.launch(self.prepare(build, feed, key))
+
+    def prepare(self, build: Build, feed: object = None, key: Hashable = None) -> Program:
+        """Do all that `run` does before launching. The last program may still be running."""
+        if program := self._programs.get(key):
+            self._programs.move_to_end(key)
+        else:
+            graph = Graph(self.device)
+            program = self._compile(graph, build(graph), key)
         for tensor, fill in program.inputs:
             self.device.write(tensor, fill(feed))
+        self._prepared = program
+        return program
+
+    def is_prepared(self, program: Program) -> bool:
+        """Return whether it can still be launched, which it cannot once another was prepared."""
+        return program is self._prepared
+
+    def launch(self, program: Program) -> Floats | None:
+        assert program is self._prepared and self._scheduler
+        self._prepared = None
         for step in program.steps:
             if not isinstance(step, CompiledGraph):
                 step()
-            elif step.is_laid_out:
-                self.device.launch(step.pointer)
+            elif program.needs_cpu:
+                self._programs.clear()  # its layout may move the scratch
+                self._scheduler.compute(step)
             else:
-                self._run_first(step)
-            if then:
-                self._recorded, then = {then: self._record(then)}, None
-        if not (output := program.output):
+                self.device.launch(step.pointer, program)
+        if not program.output:
             return None
-        return self.device.read(output, output.layout.nbytes).view(np.float32).reshape(output.shape)
+        values = np.empty(program.output.shape, np.float32)
+        self.device.read_into(values, program.output)
+        return values
 
-    def measure(self, build: Build) -> int:
-        """The device memory that a program needs, without running it."""
-        program = self._compile(build)
-        graphs = [step for step in program.steps if isinstance(step, CompiledGraph)]
-        scratch = max(GraphScheduler(self.device, graph.size).measure(graph) for graph in graphs)
-        return scratch + (self._pinned.nbytes if self._pinned else 0)
+    def record_ahead(self, build: BuildInSteps, key: Hashable) -> Iterator[None]:
+        """Record a program for later, a little at each turn, unless one is kept under `key`."""
+        generation = self._generation
+        graph = Graph(self.device)
+        steps = build(graph)
+        try:
+            while key not in self._programs and generation == self._generation:
+                next(steps)
+                yield
+            graph.close()
+        except StopIteration as done:
+            self._compile(graph, done.value, key)
 
     def forget(self) -> None:
-        """Drop the kept programs, and so their hold on the tensors that they use."""
+        """Drop all programs, because memory that they use is about to move."""
         self.device.synchronize()
         self._programs.clear()
-        self._recorded.clear()
-        self._running = None
+        self._prepared = None
+        self._generation += 1
 
-    def release(self) -> None:
-        """Give back all device memory, until the next run."""
+    def release(self, borrowed: Region | None = None) -> None:
+        """Give back all memory. Later programs run in `borrowed`, which starts its buffer."""
         self.forget()
-        self._scheduler = self._pinned = None
+        self._scheduler: GraphScheduler | None = None
+        self._memory = _GraphMemory(self.device, borrowed, _HEADROOM if self._kept_programs else 0)
 
-    def _record(self, build: Build) -> _Recording:
-        graph = Graph(self.device)
+    def _compile(self, graph: Graph, result: Node | None, key: Hashable) -> Program:
         output = None
-        if (node := build(graph)) is not None:
-            lib.set_output(node.pointer)
-            graph.keep(node)
-            output = GgmlTensor(node.pointer, len(node.shape), None)
+        if result is not None:
+            lib.set_output(result.pointer)
+            graph.keep(result)
+            output = GgmlTensor(result.pointer, len(result.shape), None)
         graph.close()
-        return graph, output
-
-    def _compile(self, build: Build) -> Program:
-        recorded = self._recorded.pop(build, None)
-        graph, output = recorded or self._record(build)
-        sizes = [self.device.footprint(tensors[0]) for tensors in graph.pinned]
-        if not self._pinned or sum(sizes) > self._pinned.nbytes:
-            self.forget()
-            self._pinned = None  # freed first, so that the two never stand side by side
-            self._pinned = self.device.allocate(sum(sizes))
-        offset = 0
-        for tensors, size in zip(graph.pinned, sizes, strict=True):
-            for tensor in tensors:
-                self._pinned.place(tensor, offset)
-            offset += size
-
         steps = [
             CompiledGraph(step.roots, step.tensors) if isinstance(step, Segment) else step
             for step in graph.steps
             if not isinstance(step, Segment) or step.roots
         ]
-        return Program(graph.inputs, steps, output, graph.owned)
+        graphs = [step for step in steps if isinstance(step, CompiledGraph)]
+        needs_cpu = self._report_fallbacks(graphs)
 
-    def _run_first(self, graph: CompiledGraph) -> None:
-        fallbacks = [node for node in graph.nodes() if not self.device.supports(node)]
+        moves = self._memory.scratch_moves
+        try:
+            self._place_persistent(graph)
+            self._lay_out(graphs, needs_cpu)
+        finally:
+            self._prepared = None
+            if self._memory.scratch_moves != moves:
+                self._programs.clear()
+        program = Program(graph.inputs, steps, output, graph.owned, needs_cpu)
+        if self._kept_programs and not needs_cpu:
+            self._programs[key] = program
+            if len(self._programs) > self._kept_programs:
+                self._programs.popitem(last=False)
+        return program
+
+    def _place_persistent(self, graph: Graph) -> None:
+        if not graph.persistent:
+            return
+        sizes = [self.device.footprint(tensors[0]) for tensors in graph.persistent]
+        region = self._memory.persistent(sum(sizes))
+        if self._kept_programs:  # it goes on using this region when later ones need a larger one
+            graph.owned.append(region)
+        for tensors, part in zip(graph.persistent, region.split(sizes), strict=True):
+            for tensor in tensors:
+                part.buffer.place(tensor, part.offset)
+
+    def _lay_out(self, graphs: list[CompiledGraph], needs_cpu: bool) -> None:
+        size = max((graph.size for graph in graphs), default=1)
+        if not self._scheduler or self._scheduler.size < size:
+            self._programs.clear()
+            self._scheduler = GraphScheduler(self.device, 2 * size, self._memory.grow_scratch)
+        if needs_cpu:
+            return
+        if len(graphs) > 1:  # the scratch must not move between their layouts
+            for graph in graphs:
+                self._scheduler.reserve(graph)
+        for graph in graphs:
+            self._scheduler.lay_out(graph)
+
+    def _report_fallbacks(self, graphs: list[CompiledGraph]) -> bool:
+        """Warn of each operation that the device lacks, and return whether there is any."""
+        nodes = (node for graph in graphs for node in graph.nodes())
+        fallbacks = [node for node in nodes if not self.device.supports(node)]
         for node in fallbacks:
-            _report_fallback(node)
-        if not self._scheduler or self._scheduler.size < graph.size:
-            self.device.synchronize()
-            self._programs.clear()
-            self._scheduler = GraphScheduler(self.device, 2 * graph.size)
-        scheduler, scratch_bytes = self._scheduler, self._scheduler.scratch_bytes
-        scheduler.lay_out(graph)
-        is_whole = lib.backend_sched_get_n_splits(scheduler.pointer) == 1 and not fallbacks
-        # Kept programs point into the old scratch, and a split graph into the scheduler's copies.
-        if scheduler.scratch_bytes != scratch_bytes or not is_whole:
-            self._programs.clear()
-        if is_whole:
-            self.device.launch(graph.pointer)
-        else:
-            check_status(lib.backend_sched_graph_compute(scheduler.pointer, graph.pointer))
-
-
-def _report_fallback(node: int) -> None:
-    struct = TensorStruct.from_address(node)
-    source = TensorStruct.from_address(struct.src[0] or node)
-    operation, kind = lib.op_desc(node).decode(), lib.type_name(source.type).decode()
-    if struct.view_src:  # it writes to the device's memory, so the scheduler would abort
-        raise InputError(f"This device cannot run {operation} on {kind}. Try --kv f16.")
-    _warn_once(operation, kind, source.ne[0])
+            struct = TensorStruct.from_address(node)
+            source = TensorStruct.from_address(struct.src[0] or node)
+            operation = lib.op_desc(node).decode()
+            kind = lib.type_name(source.type).decode()
+            if struct.view_src:  # it writes to the device's memory, so the scheduler would abort
+                raise InputError(f"This device cannot run {operation} on {kind}. Try --kv f16.")
+            _warn_once(operation, kind, source.ne[0])
+        return bool(fallbacks)
 
 
 @functools.cache

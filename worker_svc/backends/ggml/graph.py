@@ -8,9 +8,16 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from evener.ggml import Type, lib
+from evener.ggml import TensorStruct, Type, lib
 from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.backends.ggml.tensor import Context, GgmlTensor, TensorLayout, innermost_first, ints
+from worker_svc.backends.ggml.tensor import (
+    Context,
+    GgmlTensor,
+    PlacedTensor,
+    TensorLayout,
+    innermost_first,
+    ints,
+)
 
 Fill = Callable[[Any], NDArray[Any]]  # from what a run is fed, to an input's values
 Made = TypeVar("Made")
@@ -54,7 +61,7 @@ class Node(GgmlTensor):
             return self.graph.op("reshape_4d", self, *sizes, rank=len(shape))
         if shape[:-2] == self.shape[:-1] and lib.is_contiguous_rows(self.pointer):
             # Cutting each row into equal parts needs no copy.
-            strides = lib.row_size(self.struct.type, shape[-1]), *self.struct.nb[1:3]
+            strides = lib.row_size(self.struct.type, shape[-1]), *self._strides()[1:3]
             return self.graph.op("view_4d", self, *sizes, *strides, 0, rank=len(shape))
         return self.graph.op("cont_4d", self, *sizes, rank=len(shape))
 
@@ -62,13 +69,18 @@ class Node(GgmlTensor):
         """A view, unless it would start at an address that Vulkan cannot bind."""
         if length == self.shape[axis]:
             return self
-        shape, strides = list(self.shape), self.struct.nb
+        shape = list(self.shape)
+        strides = self._strides()
         shape[axis] = length
         offset = start * strides[len(shape) - 1 - axis % len(shape)]
         sizes = innermost_first(tuple(shape))
         view = self.graph.op("view_4d", self, *sizes, *strides[1:], offset)
         is_aligned = view.struct.view_offs % self.graph.device.view_alignment == 0
         return view if is_aligned else self.graph.op("cont", view)
+
+    def _strides(self) -> list[int]:
+        """Return those that the next operation sees. After a break, it reads a contiguous copy."""
+        return list(TensorStruct.from_address(self.graph.operand(self)).nb)
 
     def flat(self, start: int, length: int | None = None) -> "Node":
         """A flat view of its values from `start` on, at any alignment. Only for `store`."""
@@ -102,7 +114,7 @@ class Graph:
         self.inputs: list[tuple[GgmlTensor, Fill]] = []
         # Tensors that need memory outside ggml's scratch, which each segment overwrites. Those of
         # one list share it: a node, and the leaf that stands for it after a break.
-        self.pinned: list[list[GgmlTensor]] = []
+        self.persistent: list[list[GgmlTensor]] = []
         self.owned: list[object] = []  # all that must live as long as the program
         self._segment = self._new_segment()
         self._last_actions: list[Callable[[], object]] = []
@@ -131,7 +143,7 @@ class Graph:
         def make() -> Node:
             leaf = self._leaf(layout)
             self.inputs.append((leaf, fill))
-            self.pinned.append([leaf])
+            self.persistent.append([leaf])
             return self.lift(leaf)
 
         return self.once(("input", key), make)
@@ -151,14 +163,34 @@ class Graph:
         """Compute it, after all that was kept before."""
         self._segment.roots.append(self.operand(node))
 
-    def store(self, value: Node, target: Node) -> None:
+    def store(self, value: Node, target: Node) -> Node:
+        """Copy the value, and return the target as it is afterwards."""
         assert target.segment in (None, self._segment), "a view from before a break is a copy"
-        self.keep(self.op("cpy", value, target))
+        stored = self.op("cpy", value, target)
+        self.keep(stored)
+        return stored
+
+    def compute_into(self, value: Node, target: PlacedTensor) -> None:
+        """Do as `store` does, but with no copy if the value's own operation can write there.
+
+        That operation must come after all that read the target's old values.
+        """
+        if value.segment is self._segment and self._can_place(value):
+            target.buffer.place(value, target.offset)
+            self.owned.append(target)
+            lib.set_output(value.pointer)
+            self.keep(value)
+        else:
+            self.store(value, self.lift(target).flat(0, math.prod(value.shape)))
 
     def call(self, action: Callable[[], None]) -> None:
         """A graph break: on each run the host does this, once the graphs before it are launched."""
         self.steps.append(action)
         self._segment = self._new_segment()
+
+    def call_first(self, action: Callable[[], object]) -> None:
+        """On each run the host does this, before any graph is launched."""
+        self.steps.insert(0, action)
 
     def call_last(self, action: Callable[[], object]) -> None:
         """On each run the host does this, once all graphs are launched. It needs no break."""
@@ -188,14 +220,18 @@ class Graph:
         """A leaf with the value of a node from before a break."""
         assert node.segment
         computed = GgmlTensor(node.pointer, len(node.shape), None)
-        # A view has no memory of its own, and the CPU cannot compute into a card's.
-        if node.struct.view_src or not self.device.supports(node.pointer):
+        if not self._can_place(node):
             computed = GgmlTensor(lib.cont(self._context(), node.pointer), len(node.shape), None)
             node.segment.tensors += 1
         lib.set_output(computed.pointer)  # else ggml may fuse it into its one reader here
         node.segment.roots.append(computed.pointer)
-        self.pinned.append([computed, self._leaf(node.layout)])
-        return self.pinned[-1][1]
+        self.persistent.append([computed, self._leaf(node.layout)])
+        return self.persistent[-1][1]
+
+    def _can_place(self, node: Node) -> bool:
+        """A view has no memory of its own, and the CPU cannot compute into a card's."""
+        has_memory = node.struct.view_src or node.struct.data
+        return not has_memory and self.device.supports(node.pointer)
 
     def _leaf(self, layout: TensorLayout) -> GgmlTensor:
         pointer = lib.new_tensor_4d(self._context(), layout.type, *innermost_first(layout.shape))

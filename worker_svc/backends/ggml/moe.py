@@ -14,27 +14,41 @@ from numpy.typing import NDArray
 from evener.checkpoint.formats import NVFP4
 from evener.ggml import PREC_BF16, PREC_Q8, lib
 from evener.models.ops import OAI_ALPHA, OAI_LIMIT, Activation, ExpertWeights, Routing, Weight
+from evener.planning.memory import TILE_TOKENS
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml.cpu_prefill import CpuPrefill, shared_input
 from worker_svc.backends.ggml.graph import Node
 from worker_svc.backends.ggml.tensor import GgmlTensor
 
-_LEAST_F16 = 2.0**-14
+_MIN_F16 = 2.0**-14
 
 
 class Experts(Protocol):
-    """Where a stage's routed experts are."""
+    """It runs a stage's routed experts in one step, wherever they are."""
 
-    def step(self, batch: Batch) -> AbstractContextManager[None]:
-        """Surrounds each forward pass."""
+    @property
+    def tile_tokens(self) -> int:
+        """This is the most tokens that one graph of a prefill may have."""
 
     def start(
         self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
     ) -> Callable[[], Node]:
-        """Returns what gives each chosen expert's output, as [tokens, top_k, hidden].
+        """Return what gives each chosen expert's output, as [tokens, top_k, hidden]."""
 
-        Nodes made before that is called may run while missed experts are fetched.
-        """
+
+class StageExperts(Protocol):
+    """It holds a stage's routed experts from step to step."""
+
+    @property
+    def tile_tokens(self) -> int:
+        """No step's `tile_tokens` is larger than this."""
+
+    @property
+    def decoding(self) -> Experts:
+        """This is what would run them in a decode step now. Equal ones record equal graphs."""
+
+    def step(self, batch: Batch) -> AbstractContextManager[Experts]:
+        """Surround a forward pass, and give what runs its experts."""
 
     def take_routing_counts(self) -> NDArray[np.int64]: ...
 
@@ -44,13 +58,20 @@ class Experts(Protocol):
 class ResidentExperts:
     """All of them lie on the device like any other weight, as on a CPU stage."""
 
+    tile_tokens = TILE_TOKENS
+
     def __init__(
         self, tensors: Mapping[str, GgmlTensor], cpu_prefill: CpuPrefill | None = None
     ) -> None:
-        self._tensors, self._cpu_prefill = tensors, cpu_prefill
+        self._tensors = tensors
+        self._cpu_prefill = cpu_prefill
 
-    def step(self, batch: Batch) -> AbstractContextManager[None]:
-        return nullcontext()
+    @property
+    def decoding(self) -> Experts:
+        return self
+
+    def step(self, batch: Batch) -> AbstractContextManager[Experts]:
+        return nullcontext(self)
 
     def start(
         self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
@@ -76,38 +97,42 @@ def route(logits: Node, routing: Routing, selection_bias: Node | None) -> tuple[
     """Returns topk_ids as [tokens, top_k], and topk_weights as [tokens, top_k, 1]."""
     graph, (tokens, experts) = logits.graph, logits.shape
     scores = graph.op("soft_max" if routing.scoring == "softmax" else "sigmoid", logits)
-    merits = scores + selection_bias if selection_bias else scores
+    scores_for_choice = scores + selection_bias if selection_bias else scores
     if routing.top_groups < routing.groups:
-        merits = _within_best_groups(merits, routing)
+        scores_for_choice = _within_best_groups(scores_for_choice, routing)
     # The CPU would sort all the experts, which takes longer than a small layer's products.
-    topk_ids = graph.op("top_k" if graph.device.is_host else "argsort_top_k", merits, routing.top_k)
+    choose = "top_k" if graph.device.is_host else "argsort_top_k"
+    topk_ids = graph.op(choose, scores_for_choice, routing.top_k)
     topk_weights = graph.op("get_rows", scores.reshape(tokens, experts, 1), topk_ids)
     if routing.renormalise:
         chosen = topk_weights.reshape(tokens, routing.top_k)
-        total = graph.op("clamp", graph.op("sum_rows", chosen), _LEAST_F16, np.inf)
+        total = graph.op("clamp", graph.op("sum_rows", chosen), _MIN_F16, np.inf)
         topk_weights = graph.op("div", chosen, total).reshape(tokens, routing.top_k, 1)
     topk_weights *= routing.scale
     graph.keep(topk_weights)
     return topk_ids, topk_weights
 
 
-def _within_best_groups(merits: Node, routing: Routing) -> Node:
+def _within_best_groups(scores_for_choice: Node, routing: Routing) -> Node:
     """The experts of the other groups get -inf."""
-    graph, tokens = merits.graph, merits.shape[0]
-    by_group = merits.reshape(tokens, routing.groups, -1)
+    graph, tokens = scores_for_choice.graph, scores_for_choice.shape[0]
+    by_group = scores_for_choice.reshape(tokens, routing.groups, -1)
     best_two = graph.op("argsort_top_k", by_group, 2)
     best_two = graph.op("get_rows", by_group.reshape(*by_group.shape, 1), best_two)
-    group_merits = graph.op("sum_rows", best_two.reshape(tokens, routing.groups, 2))
-    best = graph.op("argsort_top_k", group_merits.reshape(tokens, -1), routing.top_groups)
+    group_scores = graph.op("sum_rows", best_two.reshape(tokens, routing.groups, 2))
+    best = graph.op("argsort_top_k", group_scores.reshape(tokens, -1), routing.top_groups)
     kept = graph.op("get_rows", by_group, best)
     return graph.op("set_rows", graph.op("fill", by_group, -np.inf), kept, best).reshape(tokens, -1)
 
 
-def run_experts(stack: ExpertWeights[GgmlTensor], x: Node, slots: Node) -> Node:
+def run_experts(
+    stack: ExpertWeights[GgmlTensor], x: Node, slots: Node, scale_slots: Node | None = None
+) -> Node:
     """Each token of [tokens, hidden] through the experts in its `slots` of the stacked matrices.
 
     With [tokens, choices, hidden], each choice has an input of its own.
-    On CUDA and HIP a token's slots must all differ, and none may be -1.
+    On CUDA and HIP a token's slots must all differ, and none may be -1. The CPU gives zeros for
+    a slot of -1, but must then be given real `scale_slots` to look up any scales by.
     """
     graph, x = x.graph, x.reshape(x.shape[0], -1, x.shape[-1])
 
@@ -118,7 +143,8 @@ def run_experts(stack: ExpertWeights[GgmlTensor], x: Node, slots: Node) -> Node:
             widen_sums(result)
         if scales := stack.parts.get(f"{name}.scale"):
             column = graph.op("reshape_4d", scales, 1, scales.shape[0], 1, 1, rank=2)
-            result *= graph.op("get_rows", column, slots.reshape(-1)).reshape(*slots.shape, 1)
+            rows = (scale_slots or slots).reshape(-1)
+            result *= graph.op("get_rows", column, rows).reshape(*slots.shape, 1)
         if biases := stack.parts.get(f"{name}.bias"):
             result = graph.op("add_id", result, biases, slots)
         return result

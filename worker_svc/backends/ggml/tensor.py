@@ -1,17 +1,20 @@
 """ggml's tensors and buffers, owned by Python objects. Shapes are outermost first."""
 
+import itertools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from evener import ggml
 from evener.ggml import lib
 
 
-def free_with(owner: object, free: Callable[[int], None], pointer: int) -> None:
-    # Not at exit, when a driver may already be gone.
-    weakref.finalize(owner, free, pointer).atexit = False
+def free_with(owner: object, free: Callable[[int], None], pointer: int) -> Callable[[], object]:
+    """Free the pointer when its owner dies, or earlier if the result is called."""
+    finalizer = weakref.finalize(owner, free, pointer)
+    finalizer.atexit = False  # a driver may already be gone by then
+    return finalizer
 
 
 def innermost_first(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -77,6 +80,33 @@ class Buffer:
 
     def tensor(self, layout: TensorLayout, offset: int = 0) -> "PlacedTensor":
         return PlacedTensor(self, layout, offset)
+
+
+class Region(NamedTuple):
+    """Some consecutive bytes of a buffer."""
+
+    buffer: Buffer
+    offset: int
+    nbytes: int
+
+    def part(self, offset: int, nbytes: int) -> "Region":
+        assert offset + nbytes <= self.nbytes
+        return Region(self.buffer, self.offset + offset, nbytes)
+
+    def split(self, sizes: Sequence[int]) -> list["Region"]:
+        """Return parts of these sizes, one after another from its start."""
+        return list(map(self.part, itertools.accumulate(sizes, initial=0), sizes))
+
+    def as_bytes(self) -> "PlacedTensor":
+        return self.tensor(TensorLayout(ggml.Type.I8, (self.nbytes,)))
+
+    def overlaps(self, other: "Region") -> bool:
+        start = max(self.offset, other.offset)
+        end = min(self.offset + self.nbytes, other.offset + other.nbytes)
+        return self.buffer is other.buffer and start < end
+
+    def tensor(self, layout: TensorLayout) -> "PlacedTensor":
+        return self.buffer.tensor(layout, self.offset)
 
 
 class PlacedTensor(GgmlTensor):

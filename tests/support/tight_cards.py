@@ -1,0 +1,28 @@
+"""Cards whose expert cache has to lend a prefill its buffers."""
+
+from evener.planning import memory
+from evener.planning.memory import GIB, stage_memory
+from tests.support.stages import expert_bytes
+from worker_svc.meter import Meter
+
+
+def with_room(gpu, model, room_bytes):
+    """Return the card, with this much for the cache and a prefill of the default `Stages`."""
+    layers = model.config.layers
+    plan = stage_memory(model.shape, range(layers), slots=3, context=256, chunk=3, kv="f32")
+    nbytes = plan.dense_bytes + plan.kv_bytes + plan.buffer_bytes + room_bytes
+    if gpu.runtime_bytes:
+        nbytes += gpu.runtime_bytes + memory.card_workspace_bytes(model.shape, layers, 3)
+    return gpu.limited_to(nbytes / GIB)
+
+
+def with_stacks(gpu, model, stacks, chunk=64):
+    """Return the card, with room for a chunk's buffers and this many layers' experts."""
+    buffers = memory.buffer_bytes(model.shape, chunk, 256, "f32")
+    return with_room(gpu, model, buffers + (stacks + 0.1) * expert_bytes(model, slice(1)))
+
+
+def settle(gpu):
+    """Wait for all that is queued on the link."""
+    for _ in range(2):
+        gpu.uploader.send([], True, Meter()).finish()

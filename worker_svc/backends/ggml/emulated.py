@@ -1,0 +1,69 @@
+"""A card behind a link of a chosen speed. The card is a real one, or the CPU posing as one."""
+
+import threading
+import time
+from collections.abc import Sequence
+
+from worker_svc.backends.ggml.device import Copy, GgmlDevice
+from worker_svc.backends.ggml.tensor import GgmlTensor
+
+_MIN_SLEEP_S = 5e-5  # the kernel's timer slack
+
+
+class EmulatedCard(GgmlDevice):
+    """Copies are real and run at once. The host then waits until the slower link would be done."""
+
+    def __init__(
+        self,
+        threads: int,
+        link_gbps: float,
+        card: int | None = None,
+        burst_threads: int | None = None,
+    ) -> None:
+        super().__init__(threads, card, burst_threads)
+        self.host = self.host or GgmlDevice(threads)
+        self._bytes_per_s = link_gbps * 1e9
+        self._booking = threading.Lock()
+        self._uploads_end_s = 0.0  # when the link to the card is next free
+        self._stream_end_s = 0.0  # when the work on the compute stream would end
+
+    def launch(self, graph: int, owner: object) -> None:
+        start_s = time.perf_counter()
+        super().launch(graph, owner)
+        self._queue(start_s, time.perf_counter() - start_s)
+
+    def synchronize(self) -> None:
+        super().synchronize()
+        _sleep_until(self._stream_end_s)
+
+    def start_write(self, target: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
+        now_s = time.perf_counter()
+        super().start_write(target, offset, address, nbytes)
+        # A real link interleaves copies, so this one goes at once and delays the queued uploads.
+        self._book(nbytes, now_s)
+        self._queue(now_s, nbytes / self._bytes_per_s)
+
+    def start_read(self, source: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
+        self._queue(time.perf_counter(), nbytes / self._bytes_per_s)
+        super().start_read(source, offset, address, nbytes)
+
+    def upload(self, copies: Sequence[Copy], asked_s: float) -> float:
+        busy_s = super().upload(copies, asked_s)
+        nbytes = sum(copy.nbytes for copy in copies)
+        # The time is booked from `asked_s`, so a thread that wakes late costs the link nothing.
+        _sleep_until(self._book(nbytes, asked_s))
+        return max(busy_s, nbytes / self._bytes_per_s)
+
+    def _queue(self, earliest_s: float, seconds: float) -> None:
+        self._stream_end_s = max(self._stream_end_s, earliest_s) + seconds
+
+    def _book(self, nbytes: int, earliest_s: float) -> float:
+        """Reserve the link for a copy to the card, and return when that copy would end."""
+        with self._booking:
+            self._uploads_end_s = max(self._uploads_end_s, earliest_s) + nbytes / self._bytes_per_s
+            return self._uploads_end_s
+
+
+def _sleep_until(end_s: float) -> None:
+    if (seconds := end_s - time.perf_counter()) > _MIN_SLEEP_S:
+        time.sleep(seconds)

@@ -1,0 +1,112 @@
+"""Lays the expert cache and a prefill's buffers over the same memory, so that neither ever moves.
+
+A *loan* is a region that a prefill may borrow. Any pool that lies under it is then empty.
+"""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from evener.planning import memory
+from evener.planning.model_shape import ModelShape
+from evener.planning.prefill_layout import prefill_layout
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.tensor import Region
+
+
+@dataclass(frozen=True)
+class ExpertBudget:
+    shape: ModelShape
+    chunk: int
+    capacity: int  # of a slot, in tokens
+    kv: memory.KvFormat
+    kv_resident: int
+    max_decode_tokens: int
+    cache_bytes: int
+    room_bytes: int  # for the cache and a prefill's buffers together
+    spare_bytes: int  # beside the room, for prefills that are too short to borrow
+
+    def workspace_bytes(self, tokens: int, kv_tokens: int) -> int:
+        return memory.workspace_bytes(self.shape, tokens, kv_tokens, self.kv, self.kv_resident)
+
+
+class Loans(NamedTuple):
+    workspace: Region
+    residual: Region
+    overtaking_residual: Region
+    routed: Region  # the experts' inputs and outputs, for a large prefill with no staging stack
+    staging: list[Region]
+
+
+def plan_loans(source: Source, budget: ExpertBudget) -> tuple[int, list[int]]:
+    """Return the most tokens of a tile, and the sizes of `Loans`, as the planner expects them."""
+    shape = budget.shape
+    expert_bytes = sum(layer.count * layer.expert_bytes for layer in source.layers)
+    stack_bytes = max(sum(layer.footprints(layer.count)) for layer in source.layers)
+    # A staging stack is gathered as int32, and its buffer may also hold the end of a pool's part.
+    is_int32 = not any(nbytes % 4 for layer in source.layers for nbytes in layer.part_bytes)
+    can_stage = is_int32 and source.card.takes_tensor(stack_bytes * 3 // 2)
+    layout = prefill_layout(
+        *(shape, budget.chunk, budget.capacity, budget.kv, budget.kv_resident),
+        room_bytes=budget.room_bytes if can_stage else 0,
+        expert_bytes=expert_bytes if budget.cache_bytes >= expert_bytes else math.inf,
+    )
+    tile = int(layout.tile_tokens)
+    stacks = int(layout.staging_stacks)
+    if stacks == 2 and layout.buffer_bytes + stack_bytes <= budget.room_bytes:
+        stacks += 1  # for a prefill that overtakes another
+    token_bytes = memory.hand_off_bytes_per_token(shape)
+    sizes = [
+        budget.workspace_bytes(tile, budget.capacity),
+        budget.chunk * token_bytes,
+        min(budget.chunk, memory.MAX_OVERTAKING_TOKENS) * token_bytes,
+        memory.routed_bytes(shape, min(tile, memory.TILE_TOKENS)),
+        *[stack_bytes] * stacks,
+    ]
+    return tile, [source.card.aligned(nbytes) for nbytes in sizes]
+
+
+class ArenaPlan:
+    """The pools' parts cover the loans from the last one back, all but `bare_bytes` of them.
+
+    A card with memory to spare thus lends from its cache only what the spare does not hold.
+    """
+
+    def __init__(
+        self, card: GgmlDevice, loan_sizes: list[int], part_sizes: list[int], bare_bytes: int
+    ) -> None:
+        self._card = card
+        self.buffer_sizes: list[int] = []
+        self._loans = self._add_buffers(loan_sizes)
+        self._parts = []
+        unplaced = deque(part_sizes)
+        to_cover = card.aligned(sum(loan_sizes) - bare_bytes)
+        for buffer, nbytes in reversed(list(enumerate(self.buffer_sizes))):
+            offset = nbytes - min(max(to_cover, 0), nbytes)
+            to_cover -= nbytes
+            while unplaced and offset < nbytes:
+                self._parts.append((buffer, offset, unplaced[0]))
+                offset += unplaced.popleft()
+            self.buffer_sizes[buffer] = max(nbytes, offset)
+        self._parts += self._add_buffers(list(unplaced))
+
+    def allocate(self) -> tuple[Loans, list[Region]]:
+        """Return the loans, and the regions of the pools' parts."""
+        buffers = [self._card.allocate(nbytes) for nbytes in self.buffer_sizes]
+        loans = [Region(buffers[buffer], offset, size) for buffer, offset, size in self._loans]
+        parts = [Region(buffers[buffer], offset, size) for buffer, offset, size in self._parts]
+        workspace, residual, overtaking_residual, routed, *staging = loans
+        return Loans(workspace, residual, overtaking_residual, routed, staging), parts
+
+    def _add_buffers(self, sizes: Sequence[int]) -> list[tuple[int, int, int]]:
+        """Return the buffer, the offset and the size of each of these."""
+        places = []
+        for group in self._card.group_into_buffers(sizes):
+            spans = itertools.pairwise(itertools.accumulate(group, initial=0))
+            places += [(len(self.buffer_sizes), start, end - start) for start, end in spans]
+            self.buffer_sizes.append(sum(group))
+        return places

@@ -1,0 +1,69 @@
+"""Gives a card's prefills their buffers from the expert cache's loans."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from evener.pipeline.step import Lane
+from evener.planning import memory
+from worker_svc.backends.batch import Batch
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.experts.arena import ExpertBudget
+from worker_svc.backends.ggml.experts.cache import ExpertCache
+from worker_svc.backends.ggml.tensor import PlacedTensor, Region, TensorLayout
+from worker_svc.backends.ggml.workspace import Workspace
+
+
+class BorrowedWorkspace(Workspace):
+    """A prefill borrows only as much of each loan as its size calls for."""
+
+    def __init__(self, card: GgmlDevice, cache: ExpertCache, budget: ExpertBudget) -> None:
+        super().__init__(card)
+        self._cache = cache
+        self._budget = budget
+        self._borrowed_bytes = 0  # of the workspace's loan
+        # A stage runs one step of each lane at a time. A short one's residual stream is tiny.
+        loans = cache.loans
+        self._free_residuals = {Lane.LONG: loans.residual, Lane.MEDIUM: loans.overtaking_residual}
+        self.prefills = 0  # that are under way
+
+    @contextmanager
+    def prefilling(
+        self, tiles: Sequence[Batch], residuals: Sequence[TensorLayout]
+    ) -> Iterator[list[PlacedTensor]]:
+        lane = tiles[0].lane
+        kv_end = max(span.kv_end for tile in tiles for span in tile.spans)
+        kv_tokens = min(2 ** (kv_end - 1).bit_length(), self._budget.capacity)  # so it seldom grows
+        workspace_bytes = self._budget.workspace_bytes(tiles[0].tokens, kv_tokens)
+        residual_bytes = memory.residual_bytes(self._budget.shape, tiles[0].tokens)
+        loan = None
+        if len(tiles) > 1 or workspace_bytes + residual_bytes > self._budget.spare_bytes:
+            self._borrow_workspace(workspace_bytes)
+            loan = self._free_residuals.pop(lane, None)
+        self.prefills += 1
+        try:
+            yield self.tensors(loan, residuals)
+        finally:
+            self.prefills -= 1
+            if loan:
+                self._free_residuals[lane] = loan
+
+    def tensors(self, loan: Region | None, layouts: Sequence[TensorLayout]) -> list[PlacedTensor]:
+        """Return tensors on the loan, or in new memory if there is no loan or it is too small."""
+        sizes = [self.device.aligned(layout.nbytes) for layout in layouts]
+        if loan is None or sum(sizes) > loan.nbytes:
+            return self.device.allocate_tensors(layouts)
+        self._cache.lend(loan.part(0, sum(sizes)))
+        return list(map(Region.tensor, loan.split(sizes), layouts))
+
+    def give_back(self) -> None:
+        self.prefill.release()
+        self._borrowed_bytes = 0
+        self._cache.reclaim()
+
+    def _borrow_workspace(self, nbytes: int) -> None:
+        loan = self._cache.loans.workspace
+        nbytes = min(self.device.aligned(nbytes), loan.nbytes)
+        if nbytes > self._borrowed_bytes:
+            self._borrowed_bytes = nbytes
+            self._cache.lend(loan.part(0, nbytes))
+            self.prefill.release(loan.part(0, nbytes))

@@ -1,0 +1,152 @@
+"""The expert cache: its pools on the card, the one table of what they hold, and their lending."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from worker_svc.backends.ggml.device import set_now
+from worker_svc.backends.ggml.experts import policy
+from worker_svc.backends.ggml.experts.arena import ArenaPlan, ExpertBudget, plan_loans
+from worker_svc.backends.ggml.experts.policy import ABSENT, PoolPlan, PoolPolicy, Popularity
+from worker_svc.backends.ggml.experts.source import Source, Stack
+from worker_svc.backends.ggml.tensor import Region
+from worker_svc.backends.ggml.uploader import Upload
+
+_SWAPPING_S_PER_STEP = 2e-3  # of the link's time
+_MIN_SWAPS_PER_STEP = 2
+_MAX_SWAPS_PER_STEP = 16
+
+
+@dataclass(eq=False)
+class Pool:
+    stack: Stack
+    policy: PoolPolicy
+    is_lent: bool = False
+
+
+class ExpertCache:
+    """`slot_of` is the table, as [layers, experts], with ABSENT for an expert that is not here.
+
+    `resident_layers` have every expert in the slot of its own id, so their graphs need no table.
+    """
+
+    def __init__(self, source: Source, budget: ExpertBudget, counts: Sequence[float]) -> None:
+        self._source = source
+        self._top_k = budget.shape.top_k
+        shape = len(source.layers), source.layers[0].count
+        self.popularity = Popularity(*shape, self._top_k, counts)
+        self.slot_of = np.full(shape, ABSENT, np.int32)
+        self.resident_layers = frozenset[int]()
+        self._uploads = deque[tuple[Pool, Upload]]()
+        self._lent: set[Region] = set()
+
+        self.tile_tokens, loan_sizes = plan_loans(source, budget)
+        plans, arena = self._plan(budget, loan_sizes)
+        self.loans, parts = arena.allocate()
+        regions = iter(parts)
+        self._pools = []
+        for plan in plans:
+            host = source.layers[plan.layers[0]]
+            stack = Stack(host, plan.slots, [next(regions) for _ in host.weights])
+            self._pools.append(Pool(stack, PoolPolicy(plan, self.slot_of, self.popularity)))
+        self.pool_of = {layer: pool for pool in self._pools for layer in pool.policy.plan.layers}
+
+    @property
+    def is_lending(self) -> bool:
+        return bool(self._lent) and any(pool.is_lent for pool in self._pools)
+
+    def usable_pool(self, layer: int) -> Pool | None:
+        pool = self.pool_of.get(layer)
+        return None if pool is None or pool.is_lent else pool
+
+    def fill(self) -> None:
+        """Load the hottest experts. Call this once, after every stack on a loan has been made."""
+        for pool in self._pools:
+            for copy in self._source.copies(pool.stack, pool.policy.fill()):
+                set_now(copy)
+            pool.policy.publish()
+            pool.policy.review(max_swaps=0)
+        self._find_resident_layers()
+
+    def lend(self, region: Region) -> None:
+        """Empty the pools that lie under this part of a loan."""
+        for pool in self._pools if region not in self._lent else ():
+            if not pool.is_lent and any(map(region.overlaps, pool.stack.regions)):
+                self._source.card.synchronize()
+                self.stop_uploads()
+                pool.is_lent = True
+                pool.policy.empty()
+                self.resident_layers -= set(pool.policy.plan.layers)
+        self._lent.add(region)
+
+    def reclaim(self) -> None:
+        """Take back the lent pools, zeroed, since kernels read past a slot into the next."""
+        self._lent.clear()
+        for pool in self._pools:
+            if pool.is_lent:
+                for part in pool.stack.raw_parts:
+                    self._source.card.zero(part)
+                pool.is_lent = False
+                self._review(pool, max_swaps=0)
+
+    def adapt(self, steps: int, link_gbps: float) -> None:
+        """Start the swaps that the link can afford in this many steps. No graph may be running."""
+        self._find_resident_layers()
+        affordable = _SWAPPING_S_PER_STEP * 1e9 * link_gbps / self._source.layers[0].expert_bytes
+        swaps = steps * min(max(affordable, _MIN_SWAPS_PER_STEP), _MAX_SWAPS_PER_STEP)
+        for pool in self._pools:
+            if not (pool.is_lent or pool.policy.is_complete):
+                self._review(pool, max(1, int(swaps / len(self._pools))))
+
+    def admit(self) -> None:
+        """Publish the experts that have arrived, and go on filling. No graph may be running."""
+        while self._uploads and self._uploads[0][1].is_done():
+            pool, upload = self._uploads.popleft()
+            upload.finish()
+            pool.policy.publish()
+            if pool.policy.has_empty_slots:
+                self._review(pool, max_swaps=0)
+            self._find_resident_layers()
+
+    def stop_uploads(self) -> None:
+        """Leave the link to others. The slots that were being written stay empty."""
+        while self._uploads:
+            pool, upload = self._uploads.pop()
+            upload.abandon()
+            pool.policy.cancel_arrivals()
+
+    def _review(self, pool: Pool, max_swaps: int) -> None:
+        if arrivals := pool.policy.review(max_swaps):
+            upload = self._source.upload(self._source.copies(pool.stack, arrivals))
+            self._uploads.append((pool, upload))
+
+    def _find_resident_layers(self) -> None:
+        """This waits for the last upload, since each new set of layers costs decode new graphs."""
+        if not self._uploads:
+            complete = (pool.policy.plan for pool in self._pools if pool.policy.is_complete)
+            self.resident_layers = frozenset(plan.layers[0] for plan in complete)
+
+    def _plan(self, budget: ExpertBudget, loans: list[int]) -> tuple[list[PoolPlan], ArenaPlan]:
+        """Return the largest pools that fit the room together with the loans."""
+        card = self._source.card
+        layers = self._source.layers
+        formats = []
+        for host in layers:
+            max_slots = host.count
+            while not card.takes_tensor(max(host.footprints(max_slots))):
+                max_slots //= 2
+            formats.append(policy.ExpertFormat(host.format, host.expert_bytes, max_slots))
+        cache_bytes = min(budget.cache_bytes, budget.room_bytes)
+        while True:
+            plans = policy.plan_pools(self.popularity.rates(), formats, self._top_k, cache_bytes)
+            sizes = [size for x in plans for size in layers[x.layers[0]].footprints(x.slots)]
+            pool_bytes = sum(x.slots * formats[x.layers[0]].nbytes for x in plans)
+            arena = ArenaPlan(card, loans, sizes, budget.room_bytes - pool_bytes)
+            # Loans in several buffers, as on Vulkan, can leave gaps. Guards are the runtime's.
+            guard_bytes = sum(sizes) - pool_bytes
+            excess = sum(arena.buffer_sizes) - guard_bytes - max(budget.room_bytes, sum(loans))
+            if excess <= 0:
+                return plans, arena
+            cache_bytes = pool_bytes - excess

@@ -1,0 +1,213 @@
+"""A layer's routed experts as graph nodes, for decode and prefill alike.
+
+A layer runs in one of three ways, according to the cache's table and the step's size:
+
+- *Resident:* its pool holds all of its experts, and the graph uses the router's ids as they are.
+- *Staged:* a large prefill has all of them brought to a staging stack before the graph starts.
+- *Routed by the host:* the graph breaks, and `misses.py` finds each choice an expert.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.models.ops import ExpertWeights, Weight
+from evener.planning.memory import TILE_TOKENS
+from evener.planning.prefill_layout import is_staged, max_unstaged_tokens
+from worker_svc.backends.batch import Batch
+from worker_svc.backends.ggml.experts.arena import ExpertBudget
+from worker_svc.backends.ggml.experts.borrowing import BorrowedWorkspace
+from worker_svc.backends.ggml.experts.cache import ExpertCache
+from worker_svc.backends.ggml.experts.misses import MissHandler
+from worker_svc.backends.ggml.experts.policy import LinkShare
+from worker_svc.backends.ggml.experts.routing import Ids, RoutingLog
+from worker_svc.backends.ggml.experts.runners import Operands
+from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.experts.staging import Lease, StagingStack
+from worker_svc.backends.ggml.graph import Node
+from worker_svc.backends.ggml.moe import Experts, run_experts
+from worker_svc.backends.ggml.tensor import floats
+from worker_svc.backends.interface import Model
+
+# The cache is reviewed as often as an average expert is used, within these limits.
+_MIN_REVIEW_STEPS = 8
+_MAX_REVIEW_STEPS = 32
+
+Finish = Callable[[], Node]  # gives each choice's output, as [tokens, top_k, hidden]
+
+
+@dataclass(frozen=True)
+class _StepExperts:
+    """This is what a step's graphs are recorded with. Equal ones give equal graphs."""
+
+    start_layer: Callable[..., Finish]
+    placement: frozenset[int] | Lease | None
+    tile_tokens: int = TILE_TOKENS
+
+    def start(
+        self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
+    ) -> Finish:
+        return self.start_layer(self.placement, weights.down.name, x, topk_ids)
+
+
+class CachedExperts:
+    def __init__(
+        self,
+        model: Model,
+        source: Source,
+        budget: ExpertBudget,
+        share: LinkShare,
+        routing_counts: Sequence[float],
+    ) -> None:
+        self._card = card = source.card
+        self._share = share
+        self._layer_of = {x.down.name: layer for layer, x in enumerate(model.experts.values())}
+        self._experts = experts = model.config.experts
+        self._top_k = top_k = model.config.top_k
+        # The model's last layer is not among these, since it routes only the tokens with logits.
+        self._full_layers = range(sum(index != model.cropped_layer for index in model.experts))
+
+        self.cache = cache = ExpertCache(source, budget, routing_counts)
+        self.workspace = BorrowedWorkspace(card, cache, budget)
+        self._staging = [StagingStack(source, cache, loan) for loan in cache.loans.staging]
+        cache.fill()
+        self._short_tokens = min(budget.chunk, max_unstaged_tokens(experts, top_k))
+        tokens = max(budget.max_decode_tokens, self._short_tokens)
+        layouts = Operands.layouts(tokens, top_k, model.config.hidden)
+        self._operands = Operands(*card.allocate_tensors(layouts))
+        self._misses = MissHandler(source, cache, share, self._operands, top_k)
+
+        decode_choices = budget.max_decode_tokens * top_k
+        self._decode_log = RoutingLog(source, cache, len(source.layers), decode_choices)
+        self._prefill_log = RoutingLog(source, cache, 1, cache.tile_tokens * top_k)
+        self._uncounted: tuple[int, int] | None = None  # the prefill log's layer, and its choices
+        self._decode_misses = 0  # in this step
+        self._review_steps = min(max(experts // top_k, _MIN_REVIEW_STEPS), _MAX_REVIEW_STEPS)
+        self._steps = 0
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.cache.tile_tokens
+
+    @property
+    def decoding(self) -> Experts:
+        return _StepExperts(self._start_decode, self.cache.resident_layers)
+
+    @contextmanager
+    def step(self, batch: Batch) -> Iterator[Experts]:
+        if batch.is_decode and self.cache.is_lending and not self.workspace.prefills:
+            self._discard_staged()
+            self.workspace.give_back()
+        self.cache.admit()
+        if batch.is_decode:
+            self._decode_misses = 0
+            yield self.decoding
+            self._count_decode(batch)
+        elif is_staged(batch.tokens, self._experts, self._top_k):
+            self.cache.stop_uploads()
+            tile_tokens = self.tile_tokens
+            lease = Lease(self._staging, self.cache, self._full_layers, batch.tokens >= tile_tokens)
+            if self._staging and not lease.stacks:
+                tile_tokens = min(tile_tokens, TILE_TOKENS)
+            with closing(lease):
+                yield _StepExperts(self._start_prefill, lease, tile_tokens)
+        else:
+            yield _StepExperts(self._start_prefill, None)
+        self._count_prefill()
+        self._steps += 1
+        if self._steps % self._review_steps == 0 and not any(x.is_leased for x in self._staging):
+            self.cache.adapt(self._review_steps, self._share.link_gbps)
+
+    def take_routing_counts(self) -> NDArray[np.int64]:
+        return self.cache.popularity.take_counts()
+
+    def close(self) -> None:
+        self.cache.stop_uploads()
+        self._discard_staged()
+
+    def _start_decode(self, resident: frozenset[int], name: str, x: Node, ids: Node) -> Finish:
+        layer = self._layer_of[name]
+        log = self._decode_log
+        log.store(layer, ids)
+        if layer in resident:
+            x.graph.once(log, lambda: x.graph.call_last(partial(log.start_read, 0, log.ids.size)))
+            return partial(run_experts, self.cache.pool_of[layer].stack.weights, x, ids)
+        tokens = x.shape[0]
+        logged = log.ids[layer, : tokens * self._top_k]
+        return self._break(x, self._operands, partial(self._serve_decode, layer, tokens, logged))
+
+    def _start_prefill(self, lease: Lease | None, name: str, x: Node, ids: Node) -> Finish:
+        graph = x.graph
+        tokens, hidden = x.shape
+        layer = self._layer_of[name]
+        staging = lease.reserve(layer) if lease else None
+        if lease:
+            graph.call_first(partial(lease.enter, layer, staging))
+        flat_ids = self._prefill_log.store(0, ids)
+
+        if staging:
+            stack = staging.by_layer[layer]
+            slots = graph.op("get_rows", staging.table, flat_ids).reshape(*ids.shape)
+        elif layer in self.cache.resident_layers:
+            stack = self.cache.pool_of[layer].stack
+            slots = ids
+        else:
+            operands = self._operands
+            if tokens > self._short_tokens:
+                layouts = Operands.layouts(tokens, self._top_k, hidden)
+                operands = Operands(*self.workspace.tensors(self.cache.loans.routed, layouts))
+            return self._break(x, operands, partial(self._serve_prefill, layer, tokens, operands))
+        graph.call_last(partial(self._start_reading_prefill, layer, tokens))
+        return partial(run_experts, stack.weights, x, slots)
+
+    def _break(self, x: Node, operands: Operands, serve: Callable[[], None]) -> Finish:
+        graph = x.graph
+        tokens, hidden = x.shape
+        graph.compute_into(x, operands.x)
+
+        def finish() -> Node:
+            graph.call(serve)
+            return graph.lift(operands.outputs.alias(floats(tokens, self._top_k, hidden)))
+
+        return finish
+
+    def _serve_decode(self, layer: int, tokens: int, ids: Ids) -> None:
+        self._decode_log.start_read(layer, len(ids))
+        self._misses.cpu.start_reading(tokens)
+        self._card.synchronize()
+        self._decode_misses += self._misses.serve_decode(layer, ids)
+
+    def _serve_prefill(self, layer: int, tokens: int, operands: Operands) -> None:
+        uses_cpu = operands is self._operands
+        self._start_reading_prefill(layer, tokens)
+        if uses_cpu:
+            self._misses.cpu.start_reading(tokens)
+        self._card.synchronize()
+        ids = self._prefill_log.ids[0, : tokens * self._top_k]
+        self._misses.serve_prefill(layer, ids, operands, uses_cpu)
+
+    def _start_reading_prefill(self, layer: int, tokens: int) -> None:
+        """Count the last graph's routing, which has arrived by now, and ask for this one's."""
+        self._count_prefill()
+        self._uncounted = layer, tokens * self._top_k
+        self._prefill_log.start_read(0, tokens * self._top_k)
+
+    def _count_prefill(self) -> None:
+        if self._uncounted:
+            self._prefill_log.count_layer(*self._uncounted)
+            self._uncounted = None
+
+    def _count_decode(self, batch: Batch) -> None:
+        tokens = len(self._full_layers) * batch.tokens
+        if len(self._full_layers) < len(self._layer_of):
+            tokens += len(batch.logit_rows)
+        width = batch.tokens * self._top_k
+        self._decode_log.count_step(width, tokens * self._top_k, self._decode_misses)
+
+    def _discard_staged(self) -> None:
+        for stack in self._staging:
+            stack.discard()

@@ -1,0 +1,107 @@
+"""What the host does at a layer's graph break: it looks up the choices, and shares out the misses.
+
+The card's work is only queued, so its copies and products overlap the CPU's.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from evener.planning import memory
+from worker_svc.backends.ggml.device import Copy
+from worker_svc.backends.ggml.experts.cache import ExpertCache, Pool
+from worker_svc.backends.ggml.experts.policy import ABSENT, LinkShare
+from worker_svc.backends.ggml.experts.routing import Ids
+from worker_svc.backends.ggml.experts.runners import CardRunner, CpuRunner, Operands
+from worker_svc.backends.ggml.experts.source import HostExperts, Source
+from worker_svc.backends.ggml.tensor import Region
+
+
+class MissHandler:
+    def __init__(
+        self, source: Source, cache: ExpertCache, share: LinkShare, operands: Operands, top_k: int
+    ) -> None:
+        """`operands` are those of decode, and of the prefills that are short enough to use them."""
+        card = source.card
+        self._source = source
+        self._cache = cache
+        self._share = share
+        self._top_k = top_k
+        self._write = card.start_write if source.is_pinned else card.write_unpinned
+        self._on_card = CardRunner(card, operands, top_k)
+        self.cpu = CpuRunner(card, operands, top_k)
+        fitting = (memory.FETCH_BUFFER_BYTES // host.expert_bytes for host in source.layers)
+        slots = [min(max(count, 1), source.layers[0].count) for count in fitting]
+        nbytes = max(map(sum, map(HostExperts.footprints, source.layers, slots)))
+        self._fetch_stacks = source.stacks_in(Region(card.allocate(nbytes), 0, nbytes), slots)
+
+    def serve_decode(self, layer: int, ids: Ids) -> int:
+        """Run one product for all choices, with fetched experts in the pool. Return the misses.
+
+        This happens in every layer of every token, so with no miss it is a lookup and a launch.
+        """
+        slots: list[int] = self._cache.slot_of[layer].take(ids).tolist()
+        pool = self._cache.usable_pool(layer)
+        misses = slots.count(ABSENT)
+        if misses and pool:
+            self._fetch_into_pool(pool, layer, ids.tolist(), slots)
+        on_cpu = [at for at, slot in enumerate(slots) if slot == ABSENT] if misses else []
+        if pool and len(on_cpu) < len(slots):
+            # The card computes the CPU's choices too, with any expert. Those rows are overwritten.
+            for choice in on_cpu:
+                first = choice - choice % self._top_k
+                taken = slots[first : first + self._top_k]
+                slots[choice] = next(x for x in pool.policy.quiet_slots if x not in taken)
+            self._on_card.run_all(pool.stack, slots)
+        if on_cpu:
+            seconds = self._run_on_cpu(layer, ids, on_cpu)
+            experts = len({ids[choice] for choice in on_cpu})
+            self._share.cpu.add(experts * self._source.layers[layer].expert_bytes, seconds)
+        return misses
+
+    def serve_prefill(self, layer: int, ids: Ids, operands: Operands, uses_cpu: bool) -> None:
+        """Run the cached experts, and then the chosen misses in batches, which do not stay."""
+        host = self._source.layers[layer]
+        slot_of = self._cache.slot_of[layer]
+        if pool := self._cache.usable_pool(layer):
+            self._on_card.run_some(pool.stack, operands, slot_of[ids])
+        counts = np.bincount(ids, minlength=host.count) * (slot_of == ABSENT)
+        busiest = (-counts).argsort(kind="stable")[: np.count_nonzero(counts)]
+        fetches = self._share.fetches(len(busiest)) if uses_cpu else len(busiest)
+
+        fetched = np.sort(busiest[:fetches])
+        stack = self._fetch_stacks[layer]
+        for start in range(0, fetches, stack.slots):
+            experts = fetched[start : start + stack.slots]
+            self._fetch(self._source.copies_with_guard(stack, layer, experts.tolist()))
+            batch_slot_of = np.full(host.count, ABSENT, np.int32)
+            batch_slot_of[experts] = np.arange(len(experts))
+            self._on_card.run_some(stack, operands, batch_slot_of[ids])
+        if on_cpu := np.flatnonzero(np.isin(ids, busiest[fetches:])).tolist():
+            self._run_on_cpu(layer, ids, on_cpu)
+
+    def _fetch_into_pool(
+        self, pool: Pool, layer: int, experts: list[int], slots: list[int]
+    ) -> None:
+        """Fetch the link's share of the missed experts, and enter their slots in `slots`."""
+        missed = list(dict.fromkeys(x for x, slot in zip(experts, slots, strict=True) if slot < 0))
+        for expert in missed[: self._share.fetches(len(missed))]:
+            if (slot := pool.policy.land(layer, expert, slots)) != ABSENT:
+                self._fetch(self._source.layers[layer].copies(pool.stack, expert, slot))
+                for choice, chosen in enumerate(experts):
+                    if chosen == expert:
+                        slots[choice] = slot
+
+    def _fetch(self, copies: Iterable[Copy]) -> None:
+        """Queue copies on the compute stream, where the card waits for them."""
+        nbytes = 0
+        for copy in copies:
+            self._write(*copy)
+            nbytes += copy.nbytes
+        ms = nbytes / self._share.link_gbps / 1e6  # ggml cannot time a queued copy
+        self._source.meter.add(link_bytes=nbytes, link_busy_ms=ms, link_wait_ms=ms)
+
+    def _run_on_cpu(self, layer: int, ids: Ids, choices: list[int]) -> float:
+        seconds = self.cpu.run(self._source.layers[layer], ids, choices)
+        self._source.meter.add(cpu_experts_ms=1e3 * seconds)
+        return seconds

@@ -1,0 +1,241 @@
+"""Which experts a cache holds, and who computes a miss. There is no device or clock here."""
+
+from collections import defaultdict, deque
+from collections.abc import Container, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.planning.misses import balanced_pcie_frac, link_miss_count
+from worker_svc.meter import Rate
+
+ABSENT = -1
+
+# This counts visits to an average expert, so a model with more experts remembers more tokens.
+_HALF_LIFE_VISITS = 16
+_MAX_LANDING_SLOTS = 64  # of a pool
+_CPU_TIMING_PERIOD = 64  # the CPU gets a miss at least this often, so that its rate stays known
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+Rates = NDArray[np.float64]  # [layers, experts]: the share of tokens that go to each expert
+Arrival = tuple[int, int, int]  # a layer, an expert and its slot
+
+
+class ExpertFormat(NamedTuple):
+    key: Hashable  # layers with equal keys can share a pool
+    nbytes: int  # of one expert
+    max_slots: int  # of one pool
+
+
+class PoolPlan(NamedTuple):
+    layers: tuple[int, ...]
+    slots: int
+
+
+class Popularity:
+    """It counts the tokens that go to each expert, and keeps a decaying rate of each."""
+
+    def __init__(self, layers: int, experts: int, top_k: int, counts: Sequence[float]) -> None:
+        """`counts` are of earlier routings in any unit. Without them the rates start even."""
+        self.top_k = top_k
+        self._decay = 0.5 ** (top_k / experts / _HALF_LIFE_VISITS)  # for each token
+        self.one_visit = 1 - self._decay  # what a token adds to its expert's rate
+        known = np.reshape(counts, (layers, experts)) if counts else np.zeros((layers, experts))
+        known = np.where(known.any(1, keepdims=True), known, 1.0)
+        self._rates: Rates = top_k * known / known.sum(1, keepdims=True)
+        self._uncounted: list[NDArray[np.integer]] = []
+        self._unreported = np.zeros(known.size, np.int64)
+
+    def observe(self, numbers: NDArray[np.integer]) -> None:
+        """Note some choices, as `layer * experts + expert`. They are counted later, in bulk."""
+        self._uncounted.append(numbers)
+
+    def rates(self) -> Rates:
+        if self._uncounted:
+            counts = np.bincount(np.concatenate(self._uncounted), minlength=self._rates.size)
+            self._uncounted.clear()
+            self._unreported += counts
+            counts = counts.reshape(self._rates.shape)
+            tokens = np.maximum(counts.sum(1, keepdims=True) / self.top_k, 1e-9)
+            kept = self._decay**tokens
+            self._rates = kept * self._rates + (1 - kept) / tokens * counts
+        return self._rates
+
+    def take_counts(self) -> NDArray[np.int64]:
+        """Return the tokens that each expert has had since the last call."""
+        self.rates()
+        counts = self._unreported
+        self._unreported = np.zeros_like(counts)
+        return counts
+
+
+def plan_pools(
+    rates: Rates, formats: Sequence[ExpertFormat], top_k: int, budget_bytes: int
+) -> list[PoolPlan]:
+    """Return pools for the hottest experts that fit the budget, in the order in which to lend them.
+
+    The layers of successive pools lie far apart, so the link can fetch one while others compute.
+    """
+    layers, experts = rates.shape
+    sizes = np.array([each.nbytes for each in formats])
+    hottest = _hottest_first(rates)
+    fitting = hottest[sizes[hottest // experts].cumsum() <= budget_bytes]
+    counts = np.bincount(fitting // experts, minlength=layers)
+
+    groups: list[list[int]] = []
+    open_group = defaultdict[Hashable, list[int]](list)
+    for layer in sorted(range(layers), key=lambda layer: (layer + 1) * _GOLDEN_RATIO % 1):
+        key, _, max_slots = formats[layer]
+        if counts[layer] == experts:
+            groups.append([layer])
+        elif open_group[key] and counts[[*open_group[key], layer]].sum() <= max_slots:
+            open_group[key].append(layer)
+        else:
+            open_group[key] = [layer]
+            groups.append(open_group[key])
+    pools = (
+        PoolPlan(tuple(sorted(group)), min(int(counts[group].sum()), formats[group[0]].max_slots))
+        for group in groups
+    )
+    return [pool for pool in pools if pool.slots >= top_k]  # a token's slots must all differ
+
+
+class PoolPolicy:
+    """It decides what one pool holds, and publishes that in its layers' rows of the stage's table.
+
+    An expert's *number* is `layer * experts + expert`. A pool with room for all of its one layer
+    is *whole*, and keeps each expert in the slot of its own id.
+    """
+
+    def __init__(self, plan: PoolPlan, slot_of: NDArray[np.int32], popularity: Popularity) -> None:
+        self.plan = plan
+        self._popularity = popularity
+        self._experts = slot_of.shape[1]
+        self._slot_of = slot_of.reshape(-1)
+        self._is_whole = len(plan.layers) == 1 and plan.slots == self._experts
+        self._members = np.arange(slot_of.size).reshape(slot_of.shape)[list(plan.layers)].ravel()
+        self._holders = np.full(plan.slots, ABSENT)  # the number in each slot, or on its way there
+        self._arriving: dict[int, int] = {}  # slots, by number
+        self._landing_slots = deque[int]()  # where fetched experts go, in turn
+        self._landings = 0  # since the last review
+        self.quiet_slots: list[int] = []  # `top_k` that no upload writes, unless the pool is tiny
+
+    @property
+    def has_empty_slots(self) -> bool:
+        return bool((self._holders == ABSENT).any())
+
+    @property
+    def is_complete(self) -> bool:
+        return self._is_whole and not (self._arriving or self.has_empty_slots)
+
+    def fill(self) -> list[Arrival]:
+        """Choose the hottest experts for an empty pool."""
+        rates = self._popularity.rates()[list(self.plan.layers)]
+        hottest = self._members[_hottest_first(rates)[: self.plan.slots]]
+        return self._expect(hottest, np.arange(self.plan.slots))
+
+    def review(self, max_swaps: int) -> list[Arrival]:
+        """Choose experts for empty slots, or else up to `max_swaps` that beat cached ones.
+
+        Those that they replace are evicted at once. At most half of the slots change at a time.
+        """
+        rates = self._popularity.rates()
+        held_rates = np.where(self._holders == ABSENT, -1, rates.take(self._holders))
+        coldest = held_rates.argsort(kind="stable")
+        empty_slots = np.count_nonzero(self._holders == ABSENT)
+        absent = self._members[self._slot_of[self._members] == ABSENT]
+        count = 0 if self._arriving else min(empty_slots or max_swaps, self.plan.slots // 2 or 1)
+        best = absent[(-rates.take(absent)).argsort(kind="stable")[:count]]
+        if not empty_slots:
+            # The coldest slots are left to the fetches, which would soon undo a swap there.
+            rivals = coldest.take(np.arange(len(best)) + self._landings, mode="clip")
+            # A newcomer must lead by one visit, or near equals keep trading places.
+            best = best[rates.take(best) > held_rates[rivals] + self._popularity.one_visit]
+        arrivals = self._expect(best, coldest[: len(best)])
+
+        is_written = np.zeros(self.plan.slots, bool)
+        is_written[list(self._arriving.values())] = True
+        self._landing_slots = deque(coldest[~is_written[coldest]][:_MAX_LANDING_SLOTS].tolist())
+        self._landings = 0
+        self.quiet_slots = is_written.argsort(kind="stable")[: self._popularity.top_k].tolist()
+        return arrivals
+
+    def publish(self) -> None:
+        self._slot_of[list(self._arriving)] = list(self._arriving.values())
+        self._arriving.clear()
+
+    def cancel_arrivals(self) -> None:
+        self._holders[list(self._arriving.values())] = ABSENT
+        self._arriving.clear()
+
+    def empty(self) -> None:
+        self._holders[:] = ABSENT
+        self._slot_of[self._members] = ABSENT
+
+    def land(self, layer: int, expert: int, slots_in_use: Container[int]) -> int:
+        """Give a missed expert a slot, to which it must be copied at once, or return ABSENT.
+
+        It stays there for good if it has grown hot by the next review.
+        """
+        number = layer * self._experts + expert
+        if number in self._arriving:
+            return ABSENT
+        slot = expert if self._is_whole else self._next_landing_slot(slots_in_use)
+        if slot != ABSENT:
+            if (evicted := self._holders[slot]) != ABSENT:
+                self._slot_of[evicted] = ABSENT
+            self._holders[slot] = number
+            self._slot_of[number] = slot
+            self._landings += 1
+        return slot
+
+    def _next_landing_slot(self, slots_in_use: Container[int]) -> int:
+        for _ in range(len(self._landing_slots)):
+            self._landing_slots.rotate(-1)
+            if self._landing_slots[-1] not in slots_in_use:
+                return self._landing_slots[-1]
+        return ABSENT
+
+    def _expect(self, numbers: NDArray[np.intp], slots: NDArray[np.intp]) -> list[Arrival]:
+        """Reserve the slots. Both are sorted, so that neighbours can cross in one copy."""
+        numbers = np.sort(numbers)
+        layers, experts = np.divmod(numbers, self._experts)
+        slots = experts if self._is_whole else np.sort(slots)
+        evicted = self._holders[slots]
+        self._slot_of[evicted[evicted != ABSENT]] = ABSENT
+        self._holders[slots] = numbers
+        self._arriving.update(zip(numbers.tolist(), slots.tolist(), strict=True))
+        return list(zip(layers.tolist(), experts.tolist(), slots.tolist(), strict=True))
+
+
+class LinkShare:
+    """It says how many of a layer's misses cross the link. The host's CPU computes the others."""
+
+    def __init__(self, pcie_frac: float | None, link: Rate, probed_gbps: float) -> None:
+        """Without a `pcie_frac`, the share follows the two paths' rates as they are measured."""
+        self._pcie_frac = pcie_frac
+        self._link = link
+        self._probed_gbps = probed_gbps
+        self.cpu = Rate()
+        self._owed = 0.0
+        self._calls = 0
+
+    @property
+    def link_gbps(self) -> float:
+        return self._link.gbps or self._probed_gbps
+
+    def fetches(self, misses: int) -> int:
+        if self._pcie_frac is not None:
+            # Fractions carry over, so that the share holds when misses come one at a time.
+            fetches, self._owed = divmod(self._owed + self._pcie_frac * misses, 1)
+            return int(fetches)
+        self._calls += 1
+        share = balanced_pcie_frac(self.link_gbps, self.cpu.gbps or self.link_gbps)
+        limit = misses if self._calls % _CPU_TIMING_PERIOD else max(0, misses - 1)
+        return min(link_miss_count(misses, share), limit)
+
+
+def _hottest_first(rates: Rates) -> NDArray[np.intp]:
+    """Return flat indices. Ties go round the layers, which spreads the misses over them evenly."""
+    return np.lexsort((np.arange(rates.size) % rates.shape[1], -rates.ravel()))

@@ -1,0 +1,51 @@
+"""Brings the graphs' choices of experts to the host, and counts them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from worker_svc.backends.ggml.experts.cache import ExpertCache
+from worker_svc.backends.ggml.experts.policy import ABSENT
+from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.graph import Node
+from worker_svc.backends.ggml.tensor import ints
+
+Ids = NDArray[np.int32]  # a layer's routing: the expert of each choice
+
+
+class RoutingLog:
+    """It has `rows` rows of `width` expert ids on the card, and a pinned copy on the host."""
+
+    def __init__(self, source: Source, cache: ExpertCache, rows: int, width: int) -> None:
+        self._card = card = source.card
+        self._meter = source.meter
+        self._cache = cache
+        (self._tensor,) = card.allocate_tensors([ints(rows * width)])
+        self.ids: Ids = card.allocate_pinned(4 * rows * width).view(np.int32).reshape(rows, width)
+        self._address = self.ids.ctypes.data
+        self._row_bytes = 4 * width
+
+    def store(self, row: int, topk_ids: Node) -> Node:
+        """Have the graph write its ids to a row, and return them flat."""
+        tokens, top_k = topk_ids.shape
+        target = topk_ids.graph.lift(self._tensor).flat(row * self.ids.shape[1], tokens * top_k)
+        return topk_ids.graph.store(topk_ids, target).reshape(-1)
+
+    def start_read(self, row: int, count: int) -> None:
+        """Queue the copy of this many ids, from the start of a row on."""
+        offset = row * self._row_bytes
+        self._card.start_read(self._tensor, offset, self._address + offset, 4 * count)
+
+    def count_layer(self, layer: int, choices: int) -> None:
+        """Count the first row as a prefill's routing in this layer."""
+        ids = self.ids[0, :choices]
+        slot_of = self._cache.slot_of[layer]
+        self._cache.popularity.observe(ids + np.int32(layer * len(slot_of)))
+        hits = np.count_nonzero(slot_of.take(ids) != ABSENT)
+        self._meter.add(expert_lookups=choices, expert_hits=int(hits))
+
+    def count_step(self, width: int, choices: int, misses: int) -> None:
+        """Count the first `choices` of a decode step's routing, which has `width` in each row."""
+        layers, experts = self._cache.slot_of.shape
+        numbers = self.ids[:, :width] + experts * np.arange(layers)[:, None]
+        self._cache.popularity.observe(numbers.ravel()[:choices])
+        self._meter.add(expert_lookups=choices, expert_hits=choices - misses)

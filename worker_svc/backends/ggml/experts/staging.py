@@ -1,0 +1,123 @@
+"""Streams whole layers for a large prefill, which would need nearly every expert anyway.
+
+A staging stack holds a layer as [cached experts | missed experts]. The card gathers the first from
+their pool while the link brings the second, so the layer's graph needs nothing from the host.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from worker_svc.backends.ggml.executor import Executor
+from worker_svc.backends.ggml.experts.cache import ExpertCache
+from worker_svc.backends.ggml.experts.policy import ABSENT
+from worker_svc.backends.ggml.experts.source import Source, Stack
+from worker_svc.backends.ggml.graph import Graph
+from worker_svc.backends.ggml.tensor import Region, ints
+from worker_svc.backends.ggml.uploader import Upload
+
+_STACKS_PER_PREFILL = 2
+
+
+class StagingStack:
+    """`table` has the slot of each expert of `layer`, as [experts, 1] on the card."""
+
+    def __init__(self, source: Source, cache: ExpertCache, loan: Region) -> None:
+        self._source = source
+        self._cache = cache
+        self._gatherer = Executor(source.card)
+        self._upload: Upload | None = None
+        self.loan = loan
+        self.layer: int | None = None
+        self.is_leased = False
+        self.by_layer = source.stacks_in(loan, [host.count for host in source.layers])
+        (self.table,) = source.card.allocate_tensors([ints(source.layers[0].count, 1)])
+
+    def fill(self, layer: int) -> None:
+        """Start to bring this layer in. No graph may be reading the last one."""
+        self.discard()
+        self.layer = layer
+        stack = self.by_layer[layer]
+        slots = self._cache.slot_of[layer]
+        hits = np.flatnonzero(slots != ABSENT)
+        misses = np.flatnonzero(slots == ABSENT)
+        copies = self._source.copies_with_guard(stack, layer, misses.tolist(), len(hits))
+        self._upload = self._source.upload(copies)
+        table = np.concatenate([hits, misses]).argsort().astype(np.int32)
+        self._source.card.write(self.table, table)
+        if len(hits):
+            pool = self._cache.pool_of[layer].stack
+            self._gatherer.run(partial(_gather, pool, stack, len(hits)), slots[hits])
+
+    def wait(self) -> None:
+        if self._upload:
+            with self._source.meter.timing("link_wait_ms"):
+                self._upload.finish()
+            self._upload = None
+
+    def discard(self) -> None:
+        if self._upload:
+            self._upload.abandon()
+        self._upload = None
+        self.layer = None
+
+
+class Lease:
+    """These are the staging stacks of one prefill, which takes more whenever some are free.
+
+    A stack keeps its layer after the lease, so with `wraps_around` the link goes on from the last
+    of the staged `layers` to the first, for the next chunk.
+    """
+
+    def __init__(
+        self, stacks: list[StagingStack], cache: ExpertCache, layers: range, wraps_around: bool
+    ) -> None:
+        self._all_stacks = stacks
+        self._cache = cache
+        self._layers = layers
+        self._wraps_around = wraps_around
+        self.stacks: list[StagingStack] = []
+        self._take_free_stacks()
+
+    def reserve(self, layer: int) -> StagingStack | None:
+        """Return the stack on which to record this layer's graph, if it needs one and has one."""
+        self._take_free_stacks()
+        if not self._cache.resident_layers.issuperset(self._layers):
+            for stack in self.stacks:
+                self._cache.lend(stack.loan)
+        if layer in self._cache.resident_layers or layer not in self._layers:
+            return None
+        return min(self.stacks, key=lambda stack: stack.layer != layer, default=None)
+
+    def enter(self, layer: int, own: StagingStack | None) -> None:
+        """Start on the layers to come and wait for this one, just before its graph is launched."""
+        if own and own.layer != layer:
+            own.fill(layer)
+        others = [stack for stack in self.stacks if stack is not own]
+        order = *self._layers[layer + 1 :], *(self._layers[:layer] if self._wraps_around else ())
+        upcoming = [x for x in order if x not in self._cache.resident_layers][: len(others)]
+        idle = [stack for stack in others if stack.layer not in upcoming]
+        for wanted in upcoming:
+            if all(stack.layer != wanted for stack in others):
+                idle.pop().fill(wanted)
+        if own:
+            own.wait()
+
+    def close(self) -> None:
+        for stack in self.stacks:
+            stack.is_leased = False
+
+    def _take_free_stacks(self) -> None:
+        for stack in self._all_stacks:
+            if not stack.is_leased and len(self.stacks) < _STACKS_PER_PREFILL:
+                stack.is_leased = True
+                self.stacks.append(stack)
+
+
+def _gather(pool: Stack, staging: Stack, count: int, graph: Graph) -> None:
+    """Copy the pool's slots that the graph is fed to the staging stack's first slots."""
+    slots = graph.input("slots", ints(count), np.asarray)
+    for part, source, target in zip(pool.weights, pool.regions, staging.regions, strict=True):
+        words = part.layout.nbytes // pool.slots // 4
+        rows = graph.op("get_rows", source.tensor(ints(pool.slots, words)), slots)
+        graph.compute_into(rows, target.tensor(rows.layout))

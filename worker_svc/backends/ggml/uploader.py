@@ -1,0 +1,134 @@
+"""Copies to a card in the background, in the order asked, while the card computes."""
+
+import ctypes
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
+
+from worker_svc.backends.ggml.device import Copy, GgmlDevice
+from worker_svc.backends.interface import Bytes
+from worker_svc.meter import Meter, Rate
+
+# Memory that is not pinned is first copied to some that is. One thread is slower than a wide link.
+_THREADS = 4
+_BOUNCE_BYTES = 8 * 2**20
+_MAX_PIECE_BYTES = 64 * 2**20
+_MIN_PIECE_BYTES = 2**17
+_PIECE_S = 4e-3  # of the link's time, which bounds how long it takes to abandon an upload
+
+_Send = Callable[[list[Copy]], float]  # makes a piece's copies, and returns the link's seconds
+
+
+class Upload:
+    """No graph may use the memory that it writes until it is finished or abandoned."""
+
+    def __init__(
+        self, pieces: Iterator[list[Copy]], send: _Send, threads: Executor, count: int, meter: Meter
+    ) -> None:
+        """`count` of the threads share out the pieces."""
+        self._pieces = pieces
+        self._meter = meter
+        self._taking = threading.Lock()
+        self._shares = [threads.submit(self._send_pieces, send) for _ in range(count)]
+
+    def is_done(self) -> bool:
+        return all(share.done() for share in self._shares)
+
+    def finish(self) -> None:
+        """Wait for it, and charge what it sent to the meter."""
+        for share in wait(self._shares).done:
+            nbytes, busy_s = share.result()
+            self._meter.add(link_bytes=nbytes, link_busy_ms=1e3 * busy_s)
+
+    def abandon(self) -> None:
+        """Send no further piece, and return once it has stopped writing."""
+        with self._taking:
+            self._pieces = iter(())
+        self._shares = [share for share in self._shares if not share.cancel()]
+        self.finish()
+
+    def _send_pieces(self, send: _Send) -> tuple[int, float]:
+        nbytes = 0
+        busy_s = 0.0
+        while piece := self._take_piece():
+            busy_s += send(piece)
+            nbytes += sum(copy.nbytes for copy in piece)
+        return nbytes, busy_s
+
+    def _take_piece(self) -> list[Copy] | None:
+        with self._taking:
+            return next(self._pieces, None)
+
+
+class Uploader:
+    def __init__(self, card: GgmlDevice) -> None:
+        self.card = card
+        self._thread_count = 1 if card.is_host else _THREADS
+        self._threads = ThreadPoolExecutor(self._thread_count, "upload")
+        self._bounce_buffers = queue.SimpleQueue[Bytes]()
+        for _ in range(self._thread_count):
+            self._bounce_buffers.put(card.allocate_pinned(_BOUNCE_BYTES))
+        self._link = threading.Lock()  # it also keeps other copies out of each one's time
+        self.rate = Rate()  # of one expert's whole way, the host's own copy included
+        self.sent_bytes = 0
+
+    def send(self, copies: Iterable[Copy], is_pinned: bool, meter: Meter) -> Upload:
+        """Start these copies, which other threads then draw from the iterable.
+
+        No graph that reads the targets' old bytes may still be running.
+        """
+        asked_s = time.perf_counter()
+        piece_bytes = int(1e9 * _PIECE_S * (self.rate.gbps or 0))
+        max_bytes = _MAX_PIECE_BYTES if is_pinned else _BOUNCE_BYTES
+        piece_bytes = min(max(piece_bytes, _MIN_PIECE_BYTES), max_bytes)
+
+        def send_piece(piece: list[Copy]) -> float:
+            bounce = self._bounce_buffers.get()
+            try:
+                return self._send_piece(piece, None if is_pinned else bounce, asked_s)
+            finally:
+                self._bounce_buffers.put(bounce)
+
+        pieces = in_pieces(copies, piece_bytes)
+        return Upload(pieces, send_piece, self._threads, self._thread_count, meter)
+
+    def _send_piece(self, piece: list[Copy], bounce: Bytes | None, asked_s: float) -> float:
+        start_s = time.perf_counter()
+        if bounce is not None:
+            piece = list(_bounced(piece, bounce.ctypes.data))
+        bouncing_s = time.perf_counter() - start_s
+        nbytes = sum(copy.nbytes for copy in piece)
+        with self._link:
+            busy_s = self.card.upload(piece, asked_s)
+            self.rate.add(nbytes, bouncing_s + busy_s)
+            self.sent_bytes += nbytes
+        return busy_s
+
+
+def in_pieces(copies: Iterable[Copy], piece_bytes: int) -> Iterator[list[Copy]]:
+    """Yield the same bytes in the same order, with at most `piece_bytes` in each piece."""
+    piece = []
+    free_bytes = piece_bytes
+    for target, offset, address, nbytes in copies:
+        done = 0
+        while done < nbytes:
+            size = min(nbytes - done, free_bytes)
+            piece.append(Copy(target, offset + done, address + done, size))
+            done += size
+            free_bytes -= size
+            if not free_bytes:
+                yield piece
+                piece = []
+                free_bytes = piece_bytes
+    if piece:
+        yield piece
+
+
+def _bounced(piece: list[Copy], address: int) -> Iterator[Copy]:
+    """Move the piece's bytes to the pinned memory at `address`, and yield the copies from there."""
+    for copy in piece:
+        ctypes.memmove(address, copy.address, copy.nbytes)
+        yield copy._replace(address=address)
+        address += copy.nbytes

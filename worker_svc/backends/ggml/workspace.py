@@ -1,0 +1,27 @@
+"""The memory in which a stage's graphs run, which its draft layer's graphs share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from worker_svc.backends.batch import Batch
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.executor import Executor
+from worker_svc.backends.ggml.tensor import PlacedTensor, TensorLayout
+
+_KEPT_DECODE_PROGRAMS = 96  # one for each mix of slots and drafts, and a draft layer's
+
+
+class Workspace:
+    """Decode and prefill have memory of their own, so a prefill never disturbs a decode graph."""
+
+    def __init__(self, device: GgmlDevice) -> None:
+        self.device = device
+        self.decode = Executor(device, _KEPT_DECODE_PROGRAMS)
+        self.prefill = Executor(device)
+
+    @contextmanager
+    def prefilling(
+        self, tiles: Sequence[Batch], residuals: Sequence[TensorLayout]
+    ) -> Iterator[list[PlacedTensor]]:
+        """Make room for a prefill, and give it a residual stream for each of its tiles."""
+        yield self.device.allocate_tensors(residuals)
