@@ -34,6 +34,12 @@ def test_nan_fails_its_row_and_its_copies_and_no_other_conversation(model, kv):
     assert failures(last, step_of((2, 0, [1])), x[:1]) == [False]
 
 
+def test_a_last_stage_notices_nan_in_a_chunk_that_has_no_logits(model):
+    last, step = Stages(Cpu(1), model, split=(1,)).stages[1], step_of((0, 0, prompt(20)))
+    last.run_whole(step, np.full((20, model.config.hidden), np.nan, np.float32))
+    assert "--kv f32" in last.as_carried_out(step).rows[0].failure
+
+
 @pytest.mark.parametrize("head", ["Q6_K", "Q8_0"])
 def test_a_quantised_head_does_not_hide_nan(tmp_path, head):
     model = family_model(tmp_path, "llama", {"output": head, "": "F32"}, hidden=256)
