@@ -17,12 +17,12 @@ def main(library: str, engine: str, model: str, last_row: str, output: str) -> N
     shape = read_shape(model, "none")
     device = NullDevice(Path(library))
     device.route(shape.top_k)  # for the steps that an engine runs while it loads
-    loaded = ENGINES[engine](device, Path(model), shape, scenario.rig)
-    conversation = Conversation(device, loaded, shape)
     names = scenario.rows[: scenario.rows.index(last_row) + 1]
-    rows = zip(names, scenario.run(conversation), strict=False)
-    # A row's faults are all that came before it, so that none is lost with a row that is left out.
-    results = {name: row | {"faults": list(device.faults)} for name, row in rows}
+    with device.following_thread_pools():
+        loaded = ENGINES[engine](device, Path(model), shape, scenario.rig)
+        rows = zip(names, scenario.run(Conversation(device, loaded, shape)), strict=False)
+        # A row has all the faults so far, so that none is lost with a row that is not shown.
+        results = {name: row | {"faults": list(device.faults)} for name, row in rows}
     Path(output).write_text(json.dumps(results))
 
 

@@ -6,9 +6,14 @@ import re
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from unittest import mock
+from weakref import WeakKeyDictionary
 
 from evener.ggml import lib
 
@@ -32,6 +37,9 @@ class NullDevice:
         self._library = ctypes.CDLL(str(library))
         self._library.null_cuda_take_counts.restype = ctypes.c_char_p
         self._library.null_cuda_begin_step.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_bool
+        self._library.null_cuda_submit_task.restype = ctypes.c_size_t
+        for verb in "start", "finish", "join":
+            getattr(self._library, f"null_cuda_{verb}_task").argtypes = (ctypes.c_size_t,)
         self._on_fault = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._note_fault)
         self._library.null_cuda_attach(self._on_fault)
         registry = lib.backend_load(bytes(library))
@@ -40,6 +48,43 @@ class NullDevice:
     def route(self, top_k: int, position: int = 0, is_decode: bool = False) -> None:
         """Give each router's next tokens the experts of this position and of those after it."""
         self._library.null_cuda_begin_step(top_k, position, is_decode)
+
+    @contextmanager
+    def following_thread_pools(self) -> Iterator[None]:
+        """Order a pool's tasks with other threads only by their submission and their `result`.
+
+        Otherwise a task's wait for its copies would count for a thread that never waited for it.
+        """
+        library = self._library
+        plain_submit = ThreadPoolExecutor.submit
+        plain_result = Future.result
+        tasks = WeakKeyDictionary[Future[Any], int]()
+
+        def submit(
+            pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+        ) -> Future[Any]:
+            task = library.null_cuda_submit_task()
+
+            def run() -> Any:
+                library.null_cuda_start_task(task)
+                return function(*args, **kwargs)
+
+            future = plain_submit(pool, run)
+            future.add_done_callback(lambda _: library.null_cuda_finish_task(task))
+            tasks[future] = task
+            return future
+
+        def result(future: Future[Any], timeout: float | None = None) -> Any:
+            value = plain_result(future, timeout)
+            if future in tasks:
+                library.null_cuda_join_task(tasks[future])
+            return value
+
+        with (
+            mock.patch.object(ThreadPoolExecutor, "submit", submit),
+            mock.patch.object(Future, "result", result),
+        ):
+            yield
 
     def take_faults(self) -> list[str]:
         """Return the faults so far. Each kind is noted only once between two calls."""

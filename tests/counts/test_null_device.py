@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -163,6 +164,40 @@ def test_an_event_or_a_wait_orders_two_streams(device, card, by_event):
     order(card.compute, card.copier)
     card.upload(7)
     assert not faults(device)
+
+
+@pytest.mark.parametrize("takes_result", [False, True])
+def test_a_tasks_wait_counts_only_for_whoever_takes_its_result(device, card, takes_result):
+    graph = card.product(card.ids(3, 7))
+
+    def upload():
+        card.upload(7)
+        lib.backend_synchronize(card.copier)
+
+    with device.following_thread_pools():
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(upload)
+        if takes_result:
+            future.result()
+    card.launch(graph)
+    assert faults(device) == (
+        [] if takes_result else ["race: MUL_MAT_ID reads what an upload writes"]
+    )
+
+
+@pytest.mark.parametrize("waits_first", [False, True])
+def test_a_task_knows_only_of_the_waits_before_its_submission(device, card, waits_first):
+    card.launch(card.product(card.ids(3, 7)))
+    may_start = threading.Event()
+    if waits_first:
+        lib.backend_synchronize(card.compute)
+    with device.following_thread_pools(), ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: may_start.wait() and card.upload(7))
+        lib.backend_synchronize(card.compute)
+        may_start.set()
+    assert faults(device) == (
+        [] if waits_first else ["race: an upload writes what MUL_MAT_ID reads"]
+    )
 
 
 def test_an_event_does_not_cover_what_is_queued_after_it(device, card):

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "downloads.h"
+#include "tasks.h"
 
 namespace null_cuda {
 
@@ -14,8 +15,7 @@ namespace {
 
 std::vector<Stream *> streams;  // never freed, since a destroyed stream's work still has to end
 
-// All of the host's threads share one clock, since their own locks and queues cannot be seen.
-Clock host_clock;
+Clock ended;  // all that any thread has waited for
 
 std::vector<Range> merged(std::vector<Range> ranges) {
     std::sort(ranges.begin(), ranges.end(), [](auto & a, auto & b) { return a.begin < b.begin; });
@@ -85,6 +85,7 @@ Stream * Stream::create(int card) {
 }
 
 void Stream::enqueue() {
+    clock_.join(tasks::current_clock());
     clock_.advance(index_);
     last_stream = this;
 }
@@ -100,8 +101,7 @@ void Stream::enqueue(std::shared_ptr<const Footprint> footprint) {
 }
 
 void Stream::expect_unchanged(const void * data, size_t nbytes) {
-    pending_.back().source = data;
-    pending_.back().source_bytes.assign(static_cast<const char *>(data), nbytes);
+    uploads_.push_back({clock_.at(index_), data, std::string(static_cast<const char *>(data), nbytes)});
 }
 
 void Stream::check(const Footprint & mine, const Stream & other) const {
@@ -129,12 +129,10 @@ bool Stream::writes_to(const Range & range) const {
     });
 }
 
-void Stream::check_ended_uploads() const {
-    for (const auto & [time, footprint, source, bytes] : pending_) {
-        if (time > host_clock.at(index_)) {
-            return;
-        }
-        if (!source || std::memcmp(source, bytes.data(), bytes.size()) == 0) {
+void Stream::check_ended_uploads() {
+    for (; !uploads_.empty() && uploads_.front().time <= ended.at(index_); uploads_.pop_front()) {
+        const auto & [time, source, bytes] = uploads_.front();
+        if (std::memcmp(source, bytes.data(), bytes.size()) == 0) {
             continue;
         }
         // A download may have written there. If that was not ordered, `check` has said so.
@@ -147,19 +145,21 @@ void Stream::check_ended_uploads() const {
 }
 
 void Stream::retire() {
-    while (!pending_.empty() && pending_.front().time <= host_clock.at(index_)) {
+    const uint64_t time = tasks::known_to_all(index_);
+    while (!pending_.empty() && pending_.front().time <= time) {
         pending_.pop_front();
     }
 }
 
 void Stream::synchronize(const Clock & point) {
-    if (host_clock.has_passed(point)) {
+    if (tasks::current_clock().has_passed(point)) {
         return;
     }
     count_wait();
-    host_clock.join(point);
-    downloads::release(host_clock);
-    for (const Stream * stream : streams) {
+    tasks::current_clock().join(point);
+    ended.join(point);
+    downloads::release(ended);
+    for (Stream * stream : streams) {
         stream->check_ended_uploads();
     }
     for (Stream * stream : streams) {

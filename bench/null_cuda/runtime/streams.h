@@ -1,7 +1,7 @@
 // The order that CUDA promises between streams, as vector clocks, and the races that it leaves.
 //
-// Work is carried out at once, when it is queued. But it counts as pending until the host has waited
-// for it, and until then it races with any conflicting work that no event orders after it.
+// Work is carried out at once, when it is queued. But it is pending until the whole host knows that
+// it has ended, and until then it races with conflicting work that no event or wait orders after it.
 #pragma once
 
 #include <cstdint>
@@ -60,7 +60,7 @@ class Stream {
     const Clock & clock() const { return clock_; }
     void wait_for(const Clock & event) { clock_.join(event); }
 
-    // Blocks the host until `point`. That is no wait if the host knew already that it had passed.
+    // Blocks this thread until `point`. That is no wait if it knew already that it had passed.
     static void synchronize(const Clock & point);
     static void synchronize_all();
 
@@ -68,19 +68,24 @@ class Stream {
     struct Pending {
         uint64_t time;
         std::shared_ptr<const Footprint> footprint;
-        const void * source = nullptr;  // of an upload, with the bytes that it held when queued
-        std::string source_bytes = {};
+    };
+
+    struct Upload {
+        uint64_t time;
+        const void * source;
+        std::string bytes;  // that the source held when it was queued
     };
 
     Stream(int card, size_t index) : card(card), index_(index) {}
     void check(const Footprint & mine, const Stream & other) const;
     bool writes_to(const Range & range) const;
-    void check_ended_uploads() const;
+    void check_ended_uploads();
     void retire();
 
     const size_t index_;
     Clock clock_;
     std::deque<Pending> pending_;
+    std::deque<Upload> uploads_;
 };
 
 // The stream to which this thread last queued anything.
