@@ -18,9 +18,9 @@ PARALLEL := -n auto --maxprocesses 4 --dist loadfile
 # Tests that need no network and start no services.
 QUICK := $(addprefix tests/, evener/planning evener/test_ggml.py planner_svc/cost planner_svc/hardware \
 	gateway/engine gateway/scheduler gateway/cluster/test_state_machine.py \
-	worker_svc/offload worker_svc/test_sampler.py device/test_families.py)
+	worker_svc/experts worker_svc/test_sampler.py device/test_families.py)
 
-EXPERT_TESTS := tests/device/test_offload.py
+EXPERT_TESTS := tests/device/test_experts.py tests/device/test_staging.py
 
 .PHONY: install run test test-quick test-install test-converter test-peer test-large
 .PHONY: test-templates test-counts test-device test-gpu test-sanitizer test-cuda-build

@@ -8,20 +8,26 @@ pytestmark = pytest.mark.counts
 
 # Times depend on the machine, so only counts have budgets.
 BUDGETS = {
-    "prefill_all": {"kernels": 4400, "waits": 70},
+    "prefill_all": {"kernels": 4400, "waits": 60},
+    "prefill_half": {"kernels": 4400, "waits": 60},
     "decode_all": {"kernels": 3300, "waits": 2},
-    "prefill_half": {"kernels": 14_000, "waits": 1700},
-    "decode_half": {"kernels": 3900, "waits": 120},
-    "decode_half_with_breaks": {"kernels": 3900, "waits": 120},
-    "read_64": {"kernels": 9000, "waits": 1600},
-    "read_600": {"kernels": 11_000, "waits": 1600},
-    "gpt_oss_decode": {"kernels": 1300, "waits": 70},
+    "decode_half": {"kernels": 3300, "waits": 50},
+    "decode_half_with_breaks": {"kernels": 3300, "waits": 50},
+    "read_64": {"kernels": 5700, "waits": 110},
+    "read_600": {"kernels": 4400, "waits": 60},
+    "gpt_oss_prefill": {"kernels": 2350, "waits": 45},
+    "gpt_oss_decode": {"kernels": 950, "waits": 38},
+    "glm_prefill": {"kernels": 2500, "waits": 60},
+    "glm_decode": {"kernels": 1350, "waits": 47},
 }
+ROWS = [*BUDGETS, "overtaking_half", "overtaking_tight"]
+# The list of a staged layer's cached experts grows now and then, by a few ids.
+MAX_STEADY_BYTES = 4096
 
 
 @pytest.fixture(scope="module")
 def rows():
-    return count("evener", BUDGETS)
+    return count("evener", ROWS)
 
 
 @pytest.mark.parametrize("name", BUDGETS)
@@ -30,7 +36,12 @@ def test_counts_are_within_budget(rows, name):
         assert 0 < rows[name][figure] <= budget, figure
 
 
-@pytest.mark.parametrize("name", BUDGETS)
+@pytest.mark.parametrize("name", [name for name in BUDGETS if not name.startswith("read")])
+def test_a_steady_step_fits_the_planned_workspace(rows, name):
+    assert rows[name]["allocated_bytes"] <= (MAX_STEADY_BYTES if "prefill" in name else 0)
+
+
+@pytest.mark.parametrize("name", ROWS)
 def test_nothing_races_and_every_id_is_valid(rows, name):
     assert not rows[name]["faults"], "\n".join(rows[name]["faults"])
 

@@ -19,10 +19,17 @@ WIDTH = 256
 TOP_K = 2
 SLOT_BYTES = WIDTH * lib.row_size(Type.Q8_0, WIDTH)
 
-GGML = ctypes.CDLL(str(ggml.LIBRARY_FOLDER / "libggml.so"))
-event_wait = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(
-    ("ggml_backend_event_wait", GGML)
-)
+
+def bind(name, arguments):
+    """Return a function of ggml that Evener itself has no use for. It takes only pointers."""
+    library = ctypes.CDLL(str(ggml.LIBRARY_FOLDER / "libggml.so"))
+    return ctypes.CFUNCTYPE(*[ctypes.c_void_p] * (1 + arguments))((f"ggml_{name}", library))
+
+
+event_new = bind("backend_event_new", 1)
+event_record = bind("backend_event_record", 2)
+event_wait = bind("backend_event_wait", 2)
+view_init = bind("backend_view_init", 1)
 
 
 class Card:
@@ -33,7 +40,7 @@ class Card:
         self.compute = lib.backend_dev_init(handle, None)
         self.copier = lib.backend_dev_init(handle, None)
         self.context = lib.init(ggml.InitParams(2**20, None, True))
-        self._event = lib.backend_event_new(handle)
+        self._event = event_new(handle)
         self._buffer_type = lib.backend_dev_buffer_type(handle)
         pinned = lib.backend_buft_alloc_buffer(lib.backend_dev_host_buffer_type(handle), SLOT_BYTES)
         self._pinned_address = lib.backend_buffer_get_base(pinned)
@@ -63,7 +70,7 @@ class Card:
         for index in range(lib.graph_n_nodes(graph)):
             node = lib.graph_node(graph, index)
             if ggml.TensorStruct.from_address(node).view_src:
-                GGML.ggml_backend_view_init(ctypes.c_void_p(node))
+                view_init(node)
             else:
                 self.place(node)
         return graph
@@ -101,7 +108,7 @@ class Card:
         return values
 
     def order(self, first, second):
-        lib.backend_event_record(self._event, first)
+        event_record(self._event, first)
         event_wait(second, self._event)
 
 
