@@ -155,8 +155,7 @@ def test_tokens_and_prompts_are_the_peers(servers, path, body):
     [
         ("/completion", {"prompt": STORY}),
         ("/completion", {"prompt": "1, 2, 3, 4,", "stop": ["6"]}),
-        ("/completion", {"prompt": STORY, "logit_bias": [[" Paris", False]]}),
-        ("/completion", {"prompt": "def one():\n    return 1", "n_indent": 4}),
+        ("/completion", {"prompt": STORY, "logit_bias": [[" the", 100]]}),
     ],
 )
 def test_greedy_text_and_its_counts_are_the_peers(servers, path, body):
@@ -165,6 +164,14 @@ def test_greedy_text_and_its_counts_are_the_peers(servers, path, body):
     body = body | {"n_predict": 6, "cache_prompt": False, "response_fields": fields}
     theirs, ours = (send(each, path, body) for each in servers)
     assert ours == theirs and ours[1]["content"]
+
+
+def test_a_completion_ends_at_the_peers_indentation(servers):
+    """llama-server may notice a token later, so the counts of tokens are not compared."""
+    body = {"prompt": "def one():\n    return 1", "n_indent": 4, "n_predict": 20}
+    body["response_fields"] = ["content", "stop_type"]
+    theirs, ours = (send(each, "/completion", body) for each in servers)
+    assert ours == theirs
 
 
 def test_infill_continues_the_prompt_that_the_peer_builds(servers):
