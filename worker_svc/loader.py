@@ -71,9 +71,7 @@ def load_layers(
     hardware: Hardware,
     link_gbps: float | None = None,
     disk: DiskCache | None = None,
-    records_ahead: bool = True,
 ) -> ModelRunner:
-    """With `records_ahead`, a card's prefills also record the decode graphs that will follow."""
     config, layers = checkpoint.config, range(spec.first_layer, spec.end_layer)
     if not layers or layers.stop > config.layers:
         name = checkpoint.shape.name
@@ -95,7 +93,7 @@ def load_layers(
         backends = [TorchBackend(each, *sizes) for each in (model, draft) if each]
     elif isinstance(hardware, Gpu):
         share = LinkShare(spec.pcie_frac, hardware.uploader.rate, link_gbps or WIDE_LINK_GBPS)
-        backends = _on_card(spec, checkpoint, model, draft, hardware, share, meter, records_ahead)
+        backends = _on_card(spec, checkpoint, model, draft, hardware, share, meter)
     else:
         backends = _on_cpu(spec, checkpoint, model, draft, hardware.device, meter)
     width = 0 if model.is_first else config.streams * config.hidden
@@ -172,7 +170,6 @@ def _on_card(
     card: Gpu,
     share: LinkShare,
     meter: Meter,
-    records_ahead: bool,
 ) -> list[GgmlBackend]:
     counts = spec.routing_counts
     wanted = len(model.experts) * model.config.experts
@@ -186,21 +183,21 @@ def _on_card(
     # Experts are pinned before the cache is sized, since their page tables take the card's memory.
     source = _source(spec, checkpoint, model, card, budget, meter)
 
-    def backend(budget: ExpertBudget, records_ahead_below: int) -> GgmlBackend:
+    def backend(budget: ExpertBudget) -> GgmlBackend:
         cached = CachedExperts(model, source, budget, share, counts) if model.experts else None
         workspace = cached.workspace if cached else Workspace(device)
-        sizes = budget.max_decode_tokens, meter, records_ahead_below
-        return GgmlBackend(model, tensors, cached or ResidentExperts({}), workspace, *sizes)
+        experts = cached or ResidentExperts({})
+        return GgmlBackend(model, tensors, experts, workspace, budget.max_decode_tokens, meter)
 
     if not device.is_host:
         # CUDA's own scratch lies outside ggml's accounts, and running out of it ends the process.
         # So it grows to its largest first, and the cache gets what is left.
-        _warm_up(backend(dataclasses.replace(budget, cache_bytes=0), 0), model, spec)
+        _warm_up(backend(dataclasses.replace(budget, cache_bytes=0)), model, spec)
         meter.take()
         gc.collect()
         left_bytes = device.free_bytes() - _SPARE_BYTES - spec.reserve_bytes
         budget = dataclasses.replace(budget, room_bytes=min(budget.room_bytes, left_bytes))
-    main = backend(budget, spec.chunk if records_ahead else 0)
+    main = backend(budget)
     return [main, draft_backend(main.workspace, meter=meter)] if draft_backend else [main]
 
 

@@ -79,7 +79,7 @@ def is_staged(tokens: float, experts: int, top_k: int) -> bool:
 
 
 def max_unstaged_tokens(experts: int, top_k: int) -> int:
-    return (STAGED_TOKENS_PER_EXPERT * experts - 1) // top_k
+    return (STAGED_TOKENS_PER_EXPERT * experts - 1) // max(top_k, 1)
 
 
 def _tile_sizes(shape: ModelShape, chunk: int) -> list[int]:

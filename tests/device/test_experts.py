@@ -10,8 +10,9 @@ import pytest
 from evener import ggml
 from evener.errors import InputError, NoRoomError
 from evener.ggml import Type
+from evener.pipeline.step import Lane, Row, Step
 from evener.planning import memory
-from tests.support.stages import Stages, prompt
+from tests.support.stages import Stages, finish, prompt
 from tests.support.tight_cards import settle
 from worker_svc import loader
 from worker_svc.backends.ggml.device import Copy, GgmlDevice
@@ -66,7 +67,7 @@ def test_logits_match_through_buffers_of_one_expert_and_three_choices(
     if not pins:
         monkeypatch.setattr(card.gpu.device, "pin", lambda _: False)
     monkeypatch.setattr(memory, "FETCH_BUFFER_BYTES", 0)
-    monkeypatch.setattr(runners, "_MAX_BATCH_CHOICES", 3)
+    monkeypatch.setattr(runners, "_SMALL_STACK_CHOICES", 3)
     stages = checked(card.gpu, model, (1,), cached=0.5, pcie_frac=1, kv="f16")
     stages.converse(30)
     stages.assert_matches_reference()
@@ -107,9 +108,10 @@ def test_a_fetched_expert_is_a_hit_the_next_time(card, model):
     assert first["link_bytes"] and not second["link_bytes"]
 
 
+@pytest.mark.parametrize("cached", [0, 0.34])
 @pytest.mark.parametrize("pcie_frac", [0, 0.25, 1])
-def test_pcie_frac_is_the_share_of_decode_misses_that_cross_the_link(card, model, pcie_frac):
-    stages = Stages(card.gpu, model, cached=0.34, pcie_frac=pcie_frac)
+def test_pcie_frac_is_the_share_of_decode_misses_on_the_link(card, model, cached, pcie_frac):
+    stages = Stages(card.gpu, model, cached=cached, pcie_frac=pcie_frac)
     decode(stages, range(7))  # the first review would add its swaps
     figures = stages.figures()
     misses = figures["expert_lookups"] - figures["expert_hits"]
@@ -151,7 +153,7 @@ def test_decode_breaks_once_a_layer_or_if_all_is_cached_never(card, model, cache
 def test_a_prefill_records_the_graphs_that_its_reply_decodes_with(card, checked, models, compiled):
     stages = checked(card.gpu, models("granitemoe", layers=6), cached=0.5, context=1024)
     decoder = stages.stages[0].backend.workspace.decode
-    stages.logits((0, 0, prompt(40)))
+    finish(stages.start(Step(0, Lane.MEDIUM, (Row(0, 0, prompt(40)),))))
     assert decoder in compiled
     compiled.clear()
     decode(stages, [1, 2], start=40)

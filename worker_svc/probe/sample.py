@@ -87,7 +87,7 @@ class Sample:
             pcie_frac=0,
         )
         device = hardware.limited_to(_ANY_GIB) if isinstance(hardware, Gpu) else hardware
-        runner = load_layers(spec, self.checkpoint, device, link_gbps=1, records_ahead=False)
+        runner = load_layers(spec, self.checkpoint, device, link_gbps=1)
         try:
             for cache in runner.backend.caches.values():
                 cache.zero(0)  # until they are written, a host's pages are all one, and cached

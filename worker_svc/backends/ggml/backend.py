@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from evener.pipeline.step import Lane
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml import recurrent
 from worker_svc.backends.ggml.executor import Program
@@ -43,12 +44,7 @@ class GgmlBackend:
         workspace: Workspace,
         max_decode_tokens: int,
         meter: Meter,
-        records_ahead_below: int = 0,
     ) -> None:
-        """A prefill of fewer tokens than `records_ahead_below` is taken to end its prompt.
-
-        While a card runs it, the host then records the graphs with which the reply will decode.
-        """
         self._model = model
         self._tensors = tensors
         self.caches = tensors.caches
@@ -56,7 +52,6 @@ class GgmlBackend:
         self.workspace = workspace
         self._device = workspace.device
         self._meter = meter
-        self._records_ahead_below = records_ahead_below
         layout = floats(*model.residual_shape(max_decode_tokens))
         (self._decode_residual,) = self._device.allocate_tensors([layout])
 
@@ -180,8 +175,11 @@ class GgmlBackend:
         return self._joined(tiles, results) if self._model.is_last else output
 
     def _record_decode_ahead(self, prefill: Batch) -> Iterator[None]:
-        """Record the graphs that the reply will need if it decodes alone, a layer at each turn."""
-        if prefill.tokens >= self._records_ahead_below:
+        """Record the graphs with which the reply will decode alone, a layer at each turn.
+
+        The host has time for that while a card runs a prompt that is one step.
+        """
+        if prefill.lane is Lane.LONG or not self._device.is_card:
             return
         experts = self.experts.decoding
         for distance in 0, _EXPECTED_REPLY_TOKENS:

@@ -55,7 +55,7 @@ class ExpertCache:
 
     @property
     def is_lending(self) -> bool:
-        return bool(self._lent) and any(pool.is_lent for pool in self._pools)
+        return any(pool.is_lent for pool in self._pools)
 
     def usable_pool(self, layer: int) -> Pool | None:
         pool = self.pool_of.get(layer)

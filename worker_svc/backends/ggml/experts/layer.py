@@ -63,7 +63,7 @@ class CachedExperts:
         share: LinkShare,
         routing_counts: Sequence[float],
     ) -> None:
-        self._card = card = source.card
+        self._card = source.card
         self._share = share
         self._layer_of = {x.down.name: layer for layer, x in enumerate(model.experts.values())}
         self._experts = experts = model.config.experts
@@ -72,14 +72,13 @@ class CachedExperts:
         self._full_layers = range(sum(index != model.cropped_layer for index in model.experts))
 
         self.cache = cache = ExpertCache(source, budget, routing_counts)
-        self.workspace = BorrowedWorkspace(card, cache, budget)
+        self.tile_tokens = cache.tile_tokens
+        self.workspace = BorrowedWorkspace(source.card, cache, budget)
         self._staging = [StagingStack(source, cache, loan) for loan in cache.loans.staging]
         cache.fill()
         self._short_tokens = min(budget.chunk, max_unstaged_tokens(experts, top_k))
         tokens = max(budget.max_decode_tokens, self._short_tokens)
-        layouts = Operands.layouts(tokens, top_k, model.config.hidden)
-        self._operands = Operands(*card.allocate_tensors(layouts))
-        self._misses = MissHandler(source, cache, share, self._operands, top_k)
+        self._misses = MissHandler(source, cache, share, budget.shape, tokens)
 
         decode_choices = budget.max_decode_tokens * top_k
         self._decode_log = RoutingLog(source, cache, len(source.layers), decode_choices)
@@ -90,23 +89,23 @@ class CachedExperts:
         self._steps = 0
 
     @property
-    def tile_tokens(self) -> int:
-        return self.cache.tile_tokens
-
-    @property
     def decoding(self) -> Experts:
         return _StepExperts(self._start_decode, self.cache.resident_layers)
 
     @contextmanager
     def step(self, batch: Batch) -> Iterator[Experts]:
         if batch.is_decode and self.cache.is_lending and not self.workspace.prefills:
-            self._discard_staged()
+            self.close()
             self.workspace.give_back()
         self.cache.admit()
         if batch.is_decode:
             self._decode_misses = 0
             yield self.decoding
             self._count_decode(batch)
+            self._steps += 1
+            is_due = self._steps % self._review_steps == 0
+            if is_due and not any(stack.is_leased for stack in self._staging):
+                self.cache.adapt(self._review_steps, self._share.link_gbps)
         elif is_staged(batch.tokens, self._experts, self._top_k):
             self.cache.stop_uploads()
             tile_tokens = self.tile_tokens
@@ -118,16 +117,15 @@ class CachedExperts:
         else:
             yield _StepExperts(self._start_prefill, None)
         self._count_prefill()
-        self._steps += 1
-        if self._steps % self._review_steps == 0 and not any(x.is_leased for x in self._staging):
-            self.cache.adapt(self._review_steps, self._share.link_gbps)
 
     def take_routing_counts(self) -> NDArray[np.int64]:
         return self.cache.popularity.take_counts()
 
     def close(self) -> None:
+        """Stop all uploads, and forget what the staging stacks hold."""
         self.cache.stop_uploads()
-        self._discard_staged()
+        for stack in self._staging:
+            stack.discard()
 
     def _start_decode(self, resident: frozenset[int], name: str, x: Node, ids: Node) -> Finish:
         layer = self._layer_of[name]
@@ -138,7 +136,8 @@ class CachedExperts:
             return partial(run_experts, self.cache.pool_of[layer].stack.weights, x, ids)
         tokens = x.shape[0]
         logged = log.ids[layer, : tokens * self._top_k]
-        return self._break(x, self._operands, partial(self._serve_decode, layer, tokens, logged))
+        serve = partial(self._serve_decode, layer, tokens, logged)
+        return self._break(x, self._misses.operands, serve)
 
     def _start_prefill(self, lease: Lease | None, name: str, x: Node, ids: Node) -> Finish:
         graph = x.graph
@@ -156,7 +155,7 @@ class CachedExperts:
             stack = self.cache.pool_of[layer].stack
             slots = ids
         else:
-            operands = self._operands
+            operands = self._misses.operands
             if tokens > self._short_tokens:
                 layouts = Operands.layouts(tokens, self._top_k, hidden)
                 operands = Operands(*self.workspace.tensors(self.cache.loans.routed, layouts))
@@ -182,13 +181,12 @@ class CachedExperts:
         self._decode_misses += self._misses.serve_decode(layer, ids)
 
     def _serve_prefill(self, layer: int, tokens: int, operands: Operands) -> None:
-        uses_cpu = operands is self._operands
         self._start_reading_prefill(layer, tokens)
-        if uses_cpu:
+        if operands is self._misses.operands:
             self._misses.cpu.start_reading(tokens)
         self._card.synchronize()
         ids = self._prefill_log.ids[0, : tokens * self._top_k]
-        self._misses.serve_prefill(layer, ids, operands, uses_cpu)
+        self._misses.serve_in_batches(layer, ids, operands)
 
     def _start_reading_prefill(self, layer: int, tokens: int) -> None:
         """Count the last graph's routing, which has arrived by now, and ask for this one's."""
@@ -207,7 +205,3 @@ class CachedExperts:
             tokens += len(batch.logit_rows)
         width = batch.tokens * self._top_k
         self._decode_log.count_step(width, tokens * self._top_k, self._decode_misses)
-
-    def _discard_staged(self) -> None:
-        for stack in self._staging:
-            stack.discard()

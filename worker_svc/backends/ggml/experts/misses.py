@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from evener.planning import memory
+from evener.planning.model_shape import ModelShape
 from worker_svc.backends.ggml.device import Copy
 from worker_svc.backends.ggml.experts.cache import ExpertCache, Pool
 from worker_svc.backends.ggml.experts.policy import ABSENT, LinkShare
@@ -19,17 +20,19 @@ from worker_svc.backends.ggml.tensor import Region
 
 class MissHandler:
     def __init__(
-        self, source: Source, cache: ExpertCache, share: LinkShare, operands: Operands, top_k: int
+        self, source: Source, cache: ExpertCache, share: LinkShare, shape: ModelShape, tokens: int
     ) -> None:
-        """`operands` are those of decode, and of the prefills that are short enough to use them."""
+        """`tokens` is the size of the largest step that the CPU may share in."""
         card = source.card
         self._source = source
         self._cache = cache
         self._share = share
-        self._top_k = top_k
+        self._top_k = top_k = shape.top_k
+        layouts = Operands.layouts(tokens, top_k, shape.hidden)
+        self.operands = Operands(*card.allocate_tensors(layouts))
         self._write = card.start_write if source.is_pinned else card.write_unpinned
-        self._on_card = CardRunner(card, operands, top_k)
-        self.cpu = CpuRunner(card, operands, top_k)
+        self._on_card = CardRunner(card, self.operands, top_k)
+        self.cpu = CpuRunner(card, self.operands, top_k)
         fitting = (memory.FETCH_BUFFER_BYTES // host.expert_bytes for host in source.layers)
         slots = [min(max(count, 1), source.layers[0].count) for count in fitting]
         nbytes = max(map(sum, map(HostExperts.footprints, source.layers, slots)))
@@ -40,34 +43,34 @@ class MissHandler:
 
         This happens in every layer of every token, so with no miss it is a lookup and a launch.
         """
+        if not (pool := self._cache.usable_pool(layer)):
+            self.serve_in_batches(layer, ids, self.operands)
+            return len(ids)
         slots: list[int] = self._cache.slot_of[layer].take(ids).tolist()
-        pool = self._cache.usable_pool(layer)
-        misses = slots.count(ABSENT)
-        if misses and pool:
+        on_cpu = []
+        if misses := slots.count(ABSENT):
             self._fetch_into_pool(pool, layer, ids.tolist(), slots)
-        on_cpu = [at for at, slot in enumerate(slots) if slot == ABSENT] if misses else []
-        if pool and len(on_cpu) < len(slots):
-            # The card computes the CPU's choices too, with any expert. Those rows are overwritten.
-            for choice in on_cpu:
-                first = choice - choice % self._top_k
-                taken = slots[first : first + self._top_k]
-                slots[choice] = next(x for x in pool.policy.quiet_slots if x not in taken)
-            self._on_card.run_all(pool.stack, slots)
-        if on_cpu:
-            seconds = self._run_on_cpu(layer, ids, on_cpu)
-            experts = len({ids[choice] for choice in on_cpu})
-            self._share.cpu.add(experts * self._source.layers[layer].expert_bytes, seconds)
+            on_cpu = [choice for choice, slot in enumerate(slots) if slot == ABSENT]
+        for choice in on_cpu:  # the card computes these too, with any expert, to be overwritten
+            first = choice - choice % self._top_k
+            taken = slots[first : first + self._top_k]
+            slots[choice] = next(x for x in pool.policy.quiet_slots if x not in taken)
+        self._on_card.run_all(pool.stack, slots)
+        self._run_on_cpu(layer, ids, on_cpu)
         return misses
 
-    def serve_prefill(self, layer: int, ids: Ids, operands: Operands, uses_cpu: bool) -> None:
-        """Run the cached experts, and then the chosen misses in batches, which do not stay."""
+    def serve_in_batches(self, layer: int, ids: Ids, operands: Operands) -> None:
+        """Run the cached experts, and then the chosen misses in batches, which do not stay.
+
+        The CPU takes a share only of a step that is short enough for the handler's own operands.
+        """
         host = self._source.layers[layer]
         slot_of = self._cache.slot_of[layer]
         if pool := self._cache.usable_pool(layer):
             self._on_card.run_some(pool.stack, operands, slot_of[ids])
         counts = np.bincount(ids, minlength=host.count) * (slot_of == ABSENT)
         busiest = (-counts).argsort(kind="stable")[: np.count_nonzero(counts)]
-        fetches = self._share.fetches(len(busiest)) if uses_cpu else len(busiest)
+        fetches = self._share.fetches(len(busiest)) if operands is self.operands else len(busiest)
 
         fetched = np.sort(busiest[:fetches])
         stack = self._fetch_stacks[layer]
@@ -77,8 +80,7 @@ class MissHandler:
             batch_slot_of = np.full(host.count, ABSENT, np.int32)
             batch_slot_of[experts] = np.arange(len(experts))
             self._on_card.run_some(stack, operands, batch_slot_of[ids])
-        if on_cpu := np.flatnonzero(np.isin(ids, busiest[fetches:])).tolist():
-            self._run_on_cpu(layer, ids, on_cpu)
+        self._run_on_cpu(layer, ids, np.flatnonzero(np.isin(ids, busiest[fetches:])).tolist())
 
     def _fetch_into_pool(
         self, pool: Pool, layer: int, experts: list[int], slots: list[int]
@@ -101,7 +103,9 @@ class MissHandler:
         ms = nbytes / self._share.link_gbps / 1e6  # ggml cannot time a queued copy
         self._source.meter.add(link_bytes=nbytes, link_busy_ms=ms, link_wait_ms=ms)
 
-    def _run_on_cpu(self, layer: int, ids: Ids, choices: list[int]) -> float:
-        seconds = self.cpu.run(self._source.layers[layer], ids, choices)
-        self._source.meter.add(cpu_experts_ms=1e3 * seconds)
-        return seconds
+    def _run_on_cpu(self, layer: int, ids: Ids, choices: list[int]) -> None:
+        if choices:
+            host = self._source.layers[layer]
+            seconds = self.cpu.run(host, ids, choices)
+            self._share.cpu.add(len({ids[x] for x in choices}) * host.expert_bytes, seconds)
+            self._source.meter.add(cpu_experts_ms=1e3 * seconds)

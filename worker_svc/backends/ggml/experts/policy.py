@@ -44,29 +44,26 @@ class Popularity:
         known = np.reshape(counts, (layers, experts)) if counts else np.zeros((layers, experts))
         known = np.where(known.any(1, keepdims=True), known, 1.0)
         self._rates: Rates = top_k * known / known.sum(1, keepdims=True)
-        self._uncounted: list[NDArray[np.integer]] = []
+        self._recent = np.zeros(known.shape, np.int64)  # these counts are not in the rates yet
         self._unreported = np.zeros(known.size, np.int64)
 
-    def observe(self, numbers: NDArray[np.integer]) -> None:
-        """Note some choices, as `layer * experts + expert`. They are counted later, in bulk."""
-        self._uncounted.append(numbers)
+    def observe(self, numbers: NDArray[np.intp]) -> None:
+        """Count some choices, each given as `layer * experts + expert`."""
+        np.add.at(self._recent.reshape(-1), numbers, 1)
+        np.add.at(self._unreported, numbers, 1)
 
     def rates(self) -> Rates:
-        if self._uncounted:
-            counts = np.bincount(np.concatenate(self._uncounted), minlength=self._rates.size)
-            self._uncounted.clear()
-            self._unreported += counts
-            counts = counts.reshape(self._rates.shape)
-            tokens = np.maximum(counts.sum(1, keepdims=True) / self.top_k, 1e-9)
+        if self._recent.any():
+            tokens = np.maximum(self._recent.sum(1, keepdims=True) / self.top_k, 1e-9)
             kept = self._decay**tokens
-            self._rates = kept * self._rates + (1 - kept) / tokens * counts
+            self._rates = kept * self._rates + (1 - kept) / tokens * self._recent
+            self._recent.fill(0)
         return self._rates
 
     def take_counts(self) -> NDArray[np.int64]:
         """Return the tokens that each expert has had since the last call."""
-        self.rates()
-        counts = self._unreported
-        self._unreported = np.zeros_like(counts)
+        counts = self._unreported.copy()
+        self._unreported.fill(0)
         return counts
 
 

@@ -39,7 +39,7 @@ class RoutingLog:
         """Count the first row as a prefill's routing in this layer."""
         ids = self.ids[0, :choices]
         slot_of = self._cache.slot_of[layer]
-        self._cache.popularity.observe(ids + np.int32(layer * len(slot_of)))
+        self._cache.popularity.observe(ids + np.intp(layer * len(slot_of)))
         hits = np.count_nonzero(slot_of.take(ids) != ABSENT)
         self._meter.add(expert_lookups=choices, expert_hits=int(hits))
 

@@ -20,6 +20,9 @@ from worker_svc.backends.ggml.tensor import PlacedTensor, TensorLayout, floats, 
 
 _KEPT_PROGRAMS = 1024  # each is a few nodes, for one stack and one number of tokens
 _MAX_BATCH_CHOICES = 8192  # CUDA sorts a product's expert ids in shared memory
+# With more choices in so small a stack, some of AMD's cards launch a kernel for each expert.
+_SMALL_STACK_SLOTS = 64
+_SMALL_STACK_CHOICES = 256
 
 
 class Operands(NamedTuple):
@@ -65,7 +68,8 @@ class CardRunner:
         choices = choices[slots[choices].argsort(kind="stable")]
         hidden, width = stack.weights.down.shape[1:]
         max_choices = EXPERT_BATCH_BYTES // (4 * (2 * hidden + 3 * width))
-        count = math.ceil(len(choices) / min(max(max_choices, 1), _MAX_BATCH_CHOICES))
+        limit = _MAX_BATCH_CHOICES if stack.slots > _SMALL_STACK_SLOTS else _SMALL_STACK_CHOICES
+        count = math.ceil(len(choices) / min(max(max_choices, 1), limit))
         for batch in np.array_split(choices, count) if count else ():
             self._run_batch(stack, operands, batch, slots[batch])
 
