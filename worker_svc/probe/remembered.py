@@ -1,0 +1,27 @@
+"""Lets a worker that `evener serve` starts again skip the timing of its device."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+from evener.checkpoint.disk_cache import replacing
+from worker_svc.hardware import Hardware
+from worker_svc.probe.speeds import ServedModel, Speeds, measure
+
+# The parent names a file for each model and device, and deletes it when it ends.
+SPEEDS_FILE = "EVENER_SPEEDS_FILE"
+
+
+def measure_once(hardware: Hardware, served: ServedModel | None) -> Speeds:
+    """Return the speeds that this worker's predecessor measured, or else measure them."""
+    if served is None or SPEEDS_FILE not in os.environ:
+        return measure(hardware, served)
+    path = Path(os.environ[SPEEDS_FILE])
+    if path.exists():
+        return Speeds(**json.loads(path.read_text()))
+    speeds = measure(hardware, served)
+    path.parent.mkdir(mode=0o700, exist_ok=True)  # a cleaner of temporary files may have come by
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(dataclasses.asdict(speeds)))
+    return speeds
