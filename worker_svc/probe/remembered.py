@@ -7,21 +7,22 @@ from pathlib import Path
 
 from evener.checkpoint.disk_cache import replacing
 from worker_svc.hardware import Hardware
-from worker_svc.probe.speeds import ServedModel, Speeds, measure
+from worker_svc.probe import speeds
+from worker_svc.probe.speeds import ServedModel, Speeds
 
 # The parent names a file for each model and device, and deletes it when it ends.
 SPEEDS_FILE = "EVENER_SPEEDS_FILE"
 
 
-def measure_once(hardware: Hardware, served: ServedModel | None) -> Speeds:
+def measure(hardware: Hardware, served: ServedModel | None) -> Speeds:
     """Return the speeds that this worker's predecessor measured, or else measure them."""
     if served is None or SPEEDS_FILE not in os.environ:
-        return measure(hardware, served)
+        return speeds.measure(hardware, served)
     path = Path(os.environ[SPEEDS_FILE])
     if path.exists():
         return Speeds(**json.loads(path.read_text()))
-    speeds = measure(hardware, served)
+    measured = speeds.measure(hardware, served)
     path.parent.mkdir(mode=0o700, exist_ok=True)  # a cleaner of temporary files may have come by
     with replacing(path) as partial:
-        partial.write_text(json.dumps(dataclasses.asdict(speeds)))
-    return speeds
+        partial.write_text(json.dumps(dataclasses.asdict(measured)))
+    return measured
