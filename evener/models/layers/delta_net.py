@@ -83,9 +83,8 @@ class DeltaNet(Block):
         tokens, taps = x.shape[0], ops.values(w["ssm_conv1d"])
         qkv, z = self._project(ops, w, x)
         mixed = ops.silu(ops.causal_conv(qkv, taps, w.cache("conv")))
-        q, k, v = ops.split(mixed, self._keys, self._keys, self._config.delta_inner)
-        q = self._unit_heads(ops, q) * (self._head_dim / self._key_dim) ** 0.5
-        k = self._unit_heads(ops, k)
+        qk, v = ops.split(mixed, 2 * self._keys, self._config.delta_inner)
+        q, k = self._queries_and_keys(ops, qk)
         v = ops.pad(v.reshape(tokens, self._heads, -1), self._head_dim)
 
         beta, alpha = self._gate_logits(ops, w, x)
@@ -108,14 +107,18 @@ class DeltaNet(Block):
         *qkv, z = (part.reshape(tokens, -1) for part in parts)
         return ops.concat(*qkv), z
 
-    def _unit_heads(self, ops: Ops[T], x: T) -> T:
-        """Queries or keys of length one, laid out as `gated_delta` takes them."""
-        tokens, width = x.shape[0], self._key_dim
-        x = ops.rms_norm(x.reshape(tokens, -1, width), _L2_EPS / width) * width**-0.5
+    def _queries_and_keys(self, ops: Ops[T], both: T) -> tuple[T, T]:
+        """Norm each head to a length of one, and lay the heads out as `gated_delta` takes them."""
+        tokens = both.shape[0]
+        width = self._key_dim
+        both = ops.rms_norm(both.reshape(tokens, -1, width), _L2_EPS / width) * width**-0.5
         if not self._tiled:
-            grouped = tokens, self._key_heads, self._heads // self._key_heads, width
-            x = ops.expand(x.reshape(tokens, -1, 1, width), *grouped).reshape(tokens, -1, width)
-        return ops.pad(x, self._head_dim)
+            grouped = tokens, 2 * self._key_heads, self._heads // self._key_heads, width
+            both = ops.expand(both.reshape(tokens, -1, 1, width), *grouped)
+        both = ops.pad(both, self._head_dim).reshape(tokens, -1)
+        half = both.shape[1] // 2
+        q, k = (x.reshape(tokens, -1, self._head_dim) for x in ops.split(both, half, half))
+        return q * (self._head_dim / width) ** 0.5, k
 
     def _gate_logits(self, ops: Ops[T], w: Scope, x: T) -> list[T]:
         """Of beta and of the decay, each [tokens, heads]."""

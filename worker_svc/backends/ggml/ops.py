@@ -162,15 +162,15 @@ class GgmlOps:
 
     def split(self, x: Node, *sizes: int) -> list[Node]:
         starts = itertools.accumulate(sizes, initial=0)
-        return [
-            x.narrow(-1, at, size).contiguous() for at, size in zip(starts, sizes, strict=False)
-        ]
+        return [x.narrow(-1, at, size) for at, size in zip(starts, sizes, strict=False)]
 
     def concat(self, *parts: Node) -> Node:
         return self._graph.concat(parts, len(parts[0].shape) - 1)
 
     def pad(self, x: Node, width: int) -> Node:
-        return x if width == x.shape[-1] else self._op("pad", x, width - x.shape[-1], 0, 0, 0)
+        if width == x.shape[-1]:
+            return x
+        return self._op("pad", x.contiguous(), width - x.shape[-1], 0, 0, 0)
 
     def expand(self, x: Node, *shape: int) -> Node:
         return x.expand(*shape)

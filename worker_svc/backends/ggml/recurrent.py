@@ -25,7 +25,7 @@ def causal_conv(
     is_fused = dilation == 1 and count in _FUSED_TAPS and channels % _FUSED_CHANNELS == 0
     outputs = []
     for span in spans:
-        window = _step(graph, cache, span, _shift, rows_of(span, x))
+        window = _step(graph, cache, span, _shift, rows_of(span, x).contiguous())
         if is_fused:
             outputs.append(graph.op("ssm_conv", window.swap_axes(0, 1).contiguous(), taps))
             continue
@@ -91,8 +91,15 @@ def _shift(state: Node, x: Node) -> tuple[Node, Node]:
 def _delta_rule(q: Node) -> Advance:
     def advance(state: Node, k: Node, v: Node, g: Node, beta: Node) -> tuple[Node, Node]:
         # The outputs and the last state come packed in one tensor.
-        packed = q.graph.op("gated_delta_net", q, k, v, g, beta, state, 1, rank=2)
+        packed = q.graph.op("gated_delta_net", *_laid_out_alike(q, k), v, g, beta, state, 1, rank=2)
         outputs = packed.narrow(0, 0, v.shape[0])
         return packed.flat(v.shape[0] * packed.shape[1]), outputs.reshape(*v.shape)
 
     return advance
+
+
+def _laid_out_alike(q: Node, k: Node) -> tuple[Node, Node]:
+    """Cards step through the keys by the queries' strides."""
+    if q.struct.nb[:] == k.struct.nb[:]:
+        return q, k
+    return q.graph.op("cont", q), q.graph.op("cont", k)
