@@ -7,7 +7,7 @@ A back end may record a forward pass once and replay it, so model code must not 
 value but shapes.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
@@ -53,6 +53,12 @@ class Weight(Protocol):
     @property
     def scale(self) -> float:
         """The stored values are multiplied by this, as in the formats NVFP4 and FP8."""
+
+
+@dataclass(frozen=True)
+class Projection:
+    matrix: Weight
+    bias: Weight | None = None
 
 
 @dataclass(frozen=True)
@@ -150,6 +156,12 @@ class Ops(Protocol[T]):
     def constant(self, value: float, *shape: int) -> T: ...
 
     def linear(self, x: T, weight: Weight, overflows_f16: bool = False) -> T: ...
+
+    def project(self, x: T, projections: Sequence[Projection]) -> list[T]:
+        """Multiply [tokens, inputs] by each matrix, and add its bias.
+
+        Matrices of one format may run as one product, if their block declares them in this order.
+        """
 
     def linear_by_head(self, x: T, weight: Weight) -> T:
         """[tokens, heads, inputs] by [heads, outputs, inputs], to [tokens, heads, outputs]."""

@@ -14,6 +14,7 @@ from tests.support import cuda_rules
 from tests.support.checked_stages import CheckedStages
 from tests.support.choices import ChoiceLog
 from tests.support.stages import family_model
+from worker_svc.backends.ggml import weights
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.hardware import Gpu
 from worker_svc.probe.cards import open_card
@@ -65,6 +66,8 @@ def emulated_card():
 @pytest.fixture(params=["emulated_card", pytest.param("real_card", marks=pytest.mark.device)])
 def card(request, monkeypatch):
     cuda_rules.enforce(monkeypatch)
+    # An emulated card then holds its weights as a real one does, with their matrices joined.
+    monkeypatch.setattr(weights, "_copies", lambda device: device.is_card)
     if ON_LAVAPIPE:  # elsewhere the real widths are held to this rule
         monkeypatch.setattr(cuda_rules, "attention_has_kernel", lambda *_: True)
     return request.getfixturevalue(request.param)
@@ -81,10 +84,10 @@ def models(tmp_path_factory):
     """Return a function from a family, formats and changes to its config, to a random model."""
 
     @functools.cache
-    def get(family, dense_format="F32", expert_format="F32", **changes):
+    def get(family, dense_format="F32", expert_format="F32", f16_roles=(), **changes):
         narrow = NARROW_HEADS.get(family, {}) if ON_LAVAPIPE else {}
         experts = {f"ffn_{part}_exps": expert_format for part in ("gate", "up", "gate_up", "down")}
-        formats = {"": dense_format} | experts
+        formats = {"": dense_format} | experts | dict.fromkeys(f16_roles, "F16")
         return family_model(tmp_path_factory.mktemp("model"), family, formats, **narrow | changes)
 
     return get

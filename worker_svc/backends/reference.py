@@ -5,7 +5,7 @@ its whole context on the device, whatever `--kv-tokens` and `--kv-resident` say.
 """
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ from evener.models.ops import (
     ExpertWeights,
     Indexer,
     Lookup,
+    Projection,
     Rope,
     Routing,
     Weight,
@@ -143,6 +144,12 @@ class TorchOps:
 
     def linear(self, x: Tensor, weight: Weight, overflows_f16: bool = False) -> Tensor:
         return x @ self.values(weight).T
+
+    def project(self, x: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
+        return [
+            self.linear(x, each.matrix) + (self.values(each.bias) if each.bias else 0)
+            for each in projections
+        ]
 
     def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
         return torch.einsum("thi,hoi->tho", x, self.values(weight))

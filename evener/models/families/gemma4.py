@@ -41,9 +41,8 @@ class GemmaAttention(Attention):
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
         return self._after(ops, w, super().__call__(ops, w, self._before(ops, w, x))) + x
 
-    def _values(self, ops: Ops[T], w: Scope, x: T, raw_keys: T) -> T:
-        values = super()._values(ops, w, x, raw_keys) if "v" in self.projections else raw_keys
-        return ops.rms_norm(values, self.config.norm_eps)
+    def _values(self, ops: Ops[T], projected: Mapping[str, T]) -> T:
+        return ops.rms_norm(super()._values(ops, projected), self.config.norm_eps)
 
 
 class FeedForward(Block):

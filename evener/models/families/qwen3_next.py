@@ -7,7 +7,7 @@ from evener.models.config import Config
 from evener.models.layers.attention import Attention
 from evener.models.layers.delta_net import DeltaNet, hybrid_settings
 from evener.models.layers.draft import DraftInput, attending, qwen_draft
-from evener.models.layers.mlp import Mlp, Moe, SharedExpert, unless_dense
+from evener.models.layers.mlp import GatedSharedMoe, Mlp, unless_dense
 from evener.models.layers.norm import RmsNorm, final_norm, pre_norm_layer
 
 
@@ -19,7 +19,7 @@ def layer(config: Config, index: int, tiled: bool = False) -> Layer:
         mixer = Attention(config, qk_norm=plus_one, is_gated=True)
     feed_forward: Block = Mlp(config, config.feed_forward)
     if config.experts:
-        feed_forward = unless_dense(config, index, Moe(config, shared=SharedExpert(config)))
+        feed_forward = unless_dense(config, index, GatedSharedMoe(config))
     return pre_norm_layer(config, mixer, feed_forward, "post_attention_norm", plus_one)
 
 

@@ -25,7 +25,7 @@ from evener.models.config import Config
 from evener.models.layers.attention import SparseAttention
 from evener.models.layers.delta_net import DeltaNet, hybrid_settings
 from evener.models.layers.draft import DraftInput, attending, qwen_draft
-from evener.models.layers.mlp import Moe, SharedExpert
+from evener.models.layers.mlp import GatedSharedMoe
 from evener.models.layers.norm import RmsNorm
 from evener.models.ops import Lookup, Ops, T, TokenIds
 
@@ -38,7 +38,7 @@ def _layer(config: Config, index: int) -> Layer:
         mixer = DeltaNet(config, tiled=True, output_gate="sigmoid")
     else:
         mixer = SparseAttention(config)
-    experts = Moe(config, shared=SharedExpert(config))
+    experts = GatedSharedMoe(config)
     return Layer(
         *([NgramEmbedding(config)] if index in config.ngram_layers else []),
         HyperConnection(StreamMixer(config, "hc_attn", "attn_hyper_connection"), mixer),

@@ -10,7 +10,7 @@ from evener.models.config import Config
 from evener.models.layers.linear import Linear
 from evener.models.layers.norm import RmsNorm
 from evener.models.layers.rope import rope
-from evener.models.ops import AttentionSpec, Indexer, Ops, T
+from evener.models.ops import AttentionSpec, Indexer, Ops, Projection, T
 
 
 def window_settings(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,12 +50,12 @@ class Attention(Block):
 
         # llama.cpp's converter reorders the Llamas' rows so that neighbours rotate together.
         order = self._interleave_halves if rope_style == "gptj" else unchanged
-        self.projections = {
+        self.projections = {  # of the block's input
             "q": projection("q", (2 * queries if is_gated else queries, hidden))(order),
             "k": projection("k", (keys, hidden))(order),
             "v": projection("v", (keys, hidden))(),
-            "o": projection("output", (hidden, queries))(overflows_f16=config.overflows_f16),
         }
+        self._output = projection("output", (hidden, queries))(overflows_f16=config.overflows_f16)
         widths = (queries, keys) if norm_spans_heads else (head_dim, head_dim)
         self._norms = [
             RmsNorm(config, f"attn_{part}_norm", f"self_attn.{part}_norm", width, qk_norm)
@@ -64,7 +64,7 @@ class Attention(Block):
         ]
 
     def tensors(self) -> Iterable[TensorSpec]:
-        for block in *self.projections.values(), *self._norms:
+        for block in *self.projections.values(), self._output, *self._norms:
             yield from block.tensors()
         if self._has_sinks:
             yield TensorSpec("attn_sinks", (self.config.heads,), "self_attn.sinks")
@@ -75,32 +75,41 @@ class Attention(Block):
         return dict.fromkeys(self._cache_names, spec)
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        config, tokens, head_dim = self.config, x.shape[0], self.config.head_dim
-        q = self.projections["q"](ops, w, x).reshape(tokens, config.heads, -1)
-        k = self.projections["k"](ops, w, x).reshape(tokens, config.kv_heads, head_dim)
-        v = self._values(ops, w, x, k)
+        config = self.config
+        tokens = x.shape[0]
+        head_dim = config.head_dim
+        projections = self._input_projections(w)
+        projected = dict(zip(projections, ops.project(x, [*projections.values()]), strict=True))
+        q = projected["q"]
+        k = projected["k"]
         if self._is_gated:
-            q, gate = ops.split(q, head_dim, head_dim)
+            q, gate = ops.split(q.reshape(tokens, config.heads, -1), head_dim, head_dim)
         if self._norms:
             q, k = (
-                norm(ops, w, heads.reshape(tokens, -1, norm.width)).reshape(*heads.shape)
-                for norm, heads in zip(self._norms, (q, k), strict=True)
+                norm(ops, w, each.reshape(tokens, -1, norm.width))
+                for norm, each in zip(self._norms, (q, k), strict=True)
             )
-        q, k = ops.rope(q, self.rope), ops.rope(k, self.rope)
+        q, k = (ops.rope(each.reshape(tokens, -1, head_dim), self.rope) for each in (q, k))
 
         keys, values = map(w.cache, self._cache_names)
         scale = config.attention_scale or head_dim**-0.5
         sinks = w["attn_sinks"] if self._has_sinks else None
         spec = AttentionSpec(keys, values, scale, self._window, sinks)
-        heads = ops.attention(q, k, v, spec, self._indexer(ops, w, x))
+        v = self._values(ops, projected)
+        heads = ops.attention(q, k, v, spec, self._indexer(ops, w, projected))
         if self._is_gated:
             heads = heads * ops.sigmoid(gate)
-        return self.projections["o"](ops, w, heads.reshape(tokens, -1))
+        return self._output(ops, w, heads.reshape(tokens, -1))
 
-    def _values(self, ops: Ops[T], w: Scope, x: T, raw_keys: T) -> T:
-        return self.projections["v"](ops, w, x).reshape(*raw_keys.shape)
+    def _input_projections(self, w: Scope) -> dict[str, Projection]:
+        return {name: linear.projection(w) for name, linear in self.projections.items()}
 
-    def _indexer(self, ops: Ops[T], w: Scope, x: T) -> Indexer[T] | None:
+    def _values(self, ops: Ops[T], projected: Mapping[str, T]) -> T:
+        """A layer that has no matrix for its values takes the keys', before norm and rotation."""
+        values = projected.get("v", projected["k"])
+        return values.reshape(values.shape[0], -1, self.config.head_dim)
+
+    def _indexer(self, ops: Ops[T], w: Scope, projected: Mapping[str, T]) -> Indexer[T] | None:
         return None
 
     def _interleave_halves(self, rows: Values) -> Values:
@@ -127,6 +136,10 @@ class SparseAttention(Attention):
         yield TensorSpec("indexer.k_proj", (width, hidden), fused, lambda both: both[queries:])
         yield from (*self._query_norm.tensors(), *self._key_norm.tensors())
 
+    def _input_projections(self, w: Scope) -> dict[str, Projection]:
+        indexer = {f"index_{part}": Projection(w[f"indexer.{part}_proj"]) for part in "qk"}
+        return super()._input_projections(w) | indexer
+
     def caches(self) -> Mapping[str, CacheSpec]:
         width, group = self.config.index_dim, self.config.index_group
         return {
@@ -135,13 +148,15 @@ class SparseAttention(Attention):
             "index_conv": ConvState(group - 1, width),
         }
 
-    def _indexer(self, ops: Ops[T], w: Scope, x: T) -> Indexer[T]:
-        tokens, width, group = x.shape[0], self.config.index_dim, self.config.index_group
-        queries = ops.linear(x, w["indexer.q_proj"]).reshape(tokens, -1, width)
+    def _indexer(self, ops: Ops[T], w: Scope, projected: Mapping[str, T]) -> Indexer[T]:
+        tokens = projected["k"].shape[0]
+        width = self.config.index_dim
+        group = self.config.index_group
+        queries = projected["index_q"].reshape(tokens, -1, width)
         queries = ops.rope(self._query_norm(ops, w, queries), self.rope)
         # A group's key is the mean of its tokens' keys, rotated to the position of the first.
         mean = ops.constant(1 / group, width, group)
-        keys = ops.causal_conv(ops.linear(x, w["indexer.k_proj"]), mean, w.cache("index_conv"))
-        keys = self._key_norm(ops, w, keys).reshape(tokens, 1, width)
+        keys = ops.causal_conv(projected["index_k"], mean, w.cache("index_conv"))
+        keys = self._key_norm(ops, w, keys.reshape(tokens, 1, width))
         keys = ops.rope(keys, self.rope, shift=1 - group).reshape(tokens, width)
         return Indexer(queries, keys, w.cache("index"), group, self.config.index_budget)

@@ -10,7 +10,7 @@ from evener.models.base import Block, Scope, StoredFacts, TensorSpec, Values
 from evener.models.cache_spec import CacheSpec, ConvState, DeltaState
 from evener.models.config import Config
 from evener.models.layers.norm import RmsNorm
-from evener.models.ops import Ops, T
+from evener.models.ops import Ops, Projection, T
 
 _L2_EPS = 1e-6
 
@@ -81,13 +81,12 @@ class DeltaNet(Block):
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
         tokens, taps = x.shape[0], ops.values(w["ssm_conv1d"])
-        qkv, z = self._project(ops, w, x)
+        qkv, z, beta, alpha = self._project(ops, w, x)
         mixed = ops.silu(ops.causal_conv(qkv, taps, w.cache("conv")))
         qk, v = ops.split(mixed, 2 * self._keys, self._config.delta_inner)
         q, k = self._queries_and_keys(ops, qk)
         v = ops.pad(v.reshape(tokens, self._heads, -1), self._head_dim)
 
-        beta, alpha = self._gate_logits(ops, w, x)
         g = ops.softplus(alpha + ops.values(w["ssm_dt.bias"])) * ops.values(w["ssm_a"])
         g, beta = g.reshape(tokens, -1, 1), ops.sigmoid(beta).reshape(tokens, -1, 1)
         heads = ops.gated_delta(q, k, v, g, beta, w.cache("delta"))
@@ -97,15 +96,28 @@ class DeltaNet(Block):
         gated = ops.glu(z, heads, "swiglu") if is_silu else heads * ops.sigmoid(z)
         return ops.linear(gated, w["ssm_out"])
 
-    def _project(self, ops: Ops[T], w: Scope, x: T) -> tuple[T, T]:
-        """The convolution's input, and the output's gate."""
-        if self._tiled or not self._config.fused_qkvz:
-            return ops.linear(x, w["attn_qkv"]), ops.linear(x, w["attn_gate"])
-        tokens, values = x.shape[0], self._config.delta_inner // self._key_heads
-        by_key_head = ops.linear(x, w["ssm_in"]).reshape(tokens, self._key_heads, -1)
-        parts = ops.split(by_key_head, self._key_dim, self._key_dim, values, values)
-        *qkv, z = (part.reshape(tokens, -1) for part in parts)
-        return ops.concat(*qkv), z
+    def _project(self, ops: Ops[T], w: Scope, x: T) -> list[T]:
+        """Return the convolution's input, the output's gate, and the logits of beta and decay."""
+
+        def project(*names: str) -> list[T]:
+            return ops.project(x, [Projection(w[name]) for name in names])
+
+        def ungroup(grouped: T, *sizes: int) -> list[T]:
+            """Each key head has its share of all the parts together."""
+            parts = ops.split(grouped.reshape(x.shape[0], self._key_heads, -1), *sizes)
+            return [part.reshape(x.shape[0], -1) for part in parts]
+
+        if self._tiled:
+            return project("attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")
+        group = self._heads // self._key_heads
+        if self._config.fused_qkvz:
+            qkvz, gates = project("ssm_in", "ssm_ba")
+            values = group * self._value_dim
+            *parts, z = ungroup(qkvz, self._key_dim, self._key_dim, values, values)
+            qkv = ops.concat(*parts)
+        else:
+            qkv, z, gates = project("attn_qkv", "attn_gate", "ssm_ba")
+        return [qkv, z, *ungroup(gates, group, group)]
 
     def _queries_and_keys(self, ops: Ops[T], both: T) -> tuple[T, T]:
         """Norm each head to a length of one, and lay the heads out as `gated_delta` takes them."""
@@ -119,14 +131,6 @@ class DeltaNet(Block):
         half = both.shape[1] // 2
         q, k = (x.reshape(tokens, -1, self._head_dim) for x in ops.split(both, half, half))
         return q * (self._head_dim / width) ** 0.5, k
-
-    def _gate_logits(self, ops: Ops[T], w: Scope, x: T) -> list[T]:
-        """Of beta and of the decay, each [tokens, heads]."""
-        if self._tiled:
-            return [ops.linear(x, w["ssm_beta"]), ops.linear(x, w["ssm_alpha"])]
-        tokens, group = x.shape[0], self._heads // self._key_heads
-        both = ops.linear(x, w["ssm_ba"]).reshape(tokens, self._key_heads, -1)
-        return [half.reshape(tokens, -1) for half in ops.split(both, group, group)]
 
     def _order_heads(self, rows: Values) -> Values:
         groups = self._key_heads if self._tiled else 1

@@ -24,10 +24,11 @@ class LatentAttention(Block):
         queries, values = (
             config.heads * dim for dim in (config.expanded_key_dim, config.expanded_value_dim)
         )
-        self._to_queries: list[Block] = [Linear("attn_q", (queries, hidden), "self_attn.q_proj")]
+        self._query = Linear("attn_q", (queries, hidden), "self_attn.q_proj")
+        self._query_expansion: list[Block] = []
         if rank:
-            self._to_queries = [
-                Linear("attn_q_a", (rank, hidden), "self_attn.q_a_proj"),
+            self._query = Linear("attn_q_a", (rank, hidden), "self_attn.q_a_proj")
+            self._query_expansion = [
                 RmsNorm(config, "attn_q_a_norm", "self_attn.q_a_layernorm", rank),
                 Linear("attn_q_b", (queries, rank), "self_attn.q_b_proj"),
             ]
@@ -53,7 +54,7 @@ class LatentAttention(Block):
         def value_part(rows: Values) -> Values:
             return rows.reshape(heads, -1, rank)[:, cut:]
 
-        for block in *self._to_queries, self._compress, self._norm, self._output:
+        for block in self._query, *self._query_expansion, self._compress, self._norm, self._output:
             yield from block.tensors()
         yield TensorSpec("attn_k_b", (heads, rank, cut), source, key_part)
         yield TensorSpec("attn_v_b", (heads, config.expanded_value_dim, rank), source, value_part)
@@ -62,14 +63,16 @@ class LatentAttention(Block):
         return {"latent": TokenCache(1, self._config.head_dim)}
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        config, tokens, q = self._config, x.shape[0], x
-        for block in self._to_queries:
+        config = self._config
+        tokens = x.shape[0]
+        q, compressed = ops.project(x, [self._query.projection(w), self._compress.projection(w)])
+        for block in self._query_expansion:
             q = block(ops, w, q)
         q = q.reshape(tokens, config.heads, -1)
         q, q_rotary = ops.split(q, self._unrotated_dim, config.rotary_dim)
         q = ops.concat(ops.linear_by_head(q, w["attn_k_b"]), ops.rope(q_rotary, self._rope))
 
-        compressed = self._compress(ops, w, x).reshape(tokens, 1, -1)
+        compressed = compressed.reshape(tokens, 1, -1)
         latent, k_rotary = ops.split(compressed, config.latent_rank, config.rotary_dim)
         k = ops.concat(self._norm(ops, w, latent), ops.rope(k_rotary, self._rope))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from evener.models.base import Block, Rearrange, Scope, TensorSpec, unchanged
-from evener.models.ops import Ops, T
+from evener.models.ops import Ops, Projection, T
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,9 @@ class Linear(Block):
         if self.has_bias:
             name, source = f"{self.name}.bias", f"{self.source}.bias"
             yield TensorSpec(name, self.shape[:1], source, self.rearrange)
+
+    def projection(self, w: Scope) -> Projection:
+        return Projection(w[self.name], w[f"{self.name}.bias"] if self.has_bias else None)
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
         product = ops.linear(x, w[self.name], self.overflows_f16)

@@ -8,7 +8,7 @@ from typing import Any
 
 from evener.models.base import Block, Rearrange, Scope, StoredFacts, TensorSpec, unchanged
 from evener.models.config import SIGMOID, SOFTMAX_OF_CHOSEN, Config
-from evener.models.ops import ExpertWeights, Ops, Part, Routing, T
+from evener.models.ops import ExpertWeights, Ops, Part, Projection, Routing, T
 
 
 @dataclass(frozen=True)
@@ -26,24 +26,6 @@ class Mlp(Block):
         gate, up, down = (w[self.name.format(part)] for part in ("gate", "up", "down"))
         inner = ops.glu(ops.linear(x, gate), ops.linear(x, up), self.config.activation)
         return ops.linear(inner, down, self.config.overflows_f16)
-
-
-@dataclass(frozen=True)
-class SharedExpert(Block):
-    """Qwen's: an MLP that every token runs, behind a sigmoid gate."""
-
-    config: Config
-
-    def tensors(self) -> Iterable[TensorSpec]:
-        yield from self._mlp.tensors()
-        yield TensorSpec("ffn_gate_inp_shexp", (1, self.config.hidden), "mlp.shared_expert_gate")
-
-    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        return self._mlp(ops, w, x) * ops.sigmoid(ops.linear(x, w["ffn_gate_inp_shexp"]))
-
-    @property
-    def _mlp(self) -> Mlp:
-        return Mlp(self.config, self.config.shared_width, "ffn_{}_shexp", "mlp.shared_expert")
 
 
 def ungated_shared_experts(config: Config) -> Mlp | None:
@@ -113,6 +95,27 @@ class Moe(Block):
         )
         assert w.layer is not None
         return ops.moe(x, router_logits, stored_experts(config, w.tensors, w.layer), routing)
+
+
+class GatedSharedMoe(Moe):
+    """Qwen's shared expert is an MLP that every token runs, behind a sigmoid gate."""
+
+    def tensors(self) -> Iterable[TensorSpec]:
+        yield from super().tensors()
+        yield from self._shared_mlp.tensors()
+        yield TensorSpec("ffn_gate_inp_shexp", (1, self.config.hidden), "mlp.shared_expert_gate")
+
+    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        gates = [Projection(w["ffn_gate_inp"]), Projection(w["ffn_gate_inp_shexp"])]
+        router_logits, shared_logit = ops.project(x, gates)
+        shared_weight = ops.sigmoid(shared_logit)
+        routed = self.start(ops, w, x, router_logits)
+        shared = self._shared_mlp(ops, w, x) * shared_weight
+        return routed() + shared
+
+    @property
+    def _shared_mlp(self) -> Mlp:
+        return Mlp(self.config, self.config.shared_width, "ffn_{}_shexp", "mlp.shared_expert")
 
 
 def sigmoid_routing(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:

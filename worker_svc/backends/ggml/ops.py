@@ -1,7 +1,7 @@
 """`Ops` as nodes of a ggml graph."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,12 +15,13 @@ from evener.models.ops import (
     ExpertWeights,
     Indexer,
     Lookup,
+    Projection,
     Rope,
     Routing,
     Weight,
 )
 from worker_svc.backends.batch import Batch
-from worker_svc.backends.ggml import moe, recurrent
+from worker_svc.backends.ggml import joins, moe, recurrent
 from worker_svc.backends.ggml.attention import AttentionBuilder, positions
 from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.graph import Graph, Node
@@ -74,6 +75,24 @@ class GgmlOps:
             moe.widen_sums(product)
         return product * weight.scale
 
+    def project(self, x: Node, projections: Sequence[Projection]) -> list[Node]:
+        # A prefill would gain little by fewer launches, and would hold all the results at once.
+        if not self._batch.is_decode:
+            return [self._project_one(x, each) for each in projections]
+        results: dict[Projection, Node] = {}
+        for run in joins.runs(projections, self._tensors.weights, x.shape[0]):
+            if len(run) == 1:
+                parts = [self._project_one(x, run[0])]
+            else:
+                product = joins.product(x, run, self._tensors.weights)
+                parts = self.split(product, *(each.matrix.shape[0] for each in run))
+            results.update(zip(run, parts, strict=True))
+        return [results[each] for each in projections]
+
+    def _project_one(self, x: Node, projection: Projection) -> Node:
+        product = self.linear(x, projection.matrix)
+        return product + self.values(projection.bias) if projection.bias else product
+
     def linear_by_head(self, x: Node, weight: Weight) -> Node:
         return self.linear(x.swap_axes(0, 1), weight).swap_axes(0, 1).contiguous()
 
@@ -115,9 +134,15 @@ class GgmlOps:
         self, x: Node, router_logits: Node, experts: ExpertWeights[Weight], routing: Routing
     ) -> Callable[[], Node]:
         bias = self.values(routing.selection_bias) if routing.selection_bias else None
-        topk_ids, topk_weights = moe.route(router_logits, routing, bias)
+        topk_ids, topk_weights = moe.route(router_logits.contiguous(), routing, bias)
         outputs = self._experts.start(experts, x, topk_ids, self._batch.is_decode)
-        return lambda: moe.weighted_sum(outputs(), topk_weights)
+
+        def finish() -> Node:
+            total = moe.weighted_sum(outputs(), topk_weights)
+            self._graph.keep(total)  # cards fuse the sum only if no other node comes within it
+            return total
+
+        return finish
 
     def mix_streams(self, streams: Node, gates: Node) -> Node:
         return self._op("dsv4_hc_pre_gated", streams, gates, 1.0, rank=2)

@@ -15,6 +15,7 @@ from evener import ggml
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.ggml import lib
 from worker_svc.backends.ggml.device import GgmlDevice, out_of_memory, wrap
+from worker_svc.backends.ggml.joins import allocate_joined
 from worker_svc.backends.ggml.tensor import Buffer, PlacedTensor, TensorLayout, floats
 from worker_svc.backends.storage import dequantise, map_bytes, prefer_huge_pages, read_bytes
 
@@ -30,7 +31,14 @@ def load_weights(
     """
     loaded = {each.name: _scaled(device, each) for each in stored if _needs_scaling(each)}
     unchanged = [each for each in stored if each.name not in loaded]
-    return loaded | (_on_cpu(unchanged, fits_ram) if device.is_host else _copied(device, unchanged))
+    if _copies(device):
+        return loaded | _copied(device, unchanged)
+    return loaded | _on_cpu(unchanged, fits_ram)
+
+
+def _copies(device: GgmlDevice) -> bool:
+    """An emulated card maps its weights, so that it can pose as a card larger than the RAM."""
+    return not device.is_host
 
 
 def _needs_scaling(stored: StoredTensor) -> bool:
@@ -53,11 +61,12 @@ def _on_cpu(stored: Sequence[StoredTensor], fits_ram: bool) -> dict[str, PlacedT
 
 
 def _copied(card: GgmlDevice, stored: Sequence[StoredTensor]) -> dict[str, PlacedTensor]:
-    tensors = card.allocate_tensors([layout_of(each) for each in stored])
-    for tensor, each in zip(tensors, stored, strict=True):
+    # All are placed before any is written, since CUDA zeroes what follows a matrix as it places it.
+    tensors = allocate_joined(card, stored)
+    for each in stored:
         for slab, offset in _slabs(each):
-            _upload(tensor, read_bytes(slab), offset)
-    return {each.name: tensor for each, tensor in zip(stored, tensors, strict=True)}
+            _upload(tensors[each.name], read_bytes(slab), offset)
+    return tensors
 
 
 def _upload(tensor: PlacedTensor, data: NDArray[Any], offset: int = 0) -> None:
