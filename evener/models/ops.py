@@ -201,8 +201,8 @@ class Ops(Protocol[T]):
     def mix_streams(self, streams: T, gates: T) -> T:
         """Sum streams * sigmoid(gates) over the streams. Both are [tokens, streams, width]."""
 
-    def add_to_streams(self, streams: T, x: T, gates: T) -> T:
-        """Add 2 sigmoid(gate) x to each stream. `gates` is [tokens, streams]."""
+    def add_to_streams(self, streams: T, x: T, gates: T, scale: float) -> T:
+        """Add scale * sigmoid(gate) * x to each stream. `gates` is [tokens, streams]."""
 
     def logit_rows(self, x: T) -> T | None:
         """The tokens whose logits the step asks for, if there are any."""

@@ -302,8 +302,8 @@ class TorchOps:
     def mix_streams(self, streams: Tensor, gates: Tensor) -> Tensor:
         return (streams * gates.sigmoid()).sum(1)
 
-    def add_to_streams(self, streams: Tensor, x: Tensor, gates: Tensor) -> Tensor:
-        return streams + 2 * gates.sigmoid()[..., None] * x[:, None]
+    def add_to_streams(self, streams: Tensor, x: Tensor, gates: Tensor, scale: float) -> Tensor:
+        return streams + scale * gates.sigmoid()[..., None] * x[:, None]
 
     def logit_rows(self, x: Tensor) -> Tensor | None:
         rows = self._batch.logit_rows

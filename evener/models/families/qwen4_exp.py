@@ -95,7 +95,8 @@ class HyperConnection(Block):
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
         normed = self.mixer.norm(ops, w, x)
         gates = ops.linear(normed.reshape(x.shape[0], -1), w[f"{self.mixer.name}_inject"])
-        return ops.add_to_streams(x, self.block(ops, w, self.mixer.mix(ops, w, normed)), gates)
+        output = self.block(ops, w, self.mixer.mix(ops, w, normed))
+        return ops.add_to_streams(x, output, gates, scale=2.0)
 
 
 class NgramEmbedding(Block):

@@ -108,10 +108,10 @@ class GatedSharedMoe(Moe):
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
         gates = [Projection(w["ffn_gate_inp"]), Projection(w["ffn_gate_inp_shexp"])]
         router_logits, shared_logit = ops.project(x, gates)
-        shared_weight = ops.sigmoid(shared_logit)
         routed = self.start(ops, w, x, router_logits)
-        shared = self._shared_mlp(ops, w, x) * shared_weight
-        return routed() + shared
+        shared = self._shared_mlp(ops, w, x)
+        one_stream = routed().reshape(x.shape[0], 1, -1)
+        return ops.add_to_streams(one_stream, shared, shared_logit, scale=1.0).reshape(*x.shape)
 
     @property
     def _shared_mlp(self) -> Mlp:

@@ -147,14 +147,19 @@ class GgmlOps:
     def mix_streams(self, streams: Node, gates: Node) -> Node:
         return self._op("dsv4_hc_pre_gated", streams, gates, 1.0, rank=2)
 
-    def add_to_streams(self, streams: Node, x: Node, gates: Node) -> Node:
-        if self._graph.device.is_card:
-            # Cards fuse the sigmoid into the kernel only where it stands between two scales.
-            weights = self.sigmoid(self._op("scale", gates, 1.0)) * 2.0
-            return self._op("dsv4_hc_post", x, streams, weights, None, rank=3)
-        # The CPU's kernel for that works value by value.
-        rows = (each.reshape(x.shape[0], 1, -1) for each in (x, self.sigmoid(gates) * 2.0))
-        return streams + self._op("out_prod", *rows)
+    def add_to_streams(self, streams: Node, x: Node, gates: Node, scale: float) -> Node:
+        device = self._graph.device
+        rows = x.reshape(x.shape[0], 1, -1)
+        if not device.is_card:  # the CPU's other kernels would work value by value
+            weights = self.sigmoid(gates) * scale
+            return streams + self._op("out_prod", rows, weights.reshape(x.shape[0], 1, -1))
+        # Cards fuse the sigmoid into the kernel only where it stands between two scales.
+        weights = self._op("scale", self.sigmoid(self._op("scale", gates.contiguous(), 1.0)), scale)
+        fused = self._op("dsv4_hc_post", x, streams, weights, None, rank=3)
+        if device.supports(fused.pointer):  # Vulkan's kernel takes four streams only
+            return fused
+        weights = self.sigmoid(gates) * scale
+        return streams + rows.expand(*streams.shape) * weights.reshape(*gates.shape, 1)
 
     def logit_rows(self, x: Node) -> Node | None:
         count, tokens = len(self._batch.logit_rows), x.shape[0]
