@@ -220,17 +220,23 @@ class AttentionBuilder:
         def own_group(at: NDArray[np.int32]) -> NDArray[np.int32]:
             return np.minimum((at[:, None] + 1) // group, groups - 1).repeat(tail, 1)
 
-        def own_mask(at: NDArray[np.int32]) -> NDArray[np.float16]:
-            return _mask(np.arange(tail * group) < (at[:, None] + 1) % group)
+        def host_mask(visible_keys: int) -> Node:
+            """Show this many keys, and after them the query's own group as far as it has come."""
+            columns = np.arange(-visible_keys, tail * group)
+            layout = _halves(tokens, len(columns))
+            return self._by_position(
+                "own mask", span, layout, lambda at: _mask(columns < (at[:, None] + 1) % group)
+            )
 
         own = self._by_position("own group", span, ints(tokens, tail), own_group)
         ids = graph.concat([picks, own], 1).reshape(-1)
         gathered = [x.reshape(tokens, -1, x.shape[1] // group) for x in gather(ids)]
-        # Early in a conversation some picks are groups that the query cannot see.
-        visible = self._causal_mask(span, group).reshape(tokens, groups, 1)
-        picks_mask = graph.op("get_rows", visible, picks).expand(tokens, picked, group)
-        tail_mask = self._by_position("own mask", span, _halves(tokens, tail * group), own_mask)
-        mask = graph.concat([picks_mask.reshape(tokens, -1).cast(Type.F16), tail_mask], 1)
+        if span.kv_start >= indexer.budget:  # every pick is visible, so all layers share a mask
+            mask = host_mask(picked * group)
+        else:
+            visible = self._causal_mask(span, group).reshape(tokens, groups, 1)
+            picks_mask = graph.op("get_rows", visible, picks).expand(tokens, picked, group)
+            mask = graph.concat([picks_mask.reshape(tokens, -1).cast(Type.F16), host_mask(0)], 1)
         each_query = q.reshape(tokens, 1, *q.shape[1:])
         output = self._flash(each_query, gathered, mask.reshape(tokens, 1, 1, -1))
         return output.reshape(*q.shape)
@@ -240,7 +246,8 @@ class AttentionBuilder:
         graph, groups = self._graph, tile.kv_end // indexer.group
         queries = rows_of(tile, indexer.queries)
         keys = self._cache(indexer.cache, tile).narrow(0, 0, groups).reshape(groups, 1, -1)
-        ones = graph.constant(np.ones(1, np.float32)).expand(*queries.shape[:2])
+        one = graph.constant(np.ones(1, np.float32))
+        ones = graph.once(("head weights", tile.tokens), lambda: one.expand(*queries.shape[:2]))
         visible = self._causal_mask(tile, indexer.group)
         scores = graph.op("lightning_indexer", queries, keys, ones, visible, rank=2)
         return scores, graph.op("top_k", scores, indexer.budget // indexer.group)
