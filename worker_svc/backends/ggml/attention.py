@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from evener import ggml
-from evener.ggml import Type, lib
+from evener.ggml import TensorStruct, Type, lib
 from evener.models.cache_spec import CacheKey
 from evener.models.ops import AttentionSpec, Indexer
 from evener.planning.memory import KV_PADDING, attention_tile, kv_capacity
@@ -21,6 +21,7 @@ from worker_svc.backends.ggml.host_kv import ResidentKv
 from worker_svc.backends.ggml.stage_caches import StageCaches
 from worker_svc.backends.ggml.tensor import TensorLayout, ints
 
+ByPosition = Callable[[NDArray[np.int32]], NDArray[Any]]  # from a span's positions, to an input
 Gather = Callable[[Node], list[Node]]  # from groups' numbers, to each cache's rows for them
 
 
@@ -68,12 +69,26 @@ class AttentionBuilder:
 
     def _store(self, key: CacheKey, new: Node, span: Span) -> Node:
         """Returns the slot's whole cache, as [rows, width] or [heads, rows, head_dim]."""
-        graph, cache = self._graph, self._cache(key, span)
-        rows = graph.once(("rows", span), lambda: rows_of(span, positions(graph, self._batch)))
-        new = rows_of(span, new)
-        new = new.swap_axes(0, 1) if len(cache.shape) == 3 else new.reshape(span.tokens, -1)
-        graph.keep(graph.op("set_rows", cache, new, rows))
+        cache = self._cache(key, span)
+        self._set_rows(cache, rows_of(span, new), "rows", span, lambda at: at)
         return cache
+
+    def _set_rows(self, cache: Node, new: Node, name: str, span: Span, rows: ByPosition) -> None:
+        """Store [tokens, ...] in the cache's rows, which the host works out from the positions.
+
+        Cards fuse this with the rotation before it, given 64-bit rows and a view, not a reshape.
+        """
+        graph = self._graph
+        tokens = new.shape[0]
+        layout = TensorLayout(Type.I64, (tokens,))
+        targets = self._by_position(name, span, layout, lambda at: rows(at).astype(np.int64))
+        if len(cache.shape) == 3:
+            new = new.swap_axes(0, 1)
+        elif len(new.shape) == 3:
+            stride = TensorStruct.from_address(graph.operand(new)).nb[2]
+            new = graph.op("view_2d", new, cache.shape[1], tokens, stride, 0, rank=2)
+        graph.keep(cache)  # else an extent's view would come between the two
+        graph.keep(graph.op("set_rows", cache, new, targets))
 
     def _attend(
         self, q: Node, caches: list[Node], indexer: Indexer[Node] | None, tile: Span
@@ -187,10 +202,10 @@ class AttentionBuilder:
     def _fill_ring(self, key: CacheKey, new: Node, span: Span) -> Node:
         """With as many of the span's last tokens as it holds."""
         ring = self._cache(key, span)
-        rows, count = np.int32(ring.shape[0]), min(ring.shape[0], span.tokens)
-        targets = self._by_position("ring rows", span, ints(count), lambda at: at[-count:] % rows)
-        last = new.reshape(span.tokens, -1).narrow(0, span.tokens - count, count)
-        self._graph.keep(self._graph.op("set_rows", ring, last, targets))
+        rows = ring.shape[0]
+        count = min(rows, span.tokens)
+        last = new.narrow(0, span.tokens - count, count)
+        self._set_rows(ring, last, "ring rows", span, lambda at: at[-count:] % rows)
         return ring
 
     def _masked(self, q: Node, caches: list[Node], indexer: Indexer[Node], tile: Span) -> Node:
@@ -302,7 +317,7 @@ class AttentionBuilder:
         name: str,
         span: Span,
         layout: TensorLayout,
-        fill: Callable[[NDArray[np.int32]], NDArray[Any]],
+        fill: ByPosition,
     ) -> Node:
         """An input that the host works out from the span's positions."""
         tokens = slice(span.offset, span.offset + span.tokens)
