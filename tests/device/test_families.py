@@ -5,7 +5,8 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 
-from evener.pipeline.step import Copy, Free
+from evener.ggml import Type
+from evener.pipeline.step import Copy, Free, Resize
 from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.stages import Stages, assert_matches, family_model, prompt, with_scales
 from worker_svc.backends.ggml import attention
@@ -65,24 +66,40 @@ def test_two_stages_resume_from_a_prefix_that_was_swapped_out(card, checked, mod
 
 
 @pytest.mark.parametrize(
-    ("family", "budget", "kv"),
-    [
-        ("llama", 0, "f32"),
-        ("llama", 0, "int8"),
-        ("gpt_oss", 0, "f32"),
-        ("qwen4_exp", 16, "f32"),
-        ("qwen4_exp", 256, "f32"),
-    ],
+    ("family", "budget"), [("llama", 0), ("gpt_oss", 0), ("qwen4_exp", 16), ("qwen4_exp", 256)]
 )
 def test_attention_in_tiles_and_past_the_padding_matches(
-    card, checked, models, family, budget, kv, monkeypatch
+    card, checked, models, family, budget, monkeypatch
 ):
     """With a budget of 256, attention is dense at first and then turns sparse."""
     monkeypatch.setattr(attention, "attention_tile", lambda kv_tokens: 128)
-    stages = checked(card.gpu, models(family, index_budget=budget), context=400, chunk=256, kv=kv)
+    stages = checked(card.gpu, models(family, index_budget=budget), context=400, chunk=256)
     tokens = prompt(330)
     for start, end in pairwise([0, 254, 255, 256, 257, *range(320, 331)]):
         stages.logits((1, start, tokens[start:end]))
+    stages.assert_matches_reference()
+
+
+@pytest.mark.parametrize(
+    ("family", "kv_resident"),
+    [("llama", 0), ("deepseek_v3", 0), ("qwen4_exp", 0), ("qwen4_exp", 512)],
+)
+def test_an_int8_cache_is_converted_once_for_many_tiles(
+    card, checked, models, family, kv_resident, monkeypatch
+):
+    def flash(builder, q, caches, *rest, original=attention.AttentionBuilder._flash, **options):
+        formats.extend(cache.struct.type for cache in caches)
+        return original(builder, q, caches, *rest, **options)
+
+    monkeypatch.setattr(attention, "attention_tile", lambda kv_tokens: 16)
+    sizes = {"context": 1024, "chunk": 256, "kv_tokens": 1024, "kv_resident": kv_resident}
+    stages = checked(card.gpu, models(family), kv="int8", **sizes)
+    monkeypatch.setattr(attention.AttentionBuilder, "_flash", flash)
+    rooms = Resize(0, 256), Resize(1, 512), Resize(2, 0)
+    for position, tokens, expected in (0, 60, Type.Q8_0), (60, 210, Type.F16):
+        formats = []
+        stages.logits((1, position, prompt(tokens)), commands=rooms)
+        assert set(formats) == {expected}
     stages.assert_matches_reference()
 
 

@@ -24,6 +24,10 @@ from worker_svc.backends.ggml.tensor import TensorLayout, ints
 ByPosition = Callable[[NDArray[np.int32]], NDArray[Any]]  # from a span's positions, to an input
 Gather = Callable[[Node], list[Node]]  # from groups' numbers, to each cache's rows for them
 
+# Converting a cache once for all tiles moves four times the bytes of a kernel's own conversion.
+_MIN_TILES_TO_DEQUANTISE = 5
+_DEQUANTISED_SLICES = 8  # so that one in f32 takes less memory than a tile's mask does later
+
 
 def positions(graph: Graph, batch: Batch, shift: int = 0) -> Node:
     return graph.input(("positions", shift), ints(batch.tokens), lambda b: b.positions + shift)
@@ -63,7 +67,9 @@ class AttentionBuilder:
             caches = [self._store(key, rows, span) for key, rows in new.items()]
             if indexer:
                 self._store_group_keys(indexer, span)
-            tiles = [span] if self._batch.is_decode else span.tiles(attention_tile(span.kv_end))
+            tiles = [span] if self._batch.is_decode else [*span.tiles(attention_tile(span.kv_end))]
+            if self._graph.device.is_card and len(tiles) >= _MIN_TILES_TO_DEQUANTISE:
+                caches = [self._dequantised(cache, span.kv_end) for cache in caches]
             outputs += [self._attend(q, caches, indexer, tile) for tile in tiles]
         return self._graph.concat(outputs)
 
@@ -89,6 +95,21 @@ class AttentionBuilder:
             new = graph.op("view_2d", new, cache.shape[1], tokens, stride, 0, rank=2)
         graph.keep(cache)  # else an extent's view would come between the two
         graph.keep(graph.op("set_rows", cache, new, targets))
+
+    def _dequantised(self, cache: Node, rows: int) -> Node:
+        """Return an int8 cache's first rows in f16, to which a card would convert it for each tile.
+
+        Cards dequantise only to f32, so the rows pass through that a slice at a time.
+        """
+        if cache.struct.type != Type.Q8_0:
+            return cache
+        graph = self._graph
+        converted = self._zeros(rows, cache.shape[1])
+        length = rows // _DEQUANTISED_SLICES
+        for start in range(0, rows, length):
+            values = graph.op("get_rows", cache.narrow(0, start, length), graph.arange(length))
+            graph.store(values, converted.narrow(0, start, length))
+        return converted
 
     def _attend(
         self, q: Node, caches: list[Node], indexer: Indexer[Node] | None, tile: Span
