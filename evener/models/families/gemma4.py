@@ -64,7 +64,9 @@ class FeedForward(Block):
         if experts:
             yield from (spec for norm in self._moe_norms for spec in norm.tensors())
             yield TensorSpec("ffn_gate_inp", (experts, hidden), "router.proj")
-            yield TensorSpec("ffn_gate_inp.scale", (hidden,), "router.scale")
+            yield TensorSpec(
+                "ffn_gate_inp.scale", (hidden,), "router.scale", folded_scale=hidden**-0.5
+            )
             yield from self._moe.expert_tensors("")
             yield TensorSpec("ffn_down_exps.scale", (experts,), "router.per_expert_scale")
 
@@ -78,7 +80,7 @@ class FeedForward(Block):
     def _both(self, ops: Ops[T], w: Scope, x: T) -> T:
         config, (after_mlp, before_experts, after_experts) = self._config, self._moe_norms
         scaled = ops.rms_norm(x, config.norm_eps) * ops.values(w["ffn_gate_inp.scale"])
-        logits = ops.linear(scaled * config.hidden**-0.5, w["ffn_gate_inp"])
+        logits = ops.linear(scaled, w["ffn_gate_inp"])
         routed = self._moe.start(ops, w, before_experts(ops, w, x), logits)
         dense = after_mlp(ops, w, self._dense(ops, w, x))
         return after_experts(ops, w, routed()) + dense
