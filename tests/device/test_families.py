@@ -27,10 +27,10 @@ def test_prefill_ragged_batches_and_decode_match(card, checked, models, family):
 
 @pytest.mark.parametrize(
     ("family", "dense"),
-    [("granitemoe", "Q8_0"), ("gpt_oss", "Q8_0"), ("qwen4_exp", "F16"), ("deepseek_v3", "F16")],
+    [("granitemoe", "Q8_0"), ("gpt_oss", "Q8_0"), ("qwen4_exp", "F32"), ("deepseek_v3", "F32")],
 )
 def test_quantised_weights_with_f16_kv_match(card, checked, models, family, dense):
-    """Random delta nets and latent attention magnify 8-bit rounding of their queries and keys."""
+    """Random delta nets and latent attention magnify any rounding of their queries and keys."""
     model = models(family, dense_format=dense, expert_format="Q4_0")
     stages = checked(card.gpu, model, cached=0.6, pcie_frac=0.5, kv="f16")
     stages.converse()

@@ -29,8 +29,8 @@ def joined(monkeypatch):
         ("deepseek_v3", "F16", (), {"attn_q_a attn_kv_a_mqa"}),
         (
             "qwen4_exp",
-            "F16",
-            ("ssm_beta", "ssm_alpha"),
+            "F32",
+            ("ffn_gate_shexp", "ffn_up_shexp"),  # which would lie between the two gates
             {
                 "attn_qkv attn_gate",  # with several tokens
                 "attn_qkv attn_gate ssm_beta ssm_alpha",

@@ -17,11 +17,12 @@ from worker_svc.drafting import mtp
 TOLERANCES = {
     # The CPU, with f32 weights and KV, only sums in another order than torch does.
     "f32": 1e-4,
-    # Real cards round the inputs of products and attention to f16, and sum some of them in f16.
-    # One rounding is up to 0.05%, and a sum of some hundred terms gathers about 0.5%.
+    # Real cards round the inputs of products and attention to f16, by up to 0.05%, as f16 KV does.
+    # Most tokens then differ by 0.1% to 0.2%, and a delta net magnifies that tenfold for some.
     "f16": 0.02,
     # Quantised products and int8 KV round each block of inputs to 8 bits, which moves it by about
-    # 0.6%. A token passes a dozen or more of those, and attention magnifies them.
+    # 0.6%, and a token passes a dozen or more of those. Real cards also sum an F16 matrix's
+    # products in f16, which is about as coarse.
     "8 bits": 0.05,
 }
 
@@ -63,9 +64,10 @@ class CheckedStages(Stages):
 
 def coarsest_rounding(device, model, kv):
     formats = {tensor.format.name for tensor in model.tensors.values()}
-    if kv == "int8" or formats - {"F32", "F16"}:
+    has_f16 = "F16" in formats
+    if kv == "int8" or formats - {"F32", "F16"} or (has_f16 and not device.is_host):
         return "8 bits"
-    return "f32" if device.is_host and kv == "f32" and "F16" not in formats else "f16"
+    return "f16" if kv == "f16" or has_f16 or not device.is_host else "f32"
 
 
 def assert_within(tolerance, actual, expected):
