@@ -52,8 +52,9 @@ class TorchCache:
             shape = 1, spec.tokens, spec.width  # oldest first
         else:
             shape = 1, *spec.shape
-        dtype = torch.float16 if is_half else torch.float32
-        self.rows = torch.zeros(slots, *shape, dtype=dtype, device=device)
+        # Unlike torch's zeros, numpy's take the host's memory only as they are written.
+        zeros = np.zeros((slots, *shape), np.float16 if is_half else np.float32)
+        self.rows = torch.from_numpy(zeros).to(device)
         self.row_bytes = self._bytes(0).shape[1]
         # By slot: a state or window as it would be after each token of the last row with drafts.
         self.drafted: dict[int, list[Tensor]] = {}
