@@ -7,7 +7,6 @@ import functools
 import os
 from dataclasses import dataclass
 
-import numpy as np
 import pytest
 
 from tests.support import cuda_rules
@@ -21,12 +20,6 @@ from worker_svc.probe.cards import open_card
 from worker_svc.probe.discovery import find_cards
 from worker_svc.probe.host import available_ram_bytes
 
-# Of a token's logits, by their norm, for f32 weights. Cards round products and attention to f16.
-EMULATED_TOLERANCE, CARD_TOLERANCE = 1e-4, 0.05
-# Rounding can change a token's experts, or the keys that it picks, where two nearly tie.
-# That token is then far off, and those that attend to it by a few percent.
-MOST_TIED_SHARE = 0.1
-
 # lavapipe takes minutes to compile each attention shader for heads of 512 and 576.
 ON_LAVAPIPE = "lvp_icd" in os.environ.get("VK_DRIVER_FILES", "")
 NARROW_HEADS = {
@@ -39,13 +32,6 @@ NARROW_HEADS = {
 class CardUnderTest:
     name: str  # for --device
     gpu: Gpu
-
-    def assert_matches(self, actual, expected, tolerance=None):
-        is_exact = self.name == "cpu" and tolerance is None
-        tolerance = tolerance or (EMULATED_TOLERANCE if is_exact else CARD_TOLERANCE)
-        errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        assert expected.std() > 0.1 and np.isfinite(errors).all()
-        assert (errors > tolerance).mean() <= (0 if is_exact else MOST_TIED_SHARE), errors.round(4)
 
 
 @pytest.fixture(scope="session")

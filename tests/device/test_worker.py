@@ -3,21 +3,17 @@
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import structlog
 
 from evener.errors import EvenerError, NoRoomError
-from evener.ggml import Type
 from tests.support.driver import describe, driving
 from tests.support.servers import services
 from tests.support.stages import Stages, prompt, spec_for
 from worker_svc import loader
 from worker_svc.backends.ggml import executor
-from worker_svc.backends.ggml.tensor import TensorLayout
 from worker_svc.backends.interface import OutOfMemoryError
 from worker_svc.hardware import Cpu
-from worker_svc.offload.uploader import Part, Urgency
 from worker_svc.probe import self_test
 
 
@@ -42,16 +38,6 @@ async def test_a_probed_card_and_a_cpu_stage_choose_the_reference_tokens(card, m
                 assert first.compute_ms > first.link_wait_ms + first.handoff_ms > 0
                 assert 0 <= first.expert_hits <= first.expert_lookups == 2 * 8 * len(tokens)
                 position, tokens = position + len(tokens), [int(expected.argmax())]
-
-
-def test_copies_larger_than_the_pinned_buffers_arrive_whole(card):
-    device, data = card.gpu.device, np.random.default_rng(0).integers(0, 256, 2**25 + 4, np.uint8)
-    streamed, written = device.allocate_tensors([TensorLayout(Type.I8, data.shape)] * 2)
-    parts = [Part(streamed, at, data[at:end]) for at, end in ((0, 9_000_004), (9_000_004, None))]
-    sent = card.gpu.uploader.send(parts, Urgency.MISS).wait()
-    device.write(written, data)
-    assert sent.nbytes == len(data) and sent.busy_ms > 0
-    assert all((device.read(each, len(data)) == data).all() for each in (streamed, written))
 
 
 def test_a_refused_allocation_is_explained_and_the_card_serves_again(

@@ -31,6 +31,7 @@ class ChoiceLog:
     def __init__(self, monkeypatch):
         self._tensors = {}  # by device and by the number of ids in a choice
         self._keys = defaultdict(list)  # by tensor: each row's kind, layer, slot and position
+        self._first_rows = {}  # by the batch and the keys that a graph was fed
         moe_layer = contextvars.ContextVar("moe_layer")
 
         def logged_moe(ops, x, logits, experts, routing, original=GgmlOps.moe):
@@ -55,6 +56,7 @@ class ChoiceLog:
     def take(self):
         """Empty the log. Return the choices by kind, layer, slot and position, oldest first."""
         choices = defaultdict(deque)
+        self._first_rows.clear()
         for (device, width), tensor in self._tensors.items():
             device.synchronize()
             if keys := self._keys.pop(tensor, None):
@@ -72,10 +74,14 @@ class ChoiceLog:
         tensor = self._tensors[graph.device, width]
 
         def next_rows(batch):
-            keys = self._keys[tensor]
-            keys += [(*name, *token) for token in tokens_of(batch)]
-            assert len(keys) <= MAX_LOGGED_CHOICES
-            return np.arange(len(keys) - count, len(keys), dtype=np.int32)
+            """A graph that was prepared ahead may be fed its batch again, and then runs once."""
+            keys = tuple((*name, *token) for token in tokens_of(batch))
+            logged = self._keys[tensor]
+            if (batch, keys) not in self._first_rows:
+                self._first_rows[batch, keys] = len(logged)
+                logged += keys
+            assert len(logged) <= MAX_LOGGED_CHOICES
+            return self._first_rows[batch, keys] + np.arange(count, dtype=np.int32)
 
         # Cards store rows from f32 only, so the ids are looked up among floats.
         numbers = graph.constant(np.arange(MAX_CANDIDATES, dtype=np.float32)[:, None])
