@@ -38,7 +38,7 @@ _ADVICE = {
     "-v --verbose -lv --verbosity --log-verbosity --log-disable": "write --log-level",
     "--log-file": "redirect standard error",
     "--offline": "set HF_HUB_OFFLINE=1",
-    "--models-preset": "write --config, for one model",
+    "--models-preset": "write --config, with `models:`",
     "-ngl --gpu-layers --n-gpu-layers -ot --override-tensor -cmoe --cpu-moe": _PLACED,
     "-ncmoe --n-cpu-moe --moe-cache-mib -sm --split-mode -fit --fit": _PLACED,
     "-fa --flash-attn --jinja -cb --cont-batching --metrics": "leave it out: it is always on",

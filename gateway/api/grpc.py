@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from evener.errors import InputError
 from evener.planning.plan import PlanRequest
 from evener.rpc.address import Address
-from evener.rpc.auth import authorization_value
+from evener.rpc.auth import Credentials, authorization_value
 from evener.rpc.convert import to_message
 from evener.rpc.server import Context, Server
 from evener.v1 import gateway_pb2, gateway_pb2_grpc, planner_pb2, planner_pb2_grpc, status_pb2
@@ -29,22 +29,28 @@ _LEAST_INTERVAL_MS = 50
 
 
 def gateway_server(address: Address, engine: Engine) -> Server:
+    return server_of(address, Servicer(engine), engine.settings.clients)
+
+
+def server_of(address: Address, servicer: object, clients: Credentials) -> Server:
+    """Serve any object that has the methods of `Servicer`."""
+
     def register(server: grpc.aio.Server) -> None:
-        gateway_pb2_grpc.add_GatewayServicer_to_server(_Servicer(engine), server)
-        planner_pb2_grpc.add_PlannerServicer_to_server(_Servicer(engine), server)
+        gateway_pb2_grpc.add_GatewayServicer_to_server(servicer, server)
+        planner_pb2_grpc.add_PlannerServicer_to_server(servicer, server)
 
     return Server(
         address,
         "evener.v1.Gateway",
         register,
-        engine.settings.clients,
+        clients,
         serving=False,
         others=["evener.v1.Planner"],
         max_message_bytes=MAX_GRPC_BYTES,
     )
 
 
-class _Servicer:
+class Servicer:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 

@@ -6,6 +6,7 @@ from typing import Literal
 from fastapi import APIRouter, HTTPException, Request, Response
 from typing_extensions import TypedDict
 
+from evener.planning.model_shape import ModelShape
 from gateway.api.openai.chat import ChatCompletionBody, ChatWriter
 from gateway.api.openai.common import Completion
 from gateway.api.openai.completions import CompletionBody, CompletionWriter
@@ -120,7 +121,11 @@ async def complete(engine: Engine, body: CompletionBody, http: Request) -> Respo
 
 
 def _model(engine: Engine, name: str, created: datetime) -> Model:
-    shape, context = engine.shape, engine.context or engine.settings.options.context
+    context = engine.context or engine.settings.options.context
+    return describe_model(name, engine.shape, context, created)
+
+
+def describe_model(name: str, shape: ModelShape, context: int | None, created: datetime) -> Model:
     return Model(
         id=name,
         object="model",

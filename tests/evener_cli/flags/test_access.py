@@ -134,7 +134,7 @@ def test_every_route_but_the_health_checks_refuses_a_missing_or_wrong_key(locked
         for method, path in routes | {("GET", "/no/such/route"), ("GET", "/health/x")}:
             for headers in wrong:
                 reply = http.request(method, path, headers=headers)
-                if path in ("/health", "/ready", "/v1/health"):
+                if path in ("/live", "/health", "/ready", "/v1/health"):
                     assert reply.status_code == 200
                 else:
                     assert reply.status_code == 401, (method, path, headers)
