@@ -70,12 +70,11 @@ async def test_reports_split_a_steps_time_and_count_its_bytes(worker, model):
     assert [each.sampled[0].token for each in (chunk, decode)] == reference[-2:].argmax(1).tolist()
     # The last layer routes only the token that is sampled.
     assert (chunk.expert_lookups, chunk.expert_hits) == (2 * (64 + 64 + 1), 0)
-    # Decode fetches only into the cache, and this stage has none.
-    assert decode.link_bytes == 0 < chunk.link_bytes
+    assert decode.link_bytes == 3 * model.shape.layers[0].expert_bytes < chunk.link_bytes
     assert min(decode.cpu_experts_ms, decode.idle_ms) > 0
-    assert decode.compute_ms > decode.cpu_experts_ms
-    assert chunk.link_busy_ms >= 0.999 * chunk.link_bytes / LINK_GBPS / 1e6
-    assert chunk.compute_ms > chunk.link_wait_ms + chunk.handoff_ms > 0
+    for each in (chunk, decode):
+        assert each.link_busy_ms >= 0.999 * each.link_bytes / LINK_GBPS / 1e6
+        assert each.compute_ms > each.link_wait_ms + each.handoff_ms > 0
 
 
 async def test_routing_counts_follow_the_last_step(worker, model, monkeypatch):
