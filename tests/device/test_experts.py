@@ -77,7 +77,7 @@ def test_logits_match_through_buffers_of_one_expert_and_three_choices(
 def test_the_suite_notices_one_badly_fetched_expert(card, checked, model, monkeypatch, fault):
     device = card.gpu.device
     matrix_bytes = model.shape.layers[0].expert_bytes // 3
-    faulty = []
+    faulty = [None] * 3  # so that the warm-up's copies are left alone
 
     def start_write(target, offset, address, nbytes, original=device.start_write):
         if nbytes != matrix_bytes or len(faulty) == 3:
@@ -89,6 +89,7 @@ def test_the_suite_notices_one_badly_fetched_expert(card, checked, model, monkey
 
     monkeypatch.setattr(device, "start_write", start_write)
     stages = checked(card.gpu, model, cached=0.5, pcie_frac=1)
+    faulty.clear()
     for position in range(8):
         stages.logits((0, position, [position]))
         for write in faulty if fault == "late" else ():

@@ -74,6 +74,8 @@ class GgmlDevice:
         self.alignment: int = lib.backend_buft_get_alignment(self.buffer_type)
         # Vulkan binds a view by its address. Other kernels only want it to suit their vector loads.
         self.view_alignment = self.alignment if self._is_vulkan else _VECTOR_BYTES
+        # ggml's Vulkan kernel for `get_rows` leaves part of a longer row of int32 uncopied.
+        self.max_int_row = 512 if self._is_vulkan else None
         self.preferred_buffer_bytes: int = lib.backend_buft_get_max_size(self.buffer_type)
 
         # Copies from and to ordinary memory pass through this pinned ring.

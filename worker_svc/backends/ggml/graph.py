@@ -148,9 +148,12 @@ class Graph:
 
         return self.once(("input", key), make)
 
+    def given(self, values: NDArray[np.int32]) -> Node:
+        """Return an input that has these values in every run."""
+        return self.input(object(), ints(*values.shape), lambda _: values)
+
     def arange(self, count: int) -> Node:
-        numbers = np.arange(count, dtype=np.int32)
-        return self.input(("arange", count), ints(count), lambda _: numbers)
+        return self.once(("arange", count), lambda: self.given(np.arange(count, dtype=np.int32)))
 
     def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
         """What layers share, such as a mask, is made by the first that asks."""

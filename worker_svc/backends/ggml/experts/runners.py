@@ -78,13 +78,11 @@ class CardRunner:
         ordered = choices[order].ravel()
 
         def build(graph: Graph) -> None:
-            def given(values: Ids) -> Node:
-                return graph.input(object(), ints(*values.shape), lambda _: values)
-
-            x = graph.op("get_rows", operands.x, given(ordered // self._top_k))
-            outputs = run_experts(stack.weights, x.reshape(*order.shape, -1), given(slots[order]))
+            x = graph.op("get_rows", operands.x, graph.given(ordered // self._top_k))
+            by_token = x.reshape(*order.shape, -1)
+            outputs = run_experts(stack.weights, by_token, graph.given(slots[order]))
             outputs = outputs.reshape(*x.shape).narrow(0, 0, len(choices))
-            rows = given(ordered[: len(choices)])
+            rows = graph.given(ordered[: len(choices)])
             graph.keep(graph.op("set_rows", operands.outputs, outputs, rows))
 
         self._batches.run(build)

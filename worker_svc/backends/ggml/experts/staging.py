@@ -4,9 +4,11 @@ A staging stack holds a layer as [cached experts | missed experts]. The card gat
 their pool while the link brings the second, so the layer's graph needs nothing from the host.
 """
 
+import math
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.experts.cache import ExpertCache
@@ -47,7 +49,7 @@ class StagingStack:
         self._source.card.write(self.table, table)
         if len(hits):
             pool = self._cache.pool_of[layer].stack
-            self._gatherer.run(partial(_gather, pool, stack, len(hits)), slots[hits])
+            self._gatherer.run(partial(_gather, pool, stack, slots[hits]))
 
     def wait(self) -> None:
         if self._upload:
@@ -114,10 +116,13 @@ class Lease:
                 self.stacks.append(stack)
 
 
-def _gather(pool: Stack, staging: Stack, count: int, graph: Graph) -> None:
-    """Copy the pool's slots that the graph is fed to the staging stack's first slots."""
-    slots = graph.input("slots", ints(count), np.asarray)
+def _gather(pool: Stack, staging: Stack, slots: NDArray[np.int32], graph: Graph) -> None:
+    """Copy these slots of the pool to the staging stack's first ones, as rows of int32."""
     for part, source, target in zip(pool.weights, pool.regions, staging.regions, strict=True):
-        words = part.layout.nbytes // pool.slots // 4
-        rows = graph.op("get_rows", source.tensor(ints(pool.slots, words)), slots)
-        graph.compute_into(rows, target.tensor(rows.layout))
+        words = part.layout.nbytes // pool.slots // 4  # of one expert
+        width = math.gcd(words, graph.device.max_int_row or words)
+        per_slot = words // width
+        rows = slots[:, None] * per_slot + np.arange(per_slot, dtype=np.int32)
+        all_rows = source.tensor(ints(pool.slots * per_slot, width))
+        gathered = graph.op("get_rows", all_rows, graph.given(rows.ravel()))
+        graph.compute_into(gathered, target.tensor(gathered.layout))
