@@ -39,7 +39,8 @@ from worker_svc.kv.lasting_cache import lasting_cache
 from worker_svc.links import Link, open_link, serve_local_feed
 from worker_svc.loader import load_stage, no_room
 from worker_svc.probe.hop import probe_hop
-from worker_svc.probe.speeds import ServedModel, Speeds, measure, with_speeds
+from worker_svc.probe.remembered import measure
+from worker_svc.probe.speeds import ServedModel, Speeds, with_speeds
 from worker_svc.step_loop import Outlets, StepLoop
 from worker_svc.watchdog import HANG_S, Watchdog
 
