@@ -16,12 +16,15 @@ from evener.records import did_you_mean
 from evener_cli.flags import access, read_text, variable
 from evener_cli.flags.llama_server import ADVICE
 
+MODELS = "models"  # the key in the file, and in the context's `meta` for what it held
+
 # People also write `name = value`, and `--name value` as on a command line.
 _ASSIGNMENT = re.compile(r"^(?:(?:--)?(\w[\w-]*)[ \t]*[:=]|--(\w[\w-]*))[ \t]*", re.MULTILINE)
 _RUNS_ON = re.compile(r"\s(--?[a-z]|\\$)")
 # YAML takes a value that starts so for a tag, an anchor or a comment.
 _MARKUP = re.compile(r"\s*:[ \t]*(?:[!&]|#\S)")
 _FORM = "Write one flag a line, as in `context: 128k`."
+_MODELS_FORM = "under `models:`, write each model's name and a colon, and indent its flags."
 _QUOTE = "Put a value that starts with a mark, such as ! # & or *, in quotes."
 
 
@@ -55,15 +58,29 @@ def _load(context: typer.Context, path: Path | None) -> None:
     os.environ.pop(variable("config"), None)  # child processes get the flags that are theirs
     if path is None:
         return
-    own, values = _by_name(context.command), dict[str, Any]()
+    text, root = _read(path)
+    context.default_map = _flags(context, path, text, root, is_top_level=True)
+
+
+def _flags(
+    context: typer.Context, path: Path, text: str, root: yaml.Node | None, is_top_level: bool
+) -> dict[str, Any]:
+    """Return the checked values of a mapping of flags, by their parameters' names."""
+    own = _by_name(context.command)
+    values = dict[str, Any]()
     group: Any = context.find_root().command
     of_others = {name for each in group.commands.values() for name in _by_name(each)}
-    for line, name, node in _entries(path):
+    for line, name, node in _entries(path, text, root):
         where = f"{path}, line {line}"
+        if name == MODELS and is_top_level and "models-dir" in own:
+            if MODELS in context.meta:
+                raise InputError(f"{where}: {name} is given twice.")
+            context.meta[MODELS] = _models(context, path, text, node)
+            continue
         if name == "config":
             raise InputError(f"{where}: one config file cannot name another.")
         if (parameter := own.get(name)) is None:
-            if name not in of_others:
+            if name not in of_others | {MODELS}:
                 raise InputError(f"{where}: '{name:.60}' is not a flag.{_remedy(name, own)}")
             typer.echo(f"{where}: skipping {name}, which `{context.info_name}` lacks.", err=True)
             continue
@@ -75,7 +92,27 @@ def _load(context: typer.Context, path: Path | None) -> None:
                 parameter.process_value(context, values[parameter.name])
         except typer.BadParameter as error:
             raise InputError(f"{where}: {name}: {error.message}") from None
-    context.default_map = {name: value for name, value in values.items() if value is not None}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _models(
+    context: typer.Context, path: Path, text: str, root: yaml.Node
+) -> dict[str, dict[str, Any]]:
+    """Return each model's flags, by its name. A plain value is short for `model: VALUE`."""
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path}, line {root.start_mark.line + 1}: {_MODELS_FORM}")
+    models = {}
+    for key, node in root.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode) or isinstance(node, yaml.SequenceNode):
+            raise InputError(f"{where}: {_MODELS_FORM}")
+        if key.value in models:
+            raise InputError(f"{where}: the model {key.value:.60} is given twice.")
+        if isinstance(node, yaml.ScalarNode):
+            model = yaml.ScalarNode(key.tag, "model", key.start_mark, key.end_mark)
+            node = yaml.MappingNode(root.tag, [(model, node)])
+        models[key.value] = _flags(context, path, text, node, is_top_level=False)
+    return models
 
 
 def _by_name(command: Any) -> dict[str, Any]:
@@ -88,7 +125,7 @@ def _remedy(name: str, own: dict[str, Any]) -> str:
     return f" It is llama-server's: {advice}." if advice else did_you_mean(name, own)
 
 
-def _entries(path: Path) -> Iterator[tuple[int, str, yaml.Node]]:
+def _read(path: Path) -> tuple[str, yaml.Node | None]:
     """Values stay as they are written, since YAML would read `off` as false and `010` as 8."""
     text = read_text(path).expandtabs(4).replace("\N{NO-BREAK SPACE}", " ")
     text = _ASSIGNMENT.sub(r"\1\2: ", text)
@@ -100,6 +137,10 @@ def _entries(path: Path) -> Iterator[tuple[int, str, yaml.Node]]:
         raise InputError(f"{where}: this is not YAML. {_FORM} {_QUOTE}") from None
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} holds no flags. {_FORM}")
+    return text, root
+
+
+def _entries(path: Path, text: str, root: yaml.Node | None) -> Iterator[tuple[int, str, yaml.Node]]:
     for key, node in root.value if root else ():
         name = re.sub(r"[_ ]", "-", str(key.value).lower()).lstrip("-").removeprefix("evener-")
         line = key.start_mark.line + 1
