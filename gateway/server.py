@@ -11,7 +11,7 @@ import structlog
 
 from evener.rpc.address import Address
 from evener.rpc.server import Server
-from gateway.api.app import http_server
+from gateway.api.app import create_app, http_server
 from gateway.api.grpc import gateway_server
 from gateway.engine.engine import Engine
 from gateway.settings import Settings
@@ -34,7 +34,7 @@ async def open_gateway(settings: Settings, rest: Address, grpc: Address) -> Asyn
     """Listen at once, and load the model in the background."""
     _check_open_file_limit(settings)
     engine = Engine(settings)
-    rest_server = http_server(engine)
+    rest_server = http_server(create_app(engine), settings.clients)
     with rest.listen() as listener:
         rest = Address(rest.host, listener.getsockname()[1])
         async with gateway_server(grpc, engine) as grpc_server:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -89,21 +90,23 @@ def _read_plan_body(body: dict[str, Any], defaults: PlanRequest) -> PlanRequest:
 _PlanBody = Annotated[dict[str, Any], WithJsonSchema(_plan_body_schema()), Body()]
 
 
-def health_routes(engine: Engine) -> APIRouter:
+def health_routes(ready_model: Callable[[], str]) -> APIRouter:
+    """`ready_model` returns the model's name, or raises the reason why none can be served."""
     router = APIRouter(tags=["Monitoring"])
 
-    @router.get("/health", summary="Whether the gateway is alive")
-    async def health() -> Alive:
+    @router.get("/live", summary="Whether the gateway is alive")
+    async def live() -> Alive:
         return Alive("alive")
 
-    @router.get("/ready", summary="Whether it can serve")
-    async def ready() -> Ready:
-        return Ready("ready", engine.serving.ranking.model)
-
-    @router.get("/v1/health", summary="The same, as llama-server says it")
-    async def llama_health() -> Ok:
-        await ready()
+    @router.get("/health", summary="Whether it can serve, as llama-server says it")
+    @router.get("/v1/health", summary="The same as /health")
+    async def health() -> Ok:
+        ready_model()
         return Ok("ok")
+
+    @router.get("/ready", summary="The same, with the model's name")
+    async def ready() -> Ready:
+        return Ready("ready", ready_model())
 
     return router
 

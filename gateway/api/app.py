@@ -10,6 +10,7 @@ from fastapi import FastAPI, Security
 from fastapi.security import HTTPBearer
 
 from evener import __version__
+from evener.rpc.auth import Credentials
 from gateway.api.admin import health_routes, monitoring_routes
 from gateway.api.anthropic import anthropic_routes
 from gateway.api.errors import AnthropicError, OpenAIError, documented_errors, handle_errors
@@ -25,6 +26,13 @@ _UNSENT_BYTES = 2**15
 
 
 def create_app(engine: Engine) -> FastAPI:
+    app = engine_app(engine)
+    add_middleware(app, engine.settings, engine.memory)
+    return app
+
+
+def engine_app(engine: Engine) -> FastAPI:
+    """Return the routes alone, which must only be reached through the middleware."""
     app = FastAPI(
         title="Evener",
         summary="OpenAI's, Anthropic's and llama-server's APIs, over a model on unequal devices.",
@@ -32,7 +40,6 @@ def create_app(engine: Engine) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    add_middleware(app, engine.settings, engine.memory)
     handle_errors(app)
     keyed, openai = [Security(_KEY)], openai_routes(engine)
     for prefix, routes, errors in [
@@ -44,7 +51,8 @@ def create_app(engine: Engine) -> FastAPI:
         responses = documented_errors(errors)
         app.include_router(routes, prefix=prefix, dependencies=keyed, responses=responses)
     app.include_router(openai, include_in_schema=False)  # for a base URL without /v1
-    app.include_router(health_routes(engine), responses=documented_errors(OpenAIError))
+    health = health_routes(lambda: engine.serving.ranking.model)
+    app.include_router(health, responses=documented_errors(OpenAIError))
     return app
 
 
@@ -67,10 +75,9 @@ class _RestServer(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def http_server(engine: Engine) -> uvicorn.Server:
-    clients = engine.settings.clients
+def http_server(app: FastAPI, clients: Credentials) -> uvicorn.Server:
     config = uvicorn.Config(
-        create_app(engine),
+        app,
         lifespan="off",
         http="h11",  # the parser that the tests ran on, whatever else is installed
         ws="none",

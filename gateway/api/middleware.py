@@ -20,7 +20,7 @@ from gateway.api.origins import check_origin
 from gateway.engine.callers import Claim, MemoryBudget, serving_caller
 from gateway.settings import Settings
 
-_OPEN_PATHS = ("/health", "/ready", "/v1/health")
+_OPEN_PATHS = ("/live", "/health", "/ready", "/v1/health")
 # Basic makes a browser ask for the key, and then send it with the dashboard's own requests.
 _CHALLENGES = ('Basic realm="Evener"', 'Bearer realm="Evener"')
 

@@ -33,7 +33,7 @@ log = structlog.get_logger()
 
 
 class Engine:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, memory: MemoryBudget | None = None) -> None:
         self.settings = settings
         self.shape, skipped = servable_shape(
             settings.model,
@@ -56,7 +56,7 @@ class Engine:
             settings, self.shape, self._core, self.metrics, on_change=self._changed.set
         )
         self._open = OpenGenerations()
-        self.memory = MemoryBudget()
+        self.memory = memory or MemoryBudget()
         self._large_thread = ThreadPoolExecutor(1)
         self._small_threads = ThreadPoolExecutor(2)
         self._is_draining = False
