@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Status(_message.Message):
-    __slots__ = ("ready", "slots", "queue", "parked_conversations", "parked_tokens", "park_budget_tokens", "pieces", "stages", "advice", "reason", "now_s", "drafted_tokens", "accepted_tokens", "pipeline_id", "kv_pool_tokens", "kv_pool_used_tokens", "stored_conversations", "lost_workers")
+    __slots__ = ("ready", "slots", "queue", "parked_conversations", "parked_tokens", "park_budget_tokens", "pieces", "stages", "advice", "reason", "now_s", "drafted_tokens", "accepted_tokens", "pipeline_id", "kv_pool_tokens", "kv_pool_used_tokens", "stored_conversations", "lost_workers", "sleeping", "models")
     READY_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +25,8 @@ class Status(_message.Message):
     KV_POOL_USED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STORED_CONVERSATIONS_FIELD_NUMBER: _ClassVar[int]
     LOST_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    SLEEPING_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     slots: _containers.RepeatedCompositeFieldContainer[SlotStatus]
     queue: _containers.RepeatedCompositeFieldContainer[QueuedStatus]
@@ -43,7 +45,21 @@ class Status(_message.Message):
     kv_pool_used_tokens: int
     stored_conversations: int
     lost_workers: _containers.RepeatedCompositeFieldContainer[LostWorker]
-    def __init__(self, ready: bool = ..., slots: _Optional[_Iterable[_Union[SlotStatus, _Mapping]]] = ..., queue: _Optional[_Iterable[_Union[QueuedStatus, _Mapping]]] = ..., parked_conversations: _Optional[int] = ..., parked_tokens: _Optional[int] = ..., park_budget_tokens: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[PieceStatus, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., advice: _Optional[str] = ..., reason: _Optional[str] = ..., now_s: _Optional[float] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., pipeline_id: _Optional[str] = ..., kv_pool_tokens: _Optional[int] = ..., kv_pool_used_tokens: _Optional[int] = ..., stored_conversations: _Optional[int] = ..., lost_workers: _Optional[_Iterable[_Union[LostWorker, _Mapping]]] = ...) -> None: ...
+    sleeping: bool
+    models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
+    def __init__(self, ready: bool = ..., slots: _Optional[_Iterable[_Union[SlotStatus, _Mapping]]] = ..., queue: _Optional[_Iterable[_Union[QueuedStatus, _Mapping]]] = ..., parked_conversations: _Optional[int] = ..., parked_tokens: _Optional[int] = ..., park_budget_tokens: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[PieceStatus, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., advice: _Optional[str] = ..., reason: _Optional[str] = ..., now_s: _Optional[float] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., pipeline_id: _Optional[str] = ..., kv_pool_tokens: _Optional[int] = ..., kv_pool_used_tokens: _Optional[int] = ..., stored_conversations: _Optional[int] = ..., lost_workers: _Optional[_Iterable[_Union[LostWorker, _Mapping]]] = ..., sleeping: bool = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ...) -> None: ...
+
+class ModelStatus(_message.Message):
+    __slots__ = ("id", "status", "waiting", "error")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    status: str
+    waiting: int
+    error: str
+    def __init__(self, id: _Optional[str] = ..., status: _Optional[str] = ..., waiting: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class LostWorker(_message.Message):
     __slots__ = ("device", "address", "reason", "is_back")

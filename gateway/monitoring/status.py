@@ -20,6 +20,7 @@ LONGEST_SPAN_S = 1.0
 STALL_FACTOR = 4  # over the median step. Building a graph takes several steps' time
 
 SlotState = Literal["free", "reading", "decoding"]  # "reading" is prefill
+ModelState = Literal["unloaded", "loading", "loaded", "sleeping"]  # llama-server's words
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,14 @@ class LostWorker:
 
 
 @dataclass(frozen=True)
+class ModelStatus:
+    id: str
+    status: ModelState
+    waiting: int
+    error: str
+
+
+@dataclass(frozen=True)
 class Status:
     ready: bool
     slots: tuple[SlotStatus, ...] = ()
@@ -133,6 +142,8 @@ class Status:
     kv_pool_used_tokens: int = 0
     stored_conversations: int = 0
     lost_workers: tuple[LostWorker, ...] = ()
+    sleeping: bool = False
+    models: tuple[ModelStatus, ...] = ()
 
 
 class RunningMean:

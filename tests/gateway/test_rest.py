@@ -231,7 +231,8 @@ def test_status_shows_piece_decisions_and_each_stages_chunks(client, http):
 def test_the_model_and_its_plan_are_listed(client, http):
     assert [model.id for model in client.models.list()] == ["granitemoe"]
     assert client.models.retrieve("granitemoe").owned_by == "evener"
-    assert http.get("/health").status_code == http.get("/ready").status_code == 200
+    assert http.get("/health").json() == {"status": "ok"}
+    assert http.get("/live").status_code == http.get("/ready").status_code == 200
     plan = http.get("/v1/plan").json()["plans"][0]
     assert (sorted(plan["devices"]), plan["chunk"], len(plan["split"])) == (["cpu0", "cpu1"], 64, 1)
 
