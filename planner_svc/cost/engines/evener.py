@@ -20,7 +20,7 @@ from evener.planning.memory import (
     kv_capacity,
     memory_by_use,
 )
-from evener.planning.misses import balanced_pcie_frac
+from evener.planning.misses import balanced_pcie_frac, link_miss_count
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions
 from evener.planning.prefill_layout import (
@@ -158,9 +158,10 @@ def _miss_ms_per_byte(link_gbps: float, cpu_gbps: float) -> Floats:
     experts, so the fewer there are, the less the slower of the two can help.
     """
     misses = np.arange(1, 2 * _MEAN_MISSES[-1])
+    frac = balanced_pcie_frac(link_gbps, cpu_gbps)
+    over_link = np.array([link_miss_count(int(count), frac) for count in misses], np.float64)
     means = _MEAN_MISSES[:, None]
     chances = np.exp(-means) * np.cumprod(means / misses, axis=1)
-    over_link = np.floor((misses + 1) * balanced_pcie_frac(link_gbps, cpu_gbps))
     ms = np.maximum(duration_ms(over_link, link_gbps), duration_ms(misses - over_link, cpu_gbps))
     return np.asarray(chances @ ms / _MEAN_MISSES)
 

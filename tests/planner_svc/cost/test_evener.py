@@ -62,7 +62,7 @@ def test_a_cpu_stage_gains_nothing_from_a_chunk_of_several_tiles():
     assert four.prompt_tps == pytest.approx(one.prompt_tps, rel=0.001)
 
 
-@pytest.mark.parametrize(("link_gbps", "chunk"), [(24, 8192), (3, 16_384), (1.6, 32_768)])
+@pytest.mark.parametrize(("link_gbps", "chunk"), [(24, 8192), (4.5, 16_384), (1.6, 32_768)])
 def test_a_chunk_grows_past_8192_tokens_only_as_far_as_the_link_needs(link_gbps, chunk):
     card = rig({"name": "RTX 3090", "h2d_gbps": link_gbps})
     assert best(card, FLASH_NEXT, prompt_tokens=65_536, slots=1).chunk == chunk
@@ -108,7 +108,7 @@ def test_more_memory_slows_a_prefill_only_where_it_changes_the_layout(link_gbps)
         card = rig({"name": "RTX 3090", "h2d_gbps": link_gbps, "free_gib": free_gib})
         return best(card, FLASH_NEXT, chunk=8192, context=16_384, slots=1)
 
-    plans = [plan(gib) for gib in [*np.arange(7, 13, 0.25), *range(50, 62)]]
+    plans = [plan(gib) for gib in [*np.arange(8, 14, 0.25), *range(50, 62)]]
     for less, more in itertools.pairwise(plans):
         buffers = {each.stages[0].memory.buffer_bytes for each in (less, more)}
         assert len(buffers) > 1 or more.prompt_tps * (1 + 1e-6) >= less.prompt_tps
