@@ -1,5 +1,6 @@
-// Preloaded, this makes the host pose as one with 256 GiB of RAM, so that an engine pins its experts
-// as it would beside a card. It also keeps a model file's hole from ever taking any of the real RAM.
+// Preloaded, this makes the host pose as one with 256 GiB of RAM, so that an engine pins its
+// experts as it would beside a card. It also keeps a model file's hole from ever taking any of the
+// real RAM.
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -24,7 +25,8 @@ template <class Function> Function * real(const char * name) {
 // Returns where the file's hole starts, if that is a large one, and otherwise -1.
 off_t hole_of(int file) {
     struct stat status;
-    if (file < 0 || fstat(file, &status) != 0 || status.st_size - 512 * status.st_blocks < MIN_HOLE_BYTES) {
+    if (file < 0 || fstat(file, &status) != 0 ||
+        status.st_size - 512 * status.st_blocks < MIN_HOLE_BYTES) {
         return -1;
     }
     const off_t position = lseek(file, 0, SEEK_CUR);
@@ -48,7 +50,8 @@ int open_meminfo() {
 }  // namespace
 
 // Anonymous pages take the hole's place, since all of those read from one shared page of zeros.
-extern "C" void * mmap(void * address, size_t nbytes, int protection, int flags, int file, off_t offset) {
+extern "C" void * mmap(void * address, size_t nbytes, int protection, int flags, int file,
+                       off_t offset) {
     static const auto map = real<decltype(mmap)>("mmap");
     const off_t hole = hole_of(file);
     if (hole < 0) {
@@ -58,12 +61,14 @@ extern "C" void * mmap(void * address, size_t nbytes, int protection, int flags,
     const size_t header_bytes = std::max<off_t>(0, hole - offset);
     if (data != MAP_FAILED && header_bytes < nbytes) {
         const int zeros = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
-        map(static_cast<char *>(data) + header_bytes, nbytes - header_bytes, protection, zeros, -1, 0);
+        map(static_cast<char *>(data) + header_bytes, nbytes - header_bytes, protection, zeros, -1,
+            0);
     }
     return data;
 }
 
-extern "C" void * mmap64(void * address, size_t nbytes, int protection, int flags, int file, off64_t offset) {
+extern "C" void * mmap64(void * address, size_t nbytes, int protection, int flags, int file,
+                         off64_t offset) {
     return mmap(address, nbytes, protection, flags, file, offset);
 }
 

@@ -58,7 +58,10 @@ struct Rows {
     size_t count;
 
     Rows(const void * data, size_t pitch, size_t width, size_t count)
-        : data(static_cast<char *>(const_cast<void *>(data))), pitch(pitch), width(width), count(count) {}
+        : data(static_cast<char *>(const_cast<void *>(data))),
+          pitch(pitch),
+          width(width),
+          count(count) {}
 
     char * operator[](size_t row) const { return data + row * pitch; }
 
@@ -107,7 +110,8 @@ cudaError_t copy(Rows target, Rows source, cudaMemcpyKind kind, cudaStream_t han
         }
     } else {
         counts.link_copies++;
-        (kind == cudaMemcpyHostToDevice ? counts.upload_bytes : counts.download_bytes)[stream.card] += nbytes;
+        (kind == cudaMemcpyHostToDevice ? counts.upload_bytes
+                                        : counts.download_bytes)[stream.card] += nbytes;
     }
     transfer(target, source, kind, stream);
     return cudaSuccess;
@@ -181,13 +185,15 @@ cudaError_t cudaRuntimeGetVersion(int * version) {
     return cudaSuccess;
 }
 
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int * blocks, const void *, int, size_t, unsigned) {
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int * blocks, const void *, int,
+                                                                   size_t, unsigned) {
     *blocks = 2;
     return cudaSuccess;
 }
 
 const char * cudaGetErrorString(cudaError_t error) {
-    return error == cudaErrorMemoryAllocation ? "out of memory" : "not supported by the null device";
+    return error == cudaErrorMemoryAllocation ? "out of memory"
+                                              : "not supported by the null device";
 }
 
 // Memory
@@ -240,23 +246,27 @@ cudaError_t cudaHostUnregister(void * data) {
     return cudaSuccess;
 }
 
-cudaError_t cudaMemcpyAsync(void * target, const void * source, size_t nbytes, cudaMemcpyKind kind, cudaStream_t stream) {
+cudaError_t cudaMemcpyAsync(void * target, const void * source, size_t nbytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
     return copy({target, 0, nbytes, 1}, {source, 0, nbytes, 1}, kind, stream);
 }
 
-cudaError_t cudaMemcpy2DAsync(void * target, size_t target_pitch, const void * source, size_t source_pitch,
-                              size_t width, size_t height, cudaMemcpyKind kind, cudaStream_t stream) {
-    return copy({target, target_pitch, width, height}, {source, source_pitch, width, height}, kind, stream);
+cudaError_t cudaMemcpy2DAsync(void * target, size_t target_pitch, const void * source,
+                              size_t source_pitch, size_t width, size_t height, cudaMemcpyKind kind,
+                              cudaStream_t stream) {
+    return copy({target, target_pitch, width, height}, {source, source_pitch, width, height}, kind,
+                stream);
 }
 
 // It goes down one card's link and up the other's.
-cudaError_t cudaMemcpyPeerAsync(void * target, int target_card, const void * source, int source_card,
-                                size_t nbytes, cudaStream_t stream) {
+cudaError_t cudaMemcpyPeerAsync(void * target, int target_card, const void * source,
+                                int source_card, size_t nbytes, cudaStream_t stream) {
     Call call;
     counts.link_copies++;
     counts.download_bytes[source_card] += nbytes;
     counts.upload_bytes[target_card] += nbytes;
-    transfer({target, 0, nbytes, 1}, {source, 0, nbytes, 1}, cudaMemcpyDeviceToDevice, stream_of(stream));
+    transfer({target, 0, nbytes, 1}, {source, 0, nbytes, 1}, cudaMemcpyDeviceToDevice,
+             stream_of(stream));
     return cudaSuccess;
 }
 
@@ -331,7 +341,8 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus * status) {
     Call call;
-    *status = stream_of(stream).capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    *status =
+        stream_of(stream).capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
     return cudaSuccess;
 }
 
@@ -346,12 +357,14 @@ cudaError_t cudaGraphGetNodes(cudaGraph_t, cudaGraphNode_t *, size_t * count) {
     return cudaSuccess;
 }
 
-cudaError_t cudaGraphInstantiate(cudaGraphExec_t * instance, cudaGraph_t graph, unsigned long long) {
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t * instance, cudaGraph_t graph,
+                                 unsigned long long) {
     *instance = reinterpret_cast<cudaGraphExec_t>(new Work(work_of(graph)));
     return cudaSuccess;
 }
 
-cudaError_t cudaGraphExecUpdate(cudaGraphExec_t instance, cudaGraph_t graph, cudaGraphExecUpdateResultInfo *) {
+cudaError_t cudaGraphExecUpdate(cudaGraphExec_t instance, cudaGraph_t graph,
+                                cudaGraphExecUpdateResultInfo *) {
     work_of(instance) = work_of(graph);
     return cudaSuccess;
 }
@@ -374,7 +387,8 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t instance) {
     return cudaSuccess;
 }
 
-cudaError_t cudaLaunchCooperativeKernel(const void *, dim3, dim3, void **, size_t, cudaStream_t stream) {
+cudaError_t cudaLaunchCooperativeKernel(const void *, dim3, dim3, void **, size_t,
+                                        cudaStream_t stream) {
     count_kernel("cooperative_kernel()", stream);
     return cudaSuccess;
 }

@@ -36,7 +36,8 @@ void on_segmentation_fault(int, siginfo_t * info, void *) {
     bool is_ours = false;
     for (Guard & guard : guards) {
         is_ours |= guard.first_page() <= address && address < guard.end_page();
-        if (guard.is_pending && guard.begin <= address && address < guard.end && !Untimed::is_active()) {
+        if (guard.is_pending && guard.begin <= address && address < guard.end &&
+            !Untimed::is_active()) {
             guard.was_used = true;
         }
     }
@@ -75,8 +76,9 @@ void release(const Clock & host_clock) {
             guard.is_pending = false;
             guard.protect(PROT_READ | PROT_WRITE);
             if (guard.was_used.exchange(false)) {
-                report_fault("race: the host uses pinned memory before it has waited for its download",
-                             std::to_string(guard.end - guard.begin) + " bytes, found at this later wait");
+                report_fault(
+                    "race: the host uses pinned memory before it has waited for its download",
+                    std::to_string(guard.end - guard.begin) + " bytes, found at this later wait");
             }
         }
     }

@@ -1,5 +1,6 @@
 // Catches the host using pinned memory before it has waited for a download to it. Until that wait
-// the memory's pages are closed. Any use opens a page again, so a use of its other bytes can hide one.
+// the memory's pages are closed. Any use opens a page again, so a use of its other bytes can hide
+// one.
 #pragma once
 
 #include <cstddef>

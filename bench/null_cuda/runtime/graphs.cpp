@@ -1,5 +1,6 @@
-// Wraps the back ends' `graph_compute`. Before ggml-cuda launches its empty kernels, the routers get
-// their ids, the CPU works out the indices that follow from them, and the memory in use is noted.
+// Wraps the back ends' `graph_compute`. Before ggml-cuda launches its empty kernels, the routers
+// get their ids, the CPU works out the indices that follow from them, and the memory in use is
+// noted.
 
 #include "graphs.h"
 
@@ -50,7 +51,8 @@ bool is_stored(const ggml_tensor * tensor) {
 std::vector<const ggml_tensor *> operands(const ggml_tensor * node) {
     const int count = node->op == GGML_OP_CPY ? 1 : node->op == GGML_OP_SET_ROWS ? 2 : GGML_MAX_SRC;
     std::vector<const ggml_tensor *> result;
-    std::copy_if(node->src, node->src + count, std::back_inserter(result), [](auto * x) { return x; });
+    std::copy_if(node->src, node->src + count, std::back_inserter(result),
+                 [](auto * x) { return x; });
     return result;
 }
 
@@ -63,19 +65,22 @@ struct Indexed {
 Indexed indexed_by(const ggml_tensor * node) {
     switch (node->op) {
         case GGML_OP_MUL_MAT_ID: return {node->src[0], node->src[2]};
-        case GGML_OP_ADD_ID:     return {node->src[1], node->src[2]};
-        case GGML_OP_GET_ROWS:   return {node->src[0], node->src[1]};
-        case GGML_OP_SET_ROWS:   return {node, node->src[1]};
-        default:                 return {};
+        case GGML_OP_ADD_ID: return {node->src[1], node->src[2]};
+        case GGML_OP_GET_ROWS: return {node->src[0], node->src[1]};
+        case GGML_OP_SET_ROWS: return {node, node->src[1]};
+        default: return {};
     }
 }
 
 int64_t id_at(const ggml_tensor * ids, int64_t i0, int64_t i1, int64_t i2) {
-    const void * at = static_cast<char *>(ids->data) + i0 * ids->nb[0] + i1 * ids->nb[1] + i2 * ids->nb[2];
-    return ids->type == GGML_TYPE_I64 ? *static_cast<const int64_t *>(at) : *static_cast<const int32_t *>(at);
+    const void * at =
+        static_cast<char *>(ids->data) + i0 * ids->nb[0] + i1 * ids->nb[1] + i2 * ids->nb[2];
+    return ids->type == GGML_TYPE_I64 ? *static_cast<const int64_t *>(at)
+                                      : *static_cast<const int32_t *>(at);
 }
 
-// Adds the experts that a product's ids name. CUDA's kernels need a token's ids to be valid and distinct.
+// Adds the experts that a product's ids name. CUDA's kernels need a token's ids to be valid and
+// distinct.
 void add_experts(const ggml_tensor * node, std::vector<Range> & ranges) {
     const auto [stack, ids] = indexed_by(node);
     const int axis = node->op == GGML_OP_MUL_MAT_ID ? 2 : 1;
@@ -90,7 +95,8 @@ void add_experts(const ggml_tensor * node, std::vector<Range> & ranges) {
                 continue;
             }
             if (last_token[id] == token && node->op == GGML_OP_MUL_MAT_ID) {
-                report_fault("bad id: " + name + " is given a slot twice for one token", std::to_string(id));
+                report_fault("bad id: " + name + " is given a slot twice for one token",
+                             std::to_string(id));
             }
             if (last_token[id] < 0) {
                 const char * expert = static_cast<char *>(stack->data) + id * stack->nb[axis];
@@ -101,21 +107,25 @@ void add_experts(const ggml_tensor * node, std::vector<Range> & ranges) {
     }
 }
 
-// Adds the rows that the ids of a GET_ROWS or a SET_ROWS name, and returns whether all of them exist.
+// Adds the rows that the ids of a GET_ROWS or a SET_ROWS name, and returns whether all of them
+// exist.
 bool add_rows(const ggml_tensor * node, std::vector<Range> & ranges) {
     const auto [tensor, ids] = indexed_by(node);
     const size_t row_bytes = ggml_row_size(tensor->type, tensor->ne[0]);
     for (int64_t i3 = 0; i3 < tensor->ne[3]; i3++) {
         for (int64_t i2 = 0; i2 < tensor->ne[2]; i2++) {
-            const char * matrix = static_cast<char *>(tensor->data) + i2 * tensor->nb[2] + i3 * tensor->nb[3];
+            const char * matrix =
+                static_cast<char *>(tensor->data) + i2 * tensor->nb[2] + i3 * tensor->nb[3];
             for (int64_t at = 0; at < ids->ne[0]; at++) {
                 const int64_t row = id_at(ids, at, i2 % ids->ne[1], i3 % ids->ne[2]);
                 if (row < 0 || row >= tensor->ne[1]) {
-                    report_fault(std::string("bad id: ") + ggml_op_name(node->op) + " is given a row outside its tensor",
+                    report_fault(std::string("bad id: ") + ggml_op_name(node->op) +
+                                     " is given a row outside its tensor",
                                  std::to_string(row) + " of " + std::to_string(tensor->ne[1]));
                     return false;
                 }
-                ranges.emplace_back(matrix + row * tensor->nb[1], row_bytes, ggml_op_name(node->op));
+                ranges.emplace_back(matrix + row * tensor->nb[1], row_bytes,
+                                    ggml_op_name(node->op));
             }
         }
     }
@@ -145,13 +155,26 @@ void make_plausible(ggml_tensor * output) {
 
 bool is_index_arithmetic(const ggml_tensor * node) {
     switch (node->op) {
-        case GGML_OP_ADD: case GGML_OP_SUB: case GGML_OP_MUL: case GGML_OP_DIV: case GGML_OP_SCALE:
-        case GGML_OP_CLAMP: case GGML_OP_UNARY: case GGML_OP_SUM_ROWS: case GGML_OP_CUMSUM:
-        case GGML_OP_CPY: case GGML_OP_CONT: case GGML_OP_DUP: case GGML_OP_CONCAT: case GGML_OP_REPEAT:
-        case GGML_OP_GET_ROWS: case GGML_OP_SET_ROWS: case GGML_OP_ARANGE: case GGML_OP_FILL:
+        case GGML_OP_ADD:
+        case GGML_OP_SUB:
+        case GGML_OP_MUL:
+        case GGML_OP_DIV:
+        case GGML_OP_SCALE:
+        case GGML_OP_CLAMP:
+        case GGML_OP_UNARY:
+        case GGML_OP_SUM_ROWS:
+        case GGML_OP_CUMSUM:
+        case GGML_OP_CPY:
+        case GGML_OP_CONT:
+        case GGML_OP_DUP:
+        case GGML_OP_CONCAT:
+        case GGML_OP_REPEAT:
+        case GGML_OP_GET_ROWS:
+        case GGML_OP_SET_ROWS:
+        case GGML_OP_ARANGE:
+        case GGML_OP_FILL:
             return ggml_nelements(node) <= MAX_INDEX_ELEMENTS && !ggml_is_quantized(node->type);
-        default:
-            return false;
+        default: return false;
     }
 }
 
@@ -163,7 +186,8 @@ class Values {
             trace(graph.nodes[i]);
         }
         for (int i = graph.n_nodes - 1; i >= 0; i--) {
-            if (const ggml_tensor * node = graph.nodes[i]; is_needed(node) && !router_weights(node)) {
+            if (const ggml_tensor * node = graph.nodes[i];
+                is_needed(node) && !router_weights(node)) {
                 for (const ggml_tensor * operand : operands(node)) {
                     needed_.insert(operand);
                 }
@@ -280,7 +304,8 @@ class Plan {
                          "see is_index_arithmetic and router_weights in bench/null_cuda/runtime");
         }
         const bool is_evaluated = values.is_needed(node);
-        const bool is_indexed = has_known_ids && (is_evaluated || is_stored(tensor) || node->op == GGML_OP_MUL_MAT_ID);
+        const bool is_indexed =
+            has_known_ids && (is_evaluated || is_stored(tensor) || node->op == GGML_OP_MUL_MAT_ID);
         return {node, router_weights(node), is_indexed, is_evaluated, values.is_output(node)};
     }
 
@@ -328,7 +353,8 @@ ggml_status compute_on_cpu(Compute real, ggml_backend_t backend, ggml_cgraph * g
 }
 
 // Makes each back end that this device creates from now on run its graphs through `wrapper`.
-template <ggml_status (*wrapper)(Compute, ggml_backend_t, ggml_cgraph *)> void wrap(ggml_backend_dev_t device) {
+template <ggml_status (*wrapper)(Compute, ggml_backend_t, ggml_cgraph *)>
+void wrap(ggml_backend_dev_t device) {
     static const auto real_init = device->iface.init_backend;
     device->iface.init_backend = [](ggml_backend_dev_t device, const char * options) {
         ggml_backend_t backend = real_init(device, options);

@@ -65,7 +65,8 @@ void unpin(void * data) {
 bool is_pageable(const void * data) {
     const char * byte = static_cast<const char *>(data);
     const auto next = blocks.upper_bound(byte);
-    return next == blocks.begin() || byte >= std::prev(next)->first + std::prev(next)->second.nbytes;
+    return next == blocks.begin() ||
+           byte >= std::prev(next)->first + std::prev(next)->second.nbytes;
 }
 
 void copy_to_card(void * target, const void * source, size_t nbytes) {

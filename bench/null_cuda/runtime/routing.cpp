@@ -56,7 +56,8 @@ struct Layer {
 
     int32_t popular_expert(Random & random) const {
         const double weight = random.uniform() * cumulative_weight.back();
-        const auto found = std::lower_bound(cumulative_weight.begin(), cumulative_weight.end(), weight);
+        const auto found =
+            std::lower_bound(cumulative_weight.begin(), cumulative_weight.end(), weight);
         return by_rank[found - cumulative_weight.begin()];
     }
 };
@@ -81,8 +82,8 @@ void choose(const Layer & layer, int64_t position, int32_t * ids) {
 }
 
 bool keeps_scores_apart(ggml_op op) {
-    return op == GGML_OP_SOFT_MAX || op == GGML_OP_UNARY || op == GGML_OP_ADD || op == GGML_OP_SCALE ||
-           op == GGML_OP_RESHAPE || op == GGML_OP_VIEW || op == GGML_OP_CONT;
+    return op == GGML_OP_SOFT_MAX || op == GGML_OP_UNARY || op == GGML_OP_ADD ||
+           op == GGML_OP_SCALE || op == GGML_OP_RESHAPE || op == GGML_OP_VIEW || op == GGML_OP_CONT;
 }
 
 }  // namespace
@@ -102,9 +103,11 @@ const ggml_tensor * router_weights(const ggml_tensor * node) {
 
 void route(const ggml_tensor * node, const ggml_tensor * weights) {
     GGML_ASSERT(0 < step.top_k && step.top_k <= node->ne[0]);
-    Layer & layer = layers.try_emplace(weights->data, layers.size(), node->src[0]->ne[0]).first->second;
+    Layer & layer =
+        layers.try_emplace(weights->data, layers.size(), node->src[0]->ne[0]).first->second;
     for (int64_t token = 0; token < ggml_nrows(node); token++) {
-        auto * ids = reinterpret_cast<int32_t *>(static_cast<char *>(node->data) + token * node->nb[1]);
+        auto * ids =
+            reinterpret_cast<int32_t *>(static_cast<char *>(node->data) + token * node->nb[1]);
         choose(layer, step.position + layer.routed_tokens++, ids);
     }
 }

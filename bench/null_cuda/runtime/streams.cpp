@@ -101,14 +101,15 @@ void Stream::enqueue(std::shared_ptr<const Footprint> footprint) {
 }
 
 void Stream::expect_unchanged(const void * data, size_t nbytes) {
-    uploads_.push_back({clock_.at(index_), data, std::string(static_cast<const char *>(data), nbytes)});
+    uploads_.push_back(
+        {clock_.at(index_), data, std::string(static_cast<const char *>(data), nbytes)});
 }
 
 void Stream::check(const Footprint & mine, const Stream & other) const {
     const auto compare = [&](auto & later, const char * does, auto & earlier, const char * did) {
         if (const auto [second, first] = overlap(later, earlier); first) {
-            report_fault(std::string("race: ") + second->user + does + " what " + first->user + did +
-                             " on another stream, with no event or wait between them",
+            report_fault(std::string("race: ") + second->user + does + " what " + first->user +
+                             did + " on another stream, with no event or wait between them",
                          describe(*second, index_) + ", after " + describe(*first, other.index_));
         }
     };
@@ -137,7 +138,8 @@ void Stream::check_ended_uploads() {
         }
         // A download may have written there. If that was not ordered, `check` has said so.
         const Range range(source, bytes.size(), "");
-        if (std::none_of(streams.begin(), streams.end(), [&](auto * x) { return x->writes_to(range); })) {
+        if (std::none_of(streams.begin(), streams.end(),
+                         [&](auto * x) { return x->writes_to(range); })) {
             report_fault("race: the host changes pinned memory before it has waited for its upload",
                          describe(range, index_));
         }

@@ -1,7 +1,8 @@
 // The order that CUDA promises between streams, as vector clocks, and the races that it leaves.
 //
 // Work is carried out at once, when it is queued. But it is pending until the whole host knows that
-// it has ended, and until then it races with conflicting work that no event or wait orders after it.
+// it has ended, and until then it races with conflicting work that no event or wait orders after
+// it.
 #pragma once
 
 #include <cstdint>

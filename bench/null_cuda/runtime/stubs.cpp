@@ -2,8 +2,10 @@
 
 #include "ggml.h"
 
-#define SUCCEEDS(function) \
-    extern "C" int function() { return 0; }
+#define SUCCEEDS(function)      \
+    extern "C" int function() { \
+        return 0;               \
+    }
 
 SUCCEEDS(cublasSetMathMode)
 SUCCEEDS(cublasSetWorkspace_v2)
@@ -14,6 +16,7 @@ SUCCEEDS(cudaStreamDestroy)
 
 // The linker binds every other missing function to this one.
 extern "C" void null_cuda_unsupported() {
-    GGML_ABORT("the null device lacks a CUDA call or a kernel variant: see KERNEL_VARIANTS in "
-               "bench/null_cuda/build.py, and `unsupported.txt` beside the library");
+    GGML_ABORT(
+        "the null device lacks a CUDA call or a kernel variant: see KERNEL_VARIANTS in "
+        "bench/null_cuda/build.py, and `unsupported.txt` beside the library");
 }
