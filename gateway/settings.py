@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,7 @@ class Defaults:
     """What a request gets where it says nothing. What is unset here is left to the model."""
 
     sampling: Mapping[str, Any] = field(default_factory=dict)  # fields of `Sampling`
+    dry_sequence_breakers: Sequence[str] | None = None
     seed: int | None = None
     max_tokens: int | None = None
     thinking: bool | None = None
