@@ -30,9 +30,7 @@ class Experts(Protocol):
     def tile_tokens(self) -> int:
         """This is the most tokens that one graph of a prefill may have."""
 
-    def start(
-        self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
-    ) -> Callable[[], Node]:
+    def start(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Callable[[], Node]:
         """Return what gives each chosen expert's output, as [tokens, top_k, hidden]."""
 
 
@@ -65,19 +63,18 @@ class ResidentExperts:
     ) -> None:
         self._tensors = tensors
         self._cpu_prefill = cpu_prefill
+        self._decoding = ResidentExperts(tensors) if cpu_prefill else None
 
     @property
     def decoding(self) -> Experts:
-        return self
+        return self._decoding or self
 
     def step(self, batch: Batch) -> AbstractContextManager[Experts]:
-        return nullcontext(self)
+        return nullcontext(self.decoding if batch.is_decode else self)
 
-    def start(
-        self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
-    ) -> Callable[[], Node]:
+    def start(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Callable[[], Node]:
         stack = weights.like(self._tensors[weight.name] for weight in weights)
-        if (cpu := self._cpu_prefill) and not is_decode:
+        if cpu := self._cpu_prefill:
             rows = math.prod(topk_ids.shape) // weights.down.shape[0]  # of an average expert
             stack = weights.like(
                 cpu.matrix(*each, rows) for each in zip(stack, weights, strict=True)

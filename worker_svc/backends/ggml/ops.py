@@ -135,7 +135,7 @@ class GgmlOps:
     ) -> Callable[[], Node]:
         bias = self.values(routing.selection_bias) if routing.selection_bias else None
         topk_ids, topk_weights = moe.route(router_logits.contiguous(), routing, bias)
-        outputs = self._experts.start(experts, x, topk_ids, self._batch.is_decode)
+        outputs = self._experts.start(experts, x, topk_ids)
 
         def finish() -> Node:
             total = moe.weighted_sum(outputs(), topk_weights)

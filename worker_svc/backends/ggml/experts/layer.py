@@ -48,9 +48,7 @@ class _StepExperts:
     placement: frozenset[int] | Lease | None
     tile_tokens: int = TILE_TOKENS
 
-    def start(
-        self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node, is_decode: bool
-    ) -> Finish:
+    def start(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
         return self.start_layer(self.placement, weights.down.name, x, topk_ids)
 
 
