@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,6 +14,9 @@ from evener_cli.flags.groups import with_flag_groups
 from evener_cli.flags.requests import RequestFlags
 from evener_cli.flags.serving import ServingFlags, addresses
 from evener_cli.processes.lifetime import announce, drain_on_sigterm, run_until_signalled
+
+if TYPE_CHECKING:
+    from gateway.settings import Settings
 
 AllWorkers = Annotated[
     bool,
@@ -46,14 +49,40 @@ def gateway(
     """Run the gateway alone. --listen is its REST address."""
     from evener.logs import configure_logs
     from gateway.server import open_gateway
-    from gateway.settings import Settings
 
     rest = clients.listen_address(listen, insecure)
     grpc = Address.parse(str(Address(rest.host, grpc_port)))
-    settings = Settings(
+    services = Address.parse(planner), addresses(workers)
+    settings = gateway_settings(model, *services, serving, requests, clients, cluster, all_workers)
+
+    async def main() -> None:
+        async with open_gateway(settings, rest, grpc) as opened:
+            gc.freeze()  # a collection stalls every stream, and need not walk the libraries
+            announce("gateway (REST)", opened.rest)
+            announce("gateway (gRPC)", opened.grpc)
+            await drain_on_sigterm(opened.running, opened.drain)
+
+    sys.set_int_max_str_digits(640)  # a number's time grows with the square of its digits
+    configure_logs("gateway", log_level, sees_text=True)
+    run_until_signalled(main())
+
+
+def gateway_settings(
+    model: str,
+    planner: Address,
+    workers: tuple[Address, ...],
+    serving: ServingFlags,
+    requests: RequestFlags,
+    clients: ClientFlags,
+    cluster: ClusterFlags,
+    all_workers: bool,
+) -> "Settings":
+    from gateway.settings import Settings
+
+    return Settings(
         model,
-        Address.parse(planner),
-        addresses(workers),
+        planner,
+        workers,
         serving.quantize,
         serving.plan_options(all_workers),
         serving.policy(),
@@ -69,14 +98,3 @@ def gateway(
         log_prompts=requests.log_prompts and requests.log_prompts.expanduser(),
         defaults=requests.defaults(),
     )
-
-    async def main() -> None:
-        async with open_gateway(settings, rest, grpc) as opened:
-            gc.freeze()  # a collection stalls every stream, and need not walk the libraries
-            announce("gateway (REST)", opened.rest)
-            announce("gateway (gRPC)", opened.grpc)
-            await drain_on_sigterm(opened.running, opened.drain)
-
-    sys.set_int_max_str_digits(640)  # a number's time grows with the square of its digits
-    configure_logs("gateway", log_level, sees_text=True)
-    run_until_signalled(main())

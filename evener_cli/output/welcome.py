@@ -24,10 +24,8 @@ _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 async def welcome(rest: Address, grpc: Address, clients: Credentials, sample: bool) -> None:
     console = Console(highlight=False, markup=False)
-    address = Address(_LOOPBACK_FOR.get(rest.host, rest.host), rest.port)
-    url = f"{'https' if clients.cert else 'http'}://{address}"
     try:
-        async with _client(url, clients) as client:
+        async with _client(_url(rest, clients), clients) as client:
             await _show_plan(client, console)
             if sample:
                 await _ask_sample(client, console)
@@ -37,8 +35,15 @@ async def welcome(rest: Address, grpc: Address, clients: Credentials, sample: bo
         console.print(
             "The plan is at /v1/plan. Showing it here needs a --tls-cert that --tls-ca signed."
         )
+    print_addresses(rest, grpc, clients)
 
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
+
+def print_addresses(rest: Address, grpc: Address, clients: Credentials, model: str = "") -> None:
+    """Print where the server is, and a request to try, which names `model` if there is one."""
+    console = Console(highlight=False, markup=False)
+    url = _url(rest, clients)
+    named = {"model": model} if model else {}
+    body = json.dumps({**named, "messages": [{"role": "user", "content": "Hello"}]})
     key = ' -H "Authorization: Bearer $EVENER_API_KEY"' if clients.token else ""
     console.print(f"Dashboard at {url}/", soft_wrap=True)
     console.print(
@@ -48,6 +53,11 @@ async def welcome(rest: Address, grpc: Address, clients: Credentials, sample: bo
         f"  curl {url}/v1/chat/completions{key} -d {shlex.quote(body)}",
         soft_wrap=True,
     )
+
+
+def _url(rest: Address, clients: Credentials) -> str:
+    address = Address(_LOOPBACK_FOR.get(rest.host, rest.host), rest.port)
+    return f"{'https' if clients.cert else 'http'}://{address}"
 
 
 def _client(url: str, clients: Credentials) -> httpx.AsyncClient:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -56,7 +56,7 @@ class Servicer:
 
     async def Generate(
         self, request: gateway_pb2.GenerateRequest, context: Context
-    ) -> AsyncIterator[gateway_pb2.GenerateResponse]:
+    ) -> AsyncGenerator[gateway_pb2.GenerateResponse, None]:
         with self._serving(request, context):
             generation = await self._engine.generate(_parse(request))
             try:
@@ -70,7 +70,7 @@ class Servicer:
     ) -> AsyncIterator[status_pb2.Status]:
         while True:
             yield to_message(self._engine.status(), status_pb2.Status)
-            await asyncio.sleep(max(request.interval_ms or 1000, _LEAST_INTERVAL_MS) / 1e3)
+            await asyncio.sleep(status_interval_s(request))
 
     async def Plan(
         self, request: planner_pb2.PlanRequest, context: Context
@@ -108,6 +108,10 @@ class Servicer:
         body |= given.get("options", {})
         defaults = self._engine.serving.plan_request()
         return await asyncio.to_thread(plan_request_from_json, body, defaults)
+
+
+def status_interval_s(request: gateway_pb2.WatchStatusRequest) -> float:
+    return max(request.interval_ms or 1000, _LEAST_INTERVAL_MS) / 1e3
 
 
 def _parse(request: gateway_pb2.GenerateRequest) -> GenerateRequest:

@@ -135,22 +135,7 @@ def llama_routes(engine: Engine) -> APIRouter:
 
     @router.get("/props", summary="The context, the template and the default sampling")
     async def props() -> Props:
-        template, settings = engine.inputs.template, engine.settings
-        params = sampling_json(engine.inputs.default_sampling)
-        params["seed"] = -1 if settings.defaults.seed is None else settings.defaults.seed
-        params["n_predict"] = params["max_tokens"] = settings.defaults.max_tokens or -1
-        return {
-            "total_slots": engine.serving.ranking.slots,
-            "default_generation_settings": {"n_ctx": engine.context, "params": params},
-            "model_alias": engine.name,
-            "model_path": settings.model,
-            "modalities": dict.fromkeys(("vision", "video", "audio"), False),
-            "chat_template": template.source,
-            "bos_token": template.special_tokens.get("bos_token", ""),
-            "eos_token": template.special_tokens.get("eos_token", ""),
-            "build_info": BUILD,
-            "is_sleeping": False,
-        }
+        return engine_props(engine)
 
     @router.get("/slots", summary="What each slot is doing, without its text")
     async def slots(fail_on_no_slot: bool = False) -> list[SlotState]:
@@ -162,6 +147,26 @@ def llama_routes(engine: Engine) -> APIRouter:
         return states
 
     return router
+
+
+def engine_props(engine: Engine) -> Props:
+    template = engine.inputs.template
+    settings = engine.settings
+    params = sampling_json(engine.inputs.default_sampling)
+    params["seed"] = -1 if settings.defaults.seed is None else settings.defaults.seed
+    params["n_predict"] = params["max_tokens"] = settings.defaults.max_tokens or -1
+    return {
+        "total_slots": engine.serving.ranking.slots,
+        "default_generation_settings": {"n_ctx": engine.context, "params": params},
+        "model_alias": engine.name,
+        "model_path": settings.model,
+        "modalities": dict.fromkeys(("vision", "video", "audio"), False),
+        "chat_template": template.source,
+        "bos_token": template.special_tokens.get("bos_token", ""),
+        "eos_token": template.special_tokens.get("eos_token", ""),
+        "build_info": BUILD,
+        "is_sleeping": False,
+    }
 
 
 def _slot(engine: Engine, id: int, slot: SlotStatus) -> SlotState:
