@@ -30,6 +30,7 @@ _RECOMMENDED = {
     "repetition_penalty": "penalty_repeat",
     "repeat_last_n": "penalty_last_n",
     "xtc_probability": "xtc_probability",
+    "xtc_threshold": "xtc_threshold",
     "mirostat": "mirostat",
 }
 # These values ask for nothing, even where Evener lacks the sampler.
