@@ -4,26 +4,37 @@ decode       The least sum of the stages' times for a decode step.
 prompt       The fastest prefill, which the slowest stage mostly sets.
 interactive  First a baseline: the least decode sum, with each stage's misses weighted by the scale
              of the link that they cross in prefill. Then the fastest prefill among placements that
-             decode no slower than that.
+             decode no slower than that. This rule holds within each choice of devices and their
+             order. Between choices, the fastest prefill wins whose decode is within 5% of the best.
 workload     The least time for a typical prompt and answer on every slot.
 """
 
+import dataclasses
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from evener.planning.plan import ObjectiveName
 from planner_svc.cost.interface import Problem
 from planner_svc.cost.tables import CostTables
 from planner_svc.search.branch_and_bound import Found, search
-from planner_svc.search.goal import TIE, Cost, Goal, Placement
+from planner_svc.search.goal import TIE, Cost, Goal, Leaders, Placement, Table
 from planner_svc.search.space import Space
+
+MIN_DECODE_SHARE = 0.95  # of the best choice of devices, that another choice must keep
+# Up to so many choices are all tried. Five unequal devices make 325.
+_MAX_CHOICES = 325
+_MAX_QUICK_CHOICES = 15
 
 
 @dataclass(frozen=True)
 class Pick:
     placement: Placement
     exact: bool  # proven best
-    baseline: Placement | None = None  # the placement whose decode time set the cap
+    baseline: Placement | None = None  # the placement whose decode time the tolerance counts from
     decode_cap_ms: float = math.inf
 
 
@@ -45,11 +56,97 @@ def pick(
         found = search(space, Goal(costs, tables.decode), quick=quick)
         return Pick(_evened(tables, found.placement), found.exact) if found else None
 
-    if objective == "interactive":
-        summed = tables.weighted_decode
-    else:
+    if objective == "decode":
         # `decode` has no link weights and no tolerance. Its ties still go to the faster prefill.
-        summed, tolerance = [tables.decode], 0.0
+        return _within_baseline(tables, space, [tables.decode], 0.0, quick)
+    return _best_choice(tables, space, tolerance, quick)
+
+
+def _best_choice(tables: CostTables, space: Space, tolerance: float, quick: bool) -> Pick | None:
+    """Apply `interactive` within each choice of devices, and then choose between the choices."""
+    max_choices = _MAX_QUICK_CHOICES if quick else _MAX_CHOICES
+    orders = list(itertools.islice(space.orders(), max_choices + 1))
+    if len(orders) == 1:
+        return _within_baseline(tables, space, tables.weighted_decode, tolerance, quick)
+    is_exhaustive = len(orders) <= max_choices
+    if not is_exhaustive:
+        orders = sorted(set(_promising_orders(tables, space, quick)))
+    slack = max(1 / MIN_DECODE_SHARE, 1 + tolerance) * (1 + TIE)
+    picks = _picks_near_best_decode(tables, orders, slack, quick)
+    if not picks:
+        return None
+    quickest = min((each.placement for each in picks), key=tables.decode.total)
+    if tolerance:
+        cap_ms = tables.decode.total(quickest) * slack
+        picks = [_widened(tables, each, tolerance, cap_ms, quick) for each in picks]
+    leaders = Leaders(Goal(list(tables.prefill_costs.values()), tables.decode))
+    for each in picks:
+        leaders.offer(each.placement)
+    winner = leaders.winner()
+    best = next(each for each in picks if each.placement == winner)
+    is_exact = is_exhaustive and all(each.exact for each in picks)
+    return dataclasses.replace(best, exact=is_exact, baseline=quickest)
+
+
+def _picks_near_best_decode(
+    tables: CostTables, orders: list[tuple[int, ...]], slack: float, quick: bool
+) -> list[Pick]:
+    """Return the picks of the orders whose decode takes at most `slack` times the least."""
+    spaces = [Space.in_order(order) for order in orders]
+
+    def least_decode_ms(space: Space) -> float:
+        return float(space.least_of(tables.decode, np.add)[0, 0])
+
+    picks = []
+    cap_ms = math.inf
+    for space in sorted(spaces, key=least_decode_ms):
+        if least_decode_ms(space) >= cap_ms:
+            break
+        if found := _within_baseline(tables, space, tables.weighted_decode, 0.0, quick):
+            picks.append(found)
+            cap_ms = min(cap_ms, tables.decode.total(found.placement) * slack)
+    return [each for each in picks if tables.decode.total(each.placement) <= cap_ms]
+
+
+def _widened(tables: CostTables, found: Pick, tolerance: float, cap_ms: float, quick: bool) -> Pick:
+    """Spend the tolerance on a faster prefill on the same devices, with decode under `cap_ms`."""
+    cap_ms = min(cap_ms, found.decode_cap_ms * (1 + tolerance))
+    space = Space.in_order(found.placement.devices)
+    wider = fastest_prefill(tables, space, found.placement, cap_ms, quick)
+    is_exact = found.exact and wider.exact
+    return Pick(_evened(tables, wider.placement), is_exact, found.baseline, cap_ms)
+
+
+def _promising_orders(tables: CostTables, space: Space, quick: bool) -> Iterator[tuple[int, ...]]:
+    """Yield the orders that searches over all devices find, for when there are too many to try."""
+    overall = _within_baseline(tables, space, tables.weighted_decode, 0.0, quick)
+    if overall is None:
+        return
+    assert overall.baseline
+    yield overall.baseline.devices
+    yield overall.placement.devices
+    decode_ms = tables.decode.total(overall.placement)
+    cap_ms = decode_ms / MIN_DECODE_SHARE
+    order = fastest_prefill(tables, space, overall.placement, cap_ms, quick=True).placement.devices
+    yield order
+    if not quick:
+        yield from filter(space.allows, _neighbours(order, space))
+
+
+def _neighbours(order: tuple[int, ...], space: Space) -> Iterator[tuple[int, ...]]:
+    """Yield the order with each device taken out, or added at either end."""
+    for device, _ in space.needs:
+        if device in order:
+            yield tuple(other for other in order if other != device)
+        else:
+            yield (device, *order)
+            yield (*order, device)
+
+
+def _within_baseline(
+    tables: CostTables, space: Space, summed: list[Table], tolerance: float, quick: bool
+) -> Pick | None:
+    """Find the fastest prefill that decodes as fast as the placement with the least `summed`."""
     baseline = search(space, Goal([*map(Cost.sum_of, summed)], tables.decode), quick=quick)
     if baseline is None:
         return None

@@ -1,6 +1,8 @@
 """Which sequences of devices a search may use, and lower bounds on finishing one."""
 
 import functools
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,6 +37,24 @@ class Space:
         """Return the part of this space that uses no other devices than a placement's."""
         needs = tuple((device, needed) for device, needed in self.needs if device in devices)
         return Space(needs, self.required, self.keep_order)
+
+    def orders(self, start: tuple[int, ...] = ()) -> Iterator[tuple[int, ...]]:
+        """Yield every sequence of devices that a placement may use and that begins with `start`."""
+        used = np.array(sum(1 << device for device in start))
+        if self.keep_order and start and self.required & ~used & (1 << start[-1]) - 1:
+            return  # it has skipped a device that is required
+        if start and self.may_finish(used):
+            yield start
+        for device, needed in self.needs:
+            if self.may_add(used, device, needed):
+                yield from self.orders((*start, device))
+
+    def allows(self, order: tuple[int, ...]) -> bool:
+        needs = dict(self.needs)
+        used = list(itertools.accumulate((1 << device for device in order), initial=0))
+        steps = zip(used, order, strict=False)
+        may_grow = all(self.may_add(np.array(before), at, needs[at]) for before, at in steps)
+        return bool(order and may_grow and self.may_finish(np.array(used[-1])))
 
     def may_add(self, used: Ints, device: int, needed: int) -> NDArray[np.bool_]:
         barred = (-1 if self.keep_order else 1) << device

@@ -58,6 +58,7 @@ def requests(**fixed):
         "engine": st.sampled_from(["evener", "strata", "llama.cpp"]),
         "context": st.just(20_512),
         "prompt_tokens": st.sampled_from([20_000, 3000, 400]),
+        "moe_cache_mib": st.just(0),
         "use_all_devices": st.sampled_from([False, False, True]),
     }
     return st.builds(

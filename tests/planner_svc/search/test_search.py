@@ -1,5 +1,6 @@
 """Properties of the search, against an enumeration of every placement."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from evener.errors import NoRoomError
 from evener.planning.inventory import Inventory
 from evener.planning.plan import PlanOptions, PlanRequest
+from evener.presets import require_preset
 from planner_svc.constants import FITTED
 from planner_svc.cost.tables import build_tables, search_space
 from planner_svc.kv_pool import with_default_pool
@@ -33,6 +35,7 @@ class Priced(NamedTuple):
     decode: float
     weighted: float
     workload: float
+    devices: tuple[int, ...]
 
 
 class BruteForce:
@@ -71,21 +74,43 @@ class BruteForce:
         answers = self.options.output_tokens * tables.batch_decode.total(placement)
         weighted = min(table.total(placement) for table in tables.weighted_decode)
         workload = self.problem.slots * prefill + answers
-        return Priced(prefill, tables.decode.total(placement), weighted, workload)
+        return Priced(
+            prefill, tables.decode.total(placement), weighted, workload, placement.devices
+        )
 
-    def baseline(self) -> Priced:
-        least = min(p.weighted for p in self.fitting)
-        return min((p for p in self.fitting if p.weighted <= least * TIE), key=lambda p: p.decode)
+    @functools.cached_property
+    def by_choice(self) -> dict[tuple[int, ...], list[Priced]]:
+        choices = {}
+        for priced in self.fitting:
+            choices.setdefault(priced.devices, []).append(priced)
+        return choices
+
+    def baseline(self, choice) -> Priced:
+        fitting = self.by_choice[choice]
+        least = min(p.weighted for p in fitting)
+        return min((p for p in fitting if p.weighted <= least * TIE), key=lambda p: p.decode)
+
+    def rule(self, choice, tolerance=0.0, cap=math.inf) -> Priced:
+        """What `interactive` picks on one choice of devices."""
+        cap = min(cap, self.baseline(choice).decode * (1 + tolerance)) * TIE
+        allowed = [p for p in self.by_choice[choice] if p.decode <= cap]
+        least = min(p.prefill for p in allowed)
+        return min((p for p in allowed if p.prefill <= least * TIE), key=lambda p: p.decode)
 
     def figure(self, priced: Priced) -> float:
         by_objective = {"decode": priced.decode, "workload": priced.workload}
         return by_objective.get(self.options.objective, priced.prefill)
 
     def best_figure(self) -> float:
-        cap = math.inf
-        if self.options.objective == "interactive":
-            cap = self.baseline().decode * (1 + self.options.decode_tolerance) * TIE
-        return min(self.figure(p) for p in self.fitting if p.decode <= cap)
+        if self.options.objective != "interactive":
+            return min(map(self.figure, self.fitting))
+        tolerance = self.options.decode_tolerance
+        picks = [self.rule(choice) for choice in self.by_choice]
+        cap = min(p.decode for p in picks) * max(1 / 0.95, 1 + tolerance)
+        if len(list(search_space(self.problem).orders())) == 1:
+            cap = math.inf
+        near = [p.devices for p in picks if p.decode <= cap * TIE]
+        return min(self.rule(choice, tolerance, cap).prefill for choice in near)
 
     def searched(self, **space):
         changed = dataclasses.replace(search_space(self.problem), **space)
@@ -144,15 +169,43 @@ def test_the_search_for_many_cards_loses_under_two_percent_on_real_ones(objectiv
     assert beam <= 1.02 * proven
 
 
+def with_options(request: PlanRequest, **options) -> PlanRequest:
+    return dataclasses.replace(request, options=dataclasses.replace(request.options, **options))
+
+
 @seeded
-@given(requests(objective=st.just("interactive")))
-def test_interactive_keeps_its_guard_and_prefills_no_slower_than_its_baseline(request):
+@given(requests(objective=st.just("interactive"), use_all_devices=st.just(False)), st.data())
+def test_on_stated_devices_interactive_follows_its_rule_exactly(request, data):
+    request = with_options(request, slots=1)
     brute = BruteForce(request)
     assume(brute.fitting)
-    plan, baseline = rank(request).plans[0], brute.baseline()
-    allowed_ms = baseline.decode * (1 + request.options.decode_tolerance)
-    assert 1000 / plan.decode_tps <= allowed_ms * TIE**2
-    assert 1000 * request.options.prompt_tokens / plan.prompt_tps <= baseline.prefill * TIE**2
+    choice = data.draw(st.sampled_from(sorted(brute.by_choice)))
+    ids = tuple(request.inventory.devices[index].id for index in choice)
+    plan = rank(with_options(request, devices=ids, top=1)).plans[0]
+    tolerance = request.options.decode_tolerance
+    assert 1000 / plan.decode_tps <= brute.baseline(choice).decode * (1 + tolerance) * TIE**2
+    prefill_ms = 1000 * request.options.prompt_tokens / plan.prompt_tps
+    assert prefill_ms == pytest.approx(brute.rule(choice, tolerance).prefill, rel=3e-6)
+
+
+@settings(seeded, max_examples=12)
+@given(st.integers(2, 3), st.integers(0, 10**6), st.sampled_from(["gpt-oss-120b", "glm-4.5-air"]))
+def test_the_pick_prefills_fastest_of_the_choices_within_five_percent_of_the_best_decode(
+    count, seed, model
+):
+    cards = unequal_cards(count, seed)
+    options = PlanOptions(context=32_768, kv_tokens=32_768, top=1)
+    request = PlanRequest(cards, require_preset(model), options)
+    choices = []
+    for size in range(1, count + 1):
+        for ids in itertools.permutations([card.id for card in cards.devices], size):
+            with contextlib.suppress(NoRoomError):
+                choices.append(rank(with_options(request, devices=ids)).plans[0])
+    plan = plans_or_reject(request)[0]
+    floor = 0.95 * max(choice.decode_tps for choice in choices)
+    fastest = max(choice.prompt_tps for choice in choices if choice.decode_tps >= floor)
+    assert plan.decode_tps * TIE >= floor
+    assert plan.prompt_tps == pytest.approx(fastest, rel=3e-6)
 
 
 def improved(inventory: Inventory, wanted: str, figure: str, factor: float) -> Inventory:
