@@ -28,7 +28,12 @@ _PREFIX = "EVENER_"
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if self.name in ("serve", "gateway"):
-            refuse_llama_server_flags(args, {name for each in self.params for name in each.opts})
+            takes_value = {
+                name: not getattr(each, "is_flag", False)
+                for each in self.get_params(ctx)
+                for name in (*each.opts, *each.secondary_opts)
+            }
+            refuse_llama_server_flags(args, takes_value)
         return super().parse_args(ctx, args)
 
 

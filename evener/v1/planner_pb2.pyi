@@ -193,7 +193,7 @@ class Reserve(_message.Message):
     def __init__(self, gib: _Optional[float] = ..., device: _Optional[str] = ...) -> None: ...
 
 class PlanResponse(_message.Message):
-    __slots__ = ("plans", "model", "objective", "cost_model", "engine", "context", "slots", "prompt_tokens", "output_tokens", "exact", "warnings", "estimates", "advice", "calibrated", "spec", "left_out", "kv_tokens", "kv_resident")
+    __slots__ = ("plans", "model", "objective", "cost_model", "engine", "context", "slots", "prompt_tokens", "output_tokens", "exact", "warnings", "estimates", "advice", "calibrated", "spec", "left_out", "kv_tokens", "kv_resident", "moe_cache_mib")
     PLANS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -212,6 +212,7 @@ class PlanResponse(_message.Message):
     LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_RESIDENT_FIELD_NUMBER: _ClassVar[int]
+    MOE_CACHE_MIB_FIELD_NUMBER: _ClassVar[int]
     plans: _containers.RepeatedCompositeFieldContainer[Plan]
     model: str
     objective: str
@@ -230,7 +231,8 @@ class PlanResponse(_message.Message):
     left_out: _containers.RepeatedScalarFieldContainer[str]
     kv_tokens: int
     kv_resident: int
-    def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ..., left_out: _Optional[_Iterable[str]] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ...) -> None: ...
+    moe_cache_mib: int
+    def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ..., left_out: _Optional[_Iterable[str]] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ..., moe_cache_mib: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost", "prompt_range", "decode_range", "draft_layer_cost", "drafted_tps", "max_snapshots", "park_bytes")

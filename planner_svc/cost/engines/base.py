@@ -83,6 +83,10 @@ class EngineRules:
 
     # Memory
 
+    def keeps_copy_in_ram(self, problem: Problem) -> bool:
+        """Say whether the experts that a card caches also stay in its host's RAM."""
+        return False
+
     def slots(self, problem: Problem, first: Ints, end: Ints) -> Ints | int:
         """How many of those asked for a stage holds."""
         return problem.slots

@@ -50,6 +50,12 @@ class StrataRules(EngineRules):
                 f"On plan 1 Strata runs {slots} slots, not {problem.slots}: equal groups of up to "
                 "8, and at most one group for each card."
             )
+        is_from_disk = any(stage.prompt_limit == "disk" for stage in plan.stages)
+        if is_from_disk and self.keeps_copy_in_ram(problem):
+            found.append(
+                "A stated split is priced without Strata's --resident-experts, which keeps no copy "
+                "of the cached experts in RAM. Leave out --layer-split to plan with it."
+            )
         return found
 
     def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
@@ -66,6 +72,10 @@ class StrataRules(EngineRules):
             break_ms=0,
             prefill_layer_ms=0,
         )
+
+    def keeps_copy_in_ram(self, problem: Problem) -> bool:
+        """It does unless it is given --resident-experts, which a stated split is not."""
+        return problem.options.split is not None
 
     def slots(self, problem: Problem, first: Ints, end: Ints) -> Ints | int:
         alone, split = (strata_slots(problem.slots, n) for n in (1, len(problem.devices)))
