@@ -72,7 +72,7 @@ class Moves:
             move = self._begin(current, ranking)
             await move.ended.wait()
             if move.error:
-                raise type(move.error)(f"The move failed, so the old plan serves on. {move.error}")
+                raise type(move.error)(f"The move failed. {move.error}")
 
     def consider(self, current: ClusterPlan, advised: Ranking) -> None:
         """Take each piece of advice once at most, so that the split cannot swing to and fro."""

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+import structlog
+
 from evener.errors import EvenerError, NoRoomError, UnavailableError
 from evener.planning.inventory import KERNEL_FIGURES, Device, Host, Inventory, merge_inventories
 from evener.planning.model_shape import ModelShape
@@ -20,6 +22,8 @@ from gateway.cluster.profiles import ProfileStore
 from gateway.settings import Settings
 
 _CALL_TIMEOUT_S = 120
+
+log = structlog.get_logger()
 
 Inventories = Mapping[Address, Inventory]  # by worker; each of one host with one device
 
@@ -205,13 +209,18 @@ async def joint_inventory(
 
 
 async def rank(planner: Address, request: PlanRequest, credentials: Credentials) -> Ranking:
-    async with connect(planner, credentials) as channel:
-        with remote_errors(f"The planner at {planner}"):
-            response = await planner_pb2_grpc.PlannerStub(channel).Plan(
-                to_message(request, planner_pb2.PlanRequest),
-                metadata=call_metadata(),
-                timeout=_CALL_TIMEOUT_S,
-            )
+    peer = f"The planner at {planner}"
+    try:
+        async with connect(planner, credentials) as channel:
+            with remote_errors(peer):
+                response = await planner_pb2_grpc.PlannerStub(channel).Plan(
+                    to_message(request, planner_pb2.PlanRequest),
+                    metadata=call_metadata(),
+                    timeout=_CALL_TIMEOUT_S,
+                )
+    except UnavailableError as error:
+        log.warning("cannot reach the planner", reason=str(error))
+        raise UnavailableError(f"{peer} cannot be reached. The gateway's log says why.") from None
     return from_message(response, Ranking)
 
 

@@ -31,7 +31,7 @@ async def test_a_move_is_refused_before_anything_is_unloaded(site, tiny, tmp_pat
     expected = await site.reply(SHORT)
     change(Path(site.model))
     request = plan_request_from_json({"layer_split": 3}, pipeline.plan_request())
-    with pytest.raises(InputError, match=r"old plan serves on.* Restart"):
+    with pytest.raises(InputError, match=r"move failed.* Restart"):
         await engine.apply(request)
     assert engine.serving is pipeline
     assert await site.reply(SHORT) == expected

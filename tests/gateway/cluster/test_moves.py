@@ -69,7 +69,7 @@ async def test_a_failed_move_leaves_the_old_plan_serving(site, paced):
     engine = await site.serve("a", "b", **ORDER)
     expected, open_reply = await site.reply(), await site.replying()
     site.workers.refuse_stages_from(2)
-    with pytest.raises(NoRoomError, match=r"old plan serves on.*taken the memory"):
+    with pytest.raises(NoRoomError, match=r"move failed.*taken the memory"):
         await apply(engine, layer_split=2)
     assert await open_reply == expected
     assert split(engine) == (1,) and not engine.status().advice
