@@ -32,6 +32,8 @@ BENCHMARKS = {
     "planner-search": "planner.search:search",
     "perplexity": "perplexity:perplexity",
     "rigs": "offload.rigs:rigs",
+    "slow-link": "offload.slow_link:slow_link",
+    "two-cards": "offload.two_cards:two_cards",
     "hit-rate": "offload.hit_rate:hit_rate",
     "counts": "offload.counts:counts",
     "gpu": "offload.gpu:gpu",

@@ -105,7 +105,7 @@ cudaError_t copy(Rows target, Rows source, cudaMemcpyKind kind, cudaStream_t han
         Work & work = queue_work(stream);
         work.device_copies++;
         work.device_copy_bytes += nbytes;
-        if (is_in_graph) {  // it is a node, which graphs.cpp accounts for
+        if (is_in_graph) {  // it is a node, which indices.cpp accounts for
             return cudaSuccess;
         }
     } else {
