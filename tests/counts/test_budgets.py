@@ -6,23 +6,25 @@ from bench.offload.counts import count
 
 pytestmark = pytest.mark.counts
 
-# Times depend on the machine, so only counts have budgets.
+# Times depend on the machine, so only counts have budgets. Decode's are tight, since a fusion
+# that ggml no longer makes costs one kernel a layer and shows nowhere else.
 BUDGETS = {
     "prefill_all": {"kernels": 4400, "waits": 60},
     "prefill_half": {"kernels": 4400, "waits": 60},
-    "decode_all": {"kernels": 3300, "waits": 2},
-    "decode_half": {"kernels": 3300, "waits": 50},
-    "decode_half_with_breaks": {"kernels": 3300, "waits": 50},
+    "decode_all": {"kernels": 2470, "waits": 2},
+    "decode_half": {"kernels": 2470, "waits": 50},
+    "decode_half_with_breaks": {"kernels": 2470, "waits": 50},
     "read_64": {"kernels": 5700, "waits": 110},
     "read_600": {"kernels": 4400, "waits": 60},
     "gpt_oss_prefill": {"kernels": 2350, "waits": 45},
-    "gpt_oss_decode": {"kernels": 950, "waits": 38},
+    "gpt_oss_decode": {"kernels": 740, "waits": 38},
     "glm_prefill": {"kernels": 2500, "waits": 60},
-    "glm_decode": {"kernels": 1350, "waits": 47},
+    "glm_decode": {"kernels": 1075, "waits": 47},
 }
 ROWS = [*BUDGETS, "overtaking_half", "overtaking_tight"]
-# The list of a staged layer's cached experts grows now and then, by a few ids.
-MAX_STEADY_BYTES = 4096
+# The last layer routes a single token, whose experts run in scratch of their own. That grows to
+# 266 kB for GLM-4.5-Air as more of them happen to share a batch. A workspace is hundreds of MB.
+MAX_STEADY_BYTES = 2**19
 
 
 @pytest.fixture(scope="module")
