@@ -52,6 +52,7 @@ class Message:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
+    name: str = ""  # of the speaker, or of the tool whose result this is
 
     def __post_init__(self) -> None:
         _check_among("role", self.role, ROLES)

@@ -1,6 +1,5 @@
 """Runs a model's chat template in a sandbox."""
 
-import copy
 import io
 import json
 import re
@@ -71,7 +70,7 @@ class ChatTemplate:
         text = io.StringIO()
         try:
             # It may change what it is given, which later renderings and requests share.
-            for part in self._template.generate(copy.deepcopy(variables | self._given | ours)):
+            for part in self._template.generate(_copied(variables | self._given | ours)):
                 if text.write(part) and text.tell() > MAX_PROMPT_CHARACTERS:
                     break
             else:
@@ -109,6 +108,13 @@ class _Generation(jinja2.ext.Extension):
         return jinja2.nodes.Scope(
             parser.parse_statements(("name:endgeneration",), drop_needle=True)
         )
+
+
+def _copied(value: Any) -> Any:
+    """Copy a JSON value, several times as fast as `copy.deepcopy` does."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if isinstance(value, list) else value
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -12,6 +12,7 @@ from evener.checkpoint.locate import display_name, locate
 from evener.errors import InputError
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.reasoning import THINK
+from gateway.text.token_cache import TokenCache
 from gateway.text.tokenizer import ControlTokenGuard, adds_bos, encode, tokenizer_from_gguf
 from gateway.text.tool_listing import ToolListing
 
@@ -55,6 +56,7 @@ class Codec:
         }
         self.suppressed_tokens = frozenset(suppressed_tokens)  # the model must never write these
         self.guard = ControlTokenGuard(tokenizer, template.source + THINK.start + THINK.end)
+        self.token_cache = TokenCache(self.guard)
         self.tool_listing = ToolListing(template, self.guard)
         turn_ends = template.tool_format.stops if template.tool_format else ()
         ends = (*stop_tokens, *_added_ids(tokenizer, turn_ends))

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 
 from gateway.text.chat import Message
 
-# The messages with no reply opened, or nothing if the template refuses them.
+# It returns the messages as text, or nothing if the template refuses them.
 Render = Callable[[Sequence[Message]], str]
+
+MIN_SKIPPED_MESSAGES = 32  # with fewer, rendering the tools once more may cost what they save
 
 _ANSWER = Message("assistant", "!")
 _QUESTION = Message("user", "\N{REPLACEMENT CHARACTER}")  # which no real one begins with
@@ -18,19 +20,45 @@ def system_end(text: str, system: Sequence[Message], render: Render) -> int:
     return len(text[:shared].rstrip())  # white space may merge with a question's first token
 
 
-def message_ends(text: str, messages: Sequence[Message], render: Render) -> list[int]:
-    """Where in `text` the last user's message ends, and where the last of all does.
+def message_ends(
+    text: str, messages: Sequence[Message], render: Render, render_prompt: Render
+) -> list[int]:
+    """Return where in `text` the last user's message ends, and where the last of all does.
 
     At the next user's message, many templates drop the reasoning since the first of these, and
     some move the tools. It is the same through a tool loop, so one snapshot serves all rounds.
+    `render_prompt` renders messages in the way that gave `text`.
     """
-    end = _shared_length(text, render(messages))
+
+    def shared_with(count: int, *endings: Sequence[Message]) -> int:
+        """Return how much of `text` the first `count` messages keep, whichever ending follows."""
+
+        def shared(prompt: str, start: Sequence[Message]) -> int:
+            return min(_shared_length(prompt, render([*start, *ending])) for ending in endings)
+
+        # Counted from the end, the answer is the same without the chat's middle, and far quicker.
+        start = _without_middle(messages[:count])
+        rest = messages[count:]
+        if count - len(start) > max(MIN_SKIPPED_MESSAGES, len(rest)):
+            short = render_prompt([*start, *rest])
+            tail = short[shared(short, start) :]
+            if short and text.endswith(tail):
+                return len(text) - len(tail)
+        return shared(text, messages[:count])
+
+    end = shared_with(len(messages), [])
     users = [index for index, message in enumerate(messages) if message.role == "user"]
     if not users:
         return [end]
-    asked = messages[: users[-1] + 1]
-    asked_end = end if len(asked) == len(messages) else _shared_length(text, render(asked))
-    return [min(asked_end, _shared_length(text, render([*asked, _ANSWER, _QUESTION]))), end]
+    if users[-1] == len(messages) - 1:
+        return [min(end, shared_with(len(messages), [_ANSWER, _QUESTION])), end]
+    return [shared_with(users[-1] + 1, [], [_ANSWER, _QUESTION]), end]
+
+
+def _without_middle(messages: Sequence[Message]) -> Sequence[Message]:
+    """Skip from the first reply to the last, which leaves the roles in an order that is valid."""
+    replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
+    return [*messages[: replies[0]], *messages[replies[-1] :]] if replies else messages
 
 
 def _shared_length(text: str, other: str) -> int:

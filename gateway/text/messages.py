@@ -137,7 +137,7 @@ def _with_system_in_last_question(messages: list[Message]) -> list[Message]:
     if messages[0].role != "system" or not users:
         return messages
     at = users[-1]
-    question = Message("user", _paragraphs(messages[0].content, messages[at].content))
+    question = replace(messages[at], content=_paragraphs(messages[0].content, messages[at].content))
     return [*messages[1:at], question, *messages[at + 1 :]]
 
 
@@ -152,7 +152,10 @@ def _with_one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
         else:
             yield from waiting
             yield replace(message, tool_calls=message.tool_calls[:1])
-            waiting = deque(Message("assistant", tool_calls=(c,)) for c in message.tool_calls[1:])
+            waiting = deque(
+                Message("assistant", tool_calls=(call,), name=message.name)
+                for call in message.tool_calls[1:]
+            )
     yield from waiting
 
 

@@ -30,8 +30,10 @@ def text_prompt(codec: Codec, text: str, context: int) -> Prompt:
     return Prompt(codec.encode_text(text))
 
 
-def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
-    template, guard = codec.template, codec.guard
+def chat_prompt(codec: Codec, chat: Chat, context: int, cache_salt: str | None = None) -> Prompt:
+    """It reuses work on earlier prompts of the same `cache_salt`, and none if that is None."""
+    template = codec.template
+    guard = codec.guard
     has_calls = any(message.tool_calls for message in chat.messages)
     if template.source and not template.tool_format and (chat.callable_tools or has_calls):
         known = ", ".join(format.name for format in TOOL_FORMATS)
@@ -41,14 +43,13 @@ def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
         )
     if not chat.callable_tools and not _can_forbid_calls(codec):
         chat = replace(chat, tools=(), allowed_tools=())
-    renderer = _Renderer(codec, chat)
+    renderer = _Renderer(codec, chat, cache_salt)
     try:
         text, reasoning = renderer.prompt()
     except InputError as error:
         raise type(error)(guard.reveal(str(error))) from None
-    plain = guard.reveal(text)
-    refuse_far_too_long(codec.tokenizer, plain, context)
-    tokens, landmarks = guard.encode_with_positions(text, renderer.landmarks(text))
+    offsets = renderer.landmarks(text)
+    tokens, landmarks = codec.token_cache.encode(text, offsets, context, cache_salt)
 
     tool_format = template.tool_format if chat.tools else None
     # An answer that is continued has all of its framing behind it.
@@ -66,7 +67,7 @@ def chat_prompt(codec: Codec, chat: Chat, context: int) -> Prompt:
         withholds_tools=len(chat.callable_tools) < len(chat.tools),
         marker_tokens={m: id for id, m in guard.control_tokens.items() if m in markers},
     )
-    return Prompt(tokens, tuple(sorted(set(landmarks) - {0})), syntax, plain)
+    return Prompt(tokens, tuple(sorted(landmarks - {0})), syntax, guard.reveal(text))
 
 
 def _can_forbid_calls(codec: Codec) -> bool:
@@ -81,32 +82,37 @@ def _can_forbid_calls(codec: Codec) -> bool:
 class _Renderer:
     """Renders a chat, and other messages with its tools and variables."""
 
-    def __init__(self, codec: Codec, chat: Chat) -> None:
-        self._codec, self._chat, self._variables = codec, chat, _variables(codec, chat)
+    def __init__(self, codec: Codec, chat: Chat, cache_salt: str | None) -> None:
+        self._codec = codec
+        self._chat = chat
+        self._variables = _variables(codec, chat, cache_salt)
         self._messages = self._normalised(chat.messages, chat.opens_reply and not chat.continues)
 
     def prompt(self) -> tuple[str, Reasoning]:
-        """The prompt's text, and whether the reply that it opens reasons."""
+        """Return the prompt's text, and whether the reply that it opens reasons."""
+        return self._prompt(self._messages)
+
+    def landmarks(self, text: str) -> list[int]:
+        """Return the landmarks as offsets in the prompt's text."""
+        offsets = message_ends(text, self._messages, self._attempt, self._attempt_prompt)
+        system = list(itertools.takewhile(lambda each: each.role == "system", self._chat.messages))
+        if system or self._variables["tools"]:
+            offsets.append(system_end(text, system, lambda m: self._attempt(self._normalised(m))))
+        return offsets
+
+    def _prompt(self, messages: Sequence[Message]) -> tuple[str, Reasoning]:
         if not (self._chat.continues or self._chat.opens_reply):
-            return self._render(self._messages, open_reply=False), "none"
+            return self._render(messages, open_reply=False), "none"
         if not self._chat.continues:
-            text = self._render(self._messages, open_reply=True)
+            text = self._render(messages, open_reply=True)
             is_wanted = self._variables.get("enable_thinking") is not False
             return _with_reasoning(text, self._codec.reasoning_format, is_wanted)
-        *earlier, last = self._messages
+        *earlier, last = messages
         end = secrets.token_hex(16)
         text = self._render([*earlier, replace(last, content=last.content + end)], open_reply=False)
         if end not in text:
             raise InputError("The model's chat template drops the message to be continued.")
         return text.partition(end)[0], "none"
-
-    def landmarks(self, text: str) -> list[int]:
-        """As offsets in the prompt's text."""
-        offsets = message_ends(text, self._messages, self._attempt)
-        system = list(itertools.takewhile(lambda each: each.role == "system", self._chat.messages))
-        if system or self._variables["tools"]:
-            offsets.append(system_end(text, system, lambda m: self._attempt(self._normalised(m))))
-        return offsets
 
     def _normalised(self, messages: Sequence[Message], open_reply: bool = False) -> list[Message]:
         reasons = self._codec.reasoning_format is not None
@@ -151,6 +157,12 @@ class _Renderer:
         except InputError:
             return ""
 
+    def _attempt_prompt(self, messages: Sequence[Message]) -> str:
+        try:
+            return self._prompt(messages)[0]
+        except InputError:
+            return ""
+
 
 def _with_reasoning(
     text: str, marks: ReasoningFormat | None, is_wanted: bool
@@ -166,7 +178,7 @@ def _with_reasoning(
     return text, "possible"
 
 
-def _variables(codec: Codec, chat: Chat) -> Json:
+def _variables(codec: Codec, chat: Chat, cache_salt: str | None) -> Json:
     variables: Json = {}
     if chat.thinking is not None:
         variables["enable_thinking"] = chat.thinking
@@ -175,8 +187,8 @@ def _variables(codec: Codec, chat: Chat) -> Json:
     variables |= {name: codec.guard.hide(value) for name, value in chat.variables.items()}
     if "enable_thinking" in variables:
         variables.setdefault("thinking", variables["enable_thinking"])  # DeepSeek's name for it
-    offered = [tool for tool in chat.tools if tool.is_listed]
-    return variables | {"tools": [codec.tool_listing.describe(tool) for tool in offered] or None}
+    tools = [codec.tool_listing.describe(tool, cache_salt) for tool in chat.tools if tool.is_listed]
+    return variables | {"tools": tools or None}
 
 
 def _with_tools_described(
@@ -194,8 +206,11 @@ def _with_tools_described(
 
 
 def _message(codec: Codec, message: Message) -> Json:
-    hide, template = codec.guard.hide, codec.template
+    hide = codec.guard.hide
+    template = codec.template
     described = {"role": message.role, "content": hide(message.content)}
+    if message.name:
+        described["name"] = codec.guard.hide_name(message.name)
     if message.reasoning:
         described[(codec.reasoning_format or THINK).message_field] = hide(message.reasoning)
     if message.tool_call_id:

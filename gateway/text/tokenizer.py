@@ -3,7 +3,7 @@
 import bisect
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gguf.constants import TokenType
@@ -183,23 +183,32 @@ def _check_is_text(text: str) -> None:
         raise InputError("The prompt holds half of a surrogate pair, so it is not text.") from None
 
 
-def count_beyond(tokenizer: Tokenizer, text: str, most: int) -> int:
-    """Some count over `most` that the text has, or 0, which means that it has under twice `most`.
+def count_beyond(tokenizer: Tokenizer, text: str, limit: int) -> int:
+    """Return a count over `limit` that the text reaches, or 0 if it has at most twice `limit`.
 
-    It counts in slices, and stops there: the whole may take a minute and gigabytes.
+    Tokenising the whole may take a minute and gigabytes. So this counts in slices, and stops as
+    soon as either answer is certain.
     """
-    if len(text.encode(errors="replace")) > 2 * most:  # a token has at least a byte
-        count = 0
-        for start in range(0, len(text), _SLICE_CHARACTERS):
-            count += len(encode(tokenizer, text[start : start + _SLICE_CHARACTERS]))
-            if count > most:
-                return count
+    count = 0
+    bytes_left = len(text.encode(errors="replace"))
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        if count + bytes_left <= 2 * limit:  # a token has at least a byte
+            break
+        part = text[start : start + _SLICE_CHARACTERS]
+        count += len(encode(tokenizer, part))
+        if count > limit:
+            return count
+        bytes_left -= len(part.encode())
     return 0
 
 
-def refuse_far_too_long(tokenizer: Tokenizer, text: str, context: int) -> None:
-    if count := count_beyond(tokenizer, text, max(2 * context, _SLICE_CHARACTERS // 2)):
-        raise too_long(f"at least {count}", context)
+def refuse_far_too_long(
+    tokenizer: Tokenizer, text: str, context: int, tokens_before: int = 0
+) -> None:
+    """A prompt that is only somewhat too long passes, so that its refusal can give its length."""
+    limit = max(2 * context, _SLICE_CHARACTERS // 2) - tokens_before
+    if count := count_beyond(tokenizer, text, limit):
+        raise too_long(f"at least {tokens_before + count}", context)
 
 
 def too_long(tokens: int | str, context: int) -> ContextError:
@@ -216,11 +225,12 @@ class ControlTokenGuard:
 
     The template sees a placeholder for each one that a client sent. Every control token in its
     output is then its own and gets a secret prefix, and a twin of the tokenizer knows them only by
-    that prefix. The prompt is still tokenised in one piece, exactly as the tokenizer itself would.
+    that prefix. The text around them gets exactly the tokens that the tokenizer itself would give.
     """
 
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         """Control tokens are the special ones, and other added tags that `template` holds."""
+        self.tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.control_tokens: dict[int, str] = {
             id: token.content
@@ -229,6 +239,10 @@ class ControlTokenGuard:
         }
         texts = sorted(self.control_tokens.values(), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, texts)) or "(?!)")
+        # The others take the spaces before them, or are normalised along with the text before them.
+        self._segment_starts = {
+            token.content for token in added.values() if not (token.lstrip or token.normalized)
+        }
         self._tag_names = {name for text in texts for name in (text[1:-1], text.strip("</>"))}
         self._prefix, self._nonce = secrets.token_hex(16), secrets.token_hex(16)
         self._hidden = re.compile(f"{self._nonce}([0-9a-f]*)x")
@@ -265,6 +279,18 @@ class ControlTokenGuard:
 
     def reveal(self, text: str) -> str:
         return self._hidden.sub(lambda found: bytes.fromhex(found[1]).decode(), text)
+
+    def segment_ends(self, rendered: str, min_characters: int) -> Iterator[int]:
+        """Yield offsets at which the text can be cut without changing its tokens, then its end.
+
+        A tokenizer first splits its input at added tokens, and treats the parts one by one.
+        """
+        start = 0
+        for found in self._control.finditer(rendered):
+            if found.start() - start >= min_characters and found[0] in self._segment_starts:
+                start = found.start()
+                yield start
+        yield len(rendered)
 
     def encode(self, rendered: str) -> list[int]:
         return self._real(encode(self._twin, self._for_twin(rendered)))

@@ -29,11 +29,15 @@ class ToolListing:
         self._guard = guard
         self._is_whole: dict[bytes, bool] = {}  # by a digest, since agents resend their tools
 
-    def describe(self, tool: Tool) -> Json:
-        """Return the tool for the template. A schema that it would mangle joins the description."""
+    def describe(self, tool: Tool, cache_salt: str | None) -> Json:
+        """Return the tool for the template. A schema that it would mangle joins the description.
+
+        What was found out about a schema is reused only under the same `cache_salt`, and never
+        under None, so that a request's time does not show which tools others have sent.
+        """
         description = tool.description
         parameters = tool.parameters
-        if parameters and self._template.lists_tools and not self._shows_whole(tool):
+        if parameters and self._template.lists_tools and not self._shows_whole(tool, cache_salt):
             schema = json.dumps(parameters, ensure_ascii=False)
             description = f"{description or ''} Its parameters, as a JSON Schema: {schema}".lstrip()
             if not self._render(tool.name, parameters):
@@ -52,8 +56,10 @@ class ToolListing:
     def _disguised(self, name: str) -> str:
         return name + self._guard.nothing if name in _KEYWORDS else name
 
-    def _shows_whole(self, tool: Tool) -> bool:
-        digest = hashlib.sha256(json.dumps(tool.parameters).encode()).digest()
+    def _shows_whole(self, tool: Tool, cache_salt: str | None) -> bool:
+        if cache_salt is None:
+            return self._shows_each_name(tool.parameters)
+        digest = hashlib.sha256(json.dumps([cache_salt, tool.parameters]).encode()).digest()
         if (is_whole := self._is_whole.get(digest)) is None:
             if len(self._is_whole) >= _MAX_REMEMBERED_TOOLS:
                 self._is_whole.clear()

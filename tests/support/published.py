@@ -13,10 +13,15 @@ PUBLISHED = {name: family for family in FAMILIES.values() for name in family.pub
 _USERS_CACHE = cache_dir()  # where `evener setup` may have fetched the source already
 
 
-def published(name):
-    """The family that speaks as the template of this name does, with that template."""
+def llama_cpp_models():
+    """Return llama.cpp's folder of vocabularies and templates."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EVENER_CACHE_DIR", str(_USERS_CACHE))
-        path = llama_cpp_source() / "models" / "templates" / f"{name}.jinja"
+        return llama_cpp_source() / "models"
+
+
+def published(name):
+    """The family that speaks as the template of this name does, with that template."""
+    path = llama_cpp_models() / "templates" / f"{name}.jinja"
     family = PUBLISHED.get(name, FAMILIES["qwen3"])
     return dataclasses.replace(family, template=path.read_text("utf-8"))

@@ -120,6 +120,15 @@ def test_a_template_cannot_complete_a_control_token_that_a_name_begins_or_ends(n
     assert codec.tokenizer.decode(tokens) == f"<{name}>" * 3
 
 
+def test_a_messages_name_reaches_the_template_as_text():
+    codec = with_template("{% for m in messages %}<{{ m.name or '-' }}>{{ m.content }}{% endfor %}")
+    names = {"user": "Ann", "assistant": "", "tool": "|end|"}
+    messages = [Message(role, "Hi", name=name) for role, name in names.items()]
+    tokens = chat_prompt(codec, Chat(messages), CONTEXT).tokens
+    assert codec.tokenizer.decode(tokens) == "<Ann>Hi<->Hi<|end|>Hi"
+    assert not codec.guard.control_tokens.keys() & tokens
+
+
 def test_text_does_not_merge_into_a_sentence_piece_control_token():
     metadata = {
         "tokenizer.ggml.model": "llama",
