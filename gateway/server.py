@@ -5,15 +5,19 @@ import contextlib
 import resource
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import structlog
+from fastapi import FastAPI
 
 from evener.rpc.address import Address
 from evener.rpc.server import Server
 from gateway.api.app import create_app, http_server
-from gateway.api.grpc import gateway_server
+from gateway.api.grpc import Servicer, server_of
 from gateway.engine.engine import Engine
+from gateway.router.grpc import RouterServicer
+from gateway.router.rest import router_app
+from gateway.router.router import Router
 from gateway.settings import Settings
 
 _OWN_FILES = 64  # about what a gateway has open for itself and for the clients in its slots
@@ -29,20 +33,53 @@ class Gateway:
     drain: Callable[[], Awaitable[None]]
 
 
+class _Served(Protocol):
+    """An engine, or a router of several."""
+
+    async def run(self) -> NoReturn: ...
+
+    async def drain(self) -> None: ...
+
+    def watch_readiness(self) -> AsyncIterator[bool]: ...
+
+
 @contextlib.asynccontextmanager
 async def open_gateway(settings: Settings, rest: Address, grpc: Address) -> AsyncIterator[Gateway]:
     """Listen at once, and load the model in the background."""
-    _check_open_file_limit(settings)
     engine = Engine(settings)
-    rest_server = http_server(create_app(engine), settings.clients)
+    app = create_app(engine)
+    async with _open(engine, app, Servicer(engine), settings, rest, grpc) as gateway:
+        yield gateway
+
+
+@contextlib.asynccontextmanager
+async def open_router(router: Router, rest: Address, grpc: Address) -> AsyncIterator[Gateway]:
+    """Listen at once, and load each model when a request asks for it."""
+    app = router_app(router)
+    settings = router.latest.settings
+    async with _open(router, app, RouterServicer(router), settings, rest, grpc) as gateway:
+        yield gateway
+
+
+@contextlib.asynccontextmanager
+async def _open(
+    served: _Served,
+    app: FastAPI,
+    servicer: object,
+    settings: Settings,
+    rest: Address,
+    grpc: Address,
+) -> AsyncIterator[Gateway]:
+    _check_open_file_limit(settings)
+    rest_server = http_server(app, settings.clients)
     with rest.listen() as listener:
         rest = Address(rest.host, listener.getsockname()[1])
-        async with gateway_server(grpc, engine) as grpc_server:
+        async with server_of(grpc, servicer, settings.clients) as grpc_server:
             answering = asyncio.create_task(rest_server.serve([listener]))
-            running = asyncio.create_task(engine.run())
-            reporting = asyncio.create_task(_report_health(engine, grpc_server))
+            running = asyncio.create_task(served.run())
+            reporting = asyncio.create_task(_report_health(served, grpc_server))
             try:
-                yield Gateway(rest, grpc_server.address, running, engine.drain)
+                yield Gateway(rest, grpc_server.address, running, served.drain)
             finally:
                 running.cancel()
                 reporting.cancel()
@@ -51,8 +88,8 @@ async def open_gateway(settings: Settings, rest: Address, grpc: Address) -> Asyn
                 await asyncio.wait((running, reporting, answering))
 
 
-async def _report_health(engine: Engine, server: Server) -> None:
-    async for is_ready in engine.watch_readiness():
+async def _report_health(served: _Served, server: Server) -> None:
+    async for is_ready in served.watch_readiness():
         await server.set_serving(is_ready)
 
 

@@ -1,20 +1,66 @@
 """The workers that `serve` and `bench` start on this host, and what those need beforehand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from evener.errors import InputError
+from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions, check_split
+from evener.records import check_range
+from evener_cli.flags.models import ModelFlags
 from evener_cli.flags.planning import Quantize
 
+ANY_PORT = "127.0.0.1:0"
 _MAX_CPU_WORKERS = 32
+
+FindCards = Callable[[tuple[str, ...]], list[str]]
+
+
+def checked_shape(flags: ModelFlags, has_workers: bool) -> ModelShape:
+    """Return the model's shape, after every check of its flags that needs no weights."""
+    from gateway.settings import servable_shape
+
+    serving = flags.serving
+    serving.policy()
+    flags.requests.defaults()
+    check_range("--threads", flags.threads, 1, 512)
+    check_range("--hang-s", flags.hang_s, 0, 86_400)
+    if has_workers and flags.threads:
+        raise InputError("--workers uses running workers. Give --threads to each of those.")
+    if has_workers and flags.cpu_workers is not None:
+        raise InputError("--workers uses running workers and --cpu-workers starts some. Pick one.")
+    options = serving.plan_options(use_all_devices=True)
+    shape, _ = servable_shape(
+        flags.model, serving.quantize, options, serving.rope_scaling, serving.wanted_draft
+    )
+    if flags.cpu_workers is not None:
+        check_cpu_workers(flags.cpu_workers, len(shape.layers))
+    return shape
+
+
+def common_arguments(flags: ModelFlags) -> list[str]:
+    """Return the arguments that every worker of this model gets."""
+    return [
+        *allowing(flags.model, flags.serving.wanted_draft),
+        f"--hang-s={flags.hang_s}",
+        "--exit-on-fault",
+        *([f"--threads={flags.threads}"] if flags.threads else []),
+    ]
+
+
+def any_on_a_card(workers: Sequence[Sequence[str]]) -> bool:
+    return any("cpu" not in arguments for arguments in workers)
 
 
 def worker_arguments(
-    count: int | None, options: PlanOptions, layers: int, threads: int | None = None
+    count: int | None,
+    options: PlanOptions,
+    layers: int,
+    threads: int | None = None,
+    find_cards: FindCards | None = None,
 ) -> list[Sequence[str]]:
     """The arguments of each worker to start."""
     wants_cpu = count is not None or any(id.startswith("cpu") for id in options.devices)
-    if not wants_cpu and (cards := _ready_cards(options.devices)):
+    if not wants_cpu and (cards := (find_cards or ready_cards)(options.devices)):
         return [("--device", card, *_cores(len(cards), threads)) for card in cards]
 
     stages = None if options.split is None else len(options.split) + 1
@@ -42,7 +88,7 @@ def _cores(stages: int, threads: int | None) -> Sequence[str]:
     return f"--threads={max(1, share)}", f"--burst-threads={burst}"
 
 
-def _ready_cards(ids: Sequence[str]) -> list[str]:
+def ready_cards(ids: Sequence[str]) -> list[str]:
     """The `--device` of each card to use, after any setup that it needs. `ids` may name some."""
     from evener_cli.output.setup_console import SetupConsole
     from worker_svc.probe.discovery import find_cards

@@ -6,6 +6,7 @@ import dataclasses
 import secrets
 from asyncio.subprocess import Process
 from collections.abc import Awaitable, Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,14 +16,18 @@ from evener.records import check_range
 from evener.rpc.address import Address
 from evener_cli import flags
 from evener_cli.commands.local_workers import (
-    allowing,
-    check_cpu_workers,
+    ANY_PORT,
+    any_on_a_card,
+    checked_shape,
+    common_arguments,
     prepare_model,
     worker_arguments,
 )
 from evener_cli.flags import option
 from evener_cli.flags.access import ClientFlags, ClusterFlags, Insecure
+from evener_cli.flags.config_file import MODELS
 from evener_cli.flags.groups import environment, with_flag_groups
+from evener_cli.flags.models import ModelFlags, listed_models
 from evener_cli.flags.requests import RequestFlags
 from evener_cli.flags.serving import ServingFlags, addresses
 from evener_cli.processes.children import ChildFailedError, Children
@@ -30,12 +35,14 @@ from evener_cli.processes.lifetime import run_until_signalled
 from evener_cli.processes.ray_workers import ray_workers
 from worker_svc.watchdog import HANG_S
 
-_ANY_PORT = "127.0.0.1:0"
+_NEVER = -1  # as llama-server writes it
 
 
 @with_flag_groups
 def serve(
-    model: flags.Model,
+    ctx: typer.Context,
+    model: flags.Model = "",
+    *,
     serving: ServingFlags,
     requests: RequestFlags,
     clients: ClientFlags,
@@ -43,6 +50,14 @@ def serve(
     host: Annotated[str, option("host", "Where clients connect.", "HOST", "Service")] = "127.0.0.1",
     port: Annotated[int, option("port", "The REST port; 0 takes any.", "PORT", "Service")] = 8080,
     grpc_port: flags.GrpcPort = 0,
+    models_dir: Annotated[
+        Path | None,
+        option("models-dir", "Serve each model in this folder, in turn.", "DIR", "Service"),
+    ] = None,
+    sleep_idle_seconds: Annotated[
+        int,
+        option("sleep-idle-seconds", "Unload after so long without a request.", "S", "Service"),
+    ] = _NEVER,
     cpu_workers: Annotated[
         int | None,
         option("cpu-workers", "Make N stages on the CPU, sharing its cores.", "N", "Service"),
@@ -67,58 +82,63 @@ def serve(
     insecure: Insecure = False,
     log_level: flags.LogLevel = "warning",
 ) -> None:
-    """Serve a model: start the planner, the workers and the gateway."""
+    """Serve a model, or several in turn: start the planner, the workers and the gateway."""
     from rich.console import Console
 
     from evener_cli.output.progress_lines import ProgressLines
     from evener_cli.output.welcome import welcome
-    from gateway.settings import servable_shape
 
     # Whatever can be refused is refused before anything is downloaded or started.
     rest = clients.listen_address(str(Address(host, port)), insecure)
     rest.listen().close()
     Address.parse(str(Address(host, grpc_port))).listen().close()
     if not (workers and planner):
-        cluster.listen_address(_ANY_PORT, insecure)  # as each of its own services will
-    serving.policy()
-    requests.defaults()
-    check_range("--threads", threads, 1, 512)
-    check_range("--hang-s", hang_s, 0, 86_400)
-    if workers and threads:
-        raise InputError("--workers uses running workers. Give --threads to each of those.")
-    options = serving.plan_options(use_all_devices=True)
-    if workers and (ray or cpu_workers is not None):
-        starter = "--ray" if ray else "--cpu-workers"
-        raise InputError(f"--workers uses running workers and {starter} starts some. Pick one.")
+        cluster.listen_address(ANY_PORT, insecure)  # as each of its own services will
+    if workers and ray:
+        raise InputError("--workers uses running workers and --ray starts some. Pick one.")
     remote = addresses(workers) if workers else ()
-    shape, _ = servable_shape(
-        model, serving.quantize, options, serving.rope_scaling, serving.wanted_draft
-    )
-    if cpu_workers is not None:
-        check_cpu_workers(cpu_workers, len(shape.layers))
-    local = (
-        [] if remote or ray else worker_arguments(cpu_workers, options, len(shape.layers), threads)
-    )
-    if local:
-        prepare_model(model, serving.quantize)
-
     # Other users of this host can reach loopback too, so even children get a token.
     token = cluster.cluster_token or secrets.token_urlsafe()
-    inside = environment(dataclasses.replace(cluster, cluster_token=token))
-    to_all = [
-        *allowing(model, serving.wanted_draft),
-        f"--hang-s={hang_s}",
-        "--exit-on-fault",
-        *([f"--threads={threads}"] if threads else []),
-    ]
+    cluster = dataclasses.replace(cluster, cluster_token=token)
+    given = ModelFlags(model, serving, requests, cpu_workers, threads, hang_s)
+    has_list = bool(models_dir or ctx.meta.get(MODELS))
+    if not (model or has_list):
+        raise InputError("Give a MODEL, or --models-dir, or a --config file with `models:`.")
+
+    if has_list or sleep_idle_seconds != _NEVER:
+        from evener_cli.commands.router import ServerFlags, serve_in_turn
+
+        if ray:
+            raise InputError("--ray serves one model, which never sleeps. Use --workers instead.")
+        sleep_after_s = None if sleep_idle_seconds == _NEVER else sleep_idle_seconds
+        check_range("--sleep-idle-seconds", sleep_after_s, 1, 2**31)
+        server = ServerFlags(
+            rest=rest,
+            grpc=Address(rest.host, grpc_port),
+            clients=clients,
+            cluster=cluster,
+            planner=Address.parse(planner) if planner else None,
+            workers=remote,
+            sleep_after_s=sleep_after_s,
+            sample=sample,
+            log_level=log_level,
+        )
+        serve_in_turn(listed_models(ctx, given, models_dir), bool(model), server)
+        return
+
+    layers = len(checked_shape(given, has_workers=bool(remote)).layers)
+    options = serving.plan_options(use_all_devices=True)
+    local = [] if remote or ray else worker_arguments(cpu_workers, options, layers, threads)
+    if local:
+        prepare_model(model, serving.quantize)
+    inside = environment(cluster)
+    to_all = common_arguments(given)
 
     async def main(running: Sequence[Address], on_cards: bool) -> None:
         async with Children(log_level) as children:
 
             def start(service: str, *arguments: str) -> Awaitable[Process]:
-                return children.start(
-                    service, "--listen", _ANY_PORT, *arguments, environment=inside
-                )
+                return children.start(service, "--listen", ANY_PORT, *arguments, environment=inside)
 
             own_planner = None if planner else await start("planner")
             own_workers = [await start("worker", *each, *to_all) for each in local]
@@ -142,7 +162,7 @@ def serve(
             await asyncio.gather(children.watch(), welcome(*bound, clients.credentials(), sample))
 
     with contextlib.ExitStack() as stack:
-        on_cards = any("cpu" not in each for each in local)
+        on_cards = any_on_a_card(local)
         if ray:
             worker_flags = *to_all, "--log-level", log_level
             devices = stack.enter_context(ray_workers(ray, cpu_workers, worker_flags, inside))

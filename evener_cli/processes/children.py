@@ -52,8 +52,9 @@ class _Child:
 
 
 class Children:
-    def __init__(self, log_level: str) -> None:
-        configure_logs("serve", log_level)
+    def __init__(self, log_level: str, owns_logs: bool = True) -> None:
+        if owns_logs:
+            configure_logs("serve", log_level)
         self._log_level = log_level
         self._children: list[_Child] = []
 
@@ -95,7 +96,6 @@ class Children:
     async def watch(self) -> None:
         """Keep the others up for as long as the gateway runs. SIGTERM drains it, and returns."""
         (gateway,) = (child for child in self._children if child.service == "gateway")
-        others = (self._restart_forever(child) for child in self._children if child is not gateway)
         is_draining = False
 
         async def drain() -> None:
@@ -104,9 +104,24 @@ class Children:
             gateway.signal(signal.SIGTERM)
             await gateway.process.wait()
 
-        await drain_on_sigterm(first_of(gateway.process.wait(), *others), drain)
+        await drain_on_sigterm(first_of(gateway.process.wait(), self.keep_up()), drain)
         if gateway.process.returncode or not is_draining:
             raise gateway.failure()
+
+    async def keep_up(self) -> NoReturn:
+        """Restart each planner or worker that ends, until cancelled."""
+        others = [child for child in self._children if child.service != "gateway"]
+        await first_of(_forever(), *map(self._restart_forever, others))
+        raise AssertionError("none of them returns")
+
+    async def first_exit(self) -> str:
+        """Wait until a child ends, and return how it did."""
+
+        async def exit_of(child: _Child) -> str:
+            await child.process.wait()
+            return child.describe_exit()
+
+        return await first_of(_forever(), *map(exit_of, self._children))
 
     async def _restart_forever(self, child: _Child) -> NoReturn:
         """Restart the child whenever it exits, on the address that the gateway knows it by."""
@@ -132,6 +147,10 @@ class Children:
             stdout=stdout,
             start_new_session=True,  # Ctrl-C reaches this process alone, which stops them in order
         )
+
+
+def _forever() -> asyncio.Future[NoReturn]:
+    return asyncio.get_running_loop().create_future()
 
 
 class ChildFailedError(Exception):

@@ -1,4 +1,4 @@
-"""Seeded kills, freezes, hangs, aborts, cut links and moves, under clients that often hang up.
+"""Seeded kills, freezes, hangs, aborts, cut links, moves, switches and sleep, under fickle clients.
 
 Every reply that is read to its end must equal the one that its request got alone.
 """
@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import string
@@ -24,7 +25,7 @@ from evener.v1 import gateway_pb2, gateway_pb2_grpc
 from tests.support import faults
 from tests.support.models.tiny import byte_tokenizer, with_draft_layer
 from tests.support.relay import Relay
-from tests.support.servers import EVENER, free_port, read_until, running, services
+from tests.support.servers import EVENER, free_port, read_until, running, serve, services
 
 FAULTS = int(os.environ.get("FAULTS", "150"))  # for each model
 SEED = int(os.environ.get("SEED", "0"))
@@ -159,8 +160,9 @@ class Chaos:
             await worker.restart_once_ended()
             await asyncio.to_thread(worker.process.stdout.readline)
 
-    async def _ask(self, number, api):
+    async def _ask(self, number, api, **others):
         messages, sampling = self._requests[number]
+        sampling = sampling | others
         if api == "grpc":
             request = gateway_pb2.GenerateRequest(
                 chat={"messages": messages}, max_tokens=TOKENS, logit_bias=BIASES, **sampling
@@ -255,3 +257,88 @@ async def test_replies_are_unchanged_by_faults_and_nothing_leaks(tiny, tmp_path)
         async with asyncio.TaskGroup() as tasks:
             for model in (hybrid, windowed):
                 tasks.create_task(survive(model, planner, tmp_path, f"{SEED} {model.name}"))
+
+
+class SwitchingChaos(Chaos):
+    """Its clients ask for either model. Its faults are kills, unloads and sleep."""
+
+    def __init__(self, server, models, http, stub, rng):
+        super().__init__((), http, stub, rng)
+        self._server = server
+        # A request's number says which model it is for.
+        self._models = [name for name in models for _ in self._requests]
+        self._requests *= len(models)
+
+    async def _ask(self, number, api):
+        while True:
+            try:
+                return await super()._ask(number, api, model=self._models[number])
+            except (AssertionError, grpc.aio.AioRpcError) as error:
+                # A load fails if one of its processes is killed, and its clients are told to retry.
+                if not re.search("failed to load.*SIGKILL", str(error)):
+                    raise
+                self.counts["retries"] += 1
+
+    async def fall_asleep(self):
+        self._may_ask.clear()
+        await self._ask(0, "completions")  # after an unload, there would be nothing to put to sleep
+        await self.until(lambda status: status["sleeping"])
+        assert not self._server.children(recursive=True)
+        return round(self._server.memory_info().rss / 2**20)
+
+    async def inject(self, count):
+        kinds = (["kill", "kill", "unload", "sleep"] * count)[:count]
+        self._rng.shuffle(kinds)
+        for kind in kinds:
+            self._may_ask.set()
+            self._has_replied.clear()
+            await asyncio.wait_for(self._has_replied.wait(), 180)
+            if self._rng.random() < 0.5:  # else while replies flow, and not in the next load
+                await asyncio.sleep(3 * self._rng.random())
+            if kind == "sleep":
+                await self.fall_asleep()
+            elif kind == "unload":
+                for model in dict.fromkeys(self._models):
+                    reply = await self._http.post("/models/unload", json={"model": model})
+                    assert reply.status_code in (200, 400), reply.text
+            elif children := self._server.children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self._rng.choice(children).kill()
+            self.counts[kind] += 1
+
+
+@pytest.mark.chaos
+async def test_replies_are_unchanged_by_switches_and_sleep_and_nothing_leaks(tiny, tmp_path):
+    models = {"hybrid": tiny("qwen3_next"), "windowed": tiny("gpt_oss")}
+    for name, model in models.items():
+        shutil.copytree(model.path, tmp_path / name)
+    flags = "--quantize", "none", "--kv", "f32", *SIZES, "--disk-cache-gib", 0.01, "--threads", 1
+    async with contextlib.AsyncExitStack() as stack:
+        served = stack.enter_context(
+            serve(f"--models-dir={tmp_path}", "--sleep-idle-seconds", 1, *flags)
+        )
+        http = httpx.AsyncClient(base_url=served.url, timeout=300, trust_env=False)
+        channel = grpc.aio.insecure_channel(served.grpc, [("grpc.enable_http_proxy", 0)])
+        for client in (http, channel):
+            await stack.enter_async_context(client)
+        server = psutil.Process(served.process.pid)
+        stub = gateway_pb2_grpc.GatewayStub(channel)
+        chaos = SwitchingChaos(server, models, http, stub, random.Random(SEED))
+
+        await chaos.ask_each_alone()
+        asleep_mib = []
+        async with asyncio.TaskGroup() as tasks:
+            askers = [
+                tasks.create_task(chaos.keep_asking(random.Random(f"{SEED} {n}")))
+                for n in range(CLIENTS)
+            ]
+            for _ in range(2):
+                await chaos.inject(max(4, FAULTS // 10))
+                asleep_mib.append(await chaos.fall_asleep())
+            for asker in askers:
+                asker.cancel()
+
+    print(
+        f"\n{dict(sorted(chaos.counts.items()))}\nMiB asleep, halfway and at the end: {asleep_mib}"
+    )
+    assert asleep_mib[1] < 1.1 * asleep_mib[0]

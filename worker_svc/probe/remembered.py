@@ -7,11 +7,8 @@ from pathlib import Path
 
 from evener.checkpoint.disk_cache import replacing
 from worker_svc.hardware import Hardware
-from worker_svc.probe import speeds
+from worker_svc.probe import SPEEDS_FILE, speeds
 from worker_svc.probe.speeds import ServedModel, Speeds
-
-# The parent names a file for each model and device, and deletes it when it ends.
-SPEEDS_FILE = "EVENER_SPEEDS_FILE"
 
 
 def measure(hardware: Hardware, served: ServedModel | None) -> Speeds:

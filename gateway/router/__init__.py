@@ -1,0 +1,1 @@
+"""Serves several models in turn, or one that sleeps, from behind one address."""

@@ -1,0 +1,87 @@
+"""One model from its load to its unload: its services, its engine and its routes."""
+
+import asyncio
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import NoReturn, Protocol
+
+from evener.planning.model_shape import ModelShape
+from evener.rpc.address import Address
+from evener.rpc.tasks import first_of
+from gateway.api.app import engine_app
+from gateway.engine.callers import MemoryBudget
+from gateway.engine.engine import Engine
+from gateway.settings import Settings
+
+
+class Services(Protocol):
+    """The planner and the workers of one load."""
+
+    @property
+    def planner(self) -> Address: ...
+
+    @property
+    def workers(self) -> tuple[Address, ...]: ...
+
+    async def raise_first_exit(self) -> NoReturn: ...
+
+    async def keep_up(self) -> NoReturn: ...
+
+
+@dataclass(frozen=True)
+class Model:
+    settings: Settings  # its first alias is its name. Each load fills in the services' addresses
+    shape: ModelShape
+    start_services: Callable[[], contextlib.AbstractAsyncContextManager[Services]]
+
+    @property
+    def name(self) -> str:
+        return self.settings.aliases[0]
+
+
+class Instance:
+    def __init__(self, settings: Settings, memory: MemoryBudget, services: Services) -> None:
+        self.engine = Engine(settings, memory)
+        # FastAPI caches its routes' functions, which would keep every engine and its tokenizer.
+        self.app = engine_app(weakref.proxy(self.engine))
+        self._services = services
+
+    @property
+    def is_working(self) -> bool:
+        status = self.engine.status()
+        has_requests = bool(status.queue) or any(slot.state != "free" for slot in status.slots)
+        return has_requests or not status.ready
+
+    async def run(self, on_readiness: Callable[[], None]) -> NoReturn:
+        """Load, and serve until cancelled. `on_readiness` is called at each change after that."""
+        await first_of(self.engine.run(), self._watch(on_readiness))
+        raise AssertionError("neither returns")
+
+    async def _watch(self, on_readiness: Callable[[], None]) -> None:
+        changes = self.engine.watch_readiness()
+
+        async def until_ready() -> None:
+            while not await anext(changes):
+                pass
+
+        async def report() -> None:
+            on_readiness()
+            async for _ in changes:
+                on_readiness()
+
+        # A load that kills its worker would otherwise be tried for ever, while other models wait.
+        await first_of(until_ready(), self._services.raise_first_exit())
+        await first_of(report(), self._services.keep_up())
+
+
+@contextlib.asynccontextmanager
+async def open_instance(model: Model, memory: MemoryBudget) -> AsyncIterator[Instance]:
+    async with model.start_services() as services:
+        settings = dataclasses.replace(
+            model.settings, planner=services.planner, workers=services.workers
+        )
+        # Reading a tokenizer takes seconds, during which the status must still answer.
+        yield await asyncio.to_thread(Instance, settings, memory, services)
