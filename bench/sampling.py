@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from bench.client import print_table
-from evener.pipeline.step import Row, Sampling
+from evener.pipeline.step import ALL_TOKENS, Breaker, Row, Sampling
 from worker_svc.kv.token_history import TokenHistory
 from worker_svc.sampler import Logits, sample_row
 
@@ -15,6 +15,7 @@ VOCABULARY = 248_320
 HISTORY_TOKENS = 8192
 DRAWS = 200
 
+_BREAKER = Breaker(np.arange(0, VOCABULARY, 50, np.uint32).tobytes())
 _QWEN = Sampling(temperature=0.7, top_k=20, top_p=0.8)
 SETTINGS = {
     "Greedy": Sampling(),
@@ -23,8 +24,17 @@ SETTINGS = {
     "Temperature 0.7, top_p 0.9": Sampling(temperature=0.7, top_p=0.9),
     "Temperature 0.7, min_p 0.05": Sampling(temperature=0.7, min_p=0.05),
     "Temperature 1, top_n_sigma 1": Sampling(temperature=1, top_n_sigma=1),
+    "Temperature 1, typical_p 0.9": Sampling(temperature=1, typical_p=0.9),
+    "The same, with min_p 0.05": Sampling(temperature=1, typical_p=0.9, min_p=0.05),
+    "Temperature 1, XTC at every draw": Sampling(temperature=1, xtc_probability=1),
+    "Temperature 1, DRY over all tokens": Sampling(
+        temperature=1, dry_multiplier=0.8, dry_penalty_last_n=ALL_TOKENS, dry_breakers=(_BREAKER,)
+    ),
     "Qwen's: 0.7, top_k 20, top_p 0.8": _QWEN,
     "The same, with penalties": replace(_QWEN, presence_penalty=1.5, repetition_penalty=1.05),
+    "The same, with typical_p, XTC and DRY": replace(
+        _QWEN, typical_p=0.9, xtc_probability=1, dry_multiplier=0.8, dry_breakers=(_BREAKER,)
+    ),
     "The same, with 5 logprobs": replace(_QWEN, top_logprobs=5),
 }
 
@@ -52,6 +62,8 @@ def sampling() -> None:
 def _draw_ms(logits: Logits, settings: Sampling, mask: bytes) -> float:
     history = TokenHistory(1, HISTORY_TOKENS + DRAWS, VOCABULARY)
     tokens = np.random.default_rng(1).integers(VOCABULARY, size=HISTORY_TOKENS + DRAWS).tolist()
+    if settings.dry_multiplier:  # it has the most to do in a loop
+        tokens = np.resize(tokens[:25], len(tokens)).tolist()
     history.append(Row(0, 0, tokens[:HISTORY_TOKENS]))
     times_s = []
     for position in range(HISTORY_TOKENS, len(tokens)):

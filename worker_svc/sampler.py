@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.pipeline.step import Logprobs, Row, Sampled, Sampling
+from worker_svc.dry import apply_dry
 from worker_svc.kv.token_history import TokenHistory
+from worker_svc.truncation import distances_from_entropy, truncated_weights
 
 Logits = NDArray[np.float32]
 Weights = NDArray[np.float32]  # probabilities, but for a common factor
@@ -40,7 +42,7 @@ def sample_row(row: Row, logits: Logits, history: TokenHistory) -> Iterator[Samp
         top = sampling.top_logprobs
         if top is not None and sampling.post_sampling_probs:
             scores = np.full_like(adjusted, -np.inf)
-            scores[allowed] = _as_sampled(adjusted[allowed], sampling)
+            scores[allowed] = _as_sampled(adjusted[allowed], sampling, position)
         yield Sampled(token, None if top is None else _logprobs(scores, token, top))
         if position < row.end and token != row.tokens[position - row.position]:
             return
@@ -52,14 +54,25 @@ def sample(logits: Logits, sampling: Sampling, position: int) -> int:
     if not sampling.temperature or not np.isfinite(peak := logits[best]):
         return best
     ids = _candidates(logits, peak, sampling)
-    weights = _weights(logits if ids is None else logits[ids], peak, sampling.temperature)
+    log_weights = _log_weights(logits if ids is None else logits[ids], peak, sampling.temperature)
     random = np.random.default_rng([sampling.seed, position])
-    index = _draw(weights, sampling.top_p, sampling.min_p, random)
+    applies_xtc = _applies_xtc(sampling, position)
+    has_later_cuts = sampling.top_p < 1 or sampling.min_p
+    if applies_xtc or (sampling.typical_p < 1 and has_later_cuts):
+        index = _draw(truncated_weights(log_weights, sampling, applies_xtc), random)
+    elif sampling.typical_p < 1:
+        weights = np.exp(log_weights)
+        distances = distances_from_entropy(log_weights, weights)
+        ranks = np.negative(distances, out=distances)
+        index = _draw(weights, random, ranks, sampling.typical_p)
+    else:
+        weights = np.exp(log_weights, out=log_weights)
+        index = _draw(weights, random, weights, sampling.top_p, sampling.min_p)
     return index if ids is None else int(ids[index])
 
 
-def _as_sampled(logits: Logits, sampling: Sampling) -> Logits:
-    """Return logits of the distribution that `sample` draws from. This alone needs a sort."""
+def _as_sampled(logits: Logits, sampling: Sampling, position: int) -> Logits:
+    """Return logits of the distribution that `sample` draws from."""
     result = np.full_like(logits, -np.inf)
     best = int(logits.argmax())
     if not sampling.temperature or not np.isfinite(peak := logits[best]):
@@ -67,12 +80,9 @@ def _as_sampled(logits: Logits, sampling: Sampling) -> Logits:
         return result
     ids = _candidates(logits, peak, sampling)
     ids = np.arange(len(logits)) if ids is None else ids
-    weights = _weights(logits[ids], peak, sampling.temperature)
-    is_kept = (weights > 0) & (weights >= sampling.min_p)
-    if sampling.top_p < 1:
-        descending = np.sort(weights)[::-1]
-        totals = descending.cumsum(dtype=np.float64)
-        is_kept &= weights >= descending[totals.searchsorted(sampling.top_p * totals[-1])]
+    log_weights = _log_weights(logits[ids], peak, sampling.temperature)
+    weights = truncated_weights(log_weights, sampling, _applies_xtc(sampling, position))
+    is_kept = weights > 0
     result[ids[is_kept]] = np.log(weights[is_kept])
     return result
 
@@ -83,7 +93,7 @@ def _adjust(
     """With the biases, and the penalties for the tokens before `position`."""
     repetition = sampling.repetition_penalty
     counts_output = sampling.presence_penalty or sampling.frequency_penalty
-    if not (sampling.logit_bias or counts_output or repetition != 1):
+    if not (sampling.logit_bias or counts_output or repetition != 1 or sampling.dry_multiplier):
         return logits
     logits = logits.copy()
     for token, bias in sampling.logit_bias:
@@ -97,6 +107,8 @@ def _adjust(
     if counts_output:
         seen, times = history.count(row.slot, max(start, row.output_start), position)
         logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * times
+    if sampling.dry_multiplier:
+        apply_dry(logits, history.tokens(row.slot, position), sampling)
     return logits
 
 
@@ -120,24 +132,37 @@ def _top_k(logits: Logits, k: int) -> NDArray[np.intp]:
     return np.sort(ids[logits[ids].argpartition(-k)[-k:]])
 
 
-def _weights(logits: Logits, peak: np.float32, temperature: float) -> Weights:
-    """The likeliest token's weight is 1."""
+def _log_weights(logits: Logits, peak: np.float32, temperature: float) -> Logits:
+    """The likeliest token's is 0."""
     with np.errstate(over="ignore", invalid="ignore"):  # a tiny temperature sends others to -inf
-        weights: Weights = logits - peak
+        log_weights: Logits = logits - peak
         if temperature != 1:
-            weights *= 1 / max(temperature, _LEAST_TEMPERATURE)
-        np.exp(weights, out=weights)
-    return weights
+            log_weights *= 1 / max(temperature, _LEAST_TEMPERATURE)
+    return log_weights
 
 
-def _draw(weights: Weights, top_p: float, min_p: float, random: np.random.Generator) -> int:
-    """It overwrites `weights`. `top_p` is met by rejection, which needs no sorting.
+def _applies_xtc(sampling: Sampling, position: int) -> bool:
+    """Toss XTC's coin, from a stream of its own, so that a draw without XTC is the usual one."""
+    if not sampling.xtc_probability:
+        return False
+    return np.random.default_rng([sampling.seed, position, 1]).random() < sampling.xtc_probability
 
-    A token is in the nucleus if the likelier ones hold less than `top_p` between them. If it is
-    not, the nucleus lies among those, so the next draw is from them alone.
+
+def _draw(
+    weights: Weights,
+    random: np.random.Generator,
+    ranks: Weights | None = None,
+    share: float = 1,
+    min_p: float = 0,
+) -> int:
+    """Draw from the nucleus: the tokens of the highest `ranks` that hold `share` of the weight.
+
+    That is done by rejection, which needs no sorting and overwrites `weights`. A token is in the
+    nucleus if those that outrank it hold less than `share` between them. If it is not, the nucleus
+    lies among those, so the next draw is from them alone.
     """
     totals = _block_totals(weights)
-    nucleus = top_p * totals[-1]
+    nucleus = share * totals[-1]
     if min_p:
         weights *= weights >= min_p
         totals = _block_totals(weights)
@@ -145,11 +170,11 @@ def _draw(weights: Weights, top_p: float, min_p: float, random: np.random.Genera
         block, rest = _search(totals, random.random() * totals[-1])
         start = block * _BLOCK
         index = start + _search(weights[start : start + _BLOCK].cumsum(dtype=np.float64), rest)[0]
-        if top_p == 1 or weights[index] == 1:
+        if ranks is None or share == 1 or (ranks is weights and weights[index] == 1):
             return index
-        weights *= weights > weights[index]
+        weights *= ranks > ranks[index]
         totals = _block_totals(weights)
-        if totals[-1] < nucleus:
+        if totals[-1] < nucleus or not totals[-1]:
             return index
 
 
@@ -170,6 +195,6 @@ def _logprobs(logits: Logits, token: int, count: int) -> Logprobs:
     top = top[np.argsort(-logits[top], kind="stable")]
     peak = logits.max()
     with np.errstate(invalid="ignore", over="ignore"):
-        logprobs = logits[[token, *top]] - peak - np.log(_weights(logits, peak, 1).sum())
+        logprobs = logits[[token, *top]] - peak - np.log(np.exp(logits - peak).sum())
     chosen, *others = np.fmax(logprobs, _LEAST_LOGPROB).tolist()  # this replaces NaN too
     return Logprobs(chosen, tuple(zip(top.tolist(), others, strict=True)))

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from evener.errors import InputError
 from evener.pipeline.kv_pool import UNLIMITED, KvPool
 from evener.records import check_range
 
@@ -17,10 +18,14 @@ from evener.records import check_range
 MAX_ROWS = 256  # in a step
 MAX_MASK_BYTES = 64 * 1024
 MAX_LOGIT_BIASES = 2048  # a client's, and the tokens that the model's files suppress
+MAX_BREAKER_TOKENS = 2**14  # of a row: the heads and tails of all its sequence breakers
+MAX_BREAKER_TAIL = 20  # tokens
 MAX_STOP_TOKENS = 64  # of a row with a budget
 MAX_COMMANDS = 512  # in a step
 MAX_MESSAGE_ENDS = 512  # of one conversation
 MAX_STORED = 256  # conversations in the disk cache
+
+ALL_TOKENS = 2**32 - 1  # as a sampler's window
 
 # Commands that share one of these with each other run in order, as if it were a place.
 _POOL, _DISK = -1, -2
@@ -35,8 +40,15 @@ _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
     "top_logprobs": (0, 20),
-    "repeat_last_n": (0, 2**32 - 1),
+    "repeat_last_n": (0, ALL_TOKENS),
     "top_n_sigma": (0, 100),
+    "typical_p": (0, 1),
+    "xtc_probability": (0, 1),
+    "xtc_threshold": (0, 1),
+    "dry_multiplier": (0, 100),
+    "dry_base": (1, 100),
+    "dry_allowed_length": (0, 2**32 - 1),
+    "dry_penalty_last_n": (0, ALL_TOKENS),
 }
 
 
@@ -47,6 +59,18 @@ class Lane(enum.IntEnum):
     SHORT = 2  # the whole prefill of a few tokens, or commands alone
     MEDIUM = 3  # a whole prefill of up to one chunk, and at most MAX_OVERTAKING_TOKENS
     LONG = 4  # one chunk of a longer prefill
+
+
+@dataclass(frozen=True, slots=True)
+class Breaker:
+    """The tokens of a sequence breaker, across which DRY sees no repeat: any head, then `tail`."""
+
+    heads: bytes  # ascending ids, of 32 bits each
+    tail: tuple[int, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        return len(self.heads) // 4 + len(self.tail)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +88,14 @@ class Sampling:
     repeat_last_n: int | None = None  # None lets the penalties count every token
     top_n_sigma: float = 0.0
     post_sampling_probs: bool = False
+    typical_p: float = 1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64
+    dry_breakers: tuple[Breaker, ...] = ()
 
     def __post_init__(self) -> None:
         for name, bounds in _SAMPLING_RANGES.items():
@@ -72,6 +104,11 @@ class Sampling:
         for token, bias in self.logit_bias:
             check_range("A token of logit_bias", token, 0, 2**32 - 1)
             check_range("A value of logit_bias", bias, -math.inf, 100)  # -inf bans the token
+        if (tokens := sum(each.tokens for each in self.dry_breakers)) > MAX_BREAKER_TOKENS:
+            raise InputError(
+                f"dry_sequence_breakers are part of {tokens:,} of the model's tokens, and the "
+                f"limit is {MAX_BREAKER_TOKENS:,}. Leave out the commonest, such as a space."
+            )
 
 
 @dataclass(frozen=True, slots=True)

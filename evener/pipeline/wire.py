@@ -9,12 +9,15 @@ from numpy.typing import NDArray
 
 from evener.errors import InputError
 from evener.pipeline.step import (
+    MAX_BREAKER_TAIL,
+    MAX_BREAKER_TOKENS,
     MAX_COMMANDS,
     MAX_LOGIT_BIASES,
     MAX_MASK_BYTES,
     MAX_MESSAGE_ENDS,
     MAX_ROWS,
     MAX_STOP_TOKENS,
+    Breaker,
     Command,
     Copy,
     Forget,
@@ -44,7 +47,9 @@ Items = TypeVar("Items", bound=Sized)
 
 _VALUE_BYTES = np.float32().nbytes
 _REPORT_FIELDS = [x.name for x in fields(StepReport) if x.name not in ("sampled", "drafts")]
-_SAMPLING_NUMBERS = [field.name for field in fields(Sampling) if field.name != "logit_bias"]
+_SAMPLING_NUMBERS = [
+    x.name for x in fields(Sampling) if x.name not in ("logit_bias", "dry_breakers")
+]
 _OPTIONAL = {"top_logprobs", "repeat_last_n"}
 _COMMAND_MESSAGES: dict[str, type[Command]] = {
     "copy": Copy,
@@ -216,7 +221,8 @@ def _step_message(step: Step) -> step_pb2.Step:
 
 def _sampling_message(sampling: Sampling) -> step_pb2.Sampling:
     numbers = {name: getattr(sampling, name) for name in _SAMPLING_NUMBERS}
-    return step_pb2.Sampling(logit_bias=dict(sampling.logit_bias), **numbers)
+    breakers = [step_pb2.Breaker(heads=x.heads, tail=x.tail) for x in sampling.dry_breakers]
+    return step_pb2.Sampling(logit_bias=dict(sampling.logit_bias), dry_breakers=breakers, **numbers)
 
 
 def _parse_step(step_id: int, message: step_pb2.Step, limits: StepLimits) -> Step:
@@ -253,7 +259,19 @@ def _parse_sampling(message: step_pb2.Sampling) -> Sampling:
     unset = {name for name in _OPTIONAL if not message.HasField(name)}
     numbers = {name: getattr(message, name) for name in _SAMPLING_NUMBERS if name not in unset}
     biases = _at_most(MAX_LOGIT_BIASES, message.logit_bias, "logit biases in a row")
-    return Sampling(logit_bias=tuple(sorted(biases.items())), **numbers)
+    breakers = _at_most(MAX_BREAKER_TOKENS, message.dry_breakers, "sequence breakers in a row")
+    return Sampling(
+        logit_bias=tuple(sorted(biases.items())),
+        dry_breakers=tuple(map(_parse_breaker, breakers)),
+        **numbers,
+    )
+
+
+def _parse_breaker(message: step_pb2.Breaker) -> Breaker:
+    if len(message.heads) % np.uint32().nbytes:
+        raise InputError("A sequence breaker must hold whole ids.")
+    tail = _at_most(MAX_BREAKER_TAIL, message.tail, "tokens in a sequence breaker's tail")
+    return Breaker(message.heads, tuple(tail))
 
 
 def _parse_command(command: step_pb2.Command) -> Command:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from evener.errors import InputError
-from evener.pipeline.step import Sampling
+from evener.pipeline.step import ALL_TOKENS, Sampling
 from evener.records import check_range
 from evener_cli.flags import option, read_text, size
 
@@ -51,6 +51,24 @@ class RequestFlags:
     repeat_last_n: Annotated[
         int | None, _tokens("repeat-last-n", "The latest tokens that penalties count; else all.")
     ] = None
+    typical_p: Annotated[float | None, _option("typical-p", "1 keeps all.")] = None
+    xtc_probability: Annotated[
+        float | None, _option("xtc-probability", "Else the model's, or 0.")
+    ] = None
+    xtc_threshold: Annotated[
+        float | None, _option("xtc-threshold", "Else the model's, or 0.1.")
+    ] = None
+    dry_multiplier: Annotated[
+        float | None, _option("dry-multiplier", "Penalises repeated sequences. Try 0.8.")
+    ] = None
+    dry_base: Annotated[float | None, _option("dry-base", "Else 1.75.")] = None
+    dry_allowed_length: Annotated[int | None, _tokens("dry-allowed-length", "Else 2.")] = None
+    dry_penalty_last_n: Annotated[
+        int | None, _tokens("dry-penalty-last-n", "DRY's window; else 64. -1 is all.")
+    ] = None
+    dry_sequence_breakers: Annotated[
+        str | None, _option("dry-sequence-breakers", "A list of texts that end a repeat.", "JSON")
+    ] = None
     seed: Annotated[int | None, _option("seed", "Else a random one for each request.", "N")] = None
     max_tokens: Annotated[
         int | None, _tokens("max-tokens", "The longest reply; else what the context leaves.")
@@ -87,6 +105,7 @@ class RequestFlags:
         thinking = None if self.reasoning == "auto" else self.reasoning == "on"
         return Defaults(
             sampling=self._sampling(),
+            dry_sequence_breakers=self._breakers(),
             seed=None if self.seed in _UNSET else self.seed,
             max_tokens=_count("--max-tokens", self.max_tokens, least=1),
             thinking=False if self.reasoning_budget == 0 else thinking,
@@ -103,10 +122,30 @@ class RequestFlags:
             "repeat_last_n": _count("--repeat-last-n", self.repeat_last_n),
             "top_k": self.top_k and max(0, self.top_k),
             "top_n_sigma": self.top_n_sigma and max(0, self.top_n_sigma),
+            "dry_penalty_last_n": ALL_TOKENS
+            if self.dry_penalty_last_n == -1
+            else self.dry_penalty_last_n,
         }
         given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
         Sampling(**given)  # which checks their ranges
         return given
+
+    def _breakers(self) -> list[str] | None:
+        from pydantic import TypeAdapter, ValidationError
+
+        from gateway.text.breakers import check_breakers
+
+        if self.dry_sequence_breakers is None:
+            return None
+        try:
+            texts = TypeAdapter(list[str]).validate_json(self.dry_sequence_breakers)
+        except ValidationError:
+            raise InputError(
+                f"--dry-sequence-breakers is {self.dry_sequence_breakers}. Write a JSON list of "
+                r"""strings, as in '["\n", ":"]'."""
+            ) from None
+        check_breakers(texts)
+        return texts
 
     def _chat_template(self) -> str | None:
         from gateway.text.chat_template import ChatTemplate

@@ -17,10 +17,10 @@ from pydantic import (
 )
 
 from evener.errors import InputError
+from evener.pipeline.step import ALL_TOKENS
 from gateway.api.other_fields import check_other_fields
 from gateway.text.chat import Message
 
-_ALL_TOKENS = 2**32 - 1
 # Each of llama-server's samplers that Evener has: its letter, its names, and what turns it off.
 _SAMPLERS: list[tuple[str, set[str], dict[str, float]]] = [
     ("k", {"topk"}, {"top_k": 0}),
@@ -29,6 +29,9 @@ _SAMPLERS: list[tuple[str, set[str], dict[str, float]]] = [
     ("s", {"topnsigma"}, {"top_n_sigma": 0}),
     ("t", {"temperature", "temp"}, {"temperature": 1}),
     ("e", {"penalties"}, {"repeat_last_n": 0}),
+    ("y", {"typp", "typ", "typical", "typicalp"}, {"typical_p": 1}),
+    ("x", {"xtc"}, {"xtc_probability": 0}),
+    ("d", {"dry"}, {"dry_multiplier": 0}),
 ]
 
 
@@ -40,6 +43,10 @@ def _unless_minus_one(value: int) -> int | None:
 Limit = Annotated[int, Field(ge=-1), AfterValidator(_unless_minus_one)] | None
 TokenIds = list[StrictInt]
 Bias = StrictBool | float
+
+
+def _window(tokens: int | None) -> int | None:
+    return ALL_TOKENS if tokens == -1 else tokens
 
 
 def _id_or_text(key: str) -> int | str:
@@ -83,6 +90,14 @@ class Body(BodyPart):
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
     repeat_last_n: int | None = Field(None, description="The penalties' window; -1 is all.")
+    typical_p: float | None = Field(None, description="1 and more keep all.")
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = Field(None, description="Less than 1 stands for the default.")
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = Field(None, description="DRY's window; -1 is all.")
+    dry_sequence_breakers: list[str] | None = None
     samplers: Annotated[str | list[str], Field(max_length=64)] | None = Field(
         None, description="llama-server's names or letters. Those left out are off."
     )
@@ -111,7 +126,15 @@ class Body(BodyPart):
             "presence_penalty": self.presence_penalty,
             "frequency_penalty": self.frequency_penalty,
             "repetition_penalty": self.repetition_penalty,
-            "repeat_last_n": _ALL_TOKENS if self.repeat_last_n == -1 else self.repeat_last_n,
+            "repeat_last_n": _window(self.repeat_last_n),
+            "typical_p": self.typical_p and min(self.typical_p, 1),
+            "xtc_probability": self.xtc_probability,
+            "xtc_threshold": self.xtc_threshold,
+            "dry_multiplier": self.dry_multiplier,
+            "dry_base": None if (self.dry_base or 0) < 1 else self.dry_base,
+            "dry_allowed_length": self.dry_allowed_length,
+            "dry_penalty_last_n": _window(self.dry_penalty_last_n),
+            "dry_sequence_breakers": self.dry_sequence_breakers,
             "logit_bias": self._biases(),
             "seed": self.seed,
             "ignore_eos": bool(self.ignore_eos),

@@ -131,6 +131,7 @@ def _parse(request: gateway_pb2.GenerateRequest) -> GenerateRequest:
         logit_bias={token: request.logit_bias[token] for token in request.logit_bias},
         schema=_object(request.schema_json, "schema_json"),
         grammar=request.grammar,
+        dry_sequence_breakers=list(request.dry_sequence_breakers) or None,
         cache_salt=request.cache_salt,
         **given,
     )

@@ -63,7 +63,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
     # llama-server's.
     "adaptive_target": (-1,),
-    "dry_multiplier": (0,),
     "dynatemp_range": (0,),
     "grammar_lazy": (False,),
     "lora": ([],),
@@ -72,8 +71,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n_cmpl": (1,),
     "reasoning_budget_message": ("",),
     "reasoning_format": ("auto", "deepseek", "parsed"),
-    "typical_p": (1,),
-    "xtc_probability": (0,),
     # vLLM's and SGLang's.
     "allowed_token_ids": (),
     "bad_words": ([],),

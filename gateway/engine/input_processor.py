@@ -1,5 +1,6 @@
 """Checks what a client asks for, and turns it into a `Request` of token ids."""
 
+import functools
 import hashlib
 import json
 import math
@@ -21,6 +22,7 @@ from gateway.engine.reasoning_budget import ReasoningBudget
 from gateway.engine.truncation import truncated
 from gateway.scheduler.request import Request
 from gateway.settings import Defaults
+from gateway.text.breakers import DEFAULT_BREAKERS, BreakerFinder, check_breakers
 from gateway.text.chat import Chat, Json
 from gateway.text.codec import load_codec
 from gateway.text.grammar import GrammarCompiler, GrammarConstraint
@@ -52,6 +54,13 @@ _SAMPLING = (
     "repeat_last_n",
     "top_n_sigma",
     "post_sampling_probs",
+    "typical_p",
+    "xtc_probability",
+    "xtc_threshold",
+    "dry_multiplier",
+    "dry_base",
+    "dry_allowed_length",
+    "dry_penalty_last_n",
 )
 _WHOLE_NUMBERS = ("top_k", "repeat_last_n")
 
@@ -84,6 +93,14 @@ class GenerateRequest:
     grammar: str = ""
     repeat_last_n: int | None = None
     top_n_sigma: float | None = None
+    typical_p: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: Sequence[str] | None = None
     reasoning_budget: int | None = None
     cache_prompt: bool = True
     cache_salt: str = ""
@@ -99,6 +116,7 @@ class GenerateRequest:
             )
         if self.grammar and self.schema is not None:
             raise InputError("Give a grammar or a JSON Schema, and not both.")
+        check_breakers(self.dry_sequence_breakers or ())
         check_range("The length of cache_salt", len(self.cache_salt), 0, MAX_SALT_LENGTH)
         check_range("The number of logit_bias entries", len(self.logit_bias), 0, MAX_BIASED_TOKENS)
         characters = sum(len(key) for key in self.logit_bias if isinstance(key, str))
@@ -122,6 +140,8 @@ class InputProcessor:
         self._suppressed = dict.fromkeys(suppressed, -math.inf)
         most = MAX_LOGIT_BIASES - MAX_BIASED_TOKENS
         check_range(f"The number of tokens that {shape.name} suppresses", len(suppressed), 0, most)
+        if defaults.dry_sequence_breakers:  # so that bad ones stop the start, and not each request
+            self._sampling(GenerateRequest("", dry_multiplier=1))
 
     def count_tokens(self, chat: Chat, context: int) -> int:
         return len(self._chat_prompt(chat, context).tokens)
@@ -255,7 +275,21 @@ class InputProcessor:
         given = {name: value for name in _SAMPLING if (value := getattr(asked, name)) is not None}
         seed = _first(asked.seed, self._defaults.seed, secrets.randbits(64)) % 2**64
         biases = self._biases_by_id(asked.logit_bias) | self._suppressed
-        return replace(self.default_sampling, seed=seed, logit_bias=tuple(biases.items()), **given)
+        sampling = replace(
+            self.default_sampling, seed=seed, logit_bias=tuple(biases.items()), **given
+        )
+        if not sampling.dry_multiplier:
+            return sampling
+        texts = _first(
+            asked.dry_sequence_breakers, self._defaults.dry_sequence_breakers, DEFAULT_BREAKERS
+        )
+        return replace(sampling, dry_breakers=self._breakers.find(tuple(texts)))
+
+    @functools.cached_property
+    def _breakers(self) -> BreakerFinder:
+        guard = self._codec.guard
+        pieces = [self._grammars.token_bytes(token) for token in range(self._shape.vocabulary)]
+        return BreakerFinder(pieces, lambda text: guard.encode(guard.hide(text)))
 
     def _biases_by_id(self, biases: Mapping[int | str, float]) -> dict[int, float]:
         """A text's bias goes to each of its tokens, and a token's biases add up."""

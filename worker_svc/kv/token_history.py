@@ -50,6 +50,10 @@ class TokenHistory:
     def append(self, row: Row) -> None:
         self._replace(row.slot, row.position, row.tokens)
 
+    def tokens(self, slot: int, end: int) -> NDArray[np.uint32]:
+        """Return a view of the slot's tokens before `end`."""
+        return self._tokens[slot, :end]
+
     def recent(self, row: Row, lookback: int) -> TokenIds:
         """For each of the row's tokens: itself and those before it, with -1 before the start."""
         at = np.arange(row.position, row.end)[:, None] - np.arange(lookback + 1)

@@ -49,6 +49,7 @@ class InfillBody(LlamaOptions):
 
 def sampling_json(sampling: Sampling) -> Json:
     settings = dataclasses.asdict(sampling)
+    del settings["dry_breakers"]
     settings["repeat_penalty"] = settings.pop("repetition_penalty")
     settings["logit_bias"] = [
         (token, False if bias == -math.inf else bias) for token, bias in sampling.logit_bias

@@ -9,6 +9,7 @@ import pytest
 import structlog
 from anyio.from_thread import start_blocking_portal
 
+from evener.pipeline.step import ALL_TOKENS, Breaker
 from evener_cli.flags.requests import RequestFlags
 from gateway.api import middleware, other_fields
 from gateway.engine import output_processor
@@ -34,6 +35,8 @@ def coder(tmp_path_factory, stack):
         temperature=0.25,
         top_k=7,
         repeat_last_n=64,
+        dry_penalty_last_n=-1,
+        dry_sequence_breakers='["a"]',
         seed=3,
         max_tokens=40,
         reasoning_budget=5,
@@ -245,6 +248,25 @@ def test_a_sampler_that_the_request_leaves_out_is_off(http, worker):
         post(http, "/completion", prompt="a", samplers=samplers, repeat_penalty=1.5)
         used = worker.sampling
         assert (used.top_k, used.top_p, used.temperature, used.repeat_last_n) == (7, 1, 1, 0)
+
+
+def test_dry_xtc_and_typical_reach_the_worker_with_their_breakers_as_tokens(http, worker):
+    own = {"typical_p": 0.5, "xtc_probability": 0.25, "xtc_threshold": 0.2, "dry_multiplier": 0.8}
+    own |= {"dry_base": 2, "dry_allowed_length": 3, "dry_penalty_last_n": 99}
+    reply = post(http, "/completion", prompt="a", dry_sequence_breakers=["\t\n"], **own)
+    assert {name: getattr(worker.sampling, name) for name in own} == own
+    assert reply["generation_settings"].items() >= own.items()
+    tab, newline = worker.tokenizer.encode("\t\n").ids
+    assert Breaker(tab.to_bytes(4, "little"), (newline,)) in worker.sampling.dry_breakers
+
+    post(http, "/completion", prompt="a", dry_multiplier=1, dry_base=0)
+    (breaker,) = worker.sampling.dry_breakers
+    assert worker.tokenizer.token_to_id("a") in memoryview(breaker.heads).cast("I")
+    assert (worker.sampling.dry_base, worker.sampling.dry_penalty_last_n) == (1.75, ALL_TOKENS)
+
+    post(http, "/completion", prompt="a", samplers="k", **own)
+    used = worker.sampling
+    assert (used.typical_p, used.xtc_probability, used.dry_multiplier) == (1, 0, 0)
 
 
 def test_biases_go_by_id_or_by_text_and_never_lift_the_models_own_bans(http, worker):
