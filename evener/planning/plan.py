@@ -80,7 +80,7 @@ class PlanOptions:
     spec: int = 0  # speculative decoding: the most draft tokens in a step
     max_context: bool = False  # with no `context`: the longest that fits, up to the trained one
     reserve_gib: tuple[Reserve, ...] = ()
-    moe_cache_mib: int | None = None  # llama.cpp's expert cache, over all cards
+    moe_cache_mib: int | None = None  # llama.cpp's expert cache, over all cards; None means search
     auto_spec: bool = False  # in place of `spec`: drafts where they are predicted to pay
     kv_tokens: int | None = None  # the slots' KV pool; None is all their contexts, if they fit well
     park_gib: float | None = None  # RAM for parked conversations; None follows the hosts' RAM
@@ -200,6 +200,7 @@ class Ranking:
     left_out: tuple[str, ...] = ()  # why the first plan does without a device
     kv_tokens: int = 0  # the KV pool that the slots share, padded; 0 means every slot's context
     kv_resident: int = 0  # the tokens of each slot whose KV stays on a card; 0 means all
+    moe_cache_mib: int = 0  # llama.cpp's expert cache, over all cards
 
 
 class RigOutcome(NamedTuple):

@@ -5,6 +5,7 @@ Flags that go together are the fields of a dataclass, which a command takes as o
 The single flags that several commands take are here.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,6 +14,8 @@ import typer
 
 from evener.errors import InputError
 from evener.sizes import expand_size
+
+_GIB_PER_UNIT = {"m": 1 / 1024, "g": 1, "t": 1024}
 
 
 def variable(flag: str) -> str:
@@ -37,6 +40,7 @@ def option(
         rich_help_panel=panel,
         parser=parser,
         callback=callback,
+        case_sensitive=False,
     )
 
 
@@ -46,6 +50,15 @@ def size(given: str | int) -> int:
         return int(expand_size(str(given)))
     except ValueError:
         raise typer.BadParameter(f"'{given}' is not a size such as 4096 or 128k.") from None
+
+
+def gib(given: str | float) -> float:
+    """Parse an amount of memory. It is sold as GB and counted in GiB, so the two are the same."""
+    number, *unit = re.split(r"([mgt])(?:i?b)?$", str(given).strip().lower())
+    try:
+        return float(number) * _GIB_PER_UNIT[unit[0] if unit else "g"]
+    except ValueError:
+        raise typer.BadParameter(f"'{given}' is not an amount of memory, as 64GB is.") from None
 
 
 def read_text(path: Path) -> str:

@@ -1,10 +1,12 @@
 """What to say to a flag of llama-server's that Evener spells differently, or does without."""
 
-import itertools
-from collections.abc import Container, Iterable
+import re
+from collections.abc import Iterable, Iterator, Mapping
 
 from evener.errors import InputError
 
+_FLAG = re.compile(r"--?[a-z][\w-]*")
+_UNKNOWN = "leave it out: Evener has no such flag"
 _PLACED = "leave it out: the planner places layers, and each card caches experts"
 _NO_SAMPLER = "leave it out: Evener has no such sampler, and a fixed order"
 _ADVICE = {
@@ -58,10 +60,24 @@ _ADVICE = {
 ADVICE = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.split()}
 
 
-def refuse_llama_server_flags(arguments: Iterable[str], own: Container[str]) -> None:
-    """One message for all of them, so that a pasted command line is mended in one go."""
-    names = (each.partition("=")[0] for each in itertools.takewhile("--".__ne__, arguments))
-    if found := {name: ADVICE[name] for name in names if name in ADVICE and name not in own}:
+def refuse_llama_server_flags(arguments: Iterable[str], takes_value: Mapping[str, bool]) -> None:
+    """Name all of them in one message, so that a pasted command line is mended in one go.
+
+    `takes_value` has the command's own flags. A lone misspelt one is left to the parser's hint.
+    """
+    found = {name: ADVICE.get(name, _UNKNOWN) for name in _foreign_flags(arguments, takes_value)}
+    if len(found) > 1 or found.keys() & ADVICE.keys():
         width = max(map(len, found))
         lines = "".join(f"\n  {name:{width}}  {advice}" for name, advice in found.items())
         raise InputError(f"Evener does not take these flags of llama-server's:{lines}")
+
+
+def _foreign_flags(arguments: Iterable[str], takes_value: Mapping[str, bool]) -> Iterator[str]:
+    words = iter(arguments)
+    for word in words:
+        if word == "--":
+            return
+        if takes_value.get(word):
+            next(words, None)  # it may be a key that starts with a dash
+        elif (name := word.partition("=")[0]) not in takes_value and _FLAG.fullmatch(name):
+            yield name

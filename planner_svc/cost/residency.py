@@ -53,7 +53,7 @@ def residency(
     room = room_bytes(device, wanted)
     held = engine.resident_expert_bytes(problem, device, first, end, wanted, room)
     spare = room - least.buffer_bytes
-    on_host = wanted.expert_bytes - (0 if engine.keeps_cached_experts_in_ram else held)
+    on_host = wanted.expert_bytes - (0 if engine.keeps_copy_in_ram(problem) else held)
     in_flight = engine.in_flight_bytes(problem, first, end, chunk)
     neighbours = sum(other.host == device.host for other in problem.devices)
     private = host_kv_bytes(problem, device) + neighbours * in_flight
@@ -161,7 +161,7 @@ def _disk_share(
         return np.zeros(())
     others = [other for other in problem.devices if other.id != device.id]
     sizes, room = problem.layer_bytes, room_on_cards(others)
-    if engine_rules(problem).keeps_cached_experts_in_ram:
+    if engine_rules(problem).keeps_copy_in_ram(problem):
         sizes, room = [x.experts * x.expert_bytes for x in problem.shape.layers], 0
     left_over = np.maximum(sum(sizes) - layer_sum(sizes, first, end) - room, 0)
     on_this_host = sum(other.host == device.host for other in others) / max(len(others), 1)
