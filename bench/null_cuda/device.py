@@ -38,6 +38,7 @@ class NullDevice:
         self._library.null_cuda_take_counts.restype = ctypes.c_char_p
         self._library.null_cuda_begin_step.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_bool
         self._library.null_cuda_submit_task.restype = ctypes.c_size_t
+        self._library.null_cuda_peak_bytes.restype = ctypes.c_size_t
         for verb in "start", "finish", "join":
             getattr(self._library, f"null_cuda_{verb}_task").argtypes = (ctypes.c_size_t,)
         self._on_fault = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._note_fault)
@@ -85,6 +86,10 @@ class NullDevice:
             mock.patch.object(Future, "result", result),
         ):
             yield
+
+    def peak_bytes(self) -> list[int]:
+        """Return the most that has ever been allocated on each card."""
+        return [self._library.null_cuda_peak_bytes(card) for card in range(CARDS)]
 
     def take_faults(self) -> list[str]:
         """Return the faults so far. Each kind is noted only once between two calls."""

@@ -22,13 +22,15 @@ from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions, PlanRequest
 from gateway.scheduler.scheduler import SHORT_LANE_TOKENS
+from planner_svc.hardware.links import estimated_gbps
 from planner_svc.planner import rank
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.hardware import Gpu
 from worker_svc.loader import load_stage
 
 _TOKEN = 5
-_LINK_GBPS = 50.0
+_ONE_LINK_GBPS = (50.0,)  # an H100's
+TWO_LINKS_GBPS = estimated_gbps(4, 16), estimated_gbps(4, 4)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Rig:
     cards: int = 1
     # These are Evener's alone.
     slots: int = 1
-    plans_chunk: bool = False  # then the planner chooses another for the same memory
+    memory_gib: float | None = None  # of each card, in place of `share`; the planner picks `chunk`
     # The CPU's products cost nothing here, so a share that followed its rate would mean nothing.
     pcie_frac: float | None = 0.55
 
@@ -60,14 +62,13 @@ class Evener:
         bounds = [len(shape.layers) * card // rig.cards for card in range(rig.cards + 1)]
         ranges = list(itertools.starmap(range, itertools.pairwise(bounds)))
         limits_gib = [
-            card_gib(shape, layers, rig.context, rig.chunk, rig.share, rig.slots)
+            rig.memory_gib or card_gib(shape, layers, rig.context, rig.chunk, rig.share, rig.slots)
             for layers in ranges
         ]
-        self.chunk = rig.chunk
-        if rig.plans_chunk:
-            self.chunk = _planned_chunk(shape, rig, bounds[1:-1], limits_gib)
+        links_gbps = _ONE_LINK_GBPS if rig.cards == 1 else TWO_LINKS_GBPS
+        self.chunk = _planned_chunk(shape, rig, bounds[1:-1]) if rig.memory_gib else rig.chunk
         self._stages = []
-        for handle, layers, limit_gib in zip(device.cards, ranges, limits_gib, strict=False):
+        for index, layers in enumerate(ranges):
             spec = StageSpec(
                 pipeline_id="",
                 model=str(model),
@@ -83,8 +84,8 @@ class Evener:
                 cache_bytes=2**40,
                 pcie_frac=rig.pcie_frac,
             )
-            card = _open_card(handle, limit_gib if rig.share < 1 else None)
-            self._stages.append(load_stage(spec, card, _LINK_GBPS))
+            card = _open_card(device.cards[index], limits_gib[index] if rig.share < 1 else None)
+            self._stages.append(load_stage(spec, card, links_gbps[index]))
 
     def run(self, position: int, tokens: int) -> None:
         for _ in self.start(0, position, tokens):
@@ -112,11 +113,11 @@ class Evener:
         return Lane.MEDIUM if tokens < self.chunk else Lane.LONG
 
 
-def _planned_chunk(shape: ModelShape, rig: Rig, split: list[int], limits_gib: list[float]) -> int:
+def _planned_chunk(shape: ModelShape, rig: Rig, split: list[int]) -> int:
     """Return the planner's chunk for the longest prompt, on RTX 3090s with x16 and x4 links."""
     devices = tuple(
-        Device(f"gpu{card}", "RTX 3090", free_gib=gib, pcie_gen=4, pcie_width=width)
-        for card, (gib, width) in enumerate(zip(limits_gib, (16, 4), strict=True))
+        Device(f"gpu{card}", "RTX 3090", free_gib=rig.memory_gib, h2d_gbps=gbps)
+        for card, gbps in enumerate(TWO_LINKS_GBPS)
     )
     options = PlanOptions(
         devices=tuple(device.id for device in devices),
@@ -127,9 +128,8 @@ def _planned_chunk(shape: ModelShape, rig: Rig, split: list[int], limits_gib: li
         prompt_tokens=rig.context - rig.context % rig.chunk,
         top=1,
     )
-    return (
-        rank(PlanRequest(Inventory((Host("null", 256, devices),)), shape, options)).plans[0].chunk
-    )
+    inventory = Inventory((Host("null", 256, devices),))
+    return rank(PlanRequest(inventory, shape, options)).plans[0].chunk
 
 
 def _open_card(handle: int, memory_gib: float | None) -> Gpu:

@@ -18,7 +18,10 @@ _ADAPTING_TOKENS = 500  # after which a cache that began with any half of the ex
 # With the 64 that are counted, these end before either engine's next graph for a longer KV.
 _SETTLING_TOKENS = 188
 _COUNTED_TOKENS = 64
-_LONG_PROMPT_TOKENS = 65_536
+LONG_PROMPT_TOKENS = 65_536
+LONG_CONTEXT = LONG_PROMPT_TOKENS + 1024
+# With llama.cpp's -ub. CUDA sorts a product's ids in shared memory, and an RTX 3090 holds 25,344.
+LONG_PROMPT_ROWS = {"two_cards_65536": 8192, "two_cards_65536_ub16k": 16_384}
 _AGENT_DEPTH = 32_768
 _AGENT_TURNS = 10
 _AGENT_READ_TOKENS = 600
@@ -100,7 +103,7 @@ def _one_chunk(conversation: Conversation) -> Iterator[Row]:
 
 def _long_prompt(conversation: Conversation) -> Iterator[Row]:
     conversation.adapt()
-    yield _row([total(conversation.read(_LONG_PROMPT_TOKENS))], chunk=conversation.engine.chunk)
+    yield _row([total(conversation.read(LONG_PROMPT_TOKENS))], chunk=conversation.engine.chunk)
 
 
 def _agent(conversation: Conversation) -> Iterator[Row]:
@@ -168,6 +171,7 @@ class Scenario:
     run: Callable[[Conversation], Iterator[Row]]
     rig: Rig
     model: str = "Flash-Next"
+    matches_memory: bool = False  # then Evener gets as much as llama.cpp took, on equal cards
 
 
 _COMPARISONS = (
@@ -180,10 +184,14 @@ _COMPARISONS = (
     Scenario(("gpt_oss_prefill", "gpt_oss_decode"), _chunk_and_token, Rig(), "gpt-oss-120b"),
     Scenario(("glm_prefill", "glm_decode"), _chunk_and_token, Rig(), "GLM-4.5-Air"),
     Scenario(("two_cards_chunk",), _one_chunk, Rig(cards=2)),
-    Scenario(
-        ("two_cards_65536",),
-        _long_prompt,
-        Rig(context=_LONG_PROMPT_TOKENS + 1024, chunk=8192, cards=2, plans_chunk=True),
+    *(
+        Scenario(
+            (row,),
+            _long_prompt,
+            Rig(context=LONG_CONTEXT, chunk=ubatch, cards=2),
+            matches_memory=True,
+        )
+        for row, ubatch in LONG_PROMPT_ROWS.items()
     ),
     Scenario(("agent_turn",), _agent, Rig(context=_AGENT_DEPTH + 8192)),
 )

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -13,16 +14,18 @@ from pathlib import Path
 import psutil
 
 from bench.client import print_table
-from bench.null_cuda.build import Libraries, built_libraries
+from bench.null_cuda.build import built_libraries
 from bench.null_cuda.device import CARDS
 from bench.null_cuda.engines import ENGINES
-from bench.null_cuda.scenarios import COMPARED_ROWS, ROWS, SCENARIOS, Row
+from bench.null_cuda.scenarios import COMPARED_ROWS, LONG_PROMPT_ROWS, ROWS, SCENARIOS, Row
 from bench.peer import BENCH_FOLDER
 from tests.support.models.random_gguf import FULL, WIDE_FORMATS, write_sparse_model
 from tests.support.models.stand_ins import STAND_INS
 
 # An engine takes the host to have 256 GiB, so one that really fills that must be stopped.
 _MAX_RESIDENT_GIB = 8
+# Of a card, beside what is allocated on it. Evener's --memory-gib counts as much for the driver.
+DRIVER_GIB = 0.375
 _COLUMNS = {
     "kernels": "Kernels",
     "waits": "Waits",
@@ -64,16 +67,25 @@ def counts(arguments: Sequence[str]) -> None:
 
 def count(engine: str, rows: Collection[str]) -> dict[str, Row]:
     """Return at least these rows. Each scenario has a process of its own."""
-    libraries = built_libraries()
     results: dict[str, Row] = {}
     for scenario in SCENARIOS:
         if wanted := [row for row in scenario.rows if row in rows]:
-            print(f"Counting {engine}: {', '.join(wanted)}", flush=True)
-            results |= _run(libraries, engine, scenario.model, wanted[-1])
+            memory_gib = 0.0
+            if scenario.matches_memory and engine == "evener":
+                memory_gib = matching_gib(count("llama.cpp", wanted)[wanted[-1]])
+            results |= _run(engine, scenario.model, wanted[-1], memory_gib)
     return results
 
 
-def _run(libraries: Libraries, engine: str, model_name: str, last_row: str) -> dict[str, Row]:
+def matching_gib(row: Row) -> float:
+    """Return the size of two equal cards that together have what this row's engine took."""
+    return float(sum(row["peak_bytes"])) / CARDS / 2**30 + DRIVER_GIB
+
+
+@functools.cache
+def _run(engine: str, model_name: str, last_row: str, memory_gib: float) -> dict[str, Row]:
+    libraries = built_libraries()
+    print(f"Counting {engine} as far as {last_row}", flush=True)
     # Reading a hole takes no page cache in a tmpfs, as it would on a disk.
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         model = Path(folder, "model.gguf")
@@ -82,7 +94,7 @@ def _run(libraries: Libraries, engine: str, model_name: str, last_row: str) -> d
         else:
             write_sparse_model(model, FULL, WIDE_FORMATS)
         output = Path(folder, "rows.json")
-        arguments = libraries.device, engine, model, last_row, output
+        arguments = libraries.device, engine, model, last_row, memory_gib, output
         environment = os.environ | {
             "LD_PRELOAD": str(libraries.host),
             "OPENBLAS_NUM_THREADS": "1",
@@ -141,8 +153,10 @@ def _print_counts(by_row: Mapping[str, Mapping[str, Row]]) -> None:
     title = "Counted on the null device, with half of the experts unless the row says all"
     print_table(title, [header.replace(" ", "\n", 1) for header in headers], lines)
 
-    for engine, row in by_row.get("two_cards_65536", {}).items():
-        print(f"two_cards_65536: {engine} read chunks of {row['chunk']:,} tokens.")
+    for name in LONG_PROMPT_ROWS:
+        for engine, row in by_row.get(name, {}).items():
+            peaks = " + ".join(f"{nbytes / 2**30:.1f}" for nbytes in row["peak_bytes"])
+            print(f"{name}: {engine} read chunks of {row['chunk']:,} tokens in {peaks} GiB.")
     for engine, row in by_row.get("agent_turn", {}).items():
         stalls = ", ".join(f"{stall_ms:.0f}" for stall_ms in row["stalls_ms"])
         print(

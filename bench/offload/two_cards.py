@@ -1,34 +1,32 @@
 """A long prefill on two cards with unequal links, composed from measured and counted parts.
 
 No such rig has been timed. The compute is an H100's, doubled as for an RTX 3090. The bytes on each
-link are counted on the null CUDA device, and cross at PCIe 4.0's usual speeds.
+link are counted on the null CUDA device, and cross at PCIe 4.0's usual speeds. llama.cpp holds half
+of the experts, and Evener gets the memory that this takes, split evenly between the cards.
 """
 
 import dataclasses
-import itertools
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bench.client import print_table
-from bench.null_cuda.scenarios import SCENARIOS, Row
-from bench.offload.counts import count
-from bench.offload.sizes import card_gib, expert_bytes
+from bench.null_cuda.engines import TWO_LINKS_GBPS
+from bench.null_cuda.scenarios import LONG_CONTEXT, LONG_PROMPT_ROWS, LONG_PROMPT_TOKENS, Row
+from bench.offload.counts import count, matching_gib
+from bench.offload.sizes import expert_bytes
 from evener.checkpoint import read_shape
 from evener.planning.inventory import Device, Host, Inventory
-from evener.planning.memory import hand_off_bytes_per_token
+from evener.planning.memory import GIB, hand_off_bytes_per_token
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import Plan, PlanOptions, PlanRequest
 from planner_svc.cost.engines.evener import EvenerRules
 from planner_svc.hardware.catalog import CatalogEntry, find_card
-from planner_svc.hardware.links import estimated_gbps
 from planner_svc.planner import rank
 from tests.support.models.random_gguf import FULL, WIDE_FORMATS, write_sparse_model
 
-_ROW = "two_cards_65536"
-(_RIG,) = (scenario.rig for scenario in SCENARIOS if _ROW in scenario.rows)
-_PROMPT_TOKENS = 65_536
-_LINKS_GBPS = estimated_gbps(4, 16), estimated_gbps(4, 4)
+_SHARE = 0.5
+_CARD_GIB = 24
 _CARD = "RTX 3090"
 
 # Measured on an H100 with every expert resident: a chunk through all layers, in a prompt of 8,192.
@@ -37,8 +35,6 @@ _MEASURED_PROMPT_TOKENS = 8192
 _KERNELS_MS = 466  # by llama.cpp, whose kernels both engines launch
 _EVENER_MS = 550  # by an earlier Evener, which left the card idle while it recorded each graph
 _SLOWDOWN = 2
-# CUDA sorts a product's expert ids in shared memory, which on this card holds 25,344 of them.
-_LLAMA_UBATCHES = 2048, 4096, 8192, 16_384
 
 
 class _Time(NamedTuple):
@@ -59,87 +55,86 @@ def two_cards() -> None:
         model = Path(folder, "model.gguf")
         write_sparse_model(model, FULL, WIDE_FORMATS)
         shape = read_shape(str(model), "none")
-    ours, theirs = (count(engine, [_ROW])[_ROW] for engine in ("evener", "llama.cpp"))
-    card = _measured_card(shape)
-    even_split = (len(shape.layers) // 2,)
-    chunks = sorted({ours["chunk"], _predicted(shape, card, split=even_split).chunk})
+    for row in LONG_PROMPT_ROWS:
+        _compare(shape, count("evener", [row])[row], count("llama.cpp", [row])[row])
 
-    times = {f"llama.cpp -ub {size}": _llama_cpp(shape, theirs, size) for size in _LLAMA_UBATCHES}
-    best_s = min(time.total for time in times.values())
-    predicted_tps = {}
-    for chunk in chunks:
-        name = f"Evener --chunk {chunk}"
-        streamed = _streamed_bytes(shape, ours, chunk)
-        times[name] = _evener(shape, chunk, streamed, _KERNELS_MS)
-        times[f"{name}, at {_EVENER_MS} ms"] = _evener(shape, chunk, streamed, _EVENER_MS)
-        predicted_tps[name] = _predicted(shape, card, split=even_split, chunk=chunk).prompt_tps
-    # llama.cpp's buffers come on top of its half. Our stacks and larger tiles borrow from ours.
-    half = [(1 - _RIG.share) * expert_bytes(shape) / 2] * 2
-    times[f"Evener --chunk {chunks[0]}, borrowing none"] = _evener(
-        shape, chunks[0], half, _KERNELS_MS
-    )
 
-    _print(times, best_s, predicted_tps)
-    for name, row in ("Evener", ours), ("llama.cpp", theirs):
+def _compare(shape: ModelShape, ours: Row, theirs: Row) -> None:
+    """Print both engines' times on two equal cards, of the size that llama.cpp needs."""
+    gib = matching_gib(theirs)
+    chunk = ours["chunk"]
+    streamed = _streamed_bytes(shape, ours)
+    exactly_half = [(1 - _SHARE) * expert_bytes(shape) / 2] * 2
+    name = f"Evener --chunk {chunk}"
+    times = {
+        f"llama.cpp -ub {theirs['chunk']}": _llama_cpp(shape, theirs),
+        name: _evener(shape, chunk, streamed, _KERNELS_MS),
+        f"{name}, at {_EVENER_MS} ms": _evener(shape, chunk, streamed, _EVENER_MS),
+        f"{name}, with exactly half cached": _evener(shape, chunk, exactly_half, _KERNELS_MS),
+    }
+    _print(gib, times, {name: _predicted(shape, _measured_card(shape), gib, chunk).prompt_tps})
+
+    for engine, row in ("llama.cpp", theirs), ("Evener", ours):
         links = " and ".join(f"{_link_bytes(row, index) / 1e9:.1f}" for index in range(2))
-        print(f"{name} was counted in chunks of {row['chunk']:,}: {links} GB. Others are scaled.")
-    listed_tps = _predicted(shape, _card(), split=even_split).prompt_tps
+        peaks = " and ".join(f"{nbytes / GIB:.1f}" for nbytes in row["peak_bytes"])
+        print(f"Counted for {engine}: {links} GB on the links, and {peaks} GiB allocated.")
+    cached = 1 - sum(streamed) / expert_bytes(shape)
     print(
-        "The predictions are for a card that takes the doubled time on the measured run. "
+        f"During this prefill llama.cpp keeps {_SHARE:.0%} of the experts, and Evener {cached:.0%}."
+    )
+    if gib > _CARD_GIB:
+        print(f"This does not fit two cards of {_CARD_GIB} GiB.")
+    listed_tps = _predicted(shape, _card(), gib, chunk).prompt_tps
+    print(
+        "The prediction is for a card that takes the doubled time on the measured run. "
         f"For its catalog's {_CARD}, the planner predicts {listed_tps:,.0f} tok/s."
     )
 
 
-def _print(times: dict[str, _Time], best_s: float, predicted_tps: dict[str, float]) -> None:
+def _print(gib: float, times: dict[str, _Time], predicted_tps: dict[str, float]) -> None:
+    """The ratios are to the first of the times."""
+    peer_s = next(iter(times.values())).total
     rows = []
     for name, time in times.items():
-        tps = _PROMPT_TOKENS / time.total
+        tps = LONG_PROMPT_TOKENS / time.total
         predicted = predicted_tps.get(name)
         rows.append(
             [
                 name,
                 *(f"{seconds:.1f}" for seconds in (*time, time.total)),
                 f"{tps:,.0f}",
-                f"{best_s / time.total:.2f}x",
+                f"{peer_s / time.total:.2f}x",
                 f"{predicted:,.0f} ({predicted / tps - 1:+.0%})" if predicted else "",
             ]
         )
     print_table(
-        f"Composed: {_PROMPT_TOKENS:,} tokens on x16 and x4, with half of the experts, "
+        f"Composed: {LONG_PROMPT_TOKENS:,} tokens on two cards of {gib:.1f} GiB, on x16 and x4, "
         f"at {_SLOWDOWN} x {_KERNELS_MS} ms for {_MEASURED_CHUNK:,} tokens",
         ["", "Compute, s", "Link", "Hand-offs", "Filling", "In all", "tok/s", "Ratio", "Predicted"],
         rows,
     )
 
 
-def _llama_cpp(shape: ModelShape, counted: Row, ubatch: int) -> _Time:
-    """With experts on the host, its cards take turns, and each copy holds up the compute.
-
-    Another `ubatch` than the counted one changes only how often the host's experts cross. It is
-    given whatever memory that takes.
-    """
-    crossings = _PROMPT_TOKENS / ubatch - _PROMPT_TOKENS / counted["chunk"]
-    link_s = crossings * (1 - _RIG.share) * expert_bytes(shape) / _LINKS_GBPS[0] / 1e9
-    link_s += sum(_link_bytes(counted, card) / gbps / 1e9 for card, gbps in enumerate(_LINKS_GBPS))
-    hand_offs_s = sum(_hand_off_bytes(shape) / gbps / 1e9 for gbps in _LINKS_GBPS)
+def _llama_cpp(shape: ModelShape, counted: Row) -> _Time:
+    """With experts on the host, its cards take turns, and each copy holds up the compute."""
+    link_s = sum(
+        _link_bytes(counted, card) / gbps / 1e9 for card, gbps in enumerate(TWO_LINKS_GBPS)
+    )
+    hand_offs_s = sum(_hand_off_bytes(shape) / gbps / 1e9 for gbps in TWO_LINKS_GBPS)
     return _Time(_compute_s(_KERNELS_MS), link_s - hand_offs_s, hand_offs_s, filling=0)
 
 
-def _streamed_bytes(shape: ModelShape, counted: Row, chunk: int) -> list[float]:
-    """Return what each card streams for a chunk. A larger residual stream displaces experts."""
-    chunks = _PROMPT_TOKENS / counted["chunk"]
-    displaced = (chunk - counted["chunk"]) * hand_off_bytes_per_token(shape)
-    return [
-        (_link_bytes(counted, card) - _hand_off_bytes(shape)) / chunks + displaced
-        for card in range(2)
-    ]
+def _streamed_bytes(shape: ModelShape, counted: Row) -> list[float]:
+    """Return what each card streams for a chunk."""
+    chunks = LONG_PROMPT_TOKENS / counted["chunk"]
+    return [(_link_bytes(counted, card) - _hand_off_bytes(shape)) / chunks for card in range(2)]
 
 
 def _evener(shape: ModelShape, chunk: int, streamed: list[float], measured_ms: float) -> _Time:
     """The slower stage takes every chunk, and the other one chunk before or after it."""
-    chunks = _PROMPT_TOKENS / chunk
+    chunks = LONG_PROMPT_TOKENS / chunk
     stages = []
-    for streamed_bytes, gbps in zip(streamed, _LINKS_GBPS, strict=True):
+    for streamed_bytes, gbps in zip(streamed, TWO_LINKS_GBPS, strict=True):
         # The card reads and writes the rest of its layers' experts, to gather them into a stack.
         gather_s = 2 * (expert_bytes(shape) / 2 - streamed_bytes) / _listed().memory_gbps / 1e9
         compute_s = _compute_s(measured_ms) / 2 + chunks * gather_s
@@ -159,7 +154,7 @@ def _evener(shape: ModelShape, chunk: int, streamed: list[float], measured_ms: f
 
 def _compute_s(measured_ms: float) -> float:
     """Return the time of all layers. Depth and larger batches would change both engines' alike."""
-    return _SLOWDOWN * measured_ms / 1e3 * _PROMPT_TOKENS / _MEASURED_CHUNK
+    return _SLOWDOWN * measured_ms / 1e3 * LONG_PROMPT_TOKENS / _MEASURED_CHUNK
 
 
 def _link_bytes(counted: Row, card: int) -> float:
@@ -167,7 +162,7 @@ def _link_bytes(counted: Row, card: int) -> float:
 
 
 def _hand_off_bytes(shape: ModelShape) -> int:
-    return _PROMPT_TOKENS * hand_off_bytes_per_token(shape)
+    return LONG_PROMPT_TOKENS * hand_off_bytes_per_token(shape)
 
 
 def _listed() -> CatalogEntry:
@@ -195,22 +190,16 @@ def _measured_card(shape: ModelShape) -> Device:
     return _card(speed_up=stage.prompt_ms / (_SLOWDOWN * _KERNELS_MS))
 
 
-def _predicted(shape: ModelShape, card: Device, **settings: Any) -> Plan:
-    cuts = 0, len(shape.layers) // 2, len(shape.layers)
-    halves = itertools.starmap(range, itertools.pairwise(cuts))
+def _predicted(shape: ModelShape, card: Device, gib: float, chunk: int) -> Plan:
     devices = tuple(
-        dataclasses.replace(
-            card,
-            id=f"gpu{index}",
-            free_gib=card_gib(shape, layers, _RIG.context, _RIG.chunk, _RIG.share),
-            h2d_gbps=gbps,
-        )
-        for index, (layers, gbps) in enumerate(zip(halves, _LINKS_GBPS, strict=True))
+        dataclasses.replace(card, id=f"gpu{index}", free_gib=gib, h2d_gbps=gbps)
+        for index, gbps in enumerate(TWO_LINKS_GBPS)
     )
-    return _plan(shape, devices, prompt_tokens=_PROMPT_TOKENS, **settings)
+    even_split = (len(shape.layers) // 2,)
+    return _plan(shape, devices, prompt_tokens=LONG_PROMPT_TOKENS, split=even_split, chunk=chunk)
 
 
 def _plan(shape: ModelShape, devices: tuple[Device, ...], **settings: Any) -> Plan:
     ids = tuple(device.id for device in devices)
-    options = PlanOptions(devices=ids, slots=1, context=_RIG.context, top=1, **settings)
+    options = PlanOptions(devices=ids, slots=1, context=LONG_CONTEXT, top=1, **settings)
     return rank(PlanRequest(Inventory((Host(devices=devices),)), shape, options)).plans[0]

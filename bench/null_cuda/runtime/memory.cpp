@@ -8,6 +8,8 @@
 #include <cstring>
 #include <map>
 
+#include "counts.h"
+
 namespace null_cuda::memory {
 
 namespace {
@@ -22,6 +24,7 @@ constexpr size_t MAX_COPIED_BYTES = 128 << 20;
 
 const size_t page_bytes = sysconf(_SC_PAGESIZE);
 std::map<const char *, Block> blocks;  // by their first byte
+size_t peak_bytes[CARDS];
 
 }  // namespace
 
@@ -37,6 +40,9 @@ void * allocate(size_t nbytes, int card) {
     }
     madvise(data, nbytes, MADV_NOHUGEPAGE);  // or each small write would take 2 MiB
     blocks[static_cast<char *>(data)] = {nbytes, card};
+    if (card != PINNED) {
+        peak_bytes[card] = std::max(peak_bytes[card], CARD_BYTES - free_bytes(card));
+    }
     return data;
 }
 
@@ -91,6 +97,11 @@ void fill(void * target, int value, size_t nbytes) {
     std::memset(begin, 0, head);
     madvise(begin + head, nbytes - head - tail, MADV_DONTNEED);
     std::memset(begin + nbytes - tail, 0, tail);
+}
+
+extern "C" size_t null_cuda_peak_bytes(int card) {
+    Call call;
+    return peak_bytes[card];
 }
 
 }  // namespace null_cuda::memory
