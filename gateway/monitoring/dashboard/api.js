@@ -29,7 +29,7 @@ export async function get(path, onSlow) {
   const controller = new AbortController();
   let isPending = true;
   const check = () =>
-    fetch(new URL("health", base), {
+    fetch(new URL("live", base), {
       signal: AbortSignal.timeout(PATIENCE_MS),
       credentials: "omit",
     }).then(

@@ -6,6 +6,7 @@ import { plural } from "./format.js";
 import { extend } from "./history.js";
 import { showWait } from "./panels/chat.js";
 import { showFigures } from "./panels/figures.js";
+import { isInUse, showModels } from "./panels/models.js";
 import { showPlans } from "./panels/plans.js";
 import { showSlots } from "./panels/slots.js";
 import { showStages } from "./panels/stages.js";
@@ -17,11 +18,20 @@ const SLOW = "The gateway is slow to answer, or the browser is asking for its ke
 let pipeline = null; // its id, its ranking and the history of its stages
 
 const load = (path) => get(path, () => showState("Waiting", "warn", SLOW));
+const isLoaded = (model) => model.status === "loaded";
 
 async function poll() {
   const status = await load("v1/status");
-  if (!byId("model").textContent) showModel((await load("v1/models")).data[0].id);
+  if (status.models.length) showModel(status.models.find(isInUse)?.id ?? "No model is loaded");
+  else if (!byId("model").textContent) showModel((await load("v1/models")).data[0].id);
   showWait(status);
+  showModels(status.models);
+  // A server that loads a model when it is asked for can chat with none loaded.
+  const isUnloaded = !status.ready && status.models.length > 0 && !status.models.some(isLoaded);
+  document.body.classList.toggle("unloaded", isUnloaded);
+  if (status.ready || isUnloaded) document.querySelector("main").hidden = false;
+  if (status.sleeping) return showState("Asleep", "info", status.reason);
+  if (isUnloaded && !status.models.some(isInUse)) return showState("Idle", "info", status.reason);
   if (!status.ready) {
     const waiting = status.queue.length
       ? ` Waiting: ${plural(status.queue.length, "request")}.`
@@ -31,12 +41,11 @@ async function poll() {
   if (status.pipeline_id !== pipeline?.id) {
     const ranking = await load("v1/plan");
     pipeline = { id: status.pipeline_id, ranking, stages: [] };
-    showModel(ranking.model);
+    if (!status.models.length) showModel(ranking.model);
     showPlans(ranking);
   }
   pipeline.stages = extend(pipeline.stages, status);
   const { ranking, stages } = pipeline;
-  document.querySelector("main").hidden = false;
   const missing = status.lost_workers.filter((worker) => !worker.is_back);
   const reasons = missing.map(({ device, reason }) => `${device}: ${reason}`);
   showState("Serving", "good", "", [status.advice, ...reasons].join(" ").trim());
@@ -57,7 +66,8 @@ function showState(name, tone, trouble, advice = "") {
   byId("state").className = `badge ${tone}`;
   show(byId("trouble"), trouble);
   byId("trouble").className = `notice ${tone}`;
-  show(byId("advice"), advice);
+  show(byId("advice-text"), advice);
+  byId("advice").hidden = !advice;
   document.body.classList.toggle("stale", tone !== "good");
 }
 

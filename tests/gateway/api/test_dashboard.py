@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+import signal
 
 import httpx
 import pytest
@@ -150,6 +151,51 @@ def test_markup_in_a_chat_is_shown_as_text_with_the_reasoning_apart(scripted, wo
     expect(scripted.locator("#turns p *")).to_have_count(0)
 
 
+def test_markdown_is_rendered_and_code_keeps_its_lines_in_a_chat_that_widens(
+    scripted, worker, dialect
+):
+    code = f"def f(x):\n    return {' + '.join('x' * 20)}\n"
+    reply = f"Use **this** `f`:\n\n```python\n{code}```\n\n3. one\n4. two\n\n|a|b|\n|-|-:|\n|1|2|"
+    worker.say(dialect.reply(reply))
+    send(scripted, "A function, please")
+    answer = scripted.locator(".answer")
+    expect(answer.locator("td")).to_have_text(["1", "2"])
+    expect(answer.locator("td").last).to_have_css("text-align", "right")
+    expect(answer.locator("p strong, p code")).to_have_text(["this", "f"])
+    expect(answer.locator('ol[start="3"] li')).to_have_text(["one", "two"])
+    block = answer.locator("pre")
+    assert block.text_content() == code
+    expect(block).to_have_css("white-space", "pre")
+    expect(block.locator("code")).to_have_css("font-family", re.compile("monospace"))
+    is_clipped = "node => node.scrollWidth > node.clientWidth"
+    assert block.evaluate(is_clipped)
+    scripted.get_by_role("button", name="Widen").click()
+    assert not block.evaluate(is_clipped)
+
+    expect(scripted.locator("#send")).to_have_text("Send")
+    with scripted.expect_request("**/v1/chat/completions") as sent:
+        send(scripted, "Thanks")
+    assert sent.value.post_data_json["messages"][1]["content"] == reply
+
+
+def test_a_reply_full_of_html_stays_text_and_fetches_nothing(scripted, worker, dialect):
+    target = f"{worker.url}/fetched"
+    lines = [
+        f'<script src="{target}"></script>',
+        f'<img src="{target}" onerror="alert(1)"> <iframe src="{target}"></iframe>',
+        f'<style>@import "{target}";</style><link rel="stylesheet" href="{target}">',
+        f"![image]({target}) [link](javascript:alert(1)) <{target}> ![other][1]",
+        f"[1]: {target}",
+    ]
+    requested = []
+    scripted.on("request", lambda request: requested.append(request.url))
+    worker.say(dialect.reply("\n\n".join(lines)))
+    send(scripted, "Show me some HTML")
+    expect(scripted.locator(".answer > p")).to_have_text(lines)
+    expect(scripted.locator(".answer > p *")).to_have_count(0)
+    assert target not in requested
+
+
 def test_stop_ends_a_reply_and_frees_its_slot(page, served):
     chat(page, "Go on", ignore_eos=True)
     expect(page.locator(".answer")).not_to_be_empty()
@@ -239,7 +285,7 @@ def test_a_prefill_stays_in_view_through_a_long_reply_and_shows_its_age(blank, w
     http.post("/v1/completions", json={"prompt": "x" * 2100, "cache_prompt": False})
     status = http.get("/v1/status").json()
     (stage,) = status["stages"]
-    real = next(chunk for chunk in stage["chunks"] if chunk["tokens"] == 1024)
+    real = stage["chunks"][-1] | {"tokens": 1024}
     stage["chunks"] = [
         real | {"step_id": n, "position": 1024 * n, "compute_ms": 1000, "finished_s": n + 2}
         for n in range(2)
@@ -274,45 +320,117 @@ def test_a_prefill_stays_in_view_through_a_long_reply_and_shows_its_age(blank, w
     expect(decode).to_contain_text("10.0 tok/s 1 min ago")
 
 
-def test_an_empty_box_predicts_the_gateways_own_ranking_with_its_remarks(page, served):
-    own = {"layer_split": "auto"}
-    ranking = httpx.post(f"{served.url}/v1/plan", json=own, headers={"x-api-key": KEY}).json()
-    # This small model earns no advice, and the first plan is made to be one that is not running.
-    ranking |= {"advice": ["Try this."], "warnings": ["Mind that."]}
-    ranking["plans"] = [ranking["plans"][0] | {"chunk": 777}]
-
-    def answer(route):
-        is_own = route.request.post_data_json == own
-        route.fulfill(json=ranking) if is_own else route.continue_()
-
-    page.route("**/v1/plan", answer)
+def predict(page, split):
+    page.get_by_label("Predict a split").fill(str(split))
     page.get_by_role("button", name="Predict").click()
-    rows = page.locator("#prediction tbody tr")
-    expect(rows).to_have_text([re.compile("^1gpu0.*777"), re.compile("^Running")])
-    expect(page.locator("#prediction .note")).to_have_text(
-        ["Warning: Mind that.", "Tip: Try this."]
-    )
+    expect(page.locator("#prediction")).not_to_have_text(re.compile("^(Planning…)?$"))
 
 
-def test_another_split_is_predicted_beside_the_running_one(page):
-    expect(page.locator("#ranking tbody tr").first).to_contain_text("Running")
-    for split, expected in [
-        ("3", "gpu0 0\N{EN DASH}2gpu1 3"),
-        ("9", "past the model's last layer"),
-    ]:
-        page.get_by_label("Predict a split").fill(split)
-        page.get_by_role("button", name="Predict").click()
-        expect(page.locator("#prediction")).to_contain_text(expected)
+def apply(page, split):
+    """Move to `split` with the keyboard."""
+    predict(page, split)
+    page.get_by_role("button", name="Apply").press("Enter")
+    expect(page.locator("#outcome")).to_contain_text(re.compile(f"Moved to gpu0 .*, gpu1 {split}"))
+    expect(page.locator("#ranking tbody tr")).to_have_text([re.compile(f"Running.*gpu1 {split}")])
 
 
-def test_a_predicted_split_is_applied_with_its_button(page, served):
-    (first, *_) = httpx.get(f"{served.url}/v1/plan", headers={"x-api-key": KEY}).json()["plans"]
-    for split in 3 if first["split"] != [3] else 1, first["split"][0]:
-        page.get_by_label("Predict a split").fill(str(split))
-        page.get_by_role("button", name="Predict").click()
-        page.locator("#prediction").get_by_role("button", name="Apply").click()
-        running = page.locator("#ranking tbody tr").first
-        expect(running).to_contain_text(re.compile(f"Running.*gpu1 {split}"), timeout=60_000)
+def test_another_split_is_predicted_beside_one_current_figure_for_the_running_one(page):
+    short_chat(page, "timings " * 40)
+    with page.expect_response(lambda r: "chunk" in (r.request.post_data or "")) as repriced:
+        predict(page, 3)
+    rows = page.locator("#plans tbody tr")
+    expect(rows).to_have_text([re.compile("^1gpu0 0\N{EN DASH}2gpu1 3"), re.compile("^Running")])
+    shown = rows.last.locator("td").nth(4).inner_text().replace(",", "")
+    assert float(shown) == pytest.approx(repriced.value.json()["plans"][0]["decode_tps"], abs=0.51)
+
+
+@pytest.mark.parametrize("split", ["0-1", "0\N{EN DASH}1, 2\N{EN DASH}3", "1,2"])
+def test_a_split_written_another_way_gets_a_hint_from_the_running_plan(page, split):
+    predict(page, split)
+    expect(page.locator("#prediction")).to_contain_text("0\N{EN DASH}1 and 2\N{EN DASH}3, is 2.")
+
+
+def test_a_split_past_the_model_is_refused(page):
+    predict(page, 9)
+    expect(page.locator("#prediction")).to_contain_text("past the model's last layer")
+
+
+def test_after_a_move_to_a_slower_split_the_faster_one_is_offered(page):
+    apply(page, 1)
+    expect(page.locator("#outcome")).to_be_focused()
+    predict(page, "")
+    expect(page.locator("#plans")).not_to_contain_text("No alternative")
+    first = page.locator("#ranking tbody tr").first
+    expect(first).to_contain_text(re.compile(r"\+[1-9]\d*%.*Apply"))
+    apply(page, 2)
+
+
+def test_a_move_past_a_frozen_worker_fails_and_the_page_goes_on_saying_so(blank, tiny):
+    addresses = [f"127.0.0.1:{free_port()}" for _ in range(2)]
+    workers = [(*EVENER, "worker", "--listen", at, "--threads", 1) for at in addresses]
+    flags = "--workers", ",".join(addresses), "--quantize", "none", "--layer-split", 2
+    with running(*workers[0]), running(*workers[1]) as last, serve(tiny().path, *flags) as server:
+        blank.goto(server.url)
+        predict(blank, 1)
+        last.send_signal(signal.SIGSTOP)
+        try:
+            blank.get_by_role("button", name="Apply").click()
+            expect(blank.locator("#outcome .error")).to_contain_text("The move failed.")
+            expect(blank.locator("#ranking .split > span")).to_have_count(1)  # a new pipeline
+        finally:
+            last.kill()
+        expect(blank.locator("#outcome")).to_contain_text("The move failed.")
+        expect(blank.locator("#outcome")).not_to_contain_text("serves on")
+
+
+def test_advice_comes_with_a_button_that_leads_to_the_better_plan(page):
+    def advise(route):
+        route.fulfill(json=route.fetch().json() | {"advice": "Another split is faster."})
+
+    def offer(route):
+        ranking = route.fetch().json()
+        if route.request.post_data_json == {"layer_split": "auto"}:
+            ranking["plans"] = [ranking["plans"][0] | {"chunk": 777}]
+            ranking |= {"advice": ["Try this."], "warnings": ["Mind that."]}
+        route.fulfill(json=ranking)
+
+    # This small model earns no advice of its own.
+    expect(page.locator("#advice")).to_be_hidden()
+    page.route("**/v1/status", advise)
+    page.route("**/v1/plan", offer)
+    page.locator("#advice").get_by_role("button").press("Enter")
+    expect(page.get_by_role("button", name="Apply")).to_be_focused()
+    expect(page.locator("#ranking tbody tr").first).to_contain_text("777")
+    expect(page.locator("#ranking")).to_contain_text("Warning: Mind that.Tip: Try this.")
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_planner_that_is_down_is_named_in_plain_words(blank, tiny):
+    address = f"127.0.0.1:{free_port()}"
+    with (
+        running(*EVENER, "planner", "--listen", address) as planner,
+        serve(tiny().path, "--planner", address, "--quantize", "none", "--context", 512) as server,
+    ):
+        blank.goto(server.url)
+        predict(blank, "")
+        expect(blank.locator("#prediction")).to_contain_text("No alternative")
+        planner.kill()
+        planner.wait()
+        predict(blank, "")
+        expect(blank.locator("#prediction")).to_have_text(
+            f"The planner at {address} cannot be reached. The gateway's log says why."
+        )
+
+
+def test_cache_hits_and_link_waits_are_shown_as_the_status_reports_them(page, served):
+    short_chat(page, "hits and waits " * 10)
+    stage = httpx.get(f"{served.url}/v1/status", headers={"x-api-key": KEY}).json()["stages"][1]
+    cells = page.locator("#stage-table tbody tr").last.locator("td")
+    expect(cells.nth(4)).to_contain_text(re.compile(f"^{stage['decode_hit_rate']:.0%}plan"))
+    expect(cells.nth(5)).to_contain_text(re.compile(r"^[1-9]\d*%at 0.002 GB/s"))
+    expect(page.locator("#figures > div").nth(2)).to_contain_text(re.compile(r"decode[1-9]\d*%"))
+    waits = page.locator('.chunk[data-lane="1"] .link')
+    assert any(wait.bounding_box()["width"] > 0 for wait in waits.all())
 
 
 def test_a_phone_needs_no_sideways_scrolling(page):
@@ -325,7 +443,8 @@ def test_a_phone_needs_no_sideways_scrolling(page):
 def test_no_heading_runs_into_the_next_at_any_width(page):
     overflowing = """() => [...document.querySelectorAll("html, section, th, td, dd")]
         .filter((node) => node.scrollWidth > node.clientWidth + 1).map((node) => node.innerText)"""
-    for width in 320, 719, 720, 768, 900, 1199, 1200:
+    predict(page, 3)  # for a row with a button
+    for width in 320, 719, 720, 730, 740, 768, 900, 1199, 1200:
         page.set_viewport_size({"width": width, "height": 800})
         assert not page.evaluate(overflowing), width
 
@@ -409,7 +528,7 @@ def test_the_page_follows_a_gateway_through_waiting_serving_loss_and_exit(blank,
     with services(("planner",)) as (planner,):
         peers = "--planner", planner, "--workers", worker, "--quantize", "none"
         with running(*EVENER, "gateway", tiny().path, "--listen", address, *peers) as gateway:
-            wait_for(Served(gateway, f"http://{address}"), "/health")
+            wait_for(Served(gateway, f"http://{address}"), "/live")
             blank.goto(f"http://{address}")
             for words in (
                 f"The worker at {worker} cannot be reached. The gateway's log says why.",
@@ -426,3 +545,26 @@ def test_the_page_follows_a_gateway_through_waiting_serving_loss_and_exit(blank,
                     process.kill()
         expect(state).to_have_text("No contact")
         expect(blank.locator(".chunk").first).to_be_visible()
+
+
+def test_the_page_shows_the_models_and_sleep_and_its_chat_loads_one(blank, tiny, tmp_path):
+    for name in "first", "second":
+        shutil.copytree(tiny().path, tmp_path / name)
+    address = f"127.0.0.1:{free_port()}"
+    flags = "--port", address.partition(":")[2], "--quantize", "none", "--context", 512
+    sleepy = "--models-dir", tmp_path, "--sleep-idle-seconds", 3
+    with running(*EVENER, "serve", *sleepy, *flags) as process:
+        wait_for(Served(process, f"http://{address}"), "/live")
+        blank.goto(f"http://{address}")
+        rows = blank.locator("#models tbody tr")
+        expect(rows).to_contain_text(["first", "second"])
+        blank.get_by_label("Model", exact=True).select_option("second")
+        short_chat(blank, "Hello")
+        expect(blank.locator("#state")).to_have_text("Asleep")
+        expect(rows).to_contain_text(["unloaded", "sleeping"])
+        expect(blank.locator("#model")).to_have_text("second")
+        expect(blank.locator("#timeline")).to_be_hidden()
+
+        chat(blank, "Wake up", max_tokens=12, ignore_eos=True)
+        expect(rows.last).to_contain_text(re.compile("second(loading|loaded)"))
+        expect(blank.locator(".assistant").nth(1)).to_contain_text("then 12 at")

@@ -3,6 +3,7 @@
 import { explain, stream } from "../api.js";
 import { byId, el, show } from "../dom.js";
 import { count, duration, plural, speed } from "../format.js";
+import { markdown } from "../markdown.js";
 
 const FOLLOW_WITHIN_PX = 40;
 const NOTED_QUEUE_MS = 100;
@@ -16,30 +17,39 @@ let waiting = null; // its id and its note, until its first token
 const conversation = () =>
   [...turns.querySelectorAll(".user, .assistant")].map((turn) => ({
     role: turn.className,
-    content: turn.querySelector(":scope > p").textContent,
+    content: turn.dataset.content,
     reasoning_content: turn.querySelector("details > p")?.textContent,
   }));
 
 async function send(text) {
-  const [thoughts, answer, note] = [el("p"), el("p.answer"), el("p.muted", "Waiting…")];
+  const [thoughts, answer, note] = [el("p"), el("div.answer"), el("p.muted", "Waiting…")];
   const reasoning = el("details", el("summary", "Reasoning"), thoughts);
   reasoning.hidden = reasoning.open = true;
   const asked = el("div.user", el("p", text));
   const reply = el("div.assistant", reasoning, answer, note);
+  asked.dataset.content = text;
+  reply.dataset.content = "";
   turns.append(asked);
   const body = { messages: conversation(), stream: true, stream_options: { include_usage: true } };
+  body.model = byId("chat-model").value || undefined;
   turns.append(reply);
   turns.scrollTop = turns.scrollHeight;
 
   const { signal } = setReplying(new AbortController());
-  const isEmpty = () => !thoughts.hasChildNodes() && !answer.hasChildNodes();
+  const isEmpty = () => !thoughts.hasChildNodes() && !reply.dataset.content;
+  // Once a frame, since the whole reply is parsed each time.
+  let frame = null;
+  const drawAnswer = () =>
+    following(() => show(answer, ...markdown(reply.dataset.content).childNodes));
   try {
     const events = stream("v1/chat/completions", body, signal);
     for await (const { id, choices, usage, timings } of events) {
       const { delta = {}, finish_reason } = choices[0] ?? {};
+      reply.dataset.content += delta.content ?? "";
+      cancelAnimationFrame(frame);
+      frame = requestAnimationFrame(drawAnswer);
       following(() => {
         if (delta.reasoning_content) thoughts.append(delta.reasoning_content);
-        if (delta.content) answer.append(delta.content);
         if (!isEmpty()) note.textContent = usage ? summary(usage, timings) : "";
         if (finish_reason === "length") note.before(el("p.warn", CUT));
         reasoning.hidden = !thoughts.hasChildNodes();
@@ -109,6 +119,9 @@ box.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   if (!replying) box.form.requestSubmit();
+});
+byId("widen").addEventListener("click", ({ target }) => {
+  target.ariaPressed = String(document.querySelector("main").classList.toggle("wide-chat"));
 });
 byId("clear").addEventListener("click", () => {
   replying?.abort();

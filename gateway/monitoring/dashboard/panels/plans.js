@@ -14,6 +14,8 @@ const HEADINGS = [
   "Move",
 ];
 const COLOURS = 4;
+const PREDICTED = "The table has the prediction. Nothing changes until you apply a plan.";
+const NO_ALTERNATIVE = "No alternative: nothing else that the flags allow is clearly faster.";
 
 let running = null;
 
@@ -21,18 +23,24 @@ const placement = ({ devices, split, chunk }) => ({ devices, split, chunk });
 
 export function showPlans(ranking) {
   [running] = ranking.plans;
+  showRanking(ranking, running, "when the plan was made");
+  show(byId("prediction"));
+}
+
+/** There is one table, so that the running plan never has two sets of figures. */
+function showRanking(ranking, current, when) {
   const slots = `${plural(ranking.slots, "slot")} of ${count(ranking.context)} tokens`;
   const prompts = `${count(ranking.prompt_tokens)}-token prompts`;
-  show(byId("goal"), `Predicted for ${slots} and ${prompts}; ranked by ${ranking.objective}`);
-  const alone = "nothing else that the flags allow is clearly faster at prefill or decode.";
+  const goal = `Predicted ${when}, for ${slots} and ${prompts}; ranked by ${ranking.objective}`;
+  show(byId("goal"), goal);
   show(
     byId("ranking"),
-    planTable(ranking.plans, running),
-    notes("No alternative", ranking.plans.length > 1 ? [] : [alone]),
-    remarks(ranking),
+    planTable([...new Set([...ranking.plans, current])], current),
+    notes("Warning", ranking.warnings),
+    notes("Left out", ranking.left_out),
+    notes("Tip", ranking.advice),
     notes("Estimate", ranking.estimates),
   );
-  show(byId("prediction"));
 }
 
 /** `plans` in the planner's order, each compared with `current`, which is one of them. */
@@ -64,15 +72,12 @@ function planTable(plans, current) {
 }
 
 const notes = (kind, lines) => lines.map((line) => el("p.note", el("b", `${kind}: `), line));
-const remarks = ({ warnings, left_out = [], advice }) => [
-  notes("Warning", warnings),
-  notes("Left out", left_out),
-  notes("Tip", advice),
-];
 
 /** The gateway's own flags decide all that is not asked for here, such as which devices serve. */
 async function predict(layer_split) {
-  const asked = layer_split === "auto" ? {} : { devices: running.devices, top: 1 };
+  const isAuto = layer_split === "auto";
+  if (!isAuto && !fitsRunningPlan(layer_split)) return el("span.error", splitHint());
+  const asked = isAuto ? {} : { devices: running.devices, top: 1 };
   // The running plan is priced again, so that both sides have had the same timings.
   const [now, ranking] = await Promise.all([
     post("v1/plan", { ...placement(running), top: 1 }),
@@ -80,21 +85,50 @@ async function predict(layer_split) {
   ]);
   const isRunning = (plan) =>
     JSON.stringify(placement(plan)) === JSON.stringify(placement(running));
-  const plans = ranking.plans.some(isRunning) ? ranking.plans : [...ranking.plans, now.plans[0]];
-  return [planTable(plans, plans.find(isRunning)), remarks(ranking)];
+  showRanking(ranking, ranking.plans.find(isRunning) ?? now.plans[0], "by the timings so far");
+  return isAuto && ranking.plans.every(isRunning) ? NO_ALTERNATIVE : PREDICTED;
 }
 
-byId("what-if").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  show(byId("prediction"), el("p.note", "Planning…"));
-  const answer = predict(byId("split").value.trim().toLowerCase() || "auto");
-  show(byId("prediction"), await answer.catch((error) => el("p.note.error", explain(error))));
-});
+const fitsRunningPlan = (text) =>
+  /^\d+( *, *\d+)*$/.test(text) && text.split(",").length === running.split.length;
 
+function splitHint() {
+  if (!running.split.length) return "One stage has no split. Leave the box empty to try more.";
+  const stages = running.stages.map(layers).join(" and ");
+  const example = `the running plan, with layers ${stages}, is ${running.split.join(",")}`;
+  return `Write the first layer of each stage after the first: ${example}.`;
+}
+
+async function showPrediction(layer_split) {
+  show(byId("prediction"), "Planning…");
+  show(byId("prediction"), await predict(layer_split).catch(failure));
+}
+
+/** The outcome has a line of its own, which a change of pipeline leaves alone. */
+async function apply(plan) {
+  const outcome = byId("outcome");
+  show(outcome, "Moving. Open streams pause, and then carry on…");
+  outcome.focus(); // the button is about to go
+  const moved = ({ plans: [{ stages }] }) => {
+    const places = stages.map((stage) => `${stage.device} ${layers(stage)}`);
+    return el("span.good", `Moved to ${places.join(", ")}.`);
+  };
+  const ended = await post("v1/plan/apply", plan).then(moved, failure);
+  show(outcome, `${new Date().toLocaleTimeString()}: `, ended);
+}
+
+const failure = (error) => el("span.error", explain(error));
+
+byId("what-if").addEventListener("submit", (event) => {
+  event.preventDefault();
+  showPrediction(byId("split").value.trim().toLowerCase() || "auto");
+});
+byId("compare").addEventListener("click", async () => {
+  byId("plans").scrollIntoView();
+  await showPrediction("auto");
+  byId("ranking").querySelector("button")?.focus();
+});
 // `show` may reuse a button for another plan, so the plan is in its value and not in a listener.
-byId("plans").addEventListener("click", async ({ target }) => {
-  if (!target.matches("td button")) return;
-  show(byId("prediction"), el("p.note", "Moving. Open streams pause, and then carry on…"));
-  const failure = await post("v1/plan/apply", JSON.parse(target.value)).then(() => null, explain);
-  show(byId("prediction"), failure && el("p.note.error", failure));
+byId("ranking").addEventListener("click", ({ target }) => {
+  if (target.matches("button")) apply(JSON.parse(target.value));
 });
