@@ -28,7 +28,6 @@ from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.experts.arena import ExpertBudget
 from worker_svc.backends.ggml.experts.layer import CachedExperts
-from worker_svc.backends.ggml.experts.policy import LinkShare
 from worker_svc.backends.ggml.experts.source import Source
 from worker_svc.backends.ggml.moe import ResidentExperts
 from worker_svc.backends.ggml.ops import StageTensors
@@ -92,8 +91,8 @@ def load_layers(
         sizes = spec.slots, kv_capacity(spec.context), spec.kv, hardware.name
         backends = [TorchBackend(each, *sizes) for each in (model, draft) if each]
     elif isinstance(hardware, Gpu):
-        share = LinkShare(spec.pcie_frac, hardware.uploader.rate, link_gbps or WIDE_LINK_GBPS)
-        backends = _on_card(spec, checkpoint, model, draft, hardware, share, meter)
+        link_gbps = link_gbps or WIDE_LINK_GBPS
+        backends = _on_card(spec, checkpoint, model, draft, hardware, link_gbps, meter)
     else:
         backends = _on_cpu(spec, checkpoint, model, draft, hardware.device, meter)
     width = 0 if model.is_first else config.streams * config.hidden
@@ -168,7 +167,7 @@ def _on_card(
     model: Model,
     draft: Model | None,
     card: Gpu,
-    share: LinkShare,
+    link_gbps: float,
     meter: Meter,
 ) -> list[GgmlBackend]:
     counts = spec.routing_counts
@@ -177,14 +176,14 @@ def _on_card(
         raise InputError(f"routing_counts must be empty, or {wanted} counts for {_name(spec)}.")
     gc.collect()  # an earlier stage's memory
     device = card.device
-    budget = _expert_budget(spec, checkpoint, card)
+    budget = _expert_budget(spec, checkpoint, card, link_gbps)
     tensors = stage_tensors(spec, model, device)
     draft_backend = _load_draft(spec, draft, tensors, device) if draft else None
     # Experts are pinned before the cache is sized, since their page tables take the card's memory.
     source = _source(spec, checkpoint, model, card, budget, meter)
 
     def backend(budget: ExpertBudget) -> GgmlBackend:
-        cached = CachedExperts(model, source, budget, share, counts) if model.experts else None
+        cached = CachedExperts(model, source, budget, counts) if model.experts else None
         workspace = cached.workspace if cached else Workspace(device)
         experts = cached or ResidentExperts({})
         return GgmlBackend(model, tensors, experts, workspace, budget.max_decode_tokens, meter)
@@ -285,7 +284,9 @@ def _warm_up(backend: GgmlBackend, model: Model, spec: StageSpec) -> None:
     backend.close()
 
 
-def _expert_budget(spec: StageSpec, checkpoint: Checkpoint, card: Gpu) -> ExpertBudget:
+def _expert_budget(
+    spec: StageSpec, checkpoint: Checkpoint, card: Gpu, link_gbps: float
+) -> ExpertBudget:
     """What is left for experts, by the same accounting as the plan's."""
     shape, decode_tokens = checkpoint.shape, spec.slots + spec.spec
     capacity, held = kv_capacity(spec.context), _decode_memory(spec, checkpoint, spec.kv_resident)
@@ -312,7 +313,9 @@ def _expert_budget(spec: StageSpec, checkpoint: Checkpoint, card: Gpu) -> Expert
         kv=spec.kv,
         kv_resident=spec.kv_resident,
         max_decode_tokens=decode_tokens,
-        cache_bytes=min(spec.cache_bytes, room_bytes),
+        link_gbps=link_gbps,
+        pcie_frac=spec.pcie_frac,
+        cache_bytes=max(0, min(spec.cache_bytes, room_bytes)),
         # The plan counts a chunk's buffers in place of decode's, which then lie in the runtime.
         room_bytes=room_bytes + decode_bytes,
         spare_bytes=memory.SHORT_PREFILL_BYTES if card.runtime_bytes else 0,

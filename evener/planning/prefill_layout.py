@@ -4,6 +4,7 @@ A chunk passes each layer in tiles of tokens. Larger tiles use a card better, an
 holds one layer's experts, so that they cross the link once for all of a chunk's tiles.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,8 @@ MAX_TILE_TOKENS = 8192  # CUDA sorts a product's expert ids in shared memory
 STAGED_TOKENS_PER_EXPERT = 4
 # A tile that gives each expert this many tokens fills the widest block of ggml's CUDA kernels.
 _AMPLE_TOKENS_PER_EXPERT = 128
+# An H100 prefills Qwen3.8-Flash-Next at about this rate, so few cards will outrun the estimate.
+_FAST_CARD_FLOPS = 40e12
 
 
 @dataclass(frozen=True)
@@ -41,26 +44,32 @@ def prefill_layout(
     *,
     room_bytes: Floats | float,
     expert_bytes: Floats | float,
+    link_gbps: float,
+    cache_bytes: float = math.inf,
 ) -> PrefillLayout:
     """Return the best layout that fits, or the smallest if none does.
 
-    `room_bytes` is for the expert cache and the buffers together. `expert_bytes` is the size of
-    all the stage's experts.
+    `room_bytes` is for the expert cache, of at most `cache_bytes`, and the buffers together.
+    `expert_bytes` is the size of all the stage's experts. A larger tile takes its room from the
+    cache, so it is chosen only where the link would still keep ahead of the card.
     """
     tiles = _tile_sizes(shape, chunk)
     stack_bytes = staging_stack_bytes(shape)
+    hidden_share = _hidden_share(shape, chunk, link_gbps)
     # Each option is a tile size, a number of staging stacks, and the experts that must stay.
-    options = [(tile, 0, expert_bytes) for tile in tiles]
-    options += [(tile, 2, 0) for tile in tiles]
+    options: list[tuple[int, int, Floats | float]] = []
+    for tile in tiles:
+        kept_bytes = (1 - hidden_share) * expert_bytes if tile > tiles[-1] else 0
+        options += [(tile, 0, expert_bytes), (tile, 2, kept_bytes)]
     options += [(tiles[-1], 1, 0), (tiles[-1], 0, 0)]
 
     sizes = []
     fits = []
     for tile, stacks, kept_bytes in options:
         nbytes = buffer_bytes(shape, chunk, kv_tokens, kv, kv_resident, tile) + stacks * stack_bytes
-        needed_bytes = nbytes + kept_bytes + _kernel_scratch_bytes(shape, tile)
+        left_bytes = room_bytes - nbytes - _kernel_scratch_bytes(shape, tile)
         sizes.append(float(nbytes))
-        fits.append(np.asarray(needed_bytes <= room_bytes))
+        fits.append(kept_bytes <= np.minimum(left_bytes, cache_bytes))
     chosen = np.select(fits, range(len(options)), default=len(options) - 1)
     return PrefillLayout(
         tile_tokens=np.take([tile for tile, _, _ in options], chosen),
@@ -90,6 +99,13 @@ def _tile_sizes(shape: ModelShape, chunk: int) -> list[int]:
     while sizes[0] < min(chunk, ample_tokens, MAX_TILE_TOKENS):
         sizes.insert(0, min(chunk, 2 * sizes[0]))
     return sizes
+
+
+def _hidden_share(shape: ModelShape, chunk: int, link_gbps: float) -> float:
+    """Return the share of the experts that the link carries while a fast card computes a chunk."""
+    compute_s = chunk * sum(layer.flops_per_token for layer in shape.layers) / _FAST_CARD_FLOPS
+    expert_bytes = sum(layer.experts * layer.expert_bytes for layer in shape.layers)
+    return min(1.0, compute_s * link_gbps * 1e9 / max(expert_bytes, 1))
 
 
 def _kernel_scratch_bytes(shape: ModelShape, tile: int) -> int:

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from evener.pipeline.step import Lane, Row
+from evener.pipeline.step import Lane, Row, Step
 from evener.planning import memory, prefill_layout
 from tests.support.stages import Stages, expert_bytes, family_model, finish, prompt, step_of
 from tests.support.tight_cards import settle, with_room, with_stacks
@@ -181,12 +181,29 @@ def test_the_link_runs_ahead_of_a_paused_chunk_and_on_into_the_next(card, model)
     next(chunk)
     assert {stack.layer for stack in staging} == {0, 1, None}
     finish(chunk)
-    assert {stack.layer for stack in staging} == {0, 1, None}
-    settle(card.gpu)
-    sent_bytes = card.gpu.uploader.sent_bytes
+    assert {0, 1} <= {stack.layer for stack in staging}
+    held = {stack.layer: stack.upload for stack in staging}
     next(stages.start(step_of((0, 64, prompt(64)))))
-    settle(card.gpu)
-    assert card.gpu.uploader.sent_bytes == sent_bytes
+    assert any(stack.layer == 1 and stack.upload is held[1] for stack in staging)
+
+
+@pytest.mark.parametrize(("lateness", "stacks"), [([True], 2), ([False], 2), ([True, False], 3)])
+def test_a_third_stack_is_taken_if_link_and_card_wait_in_turn_and_is_given_up_on_demand(
+    card, checked, model, monkeypatch, lateness, stacks
+):
+    stages = checked(with_stacks(card.gpu, model, 3), model, cached=0.5)
+    is_late = itertools.cycle(lateness)
+    monkeypatch.setattr(Upload, "is_done", lambda _: not next(is_late))
+    chunk = stages.start(step_of((0, 0, prompt(64))))
+    for _ in range(4):
+        next(chunk)
+    assert sum(bool(stack.lease) for stack in stages.experts._staging) == stacks
+    overtaker = stages.start(Step(0, Lane.MEDIUM, (Row(1, 0, prompt(40)),)))
+    next(overtaker)
+    assert len({stack.lease for stack in stages.experts._staging}) == 2
+    finish(chunk)
+    finish(overtaker)
+    stages.assert_matches_reference()
 
 
 @pytest.mark.parametrize(("cached", "graphs"), [(1, LAYERS), (0.5, 2 * LAYERS)])
@@ -227,7 +244,7 @@ def test_a_pool_comes_back_zeroed(card, model, monkeypatch):
     stages = Stages(with_stacks(card.gpu, model, 2), model, pcie_frac=0)
     stages.logits((0, 0, prompt(64)))
     lent = [pool for pool in stages.experts.cache.pool_of.values() if pool.is_lent]
-    parts = [part for pool in lent for part in pool.stack.raw_parts]
+    parts = [part for pool in lent for part in pool.stack.raw]
     assert any(card.gpu.device.read(part, part.shape[0]).any() for part in parts)
     settle(card.gpu)
     monkeypatch.setattr(card.gpu.device, "upload", lambda *_: 1e-3)

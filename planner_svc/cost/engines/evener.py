@@ -192,6 +192,7 @@ def _layout(
         *sizes,
         room_bytes=room_bytes(device, least) - other_bytes,
         expert_bytes=least.expert_bytes,
+        link_gbps=device.link_gbps,
     )
     return dataclasses.replace(layout, buffer_bytes=layout.buffer_bytes + other_bytes)
 

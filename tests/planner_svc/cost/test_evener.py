@@ -62,7 +62,7 @@ def test_a_cpu_stage_gains_nothing_from_a_chunk_of_several_tiles():
     assert four.prompt_tps == pytest.approx(one.prompt_tps, rel=0.001)
 
 
-@pytest.mark.parametrize(("link_gbps", "chunk"), [(24, 8192), (4.5, 16_384), (1.6, 32_768)])
+@pytest.mark.parametrize(("link_gbps", "chunk"), [(24, 8192), (9, 16_384), (1.6, 32_768)])
 def test_a_chunk_grows_past_8192_tokens_only_as_far_as_the_link_needs(link_gbps, chunk):
     card = rig({"name": "RTX 3090", "h2d_gbps": link_gbps})
     assert best(card, FLASH_NEXT, prompt_tokens=65_536, slots=1).chunk == chunk
@@ -112,3 +112,11 @@ def test_more_memory_slows_a_prefill_only_where_it_changes_the_layout(link_gbps)
     for less, more in itertools.pairwise(plans):
         buffers = {each.stages[0].memory.buffer_bytes for each in (less, more)}
         assert len(buffers) > 1 or more.prompt_tps * (1 + 1e-6) >= less.prompt_tps
+
+
+def test_only_a_card_whose_link_keeps_up_spends_its_cache_on_large_tiles():
+    def buffer_bytes(link_gbps):
+        card = rig({"name": "RTX 3090", "h2d_gbps": link_gbps})
+        return best(card, FLASH_NEXT, chunk=8192, slots=1).stages[0].memory.buffer_bytes
+
+    assert buffer_bytes(6) + 2 * GIB < buffer_bytes(50)

@@ -7,7 +7,7 @@ from worker_svc.backends.ggml.experts.policy import (
     ABSENT,
     ExpertFormat,
     LinkShare,
-    PoolPolicy,
+    Pool,
     Popularity,
     plan_pools,
 )
@@ -24,7 +24,7 @@ class Cache:
         formats = [ExpertFormat(size, size, max_slots) for size in sizes]
         self.plans = plan_pools(self.popularity.rates(), formats, 1, budget)
         self.slot_of = np.full((len(sizes), EXPERTS), ABSENT, np.int32)
-        self.pools = [PoolPolicy(plan, self.slot_of, self.popularity) for plan in self.plans]
+        self.pools = [Pool(plan, None, self.slot_of, self.popularity) for plan in self.plans]
         for pool in self.pools:
             pool.fill()
             pool.publish()
@@ -93,7 +93,7 @@ def test_a_fetched_expert_stays_only_if_it_has_grown_hot(visits, held):
 def test_a_pool_that_was_lent_fills_again_hottest_first():
     cache = Cache([10], 40, [1, 2, 4, 3])
     (pool,) = cache.pools
-    pool.empty()
+    pool.lend()
     assert pool.review(0) == [(0, 2, 2), (0, 3, 3)]
     pool.publish()
     assert pool.review(0) == [(0, 0, 0), (0, 1, 1)]
@@ -145,7 +145,7 @@ def test_the_table_only_ever_names_a_slot_that_holds_the_expert(sizes, share, ma
             assert slot not in [each for _, _, each in arriving[pool]]
             contents[pool, slot] = layer, expert
         if kind == 3:
-            pool.empty()
+            pool.lend()
             contents |= {(pool, slot): None for slot in range(pool.plan.slots)}
         if kind in (1, 2, 3):
             arriving[pool] = []

@@ -1,14 +1,13 @@
 """Copies to a card in the background, in the order asked, while the card computes."""
 
 import ctypes
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
+from functools import partial
 
 from worker_svc.backends.ggml.device import Copy, GgmlDevice
-from worker_svc.backends.interface import Bytes
 from worker_svc.meter import Meter, Rate
 
 # Memory that is not pinned is first copied to some that is. One thread is slower than a wide link.
@@ -66,10 +65,11 @@ class Uploader:
     def __init__(self, card: GgmlDevice) -> None:
         self.card = card
         self._thread_count = 1 if card.is_host else _THREADS
-        self._threads = ThreadPoolExecutor(self._thread_count, "upload")
-        self._bounce_buffers = queue.SimpleQueue[Bytes]()
-        for _ in range(self._thread_count):
-            self._bounce_buffers.put(card.allocate_pinned(_BOUNCE_BYTES))
+        self._bounce = local = threading.local()
+        buffers = [card.allocate_pinned(_BOUNCE_BYTES) for _ in range(self._thread_count)]
+        self._threads = ThreadPoolExecutor(
+            self._thread_count, "upload", lambda: setattr(local, "memory", buffers.pop())
+        )
         self._link = threading.Lock()  # it also keeps other copies out of each one's time
         self.rate = Rate()  # of one expert's whole way, the host's own copy included
         self.sent_bytes = 0
@@ -79,32 +79,30 @@ class Uploader:
 
         No graph that reads the targets' old bytes may still be running.
         """
-        asked_s = time.perf_counter()
         piece_bytes = int(1e9 * _PIECE_S * (self.rate.gbps or 0))
         max_bytes = _MAX_PIECE_BYTES if is_pinned else _BOUNCE_BYTES
-        piece_bytes = min(max(piece_bytes, _MIN_PIECE_BYTES), max_bytes)
+        pieces = in_pieces(copies, min(max(piece_bytes, _MIN_PIECE_BYTES), max_bytes))
+        send = partial(self._send_piece, is_pinned, time.perf_counter())
+        return Upload(pieces, send, self._threads, self._thread_count, meter)
 
-        def send_piece(piece: list[Copy]) -> float:
-            bounce = self._bounce_buffers.get()
-            try:
-                return self._send_piece(piece, None if is_pinned else bounce, asked_s)
-            finally:
-                self._bounce_buffers.put(bounce)
-
-        pieces = in_pieces(copies, piece_bytes)
-        return Upload(pieces, send_piece, self._threads, self._thread_count, meter)
-
-    def _send_piece(self, piece: list[Copy], bounce: Bytes | None, asked_s: float) -> float:
+    def _send_piece(self, is_pinned: bool, asked_s: float, piece: list[Copy]) -> float:
         start_s = time.perf_counter()
-        if bounce is not None:
-            piece = list(_bounced(piece, bounce.ctypes.data))
-        bouncing_s = time.perf_counter() - start_s
         nbytes = sum(copy.nbytes for copy in piece)
+        piece = piece if is_pinned else list(self._bounced(piece))
+        bouncing_s = time.perf_counter() - start_s
         with self._link:
             busy_s = self.card.upload(piece, asked_s)
             self.rate.add(nbytes, bouncing_s + busy_s)
             self.sent_bytes += nbytes
         return busy_s
+
+    def _bounced(self, piece: list[Copy]) -> Iterator[Copy]:
+        """Move the piece's bytes to this thread's pinned memory, and yield copies from there."""
+        address = self._bounce.memory.ctypes.data
+        for copy in piece:
+            ctypes.memmove(address, copy.address, copy.nbytes)
+            yield copy._replace(address=address)
+            address += copy.nbytes
 
 
 def in_pieces(copies: Iterable[Copy], piece_bytes: int) -> Iterator[list[Copy]]:
@@ -124,11 +122,3 @@ def in_pieces(copies: Iterable[Copy], piece_bytes: int) -> Iterator[list[Copy]]:
                 free_bytes = piece_bytes
     if piece:
         yield piece
-
-
-def _bounced(piece: list[Copy], address: int) -> Iterator[Copy]:
-    """Move the piece's bytes to the pinned memory at `address`, and yield the copies from there."""
-    for copy in piece:
-        ctypes.memmove(address, copy.address, copy.nbytes)
-        yield copy._replace(address=address)
-        address += copy.nbytes

@@ -4,7 +4,6 @@ A *loan* is a region that a prefill may borrow. Any pool that lies under it is t
 """
 
 import itertools
-import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +25,8 @@ class ExpertBudget:
     kv: memory.KvFormat
     kv_resident: int
     max_decode_tokens: int
+    link_gbps: float  # as it was probed
+    pcie_frac: float | None
     cache_bytes: int
     room_bytes: int  # for the cache and a prefill's buffers together
     spare_bytes: int  # beside the room, for prefills that are too short to borrow
@@ -45,7 +46,6 @@ class Loans(NamedTuple):
 def plan_loans(source: Source, budget: ExpertBudget) -> tuple[int, list[int]]:
     """Return the most tokens of a tile, and the sizes of `Loans`, as the planner expects them."""
     shape = budget.shape
-    expert_bytes = sum(layer.count * layer.expert_bytes for layer in source.layers)
     stack_bytes = max(sum(layer.footprints(layer.count)) for layer in source.layers)
     # A staging stack is gathered as int32, and its buffer may also hold the end of a pool's part.
     is_int32 = not any(nbytes % 4 for layer in source.layers for nbytes in layer.part_bytes)
@@ -53,12 +53,14 @@ def plan_loans(source: Source, budget: ExpertBudget) -> tuple[int, list[int]]:
     layout = prefill_layout(
         *(shape, budget.chunk, budget.capacity, budget.kv, budget.kv_resident),
         room_bytes=budget.room_bytes if can_stage else 0,
-        expert_bytes=expert_bytes if budget.cache_bytes >= expert_bytes else math.inf,
+        expert_bytes=sum(layer.count * layer.expert_bytes for layer in source.layers),
+        link_gbps=budget.link_gbps,
+        cache_bytes=budget.cache_bytes,
     )
     tile = int(layout.tile_tokens)
     stacks = int(layout.staging_stacks)
     if stacks == 2 and layout.buffer_bytes + stack_bytes <= budget.room_bytes:
-        stacks += 1  # for a prefill that overtakes another
+        stacks += 1  # for uneven layers, or for a prefill that overtakes another
     token_bytes = memory.hand_off_bytes_per_token(shape)
     sizes = [
         budget.workspace_bytes(tile, budget.capacity),

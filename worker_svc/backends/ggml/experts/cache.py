@@ -2,28 +2,22 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from worker_svc.backends.ggml.device import set_now
 from worker_svc.backends.ggml.experts import policy
 from worker_svc.backends.ggml.experts.arena import ArenaPlan, ExpertBudget, plan_loans
-from worker_svc.backends.ggml.experts.policy import ABSENT, PoolPlan, PoolPolicy, Popularity
+from worker_svc.backends.ggml.experts.policy import ABSENT, PoolPlan, Popularity
 from worker_svc.backends.ggml.experts.source import Source, Stack
 from worker_svc.backends.ggml.tensor import Region
 from worker_svc.backends.ggml.uploader import Upload
 
+Pool = policy.Pool[Stack]
+
 _SWAPPING_S_PER_STEP = 2e-3  # of the link's time
 _MIN_SWAPS_PER_STEP = 2
 _MAX_SWAPS_PER_STEP = 16
-
-
-@dataclass(eq=False)
-class Pool:
-    stack: Stack
-    policy: PoolPolicy
-    is_lent: bool = False
 
 
 class ExpertCache:
@@ -46,28 +40,24 @@ class ExpertCache:
         plans, arena = self._plan(budget, loan_sizes)
         self.loans, parts = arena.allocate()
         regions = iter(parts)
-        self._pools = []
+        self._pools: list[Pool] = []
         for plan in plans:
             host = source.layers[plan.layers[0]]
             stack = Stack(host, plan.slots, [next(regions) for _ in host.weights])
-            self._pools.append(Pool(stack, PoolPolicy(plan, self.slot_of, self.popularity)))
-        self.pool_of = {layer: pool for pool in self._pools for layer in pool.policy.plan.layers}
+            self._pools.append(Pool(plan, stack, self.slot_of, self.popularity))
+        self.pool_of = {layer: pool for pool in self._pools for layer in pool.plan.layers}
 
     @property
     def is_lending(self) -> bool:
         return any(pool.is_lent for pool in self._pools)
 
-    def usable_pool(self, layer: int) -> Pool | None:
-        pool = self.pool_of.get(layer)
-        return None if pool is None or pool.is_lent else pool
-
     def fill(self) -> None:
         """Load the hottest experts. Call this once, after every stack on a loan has been made."""
         for pool in self._pools:
-            for copy in self._source.copies(pool.stack, pool.policy.fill()):
+            for copy in self._source.copies(pool.stack, pool.fill()):
                 set_now(copy)
-            pool.policy.publish()
-            pool.policy.review(max_swaps=0)
+            pool.publish()
+            pool.review(max_swaps=0)
         self._find_resident_layers()
 
     def lend(self, region: Region) -> None:
@@ -76,9 +66,8 @@ class ExpertCache:
             if not pool.is_lent and any(map(region.overlaps, pool.stack.regions)):
                 self._source.card.synchronize()
                 self.stop_uploads()
-                pool.is_lent = True
-                pool.policy.empty()
-                self.resident_layers -= set(pool.policy.plan.layers)
+                pool.lend()
+                self.resident_layers -= set(pool.plan.layers)
         self._lent.add(region)
 
     def reclaim(self) -> None:
@@ -86,7 +75,7 @@ class ExpertCache:
         self._lent.clear()
         for pool in self._pools:
             if pool.is_lent:
-                for part in pool.stack.raw_parts:
+                for part in pool.stack.raw:
                     self._source.card.zero(part)
                 pool.is_lent = False
                 self._review(pool, max_swaps=0)
@@ -97,7 +86,7 @@ class ExpertCache:
         affordable = _SWAPPING_S_PER_STEP * 1e9 * link_gbps / self._source.layers[0].expert_bytes
         swaps = steps * min(max(affordable, _MIN_SWAPS_PER_STEP), _MAX_SWAPS_PER_STEP)
         for pool in self._pools:
-            if not (pool.is_lent or pool.policy.is_complete):
+            if not (pool.is_lent or pool.is_complete):
                 self._review(pool, max(1, int(swaps / len(self._pools))))
 
     def admit(self) -> None:
@@ -105,8 +94,8 @@ class ExpertCache:
         while self._uploads and self._uploads[0][1].is_done():
             pool, upload = self._uploads.popleft()
             upload.finish()
-            pool.policy.publish()
-            if pool.policy.has_empty_slots:
+            pool.publish()
+            if pool.has_empty_slots:
                 self._review(pool, max_swaps=0)
             self._find_resident_layers()
 
@@ -115,18 +104,17 @@ class ExpertCache:
         while self._uploads:
             pool, upload = self._uploads.pop()
             upload.abandon()
-            pool.policy.cancel_arrivals()
+            pool.cancel_arrivals()
 
     def _review(self, pool: Pool, max_swaps: int) -> None:
-        if arrivals := pool.policy.review(max_swaps):
+        if arrivals := pool.review(max_swaps):
             upload = self._source.upload(self._source.copies(pool.stack, arrivals))
             self._uploads.append((pool, upload))
 
     def _find_resident_layers(self) -> None:
         """This waits for the last upload, since each new set of layers costs decode new graphs."""
         if not self._uploads:
-            complete = (pool.policy.plan for pool in self._pools if pool.policy.is_complete)
-            self.resident_layers = frozenset(plan.layers[0] for plan in complete)
+            self.resident_layers = frozenset(x.plan.layers[0] for x in self._pools if x.is_complete)
 
     def _plan(self, budget: ExpertBudget, loans: list[int]) -> tuple[list[PoolPlan], ArenaPlan]:
         """Return the largest pools that fit the room together with the loans."""

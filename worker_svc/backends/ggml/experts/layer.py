@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.models.ops import ExpertWeights, Weight
+from evener.pipeline.step import Lane
 from evener.planning.memory import TILE_TOKENS
 from evener.planning.prefill_layout import is_staged, max_unstaged_tokens
 from worker_svc.backends.batch import Batch
@@ -23,7 +24,6 @@ from worker_svc.backends.ggml.experts.arena import ExpertBudget
 from worker_svc.backends.ggml.experts.borrowing import BorrowedWorkspace
 from worker_svc.backends.ggml.experts.cache import ExpertCache
 from worker_svc.backends.ggml.experts.misses import MissHandler
-from worker_svc.backends.ggml.experts.policy import LinkShare
 from worker_svc.backends.ggml.experts.routing import Ids, RoutingLog
 from worker_svc.backends.ggml.experts.runners import Operands
 from worker_svc.backends.ggml.experts.source import Source
@@ -54,15 +54,9 @@ class _StepExperts:
 
 class CachedExperts:
     def __init__(
-        self,
-        model: Model,
-        source: Source,
-        budget: ExpertBudget,
-        share: LinkShare,
-        routing_counts: Sequence[float],
+        self, model: Model, source: Source, budget: ExpertBudget, routing_counts: Sequence[float]
     ) -> None:
         self._card = source.card
-        self._share = share
         self._layer_of = {x.down.name: layer for layer, x in enumerate(model.experts.values())}
         self._experts = experts = model.config.experts
         self._top_k = top_k = model.config.top_k
@@ -74,14 +68,12 @@ class CachedExperts:
         self.workspace = BorrowedWorkspace(source.card, cache, budget)
         self._staging = [StagingStack(source, cache, loan) for loan in cache.loans.staging]
         cache.fill()
-        self._short_tokens = min(budget.chunk, max_unstaged_tokens(experts, top_k))
-        tokens = max(budget.max_decode_tokens, self._short_tokens)
-        self._misses = MissHandler(source, cache, share, budget.shape, tokens)
+        short_tokens = min(budget.chunk, max_unstaged_tokens(experts, top_k))
+        self._misses = MissHandler(source, cache, budget, short_tokens)
 
         decode_choices = budget.max_decode_tokens * top_k
         self._decode_log = RoutingLog(source, cache, len(source.layers), decode_choices)
         self._prefill_log = RoutingLog(source, cache, 1, cache.tile_tokens * top_k)
-        self._uncounted: tuple[int, int] | None = None  # the prefill log's layer, and its choices
         self._decode_misses = 0  # in this step
         self._review_steps = min(max(experts // top_k, _MIN_REVIEW_STEPS), _MAX_REVIEW_STEPS)
         self._steps = 0
@@ -99,22 +91,17 @@ class CachedExperts:
         if batch.is_decode:
             self._decode_misses = 0
             yield self.decoding
-            self._count_decode(batch)
-            self._steps += 1
-            is_due = self._steps % self._review_steps == 0
-            if is_due and not any(stack.is_leased for stack in self._staging):
-                self.cache.adapt(self._review_steps, self._share.link_gbps)
-        elif is_staged(batch.tokens, self._experts, self._top_k):
+            self._end_decode(batch)
+            return
+        if is_staged(batch.tokens, self._experts, self._top_k):
             self.cache.stop_uploads()
-            tile_tokens = self.tile_tokens
-            lease = Lease(self._staging, self.cache, self._full_layers, batch.tokens >= tile_tokens)
-            if self._staging and not lease.stacks:
-                tile_tokens = min(tile_tokens, TILE_TOKENS)
+            lease = Lease(self._staging, self.cache, self._full_layers, batch.lane is Lane.LONG)
+            limit = TILE_TOKENS if self._staging and not lease.stacks else self.tile_tokens
             with closing(lease):
-                yield _StepExperts(self._start_prefill, lease, tile_tokens)
+                yield _StepExperts(self._start_prefill, lease, min(limit, self.tile_tokens))
         else:
             yield _StepExperts(self._start_prefill, None)
-        self._count_prefill()
+        self._prefill_log.count_layer()
 
     def take_routing_counts(self) -> NDArray[np.int64]:
         return self.cache.popularity.take_counts()
@@ -132,10 +119,8 @@ class CachedExperts:
         if layer in resident:
             x.graph.once(log, lambda: x.graph.call_last(partial(log.start_read, 0, log.ids.size)))
             return partial(run_experts, self.cache.pool_of[layer].stack.weights, x, ids)
-        tokens = x.shape[0]
-        logged = log.ids[layer, : tokens * self._top_k]
-        serve = partial(self._serve_decode, layer, tokens, logged)
-        return self._break(x, self._misses.operands, serve)
+        logged = log.ids[layer, : x.shape[0] * self._top_k]
+        return self._break(x, self._misses.operands, partial(self._serve_decode, layer, logged))
 
     def _start_prefill(self, lease: Lease | None, name: str, x: Node, ids: Node) -> Finish:
         graph = x.graph
@@ -154,11 +139,11 @@ class CachedExperts:
             slots = ids
         else:
             operands = self._misses.operands
-            if tokens > self._short_tokens:
+            if tokens > operands.x.shape[0]:
                 layouts = Operands.layouts(tokens, self._top_k, hidden)
                 operands = Operands(*self.workspace.tensors(self.cache.loans.routed, layouts))
             return self._break(x, operands, partial(self._serve_prefill, layer, tokens, operands))
-        graph.call_last(partial(self._start_reading_prefill, layer, tokens))
+        graph.call_last(partial(self._prefill_log.start_reading_layer, layer, tokens * self._top_k))
         return partial(run_experts, stack.weights, x, slots)
 
     def _break(self, x: Node, operands: Operands, serve: Callable[[], None]) -> Finish:
@@ -172,34 +157,26 @@ class CachedExperts:
 
         return finish
 
-    def _serve_decode(self, layer: int, tokens: int, ids: Ids) -> None:
+    def _serve_decode(self, layer: int, ids: Ids) -> None:
         self._decode_log.start_read(layer, len(ids))
-        self._misses.cpu.start_reading(tokens)
+        self._misses.runners.start_reading_x(len(ids) // self._top_k)
         self._card.synchronize()
         self._decode_misses += self._misses.serve_decode(layer, ids)
 
     def _serve_prefill(self, layer: int, tokens: int, operands: Operands) -> None:
-        self._start_reading_prefill(layer, tokens)
+        self._prefill_log.start_reading_layer(layer, tokens * self._top_k)
         if operands is self._misses.operands:
-            self._misses.cpu.start_reading(tokens)
+            self._misses.runners.start_reading_x(tokens)
         self._card.synchronize()
         ids = self._prefill_log.ids[0, : tokens * self._top_k]
         self._misses.serve_in_batches(layer, ids, operands)
 
-    def _start_reading_prefill(self, layer: int, tokens: int) -> None:
-        """Count the last graph's routing, which has arrived by now, and ask for this one's."""
-        self._count_prefill()
-        self._uncounted = layer, tokens * self._top_k
-        self._prefill_log.start_read(0, tokens * self._top_k)
-
-    def _count_prefill(self) -> None:
-        if self._uncounted:
-            self._prefill_log.count_layer(*self._uncounted)
-            self._uncounted = None
-
-    def _count_decode(self, batch: Batch) -> None:
+    def _end_decode(self, batch: Batch) -> None:
         tokens = len(self._full_layers) * batch.tokens
         if len(self._full_layers) < len(self._layer_of):
             tokens += len(batch.logit_rows)
         width = batch.tokens * self._top_k
         self._decode_log.count_step(width, tokens * self._top_k, self._decode_misses)
+        self._steps += 1
+        if self._steps % self._review_steps == 0 and not any(x.lease for x in self._staging):
+            self.cache.adapt(self._review_steps, self._misses.share.link_gbps)

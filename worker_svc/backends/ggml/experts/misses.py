@@ -8,31 +8,29 @@ from collections.abc import Iterable
 import numpy as np
 
 from evener.planning import memory
-from evener.planning.model_shape import ModelShape
 from worker_svc.backends.ggml.device import Copy
+from worker_svc.backends.ggml.experts.arena import ExpertBudget
 from worker_svc.backends.ggml.experts.cache import ExpertCache, Pool
 from worker_svc.backends.ggml.experts.policy import ABSENT, LinkShare
 from worker_svc.backends.ggml.experts.routing import Ids
-from worker_svc.backends.ggml.experts.runners import CardRunner, CpuRunner, Operands
+from worker_svc.backends.ggml.experts.runners import Operands, Runners
 from worker_svc.backends.ggml.experts.source import HostExperts, Source
 from worker_svc.backends.ggml.tensor import Region
 
 
 class MissHandler:
     def __init__(
-        self, source: Source, cache: ExpertCache, share: LinkShare, shape: ModelShape, tokens: int
+        self, source: Source, cache: ExpertCache, budget: ExpertBudget, tokens: int
     ) -> None:
-        """`tokens` is the size of the largest step that the CPU may share in."""
+        """`tokens` is the size of the largest prefill that the CPU may share in."""
         card = source.card
         self._source = source
         self._cache = cache
-        self._share = share
-        self._top_k = top_k = shape.top_k
-        layouts = Operands.layouts(tokens, top_k, shape.hidden)
-        self.operands = Operands(*card.allocate_tensors(layouts))
+        self.share = LinkShare(budget.pcie_frac, source.uploader.rate, budget.link_gbps)
+        self._top_k = budget.shape.top_k
+        self.runners = Runners(card, max(tokens, budget.max_decode_tokens), budget.shape)
+        self.operands = self.runners.operands
         self._write = card.start_write if source.is_pinned else card.write_unpinned
-        self._on_card = CardRunner(card, self.operands, top_k)
-        self.cpu = CpuRunner(card, self.operands, top_k)
         fitting = (memory.FETCH_BUFFER_BYTES // host.expert_bytes for host in source.layers)
         slots = [min(max(count, 1), source.layers[0].count) for count in fitting]
         nbytes = max(map(sum, map(HostExperts.footprints, source.layers, slots)))
@@ -43,7 +41,8 @@ class MissHandler:
 
         This happens in every layer of every token, so with no miss it is a lookup and a launch.
         """
-        if not (pool := self._cache.usable_pool(layer)):
+        pool = self._cache.pool_of.get(layer)
+        if not pool or pool.is_lent:
             self.serve_in_batches(layer, ids, self.operands)
             return len(ids)
         slots: list[int] = self._cache.slot_of[layer].take(ids).tolist()
@@ -54,8 +53,8 @@ class MissHandler:
         for choice in on_cpu:  # the card computes these too, with any expert, to be overwritten
             first = choice - choice % self._top_k
             taken = slots[first : first + self._top_k]
-            slots[choice] = next(x for x in pool.policy.quiet_slots if x not in taken)
-        self._on_card.run_all(pool.stack, slots)
+            slots[choice] = next(x for x in pool.quiet_slots if x not in taken)
+        self.runners.run_all_on_card(pool.stack, slots)
         self._run_on_cpu(layer, ids, on_cpu)
         return misses
 
@@ -66,11 +65,11 @@ class MissHandler:
         """
         host = self._source.layers[layer]
         slot_of = self._cache.slot_of[layer]
-        if pool := self._cache.usable_pool(layer):
-            self._on_card.run_some(pool.stack, operands, slot_of[ids])
+        if pool := self._cache.pool_of.get(layer):
+            self.runners.run_some_on_card(pool.stack, operands, slot_of[ids])
         counts = np.bincount(ids, minlength=host.count) * (slot_of == ABSENT)
         busiest = (-counts).argsort(kind="stable")[: np.count_nonzero(counts)]
-        fetches = self._share.fetches(len(busiest)) if operands is self.operands else len(busiest)
+        fetches = self.share.fetches(len(busiest)) if operands is self.operands else len(busiest)
 
         fetched = np.sort(busiest[:fetches])
         stack = self._fetch_stacks[layer]
@@ -79,7 +78,7 @@ class MissHandler:
             self._fetch(self._source.copies_with_guard(stack, layer, experts.tolist()))
             batch_slot_of = np.full(host.count, ABSENT, np.int32)
             batch_slot_of[experts] = np.arange(len(experts))
-            self._on_card.run_some(stack, operands, batch_slot_of[ids])
+            self.runners.run_some_on_card(stack, operands, batch_slot_of[ids])
         self._run_on_cpu(layer, ids, np.flatnonzero(np.isin(ids, busiest[fetches:])).tolist())
 
     def _fetch_into_pool(
@@ -87,9 +86,9 @@ class MissHandler:
     ) -> None:
         """Fetch the link's share of the missed experts, and enter their slots in `slots`."""
         missed = list(dict.fromkeys(x for x, slot in zip(experts, slots, strict=True) if slot < 0))
-        for expert in missed[: self._share.fetches(len(missed))]:
-            if (slot := pool.policy.land(layer, expert, slots)) != ABSENT:
-                self._fetch(self._source.layers[layer].copies(pool.stack, expert, slot))
+        for expert in missed[: self.share.fetches(len(missed))]:
+            if (slot := pool.land(layer, expert, slots)) != ABSENT:
+                self._fetch(self._source.copies(pool.stack, [(layer, expert, slot)]))
                 for choice, chosen in enumerate(experts):
                     if chosen == expert:
                         slots[choice] = slot
@@ -100,12 +99,12 @@ class MissHandler:
         for copy in copies:
             self._write(*copy)
             nbytes += copy.nbytes
-        ms = nbytes / self._share.link_gbps / 1e6  # ggml cannot time a queued copy
+        ms = nbytes / self.share.link_gbps / 1e6  # ggml cannot time a queued copy
         self._source.meter.add(link_bytes=nbytes, link_busy_ms=ms, link_wait_ms=ms)
 
     def _run_on_cpu(self, layer: int, ids: Ids, choices: list[int]) -> None:
         if choices:
             host = self._source.layers[layer]
-            seconds = self.cpu.run(host, ids, choices)
-            self._share.cpu.add(len({ids[x] for x in choices}) * host.expert_bytes, seconds)
+            seconds = self.runners.run_on_cpu(host, ids, choices)
+            self.share.cpu.add(len({ids[x] for x in choices}) * host.expert_bytes, seconds)
             self._source.meter.add(cpu_experts_ms=1e3 * seconds)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Container, Hashable, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ _MAX_LANDING_SLOTS = 64  # of a pool
 _CPU_TIMING_PERIOD = 64  # the CPU gets a miss at least this often, so that its rate stays known
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
+Stack = TypeVar("Stack")
 Rates = NDArray[np.float64]  # [layers, experts]: the share of tokens that go to each expert
 Arrival = tuple[int, int, int]  # a layer, an expert and its slot
 
@@ -98,15 +99,19 @@ def plan_pools(
     return [pool for pool in pools if pool.slots >= top_k]  # a token's slots must all differ
 
 
-class PoolPolicy:
-    """It decides what one pool holds, and publishes that in its layers' rows of the stage's table.
+class Pool(Generic[Stack]):
+    """It decides what its stack holds, and publishes that in its layers' rows of the table.
 
     An expert's *number* is `layer * experts + expert`. A pool with room for all of its one layer
     is *whole*, and keeps each expert in the slot of its own id.
     """
 
-    def __init__(self, plan: PoolPlan, slot_of: NDArray[np.int32], popularity: Popularity) -> None:
+    def __init__(
+        self, plan: PoolPlan, stack: Stack, slot_of: NDArray[np.int32], popularity: Popularity
+    ) -> None:
         self.plan = plan
+        self.stack = stack
+        self.is_lent = False
         self._popularity = popularity
         self._experts = slot_of.shape[1]
         self._slot_of = slot_of.reshape(-1)
@@ -166,7 +171,8 @@ class PoolPolicy:
         self._holders[list(self._arriving.values())] = ABSENT
         self._arriving.clear()
 
-    def empty(self) -> None:
+    def lend(self) -> None:
+        self.is_lent = True
         self._holders[:] = ABSENT
         self._slot_of[self._members] = ABSENT
 

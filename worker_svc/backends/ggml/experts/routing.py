@@ -22,7 +22,7 @@ class RoutingLog:
         (self._tensor,) = card.allocate_tensors([ints(rows * width)])
         self.ids: Ids = card.allocate_pinned(4 * rows * width).view(np.int32).reshape(rows, width)
         self._address = self.ids.ctypes.data
-        self._row_bytes = 4 * width
+        self._uncounted = 0, 0
 
     def store(self, row: int, topk_ids: Node) -> Node:
         """Have the graph write its ids to a row, and return them flat."""
@@ -32,11 +32,19 @@ class RoutingLog:
 
     def start_read(self, row: int, count: int) -> None:
         """Queue the copy of this many ids, from the start of a row on."""
-        offset = row * self._row_bytes
+        offset = row * self.ids.strides[0]
         self._card.start_read(self._tensor, offset, self._address + offset, 4 * count)
 
-    def count_layer(self, layer: int, choices: int) -> None:
-        """Count the first row as a prefill's routing in this layer."""
+    def start_reading_layer(self, layer: int, choices: int) -> None:
+        """Ask for the first row as a prefill's routing, once the last one has been counted."""
+        self.count_layer()
+        self._uncounted = layer, choices
+        self.start_read(0, choices)
+
+    def count_layer(self) -> None:
+        """Count the prefill's routing that was last asked for, which must have arrived."""
+        layer, choices = self._uncounted
+        self._uncounted = layer, 0
         ids = self.ids[0, :choices]
         slot_of = self._cache.slot_of[layer]
         self._cache.popularity.observe(ids + np.intp(layer * len(slot_of)))

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.planning.memory import EXPERT_BATCH_BYTES
+from evener.planning.model_shape import ModelShape
 from worker_svc.backends.ggml.device import GgmlDevice, wrap
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.experts.policy import ABSENT
@@ -36,19 +37,32 @@ class Operands(NamedTuple):
         return [floats(tokens, hidden), floats(tokens * top_k, hidden)]
 
 
-class CardRunner:
-    def __init__(self, card: GgmlDevice, operands: Operands, top_k: int) -> None:
+class Runners:
+    """It owns the operands of steps of up to `tokens`, with a pinned copy for the CPU."""
+
+    def __init__(self, card: GgmlDevice, tokens: int, shape: ModelShape) -> None:
+        assert card.host
         self._card = card
-        self._operands = operands
-        self._top_k = top_k
+        self._top_k = shape.top_k
+        self._row_bytes = 4 * shape.hidden
         self._kept = Executor(card, _KEPT_PROGRAMS)
         self._batches = Executor(card)
-        choices = operands.outputs.shape[0]
-        (self._slots,) = card.allocate_tensors([ints(choices)])
+        self._on_cpu = Executor(card.host, _KEPT_PROGRAMS)
+        layouts = Operands.layouts(tokens, shape.top_k, shape.hidden)
+        choices = tokens * shape.top_k
+        *operands, self._slots = card.allocate_tensors([*layouts, ints(choices)])
+        self.operands = Operands(*operands)
+        self._pinned = Operands(*(wrap(card.allocate_pinned(x.nbytes), x) for x in layouts))
+        self._x_address, self._outputs_address = (x.struct.data for x in self._pinned)
         self._pinned_slots = card.allocate_pinned(4 * choices).view(np.int32)
         self._slots_address = self._pinned_slots.ctypes.data
+        # The first has ABSENT for a choice that is the card's, and the second any real id.
+        self._cpu_ids, self._scale_ids = np.zeros((2, choices), np.int32)
 
-    def run_all(self, stack: Stack, slots: list[int]) -> None:
+    def start_reading_x(self, tokens: int) -> None:
+        self._card.start_read(self.operands.x, 0, self._x_address, tokens * self._row_bytes)
+
+    def run_all_on_card(self, stack: Stack, slots: list[int]) -> None:
         """Launch every choice of a decode step, each with the expert in its slot."""
         count = len(slots)
         self._pinned_slots[:count] = slots
@@ -56,14 +70,14 @@ class CardRunner:
 
         def build(graph: Graph) -> None:
             tokens = count // self._top_k
-            x = _first_rows(graph, self._operands.x, tokens)
+            x = _first_rows(graph, self.operands.x, tokens)
             ids = graph.lift(self._slots.alias(ints(tokens, self._top_k)))
-            graph.compute_into(run_experts(stack.weights, x, ids), self._operands.outputs)
+            graph.compute_into(run_experts(stack.weights, x, ids), self.operands.outputs)
 
         self._kept.run(build, key=(stack, count))
 
-    def run_some(self, stack: Stack, operands: Operands, slots: Ids) -> None:
-        """Launch those of a prefill's choices whose slots are not ABSENT."""
+    def run_some_on_card(self, stack: Stack, operands: Operands, slots: Ids) -> None:
+        """Launch those choices whose slots are not ABSENT."""
         choices = np.flatnonzero(slots != ABSENT).astype(np.int32)
         choices = choices[slots[choices].argsort(kind="stable")]
         hidden, width = stack.weights.down.shape[1:]
@@ -87,48 +101,27 @@ class CardRunner:
 
         self._batches.run(build)
 
-
-class CpuRunner:
-    """It has a pinned copy of the operands, and sends the card the rows that it computes."""
-
-    def __init__(self, card: GgmlDevice, operands: Operands, top_k: int) -> None:
-        assert card.host
-        self._card = card
-        self._operands = operands
-        self._top_k = top_k
-        self._executor = Executor(card.host, _KEPT_PROGRAMS)
-        pinned = (wrap(card.allocate_pinned(x.layout.nbytes), x.layout) for x in operands)
-        self._copy = Operands(*pinned)
-        self._x_address, self._outputs_address = (x.struct.data for x in self._copy)
-        choices, hidden = operands.outputs.shape
-        self._row_bytes = 4 * hidden
-        self._ids = np.empty(choices, np.int32)  # ABSENT for a choice that is the card's
-        self._scale_ids = np.zeros(choices, np.int32)
-
-    def start_reading(self, tokens: int) -> None:
-        self._card.start_read(self._operands.x, 0, self._x_address, tokens * self._row_bytes)
-
-    def run(self, host: HostExperts, ids: Ids, choices: Sequence[int]) -> float:
+    def run_on_cpu(self, host: HostExperts, ids: Ids, choices: Sequence[int]) -> float:
         """Compute these of the step's choices, and return the seconds that it took."""
         count = len(ids)
-        self._ids[:count] = ABSENT
+        self._cpu_ids[:count] = ABSENT
         for choice in choices:
-            self._ids[choice] = self._scale_ids[choice] = ids[choice]
+            self._cpu_ids[choice] = self._scale_ids[choice] = ids[choice]
 
         def build(graph: Graph) -> None:
             layout = ints(count // self._top_k, self._top_k)
-            x = _first_rows(graph, self._copy.x, layout.shape[0])
-            slots = (graph.lift(wrap(each, layout)) for each in (self._ids, self._scale_ids))
-            graph.compute_into(run_experts(host.weights, x, *slots), self._copy.outputs)
+            x = _first_rows(graph, self._pinned.x, layout.shape[0])
+            slots = (graph.lift(wrap(each, layout)) for each in (self._cpu_ids, self._scale_ids))
+            graph.compute_into(run_experts(host.weights, x, *slots), self._pinned.outputs)
 
-        program = self._executor.prepare(build, key=(host, count))
+        program = self._on_cpu.prepare(build, key=(host, count))
         start_s = time.perf_counter()
-        self._executor.launch(program)
+        self._on_cpu.launch(program)
         seconds = time.perf_counter() - start_s
         for choice in choices:
             offset = choice * self._row_bytes
             address = self._outputs_address + offset
-            self._card.start_write(self._operands.outputs, offset, address, self._row_bytes)
+            self._card.start_write(self.operands.outputs, offset, address, self._row_bytes)
         return seconds
 
 

@@ -26,7 +26,7 @@ class HostExperts:
         self.part_bytes = [array.nbytes // self.count for array in self.arrays]  # of one expert
         self.expert_bytes = sum(self.part_bytes)
         self.format = repr((tuple(stored.parts), self.layouts(1)))  # equal ones can share a stack
-        self._addresses = [array.ctypes.data for array in self.arrays]
+        self.addresses = [array.ctypes.data for array in self.arrays]
 
     def layouts(self, slots: int) -> list[TensorLayout]:
         return [TensorLayout(part.layout.type, (slots, *part.shape[1:])) for part in self.weights]
@@ -34,12 +34,6 @@ class HostExperts:
     def footprints(self, slots: int) -> list[int]:
         """Return the card's memory that each part of a stack takes, with its guard."""
         return [self._card.footprint(unplaced(layout)) for layout in self.layouts(slots)]
-
-    def copies(self, stack: "Stack", expert: int, slot: int, count: int = 1) -> Iterator[Copy]:
-        """Yield the copies that put `count` consecutive experts in as many consecutive slots."""
-        parts = zip(stack.raw_parts, self._addresses, self.part_bytes, strict=True)
-        for target, address, nbytes in parts:
-            yield Copy(target, slot * nbytes, address + expert * nbytes, count * nbytes)
 
 
 class Stack:
@@ -52,7 +46,7 @@ class Stack:
         self.slots = slots
         self.regions = regions
         self.weights = host.weights.like(map(Region.tensor, regions, host.layouts(slots)))
-        self.raw_parts = [region.as_bytes() for region in regions]
+        self.raw = [region.as_bytes() for region in regions]  # each part, with its guard
 
 
 class Source:
@@ -69,19 +63,20 @@ class Source:
         self.meter = meter
         self.layers = [HostExperts(each, card) for each in stored]
         self.is_pinned = may_pin and card.pin([x for layer in self.layers for x in layer.arrays])
-        self._uploader = uploader
+        self.uploader = uploader
         self._zeros = card.allocate_pinned(_MAX_GUARD_BYTES)
         self._zeros.fill(0)
 
     def upload(self, copies: Iterable[Copy]) -> Upload:
-        return self._uploader.send(copies, self.is_pinned, self.meter)
+        return self.uploader.send(copies, self.is_pinned, self.meter)
 
     def copies(self, stack: Stack, placed: Iterable[tuple[int, int, int]]) -> Iterator[Copy]:
         """Yield the copies for each (layer, expert, slot). Neighbours share one."""
-        runs = itertools.groupby(enumerate(placed), _run_of)
-        for (layer, _, _), run in runs:
+        for (layer, _, _), run in itertools.groupby(enumerate(placed), _run_of):
             (_, (_, expert, slot)), *others = run
-            yield from self.layers[layer].copies(stack, expert, slot, 1 + len(others))
+            host = self.layers[layer]
+            for part, start, size in zip(stack.raw, host.addresses, host.part_bytes, strict=True):
+                yield Copy(part, slot * size, start + expert * size, (1 + len(others)) * size)
 
     def copies_with_guard(
         self, stack: Stack, layer: int, experts: Sequence[int], first_slot: int = 0
@@ -93,7 +88,7 @@ class Source:
         placed = ((layer, expert, slot) for slot, expert in enumerate(experts, first_slot))
         yield from self.copies(stack, placed)
         end = first_slot + len(experts)
-        for target, nbytes in zip(stack.raw_parts, self.layers[layer].part_bytes, strict=True):
+        for target, nbytes in zip(stack.raw, self.layers[layer].part_bytes, strict=True):
             if guard_bytes := target.shape[0] - stack.slots * nbytes:
                 yield Copy(target, end * nbytes, self._zeros.ctypes.data, guard_bytes)
 

@@ -18,8 +18,6 @@ from worker_svc.backends.ggml.graph import Graph
 from worker_svc.backends.ggml.tensor import Region, ints
 from worker_svc.backends.ggml.uploader import Upload
 
-_STACKS_PER_PREFILL = 2
-
 
 class StagingStack:
     """`table` has the slot of each expert of `layer`, as [experts, 1] on the card."""
@@ -28,10 +26,10 @@ class StagingStack:
         self._source = source
         self._cache = cache
         self._gatherer = Executor(source.card)
-        self._upload: Upload | None = None
+        self.upload: Upload | None = None
         self.loan = loan
         self.layer: int | None = None
-        self.is_leased = False
+        self.lease: Lease | None = None
         self.by_layer = source.stacks_in(loan, [host.count for host in source.layers])
         (self.table,) = source.card.allocate_tensors([ints(source.layers[0].count, 1)])
 
@@ -44,7 +42,7 @@ class StagingStack:
         hits = np.flatnonzero(slots != ABSENT)
         misses = np.flatnonzero(slots == ABSENT)
         copies = self._source.copies_with_guard(stack, layer, misses.tolist(), len(hits))
-        self._upload = self._source.upload(copies)
+        self.upload = self._source.upload(copies)
         table = np.concatenate([hits, misses]).argsort().astype(np.int32)
         self._source.card.write(self.table, table)
         if len(hits):
@@ -52,20 +50,23 @@ class StagingStack:
             self._gatherer.run(partial(_gather, pool, stack, slots[hits]))
 
     def wait(self) -> None:
-        if self._upload:
+        if self.upload:
             with self._source.meter.timing("link_wait_ms"):
-                self._upload.finish()
-            self._upload = None
+                self.upload.finish()
+            self.upload = None
 
     def discard(self) -> None:
-        if self._upload:
-            self._upload.abandon()
-        self._upload = None
+        if self.upload:
+            self.upload.abandon()
+        self.upload = None
         self.layer = None
 
 
 class Lease:
     """These are the staging stacks of one prefill, which takes more whenever some are free.
+
+    Two let the link and the card overlap. Where layers differ so much that each of them has had to
+    wait for the other, a third lets the link run further ahead, until another prefill needs it.
 
     A stack keeps its layer after the lease, so with `wraps_around` the link goes on from the last
     of the staged `layers` to the first, for the next chunk.
@@ -78,8 +79,14 @@ class Lease:
         self._cache = cache
         self._layers = layers
         self._wraps_around = wraps_around
-        self.stacks: list[StagingStack] = []
+        self._was_late: set[bool] = set()  # of the layers that were fetched ahead
         self._take_free_stacks()
+        if len(stacks) > 2 and all(stack.lease is stacks[0].lease is not self for stack in stacks):
+            stacks[-1].lease = self
+
+    @property
+    def stacks(self) -> list[StagingStack]:
+        return [stack for stack in self._all_stacks if stack.lease is self]
 
     def reserve(self, layer: int) -> StagingStack | None:
         """Return the stack on which to record this layer's graph, if it needs one and has one."""
@@ -95,6 +102,8 @@ class Lease:
         """Start on the layers to come and wait for this one, just before its graph is launched."""
         if own and own.layer != layer:
             own.fill(layer)
+        elif own and own.upload:
+            self._was_late.add(not own.upload.is_done())
         others = [stack for stack in self.stacks if stack is not own]
         order = *self._layers[layer + 1 :], *(self._layers[:layer] if self._wraps_around else ())
         upcoming = [x for x in order if x not in self._cache.resident_layers][: len(others)]
@@ -107,13 +116,13 @@ class Lease:
 
     def close(self) -> None:
         for stack in self.stacks:
-            stack.is_leased = False
+            stack.lease = None
 
     def _take_free_stacks(self) -> None:
         for stack in self._all_stacks:
-            if not stack.is_leased and len(self.stacks) < _STACKS_PER_PREFILL:
-                stack.is_leased = True
-                self.stacks.append(stack)
+            is_wanted = len(self.stacks) < 2 or len(self._was_late) > 1 or stack.layer is not None
+            if is_wanted and not stack.lease:
+                stack.lease = self
 
 
 def _gather(pool: Stack, staging: Stack, slots: NDArray[np.int32], graph: Graph) -> None:
