@@ -114,10 +114,12 @@ def runtime_bytes(model, slots):
     """Return what the plan counts as a card's runtime, given no fetch buffer and no driver."""
     shape = model.shape
     short_tokens = max_unstaged_tokens(model.config.experts, shape.top_k)
-    operands = 2 * memory.routed_bytes(shape, short_tokens)  # with the host's copy
+    operands = memory.routed_bytes(shape, short_tokens)
     batch = 4 * short_tokens * shape.top_k * (2 * shape.hidden + 3 * shape.feed_forward_width)
     decode = memory.buffer_bytes(shape, slots, 256, "f32")
-    return memory.card_workspace_bytes(shape, len(shape.layers), slots) + operands + batch + decode
+    workspace = memory.card_workspace_bytes(shape, len(shape.layers), slots)
+    # The CPU's share of the misses has operands and scratch of the same sizes, which are seen too.
+    return workspace + 2 * (operands + batch) + decode
 
 
 @pytest.fixture

@@ -158,6 +158,7 @@ class Executor:
     def release(self, borrowed: Region | None = None) -> None:
         """Give back all memory. Later programs run in `borrowed`, which starts its buffer."""
         self.forget()
+        self.borrowed_bytes = borrowed.nbytes if borrowed else 0
         self._scheduler: GraphScheduler | None = None
         self._memory = _GraphMemory(self.device, borrowed, _HEADROOM if self._kept_programs else 0)
 

@@ -20,7 +20,6 @@ class BorrowedWorkspace(Workspace):
         super().__init__(card)
         self._cache = cache
         self._budget = budget
-        self._borrowed_bytes = 0  # of the workspace's loan
         # A stage runs one step of each lane at a time. A short one's residual stream is tiny.
         loans = cache.loans
         self._free_residuals = {Lane.LONG: loans.residual, Lane.MEDIUM: loans.overtaking_residual}
@@ -37,7 +36,11 @@ class BorrowedWorkspace(Workspace):
         residual_bytes = memory.residual_bytes(self._budget.shape, tiles[0].tokens)
         loan = None
         if len(tiles) > 1 or workspace_bytes + residual_bytes > self._budget.spare_bytes:
-            self._borrow_workspace(workspace_bytes)
+            whole = self._cache.loans.workspace
+            region = whole.part(0, min(self.device.aligned(workspace_bytes), whole.nbytes))
+            if region.nbytes > self.prefill.borrowed_bytes:
+                self._cache.lend(region)
+                self.prefill.release(region)
             loan = self._free_residuals.pop(lane, None)
         self.prefills += 1
         try:
@@ -57,13 +60,4 @@ class BorrowedWorkspace(Workspace):
 
     def give_back(self) -> None:
         self.prefill.release()
-        self._borrowed_bytes = 0
         self._cache.reclaim()
-
-    def _borrow_workspace(self, nbytes: int) -> None:
-        loan = self._cache.loans.workspace
-        nbytes = min(self.device.aligned(nbytes), loan.nbytes)
-        if nbytes > self._borrowed_bytes:
-            self._borrowed_bytes = nbytes
-            self._cache.lend(loan.part(0, nbytes))
-            self.prefill.release(loan.part(0, nbytes))

@@ -28,9 +28,8 @@ class ExpertCache:
 
     def __init__(self, source: Source, budget: ExpertBudget, counts: Sequence[float]) -> None:
         self._source = source
-        self._top_k = budget.shape.top_k
         shape = len(source.layers), source.layers[0].count
-        self.popularity = Popularity(*shape, self._top_k, counts)
+        self.popularity = Popularity(*shape, budget.shape.top_k, counts)
         self.slot_of = np.full(shape, ABSENT, np.int32)
         self.resident_layers = frozenset[int]()
         self._uploads = deque[tuple[Pool, Upload]]()
@@ -108,8 +107,8 @@ class ExpertCache:
 
     def _review(self, pool: Pool, max_swaps: int) -> None:
         if arrivals := pool.review(max_swaps):
-            upload = self._source.upload(self._source.copies(pool.stack, arrivals))
-            self._uploads.append((pool, upload))
+            copies = self._source.copies(pool.stack, arrivals)
+            self._uploads.append((pool, self._source.upload(copies)))
 
     def _find_resident_layers(self) -> None:
         """This waits for the last upload, since each new set of layers costs decode new graphs."""
@@ -120,6 +119,7 @@ class ExpertCache:
         """Return the largest pools that fit the room together with the loans."""
         card = self._source.card
         layers = self._source.layers
+        rates = self.popularity.rates()
         formats = []
         for host in layers:
             max_slots = host.count
@@ -128,7 +128,7 @@ class ExpertCache:
             formats.append(policy.ExpertFormat(host.format, host.expert_bytes, max_slots))
         cache_bytes = min(budget.cache_bytes, budget.room_bytes)
         while True:
-            plans = policy.plan_pools(self.popularity.rates(), formats, self._top_k, cache_bytes)
+            plans = policy.plan_pools(rates, formats, budget.shape.top_k, cache_bytes)
             sizes = [size for x in plans for size in layers[x.layers[0]].footprints(x.slots)]
             pool_bytes = sum(x.slots * formats[x.layers[0]].nbytes for x in plans)
             arena = ArenaPlan(card, loans, sizes, budget.room_bytes - pool_bytes)

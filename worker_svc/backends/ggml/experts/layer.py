@@ -24,8 +24,9 @@ from worker_svc.backends.ggml.experts.arena import ExpertBudget
 from worker_svc.backends.ggml.experts.borrowing import BorrowedWorkspace
 from worker_svc.backends.ggml.experts.cache import ExpertCache
 from worker_svc.backends.ggml.experts.misses import MissHandler
+from worker_svc.backends.ggml.experts.policy import LinkShare
 from worker_svc.backends.ggml.experts.routing import Ids, RoutingLog
-from worker_svc.backends.ggml.experts.runners import Operands
+from worker_svc.backends.ggml.experts.runners import Operands, Runners
 from worker_svc.backends.ggml.experts.source import Source
 from worker_svc.backends.ggml.experts.staging import Lease, StagingStack
 from worker_svc.backends.ggml.graph import Node
@@ -69,7 +70,10 @@ class CachedExperts:
         self._staging = [StagingStack(source, cache, loan) for loan in cache.loans.staging]
         cache.fill()
         short_tokens = min(budget.chunk, max_unstaged_tokens(experts, top_k))
-        self._misses = MissHandler(source, cache, budget, short_tokens)
+        tokens = max(short_tokens, budget.max_decode_tokens)
+        self._runners = Runners(source.card, tokens, budget.shape)
+        self._share = LinkShare(budget.pcie_frac, source.uploader.rate, budget.link_gbps)
+        self._misses = MissHandler(source, cache, self._share, self._runners)
 
         decode_choices = budget.max_decode_tokens * top_k
         self._decode_log = RoutingLog(source, cache, len(source.layers), decode_choices)
@@ -120,7 +124,7 @@ class CachedExperts:
             x.graph.once(log, lambda: x.graph.call_last(partial(log.start_read, 0, log.ids.size)))
             return partial(run_experts, self.cache.pool_of[layer].stack.weights, x, ids)
         logged = log.ids[layer, : x.shape[0] * self._top_k]
-        return self._break(x, self._misses.operands, partial(self._serve_decode, layer, logged))
+        return self._break(x, self._runners.operands, partial(self._serve_decode, layer, logged))
 
     def _start_prefill(self, lease: Lease | None, name: str, x: Node, ids: Node) -> Finish:
         graph = x.graph
@@ -138,7 +142,7 @@ class CachedExperts:
             stack = self.cache.pool_of[layer].stack
             slots = ids
         else:
-            operands = self._misses.operands
+            operands = self._runners.operands
             if tokens > operands.x.shape[0]:
                 layouts = Operands.layouts(tokens, self._top_k, hidden)
                 operands = Operands(*self.workspace.tensors(self.cache.loans.routed, layouts))
@@ -159,14 +163,14 @@ class CachedExperts:
 
     def _serve_decode(self, layer: int, ids: Ids) -> None:
         self._decode_log.start_read(layer, len(ids))
-        self._misses.runners.start_reading_x(len(ids) // self._top_k)
+        self._runners.start_reading_x(len(ids) // self._top_k)
         self._card.synchronize()
         self._decode_misses += self._misses.serve_decode(layer, ids)
 
     def _serve_prefill(self, layer: int, tokens: int, operands: Operands) -> None:
         self._prefill_log.start_reading_layer(layer, tokens * self._top_k)
-        if operands is self._misses.operands:
-            self._misses.runners.start_reading_x(tokens)
+        if operands is self._runners.operands:
+            self._runners.start_reading_x(tokens)
         self._card.synchronize()
         ids = self._prefill_log.ids[0, : tokens * self._top_k]
         self._misses.serve_in_batches(layer, ids, operands)
@@ -179,4 +183,4 @@ class CachedExperts:
         self._decode_log.count_step(width, tokens * self._top_k, self._decode_misses)
         self._steps += 1
         if self._steps % self._review_steps == 0 and not any(x.lease for x in self._staging):
-            self.cache.adapt(self._review_steps, self._misses.share.link_gbps)
+            self.cache.adapt(self._review_steps, self._share.link_gbps)

@@ -4,12 +4,12 @@ The card's work is only queued, so its copies and products overlap the CPU's.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
 from evener.planning import memory
 from worker_svc.backends.ggml.device import Copy
-from worker_svc.backends.ggml.experts.arena import ExpertBudget
 from worker_svc.backends.ggml.experts.cache import ExpertCache, Pool
 from worker_svc.backends.ggml.experts.policy import ABSENT, LinkShare
 from worker_svc.backends.ggml.experts.routing import Ids
@@ -18,41 +18,36 @@ from worker_svc.backends.ggml.experts.source import HostExperts, Source
 from worker_svc.backends.ggml.tensor import Region
 
 
+@dataclass
 class MissHandler:
-    def __init__(
-        self, source: Source, cache: ExpertCache, budget: ExpertBudget, tokens: int
-    ) -> None:
-        """`tokens` is the size of the largest prefill that the CPU may share in."""
-        card = source.card
-        self._source = source
-        self._cache = cache
-        self.share = LinkShare(budget.pcie_frac, source.uploader.rate, budget.link_gbps)
-        self._top_k = budget.shape.top_k
-        self.runners = Runners(card, max(tokens, budget.max_decode_tokens), budget.shape)
-        self.operands = self.runners.operands
-        self._write = card.start_write if source.is_pinned else card.write_unpinned
-        fitting = (memory.FETCH_BUFFER_BYTES // host.expert_bytes for host in source.layers)
-        slots = [min(max(count, 1), source.layers[0].count) for count in fitting]
-        nbytes = max(map(sum, map(HostExperts.footprints, source.layers, slots)))
-        self._fetch_stacks = source.stacks_in(Region(card.allocate(nbytes), 0, nbytes), slots)
+    source: Source
+    cache: ExpertCache
+    share: LinkShare
+    runners: Runners
+
+    def __post_init__(self) -> None:
+        layers = self.source.layers
+        slots = [min(max(memory.FETCH_BUFFER_BYTES // x.expert_bytes, 1), x.count) for x in layers]
+        nbytes = max(map(sum, map(HostExperts.footprints, layers, slots)))
+        buffer = Region(self.source.card.allocate(nbytes), 0, nbytes)
+        self._fetch_stacks = self.source.stacks_in(buffer, slots)
 
     def serve_decode(self, layer: int, ids: Ids) -> int:
         """Run one product for all choices, with fetched experts in the pool. Return the misses.
 
         This happens in every layer of every token, so with no miss it is a lookup and a launch.
         """
-        pool = self._cache.pool_of.get(layer)
+        pool = self.cache.pool_of.get(layer)
         if not pool or pool.is_lent:
-            self.serve_in_batches(layer, ids, self.operands)
+            self.serve_in_batches(layer, ids, self.runners.operands)
             return len(ids)
-        slots: list[int] = self._cache.slot_of[layer].take(ids).tolist()
+        slots: list[int] = self.cache.slot_of[layer].take(ids).tolist()
         on_cpu = []
         if misses := slots.count(ABSENT):
             self._fetch_into_pool(pool, layer, ids.tolist(), slots)
             on_cpu = [choice for choice, slot in enumerate(slots) if slot == ABSENT]
         for choice in on_cpu:  # the card computes these too, with any expert, to be overwritten
-            first = choice - choice % self._top_k
-            taken = slots[first : first + self._top_k]
+            taken = slots[choice - choice % self.runners.top_k :][: self.runners.top_k]
             slots[choice] = next(x for x in pool.quiet_slots if x not in taken)
         self.runners.run_all_on_card(pool.stack, slots)
         self._run_on_cpu(layer, ids, on_cpu)
@@ -61,21 +56,22 @@ class MissHandler:
     def serve_in_batches(self, layer: int, ids: Ids, operands: Operands) -> None:
         """Run the cached experts, and then the chosen misses in batches, which do not stay.
 
-        The CPU takes a share only of a step that is short enough for the handler's own operands.
+        The CPU takes a share only of a step that is short enough for the runners' own operands.
         """
-        host = self._source.layers[layer]
-        slot_of = self._cache.slot_of[layer]
-        if pool := self._cache.pool_of.get(layer):
+        host = self.source.layers[layer]
+        slot_of = self.cache.slot_of[layer]
+        if pool := self.cache.pool_of.get(layer):
             self.runners.run_some_on_card(pool.stack, operands, slot_of[ids])
         counts = np.bincount(ids, minlength=host.count) * (slot_of == ABSENT)
         busiest = (-counts).argsort(kind="stable")[: np.count_nonzero(counts)]
-        fetches = self.share.fetches(len(busiest)) if operands is self.operands else len(busiest)
+        is_short = operands is self.runners.operands
+        fetches = self.share.fetches(len(busiest)) if is_short else len(busiest)
 
         fetched = np.sort(busiest[:fetches])
         stack = self._fetch_stacks[layer]
         for start in range(0, fetches, stack.slots):
             experts = fetched[start : start + stack.slots]
-            self._fetch(self._source.copies_with_guard(stack, layer, experts.tolist()))
+            self._fetch(self.source.copies_with_guard(stack, layer, experts.tolist()))
             batch_slot_of = np.full(host.count, ABSENT, np.int32)
             batch_slot_of[experts] = np.arange(len(experts))
             self.runners.run_some_on_card(stack, operands, batch_slot_of[ids])
@@ -88,23 +84,24 @@ class MissHandler:
         missed = list(dict.fromkeys(x for x, slot in zip(experts, slots, strict=True) if slot < 0))
         for expert in missed[: self.share.fetches(len(missed))]:
             if (slot := pool.land(layer, expert, slots)) != ABSENT:
-                self._fetch(self._source.copies(pool.stack, [(layer, expert, slot)]))
+                self._fetch(self.source.copies(pool.stack, [(layer, expert, slot)]))
                 for choice, chosen in enumerate(experts):
                     if chosen == expert:
                         slots[choice] = slot
 
     def _fetch(self, copies: Iterable[Copy]) -> None:
         """Queue copies on the compute stream, where the card waits for them."""
+        card = self.source.card
         nbytes = 0
         for copy in copies:
-            self._write(*copy)
+            (card.start_write if self.source.is_pinned else card.write_unpinned)(*copy)
             nbytes += copy.nbytes
         ms = nbytes / self.share.link_gbps / 1e6  # ggml cannot time a queued copy
-        self._source.meter.add(link_bytes=nbytes, link_busy_ms=ms, link_wait_ms=ms)
+        self.source.meter.add(link_bytes=nbytes, link_busy_ms=ms, link_wait_ms=ms)
 
     def _run_on_cpu(self, layer: int, ids: Ids, choices: list[int]) -> None:
         if choices:
-            host = self._source.layers[layer]
+            host = self.source.layers[layer]
             seconds = self.runners.run_on_cpu(host, ids, choices)
             self.share.cpu.add(len({ids[x] for x in choices}) * host.expert_bytes, seconds)
-            self._source.meter.add(cpu_experts_ms=1e3 * seconds)
+            self.source.meter.add(cpu_experts_ms=1e3 * seconds)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Container, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -212,26 +213,25 @@ class Pool(Generic[Stack]):
         return list(zip(layers.tolist(), experts.tolist(), slots.tolist(), strict=True))
 
 
+@dataclass
 class LinkShare:
     """It says how many of a layer's misses cross the link. The host's CPU computes the others."""
 
-    def __init__(self, pcie_frac: float | None, link: Rate, probed_gbps: float) -> None:
-        """Without a `pcie_frac`, the share follows the two paths' rates as they are measured."""
-        self._pcie_frac = pcie_frac
-        self._link = link
-        self._probed_gbps = probed_gbps
-        self.cpu = Rate()
-        self._owed = 0.0
-        self._calls = 0
+    pcie_frac: float | None  # without one, the share follows the two rates as they are measured
+    link: Rate
+    probed_gbps: float
+    cpu: Rate = field(default_factory=Rate)
+    _owed: float = 0.0
+    _calls: int = 0
 
     @property
     def link_gbps(self) -> float:
-        return self._link.gbps or self._probed_gbps
+        return self.link.gbps or self.probed_gbps
 
     def fetches(self, misses: int) -> int:
-        if self._pcie_frac is not None:
+        if self.pcie_frac is not None:
             # Fractions carry over, so that the share holds when misses come one at a time.
-            fetches, self._owed = divmod(self._owed + self._pcie_frac * misses, 1)
+            fetches, self._owed = divmod(self._owed + self.pcie_frac * misses, 1)
             return int(fetches)
         self._calls += 1
         share = balanced_pcie_frac(self.link_gbps, self.cpu.gbps or self.link_gbps)

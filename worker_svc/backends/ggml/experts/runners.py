@@ -43,7 +43,7 @@ class Runners:
     def __init__(self, card: GgmlDevice, tokens: int, shape: ModelShape) -> None:
         assert card.host
         self._card = card
-        self._top_k = shape.top_k
+        self.top_k = shape.top_k
         self._row_bytes = 4 * shape.hidden
         self._kept = Executor(card, _KEPT_PROGRAMS)
         self._batches = Executor(card)
@@ -69,9 +69,9 @@ class Runners:
         self._card.start_write(self._slots, 0, self._slots_address, 4 * count)
 
         def build(graph: Graph) -> None:
-            tokens = count // self._top_k
+            tokens = count // self.top_k
             x = _first_rows(graph, self.operands.x, tokens)
-            ids = graph.lift(self._slots.alias(ints(tokens, self._top_k)))
+            ids = graph.lift(self._slots.alias(ints(tokens, self.top_k)))
             graph.compute_into(run_experts(stack.weights, x, ids), self.operands.outputs)
 
         self._kept.run(build, key=(stack, count))
@@ -92,7 +92,7 @@ class Runners:
         ordered = choices[order].ravel()
 
         def build(graph: Graph) -> None:
-            x = graph.op("get_rows", operands.x, graph.given(ordered // self._top_k))
+            x = graph.op("get_rows", operands.x, graph.given(ordered // self.top_k))
             by_token = x.reshape(*order.shape, -1)
             outputs = run_experts(stack.weights, by_token, graph.given(slots[order]))
             outputs = outputs.reshape(*x.shape).narrow(0, 0, len(choices))
@@ -109,7 +109,7 @@ class Runners:
             self._cpu_ids[choice] = self._scale_ids[choice] = ids[choice]
 
         def build(graph: Graph) -> None:
-            layout = ints(count // self._top_k, self._top_k)
+            layout = ints(count // self.top_k, self.top_k)
             x = _first_rows(graph, self._pinned.x, layout.shape[0])
             slots = (graph.lift(wrap(each, layout)) for each in (self._cpu_ids, self._scale_ids))
             graph.compute_into(run_experts(host.weights, x, *slots), self._pinned.outputs)

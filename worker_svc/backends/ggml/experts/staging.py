@@ -131,7 +131,7 @@ def _gather(pool: Stack, staging: Stack, slots: NDArray[np.int32], graph: Graph)
         words = part.layout.nbytes // pool.slots // 4  # of one expert
         width = math.gcd(words, graph.device.max_int_row or words)
         per_slot = words // width
-        rows = slots[:, None] * per_slot + np.arange(per_slot, dtype=np.int32)
+        rows = np.add.outer(slots * per_slot, np.arange(per_slot, dtype=np.int32))
         all_rows = source.tensor(ints(pool.slots * per_slot, width))
         gathered = graph.op("get_rows", all_rows, graph.given(rows.ravel()))
         graph.compute_into(gathered, target.tensor(gathered.layout))
