@@ -62,11 +62,13 @@ class Children:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        # Workers would drain for a gateway in this process, if they have yet to see it let go.
+        has_gateway = any(child.service == "gateway" for child in self._children)
         try:
             # The gateway goes first, so that it does not report the others as lost.
             async with asyncio.timeout(_GRACE_S):
                 for child in reversed(self._children):
-                    would_drain = child.service == "gateway" and child.address
+                    would_drain = child.address and (child.service == "gateway" or not has_gateway)
                     child.signal(signal.SIGINT if would_drain else signal.SIGTERM)
                     await child.process.wait()
         except TimeoutError:

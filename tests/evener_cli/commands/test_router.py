@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import string
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import torch
 
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
 from tests.support.models.tiny import byte_tokenizer, write_gguf
-from tests.support.servers import serve
+from tests.support.servers import EVENER, Served, free_port, running, serve, services, wait_for
 from tests.support.waiting import eventually
 
 KEY = "a-key"
@@ -187,3 +188,29 @@ def test_a_sleeping_server_has_no_workers_and_wakes_with_its_conversations(model
         client.served.process.send_signal(signal.SIGTERM)
         assert client.served.process.wait(60) == 0
         assert not speeds.parent.exists()
+
+
+def test_running_workers_serve_each_model_in_turn(models, tmp_path):
+    for name, model in models.items():
+        write_gguf(model, tmp_path / f"{name}.gguf")
+    with (
+        services(("worker", "--threads", 1)) as (worker,),
+        serve(f"--models-dir={tmp_path}", "--kv", "f32", "--workers", worker) as served,
+    ):
+        client = Client(served)
+        with client.http, client.openai:
+            for name, model in models.items():
+                assert client.complete(name).choices[0].text == expected(model)
+
+
+@pytest.mark.parametrize("flags", [(), ("--sleep-idle-seconds", 1)])
+def test_a_server_is_alive_but_not_healthy_until_its_model_has_loaded(models, flags):
+    port = free_port()
+    absent_worker = f"127.0.0.1:{free_port()}"
+    arguments = "serve", models["first"].path, "--port", port, "--workers", absent_worker, *flags
+    with running(*EVENER, *arguments, stderr=subprocess.DEVNULL) as process:
+        served = Served(process, f"http://127.0.0.1:{port}")
+        wait_for(served, "/live")
+        assert httpx.get(f"{served.url}/health", trust_env=False).status_code == 503
+        process.terminate()
+        assert process.wait(60) == 0
