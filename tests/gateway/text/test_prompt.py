@@ -141,10 +141,12 @@ def test_text_does_not_merge_into_a_sentence_piece_control_token():
 
 def test_a_ggufs_penalty_window_and_suppressed_tokens_reach_the_sampler(tiny, tmp_path):
     stated = {"general.sampling.penalty_last_n": 32, "tokenizer.ggml.suppress_tokens": [5, 10**6]}
+    stated |= {"general.sampling.xtc_probability": 0.5, "general.sampling.xtc_threshold": 0.25}
     (path,) = write_gguf(tiny(), tmp_path / "tiny.gguf", edit=lambda m, _: m.update(stated))
     inputs = InputProcessor(str(path), read_shape(str(path), "none"))
     sampling = inputs.prepare(GenerateRequest("a"), "id", 99)[0].sampling
     assert (sampling.repeat_last_n, sampling.logit_bias) == (32, ((5, float("-inf")),))
+    assert (sampling.xtc_probability, sampling.xtc_threshold) == (0.5, 0.25)
 
 
 def test_a_gguf_and_its_folder_give_the_same_prompt_and_sampling(tiny, tmp_path):
