@@ -5,7 +5,7 @@ import random
 import tracemalloc
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from evener.checkpoint.gguf_file import read_header
 from evener.checkpoint.locate import locate
@@ -43,9 +43,10 @@ def from_llama_cpp(name):
     return tokenizer_from_gguf(metadata, name)
 
 
-def with_every_kind_of_added_token():
+def with_every_kind_of_added_token(normalizer=None):
     """It also marks the start of its input, as SentencePiece does, and so would show a bad cut."""
     tokenizer = from_hub(GRANITE)
+    tokenizer.normalizer = normalizer
     steps = [pre_tokenizers.Metaspace(prepend_scheme="first"), tokenizer.pre_tokenizer]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.add_special_tokens(
@@ -72,6 +73,10 @@ class CountingGuard(ControlTokenGuard):
         pytest.param(functools.partial(from_hub, GRANITE), id="granite"),
         pytest.param(functools.partial(from_hub, "HuggingFaceTB/SmolLM2-135M-Instruct"), id="smol"),
         pytest.param(with_every_kind_of_added_token, id="every-kind"),
+        pytest.param(
+            functools.partial(with_every_kind_of_added_token, normalizers.Strip()),
+            id="every-kind-stripped",
+        ),
         *(
             pytest.param(
                 functools.partial(from_llama_cpp, name), id=name, marks=pytest.mark.templates
