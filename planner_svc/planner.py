@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 
 from evener.errors import NoRoomError
 from evener.planning.memory import kv_capacity
@@ -35,6 +35,8 @@ _NOTICEABLE = 0.05
 # its gain in prefill speed is at least _LARGE_GAIN and twice its loss.
 _SMALL_LOSS = 0.12
 _LARGE_GAIN = 0.15
+_KV_GAIN = 1.1  # a smaller KV cache is suggested if decode is this many times as fast
+_CACHE_STEPS = 8  # llama.cpp's expert cache is tried in these parts of the cards' memory
 _CRAMPED = 1.5  # half of the longest context is suggested if it is this many times as fast
 
 
@@ -85,7 +87,12 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
             *(estimate for device in named for estimate in device.estimates),
             *host_estimates(request.inventory),
         ),
-        advice=(*advice, *_shorter_context(request, problem, first)),
+        advice=(
+            *advice,
+            *_shorter_context(request, problem, first),
+            *_smaller_kv(request, problem, first),
+        ),
+        moe_cache_mib=options.moe_cache_mib or 0,
     )
 
 
@@ -97,7 +104,36 @@ def _problem(request: PlanRequest, fit: Constants) -> Problem:
         request = with_drafts_that_pay(request, best_plan)
     if request.options.context is None and not request.options.max_context:
         request = with_default_context(request, _sized_problem(request, fit), best_plan)
-    return _sized_problem(request, fit)
+    problem = _sized_problem(request, fit)
+    options = problem.options
+    # Whoever states a split or a chunk is describing a run of their own.
+    is_open = options.moe_cache_mib is None and options.split is None and options.chunk is None
+    if is_open and ENGINES[options.engine].supports_moe_cache:
+        return _with_best_moe_cache(request, problem)
+    return problem
+
+
+def _with_best_moe_cache(request: PlanRequest, problem: Problem) -> Problem:
+    """Give llama.cpp the size of its expert cache, or none, that suits the objective best."""
+    plain = _best_variant(request, problem)
+    if not (plain and any(stage.host_expert_layers for stage in plain.stages)):
+        return problem
+    cards_mib = [int(device.free_bytes) >> 20 for device in problem.devices if not device.is_cpu]
+    steps = range(1, _CACHE_STEPS)
+    sizes = {
+        mib * step // _CACHE_STEPS for mib in (max(cards_mib), sum(cards_mib)) for step in steps
+    }
+    plans = {mib: _best_variant(request, problem, moe_cache_mib=mib) for mib in [0, *sorted(sizes)]}
+
+    def cost(plan: Plan | None) -> float:
+        if plan is None:
+            return math.inf
+        by_objective = {"decode": -plan.decode_tps, "prompt": -plan.prompt_tps}
+        return by_objective.get(problem.options.objective, plan.workload_s)
+
+    best_mib = min(plans, key=lambda mib: cost(plans[mib]))
+    options = dataclasses.replace(request.options, moe_cache_mib=best_mib)
+    return _sized_problem(dataclasses.replace(request, options=options), problem.fit)
 
 
 def _sized_problem(request: PlanRequest, fit: Constants) -> Problem:
@@ -120,17 +156,40 @@ def _best_plan(request: PlanRequest, fit: Constants) -> Plan | None:
     return plan
 
 
+def _best_variant(request: PlanRequest, problem: Problem, **changes: Any) -> Plan | None:
+    """Return the best plan for the problem's own context and prompt, with other options."""
+    sizes: dict[str, Any] = {"context": problem.context, "prompt_tokens": problem.prompt_tokens}
+    options = dataclasses.replace(problem.options, **sizes | changes)
+    return _best_plan(
+        dataclasses.replace(request, shape=problem.shape, options=options), problem.fit
+    )
+
+
+def _smaller_kv(request: PlanRequest, problem: Problem, plan: Plan) -> Iterator[str]:
+    """Yield a tip if the KV cache displaces so many experts that decode suffers."""
+    if all(stage.hit_rate == 1 for stage in plan.stages):
+        return
+    changes: dict[str, Any] = {}
+    if problem.options.kv != "int8":
+        changes["kv"] = "int8"
+    if ENGINES[problem.options.engine].pools_kv:
+        changes["kv_tokens"] = problem.context
+    other = _best_variant(request, problem, **changes) if changes else None
+    if other and other.decode_tps > _KV_GAIN * plan.decode_tps:
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
+        yield (
+            f"The KV cache takes room from the experts. With {flags}, decode would be "
+            f"{other.decode_tps / plan.decode_tps - 1:.0%} faster, at {other.decode_tps:.1f} "
+            f"tok/s, and prefill would run at {other.prompt_tps:,.0f}."
+        )
+
+
 def _shorter_context(request: PlanRequest, problem: Problem, plan: Plan) -> Iterator[str]:
     """`--context max` can leave no room for experts, or for any chunk but the smallest."""
     half = kv_capacity(problem.context // 2)
     if request.options.context or not request.options.max_context or half < problem.prompt_tokens:
         return
-    options = dataclasses.replace(
-        problem.options, context=half, prompt_tokens=problem.prompt_tokens
-    )
-    other = _best_plan(
-        dataclasses.replace(request, shape=problem.shape, options=options), problem.fit
-    )
+    other = _best_variant(request, problem, context=half)
     if (
         other
         and max(other.prompt_tps / plan.prompt_tps, other.decode_tps / plan.decode_tps) > _CRAMPED

@@ -1,6 +1,7 @@
 """The same request on the rig as it is, to set beside a what-if."""
 
 import dataclasses
+from typing import Any
 
 from evener.errors import NoRoomError
 from evener.planning.inventory import Inventory
@@ -12,7 +13,11 @@ from planner_svc.planner import rank
 def beside_present(
     request: PlanRequest, ranking: Ranking, present: Inventory
 ) -> tuple[Ranking, RigOutcome]:
-    """The what-if's ranking and the present rig's, both priced on the same prompt."""
+    """Return the what-if's ranking and the present rig's, like for like.
+
+    Both get the smaller of their contexts and of their KV pools, since a larger one costs speed.
+    Under `--context max` the sizes are what is asked about, so only the prompt is the same.
+    """
     ids, options = {device.id for device in present.devices}, request.options
     if ids != {device.id for device in request.inventory.devices}:
         reserves = tuple(x for x in options.reserve_gib if x.device in ids or not x.device)
@@ -22,16 +27,20 @@ def beside_present(
         before = rank(as_it_is)
     except NoRoomError:
         return ranking, RigOutcome(present, None)
-    # Where the planner chooses the context, each has its own, and a prompt to match.
-    if before.prompt_tokens < ranking.prompt_tokens:
-        ranking = _at_prompt(request, ranking, before.prompt_tokens)
-    elif before.prompt_tokens > ranking.prompt_tokens:
-        before = _at_prompt(as_it_is, before, ranking.prompt_tokens)
-    return ranking, RigOutcome(present, before)
+    shared = {"prompt_tokens": min(before.prompt_tokens, ranking.prompt_tokens)}
+    if not options.max_context:
+        shared["context"] = min(before.context, ranking.context)
+        shared["kv_tokens"] = min(before.kv_tokens, ranking.kv_tokens)
+    return _resized(request, ranking, shared), RigOutcome(
+        present, _resized(as_it_is, before, shared)
+    )
 
 
-def _at_prompt(request: PlanRequest, ranking: Ranking, tokens: int) -> Ranking:
-    options = dataclasses.replace(request.options, context=ranking.context, prompt_tokens=tokens)
-    if ENGINES[options.engine].pools_kv:
-        options = dataclasses.replace(options, kv_tokens=ranking.kv_tokens)
-    return rank(dataclasses.replace(request, options=options))
+def _resized(request: PlanRequest, ranking: Ranking, shared: dict[str, int]) -> Ranking:
+    own = {name: getattr(ranking, name) for name in ("prompt_tokens", "context", "kv_tokens")}
+    sizes: dict[str, Any] = own | shared
+    if sizes == own:
+        return ranking
+    if not ENGINES[ranking.engine].pools_kv:
+        del sizes["kv_tokens"]
+    return rank(dataclasses.replace(request, options=dataclasses.replace(request.options, **sizes)))

@@ -14,6 +14,7 @@ from evener.presets import flash_next
 from evener.records import did_you_mean
 
 _OTHER_SPELLINGS = {"MXFP4_MOE": "MXFP4", "BF16": "F16"}
+_USUAL_QUANTISATIONS = ("Q4_K_M", "UD-Q4_K_XL", "MXFP4")
 
 
 def preset_models() -> dict[str, list[str]]:
@@ -31,11 +32,30 @@ def quantisations(model: str) -> list[str]:
     return [*settings.get("quantisations", STANDARD), *settings.get("more_quantisations", ())]
 
 
+def usual_quantisation(model: str) -> str:
+    """Return the quantisation that a model's bare name stands for."""
+    return next(quant for quant in _USUAL_QUANTISATIONS if quant in quantisations(model))
+
+
+def hub_id(preset: str) -> str | None:
+    """Return the published file of a preset, as `evener serve` takes it, if one is known."""
+    repo = _table("repos.toml").get(preset)
+    return repo and f"{repo}:{preset.partition(':')[2]}"
+
+
+def download_bytes(shape: ModelShape) -> int:
+    """Return the size of a model's tensors, with any lookup table that stays on the disk."""
+    layers = sum(x.dense_bytes + x.experts * x.expert_bytes for x in shape.layers)
+    embedding = 0 if shape.tied_head else shape.embedding_bytes
+    return layers + embedding + shape.head_bytes + shape.host_only_bytes
+
+
 def preset_shape(name: str, with_draft: bool = False) -> ModelShape | None:
     """The named preset, in any letter case; None if the name is not of a preset's model."""
     given, _, wanted = name.strip().lower().partition(":")
     if (model := _models_by_any_name().get(given)) is None:
         return None
+    wanted = wanted or usual_quantisation(model)
     offered = {quant.upper(): quant for quant in quantisations(model)}
     if (quant := offered.get(_OTHER_SPELLINGS.get(wanted.upper(), wanted.upper()))) is None:
         raise InputError(
@@ -117,6 +137,10 @@ def _models_by_any_name() -> dict[str, str]:
     return {name: model for model, others in preset_models().items() for name in (model, *others)}
 
 
-@functools.cache
 def _entries() -> dict[str, Any]:
-    return tomllib.loads((resources.files("evener.presets") / "models.toml").read_text())
+    return _table("models.toml")
+
+
+@functools.cache
+def _table(name: str) -> dict[str, Any]:
+    return tomllib.loads((resources.files("evener.presets") / name).read_text())

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 from evener.planning.inventory import Inventory
+from evener.planning.memory import GIB
 from evener.planning.plan import Plan, PlanOptions, PlanRequest, Ranking, format_split, strata_slots
 
 _LLAMA_KV = {"f16": "f16", "int8": "q8_0", "f32": "f32"}
@@ -26,8 +27,16 @@ def launch(plan: Plan, ranking: Ranking, request: PlanRequest) -> Launch:
     """Everything but the model's own arguments."""
     environment, notes = _select_cards(plan, request.inventory)
     if ranking.engine == "strata":
-        return Launch(environment, "strata", _strata(plan, ranking, request.options), notes)
+        arguments = _strata(plan, ranking, request.options)
+        if request.options.split is None and _has_less_ram_than_experts(request):
+            arguments.append("--resident-experts")
+        return Launch(environment, "strata", arguments, notes)
     return Launch(environment, "llama-server", _llama_cpp(plan, ranking, request.options), notes)
+
+
+def _has_less_ram_than_experts(request: PlanRequest) -> bool:
+    expert_gib = sum(x.experts * x.expert_bytes for x in request.shape.layers) / GIB
+    return any(host.ram_gib and host.ram_gib < expert_gib for host in request.inventory.hosts)
 
 
 def _strata(plan: Plan, ranking: Ranking, options: PlanOptions) -> list[str]:
@@ -57,7 +66,7 @@ def _llama_cpp(plan: Plan, ranking: Ranking, options: PlanOptions) -> list[str]:
         ("-sm", "layer"),
         ("-ts", ",".join(map(str, shares)) if plan.split else None),
         ("-ot", rf"blk\.({on_host})\.ffn_.*_exps=CPU" if on_host else None),
-        ("--moe-cache-mib", (options.moe_cache_mib or None) if on_host else None),
+        ("--moe-cache-mib", (ranking.moe_cache_mib or None) if on_host else None),
         ("-c", ranking.slots * ranking.context),
         ("-np", ranking.slots),
         # Stages overlap only between the chunks of one logical batch.

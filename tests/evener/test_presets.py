@@ -1,10 +1,18 @@
 import dataclasses
+import tomllib
+from importlib import resources
 
 import pytest
 
 from evener.errors import InputError
 from evener.planning.memory import GIB, stage_memory
-from evener.presets import matching_preset, preset_models, preset_shape, require_preset
+from evener.presets import (
+    download_bytes,
+    matching_preset,
+    preset_models,
+    preset_shape,
+    require_preset,
+)
 from tests.support.machines import GRANITE, best, rig
 
 # The tensors' GiB as llama-bench and llama.cpp's loader print them, in users' published logs.
@@ -35,6 +43,7 @@ def test_a_preset_has_the_size_of_the_published_file(name):
     shape = preset_shape(name)
     memory = whole(shape, context=1, kv="f16")
     size = memory.dense_bytes + memory.expert_bytes + shape.embedding_bytes * (not shape.tied_head)
+    assert download_bytes(shape) == size
     assert size / GIB == pytest.approx(PUBLISHED_GIB[name], rel=tolerance)
 
 
@@ -68,7 +77,22 @@ def test_a_near_miss_gets_the_name_that_was_meant():
     with pytest.raises(InputError, match="Did you mean 'gpt-oss-120b'"):
         require_preset("gpt-oss-120:MXFP4")
     with pytest.raises(InputError, match="Write gpt-oss-20b: and one of MXFP4, F16"):
-        preset_shape("gpt-oss-20b")
+        preset_shape("gpt-oss-20b:Q4_K_M")
+
+
+def test_a_bare_name_takes_the_usual_quantisation():
+    assert preset_shape("GPT-OSS-120B").name == "gpt-oss-120b:MXFP4"
+    assert preset_shape("qwen3-coder-next").name == "qwen3-coder-next:Q4_K_M"
+
+
+def test_a_download_includes_the_lookup_table():
+    shape = preset_shape("qwen3.8-flash-next:IQ3_S")
+    assert download_bytes(shape) / GIB == pytest.approx(77.9, abs=0.05)  # as its users report
+
+
+def test_each_published_repo_belongs_to_a_preset():
+    repos = tomllib.loads((resources.files("evener.presets") / "repos.toml").read_text())
+    assert [preset_shape(name).name for name in repos] == list(repos)
 
 
 def test_a_file_is_known_for_a_preset_by_its_sizes():

@@ -5,11 +5,16 @@ import pytest
 from evener.errors import InputError, NoRoomError
 from evener.planning.memory import GIB, KV_PADDING
 from evener.planning.plan import PlanOptions, PlanRequest, parse_reserves
+from evener.presets import require_preset
 from planner_svc.planner import next_best_splits, rank
 from planner_svc.what_if import beside_present
 from tests.support.machines import BIG, GRANITE, X16_AND_X1, best, ranked, rig
 
 BOTH = ("gpu0", "gpu1")
+GPT_OSS = require_preset("gpt-oss-120b")
+RTX_3090 = {"name": "RTX 3090", "pcie_width": 16}
+RTX_3060 = {"name": "RTX 3060", "memory_gib": 12, "pcie_width": 4}
+P40 = {"name": "Tesla P40", "pcie_width": 4}
 
 
 @pytest.mark.parametrize("engine", ["evener", "llama.cpp", "strata"])
@@ -123,6 +128,38 @@ def test_a_what_if_and_the_present_rig_are_priced_on_one_prompt():
     assert before.context < after.context
     assert before.prompt_tokens == after.prompt_tokens == before.context // 2
     assert beside_present(request, after, rig({"free_gib": 2}))[1].ranking is None
+
+
+def test_a_what_if_keeps_the_pool_of_the_present_rig():
+    present = rig(RTX_3090)
+    request = PlanRequest(rig(RTX_3090, RTX_3090), GPT_OSS, PlanOptions(context=131_072))
+    alone = rank(request)
+    after, (_, before) = beside_present(request, alone, present)
+    assert after.kv_tokens == before.kv_tokens < alone.kv_tokens
+    assert after.plans[0].decode_tps > alone.plans[0].decode_tps
+
+
+def test_a_slow_card_is_not_bought_a_little_decode_with_much_prefill():
+    sizes = {"context": 131_072, "kv_tokens": 262_144}
+    before = best(rig(RTX_3090, RTX_3060), GPT_OSS, **sizes)
+    after = best(rig(RTX_3090, RTX_3060, P40), GPT_OSS, **sizes)
+    assert "gpu1" in after.devices
+    assert after.prompt_tps >= before.prompt_tps
+
+
+def test_a_card_that_costs_a_little_decode_and_speeds_prefill_is_used():
+    cards = rig(RTX_3090, RTX_3060)
+    plan = best(cards, context=131_072)
+    assert "gpu1" in plan.devices
+    assert plan.decode_tps < best(cards, context=131_072, objective="decode").decode_tps
+
+
+def test_a_kv_cache_that_costs_decode_comes_with_a_tip_that_holds():
+    cards = rig(RTX_3090, RTX_3060)
+    tip = ranked(cards, GPT_OSS, context=131_072).advice[-1]
+    followed = best(cards, GPT_OSS, context=131_072, kv="int8", kv_tokens=131_072)
+    assert re.search(rf"--kv int8 --kv-tokens 131072, .* at {followed.decode_tps:.1f} tok/s", tip)
+    assert not any("KV" in tip for tip in ranked(cards, GPT_OSS, context=4096).advice)
 
 
 def test_the_next_best_splits_are_those_that_the_objective_ranks_after_its_pick():

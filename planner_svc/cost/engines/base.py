@@ -47,7 +47,6 @@ class EngineRules:
     loopback_gbps = math.inf  # of a hand-off between two stages' processes
     hand_off_ms = 0.05
     skips_last_experts = True  # in prefill, where only the last token needs the last layer's
-    keeps_cached_experts_in_ram = False
     kv_bytes_per_element = KV_BYTES_PER_ELEMENT
     pools_kv = False  # whether its slots share one KV cache
     supports_spec = False

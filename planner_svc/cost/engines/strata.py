@@ -33,7 +33,6 @@ class StrataRules(EngineRules):
     chunk_sizes = (512, 1024, 2048, 4096, 6144, 8192)
     kv_bytes_per_element = KV_BYTES_PER_ELEMENT | {"int8": 1 + 2 / 64}  # an f16 scale for 64
     skips_last_experts = False  # the draft layer reads every token's final state
-    keeps_cached_experts_in_ram = True
     supports_kv_resident = True
 
     def check(self, options: PlanOptions) -> None:

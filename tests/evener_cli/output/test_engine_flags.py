@@ -57,3 +57,13 @@ def test_strata_is_asked_for_no_more_slots_than_it_runs(cards, slots, batch):
 def test_llama_cpp_is_given_the_cache_that_was_planned():
     _, command = launched(rig({}), engine="llama.cpp", moe_cache_mib=8000)
     assert "--moe-cache-mib 8000" in command.shell()
+
+
+def test_llama_cpp_is_given_the_cache_that_the_planner_chose():
+    assert "--moe-cache-mib" in launched(rig({"h2d_gbps": 48}), engine="llama.cpp")[1].arguments
+
+
+@pytest.mark.parametrize(("ram_gib", "is_low"), [(64, True), (128, False), (None, False)])
+def test_strata_is_put_in_its_low_ram_mode_where_the_experts_outgrow_the_ram(ram_gib, is_low):
+    _, command = launched(rig({}, ram_gib=ram_gib), engine="strata")
+    assert ("--resident-experts" in command.arguments) == is_low

@@ -22,7 +22,7 @@ def test_llama_cpp_streams_through_the_wide_link_by_default(cards, use_all_devic
 def test_llama_cpps_cache_displaces_whole_layers_and_pays_on_a_wide_link_only():
     def plans(gbps):
         card = rig({"h2d_gbps": gbps})
-        return [best(card, engine="llama.cpp", moe_cache_mib=mib) for mib in (None, 12_000)]
+        return [best(card, engine="llama.cpp", moe_cache_mib=mib) for mib in (0, 12_000)]
 
     plain, cached = plans(48)
     assert len(cached.stages[0].host_expert_layers) > len(plain.stages[0].host_expert_layers)
@@ -43,10 +43,26 @@ def test_strata_is_planned_for_the_slots_that_it_runs():
     assert not ranked(rig({}, {}), engine="strata", slots=16, use_all_devices=True).warnings
 
 
-def test_strata_needs_ram_for_the_cached_experts_too():
-    machine, shape = rig({"name": "RTX 5090"}, ram_gib=42), model_of(48)
-    assert not ranked(machine, shape).warnings
-    assert "from disk" in ranked(machine, shape, engine="strata").warnings[0]
+def test_strata_short_of_ram_keeps_no_copy_of_its_cached_experts():
+    def planned(ram_gib):
+        return ranked(rig({"name": "RTX 5090"}, ram_gib=ram_gib), model_of(48), engine="strata")
+
+    assert not planned(42).warnings
+    assert planned(42).plans[0].prompt_tps == planned(128).plans[0].prompt_tps
+    assert "from disk" in planned(16).warnings[0]
+
+
+def test_a_stated_split_for_strata_says_that_it_goes_without_the_low_ram_mode():
+    ranking = ranked(rig({}, {}, ram_gib=32), model_of(48), engine="strata", split=(24,))
+    assert "without Strata's --resident-experts" in ranking.warnings[0]
+
+
+@pytest.mark.parametrize(("gbps", "pays"), [(48, True), (3, False)])
+def test_llama_cpp_gets_its_expert_cache_where_that_pays(gbps, pays):
+    card = rig({"h2d_gbps": gbps})
+    chosen, plain = (ranked(card, engine="llama.cpp", moe_cache_mib=mib) for mib in (None, 0))
+    assert bool(chosen.moe_cache_mib) == pays
+    assert (chosen.plans[0].decode_tps > 1.3 * plain.plans[0].decode_tps) == pays
 
 
 @pytest.mark.parametrize("engine", ["strata", "llama.cpp"])
