@@ -8,24 +8,41 @@ from typing import Annotated
 
 import typer
 
-from evener.errors import InputError, NotFoundError
+from evener.errors import InputError, NoRoomError, NotFoundError
 from evener.planning.inventory import Inventory
 from evener.planning.model_shape import ModelShape
-from evener.planning.plan import EngineName, PlanRequest, Ranking, RigOutcome, ranking_json
-from evener.presets import preset_hint, preset_shape
+from evener.planning.plan import (
+    EngineName,
+    PlanOptions,
+    PlanRequest,
+    Ranking,
+    RigOutcome,
+    ranking_json,
+)
+from evener.presets import (
+    download_bytes,
+    hub_id,
+    preset_hint,
+    preset_models,
+    preset_shape,
+    require_preset,
+)
 from evener_cli.benchmark.stored import benched_rig, with_timings
 from evener_cli.commands.probe import listed_inventory
 from evener_cli.flags import option
 from evener_cli.flags.groups import with_flag_groups
 from evener_cli.flags.planning import DEFAULTS, PlanningFlags, Quantize
 from evener_cli.flags.rig import RigFlags
-from evener_cli.output.engine_flags import launch
+from evener_cli.output.engine_flags import Launch, launch
+
+# The table of presets compares them at one context, which holds a coding agent's prompts.
+_PRESETS_CONTEXT = 32_768
 
 Model = Annotated[
-    str,
+    str | None,
     typer.Argument(
-        metavar="MODEL",
-        help="A hub id, a folder, a GGUF file, or one of `evener presets`.",
+        metavar="[MODEL]",
+        help="A hub id, a folder, a GGUF file, or one of `evener presets`. Else all presets.",
     ),
 ]
 InventoryFile = Annotated[
@@ -48,7 +65,8 @@ Plot = Annotated[
 
 @with_flag_groups
 def plan(
-    model: Model,
+    model: Model = None,
+    *,
     planning: PlanningFlags,
     rig: RigFlags,
     inventory: InventoryFile = None,
@@ -65,15 +83,17 @@ def plan(
 
     options = planning.plan_options(engine=engine, moe_cache_mib=moe_cache_mib, top=top)
     present = _read(inventory) if inventory else None
+    if model is None:
+        if plot or calibrated:
+            raise InputError("--plot and --calibrated are for one model. Name it.")
+        _print_presets(rig.applied(present or _this_rig(engine, rig)), planning, options, as_json)
+        return
     shape = _shape(model, planning.quantize, planning.wanted_draft)
     if refusal := _serves_refusal(model) if engine == "evener" else None:
         print(f"`evener serve` would refuse this model. {refusal}\n", file=sys.stderr)
     if calibrated and present is None:
         present = benched_rig(shape)
-    if present is None:
-        present = _this_host(engine)
-        if rig.card and all(device.kind == "cpu" for device in present.devices):
-            present = None  # a host with no card is seldom the one that is meant
+    present = present or _this_rig(engine, rig)
 
     changed = rig.applied(present)
     request = PlanRequest(changed, shape, options)
@@ -82,10 +102,13 @@ def plan(
     ranking, before = rank(request), None
     if present and present != changed:
         ranking, before = beside_present(request, ranking, present)
+    if before:  # the what-if may have been held to the sizes of the rig as it is
+        context = str(ranking.context)
+        planning = dataclasses.replace(planning, context=context, kv_tokens=ranking.kv_tokens)
     if as_json:
         _print_json(request, ranking, before, refusal)
     else:
-        _print_tables(request, ranking, before)
+        _print_tables(request, ranking, before, _serve_command(model, shape, planning))
     if plot:
         from evener_cli.output.plan_plot import save_plot
 
@@ -98,10 +121,53 @@ def _read(path: str) -> Inventory:
     return read_inventory(path)
 
 
-def _this_host(engine: EngineName) -> Inventory:
+def _this_rig(engine: EngineName, rig: RigFlags) -> Inventory | None:
+    """Return this host, unless it has no card and the flags name some: those are then the rig."""
     from worker_svc.probe.host import probe_host
 
-    return listed_inventory()[0] if engine == "evener" else probe_host()
+    host = listed_inventory()[0] if engine == "evener" else probe_host()
+    return None if rig.card and all(device.kind == "cpu" for device in host.devices) else host
+
+
+def _print_presets(
+    inventory: Inventory, planning: PlanningFlags, options: PlanOptions, as_json: bool
+) -> None:
+    from rich.console import Console
+
+    from evener_cli.output.preset_table import PresetOutcome, print_presets
+    from planner_svc.planner import rank
+
+    options = dataclasses.replace(options, top=1)
+    if not (options.context or options.max_context):
+        pool = options.kv_tokens or (_PRESETS_CONTEXT if options.engine == "evener" else None)
+        options = dataclasses.replace(options, context=_PRESETS_CONTEXT, kv_tokens=pool)
+    shapes = (require_preset(name, planning.wanted_draft != "none") for name in preset_models())
+    outcomes = []
+    for shape in sorted(shapes, key=download_bytes):
+        try:
+            outcomes.append(PresetOutcome(shape, rank(PlanRequest(inventory, shape, options))))
+        except NoRoomError:
+            outcomes.append(PresetOutcome(shape, None))
+    if not as_json:
+        print_presets(outcomes, inventory, Console())
+        return
+    entries = [
+        {
+            "name": shape.name,
+            "hub_id": hub_id(shape.name),
+            "download_bytes": download_bytes(shape),
+            "ranking": ranking and ranking_json(ranking),
+        }
+        for shape, ranking in outcomes
+    ]
+    print(json.dumps({"version": 1, "presets": entries}, indent=2))
+
+
+def _serve_command(model: str, shape: ModelShape, planning: PlanningFlags) -> Launch:
+    """The server plans again with what it measures, so it gets the flags and not the result."""
+    served = hub_id(shape.name) if _preset(model) else model
+    notes = [] if served else [f"For MODEL, give a GGUF file or a hub id of {shape.name}."]
+    return Launch({}, "evener", ["serve", served or "MODEL", *planning.arguments()], notes)
 
 
 def _preset(model: str, with_draft: bool = False) -> ModelShape | None:
@@ -154,7 +220,9 @@ def _print_json(
     print(json.dumps(data, indent=2))
 
 
-def _print_tables(request: PlanRequest, ranking: Ranking, before: RigOutcome | None) -> None:
+def _print_tables(
+    request: PlanRequest, ranking: Ranking, before: RigOutcome | None, serve: Launch
+) -> None:
     from rich.console import Console
 
     from evener_cli.output.comparison import print_comparison
@@ -164,8 +232,10 @@ def _print_tables(request: PlanRequest, ranking: Ranking, before: RigOutcome | N
     print_ranking(ranking, console)
     if before:
         print_comparison(before, RigOutcome(request.inventory, ranking), console)
-    if ranking.engine != "evener":
+    # Plain print keeps a command on one line, to be copied.
+    if ranking.engine == "evener":
+        print(*serve.notes, "To serve it:", serve.shell(), sep="\n")
+    else:
         command = launch(ranking.plans[0], ranking, request)
-        # Plain print keeps the command on one line, to be copied.
         heading = "To run plan 1, add your model's own arguments to:"
         print(heading, command.shell(), *command.notes, sep="\n")

@@ -8,13 +8,28 @@ import typer
 from evener.errors import InputError
 from evener.planning.memory import GIB, stage_memory
 from evener.planning.model_shape import ModelShape
-from evener.presets import preset_models, quantisations, require_preset
+from evener.presets import (
+    download_bytes,
+    hub_id,
+    preset_models,
+    quantisations,
+    require_preset,
+    usual_quantisation,
+)
 from evener_cli.flags import option
 
 Search = Annotated[
     str, typer.Argument(metavar="[WORD]", help="Show every size of the models with this in a name.")
 ]
-_SHOWN_FIRST = ("Q4_K_M", "UD-Q4_K_XL", "MXFP4")
+_HEADERS = [
+    "Preset",
+    ">Layers",
+    ">Files\nGiB",
+    ">Dense\nGiB",
+    ">Experts\nGiB",
+    ">Context",
+    ">KV GiB\nat 32k",
+]
 
 
 def presets(
@@ -36,7 +51,7 @@ def presets(
     summaries = [
         _summary(require_preset(f"{model}:{quant}"))
         for model in models
-        for quant in (quantisations(model) if word or as_json else [_usual(model)])
+        for quant in (quantisations(model) if word or as_json else [usual_quantisation(model)])
     ]
     if as_json:
         print(json.dumps({"version": 1, "presets": summaries}, indent=2))
@@ -44,17 +59,14 @@ def presets(
     console = Console()
     print_table(
         console,
-        ["Preset", ">Layers", ">Dense\nGiB", ">Experts\nGiB", ">Context", ">KV GiB\nat 32k"],
+        _HEADERS,
         map(_row, summaries),
         "Presets, as MODEL in `evener plan MODEL`",
     )
     same = [f"{', '.join(others)}: as {model}." for model, others in models.items() if others]
     more = [] if word else ["`evener presets WORD` lists each quantisation of the models named so."]
-    print_notes(console, ("Also", "dim", same), ("Tip", "cyan", more))
-
-
-def _usual(model: str) -> str:
-    return next(quant for quant in _SHOWN_FIRST if quant in quantisations(model))
+    published = [each["hub_id"] for each in summaries if word and each["hub_id"]]
+    print_notes(console, ("Also", "dim", same), ("Hub", "dim", published), ("Tip", "cyan", more))
 
 
 def _summary(shape: ModelShape) -> dict[str, Any]:
@@ -67,10 +79,15 @@ def _summary(shape: ModelShape) -> dict[str, Any]:
         "expert_bytes": memory.expert_bytes,
         "trained_context": shape.trained_context,
         "kv_bytes_at_32k": memory.kv_bytes,
+        "download_bytes": download_bytes(shape),
+        "hub_id": hub_id(shape.name),
     }
 
 
 def _row(summary: dict[str, Any]) -> list[str]:
-    name, layers, dense, experts, context, kv = summary.values()
-    dense, experts, kv = (f"{size / GIB:.1f}" for size in (dense, experts, kv))
-    return [name, str(layers), dense, experts, f"{context:,}", kv]
+    def gib(key: str) -> str:
+        return f"{summary[key] / GIB:.1f}"
+
+    sizes = map(gib, ("download_bytes", "dense_bytes", "expert_bytes"))
+    context = f"{summary['trained_context']:,}"
+    return [summary["name"], str(summary["layers"]), *sizes, context, gib("kv_bytes_at_32k")]

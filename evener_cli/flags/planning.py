@@ -19,7 +19,7 @@ from evener.planning.plan import (
     parse_split,
 )
 from evener.sizes import expand_size
-from evener_cli.flags import option, size
+from evener_cli.flags import gib, option, size
 
 DEFAULTS = PlanOptions()
 
@@ -87,12 +87,16 @@ class PlanningFlags:
         ),
     ] = None
     park_gib: Annotated[
-        float | None, option("park-gib", "Host memory for swapped-out KV: an eighth of RAM.", "G")
+        float | None,
+        option("park-gib", "Host memory for swapped-out KV: an eighth of RAM.", "G", parser=gib),
     ] = None
     snapshot_gib: Annotated[
         float | None,
         option(
-            "snapshot-gib", "Host memory for the slots' snapshots: about an eighth of RAM.", "G"
+            "snapshot-gib",
+            "Host memory for the slots' snapshots: about an eighth of RAM.",
+            "G",
+            parser=gib,
         ),
     ] = None
     reserve_gib: Annotated[
@@ -130,6 +134,13 @@ class PlanningFlags:
         if not self.plan_options().most_drafts:
             raise InputError("--draft needs --spec. Add --spec auto.")
         return str(Path(self.draft).expanduser().absolute())
+
+    def arguments(self) -> list[str]:
+        """Return the flags that differ from their defaults, as they would be typed."""
+        defaults = vars(PlanningFlags())
+        stated = {name: value for name, value in vars(self).items() if value != defaults[name]}
+        flags = ((f"--{name.replace('_', '-')}", str(value)) for name, value in stated.items())
+        return [word for flag in flags for word in flag]
 
     def plan_options(self, use_all_devices: bool = False, **others: Any) -> PlanOptions:
         """`others` are the fields of `PlanOptions` that the command has its own flags for."""

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from evener.errors import InputError
 from evener.planning.inventory import Device, Host, Inventory
 from evener.records import check_range, did_you_mean
-from evener_cli.flags import option
+from evener_cli.flags import gib, option
 
 _EXAMPLE = '"RTX 3090", "RTX 3090:x4", "2x RTX 5060 Ti:16GB:gen3:x8"'
 _COUNT = re.compile(r"(?:([1-9]\d?) ?[x*] ?)?(.*)", re.I | re.S)
@@ -32,7 +32,8 @@ class RigFlags:
         option("without", "Take this card out, or all. May be repeated.", "ID|all", "What if"),
     ] = None
     ram: Annotated[
-        float | None, option("ram", "The RAM that the stages may use.", "GIB", "What if")
+        float | None,
+        option("ram", "The RAM that the stages may use.", "GIB", "What if", parser=gib),
     ] = None
 
     def applied(self, rig: Inventory | None) -> Inventory:
@@ -77,8 +78,8 @@ def _cards(text: str) -> list[dict[str, Any]]:
     if not name or (given := _SETTINGS.fullmatch(settings.strip())) is None:
         raise InputError(f"--card is '{text:.60}'. Write the like of {_EXAMPLE}.")
     listed = find_card(name)
-    gib = float(given["gib"]) if given["gib"] else memory_in_name(name)
-    if not (gib or (listed and listed.memory_gib)):
+    memory_gib = float(given["gib"]) if given["gib"] else memory_in_name(name)
+    if not (memory_gib or (listed and listed.memory_gib)):
         cause = "comes in several sizes" if listed else "is not in the catalog"
         hint = "" if listed else did_you_mean(name.upper(), card_names())
         raise InputError(f"--card: '{name:.60}' {cause}. State its memory, as in :16GB.{hint}")
@@ -89,7 +90,7 @@ def _cards(text: str) -> list[dict[str, Any]]:
 
     card = {
         "name": name,
-        "memory_gib": gib,
+        "memory_gib": memory_gib,
         "pcie_gen": link(given["gen"], listed.pcie_gen if listed else None),
         "pcie_width": link(given["width"], listed.pcie_width if listed else None),
     }

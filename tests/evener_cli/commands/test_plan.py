@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ import pytest
 
 from evener.errors import InputError
 from evener.planning.inventory_file import parse_inventory
+from evener.presets import preset_models
+from evener_cli.output.tables import figure
 from tests.support.machines import BIG
 from tests.support.stages import family_model, rewritten
 
@@ -43,7 +46,8 @@ def test_json_holds_the_plans_and_flags_come_from_variables_too():
 
 def test_a_what_if_is_shown_beside_the_rig_as_it_is():
     flags = "--without", "gpu1", "--card", "RTX 5090:gen4:x8", "--ram", "96"
-    lines = evener(*PLAN, *flags).stdout.splitlines()
+    *lines, command = evener(*PLAN, *flags).stdout.splitlines()
+    assert re.fullmatch(r"evener serve \S+ --context \d+ --kv-tokens \d+", command)
     assert max(map(len, lines)) <= 80
     printed = "\n".join(lines)
     assert re.search(r"gpu1 RTX 4090 D +gpu2 RTX 5090 *\nRAM, GiB +enough +96", printed)
@@ -66,6 +70,42 @@ def test_probe_turns_a_paste_into_an_inventory_file():
 def test_presets_lists_names_that_plan_takes():
     (listed,) = re.findall(r"^(\S+:MXFP4) +36 ", evener("presets", "120b").stdout, re.MULTILINE)
     assert json.loads(evener("plan", listed, *PLAN[2:], "--json").stdout)["model"] == listed
+
+
+def test_with_no_model_every_preset_gets_one_row():
+    flags = "--card", "RTX 3090", "--ram", "64GB"
+    printed = evener("plan", *flags, CUDA_VISIBLE_DEVICES="").stdout
+    assert max(map(len, printed.splitlines())) <= 80
+    rows = {words[0]: words[1:] for line in printed.splitlines() if (words := line.split())}
+    assert rows["gpt-oss-20b:MXFP4"][:4] == ["11", "100%", "-", "-"]
+    size, *shares, prefill, decode = rows["qwen3-coder-480b-a35b:Q4_K_M"]
+    cards, ram, disk = (int(share.rstrip("%")) for share in shares)
+    assert size == "270"
+    assert cards < ram < disk
+    assert cards + ram + disk == pytest.approx(100, abs=1)
+
+    listed = json.loads(evener("plan", *flags, "--json", CUDA_VISIBLE_DEVICES="").stdout)["presets"]
+    assert len(listed) == len(preset_models())
+    assert all(each["name"] in rows for each in listed)
+    (plan,) = next(x for x in listed if "480b" in x["name"])["ranking"]["plans"]
+    assert (prefill, decode) == (figure(plan["prompt_tps"]), figure(plan["decode_tps"]))
+
+
+def test_a_preset_that_does_not_fit_keeps_its_row():
+    printed = evener("plan", "--card", "RTX 3060:8GB", CUDA_VISIBLE_DEVICES="").stdout
+    assert re.search(r"^kimi-k2:Q4_K_M +578 +no fit", printed, re.MULTILINE)
+
+
+def test_a_plan_ends_with_a_serve_command_that_has_its_flags():
+    flags = "--context", "64k", "--kv", "Q8_0", "--devices", "gpu1, gpu0", "--top", "2"
+    command = evener("plan", "gpt-oss-120b", *PLAN[2:], *flags).stdout.splitlines()[-1]
+    assert command == (
+        "evener serve ggml-org/gpt-oss-120b-GGUF:MXFP4 --devices 'gpu1, gpu0' --context 65536 "
+        "--kv int8"
+    )
+    assert evener(*shlex.split(command)[1:], "--help").returncode == 0
+    unpublished = evener("plan", "glm-4.5:Q2_K", *PLAN[2:]).stdout
+    assert re.search(r"hub id of glm-4.5:Q2_K.\n.*\nevener serve MODEL\n$", unpublished)
 
 
 def test_planning_imports_nothing_heavy():

@@ -1,0 +1,98 @@
+"""Every preset's best plan on one rig, as a table."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rich.console import Console
+
+from evener.planning.inventory import Inventory
+from evener.planning.memory import GIB
+from evener.planning.model_shape import ModelShape
+from evener.planning.plan import Plan, Ranking
+from evener.presets import download_bytes
+from evener_cli.output.tables import figure, print_notes, print_table, short_name
+
+_HEADERS = [
+    "Preset",
+    ">Download\nGiB",
+    ">Experts\nin VRAM",
+    ">\nRAM",
+    ">\ndisk",
+    ">Prefill\ntok/s",
+    ">Decode\ntok/s",
+]
+_NEXT_STEP = (
+    "`evener plan PRESET` explains one of these, and ends with the command that serves it. "
+    "`evener presets WORD` lists other quantisations."
+)
+
+
+class PresetOutcome(NamedTuple):
+    shape: ModelShape
+    ranking: Ranking | None  # None if nothing fits
+
+
+class ExpertShares(NamedTuple):
+    cards: float
+    ram: float
+    disk: float
+
+
+def print_presets(outcomes: Sequence[PresetOutcome], rig: Inventory, console: Console) -> None:
+    rankings = [ranking for _, ranking in outcomes if ranking]
+    title = "Presets on " + ", ".join(short_name(device.name) for device in rig.devices)
+    print_table(console, _HEADERS, (_row(each, rig) for each in outcomes), f"{title} (predicted)")
+    print_notes(
+        console,
+        ("Warning", "yellow", rig.notes),
+        ("Sizes", "dim", [_sizes_note(rankings)] if rankings else []),
+        ("Estimate", "dim", rankings[0].estimates if rankings else []),
+        ("Tip", "cyan", [_NEXT_STEP]),
+    )
+
+
+def expert_shares(shape: ModelShape, plan: Plan, rig: Inventory) -> ExpertShares | None:
+    """Return where the experts lie while the plan decodes, or None for a model without any."""
+    sizes = [layer.experts * layer.expert_bytes for layer in shape.layers]
+    if not (total := sum(sizes)):
+        return None
+    cpus = {device.id for device in rig.devices if device.kind == "cpu"}
+    on_hosts = Counter[str]()
+    beside_experts = Counter[str]()
+    for stage in plan.stages:
+        on_hosts[stage.host] += sum(sizes[stage.first_layer : stage.end_layer])
+        beside_experts[stage.host] += stage.conversation_bytes
+        if stage.device in cpus:
+            beside_experts[stage.host] += stage.memory.total_bytes - stage.memory.expert_bytes
+        else:
+            on_hosts[stage.host] -= stage.cache_bytes
+    on_disk = 0.0
+    for host in rig.hosts:
+        if host.ram_gib:
+            room = max(0, host.ram_gib * GIB - beside_experts[host.name])
+            on_disk += max(0, on_hosts[host.name] - room)
+    uncached = on_hosts.total()
+    return ExpertShares(1 - uncached / total, (uncached - on_disk) / total, on_disk / total)
+
+
+def _row(outcome: PresetOutcome, rig: Inventory) -> list[str]:
+    shape, ranking = outcome
+    cells = [shape.name, f"{download_bytes(shape) / GIB:.0f}"]
+    if ranking is None:
+        return [*cells, "", "", "", "no fit", ""]
+    plan = ranking.plans[0]
+    if shares := expert_shares(shape, plan, rig):
+        cells += [f"{share:.0%}" if share else "-" for share in shares]
+    else:
+        cells += ["dense", "", ""]
+    return [*cells, figure(plan.prompt_tps), figure(plan.decode_tps)]
+
+
+def _sizes_note(rankings: Sequence[Ranking]) -> str:
+    def span(sizes: set[int]) -> str:
+        return " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
+
+    contexts = span({ranking.context for ranking in rankings})
+    prompts = span({ranking.prompt_tokens for ranking in rankings})
+    return f"For a context of {contexts} tokens, and prompts of {prompts}."
