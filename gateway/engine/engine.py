@@ -84,8 +84,8 @@ class Engine:
         self._check_accepting()
         if len(several) > self._core.max_requests:
             raise InputError(
-                f"There are {len(several)} prompts, and the slots and --max-queue together hold "
-                f"{self._core.max_requests}. Send fewer at a time."
+                f"That is {len(several)} replies, and the slots and --max-queue together hold "
+                f"{self._core.max_requests}. Ask for fewer at a time."
             )
         generations = []
         with contextlib.ExitStack() as on_failure:
