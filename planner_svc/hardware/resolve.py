@@ -19,6 +19,8 @@ from planner_svc.hardware.catalog import (
 )
 from planner_svc.hardware.speeds import Speeds, card_speeds, cpu_speeds, host_gbps
 
+_MAX_UNIFIED_SHARE = 15 / 16
+
 
 @dataclass(frozen=True)
 class ResolvedHost:
@@ -96,6 +98,7 @@ def host_estimates(inventory: Inventory) -> list[str]:
 def _host(host: Host) -> ResolvedHost:
     # A worker under --memory-gib offers only that as free, and leaves the rest to the host.
     unified_gib = sum(x.free_gib or x.memory_gib or 0 for x in host.devices if x.unified)
+    unified_gib = min(unified_gib, _max_unified_gib(host))
     return ResolvedHost(
         name=host.name,
         ram_bytes=max(0.0, (host.ram_gib or math.inf) - unified_gib) * GIB,
@@ -104,6 +107,11 @@ def _host(host: Host) -> ResolvedHost:
         network_gbps=host.network_gbps or constants.NETWORK_GBPS,
         network_delay_ms=host.network_delay_ms or constants.NETWORK_DELAY_MS,
     )
+
+
+def _max_unified_gib(host: Host) -> float:
+    """A card that shares the host's memory leaves it some, for the conversations that it keeps."""
+    return _MAX_UNIFIED_SHARE * (host.ram_gib or math.inf)
 
 
 def _cpu(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
@@ -147,7 +155,7 @@ def _card(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
         name=device.name,
         host=_host(host),
         is_cpu=False,
-        free_bytes=free_gib * GIB,
+        free_bytes=(min(free_gib, _max_unified_gib(host)) if device.unified else free_gib) * GIB,
         speeds=card_speeds(device, card, sm_ghz, fit),
         sm_ghz=sm_ghz,
         link_gbps=link_gbps,
