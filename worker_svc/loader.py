@@ -1,6 +1,7 @@
 """Builds the stage that a gateway asks for, within the memory that its plan counted on."""
 
 import dataclasses
+import functools
 import gc
 import itertools
 import math
@@ -175,6 +176,7 @@ def _on_card(
     if len(counts) not in (0, wanted) or not all(0 <= count < math.inf for count in counts):
         raise InputError(f"routing_counts must be empty, or {wanted} counts for {_name(spec)}.")
     gc.collect()  # an earlier stage's memory
+    _freeze_modules()
     device = card.device
     budget = _expert_budget(spec, checkpoint, card, link_gbps)
     tensors = stage_tensors(spec, model, device)
@@ -198,6 +200,15 @@ def _on_card(
         budget = dataclasses.replace(budget, room_bytes=min(budget.room_bytes, left_bytes))
     main = backend(budget)
     return [main, draft_backend(main.workspace, meter=meter)] if draft_backend else [main]
+
+
+@functools.cache
+def _freeze_modules() -> None:
+    """Spare the garbage collector all that exists before the first stage, which is mostly modules.
+
+    Looking those over would stall a card for tens of milliseconds in mid-reply.
+    """
+    gc.freeze()
 
 
 def _source(
