@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 import structlog
 
-from evener.pipeline.decode_loop import Drafts, Draws
+from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_pass
 from evener.pipeline.step import (
     Command,
     Copy,
@@ -29,6 +29,7 @@ from worker_svc.drafting.proposer import DraftPolicy, Proposer
 from worker_svc.kv.disk_cache import DiskCache
 from worker_svc.kv.store import KVStore
 from worker_svc.kv.token_history import TokenHistory
+from worker_svc.loop_masks import LoopMasks
 from worker_svc.meter import Meter
 from worker_svc.sampler import sample_row
 
@@ -59,6 +60,7 @@ class ModelRunner:
         self._validator = StepValidator(limits, self._kv.is_recurrent)
         self._proposer = Proposer(self._history, drafts, mtp)
         self._states: Floats | None = None  # the last decode step's, for the draft layer
+        self._masks: LoopMasks | None = None  # once the gateway has sent the tokenizer
         self._loaded_tokens: dict[int, int] = {}  # by each slot's last load
         self.files = {x.file for each, _ in models for x in each.tensors.values()}
 
@@ -79,6 +81,8 @@ class ModelRunner:
         But for a decode step, it yields between layers, where steps on other places may run.
         A row that cannot be computed fails alone: see `as_carried_out`.
         """
+        if step.tokenizer and self.model.is_last:
+            self._masks = LoopMasks(step.tokenizer, self._history, self.limits.vocabulary)
         for command in step.commands:
             yield from self._carry_out(command)
         if self.disk and step.uses_disk and not step.load:
@@ -140,6 +144,23 @@ class ModelRunner:
             return []
         drafts = self._proposer.propose(step, draws, self._states)
         return drafts if any(drafts) else []
+
+    def next_pass(
+        self, step: Step, draws: Sequence[Draws], drafts: Sequence[Drafts]
+    ) -> Step | None:
+        """After `propose`: return the step's next pass, if it may have one."""
+        if not may_continue(step, draws):
+            return None
+        following = next_pass(step, draws, drafts)
+        rows = []
+        for before, row in zip(step.rows, following.rows, strict=True):
+            if not before.mask:
+                rows.append(row)
+            elif self._masks and (masked := self._masks.masked(before, row)):
+                rows.append(masked)
+            else:
+                return None
+        return dataclasses.replace(following, rows=tuple(rows))
 
     def _carry_out(self, command: Command) -> Iterator[None]:
         match command:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import structlog
 
 from evener.errors import InputError
-from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_pass
+from evener.pipeline.decode_loop import Drafts, Draws, drafts_of
 from evener.pipeline.step import Lane, Step, StepReport
 from evener.pipeline.step_queue import StepQueue, TimeShare
 from evener.pipeline.wire import Activations
@@ -180,7 +180,8 @@ class StepLoop:
         is_last = self.runner.model.is_last
         if self._outlets.onward and not is_last:
             self._outlets.onward(step, result.x)
-        continues = is_last and self._hand_back(step, result)
+        following = self._hand_back(step, result) if is_last else None
+        continues = following is not None
         self._unreported.append(
             StepReport(
                 step.id,
@@ -189,7 +190,7 @@ class StepLoop:
                 sampled=tuple(itertools.chain(*result.draws)),
                 position=step.rows[0].position if step.rows else 0,
                 continues=continues,
-                drafts=tuple(result.drafts),
+                drafts=drafts_of(following) if following else tuple(result.drafts),
                 loaded_tokens=step.load.tokens if step.load else 0,
                 failures=step.failures,
                 **figures,
@@ -202,13 +203,14 @@ class StepLoop:
         for row in step.rows:
             log.debug("step", request_id=row.request_id, step=step.id, ms=figures["compute_ms"])
 
-    def _hand_back(self, step: Step, result: _Result) -> bool:
-        """On the last stage: start the step's next pass, if it gets one."""
+    def _hand_back(self, step: Step, result: _Result) -> Step | None:
+        """On the last stage: start the step's next pass and return it, if it gets one."""
         first_stage = self.submit if self.runner.model.is_first else self._outlets.onward
-        if not (first_stage and step.id > self._recalled_id and may_continue(step, result.draws)):
-            return False
-        first_stage(next_pass(step, result.draws, result.drafts), None)
-        return True
+        if not first_stage or step.id <= self._recalled_id:
+            return None
+        if following := self.runner.next_pass(step, result.draws, result.drafts):
+            first_stage(following, None)
+        return following
 
 
 def _kind(step: Step) -> Hashable:

@@ -39,14 +39,27 @@ def runnable(drafts: Sequence[int], budget: int, stop_tokens: Collection[int]) -
     return tuple(takewhile(lambda token: token not in stop_tokens, drafts[: max(0, budget - 1)]))
 
 
+def drafts_of(step: Step) -> tuple[Drafts, ...]:
+    """Return each row's drafts, as the report of the pass before gives them."""
+    return tuple(tuple(row.tokens[1:]) for row in step.rows) if step.drafts else ()
+
+
 def next_pass(step: Step, draws: Sequence[Draws], drafts: Sequence[Drafts]) -> Step:
-    """It keeps the step's id, which no stage holds any longer."""
+    """It keeps the step's id, which no stage holds any longer. Its rows have no masks yet."""
 
     def advanced(row: Row, drawn: Draws, guessed: Drafts) -> Row:
         budget = row.budget - len(drawn)
         tokens = [drawn[-1].token, *runnable(guessed, budget, row.stop_tokens)]
         position = row.position + len(drawn)
-        return dataclasses.replace(row, position=position, tokens=tokens, budget=budget)
+        return dataclasses.replace(
+            row,
+            position=position,
+            tokens=tokens,
+            budget=budget,
+            mask=b"",
+            draft_masks=(),
+            grammar="",
+        )
 
     rows = map(advanced, step.rows, draws, drafts or [()] * len(draws))
     return Step(step.id, step.lane, tuple(rows), is_alone=step.is_alone)

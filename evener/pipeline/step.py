@@ -8,7 +8,7 @@ the disk cache, under a name.
 import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from evener.errors import InputError
 from evener.pipeline.kv_pool import UNLIMITED, KvPool
@@ -21,6 +21,8 @@ MAX_LOGIT_BIASES = 2048  # a client's, and the tokens that the model's files sup
 MAX_BREAKER_TOKENS = 2**14  # of a row: the heads and tails of all its sequence breakers
 MAX_BREAKER_TAIL = 20  # tokens
 MAX_STOP_TOKENS = 64  # of a row with a budget
+MAX_GRAMMAR_CHARACTERS = 2**19  # of all the rows in a step
+MAX_TOKENIZER_BYTES = 16 * 2**20  # packed
 MAX_COMMANDS = 512  # in a step
 MAX_MESSAGE_ENDS = 512  # of one conversation
 MAX_STORED = 256  # conversations in the disk cache
@@ -128,6 +130,7 @@ class Row:
     stop_tokens: frozenset[int] = frozenset()
     next_token: int = 0
     failure: str = ""
+    grammar: str = ""
 
     @property
     def end(self) -> int:
@@ -227,6 +230,7 @@ class Step:
     commands: tuple[Command, ...] = ()
     recalls: bool = False
     is_alone: bool = False
+    tokenizer: bytes = field(default=b"", repr=False)
 
     @property
     def loops(self) -> bool:

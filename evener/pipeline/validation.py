@@ -150,8 +150,8 @@ class StepValidator:
     def _check_loop(self, step: Step) -> None:
         """Every later pass must be one that can run."""
         for row in step.rows:
-            if step.lane is not Lane.DECODE or row.mask or not row.sampling:
-                raise InputError("A budget belongs on a decode step whose rows sample, unmasked.")
+            if step.lane is not Lane.DECODE or not row.sampling:
+                raise InputError("A budget belongs on a decode step whose rows sample.")
             end = min(self._limits.context, self._rooms[row.slot])
             if not len(row.tokens) <= row.budget <= end - row.position:
                 raise InputError(

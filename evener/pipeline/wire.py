@@ -12,11 +12,13 @@ from evener.pipeline.step import (
     MAX_BREAKER_TAIL,
     MAX_BREAKER_TOKENS,
     MAX_COMMANDS,
+    MAX_GRAMMAR_CHARACTERS,
     MAX_LOGIT_BIASES,
     MAX_MASK_BYTES,
     MAX_MESSAGE_ENDS,
     MAX_ROWS,
     MAX_STOP_TOKENS,
+    MAX_TOKENIZER_BYTES,
     Breaker,
     Command,
     Copy,
@@ -195,7 +197,10 @@ def _parse_sampled(message: step_pb2.Sampled) -> Sampled:
 
 def _step_message(step: Step) -> step_pb2.Step:
     message = step_pb2.Step(
-        lane=f"LANE_{step.lane.name}", recalls=step.recalls, is_alone=step.is_alone
+        lane=f"LANE_{step.lane.name}",
+        recalls=step.recalls,
+        is_alone=step.is_alone,
+        tokenizer=step.tokenizer,
     )
     for command in step.commands:
         value = astuple(command)[0] if isinstance(command, Free | Forget) else asdict(command)
@@ -215,6 +220,7 @@ def _step_message(step: Step) -> step_pb2.Step:
             next_token=row.next_token,
             stop_tokens=row.stop_tokens,
             failure=row.failure,
+            grammar=row.grammar,
         )
     return message
 
@@ -230,9 +236,17 @@ def _parse_step(step_id: int, message: step_pb2.Step, limits: StepLimits) -> Ste
         raise InputError("It has no lane.")
     lane, rows = Lane(message.lane), _at_most(MAX_ROWS, message.rows, "rows")
     _at_most(limits.tokens(lane), range(sum(len(row.tokens) for row in rows)), "tokens")
+    _at_most(MAX_GRAMMAR_CHARACTERS, "".join(row.grammar for row in rows), "characters of grammars")
     commands = _at_most(MAX_COMMANDS, message.commands, "commands")
     parsed = tuple(map(_parse_row, rows)), tuple(map(_parse_command, commands))
-    return Step(step_id, lane, *parsed, recalls=message.recalls, is_alone=message.is_alone)
+    return Step(
+        step_id,
+        lane,
+        *parsed,
+        recalls=message.recalls,
+        is_alone=message.is_alone,
+        tokenizer=_at_most(MAX_TOKENIZER_BYTES, message.tokenizer, "bytes of a tokenizer"),
+    )
 
 
 def _parse_row(row: step_pb2.Row) -> Row:
@@ -252,6 +266,7 @@ def _parse_row(row: step_pb2.Row) -> Row:
         next_token=row.next_token,
         stop_tokens=frozenset(_at_most(MAX_STOP_TOKENS, row.stop_tokens, "stop tokens in a row")),
         failure=row.failure[:_MAX_FAILURE],
+        grammar=row.grammar,
     )
 
 

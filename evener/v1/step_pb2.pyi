@@ -112,21 +112,23 @@ class TensorLayout(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("lane", "commands", "rows", "recalls", "is_alone")
+    __slots__ = ("lane", "commands", "rows", "recalls", "is_alone", "tokenizer")
     LANE_FIELD_NUMBER: _ClassVar[int]
     COMMANDS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     RECALLS_FIELD_NUMBER: _ClassVar[int]
     IS_ALONE_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     lane: Lane
     commands: _containers.RepeatedCompositeFieldContainer[Command]
     rows: _containers.RepeatedCompositeFieldContainer[Row]
     recalls: bool
     is_alone: bool
-    def __init__(self, lane: _Optional[_Union[Lane, str]] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., recalls: bool = ..., is_alone: bool = ...) -> None: ...
+    tokenizer: bytes
+    def __init__(self, lane: _Optional[_Union[Lane, str]] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., recalls: bool = ..., is_alone: bool = ..., tokenizer: _Optional[bytes] = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("slot", "position", "tokens", "sampling", "request_id", "snapshots", "output_start", "mask", "draft_masks", "budget", "stop_tokens", "next_token", "failure")
+    __slots__ = ("slot", "position", "tokens", "sampling", "request_id", "snapshots", "output_start", "mask", "draft_masks", "budget", "stop_tokens", "next_token", "failure", "grammar")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +142,7 @@ class Row(_message.Message):
     STOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     slot: int
     position: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -153,7 +156,8 @@ class Row(_message.Message):
     stop_tokens: _containers.RepeatedScalarFieldContainer[int]
     next_token: int
     failure: str
-    def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., request_id: _Optional[str] = ..., snapshots: _Optional[_Iterable[int]] = ..., output_start: _Optional[int] = ..., mask: _Optional[bytes] = ..., draft_masks: _Optional[_Iterable[bytes]] = ..., budget: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., next_token: _Optional[int] = ..., failure: _Optional[str] = ...) -> None: ...
+    grammar: str
+    def __init__(self, slot: _Optional[int] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., request_id: _Optional[str] = ..., snapshots: _Optional[_Iterable[int]] = ..., output_start: _Optional[int] = ..., mask: _Optional[bytes] = ..., draft_masks: _Optional[_Iterable[bytes]] = ..., budget: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., next_token: _Optional[int] = ..., failure: _Optional[str] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "seed", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "top_logprobs", "repeat_last_n", "top_n_sigma", "post_sampling_probs", "typical_p", "xtc_probability", "xtc_threshold", "dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_breakers")

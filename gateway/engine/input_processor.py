@@ -25,7 +25,7 @@ from gateway.settings import Defaults
 from gateway.text.breakers import DEFAULT_BREAKERS, BreakerFinder, check_breakers
 from gateway.text.chat import Chat, Json
 from gateway.text.codec import load_codec
-from gateway.text.grammar import GrammarCompiler, GrammarConstraint
+from gateway.text.grammar import Compiled, GrammarCompiler
 from gateway.text.infill import Infill, infill_prompt, infill_stop_tokens
 from gateway.text.output_parser import OutputParser
 from gateway.text.prompt import Prompt, chat_prompt, text_prompt
@@ -188,7 +188,7 @@ class InputProcessor:
         caller = current_caller()
         caller.memory.add(_BYTES_PER_PROMPT_TOKEN * len(tokens))
         syntax = replace(prompt.syntax, stop=asked.stop, schema=asked.schema, grammar=asked.grammar)
-        constraint = self._constraint(asked, syntax)
+        constraint, stage_grammar = self._compiled(asked, syntax) or (None, "")
         is_infill = isinstance(asked.prompt, Infill)
         stop_tokens = infill_stop_tokens(self._codec) if is_infill else self._codec.stop_tokens
         has_budget = budget is not None and syntax.reasoning != "none"
@@ -200,6 +200,8 @@ class InputProcessor:
             stop_tokens=frozenset() if asked.ignore_eos else stop_tokens,
             landmarks=prompt.landmarks,
             constraint=constraint,
+            stage_grammar=stage_grammar,
+            packed_tokenizer=self._grammars.packed_tokenizer,
             reasoning_budget=ReasoningBudget(budget, self._codec, syntax) if has_budget else None,
             reuses_cache=asked.cache_prompt,
             cache_salt=_salt_digest(caller.tenant, asked.cache_salt),
@@ -258,7 +260,7 @@ class InputProcessor:
                     f"{self._shape.vocabulary}."
                 )
 
-    def _constraint(self, asked: GenerateRequest, syntax: Syntax) -> GrammarConstraint | None:
+    def _compiled(self, asked: GenerateRequest, syntax: Syntax) -> Compiled | None:
         if not syntax.needs_grammar:
             return None
         if asked.ignore_eos:
@@ -269,7 +271,7 @@ class InputProcessor:
                 "A schema or a required call cannot be enforced on a reply that is already "
                 "begun. Drop the last, assistant's message."
             )
-        return self._grammars.constraint(syntax, current_caller().memory.add)
+        return self._grammars.compile(syntax, current_caller().memory.add)
 
     def _sampling(self, asked: GenerateRequest) -> Sampling:
         given = {name: value for name in _SAMPLING if (value := getattr(asked, name)) is not None}

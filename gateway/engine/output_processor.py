@@ -9,13 +9,13 @@ from collections.abc import AsyncIterator, Iterator
 import structlog
 
 from evener.errors import EvenerError, InputError, UnavailableError
+from evener.pipeline.constraint import GrammarConstraint
 from gateway.engine.callers import current_caller
 from gateway.engine.core import EngineCore
 from gateway.engine.line_limits import LineLimits
 from gateway.engine.prompt_log import PromptLog
 from gateway.monitoring.metrics import Metrics, Outcome
 from gateway.scheduler.request import Output, Request
-from gateway.text.grammar import GrammarConstraint
 from gateway.text.output_parser import OutputParser
 from gateway.text.reply import Delta, Finish, Progress, joined
 
@@ -57,7 +57,9 @@ class OutputProcessor:
             return echo, self._finish(dataclasses.replace(output, finish="length"))
         self.tokens.append(output.token)
         constraint = self._constraint
-        if constraint and len(self.tokens) > constraint.masked_tokens:
+        if constraint and output.finish != "stop":
+            constraint.consume(self.tokens)  # which checks those that the last stage masked
+        if constraint and len(self.tokens) > constraint.valid_tokens:
             raise InputError(
                 f"The schema's grammar failed at token {len(self.tokens)}: {constraint.failure}"
             )

@@ -19,6 +19,7 @@ class InFlight:
         self._unsent: list[Step] = []
         self._ids = itertools.count(1)
         self._recall: Literal["none", "due", "sent"] = "none"
+        self._has_sent_tokenizer = False
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -28,7 +29,12 @@ class InFlight:
         return any(step.uses_disk for step, _ in self.steps.values())
 
     def add_rows(self, lane: Lane, rows: Sequence[Row], requests: Sequence[Request]) -> None:
-        self._add(Step(next(self._ids), lane, tuple(rows)), requests)
+        """Add a step. The pipeline's first that has a grammar takes the tokenizer along."""
+        tokenizer = b""
+        if not self._has_sent_tokenizer and any(row.grammar for row in rows):
+            tokenizer = max((request.packed_tokenizer for request in requests), key=len)
+            self._has_sent_tokenizer = True
+        self._add(Step(next(self._ids), lane, tuple(rows), tokenizer=tokenizer), requests)
 
     def add_commands(
         self, commands: Sequence[Command], *requests: Request, lane: Lane = Lane.SHORT

@@ -4,9 +4,10 @@ import hashlib
 import secrets
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from evener.pipeline.constraint import allows_nothing
 from evener.pipeline.decode_loop import Drafts, runnable
 from evener.pipeline.step import MAX_STOP_TOKENS, Logprobs, Sampled, Sampling
 from gateway.scheduler.conversation import Conversation
@@ -51,6 +52,8 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     landmarks: tuple[int, ...] = ()  # where later prompts are likely to diverge from this one
     constraint: Constraint | None = None
+    stage_grammar: str = ""  # the constraint's source, if the last stage may run it in a loop
+    packed_tokenizer: bytes = field(default=b"", repr=False)  # which the stage needs for that
     reasoning_budget: Budget | None = None
     reuses_cache: bool = True  # if not, it shares nothing with any other request
     cache_salt: str = ""  # it shares cached prefixes only with requests of the same salt
@@ -107,7 +110,8 @@ class Request:
     @property
     def loop_budget(self) -> int:
         """How many tokens the stages may sample without coming back for a mask."""
-        needs_gateway = self.constraint or len(self.stop_tokens) > MAX_STOP_TOKENS
+        needs_masks = self.constraint and not self.stage_grammar
+        needs_gateway = needs_masks or len(self.stop_tokens) > MAX_STOP_TOKENS
         return 0 if needs_gateway else self._unforced_tokens
 
     @property
@@ -117,7 +121,7 @@ class Request:
 
     def mask(self) -> bytes:
         """For the next token. Where the constraint allows none, the reply can only end."""
-        if self.loop_budget:
+        if self.loop_budget and not self.constraint:
             return b""
         output, budget = self.tokens[len(self.prompt) :], self.reasoning_budget
         try:
@@ -126,7 +130,7 @@ class Request:
         except Exception as error:  # the step that is being built holds other requests too
             self.error = error
             return b""
-        if mask and mask == bytes(len(mask)):
+        if mask and allows_nothing(mask):
             return _mask_of(self.stop_tokens)
         return mask if forced is None else _mask_of([forced])
 

@@ -3,13 +3,22 @@
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from evener.errors import UnavailableError
 from evener.pipeline.decode_loop import Draws, draws_by_row, next_pass
-from evener.pipeline.step import MAX_ROWS, Lane, Load, Row, Step, StepReport, Stored
+from evener.pipeline.step import (
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_ROWS,
+    Lane,
+    Load,
+    Row,
+    Step,
+    StepReport,
+    Stored,
+)
 from gateway.scheduler.in_flight import InFlight
 from gateway.scheduler.kv_manager import Capacity, KVManager
 from gateway.scheduler.pieces import (
@@ -48,6 +57,11 @@ class Policy:
 
 
 NO_PIPELINE = Capacity(stages=0, slots=0, chunk=0, swap_budget_tokens=0)
+
+
+def _can_loop(batch: Sequence[Request]) -> bool:
+    characters = sum(len(request.stage_grammar) for request in batch)
+    return characters <= MAX_GRAMMAR_CHARACTERS and all(request.loop_budget for request in batch)
 
 
 class Scheduler:
@@ -401,7 +415,7 @@ class Scheduler:
             self._decoding = [each for each in self._decoding if each not in batch] + batch
             # A worker keeps one graph for each sequence of slots.
             batch.sort(key=lambda request: request.slot or 0)
-            loops = may_loop and all(request.loop_budget for request in batch)
+            loops = may_loop and _can_loop(batch)
             rows, drafts_left = list[Row](), self._policy.max_drafts
             for request in batch:
                 rows.append(self._decode_row(request, drafts_left, loops))
@@ -427,6 +441,7 @@ class Scheduler:
             draft_masks=draft_masks,
             budget=min(request.loop_budget, room) if loops else 0,
             stop_tokens=request.stop_tokens if loops else frozenset(),
+            grammar=request.stage_grammar if loops else "",
         )
 
     def _accept(self, request: Request, draws: Draws, continues: bool) -> list[Output]:

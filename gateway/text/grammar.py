@@ -1,25 +1,34 @@
 """Holds a reply to its syntax, by masking the tokens that would break it."""
 
 import json
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable
+from typing import NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLTokenizer
 
 from evener.errors import InputError
+from evener.pipeline.constraint import (
+    GrammarConstraint,
+    load_tokenizer,
+    on_deep_stack,
+    pack_tokenizer,
+)
+from evener.pipeline.step import MAX_TOKENIZER_BYTES
 from gateway.text.codec import Codec
 from gateway.text.lark import TEXT, TOO_LARGE, LarkBuilder, literal, text_without
 from gateway.text.markup import is_tag, pieces
 from gateway.text.reply import Syntax
 from gateway.text.tool_calls.grammar import CallGrammar
 
-# Ten and twenty times the defaults: an object's row has four items for each optional property.
-_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=1_000_000)
-# llguidance compiles by recursion, and a chain of 3,000 references overflows a stack of 8 MiB.
-_STACK_BYTES = 256 * 2**20
-_STACK_SIZE_LOCK = threading.Lock()
+# The last stage's other requests wait while it compiles, so it is spared the slow grammars.
+_MAX_STAGE_COMPILE_S = 0.25
 _NEWLINES = r"/\n{1,2}/?"  # what models put around their reasoning and before their calls
+
+
+class Compiled(NamedTuple):
+    constraint: GrammarConstraint
+    stage_grammar: str  # its source, or empty if only the gateway is to run it
 
 
 class GrammarCompiler:
@@ -33,11 +42,13 @@ class GrammarCompiler:
         # What is special matches no text, so a grammar allows it only where it names it.
         for token in described["added_tokens"]:
             token["special"] = token["id"] in codec.guard.control_tokens
-        self._mask_bytes = (vocabulary + 7) // 8
-        self._tokens, self._fault = None, ""
+        self._vocabulary = vocabulary
+        size = max(vocabulary, codec.tokenizer.get_vocab_size())
+        self.packed_tokenizer = pack_tokenizer(json.dumps(described), size, codec.stop_tokens)
+        self._tokens = None
+        self._fault = ""
         try:
-            size = max(vocabulary, codec.tokenizer.get_vocab_size())
-            self._tokens = LLTokenizer(json.dumps(described), size, sorted(codec.stop_tokens))
+            self._tokens = load_tokenizer(self.packed_tokenizer)
         except ValueError as error:  # the model can still be served, without these features
             self._fault = str(error)
 
@@ -53,58 +64,21 @@ class GrammarCompiler:
     def token_bytes(self, token: int) -> bytes:
         return self.tokens.decode_bytes([token])
 
-    def constraint(self, syntax: Syntax, claim: Callable[[int], object]) -> "GrammarConstraint":
+    def compile(self, syntax: Syntax, claim: Callable[[int], object]) -> Compiled:
         """Compile the reply's grammar. `claim` is told of the bytes it may take, and may refuse."""
-        with ThreadPoolExecutor(1) as pool:
-            with _STACK_SIZE_LOCK:  # the setting is the whole process's
-                usual = threading.stack_size(_STACK_BYTES)
-                try:
-                    compiled = pool.submit(self._compile, syntax, claim)
-                finally:
-                    threading.stack_size(usual)
-            return compiled.result()
+        return on_deep_stack(lambda: self._compile(syntax, claim))
 
-    def _compile(self, syntax: Syntax, claim: Callable[[int], object]) -> "GrammarConstraint":
+    def _compile(self, syntax: Syntax, claim: Callable[[int], object]) -> Compiled:
         grammar = _grammar(LarkBuilder(syntax.marker_tokens, claim), syntax)
-        matcher = LLMatcher(self.tokens, grammar, log_level=0, limits=_LIMITS)
-        constraint = GrammarConstraint(matcher, self._mask_bytes)
-        constraint.mask(())  # the first is the slowest, and the others are made on the event loop
+        start_s = time.thread_time()
+        constraint = GrammarConstraint(self.tokens, grammar, self._vocabulary)
+        is_quick = time.thread_time() - start_s <= _MAX_STAGE_COMPILE_S
         if "grammar.symbols" in constraint.failure:  # an assertion of llguidance's
             raise InputError(TOO_LARGE)
         if constraint.failure:
             raise InputError(f"Evener cannot enforce the schema or grammar: {constraint.failure}")
-        return constraint
-
-
-class GrammarConstraint:
-    def __init__(self, matcher: LLMatcher, mask_bytes: int) -> None:
-        self._matcher, self._mask_bytes, self._consumed = matcher, mask_bytes, 0
-        self.masked_tokens = 0  # of the output: those that it has made a valid mask for
-
-    @property
-    def failure(self) -> str:
-        return self._matcher.get_error().partition("\n")[0]
-
-    def mask(self, output: Sequence[int]) -> bytes:
-        """All zeros once the grammar has failed, which leaves only the stop tokens."""
-        self._matcher.consume_tokens(list(output[self._consumed :]))  # it only ever grows
-        self._consumed = len(output)
-        mask = self._matcher.compute_bitmask()
-        has_failed = self._matcher.is_error()
-        self.masked_tokens = len(output) if has_failed else len(output) + 1
-        return bytes(self._mask_bytes) if has_failed else mask[: self._mask_bytes]
-
-    def draft_masks(self, drafts: Sequence[int]) -> list[bytes]:
-        """On a copy, since a draft may be wrong, and may even make the grammar fail."""
-        matcher, masks = self._matcher.deep_copy(), list[bytes]()
-        for draft in drafts:
-            matcher.consume_token(draft)
-            mask = matcher.compute_bitmask()[: self._mask_bytes]
-            if matcher.is_error() or not any(mask):
-                break
-            masks.append(mask)
-        self.masked_tokens += len(masks)
-        return masks
+        suits_stage = is_quick and len(self.packed_tokenizer) <= MAX_TOKENIZER_BYTES
+        return Compiled(constraint, grammar if suits_stage else "")
 
 
 def _grammar(lark: LarkBuilder, syntax: Syntax) -> str:

@@ -2,6 +2,7 @@
 reply, and that drafts and replays do nothing to it."""
 
 import random
+import re
 from collections import defaultdict
 from dataclasses import replace
 from unittest import mock
@@ -9,10 +10,12 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from evener.checkpoint import Checkpoint, open_checkpoint
+from evener.checkpoint import Checkpoint, open_checkpoint, read_shape
+from evener.errors import InputError
 from evener.pipeline import wire
-from evener.pipeline.decode_loop import may_continue, next_pass
+from evener.pipeline.decode_loop import drafts_of
 from evener.pipeline.step import Sampling, StepReport
+from gateway.engine.input_processor import GenerateRequest, InputProcessor
 from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.request import Request
 from gateway.scheduler.scheduler import Policy, Scheduler
@@ -40,6 +43,7 @@ class Pipeline:
         capacity = Capacity(2, SLOTS, CHUNK, 10_000, state_tokens)
         self.scheduler = Scheduler(capacity, Policy(batch_groups=groups, max_drafts=spec))
         self._recalled_id = 0
+        self.passes = 0  # that the last stage started
 
     def replies(self, *requests):
         outputs = defaultdict(list)
@@ -62,8 +66,11 @@ class Pipeline:
         draws = stage.sample(step, x) if x is not None else []
         drafts = tuple(stage.propose(step, draws)) if draws else ()
         self._recalled_id = step.id if step.recalls else self._recalled_id
-        if continues := step.id > self._recalled_id and may_continue(step, draws):
-            later_steps.append(next_pass(step, draws, drafts))
+        following = step.id > self._recalled_id and stage.next_pass(step, draws, drafts)
+        if continues := bool(following):
+            later_steps.append(following)
+            drafts = drafts_of(following)
+            self.passes += 1
         sampled = tuple(sample for drawn in draws for sample in drawn)
         report = StepReport(
             step.id, step.lane, step.tokens, 0, 0, 0, sampled, continues=continues, drafts=drafts
@@ -191,6 +198,79 @@ def test_a_constrained_reply_obeys_its_masks_with_drafts_as_without(tiny):
     assert [token % 2 for token in tokens(reply)] == [0, 1] * 12
     assert_same(reply, plain)
     assert 2 < drafting.scheduler.accepted < drafting.scheduler.drafted
+
+
+@pytest.fixture
+def under_grammar(tiny):
+    inputs = InputProcessor(str(tiny().path), read_shape(str(tiny().path), "none"))
+
+    def prepare(id, grammar='root ::= ("ab" [cd] "e"?){12}', seed=3, **changes):
+        asked = GenerateRequest("abcabdabc", 99, seed=seed, grammar=grammar, top_logprobs=0)
+        request, processor = inputs.prepare(asked, id, 256)
+        prepare.processors[id] = processor
+        return replace(request, **changes)
+
+    prepare.processors = {}
+    return prepare
+
+
+@pytest.mark.parametrize("spec", [0, 4])
+def test_the_last_stage_masks_a_loop_as_the_gateway_would(tiny, under_grammar, spec):
+    def converse(pipeline, **changes):
+        """The slots are used again, for the same grammar and for another."""
+        replies = pipeline.replies(
+            under_grammar("a", **changes),
+            under_grammar("b", "root ::= [0-9]{20}", **changes),
+            Request("free", prompt(20), 25, SEEDED),
+        )
+        later = (under_grammar(str(seed), seed=seed, **changes) for seed in range(SLOTS))
+        return replies + pipeline.replies(*later)
+
+    by_gateway = converse(Pipeline(tiny()), stage_grammar="")
+    looping = Pipeline(tiny(), spec=spec, groups=1)
+    replies = converse(looping)
+    for reply, expected in zip(replies, by_gateway, strict=True):
+        assert_same(reply, expected)
+    parsed = map(under_grammar.processors["a"].process, replies[0])
+    text = "".join(delta.text for deltas, _ in parsed for delta in deltas)
+    assert re.fullmatch("(ab[cd]e?){12}", text)
+    assert looping.passes > 30
+    assert bool(looping.scheduler.accepted) == bool(spec)
+
+
+def test_a_replay_carries_a_grammar_on_in_a_loop_on_the_next_pipeline(tiny, under_grammar):
+    (whole,) = Pipeline(tiny()).replies(under_grammar("a"))
+    interrupted = under_grammar("a")
+    interrupted.tokens.extend(tokens(whole[:13]))
+    interrupted.restart()
+    pipeline = Pipeline(tiny())
+    (replayed,) = pipeline.replies(interrupted)
+    assert_same(replayed, whole[13:])
+    assert pipeline.passes == len(replayed) - 1
+
+
+@pytest.mark.parametrize(
+    "fault", [{"stage_grammar": "start: ("}, {"packed_tokenizer": b"?"}, {"packed_tokenizer": b""}]
+)
+def test_the_gateway_masks_the_tokens_that_a_stage_cannot(tiny, under_grammar, fault):
+    (expected,) = Pipeline(tiny()).replies(under_grammar("a"))
+    pipeline = Pipeline(tiny())
+    (reply,) = pipeline.replies(under_grammar("a", **fault))
+    assert_same(reply, expected)
+    assert not pipeline.passes
+
+
+def test_the_gateway_refuses_a_token_that_a_stage_should_have_masked(tiny, under_grammar):
+    request = under_grammar("a", stage_grammar="start: /a+/", max_tokens=5)
+    (reply,) = Pipeline(tiny()).replies(request)
+    with pytest.raises(InputError, match="grammar failed at token 2"):
+        list(map(under_grammar.processors["a"].process, reply))
+
+
+def test_a_grammar_that_is_slow_to_compile_stays_in_the_gateway(tiny, under_grammar):
+    with mock.patch("gateway.text.grammar._MAX_STAGE_COMPILE_S", -1):
+        request = under_grammar("a")
+    assert request.constraint and not request.loop_budget
 
 
 def test_a_constraint_that_allows_nothing_ends_the_reply(tiny):

@@ -5,7 +5,7 @@ import asyncio
 import httpx
 import pytest
 
-from gateway.text.grammar import GrammarConstraint
+from evener.pipeline.constraint import GrammarConstraint
 from gateway.text.output_parser import OutputParser
 from tests.support.fakes.dialects import QWEN_JSON
 from tests.support.fakes.scripted import scripted_gateway

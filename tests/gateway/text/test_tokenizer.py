@@ -81,7 +81,7 @@ def test_a_completion_keeps_the_space_that_follows_its_prompt():
 def test_a_schema_is_enforced_over_any_kind_of_vocabulary(tokenizer):
     codec = Codec(tokenizer, ChatTemplate(None, {}), [1], {})
     grammars, output = GrammarCompiler(codec, tokenizer.get_vocab_size()), []
-    constraint = grammars.constraint(Syntax(schema={"const": "ab é"}), lambda nbytes: None)
+    constraint = grammars.compile(Syntax(schema={"const": "ab é"}), lambda nbytes: None).constraint
     while (token := allowed_tokens(constraint.mask(output))[-1]) != 1:
         output.append(token)
     assert b"".join(map(grammars.token_bytes, output)).decode() == '"ab é"'

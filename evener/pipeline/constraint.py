@@ -1,0 +1,94 @@
+"""Masks the tokens that would break a grammar, in the gateway and in a loop on the last stage."""
+
+import json
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+Result = TypeVar("Result")
+
+# Ten and twenty times the defaults: an object's row has four items for each optional property.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=1_000_000)
+# llguidance compiles by recursion, and a chain of 3,000 references overflows a stack of 8 MiB.
+_STACK_BYTES = 256 * 2**20
+_STACK_SIZE_LOCK = threading.Lock()
+_MAX_UNPACKED_BYTES = 256 * 2**20
+
+
+def pack_tokenizer(tokenizer_json: str, size: int, stop_tokens: Collection[int]) -> bytes:
+    return zlib.compress(f"{json.dumps([size, sorted(stop_tokens)])}\n{tokenizer_json}".encode(), 1)
+
+
+def load_tokenizer(packed: bytes) -> LLTokenizer:
+    """Index a vocabulary, or raise ValueError. This holds the interpreter lock throughout."""
+    try:
+        text = zlib.decompressobj().decompress(packed, _MAX_UNPACKED_BYTES).decode()
+    except zlib.error as error:
+        raise ValueError(str(error)) from None
+    head, _, tokenizer_json = text.partition("\n")
+    size, stop_tokens = json.loads(head)
+    return LLTokenizer(tokenizer_json, size, stop_tokens)
+
+
+def on_deep_stack(work: Callable[[], Result]) -> Result:
+    """Run `work` on a thread that has room to compile any grammar."""
+    with ThreadPoolExecutor(1) as pool:
+        with _STACK_SIZE_LOCK:  # the setting is the whole process's
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                done = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return done.result()
+
+
+class GrammarConstraint:
+    """Follows one reply through a grammar. Make it `on_deep_stack`."""
+
+    def __init__(self, tokenizer: LLTokenizer, grammar: str, vocabulary: int) -> None:
+        self._matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+        self._mask_bytes = (vocabulary + 7) // 8
+        self.consumed: list[int] = []
+        self.valid_tokens = sys.maxsize  # of the reply, before the grammar failed
+        self.mask(())  # the first is the slowest
+
+    @property
+    def failure(self) -> str:
+        return self._matcher.get_error().partition("\n")[0]
+
+    def consume(self, output: Sequence[int]) -> None:
+        """Take in the tokens of `output` that are new. A reply only ever grows."""
+        if new := list(output[len(self.consumed) :]):
+            self.consumed += new
+            if not self._matcher.consume_tokens(new):
+                self.valid_tokens = min(self.valid_tokens, len(output) - 1)
+
+    def mask(self, output: Sequence[int]) -> bytes:
+        """Return the tokens that may follow `output`, which are none once the grammar fails."""
+        self.consume(output)
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            self.valid_tokens = min(self.valid_tokens, len(output))
+            return bytes(self._mask_bytes)
+        return mask[: self._mask_bytes]
+
+    def draft_masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """Work on a copy, since a draft may be wrong, and may even make the grammar fail."""
+        matcher = self._matcher.deep_copy()
+        masks = []
+        for draft in drafts:
+            matcher.consume_token(draft)
+            mask = matcher.compute_bitmask()[: self._mask_bytes]
+            if matcher.is_error() or allows_nothing(mask):
+                break
+            masks.append(mask)
+        return masks
+
+
+def allows_nothing(mask: bytes) -> bool:
+    return mask == bytes(len(mask))

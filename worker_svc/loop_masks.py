@@ -1,0 +1,73 @@
+"""Masks for the passes that the last stage starts, so that a grammar need not end a loop.
+
+The gateway masks a loop's first pass, and checks every token that it is told of. Wherever the stage
+cannot make a mask it ends the loop, and the gateway decides what that means for the request.
+"""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import structlog
+from llguidance import LLTokenizer
+
+from evener.pipeline.constraint import (
+    GrammarConstraint,
+    allows_nothing,
+    load_tokenizer,
+    on_deep_stack,
+)
+from evener.pipeline.step import Row
+from worker_svc.kv.token_history import TokenHistory
+
+log = structlog.get_logger()
+
+
+@dataclass
+class _Reply:
+    grammar: str
+    constraint: GrammarConstraint
+    output: list[int]
+
+
+class LoopMasks:
+    def __init__(self, packed_tokenizer: bytes, history: TokenHistory, vocabulary: int) -> None:
+        self._packed_tokenizer = packed_tokenizer
+        self._history = history
+        self._vocabulary = vocabulary
+        self._replies: dict[int, _Reply] = {}  # by slot
+
+    def masked(self, before: Row, row: Row) -> Row | None:
+        """Return `row`, which follows `before`, with its masks and only the drafts they allow."""
+        if before.grammar:
+            self._begin_loop(before)
+        if (reply := self._replies.get(row.slot)) is None:
+            return None
+        last, *drafts = row.tokens
+        accepted = before.tokens[1 : row.position - before.position]
+        reply.output += [*accepted, last]
+        if allows_nothing(mask := reply.constraint.mask(reply.output)):
+            return None
+        masks = reply.constraint.draft_masks(drafts) if drafts else []
+        tokens = [last, *drafts[: len(masks)]]
+        return dataclasses.replace(row, tokens=tokens, mask=mask, draft_masks=tuple(masks))
+
+    def _begin_loop(self, row: Row) -> None:
+        """Carry on with the slot's matcher if the reply is still the same, and else compile one."""
+        if (tokenizer := self._tokenizer) is None:
+            return
+        output = self._history.tokens(row.slot, row.position + 1)[row.output_start :].tolist()
+        held = self._replies.get(row.slot)
+        if held and held.grammar == row.grammar and held.output == output[: len(held.output)]:
+            held.output = output
+            return
+        compiled = functools.partial(GrammarConstraint, tokenizer, row.grammar, self._vocabulary)
+        self._replies[row.slot] = _Reply(row.grammar, on_deep_stack(compiled), output)
+
+    @functools.cached_property
+    def _tokenizer(self) -> LLTokenizer | None:
+        try:
+            return load_tokenizer(self._packed_tokenizer)
+        except ValueError as error:
+            log.warning("each token under a grammar must pass the gateway", reason=str(error))
+            return None
