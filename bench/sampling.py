@@ -15,7 +15,7 @@ VOCABULARY = 248_320
 HISTORY_TOKENS = 8192
 DRAWS = 200
 
-_BREAKER = Breaker(np.arange(0, VOCABULARY, 50, np.uint32).tobytes())
+_BREAKER = Breaker(np.arange(0, VOCABULARY, 50, dtype=np.uint32).tobytes())
 _QWEN = Sampling(temperature=0.7, top_k=20, top_p=0.8)
 SETTINGS = {
     "Greedy": Sampling(),

@@ -27,6 +27,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "max_output_tokens": (),
     "max_tokens": (),
     "messages": ([],),
+    "n": (1,),
+    "n_cmpl": (1,),
     "n_indent": (0,),
     "n_probs": (0,),
     "output_config": ({},),
@@ -58,7 +60,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "mcp_servers": ([],),
     "modalities": (["text"],),
     "moderation": (),
-    "n": (1,),
     "thread": (),
     "web_search_options": (),
     # llama-server's.
@@ -68,7 +69,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "lora": ([],),
     "min_keep": (0, 1),
     "mirostat": (0,),
-    "n_cmpl": (1,),
     "reasoning_budget_message": ("",),
     "reasoning_format": ("auto", "deepseek", "parsed"),
     # vLLM's and SGLang's.

@@ -80,6 +80,7 @@ class GenerateRequest:
     top_p: float | None = None
     top_k: int | None = None
     seed: int | None = None
+    choice: int = 0  # which of several replies to one prompt this is; it is added to the seed
     stop: Sequence[str] = ()
     ignore_eos: bool = False
     min_p: float | None = None
@@ -275,7 +276,9 @@ class InputProcessor:
 
     def _sampling(self, asked: GenerateRequest) -> Sampling:
         given = {name: value for name in _SAMPLING if (value := getattr(asked, name)) is not None}
-        seed = _first(asked.seed, self._defaults.seed, secrets.randbits(64)) % 2**64
+        seed = (
+            _first(asked.seed, self._defaults.seed, secrets.randbits(64)) + asked.choice
+        ) % 2**64
         biases = self._biases_by_id(asked.logit_bias) | self._suppressed
         sampling = replace(
             self.default_sampling, seed=seed, logit_bias=tuple(biases.items()), **given

@@ -77,6 +77,7 @@ class Request:
         self.cached_tokens = 0  # a forecast, until it has started
         self.steps_in_flight = 0
         self.bypass_budget = len(self.tokens)  # tokens that others may yet prefill ahead of it
+        self.leader: Request | None = None  # an earlier one with the same prompt, to copy from
         self.proposed: Drafts = ()  # by the last stage, to follow the last token
 
     def retry(self) -> None:

@@ -97,9 +97,25 @@ class Scheduler:
     def submit(self, request: Request) -> None:
         self.requests[request.id] = request
         request.cached_tokens = self.kv.cached_prefix(request.conversation)
+        request.leader = self._find_leader(request)
         self.waiting.append(request)
         self._is_blocked = False
         self._in_flight.recall_loops()
+
+    def _find_leader(self, request: Request) -> Request | None:
+        """Return a request that is prefilling the same prompt, so that one prefill serves both."""
+        salt = request.conversation.salt
+        for other in (*self._decoding, *self.waiting):
+            is_alike = other.conversation.salt == salt and other.prompt == request.prompt
+            if is_alike and self._is_prefilling(other):
+                return other
+        return None
+
+    def _is_prefilling(self, request: Request) -> bool:
+        if self.requests.get(request.id) is not request:
+            return False
+        has_chunks = request.slot is not None and self.kv.slots[request.slot].chunks_in_flight
+        return bool(has_chunks) or request in self.waiting
 
     def cancel(self, request_id: str) -> None:
         """End a request at once. Its steps in flight finish, and their results are dropped."""
@@ -278,6 +294,9 @@ class Scheduler:
             self._reorder_waiting()
         long_prefill, is_full = None, False
         for request in [each for each in self.waiting if only in (None, each)]:
+            if only is None and request.leader and self._is_prefilling(request.leader):
+                continue
+            request.leader = None
             if long_prefill and not self._is_short(request):
                 # Shorter requests may pass it for a slot, but not take the room that it awaits.
                 is_full |= request.slot is None and not self.kv.has_room(len(request.tokens))

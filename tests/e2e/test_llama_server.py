@@ -16,6 +16,10 @@ ASK = [{"role": "user", "content": "Name a colour."}]
 CLOCK = {"name": "clock", "description": "Tells the time.", "parameters": {"type": "object"}}
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 CHAT, FEW = "/v1/chat/completions", {"n_predict": 4}
+DRY = {"dry_multiplier": 5, "dry_base": 2, "dry_allowed_length": 1, "dry_penalty_last_n": 256}
+XTC = {"xtc_probability": 1, "xtc_threshold": 0.001}
+TYPICAL = {"typical_p": 0.5}
+LOOP = "red fish, blue fish, red fish, blue fish, red fish, blue fish, red"
 
 # Each is a path and a body, or None to GET.
 REQUESTS = {
@@ -66,6 +70,16 @@ REQUESTS = {
     "input_tokens": (f"{CHAT}/input_tokens", {"messages": ASK}),
     "a response's input_tokens": ("/v1/responses/input_tokens", {"input": "Hi"}),
     "slots": ("/slots", None),
+    "DRY, XTC and typical": (
+        CHAT,
+        {"messages": ASK, "temperature": 1, **DRY, **XTC, **TYPICAL, **FEW},
+    ),
+    "n chats": (CHAT, {"messages": ASK, "n": 2, **FEW}),
+    "n streamed chats": (CHAT, {"messages": ASK, "n": 2, "stream": True, **FEW}),
+    "n completions": ("/v1/completions", {"prompt": [STORY, "1, 2,"], "n": 2, **FEW}),
+    "n_cmpl": ("/completion", {"prompt": STORY, "n_cmpl": 2, **FEW}),
+    "n_cmpl streamed": ("/completion", {"prompt": STORY, "n_cmpl": 2, "stream": True, **FEW}),
+    "n of none": (CHAT, {"messages": ASK, "n": 0}),
     "no messages": (CHAT, {}),
     "no prompt": ("/completion", {}),
     "too long": ("/completion", {"prompt": [9] * 5000}),
@@ -156,6 +170,9 @@ def test_tokens_and_prompts_are_the_peers(servers, path, body):
         ("/completion", {"prompt": STORY}),
         ("/completion", {"prompt": "1, 2, 3, 4,", "stop": ["6"]}),
         ("/completion", {"prompt": STORY, "logit_bias": [[" the", 100]]}),
+        ("/completion", {"prompt": LOOP, **DRY}),
+        ("/completion", {"prompt": LOOP, **DRY, "dry_sequence_breakers": ["sh, r", " blue"]}),
+        ("/completion", {"prompt": STORY, "grammar": 'root ::= (" " [0-9]){40}'}),
     ],
 )
 def test_greedy_text_and_its_counts_are_the_peers(servers, path, body):
@@ -164,6 +181,27 @@ def test_greedy_text_and_its_counts_are_the_peers(servers, path, body):
     body = body | {"n_predict": 6, "cache_prompt": False, "response_fields": fields}
     theirs, ours = (send(each, path, body) for each in servers)
     assert ours == theirs and ours[1]["content"]
+
+
+@pytest.mark.parametrize("settings", [XTC, TYPICAL], ids=["XTC", "typical"])
+def test_a_sampler_leaves_the_peers_tokens(servers, settings):
+    body = {"prompt": STORY, "temperature": 1, "top_k": 3, "top_p": 1, "min_p": 0, "n_predict": 1}
+    body |= {"n_probs": 3, "post_sampling_probs": True}
+
+    def left(client, more):
+        (first,) = client.post("/completion", json=body | more).json()["completion_probabilities"]
+        return {each["id"] for each in first["top_probs"]}
+
+    theirs, ours = (left(each, settings) for each in servers)
+    assert ours == theirs != left(servers[1], {})
+
+
+def test_n_replies_are_numbered_and_counted_as_the_peers(servers):
+    body = {"messages": ASK, "n": 2, "max_tokens": 1}
+    theirs, ours = (each.post(CHAT, json=body).json() for each in servers)
+    assert [x["index"] for x in ours["choices"]] == [x["index"] for x in theirs["choices"]]
+    for count in ("prompt_tokens", "completion_tokens"):
+        assert ours["usage"][count] == theirs["usage"][count]
 
 
 def test_a_completion_ends_at_the_peers_indentation(servers):

@@ -113,7 +113,7 @@ def llama_routes(engine: Engine) -> APIRouter:
 
     @router.post("/infill", summary="Fill in the middle of a file", responses=replies)
     async def infill(body: InfillBody, http: Request) -> Response:
-        return await answer([body.request()], body, http)
+        return await answer(body.requests(), body, http)
 
     @router.post("/tokenize", summary="Text to token ids", response_model=Tokens)
     async def tokenize(body: TokenizeBody) -> Response:

@@ -41,10 +41,10 @@ class InfillBody(LlamaOptions):
     input_extra: list[ExtraFile] | None = Field(None, description="The least relevant first.")
     prompt: str | None = Field(None, description="More of the prefix.")
 
-    def request(self) -> GenerateRequest:
+    def requests(self) -> list[GenerateRequest]:
         files = [(file.filename, file.text) for file in self.input_extra or ()]
         infill = Infill(self.input_prefix + (self.prompt or ""), self.input_suffix, files)
-        return GenerateRequest(infill, **self.options(self.max_tokens))
+        return self.choices([GenerateRequest(infill, **self.options(self.max_tokens))])
 
 
 def sampling_json(sampling: Sampling) -> Json:

@@ -72,10 +72,10 @@ def openai_routes(engine: Engine) -> APIRouter:
 
     @router.post("/chat/completions", summary="Chat", responses=documented_reply(Completion))
     async def chat(body: ChatCompletionBody, http: Request) -> Response:
-        generation = await engine.generate(body.request())
-        writer = ChatWriter(generation.id, engine.name, body)
+        generations = await engine.generate_each(body.requests())
+        writer = ChatWriter(generations[0].id, engine.name, body)
         empty_event = writer.empty_event if body.return_progress else None
-        return await reply([generation], writer, body.stream, http, empty_event)
+        return await reply(generations, writer, body.stream, http, empty_event)
 
     @router.post("/chat/completions/input_tokens", summary="Count a chat's prompt tokens")
     async def chat_tokens(body: ChatCompletionBody) -> InputTokens:

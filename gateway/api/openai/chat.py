@@ -138,7 +138,7 @@ class ChatCompletionBody(ChoiceBody, ChatBody):
     def alternatives(self) -> int | None:
         return (self.top_logprobs or 0) if self.logprobs else super().alternatives
 
-    def request(self) -> GenerateRequest:
+    def requests(self) -> list[GenerateRequest]:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")
         if self.add_generation_prompt is False and not self.continue_final_message:
@@ -146,9 +146,8 @@ class ChatCompletionBody(ChoiceBody, ChatBody):
                 "To generate, add_generation_prompt can be false only with continue_final_message."
             )
         limit = self.max_completion_tokens
-        return GenerateRequest(
-            self.chat(), **self.options(self.max_tokens if limit is None else limit)
-        )
+        options = self.options(self.max_tokens if limit is None else limit)
+        return self.choices([GenerateRequest(self.chat(), **options)])
 
     def chat(self) -> Chat:
         chat = Chat(
@@ -182,7 +181,7 @@ def _functions(tools: Sequence[ChatTool]) -> list[Tool]:
 class ChatWriter(ChoiceWriter):
     def __init__(self, id: str, model: str, body: ChatCompletionBody) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        super().__init__(f"chatcmpl-{id}", kind, model, body)
+        super().__init__(f"chatcmpl-{id}", kind, model, body, body.n or 1)
         self._has_logprobs = body.alternatives is not None
         self._custom_tools = {tool.custom.name for tool in body.tools or () if tool.custom}
         self._part: Part | None = None
@@ -230,6 +229,9 @@ class ChatWriter(ChoiceWriter):
     def end(self, finish: Finish) -> Iterator[bytes]:
         yield from self._release_held()
         yield from self._last({"delta": {}}, finish)
+        if len(self._finishes) < self._count:
+            self._part = None
+            yield from self.start()
 
     def _release_held(self) -> Iterator[bytes]:
         for whole in joined(self._held):

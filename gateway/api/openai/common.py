@@ -7,17 +7,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NotRequired
 
 from fastapi.sse import format_sse_event
-from pydantic import Field
+from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
 from evener import __version__
+from evener.records import check_range
 from gateway.api.bodies import Body, BodyPart, Limit
 from gateway.api.errors import ApiError
 from gateway.api.replies import data
+from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Json
 from gateway.text.reply import Finish, TokenLogprob
 
 BUILD = f"evener-{__version__}"
+MAX_CHOICES = 4096  # of a request, over all its prompts
 
 ToolMode = Literal["auto", "none", "required"]
 Role = Literal["system", "developer", "user", "assistant"]
@@ -67,6 +70,12 @@ class ResponseFormat(HasSchema):
 
 
 class ChoiceBody(Body):
+    n: int | None = Field(
+        None,
+        ge=1,
+        validation_alias=AliasChoices("n", "n_cmpl"),
+        description="Replies to each prompt.",
+    )
     max_tokens: Limit = None
     stop: str | list[str] | None = None
     response_format: ResponseFormat | None = None
@@ -84,6 +93,12 @@ class ChoiceBody(Body):
     def alternatives(self) -> int | None:
         """How many go with each token's logprob. None asks for no logprobs."""
         return self.n_probs or None
+
+    def choices(self, prompts: Sequence[GenerateRequest]) -> list[GenerateRequest]:
+        """Return `n` requests for each of these, in the order of their indices in the reply."""
+        count = self.n or 1
+        check_range("n times the number of prompts", count * len(prompts), 1, MAX_CHOICES)
+        return [dataclasses.replace(x, choice=choice) for x in prompts for choice in range(count)]
 
     def options(self, max_tokens: int | None) -> dict[str, Any]:
         form = self.response_format
@@ -179,6 +194,7 @@ class ChoiceWriter(DataEvents):
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._as_probs = body.post_sampling_probs
         self._count = choices
+        self._choices_per_prompt = body.n or 1
         self._whole_choices: list[Json] = []
         self._finishes: list[Finish] = []
 
@@ -190,7 +206,7 @@ class ChoiceWriter(DataEvents):
     def _whole(self, content: Json, finish: Finish) -> Completion:
         self._whole_choices += self._choice(content, finish.reason)["choices"]
         self._finishes.append(finish)
-        return _with_usage({**self._head, "choices": self._whole_choices}, _total(self._finishes))
+        return _with_usage({**self._head, "choices": self._whole_choices}, self._total())
 
     def _last(self, content: Json, finish: Finish) -> Iterator[bytes]:
         chunk = self._choice(content, finish.reason)
@@ -201,20 +217,23 @@ class ChoiceWriter(DataEvents):
         if self._streams_usage:
             yield data(chunk)
             chunk = self._head
-        yield data(_with_usage(chunk, _total(self._finishes)))
+        yield data(_with_usage(chunk, self._total()))
         yield format_sse_event(data_str="[DONE]")
 
-
-def _total(finishes: Sequence[Finish]) -> Finish:
-    """Their tokens add up. Their times do not, since they ran side by side."""
-    return dataclasses.replace(
-        finishes[-1],
-        prompt_tokens=sum(each.prompt_tokens for each in finishes),
-        cached_tokens=sum(each.cached_tokens for each in finishes),
-        completion_tokens=sum(each.completion_tokens for each in finishes),
-        prompt_ms=max(each.prompt_ms for each in finishes),
-        decode_ms=max(each.decode_ms for each in finishes),
-    )
+    def _total(self) -> Finish:
+        """Tokens add up, with each prompt counted once. Times do not, since they overlap."""
+        finishes = self._finishes
+        prompts = finishes[:: self._choices_per_prompt]
+        return dataclasses.replace(
+            finishes[-1],
+            prompt_tokens=sum(each.prompt_tokens for each in prompts),
+            cached_tokens=sum(each.cached_tokens for each in prompts),
+            completion_tokens=sum(each.completion_tokens for each in finishes),
+            reasoning_tokens=sum(each.reasoning_tokens for each in finishes),
+            prompt_ms=max(each.prompt_ms for each in prompts),
+            queued_ms=max(each.queued_ms for each in prompts),
+            decode_ms=max(each.decode_ms for each in finishes),
+        )
 
 
 def _with_usage(completion: Completion, finish: Finish) -> Completion:

@@ -53,7 +53,7 @@ class CompletionBody(TextBody):
                 raise InputError("With a suffix, the prompt must be text and not token ids.")
             prompts = [Infill(prompt, self.suffix) for prompt in prompts]
         options = self.options(self.max_tokens)
-        return [GenerateRequest(prompt, **options) for prompt in prompts]
+        return self.choices([GenerateRequest(prompt, **options) for prompt in prompts])
 
 
 class CompletionWriter(ChoiceWriter):

@@ -38,6 +38,18 @@ def calls_of(reply):
     return [(call.function.name, json.loads(call.function.arguments)) for call in calls]
 
 
+def test_each_of_n_choices_is_a_whole_message_with_its_own_calls(chat, worker, dialect):
+    worker.say(dialect.reply("Let me see.", CALLS))
+    one, three = chat(tools=TOOLS), chat(tools=TOOLS, n=3)
+    assert [choice.index for choice in three.choices] == [0, 1, 2]
+    for choice in three.choices:
+        assert (choice.message.role, choice.message.content) == ("assistant", "Let me see.")
+        assert choice.finish_reason == "tool_calls"
+        assert calls_of(three.model_copy(update={"choices": [choice]})) == CALLS
+    assert three.usage.prompt_tokens == one.usage.prompt_tokens
+    assert three.usage.completion_tokens == 3 * one.usage.completion_tokens
+
+
 @every_dialect
 def test_a_tool_round_trip_reads_only_the_results_on_its_second_turn(chat, worker, dialect):
     said = dialect.reply("Let me see.", CALLS, "Two cities.")

@@ -228,7 +228,7 @@ def test_each_request_has_one_line_in_the_log_with_none_of_its_text(http, monkey
 
 @pytest.mark.parametrize(
     "field",
-    [{"lora": [{"id": 0, "scale": 1}]}, {"n_cmpl": 2}, {"regex": "a+"}, {"options": {"top_k": 1}}],
+    [{"lora": [{"id": 0, "scale": 1}]}, {"best_of": 2}, {"regex": "a+"}, {"options": {"top_k": 1}}],
     ids=str,
 )
 def test_a_field_that_would_change_the_reply_is_refused_by_name_in_every_api(http, field):
@@ -267,6 +267,32 @@ def test_dry_xtc_and_typical_reach_the_worker_with_their_breakers_as_tokens(http
     post(http, "/completion", prompt="a", samplers="k", **own)
     used = worker.sampling
     assert (used.typical_p, used.xtc_probability, used.dry_multiplier) == (1, 0, 0)
+
+
+def test_n_replies_to_each_prompt_have_their_own_seeds_and_count_the_prompt_once(http, worker):
+    replies = post(http, "/completion", prompt=["a", "bc"], n_cmpl=2, seed=10)
+    assert [
+        (x["index"], x["tokens_evaluated"], x["generation_settings"]["seed"]) for x in replies
+    ] == [(0, 1, 10), (1, 1, 11), (2, 2, 10), (3, 2, 11)]
+    streamed = events(http, "/infill", input_prefix="a", input_suffix="b", n=2)
+    assert [each["index"] for each in streamed if each["stop"]] == [0, 1]
+    reply = post(http, "/v1/completions", prompt=["a", "bc"], n=3, max_tokens=2)
+    assert [choice["index"] for choice in reply["choices"]] == [*range(6)]
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (3, 12)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/responses", {"input": "a", "n": 2}),
+        ("/v1/messages", {"messages": [ASK], "n": 2}),
+        ("/completion", {"prompt": "a", "n": 0}),
+        ("/completion", {"prompt": "a", "n": 1000}),
+        ("/completion", {"prompt": "a", "n": 10**12}),
+    ],
+)
+def test_an_n_that_a_route_or_the_queue_cannot_take_is_refused(http, worker, path, body):
+    assert http.post(path, json=body).status_code == 400
 
 
 def test_biases_go_by_id_or_by_text_and_never_lift_the_models_own_bans(http, worker):

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from evener.pipeline.step import Lane
 from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.scheduler import Policy
 from tests.support.fakes.simulation import Simulation
@@ -158,3 +159,24 @@ def test_a_prompt_that_parts_anywhere_loses_under_64_tokens():
         server.chat(system, text)
         parted = [*(system + text)[:common], 998, 997]
         assert common - server.send(parted).cached_tokens < 64
+
+
+@both_kinds
+@pytest.mark.parametrize("length", [2, 20, 64, 300])
+def test_requests_with_one_prompt_share_one_prefill_though_they_outnumber_the_slots(
+    state_tokens, length
+):
+    run, text = Server(state_tokens).run, prompt(length)
+    replies = [run.submit(str(choice), text, 30) for choice in range(3)]
+    run.run()
+    assert [len(reply.tokens) for reply in replies] == [30] * 3
+    assert sum(step.tokens for step in run.steps if step.lane is not Lane.DECODE) == length - 1
+
+
+def test_a_request_goes_on_when_the_one_whose_prefill_it_awaits_is_cancelled():
+    run, text = Server(0).run, prompt(300)
+    run.submit("first", text, 5)
+    second = run.submit("second", text, 5)
+    run.cancel("first")
+    run.run()
+    assert len(second.tokens) == 5
