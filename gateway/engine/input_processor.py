@@ -230,17 +230,20 @@ class InputProcessor:
         if not isinstance(given, Chat):
             return Prompt(list(given))
 
+        tenant = current_caller().tenant
+        salt = _salt_digest(tenant, asked.cache_salt) if asked.cache_prompt else None
+
         def fits(chat: Chat) -> bool:
             try:
-                return len(self._chat_prompt(chat, context).tokens) + reply_tokens < context
+                return len(self._chat_prompt(chat, context, salt).tokens) + reply_tokens < context
             except ContextError:
                 return False
 
         if asked.truncates:
             given = truncated(given, fits, self._codec.tokenizer, step_tokens=context // 4)
-        return self._chat_prompt(given, context)
+        return self._chat_prompt(given, context, salt)
 
-    def _chat_prompt(self, chat: Chat, context: int) -> Prompt:
+    def _chat_prompt(self, chat: Chat, context: int, cache_salt: str | None = None) -> Prompt:
         defaults = self._defaults
         # A variable would override the field that means the same, which a default must not do.
         asked = {"enable_thinking": chat.thinking, "reasoning_effort": chat.effort}
@@ -251,7 +254,7 @@ class InputProcessor:
             effort=chat.effort or defaults.effort,
             variables={**variables, **chat.variables},
         )
-        return chat_prompt(self._codec, chat, context)
+        return chat_prompt(self._codec, chat, context, cache_salt)
 
     def _check_tokens(self, owner: str, tokens: Collection[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):

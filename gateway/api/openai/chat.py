@@ -100,6 +100,7 @@ class ChatToolCall(BodyPart):
 class ChatMessage(BodyPart):
     role: Role
     content: Content | None = None
+    name: str | None = Field(None, description="The speaker's, if the chat template shows it.")
     reasoning_content: str | None = None
     reasoning: str | None = Field(None, description="As `reasoning_content`.")
     refusal: str | None = Field(None, description="As `content`.")
@@ -111,16 +112,18 @@ class ChatMessage(BodyPart):
         calls = tuple(call.plain() for call in self.tool_calls or older)
         reasoning = self.reasoning_content or self.reasoning or ""
         content = text_of(self.content or self.refusal)
-        return Message(plain_role(self.role), content, reasoning, calls)
+        return Message(plain_role(self.role), content, reasoning, calls, name=self.name or "")
 
 
 class ToolMessage(BodyPart):
     role: Literal["tool", "function"]
     content: Content | None = None
     tool_call_id: str | None = None
+    name: str | None = Field(None, description="The tool's, if the chat template shows it.")
 
     def plain(self) -> Message:
-        return Message("tool", text_of(self.content), tool_call_id=self.tool_call_id or "")
+        content = text_of(self.content)
+        return Message("tool", content, tool_call_id=self.tool_call_id or "", name=self.name or "")
 
 
 class ChatCompletionBody(ChoiceBody, ChatBody):

@@ -11,6 +11,7 @@ from anyio.from_thread import start_blocking_portal
 
 from evener.rpc.auth import Credentials
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
+from gateway.text.tokenizer import encode
 from tests.support.fakes.dialects import QWEN_JSON
 from tests.support.fakes.scripted import scripted_gateway
 from tests.support.waiting import eventually
@@ -65,6 +66,29 @@ def test_only_the_same_key_and_salt_reuse_a_prompt(shared, route):
         cached_tokens(shared, route, text, cache_salt="s")
         assert cached_tokens(shared, route, text, cache_salt="s") >= 399
         assert cached_tokens(shared, route, text, **other) < 64, other
+
+
+@pytest.mark.parametrize("route", [*ROUTES[:3], "grpc"])
+def test_only_the_same_key_and_salt_reuse_a_chats_tokens(shared, route, monkeypatch):
+    tokenised = []
+
+    def noting(tokenizer, text):
+        tokenised.append(text)
+        return encode(tokenizer, text)
+
+    def is_tokenised(**caller):
+        tokenised.clear()
+        cached_tokens(shared, route, text, **caller)
+        return any(text in each for each in tokenised)
+
+    # This is long enough to be a segment of its own, with no landmark inside it.
+    text = secrets.token_hex(1100)
+    monkeypatch.setattr("gateway.text.tokenizer.encode", noting)
+    assert is_tokenised(cache_salt="s")
+    assert not is_tokenised(cache_salt="s")
+    assert is_tokenised(key="bob", cache_salt="s")
+    assert is_tokenised(cache_salt="t")
+    assert is_tokenised(cache_salt="s", cache_prompt=False)
 
 
 def test_a_pin_cannot_be_read_digit_by_digit_from_the_cached_tokens(shared):

@@ -11,6 +11,7 @@ import pytest
 
 from gateway.engine.input_processor import InputProcessor
 from tests.support.fakes.dialects import CALLS, WEATHER, every_dialect, reasoning_dialects
+from tests.support.fakes.families import FAMILIES
 
 ASK = {"role": "user", "content": "Weather?"}
 TOOLS = [
@@ -323,3 +324,16 @@ def test_a_call_in_the_older_form_reaches_the_prompt(http, worker):
     messages = [ASK, called, {"role": "function", "name": "clock", "content": "Noon."}]
     http.post("/v1/chat/completions", json={"messages": messages}).raise_for_status()
     assert '"name": "clock"' in worker.prompt and "<result>Noon." in worker.prompt
+
+
+def test_a_messages_name_reaches_the_template(workers, connect):
+    worker = workers(FAMILIES["qwen3"])  # its template writes the messages as JSON
+    call = {"id": "1", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "name": "Ann", "content": "When?"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "name": "Big Ben", "tool_call_id": "1", "content": "Noon."},
+    ]
+    connect(openai.OpenAI, f"{worker.url}/v1").chat.completions.create(model="", messages=messages)
+    assert '"name": "Ann"' in worker.prompt
+    assert '"name": "Big Ben"' in worker.prompt

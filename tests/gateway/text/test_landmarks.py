@@ -97,6 +97,22 @@ def test_each_kind_of_later_prompt_diverges_just_after_a_landmark(codec):
         assert common - resumed < 40, codec.tokenizer.decode(prompt.tokens[resumed:common], False)
 
 
+@templates(*PUBLISHED)
+@pytest.mark.parametrize("ending", ["question", "short loop", "long loop", "answer"])
+def test_skipping_the_middle_of_a_long_chat_finds_the_same_landmarks(codec, ending, monkeypatch):
+    messages = [SYSTEM]
+    for number in range(12):
+        done = Message("assistant", "Done.", "Hm.")
+        messages += [Message("user", f"And {number}?"), *tool_round(number), done]
+    if ending != "answer":
+        messages.append(Message("user", "Last?"))
+    for number in range({"short loop": 2, "long loop": 30}.get(ending, 0)):
+        messages += tool_round(100 + number)
+    skipping = prompt_of(codec, messages).landmarks
+    monkeypatch.setattr("gateway.text.landmarks.MIN_SKIPPED_MESSAGES", len(messages) * 2)
+    assert skipping == prompt_of(codec, messages).landmarks
+
+
 @templates()
 def test_a_chat_without_a_system_prompt_or_tools_has_one_landmark(codec):
     assert len(prompt_of(codec, [Message("user", "Hi")], tools=()).landmarks) == 1
