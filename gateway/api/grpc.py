@@ -28,10 +28,6 @@ from gateway.text.reply import Call, Delta, Finish
 _LEAST_INTERVAL_MS = 50
 
 
-def gateway_server(address: Address, engine: Engine) -> Server:
-    return server_of(address, Servicer(engine), engine.settings.clients)
-
-
 def server_of(address: Address, servicer: object, clients: Credentials) -> Server:
     """Serve any object that has the methods of `Servicer`."""
 
