@@ -563,7 +563,7 @@ def test_the_page_shows_the_models_and_sleep_and_its_chat_loads_one(blank, tiny,
         expect(blank.locator("#state")).to_have_text("Asleep")
         expect(rows).to_contain_text(["unloaded", "sleeping"])
         expect(blank.locator("#model")).to_have_text("second")
-        expect(blank.locator("#timeline")).to_be_hidden()
+        expect(blank.locator(".live:visible")).to_have_count(0)
 
         chat(blank, "Wake up", max_tokens=12, ignore_eos=True)
         expect(rows.last).to_contain_text(re.compile("second(loading|loaded)"))
