@@ -27,7 +27,7 @@ from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml.backend import GgmlBackend
 from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.backends.ggml.experts.arena import ExpertBudget
+from worker_svc.backends.ggml.experts.arena import ExpertBudget, plan_loans
 from worker_svc.backends.ggml.experts.layer import CachedExperts
 from worker_svc.backends.ggml.experts.source import Source
 from worker_svc.backends.ggml.moe import ResidentExperts
@@ -193,10 +193,11 @@ def _on_card(
     if not device.is_host:
         # CUDA's own scratch lies outside ggml's accounts, and running out of it ends the process.
         # So it grows to its largest first, and the cache gets what is left.
-        _warm_up(backend(dataclasses.replace(budget, cache_bytes=0)), model, spec)
+        _warm_up(backend(_without_cache(budget, source)), model, spec)
         meter.take()
         gc.collect()
         left_bytes = device.free_bytes() - _SPARE_BYTES - spec.reserve_bytes
+        left_bytes -= _card_workspace_bytes(spec, checkpoint)
         budget = dataclasses.replace(budget, room_bytes=min(budget.room_bytes, left_bytes))
     main = backend(budget)
     return [main, draft_backend(main.workspace, meter=meter)] if draft_backend else [main]
@@ -277,6 +278,12 @@ def stage_tensors(
     return StageTensors(weights, EmbeddingTables(model.tensors), caches)
 
 
+def _without_cache(budget: ExpertBudget, source: Source) -> ExpertBudget:
+    """Return a budget with the same tile, however slow the link, and with no expert to load."""
+    tile, _ = plan_loans(source, budget) if source.layers else (budget.chunk, [])
+    return dataclasses.replace(budget, chunk=tile, cache_bytes=0, link_gbps=math.inf)
+
+
 def _warm_up(backend: GgmlBackend, model: Model, spec: StageSpec) -> None:
     """Run the largest tile as far as the first layer of each kind, and the head with most rows."""
 
@@ -286,9 +293,10 @@ def _warm_up(backend: GgmlBackend, model: Model, spec: StageSpec) -> None:
     tokens = min(spec.chunk, spec.context, backend.experts.tile_tokens)
     step = Step(0, Lane.LONG, (Row(0, spec.context - tokens, [0] * tokens),))
     first_of_kind = {key.name: key.layer for key in reversed(model.caches)}
-    first_of_kind["experts"] = min(model.experts, default=0)
+    for layer, experts in reversed(list(model.experts.items())):
+        first_of_kind[" ".join(part.format.name for part in experts)] = layer
     with closing(backend.forward(Batch(step, [spec.pool.capacity], zeros), None)) as turns:
-        for _ in range(model.layers.start, max(first_of_kind.values()) + 1):
+        for _ in range(model.layers.start, max(first_of_kind.values(), default=0) + 1):
             next(turns, None)
     if model.is_last:
         backend.warm_up_head(spec.slots + spec.spec)
@@ -307,8 +315,7 @@ def _expert_budget(
     free_bytes = max(0, card.free_bytes() - spec.reserve_bytes)
     room_bytes = free_bytes - held.dense_bytes - held.kv_bytes - held.buffer_bytes
     if card.runtime_bytes:
-        layers = spec.end_layer - spec.first_layer
-        room_bytes -= int(memory.card_workspace_bytes(shape, layers, spec.slots, spec.spec))
+        room_bytes -= _card_workspace_bytes(spec, checkpoint)
     if (short := max(0, most_bytes - decode_bytes) - room_bytes) > 0:
         needed_gib, free_gib = (
             (x + card.runtime_bytes) / GIB for x in (free_bytes + short, free_bytes)
@@ -331,6 +338,11 @@ def _expert_budget(
         room_bytes=room_bytes + decode_bytes,
         spare_bytes=memory.SHORT_PREFILL_BYTES if card.runtime_bytes else 0,
     )
+
+
+def _card_workspace_bytes(spec: StageSpec, checkpoint: Checkpoint) -> int:
+    sizes = spec.end_layer - spec.first_layer, spec.slots, spec.spec, spec.context
+    return int(memory.card_workspace_bytes(checkpoint.shape, *sizes, spec.kv))
 
 
 def _decode_memory(spec: StageSpec, checkpoint: Checkpoint, kv_resident: int) -> StageMemory:

@@ -29,9 +29,13 @@ MAX_OVERTAKING_TOKENS = 8192  # of a prefill that may run while another is pause
 # first, or through room for one expert, and their products' scratch is at most the second.
 FETCH_BUFFER_BYTES = 96_000_000
 EXPERT_BATCH_BYTES = 32_000_000
+# Decode's graphs get this share of spare memory, so that a longer context seldom makes them stale.
+DECODE_HEADROOM = 0.25
 
 _F32_BYTES = 4
 _MASK_CELLS = 2**26  # of one tile of queries
+_MIN_ATTENTION_TILE = 64
+_MAX_ATTENTION_TILE = 1024
 _MASK_BYTES_PER_CELL = 5  # two f16 masks, or one and the indexer's scores
 _LINED_UP_BYTES = 6  # for each key or value: half are in two f32 copies at once, or all in f16
 # What a recurrent layer keeps of a drafted token, in widths of the residual stream: its
@@ -150,7 +154,8 @@ def buffer_bytes(
     tile: int = TILE_TOKENS,
 ) -> int:
     """Return what a stage needs to run this many tokens, in conversations of `kv_tokens`."""
-    workspace = workspace_bytes(shape, min(tokens, tile), kv_tokens, kv, kv_resident)
+    is_kv_on_host = bool(resident_tokens(kv_tokens, kv_resident))
+    workspace = workspace_bytes(shape, min(tokens, tile), kv_tokens, kv, is_kv_on_host)
     return workspace + residual_bytes(shape, tokens) + routed_bytes(shape, min(tokens, TILE_TOKENS))
 
 
@@ -165,11 +170,11 @@ def routed_bytes(shape: ModelShape, tokens: int) -> int:
 
 
 def workspace_bytes(
-    shape: ModelShape, tokens: int, kv_tokens: int, kv: KvFormat, kv_resident: int = 0
+    shape: ModelShape, tokens: int, kv_tokens: int, kv: KvFormat, is_kv_on_host: bool = False
 ) -> int:
-    """Return a bound on the inputs and scratch memory of one layer's graph.
+    """Return a bound on the inputs and scratch memory of one layer's graph, up to these sizes.
 
-    `kv_resident` is for a prefill on a card, which then copies a layer's keys and values there.
+    With `is_kv_on_host`, a prefill copies a layer's keys and values to the card.
     Tests hold every family's graphs to this bound.
     """
     hidden = shape.hidden
@@ -180,22 +185,26 @@ def workspace_bytes(
     # Cards keep the inputs of fused kernels until the last of them has run.
     held = 4 * wide + hidden
     floats = tokens * (held + max(mixer, feed_forward))
-    mask_cells = min(tokens, attention_tile(kv_tokens)) * kv_tokens
-    # CUDA's attention converts a layer's cache to f16, unless it is that already.
-    widest = max((x.kv_width for x in shape.layers if not x.window), default=0)
-    converted = 0 if kv == "f16" else 2 * kv_tokens * widest
+    mask_cells = min(tokens, _MAX_ATTENTION_TILE) * kv_tokens
+    mask_cells = min(mask_cells, max(_MASK_CELLS, _MIN_ATTENTION_TILE * kv_tokens))
+    converted = _converted_bytes(shape.layers, kv_tokens, kv)
     windows = (_window_bytes(x, tokens) for x in shape.layers if x.window)
     attention = max([mask_cells * _MASK_BYTES_PER_CELL + converted, *windows])
-    if resident_tokens(kv_tokens, kv_resident):
+    if is_kv_on_host:
         rows = (_row_bytes(shape, x, kv) for x in shape.layers if x.is_sparse)
         attention += kv_tokens * max(rows, default=0)
     return floats * _F32_BYTES + attention
 
 
 def card_workspace_bytes(
-    shape: ModelShape, layer_count: Ints | int, slots: int, spec: int = 0
+    shape: ModelShape,
+    layer_count: Ints | int,
+    slots: int,
+    spec: int = 0,
+    context: int = 0,
+    kv: KvFormat = "f16",
 ) -> Floats:
-    """What a worker takes of a real card, beyond the fixed runtime, because of this model."""
+    """Return what a worker takes of a real card for this model, beyond the fixed runtime."""
     expert = max(layer.expert_bytes for layer in shape.layers)
     beyond_fetch_buffer = max(0, expert - FETCH_BUFFER_BYTES)
     # Decode keeps each layer's residual stream and shared expert across its graph break.
@@ -203,13 +212,16 @@ def card_workspace_bytes(
     # A sparse query gathers its keys and values as f32, and CUDA converts those to f16.
     keys = shape.attention_window + KV_PADDING if shape.attention_window else 0
     gathered = 1.5 * (spec + 1) * keys * max(layer.kv_width for layer in shape.layers)
-    return np.asarray(beyond_fetch_buffer + (carried + gathered) * _F32_BYTES, np.float64)
+    dense_layers = (layer for layer in shape.layers if not layer.is_sparse)
+    converted = (1 + DECODE_HEADROOM) * _converted_bytes(dense_layers, kv_capacity(context), kv)
+    nbytes = beyond_fetch_buffer + (carried + gathered) * _F32_BYTES + converted
+    return np.asarray(nbytes, np.float64)
 
 
 def attention_tile(kv_tokens: int) -> int:
     """Queries that attend at once. The mask of 8,192 over 400,000 keys would take 6.5 GB."""
     fitting = 1 << (_MASK_CELLS // kv_tokens).bit_length() >> 1
-    return min(max(fitting, 64), 1024)
+    return min(max(fitting, _MIN_ATTENTION_TILE), _MAX_ATTENTION_TILE)
 
 
 def kv_capacity(context: int) -> int:
@@ -291,6 +303,12 @@ def hand_off_bytes_per_token(shape: ModelShape) -> int:
 
 def logit_bytes_per_token(shape: ModelShape) -> int:
     return shape.vocabulary * _F32_BYTES
+
+
+def _converted_bytes(layers: Iterable[LayerShape], kv_tokens: int, kv: KvFormat) -> int:
+    """Return the size of the f16 copy that CUDA's attention makes of a cache in another format."""
+    widest = max((layer.kv_width for layer in layers if not layer.window), default=0)
+    return 0 if kv == "f16" else 2 * kv_tokens * widest
 
 
 def _window_bytes(layer: LayerShape, tokens: int) -> int:

@@ -5,6 +5,7 @@ holds one layer's experts, so that they cross the link once for all of a chunk's
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,6 +47,7 @@ def prefill_layout(
     expert_bytes: Floats | float,
     link_gbps: float,
     cache_bytes: float = math.inf,
+    allows_tile: Callable[[int], bool] = lambda _: True,
 ) -> PrefillLayout:
     """Return the best layout that fits, or the smallest if none does.
 
@@ -53,15 +55,15 @@ def prefill_layout(
     `expert_bytes` is the size of all the stage's experts. A larger tile takes its room from the
     cache, so it is chosen only where the link would still keep ahead of the card.
     """
-    tiles = _tile_sizes(shape, chunk)
+    *larger, smallest = _tile_sizes(shape, chunk)
     stack_bytes = staging_stack_bytes(shape)
     hidden_share = _hidden_share(shape, chunk, link_gbps)
     # Each option is a tile size, a number of staging stacks, and the experts that must stay.
     options: list[tuple[int, int, Floats | float]] = []
-    for tile in tiles:
-        kept_bytes = (1 - hidden_share) * expert_bytes if tile > tiles[-1] else 0
+    for tile in *filter(allows_tile, larger), smallest:
+        kept_bytes = (1 - hidden_share) * expert_bytes if tile > smallest else 0
         options += [(tile, 0, expert_bytes), (tile, 2, kept_bytes)]
-    options += [(tiles[-1], 1, 0), (tiles[-1], 0, 0)]
+    options += [(smallest, 1, 0), (smallest, 0, 0)]
 
     sizes = []
     fits = []

@@ -4,9 +4,10 @@ import dataclasses
 import itertools
 from unittest import mock
 
+import numpy as np
 import pytest
 
-from evener.pipeline.step import Lane, Row, Step
+from evener.pipeline.step import Lane, Resize, Row, Sampling, Step
 from evener.planning import memory, prefill_layout
 from tests.support.stages import Stages, expert_bytes, family_model, finish, prompt, step_of
 from tests.support.tight_cards import settle, with_room, with_stacks
@@ -260,3 +261,17 @@ def test_a_chunk_borrows_from_the_cache_and_not_from_the_reserve(card, model):
         stages = Stages(roomy, model, cached=0.8, reserve_bytes=reserved)
         stages.logits((0, 0, prompt(64)))
         assert stages.experts.cache.is_lending == is_lending
+
+
+def test_a_prefill_survives_another_slot_taking_most_of_its_room(card, tmp_path):
+    """The prefill records decode graphs ahead, which must suit the room that is left."""
+    model = family_model(tmp_path, "qwen3_moe", layers=4, trained_context=8192)
+    sizes = {"slots": 2, "context": 4096, "kv_tokens": 4096, "chunk": 512}
+    stages = Stages(card.gpu, model, cached=0.5, **sizes)
+    (stage,) = stages.stages
+    stage.run_whole(Step(1, Lane.SHORT, (), (Resize(0, 256), Resize(1, 512))))
+    prefill = stage.run(Step(2, Lane.MEDIUM, (Row(1, 0, prompt(300), Sampling()),)), None)
+    next(prefill)
+    stage.run_whole(Step(3, Lane.SHORT, (), (Resize(0, 3584),)))
+    assert stage.backend.extents[1] == 512
+    assert np.isfinite(finish(prefill)).all()

@@ -82,16 +82,16 @@ class Batch:
         size = min(max_tokens, kv_capacity(size))
         return [self._part(start, start + size) for start in range(0, self.tokens, size)]
 
-    def decode_after(self, distance: int) -> "Batch | None":
+    def decode_after(self, distance: int, extents: Sequence[int]) -> "Batch | None":
         """Return the step in which the last row's slot decodes alone, this many tokens further on.
 
         The step is only for recording a graph. There is none if the slot has no room that far.
         """
         last = self._rows[-1]
-        if last.end + distance >= self._extents[last.slot]:
+        if last.end + distance >= extents[last.slot]:
             return None
         step = Step(0, Lane.DECODE, (Row(last.slot, last.end + distance, [0]),))
-        return Batch(step, self._extents, self._recent_tokens, all_logits=True)
+        return Batch(step, extents, self._recent_tokens, all_logits=True)
 
     def _part(self, start: int, end: int) -> "Batch":
         rows = []

@@ -221,7 +221,9 @@ def _stacked_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
 
 @memoised
 def _workspace_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
-    return card_workspace_bytes(problem.shape, end - first, problem.slots, problem.options.spec)
+    options = problem.options
+    sizes = problem.slots, options.spec, problem.context
+    return card_workspace_bytes(problem.shape, end - first, *sizes, options.kv)
 
 
 @memoised

@@ -77,8 +77,8 @@ async def test_timings_and_routing_counts_advise_now_and_shape_the_next_plan(tin
         slow = status.stages[1]
         assert slow.name.startswith("emulated")
         assert slow.prompt.predicted_ms > 0 and slow.prompt.measured_ms > 0
-        assert slow.chunks[1].link_bytes > 0 and slow.chunks[1].link_busy_ms > 0
-        assert 0 < slow.decode_hit_rate < 1
+        assert any(chunk.link_bytes > 0 and chunk.link_busy_ms > 0 for chunk in slow.chunks)
+        assert 0 <= slow.decode_hit_rate < status.stages[0].decode_hit_rate <= 1
 
         async with serving(model, peers) as engine:
             assert engine.serving.ranking.calibrated == ("gpu0", "gpu1")

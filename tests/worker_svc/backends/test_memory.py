@@ -149,7 +149,7 @@ def test_the_real_flash_next_at_400_000_tokens_fits_its_plan_and_cudas_rules(
         {"slots": 2, "context": 400_000, "spec": 4},
     )
     card = Gpu.emulated(1, 64, 100)
-    (runner,) = Stages(card, model, cached=0.002, chunk=8192, kv=kv, **sizes).stages
+    (runner,) = Stages(card, model, link_gbps=100, cached=0.002, chunk=8192, kv=kv, **sizes).stages
     plan, decoding = (
         stage_memory(model.shape, range(48), chunk=n, kv=kv, **sizes) for n in (8192, 6)
     )
@@ -191,6 +191,14 @@ def test_a_chunk_with_every_expert_on_the_card_fits_its_plan(tmp_path, monkeypat
     (runner,) = Stages(Gpu.emulated(1, 512, 100), model, **sizes).stages
     planned = memory.workspace_bytes(model.shape, 2048, 4096, "f16")
     assert workspace_bytes(runner, batch_of(Lane.LONG, 4096, 2048)) <= planned
+
+
+def test_the_workspace_for_a_context_holds_the_mask_of_any_shorter_one(tmp_path):
+    model = hollow(tmp_path, REAL_SHAPES["Qwen3 30B"], {"": "Q8_0"})
+    sizes = {"slots": 1, "chunk": 512, "context": 140_000, "kv": "f16"}
+    (runner,) = Stages(Gpu.emulated(1, 12, 100), model, cached=0, **sizes).stages
+    planned = memory.workspace_bytes(model.shape, 512, kv_capacity(140_000), "f16")
+    assert workspace_bytes(runner, batch_of(Lane.LONG, 131_072, 512)) <= planned
 
 
 def test_a_cards_peak_memory_stays_within_the_plan_while_it_lends(

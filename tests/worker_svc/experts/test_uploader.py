@@ -1,3 +1,4 @@
+import itertools
 import threading
 
 import numpy as np
@@ -55,4 +56,5 @@ def test_pieces_carry_every_byte_to_its_place_within_their_limit(sizes, limit):
     pieces = list(in_pieces(copies, limit))
     assert each_byte(copy for piece in pieces for copy in piece) == each_byte(copies)
     lengths = [len(each_byte(piece)) for piece in pieces]
-    assert set(lengths[:-1]) <= {limit} and all(0 < length <= limit for length in lengths)
+    assert all(0 < length <= limit for length in lengths)
+    assert all(first + second > limit for first, second in itertools.pairwise(lengths))

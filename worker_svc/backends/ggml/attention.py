@@ -67,17 +67,14 @@ class AttentionBuilder:
             caches = [self._store(key, rows, span) for key, rows in new.items()]
             if indexer:
                 self._store_group_keys(indexer, span)
-            if self._batch.is_decode:
-                outputs.append(self._attend(q, caches, indexer, span))
-            else:
-                outputs += self._attend_in_tiles(q, caches, indexer, span)
+            outputs += self._attend_in_tiles(q, caches, indexer, span)
         return self._graph.concat(outputs)
 
     def _attend_in_tiles(
         self, q: Node, caches: list[Node], indexer: Indexer[Node] | None, span: Span
     ) -> list[Node]:
         is_card = self._graph.device.is_card
-        tiles = list(span.tiles(attention_tile(span.kv_end)))
+        tiles = [span] if self._batch.is_decode else list(span.tiles(attention_tile(span.kv_end)))
         if is_card and len(tiles) >= _MIN_TILES_TO_DEQUANTISE:
             caches = [self._dequantised(cache, span.kv_end) for cache in caches]
         outputs = [self._attend(q, caches, indexer, tile) for tile in tiles]

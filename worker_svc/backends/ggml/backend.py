@@ -105,11 +105,12 @@ class GgmlBackend:
         ops = GgmlOps(graph, batch, self._tensors, experts)
         x = graph.lift(residual) if layers.start else None
         for layer in layers:
-            entering = x
-            x = self._model.forward(ops, x, range(layer, layer + 1))
+            output = self._model.forward(ops, x, range(layer, layer + 1))
             yield
-        if x is None:
-            return entering and graph.op("sum_rows", entering.reshape(batch.tokens, -1))
+            if output is None:
+                return graph.op("sum_rows", x.reshape(batch.tokens, -1)) if x else None
+            x = output
+        assert x
         if layers.stop >= self._model.config.layers:
             return x
         graph.compute_into(x, residual)
@@ -183,7 +184,7 @@ class GgmlBackend:
             return
         experts = self.experts.decoding
         for distance in 0, _EXPECTED_REPLY_TOKENS:
-            if batch := prefill.decode_after(distance):
+            if batch := prefill.decode_after(distance, self.extents):
                 key = self._decode_key(batch, experts)
                 record = partial(self.record, batch, self._model.layers, self._decode_residual)
                 yield from self.workspace.decode.record_ahead(partial(record, experts), key)

@@ -7,7 +7,7 @@ import platform
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,8 @@ from worker_svc.cores import ThreadLimit
 _BOUNCE_BYTES = 16 * 2**20
 _CACHE_LINE_BYTES = 64
 _VECTOR_BYTES = 16
+
+_Queued = Literal["write", "graph or read"]
 
 # Another thread queues many brief copies, and getting the GIL back would take longer than each.
 _set_holding_gil = ggml.holding_gil(lib.backend_tensor_set_async)
@@ -82,7 +84,7 @@ class GgmlDevice:
         self._bounce = self.allocate_pinned(_BOUNCE_BYTES)
         self._bounce_address: int = self._bounce.ctypes.data
         self._bounced_bytes = 0
-        self._is_computing = False
+        self._last_queued: _Queued | None = None
         self._in_use: list[object] = []  # so that nothing is freed under queued work
         self._constants: dict[tuple[TensorLayout, bytes], PlacedTensor] = {}
 
@@ -206,7 +208,7 @@ class GgmlDevice:
     def launch(self, graph: int, owner: object) -> None:
         """Start a graph that lies wholly on this device. `owner` keeps its tensors alive."""
         if not self.is_host:
-            self._is_computing = True
+            self._last_queued = "graph or read"
             self._in_use.append(owner)
         if status := lib.backend_graph_compute_async(self._stream, graph):
             raise graph_error(status)
@@ -215,19 +217,17 @@ class GgmlDevice:
         if not self.is_host:
             lib.backend_synchronize(self._stream)
             self._in_use.clear()
-            self._is_computing = False
+            self._last_queued = None
         self._bounced_bytes = 0
 
     def start_write(self, target: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
         """Queue a copy from pinned memory, which must then stay as it is until the copy ends."""
-        if self._is_vulkan and self._is_computing:
-            # Vulkan may copy on a queue that would overtake the graphs.
-            lib.backend_synchronize(self._stream)
-            self._is_computing = False
+        self._keep_order("write")
         lib.backend_tensor_set_async(self._stream, target.pointer, address, offset, nbytes)
 
     def start_read(self, source: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
         """Queue a copy to pinned memory, which has the bytes after `synchronize`."""
+        self._keep_order("graph or read")
         lib.backend_tensor_get_async(self._stream, source.pointer, address, offset, nbytes)
 
     def write_unpinned(self, target: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
@@ -275,6 +275,12 @@ class GgmlDevice:
                 _set_holding_gil(self._upload_stream, target.pointer, address, offset, nbytes)
             lib.backend_synchronize(self._upload_stream)
         return time.perf_counter() - start_s
+
+    def _keep_order(self, kind: _Queued) -> None:
+        """Wait where Vulkan's queue for writes could pass other work, or be passed by a read."""
+        if self._is_vulkan and self._last_queued not in (kind, None):
+            lib.backend_synchronize(self._stream)
+        self._last_queued = kind
 
     def _take_bounce(self, nbytes: int) -> int:
         """Return the address of pinned memory that no queued copy uses."""

@@ -14,6 +14,7 @@ import structlog
 
 from evener.errors import InputError
 from evener.ggml import TensorStruct, lib
+from evener.planning.memory import DECODE_HEADROOM
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.graph import Fill, Graph, Node, Segment
 from worker_svc.backends.ggml.scheduler import CompiledGraph, GraphScheduler
@@ -24,9 +25,6 @@ log = structlog.get_logger()
 
 Build = Callable[[Graph], Node | None]  # returns what the host is to read, if anything
 BuildInSteps = Callable[[Graph], Generator[None, None, Node | None]]
-
-# Kept programs get this share of spare memory, so that a longer context seldom makes them stale.
-_HEADROOM = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +74,8 @@ class _GraphMemory:
         borrowed = self._borrowed
         if borrowed and self.nbytes + nbytes <= borrowed.nbytes:
             return borrowed.part(borrowed.nbytes - nbytes if from_end else 0, nbytes)
+        if borrowed:
+            log.warning("a prefill needs more memory than was planned", extra_bytes=nbytes)
         return Region(self._device.allocate(nbytes), 0, nbytes)
 
 
@@ -160,7 +160,8 @@ class Executor:
         self.forget()
         self.borrowed_bytes = borrowed.nbytes if borrowed else 0
         self._scheduler: GraphScheduler | None = None
-        self._memory = _GraphMemory(self.device, borrowed, _HEADROOM if self._kept_programs else 0)
+        headroom = DECODE_HEADROOM if self._kept_programs else 0
+        self._memory = _GraphMemory(self.device, borrowed, headroom)
 
     def _compile(self, graph: Graph, result: Node | None, key: Hashable) -> Program:
         output = None

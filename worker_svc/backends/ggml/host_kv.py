@@ -1,8 +1,8 @@
 """`--kv-resident`: a sparse layer's keys and values in the host's memory, with pages on the card.
 
-A page is one of the indexer's groups. The card's pages are only ever copies, so this is exact. A
-prefill chunk uploads the layer's rows so far. A decode step breaks its graph once the indexer has
-picked, and the host uploads the pages that are missing.
+A page is one of the indexer's groups. The card's pages are only ever copies, so this is exact.
+Each tile of a prefill uploads the layer's rows so far. A decode step breaks its graph once the
+indexer has picked, and the host uploads the pages that are missing.
 """
 
 import ctypes
@@ -79,6 +79,7 @@ class HostCache(PooledCache):
 
     def node(self, graph: Graph, span: Span) -> Node:
         """For a prefill: a copy on the card, whose new rows come back once the graph has run."""
+        self._card.synchronize()  # CUDA zeroes a quantised input's guard at once, off the stream
         kind, (_, width) = self.tensors[0].layout
         layout = TensorLayout(kind, (span.kv_end, width))
         copy = graph.input((self, span), layout, lambda _: self.rows(span.slot)[: span.kv_end])

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from functools import partial
 
+from more_itertools import constrained_batches
+
 from worker_svc.backends.ggml.device import Copy, GgmlDevice
 from worker_svc.meter import Meter, Rate
 
@@ -17,14 +19,15 @@ _MAX_PIECE_BYTES = 64 * 2**20
 _MIN_PIECE_BYTES = 2**17
 _PIECE_S = 4e-3  # of the link's time, which bounds how long it takes to abandon an upload
 
-_Send = Callable[[list[Copy]], float]  # makes a piece's copies, and returns the link's seconds
+Piece = tuple[Copy, ...]
+_Send = Callable[[Piece], float]  # makes a piece's copies, and returns the link's seconds
 
 
 class Upload:
     """No graph may use the memory that it writes until it is finished or abandoned."""
 
     def __init__(
-        self, pieces: Iterator[list[Copy]], send: _Send, threads: Executor, count: int, meter: Meter
+        self, pieces: Iterator[Piece], send: _Send, threads: Executor, count: int, meter: Meter
     ) -> None:
         """`count` of the threads share out the pieces."""
         self._pieces = pieces
@@ -56,7 +59,7 @@ class Upload:
             nbytes += sum(copy.nbytes for copy in piece)
         return nbytes, busy_s
 
-    def _take_piece(self) -> list[Copy] | None:
+    def _take_piece(self) -> Piece | None:
         with self._taking:
             return next(self._pieces, None)
 
@@ -85,10 +88,10 @@ class Uploader:
         send = partial(self._send_piece, is_pinned, time.perf_counter())
         return Upload(pieces, send, self._threads, self._thread_count, meter)
 
-    def _send_piece(self, is_pinned: bool, asked_s: float, piece: list[Copy]) -> float:
+    def _send_piece(self, is_pinned: bool, asked_s: float, piece: Piece) -> float:
         start_s = time.perf_counter()
         nbytes = sum(copy.nbytes for copy in piece)
-        piece = piece if is_pinned else list(self._bounced(piece))
+        piece = piece if is_pinned else tuple(self._bounced(piece))
         bouncing_s = time.perf_counter() - start_s
         with self._link:
             busy_s = self.card.upload(piece, asked_s)
@@ -96,7 +99,7 @@ class Uploader:
             self.sent_bytes += nbytes
         return busy_s
 
-    def _bounced(self, piece: list[Copy]) -> Iterator[Copy]:
+    def _bounced(self, piece: Piece) -> Iterator[Copy]:
         """Move the piece's bytes to this thread's pinned memory, and yield copies from there."""
         address = self._bounce.memory.ctypes.data
         for copy in piece:
@@ -105,20 +108,11 @@ class Uploader:
             address += copy.nbytes
 
 
-def in_pieces(copies: Iterable[Copy], piece_bytes: int) -> Iterator[list[Copy]]:
+def in_pieces(copies: Iterable[Copy], piece_bytes: int) -> Iterator[Piece]:
     """Yield the same bytes in the same order, with at most `piece_bytes` in each piece."""
-    piece = []
-    free_bytes = piece_bytes
-    for target, offset, address, nbytes in copies:
-        done = 0
-        while done < nbytes:
-            size = min(nbytes - done, free_bytes)
-            piece.append(Copy(target, offset + done, address + done, size))
-            done += size
-            free_bytes -= size
-            if not free_bytes:
-                yield piece
-                piece = []
-                free_bytes = piece_bytes
-    if piece:
-        yield piece
+    short_copies = (
+        Copy(target, offset + start, address + start, min(piece_bytes, nbytes - start))
+        for target, offset, address, nbytes in copies
+        for start in range(0, nbytes, piece_bytes)
+    )
+    return constrained_batches(short_copies, piece_bytes, get_len=lambda copy: copy.nbytes)

@@ -32,7 +32,8 @@ class ExpertBudget:
     spare_bytes: int  # beside the room, for prefills that are too short to borrow
 
     def workspace_bytes(self, tokens: int, kv_tokens: int) -> int:
-        return memory.workspace_bytes(self.shape, tokens, kv_tokens, self.kv, self.kv_resident)
+        is_kv_on_host = bool(memory.resident_tokens(self.capacity, self.kv_resident))
+        return memory.workspace_bytes(self.shape, tokens, kv_tokens, self.kv, is_kv_on_host)
 
 
 class Loans(NamedTuple):
@@ -47,15 +48,18 @@ def plan_loans(source: Source, budget: ExpertBudget) -> tuple[int, list[int]]:
     """Return the most tokens of a tile, and the sizes of `Loans`, as the planner expects them."""
     shape = budget.shape
     stack_bytes = max(sum(layer.footprints(layer.count)) for layer in source.layers)
-    # A staging stack is gathered as int32, and its buffer may also hold the end of a pool's part.
+
+    def fits(loan_bytes: int) -> bool:  # in a buffer that may also hold the end of a pool's part
+        return source.card.takes_tensor(loan_bytes + stack_bytes // 2)
+
     is_int32 = not any(nbytes % 4 for layer in source.layers for nbytes in layer.part_bytes)
-    can_stage = is_int32 and source.card.takes_tensor(stack_bytes * 3 // 2)
     layout = prefill_layout(
         *(shape, budget.chunk, budget.capacity, budget.kv, budget.kv_resident),
-        room_bytes=budget.room_bytes if can_stage else 0,
+        room_bytes=budget.room_bytes if is_int32 and fits(stack_bytes) else 0,
         expert_bytes=sum(layer.count * layer.expert_bytes for layer in source.layers),
         link_gbps=budget.link_gbps,
         cache_bytes=budget.cache_bytes,
+        allows_tile=lambda tile: fits(budget.workspace_bytes(tile, budget.capacity)),
     )
     tile = int(layout.tile_tokens)
     stacks = int(layout.staging_stacks)
@@ -75,7 +79,8 @@ def plan_loans(source: Source, budget: ExpertBudget) -> tuple[int, list[int]]:
 class ArenaPlan:
     """The pools' parts cover the loans from the last one back, all but `bare_bytes` of them.
 
-    A card with memory to spare thus lends from its cache only what the spare does not hold.
+    loans  | workspace | residuals | routed | staging | staging |
+    pools  |   bare       |  part  |  part  |  part |  part  |  part  |  part  |
     """
 
     def __init__(

@@ -94,7 +94,7 @@ class ExpertCache:
             pool, upload = self._uploads.popleft()
             upload.finish()
             pool.publish()
-            if pool.has_empty_slots:
+            if pool.empty_slots:
                 self._review(pool, max_swaps=0)
             self._find_resident_layers()
 

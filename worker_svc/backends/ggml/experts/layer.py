@@ -100,9 +100,11 @@ class CachedExperts:
         if is_staged(batch.tokens, self._experts, self._top_k):
             self.cache.stop_uploads()
             lease = Lease(self._staging, self.cache, self._full_layers, batch.lane is Lane.LONG)
-            limit = TILE_TOKENS if self._staging and not lease.stacks else self.tile_tokens
+            tile_tokens = self.tile_tokens
+            if self._staging and not lease.stacks:  # the host routes, on a loan for small tiles
+                tile_tokens = min(tile_tokens, TILE_TOKENS)
             with closing(lease):
-                yield _StepExperts(self._start_prefill, lease, min(limit, self.tile_tokens))
+                yield _StepExperts(self._start_prefill, lease, tile_tokens)
         else:
             yield _StepExperts(self._start_prefill, None)
         self._prefill_log.count_layer()
@@ -168,12 +170,12 @@ class CachedExperts:
         self._decode_misses += self._misses.serve_decode(layer, ids)
 
     def _serve_prefill(self, layer: int, tokens: int, operands: Operands) -> None:
-        self._prefill_log.start_reading_layer(layer, tokens * self._top_k)
+        choices = tokens * self._top_k
+        self._prefill_log.start_reading_layer(layer, choices)
         if operands is self._runners.operands:
             self._runners.start_reading_x(tokens)
         self._card.synchronize()
-        ids = self._prefill_log.ids[0, : tokens * self._top_k]
-        self._misses.serve_in_batches(layer, ids, operands)
+        self._misses.serve_in_batches(layer, self._prefill_log.ids[0, :choices], operands)
 
     def _end_decode(self, batch: Batch) -> None:
         tokens = len(self._full_layers) * batch.tokens

@@ -41,10 +41,12 @@ class MissHandler:
         if not pool or pool.is_lent:
             self.serve_in_batches(layer, ids, self.runners.operands)
             return len(ids)
-        slots: list[int] = self.cache.slot_of[layer].take(ids).tolist()
+        slot_of = self.cache.slot_of[layer]
+        slots: list[int] = slot_of.take(ids).tolist()
         on_cpu = []
         if misses := slots.count(ABSENT):
-            self._fetch_into_pool(pool, layer, ids.tolist(), slots)
+            self._fetch_into_pool(pool, layer, ids, slots)
+            slots = slot_of.take(ids).tolist()
             on_cpu = [choice for choice, slot in enumerate(slots) if slot == ABSENT]
         for choice in on_cpu:  # the card computes these too, with any expert, to be overwritten
             taken = slots[choice - choice % self.runners.top_k :][: self.runners.top_k]
@@ -77,17 +79,13 @@ class MissHandler:
             self.runners.run_some_on_card(stack, operands, batch_slot_of[ids])
         self._run_on_cpu(layer, ids, np.flatnonzero(np.isin(ids, busiest[fetches:])).tolist())
 
-    def _fetch_into_pool(
-        self, pool: Pool, layer: int, experts: list[int], slots: list[int]
-    ) -> None:
-        """Fetch the link's share of the missed experts, and enter their slots in `slots`."""
-        missed = list(dict.fromkeys(x for x, slot in zip(experts, slots, strict=True) if slot < 0))
+    def _fetch_into_pool(self, pool: Pool, layer: int, ids: Ids, taken: list[int]) -> None:
+        """Fetch the link's share of the missed experts, into slots that are not yet `taken`."""
+        missed = list(dict.fromkeys(ids[np.equal(taken, ABSENT)].tolist()))
         for expert in missed[: self.share.fetches(len(missed))]:
-            if (slot := pool.land(layer, expert, slots)) != ABSENT:
+            if (slot := pool.land(layer, expert, taken)) != ABSENT:
                 self._fetch(self.source.copies(pool.stack, [(layer, expert, slot)]))
-                for choice, chosen in enumerate(experts):
-                    if chosen == expert:
-                        slots[choice] = slot
+                taken.append(slot)
 
     def _fetch(self, copies: Iterable[Copy]) -> None:
         """Queue copies on the compute stream, where the card waits for them."""

@@ -125,12 +125,12 @@ class Pool(Generic[Stack]):
         self.quiet_slots: list[int] = []  # `top_k` that no upload writes, unless the pool is tiny
 
     @property
-    def has_empty_slots(self) -> bool:
-        return bool((self._holders == ABSENT).any())
+    def empty_slots(self) -> int:
+        return int(np.count_nonzero(self._holders == ABSENT))
 
     @property
     def is_complete(self) -> bool:
-        return self._is_whole and not (self._arriving or self.has_empty_slots)
+        return self._is_whole and not (self._arriving or self.empty_slots)
 
     def fill(self) -> list[Arrival]:
         """Choose the hottest experts for an empty pool."""
@@ -146,19 +146,18 @@ class Pool(Generic[Stack]):
         rates = self._popularity.rates()
         held_rates = np.where(self._holders == ABSENT, -1, rates.take(self._holders))
         coldest = held_rates.argsort(kind="stable")
-        empty_slots = np.count_nonzero(self._holders == ABSENT)
         absent = self._members[self._slot_of[self._members] == ABSENT]
-        count = 0 if self._arriving else min(empty_slots or max_swaps, self.plan.slots // 2 or 1)
+        half = self.plan.slots // 2 or 1
+        count = 0 if self._arriving else min(self.empty_slots or max_swaps, half)
         best = absent[(-rates.take(absent)).argsort(kind="stable")[:count]]
-        if not empty_slots:
+        if not self.empty_slots:
             # The coldest slots are left to the fetches, which would soon undo a swap there.
             rivals = coldest.take(np.arange(len(best)) + self._landings, mode="clip")
             # A newcomer must lead by one visit, or near equals keep trading places.
             best = best[rates.take(best) > held_rates[rivals] + self._popularity.one_visit]
         arrivals = self._expect(best, coldest[: len(best)])
 
-        is_written = np.zeros(self.plan.slots, bool)
-        is_written[list(self._arriving.values())] = True
+        is_written = np.isin(np.arange(self.plan.slots), list(self._arriving.values()))
         self._landing_slots = deque(coldest[~is_written[coldest]][:_MAX_LANDING_SLOTS].tolist())
         self._landings = 0
         self.quiet_slots = is_written.argsort(kind="stable")[: self._popularity.top_k].tolist()

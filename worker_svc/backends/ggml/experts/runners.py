@@ -1,11 +1,11 @@
 """Who computes experts once the host has routed a layer: the card, or the host's CPU."""
 
-import math
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from more_itertools import chunked_even
 from numpy.typing import NDArray
 
 from evener.planning.memory import EXPERT_BATCH_BYTES
@@ -83,8 +83,7 @@ class Runners:
         hidden, width = stack.weights.down.shape[1:]
         max_choices = EXPERT_BATCH_BYTES // (4 * (2 * hidden + 3 * width))
         limit = _MAX_BATCH_CHOICES if stack.slots > _SMALL_STACK_SLOTS else _SMALL_STACK_CHOICES
-        count = math.ceil(len(choices) / min(max(max_choices, 1), limit))
-        for batch in np.array_split(choices, count) if count else ():
+        for batch in map(np.array, chunked_even(choices, min(max(max_choices, 1), limit))):
             self._run_batch(stack, operands, batch, slots[batch])
 
     def _run_batch(self, stack: Stack, operands: Operands, choices: Ids, slots: Ids) -> None:

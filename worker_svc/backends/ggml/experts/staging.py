@@ -4,7 +4,6 @@ A staging stack holds a layer as [cached experts | missed experts]. The card gat
 their pool while the link brings the second, so the layer's graph needs nothing from the host.
 """
 
-import math
 from functools import partial
 
 import numpy as np
@@ -79,9 +78,10 @@ class Lease:
         self._cache = cache
         self._layers = layers
         self._wraps_around = wraps_around
-        self._was_late: set[bool] = set()  # of the layers that were fetched ahead
+        self._slower_sides: set[str] = set()  # for the layers that were fetched ahead
         self._take_free_stacks()
-        if len(stacks) > 2 and all(stack.lease is stacks[0].lease is not self for stack in stacks):
+        holders = {stack.lease for stack in stacks}
+        if len(stacks) > 2 and len(holders) == 1 and self not in holders:
             stacks[-1].lease = self
 
     @property
@@ -103,7 +103,7 @@ class Lease:
         if own and own.layer != layer:
             own.fill(layer)
         elif own and own.upload:
-            self._was_late.add(not own.upload.is_done())
+            self._slower_sides.add("card" if own.upload.is_done() else "link")
         others = [stack for stack in self.stacks if stack is not own]
         order = *self._layers[layer + 1 :], *(self._layers[:layer] if self._wraps_around else ())
         upcoming = [x for x in order if x not in self._cache.resident_layers][: len(others)]
@@ -119,8 +119,9 @@ class Lease:
             stack.lease = None
 
     def _take_free_stacks(self) -> None:
+        wants_all = self._slower_sides == {"card", "link"}
         for stack in self._all_stacks:
-            is_wanted = len(self.stacks) < 2 or len(self._was_late) > 1 or stack.layer is not None
+            is_wanted = wants_all or len(self.stacks) < 2 or stack.layer is not None
             if is_wanted and not stack.lease:
                 stack.lease = self
 
@@ -129,7 +130,7 @@ def _gather(pool: Stack, staging: Stack, slots: NDArray[np.int32], graph: Graph)
     """Copy these slots of the pool to the staging stack's first ones, as rows of int32."""
     for part, source, target in zip(pool.weights, pool.regions, staging.regions, strict=True):
         words = part.layout.nbytes // pool.slots // 4  # of one expert
-        width = math.gcd(words, graph.device.max_int_row or words)
+        width = next(n for n in range(graph.device.max_int_row or words, 0, -1) if words % n == 0)
         per_slot = words // width
         rows = np.add.outer(slots * per_slot, np.arange(per_slot, dtype=np.int32))
         all_rows = source.tensor(ints(pool.slots * per_slot, width))
