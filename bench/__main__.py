@@ -12,6 +12,7 @@ BENCHMARKS = {
     "thin": "speed:thin",
     "limits": "limits:limits",
     "sampling": "sampling:sampling",
+    "agent-turn": "agent_turn:agent_turn",
     "schema": "schema:schema",
     "drafts": "scheduler.drafts:drafts",
     "mtp": "scheduler.drafts:draft_layer",

@@ -7,7 +7,7 @@ import time
 from bench.client import Stream, alternate, fresh_prompt, print_table
 from tests.support.models.hub import GRANITE
 from tests.support.servers import running, serve
-from worker_svc.probe.host import usable_cores
+from worker_svc.hardware.host import usable_cores
 
 TOKENS = 256
 _GIVE_UP_S = 30

@@ -8,7 +8,7 @@ from bench.client import print_table
 from bench.peer import granite_gguf
 from evener.checkpoint import read_shape
 from evener.planning.memory import kv_bytes_per_token
-from worker_svc.probe.host import usable_cores
+from worker_svc.hardware.host import usable_cores
 
 
 def limits() -> None:

@@ -18,9 +18,9 @@ from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Step
 from evener.planning.model_shape import ModelShape
 from gateway.text.codec import load_codec
-from worker_svc.hardware import Cpu, Gpu, Hardware
+from worker_svc.hardware.devices import Cpu, Gpu, Hardware
+from worker_svc.hardware.host import usable_cores
 from worker_svc.loader import load_stage
-from worker_svc.probe.host import usable_cores
 
 _WINDOW, _WINDOWS = 512, 16  # on 4, rounding alone moves a figure by half a percent
 _TEXT = "\n".join(topics.topics.values())[:80_000]

@@ -22,7 +22,7 @@ from evener.checkpoint import read_shape
 from evener.planning.memory import GIB, stage_memory
 from tests.support.models.random_gguf import THIN, THIN_FORMATS, WIDE, WIDE_FORMATS
 from tests.support.servers import llama_server, serve, services
-from worker_svc.probe.host import usable_cores
+from worker_svc.hardware.host import usable_cores
 
 SLOTS, CONTEXT, LONG_TOKENS = 4, 4352, 4096
 _FINALISTS = 2  # of the peer's settings, since one noisy trial may misjudge its best

@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from worker_svc.setup.modules import modules_dir
+from worker_svc.hardware.modules import modules_dir
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

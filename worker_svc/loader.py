@@ -40,11 +40,11 @@ from worker_svc.backends.interface import Backend, Model, OutOfMemoryError
 from worker_svc.backends.storage import EmbeddingTables
 from worker_svc.drafting.mtp import MtpDrafter
 from worker_svc.drafting.proposer import DraftPolicy
-from worker_svc.hardware import Gpu, Hardware, TorchDevice
+from worker_svc.hardware.devices import Gpu, Hardware, TorchDevice
+from worker_svc.hardware.host import available_ram_bytes
 from worker_svc.kv.disk_cache import DiskCache
 from worker_svc.meter import Meter
 from worker_svc.model_runner import ModelRunner
-from worker_svc.probe.host import available_ram_bytes
 
 log = structlog.get_logger()
 

@@ -32,7 +32,7 @@ from evener.rpc.server import Context, Server
 from evener.v1 import inventory_pb2, step_pb2, worker_pb2, worker_pb2_grpc
 from worker_svc.backends.interface import OutOfMemoryError
 from worker_svc.compute_thread import ComputeThread
-from worker_svc.hardware import DeviceChoice, Gpu, Hardware, TorchDevice, open_hardware
+from worker_svc.hardware.devices import DeviceChoice, Gpu, Hardware, TorchDevice, open_hardware
 from worker_svc.kv.disk_cache import DiskCache
 from worker_svc.kv.hand_over import HandOver, delete_named_hand_overs
 from worker_svc.kv.lasting_cache import lasting_cache

@@ -17,7 +17,8 @@ from filelock import FileLock
 from bench.null_cuda.kernels import without_kernels
 from bench.peer import run_tool
 from evener.ggml import LIBRARY_FOLDER
-from worker_svc.setup.source import RELEASE, llama_cpp_source, run_pip
+from worker_svc.hardware.modules import RELEASE
+from worker_svc.setup.source import llama_cpp_source, run_pip
 
 _HERE = Path(__file__).parent
 _HOME = _HERE.parents[1] / ".build" / "null_cuda"

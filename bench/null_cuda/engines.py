@@ -25,7 +25,7 @@ from gateway.scheduler.scheduler import SHORT_LANE_TOKENS
 from planner_svc.hardware.links import estimated_gbps
 from planner_svc.planner import rank
 from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.hardware import Gpu
+from worker_svc.hardware.devices import Gpu
 from worker_svc.loader import load_stage
 
 _TOKEN = 5

@@ -22,11 +22,11 @@ from evener.models.config import Config
 from evener.planning.model_shape import ModelShape
 from tests.support.models.random_gguf import FAMILY_CONFIGS, FULL, WIDE, WIDE_FORMATS
 from tests.support.servers import llama_server, serve, services
-from worker_svc.probe.cards import VISIBILITY_VARIABLES
-from worker_svc.probe.discovery import find_cards
-from worker_svc.probe.found_card import FoundCard, Route
-from worker_svc.probe.host import available_ram_bytes, usable_cores
-from worker_svc.setup.modules import is_installed
+from worker_svc.hardware.cards import VISIBILITY_VARIABLES
+from worker_svc.hardware.discovery import find_cards
+from worker_svc.hardware.found_card import FoundCard, Route
+from worker_svc.hardware.host import available_ram_bytes, usable_cores
+from worker_svc.hardware.modules import is_installed
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from bench.client import print_table, random_prompt
 from bench.offload import card
 from bench.offload.card import WORKLOADS, Workload
 from bench.offload.sizes import card_gib, expert_bytes
-from worker_svc.probe.found_card import Route
+from worker_svc.hardware.found_card import Route
 
 Flags = tuple[object, ...]
 

@@ -17,9 +17,9 @@ from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Step
 from gateway.text.codec import load_codec
 from worker_svc.backends.interface import Backend
-from worker_svc.hardware import Gpu
+from worker_svc.hardware.devices import Gpu
+from worker_svc.hardware.host import usable_cores
 from worker_svc.loader import load_stage
-from worker_svc.probe.host import usable_cores
 
 _PROSE = Path(__file__).parents[2] / "LICENSE"
 _CODE = argparse.HelpFormatter, configparser.RawConfigParser, json.JSONDecoder

@@ -4,7 +4,7 @@ import math
 
 from evener.planning.memory import GIB, card_workspace_bytes, stage_memory
 from evener.planning.model_shape import ModelShape
-from worker_svc.hardware import CARD_RUNTIME_BYTES
+from worker_svc.hardware.devices import CARD_RUNTIME_BYTES
 
 
 def expert_bytes(shape: ModelShape) -> int:

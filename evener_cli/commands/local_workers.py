@@ -82,7 +82,7 @@ def allowing(model: str, draft: str) -> list[str]:
 
 def _cores(stages: int, threads: int | None) -> Sequence[str]:
     """Each stage has its share, and all of them for a step that runs alone."""
-    from worker_svc.probe.host import usable_cores
+    from worker_svc.hardware.host import usable_cores
 
     share, burst = (threads, threads) if threads else (usable_cores() // stages, usable_cores())
     return f"--threads={max(1, share)}", f"--burst-threads={burst}"
@@ -91,8 +91,8 @@ def _cores(stages: int, threads: int | None) -> Sequence[str]:
 def ready_cards(ids: Sequence[str]) -> list[str]:
     """The `--device` of each card to use, after any setup that it needs. `ids` may name some."""
     from evener_cli.output.setup_console import SetupConsole
-    from worker_svc.probe.discovery import find_cards
-    from worker_svc.probe.host import available_ram_bytes
+    from worker_svc.hardware.discovery import find_cards
+    from worker_svc.hardware.host import available_ram_bytes
     from worker_svc.setup.prepare import prepare_to_serve
 
     console, found = SetupConsole(), find_cards(available_ram_bytes())

@@ -123,7 +123,7 @@ def _read(path: str) -> Inventory:
 
 def _this_rig(engine: EngineName, rig: RigFlags) -> Inventory | None:
     """Return this host, unless it has no card and the flags name some: those are then the rig."""
-    from worker_svc.probe.host import probe_host
+    from worker_svc.hardware.host import probe_host
 
     host = listed_inventory()[0] if engine == "evener" else probe_host()
     return None if rig.card and all(device.kind == "cpu" for device in host.devices) else host

@@ -47,8 +47,8 @@ def probe(
 
 def listed_inventory() -> tuple[Inventory, Collection[str]]:
     """This host with nothing timed, and the ids of its cards that have no back end yet."""
-    from worker_svc.probe.discovery import find_cards
-    from worker_svc.probe.host import available_ram_bytes, host_inventory
+    from worker_svc.hardware.discovery import find_cards
+    from worker_svc.hardware.host import available_ram_bytes, host_inventory
     from worker_svc.setup.prepare import missing_backends
 
     found = find_cards(available_ram_bytes())
@@ -83,7 +83,7 @@ def _timed(listed: Inventory, skipped: Collection[str]) -> Inventory:
 
 def _measure(name: str) -> Inventory:
     from evener.logs import configure_logs
-    from worker_svc.hardware import DeviceChoice
+    from worker_svc.hardware.devices import DeviceChoice
     from worker_svc.probe.speeds import measured_inventory
 
     configure_logs("probe", "warning")  # else they would go into the inventory, on standard output

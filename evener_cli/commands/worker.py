@@ -80,8 +80,8 @@ def worker(
     # Idle threads otherwise spin for milliseconds, on cores that other services need between steps.
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
     from evener.logs import configure_logs
-    from worker_svc.hardware import DeviceChoice
-    from worker_svc.probe.host import usable_cores
+    from worker_svc.hardware.devices import DeviceChoice
+    from worker_svc.hardware.host import usable_cores
     from worker_svc.service import worker_server
 
     async def main() -> None:

@@ -89,8 +89,8 @@ def assigned_card() -> str:
 
     Ray counts one vendor's cards on a node, and names an actor's in that vendor's variable.
     """
-    from worker_svc.probe.discovery import find_cards
-    from worker_svc.probe.host import available_ram_bytes
+    from worker_svc.hardware.discovery import find_cards
+    from worker_svc.hardware.host import available_ram_bytes
 
     cards = find_cards(available_ram_bytes()).cards
     # Discovery has already applied NVIDIA's and AMD's variables.
@@ -108,7 +108,7 @@ class _Keeper:
     def __init__(
         self, kind: str, arguments: Sequence[str], environment: Mapping[str, str], neighbours: int
     ) -> None:
-        from worker_svc.probe.host import usable_cores
+        from worker_svc.hardware.host import usable_cores
 
         threads = str(max(1, usable_cores() // neighbours))
         device = "cpu" if kind == "cpu" else assigned_card()

@@ -15,10 +15,10 @@ from tests.support.choices import ChoiceLog
 from tests.support.stages import family_model
 from worker_svc.backends.ggml import weights
 from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.hardware import Gpu
-from worker_svc.probe.cards import open_card
-from worker_svc.probe.discovery import find_cards
-from worker_svc.probe.host import available_ram_bytes
+from worker_svc.hardware.cards import open_card
+from worker_svc.hardware.devices import Gpu
+from worker_svc.hardware.discovery import find_cards
+from worker_svc.hardware.host import available_ram_bytes
 
 # lavapipe takes minutes to compile each attention shader for heads of 512 and 576.
 ON_LAVAPIPE = "lvp_icd" in os.environ.get("VK_DRIVER_FILES", "")

@@ -8,7 +8,7 @@ import pytest
 from evener.pipeline.step import Copy, Free, Resize
 from tests.support.stages import Stages, family_model, finish, prompt, step_of
 from worker_svc.backends.ggml.host_kv import PageTable
-from worker_svc.hardware import Cpu
+from worker_svc.hardware.devices import Cpu
 
 SIZES = {"context": 1024, "chunk": 256}
 

@@ -13,7 +13,7 @@ from tests.support.stages import Stages, expert_bytes, family_model, finish, pro
 from tests.support.tight_cards import settle, with_room, with_stacks
 from worker_svc.backends.ggml.emulated import EmulatedCard
 from worker_svc.backends.ggml.uploader import Upload
-from worker_svc.hardware import Gpu
+from worker_svc.hardware.devices import Gpu
 
 LAYERS = 6
 EXPERTS = 16

@@ -13,7 +13,7 @@ from tests.support.stages import Stages, prompt, spec_for
 from worker_svc import loader
 from worker_svc.backends.ggml import executor
 from worker_svc.backends.interface import OutOfMemoryError
-from worker_svc.hardware import Cpu
+from worker_svc.hardware.devices import Cpu
 from worker_svc.probe import self_test
 
 
@@ -72,7 +72,7 @@ def test_an_operation_that_the_card_lacks_is_reported_and_runs_on_the_cpu(
 @pytest.mark.parametrize("status", [0, 3])
 def test_a_process_that_opened_the_card_ends_with_its_own_status(real_card, status):
     program = (
-        "from worker_svc.hardware import DeviceChoice, open_hardware\n"
+        "from worker_svc.hardware.devices import DeviceChoice, open_hardware\n"
         f"card = open_hardware(DeviceChoice({real_card.name!r}), threads=1)\n"
         f"raise SystemExit({status})"
     )

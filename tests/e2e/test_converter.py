@@ -24,7 +24,7 @@ from tests.support.models.settings import VARIANTS, settings_of
 from tests.support.models.tiny import make_tiny, with_draft_layer
 from tests.support.stages import Stages, assert_matches
 from worker_svc.backends.storage import read_bytes
-from worker_svc.hardware import Cpu
+from worker_svc.hardware.devices import Cpu
 from worker_svc.setup.source import llama_cpp_source
 
 pytestmark = pytest.mark.converter

@@ -21,7 +21,7 @@ from gateway.scheduler.request import Request
 from gateway.scheduler.scheduler import Policy, Scheduler
 from tests.support.stages import Stages, family_model, finish
 from worker_svc.drafting.lookup import LookupDrafter
-from worker_svc.hardware import Cpu
+from worker_svc.hardware.devices import Cpu
 
 SLOTS, CHUNK = 3, 16
 # A random model repeats nothing, unless it has only a few tokens to choose from.

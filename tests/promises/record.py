@@ -22,7 +22,7 @@ from gateway.cluster.profiles import ProfileStore
 from tests.promises import samples, surface
 from tests.support.models.tiny import make_tiny, write_gguf
 from tests.support.servers import EVENER, serve
-from worker_svc.setup import modules
+from worker_svc.hardware import modules
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = Path("cache")

@@ -29,7 +29,7 @@ from evener_cli.benchmark.stored import benched_rig
 from gateway.cluster.profiles import ProfileStore
 from tests.promises import samples, surface
 from tests.support.servers import EVENER, serve
-from worker_svc.setup.modules import Module, installed_digest
+from worker_svc.hardware.modules import Module, installed_digest
 
 RELEASES = ["c64ec46", "3f03dff"]  # the latest first
 # The first release promised only that four formats would open.

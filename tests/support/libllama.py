@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 
 from tests.support.stages import Stages, prompt
-from worker_svc.hardware import Cpu
+from worker_svc.hardware.devices import Cpu
 
 PROMPT, DECODED = 60, 8
 

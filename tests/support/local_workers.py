@@ -18,7 +18,7 @@ from evener.rpc.address import Address
 from evener.rpc.server import Server
 from evener.v1 import worker_pb2
 from worker_svc import links, service
-from worker_svc.hardware import Cpu, DeviceChoice, Gpu, with_device
+from worker_svc.hardware.devices import Cpu, DeviceChoice, Gpu, with_device
 from worker_svc.model_runner import ModelRunner
 from worker_svc.probe.speeds import Speeds
 from worker_svc.watchdog import HANG_S

@@ -18,7 +18,7 @@ from worker_svc.backends.interface import finish as finish
 from worker_svc.backends.storage import read_bytes
 from worker_svc.drafting import mtp
 from worker_svc.drafting.guess import HitRates
-from worker_svc.hardware import TorchDevice
+from worker_svc.hardware.devices import TorchDevice
 from worker_svc.loader import load_stage
 from worker_svc.probe.random_model import write_random_model
 

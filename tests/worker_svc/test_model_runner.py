@@ -8,7 +8,7 @@ import pytest
 from evener.pipeline.step import Copy
 from tests.support.stages import Stages, family_model, finish, prompt, step_of
 from worker_svc.backends.ggml import torch_kernels
-from worker_svc.hardware import Cpu
+from worker_svc.hardware.devices import Cpu
 
 
 @pytest.fixture(scope="module")

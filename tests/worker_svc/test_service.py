@@ -22,7 +22,7 @@ from tests.support.driver import describe, driving
 from tests.support.stages import Stages, prompt, small_model, spec_for, step_of
 from worker_svc import service, step_loop
 from worker_svc.backends.ggml.device import GgmlDevice, out_of_memory
-from worker_svc.hardware import Cpu, DeviceChoice, open_hardware
+from worker_svc.hardware.devices import Cpu, DeviceChoice, open_hardware
 from worker_svc.service import worker_server
 
 LINK_GBPS = 0.02

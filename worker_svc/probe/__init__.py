@@ -1,4 +1,4 @@
-"""What a worker finds out about its host, its device and its links."""
+"""Times a worker's device and links, and tests that the device computes rightly."""
 
 # With this variable, `evener serve` names the file that `remembered.py` keeps a worker's speeds in.
 SPEEDS_FILE = "EVENER_SPEEDS_FILE"

@@ -10,7 +10,7 @@ import numpy as np
 from evener.ggml import Type
 from worker_svc.backends.ggml.device import Copy
 from worker_svc.backends.ggml.tensor import TensorLayout
-from worker_svc.hardware import Gpu
+from worker_svc.hardware.devices import Gpu
 from worker_svc.meter import Meter
 
 _EXPERT_BYTES = 2**21

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from evener.checkpoint.disk_cache import replacing
-from worker_svc.hardware import Hardware
+from worker_svc.hardware.devices import Hardware
 from worker_svc.probe import SPEEDS_FILE, speeds
 from worker_svc.probe.speeds import ServedModel, Speeds
 

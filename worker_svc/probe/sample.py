@@ -18,7 +18,7 @@ from evener.pipeline.step import Lane, Row, Step
 from evener.planning.memory import KvFormat
 from evener.planning.model_shape import LayerShape
 from worker_svc.backends.batch import Batch
-from worker_svc.hardware import Gpu, Hardware
+from worker_svc.hardware.devices import Gpu, Hardware
 from worker_svc.loader import load_layers
 from worker_svc.model_runner import ModelRunner
 

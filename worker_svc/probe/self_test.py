@@ -11,7 +11,7 @@ from evener.models.config import Config
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Step
 from worker_svc.backends.interface import Floats
-from worker_svc.hardware import Cpu, DeviceChoice, Hardware, open_hardware
+from worker_svc.hardware.devices import Cpu, DeviceChoice, Hardware, open_hardware
 from worker_svc.loader import load_stage
 from worker_svc.probe.random_model import write_random_model
 

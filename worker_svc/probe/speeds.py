@@ -21,8 +21,8 @@ from evener.planning.memory import KV_BYTES_PER_ELEMENT, KvFormat
 from evener.planning.model_shape import LayerShape, ModelShape
 from evener.planning.work import attended_keys, kv_read_bytes, plain_layers, touched_experts
 from worker_svc.backends.interface import OutOfMemoryError
-from worker_svc.hardware import Cpu, DeviceChoice, Gpu, Hardware, open_hardware, with_device
-from worker_svc.probe.host import available_ram_bytes, usable_cores
+from worker_svc.hardware.devices import Cpu, DeviceChoice, Gpu, Hardware, open_hardware, with_device
+from worker_svc.hardware.host import available_ram_bytes, usable_cores
 from worker_svc.probe.link import link_gbps, link_timer
 from worker_svc.probe.random_model import write_random_model
 from worker_svc.probe.sample import Sample, Timer

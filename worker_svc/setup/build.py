@@ -18,11 +18,11 @@ from filelock import FileLock, Timeout
 from evener.checkpoint.disk_cache import cache_dir
 from evener.errors import EvenerError
 from evener.planning.memory import GIB
-from worker_svc.probe.host import available_ram_bytes, usable_cores
+from worker_svc.hardware.host import available_ram_bytes, usable_cores
+from worker_svc.hardware.modules import RELEASE, install, is_installed, modules_dir
 from worker_svc.setup import pypi_cuda
 from worker_svc.setup.choose import Recipe
-from worker_svc.setup.modules import install, is_installed, modules_dir
-from worker_svc.setup.source import RELEASE, llama_cpp_source
+from worker_svc.setup.source import llama_cpp_source
 from worker_svc.setup.toolchains import CudaToolkit, Rocm, sdk_prefixes
 
 # Told the current activity, and the steps done of how many. The total is 0 where unknown.

@@ -12,8 +12,8 @@ from pathlib import Path
 from evener.checkpoint.disk_cache import cache_dir
 from evener.errors import EvenerError
 from evener.logs import configure_logs
-from worker_svc.probe.found_card import FoundCard, Route
-from worker_svc.setup.modules import installed_digest
+from worker_svc.hardware.found_card import FoundCard, Route
+from worker_svc.hardware.modules import installed_digest
 
 SELF_TEST = "worker_svc.probe.self_test:self_test"
 TIMEOUT_S = 900  # Vulkan compiles each shader at its first use

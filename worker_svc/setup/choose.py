@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from evener.errors import InputError
-from worker_svc.probe.discovery import vulkan_driver_remedy
-from worker_svc.probe.found_card import FoundCard, Route
-from worker_svc.setup.modules import BACKEND_NAMES, Backend, Module
+from worker_svc.hardware.discovery import vulkan_driver_remedy
+from worker_svc.hardware.found_card import FoundCard, Route
+from worker_svc.hardware.modules import BACKEND_NAMES, Backend, Module
 from worker_svc.setup.pypi_cuda import PYPI_TOOLKIT
 from worker_svc.setup.toolchains import CudaToolkit, Rocm, Toolchains, Version
 

@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
 from evener.errors import EvenerError, InputError
-from worker_svc.probe.discovery import find_cards
-from worker_svc.probe.found_card import FoundCard, Route
-from worker_svc.probe.host import available_ram_bytes
+from worker_svc.hardware.discovery import find_cards
+from worker_svc.hardware.found_card import FoundCard, Route
+from worker_svc.hardware.host import available_ram_bytes
+from worker_svc.hardware.modules import BACKEND_NAMES, Backend, Module, check_release, is_installed
 from worker_svc.setup.build import Report, build, build_jobs
 from worker_svc.setup.check import has_passed, run_self_test
 from worker_svc.setup.choose import (
@@ -19,8 +20,6 @@ from worker_svc.setup.choose import (
     modules_for_archs,
     recipe_for,
 )
-from worker_svc.setup.modules import BACKEND_NAMES, Backend, Module, is_installed
-from worker_svc.setup.source import check_release
 from worker_svc.setup.toolchains import CudaToolkit, Rocm, find_toolchains
 
 # CUDA's was timed on a Xeon, and HIP compiles the same files. Vulkan's was 7 with fewer shaders.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from worker_svc.setup.modules import modules_dir
+from worker_svc.hardware.modules import modules_dir
 from worker_svc.setup.source import run_pip
 from worker_svc.setup.toolchains import CudaToolkit
 

@@ -1,6 +1,5 @@
 """llama.cpp's source, at the revision that the installed llama-cpp-python was built from."""
 
-import importlib.metadata
 import subprocess
 import sys
 import tarfile
@@ -11,20 +10,7 @@ from filelock import FileLock
 
 from evener.checkpoint.disk_cache import cache_dir
 from evener.errors import EvenerError
-
-PACKAGE = "llama-cpp-python"
-RELEASE = "0.3.38"
-SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
-
-
-def check_release() -> None:
-    """A module shares ggml's private structs, so it must come from the library's own source."""
-    installed = importlib.metadata.version(PACKAGE)
-    if installed != RELEASE:
-        raise EvenerError(
-            f"{PACKAGE} is {installed}, and Evener's back ends are built for {RELEASE}. "
-            f"Run `pip install {PACKAGE}=={RELEASE}`."
-        )
+from worker_svc.hardware.modules import PACKAGE, RELEASE, SHA256
 
 
 def llama_cpp_source() -> Path:

@@ -20,7 +20,7 @@ from tests.support.models.settings import settings_of
 from tests.support.models.tiny import write_gguf
 from tests.support.stages import Stages, family_model, prompt, relative_error, rewritten
 from worker_svc.backends.storage import dequantise, read_bytes
-from worker_svc.hardware import Cpu
+from worker_svc.hardware.devices import Cpu
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from worker_svc.probe import discovery
-from worker_svc.probe.vulkan import VulkanDevice
-from worker_svc.setup.modules import install
+from worker_svc.hardware import discovery
+from worker_svc.hardware.modules import install
+from worker_svc.hardware.vulkan import VulkanDevice
 
 GIB = 2**30
 _VARIABLES = (

@@ -11,7 +11,7 @@ from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.stages import Stages, family_model, prompt
 from worker_svc.backends.ggml import cpu_prefill, moe, torch_kernels
 from worker_svc.backends.ggml.weights import load_weights
-from worker_svc.hardware import Cpu
+from worker_svc.hardware.devices import Cpu
 
 # Every expert is routed to, so that rounding cannot change which ones are.
 SIZES = {"layers": 2, "hidden": 256, "expert_width": 256, "experts": 2, "top_k": 2}

@@ -23,7 +23,7 @@ from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml import tensor
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.tensor import floats
-from worker_svc.hardware import Cpu, Gpu
+from worker_svc.hardware.devices import Cpu, Gpu
 from worker_svc.probe.random_model import tensor_table
 
 FLASH_NEXT = WIDE.model_copy(

@@ -12,7 +12,7 @@ from evener.pipeline.step import Copy, Free, Lane, Row, Sampling, Step
 from tests.support.models.settings import OPTIONS, VARIANTS
 from tests.support.stages import Stages, assert_matches, finish, relative_error, step_of
 from worker_svc.backends.ggml import attention, weights
-from worker_svc.hardware import Cpu, TorchDevice
+from worker_svc.hardware.devices import Cpu, TorchDevice
 
 BACKENDS = {"torch": lambda: TorchDevice(1, "cpu"), "ggml": lambda: Cpu(1)}
 LAYERS = 4

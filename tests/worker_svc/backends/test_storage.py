@@ -8,7 +8,7 @@ from evener.errors import InputError
 from tests.promises.samples import write_model
 from tests.support.stages import Stages, family_model, prompt
 from worker_svc.backends.storage import map_bytes, read_bytes
-from worker_svc.hardware import Cpu
+from worker_svc.hardware.devices import Cpu
 
 # Prefill maps Q4_K weights anew for each graph, and the embedding is mapped at its first use.
 SIZES = {"layers": 2, "hidden": 256, "expert_width": 256, "experts": 2, "top_k": 2}

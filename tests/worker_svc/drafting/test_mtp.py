@@ -8,7 +8,7 @@ from evener.pipeline.step import Row, Sampling
 from tests.support.libllama import llama_draft_logits
 from tests.support.stages import Stages, draft_layer_logits, family_model, prompt, step_of
 from worker_svc.drafting.mtp import MtpDrafter
-from worker_svc.hardware import Cpu, TorchDevice
+from worker_svc.hardware.devices import Cpu, TorchDevice
 
 WINDOWS = [(0, 0), (2, 1), (0, 3), (3, 0), (0, 0), (1, 1)]
 

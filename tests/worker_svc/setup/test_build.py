@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from evener.errors import EvenerError
+from worker_svc.hardware.modules import Module, is_installed
 from worker_svc.setup import build as building
 from worker_svc.setup import pypi_cuda
 from worker_svc.setup.build import build
 from worker_svc.setup.choose import Recipe
-from worker_svc.setup.modules import Module, is_installed
 from worker_svc.setup.toolchains import CudaToolkit, Rocm
 
 VULKAN, CUDA = Module("vulkan"), Module("cuda", "86")

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from evener.errors import InputError
+from worker_svc.hardware.modules import Module
 from worker_svc.setup.choose import choose, choose_to_serve, modules_for_archs
-from worker_svc.setup.modules import Module
 from worker_svc.setup.pypi_cuda import PYPI_TOOLKIT
 from worker_svc.setup.toolchains import CudaToolkit, Rocm, Toolchains
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from worker_svc.setup.modules import Module, is_installed
+from worker_svc.hardware.modules import Module, is_installed
 
 pytestmark = pytest.mark.cuda_build
 

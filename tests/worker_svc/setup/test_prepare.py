@@ -11,8 +11,8 @@ from evener.errors import EvenerError, InputError
 from evener.planning.plan import PlanOptions
 from evener_cli.app import app
 from evener_cli.commands.local_workers import worker_arguments
+from worker_svc.hardware.modules import Module
 from worker_svc.setup import check, prepare
-from worker_svc.setup.modules import Module
 from worker_svc.setup.toolchains import Toolchains
 
 SELF_TEST = """

@@ -8,8 +8,9 @@ import tarfile
 import pytest
 
 from evener.errors import EvenerError
+from worker_svc.hardware.modules import PACKAGE, RELEASE, check_release
 from worker_svc.setup import source
-from worker_svc.setup.source import PACKAGE, RELEASE, check_release, llama_cpp_source
+from worker_svc.setup.source import llama_cpp_source
 
 NAME = f"llama_cpp_python-{RELEASE}"
 BACKEND = f"""

@@ -10,7 +10,7 @@ import psutil
 
 from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.memory import GIB
-from worker_svc.probe.discovery import Discovery, find_cards
+from worker_svc.hardware.discovery import Discovery, find_cards
 
 _ROOT = Path("/")
 _MIN_FAST_CAPACITY = 0.8  # of the fastest core's; alike cores differ a little in their top clocks

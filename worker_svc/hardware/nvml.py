@@ -11,8 +11,8 @@ import pynvml
 from evener.planning.inventory import Device
 from evener.planning.memory import GIB
 from evener.planning.pastes import narrow_link_note
-from worker_svc.probe.found_card import FoundCard, Route, select_visible
-from worker_svc.setup.modules import Module
+from worker_svc.hardware.found_card import FoundCard, Route, select_visible
+from worker_svc.hardware.modules import Module
 
 
 @dataclass(frozen=True)

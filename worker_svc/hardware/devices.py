@@ -11,8 +11,8 @@ from evener.planning.memory import GIB
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.emulated import EmulatedCard
 from worker_svc.backends.ggml.uploader import Uploader
-from worker_svc.probe.cards import open_card
-from worker_svc.probe.host import probe_cpu
+from worker_svc.hardware.cards import open_card
+from worker_svc.hardware.host import probe_cpu
 
 BackendName = Literal["ggml", "torch"]
 

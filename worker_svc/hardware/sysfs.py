@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from worker_svc.probe.found_card import Vendor
+from worker_svc.hardware.found_card import Vendor
 
 _VENDORS: dict[str, Vendor] = {"0x10de": "nvidia", "0x1002": "amd", "0x8086": "intel"}
 _DISPLAY_CLASS, _ACCELERATOR_CLASS = "0x03", "0x12"

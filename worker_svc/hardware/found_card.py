@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from evener.planning.inventory import Device
-from worker_svc.setup.modules import Backend, Module
+from worker_svc.hardware.modules import Backend, Module
 
 Vendor = Literal["nvidia", "amd", "intel", "other"]
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from evener.errors import InputError
-from worker_svc.probe import cards
-from worker_svc.probe.cards import open_card
-from worker_svc.setup.modules import Module
+from worker_svc.hardware import cards
+from worker_svc.hardware.cards import open_card
+from worker_svc.hardware.modules import Module
 
 CUDA, HIP, VULKAN = Module("cuda", "89"), Module("hip", "gfx1100"), Module("vulkan")
 WORKING = "int cudaDeviceGetAttribute(int *n, int which, int device) { *n = 128; return 0; }"

@@ -1,6 +1,7 @@
 """The folder of built modules. Each has a subfolder, with its library and a manifest."""
 
 import hashlib
+import importlib.metadata
 import json
 import os
 import shutil
@@ -9,7 +10,11 @@ from pathlib import Path
 from typing import Literal
 
 from evener.checkpoint.disk_cache import cache_dir, replacing
-from worker_svc.setup.source import RELEASE, SHA256
+from evener.errors import EvenerError
+
+PACKAGE = "llama-cpp-python"
+RELEASE = "0.3.38"
+SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"  # of its source
 
 Backend = Literal["cuda", "hip", "vulkan"]
 BACKEND_NAMES: dict[Backend, str] = {"cuda": "CUDA", "hip": "HIP", "vulkan": "Vulkan"}
@@ -37,6 +42,16 @@ class Module:
     @property
     def manifest(self) -> Path:
         return self.folder / "manifest.json"
+
+
+def check_release() -> None:
+    """A module shares ggml's private structs, so it must come from the library's own source."""
+    installed = importlib.metadata.version(PACKAGE)
+    if installed != RELEASE:
+        raise EvenerError(
+            f"{PACKAGE} is {installed}, and Evener's back ends are built for {RELEASE}. "
+            f"Run `pip install {PACKAGE}=={RELEASE}`."
+        )
 
 
 def modules_dir() -> Path:

@@ -11,11 +11,17 @@ from dataclasses import dataclass
 from evener.errors import InputError
 from evener.ggml import device_props, lib
 from evener.planning.inventory import Device
-from worker_svc.probe.discovery import Discovery, find_cards
-from worker_svc.probe.found_card import FoundCard, Route
-from worker_svc.probe.host import available_ram_bytes
-from worker_svc.setup.modules import BACKEND_NAMES, Backend, Module, is_installed, modules_dir
-from worker_svc.setup.source import check_release
+from worker_svc.hardware.discovery import Discovery, find_cards
+from worker_svc.hardware.found_card import FoundCard, Route
+from worker_svc.hardware.host import available_ram_bytes
+from worker_svc.hardware.modules import (
+    BACKEND_NAMES,
+    Backend,
+    Module,
+    check_release,
+    is_installed,
+    modules_dir,
+)
 
 VISIBILITY_VARIABLES: dict[Backend, str] = {
     "cuda": "CUDA_VISIBLE_DEVICES",

@@ -12,11 +12,11 @@ from evener.planning.inventory import Device
 from evener.planning.memory import GIB
 from evener.planning.pastes import narrow_link_note
 from evener.planning.pastes.amd import INTEGRATED_ARCHS
-from worker_svc.probe.found_card import FoundCard, Route, Vendor, select_visible
-from worker_svc.probe.nvml import nvidia_cards
-from worker_svc.probe.sysfs import KfdNode, PciCard, gfx_name, kfd_nodes, pci_cards
-from worker_svc.probe.vulkan import VulkanDevice, visible_to_ggml, vulkan_devices
-from worker_svc.setup.modules import Module
+from worker_svc.hardware.found_card import FoundCard, Route, Vendor, select_visible
+from worker_svc.hardware.modules import Module
+from worker_svc.hardware.nvml import nvidia_cards
+from worker_svc.hardware.sysfs import KfdNode, PciCard, gfx_name, kfd_nodes, pci_cards
+from worker_svc.hardware.vulkan import VulkanDevice, visible_to_ggml, vulkan_devices
 
 ROOT = Path("/")
 _MAKERS: dict[Vendor, str] = {"nvidia": "NVIDIA", "amd": "AMD", "intel": "Intel"}

@@ -1,7 +1,7 @@
 import pynvml
 import pytest
 
-from worker_svc.probe.host import probe_cpu, probe_host, usable_cores
+from worker_svc.hardware.host import probe_cpu, probe_host, usable_cores
 
 NOT_SUPPORTED = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 LOST = pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)

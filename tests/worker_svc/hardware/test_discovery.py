@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from evener_cli.app import app
 from evener_cli.processes.ray_workers import assigned_card
 from planner_svc.hardware.catalog import find_card
-from worker_svc.probe.host import probe_host
+from worker_svc.hardware.host import probe_host
 
 
 def names(cards):

@@ -1,6 +1,6 @@
 import pytest
 
-from worker_svc.probe.host import available_ram_bytes, count_fast_cores, usable_cores
+from worker_svc.hardware.host import available_ram_bytes, count_fast_cores, usable_cores
 
 CGROUP_2 = {
     "proc/self/cgroup": "0::/pod/app",
