@@ -1,7 +1,6 @@
 """How a decode step's expert-cache misses are shared between the PCIe link and the host's CPU."""
 
-WIDE_LINK_GBPS = 20.0  # faster links change neither the share of misses nor their weight
-_WIDE_LINK_PCIE_FRAC = 0.55
+WIDE_LINK_GBPS = 20.0  # a faster link does not make a miss weigh less
 
 
 def balanced_pcie_frac(link_gbps: float, cpu_gbps: float) -> float:
