@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from functools import partial
+from itertools import takewhile
 
-from more_itertools import constrained_batches
+from more_itertools import constrained_batches, serialize
 
 from worker_svc.backends.ggml.device import Copy, GgmlDevice
 from worker_svc.meter import Meter, Rate
@@ -30,9 +31,9 @@ class Upload:
         self, pieces: Iterator[Piece], send: _Send, threads: Executor, count: int, meter: Meter
     ) -> None:
         """`count` of the threads share out the pieces."""
-        self._pieces = pieces
+        self._abandoned = abandoned = threading.Event()
+        self._pieces = serialize(takewhile(lambda _: not abandoned.is_set(), pieces))
         self._meter = meter
-        self._taking = threading.Lock()
         self._shares = [threads.submit(self._send_pieces, send) for _ in range(count)]
 
     def is_done(self) -> bool:
@@ -46,22 +47,17 @@ class Upload:
 
     def abandon(self) -> None:
         """Send no further piece, and return once it has stopped writing."""
-        with self._taking:
-            self._pieces = iter(())
+        self._abandoned.set()
         self._shares = [share for share in self._shares if not share.cancel()]
         self.finish()
 
     def _send_pieces(self, send: _Send) -> tuple[int, float]:
         nbytes = 0
         busy_s = 0.0
-        while piece := self._take_piece():
+        for piece in self._pieces:
             busy_s += send(piece)
             nbytes += sum(copy.nbytes for copy in piece)
         return nbytes, busy_s
-
-    def _take_piece(self) -> Piece | None:
-        with self._taking:
-            return next(self._pieces, None)
 
 
 class Uploader:
