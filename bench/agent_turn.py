@@ -53,7 +53,7 @@ Send = Callable[[Sequence[Round], str], None]
 
 
 class _Worker(ScriptedWorker):
-    """It takes the tokens of a real vocabulary."""
+    """This scripted worker accepts the token ids of a real vocabulary."""
 
     async def RunStage(self, spec: Any, context: Any) -> AsyncIterator[Any]:
         vocabulary = self.tokenizer.get_vocab_size()

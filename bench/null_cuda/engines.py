@@ -138,7 +138,7 @@ def _open_card(handle: int, memory_gib: float | None) -> Gpu:
 
 
 class LlamaCpp:
-    """On one card it caches experts, as with `--cpu-moe --moe-cache-mib`.
+    """libllama caches experts on one card, as with `--cpu-moe --moe-cache-mib`.
 
     On two, every upload crosses the first card's link, even of an expert that the second has
     cached. So there it keeps whole layers, as with `--n-cpu-moe`, which uploads a third less.

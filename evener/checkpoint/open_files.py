@@ -11,7 +11,7 @@ from evener.errors import InputError
 
 
 class OpenFile:
-    """It stays open for as long as anything refers to it. Any thread may read it."""
+    """The file stays open for as long as anything refers to it. Any thread may read it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -45,7 +45,7 @@ def drafts_of(step: Step) -> tuple[Drafts, ...]:
 
 
 def next_pass(step: Step, draws: Sequence[Draws], drafts: Sequence[Drafts]) -> Step:
-    """It keeps the step's id, which no stage holds any longer. Its rows have no masks yet."""
+    """Return the next pass, under the same id, which is free again. Its rows have no masks yet."""
 
     def advanced(row: Row, drawn: Draws, guessed: Drafts) -> Row:
         budget = row.budget - len(drawn)

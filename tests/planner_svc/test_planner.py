@@ -97,8 +97,7 @@ def test_speeds_are_continuous_in_the_link_speed():
     """The chunk has one size of tile, since speed takes a step where the link allows another."""
     settings = {"devices": BOTH, "split": (24,), "chunk": 2048, **LONG}
     plans = [
-        best(rig({"h2d_gbps": 24}, {"h2d_gbps": gbps}), **settings)
-        for gbps in (19.9, 20.0, 20.1)
+        best(rig({"h2d_gbps": 24}, {"h2d_gbps": gbps}), **settings) for gbps in (19.9, 20.0, 20.1)
     ]
     for slower, faster in itertools.pairwise(plans):
         assert slower.prompt_tps <= faster.prompt_tps < 1.006 * slower.prompt_tps

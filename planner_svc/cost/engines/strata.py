@@ -73,7 +73,7 @@ class StrataRules(EngineRules):
         )
 
     def keeps_copy_in_ram(self, problem: Problem) -> bool:
-        """It does unless it is given --resident-experts, which a stated split is not."""
+        """Strata keeps one without --resident-experts, which no plan for a stated split uses."""
         return problem.options.split is not None
 
     def slots(self, problem: Problem, first: Ints, end: Ints) -> Ints | int:
