@@ -236,8 +236,10 @@ def test_a_double_click_sends_once_and_a_message_stopped_early_is_given_back(scr
 def test_a_wait_for_a_slot_is_shown_and_timed_apart(scripted, worker, client):
     worker.may_go.clear()
     with contextlib.ExitStack() as others:
-        for _ in range(3):
-            others.enter_context(client.chat.completions.create(model="", messages=HI, stream=True))
+        for text in "One", "Two", "Three":  # equal prompts would wait for one prefill, in no slot
+            asked = [{"role": "user", "content": text}]
+            stream = client.chat.completions.create(model="", messages=asked, stream=True)
+            others.enter_context(stream)
         send(scripted, "Me too")
         expect(scripted.locator(".assistant")).to_contain_text("Queued behind 1 other request")
         scripted.wait_for_timeout(1000)
