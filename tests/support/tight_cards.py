@@ -12,7 +12,8 @@ def with_room(gpu, model, room_bytes):
     plan = stage_memory(model.shape, range(layers), slots=3, context=256, chunk=3, kv="f32")
     nbytes = plan.dense_bytes + plan.kv_bytes + plan.buffer_bytes + room_bytes
     if gpu.runtime_bytes:
-        nbytes += gpu.runtime_bytes + memory.card_workspace_bytes(model.shape, layers, 3)
+        workspace = memory.card_workspace_bytes(model.shape, layers, 3, context=256, kv="f32")
+        nbytes += gpu.runtime_bytes + workspace
     return gpu.limited_to(nbytes / GIB)
 
 
