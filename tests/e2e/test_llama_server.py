@@ -172,7 +172,7 @@ def test_tokens_and_prompts_are_the_peers(servers, path, body):
         ("/completion", {"prompt": STORY, "logit_bias": [[" the", 100]]}),
         ("/completion", {"prompt": LOOP, **DRY}),
         ("/completion", {"prompt": LOOP, **DRY, "dry_sequence_breakers": ["sh, r", " blue"]}),
-        ("/completion", {"prompt": STORY, "grammar": 'root ::= (" " [0-9]){40}'}),
+        ("/completion", {"prompt": "1, 2, 3, 4,", "grammar": 'root ::= (" " [0-9]){40}'}),
     ],
 )
 def test_greedy_text_and_its_counts_are_the_peers(servers, path, body):
