@@ -116,7 +116,7 @@ def _print(gib: float, times: dict[str, _Time], predicted_tps: dict[str, float])
 
 
 def _llama_cpp(shape: ModelShape, counted: Row) -> _Time:
-    """With experts on the host, its cards take turns, and each copy holds up the compute."""
+    """Return llama.cpp's time. Its cards take turns, and each copy holds up the compute."""
     link_s = sum(
         _link_bytes(counted, card) / gbps / 1e9 for card, gbps in enumerate(TWO_LINKS_GBPS)
     )

@@ -31,7 +31,7 @@ def text_prompt(codec: Codec, text: str, context: int) -> Prompt:
 
 
 def chat_prompt(codec: Codec, chat: Chat, context: int, cache_salt: str | None = None) -> Prompt:
-    """It reuses work on earlier prompts of the same `cache_salt`, and none if that is None."""
+    """Return the chat's prompt. Work is reused within a `cache_salt`, unless that is None."""
     template = codec.template
     guard = codec.guard
     has_calls = any(message.tool_calls for message in chat.messages)

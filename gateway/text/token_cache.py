@@ -35,7 +35,7 @@ class _Segment(NamedTuple):
 
 
 class TokenCache:
-    """It drops the least recently used segments to stay in its budget. Any thread may call it."""
+    """The cache drops its least recently used segments when full. Any thread may call it."""
 
     def __init__(
         self,

@@ -37,7 +37,7 @@ class Program:
 
 
 class _GraphMemory:
-    """It holds the programs' scratch, and their tensors that must outlast one graph.
+    """This memory holds the programs' scratch, and their tensors that must outlast one graph.
 
     In a borrowed region the first lies at the start and the second at the end. What does not fit
     there is allocated.
@@ -80,7 +80,7 @@ class _GraphMemory:
 
 
 class Executor:
-    """Its programs share memory, so the device runs them one after another."""
+    """An executor's programs share memory, so the device runs them one after another."""
 
     def __init__(self, device: GgmlDevice, kept_programs: int = 0) -> None:
         self.device = device

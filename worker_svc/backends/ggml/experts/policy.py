@@ -36,7 +36,7 @@ class PoolPlan(NamedTuple):
 
 
 class Popularity:
-    """It counts the tokens that go to each expert, and keeps a decaying rate of each."""
+    """Popularity is a decaying rate of the tokens that go to each expert."""
 
     def __init__(self, layers: int, experts: int, top_k: int, counts: Sequence[float]) -> None:
         """`counts` are of earlier routings in any unit. Without them the rates start even."""
@@ -101,7 +101,7 @@ def plan_pools(
 
 
 class Pool(Generic[Stack]):
-    """It decides what its stack holds, and publishes that in its layers' rows of the table.
+    """A pool decides what its stack holds, and publishes that in its layers' rows of the table.
 
     An expert's *number* is `layer * experts + expert`. A pool with room for all of its one layer
     is *whole*, and keeps each expert in the slot of its own id.
@@ -214,7 +214,7 @@ class Pool(Generic[Stack]):
 
 @dataclass
 class LinkShare:
-    """It says how many of a layer's misses cross the link. The host's CPU computes the others."""
+    """This share of a layer's misses crosses the link. The host's CPU computes the others."""
 
     pcie_frac: float | None  # without one, the share follows the two rates as they are measured
     link: Rate
