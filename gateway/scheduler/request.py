@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 
 from evener.pipeline.constraint import allows_nothing
 from evener.pipeline.decode_loop import Drafts, runnable
+from evener.pipeline.images import PromptImage
 from evener.pipeline.step import MAX_STOP_TOKENS, Logprobs, Sampled, Sampling
 from gateway.scheduler.conversation import Conversation
 
@@ -57,6 +58,7 @@ class Request:
     reasoning_budget: Budget | None = None
     reuses_cache: bool = True  # if not, it shares nothing with any other request
     cache_salt: str = ""  # it shares cached prefixes only with requests of the same salt
+    images: Sequence[PromptImage] = ()  # those whose tokens are in the prompt, in its order
 
     def __post_init__(self) -> None:
         self.tokens = array("I", self.prompt)  # the prompt, then the output so far

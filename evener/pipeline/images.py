@@ -1,0 +1,126 @@
+"""Images as runs of token ids, so that every cache knows an image by its content.
+
+Each embedding of an image takes one *image token*: an id far beyond any vocabulary, whose low bits
+come from the image's digest. Its high bits say where in the image it is, so that positions and
+attention follow from a conversation's tokens alone, wherever those are copied or stored.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+FIRST_IMAGE_TOKEN = 1 << 31
+# Under M-RoPE, a grid takes as many positions as its longer side. Its other tokens have this bit.
+_TAKES_NO_POSITION = 1 << 30
+_STARTS_GRID = 1 << 29
+_STARTS_LINE = 1 << 28
+_DIGEST_MASK = _STARTS_LINE - 1
+
+MAX_IMAGE_BYTES = 20 * 2**20  # of a file
+MAX_IMAGE_PIXELS = 2**25  # which an 8K screen is within
+IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # by Pillow's names
+
+Tokens = NDArray[np.uint32]
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    """Some text that frames an image, and then a grid of embeddings, which may be empty."""
+
+    text: str = ""
+    lines: int = 0
+    columns: int = 0
+
+
+@dataclass(frozen=True)
+class PromptImage:
+    """An image file, and the tokens that stand for it in a prompt, with those that frame it."""
+
+    key: bytes  # a digest of the file, of its encoder and of its request's salt
+    data: bytes = field(repr=False, compare=False)
+    tokens: tuple[int, ...] = field(repr=False, compare=False)
+
+    @cached_property
+    def embedding_count(self) -> int:
+        return int(np.count_nonzero(is_image(self.tokens)))
+
+
+def image_tokens(
+    parts: Iterable[ImagePart], digest: bytes, encode: Callable[[str], Sequence[int]]
+) -> tuple[int, ...]:
+    """Return the tokens of the image with this digest. `encode` tokenises the text around it."""
+    tokens: list[int] = []
+    for index, part in enumerate(parts):
+        tokens += encode(part.text) if part.text else ()
+        if part.lines:
+            tokens += _grid_tokens(part, digest + index.to_bytes(4)).tolist()
+    return tuple(tokens)
+
+
+def _grid_tokens(part: ImagePart, seed: bytes) -> Tokens:
+    noise = hashlib.shake_256(seed).digest(4 * part.lines * part.columns)
+    grid = np.frombuffer(noise, "<u4").reshape(part.lines, part.columns) & _DIGEST_MASK
+    grid |= FIRST_IMAGE_TOKEN
+    grid[0, 0] |= _STARTS_GRID
+    grid[:, 0] |= _STARTS_LINE
+    grid[1:, 1:] |= _TAKES_NO_POSITION
+    grid[1 : part.columns, 0] |= _TAKES_NO_POSITION
+    return grid.ravel()
+
+
+def is_image(tokens: ArrayLike) -> NDArray[np.bool_]:
+    return np.asarray(tokens, np.int64) >= FIRST_IMAGE_TOKEN
+
+
+def without_images(tokens: Iterable[int]) -> list[int]:
+    return [token for token in tokens if token < FIRST_IMAGE_TOKEN]
+
+
+def continues_grid(tokens: ArrayLike) -> NDArray[np.bool_]:
+    """Return whether each token is of the same grid as the token before it."""
+    marks = np.asarray(tokens, np.int64) & (FIRST_IMAGE_TOKEN | _STARTS_GRID)
+    return np.equal(marks, FIRST_IMAGE_TOKEN)
+
+
+def grid_start(tokens: Sequence[int], position: int) -> int:
+    """Return `position`, or if a cut there would divide a grid, the position of its start."""
+    while 0 < position < len(tokens) and _continues_grid(tokens[position]):
+        position -= 1
+    return position
+
+
+def grid_end(tokens: Sequence[int], position: int) -> int:
+    """Return `position`, or if a cut there would divide a grid, the position of its end."""
+    while position < len(tokens) and _continues_grid(tokens[position]):
+        position += 1
+    return position
+
+
+def _continues_grid(token: int) -> bool:
+    return token & (FIRST_IMAGE_TOKEN | _STARTS_GRID) == FIRST_IMAGE_TOKEN
+
+
+def mrope_positions(tokens: Tokens, start: int) -> NDArray[np.int32]:
+    """Return the time, line and column of a conversation's tokens from `start`, as [3, tokens].
+
+    All three are the same for text. A grid is at one time, and its lines and columns count from it.
+    """
+    first = grid_start(tokens.data, start)
+    own = tokens[first:]
+    skipped = np.count_nonzero(tokens[:first] >= FIRST_IMAGE_TOKEN | _TAKES_NO_POSITION)
+    takes_position = own < FIRST_IMAGE_TOKEN | _TAKES_NO_POSITION
+    time = first - skipped + np.cumsum(takes_position) - takes_position
+
+    index = np.arange(len(own))
+    is_inside = continues_grid(own)
+    starts_line = ~is_inside | (own & _STARTS_LINE > 0)
+    origin = np.maximum.accumulate(np.where(is_inside, 0, index))
+    lines = np.cumsum(starts_line)
+    line = lines - lines[origin]
+    column = index - np.maximum.accumulate(np.where(starts_line, index, 0))
+    positions = time[origin] + np.stack([np.zeros_like(line), line, column])
+    return positions[:, start - first :].astype(np.int32)
