@@ -47,7 +47,7 @@ def broken_rule(node):
     """In words, or None."""
     name, sources = lib.op_desc(node).decode(), _sources(node)
     result = TensorStruct.from_address(node)
-    if name in _NO_KERNEL_NEEDED or name in ("ARANGE", "CONT", "CONCAT", "TOP_K_MASK"):
+    if name in _NO_KERNEL_NEEDED or name in ("ARANGE", "CUSTOM", "CONT", "CONCAT", "TOP_K_MASK"):
         return None
     first = sources[0]
     if name in _ON_CONTIGUOUS_F32:

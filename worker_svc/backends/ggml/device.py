@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from evener import ggml
 from evener.errors import DeviceError
 from evener.ggml import lib
+from worker_svc.backends.ggml.kernels.call import KernelRunner
 from worker_svc.backends.ggml.tensor import (
     Buffer,
     Context,
@@ -52,9 +53,20 @@ class GgmlDevice:
     """This is the host's CPU, or the card that has the given handle."""
 
     def __init__(
-        self, threads: int, card: int | None = None, burst_threads: int | None = None
+        self,
+        threads: int,
+        card: int | None = None,
+        burst_threads: int | None = None,
+        kernels: KernelRunner | None = None,
+        features: frozenset[str] = frozenset(),
     ) -> None:
-        """`burst_threads` are for steps that have the host's other cores to themselves too."""
+        """`burst_threads` are for steps that have the host's other cores to themselves too.
+
+        `features` name the fast paths to use, all of which need `kernels`.
+        """
+        self.kernels = kernels
+        self.features = features
+        self.kernel_errors: list[BaseException] = []  # raised under ggml, in the running launch
         self.threads = threads
         self._burst_threads = burst_threads or threads
         self._thread_limit = ThreadLimit(max(threads, self._burst_threads))
@@ -212,6 +224,10 @@ class GgmlDevice:
             self._in_use.append(owner)
         if status := lib.backend_graph_compute_async(self._stream, graph):
             raise graph_error(status)
+        if self.kernel_errors:
+            error = self.kernel_errors[0]
+            self.kernel_errors.clear()
+            raise error
 
     def synchronize(self) -> None:
         if not self.is_host:

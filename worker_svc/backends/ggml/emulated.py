@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from worker_svc.backends.ggml.device import Copy, GgmlDevice
+from worker_svc.backends.ggml.kernels.call import KernelRunner
 from worker_svc.backends.ggml.tensor import GgmlTensor
 
 _MIN_SLEEP_S = 5e-5  # the kernel's timer slack
@@ -19,8 +20,10 @@ class EmulatedCard(GgmlDevice):
         link_gbps: float,
         card: int | None = None,
         burst_threads: int | None = None,
+        kernels: KernelRunner | None = None,
+        features: frozenset[str] = frozenset(),
     ) -> None:
-        super().__init__(threads, card, burst_threads)
+        super().__init__(threads, card, burst_threads, kernels, features)
         self.host = self.host or GgmlDevice(threads)
         self._bytes_per_s = link_gbps * 1e9
         self._booking = threading.Lock()

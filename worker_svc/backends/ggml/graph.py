@@ -1,5 +1,6 @@
 """Records ggml operations as a program: graphs, with host code at the breaks between them."""
 
+import ctypes
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -125,7 +126,8 @@ class Graph:
         """Call `ggml_<name>`. The result has its first argument's rank, unless one is given."""
         passed = [self.operand(x) if isinstance(x, GgmlTensor) else x for x in arguments]
         pointer = getattr(lib, name)(self._context(), *passed)
-        self._segment.tensors += _MOST_TENSORS_PER_OP + len(passed)
+        arrays = (x for x in passed if isinstance(x, ctypes.Array))  # of further operands
+        self._segment.tensors += _MOST_TENSORS_PER_OP + len(passed) + sum(map(len, arrays))
         first = arguments[0]
         rank = rank or (len(first.shape) if isinstance(first, GgmlTensor) else 1)
         return Node(pointer, rank, self, self._segment)

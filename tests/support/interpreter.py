@@ -1,0 +1,64 @@
+"""Runs our Triton kernels on the CPU, in Triton's interpreter, so that a card can be emulated."""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from unittest import mock
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from worker_svc.backends.ggml.emulated import EmulatedCard
+from worker_svc.hardware.devices import Gpu
+from worker_svc.setup.hook import DOORBELL_SOURCE
+
+_interpreted = functools.cache(lambda kernel: interpreter.InterpretedFunction(kernel.fn))
+
+
+def interpreting_gpu(*features, threads=1):
+    """Return an emulated card that uses these fast paths."""
+    plain = Gpu.emulated(threads, memory_gib=4, link_gbps=100)
+    device = EmulatedCard(threads, 100, kernels=InterpretedKernels(), features=frozenset(features))
+    return Gpu(device, plain.inventory().hosts[0].devices[0], memory_gib=4)
+
+
+class InterpretedKernels:
+    """The interpreter patches Triton for good, so a process that has used it cannot compile."""
+
+    def __init__(self):
+        self.variants = set()
+
+    def load(self, variant):
+        self.variants.add(variant)
+        return functools.partial(interpret, variant)
+
+    def doorbell_callback(self, name):
+        return ctypes.cast(_doorbell_library()[f"ggml_doorbell_{name}"], ctypes.c_void_p).value
+
+
+def interpret(variant, grid, values, _stream=None):
+    arguments = map(_as_tensor, variant.parameters, values)
+    constants = {name: tl.constexpr(value) for name, value in variant.constants}
+    with mock.patch.object(JITFunction, "__call__", _call_interpreted), np.errstate(all="ignore"):
+        _interpreted(variant.kernel)[grid](*arguments, **constants)
+
+
+def _call_interpreted(function, *arguments, **keywords):
+    return _interpreted(function)(*arguments, **keywords)
+
+
+def _as_tensor(parameter, value):
+    kind = tl.str_to_ty(parameter.type, None)
+    dtype = {"i32": np.int32, "fp32": np.float32}.get(parameter.type, np.uint64)
+    return tl.tensor(interpreter.TensorHandle(np.array([value], dtype), kind), kind)
+
+
+@functools.cache
+def _doorbell_library():
+    with tempfile.NamedTemporaryFile(suffix=".so") as library:
+        command = "cc", "-O2", "-shared", "-fPIC", DOORBELL_SOURCE, "-o", library.name
+        subprocess.run(command, check=True)
+        return ctypes.CDLL(library.name)
