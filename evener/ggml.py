@@ -182,6 +182,7 @@ SIGNATURES = {
     "z:ipplllp": "quantize_chunk",
     "p:pppppfff": "flash_attn_ext",
     "p:pppppppl": "gated_delta_net",
+    "p:pppipip": "custom_inplace",
     "p:pillllpipip": "custom_4d",
     "p:ppllllzzzz": "view_4d",
     "p:ppppiiiffffff": "rope_ext",
