@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from evener.errors import InputError
+from evener.planning.fast_paths import parse_fast_paths
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions, check_split
 from evener.records import check_range
@@ -24,6 +25,8 @@ def checked_shape(flags: ModelFlags, has_workers: bool) -> ModelShape:
     flags.requests.defaults()
     check_range("--threads", flags.threads, 1, 512)
     check_range("--hang-s", flags.hang_s, 0, 86_400)
+    if parse_fast_paths(flags.fast_paths) is not None and has_workers:
+        raise InputError("--workers uses running workers. Give --fast-paths to each of those.")
     if has_workers and flags.threads:
         raise InputError("--workers uses running workers. Give --threads to each of those.")
     if has_workers and flags.cpu_workers is not None:
@@ -42,6 +45,7 @@ def common_arguments(flags: ModelFlags) -> list[str]:
     return [
         *allowing(flags.model, flags.serving.wanted_draft),
         f"--hang-s={flags.hang_s}",
+        f"--fast-paths={flags.fast_paths}",
         "--exit-on-fault",
         *([f"--threads={flags.threads}"] if flags.threads else []),
     ]

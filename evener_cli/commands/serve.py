@@ -66,6 +66,7 @@ def serve(
         int | None, option("threads", "The most CPU threads of each stage.", "N", "Service")
     ] = None,
     hang_s: flags.HangS = HANG_S,
+    fast_paths: flags.FastPaths = "auto",
     workers: Annotated[
         str | None, option("workers", "Use these running workers.", "HOST:PORT,...", "Service")
     ] = None,
@@ -100,7 +101,7 @@ def serve(
     # Other users of this host can reach loopback too, so even children get a token.
     token = cluster.cluster_token or secrets.token_urlsafe()
     cluster = dataclasses.replace(cluster, cluster_token=token)
-    given = ModelFlags(model, serving, requests, cpu_workers, threads, hang_s)
+    given = ModelFlags(model, serving, requests, cpu_workers, threads, hang_s, fast_paths)
     has_list = bool(models_dir or ctx.meta.get(MODELS))
     if not (model or has_list):
         raise InputError("Give a MODEL, or --models-dir, or a --config file with `models:`.")

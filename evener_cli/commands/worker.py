@@ -7,6 +7,7 @@ import time
 from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
 from evener.errors import DeviceError, InputError
+from evener.planning.fast_paths import parse_fast_paths
 from evener.records import check_range
 from evener.rpc.tasks import first_of
 from evener_cli import flags
@@ -48,6 +49,7 @@ def worker(
         float | None,
         option("emulate-link-gbps", "Slow a card's link to this many GB/s.", "B", "Device"),
     ] = None,
+    fast_paths: flags.FastPaths = "auto",
     hang_s: flags.HangS = HANG_S,
     exit_on_fault: Annotated[
         bool,
@@ -76,6 +78,7 @@ def worker(
     for name, count in (("--threads", threads), ("--burst-threads", burst_threads)):
         if count is not None and not 1 <= count <= 512:
             raise InputError(f"{name} is {count}, and must be from 1 to 512.")
+    paths = parse_fast_paths(fast_paths)
 
     # Idle threads otherwise spin for milliseconds, on cores that other services need between steps.
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
@@ -85,7 +88,7 @@ def worker(
     from worker_svc.service import worker_server
 
     async def main() -> None:
-        choice = DeviceChoice(device, memory_gib, emulate_link_gbps, backend)
+        choice = DeviceChoice(device, memory_gib, emulate_link_gbps, backend, paths)
         server = worker_server(
             address,
             threads or usable_cores(),

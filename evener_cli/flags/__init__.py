@@ -84,6 +84,15 @@ LogLevel = Annotated[
 GrpcPort = Annotated[
     int, option("grpc-port", "The port for gRPC clients; 0 takes any.", "PORT", "Service")
 ]
+FastPaths = Annotated[
+    str,
+    option(
+        "fast-paths",
+        "Our own kernels on a card. auto uses those that pass its self-test.",
+        "auto|none|all|NAME,...",
+        "Service",
+    ),
+]
 HangS = Annotated[
     float,
     option("hang-s", "A device with no progress for this long is hung. 0 waits.", "S", "Service"),

@@ -26,6 +26,7 @@ class ModelFlags:
     cpu_workers: int | None
     threads: int | None
     hang_s: float
+    fast_paths: str
 
     def replace(self, values: Mapping[str, Any]) -> "ModelFlags":
         """Return a copy with these flags changed, whichever group each is in."""

@@ -10,6 +10,7 @@ from evener.planning.inventory import Device, Inventory
 from evener.planning.memory import GIB
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.emulated import EmulatedCard
+from worker_svc.backends.ggml.kernels.cuda import open_kernels
 from worker_svc.backends.ggml.uploader import Uploader
 from worker_svc.hardware.cards import open_card
 from worker_svc.hardware.host import probe_cpu
@@ -29,6 +30,7 @@ class DeviceChoice:
     memory_gib: float | None = None  # limits a card, and makes the CPU emulate one
     emulate_link_gbps: float | None = None
     backend: BackendName = "ggml"
+    fast_paths: frozenset[str] | None = None  # None leaves the choice to the self-test
 
 
 class Cpu:
@@ -125,20 +127,37 @@ Hardware = Cpu | Gpu | TorchDevice
 
 
 def open_hardware(choice: DeviceChoice, threads: int, burst_threads: int | None = None) -> Hardware:
+    if choice.backend == "ggml" and choice.name != "cpu":
+        return _open_gpu(choice, threads, burst_threads)
+    if choice.fast_paths:
+        raise _no_kernels(choice)
     if choice.backend == "torch":
         return TorchDevice(threads, choice.name)
-    if choice.name != "cpu":
-        card = open_card(choice.name)
-        if not choice.emulate_link_gbps:
-            device = GgmlDevice(threads, card.handle, burst_threads)
-            return Gpu(device, card.listed, choice.memory_gib, card.notes)
-        paced = EmulatedCard(threads, choice.emulate_link_gbps, card.handle, burst_threads)
-        listed = dataclasses.replace(card.listed, name=f"emulated link to {card.listed.name}")
-        return Gpu(paced, listed, choice.memory_gib, card.notes)
     if choice.memory_gib:
         link_gbps = choice.emulate_link_gbps or _UNPACED_GBPS
         return Gpu.emulated(threads, choice.memory_gib, link_gbps, burst_threads)
     return Cpu(threads, burst_threads)
+
+
+def _open_gpu(choice: DeviceChoice, threads: int, burst_threads: int | None) -> Gpu:
+    card = open_card(choice.name)
+    paths = choice.fast_paths or frozenset()
+    kernels = open_kernels(card.handle) if paths else None
+    if paths and not kernels:
+        raise _no_kernels(choice)
+    if not (link_gbps := choice.emulate_link_gbps):
+        device = GgmlDevice(threads, card.handle, burst_threads, kernels, paths)
+        return Gpu(device, card.listed, choice.memory_gib, card.notes)
+    paced = EmulatedCard(threads, link_gbps, card.handle, burst_threads, kernels, paths)
+    listed = dataclasses.replace(card.listed, name=f"emulated link to {card.listed.name}")
+    return Gpu(paced, listed, choice.memory_gib, card.notes)
+
+
+def _no_kernels(choice: DeviceChoice) -> InputError:
+    return InputError(
+        f"{choice.name} cannot run what --fast-paths names. That takes an NVIDIA card from Turing "
+        "on, with the CUDA module and Triton from `evener setup`. Leave the flag out."
+    )
 
 
 def with_device(inventory: Inventory, device: Device, **host_figures: float) -> Inventory:
