@@ -36,7 +36,8 @@ def apply_dry(logits: NDArray[np.float32], context: Tokens, sampling: Sampling) 
     for breaker in sampling.dry_breakers:
         if not breaker.tail:
             penalties[_is_head(tokens, breaker)] = 0
-    logits[tokens] -= penalties
+    is_text = tokens < len(logits)  # and not an image's
+    logits[tokens[is_text]] -= penalties[is_text]
 
 
 def _repeats(

@@ -52,7 +52,10 @@ class ModelRunner:
         mtp: MtpDrafter | None = None,
         disk: DiskCache | None = None,
     ) -> None:
-        self.model, self.backend, self.limits, self.meter = model, backend, limits, meter
+        self.model = model
+        self.backend = backend
+        self.limits = dataclasses.replace(limits, embedding_width=model.config.hidden)
+        self.meter = meter
         self._mtp, self.disk = mtp, disk
         self._history = TokenHistory(limits.slots, limits.pool.capacity, limits.vocabulary)
         models = [(model, backend), *([(mtp.model, mtp.backend)] if mtp else [])]
@@ -94,7 +97,13 @@ class ModelRunner:
             self._history.append(row)
             if row.failure:
                 self._kv.mark_failed(row.slot, row.failure)
-        batch = Batch(step, self.backend.extents, self._history.recent, all_logits)
+        batch = Batch(
+            step,
+            self.backend.extents,
+            self._history.recent,
+            all_logits,
+            history=self._history.tokens,
+        )
         x = None if x is None else x.reshape(self.model.residual_shape(step.tokens))
         output = yield from self._guarded(step, self.backend.forward(batch, x))
         if output is not None:

@@ -18,13 +18,15 @@ FIRST_IMAGE_TOKEN = 1 << 31
 _TAKES_NO_POSITION = 1 << 30
 _STARTS_GRID = 1 << 29
 _STARTS_LINE = 1 << 28
-_DIGEST_MASK = _STARTS_LINE - 1
+_IS_BIDIRECTIONAL = 1 << 27
+_DIGEST_MASK = _IS_BIDIRECTIONAL - 1
 
 MAX_IMAGE_BYTES = 20 * 2**20  # of a file
 MAX_IMAGE_PIXELS = 2**25  # which an 8K screen is within
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # by Pillow's names
 
 Tokens = NDArray[np.uint32]
+Embeddings = NDArray[np.float32]  # [image tokens, hidden]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class ImagePart:
     text: str = ""
     lines: int = 0
     columns: int = 0
+    # If so, layers with a sliding window let each of the grid's tokens attend to its later ones.
+    is_bidirectional: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ def image_tokens(
 def _grid_tokens(part: ImagePart, seed: bytes) -> Tokens:
     noise = hashlib.shake_256(seed).digest(4 * part.lines * part.columns)
     grid = np.frombuffer(noise, "<u4").reshape(part.lines, part.columns) & _DIGEST_MASK
-    grid |= FIRST_IMAGE_TOKEN
+    grid |= FIRST_IMAGE_TOKEN | (_IS_BIDIRECTIONAL if part.is_bidirectional else 0)
     grid[0, 0] |= _STARTS_GRID
     grid[:, 0] |= _STARTS_LINE
     grid[1:, 1:] |= _TAKES_NO_POSITION
@@ -80,7 +84,7 @@ def without_images(tokens: Iterable[int]) -> list[int]:
     return [token for token in tokens if token < FIRST_IMAGE_TOKEN]
 
 
-def continues_grid(tokens: ArrayLike) -> NDArray[np.bool_]:
+def _are_inside_grid(tokens: ArrayLike) -> NDArray[np.bool_]:
     """Return whether each token is of the same grid as the token before it."""
     marks = np.asarray(tokens, np.int64) & (FIRST_IMAGE_TOKEN | _STARTS_GRID)
     return np.equal(marks, FIRST_IMAGE_TOKEN)
@@ -93,11 +97,27 @@ def grid_start(tokens: Sequence[int], position: int) -> int:
     return position
 
 
-def grid_end(tokens: Sequence[int], position: int) -> int:
-    """Return `position`, or if a cut there would divide a grid, the position of its end."""
-    while position < len(tokens) and _continues_grid(tokens[position]):
-        position += 1
-    return position
+def chunk_end(tokens: Sequence[int], start: int, end: int) -> int:
+    """Return where to end a chunk that would end at `end`, so that it cuts no bidirectional grid.
+
+    That is before the grid, unless the chunk starts with it.
+    """
+    if end >= len(tokens) or not tokens[end] & _IS_BIDIRECTIONAL:
+        return end
+    if (before := grid_start(tokens, end)) > start:
+        return before
+    while end < len(tokens) and _continues_grid(tokens[end]):
+        end += 1
+    return end
+
+
+def tokens_seen_ahead(tokens: ArrayLike) -> NDArray[np.intp]:
+    """Return how many later tokens each may attend to: the rest of a bidirectional grid."""
+    ids = np.asarray(tokens, np.int64)
+    is_joined = _are_inside_grid(ids) & (ids & _IS_BIDIRECTIONAL > 0)  # to the token before
+    index = np.arange(len(ids))
+    last_tokens = np.flatnonzero(np.append(~is_joined[1:], True))
+    return last_tokens[last_tokens.searchsorted(index)] - index
 
 
 def _continues_grid(token: int) -> bool:
@@ -109,6 +129,8 @@ def mrope_positions(tokens: Tokens, start: int) -> NDArray[np.int32]:
 
     All three are the same for text. A grid is at one time, and its lines and columns count from it.
     """
+    if tokens.max(initial=0) < FIRST_IMAGE_TOKEN:
+        return np.tile(np.arange(start, len(tokens), dtype=np.int32), (3, 1))
     first = grid_start(tokens.data, start)
     own = tokens[first:]
     skipped = np.count_nonzero(tokens[:first] >= FIRST_IMAGE_TOKEN | _TAKES_NO_POSITION)
@@ -116,7 +138,7 @@ def mrope_positions(tokens: Tokens, start: int) -> NDArray[np.int32]:
     time = first - skipped + np.cumsum(takes_position) - takes_position
 
     index = np.arange(len(own))
-    is_inside = continues_grid(own)
+    is_inside = _are_inside_grid(own)
     starts_line = ~is_inside | (own & _STARTS_LINE > 0)
     origin = np.maximum.accumulate(np.where(is_inside, 0, index))
     lines = np.cumsum(starts_line)

@@ -10,7 +10,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from evener.errors import InputError
+from evener.pipeline.images import Embeddings
 from evener.pipeline.kv_pool import UNLIMITED, KvPool
 from evener.records import check_range
 
@@ -131,6 +134,8 @@ class Row:
     next_token: int = 0
     failure: str = ""
     grammar: str = ""
+    # Of its image tokens, for the first stage. They cross the wire as a later one's activations do.
+    embeddings: Embeddings | None = field(default=None, repr=False, compare=False)
 
     @property
     def end(self) -> int:
@@ -248,6 +253,12 @@ class Step:
         return sum(len(row.tokens) for row in self.rows)
 
     @property
+    def embeddings(self) -> Embeddings | None:
+        """Those of all its rows' image tokens, in order."""
+        parts = [row.embeddings for row in self.rows if row.embeddings is not None]
+        return np.concatenate(parts) if parts else None
+
+    @property
     def drafts(self) -> int:
         return self.tokens - len(self.rows) if self.lane is Lane.DECODE else 0
 
@@ -273,6 +284,7 @@ class StepLimits:
     spec: int = 0  # the most draft tokens in a step
     width: int = 0  # activations sent with each token; the first stage takes none
     pool: KvPool = UNLIMITED
+    embedding_width: int = 0  # values sent with each image token, to the first stage alone
 
     @property
     def steps(self) -> int:

@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass, replace
 
 from evener.errors import InputError
+from evener.pipeline.images import without_images
 from evener.pipeline.step import (
     Command,
     Copy,
@@ -129,7 +130,10 @@ class StepValidator:
                     f"{row.slot}. There are {limits.slots} slots of {limits.context} tokens."
                 )
             self._check_room(row.slot, row.end)
-            if (token := max(*row.tokens, row.next_token)) >= limits.vocabulary:
+            tokens = [*row.tokens, row.next_token]
+            if step.lane is not Lane.DECODE:
+                tokens = without_images(tokens)
+            if (token := max(tokens, default=0)) >= limits.vocabulary:
                 raise InputError(f"Token {token} is not among {limits.vocabulary}.")
             if row.mask or row.draft_masks:
                 self._check_masks(row, step.lane)

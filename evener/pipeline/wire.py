@@ -1,13 +1,15 @@
 """Steps as bounded frames, and reports as messages."""
 
+import math
 from collections.abc import Callable, Iterator, Sized
-from dataclasses import asdict, astuple, dataclass, fields
+from dataclasses import asdict, astuple, dataclass, fields, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evener.errors import InputError
+from evener.pipeline.images import is_image
 from evener.pipeline.step import (
     MAX_BREAKER_TAIL,
     MAX_BREAKER_TOKENS,
@@ -73,7 +75,11 @@ class Part(NamedTuple):
 
 
 def parts(pipeline_id: str, step: Step, x: Activations | None, part_bytes: int) -> Iterator[Part]:
-    """Cut a step into parts, without copying its activations."""
+    """Cut a step into parts, without copying its activations.
+
+    A step for the first stage has none, and its images' embeddings take their place.
+    """
+    x = step.embeddings if x is None else x
     first = step_pb2.Frame(pipeline_id=pipeline_id, step_id=step.id, step=_step_message(step))
     if x is not None:
         first.layout.dtype = "float32"
@@ -125,7 +131,13 @@ class Assembler:
         if partial.received < len(partial.values):
             return None
         step = self._partial.pop(frame.step_id).step
-        return step, partial.values.reshape(step.tokens, -1) if partial.received else None
+        if not partial.received:
+            return step, None
+        if self._limits.width:
+            return step, partial.values.reshape(step.tokens, -1)
+        return _with_embeddings(
+            step, partial.values.reshape(-1, self._limits.embedding_width)
+        ), None
 
     def _partial_step(self, frame: step_pb2.Frame) -> _PartialStep:
         if frame.HasField("step"):
@@ -141,8 +153,12 @@ class Assembler:
         if len(self._partial) >= limits.steps:
             raise InputError(f"{limits.steps} steps are half sent already.")
         step = _parse_step(frame.step_id, frame.step, limits)
-        count = step.tokens * limits.width
-        dtype, shape = ("float32", [step.tokens, limits.width]) if count else ("", [])
+        if limits.width:
+            sizes = [step.tokens, limits.width]
+        else:
+            sizes = [sum(_image_token_counts(step)), limits.embedding_width]
+        count = math.prod(sizes)
+        dtype, shape = ("float32", sizes) if count else ("", [])
         if (frame.layout.dtype, frame.layout.shape[:3]) != (dtype, shape):
             wanted = f"{dtype} activations of shape {shape}" if count else "no activations"
             raise InputError(f"It must have {wanted}.")
@@ -161,6 +177,18 @@ class Assembler:
         if not np.isfinite(values).all():
             raise InputError("Its activations must be finite.")
         partial.received += len(values)
+
+
+def _image_token_counts(step: Step) -> list[int]:
+    if step.lane is Lane.DECODE:  # which may have none
+        return []
+    return [int(np.count_nonzero(is_image(row.tokens))) for row in step.rows]
+
+
+def _with_embeddings(step: Step, embeddings: Activations) -> Step:
+    by_row = np.split(embeddings, np.cumsum(_image_token_counts(step))[:-1])
+    rows = (replace(row, embeddings=own) for row, own in zip(step.rows, by_row, strict=True))
+    return replace(step, rows=tuple(rows))
 
 
 # Every token passes through the functions below, so they avoid the slower `rpc.convert`.

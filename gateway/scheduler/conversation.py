@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from evener.pipeline.images import grid_start
 from evener.pipeline.step import MAX_MESSAGE_ENDS
 
 # The last whole block of a message and its remainder count as one. So boundaries are under two
@@ -46,10 +47,12 @@ class Conversation:
         count = min(len(self.tokens), len(other.tokens))
         ours = np.frombuffer(self.tokens, np.uint32, count)
         differs = ours != np.frombuffer(other.tokens, np.uint32, count)
-        return min(limit, self.boundary(int(differs.argmax()) if differs.any() else count))
+        shared = self.boundary(int(differs.argmax()) if differs.any() else count)
+        # A stored conversation may end within an image, whose first few tokens prove too little.
+        return min(limit, grid_start(other.tokens, shared))
 
     def boundary(self, position: int) -> int:
-        """Return the last boundary at or before `position`."""
+        """Return the last boundary at or before `position`. None is within an image's grid."""
         ends = self.known_ends
         block_end = position - position % REUSE_BLOCK_TOKENS
         last_end = max((end for end in ends if end <= position), default=0)
@@ -57,7 +60,7 @@ class Conversation:
             0 < end - block_end < REUSE_BLOCK_TOKENS for end in ends
         ):
             block_end -= REUSE_BLOCK_TOKENS
-        return max(block_end, last_end)
+        return grid_start(self.tokens, max(block_end, last_end))
 
     @property
     def known_ends(self) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from evener.pipeline.decode_loop import Drafts, runnable
 from evener.pipeline.images import PromptImage
 from evener.pipeline.step import MAX_STOP_TOKENS, Logprobs, Sampled, Sampling
 from gateway.scheduler.conversation import Conversation
+from gateway.scheduler.images import PromptImages
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -73,6 +74,7 @@ class Request:
         """Forget what a pipeline computed. The output so far is prefilled with the prompt."""
         self.conversation = Conversation(self.tokens, len(self.tokens), salt=self._salt)
         self.conversation.add_message_ends([*self.landmarks, len(self.prompt)])
+        self.prompt_images = PromptImages(self.prompt, self.images)
         self.slot: int | None = None
         self.started = False  # whether it has had a slot on this pipeline
         self.is_loading = False  # from the disk cache, into its slot
@@ -105,6 +107,13 @@ class Request:
         """
         done = self.conversation.computed_tokens if self.started else self.cached_tokens
         return max(0, self.conversation.prefill_end - 1 - done)
+
+    @property
+    def wanted_images(self) -> list[PromptImage]:
+        """Those that must be encoded before its prefill goes on. What its slot reused is not."""
+        if self.slot is None or self.is_loading:
+            return []
+        return self.prompt_images.wanted(self.conversation.computed_tokens)
 
     @property
     def output_tokens(self) -> int:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from evener.errors import UnavailableError
 from evener.pipeline.decode_loop import Draws, draws_by_row, next_pass
+from evener.pipeline.images import Embeddings, PromptImage, chunk_end
 from evener.pipeline.step import (
     MAX_GRAMMAR_CHARACTERS,
     MAX_ROWS,
@@ -132,6 +133,17 @@ class Scheduler:
                 self._piece = None
             self._is_blocked = False
             self._in_flight.recall_loops()
+
+    def next_image(self) -> PromptImage | None:
+        """Return the image to encode next. Pass its embeddings to `supply`."""
+        return next((image for each in self.waiting for image in each.wanted_images), None)
+
+    def waiting_for(self, image: PromptImage) -> list[Request]:
+        return [request for request in self.waiting if image in request.wanted_images]
+
+    def supply(self, image: PromptImage, embeddings: Embeddings) -> None:
+        for request in self.waiting_for(image):
+            request.prompt_images.supply(image, embeddings)
 
     def hand_over(self) -> None:
         """Run nothing more, and store every conversation for the next pipeline."""
@@ -304,7 +316,7 @@ class Scheduler:
             is_new = not request.started
             if request.slot is None and (is_full or not self._allocate(request)):
                 is_full = True
-            elif request.is_loading:
+            elif request.is_loading or request.wanted_images:
                 continue
             elif not request.prefill_tokens_left:
                 self._start_decoding(request)
@@ -388,14 +400,16 @@ class Scheduler:
         )
         tokens = self._policy.piece_rule(self._policy.split_piece, boundary)
         self.recent_pieces.append((boundary, tokens))
-        self._piece = request, request.conversation.computed_tokens + tokens
+        start = request.conversation.computed_tokens
+        end = request.prompt_images.ready_until(start, start + tokens)
+        self._piece = request, chunk_end(request.tokens, start, end)
 
     def _prefill_chunk(self, request: Request, lane: Lane, end: int) -> None:
         """The request's next chunk, which stops at `end` at the latest."""
         assert request.slot is not None
         conversation = request.conversation
         start = conversation.computed_tokens
-        end = min(end, start + self._capacity.chunk)
+        end = chunk_end(request.tokens, start, min(end, start + self._capacity.chunk))
         if self._capacity.state_tokens:
             # Recurrent state is saved only where a chunk ends, so end one where turns diverge.
             last = conversation.prefill_end - 1
@@ -411,6 +425,7 @@ class Scheduler:
             next_token=request.tokens[end],
             request_id=request.id,
             snapshots=conversation.snapshots,
+            embeddings=request.prompt_images.take(start, end),
         )
         self.kv.slots[row.slot].chunks_in_flight += 1
         if not request.prefill_tokens_left:

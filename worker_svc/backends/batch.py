@@ -1,5 +1,6 @@
 """A step as back ends see it: spans of tokens, and which of them need logits."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,11 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.models.ops import TokenIds
+from evener.pipeline import images
 from evener.pipeline.step import Lane, Row, Step
 from evener.planning.memory import KV_PADDING, kv_capacity
 
 # A decode step's cache is padded by up to this share, so that a long one seldom needs a new graph.
 _DECODE_PADDING_SHARE = 16
+
+History = Callable[[int, int], images.Tokens]  # a slot's tokens, before a position
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,14 @@ class Batch:
         *,
         logit_rows: Sequence[int] | None = None,  # in place of the rows' own
         all_drafts: bool = False,  # then even a row of one token leaves recurrent state as it is
+        history: History | None = None,  # without it, each token takes one position under M-RoPE
     ) -> None:
         self.lane = step.lane
         self.is_decode = step.lane is Lane.DECODE
         self.tokens = step.tokens
+        self.embeddings = step.embeddings
+        self._history = history
+        self._rope_positions: dict[int, NDArray[np.int32]] = {}  # by shift
         self._rows = step.rows
         self._extents = extents
         self._recent_tokens = recent_tokens
@@ -70,6 +78,36 @@ class Batch:
     def positions(self) -> NDArray[np.int32]:
         return np.concatenate([np.arange(r.position, r.end, dtype=np.int32) for r in self._rows])
 
+    def mrope_positions(self, shift: int = 0) -> NDArray[np.int32]:
+        """Return the time, line and column of the token `shift` before each, as [3, tokens].
+
+        `shift` is 0 or less. Unlike `positions`, which are rows of the KV cache, these fall behind
+        at each image.
+        """
+        if shift not in self._rope_positions:
+            by_row = [self._row_mrope_positions(row, shift) for row in self._rows]
+            self._rope_positions[shift] = np.concatenate(by_row, axis=1)
+        return self._rope_positions[shift]
+
+    def _row_mrope_positions(self, row: Row, shift: int) -> NDArray[np.int32]:
+        start = row.position + shift
+        end = row.end + shift
+        positions = np.tile(np.arange(start, end, dtype=np.int32), (3, 1))
+        if self._history and end > 0:
+            known = images.mrope_positions(self._history(row.slot, end), max(0, start))
+            positions[:, -known.shape[1] :] = known
+        return positions
+
+    @cached_property
+    def has_images(self) -> bool:
+        """It is false for every decode step, so a kept graph may rely on it."""
+        return any(images.is_image(row.tokens).any() for row in self._rows)
+
+    @cached_property
+    def tokens_seen_ahead(self) -> NDArray[np.intp]:
+        """How many later tokens each attends to in a sliding window, which is none in text."""
+        return np.concatenate([images.tokens_seen_ahead(row.tokens) for row in self._rows])
+
     def token_ids(self, lookback: int) -> TokenIds:
         """[tokens, 1 + lookback], newest first, and -1 before a conversation's start."""
         return np.concatenate([self._recent_tokens(row, lookback) for row in self._rows])
@@ -80,7 +118,14 @@ class Batch:
             return [self]
         size = math.ceil(self.tokens / math.ceil(self.tokens / max_tokens))
         size = min(max_tokens, kv_capacity(size))
-        return [self._part(start, start + size) for start in range(0, self.tokens, size)]
+        tokens = [token for row in self._rows for token in row.tokens]
+        tiles = []
+        start = 0
+        while start < self.tokens:
+            end = images.chunk_end(tokens, start, start + size)
+            tiles.append(self._part(start, end))
+            start = end
+        return tiles
 
     def decode_after(self, distance: int, extents: Sequence[int]) -> "Batch | None":
         """Return the step in which the last row's slot decodes alone, this many tokens further on.
@@ -98,10 +143,17 @@ class Batch:
         for row, span in zip(self._rows, self.spans, strict=True):
             first = max(0, start - span.offset)
             if tokens := row.tokens[first : max(0, end - span.offset)]:
-                rows.append(Row(row.slot, row.position + first, tokens))
+                part = Row(row.slot, row.position + first, tokens)
+                if row.embeddings is not None:
+                    before = np.count_nonzero(images.is_image(row.tokens[:first]))
+                    own = row.embeddings[before:][: np.count_nonzero(images.is_image(tokens))]
+                    part = dataclasses.replace(part, embeddings=own)
+                rows.append(part)
         logit_rows = [row - start for row in self.logit_rows.tolist() if start <= row < end]
         step = Step(0, self.lane, tuple(rows))
-        return Batch(step, self._extents, self._recent_tokens, logit_rows=logit_rows)
+        return Batch(
+            step, self._extents, self._recent_tokens, logit_rows=logit_rows, history=self._history
+        )
 
 
 def logit_count(row: Row, lane: Lane, all_logits: bool = False) -> int:

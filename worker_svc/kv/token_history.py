@@ -60,12 +60,16 @@ class TokenHistory:
         return np.where(at < 0, -1, self._tokens[row.slot, at].astype(np.int64))
 
     def count(self, slot: int, start: int, end: int) -> Counts:
-        """The tokens from `start` up to `end`. As `end` moves on, only the new ones are counted."""
+        """The tokens from `start` up to `end`. As `end` moves on, only the new ones are counted.
+
+        Image tokens are left out.
+        """
         tally = self._tallies[slot].get(bool(start))
         if tally is None or tally.start != start or tally.end > end:
             tally = _Tally(start, start, np.zeros(self._vocabulary, np.int32))
             self._tallies[slot][bool(start)] = tally
-        np.add.at(tally.times, self._tokens[slot, tally.end : end], np.int32(1))
+        new = self._tokens[slot, tally.end : end]
+        np.add.at(tally.times, new[new < self._vocabulary], np.int32(1))
         tally.end = max(start, end)
         tokens = np.flatnonzero(tally.times > 0)
         return Counts(tokens, tally.times[tokens])
