@@ -19,6 +19,7 @@ from evener.models.cache_spec import CacheKey
 TokenIds = NDArray[np.int64]
 Part = TypeVar("Part")
 Part_co = TypeVar("Part_co", covariant=True)
+Chain = TypeVar("Chain", bound=Callable[..., Any])
 
 # Of gate g and up u:  silu(g) u;  gelu(g) u, by tanh;  and gpt-oss's  g sigmoid(ALPHA g) (u + 1),
 # where g is cut off at LIMIT and u at both -LIMIT and LIMIT.
@@ -147,6 +148,9 @@ class Indexer(Generic[T]):
 
 
 class Ops(Protocol[T]):
+    def fused(self, chain: Chain) -> Chain:
+        """Return this function of several operations, or one that does the same in fewer."""
+
     def embedding(self, table: Weight, lookup: Lookup) -> T:
         """[tokens, rows x width]. The table stays on the host."""
 

@@ -27,6 +27,7 @@ from evener.models.ops import (
     OAI_LIMIT,
     Activation,
     AttentionSpec,
+    Chain,
     ExpertWeights,
     Indexer,
     Lookup,
@@ -133,6 +134,9 @@ class TorchOps:
 
     def upload(self, array: NDArray[np.generic]) -> Tensor:
         return torch.tensor(array, device=self._backend.device)
+
+    def fused(self, chain: Chain) -> Chain:
+        return chain
 
     def embedding(self, table: Weight, lookup: Lookup) -> Tensor:
         return self.upload(self._backend.tables.look_up(table, lookup, self._batch))
