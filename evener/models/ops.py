@@ -93,6 +93,9 @@ class Lookup:
     rows_per_token: int = 1
     # From [tokens, 1 + lookback] ids, newest first and -1 before the start, to [tokens, rows].
     to_rows: Callable[[TokenIds], TokenIds] = np.asarray
+    image_token: int = 0  # the id that stands for each token of an image
+    scale: float = 1.0  # multiplies the table's rows
+    takes_embeddings: bool = False  # then an image's tokens get their own, which are not scaled
 
 
 @dataclass(frozen=True)
@@ -100,11 +103,14 @@ class Rope:
     inv_freq: tuple[float, ...]  # radians a position, for each pair; later values do not rotate
     mscale: float
     style: Literal["gptj", "neox"]  # a pair is two neighbours, or one value from each half
+    # Interleaved M-RoPE: of every three pairs, the second turns with a token's line in its image
+    # and the third with its column, until these many have. None is one position for each token.
+    mrope_pairs: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """Causal grouped-query attention."""
+    """Causal grouped-query attention. In a window, a bidirectional image sees all of itself."""
 
     keys: CacheKey
     values: CacheKey | int  # in latent attention, a value is that many of its key's first numbers

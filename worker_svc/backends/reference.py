@@ -164,7 +164,13 @@ class TorchOps:
 
     def rope(self, x: Tensor, rope: Rope, shift: int = 0) -> Tensor:
         pairs = len(rope.inv_freq)
-        angles = (self._positions + shift)[:, None, None] * x.new_tensor(rope.inv_freq)
+        positions = (self._positions + shift)[:, None]  # [tokens, 1 or pairs]
+        if rope.mrope_pairs:
+            axes = [0] * pairs
+            for axis, count in enumerate(rope.mrope_pairs, 1):
+                axes[axis : 3 * count : 3] = [axis] * count
+            positions = self.upload(self._batch.mrope_positions(shift)[axes].T)
+        angles = positions[:, None] * x.new_tensor(rope.inv_freq)
         cos, sin = angles.cos() * rope.mscale, angles.sin() * rope.mscale
         if rope.style == "neox":
             first, second = slice(pairs), slice(pairs, 2 * pairs)
@@ -200,7 +206,10 @@ class TorchOps:
                 values = remember(spec.values, v, span)
             columns = torch.arange(end - keys.shape[1], end, device=q.device)
             ages = _of(span, self._positions)[:, None] - columns
-            is_read = (columns >= 0) & (ages >= 0) & (ages < (spec.window or end))
+            ahead = (
+                _of(span, self.upload(self._batch.tokens_seen_ahead))[:, None] if spec.window else 0
+            )
+            is_read = (columns >= 0) & (ages >= -ahead) & (ages < (spec.window or end))
             if indexer:
                 is_read &= self._selected_groups(indexer, span)[:, columns // indexer.group]
             scores = _of(span, q).transpose(0, 1) @ keys.mT * spec.scale

@@ -33,6 +33,19 @@ def positions(graph: Graph, batch: Batch, shift: int = 0) -> Node:
     return graph.input(("positions", shift), ints(batch.tokens), lambda b: b.positions + shift)
 
 
+def rope_positions(graph: Graph, batch: Batch, shift: int) -> Node:
+    """Return each token's M-RoPE position, where its time, line and column are all the same."""
+    return graph.input(("time", shift), ints(batch.tokens), lambda b: b.mrope_positions(shift)[0])
+
+
+def mrope_positions(graph: Graph, batch: Batch, shift: int) -> Node:
+    """Return ggml's four axes. The last, for any pairs beyond the sections, is time again."""
+    layout = ints(4 * batch.tokens)
+    return graph.input(
+        ("axes", shift), layout, lambda b: b.mrope_positions(shift)[[0, 1, 2, 0]].ravel()
+    )
+
+
 def rows_of(span: Span, x: Node) -> Node:
     return x.narrow(0, span.offset, span.tokens)
 
@@ -216,13 +229,16 @@ class AttentionBuilder:
             return line if ring.struct.type == Type.F32 else line.cast(Type.F16)
 
         def attend(tile: Span) -> Node:
-            columns, earlier = past + KV_PADDING, min(tile.position, past)
+            earlier = min(tile.position, past)
+            ahead = self._batch.tokens_seen_ahead[tile.offset : tile.offset + tile.tokens]
+            columns = past + kv_capacity(tile.tokens + int(ahead[-1]))
 
             def visible(_: Batch) -> NDArray[np.float16]:
                 ages = np.arange(past, past + tile.tokens)[:, None] - np.arange(columns)
-                return _mask((ages >= 0) & (ages < window) & (np.arange(columns) >= past - earlier))
+                is_in_window = (ages >= -ahead[:, None]) & (ages < window)
+                return _mask(is_in_window & (np.arange(columns) >= past - earlier))
 
-            key = "window mask", tile.tokens, earlier
+            key = "window mask", earlier, ahead.tobytes()
             mask = graph.input(key, _halves(tile.tokens, columns), visible)
             seen = [line.narrow(0, tile.offset - span.offset, columns) for line in lines]
             return self._flash(rows_of(tile, q), seen, mask)
