@@ -14,9 +14,10 @@ from evener.checkpoint.hf import Folder, Published
 from evener.checkpoint.locate import display_name, locate
 from evener.checkpoint.measure import measure
 from evener.errors import InputError
-from evener.models.base import ROPE_DIVISORS, Family
+from evener.models.base import Family
 from evener.models.config import Config
 from evener.models.layers.rope import stretched
+from evener.models.roles import ROPE_DIVISORS
 from evener.planning.model_shape import ModelShape
 
 
@@ -24,7 +25,7 @@ from evener.planning.model_shape import ModelShape
 class Checkpoint:
     """A model on this host that holds exactly the tensors of its family."""
 
-    family: Family
+    family: Family[Any]
     config: Config
     shape: ModelShape
     tensors: Mapping[str, StoredTensor]

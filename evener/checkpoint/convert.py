@@ -22,8 +22,9 @@ from evener.checkpoint.hf import Folder, weight_files
 from evener.checkpoint.safetensors import Safetensors
 from evener.errors import InputError
 from evener.ggml import lib
-from evener.models.base import ROPE_DIVISORS, TensorSpec, Values
+from evener.models.base import TensorSpec, Values
 from evener.models.config import Config
+from evener.models.roles import ROPE_DIVISORS
 
 FORMAT_VERSION = 1
 VERSION_KEY = "evener.format_version"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import Path
+from typing import Any
 
 from evener.checkpoint.formats import Quantize, choose_format
 from evener.checkpoint.gguf_file import DRAFT_PREFIX, StoredTensor, TensorInfo, read_header
@@ -32,7 +33,7 @@ class Draft:
 @dataclass(frozen=True)
 class DraftSearch:
     model: str
-    family: Family
+    family: Family[Any]
     config: Config
     quantize: Quantize
 

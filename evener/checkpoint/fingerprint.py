@@ -13,7 +13,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import structlog
 from filelock import FileLock
@@ -24,10 +24,34 @@ from evener.checkpoint.hf import Folder, weight_files
 from evener.checkpoint.locate import display_name, locate
 from evener.checkpoint.safetensors import Safetensors
 from evener.errors import InputError
+from evener.models.config import Config
 
 _SAMPLED_BYTES = 2**25
 _MAX_TENSORS = 4096  # each costs a seek
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
+
+# The settings that a folder's `structure` is made of. Later ones count in its `config` only.
+_STRUCTURE_KEYS = """
+    block_count embedding_length vocab_size context_length embedding_scale residual_scale
+    logit_scale final_logit_softcapping feed_forward_length expert_count expert_used_count
+    expert_gating_func hyper_connection.count attention.layer_norm_rms_epsilon attention.head_count
+    attention.head_count_kv attention.key_length attention.key_length_swa attention.scale
+    attention.sliding_window attention.sliding_window_pattern attention.recurrent_layers
+    attention.compress_ratios rope.dimension_count rope.dimension_count_swa rope.freq_base
+    rope.freq_base_swa rope.scaling.type rope.scaling.factor rope.scaling.original_context_length
+    rope.scaling.yarn_attn_factor rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow
+    rope.scaling.yarn_truncate rope.scaling.yarn_log_multiplier ple.layers ple.layer_multipliers
+    ple.head_offsets ple.head_vocab_sizes
+"""
+# These are in it too, as 0 for a family without such a part.
+_ZERO_UNLESS_STATED = """
+    attention.kv_lora_rank attention.q_lora_rank attention.key_length_mla attention.value_length_mla
+    attention.indexer.head_count attention.indexer.key_length attention.indexer.top_k
+    expert_shared_feed_forward_length expert_shared_count expert_group_count expert_group_used_count
+    ssm.conv_kernel ssm.group_count ssm.state_size ssm.time_step_rank ssm.inner_size
+    hyper_connection.low_rank embedding_length_per_layer_input ple.ngram_size ple.conv_kernel
+    ple.eos_token_id ple.rows
+"""
 
 log = structlog.get_logger()
 
@@ -72,7 +96,7 @@ def fingerprint(model: str, *, fetch: bool) -> Fingerprint:
             stored.update(header.tensors)
     else:
         folder = Folder(path, display_name(model))
-        settings = folder.config.to_gguf()
+        settings = _structural_settings(folder.config)
         config = hashlib.sha256(folder.config.model_dump_json().encode()).hexdigest()[:16]
         shapes = [(t.name, t.shape, t.format.id) for t in folder.tensors("none").values()]
         if fetch or all(file.exists() for file in weight_files(path)):
@@ -83,6 +107,19 @@ def fingerprint(model: str, *, fetch: bool) -> Fingerprint:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     return Fingerprint(structure.hexdigest()[:16], weights, config)
+
+
+def _structural_settings(config: Config) -> dict[str, Any]:
+    prefix = f"{config.architecture}."
+    stated = {key.removeprefix(prefix): value for key, value in config.to_gguf().items()}
+    unstated = dict.fromkeys(_ZERO_UNLESS_STATED.split(), 0) | {
+        "expert_feed_forward_length": stated.get("feed_forward_length"),
+        "expert_weights_norm": True,
+        "expert_weights_scale": 1.0,
+        "full_attention_interval": 4,
+    }
+    keys = {*_STRUCTURE_KEYS.split(), *unstated}
+    return {prefix + key: value for key, value in (unstated | stated).items() if key in keys}
 
 
 def published_files(model: str) -> list[Path]:

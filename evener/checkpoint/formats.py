@@ -6,6 +6,8 @@ from typing import Literal
 
 from gguf.constants import GGML_QUANT_SIZES
 
+from evener.models.roles import is_always_f32, is_kept_exact, is_sensitive
+
 Quantize = Literal["q4_k", "q8_0", "none"]
 
 
@@ -28,23 +30,12 @@ FORMATS.setdefault(42, BlockFormat(42, "Q2_0", 64, 18))
 FORMATS.setdefault(43, BlockFormat(43, "F8_E4M3", 1, 1))
 F32, Q8_0, Q4_K, Q6_K, MXFP4, NVFP4 = (FORMATS[id] for id in (0, 8, 12, 14, 39, 40))
 
-# Small tensors whose error shows most in the output get two more bits.
-_SENSITIVE = {"token_embd", "output", "attn_v"}
-# Routers, gates and filters: tiny, and their error compounds.
-_EXACT = ("ffn_gate_inp", "ssm_conv", "ssm_alpha", "ssm_b", "ple_conv", "hc_attn_in", "hc_ffn_in")
-
-
-def is_always_f32(name: str, shape: tuple[int, ...]) -> bool:
-    """Norms, biases and scales, which are no operand of a product."""
-    return len(shape) == 1 or name.endswith(".bias")
-
 
 def choose_format(name: str, shape: tuple[int, ...], quantize: Quantize) -> BlockFormat:
     """The format for one tensor: the one asked for, or the next whose blocks divide its rows."""
-    role = name.split(".")[-2]
-    if quantize == "none" or is_always_f32(name, shape) or role.startswith(_EXACT):
+    if quantize == "none" or is_always_f32(name, shape) or is_kept_exact(name):
         return F32
     choices = [Q8_0, F32]
     if quantize == "q4_k":
-        choices.insert(0, Q6_K if role in _SENSITIVE else Q4_K)
+        choices.insert(0, Q6_K if is_sensitive(name) else Q4_K)
     return next(choice for choice in choices if shape[-1] % choice.block_values == 0)

@@ -11,6 +11,7 @@ from evener.errors import InputError
 from evener.models import by_architecture
 from evener.models.base import Family
 from evener.models.config import Config
+from evener.models.roles import EMBEDDING, TensorTable, is_expert
 
 Tensors = Mapping[str, TensorInfo]
 
@@ -50,13 +51,13 @@ _BY_LAYER = (
 )
 
 
-def read_family(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> Family:
-    is_moe = any("_exps." in tensor for tensor in tensors)
+def read_family(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> Family[Any]:
+    is_moe = any(map(is_expert, tensors))
     return by_architecture(metadata.get("general.architecture"), is_moe, name)
 
 
 def read_config(
-    name: str, family: Family, metadata: Mapping[str, Any], tensors: Tensors, layers: int
+    name: str, family: Family[Any], metadata: Mapping[str, Any], tensors: Tensors, layers: int
 ) -> Config:
     """With what the tensor table tells, and without any draft layers."""
     prefix = f"{family.architecture}."
@@ -70,19 +71,18 @@ def read_config(
             "model, which has attn_k_b and attn_v_b."
         )
 
-    table = tensors.get("per_layer_token_embd.weight")
     stated |= _rope_scaling(stated) | {
         "block_count": layers,
-        "vocab_size": tensors["token_embd.weight"].shape[0],
-        "ple.rows": table.shape[0] if table else 0,
+        "vocab_size": tensors[EMBEDDING].shape[0],
         "attention.sliding_window_pattern": _window_pattern(stated, layers) or None,
         "expert_gating_func": stated.get("expert_gating_func") or None,
     }
-    found = _layout(tensors, layers, bool(stated.get("expert_count")))
+    found = family.config.from_tensors(TensorTable(tensors, layers))
     _merge_lists(name, stated, found, layers)
     settings = {"general.architecture": family.architecture}
     settings |= {prefix + key: value for key, value in stated.items()}
-    return Config.from_gguf(settings, found, family.defaults, name)
+    config: Config = family.config.from_gguf(settings, found, family.defaults, name)
+    return config
 
 
 def _window_pattern(stated: Mapping[str, Any], layers: int) -> Any:
@@ -95,7 +95,7 @@ def _window_pattern(stated: Mapping[str, Any], layers: int) -> Any:
     return pattern
 
 
-def _refuse_unhonoured(name: str, family: Family, stated: Mapping[str, Any]) -> None:
+def _refuse_unhonoured(name: str, family: Family[Any], stated: Mapping[str, Any]) -> None:
     for key, neutral in _NEUTRAL.items():
         value = stated.get(key, neutral)
         values = set(value) if isinstance(value, tuple | list) else {value}
@@ -115,24 +115,6 @@ def _rope_scaling(stated: Mapping[str, Any]) -> dict[str, Any]:
     return {"rope.scaling.type": kind, "rope.scaling.factor": factor}
 
 
-def _layout(tensors: Tensors, layers: int, is_moe: bool) -> dict[str, Any]:
-    """The Config fields that only the presence of a tensor tells."""
-
-    def having(*roles: str) -> list[int]:
-        return [n for n in range(layers) if any(f"blk.{n}.{role}" in tensors for role in roles)]
-
-    routed = having("ffn_gate_inp.weight")
-    return {
-        "attention_bias": bool(having("attn_q.bias", "attn_qkv.bias")),
-        "qk_norm": bool(having("attn_q_norm.weight")),
-        "keys_as_values": having("attn_k.weight") != having("attn_v.weight"),
-        "dense_layers": [n for n in having("ffn_down.weight") if is_moe and n not in routed],
-        "fused_gate_up": bool(having("ffn_gate_up_exps.weight")),
-        "selection_bias": bool(having("exp_probs_b.bias")),
-        "fused_qkvz": bool(having("ssm_in.weight")),
-    }
-
-
 def _merge_lists(name: str, stated: dict[str, Any], found: dict[str, Any], layers: int) -> None:
     """One value for each key that lists them by layer. Windows may have their own key heads."""
     kv_heads = stated.get("attention.head_count_kv")
@@ -141,7 +123,7 @@ def _merge_lists(name: str, stated: dict[str, Any], found: dict[str, Any], layer
         kv_heads = kv_heads[:layers]
         if 0 in kv_heads:
             stated.setdefault("attention.recurrent_layers", [not heads for heads in kv_heads])
-        if isinstance(windows, tuple):
+        if isinstance(windows, tuple) and windows:
             pairs = list(zip(kv_heads, windows, strict=False))
             in_windows = [heads for heads, has_window in pairs if has_window]
             found["window_kv_heads"] = _only(name, "attention.head_count_kv", in_windows)

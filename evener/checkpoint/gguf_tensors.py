@@ -1,16 +1,15 @@
 """Matches a GGUF's tensors to those that its family expects, in any of the converter's layouts."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evener.checkpoint.formats import F32, is_always_f32
+from evener.checkpoint.formats import F32
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.errors import InputError
-from evener.models.base import EMBEDDING
+from evener.models.roles import EMBEDDING, is_always_f32, is_expert_matrix, layer_of
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -34,11 +33,10 @@ def match_tensors(
     expert_scales = {
         _sibling(name, "scale"): shape[:1]
         for name, shape in expected.items()
-        if name.endswith("_exps.weight")
+        if is_expert_matrix(name)
     }
     for whole in stored.values():
-        layer = re.match(r"blk\.(\d{1,9})\.", whole.name)
-        is_draft = layer and int(layer[1]) >= layers
+        is_draft = (layer_of(whole.name) or 0) >= layers
         # An input's scale is for kernels that quantise activations statically, as ggml's do not.
         if is_draft or whole.name.endswith(".input_scale") or _scaled_matrix(whole, stored):
             continue

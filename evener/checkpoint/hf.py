@@ -13,6 +13,7 @@ from evener.errors import InputError
 from evener.models import by_model_type
 from evener.models.base import StoredFacts
 from evener.models.config import Config
+from evener.models.roles import is_expert_matrix
 
 # Any other value needs a family that has it as `required`, or `honours` the key.
 _REQUIRED = {
@@ -49,13 +50,15 @@ class Published:
         has_divisors = values["rope_type"] in ("llama3", "proportional")
         is_plain = has_divisors or values["rope_type"] == "default"
         as_gguf = values | {"rope_type": None, "factor": None} if is_plain else values
-        config = Config.from_transformers(family.architecture, as_gguf, family.defaults, name)
+        config = family.config.from_transformers(
+            family.architecture, as_gguf, family.defaults, name
+        )
         try:
             divisors = _rope_divisors(config, values) if has_divisors else ()
             found = {"rope_divisors": divisors, "dense_layers": _dense_layers(config, values)}
         except (LookupError, TypeError, ValueError, ArithmeticError) as error:
             raise InputError(f"{name}: config.json lacks or misstates {error}.") from None
-        self.config = config.model_copy(update=found)
+        self.config: Config = config.model_copy(update=found)
         self.specs = list(family.tensors(self.config, bool(values.get("tie_word_embeddings"))))
         self.has_vision = "vision_config" in whole
         self.has_draft = any(map(values.get, _DRAFT_COUNTS))
@@ -72,7 +75,7 @@ class Published:
                 spec.name,
                 spec.shape,
                 MXFP4
-                if keeps_experts and spec.name.endswith("_exps.weight")
+                if keeps_experts and is_expert_matrix(spec.name)
                 else choose_format(spec.name, spec.shape, quantize),
             )
             for spec in self.specs

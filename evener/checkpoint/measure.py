@@ -8,6 +8,7 @@ from typing import Any
 from evener.checkpoint.gguf_file import TensorInfo
 from evener.checkpoint.gguf_settings import Tensors, read_config, read_family
 from evener.errors import InputError
+from evener.models import roles
 from evener.models.cache_spec import CacheSpec, IndexCache, TokenCache, WindowCache
 from evener.planning.model_shape import LayerShape, ModelShape
 
@@ -23,19 +24,16 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
             raise InputError(f"{name} does not state {architecture}.{key}. Is it a language model?")
         return value
 
-    by_layer: defaultdict[str, dict[str, TensorInfo]] = defaultdict(dict)
+    by_layer: defaultdict[int, dict[str, TensorInfo]] = defaultdict(dict)
     for tensor in tensors.values():
-        if tensor.name.startswith("blk.") and tensor.name.count(".") > 1:
-            _, index, role = tensor.name.split(".", 2)
-            by_layer[index][role] = tensor
+        if (index := roles.layer_of(tensor.name)) is not None:
+            by_layer[index][roles.name_in_layer(tensor.name)] = tensor
     count = number("block_count") - number("nextn_predict_layers", 0)
-    if "token_embd.weight" not in tensors or not 0 < count <= number("block_count") <= len(
-        by_layer
-    ):
+    if roles.EMBEDDING not in tensors or not 0 < count <= number("block_count") <= len(by_layer):
         raise InputError(f"{name} lacks its embedding or some of its {count} layers.")
 
-    embedding = tensors["token_embd.weight"]
-    head = tensors.get("output.weight", embedding)
+    embedding = tensors[roles.EMBEDDING]
+    head = tensors.get(roles.HEAD, embedding)
     hidden, heads = number("embedding_length"), max(1, number("attention.head_count"))
     key_width = number("attention.key_length", hidden // heads)
     value_width = number("attention.value_length", key_width)
@@ -56,12 +54,12 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
         return layer_shape(tensors, top_k, state)
 
     # What mixes the streams for the head runs with the last layer.
-    by_layer[str(count - 1)] |= {k: v for k, v in tensors.items() if k.startswith("output_hc_")}
-    drafts = (by_layer[str(index)] for index in range(count, number("block_count")))
-    table = tensors.get("per_layer_token_embd.weight")
+    by_layer[count - 1] |= {k: v for k, v in tensors.items() if roles.is_head_mixer(k)}
+    drafts = (by_layer[index] for index in range(count, number("block_count")))
+    tables = [tensor for tensor in tensors.values() if roles.is_host_table(tensor.name)]
     return ModelShape(
         name=name,
-        layers=tuple(layer(index, by_layer[str(index)]) for index in range(count)),
+        layers=tuple(layer(index, by_layer[index]) for index in range(count)),
         hidden=hidden,
         vocabulary=embedding.shape[0],
         trained_context=number("context_length"),
@@ -73,15 +71,15 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
         residual_streams=streams,
         tied_head=head is embedding,
         attention_window=number("attention.indexer.top_k", 0),
-        host_only_bytes=table.nbytes if table else 0,
+        host_only_bytes=sum(table.nbytes for table in tables),
         draft_bytes=sum(tensor.nbytes for draft in drafts for tensor in draft.values()),
         head_dim=key_width,
     )
 
 
 def layer_shape(tensors: Tensors, top_k: int, state: Mapping[str, int]) -> LayerShape:
-    routed = [tensor for role, tensor in tensors.items() if "_exps." in role]
-    dense = [tensor for role, tensor in tensors.items() if "_exps." not in role]
+    routed = [tensor for name, tensor in tensors.items() if roles.is_expert(name)]
+    dense = [tensor for name, tensor in tensors.items() if not roles.is_expert(name)]
     experts = routed[0].shape[0] if routed else 0
     weights = sum(math.prod(tensor.shape) for tensor in dense)
     weights += top_k * sum(math.prod(tensor.shape[1:]) for tensor in routed)

@@ -20,6 +20,7 @@ from evener.checkpoint.hf import FP8_BLOCK, read_json, weight_files
 from evener.checkpoint.open_files import OpenFile
 from evener.errors import InputError, NotFoundError
 from evener.models.base import TensorSpec, Values
+from evener.models.roles import is_expert_matrix
 
 _FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _DTYPES = _FLOATS | {"I64": "<i8", "U8": "u1", "F8_E4M3": "u1"}
@@ -203,7 +204,7 @@ class Safetensors:
     def values(self, spec: TensorSpec) -> Iterator[Values]:
         """The rows of a tensor that has been checked, one stored part or one expert at a time."""
         spec, parts = self._resolve(spec)
-        is_stack = spec.name.endswith("_exps.weight") and "{}" not in spec.source
+        is_stack = is_expert_matrix(spec.name) and "{}" not in spec.source
         for part in parts:
             for expert in range(spec.shape[0]) if is_stack else [None]:
                 yield np.ascontiguousarray(spec.rearrange(part.read(expert)))

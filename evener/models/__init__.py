@@ -1,9 +1,16 @@
 """Model families, each written once over `ops.Ops`. Nothing here imports torch or ggml."""
 
+import dataclasses
 from importlib import import_module
+from typing import Any
+
+from pydantic import create_model
 
 from evener.errors import InputError
 from evener.models.base import Family
+from evener.models.config import Config
+from evener.models.layers.attention import SparseAttentionSettings
+from evener.models.layers.mlp import MoeSettings
 
 _MODULES = (
     "deepseek2",
@@ -21,24 +28,42 @@ _MODULES = (
     "qwen3_next",
     "qwen4_exp",
 )
-FAMILIES: dict[str, Family] = {
+FAMILIES: dict[str, Family[Any]] = {
     family.model_type: family
     for family in (import_module(f"{__name__}.families.{name}").FAMILY for name in _MODULES)
 }
 
 
-def by_model_type(model_type: object, source: str) -> Family:
+# Until that file names its own config.
+FAMILIES["qwen4_exp"] = (
+    dataclasses.replace(
+        FAMILIES["qwen4_exp"],
+        config=create_model("Qwen4ExpConfig", __base__=(SparseAttentionSettings, MoeSettings)),
+    )
+    if FAMILIES["qwen4_exp"].config is Config
+    else FAMILIES["qwen4_exp"]
+)
+
+
+def by_model_type(model_type: object, source: str) -> Family[Any]:
     for family in FAMILIES.values():
         if str(model_type).removesuffix("_text") in (family.model_type, *family.aliases):
             return family
     raise _unknown(source, model_type)
 
 
-def by_architecture(architecture: object, is_moe: bool, source: str) -> Family:
+def by_architecture(architecture: object, is_moe: bool, source: str) -> Family[Any]:
     for family in FAMILIES.values():
         if family.architecture == architecture and family.is_moe in (is_moe, None):
             return family
     raise _unknown(source, architecture)
+
+
+def config_for(architecture: str, **fields: Any) -> Config:
+    """Return the config of a model that no checkpoint describes, such as a random one."""
+    family = by_architecture(architecture, bool(fields.get("experts")), "The model")
+    config: Config = family.config(architecture=architecture, **fields)
+    return config
 
 
 def _unknown(source: str, name: object) -> InputError:

@@ -4,20 +4,20 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evener.models.cache_spec import CacheKey, CacheSpec
-from evener.models.config import Config, Defaults
+from evener.models.config import Config
 from evener.models.ops import Ops, T, Weight
+from evener.models.roles import EMBEDDING as EMBEDDING
+from evener.models.roles import HEAD
 
 Values = NDArray[np.float32]
 Rearrange = Callable[[Values], Values]
-
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
-ROPE_DIVISORS = "rope_freqs.weight"
+C = TypeVar("C", bound=Config)
 
 
 def unchanged(values: Values) -> Values:
@@ -128,24 +128,26 @@ class StoredFacts(Protocol):
 
 
 @dataclass(frozen=True)
-class Family:
+class Family(Generic[C]):
     model_type: str  # in a transformers config
     architecture: str  # in GGUF metadata
-    layer: Callable[[Config, int], Layer]
-    final_norm: Callable[[Config], Block]
+    layer: Callable[[C, int], Layer]
+    final_norm: Callable[[C], Block]
+    config: type[C] = Config  # type: ignore[assignment]
     is_moe: bool | None = True  # None if it has models of both kinds
     aliases: tuple[str, ...] = ()  # other model types with the same tensors and mathematics
     # Embedding tables beside the tokens' own. Like that one, they stay on the host.
-    tables: Callable[[Config], Iterable[TensorSpec]] = lambda config: ()
+    tables: Callable[[C], Iterable[TensorSpec]] = lambda config: ()
     required: Mapping[str, Any] = field(default_factory=dict)  # the only values that it can run
     # Settings of either kind of checkpoint that it implements, and other families refuse.
     honours: tuple[str, ...] = ()
-    defaults: Defaults = lambda config: {}  # of Config fields that a checkpoint does not state
+    # The values of fields that a checkpoint does not state.
+    defaults: Callable[[C], Mapping[str, Any]] = lambda config: {}
     # Config fields worked out from a transformers config, and from the weights if they are here.
     derive: Callable[[Mapping[str, Any], StoredFacts | None], dict[str, Any]] = lambda *_: {}
-    draft: Callable[[Config], DraftLayer] | None = None
+    draft: Callable[[C], DraftLayer] | None = None
 
-    def tensors(self, config: Config, tied_head: bool) -> Iterator[TensorSpec]:
+    def tensors(self, config: C, tied_head: bool) -> Iterator[TensorSpec]:
         table = (config.vocabulary, config.hidden)
         yield TensorSpec(EMBEDDING, table, "model.embed_tokens")
         for index in range(config.layers):

@@ -1,25 +1,22 @@
-"""A model's hyperparameters, read from GGUF metadata or from a transformers config."""
+"""The settings that the whole engine needs, read from GGUF metadata or a transformers config.
 
-from collections.abc import Callable, Mapping
+Each part of a model, such as its attention, declares its own in a subclass beside its block. A
+family's config inherits from those of its parts.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, PositiveFloat, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
 
 from evener.errors import InputError
 from evener.models.ops import Activation
+from evener.models.roles import TensorTable
 
 Size = Annotated[int, Field(gt=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]  # 0 in a family without that part
 Sizes = tuple[Annotated[int, Field(ge=0, lt=2**63)], ...]
-
-# Beside a recent transformers, llama.cpp's converter writes a group size of 0 for every layer.
-PUBLISHED_INDEX_GROUP = 4
-
-# How a router scores experts, by GGUF's numbers. The last is a softmax over the chosen ones.
-SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN = 1, 2, 3
-
-Defaults = Callable[["Config"], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,9 @@ class Keys:
     transformers: str = ""
 
 
-class Config(BaseModel, frozen=True):
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
     architecture: str
     layers: Annotated[Size, Field(le=1024), Keys("block_count", "num_hidden_layers")]
     hidden: Annotated[Size, Keys("embedding_length", "hidden_size")]
@@ -152,43 +151,75 @@ class Config(BaseModel, frozen=True):
 
     @property
     def index_group(self) -> int:
-        return max(self.index_groups, default=0) or PUBLISHED_INDEX_GROUP
+        return max(self.index_groups, default=0) or 4
 
     def is_recurrent(self, layer: int) -> bool:
         if layer < len(self.recurrent_layers):
             return self.recurrent_layers[layer]
         return bool(self.delta_heads and (layer + 1) % self.attention_every)
 
-    def of_layer(self, layer: int) -> Self:
-        """With that layer's own heads and rope, and with no window unless it has one."""
-        if not any(self.window_layers[layer : layer + 1]):
-            return self.model_copy(update={"window": None})
-        names = "kv_heads", "head_dim", "rotary_dim", "rope_base"
-        own = {name: size for name in names if (size := getattr(self, f"window_{name}"))}
-        return self.model_copy(update=own)
+    def contradictions(self) -> Iterator[str]:
+        """Yield what cannot be right among the settings. Each part adds its own checks."""
+        if self.experts and not 1 <= self.top_k <= self.experts:
+            yield f"cannot route to {self.top_k} of {self.experts} experts"
+        delta_sizes = self.delta_heads, self.delta_key_heads, self.delta_key_dim, self.delta_taps
+        if any(map(self.is_recurrent, range(self.layers))) and not all(delta_sizes):
+            yield "it has recurrent layers, and does not state all their sizes"
+        if self.delta_heads and (
+            self.delta_heads % max(1, self.delta_key_heads) or self.delta_inner % self.delta_heads
+        ):
+            yield f"its {self.delta_heads} recurrent heads do not divide evenly"
+        ends = map(sum, zip(self.ngram_offsets, self.ngram_moduli, strict=False))
+        if 0 in self.ngram_moduli or max(ends, default=0) > self.ngram_rows:
+            yield f"its n-gram heads do not fit their table of {self.ngram_rows} rows"
+
+    @classmethod
+    def from_tensors(cls, table: TensorTable) -> dict[str, Any]:
+        """Return the fields that only a GGUF's tensors tell. Each part adds its own."""
+        ngrams = table.tensors.get("per_layer_token_embd.weight")
+        return {
+            "fused_qkvz": bool(table.layers_with("ssm_in.weight")),
+            "ngram_rows": ngrams.shape[0] if ngrams else 0,
+        }
 
     @classmethod
     def from_gguf(
-        cls, metadata: Mapping[str, Any], found: Mapping[str, Any], defaults: Defaults, source: str
+        cls,
+        metadata: Mapping[str, Any],
+        found: Mapping[str, Any],
+        defaults: Callable[[Self], Mapping[str, Any]],
+        source: str,
     ) -> Self:
-        """`found` has the fields that GGUF has no key for."""
+        """`found` has fields that were worked out from the file. They outweigh its keys."""
         architecture = str(metadata.get("general.architecture"))
-        names = {name: name for name in found} | gguf_keys(architecture)
+        names = cls._gguf_keys(architecture) | {name: name for name in found}
         return cls._read(architecture, {**metadata, **found}, names, defaults, source)
 
     @classmethod
     def from_transformers(
-        cls, architecture: str, values: Mapping[str, Any], defaults: Defaults, source: str
+        cls,
+        architecture: str,
+        values: Mapping[str, Any],
+        defaults: Callable[[Self], Mapping[str, Any]],
+        source: str,
     ) -> Self:
         names = {name: name for name in cls.model_fields if name != "architecture"}
-        names |= {name: keys.transformers for name, keys in _KEYS.items() if keys.transformers}
+        names |= {name: keys.transformers for name, keys in cls._keys() if keys.transformers}
         return cls._read(architecture, values, names, defaults, source)
 
     def to_gguf(self) -> dict[str, Any]:
-        values, keys = self.model_dump(), gguf_keys(self.architecture)
-        if self.window_kv_heads:
-            values["kv_heads"] = [self.of_layer(layer).kv_heads for layer in range(self.layers)]
-        return {key: values[name] for name, key in keys.items() if values[name] not in (None, ())}
+        keys = self._gguf_keys(self.architecture)
+        values = {key: getattr(self, name) for name, key in keys.items()}
+        return {key: value for key, value in values.items() if value not in (None, ())}
+
+    @classmethod
+    def _keys(cls) -> Iterator[tuple[str, Keys]]:
+        for name, field in cls.model_fields.items():
+            yield from ((name, keys) for keys in field.metadata if isinstance(keys, Keys))
+
+    @classmethod
+    def _gguf_keys(cls, architecture: str) -> dict[str, str]:
+        return {name: f"{architecture}.{keys.gguf}" for name, keys in cls._keys() if keys.gguf}
 
     @classmethod
     def _read(
@@ -196,7 +227,7 @@ class Config(BaseModel, frozen=True):
         architecture: str,
         values: Mapping[str, Any],
         names: Mapping[str, str],
-        defaults: Defaults,
+        defaults: Callable[[Self], Mapping[str, Any]],
         source: str,
     ) -> Self:
         given = {field: values[key] for field, key in names.items() if values.get(key) is not None}
@@ -208,56 +239,6 @@ class Config(BaseModel, frozen=True):
             raise InputError(f"{source}: {key}: {fault['msg'].lower()}.") from None
         unstated = {name: value for name, value in defaults(config).items() if name not in given}
         config = config.model_copy(update=unstated)
-        if complaint := config._contradiction():
+        if complaint := next(config.contradictions(), None):
             raise InputError(f"{source}: {complaint}.")
         return config
-
-    def _contradiction(self) -> str | None:
-        for layer in self, *map(self.of_layer, range(len(self.window_layers))):
-            if layer.heads % layer.kv_heads:
-                return f"{layer.heads} heads cannot share {layer.kv_heads} key heads"
-            if layer.head_dim % 2 or layer.rotary_dim % 2 or layer.rotary_dim > layer.head_dim:
-                return f"cannot rotate {layer.rotary_dim} of a head's {layer.head_dim} values"
-        if any(self.window_layers) and not self.window:
-            return "it has layers with a sliding window, and does not state its size"
-        if self.latent_rank and (
-            self.head_dim != self.latent_rank + self.rotary_dim
-            or self.expanded_key_dim <= self.rotary_dim
-        ):
-            return f"its heads' sizes do not fit a latent of {self.latent_rank} values"
-        if self.experts and not 1 <= self.top_k <= self.experts:
-            return f"cannot route to {self.top_k} of {self.experts} experts"
-        if self.gating not in (None, SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN):
-            return f"expert_gating_func is {self.gating}, and Evener has softmax and sigmoid"
-        if (groups := self.expert_groups) > 1 and (
-            self.experts % groups
-            or self.experts < 2 * groups
-            or not self.top_k <= self.top_groups * self.experts // groups <= self.experts
-        ):
-            return f"cannot route within {self.top_groups} of {groups} groups of its experts"
-        delta_sizes = self.delta_heads, self.delta_key_heads, self.delta_key_dim, self.delta_taps
-        if any(map(self.is_recurrent, range(self.layers))) and not all(delta_sizes):
-            return "it has recurrent layers, and does not state all their sizes"
-        if self.delta_heads and (
-            self.delta_heads % max(1, self.delta_key_heads) or self.delta_inner % self.delta_heads
-        ):
-            return f"its {self.delta_heads} recurrent heads do not divide evenly"
-        if self.index_heads and 256 % self.index_group:
-            return f"its indexer's groups of {self.index_group} tokens do not divide 256"
-        ends = map(sum, zip(self.ngram_offsets, self.ngram_moduli, strict=False))
-        if 0 in self.ngram_moduli or max(ends, default=0) > self.ngram_rows:
-            return f"its n-gram heads do not fit their table of {self.ngram_rows} rows"
-        return None
-
-
-_KEYS = {
-    name: keys
-    for name, field in Config.model_fields.items()
-    for keys in field.metadata
-    if isinstance(keys, Keys)
-}
-
-
-def gguf_keys(architecture: str) -> dict[str, str]:
-    """By field."""
-    return {name: f"{architecture}.{keys.gguf}" for name, keys in _KEYS.items() if keys.gguf}

@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from evener.models.base import EMBEDDING, HEAD, DraftLayer, Family, Layer, Scope, TensorSpec, Values
+from evener.models.base import DraftLayer, Family, Layer, Scope, TensorSpec, Values
 from evener.models.cache_spec import CacheKey
 from evener.models.config import Config
 from evener.models.layers.mlp import stored_experts
 from evener.models.ops import Lookup, Ops, T, Weight
+from evener.models.roles import EMBEDDING, HEAD, is_expert
 
 W = TypeVar("W", bound=Weight)
 
@@ -19,7 +20,7 @@ class ModelSlice(Generic[W]):
 
     def __init__(
         self,
-        family: Family,
+        family: Family[Any],
         config: Config,
         tensors: Mapping[str, W],
         layers: range,
@@ -45,7 +46,7 @@ class ModelSlice(Generic[W]):
             for name, spec in layer.caches().items()
         }
 
-        self.dense_weights = [weight for name, weight in held.items() if "_exps." not in name]
+        self.dense_weights = [weight for name, weight in held.items() if not is_expert(name)]
         if self.is_last:
             self.dense_weights.append(self.head)
         self.experts = {
@@ -81,7 +82,7 @@ class ModelSlice(Generic[W]):
         states, logits = values[: math.prod(shape)], values[math.prod(shape) :]
         return states.reshape(shape), logits.reshape(-1, self.config.vocabulary)
 
-    def _layer(self, family: Family, index: int) -> Layer:
+    def _layer(self, family: Family[Any], index: int) -> Layer:
         return family.layer(self.config, index)
 
     def _specs(self) -> Iterable[TensorSpec]:
@@ -116,7 +117,7 @@ class ModelSlice(Generic[W]):
 class DraftSlice(ModelSlice[W]):
     """A draft layer, as a model of its own that starts from another's last states."""
 
-    def __init__(self, family: Family, config: Config, tensors: Mapping[str, W]) -> None:
+    def __init__(self, family: Family[Any], config: Config, tensors: Mapping[str, W]) -> None:
         assert family.draft
         self._draft, index = family.draft(config), config.layers
         super().__init__(family, config, tensors, range(index, index + 1), feeds=self._draft)
@@ -124,7 +125,7 @@ class DraftSlice(ModelSlice[W]):
         self._final_scope = Scope(self.tensors, index)
         self.cropped_layer = index
 
-    def _layer(self, family: Family, index: int) -> Layer:
+    def _layer(self, family: Family[Any], index: int) -> Layer:
         return Layer(self._draft.join, *self._draft.layer.blocks)
 
     def _specs(self) -> Iterable[TensorSpec]:

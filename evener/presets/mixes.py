@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from evener.checkpoint.formats import F32, FORMATS, MXFP4, BlockFormat
 from evener.checkpoint.gguf_file import TensorInfo
+from evener.models.roles import is_expert
 
 _BY_NAME = {format.name: format for format in FORMATS.values()}
 # For rows that are no multiple of 256 values, a format with blocks of 32 stands in.
@@ -53,7 +54,7 @@ class Mix:
         for prefix, format, where in self.upgrades:
             if role.startswith(prefix) and where(int(layer), layer_count):
                 return format
-        return self.experts if self.experts and "_exps." in role else self.base
+        return self.experts if self.experts and is_expert(role) else self.base
 
 
 def _medium(base: str) -> Mix:

@@ -11,6 +11,7 @@ from evener.checkpoint.formats import Quantize
 from evener.checkpoint.gguf_file import TensorInfo, read_header
 from evener.checkpoint.hf import Folder
 from evener.checkpoint.locate import locate
+from evener.models.roles import is_expert
 from evener.planning.inventory import Device, Inventory, inventory_json
 from evener.planning.memory import GIB
 from evener.planning.model_shape import ModelShape
@@ -105,7 +106,7 @@ def _describe_model(model: str, quantize: Quantize) -> str:
     else:
         folder = Folder(path, model)
         architecture, tensors = folder.config.architecture, folder.tensors(quantize)
-    routed = [tensor for name, tensor in tensors.items() if "_exps." in name]
+    routed = [tensor for name, tensor in tensors.items() if is_expert(name)]
     formats = Counter[str]()
     for tensor in routed or tensors.values():
         formats[tensor.format.name] += math.prod(tensor.shape)

@@ -10,7 +10,7 @@ from evener.checkpoint import open_checkpoint
 from evener.checkpoint.convert import write_gguf
 from evener.checkpoint.formats import F32
 from evener.checkpoint.gguf_file import TensorInfo, read_header
-from evener.models.config import Config
+from evener.models import config_for
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Copy, Lane, Row, Sampled, Sampling, Step
 from tests.support.models.random_gguf import FAMILY_CONFIGS, write_model
@@ -40,7 +40,7 @@ SMALL = {
 
 
 def small_model(folder, formats=None, **sizes):
-    config = Config(**SMALL | sizes)
+    config = config_for(**SMALL | sizes)
     path = write_random_model(folder / "random.gguf", config, formats or {"": "F32"})
     return open_checkpoint(str(path), "none")
 

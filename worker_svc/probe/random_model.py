@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.checkpoint.convert import quantise_rows, write_gguf
-from evener.checkpoint.formats import F32, FORMATS, BlockFormat, choose_format, is_always_f32
+from evener.checkpoint.formats import F32, FORMATS, BlockFormat, choose_format
 from evener.checkpoint.gguf_file import TensorInfo
 from evener.models import by_architecture
 from evener.models.config import Config
+from evener.models.roles import is_always_f32, stem_of
 from worker_svc.backends.storage import dequantise
 
 BY_NAME = {kind.name: kind for kind in FORMATS.values()}
@@ -91,7 +92,7 @@ def tensor_table(
         specs += family.draft(config).tensors(config.layers)
     for spec in specs:
         is_exact = choose_format(spec.name, (*spec.shape[:-1], 256), "q8_0") == F32
-        kind = BY_NAME[formats.get(spec.name.split(".")[-2], "F32" if is_exact else formats[""])]
+        kind = BY_NAME[formats.get(stem_of(spec.name), "F32" if is_exact else formats[""])]
         fits = not (spec.shape[-1] % kind.block_values or is_always_f32(spec.name, spec.shape))
         infos.append(TensorInfo(spec.name, spec.shape, kind if fits else F32))
     return infos

@@ -13,6 +13,7 @@ import numpy as np
 
 from evener.checkpoint import Checkpoint
 from evener.checkpoint.gguf_file import StoredTensor
+from evener.models.roles import is_expert, layer_of, name_in_layer
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Step
 from evener.planning.memory import KvFormat
@@ -194,7 +195,7 @@ def _sharing_experts(checkpoint: Checkpoint, layers: range) -> Checkpoint:
     """Layers read the same experts where formats allow, so a probe holds no more than a stage."""
     tensors, shared = dict(checkpoint.tensors), dict[object, StoredTensor]()
     for name, tensor in checkpoint.tensors.items():
-        if "_exps." in name and int(name.split(".")[1]) in layers:
-            first = shared.setdefault((name.split(".", 2)[2], tensor.format), tensor)
+        if is_expert(name) and layer_of(name) in layers:
+            first = shared.setdefault((name_in_layer(name), tensor.format), tensor)
             tensors[name] = dataclasses.replace(first, name=name)
     return dataclasses.replace(checkpoint, tensors=tensors)

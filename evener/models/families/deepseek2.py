@@ -5,13 +5,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from evener.models.base import Family, Layer, StoredFacts
-from evener.models.config import Config
-from evener.models.layers.latent_attention import LatentAttention
-from evener.models.layers.mlp import Moe, sigmoid_routing, ungated_shared_experts, unless_dense
+from evener.models.layers.latent_attention import LatentAttention, LatentSettings
+from evener.models.layers.mlp import (
+    Moe,
+    MoeSettings,
+    sigmoid_routing,
+    ungated_shared_experts,
+    unless_dense,
+)
 from evener.models.layers.norm import final_norm, pre_norm_layer
 
 
-def _layer(config: Config, index: int) -> Layer:
+class DeepseekV3Config(LatentSettings, MoeSettings):
+    pass
+
+
+def _layer(config: DeepseekV3Config, index: int) -> Layer:
     experts = unless_dense(config, index, Moe(config, ungated_shared_experts(config)))
     return pre_norm_layer(config, LatentAttention(config), experts)
 
@@ -37,6 +46,7 @@ FAMILY = Family(
     "deepseek2",
     _layer,
     final_norm,
+    DeepseekV3Config,
     aliases=("kimi_k2", "glm4_moe_lite"),
     required={"rope_interleave": True, "scoring_func": "sigmoid", "moe_layer_freq": 1},
     honours=("attention.kv_lora_rank", "rope.scaling.yarn_log_multiplier", "mscale"),

@@ -8,25 +8,28 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from evener.models.base import Block, Family, Layer, Scope, StoredFacts, TensorSpec, unchanged
-from evener.models.config import Config
-from evener.models.layers.attention import Attention, window_settings
-from evener.models.layers.mlp import Mlp, Moe
+from evener.models.layers.attention import Attention, WindowSettings, window_settings
+from evener.models.layers.mlp import Mlp, Moe, MoeSettings
 from evener.models.layers.norm import RmsNorm, final_norm
 from evener.models.ops import Ops, T
 
 
-def _layer(config: Config, index: int) -> Layer:
+class Gemma4Config(WindowSettings, MoeSettings):
+    pass
+
+
+def _layer(config: Gemma4Config, index: int) -> Layer:
     return Layer(GemmaAttention(config.of_layer(index)), FeedForward(config))
 
 
-def _norm(config: Config, name: str, source: str) -> RmsNorm:
+def _norm(config: Gemma4Config, name: str, source: str) -> RmsNorm:
     return RmsNorm(config, name, source, config.hidden)
 
 
 class GemmaAttention(Attention):
     """Values are normed too. Without a window they may share the keys' matrix."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Gemma4Config) -> None:
         if config.window:  # only the layers that see the whole context are ever stretched
             config = config.model_copy(update={"rope_scaling": "none", "rope_divisors": ()})
         super().__init__(config, unchanged, window=config.window)
@@ -48,7 +51,7 @@ class GemmaAttention(Attention):
 class FeedForward(Block):
     """It ends by scaling the whole residual stream."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Gemma4Config) -> None:
         self._config, self._mlp, self._moe = config, Mlp(config, config.feed_forward), Moe(config)
         self._before = _norm(config, "ffn_norm", "pre_feedforward_layernorm")
         self._after = _norm(config, "post_ffw_norm", "post_feedforward_layernorm")
@@ -86,7 +89,7 @@ class FeedForward(Block):
         return after_experts(ops, w, routed()) + dense
 
 
-def _defaults(config: Config) -> dict[str, Any]:
+def _defaults(config: Gemma4Config) -> dict[str, Any]:
     return {
         "activation": "geglu",
         "embedding_scale": config.hidden**0.5,
@@ -123,6 +126,7 @@ FAMILY = Family(
     "gemma4",
     _layer,
     final_norm,
+    Gemma4Config,
     is_moe=None,
     required={
         "hidden_activation": "gelu_pytorch_tanh",

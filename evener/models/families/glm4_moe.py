@@ -1,21 +1,30 @@
 """GLM-4.5 and 4.6: half-rotary attention, and sigmoid routing after some dense layers."""
 
 from evener.models.base import DraftLayer, Family, Layer, unchanged
-from evener.models.config import Config
-from evener.models.layers.attention import Attention
+from evener.models.layers.attention import Attention, AttentionSettings
 from evener.models.layers.draft import DraftInput
-from evener.models.layers.mlp import Moe, sigmoid_routing, ungated_shared_experts, unless_dense
+from evener.models.layers.mlp import (
+    Moe,
+    MoeSettings,
+    sigmoid_routing,
+    ungated_shared_experts,
+    unless_dense,
+)
 from evener.models.layers.norm import RmsNorm, final_norm, pre_norm_layer
 
 
-def _layer(config: Config, index: int) -> Layer:
+class Glm4MoeConfig(AttentionSettings, MoeSettings):
+    pass
+
+
+def _layer(config: Glm4MoeConfig, index: int) -> Layer:
     qk_norm, biased = unchanged if config.qk_norm else None, "qkv" if config.attention_bias else ""
     attention = Attention(config, qk_norm, biased=biased)
     experts = unless_dense(config, index, Moe(config, ungated_shared_experts(config)))
     return pre_norm_layer(config, attention, experts, "post_attention_norm")
 
 
-def _draft(config: Config) -> DraftLayer:
+def _draft(config: Glm4MoeConfig) -> DraftLayer:
     join = DraftInput(config, ("enorm", "hnorm", "eh_proj"), unchanged)
     norm = RmsNorm(config, "nextn.shared_head_norm", "shared_head.norm", config.hidden)
     layer, source = _layer(config, config.layers), f"model.layers.{config.layers}."
@@ -27,6 +36,7 @@ FAMILY = Family(
     "glm4moe",
     _layer,
     final_norm,
+    Glm4MoeConfig,
     honours=("attention_bias",),
     defaults=lambda config: {"norm_topk": False, "overflows_f16": True},
     derive=sigmoid_routing,

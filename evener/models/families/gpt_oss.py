@@ -5,15 +5,18 @@ from functools import partial
 from typing import Any
 
 from evener.models.base import Family, Layer, Scope, StoredFacts, TensorSpec, Values
-from evener.models.config import Config
-from evener.models.layers.attention import Attention, window_settings
+from evener.models.layers.attention import Attention, WindowSettings, window_settings
 from evener.models.layers.linear import Linear
-from evener.models.layers.mlp import Moe, matrix_shapes
+from evener.models.layers.mlp import Moe, MoeSettings, matrix_shapes
 from evener.models.layers.norm import final_norm, pre_norm_layer
 from evener.models.ops import OAI_ALPHA, OAI_LIMIT, Ops, T
 
 
-def _layer(config: Config, index: int) -> Layer:
+class GptOssConfig(WindowSettings, MoeSettings):
+    pass
+
+
+def _layer(config: GptOssConfig, index: int) -> Layer:
     own = config.of_layer(index)
     attention = Attention(own, biased="qkvo", window=own.window, has_sinks=True)
     return pre_norm_layer(config, attention, BiasedMoe(config), "post_attention_norm")
@@ -46,7 +49,7 @@ def _outputs_first(outputs: slice, values: Values) -> Values:
     return values[..., outputs].swapaxes(1, -1)
 
 
-def _defaults(config: Config) -> dict[str, Any]:
+def _defaults(config: GptOssConfig) -> dict[str, Any]:
     return {
         "activation": "swiglu_oai",
         "window_layers": tuple(layer % 2 == 0 for layer in range(config.layers)),
@@ -63,6 +66,7 @@ FAMILY = Family(
     "gpt-oss",
     _layer,
     final_norm,
+    GptOssConfig,
     required={"attention_bias": True, "swiglu_alpha": OAI_ALPHA, "swiglu_limit": OAI_LIMIT},
     honours=("attention.sliding_window",),
     defaults=_defaults,

@@ -1,13 +1,16 @@
 """MiniMax-M2: queries and keys normed across all heads at once, and sigmoid routing."""
 
 from evener.models.base import Family, Layer, unchanged
-from evener.models.config import Config
-from evener.models.layers.attention import Attention
-from evener.models.layers.mlp import Moe, sigmoid_routing
+from evener.models.layers.attention import Attention, AttentionSettings
+from evener.models.layers.mlp import Moe, MoeSettings, sigmoid_routing
 from evener.models.layers.norm import final_norm, pre_norm_layer
 
 
-def _layer(config: Config, index: int) -> Layer:
+class MiniMaxM2Config(AttentionSettings, MoeSettings):
+    pass
+
+
+def _layer(config: MiniMaxM2Config, index: int) -> Layer:
     experts = Moe(
         config,
         source="block_sparse_moe",
@@ -22,6 +25,7 @@ FAMILY = Family(
     "minimax-m2",
     _layer,
     final_norm,
+    MiniMaxM2Config,
     required={"sliding_window": None},
     derive=sigmoid_routing,
 )

@@ -1,15 +1,18 @@
 """Qwen3: attention with normed queries and keys, and a dense MLP."""
 
 from evener.models.base import Family, Layer, unchanged
-from evener.models.config import Config
-from evener.models.layers.attention import Attention
-from evener.models.layers.mlp import Mlp
+from evener.models.layers.attention import Attention, AttentionSettings
+from evener.models.layers.mlp import Mlp, MlpSettings
 from evener.models.layers.norm import final_norm, pre_norm_layer
 
 
-def _layer(config: Config, index: int) -> Layer:
+class Qwen3Config(AttentionSettings, MlpSettings):
+    pass
+
+
+def _layer(config: Qwen3Config, index: int) -> Layer:
     attention = Attention(config, qk_norm=unchanged)
     return pre_norm_layer(config, attention, Mlp(config, config.feed_forward))
 
 
-FAMILY = Family("qwen3", "qwen3", _layer, final_norm, is_moe=False)
+FAMILY = Family("qwen3", "qwen3", _layer, final_norm, Qwen3Config, is_moe=False)

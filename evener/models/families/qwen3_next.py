@@ -3,15 +3,18 @@
 from functools import partial
 
 from evener.models.base import Block, DraftLayer, Family, Layer, plus_one
-from evener.models.config import Config
-from evener.models.layers.attention import Attention
+from evener.models.layers.attention import Attention, AttentionSettings
 from evener.models.layers.delta_net import DeltaNet, hybrid_settings
 from evener.models.layers.draft import DraftInput, attending, qwen_draft
-from evener.models.layers.mlp import GatedSharedMoe, Mlp, unless_dense
+from evener.models.layers.mlp import GatedSharedMoe, Mlp, MoeSettings, unless_dense
 from evener.models.layers.norm import RmsNorm, final_norm, pre_norm_layer
 
 
-def layer(config: Config, index: int, tiled: bool = False) -> Layer:
+class Qwen3NextConfig(AttentionSettings, MoeSettings):
+    pass
+
+
+def layer(config: Qwen3NextConfig, index: int, tiled: bool = False) -> Layer:
     mixer: Block
     if config.is_recurrent(index):
         mixer = DeltaNet(config, tiled)
@@ -23,7 +26,7 @@ def layer(config: Config, index: int, tiled: bool = False) -> Layer:
     return pre_norm_layer(config, mixer, feed_forward, "post_attention_norm", plus_one)
 
 
-def _draft(config: Config) -> DraftLayer:
+def _draft(config: Qwen3NextConfig) -> DraftLayer:
     join = DraftInput(config, ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"), plus_one)
     norm = RmsNorm(config, "nextn.shared_head_norm", "norm", config.hidden, plus_one)
     return qwen_draft(layer(attending(config), config.layers), join, norm, reads_normed=True)
@@ -34,6 +37,7 @@ FAMILY = Family(
     "qwen3next",
     layer,
     partial(final_norm, rearrange=plus_one),
+    Qwen3NextConfig,
     derive=hybrid_settings,
     draft=_draft,
 )

@@ -1,16 +1,101 @@
 """Grouped-query attention with rotary positions: dense, within a sliding window, or sparse."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field
 
 from evener.models.base import Block, Rearrange, Scope, TensorSpec, Values, plus_one, unchanged
 from evener.models.cache_spec import CacheSpec, ConvState, IndexCache, TokenCache, WindowCache
-from evener.models.config import Config
+from evener.models.config import Config, Count, Keys, Size, Sizes
 from evener.models.layers.linear import Linear
 from evener.models.layers.norm import RmsNorm
 from evener.models.layers.rope import rope
 from evener.models.ops import AttentionSpec, Indexer, Ops, Projection, T
+from evener.models.roles import TensorTable
+
+# Beside a recent transformers, llama.cpp's converter writes a group size of 0 for every layer.
+PUBLISHED_INDEX_GROUP = 4
+
+
+class AttentionSettings(Config):
+    kv_heads: Annotated[Size, Keys("attention.head_count_kv", "num_key_value_heads")] = Field(
+        default_factory=lambda known: known.get("heads", 1)
+    )
+    attention_scale: Annotated[float | None, Keys("attention.scale", "attention_multiplier")] = None
+    attention_bias: bool = False
+    qk_norm: Annotated[bool, Keys("", "use_qk_norm")] = False  # in a family where that varies
+    keys_as_values: Annotated[bool, Keys("", "attention_k_eq_v")] = False  # outside windows
+
+    def contradictions(self) -> Iterator[str]:
+        yield from super().contradictions()
+        if self.heads % self.kv_heads:
+            yield f"{self.heads} heads cannot share {self.kv_heads} key heads"
+        if self.head_dim % 2 or self.rotary_dim % 2 or self.rotary_dim > self.head_dim:
+            yield f"cannot rotate {self.rotary_dim} of a head's {self.head_dim} values"
+
+    @classmethod
+    def from_tensors(cls, table: TensorTable) -> dict[str, Any]:
+        having = table.layers_with
+        return super().from_tensors(table) | {
+            "attention_bias": bool(having("attn_q.bias", "attn_qkv.bias")),
+            "qk_norm": bool(having("attn_q_norm.weight")),
+            "keys_as_values": having("attn_k.weight") != having("attn_v.weight"),
+        }
+
+
+class WindowSettings(AttentionSettings):
+    """A layer with a sliding window has the other layers' sizes, unless its own are stated."""
+
+    window: Annotated[Count | None, Keys("attention.sliding_window")] = None
+    window_layers: Annotated[tuple[bool, ...], Keys("attention.sliding_window_pattern")] = ()
+    window_kv_heads: Size | None = None  # GGUF lists the key heads of every layer
+    window_head_dim: Annotated[Size | None, Keys("attention.key_length_swa")] = None
+    window_rotary_dim: Annotated[Size | None, Keys("rope.dimension_count_swa")] = None
+    window_rope_base: Annotated[float | None, Field(gt=1), Keys("rope.freq_base_swa")] = None
+
+    def of_layer(self, layer: int) -> Self:
+        """Return these with the layer's own heads and rope, and no window unless it has one."""
+        if not any(self.window_layers[layer : layer + 1]):
+            return self.model_copy(update={"window": None})
+        names = "kv_heads", "head_dim", "rotary_dim", "rope_base"
+        own = {name: size for name in names if (size := getattr(self, f"window_{name}"))}
+        return self.model_copy(update=own)
+
+    def contradictions(self) -> Iterator[str]:
+        yield from super().contradictions()
+        if not any(self.window_layers):
+            return
+        if not self.window:
+            yield "it has layers with a sliding window, and does not state its size"
+        windowed = self.of_layer(self.window_layers.index(True))
+        yield from windowed.model_copy(update={"window_layers": ()}).contradictions()
+
+    def to_gguf(self) -> dict[str, Any]:
+        metadata = super().to_gguf()
+        if self.window_kv_heads:
+            by_layer = [self.of_layer(layer).kv_heads for layer in range(self.layers)]
+            metadata[f"{self.architecture}.attention.head_count_kv"] = by_layer
+        return metadata
+
+
+class SparseAttentionSettings(AttentionSettings):
+    """A query reads the `index_budget` tokens of the best-scoring groups."""
+
+    index_heads: Annotated[Count, Keys("attention.indexer.head_count", "indexer_n_heads")] = 0
+    index_dim: Annotated[Count, Keys("attention.indexer.key_length", "indexer_head_dim")] = 0
+    index_budget: Annotated[Count, Keys("attention.indexer.top_k", "indexer_budget")] = 0
+    index_groups: Annotated[Sizes, Keys("attention.compress_ratios")] = ()  # tokens, by layer
+
+    @property
+    def index_group(self) -> int:
+        return max(self.index_groups, default=0) or PUBLISHED_INDEX_GROUP
+
+    def contradictions(self) -> Iterator[str]:
+        yield from super().contradictions()
+        if self.index_heads and 256 % self.index_group:
+            yield f"its indexer's groups of {self.index_group} tokens do not divide 256"
 
 
 def window_settings(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,7 +113,7 @@ class Attention(Block):
 
     def __init__(
         self,
-        config: Config,
+        config: AttentionSettings,
         qk_norm: Rearrange | None = None,
         is_gated: bool = False,
         *,
@@ -120,7 +205,9 @@ class Attention(Block):
 class SparseAttention(Attention):
     """Gated attention whose queries read only the groups of tokens that an indexer picks."""
 
-    def __init__(self, config: Config) -> None:
+    config: SparseAttentionSettings
+
+    def __init__(self, config: SparseAttentionSettings) -> None:
         super().__init__(config, qk_norm=plus_one, is_gated=True)
         source = "self_attn.indexer.{}_layernorm"
         self._query_norm, self._key_norm = (

@@ -5,19 +5,38 @@ matrix to the output, and all heads attend to the latents themselves, as to one 
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated
 
 from evener.models.base import Block, Scope, TensorSpec, Values
 from evener.models.cache_spec import CacheSpec, TokenCache
-from evener.models.config import Config
+from evener.models.config import Count, Keys
+from evener.models.layers.attention import AttentionSettings
 from evener.models.layers.linear import Linear
 from evener.models.layers.norm import RmsNorm
 from evener.models.layers.rope import rope
 from evener.models.ops import AttentionSpec, Ops, T
 
 
+class LatentSettings(AttentionSettings):
+    """The one key head is the latent and then the rotary part."""
+
+    latent_rank: Annotated[Count, Keys("attention.kv_lora_rank", "kv_lora_rank")] = 0
+    query_rank: Annotated[Count, Keys("attention.q_lora_rank", "q_lora_rank")] = 0
+    expanded_key_dim: Annotated[Count, Keys("attention.key_length_mla")] = 0
+    expanded_value_dim: Annotated[Count, Keys("attention.value_length_mla", "v_head_dim")] = 0
+
+    def contradictions(self) -> Iterator[str]:
+        yield from super().contradictions()
+        if (
+            self.head_dim != self.latent_rank + self.rotary_dim
+            or self.expanded_key_dim <= self.rotary_dim
+        ):
+            yield f"its heads' sizes do not fit a latent of {self.latent_rank} values"
+
+
 class LatentAttention(Block):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: LatentSettings) -> None:
         self._config, self._rope = config, rope(config, "gptj")
         self._unrotated_dim = config.expanded_key_dim - config.rotary_dim
         hidden, rank = config.hidden, config.query_rank

@@ -1,14 +1,66 @@
 """Feed-forward blocks: a gated MLP, and a mixture of them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from evener.models.base import Block, Rearrange, Scope, StoredFacts, TensorSpec, unchanged
-from evener.models.config import SIGMOID, SOFTMAX_OF_CHOSEN, Config
+from evener.models.config import Config, Count, Keys, Sizes
 from evener.models.ops import ExpertWeights, Ops, Part, Projection, Routing, T
+from evener.models.roles import TensorTable
+
+# How a router scores experts, by GGUF's numbers. The last is a softmax over the chosen ones.
+SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN = 1, 2, 3
+
+
+class MlpSettings(Config):
+    feed_forward: Annotated[Count, Keys("feed_forward_length", "intermediate_size")] = 0
+
+
+class MoeSettings(MlpSettings):
+    expert_width: Annotated[Count, Keys("expert_feed_forward_length", "moe_intermediate_size")] = (
+        Field(default_factory=lambda known: known.get("feed_forward", 0))
+    )
+    shared_width: Annotated[
+        Count, Keys("expert_shared_feed_forward_length", "shared_expert_intermediate_size")
+    ] = 0
+    shared_experts: Annotated[Count, Keys("expert_shared_count", "n_shared_experts")] = 0
+    dense_layers: Sizes = ()  # those of a MoE that have a plain MLP
+    fused_gate_up: bool = False  # each expert's two matrices are stored as one
+
+    gating: Annotated[int | None, Keys("expert_gating_func")] = None
+    selection_bias: bool = False  # added to the scores that choose experts, and not to weights
+    norm_topk: Annotated[bool, Keys("expert_weights_norm", "norm_topk_prob")] = True
+    routed_scale: Annotated[
+        float, Field(ge=0), Keys("expert_weights_scale", "routed_scaling_factor")
+    ] = 1.0
+    expert_groups: Annotated[Count, Keys("expert_group_count", "n_group")] = 0
+    top_groups: Annotated[Count, Keys("expert_group_used_count", "topk_group")] = 0
+
+    def contradictions(self) -> Iterator[str]:
+        yield from super().contradictions()
+        if self.gating not in (None, SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN):
+            yield f"expert_gating_func is {self.gating}, and Evener has softmax and sigmoid"
+        if (groups := self.expert_groups) > 1 and (
+            self.experts % groups
+            or self.experts < 2 * groups
+            or not self.top_k <= self.top_groups * self.experts // groups <= self.experts
+        ):
+            yield f"cannot route within {self.top_groups} of {groups} groups of its experts"
+
+    @classmethod
+    def from_tensors(cls, table: TensorTable) -> dict[str, Any]:
+        routed = table.layers_with("ffn_gate_inp.weight")
+        dense = [layer for layer in table.layers_with("ffn_down.weight") if layer not in routed]
+        return super().from_tensors(table) | {
+            "dense_layers": dense,
+            "fused_gate_up": bool(table.layers_with("ffn_gate_up_exps.weight")),
+            "selection_bias": bool(table.layers_with("exp_probs_b.bias")),
+        }
 
 
 @dataclass(frozen=True)
@@ -28,7 +80,7 @@ class Mlp(Block):
         return ops.linear(inner, down, self.config.overflows_f16)
 
 
-def ungated_shared_experts(config: Config) -> Mlp | None:
+def ungated_shared_experts(config: MoeSettings) -> Mlp | None:
     """DeepSeek's and GLM's, which together are one wider MLP."""
     width = config.shared_experts * config.expert_width
     return Mlp(config, width, "ffn_{}_shexp", "mlp.shared_experts") if width else None
@@ -36,7 +88,7 @@ def ungated_shared_experts(config: Config) -> Mlp | None:
 
 @dataclass(frozen=True)
 class Moe(Block):
-    config: Config
+    config: MoeSettings
     shared: Block | None = None
     source: str = "mlp"
     matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
@@ -124,7 +176,7 @@ def sigmoid_routing(values: Mapping[str, Any], stored: StoredFacts | None) -> di
     return {"gating": SIGMOID, "selection_bias": True, "norm_topk_prob": renormalises}
 
 
-def unless_dense(config: Config, layer: int, experts: Moe) -> Block:
+def unless_dense(config: MoeSettings, layer: int, experts: Moe) -> Block:
     return Mlp(config, config.feed_forward) if layer in config.dense_layers else experts
 
 

@@ -10,13 +10,13 @@ from tokenizers import pre_tokenizers
 from evener.checkpoint.convert import write_gguf
 from evener.checkpoint.gguf_file import read_header
 from evener.checkpoint.hf import Published
-from evener.models import FAMILIES
+from evener.models import FAMILIES, config_for
 from evener.models.config import Config
 from tests.support.models.settings import settings_of
 from worker_svc.probe.random_model import tensor_table, write_random_model
 
 # Four of Qwen3.8-Flash-Next's layers, with a smaller vocabulary and n-gram table.
-WIDE = Config(
+WIDE = config_for(
     architecture="qwen4exp",
     layers=4,
     hidden=2560,
@@ -106,14 +106,14 @@ _HYBRID: dict[str, Any] = _MOE | {
 }
 _SCALES = {"embedding_scale": 3.0, "residual_scale": 0.7, "logit_divisor": 2.0}
 FAMILY_CONFIGS = {
-    "granitemoe": Config(architecture="granitemoe", attention_scale=0.1, **_MOE | _SCALES),
-    "llama": Config(architecture="llama", **_DENSE),
-    "mixtral": Config(architecture="llama", **_MOE),
-    "qwen3": Config(architecture="qwen3", **_DENSE),
-    "qwen3_moe": Config(architecture="qwen3moe", **_MOE),
-    "qwen3_next": Config(architecture="qwen3next", **_HYBRID),
-    "qwen3_5_moe": Config(architecture="qwen35moe", **_HYBRID),
-    "qwen4_exp": Config(
+    "granitemoe": config_for(architecture="granitemoe", attention_scale=0.1, **_MOE | _SCALES),
+    "llama": config_for(architecture="llama", **_DENSE),
+    "mixtral": config_for(architecture="llama", **_MOE),
+    "qwen3": config_for(architecture="qwen3", **_DENSE),
+    "qwen3_moe": config_for(architecture="qwen3moe", **_MOE),
+    "qwen3_next": config_for(architecture="qwen3next", **_HYBRID),
+    "qwen3_5_moe": config_for(architecture="qwen35moe", **_HYBRID),
+    "qwen4_exp": config_for(
         architecture="qwen4exp",
         streams=4,
         stream_rank=32,
@@ -167,10 +167,10 @@ def write_model(
     alike: bool = False,
 ) -> Path:
     metadata = _llama_cpp_metadata(config)
-    if has_draft and config.index_groups:
+    if has_draft and getattr(config, "index_groups", ()):
         groups = [*config.index_groups, config.index_group]
         metadata[f"{config.architecture}.attention.compress_ratios"] = groups
-    if has_draft and config.recurrent_layers:
+    if has_draft and getattr(config, "recurrent_layers", ()):
         kinds = (*config.recurrent_layers, False)
         metadata[f"{config.architecture}.attention.recurrent_layers"] = kinds
     write_random_model(path, config, formats, metadata, alike, has_draft)

@@ -11,7 +11,7 @@ import pytest
 from evener.checkpoint import open_checkpoint
 from evener.checkpoint.convert import write_gguf
 from evener.ggml import lib
-from evener.models.config import Config
+from evener.models import config_for
 from evener.pipeline.step import Lane, Row, Sampling, Step
 from evener.planning import memory
 from evener.planning.memory import GIB, kv_capacity, stage_memory
@@ -33,10 +33,10 @@ _LARGE = {"layers": 4, "vocabulary": 1024, "trained_context": 131_072, "head_dim
 _ROUTED = {"experts": 128, "top_k": 8, "heads": 32, "kv_heads": 4, "hidden": 2048}
 # Published models' widths.
 REAL_SHAPES = {
-    "Llama 3 8B": Config(
+    "Llama 3 8B": config_for(
         architecture="llama", hidden=4096, feed_forward=14336, heads=32, kv_heads=8, **_LARGE
     ),
-    "Mixtral": Config(
+    "Mixtral": config_for(
         architecture="llama",
         hidden=4096,
         feed_forward=14336,
@@ -46,8 +46,8 @@ REAL_SHAPES = {
         top_k=2,
         **_LARGE,
     ),
-    "Qwen3 30B": Config(architecture="qwen3moe", expert_width=768, **_LARGE | _ROUTED),
-    "Qwen3-Next": Config(
+    "Qwen3 30B": config_for(architecture="qwen3moe", expert_width=768, **_LARGE | _ROUTED),
+    "Qwen3-Next": config_for(
         architecture="qwen3next",
         expert_width=512,
         shared_width=512,

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from evener import ggml
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.ggml import lib
+from evener.models.roles import is_expert
 from worker_svc.backends.ggml.device import GgmlDevice, out_of_memory, wrap
 from worker_svc.backends.ggml.joins import allocate_joined
 from worker_svc.backends.ggml.tensor import Buffer, PlacedTensor, TensorLayout, floats
@@ -83,7 +84,7 @@ def layout_of(stored: StoredTensor) -> TensorLayout:
 
 def _repacked(stored: StoredTensor) -> PlacedTensor | None:
     """None if this CPU has no kernel for the repacked form."""
-    is_by_head = len(stored.shape) == 3 and "_exps." not in stored.name
+    is_by_head = len(stored.shape) == 3 and not is_expert(stored.name)
     if is_by_head or not (repack_type := _repack_buffer_type()):
         return None
     layout = layout_of(stored)
