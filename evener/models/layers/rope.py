@@ -1,17 +1,43 @@
 """Rotary position embeddings under each scaling: linear, Llama 3's and YaRN."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field, PositiveFloat
 
 from evener.errors import InputError
-from evener.models.config import Config
+from evener.models.config import Config, Count, Keys, Sizes
 from evener.models.ops import Rope
 
 
-def rope(config: Config, style: Literal["gptj", "neox"]) -> Rope:
+class RopeSettings(Config):
+    rotary_dim: Annotated[Count, Keys("rope.dimension_count")] = Field(
+        default_factory=lambda known: known.get("head_dim", 1)
+    )
+    rope_base: Annotated[float, Field(gt=1), Keys("rope.freq_base", "rope_theta")] = 10_000.0
+    rope_scaling: Annotated[str, Keys("rope.scaling.type", "rope_type")] = "none"
+    rope_factor: Annotated[PositiveFloat, Keys("rope.scaling.factor", "factor")] = 1.0
+    yarn_context: Annotated[
+        Count, Keys("rope.scaling.original_context_length", "original_max_position_embeddings")
+    ] = 0
+    yarn_attn_factor: Annotated[
+        PositiveFloat | None, Keys("rope.scaling.yarn_attn_factor", "attention_factor")
+    ] = None
+    yarn_beta_fast: Annotated[PositiveFloat, Keys("rope.scaling.yarn_beta_fast", "beta_fast")] = (
+        32.0
+    )
+    yarn_beta_slow: Annotated[PositiveFloat, Keys("rope.scaling.yarn_beta_slow", "beta_slow")] = 1.0
+    yarn_truncate: Annotated[bool, Keys("rope.scaling.yarn_truncate", "truncate")] = True
+    # DeepSeek's YaRN scales whole scores by (1 + this x ln(factor))^2, and not the rotation.
+    yarn_log_multiplier: Annotated[float | None, Keys("rope.scaling.yarn_log_multiplier")] = None
+    rope_divisors: tuple[float, ...] = ()  # one a frequency; GGUF keeps them as a tensor
+    # M-RoPE: how many pairs rotate by an image's time, height and width.
+    mrope_sections: Annotated[Sizes, Keys("rope.dimension_sections", "mrope_section")] = ()
+
+
+def rope(config: RopeSettings, style: Literal["gptj", "neox"]) -> Rope:
     pairs = np.arange(config.rotary_dim // 2)
     inv_freq, mscale = config.rope_base ** (-2 * pairs / config.rotary_dim), 1.0
     if config.rope_divisors:
@@ -25,7 +51,7 @@ def rope(config: Config, style: Literal["gptj", "neox"]) -> Rope:
     return Rope(tuple(inv_freq.tolist()), mscale, style)
 
 
-def stretched(config: Config, yarn_factor: float, name: str) -> Config:
+def stretched(config: RopeSettings, yarn_factor: float, name: str) -> RopeSettings:
     """For a context of `yarn_factor` times the trained one."""
     if config.rope_scaling == "linear" and config.rope_factor != 1:
         raise InputError(
@@ -38,7 +64,7 @@ def stretched(config: Config, yarn_factor: float, name: str) -> Config:
     return config.model_copy(update={"rope_scaling": "yarn", "rope_factor": factor})
 
 
-def _yarn_ramp(config: Config, pairs: NDArray[np.int64]) -> NDArray[np.float64]:
+def _yarn_ramp(config: RopeSettings, pairs: NDArray[np.int64]) -> NDArray[np.float64]:
     """0 for pairs that rotated often in training and keep their frequency, 1 for the slowed."""
     trained = config.yarn_context or config.trained_context
 
