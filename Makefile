@@ -29,12 +29,12 @@ EXPERT_TESTS := tests/device/test_experts.py tests/device/test_staging.py
 
 install: .venv/installed
 
-# llama-cpp-python also builds llama.cpp's tools and vision code, unless it is told not to.
+# llama-cpp-python also builds llama.cpp's tools, unless it is told not to.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	echo 'set(LLAMA_BUILD_COMMON OFF)' > .venv/libraries-only.cmake
-	@echo "Installing. pip compiles ggml and libllama for this CPU, which takes 3 minutes on 2 cores."
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.venv/libraries-only.cmake' $$CMAKE_ARGS" \
+	@echo "Installing. pip compiles ggml, libllama and libmtmd for this CPU, which takes 4 minutes on 2 cores."
+	CMAKE_ARGS="'-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.venv/libraries-only.cmake' $$CMAKE_ARGS" \
 		$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@
 

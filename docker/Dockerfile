@@ -13,7 +13,7 @@ RUN pip install -c constraints.txt ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_
 # Not for the builder's CPU but for any with AVX2, FMA, F16C and BMI2, which ggml then turns on.
 ARG CMAKE_ARGS=-DGGML_NATIVE=OFF
 RUN echo 'set(LLAMA_BUILD_COMMON OFF)' > /tmp/libraries-only.cmake \
-    && CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=/tmp/libraries-only.cmake $CMAKE_ARGS" \
+    && CMAKE_ARGS="-DCMAKE_PROJECT_llama.cpp_INCLUDE=/tmp/libraries-only.cmake $CMAKE_ARGS" \
     pip install -c constraints.txt --no-binary llama-cpp-python llama-cpp-python
 COPY . .
 RUN pip install -c constraints.txt .

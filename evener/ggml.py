@@ -45,6 +45,7 @@ PREC_BF16 = 15
 PREC_Q8 = 30
 ROPE_TYPE_NORMAL = 0
 ROPE_TYPE_NEOX = 2
+ROPE_TYPE_IMROPE = 40
 STATUS_ALLOC_FAILED = -2
 
 
@@ -186,6 +187,7 @@ SIGNATURES = {
     "p:pillllpipip": "custom_4d",
     "p:ppllllzzzz": "view_4d",
     "p:ppppiiiffffff": "rope_ext",
+    "p:ppppipiiffffff": "rope_multi",
 }
 
 
