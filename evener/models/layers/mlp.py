@@ -162,12 +162,17 @@ class GatedSharedMoe(Moe):
         router_logits, shared_logit = ops.project(x, gates)
         routed = self.start(ops, w, x, router_logits)
         shared = self._shared_mlp(ops, w, x)
-        one_stream = routed().reshape(x.shape[0], 1, -1)
-        return ops.add_to_streams(one_stream, shared, shared_logit, scale=1.0).reshape(*x.shape)
+        return ops.fused(add_shared_expert)(ops, routed, shared, shared_logit)
 
     @property
     def _shared_mlp(self) -> Mlp:
         return Mlp(self.config, self.config.shared_width, "ffn_{}_shexp", "mlp.shared_expert")
+
+
+def add_shared_expert(ops: Ops[T], routed: Callable[[], T], shared: T, logit: T) -> T:
+    """Finish the routed experts that `ops.moe` started, and add sigmoid(logit) * shared."""
+    one_stream = routed().reshape(shared.shape[0], 1, -1)
+    return ops.add_to_streams(one_stream, shared, logit, scale=1.0).reshape(*shared.shape)
 
 
 def sigmoid_routing(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
