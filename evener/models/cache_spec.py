@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# A draft layer may run twice the most drafts ahead of the last token that is certain.
+MAX_UNDONE_TOKENS = 32
+
 
 @dataclass(frozen=True)
 class TokenCache:
@@ -44,6 +47,30 @@ class IndexCache:
 
 
 @dataclass(frozen=True)
+class CompressedCache(IndexCache):
+    """Each whole group of tokens is compressed into one row, in f16 unless `--kv` is f32."""
+
+
+@dataclass(frozen=True)
+class PoolState:
+    """The values and gates of the last `tokens` tokens wait here to be pooled into their group.
+
+    It is a ring in f32, valid at one position only, and has room for drafts to be undone.
+    """
+
+    tokens: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tokens + MAX_UNDONE_TOKENS, self.width
+
+    @property
+    def update_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return ()
+
+
+@dataclass(frozen=True)
 class ConvState:
     """The last inputs of a causal convolution, in f32. It is valid at one position only."""
 
@@ -80,7 +107,7 @@ class DeltaState:
 
 
 RecurrentState = ConvState | DeltaState
-CacheSpec = TokenCache | WindowCache | IndexCache | RecurrentState
+CacheSpec = TokenCache | WindowCache | IndexCache | PoolState | RecurrentState
 
 
 class CacheKey(NamedTuple):

@@ -21,9 +21,17 @@ Part = TypeVar("Part")
 Part_co = TypeVar("Part_co", covariant=True)
 Chain = TypeVar("Chain", bound=Callable[..., Any])
 
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """This is silu(g) u, where g is cut off at `limit` and u at both `-limit` and `limit`."""
+
+    limit: float
+
+
 # Of gate g and up u:  silu(g) u;  gelu(g) u, by tanh;  and gpt-oss's  g sigmoid(ALPHA g) (u + 1),
 # where g is cut off at LIMIT and u at both -LIMIT and LIMIT.
-Activation = Literal["swiglu", "geglu", "swiglu_oai"]
+Activation = Literal["swiglu", "geglu", "swiglu_oai"] | ClampedSwiglu
 OAI_ALPHA, OAI_LIMIT = 1.702, 7.0
 
 
@@ -106,6 +114,8 @@ class Rope:
     # Interleaved M-RoPE: of every three pairs, the second turns with a token's line in its image
     # and the third with its column, until these many have. None is one position for each token.
     mrope_pairs: tuple[int, int] | None = None
+    offset: int = 0  # this many of a head's first values do not rotate either
+    group: int = 1  # a row stands for a group of this many tokens, and turns as its first one
 
 
 @dataclass(frozen=True)
@@ -128,12 +138,59 @@ class Routing:
     """
 
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrt_softplus", "given"] = "softmax"
     selection_bias: Weight | None = None  # added to the scores for choosing only
     renormalise: bool = True
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """A group's row is its tokens' values, weighted in each channel by a softmax of their gates.
+
+    Where groups overlap, a token has twice the channels. Its first half counts toward the next
+    group, and its second half toward its own.
+    """
+
+    state: CacheKey
+    group: int  # tokens
+    bias: Weight | None = None  # [group, channels], added to the gates
+    overlaps: bool = False
+
+
+@dataclass(frozen=True)
+class GroupCache:
+    """This names a cache that has a row for each whole group of tokens."""
+
+    key: CacheKey
+    group: int
+
+
+@dataclass(frozen=True)
+class Picking:
+    """An indexer picks each query's best `count` rows, scored as in `Indexer`.
+
+    It may also name the best `candidate_blocks` blocks of rows, to which later indexers keep. A
+    block is as good as its best row, and the newest block is always among them.
+    """
+
+    layer: int  # of the indexer, whose keys may be an earlier layer's
+    keys: GroupCache
+    count: int
+    block: int = 0  # rows
+    candidate_blocks: int = 0
+
+
+@dataclass(frozen=True)
+class StreamMixing:
+    """These turn a manifold-constrained hyper-connection's logits into its weights."""
+
+    scales: Weight  # one each for the logits of pre, post and comb
+    biases: Weight
+    eps: float
+    sinkhorn_iterations: int
 
 
 T = TypeVar("T", bound=Tensor)
@@ -143,7 +200,7 @@ T = TypeVar("T", bound=Tensor)
 class Indexer(Generic[T]):
     """Makes attention sparse: a query reads its best whole groups, and its own unfinished one.
 
-    A group's score is the sum, over the indexer's heads, of relu(query . key).
+    A group's score is the sum, over the indexer's heads, of weight x relu(query . key).
     """
 
     queries: T  # [tokens, heads, width]
@@ -151,14 +208,22 @@ class Indexer(Generic[T]):
     cache: CacheKey
     group: int  # tokens
     budget: int  # tokens, of the whole groups
+    weights: T | None = None  # [tokens, heads]; else all are 1
+    is_pooled: bool = False  # then `keys` has the rows of `pool_groups`
 
 
 class Ops(Protocol[T]):
+    # Blocks leave these for later ones, a row for each token. The hand-off carries them too.
+    carried: dict[str, T]
+
     def fused(self, chain: Chain) -> Chain:
         """Return this function of several operations, or one that does the same in fewer."""
 
     def embedding(self, table: Weight, lookup: Lookup) -> T:
         """[tokens, rows x width]. The table stays on the host."""
+
+    def tally(self, table: Weight, size: int) -> T:
+        """Count how often each id is in each token's row of a host's table, as [tokens, size]."""
 
     def values(self, weight: Weight, *shape: int) -> T:
         """Return a small float tensor, in its own shape unless another is given."""
@@ -179,6 +244,9 @@ class Ops(Protocol[T]):
     def rms_norm(self, x: T, eps: float) -> T:
         """Over the last dimension, without a weight."""
 
+    def layer_norm(self, x: T, eps: float) -> T:
+        """Give the last dimension a mean of 0 and a variance of 1."""
+
     def rope(self, x: T, rope: Rope, shift: int = 0) -> T:
         """Rotates [tokens, heads, head_dim] by each token's position plus `shift`."""
 
@@ -188,6 +256,33 @@ class Ops(Protocol[T]):
         """Caches k and v. All are [tokens, heads, head_dim], as is the result.
 
         Latent attention has no v.
+        """
+
+    def pool_groups(self, values: T, gates: T, pooling: Pooling) -> T:
+        """Pool [tokens, channels] into a row for each group that may end in this step.
+
+        A conversation's n tokens give ceil(n / group) rows, starting with its unfinished group.
+        The row of a group that is still unfinished is wrong, and no query sees it.
+        """
+
+    def store_groups(self, rows: T, cache: GroupCache) -> None:
+        """Cache rows that are laid out as those of `pool_groups`."""
+
+    def pick_groups(
+        self, queries: T, weights: T, picking: Picking, candidates: T | None = None
+    ) -> tuple[T, T | None]:
+        """Return each query's picks, and its candidate blocks if `picking` asks for them.
+
+        Given `candidates`, it picks within those. A query that sees too few rows or blocks gets
+        all of them, and then numbers of ones that it cannot see.
+        """
+
+    def compressed_attention(
+        self, q: T, kv: T, spec: AttentionSpec, compressed: GroupCache, picks: T | None
+    ) -> T:
+        """Attend to a window and to the rows of whole groups, all of them or the picked ones.
+
+        There is one key head, and it is also the value.
         """
 
     def causal_conv(self, x: T, taps: T, state: CacheKey, dilation: int = 1) -> T:
@@ -214,6 +309,19 @@ class Ops(Protocol[T]):
     def add_to_streams(self, streams: T, x: T, gates: T, scale: float) -> T:
         """Add scale * sigmoid(gate) * x to each stream. `gates` is [tokens, streams]."""
 
+    def stream_weights(self, logits: T, mixing: StreamMixing) -> tuple[T, T, T]:
+        """Return a hyper-connection's pre, post and comb, from [tokens, (2 + streams) x streams].
+
+        Once the logits are scaled and biased, pre is sigmoid + eps and post is 2 sigmoid. comb is
+        [tokens, from stream, to stream], a softmax that Sinkhorn's steps make doubly stochastic.
+        """
+
+    def collapse_streams(self, streams: T, weights: T) -> T:
+        """Sum [tokens, streams, width] over the streams, weighted by [tokens, streams]."""
+
+    def expand_streams(self, streams: T, x: T, post: T, comb: T) -> T:
+        """Mix the streams by `comb`, and add `post` times x to each."""
+
     def logit_rows(self, x: T) -> T | None:
         """The tokens whose logits the step asks for, if there are any."""
 
@@ -226,6 +334,8 @@ class Ops(Protocol[T]):
     def sigmoid(self, x: T) -> T: ...
 
     def softplus(self, x: T) -> T: ...
+
+    def sqrt(self, x: T) -> T: ...
 
     def signed_sqrt(self, x: T, floor: float) -> T:
         """sign(x) * sqrt(max(|x|, floor))."""

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from worker_svc.backends.ggml import moe
-from worker_svc.backends.ggml.attention import AttentionBuilder
+from worker_svc.backends.ggml.cache_access import CacheAccess
 from worker_svc.backends.ggml.ops import GgmlOps
 from worker_svc.backends.ggml.tensor import floats, ints
 from worker_svc.backends.reference import TorchOps
@@ -44,14 +44,14 @@ class ChoiceLog:
             self._append(topk_ids, ("experts", moe_layer.get()), tokens_of)
             return topk_ids, topk_weights
 
-        def logged_pick(builder, indexer, tile, original=AttentionBuilder._pick_groups):
-            scores, picks = original(builder, indexer, tile)
-            self._append(picks, ("groups", indexer.cache.layer), partial(_tokens, span=tile))
-            return scores, picks
+        def logged_pick(builder, scores, count, name, tile, original=CacheAccess._top_k):
+            picks = original(builder, scores, count, name, tile)
+            self._append(picks, name, partial(_tokens, span=tile))
+            return picks
 
         monkeypatch.setattr(GgmlOps, "moe", logged_moe)
         monkeypatch.setattr(moe, "route", logged_route)
-        monkeypatch.setattr(AttentionBuilder, "_pick_groups", logged_pick)
+        monkeypatch.setattr(CacheAccess, "_top_k", logged_pick)
 
     def take(self):
         """Empty the log. Return the choices by kind, layer, slot and position, oldest first."""
@@ -112,14 +112,12 @@ class FollowingOps(TorchOps):
             ids[index] = self._follow(("experts", self._layer, *token), logits[index], choose)
         return ids
 
-    def choose_groups(self, scores, indexer, span):
-        choose = partial(super().choose_groups, indexer=indexer, span=span)
+    def choose_best(self, scores, count, name, span):
+        choose = partial(super().choose_best, count=count, name=name, span=span)
         ids = choose(scores)
-        for index, (slot, position) in enumerate(_tokens(self._batch, span)):
-            visible = (position + 1) // indexer.group
-            if visible > indexer.budget // indexer.group:  # else all of them are read
-                key = "groups", indexer.cache.layer, slot, position
-                ids[index] = self._follow(key, scores[index, :visible], choose)
+        for index, token in enumerate(_tokens(self._batch, span)):
+            if (scores[index] > -torch.inf).sum() > count:  # else all of them are read
+                ids[index] = self._follow((*name, *token), scores[index], choose)
         return ids
 
     def _follow(self, key, scores, choose):
@@ -139,7 +137,7 @@ def is_near_tie(chosen, scores, choose, margin):
     """
     if not set(chosen) <= set(range(len(scores))):
         return False
-    step = margin * scores.square().mean().sqrt()
+    step = margin * scores[scores.isfinite()].square().mean().sqrt()
     nudged = scores.clone()
     nudged[chosen] += step
     lowered = set(chosen)

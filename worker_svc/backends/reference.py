@@ -5,6 +5,7 @@ its whole context on the device, whatever `--kv-tokens` and `--kv-resident` say.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from evener.checkpoint.gguf_file import StoredTensor
 from evener.models.cache_spec import (
     CacheKey,
     CacheSpec,
+    CompressedCache,
     IndexCache,
     TokenCache,
     WindowCache,
@@ -28,12 +30,17 @@ from evener.models.ops import (
     Activation,
     AttentionSpec,
     Chain,
+    ClampedSwiglu,
     ExpertWeights,
+    GroupCache,
     Indexer,
     Lookup,
+    Picking,
+    Pooling,
     Projection,
     Rope,
     Routing,
+    StreamMixing,
     Weight,
 )
 from evener.planning.memory import KvFormat
@@ -46,7 +53,7 @@ class TorchCache:
     def __init__(
         self, spec: CacheSpec, slots: int, capacity: int, kv: KvFormat, device: torch.device
     ) -> None:
-        is_half = isinstance(spec, TokenCache | WindowCache) and kv != "f32"
+        is_half = isinstance(spec, TokenCache | WindowCache | CompressedCache) and kv != "f32"
         if isinstance(spec, TokenCache | IndexCache):
             shape: tuple[int, ...] = rows_for(spec, capacity), spec.width
         elif isinstance(spec, WindowCache):
@@ -131,6 +138,7 @@ class TorchOps:
     def __init__(self, backend: TorchBackend, batch: Batch) -> None:
         self._backend, self._batch = backend, batch
         self._positions = self.upload(batch.positions)
+        self.carried: dict[str, Tensor] = {}
 
     def upload(self, array: NDArray[np.generic]) -> Tensor:
         return torch.tensor(array, device=self._backend.device)
@@ -140,6 +148,9 @@ class TorchOps:
 
     def embedding(self, table: Weight, lookup: Lookup) -> Tensor:
         return self.upload(self._backend.tables.look_up(table, lookup, self._batch))
+
+    def tally(self, table: Weight, size: int) -> Tensor:
+        return self.upload(self._backend.tables.tally(table, size, self._batch))
 
     def values(self, weight: Weight, *shape: int) -> Tensor:
         return self._backend.weights[weight.name].view(shape or weight.shape)
@@ -162,9 +173,15 @@ class TorchOps:
     def rms_norm(self, x: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], eps=eps)
 
+    def layer_norm(self, x: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x, x.shape[-1:], eps=eps)
+
     def rope(self, x: Tensor, rope: Rope, shift: int = 0) -> Tensor:
         pairs = len(rope.inv_freq)
         positions = (self._positions + shift)[:, None]  # [tokens, 1 or pairs]
+        if rope.group > 1:
+            groups = [_groups(span, rope.group) for span in self._batch.spans]
+            positions = self.upload(np.concatenate(groups) * rope.group)[:, None]
         if rope.mrope_pairs:
             axes = [0] * pairs
             for axis, count in enumerate(rope.mrope_pairs, 1):
@@ -176,10 +193,11 @@ class TorchOps:
             first, second = slice(pairs), slice(pairs, 2 * pairs)
         else:
             first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+        kept, x = x.tensor_split([rope.offset], -1)
         rotated = x.clone()
         rotated[..., first] = x[..., first] * cos - x[..., second] * sin
         rotated[..., second] = x[..., first] * sin + x[..., second] * cos
-        return rotated
+        return torch.cat([kept, rotated], -1)
 
     def attention(
         self,
@@ -189,53 +207,181 @@ class TorchOps:
         spec: AttentionSpec,
         indexer: Indexer[Tensor] | None = None,
     ) -> Tensor:
-        def remember(key: CacheKey, new: Tensor, span: Span) -> Tensor:
-            """All that the span may read, up to its own end, as [query heads, tokens, head_dim]."""
-            cache, own = self._backend.caches[key], _of(span, new).flatten(1)
+        if indexer:
+            self._store_index_keys(indexer)
+        spans = self._batch.spans
+        return torch.cat(
+            [self._attend(q, *self._remembered(q, k, v, spec, x, indexer), spec, x) for x in spans]
+        )
+
+    def compressed_attention(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        spec: AttentionSpec,
+        compressed: GroupCache,
+        picks: Tensor | None,
+    ) -> Tensor:
+        outputs = []
+        for span in self._batch.spans:
+            window, _, is_in_window = self._remembered(q, kv, None, spec, span)
+            rows, is_read = self._whole_groups(compressed, span)
+            if picks is not None:
+                is_read &= _is_among(torch.arange(len(rows), device=q.device), _of(span, picks))
+            keys = torch.cat([window, rows.expand(len(window), -1, -1)], 1)
+            is_read = torch.cat([is_in_window, is_read], 1)
+            outputs.append(self._attend(q, keys, keys, is_read, spec, span))
+        return torch.cat(outputs)
+
+    def _remembered(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        spec: AttentionSpec,
+        span: Span,
+        indexer: Indexer[Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Cache the span's tokens. Return keys, values and which of them each query reads."""
+
+        def remember(key: CacheKey, new: Tensor) -> Tensor:
+            """Return all that the span may read, as [query heads, tokens, head_dim]."""
+            cache = self._backend.caches[key]
+            own = _of(span, new).flatten(1)
             rows = _slide(cache, own, span) if spec.window else _append(cache, own, span)
             heads = rows.float().view(-1, *new.shape[1:]).transpose(0, 1)
             return heads.repeat_interleave(q.shape[1] // len(heads), 0)
 
-        outputs = []
+        keys = remember(spec.keys, k)
+        if isinstance(spec.values, int):
+            values = keys[..., : spec.values]
+        else:
+            assert v is not None
+            values = remember(spec.values, v)
+        end = span.position + span.tokens
+        columns = torch.arange(end - keys.shape[1], end, device=q.device)
+        ages = _of(span, self._positions)[:, None] - columns
+        ahead = _of(span, self.upload(self._batch.tokens_seen_ahead))[:, None] if spec.window else 0
+        is_read = (columns >= 0) & (ages >= -ahead) & (ages < (spec.window or end))
+        if indexer:
+            is_read &= self._is_selected(columns // indexer.group, indexer, span)
+        return keys, values, is_read
+
+    def _attend(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        is_read: Tensor,
+        spec: AttentionSpec,
+        span: Span,
+    ) -> Tensor:
+        scores = _of(span, q).transpose(0, 1) @ keys.mT * spec.scale
+        scores = scores.masked_fill(~is_read, -torch.inf)
+        if spec.sinks:
+            sinks = self.values(spec.sinks)[:, None, None].expand(-1, span.tokens, 1)
+            scores = torch.cat([scores, sinks], -1)
+        return (scores.softmax(-1)[..., : keys.shape[1]] @ values).transpose(0, 1)
+
+    def _store_index_keys(self, indexer: Indexer[Tensor]) -> None:
+        if indexer.is_pooled:
+            self.store_groups(indexer.keys, GroupCache(indexer.cache, indexer.group))
+            return
         for span in self._batch.spans:
-            keys, end = remember(spec.keys, k, span), span.position + span.tokens
-            if isinstance(spec.values, int):
-                values = keys[..., : spec.values]
-            else:
-                assert v is not None
-                values = remember(spec.values, v, span)
-            columns = torch.arange(end - keys.shape[1], end, device=q.device)
-            ages = _of(span, self._positions)[:, None] - columns
-            ahead = (
-                _of(span, self.upload(self._batch.tokens_seen_ahead))[:, None] if spec.window else 0
-            )
-            is_read = (columns >= 0) & (ages >= -ahead) & (ages < (spec.window or end))
-            if indexer:
-                is_read &= self._selected_groups(indexer, span)[:, columns // indexer.group]
-            scores = _of(span, q).transpose(0, 1) @ keys.mT * spec.scale
-            scores = scores.masked_fill(~is_read, -torch.inf)
-            if spec.sinks:
-                sinks = self.values(spec.sinks)[:, None, None].expand(-1, span.tokens, 1)
-                scores = torch.cat([scores, sinks], -1)
-            outputs.append((scores.softmax(-1)[..., : len(columns)] @ values).transpose(0, 1))
-        return torch.cat(outputs)
+            positions = _of(span, self._positions).long()
+            keys = self._backend.caches[indexer.cache].rows[span.slot]
+            ends_group = (positions + 1) % indexer.group == 0
+            keys[positions[ends_group] // indexer.group] = _of(span, indexer.keys)[ends_group]
 
-    def _selected_groups(self, indexer: Indexer[Tensor], span: Span) -> Tensor:
-        """[tokens, whole groups + 1]: each query's best groups, and its own unfinished one."""
-        group, positions = indexer.group, _of(span, self._positions).long()
-        keys = self._backend.caches[indexer.cache].rows[span.slot]
-        ends_group = (positions + 1) % group == 0
-        keys[positions[ends_group] // group] = _of(span, indexer.keys)[ends_group]
+    def _is_selected(self, groups: Tensor, indexer: Indexer[Tensor], span: Span) -> Tensor:
+        """Return whether each group is among each query's best, or is its own unfinished one."""
+        keys = GroupCache(indexer.cache, indexer.group)
+        scores = self._index_scores(indexer.queries, indexer.weights, keys, span)
+        name = "groups", indexer.cache.layer
+        picks = self.choose_best(scores, indexer.budget // indexer.group, name, span)
+        own = (_of(span, self._positions)[:, None] + 1) // indexer.group
+        return _is_among(groups, torch.cat([picks, own], 1))
 
-        count, whole = (span.position + span.tokens) // group, (positions[:, None] + 1) // group
-        scores = (_of(span, indexer.queries) @ keys[:count].T).relu().sum(1)
-        numbers = torch.arange(count + 1, device=keys.device)
-        scores = scores.masked_fill(numbers[:count] >= whole, -torch.inf)
-        return (numbers == whole).scatter(1, self.choose_groups(scores, indexer, span), True)
+    def _index_scores(
+        self, queries: Tensor, weights: Tensor | None, keys: GroupCache, span: Span
+    ) -> Tensor:
+        """Return [tokens, whole groups], with -inf for the groups that a query cannot see."""
+        rows, is_visible = self._whole_groups(keys, span)
+        by_head = (_of(span, queries) @ rows.T).relu()
+        if weights is not None:
+            by_head *= _of(span, weights)[..., None]
+        return by_head.sum(1).masked_fill(~is_visible, -torch.inf)
 
-    def choose_groups(self, scores: Tensor, indexer: Indexer[Tensor], span: Span) -> Tensor:
-        """Return each query's best groups, from scores that are -inf for those it cannot see."""
-        return scores.topk(min(indexer.budget // indexer.group, scores.shape[1])).indices
+    def _whole_groups(self, cache: GroupCache, span: Span) -> tuple[Tensor, Tensor]:
+        """Return the rows up to the span's end, and which of them each of its queries sees."""
+        count = (span.position + span.tokens) // cache.group
+        rows = self._backend.caches[cache.key].rows[span.slot, :count].float()
+        seen = (_of(span, self._positions)[:, None] + 1) // cache.group
+        return rows, torch.arange(count, device=rows.device) < seen
+
+    def choose_best(self, scores: Tensor, count: int, name: tuple[str, int], span: Span) -> Tensor:
+        """Return each query's best columns, from scores that are -inf for those it cannot see.
+
+        `name` says what is chosen and in which layer, for a test that follows a device's choices.
+        """
+        missing = max(0, count - scores.shape[1])
+        return functional.pad(scores, (0, missing), value=-torch.inf).topk(count).indices
+
+    def pool_groups(self, values: Tensor, gates: Tensor, pooling: Pooling) -> Tensor:
+        size = pooling.group
+        pooled = []
+        for span in self._batch.spans:
+            ring = self._backend.caches[pooling.state].rows[span.slot, 0]
+            new = _of(span, torch.cat([values, gates], -1))
+            groups = _groups(span, size)
+            rows = [values.new_zeros(values.shape[1] // (1 + pooling.overlaps))] * len(groups)
+            for position, token in enumerate(new, span.position):
+                ring[position % len(ring)] = token
+                if (position + 1) % size == 0:
+                    rows[position // size - groups[0]] = self._pooled(ring, position + 1, pooling)
+            pooled += rows
+        return torch.stack(pooled)
+
+    def _pooled(self, ring: Tensor, end: int, pooling: Pooling) -> Tensor:
+        """Return the row of the group that ends before this position."""
+
+        def members(start: int) -> Tensor:
+            """Return the values and the gates of one group's tokens, as [2, tokens, channels]."""
+            values, gates = ring[torch.arange(start, start + pooling.group) % len(ring)].chunk(2, 1)
+            return torch.stack([values, gates + (self.values(pooling.bias) if pooling.bias else 0)])
+
+        start = end - pooling.group
+        both = members(start)
+        if pooling.overlaps:
+            both = both.chunk(2, -1)[1]
+            if start:
+                both = torch.cat([members(start - pooling.group).chunk(2, -1)[0], both], 1)
+        return (both[0] * both[1].softmax(0)).sum(0)
+
+    def store_groups(self, rows: Tensor, cache: GroupCache) -> None:
+        stored = self._backend.caches[cache.key].rows
+        groups = [_groups(span, cache.group) for span in self._batch.spans]
+        parts = rows.flatten(1).to(stored.dtype).split_with_sizes([len(each) for each in groups])
+        for span, numbers, part in zip(self._batch.spans, groups, parts, strict=True):
+            stored[span.slot, self.upload(numbers)] = part
+
+    def pick_groups(
+        self, queries: Tensor, weights: Tensor, picking: Picking, candidates: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        layer = picking.layer
+        picks = []
+        blocks = []
+        for span in self._batch.spans:
+            scores = self._index_scores(queries, weights, picking.keys, span)
+            if candidates is not None:
+                numbers = torch.arange(scores.shape[1], device=scores.device) // picking.block
+                scores[~_is_among(numbers, _of(span, candidates))] = -torch.inf
+            picks.append(self.choose_best(scores, picking.count, ("groups", layer), span))
+            if picking.candidate_blocks:
+                best = _block_scores(scores, picking.block)
+                name = "blocks", layer
+                blocks.append(self.choose_best(best, picking.candidate_blocks, name, span))
+        return torch.cat(picks).float(), torch.cat(blocks).float() if blocks else None
 
     def causal_conv(self, x: Tensor, taps: Tensor, state: CacheKey, dilation: int = 1) -> Tensor:
         def step(past: Tensor, token: int) -> tuple[Tensor, Tensor]:
@@ -319,11 +465,30 @@ class TorchOps:
     def add_to_streams(self, streams: Tensor, x: Tensor, gates: Tensor, scale: float) -> Tensor:
         return streams + scale * gates.sigmoid()[..., None] * x[:, None]
 
+    def stream_weights(self, logits: Tensor, mixing: StreamMixing) -> tuple[Tensor, Tensor, Tensor]:
+        streams = math.isqrt(logits.shape[1])
+        sizes = np.array([streams, streams, streams**2])
+        scales = self.values(mixing.scales).repeat_interleave(self.upload(sizes))
+        pre, post, comb = self.split(logits * scales + self.values(mixing.biases), *sizes.tolist())
+        comb = comb.reshape(-1, streams, streams).softmax(2) + mixing.eps
+        for axis in ([2, 1] * mixing.sinkhorn_iterations)[1:]:
+            comb = comb / (comb.sum(axis, keepdim=True) + mixing.eps)
+        return pre.sigmoid() + mixing.eps, 2 * post.sigmoid(), comb
+
+    def collapse_streams(self, streams: Tensor, weights: Tensor) -> Tensor:
+        return (streams * weights[..., None]).sum(1)
+
+    def expand_streams(self, streams: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+        return comb.mT @ streams + post[..., None] * x[:, None]
+
     def logit_rows(self, x: Tensor) -> Tensor | None:
         rows = self._batch.logit_rows
         return x[self.upload(rows)] if len(rows) else None
 
     def glu(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        if isinstance(activation, ClampedSwiglu):
+            limit = activation.limit
+            return functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
         if activation == "swiglu":
             return functional.silu(gate) * up
         if activation == "geglu":
@@ -342,6 +507,9 @@ class TorchOps:
 
     def softplus(self, x: Tensor) -> Tensor:
         return functional.softplus(x)
+
+    def sqrt(self, x: Tensor) -> Tensor:
+        return x.sqrt()
 
     def signed_sqrt(self, x: Tensor, floor: float) -> Tensor:
         return x.abs().clamp(min=floor).sqrt() * x.sign()
@@ -363,7 +531,33 @@ class TorchOps:
 
 
 def _expert_scores(logits: Tensor, routing: Routing) -> Tensor:
-    return logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+    match routing.scoring:
+        case "softmax":
+            return logits.softmax(-1)
+        case "sigmoid":
+            return logits.sigmoid()
+        case "sqrt_softplus":
+            return functional.softplus(logits).sqrt()
+        case "given":
+            return logits
+
+
+def _groups(span: Span, size: int) -> NDArray[np.int64]:
+    """Return the numbers of the groups that may end within the span."""
+    return span.position // size + np.arange(math.ceil(span.tokens / size))
+
+
+def _is_among(numbers: Tensor, chosen: Tensor) -> Tensor:
+    """Return whether each of the numbers is in each row of `chosen`, as [rows, numbers]."""
+    return torch.stack([torch.isin(numbers, row.long()) for row in chosen])
+
+
+def _block_scores(scores: Tensor, block: int) -> Tensor:
+    """Return each block's best score, and infinity for the newest block that a query sees."""
+    padded = functional.pad(scores, (0, block - scores.shape[1] % block), value=-torch.inf)
+    best = padded.view(len(scores), -1, block).amax(2)
+    newest = (best.isfinite().sum(1, keepdim=True) - 1).clamp(min=0)
+    return best.scatter(1, newest, torch.inf)
 
 
 def _of(span: Span, x: Tensor) -> Tensor:

@@ -3,26 +3,31 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from evener import ggml
-from evener.ggml import TensorStruct, Type, lib
+from evener.ggml import Type, lib
 from evener.models.cache_spec import CacheKey
-from evener.models.ops import AttentionSpec, Indexer
+from evener.models.ops import AttentionSpec, GroupCache, Indexer
 from evener.planning.memory import KV_PADDING, attention_tile, kv_capacity
 from worker_svc.backends.batch import Batch, Span
+from worker_svc.backends.ggml.cache_access import (
+    CacheAccess,
+    Positions,
+    group_numbers,
+    halves,
+    mask_of,
+)
 from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.graph import Graph, Node
 from worker_svc.backends.ggml.host_kv import ResidentKv
 from worker_svc.backends.ggml.stage_caches import StageCaches
-from worker_svc.backends.ggml.tensor import TensorLayout, ints
+from worker_svc.backends.ggml.tensor import ints
 
-ByPosition = Callable[[NDArray[np.int32]], NDArray[Any]]  # from a span's positions, to an input
 Gather = Callable[[Node], list[Node]]  # from groups' numbers, to each cache's rows for them
+WindowTile = tuple[Span, list[Node], Node]  # a tile, each cache's rows near it, and their mask
 
 # Converting a cache once for all tiles moves four times the bytes of a kernel's own conversion.
 _MIN_TILES_TO_DEQUANTISE = 5
@@ -50,7 +55,7 @@ def rows_of(span: Span, x: Node) -> Node:
     return x.narrow(0, span.offset, span.tokens)
 
 
-class AttentionBuilder:
+class AttentionBuilder(CacheAccess):
     def __init__(
         self,
         graph: Graph,
@@ -60,14 +65,18 @@ class AttentionBuilder:
         sinks: Node | None,
         cpu_prefill: CpuPrefill | None,
     ) -> None:
-        self._graph, self._batch, self._caches = graph, batch, caches
-        self._spec, self._sinks, self._cpu_prefill = spec, sinks, cpu_prefill
+        super().__init__(graph, batch, caches)
+        self._spec = spec
+        self._sinks = sinks
+        self._cpu_prefill = cpu_prefill
 
     def __call__(self, q: Node, k: Node, v: Node | None, indexer: Indexer[Node] | None) -> Node:
         spec, outputs = self._spec, list[Node]()
         new = {spec.keys: k}
         if v and isinstance(spec.values, CacheKey):
             new[spec.values] = v
+        if indexer:
+            self._store_index_keys(indexer)
         for span in self._batch.spans:
             if spec.window:
                 windowed = self._window_decode if self._batch.is_decode else self._window_prefill
@@ -78,8 +87,6 @@ class AttentionBuilder:
                 outputs.append(self._paged_decode(q, new, indexer, resident, span))
                 continue
             caches = [self._store(key, rows, span) for key, rows in new.items()]
-            if indexer:
-                self._store_group_keys(indexer, span)
             outputs += self._attend_in_tiles(q, caches, indexer, span)
         return self._graph.concat(outputs)
 
@@ -101,23 +108,6 @@ class AttentionBuilder:
         cache = self._cache(key, span)
         self._set_rows(cache, rows_of(span, new), "rows", span, lambda at: at)
         return cache
-
-    def _set_rows(self, cache: Node, new: Node, name: str, span: Span, rows: ByPosition) -> None:
-        """Store [tokens, ...] in the cache's rows, which the host works out from the positions.
-
-        Cards fuse this with the rotation before it, given 64-bit rows and a view, not a reshape.
-        """
-        graph = self._graph
-        tokens = new.shape[0]
-        layout = TensorLayout(Type.I64, (tokens,))
-        targets = self._by_position(name, span, layout, lambda at: rows(at).astype(np.int64))
-        if len(cache.shape) == 3:
-            new = new.swap_axes(0, 1)
-        elif len(new.shape) == 3:
-            stride = TensorStruct.from_address(graph.operand(new)).nb[2]
-            new = graph.op("view_2d", new, cache.shape[1], tokens, stride, 0, rank=2)
-        graph.keep(cache)  # else an extent's view would come between the two
-        graph.keep(graph.op("set_rows", cache, new, targets))
 
     def _dequantised(self, cache: Node, rows: int) -> Node:
         """Return an int8 cache's first rows in f16, to which a card would convert it for each tile.
@@ -157,7 +147,6 @@ class AttentionBuilder:
         resident: ResidentKv,
         span: Span,
     ) -> Node:
-        self._store_group_keys(indexer, span)
         own = {key: rows_of(span, x) for key, x in new.items()}
         at = rows_of(span, positions(self._graph, self._batch))
         q, gather = rows_of(span, q), partial(resident.gather, span.slot, own, at)
@@ -198,23 +187,31 @@ class AttentionBuilder:
     def _window_decode(self, q: Node, new: Mapping[CacheKey, Node], span: Span) -> list[Node]:
         """A window is a ring: position p has row p % rows, with room behind it for any drafts."""
         rings = [self._fill_ring(key, rows_of(span, x), span) for key, x in new.items()]
-        rows, window = rings[0].shape[0], self._spec.window
+        rows = rings[0].shape[0]
         columns = min(rows, span.kv_end)
 
-        def visible(at: NDArray[np.int32]) -> NDArray[np.float16]:
-            ages = (at[:, None] - np.arange(columns)) % rows
-            return _mask((ages < window) & (ages <= at[:, None]))
+        def visible(at: Positions) -> NDArray[np.float16]:
+            return mask_of(self._is_in_window(at, rows, columns))
 
-        mask = self._by_position("window mask", span, _halves(span.tokens, columns), visible)
+        mask = self._by_position("window mask", span, halves(span.tokens, columns), visible)
         return [self._flash(rows_of(span, q), [x.narrow(0, 0, columns) for x in rings], mask)]
 
+    def _is_in_window(self, at: Positions, rows: int, columns: int) -> NDArray[np.bool_]:
+        """Return which of a ring's first `columns` rows the query at each position reads."""
+        ages = (at[:, None] - np.arange(columns)) % rows
+        return np.asarray((ages < self._spec.window) & (ages <= at[:, None]))
+
     def _window_prefill(self, q: Node, new: Mapping[CacheKey, Node], span: Span) -> list[Node]:
+        tiles = self._window_tiles(new, span)
+        return [self._flash(rows_of(tile, q), seen, mask) for tile, seen, mask in tiles]
+
+    def _window_tiles(self, new: Mapping[CacheKey, Node], span: Span) -> list[WindowTile]:
         """The ring's tokens are lined up before the chunk's, so its size is not the chunk's."""
         graph, window = self._graph, self._spec.window
         rows = self._cache(self._spec.keys, span).shape[0]
         past = min(rows, kv_capacity(window))
 
-        def past_rows(at: NDArray[np.int32]) -> NDArray[np.int32]:
+        def past_rows(at: Positions) -> Positions:
             return np.arange(at[0] - past, at[0], dtype=np.int32) % np.int32(rows)
 
         def line_up(key: CacheKey, x: Node) -> Node:
@@ -228,7 +225,7 @@ class AttentionBuilder:
                 line = graph.op("pad", line, 0, padding, 0, 0)
             return line if ring.struct.type == Type.F32 else line.cast(Type.F16)
 
-        def attend(tile: Span) -> Node:
+        def window_of(tile: Span) -> WindowTile:
             earlier = min(tile.position, past)
             ahead = self._batch.tokens_seen_ahead[tile.offset : tile.offset + tile.tokens]
             columns = past + kv_capacity(tile.tokens + int(ahead[-1]))
@@ -236,31 +233,22 @@ class AttentionBuilder:
             def visible(_: Batch) -> NDArray[np.float16]:
                 ages = np.arange(past, past + tile.tokens)[:, None] - np.arange(columns)
                 is_in_window = (ages >= -ahead[:, None]) & (ages < window)
-                return _mask(is_in_window & (np.arange(columns) >= past - earlier))
+                return mask_of(is_in_window & (np.arange(columns) >= past - earlier))
 
             key = "window mask", earlier, ahead.tobytes()
-            mask = graph.input(key, _halves(tile.tokens, columns), visible)
+            mask = graph.input(key, halves(tile.tokens, columns), visible)
             seen = [line.narrow(0, tile.offset - span.offset, columns) for line in lines]
-            return self._flash(rows_of(tile, q), seen, mask)
+            return tile, seen, mask
 
         lines = [line_up(key, x) for key, x in new.items()]
-        return [attend(tile) for tile in span.tiles(KV_PADDING)]
-
-    def _fill_ring(self, key: CacheKey, new: Node, span: Span) -> Node:
-        """With as many of the span's last tokens as it holds."""
-        ring = self._cache(key, span)
-        rows = ring.shape[0]
-        count = min(rows, span.tokens)
-        last = new.narrow(0, span.tokens - count, count)
-        self._set_rows(ring, last, "ring rows", span, lambda at: at[-count:] % rows)
-        return ring
+        return [window_of(tile) for tile in span.tiles(KV_PADDING)]
 
     def _masked(self, q: Node, caches: list[Node], indexer: Indexer[Node], tile: Span) -> Node:
         """Sparse prefill. Cards that have no sparse kernel pay for the masked keys too."""
         graph, group = self._graph, indexer.group
         scores, picks = self._pick_groups(indexer, tile)
 
-        def own_tokens(at: NDArray[np.int32]) -> NDArray[np.int32]:
+        def own_tokens(at: Positions) -> Positions:
             """Those of each query's unfinished group. A token past the mask's end is skipped."""
             tokens = (at[:, None] + 1) // group * group + np.arange(group - 1, dtype=np.int32)
             return np.where(tokens <= at[:, None], tokens, np.int32(tile.kv_end))
@@ -279,15 +267,15 @@ class AttentionBuilder:
         # The query's own group follows the picks, repeated up to a length that kernels like.
         tail = KV_PADDING // group - picked % (KV_PADDING // group)
 
-        def own_group(at: NDArray[np.int32]) -> NDArray[np.int32]:
+        def own_group(at: Positions) -> Positions:
             return np.minimum((at[:, None] + 1) // group, groups - 1).repeat(tail, 1)
 
         def host_mask(visible_keys: int) -> Node:
             """Show this many keys, and after them the query's own group as far as it has come."""
             columns = np.arange(-visible_keys, tail * group)
-            layout = _halves(tokens, len(columns))
+            layout = halves(tokens, len(columns))
             return self._by_position(
-                "own mask", span, layout, lambda at: _mask(columns < (at[:, None] + 1) % group)
+                "own mask", span, layout, lambda at: mask_of(columns < (at[:, None] + 1) % group)
             )
 
         own = self._by_position("own group", span, ints(tokens, tail), own_group)
@@ -309,74 +297,29 @@ class AttentionBuilder:
         queries = rows_of(tile, indexer.queries)
         keys = self._cache(indexer.cache, tile).narrow(0, 0, groups).reshape(groups, 1, -1)
         one = graph.constant(np.ones(1, np.float32))
-        ones = graph.once(("head weights", tile.tokens), lambda: one.expand(*queries.shape[:2]))
+        if indexer.weights:
+            weights = rows_of(tile, indexer.weights)
+        else:
+            weights = graph.once(("ones", tile.tokens), lambda: one.expand(*queries.shape[:2]))
         visible = self._causal_mask(tile, indexer.group)
-        scores = graph.op("lightning_indexer", queries, keys, ones, visible, rank=2)
-        return scores, graph.op("top_k", scores, indexer.budget // indexer.group)
+        scores = graph.op("lightning_indexer", queries, keys, weights, visible, rank=2)
+        name = "groups", indexer.cache.layer
+        return scores, self._top_k(scores, indexer.budget // indexer.group, name, tile)
 
-    def _store_group_keys(self, indexer: Indexer[Node], span: Span) -> None:
+    def _store_index_keys(self, indexer: Indexer[Node]) -> None:
         """A group that is still unfinished gets a wrong key, which no query sees until it is."""
-        graph, group = self._graph, indexer.group
-        count = -(-span.tokens // group)
+        keys = indexer.keys
+        if not indexer.is_pooled:
+            lasts = [self._last_tokens(span, indexer.group) for span in self._batch.spans]
+            keys = self._graph.op("get_rows", keys, self._graph.concat(lasts))
+        self.store_groups(keys, GroupCache(indexer.cache, indexer.group))
 
-        def group_numbers(at: NDArray[np.int32]) -> NDArray[np.int32]:
-            return np.arange(count, dtype=np.int32) + np.int32(at[0] // group)
+    def _last_tokens(self, span: Span, group: int) -> Node:
+        """Return where in the batch each of the span's groups has its last token so far."""
 
-        def last_tokens(at: NDArray[np.int32]) -> NDArray[np.int32]:
-            last = np.minimum((group_numbers(at) + 1) * group - 1, at[-1])
+        def last_tokens(at: Positions) -> Positions:
+            last = np.minimum((group_numbers(at, group) + 1) * group - 1, at[-1])
             return np.asarray(last - at[0] + span.offset, np.int32)
 
-        sources = self._by_position("last tokens", span, ints(count), last_tokens)
-        targets = self._by_position("groups", span, ints(count), group_numbers)
-        keys = graph.op("get_rows", indexer.keys, sources)
-        graph.keep(graph.op("set_rows", self._cache(indexer.cache, span), keys, targets))
-
-    def _causal_mask(self, tile: Span, group: int = 1) -> Node:
-        """[tokens, groups] in f16: 0 where a group's last token is no later than the query.
-
-        Only the columns near the diagonal come from the host. The whole would be gigabytes.
-        """
-        graph, width = self._graph, tile.kv_end - tile.kv_start
-
-        def diagonal(batch: Batch) -> NDArray[np.float16]:
-            first = batch.positions[tile.offset] - tile.kv_start
-            ramp = np.repeat(np.array([0, -np.inf], np.float16), width)
-            rows = sliding_window_view(ramp, width)[width - 1 :: -1]  # row n shows n + 1 tokens
-            return rows[first : first + tile.tokens, group - 1 :: group]
-
-        def make() -> Node:
-            # A prefill's tiles that lie alike within their padding share one input.
-            place = tile if self._batch.is_decode else (tile.position - tile.kv_start, tile.tokens)
-            edge = graph.input((place, group), _halves(tile.tokens, width // group), diagonal)
-            if not tile.kv_start:
-                return edge
-            return graph.concat([self._zeros(tile.tokens, tile.kv_start // group), edge], 1)
-
-        return graph.once(("mask", tile, group), make)
-
-    def _zeros(self, rows: int, columns: int) -> Node:
-        # Not `fill`, whose template tensor would take its memory from the start of the graph.
-        zeros = np.zeros(math.gcd(columns, KV_PADDING), np.float16)
-        return self._graph.constant(zeros).expand(rows, columns)
-
-    def _by_position(
-        self,
-        name: str,
-        span: Span,
-        layout: TensorLayout,
-        fill: ByPosition,
-    ) -> Node:
-        """An input that the host works out from the span's positions."""
-        tokens = slice(span.offset, span.offset + span.tokens)
-        return self._graph.input((name, span), layout, lambda batch: fill(batch.positions[tokens]))
-
-    def _cache(self, key: CacheKey, span: Span) -> Node:
-        return self._caches[key].node(self._graph, span)
-
-
-def _mask(is_visible: NDArray[np.bool_]) -> NDArray[np.float16]:
-    return np.where(is_visible, np.float16(0), np.float16(-np.inf))
-
-
-def _halves(*shape: int) -> TensorLayout:
-    return TensorLayout(Type.F16, shape)
+        count = math.ceil(span.tokens / group)
+        return self._by_position("last tokens", span, ints(count), last_tokens)

@@ -6,6 +6,7 @@ from evener.ggml import Type
 from evener.models.cache_spec import (
     CacheKey,
     CacheSpec,
+    CompressedCache,
     IndexCache,
     TokenCache,
     WindowCache,
@@ -97,6 +98,7 @@ class StageCaches(dict[CacheKey, GgmlCache]):
 
     def _rows_layout(self, spec: TokenCache | WindowCache | IndexCache, rows: int) -> TensorLayout:
         if isinstance(spec, IndexCache):
-            return floats(rows, spec.width)
+            is_half = isinstance(spec, CompressedCache) and self._kv != "f32"
+            return TensorLayout(Type.F16 if is_half else Type.F32, (rows, spec.width))
         kind = _KV_TYPES[stored_kv_format(self._kv, spec.head_dim)]
         return TensorLayout(kind, (rows, spec.width))

@@ -1,0 +1,81 @@
+"""Pools groups of tokens into one row each, across the ends of steps."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.models.ops import Pooling
+from worker_svc.backends.batch import Span
+from worker_svc.backends.ggml.attention import rows_of
+from worker_svc.backends.ggml.cache_access import CacheAccess, Positions, group_numbers
+from worker_svc.backends.ggml.graph import Node
+from worker_svc.backends.ggml.tensor import floats, ints
+
+
+class PoolingBuilder(CacheAccess):
+    def __call__(self, values: Node, gates: Node, pooling: Pooling, bias: Node | None) -> Node:
+        graph = self._graph
+        both = graph.concat([values, gates], 1)
+        pooled = []
+        for span in self._batch.spans:
+            values, gates = self._members(rows_of(span, both), pooling, span)
+            if bias:
+                gates += bias.reshape(*gates.shape[1:])
+            if pooling.overlaps and not span.kv_start:
+                gates += self._first_group_mask(pooling, span)
+            weights = graph.op("soft_max", gates.swap_axes(1, 2).contiguous())
+            sums = graph.op("sum_rows", weights * values.swap_axes(1, 2).contiguous())
+            pooled.append(sums.reshape(*sums.shape[:2]))
+        return graph.concat(pooled)
+
+    def _members(self, new: Node, pooling: Pooling, span: Span) -> tuple[Node, Node]:
+        """Return the values and the gates that each group pools, as [groups, members, width].
+
+        Where groups overlap, the members are by turns the previous group's and the group's own.
+        That is the order in which the bias has their halves.
+        """
+        graph = self._graph
+        ring = self._cache(pooling.state, span)
+        ring_rows = ring.shape[0]
+        is_in_ring = self._batch.is_decode
+        if is_in_ring:
+            source = self._fill_ring(pooling.state, new, span)
+        else:
+            source = graph.concat([ring, new])
+            # Written from the copy, so that no back end can move this before the ring is read.
+            self._fill_ring(pooling.state, source.narrow(0, ring_rows, span.tokens), span)
+        halves = 2 if pooling.overlaps else 1
+        groups = math.ceil(span.tokens / pooling.group)
+        members = pooling.group * halves
+
+        def pieces(at: Positions) -> Positions:
+            """A token's row has a piece for each half of its values, and then of its gates."""
+            positions = np.clip(_member_positions(at, pooling), 0, at[-1])
+            rows = positions % ring_rows
+            if not is_in_ring:
+                rows = np.where(positions < at[0], rows, ring_rows + positions - at[0])
+            of_values = 2 * halves * rows + np.arange(halves)
+            return np.stack([of_values, of_values + halves]).astype(np.int32).ravel()
+
+        name = "members", pooling.group, halves
+        ids = self._by_position(name, span, ints(2 * groups * members), pieces)
+        width = new.shape[1] // (2 * halves)
+        gathered = graph.op("get_rows", source.reshape(-1, width), ids).reshape(-1, members, width)
+        return gathered.narrow(0, 0, groups), gathered.narrow(0, groups, groups)
+
+    def _first_group_mask(self, pooling: Pooling, span: Span) -> Node:
+        """Return -inf for the members that would lie before the conversation's start."""
+
+        def mask(at: Positions) -> NDArray[np.float32]:
+            return np.where(_member_positions(at, pooling) < 0, np.float32(-np.inf), np.float32(0))
+
+        layout = floats(math.ceil(span.tokens / pooling.group), 2 * pooling.group, 1)
+        return self._by_position(("first group", pooling.group), span, layout, mask)
+
+
+def _member_positions(at: Positions, pooling: Pooling) -> NDArray[np.int64]:
+    """Return them as [groups, tokens of a group, halves]."""
+    shifts = [-1, 0] if pooling.overlaps else [0]
+    groups = group_numbers(at, pooling.group)[:, None, None] + np.array(shifts)
+    return np.asarray(groups * pooling.group + np.arange(pooling.group)[:, None])

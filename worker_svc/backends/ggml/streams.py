@@ -1,0 +1,28 @@
+"""The weights of a manifold-constrained hyper-connection, as graph nodes."""
+
+import math
+
+import numpy as np
+
+from evener.models.ops import StreamMixing
+from worker_svc.backends.ggml.graph import Node
+
+
+def stream_weights(
+    logits: Node, scales: Node, biases: Node, mixing: StreamMixing
+) -> tuple[Node, Node, Node]:
+    """Return pre, post and comb. The first two share their kernels, as [tokens, 2, streams]."""
+    graph = logits.graph
+    tokens, count = logits.shape
+    streams = math.isqrt(count)
+    gates = logits.narrow(1, 0, 2 * streams).reshape(tokens, 2, streams)
+    gate_scales = scales.narrow(0, 0, 2).reshape(2, 1)
+    gate_biases = biases.narrow(0, 0, 2 * streams).reshape(2, streams)
+    factors = graph.constant(np.array([[1], [2]], np.float32))
+    offsets = graph.constant(np.array([[mixing.eps], [0]], np.float32))
+    both = graph.op("sigmoid", gates * gate_scales + gate_biases) * factors + offsets
+    both = both.reshape(tokens, -1)
+    comb = graph.op(
+        "dsv4_hc_comb", logits, scales, biases, mixing.eps, mixing.sinkhorn_iterations, rank=3
+    )
+    return both.narrow(1, 0, streams), both.narrow(1, streams, streams), comb
