@@ -21,6 +21,16 @@ class LayerShape:
 
 
 @dataclass(frozen=True)
+class EncoderShape:
+    """A vision encoder, which runs in a process of its own beside one stage."""
+
+    weight_bytes: int
+    buffer_bytes: int  # for the largest image
+    max_tokens: int  # of one grid of embeddings
+    min_chunk: int = 0  # tokens that one step must hold, where an image attends to all of itself
+
+
+@dataclass(frozen=True)
 class ModelShape:
     name: str
     layers: tuple[LayerShape, ...]
@@ -39,6 +49,7 @@ class ModelShape:
     draft_bytes: int = 0  # a draft layer, for engines that keep one beside the head
     head_dim: int = 0  # 0 if unknown
     draft_layer: LayerShape | None = None  # the one that Evener drafts with, held whole
+    encoder: EncoderShape | None = None
 
     @property
     def has_latents(self) -> bool:

@@ -73,7 +73,7 @@ class MeanStep(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[float] = ..., depth: _Optional[float] = ..., total_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., link_ms: _Optional[float] = ...) -> None: ...
 
 class ModelShape(_message.Message):
-    __slots__ = ("name", "layers", "hidden", "vocabulary", "trained_context", "embedding_bytes", "head_bytes", "query_width", "feed_forward_width", "top_k", "residual_streams", "tied_head", "attention_window", "host_only_bytes", "draft_bytes", "head_dim", "draft_layer")
+    __slots__ = ("name", "layers", "hidden", "vocabulary", "trained_context", "embedding_bytes", "head_bytes", "query_width", "feed_forward_width", "top_k", "residual_streams", "tied_head", "attention_window", "host_only_bytes", "draft_bytes", "head_dim", "draft_layer", "encoder")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,7 @@ class ModelShape(_message.Message):
     DRAFT_BYTES_FIELD_NUMBER: _ClassVar[int]
     HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
     DRAFT_LAYER_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
     name: str
     layers: _containers.RepeatedCompositeFieldContainer[LayerShape]
     hidden: int
@@ -108,7 +109,20 @@ class ModelShape(_message.Message):
     draft_bytes: int
     head_dim: int
     draft_layer: LayerShape
-    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerShape, _Mapping]]] = ..., hidden: _Optional[int] = ..., vocabulary: _Optional[int] = ..., trained_context: _Optional[int] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., query_width: _Optional[int] = ..., feed_forward_width: _Optional[int] = ..., top_k: _Optional[int] = ..., residual_streams: _Optional[int] = ..., tied_head: bool = ..., attention_window: _Optional[int] = ..., host_only_bytes: _Optional[int] = ..., draft_bytes: _Optional[int] = ..., head_dim: _Optional[int] = ..., draft_layer: _Optional[_Union[LayerShape, _Mapping]] = ...) -> None: ...
+    encoder: EncoderShape
+    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerShape, _Mapping]]] = ..., hidden: _Optional[int] = ..., vocabulary: _Optional[int] = ..., trained_context: _Optional[int] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., query_width: _Optional[int] = ..., feed_forward_width: _Optional[int] = ..., top_k: _Optional[int] = ..., residual_streams: _Optional[int] = ..., tied_head: bool = ..., attention_window: _Optional[int] = ..., host_only_bytes: _Optional[int] = ..., draft_bytes: _Optional[int] = ..., head_dim: _Optional[int] = ..., draft_layer: _Optional[_Union[LayerShape, _Mapping]] = ..., encoder: _Optional[_Union[EncoderShape, _Mapping]] = ...) -> None: ...
+
+class EncoderShape(_message.Message):
+    __slots__ = ("weight_bytes", "buffer_bytes", "max_tokens", "min_chunk")
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MIN_CHUNK_FIELD_NUMBER: _ClassVar[int]
+    weight_bytes: int
+    buffer_bytes: int
+    max_tokens: int
+    min_chunk: int
+    def __init__(self, weight_bytes: _Optional[int] = ..., buffer_bytes: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_chunk: _Optional[int] = ...) -> None: ...
 
 class LayerShape(_message.Message):
     __slots__ = ("dense_bytes", "flops_per_token", "experts", "expert_bytes", "kv_width", "index_bytes_per_token", "state_bytes", "widened_bytes", "window")
@@ -193,7 +207,7 @@ class Reserve(_message.Message):
     def __init__(self, gib: _Optional[float] = ..., device: _Optional[str] = ...) -> None: ...
 
 class PlanResponse(_message.Message):
-    __slots__ = ("plans", "model", "objective", "cost_model", "engine", "context", "slots", "prompt_tokens", "output_tokens", "exact", "warnings", "estimates", "advice", "calibrated", "spec", "left_out", "kv_tokens", "kv_resident", "moe_cache_mib")
+    __slots__ = ("plans", "model", "objective", "cost_model", "engine", "context", "slots", "prompt_tokens", "output_tokens", "exact", "warnings", "estimates", "advice", "calibrated", "spec", "left_out", "kv_tokens", "kv_resident", "moe_cache_mib", "encoder")
     PLANS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -213,6 +227,7 @@ class PlanResponse(_message.Message):
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_RESIDENT_FIELD_NUMBER: _ClassVar[int]
     MOE_CACHE_MIB_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
     plans: _containers.RepeatedCompositeFieldContainer[Plan]
     model: str
     objective: str
@@ -232,7 +247,18 @@ class PlanResponse(_message.Message):
     kv_tokens: int
     kv_resident: int
     moe_cache_mib: int
-    def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ..., left_out: _Optional[_Iterable[str]] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ..., moe_cache_mib: _Optional[int] = ...) -> None: ...
+    encoder: EncoderPlan
+    def __init__(self, plans: _Optional[_Iterable[_Union[Plan, _Mapping]]] = ..., model: _Optional[str] = ..., objective: _Optional[str] = ..., cost_model: _Optional[str] = ..., engine: _Optional[str] = ..., context: _Optional[int] = ..., slots: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., exact: bool = ..., warnings: _Optional[_Iterable[str]] = ..., estimates: _Optional[_Iterable[str]] = ..., advice: _Optional[_Iterable[str]] = ..., calibrated: _Optional[_Iterable[str]] = ..., spec: _Optional[int] = ..., left_out: _Optional[_Iterable[str]] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ..., moe_cache_mib: _Optional[int] = ..., encoder: _Optional[_Union[EncoderPlan, _Mapping]] = ...) -> None: ...
+
+class EncoderPlan(_message.Message):
+    __slots__ = ("device", "is_on_card", "memory_bytes")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    IS_ON_CARD_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    is_on_card: bool
+    memory_bytes: int
+    def __init__(self, device: _Optional[str] = ..., is_on_card: bool = ..., memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost", "prompt_range", "decode_range", "draft_layer_cost", "drafted_tps", "max_snapshots", "park_bytes")
