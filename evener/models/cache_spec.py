@@ -94,6 +94,7 @@ class DeltaState:
     key_heads: int
     heads: int
     head_dim: int
+    decays: int = 1  # in a head: one, or one for each of a key's channels
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -102,8 +103,8 @@ class DeltaState:
     @property
     def update_shapes(self) -> tuple[tuple[int, ...], ...]:
         """Of one token's k, v, g and beta."""
-        gate = self.heads, 1
-        return (self.key_heads, self.head_dim), (self.heads, self.head_dim), gate, gate
+        keys = self.key_heads, self.head_dim
+        return keys, (self.heads, self.head_dim), (self.heads, self.decays), (self.heads, 1)
 
 
 RecurrentState = ConvState | DeltaState

@@ -80,6 +80,7 @@ class ExpertWeights(Generic[Part_co]):
 
     parts: Mapping[str, Part_co]
     activation: Activation
+    overflows_f16: bool = False  # in the inputs of `down`, whose blocks ggml scales in f16
 
     @property
     def down(self) -> Part_co:
@@ -90,7 +91,8 @@ class ExpertWeights(Generic[Part_co]):
 
     def like(self, parts: Iterable[Part]) -> "ExpertWeights[Part]":
         """Other tensors in the same roles, such as copies on a device."""
-        return ExpertWeights(dict(zip(self.parts, parts, strict=True)), self.activation)
+        by_role = dict(zip(self.parts, parts, strict=True))
+        return ExpertWeights(by_role, self.activation, self.overflows_f16)
 
 
 @dataclass(frozen=True)
@@ -230,6 +232,12 @@ class Ops(Protocol[T]):
 
     def constant(self, value: float, *shape: int) -> T: ...
 
+    def of_positions(self, function: Callable[[NDArray[np.int32]], NDArray[np.float32]]) -> T:
+        """Return a function of each token's position, as [tokens]. The host works it out.
+
+        Functions that are equal share one result.
+        """
+
     def linear(self, x: T, weight: Weight, overflows_f16: bool = False) -> T: ...
 
     def project(self, x: T, projections: Sequence[Projection]) -> list[T]:
@@ -292,7 +300,8 @@ class Ops(Protocol[T]):
         """For each token and head:  S *= exp(g);  S += outer(beta * (v - S k), k);  S q / sqrt(d).
 
         q and k are [tokens, key heads, d], and value head h uses key head h % key heads. v and the
-        result are [tokens, heads, d]. g and beta are [tokens, heads, 1].
+        result are [tokens, heads, d]. g and beta are [tokens, heads, 1], or g is [tokens, heads, d],
+        with a decay for each of a key's channels.
         """
 
     def moe(

@@ -158,6 +158,9 @@ class TorchOps:
     def constant(self, value: float, *shape: int) -> Tensor:
         return torch.full(shape, value, device=self._backend.device)
 
+    def of_positions(self, function: Callable[[NDArray[np.int32]], NDArray[np.float32]]) -> Tensor:
+        return self.upload(function(self._batch.positions))
+
     def linear(self, x: Tensor, weight: Weight, overflows_f16: bool = False) -> Tensor:
         return x @ self.values(weight).T
 
