@@ -1,5 +1,6 @@
 """`Ops` as nodes of a ggml graph."""
 
+import ctypes
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,12 @@ from evener.models.ops import (
 )
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml import joins, moe, recurrent
-from worker_svc.backends.ggml.attention import AttentionBuilder, positions
+from worker_svc.backends.ggml.attention import (
+    AttentionBuilder,
+    mrope_positions,
+    positions,
+    rope_positions,
+)
 from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.graph import Graph, Node
 from worker_svc.backends.ggml.stage_caches import StageCaches
@@ -102,13 +108,17 @@ class GgmlOps:
     def rope(self, x: Node, rope: Rope, shift: int = 0) -> Node:
         # With a base of 1, the divisors alone set the frequencies, whatever scaling made them.
         divisors = self._graph.constant(np.reciprocal(rope.inv_freq).astype(np.float32))
-        at, rotary_dim = positions(self._graph, self._batch, shift), 2 * len(rope.inv_freq)
+        pairs = len(rope.inv_freq)
         trained_context, base, scale, yarn_mix, beta_fast, beta_slow = 0, 1.0, 1.0, 0.0, 32.0, 1.0
-        return self._op(
-            "rope_ext",
-            *(x, at, divisors, rotary_dim, _ROPE_TYPES[rope.style], trained_context),
-            *(base, scale, yarn_mix, rope.mscale, beta_fast, beta_slow),
-        )
+        scaling = trained_context, base, scale, yarn_mix, rope.mscale, beta_fast, beta_slow
+        # Text has one position a token, and so takes the plain kernel, which cards fuse.
+        if rope.mrope_pairs and (shift or self._batch.has_images):
+            at = mrope_positions(self._graph, self._batch, shift)
+            sections = (ctypes.c_int * 4)(pairs - sum(rope.mrope_pairs), *rope.mrope_pairs, 0)
+            mode = ggml.ROPE_TYPE_IMROPE
+            return self._op("rope_multi", x, at, divisors, 2 * pairs, sections, mode, *scaling)
+        at = (rope_positions if rope.mrope_pairs else positions)(self._graph, self._batch, shift)
+        return self._op("rope_ext", x, at, divisors, 2 * pairs, _ROPE_TYPES[rope.style], *scaling)
 
     def attention(
         self,
