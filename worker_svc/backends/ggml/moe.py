@@ -13,7 +13,15 @@ from numpy.typing import NDArray
 
 from evener.checkpoint.formats import NVFP4
 from evener.ggml import PREC_BF16, PREC_Q8, lib
-from evener.models.ops import OAI_ALPHA, OAI_LIMIT, Activation, ExpertWeights, Routing, Weight
+from evener.models.ops import (
+    OAI_ALPHA,
+    OAI_LIMIT,
+    Activation,
+    ClampedSwiglu,
+    ExpertWeights,
+    Routing,
+    Weight,
+)
 from evener.planning.memory import TILE_TOKENS
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml.cpu_prefill import CpuPrefill, shared_input
@@ -93,7 +101,7 @@ class ResidentExperts:
 def route(logits: Node, routing: Routing, selection_bias: Node | None) -> tuple[Node, Node]:
     """Returns topk_ids as [tokens, top_k], and topk_weights as [tokens, top_k, 1]."""
     graph, (tokens, experts) = logits.graph, logits.shape
-    scores = graph.op("soft_max" if routing.scoring == "softmax" else "sigmoid", logits)
+    scores = _scores(logits, routing)
     scores_for_choice = scores + selection_bias if selection_bias else scores
     if routing.top_groups < routing.groups:
         scores_for_choice = _within_best_groups(scores_for_choice, routing)
@@ -108,6 +116,19 @@ def route(logits: Node, routing: Routing, selection_bias: Node | None) -> tuple[
     topk_weights *= routing.scale
     graph.keep(topk_weights)
     return topk_ids, topk_weights
+
+
+def _scores(logits: Node, routing: Routing) -> Node:
+    graph = logits.graph
+    match routing.scoring:
+        case "softmax":
+            return graph.op("soft_max", logits)
+        case "sigmoid":
+            return graph.op("sigmoid", logits)
+        case "sqrt_softplus":
+            return graph.op("sqrt", graph.op("softplus", logits))
+        case "given":
+            return logits
 
 
 def _within_best_groups(scores_for_choice: Node, routing: Routing) -> Node:
@@ -156,6 +177,8 @@ def run_experts(
 
 def glu(gate: Node, up: Node, activation: Activation) -> Node:
     graph = gate.graph
+    if isinstance(activation, ClampedSwiglu):
+        return graph.op("swiglu_clamp", gate, up, activation.limit)
     if activation == "swiglu_oai":
         return graph.op("swiglu_oai", gate, up, OAI_ALPHA, OAI_LIMIT)
     if activation == "geglu" and graph.device.is_host:

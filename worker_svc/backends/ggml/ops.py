@@ -14,11 +14,15 @@ from evener.models.ops import (
     Activation,
     AttentionSpec,
     ExpertWeights,
+    GroupCache,
     Indexer,
     Lookup,
+    Picking,
+    Pooling,
     Projection,
     Rope,
     Routing,
+    StreamMixing,
     Weight,
 )
 from worker_svc.backends.batch import Batch
@@ -29,9 +33,13 @@ from worker_svc.backends.ggml.attention import (
     positions,
     rope_positions,
 )
+from worker_svc.backends.ggml.cache_access import CacheAccess, group_positions
+from worker_svc.backends.ggml.compressed import CompressedAttentionBuilder, PickBuilder
 from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.graph import Graph, Node
+from worker_svc.backends.ggml.pooling import PoolingBuilder
 from worker_svc.backends.ggml.stage_caches import StageCaches
+from worker_svc.backends.ggml.streams import stream_weights
 from worker_svc.backends.ggml.tensor import PlacedTensor, floats, ints
 from worker_svc.backends.storage import EmbeddingTables
 
@@ -56,12 +64,19 @@ class GgmlOps:
     ) -> None:
         self._graph, self._op, self._batch = graph, graph.op, batch
         self._tensors, self._experts = tensors, experts
+        self.carried: dict[str, Node] = {}
         self._cpu_prefill = None if batch.is_decode else tensors.cpu_prefill
 
     def embedding(self, table: Weight, lookup: Lookup) -> Node:
         layout = floats(self._batch.tokens, lookup.rows_per_token * table.shape[1])
         look_up = self._tensors.tables.look_up
-        return self._graph.input(table.name, layout, lambda batch: look_up(table, lookup, batch))
+        key = table.name, lookup
+        return self._graph.input(key, layout, lambda batch: look_up(table, lookup, batch))
+
+    def tally(self, table: Weight, size: int) -> Node:
+        layout = floats(self._batch.tokens, size)
+        tally = self._tensors.tables.tally
+        return self._graph.input(table.name, layout, lambda batch: tally(table, size, batch))
 
     def values(self, weight: Weight, *shape: int) -> Node:
         tensor = self._tensors.weights[weight.name]
@@ -105,6 +120,9 @@ class GgmlOps:
     def rms_norm(self, x: Node, eps: float) -> Node:
         return self._op("rms_norm", x, eps)
 
+    def layer_norm(self, x: Node, eps: float) -> Node:
+        return self._op("norm", x, eps)
+
     def rope(self, x: Node, rope: Rope, shift: int = 0) -> Node:
         # With a base of 1, the divisors alone set the frequencies, whatever scaling made them.
         divisors = self._graph.constant(np.reciprocal(rope.inv_freq).astype(np.float32))
@@ -117,8 +135,16 @@ class GgmlOps:
             sections = (ctypes.c_int * 4)(pairs - sum(rope.mrope_pairs), *rope.mrope_pairs, 0)
             mode = ggml.ROPE_TYPE_IMROPE
             return self._op("rope_multi", x, at, divisors, 2 * pairs, sections, mode, *scaling)
-        at = (rope_positions if rope.mrope_pairs else positions)(self._graph, self._batch, shift)
-        return self._op("rope_ext", x, at, divisors, 2 * pairs, _ROPE_TYPES[rope.style], *scaling)
+        if rope.group > 1:
+            at = group_positions(self._graph, self._batch, rope.group)
+        elif rope.mrope_pairs:
+            at = rope_positions(self._graph, self._batch, shift)
+        else:
+            at = positions(self._graph, self._batch, shift)
+        turned = self._op("rope_ext", x, at, divisors, 2 * pairs, _ROPE_TYPES[rope.style], *scaling)
+        if rope.offset:
+            ggml.lib.rope_set_offset(turned.pointer, rope.offset)
+        return turned
 
     def attention(
         self,
@@ -131,6 +157,29 @@ class GgmlOps:
         caches, sinks = self._tensors.caches, self.values(spec.sinks) if spec.sinks else None
         attend = AttentionBuilder(self._graph, self._batch, caches, spec, sinks, self._cpu_prefill)
         return attend(q, k, v, indexer)
+
+    def pool_groups(self, values: Node, gates: Node, pooling: Pooling) -> Node:
+        bias = self.values(pooling.bias) if pooling.bias else None
+        pool = PoolingBuilder(self._graph, self._batch, self._tensors.caches)
+        return pool(values, gates, pooling, bias)
+
+    def store_groups(self, rows: Node, cache: GroupCache) -> None:
+        CacheAccess(self._graph, self._batch, self._tensors.caches).store_groups(rows, cache)
+
+    def pick_groups(
+        self, queries: Node, weights: Node, picking: Picking, candidates: Node | None = None
+    ) -> tuple[Node, Node | None]:
+        pick = PickBuilder(self._graph, self._batch, self._tensors.caches)
+        return pick(queries, weights, picking, candidates)
+
+    def compressed_attention(
+        self, q: Node, kv: Node, spec: AttentionSpec, compressed: GroupCache, picks: Node | None
+    ) -> Node:
+        sinks = self.values(spec.sinks) if spec.sinks else None
+        builder = CompressedAttentionBuilder(
+            self._graph, self._batch, self._tensors.caches, spec, sinks, self._cpu_prefill
+        )
+        return builder.attend(q, kv, compressed, picks)
 
     def causal_conv(self, x: Node, taps: Node, state: CacheKey, dilation: int = 1) -> Node:
         cache = self._tensors.caches[state]
@@ -171,6 +220,17 @@ class GgmlOps:
         weights = self.sigmoid(gates) * scale
         return streams + rows.expand(*streams.shape) * weights.reshape(*gates.shape, 1)
 
+    def stream_weights(self, logits: Node, mixing: StreamMixing) -> tuple[Node, Node, Node]:
+        return stream_weights(
+            logits, self.values(mixing.scales), self.values(mixing.biases), mixing
+        )
+
+    def collapse_streams(self, streams: Node, weights: Node) -> Node:
+        return self._op("dsv4_hc_pre", streams, weights, rank=2)
+
+    def expand_streams(self, streams: Node, x: Node, post: Node, comb: Node) -> Node:
+        return self._op("dsv4_hc_post", x, streams, post, comb, rank=3)
+
     def logit_rows(self, x: Node) -> Node | None:
         count, tokens = len(self._batch.logit_rows), x.shape[0]
         if count in (0, tokens):
@@ -193,6 +253,9 @@ class GgmlOps:
     def softplus(self, x: Node) -> Node:
         return self._op("softplus", x)
 
+    def sqrt(self, x: Node) -> Node:
+        return self._op("sqrt", x)
+
     def signed_sqrt(self, x: Node, floor: float) -> Node:
         magnitude = self._op("clamp", self._op("abs", x), floor, np.inf)
         return self._op("sqrt", magnitude) * self._op("sgn", x)
@@ -205,7 +268,8 @@ class GgmlOps:
         return [x.narrow(-1, at, size) for at, size in zip(starts, sizes, strict=False)]
 
     def concat(self, *parts: Node) -> Node:
-        return self._graph.concat(parts, len(parts[0].shape) - 1)
+        as_floats = [part.cast(ggml.Type.F32) for part in parts]  # picks are integers until now
+        return self._graph.concat(as_floats, len(parts[0].shape) - 1)
 
     def pad(self, x: Node, width: int) -> Node:
         if width == x.shape[-1]:
