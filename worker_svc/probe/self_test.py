@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from evener.errors import EvenerError
-from evener.models.config import Config
+from evener.models import config_for
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Step
 from worker_svc.backends.interface import Floats
@@ -16,7 +16,7 @@ from worker_svc.loader import load_stage
 from worker_svc.probe.random_model import write_random_model
 
 # Every expert is routed to, so that rounding cannot change which ones are.
-_MODEL = Config(
+_MODEL = config_for(
     architecture="qwen35moe",
     layers=2,
     hidden=256,

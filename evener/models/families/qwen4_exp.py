@@ -3,9 +3,9 @@
 The residual is [tokens, streams, hidden]. Each block reads a mix of the streams and adds to all.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -21,18 +21,54 @@ from evener.models.base import (
     plus_one,
 )
 from evener.models.cache_spec import CacheSpec, ConvState
-from evener.models.config import Config
-from evener.models.layers.attention import SparseAttention
-from evener.models.layers.delta_net import DeltaNet, hybrid_settings
+from evener.models.config import Config, Count, Keys, Sizes
+from evener.models.layers.attention import SparseAttention, SparseAttentionSettings
+from evener.models.layers.delta_net import DeltaNet, DeltaNetSettings, hybrid_settings
 from evener.models.layers.draft import DraftInput, attending, qwen_draft
-from evener.models.layers.mlp import GatedSharedMoe
+from evener.models.layers.mlp import GatedSharedMoe, MoeSettings
 from evener.models.layers.norm import RmsNorm
 from evener.models.ops import Lookup, Ops, T, TokenIds
+from evener.models.roles import NGRAM_TABLE, TensorTable
 
 _TABLE = "ple.ple_embedding.ngram_embedding"
 
 
-def _layer(config: Config, index: int) -> Layer:
+class StreamMixerSettings(Config):
+    stream_rank: Annotated[Count, Keys("hyper_connection.low_rank", "hc_lowrank")] = 0
+
+
+class NgramSettings(Config):
+    ngram_layers: Annotated[Sizes, Keys("ple.layers")] = ()
+    ngram_size: Annotated[Count, Keys("ple.ngram_size", "ngram_size")] = 0
+    ngram_taps: Annotated[Count, Keys("ple.conv_kernel", "ple_conv_kernel_size")] = 0
+    ngram_break: Annotated[Count, Keys("ple.eos_token_id")] = 0  # no n-gram reaches past this token
+    ngram_width: Annotated[Count, Keys("embedding_length_per_layer_input")] = 0  # of a table row
+    ngram_rows: Annotated[Count, Keys("ple.rows")] = 0
+    ngram_multipliers: Annotated[Sizes, Keys("ple.layer_multipliers")] = ()
+    ngram_offsets: Annotated[Sizes, Keys("ple.head_offsets")] = ()  # each head's first row
+    ngram_moduli: Annotated[Sizes, Keys("ple.head_vocab_sizes")] = ()
+    # The hash reads this for an image's rows. Without one it reads `ngram_break`.
+    image_token: Annotated[Count | None, Keys("ple.image_token_id", "image_token_id")] = None
+
+    def contradictions(self) -> Iterator[str]:
+        yield from super().contradictions()
+        ends = map(sum, zip(self.ngram_offsets, self.ngram_moduli, strict=False))
+        if 0 in self.ngram_moduli or max(ends, default=0) > self.ngram_rows:
+            yield f"its n-gram heads do not fit their table of {self.ngram_rows} rows"
+
+    @classmethod
+    def from_tensors(cls, table: TensorTable) -> dict[str, Any]:
+        ngrams = table.tensors.get(NGRAM_TABLE)
+        return super().from_tensors(table) | {"ngram_rows": ngrams.shape[0] if ngrams else 0}
+
+
+class Qwen4ExpConfig(
+    NgramSettings, StreamMixerSettings, DeltaNetSettings, SparseAttentionSettings, MoeSettings
+):
+    pass
+
+
+def _layer(config: Qwen4ExpConfig, index: int) -> Layer:
     mixer: Block
     if config.is_recurrent(index):
         mixer = DeltaNet(config, tiled=True, output_gate="sigmoid")
@@ -53,7 +89,7 @@ def _stream_norm(config: Config, name: str, source: str, scale: float = 1.0) -> 
 class StreamMixer(Block):
     """Norms each stream and averages them, behind a low-rank gate on every value."""
 
-    def __init__(self, config: Config, name: str, source: str) -> None:
+    def __init__(self, config: StreamMixerSettings, name: str, source: str) -> None:
         self.config = config
         self.name = name
         self.source = source
@@ -102,7 +138,7 @@ class HyperConnection(Block):
 class NgramEmbedding(Block):
     """Hashes of the last few tokens pick rows of a table, which each stream takes by a gate."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: NgramSettings) -> None:
         self._config = config
         self._norms = [
             _stream_norm(config, f"ple_norm_{part}", f"ple.norm_{part}")
@@ -127,7 +163,7 @@ class NgramEmbedding(Block):
         config, (tokens, _, hidden) = self._config, x.shape
         key_norm, query_norm, conv_norm = self._norms
         lookup = Lookup(config.ngram_size - 1, len(config.ngram_moduli), self._hash)
-        rows = ops.embedding(w.tensors["per_layer_token_embd.weight"], lookup)
+        rows = ops.embedding(w.tensors[NGRAM_TABLE], lookup)
 
         key = key_norm(ops, w, ops.linear(rows, w["ple_key"]).reshape(*x.shape))
         match = ops.sum(key * query_norm(ops, w, x)) * hidden**-0.5
@@ -148,7 +184,7 @@ class NgramEmbedding(Block):
         return np.asarray((hashes % moduli).reshape(len(recent), -1) + config.ngram_offsets)
 
 
-def _tables(config: Config) -> Iterable[TensorSpec]:
+def _tables(config: NgramSettings) -> Iterable[TensorSpec]:
     for index in config.ngram_layers:
         shape, table = (config.ngram_rows, config.ngram_width), f"layers.{index}.{_TABLE}"
         whole = TensorSpec("per_layer_token_embd", shape, table)
@@ -186,7 +222,7 @@ def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, 
     return derived
 
 
-def _draft(config: Config) -> DraftLayer:
+def _draft(config: Qwen4ExpConfig) -> DraftLayer:
     sources = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc_embedding", "fc_hidden"
     mixer = StreamMixer(config, "nextn.hc_head", "hyper_connection_mixer")
     layer = _layer(attending(config), config.layers)
@@ -198,9 +234,11 @@ FAMILY = Family(
     "qwen4exp",
     _layer,
     lambda config: StreamMixer(config, "output_hc", "hyper_connection_mixer"),
+    Qwen4ExpConfig,
     tables=_tables,
     required={"output_gate_type": "sigmoid"},
     honours=("hyper_connection.count", "embedding_length_per_layer_input"),
+    defaults=lambda config: {"mrope_sections": (11, 11, 10)},
     derive=_derive,
     draft=_draft,
 )

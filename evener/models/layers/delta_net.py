@@ -1,18 +1,52 @@
 """Gated DeltaNet (linear attention), the recurrent layer of the Qwen hybrids."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from evener.models.base import Block, Scope, StoredFacts, TensorSpec, Values
 from evener.models.cache_spec import CacheSpec, ConvState, DeltaState
-from evener.models.config import Config
+from evener.models.config import Config, Count, Keys, Size
 from evener.models.layers.norm import RmsNorm
 from evener.models.ops import Ops, Projection, T
+from evener.models.roles import TensorTable
 
 _L2_EPS = 1e-6
+
+
+class DeltaNetSettings(Config):
+    """Without a list of the recurrent layers, all are but every `attention_every`-th."""
+
+    recurrent_layers: Annotated[tuple[bool, ...], Keys("attention.recurrent_layers")] = ()
+    attention_every: Annotated[Size, Keys("full_attention_interval", "full_attention_interval")] = 4
+    delta_taps: Annotated[Count, Keys("ssm.conv_kernel", "linear_conv_kernel_dim")] = 0
+    delta_key_heads: Annotated[Count, Keys("ssm.group_count", "linear_num_key_heads")] = 0
+    delta_key_dim: Annotated[Count, Keys("ssm.state_size", "linear_key_head_dim")] = 0
+    delta_heads: Annotated[Count, Keys("ssm.time_step_rank", "linear_num_value_heads")] = 0
+    delta_inner: Annotated[Count, Keys("ssm.inner_size")] = 0  # of all value heads together
+    fused_qkvz: bool = False  # one input matrix, as in Qwen3-Next's first GGUFs
+
+    def is_recurrent(self, layer: int) -> bool:
+        if layer < len(self.recurrent_layers):
+            return self.recurrent_layers[layer]
+        return bool(self.delta_heads and (layer + 1) % self.attention_every)
+
+    def contradictions(self) -> Iterator[str]:
+        yield from super().contradictions()
+        sizes = self.delta_heads, self.delta_key_heads, self.delta_key_dim, self.delta_taps
+        if any(map(self.is_recurrent, range(self.layers))) and not all(sizes):
+            yield "it has recurrent layers, and does not state all their sizes"
+        if self.delta_heads and (
+            self.delta_heads % max(1, self.delta_key_heads) or self.delta_inner % self.delta_heads
+        ):
+            yield f"its {self.delta_heads} recurrent heads do not divide evenly"
+
+    @classmethod
+    def from_tensors(cls, table: TensorTable) -> dict[str, Any]:
+        is_fused = bool(table.layers_with("ssm_in.weight"))
+        return super().from_tensors(table) | {"fused_qkvz": is_fused}
 
 
 def hybrid_settings(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
@@ -31,7 +65,10 @@ class DeltaNet(Block):
     """
 
     def __init__(
-        self, config: Config, tiled: bool, output_gate: Literal["silu", "sigmoid"] = "silu"
+        self,
+        config: DeltaNetSettings,
+        tiled: bool,
+        output_gate: Literal["silu", "sigmoid"] = "silu",
     ) -> None:
         self._config, self._tiled, self._output_gate = config, tiled, output_gate
         self._heads, self._key_heads = config.delta_heads, config.delta_key_heads
