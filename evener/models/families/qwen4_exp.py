@@ -5,7 +5,7 @@ The residual is [tokens, streams, hidden]. Each block reads a mix of the streams
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -65,13 +65,16 @@ class NgramSettings(Config):
 class Qwen4ExpConfig(
     NgramSettings, StreamMixerSettings, DeltaNetSettings, SparseAttentionSettings, MoeSettings
 ):
-    pass
+    # GGUF has no key for this, so llama.cpp always takes the sigmoid.
+    output_gate: Annotated[
+        Literal["silu", "sigmoid"], Keys("ssm.output_gate", "output_gate_type")
+    ] = "sigmoid"
 
 
 def _layer(config: Qwen4ExpConfig, index: int) -> Layer:
     mixer: Block
     if config.is_recurrent(index):
-        mixer = DeltaNet(config, tiled=True, output_gate="sigmoid")
+        mixer = DeltaNet(config, tiled=True, output_gate=config.output_gate)
     else:
         mixer = SparseAttention(config)
     experts = GatedSharedMoe(config)
@@ -193,6 +196,7 @@ def _tables(config: NgramSettings) -> Iterable[TensorSpec]:
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
     derived = hybrid_settings(values, stored)
+    derived["output_gate_type"] = values.get("output_gate_type") or "silu"
     derived["index_groups"] = [values["indexer_compress_ratio"]] * values["num_hidden_layers"]
     if not values.get("ple_layer_ids"):
         return derived
@@ -236,7 +240,6 @@ FAMILY = Family(
     lambda config: StreamMixer(config, "output_hc", "hyper_connection_mixer"),
     Qwen4ExpConfig,
     tables=_tables,
-    required={"output_gate_type": "sigmoid"},
     honours=("hyper_connection.count", "embedding_length_per_layer_input"),
     defaults=lambda config: {"mrope_sections": (11, 11, 10)},
     derive=_derive,

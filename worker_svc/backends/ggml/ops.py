@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evener import ggml
 from evener.checkpoint.formats import NVFP4
@@ -86,6 +87,10 @@ class GgmlOps:
 
     def constant(self, value: float, *shape: int) -> Node:
         return self._graph.constant(np.full(shape, value, np.float32))
+
+    def of_positions(self, function: Callable[[NDArray[np.int32]], NDArray[np.float32]]) -> Node:
+        layout = floats(self._batch.tokens)
+        return self._graph.input(function, layout, lambda batch: function(batch.positions))
 
     def linear(self, x: Node, weight: Weight, overflows_f16: bool = False) -> Node:
         matrix = self._tensors.weights[weight.name]
