@@ -18,11 +18,12 @@ from evener.errors import (
     BusyError,
     DeniedError,
     DeviceError,
+    EvenerError,
     InputError,
     NoRoomError,
     UnavailableError,
 )
-from evener.pipeline import wire
+from evener.pipeline import mmproj, wire
 from evener.pipeline.stage_spec import PROTOCOL_VERSION, StageSpec
 from evener.pipeline.step import StepReport
 from evener.rpc.address import Address
@@ -42,6 +43,8 @@ from worker_svc.probe.hop import probe_hop
 from worker_svc.probe.remembered import measure
 from worker_svc.probe.speeds import ServedModel, Speeds, with_speeds
 from worker_svc.step_loop import Outlets, StepLoop
+from worker_svc.vision.convert import open_mmproj
+from worker_svc.vision.process import EncoderProcess, EncoderSpec
 from worker_svc.watchdog import HANG_S, Watchdog
 
 log = structlog.get_logger()
@@ -57,11 +60,20 @@ def worker_server(
     hang_s: float = HANG_S,
 ) -> "WorkerServer":
     """With no `allowed_models`, the worker loads any model that it is asked for."""
-    hardware = open_hardware(device or DeviceChoice(), threads, burst_threads)
+    device = device or DeviceChoice()
+    hardware = open_hardware(device, threads, burst_threads)
     watchdog = Watchdog(
         hang_s, lambda: hardware.uploader.sent_bytes if isinstance(hardware, Gpu) else 0
     )
-    servicer = _Servicer(hardware, watchdog, set(map(canonical, allowed_models)), credentials)
+    card = device.name if device.backend == "ggml" and device.name != "cpu" else ""
+    servicer = _Servicer(
+        hardware,
+        watchdog,
+        set(map(canonical, allowed_models)),
+        credentials,
+        card=card,
+        encoder_threads=burst_threads or threads,
+    )
     return WorkerServer(address, servicer, credentials)
 
 
@@ -96,6 +108,7 @@ class _LoadedStage:
     # What to tell the gateway, and then a task that has failed.
     events: asyncio.Queue[worker_pb2.StageEvent | asyncio.Future[Any]]
     steps: StepLoop | None = None
+    encoder: EncoderProcess | None = None
 
 
 class _Servicer:
@@ -105,8 +118,15 @@ class _Servicer:
         watchdog: Watchdog,
         allowed_models: set[str],
         credentials: Credentials,
+        *,
+        card: str,
+        encoder_threads: int,
     ) -> None:
-        self._hardware, self._allowed_models = hardware, allowed_models
+        """`card` is the --device by which a vision encoder can open the hardware too, if any."""
+        self._hardware = hardware
+        self._allowed_models = allowed_models
+        self._card = card
+        self._encoder_threads = encoder_threads
         self._credentials = credentials
         self.watchdog, self._compute = watchdog, ComputeThread(watchdog)
         self._measuring: asyncio.Future[Speeds] | None = None
@@ -182,6 +202,8 @@ class _Servicer:
         self._check_free_for(spec.model)
         if spec.draft not in ("", AUTO):
             self._check_free_for(spec.draft)
+        if spec.mmproj not in ("", mmproj.AUTO):
+            self._check_free_for(spec.mmproj)
         call = asyncio.current_task()
         assert call
         self._loaded = loaded = _LoadedStage(spec.pipeline_id, call, asyncio.Queue())
@@ -225,6 +247,8 @@ class _Servicer:
         if runner.model.is_last == bool(spec.next_worker):
             raise InputError("Every stage but the last needs a next worker.")
         log.info("stage loaded", layers=f"{spec.first_layer}-{spec.end_layer - 1}")
+        if spec.mmproj:
+            loaded.encoder = await self._start_encoder(spec, held)
 
         if runner.disk and runner.model.is_first:
             for stored in await self._compute.run(runner.disk.conversations):
@@ -265,6 +289,23 @@ class _Servicer:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # the first failure is the one to report
             log.info("stage released")
+
+    async def _start_encoder(self, spec: StageSpec, held: AsyncExitStack) -> EncoderProcess:
+        """If it cannot start, text is still served, and each image is told why it is not."""
+
+        def find_spec() -> EncoderSpec:
+            path = open_mmproj(spec.model, spec.mmproj)
+            card = self._card if spec.encodes_on_card else ""
+            log.info("starting the vision encoder", mmproj=str(path), device=card or "cpu")
+            return EncoderSpec(path, spec.image_max_tokens, self._encoder_threads, card)
+
+        encoder = EncoderProcess(find_spec)
+        held.callback(encoder.close)
+        try:
+            await encoder.start()
+        except EvenerError as error:
+            log.warning("images cannot be read", reason=str(error))
+        return encoder
 
     async def _open_disk_cache(self, spec: StageSpec, held: AsyncExitStack) -> DiskCache | None:
         if not spec.disk_cache_bytes:
@@ -310,6 +351,24 @@ class _Servicer:
     ) -> AsyncIterator[worker_pb2.FilePiece]:
         async for piece in self.hand_over.serve(request):
             yield piece
+
+    async def LayOutImage(
+        self, request: worker_pb2.ImageRequest, context: Context
+    ) -> worker_pb2.ImageLayout:
+        layout = await self._encoder(request).lay_out(request.data)
+        return to_message(layout, worker_pb2.ImageLayout)
+
+    async def EncodeImage(
+        self, request: worker_pb2.ImageRequest, context: Context
+    ) -> AsyncIterator[worker_pb2.EmbeddingsPiece]:
+        data = (await self._encoder(request).encode(request.data)).data.cast("B")
+        for start in range(0, len(data), wire.FRAME_BYTES):
+            yield worker_pb2.EmbeddingsPiece(data=bytes(data[start : start + wire.FRAME_BYTES]))
+
+    def _encoder(self, request: worker_pb2.ImageRequest) -> EncoderProcess:
+        if (held := self._loaded) and held.pipeline_id == request.pipeline_id and held.encoder:
+            return held.encoder
+        raise UnavailableError(f"This worker holds no encoder of pipeline '{request.pipeline_id}'.")
 
     def _step_loop(self, frame: step_pb2.Frame) -> StepLoop:
         if (held := self._loaded) and held.pipeline_id == frame.pipeline_id and held.steps:

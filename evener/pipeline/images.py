@@ -41,10 +41,16 @@ class ImagePart:
 
 
 @dataclass(frozen=True)
+class ImageLayout:
+    digest: bytes  # of the pixels, and of all in the encoder that decides their embeddings
+    parts: tuple[ImagePart, ...]
+
+
+@dataclass(frozen=True)
 class PromptImage:
     """An image file, and the tokens that stand for it in a prompt, with those that frame it."""
 
-    key: bytes  # a digest of the file, of its encoder and of its request's salt
+    key: bytes  # the same for the same pixels, encoder and salt
     data: bytes = field(repr=False, compare=False)
     tokens: tuple[int, ...] = field(repr=False, compare=False)
 

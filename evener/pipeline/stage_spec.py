@@ -45,6 +45,9 @@ class StageSpec:
     keeps_on_disk: bool = False
     neighbours: tuple[str, ...] = ()
     conversation_bytes: int = 0
+    mmproj: str = ""
+    image_max_tokens: int = 0
+    encodes_on_card: bool = False
 
     def __post_init__(self) -> None:
         check_formats(self.quantize, self.kv)

@@ -78,7 +78,7 @@ class EchoResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class StageSpec(_message.Message):
-    __slots__ = ("pipeline_id", "model", "quantize", "first_layer", "end_layer", "slots", "context", "kv", "next_worker", "overtake_share", "chunk", "cache_bytes", "pcie_frac", "routing_counts", "yarn_factor", "spec", "draft_cost", "first_worker", "draft", "draft_layer_cost", "reserve_bytes", "kv_tokens", "kv_resident", "disk_cache_bytes", "run_id", "keeps_on_disk", "neighbours", "conversation_bytes")
+    __slots__ = ("pipeline_id", "model", "quantize", "first_layer", "end_layer", "slots", "context", "kv", "next_worker", "overtake_share", "chunk", "cache_bytes", "pcie_frac", "routing_counts", "yarn_factor", "spec", "draft_cost", "first_worker", "draft", "draft_layer_cost", "reserve_bytes", "kv_tokens", "kv_resident", "disk_cache_bytes", "run_id", "keeps_on_disk", "neighbours", "conversation_bytes", "mmproj", "image_max_tokens", "encodes_on_card")
     PIPELINE_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +107,9 @@ class StageSpec(_message.Message):
     KEEPS_ON_DISK_FIELD_NUMBER: _ClassVar[int]
     NEIGHBOURS_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MMPROJ_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ENCODES_ON_CARD_FIELD_NUMBER: _ClassVar[int]
     pipeline_id: str
     model: str
     quantize: str
@@ -135,7 +138,10 @@ class StageSpec(_message.Message):
     keeps_on_disk: bool
     neighbours: _containers.RepeatedScalarFieldContainer[str]
     conversation_bytes: int
-    def __init__(self, pipeline_id: _Optional[str] = ..., model: _Optional[str] = ..., quantize: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., next_worker: _Optional[str] = ..., overtake_share: _Optional[float] = ..., chunk: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., routing_counts: _Optional[_Iterable[float]] = ..., yarn_factor: _Optional[float] = ..., spec: _Optional[int] = ..., draft_cost: _Optional[float] = ..., first_worker: _Optional[str] = ..., draft: _Optional[str] = ..., draft_layer_cost: _Optional[float] = ..., reserve_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ..., disk_cache_bytes: _Optional[int] = ..., run_id: _Optional[str] = ..., keeps_on_disk: bool = ..., neighbours: _Optional[_Iterable[str]] = ..., conversation_bytes: _Optional[int] = ...) -> None: ...
+    mmproj: str
+    image_max_tokens: int
+    encodes_on_card: bool
+    def __init__(self, pipeline_id: _Optional[str] = ..., model: _Optional[str] = ..., quantize: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., next_worker: _Optional[str] = ..., overtake_share: _Optional[float] = ..., chunk: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., routing_counts: _Optional[_Iterable[float]] = ..., yarn_factor: _Optional[float] = ..., spec: _Optional[int] = ..., draft_cost: _Optional[float] = ..., first_worker: _Optional[str] = ..., draft: _Optional[str] = ..., draft_layer_cost: _Optional[float] = ..., reserve_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ..., disk_cache_bytes: _Optional[int] = ..., run_id: _Optional[str] = ..., keeps_on_disk: bool = ..., neighbours: _Optional[_Iterable[str]] = ..., conversation_bytes: _Optional[int] = ..., mmproj: _Optional[str] = ..., image_max_tokens: _Optional[int] = ..., encodes_on_card: bool = ...) -> None: ...
 
 class StageEvent(_message.Message):
     __slots__ = ("loaded", "reports", "routing", "leaving", "link_lost", "stored")
@@ -206,6 +212,40 @@ class FilePiece(_message.Message):
     data: bytes
     is_last: bool
     def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., is_last: bool = ...) -> None: ...
+
+class ImageRequest(_message.Message):
+    __slots__ = ("pipeline_id", "data")
+    PIPELINE_ID_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    pipeline_id: str
+    data: bytes
+    def __init__(self, pipeline_id: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class ImageLayout(_message.Message):
+    __slots__ = ("digest", "parts")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    parts: _containers.RepeatedCompositeFieldContainer[ImagePart]
+    def __init__(self, digest: _Optional[bytes] = ..., parts: _Optional[_Iterable[_Union[ImagePart, _Mapping]]] = ...) -> None: ...
+
+class ImagePart(_message.Message):
+    __slots__ = ("text", "lines", "columns", "is_bidirectional")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    LINES_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    IS_BIDIRECTIONAL_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    lines: int
+    columns: int
+    is_bidirectional: bool
+    def __init__(self, text: _Optional[str] = ..., lines: _Optional[int] = ..., columns: _Optional[int] = ..., is_bidirectional: bool = ...) -> None: ...
+
+class EmbeddingsPiece(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class FeedResponse(_message.Message):
     __slots__ = ()

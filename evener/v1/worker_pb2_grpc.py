@@ -27,7 +27,8 @@ if _version_not_supported:
 
 
 class WorkerStub(object):
-    """One device. It holds one stage of one pipeline at a time. No text reaches it.
+    """One device. It holds one stage of one pipeline at a time. No text reaches it,
+    but images do.
     """
 
     def __init__(self, channel):
@@ -76,10 +77,21 @@ class WorkerStub(object):
                 request_serializer=evener_dot_v1_dot_worker__pb2.HandOverRequest.SerializeToString,
                 response_deserializer=evener_dot_v1_dot_worker__pb2.FilePiece.FromString,
                 _registered_method=True)
+        self.LayOutImage = channel.unary_unary(
+                '/evener.v1.Worker/LayOutImage',
+                request_serializer=evener_dot_v1_dot_worker__pb2.ImageRequest.SerializeToString,
+                response_deserializer=evener_dot_v1_dot_worker__pb2.ImageLayout.FromString,
+                _registered_method=True)
+        self.EncodeImage = channel.unary_stream(
+                '/evener.v1.Worker/EncodeImage',
+                request_serializer=evener_dot_v1_dot_worker__pb2.ImageRequest.SerializeToString,
+                response_deserializer=evener_dot_v1_dot_worker__pb2.EmbeddingsPiece.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer(object):
-    """One device. It holds one stage of one pipeline at a time. No text reaches it.
+    """One device. It holds one stage of one pipeline at a time. No text reaches it,
+    but images do.
     """
 
     def Join(self, request, context):
@@ -142,6 +154,21 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LayOutImage(self, request, context):
+        """On the stage that has the vision encoder: decodes an image, and says what stands for it in a
+        prompt. A damaged one is an invalid argument, and a failed encoder a failed precondition.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EncodeImage(self, request, context):
+        """On that stage: gives the embeddings of all of an image's grids, in order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -185,6 +212,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=evener_dot_v1_dot_worker__pb2.HandOverRequest.FromString,
                     response_serializer=evener_dot_v1_dot_worker__pb2.FilePiece.SerializeToString,
             ),
+            'LayOutImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.LayOutImage,
+                    request_deserializer=evener_dot_v1_dot_worker__pb2.ImageRequest.FromString,
+                    response_serializer=evener_dot_v1_dot_worker__pb2.ImageLayout.SerializeToString,
+            ),
+            'EncodeImage': grpc.unary_stream_rpc_method_handler(
+                    servicer.EncodeImage,
+                    request_deserializer=evener_dot_v1_dot_worker__pb2.ImageRequest.FromString,
+                    response_serializer=evener_dot_v1_dot_worker__pb2.EmbeddingsPiece.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'evener.v1.Worker', rpc_method_handlers)
@@ -194,7 +231,8 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker(object):
-    """One device. It holds one stage of one pipeline at a time. No text reaches it.
+    """One device. It holds one stage of one pipeline at a time. No text reaches it,
+    but images do.
     """
 
     @staticmethod
@@ -403,6 +441,60 @@ class Worker(object):
             '/evener.v1.Worker/ReadHandOver',
             evener_dot_v1_dot_worker__pb2.HandOverRequest.SerializeToString,
             evener_dot_v1_dot_worker__pb2.FilePiece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LayOutImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evener.v1.Worker/LayOutImage',
+            evener_dot_v1_dot_worker__pb2.ImageRequest.SerializeToString,
+            evener_dot_v1_dot_worker__pb2.ImageLayout.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EncodeImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/evener.v1.Worker/EncodeImage',
+            evener_dot_v1_dot_worker__pb2.ImageRequest.SerializeToString,
+            evener_dot_v1_dot_worker__pb2.EmbeddingsPiece.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,134 @@
+"""Drawn pictures, and tiny random models that read them, with transformers as the oracle."""
+
+import base64
+import copy
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image, ImageDraw
+
+from evener.pipeline.images import ImagePart, image_tokens, is_image
+from tests.support.models.tiny import SPECIAL, TEMPLATE, byte_tokenizer
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# What starts an image, stands for one of its tokens and ends it, from id 258 on.
+_QWEN_MARKERS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+_GEMMA_MARKERS = ["<|image>", "<|image|>", "<image|>"]
+START, PAD, END = range(258, 261)
+VOCABULARY = 264
+GEMMA_TOKENS = 70  # the fewest that its processor gives an image
+
+
+def picture(colour="red", shape="square", size=(192, 128)):
+    """Return one coloured shape on white."""
+    image = Image.new("RGB", size, "white")
+    x, y = size[0] // 2, size[1] // 2
+    radius = min(size) * 3 // 8
+    draw = ImageDraw.Draw(image)
+    box = x - radius, y - radius, x + radius, y + radius
+    {"square": draw.rectangle, "circle": draw.ellipse}[shape](box, fill=colour)
+    return image
+
+
+def noise(size, seed=0):
+    pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    return Image.fromarray(pixels)
+
+
+def saved(image, format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def openai_part(data):
+    url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def anthropic_part(data):
+    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(data).decode()}
+    return {"type": "image", "source": source}
+
+
+@dataclass
+class TinyVision:
+    path: Path
+    model: transformers.PreTrainedModel
+    processor: object
+
+    @property
+    def is_gemma(self):
+        return self.model.config.model_type == "gemma4"
+
+    def embeddings(self, image):
+        """Return what transformers' own vision tower makes of it."""
+        with torch.inference_mode():
+            return self.model.model.get_image_features(**self._inputs([image])).pooler_output[0]
+
+    def parts(self, image):
+        if self.is_gemma:
+            grid = ImagePart(_GEMMA_MARKERS[0], 1, len(self.embeddings(image)), True)
+            return grid, ImagePart(_GEMMA_MARKERS[2])
+        _, height, width = self._inputs([image])["image_grid_thw"][0].tolist()
+        return ImagePart(_QWEN_MARKERS[0], height // 2, width // 2), ImagePart(_QWEN_MARKERS[2])
+
+    def tokens(self, image):
+        """Return Evener's tokens for it."""
+        ids = {marker[0]: [START] for marker in (_QWEN_MARKERS, _GEMMA_MARKERS)}
+        return list(image_tokens(self.parts(image), image.tobytes(), lambda x: ids.get(x, [END])))
+
+    def logits(self, tokens, images):
+        """Run transformers' whole model on Evener's tokens, which hold these images in order."""
+        ids = torch.tensor(np.where(is_image(tokens), PAD, tokens))[None]
+        with torch.inference_mode():
+            kinds = (ids == PAD).int()
+            return self.model(input_ids=ids, mm_token_type_ids=kinds, **self._inputs(images)).logits[0]
+
+    def _inputs(self, images):
+        inputs = dict(self.processor(images, return_tensors="pt"))
+        inputs.pop("num_soft_tokens_per_image", None)
+        return inputs
+
+
+def make_tiny_vision(text, path):
+    """Put a random vision tower beside a `Tiny`, whose vocabulary must be `VOCABULARY`."""
+    torch.manual_seed(0)
+    text_config = copy.deepcopy(text.model.config)
+    kind = text_config.model_type.removesuffix("_text")
+    tower = {"hidden_size": 64, "intermediate_size": 96}
+    if kind == "gemma4":
+        text_config.use_bidirectional_attention = "vision"
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+        tower |= heads | {"num_hidden_layers": 2, "position_embedding_size": 256}
+        settings = {"boi_token_id": START, "eoi_token_id": END}
+        processor = transformers.Gemma4ImageProcessorPil(max_soft_tokens=GEMMA_TOKENS)
+    else:
+        tower |= {"depth": 2, "num_heads": 2, "num_position_embeddings": 64}
+        tower |= {"out_hidden_size": text_config.hidden_size}
+        settings = {"vision_start_token_id": START, "vision_end_token_id": END}
+        half = [0.5] * 3
+        processor = transformers.Qwen2VLImageProcessorPil(
+            patch_size=16, image_mean=half, image_std=half
+        )
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text_config, vision_config=tower, image_token_id=PAD, **settings
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.dim() > 1:
+                weight.normal_(0, weight[0].numel() ** -0.5)
+    model.model.language_model.load_state_dict(text.model.model.state_dict())
+    model.save_pretrained(path)
+    processor.save_pretrained(path)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(_GEMMA_MARKERS if kind == "gemma4" else _QWEN_MARKERS)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=SPECIAL[0], chat_template=TEMPLATE
+    ).save_pretrained(path)
+    return TinyVision(path, model, processor)

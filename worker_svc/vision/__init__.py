@@ -1,0 +1,1 @@
+"""The vision encoder: libmtmd, in a process of its own beside a stage."""

@@ -1,0 +1,44 @@
+"""The encoder's process. It answers its worker's calls in turn, until the worker has gone."""
+
+import contextlib
+import functools
+import os
+import sys
+from multiprocessing.connection import Connection
+
+from evener.errors import EvenerError
+from evener.logs import configure_logs
+from worker_svc.vision.pixels import decode
+from worker_svc.vision.process import EncoderSpec
+
+# Where the two share cores, a stage's threads then get about three times the encoder's share.
+_NICENESS = 5
+
+
+def main(connection: Connection) -> None:
+    from worker_svc.hardware.cards import open_card
+    from worker_svc.vision.mtmd import Encoder
+
+    spec: EncoderSpec = connection.recv()
+    try:
+        card = open_card(spec.card).handle if spec.card else None
+        encoder = Encoder(spec.mmproj, spec.max_tokens, spec.threads, card)
+    except EvenerError as error:
+        connection.send(error)
+        return
+    connection.send(None)
+
+    pixels_of = functools.lru_cache(1)(decode)  # an image is mostly encoded just after its layout
+    while True:
+        method, data = connection.recv()
+        try:
+            connection.send(getattr(encoder, method)(pixels_of(data)))
+        except EvenerError as error:
+            connection.send(error)
+
+
+if __name__ == "__main__":
+    os.nice(_NICENESS)
+    configure_logs("encoder", "warning")
+    with contextlib.suppress(EOFError, ConnectionError):
+        main(Connection(int(sys.argv[1])))
