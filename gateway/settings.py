@@ -1,6 +1,7 @@
 """Everything that a gateway is started with."""
 
 import contextlib
+import dataclasses
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from evener.checkpoint import check_runnable, read_shape
 from evener.checkpoint.draft import NONE
 from evener.checkpoint.formats import Quantize
 from evener.errors import InputError
+from evener.pipeline.mmproj import NO_VISION, VisionOptions, encoder_shape
 from evener.pipeline.stage_spec import MAX_YARN_FACTOR
 from evener.planning.memory import check_kv_resident
 from evener.planning.model_shape import ModelShape
@@ -63,6 +65,7 @@ class Settings:
     rebalances: bool = False  # whether the gateway takes its own advice
     rope_scaling: str = "model"
     draft: str = NONE  # which draft layer: see `checkpoint.draft`
+    vision: VisionOptions = NO_VISION
     drain_s: float = 30.0  # how long open requests may hold up a stop, or a change of pipeline
     rejoin_s: float = 10.0  # how long a lost worker is waited for
     aliases: tuple[str, ...] = ()  # the model's names for clients
@@ -75,13 +78,21 @@ class Settings:
 
 
 def servable_shape(
-    model: str, quantize: Quantize, options: PlanOptions, rope_scaling: str, draft: str = NONE
+    model: str,
+    quantize: Quantize,
+    options: PlanOptions,
+    rope_scaling: str,
+    draft: str = NONE,
+    vision: VisionOptions = NO_VISION,
 ) -> tuple[ModelShape, list[str]]:
     """The shape and the parts skipped, after every check that needs no weights or workers."""
     skipped = check_runnable(model)
     shape = read_shape(model, quantize, draft)
     if shape.draft_layer and "draft layer" in skipped:
         skipped.remove("draft layer")
+    shape = dataclasses.replace(shape, encoder=encoder_shape(model, vision, options.chunk))
+    if (shape.encoder or vision.is_turned_off) and "vision tower" in skipped:
+        skipped.remove("vision tower")
     if options.split is not None:
         check_split(options.split, len(shape.layers), len(options.devices) or None)
     if options.kv_resident:

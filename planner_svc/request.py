@@ -53,7 +53,7 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
         context=context,
         kv_tokens=pool if engine.pools_kv else slots * context,
         prompt_tokens=prompt_tokens,
-        chunks=_chunks(options, prompt_tokens, most_chunk),
+        chunks=_holding_an_image(_chunks(options, prompt_tokens, most_chunk), request),
         hit_curve=_hit_curve(request),
     )
 
@@ -106,6 +106,19 @@ def _chunks(options: PlanOptions, tokens: int, most: int) -> tuple[int, ...]:
     # Of sizes that cut the prompt into as many chunks, the smallest leaves the most room.
     by_count = {math.ceil(tokens / size): size for size in reversed(sizes)}
     return tuple(sorted(by_count.values()))
+
+
+def _holding_an_image(chunks: tuple[int, ...], request: PlanRequest) -> tuple[int, ...]:
+    """Raise each size to that of an image which attends to all of itself, and so takes one step."""
+    encoder = request.shape.encoder
+    if not encoder or request.options.engine != "evener":
+        return chunks
+    if (stated := request.options.chunk) and stated < encoder.min_chunk:
+        raise InputError(
+            f"--chunk {stated} cannot hold an image of {encoder.min_chunk} tokens, which this "
+            "model reads in one step. Raise it, or start with a lower --image-max-tokens."
+        )
+    return tuple(sorted({max(size, encoder.min_chunk) for size in chunks}))
 
 
 def _check_shape(shape: ModelShape) -> None:

@@ -1,0 +1,136 @@
+"""The gateway's side of the vision encoder, which runs beside one of the stages."""
+
+import asyncio
+import functools
+import hashlib
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+from cachetools import LRUCache
+
+from evener.errors import InputError, NoRoomError, UnavailableError
+from evener.pipeline.images import Embeddings, ImageLayout, PromptImage, image_tokens
+from evener.planning.model_shape import ModelShape
+from evener.rpc.address import Address
+from evener.rpc.auth import Credentials
+from evener.rpc.client import connect, remote_errors
+from evener.rpc.convert import from_message
+from evener.v1 import worker_pb2, worker_pb2_grpc
+
+Result = TypeVar("Result")
+Call = Callable[[worker_pb2_grpc.WorkerStub, worker_pb2.ImageRequest], Awaitable[Result]]
+
+MAX_CACHED_EMBEDDING_BYTES = 256 * 2**20
+_MAX_CACHED_LAYOUTS = 4096
+_RETRY_S = 0.25  # to call a worker that may have been lost, until the supervisor knows
+
+
+class ImageEncoder:
+    """It outlives pipelines, and a call waits through a recovery or a move.
+
+    How soon an answer comes shows whether the image was seen before, so salts share nothing.
+    """
+
+    def __init__(self, shape: ModelShape, credentials: Credentials, is_turned_off: bool) -> None:
+        self._shape = shape
+        self._credentials = credentials
+        self._is_turned_off = is_turned_off
+        self._worker: tuple[Address, str] | None = None  # with its pipeline's id
+        self._failure = ""  # why no worker is to be expected
+        self._changed = asyncio.Event()
+        self._layouts = LRUCache[bytes, ImageLayout](_MAX_CACHED_LAYOUTS)
+        self._embeddings = LRUCache[bytes, Embeddings](
+            MAX_CACHED_EMBEDDING_BYTES, getsizeof=lambda values: values.nbytes
+        )
+
+    @property
+    def is_available(self) -> bool:
+        return self._shape.encoder is not None
+
+    def check_available(self) -> None:
+        if self.is_available:
+            return
+        if self._is_turned_off:
+            raise InputError("The server reads no images, as it was started with --no-mmproj.")
+        raise InputError(
+            f"{self._shape.name} is served without a vision encoder, so it reads no images. If the "
+            "model has one, put its mmproj GGUF beside it, or serve with --mmproj FILE."
+        )
+
+    def attach(self, worker: Address, pipeline_id: str) -> None:
+        self._worker = worker, pipeline_id
+        self._failure = ""
+        self._changed.set()
+
+    def detach(self, failure: str = "") -> None:
+        """Calls wait for the next `attach`, unless there is a `failure` to end them with."""
+        self._worker = None
+        self._failure = failure
+        self._changed.set()
+
+    async def prepare(
+        self, data: bytes, salt: str | None, encode: Callable[[str], Sequence[int]]
+    ) -> PromptImage:
+        """Have a worker decode an image file, and return it with its tokens.
+
+        With no `salt`, it shares nothing. `encode` tokenises text, with its control tokens.
+        """
+        self.check_available()
+        salt_digest = secrets.token_bytes() if salt is None else _sha256(salt.encode())
+        file_key = salt_digest + await asyncio.to_thread(_sha256, data)
+        if not (layout := self._layouts.get(file_key)):
+            layout = self._layouts[file_key] = await self._call(_lay_out, data)
+        tokens = image_tokens(layout.parts, layout.digest, encode)
+        return PromptImage(salt_digest + layout.digest, data, tokens)
+
+    async def embeddings(self, image: PromptImage) -> Embeddings:
+        if (values := self._embeddings.get(image.key)) is not None:
+            return values
+        shape = image.embedding_count, self._shape.hidden
+        values = await self._call(functools.partial(_encode, shape), image.data)
+        if values.nbytes <= MAX_CACHED_EMBEDDING_BYTES:
+            self._embeddings[image.key] = values
+        return values
+
+    async def _call(self, call: Call[Result], data: bytes) -> Result:
+        while True:
+            address, pipeline_id = await self._attached()
+            request = worker_pb2.ImageRequest(pipeline_id=pipeline_id, data=data)
+            try:
+                async with connect(address, self._credentials) as channel:
+                    with remote_errors(f"The worker at {address}"):
+                        return await call(worker_pb2_grpc.WorkerStub(channel), request)
+            except NoRoomError as error:  # the encoder has failed, and its worker lives
+                raise UnavailableError(str(error)) from None
+            except UnavailableError:
+                await asyncio.sleep(_RETRY_S)
+
+    async def _attached(self) -> tuple[Address, str]:
+        while not self._worker:
+            if self._failure:
+                raise UnavailableError(self._failure)
+            self._changed.clear()
+            await self._changed.wait()
+        return self._worker
+
+
+async def _lay_out(
+    worker: worker_pb2_grpc.WorkerStub, request: worker_pb2.ImageRequest
+) -> ImageLayout:
+    return from_message(await worker.LayOutImage(request), ImageLayout)
+
+
+async def _encode(
+    shape: tuple[int, int], worker: worker_pb2_grpc.WorkerStub, request: worker_pb2.ImageRequest
+) -> Embeddings:
+    data = b"".join([piece.data async for piece in worker.EncodeImage(request)])
+    values = np.frombuffer(data, np.float32)
+    if len(values) != shape[0] * shape[1]:
+        raise NoRoomError("The workers hold different mmproj files. Copy one to every host.")
+    return values.reshape(shape)
+
+
+def _sha256(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
