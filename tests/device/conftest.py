@@ -12,9 +12,11 @@ import pytest
 from tests.support import cuda_rules
 from tests.support.checked_stages import CheckedStages
 from tests.support.choices import ChoiceLog
+from tests.support.interpreter import interpreting_gpu
 from tests.support.stages import family_model
 from worker_svc.backends.ggml import weights
 from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.kernels.cuda import open_kernels
 from worker_svc.hardware.cards import open_card
 from worker_svc.hardware.devices import Gpu
 from worker_svc.hardware.discovery import find_cards
@@ -57,6 +59,20 @@ def card(request, monkeypatch):
     if ON_LAVAPIPE:  # elsewhere the real widths are held to this rule
         monkeypatch.setattr(cuda_rules, "attention_has_kernel", lambda *_: True)
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.device)])
+def fast_card(request, monkeypatch):
+    """Return a function from the names of fast paths to a card that uses them."""
+    cuda_rules.enforce(monkeypatch)
+    monkeypatch.setattr(weights, "_copies", lambda device: device.is_card)
+    if request.param == "emulated":
+        return interpreting_gpu
+    opened = open_card(request.getfixturevalue("real_card").name)
+    if not (kernels := open_kernels(opened.handle)):
+        pytest.skip("This card runs no Triton kernels.")
+    device = functools.partial(GgmlDevice, 2, opened.handle, kernels=kernels)
+    return lambda *features: Gpu(device(features=frozenset(features)), opened.listed)
 
 
 @pytest.fixture

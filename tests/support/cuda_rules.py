@@ -39,7 +39,7 @@ def attention_has_kernel(q, k, v):
     is_shared = q.ne[2] >= 2 * k.ne[2]
     if (k.ne[0], v.ne[0]) == (576, 512):
         return is_shared and (v.view_src, v.view_offs) == (k.view_src, k.view_offs)
-    widths = 40, 64, 72, 80, 96, 112, 128, 256
+    widths = 64, 72, 128, 256
     return k.ne[0] == v.ne[0] and (k.ne[0] in widths or (k.ne[0] == 512 and is_shared))
 
 

@@ -15,7 +15,7 @@ from worker_svc.backends.ggml.emulated import EmulatedCard
 from worker_svc.hardware.devices import Gpu
 from worker_svc.setup.hook import DOORBELL_SOURCE
 
-_interpreted = functools.cache(lambda kernel: interpreter.InterpretedFunction(kernel.fn))
+_interpreted = functools.cache(interpreter.InterpretedFunction)
 
 
 def interpreting_gpu(*features, threads=1):
@@ -26,8 +26,6 @@ def interpreting_gpu(*features, threads=1):
 
 
 class InterpretedKernels:
-    """The interpreter patches Triton for good, so a process that has used it cannot compile."""
-
     def __init__(self):
         self.variants = set()
 
@@ -42,18 +40,27 @@ class InterpretedKernels:
 def interpret(variant, grid, values, _stream=None):
     arguments = map(_as_tensor, variant.parameters, values)
     constants = {name: tl.constexpr(value) for name, value in variant.constants}
-    with mock.patch.object(JITFunction, "__call__", _call_interpreted), np.errstate(all="ignore"):
-        _interpreted(variant.kernel)[grid](*arguments, **constants)
+    # The interpreter patches the modules that a kernel names, and Triton's own functions name more.
+    patches = interpreter._patch_lang(tl.sum.fn)
+    try:
+        with (
+            mock.patch.object(JITFunction, "__call__", _call_interpreted),
+            np.errstate(all="ignore"),
+        ):
+            _interpreted(variant.kernel.fn)[grid](*arguments, **constants)
+    finally:
+        patches.restore()
 
 
 def _call_interpreted(function, *arguments, **keywords):
-    return _interpreted(function)(*arguments, **keywords)
+    return _interpreted(function.fn).rewrite()(*arguments, **keywords)
 
 
 def _as_tensor(parameter, value):
     kind = tl.str_to_ty(parameter.type, None)
     dtype = {"i32": np.int32, "fp32": np.float32}.get(parameter.type, np.uint64)
-    return tl.tensor(interpreter.TensorHandle(np.array([value], dtype), kind), kind)
+    data = np.array(value if parameter.type == "i32" else [value], dtype)  # `range` takes a scalar
+    return tl.tensor(interpreter.TensorHandle(data, kind), kind)
 
 
 @functools.cache

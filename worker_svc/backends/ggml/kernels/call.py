@@ -3,9 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-FUSED_KERNELS = "fused_kernels"
-ONE_GRAPH = "one_graph"
-
 
 class Parameter(NamedTuple):
     type: str  # as Triton spells it, such as "*fp32" or "i32"

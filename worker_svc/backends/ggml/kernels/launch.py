@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
+import structlog
 from numpy.typing import NDArray
 
 from evener.ggml import TensorStruct, Type
@@ -19,9 +20,12 @@ from worker_svc.backends.ggml.graph import Graph, Node
 from worker_svc.backends.ggml.kernels.call import Grid, KernelVariant, Launch, Parameter
 from worker_svc.backends.ggml.tensor import GgmlTensor, TensorLayout, innermost_first
 
+log = structlog.get_logger()
+
 # A tensor or an array is passed as a pointer to its first value. An array must be pinned memory.
 Argument = GgmlTensor | NDArray[Any] | int | float
 
+_MAX_SOURCES = 8  # of a custom operation that works in place
 _VECTOR_BYTES = 16
 _ELEMENT_TYPES: dict[int, str] = {
     Type.F32: "fp32",
@@ -60,12 +64,15 @@ def run_kernel(
     """Record a launch of `kernel(result, *arguments, **constants)`, and return its result.
 
     Given a layout, the result is new memory that overlaps no argument. Given a node, the kernel
-    changes that in place. At most eight arguments may be tensors. Each set of constants is compiled
-    when it is first recorded, which takes a second, so pass what varies by step as an argument.
+    changes that in place. The graph knows only of the first eight tensors, so any further ones
+    must be placed. Each set of constants is compiled when it is first recorded, which takes a
+    second, so pass what varies by step as an argument.
     """
     assert graph.device.kernels
     operands = [_operand(graph, x) for x in arguments]
     tensors = [ctypes.addressof(x) for x in operands if isinstance(x, TensorStruct)]
+    assert all(TensorStruct.from_address(x).data for x in tensors[_MAX_SOURCES:])
+    del tensors[_MAX_SOURCES:]
     custom = (ctypes.c_void_p * len(tensors))(*tensors), len(tensors), _CALLBACK_ADDRESS, 1, None
     if isinstance(result, Node):
         node = graph.op("custom_inplace", result, *custom)
@@ -112,6 +119,7 @@ def _callback(pointer: int, thread: int, _threads: int, stream: int | None) -> N
     try:
         node.run(stream)
     except BaseException as error:  # it cannot pass through ggml
+        log.exception("a kernel was not launched")  # the next may crash on the missing result
         node.device.kernel_errors.append(error)
 
 
