@@ -3,9 +3,10 @@
 The residual is [tokens, streams, hidden]. Each block reads a mix of the streams and adds to all.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from functools import partial
+from typing import Annotated, Any, Generic, Literal
 
 import numpy as np
 
@@ -27,8 +28,10 @@ from evener.models.layers.delta_net import DeltaNet, DeltaNetSettings, hybrid_se
 from evener.models.layers.draft import DraftInput, attending, qwen_draft
 from evener.models.layers.mlp import GatedSharedMoe, MoeSettings
 from evener.models.layers.norm import RmsNorm
-from evener.models.ops import Lookup, Ops, T, TokenIds
+from evener.models.ops import Lookup, Ops, T, TokenIds, Weight
 from evener.models.roles import NGRAM_TABLE, TensorTable
+
+MAX_INJECTION = 2.0  # times a block's output, which is the most that a stream takes
 
 _TABLE = "ple.ple_embedding.ngram_embedding"
 
@@ -89,6 +92,34 @@ def _stream_norm(config: Config, name: str, source: str, scale: float = 1.0) -> 
     return RmsNorm(config, name, source, config.hidden, plus_one, config.streams, scale)
 
 
+@dataclass(frozen=True)
+class MixWeights(Generic[T]):
+    norm: T  # [streams, hidden]
+    norm_eps: float
+    down: Weight
+    up: Weight
+
+
+def hyper_connection(
+    ops: Ops[T], streams: T, weights: MixWeights[T], inject: Weight, block: Callable[[T], T]
+) -> T:
+    """Run the block on a mix of the streams, and add its output to each of them."""
+    normed = _norm_streams(ops, streams, weights)
+    gates = ops.linear(normed.reshape(streams.shape[0], -1), inject)
+    output = block(_mix_streams(ops, normed, weights))
+    return ops.add_to_streams(streams, output, gates, MAX_INJECTION)
+
+
+def _norm_streams(ops: Ops[T], streams: T, weights: MixWeights[T]) -> T:
+    return ops.rms_norm(streams, weights.norm_eps) * weights.norm
+
+
+def _mix_streams(ops: Ops[T], normed: T, weights: MixWeights[T]) -> T:
+    low = ops.linear(normed.reshape(normed.shape[0], -1), weights.down)
+    gates = ops.linear(ops.silu(low), weights.up)
+    return ops.mix_streams(normed, gates.reshape(*normed.shape))
+
+
 class StreamMixer(Block):
     """Norms each stream and averages them, behind a low-rank gate on every value."""
 
@@ -106,12 +137,12 @@ class StreamMixer(Block):
         yield TensorSpec(f"{self.name}_up", (wide, rank), f"{self.source}.input_mix_weight_up")
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        return self.mix(ops, w, self.norm(ops, w, x))
+        weights = self.weights(ops, w)
+        return _mix_streams(ops, _norm_streams(ops, x, weights), weights)
 
-    def mix(self, ops: Ops[T], w: Scope, normed: T) -> T:
-        low = ops.linear(normed.reshape(normed.shape[0], -1), w[f"{self.name}_down"])
-        gates = ops.linear(ops.silu(low), w[f"{self.name}_up"])
-        return ops.mix_streams(normed, gates.reshape(*normed.shape))
+    def weights(self, ops: Ops[T], w: Scope) -> MixWeights[T]:
+        norm = ops.values(w[self.norm.name], self.norm.groups, self.norm.width)
+        return MixWeights(norm, self.config.norm_eps, w[f"{self.name}_down"], w[f"{self.name}_up"])
 
 
 @dataclass(frozen=True)
@@ -132,10 +163,9 @@ class HyperConnection(Block):
         return self.block.caches()
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        normed = self.mixer.norm(ops, w, x)
-        gates = ops.linear(normed.reshape(x.shape[0], -1), w[f"{self.mixer.name}_inject"])
-        output = self.block(ops, w, self.mixer.mix(ops, w, normed))
-        return ops.add_to_streams(x, output, gates, scale=2.0)
+        weights = self.mixer.weights(ops, w)
+        inject = w[f"{self.mixer.name}_inject"]
+        return ops.fused(hyper_connection)(ops, x, weights, inject, partial(self.block, ops, w))
 
 
 class NgramEmbedding(Block):

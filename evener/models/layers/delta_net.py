@@ -1,19 +1,20 @@
 """Gated DeltaNet (linear attention), the recurrent layer of the Qwen hybrids."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Generic, Literal
 
 import numpy as np
 
 from evener.models.base import Block, Scope, StoredFacts, TensorSpec, Values
-from evener.models.cache_spec import CacheSpec, ConvState, DeltaState
+from evener.models.cache_spec import CacheKey, CacheSpec, ConvState, DeltaState
 from evener.models.config import Config, Count, Keys, Size
 from evener.models.layers.norm import RmsNorm
 from evener.models.ops import Ops, Projection, T
 from evener.models.roles import TensorTable
 
-_L2_EPS = 1e-6
+L2_EPS = 1e-6
 
 
 class DeltaNetSettings(Config):
@@ -58,6 +59,68 @@ def hybrid_settings(values: Mapping[str, Any], stored: StoredFacts | None) -> di
     }
 
 
+@dataclass(frozen=True)
+class DeltaHeads:
+    count: int  # of value heads
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    is_tiled: bool  # see `DeltaNet`
+    output_gate: Literal["silu", "sigmoid"]
+    norm_eps: float
+
+    @property
+    def padded_dim(self) -> int:
+        """Kernels take keys and values of one width, a power of two. Published models have 128."""
+        return max(16, 1 << (max(self.key_dim, self.value_dim) - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class DeltaInputs(Generic[T]):
+    mixed: T  # [tokens, all queries, keys and values], after the convolution
+    z: T  # [tokens, all values]: the output's gate
+    beta: T  # [tokens, heads]
+    alpha: T  # [tokens, heads]
+    dt_bias: T  # [heads]
+    decay_rate: T  # [heads]
+    norm: T  # [value_dim]
+
+
+def silu_conv(ops: Ops[T], x: T, taps: T, state: CacheKey) -> T:
+    return ops.silu(ops.causal_conv(x, taps, state))
+
+
+def delta_heads(ops: Ops[T], inputs: DeltaInputs[T], heads: DeltaHeads, state: CacheKey) -> T:
+    """Run the delta rule, and return its outputs normed and gated, as [tokens, all values]."""
+    tokens, values = inputs.z.shape
+    qk, v = ops.split(inputs.mixed, 2 * heads.key_heads * heads.key_dim, values)
+    q, k = _queries_and_keys(ops, qk, heads)
+    v = ops.pad(v.reshape(tokens, heads.count, -1), heads.padded_dim)
+    g = ops.softplus(inputs.alpha + inputs.dt_bias) * inputs.decay_rate
+    beta = ops.sigmoid(inputs.beta).reshape(tokens, -1, 1)
+    outputs = ops.gated_delta(q, k, v, g.reshape(tokens, -1, 1), beta, state)
+
+    (outputs,) = ops.split(outputs, heads.value_dim)
+    normed = (ops.rms_norm(outputs, heads.norm_eps) * inputs.norm).reshape(tokens, -1)
+    if heads.output_gate == "silu":
+        return ops.glu(inputs.z, normed, "swiglu")
+    return normed * ops.sigmoid(inputs.z)
+
+
+def _queries_and_keys(ops: Ops[T], both: T, heads: DeltaHeads) -> tuple[T, T]:
+    """Norm each head to a length of one, and lay the heads out as `gated_delta` takes them."""
+    tokens = both.shape[0]
+    width = heads.key_dim
+    both = ops.rms_norm(both.reshape(tokens, -1, width), L2_EPS / width) * width**-0.5
+    if not heads.is_tiled:
+        grouped = tokens, 2 * heads.key_heads, heads.count // heads.key_heads, width
+        both = ops.expand(both.reshape(tokens, -1, 1, width), *grouped)
+    both = ops.pad(both, heads.padded_dim).reshape(tokens, -1)
+    half = both.shape[1] // 2
+    q, k = (x.reshape(tokens, -1, heads.padded_dim) for x in ops.split(both, half, half))
+    return q * (heads.padded_dim / width) ** 0.5, k
+
+
 class DeltaNet(Block):
     """transformers keeps each key head's value heads together, and so does Qwen3-Next's GGUF.
 
@@ -70,17 +133,22 @@ class DeltaNet(Block):
         tiled: bool,
         output_gate: Literal["silu", "sigmoid"] = "silu",
     ) -> None:
-        self._config, self._tiled, self._output_gate = config, tiled, output_gate
-        self._heads, self._key_heads = config.delta_heads, config.delta_key_heads
-        self._key_dim, self._value_dim = config.delta_key_dim, config.delta_inner // self._heads
-        self._keys = self._key_heads * self._key_dim
+        self._config = config
+        self._heads = heads = DeltaHeads(
+            count=config.delta_heads,
+            key_heads=config.delta_key_heads,
+            key_dim=config.delta_key_dim,
+            value_dim=config.delta_inner // config.delta_heads,
+            is_tiled=tiled,
+            output_gate=output_gate,
+            norm_eps=config.norm_eps,
+        )
+        self._keys = heads.key_heads * heads.key_dim
         self._conv_width = 2 * self._keys + config.delta_inner
-        # Kernels take keys and values of one width, a power of two. Published models have 128.
-        self._head_dim = max(16, 1 << (max(self._key_dim, self._value_dim) - 1).bit_length())
-        self._norm = RmsNorm(config, "ssm_norm", "linear_attn.norm", self._value_dim)
+        self._norm = RmsNorm(config, "ssm_norm", "linear_attn.norm", heads.value_dim)
 
     def tensors(self) -> Iterable[TensorSpec]:
-        hidden, inner, heads = self._config.hidden, self._config.delta_inner, self._heads
+        hidden, inner, heads = self._config.hidden, self._config.delta_inner, self._heads.count
         order, qkv = self._order_heads, (self._conv_width, hidden)
 
         def values_last(rows: Values) -> Values:
@@ -95,7 +163,7 @@ class DeltaNet(Block):
         yield spec("ssm_dt.bias", (heads,), "dt_bias", order)
         yield from self._norm.tensors()
         yield spec("ssm_out", (hidden, inner), "out_proj", lambda matrix: order(matrix.T).T)
-        if self._tiled:
+        if self._heads.is_tiled:
             yield spec("attn_qkv", qkv, "in_proj_qkv", values_last)
             yield spec("attn_gate", (inner, hidden), "in_proj_z", order)
             yield spec("ssm_beta", (heads, hidden), "in_proj_b", order)
@@ -110,27 +178,25 @@ class DeltaNet(Block):
         yield spec("ssm_ba", (2 * heads, hidden), "in_proj_ba")
 
     def caches(self) -> Mapping[str, CacheSpec]:
-        key_heads = self._key_heads if self._tiled else self._heads
+        key_heads = self._heads.key_heads if self._heads.is_tiled else self._heads.count
         return {
             "conv": ConvState(self._config.delta_taps - 1, self._conv_width),
-            "delta": DeltaState(key_heads, self._heads, self._head_dim),
+            "delta": DeltaState(key_heads, self._heads.count, self._heads.padded_dim),
         }
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        tokens, taps = x.shape[0], ops.values(w["ssm_conv1d"])
         qkv, z, beta, alpha = self._project(ops, w, x)
-        mixed = ops.silu(ops.causal_conv(qkv, taps, w.cache("conv")))
-        qk, v = ops.split(mixed, 2 * self._keys, self._config.delta_inner)
-        q, k = self._queries_and_keys(ops, qk)
-        v = ops.pad(v.reshape(tokens, self._heads, -1), self._head_dim)
-
-        g = ops.softplus(alpha + ops.values(w["ssm_dt.bias"])) * ops.values(w["ssm_a"])
-        g, beta = g.reshape(tokens, -1, 1), ops.sigmoid(beta).reshape(tokens, -1, 1)
-        heads = ops.gated_delta(q, k, v, g, beta, w.cache("delta"))
-
-        (heads,) = ops.split(heads, self._value_dim)
-        heads, is_silu = self._norm(ops, w, heads).reshape(tokens, -1), self._output_gate == "silu"
-        gated = ops.glu(z, heads, "swiglu") if is_silu else heads * ops.sigmoid(z)
+        taps = ops.values(w["ssm_conv1d"])
+        inputs = DeltaInputs(
+            mixed=ops.fused(silu_conv)(ops, qkv, taps, w.cache("conv")),
+            z=z,
+            beta=beta,
+            alpha=alpha,
+            dt_bias=ops.values(w["ssm_dt.bias"]),
+            decay_rate=ops.values(w["ssm_a"]),
+            norm=ops.values(w[self._norm.name]),
+        )
+        gated = ops.fused(delta_heads)(ops, inputs, self._heads, w.cache("delta"))
         return ops.linear(gated, w["ssm_out"])
 
     def _project(self, ops: Ops[T], w: Scope, x: T) -> list[T]:
@@ -141,41 +207,30 @@ class DeltaNet(Block):
 
         def ungroup(grouped: T, *sizes: int) -> list[T]:
             """Each key head has its share of all the parts together."""
-            parts = ops.split(grouped.reshape(x.shape[0], self._key_heads, -1), *sizes)
+            parts = ops.split(grouped.reshape(x.shape[0], self._heads.key_heads, -1), *sizes)
             return [part.reshape(x.shape[0], -1) for part in parts]
 
-        if self._tiled:
+        if self._heads.is_tiled:
             return project("attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")
-        group = self._heads // self._key_heads
+        group = self._heads.count // self._heads.key_heads
         if self._config.fused_qkvz:
             qkvz, gates = project("ssm_in", "ssm_ba")
-            values = group * self._value_dim
-            *parts, z = ungroup(qkvz, self._key_dim, self._key_dim, values, values)
+            values = group * self._heads.value_dim
+            *parts, z = ungroup(qkvz, self._heads.key_dim, self._heads.key_dim, values, values)
             qkv = ops.concat(*parts)
         else:
             qkv, z, gates = project("attn_qkv", "attn_gate", "ssm_ba")
         return [qkv, z, *ungroup(gates, group, group)]
 
-    def _queries_and_keys(self, ops: Ops[T], both: T) -> tuple[T, T]:
-        """Norm each head to a length of one, and lay the heads out as `gated_delta` takes them."""
-        tokens = both.shape[0]
-        width = self._key_dim
-        both = ops.rms_norm(both.reshape(tokens, -1, width), _L2_EPS / width) * width**-0.5
-        if not self._tiled:
-            grouped = tokens, 2 * self._key_heads, self._heads // self._key_heads, width
-            both = ops.expand(both.reshape(tokens, -1, 1, width), *grouped)
-        both = ops.pad(both, self._head_dim).reshape(tokens, -1)
-        half = both.shape[1] // 2
-        q, k = (x.reshape(tokens, -1, self._head_dim) for x in ops.split(both, half, half))
-        return q * (self._head_dim / width) ** 0.5, k
-
     def _order_heads(self, rows: Values) -> Values:
-        groups = self._key_heads if self._tiled else 1
-        return rows.reshape(groups, self._heads // groups, -1).swapaxes(0, 1).reshape(rows.shape)
+        groups = self._heads.key_heads if self._heads.is_tiled else 1
+        return (
+            rows.reshape(groups, self._heads.count // groups, -1).swapaxes(0, 1).reshape(rows.shape)
+        )
 
     def _gather_parts(self, wanted: slice, rows: Values) -> Values:
         """Each key head's q, k, v and z lie together. This gathers all heads' of each."""
-        hidden, values = self._config.hidden, self._config.delta_inner // self._key_heads
-        ends = np.cumsum([self._key_dim, self._key_dim, values])
-        parts = np.split(rows.reshape(self._key_heads, -1, hidden), ends, axis=1)[wanted]
+        hidden, values = self._config.hidden, self._config.delta_inner // self._heads.key_heads
+        ends = np.cumsum([self._heads.key_dim, self._heads.key_dim, values])
+        parts = np.split(rows.reshape(self._heads.key_heads, -1, hidden), ends, axis=1)[wanted]
         return np.concatenate([part.reshape(-1, hidden) for part in parts])

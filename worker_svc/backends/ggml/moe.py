@@ -6,6 +6,7 @@ Routing and the sum are spelt as llama.cpp spells them, since cards fuse those v
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -96,6 +97,19 @@ class ResidentExperts:
 
     def close(self) -> None:
         pass
+
+
+@dataclass(frozen=True)
+class Routed:
+    """These routed experts have been started. Calling it gives their weighted sum."""
+
+    outputs: Callable[[], Node]
+    topk_weights: Node
+
+    def __call__(self) -> Node:
+        total = weighted_sum(self.outputs(), self.topk_weights)
+        total.graph.keep(total)  # cards fuse the sum only if no other node comes within it
+        return total
 
 
 def route(logits: Node, routing: Routing, selection_bias: Node | None) -> tuple[Node, Node]:

@@ -14,6 +14,7 @@ from evener.models.cache_spec import CacheKey
 from evener.models.ops import (
     Activation,
     AttentionSpec,
+    Chain,
     ExpertWeights,
     GroupCache,
     Indexer,
@@ -26,6 +27,7 @@ from evener.models.ops import (
     StreamMixing,
     Weight,
 )
+from evener.planning.fast_paths import FUSED_KERNELS, FUSED_PREFILL
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml import joins, moe, recurrent
 from worker_svc.backends.ggml.attention import (
@@ -67,6 +69,14 @@ class GgmlOps:
         self._tensors, self._experts = tensors, experts
         self.carried: dict[str, Node] = {}
         self._cpu_prefill = None if batch.is_decode else tensors.cpu_prefill
+        self._fused = None
+        if (FUSED_KERNELS if batch.is_decode else FUSED_PREFILL) in graph.device.features:
+            from worker_svc.backends.ggml.kernels.chains import FusedChains  # it needs Triton
+
+            self._fused = FusedChains(graph, batch, tensors.weights, tensors.caches)
+
+    def fused(self, chain: Chain) -> Chain:
+        return self._fused.replace(chain) if self._fused else chain
 
     def embedding(self, table: Weight, lookup: Lookup) -> Node:
         layout = floats(self._batch.tokens, lookup.rows_per_token * table.shape[1])
@@ -187,6 +197,8 @@ class GgmlOps:
         return builder.attend(q, kv, compressed, picks)
 
     def causal_conv(self, x: Node, taps: Node, state: CacheKey, dilation: int = 1) -> Node:
+        if self._fused and (filtered := self._fused.convolve(x, taps, state, dilation)):
+            return filtered
         cache = self._tensors.caches[state]
         return recurrent.causal_conv(x, taps, dilation, cache, self._batch.spans)
 
@@ -199,14 +211,7 @@ class GgmlOps:
     ) -> Callable[[], Node]:
         bias = self.values(routing.selection_bias) if routing.selection_bias else None
         topk_ids, topk_weights = moe.route(router_logits.contiguous(), routing, bias)
-        outputs = self._experts.start(experts, x, topk_ids)
-
-        def finish() -> Node:
-            total = moe.weighted_sum(outputs(), topk_weights)
-            self._graph.keep(total)  # cards fuse the sum only if no other node comes within it
-            return total
-
-        return finish
+        return moe.Routed(self._experts.start(experts, x, topk_ids), topk_weights)
 
     def mix_streams(self, streams: Node, gates: Node) -> Node:
         return self._op("dsv4_hc_pre_gated", streams, gates, 1.0, rank=2)

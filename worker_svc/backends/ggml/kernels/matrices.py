@@ -1,0 +1,33 @@
+"""Lets a kernel read a matrix: a strided view, or small weights in their published formats."""
+
+import triton
+import triton.language as tl
+
+from evener.ggml import TensorStruct, Type
+from worker_svc.backends.ggml.graph import Node
+
+FORMATS = Type.F32, Type.F16, Type.BF16, Type.Q8_0
+
+# A block of Q8_0 is an f16 scale, and then a signed byte for each value.
+_BLOCK_VALUES = tl.constexpr(32)
+_SCALE_BYTES = tl.constexpr(2)
+
+
+def row_stride(x: Node) -> int:
+    """Return the values from one row to the next, as the next operation will find them."""
+    strides = TensorStruct.from_address(x.graph.operand(x)).nb
+    return int(strides[1] // strides[0])
+
+
+@triton.jit
+def load_matrix(matrix, rows, columns, mask, WIDTH: tl.constexpr):
+    """Return these values in f32, and zeros outside the mask. A pointer to bytes is to Q8_0."""
+    if matrix.dtype.element_ty == tl.int8:
+        blocks = rows * (WIDTH // _BLOCK_VALUES) + columns // _BLOCK_VALUES
+        starts = matrix + blocks * (_SCALE_BYTES + _BLOCK_VALUES)
+        quants = tl.load(starts + _SCALE_BYTES + columns % _BLOCK_VALUES, mask, 0)
+        scales = tl.load(starts.to(tl.pointer_type(tl.float16)), mask, 0.0)
+        values = quants.to(tl.float32) * scales.to(tl.float32)
+    else:
+        values = tl.load(matrix + rows * WIDTH + columns, mask, 0.0).to(tl.float32)
+    return values

@@ -1,0 +1,163 @@
+"""The way into a hyper-connection for a few tokens, in two launches that read each matrix once.
+
+The norm scales a whole stream by one factor. So `project_down` multiplies each stream by its own
+columns of the matrices as it is, and scales the products. It leaves them as `partials`, whose shape
+is [tokens, streams, rank + streams + 1]: a stream's terms of the low-rank values, its terms of the
+injection logits, and its factor. Readers sum over the streams.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from worker_svc.backends.ggml.graph import Node
+from worker_svc.backends.ggml.kernels.launch import run_kernel
+from worker_svc.backends.ggml.kernels.matrices import load_matrix
+from worker_svc.backends.ggml.tensor import GgmlTensor, floats
+
+MAX_TOKENS = 16  # a program takes them in turn
+MAX_STREAMS = 4
+MAX_HIDDEN = 4096  # a program holds its rows of a matrix in registers
+MAX_RANK = 512
+
+_UP_COLUMNS = 8  # of the result, for each program
+_WARP_COLUMNS = 64  # of a matrix, which one warp reads at once
+
+
+class MixTensors(NamedTuple):
+    norm: Node  # [streams, hidden]
+    down: GgmlTensor  # [rank, streams x hidden]
+    inject: GgmlTensor  # [streams, streams x hidden]
+    up: GgmlTensor  # [streams x hidden, rank]
+    eps: float
+
+
+def mix(streams: Node, tensors: MixTensors) -> tuple[Node, Node]:
+    """Return the block's input, and the partials."""
+    graph = streams.graph
+    tokens, count, hidden = streams.shape
+    rank = tensors.down.shape[0]
+    sizes = {"STREAMS": count, "HIDDEN": hidden, "RANK": rank, "IS_ONE_TOKEN": tokens == 1}
+    partials = run_kernel(
+        graph,
+        project_down,
+        (rank // count + 1, count),
+        floats(tokens, count, rank + count + 1),
+        *(streams, tensors.norm, tensors.down, tensors.inject, tokens, tensors.eps),
+        warps=8,
+        **sizes,
+        BLOCK=triton.next_power_of_2(hidden),
+    )
+    mixed = run_kernel(
+        graph,
+        project_up_and_mix,
+        (hidden // _UP_COLUMNS,),
+        floats(tokens, hidden),
+        *(streams, tensors.norm, tensors.up, partials, tokens),
+        warps=8,
+        **sizes,
+        COLUMNS=_UP_COLUMNS,
+        CHUNKS=triton.next_power_of_2(triton.cdiv(rank, _WARP_COLUMNS)),
+        CHUNK=_WARP_COLUMNS,
+    )
+    return mixed, partials
+
+
+@triton.jit
+def project_down(
+    partials,
+    streams,
+    norm,
+    down,
+    inject,
+    tokens,
+    eps,
+    STREAMS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    RANK: tl.constexpr,
+    IS_ONE_TOKEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """A program has one stream and `STREAMS` rows of `down`. The last ones have `inject`."""
+    first_row = tl.program_id(0) * STREAMS
+    stream = tl.program_id(1)
+    rows = tl.arange(0, STREAMS)
+    within = tl.arange(0, BLOCK)[None, :]
+    columns = stream * HIDDEN + within
+    mask = within < HIDDEN
+    operands = partials, streams, norm, tokens, eps, first_row + rows, stream, columns, mask
+    if first_row < RANK:
+        matrix = load_matrix(down, first_row + rows[:, None], columns, mask, STREAMS * HIDDEN)
+        _project_tokens(matrix, *operands, STREAMS, HIDDEN, RANK, IS_ONE_TOKEN, False)
+    else:
+        matrix = load_matrix(inject, rows[:, None], columns, mask, STREAMS * HIDDEN)
+        _project_tokens(matrix, *operands, STREAMS, HIDDEN, RANK, IS_ONE_TOKEN, True)
+
+
+@triton.jit
+def _project_tokens(
+    matrix,
+    partials,
+    streams,
+    norm,
+    tokens,
+    eps,
+    rows,
+    stream,
+    columns,
+    mask,
+    STREAMS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    RANK: tl.constexpr,
+    IS_ONE_TOKEN: tl.constexpr,
+    STORES_FACTOR: tl.constexpr,
+):
+    weights = tl.load(norm + columns, mask, 0.0)
+    for token in range(1 if IS_ONE_TOKEN else tokens):
+        x = tl.load(streams + token * STREAMS * HIDDEN + columns, mask, 0.0)
+        products = tl.sum(matrix * (x * weights), 1)
+        factor = tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
+        own = partials + (token * STREAMS + stream) * (RANK + STREAMS + 1)
+        tl.store(own + rows, products * factor)
+        if STORES_FACTOR:
+            tl.store(own + RANK + STREAMS, factor)
+
+
+@triton.jit
+def project_up_and_mix(
+    mixed,
+    streams,
+    norm,
+    up,
+    partials,
+    tokens,
+    STREAMS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    RANK: tl.constexpr,
+    IS_ONE_TOKEN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    CHUNK: tl.constexpr,
+):
+    """A program has some columns of every stream, and so the rows of `up` that gate those.
+
+    A row is cut into chunks as wide as a warp, so that no sum along it leaves that warp.
+    """
+    STRIDE: tl.constexpr = RANK + STREAMS + 1
+    first_column = tl.program_id(0) * COLUMNS
+    own = tl.arange(0, STREAMS * COLUMNS)
+    rows = own // COLUMNS * HIDDEN + first_column + own % COLUMNS
+    ranks = tl.arange(0, CHUNKS)[:, None, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
+    matrix = load_matrix(up, rows[None, :, None], ranks, ranks < RANK, RANK)
+    weights = tl.load(norm + rows)
+    for token in range(1 if IS_ONE_TOKEN else tokens):
+        terms = partials + token * STREAMS * STRIDE
+        factors = tl.load(terms + own // COLUMNS * STRIDE + RANK + STREAMS)
+        normed = tl.load(streams + token * STREAMS * HIDDEN + rows) * factors * weights
+        low = tl.zeros(ranks.shape, tl.float32)
+        for stream in tl.static_range(STREAMS):
+            low += tl.load(terms + stream * STRIDE + ranks, ranks < RANK, 0.0)
+        logits = tl.sum(tl.sum(matrix * (low * tl.sigmoid(low)), 0), 1)
+        gated = tl.reshape(normed * tl.sigmoid(logits), (STREAMS, COLUMNS))
+        tl.store(mixed + token * HIDDEN + first_column + tl.arange(0, COLUMNS), tl.sum(gated, 0))
