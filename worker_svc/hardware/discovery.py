@@ -74,7 +74,9 @@ def find_cards(host_ram_bytes: int) -> Discovery:
     addresses = {card.address for found in (on_bus, nvidia.visible) for card in found} - {None}
     off_bus = [device for device in all_vulkan if device.address not in addresses]
     for number, device in enumerate(off_bus, nvidia.count + len(others)):
-        if device in vulkan_routes:
+        # WSL2's Dozen driver offers NVML's cards again, with no address to match them by.
+        is_repeated = device.is_nvidia and nvidia.count and not device.address
+        if device in vulkan_routes and not is_repeated:
             cards.append(_vulkan_card(f"gpu{number}", device, vulkan_routes[device]))
 
     spare = []
@@ -166,7 +168,8 @@ def _vulkan_card(id: str, device: VulkanDevice, route: Route) -> FoundCard:
 
 def _model_name(device: VulkanDevice) -> str:
     """Without trademark signs, and without the chip or driver that Mesa puts in brackets."""
-    return " ".join(re.sub(r"\([^)]*\)", "", device.name).split()) or device.name
+    name = re.sub(r"^Microsoft Direct3D12 \((.*)\)$", r"\1", device.name)  # as Dozen wraps it
+    return " ".join(re.sub(r"\([^)]*\)", "", name).split()) or name
 
 
 def _made_uuid(identity: str) -> str:

@@ -22,6 +22,7 @@ _APPLICATION_INFO, _INSTANCE_CREATE_INFO = 0, 1
 _PROPERTIES_2, _DRIVER_PROPERTIES, _PCI_BUS_INFO = 1000059001, 1000196000, 1000212000
 # Of two drivers for one card, ggml takes RADV, NVIDIA's own or Mesa's for Intel.
 _PREFERRED_DRIVER_IDS = (3, 4, 6)
+_NVIDIA_VENDOR_ID = 0x10DE
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class VulkanDevice:
     supported: bool = True  # ggml needs Vulkan 1.2
     preferred_driver: bool = True
     driver_version: int = 0
+    is_nvidia: bool = False
 
 
 def vulkan_devices() -> list[VulkanDevice]:
@@ -141,6 +143,7 @@ def _describe(vk: ctypes.CDLL, index: int, handle: c_void_p) -> VulkanDevice:
         supported=properties.api_version >= _API_1_2,
         preferred_driver=driver.driver_id in _PREFERRED_DRIVER_IDS,
         driver_version=properties.driver_version_and_ids[0],
+        is_nvidia=properties.driver_version_and_ids[1] == _NVIDIA_VENDOR_ID,
     )
 
 

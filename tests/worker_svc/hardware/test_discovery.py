@@ -165,3 +165,13 @@ def test_a_ray_actor_takes_the_card_that_ray_names(rig, monkeypatch, kind, varia
     second = rig.cards()[1].listed.uuid
     monkeypatch.setenv(variable, value)
     assert assigned_card() == second
+
+
+def test_under_wsl2_a_card_that_dozen_also_offers_is_listed_once(rig):
+    rig.nvidia(vulkan=False)
+    rig.vulkan_device("Microsoft Direct3D12 (NVIDIA GeForce RTX 4090)", None, 24, is_nvidia=True)
+    rig.vulkan_device("Microsoft Direct3D12 (Intel(R) Arc(TM) A770 Graphics)", None, 16)
+    assert [(card.listed.name, card.routes[0].name) for card in rig.cards()] == [
+        ("NVIDIA GeForce RTX 4090", "cuda:0"),
+        ("Intel Arc A770 Graphics", "vulkan:1"),
+    ]
