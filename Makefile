@@ -23,7 +23,8 @@ QUICK := $(addprefix tests/, evener/planning evener/test_ggml.py planner_svc/cos
 EXPERT_TESTS := tests/device/test_experts.py tests/device/test_staging.py
 
 .PHONY: install run test test-quick test-install test-converter test-peer test-large
-.PHONY: test-templates test-counts test-device test-gpu test-sanitizer test-cuda-build
+.PHONY: test-templates test-counts test-device test-gpu test-sanitizer
+.PHONY: test-cuda12-build test-cuda13-build test-hip-build test-containers
 .PHONY: test-apps test-browser test-programs test-recovery test-soak test-chaos test-cluster
 .PHONY: lint protos check-protos bench bench-gpu
 
@@ -79,8 +80,18 @@ test-apps test-browser test-chaos test-cluster test-converter test-counts test-p
 test-large: install
 	$(BIN)/pytest -m large -s $(ARGS)
 
-test-cuda-build: install
-	$(BIN)/pytest -m cuda_build -s tests/worker_svc/setup $(ARGS)
+# Each builds a module for real, with no card. The last two need root and debootstrap.
+REAL_BUILD = $(BIN)/pytest -m builds -s tests/worker_svc/setup/test_real_builds.py $(ARGS) -k
+
+test-cuda12-build: install
+	$(REAL_BUILD) cuda12
+
+# Debian sid has the newest glibc, and GCC 15 is the newest that CUDA 13.0 takes.
+test-cuda13-build: install
+	CUDAHOSTCXX=g++-15 .ci/in-debian sid "g++ g++-15" $(REAL_BUILD) cuda13
+
+test-hip-build: install
+	.ci/in-debian sid "g++ hipcc libhipblas-dev librocblas-dev" $(REAL_BUILD) hip
 
 # The same suite twice: on lavapipe, a Vulkan driver that needs no GPU, and on this host's card.
 test-device: install

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import dataclasses
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ from worker_svc.hardware.modules import (
     check_release,
     is_installed,
     modules_dir,
+    triton_dir,
 )
 
 VISIBILITY_VARIABLES: dict[Backend, str] = {
@@ -72,6 +74,7 @@ def open_card(name: str) -> OpenedCard:
     listed = card.listed
     if route.backend == "cuda":
         listed = dataclasses.replace(listed, sm_count=_multiprocessors(library))
+        sys.path.insert(0, str(triton_dir()))  # first, since torch may bring another release
     return OpenedCard(handle, route.backend, listed, found.notes + card.notes)
 
 

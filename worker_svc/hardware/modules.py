@@ -1,13 +1,15 @@
 """The folder of built modules. Each has a subfolder, with its library and a manifest."""
 
+import contextlib
 import hashlib
 import importlib.metadata
 import json
 import os
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from evener.checkpoint.disk_cache import cache_dir, replacing
 from evener.errors import EvenerError
@@ -18,7 +20,12 @@ SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"  # o
 
 Backend = Literal["cuda", "hip", "vulkan"]
 BACKEND_NAMES: dict[Backend, str] = {"cuda": "CUDA", "hip": "HIP", "vulkan": "Vulkan"}
-MANIFEST_VERSION = 1
+TRITON_RELEASE = (
+    "3.6.0"  # we launch its kernels ourselves, so we depend on their calling convention
+)
+MANIFEST_VERSION = 2  # CUDA modules of version 1 lack the hook, and serve without it
+# Ada runs Ampere's machine code, and ggml has no kernel of its own for it.
+_SHARED_CUDA_ARCHS = {"89": "86"}
 
 
 @dataclass(frozen=True)
@@ -59,20 +66,44 @@ def modules_dir() -> Path:
     return root.absolute() / f"llama-cpp-python-{RELEASE}"
 
 
+def triton_dir() -> Path:
+    """Return the folder that `evener setup` installs Triton in, for this release of Python."""
+    return modules_dir() / f"triton-{TRITON_RELEASE}-{sys.implementation.cache_tag}"
+
+
+def cuda_module(arch: str) -> Module:
+    """Return the module for cards of this architecture, which some share with an older one."""
+    own = Module("cuda", arch)
+    shared = Module("cuda", _SHARED_CUDA_ARCHS.get(arch, arch))
+    return own if is_installed(own) and not is_installed(shared) else shared
+
+
 def installed_digest(module: Module) -> str | None:
-    """The library's SHA-256 as built, or None unless it is whole and from the pinned source."""
-    try:
-        manifest = json.loads(module.manifest.read_text())
-        stated = manifest["version"], manifest["source_sha256"], manifest["bytes"]
-        if stated == (MANIFEST_VERSION, SHA256, module.library.stat().st_size):
-            return str(manifest["sha256"])
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
-    return None
+    """Return the library's SHA-256 as built, if it is installed."""
+    return _manifest(module).get("sha256")
 
 
 def is_installed(module: Module) -> bool:
     return installed_digest(module) is not None
+
+
+def is_current(module: Module) -> bool:
+    """Return whether it is installed, and a new build would add nothing."""
+    lacks_hook = module.backend == "cuda" and _manifest(module).get("version") == 1
+    return is_installed(module) and not lacks_hook
+
+
+def _manifest(module: Module) -> dict[str, Any]:
+    """Return the manifest, or nothing unless the library is whole and from the pinned source."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        manifest: dict[str, Any] = json.loads(module.manifest.read_text())
+        if (
+            1 <= manifest["version"] <= MANIFEST_VERSION
+            and manifest["source_sha256"] == SHA256
+            and manifest["bytes"] == module.library.stat().st_size
+        ):
+            return manifest
+    return {}
 
 
 def install(module: Module, built: Path, cmake_options: list[str]) -> None:

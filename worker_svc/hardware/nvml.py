@@ -12,7 +12,7 @@ from evener.planning.inventory import Device
 from evener.planning.memory import GIB
 from evener.planning.pastes import narrow_link_note
 from worker_svc.hardware.found_card import FoundCard, Route, select_visible
-from worker_svc.hardware.modules import Module
+from worker_svc.hardware.modules import cuda_module
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _card(index: int, host_ram_bytes: int) -> FoundCard:
         listed=listed,
         vendor="nvidia",
         address=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else None,
-        routes=(Route(Module("cuda", f"{major}{minor}"), index, uuid),),
+        routes=(Route(cuda_module(f"{major}{minor}"), index, uuid),),
         cuda_driver=(driver // 1000, driver % 1000 // 10) if driver else None,
         notes=tuple(narrow_link_note(listed, _ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle))),
     )

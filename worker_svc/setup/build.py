@@ -19,11 +19,18 @@ from evener.checkpoint.disk_cache import cache_dir
 from evener.errors import EvenerError
 from evener.planning.memory import GIB
 from worker_svc.hardware.host import available_ram_bytes, usable_cores
-from worker_svc.hardware.modules import RELEASE, install, is_installed, modules_dir
-from worker_svc.setup import pypi_cuda
+from worker_svc.hardware.modules import RELEASE, install, is_current, modules_dir
+from worker_svc.setup import downloads
 from worker_svc.setup.choose import Recipe
+from worker_svc.setup.patches import patched_headers, patched_source
 from worker_svc.setup.source import llama_cpp_source
-from worker_svc.setup.toolchains import CudaToolkit, Rocm, sdk_prefixes
+from worker_svc.setup.toolchains import (
+    CudaToolkit,
+    Rocm,
+    cuda_include_dir,
+    glibc_version,
+    sdk_prefixes,
+)
 
 # Told the current activity, and the steps done of how many. The total is 0 where unknown.
 Report = Callable[[str, int, int], None]
@@ -34,12 +41,10 @@ _RAM_PER_JOB_BYTES = 2 * GIB
 # f16 is always built, and serves f32 too.
 _ATTENTION_VARIANTS = "f16-f16;q8_0-q8_0"
 # Older drivers cannot unpack what nvcc's --compress-mode makes.
-_OLDEST_DRIVER_FOR_COMPRESSION = (12, 4)
+_MIN_DRIVER_FOR_COMPRESSION = (12, 4)
 _REMEDIES = {
     "unsupported GNU version": "This nvcc needs an older g++. Install one, and name it, as in "
     "CUDAHOSTCXX=g++-12.",
-    "exception specification is incompatible": "This toolkit is too old for this host's glibc. "
-    "Install a newer one, or set CUDACXX= to take PyPI's.",
     "Invalid capability operand": "This glslc's optimiser is older than its compiler, as in some "
     "of conda-forge's builds. Use your distribution's glslc, or the Vulkan SDK's.",
     "Killed": "The compiler ran out of memory. Set CMAKE_BUILD_PARALLEL_LEVEL=1.",
@@ -56,19 +61,21 @@ def build_jobs() -> int:
 
 def build(recipe: Recipe, report: Report) -> None:
     module = recipe.module
-    work = cache_dir() / "builds" / f"{RELEASE}-{module}"
+    attempts = cache_dir() / "builds" / f"{RELEASE}-{module}"
+    # Each toolkit has a folder, so that trying one again does not spoil the objects of the next.
+    work = attempts / re.sub(r"[^\w.]+", "-", str(recipe.toolkit or "default"))
     try:
         modules_dir().mkdir(parents=True, exist_ok=True)
-        work.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(module.folder, report), _locked(work, report):
-            if is_installed(module):  # by the process that held the lock
+        attempts.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(module.folder, report), _locked(attempts, report):
+            if is_current(module):  # the process that held the lock has built it
                 return
             options = configure(recipe, work, report)
             report("compiling", 0, 0)
             command = [_NINJA, "-C", str(work), "-j", str(build_jobs()), f"ggml-{module.backend}"]
             _run(command, work / "build.log", report)
             install(module, work / "bin" / module.library.name, options)
-            shutil.rmtree(work)
+            shutil.rmtree(attempts)
     except OSError as error:
         raise EvenerError(
             f"{module} could not be built: {error}. EVENER_BACKEND_DIR and EVENER_CACHE_DIR "
@@ -79,7 +86,8 @@ def build(recipe: Recipe, report: Report) -> None:
 def configure(recipe: Recipe, work: Path, report: Report) -> list[str]:
     """Generate the build in `work`, and return its options."""
     report("preparing llama.cpp's source", 0, 0)
-    source = llama_cpp_source()  # from its root: configured alone, ggml turns CUDA graphs off
+    # CMake starts at llama.cpp's root, since ggml alone would turn CUDA graphs off.
+    source = patched_source(llama_cpp_source(), recipe.module.backend, work / "source")
     settings = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
@@ -93,7 +101,7 @@ def configure(recipe: Recipe, work: Path, report: Report) -> list[str]:
         f"GGML_{recipe.module.backend.upper()}": "ON",
     }
     if isinstance(recipe.toolkit, CudaToolkit):
-        settings |= _cuda_settings(recipe, recipe.toolkit, report)
+        settings |= _cuda_settings(recipe, recipe.toolkit, work, report)
     elif isinstance(recipe.toolkit, Rocm):
         settings |= _hip_settings(recipe, recipe.toolkit)
     else:
@@ -110,7 +118,9 @@ def configure(recipe: Recipe, work: Path, report: Report) -> list[str]:
     return options
 
 
-def _cuda_settings(recipe: Recipe, toolkit: CudaToolkit, report: Report) -> dict[str, str]:
+def _cuda_settings(
+    recipe: Recipe, toolkit: CudaToolkit, work: Path, report: Report
+) -> dict[str, str]:
     settings = {
         # Machine code and no PTX, which lets a driver run what a later minor release built.
         "CMAKE_CUDA_ARCHITECTURES": f"{recipe.module.arch}-real",
@@ -118,19 +128,27 @@ def _cuda_settings(recipe: Recipe, toolkit: CudaToolkit, report: Report) -> dict
         "GGML_CUDA_NCCL": "OFF",  # a worker has one card
     }
     oldest_driver = recipe.cuda_driver or (toolkit.version[0], 0)
-    if oldest_driver < _OLDEST_DRIVER_FOR_COMPRESSION:
+    if oldest_driver < _MIN_DRIVER_FOR_COMPRESSION:
         settings["GGML_CUDA_COMPRESSION_MODE"] = "none"
     if root := toolkit.root:
-        settings["CMAKE_CUDA_COMPILER"] = str(toolkit.nvcc)
         settings["CMAKE_INSTALL_RPATH"] = f"{root}/lib64;{root}/lib"
     else:
         report("preparing CUDA's toolkit", 0, 0)
-        root = pypi_cuda.pypi_toolkit_root()
-        settings["CMAKE_CUDA_COMPILER"] = str(root / "bin/nvcc")
+        root = downloads.toolkit_dir(toolkit)
         settings["CUDAToolkit_ROOT"] = str(root)
-        settings["CMAKE_INSTALL_RPATH"] = f"$ORIGIN/../{pypi_cuda.FOLDER_NAME}/lib"
+        settings["CMAKE_INSTALL_RPATH"] = f"$ORIGIN/../{root.name}/lib"
+    nvcc = toolkit.nvcc or root / "bin/nvcc"
+    settings["CMAKE_CUDA_COMPILER"] = str(nvcc)
+    if toolkit.has_cxx:
+        settings["CMAKE_C_COMPILER"] = str(root / "bin/gcc")
+        settings["CMAKE_CXX_COMPILER"] = str(root / "bin/g++")
+        settings["CMAKE_CUDA_HOST_COMPILER"] = str(root / "bin/g++")
+    elif (include := cuda_include_dir(nvcc, root)) and (
+        headers := patched_headers(include, glibc_version(), work / "include")
+    ):
+        settings["CMAKE_CUDA_FLAGS_INIT"] = f'-I"{headers}"'
     # The scratch pool wastes less on virtual memory, which links to the driver or to its stub.
-    stub = next(root.glob("lib*/stubs/libcuda.so"), None)
+    stub = next(root.glob("**/stubs/libcuda.so"), None)
     if driver := stub or (recipe.cuda_driver and _driver_library()):
         settings["CUDA_cuda_driver_LIBRARY"] = str(driver)
     else:

@@ -1,4 +1,4 @@
-"""Which module serves a card, and what builds it. Pure functions of plain data."""
+"""Which module serves a card, and what builds it."""
 
 import re
 from collections.abc import Collection
@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from evener.errors import InputError
 from worker_svc.hardware.discovery import vulkan_driver_remedy
 from worker_svc.hardware.found_card import FoundCard, Route
-from worker_svc.hardware.modules import BACKEND_NAMES, Backend, Module
-from worker_svc.setup.pypi_cuda import PYPI_TOOLKIT
+from worker_svc.hardware.modules import BACKEND_NAMES, Backend, Module, cuda_module
+from worker_svc.setup.downloads import CONDA_TOOLKIT, PYPI_TOOLKIT
 from worker_svc.setup.toolchains import CudaToolkit, Rocm, Toolchains, Version
 
-_OLDEST_ROCM = (6, 3)  # as ggml's build requires
+_MIN_ROCM = (6, 3)  # as ggml's build requires
+_MIN_CUDA = (11, 7)  # earlier releases fail on the headers of GCC 11 and later
 # Within a major release, any driver runs the machine code of any toolkit.
-_OLDEST_DRIVER_BY_CUDA = {11: 450, 12: 525, 13: 580}
-_OLDEST_ARCH_IN_CUDA_13 = 75
-_FIRST_BLACKWELL_ARCH = 100
+_MIN_DRIVER_BY_CUDA = {11: 450, 12: 525, 13: 580}
 _ARCH_FORMS = {"cuda": (r"(?:sm_)?(\d{2,3})", "86"), "hip": (r"(gfx[0-9a-f]{3,4})", "gfx1100")}
 
 
@@ -39,15 +38,16 @@ def choose(
     tools: Toolchains,
     installed: Collection[Module],
     backend: Backend | None = None,
+    failed: Collection[Recipe] = (),
 ) -> Choice:
-    """The best back end that is installed or can be built: the vendor's own, and else Vulkan."""
+    """Choose the best back end that is installed or can be built: the vendor's, and else Vulkan."""
     obstacles: list[str] = []
     for route in card.routes:
         if backend not in (None, route.backend):
             continue
         if route.module in installed:
             return Choice(card, route, obstacles=tuple(obstacles))
-        recipe = recipe_for(route.module, tools, card.cuda_driver)
+        recipe = recipe_for(route.module, tools, card.cuda_driver, failed)
         if isinstance(recipe, Recipe):
             return Choice(card, route, recipe, tuple(obstacles))
         obstacles.append(recipe)
@@ -61,36 +61,39 @@ def choose(
     return Choice(card, None, obstacles=tuple(obstacles))
 
 
-def choose_to_serve(card: FoundCard, tools: Toolchains, installed: Collection[Module]) -> Choice:
-    """Like `choose`, but builds nothing for a card that some installed module serves."""
-    if route := next((route for route in card.routes if route.module in installed), None):
-        better = choose(card, tools, installed)
-        if better.recipe:
-            hint = f"`evener setup` builds {better.recipe.module}, which suits it better."
-            return Choice(card, route, obstacles=(hint,))
-        return better
-    choice = choose(card, tools, installed)
+def choose_to_serve(
+    card: FoundCard,
+    tools: Toolchains,
+    installed: Collection[Module],
+    failed: Collection[Recipe] = (),
+) -> Choice:
+    """Choose as `choose` does, but build nothing for a card that some installed module serves."""
+    choice = choose(card, tools, installed, failed=failed)
+    route = next((route for route in card.routes if route.module in installed), None)
+    if route and choice.recipe:
+        hint = f"`evener setup` builds {choice.recipe.module}, which suits it better."
+        return Choice(card, route, obstacles=(hint,))
     if card.integrated and choice.recipe:
         hint = "It is integrated, and may be slower than the CPU. `evener setup` makes it usable."
         return Choice(card, None, obstacles=(hint,))
     return choice
 
 
-def recipe_for(module: Module, tools: Toolchains, cuda_driver: Version | None) -> Recipe | str:
-    """A recipe, or else the obstacle and its remedy."""
+def recipe_for(
+    module: Module, tools: Toolchains, cuda_driver: Version | None, failed: Collection[Recipe] = ()
+) -> Recipe | str:
+    """Return the best recipe that has not failed, or else the obstacle and its remedy."""
     if not tools.has_cxx:
         return "Building needs a C++ compiler: install g++."
     if module.backend == "cuda":
-        return _cuda_recipe(module, tools, cuda_driver)
-    if module.backend == "hip":
-        return _hip_recipe(module, tools.rocm)
-    if tools.vulkan_lacks:
-        return (
-            f"To build for Vulkan, this host lacks {', '.join(tools.vulkan_lacks)}. On Debian 13 "
-            "or Ubuntu 24.04 and later, install glslc, libvulkan-dev and spirv-headers. Elsewhere, "
-            "install the Vulkan SDK and set VULKAN_SDK."
-        )
-    return Recipe(module)
+        recipes = _cuda_recipes(module, tools, cuda_driver)
+    elif module.backend == "hip":
+        recipes = _hip_recipes(module, tools.rocm)
+    else:
+        recipes = _vulkan_recipes(module, tools)
+    if isinstance(recipes, str):
+        return recipes
+    return next((x for x in recipes if x not in failed), f"Every way to build {module} has failed.")
 
 
 def modules_for_archs(backend: Backend | None, archs: str) -> list[Module]:
@@ -102,34 +105,31 @@ def modules_for_archs(backend: Backend | None, archs: str) -> list[Module]:
     for arch in archs.split(","):
         if not (named := re.fullmatch(pattern, arch.strip().replace(".", ""))):
             raise InputError(f"--arch has '{arch:.40}', and {backend} takes the like of {example}.")
-        modules.append(Module(backend, named[1]))
+        modules.append(cuda_module(named[1]) if backend == "cuda" else Module(backend, named[1]))
     return list(dict.fromkeys(modules))
 
 
-def _cuda_recipe(module: Module, tools: Toolchains, driver: Version | None) -> Recipe | str:
-    able = [toolkit for toolkit in (*tools.cuda, PYPI_TOOLKIT) if module.arch in toolkit.archs]
-    for toolkit in able:
-        if driver is None or toolkit.version[0] <= driver[0]:
-            return Recipe(module, toolkit, driver)
-    if int(module.arch) < _OLDEST_ARCH_IN_CUDA_13 and not able:
-        return (
-            f"For CUDA, install a CUDA 12 toolkit with cuBLAS: CUDA 13 dropped sm_{module.arch}, "
-            "and PyPI has no nvcc for 12."
-        )
-    if not (able and driver):
+def _cuda_recipes(module: Module, tools: Toolchains, driver: Version | None) -> list[Recipe] | str:
+    able = [
+        toolkit
+        for toolkit in (*tools.cuda, PYPI_TOOLKIT, CONDA_TOOLKIT)
+        if module.arch in toolkit.archs and toolkit.version >= _MIN_CUDA
+    ]
+    if not able:
         return f"For CUDA, install a toolkit whose nvcc knows sm_{module.arch}."
     needed = min(toolkit.version[0] for toolkit in able)
-    release = _OLDEST_DRIVER_BY_CUDA.get(needed)
-    update = f"{release} or later" if release else f"one for CUDA {needed}"
-    suitable = "12.8 or 12.9" if int(module.arch) >= _FIRST_BLACKWELL_ARCH else driver[0]
-    return (
-        f"For CUDA, update the driver to {update}, or install a CUDA {suitable} toolkit: the "
-        f"driver runs CUDA {driver[0]}.{driver[1]}, and the toolkit at hand is CUDA {needed}."
-    )
+    if driver and driver[0] < needed:
+        release = _MIN_DRIVER_BY_CUDA.get(needed)
+        update = f"{release} or later" if release else f"one for CUDA {needed}"
+        return (
+            f"For CUDA, update the driver to {update}: it runs CUDA {driver[0]}.{driver[1]}, and "
+            f"the oldest toolkit at hand is CUDA {needed}."
+        )
+    return [Recipe(module, x, driver) for x in able if driver is None or x.version[0] <= driver[0]]
 
 
-def _hip_recipe(module: Module, rocm: Rocm | None) -> Recipe | str:
-    if rocm is None or rocm.version < _OLDEST_ROCM:
+def _hip_recipes(module: Module, rocm: Rocm | None) -> list[Recipe] | str:
+    if rocm is None or rocm.version < _MIN_ROCM:
         found = "" if rocm is None else f" This host's is {rocm.version[0]}.{rocm.version[1]}."
         return f"For HIP, install ROCm 6.3 or later, with hipBLAS and rocBLAS.{found}"
     if rocm.archs and module.arch not in rocm.archs:
@@ -137,4 +137,14 @@ def _hip_recipe(module: Module, rocm: Rocm | None) -> Recipe | str:
             f"For HIP, install a ROCm whose rocBLAS has kernels for {module.arch}, or name a "
             "related architecture in HSA_OVERRIDE_GFX_VERSION."
         )
-    return Recipe(module, rocm)
+    return [Recipe(module, rocm)]
+
+
+def _vulkan_recipes(module: Module, tools: Toolchains) -> list[Recipe] | str:
+    if tools.vulkan_lacks:
+        return (
+            f"To build for Vulkan, this host lacks {', '.join(tools.vulkan_lacks)}. On Debian 13 "
+            "or Ubuntu 24.04 and later, install glslc, libvulkan-dev and spirv-headers. Elsewhere, "
+            "install the Vulkan SDK and set VULKAN_SDK."
+        )
+    return [Recipe(module)]

@@ -1,7 +1,7 @@
 """Makes cards ready to serve: chooses their back ends, builds those, and tests each card."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
@@ -9,7 +9,14 @@ from evener.errors import EvenerError, InputError
 from worker_svc.hardware.discovery import find_cards
 from worker_svc.hardware.found_card import FoundCard, Route
 from worker_svc.hardware.host import available_ram_bytes
-from worker_svc.hardware.modules import BACKEND_NAMES, Backend, Module, check_release, is_installed
+from worker_svc.hardware.modules import (
+    BACKEND_NAMES,
+    Backend,
+    Module,
+    check_release,
+    is_current,
+    is_installed,
+)
 from worker_svc.setup.build import Report, build, build_jobs
 from worker_svc.setup.check import has_passed, run_self_test
 from worker_svc.setup.choose import (
@@ -20,11 +27,13 @@ from worker_svc.setup.choose import (
     modules_for_archs,
     recipe_for,
 )
-from worker_svc.setup.toolchains import CudaToolkit, Rocm, find_toolchains
+from worker_svc.setup.downloads import fetch_triton, has_triton
+from worker_svc.setup.toolchains import Toolchains, Version, find_toolchains
 
 # CUDA's was timed on a Xeon, and HIP compiles the same files. Vulkan's was 7 with fewer shaders.
-_CORE_MINUTES: dict[Backend, int] = {"cuda": 55, "hip": 55, "vulkan": 12}
+_CORE_MINUTES: dict[Backend, int] = {"cuda": 47, "hip": 47, "vulkan": 12}
 _LONGEST_STEP_MINUTES = 3
+_MIN_TRITON_ARCH = 75
 
 
 class Display(Protocol):
@@ -33,8 +42,64 @@ class Display(Protocol):
     def progress(self) -> AbstractContextManager[Report]: ...
 
 
+class _Builder:
+    """Builds modules, and remembers the recipes that failed, so that the next ones are tried."""
+
+    def __init__(self, tools: Toolchains, display: Display) -> None:
+        self.tools = tools
+        self.failed: set[Recipe] = set()
+        self._display = display
+
+    def build_module(self, module: Module, cuda_driver: Version | None) -> bool:
+        """Try each recipe in turn, and return whether one worked."""
+        while isinstance(
+            recipe := recipe_for(module, self.tools, cuda_driver, self.failed), Recipe
+        ):
+            if self._attempt(recipe):
+                return True
+        self._display.say(f"{module} cannot be built. {recipe}")
+        return False
+
+    def settle(self, choose_anew: Callable[[], Choice]) -> Choice:
+        """Build what is chosen until a choice is installed, or nothing is left to choose."""
+        choice = choose_anew()
+        while choice.recipe and not self._attempt(choice.recipe):
+            choice = choose_anew()
+        return choice
+
+    def add_triton(self, module: Module) -> None:
+        """Fetch Triton if it serves this module's cards. They also work without it."""
+        if module.backend != "cuda" or int(module.arch) < _MIN_TRITON_ARCH or has_triton():
+            return
+        self._display.say("Fetching Triton, which compiles Evener's own kernels.")
+        try:
+            fetch_triton()
+        except (EvenerError, OSError) as error:
+            self._display.say(f"{error}\nDecode is slower without it. `evener setup` tries again.")
+
+    def _attempt(self, recipe: Recipe) -> bool:
+        module = recipe.module
+        jobs = build_jobs()
+        minutes = max(_LONGEST_STEP_MINUTES, math.ceil(_CORE_MINUTES[module.backend] / jobs))
+        cores = "1 core" if jobs == 1 else f"{jobs} cores"
+        toolkit = f" with {recipe.toolkit}" if recipe.toolkit else ""
+        self._display.say(
+            f"Building {module}{toolkit}, once: about {minutes} minutes on {cores}. "
+            "If it is stopped, it resumes."
+        )
+        try:
+            with self._display.progress() as report:
+                build(recipe, report)
+        except EvenerError as error:
+            self._display.say(str(error))
+            self.failed.add(recipe)
+            return False
+        self._display.say(f"{module} is in {module.folder}.")
+        return True
+
+
 def set_up(backend: Backend | Literal["cpu"] | None, archs: str | None, display: Display) -> None:
-    """`evener setup`. Raises if a card that it was meant for is not ready at the end."""
+    """Run `evener setup`. It raises if a card that it was meant for is not ready at the end."""
     check_release()
     modules = []
     if archs is not None:
@@ -42,30 +107,21 @@ def set_up(backend: Backend | Literal["cpu"] | None, archs: str | None, display:
     if backend == "cpu":
         display.say("The CPU's back end comes with llama-cpp-python. There is nothing to build.")
         return
-    found, tools = find_cards(available_ram_bytes()), find_toolchains()
+    found = find_cards(available_ram_bytes())
     for note in found.notes:
         display.say(note)
     cards = [card for card in found.cards if _is_concerned(card, backend, modules)]
     if backend == "vulkan" and not cards:
         modules = [Module("vulkan")]
-    recipes = []
-    for module in modules:
-        if is_installed(module):
-            display.say(f"{module} is already in {module.folder}.")
-        elif not any(module == route.module for card in cards for route in card.routes):
-            recipe = recipe_for(module, tools, cuda_driver=None)
-            if isinstance(recipe, str):
-                raise InputError(f"{module} cannot be built. {recipe}")
-            recipes.append(recipe)
-    for recipe in recipes:
-        _build(recipe, display)
+    builder = _Builder(find_toolchains(), display)
+    own_modules = {route.module for card in cards for route in card.routes}
+    _build_for_other_hosts([x for x in modules if x not in own_modules], builder, display)
 
     if cards:
-        installed = _installed(cards)
-        choices = [choose(card, tools, installed, backend) for card in cards]
-        ready = _prepare(choices, display, retest=True)
-        if unready := [card.listed.id for card in cards if card not in ready]:
-            raise EvenerError(f"Not ready, for the reasons above: {', '.join(unready)}.")
+        unready = [card for card in cards if not _set_up_card(card, backend, builder, display)]
+        if unready:
+            names = ", ".join(card.listed.id for card in unready)
+            raise EvenerError(f"Not ready, for the reasons above: {names}.")
     elif modules:
         display.say("This host has no such card, so no self-test was run.")
     elif backend:
@@ -78,19 +134,20 @@ def set_up(backend: Backend | Literal["cpu"] | None, archs: str | None, display:
 
 
 def prepare_to_serve(cards: Sequence[FoundCard], display: Display) -> dict[FoundCard, Route]:
-    """The cards that can serve. Only one that lacks a back end, or a pass, takes any time."""
+    """Return the cards that can serve. Only one that lacks a back end, or a pass, takes time."""
     check_release()
-    tools, installed = find_toolchains(), _installed(cards)
-    choices = [choose_to_serve(card, tools, installed) for card in cards]
-    return _prepare(choices, display, retest=False)
+    builder = _Builder(find_toolchains(), display)
+    routes = {card: _prepare_card_to_serve(card, builder, display) for card in cards}
+    return {card: route for card, route in routes.items() if route}
 
 
 def missing_backends(cards: Sequence[FoundCard]) -> dict[str, str]:
-    """By the id of each card that no installed module serves: what it needs. Nothing is built."""
-    lacking = [card for card in cards if not _installed([card])]
+    """Return what each card needs that no installed module serves, by its id. Nothing is built."""
+    lacking = [card for card in cards if not _installed(card)]
     if not lacking:
         return {}
-    tools, needs = find_toolchains(), {}
+    tools = find_toolchains()
+    needs = {}
     for card in lacking:
         choice = choose(card, tools, installed=())
         needs[card.listed.id] = (
@@ -101,8 +158,70 @@ def missing_backends(cards: Sequence[FoundCard]) -> dict[str, str]:
     return needs
 
 
-def _installed(cards: Sequence[FoundCard]) -> set[Module]:
-    return {route.module for card in cards for route in card.routes if is_installed(route.module)}
+def _build_for_other_hosts(modules: Sequence[Module], builder: _Builder, display: Display) -> None:
+    for module in modules:  # a refusal comes before any long build
+        recipe = recipe_for(module, builder.tools, cuda_driver=None)
+        if isinstance(recipe, str) and not is_installed(module):
+            raise InputError(f"{module} cannot be built. {recipe}")
+    for module in modules:
+        if is_current(module):
+            display.say(f"{module} is already in {module.folder}.")
+        elif not builder.build_module(module, cuda_driver=None):
+            raise EvenerError(f"{module} was not built, for the reasons above.")
+        builder.add_triton(module)
+
+
+def _set_up_card(
+    card: FoundCard, backend: Backend | None, builder: _Builder, display: Display
+) -> bool:
+    choice = builder.settle(
+        lambda: choose(card, builder.tools, _installed(card), backend, builder.failed)
+    )
+    display.say(_describe(choice))
+    if not choice.route:
+        return False
+    module = choice.route.module
+    if not is_current(module):
+        display.say(f"{module} is from an earlier release. It serves until it has been rebuilt.")
+        builder.build_module(module, card.cuda_driver)
+    builder.add_triton(module)
+    return _passes_self_test(card, choice.route, display)
+
+
+def _prepare_card_to_serve(card: FoundCard, builder: _Builder, display: Display) -> Route | None:
+    choice = builder.settle(
+        lambda: choose_to_serve(card, builder.tools, _installed(card), builder.failed)
+    )
+    if choice.recipe or choice.obstacles:
+        display.say(_describe(choice))
+    route = choice.route
+    if not route:
+        return None
+    if choice.recipe:
+        builder.add_triton(route.module)
+    elif not is_current(route.module):
+        display.say(f"{card} would decode faster after `evener setup`, which rebuilds its module.")
+    return route if has_passed(card, route) or _passes_self_test(card, route, display) else None
+
+
+def _passes_self_test(card: FoundCard, route: Route, display: Display) -> bool:
+    display.say(f"Testing {card} against the CPU.")
+    try:
+        run_self_test(card, route)
+    except EvenerError as error:
+        display.say(f"{card} cannot be used. {error}")
+        if card.route("vulkan") not in (None, route):
+            display.say(
+                f"To change its back end, delete {route.module.folder}. "
+                "`evener setup --backend vulkan` may serve it."
+            )
+        return False
+    display.say(f"{card} is ready, as {route.name}.")
+    return True
+
+
+def _installed(card: FoundCard) -> set[Module]:
+    return {route.module for route in card.routes if is_installed(route.module)}
 
 
 def _is_concerned(card: FoundCard, backend: Backend | None, modules: Sequence[Module]) -> bool:
@@ -111,65 +230,6 @@ def _is_concerned(card: FoundCard, backend: Backend | None, modules: Sequence[Mo
     return backend in (None, "vulkan") or any(route.backend == backend for route in card.routes)
 
 
-def _prepare(choices: Sequence[Choice], display: Display, retest: bool) -> dict[FoundCard, Route]:
-    """A card that fails costs only itself."""
-    for choice in choices:
-        if retest or choice.recipe or choice.obstacles:
-            display.say(_describe(choice))
-    for recipe in dict.fromkeys(choice.recipe for choice in choices if choice.recipe):
-        try:
-            _build(recipe, display)
-        except EvenerError as error:
-            display.say(str(error))
-    ready = {}
-    for choice in choices:
-        card, route = choice.card, choice.route
-        if route is None:
-            continue
-        if not is_installed(route.module):
-            display.say(f"{card} cannot be used: {route.module} was not built.{_way_round(choice)}")
-            continue
-        if retest or not has_passed(card, route):
-            display.say(f"Testing {card} against the CPU.")
-            try:
-                run_self_test(card, route)
-            except EvenerError as error:
-                display.say(f"{card} cannot be used. {error}")
-                if way_round := _way_round(choice):
-                    display.say(f"To change its back end, delete {route.module.folder}.{way_round}")
-                continue
-            display.say(f"{card} is ready, as {route.name}.")
-        ready[card] = route
-    return ready
-
-
 def _describe(choice: Choice) -> str:
     verdict = f"uses {BACKEND_NAMES[choice.route.backend]}" if choice.route else "cannot be used"
     return " ".join([f"{choice.card} {verdict}.", *dict.fromkeys(choice.obstacles)])
-
-
-def _way_round(choice: Choice) -> str:
-    other = choice.card.route("vulkan") not in (None, choice.route)
-    return " `evener setup --backend vulkan` may serve it." if other else ""
-
-
-def _build(recipe: Recipe, display: Display) -> None:
-    jobs, module = build_jobs(), recipe.module
-    minutes = max(_LONGEST_STEP_MINUTES, math.ceil(_CORE_MINUTES[module.backend] / jobs))
-    cores = "1 core" if jobs == 1 else f"{jobs} cores"
-    display.say(
-        f"Building {module}{_with_toolkit(recipe.toolkit)}, once: about {minutes} minutes on "
-        f"{cores}. If it is stopped, it resumes."
-    )
-    with display.progress() as report:
-        build(recipe, report)
-    display.say(f"{module} is in {module.folder}.")
-
-
-def _with_toolkit(toolkit: CudaToolkit | Rocm | None) -> str:
-    if toolkit is None:
-        return ""
-    version = "{}.{}".format(*toolkit.version)
-    if isinstance(toolkit, Rocm):
-        return f" with ROCm {version}"
-    return f" with CUDA {version} from {toolkit.nvcc or 'PyPI'}"

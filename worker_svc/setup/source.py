@@ -1,9 +1,10 @@
 """llama.cpp's source, at the revision that the installed llama-cpp-python was built from."""
 
+import shutil
 import subprocess
 import sys
 import tarfile
-import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
@@ -15,13 +16,23 @@ from worker_svc.hardware.modules import PACKAGE, RELEASE, SHA256
 
 def llama_cpp_source() -> Path:
     """The root of llama.cpp's tree, fetched on first use. Build outside it."""
-    folder = cache_dir() / "sources" / f"llama.cpp-{RELEASE}"
+    return fetch_once(cache_dir() / "sources" / f"llama.cpp-{RELEASE}", _fetch)
+
+
+def fetch_once(folder: Path, fetch: Callable[[Path], Path]) -> Path:
+    """Make `folder` whole or not at all. `fetch` fills a scratch folder, and names what stays."""
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+    scratch = folder.with_name(f"{folder.name}.partial")
+    with FileLock(f"{folder}.lock"):
         if not folder.is_dir():
-            _fetch(Path(scratch)).rename(folder)
+            shutil.rmtree(scratch, ignore_errors=True)  # a process that was killed leaves it
+            scratch.mkdir()
+            try:
+                fetch(scratch).rename(folder)
+            finally:
+                shutil.rmtree(scratch)
     return folder
 
 

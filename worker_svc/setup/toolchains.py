@@ -1,6 +1,7 @@
 """The compilers and SDKs on this host that can build a module."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -10,15 +11,21 @@ from pathlib import Path
 Version = tuple[int, int]
 
 # ggml-vulkan.cpp uses VK_EXT_layer_settings, which came with these headers.
-OLDEST_VULKAN_HEADERS = 272
+MIN_VULKAN_HEADERS = 272
+_CUDA_HEADERS = "cuda_runtime.h", "cublas_v2.h", "nvml.h"
 
 
 @dataclass(frozen=True)
 class CudaToolkit:
     version: Version
     archs: frozenset[str]  # those that its nvcc compiles for
-    nvcc: Path | None = None  # None for PyPI's, which is fetched when it is needed
+    nvcc: Path | None = None  # None for one that is fetched when it is needed
     root: Path | None = None
+    origin: str = ""  # where it is fetched from
+    has_cxx: bool = False  # whether it brings a C++ compiler, with glibc's headers
+
+    def __str__(self) -> str:
+        return "CUDA {}.{} from {}".format(*self.version, self.nvcc or self.origin)
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,9 @@ class Rocm:
     archs: frozenset[str]  # those that its rocBLAS has kernels for
     root: Path
     clang: Path
+
+    def __str__(self) -> str:
+        return "ROCm {}.{}".format(*self.version)
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,17 @@ def sdk_prefixes(root: Path = Path("/")) -> list[Path]:
     return [*(Path(prefix) for prefix in named if prefix), root / "usr/local", root / "usr"]
 
 
+def glibc_version() -> Version:
+    return _version(r"(\d+)\.(\d+)", platform.libc_ver()[1]) or (0, 0)
+
+
+def cuda_include_dir(nvcc: Path, root: Path, header: str = "cuda_runtime.h") -> Path | None:
+    """Return the folder in which a toolkit has this header."""
+    # Debian's lies beside its script, and NVIDIA's HPC SDK has cuBLAS in a tree of its own.
+    homes = root, nvcc.parents[1], *root.glob("targets/*"), *root.glob("../../math_libs/*")
+    return next((home / "include" for home in homes if (home / "include" / header).exists()), None)
+
+
 def _cuda_toolkits(root: Path) -> tuple[CudaToolkit, ...]:
     """As in CMake, CUDACXX names the only compiler to consider."""
     if "CUDACXX" in os.environ:
@@ -73,13 +94,11 @@ def _cuda_toolkits(root: Path) -> tuple[CudaToolkit, ...]:
 
 
 def _cuda_toolkit(nvcc: Path) -> CudaToolkit | None:
-    """None if it is broken or has no cuBLAS. `nvcc` may be a script that calls the real one."""
+    """Return None if it is broken or incomplete. `nvcc` may be a script that calls the real one."""
     version = _version(r"release (\d+)\.(\d+)", _output(nvcc, "--version"))
     top = re.search(r"^#\$ TOP=(.+)", _output(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull), re.M)
     root = Path(top[1]).resolve() if top else nvcc.parents[1]
-    # Debian's lies beside its script, and that of NVIDIA's HPC SDK in a tree of its own.
-    homes = root, nvcc.parents[1], *root.glob("targets/*"), *root.glob("../../math_libs/*")
-    if not (version and any((home / "include/cublas_v2.h").exists() for home in homes)):
+    if not (version and all(cuda_include_dir(nvcc, root, name) for name in _CUDA_HEADERS)):
         return None
     archs = re.findall(r"sm_(\d+)", _output(nvcc, "--list-gpu-code"))
     return CudaToolkit(version, frozenset(archs), nvcc, root)
@@ -106,8 +125,8 @@ def _vulkan_lacks(root: Path) -> tuple[str, ...]:
         lacks.append("glslc")
     core = first("include/vulkan/vulkan_core.h")
     stated = re.search(r"#define VK_HEADER_VERSION (\d+)", core.read_text()) if core else None
-    if not stated or int(stated[1]) < OLDEST_VULKAN_HEADERS:
-        lacks.append(f"Vulkan headers 1.3.{OLDEST_VULKAN_HEADERS} or later")
+    if not stated or int(stated[1]) < MIN_VULKAN_HEADERS:
+        lacks.append(f"Vulkan headers 1.3.{MIN_VULKAN_HEADERS} or later")
     if not first("include/spirv/unified1/spirv.hpp"):
         lacks.append("SPIR-V headers")
     return tuple(lacks)

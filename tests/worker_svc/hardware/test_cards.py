@@ -10,7 +10,7 @@ from worker_svc.hardware import cards
 from worker_svc.hardware.cards import open_card
 from worker_svc.hardware.modules import Module
 
-CUDA, HIP, VULKAN = Module("cuda", "89"), Module("hip", "gfx1100"), Module("vulkan")
+CUDA, HIP, VULKAN = Module("cuda", "86"), Module("hip", "gfx1100"), Module("vulkan")
 WORKING = "int cudaDeviceGetAttribute(int *n, int which, int device) { *n = 128; return 0; }"
 DRIVER_TOO_OLD = """
 void *ggml_backend_init(void) { return 0; }
@@ -87,9 +87,9 @@ def test_only_a_software_driver_is_denied_cooperative_matrices(rig, loads, monke
 def test_a_uuid_takes_whichever_back_end_is_built_and_cuda_n_only_cuda(rig, loads):
     rig.nvidia()
     rig.install(VULKAN, WORKING)
-    rig.install(Module("cuda", "86"), WORKING)
+    rig.install(Module("cuda", "75"), WORKING)
     assert open_card("GPU-1").backend == "vulkan"
-    with pytest.raises(InputError, match=r"cuda-89 module.*`evener setup --backend cuda`"):
+    with pytest.raises(InputError, match=r"cuda-86 module.*`evener setup --backend cuda`"):
         open_card("cuda:0")
 
 
@@ -113,5 +113,5 @@ def test_a_card_that_nvml_lists_and_cuda_cannot_use_gets_the_cause_and_a_remedy(
 def test_a_module_that_does_not_load_gives_the_linkers_reason(rig):
     rig.nvidia()
     rig.install(CUDA)
-    with pytest.raises(InputError, match=r"invalid ELF header.*Delete .*cuda-89.*evener setup"):
+    with pytest.raises(InputError, match=r"invalid ELF header.*Delete .*cuda-86.*evener setup"):
         open_card("cuda:0")

@@ -9,7 +9,7 @@ import pytest
 from evener.errors import EvenerError
 from worker_svc.hardware.modules import Module, is_installed
 from worker_svc.setup import build as building
-from worker_svc.setup import pypi_cuda
+from worker_svc.setup import downloads
 from worker_svc.setup.build import build
 from worker_svc.setup.choose import Recipe
 from worker_svc.setup.toolchains import CudaToolkit, Rocm
@@ -37,6 +37,7 @@ def source(rig, tmp_path, monkeypatch):
     for name in ("first", "second"):
         (folder / f"{name}.c").write_text(f"int {name};")
     monkeypatch.setattr(building, "llama_cpp_source", lambda: folder.parent)
+    monkeypatch.setattr(building, "patched_source", lambda source, *_: source)
     monkeypatch.setenv("CMAKE_BUILD_PARALLEL_LEVEL", "1")
     return folder
 
@@ -84,9 +85,9 @@ def test_cuda_code_is_not_compressed_for_a_driver_that_may_not_unpack_it(source,
 
 @pytest.mark.parametrize("driver", [None, (13, 0)])
 def test_pypis_toolkit_links_to_the_driver_only_where_there_is_one(source, monkeypatch, driver):
-    monkeypatch.setattr(pypi_cuda, "pypi_toolkit_root", lambda: Path("/toolkit"))
+    monkeypatch.setattr(downloads, "toolkit_dir", lambda _: Path("/toolkit"))
     monkeypatch.setattr(building, "_driver_library", lambda: "/lib/libcuda.so.1")
-    settings = settings_of(Recipe(CUDA, pypi_cuda.PYPI_TOOLKIT, driver))
+    settings = settings_of(Recipe(CUDA, downloads.PYPI_TOOLKIT, driver))
     assert ("GGML_CUDA_NO_VMM" in settings) == (driver is None)
     assert ("CUDA_cuda_driver_LIBRARY" in settings) == (driver is not None)
 
@@ -100,7 +101,7 @@ def test_hip_is_built_for_one_architecture_and_the_users_options_come_last(sourc
 
 
 @pytest.mark.parametrize(
-    "change", [{"version": 2}, {"source_sha256": "0" * 64}, {"bytes": 1}, "{", "[]", None]
+    "change", [{"version": 3}, {"source_sha256": "0" * 64}, {"bytes": 1}, "{", "[]", None]
 )
 def test_a_module_counts_only_if_it_is_whole_and_from_the_pinned_source(rig, change):
     rig.install(VULKAN)

@@ -1,7 +1,9 @@
 """`evener setup`, and the same steps in `evener serve`. Builds and self-tests are stand-ins."""
 
 import dataclasses
+import json
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,11 +13,12 @@ from evener.errors import EvenerError, InputError
 from evener.planning.plan import PlanOptions
 from evener_cli.app import app
 from evener_cli.commands.local_workers import worker_arguments
-from worker_svc.hardware.modules import Module
-from worker_svc.setup import check, prepare
-from worker_svc.setup.toolchains import Toolchains
+from worker_svc.hardware.modules import Module, is_current, triton_dir
+from worker_svc.setup import check, downloads, prepare
+from worker_svc.setup.toolchains import CudaToolkit, Toolchains
 
 SELF_TEST = """
+import json
 import os
 from evener.errors import EvenerError
 
@@ -42,7 +45,7 @@ def host(rig, tmp_path, monkeypatch):
         host.built.append(str(recipe.module))
         for done in range(101):
             report("compiling", done, 100)
-        if recipe.module.backend in host.broken:
+        if recipe.module.backend in host.broken or recipe.toolkit in host.broken:
             raise EvenerError("The build failed: no cuBLAS.")
         rig.install(recipe.module)
 
@@ -51,6 +54,8 @@ def host(rig, tmp_path, monkeypatch):
     monkeypatch.setenv("TESTED", str(tested))
     monkeypatch.setattr(check, "SELF_TEST", "stand_in:run")
     monkeypatch.setattr(prepare, "build", build)
+    monkeypatch.setattr(prepare, "has_triton", lambda: triton_dir().is_dir())
+    monkeypatch.setattr(prepare, "fetch_triton", lambda: triton_dir().mkdir())
     monkeypatch.setattr(prepare, "find_toolchains", lambda: host.tools)
     return host
 
@@ -69,8 +74,8 @@ def test_setup_builds_what_is_missing_with_progress_and_tests_every_card(rig, ho
     rig.nvidia()
     rig.arc()
     said, error = setup()
-    assert (error, host.built) == (None, ["cuda-89", "vulkan"])
-    assert "Building cuda-89 with CUDA 13.0 from PyPI, once: about" in said
+    assert (error, host.built) == (None, ["cuda-86", "vulkan"])
+    assert "Building cuda-86 with CUDA 13.0 from PyPI, once: about" in said
     assert said.count("steps") == 20
     assert "gpu2 (Intel Arc A770 Graphics) is ready, as vulkan:2." in said
     setup()
@@ -81,7 +86,7 @@ def test_serve_sets_up_a_rig_of_several_vendors_once(rig, host):
     rig.nvidia()
     rig.radeon()
     assert devices() == devices() == ["cuda:0", "vulkan:1"]
-    assert (host.built, host.tested()) == (["cuda-89", "vulkan"], ["cuda:0", "vulkan:1"])
+    assert (host.built, host.tested()) == (["cuda-86", "vulkan"], ["cuda:0", "vulkan:1"])
     rig.cuda_driver = 13010
     devices()
     assert host.tested()[2:] == ["cuda:0"]
@@ -120,19 +125,79 @@ def test_a_card_that_fails_its_self_test_is_left_out_until_it_passes(
 
 
 def test_a_failed_build_costs_only_its_own_cards(rig, host, capsys):
-    rig.nvidia()
+    rig.nvidia(vulkan=False)
     rig.arc()
     host.broken = ("cuda",)
-    assert devices() == ["vulkan:1"]
+    assert devices() == ["vulkan:0"]
     assert "no cuBLAS" in capsys.readouterr().err
 
 
+def test_after_a_failed_build_come_the_other_toolkits_and_then_vulkan(rig, host):
+    rig.nvidia()
+    rig.nvidia()
+    own = CudaToolkit((12, 4), frozenset({"86"}), Path("/usr/bin/nvcc"))
+    host.tools = Toolchains(cuda=(own,))
+    host.broken = ("cuda",)
+    assert devices() == ["vulkan:0", "vulkan:1"]
+    assert host.built == ["cuda-86"] * 3 + ["vulkan"]
+
+    host.broken = (own,)
+    said, error = setup()
+    assert error is None
+    assert said.index("from /usr/bin/nvcc") < said.index("from PyPI") < said.index("as cuda:0")
+
+
+def test_ampere_and_ada_share_a_build(rig, host):
+    rig.nvidia("NVIDIA GeForce RTX 3090", (8, 6))
+    rig.nvidia("NVIDIA GeForce RTX 4090", (8, 9))
+    assert devices() == ["cuda:0", "cuda:1"]
+    assert host.built == ["cuda-86"]
+
+
+def test_a_module_without_the_hook_serves_until_setup_has_rebuilt_it(rig, host, capsys):
+    rig.nvidia()
+    module = Module("cuda", "89")
+    rig.install(module)
+    module.manifest.write_text(json.dumps(json.loads(module.manifest.read_text()) | {"version": 1}))
+    assert devices() == ["cuda:0"]
+    assert host.built == []
+    assert "after `evener setup`" in capsys.readouterr().err
+
+    host.broken = ("cuda",)
+    assert "is ready, as cuda:0" in setup()[0]
+    host.broken = ()
+    setup()
+    assert is_current(module)
+
+
+def test_triton_is_fetched_only_for_cards_that_it_serves(rig, host):
+    rig.nvidia("Tesla P40", (6, 1))
+    rig.arc()
+    setup()
+    assert not triton_dir().exists()
+    rig.nvidia()
+    setup()
+    assert triton_dir().exists()
+
+
+def test_a_card_is_ready_though_triton_cannot_be_fetched(rig, host, monkeypatch):
+    rig.nvidia()
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setattr(downloads, "TRITON_RELEASE", "0.0.0")
+    monkeypatch.setattr(prepare, "fetch_triton", downloads.fetch_triton)
+    said, error = setup()
+    assert error is None
+    assert "Triton could not be fetched" in said and "is ready, as cuda:0" in said
+    assert not triton_dir().exists()
+
+
 def test_serve_gives_the_cause_and_a_remedy_that_exists_when_no_card_can_be_used(rig, host, capsys):
+    rig.cuda_driver = 11040
     rig.nvidia("Tesla P40", (6, 1), vulkan=False)
     with pytest.raises(InputError, match="add --cpu-workers 1"):
         devices()
     said = capsys.readouterr().err
-    assert "gpu0 (Tesla P40) cannot be used. For CUDA, install a CUDA 12 toolkit" in said
+    assert "gpu0 (Tesla P40) cannot be used. For CUDA, update the driver to 525" in said
     assert devices(count=1) == ["cpu"]
 
 
@@ -175,7 +240,7 @@ def test_architectures_that_are_named_are_tested_on_the_cards_that_have_them(rig
     ("arguments", "remedy"),
     [
         (("--backend", "cuda"), "--arch"),
-        (("--backend", "cuda", "--arch", "86,61"), "CUDA 12 toolkit"),
+        (("--backend", "cuda", "--arch", "86,35"), "knows sm_35"),
         (("--backend", "hip", "--arch", "gfx1100"), "ROCm 6.3"),
     ],
 )
@@ -187,10 +252,10 @@ def test_what_cannot_be_built_is_refused_before_any_build(host, arguments, remed
 
 def test_the_probe_says_what_each_card_still_needs_and_builds_nothing(rig, host):
     rig.nvidia()
-    rig.nvidia("Tesla P40", (6, 1), vulkan=False)
-    rig.nvidia(capability=(8, 6), vulkan=False)
-    rig.install(Module("cuda", "86"))
+    rig.nvidia("Tesla K80", (3, 7), vulkan=False)
+    rig.nvidia(capability=(7, 5), vulkan=False)
+    rig.install(Module("cuda", "75"))
     said = CliRunner().invoke(app, ["probe", "--untimed", "--json"]).stdout
     assert "gpu0 (NVIDIA GeForce RTX 4090) has no back end yet" in said
-    assert "gpu1 (Tesla P40) cannot be used" in said
+    assert "gpu1 (Tesla K80) cannot be used" in said
     assert "gpu2 (" not in said and host.built == []

@@ -30,8 +30,10 @@ def test_every_whole_toolkit_is_found_once_with_that_on_the_path_first(
     for version, archs in (("12.4", "sm_61 sm_86"), ("13.0", "sm_86"), ("13.1", "sm_86")):
         home = tmp_path / f"usr/local/cuda-{version}"
         write(home / "bin/nvcc", program(f"release {version}, V", f"#\\$ TOP={home}\n{archs}"))
+        write(home / "include/cuda_runtime.h")
+        write(home / "include/cublas_v2.h")
         if version != "13.1":
-            write(home / "include/cublas_v2.h")
+            write(home / "include/nvml.h")
     write("opt/cuda/bin/nvcc", "#!/bin/sh\nexit 1")
     write("usr/bin/nvcc", f'#!/bin/sh\nexec {tmp_path}/usr/local/cuda-12.4/bin/nvcc "$@"')
     found = [(toolkit.version, toolkit.archs) for toolkit in find_toolchains(tmp_path).cuda]
