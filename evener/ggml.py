@@ -43,6 +43,7 @@ LOG_LEVEL_ERROR = 4
 PREC_F32 = 10
 PREC_BF16 = 15
 PREC_Q8 = 30
+POOL_MAX = 0
 ROPE_TYPE_NORMAL = 0
 ROPE_TYPE_NEOX = 2
 ROPE_TYPE_IMROPE = 40
@@ -145,7 +146,7 @@ SIGNATURES = {
     "z:il": "row_size",
     "z:zb": "graph_overhead_custom",
     "b:pi": "prec_set_acc",
-    "p:pi": "graph_node",
+    "p:pi": "graph_node rope_set_offset",
     "v:pi": "backend_cpu_set_n_threads flash_attn_ext_set_n_kv_max",
     "v:pu": "backend_buffer_clear",
     "p:ps": "backend_dev_init backend_reg_get_proc_address",
@@ -159,22 +160,24 @@ SIGNATURES = {
     "b:pii": "prec_set_src",
     "p:pzb": "new_graph_custom",
     "i:ppp": "backend_tensor_alloc",
-    "p:ppf": "fill rms_norm scale",
+    "p:ppf": "fill norm rms_norm scale",
     "p:ppi": "argsort_top_k cast top_k",
-    "p:ppp": "add cpy div geglu_split get_rows mul mul_mat out_prod ssm_conv sub swiglu_split",
+    "p:ppp": "add cpy div dsv4_hc_pre geglu_split get_rows mul mul_mat out_prod ssm_conv sub "
+    "swiglu_split",
     "v:puzz": "backend_tensor_memset",
     "v:ppzz": "backend_tensor_set",
     "p:pplz": "view_1d",
     "p:ppff": "clamp scale_bias",
     "p:pppff": "swiglu_oai",
-    "p:pppf": "dsv4_hc_pre_gated",
+    "p:pppf": "dsv4_hc_pre_gated swiglu_clamp",
     "p:pppi": "concat",
     "p:pppp": "add_id mul_mat_id set_rows",
     "p:pfff": "arange",
     "v:pppzz": "backend_tensor_get_async backend_tensor_set_async",
     "p:ppppp": "dsv4_hc_post lightning_indexer",
     "p:pillll": "new_tensor_4d",
-    "p:ppiiii": "pad permute",
+    "p:ppiiii": "pad permute pool_1d",
+    "p:ppppfi": "dsv4_hc_comb",
     "p:ppllzz": "view_2d",
     "p:ppizbb": "backend_sched_new",
     "p:ppllll": "cont_4d repeat_4d reshape_4d",
