@@ -231,13 +231,9 @@ class ResponsesWriter:
 
 def _is_valid(tool_type: str, text: str) -> bool:
     """A call that is not comes as a function's, which a client can answer and will not run."""
-    try:
-        arguments = json.loads(text)
-    except ValueError:
+    if not ToolSchema(RESPONSES_TOOLS[tool_type].parameters).fits(text):
         return False
-    schema = ToolSchema(RESPONSES_TOOLS[tool_type].parameters)
-    if not schema.fits(arguments, schema.root):
-        return False
+    arguments = json.loads(text)
     if tool_type != "apply_patch" or arguments["type"] == "delete_file":
         return True
     return arguments["type"] in ("create_file", "update_file") and "diff" in arguments

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from gateway.text.markup import VALUE, is_tag, pieces, split_at
 from gateway.text.scanner import Parsing, Scanner
+from gateway.text.tool_calls.edits import mend
 from gateway.text.tool_calls.formats import JSON, ToolFormat, lead
 from gateway.text.tool_calls.literals import Emit, LiteralReader, UnreadableError, escaped
 from gateway.text.tool_calls.schema import ToolSchema
@@ -30,7 +31,7 @@ class ParameterReader:
         schema: ToolSchema,
         emit: Emit,
         read_tail: Callable[[], Parsing[Match]],
-        sees_call: Callable[[], Parsing[bool]],
+        sees_call: Callable[[], Parsing[object]],
         may_repair: bool,
     ) -> None:
         self._scanner, self._format, self._schema, self._emit = scanner, format, schema, emit
@@ -65,19 +66,29 @@ class ParameterReader:
                 raise UnreadableError  # the first was a value's quotation of the tag
             self._emit((", " if self._given else "") + JSON.key(key))
             self._given.add(key)
-            if (types := self._schema.member(key).types) == {"string"}:
+            if self._schema.member(key).types == {"string"}:
                 self._emit('"')
                 following = yield from self._value(key, lambda text: self._emit(escaped(text)))
                 self._emit('"')
             else:  # it must be whole to be typed
                 parts: list[str] = []
                 following = yield from self._value(key, parts.append)
-                reader = LiteralReader(self._scanner, JSON, self._emit)
-                reader.add_typed("".join(parts), types)
-                self._slips += reader.slips
+                self._add_typed("".join(parts), self._schema.member(key))
         if self._may_lack_a_key and self._schema.properties.keys() - self._given:
             raise UnreadableError
         return self._slips
+
+    def _add_typed(self, text: str, schema: ToolSchema) -> None:
+        reader = LiteralReader(self._scanner, JSON, self._emit)
+        try:
+            reader.add_typed(text, schema)
+        except UnreadableError:
+            value, unread = mend(text.strip(), JSON, schema)
+            if unread or not value:
+                raise
+            self._emit(value)
+            reader.slips += 1
+        self._slips += reader.slips
 
     def _value(self, key: str, emit: Emit) -> Parsing[Match]:
         """Stream it, and return what follows it."""
@@ -191,8 +202,6 @@ class ParameterReader:
 
     def _without_damaged_end(self, text: str, key: str) -> str | None:
         """The value, where its end tag is missing or misspelt. None if that is unclear."""
-        if any(each in text for each in self._format.tags if not self._own_tag.match(each)):
-            return None  # it may have run on through other damaged tags
         found = self._last_tag.search(text, max(0, len(text) - _END_CHARACTERS))
         name = found[1].strip("</>") if found else ""
         if not found or (found[1] != self._end and name and f"<{name}" in text[: found.start()]):
@@ -208,10 +217,8 @@ class ParameterReader:
         """
         value = text.removesuffix(self._after_end).removesuffix(self._before_end)
         layout = self._before_end + self._after_end
-        may_be_string = not self._schema.member(key).types.isdisjoint(("string", None))
-        return (
-            None if layout and text.endswith(layout) and may_be_string and "\n" in value else value
-        )
+        may_be_file = self._schema.member(key).may_be_string and "\n" in value
+        return None if layout and text.endswith(layout) and may_be_file else value
 
     def _is_misspelt_end(self, tag: str, value: str) -> bool:
         """And not one of the value's own elements, or the end of one such as `</parameters>`."""

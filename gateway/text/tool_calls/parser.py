@@ -1,8 +1,8 @@
 """Parses calls in any format as they stream, and repairs the slips that models make in them.
 
 A well-formed reading wins over any repair. A repair is trusted only if the arguments then have the
-shape of the tool's schema, and hold none of the format's tags. A call in doubt is left unfinished:
-its JSON never gets its last brace.
+shape of the tool's schema, and no string in them holds one of the format's tags or a missing key. A
+call in doubt is left unfinished: its JSON never gets its last brace.
 """
 
 import contextlib
@@ -12,15 +12,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from pydantic_core import from_json
-
 from gateway.text.chat import Tool
-from gateway.text.markup import ARGUMENTS, KEY, NAME, Pieces, is_tag, pieces, split_at
+from gateway.text.markup import ARGUMENTS, NAME, Pieces, is_tag, pieces, split_at
 from gateway.text.scanner import Parsing, Scanner, ignore
-from gateway.text.tool_calls.formats import ToolFormat
-from gateway.text.tool_calls.literals import Emit, LiteralReader, UnreadableError, escaped
+from gateway.text.tool_calls.edits import read_object
+from gateway.text.tool_calls.formats import JSON, ToolFormat
+from gateway.text.tool_calls.literals import Emit, UnreadableError, escaped
 from gateway.text.tool_calls.parameters import ParameterReader
-from gateway.text.tool_calls.schema import ToolSchema
+from gateway.text.tool_calls.schema import ANY, ToolSchema
 from gateway.text.tool_calls.tags import BLANK_LINE, Match, TagReader
 
 Outcome = Literal["none", "whole", "unfinished"]
@@ -85,9 +84,6 @@ class CallParser:
         head = yield from self._next_head()
         return head is not None and not head.slips
 
-    def _sees_head(self) -> Parsing[bool]:
-        return (yield from self._next_head()) is not None
-
     def _next_head(self) -> Parsing[_Head | None]:
         """The reading with the fewest slips. It leaves the text unread."""
         best = None
@@ -104,46 +100,35 @@ class CallParser:
         """A tool that was not offered counts only in a flawless call, for the client to refuse."""
         scanner = self._scanner
         match = yield from self._tags.read(markup, self._schemas)
-        name, slips = match.word, match.slips
-        if not match.found or (NAME in markup and not name):
+        if not match.found or (NAME in markup and not match.word):
             return None
+        may_run_on = self._format.parameter and markup[-1] == NAME
+        name = self._without_first_key(match.word) if may_run_on else match.word
+        scanner.at -= len(match.word) - len(name)
         yield from scanner.span()
         end = scanner.at
         if self._format.parameter:
-            if tool := (yield from self._tool_before_key(name)):
-                scanner.at = end = end - len(name) + len(tool)
-                name = tool
             has_body = yield from self._parameter_reader(name, tails, ignore).starts()
-        elif NAME not in markup:
-            tail = yield from self._tail_after_arguments(tails)
-            name, has_body = tail.word, bool(tail.word)
         elif not (has_body := bool((yield from scanner.sees(*_OBJECT_STARTS)))):
             yield from scanner.take("null")
-            end, slips = scanner.at, slips + 1
-            has_body = (yield from self._tail(tails)).found > 0
-        is_call = has_body and (name in self._schemas or not slips)
-        return _Head(name, slips, end, tails) if is_call else None
+            end = scanner.at
+            match.slips += 1
+            has_body = NAME in markup and (yield from self._tail(tails)).found > 0
+        elif NAME not in markup:  # it comes last, so the arguments are first read with no schema
+            with contextlib.suppress(UnreadableError):
+                yield from read_object(scanner, self._format.notation, ANY, ignore, ())
+                name = (yield from self._tail(tails)).word
+        is_call = name and has_body and (name in self._schemas or not match.slips)
+        return _Head(name, match.slips, end, tails) if is_call else None
 
-    def _tool_before_key(self, word: str) -> Parsing[str]:
-        """Return the one tool whose name and key make this word, if the tag between was lost."""
-        after_key = split_at(self._format.parameter, KEY)[1][0]
-        if not (self._scanner.text.endswith(word, 0, self._scanner.at) and is_tag(after_key)):
-            return ""
+    def _without_first_key(self, word: str) -> str:
+        """Return the one tool whose name and key make this word, as the tag between may be lost."""
         tools = [
             name
             for name, schema in self._schemas.items()
             if word.startswith(name) and word.removeprefix(name) in schema.properties
         ]
-        return tools[0] if len(tools) == 1 and (yield from self._scanner.sees(after_key)) else ""
-
-    def _tail_after_arguments(self, tails: Sequence[Pieces]) -> Parsing[Match]:
-        """Where the name comes last, the arguments are read once without its schema."""
-        if (yield from self._scanner.sees(*_OBJECT_STARTS)):
-            with contextlib.suppress(UnreadableError):
-                reader = LiteralReader(self._scanner, self._format.notation, ignore)
-                yield from reader.arguments(ToolSchema(None))
-                return (yield from self._tail(tails))
-        return Match()
+        return tools[0] if len(tools) == 1 and word not in self._schemas else word
 
     def _call(self, head: _Head, emit: Emit) -> Parsing[None]:
         parts: list[str] = []
@@ -161,46 +146,45 @@ class CallParser:
         emit("}")
 
     def _is_in_doubt(self, name: str, arguments: str, slips: int) -> bool:
-        """A string that has run on through a damaged end holds some of the format's markup."""
+        """A string that has run on through a damaged end holds a tag, or another argument's key."""
         quote = self._format.notation.quote
         if is_tag(quote) and any(escaped(part) in arguments for part in (quote[1:], quote[:-1])):
             return True
         if not slips:
             return False
-        has_tag = any(escaped(tag) in arguments for tag in self._format.tags)
-        return has_tag or not self._fits(name, arguments)
-
-    def _fits(self, name: str, arguments: str) -> bool:
-        with contextlib.suppress(ValueError, KeyError):
-            schema = self._schemas[name]
-            return schema.fits(from_json(arguments), schema.root)
-        return False
+        if not ((schema := self._schemas.get(name)) and schema.fits(arguments)):
+            return True
+        keys = () if self._format.parameter else schema.properties
+        absent = (re.escape(key) for key in keys if JSON.key(key) not in arguments)
+        has_key = any(re.search(rf"""[,"']{key}\\?["']?[:=]""", arguments) for key in absent)
+        return has_key or any(escaped(tag) in arguments for tag in self._format.tags)
 
     def _parameter_reader(self, name: str, tails: Sequence[Pieces], emit: Emit) -> ParameterReader:
         return ParameterReader(
             self._scanner,
             self._format,
-            self._schemas.get(name) or ToolSchema(None),
+            self._schemas.get(name, ANY),
             emit,
             read_tail=lambda: self._tail(tails),
-            sees_call=self._sees_head,
+            sees_call=self._next_head,
             may_repair=not self._is_constrained,
         )
 
     def _object(self, head: _Head, emit: Emit) -> Parsing[int]:
-        """The arguments and the rest of the call. Returns their slips."""
+        """Read the arguments and the rest of the call, and return their slips."""
         closers = [piece for piece in head.tails[0] if is_tag(piece)]
-        reader = LiteralReader(self._scanner, self._format.notation, emit, closers)
+        schema = self._schemas.get(head.name, ANY)
         if (yield from self._scanner.sees(*_OBJECT_STARTS)):
-            yield from reader.arguments(self._schemas.get(head.name) or ToolSchema(None))
+            notation = self._format.notation
+            slips = yield from read_object(self._scanner, notation, schema, emit, closers)
         else:
             emit("{")
-            reader.slips += 1
+            slips = 1
         tail = yield from self._tail(head.tails)
         has_end_tag = closers and tail.is_closed
         if not has_end_tag and not (yield from self._sees_end_of_call(may_be_prose=not closers)):
             raise UnreadableError  # a slip may have closed the object early
-        return reader.slips + tail.slips
+        return slips + tail.slips
 
     def _tail(self, tails: Sequence[Pieces]) -> Parsing[Match]:
         readings = []
@@ -227,7 +211,7 @@ class CallParser:
                 # A bare bracket may stand in a string, whose closing quote then follows.
                 return self._format.notation.quote not in (yield from scanner.span(_LINE))
             yield from self._tags.read(pieces(self._format.separator))
-            return (yield from self._sees_head())
+            return (yield from self._next_head()) is not None
 
     def _head_after_leftovers(self) -> Parsing[_Head | None]:
         """Skip separators, closers and stray tags, up to another call or to text."""

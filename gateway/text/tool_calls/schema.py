@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from gateway.text.chat import Json
+from pydantic_core import from_json
 
-Types = set[str | None]  # None stands for any
+from gateway.text.chat import Json
 
 MAX_OPTIONS = 20_000  # choices within choices multiply, so a small schema can have billions
 
@@ -40,14 +40,13 @@ class ToolSchema:
         return {key: each for option in options for key, each in properties_of(option).items()}
 
     @functools.cached_property
-    def types(self) -> Types:
+    def types(self) -> set[str | None]:
+        """The JSON types that it allows, where None stands for any."""
         return {type_of(option) for option in self._options(self._part)}
 
-    @functools.cached_property
-    def item(self) -> "ToolSchema":
-        """The schema of an array's items."""
-        items = [option["items"] for option in self._options(self._part) if "items" in option]
-        return ToolSchema(self.root, items[0] if len(items) == 1 else {})
+    @property
+    def may_be_string(self) -> bool:
+        return not self.types.isdisjoint(("string", None))
 
     def member(self, key: str) -> "ToolSchema":
         listed = key if key in self.properties else None
@@ -56,9 +55,12 @@ class ToolSchema:
             self._members[listed] = ToolSchema(self.root, self.properties.get(key, others) or {})
         return self._members[listed]
 
-    def fits(self, value: Any, schema: Any) -> bool:
-        """Whether it has the schema's shape: the types, the required keys, and only listed ones."""
-        return any(self._fits_option(value, option) for option in self._options(schema))
+    def fits(self, arguments: str) -> bool:
+        """Return whether this JSON has the schema's types, its required keys, and no others."""
+        try:
+            return self._fits(from_json(arguments), self._part)
+        except ValueError:
+            return False
 
     def alternatives(self, schema: Json) -> list[Any] | None:
         """One step towards schemas of one type each, or None if this is one."""
@@ -103,11 +105,14 @@ class ToolSchema:
             target = target.get(step) if isinstance(target, dict) else None
         return target
 
+    def _fits(self, value: Any, schema: Any) -> bool:
+        return any(self._fits_option(value, option) for option in self._options(schema))
+
     def _fits_option(self, value: Any, option: Json) -> bool:
         if type_of(option) not in (None, kind(value)):
             return False
         if isinstance(value, list):
-            return all(self.fits(item, option.get("items")) for item in value)
+            return all(self._fits(item, option.get("items")) for item in value)
         if not isinstance(value, dict):
             return True
         listed = properties_of(option)
@@ -115,8 +120,11 @@ class ToolSchema:
         return (
             value.keys() >= set(required_of(option))
             and (others is not False or value.keys() <= listed.keys())
-            and all(self.fits(each, listed.get(key, others)) for key, each in value.items())
+            and all(self._fits(each, listed.get(key, others)) for key, each in value.items())
         )
+
+
+ANY = ToolSchema(None)
 
 
 def kind(value: Any) -> str:

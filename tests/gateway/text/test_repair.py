@@ -181,6 +181,7 @@ BOTH = {"text": "a", "count": 2}
         (QWEN_XML, xml(COUNT).replace("weather>", "weather"), {"count": 2}),
         (QWEN_XML, xml("<parameter=list>['oak', 'elm']</parameter>"), {"list": ["oak", "elm"]}),
         (QWEN_XML, xml("<parameter=map>{'deep': True}</parameter>"), {"map": {"deep": True}}),
+        (QWEN_XML, xml('<parameter=list>\n["a, "b"]\n</parameter>\n'), {"list": ["a", "b"]}),
         (QWEN_XML, xml(COUNT) + "\n</function_invocation>", {"count": 2}),
         (QWEN_XML, xml(COUNT).replace("/function", "/function_invocation"), {"count": 2}),
         (
@@ -227,7 +228,7 @@ def test_a_common_slip_gives_the_call_alone(family, text, expected):
         (QWEN_XML, xml("<parameter=text>\na\n</parameter>\n2\n</parameter>\n")),
         (QWEN_XML, xml("<parameter=text>\na\n<parameter=unlisted>\n2\n</parameter>\n")),
         (QWEN_XML, xml("<parameter=text>\na</div>\n", COUNT)),
-        (QWEN_XML, xml('<parameter=list>\n["a, "b"]\n</parameter>\n')),
+        (QWEN_XML, xml('<parameter=list>\n["say "a", "b"]\n</parameter>\n')),
         (QWEN_JSON, as_json(r'{"text": "\bv\d+"}')),
         (QWEN_JSON, as_json('{"text": "say "hi" now"}')),
         (QWEN_JSON, as_json('{"text": "a"}}, "count": 2}')),
@@ -253,8 +254,10 @@ def test_a_common_slip_gives_the_call_alone(family, text, expected):
         (GEMMA, gemma("{text:§a§unlisted:2}")),
         (GEMMA, gemma("(§a§)")),
         (GEMMA, gemma("{path:§§,text:b§}")),
+        (QWEN_JSON, as_json('{"text": "a b, "count: 2}')),
+        (FAMILIES["mistral"], '[TOOL_CALLS]weather[ARGS]{"text": "int f() {}'),
     ],
-    ids=range(26),
+    ids=range(28),
 )
 def test_a_call_in_doubt_is_left_unfinished(family, text):
     assert outcome(family, text, []) == "unfinished"
