@@ -37,6 +37,7 @@ class EngineCore:
         self._is_idle = asyncio.Event()
         self._is_idle.set()
         self._has_stepped = asyncio.Event()
+        self._encoding: asyncio.Task[None] | None = None
 
     async def run(self, deployment: Deployment) -> None:
         """Serve on a loaded pipeline until it is retired. Raises if it is lost."""
@@ -67,6 +68,19 @@ class EngineCore:
                     if added_s := self._added_s.pop(row.request_id, None):
                         request = self._scheduler.requests[row.request_id]
                         request.queued_ms = round(1e3 * (time.perf_counter() - added_s), 1)
+            is_encoding = self._encoding and not self._encoding.done()
+            if not is_encoding and self._scheduler.next_image():
+                self._encoding = self._deployment.run_beside(self._encode_images(self._deployment))
+
+    async def _encode_images(self, deployment: Deployment) -> None:
+        """Get the embeddings that prefills wait for, one image at a time, while steps go on."""
+        while image := self._scheduler.next_image():
+            try:
+                self._scheduler.supply(image, await deployment.images.embeddings(image))
+            except EvenerError as error:
+                for request in self._scheduler.waiting_for(image):
+                    self._fail(request.id, error)
+            self._schedule_and_send()
 
     def _deliver(self, outputs: Iterable[Output]) -> None:
         for output in outputs:

@@ -41,6 +41,7 @@ class Engine:
             settings.options,
             settings.rope_scaling,
             settings.draft,
+            settings.vision,
         )
         for part in skipped:
             why = "runs only with --spec" if part == "draft layer" else "Evener does not run"
