@@ -224,7 +224,7 @@ _handlers: list[object] = []  # which C holds no reference to
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)  # type: ignore[untyped-decorator]
-def _forward_log(level: int, text: bytes, _: int) -> None:
+def forward_log(level: int, text: bytes, _: int) -> None:
     if level in (LOG_LEVEL_WARN, LOG_LEVEL_ERROR):
         message = text.decode(errors="replace").strip()
         log.warning("ggml reports", message=message)
@@ -233,7 +233,7 @@ def _forward_log(level: int, text: bytes, _: int) -> None:
 
 
 lib = _bind()
-lib.log_set(_forward_log, None)
+lib.log_set(forward_log, None)
 
 
 def with_logged_errors(failure: str) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import httpx
@@ -58,13 +58,29 @@ def fetch(model: str, weights: bool) -> Path:
 
 def fetch_draft(model: str, weights: bool) -> Path | None:
     """The side file with the draft layer of `org/repo:QUANT`, if its repo has one."""
-    repo, _, quant = model.partition(":")
-    heads = cache_dir() / "headers" / repo / DRAFT_PREFIX
+    return fetch_side_file(model, DRAFT_PREFIX, (model.partition(":")[2], "q8_0"), weights)
+
+
+def fetch_into(repo: str, folder: Path, names: Iterable[str]) -> None:
+    """Add those of these files that the repo has to `folder`, which is one of its snapshots."""
+    try:
+        with disable_progress_bars():
+            hub.snapshot_download(repo, revision=folder.name, allow_patterns=list(names))
+    except (OSError, ValueError, httpx.HTTPError, HTTPError) as error:
+        raise NotFoundError(f"The Hugging Face hub did not supply all of {repo}.") from error
+
+
+def fetch_side_file(model: str, word: str, formats: Sequence[str], weights: bool) -> Path | None:
+    """Return the repo's GGUF that has `word` in its name, in the earliest of `formats` there is."""
+    repo = model.partition(":")[0]
+    heads = cache_dir() / "headers" / repo / word
+
+    def has(name: str, part: str) -> bool:
+        return bool(re.search(f"(?<![a-z]){re.escape(part)}", Path(name).name, re.IGNORECASE))
 
     def best(names: Iterable[str]) -> str | None:
-        sides = (x for x in sorted(names) if Path(x).name.casefold().startswith(DRAFT_PREFIX))
-        liked = quant.casefold(), "q8_0"
-        return max(sides, key=lambda x: [kind in x.casefold() for kind in liked], default=None)
+        sides = (x for x in sorted(names) if has(x, word) and COMPANION_NAME.search(Path(x).name))
+        return max(sides, key=lambda x: [has(x, kind) for kind in formats], default=None)
 
     stored_heads = [] if weights else filter(is_intact, heads.glob(f"*{HEAD_SUFFIX}"))
     for paths in *_cached_ggufs(repo), stored_heads:
@@ -78,7 +94,7 @@ def fetch_draft(model: str, weights: bool) -> Path | None:
         heads.mkdir(parents=True, exist_ok=True)
         return _fetch_head(repo, name, heads)
     except (OSError, ValueError, httpx.HTTPError, HTTPError) as error:
-        log.warning("cannot look for a draft layer on the hub", repo=repo, error=str(error))
+        log.warning(f"cannot look for {word}*.gguf on the hub", repo=repo, error=str(error))
         return None
 
 
