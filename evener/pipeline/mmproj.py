@@ -50,6 +50,7 @@ class Projector:
     tokens: range  # that libmtmd gives one grid by default
     patches_per_token: int
     has_tiles: bool = False  # then an image becomes several grids, each of a fixed size
+    has_gated_mlp: bool = False
     has_mrope: bool = False
     is_bidirectional: bool = False
 
@@ -78,6 +79,7 @@ PROJECTORS = {
         marker="<|image>",
         tokens=range(70, 1121),
         patches_per_token=9,
+        has_gated_mlp=True,
         is_bidirectional=True,
     ),
 }
@@ -197,7 +199,6 @@ class _Tower:
     weight_bytes: int
     hidden: int
     feed_forward: int
-    patch_pixels: int
 
     @classmethod
     def in_mmproj(cls, path: Path) -> "_Tower":
@@ -207,7 +208,6 @@ class _Tower:
             weight_bytes=sum(tensor.nbytes for tensor in header.tensors.values()),
             hidden=header.metadata.get("clip.vision.embedding_length", 0),
             feed_forward=header.metadata.get("clip.vision.feed_forward_length", 0),
-            patch_pixels=header.metadata.get("clip.vision.patch_size", 0) ** 2,
         )
 
     @classmethod
@@ -219,9 +219,13 @@ class _Tower:
         layers = config.get("depth") or config.get("num_hidden_layers", 27)
         (projector,) = _TextModel.at(path).projectors
         weight_bytes = 2 * layers * hidden * (4 * hidden + 3 * feed_forward)
-        return cls(projector, weight_bytes, hidden, feed_forward, config.get("patch_size", 16) ** 2)
+        return cls(projector, weight_bytes, hidden, feed_forward)
 
     def buffer_bytes(self, patches: int) -> int:
-        """Return a bound on libmtmd's compute buffer, which has flash attention."""
-        values = 3 * self.feed_forward + 6 * self.hidden + 2 * 3 * self.patch_pixels
+        """Return a bound on libmtmd's compute buffer, with flash attention.
+
+        At the published widths, its own count for the CPU is 2 to 14% less for each patch.
+        """
+        mlp_tensors = 3 if self.projector.has_gated_mlp else 1
+        values = mlp_tensors * self.feed_forward + 4 * self.hidden
         return patches * values * _FLOAT_BYTES

@@ -87,7 +87,9 @@ class TinyVision:
         ids = torch.tensor(np.where(is_image(tokens), PAD, tokens))[None]
         with torch.inference_mode():
             kinds = (ids == PAD).int()
-            return self.model(input_ids=ids, mm_token_type_ids=kinds, **self._inputs(images)).logits[0]
+            return self.model(
+                input_ids=ids, mm_token_type_ids=kinds, **self._inputs(images)
+            ).logits[0]
 
     def _inputs(self, images):
         inputs = dict(self.processor(images, return_tensors="pt"))
