@@ -56,10 +56,19 @@ def _call_interpreted(function, *arguments, **keywords):
     return _interpreted(function.fn).rewrite()(*arguments, **keywords)
 
 
+def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+    """Let a scalar bound a loop. The interpreter's own way is one that numpy 2.4 refuses."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
+interpreter._patch_lang_tensor = _patch_tensor
+
+
 def _as_tensor(parameter, value):
     kind = tl.str_to_ty(parameter.type, None)
     dtype = {"i32": np.int32, "fp32": np.float32}.get(parameter.type, np.uint64)
-    data = np.array(value if parameter.type == "i32" else [value], dtype)  # `range` takes a scalar
+    data = np.array([value], dtype)
     return tl.tensor(interpreter.TensorHandle(data, kind), kind)
 
 

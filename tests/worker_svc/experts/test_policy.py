@@ -57,7 +57,7 @@ def test_an_expert_that_turns_hot_replaces_the_coldest_once_it_has_arrived():
     cache.visit(0, 3, 100)
     assert pool.review(2) == [(0, 3, 1)]
     assert cache.held() == [0]
-    assert pool.land(0, 3, ()) == ABSENT
+    assert pool.landing_slot(0, 3, ()) == ABSENT
     pool.publish()
     assert cache.held() == [0, 3]
     assert not pool.review(2)
@@ -73,8 +73,9 @@ def test_experts_in_equal_demand_do_not_trade_places():
 def test_a_fetched_expert_takes_the_coldest_slot_that_the_step_does_not_use():
     cache = Cache([10], 30, [5, 3, 1, 0])
     (pool,) = cache.pools
-    assert pool.land(0, 3, [0, 1, 2]) == ABSENT
-    assert pool.land(0, 3, [2]) == 1
+    assert pool.landing_slot(0, 3, [0, 1, 2]) == ABSENT
+    assert pool.landing_slot(0, 3, [2]) == 1
+    pool.land(0, 3, 1)
     assert cache.held() == [0, 2, 3]
 
 
@@ -82,11 +83,11 @@ def test_a_fetched_expert_takes_the_coldest_slot_that_the_step_does_not_use():
 def test_a_fetched_expert_stays_only_if_it_has_grown_hot(visits, held):
     cache = Cache([10], 20, [9, 1, 0, 0])
     (pool,) = cache.pools
-    pool.land(0, 2, ())
+    pool.land(0, 2, pool.landing_slot(0, 2, ()))
     cache.visit(0, 2, visits)
     cache.visit(0, 0, visits // 4)
     pool.review(0)
-    pool.land(0, 3, ())
+    pool.land(0, 3, pool.landing_slot(0, 3, ()))
     assert (2 in cache.held()) == (2 in held)
 
 
@@ -141,8 +142,12 @@ def test_the_table_only_ever_names_a_slot_that_holds_the_expert(sizes, share, ma
         elif kind in (2, 3):
             pool.cancel_arrivals()
         elif cache.slot_of[layer, expert] == ABSENT:
-            slot = pool.land(layer, expert, ())
+            slot = pool.landing_slot(layer, expert, ())
             assert slot not in [each for _, _, each in arriving[pool]]
+            if slot == ABSENT and pool.can_land(1):  # a card fetches even one that is on its way
+                slot = expert if pool.is_whole else int(pool.deal_landing_slots(1)[0, 0])
+            if slot != ABSENT:
+                pool.land(layer, expert, slot)
             contents[pool, slot] = layer, expert
         if kind == 3:
             pool.lend()

@@ -275,6 +275,9 @@ class GgmlDevice:
         self.read_into(data, source, offset)
         return data
 
+    def count_kernel_reads(self, nbytes: int) -> None:
+        """Note that kernels have read this much over the link. Only an emulated one cares."""
+
     # The upload stream
 
     def upload(self, copies: Sequence[Copy], asked_s: float) -> float:

@@ -50,6 +50,9 @@ class EmulatedCard(GgmlDevice):
         self._queue(time.perf_counter(), nbytes / self._bytes_per_s)
         super().start_read(source, offset, address, nbytes)
 
+    def count_kernel_reads(self, nbytes: int) -> None:
+        _sleep_until(time.perf_counter() + nbytes / self._bytes_per_s)
+
     def upload(self, copies: Sequence[Copy], asked_s: float) -> float:
         busy_s = super().upload(copies, asked_s)
         nbytes = sum(copy.nbytes for copy in copies)

@@ -1,9 +1,10 @@
 """A layer's routed experts as graph nodes, for decode and prefill alike.
 
-A layer runs in one of three ways, according to the cache's table and the step's size:
+A layer runs in one of four ways, according to the cache's table and the step's size:
 
 - *Resident:* its pool holds all of its experts, and the graph uses the router's ids as they are.
 - *Staged:* a large prefill has all of them brought to a staging stack before the graph starts.
+- *Fetched in the graph:* in decode on CUDA, the kernels of `in_graph.py` serve the misses.
 - *Routed by the host:* the graph breaks, and `misses.py` finds each choice an expert.
 """
 
@@ -11,13 +12,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evener.models.ops import ExpertWeights, Weight
 from evener.pipeline.step import Lane
+from evener.planning.fast_paths import ONE_GRAPH
 from evener.planning.memory import TILE_TOKENS
+from evener.planning.model_shape import ModelShape
 from evener.planning.prefill_layout import is_staged, max_unstaged_tokens
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.ggml.experts.arena import ExpertBudget
@@ -34,6 +38,9 @@ from worker_svc.backends.ggml.moe import Experts, run_experts
 from worker_svc.backends.ggml.tensor import floats
 from worker_svc.backends.interface import Model
 
+if TYPE_CHECKING:
+    from worker_svc.backends.ggml.experts.in_graph import InGraphMisses
+
 # The cache is reviewed as often as an average expert is used, within these limits.
 _MIN_REVIEW_STEPS = 8
 _MAX_REVIEW_STEPS = 32
@@ -46,7 +53,7 @@ class _StepExperts:
     """This is what a step's graphs are recorded with. Equal ones give equal graphs."""
 
     start_layer: Callable[..., Finish]
-    placement: frozenset[int] | Lease | None
+    placement: frozenset[int] | Lease | None  # decode's resident layers, or a prefill's stacks
     tile_tokens: int = TILE_TOKENS
 
     def start(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
@@ -74,6 +81,7 @@ class CachedExperts:
         self._runners = Runners(source.card, tokens, budget.shape)
         self._share = LinkShare(budget.pcie_frac, source.uploader.rate, budget.link_gbps)
         self._misses = MissHandler(source, cache, self._share, self._runners)
+        self._in_graph = _in_graph_misses(source, cache, self._share, budget.shape)
 
         decode_choices = budget.max_decode_tokens * top_k
         self._decode_log = RoutingLog(source, cache, len(source.layers), decode_choices)
@@ -84,7 +92,7 @@ class CachedExperts:
 
     @property
     def decoding(self) -> Experts:
-        return _StepExperts(self._start_decode, self.cache.resident_layers)
+        return self._decoding(bool(self._in_graph))
 
     @contextmanager
     def step(self, batch: Batch) -> Iterator[Experts]:
@@ -93,9 +101,7 @@ class CachedExperts:
             self.workspace.give_back()
         self.cache.admit()
         if batch.is_decode:
-            self._decode_misses = 0
-            yield self.decoding
-            self._end_decode(batch)
+            yield from self._decode_step(batch)
             return
         if is_staged(batch.tokens, self._experts, self._top_k):
             self.cache.stop_uploads()
@@ -117,6 +123,31 @@ class CachedExperts:
         self.cache.stop_uploads()
         for stack in self._staging:
             stack.discard()
+
+    def _decoding(self, is_one_graph: bool) -> Experts:
+        resident = self.cache.resident_layers
+        if is_one_graph and len(resident) < len(self._layer_of):
+            return _StepExperts(self._start_in_graph, resident)
+        return _StepExperts(self._start_decode, resident)
+
+    def _decode_step(self, batch: Batch) -> Iterator[Experts]:
+        self._decode_misses = 0
+        in_graph = self._in_graph
+        if in_graph and in_graph.can_serve(batch.tokens):
+            try:
+                yield self._decoding(is_one_graph=True)
+            finally:
+                self._decode_misses = in_graph.settle(self._decode_log.ids)
+        else:
+            yield self._decoding(is_one_graph=False)
+        self._end_decode(batch)
+
+    def _start_in_graph(self, resident: frozenset[int], name: str, x: Node, ids: Node) -> Finish:
+        assert self._in_graph
+        layer = self._layer_of[name]
+        if layer in resident:
+            return self._start_decode(resident, name, x, ids)
+        return self._in_graph.start(layer, x, ids)
 
     def _start_decode(self, resident: frozenset[int], name: str, x: Node, ids: Node) -> Finish:
         layer = self._layer_of[name]
@@ -186,3 +217,15 @@ class CachedExperts:
         self._steps += 1
         if self._steps % self._review_steps == 0 and not any(x.lease for x in self._staging):
             self.cache.adapt(self._review_steps, self._share.link_gbps)
+
+
+def _in_graph_misses(
+    source: Source, cache: ExpertCache, share: LinkShare, shape: ModelShape
+) -> "InGraphMisses | None":
+    if ONE_GRAPH not in source.card.features:
+        return None
+    from worker_svc.backends.ggml.experts.in_graph import InGraphMisses  # it imports Triton
+
+    return (
+        InGraphMisses(source, cache, share, shape) if InGraphMisses.suits(source, cache) else None
+    )

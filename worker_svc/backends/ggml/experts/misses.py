@@ -83,7 +83,8 @@ class MissHandler:
         """Fetch the link's share of the missed experts, into slots that are not yet `taken`."""
         missed = list(dict.fromkeys(ids[np.equal(taken, ABSENT)].tolist()))
         for expert in missed[: self.share.fetches(len(missed))]:
-            if (slot := pool.land(layer, expert, taken)) != ABSENT:
+            if (slot := pool.landing_slot(layer, expert, taken)) != ABSENT:
+                pool.land(layer, expert, slot)
                 self._fetch(self.source.copies(pool.stack, [(layer, expert, slot)]))
                 taken.append(slot)
 

@@ -1,6 +1,7 @@
 """Which experts a cache holds, and who computes a miss. There is no device or clock here."""
 
-from collections import defaultdict, deque
+import itertools
+from collections import defaultdict
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
@@ -15,7 +16,9 @@ ABSENT = -1
 
 # This counts visits to an average expert, so a model with more experts remembers more tokens.
 _HALF_LIFE_VISITS = 16
-_MAX_LANDING_SLOTS = 64  # of a pool
+# Fetched experts go to the coldest slots of a pool: this share of them, and at least this many.
+_LANDING_SHARE = 1 / 8
+_MIN_LANDING_SLOTS = 128
 _CPU_TIMING_PERIOD = 64  # the CPU gets a miss at least this often, so that its rate stays known
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -116,11 +119,11 @@ class Pool(Generic[Stack]):
         self._popularity = popularity
         self._experts = slot_of.shape[1]
         self._slot_of = slot_of.reshape(-1)
-        self._is_whole = len(plan.layers) == 1 and plan.slots == self._experts
+        self.is_whole = len(plan.layers) == 1 and plan.slots == self._experts
         self._members = np.arange(slot_of.size).reshape(slot_of.shape)[list(plan.layers)].ravel()
         self._holders = np.full(plan.slots, ABSENT)  # the number in each slot, or on its way there
         self._arriving: dict[int, int] = {}  # slots, by number
-        self._landing_slots = deque[int]()  # where fetched experts go, in turn
+        self._landing_slots = dict[int, None]()  # where fetched experts go, in this order
         self._landings = 0  # since the last review
         self.quiet_slots: list[int] = []  # `top_k` that no upload writes, unless the pool is tiny
 
@@ -130,7 +133,7 @@ class Pool(Generic[Stack]):
 
     @property
     def is_complete(self) -> bool:
-        return self._is_whole and not (self._arriving or self.empty_slots)
+        return self.is_whole and not (self._arriving or self.empty_slots)
 
     def fill(self) -> list[Arrival]:
         """Choose the hottest experts for an empty pool."""
@@ -158,7 +161,8 @@ class Pool(Generic[Stack]):
         arrivals = self._expect(best, coldest[: len(best)])
 
         is_written = np.isin(np.arange(self.plan.slots), list(self._arriving.values()))
-        self._landing_slots = deque(coldest[~is_written[coldest]][:_MAX_LANDING_SLOTS].tolist())
+        landing_count = max(int(_LANDING_SHARE * self.plan.slots), _MIN_LANDING_SLOTS)
+        self._landing_slots = dict.fromkeys(coldest[~is_written[coldest]][:landing_count].tolist())
         self._landings = 0
         self.quiet_slots = is_written.argsort(kind="stable")[: self._popularity.top_k].tolist()
         return arrivals
@@ -176,35 +180,43 @@ class Pool(Generic[Stack]):
         self._holders[:] = ABSENT
         self._slot_of[self._members] = ABSENT
 
-    def land(self, layer: int, expert: int, slots_in_use: Container[int]) -> int:
-        """Give a missed expert a slot, to which it must be copied at once, or return ABSENT.
-
-        It stays there for good if it has grown hot by the next review.
-        """
-        number = layer * self._experts + expert
-        if number in self._arriving:
+    def landing_slot(self, layer: int, expert: int, slots_in_use: Container[int]) -> int:
+        """Return the slot that a missed expert would be fetched to, or else ABSENT."""
+        if layer * self._experts + expert in self._arriving:
             return ABSENT
-        slot = expert if self._is_whole else self._next_landing_slot(slots_in_use)
-        if slot != ABSENT:
-            if (evicted := self._holders[slot]) != ABSENT:
-                self._slot_of[evicted] = ABSENT
+        if self.is_whole:
+            return expert
+        return next((x for x in self._landing_slots if x not in slots_in_use), ABSENT)
+
+    def can_land(self, choices: int) -> bool:
+        """Return whether there is a landing slot for each expert that so many choices can name."""
+        has_slots = self.is_whole or len(self._landing_slots) >= min(choices, self._experts)
+        return has_slots and not self.is_lent
+
+    def deal_landing_slots(self, count: int) -> NDArray[np.int32]:
+        """Return up to `count` slots for each layer. Layers share them if they are too few."""
+        shape = len(self.plan.layers), min(count, len(self._landing_slots))
+        dealt = np.fromiter(itertools.cycle(self._landing_slots), np.int32, shape[0] * shape[1])
+        return dealt.reshape(shape)
+
+    def land(self, layer: int, expert: int, slot: int) -> None:
+        """Note that a missed expert is fetched to this slot. It stays there if it grows hot."""
+        number = layer * self._experts + expert
+        if (evicted := self._holders[slot]) not in (ABSENT, number):
+            self._slot_of[evicted] = ABSENT
+            self._holders[slot] = ABSENT
+        if number not in self._arriving:  # else it belongs where it is being uploaded
             self._holders[slot] = number
             self._slot_of[number] = slot
-            self._landings += 1
-        return slot
-
-    def _next_landing_slot(self, slots_in_use: Container[int]) -> int:
-        for _ in range(len(self._landing_slots)):
-            self._landing_slots.rotate(-1)
-            if self._landing_slots[-1] not in slots_in_use:
-                return self._landing_slots[-1]
-        return ABSENT
+        if slot in self._landing_slots:
+            self._landing_slots[slot] = self._landing_slots.pop(slot)
+        self._landings += 1
 
     def _expect(self, numbers: NDArray[np.intp], slots: NDArray[np.intp]) -> list[Arrival]:
         """Reserve the slots. Both are sorted, so that neighbours can cross in one copy."""
         numbers = np.sort(numbers)
         layers, experts = np.divmod(numbers, self._experts)
-        slots = experts if self._is_whole else np.sort(slots)
+        slots = experts if self.is_whole else np.sort(slots)
         evicted = self._holders[slots]
         self._slot_of[evicted[evicted != ABSENT]] = ABSENT
         self._holders[slots] = numbers
@@ -233,9 +245,25 @@ class LinkShare:
             fetches, self._owed = divmod(self._owed + self.pcie_frac * misses, 1)
             return int(fetches)
         self._calls += 1
-        share = balanced_pcie_frac(self.link_gbps, self.cpu.gbps or self.link_gbps)
         limit = misses if self._calls % _CPU_TIMING_PERIOD else max(0, misses - 1)
-        return min(link_miss_count(misses, share), limit)
+        return min(link_miss_count(misses, self._balanced_frac), limit)
+
+    def fetch_counts(self, layers: int, max_misses: int) -> NDArray[np.int32]:
+        """Return what `fetches` would for each of a step's layers, and for any number of misses."""
+        calls = self._calls + np.arange(1, layers + 1)[:, None]
+        self._calls += layers
+        misses = np.arange(max_misses + 1)
+        if self.pcie_frac is not None:
+            # What carries over cannot be known ahead, so evenly spread fractions stand in for it.
+            return (self.pcie_frac * misses + calls * _GOLDEN_RATIO % 1).astype(np.int32)
+        share = self._balanced_frac
+        counts = [link_miss_count(count, share) for count in range(max_misses + 1)]
+        limits = np.where(calls % _CPU_TIMING_PERIOD, misses, np.maximum(misses - 1, 0))
+        return np.minimum(counts, limits).astype(np.int32)
+
+    @property
+    def _balanced_frac(self) -> float:
+        return balanced_pcie_frac(self.link_gbps, self.cpu.gbps or self.link_gbps)
 
 
 def _hottest_first(rates: Rates) -> NDArray[np.intp]:

@@ -1,0 +1,169 @@
+"""Serves a decode step's misses inside its one graph, so that the card never waits for Python.
+
+Before the step the host gives the card the cache's table, some slots to spare and the link's share.
+Afterwards it learns what the card fetched, and enters that in the table.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import triton
+from numpy.typing import NDArray
+
+from evener.ggml import Type
+from evener.planning.model_shape import ModelShape
+from worker_svc.backends.ggml.experts.cache import ExpertCache
+from worker_svc.backends.ggml.experts.doorbells import MAX_CHOICES, Doorbells
+from worker_svc.backends.ggml.experts.policy import ABSENT, LinkShare
+from worker_svc.backends.ggml.experts.routing import Ids
+from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.graph import Graph, Node
+from worker_svc.backends.ggml.kernels.fetch import collect, fetch
+from worker_svc.backends.ggml.kernels.launch import run_kernel
+from worker_svc.backends.ggml.moe import run_experts
+from worker_svc.backends.ggml.tensor import TensorLayout, ints
+
+_MAX_PARTS = 12  # three matrices, each with its scales and biases
+_WORD_BYTES = 4
+_BLOCK_WORDS = 4096
+_MAX_COPYING_PROGRAMS = 64  # with a block each they have 1 MiB under way, which fills any link
+_MAX_POLLS = 2**22  # each crosses the link and returns, so these take five seconds or more
+_MIN_VECTOR = 16
+
+
+class InGraphMisses:
+    def __init__(
+        self, source: Source, cache: ExpertCache, share: LinkShare, shape: ModelShape
+    ) -> None:
+        self._source = source
+        self._cache = cache
+        self._share = share
+        self._top_k = shape.top_k
+        self._doorbells = Doorbells(source, shape.top_k, shape.hidden)
+        self._pools = list(dict.fromkeys(cache.pool_of.values()))
+        *starts, slots = itertools.accumulate((x.plan.slots for x in self._pools), initial=0)
+        self._first_slots = dict(zip(self._pools, starts, strict=True))
+        self._none_overwritten = np.zeros(slots, np.int32)
+
+        parts = np.zeros((len(source.layers), 3, _MAX_PARTS), np.int64)
+        for layer, pool in cache.pool_of.items():
+            host = source.layers[layer]
+            targets = [part.struct.data for part in pool.stack.raw]
+            words = [nbytes // _WORD_BYTES for nbytes in host.part_bytes]
+            parts[layer, :, : len(words)] = targets, host.addresses, words
+        (self._parts,) = source.card.allocate_tensors([TensorLayout(Type.I64, parts.shape)])
+        source.card.write(self._parts, parts)
+
+    @staticmethod
+    def suits(source: Source, cache: ExpertCache) -> bool:
+        """Return whether a kernel can read every expert, and every layer has a pool for it."""
+        sizes = (nbytes for host in source.layers for nbytes in host.part_bytes)
+        is_in_words = not any(nbytes % _WORD_BYTES for nbytes in sizes)
+        return source.is_pinned and is_in_words and len(cache.pool_of) == len(source.layers)
+
+    def can_serve(self, tokens: int) -> bool:
+        """Return whether every pool could now give all of a layer's choices a slot."""
+        choices = tokens * self._top_k
+        return choices <= MAX_CHOICES and all(x.can_land(choices) for x in self._pools)
+
+    def start(self, layer: int, x: Node, ids: Node) -> Callable[[], Node]:
+        """Record the fetch, and return what records the products and the wait for the CPU."""
+        graph = x.graph
+        tokens, hidden = x.shape
+        choices = tokens * self._top_k
+        layers, tables, width = graph.once(self, partial(self._begin, graph, choices))
+        layers.append((layer, tokens))
+        doorbells = self._doorbells
+        bell = doorbells.bells[layer : layer + 1]
+        pool = self._cache.pool_of[layer]
+        host = self._source.layers[layer]
+        blocks = triton.cdiv(max(host.part_bytes), _WORD_BYTES * _BLOCK_WORDS)
+        routed = run_kernel(
+            *(graph, fetch, [min(blocks, _MAX_COPYING_PROGRAMS)], ints(2, choices)),
+            *(ids, x.contiguous(), *tables, self._parts),
+            *(doorbells.reports[layer], doorbells.x, bell["rung"]),
+            *(layer, host.count, self._first_slots[pool], int(pool.is_whole)),
+            *(choices, self._top_k, ids.struct.nb[1] // ids.struct.nb[0], width),
+            *(tokens * hidden, len(host.part_bytes)),
+            warps=8,
+            CHOICES=max(triton.next_power_of_2(width), _MIN_VECTOR),
+            MAX_CHOICES=MAX_CHOICES,
+            MAX_PARTS=_MAX_PARTS,
+            BLOCK=_BLOCK_WORDS,
+        )
+        graph.keep(routed)
+
+        def finish() -> Node:
+            slots = routed.narrow(0, 0, 1).reshape(tokens, self._top_k)
+            return run_kernel(
+                *(graph, collect, [choices], run_experts(pool.stack.weights, x, slots), routed),
+                *(doorbells.outputs, bell["answered"], doorbells.has_stalled),
+                *(choices, hidden, _MAX_POLLS),
+                warps=8,
+                BLOCK=_BLOCK_WORDS,
+            )
+
+        return finish
+
+    def settle(self, log: Ids) -> int:
+        """Enter what the step did in the cache's table and the routing log, and return its misses.
+
+        A step that failed must be settled too, since the card may have overwritten slots.
+        """
+        layers = self._doorbells.stop()
+        if not layers:
+            return 0
+        reports = self._doorbells.reports
+        width = min(log.shape[1], MAX_CHOICES)
+        log[layers, :width] = reports[layers, 0, :width]
+        ids, slots, cpu_ids = reports.swapaxes(0, 1)
+        return self._settle_fetches(ids, slots) + self._settle_cpu(cpu_ids)
+
+    def _settle_fetches(self, ids: Ids, slots: Ids) -> int:
+        fetched = np.nonzero(slots != ABSENT)
+        landings = np.transpose([fetched[0], ids[fetched], slots[fetched]]).tolist()
+        nbytes = 0
+        for layer, expert, slot in landings:
+            self._cache.pool_of[layer].land(layer, expert, slot)
+            nbytes += self._source.layers[layer].expert_bytes
+        self._source.card.count_kernel_reads(nbytes)
+        ms = nbytes / self._share.link_gbps / 1e6  # ggml cannot time a kernel
+        self._source.meter.add(link_bytes=nbytes, link_busy_ms=ms, link_wait_ms=ms)
+        return len(landings)
+
+    def _settle_cpu(self, cpu_ids: Ids) -> int:
+        layers, choices = np.nonzero(cpu_ids != ABSENT)
+        if experts := set(zip(layers.tolist(), cpu_ids[layers, choices].tolist(), strict=True)):
+            busy_ns = int(self._doorbells.bells["busy_ns"][np.unique(layers)].sum())
+            nbytes = sum(self._source.layers[layer].expert_bytes for layer, _ in experts)
+            self._share.cpu.add(nbytes, busy_ns / 1e9)
+            self._source.meter.add(cpu_experts_ms=busy_ns / 1e6)
+        return len(layers)
+
+    def _begin(self, graph: Graph, width: int) -> tuple[list[tuple[int, int]], list[Node], int]:
+        """Return what a graph's layers share: the CPU's list of them, the tables, and their width.
+
+        The first layer sets the width, since only a model's last one can have fewer choices.
+        """
+        layers: list[tuple[int, int]] = []
+        graph.call_first(partial(self._doorbells.start, layers))
+        graph.call_last(self._doorbells.finish)
+        count = len(self._source.layers)
+        slot_of = self._cache.slot_of
+        fills = [
+            (slot_of.size, lambda _: slot_of),
+            (self._none_overwritten.size, lambda _: self._none_overwritten),
+            (count * width, lambda _: self._spare_slots(width)),
+            (count * (width + 1), lambda _: self._share.fetch_counts(count, width)),
+        ]
+        return layers, [graph.input(object(), ints(size), fill) for size, fill in fills], width
+
+    def _spare_slots(self, width: int) -> NDArray[np.int32]:
+        slots = np.full((len(self._source.layers), width), ABSENT, np.int32)
+        for pool in self._pools:
+            if not pool.is_whole:
+                dealt = pool.deal_landing_slots(width)
+                slots[list(pool.plan.layers), : dealt.shape[1]] = dealt
+        return slots
