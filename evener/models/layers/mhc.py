@@ -1,0 +1,91 @@
+"""Manifold-constrained hyper-connections (mHC), in place of a residual connection.
+
+The residual is [tokens, streams, hidden]. For each token, a block reads a weighted sum of the
+streams (pre), and is added to each by a weight (post). The streams are also mixed (comb).
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat
+
+from evener.models.base import Block, Scope, TensorSpec
+from evener.models.cache_spec import CacheSpec
+from evener.models.config import Config, Keys, Size
+from evener.models.ops import Ops, StreamMixing, T
+
+STREAMS = 4  # ggml's kernel for Sinkhorn's steps takes no other number
+CARRIED_PRE = "pre"
+
+
+class MhcSettings(Config):
+    streams: Annotated[Size, Keys("hyper_connection.count", "hc_mult")] = STREAMS
+    sinkhorn_iterations: Annotated[
+        Size, Field(le=1024), Keys("hyper_connection.sinkhorn_iterations", "hc_sinkhorn_iters")
+    ] = 20
+    stream_eps: Annotated[PositiveFloat, Keys("hyper_connection.epsilon", "hc_eps")] = 1e-6
+
+    def contradictions(self) -> Iterator[str]:
+        yield from super().contradictions()
+        if self.streams != STREAMS:
+            yield f"it has {self.streams} residual streams, and Evener mixes only {STREAMS}"
+
+
+@dataclass(frozen=True)
+class Mhc(Block):
+    """If it `is_single_pass`, the block reads the streams by the previous connection's pre."""
+
+    config: MhcSettings
+    name: Literal["attn", "ffn"]
+    norm: Block
+    block: Block
+    is_single_pass: bool = False
+
+    def tensors(self) -> Iterable[TensorSpec]:
+        name = f"hc_{self.name}"
+        streams = self.config.streams
+        yield from projection_tensors(self.config, name, name, (2 + streams) * streams, 3)
+        yield from self.norm.tensors()
+        yield from self.block.tensors()
+
+    def caches(self) -> Mapping[str, CacheSpec]:
+        return self.block.caches()
+
+    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        config = self.config
+        name = f"hc_{self.name}"
+        mixing = StreamMixing(
+            w[f"{name}_scale"], w[f"{name}_base"], config.stream_eps, config.sinkhorn_iterations
+        )
+        pre, post, comb = ops.stream_weights(stream_logits(config, ops, w, x, name), mixing)
+        if self.is_single_pass:
+            collapsed = collapse_by_carried_pre(ops, x)
+            ops.carried[CARRIED_PRE] = pre
+        else:
+            collapsed = ops.collapse_streams(x, pre)
+        output = self.block(ops, w, self.norm(ops, w, collapsed))
+        return ops.expand_streams(x, output, post, comb)
+
+
+def projection_tensors(
+    config: Config, name: str, source: str, logits: int, scales: int
+) -> list[TensorSpec]:
+    """Return the matrix that gives `stream_logits`, and their biases and scales."""
+    shapes = {"fn": (logits, config.streams * config.hidden), "base": (logits,), "scale": (scales,)}
+    return [
+        TensorSpec(f"{name}_{part}", shape, f"{source}_{part}") for part, shape in shapes.items()
+    ]
+
+
+def stream_logits(config: Config, ops: Ops[T], w: Scope, x: T, name: str) -> T:
+    normed = ops.rms_norm(x.reshape(x.shape[0], -1), config.norm_eps)
+    return ops.linear(normed, w[f"{name}_fn"])
+
+
+def collapse_by_carried_pre(ops: Ops[T], x: T) -> T:
+    """The model's first block has no pre before it, and reads the first stream."""
+    if CARRIED_PRE in ops.carried:
+        return ops.collapse_streams(x, ops.carried[CARRIED_PRE])
+    tokens, _, hidden = x.shape
+    return ops.split(x.reshape(tokens, -1), hidden)[0]
