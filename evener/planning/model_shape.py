@@ -1,6 +1,9 @@
 """What planning needs to know of a model: sizes and arithmetic, and nothing of its family."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from evener.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,13 @@ class LayerShape:
     index_bytes_per_token: int = 0  # a sparse attention's indexer keys
     state_bytes: int = 0  # recurrent state of one slot
     window: int = 0  # a sliding window: the most tokens that it reads and keeps; 0 means all
+    # Beyond its window, a layer may read one compressed row for each `compression` tokens.
+    compression: int = 0
+    compressed_width: int = 0  # elements that it keeps of each such row, with the indexer's key
+    picked_rows: int = 0  # the most of them that a query reads; 0 means all
+    index_heads: int = 0  # of its own indexer, which scores every row
+    index_dim: int = 0
+    shares_cache: bool = False  # with the layer before it, so that no stage can start here
 
     @property
     def is_sparse(self) -> bool:
@@ -50,6 +60,21 @@ class ModelShape:
     head_dim: int = 0  # 0 if unknown
     draft_layer: LayerShape | None = None  # the one that Evener drafts with, held whole
     encoder: EncoderShape | None = None
+    carried_width: int = 0  # values of each token that pass from layer to layer beside its streams
+
+    @property
+    def cuts(self) -> list[int]:
+        """These are the layers at which a later stage of Evener's may start."""
+        return [index for index, x in enumerate(self.layers) if index and not x.shares_cache]
+
+    def check_cuts(self, split: Iterable[int]) -> None:
+        for layer in split:
+            if self.layers[layer].shares_cache:
+                raise InputError(
+                    f"A stage of {self.name} cannot start at layer {layer}, which reads an earlier "
+                    f"layer's KV cache. Split at {', '.join(map(str, self.cuts))}, or use "
+                    "--layer-split auto."
+                )
 
     @property
     def has_latents(self) -> bool:

@@ -33,8 +33,17 @@ def attended_keys(shape: ModelShape, layer: LayerShape, depth: float, queries: f
     """
     if not layer.kv_width:
         return 0
+    if layer.compression:
+        rows = depth / layer.compression
+        return min(depth, layer.window) + min(rows, queries * layer.picked_rows or rows)
     picked = queries * shape.attention_window if shape.attention_window else depth
     return min(depth, picked, layer.window or depth)
+
+
+def attention_flops(shape: ModelShape, layer: LayerShape, depth: float, queries: float) -> float:
+    """Return a token's arithmetic on keys and values after `depth` others, and on any row's score."""
+    scoring = 2 * layer.index_heads * layer.index_dim * _scored_rows(layer, depth)
+    return 4 * shape.query_width * attended_keys(shape, layer, depth, queries) + scoring
 
 
 def kv_read_bytes(
@@ -42,7 +51,12 @@ def kv_read_bytes(
 ) -> float:
     """What a decoded token reads of the layer's caches after `depth` others."""
     keys_and_values = attended_keys(shape, layer, depth) * layer.kv_width * element_bytes
-    return keys_and_values + depth * layer.index_bytes_per_token
+    index_keys = _scored_rows(layer, depth) * layer.index_dim * element_bytes
+    return keys_and_values + index_keys + depth * layer.index_bytes_per_token
+
+
+def _scored_rows(layer: LayerShape, depth: float) -> float:
+    return depth / layer.compression if layer.compression else 0
 
 
 def routed_share(shape: ModelShape, hottest_share: Floats) -> Floats:

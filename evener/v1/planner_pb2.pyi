@@ -73,7 +73,7 @@ class MeanStep(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[float] = ..., depth: _Optional[float] = ..., total_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., link_ms: _Optional[float] = ...) -> None: ...
 
 class ModelShape(_message.Message):
-    __slots__ = ("name", "layers", "hidden", "vocabulary", "trained_context", "embedding_bytes", "head_bytes", "query_width", "feed_forward_width", "top_k", "residual_streams", "tied_head", "attention_window", "host_only_bytes", "draft_bytes", "head_dim", "draft_layer", "encoder")
+    __slots__ = ("name", "layers", "hidden", "vocabulary", "trained_context", "embedding_bytes", "head_bytes", "query_width", "feed_forward_width", "top_k", "residual_streams", "tied_head", "attention_window", "host_only_bytes", "draft_bytes", "head_dim", "draft_layer", "carried_width", "encoder")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,7 @@ class ModelShape(_message.Message):
     DRAFT_BYTES_FIELD_NUMBER: _ClassVar[int]
     HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
     DRAFT_LAYER_FIELD_NUMBER: _ClassVar[int]
+    CARRIED_WIDTH_FIELD_NUMBER: _ClassVar[int]
     ENCODER_FIELD_NUMBER: _ClassVar[int]
     name: str
     layers: _containers.RepeatedCompositeFieldContainer[LayerShape]
@@ -109,8 +110,9 @@ class ModelShape(_message.Message):
     draft_bytes: int
     head_dim: int
     draft_layer: LayerShape
+    carried_width: int
     encoder: EncoderShape
-    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerShape, _Mapping]]] = ..., hidden: _Optional[int] = ..., vocabulary: _Optional[int] = ..., trained_context: _Optional[int] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., query_width: _Optional[int] = ..., feed_forward_width: _Optional[int] = ..., top_k: _Optional[int] = ..., residual_streams: _Optional[int] = ..., tied_head: bool = ..., attention_window: _Optional[int] = ..., host_only_bytes: _Optional[int] = ..., draft_bytes: _Optional[int] = ..., head_dim: _Optional[int] = ..., draft_layer: _Optional[_Union[LayerShape, _Mapping]] = ..., encoder: _Optional[_Union[EncoderShape, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerShape, _Mapping]]] = ..., hidden: _Optional[int] = ..., vocabulary: _Optional[int] = ..., trained_context: _Optional[int] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., query_width: _Optional[int] = ..., feed_forward_width: _Optional[int] = ..., top_k: _Optional[int] = ..., residual_streams: _Optional[int] = ..., tied_head: bool = ..., attention_window: _Optional[int] = ..., host_only_bytes: _Optional[int] = ..., draft_bytes: _Optional[int] = ..., head_dim: _Optional[int] = ..., draft_layer: _Optional[_Union[LayerShape, _Mapping]] = ..., carried_width: _Optional[int] = ..., encoder: _Optional[_Union[EncoderShape, _Mapping]] = ...) -> None: ...
 
 class EncoderShape(_message.Message):
     __slots__ = ("weight_bytes", "buffer_bytes", "max_tokens", "min_chunk")
@@ -125,7 +127,7 @@ class EncoderShape(_message.Message):
     def __init__(self, weight_bytes: _Optional[int] = ..., buffer_bytes: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_chunk: _Optional[int] = ...) -> None: ...
 
 class LayerShape(_message.Message):
-    __slots__ = ("dense_bytes", "flops_per_token", "experts", "expert_bytes", "kv_width", "index_bytes_per_token", "state_bytes", "widened_bytes", "window")
+    __slots__ = ("dense_bytes", "flops_per_token", "experts", "expert_bytes", "kv_width", "index_bytes_per_token", "state_bytes", "widened_bytes", "window", "compression", "compressed_width", "picked_rows", "index_heads", "index_dim", "shares_cache")
     DENSE_BYTES_FIELD_NUMBER: _ClassVar[int]
     FLOPS_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +137,12 @@ class LayerShape(_message.Message):
     STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     WIDENED_BYTES_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSED_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    PICKED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_HEADS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_DIM_FIELD_NUMBER: _ClassVar[int]
+    SHARES_CACHE_FIELD_NUMBER: _ClassVar[int]
     dense_bytes: int
     flops_per_token: float
     experts: int
@@ -144,7 +152,13 @@ class LayerShape(_message.Message):
     state_bytes: int
     widened_bytes: int
     window: int
-    def __init__(self, dense_bytes: _Optional[int] = ..., flops_per_token: _Optional[float] = ..., experts: _Optional[int] = ..., expert_bytes: _Optional[int] = ..., kv_width: _Optional[int] = ..., index_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., widened_bytes: _Optional[int] = ..., window: _Optional[int] = ...) -> None: ...
+    compression: int
+    compressed_width: int
+    picked_rows: int
+    index_heads: int
+    index_dim: int
+    shares_cache: bool
+    def __init__(self, dense_bytes: _Optional[int] = ..., flops_per_token: _Optional[float] = ..., experts: _Optional[int] = ..., expert_bytes: _Optional[int] = ..., kv_width: _Optional[int] = ..., index_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., widened_bytes: _Optional[int] = ..., window: _Optional[int] = ..., compression: _Optional[int] = ..., compressed_width: _Optional[int] = ..., picked_rows: _Optional[int] = ..., index_heads: _Optional[int] = ..., index_dim: _Optional[int] = ..., shares_cache: bool = ...) -> None: ...
 
 class PlanOptions(_message.Message):
     __slots__ = ("devices", "split", "objective", "decode_tolerance", "cost_model", "slots", "context", "chunk", "kv", "prompt_tokens", "output_tokens", "pcie_frac", "engine", "kv_resident", "top", "use_all_devices", "spec", "max_context", "reserve_gib", "moe_cache_mib", "auto_spec", "kv_tokens", "park_gib", "snapshot_gib")
