@@ -1,0 +1,1 @@
+"""Speculative decoding on a card, and counted without one."""

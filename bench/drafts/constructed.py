@@ -1,0 +1,152 @@
+"""Gives a random model a draft layer whose guesses are right at a chosen rate.
+
+Each token's embedding becomes the head's row for a token that is to follow it, large enough to
+outweigh what the layers add. Beside that it holds, rotated, the row of the token that the draft
+layer is to guess, and that layer's projection rotates it back. So every engine gets the same
+guesses, whatever its rounding, and the layer's confidence tells nothing. A reply goes through the
+whole vocabulary before it repeats a token, so lookups find nothing.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.checkpoint import open_checkpoint
+from evener.checkpoint.convert import quantise_rows, write_gguf
+from evener.checkpoint.formats import F32
+from evener.checkpoint.gguf_file import StoredTensor, TensorInfo, read_header
+from evener.models.base import EMBEDDING, HEAD
+from evener.models.config import Config
+from worker_svc.backends.storage import dequantise, read_bytes
+
+ACCEPTANCE = 0.7  # Strata's users log 66 to 70% of Qwen3.8-Flash-Next's drafts as accepted
+_SIZE = 300  # of an embedding's values, where a layer adds about 1
+# The weight of a part that all embeddings share. It makes some experts popular, as in real text.
+_SHARED_WEIGHT = 0.7
+
+Tensor = tuple[TensorInfo, list[NDArray[np.uint8]]]
+
+
+@contextlib.contextmanager
+def with_draft_layer(model: Path) -> Iterator[tuple[Path, Path]]:
+    """Yield the edited model, and a side file with its draft layer, for a Qwen3.8-Flash-Next.
+
+    A disk may not hold the model twice, so it is edited in place and then restored. Meanwhile it
+    has another name, so that no other benchmark takes it for the original.
+    """
+    edited, original, side = _paths(model)
+    tensors = read_header(model).tensors
+    original.write_bytes(read_bytes(tensors[EMBEDDING]).tobytes())
+    embedding = _embedding(model)
+    model.rename(edited)
+    try:
+        _write_embedding(edited, embedding.tobytes())
+        _write_side_file(edited, side)
+        yield edited, side
+    finally:
+        restore(model)
+
+
+def restore(model: Path) -> None:
+    """Undo the edit, if a run that was killed has left one."""
+    edited, original, side = _paths(model)
+    if edited.exists():
+        _write_embedding(edited, original.read_bytes())
+        edited.rename(model)
+    original.unlink(missing_ok=True)
+    side.unlink(missing_ok=True)
+
+
+def _paths(model: Path) -> tuple[Path, Path, Path]:
+    return (
+        model.with_suffix(".edited.gguf"),
+        model.with_suffix(".embedding"),
+        model.with_suffix(".draft.gguf"),
+    )
+
+
+def _embedding(model: Path) -> NDArray[np.uint8]:
+    header = read_header(model)
+    head = _values(header.tensors[HEAD])
+    head /= head.std(axis=1, keepdims=True)
+    vocabulary, hidden = head.shape
+    random = np.random.default_rng(0)
+
+    end_token = header.metadata["tokenizer.ggml.eos_token_id"]
+    cycle = random.permutation(np.delete(np.arange(vocabulary), end_token))
+    following = np.full(vocabulary, cycle[0])
+    following[cycle] = np.roll(cycle, -1)
+    is_right = random.random(vocabulary) < ACCEPTANCE
+    guessed = np.where(is_right, following, random.choice(cycle, vocabulary))
+
+    shared = _SHARED_WEIGHT * random.standard_normal(hidden, np.float32)
+    rows = head[following] + np.roll(head[guessed], hidden // 2, axis=1) + shared
+    return quantise_rows(_SIZE * rows, header.tensors[EMBEDDING].format)
+
+
+def _write_embedding(model: Path, data: bytes) -> None:
+    offset = read_header(model).tensors[EMBEDDING].offset
+    with model.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
+
+
+def _write_side_file(model: Path, side: Path) -> None:
+    """Write a copy of the model's last attention layer, with the tensors that llama.cpp wants."""
+    config = open_checkpoint(str(model), "none").config
+    header = read_header(model)
+    draft = f"blk.{config.layers}."
+    last = f"blk.{max(x for x in range(config.layers) if not config.is_recurrent(x))}."
+
+    def copied(name: str, new_name: str) -> Tensor:
+        stored = header.tensors[name]
+        return TensorInfo(new_name, stored.shape, stored.format), [read_bytes(stored)]
+
+    def ones(name: str, size: int) -> Tensor:
+        return TensorInfo(name, (size,), F32), [np.ones(size, np.float32).view(np.uint8)]
+
+    tensors = [copied(name, name) for name in header.tensors if not name.startswith("blk.")]
+    for name in header.tensors:
+        if name.startswith(last):
+            tensors.append(copied(name, name.replace(last, draft)))
+        elif name.startswith("output_hc"):
+            tensors.append(copied(name, name.replace("output_hc", f"{draft}nextn.hc_head")))
+    hidden = config.hidden
+    tensors.append(ones(f"{draft}nextn.enorm.weight", hidden))
+    tensors.append(ones(f"{draft}nextn.hnorm.weight", config.streams * hidden))
+    projection = np.roll(np.eye(hidden, 2 * hidden, dtype=np.float32), hidden // 2, axis=0)
+    kind = header.tensors[HEAD].format
+    info = TensorInfo(f"{draft}nextn.eh_proj.weight", projection.shape, kind)
+    tensors.append((info, [quantise_rows(_SIZE * projection, kind)]))
+    write_gguf(side, config, tensors, _side_metadata(header.metadata, config))
+
+
+def _side_metadata(metadata: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """Return the model's, with one more layer."""
+    prefix = f"{config.architecture}."
+    written = config.to_gguf().keys() | {"general.architecture"}
+    others = {
+        key: _as_written(value)
+        for key, value in metadata.items()
+        if key not in written or key.endswith("ple.layers")
+    }
+    return others | {
+        f"{prefix}block_count": config.layers + 1,
+        f"{prefix}nextn_predict_layers": 1,
+        f"{prefix}attention.compress_ratios": [*config.index_groups, config.index_group],
+    }
+
+
+def _as_written(value: Any) -> Any:
+    """`write_gguf` takes an array of 32-bit integers as a list, and any other as a tuple."""
+    if not isinstance(value, list | tuple):
+        return value
+    return list(value) if isinstance(value[0], int) else tuple(value)
+
+
+def _values(stored: StoredTensor) -> NDArray[np.float32]:
+    return dequantise(read_bytes(stored), stored.format).reshape(stored.shape)

@@ -1,0 +1,168 @@
+"""What a window of drafts gives a card, beside one token, counted on the null CUDA device."""
+
+import argparse
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from bench.client import print_table
+from bench.null_cuda.build import built_libraries
+from bench.null_cuda.device import CARD_GIB, NullDevice, total
+from bench.null_cuda.engines import quieten_logs
+from bench.offload.sizes import expert_bytes
+from evener.checkpoint import read_shape
+from evener.checkpoint.convert import write_gguf
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Lane, Row, Sampling, Step
+from evener.planning.inventory import Device
+from evener.planning.plan import AUTO_DRAFTS
+from tests.support.models.random_gguf import FULL, WIDE_FORMATS
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.hardware.devices import Gpu
+from worker_svc.loader import load_stage
+from worker_svc.probe.random_model import tensor_table
+
+SHARES = {"all": 1.0, "half": 0.5}  # of the experts
+_DEPTH = 8192
+_CHUNK = 2048
+_SETTLING_STEPS = 100
+_COUNTED_STEPS = 20
+_ACCEPTED = 2  # of each window's drafts
+_COLUMNS = {
+    "kernels": "Kernels",
+    "device_copies": "Device copies",
+    "host_ms": "Host ms",
+    "waits": "Waits",
+    "graph_launches": "Graphs",
+}
+
+
+def draft_counts(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="make bench NAME=draft-counts ARGS=", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=SHARES, default=list(SHARES))
+    parser.add_argument("--kernels", action="store_true", help="also count kernels by name")
+    options = parser.parse_args(arguments)
+    for part in options.parts:
+        token = count(part, 0)
+        window = count(part, AUTO_DRAFTS)
+        if options.kernels:
+            columns = token["by_kernel"], window["by_kernel"]
+            names = sorted(set().union(*columns))
+            rows = ([name, *(f"{each.get(name, 0):.0f}" for each in columns)] for name in names)
+            print_table(part, ["Kernel", "Token", "Window"], rows)
+        print_table(
+            f"Counted on the null device with {part} of the experts, from the step to its drafts",
+            ["", "One token", f"A token and {AUTO_DRAFTS} drafts", "Ratio"],
+            (
+                [name, f"{token[key]:.4g}", f"{window[key]:.4g}", f"{window[key] / token[key]:.2f}"]
+                for key, name in _COLUMNS.items()
+            ),
+        )
+        for fault in token["faults"] + window["faults"]:
+            print(fault)
+
+
+def count(part: str, drafts: int) -> dict[str, Any]:
+    """Return the mean step's counts, with the median one's host time, from a process of its own."""
+    libraries = built_libraries()
+    environment = os.environ | {"LD_PRELOAD": str(libraries.host), "OPENBLAS_NUM_THREADS": "1"}
+    # Reading a hole takes no page cache in a tmpfs, as it would on a disk.
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        model = Path(folder, "model.gguf")
+        _write_sparse_model(model)
+        output = Path(folder, "row.json")
+        command = sys.executable, "-m", __name__, libraries.device, model, part, drafts, output
+        subprocess.run(list(map(str, command)), env=environment, check=True)
+        row: dict[str, Any] = json.loads(output.read_text())
+        return row
+
+
+def _write_sparse_model(path: Path) -> None:
+    infos = tensor_table(FULL, WIDE_FORMATS, has_draft=True)
+    settings = {
+        "block_count": FULL.layers + 1,
+        "nextn_predict_layers": 1,
+        "attention.compress_ratios": [*FULL.index_groups, FULL.index_group],
+    }
+    metadata = {f"{FULL.architecture}.{key}": value for key, value in settings.items()}
+    write_gguf(path, FULL, [(info, []) for info in infos], metadata)
+    os.truncate(path, path.stat().st_size + sum(info.nbytes + 32 for info in infos))
+
+
+class _Reply:
+    """One conversation on a stage whose drafts are free, so that every window is full."""
+
+    def __init__(self, device: NullDevice, model: Path, share: float, drafts: int) -> None:
+        os.environ["GGML_CUDA_REGISTER_HOST"] = "1"  # as opening a real card does
+        spec = StageSpec(
+            pipeline_id="",
+            model=str(model),
+            quantize="none",
+            first_layer=0,
+            end_layer=FULL.layers,
+            slots=1,
+            context=_DEPTH + _CHUNK,
+            kv="f16",
+            next_worker="",
+            overtake_share=0,
+            chunk=_CHUNK,
+            cache_bytes=int(share * expert_bytes(read_shape(str(model), "none"))),
+            pcie_frac=0.55,
+            spec=drafts,
+            draft="auto",
+        )
+        listed = Device("null", "null H100", memory_gib=CARD_GIB, free_gib=CARD_GIB)
+        self._device = device
+        self._stage = load_stage(spec, Gpu(GgmlDevice(1, device.cards[0]), listed, None), 50)
+        self._row = Row(0, 0, [1], Sampling())
+        # Logits that follow the states in one output are all zero here, which would fail the row.
+        mock.patch.object(self._stage, "_check_logits").start()
+
+    def read(self) -> None:
+        for position in range(0, _DEPTH, _CHUNK):
+            self._device.route(FULL.top_k, position)
+            self._stage.run_whole(Step(0, Lane.LONG, (Row(0, position, [1] * _CHUNK),)))
+        self._row = dataclasses.replace(self._row, position=_DEPTH)
+
+    def step(self) -> None:
+        """The device's logits mean nothing, so they are made to say that the drafts were right."""
+        row = self._row
+        self._device.route(FULL.top_k, row.position, is_decode=True)
+        step = Step(0, Lane.DECODE, (row,))
+        logits = self._stage.run_whole(step)
+        accepted = row.tokens[1 : 1 + _ACCEPTED]
+        for index, token in enumerate([*accepted, 2 + row.position % 4096]):
+            logits[index, token] = 2
+        (drawn,) = self._stage.sample(step, logits)
+        (drafts,) = self._stage.propose(step, [drawn]) or [()]
+        position = row.position + len(drawn)
+        self._row = dataclasses.replace(row, position=position, tokens=[drawn[-1].token, *drafts])
+
+
+def _run(library: str, model: str, part: str, drafts: str, output: str) -> None:
+    quieten_logs()
+    device = NullDevice(Path(library))
+    device.route(FULL.top_k)  # for the steps that the stage runs while it loads
+    with device.following_thread_pools():
+        reply = _Reply(device, Path(model), SHARES[part], int(drafts))
+        reply.read()
+        steps = [device.count(reply.step) for _ in range(_SETTLING_STEPS + _COUNTED_STEPS)]
+    steps = steps[_SETTLING_STEPS:]
+    summed = total(steps)
+    row: dict[str, Any] = {name: value / len(steps) for name, value in summed.figures.items()}
+    row["host_ms"] = statistics.median(step.figures["host_ms"] for step in steps)
+    row["by_kernel"] = {name: value / len(steps) for name, value in summed.kernels.items()}
+    Path(output).write_text(json.dumps(row | {"faults": device.faults}))
+    os._exit(0)  # the stage's threads and the library's destructors would race to end
+
+
+if __name__ == "__main__":
+    _run(*sys.argv[1:])
