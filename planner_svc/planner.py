@@ -19,6 +19,7 @@ from planner_svc.cost.engines import ENGINES
 from planner_svc.cost.interface import Problem
 from planner_svc.cost.tables import CostTables, build_tables, search_space
 from planner_svc.drafts import with_drafts_that_pay
+from planner_svc.encoder import with_room_for_encoder, within
 from planner_svc.hardware.resolve import Correction, host_estimates
 from planner_svc.hardware.support import serving_obstacle
 from planner_svc.kv_pool import with_default_pool
@@ -42,6 +43,7 @@ _CRAMPED = 1.5  # half of the longest context is suggested if it is this many ti
 
 def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
     """The best plan by the request's objective, and then the alternatives worth showing."""
+    request, encoder = with_room_for_encoder(request, partial(_best_plan, fit=fit))
     problem = _problem(request, fit)
     options, tables, space = problem.options, build_tables(problem), search_space(problem)
     best = pick(problem, tables, space, options.objective, options.decode_tolerance)
@@ -93,6 +95,7 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
             *_smaller_kv(request, problem, first),
         ),
         moe_cache_mib=options.moe_cache_mib or 0,
+        encoder=within(first, encoder),
     )
 
 
@@ -266,6 +269,7 @@ def _trade(problem: Problem, tables: CostTables, space: Space, best: Pick) -> Pl
 
 def next_best_splits(request: PlanRequest, count: int) -> list[Plan]:
     """Of the plans that move one cut of the pick, those that the objective likes most."""
+    request, _ = with_room_for_encoder(request, partial(_best_plan, fit=FITTED))
     problem = _problem(request, FITTED)
     options, tables = problem.options, build_tables(problem)
     best = pick(problem, tables, search_space(problem), options.objective, options.decode_tolerance)
@@ -297,6 +301,7 @@ class Sweep:
 
 def sweep(request: PlanRequest, around: Plan) -> Sweep:
     """Move each of a plan's cuts between its neighbours. Positions that do not fit are left out."""
+    request, _ = with_room_for_encoder(request, partial(_best_plan, fit=FITTED))
     problem = _problem(request, FITTED)
     tables, space = build_tables(problem), search_space(problem)
     ids = [device.id for device in problem.devices]

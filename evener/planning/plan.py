@@ -181,6 +181,13 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class EncoderPlan:
+    device: str  # whose worker runs the vision encoder
+    is_on_card: bool  # if not, it runs on the CPU of that device's host
+    memory_bytes: int  # set aside for it, of the card or of the host's RAM
+
+
+@dataclass(frozen=True)
 class Ranking:
     plans: tuple[Plan, ...]  # best first
     model: str
@@ -201,6 +208,7 @@ class Ranking:
     kv_tokens: int = 0  # the KV pool that the slots share, padded; 0 means every slot's context
     kv_resident: int = 0  # the tokens of each slot whose KV stays on a card; 0 means all
     moe_cache_mib: int = 0  # llama.cpp's expert cache, over all cards
+    encoder: EncoderPlan | None = None  # of the first plan
 
 
 class RigOutcome(NamedTuple):

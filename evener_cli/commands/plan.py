@@ -31,7 +31,7 @@ from evener_cli.benchmark.stored import benched_rig, with_timings
 from evener_cli.commands.probe import listed_inventory
 from evener_cli.flags import option
 from evener_cli.flags.groups import with_flag_groups
-from evener_cli.flags.planning import DEFAULTS, PlanningFlags, Quantize
+from evener_cli.flags.planning import DEFAULTS, PlanningFlags
 from evener_cli.flags.rig import RigFlags
 from evener_cli.output.engine_flags import Launch, launch
 
@@ -88,7 +88,7 @@ def plan(
             raise InputError("--plot and --calibrated are for one model. Name it.")
         _print_presets(rig.applied(present or _this_rig(engine, rig)), planning, options, as_json)
         return
-    shape = _shape(model, planning.quantize, planning.wanted_draft)
+    shape = _shape(model, planning)
     if refusal := _serves_refusal(model) if engine == "evener" else None:
         print(f"`evener serve` would refuse this model. {refusal}\n", file=sys.stderr)
     if calibrated and present is None:
@@ -174,21 +174,26 @@ def _preset(model: str, with_draft: bool = False) -> ModelShape | None:
     return None if Path(model).exists() else preset_shape(model, with_draft)
 
 
-def _shape(model: str, quantize: Quantize, draft: str) -> ModelShape:
+def _shape(model: str, planning: PlanningFlags) -> ModelShape:
+    draft = planning.wanted_draft
     if preset := _preset(model, with_draft=draft != "none"):
         if draft not in ("auto", "none"):
             raise InputError(
                 "A preset takes --draft auto or none. For a file, name the model's too."
             )
+        if planning.mmproj:
+            raise InputError("A preset takes no --mmproj. Name the model's file too.")
         return preset
     from evener.checkpoint import read_shape
+    from evener.pipeline.mmproj import encoder_shape
 
     try:
-        return read_shape(model, quantize, draft)
+        shape = read_shape(model, planning.quantize, draft)
     except NotFoundError as error:
         if "/" in model or model.endswith(".gguf"):
             raise
         raise NotFoundError(f"{error}{preset_hint(model)}") from None
+    return dataclasses.replace(shape, encoder=encoder_shape(model, planning.vision, planning.chunk))
 
 
 def _serves_refusal(model: str) -> str | None:

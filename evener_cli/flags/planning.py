@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import typer
 
@@ -20,6 +20,9 @@ from evener.planning.plan import (
 )
 from evener.sizes import expand_size
 from evener_cli.flags import gib, option, size
+
+if TYPE_CHECKING:
+    from evener.pipeline.mmproj import VisionOptions
 
 DEFAULTS = PlanOptions()
 
@@ -125,6 +128,24 @@ class PlanningFlags:
     draft: Annotated[
         str, option("draft", "With --spec: the model's draft layer (MTP).", "auto|none|FILE")
     ] = "auto"
+    mmproj: Annotated[
+        str | None,
+        option("mmproj", "The vision encoder: else the one in or beside the model.", "FILE"),
+    ] = None
+    no_mmproj: Annotated[bool, option("no-mmproj", "Load no vision encoder.")] = False
+    image_max_tokens: Annotated[
+        int | None,
+        option("image-max-tokens", "Shrink larger images to N tokens.", "N", parser=size),
+    ] = None
+
+    @property
+    def vision(self) -> "VisionOptions":
+        from evener.pipeline.mmproj import AUTO, NONE, VisionOptions  # slow to import
+
+        if self.no_mmproj and self.mmproj:
+            raise InputError("--mmproj names an encoder and --no-mmproj wants none. Pick one.")
+        found = str(Path(self.mmproj).expanduser().absolute()) if self.mmproj else AUTO
+        return VisionOptions(NONE if self.no_mmproj else found, self.image_max_tokens)
 
     @property
     def wanted_draft(self) -> str:
@@ -140,7 +161,7 @@ class PlanningFlags:
         defaults = vars(PlanningFlags())
         stated = {name: value for name, value in vars(self).items() if value != defaults[name]}
         flags = ((f"--{name.replace('_', '-')}", str(value)) for name, value in stated.items())
-        return [word for flag in flags for word in flag]
+        return [word for flag in flags for word in flag if word != "True"]
 
     def plan_options(self, use_all_devices: bool = False, **others: Any) -> PlanOptions:
         """`others` are the fields of `PlanOptions` that the command has its own flags for."""

@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.text import Text
 
 from evener.planning.memory import GIB, kv_capacity
-from evener.planning.plan import Plan, Ranking, SpeedRange, StagePlan, format_split
+from evener.planning.plan import EncoderPlan, Plan, Ranking, SpeedRange, StagePlan, format_split
 from evener_cli.output.tables import figure, print_notes, print_table, short_name
 
 
@@ -70,9 +70,17 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
         ),
         ("RAM", "cyan", _conversation_notes(best)),
         ("Drafts", "cyan", [_drafts_note(best, ranking.spec)] if ranking.spec else []),
+        ("Images", "cyan", [_encoder_note(ranking.encoder)] if ranking.encoder else []),
         ("Left out", "cyan", ranking.left_out),
         ("Tip", "cyan", ranking.advice),
     )
+
+
+def _encoder_note(place: EncoderPlan) -> str:
+    gib = f"{place.memory_bytes / GIB:.1f} GiB"
+    if place.is_on_card:
+        return f"The vision encoder takes {gib} of {place.device}. --no-mmproj frees that."
+    return f"The vision encoder runs on the CPU, and takes {gib} of RAM."
 
 
 def _pool_line(ranking: Ranking) -> str:
