@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from evener.models.base import EMBEDDING, Block, DraftLayer, Layer, Rearrange, Scope, TensorSpec
+from evener.models.base import Block, C, DraftLayer, Layer, Rearrange, Scope, TensorSpec
 from evener.models.config import Config
 from evener.models.layers.norm import RmsNorm
 from evener.models.ops import Lookup, Ops, T
+from evener.models.roles import EMBEDDING
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class DraftInput(Block):
         )
 
 
-def attending(config: Config) -> Config:
+def attending(config: C) -> C:
     """A hybrid's, for its draft layer, which is never recurrent."""
     return config.model_copy(update={"recurrent_layers": (False,) * (config.layers + 1)})
 
