@@ -13,6 +13,7 @@ from evener import ggml
 from evener.checkpoint.formats import F32, BlockFormat
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.models.ops import Lookup, Weight
+from evener.pipeline import images
 from worker_svc.backends.batch import Batch
 
 # Python's own mmap holds a file descriptor for each mapping, and a stage has a thousand tensors.
@@ -77,5 +78,11 @@ class EmbeddingTables:
         stored = self._tensors[table.name]
         if table.name not in self._mapped:
             self._mapped[table.name] = map_bytes(stored, scattered=True).reshape(table.shape[0], -1)
-        rows = self._mapped[table.name][lookup.to_rows(batch.token_ids(lookup.lookback))]
-        return dequantise(rows, stored.format).reshape(batch.tokens, -1)
+        ids = batch.token_ids(lookup.lookback)
+        is_image = images.is_image(ids)
+        rows = self._mapped[table.name][lookup.to_rows(np.where(is_image, lookup.image_token, ids))]
+        values = dequantise(rows, stored.format).reshape(batch.tokens, -1)
+        values *= lookup.scale
+        if lookup.takes_embeddings and batch.embeddings is not None:
+            values[is_image[:, 0]] = batch.embeddings
+        return values
