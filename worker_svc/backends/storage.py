@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from evener import ggml
 from evener.checkpoint.formats import F32, BlockFormat
 from evener.checkpoint.gguf_file import StoredTensor
+from evener.errors import InputError
 from evener.models.ops import Lookup, Weight
 from evener.pipeline import images
 from worker_svc.backends.batch import Batch
@@ -61,6 +62,8 @@ def dequantise(data: NDArray[np.uint8], kind: BlockFormat) -> NDArray[np.float32
     """Contiguous blocks, as a flat array of their values."""
     if kind == F32:
         return data.reshape(-1).view(np.float32)
+    if kind.id == ggml.Type.I32:
+        return data.reshape(-1).view(np.int32).astype(np.float32)
     values = np.empty(data.nbytes // kind.block_bytes * kind.block_values, np.float32)
     traits = ggml.TypeTraits.from_address(ggml.lib.get_type_traits(kind.id))
     traits.to_float(data.ctypes.data, values.ctypes.data, len(values))
@@ -73,6 +76,13 @@ class EmbeddingTables:
     def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self._tensors = tensors
         self._mapped: dict[str, NDArray[np.uint8]] = {}
+
+    def tally(self, table: Weight, size: int, batch: Batch) -> NDArray[np.float32]:
+        """Count how often each of `size` ids is in each token's row of the table."""
+        ids = self.look_up(table, Lookup(), batch)
+        if ids.min() < 0 or ids.max() >= size:
+            raise InputError(f"{table.name} holds ids outside 0 to {size - 1}, so it is damaged.")
+        return np.asarray((ids[..., None] == np.arange(size)).sum(1), np.float32)
 
     def look_up(self, table: Weight, lookup: Lookup, batch: Batch) -> NDArray[np.float32]:
         stored = self._tensors[table.name]
