@@ -14,6 +14,7 @@ import numpy as np
 from evener.checkpoint import open_checkpoint
 from evener.checkpoint.formats import Quantize
 from evener.errors import NoRoomError
+from evener.models import config_for
 from evener.models.config import Config
 from evener.pipeline.stage_spec import check_formats
 from evener.planning.inventory import Inventory
@@ -28,22 +29,14 @@ from worker_svc.probe.random_model import write_random_model
 from worker_svc.probe.sample import Sample, Timer
 
 # Random models. The dense ones are nearly all MLP, and larger than the device's cache.
-_THIN = Config(
-    architecture="llama",
-    layers=10,
-    hidden=256,
-    feed_forward=256,
-    heads=2,
-    head_dim=128,
-    vocabulary=256,
-    trained_context=256,
-)
+_SIZES = {"head_dim": 128, "vocabulary": 256, "trained_context": 256}
+_THIN = config_for("llama", layers=10, hidden=256, feed_forward=256, heads=2, **_SIZES)
 _DENSE = _THIN.model_copy(update={"hidden": 1024, "feed_forward": 4096})
 _LARGE_DENSE = _THIN.model_copy(update={"hidden": 4096, "feed_forward": 6144})
-_MOE_SIZES = {"architecture": "qwen3moe", "experts": 32, "top_k": 8, "expert_width": 512}
-_MOE = _THIN.model_copy(update=_MOE_SIZES | {"layers": 4, "hidden": 1024, "heads": 8})
-_LARGE_MOE = _MOE.model_copy(
-    update={"hidden": 2048, "heads": 32, "kv_heads": 4, "expert_width": 1024}
+_MOE_SIZES = _SIZES | {"layers": 4, "experts": 32, "top_k": 8}
+_MOE = config_for("qwen3moe", hidden=1024, heads=8, kv_heads=2, expert_width=512, **_MOE_SIZES)
+_LARGE_MOE = config_for(
+    "qwen3moe", hidden=2048, heads=32, kv_heads=4, expert_width=1024, **_MOE_SIZES
 )
 _GBPS_FOR_LARGE = 100  # a device that is faster on the small models is barely occupied by them
 
