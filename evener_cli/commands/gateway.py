@@ -92,6 +92,7 @@ def gateway_settings(
         rebalances=serving.rebalance == "auto",
         rope_scaling=serving.rope_scaling,
         draft=serving.wanted_draft,
+        vision=serving.vision,
         drain_s=serving.drain_s,
         rejoin_s=serving.rejoin_s,
         aliases=requests.aliases(),

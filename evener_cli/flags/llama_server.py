@@ -48,13 +48,14 @@ _ADVICE = {
     "-fa --flash-attn --jinja -cb --cont-batching --metrics": "leave it out: it is always on",
     "--cache-prompt --cache-reuse": "leave it out: cached prefixes are always reused",
     "--reasoning-format": "leave it out: reasoning always comes in its own field",
-    "--no-context-shift --no-mmproj --no-warmup --no-webui --no-ui": "leave it out",
+    "--no-context-shift --no-warmup --no-webui --no-ui": "leave it out",
     "--slot-save-path": "write --disk-cache-gib, which saves and restores by itself",
     "-kvu --kv-unified": "leave it out, as the slots always share a pool: see --kv-tokens",
     "--swa-full --numa --keep --no-slots": "leave it out",
     "--samplers --dynatemp-range --mirostat": _NO_SAMPLER,
     "--mmap --no-mmap --mlock -lm --load-mode": "leave it out: each stage decides how to load",
-    "-mm --mmproj": "leave it out: Evener reads only text",
+    "-mm": "write --mmproj",
+    "--mmproj-auto --mmproj-offload --no-mmproj-offload": "leave it out: the planner places it",
     "--lora --lora-scaled": "merge the adapter into the GGUF first",
 }
 ADVICE = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.split()}

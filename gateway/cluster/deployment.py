@@ -14,8 +14,10 @@ from evener.planning.conversation_memory import ConversationSizes
 from evener.planning.memory import GIB
 from evener.planning.plan import PlanRequest, Ranking, StagePlan
 from evener.planning.profile import StageTiming
+from evener.rpc.address import Address
 from evener.rpc.tasks import first_of
 from gateway.cluster.calibration import PlanReviewer, hop_ms
+from gateway.cluster.images import ImageEncoder
 from gateway.cluster.pipeline import Pipeline
 from gateway.cluster.planning import ClusterPlan
 from gateway.cluster.profiles import ProfileStore
@@ -36,6 +38,7 @@ class Deployment:
         profiles: ProfileStore,
         metrics: Metrics,
         on_advice: Callable[[Ranking], None],
+        images: ImageEncoder,
     ) -> None:
         """`caveat` says what the plan has had to do without, if anything."""
         self.id = new_request_id()
@@ -43,6 +46,7 @@ class Deployment:
         self._request, self._plan = cluster_plan.request, cluster_plan.ranking.plans[0]
         self._settings, self._profiles, self._metrics = settings, profiles, metrics
         self._caveat = caveat
+        self.images = images
         self.capacity, self._disk_cache_bytes = self._capacity()
         self.stages = [StageHistory(stage, self._plan.chunk) for stage in self._plan.stages]
         workers = cluster_plan.workers
@@ -79,6 +83,18 @@ class Deployment:
         """Run `work` in the background, and retire the deployment when it returns."""
         self._spawn(work).add_done_callback(self._finished.put_nowait)
 
+    def run_beside(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        """Run `work` in the background until the unloading. If it raises, so does the pipeline."""
+
+        def on_done(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            if not task.cancelled() and task.exception():
+                self._finished.put_nowait(task)
+
+        task = self._spawn(work)
+        task.add_done_callback(on_done)
+        return task
+
     async def unload(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -97,6 +113,11 @@ class Deployment:
         """Those of the stage that the pipeline was lost at."""
         stage = self.cluster_plan.workers.index(self.pipeline.failed_worker)
         return _layers(self._plan.stages[stage])
+
+    @property
+    def encoder_worker(self) -> Address | None:
+        place = self.ranking.encoder
+        return self.cluster_plan.addresses[place.device] if place else None
 
     @property
     def advice(self) -> str:
@@ -148,7 +169,7 @@ class Deployment:
 
     def _stage_spec(self, stage: StagePlan, next_worker: str) -> StageSpec:
         settings = self._settings
-        return StageSpec(
+        spec = StageSpec(
             pipeline_id=self.id,
             model=canonical(settings.model),
             quantize=settings.quantize,
@@ -183,6 +204,20 @@ class Deployment:
                 for each in self._plan.stages
                 if each.host == stage.host
             ),
+        )
+        return self._with_encoder(spec, stage)
+
+    def _with_encoder(self, spec: StageSpec, stage: StagePlan) -> StageSpec:
+        encoder = self._request.shape.encoder
+        place = self.ranking.encoder
+        if not (encoder and place and place.device == stage.device):
+            return spec
+        return dataclasses.replace(
+            spec,
+            mmproj=self._settings.vision.mmproj,
+            image_max_tokens=encoder.max_tokens,
+            encodes_on_card=place.is_on_card,
+            reserve_bytes=spec.reserve_bytes + (place.memory_bytes if place.is_on_card else 0),
         )
 
     def _neighbours(self, stage: StagePlan) -> tuple[str, ...]:

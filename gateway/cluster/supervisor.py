@@ -18,6 +18,7 @@ from evener.rpc.address import Address
 from evener.rpc.tasks import first_of
 from gateway.cluster import state_machine as machine
 from gateway.cluster.deployment import Deployment
+from gateway.cluster.images import ImageEncoder
 from gateway.cluster.moves import Moves
 from gateway.cluster.planning import ClusterPlan, Replanner
 from gateway.cluster.profiles import ProfileStore
@@ -61,6 +62,7 @@ class Supervisor:
         self._workers = WorkerRegistry(settings, fingerprint(settings.model, fetch=False))
         self._replanner = Replanner(settings, shape, self._profiles)
         self._moves = Moves()
+        self.images = ImageEncoder(shape, settings.cluster, settings.vision.is_turned_off)
         self._state = machine.State()
         self._plan: ClusterPlan | None = None  # the latest
         self._deployment: Deployment | None = None  # from LOAD to UNLOAD
@@ -125,6 +127,7 @@ class Supervisor:
             self._on_change()
             self._core.fail_all(UnavailableError(STOPPED_EARLY))
             self._moves.fail(UnavailableError("The gateway is stopping."))
+            self.images.detach(STOPPED_EARLY)
             await self._unload()
             await self._workers.close()
 
@@ -143,6 +146,7 @@ class Supervisor:
                 self._replanner.forget(self._plan)
             case Do.FAIL_REQUESTS:
                 self._core.fail_all(UnavailableError(self.why_not_serving))
+                self.images.detach(self.why_not_serving)
             case Do.SHORTEN_BACKOFFS:
                 self._workers.shorten_backoffs()
             case machine.BackOff(worker, seconds, error):
@@ -173,7 +177,13 @@ class Supervisor:
         ranking, workers = self._plan.ranking, self._plan.workers
         caveat = self._replanner.caveat(self._plan, is_chosen=self._moves.is_under_way)
         self._deployment = deployment = Deployment(
-            self._settings, self._plan, caveat, self._profiles, self._metrics, self._take_advice
+            self._settings,
+            self._plan,
+            caveat,
+            self._profiles,
+            self._metrics,
+            self._take_advice,
+            self.images,
         )
         self._workers.note_loading(workers, deployment.id)
         best = ranking.plans[0]
@@ -196,12 +206,16 @@ class Supervisor:
         assert self._deployment
         self._moves.finish()
         self._deployment.retire_after(self._watch(self._deployment))
+        if worker := self._deployment.encoder_worker:
+            self.images.attach(worker, self._deployment.id)
         try:
             await self._core.run(self._deployment)
         except EvenerError as error:
             self._metrics.pipeline_lost()
             self._workers.note_loss(self._deployment.pipeline.failed_worker, error)
             return machine.Lost(error)
+        finally:
+            self.images.detach()
         return machine.Retired()
 
     async def _unload(self) -> None:
