@@ -7,7 +7,8 @@ import pytest
 
 from evener.errors import DeviceError
 from evener.planning.fast_paths import ONE_GRAPH
-from tests.support.stages import Stages
+from tests.support.models.random_gguf import FAMILY_CONFIGS
+from tests.support.stages import Stages, prompt
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.experts import in_graph
 from worker_svc.backends.ggml.experts.policy import Pool
@@ -38,6 +39,14 @@ def test_logits_match_while_the_cache_adapts(gpu, checked, model, cached, pcie_f
     stages.converse(18)
     stages.assert_matches_reference()
     assert (stages.experts.cache.slot_of != before).any()
+
+
+@pytest.mark.parametrize("family", FAMILY_CONFIGS)
+def test_every_family_matches(gpu, checked, models, family):
+    stages = checked(gpu, models(family), cached=0.6, pcie_frac=0.5)
+    stages.logits((0, 0, prompt(20)))
+    decode(stages, range(3), 20)
+    stages.assert_matches_reference()
 
 
 @pytest.mark.parametrize(("family", "expert_format"), [("gpt_oss", "MXFP4"), ("qwen4_exp", "Q8_0")])

@@ -17,6 +17,7 @@ from evener.ggml import TensorStruct, lib
 from evener.planning.memory import DECODE_HEADROOM
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.graph import Fill, Graph, Node, Segment
+from worker_svc.backends.ggml.head_sizes import refuse_omitted_head
 from worker_svc.backends.ggml.scheduler import CompiledGraph, GraphScheduler
 from worker_svc.backends.ggml.tensor import Buffer, GgmlTensor, Region
 from worker_svc.backends.interface import Floats
@@ -228,6 +229,7 @@ class Executor:
             kind = lib.type_name(source.type).decode()
             if struct.view_src:  # it writes to the device's memory, so the scheduler would abort
                 raise InputError(f"This device cannot run {operation} on {kind}. Try --kv f16.")
+            refuse_omitted_head(operation, source.ne[0])
             _warn_once(operation, kind, source.ne[0])
         return bool(fallbacks)
 
