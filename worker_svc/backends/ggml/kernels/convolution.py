@@ -29,6 +29,7 @@ def convolve_span(
         (triton.cdiv(span.tokens, MAX_STATE_TOKENS), triton.cdiv(channels, _CHANNELS)),
         floats(span.tokens, channels),
         *(x, taps, state, kept, span.offset, span.tokens),
+        warps=8,
         X_STRIDE=row_stride(x),
         CHANNELS=channels,
         TAPS=count,
@@ -61,8 +62,8 @@ def convolve(
     BLOCK: tl.constexpr,
 ):
     REACH: tl.constexpr = (TAPS - 1) * DILATION
-    own = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    own = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[None, :]
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     is_channel = channels < CHANNELS
     mask = (own < tokens) & is_channel
     new = x + first_token * X_STRIDE + channels
@@ -74,7 +75,7 @@ def convolve(
     else:
         is_kept = (own < REACH) & is_channel
         to_keep = _load_inputs(new, old, tokens - REACH + own, is_kept, X_STRIDE, CHANNELS)
-    total = tl.zeros((TOKENS, BLOCK), tl.float32)
+    total = tl.zeros((BLOCK, TOKENS), tl.float32)
     for tap in tl.static_range(TAPS):
         inputs = _load_inputs(new, old, own - REACH + tap * DILATION, mask, X_STRIDE, CHANNELS)
         total += inputs * tl.load(taps + channels * TAPS + tap, is_channel)

@@ -76,14 +76,14 @@ def advance_heads(
     IS_SILU: tl.constexpr,
     HAS_DRAFTS: tl.constexpr,
 ):
-    """A program has one head, whose state is [chunks of keys, values, keys].
+    """A program has one head, whose state is indexed by [key in its chunk, value, chunk].
 
     A thread then holds much of each of its rows, and sums along them need few shuffles.
     """
     head = tl.program_id(0)
     key_head = head % KEY_HEADS if IS_TILED else head // (HEADS // KEY_HEADS)
     values = tl.arange(0, DIM)
-    keys = tl.arange(0, DIM // CHUNK)[:, None, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
+    keys = tl.arange(0, CHUNK)[:, None, None] + tl.arange(0, DIM // CHUNK)[None, None, :] * CHUNK
     cells = states + (head * DIM + values[None, :, None]) * DIM + keys
     state = tl.load(cells)
     weights = tl.load(norm + values)
@@ -114,7 +114,10 @@ def advance_heads(
         if HAS_DRAFTS:
             # Heads that are not tiled each keep a copy of their key.
             KEPT_HEADS: tl.constexpr = KEY_HEADS if IS_TILED else HEADS
-            tl.store(kept_keys + (step * KEPT_HEADS + head) * DIM + keys, k, head < KEPT_HEADS)
+            # Storing `k` itself would make Triton move the whole state to another layout.
+            key = tl.load(row + (KEY_HEADS + key_head) * DIM + values)
+            key *= tl.rsqrt(tl.sum(key * key) + _L2_EPS)
+            tl.store(kept_keys + (step * KEPT_HEADS + head) * DIM + values, key, head < KEPT_HEADS)
             tl.store(kept_values + own * DIM + values, v)
             tl.store(kept_decays + own, log_decay)
             tl.store(kept_betas + own, beta)
@@ -124,4 +127,4 @@ def advance_heads(
 
 @triton.jit
 def _sum_keys(x):
-    return tl.sum(tl.sum(x, 0), 1)
+    return tl.sum(tl.sum(x, 2), 0)

@@ -11,6 +11,7 @@ FORMATS = Type.F32, Type.F16, Type.BF16, Type.Q8_0
 # A block of Q8_0 is an f16 scale, and then a signed byte for each value.
 _BLOCK_VALUES = tl.constexpr(32)
 _SCALE_BYTES = tl.constexpr(2)
+_BLOCK_BYTES = _SCALE_BYTES + _BLOCK_VALUES
 
 
 def row_stride(x: Node) -> int:
@@ -21,13 +22,19 @@ def row_stride(x: Node) -> int:
 
 @triton.jit
 def load_matrix(matrix, rows, columns, mask, WIDTH: tl.constexpr):
-    """Return these values in f32, and zeros outside the mask. A pointer to bytes is to Q8_0."""
+    """Return these values in f32, and zeros outside the mask. A pointer to bytes is to Q8_0.
+
+    The columns must run along the first of two axes. Triton then gives scales, values and an f32
+    input one layout, as it does with at most four neighbours a thread. Values in another layout
+    would have to pass through shared memory.
+    """
     if matrix.dtype.element_ty == tl.int8:
-        blocks = rows * (WIDTH // _BLOCK_VALUES) + columns // _BLOCK_VALUES
-        starts = matrix + blocks * (_SCALE_BYTES + _BLOCK_VALUES)
+        starts = matrix + rows * (WIDTH // _BLOCK_VALUES * _BLOCK_BYTES)
+        starts += columns // _BLOCK_VALUES * _BLOCK_BYTES
         quants = tl.load(starts + _SCALE_BYTES + columns % _BLOCK_VALUES, mask, 0)
         scales = tl.load(starts.to(tl.pointer_type(tl.float16)), mask, 0.0)
         values = quants.to(tl.float32) * scales.to(tl.float32)
     else:
-        values = tl.load(matrix + rows * WIDTH + columns, mask, 0.0).to(tl.float32)
+        offsets = tl.max_contiguous(rows * WIDTH + columns, [4, 1])
+        values = tl.load(matrix + offsets, mask, 0.0).to(tl.float32)
     return values

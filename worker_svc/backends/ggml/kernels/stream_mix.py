@@ -21,8 +21,7 @@ MAX_STREAMS = 4
 MAX_HIDDEN = 4096  # a program holds its rows of a matrix in registers
 MAX_RANK = 512
 
-_UP_COLUMNS = 8  # of the result, for each program
-_WARP_COLUMNS = 64  # of a matrix, which one warp reads at once
+_UP_COLUMNS = 2  # of the result, for each program
 
 
 class MixTensors(NamedTuple):
@@ -55,11 +54,10 @@ def mix(streams: Node, tensors: MixTensors) -> tuple[Node, Node]:
         (hidden // _UP_COLUMNS,),
         floats(tokens, hidden),
         *(streams, tensors.norm, tensors.up, partials, tokens),
-        warps=8,
+        warps=1,
         **sizes,
         COLUMNS=_UP_COLUMNS,
-        CHUNKS=triton.next_power_of_2(triton.cdiv(rank, _WARP_COLUMNS)),
-        CHUNK=_WARP_COLUMNS,
+        BLOCK=triton.next_power_of_2(rank),
     )
     return mixed, partials
 
@@ -83,15 +81,15 @@ def project_down(
     first_row = tl.program_id(0) * STREAMS
     stream = tl.program_id(1)
     rows = tl.arange(0, STREAMS)
-    within = tl.arange(0, BLOCK)[None, :]
+    within = tl.arange(0, BLOCK)[:, None]
     columns = stream * HIDDEN + within
     mask = within < HIDDEN
     operands = partials, streams, norm, tokens, eps, first_row + rows, stream, columns, mask
     if first_row < RANK:
-        matrix = load_matrix(down, first_row + rows[:, None], columns, mask, STREAMS * HIDDEN)
+        matrix = load_matrix(down, first_row + rows[None, :], columns, mask, STREAMS * HIDDEN)
         _project_tokens(matrix, *operands, STREAMS, HIDDEN, RANK, IS_ONE_TOKEN, False)
     else:
-        matrix = load_matrix(inject, rows[:, None], columns, mask, STREAMS * HIDDEN)
+        matrix = load_matrix(inject, rows[None, :], columns, mask, STREAMS * HIDDEN)
         _project_tokens(matrix, *operands, STREAMS, HIDDEN, RANK, IS_ONE_TOKEN, True)
 
 
@@ -116,7 +114,7 @@ def _project_tokens(
     weights = tl.load(norm + columns, mask, 0.0)
     for token in range(1 if IS_ONE_TOKEN else tokens):
         x = tl.load(streams + token * STREAMS * HIDDEN + columns, mask, 0.0)
-        products = tl.sum(matrix * (x * weights), 1)
+        products = tl.sum(matrix * (x * weights), 0)
         factor = tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
         own = partials + (token * STREAMS + stream) * (RANK + STREAMS + 1)
         tl.store(own + rows, products * factor)
@@ -137,19 +135,18 @@ def project_up_and_mix(
     RANK: tl.constexpr,
     IS_ONE_TOKEN: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """A program has some columns of every stream, and so the rows of `up` that gate those.
 
-    A row is cut into chunks as wide as a warp, so that no sum along it leaves that warp.
+    It is a single warp, so that its sums need no shared memory and no barrier.
     """
     STRIDE: tl.constexpr = RANK + STREAMS + 1
     first_column = tl.program_id(0) * COLUMNS
     own = tl.arange(0, STREAMS * COLUMNS)
     rows = own // COLUMNS * HIDDEN + first_column + own % COLUMNS
-    ranks = tl.arange(0, CHUNKS)[:, None, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
-    matrix = load_matrix(up, rows[None, :, None], ranks, ranks < RANK, RANK)
+    ranks = tl.arange(0, BLOCK)[:, None]
+    matrix = load_matrix(up, rows[None, :], ranks, ranks < RANK, RANK)
     weights = tl.load(norm + rows)
     for token in range(1 if IS_ONE_TOKEN else tokens):
         terms = partials + token * STREAMS * STRIDE
@@ -158,6 +155,6 @@ def project_up_and_mix(
         low = tl.zeros(ranks.shape, tl.float32)
         for stream in tl.static_range(STREAMS):
             low += tl.load(terms + stream * STRIDE + ranks, ranks < RANK, 0.0)
-        logits = tl.sum(tl.sum(matrix * (low * tl.sigmoid(low)), 0), 1)
+        logits = tl.sum(matrix * (low * tl.sigmoid(low)), 0)
         gated = tl.reshape(normed * tl.sigmoid(logits), (STREAMS, COLUMNS))
         tl.store(mixed + token * HIDDEN + first_column + tl.arange(0, COLUMNS), tl.sum(gated, 0))

@@ -20,7 +20,7 @@ RANK_MULTIPLE = 32
 
 # These tiles keep a product within the 48 KiB of shared memory that every card grants a program.
 _TILE_TOKENS = 128
-_TILE_ROWS = 128
+_TILE_ROWS = 64
 _TILE_DEPTH = 32
 _COPIED_VALUES = 1024  # for each program
 
@@ -101,7 +101,7 @@ def _halves(*shape: int) -> TensorLayout:
 
 @triton.jit
 def copy_matrix(result, matrix, START: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     tl.store(result + START + at, load_matrix(matrix, 0, at, at < SIZE, SIZE), at < SIZE)
 
 
