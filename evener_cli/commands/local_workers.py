@@ -33,7 +33,12 @@ def checked_shape(flags: ModelFlags, has_workers: bool) -> ModelShape:
         raise InputError("--workers uses running workers and --cpu-workers starts some. Pick one.")
     options = serving.plan_options(use_all_devices=True)
     shape, _ = servable_shape(
-        flags.model, serving.quantize, options, serving.rope_scaling, serving.wanted_draft
+        flags.model,
+        serving.quantize,
+        options,
+        serving.rope_scaling,
+        serving.wanted_draft,
+        serving.vision,
     )
     if flags.cpu_workers is not None:
         check_cpu_workers(flags.cpu_workers, len(shape.layers))
@@ -43,7 +48,7 @@ def checked_shape(flags: ModelFlags, has_workers: bool) -> ModelShape:
 def common_arguments(flags: ModelFlags) -> list[str]:
     """Return the arguments that every worker of this model gets."""
     return [
-        *allowing(flags.model, flags.serving.wanted_draft),
+        *allowing(flags.model, flags.serving.wanted_draft, flags.serving.vision.mmproj),
         f"--hang-s={flags.hang_s}",
         f"--fast-paths={flags.fast_paths}",
         "--exit-on-fault",
@@ -76,11 +81,11 @@ def worker_arguments(
     return [("--device", "cpu", *_cores(count, threads))] * count
 
 
-def allowing(model: str, draft: str) -> list[str]:
+def allowing(model: str, *side_files: str) -> list[str]:
     """The flags that let a worker load this model and nothing else."""
     from evener.checkpoint.locate import canonical
 
-    files = [model] if draft in ("auto", "none") else [model, draft]
+    files = [model, *(name for name in side_files if name not in ("auto", "none"))]
     return [f"--allow-model={canonical(name)}" for name in files]
 
 
