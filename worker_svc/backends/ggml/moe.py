@@ -186,7 +186,13 @@ def run_experts(
         gate, up = both.narrow(-1, 0, width), both.narrow(-1, width, width)
     else:
         gate, up = product("gate", x), product("up", x)
-    return product("down", glu(gate, up, stack.activation))
+    inner = glu(gate, up, stack.activation)
+    if not stack.overflows_f16:
+        return product("down", inner)
+    # Each row is shrunk to a length of one for the product, which is linear in it.
+    squares = graph.op("sum_rows", inner * inner)
+    lengths = graph.op("sqrt", graph.op("scale_bias", squares, 1.0, _MIN_F16))
+    return product("down", graph.op("div", inner, lengths)) * lengths
 
 
 def glu(gate: Node, up: Node, activation: Activation) -> Node:
