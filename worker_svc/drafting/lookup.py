@@ -8,6 +8,7 @@ from array import array
 
 import numpy as np
 
+from evener.pipeline.images import FIRST_IMAGE_TOKEN
 from worker_svc.drafting.guess import Guess, HitRates
 
 # The chance that a match goes on for one more token, before a reply has shown its own: for matches
@@ -33,7 +34,10 @@ class LookupDrafter:
         period = self._seen - self._source
         for ahead in range(most if self._length else 0):
             chance *= self._rates[_band(self._length + ahead)]
-            guesses.append(Guess(self.tokens[self._source + ahead % period], chance))
+            token = self.tokens[self._source + ahead % period]
+            if token >= FIRST_IMAGE_TOKEN:
+                break
+            guesses.append(Guess(token, chance))
         return guesses
 
     def _catch_up(self) -> None:
