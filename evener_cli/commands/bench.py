@@ -86,7 +86,9 @@ def bench(
 
         check_plot_path(plot)
     remote = addresses(workers) if workers else ()
-    shape, _ = servable_shape(model, planning.quantize, options, "model", planning.wanted_draft)
+    shape, _ = servable_shape(
+        model, planning.quantize, options, "model", planning.wanted_draft, planning.vision
+    )
     if cpu_workers is not None:
         check_cpu_workers(cpu_workers, len(shape.layers))
     local = [] if remote else worker_arguments(cpu_workers, options, len(shape.layers))
@@ -98,7 +100,11 @@ def bench(
     token = cluster.cluster_token or secrets.token_urlsafe()
     cluster = dataclasses.replace(cluster, cluster_token=token)
     planner_address, credentials = cluster.listen_address(_ANY_PORT, False), cluster.credentials()
-    worker_flags = "--listen", _ANY_PORT, *allowing(model, planning.wanted_draft)
+    worker_flags = (
+        "--listen",
+        _ANY_PORT,
+        *allowing(model, planning.wanted_draft, planning.vision.mmproj),
+    )
     outcome: list[Results] = []
 
     async def main() -> None:
@@ -118,6 +124,7 @@ def bench(
                 options=dataclasses.replace(options, park_gib=0),
                 policy=ServingFlags(**vars(planning)).policy(),
                 draft=planning.wanted_draft,
+                vision=planning.vision,
                 cluster=credentials,
                 intervals=Intervals(review_s=math.inf),  # planning would disturb the timings
             )

@@ -1,3 +1,5 @@
+from array import array
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ from evener.pipeline.images import (
     mrope_positions,
     tokens_seen_ahead,
 )
+from worker_svc.drafting.lookup import LookupDrafter
 
 # A number of text tokens, or a grid's lines and columns.
 RUNS = st.lists(st.integers(1, 5) | st.tuples(st.integers(1, 6), st.integers(1, 6)), min_size=1)
@@ -59,3 +62,8 @@ def test_other_images_are_causal_and_may_be_cut_anywhere():
     tokens = tokens_of([2, (3, 4), 2])
     assert not tokens_seen_ahead(tokens).any()
     assert chunk_end(tokens, 0, 7) == 7
+
+
+def test_a_lookup_draft_stops_before_an_image():
+    tokens = array("I", [1, 2, 3, *tokens_of([(2, 2)]), 4, 1, 2])
+    assert [guess.token for guess in LookupDrafter(tokens).guesses(4)] == [3]
