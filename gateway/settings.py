@@ -96,7 +96,7 @@ def servable_shape(
     if options.split is not None:
         check_split(options.split, len(shape.layers), len(options.devices) or None)
     if options.kv_resident:
-        check_kv_resident(shape, options.kv_resident, options.most_drafts)
+        check_kv_resident(shape, options.kv_resident, options.spec)
     context = options.context or 0
     if stretch := yarn_factor(rope_scaling, shape, context):
         check_runnable(model, stretch)
