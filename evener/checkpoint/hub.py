@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import huggingface_hub as hub
 import structlog
+from filelock import FileLock
 from huggingface_hub.errors import GatedRepoError, HTTPError  # type: ignore[attr-defined]
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -38,22 +39,40 @@ _SMALL_FILES = [
     "model.safetensors.index.json",
 ]
 _HEAD_BYTES = (2**20, 2**24, 2**26)  # a large vocabulary takes about 11 MB
+_QUANT = r"(?:UD-)?(?:[IT]?Q\d|B?F\d\d|(?:MX|NV)?FP\d)\w*"
+_DEFAULT_QUANTS = "Q4_K_M", "Q8_0"  # as llama.cpp takes them, for a repo with no tag
+# Xet, the hub's storage, reports most of its failures as RuntimeError.
+_HUB_ERRORS = OSError, ValueError, RuntimeError, httpx.HTTPError, HTTPError
 
 
 def fetch(model: str, weights: bool) -> Path:
-    """`org/repo` as a safetensors folder, or `org/repo:QUANT` as a GGUF, perhaps its head alone."""
+    """Return a repo's safetensors folder, or one of its GGUF files, or perhaps that file's head."""
     repo, _, quant = model.partition(":")
     try:
+        if not quant and (folder := _cached_folder(repo, weights)):
+            return folder
+        quant = quant or _default_quant(repo)
         return _gguf(repo, quant, weights) if quant else _folder(repo, weights)
-    except GatedRepoError:
-        raise InputError(f"{repo} is gated. Accept its terms and run `hf auth login`.") from None
-    except (OSError, ValueError, httpx.HTTPError, HTTPError) as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EACCES, errno.EROFS):
-            raise InputError(f"Cannot store {model}: {error}. Set HF_HOME elsewhere.") from None
-        raise NotFoundError(
-            f"Cannot get '{model}': it is no file or folder here, and the Hugging Face hub did "
-            "not supply it. Check the spelling, the connection and `hf auth login`."
-        ) from error
+    except _HUB_ERRORS as error:
+        raise _explained(model, error) from error
+
+
+def _explained(model: str, error: Exception) -> InputError:
+    repo = model.partition(":")[0]
+    headers = error.response.headers if isinstance(error, httpx.HTTPStatusError) else {}
+    if isinstance(error, GatedRepoError) or headers.get("X-Error-Code") == "GatedRepo":
+        return InputError(f"{repo} is gated. Accept its terms and run `hf auth login`.")
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+        return InputError(f"Cannot store {model}: {error}. Set HF_HOME elsewhere.")
+    if isinstance(error, RuntimeError):
+        return InputError(
+            f"The download of {model} failed: {error}. Check the disk's space and try again, or "
+            "set HF_HUB_DISABLE_XET=1 to fetch it over plain HTTPS."
+        )
+    return NotFoundError(
+        f"Cannot get '{model}': it is no file or folder here, and the Hugging Face hub did "
+        "not supply it. Check the spelling, the connection and `hf auth login`."
+    )
 
 
 def fetch_draft(model: str, weights: bool) -> Path | None:
@@ -66,7 +85,7 @@ def fetch_into(repo: str, folder: Path, names: Iterable[str]) -> None:
     try:
         with disable_progress_bars():
             hub.snapshot_download(repo, revision=folder.name, allow_patterns=list(names))
-    except (OSError, ValueError, httpx.HTTPError, HTTPError) as error:
+    except _HUB_ERRORS as error:
         raise NotFoundError(f"The Hugging Face hub did not supply all of {repo}.") from error
 
 
@@ -90,12 +109,27 @@ def fetch_side_file(model: str, word: str, formats: Sequence[str], weights: bool
         if not (name := best(x for x in hub.list_repo_files(repo) if x.endswith(".gguf"))):
             return None
         if weights:
-            return Path(hub.snapshot_download(repo, allow_patterns=[name])) / name
+            return _download(repo, [name]) / name
         heads.mkdir(parents=True, exist_ok=True)
         return _fetch_head(repo, name, heads)
-    except (OSError, ValueError, httpx.HTTPError, HTTPError) as error:
+    except _HUB_ERRORS as error:
         log.warning(f"cannot look for {word}*.gguf on the hub", repo=repo, error=str(error))
         return None
+
+
+def _repo_dir(repo: str) -> Path:
+    return Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+
+
+def _download(repo: str, patterns: list[str]) -> Path:
+    """Fetch these files, after deleting what killed downloads left, which the hub never resumes."""
+    folder = _repo_dir(repo)
+    for partial in folder.glob("blobs/*.incomplete"):
+        blob = partial.name.partition(".")[0]
+        lock = FileLock(folder.parent / ".locks" / folder.name / f"{blob}.lock", blocking=False)
+        with contextlib.suppress(OSError), lock:  # a download that still runs holds the lock
+            partial.unlink()
+    return Path(hub.snapshot_download(repo, allow_patterns=patterns))
 
 
 def _cached_ggufs(repo: str) -> list[list[Path]]:
@@ -103,7 +137,7 @@ def _cached_ggufs(repo: str) -> list[list[Path]]:
 
     A snapshot holds only what was fetched at its commit, so an older one may have the only copy.
     """
-    folder = Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    folder = _repo_dir(repo)
     ref = folder / "refs" / "main"
     main = ref.read_text().strip() if ref.is_file() else ""
     snapshots = sorted(
@@ -114,19 +148,34 @@ def _cached_ggufs(repo: str) -> list[list[Path]]:
     return [sorted(snapshot.glob("**/*.gguf")) for snapshot in snapshots]
 
 
-def _folder(repo: str, weights: bool) -> Path:
+def _cached_folder(repo: str, weights: bool) -> Path | None:
     if isinstance(cached := hub.try_to_load_from_cache(repo, "config.json"), str):
         folder = Path(cached).parent
         needed = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
         if all(path.exists() for path in needed + (weight_files(folder) if weights else [])):
             return folder
+    return None
+
+
+def _default_quant(repo: str) -> str:
+    """Return the tag to take from a repo of GGUF files, or nothing if it has safetensors."""
+    try:
+        files = hub.list_repo_files(repo)
+    except _HUB_ERRORS:
+        files = [path.name for snapshot in _cached_ggufs(repo) for path in snapshot]
+    if any(file.endswith(".safetensors") for file in files):
+        return ""
+    tags = [_tag(file) for file in sorted(files) if _is_model(file)]
+    usual = [tag for quant in _DEFAULT_QUANTS for tag in tags if tag.upper() == quant]
+    return next(iter(usual + tags), "")
+
+
+def _folder(repo: str, weights: bool) -> Path:
     patterns = _SMALL_FILES + (["model*.safetensors"] if weights else [])
     with contextlib.nullcontext() if weights else disable_progress_bars():
-        folder = Path(hub.snapshot_download(repo, allow_patterns=patterns))
+        folder = _download(repo, patterns)
     if not (folder / "config.json").exists():
-        raise InputError(
-            f"{repo} has no config.json. For GGUF files, name one kind: {repo}:Q4_K_M."
-        )
+        raise InputError(f"{repo} has neither a config.json nor a language model in GGUF.")
     return folder
 
 
@@ -149,27 +198,34 @@ def _gguf(repo: str, quant: str, weights: bool) -> Path:
 
     names = _choose(hub.list_repo_files(repo), repo, quant)
     if weights:
-        return Path(hub.snapshot_download(repo, allow_patterns=names)) / names[0]
+        return _download(repo, names) / names[0]
     heads.mkdir(parents=True, exist_ok=True)
     return next(iter([_fetch_head(repo, name, heads) for name in names]))
 
 
-def _named(file: str) -> str:
-    """The quantisation in a file's name: UD-Q4_K_XL in Model-UD-Q4_K_XL-00001-of-00003.gguf."""
+def _is_model(file: str) -> bool:
+    return file.endswith(".gguf") and not COMPANION_NAME.search(Path(file).name)
+
+
+def _tag(file: str) -> str:
+    """Return UD-Q4_K_XL for Model-UD-Q4_K_XL-00001-of-00003.gguf, or else the name's stem."""
     name = Path(file).name
     stem = shard["stem"] if (shard := SHARD_NAME.fullmatch(name)) else name.removesuffix(".gguf")
-    found = re.findall(r"(?:^|[-.])((?:UD-)?(?:[IT]?Q\d|B?F\d\d|MXFP)\w*)", stem, re.IGNORECASE)
-    return found[-1] if found and not COMPANION_NAME.search(name) else ""
+    quants: list[str] = re.findall(rf"(?:^|[-._])({_QUANT})", stem, re.IGNORECASE)
+    return quants[-1] if quants else stem
 
 
-def _is_named(file: str, quant: str) -> bool:
-    return _named(file).casefold() == quant.casefold()
+def _is_named(file: str, tag: str) -> bool:
+    """A quantisation must be the file's own. Any other tag may be any whole part of its name."""
+    if not _is_model(file):
+        return False
+    if re.fullmatch(_QUANT, tag, re.IGNORECASE):
+        return _tag(file).casefold() == tag.casefold()
+    return bool(re.search(rf"(^|[-._]){re.escape(tag)}[-.]", Path(file).name, re.IGNORECASE))
 
 
 def _choose(files: Iterable[str], repo: str, quant: str) -> list[str]:
-    kinds = {
-        file: kind for file in sorted(files) if file.endswith(".gguf") and (kind := _named(file))
-    }
+    kinds = {file: _tag(file) for file in sorted(files) if _is_model(file)}
     names = [file for file in kinds if _is_named(file, quant)]
     names = names or [file for file in kinds if _is_named(file, f"UD-{quant}")]
     if not names:

@@ -9,8 +9,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
 import pytest
+from filelock import FileLock
 
+from evener.checkpoint.locate import locate
+from evener.errors import InputError
 from tests.support.models.tiny import write_gguf
 from tests.support.stages import family_model
 
@@ -26,6 +30,12 @@ class Hub(BaseHTTPRequestHandler):
 
     def answer(self, with_body):
         files, path = self.server.files, unquote(urlsplit(self.path).path)
+        if "/resolve/" in path and self.server.is_gated:
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return
         if "/resolve/" in path:
             name = path.split("/", 5)[5]
             body = files[name]
@@ -65,6 +75,7 @@ def hub(tiny, tmp_path):
         server.files = {f"Q8_0/{path.name}": path.read_bytes() for path in shards}
         server.files |= dict.fromkeys(others, b"never wanted")
         server.fetched = []
+        server.is_gated = False
         server.environment = os.environ | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "hf"),
@@ -156,3 +167,63 @@ def test_a_quantisation_that_is_not_there_lists_those_that_are(hub):
     assert "no Q4_K_M. It has IQ3_S, Q8_0, UD-Q8_0." in run(
         hub, "read_shape('org/repo:Q4_K_M', 'none')"
     )
+
+
+def test_tags_are_found_however_a_publisher_spells_them(hub, tiny, tmp_path):
+    (path,) = write_gguf(tiny(), tmp_path / "any.gguf")
+    names = {
+        "Q4_0": "model_q4_0-it.gguf",
+        "NVFP4": "Tiny-NVFP4.gguf",
+        "FP8": "Tiny-FP8.gguf",
+        "fp16": "tiny-fp16.gguf",
+        "F16": "Tiny-F16.gguf",
+        "BF16": "Tiny-BF16.gguf",
+        "Compact": "Tiny-APEX-Compact.gguf",
+    }
+    hub.files = dict.fromkeys(names.values(), path.read_bytes())
+    found = f"[locate(f'org/repo:{{x}}', weights=True).name for x in {list(names)}]"
+    assert run(hub, found) == str(list(names.values()))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["b-Q4_K_M.gguf", "a-Q8_0.gguf", "config.json"],
+        ["b-Q8_0.gguf", "a-IQ3_S.gguf"],
+        ["model.gguf", "mmproj-Q8_0.gguf"],
+    ],
+)
+def test_a_repo_of_ggufs_needs_no_tag_even_offline(hub, tiny, tmp_path, names):
+    (path,) = write_gguf(tiny(), tmp_path / "any.gguf")
+    hub.files = dict.fromkeys(names, path.read_bytes())
+    assert run(hub, "locate('org/repo', weights=True).name") == names[0]
+    hub.environment["HF_HUB_OFFLINE"] = "1"
+    assert run(hub, "locate('org/repo', weights=True).name") == names[0]
+    assert hub.fetched == [(names[0], False)]
+
+
+@pytest.mark.parametrize("weights", [False, True])
+def test_a_gated_gguf_is_called_that(hub, weights):
+    hub.is_gated = True
+    assert "org/repo is gated" in run(hub, f"locate('org/repo:Q8_0', weights={weights})")
+
+
+def test_a_failure_in_xet_is_explained(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("Data processing error: CAS service error")
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: ["Tiny-Q8_0.gguf"])
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    with pytest.raises(InputError, match=r"CAS service error.*HF_HUB_DISABLE_XET=1"):
+        locate("org/repo:Q8_0", weights=True)
+
+
+def test_what_a_killed_download_left_is_deleted_and_a_running_one_is_kept(hub, tmp_path):
+    cache = tmp_path / "hf" / "hub"
+    blobs = cache / "models--org--repo" / "blobs"
+    blobs.mkdir(parents=True)
+    for name in "killed", "running":
+        (blobs / f"{name}.0123abcd.incomplete").touch()
+    with FileLock(cache / ".locks" / "models--org--repo" / "running.lock"):
+        assert run(hub, "locate('org/repo:Q8_0', weights=True).exists()") == "True"
+    assert [path.name for path in blobs.glob("*.incomplete")] == ["running.0123abcd.incomplete"]
