@@ -38,11 +38,14 @@ BENCHMARKS = {
     "two-cards": "offload.two_cards:two_cards",
     "hit-rate": "offload.hit_rate:hit_rate",
     "counts": "offload.counts:counts",
+    "draft-counts": "drafts.counts:draft_counts",
     "gpu": "offload.gpu:gpu",
     "gpu-full": "offload.gpu:full",
     "gpu-split": "offload.gpu_plans:split",
     "gpu-deep": "offload.gpu_plans:deep",
     "gpu-tiny": "offload.gpu:tiny",
+    "gpu-drafts": "drafts.gpu:full",
+    "gpu-drafts-tiny": "drafts.gpu:tiny",
 }
 
 parser = argparse.ArgumentParser(prog="make bench NAME=", description=", ".join(BENCHMARKS))
