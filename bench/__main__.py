@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import inspect
+import os
 
 BENCHMARKS = {
     "peer": "peer:build_server",
@@ -54,6 +55,8 @@ options, rest = parser.parse_known_args()
 names = options.names or [name for name in BENCHMARKS if not name.startswith("gpu")]
 if unknown := set(names) - BENCHMARKS.keys():
     parser.error(f"no benchmark is named {min(unknown)}. There are: {', '.join(BENCHMARKS)}")
+# Peers run without drafts, and so does Evener in a benchmark that does not ask for them.
+os.environ["EVENER_SPEC"] = "0"
 for name in names:
     module, function = BENCHMARKS[name].split(":")
     print(f"\n== {name}", flush=True)
