@@ -45,6 +45,7 @@ class StageSpec:
     keeps_on_disk: bool = False
     neighbours: tuple[str, ...] = ()
     conversation_bytes: int = 0
+    ram_bytes: int | None = None
     mmproj: str = ""
     image_max_tokens: int = 0
     encodes_on_card: bool = False
