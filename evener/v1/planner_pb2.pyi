@@ -317,7 +317,7 @@ class SpeedRange(_message.Message):
     def __init__(self, low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
 
 class Stage(_message.Message):
-    __slots__ = ("device", "name", "host", "first_layer", "end_layer", "memory", "free_bytes", "cache_bytes", "experts", "cached_experts", "host_expert_layers", "hit_rate", "link_gbps", "link_scale", "prompt_ms", "decode_ms", "prompt_limit", "decode_limit", "host_kv_bytes", "snapshot_bytes", "parked_bytes")
+    __slots__ = ("device", "name", "host", "first_layer", "end_layer", "memory", "free_bytes", "cache_bytes", "experts", "cached_experts", "host_expert_layers", "hit_rate", "link_gbps", "link_scale", "prompt_ms", "decode_ms", "prompt_limit", "decode_limit", "host_kv_bytes", "snapshot_bytes", "parked_bytes", "ram_bytes", "disk_experts", "fast_paths")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -339,6 +339,9 @@ class Stage(_message.Message):
     HOST_KV_BYTES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_BYTES_FIELD_NUMBER: _ClassVar[int]
     PARKED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RAM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISK_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    FAST_PATHS_FIELD_NUMBER: _ClassVar[int]
     device: str
     name: str
     host: str
@@ -360,7 +363,10 @@ class Stage(_message.Message):
     host_kv_bytes: int
     snapshot_bytes: int
     parked_bytes: int
-    def __init__(self, device: _Optional[str] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., memory: _Optional[_Union[StageMemory, _Mapping]] = ..., free_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., experts: _Optional[int] = ..., cached_experts: _Optional[int] = ..., host_expert_layers: _Optional[_Iterable[int]] = ..., hit_rate: _Optional[float] = ..., link_gbps: _Optional[float] = ..., link_scale: _Optional[float] = ..., prompt_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., prompt_limit: _Optional[str] = ..., decode_limit: _Optional[str] = ..., host_kv_bytes: _Optional[int] = ..., snapshot_bytes: _Optional[int] = ..., parked_bytes: _Optional[int] = ...) -> None: ...
+    ram_bytes: int
+    disk_experts: int
+    fast_paths: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, device: _Optional[str] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., memory: _Optional[_Union[StageMemory, _Mapping]] = ..., free_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., experts: _Optional[int] = ..., cached_experts: _Optional[int] = ..., host_expert_layers: _Optional[_Iterable[int]] = ..., hit_rate: _Optional[float] = ..., link_gbps: _Optional[float] = ..., link_scale: _Optional[float] = ..., prompt_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., prompt_limit: _Optional[str] = ..., decode_limit: _Optional[str] = ..., host_kv_bytes: _Optional[int] = ..., snapshot_bytes: _Optional[int] = ..., parked_bytes: _Optional[int] = ..., ram_bytes: _Optional[int] = ..., disk_experts: _Optional[int] = ..., fast_paths: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StageMemory(_message.Message):
     __slots__ = ("runtime_bytes", "dense_bytes", "expert_bytes", "kv_bytes", "buffer_bytes")
