@@ -33,6 +33,8 @@ class ClampedSwiglu:
 # where g is cut off at LIMIT and u at both -LIMIT and LIMIT.
 Activation = Literal["swiglu", "geglu", "swiglu_oai"] | ClampedSwiglu
 OAI_ALPHA, OAI_LIMIT = 1.702, 7.0
+# How logits become experts' scores. With "given", they are the scores already.
+Scoring = Literal["softmax", "sigmoid", "sqrt_softplus", "given"]
 
 
 class Tensor(Protocol):
@@ -140,7 +142,7 @@ class Routing:
     """
 
     top_k: int
-    scoring: Literal["softmax", "sigmoid", "sqrt_softplus", "given"] = "softmax"
+    scoring: Scoring = "softmax"
     selection_bias: Weight | None = None  # added to the scores for choosing only
     renormalise: bool = True
     scale: float = 1.0

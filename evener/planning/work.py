@@ -41,7 +41,7 @@ def attended_keys(shape: ModelShape, layer: LayerShape, depth: float, queries: f
 
 
 def attention_flops(shape: ModelShape, layer: LayerShape, depth: float, queries: float) -> float:
-    """Return a token's arithmetic on keys and values after `depth` others, and on any row's score."""
+    """Return a token's arithmetic in attention after `depth` others, with its indexer's."""
     scoring = 2 * layer.index_heads * layer.index_dim * _scored_rows(layer, depth)
     return 4 * shape.query_width * attended_keys(shape, layer, depth, queries) + scoring
 

@@ -20,6 +20,8 @@ CARRIED_PRE = "pre"
 
 
 class MhcSettings(Config):
+    """It renames `streams`, which pydantic honours only in the first base of a family's config."""
+
     streams: Annotated[Size, Keys("hyper_connection.count", "hc_mult")] = STREAMS
     sinkhorn_iterations: Annotated[
         Size, Field(le=1024), Keys("hyper_connection.sinkhorn_iterations", "hc_sinkhorn_iters")
