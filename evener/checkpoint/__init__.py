@@ -16,7 +16,7 @@ from evener.checkpoint.measure import measure
 from evener.errors import InputError
 from evener.models.base import Family
 from evener.models.config import Config
-from evener.models.layers.rope import stretched
+from evener.models.layers.rope import RopeSettings, stretched
 from evener.models.roles import ROPE_DIVISORS
 from evener.planning.model_shape import ModelShape
 
@@ -110,7 +110,7 @@ def _checked(header: Header, name: str) -> Checkpoint:
     _check_rope(config, name)
 
     expected = {spec.name: spec.shape for spec in family.tensors(config, shape.tied_head)}
-    if ROPE_DIVISORS in header.tensors:
+    if ROPE_DIVISORS in header.tensors and isinstance(config, RopeSettings):
         expected[ROPE_DIVISORS] = (config.rotary_dim // 2,)
     tensors = match_tensors(
         header.tensors, expected, config.layers, f"{name}, a {family.model_type},"
@@ -119,7 +119,7 @@ def _checked(header: Header, name: str) -> Checkpoint:
 
 
 def _check_rope(config: Config, name: str) -> None:
-    if config.rope_scaling not in ("none", "linear", "yarn"):
+    if isinstance(config, RopeSettings) and config.rope_scaling not in ("none", "linear", "yarn"):
         raise InputError(
             f"{name} uses '{config.rope_scaling}' rope scaling, not linear, llama3 or yarn."
         )

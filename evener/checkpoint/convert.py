@@ -24,6 +24,7 @@ from evener.errors import InputError
 from evener.ggml import lib
 from evener.models.base import TensorSpec, Values
 from evener.models.config import Config
+from evener.models.layers.rope import RopeSettings
 from evener.models.roles import ROPE_DIVISORS
 
 FORMAT_VERSION = 1
@@ -122,7 +123,8 @@ def write_gguf(
     more: Mapping[str, Any],
 ) -> None:
     """Each tensor's bytes come in parts, since one may be larger than memory."""
-    if len(divisors := np.array(config.rope_divisors, np.float32)):
+    if isinstance(config, RopeSettings) and config.rope_divisors:
+        divisors = np.array(config.rope_divisors, np.float32)
         info = TensorInfo(ROPE_DIVISORS, divisors.shape, F32)
         tensors = [(info, [divisors.view(np.uint8)]), *tensors]
     writer = gguf.GGUFWriter(path, config.architecture)

@@ -13,6 +13,7 @@ from evener.errors import InputError
 from evener.models import by_model_type
 from evener.models.base import StoredFacts
 from evener.models.config import Config
+from evener.models.layers.rope import RopeSettings
 from evener.models.roles import is_expert_matrix
 
 # Any other value needs a family that has it as `required`, or `honours` the key.
@@ -35,7 +36,7 @@ class Published:
     def __init__(
         self, whole: Mapping[str, Any], name: str, stored: StoredFacts | None = None
     ) -> None:
-        self.family = family = by_model_type(whole.get("model_type"), name)
+        self.family = family = by_model_type(_text_model_type(whole), name)
         try:
             values = _flattened(whole)
             values |= family.derive(values, stored)
@@ -54,8 +55,11 @@ class Published:
             family.architecture, as_gguf, family.defaults, name
         )
         try:
-            divisors = _rope_divisors(config, values) if has_divisors else ()
-            found = {"rope_divisors": divisors, "dense_layers": _dense_layers(config, values)}
+            found: dict[str, Any] = {}
+            if has_divisors:
+                found["rope_divisors"] = _rope_divisors(config, values)
+            if config.experts:
+                found["dense_layers"] = _dense_layers(config, values)
         except (LookupError, TypeError, ValueError, ArithmeticError) as error:
             raise InputError(f"{name}: config.json lacks or misstates {error}.") from None
         self.config: Config = config.model_copy(update=found)
@@ -88,6 +92,12 @@ class Folder(Published):
         self.path = path
 
 
+def _text_model_type(whole: Mapping[str, Any]) -> object:
+    """A vision model's own type need not tell what its text model is."""
+    text = whole.get("text_config")
+    return (isinstance(text, dict) and text.get("model_type")) or whole.get("model_type")
+
+
 def _flattened(whole: Mapping[str, Any]) -> dict[str, Any]:
     """The text model's settings, with its rope's among them, under one spelling each."""
     values = {**whole, **(whole.get("text_config") or {})}
@@ -116,8 +126,6 @@ def _packing(values: Mapping[str, Any], name: str) -> str | None:
 
 
 def _dense_layers(config: Config, values: Mapping[str, Any]) -> tuple[int, ...]:
-    if not config.experts:
-        return ()
     if kinds := values.get("mlp_layer_types"):
         return tuple(layer for layer, kind in enumerate(kinds) if kind == "dense")
     return tuple(
@@ -129,7 +137,7 @@ def _dense_layers(config: Config, values: Mapping[str, Any]) -> tuple[int, ...]:
     )
 
 
-def _rope_divisors(config: Config, rope: Mapping[str, Any]) -> tuple[float, ...]:
+def _rope_divisors(config: RopeSettings, rope: Mapping[str, Any]) -> tuple[float, ...]:
     pairs = np.arange(config.rotary_dim // 2)
     if rope["rope_type"] == "proportional":  # only the fastest pairs rotate
         rotating = int(rope.get("partial_rotary_factor", 1) * len(pairs))

@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ from evener.models.roles import is_expert_matrix
 
 _FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _DTYPES = _FLOATS | {"I64": "<i8", "U8": "u1", "F8_E4M3": "u1"}
+_TEXT_LEVEL = re.compile(r"(language|text)_model\.")
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -165,7 +167,7 @@ class Safetensors:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.entries = entries = {
-            entry.name.removesuffix(".weight").replace("language_model.", ""): entry
+            _TEXT_LEVEL.sub("", entry.name.removesuffix(".weight")): entry
             for path in weight_files(folder)
             for entry in _read_table(path)
         }

@@ -1,16 +1,11 @@
 """Model families, each written once over `ops.Ops`. Nothing here imports torch or ggml."""
 
-import dataclasses
 from importlib import import_module
 from typing import Any
-
-from pydantic import create_model
 
 from evener.errors import InputError
 from evener.models.base import Family
 from evener.models.config import Config
-from evener.models.layers.attention import SparseAttentionSettings
-from evener.models.layers.mlp import MoeSettings
 
 _MODULES = (
     "deepseek2",
@@ -32,17 +27,6 @@ FAMILIES: dict[str, Family[Any]] = {
     family.model_type: family
     for family in (import_module(f"{__name__}.families.{name}").FAMILY for name in _MODULES)
 }
-
-
-# Until that file names its own config.
-FAMILIES["qwen4_exp"] = (
-    dataclasses.replace(
-        FAMILIES["qwen4_exp"],
-        config=create_model("Qwen4ExpConfig", __base__=(SparseAttentionSettings, MoeSettings)),
-    )
-    if FAMILIES["qwen4_exp"].config is Config
-    else FAMILIES["qwen4_exp"]
-)
 
 
 def by_model_type(model_type: object, source: str) -> Family[Any]:

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from evener.models.cache_spec import CacheKey, CacheSpec
 from evener.models.config import Config
 from evener.models.ops import Ops, T, Weight
-from evener.models.roles import EMBEDDING as EMBEDDING
-from evener.models.roles import HEAD
+from evener.models.roles import EMBEDDING, HEAD
 
 Values = NDArray[np.float32]
 Rearrange = Callable[[Values], Values]
@@ -133,7 +132,7 @@ class Family(Generic[C]):
     architecture: str  # in GGUF metadata
     layer: Callable[[C, int], Layer]
     final_norm: Callable[[C], Block]
-    config: type[C] = Config  # type: ignore[assignment]
+    config: type[C]  # it inherits the settings of the family's parts
     is_moe: bool | None = True  # None if it has models of both kinds
     aliases: tuple[str, ...] = ()  # other model types with the same tensors and mathematics
     # Embedding tables beside the tokens' own. Like that one, they stay on the host.

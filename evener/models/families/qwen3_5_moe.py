@@ -10,4 +10,5 @@ FAMILY = dataclasses.replace(
     model_type="qwen3_5_moe",
     architecture="qwen35moe",
     layer=partial(qwen3_next.layer, tiled=True),
+    defaults=lambda config: {"mrope_sections": (11, 11, 10)},
 )

@@ -4,13 +4,13 @@ from functools import partial
 
 from evener.models.base import Block, DraftLayer, Family, Layer, plus_one
 from evener.models.layers.attention import Attention, AttentionSettings
-from evener.models.layers.delta_net import DeltaNet, hybrid_settings
+from evener.models.layers.delta_net import DeltaNet, DeltaNetSettings, hybrid_settings
 from evener.models.layers.draft import DraftInput, attending, qwen_draft
 from evener.models.layers.mlp import GatedSharedMoe, Mlp, MoeSettings, unless_dense
 from evener.models.layers.norm import RmsNorm, final_norm, pre_norm_layer
 
 
-class Qwen3NextConfig(AttentionSettings, MoeSettings):
+class Qwen3NextConfig(DeltaNetSettings, AttentionSettings, MoeSettings):
     pass
 
 

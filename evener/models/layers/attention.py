@@ -11,7 +11,7 @@ from evener.models.cache_spec import CacheSpec, ConvState, IndexCache, TokenCach
 from evener.models.config import Config, Count, Keys, Size, Sizes
 from evener.models.layers.linear import Linear
 from evener.models.layers.norm import RmsNorm
-from evener.models.layers.rope import rope
+from evener.models.layers.rope import RopeSettings, rope
 from evener.models.ops import AttentionSpec, Indexer, Ops, Projection, T
 from evener.models.roles import TensorTable
 
@@ -19,7 +19,7 @@ from evener.models.roles import TensorTable
 PUBLISHED_INDEX_GROUP = 4
 
 
-class AttentionSettings(Config):
+class AttentionSettings(RopeSettings):
     kv_heads: Annotated[Size, Keys("attention.head_count_kv", "num_key_value_heads")] = Field(
         default_factory=lambda known: known.get("heads", 1)
     )

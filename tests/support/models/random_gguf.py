@@ -12,6 +12,7 @@ from evener.checkpoint.gguf_file import read_header
 from evener.checkpoint.hf import Published
 from evener.models import FAMILIES, config_for
 from evener.models.config import Config
+from evener.models.layers.latent_attention import LatentSettings
 from tests.support.models.settings import settings_of
 from worker_svc.probe.random_model import tensor_table, write_random_model
 
@@ -159,6 +160,14 @@ def _at_card_sizes(family: str) -> Config:
 FAMILY_CONFIGS |= {name: _at_card_sizes(name) for name in FAMILIES if name not in FAMILY_CONFIGS}
 
 
+# Settings that GGUF lists by layer, and how a draft layer's follows from the others'.
+_OF_DRAFT_LAYER = {
+    "attention.compress_ratios": max,
+    "attention.head_count_kv": max,
+    "attention.recurrent_layers": lambda others: False,
+}
+
+
 def write_model(
     path: Path,
     config: Config,
@@ -167,21 +176,22 @@ def write_model(
     alike: bool = False,
 ) -> Path:
     metadata = _llama_cpp_metadata(config)
-    if has_draft and getattr(config, "index_groups", ()):
-        groups = [*config.index_groups, config.index_group]
-        metadata[f"{config.architecture}.attention.compress_ratios"] = groups
-    if has_draft and getattr(config, "recurrent_layers", ()):
-        kinds = (*config.recurrent_layers, False)
-        metadata[f"{config.architecture}.attention.recurrent_layers"] = kinds
+    if has_draft:
+        stated = config.to_gguf() | metadata
+        for key, of_draft in _OF_DRAFT_LAYER.items():
+            by_layer = stated.get(key := f"{config.architecture}.{key}")
+            if isinstance(by_layer, tuple | list):
+                metadata[key] = type(by_layer)([*by_layer, of_draft(by_layer)])
     write_random_model(path, config, formats, metadata, alike, has_draft)
     # Gemma does not scale its scores, and a latent's are sums over its whole rank. Trained norms
     # make up for that. Without them attention would be so sharp as to magnify any rounding.
-    role = "attn_q_a_norm" if config.latent_rank else "attn_q_norm"
-    if config.latent_rank or config.attention_scale == 1:
+    is_latent = isinstance(config, LatentSettings)
+    role = "attn_q_a_norm" if is_latent else "attn_q_norm"
+    if is_latent or config.attention_scale == 1:
         for name, tensor in read_header(path).tensors.items():
             if name.endswith(f"{role}.weight"):
                 weights = np.memmap(path, np.float32, "r+", tensor.offset, tensor.shape)
-                weights *= 0.25 if config.latent_rank else len(weights) ** -0.5
+                weights *= 0.25 if is_latent else len(weights) ** -0.5
     return path
 
 
@@ -207,16 +217,18 @@ def _llama_cpp_metadata(config: Config) -> dict[str, Any]:
         "eos_token_id": tokens.index(end),
         "add_bos_token": False,
     }
+    stated = config.model_dump()
     settings: dict[str, Any] = {
-        "attention.value_length": config.latent_rank or config.head_dim,
-        "attention.value_length_swa": config.window_head_dim,
-        "leading_dense_block_count": len(config.dense_layers),
+        "attention.value_length": stated.get("latent_rank", config.head_dim),
+        "attention.value_length_swa": stated.get("window_head_dim"),
+        "leading_dense_block_count": len(stated.get("dense_layers", ())),
     }
-    if config.delta_heads:
+    if "delta_heads" in stated:
         settings["rope.dimension_sections"] = [11, 11, 10, 0]
-    if config.ngram_layers:
+    if "index_groups" in stated:
+        settings["attention.compress_ratios"] = list(config.index_groups)
+    if stated.get("ngram_layers"):
         settings |= {
-            "attention.compress_ratios": list(config.index_groups),
             "ple.layers": list(config.ngram_layers),
             "ple.heads_per_ngram": len(config.ngram_moduli) // (config.ngram_size - 1),
         }
