@@ -25,7 +25,7 @@ _REQUIRED = {
     "is_causal": True,
     "mscale": None,
 }
-_DRAFT_COUNTS = "mtp_num_hidden_layers", "num_nextn_predict_layers"
+_DRAFT_COUNTS = "mtp_num_hidden_layers", "num_mtp_layers", "num_nextn_predict_layers"
 FP8_BLOCK = 128  # rows and columns that share a scale
 _UNROTATED = 1e30  # the divisor that llama.cpp's converter gives a pair that does not rotate
 

@@ -9,19 +9,23 @@ from evener.models.config import Config
 
 _MODULES = (
     "deepseek2",
+    "flint",
     "gemma4",
     "glm4_moe",
     "gpt_oss",
     "granitemoe",
     "llama",
     "minimax_m2",
+    "mistral3",
     "mixtral",
+    "qwen2",
     "qwen3",
     "qwen3_5",
     "qwen3_5_moe",
     "qwen3_moe",
     "qwen3_next",
     "qwen4_exp",
+    "qwen4_moe",
 )
 FAMILIES: dict[str, Family[Any]] = {
     family.model_type: family

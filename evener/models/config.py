@@ -50,6 +50,7 @@ class Config(BaseModel):
     ] = None
     activation: Activation = "swiglu"
     overflows_f16: bool = False  # in the sums of the products that end its blocks
+    experts_overflow_f16: bool = False  # in the inputs of their last product
 
     heads: Annotated[Size, Keys("attention.head_count", "num_attention_heads")]
     head_dim: Annotated[Size, Keys("attention.key_length", "head_dim")] = Field(

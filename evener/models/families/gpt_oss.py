@@ -18,7 +18,7 @@ class GptOssConfig(WindowSettings, MoeSettings):
 
 def _layer(config: GptOssConfig, index: int) -> Layer:
     own = config.of_layer(index)
-    attention = Attention(own, biased="qkvo", window=own.window, has_sinks=True)
+    attention = Attention(own, biased="qkvo", window=own.window, sinks="sinks")
     return pre_norm_layer(config, attention, BiasedMoe(config), "post_attention_norm")
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from evener.models.base import Block, Rearrange, Scope, TensorSpec, Values, plus_one, unchanged
 from evener.models.cache_spec import CacheSpec, ConvState, IndexCache, TokenCache, WindowCache
-from evener.models.config import Config, Count, Keys, Size, Sizes
+from evener.models.config import Count, Keys, Size, Sizes
 from evener.models.layers.linear import Linear
 from evener.models.layers.norm import RmsNorm
 from evener.models.layers.rope import RopeSettings, rope
@@ -109,6 +109,7 @@ class Attention(Block):
 
     That is head by head, unless `norm_spans_heads`. If `is_gated`, each head's query is followed by
     a sigmoid gate on that head's output. `biased` has the initials of the projections with a bias.
+    If it has `sinks`, that is their name in a transformers checkpoint.
     """
 
     def __init__(
@@ -121,10 +122,12 @@ class Attention(Block):
         norm_spans_heads: bool = False,
         biased: str = "",
         window: int | None = None,
-        has_sinks: bool = False,
+        sinks: str = "",
     ) -> None:
         self.config, self.rope = config, rope(config, rope_style)
-        self._is_gated, self._window, self._has_sinks = is_gated, window or 0, has_sinks
+        self._is_gated = is_gated
+        self._window = window or 0
+        self._sinks = sinks
         self._cache_names = ("window_k", "window_v") if window else ("k", "v")
         hidden, head_dim = config.hidden, config.head_dim
         queries, keys = config.heads * head_dim, config.kv_heads * head_dim
@@ -151,8 +154,8 @@ class Attention(Block):
     def tensors(self) -> Iterable[TensorSpec]:
         for block in *self.projections.values(), self._output, *self._norms:
             yield from block.tensors()
-        if self._has_sinks:
-            yield TensorSpec("attn_sinks", (self.config.heads,), "self_attn.sinks")
+        if self._sinks:
+            yield TensorSpec("attn_sinks", (self.config.heads,), f"self_attn.{self._sinks}")
 
     def caches(self) -> Mapping[str, CacheSpec]:
         heads = self.config.kv_heads, self.config.head_dim
@@ -174,17 +177,22 @@ class Attention(Block):
                 norm(ops, w, each.reshape(tokens, -1, norm.width))
                 for norm, each in zip(self._norms, (q, k), strict=True)
             )
-        q, k = (ops.rope(each.reshape(tokens, -1, head_dim), self.rope) for each in (q, k))
+        q, k = self._with_positions(ops, *(x.reshape(tokens, -1, head_dim) for x in (q, k)))
 
         keys, values = map(w.cache, self._cache_names)
         scale = config.attention_scale or head_dim**-0.5
-        sinks = w["attn_sinks"] if self._has_sinks else None
+        sinks = w["attn_sinks"] if self._sinks else None
         spec = AttentionSpec(keys, values, scale, self._window, sinks)
         v = self._values(ops, projected)
         heads = ops.attention(q, k, v, spec, self._indexer(ops, w, projected))
         if self._is_gated:
             heads = heads * ops.sigmoid(gate)
         return self._output(ops, w, heads.reshape(tokens, -1))
+
+    def _with_positions(self, ops: Ops[T], q: T, k: T) -> tuple[T, T]:
+        if not self.config.rotary_dim:
+            return q, k
+        return ops.rope(q, self.rope), ops.rope(k, self.rope)
 
     def _input_projections(self, w: Scope) -> dict[str, Projection]:
         return {name: linear.projection(w) for name, linear in self.projections.items()}

@@ -189,7 +189,7 @@ def stored_experts(config: Config, tensors: Mapping[str, Part], layer: int) -> E
     roles = product(("gate", "up", "gate_up", "down"), ("weight", "scale", "bias"))
     names = {f"{part}.{kind}": f"blk.{layer}.ffn_{part}_exps.{kind}" for part, kind in roles}
     parts = {role: tensors[name] for role, name in names.items() if name in tensors}
-    return ExpertWeights(parts, config.activation)
+    return ExpertWeights(parts, config.activation, config.experts_overflow_f16)
 
 
 def matrix_shapes(hidden: int, width: int) -> dict[str, tuple[int, int]]:

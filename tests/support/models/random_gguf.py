@@ -142,6 +142,8 @@ _CARD_SIZES = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
     "linear_num_value_heads": 4,
+    "indexer_head_dim": 128,
+    "indexer_n_heads": 32,
     "kv_lora_rank": 512,
     "qk_rope_head_dim": 64,
     "qk_nope_head_dim": 32,

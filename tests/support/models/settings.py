@@ -165,6 +165,31 @@ VARIANTS = {
         "top_k_experts": 3,
         "moe_intermediate_size": 32,
     },
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "rope_parameters": _YARN},
+    "mistral3": {
+        "model_type": "ministral3",
+        "head_dim": 32,
+        "max_position_embeddings": 512,
+        # Queries grow at every sixteenth position.
+        "rope_parameters": _YARN
+        | {"original_max_position_embeddings": 16, "factor": 32.0, "llama_4_scaling_beta": 0.3}
+        | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    },
+    "flint": _EXPERTS
+    | {
+        "model_type": "flint",
+        "head_dim": 32,
+        "sliding_window": 13,
+        "layer_types": ["full_attention", "sliding_attention"] * 2,
+        "mlp_only_layers": [0],
+        "shared_expert_intermediate_size": 64,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},
+        # The published config has these too, which only llama.cpp's converter needs.
+        "no_rope_layer_indices": [0, 2],
+        "router_score_function": "sigmoid",
+    },
+    "qwen4_moe": {key: value for key, value in _QWEN4.items() if not key.startswith("ple_")}
+    | {"model_type": "qwen4_moe_text", "indexer_head_dim": 32, "hc_lowrank": 16},
     "qwen4_exp": _QWEN4,
     "qwen4_exp-yarn": _QWEN4 | {"rope_parameters": _YARN | {"partial_rotary_factor": 0.5}},
 }
@@ -182,6 +207,8 @@ OPTIONS = {
         "rms_norm_eps": 1e-6,
     },
     "gemma4-dense": _GEMMA4,
+    "mistral-small": {"model_type": "mistral", "head_dim": 32, "sliding_window": None},
+    "qwen4_moe-silu-gate": _QWEN4 | {"model_type": "qwen4_moe_text", "output_gate_type": None},
 }
 
 

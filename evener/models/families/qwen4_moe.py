@@ -1,0 +1,7 @@
+"""Qwen4 MoE: Qwen3.8-Flash-Next's layer, in other sizes. GGUF has one architecture for both."""
+
+import dataclasses
+
+from evener.models.families import qwen4_exp
+
+FAMILY = dataclasses.replace(qwen4_exp.FAMILY, model_type="qwen4_moe")
