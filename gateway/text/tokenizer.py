@@ -1,6 +1,7 @@
 """Builds a tokenizer from a GGUF's metadata, and encodes prompts with it safely."""
 
 import bisect
+import itertools
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,26 +23,30 @@ _QWEN35 = (  # accents count as letters
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DEEPSEEK3 = (
     r"\p{N}{1,3}",
     "[\\u4e00-\\u9fa5\\u3040-\\u30ff]+",
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+    f"|{_SPACES}",
 )
 
 
-def _cased(contraction: str, digits: str, after_symbols: str, but: str = "") -> str:
-    """The kind of pattern that ends a word where a capital follows a small letter."""
+def _cased_word(contraction: str, but: str = "") -> str:
+    """Return the pattern of a word that ends where a capital follows a small letter."""
     capital = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
     small = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
-    return (
-        rf"[^\r\n\p{{L}}\p{{N}}]?(?:{capital}*{small}+|{capital}+{small}*){contraction}"
-        rf"|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_symbols}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
+    return rf"[^\r\n\p{{L}}\p{{N}}]?(?:{capital}*{small}+|{capital}+{small}*){contraction}"
+
+
+def _cased(contraction: str, digits: str, after_symbols: str, but: str = "") -> str:
+    symbols = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_symbols}]*"
+    return rf"{_cased_word(contraction, but)}|\p{{N}}{digits}|{symbols}|{_SPACES}"
 
 
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _O200K = _cased(_CONTRACTION, "{1,3}", "/")
+_FLINT = *_DEEPSEEK3[:2], rf"{_cased_word(_CONTRACTION)}| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
 _KIMI = r"\p{Han}+|" + _cased(_CONTRACTION, "{1,3}", "", but=r"&&[^\p{Han}]")
 
 
@@ -56,8 +61,9 @@ _PRE_TOKENIZERS = {
     name: pre_tokenizer
     for names, pre_tokenizer in {
         "chatglm-bpe": _PreTokenizer((_LLAMA3,)),
-        "deepseek-v3": _PreTokenizer(_DEEPSEEK3),
-        "glm4": _PreTokenizer((_LLAMA3,), takes_whole_words=True),
+        "deepseek-v3 joyai-llm": _PreTokenizer(_DEEPSEEK3),
+        "flint": _PreTokenizer(_FLINT),
+        "glm4 glm5": _PreTokenizer((_LLAMA3,), takes_whole_words=True),
         "gpt-2": _PreTokenizer((_GPT2,)),
         "gpt-4o minimax-m2": _PreTokenizer((_O200K,)),
         "kimi-k2": _PreTokenizer((_KIMI,)),
@@ -65,12 +71,16 @@ _PRE_TOKENIZERS = {
         "qwen2 deepseek-r1-qwen": _PreTokenizer((_QWEN2,)),
         "qwen35": _PreTokenizer((_QWEN35,)),
         "refact smollm starcoder": _PreTokenizer((r"\p{N}", _GPT2)),
-        "tekken": _PreTokenizer((_cased("", "", "/"),), True, adds_bos=True),
+        "tekken pixtral": _PreTokenizer((_cased("", "", "/"),), True, adds_bos=True),
     }.items()
     for name in names.split()
 }
+# Among those that are left to libllama.
+_OTHERS_THAT_ADD_BOS = "chameleon", "falcon-h1", "lfm2", "midm-2.0", "tekken-num3"
 
+_BYTE_TOKENS = {"Ġ", "Ċ"}  # a space and a newline
 _SLICE_CHARACTERS = 2**18
+_TAG_STARTS = "<", "[", "\uff5c"  # the last begins the token in DeepSeek's DSML tags
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any], name: str) -> Tokenizer:
@@ -103,8 +113,9 @@ def adds_bos(metadata: Mapping[str, Any]) -> bool:
     kind = metadata.get("tokenizer.ggml.model")
     if kind == "gemma4":  # it needs one, though its first GGUFs say otherwise
         return True
-    pre = _PRE_TOKENIZERS.get(_pre_tokenizer_name(metadata))
-    by_default = kind == "llama" or (pre and pre.adds_bos)
+    pre_name = _pre_tokenizer_name(metadata)
+    pre = _PRE_TOKENIZERS.get(pre_name)
+    by_default = kind == "llama" or (pre.adds_bos if pre else pre_name in _OTHERS_THAT_ADD_BOS)
     return bool(metadata.get("tokenizer.ggml.add_bos_token", by_default))
 
 
@@ -121,9 +132,9 @@ def _byte_level(metadata: Mapping[str, Any], ids: dict[str, int], name: str) -> 
             f"{name} has no tokenizer.ggml.pre, so there is no telling how it cuts text into "
             "words. Use a newer GGUF of the model."
         )
-    if not (pre := _PRE_TOKENIZERS.get(pre_name)):
-        known = ", ".join(_PRE_TOKENIZERS)
-        raise InputError(f"{name} needs the pre-tokenizer '{pre_name}'. Evener has {known}.")
+    if pre_name not in _PRE_TOKENIZERS and not ids.keys() >= _BYTE_TOKENS:
+        raise InputError(f"{name} has the pre-tokenizer '{pre_name}', which is not byte-level.")
+    pre = _PRE_TOKENIZERS.get(pre_name, _PRE_TOKENIZERS["gpt-2"])
     merges = _listed_merges(metadata, ids)
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=pre.takes_whole_words))
     if metadata.get("tokenizer.ggml.normalizer.nfc"):
@@ -132,6 +143,11 @@ def _byte_level(metadata: Mapping[str, Any], ids: dict[str, int], name: str) -> 
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
+    if pre_name not in _PRE_TOKENIZERS:
+        from evener.checkpoint.libllama import LibllamaEncoder  # loads libllama
+
+        # The library's class cannot be derived from. `encode` looks for this.
+        tokenizer.libllama = LibllamaEncoder(metadata, name)
     return tokenizer
 
 
@@ -172,8 +188,24 @@ def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) ->
     _check_is_text(text)
     # Only the batch calls release the interpreter lock while they work.
     (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    ids: list[int] = encoding.ids
-    return ids
+    return _corrected(tokenizer, encoding.ids)
+
+
+def _corrected(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """Where we have no pattern, libllama cuts the text between the added tokens again."""
+    if not (libllama := getattr(tokenizer, "libllama", None)):
+        return ids
+    added = tokenizer.get_added_tokens_decoder()
+    corrected: list[int] = []
+    for is_added, group in itertools.groupby(ids, added.__contains__):
+        run = list(group)
+        corrected += run if is_added else libllama.encode(tokenizer.decode(run))
+    return corrected
+
+
+def _ends_in_bytes(tokenizer: Tokenizer, ids: Sequence[int]) -> list[int]:
+    """In a byte-level vocabulary, each of a token's characters stands for one byte."""
+    return list(itertools.accumulate(len(tokenizer.id_to_token(id)) for id in ids))
 
 
 def _check_is_text(text: str) -> None:
@@ -235,7 +267,8 @@ class ControlTokenGuard:
         self.control_tokens: dict[int, str] = {
             id: token.content
             for id, token in added.items()
-            if token.special or (token.content.startswith(("<", "[")) and token.content in template)
+            if token.special
+            or (token.content.startswith(_TAG_STARTS) and token.content in template)
         }
         texts = sorted(self.control_tokens.values(), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, texts)) or "(?!)")
@@ -293,7 +326,7 @@ class ControlTokenGuard:
         yield len(rendered)
 
     def encode(self, rendered: str) -> list[int]:
-        return self._real(encode(self._twin, self._for_twin(rendered)))
+        return _corrected(self.tokenizer, self._real(encode(self._twin, self._for_twin(rendered))))
 
     def encode_with_positions(
         self, rendered: str, offsets: Sequence[int]
@@ -309,7 +342,12 @@ class ControlTokenGuard:
 
         ends = (len(self._for_twin(rendered[:offset])) for offset in offsets)
         positions = [bisect.bisect_right(range(len(encoding)), end, key=token_end) for end in ends]
-        return self._real(encoding.ids), positions
+        ids = self._real(encoding.ids)
+        if (corrected := _corrected(self.tokenizer, ids)) != ids:
+            before = [0, *_ends_in_bytes(self.tokenizer, ids)]
+            after = _ends_in_bytes(self.tokenizer, corrected)
+            positions = [bisect.bisect_right(after, before[position]) for position in positions]
+        return corrected, positions
 
     def _for_twin(self, rendered: str) -> str:
         return self.reveal(self._control.sub(lambda found: self._prefix + found[0], rendered))

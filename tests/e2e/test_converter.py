@@ -17,7 +17,7 @@ from evener.checkpoint.draft import DraftSearch
 from evener.checkpoint.gguf_file import read_header
 from evener.models import FAMILIES
 from gateway.text.codec import load_codec
-from gateway.text.tokenizer import adds_bos, tokenizer_from_gguf
+from gateway.text.tokenizer import adds_bos, encode, tokenizer_from_gguf
 from tests.support.libllama import errors_beside_libllama
 from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.models.settings import VARIANTS, settings_of
@@ -82,6 +82,11 @@ def convert(tmp_path_factory):
         yield run
 
 
+def converted(variants):
+    """Leave out Qwen4 MoE, whose name the converter does not know."""
+    return [variant for variant in variants if variant != "qwen4_moe"]
+
+
 def flags_for(variant):
     """Tiny models have no draft layer, whatever their configs say by default."""
     has_drafts = "linear_key_head_dim" in settings_of(variant) or variant.startswith("glm4")
@@ -97,7 +102,9 @@ def assert_same_logits(path, model):
     assert checkpoints[0].shape.layers == checkpoints[1].shape.layers
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, "glm4_moe-air", "glm4_moe_lite", "gemma4-dense"])
+@pytest.mark.parametrize(
+    "variant", [*converted(VARIANTS), "glm4_moe-air", "glm4_moe_lite", "gemma4-dense"]
+)
 def test_a_gguf_from_the_converter_gives_the_logits_of_its_safetensors(
     tiny, convert, tmp_path, variant
 ):
@@ -129,7 +136,7 @@ def test_the_converters_side_file_holds_the_draft_layer_of_the_safetensors(
         assert np.array_equal(read_bytes(ours[name]), read_bytes(theirs[name])), name
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", converted(FAMILIES))
 def test_a_converted_and_quantised_gguf_gives_libllamas_logits(convert, tmp_path, family):
     settings = settings_of(family)
     changes = dict(WIDE)
@@ -163,13 +170,17 @@ def vocabulary(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"]
+    "name",
+    [
+        *("gemma-4", "gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"),
+        *("command-r", "deepseek-coder", "deepseek-llm", "falcon", "mpt"),  # left to libllama
+    ],
 )
 def test_a_tokenizer_from_gguf_gives_the_ids_that_llama_cpp_expects(name):
     metadata, expected = vocabulary(name)
     tokenizer = tokenizer_from_gguf(metadata, name)
     for text, ids in expected.items():
-        assert tokenizer.encode(text).ids == ids, text
+        assert encode(tokenizer, text) == ids, text
 
 
 def test_llama_3_gets_its_ids_and_its_bos_from_a_gguf_that_names_no_pre_tokenizer():
@@ -202,7 +213,11 @@ ENDS = ["<|return|>", "<|call|>", "<|end|>", "<|observation|>", "[e~[", "[EOS]",
 
 
 @pytest.mark.parametrize(
-    "pre", ["gpt-4o", "glm4", "chatglm-bpe", "deepseek-v3", "kimi-k2", "minimax-m2", "tekken"]
+    "pre",
+    [
+        *("gpt-4o", "glm4", "glm5", "chatglm-bpe", "deepseek-v3", "joyai-llm", "kimi-k2"),
+        *("minimax-m2", "tekken", "pixtral", "flint", "tekken-num3", "seed-coder"),
+    ],
 )
 def test_a_pre_tokenizer_gives_libllamas_ids_and_end_tokens(tmp_path, pre):
     """llama.cpp ships no vocabulary of these families, so both cut text for Llama 3's."""
@@ -223,7 +238,7 @@ def test_a_pre_tokenizer_gives_libllamas_ids_and_end_tokens(tmp_path, pre):
     codec, rng = load_codec(str(path)), random.Random(0)
 
     texts = [*expected, *("".join(rng.choices(PIECES, k=8)) for _ in range(500))]
-    if pre == "kimi-k2":  # llama.cpp does not end this one's words at a capital, as its makers do
+    if pre in ("kimi-k2", "flint"):  # llama.cpp ends no word at a capital, as their makers do
         texts = [text.lower() for text in texts]
     for text in texts:
         assert codec.encode_text(text) == theirs.tokenize(text.encode(), special=True), text
