@@ -162,7 +162,7 @@ class GatedSharedMoe(Moe):
         router_logits, shared_logit = ops.project(x, gates)
         routed = self.start(ops, w, x, router_logits)
         shared = self._shared_mlp(ops, w, x)
-        return add_shared_expert(ops, routed, shared, shared_logit)
+        return ops.fused(add_shared_expert)(ops, routed, shared, shared_logit)
 
     @property
     def _shared_mlp(self) -> Mlp:
