@@ -107,7 +107,8 @@ class ModelSlice(Generic[W]):
         return logits
 
     def _embed(self, ops: Ops[T]) -> T:
-        x = ops.embedding(self.tensors[EMBEDDING], Lookup()) * self.config.embedding_scale
+        lookup = Lookup(scale=self.config.embedding_scale, takes_embeddings=True)
+        x = ops.embedding(self.tensors[EMBEDDING], lookup)
         if self.config.streams == 1:
             return x
         tokens = x.shape[0]
