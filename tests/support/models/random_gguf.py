@@ -223,6 +223,7 @@ def _llama_cpp_metadata(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "attention.value_length": stated.get("latent_rank", config.head_dim),
         "attention.value_length_swa": stated.get("window_head_dim"),
+        "embedding_length_per_layer_input": stated.get("ngram_width", 0),
         "leading_dense_block_count": len(stated.get("dense_layers", ())),
     }
     if "delta_heads" in stated:
