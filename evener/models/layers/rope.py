@@ -51,8 +51,13 @@ def rope(config: RopeSettings, style: Literal["gptj", "neox"]) -> Rope:
     return Rope(tuple(inv_freq.tolist()), mscale, style)
 
 
-def stretched(config: RopeSettings, yarn_factor: float, name: str) -> RopeSettings:
+def stretched(config: Config, yarn_factor: float, name: str) -> Config:
     """For a context of `yarn_factor` times the trained one."""
+    if not (isinstance(config, RopeSettings) and config.rotary_dim):
+        raise InputError(
+            f"{name} has no rope to stretch. Leave out --rope-scaling, and keep --context within "
+            f"{config.trained_context}."
+        )
     if config.rope_scaling == "linear" and config.rope_factor != 1:
         raise InputError(
             f"{name} already scales its rope linearly, by {config.rope_factor:g}, and YaRN would "
