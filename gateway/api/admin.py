@@ -20,8 +20,8 @@ from gateway.monitoring.status import Status
 
 # Nothing from another origin, nothing inline, no framing, and no string is ever parsed as markup.
 _DASHBOARD_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'"
 )
 _DASHBOARD_HEADERS = {

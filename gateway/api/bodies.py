@@ -19,6 +19,7 @@ from pydantic import (
 from evener.errors import InputError
 from evener.pipeline.step import ALL_TOKENS
 from gateway.api.other_fields import check_other_fields
+from gateway.text import images
 from gateway.text.chat import Message
 
 # Each of llama-server's samplers that Evener has: its letter, its names, and what turns it off.
@@ -226,11 +227,31 @@ class ChatBody(Body):
         return merged
 
 
+class ImageUrl(BodyPart):
+    url: str = Field(description="A `data:` URL in base64. Nothing is fetched.")
+
+
 class ContentPart(BodyPart):
-    """One that has no text, such as an image, is shown to the model as a note."""
+    """One that is neither text nor an image, such as a PDF, is shown to the model as a note."""
 
     type: str
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
+    image_url: ImageUrl | str | None = None
+
+    @property
+    def is_image(self) -> bool:
+        return self.type in ("image_url", "input_image", "image")
+
+    @property
+    def address(self) -> str:
+        return self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url or ""
+
+    def as_text(self) -> str:
+        if self.is_image:
+            return images.as_text(self.address)
+        if self.text is None:
+            return f"[{self.type}: left out, since Evener reads only text and images]"
+        return self.text
 
 
 Content = str | list[ContentPart]
@@ -265,16 +286,11 @@ def or_unknown(union: Any) -> Callable[[Any], Any]:
 def text_of(content: str | Sequence[ContentPart] | None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    return "\n".join(
-        f"[{part.type}: left out, since this model reads only text]"
-        if part.text is None
-        else part.text
-        for part in content
-    )
+    return images.join_parts([part.as_text() for part in content])
 
 
 def refuse_unreadable(last: str | Sequence[ContentPart] | None, chat: Sequence[Message]) -> None:
-    """Refuse an image or the like in the `last` of the messages, if a user has just written that.
+    """Refuse a PDF or the like in the `last` of the messages, if a user has just written that.
 
     A client cannot take back an earlier turn, nor what follows from a tool's result, so a refusal
     of those would end its conversation for good.
@@ -282,8 +298,8 @@ def refuse_unreadable(last: str | Sequence[ContentPart] | None, chat: Sequence[M
     roles = [message.role for message in chat[-2:]]
     if isinstance(last, str | None) or roles[-1:] != ["user"] or "tool" in roles:
         return
-    if kinds := [part.type for part in last if part.text is None]:
+    if kinds := [part.type for part in last if part.text is None and not part.is_image]:
         raise InputError(
-            f"This model reads only text, and the last message's part of type '{kinds[0]}' has "
-            "none. Leave it out."
+            f"Evener reads only text and images, and the last message has a part of type "
+            f"'{kinds[0]}'. Leave it out."
         )

@@ -1,6 +1,7 @@
 """The gRPC API: `evener.v1.Gateway`, and `evener.v1.Planner` beside it."""
 
 import asyncio
+import base64
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from gateway.api.plan_body import plan_request_from_json
 from gateway.engine.callers import serving_caller
 from gateway.engine.engine import Engine
 from gateway.engine.input_processor import GenerateRequest
+from gateway.text import images
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, check_embedded_json
 from gateway.text.reply import Call, Delta, Finish
 
@@ -157,7 +159,15 @@ def _chat(chat: gateway_pb2.Chat) -> Chat:
 
 def _message(message: gateway_pb2.ChatMessage) -> Message:
     calls = tuple(ToolCall(c.id, c.name, c.arguments_json) for c in message.tool_calls)
-    return Message(message.role, message.content, message.reasoning, calls, message.tool_call_id)
+    texts = [message.content] if message.content else []
+    content = images.join_parts(texts + [_part(part) for part in message.parts])
+    return Message(message.role, content, message.reasoning, calls, message.tool_call_id)
+
+
+def _part(part: gateway_pb2.ContentPart) -> str:
+    if not part.HasField("image"):
+        return part.text
+    return images.as_text(images.data_url(base64.b64encode(part.image).decode()))
 
 
 def _object(text: str, field: str) -> Json | None:

@@ -96,7 +96,9 @@ def check_message(request: Message) -> int:
     messages, values = [request], 0
     for message in messages:  # which grows
         for field, value in message.ListFields():
-            items: Any = [value] if isinstance(value, Message | str | int | float) else value
+            items: Any = (
+                [value] if isinstance(value, Message | str | bytes | int | float) else value
+            )
             is_nested = field.message_type and not field.message_type.GetOptions().map_entry
             values += len(items)
             if values > MAX_VALUES or (is_nested and len(messages) + len(items) > MAX_CONTAINERS):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from gateway.cluster.moves import movable
 from gateway.cluster.planning import rank
 from gateway.cluster.supervisor import STOPPED_EARLY, Supervisor
 from gateway.engine.callers import LARGE_CLAIM_BYTES, MemoryBudget, current_caller
+from gateway.engine.chat_images import with_images_read
 from gateway.engine.core import EngineCore
 from gateway.engine.input_processor import GenerateRequest, InputProcessor
 from gateway.engine.output_processor import Generation, OpenGenerations
@@ -26,6 +28,8 @@ from gateway.engine.prompt_log import PromptLog
 from gateway.monitoring.metrics import Metrics
 from gateway.monitoring.status import Status
 from gateway.settings import Settings, servable_shape
+from gateway.text.chat import Chat
+from gateway.text.prompt import Prompt
 
 Result = TypeVar("Result")
 
@@ -72,6 +76,9 @@ class Engine:
         self._check_accepting()
         request_id = current_request_id() or new_request_id()
         with self._core.reserve():
+            if isinstance(asked.prompt, Chat):
+                chat = await self._with_images_read(asked.prompt, asked.reuse_salt)
+                asked = dataclasses.replace(asked, prompt=chat)
             request, processor = await self._off_the_loop(
                 lambda: self.inputs.prepare(asked, request_id, self.context, arrived_s)
             )
@@ -101,6 +108,13 @@ class Engine:
         self._check_accepting()
         with self._core.reserve():
             return await self._off_the_loop(lambda: work(self.inputs))
+
+    async def chat_prompt(self, chat: Chat) -> Prompt:
+        """Return a chat's prompt, without running it or reusing any other request's work."""
+        self._check_accepting()
+        with self._core.reserve():
+            chat = await self._with_images_read(chat, salt=None)
+            return await self._off_the_loop(lambda: self.inputs.chat_prompt(chat, self.context))
 
     async def rank(self, request: PlanRequest) -> Ranking:
         request = self.serving.cluster_plan.with_chosen_sizes(request)
@@ -159,6 +173,11 @@ class Engine:
         if self._is_draining:
             return "The gateway is stopping, and only finishes the requests that it has."
         return self._supervisor.why_not_serving
+
+    async def _with_images_read(self, chat: Chat, salt: str | None) -> Chat:
+        encoder = self._supervisor.images
+        prepare = functools.partial(encoder.prepare, salt=salt, encode=self.inputs.encode_markup)
+        return await with_images_read(chat, encoder, prepare)
 
     async def _off_the_loop(self, work: Callable[[], Result]) -> Result:
         """Run large requests one at a time, since tokenising one may take a gigabyte for a while.

@@ -12,6 +12,7 @@ from typing import Any
 import structlog
 
 from evener.errors import ContextError, InputError, TooLargeError
+from evener.pipeline.images import without_images
 from evener.pipeline.step import MAX_LOGIT_BIASES, Sampling
 from evener.planning.model_shape import ModelShape
 from evener.records import check_range
@@ -26,6 +27,7 @@ from gateway.text.breakers import DEFAULT_BREAKERS, BreakerFinder, check_breaker
 from gateway.text.chat import Chat, Json
 from gateway.text.codec import load_codec
 from gateway.text.grammar import Compiled, GrammarCompiler
+from gateway.text.images import IMAGE_MARK
 from gateway.text.infill import Infill, infill_prompt, infill_stop_tokens
 from gateway.text.output_parser import OutputParser
 from gateway.text.prompt import Prompt, chat_prompt, text_prompt
@@ -41,6 +43,7 @@ MAX_LISTED_TOKENS = 2**19  # to tokenise or detokenise
 # Where a prompt is cut to fit, the reply is left this share of the context, if it may be as long.
 _REPLY_SHARE = 1 / 8
 _BYTES_PER_PROMPT_TOKEN = 48  # in a list of Python's integers, and in arrays
+_SHOWN_IMAGE = "<__media__>"  # libmtmd's own marker
 
 _SAMPLING = (
     "temperature",
@@ -125,6 +128,11 @@ class GenerateRequest:
         for bias in set(self.logit_bias.values()) - {-math.inf}:
             check_range("A value of logit_bias", bias, -100, 100)
 
+    @property
+    def reuse_salt(self) -> str | None:
+        """Requests share cached work if this is the same for both, and is not None."""
+        return _salt_digest(current_caller().tenant, self.cache_salt) if self.cache_prompt else None
+
 
 class InputProcessor:
     """Its methods are slow for a long prompt, so call them off the event loop."""
@@ -144,13 +152,14 @@ class InputProcessor:
         if defaults.dry_sequence_breakers:  # so that bad ones stop the start, and not each request
             self._sampling(GenerateRequest("", dry_multiplier=1))
 
-    def count_tokens(self, chat: Chat, context: int) -> int:
-        return len(self._chat_prompt(chat, context).tokens)
-
-    def render(self, chat: Chat, context: int) -> str:
-        """The prompt as text, less the BOS that tokenising it would add."""
+    def shown_text(self, prompt: Prompt) -> str:
+        """Return a chat's prompt as text, less the BOS that tokenising it would add."""
         start = b"".join(self.pieces(self._codec.encode_text(""))).decode(errors="replace")
-        return self._chat_prompt(chat, context).text.removeprefix(start)
+        return IMAGE_MARK.sub(_SHOWN_IMAGE, prompt.text.removeprefix(start))
+
+    def encode_markup(self, text: str) -> list[int]:
+        """Return the tokens of a text that no client wrote, with its control tokens."""
+        return self._codec.guard.encode(text)
 
     def tokenize(self, text: str, adds_bos: bool, parses_control_tokens: bool) -> list[int]:
         guard = self._codec.guard
@@ -162,8 +171,8 @@ class InputProcessor:
         return start + guard.encode(text if parses_control_tokens else guard.hide(text))
 
     def raw_text(self, tokens: Sequence[int]) -> str:
-        """Return the tokens as text, control tokens and all."""
-        return str(self._codec.tokenizer.decode(list(tokens), skip_special_tokens=False))
+        """Return the tokens as text, control tokens and all, but for images."""
+        return str(self._codec.tokenizer.decode(without_images(tokens), skip_special_tokens=False))
 
     def pieces(self, tokens: Sequence[int]) -> list[bytes]:
         self._check_tokens("The list", tokens)
@@ -182,7 +191,7 @@ class InputProcessor:
             raise too_long(len(tokens), context)
         if not tokens:
             raise InputError("The prompt is empty.")
-        self._check_tokens("The prompt", tokens)
+        self._check_tokens("The prompt", without_images(tokens) if prompt.images else tokens)
         if asked.top_logprobs is not None:
             self._grammars.token_bytes(0)  # raises now if the tokenizer cannot give logprobs
 
@@ -200,6 +209,7 @@ class InputProcessor:
             sampling=sampling,
             stop_tokens=frozenset() if asked.ignore_eos else stop_tokens,
             landmarks=prompt.landmarks,
+            images=prompt.images,
             constraint=constraint,
             stage_grammar=stage_grammar,
             packed_tokenizer=self._grammars.packed_tokenizer,
@@ -208,9 +218,8 @@ class InputProcessor:
             cache_salt=_salt_digest(caller.tenant, asked.cache_salt),
         )
         continues = not isinstance(asked.prompt, Chat) or asked.prompt.continues
-        parser = OutputParser(
-            self._codec.tokenizer, syntax, self._grammars.token_bytes, tokens if continues else ()
-        )
+        before = without_images(tokens) if continues else ()
+        parser = OutputParser(self._codec.tokenizer, syntax, self._grammars.token_bytes, before)
         return request, OutputProcessor(
             len(tokens),
             parser,
@@ -230,20 +239,19 @@ class InputProcessor:
         if not isinstance(given, Chat):
             return Prompt(list(given))
 
-        tenant = current_caller().tenant
-        salt = _salt_digest(tenant, asked.cache_salt) if asked.cache_prompt else None
+        salt = asked.reuse_salt
 
         def fits(chat: Chat) -> bool:
             try:
-                return len(self._chat_prompt(chat, context, salt).tokens) + reply_tokens < context
+                return len(self.chat_prompt(chat, context, salt).tokens) + reply_tokens < context
             except ContextError:
                 return False
 
         if asked.truncates:
             given = truncated(given, fits, self._codec.tokenizer, step_tokens=context // 4)
-        return self._chat_prompt(given, context, salt)
+        return self.chat_prompt(given, context, salt)
 
-    def _chat_prompt(self, chat: Chat, context: int, cache_salt: str | None = None) -> Prompt:
+    def chat_prompt(self, chat: Chat, context: int, cache_salt: str | None = None) -> Prompt:
         defaults = self._defaults
         # A variable would override the field that means the same, which a default must not do.
         asked = {"enable_thinking": chat.thinking, "reasoning_effort": chat.effort}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from tokenizers import Tokenizer
 
 from gateway.text.chat import Chat, Message
+from gateway.text.images import IMAGE_MARK
 from gateway.text.tokenizer import encode
 
 _SAMPLE_CHARACTERS = 1024
@@ -39,6 +40,9 @@ def truncated(
                 cuts.append(at)
                 dropped_tokens = 0
         dropped_tokens += _estimated_tokens(message, tokenizer)
+        dropped_tokens += sum(
+            len(chat.images[m].tokens) for m in IMAGE_MARK.findall(message.content)
+        )
     first = bisect.bisect(cuts, False, key=lambda cut: fits(kept(cut)))
     return kept([*cuts, latest][first])
 

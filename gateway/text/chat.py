@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from evener.errors import InputError, TooLargeError
+from evener.pipeline.images import PromptImage
 
 ROLES = ("system", "user", "assistant", "tool")
 TOOL_CHOICES = ("auto", "none", "required")
@@ -70,6 +71,7 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continues: bool = False  # whether the last message is the start of the reply
     opens_reply: bool = True  # if not, the prompt ends with its last message
+    images: Mapping[str, PromptImage] = field(default_factory=dict)  # by their marks, once read
 
     def __post_init__(self) -> None:
         if not self.messages:

@@ -41,6 +41,10 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             self.fault = f"has a chat template that Evener cannot read ({error})"
 
+        # Some vision models' templates take a message's content only as a list of parts.
+        self._wants_parts = False
+        if QUESTION["content"] not in self._attempt(QUESTION):
+            self._wants_parts = QUESTION["content"] in self._attempt(_in_parts(QUESTION))
         self.source, self.special_tokens = source or "", special_tokens
         self.tool_format = find_tool_format(self.source)
         self.reasoning_format = find_reasoning_format(self.source)
@@ -66,7 +70,8 @@ class ChatTemplate:
     def render(self, messages: Sequence[Json], variables: Json, open_reply: bool) -> str:
         if self._template is None:
             raise InputError(f"This model {self.fault}. Send it text, at /v1/completions.")
-        ours = {"messages": list(messages), "add_generation_prompt": open_reply}
+        shown = list(map(_in_parts, messages) if self._wants_parts else messages)
+        ours = {"messages": shown, "add_generation_prompt": open_reply}
         text = io.StringIO()
         try:
             # It may change what it is given, which later renderings and requests share.
@@ -108,6 +113,10 @@ class _Generation(jinja2.ext.Extension):
         return jinja2.nodes.Scope(
             parser.parse_statements(("name:endgeneration",), drop_needle=True)
         )
+
+
+def _in_parts(message: Json) -> Json:
+    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
 
 
 def _copied(value: Any) -> Any:

@@ -115,7 +115,7 @@ def _from_folder(folder: Path, chat_template: str | None) -> Codec:
         for key in ("bos_token", "eos_token")
         if (value := config.get(key))
     }
-    source = config.get("chat_template")
+    source = config.get("chat_template") or settings("chat_template.json").get("chat_template")
     if (folder / "chat_template.jinja").exists():
         source = (folder / "chat_template.jinja").read_text("utf-8", "replace")
     elif isinstance(source, list):

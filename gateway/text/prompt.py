@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from evener.errors import InputError
+from evener.pipeline.images import PromptImage
 from gateway.text.chat import Chat, Json, Message, ToolCall
 from gateway.text.codec import Codec
+from gateway.text.images import IMAGE_MARK
 from gateway.text.landmarks import message_ends, system_end
 from gateway.text.messages import normalise_messages
 from gateway.text.reasoning import THINK, ReasoningFormat
@@ -23,6 +25,7 @@ class Prompt:
     landmarks: tuple[int, ...] = ()  # ascending: where later prompts are likely to diverge
     syntax: Syntax = field(default_factory=Syntax)
     text: str = ""  # of a chat
+    images: Sequence[PromptImage] = ()  # in the order of their tokens, with repeats
 
 
 def text_prompt(codec: Codec, text: str, context: int) -> Prompt:
@@ -49,7 +52,8 @@ def chat_prompt(codec: Codec, chat: Chat, context: int, cache_salt: str | None =
     except InputError as error:
         raise type(error)(guard.reveal(str(error))) from None
     offsets = renderer.landmarks(text)
-    tokens, landmarks = codec.token_cache.encode(text, offsets, context, cache_salt)
+    tokens, landmarks = codec.token_cache.encode(text, offsets, context, cache_salt, chat.images)
+    images = [chat.images[mark] for mark in IMAGE_MARK.findall(text)] if chat.images else []
 
     tool_format = template.tool_format if chat.tools else None
     # An answer that is continued has all of its framing behind it.
@@ -67,7 +71,7 @@ def chat_prompt(codec: Codec, chat: Chat, context: int, cache_salt: str | None =
         withholds_tools=len(chat.callable_tools) < len(chat.tools),
         marker_tokens={m: id for id, m in guard.control_tokens.items() if m in markers},
     )
-    return Prompt(tokens, tuple(sorted(landmarks - {0})), syntax, guard.reveal(text))
+    return Prompt(tokens, tuple(sorted(landmarks - {0})), syntax, guard.reveal(text), images)
 
 
 def _can_forbid_calls(codec: Codec) -> bool:

@@ -1,7 +1,7 @@
 """Keeps the tokens of earlier prompts, so that a turn tokenises only what is new in it.
 
 A prompt is cut into segments at the template's control tokens, which no token can span. So the
-segments' tokens, joined, are exactly those of the whole prompt.
+segments' tokens, joined, are exactly those of the whole prompt. An image is a segment of its own.
 
 A hit shows in the time that a request takes. So, as in the KV cache, a segment is found only by a
 prompt with the same cache salt and the same text up to that segment's end.
@@ -12,9 +12,11 @@ import hashlib
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from evener.pipeline.images import PromptImage
+from gateway.text.images import IMAGE_MARK
 from gateway.text.tokenizer import ControlTokenGuard, refuse_far_too_long
 
 MAX_CACHE_BYTES = 2**26  # some twelve million tokens
@@ -51,25 +53,34 @@ class TokenCache:
         self._nbytes = 0
 
     def encode(
-        self, rendered: str, offsets: Sequence[int], context: int, salt: str | None
+        self,
+        rendered: str,
+        offsets: Sequence[int],
+        context: int,
+        salt: str | None,
+        images: Mapping[str, PromptImage] | None = None,
     ) -> tuple[list[int], set[int]]:
         """Return a prompt's tokens, and how many of them lie wholly before each of the offsets.
 
-        With a salt of None, nothing is reused and nothing is kept.
+        With a salt of None, nothing is reused and nothing is kept. `images` are by their marks.
         """
         offsets = sorted(offsets)
         prefix = hashlib.sha256(hashlib.sha256(_bytes(salt or "")).digest())
         tokens = array("I")
         positions = {0} if 0 in offsets else set()
         start = 0
-        for end in self._guard.segment_ends(rendered, self._min_segment_characters):
+        ends = set(self._guard.segment_ends(rendered, self._min_segment_characters))
+        marks = IMAGE_MARK.finditer(rendered) if images else ()
+        for end in sorted(ends.union(*(mark.span() for mark in marks))):
             text = rendered[start:end]
             inside = offsets[bisect.bisect_right(offsets, start) : bisect.bisect_left(offsets, end)]
             inside = [offset - start for offset in inside]
             prefix.update(_bytes(text))
             key = prefix.digest(), tuple(inside)
             segment = None if salt is None else self._get(key)
-            if segment is None:
+            if images and (image := images.get(text)):
+                segment = _Segment(array("I", image.tokens), [0] * len(inside))
+            elif segment is None:
                 segment = self._tokenise(text, inside, context, len(tokens))
                 if salt is not None:
                     self._put(key, segment)

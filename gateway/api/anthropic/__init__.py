@@ -25,8 +25,6 @@ def anthropic_routes(engine: Engine) -> APIRouter:
 
     @router.post("/count_tokens", summary="Count a chat's prompt tokens")
     async def count_tokens(body: MessagesBody) -> TokenCount:
-        chat = body.chat()
-        count = await engine.with_inputs(lambda inputs: inputs.count_tokens(chat, engine.context))
-        return {"input_tokens": count}
+        return {"input_tokens": len((await engine.chat_prompt(body.chat())).tokens)}
 
     return router

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -24,6 +24,7 @@ from gateway.api.other_fields import log_left_out_tools
 from gateway.engine.callers import current_caller
 from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
+from gateway.text.images import data_url, join_parts
 
 _REMINDER = "<system-reminder>"
 _MAX_ANNOUNCED_CHARACTERS = 2**22
@@ -86,11 +87,12 @@ class TextBlock(BodyPart):
 class Source(BodyPart):
     type: str
     data: str | None = None
-    content: Content | None = None
+    url: str | None = None
+    content: "str | list[Attachment] | None" = None
 
 
 class Attachment(ContentPart):
-    """A document, a search result or an image. What has no text is shown as a note."""
+    """A document, a search result or an image. Another without text is shown as a note."""
 
     source: Source | str | None = None
     title: str | None = None
@@ -98,7 +100,13 @@ class Attachment(ContentPart):
     content: Content | None = None
 
     @property
-    def readable(self) -> Content | None:
+    def address(self) -> str:
+        if not isinstance(source := self.source, Source):
+            return super().address
+        return data_url(source.data or "") if source.type == "base64" else source.url or ""
+
+    @property
+    def readable(self) -> str | Sequence[ContentPart] | None:
         if not isinstance(source := self.source, Source):
             return self.content
         return source.data if source.type == "text" else source.content
@@ -161,7 +169,7 @@ class ToolResultBlock(BodyPart):
 
     def plain(self, tools: Tools) -> Message:
         if isinstance(content := self.content, list):
-            content = "\n".join(part.shown(tools) for part in content)
+            content = join_parts([part.shown(tools) for part in content])
         text = ("Error: " if self.is_error else "") + (content or "")
         return Message("tool", text, tool_call_id=self.tool_use_id)
 
@@ -230,7 +238,7 @@ class Turn(BodyPart):
                 result.found_tools for result in results
             )
             role = "system" if results and is_note else self.role
-            yield Message(role, "\n".join(texts), "\n".join(thoughts), tuple(calls))
+            yield Message(role, join_parts(texts), "\n".join(thoughts), tuple(calls))
 
 
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}

@@ -130,8 +130,7 @@ def llama_routes(engine: Engine) -> APIRouter:
 
     @router.post("/apply-template", summary="A chat as the text of its prompt")
     async def apply_template(body: ChatCompletionBody) -> RenderedPrompt:
-        chat = body.chat()
-        return {"prompt": await engine.with_inputs(lambda each: each.render(chat, engine.context))}
+        return {"prompt": engine.inputs.shown_text(await engine.chat_prompt(body.chat()))}
 
     @router.get("/props", summary="The context, the template and the default sampling")
     async def props() -> Props:
@@ -160,7 +159,7 @@ def engine_props(engine: Engine) -> Props:
         "default_generation_settings": {"n_ctx": engine.context, "params": params},
         "model_alias": engine.name,
         "model_path": settings.model,
-        "modalities": dict.fromkeys(("vision", "video", "audio"), False),
+        "modalities": {"vision": engine.shape.encoder is not None, "video": False, "audio": False},
         "chat_template": template.source,
         "bos_token": template.special_tokens.get("bos_token", ""),
         "eos_token": template.special_tokens.get("eos_token", ""),

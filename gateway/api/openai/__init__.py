@@ -109,7 +109,7 @@ async def _refuse_other_task() -> None:
 
 
 async def _count(engine: Engine, chat: Chat) -> InputTokens:
-    count = await engine.with_inputs(lambda inputs: inputs.count_tokens(chat, engine.context))
+    count = len((await engine.chat_prompt(chat)).tokens)
     return {"object": "response.input_tokens", "input_tokens": count}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import anthropic
 import httpx
@@ -9,6 +10,7 @@ import openai
 import pytest
 from anyio.from_thread import start_blocking_portal
 
+from evener.planning.model_shape import EncoderShape
 from evener.rpc.auth import Credentials
 from tests.support.fakes.dialects import DIALECTS
 from tests.support.fakes.scripted import scripted_gateway
@@ -35,6 +37,20 @@ def workers(tmp_path_factory, stack):
         return stack.enter_context(portal.wrap_async_context_manager(gateway))
 
     return get
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory, stack):
+    """The worker behind a gateway whose model has a scripted vision encoder."""
+    portal = stack.enter_context(start_blocking_portal())
+    dialect = DIALECTS["qwen-json"]
+    model = dialect.write(tmp_path_factory.mktemp("seeing") / "model")
+    gateway = scripted_gateway(model, dialect.tokenizer(), clients=Credentials(KEY))
+    encoder = EncoderShape(weight_bytes=1, buffer_bytes=1, max_tokens=256, min_chunk=0)
+    with mock.patch("gateway.settings.encoder_shape", return_value=encoder):
+        worker = stack.enter_context(portal.wrap_async_context_manager(gateway))
+    worker.say("Hi.")
+    return worker
 
 
 @pytest.fixture(scope="module")

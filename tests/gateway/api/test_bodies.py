@@ -86,13 +86,13 @@ def test_a_budget_lets_a_character_end_and_a_schema_follow(http, worker):
         ("messages", {"type": "image", "source": {"type": "base64", "data": "AA=="}}),
     ],
 )
-def test_an_image_is_refused_once_and_then_becomes_a_note(http, worker, api, image):
+def test_with_no_encoder_an_image_is_refused_once_and_then_becomes_a_note(http, worker, api, image):
     shown = {"role": "user", "content": [{"type": "text", "text": "See:"}, image]}
     refusal = send(http, api, [shown])
-    assert refusal.status_code == 400 and image["type"] in refusal.text
+    assert refusal.status_code == 400 and "--mmproj" in refusal.text
     for later in ([ASK], [{"role": "assistant", "content": "A cat."}, ASK]):
         send(http, api, [shown, *later]).raise_for_status()
-        assert f"See:\n[{image['type']}: left out" in worker.prompt
+        assert "See:\n[image: left out" in worker.prompt
 
 
 def test_a_suffix_is_refused_by_a_model_that_cannot_fill_in(http):

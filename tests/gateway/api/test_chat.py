@@ -77,7 +77,7 @@ def test_a_tool_round_trip_reads_only_the_results_on_its_second_turn(chat, worke
 
 
 def test_a_streamed_call_gives_its_id_and_name_once_and_then_its_arguments(client, worker, dialect):
-    worker.say(dialect.reply(calls=CALLS))
+    worker.say(dialect.reply(calls=[("weather", {"city": "Villefranche-sur-Mer"})] * 2))
     chunks = client.chat.completions.create(model="any", messages=[ASK], tools=TOOLS, stream=True)
     parts = [part for chunk in chunks for part in chunk.choices[0].delta.tool_calls or ()]
     for index in (0, 1):
@@ -246,7 +246,7 @@ def test_what_open_webui_sends_is_understood(client, worker):
     tools = [*TOOLS, {"type": "web_search"}]
     client.chat.completions.create(model="any", messages=messages, tools=tools, extra_body=extra)
     assert "<think>\nAsk it.\n</think>\n\n<tool_call>" in worker.prompt
-    assert "<result>9\n[image_url: left out" in worker.prompt
+    assert "<result>9\n[image: left out" in worker.prompt
 
 
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}
@@ -256,7 +256,7 @@ UNIQUE = {"name": "a", "schema": {"type": "array", "uniqueItems": True}}
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ({"messages": [IMAGE]}, "only text.* 'image_url'"),
+        ({"messages": [IMAGE]}, "without a vision encoder"),
         ({"messages": [{"role": "robot", "content": ""}]}, "'robot'"),
         ({"messages": [{"content": ""}]}, "messages.0: 'role' is missing"),
         ({"messages": []}, "no messages"),

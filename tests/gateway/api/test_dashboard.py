@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 from evener.rpc.address import Address
 from evener.rpc.auth import Credentials
 from tests.gateway.api.conftest import KEY
+from tests.gateway.api.test_images import picture
 from tests.support.browser import chromium
 from tests.support.fakes.scripted import scripted_gateway
 from tests.support.servers import EVENER, Served, free_port, running, serve, services, wait_for
@@ -570,3 +571,23 @@ def test_the_page_shows_the_models_and_sleep_and_its_chat_loads_one(blank, tiny,
         chat(blank, "Wake up", max_tokens=12, ignore_eos=True)
         expect(rows.last).to_contain_text(re.compile("second(loading|loaded)"))
         expect(blank.locator(".assistant").nth(1)).to_contain_text("then 12 at")
+
+
+def test_an_attached_image_is_sent_with_each_turn_and_a_damaged_one_is_given_back(blank, seeing):
+    def attach(data):
+        file = {"name": "a.png", "mimeType": "image/png", "buffer": data}
+        blank.locator("#image-files").set_input_files(file)
+        expect(blank.locator("#attached img")).to_have_attribute("src", re.compile("^data:"))
+
+    blank.goto(seeing.url)
+    attach(picture(64)[:-30])
+    send(blank, "See")
+    expect(blank.locator("#turns .error")).to_contain_text("damaged")
+    blank.get_by_title("Remove a.png").click()
+    attach(picture(4))
+    for turn, words in enumerate(("See", "Again"), 1):
+        send(blank, words)
+        expect(blank.locator(".answer")).to_have_text(["Hi."] * turn)
+        expect(blank.locator("#send")).to_have_text("Send")
+        assert "(####)See" in seeing.prompt
+    assert blank.locator(".user img").evaluate("image => image.naturalWidth") == 4

@@ -9,6 +9,7 @@ import pytest
 
 from gateway.engine.core import EngineCore
 from gateway.engine.input_processor import InputProcessor
+from gateway.text.prompt import Prompt
 from tests.support.fakes.dialects import CALLS, WEATHER, every_dialect, reasoning_dialects
 
 ASK = {"role": "user", "content": "Weather?"}
@@ -243,9 +244,10 @@ def test_the_count_of_tokens_is_what_the_model_then_reads(claude, worker):
 
 def test_a_count_holds_a_place_in_the_queue(claude, http, monkeypatch):
     def count_within_a_count(inputs, chat, context):
-        return http.post("/v1/messages/count_tokens", json={"messages": [ASK]}).status_code
+        inner = http.post("/v1/messages/count_tokens", json={"messages": [ASK]})
+        return Prompt([0] * inner.status_code)
 
-    monkeypatch.setattr(InputProcessor, "count_tokens", count_within_a_count)
+    monkeypatch.setattr(InputProcessor, "chat_prompt", count_within_a_count)
     monkeypatch.setattr(EngineCore, "max_requests", 1)
     assert claude.messages.count_tokens(model="any", messages=[ASK]).input_tokens == 429
 
@@ -268,7 +270,7 @@ def test_errors_have_anthropics_shape(claude):
     assert too_long["type"] == "invalid_request_error"
     assert re.search(r"prompt is too long: 50\d\d tokens > 4095 maximum", too_long["message"])
     image = {"type": "image", "source": {"type": "url", "url": "a.png"}}
-    assert "'image'" in refusal(anthropic.BadRequestError, content=[image])["message"]
+    assert "--mmproj" in refusal(anthropic.BadRequestError, content=[image])["message"]
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def test_logprobs_are_included_on_request(respond):
         ({"stop": ["."]}, "'stop'"),
         ({"background": True}, "background"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "store: false"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "--mmproj"),
         ({"tool_choice": {"type": "web_search"}}, "web_search"),
     ],
 )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import hashlib
 import random
 import threading
 
@@ -10,6 +11,8 @@ import httpx
 
 from evener.checkpoint.fingerprint import fingerprint
 from evener.pipeline import wire
+from evener.pipeline.images import FIRST_IMAGE_TOKEN, ImageLayout, ImagePart
+from evener.pipeline.mmproj import AUTO, VisionOptions
 from evener.pipeline.stage_spec import PROTOCOL_VERSION
 from evener.pipeline.step import Copy, Logprobs, Sampled, StepLimits, StepReport
 from evener.planning.inventory import Device, Host, Inventory
@@ -24,7 +27,9 @@ from gateway.settings import Settings
 from planner_svc.service import planner_server
 from tests.support.fakes.dialects import END, VOCABULARY
 from tests.support.waiting import eventually
+from worker_svc.vision.pixels import decode
 
+HIDDEN = 64
 _ANY_PORT = Address("127.0.0.1", 0)
 _CPU = Device("cpu0", kind="cpu", threads=1, memory_gib=8, free_gib=8)
 
@@ -72,7 +77,10 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
 
     @property
     def prompt(self):
-        return self.tokenizer.decode(self.prompt_tokens, skip_special_tokens=False)
+        """Each token of an image is shown as a `#`."""
+        (shown,) = self.tokenizer.encode("#").ids
+        tokens = [shown if token >= FIRST_IMAGE_TOKEN else token for token in self.prompt_tokens]
+        return self.tokenizer.decode(tokens, skip_special_tokens=False)
 
     async def Join(self, request, context):
         checkpoint = to_message(fingerprint(request.model, fetch=False), worker_pb2.Fingerprint)
@@ -83,10 +91,23 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         return worker_pb2.DescribeResponse(inventory=to_message(inventory, inventory_pb2.Inventory))
 
     async def RunStage(self, spec, context):
-        self._limits = StepLimits(spec.slots, spec.context, spec.chunk, VOCABULARY)
+        self._limits = StepLimits(
+            spec.slots, spec.context, spec.chunk, VOCABULARY, embedding_width=HIDDEN
+        )
         yield worker_pb2.StageEvent(loaded=worker_pb2.StageLoaded())
         while True:
             yield await self._events.get()
+
+    async def LayOutImage(self, request, context):
+        """An image takes a token for each column of its pixels, between brackets."""
+        pixels = decode(request.data)
+        parts = ImagePart("(", 1, pixels.shape[1]), ImagePart(")")
+        layout = ImageLayout(hashlib.sha256(pixels.tobytes()).digest(), parts)
+        return to_message(layout, worker_pb2.ImageLayout)
+
+    async def EncodeImage(self, request, context):
+        values = decode(request.data).shape[1] * HIDDEN
+        yield worker_pb2.EmbeddingsPiece(data=bytes(4 * values))
 
     async def Feed(self, frames, context):
         assembler = wire.Assembler(self._limits)
@@ -131,6 +152,7 @@ async def scripted_gateway(model, tokenizer, context=4096, listen=_ANY_PORT, **s
         planner_server(_ANY_PORT) as planner,
         Server(_ANY_PORT, "evener.v1.Worker", register) as server,
     ):
+        settings.setdefault("vision", VisionOptions(AUTO))
         given = model, planner.address, (server.address,), "none", options, Policy()
         async with open_gateway(Settings(*given, **settings), listen, _ANY_PORT) as gateway:
             worker.url, worker.grpc = f"http://{gateway.rest}", str(gateway.grpc)

@@ -4,6 +4,7 @@ import { explain, stream } from "../api.js";
 import { byId, el, show } from "../dom.js";
 import { count, duration, plural, speed } from "../format.js";
 import { markdown } from "../markdown.js";
+import { attachImage, hasImages, takeImages } from "./attachments.js";
 
 const FOLLOW_WITHIN_PX = 40;
 const NOTED_QUEUE_MS = 100;
@@ -17,15 +18,22 @@ let waiting = null; // its id and its note, until its first token
 const conversation = () =>
   [...turns.querySelectorAll(".user, .assistant")].map((turn) => ({
     role: turn.className,
-    content: turn.dataset.content,
+    content: contentOf(turn),
     reasoning_content: turn.querySelector("details > p")?.textContent,
   }));
 
-async function send(text) {
+function contentOf(turn) {
+  const text = turn.dataset.content;
+  const images = [...turn.querySelectorAll("img")];
+  const parts = images.map(({ src }) => ({ type: "image_url", image_url: { url: src } }));
+  return parts.length ? [...parts, { type: "text", text }] : text;
+}
+
+async function send(text, images) {
   const [thoughts, answer, note] = [el("p"), el("div.answer"), el("p.muted", "Waiting…")];
   const reasoning = el("details", el("summary", "Reasoning"), thoughts);
   reasoning.hidden = reasoning.open = true;
-  const asked = el("div.user", el("p", text));
+  const asked = el("div.user", ...images, el("p", text));
   const reply = el("div.assistant", reasoning, answer, note);
   asked.dataset.content = text;
   reply.dataset.content = "";
@@ -66,6 +74,7 @@ async function send(text) {
       reply.replaceWith(note);
       note.append(" Your message is back in the box.");
       box.value = [text, box.value].filter(Boolean).join("\n");
+      images.forEach(attachImage);
     }
   }
   waiting = null;
@@ -107,9 +116,9 @@ byId("compose").addEventListener("submit", (event) => {
   event.preventDefault();
   const text = box.value.trim();
   if (replying) replying.abort();
-  else if (text) {
+  else if (text || hasImages()) {
     box.value = "";
-    send(text);
+    send(text, takeImages());
   }
 });
 // The first click of a double one has turned Send into Stop, or Stop into Send.

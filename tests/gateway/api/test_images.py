@@ -1,0 +1,158 @@
+"""Images in each API. The scripted worker shows one as `(###)`, with a `#` for each column."""
+
+import base64
+import io
+import struct
+import zlib
+
+import grpc
+import pytest
+from PIL import Image
+
+from evener.pipeline.images import MAX_IMAGE_BYTES
+from evener.v1 import gateway_pb2, gateway_pb2_grpc
+from gateway.text.images import MAX_IMAGES
+from tests.gateway.api.conftest import KEY
+from tests.gateway.api.test_bodies import ASK, every_api, send
+
+REPLY = {"role": "assistant", "content": "A cat."}
+
+
+@pytest.fixture
+def worker(seeing):
+    return seeing
+
+
+def picture(columns=3, colour="red", format="PNG"):
+    file = io.BytesIO()
+    Image.new("RGB", (columns, 2), colour).save(file, format)
+    return file.getvalue()
+
+
+def url_of(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def part(api, given):
+    """An image as the API has it, from its file or its address."""
+    url = given if isinstance(given, str) else url_of(given)
+    if api == "messages":
+        inline = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+        source = {"type": "url", "url": url} if isinstance(given, str) else inline
+        return {"type": "image", "source": source}
+    if api == "responses":
+        return {"type": "input_image", "image_url": url, "detail": "auto"}
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def text(api, words):
+    return {"type": "input_text" if api == "responses" else "text", "text": words}
+
+
+def shown(api, *images):
+    return [{"role": "user", "content": [part(api, image) for image in images]}]
+
+
+def returned(api, image):
+    """A question, a call and its result, which is the image."""
+    content = [text(api, "Taken."), part(api, image)]
+    if api == "messages":
+        call = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "1", "content": content}
+        return [ASK, REPLY | {"content": [call]}, ASK | {"content": [result]}]
+    if api == "responses":
+        call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
+        return [ASK, call, {"type": "function_call_output", "call_id": "1", "output": content}]
+    call = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "1", "content": content}
+    return [ASK, REPLY | {"tool_calls": [call]}, result]
+
+
+@every_api
+def test_images_stand_where_they_were_sent_and_are_counted(http, worker, api):
+    jpeg = picture(5, format="JPEG")
+    content = [text(api, "a"), text(api, "b"), part(api, picture()), part(api, jpeg)]
+    messages = [{"role": "user", "content": [*content, text(api, "c"), part(api, picture())]}]
+    send(http, api, messages).raise_for_status()
+    assert "a\nb(###)(#####)c(###)" in worker.prompt
+    route = "count_tokens" if api == "messages" else "input_tokens"
+    key = "input" if api == "responses" else "messages"
+    counted = http.post(f"/v1/{api}/{route}", json={key: messages}).json()
+    assert counted["input_tokens"] == len(worker.prompt_tokens)
+
+
+@every_api
+def test_a_tools_result_may_be_an_image(http, worker, api):
+    send(http, api, returned(api, picture())).raise_for_status()
+    assert "<result>Taken.(###)" in worker.prompt
+
+
+def test_grpc_takes_images_among_text(worker):
+    parts = [{"image": picture()}, {"text": "b"}]
+    request = gateway_pb2.GenerateRequest(chat={"messages": [ASK | {"parts": parts}]})
+    with grpc.insecure_channel(worker.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
+        stub = gateway_pb2_grpc.GatewayStub(channel)
+        list(stub.Generate(request, metadata=[("authorization", f"Bearer {KEY}")]))
+    assert "Hi(###)b" in worker.prompt
+
+
+def test_the_next_turn_reuses_an_image_and_another_image_is_not_taken_for_it(http):
+    def usage(messages):
+        reply = send(http, "chat/completions", messages, cache_salt="reuse").json()["usage"]
+        return reply["prompt_tokens"], reply["prompt_tokens_details"]["cached_tokens"]
+
+    first, _ = usage(shown("chat", picture(100)))
+    assert usage([*shown("chat", picture(100)), REPLY, ASK])[1] >= first - 1
+    assert usage(shown("chat", picture(100, "blue")))[1] < first - 100
+
+
+def with_size(png, width, height):
+    header = b"IHDR" + struct.pack(">II", width, height) + png[24:29]
+    return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+
+
+@every_api
+@pytest.mark.parametrize(
+    ("image", "reason"),
+    [
+        ("https://images.invalid/a.png", "fetches no URL"),
+        ("file:///a.png", "opens no path"),
+        ("data:image/png;base64,A", "not base64"),
+        (b"GIF", "An image"),
+        (picture(64)[:-30], "damaged"),
+        (with_size(picture(), 8000, 8000), "8000 x 8000 pixels"),
+    ],
+    ids=["url", "path", "base64", "format", "cut", "pixels"],
+)
+def test_a_bad_image_is_refused_while_it_is_new_and_then_becomes_a_note(
+    http, worker, api, image, reason
+):
+    for messages in (shown(api, picture(), image), returned(api, image)):
+        refusal = send(http, api, messages)
+        assert refusal.status_code == 400 and reason in refusal.text
+        send(http, api, [*messages, ASK]).raise_for_status()
+        assert reason in worker.prompt.partition("[image: left out")[2]
+
+
+def test_too_many_images_and_too_large_a_file_are_refused(http):
+    send(http, "responses", shown("responses", *[picture()] * MAX_IMAGES)).raise_for_status()
+    for images, limit in (
+        ([picture()] * (MAX_IMAGES + 1), str(MAX_IMAGES)),
+        ([picture() + bytes(MAX_IMAGE_BYTES)], "20 MiB"),
+    ):
+        refusal = send(http, "responses", shown("responses", *images))
+        assert refusal.status_code == 413 and limit in refusal.text
+
+
+def test_base64_may_be_wrapped_unpadded_or_safe_for_urls(http, worker):
+    data = picture(7) + b"\xff" * 7
+    wrapped = base64.encodebytes(data).decode()
+    for encoded in (wrapped, base64.urlsafe_b64encode(data).decode().rstrip("=")):
+        send(http, "responses", shown("responses", f"data:;base64,{encoded}")).raise_for_status()
+        assert "(#######)" in worker.prompt
+
+
+def test_the_rendered_prompt_and_the_properties_show_images(http):
+    body = {"messages": shown("chat", picture())}
+    assert "<__media__>" in http.post("/apply-template", json=body).json()["prompt"]
+    assert http.get("/props").json()["modalities"]["vision"]
