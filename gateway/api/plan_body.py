@@ -58,6 +58,8 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
         given |= parse_context(context)
     elif given.get("max_context"):
         given.setdefault("context", None)
+    if "spec" in given:
+        given.setdefault("auto_spec", False)
     flags = [name for name, value in vars(options).items() if isinstance(value, bool)]
     merged = from_json(vars(options) | given, PlanOptions, keys=known, flags=flags)
     if model not in (None, shape.name):
