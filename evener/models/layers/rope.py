@@ -48,7 +48,17 @@ def rope(config: RopeSettings, style: Literal["gptj", "neox"]) -> Rope:
         inv_freq *= 1 + (1 / config.rope_factor - 1) * _yarn_ramp(config, pairs)
         growth = 0 if config.yarn_log_multiplier else 0.1 * math.log(max(1, config.rope_factor))
         mscale = config.yarn_attn_factor or 1 + growth
-    return Rope(tuple(inv_freq.tolist()), mscale, style)
+    mrope_pairs = _mrope_pairs(config) if style == "neox" else None
+    return Rope(tuple(inv_freq.tolist()), mscale, style, mrope_pairs)
+
+
+def _mrope_pairs(config: RopeSettings) -> tuple[int, int] | None:
+    """Return how many pairs turn with an image's lines and columns, of every third pair."""
+    if len(config.mrope_sections) < 3:
+        return None
+    pairs = config.rotary_dim // 2
+    _, lines, columns, *_ = config.mrope_sections
+    return min(lines, (pairs + 1) // 3), min(columns, pairs // 3)
 
 
 def stretched(config: Config, yarn_factor: float, name: str) -> Config:
