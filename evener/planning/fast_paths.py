@@ -1,5 +1,7 @@
 """The names of the fast paths: ways of running a model that need our own kernels on the card."""
 
+from collections.abc import Collection
+
 from evener.errors import InputError
 from evener.records import did_you_mean
 
@@ -7,6 +9,12 @@ FUSED_KERNELS = "fused_kernels"
 FUSED_PREFILL = "fused_prefill"
 ONE_GRAPH = "one_graph"
 FAST_PATHS = FUSED_KERNELS, FUSED_PREFILL, ONE_GRAPH
+
+MIN_TRITON_ARCH = 75  # Triton compiles for no NVIDIA card older than Turing
+
+
+def format_fast_paths(paths: Collection[str]) -> str:
+    return ",".join(path for path in FAST_PATHS if path in paths) or "none"
 
 
 def parse_fast_paths(text: str) -> frozenset[str] | None:

@@ -41,7 +41,7 @@ _TOLERANCE = 0.08  # each side rounds the input of every product to 8 or 16 bits
 
 
 def self_test(name: str) -> None:
-    card = open_hardware(DeviceChoice(name), threads=1)
+    card = open_hardware(DeviceChoice(name, fast_paths=frozenset()), threads=1)
     with tempfile.TemporaryDirectory(prefix="evener-test-") as folder:
         path = write_random_model(Path(folder) / "test.gguf", _MODEL, {"": "Q4_K"})
         spec = StageSpec("", str(path), "none", 0, _MODEL.layers, 1, 64, "f16", "", 0, 32)

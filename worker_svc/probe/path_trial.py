@@ -1,0 +1,145 @@
+"""Tries a fast path on a card: a model must give the same logits with it, and in less time."""
+
+import json
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from evener.checkpoint import read_shape
+from evener.models import config_for
+from evener.models.config import Config
+from evener.pipeline.stage_spec import StageSpec
+from evener.pipeline.step import Lane, Row, Step
+from evener.planning.fast_paths import FUSED_PREFILL, ONE_GRAPH, parse_fast_paths
+from worker_svc.backends.interface import Floats
+from worker_svc.hardware.devices import DeviceChoice, Hardware, open_hardware
+from worker_svc.hardware.fast_paths import Verdict
+from worker_svc.loader import load_stage
+from worker_svc.model_runner import ModelRunner
+from worker_svc.probe.random_model import write_random_model
+
+# The chains have Qwen3.8-Flash-Next's sizes, so the machine code under test is what will serve it.
+# Every expert is routed to, so that rounding cannot change which ones are.
+MODEL = config_for(
+    architecture="qwen4exp",
+    layers=4,
+    hidden=2560,
+    vocabulary=256,
+    trained_context=2048,
+    heads=4,
+    kv_heads=2,
+    head_dim=128,
+    experts=10,
+    top_k=10,
+    expert_width=256,
+    shared_width=256,
+    delta_taps=4,
+    delta_key_heads=16,
+    delta_key_dim=128,
+    delta_heads=48,
+    delta_inner=6144,
+    streams=4,
+    stream_rank=320,
+    index_heads=4,
+    index_dim=128,
+    index_budget=2048,
+    index_groups=(0, 0, 0, 4),
+)
+_MIXERS = "hc_attn_down", "hc_attn_up", "hc_ffn_down", "hc_ffn_up"
+_FORMATS = {"": "Q4_K"} | dict.fromkeys(_MIXERS, "Q8_0")
+_THREADS = 2
+_WINDOW_TOKENS = 3
+_CACHED_SHARE = 0.8  # of the experts, where the path is there to serve misses
+_TOLERANCE = 0.08  # of a token's logits; each side rounds the inputs of products in its own way
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Most steps are timed alike, so the median passes over those that compile or record."""
+
+    model: Config
+    chunk: int = 1024
+    chunks: int = 7
+    decode_steps: int = 120
+
+    def run(self, path: str, without: Hardware, with_path: Hardware) -> Verdict:
+        """Both are the same card. Their steps alternate, so that its clocks favour neither."""
+        steps = self._prefills() if path == FUSED_PREFILL else self._decodes()
+        with tempfile.TemporaryDirectory(prefix="evener-test-") as folder, ExitStack() as loaded:
+            file = write_random_model(Path(folder) / "test.gguf", self.model, _FORMATS)
+            spec = self._spec(file, has_misses=path == ONE_GRAPH)
+            plain = load_stage(spec, without)
+            loaded.callback(plain.backend.close)
+            fast = load_stage(spec, with_path)
+            loaded.callback(fast.backend.close)
+            errors, time_shares = np.transpose([_compare(step, plain, fast) for step in steps])
+        if not (error := np.max(errors)) < _TOLERANCE:
+            limit = f"{_TOLERANCE:.0%} is the limit"
+            return Verdict(False, f"It moved a test model's logits by {error:.0%}, and {limit}.")
+        share = float(np.median(time_shares))
+        return Verdict(share < 1, f"With it, a test model took {share:.0%} of the time.")
+
+    def _spec(self, file: Path, has_misses: bool) -> StageSpec:
+        layers = read_shape(str(file), "none").layers
+        expert_bytes = sum(layer.experts * layer.expert_bytes for layer in layers)
+        return StageSpec(
+            pipeline_id="self-test",
+            model=str(file),
+            quantize="none",
+            first_layer=0,
+            end_layer=len(layers),
+            slots=1,
+            context=self.model.trained_context,
+            kv="f16",
+            next_worker="",
+            overtake_share=0,
+            chunk=self.chunk,
+            cache_bytes=int(expert_bytes * (_CACHED_SHARE if has_misses else 2)),
+            pcie_frac=0.5,
+            spec=_WINDOW_TOKENS - 1,
+        )
+
+    def _prefills(self) -> Iterator[Step]:
+        for _ in range(self.chunks):
+            yield Step(0, Lane.LONG, (Row(0, 0, self._tokens(0, self.chunk)),))
+
+    def _decodes(self) -> Iterator[Step]:
+        """Every fourth step has drafts, all of which are accepted."""
+        position = 0
+        for number in range(1, self.decode_steps + 1):
+            count = 1 if number % 4 else _WINDOW_TOKENS
+            yield Step(0, Lane.DECODE, (Row(0, position, self._tokens(position, count)),))
+            position += count
+
+    def _tokens(self, position: int, count: int) -> list[int]:
+        tokens: list[int] = (
+            np.random.default_rng(position).integers(self.model.vocabulary, size=count).tolist()
+        )
+        return tokens
+
+
+def try_on_card(name: str, path: str, proven: str) -> str:
+    """Try the path beside those that are proven, and return the verdict as JSON."""
+    base = parse_fast_paths(proven) or frozenset()
+    without = open_hardware(DeviceChoice(name, fast_paths=base), _THREADS)
+    with_path = open_hardware(DeviceChoice(name, fast_paths=base | {path}), _THREADS)
+    return json.dumps(Trial(MODEL).run(path, without, with_path))
+
+
+def _compare(step: Step, plain: ModelRunner, fast: ModelRunner) -> tuple[float, float]:
+    """Return the largest error in a token's logits, and the share of the time that `fast` took."""
+    expected, plain_s = _timed(plain, step)
+    got, fast_s = _timed(fast, step)
+    errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    return errors.max(), fast_s / plain_s
+
+
+def _timed(runner: ModelRunner, step: Step) -> tuple[Floats, float]:
+    start_s = time.perf_counter()
+    logits = runner.run_whole(step, all_logits=True)
+    return logits, time.perf_counter() - start_s
