@@ -195,7 +195,8 @@ class NgramEmbedding(Block):
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
         config, (tokens, _, hidden) = self._config, x.shape
         key_norm, query_norm, conv_norm = self._norms
-        lookup = Lookup(config.ngram_size - 1, len(config.ngram_moduli), self._hash)
+        image_token = config.image_token or config.ngram_break
+        lookup = Lookup(config.ngram_size - 1, len(config.ngram_moduli), self._hash, image_token)
         rows = ops.embedding(w.tensors[NGRAM_TABLE], lookup)
 
         key = key_norm(ops, w, ops.linear(rows, w["ple_key"]).reshape(*x.shape))
