@@ -302,8 +302,8 @@ class Ops(Protocol[T]):
         """For each token and head:  S *= exp(g);  S += outer(beta * (v - S k), k);  S q / sqrt(d).
 
         q and k are [tokens, key heads, d], and value head h uses key head h % key heads. v and the
-        result are [tokens, heads, d]. g and beta are [tokens, heads, 1], or g is [tokens, heads, d],
-        with a decay for each of a key's channels.
+        result are [tokens, heads, d]. g and beta are [tokens, heads, 1]. For a decay in each of a
+        key's channels, g is [tokens, heads, d].
         """
 
     def moe(

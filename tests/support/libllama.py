@@ -14,7 +14,13 @@ PROMPT, DECODED = 60, 8
 
 def llama_logits(path, tokens):
     f32 = llama_cpp.GGML_TYPE_F32
-    options = {"n_ctx": 256, "n_threads": 1, "n_threads_batch": 1, "type_k": f32, "type_v": f32}
+    options = {
+        "n_ctx": max(256, len(tokens)),
+        "n_threads": 1,
+        "n_threads_batch": 1,
+        "type_k": f32,
+        "type_v": f32,
+    }
     model = llama_cpp.Llama(str(path), logits_all=True, verbose=False, **options)
     model.eval(tokens)
     logits = model.scores[: len(tokens)].copy()

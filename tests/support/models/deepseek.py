@@ -1,0 +1,95 @@
+"""DeepSeek V4 and V4.1, in the words of their makers' configs: tiny, and as published."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from evener.checkpoint.hf import Published
+
+_TINY = {
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "q_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "sliding_window": 11,
+    "index_n_heads": 32,  # with few, many rows would tie at a score of 0
+    "index_head_dim": 64,
+    "index_topk": 5,
+    "rope_theta": 300.0,
+    "compress_rope_theta": 900.0,
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048},
+    "hc_sinkhorn_iters": 3,
+    "hc_eps": 1e-2,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 32,
+    "intermediate_size": 32,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.7,
+    "scoring_func": "sqrtsoftplus",
+    "swiglu_limit": 1.0,
+    "hc_mult": 4,
+    "rms_norm_eps": 1e-5,
+}
+TINY_V4 = _TINY | {
+    "model_type": "deepseek_v4",
+    "compress_ratios": [0, 4, 128, 4],
+    "num_hash_layers": 2,
+}
+# It has every kind of layer, and stages may start at layers 1, 2, 3 and 5.
+TINY_V41 = _TINY | {
+    "model_type": "deepseek_v41",
+    "num_hidden_layers": 8,
+    "compress_ratios": [0, 0, 2, 2, 2, 1, 1, 1],
+    "kv_source_layer_ids": [2, 3, 5],
+    "index_source_layer_ids": [2, 3, 5, 6],
+    "candidate_source_layer_id": 5,
+    "candidate_topk_blocks": 3,
+    "candidate_block_size": 4,
+    "engram_layer_ids": [1, 3],
+    "engram_max_ngram_size": 4,
+    "engram_n_heads": 2,
+    "engram_head_dim": 32,
+    "engram_vocab_size": 101,
+}
+# Cards' kernels take these.
+CARD_SIZES = {
+    "vocab_size": 288,
+    "hidden_size": 128,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "index_head_dim": 128,
+}
+
+
+def random_config(settings):
+    """Return the config, with Engram constants of the kind that only a converted file has."""
+    config = Published(settings, settings["model_type"]).config
+    if "engram_layer_ids" not in settings:
+        return config
+    rng = np.random.default_rng(0)
+    largest = 2**62 // config.vocabulary
+    constants = {
+        "engram_multipliers": rng.integers(largest, size=len(config.engram_multipliers)) | 1,
+        "engram_moduli": np.subtract(config.engram_moduli, range(len(config.engram_moduli))),
+        "engram_token_map": rng.integers(config.vocabulary // 2, size=config.vocabulary),
+    }
+    constants = {name: tuple(values.tolist()) for name, values in constants.items()}
+    return config.model_copy(update=constants | {"engram_pad_token": 2})
+
+
+@dataclass
+class TinyGguf:
+    """transformers lacks this model, so libllama is its oracle."""
+
+    path: Path
+
+    def logits(self, tokens):
+        from tests.support.libllama import llama_logits  # that module imports this one
+
+        return torch.from_numpy(llama_logits(self.path, list(tokens)))
