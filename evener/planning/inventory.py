@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from evener.errors import InputError
+from evener.planning.fast_paths import parse_fast_paths
 from evener.records import NO_UNKNOWN_KEYS, check_range, from_json
 
 FORMAT_VERSION = 1
@@ -82,6 +83,7 @@ class Device:
     layer_ms: float | None = None  # measured: a plain layer's fixed cost in a decode step
     break_ms: float | None = None  # measured: what a layer adds if some experts are on the host
     prefill_layer_ms: float | None = None  # measured: a plain layer's fixed cost in a chunk
+    fast_paths: str | None = None  # those that its worker uses, as --fast-paths names them
 
     def __post_init__(self) -> None:
         if not self.id or "," in self.id or len(self.id) > 100 or not self.id.isprintable():
@@ -94,6 +96,8 @@ class Device:
                 f"Device {self.id}: free_gib ({self.free_gib:g}) is more than "
                 f"memory_gib ({self.memory_gib:g})."
             )
+        if self.fast_paths is not None:
+            parse_fast_paths(self.fast_paths)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Host(_message.Message):
     def __init__(self, name: _Optional[str] = ..., ram_gib: _Optional[float] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., cores: _Optional[int] = ..., cpu: _Optional[str] = ..., memory_gbps: _Optional[float] = ..., network_gbps: _Optional[float] = ..., disk_gbps: _Optional[float] = ..., network_delay_ms: _Optional[float] = ...) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ("id", "name", "kind", "threads", "uuid", "index", "memory_gib", "free_gib", "unified", "sm_count", "clock_ghz", "memory_gbps", "pcie_gen", "pcie_width", "h2d_gbps", "prompt_gflops", "decode_gbps", "runtime_gib", "attention_gflops", "kv_gbps", "layer_ms", "break_ms", "prefill_layer_ms", "step_ms")
+    __slots__ = ("id", "name", "kind", "threads", "uuid", "index", "memory_gib", "free_gib", "unified", "sm_count", "clock_ghz", "memory_gbps", "pcie_gen", "pcie_width", "h2d_gbps", "prompt_gflops", "decode_gbps", "runtime_gib", "attention_gflops", "kv_gbps", "layer_ms", "break_ms", "prefill_layer_ms", "step_ms", "fast_paths")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +63,7 @@ class Device(_message.Message):
     BREAK_MS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_LAYER_MS_FIELD_NUMBER: _ClassVar[int]
     STEP_MS_FIELD_NUMBER: _ClassVar[int]
+    FAST_PATHS_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     kind: str
@@ -87,4 +88,5 @@ class Device(_message.Message):
     break_ms: float
     prefill_layer_ms: float
     step_ms: float
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., kind: _Optional[str] = ..., threads: _Optional[int] = ..., uuid: _Optional[str] = ..., index: _Optional[int] = ..., memory_gib: _Optional[float] = ..., free_gib: _Optional[float] = ..., unified: bool = ..., sm_count: _Optional[int] = ..., clock_ghz: _Optional[float] = ..., memory_gbps: _Optional[float] = ..., pcie_gen: _Optional[int] = ..., pcie_width: _Optional[int] = ..., h2d_gbps: _Optional[float] = ..., prompt_gflops: _Optional[float] = ..., decode_gbps: _Optional[float] = ..., runtime_gib: _Optional[float] = ..., attention_gflops: _Optional[float] = ..., kv_gbps: _Optional[float] = ..., layer_ms: _Optional[float] = ..., break_ms: _Optional[float] = ..., prefill_layer_ms: _Optional[float] = ..., step_ms: _Optional[float] = ...) -> None: ...
+    fast_paths: str
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., kind: _Optional[str] = ..., threads: _Optional[int] = ..., uuid: _Optional[str] = ..., index: _Optional[int] = ..., memory_gib: _Optional[float] = ..., free_gib: _Optional[float] = ..., unified: bool = ..., sm_count: _Optional[int] = ..., clock_ghz: _Optional[float] = ..., memory_gbps: _Optional[float] = ..., pcie_gen: _Optional[int] = ..., pcie_width: _Optional[int] = ..., h2d_gbps: _Optional[float] = ..., prompt_gflops: _Optional[float] = ..., decode_gbps: _Optional[float] = ..., runtime_gib: _Optional[float] = ..., attention_gflops: _Optional[float] = ..., kv_gbps: _Optional[float] = ..., layer_ms: _Optional[float] = ..., break_ms: _Optional[float] = ..., prefill_layer_ms: _Optional[float] = ..., step_ms: _Optional[float] = ..., fast_paths: _Optional[str] = ...) -> None: ...
