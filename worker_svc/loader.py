@@ -76,6 +76,7 @@ def load_layers(
     if not layers or layers.stop > config.layers:
         name = checkpoint.shape.name
         raise InputError(f"{name} has {config.layers} layers, so not {_name(spec)}.")
+    checkpoint.shape.check_cuts([layers.start])
     if spec.kv_resident:
         memory.check_kv_resident(checkpoint.shape, spec.kv_resident, spec.spec)
     family, meter = checkpoint.family, Meter()
@@ -96,7 +97,7 @@ def load_layers(
         backends = _on_card(spec, checkpoint, model, draft, hardware, link_gbps, meter)
     else:
         backends = _on_cpu(spec, checkpoint, model, draft, hardware.device, meter)
-    width = 0 if model.is_first else config.streams * config.hidden
+    width = 0 if model.is_first else math.prod(model.residual_shape(1))
     limits = StepLimits(
         spec.slots, spec.context, spec.chunk, config.vocabulary, spec.spec, width, spec.pool
     )

@@ -37,6 +37,8 @@ _MASK_CELLS = 2**26  # of one tile of queries
 _MIN_ATTENTION_TILE = 64
 _MAX_ATTENTION_TILE = 1024
 _MASK_BYTES_PER_CELL = 5  # two f16 masks, or one and the indexer's scores
+# Where rows are compressed: scores and the mask of candidates, or a mask in three stages.
+_COMPRESSED_BYTES_PER_CELL = 8
 _LINED_UP_BYTES = 6  # for each key or value: half are in two f32 copies at once, or all in f16
 # What a recurrent layer keeps of a drafted token, in widths of the residual stream: its
 # convolution's input, k, v, g and beta. Qwen3.8-Flash-Next needs 7.3, and Qwen3-Next 8.1.
@@ -111,6 +113,8 @@ def memory_by_use(
         rows = slots * window_rows(layer.window, capacity, spec) if layer.window else pool
         kv_rows = slots * resident if resident and layer.is_sparse else rows
         state = slots * (layer.state_bytes + pending) if layer.state_bytes else 0
+        if layer.compression:  # its state is a ring, which has room for drafts already
+            state = slots * layer.state_bytes + pool * compressed_bytes_per_token(layer, kv)
         return kv_rows * _row_bytes(shape, layer, kv) + rows * layer.index_bytes_per_token + state
 
     buffers = buffer_bytes(shape, chunk, capacity, kv, kv_resident if prefills else 0)
@@ -183,13 +187,16 @@ def workspace_bytes(
     mixer = max(5 * wide, (4 if shape.has_latents else 7) * shape.query_width)
     feed_forward = max(shape.top_k, 1) * max(2 * hidden + width, 3 * width)
     # Cards keep the inputs of fused kernels until the last of them has run.
-    held = 4 * wide + hidden
+    held = 4 * wide + hidden + 3 * shape.carried_width
     floats = tokens * (held + max(mixer, feed_forward))
     mask_cells = min(tokens, _MAX_ATTENTION_TILE) * kv_tokens
     mask_cells = min(mask_cells, max(_MASK_CELLS, _MIN_ATTENTION_TILE * kv_tokens))
     converted = _converted_bytes(shape.layers, kv_tokens, kv)
     windows = (_window_bytes(x, tokens) for x in shape.layers if x.window)
-    attention = max([mask_cells * _MASK_BYTES_PER_CELL + converted, *windows])
+    compressed = (
+        _compressed_bytes(x, tokens, kv_tokens, kv) for x in shape.layers if x.compression
+    )
+    attention = max([mask_cells * _MASK_BYTES_PER_CELL + converted, *windows, *compressed])
     if is_kv_on_host:
         rows = (_row_bytes(shape, x, kv) for x in shape.layers if x.is_sparse)
         attention += kv_tokens * max(rows, default=0)
@@ -214,7 +221,9 @@ def card_workspace_bytes(
     gathered = 1.5 * (spec + 1) * keys * max(layer.kv_width for layer in shape.layers)
     dense_layers = (layer for layer in shape.layers if not layer.is_sparse)
     converted = (1 + DECODE_HEADROOM) * _converted_bytes(dense_layers, kv_capacity(context), kv)
-    nbytes = beyond_fetch_buffer + (carried + gathered) * _F32_BYTES + converted
+    scored = (_compressed_decode_bytes(x, spec + 1, context) for x in shape.layers if x.compression)
+    compressed = (1 + DECODE_HEADROOM) * max(scored, default=0)
+    nbytes = beyond_fetch_buffer + (carried + gathered) * _F32_BYTES + converted + compressed
     return np.asarray(nbytes, np.float64)
 
 
@@ -249,6 +258,11 @@ def least_resident_tokens(shape: ModelShape, spec: int) -> int:
 
 
 def check_kv_resident(shape: ModelShape, kv_resident: int, spec: int) -> None:
+    if any(layer.compression for layer in shape.layers):
+        raise InputError(
+            f"--kv-resident cannot page the compressed KV cache of {shape.name}, which is small "
+            "already. To save a card's memory, lower --kv-tokens."
+        )
     if not any(layer.is_sparse for layer in shape.layers):
         raise InputError(
             f"--kv-resident needs sparse attention, which {shape.name} lacks: each of its tokens "
@@ -285,8 +299,15 @@ def layer_sum(per_layer: Iterable[float], first: Ints, end: Ints) -> Floats:
 
 def kv_bytes_per_token(shape: ModelShape, layers: range, kv: KvFormat) -> int:
     """What one more token of one slot adds to the state of these layers. A window does not grow."""
-    growing = (x for x in shape.layers[layers.start : layers.stop] if not x.window)
-    return sum(_token_bytes(shape, x, kv) for x in growing)
+    own = shape.layers[layers.start : layers.stop]
+    compressed = sum(compressed_bytes_per_token(x, kv) for x in own)
+    return compressed + sum(_token_bytes(shape, x, kv) for x in own if not x.window)
+
+
+def compressed_bytes_per_token(layer: LayerShape, kv: KvFormat) -> int:
+    """Compressed rows are in f16 under --kv int8 too."""
+    row_bytes = layer.compressed_width * (_F32_BYTES if kv == "f32" else 2)
+    return -(-row_bytes // layer.compression) if layer.compression else 0
 
 
 def snapshot_bytes(shape: ModelShape, context: int, kv: KvFormat, spec: int) -> int:
@@ -298,7 +319,7 @@ def snapshot_bytes(shape: ModelShape, context: int, kv: KvFormat, spec: int) -> 
 
 
 def hand_off_bytes_per_token(shape: ModelShape) -> int:
-    return shape.hidden * shape.residual_streams * _F32_BYTES
+    return (shape.hidden * shape.residual_streams + shape.carried_width) * _F32_BYTES
 
 
 def logit_bytes_per_token(shape: ModelShape) -> int:
@@ -316,6 +337,25 @@ def _window_bytes(layer: LayerShape, tokens: int) -> int:
     columns = kv_capacity(layer.window) + KV_PADDING
     mask_cells = min(tokens, columns + KV_PADDING) * columns
     return (columns + tokens) * layer.kv_width * _LINED_UP_BYTES + 2 * mask_cells
+
+
+def _compressed_bytes(layer: LayerShape, tokens: int, kv_tokens: int, kv: KvFormat) -> int:
+    """A prefill copies the compressed rows behind a window, and scores and masks them in tiles."""
+    rows = kv_capacity(kv_tokens // layer.compression) + kv_capacity(layer.window) + KV_PADDING
+    cells = min(
+        min(tokens, _MAX_ATTENTION_TILE) * rows, max(_MASK_CELLS, _MIN_ATTENTION_TILE * rows)
+    )
+    # With f32, CUDA also makes an f16 copy. Padding the rows takes one more.
+    copies = 2 * rows * layer.kv_width * (_F32_BYTES if kv == "f32" else 2)
+    return _window_bytes(layer, tokens) + copies + cells * _COMPRESSED_BYTES_PER_CELL
+
+
+def _compressed_decode_bytes(layer: LayerShape, tokens: int, context: int) -> int:
+    """A decode step scores every row, or else pads all of them and copies them behind a window."""
+    rows = kv_capacity(context // layer.compression + 1)
+    if layer.picked_rows:
+        return tokens * rows * 2 * _COMPRESSED_BYTES_PER_CELL
+    return 2 * rows * layer.kv_width * _F32_BYTES
 
 
 def _token_bytes(shape: ModelShape, layer: LayerShape, kv: KvFormat) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from evener.planning.memory import Floats, Ints, host_kv_bytes_per_token, layer_sum
 from evener.planning.work import (
-    attended_keys,
+    attention_flops,
     expert_flops,
     kv_read_bytes,
     plain_layers,
@@ -44,11 +44,11 @@ def chunk_work(
     touched, flops = _touched(problem, tokens), [x.flops_per_token for x in shape.layers]
     if engine_rules(problem).skips_last_experts and touched[-1]:
         touched[-1], flops[-1] = 0, max(0, flops[-1] - shape.top_k * expert_flops(shape))
-    keys = (attended_keys(shape, layer, depth, sparse_queries) for layer in shape.layers)
+    attending = (attention_flops(shape, layer, depth, sparse_queries) for layer in shape.layers)
     return replace(
         _weights(problem, first, end, touched),
         flops=tokens * layer_sum(flops, first, end),
-        attention_flops=tokens * 4 * shape.query_width * layer_sum(keys, first, end),
+        attention_flops=tokens * layer_sum(attending, first, end),
     )
 
 

@@ -117,6 +117,11 @@ def tabulate(
         first, end = np.triu_indices(count + 1, 1)
     else:
         first, end = np.array([0, *split]), np.array([*split, count])
+    if problem.options.engine == "evener":  # llama.cpp copies a shared cache to each card
+        cuts = [0, *problem.shape.cuts, count]
+        is_allowed = np.isin(first, cuts) & np.isin(end, cuts)
+        first = first[is_allowed]
+        end = end[is_allowed]
     stage = np.full((len(problem.devices), count + 1, count + 1), np.inf)
     priced: dict[ResolvedDevice, Floats] = {}
     for index, device in enumerate(problem.devices):

@@ -16,6 +16,7 @@ from evener.planning.memory import (
     Floats,
     Ints,
     Uses,
+    compressed_bytes_per_token,
     hand_off_bytes_per_token,
     host_kv_bytes_per_token,
     layer_sum,
@@ -114,6 +115,7 @@ class EngineRules:
         slot_bytes = (
             self.cached_tokens(problem, x) * round(x.kv_width * size)
             + problem.context * x.index_bytes_per_token
+            + problem.context * compressed_bytes_per_token(x, problem.options.kv)
             + x.state_bytes
             for x in shape.layers
         )

@@ -52,6 +52,7 @@ class EvenerRules(EngineRules):
     uses_timings = True
 
     def check_model(self, shape: ModelShape, options: PlanOptions) -> None:
+        shape.check_cuts(options.split or ())
         if options.kv_resident:
             check_kv_resident(shape, options.kv_resident, options.spec)
 
