@@ -20,6 +20,7 @@ Tensors = Mapping[str, TensorInfo]
 _NEUTRAL: dict[str, Any] = {
     "attention.causal": True,
     "attention.clamp_kqv": 0,
+    "attention.indexer.kpool_select_tail": True,
     "attention.kv_lora_rank": 0,
     "attention.max_alibi_bias": 0,
     "attention.output_scale": 1,

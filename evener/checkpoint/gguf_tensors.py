@@ -79,7 +79,7 @@ def _sibling(name: str, kind: str) -> str:
 
 
 def _check(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape and (1, *tensor.shape) != shape:
+    if tensor.shape not in (shape, shape[1:] if shape[0] == 1 else (1, *shape)):
         raise _misshapen(tensor, shape)
     if is_always_f32(tensor.name, shape) and tensor.format != F32:
         raise InputError(f"{tensor.path}: {tensor.name} is {tensor.format.name}, not F32.")

@@ -12,6 +12,7 @@ _MODULES = (
     "flint",
     "gemma4",
     "glm4_moe",
+    "glm5_next",
     "gpt_oss",
     "granitemoe",
     "llama",

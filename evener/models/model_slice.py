@@ -78,7 +78,10 @@ class ModelSlice(Generic[W]):
 
     def unpack(self, result: Values, tokens: int) -> tuple[Values, Values]:
         """The last states of this many tokens, and the logits."""
-        shape, values = self.residual_shape(tokens), result.reshape(-1)
+        shape = self.residual_shape(tokens)
+        if self._feeds and self._feeds.reads_normed:
+            shape = tokens, self.config.hidden
+        values = result.reshape(-1)
         states, logits = values[: math.prod(shape)], values[math.prod(shape) :]
         return states.reshape(shape), logits.reshape(-1, self.config.vocabulary)
 
@@ -120,7 +123,10 @@ class DraftSlice(ModelSlice[W]):
 
     def __init__(self, family: Family[Any], config: Config, tensors: Mapping[str, W]) -> None:
         assert family.draft
-        self._draft, index = family.draft(config), config.layers
+        self._draft = family.draft(config)
+        index = config.layers
+        if self._draft.reads_normed:  # the final norm has mixed any streams into one
+            config = config.model_copy(update={"streams": 1})
         super().__init__(family, config, tensors, range(index, index + 1), feeds=self._draft)
         self._final_norm = self._draft.final_norm
         self._final_scope = Scope(self.tensors, index)

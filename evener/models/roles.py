@@ -11,7 +11,10 @@ NGRAM_TABLE = "per_layer_token_embd.weight"
 ROPE_DIVISORS = "rope_freqs.weight"
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
-_EXACT = ("ffn_gate_inp", "ssm_conv", "ssm_alpha", "ssm_b", "ple_conv", "hc_attn_in", "hc_ffn_in")
+_EXACT = (
+    *("ffn_gate_inp", "ssm_conv", "ssm_alpha", "ssm_b", "ple_conv", "hc_attn_in", "hc_ffn_in"),
+    *("hc_attn_fn", "hc_ffn_fn", "indexer_compressor_ape"),
+)
 
 
 def layer_of(name: str) -> int | None:

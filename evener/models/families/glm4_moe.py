@@ -1,6 +1,7 @@
 """GLM-4.5 and 4.6: half-rotary attention, and sigmoid routing after some dense layers."""
 
 from evener.models.base import DraftLayer, Family, Layer, unchanged
+from evener.models.config import Config
 from evener.models.layers.attention import Attention, AttentionSettings
 from evener.models.layers.draft import DraftInput
 from evener.models.layers.mlp import (
@@ -24,10 +25,11 @@ def _layer(config: Glm4MoeConfig, index: int) -> Layer:
     return pre_norm_layer(config, attention, experts, "post_attention_norm")
 
 
-def _draft(config: Glm4MoeConfig) -> DraftLayer:
+def draft_around(config: Config, layer: Layer) -> DraftLayer:
+    """GLM's checkpoints keep their draft layer as the one after the last."""
     join = DraftInput(config, ("enorm", "hnorm", "eh_proj"), unchanged)
     norm = RmsNorm(config, "nextn.shared_head_norm", "shared_head.norm", config.hidden)
-    layer, source = _layer(config, config.layers), f"model.layers.{config.layers}."
+    source = f"model.layers.{config.layers}."
     return DraftLayer(join, layer, norm, reads_normed=True, source=source, layer_source=source)
 
 
@@ -40,5 +42,5 @@ FAMILY = Family(
     honours=("attention_bias",),
     defaults=lambda config: {"norm_topk": False, "overflows_f16": True},
     derive=sigmoid_routing,
-    draft=_draft,
+    draft=lambda config: draft_around(config, _layer(config, config.layers)),
 )

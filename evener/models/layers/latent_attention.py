@@ -5,7 +5,7 @@ matrix to the output, and all heads attend to the latents themselves, as to one 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated
 
 from evener.models.base import Block, Scope, TensorSpec, Values
@@ -15,7 +15,7 @@ from evener.models.layers.attention import AttentionSettings
 from evener.models.layers.linear import Linear
 from evener.models.layers.norm import RmsNorm
 from evener.models.layers.rope import rope
-from evener.models.ops import AttentionSpec, Ops, T
+from evener.models.ops import AttentionSpec, Indexer, Ops, T
 
 
 class LatentSettings(AttentionSettings):
@@ -36,24 +36,28 @@ class LatentSettings(AttentionSettings):
 
 
 class LatentAttention(Block):
+    """A subclass may add to its `inputs` and `query_expansions`, for an indexer of its own."""
+
     def __init__(self, config: LatentSettings) -> None:
-        self._config, self._rope = config, rope(config, "gptj")
+        self.config = config
+        self._rope = rope(config, "gptj")
         self._unrotated_dim = config.expanded_key_dim - config.rotary_dim
-        hidden, rank = config.hidden, config.query_rank
-        queries, values = (
-            config.heads * dim for dim in (config.expanded_key_dim, config.expanded_value_dim)
-        )
-        self._query = Linear("attn_q", (queries, hidden), "self_attn.q_proj")
-        self._query_expansion: list[Block] = []
+        hidden = config.hidden
+        rank = config.query_rank
+        queries = config.heads * config.expanded_key_dim
+        values = config.heads * config.expanded_value_dim
+
+        query = Linear("attn_q", (queries, hidden), "self_attn.q_proj")
+        self._query_norm = None
+        self.query_expansions: list[Linear] = []  # of the low-rank query
         if rank:
-            self._query = Linear("attn_q_a", (rank, hidden), "self_attn.q_a_proj")
-            self._query_expansion = [
-                RmsNorm(config, "attn_q_a_norm", "self_attn.q_a_layernorm", rank),
-                Linear("attn_q_b", (queries, rank), "self_attn.q_b_proj"),
-            ]
-        self._compress = Linear(
+            query = Linear("attn_q_a", (rank, hidden), "self_attn.q_a_proj")
+            self._query_norm = RmsNorm(config, "attn_q_a_norm", "self_attn.q_a_layernorm", rank)
+            self.query_expansions = [Linear("attn_q_b", (queries, rank), "self_attn.q_b_proj")]
+        compress = Linear(
             "attn_kv_a_mqa", (config.head_dim, hidden), "self_attn.kv_a_proj_with_mqa"
         )
+        self.inputs = [query, compress]
         self._norm = RmsNorm(
             config, "attn_kv_a_norm", "self_attn.kv_a_layernorm", config.latent_rank
         )
@@ -64,8 +68,11 @@ class LatentAttention(Block):
         self._scale = mscale**2 * (config.attention_scale or config.expanded_key_dim**-0.5)
 
     def tensors(self) -> Iterable[TensorSpec]:
-        config, cut, source = self._config, self._unrotated_dim, "self_attn.kv_b_proj"
-        heads, rank = config.heads, config.latent_rank
+        config = self.config
+        heads = config.heads
+        rank = config.latent_rank
+        cut = self._unrotated_dim
+        source = "self_attn.kv_b_proj"
 
         def key_part(rows: Values) -> Values:
             return rows.reshape(heads, -1, rank)[:, :cut].swapaxes(1, 2)
@@ -73,28 +80,42 @@ class LatentAttention(Block):
         def value_part(rows: Values) -> Values:
             return rows.reshape(heads, -1, rank)[:, cut:]
 
-        for block in self._query, *self._query_expansion, self._compress, self._norm, self._output:
+        blocks = *self.inputs, self._query_norm, *self.query_expansions, self._norm, self._output
+        for block in filter(None, blocks):
             yield from block.tensors()
         yield TensorSpec("attn_k_b", (heads, rank, cut), source, key_part)
         yield TensorSpec("attn_v_b", (heads, config.expanded_value_dim, rank), source, value_part)
 
     def caches(self) -> Mapping[str, CacheSpec]:
-        return {"latent": TokenCache(1, self._config.head_dim)}
+        return {"latent": TokenCache(1, self.config.head_dim)}
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        config = self._config
+        config = self.config
         tokens = x.shape[0]
-        q, compressed = ops.project(x, [self._query.projection(w), self._compress.projection(w)])
-        for block in self._query_expansion:
-            q = block(ops, w, q)
-        q = q.reshape(tokens, config.heads, -1)
-        q, q_rotary = ops.split(q, self._unrotated_dim, config.rotary_dim)
-        q = ops.concat(ops.linear_by_head(q, w["attn_k_b"]), ops.rope(q_rotary, self._rope))
-
-        compressed = compressed.reshape(tokens, 1, -1)
-        latent, k_rotary = ops.split(compressed, config.latent_rank, config.rotary_dim)
-        k = ops.concat(self._norm(ops, w, latent), ops.rope(k_rotary, self._rope))
-
+        q, compressed, *others = ops.project(x, [each.projection(w) for each in self.inputs])
+        if self._query_norm:
+            expansions = [each.projection(w) for each in self.query_expansions]
+            q, *expanded = ops.project(self._query_norm(ops, w, q), expansions)
+            others += expanded
+        q = self._absorbed_queries(ops, w, q.reshape(tokens, config.heads, -1))
+        k = self._keys(ops, w, compressed.reshape(tokens, 1, -1))
         spec = AttentionSpec(w.cache("latent"), config.latent_rank, self._scale)
-        heads = ops.linear_by_head(ops.attention(q, k, None, spec), w["attn_v_b"])
+        latents = ops.attention(q, k, None, spec, self._indexer(ops, w, others))
+        heads = ops.linear_by_head(latents, w["attn_v_b"])
         return self._output(ops, w, heads.reshape(tokens, -1))
+
+    def _absorbed_queries(self, ops: Ops[T], w: Scope, q: T) -> T:
+        if not self.config.rotary_dim:
+            return ops.linear_by_head(q, w["attn_k_b"])
+        q, rotary = ops.split(q, self._unrotated_dim, self.config.rotary_dim)
+        return ops.concat(ops.linear_by_head(q, w["attn_k_b"]), ops.rope(rotary, self._rope))
+
+    def _keys(self, ops: Ops[T], w: Scope, compressed: T) -> T:
+        if not self.config.rotary_dim:
+            return self._norm(ops, w, compressed)
+        latent, rotary = ops.split(compressed, self.config.latent_rank, self.config.rotary_dim)
+        return ops.concat(self._norm(ops, w, latent), ops.rope(rotary, self._rope))
+
+    def _indexer(self, ops: Ops[T], w: Scope, projected: Sequence[T]) -> Indexer[T] | None:
+        """`projected` has the results of what a subclass added, in that order."""
+        return None

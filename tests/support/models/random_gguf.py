@@ -144,6 +144,7 @@ _CARD_SIZES = {
     "linear_num_value_heads": 4,
     "indexer_head_dim": 128,
     "indexer_n_heads": 32,
+    "index_head_dim": 128,
     "kv_lora_rank": 512,
     "qk_rope_head_dim": 64,
     "qk_nope_head_dim": 32,
@@ -154,7 +155,7 @@ _CARD_SIZES = {
 
 def _at_card_sizes(family: str) -> Config:
     settings = settings_of(family)
-    settings |= {key: size for key, size in _CARD_SIZES.items() if key in settings}
+    settings |= {key: size for key, size in _CARD_SIZES.items() if settings.get(key)}
     # llama.cpp always rounds the ends of YaRN's ramp.
     return Published(settings, family).config.model_copy(update={"yarn_truncate": True})
 

@@ -78,6 +78,26 @@ _LATENT = _SIGMOID_EXPERTS | {
     "qk_nope_head_dim": 16,
     "v_head_dim": 24,
 }
+_KDA = {"num_heads": 4, "head_dim": 16, "short_conv_kernel_size": 4, "gate_lower_bound": -0.5}
+_GLM5 = _LATENT | {
+    "model_type": "glm5_next_text",
+    "rms_norm_eps": 1e-3,  # as for the other hybrids
+    "pad_token_id": None,
+    "layer_types": ["linear_attention", "indexed_attention"] * 2,
+    "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+    "linear_attn_config": _KDA,
+    "q_lora_rank": 64,
+    "qk_rope_head_dim": 0,
+    "mla_use_nope": True,
+    # A query reads 16 of its earlier tokens, so prompts of 30 and more drop keys.
+    "index_topk": 16,
+    "index_kpool": 4,
+    "index_n_heads": 32,
+    "index_head_dim": 24,
+    "swiglu_limit": 1.5,
+    "hc_sinkhorn_iters": 3,
+    "hc_eps": 1e-3,
+}
 _GEMMA4 = {
     "model_type": "gemma4_text",
     "head_dim": 16,
@@ -190,6 +210,7 @@ VARIANTS = {
     },
     "qwen4_moe": {key: value for key, value in _QWEN4.items() if not key.startswith("ple_")}
     | {"model_type": "qwen4_moe_text", "indexer_head_dim": 32, "hc_lowrank": 16},
+    "glm5_next": _GLM5,
     "qwen4_exp": _QWEN4,
     "qwen4_exp-yarn": _QWEN4 | {"rope_parameters": _YARN | {"partial_rotary_factor": 0.5}},
 }
@@ -207,6 +228,8 @@ OPTIONS = {
         "rms_norm_eps": 1e-6,
     },
     "gemma4-dense": _GEMMA4,
+    "glm5_next-unbounded-decay": _GLM5
+    | {"linear_attn_config": _KDA | {"gate_lower_bound": None, "safe_gate": False}},
     "mistral-small": {"model_type": "mistral", "head_dim": 32, "sliding_window": None},
     "qwen4_moe-silu-gate": _QWEN4 | {"model_type": "qwen4_moe_text", "output_gate_type": None},
 }

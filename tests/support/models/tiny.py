@@ -48,11 +48,21 @@ def byte_tokenizer():
     return tokenizer
 
 
+def _with_head(config):
+    """transformers gives GLM-5.3 a head only together with a vision tower."""
+    if config.model_type != "glm5_next_text":
+        return transformers.AutoModelForCausalLM.from_config(config)
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
+    vision |= {"out_hidden_size": config.hidden_size, "projection_intermediate_size": 16}
+    whole = transformers.Glm5NextConfig(text_config=config, vision_config=vision)
+    return transformers.Glm5NextForConditionalGeneration(whole)
+
+
 def make_tiny(variant, path, **overrides):
     torch.set_num_threads(1)  # idle threads spin, and starve the servers under test
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**copy.deepcopy(settings_of(variant) | overrides))
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = _with_head(config).eval()
     with torch.no_grad():
         learnt = ("e_score_correction_bias", "layer_scalar")
         buffers = [each for each in model.named_buffers() if each[0].endswith(learnt)]
