@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from evener.checkpoint.disk_cache import beside_newer, cache_dir, is_intact, replacing, seal
 from evener.checkpoint.fingerprint import fingerprint
-from evener.checkpoint.formats import F32, BlockFormat, Quantize
+from evener.checkpoint.formats import F32, I32, BlockFormat, Quantize
 from evener.checkpoint.gguf_file import DRAFT_PREFIX, TensorInfo, read_header
 from evener.checkpoint.hf import Folder, weight_files
 from evener.checkpoint.safetensors import Safetensors
@@ -136,6 +136,8 @@ def write_gguf(
             writer.add_key_value(key, value, kinds.ARRAY, item)
         elif isinstance(value, list):  # of the 32-bit integers that llama.cpp wants for most keys
             writer.add_key_value(key, value, kinds.ARRAY, kinds.INT32)
+        elif isinstance(value, np.int32):
+            writer.add_key_value(key, int(value), kinds.INT32)
         elif value is not None:
             writer.add_key_value(key, value, scalars[type(value)])
     for info, _ in tensors:
@@ -153,6 +155,8 @@ def write_gguf(
 
 
 def quantise_rows(rows: Values, target: BlockFormat) -> NDArray[np.uint8]:
+    if target == I32:
+        return rows.astype(np.int32).view(np.uint8)
     blocks = np.empty((len(rows), target.nbytes(rows.shape[1:])), np.uint8)
     lib.quantize_chunk(target.id, rows.ctypes.data, blocks.ctypes.data, 0, *rows.shape, None)
     return blocks

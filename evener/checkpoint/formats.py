@@ -6,7 +6,7 @@ from typing import Literal
 
 from gguf.constants import GGML_QUANT_SIZES
 
-from evener.models.roles import is_always_f32, is_kept_exact, is_sensitive
+from evener.models.roles import is_always_f32, is_id_table, is_kept_exact, is_sensitive
 
 Quantize = Literal["q4_k", "q8_0", "none"]
 
@@ -29,10 +29,13 @@ FORMATS = {
 FORMATS.setdefault(42, BlockFormat(42, "Q2_0", 64, 18))
 FORMATS.setdefault(43, BlockFormat(43, "F8_E4M3", 1, 1))
 F32, Q8_0, Q4_K, Q6_K, MXFP4, NVFP4 = (FORMATS[id] for id in (0, 8, 12, 14, 39, 40))
+I32 = FORMATS[26]
 
 
 def choose_format(name: str, shape: tuple[int, ...], quantize: Quantize) -> BlockFormat:
     """The format for one tensor: the one asked for, or the next whose blocks divide its rows."""
+    if is_id_table(name):
+        return I32
     if quantize == "none" or is_always_f32(name, shape) or is_kept_exact(name):
         return F32
     choices = [Q8_0, F32]

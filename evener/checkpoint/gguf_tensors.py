@@ -1,15 +1,23 @@
 """Matches a GGUF's tensors to those that its family expects, in any of the converter's layouts."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evener.checkpoint.formats import F32
+from evener.checkpoint.formats import F32, I32
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.errors import InputError
-from evener.models.roles import EMBEDDING, is_always_f32, is_expert_matrix, layer_of
+from evener.models.roles import (
+    EMBEDDING,
+    is_always_f32,
+    is_expert_matrix,
+    is_id_table,
+    is_unused,
+    layer_of,
+)
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -38,7 +46,8 @@ def match_tensors(
     for whole in stored.values():
         is_draft = (layer_of(whole.name) or 0) >= layers
         # An input's scale is for kernels that quantise activations statically, as ggml's do not.
-        if is_draft or whole.name.endswith(".input_scale") or _scaled_matrix(whole, stored):
+        is_skipped = is_draft or is_unused(whole.name) or whole.name.endswith(".input_scale")
+        if is_skipped or _scaled_matrix(whole, stored):
             continue
         for tensor in _unmerged(whole, expected):
             if not (shape := expected.get(tensor.name) or expert_scales.get(tensor.name)):
@@ -79,8 +88,13 @@ def _sibling(name: str, kind: str) -> str:
 
 
 def _check(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape not in (shape, shape[1:] if shape[0] == 1 else (1, *shape)):
+    as_one_matrix = math.prod(shape[:-1]), shape[-1]
+    if tensor.shape not in (shape, as_one_matrix, (1, *shape)) and (1, *tensor.shape) != shape:
         raise _misshapen(tensor, shape)
+    if is_id_table(tensor.name):
+        if tensor.format != I32:
+            raise InputError(f"{tensor.path}: {tensor.name} is {tensor.format.name}, not I32.")
+        return
     if is_always_f32(tensor.name, shape) and tensor.format != F32:
         raise InputError(f"{tensor.path}: {tensor.name} is {tensor.format.name}, not F32.")
     if tensor.format.name in _NOT_WEIGHTS:

@@ -118,7 +118,8 @@ def _packing(values: Mapping[str, Any], name: str) -> str | None:
         return None
     method, block = stated.get("quant_method"), stated.get("weight_block_size")
     if method == "mxfp4" or (method == "fp8" and block == [FP8_BLOCK, FP8_BLOCK]):
-        return str(method)
+        experts = stated.get("expert_dtype") or values.get("expert_dtype")
+        return "mxfp4" if experts == "fp4" else str(method)
     raise InputError(
         f"{name} is quantised by '{method}', and Evener reads only MXFP4, and FP8 in blocks of "
         f"{FP8_BLOCK}. Use its original weights or a GGUF."

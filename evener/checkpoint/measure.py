@@ -9,7 +9,9 @@ from evener.checkpoint.gguf_file import TensorInfo
 from evener.checkpoint.gguf_settings import Tensors, read_config, read_family
 from evener.errors import InputError
 from evener.models import roles
-from evener.models.cache_spec import CacheSpec, IndexCache, TokenCache, WindowCache
+from evener.models.base import Family
+from evener.models.cache_spec import CacheSpec, CompressedCache, IndexCache, TokenCache, WindowCache
+from evener.models.config import Config
 from evener.planning.model_shape import LayerShape, ModelShape
 
 
@@ -42,11 +44,13 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
     convolved = inner + 2 * number("ssm.group_count", 0) * state_dim
     state_bytes = 4 * (state_dim * inner + max(0, number("ssm.conv_kernel", 0) - 1) * convolved)
     top_k, streams = number("expert_used_count", 0), number("hyper_connection.count", 1)
-    declared = _declared_caches(name, metadata, tensors, count)
+    runnable = _runnable(name, metadata, tensors, count)
 
     def layer(index: int, tensors: Tensors) -> LayerShape:
-        if declared:
-            state = state_sizes(declared[index])
+        if runnable:
+            family, config = runnable
+            state = state_sizes(family.layer(config, index).caches().values())
+            state |= config.layer_terms(index)
         elif any(role.startswith("ssm_") for role in tensors):
             state = {"state_bytes": state_bytes}
         else:
@@ -74,10 +78,11 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
         host_only_bytes=sum(table.nbytes for table in tables),
         draft_bytes=sum(tensor.nbytes for draft in drafts for tensor in draft.values()),
         head_dim=key_width,
+        carried_width=sum(runnable[1].carried.values()) if runnable else 0,
     )
 
 
-def layer_shape(tensors: Tensors, top_k: int, state: Mapping[str, int]) -> LayerShape:
+def layer_shape(tensors: Tensors, top_k: int, state: Mapping[str, Any]) -> LayerShape:
     routed = [tensor for name, tensor in tensors.items() if roles.is_expert(name)]
     dense = [tensor for name, tensor in tensors.items() if not roles.is_expert(name)]
     experts = routed[0].shape[0] if routed else 0
@@ -92,28 +97,30 @@ def layer_shape(tensors: Tensors, top_k: int, state: Mapping[str, int]) -> Layer
     )
 
 
-def _declared_caches(
+def _runnable(
     name: str, metadata: Mapping[str, Any], tensors: Tensors, layers: int
-) -> list[Collection[CacheSpec]]:
-    """By layer. Empty for a model that workers cannot run, which other engines may."""
+) -> tuple[Family[Any], Config] | None:
+    """Return None for a model that workers cannot run, which other engines may."""
     try:
         family = read_family(name, metadata, tensors)
         config = read_config(name, family, metadata, tensors, layers)
     except InputError:
-        return []
-    return [family.layer(config, index).caches().values() for index in range(layers)]
+        return None
+    return family, config
 
 
 def state_sizes(caches: Collection[CacheSpec]) -> dict[str, int]:
-    sizes = dict.fromkeys(("kv_width", "index_bytes_per_token", "state_bytes", "window"), 0)
+    sizes = defaultdict[str, int](int)
     for spec in caches:
         if isinstance(spec, TokenCache):
             sizes["kv_width"] += spec.width
         elif isinstance(spec, WindowCache):
             sizes["kv_width"] += spec.width
             sizes["window"] = spec.tokens
+        elif isinstance(spec, CompressedCache):
+            sizes["compressed_width"] += spec.width
         elif isinstance(spec, IndexCache):
             sizes["index_bytes_per_token"] += math.ceil(4 * spec.width / spec.group)
         else:
             sizes["state_bytes"] += 4 * math.prod(spec.shape)
-    return sizes
+    return dict(sizes)

@@ -24,9 +24,19 @@ from evener.models.base import TensorSpec, Values
 from evener.models.roles import is_expert_matrix
 
 _FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_DTYPES = _FLOATS | {"I64": "<i8", "U8": "u1", "F8_E4M3": "u1"}
-_TEXT_LEVEL = re.compile(r"(language|text)_model\.")
+_INTEGERS = {"I64": "<i8", "I32": "<i4"}
+_DTYPES = _FLOATS | _INTEGERS | dict.fromkeys(("U8", "I8", "F8_E4M3", "F8_E8M0"), "u1")
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_RENAMES = {
+    r"\.weight$": "",
+    r"(language|text)_model\.": "",  # the level that a vision model adds
+    # DeepSeek V4's, as its makers or transformers save it.
+    r"^(?=layers\.|norm$|hc_head)": "model.",
+    r"^embed$": "model.embed_tokens",
+    r"^head$": "lm_head",
+    r"hc_head\.hc_": "hc_head_",
+    r"\.attn\.norm$": ".attn.kv_norm",
+}
 
 
 def _minifloats(exponent_bits: int, mantissa_bits: int) -> Values:
@@ -72,6 +82,8 @@ class _Entry:
         self.file.check_unchanged()
         if self.dtype == "BF16":  # the upper half of an f32
             raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+        elif self.dtype == "F8_E8M0":  # a power of two
+            raw = np.ldexp(np.float32(1), raw.astype(np.int32) - 127)
         return raw.reshape(shape)
 
 
@@ -92,7 +104,8 @@ class _Floats:
     entry: _Entry
 
     def checked_shape(self) -> tuple[int, ...]:
-        if self.entry.dtype not in _FLOATS:
+        is_ids = self.entry.dtype in _INTEGERS and self.entry.name.endswith(".tid2eid")
+        if self.entry.dtype not in (*_FLOATS, "F8_E8M0") and not is_ids:
             raise self.entry.unreadable()
         self.entry.check()
         return self.entry.shape
@@ -144,6 +157,27 @@ class _Mxfp4:
 
 
 @dataclass(frozen=True)
+class _Fp4:
+    """DeepSeek's experts: [outputs, inputs / 2] bytes of two values each, and a scale for 32."""
+
+    entry: _Entry
+    scales: _Entry
+
+    def checked_shape(self) -> tuple[int, ...]:
+        self.entry.check()
+        *rows, blocks = _Floats(self.scales).checked_shape() or (0,)
+        if self.entry.shape != (*rows, 16 * blocks):
+            raise _misshapen(self.scales)
+        return *rows, 32 * blocks
+
+    def read(self, expert: int | None) -> Values:
+        pairs = self.entry.read(expert)
+        scales = _Floats(self.scales).read(expert)
+        values = _E2M1[np.stack([pairs & 15, pairs >> 4], -1)].reshape(*scales.shape, 32)
+        return np.asarray((values * scales[..., None]).reshape(*scales.shape[:-1], -1))
+
+
+@dataclass(frozen=True)
 class _SideBySide:
     matrices: list[_Source]
 
@@ -167,15 +201,18 @@ class Safetensors:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.entries = entries = {
-            _TEXT_LEVEL.sub("", entry.name.removesuffix(".weight")): entry
+            _plain_name(entry.name): entry
             for path in weight_files(folder)
             for entry in _read_table(path)
         }
         self._sources: dict[str, _Source] = {}
         for name, entry in entries.items():
             stem = name.removesuffix("_blocks")
-            if entry.dtype == "F8_E4M3" and (scales := entries.get(f"{name}.weight_scale_inv")):
+            scales = entries.get(f"{name}.weight_scale_inv") or entries.get(f"{name}.scale")
+            if entry.dtype == "F8_E4M3" and scales:
                 self._sources[name] = _Fp8(entry, scales)
+            elif entry.dtype == "I8" and scales:
+                self._sources[name] = _Fp4(entry, scales)
             elif stem != name and (scales := entries.get(f"{stem}_scales")):
                 self._sources[stem] = _Mxfp4(entry, scales)
             else:
@@ -233,6 +270,12 @@ def tensor_names(folder: Path) -> list[str]:
         return list(read_json(index).get("weight_map") or ())
     here = filter(Path.exists, weight_files(folder))
     return [entry.name for path in here for entry in _read_table(path)]
+
+
+def _plain_name(name: str) -> str:
+    for pattern, replacement in _RENAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _misshapen(entry: _Entry) -> InputError:

@@ -60,6 +60,15 @@ class Config(BaseModel):
     top_k: Annotated[Count, Keys("expert_used_count", "num_experts_per_tok")] = 0
     streams: Annotated[Size, Keys("hyper_connection.count", "hc_count")] = 1  # of the residual
 
+    @property
+    def carried(self) -> dict[str, int]:
+        """These are the widths of the values in `Ops.carried` that pass from layer to layer."""
+        return {}
+
+    def layer_terms(self, layer: int) -> dict[str, int]:
+        """Return the fields of a layer's `LayerShape` that its tensors and caches do not tell."""
+        return {}
+
     def contradictions(self) -> Iterator[str]:
         """Yield what cannot be right among the settings. Each part adds its own checks."""
         if self.experts and not 1 <= self.top_k <= self.experts:

@@ -56,7 +56,11 @@ class ModelSlice(Generic[W]):
         }
 
     def residual_shape(self, tokens: int) -> tuple[int, ...]:
-        streams, hidden = self.config.streams, self.config.hidden
+        """Where values are carried, each token's follow its streams in one row."""
+        streams = self.config.streams
+        hidden = self.config.hidden
+        if carried := sum(self.config.carried.values()):
+            return tokens, streams * hidden + carried
         return (tokens, streams, hidden) if streams > 1 else (tokens, hidden)
 
     def forward(self, ops: Ops[T], x: T | None, layers: range) -> T | None:
@@ -64,17 +68,38 @@ class ModelSlice(Generic[W]):
 
         After the model's last layer the result is logits, or None if the step asks for none.
         """
-        x = self._embed(ops) if x is None else x
+        x = self._embed(ops) if x is None else self._taken_over(ops, x)
         for index in layers:
             scope = Scope(self.tensors, index)
             *mixers, feed_forward = self._layers[index].blocks
             for block in mixers:
                 x = block(ops, scope, x)
             # Every cache is written by now, so the rest may be needed only for the logits.
-            if index == self.cropped_layer and (x := ops.logit_rows(x)) is None:
+            if index == self.cropped_layer and (x := _cropped(ops, x)) is None:
                 return None
             x = feed_forward(ops, scope, x)
         return self._end(ops, x) if layers.stop >= self.config.layers else x
+
+    def hand_off(self, ops: Ops[T], x: T) -> T:
+        """Return a layer's result in `residual_shape`, for another graph or another stage."""
+        if not (widths := self.config.carried):
+            return x
+        tokens = x.shape[0]
+        carried = [
+            ops.carried[name] if name in ops.carried else ops.expand(ops.constant(0, 1), tokens, n)
+            for name, n in widths.items()
+        ]
+        return ops.concat(x.reshape(tokens, -1), ops.concat(*carried))
+
+    def _taken_over(self, ops: Ops[T], x: T) -> T:
+        """Return the streams of `x`, which may have come from `hand_off`."""
+        config = self.config
+        widths = config.carried
+        if not widths or x.shape != self.residual_shape(x.shape[0]):
+            return x
+        streams, *carried = ops.split(x, config.streams * config.hidden, *widths.values())
+        ops.carried.update(zip(widths, carried, strict=True))
+        return streams.reshape(x.shape[0], config.streams, config.hidden)
 
     def unpack(self, result: Values, tokens: int) -> tuple[Values, Values]:
         """The last states of this many tokens, and the logits."""
@@ -115,7 +140,7 @@ class ModelSlice(Generic[W]):
         if self.config.streams == 1:
             return x
         tokens = x.shape[0]
-        return ops.expand(x.reshape(tokens, 1, -1), *self.residual_shape(tokens))
+        return ops.expand(x.reshape(tokens, 1, -1), tokens, self.config.streams, self.config.hidden)
 
 
 class DraftSlice(ModelSlice[W]):
@@ -137,6 +162,14 @@ class DraftSlice(ModelSlice[W]):
 
     def _specs(self) -> Iterable[TensorSpec]:
         return self._draft.tensors(self.config.layers)
+
+
+def _cropped(ops: Ops[T], x: T) -> T | None:
+    """Keep only the tokens that need logits, of the streams and of all that is carried."""
+    for name, values in ops.carried.items():
+        if (rows := ops.logit_rows(values)) is not None:
+            ops.carried[name] = rows
+    return ops.logit_rows(x)
 
 
 def _folded(weight: W, spec: TensorSpec) -> W:

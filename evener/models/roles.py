@@ -11,10 +11,7 @@ NGRAM_TABLE = "per_layer_token_embd.weight"
 ROPE_DIVISORS = "rope_freqs.weight"
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
-_EXACT = (
-    *("ffn_gate_inp", "ssm_conv", "ssm_alpha", "ssm_b", "ple_conv", "hc_attn_in", "hc_ffn_in"),
-    *("hc_attn_fn", "hc_ffn_fn", "indexer_compressor_ape"),
-)
+_EXACT = ("ffn_gate_inp", "ssm_conv", "ssm_alpha", "ssm_b", "ple_conv", "hc_attn_in", "hc_ffn_in")
 
 
 def layer_of(name: str) -> int | None:
@@ -47,6 +44,16 @@ def is_host_table(name: str) -> bool:
     return name == NGRAM_TABLE
 
 
+def is_id_table(name: str) -> bool:
+    """Return whether it lists each token's experts, as 32-bit integers. It stays on the host."""
+    return name.endswith(".ffn_gate_tid2eid.weight")
+
+
+def is_unused(name: str) -> bool:
+    """Return whether it serves only images, in a family that Evener runs on text."""
+    return name.endswith(".exp_probs_b_vl.bias")
+
+
 def is_head_mixer(name: str) -> bool:
     """Return whether it helps to mix the residual streams into one for the head."""
     return name.startswith("output_hc_")
@@ -59,7 +66,8 @@ def is_always_f32(name: str, shape: tuple[int, ...]) -> bool:
 
 def is_kept_exact(name: str) -> bool:
     """Return whether it is a router, a gate or a filter. They are tiny, and errors compound."""
-    return stem_of(name).startswith(_EXACT)
+    stem = stem_of(name)
+    return stem.startswith(_EXACT) or stem.endswith(("_fn", "_ape", "engram_gate"))
 
 
 def is_sensitive(name: str) -> bool:

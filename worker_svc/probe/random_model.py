@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.checkpoint.convert import quantise_rows, write_gguf
-from evener.checkpoint.formats import F32, FORMATS, BlockFormat, choose_format
+from evener.checkpoint.formats import F32, FORMATS, I32, BlockFormat, choose_format
 from evener.checkpoint.gguf_file import TensorInfo
 from evener.models import by_architecture
 from evener.models.config import Config
@@ -67,6 +67,10 @@ def write_random_model(
     weights = functools.cache(draw) if alike else draw
 
     def blocks(info: TensorInfo) -> Iterator[NDArray[np.uint8]]:
+        if info.format == I32:
+            ids = np.random.default_rng(0).integers(config.experts, size=info.shape, dtype=np.int32)
+            yield ids.view(np.uint8)
+            return
         data = weights(info.format, info.shape)
         # A delta net forgets at these rates, which are negative.
         yield (-data.view(np.float32)).view(np.uint8) if info.name.endswith("ssm_a") else data
@@ -91,6 +95,9 @@ def tensor_table(
     if has_draft and family.draft:
         specs += family.draft(config).tensors(config.layers)
     for spec in specs:
+        if choose_format(spec.name, spec.shape, "none") == I32:
+            infos.append(TensorInfo(spec.name, spec.shape, I32))
+            continue
         is_exact = choose_format(spec.name, (*spec.shape[:-1], 256), "q8_0") == F32
         kind = BY_NAME[formats.get(stem_of(spec.name), "F32" if is_exact else formats[""])]
         fits = not (spec.shape[-1] % kind.block_values or is_always_f32(spec.name, spec.shape))

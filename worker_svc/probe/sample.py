@@ -51,7 +51,9 @@ class Sample:
         count = min(len(layers), period * math.ceil(_SAMPLE_BYTES / period_bytes))
         # With one more layer to come, the last one runs in full and the head stays out.
         config = cut.config.model_copy(update={"layers": len(layers) + 1})
-        cut, chosen = dataclasses.replace(cut, config=config), range(len(layers))[-count:]
+        cut = dataclasses.replace(cut, config=config)
+        first = max(x for x in (0, *checkpoint.shape.cuts) if x <= len(layers) - count)
+        chosen = range(first, first + count)
         if cut.config.experts * layers[-1].expert_bytes >= _SAMPLE_BYTES:
             cut = _sharing_experts(cut, chosen)
         return cls(cut, chosen, period)

@@ -10,11 +10,20 @@ from pydantic import Field
 
 from evener.models.base import Block, Rearrange, Scope, StoredFacts, TensorSpec, unchanged
 from evener.models.config import Config, Count, Keys, Sizes
-from evener.models.ops import ExpertWeights, Ops, Part, Projection, Routing, T
+from evener.models.ops import ExpertWeights, Ops, Part, Projection, Routing, Scoring, T
 from evener.models.roles import TensorTable
 
-# How a router scores experts, by GGUF's numbers. The last is a softmax over the chosen ones.
-SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN = 1, 2, 3
+# How a router scores experts, by GGUF's numbers.
+SOFTMAX = 1
+SIGMOID = 2
+SOFTMAX_OF_CHOSEN = 3
+SQRT_SOFTPLUS = 4
+_SCORING: dict[int, Scoring] = {
+    SOFTMAX: "softmax",
+    SIGMOID: "sigmoid",
+    SOFTMAX_OF_CHOSEN: "softmax",
+    SQRT_SOFTPLUS: "sqrt_softplus",
+}
 
 
 class MlpSettings(Config):
@@ -43,8 +52,8 @@ class MoeSettings(MlpSettings):
 
     def contradictions(self) -> Iterator[str]:
         yield from super().contradictions()
-        if self.gating not in (None, SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN):
-            yield f"expert_gating_func is {self.gating}, and Evener has softmax and sigmoid"
+        if self.gating not in (None, *_SCORING):
+            yield f"expert_gating_func is {self.gating}, and Evener has 1 to {max(_SCORING)}"
         if (groups := self.expert_groups) > 1 and (
             self.experts % groups
             or self.experts < 2 * groups
@@ -69,10 +78,12 @@ class Mlp(Block):
     width: int
     name: str = "ffn_{}"
     source: str = "mlp"
+    matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
 
     def tensors(self) -> Iterable[TensorSpec]:
-        for part, shape in matrix_shapes(self.config.hidden, self.width).items():
-            yield TensorSpec(self.name.format(part), shape, f"{self.source}.{part}_proj")
+        shapes = matrix_shapes(self.config.hidden, self.width).items()
+        for (part, shape), matrix in zip(shapes, self.matrices, strict=True):
+            yield TensorSpec(self.name.format(part), shape, f"{self.source}.{matrix}")
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
         gate, up, down = (w[self.name.format(part)] for part in ("gate", "up", "down"))
@@ -135,10 +146,10 @@ class Moe(Block):
     def start(self, ops: Ops[T], w: Scope, x: T, router_logits: T) -> Callable[[], T]:
         config = self.config
         # Files from before the key say nothing, and all with a selection bias use the sigmoid.
-        is_sigmoid = config.gating == SIGMOID if config.gating else config.selection_bias
+        gating = config.gating or (SIGMOID if config.selection_bias else SOFTMAX)
         routing = Routing(
             top_k=config.top_k,
-            scoring="sigmoid" if is_sigmoid else "softmax",
+            scoring=_SCORING[gating],
             selection_bias=w["exp_probs_b.bias"] if config.selection_bias else None,
             renormalise=config.norm_topk or config.gating == SOFTMAX_OF_CHOSEN,
             scale=config.routed_scale or 1.0,
