@@ -67,7 +67,7 @@ class DraftSearch:
         if not (self.family.draft and (folder := locate(self.model, weights=False)).is_dir()):
             return False
         first = next(self.family.draft(self.config).tensors(self.config.layers))
-        return any(name.endswith(f"{first.source}.weight") for name in tensor_names(folder))
+        return any(name.endswith(first.source) for name in tensor_names(folder))
 
     def _in_gguf(self, choice: str, weights: bool) -> Draft | None:
         if choice == NONE or (choice == AUTO and not self.family.draft):

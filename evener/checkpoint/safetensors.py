@@ -267,9 +267,11 @@ class Safetensors:
 def tensor_names(folder: Path) -> list[str]:
     """From the index if there is one, since that is fetched before the weights are."""
     if (index := folder / "model.safetensors.index.json").exists():
-        return list(read_json(index).get("weight_map") or ())
-    here = filter(Path.exists, weight_files(folder))
-    return [entry.name for path in here for entry in _read_table(path)]
+        names = list(read_json(index).get("weight_map") or ())
+    else:
+        here = filter(Path.exists, weight_files(folder))
+        names = [entry.name for path in here for entry in _read_table(path)]
+    return list(map(_plain_name, names))
 
 
 def _plain_name(name: str) -> str:

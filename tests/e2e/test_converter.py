@@ -89,7 +89,7 @@ def converted(variants):
 
 def flags_for(variant):
     """Tiny models have no draft layer, whatever their configs say by default."""
-    has_drafts = "linear_key_head_dim" in settings_of(variant) or variant.startswith("glm4")
+    has_drafts = "linear_key_head_dim" in settings_of(variant) or variant.startswith("glm")
     return ["--no-mtp"] if has_drafts else []
 
 
@@ -122,7 +122,9 @@ def test_the_converters_fused_layouts_give_the_same_logits(tiny, convert, tmp_pa
     assert_same_logits(path, tiny(variant))
 
 
-@pytest.mark.parametrize("variant", ["glm4_moe", "qwen3_next", "qwen3_5_moe", "qwen4_exp"])
+@pytest.mark.parametrize(
+    "variant", ["glm4_moe", "glm5_next", "qwen3_next", "qwen3_5_moe", "qwen4_exp"]
+)
 def test_the_converters_side_file_holds_the_draft_layer_of_the_safetensors(
     tiny, convert, tmp_path, variant
 ):
@@ -143,8 +145,8 @@ def test_a_converted_and_quantised_gguf_gives_libllamas_logits(convert, tmp_path
     changes |= {key: size for key, size in AS_LLAMA_CPP_NEEDS.items() if key in settings}
     if "truncate" in (rope := settings.get("rope_parameters", {})):  # which llama.cpp ignores
         changes["rope_parameters"] = rope | {"truncate": True}
-    if "indexer_budget" in settings:  # or rounding would change which keys a query reads
-        changes["indexer_budget"] = 128
+    for budget in settings.keys() & {"indexer_budget", "index_topk"}:
+        changes[budget] = 128  # or rounding would change which keys a query reads
     model = make_tiny(family, tmp_path / "model", **changes)
     source = convert(model.path, *flags_for(family))
     assert errors_beside_libllama(open_checkpoint(str(source), "none")).max() < 2e-3

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -125,20 +126,23 @@ def with_draft_layer(folder):
     """Adds one under its published names, as transformers has none. Returns all the tensors."""
     config, rng = json.loads((folder / "config.json").read_text()), np.random.default_rng(0)
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-    layers, hidden = config["num_hidden_layers"], config["hidden_size"]
-    attending = [name for name in tensors if ".self_attn.q_proj." in name][-1].split("self_attn")[0]
+    text = config.get("text_config", config)
+    layers, hidden = text["num_hidden_layers"], text["hidden_size"]
+    queries = [name for name in tensors if re.search(r"\.self_attn\.q_(a_)?proj\.", name)]
+    attending = queries[-1].split("self_attn")[0]
 
     def like(prefix, new_prefix):
-        names = (name for name in tensors if name.startswith(prefix) and ".ple." not in name)
+        names = (name for name in tensors if name.startswith(prefix))
+        names = (name for name in names if not re.search(r"\.ple\.|\.hc_(attn|ffn)_", name))
         return {new_prefix + name.removeprefix(prefix): tensors[name].shape for name in names}
 
-    if config["model_type"] == "glm4_moe":
-        own = f"model.layers.{layers}."
+    if config["model_type"] in ("glm4_moe", "glm5_next"):
+        own = f"{attending.partition('layers.')[0]}layers.{layers}."
         shapes = like(attending, own) | {f"{own}eh_proj.weight": (hidden, 2 * hidden)}
         shapes |= {
             f"{own}{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")
         }
-        config["num_nextn_predict_layers"] = 1
+        text["num_nextn_predict_layers"] = 1
     else:
         shapes = like(attending, "mtp.layers.0.")
         shapes["mtp.pre_fc_norm_embedding.weight"] = (hidden,)
