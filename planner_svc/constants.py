@@ -47,4 +47,5 @@ NO_MATRIX_UNITS_FACTOR = 0.5
 STEP_MS = 0.1
 CPU_LAYER_MS = 0.03
 BREAK_MS = 0.2
+DOORBELL_MS = 0.02  # in its place under `one_graph`: an estimate of two launches and a round trip
 PREFILL_LAYER_MS = 0.5

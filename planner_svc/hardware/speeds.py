@@ -4,6 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from evener.planning.fast_paths import FAST_PATHS, FUSED_KERNELS, ONE_GRAPH, parse_fast_paths
 from evener.planning.inventory import KERNEL_FIGURES, Device, Host
 from planner_svc import constants
 from planner_svc.constants import Constants
@@ -15,6 +16,11 @@ _NO_MATRIX_UNITS = {"kepler", "maxwell", "pascal", "turing-gtx", "gcn", "rdna2"}
 # These prefill sparse attention over the picks of eight queries at once. The rest mask every key.
 _SPARSE_PREFILL = AMPERE_AND_LATER | {"turing", "turing-gtx"}
 _SPARSE_QUERIES = 8
+# What the self-test is expected to allow. Triton's products do not use Turing's matrix units.
+_EXPECTED_PATHS = {
+    **dict.fromkeys(AMPERE_AND_LATER, frozenset(FAST_PATHS)),
+    **dict.fromkeys(("turing", "turing-gtx"), frozenset({FUSED_KERNELS, ONE_GRAPH})),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +38,8 @@ class Speeds:
     expert_ms: float = 0.0  # for each expert that a chunk touches
     sparse_queries: float = math.inf  # see `attended_keys`
     architecture: str = "cpu"
+    memory_gbps: float = math.inf  # nominal
+    fast_paths: frozenset[str] = frozenset()  # only Evener has these: see `with_fast_paths`
     is_measured: bool = False
 
 
@@ -49,7 +57,17 @@ def card_speeds(device: Device, card: CatalogEntry, sm_ghz: float, fit: Constant
         expert_ms=fit.expert_mb / memory_gbps * launches,
         sparse_queries=_SPARSE_QUERIES if card.architecture in _SPARSE_PREFILL else math.inf,
         architecture=card.architecture,
+        memory_gbps=memory_gbps,
+        fast_paths=_fast_paths(device, card),
     )
+
+
+def _fast_paths(device: Device, card: CatalogEntry) -> frozenset[str]:
+    stated = parse_fast_paths(device.fast_paths or "auto")
+    if stated is not None:
+        return stated
+    was_timed_without = device.prompt_gflops is not None
+    return frozenset() if was_timed_without else _EXPECTED_PATHS.get(card.architecture, frozenset())
 
 
 def cpu_speeds(device: Device, threads: int, host_gbps: float) -> Speeds:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from evener.errors import InputError
+from evener.planning.fast_paths import format_fast_paths
 from evener.planning.inventory import Device, Inventory
 from evener.planning.memory import GIB
 from worker_svc.backends.ggml.device import GgmlDevice
@@ -86,6 +87,7 @@ class Gpu:
     def inventory(self) -> Inventory:
         changes: dict[str, Any] = {"runtime_gib": self.runtime_bytes / GIB}
         if not self.device.is_host:
+            changes["fast_paths"] = format_fast_paths(self.device.features)
             # Our context exists by now, so the runtime goes back in for the planner to take out.
             free_bytes = max(0, self.device.free_bytes() - _STAGE_RUNTIME_BYTES)
             free_gib = (free_bytes + self.runtime_bytes) * 16 // GIB / 16
