@@ -104,6 +104,8 @@ class TorchBackend:
                 if layer != layers.start and not batch.is_decode:
                     yield
                 hidden = self._model.forward(ops, hidden, range(layer, layer + 1))
+            if hidden is not None and not self._model.is_last:
+                hidden = self._model.hand_off(ops, hidden)
             return None if hidden is None else hidden.cpu().numpy()
 
     def resize(self, slot: int, tokens: int) -> None:
