@@ -61,7 +61,7 @@ PROJECTORS = {
         architectures=("llama",),
         model_types=("idefics3", "smolvlm"),
         marker="<fake_token_around_image>",
-        tokens=range(64, 170),
+        tokens=range(64, 65),
         patches_per_token=16,
         has_tiles=True,
     ),
@@ -128,14 +128,15 @@ def encoder_shape(model: str, options: VisionOptions, chunk: int | None) -> Enco
         return None
     tower = _Tower.in_folder(path) if path.is_dir() else _Tower.in_mmproj(path)
     projector = tower.projector
-    tokens = projector.tokens[-1]
-    if options.max_tokens and not projector.has_tiles:
-        tokens = options.max_tokens
+    if projector.has_tiles:  # a limit makes fewer of them, and none smaller
+        buffer_bytes = tower.buffer_bytes(projector.tokens[-1])
+        return EncoderShape(tower.weight_bytes, buffer_bytes, options.max_tokens or 0)
+    tokens = options.max_tokens or projector.tokens[-1]
     if projector.is_bidirectional:  # such an image must lie within one step, and one of its tiles
         tokens = min(tokens, TILE_TOKENS, max(chunk or TILE_TOKENS, MIN_IMAGE_TOKENS))
     return EncoderShape(
         weight_bytes=tower.weight_bytes,
-        buffer_bytes=tower.buffer_bytes(tokens * projector.patches_per_token),
+        buffer_bytes=tower.buffer_bytes(tokens),
         max_tokens=tokens,
         min_chunk=tokens if projector.is_bidirectional else 0,
     )
@@ -221,11 +222,11 @@ class _Tower:
         weight_bytes = 2 * layers * hidden * (4 * hidden + 3 * feed_forward)
         return cls(projector, weight_bytes, hidden, feed_forward)
 
-    def buffer_bytes(self, patches: int) -> int:
+    def buffer_bytes(self, tokens: int) -> int:
         """Return a bound on libmtmd's compute buffer, with flash attention.
 
         At the published widths, its own count for the CPU is 2 to 14% less for each patch.
         """
         mlp_tensors = 3 if self.projector.has_gated_mlp else 1
         values = mlp_tensors * self.feed_forward + 4 * self.hidden
-        return patches * values * _FLOAT_BYTES
+        return tokens * self.projector.patches_per_token * values * _FLOAT_BYTES

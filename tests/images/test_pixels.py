@@ -49,7 +49,7 @@ def test_sixteen_bits_of_grey_are_scaled():
     ("data", "reason"),
     [
         (saved(UPRIGHT)[:-40], "truncated"),
-        (saved(UPRIGHT, "BMP"), "cannot identify"),
+        (saved(UPRIGHT, "BMP"), "not a PNG"),
         (saved(Image.new("1", (8192, 4097))), "over 33,554,432"),
         (saved(Image.new("1", (402, 2))), "Crop it"),
     ],

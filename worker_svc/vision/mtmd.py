@@ -36,7 +36,7 @@ def _forward_errors(level: int, text: bytes, user_data: int) -> None:
 
 class Encoder:
     def __init__(self, mmproj: Path, max_tokens: int, threads: int, card: int | None) -> None:
-        """`card` is a ggml device, or None for the CPU."""
+        """`card` is a ggml device, or None for the CPU. A `max_tokens` of 0 limits no tiles."""
         header = read_header(mmproj)
         self._projector = projector_of(header, mmproj)
         self._width: int = header.metadata["clip.vision.projection_dim"]
@@ -51,7 +51,7 @@ class Encoder:
         params.n_threads = threads
         params.print_timings = False
         params.image_max_tokens = max_tokens
-        if max_tokens < self._projector.tokens.start:
+        if max_tokens < self._projector.tokens.start and not self._projector.has_tiles:
             params.image_min_tokens = max_tokens
         vocabulary = _load_vocabulary(self._projector.has_mrope)
         context = mtmd.mtmd_init_from_file(bytes(mmproj), vocabulary, params)
@@ -97,7 +97,7 @@ class Encoder:
     def _grid(self, chunk: Any) -> tuple[int, int]:
         """Return the chunk's lines and columns. Without M-RoPE, it is all one line."""
         count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
-        if count > self._max_tokens:
+        if count > self._max_tokens and not self._projector.has_tiles:
             raise InputError(
                 f"An image is so narrow that it takes {count} tokens, and the limit is "
                 f"{self._max_tokens}. Crop it, or raise --image-max-tokens."

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from evener.errors import InputError
 from evener.pipeline.images import IMAGE_FORMATS, MAX_IMAGE_PIXELS
@@ -24,9 +24,10 @@ def decode(data: bytes) -> Pixels:
             return _as_rgb(ImageOps.exif_transpose(image))
     except InputError:
         raise
+    except UnidentifiedImageError:
+        raise InputError("An image is not a PNG, JPEG, WebP or GIF file.") from None
     except Exception as error:  # Pillow's decoders raise many kinds
-        reason = str(error).partition(" <")[0]  # what follows is an object's address
-        raise InputError(f"An image is damaged, and cannot be decoded: {reason}.") from None
+        raise InputError(f"An image is damaged, and cannot be decoded: {error}.") from None
 
 
 def _check_size(width: int, height: int) -> None:
