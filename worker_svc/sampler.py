@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.pipeline.step import Logprobs, Row, Sampled, Sampling
+from worker_svc.backends.interface import Candidates
 from worker_svc.dry import apply_dry
 from worker_svc.kv.token_history import TokenHistory
 from worker_svc.truncation import distances_from_entropy, truncated_weights
@@ -46,6 +47,30 @@ def sample_row(row: Row, logits: Logits, history: TokenHistory) -> Iterator[Samp
         yield Sampled(token, None if top is None else _logprobs(scores, token, top))
         if position < row.end and token != row.tokens[position - row.position]:
             return
+
+
+def draw_draft(
+    row: Row, candidates: Candidates, position: int, known: int, history: TokenHistory, size: int
+) -> tuple[int, float]:
+    """Return a guess at the draw for `position`, and its probability among the candidates.
+
+    It is drawn as the real token will be, with the same random numbers, so the two agree wherever
+    the distributions are alike. Penalties count the first `known` tokens. `size` is the
+    vocabulary's.
+    """
+    sampling = row.sampling or Sampling()
+    order = candidates.tokens.argsort()
+    tokens = candidates.tokens[order]
+    logits = candidates.logits[order]
+    if _has_adjustments(sampling):
+        spread = np.zeros(size, np.float32)
+        spread[tokens] = logits
+        logits = _adjust(spread, sampling, row, known, history)[tokens]
+    index = sample(logits, sampling, position)
+    if not np.isfinite(peak := logits.max()):
+        return int(tokens[index]), 0.0
+    weights = np.exp(_log_weights(logits, peak, sampling.temperature or 1))
+    return int(tokens[index]), float(weights[index] / weights.sum())
 
 
 def sample(logits: Logits, sampling: Sampling, position: int) -> int:
@@ -87,14 +112,18 @@ def _as_sampled(logits: Logits, sampling: Sampling, position: int) -> Logits:
     return result
 
 
+def _has_adjustments(sampling: Sampling) -> bool:
+    penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.dry_multiplier
+    return bool(sampling.logit_bias) or sampling.repetition_penalty != 1 or any(penalties)
+
+
 def _adjust(
     logits: Logits, sampling: Sampling, row: Row, position: int, history: TokenHistory
 ) -> Logits:
     """With the biases, and the penalties for the tokens before `position`."""
-    repetition = sampling.repetition_penalty
-    counts_output = sampling.presence_penalty or sampling.frequency_penalty
-    if not (sampling.logit_bias or counts_output or repetition != 1 or sampling.dry_multiplier):
+    if not _has_adjustments(sampling):
         return logits
+    repetition = sampling.repetition_penalty
     logits = logits.copy()
     for token, bias in sampling.logit_bias:
         if token < len(logits):
@@ -104,7 +133,7 @@ def _adjust(
         seen = history.count(row.slot, start, position).tokens
         scores = logits[seen]
         logits[seen] = np.where(scores < 0, scores * repetition, scores / repetition)
-    if counts_output:
+    if sampling.presence_penalty or sampling.frequency_penalty:
         seen, times = history.count(row.slot, max(start, row.output_start), position)
         logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * times
     if sampling.dry_multiplier:

@@ -177,7 +177,7 @@ def test_drafts_stop_short_of_the_contexts_end(tiny):
     pipeline = Pipeline(tiny(), spec=4)
     (reply,) = pipeline.replies(Request("a", [7] * 243, 13, only_sevens))
     assert tokens(reply) == [7] * 13
-    assert pipeline.scheduler.drafted == pipeline.scheduler.accepted == 9
+    assert pipeline.scheduler.drafted == pipeline.scheduler.accepted == 8
 
 
 def test_logprobs_are_the_models_own_whatever_the_settings(tiny):

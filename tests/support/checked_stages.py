@@ -5,12 +5,11 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
-import pytest
 
 from tests.support.choices import FollowingOps
-from tests.support.stages import Stages, draft_layer_logits, finish, prompt
+from tests.support.draft_passes import draft_passes
+from tests.support.stages import Stages, finish, prompt
 from worker_svc.backends import reference
-from worker_svc.drafting import mtp
 
 # These bound the error of each token's logits, as a share of their norm. The coarsest rounding in
 # a run decides which one holds.
@@ -78,13 +77,13 @@ def assert_within(tolerance, actual, expected):
 
 
 def _draft_passes(stages):
-    """A pass starts from the last one's guess, so that is fixed here and not left to rounding."""
+    """Return each pass's state and best logits, whose order a rounding may change."""
 
-    def guess_by_position(chain, state, logits, extend=mtp._Chain.extend):
-        extend(chain, state, np.eye(len(logits))[chain.row.end])
+    def own_tokens(position):
+        return np.arange(100 + position, 132 + position)
 
     windows = [(0, 0), (2, 1), (0, 3), (3, 0), (1, 1)] * 2
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mtp._Chain, "extend", guess_by_position)
-        steps = draft_layer_logits(stages, prompt(50), windows, patch)
-    return np.concatenate([passes for _, passes in steps])
+    steps = draft_passes(stages, prompt(50), windows)
+    steps += draft_passes(stages, prompt(50), windows[:3], own_tokens)
+    passes = (each for _, candidates in steps for each in candidates)
+    return np.array([[*x.state.ravel() / x.state.std(), *np.sort(x.logits)] for x in passes])

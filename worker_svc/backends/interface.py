@@ -1,7 +1,7 @@
 """What a model runner needs of a back end."""
 
-from collections.abc import Generator, Mapping, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +9,16 @@ from numpy.typing import NDArray
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.models.cache_spec import CacheKey
 from evener.models.model_slice import ModelSlice
+from evener.models.ops import TokenIds
 from worker_svc.backends.batch import Batch
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Model = ModelSlice[StoredTensor]
 Result = TypeVar("Result")
+
+MAX_CANDIDATES = 32  # for a draft. Models recommend a top_k of 20
+NO_TOKEN = -1
 
 
 class OutOfMemoryError(Exception):
@@ -64,6 +68,34 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Stop whatever runs in the background."""
+
+
+class Candidates(NamedTuple):
+    """These are a draft layer's state after a row, and its likeliest next tokens in any order."""
+
+    state: Floats
+    tokens: TokenIds
+    logits: Floats
+
+
+class DraftRunner(Protocol):
+    """It runs a draft layer on its back end's device."""
+
+    def prefill(
+        self, main: Backend, batch: Batch, x: Floats | None, following: Callable[[slice], Batch]
+    ) -> Generator[None, None, Floats | None]:
+        """Run `main` and then the layer on its last states, and return any logits of `main`.
+
+        `following` gives the layer's batch for some of the batch's tokens.
+        """
+
+    def decode(
+        self, batch: Batch, states: Floats, own_tokens: Sequence[TokenIds] | None
+    ) -> list[Candidates]:
+        """Return each row's candidates, or none if the batch asks for no logits.
+
+        Given each row's `own_tokens`, it scores only those and the pruned head's common ones.
+        """
 
 
 def finish(layers: Generator[None, None, Result]) -> Result:

@@ -5,106 +5,154 @@ token at t + 2. Its own state and its guess then stand in for those two, one pos
 a KV cache like any layer, so it follows every token, whether or not a guess is wanted.
 """
 
-import dataclasses
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable, Generator, Sequence
 
 import numpy as np
 
 from evener.models.ops import TokenIds
 from evener.pipeline.decode_loop import Draws
 from evener.pipeline.step import Lane, Row, Step
+from evener.planning.drafts import pruned_head
 from worker_svc.backends.batch import Batch
-from worker_svc.backends.interface import Backend, Floats, Model, finish
-from worker_svc.drafting.guess import Guess, HitRates
-
-# The chance that a guess is right, before any has been scored, by the layer's own probability for
-# it: in fifths.
-FIRST_RATES = (0.15, 0.3, 0.5, 0.7, 0.9)
-
-
-@dataclass
-class _Chain:
-    """One row's guesses so far, and the window that the next pass runs again."""
-
-    row: Row  # from the position of the slot's recurrent state, with each following token
-    states: list[Floats]
-    rates: HitRates
-    guesses: list[Guess] = field(default_factory=list)
-
-    @property
-    def chance(self) -> float:
-        return self.guesses[-1].chance if self.guesses else 1.0
-
-    def extend(self, state: Floats, logits: Floats) -> None:
-        token = int(logits.argmax())
-        probability = np.nan_to_num(1 / np.exp(logits - logits[token]).sum())
-        band = min(int(probability * len(FIRST_RATES)), len(FIRST_RATES) - 1)
-        self.guesses.append(Guess(token, self.chance * self.rates[band], band))
-        self.row = dataclasses.replace(self.row, tokens=[*self.row.tokens, token])
-        self.states.append(state)
+from worker_svc.backends.ggml.backend import GgmlBackend
+from worker_svc.backends.ggml.draft_layer import GgmlDraftLayer
+from worker_svc.backends.interface import (
+    MAX_CANDIDATES,
+    Backend,
+    Candidates,
+    DraftRunner,
+    Floats,
+    Model,
+    finish,
+)
 
 
 class MtpDrafter:
     def __init__(self, model: Model, backend: Backend) -> None:
-        self.model, self.backend = model, backend
+        self.model = model
+        self.backend = backend
+        self._runner: DraftRunner = (
+            GgmlDraftLayer(backend)
+            if isinstance(backend, GgmlBackend)
+            else _HostRunner(model, backend)
+        )
 
     def prefill(self, step: Step, states: Floats) -> Generator[None, None, None]:
         rows = (Row(x.slot, x.position, [*x.tokens[1:], x.next_token]) for x in step.rows)
-        yield from self.backend.forward(self._batch(step.lane, [*rows], []), states)
+        yield from self.backend.forward(self._batch(step.lane, [*rows]), states)
 
-    def decode(
+    def prefill_after(
+        self, main: Backend, step: Step, batch: Batch, x: Floats | None
+    ) -> Generator[None, None, Floats | None]:
+        """Run a prefill on the stage's layers and then on this one, and return the logits."""
+
+        def following(tokens: slice) -> Batch:
+            rows = []
+            for row, span in zip(step.rows, batch.spans, strict=True):
+                first = max(0, tokens.start - span.offset)
+                end = max(0, tokens.stop - span.offset)
+                if part := [*row.tokens[1:], row.next_token][first:end]:
+                    rows.append(Row(row.slot, row.position + first, part))
+            return self._batch(step.lane, rows)
+
+        return self._runner.prefill(main, batch, x, following)
+
+    def follow(self, step: Step, states: Floats, draws: Sequence[Draws]) -> None:
+        """Follow a decode step, and guess nothing."""
+        self._runner.decode(self._batch(Lane.DECODE, _followed(step, draws)), states, None)
+
+    def guess(
         self,
         step: Step,
         states: Floats,
         draws: Sequence[Draws],
-        wanted: Mapping[int, HitRates],
-        *,
-        most: int,
-        least_chance: float,
-    ) -> dict[int, list[Guess]]:
-        """Follow a step, and guess for the rows in `wanted`: up to `most` tokens between them.
+        own_tokens: Sequence[TokenIds] | None,
+        pick: Callable[[list[Candidates]], Sequence[int] | None],
+    ) -> None:
+        """Follow a decode step, and give `pick` each row's candidates for its next token.
 
-        A row gets one more pass while the guess that it would give is likely enough.
+        If `pick` returns a token for each row, it gets the candidates that follow those, and so on.
+        The head is pruned, unless `own_tokens` is None.
         """
-        rows, chains, last_tokens, offset = list[Row](), dict[int, _Chain](), list[int](), 0
-        for index, (row, drawn) in enumerate(zip(step.rows, draws, strict=True)):
-            following = [sample.token for sample in drawn]
-            # Rejected drafts run too, so that the layer's caches move exactly as the model's.
-            rows.append(Row(row.slot, row.position, [*following, *row.tokens[len(drawn) :]]))
-            if index in wanted:
-                # A row with drafts has left the recurrent state where it was. Any other moved it.
-                kept = len(drawn) if len(row.tokens) > 1 else 0
-                window = Row(row.slot, row.position if kept else row.end, following[:kept])
-                chains[index] = _Chain(window, [*states[offset : offset + kept]], wanted[index])
-                last_tokens.append(offset + len(drawn) - 1)
-            offset += len(row.tokens)
+        rows = _followed(step, draws)
+        starts = list(itertools.accumulate((len(row.tokens) for row in rows), initial=0))
+        last_tokens = [start + len(drawn) - 1 for start, drawn in zip(starts, draws, strict=False)]
+        batch = self._batch(Lane.DECODE, rows, last_tokens)
 
-        going, batch = list(chains.values()), self._batch(Lane.DECODE, rows, last_tokens)
-        while (output := finish(self.backend.forward(batch, states))) is not None:
-            for chain, *result in zip(going, *self.model.unpack(output, len(going)), strict=True):
-                chain.extend(*result)
-            room = most - sum(len(chain.guesses) for chain in chains.values())
-            going = [
-                chain
-                for chain in going
-                if chain.chance * chain.rates.mean > least_chance
-                and chain.row.end < self.backend.extents[chain.row.slot]
-            ][: max(0, room)]
-            if not going:
-                break
-            ends = np.cumsum([len(chain.states) for chain in going])
-            batch = self._batch(
-                Lane.DECODE, [x.row for x in going], (ends - 1).tolist(), all_drafts=True
-            )
-            states = np.stack([state for chain in going for state in chain.states])
-        return {index: chain.guesses for index, chain in chains.items()}
+        # Each later pass starts again from the recurrent state's position. A row with drafts has
+        # left that state where it was, and any other has moved it.
+        windows = []
+        window_states = []
+        for row, drawn, start in zip(rows, draws, starts, strict=False):
+            kept = len(drawn) if len(row.tokens) > 1 else 0
+            windows.append(Row(row.slot, row.position if kept else row.end, row.tokens[:kept]))
+            window_states.append([*states[start : start + kept]])
+
+        while tokens := pick(results := self._runner.decode(batch, states, own_tokens)):
+            for index, (row, token) in enumerate(zip(windows, tokens, strict=True)):
+                windows[index] = Row(row.slot, row.position, [*row.tokens, token])
+                window_states[index].append(results[index].state)
+            if any(row.end > self.backend.extents[row.slot] for row in windows):
+                return
+            last_tokens = [end - 1 for end in itertools.accumulate(map(len, window_states))]
+            batch = self._batch(Lane.DECODE, windows, last_tokens, all_drafts=True)
+            states = np.array([*itertools.chain(*window_states)])
 
     def _batch(
-        self, lane: Lane, rows: Sequence[Row], logit_rows: Sequence[int], all_drafts: bool = False
+        self,
+        lane: Lane,
+        rows: Sequence[Row],
+        logit_rows: Sequence[int] = (),
+        all_drafts: bool = False,
     ) -> Batch:
         def tokens(row: Row, lookback: int) -> TokenIds:
             return np.array(row.tokens, np.int64)[:, None]
 
-        step, extents = Step(0, lane, tuple(rows)), self.backend.extents
+        step = Step(0, lane, tuple(rows))
+        extents = self.backend.extents
         return Batch(step, extents, tokens, logit_rows=logit_rows, all_drafts=all_drafts)
+
+
+def _followed(step: Step, draws: Sequence[Draws]) -> list[Row]:
+    """Rejected drafts run too, so that the layer's caches move exactly as the model's."""
+    return [
+        Row(row.slot, row.position, [*(x.token for x in drawn), *row.tokens[len(drawn) :]])
+        for row, drawn in zip(step.rows, draws, strict=True)
+    ]
+
+
+class _HostRunner:
+    """This is the `DraftRunner` for the reference back end. It masks the whole head's logits."""
+
+    def __init__(self, model: Model, backend: Backend) -> None:
+        self._model = model
+        self._backend = backend
+
+    def prefill(
+        self, main: Backend, batch: Batch, x: Floats | None, following: Callable[[slice], Batch]
+    ) -> Generator[None, None, Floats | None]:
+        output = yield from main.forward(batch, x)
+        assert output is not None
+        states, logits = self._model.unpack(output, batch.tokens)
+        if not (len(logits) or np.isfinite(states).all()):
+            raise FloatingPointError("The residual stream is not finite.")
+        yield from self._backend.forward(following(slice(0, batch.tokens)), states)
+        return logits if len(logits) else None
+
+    def decode(
+        self, batch: Batch, states: Floats, own_tokens: Sequence[TokenIds] | None
+    ) -> list[Candidates]:
+        if (output := finish(self._backend.forward(batch, states))) is None:
+            return []
+        vocabulary = self._model.config.vocabulary
+        results = []
+        unpacked = self._model.unpack(output, len(batch.logit_rows))
+        for row, (state, logits) in enumerate(zip(*unpacked, strict=True)):
+            tokens = np.arange(vocabulary)
+            if own_tokens is not None:
+                is_common = tokens < pruned_head(vocabulary).common_rows
+                tokens = tokens[is_common | np.isin(tokens, own_tokens[row])]
+            tokens = tokens[np.argsort(-logits[tokens])[:MAX_CANDIDATES]]
+            results.append(Candidates(state, tokens, logits[tokens]))
+        return results

@@ -5,25 +5,38 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker_svc.drafting.guess import Guess
+from evener.pipeline.step import Lane, Row, Sampled, Step
 from worker_svc.drafting.lookup import LookupDrafter
-from worker_svc.drafting.proposer import choose_drafts
+from worker_svc.drafting.policy import DraftPolicy
+from worker_svc.drafting.proposer import Proposer
+from worker_svc.kv.token_history import TokenHistory
 
 COST = 0.6  # of a drafted token, as on a CPU
 
 
-def speed_up(prompt, reply, cost=COST):
-    """Over plain steps, if the model's reply is `reply`."""
-    tokens = array("I", prompt)
-    drafter, time = LookupDrafter(tokens), 0
-    while (done := len(tokens) - len(prompt)) < len(reply):
-        (drafts,) = choose_drafts([drafter.guesses(4)], 4, cost)
+def widths(prompt, reply, cost=COST):
+    """Return the number of drafts in each step, if the model's reply is `reply`."""
+    text = prompt + reply
+    history = TokenHistory(1, len(text), 2002)
+    history.append(Row(0, 0, text))
+    proposer = Proposer(history, DraftPolicy(4, cost, 0), None)
+    position = len(prompt) - 1
+    drafts = ()
+    result = []
+    while following := text[position + 1 : position + 2 + len(drafts)]:
         right = 0
-        while right < len(drafts) and [drafts[right]] == reply[done + right :][:1]:
+        while following[right : right + 1] == [*drafts[right : right + 1]] != []:
             right += 1
-        tokens.extend(reply[done : done + right + 1])
-        time += 1 + cost * len(drafts)
-    return len(reply) / time
+        drawn = [Sampled(token) for token in following[: right + 1]]
+        step = Step(0, Lane.DECODE, (Row(0, position, [text[position], *drafts]),))
+        result.append(len(drafts))
+        (drafts,) = proposer.propose(step, [drawn], None)
+        position += len(drawn)
+    return result
+
+
+def speed_up(prompt, reply, cost=COST):
+    return len(reply) / sum(1 + cost * width for width in widths(prompt, reply, cost))
 
 
 def words(count, seed):
@@ -57,8 +70,8 @@ def test_a_loop_shorter_than_the_window_fills_it():
 
 
 @pytest.mark.parametrize("cost", [0.1, 0.35, COST])
-def test_a_reply_that_repeats_nothing_loses_nothing(cost):
-    assert speed_up(words(4000, seed=1), words(1000, seed=2), cost) > 0.99
+def test_a_reply_that_repeats_nothing_never_runs_a_draft(cost):
+    assert not any(widths(words(4000, seed=1), words(1000, seed=2), cost))
 
 
 def test_it_backs_off_from_long_matches_that_keep_failing():
@@ -66,19 +79,6 @@ def test_it_backs_off_from_long_matches_that_keep_failing():
     drafter, counts = LookupDrafter(tokens), []
     for other in range(100, 120):
         tokens.extend([other, *range(1, 9)])
-        counts += map(len, choose_drafts([drafter.guesses(4)], 4, COST))
+        chances = [guess.chance for guess in drafter.guesses(4)]
+        counts += DraftPolicy(4, COST, 0).choose([chances], [4]).depths
     assert counts[1] and not any(counts[4:])
-
-
-def test_a_steps_drafts_go_to_its_likeliest_rows_and_need_more_chance_in_a_batch():
-    sure = [Guess(token, 0.99**token) for token in (1, 2, 3)]
-    likely = [Guess(token, 0.7**token) for token in (1, 2, 3)]
-    assert choose_drafts([likely, sure], 4, cost=0.1) == [(1,), (1, 2, 3)]
-    assert choose_drafts([likely], 4, COST) == [(1,)]
-    assert choose_drafts([likely, [], [], []], 4, COST) == [()] * 4
-
-
-def test_a_guess_that_would_pay_alone_is_left_out_of_a_step_that_is_already_fast():
-    doubtful = Guess(3, 0.4)
-    assert choose_drafts([[doubtful]], 4, cost=0.3) == [(3,)]
-    assert choose_drafts([[Guess(1, 0.99), Guess(2, 0.98), doubtful]], 4, cost=0.3) == [(1, 2)]

@@ -5,7 +5,8 @@ experts are needed on the device only once. Each graph is prepared while the one
 """
 
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -29,10 +30,13 @@ _EXPECTED_REPLY_TOKENS = 512
 _LAYERS_AHEAD_PER_TURN = 3
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     batch: Batch
     tokens: slice  # of the whole step's
     residual: PlacedTensor
+
+
+PrepareDraft = Callable[[Tile], Program]  # for a draft layer, whose input is the tile's residual
 
 
 class GgmlBackend:
@@ -45,8 +49,8 @@ class GgmlBackend:
         max_decode_tokens: int,
         meter: Meter,
     ) -> None:
-        self._model = model
-        self._tensors = tensors
+        self.model = model
+        self.tensors = tensors
         self.caches = tensors.caches
         self.experts = experts
         self.workspace = workspace
@@ -55,11 +59,14 @@ class GgmlBackend:
         layout = floats(*model.residual_shape(max_decode_tokens))
         (self._decode_residual,) = self._device.allocate_tensors([layout])
 
-    def forward(self, batch: Batch, x: Floats | None) -> Generator[None, None, Floats | None]:
+    def forward(
+        self, batch: Batch, x: Floats | None, draft: PrepareDraft | None = None
+    ) -> Generator[None, None, Floats | None]:
+        """With `draft`, a prefill runs that as one more layer, and returns only the logits."""
         with self.experts.step(batch) as experts:
             if batch.is_decode:
                 return self._decode(batch, x, experts)
-            return (yield from self._prefill(batch, x, experts))
+            return (yield from self._prefill(batch, x, experts, draft))
 
     @property
     def extents(self) -> Sequence[int]:
@@ -73,18 +80,18 @@ class GgmlBackend:
 
     def accept(self, slot: int, drafts: range) -> None:
         def build(graph: Graph) -> None:
-            recurrent.accept(graph, self._model.caches, self.caches, slot, drafts)
+            recurrent.accept(graph, self.model.caches, self.caches, slot, drafts)
 
-        self.workspace.decode.run(build, key=(self._model.layers, slot, drafts))
+        self.workspace.decode.run(build, key=(self.model.layers, slot, drafts))
 
     def warm_up_head(self, rows: int) -> None:
         """Multiply by the head, for which a card may convert all of it in its own scratch."""
 
         def build(graph: Graph) -> Node:
-            x = graph.constant(np.zeros(1, np.float32)).expand(rows, self._model.head.shape[1])
-            return graph.op("mul_mat", self._tensors.weights[self._model.head.name], x)
+            x = graph.constant(np.zeros(1, np.float32)).expand(rows, self.model.head.shape[1])
+            return graph.op("mul_mat", self.tensors.weights[self.model.head.name], x)
 
-        self.workspace.decode.run(build, key=self._model.head.name)
+        self.workspace.decode.run(build, key=self.model.head.name)
 
     def take_routing_counts(self) -> NDArray[np.int64]:
         return self.experts.take_routing_counts()
@@ -101,70 +108,87 @@ class GgmlBackend:
         The model's last layer returns the logits instead. If the batch asks for none, it returns
         a sum for each token, which shows whether the token's values are finite.
         """
-        residual = residual.alias(floats(*self._model.residual_shape(batch.tokens)))
-        ops = GgmlOps(graph, batch, self._tensors, experts)
+        residual = residual.alias(floats(*self.model.residual_shape(batch.tokens)))
+        ops = GgmlOps(graph, batch, self.tensors, experts)
         x = graph.lift(residual) if layers.start else None
         for layer in layers:
-            output = self._model.forward(ops, x, range(layer, layer + 1))
+            output = self.model.forward(ops, x, range(layer, layer + 1))
             yield
             if output is None:
                 return graph.op("sum_rows", x.reshape(batch.tokens, -1)) if x else None
             x = output
         assert x
-        if layers.stop >= self._model.config.layers:
+        if layers.stop >= self.model.config.layers:
             return x
         graph.compute_into(x, residual)
         return None
 
+    def unpack(self, packed: Node, tokens: int) -> tuple[Node, Node]:
+        """Do as the model's `unpack` does, on the device. Both results are flat."""
+        size = math.prod(self.model.residual_shape(tokens))
+        return packed.narrow(1, 0, size), packed.narrow(1, size, packed.shape[1] - size)
+
     def _decode(self, batch: Batch, x: Floats | None, experts: Experts) -> Floats | None:
         if x is not None:
             self._hand_in(self._decode_residual, x)
-        record = partial(self.record, batch, self._model.layers, self._decode_residual, experts)
+        record = partial(self.record, batch, self.model.layers, self._decode_residual, experts)
         key = self._decode_key(batch, experts)
         result = self.workspace.decode.run(lambda graph: finish(record(graph)), batch, key)
-        if self._model.is_last:
-            return self._logits(batch, result)
-        output = np.empty(self._model.residual_shape(batch.tokens), np.float32)
+        if self.model.is_last:
+            return self._logits(batch, result, self.model.cropped_layer is None)
+        output = np.empty(self.model.residual_shape(batch.tokens), np.float32)
         self._hand_out(self._decode_residual, output)
         return output
 
     def _decode_key(self, batch: Batch, experts: Experts) -> tuple[object, ...]:
-        return self._model.layers, batch.spans, len(batch.logit_rows), experts
+        return self.model.layers, batch.spans, len(batch.logit_rows), experts
 
     def _prefill(
-        self, batch: Batch, x: Floats | None, experts: Experts
+        self, batch: Batch, x: Floats | None, experts: Experts, draft: PrepareDraft | None
     ) -> Generator[None, None, Floats | None]:
         batches = batch.tiles(experts.tile_tokens)
-        layouts = [floats(*self._model.residual_shape(each.tokens)) for each in batches]
+        layouts = [floats(*self.model.residual_shape(each.tokens)) for each in batches]
         ends = itertools.accumulate((each.tokens for each in batches), initial=0)
         spans = itertools.starmap(slice, itertools.pairwise(ends))
         with self.workspace.prefilling(batches, layouts) as residuals:
-            tiles = list(map(_Tile, batches, spans, residuals))
-            return (yield from self._run_tiles(batch, tiles, x, experts))
+            tiles = list(map(Tile, batches, spans, residuals))
+            return (yield from self._run_tiles(batch, tiles, x, experts, draft))
 
     def _run_tiles(
-        self, batch: Batch, tiles: list[_Tile], x: Floats | None, experts: Experts
+        self,
+        batch: Batch,
+        tiles: list[Tile],
+        x: Floats | None,
+        experts: Experts,
+        draft: PrepareDraft | None,
     ) -> Generator[None, None, Floats | None]:
         executor = self.workspace.prefill
-        layers = self._model.layers
+        layers = self.model.layers
 
-        def prepare(layer: int, tile: _Tile) -> Program:
+        def build(layer: int, tile: Tile, graph: Graph) -> Node | None:
+            one = range(layer, layer + 1)
+            result = finish(self.record(tile.batch, one, tile.residual, experts, graph))
+            return self._keep_states(tile, result) if draft and result else result
+
+        def prepare(layer: int, tile: Tile) -> Program:
+            if draft and layer == layers.stop:
+                return draft(tile)
             if layer == layers[0] and x is not None:
                 self._hand_in(tile.residual, x[tile.tokens])
-            record = partial(self.record, tile.batch, range(layer, layer + 1), tile.residual)
-            return executor.prepare(lambda graph: finish(record(experts, graph)), tile.batch)
+            return executor.prepare(partial(build, layer, tile), tile.batch)
 
-        turns = list(itertools.product(layers, tiles))
+        turns = list(itertools.product([*layers, layers.stop] if draft else layers, tiles))
         ahead = self._record_decode_ahead(batch)
-        output = np.empty(self._model.residual_shape(batch.tokens), np.float32)
+        output = np.empty(self.model.residual_shape(batch.tokens), np.float32)
         results = []
+        is_packed = self.model.cropped_layer is None and not draft
         program = prepare(*turns[0])
         for (layer, tile), following in itertools.zip_longest(turns, turns[1:]):
             if not executor.is_prepared(program):  # another prefill has run meanwhile
                 program = prepare(layer, tile)
             result = executor.launch(program)
-            if layer == layers[-1] and self._model.is_last:
-                results.append(self._logits(tile.batch, result))
+            if layer == layers[-1] and self.model.is_last:
+                results.append(self._logits(tile.batch, result, is_packed))
             elif layer == layers[-1]:
                 self._hand_out(tile.residual, output[tile.tokens])
             if following:
@@ -173,7 +197,18 @@ class GgmlBackend:
                     next(ahead, None)
                 self._device.synchronize()
                 yield
-        return self._joined(tiles, results) if self._model.is_last else output
+        return self._joined(tiles, results, is_packed) if self.model.is_last else output
+
+    def _keep_states(self, tile: Tile, packed: Node) -> Node:
+        """Leave the last states in the tile's residual, and return what `record` would without."""
+        graph = packed.graph
+        tokens = tile.batch.tokens
+        rows = len(tile.batch.logit_rows)
+        states, logits = self.unpack(packed, tokens) if rows else (packed, None)
+        graph.store(states, graph.lift(tile.residual).flat(0))
+        if logits:
+            return graph.op("cont", logits).reshape(rows, -1)
+        return graph.op("sum_rows", states.reshape(tokens, -1))
 
     def _record_decode_ahead(self, prefill: Batch) -> Iterator[None]:
         """Record the graphs with which the reply will decode alone, a layer at each turn.
@@ -186,27 +221,29 @@ class GgmlBackend:
         for distance in 0, _EXPECTED_REPLY_TOKENS:
             if batch := prefill.decode_after(distance, self.extents):
                 key = self._decode_key(batch, experts)
-                record = partial(self.record, batch, self._model.layers, self._decode_residual)
+                record = partial(self.record, batch, self.model.layers, self._decode_residual)
                 yield from self.workspace.decode.record_ahead(partial(record, experts), key)
 
-    def _logits(self, batch: Batch, result: Floats | None) -> Floats | None:
+    def _logits(self, batch: Batch, result: Floats | None, is_packed: bool) -> Floats | None:
         """Return the last layer's result, unless it only shows whether the values were finite."""
-        if len(batch.logit_rows) or self._model.cropped_layer is None:
+        if len(batch.logit_rows) or is_packed:
             return result
         self._device.synchronize()
         if result is not None and not np.isfinite(result).all():
             raise FloatingPointError("The residual stream is not finite.")
         return None
 
-    def _joined(self, tiles: list[_Tile], results: list[Floats | None]) -> Floats | None:
+    def _joined(
+        self, tiles: list[Tile], results: list[Floats | None], is_packed: bool
+    ) -> Floats | None:
         """Return the tiles' logits, and any states for a draft layer, as one tile's would be."""
         parts = [result for result in results if result is not None]
         if len(parts) < 2:
             return parts[0] if parts else None
-        if self._model.cropped_layer is not None:
+        if not is_packed:
             return np.concatenate(parts)
         sizes = (tile.batch.tokens for tile in tiles)
-        states, logits = zip(*map(self._model.unpack, parts, sizes), strict=True)
+        states, logits = zip(*map(self.model.unpack, parts, sizes), strict=True)
         return np.concatenate([*states, *logits], axis=None)[None]
 
     def _hand_in(self, residual: PlacedTensor, x: Floats) -> None:

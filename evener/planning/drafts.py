@@ -1,0 +1,25 @@
+"""What the planner and the last stage must agree on about drafts."""
+
+from typing import NamedTuple
+
+_ROW_MULTIPLE = 32  # of every group of rows that the CPU's kernels interleave
+
+
+class PrunedHead(NamedTuple):
+    """These are the rows of the head that a draft layer scores."""
+
+    common_rows: int  # the vocabulary's first tokens, which a tokenizer numbers by frequency
+    own_rows: int  # for each slot, to hold its conversation's other tokens
+
+
+def pruned_head(vocabulary: int) -> PrunedHead:
+    def rows(divisor: int) -> int:
+        return min(vocabulary, max(1, vocabulary // divisor // _ROW_MULTIPLE) * _ROW_MULTIPLE)
+
+    return PrunedHead(rows(8), rows(32))
+
+
+def draft_widths(max_drafts: int) -> list[int]:
+    """Return the numbers of drafts that a step may have, since each takes a graph of its own."""
+    halves = [max_drafts >> shift for shift in range(1, max_drafts.bit_length() - 1)]
+    return [*reversed(halves), max_drafts] if max_drafts else []

@@ -1,0 +1,35 @@
+"""Drives a stage's draft layer through windows of several shapes."""
+
+from evener.pipeline.step import Row, Sampled, Sampling
+from tests.support.stages import step_of
+
+PASSES = 3
+GUESSES = (11, 12)  # fixed, so that a later pass does not depend on how an earlier one rounded
+
+
+def draft_passes(stages, tokens, windows, own_tokens=None):
+    """After a prefill, run decode steps whose (right, wrong) drafts are `windows`, up to the end.
+
+    Return for each step the position that it reached, and its passes' candidates.
+    """
+    position = len(tokens) - 1 - sum(1 + right for right, _ in windows)
+    last = stages.stages[-1]
+    stages.logits(Row(1, 0, tokens[:9], next_token=tokens[9]))
+    stages.logits(Row(1, 9, tokens[9:position], next_token=tokens[position]))
+    results = []
+
+    def pick(rows):
+        passes = results[-1][1]
+        passes += rows
+        return GUESSES[len(passes) - 1 : len(passes)]
+
+    for right, wrong in windows:
+        end = position + 1 + right
+        row = Row(1, position, [*tokens[position:end], *[200] * wrong], Sampling())
+        stages.logits(row, drafts=True)
+        draws = [[Sampled(token) for token in tokens[position + 1 : end + 1]]]
+        results.append((end, []))
+        own = None if own_tokens is None else [own_tokens(end)]
+        last._mtp.guess(step_of(row, drafts=True), last._states, draws, own, pick)
+        position = end
+    return results

@@ -1,0 +1,152 @@
+"""Runs a draft layer so that little crosses the link.
+
+A prefill's states stay on the device, and in decode the device picks the likeliest few tokens.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+
+import numpy as np
+
+from evener.ggml import Type
+from evener.models.ops import TokenIds, Weight
+from evener.planning.drafts import pruned_head
+from worker_svc.backends.batch import Batch
+from worker_svc.backends.ggml.backend import GgmlBackend, Tile
+from worker_svc.backends.ggml.executor import Program
+from worker_svc.backends.ggml.graph import Graph, Node
+from worker_svc.backends.ggml.ops import GgmlOps
+from worker_svc.backends.ggml.tensor import TensorLayout, floats
+from worker_svc.backends.interface import (
+    MAX_CANDIDATES,
+    NO_TOKEN,
+    Backend,
+    Candidates,
+    Floats,
+    finish,
+)
+from worker_svc.backends.storage import map_bytes
+
+
+class GgmlDraftLayer:
+    """This is the `DraftRunner` for ggml's devices."""
+
+    def __init__(self, backend: GgmlBackend) -> None:
+        self._backend = backend
+        self._model = backend.model
+        self._head = _PrunedHead(backend)
+        self._states = np.empty(0, np.float32)  # for the pass that is being fed
+
+    def prefill(
+        self, main: Backend, batch: Batch, x: Floats | None, following: Callable[[slice], Batch]
+    ) -> Generator[None, None, Floats | None]:
+        backend = self._backend
+
+        def prepare(tile: Tile) -> Program:
+            own = following(tile.tokens)
+            experts = backend.experts.decoding
+            record = partial(backend.record, own, self._model.layers, tile.residual, experts)
+            return backend.workspace.prefill.prepare(lambda graph: finish(record(graph)), own)
+
+        assert isinstance(main, GgmlBackend)
+        return main.forward(batch, x, prepare)
+
+    def decode(
+        self, batch: Batch, states: Floats, own_tokens: Sequence[TokenIds] | None
+    ) -> list[Candidates]:
+        is_pruned = own_tokens is not None
+        for span, tokens in zip(batch.spans, own_tokens or (), strict=False):
+            self._head.hold(span.slot, tokens)
+        self._states = states
+        rows = len(batch.logit_rows)
+        key = self._model.layers, batch.spans, rows, is_pruned
+        output = self._backend.workspace.decode.run(
+            partial(self._record, batch, is_pruned), batch, key
+        )
+        if output is None:
+            return []
+
+        states = output[:, : self._states[0].size].reshape(self._model.residual_shape(rows))
+        picks = output[:, self._states[0].size :].reshape(rows, 2, -1)
+        results = []
+        for span, state, (columns, logits) in zip(batch.spans, states, picks, strict=True):
+            tokens = columns.astype(np.int64)
+            if is_pruned:
+                tokens = self._head.tokens[span.slot].take(tokens, mode="clip")
+            is_token = (tokens != NO_TOKEN) & (tokens < self._model.config.vocabulary)
+            results.append(Candidates(state, tokens[is_token], logits[is_token]))
+        return results
+
+    def _record(self, batch: Batch, is_pruned: bool, graph: Graph) -> Node | None:
+        """Return each row's state, its best columns of the head, and their logits."""
+        backend = self._backend
+        ops = _DraftOps(graph, batch, backend, self._head if is_pruned else None)
+        layout = floats(*self._model.residual_shape(batch.tokens))
+        x = graph.input("states", layout, lambda _: self._states)
+        if (packed := self._model.forward(ops, x, self._model.layers)) is None:
+            return None
+        rows = len(batch.logit_rows)
+        states, logits = backend.unpack(packed, rows)
+        logits = logits.reshape(rows, -1)
+        columns = graph.op("top_k", logits, min(MAX_CANDIDATES, logits.shape[1]))
+        best = graph.op("get_rows", logits.reshape(rows, -1, 1), columns).reshape(rows, -1)
+        return graph.concat([states.reshape(rows, -1), columns.cast(Type.F32), best], 1)
+
+
+class _PrunedHead:
+    """It has the head's first rows where they lie, and copies of other rows for each slot."""
+
+    def __init__(self, backend: GgmlBackend) -> None:
+        stored = backend.model.head
+        vocabulary, hidden = stored.shape
+        slots = len(backend.extents)
+        self._device = backend.workspace.device
+        self._whole = backend.tensors.weights[stored.name]
+        self._stored_rows = map_bytes(stored, scattered=True).reshape(vocabulary, -1)
+        self._common_rows, own_rows = pruned_head(vocabulary)
+        layout = TensorLayout(stored.format.id, (own_rows, hidden))
+        self._own = self._device.allocate_tensors([layout] * slots)
+        # By slot: the token of each column of the logits.
+        self.tokens = np.full((slots, self._common_rows + own_rows), NO_TOKEN, np.int64)
+        self.tokens[:, : self._common_rows] = np.arange(self._common_rows)
+
+    def hold(self, slot: int, own_tokens: TokenIds) -> None:
+        """Upload the rows that have changed, in one copy. A row without a token is zeroed."""
+        held = self.tokens[slot, self._common_rows :]
+        changed = np.flatnonzero(held != own_tokens)
+        if not len(changed):
+            return
+        tokens = own_tokens[changed[0] : changed[-1] + 1]
+        rows = self._stored_rows[tokens]
+        rows[tokens == NO_TOKEN] = 0
+        self._device.write(self._own[slot], rows, int(changed[0]) * rows.shape[1])
+        held[:] = own_tokens
+
+    def product(self, x: Node, slots: Sequence[int]) -> Node:
+        graph = x.graph
+        own = [
+            graph.op("mul_mat", self._own[slot], x.narrow(0, row, 1))
+            for row, slot in enumerate(slots)
+        ]
+        return graph.concat([graph.op("mul_mat", self._common(graph), x), graph.concat(own)], 1)
+
+    def _common(self, graph: Graph) -> Node:
+        """The CPU's repacked matrices have no views, and CUDA zeroes what follows an alias."""
+        if not self._device.is_host:
+            return graph.lift(self._whole).narrow(0, 0, self._common_rows)
+        layout = self._whole.layout._replace(shape=(self._common_rows, self._whole.shape[1]))
+        return graph.lift(self._whole.alias(layout))
+
+
+class _DraftOps(GgmlOps):
+    def __init__(
+        self, graph: Graph, batch: Batch, backend: GgmlBackend, head: _PrunedHead | None
+    ) -> None:
+        super().__init__(graph, batch, backend.tensors, backend.experts.decoding)
+        self._head_name = backend.model.head.name
+        self._head = head
+
+    def linear(self, x: Node, weight: Weight, overflows_f16: bool = False) -> Node:
+        if self._head and weight.name == self._head_name:
+            return self._head.product(x, [span.slot for span in self._batch.spans]) * weight.scale
+        return super().linear(x, weight, overflows_f16)

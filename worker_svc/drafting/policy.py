@@ -1,0 +1,86 @@
+"""Decides how many of a step's guesses are worth running as drafts.
+
+Each layout of a step takes a graph of its own, so there are few: either one row drafts, or all do
+alike, and the step has one of a few widths. A row with fewer guesses than that is padded.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from evener.planning.drafts import draft_widths
+
+_MIN_SPEED_UP = 1.05  # since costs are only predicted
+
+Chances = Sequence[float]  # for each of a row's guesses, that it and all before it are right
+
+
+class Layout(NamedTuple):
+    depths: Sequence[int]  # each row's drafts
+    speed_up: float  # as expected, over a step without any
+
+
+@dataclass(frozen=True)
+class DraftPolicy:
+    """Costs are shares of the time of a step with one token."""
+
+    max_drafts: int  # in a step
+    token_cost: float  # of each token beyond a step's first
+    layer_cost: float  # of a pass through the draft layer and its head
+
+    def choose(self, rows: Sequence[Chances], limits: Sequence[int]) -> Layout:
+        """Return the fastest layout in which no row has more drafts than its limit."""
+        count = len(rows)
+        best = Layout([0] * count, 1.0)
+        if not any(rows):
+            return best
+        options = [[depth] * count for depth in self._equal_depths(count)] if all(rows) else []
+        if count > 1:
+            likeliest = max(range(count), key=lambda index: sum(rows[index]))
+            for width in self._widths:
+                options.append([width if index == likeliest else 0 for index in range(count)])
+        for depths in options:
+            if all(depth <= limit for depth, limit in zip(depths, limits, strict=True)):
+                accepted = sum(sum(row[:depth]) for row, depth in zip(rows, depths, strict=True))
+                speed_up = self._speed_up(count, sum(depths), accepted)
+                if speed_up > max(best.speed_up, _MIN_SPEED_UP):
+                    best = Layout(depths, speed_up)
+        return best
+
+    def wants_pass(
+        self, rows: Sequence[Chances], rates: Sequence[float], limit: int, rival: float = 1.0
+    ) -> bool:
+        """Return whether a further pass of the draft layer should pay, and beat `rival`'s speed-up.
+
+        `rows` are its guesses so far, and `rates` say how often each row's have been right.
+        """
+        count = len(rows)
+        made = len(rows[0])
+        depths = [depth for depth in self._equal_depths(count) if depth <= limit]
+        if not depths or depths[-1] <= made:
+            return False
+        best_depth = 0
+        best = max(rival, _MIN_SPEED_UP) * self._speed_up(count, 0, 0, made)
+        for depth in depths:
+            accepted = 0.0
+            for row, rate in zip(rows, rates, strict=True):
+                further = sum(rate**ahead for ahead in range(1, depth - made + 1))
+                accepted += sum(row[:depth]) + (row[-1] if row else 1.0) * further
+            speed_up = self._speed_up(count, count * depth, accepted, max(depth, made))
+            if speed_up > best:
+                best_depth = depth
+                best = speed_up
+        return best_depth > made
+
+    @cached_property
+    def _widths(self) -> list[int]:
+        return draft_widths(self.max_drafts)
+
+    def _equal_depths(self, rows: int) -> list[int]:
+        return sorted({width // rows for width in self._widths} - {0})
+
+    def _speed_up(self, rows: int, drafts: int, accepted: float, passes: int = 0) -> float:
+        plain_time = 1 + self.token_cost * (rows - 1)
+        time = plain_time + self.token_cost * drafts + self.layer_cost * passes
+        return (1 + accepted / rows) * plain_time / time

@@ -1,0 +1,55 @@
+"""Which tokens a draft layer scores for one reply.
+
+Reading the whole head for each guess would cost more than the layer itself. The vocabulary's first
+tokens cover most English and code, and a conversation's own tokens cover its subject and, in
+time, its language. While those two miss too many of its tokens, it gets the whole head.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from evener.planning.drafts import pruned_head
+from worker_svc.backends.interface import NO_TOKEN
+
+# A miss ends a run of right drafts. At this rate, that costs about what the whole head does.
+_MAX_MISS_RATE = 0.08
+_MEMORY_TOKENS = 64  # of the miss rate
+_REPLAYED_TOKENS = 4 * _MEMORY_TOKENS
+_MAX_SCANNED_TOKENS = 2**16
+
+
+class DraftVocabulary:
+    """It depends on its conversation alone, so a request's drafts do not vary with other ones."""
+
+    def __init__(self, size: int, conversation: Sequence[int]) -> None:
+        self._size = size
+        self._common_rows, own_rows = pruned_head(size)
+        self.own_tokens = np.full(own_rows, NO_TOKEN, np.int64)  # a ring
+        self._held = set[int]()
+        self._next_row = 0
+        self._miss_rate = 0.0
+
+        earlier = np.array(conversation[-_MAX_SCANNED_TOKENS:-_REPLAYED_TOKENS], np.int64)
+        newest_first = earlier[(self._common_rows <= earlier) & (earlier < size)][::-1]
+        for token in reversed([*dict.fromkeys(newest_first.tolist())][:own_rows]):
+            self._hold(token)
+        self.extend(conversation[-_REPLAYED_TOKENS:])
+
+    @property
+    def is_enough(self) -> bool:
+        return self._miss_rate <= _MAX_MISS_RATE
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            # An image's tokens lie beyond the vocabulary, and are never drafted.
+            is_missed = self._common_rows <= token < self._size and token not in self._held
+            self._miss_rate += (is_missed - self._miss_rate) / _MEMORY_TOKENS
+            if is_missed:
+                self._hold(token)
+
+    def _hold(self, token: int) -> None:
+        self._held.discard(int(self.own_tokens[self._next_row]))
+        self._held.add(token)
+        self.own_tokens[self._next_row] = token
+        self._next_row = (self._next_row + 1) % len(self.own_tokens)
