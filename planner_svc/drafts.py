@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evener.planning.memory import logit_bytes_per_token
+from evener.planning.drafts import draft_widths, pruned_head
+from evener.planning.memory import least_resident_tokens
 from evener.planning.plan import AUTO_DRAFTS, Plan, PlanRequest
 from planner_svc.cost import physical
 from planner_svc.cost.interface import Problem
@@ -16,22 +17,25 @@ from planner_svc.search.goal import Placement
 # Strata's users log 66 to 70% of Qwen3.8-Flash-Next's drafts as accepted.
 LAYER_ACCEPTANCE = 0.68
 _HOST_PASS_MS = 0.2  # a Zen 5 core's, to feed the draft layer and read its guess
-_LEAST_GAIN = 1.05  # for a draft layer, since its acceptance is only assumed
+# A draft layer's acceptance is only assumed, and its memory may displace experts.
+_MIN_LAYER_GAIN = 1.05
+_MIN_LAYER_PREFILL_SPEED = 0.95
 # Lookups cost nothing until a reply repeats something, but for a little memory.
-_MOST_LOOKUP_COST, _LEAST_LOOKUP_SPEED = 0.8, 0.99
+_MAX_LOOKUP_COST = 0.8
+_MIN_LOOKUP_SPEED = 0.99
 
 
 class DraftCosts(NamedTuple):
-    """As shares of the time of a step with one token."""
+    """These are shares of the time of a step with one token."""
 
     token: float = 0.0
-    layer: float = 0.0  # a pass through the draft layer and the head; 0 if there is none
+    layer: float = 0.0  # a pass through the draft layer and its head; 0 if there is none
 
-    def speed_up(self, most: int) -> float:
-        """From the draft layer, at its best depth. It is 1 where the worker would back off."""
-        depths = np.arange(most + 1)
-        tokens = np.cumsum(LAYER_ACCEPTANCE**depths)
-        return float((tokens / (1 + depths * (self.token + self.layer))).max())
+    def speed_up(self, max_drafts: int) -> float:
+        """Return the draft layer's, at its best width. It is 1 where the worker would back off."""
+        tokens = np.cumsum(LAYER_ACCEPTANCE ** np.arange(max_drafts + 1))
+        widths = np.array([0, *draft_widths(max_drafts)])
+        return float((tokens[widths] / (1 + widths * (self.token + self.layer))).max())
 
 
 def draft_costs(problem: Problem, placement: Placement) -> DraftCosts:
@@ -45,12 +49,13 @@ def draft_costs(problem: Problem, placement: Placement) -> DraftCosts:
         on_stages = sum(float(physical.decode_time(problem, *stage, rows).ms) for stage in stages)
         return on_stages + sum(physical.hop_ms(problem, *hop, rows) for hop in hops)
 
-    shape, last, layer_ms = problem.shape, stages[-1][0], 0.0
+    shape = problem.shape
+    last = stages[-1][0]
+    layer_ms = 0.0
     if layer := shape.draft_layer:
-        read = layer.dense_bytes + shape.top_k * layer.expert_bytes + shape.head_bytes
-        layer_ms = (
-            read / last.speeds.decode_gbps + logit_bytes_per_token(shape) / last.link_gbps
-        ) / 1e6
+        head_bytes = shape.head_bytes * sum(pruned_head(shape.vocabulary)) / shape.vocabulary
+        read_bytes = layer.dense_bytes + shape.top_k * layer.expert_bytes + head_bytes
+        layer_ms = read_bytes / last.speeds.decode_gbps / 1e6
         layer_ms += last.speeds.step_ms + last.speeds.layer_ms + _HOST_PASS_MS
     return DraftCosts((step_ms(1 + spec) / step_ms(1) - 1) / spec, layer_ms / step_ms(1))
 
@@ -58,7 +63,7 @@ def draft_costs(problem: Problem, placement: Placement) -> DraftCosts:
 def with_drafts_that_pay(
     request: PlanRequest, best_plan: Callable[[PlanRequest], Plan | None]
 ) -> PlanRequest:
-    """Resolves `--spec auto`: to the draft layer, to lookups alone, or to no drafts."""
+    """Resolve `--spec auto` to the draft layer, to lookups alone, or to no drafts."""
 
     def with_spec(spec: int, keeps_layer: bool = False) -> PlanRequest:
         layer = request.shape.draft_layer if keeps_layer else None
@@ -68,13 +73,20 @@ def with_drafts_that_pay(
             options=dataclasses.replace(request.options, spec=spec, auto_spec=False),
         )
 
-    plain, lookups, layer = with_spec(0), with_spec(AUTO_DRAFTS), with_spec(AUTO_DRAFTS, True)
+    plain = with_spec(0)
+    resident = request.options.kv_resident
+    if resident and resident < least_resident_tokens(request.shape, AUTO_DRAFTS):
+        return plain
     if not (base := best_plan(plain)):
         return plain
-    plan = best_plan(layer) if layer.shape.draft_layer else None
-    if plan and plan.drafted_tps > _LEAST_GAIN * base.decode_tps:
-        return layer
-    plan = best_plan(lookups)
-    is_cheap = plan and plan.draft_cost < _MOST_LOOKUP_COST
-    is_free = plan and plan.decode_tps > _LEAST_LOOKUP_SPEED * base.decode_tps
-    return lookups if is_cheap and is_free else plain
+
+    layer = with_spec(AUTO_DRAFTS, keeps_layer=True)
+    if layer.shape.draft_layer and (plan := best_plan(layer)):
+        gains = plan.drafted_tps > _MIN_LAYER_GAIN * base.decode_tps
+        if gains and plan.prompt_tps >= _MIN_LAYER_PREFILL_SPEED * base.prompt_tps:
+            return layer
+    lookups = with_spec(AUTO_DRAFTS)
+    if not (plan := best_plan(lookups)) or plan.draft_cost >= _MAX_LOOKUP_COST:
+        return plain
+    speed = min(plan.decode_tps / base.decode_tps, plan.prompt_tps / base.prompt_tps)
+    return lookups if speed > _MIN_LOOKUP_SPEED else plain

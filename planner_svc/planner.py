@@ -102,11 +102,13 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
 def _problem(request: PlanRequest, fit: Constants) -> Problem:
     """Settle all that the request leaves to the planner."""
     best_plan = partial(_best_plan, fit=fit)
-    if request.options.auto_spec:
+    if request.options.context is None and request.options.max_context:
+        request = with_longest_context(request, fit)
+    elif request.options.context is None:
+        request = with_default_context(request, _sized_problem(request, fit), best_plan)
+    if request.options.auto_spec:  # this comes last, so that drafts never shorten the context
         ENGINES[request.options.engine].check(request.options)
         request = with_drafts_that_pay(request, best_plan)
-    if request.options.context is None and not request.options.max_context:
-        request = with_default_context(request, _sized_problem(request, fit), best_plan)
     problem = _sized_problem(request, fit)
     options = problem.options
     # Whoever states a split or a chunk is describing a run of their own.
@@ -140,8 +142,6 @@ def _with_best_moe_cache(request: PlanRequest, problem: Problem) -> Problem:
 
 
 def _sized_problem(request: PlanRequest, fit: Constants) -> Problem:
-    if request.options.max_context and request.options.context is None:
-        request = with_longest_context(request, fit)
     return calibrate(with_default_pool(make_problem(request, fit)), request.profile.timings)
 
 

@@ -179,6 +179,11 @@ class Plan:
     max_snapshots: int = 0  # of one conversation
     park_bytes: int = 0  # over all stages
 
+    @property
+    def headline_tps(self) -> float:
+        """This is the decode speed with the draft layer, if the plan has one."""
+        return max(self.decode_tps, self.drafted_tps)
+
 
 @dataclass(frozen=True)
 class EncoderPlan:

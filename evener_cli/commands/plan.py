@@ -1,5 +1,6 @@
 """`evener plan`: ranked splits, with no GPU, server or weights."""
 
+import contextlib
 import dataclasses
 import json
 import sys
@@ -81,6 +82,8 @@ def plan(
     from planner_svc.planner import rank
     from planner_svc.what_if import beside_present
 
+    if engine != "evener":
+        planning = planning.without_default_drafts()
     options = planning.plan_options(engine=engine, moe_cache_mib=moe_cache_mib, top=top)
     present = _read(inventory) if inventory else None
     if model is None:
@@ -188,11 +191,15 @@ def _shape(model: str, planning: PlanningFlags) -> ModelShape:
     from evener.pipeline.mmproj import encoder_shape
 
     try:
-        shape = read_shape(model, planning.quantize, draft)
+        shape = read_shape(model, planning.quantize)
     except NotFoundError as error:
         if "/" in model or model.endswith(".gguf"):
             raise
         raise NotFoundError(f"{error}{preset_hint(model)}") from None
+    if draft != "none":
+        # A model that Evener cannot run is still planned, though without a draft layer.
+        with contextlib.suppress(*([InputError] if draft == "auto" else [])):
+            shape = read_shape(model, planning.quantize, draft)
     return dataclasses.replace(shape, encoder=encoder_shape(model, planning.vision, planning.chunk))
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 import typer
 
@@ -123,11 +123,12 @@ class PlanningFlags:
         float | None, option("pcie-frac", "The share of decode misses sent over the link.", "F")
     ] = None
     spec: Annotated[
-        str, option("spec", "Speculative decoding: up to N drafts a step, 16 at most.", "N|auto")
-    ] = str(DEFAULTS.spec)
-    draft: Annotated[
-        str, option("draft", "With --spec: the model's draft layer (MTP).", "auto|none|FILE")
-    ] = "auto"
+        str | None,
+        option("spec", "Up to N drafts a step: 0 to 16. To serve, the default is auto.", "N|auto"),
+    ] = None
+    draft: Annotated[str, option("draft", "The model's draft layer (MTP).", "auto|none|FILE")] = (
+        "auto"
+    )
     mmproj: Annotated[
         str | None,
         option("mmproj", "The vision encoder: else the one in or beside the model.", "FILE"),
@@ -149,12 +150,16 @@ class PlanningFlags:
 
     @property
     def wanted_draft(self) -> str:
-        """--draft, as workers are told it. Without --spec no draft layer is looked for."""
+        """--draft, as workers are told it. With --spec 0 no draft layer is looked for."""
         if (choice := self.draft.lower()) in ("auto", "none"):
             return choice if self.plan_options().most_drafts else "none"
         if not self.plan_options().most_drafts:
-            raise InputError("--draft needs --spec. Add --spec auto.")
+            raise InputError("--draft names a layer and --spec 0 wants no drafts. Use --spec auto.")
         return str(Path(self.draft).expanduser().absolute())
+
+    def without_default_drafts(self) -> Self:
+        """Other engines have none, and a measurement is of plain steps unless --spec is given."""
+        return dataclasses.replace(self, spec="0") if self.spec is None else self
 
     def arguments(self) -> list[str]:
         """Return the flags that differ from their defaults, as they would be typed."""
@@ -170,7 +175,7 @@ class PlanningFlags:
         ids = self.devices.split(",") if self.devices else []
         values["devices"] = tuple(part.strip() for part in ids)
         values["reserve_gib"] = parse_reserves(self.reserve_gib) if self.reserve_gib else ()
-        values |= parse_spec(self.spec)
+        values |= parse_spec("auto" if self.spec is None else self.spec)
         if self.context is not None:
             values |= parse_context(self.context)
         return PlanOptions(

@@ -24,8 +24,10 @@ def print_comparison(as_it_is: RigOutcome, what_if: RigOutcome, console: Console
         compared("Context", lambda ranking: ranking.context),
         compared("KV tokens", lambda ranking: ranking.kv_tokens),
         compared("Prefill tok/s", lambda ranking: ranking.plans[0].prompt_tps),
-        compared("Decode tok/s", lambda ranking: ranking.plans[0].decode_tps),
+        compared("Decode tok/s", lambda ranking: ranking.plans[0].headline_tps),
     ]
+    if any(ranking and ranking.plans[0].drafted_tps for _, ranking in outcomes):
+        rows.append(compared("Without drafts", lambda ranking: ranking.plans[0].decode_tps))
     print_table(console, ["", "As it is", "What if", ">Change"], rows, "Side by side (predicted)")
 
 

@@ -10,6 +10,7 @@ from evener_cli.output.tables import figure, print_notes, print_table, short_nam
 
 def print_ranking(ranking: Ranking, console: Console) -> None:
     best = ranking.plans[0]
+    is_drafted = any(plan.drafted_tps > plan.decode_tps for plan in ranking.plans)
     slots = "1 slot" if ranking.slots == 1 else f"{ranking.slots} slots"
     console.print(Text(ranking.model, "bold"), Text(f"on {ranking.engine}"))
     console.print(
@@ -31,9 +32,10 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
             ">Chunk",
             ">Prefill\ntok/s",
             ">Decode\ntok/s",
+            *([">Without\ndrafts"] if is_drafted else []),
             "Prefill\nlimited by",
         ],
-        (_plan_row(place, plan) for place, plan in enumerate(ranking.plans, 1)),
+        (_plan_row(place, plan, is_drafted) for place, plan in enumerate(ranking.plans, 1)),
         "Predicted speeds",
         first_style="bold green",
     )
@@ -116,7 +118,7 @@ def _range_note(plan: Plan) -> str:
 
     return (
         f"Expect plan 1 to prefill at {span(plan.prompt_range)} tok/s, and to decode at "
-        f"{span(plan.decode_range)}."
+        f"{span(plan.decode_range)}{' without drafts' if plan.drafted_tps else ''}."
     )
 
 
@@ -125,25 +127,25 @@ def _drafts_note(plan: Plan, spec: int) -> str:
         return "A draft would cost plan 1 more than a step of its own, so none will be run."
     if plan.drafted_tps > plan.decode_tps:
         return (
-            f"With the model's draft layer, plan 1 should decode at {figure(plan.drafted_tps)} "
-            "tok/s, if about two drafts in three are right. It backs off where fewer are."
+            "Decode counts on the model's draft layer being right about two times in three. "
+            "It backs off where it is not, and --spec 0 turns drafts off."
         )
     steps = 1 + spec * plan.draft_cost
     return (
-        f"With --spec {spec}, a full window of plan 1 takes as long as {steps:.1f} steps, so "
-        f"decode reaches {figure(plan.decode_tps * (1 + spec) / steps)} tok/s if every draft is "
-        f"right. A draft pays if its chance is over {plan.draft_cost:.0%}."
+        f"A reply that copies earlier text gets up to {spec} drafts a step, and then decodes at up "
+        f"to {figure(plan.decode_tps * (1 + spec) / steps)} tok/s. --spec 0 turns drafts off."
     )
 
 
-def _plan_row(place: int, plan: Plan) -> list[str]:
+def _plan_row(place: int, plan: Plan, is_drafted: bool) -> list[str]:
     return [
         str(place),
         " ".join(plan.devices),
         format_split(plan.split) or "-",
         str(plan.chunk),
         figure(plan.prompt_tps),
-        figure(plan.decode_tps),
+        figure(plan.headline_tps),
+        *([figure(plan.decode_tps)] if is_drafted else []),
         plan.bottleneck,
     ]
 

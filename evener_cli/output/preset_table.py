@@ -86,7 +86,7 @@ def _row(outcome: PresetOutcome, rig: Inventory) -> list[str]:
         cells += [f"{share:.0%}" if share else "-" for share in shares]
     else:
         cells += ["dense", "", ""]
-    return [*cells, figure(plan.prompt_tps), figure(plan.decode_tps)]
+    return [*cells, figure(plan.prompt_tps), figure(plan.headline_tps)]
 
 
 def _sizes_note(rankings: Sequence[Ranking]) -> str:
@@ -95,4 +95,8 @@ def _sizes_note(rankings: Sequence[Ranking]) -> str:
 
     contexts = span({ranking.context for ranking in rankings})
     prompts = span({ranking.prompt_tokens for ranking in rankings})
-    return f"For a context of {contexts} tokens, and prompts of {prompts}."
+    is_drafted = any(ranking.plans[0].drafted_tps for ranking in rankings)
+    drafts = (
+        " Decode counts a model's draft layer, which --spec 0 leaves out." if is_drafted else ""
+    )
+    return f"For a context of {contexts} tokens, and prompts of {prompts}.{drafts}"

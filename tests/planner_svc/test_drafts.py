@@ -21,7 +21,7 @@ def test_the_last_stage_is_charged_the_whole_layer_and_its_kv_only_with_drafts()
 
     with_layer, without = memory(DRAFTING, 3), memory(BIG, 3)
     whole = LAYER.dense_bytes + LAYER.experts * LAYER.expert_bytes
-    assert with_layer.dense_bytes - without.dense_bytes == whole
+    assert 0 <= with_layer.dense_bytes - without.dense_bytes - whole <= 4 * BIG.head_bytes / 32
     assert with_layer.kv_bytes - without.kv_bytes > 4 * 8192 * 2 * LAYER.kv_width - 1
     assert memory(DRAFTING, 0) == memory(BIG, 0)
 
@@ -42,6 +42,13 @@ def test_auto_takes_a_draft_layer_that_pays_and_leaves_one_that_crowds_out_the_e
         rig({"free_gib": 32}), dataclasses.replace(BIG, draft_layer=huge), auto_spec=True
     )
     assert not tight.plans[0].draft_layer_cost and not tight.plans[0].drafted_tps
+
+
+def test_auto_never_shortens_the_context():
+    tight = rig({"free_gib": 12})
+    for options in {"context": None}, {"context": None, "max_context": True}:
+        plain = ranked(tight, DRAFTING, **options)
+        assert ranked(tight, DRAFTING, auto_spec=True, **options).context == plain.context
 
 
 def test_auto_is_refused_for_another_engine():
