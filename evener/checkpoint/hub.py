@@ -36,6 +36,9 @@ _SMALL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "model.safetensors.index.json",
 ]
 _HEAD_BYTES = (2**20, 2**24, 2**26)  # a large vocabulary takes about 11 MB
