@@ -49,14 +49,7 @@ def open_card(name: str) -> OpenedCard:
     """
     check_release()
     found = find_cards(available_ram_bytes())
-    card, routes = _named(name, found)
-    route = next((route for route in routes if is_installed(route.module)), None)
-    if route is None:
-        flag = "" if name.startswith("GPU-") else f" --backend {routes[0].backend}"
-        raise InputError(
-            f"{card} needs ggml's {routes[0].module} module, which is not in {modules_dir()}. "
-            f"Run `evener setup{flag}` on this host."
-        )
+    card, route = installed_route(name, found)
     if card.software:
         # On lavapipe, ggml's cooperative-matrix shaders give wrong results. ggml reads this later.
         os.environ.setdefault("GGML_VK_DISABLE_COOPMAT", "1")
@@ -76,6 +69,19 @@ def open_card(name: str) -> OpenedCard:
         listed = dataclasses.replace(listed, sm_count=_multiprocessors(library))
         sys.path.insert(0, str(triton_dir()))  # first, since torch may bring another release
     return OpenedCard(handle, route.backend, listed, found.notes + card.notes)
+
+
+def installed_route(name: str, found: Discovery) -> tuple[FoundCard, Route]:
+    """Return the card that `open_card` would open, and its way there."""
+    card, routes = _named(name, found)
+    route = next((route for route in routes if is_installed(route.module)), None)
+    if route is None:
+        flag = "" if name.startswith("GPU-") else f" --backend {routes[0].backend}"
+        raise InputError(
+            f"{card} needs ggml's {routes[0].module} module, which is not in {modules_dir()}. "
+            f"Run `evener setup{flag}` on this host."
+        )
+    return card, route
 
 
 def _named(name: str, found: Discovery) -> tuple[FoundCard, Sequence[Route]]:

@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
 from evener.errors import EvenerError, InputError
+from evener.planning.fast_paths import MIN_TRITON_ARCH
 from worker_svc.hardware.discovery import find_cards
+from worker_svc.hardware.fast_paths import proven_paths
 from worker_svc.hardware.found_card import FoundCard, Route
 from worker_svc.hardware.host import available_ram_bytes
 from worker_svc.hardware.modules import (
@@ -33,7 +35,6 @@ from worker_svc.setup.toolchains import Toolchains, Version, find_toolchains
 # CUDA's was timed on a Xeon, and HIP compiles the same files. Vulkan's was 7 with fewer shaders.
 _CORE_MINUTES: dict[Backend, int] = {"cuda": 47, "hip": 47, "vulkan": 12}
 _LONGEST_STEP_MINUTES = 3
-_MIN_TRITON_ARCH = 75
 
 
 class Display(Protocol):
@@ -69,7 +70,7 @@ class _Builder:
 
     def add_triton(self, module: Module) -> None:
         """Fetch Triton if it serves this module's cards. They also work without it."""
-        if module.backend != "cuda" or int(module.arch) < _MIN_TRITON_ARCH or has_triton():
+        if module.backend != "cuda" or int(module.arch) < MIN_TRITON_ARCH or has_triton():
             return
         self._display.say("Fetching Triton, which compiles Evener's own kernels.")
         try:
@@ -185,7 +186,10 @@ def _set_up_card(
         display.say(f"{module} is from an earlier release. It serves until it has been rebuilt.")
         builder.build_module(module, card.cuda_driver)
     builder.add_triton(module)
-    return _passes_self_test(card, choice.route, display)
+    if not _passes_self_test(card, choice.route, display):
+        return False
+    proven_paths(card, choice.route, display.say, again=True)
+    return True
 
 
 def _prepare_card_to_serve(card: FoundCard, builder: _Builder, display: Display) -> Route | None:
@@ -201,7 +205,10 @@ def _prepare_card_to_serve(card: FoundCard, builder: _Builder, display: Display)
         builder.add_triton(route.module)
     elif not is_current(route.module):
         display.say(f"{card} would decode faster after `evener setup`, which rebuilds its module.")
-    return route if has_passed(card, route) or _passes_self_test(card, route, display) else None
+    if not (has_passed(card, route) or _passes_self_test(card, route, display)):
+        return None
+    proven_paths(card, route, display.say)  # else its worker would, with nothing on the screen
+    return route
 
 
 def _passes_self_test(card: FoundCard, route: Route, display: Display) -> bool:

@@ -54,6 +54,7 @@ def host(rig, tmp_path, monkeypatch):
     monkeypatch.setenv("TESTED", str(tested))
     monkeypatch.setattr(check, "SELF_TEST", "stand_in:run")
     monkeypatch.setattr(prepare, "build", build)
+    monkeypatch.setattr(prepare, "proven_paths", lambda *_, **__: frozenset())
     monkeypatch.setattr(prepare, "has_triton", lambda: triton_dir().is_dir())
     monkeypatch.setattr(prepare, "fetch_triton", lambda: triton_dir().mkdir())
     monkeypatch.setattr(prepare, "find_toolchains", lambda: host.tools)
