@@ -137,7 +137,7 @@ SIGNATURES = {
     "b:p": "is_contiguous is_contiguous_rows",
     "i:p": "graph_n_nodes",
     "p:p": "backend_buffer_get_base backend_dev_backend_reg backend_dev_buffer_type "
-    "backend_dev_host_buffer_type graph_nodes set_abort_callback",
+    "backend_dev_host_buffer_type backend_buffer_get_type graph_nodes set_abort_callback",
     "s:p": "op_desc backend_buft_name backend_reg_name",
     "v:p": "free set_output backend_free backend_synchronize backend_buffer_free "
     "backend_sched_free",
