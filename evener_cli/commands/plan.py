@@ -97,6 +97,11 @@ def plan(
     if calibrated and present is None:
         present = benched_rig(shape)
     present = present or _this_rig(engine, rig)
+    if present and not inventory and engine == "evener" and not (refusal or _preset(model)):
+        from evener_cli.flags.missing_kernels import missing_kernel_notes  # slow to import
+
+        notes = *missing_kernel_notes(model, shape), *present.notes
+        present = dataclasses.replace(present, notes=notes)
 
     changed = rig.applied(present)
     request = PlanRequest(changed, shape, options)
