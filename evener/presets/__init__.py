@@ -103,11 +103,23 @@ def _shape(name: str, model: str, quant: str) -> ModelShape:
     from evener.checkpoint import published_shape
     from evener.presets.mixes import MIXES
 
+    settings = preset_settings(model)
+    count = settings["num_hidden_layers"]
+    is_tied = settings.get("tie_word_embeddings", False)
+    mix = MIXES[quant].sparing(settings.get("min_formats", {}))
+    return published_shape(name, settings, lambda tensor: mix.format_of(tensor, count, is_tied))
+
+
+def preset_settings(model: str) -> dict[str, Any]:
+    """Return as much of the model's config.json as decides its sizes."""
     settings = _settings(model)
-    count, is_tied = settings["num_hidden_layers"], settings.get("tie_word_embeddings", False)
     if pattern := settings.get("layer_types"):
-        settings["layer_types"] = [pattern[layer % len(pattern)] for layer in range(count)]
-    return published_shape(name, settings, lambda x: MIXES[quant].format_of(x, count, is_tied))
+        full = settings.get("full_attention_layers", ())
+        settings["layer_types"] = [
+            "full_attention" if layer in full else pattern[layer % len(pattern)]
+            for layer in range(settings["num_hidden_layers"])
+        ]
+    return settings
 
 
 def _has_draft_layer(name: str, model: str) -> bool:
@@ -119,8 +131,9 @@ def _has_draft_layer(name: str, model: str) -> bool:
 
 
 def _draft_layer(shape: ModelShape) -> LayerShape:
-    """A layer like the last, after a Q8_0 projection of a state and an embedding to one width."""
-    last, weights = shape.layers[-1], 2 * shape.hidden**2
+    """Return one like the last that attends, after a Q8_0 projection of a state and a token."""
+    last = next(layer for layer in reversed(shape.layers) if layer.kv_width)
+    weights = 2 * shape.hidden**2
     return dataclasses.replace(
         last,
         dense_bytes=last.dense_bytes + weights * 34 // 32,

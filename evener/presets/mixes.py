@@ -1,6 +1,7 @@
 """The format that each tensor has in llama-quantize's usual mixes, such as Q4_K_M."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from evener.checkpoint.formats import F32, FORMATS, MXFP4, BlockFormat
@@ -36,6 +37,17 @@ class Mix:
     head: str = "Q6_K"
     embedding: str | None = None
     experts: str | None = None
+
+    def sparing(self, min_formats: Mapping[str, Sequence[str]]) -> "Mix":
+        """Return this mix with no less than each format for the roles that are listed under it."""
+        row = (256,)
+        spared = [
+            (role, format, _all)
+            for format, roles in min_formats.items()
+            for role in roles
+            if _BY_NAME[format].nbytes(row) > _BY_NAME[self.base].nbytes(row)
+        ]
+        return dataclasses.replace(self, upgrades=(*spared, *self.upgrades))
 
     def format_of(self, tensor: TensorInfo, layer_count: int, is_tied: bool) -> BlockFormat:
         if tensor.format in (F32, MXFP4):  # norms and routers, and experts that were trained so

@@ -1,15 +1,18 @@
 import dataclasses
+import math
 import tomllib
 from importlib import resources
 
 import pytest
 
+from evener.checkpoint.hf import Published
 from evener.errors import InputError
 from evener.planning.memory import GIB, stage_memory
 from evener.presets import (
     download_bytes,
     matching_preset,
     preset_models,
+    preset_settings,
     preset_shape,
     require_preset,
 )
@@ -22,6 +25,9 @@ PUBLISHED_GIB = {
     "deepseek-v3:Q4_K_M": 376.65,
     "gemma-4-26b-a4b:Q4_K_M": 15.63,
     "gemma-4-31b:Q8_0": 30.38,
+    "flint:Q4_K_M": 22.51,  # from the file's size, 24.17 GB
+    "mistral-small-3.2:Q4_K_M": 13.34,
+    "qwen2.5-32b:Q4_K_M": 18.48,
     "qwen3-30b-a3b:Q2_K": 10.48,
     "qwen3-30b-a3b:Q4_K_M": 17.28,
     "qwen3-30b-a3b:BF16": 56.89,
@@ -55,6 +61,13 @@ def test_flash_next_adds_up_to_its_published_sizes():
     assert memory.kv_bytes == 1024 * 12 * (1088 + 128) + 36 * 3_268_608
     with pytest.raises(InputError, match="one of Q2_0, IQ2_XS"):
         preset_shape("qwen3.8-flash-next:Q9")
+
+
+def test_glm_5_3_flash_has_as_many_parameters_as_llama_bench_prints():
+    model = Published(preset_settings("glm-5.3-flash"), "glm")
+    specs = *model.specs, *model.family.draft(model.config).tensors(model.config.layers)
+    assert round(sum(math.prod(spec.shape) for spec in specs) / 1e9, 2) == 320.76
+    assert preset_shape("glm-5.3-flash", with_draft=True).draft_layer.kv_width == 512
 
 
 def test_every_model_can_be_planned_for_under_each_of_its_names():
