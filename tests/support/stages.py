@@ -12,12 +12,10 @@ from evener.checkpoint.formats import F32
 from evener.checkpoint.gguf_file import TensorInfo, read_header
 from evener.models import config_for
 from evener.pipeline.stage_spec import StageSpec
-from evener.pipeline.step import Copy, Lane, Row, Sampled, Sampling, Step
+from evener.pipeline.step import Copy, Lane, Row, Step
 from tests.support.models.random_gguf import FAMILY_CONFIGS, write_model
 from worker_svc.backends.interface import finish as finish
 from worker_svc.backends.storage import read_bytes
-from worker_svc.drafting import mtp
-from worker_svc.drafting.guess import HitRates
 from worker_svc.hardware.devices import TorchDevice
 from worker_svc.loader import load_stage
 from worker_svc.probe.random_model import write_random_model
@@ -201,39 +199,3 @@ def assert_matches(actual, expected, atol=1e-4):
 def relative_error(actual, expected):
     expected = np.asarray(expected)
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
-
-
-def draft_layer_logits(stages, tokens, windows, monkeypatch):
-    """After a prefill, decode steps whose (right, wrong) drafts are `windows`, up to the end.
-
-    Returns for each step the position that it reached, and its passes' logits.
-    """
-    passes, extend = [], mtp._Chain.extend
-
-    def recorded(chain, state, logits):
-        passes.append(logits)
-        extend(chain, state, logits)
-
-    position, results = len(tokens) - 1 - sum(1 + right for right, _ in windows), []
-    last = stages.stages[-1]
-    stages.logits(Row(1, 0, tokens[:9], next_token=tokens[9]))
-    stages.logits(Row(1, 9, tokens[9:position], next_token=tokens[position]))
-    with monkeypatch.context() as patch:
-        patch.setattr(mtp._Chain, "extend", recorded)
-        for right, wrong in windows:
-            end = position + 1 + right
-            row = Row(1, position, [*tokens[position:end], *[200] * wrong], Sampling())
-            stages.logits(row, drafts=True)
-            draws = [[Sampled(token) for token in tokens[position + 1 : end + 1]]]
-            last._mtp.decode(
-                step_of(row, drafts=True),
-                last._states,
-                draws,
-                {0: HitRates(mtp.FIRST_RATES)},
-                most=3,
-                least_chance=0,
-            )
-            position = end
-            results.append((position, np.array(passes)))
-            passes.clear()
-    return results
