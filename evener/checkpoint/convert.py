@@ -1,6 +1,7 @@
 """Quantises a safetensors folder into a GGUF file, once, and keeps it in the cache."""
 
 import contextlib
+import glob
 import hashlib
 import itertools
 import os
@@ -62,9 +63,26 @@ def converted(
                     _write(folder, weights, quantize, sample, partial, progress)
                     seal(partial)
                 is_intact(path)  # leaves the receipt that spares each worker the same reading
+                _remove_stale_copies(path, source, name, quantize)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error}. Set EVENER_CACHE_DIR elsewhere.") from None
     return path
+
+
+def _remove_stale_copies(path: Path, source: Path, name: str, quantize: Quantize) -> None:
+    """Delete the copies that were made of this source before its config or weights changed.
+
+    Two folders may have one name, so a note beside each copy says which it came from.
+    """
+    origin = os.fsencode(name if "/" in name else source.resolve())  # a hub id's folder moves
+    own = path.with_suffix(".source")
+    own.write_bytes(origin)
+    with contextlib.suppress(FileNotFoundError):  # another worker may be deleting them too
+        for note in path.parent.glob(f"{glob.escape(name.replace('/', '--'))}-{quantize}-*.source"):
+            copy = note.with_suffix(".gguf")
+            if note != own and note.read_bytes() == origin and _version(copy) <= FORMAT_VERSION:
+                for suffix in ".gguf", ".checked", ".source":
+                    note.with_suffix(suffix).unlink(missing_ok=True)
 
 
 def _stamp(folder: Folder) -> str:
