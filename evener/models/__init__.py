@@ -45,6 +45,11 @@ def by_architecture(architecture: object, is_moe: bool, source: str) -> Family[A
     for family in FAMILIES.values():
         if family.architecture == architecture and family.is_moe in (is_moe, None):
             return family
+    if architecture == "gptoss":
+        raise InputError(
+            f"{source} is Ollama's own conversion of gpt-oss, which has another layout. Serve "
+            "ggml-org/gpt-oss-20b-GGUF or ggml-org/gpt-oss-120b-GGUF instead."
+        )
     raise _unknown(source, architecture)
 
 
