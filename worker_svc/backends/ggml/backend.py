@@ -120,7 +120,7 @@ class GgmlBackend:
         assert x
         if layers.stop >= self.model.config.layers:
             return x
-        graph.compute_into(self._model.hand_off(ops, x), residual)
+        graph.compute_into(self.model.hand_off(ops, x), residual)
         return None
 
     def unpack(self, packed: Node, tokens: int) -> tuple[Node, Node]:
