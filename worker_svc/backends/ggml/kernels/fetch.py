@@ -116,8 +116,8 @@ def collect(
         while (tl.load(answered, volatile=True) == 0) & (polls < max_polls):
             # Once a wait has run out, the step is lost, so the later ones end at once.
             polls += 1 + max_polls * tl.load(has_stalled, volatile=True)
-        if polls >= max_polls:
-            tl.store(has_stalled, 1)
+        if polls >= max_polls:  # each warp polls for itself, and only one would store a scalar
+            tl.store(has_stalled + tl.zeros([BLOCK], tl.int32), 1)
         for start in range(0, hidden, BLOCK):
             column = start + tl.arange(0, BLOCK)
             at = choice * hidden + column
