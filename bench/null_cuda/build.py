@@ -18,6 +18,8 @@ from bench.null_cuda.kernels import without_kernels
 from bench.peer import run_tool
 from evener.ggml import LIBRARY_FOLDER
 from worker_svc.hardware.modules import RELEASE
+from worker_svc.setup import hook
+from worker_svc.setup.hook import HOOKED_FILE, with_hook
 from worker_svc.setup.source import llama_cpp_source, run_pip
 
 _HERE = Path(__file__).parent
@@ -57,7 +59,7 @@ class Libraries:
 def built_libraries() -> Libraries:
     """Build whatever is not cached yet."""
     headers = _cached("cuda", [], _fetch_headers)
-    inputs = [Path(__file__), _HERE / "kernels.py", *_HERE.glob("include/**/*.*h")]
+    inputs = [Path(__file__), Path(hook.__file__), _HERE / "kernels.py", *_HERE.glob("include/**/*.*h")]
     objects = _cached("ggml", inputs, partial(_compile_ggml, headers))
     inputs += [_HERE / "host.cpp", *_HERE.glob("runtime/*")]
     folder = _cached("runtime", inputs, partial(_link, headers, objects))
@@ -100,7 +102,8 @@ def _compile_ggml(headers: Path, folder: Path) -> None:
     sources = folder.parent / "ggml-cuda"
     (sources / "vendors").mkdir(parents=True)
     for path in (*original.glob("*.cu*"), *original.glob("vendors/*.h")):
-        (sources / path.relative_to(original)).write_text(without_kernels(path.read_text()))
+        text = with_hook(path.read_text()) if path.match(HOOKED_FILE) else path.read_text()
+        (sources / path.relative_to(original)).write_text(without_kernels(text))
     instances = "".join(path.read_text() for path in original.glob("template-instances/*.cu"))
     for header, pattern in KERNEL_VARIANTS.items():
         lines = sorted({line for line in instances.splitlines() if re.search(pattern, line)})

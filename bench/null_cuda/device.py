@@ -15,6 +15,7 @@ from typing import Any
 from unittest import mock
 from weakref import WeakKeyDictionary
 
+from bench.null_cuda.triton_kernels import NullKernels
 from evener.ggml import lib
 
 CARDS = 2
@@ -45,6 +46,9 @@ class NullDevice:
         self._library.null_cuda_attach(self._on_fault)
         registry = lib.backend_load(bytes(library))
         self.cards: list[int] = [lib.backend_reg_dev_get(registry, at) for at in range(CARDS)]
+
+    def kernels(self, card: int) -> NullKernels:
+        return NullKernels(self._library, card)
 
     def route(self, top_k: int, position: int = 0, is_decode: bool = False) -> None:
         """Give each router's next tokens the experts of this position and of those after it."""

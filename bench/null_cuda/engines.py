@@ -18,6 +18,7 @@ from bench.offload.sizes import card_gib, expert_bytes
 from evener import ggml
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Sampling, Step
+from evener.planning.fast_paths import FAST_PATHS
 from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions, PlanRequest
@@ -41,6 +42,7 @@ class Rig:
     cards: int = 1
     # These are Evener's alone.
     slots: int = 1
+    fast_paths: frozenset[str] = frozenset(FAST_PATHS)
     memory_gib: float | None = None  # of each card, in place of `share`; the planner picks `chunk`
     # The CPU's products cost nothing here, so a share that followed its rate would mean nothing.
     pcie_frac: float | None = 0.55
@@ -84,7 +86,7 @@ class Evener:
                 cache_bytes=2**40,
                 pcie_frac=rig.pcie_frac,
             )
-            card = _open_card(device.cards[index], limits_gib[index] if rig.share < 1 else None)
+            card = _open_card(device, index, rig, limits_gib[index] if rig.share < 1 else None)
             self._stages.append(load_stage(spec, card, links_gbps[index]))
 
     def run(self, position: int, tokens: int) -> None:
@@ -132,9 +134,10 @@ def _planned_chunk(shape: ModelShape, rig: Rig, split: list[int]) -> int:
     return rank(PlanRequest(inventory, shape, options)).plans[0].chunk
 
 
-def _open_card(handle: int, memory_gib: float | None) -> Gpu:
+def _open_card(device: NullDevice, card: int, rig: Rig, memory_gib: float | None) -> Gpu:
     listed = Device("null", "null H100", memory_gib=CARD_GIB, free_gib=CARD_GIB)
-    return Gpu(GgmlDevice(1, handle), listed, memory_gib)
+    opened = GgmlDevice(1, device.cards[card], None, device.kernels(card), rig.fast_paths)
+    return Gpu(opened, listed, memory_gib)
 
 
 class LlamaCpp:

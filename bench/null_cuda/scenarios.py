@@ -83,11 +83,7 @@ def _chunk_and_token(conversation: Conversation) -> Iterator[Row]:
 
 
 def _with_short_reads(conversation: Conversation) -> Iterator[Row]:
-    chunk_and_token = _chunk_and_token(conversation)
-    yield next(chunk_and_token)
-    token = next(chunk_and_token)
-    yield token
-    yield token  # decode has only the path with breaks so far
+    yield from _chunk_and_token(conversation)
     for tokens in (64, 600):
         reads = []
         for _ in range(3):
@@ -177,9 +173,14 @@ class Scenario:
 _COMPARISONS = (
     Scenario(("prefill_all", "decode_all"), _chunk_and_token, Rig(share=1)),
     Scenario(
-        ("prefill_half", "decode_half", "decode_half_with_breaks", "read_64", "read_600"),
+        ("prefill_half", "decode_half", "read_64", "read_600"),
         _with_short_reads,
         Rig(context=_DEPTH + 3072),
+    ),
+    Scenario(
+        ("prefill_half_plain", "decode_half_with_breaks"),
+        _chunk_and_token,
+        Rig(fast_paths=frozenset()),
     ),
     Scenario(("gpt_oss_prefill", "gpt_oss_decode"), _chunk_and_token, Rig(), "gpt-oss-120b"),
     Scenario(("glm_prefill", "glm_decode"), _chunk_and_token, Rig(), "GLM-4.5-Air"),
@@ -198,6 +199,11 @@ _COMPARISONS = (
 # These are run for their faults, and by Evener alone.
 _STRESSES = (
     Scenario(("overtaking_half",), _overtaking, Rig(chunk=4096, slots=3, pcie_frac=None)),
+    Scenario(
+        ("overtaking_with_breaks",),
+        _overtaking,
+        Rig(chunk=4096, slots=3, pcie_frac=None, fast_paths=frozenset()),
+    ),
     Scenario(("overtaking_tight",), _overtaking, Rig(share=0.01, chunk=4096, slots=3)),
 )
 SCENARIOS = _COMPARISONS + _STRESSES

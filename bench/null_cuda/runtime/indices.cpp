@@ -122,6 +122,11 @@ bool add_rows(const ggml_tensor * node, std::vector<Range> & ranges) {
     return true;
 }
 
+// One of Evener's own kernels that gives indices. `triton_kernels.py` works them out.
+bool is_index_kernel(const ggml_tensor * node) {
+    return node->op == GGML_OP_CUSTOM && is_integer(node);
+}
+
 // Runs one node with ggml's CPU kernels, which can reach the null device's memory.
 void evaluate(ggml_tensor * node) {
     ggml_cgraph graph = {};
@@ -179,7 +184,9 @@ class Values {
             if (const ggml_tensor * node = graph.nodes[i];
                 is_needed(node) && !router_weights(node)) {
                 for (const ggml_tensor * operand : operands(node)) {
-                    needed_.insert(operand);
+                    if (!is_index_kernel(node) || is_integer(operand)) {
+                        needed_.insert(operand);
+                    }
                 }
             }
         }
@@ -194,7 +201,7 @@ class Values {
         if (node->flags & GGML_TENSOR_FLAG_OUTPUT) {
             outputs_.insert(node->view_src ? node->view_src : node);
         }
-        if (router_weights(node)) {
+        if (router_weights(node) || is_index_kernel(node)) {
             needed_.insert(node);
             return;
         }

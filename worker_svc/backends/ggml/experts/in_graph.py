@@ -138,7 +138,7 @@ class InGraphMisses:
         if experts := set(zip(layers.tolist(), cpu_ids[layers, choices].tolist(), strict=True)):
             busy_ns = int(self._doorbells.bells["busy_ns"][np.unique(layers)].sum())
             nbytes = sum(self._source.layers[layer].expert_bytes for layer, _ in experts)
-            self._share.cpu.add(nbytes, busy_ns / 1e9)
+            self._share.cpu.add(nbytes, max(busy_ns, 1) / 1e9)
             self._source.meter.add(cpu_experts_ms=busy_ns / 1e6)
         return len(layers)
 
