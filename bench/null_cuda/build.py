@@ -29,8 +29,8 @@ _TOOLKIT = "cuda-toolkit[cublas,cudart,cccl,crt,nvml]==13.0.*"
 # All of ggml's template instances would take minutes, so these are the ones for the counted models:
 # each header, with a pattern for the lines of `template-instances` that instantiate it.
 KERNEL_VARIANTS = {
-    "fattn-mma-f16.cuh": r"MMA_F16_CASE\((64|128|256), \1,",
-    "fattn-tile.cuh": r"TILE_CASE\((64|128|256), \1\)",
+    "fattn-mma-f16.cuh": r"MMA_F16_CASE\((64|128|256|512), \1,",
+    "fattn-tile.cuh": r"TILE_CASE\((64|128|256|512), \1\)",
     "fattn-vec.cuh": r"VEC_CASE\( ?(64|128|256), GGML_TYPE_(F16|Q8_0), GGML_TYPE_\2\)",
     "mmf.cuh": r"DECL_MMF_CASE",
     "mmq.cuh": r"MMQ_CASE\(GGML_TYPE_(IQ3_S|IQ2_S|Q2_0|Q8_0|Q4_K|MXFP4)\)",

@@ -86,7 +86,7 @@ class Evener:
                 cache_bytes=2**40,
                 pcie_frac=rig.pcie_frac,
             )
-            card = _open_card(device, index, rig, limits_gib[index] if rig.share < 1 else None)
+            card = open_card(device, index, rig, limits_gib[index] if rig.share < 1 else None)
             self._stages.append(load_stage(spec, card, links_gbps[index]))
 
     def run(self, position: int, tokens: int) -> None:
@@ -134,7 +134,7 @@ def _planned_chunk(shape: ModelShape, rig: Rig, split: list[int]) -> int:
     return rank(PlanRequest(inventory, shape, options)).plans[0].chunk
 
 
-def _open_card(device: NullDevice, card: int, rig: Rig, memory_gib: float | None) -> Gpu:
+def open_card(device: NullDevice, card: int, rig: Rig, memory_gib: float | None) -> Gpu:
     listed = Device("null", "null H100", memory_gib=CARD_GIB, free_gib=CARD_GIB)
     opened = GgmlDevice(1, device.cards[card], None, device.kernels(card), rig.fast_paths)
     return Gpu(opened, listed, memory_gib)
