@@ -20,8 +20,7 @@ _ON_CONTIGUOUS_F32 = _ELEMENTWISE | {
     "ARGSORT",
     "TOP_K",
     "PAD",
-    "DSV4_HC_PRE",
-    "DSV4_HC_POST",
+    "POOL_1D",
 }
 _CASTS = {(Type.F32, Type.I32), (Type.I32, Type.I32), *((a, b) for a in _FLOATS for b in _FLOATS)}
 
@@ -54,11 +53,13 @@ def broken_rule(node):
         holds = first.type == Type.F32 and lib.is_contiguous(result.src[0])
         return None if holds else f"{name} needs contiguous f32"
     match name:
-        case "RMS_NORM" | "ROPE" | "SIGMOID":
+        case "NORM" | "RMS_NORM" | "ROPE" | "SIGMOID":
             holds, rule = first.type == Type.F32 and first.nb[0] == 4, "whole rows of f32"
         case "ADD" | "SUB" | "MUL" | "DIV" | "REPEAT":
             holds, rule = all(x.type in _FLOATS for x in sources), "no integer arithmetic"
-        case "SWIGLU" | "SWIGLU_OAI" | "GEGLU":
+        case "DSV4_HC_PRE" | "DSV4_HC_POST" | "DSV4_HC_COMB":
+            holds, rule = all(x.type == Type.F32 for x in sources), "f32, at any strides"
+        case "SWIGLU" | "SWIGLU_OAI" | "SWIGLU_CLAMP" | "GEGLU":
             holds = all(x.type == Type.F32 and x.nb[0] == 4 and _rows_are_even(x) for x in sources)
             rule = "whole rows of f32, evenly spaced"
         case "ADD_ID":
