@@ -83,7 +83,8 @@ void choose(const Layer & layer, int64_t position, int32_t * ids) {
 
 bool keeps_scores_apart(ggml_op op) {
     return op == GGML_OP_SOFT_MAX || op == GGML_OP_UNARY || op == GGML_OP_ADD ||
-           op == GGML_OP_SCALE || op == GGML_OP_RESHAPE || op == GGML_OP_VIEW || op == GGML_OP_CONT;
+           op == GGML_OP_SQRT || op == GGML_OP_SCALE || op == GGML_OP_RESHAPE ||
+           op == GGML_OP_VIEW || op == GGML_OP_CONT;
 }
 
 }  // namespace
