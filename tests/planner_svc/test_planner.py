@@ -52,7 +52,8 @@ def test_the_reference_rule_prices_a_stage_by_its_formula():
 
 def test_on_wide_links_interactive_picks_what_decode_picks():
     cards = rig({"name": "RTX 3090", "h2d_gbps": 24}, {"name": "RTX 5080", "h2d_gbps": 50})
-    assert best(cards, **LONG) == best(cards, objective="decode", **LONG)
+    options = {"devices": BOTH, **LONG}  # between orders, it also gives up 5% of decode for prefill
+    assert best(cards, **options) == best(cards, objective="decode", **options)
 
 
 def test_workload_follows_prompts_or_answers_as_they_dominate():
