@@ -5,6 +5,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import structlog
+
 from evener.errors import InputError
 from evener.planning.fast_paths import format_fast_paths
 from evener.planning.inventory import Device, Inventory
@@ -13,8 +15,12 @@ from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.emulated import EmulatedCard
 from worker_svc.backends.ggml.kernels.cuda import open_kernels
 from worker_svc.backends.ggml.uploader import Uploader
-from worker_svc.hardware.cards import open_card
-from worker_svc.hardware.host import probe_cpu
+from worker_svc.hardware.cards import installed_route, open_card
+from worker_svc.hardware.discovery import find_cards
+from worker_svc.hardware.fast_paths import proven_paths
+from worker_svc.hardware.host import available_ram_bytes, probe_cpu
+
+log = structlog.get_logger()
 
 BackendName = Literal["ggml", "torch"]
 
@@ -142,8 +148,11 @@ def open_hardware(choice: DeviceChoice, threads: int, burst_threads: int | None 
 
 
 def _open_gpu(choice: DeviceChoice, threads: int, burst_threads: int | None) -> Gpu:
+    paths = choice.fast_paths
+    if paths is None:  # any test comes first, since a card may allow only one process at a time
+        found = find_cards(available_ram_bytes())
+        paths = proven_paths(*installed_route(choice.name, found), say=log.info)
     card = open_card(choice.name)
-    paths = choice.fast_paths or frozenset()
     kernels = open_kernels(card.handle) if paths else None
     if paths and not kernels:
         raise _no_kernels(choice)
