@@ -127,9 +127,15 @@ def serve(
         serve_in_turn(listed_models(ctx, given, models_dir), bool(model), server)
         return
 
-    layers = len(checked_shape(given, has_workers=bool(remote)).layers)
+    shape = checked_shape(given, has_workers=bool(remote))
+    layers = len(shape.layers)
     options = serving.plan_options(use_all_devices=True)
     local = [] if remote or ray else worker_arguments(cpu_workers, options, layers, threads)
+    if any_on_a_card(local):
+        from evener_cli.flags.missing_kernels import missing_kernel_notes  # slow to import
+
+        for note in missing_kernel_notes(model, shape):
+            typer.echo(note, err=True)
     if local:
         prepare_model(model, serving.quantize)
     inside = environment(cluster)
