@@ -4,6 +4,8 @@ GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),.venv/bin/python,$(PYTHON))
 GPU_NEEDS := $(if $(filter file,$(origin PYTHON)),install)
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 BIN := .venv/bin
+# The tests compile kernels with the release that `evener setup` fetches for cards.
+TRITON_RELEASE := $(shell awk -F'"' '/^TRITON_RELEASE/ {print $$2}' worker_svc/hardware/modules.py)
 PROTOC := .build/protoc/bin/python
 APPS := .build/apps
 PROGRAMS := $(CURDIR)/.build/programs
@@ -37,6 +39,7 @@ install: .venv/installed
 	@echo "Installing. pip compiles ggml, libllama and libmtmd for this CPU, which takes 4 minutes on 2 cores."
 	CMAKE_ARGS="'-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.venv/libraries-only.cmake' $$CMAKE_ARGS" \
 		$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-deps triton==$(TRITON_RELEASE)
 	touch $@
 
 # With one more extra.
@@ -74,8 +77,12 @@ test-converter test-peer: .venv/bench-installed
 test-cluster: .venv/ray-installed
 test-apps: $(APPS)/open-webui/installed $(APPS)/aider/installed
 test-programs: $(call missing,grpcurl docker-compose)
+test-containers: $(call missing,docker-compose)
 test-apps test-browser test-chaos test-cluster test-converter test-counts test-peer test-programs test-recovery test-soak test-templates: test-%: install
 	PATH="$$PATH:$(PROGRAMS)/bin" $(BIN)/pytest -m $* $(ARGS)
+
+test-containers: install
+	PATH="$$PATH:$(PROGRAMS)/bin" $(BIN)/pytest -m containers -s tests/e2e/test_containers.py $(ARGS)
 
 test-large: install
 	$(BIN)/pytest -m large -s $(ARGS)
