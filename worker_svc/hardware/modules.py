@@ -20,9 +20,8 @@ SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"  # o
 
 Backend = Literal["cuda", "hip", "vulkan"]
 BACKEND_NAMES: dict[Backend, str] = {"cuda": "CUDA", "hip": "HIP", "vulkan": "Vulkan"}
-TRITON_RELEASE = (
-    "3.6.0"  # we launch its kernels ourselves, so we depend on their calling convention
-)
+# We launch its kernels ourselves, and so depend on their calling convention. The Makefile reads it.
+TRITON_RELEASE = "3.6.0"
 MANIFEST_VERSION = 2  # CUDA modules of version 1 lack the hook, and serve without it
 # Ada runs Ampere's machine code, and ggml has no kernel of its own for it.
 _SHARED_CUDA_ARCHS = {"89": "86"}
