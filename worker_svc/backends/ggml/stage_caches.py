@@ -8,6 +8,7 @@ from evener.models.cache_spec import (
     CacheSpec,
     CompressedCache,
     IndexCache,
+    RecurrentState,
     TokenCache,
     WindowCache,
     rows_for,
@@ -17,6 +18,7 @@ from evener.planning.memory import KvFormat, stored_kv_format, window_rows
 from worker_svc.backends.ggml.caches import GgmlCache, PooledCache
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.host_kv import ResidentKv
+from worker_svc.backends.ggml.state_stacks import stack_states
 from worker_svc.backends.ggml.tensor import TensorLayout, floats
 
 _KV_TYPES = {"f32": Type.F32, "f16": Type.F16, "int8": Type.Q8_0}
@@ -55,6 +57,10 @@ class StageCaches(dict[CacheKey, GgmlCache]):
                 row_tokens=drafts + 1,
             )
             self.update(self.resident[layer].caches)
+        states = {key: spec for key, spec in specs.items() if isinstance(spec, RecurrentState)}
+        self.state_stacks = stack_states(device, states, slots, drafts)
+        for stack in self.state_stacks:
+            self.update(stack.caches)
         self._allocate(device, {key: spec for key, spec in specs.items() if key not in self})
 
     def resize(self, slot: int, tokens: int) -> None:
@@ -71,8 +77,7 @@ class StageCaches(dict[CacheKey, GgmlCache]):
         for key, spec in specs.items():
             own, slots = [next(tensors) for _ in layouts[key]], self._slots
             if not isinstance(spec, TokenCache | IndexCache):
-                pending = [own[slots + slot :: slots] for slot in range(slots)]
-                self[key] = GgmlCache(device, own[:slots], 1, pending_updates=pending)
+                self[key] = GgmlCache(device, own, 1)
                 continue
             planes = spec.heads if self._is_by_head and isinstance(spec, TokenCache) else 1
             if self._pool.is_shared(slots):
@@ -87,8 +92,7 @@ class StageCaches(dict[CacheKey, GgmlCache]):
             rows = window_rows(spec.tokens, capacity, self._drafts)
             return [self._rows_layout(spec, rows)] * slots
         if not isinstance(spec, TokenCache | IndexCache):
-            updates = [floats(self._drafts + 1, *x) for x in spec.update_shapes if self._drafts]
-            return [layout for layout in (floats(*spec.shape), *updates) for _ in range(slots)]
+            return [floats(*spec.shape)] * slots
         if self._pool.is_shared(slots):
             return [self._rows_layout(spec, rows_for(spec, self._pool.tokens))]
         layout = self._rows_layout(spec, rows_for(spec, capacity))
