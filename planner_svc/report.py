@@ -78,6 +78,7 @@ def _stage(problem: Problem, device: ResolvedDevice, layers: range, mode: Prefil
         cached = experts - sum(problem.shape.layers[index].experts for index in on_host)
     host_kv = 0 if device.is_cpu else engine_rules(problem).host_kv_bytes(problem, first, end)
     budget = conversation_budget(problem)
+    is_evener = problem.options.engine == "evener"
     return StagePlan(
         device=device.id,
         name=device.name,
@@ -100,6 +101,7 @@ def _stage(problem: Problem, device: ResolvedDevice, layers: range, mode: Prefil
         host_kv_bytes=int(host_kv),
         snapshot_bytes=int(budget.snapshot_bytes(first, end)),
         parked_bytes=int(budget.parked_bytes(first, end)),
+        fast_paths=tuple(sorted(device.speeds.fast_paths)) if is_evener else (),
     )
 
 

@@ -146,6 +146,7 @@ class StagePlan:
     host_kv_bytes: int = 0  # under --kv-resident: its keys and values in the host's RAM
     snapshot_bytes: int = 0  # the most of the host's RAM that its slots' snapshots take
     parked_bytes: int = 0  # and its parked conversations
+    fast_paths: tuple[str, ...] = ()  # those of Evener's own kernels that it is priced with
 
     @property
     def conversation_bytes(self) -> int:

@@ -71,11 +71,19 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
             [_resident_note(ranking)] if any(x.host_kv_bytes for x in best.stages) else [],
         ),
         ("RAM", "cyan", _conversation_notes(best)),
+        ("Kernels", "cyan", _fast_path_notes(best)),
         ("Drafts", "cyan", [_drafts_note(best, ranking.spec)] if ranking.spec else []),
         ("Images", "cyan", [_encoder_note(ranking.encoder)] if ranking.encoder else []),
         ("Left out", "cyan", ranking.left_out),
         ("Tip", "cyan", ranking.advice),
     )
+
+
+def _fast_path_notes(plan: Plan) -> list[str]:
+    devices: dict[tuple[str, ...], list[str]] = {}
+    for stage in plan.stages:
+        devices.setdefault(stage.fast_paths, []).append(stage.device)
+    return [f"{' '.join(ids)}: {', '.join(paths)}." for paths, ids in devices.items() if paths]
 
 
 def _encoder_note(place: EncoderPlan) -> str:
