@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from evener.pipeline.step import Lane
 from worker_svc.backends.batch import Batch
-from worker_svc.backends.ggml import recurrent
 from worker_svc.backends.ggml.executor import Program
 from worker_svc.backends.ggml.graph import Graph, Node
 from worker_svc.backends.ggml.moe import Experts, StageExperts
@@ -80,7 +79,8 @@ class GgmlBackend:
 
     def accept(self, slot: int, drafts: range) -> None:
         def build(graph: Graph) -> None:
-            recurrent.accept(graph, self.model.caches, self.caches, slot, drafts)
+            for stack in self.caches.state_stacks:
+                stack.accept(graph, slot, drafts)
 
         self.workspace.decode.run(build, key=(self.model.layers, slot, drafts))
 
