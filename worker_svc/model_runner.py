@@ -25,7 +25,8 @@ from worker_svc.backends import kernel_errors
 from worker_svc.backends.batch import Batch, logit_count
 from worker_svc.backends.interface import Backend, Floats, Model, finish
 from worker_svc.drafting.mtp import MtpDrafter
-from worker_svc.drafting.proposer import DraftPolicy, Proposer
+from worker_svc.drafting.policy import DraftPolicy
+from worker_svc.drafting.proposer import Proposer
 from worker_svc.kv.disk_cache import DiskCache
 from worker_svc.kv.store import KVStore
 from worker_svc.kv.token_history import TokenHistory
@@ -105,13 +106,18 @@ class ModelRunner:
             history=self._history.tokens,
         )
         x = None if x is None else x.reshape(self.model.residual_shape(step.tokens))
-        output = yield from self._guarded(step, self.backend.forward(batch, x))
+        if self._mtp and not batch.is_decode:
+            layers = self._mtp.prefill_after(self.backend, step, batch, x)
+        else:
+            layers = self.backend.forward(batch, x)
+        output = yield from self._guarded(step, layers)
         if output is not None:
             output = output.reshape(len(output), -1)
             if not self.model.is_last:
                 self._check_finite(step, output, [len(row.tokens) for row in step.rows])
-            elif self._mtp:
-                output = yield from self._feed_draft_layer(self._mtp, step, output)
+            elif self._mtp and batch.is_decode:
+                self._states, output = self.model.unpack(output, step.tokens)
+                self._check_finite(step, self._states, [len(row.tokens) for row in step.rows])
         if output is not None and self.model.is_last:
             self._check_logits(step, output, all_logits)
         for row, span in zip(step.rows, batch.spans, strict=True):
@@ -210,18 +216,6 @@ class ModelRunner:
                         "the details. If its host is short of memory, lower --chunk.",
                     )
             yield
-
-    def _feed_draft_layer(
-        self, mtp: MtpDrafter, step: Step, output: Floats
-    ) -> Generator[None, None, Floats]:
-        """Give the draft layer the last layer's states, and return the logits beside them."""
-        states, logits = self.model.unpack(output, step.tokens)
-        self._check_finite(step, states, [len(row.tokens) for row in step.rows])
-        if step.lane is Lane.DECODE:
-            self._states = states
-        else:
-            yield from self._guarded(step, mtp.prefill(step, states))
-        return logits
 
     def _check_logits(self, step: Step, logits: Floats, all_logits: bool) -> None:
         # A quantised head rounds a state of NaN to zeros, and so gives logits that are all zero.
