@@ -16,6 +16,8 @@ from evener.planning.memory import KV_PADDING, kv_capacity
 
 # A decode step's cache is padded by up to this share, so that a long one seldom needs a new graph.
 _DECODE_PADDING_SHARE = 16
+# Windows of drafts move faster, and take a graph for each width.
+_MIN_WINDOW_PADDING = 1024
 
 History = Callable[[int, int], images.Tokens]  # a slot's tokens, before a position
 
@@ -64,10 +66,12 @@ class Batch:
         spans, wanted, offset = [], list[int](), 0
         for row in step.rows:
             count = len(row.tokens)
-            padding = _decode_padding(row.position) if self.is_decode else KV_PADDING
-            kv_start, kv_end = _padded(row.position, row.end, padding)
-            kv_end = min(kv_end, extents[row.slot])
             has_drafts = self.is_decode and (count > 1 or all_drafts)
+            padding = _decode_padding(row.position) if self.is_decode else KV_PADDING
+            kv_start, kv_end = (
+                _window_bounds(row.end) if has_drafts else _padded(row.position, row.end, padding)
+            )
+            kv_end = min(kv_end, extents[row.slot])
             spans.append(Span(row.slot, offset, count, row.position, kv_start, kv_end, has_drafts))
             offset += count
             wanted += range(offset - logit_count(row, step.lane, all_logits), offset)
@@ -165,6 +169,13 @@ def logit_count(row: Row, lane: Lane, all_logits: bool = False) -> int:
 
 def _decode_padding(position: int) -> int:
     return max(KV_PADDING, (1 << position.bit_length()) // 2 // _DECODE_PADDING_SHARE)
+
+
+def _window_bounds(end: int) -> tuple[int, int]:
+    """Return a window's, which starts early so that one across a boundary needs no other graph."""
+    padding = max(_MIN_WINDOW_PADDING, _decode_padding(end - 1))
+    kv_start, kv_end = _padded(end - 1, end, padding)
+    return max(0, kv_start - KV_PADDING), kv_end
 
 
 def _padded(start: int, end: int, padding: int) -> tuple[int, int]:
