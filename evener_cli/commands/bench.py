@@ -78,6 +78,7 @@ def bench(
     # Whatever can be refused is refused before minutes are spent.
     check_range("--repeat", repeat, 1, 100)
     lengths = _lengths(depths)
+    planning = planning.without_default_drafts()
     options = _holding(planning.plan_options(use_all_devices=True), lengths)
     if workers and cpu_workers is not None:
         raise InputError("--workers uses running workers and --cpu-workers starts some. Pick one.")
