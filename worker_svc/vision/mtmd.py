@@ -68,7 +68,11 @@ class Encoder:
                     text = _text(chunk)
                 else:
                     parts.append(
-                        ImagePart(text, *self._grid(chunk), self._projector.is_bidirectional)
+                        ImagePart(
+                            text,
+                            *self._grid(chunk),
+                            mtmd.mtmd_decode_use_non_causal(self._context, chunk),
+                        )
                     )
                     text = ""
         digest = hashlib.sha256(self._digest + repr(pixels.shape).encode())

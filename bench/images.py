@@ -1,0 +1,89 @@
+"""The time to the first token of an image prompt, beside llama-server's, on the same two files."""
+
+import contextlib
+import itertools
+import os
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import httpx
+import numpy as np
+
+from bench.client import Stream, alternate, print_table, random_prompt
+from bench.peer import BENCH_FOLDER, llama_program, run_tool
+from evener.checkpoint.locate import locate
+from tests.support.servers import llama_server, serve
+from tests.support.vision import SMOLVLM, noise, openai_part, saved
+from worker_svc.setup.source import llama_cpp_source
+from worker_svc.vision.convert import open_mmproj
+
+_SCREEN = 1280, 720
+_CONTEXT = 4096
+_seeds = itertools.count()
+
+
+def smolvlm_files() -> tuple[Path, Path]:
+    """Return its text model in Q8_0 and its mmproj in F16, from llama.cpp's converter."""
+    path = BENCH_FOLDER / "smolvlm-Q8_0.gguf"
+    if not path.exists():
+        print(f"Making {path.name}, once", flush=True)
+        partial_path = path.with_suffix(".partial")
+        converter = llama_cpp_source() / "convert_hf_to_gguf.py"
+        folder = locate(SMOLVLM, weights=True)
+        run_tool(sys.executable, converter, folder, "--outtype", "q8_0", "--outfile", partial_path)
+        partial_path.replace(path)
+    return path, open_mmproj(SMOLVLM, "auto")
+
+
+def images() -> None:
+    model, mmproj = smolvlm_files()
+    threads = len(os.sched_getaffinity(0))
+    flags = "--mmproj", mmproj, "--context", _CONTEXT, "--slots", 2
+    peer_flags = "--mmproj", mmproj, "-c", 2 * _CONTEXT, "-np", 2, "-t", threads
+    with contextlib.ExitStack() as stack:
+        servers = {
+            "llama-server": llama_server(llama_program("llama-server"), model, *peer_flags),
+            "Evener, one stage": serve(model, *flags, "--cpu-workers", 1),
+            "Evener, two stages": serve(model, *flags, "--cpu-workers", 2),
+        }
+        urls = {name: stack.enter_context(server).url for name, server in servers.items()}
+        for url in urls.values():
+            _ask(url, _new_screenshot())
+        figures = alternate({name: partial(_figures, url) for name, url in urls.items()})
+    print_table(
+        f"SmolVLM-256M, a {_SCREEN[0]} x {_SCREEN[1]} image, on {threads} threads",
+        ["", "Prompt tokens", "First token, s", "Next turn, s", "Longest gap in another stream, s"],
+        (
+            [name, f"{tokens:.0f}", *(f"{each:.2f}" for each in seconds)]
+            for name, (tokens, *seconds) in figures.items()
+        ),
+    )
+
+
+def _figures(url: str) -> list[float]:
+    messages = _new_screenshot()
+    tokens, first_s = _ask(url, messages)
+    messages += [{"role": "assistant", "content": "Noise."}, {"role": "user", "content": "Why?"}]
+    _, next_s = _ask(url, messages)
+
+    stream = Stream(url, random_prompt(4, 1000), _CONTEXT - 8).wait_for_pieces(8)
+    _ask(url, _new_screenshot())
+    stream.wait_for_pieces(len(stream.arrivals) + 1).abandon()
+    return [tokens, first_s, next_s, float(np.diff(stream.arrivals).max())]
+
+
+def _new_screenshot() -> list[dict[str, object]]:
+    image = noise((_SCREEN[0] // 8, _SCREEN[1] // 8), next(_seeds)).resize(_SCREEN)
+    question = {"type": "text", "text": "What is on the screen?"}
+    return [{"role": "user", "content": [openai_part(saved(image)), question]}]
+
+
+def _ask(url: str, messages: list[dict[str, object]]) -> tuple[int, float]:
+    """Return the prompt's tokens, and the seconds until a reply of one token."""
+    with httpx.Client(base_url=url, timeout=None, trust_env=False) as client:
+        start_s = time.perf_counter()
+        reply = client.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1})
+        seconds = time.perf_counter() - start_s
+    return reply.raise_for_status().json()["usage"]["prompt_tokens"], seconds
