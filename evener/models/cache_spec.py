@@ -65,10 +65,6 @@ class PoolState:
     def shape(self) -> tuple[int, ...]:
         return self.tokens + MAX_UNDONE_TOKENS, self.width
 
-    @property
-    def update_shapes(self) -> tuple[tuple[int, ...], ...]:
-        return ()
-
 
 @dataclass(frozen=True)
 class ConvState:

@@ -1,9 +1,13 @@
-"""DeepSeek V4 and V4.1, in the words of their makers' configs: tiny, and as published."""
+"""DeepSeek V4 and V4.1, in the words of their makers' configs: tiny ones, and their files."""
 
+import copy
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from evener.checkpoint.hf import Published
@@ -93,3 +97,53 @@ class TinyGguf:
         from tests.support.libllama import llama_logits  # that module imports this one
 
         return torch.from_numpy(llama_logits(self.path, list(tokens)))
+
+
+def as_published(tiny, settings, folder, has_fp8=True):
+    """Write a tiny V4 as its makers would. Return it with the weights that the files then mean.
+
+    Experts are in FP4 and attention's matrices in FP8, each with scales that are powers of two.
+    """
+    torch.manual_seed(0)
+    exact = safetensors.torch.load_file(tiny.path / "model.safetensors")
+    stored = {}
+    for name, weights in exact.items():
+        own = _makers_name(name)
+        if ".ffn.experts." in name:
+            stored[own], scales, exact[name] = _random_fp4(*weights.shape)
+        elif has_fp8 and re.search(r"\.attn\.w[qo]_[ab]\.", name):
+            scales = torch.full([-(-size // 128) for size in weights.shape], 2.0**-7)
+            stored[own] = (weights * 2**7).to(torch.float8_e4m3fn)
+            exact[name] = stored[own].float() * 2**-7
+        else:
+            stored[own] = weights
+            continue
+        stored[own.replace(".weight", ".scale")] = scales.to(torch.float8_e8m0fnu)
+    packing = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    config = settings | {"architectures": ["DeepseekV4ForCausalLM"], "expert_dtype": "fp4"}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": packing}))
+    safetensors.torch.save_file(stored, folder / "model.safetensors")
+
+    plain = folder.with_name("dequantised")
+    tiny.model.config.save_pretrained(plain)
+    safetensors.torch.save_file(exact, plain / "model.safetensors", {"format": "pt"})
+    published = copy.copy(tiny)
+    published.path = folder
+    published.model = type(tiny.model).from_pretrained(plain).eval()
+    return published
+
+
+def _makers_name(name):
+    name = name.removeprefix("model.").replace("embed_tokens", "embed")
+    return name.replace("hc_head.hc_", "hc_head_").replace(".attn.norm.", ".attn.kv_norm.")
+
+
+def _random_fp4(rows, columns):
+    """Return bytes of two codes each, the low one first, with their scales and their values."""
+    codes = torch.randint(16, (rows, columns))
+    scales = 2.0 ** torch.randint(-5, -3, (rows, columns // 32))
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8]
+    values = torch.where(codes < 8, magnitudes, -magnitudes) * scales.repeat_interleave(32, 1)
+    packed = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8).view(torch.int8)
+    return packed, scales, values
