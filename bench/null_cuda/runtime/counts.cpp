@@ -122,6 +122,14 @@ bool Untimed::is_active() {
     return untimed_depth > 0;
 }
 
+Callback::Callback() {
+    state_mutex.unlock();
+}
+
+Callback::~Callback() {
+    state_mutex.lock();
+}
+
 Call::Call() : lock_(state_mutex) {}
 
 // The calling thread becomes the compute thread.

@@ -61,4 +61,11 @@ class Call {
     std::lock_guard<std::mutex> lock_;
 };
 
+// Within a `Call`, this frees the state for Python, since a thread with the GIL may be waiting for it.
+class Callback {
+  public:
+    Callback();
+    ~Callback();
+};
+
 }  // namespace null_cuda

@@ -137,13 +137,14 @@ void null_cuda::launch(dim3, dim3, size_t, cudaStream_t stream) {
 
 extern "C" {
 
-// These two are for `triton_kernels.py`. The second is called while a graph's indices are computed.
+// These two are for `triton_kernels.py`.
 void null_cuda_launch(const char * name, cudaStream_t stream) {
     static std::set<std::string> names;  // counts keep a name by its address
     count_kernel(names.emplace(name).first->c_str(), stream);
 }
 
 void null_cuda_count_upload(int card, size_t nbytes) {
+    Call call;
     counts.upload_bytes[card] += nbytes;
 }
 

@@ -275,6 +275,9 @@ class Plan {
             }
             if (router) {
                 route(node, router);
+            } else if (is_index_kernel(node)) {
+                Callback callback;
+                evaluate(node);
             } else if (is_evaluated && has_valid_ids) {
                 evaluate(node);
             } else if (is_output) {
