@@ -22,7 +22,7 @@ _ON_CONTIGUOUS_F32 = _ELEMENTWISE | {
     "PAD",
     "POOL_1D",
 }
-_CASTS = {(Type.F32, Type.I32), (Type.I32, Type.I32), *((a, b) for a in _FLOATS for b in _FLOATS)}
+_CASTS = {(a, b) for kinds in (_FLOATS, (Type.F32, Type.I32)) for a in kinds for b in kinds}
 
 
 def _sources(node):
