@@ -9,6 +9,8 @@ from evener.models.config import Config
 
 _MODULES = (
     "deepseek2",
+    "deepseek41",
+    "deepseek_v4",
     "flint",
     "gemma4",
     "glm4_moe",

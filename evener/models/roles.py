@@ -64,10 +64,15 @@ def is_always_f32(name: str, shape: tuple[int, ...]) -> bool:
     return len(shape) == 1 or name.endswith(".bias")
 
 
+def is_elementwise(name: str) -> bool:
+    """Return whether it has rows like a matrix, but is added or multiplied value by value."""
+    return stem_of(name).endswith(("_ape", "engram_gate"))
+
+
 def is_kept_exact(name: str) -> bool:
     """Return whether it is a router, a gate or a filter. They are tiny, and errors compound."""
     stem = stem_of(name)
-    return stem.startswith(_EXACT) or stem.endswith(("_fn", "_ape", "engram_gate"))
+    return stem.startswith(_EXACT) or stem.endswith("_fn") or is_elementwise(name)
 
 
 def is_sensitive(name: str) -> bool:

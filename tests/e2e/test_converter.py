@@ -19,6 +19,7 @@ from evener.models import FAMILIES
 from gateway.text.codec import load_codec
 from gateway.text.tokenizer import adds_bos, encode, tokenizer_from_gguf
 from tests.support.libllama import errors_beside_libllama
+from tests.support.models.deepseek import as_published
 from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.models.settings import VARIANTS, settings_of
 from tests.support.models.tiny import make_tiny, with_draft_layer
@@ -83,8 +84,11 @@ def convert(tmp_path_factory):
 
 
 def converted(variants):
-    """Leave out Qwen4 MoE, whose name the converter does not know."""
-    return [variant for variant in variants if variant != "qwen4_moe"]
+    """Leave out Qwen4 MoE, whose name the converter does not know, and DeepSeek V4 and V4.1.
+
+    It takes those two only in their makers' layout.
+    """
+    return [x for x in variants if x not in ("qwen4_moe", "deepseek_v4", "deepseek_v41")]
 
 
 def flags_for(variant):
@@ -110,6 +114,18 @@ def test_a_gguf_from_the_converter_gives_the_logits_of_its_safetensors(
 ):
     folder = shutil.copytree(tiny(variant).path, tmp_path / "model")
     assert_same_logits(convert(folder, *flags_for(variant)), tiny(variant))
+
+
+def test_deepseek_v4_from_its_makers_layout_gives_the_logits_of_its_safetensors(
+    tiny, convert, tmp_path
+):
+    """The converter would round FP8 to Q8_0, and ggml the inputs of the experts in MXFP4."""
+    settings = settings_of("deepseek_v4")
+    model = as_published(tiny("deepseek_v4"), settings, tmp_path / "model", has_fp8=False)
+    checkpoint = open_checkpoint(str(convert(model.path)), "none")
+    tokens = random.Random(0).choices(range(258), k=140)
+    logits = Stages.reference(checkpoint, chunk=256).logits((0, 0, tokens))
+    assert_matches(logits, model.logits(tokens))
 
 
 @pytest.mark.parametrize("variant", ["glm4_moe", "gpt_oss", "qwen3_5_moe"])

@@ -13,6 +13,7 @@ from evener.checkpoint.hf import Published
 from evener.models import FAMILIES, config_for
 from evener.models.config import Config
 from evener.models.layers.latent_attention import LatentSettings
+from tests.support.models import deepseek
 from tests.support.models.settings import settings_of
 from worker_svc.probe.random_model import tensor_table, write_random_model
 
@@ -160,6 +161,10 @@ def _at_card_sizes(family: str) -> Config:
     return Published(settings, family).config.model_copy(update={"yarn_truncate": True})
 
 
+FAMILY_CONFIGS |= {
+    name: deepseek.random_config(settings_of(name) | deepseek.CARD_SIZES)
+    for name in ("deepseek_v4", "deepseek_v41")
+}
 FAMILY_CONFIGS |= {name: _at_card_sizes(name) for name in FAMILIES if name not in FAMILY_CONFIGS}
 
 
@@ -190,7 +195,7 @@ def write_model(
     # make up for that. Without them attention would be so sharp as to magnify any rounding.
     is_latent = isinstance(config, LatentSettings)
     role = "attn_q_a_norm" if is_latent else "attn_q_norm"
-    if is_latent or config.attention_scale == 1:
+    if is_latent or getattr(config, "attention_scale", None) == 1:
         for name, tensor in read_header(path).tensors.items():
             if name.endswith(f"{role}.weight"):
                 weights = np.memmap(path, np.float32, "r+", tensor.offset, tensor.shape)
@@ -224,7 +229,9 @@ def _llama_cpp_metadata(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "attention.value_length": stated.get("latent_rank", config.head_dim),
         "attention.value_length_swa": stated.get("window_head_dim"),
-        "embedding_length_per_layer_input": stated.get("ngram_width", 0),
+        "embedding_length_per_layer_input": stated.get(
+            "ngram_width", stated.get("engram_width", 0)
+        ),
         "leading_dense_block_count": len(stated.get("dense_layers", ())),
     }
     if "delta_heads" in stated:

@@ -1,5 +1,7 @@
 """Each family's tiny config, in the words of transformers."""
 
+from tests.support.models.deepseek import TINY_V4, TINY_V41
+
 COMMON = {
     "vocab_size": 258,
     "hidden_size": 64,
@@ -167,6 +169,8 @@ VARIANTS = {
         "topk_group": 2,
         "rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
     },
+    "deepseek_v4": TINY_V4,
+    "deepseek_v41": TINY_V41,
     "minimax_m2": {
         "model_type": "minimax_m2",
         "head_dim": 32,

@@ -14,6 +14,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from evener.checkpoint import open_checkpoint
+from tests.support.models.deepseek import TinyGguf, random_config
+from tests.support.models.random_gguf import write_model
 from tests.support.models.settings import settings_of
 from worker_svc.backends.storage import read_bytes
 
@@ -60,6 +62,9 @@ def _with_head(config):
 
 
 def make_tiny(variant, path, **overrides):
+    if variant == "deepseek_v41":
+        config = random_config(settings_of(variant) | overrides)
+        return TinyGguf(write_model(path.with_suffix(".gguf"), config, {"": "F32"}))
     torch.set_num_threads(1)  # idle threads spin, and starve the servers under test
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**copy.deepcopy(settings_of(variant) | overrides))
@@ -77,6 +82,8 @@ def make_tiny(variant, path, **overrides):
             else:
                 weight.normal_(0, weight.shape[-1] ** -0.5)
         for module in model.modules():
+            if hasattr(module, "tid2eid"):
+                module.tid2eid.random_(config.n_routed_experts)
             if getattr(module, "scaling", None) == 1:  # Gemma's norms learn to scale its scores
                 module.q_norm.weight *= module.head_dim**-0.5
     model.save_pretrained(path)

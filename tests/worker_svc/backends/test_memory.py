@@ -31,6 +31,8 @@ FLASH_NEXT = WIDE.model_copy(
 )
 _LARGE = {"layers": 4, "vocabulary": 1024, "trained_context": 131_072, "head_dim": 128}
 _ROUTED = {"experts": 128, "top_k": 8, "heads": 32, "kv_heads": 4, "hidden": 2048}
+_COMPRESSED = {"heads": 64, "query_rank": 1024, "output_groups": 8, "output_rank": 1024}
+_COMPRESSED |= {"window": 128, "index_top_k": 512, "top_k": 6}
 # Published models' widths.
 REAL_SHAPES = {
     "Llama 3 8B": config_for(
@@ -68,6 +70,14 @@ REAL_SHAPES = {
         update={"hidden": 7168, "feed_forward": 18432, "heads": 128, "query_rank": 1536}
         | {"expanded_key_dim": 192, "expanded_value_dim": 128, "layers": 3, "top_k": 8}
         | {"experts": 256, "expert_width": 2048, "shared_experts": 1}
+    ),
+    "DeepSeek V4": FAMILY_CONFIGS["deepseek_v4"].model_copy(
+        update=_COMPRESSED | {"hidden": 4096, "experts": 16, "expert_width": 2048}
+    ),
+    "DeepSeek V4.1": FAMILY_CONFIGS["deepseek_v41"].model_copy(
+        update=_COMPRESSED
+        | {"hidden": 5120, "experts": 16, "expert_width": 2304, "engram_width": 1024}
+        | {"candidate_blocks": 2048, "candidate_block": 8}
     ),
     "Gemma 4 26B": FAMILY_CONFIGS["gemma4"].model_copy(
         update={"hidden": 2816, "feed_forward": 2112, "heads": 16, "kv_heads": 2, "window": 1024}

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener import ggml
+from evener.checkpoint.formats import F32
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.ggml import lib
-from evener.models.roles import is_expert
+from evener.models.roles import is_elementwise, is_expert
 from worker_svc.backends.ggml.device import GgmlDevice, out_of_memory, wrap
 from worker_svc.backends.ggml.joins import allocate_joined
 from worker_svc.backends.ggml.tensor import Buffer, PlacedTensor, TensorLayout, floats
@@ -30,7 +31,7 @@ def load_weights(
 
     A vector's scale is folded into its values. A matrix's is left to multiply its products.
     """
-    loaded = {each.name: _scaled(device, each) for each in stored if _needs_scaling(each)}
+    loaded = {each.name: _as_floats(device, each) for each in stored if _needs_converting(each)}
     unchanged = [each for each in stored if each.name not in loaded]
     if _copies(device):
         return loaded | _copied(device, unchanged)
@@ -42,11 +43,13 @@ def _copies(device: GgmlDevice) -> bool:
     return not device.is_host
 
 
-def _needs_scaling(stored: StoredTensor) -> bool:
+def _needs_converting(stored: StoredTensor) -> bool:
+    if is_elementwise(stored.name):
+        return stored.format != F32
     return len(stored.shape) == 1 and stored.scale != 1
 
 
-def _scaled(device: GgmlDevice, vector: StoredTensor) -> PlacedTensor:
+def _as_floats(device: GgmlDevice, vector: StoredTensor) -> PlacedTensor:
     (tensor,) = device.allocate_tensors([floats(*vector.shape)])
     _upload(tensor, dequantise(read_bytes(vector), vector.format) * np.float32(vector.scale))
     return tensor
