@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import structlog
 
+from evener.checkpoint.disk_cache import cache_dir
 from evener.errors import InputError
 from evener.planning.fast_paths import format_fast_paths
 from evener.planning.inventory import Device, Inventory
@@ -153,6 +155,7 @@ def _open_gpu(choice: DeviceChoice, threads: int, burst_threads: int | None) -> 
         found = find_cards(available_ram_bytes())
         paths = proven_paths(*installed_route(choice.name, found), say=log.info)
     card = open_card(choice.name)
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir() / "kernels"))
     kernels = open_kernels(card.handle) if paths else None
     if paths and not kernels:
         raise _no_kernels(choice)
