@@ -108,7 +108,7 @@ class PieceStatus(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., unread_tokens: _Optional[int] = ..., decoding: bool = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class StageStatus(_message.Message):
-    __slots__ = ("device", "first_layer", "end_layer", "busy_share", "chunks", "name", "prompt", "decode", "decode_hit_rate", "link_busy_share", "open_chunk", "decode_spans")
+    __slots__ = ("device", "first_layer", "end_layer", "busy_share", "chunks", "name", "prompt", "decode", "decode_hit_rate", "link_busy_share", "open_chunk", "decode_spans", "fast_paths")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     END_LAYER_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +121,7 @@ class StageStatus(_message.Message):
     LINK_BUSY_SHARE_FIELD_NUMBER: _ClassVar[int]
     OPEN_CHUNK_FIELD_NUMBER: _ClassVar[int]
     DECODE_SPANS_FIELD_NUMBER: _ClassVar[int]
+    FAST_PATHS_FIELD_NUMBER: _ClassVar[int]
     device: str
     first_layer: int
     end_layer: int
@@ -133,7 +134,8 @@ class StageStatus(_message.Message):
     link_busy_share: float
     open_chunk: OpenChunk
     decode_spans: _containers.RepeatedCompositeFieldContainer[DecodeSpan]
-    def __init__(self, device: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., busy_share: _Optional[float] = ..., chunks: _Optional[_Iterable[_Union[ChunkTiming, _Mapping]]] = ..., name: _Optional[str] = ..., prompt: _Optional[_Union[StepTime, _Mapping]] = ..., decode: _Optional[_Union[StepTime, _Mapping]] = ..., decode_hit_rate: _Optional[float] = ..., link_busy_share: _Optional[float] = ..., open_chunk: _Optional[_Union[OpenChunk, _Mapping]] = ..., decode_spans: _Optional[_Iterable[_Union[DecodeSpan, _Mapping]]] = ...) -> None: ...
+    fast_paths: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, device: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., busy_share: _Optional[float] = ..., chunks: _Optional[_Iterable[_Union[ChunkTiming, _Mapping]]] = ..., name: _Optional[str] = ..., prompt: _Optional[_Union[StepTime, _Mapping]] = ..., decode: _Optional[_Union[StepTime, _Mapping]] = ..., decode_hit_rate: _Optional[float] = ..., link_busy_share: _Optional[float] = ..., open_chunk: _Optional[_Union[OpenChunk, _Mapping]] = ..., decode_spans: _Optional[_Iterable[_Union[DecodeSpan, _Mapping]]] = ..., fast_paths: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class OpenChunk(_message.Message):
     __slots__ = ("step_id", "tokens", "request_id", "position", "started_s")

@@ -104,6 +104,7 @@ class StageStatus:
     link_busy_share: float
     open_chunk: OpenChunk | None
     decode_spans: tuple[DecodeSpan, ...]
+    fast_paths: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -258,6 +259,7 @@ class StageHistory:
             link_busy_share=round(min(1, link_s / BUSY_WINDOW_S), 3),
             open_chunk=open_chunk,
             decode_spans=tuple(self._spans),
+            fast_paths=stage.fast_paths,
         )
 
     def _add_decode(self, report: StepReport, now_s: float) -> None:

@@ -8,7 +8,13 @@ from evener.pipeline.step import Lane, Row, Sampled, Step, StepReport
 from gateway.monitoring.status import RECENT_SPANS, StageHistory
 
 PLANNED = SimpleNamespace(
-    device="gpu0", name="A card", first_layer=0, end_layer=4, prompt_ms=1.0, decode_ms=1.0
+    device="gpu0",
+    name="A card",
+    first_layer=0,
+    end_layer=4,
+    prompt_ms=1.0,
+    decode_ms=1.0,
+    fast_paths=("one_graph",),
 )
 
 
@@ -27,6 +33,10 @@ def finish(history, step, at_s, seconds, paused_s=0, **figures):
         step.id, step.lane, step.tokens, 0, 1e3 * seconds, 1e3 * paused_s, **figures
     )
     history.add(report, at_s)
+
+
+def test_a_stage_names_its_fast_paths():
+    assert StageHistory(PLANNED, 8).status(0).fast_paths == ("one_graph",)
 
 
 def test_a_chunk_opens_on_a_stage_once_it_has_arrived_and_the_one_before_has_left():
