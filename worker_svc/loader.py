@@ -39,7 +39,7 @@ from worker_svc.backends.ggml.workspace import Workspace
 from worker_svc.backends.interface import Backend, Model, OutOfMemoryError
 from worker_svc.backends.storage import EmbeddingTables
 from worker_svc.drafting.mtp import MtpDrafter
-from worker_svc.drafting.proposer import DraftPolicy
+from worker_svc.drafting.policy import DraftPolicy
 from worker_svc.hardware.devices import Gpu, Hardware, TorchDevice
 from worker_svc.hardware.host import available_ram_bytes
 from worker_svc.kv.disk_cache import DiskCache
@@ -199,6 +199,7 @@ def _on_card(
         gc.collect()
         left_bytes = device.free_bytes() - _SPARE_BYTES - spec.reserve_bytes
         left_bytes -= _card_workspace_bytes(spec, checkpoint)
+        left_bytes -= memory.draft_head_bytes(checkpoint.shape, spec.slots) if draft else 0
         budget = dataclasses.replace(budget, room_bytes=min(budget.room_bytes, left_bytes))
     main = backend(budget)
     return [main, draft_backend(main.workspace, meter=meter)] if draft_backend else [main]

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.errors import InputError
+from evener.planning.drafts import pruned_head
 from evener.planning.model_shape import LayerShape, ModelShape
 
 KvFormat = Literal["f16", "int8", "f32"]
@@ -122,6 +123,7 @@ def memory_by_use(
     beside_head, draft_kv = shape.head_bytes, 0
     if spec and (draft := shape.draft_layer):
         beside_head += draft.dense_bytes + draft.experts * draft.expert_bytes
+        beside_head += draft_head_bytes(shape, slots)
         draft_kv = cache_bytes(draft)
     return Uses(
         runtime_bytes=np.array(float(CPU_RUNTIME_BYTES)),
@@ -130,6 +132,11 @@ def memory_by_use(
         kv_bytes=layer_sum(map(cache_bytes, shape.layers), first, end) + draft_kv * is_last,
         buffer_bytes=buffers + np.where(is_last, logits, 0.0),
     )
+
+
+def draft_head_bytes(shape: ModelShape, slots: int) -> int:
+    """Return the size of the head's rows that a draft layer copies for the slots' own tokens."""
+    return slots * shape.head_bytes * pruned_head(shape.vocabulary).own_rows // shape.vocabulary
 
 
 def host_kv_bytes_per_token(
