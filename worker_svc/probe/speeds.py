@@ -17,6 +17,7 @@ from evener.errors import NoRoomError
 from evener.models import config_for
 from evener.models.config import Config
 from evener.pipeline.stage_spec import check_formats
+from evener.planning.fused_work import launch_share
 from evener.planning.inventory import Inventory
 from evener.planning.memory import KV_BYTES_PER_ELEMENT, KvFormat
 from evener.planning.model_shape import LayerShape, ModelShape
@@ -167,7 +168,8 @@ def _sample_speeds(
         # What the dense rate leaves unexplained is fixed cost, as far as that can be. Beyond, it
         # is the formats' being slower to unpack.
         read_bytes = _read_bytes(shape, layers, 1) + sum(x.state_bytes for x in layers)
-        plain = sum(plain_layers(shape, x) for x in layers)
+        paths = hardware.device.features if isinstance(hardware, Gpu) else ()
+        plain = launch_share(shape, paths) * sum(plain_layers(shape, x) for x in layers)
         left_ms = (shallow_ms - dense.step_ms - read_bytes / dense.gbps / 1e6) / plain
         layer_ms = min(max(0, left_ms), _MOST_KERNELS * dense.layer_ms)
         gbps = max(0.02, _rate(read_bytes, shallow_ms, dense.step_ms + plain * layer_ms))

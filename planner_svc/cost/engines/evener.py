@@ -31,7 +31,9 @@ from evener.planning.prefill_layout import (
 )
 from planner_svc.cost.engines.base import EngineRules, ExpertTraffic, expert_bytes, room_bytes
 from planner_svc.cost.interface import PrefillMode, Problem, duration_ms, memoised
+from planner_svc.hardware.fast_paths import with_fast_paths
 from planner_svc.hardware.resolve import ResolvedDevice
+from planner_svc.hardware.speeds import Speeds
 
 # A split has one more chunk in flight than stages, and a second copy of each that is being sent.
 _CHUNKS_IN_FLIGHT_PER_STAGE = 2
@@ -55,6 +57,9 @@ class EvenerRules(EngineRules):
         shape.check_cuts(options.split or ())
         if options.kv_resident:
             check_kv_resident(shape, options.kv_resident, options.spec)
+
+    def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
+        return with_fast_paths(device.speeds, problem.shape)
 
     def card_memory(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
