@@ -11,15 +11,16 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-from bench.client import Stream, alternate, print_table, random_prompt
+from bench.client import Stream, alternate, print_table
 from bench.peer import BENCH_FOLDER, llama_program, run_tool
 from evener.checkpoint.locate import locate
+from gateway.text.codec import load_codec
 from tests.support.servers import llama_server, serve
 from tests.support.vision import SMOLVLM, noise, openai_part, saved
 from worker_svc.setup.source import llama_cpp_source
 from worker_svc.vision.convert import open_mmproj
 
-_SCREEN = 1280, 720
+_SCREEN = 1280, 320  # five of SmolVLM's tiles
 _CONTEXT = 4096
 _seeds = itertools.count()
 
@@ -68,7 +69,8 @@ def _figures(url: str) -> list[float]:
     messages += [{"role": "assistant", "content": "Noise."}, {"role": "user", "content": "Why?"}]
     _, next_s = _ask(url, messages)
 
-    stream = Stream(url, random_prompt(4, 1000), _CONTEXT - 8).wait_for_pieces(8)
+    counting = load_codec(SMOLVLM).encode_text(", ".join(map(str, range(1, 20))))  # it goes on
+    stream = Stream(url, counting, _CONTEXT - len(counting) - 1).wait_for_pieces(8)
     _ask(url, _new_screenshot())
     stream.wait_for_pieces(len(stream.arrivals) + 1).abandon()
     return [tokens, first_s, next_s, float(np.diff(stream.arrivals).max())]
