@@ -23,14 +23,17 @@ from evener.pipeline.step import Lane, Row, Step, StepLimits
 from evener.planning import memory
 from evener.planning.memory import GIB, StageMemory, kv_capacity
 from evener.planning.misses import WIDE_LINK_GBPS
+from evener.planning.ram import default_budget_bytes
 from worker_svc.backends.batch import Batch
+from worker_svc.backends.disk import Disk, drop_from_file_cache
 from worker_svc.backends.ggml.backend import GgmlBackend
 from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.experts.arena import ExpertBudget, plan_loans
+from worker_svc.backends.ggml.experts.cpu_stage import TieredExperts
 from worker_svc.backends.ggml.experts.layer import CachedExperts
 from worker_svc.backends.ggml.experts.source import Source
-from worker_svc.backends.ggml.moe import ResidentExperts
+from worker_svc.backends.ggml.moe import ResidentExperts, StageExperts
 from worker_svc.backends.ggml.ops import StageTensors
 from worker_svc.backends.ggml.stage_caches import StageCaches
 from worker_svc.backends.ggml.tensor import PlacedTensor
@@ -52,7 +55,7 @@ log = structlog.get_logger()
 _SPARE_BYTES = (
     memory.FETCH_BUFFER_BYTES + memory.EXPERT_BATCH_BYTES + memory.SHORT_PREFILL_BYTES + 128 * 2**20
 )
-_MAX_PINNED_SHARE = 0.75  # of free RAM, since pinned pages cannot make way for anything else
+_BYTES_PER_PAGE_TABLE_BYTE = 512  # the card's page tables have 8 bytes for each pinned 4 KiB
 
 
 def load_stage(
@@ -85,6 +88,10 @@ def load_layers(
     )
     feeds = family.draft(config) if draft and family.draft else None
     model = ModelSlice(family, config, checkpoint.tensors, layers, feeds)
+    counts = spec.routing_counts
+    wanted = len(model.experts) * model.config.experts
+    if len(counts) not in (0, wanted) or not all(0 <= count < math.inf for count in counts):
+        raise InputError(f"routing_counts must be empty, or {wanted} counts for {_name(spec)}.")
 
     backends: Sequence[Backend]  # the model's, and the draft layer's
     if isinstance(hardware, TorchDevice):
@@ -141,26 +148,36 @@ def _on_cpu(
     device: GgmlDevice,
     meter: Meter,
 ) -> list[GgmlBackend]:
-    free_bytes, kv_bytes = available_ram_bytes(), _decode_memory(spec, checkpoint, 0).kv_bytes
+    free_bytes = available_ram_bytes()
+    kv_bytes = _decode_memory(spec, checkpoint, 0).kv_bytes
     if kv_bytes > free_bytes:
         raise NoRoomError(
             f"The KV cache of {_name(spec)} needs {kv_bytes / GIB:.1f} GiB and the host has "
             f"{free_bytes / GIB:.1f} free. Lower --context or --slots."
         )
-    # Repacked weights cannot be paged out, and this host's other workers may be repacking too.
-    model_bytes = _model_bytes(checkpoint)
-    free_bytes -= kv_bytes + spec.conversation_bytes
-    fits_ram = model_bytes < free_bytes
-    if not fits_ram:
-        log.warning("the model exceeds free memory, so its weights stay mapped, which is slower")
-    prefill = CpuPrefill(model, may_map=2 * model_bytes < free_bytes)
-    tensors = dataclasses.replace(stage_tensors(spec, model, device, fits_ram), cpu_prefill=prefill)
-    experts = ResidentExperts(_load_experts(model, device, fits_ram), prefill)
-    workspace = Workspace(device)
-    backends = [GgmlBackend(model, tensors, experts, workspace, spec.slots + spec.spec, meter)]
-    if draft:
-        backends.append(_load_draft(spec, draft, tensors, device, fits_ram)(workspace, meter=meter))
-    return backends
+    ram_bytes = _ram_bytes(spec, kv_bytes)
+    expert_bytes = _expert_bytes(model)
+    dense_bytes = _dense_bytes(model, draft)
+    # Repacked weights cannot be paged out.
+    holds_dense = dense_bytes <= ram_bytes
+    holds_all = dense_bytes + expert_bytes <= ram_bytes
+    if not holds_dense:
+        log.warning("the dense weights exceed the RAM for them, so they stay mapped, which is slow")
+    prefill = CpuPrefill(model, may_map=2 * (dense_bytes + expert_bytes) <= ram_bytes)
+    tensors = stage_tensors(spec, model, device, holds_dense, uses_file_cache=holds_all)
+    tensors = dataclasses.replace(tensors, cpu_prefill=prefill)
+    draft_backend = _load_draft(spec, draft, tensors, device, holds_dense) if draft else None
+    decode_tokens = spec.slots + spec.spec
+    experts: StageExperts
+    if holds_all or not model.experts:
+        experts = ResidentExperts(_load_experts(model, device, holds_all), prefill)
+    else:
+        _drop_from_file_cache(model, draft)
+        tokens = max(min(spec.chunk, memory.TILE_TOKENS), decode_tokens)
+        counts = spec.routing_counts
+        experts = TieredExperts(model, device, prefill, ram_bytes - dense_bytes, counts, tokens)
+    main = GgmlBackend(model, tensors, experts, Workspace(device), decode_tokens, meter)
+    return [main, draft_backend(main.workspace, meter=meter)] if draft_backend else [main]
 
 
 def _on_card(
@@ -172,18 +189,17 @@ def _on_card(
     link_gbps: float,
     meter: Meter,
 ) -> list[GgmlBackend]:
-    counts = spec.routing_counts
-    wanted = len(model.experts) * model.config.experts
-    if len(counts) not in (0, wanted) or not all(0 <= count < math.inf for count in counts):
-        raise InputError(f"routing_counts must be empty, or {wanted} counts for {_name(spec)}.")
     gc.collect()  # an earlier stage's memory
     _freeze_modules()
     device = card.device
     budget = _expert_budget(spec, checkpoint, card, link_gbps)
-    tensors = stage_tensors(spec, model, device)
+    disk = Disk(uses_file_cache=_expert_bytes(model) <= budget.ram_bytes)
+    tensors = stage_tensors(spec, model, device, uses_file_cache=disk.uses_file_cache)
     draft_backend = _load_draft(spec, draft, tensors, device) if draft else None
-    # Experts are pinned before the cache is sized, since their page tables take the card's memory.
-    source = _source(spec, checkpoint, model, card, budget, meter)
+    if not disk.uses_file_cache:
+        _drop_from_file_cache(model, draft)
+    source = Source(model.experts.values(), card.uploader, disk, model.config.top_k, meter)
+    counts = spec.routing_counts
 
     def backend(budget: ExpertBudget) -> GgmlBackend:
         cached = CachedExperts(model, source, budget, counts) if model.experts else None
@@ -200,6 +216,7 @@ def _on_card(
         left_bytes = device.free_bytes() - _SPARE_BYTES - spec.reserve_bytes
         left_bytes -= _card_workspace_bytes(spec, checkpoint)
         left_bytes -= memory.draft_head_bytes(checkpoint.shape, spec.slots) if draft else 0
+        left_bytes -= min(_expert_bytes(model), budget.ram_bytes) // _BYTES_PER_PAGE_TABLE_BYTE
         budget = dataclasses.replace(budget, room_bytes=min(budget.room_bytes, left_bytes))
     main = backend(budget)
     return [main, draft_backend(main.workspace, meter=meter)] if draft_backend else [main]
@@ -214,31 +231,28 @@ def _freeze_modules() -> None:
     gc.freeze()
 
 
-def _source(
-    spec: StageSpec,
-    checkpoint: Checkpoint,
-    model: Model,
-    card: Gpu,
-    budget: ExpertBudget,
-    meter: Meter,
-) -> Source:
-    """Pin the experts if any can miss, and RAM would hold those of the other stages too."""
-    expert_bytes = sum(part.nbytes for experts in model.experts.values() for part in experts)
-    sizes = spec.chunk, budget.capacity, spec.kv, spec.kv_resident
-    beside_buffers = budget.room_bytes - memory.buffer_bytes(checkpoint.shape, *sizes)
-    can_miss = expert_bytes > min(budget.cache_bytes, beside_buffers)
-    free_bytes = available_ram_bytes() - spec.conversation_bytes
-    fits_ram = _model_bytes(checkpoint) < _MAX_PINNED_SHARE * free_bytes
-    source = Source(model.experts.values(), card.uploader, meter, may_pin=can_miss and fits_ram)
-    if can_miss:
-        log.info("experts stay on the host", pinned=source.is_pinned, fits_ram=fits_ram)
-    return source
+def _ram_bytes(spec: StageSpec, other_bytes: int = 0) -> int:
+    """Return the RAM for the stage's weights: the plan's, unless less is free by now."""
+    free_bytes = available_ram_bytes()
+    if spec.ram_bytes is None:
+        return max(0, default_budget_bytes(free_bytes) - spec.conversation_bytes - other_bytes)
+    return min(spec.ram_bytes, free_bytes - other_bytes)
 
 
-def _model_bytes(checkpoint: Checkpoint) -> int:
-    """But for the tables of which a token reads only a few rows."""
-    nbytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    return nbytes - checkpoint.shape.host_only_bytes
+def _expert_bytes(model: Model) -> int:
+    return sum(part.nbytes for experts in model.experts.values() for part in experts)
+
+
+def _dense_bytes(model: Model, draft: Model | None) -> int:
+    """Return the size of the weights that are always loaded, among them a draft layer's experts."""
+    weights = [*model.dense_weights, *(draft.dense_weights if draft else ())]
+    nbytes = sum({weight.name: weight.nbytes for weight in weights}.values())
+    return nbytes + (_expert_bytes(draft) if draft else 0)
+
+
+def _drop_from_file_cache(model: Model, draft: Model | None) -> None:
+    for file in {x.file for each in (model, draft) if each for x in each.tensors.values()}:
+        drop_from_file_cache(file)
 
 
 def _load_draft(
@@ -262,6 +276,7 @@ def stage_tensors(
     fits_ram: bool = False,
     loaded: Mapping[str, PlacedTensor] | None = None,
     drafts: int = 0,
+    uses_file_cache: bool = True,
 ) -> StageTensors:
     resident = memory.resident_tokens(spec.context, spec.kv_resident) if device.is_card else 0
     caches = StageCaches(
@@ -277,13 +292,13 @@ def stage_tensors(
     weights |= load_weights(
         device, [x for x in model.dense_weights if x.name not in weights], fits_ram
     )
-    return StageTensors(weights, EmbeddingTables(model.tensors), caches)
+    return StageTensors(weights, EmbeddingTables(model.tensors, uses_file_cache), caches)
 
 
 def _without_cache(budget: ExpertBudget, source: Source) -> ExpertBudget:
     """Return a budget with the same tile, however slow the link, and with no expert to load."""
     tile, _ = plan_loans(source, budget) if source.layers else (budget.chunk, [])
-    return dataclasses.replace(budget, chunk=tile, cache_bytes=0, link_gbps=math.inf)
+    return dataclasses.replace(budget, chunk=tile, cache_bytes=0, ram_bytes=0, link_gbps=math.inf)
 
 
 def _warm_up(backend: GgmlBackend, model: Model, spec: StageSpec) -> None:
@@ -338,6 +353,7 @@ def _expert_budget(
         cache_bytes=max(0, min(spec.cache_bytes, room_bytes)),
         # The plan counts a chunk's buffers in place of decode's, which then lie in the runtime.
         room_bytes=room_bytes + decode_bytes,
+        ram_bytes=_ram_bytes(spec),
         spare_bytes=memory.SHORT_PREFILL_BYTES if card.runtime_bytes else 0,
     )
 

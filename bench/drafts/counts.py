@@ -16,7 +16,7 @@ from unittest import mock
 from bench.client import print_table
 from bench.null_cuda.build import built_libraries
 from bench.null_cuda.device import CARD_GIB, NullDevice, total
-from bench.null_cuda.engines import quieten_logs
+from bench.null_cuda.engines import load_hollow_stage, quieten_logs
 from bench.offload.sizes import expert_bytes
 from evener.checkpoint import read_shape
 from evener.checkpoint.convert import write_gguf
@@ -27,7 +27,6 @@ from evener.planning.plan import AUTO_DRAFTS
 from tests.support.models.random_gguf import FULL, WIDE_FORMATS
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.hardware.devices import Gpu
-from worker_svc.loader import load_stage
 from worker_svc.probe.random_model import tensor_table
 
 SHARES = {"all": 1.0, "half": 0.5}  # of the experts
@@ -101,7 +100,6 @@ class _Reply:
     """One conversation on a stage whose drafts are free, so that every window is full."""
 
     def __init__(self, device: NullDevice, model: Path, share: float, drafts: int) -> None:
-        os.environ["GGML_CUDA_REGISTER_HOST"] = "1"  # as opening a real card does
         spec = StageSpec(
             pipeline_id="",
             model=str(model),
@@ -121,7 +119,7 @@ class _Reply:
         )
         listed = Device("null", "null H100", memory_gib=CARD_GIB, free_gib=CARD_GIB)
         self._device = device
-        self._stage = load_stage(spec, Gpu(GgmlDevice(1, device.cards[0]), listed, None), 50)
+        self._stage = load_hollow_stage(spec, Gpu(GgmlDevice(1, device.cards[0]), listed, None), 50)
         self._row = Row(0, 0, [1], Sampling())
         # Logits that follow the states in one output are all zero here, which would fail the row.
         mock.patch.object(self._stage, "_check_logits").start()

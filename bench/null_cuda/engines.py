@@ -3,12 +3,12 @@
 import ctypes
 import itertools
 import math
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
+from unittest import mock
 
 import llama_cpp
 import structlog
@@ -25,9 +25,12 @@ from evener.planning.plan import PlanOptions, PlanRequest
 from gateway.scheduler.scheduler import SHORT_LANE_TOKENS
 from planner_svc.hardware.links import estimated_gbps
 from planner_svc.planner import rank
+from worker_svc import loader
+from worker_svc.backends.disk import Disk, Reading
 from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.experts import ram
 from worker_svc.hardware.devices import Gpu
-from worker_svc.loader import load_stage
+from worker_svc.model_runner import ModelRunner
 
 _TOKEN = 5
 _ONE_LINK_GBPS = (50.0,)  # an H100's
@@ -60,7 +63,6 @@ class Engine(Protocol):
 
 class Evener:
     def __init__(self, device: NullDevice, model: Path, shape: ModelShape, rig: Rig) -> None:
-        os.environ["GGML_CUDA_REGISTER_HOST"] = "1"  # as opening a real card does
         bounds = [len(shape.layers) * card // rig.cards for card in range(rig.cards + 1)]
         ranges = list(itertools.starmap(range, itertools.pairwise(bounds)))
         limits_gib = [
@@ -87,7 +89,7 @@ class Evener:
                 pcie_frac=rig.pcie_frac,
             )
             card = open_card(device, index, rig, limits_gib[index] if rig.share < 1 else None)
-            self._stages.append(load_stage(spec, card, links_gbps[index]))
+            self._stages.append(load_hollow_stage(spec, card, links_gbps[index]))
 
     def run(self, position: int, tokens: int) -> None:
         for _ in self.start(0, position, tokens):
@@ -113,6 +115,16 @@ class Evener:
         if tokens <= SHORT_LANE_TOKENS:
             return Lane.SHORT
         return Lane.MEDIUM if tokens < self.chunk else Lane.LONG
+
+
+def load_hollow_stage(spec: StageSpec, card: Gpu, link_gbps: float | None = None) -> ModelRunner:
+    """Load it as a host with ample RAM would. The experts are left unread, and so take none."""
+    with (
+        mock.patch.object(loader, "available_ram_bytes", lambda: 2**50),
+        mock.patch.object(ram, "MIN_BACKGROUND_BYTES", math.inf),
+        mock.patch.object(Disk, "start", lambda *_: Reading([])),
+    ):
+        return loader.load_stage(spec, card, link_gbps)
 
 
 def _planned_chunk(shape: ModelShape, rig: Rig, split: list[int]) -> int:

@@ -1,25 +1,20 @@
 """The expert cache in decode and in short prefills, where the host routes each layer."""
 
-import platform
-import weakref
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from evener import ggml
 from evener.errors import InputError, NoRoomError
 from evener.ggml import Type
 from evener.pipeline.step import Lane, Row, Step
 from evener.planning import memory
 from tests.support.stages import Stages, finish, prompt
-from tests.support.tight_cards import settle
-from worker_svc import loader
-from worker_svc.backends.ggml.device import Copy, GgmlDevice
+from tests.support.tight_cards import refuse_to_pin, settle
+from worker_svc.backends.ggml.device import Copy
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.experts import runners
 from worker_svc.backends.ggml.tensor import TensorLayout
-from worker_svc.backends.storage import map_bytes
 from worker_svc.meter import Meter
 
 LAYERS = 3
@@ -65,7 +60,7 @@ def test_logits_match_through_buffers_of_one_expert_and_three_choices(
 ):
     model = models("granitemoe", expert_format="Q4_0")
     if not pins:
-        monkeypatch.setattr(card.gpu.device, "pin", lambda _: False)
+        refuse_to_pin(card.gpu, monkeypatch)
     monkeypatch.setattr(memory, "FETCH_BUFFER_BYTES", 0)
     monkeypatch.setattr(runners, "_SMALL_STACK_CHOICES", 3)
     stages = checked(card.gpu, model, (1,), cached=0.5, pcie_frac=1, kv="f16")
@@ -160,65 +155,6 @@ def test_a_prefill_records_the_graphs_that_its_reply_decodes_with(card, checked,
     decode(stages, [1, 2], start=40)
     assert decoder not in compiled
     stages.assert_matches_reference()
-
-
-@pytest.mark.parametrize(
-    ("cached", "ram_share", "is_pinned"), [(0.5, 0.7, True), (0.5, 0.8, False), (1, 0.7, False)]
-)
-def test_experts_are_pinned_if_some_can_miss_and_ram_has_room_to_spare(
-    card, model, monkeypatch, cached, ram_share, is_pinned
-):
-    model_bytes = sum(tensor.nbytes for tensor in model.tensors.values())
-    monkeypatch.setattr(loader, "available_ram_bytes", lambda: model_bytes / ram_share)
-    with mock.patch.object(card.gpu.device, "pin", wraps=card.gpu.device.pin) as pin:
-        Stages(card.gpu, model, cached=cached)
-    assert pin.called == is_pinned
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    """Return a device that poses as CUDA's, whose driver locks four regions and logs its calls."""
-    device = GgmlDevice(1)
-    device.is_host = False
-    device._backend_name = b"CUDA"
-    device.calls = []
-
-    def extension(_device, name, _signature):
-        def call(address, *_):
-            device.calls.append(name.split("_")[1])
-            return device.calls.count("register") <= 4
-
-        return call
-
-    monkeypatch.setattr(ggml, "extension", extension)
-    return device
-
-
-def test_memory_is_unpinned_before_it_is_unmapped(driver, model):
-    """Else a later file that is mapped there would be copied from the old one's pages."""
-    data = map_bytes(model.tensors["blk.0.ffn_down_exps.weight"])
-    weakref.finalize(data.base.obj, driver.calls.append, "unmapped")
-    assert driver.pin([data])
-    del data
-    assert driver.calls == ["register", "unregister", "unmapped"]
-
-
-def test_when_the_driver_refuses_the_fifth_region_the_first_four_are_unpinned(driver):
-    arrays = [np.zeros(8, np.uint8) for _ in range(6)]
-    assert not driver.pin(arrays)
-    assert driver.calls == ["register"] * 5 + ["unregister"] * 4
-    del arrays
-    assert len(driver.calls) == 9
-
-
-@pytest.mark.parametrize(
-    ("backend", "release"), [(b"ROCm", "6.8.0"), (b"CUDA", "5.15.167.4-microsoft-standard-WSL2")]
-)
-def test_nothing_is_pinned_on_hip_or_wsl2(driver, monkeypatch, backend, release):
-    driver._backend_name = backend
-    monkeypatch.setattr(platform, "release", lambda: release)
-    assert not driver.pin([np.zeros(8, np.uint8)])
-    assert not driver.calls
 
 
 def test_pools_stay_below_the_devices_largest_tensor(card, checked, model, monkeypatch):

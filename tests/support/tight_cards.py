@@ -1,5 +1,7 @@
 """Cards whose expert cache has to lend a prefill its buffers."""
 
+import numpy as np
+
 from evener.planning import memory
 from evener.planning.memory import GIB, stage_memory
 from tests.support.stages import expert_bytes
@@ -21,6 +23,13 @@ def with_stacks(gpu, model, stacks, chunk=64):
     """Return the card, with room for a chunk's buffers and this many layers' experts."""
     buffers = memory.buffer_bytes(model.shape, chunk, 256, "f32")
     return with_room(gpu, model, buffers + (stacks + 0.1) * expert_bytes(model, slice(1)))
+
+
+def refuse_to_pin(gpu, monkeypatch):
+    def try_allocate_pinned(nbytes):
+        return np.empty(nbytes, np.uint8), False
+
+    monkeypatch.setattr(gpu.device, "try_allocate_pinned", try_allocate_pinned)
 
 
 def settle(gpu):

@@ -1,6 +1,8 @@
 """Stored tensors on the host: mapped, read or dequantised. Nothing else of a file is touched."""
 
 import ctypes
+import functools
+import math
 import mmap
 import os
 import weakref
@@ -13,9 +15,11 @@ from evener import ggml
 from evener.checkpoint.formats import F32, BlockFormat
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.errors import InputError
-from evener.models.ops import Lookup, Weight
+from evener.models.ops import Lookup, TokenIds, Weight
 from evener.pipeline import images
+from evener.planning.ram import MAX_CACHED_TABLE_BYTES
 from worker_svc.backends.batch import Batch
+from worker_svc.backends.disk import drop_from_file_cache, read_scattered, thread_read_bytes
 
 # Python's own mmap holds a file descriptor for each mapping, and a stage has a thousand tensors.
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -70,12 +74,47 @@ def dequantise(data: NDArray[np.uint8], kind: BlockFormat) -> NDArray[np.float32
     return values
 
 
-class EmbeddingTables:
-    """They stay mapped on the host, since a token reads only a few of their rows."""
+class _Table:
+    """It stays in its file. Without `uses_file_cache`, only the last rows read stay cached."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+    def __init__(self, stored: StoredTensor, uses_file_cache: bool) -> None:
+        self._stored = stored
+        self._max_cached_bytes = math.inf if uses_file_cache else MAX_CACHED_TABLE_BYTES
+        self._cached_bytes = 0
+        self._is_cold = True  # the last rows came from disk, so the next probably will
+        self._mapped = self._map()
+
+    def rows(self, ids: TokenIds) -> NDArray[np.uint8]:
+        stored = self._stored
+        stored.file.check_unchanged()  # a page beyond a file's end would kill the process
+        before = thread_read_bytes()
+        rows = self._read(ids) if self._is_cold else self._mapped[ids]
+        nbytes = thread_read_bytes() - before
+        self._is_cold = nbytes > 0
+        self._cached_bytes += nbytes
+        if self._cached_bytes > self._max_cached_bytes:
+            self._cached_bytes = 0
+            self._mapped = self._map()
+            drop_from_file_cache(stored.file, stored.offset, stored.nbytes)
+        return rows
+
+    def _read(self, ids: TokenIds) -> NDArray[np.uint8]:
+        distinct, places = np.unique(ids, return_inverse=True)
+        rows = np.empty((len(distinct), self._mapped.shape[1]), np.uint8)
+        offsets = self._stored.offset + distinct.astype(np.int64) * rows.shape[1]
+        read_scattered(self._stored.file, offsets.tolist(), rows)
+        return rows[places.reshape(ids.shape)]
+
+    def _map(self) -> NDArray[np.uint8]:
+        return map_bytes(self._stored, scattered=True).reshape(self._stored.shape[0], -1)
+
+
+class EmbeddingTables:
+    """They stay on the host, since a token reads only a few of their rows."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor], uses_file_cache: bool = True) -> None:
         self._tensors = tensors
-        self._mapped: dict[str, NDArray[np.uint8]] = {}
+        self._table = functools.cache(lambda name: _Table(tensors[name], uses_file_cache))
 
     def tally(self, table: Weight, size: int, batch: Batch) -> NDArray[np.float32]:
         """Count how often each of `size` ids is in each token's row of the table."""
@@ -86,11 +125,10 @@ class EmbeddingTables:
 
     def look_up(self, table: Weight, lookup: Lookup, batch: Batch) -> NDArray[np.float32]:
         stored = self._tensors[table.name]
-        if table.name not in self._mapped:
-            self._mapped[table.name] = map_bytes(stored, scattered=True).reshape(table.shape[0], -1)
         ids = batch.token_ids(lookup.lookback)
         is_image = images.is_image(ids)
-        rows = self._mapped[table.name][lookup.to_rows(np.where(is_image, lookup.image_token, ids))]
+        row_ids = lookup.to_rows(np.where(is_image, lookup.image_token, ids))
+        rows = self._table(table.name).rows(row_ids)
         values = dequantise(rows, stored.format).reshape(batch.tokens, -1)
         values *= lookup.scale
         if lookup.takes_embeddings and batch.embeddings is not None:

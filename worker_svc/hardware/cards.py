@@ -53,7 +53,6 @@ def open_card(name: str) -> OpenedCard:
     if card.software:
         # On lavapipe, ggml's cooperative-matrix shaders give wrong results. ggml reads this later.
         os.environ.setdefault("GGML_VK_DISABLE_COOPMAT", "1")
-    os.environ.setdefault("GGML_CUDA_REGISTER_HOST", "1")  # else CUDA and HIP pin no experts
     # The card becomes device 0, to which ggml ties its pinned host buffers.
     selection = {VISIBILITY_VARIABLES[route.backend]: route.selector}
     with _environment(selection | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}):

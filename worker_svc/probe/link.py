@@ -1,11 +1,8 @@
 """Times a card's link, on the path that experts take."""
 
 import itertools
-import mmap
 import time
 from collections.abc import Callable
-
-import numpy as np
 
 from evener.ggml import Type
 from worker_svc.backends.ggml.device import Copy
@@ -30,9 +27,8 @@ def link_gbps(seconds_for: Callable[[int], float]) -> float:
 
 def link_timer(card: Gpu) -> Callable[[int], float]:
     """Times copies of expert-sized pieces, from more memory than a CPU's cache holds."""
-    source = np.frombuffer(mmap.mmap(-1, _SOURCE_EXPERTS * _EXPERT_BYTES), np.uint8)
+    source, is_pinned = card.device.try_allocate_pinned(_SOURCE_EXPERTS * _EXPERT_BYTES)
     source.fill(1)
-    is_pinned = card.device.pin([source])
     targets = card.device.allocate_tensors([TensorLayout(Type.I8, (_EXPERT_BYTES,))] * 8)
 
     def seconds_for(nbytes: int) -> float:

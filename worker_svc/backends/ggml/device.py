@@ -1,12 +1,9 @@
 """A ggml device: its memory, and one stream on which copies and graphs run in the order given."""
 
-import contextlib
 import ctypes
 import mmap
-import platform
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -182,35 +179,18 @@ class GgmlDevice:
 
     def allocate_pinned(self, nbytes: int) -> Bytes:
         """Return host memory that the device can copy from and to while the host goes on."""
+        return self.try_allocate_pinned(nbytes)[0]
+
+    def try_allocate_pinned(self, nbytes: int) -> tuple[Bytes, bool]:
+        """Also return whether it is pinned. If the driver refuses, ggml gives ordinary memory."""
         if not (pinned := lib.backend_dev_host_buffer_type(self.handle)):
-            return np.empty(nbytes, np.uint8)
+            return np.empty(nbytes, np.uint8), self.is_host
         if not (pointer := lib.backend_buft_alloc_buffer(pinned, nbytes)):
             raise out_of_memory(nbytes)
         memory = (ctypes.c_uint8 * nbytes).from_address(lib.backend_buffer_get_base(pointer))
         free_with(memory, lib.backend_buffer_free, pointer)
-        return np.frombuffer(memoryview(memory), np.uint8)
-
-    def pin(self, arrays: Sequence[Bytes]) -> bool:
-        """Page-lock all of these arrays for as long as they live, or none, and return which.
-
-        Each must have its pages to itself. AMD advises against locking much, and WSL2 has a quota.
-        """
-        if self.is_host:
-            return True
-        register = ggml.extension(self.handle, "backend_register_host_buffer", "b:pz")
-        unregister = ggml.extension(self.handle, "backend_unregister_host_buffer", "v:p")
-        is_wsl = "microsoft" in platform.release().lower()
-        if not (register and unregister) or self._backend_name != b"CUDA" or is_wsl:
-            return False
-        with contextlib.ExitStack() as undo:
-            for data in arrays:
-                if not register(data.ctypes.data, data.nbytes):
-                    return False
-                # This holds the array's base, so that the pages are not unmapped first.
-                unpin = partial(_unpin, unregister, data.base)
-                undo.callback(free_with(data, unpin, data.ctypes.data))
-            undo.pop_all()
-        return True
+        is_pinned = lib.backend_buffer_get_type(pointer) == pinned
+        return np.frombuffer(memoryview(memory), np.uint8), is_pinned
 
     # The compute stream
 
@@ -336,10 +316,6 @@ def wrap(data: NDArray[Any], layout: TensorLayout | None = None) -> PlacedTensor
     slack = address % mmap.PAGESIZE
     buffer = Buffer(lib.backend_cpu_buffer_from_ptr(address - slack, slack + data.nbytes), data)
     return buffer.tensor(layout or TensorLayout(ggml.Type.I8, (data.nbytes,)), slack)
-
-
-def _unpin(unregister: Callable[[int], None], _memory: object, address: int) -> None:
-    unregister(address)
 
 
 def graph_error(status: int) -> Exception:

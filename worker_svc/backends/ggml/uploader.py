@@ -7,20 +7,36 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import takewhile
+from typing import NamedTuple
 
 from more_itertools import constrained_batches, serialize
 
-from worker_svc.backends.ggml.device import Copy, GgmlDevice
+from evener.checkpoint.open_files import OpenFile
+from worker_svc.backends.disk import Disk, Read
+from worker_svc.backends.ggml.device import Copy, GgmlDevice, set_now
+from worker_svc.backends.ggml.tensor import GgmlTensor
 from worker_svc.meter import Meter, Rate
 
-# Memory that is not pinned is first copied to some that is. One thread is slower than a wide link.
+# Bytes that are not in pinned memory are first brought there. One thread is slower than a link.
 _THREADS = 4
 _BOUNCE_BYTES = 8 * 2**20
 _MAX_PIECE_BYTES = 64 * 2**20
 _MIN_PIECE_BYTES = 2**17
 _PIECE_S = 4e-3  # of the link's time, which bounds how long it takes to abandon an upload
 
-Piece = tuple[Copy, ...]
+
+class FileCopy(NamedTuple):
+    """This is a `Copy` whose `address` is a position in a file."""
+
+    target: GgmlTensor
+    offset: int
+    address: int
+    nbytes: int
+    file: OpenFile
+
+
+AnyCopy = Copy | FileCopy
+Piece = tuple[AnyCopy, ...]
 _Send = Callable[[Piece], float]  # makes a piece's copies, and returns the link's seconds
 
 
@@ -38,6 +54,9 @@ class Upload:
 
     def is_done(self) -> bool:
         return all(share.done() for share in self._shares)
+
+    def wait(self) -> None:
+        wait(self._shares)
 
     def finish(self) -> None:
         """Wait for it, and charge what it sent to the meter."""
@@ -73,42 +92,81 @@ class Uploader:
         self.rate = Rate()  # of one expert's whole way, the host's own copy included
         self.sent_bytes = 0
 
-    def send(self, copies: Iterable[Copy], is_pinned: bool, meter: Meter) -> Upload:
+    def send(
+        self, copies: Iterable[AnyCopy], is_pinned: bool, meter: Meter, disk: Disk | None = None
+    ) -> Upload:
         """Start these copies, which other threads then draw from the iterable.
 
-        No graph that reads the targets' old bytes may still be running.
+        No graph that reads the targets' old bytes may still be running. Files need a `disk`.
         """
         piece_bytes = int(1e9 * _PIECE_S * (self.rate.gbps or 0))
-        max_bytes = _MAX_PIECE_BYTES if is_pinned else _BOUNCE_BYTES
+        max_bytes = _MAX_PIECE_BYTES if is_pinned and not disk else _BOUNCE_BYTES
         pieces = in_pieces(copies, min(max(piece_bytes, _MIN_PIECE_BYTES), max_bytes))
-        send = partial(self._send_piece, is_pinned, time.perf_counter())
+        send = partial(self._send_piece, is_pinned, disk, time.perf_counter())
         return Upload(pieces, send, self._threads, self._thread_count, meter)
 
-    def _send_piece(self, is_pinned: bool, asked_s: float, piece: Piece) -> float:
-        start_s = time.perf_counter()
+    def load(self, copies: Iterable[AnyCopy], disk: Disk) -> None:
+        """Make these copies now, as a stage loads. They are neither paced nor timed."""
+
+        def send(piece: Piece) -> float:
+            bounced, _ = self._bounced(piece, False, disk)
+            with self._link:
+                for copy in bounced:
+                    set_now(copy)
+            return 0.0
+
+        pieces = in_pieces(copies, _BOUNCE_BYTES)
+        Upload(pieces, send, self._threads, self._thread_count, Meter()).finish()
+
+    def _send_piece(
+        self, is_pinned: bool, disk: Disk | None, asked_s: float, piece: Piece
+    ) -> float:
         nbytes = sum(copy.nbytes for copy in piece)
-        piece = piece if is_pinned else tuple(self._bounced(piece))
-        bouncing_s = time.perf_counter() - start_s
+        bounced, bouncing_s = self._bounced(piece, is_pinned, disk)
         with self._link:
-            busy_s = self.card.upload(piece, asked_s)
+            busy_s = self.card.upload(bounced, asked_s)
             self.rate.add(nbytes, bouncing_s + busy_s)
             self.sent_bytes += nbytes
         return busy_s
 
-    def _bounced(self, piece: Piece) -> Iterator[Copy]:
-        """Move the piece's bytes to this thread's pinned memory, and yield copies from there."""
-        address = self._bounce.memory.ctypes.data
+    def _bounced(
+        self, piece: Piece, is_pinned: bool, disk: Disk | None
+    ) -> tuple[list[Copy], float]:
+        """Bring the piece's bytes to this thread's pinned memory, unless they lie in some already.
+
+        Return the copies from there, and the seconds that this took without the disk's.
+        """
+        start_s = time.perf_counter()
+        free = self._bounce.memory
+        copies = []
+        reads = []
         for copy in piece:
-            ctypes.memmove(address, copy.address, copy.nbytes)
-            yield copy._replace(address=address)
-            address += copy.nbytes
+            if is_pinned and isinstance(copy, Copy):
+                copies.append(copy)
+                continue
+            if isinstance(copy, FileCopy):
+                reads.append(Read(copy.file, copy.address, free[: copy.nbytes]))
+            else:
+                ctypes.memmove(free.ctypes.data, copy.address, copy.nbytes)
+            copies.append(Copy(copy.target, copy.offset, free.ctypes.data, copy.nbytes))
+            free = free[copy.nbytes :]
+        seconds = time.perf_counter() - start_s
+        if reads:
+            assert disk
+            disk.read(reads)
+        return copies, seconds
 
 
-def in_pieces(copies: Iterable[Copy], piece_bytes: int) -> Iterator[Piece]:
+def in_pieces(copies: Iterable[AnyCopy], piece_bytes: int) -> Iterator[Piece]:
     """Yield the same bytes in the same order, with at most `piece_bytes` in each piece."""
-    short_copies = (
-        Copy(target, offset + start, address + start, min(piece_bytes, nbytes - start))
-        for target, offset, address, nbytes in copies
-        for start in range(0, nbytes, piece_bytes)
-    )
+    short_copies = (part for copy in copies for part in _cut(copy, piece_bytes))
     return constrained_batches(short_copies, piece_bytes, get_len=lambda copy: copy.nbytes)
+
+
+def _cut(copy: AnyCopy, max_bytes: int) -> Iterator[AnyCopy]:
+    if 0 < copy.nbytes <= max_bytes:
+        yield copy
+        return
+    for start in range(0, copy.nbytes, max_bytes):
+        nbytes = min(max_bytes, copy.nbytes - start)
+        yield copy._replace(offset=copy.offset + start, address=copy.address + start, nbytes=nbytes)

@@ -29,6 +29,7 @@ class ExpertBudget:
     pcie_frac: float | None
     cache_bytes: int
     room_bytes: int  # for the cache and a prefill's buffers together
+    ram_bytes: int  # for experts on the host
     spare_bytes: int  # beside the room, for prefills that are too short to borrow
 
     def workspace_bytes(self, tokens: int, kv_tokens: int) -> int:
@@ -42,6 +43,10 @@ class Loans(NamedTuple):
     overtaking_residual: Region
     routed: Region  # the experts' inputs and outputs, for a large prefill with no staging stack
     staging: list[Region]
+
+    def overlaps(self, region: Region) -> bool:
+        *others, staging = self
+        return any(map(region.overlaps, [*others, *staging]))
 
 
 def plan_loans(source: Source, budget: ExpertBudget) -> tuple[int, list[int]]:

@@ -1,14 +1,16 @@
 """The expert cache: its pools on the card, the one table of what they hold, and their lending."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from worker_svc.backends.ggml.device import set_now
-from worker_svc.backends.ggml.experts import policy
+from worker_svc.backends.disk import Progress
+from worker_svc.backends.ggml.experts import policy, ram_policy
 from worker_svc.backends.ggml.experts.arena import ArenaPlan, ExpertBudget, plan_loans
-from worker_svc.backends.ggml.experts.policy import ABSENT, PoolPlan, Popularity
+from worker_svc.backends.ggml.experts.policy import ABSENT, PoolPlan, Popularity, Rates
+from worker_svc.backends.ggml.experts.ram import ExpertIds
 from worker_svc.backends.ggml.experts.source import Source, Stack
 from worker_svc.backends.ggml.tensor import Region
 from worker_svc.backends.ggml.uploader import Upload
@@ -18,16 +20,25 @@ Pool = policy.Pool[Stack]
 _SWAPPING_S_PER_STEP = 2e-3  # of the link's time
 _MIN_SWAPS_PER_STEP = 2
 _MAX_SWAPS_PER_STEP = 16
+# Decode waits for experts that go back to RAM, so they get less of the link's time.
+_WRITE_BACK_S_PER_STEP = 2e-4
+_MIN_WRITE_BACKS_PER_STEP = 0.5
 
 
 class ExpertCache:
     """`slot_of` is the table, as [layers, experts], with ABSENT for an expert that is not here.
 
     `resident_layers` have every expert in the slot of its own id, so their graphs need no table.
+
+    Where RAM has room for all that the card lacks, the card drops no expert that RAM lacks.
     """
 
     def __init__(self, source: Source, budget: ExpertBudget, counts: Sequence[float]) -> None:
         self._source = source
+        self._ram = source.ram
+        self._ram_bytes = budget.ram_bytes
+        self._keeps_sole_copies = False
+        self._reviewed_ram_version: int | None = None  # for which the pools chose landing slots
         shape = len(source.layers), source.layers[0].count
         self.popularity = Popularity(*shape, budget.shape.top_k, counts)
         self.slot_of = np.full(shape, ABSENT, np.int32)
@@ -42,7 +53,7 @@ class ExpertCache:
         self._pools: list[Pool] = []
         for plan in plans:
             host = source.layers[plan.layers[0]]
-            stack = Stack(host, plan.slots, [next(regions) for _ in host.weights])
+            stack = Stack(host, plan.slots, [next(regions) for _ in host.parts])
             self._pools.append(Pool(plan, stack, self.slot_of, self.popularity))
         self.pool_of = {layer: pool for pool in self._pools for layer in pool.plan.layers}
 
@@ -50,14 +61,48 @@ class ExpertCache:
     def is_lending(self) -> bool:
         return any(pool.is_lent for pool in self._pools)
 
+    @property
+    def avoids_disk(self) -> bool:
+        """Return whether RAM has every expert that a step could miss, whatever it fetches."""
+        ram = self._ram
+        if ram.is_whole:
+            return True
+        if not self._keeps_sole_copies or ram.version != self._reviewed_ram_version:
+            return False
+        return not ((self.slot_of == ABSENT) & (ram.slot_of == ABSENT)).any()
+
     def fill(self) -> None:
-        """Load the hottest experts. Call this once, after every stack on a loan has been made."""
-        for pool in self._pools:
-            for copy in self._source.copies(pool.stack, pool.fill()):
-                set_now(copy)
+        """Load the card and then RAM. Call this once, after every stack on a loan has been made."""
+        source = self._source
+        sizes = [x.plan.slots * source.layers[x.plan.layers[0]].expert_bytes for x in self._pools]
+        progress = Progress("loading experts onto the card", sum(sizes))
+        for pool, nbytes in zip(self._pools, sizes, strict=True):
+            source.uploader.load(source.copies(pool.stack, pool.fill()), source.disk)
             pool.publish()
-            pool.review(max_swaps=0)
+            progress.add(nbytes)
+        lendable = (x for x in self._pools if any(map(self.loans.overlaps, x.stack.regions)))
+        plan = ram_policy.plan_ram(
+            self.popularity.rates(),
+            [stored.expert_bytes for stored in source.layers],
+            self._ram_bytes,
+            on_card=self.slot_of != ABSENT,
+            lendable_layers=[layer for pool in lendable for layer in pool.plan.layers],
+            top_k=self.popularity.top_k,
+        )
+        self._ram.fill(plan)
+        self._keeps_sole_copies = plan.complements_card and not plan.is_ample
+        for pool in self._pools:
+            self._review(pool, max_swaps=0)
+        self._reviewed_ram_version = self._ram.version
         self._find_resident_layers()
+
+    def bring_to_ram(self, layer: int, experts: ExpertIds) -> bool:
+        """Have all of these different experts in RAM at once, or return False if they cannot be."""
+        return self._ram.bring(layer, experts, self._worth_in_ram)
+
+    def through_ram(self, layer: int, experts: ExpertIds) -> Iterator[ExpertIds]:
+        """Yield these different experts in groups, each of which is in RAM until the next."""
+        return self._ram.in_turns(layer, experts, self._worth_in_ram)
 
     def lend(self, region: Region) -> None:
         """Empty the pools that lie under this part of a loan."""
@@ -82,14 +127,20 @@ class ExpertCache:
     def adapt(self, steps: int, link_gbps: float) -> None:
         """Start the swaps that the link can afford in this many steps. No graph may be running."""
         self._find_resident_layers()
-        affordable = _SWAPPING_S_PER_STEP * 1e9 * link_gbps / self._source.layers[0].expert_bytes
+        experts_per_s = 1e9 * link_gbps / self._source.layers[0].expert_bytes
+        if self._keeps_sole_copies:
+            write_backs = max(_WRITE_BACK_S_PER_STEP * experts_per_s, _MIN_WRITE_BACKS_PER_STEP)
+            self._write_back(int(steps * min(write_backs, _MAX_SWAPS_PER_STEP)))
+        affordable = _SWAPPING_S_PER_STEP * experts_per_s
         swaps = steps * min(max(affordable, _MIN_SWAPS_PER_STEP), _MAX_SWAPS_PER_STEP)
         for pool in self._pools:
             if not (pool.is_lent or pool.is_complete):
                 self._review(pool, max(1, int(swaps / len(self._pools))))
+        self._reviewed_ram_version = self._ram.version
 
     def admit(self) -> None:
         """Publish the experts that have arrived, and go on filling. No graph may be running."""
+        self._ram.admit()
         while self._uploads and self._uploads[0][1].is_done():
             pool, upload = self._uploads.popleft()
             upload.finish()
@@ -106,9 +157,32 @@ class ExpertCache:
             pool.cancel_arrivals()
 
     def _review(self, pool: Pool, max_swaps: int) -> None:
-        if arrivals := pool.review(max_swaps):
+        layers = list(pool.plan.layers)
+        locked_slots = []
+        if self._keeps_sole_copies:
+            locked_slots = self.slot_of[layers][self._ram.slot_of[layers] == ABSENT].tolist()
+        if arrivals := pool.review(max_swaps, locked_slots):
             copies = self._source.copies(pool.stack, arrivals)
-            self._uploads.append((pool, self._source.upload(copies)))
+            numbers = np.ravel_multi_index(np.transpose(arrivals)[:2], self.slot_of.shape)
+            self._uploads.append((pool, self._source.upload(copies, numbers)))
+
+    def _write_back(self, count: int) -> None:
+        """Give RAM's copies of hot experts up for cold ones, which the card may then drop."""
+        source = self._source
+        masks = self.slot_of != ABSENT, self._ram.slot_of != ABSENT
+        popularity = self.popularity
+        chosen = ram_policy.exchanges(popularity.rates(), *masks, popularity.one_visit, count)
+        for layer, duplicate, expert in chosen:
+            if (slot := int(self.slot_of[layer, expert])) == ABSENT:
+                write = partial(source.read_to_ram, layer, expert)
+            else:
+                write = partial(source.download, self.pool_of[layer].stack, slot, layer)
+            self._ram.replace(layer, duplicate, expert, write)
+        source.card.synchronize()
+
+    def _worth_in_ram(self, layer: int) -> Rates:
+        rates = self.popularity.rates()[layer]
+        return ram_policy.worth_in_ram(rates, self.slot_of[layer] != ABSENT, self.popularity.top_k)
 
     def _find_resident_layers(self) -> None:
         """This waits for the last upload, since each new set of layers costs decode new graphs."""

@@ -59,9 +59,9 @@ class Doorbells:
         self.bells = pinned(_DOORBELL, layers)
         self.bells["timeout_ns"] = _CPU_TIMEOUT_S * 1e9
         self.has_stalled = pinned(np.int32, 1)
-        # For each layer and choice: its expert, the slot if it was fetched, and again its expert
-        # if it is the CPU's.
-        self.reports = pinned(np.int32, layers, 3, MAX_CHOICES)
+        # For each layer and choice: its expert, the slot if it was fetched, and twice its slot in
+        # RAM if it is the CPU's. The last row always has real slots, to look up scales by.
+        self.reports = pinned(np.int32, layers, 4, MAX_CHOICES)
         self.x = pinned(np.float32, MAX_CHOICES // top_k, hidden)
         self.outputs = pinned(np.float32, MAX_CHOICES, hidden)
 
@@ -70,7 +70,7 @@ class Doorbells:
         self.bells["rung"] = 0
         self.bells["answered"] = 0
         self.has_stalled[0] = 0
-        self.reports[:, 1:] = ABSENT
+        self.reports[:, 1:3] = ABSENT
         program = self._executor.prepare(lambda x: self._record(x, layers), key=tuple(layers))
         self._serving = self._thread.submit(self._executor.launch, program)
         self._layers = [layer for layer, _ in layers]
@@ -101,11 +101,11 @@ class Doorbells:
             graph.keep(graph.op("custom_4d", Type.I32, 1, 1, 1, 1, None, 0, callback, 1, bell))
 
         for layer, tokens in layers:
-            ids, _, cpu_ids = (
-                graph.lift(wrap(row, ints(tokens, self._top_k))) for row in self.reports[layer]
-            )
+            slots = [
+                graph.lift(wrap(x, ints(tokens, self._top_k))) for x in self.reports[layer, 2:]
+            ]
             x = graph.lift(wrap(self.x, floats(tokens, self._hidden)))
             call(self._wait, layer)
-            outputs = run_experts(self._source.layers[layer].weights, x, cpu_ids, ids)
+            outputs = run_experts(self._source.ram.stacks[layer].weights, x, *slots)
             graph.compute_into(outputs, wrap(self.outputs, outputs.layout))
             call(self._post, layer)

@@ -47,24 +47,27 @@ class InGraphMisses:
         self._first_slots = dict(zip(self._pools, starts, strict=True))
         self._none_overwritten = np.zeros(slots, np.int32)
 
-        parts = np.zeros((len(source.layers), 3, _MAX_PARTS), np.int64)
-        for layer, pool in cache.pool_of.items():
-            host = source.layers[layer]
-            targets = [part.struct.data for part in pool.stack.raw]
-            words = [nbytes // _WORD_BYTES for nbytes in host.part_bytes]
-            parts[layer, :, : len(words)] = targets, host.addresses, words
-        (self._parts,) = source.card.allocate_tensors([TensorLayout(Type.I64, parts.shape)])
-        source.card.write(self._parts, parts)
+        parts = TensorLayout(Type.I64, (len(source.layers), 3, _MAX_PARTS))
+        layouts = parts, ints(*cache.slot_of.shape)
+        self._parts, self._ram_slot_of = source.card.allocate_tensors(layouts)
+        self._ram_version: int | None = None  # that those two describe
 
     @staticmethod
     def suits(source: Source, cache: ExpertCache) -> bool:
         """Return whether a kernel can read every expert, and every layer has a pool for it."""
         sizes = (nbytes for host in source.layers for nbytes in host.part_bytes)
         is_in_words = not any(nbytes % _WORD_BYTES for nbytes in sizes)
-        return source.is_pinned and is_in_words and len(cache.pool_of) == len(source.layers)
+        return is_in_words and len(cache.pool_of) == len(source.layers)
+
+    @property
+    def has_all_in_reach(self) -> bool:
+        """Return whether pinned RAM now has every expert that a step could miss."""
+        return self._source.ram.is_pinned and self._cache.avoids_disk
 
     def can_serve(self, tokens: int) -> bool:
-        """Return whether every pool could now give all of a layer's choices a slot."""
+        """Return whether the kernel could now find every choice an expert and a slot."""
+        if not self.has_all_in_reach:
+            return False
         choices = tokens * self._top_k
         return choices <= MAX_CHOICES and all(x.can_land(choices) for x in self._pools)
 
@@ -82,7 +85,7 @@ class InGraphMisses:
         blocks = triton.cdiv(max(host.part_bytes), _WORD_BYTES * _BLOCK_WORDS)
         routed = run_kernel(
             *(graph, fetch, [min(blocks, _MAX_COPYING_PROGRAMS)], ints(2, choices)),
-            *(ids, x.contiguous(), *tables, self._parts),
+            *(ids, x.contiguous(), *tables, self._parts, self._ram_slot_of),
             *(doorbells.reports[layer], doorbells.x, bell["rung"]),
             *(layer, host.count, self._first_slots[pool], int(pool.is_whole)),
             *(choices, self._top_k, ids.struct.nb[1] // ids.struct.nb[0], width),
@@ -118,7 +121,7 @@ class InGraphMisses:
         reports = self._doorbells.reports
         width = min(log.shape[1], MAX_CHOICES)
         log[layers, :width] = reports[layers, 0, :width]
-        ids, slots, cpu_ids = reports.swapaxes(0, 1)
+        ids, slots, cpu_ids, _ = reports.swapaxes(0, 1)
         return self._settle_fetches(ids, slots) + self._settle_cpu(cpu_ids)
 
     def _settle_fetches(self, ids: Ids, slots: Ids) -> int:
@@ -149,6 +152,7 @@ class InGraphMisses:
         """
         layers: list[tuple[int, int]] = []
         graph.call_first(partial(self._doorbells.start, layers))
+        graph.call_first(self._describe_ram)
         graph.call_last(self._doorbells.finish)
         count = len(self._source.layers)
         slot_of = self._cache.slot_of
@@ -159,6 +163,20 @@ class InGraphMisses:
             (count * (width + 1), lambda _: self._share.fetch_counts(count, width)),
         ]
         return layers, [graph.input(object(), ints(size), fill) for size, fill in fills], width
+
+    def _describe_ram(self) -> None:
+        """Tell the card where the experts lie in RAM, if that has changed."""
+        ram = self._source.ram
+        if ram.version == self._ram_version:
+            return
+        self._ram_version = ram.version
+        parts = np.zeros(self._parts.shape, np.int64)
+        for layer, stack in ram.stacks.items():
+            targets = [part.struct.data for part in self._cache.pool_of[layer].stack.raw]
+            words = [nbytes // _WORD_BYTES for nbytes in stack.stored.part_bytes]
+            parts[layer, :, : len(words)] = targets, stack.addresses, words
+        self._source.card.write(self._parts, parts)
+        self._source.card.write(self._ram_slot_of, ram.slot_of)
 
     def _spare_slots(self, width: int) -> NDArray[np.int32]:
         slots = np.full((len(self._source.layers), width), ABSENT, np.int32)

@@ -92,7 +92,7 @@ class CachedExperts:
 
     @property
     def decoding(self) -> Experts:
-        return self._decoding(bool(self._in_graph))
+        return self._decoding(bool(self._in_graph and self._in_graph.has_all_in_reach))
 
     @contextmanager
     def step(self, batch: Batch) -> Iterator[Experts]:

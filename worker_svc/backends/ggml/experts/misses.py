@@ -12,10 +12,13 @@ from evener.planning import memory
 from worker_svc.backends.ggml.device import Copy
 from worker_svc.backends.ggml.experts.cache import ExpertCache, Pool
 from worker_svc.backends.ggml.experts.policy import ABSENT, LinkShare
+from worker_svc.backends.ggml.experts.ram import ExpertIds
 from worker_svc.backends.ggml.experts.routing import Ids
 from worker_svc.backends.ggml.experts.runners import Operands, Runners
-from worker_svc.backends.ggml.experts.source import HostExperts, Source
+from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.experts.stored import StoredExperts
 from worker_svc.backends.ggml.tensor import Region
+from worker_svc.backends.ggml.uploader import AnyCopy
 
 
 @dataclass
@@ -28,7 +31,7 @@ class MissHandler:
     def __post_init__(self) -> None:
         layers = self.source.layers
         slots = [min(max(memory.FETCH_BUFFER_BYTES // x.expert_bytes, 1), x.count) for x in layers]
-        nbytes = max(map(sum, map(HostExperts.footprints, layers, slots)))
+        nbytes = max(map(sum, map(StoredExperts.footprints, layers, slots)))
         buffer = Region(self.source.card.allocate(nbytes), 0, nbytes)
         self._fetch_stacks = self.source.stacks_in(buffer, slots)
 
@@ -45,7 +48,11 @@ class MissHandler:
         slots: list[int] = slot_of.take(ids).tolist()
         on_cpu = []
         if misses := slots.count(ABSENT):
-            self._fetch_into_pool(pool, layer, ids, slots)
+            missed = list(dict.fromkeys(ids[np.equal(slots, ABSENT)].tolist()))
+            if not (self.source.ram.is_whole or self.cache.bring_to_ram(layer, np.array(missed))):
+                self.serve_in_batches(layer, ids, self.runners.operands)
+                return misses
+            self._fetch_into_pool(pool, layer, missed, slots)
             slots = slot_of.take(ids).tolist()
             on_cpu = [choice for choice, slot in enumerate(slots) if slot == ABSENT]
         for choice in on_cpu:  # the card computes these too, with any expert, to be overwritten
@@ -66,6 +73,10 @@ class MissHandler:
             self.runners.run_some_on_card(pool.stack, operands, slot_of[ids])
         counts = np.bincount(ids, minlength=host.count) * (slot_of == ABSENT)
         busiest = (-counts).argsort(kind="stable")[: np.count_nonzero(counts)]
+        for experts in self.cache.through_ram(layer, busiest):
+            self._serve_from_ram(layer, ids, operands, experts)
+
+    def _serve_from_ram(self, layer: int, ids: Ids, operands: Operands, busiest: ExpertIds) -> None:
         is_short = operands is self.runners.operands
         fetches = self.share.fetches(len(busiest)) if is_short else len(busiest)
 
@@ -74,26 +85,26 @@ class MissHandler:
         for start in range(0, fetches, stack.slots):
             experts = fetched[start : start + stack.slots]
             self._fetch(self.source.copies_with_guard(stack, layer, experts.tolist()))
-            batch_slot_of = np.full(host.count, ABSENT, np.int32)
+            batch_slot_of = np.full(self.source.layers[layer].count, ABSENT, np.int32)
             batch_slot_of[experts] = np.arange(len(experts))
             self.runners.run_some_on_card(stack, operands, batch_slot_of[ids])
         self._run_on_cpu(layer, ids, np.flatnonzero(np.isin(ids, busiest[fetches:])).tolist())
 
-    def _fetch_into_pool(self, pool: Pool, layer: int, ids: Ids, taken: list[int]) -> None:
+    def _fetch_into_pool(self, pool: Pool, layer: int, missed: list[int], taken: list[int]) -> None:
         """Fetch the link's share of the missed experts, into slots that are not yet `taken`."""
-        missed = list(dict.fromkeys(ids[np.equal(taken, ABSENT)].tolist()))
         for expert in missed[: self.share.fetches(len(missed))]:
             if (slot := pool.landing_slot(layer, expert, taken)) != ABSENT:
                 pool.land(layer, expert, slot)
                 self._fetch(self.source.copies(pool.stack, [(layer, expert, slot)]))
                 taken.append(slot)
 
-    def _fetch(self, copies: Iterable[Copy]) -> None:
+    def _fetch(self, copies: Iterable[AnyCopy]) -> None:
         """Queue copies on the compute stream, where the card waits for them."""
         card = self.source.card
         nbytes = 0
         for copy in copies:
-            (card.start_write if self.source.is_pinned else card.write_unpinned)(*copy)
+            assert isinstance(copy, Copy), "a miss is brought to RAM first"
+            (card.start_write if self.source.ram.is_pinned else card.write_unpinned)(*copy)
             nbytes += copy.nbytes
         ms = nbytes / self.share.link_gbps / 1e6  # ggml cannot time a queued copy
         self.source.meter.add(link_bytes=nbytes, link_busy_ms=ms, link_wait_ms=ms)
@@ -101,6 +112,7 @@ class MissHandler:
     def _run_on_cpu(self, layer: int, ids: Ids, choices: list[int]) -> None:
         if choices:
             host = self.source.layers[layer]
-            seconds = self.runners.run_on_cpu(host, ids, choices)
+            ram = self.source.ram
+            seconds = self.runners.run_on_cpu(ram.stacks[layer], ram.slot_of[layer][ids], choices)
             self.share.cpu.add(len({ids[x] for x in choices}) * host.expert_bytes, seconds)
             self.source.meter.add(cpu_experts_ms=1e3 * seconds)

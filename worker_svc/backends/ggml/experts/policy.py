@@ -141,16 +141,19 @@ class Pool(Generic[Stack]):
         hottest = self._members[_hottest_first(rates)[: self.plan.slots]]
         return self._expect(hottest, np.arange(self.plan.slots))
 
-    def review(self, max_swaps: int) -> list[Arrival]:
+    def review(self, max_swaps: int, locked_slots: Sequence[int] = ()) -> list[Arrival]:
         """Choose experts for empty slots, or else up to `max_swaps` that beat cached ones.
 
         Those that they replace are evicted at once. At most half of the slots change at a time.
+        Neither these nor fetches go to `locked_slots`.
         """
         rates = self._popularity.rates()
         held_rates = np.where(self._holders == ABSENT, -1, rates.take(self._holders))
         coldest = held_rates.argsort(kind="stable")
+        if locked_slots:
+            coldest = coldest[~np.isin(coldest, locked_slots)]
         absent = self._members[self._slot_of[self._members] == ABSENT]
-        half = self.plan.slots // 2 or 1
+        half = len(coldest) // 2 or len(coldest)
         count = 0 if self._arriving else min(self.empty_slots or max_swaps, half)
         best = absent[(-rates.take(absent)).argsort(kind="stable")[:count]]
         if not self.empty_slots:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from worker_svc.backends.ggml.device import GgmlDevice, wrap
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.experts.policy import ABSENT
 from worker_svc.backends.ggml.experts.routing import Ids
-from worker_svc.backends.ggml.experts.source import HostExperts, Stack
+from worker_svc.backends.ggml.experts.source import Stack
+from worker_svc.backends.ggml.experts.stored import HostStack, StoredExperts
 from worker_svc.backends.ggml.graph import Graph, Node
 from worker_svc.backends.ggml.moe import run_experts
 from worker_svc.backends.ggml.tensor import PlacedTensor, TensorLayout, floats, ints
@@ -37,6 +39,43 @@ class Operands(NamedTuple):
         return [floats(tokens, hidden), floats(tokens * top_k, hidden)]
 
 
+class BatchRunner:
+    """It computes any of a step's choices on one device, from the stack that has their experts."""
+
+    def __init__(self, device: GgmlDevice, top_k: int, kept_programs: int = 0) -> None:
+        self._executor = Executor(device, kept_programs)
+        self._top_k = top_k
+
+    def run(self, stack: Stack | HostStack, operands: Operands, slots: Ids) -> None:
+        """Launch those choices whose slots are not ABSENT."""
+        choices = np.flatnonzero(slots != ABSENT).astype(np.int32)
+        choices = choices[slots[choices].argsort(kind="stable")]
+        hidden, width = stack.weights.down.shape[1:]
+        max_choices = EXPERT_BATCH_BYTES // (4 * (2 * hidden + 3 * width))
+        limit = _MAX_BATCH_CHOICES if stack.slots > _SMALL_STACK_SLOTS else _SMALL_STACK_CHOICES
+        for batch in map(np.array, chunked_even(choices, min(max(max_choices, 1), limit))):
+            self._run_batch(stack, operands, batch, slots[batch])
+
+    def _run_batch(
+        self, stack: Stack | HostStack, operands: Operands, choices: Ids, slots: Ids
+    ) -> None:
+        count = len(choices)
+        order = in_pairs(slots) if self._executor.device.is_card else np.arange(count)[:, None]
+        ordered = choices[order].ravel()
+        feed = {"tokens": ordered // self._top_k, "slots": slots[order], "rows": ordered[:count]}
+
+        def build(graph: Graph) -> None:
+            def fed(name: str) -> Node:
+                return graph.input(name, ints(*feed[name].shape), itemgetter(name))
+
+            x = graph.op("get_rows", operands.x, fed("tokens"))
+            outputs = run_experts(stack.weights, x.reshape(*order.shape, -1), fed("slots"))
+            outputs = outputs.reshape(*x.shape).narrow(0, 0, count)
+            graph.keep(graph.op("set_rows", operands.outputs, outputs, fed("rows")))
+
+        self._executor.run(build, feed, key=(stack, operands, order.shape, count))
+
+
 class Runners:
     """It owns the operands of steps of up to `tokens`, with a pinned copy for the CPU."""
 
@@ -46,8 +85,9 @@ class Runners:
         self.top_k = shape.top_k
         self._row_bytes = 4 * shape.hidden
         self._kept = Executor(card, _KEPT_PROGRAMS)
-        self._batches = Executor(card)
+        self.run_some_on_card = BatchRunner(card, shape.top_k).run
         self._on_cpu = Executor(card.host, _KEPT_PROGRAMS)
+        self._host_stacks: dict[StoredExperts, HostStack] = {}  # that those programs may use
         layouts = Operands.layouts(tokens, shape.top_k, shape.hidden)
         choices = tokens * shape.top_k
         *operands, self._slots = card.allocate_tensors([*layouts, ints(choices)])
@@ -56,7 +96,7 @@ class Runners:
         self._x_address, self._outputs_address = (x.struct.data for x in self._pinned)
         self._pinned_slots = card.allocate_pinned(4 * choices).view(np.int32)
         self._slots_address = self._pinned_slots.ctypes.data
-        # The first has ABSENT for a choice that is the card's, and the second any real id.
+        # The first has ABSENT for a choice that is the card's, and the second any real slot.
         self._cpu_ids, self._scale_ids = np.zeros((2, choices), np.int32)
 
     def start_reading_x(self, tokens: int) -> None:
@@ -76,44 +116,24 @@ class Runners:
 
         self._kept.run(build, key=(stack, count))
 
-    def run_some_on_card(self, stack: Stack, operands: Operands, slots: Ids) -> None:
-        """Launch those choices whose slots are not ABSENT."""
-        choices = np.flatnonzero(slots != ABSENT).astype(np.int32)
-        choices = choices[slots[choices].argsort(kind="stable")]
-        hidden, width = stack.weights.down.shape[1:]
-        max_choices = EXPERT_BATCH_BYTES // (4 * (2 * hidden + 3 * width))
-        limit = _MAX_BATCH_CHOICES if stack.slots > _SMALL_STACK_SLOTS else _SMALL_STACK_CHOICES
-        for batch in map(np.array, chunked_even(choices, min(max(max_choices, 1), limit))):
-            self._run_batch(stack, operands, batch, slots[batch])
-
-    def _run_batch(self, stack: Stack, operands: Operands, choices: Ids, slots: Ids) -> None:
-        order = in_pairs(slots)
-        ordered = choices[order].ravel()
-
-        def build(graph: Graph) -> None:
-            x = graph.op("get_rows", operands.x, graph.given(ordered // self.top_k))
-            by_token = x.reshape(*order.shape, -1)
-            outputs = run_experts(stack.weights, by_token, graph.given(slots[order]))
-            outputs = outputs.reshape(*x.shape).narrow(0, 0, len(choices))
-            rows = graph.given(ordered[: len(choices)])
-            graph.keep(graph.op("set_rows", operands.outputs, outputs, rows))
-
-        self._batches.run(build)
-
-    def run_on_cpu(self, host: HostExperts, ids: Ids, choices: Sequence[int]) -> float:
+    def run_on_cpu(self, stack: HostStack, slots: Ids, choices: Sequence[int]) -> float:
         """Compute these of the step's choices, and return the seconds that it took."""
-        count = len(ids)
+        if self._host_stacks.get(stack.stored, stack) is not stack:
+            self._on_cpu.forget()  # which frees the layer's last stack
+        self._host_stacks[stack.stored] = stack
+        count = len(slots)
         self._cpu_ids[:count] = ABSENT
+        self._scale_ids[:count] = 0
         for choice in choices:
-            self._cpu_ids[choice] = self._scale_ids[choice] = ids[choice]
+            self._cpu_ids[choice] = self._scale_ids[choice] = slots[choice]
 
         def build(graph: Graph) -> None:
             layout = ints(count // self.top_k, self.top_k)
             x = _first_rows(graph, self._pinned.x, layout.shape[0])
-            slots = (graph.lift(wrap(each, layout)) for each in (self._cpu_ids, self._scale_ids))
-            graph.compute_into(run_experts(host.weights, x, *slots), self._pinned.outputs)
+            ids = (graph.lift(wrap(each, layout)) for each in (self._cpu_ids, self._scale_ids))
+            graph.compute_into(run_experts(stack.weights, x, *ids), self._pinned.outputs)
 
-        program = self._on_cpu.prepare(build, key=(host, count))
+        program = self._on_cpu.prepare(build, key=(stack, count))
         start_s = time.perf_counter()
         self._on_cpu.launch(program)
         seconds = time.perf_counter() - start_s

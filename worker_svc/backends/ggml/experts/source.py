@@ -1,39 +1,21 @@
-"""Where a stage's experts are on the host, and how they are copied to a stack on its card."""
+"""Where a stage's experts are on the host, in RAM or on disk, and how they reach its card."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.models.ops import ExpertWeights
-from worker_svc.backends.ggml.device import Copy, GgmlDevice, wrap
-from worker_svc.backends.ggml.tensor import Region, TensorLayout, unplaced
-from worker_svc.backends.ggml.uploader import Upload, Uploader
-from worker_svc.backends.ggml.weights import layout_of
-from worker_svc.backends.storage import map_bytes
+from worker_svc.backends.disk import Disk
+from worker_svc.backends.ggml.device import Copy
+from worker_svc.backends.ggml.experts.policy import ABSENT, Arrival
+from worker_svc.backends.ggml.experts.ram import ExpertIds, RamTier
+from worker_svc.backends.ggml.experts.stored import StoredExperts, runs
+from worker_svc.backends.ggml.tensor import Region
+from worker_svc.backends.ggml.uploader import AnyCopy, FileCopy, Upload, Uploader
 from worker_svc.meter import Meter
 
 _MAX_GUARD_BYTES = 4096
-
-
-class HostExperts:
-    """These are one layer's experts, mapped from their file in their own block formats."""
-
-    def __init__(self, stored: ExpertWeights[StoredTensor], card: GgmlDevice) -> None:
-        self._card = card
-        self.arrays = [map_bytes(part) for part in stored]
-        self.weights = stored.like(map(wrap, self.arrays, map(layout_of, stored)))
-        self.count = stored.down.shape[0]
-        self.part_bytes = [array.nbytes // self.count for array in self.arrays]  # of one expert
-        self.expert_bytes = sum(self.part_bytes)
-        self.format = repr((tuple(stored.parts), self.layouts(1)))  # equal ones can share a stack
-        self.addresses = [array.ctypes.data for array in self.arrays]
-
-    def layouts(self, slots: int) -> list[TensorLayout]:
-        return [TensorLayout(part.layout.type, (slots, *part.shape[1:])) for part in self.weights]
-
-    def footprints(self, slots: int) -> list[int]:
-        """Return the card's memory that each part of a stack takes, with its guard."""
-        return [self._card.footprint(unplaced(layout)) for layout in self.layouts(slots)]
 
 
 class Stack:
@@ -42,45 +24,63 @@ class Stack:
     CUDA zeroes a matrix's guard as the matrix is made, so make stacks before their memory is used.
     """
 
-    def __init__(self, host: HostExperts, slots: int, regions: Sequence[Region]) -> None:
+    def __init__(self, stored: StoredExperts, slots: int, regions: Sequence[Region]) -> None:
         self.slots = slots
         self.regions = regions
-        self.weights = host.weights.like(map(Region.tensor, regions, host.layouts(slots)))
+        self.weights = stored.parts.like(map(Region.tensor, regions, stored.layouts(slots)))
         self.raw = [region.as_bytes() for region in regions]  # each part, with its guard
 
 
 class Source:
-    """It holds all of a stage's experts on the host, and the link over which they leave it."""
+    """It has the host's two tiers of a stage's experts, and the link over which they leave."""
 
     def __init__(
         self,
         stored: Iterable[ExpertWeights[StoredTensor]],
         uploader: Uploader,
+        disk: Disk,
+        top_k: int,
         meter: Meter,
-        may_pin: bool,
     ) -> None:
         self.card = card = uploader.card
-        self.meter = meter
-        self.layers = [HostExperts(each, card) for each in stored]
-        self.is_pinned = may_pin and card.pin([x for layer in self.layers for x in layer.arrays])
         self.uploader = uploader
+        self.disk = disk
+        self.meter = meter
+        self.layers = [StoredExperts(each, card) for each in stored]
+        self.ram = RamTier(card, self.layers, disk, top_k)
         self._zeros = card.allocate_pinned(_MAX_GUARD_BYTES)
         self._zeros.fill(0)
 
-    def upload(self, copies: Iterable[Copy]) -> Upload:
-        return self.uploader.send(copies, self.is_pinned, self.meter)
+    def upload(self, copies: Iterable[AnyCopy], numbers: ExpertIds) -> Upload:
+        """Start the copies of these experts, each of which is `layer * experts + expert`."""
+        reads_disk = (self.ram.slot_of.take(numbers) == ABSENT).any()
+        disk = self.disk if reads_disk else None
+        upload = self.uploader.send(copies, self.ram.is_pinned, self.meter, disk)
+        self.ram.hold(numbers, upload)
+        return upload
 
-    def copies(self, stack: Stack, placed: Iterable[tuple[int, int, int]]) -> Iterator[Copy]:
-        """Yield the copies for each (layer, expert, slot). Neighbours share one."""
-        for (layer, _, _), run in itertools.groupby(enumerate(placed), _run_of):
-            (_, (_, expert, slot)), *others = run
-            host = self.layers[layer]
-            for part, start, size in zip(stack.raw, host.addresses, host.part_bytes, strict=True):
-                yield Copy(part, slot * size, start + expert * size, (1 + len(others)) * size)
+    def copies(self, stack: Stack, placed: Iterable[Arrival]) -> Iterator[AnyCopy]:
+        """Yield the copies for each (layer, expert, slot), from RAM if it is there by then."""
+        ram_slot_of = self.ram.slot_of.item
+        located = ((layer, ram_slot_of(layer, x), x, slot) for layer, x, slot in placed)
+        for (layer, is_on_disk), group in itertools.groupby(located, _layer_and_tier):
+            stored = self.layers[layer]
+            moves = ((expert if is_on_disk else at, slot) for _, at, expert, slot in group)
+            kinds: list[Callable[..., AnyCopy]]
+            if is_on_disk:
+                kinds = [partial(FileCopy, file=part.file) for part in stored.parts]
+                starts = [part.offset for part in stored.parts]
+            else:
+                kinds = [Copy] * len(stack.raw)
+                starts = self.ram.stacks[layer].addresses
+            parts = list(zip(kinds, stack.raw, starts, stored.part_bytes, strict=True))
+            for (index, slot), count in runs(moves):
+                for kind, target, start, size in parts:
+                    yield kind(target, slot * size, start + index * size, count * size)
 
     def copies_with_guard(
         self, stack: Stack, layer: int, experts: Sequence[int], first_slot: int = 0
-    ) -> Iterator[Copy]:
+    ) -> Iterator[AnyCopy]:
         """Yield the copies that put these experts in consecutive slots, with zeros after them.
 
         Kernels read on past the last slot, where another format's bytes could be NaN.
@@ -94,15 +94,23 @@ class Source:
 
     def stacks_in(self, region: Region, slots: Sequence[int]) -> list[Stack]:
         """Return a stack for each layer, with that layer's number of slots, all in one region."""
-        by_format = {host.format: (host, n) for host, n in zip(self.layers, slots, strict=True)}
+        by_format = {each.format: (each, n) for each, n in zip(self.layers, slots, strict=True)}
         stacks = {
-            key: Stack(host, count, region.split(host.footprints(count)))
-            for key, (host, count) in by_format.items()
+            key: Stack(stored, count, region.split(stored.footprints(count)))
+            for key, (stored, count) in by_format.items()
         }
-        return [stacks[host.format] for host in self.layers]
+        return [stacks[stored.format] for stored in self.layers]
+
+    def read_to_ram(self, layer: int, expert: int, ram_slot: int) -> None:
+        self.disk.read(self.ram.stacks[layer].reads([expert], [ram_slot]))
+
+    def download(self, stack: Stack, slot: int, layer: int, ram_slot: int) -> None:
+        """Queue the copy of an expert from the card back to RAM."""
+        rows = self.ram.stacks[layer].rows
+        for source, target in zip(stack.raw, (part[ram_slot] for part in rows), strict=True):
+            self.card.start_read(source, slot * len(target), target.ctypes.data, len(target))
 
 
-def _run_of(numbered: tuple[int, tuple[int, int, int]]) -> tuple[int, int, int]:
-    """Return a key that stays the same while the expert and the slot both rise by one."""
-    index, (layer, expert, slot) = numbered
-    return layer, expert - index, slot - index
+def _layer_and_tier(located: tuple[int, int, int, int]) -> tuple[int, bool]:
+    layer, ram_slot, _, _ = located
+    return layer, ram_slot == ABSENT

@@ -41,7 +41,7 @@ class StagingStack:
         hits = np.flatnonzero(slots != ABSENT)
         misses = np.flatnonzero(slots == ABSENT)
         copies = self._source.copies_with_guard(stack, layer, misses.tolist(), len(hits))
-        self.upload = self._source.upload(copies)
+        self.upload = self._source.upload(copies, layer * len(slots) + misses)
         table = np.concatenate([hits, misses]).argsort().astype(np.int32)
         self._source.card.write(self.table, table)
         if len(hits):

@@ -19,7 +19,8 @@ def fetch(
     spare_slots,  # [layers, width]: where the misses may go
     fetch_counts,  # [layers, width + 1]: how many of so many missed experts the link takes
     parts,  # [layers, 3, MAX_PARTS]: a part's pool, its host stack, and one expert's 4-byte words
-    report,  # pinned [3, MAX_CHOICES]: ids, slots, and the CPU's ids with -1 for the others
+    ram_slot_of,  # [layers, experts]: each expert's slot in its host stack
+    report,  # pinned [4, MAX_CHOICES]: see `Doorbells.reports`
     cpu_x,  # pinned, like `x`
     rung,  # pinned
     layer,
@@ -49,6 +50,7 @@ def fetch(
     is_overwritten += first_slot
     slot = tl.where(tl.load(is_overwritten + slot, slot >= 0, 0) != 0, -1, slot)
     is_miss = is_choice & (slot < 0)
+    ram_slot = tl.load(ram_slot_of + layer * experts + expert, is_miss, 0)
 
     # Tokens that miss the same expert share one rank, and so one slot and one copy.
     first = tl.min(tl.where(expert[:, None] == expert[None, :], choice[None, :], CHOICES), 1)
@@ -76,7 +78,8 @@ def fetch(
         tl.store(report + choice, expert, is_choice)
         tl.store(report + MAX_CHOICES + choice, slot, is_fetched)
         if tl.sum(is_on_cpu.to(tl.int32)) > 0:
-            tl.store(report + 2 * MAX_CHOICES + choice, expert, is_on_cpu)
+            tl.store(report + 2 * MAX_CHOICES + choice, ram_slot, is_on_cpu)
+            tl.store(report + 3 * MAX_CHOICES + choice, ram_slot, is_on_cpu)
             _copy(cpu_x, x, x_count, 0, 1, BLOCK)
             tl.debug_barrier()
             tl.atomic_xchg(rung, 1, sem="release", scope="sys")
@@ -86,14 +89,14 @@ def fetch(
     parts += layer * 3 * MAX_PARTS
     for index in range(fetches):
         is_this = is_first & (rank == index)
-        this_expert = tl.sum(tl.where(is_this, expert, 0))
+        this_ram_slot = tl.sum(tl.where(is_this, ram_slot, 0))
         this_slot = tl.sum(tl.where(is_this, slot, 0))
         for part in range(part_count):
             pool = tl.load(parts + part).to(tl.pointer_type(tl.int32))
             host = tl.load(parts + MAX_PARTS + part).to(tl.pointer_type(tl.int32))
             words = tl.load(parts + 2 * MAX_PARTS + part)
             target = pool + this_slot * words
-            source = host + this_expert * words
+            source = host + this_ram_slot * words
             _copy(target, source, words.to(tl.int32), tl.program_id(0), tl.num_programs(0), BLOCK)
 
 

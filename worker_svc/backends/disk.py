@@ -1,0 +1,179 @@
+"""Reads a model's files with several threads, through the file cache or past it."""
+
+import errno
+import mmap
+import os
+import resource
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import structlog
+
+from evener.checkpoint.open_files import OpenFile
+from evener.errors import InputError
+from evener.planning.memory import GIB
+from worker_svc.backends.interface import Bytes
+
+log = structlog.get_logger()
+
+_THREADS = 8
+_PIECE_BYTES = 2**20
+_BLOCK_BYTES = 4096  # direct I/O takes whole blocks, which are at most this large
+_SECTOR_BYTES = 512
+_PROGRESS_PERIOD_S = 5
+
+
+class Read(NamedTuple):
+    """It fills `target` with the file's bytes from `offset` on."""
+
+    file: OpenFile
+    offset: int
+    target: Bytes
+
+
+class Reading(NamedTuple):
+    pieces: list[Future[None]]
+
+    def is_done(self) -> bool:
+        return all(piece.done() for piece in self.pieces)
+
+    def wait(self) -> None:
+        wait(self.pieces)
+
+    def finish(self) -> None:
+        """Wait until nothing more is written, and raise if any of it could not be read."""
+        self.wait()
+        for piece in self.pieces:
+            piece.result()
+
+
+class Disk:
+    """It is one queue of reads, so work in the background should have a `Disk` of its own."""
+
+    def __init__(self, uses_file_cache: bool) -> None:
+        self.uses_file_cache = uses_file_cache
+        self.read_bytes = 0
+        self._threads = ThreadPoolExecutor(_THREADS, "disk")
+        self._local = threading.local()
+        self._uncached = weakref.WeakKeyDictionary[OpenFile, _UncachedFile]()
+
+    def start(self, reads: Iterable[Read]) -> Reading:
+        pieces = []
+        for file, offset, target in reads:
+            self.read_bytes += len(target)
+            for start in range(0, len(target), _PIECE_BYTES):
+                piece = Read(file, offset + start, target[start : start + _PIECE_BYTES])
+                pieces.append(self._threads.submit(self._read, piece))
+        return Reading(pieces)
+
+    def read(self, reads: Iterable[Read]) -> None:
+        self.start(reads).finish()
+
+    def _read(self, read: Read) -> None:
+        with _explaining_errors(read.file):
+            if self.uses_file_cache:
+                _read_at_least(len(read.target), read.file.descriptor, read)
+            else:
+                self._read_uncached(read)
+
+    def _read_uncached(self, read: Read) -> None:
+        """Go through this thread's own buffer, since tensors do not start on a block."""
+        if not hasattr(self._local, "buffer"):
+            pages = mmap.mmap(-1, _PIECE_BYTES + _BLOCK_BYTES, mmap.MAP_PRIVATE)
+            self._local.buffer = np.frombuffer(pages, np.uint8)
+        file = self._uncached.get(read.file) or _UncachedFile(read.file)
+        self._uncached[read.file] = file
+        start = read.offset % _BLOCK_BYTES
+        end = start + len(read.target)
+        blocks = Read(
+            read.file, read.offset - start, self._local.buffer[: end + -end % _BLOCK_BYTES]
+        )
+        _read_at_least(end, file.descriptor, blocks)
+        read.target[:] = blocks.target[start:end]
+        if not file.is_direct:
+            drop_from_file_cache(read.file, blocks.offset, len(blocks.target))
+
+
+class _UncachedFile:
+    """This is an open file again, for direct I/O if its file system has that."""
+
+    def __init__(self, file: OpenFile) -> None:
+        same_file = f"/proc/self/fd/{file.descriptor}"
+        try:
+            self.descriptor = os.open(same_file, os.O_RDONLY | os.O_DIRECT)
+            self.is_direct = True
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            self.descriptor = os.open(same_file, os.O_RDONLY)
+            self.is_direct = False
+            os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+def read_scattered(file: OpenFile, offsets: Sequence[int], rows: Bytes) -> None:
+    """Fill each of these short rows from its offset. The disk is first asked for all at once."""
+    with _explaining_errors(file):
+        for offset in offsets:
+            os.posix_fadvise(file.descriptor, offset, rows.shape[1], os.POSIX_FADV_WILLNEED)
+        for offset, row in zip(offsets, rows, strict=True):
+            _read_at_least(len(row), file.descriptor, Read(file, offset, row))
+
+
+def drop_from_file_cache(file: OpenFile, offset: int = 0, nbytes: int = 0) -> None:
+    """Free these cached pages, or all of the file's, but for those that some process has mapped."""
+    os.posix_fadvise(file.descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)
+
+
+def thread_read_bytes() -> int:
+    """Return how much this thread has had read from disks so far."""
+    return _SECTOR_BYTES * resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+
+
+@contextmanager
+def _explaining_errors(file: OpenFile) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"{file.path} cannot be read: {error.strerror}. Check its disk, or copy the model "
+            "to another."
+        ) from error
+
+
+def _read_at_least(nbytes: int, descriptor: int, read: Read) -> None:
+    done = 0
+    while done < nbytes:
+        if not (count := os.preadv(descriptor, [read.target[done:].data], read.offset + done)):
+            raise InputError(
+                f"{read.file.path} was cut short while it was in use. Put it back, and restart."
+            )
+        done += count
+
+
+class Progress:
+    """It logs how far a load has come, every few seconds, and at the end of one that took long."""
+
+    def __init__(self, event: str, total_bytes: int) -> None:
+        self._event = event
+        self._total_bytes = total_bytes
+        self._done_bytes = 0
+        self._start_s = self._logged_s = time.perf_counter()
+
+    def add(self, nbytes: int) -> None:
+        self._done_bytes += nbytes
+        now_s = time.perf_counter()
+        since_s = self._start_s if self._done_bytes == self._total_bytes else self._logged_s
+        if now_s - since_s >= _PROGRESS_PERIOD_S:
+            self._logged_s = now_s
+            log.info(
+                self._event,
+                gib=f"{self._done_bytes / GIB:.1f}/{self._total_bytes / GIB:.1f}",
+                gbps=round(self._done_bytes / (now_s - self._start_s) / 1e9, 2),
+            )

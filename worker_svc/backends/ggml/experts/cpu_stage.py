@@ -1,0 +1,195 @@
+"""A CPU stage's routed experts, where its RAM is too small for them all.
+
+A large prefill has each layer put together in a buffer, from RAM and from disk, while the layer
+before it computes. In any other step the graph breaks, and the disk reads the chosen experts that
+RAM lacks while the CPU computes the others.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evener.models.ops import ExpertWeights, Weight
+from evener.planning.memory import TILE_TOKENS
+from evener.planning.prefill_layout import is_staged
+from evener.planning.ram import layer_buffer_bytes
+from worker_svc.backends.batch import Batch
+from worker_svc.backends.disk import Disk, Reading
+from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
+from worker_svc.backends.ggml.device import GgmlDevice, wrap
+from worker_svc.backends.ggml.experts import ram_policy
+from worker_svc.backends.ggml.experts.policy import ABSENT, Popularity, Rates
+from worker_svc.backends.ggml.experts.ram import ExpertIds, RamTier
+from worker_svc.backends.ggml.experts.routing import Ids
+from worker_svc.backends.ggml.experts.runners import BatchRunner, Operands
+from worker_svc.backends.ggml.experts.stored import HostStack, StoredExperts
+from worker_svc.backends.ggml.graph import Node
+from worker_svc.backends.ggml.moe import Experts, ResidentExperts
+from worker_svc.backends.ggml.tensor import floats
+from worker_svc.backends.interface import Model
+
+_KEPT_PROGRAMS = 2048  # each is a few nodes, for one layer and one number of choices
+
+Finish = Callable[[], Node]
+
+
+@dataclass(frozen=True)
+class _StepExperts:
+    start: Callable[[ExpertWeights[Weight], Node, Node], Finish]
+    tile_tokens: int = TILE_TOKENS
+
+
+class TieredExperts:
+    tile_tokens = TILE_TOKENS
+
+    def __init__(
+        self,
+        model: Model,
+        device: GgmlDevice,
+        prefill: CpuPrefill,
+        ram_bytes: int,
+        routing_counts: Sequence[float],
+        max_tokens: int,
+    ) -> None:
+        """`ram_bytes` are for the experts and the layer buffers, and `max_tokens` are a tile's."""
+        config = model.config
+        self._prefill = prefill
+        self._layer_of = {x.down.name: layer for layer, x in enumerate(model.experts.values())}
+        self._experts = config.experts
+        self._top_k = top_k = config.top_k
+        # The model's last layer is not among these, since it routes only the tokens with logits.
+        self._full_layers = range(sum(index != model.cropped_layer for index in model.experts))
+        layers = [StoredExperts(parts, device) for parts in model.experts.values()]
+        self._popularity = Popularity(len(layers), config.experts, top_k, routing_counts)
+        self._unobserved: list[ExpertIds] = []
+
+        self.ram = RamTier(device, layers, Disk(uses_file_cache=False), top_k)
+        sizes = [stored.expert_bytes for stored in layers]
+        buffer_bytes = int(layer_buffer_bytes(config.experts * max(sizes), ram_bytes))
+        self._buffers = [_LayerBuffer(self.ram, layers) for _ in range(2 if buffer_bytes else 0)]
+        self._are_buffers_free = bool(self._buffers)
+        rates = self._popularity.rates()
+        on_card = np.zeros(rates.shape, np.bool_)
+        self.ram.fill(ram_policy.plan_ram(rates, sizes, ram_bytes - buffer_bytes, on_card))
+
+        self._runner = BatchRunner(device, top_k, _KEPT_PROGRAMS)
+        layouts = Operands.layouts(max_tokens, top_k, config.hidden)
+        self._operands = Operands(*device.allocate_tensors(layouts))
+        self._ids = np.zeros(max_tokens * top_k, np.int32)
+        self.decoding: Experts = _StepExperts(self._start_routed)
+
+    @contextmanager
+    def step(self, batch: Batch) -> Iterator[Experts]:
+        is_large = not batch.is_decode and is_staged(batch.tokens, self._experts, self._top_k)
+        if is_large and self._are_buffers_free:
+            self._are_buffers_free = False
+            try:
+                yield _StepExperts(self._start_staged)
+            finally:
+                self._are_buffers_free = True
+        else:
+            yield self.decoding
+        while self._unobserved:  # only now, since the rates are then worked out anew
+            self._popularity.observe(self._unobserved.pop())
+
+    def take_routing_counts(self) -> NDArray[np.int64]:
+        return self._popularity.take_counts()
+
+    def close(self) -> None:
+        for buffer in self._buffers:
+            buffer.reading.wait()
+
+    def _start_routed(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
+        graph = x.graph
+        tokens, hidden = x.shape
+        ids = self._store(topk_ids)
+        graph.compute_into(x, self._operands.x)
+
+        def finish() -> Node:
+            graph.call(partial(self._serve, self._layer_of[weights.down.name], ids))
+            return graph.lift(self._operands.outputs.alias(floats(tokens, self._top_k, hidden)))
+
+        return finish
+
+    def _start_staged(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
+        layer = self._layer_of[weights.down.name]
+        if layer not in self._full_layers:
+            return self._start_routed(weights, x, topk_ids)
+        stack = self._buffers[layer % 2].stacks[layer]
+        x.graph.call_first(partial(self._enter, layer))
+        x.graph.call_last(partial(self._keep_hottest, layer, stack, self._store(topk_ids)))
+        tensors = {part.name: tensor for part, tensor in zip(weights, stack.weights, strict=True)}
+        return ResidentExperts(tensors, self._prefill).start(weights, x, topk_ids)
+
+    def _store(self, topk_ids: Node) -> Ids:
+        """Have the graph write its ids to the array that is returned."""
+        ids = self._ids[: topk_ids.shape[0] * self._top_k]
+        graph = topk_ids.graph
+        graph.store(topk_ids, graph.lift(wrap(ids, topk_ids.layout)))
+        return ids
+
+    def _serve(self, layer: int, ids: Ids) -> None:
+        slot_of = self.ram.slot_of[layer]
+        self._unobserved.append(ids + np.intp(layer * self._experts))
+        for experts in self.ram.in_turns(layer, np.unique(ids).astype(np.intp), self._worth):
+            slots = np.full_like(slot_of, ABSENT)
+            slots[experts] = slot_of[experts]
+            self._runner.run(self.ram.stacks[layer], self._operands, slots[ids])
+
+    def _enter(self, layer: int) -> None:
+        """Start on the next layer and wait for this one, just before its graph is launched."""
+        for wanted in self._full_layers[layer : layer + 2]:
+            self._buffers[wanted % 2].fill(wanted)
+        self._buffers[layer % 2].reading.finish()
+
+    def _keep_hottest(self, layer: int, whole: HostStack, ids: Ids) -> None:
+        """Move the experts that the prompt has made hot into RAM, while they are at hand."""
+        self._popularity.observe(ids + np.intp(layer * self._experts))
+        in_ram = self.ram.slot_of[layer] != ABSENT
+        lead = self._popularity.one_visit
+        for old, new in ram_policy.promotions(self._worth(layer), in_ram, lead):
+            self.ram.replace(layer, old, new, partial(whole.copy, new, self.ram.stacks[layer]))
+
+    def _worth(self, layer: int) -> Rates:
+        return np.asarray(self._popularity.rates()[layer])
+
+
+class _LayerBuffer:
+    """It holds all experts of any one layer, each in the slot of its id."""
+
+    def __init__(self, ram: RamTier, layers: Sequence[StoredExperts]) -> None:
+        self._ram = ram
+        self._disk = Disk(uses_file_cache=False)
+        self._thread = ThreadPoolExecutor(1, "layer-buffer")
+        self._layer: int | None = None
+        self.reading = Reading([])
+        memory = np.empty(max(x.count * x.expert_bytes for x in layers), np.uint8)
+        self.stacks = []
+        for stored in layers:
+            *parts, _ = np.split(memory, stored.count * np.cumsum(stored.part_bytes))
+            self.stacks.append(HostStack(stored, parts, is_pinned=False))
+
+    def fill(self, layer: int) -> None:
+        """Start to bring this layer in, unless it is the last one that was asked for."""
+        if layer == self._layer:
+            return
+        self.reading.wait()
+        self._layer = layer
+        slots = self._ram.slot_of[layer].copy()
+        hits = np.flatnonzero(slots != ABSENT)
+        misses = np.flatnonzero(slots == ABSENT).tolist()
+        source = self._ram.stacks[layer]
+        target = self.stacks[layer]
+
+        def copy_hits() -> None:
+            for expert in hits.tolist():
+                source.copy(slots[expert], target, expert)
+
+        from_disk = self._disk.start(target.reads(misses, misses))
+        self.reading = Reading([self._thread.submit(copy_hits), *from_disk.pieces])
+        self._ram.hold(layer * len(slots) + hits, Reading(self.reading.pieces[:1]))

@@ -1,0 +1,198 @@
+"""The experts in the host's RAM: a stack for each layer, and the table of what the stacks hold.
+
+An expert that is needed and is not here is read from disk, in place of the one that is worth least.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from worker_svc.backends.disk import Disk, Progress, Reading
+from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.experts.policy import ABSENT, Rates
+from worker_svc.backends.ggml.experts.ram_policy import RamPlan
+from worker_svc.backends.ggml.experts.stored import HostStack, StoredExperts
+from worker_svc.backends.ggml.uploader import Upload
+
+# A fill that is at least this large goes on in the background, if RAM is ample.
+MIN_BACKGROUND_BYTES = 2**30
+_TURN_SHARE = 1 / 16  # of a stack: what one turn may replace, so that a prefill spares the rest
+_NO_EXPERTS = np.zeros(0, np.intp)
+
+ExpertIds = NDArray[np.intp]
+Worth = Callable[[int], Rates]  # gives `ram_policy.worth_in_ram` for a layer
+
+
+class RamTier:
+    """`slot_of` is the table, as [layers, experts], with ABSENT for an expert that is not here.
+
+    A layer that never leaves the card has no stack. `version` rises whenever the table changes.
+    """
+
+    def __init__(
+        self, device: GgmlDevice, layers: Sequence[StoredExperts], disk: Disk, top_k: int
+    ) -> None:
+        self._device = device
+        self._layers = layers
+        self._disk = disk
+        self._top_k = top_k
+        self.slot_of = np.full((len(layers), layers[0].count if layers else 0), ABSENT, np.int32)
+        self.stacks: dict[int, HostStack] = {}
+        self.version = 0
+        self.is_pinned = True
+        self.is_whole = False  # then each stack has all of its layer's experts, for good
+        self._filling = deque[tuple[int, Future[HostStack]]]()
+        self._readers: list[tuple[Upload | Reading, ExpertIds]] = []
+
+    def fill(self, plan: RamPlan) -> None:
+        """Start again with these experts. While a layer fills, it has a small stack."""
+        self.stacks.clear()
+        self.slot_of.fill(ABSENT)
+        wanted = {at: np.flatnonzero(held) for at, held in enumerate(plan.held) if held.any()}
+        nbytes = sum(len(ids) * self._layers[layer].expert_bytes for layer, ids in wanted.items())
+        progress = Progress("loading experts into RAM", nbytes)
+        if plan.is_ample and self._disk.uses_file_cache and nbytes >= MIN_BACKGROUND_BYTES:
+            for layer, experts in wanted.items():
+                slots = min(2 * self._top_k, len(experts))
+                self._install(layer, HostStack.allocate(self._device, self._layers[layer], slots))
+            self._fill_in_background(wanted, progress)
+            return
+        for layer, experts in wanted.items():
+            stack = _loaded(self._device, self._layers[layer], experts, self._disk, progress)
+            self._install(layer, stack, experts)
+        self.is_whole = plan.is_ample
+
+    def admit(self, waits: bool = False) -> None:
+        """Publish the layers that have filled, or wait for them all. No graph may be running."""
+        while self._filling and (waits or self._filling[0][1].done()):
+            layer, filled = self._filling[0]
+            stack = filled.result()
+            self._filling.popleft()
+            self._wait_for_readers()
+            self._device.synchronize()
+            self._install(layer, stack, np.arange(stack.slots))
+            self.is_whole = not self._filling
+
+    def hold(self, numbers: ExpertIds, reader: Upload | Reading) -> None:
+        """Replace none of these, each `layer * experts + expert`, until the reader is done."""
+        self._readers = [each for each in self._readers if not each[0].is_done()]
+        self._readers.append((reader, numbers))
+
+    def bring(self, layer: int, experts: ExpertIds, worth: Worth) -> bool:
+        """Have all of these different experts in RAM at once, or return False if they cannot be."""
+        is_here = self.slot_of[layer, experts] != ABSENT
+        if is_here.all():
+            return True
+        absent = experts[~is_here]
+        slots = self._free_slots(layer, len(absent), experts[is_here], worth)
+        if len(slots) < len(absent):
+            return False
+        self._start_reading(layer, absent, slots)()
+        return True
+
+    def in_turns(self, layer: int, experts: ExpertIds, worth: Worth) -> Iterator[ExpertIds]:
+        """Yield these different experts in groups, each of which is in RAM until the next.
+
+        Those that are here come first. The disk reads each later group while the last is in use.
+        """
+        is_here = self.slot_of[layer, experts] != ABSENT
+        ready = experts[is_here]
+        waiting = experts[~is_here]
+        while len(waiting):
+            max_count = max(int(_TURN_SHARE * self.stacks[layer].slots), self._top_k)
+            slots = self._free_slots(layer, min(len(waiting), max_count), ready, worth)
+            arriving, waiting = np.split(waiting, [len(slots)])
+            finish = self._start_reading(layer, arriving, slots)
+            try:
+                if len(ready):
+                    yield ready
+            finally:
+                finish()
+            ready = arriving
+        if len(ready):
+            yield ready
+
+    def replace(self, layer: int, old: int, new: int, write: Callable[[int], None]) -> None:
+        """Give an expert's slot to another, which `write` is to put in that slot."""
+        if self._is_held(layer)[old]:
+            return
+        slot = int(self.slot_of[layer, old])
+        self._evict(layer, [slot])
+        write(slot)
+        self.slot_of[layer, new] = slot
+
+    def _free_slots(self, layer: int, count: int, in_use: ExpertIds, worth: Worth) -> ExpertIds:
+        """Return up to `count` slots to overwrite, and one at least if none is in use."""
+        slot_of = self.slot_of[layer]
+        is_here = slot_of != ABSENT
+        is_kept = self._is_held(layer)
+        is_kept[in_use] = True
+        costs = np.full(self.stacks[layer].slots, -np.inf)
+        costs[slot_of[is_here]] = np.where(is_kept, np.inf, worth(layer))[is_here]
+        slots = costs.argsort(kind="stable")[:count]
+        slots = slots[costs[slots] < np.inf]
+        if len(slots) or len(in_use):
+            return slots
+        self._wait_for_readers()
+        return self._free_slots(layer, count, in_use, worth)
+
+    def _start_reading(
+        self, layer: int, experts: ExpertIds, slots: ExpertIds
+    ) -> Callable[[], None]:
+        """Return what waits for the experts, and only then enters them in the table."""
+        self._device.synchronize()  # queued copies may still read these slots
+        self._evict(layer, slots.tolist())
+        reading = self._disk.start(self.stacks[layer].reads(experts.tolist(), slots.tolist()))
+
+        def finish() -> None:
+            reading.finish()
+            self.slot_of[layer, experts] = slots
+
+        return finish
+
+    def _evict(self, layer: int, slots: list[int]) -> None:
+        is_evicted = np.zeros(self.stacks[layer].slots + 1, np.bool_)  # the last stands for ABSENT
+        is_evicted[slots] = True
+        self.slot_of[layer, is_evicted[self.slot_of[layer]]] = ABSENT
+        self.version += 1
+
+    def _is_held(self, layer: int) -> NDArray[np.bool_]:
+        is_held = np.zeros(self.slot_of.shape, np.bool_)
+        for reader, numbers in self._readers:
+            if not reader.is_done():
+                is_held.flat[numbers] = True
+        return np.asarray(is_held[layer])
+
+    def _wait_for_readers(self) -> None:
+        while self._readers:
+            self._readers.pop()[0].wait()
+
+    def _install(self, layer: int, stack: HostStack, experts: ExpertIds = _NO_EXPERTS) -> None:
+        self.stacks[layer] = stack
+        self.slot_of[layer] = ABSENT
+        self.slot_of[layer, experts] = np.arange(len(experts))
+        self.is_pinned = all(each.is_pinned for each in self.stacks.values())
+        self.version += 1
+
+    def _fill_in_background(self, wanted: dict[int, ExpertIds], progress: Progress) -> None:
+        thread = ThreadPoolExecutor(1, "fill")
+        weakref.finalize(self, thread.shutdown, wait=False, cancel_futures=True)
+        disk = Disk(uses_file_cache=True)
+        for layer, experts in wanted.items():
+            task = thread.submit(
+                _loaded, self._device, self._layers[layer], experts, disk, progress
+            )
+            self._filling.append((layer, task))
+
+
+def _loaded(
+    device: GgmlDevice, stored: StoredExperts, experts: ExpertIds, disk: Disk, progress: Progress
+) -> HostStack:
+    stack = HostStack.allocate(device, stored, len(experts))
+    disk.read(stack.reads(experts.tolist(), range(len(experts))))
+    progress.add(len(experts) * stored.expert_bytes)
+    return stack

@@ -1,0 +1,72 @@
+"""One layer's experts as they lie in the model's file, and stacks of them in the host's RAM."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
+
+from evener.checkpoint.gguf_file import StoredTensor
+from evener.models.ops import ExpertWeights
+from worker_svc.backends.disk import Read
+from worker_svc.backends.ggml.device import GgmlDevice, wrap
+from worker_svc.backends.ggml.tensor import TensorLayout, unplaced
+from worker_svc.backends.interface import Bytes
+
+
+class StoredExperts:
+    def __init__(self, parts: ExpertWeights[StoredTensor], device: GgmlDevice) -> None:
+        self._device = device
+        self.parts = parts
+        self.count = parts.down.shape[0]
+        self.part_bytes = [part.nbytes // self.count for part in parts]  # of one expert
+        self.expert_bytes = sum(self.part_bytes)
+        self.format = repr((tuple(parts.parts), self.layouts(1)))  # equal ones can share a stack
+
+    def layouts(self, slots: int) -> list[TensorLayout]:
+        return [TensorLayout(part.format.id, (slots, *part.shape[1:])) for part in self.parts]
+
+    def footprints(self, slots: int) -> list[int]:
+        """Return the device's memory that each part of a stack takes, with its guard."""
+        return [self._device.footprint(unplaced(layout)) for layout in self.layouts(slots)]
+
+
+class HostStack:
+    """It has slots in RAM for one layer's experts. The CPU multiplies them, and a card copies."""
+
+    def __init__(self, stored: StoredExperts, arrays: Sequence[Bytes], is_pinned: bool) -> None:
+        self.stored = stored
+        self.is_pinned = is_pinned
+        self.slots = len(arrays[0]) // stored.part_bytes[0]
+        self.rows = [array.reshape(self.slots, -1) for array in arrays]  # a part has one a slot
+        self.addresses = [array.ctypes.data for array in arrays]
+        self.weights = stored.parts.like(map(wrap, arrays, stored.layouts(self.slots)))
+
+    @classmethod
+    def allocate(cls, device: GgmlDevice, stored: StoredExperts, slots: int) -> Self:
+        parts = [device.try_allocate_pinned(slots * nbytes) for nbytes in stored.part_bytes]
+        arrays, are_pinned = zip(*parts, strict=True)
+        return cls(stored, arrays, all(are_pinned))
+
+    def copy(self, slot: int, target: Self, target_slot: int) -> None:
+        for rows, target_rows in zip(self.rows, target.rows, strict=True):
+            target_rows[target_slot] = rows[slot]
+
+    def reads(self, experts: Iterable[int], slots: Iterable[int]) -> Iterator[Read]:
+        """Yield the reads that put these experts in these slots."""
+        for (expert, slot), count in runs(zip(experts, slots, strict=True)):
+            for part, rows in zip(self.stored.parts, self.rows, strict=True):
+                offset = part.offset + expert * rows.shape[1]
+                yield Read(part.file, offset, rows[slot : slot + count].reshape(-1))
+
+
+def runs(moves: Iterable[tuple[int, int]]) -> Iterator[tuple[tuple[int, int], int]]:
+    """Yield the first move and the length of each run in which source and target rise by one."""
+    first = 0, 0
+    count = 0
+    for move in moves:
+        if move != (first[0] + count, first[1] + count):
+            if count:
+                yield first, count
+            first = move
+            count = 0
+        count += 1
+    if count:
+        yield first, count
