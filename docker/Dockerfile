@@ -1,42 +1,53 @@
 # From the repository's root: docker build -f docker/Dockerfile --target cpu -t evener:cpu .
 # The other targets are cuda and vulkan. Each adds only ggml's module and what that loads.
 
-FROM python:3.11-slim-bookworm AS build
-RUN apt-get update && apt-get install -y --no-install-recommends build-essential
-RUN python -m venv /opt/evener
+ARG BASE_IMAGE=docker.io/library/python:3.11-slim-trixie
+
+FROM $BASE_IMAGE AS compiler
+RUN apt-get update && apt-get install -y --no-install-recommends g++ make \
+    && python -m venv /opt/evener
 ENV PATH=/opt/evener/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /source
-COPY constraints.txt .
-# pip's own index has the CUDA build of torch. PyTorch's small CPU build is enough for every target.
-ARG TORCH_INDEX_URL=
-RUN pip install -c constraints.txt ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} torch
+
+# ggml is compiled again only when its own line changes.
+FROM $BASE_IMAGE AS ggml-release
+COPY constraints.txt /
+RUN grep -i '^llama.cpp.python==' /constraints.txt > /ggml.txt && touch -d @0 /ggml.txt
+
+FROM compiler AS ggml
+COPY --from=ggml-release /ggml.txt .
 # Not for the builder's CPU but for any with AVX2, FMA, F16C and BMI2, which ggml then turns on.
 ARG CMAKE_ARGS=-DGGML_NATIVE=OFF
 RUN echo 'set(LLAMA_BUILD_COMMON OFF)' > /tmp/libraries-only.cmake \
     && CMAKE_ARGS="-DCMAKE_PROJECT_llama.cpp_INCLUDE=/tmp/libraries-only.cmake $CMAKE_ARGS" \
-    pip install -c constraints.txt --no-binary llama-cpp-python llama-cpp-python
+    pip install --no-deps --no-binary llama-cpp-python -r ggml.txt
+
+FROM ggml AS build
+COPY constraints.txt .
+# PyTorch's CPU build is enough for every target. Without this index, pip takes the CUDA build.
+ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
+RUN pip install -c constraints.txt ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} torch
 COPY . .
 RUN pip install -c constraints.txt .
 
+# `--build-context prebuilt=FOLDER` replaces this with modules that `evener setup` has built.
+FROM scratch AS prebuilt
+WORKDIR /modules
+
 # The cache mounts keep the modules when Evener's own source changes.
 FROM build AS cuda-module
-ARG CUDA_ARCHS=75,86,89,120
-RUN --mount=type=cache,id=evener-cuda,target=/built \
-    EVENER_BACKEND_DIR=/built evener setup --backend cuda --arch "$CUDA_ARCHS" \
-    && cp -r /built /opt/backends \
-    && find /opt/backends/*/cuda-toolkit-*/ ! -type d \
-        ! -name 'libcudart.so.*' ! -name 'libcublas*.so.*' -delete
+ARG CUDA_ARCHS
+COPY docker/export-modules.sh /usr/local/bin/
+RUN --mount=type=cache,id=evener-cuda,target=/built --mount=from=prebuilt,target=/prebuilt \
+    export-modules.sh cuda "${CUDA_ARCHS:?name your cards, as in 86,120}"
 
-# Debian 12's Vulkan headers are too old for ggml, and its Mesa for recent cards.
-FROM python:3.11-slim-trixie AS vulkan-module
-RUN apt-get update && apt-get install -y --no-install-recommends \
-    build-essential glslc libvulkan-dev spirv-headers
-COPY --from=build /opt/evener /opt/evener
-RUN --mount=type=cache,id=evener-vulkan,target=/built \
-    EVENER_BACKEND_DIR=/built /opt/evener/bin/evener setup --backend vulkan \
-    && cp -r /built /opt/backends
+FROM build AS vulkan-module
+RUN apt-get update && apt-get install -y --no-install-recommends glslc libvulkan-dev spirv-headers
+COPY docker/export-modules.sh /usr/local/bin/
+RUN --mount=type=cache,id=evener-vulkan,target=/built --mount=from=prebuilt,target=/prebuilt \
+    export-modules.sh vulkan
 
-FROM python:3.11-slim-trixie AS runtime
+FROM $BASE_IMAGE AS runtime
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 evener \

@@ -5,7 +5,7 @@ x-worker: &worker
   build:
     target: cuda
     args:
-      CUDA_ARCHS: ${CUDA_ARCHS:-75,86,89,120}
+      CUDA_ARCHS: ${CUDA_ARCHS:?set it to your cards' compute_cap from nvidia-smi, as in 86,120}
   environment:
     EVENER_DEVICE: cuda:0 # each container sees only its own card
 

@@ -17,8 +17,9 @@ x-service: &service
     context: ..
     dockerfile: docker/Dockerfile
     target: cpu
-    args:
-      TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
+    args: # as in .env or the shell, and else as in the Dockerfile
+      BASE_IMAGE:
+      TORCH_INDEX_URL:
   restart: unless-stopped
   stop_grace_period: 45s # open requests get 30 s to finish
   init: true
@@ -35,7 +36,7 @@ x-worker: &worker
   command: [worker, --listen, "0.0.0.0:50051", --allow-model, *model, --exit-on-fault]
   environment:
     <<: *environment
-    EVENER_THREADS: ${EVENER_THREADS:-2}
+    EVENER_THREADS: # unset, a worker uses the cores that the others leave free
   healthcheck:
     <<: *healthcheck
     test: [CMD, evener, health, "127.0.0.1:50051"]

@@ -52,7 +52,7 @@ def contained(service, cache):
 
 @pytest.mark.parametrize("files", [CPU, GPU], ids=["cpu", "gpu"])
 def test_both_variants_are_accepted_and_publish_only_the_gateway(resolve, files):
-    services = resolve(files)
+    services = resolve(files, CUDA_ARCHS="86,120")
     assert services.keys() == {"planner", "worker0", "worker1", "gateway"}
     published = [
         (name, port["host_ip"], port["target"])
@@ -70,7 +70,7 @@ def test_both_variants_are_accepted_and_publish_only_the_gateway(resolve, files)
             (card,) = service["deploy"]["resources"]["reservations"]["devices"]
             assert card["device_ids"] == [name.removeprefix("worker")]
             assert service["environment"]["EVENER_DEVICE"] == "cuda:0"
-            assert f"ARG CUDA_ARCHS={service['build']['args']['CUDA_ARCHS']}\n" in DOCKERFILE
+            assert service["build"]["args"]["CUDA_ARCHS"] == "86,120"
 
 
 def test_the_vulkan_variant_gives_each_worker_its_own_card_and_the_right_to_open_it(resolve):
