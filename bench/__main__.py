@@ -14,6 +14,7 @@ BENCHMARKS = {
     "limits": "limits:limits",
     "sampling": "sampling:sampling",
     "agent-turn": "agent_turn:agent_turn",
+    "images": "images:images",
     "schema": "schema:schema",
     "drafts": "scheduler.drafts:drafts",
     "mtp": "scheduler.drafts:draft_layer",
