@@ -59,7 +59,12 @@ class Libraries:
 def built_libraries() -> Libraries:
     """Build whatever is not cached yet."""
     headers = _cached("cuda", [], _fetch_headers)
-    inputs = [Path(__file__), Path(hook.__file__), _HERE / "kernels.py", *_HERE.glob("include/**/*.*h")]
+    inputs = [
+        Path(__file__),
+        Path(hook.__file__),
+        _HERE / "kernels.py",
+        *_HERE.glob("include/**/*.*h"),
+    ]
     objects = _cached("ggml", inputs, partial(_compile_ggml, headers))
     inputs += [_HERE / "host.cpp", *_HERE.glob("runtime/*")]
     folder = _cached("runtime", inputs, partial(_link, headers, objects))

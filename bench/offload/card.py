@@ -7,6 +7,7 @@ import contextlib
 import os
 import statistics
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
 from bench.client import ROUNDS, Stream, random_prompt
 from bench.peer import built_program, random_gguf
@@ -28,6 +30,9 @@ from worker_svc.hardware.found_card import FoundCard, Route
 from worker_svc.hardware.host import available_ram_bytes, usable_cores
 from worker_svc.hardware.modules import is_installed
 
+_GROWTH_SAMPLE_S = 1.5
+_STEADY_BYTES = 2**26
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -38,6 +43,7 @@ class Workload:
     prompt_tokens: int = 8192
     output_tokens: int = 128
     chunks: tuple[int, ...] = (2048, 8192)
+    long_prompt_tokens: int = 131_072
     agent_depth: int = 32_768
     agent_read_tokens: int = 600
     agent_output_tokens: int = 200
@@ -67,6 +73,7 @@ WORKLOADS = {
         prompt_tokens=64,
         output_tokens=8,
         chunks=(32, 64),
+        long_prompt_tokens=128,
         agent_depth=64,
         agent_read_tokens=16,
         agent_output_tokens=4,
@@ -104,7 +111,19 @@ def workers(route: Route, *flags_of_each: Sequence[object]) -> Iterator[str]:
 def gateway(work: Workload, addresses: str, context: int, *flags: object) -> Iterator[str]:
     sizes = "--slots", 1, "--context", context, "--park-gib", 0
     with serve(work.model, "--workers", addresses, *sizes, *flags) as served:
+        _wait_for_loading()
         yield served.url
+
+
+def _wait_for_loading() -> None:
+    """Wait until our processes stop growing, since workers serve while they still fill RAM."""
+    last_bytes = 0
+    while True:
+        nbytes = sum(x.memory_info().rss for x in psutil.Process().children(recursive=True))
+        if nbytes < last_bytes + _STEADY_BYTES:
+            return
+        last_bytes = nbytes
+        time.sleep(_GROWTH_SAMPLE_S)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from functools import partial
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.client import print_table, random_prompt
+from bench.client import Stream, print_table, random_prompt
 from bench.offload import card
 from bench.offload.card import WORKLOADS, Workload
 from bench.offload.sizes import card_gib, expert_bytes
@@ -29,6 +29,7 @@ def compare(workload: str, arguments: Sequence[str]) -> None:
         "all": partial(_prefill_and_decode, share=1),
         "half": partial(_prefill_and_decode, share=0.5),
         "agent": _agent,
+        "long": _long_prompt,
     }
     parser = argparse.ArgumentParser(prog="make bench-gpu ARGS=", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
@@ -66,6 +67,33 @@ def _prefill_and_decode(work: Workload, route: Route, share: float) -> None:
         f"{work.output_tokens} decoded",
         ["Engine", "Prefill", "Decode", "Of llama.cpp's best prefill", "Of its best decode"],
         rows,
+    )
+
+
+def _long_prompt(work: Workload, route: Route) -> None:
+    """Read one long prompt with all of the experts, where the largest chunk is best for both."""
+    tokens = work.long_prompt_tokens
+    context = work.context(tokens)
+    chunk = max(work.chunks)
+
+    def rates(url: str) -> tuple[float, float]:
+        Stream(url, random_prompt(chunk, work.config.vocabulary), 2).finish()
+        run = Stream(
+            url, random_prompt(tokens, work.config.vocabulary), work.output_tokens
+        ).finish()
+        return run.prompt_tps, run.decode_tps
+
+    with card.peer(work, route, context, "-ub", chunk) as url:
+        theirs = rates(url)
+    with _evener(work, route, context, chunk, 1) as url:
+        ours = rates(url)
+    print_table(
+        f"With all of the experts, in tok/s: one prompt of {tokens} tokens, in chunks of {chunk}",
+        ["", "Evener", "llama.cpp", "Ratio"],
+        (
+            [name, f"{mine:.1f}", f"{other:.1f}", f"{mine / other:.2f}x"]
+            for name, mine, other in zip(("Prefill", "Decode"), ours, theirs, strict=True)
+        ),
     )
 
 
