@@ -1,5 +1,6 @@
 """The expert cache in decode and in short prefills, where the host routes each layer."""
 
+from itertools import starmap
 from unittest import mock
 
 import numpy as np
@@ -74,15 +75,18 @@ def test_the_suite_notices_one_badly_fetched_expert(card, checked, model, monkey
     matrix_bytes = model.shape.layers[0].expert_bytes // 3
     faulty = [None] * 3  # so that the warm-up's copies are left alone
 
-    def start_write(target, offset, address, nbytes, original=device.start_write):
+    def original(*copy, start_writes=device.start_writes):
+        return start_writes([copy])
+
+    def start_write(target, offset, address, nbytes):
         if nbytes != matrix_bytes or len(faulty) == 3:
             return original(target, offset, address, nbytes)
         faulty.append(lambda: original(target, offset, address, nbytes))
         if fault == "wrong slot":
             original(target, 0 if offset else nbytes, address, nbytes)
-        return None
+        return nbytes
 
-    monkeypatch.setattr(device, "start_write", start_write)
+    monkeypatch.setattr(device, "start_writes", lambda copies: sum(starmap(start_write, copies)))
     stages = checked(card.gpu, model, cached=0.5, pcie_frac=1)
     faulty.clear()
     for position in range(8):

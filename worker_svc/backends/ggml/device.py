@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -217,9 +217,19 @@ class GgmlDevice:
         self._bounced_bytes = 0
 
     def start_write(self, target: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
-        """Queue a copy from pinned memory, which must then stay as it is until the copy ends."""
+        self.start_writes([(target, offset, address, nbytes)])
+
+    def start_writes(self, copies: Iterable[tuple[GgmlTensor, int, int, int]]) -> int:
+        """Queue copies from pinned memory, which must stay as it is until they end.
+
+        Return their bytes.
+        """
         self._keep_order("write")
-        lib.backend_tensor_set_async(self._stream, target.pointer, address, offset, nbytes)
+        total_bytes = 0
+        for target, offset, address, nbytes in copies:
+            lib.backend_tensor_set_async(self._stream, target.pointer, address, offset, nbytes)
+            total_bytes += nbytes
+        return total_bytes
 
     def start_read(self, source: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
         """Queue a copy to pinned memory, which has the bytes after `synchronize`."""

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from worker_svc.backends.ggml.device import Copy, GgmlDevice
 from worker_svc.backends.ggml.kernels.call import KernelRunner
@@ -39,12 +39,13 @@ class EmulatedCard(GgmlDevice):
         super().synchronize()
         _sleep_until(self._stream_end_s)
 
-    def start_write(self, target: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
+    def start_writes(self, copies: Iterable[tuple[GgmlTensor, int, int, int]]) -> int:
         now_s = time.perf_counter()
-        super().start_write(target, offset, address, nbytes)
-        # A real link interleaves copies, so this one goes at once and delays the queued uploads.
+        nbytes = super().start_writes(copies)
+        # A real link interleaves copies, so these go at once and delay the queued uploads.
         self._book(nbytes, now_s)
         self._queue(now_s, nbytes / self._bytes_per_s)
+        return nbytes
 
     def start_read(self, source: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
         self._queue(time.perf_counter(), nbytes / self._bytes_per_s)

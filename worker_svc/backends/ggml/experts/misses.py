@@ -5,6 +5,7 @@ The card's work is only queued, so its copies and products overlap the CPU's.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -48,7 +49,8 @@ class MissHandler:
         slots: list[int] = slot_of.take(ids).tolist()
         on_cpu = []
         if misses := slots.count(ABSENT):
-            missed = list(dict.fromkeys(ids[np.equal(slots, ABSENT)].tolist()))
+            pairs = zip(ids.tolist(), slots, strict=True)
+            missed = list(dict.fromkeys(expert for expert, slot in pairs if slot == ABSENT))
             if not (self.source.ram.is_whole or self.cache.bring_to_ram(layer, np.array(missed))):
                 self.serve_in_batches(layer, ids, self.runners.operands)
                 return misses
@@ -92,20 +94,26 @@ class MissHandler:
 
     def _fetch_into_pool(self, pool: Pool, layer: int, missed: list[int], taken: list[int]) -> None:
         """Fetch the link's share of the missed experts, into slots that are not yet `taken`."""
+        arrivals = []
         for expert in missed[: self.share.fetches(len(missed))]:
             if (slot := pool.landing_slot(layer, expert, taken)) != ABSENT:
                 pool.land(layer, expert, slot)
-                self._fetch(self.source.copies(pool.stack, [(layer, expert, slot)]))
                 taken.append(slot)
+                arrivals.append((layer, expert, slot))
+        if arrivals:
+            self._fetch(self.source.copies(pool.stack, arrivals))
 
     def _fetch(self, copies: Iterable[AnyCopy]) -> None:
         """Queue copies on the compute stream, where the card waits for them."""
         card = self.source.card
-        nbytes = 0
-        for copy in copies:
-            assert isinstance(copy, Copy), "a miss is brought to RAM first"
-            (card.start_write if self.source.ram.is_pinned else card.write_unpinned)(*copy)
-            nbytes += copy.nbytes
+        from_ram = cast("Iterable[Copy]", copies)  # a miss is brought there first
+        if self.source.ram.is_pinned:
+            nbytes = card.start_writes(from_ram)
+        else:
+            nbytes = 0
+            for copy in from_ram:
+                card.write_unpinned(*copy)
+                nbytes += copy.nbytes
         ms = nbytes / self.share.link_gbps / 1e6  # ggml cannot time a queued copy
         self.source.meter.add(link_bytes=nbytes, link_busy_ms=ms, link_wait_ms=ms)
 
