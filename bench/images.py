@@ -15,8 +15,8 @@ from bench.client import Stream, alternate, print_table
 from bench.peer import BENCH_FOLDER, llama_program, run_tool
 from evener.checkpoint.locate import locate
 from gateway.text.codec import load_codec
+from tests.support.pictures import SMOLVLM, noise, openai_part, saved
 from tests.support.servers import llama_server, serve
-from tests.support.vision import SMOLVLM, noise, openai_part, saved
 from worker_svc.setup.source import llama_cpp_source
 from worker_svc.vision.convert import open_mmproj
 

@@ -361,7 +361,10 @@ class _Servicer:
     async def EncodeImage(
         self, request: worker_pb2.ImageRequest, context: Context
     ) -> AsyncIterator[worker_pb2.EmbeddingsPiece]:
-        data = (await self._encoder(request).encode(request.data)).data.cast("B")
+        encoder = self._encoder(request)
+        if (await encoder.lay_out(request.data)).digest != request.digest:
+            raise NoRoomError("The mmproj has changed since an image was read. Send it again.")
+        data = (await encoder.encode(request.data)).data.cast("B")
         for start in range(0, len(data), wire.FRAME_BYTES):
             yield worker_pb2.EmbeddingsPiece(data=bytes(data[start : start + wire.FRAME_BYTES]))
 

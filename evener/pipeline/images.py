@@ -50,9 +50,14 @@ class ImageLayout:
 class PromptImage:
     """An image file, and the tokens that stand for it in a prompt, with those that frame it."""
 
-    key: bytes  # the same for the same pixels, encoder and salt
+    digest: bytes  # its layout's
     data: bytes = field(repr=False, compare=False)
     tokens: tuple[int, ...] = field(repr=False, compare=False)
+    salt: bytes = b""  # a digest; images of different salts share nothing
+
+    @property
+    def key(self) -> bytes:
+        return self.salt + self.digest
 
     @cached_property
     def embedding_count(self) -> int:
@@ -73,7 +78,7 @@ def image_tokens(
 
 def _grid_tokens(part: ImagePart, seed: bytes) -> Tokens:
     noise = hashlib.shake_256(seed).digest(4 * part.lines * part.columns)
-    grid = np.frombuffer(noise, "<u4").reshape(part.lines, part.columns) & _DIGEST_MASK
+    grid: Tokens = np.frombuffer(noise, "<u4").reshape(part.lines, part.columns) & _DIGEST_MASK
     grid |= FIRST_IMAGE_TOKEN | (_IS_BIDIRECTIONAL if part.is_bidirectional else 0)
     grid[0, 0] |= _STARTS_GRID
     grid[:, 0] |= _STARTS_LINE
@@ -93,7 +98,7 @@ def without_images(tokens: Iterable[int]) -> list[int]:
 def _are_inside_grid(tokens: ArrayLike) -> NDArray[np.bool_]:
     """Return whether each token is of the same grid as the token before it."""
     marks = np.asarray(tokens, np.int64) & (FIRST_IMAGE_TOKEN | _STARTS_GRID)
-    return np.equal(marks, FIRST_IMAGE_TOKEN)
+    return np.asarray(marks == FIRST_IMAGE_TOKEN)
 
 
 def grid_start(tokens: Sequence[int], position: int) -> int:
@@ -135,8 +140,6 @@ def mrope_positions(tokens: Tokens, start: int) -> NDArray[np.int32]:
 
     All three are the same for text. A grid is at one time, and its lines and columns count from it.
     """
-    if tokens.max(initial=0) < FIRST_IMAGE_TOKEN:
-        return np.tile(np.arange(start, len(tokens), dtype=np.int32), (3, 1))
     first = grid_start(tokens.data, start)
     own = tokens[first:]
     skipped = np.count_nonzero(tokens[:first] >= FIRST_IMAGE_TOKEN | _TAKES_NO_POSITION)
@@ -148,7 +151,7 @@ def mrope_positions(tokens: Tokens, start: int) -> NDArray[np.int32]:
     starts_line = ~is_inside | (own & _STARTS_LINE > 0)
     origin = np.maximum.accumulate(np.where(is_inside, 0, index))
     lines = np.cumsum(starts_line)
-    line = lines - lines[origin]
+    line: NDArray[np.intp] = lines - lines[origin]
     column = index - np.maximum.accumulate(np.where(starts_line, index, 0))
     positions = time[origin] + np.stack([np.zeros_like(line), line, column])
     return positions[:, start - first :].astype(np.int32)

@@ -216,12 +216,14 @@ class FilePiece(_message.Message):
     def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., is_last: bool = ...) -> None: ...
 
 class ImageRequest(_message.Message):
-    __slots__ = ("pipeline_id", "data")
+    __slots__ = ("pipeline_id", "data", "digest")
     PIPELINE_ID_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     pipeline_id: str
     data: bytes
-    def __init__(self, pipeline_id: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+    digest: bytes
+    def __init__(self, pipeline_id: _Optional[str] = ..., data: _Optional[bytes] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class ImageLayout(_message.Message):
     __slots__ = ("digest", "parts")

@@ -1,7 +1,6 @@
 """The gateway's side of the vision encoder, which runs beside one of the stages."""
 
 import asyncio
-import functools
 import hashlib
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
@@ -83,26 +82,27 @@ class ImageEncoder:
         if not (layout := self._layouts.get(file_key)):
             layout = self._layouts[file_key] = await self._call(_lay_out, data)
         tokens = image_tokens(layout.parts, layout.digest, encode)
-        return PromptImage(salt_digest + layout.digest, data, tokens)
+        return PromptImage(layout.digest, data, tokens, salt_digest)
 
     async def embeddings(self, image: PromptImage) -> Embeddings:
         if (values := self._embeddings.get(image.key)) is not None:
             return values
-        shape = image.embedding_count, self._shape.hidden
-        values = await self._call(functools.partial(_encode, shape), image.data)
+        data = await self._call(_encode, image.data, image.digest)
+        values = np.frombuffer(data, np.float32).reshape(image.embedding_count, self._shape.hidden)
         if values.nbytes <= MAX_CACHED_EMBEDDING_BYTES:
             self._embeddings[image.key] = values
         return values
 
-    async def _call(self, call: Call[Result], data: bytes) -> Result:
+    async def _call(self, call: Call[Result], data: bytes, digest: bytes = b"") -> Result:
         while True:
             address, pipeline_id = await self._attached()
-            request = worker_pb2.ImageRequest(pipeline_id=pipeline_id, data=data)
+            request = worker_pb2.ImageRequest(pipeline_id=pipeline_id, data=data, digest=digest)
             try:
                 async with connect(address, self._credentials) as channel:
                     with remote_errors(f"The worker at {address}"):
                         return await call(worker_pb2_grpc.WorkerStub(channel), request)
             except NoRoomError as error:  # the encoder has failed, and its worker lives
+                self._layouts.clear()  # they may be another mmproj's
                 raise UnavailableError(str(error)) from None
             except UnavailableError:
                 await asyncio.sleep(_RETRY_S)
@@ -122,14 +122,8 @@ async def _lay_out(
     return from_message(await worker.LayOutImage(request), ImageLayout)
 
 
-async def _encode(
-    shape: tuple[int, int], worker: worker_pb2_grpc.WorkerStub, request: worker_pb2.ImageRequest
-) -> Embeddings:
-    data = b"".join([piece.data async for piece in worker.EncodeImage(request)])
-    values = np.frombuffer(data, np.float32)
-    if len(values) != shape[0] * shape[1]:
-        raise NoRoomError("The workers hold different mmproj files. Copy one to every host.")
-    return values.reshape(shape)
+async def _encode(worker: worker_pb2_grpc.WorkerStub, request: worker_pb2.ImageRequest) -> bytes:
+    return b"".join([piece.data async for piece in worker.EncodeImage(request)])
 
 
 def _sha256(data: bytes) -> bytes:

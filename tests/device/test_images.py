@@ -10,8 +10,8 @@ import pytest
 
 from evener.pipeline.images import ImagePart, chunk_end, image_tokens, is_image
 from evener.pipeline.step import Row
+from tests.support.pictures import noise, saved
 from tests.support.stages import prompt, relative_error
-from tests.support.vision import noise, saved
 from worker_svc.vision.process import EncoderProcess, EncoderSpec
 
 

@@ -9,8 +9,8 @@ import pytest
 from evener.checkpoint import open_checkpoint
 from evener.pipeline.images import chunk_end, is_image
 from evener.pipeline.step import Copy, Row
+from tests.support.pictures import noise
 from tests.support.stages import Stages, assert_matches, prompt
-from tests.support.vision import noise
 from worker_svc.backends.ggml.moe import ResidentExperts
 from worker_svc.hardware.devices import Cpu, TorchDevice
 

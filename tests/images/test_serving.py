@@ -6,8 +6,8 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
+from tests.support.pictures import noise, openai_part, saved
 from tests.support.servers import serve
-from tests.support.vision import noise, openai_part, saved
 
 FLAGS = "--quantize", "none", "--kv", "f32", "--chunk", 16, "--slots", 2, "--spec", 3
 SPLIT = "--devices", "cpu0,cpu1", "--layer-split", 1

@@ -6,8 +6,8 @@ import pytest
 
 from bench.images import smolvlm_files
 from bench.peer import llama_program
+from tests.support.pictures import SMOLVLM, anthropic_part, openai_part, picture, saved
 from tests.support.servers import llama_server, serve
-from tests.support.vision import SMOLVLM, anthropic_part, openai_part, picture, saved
 
 pytestmark = pytest.mark.peer
 

@@ -1,58 +1,22 @@
-"""Drawn pictures, and tiny random models that read them, with transformers as the oracle."""
+"""Tiny random models that read images, with transformers as the oracle."""
 
-import base64
 import copy
-import io
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
-from PIL import Image, ImageDraw
 
 from evener.pipeline.images import ImagePart, image_tokens, is_image
 from tests.support.models.tiny import SPECIAL, TEMPLATE, byte_tokenizer
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # What starts an image, stands for one of its tokens and ends it, from id 258 on.
 _QWEN_MARKERS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 _GEMMA_MARKERS = ["<|image>", "<|image|>", "<image|>"]
 START, PAD, END = range(258, 261)
 VOCABULARY = 264
 GEMMA_TOKENS = 70  # the fewest that its processor gives an image
-
-
-def picture(colour="red", shape="square", size=(192, 128)):
-    """Return one coloured shape on white."""
-    image = Image.new("RGB", size, "white")
-    x, y = size[0] // 2, size[1] // 2
-    radius = min(size) * 3 // 8
-    draw = ImageDraw.Draw(image)
-    box = x - radius, y - radius, x + radius, y + radius
-    {"square": draw.rectangle, "circle": draw.ellipse}[shape](box, fill=colour)
-    return image
-
-
-def noise(size, seed=0):
-    pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
-    return Image.fromarray(pixels)
-
-
-def saved(image, format="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, format, **options)
-    return file.getvalue()
-
-
-def openai_part(data):
-    url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def anthropic_part(data):
-    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(data).decode()}
-    return {"type": "image", "source": source}
 
 
 @dataclass

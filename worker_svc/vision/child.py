@@ -6,8 +6,10 @@ import os
 import sys
 from multiprocessing.connection import Connection
 
-from evener.errors import EvenerError
+from evener import ggml
+from evener.errors import EvenerError, InputError
 from evener.logs import configure_logs
+from worker_svc.hardware.cards import open_card
 from worker_svc.vision.pixels import decode
 from worker_svc.vision.process import EncoderSpec
 
@@ -16,13 +18,8 @@ _NICENESS = 5
 
 
 def main(connection: Connection) -> None:
-    from worker_svc.hardware.cards import open_card
-    from worker_svc.vision.mtmd import Encoder
-
-    spec: EncoderSpec = connection.recv()
     try:
-        card = open_card(spec.card).handle if spec.card else None
-        encoder = Encoder(spec.mmproj, spec.max_tokens, spec.threads, card)
+        encoder = _open_encoder(connection.recv())
     except EvenerError as error:
         connection.send(error)
         return
@@ -35,6 +32,18 @@ def main(connection: Connection) -> None:
             connection.send(getattr(encoder, method)(pixels_of(data)))
         except EvenerError as error:
             connection.send(error)
+
+
+def _open_encoder(spec: EncoderSpec) -> object:
+    if not (ggml.LIBRARY_FOLDER / "libmtmd.so").exists():
+        raise InputError(
+            "llama-cpp-python was built without libmtmd. Install it again, without pip's cache "
+            "and without -DLLAVA_BUILD=OFF."
+        )
+    from worker_svc.vision.mtmd import Encoder  # loads that library
+
+    card = open_card(spec.card).handle if spec.card else None
+    return Encoder(spec.mmproj, spec.max_tokens, spec.threads, card)
 
 
 if __name__ == "__main__":

@@ -132,7 +132,7 @@ class Encoder:
 
 
 def _is_text(chunk: Any) -> bool:
-    return mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT
+    return bool(mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT)
 
 
 def _text(chunk: Any) -> str:

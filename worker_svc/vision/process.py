@@ -77,10 +77,16 @@ class EncoderProcess:
         if self._connection and self._process and self._process.poll() is None:
             return self._connection
         try:
-            spec = self._find_spec()
+            self._connection = self._start_process(self._find_spec())
         except EvenerError as error:
+            self._kill()
+            if self._is_closed:
+                raise
             raise NoRoomError(f"The vision encoder cannot start. {error}") from None
-        self._connection, theirs = multiprocessing.Pipe()
+        return self._connection
+
+    def _start_process(self, spec: EncoderSpec) -> Connection:
+        ours, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "worker_svc.vision.child", str(theirs.fileno())],
@@ -89,13 +95,8 @@ class EncoderProcess:
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the worker, which may yet finish its requests
             )
-        failure = NoRoomError("The vision encoder cannot start. The worker's log says why.")
-        try:
-            self._exchange(self._connection, spec, failure)
-        except EvenerError:
-            self._kill()
-            raise
-        return self._connection
+        self._exchange(ours, spec, NoRoomError("The worker's log says why."))
+        return ours
 
     def _exchange(self, connection: Connection, message: object, if_ended: EvenerError) -> Any:
         try:
