@@ -167,6 +167,8 @@ class ModelRunner:
         if not may_continue(step, draws):
             return None
         following = next_pass(step, draws, drafts)
+        if not any(row.mask for row in step.rows):
+            return following
         rows = []
         for before, row in zip(step.rows, following.rows, strict=True):
             if not before.mask:

@@ -1,5 +1,6 @@
 """Steps as bounded frames, and reports as messages."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import asdict, astuple, dataclass, fields, replace
@@ -45,6 +46,7 @@ from evener.v1 import step_pb2
 FRAME_BYTES = 256 * 1024
 _MAX_REQUEST_ID = 256  # characters; the id is only logged, so a longer one is cut
 _MAX_FAILURE = 1024  # characters
+_KEPT_SAMPLINGS = 8  # a reply's settings cross with each of its tokens, and are converted once
 
 Activations = NDArray[np.float32]
 Items = TypeVar("Items", bound=Sized)
@@ -253,7 +255,9 @@ def _step_message(step: Step) -> step_pb2.Step:
     return message
 
 
+@functools.lru_cache(_KEPT_SAMPLINGS)
 def _sampling_message(sampling: Sampling) -> step_pb2.Sampling:
+    """Return a message that is shared, so it is only ever copied."""
     numbers = {name: getattr(sampling, name) for name in _SAMPLING_NUMBERS}
     breakers = [step_pb2.Breaker(heads=x.heads, tail=x.tail) for x in sampling.dry_breakers]
     return step_pb2.Sampling(logit_bias=dict(sampling.logit_bias), dry_breakers=breakers, **numbers)
@@ -284,7 +288,9 @@ def _parse_row(row: step_pb2.Row) -> Row:
         slot=row.slot,
         position=row.position,
         tokens=list(row.tokens),
-        sampling=_parse_sampling(row.sampling) if row.HasField("sampling") else None,
+        sampling=_parse_sampling(row.sampling.SerializeToString())
+        if row.HasField("sampling")
+        else None,
         request_id=row.request_id[:_MAX_REQUEST_ID],
         snapshots=tuple(_at_most(MAX_SNAPSHOTS, row.snapshots, "snapshots in a row")),
         output_start=row.output_start,
@@ -298,7 +304,9 @@ def _parse_row(row: step_pb2.Row) -> Row:
     )
 
 
-def _parse_sampling(message: step_pb2.Sampling) -> Sampling:
+@functools.lru_cache(_KEPT_SAMPLINGS)
+def _parse_sampling(data: bytes) -> Sampling:
+    message = step_pb2.Sampling.FromString(data)
     unset = {name for name in _OPTIONAL if not message.HasField(name)}
     numbers = {name: getattr(message, name) for name in _SAMPLING_NUMBERS if name not in unset}
     biases = _at_most(MAX_LOGIT_BIASES, message.logit_bias, "logit biases in a row")

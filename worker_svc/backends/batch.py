@@ -96,10 +96,13 @@ class Batch:
     def _row_mrope_positions(self, row: Row, shift: int) -> NDArray[np.int32]:
         start = row.position + shift
         end = row.end + shift
-        positions = np.tile(np.arange(start, end, dtype=np.int32), (3, 1))
+        positions = np.empty((3, end - start), np.int32)
+        positions[:] = np.arange(start, end, dtype=np.int32)
         if self._history and end > 0:
-            known = images.mrope_positions(self._history(row.slot, end), max(0, start))
-            positions[:, -known.shape[1] :] = known
+            tokens = self._history(row.slot, end)
+            if tokens.max() >= images.FIRST_IMAGE_TOKEN:
+                known = images.mrope_positions(tokens, max(0, start))
+                positions[:, -known.shape[1] :] = known
         return positions
 
     @cached_property

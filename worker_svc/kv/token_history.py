@@ -56,6 +56,8 @@ class TokenHistory:
 
     def recent(self, row: Row, lookback: int) -> TokenIds:
         """For each of the row's tokens: itself and those before it, with -1 before the start."""
+        if not lookback:
+            return self._tokens[row.slot, row.position : row.end, None].astype(np.int64)
         at = np.arange(row.position, row.end)[:, None] - np.arange(lookback + 1)
         return np.where(at < 0, -1, self._tokens[row.slot, at].astype(np.int64))
 
