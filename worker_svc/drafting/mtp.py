@@ -38,10 +38,6 @@ class MtpDrafter:
             else _HostRunner(model, backend)
         )
 
-    def prefill(self, step: Step, states: Floats) -> Generator[None, None, None]:
-        rows = (Row(x.slot, x.position, [*x.tokens[1:], x.next_token]) for x in step.rows)
-        yield from self.backend.forward(self._batch(step.lane, [*rows]), states)
-
     def prefill_after(
         self, main: Backend, step: Step, batch: Batch, x: Floats | None
     ) -> Generator[None, None, Floats | None]:

@@ -11,8 +11,7 @@ from worker_svc.backends.interface import Candidates, Floats
 from worker_svc.drafting.guess import Guess, HitRates
 from worker_svc.drafting.lookup import LookupDrafter
 from worker_svc.drafting.mtp import MtpDrafter
-from worker_svc.drafting.policy import DraftPolicy as DraftPolicy
-from worker_svc.drafting.policy import Layout
+from worker_svc.drafting.policy import DraftPolicy, Layout
 from worker_svc.drafting.vocabulary import DraftVocabulary
 from worker_svc.kv.token_history import TokenHistory
 from worker_svc.sampler import draw_draft

@@ -5,7 +5,6 @@ experts are needed on the device only once. Each graph is prepared while the one
 """
 
 import itertools
-import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -123,11 +122,6 @@ class GgmlBackend:
         graph.compute_into(self.model.hand_off(ops, x), residual)
         return None
 
-    def unpack(self, packed: Node, tokens: int) -> tuple[Node, Node]:
-        """Do as the model's `unpack` does, on the device. Both results are flat."""
-        size = math.prod(self.model.residual_shape(tokens))
-        return packed.narrow(1, 0, size), packed.narrow(1, size, packed.shape[1] - size)
-
     def _decode(self, batch: Batch, x: Floats | None, experts: Experts) -> Floats | None:
         if x is not None:
             self._hand_in(self._decode_residual, x)
@@ -204,9 +198,12 @@ class GgmlBackend:
         graph = packed.graph
         tokens = tile.batch.tokens
         rows = len(tile.batch.logit_rows)
-        states, logits = self.unpack(packed, tokens) if rows else (packed, None)
-        graph.store(states, graph.lift(tile.residual).flat(0))
-        if logits:
+        logit_values = rows * self.model.config.vocabulary
+        state_values = packed.shape[1] - logit_values
+        states = packed.narrow(1, 0, state_values)
+        graph.store(states, graph.lift(tile.residual).flat(0, state_values))
+        if rows:
+            logits = packed.narrow(1, state_values, logit_values)
             return graph.op("cont", logits).reshape(rows, -1)
         return graph.op("sum_rows", states.reshape(tokens, -1))
 

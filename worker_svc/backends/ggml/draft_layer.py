@@ -3,6 +3,7 @@
 A prefill's states stay on the device, and in decode the device picks the likeliest few tokens.
 """
 
+import math
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
 
@@ -86,8 +87,9 @@ class GgmlDraftLayer:
         if (packed := self._model.forward(ops, x, self._model.layers)) is None:
             return None
         rows = len(batch.logit_rows)
-        states, logits = backend.unpack(packed, rows)
-        logits = logits.reshape(rows, -1)
+        state_values = rows * math.prod(layout.shape[1:])
+        states = packed.narrow(1, 0, state_values)
+        logits = packed.narrow(1, state_values, packed.shape[1] - state_values).reshape(rows, -1)
         columns = graph.op("top_k", logits, min(MAX_CANDIDATES, logits.shape[1]))
         best = graph.op("get_rows", logits.reshape(rows, -1, 1), columns).reshape(rows, -1)
         return graph.concat([states.reshape(rows, -1), columns.cast(Type.F32), best], 1)
