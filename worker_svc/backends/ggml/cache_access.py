@@ -1,5 +1,6 @@
 """Graph nodes that store rows in a slot's caches, and that mask what a query may not read."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable
@@ -37,6 +38,13 @@ def group_positions(graph: Graph, batch: Batch, group: int) -> Node:
 
     count = sum(math.ceil(span.tokens / group) for span in batch.spans)
     return graph.input(("group positions", group), ints(count), starts)
+
+
+@functools.lru_cache(maxsize=64)
+def _triangle(width: int) -> NDArray[np.float16]:
+    """Return a square mask, as a view of two rows' memory. Row n shows n + 1 tokens."""
+    ramp = np.repeat(np.array([0, -np.inf], np.float16), width)
+    return sliding_window_view(ramp, width)[width - 1 :: -1]
 
 
 class CacheAccess:
@@ -94,9 +102,7 @@ class CacheAccess:
 
         def diagonal(batch: Batch) -> NDArray[np.float16]:
             first = batch.positions[tile.offset] - tile.kv_start
-            ramp = np.repeat(np.array([0, -np.inf], np.float16), width)
-            rows = sliding_window_view(ramp, width)[width - 1 :: -1]  # row n shows n + 1 tokens
-            return rows[first : first + tile.tokens, group - 1 :: group]
+            return _triangle(width)[first : first + tile.tokens, group - 1 :: group]
 
         def make() -> Node:
             # A prefill's tiles that lie alike within their padding share one input.
