@@ -22,10 +22,17 @@ def test_prefill_and_decode_give_libllamas_logits(tmp_path, family):
 
 # Both round the input of each quantised product to 8 bits, and a last bit can tip that rounding.
 # That can change a token's experts, so the worst tenth is left out.
-@pytest.mark.parametrize("family", FAMILY_CONFIGS)
+@pytest.mark.parametrize("family", [name for name in FAMILY_CONFIGS if name != "deepseek_v41"])
 def test_quantised_weights_give_libllamas_logits(tmp_path, family):
     model = family_model(tmp_path, family, {"": "Q8_0"})
     assert np.quantile(errors_beside_libllama(model), 0.9) < 0.05
+
+
+def test_quantised_weights_give_libllamas_logits_for_every_token_if_nothing_is_chosen(tmp_path):
+    """V4.1's eight layers choose so often that rounding changes most tokens' experts or picks."""
+    everything = {"top_k": 8, "index_top_k": 128, "candidate_blocks": 64}
+    model = family_model(tmp_path, "deepseek_v41", {"": "Q8_0"}, **everything)
+    assert errors_beside_libllama(model).max() < 0.05
 
 
 @pytest.mark.parametrize(
