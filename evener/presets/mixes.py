@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from evener.checkpoint.formats import F32, FORMATS, MXFP4, BlockFormat
+from evener.checkpoint.formats import F32, FORMATS, I32, MXFP4, BlockFormat
 from evener.checkpoint.gguf_file import TensorInfo
 from evener.models.roles import is_expert
 
@@ -50,7 +50,7 @@ class Mix:
         return dataclasses.replace(self, upgrades=(*spared, *self.upgrades))
 
     def format_of(self, tensor: TensorInfo, layer_count: int, is_tied: bool) -> BlockFormat:
-        if tensor.format in (F32, MXFP4):  # norms and routers, and experts that were trained so
+        if tensor.format in (F32, I32, MXFP4):  # norms, routers, and experts that were trained so
             return tensor.format
         wanted = _BY_NAME[self._wanted(tensor.name, layer_count, is_tied)]
         if tensor.shape[-1] % wanted.block_values:

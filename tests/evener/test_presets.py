@@ -7,6 +7,7 @@ import pytest
 
 from evener.checkpoint.hf import Published
 from evener.errors import InputError
+from evener.models.roles import is_host_table
 from evener.planning.memory import GIB, stage_memory
 from evener.presets import (
     download_bytes,
@@ -15,6 +16,7 @@ from evener.presets import (
     preset_settings,
     preset_shape,
     require_preset,
+    usual_quantisation,
 )
 from tests.support.machines import GRANITE, best, rig
 
@@ -63,16 +65,27 @@ def test_flash_next_adds_up_to_its_published_sizes():
         preset_shape("qwen3.8-flash-next:Q9")
 
 
-def test_glm_5_3_flash_has_as_many_parameters_as_llama_bench_prints():
-    model = Published(preset_settings("glm-5.3-flash"), "glm")
-    specs = *model.specs, *model.family.draft(model.config).tensors(model.config.layers)
-    assert round(sum(math.prod(spec.shape) for spec in specs) / 1e9, 2) == 320.76
-    assert preset_shape("glm-5.3-flash", with_draft=True).draft_layer.kv_width == 512
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("glm-5.3-flash", 320.76), ("deepseek-v4-flash", 284.33), ("deepseek-v4.1-flash", 551.88)],
+)
+def test_a_preset_has_as_many_parameters_as_llama_bench_prints(name, billions):
+    """GLM's file had its draft layer, and V4.1's lacked its Engram table."""
+    model = Published(preset_settings(name), name)
+    specs = [spec for spec in model.specs if not is_host_table(spec.name)]
+    if model.family.draft:
+        specs += model.family.draft(model.config).tensors(model.config.layers)
+    assert round(sum(math.prod(spec.shape) for spec in specs) / 1e9, 2) == billions
+
+
+def test_a_hybrids_draft_layer_attends_though_its_last_layer_does_not():
+    shape = preset_shape("glm-5.3-flash", with_draft=True)
+    assert (shape.layers[-1].kv_width, shape.draft_layer.kv_width) == (0, 512)
 
 
 def test_every_model_can_be_planned_for_under_each_of_its_names():
     for model, others in preset_models().items():
-        quant = "mxfp4" if "oss" in model else "iq3_s" if "flash-next" in model else "q4_k_m"
+        quant = usual_quantisation(model).lower()
         for name in model, *others:
             shape = preset_shape(f"{name.upper()}:{quant}")
             assert shape.name == f"{name}:{quant.upper()}"
