@@ -21,12 +21,12 @@ def row_stride(x: Node) -> int:
 
 
 @triton.jit
-def load_matrix(matrix, rows, columns, mask, WIDTH: tl.constexpr):
+def load_matrix(matrix, rows, columns, mask, WIDTH: tl.constexpr, NEIGHBOURS: tl.constexpr = 4):
     """Return these values in f32, and zeros outside the mask. A pointer to bytes is to Q8_0.
 
-    The columns must run along the first of two axes. Triton then gives scales, values and an f32
-    input one layout, as it does with at most four neighbours a thread. Values in another layout
-    would have to pass through shared memory.
+    The columns must run along the first of two axes. Triton then gives the values the layout of an
+    input of which each thread has `NEIGHBOURS` in a row. Values in another layout would have to
+    pass through shared memory.
     """
     if matrix.dtype.element_ty == tl.int8:
         starts = matrix + rows * (WIDTH // _BLOCK_VALUES * _BLOCK_BYTES)
@@ -35,6 +35,6 @@ def load_matrix(matrix, rows, columns, mask, WIDTH: tl.constexpr):
         scales = tl.load(starts.to(tl.pointer_type(tl.float16)), mask, 0.0)
         values = quants.to(tl.float32) * scales.to(tl.float32)
     else:
-        offsets = tl.max_contiguous(rows * WIDTH + columns, [4, 1])
+        offsets = tl.max_contiguous(rows * WIDTH + columns, [NEIGHBOURS, 1])
         values = tl.load(matrix + offsets, mask, 0.0).to(tl.float32)
     return values

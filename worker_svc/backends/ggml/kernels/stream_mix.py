@@ -141,12 +141,13 @@ def project_up_and_mix(
 
     It is a single warp, so that its sums need no shared memory and no barrier.
     """
+    NEIGHBOURS: tl.constexpr = 2  # of a row, for each thread, which is how Q8_0 is aligned
     STRIDE: tl.constexpr = RANK + STREAMS + 1
     first_column = tl.program_id(0) * COLUMNS
     own = tl.arange(0, STREAMS * COLUMNS)
     rows = own // COLUMNS * HIDDEN + first_column + own % COLUMNS
     ranks = tl.arange(0, BLOCK)[:, None]
-    matrix = load_matrix(up, rows[None, :], ranks, ranks < RANK, RANK)
+    matrix = load_matrix(up, rows[None, :], ranks, ranks < RANK, RANK, NEIGHBOURS)
     weights = tl.load(norm + rows)
     for token in range(1 if IS_ONE_TOKEN else tokens):
         terms = partials + token * STREAMS * STRIDE
@@ -154,7 +155,8 @@ def project_up_and_mix(
         normed = tl.load(streams + token * STREAMS * HIDDEN + rows) * factors * weights
         low = tl.zeros(ranks.shape, tl.float32)
         for stream in tl.static_range(STREAMS):
-            low += tl.load(terms + stream * STRIDE + ranks, ranks < RANK, 0.0)
+            addresses = tl.max_contiguous(terms + stream * STRIDE + ranks, [NEIGHBOURS, 1])
+            low += tl.load(addresses, ranks < RANK, 0.0)
         logits = tl.sum(matrix * (low * tl.sigmoid(low)), 0)
         gated = tl.reshape(normed * tl.sigmoid(logits), (STREAMS, COLUMNS))
         tl.store(mixed + token * HIDDEN + first_column + tl.arange(0, COLUMNS), tl.sum(gated, 0))
