@@ -8,7 +8,8 @@ from evener.records import did_you_mean
 FUSED_KERNELS = "fused_kernels"
 FUSED_PREFILL = "fused_prefill"
 ONE_GRAPH = "one_graph"
-FAST_PATHS = FUSED_KERNELS, FUSED_PREFILL, ONE_GRAPH
+# They are tested in this order. The last test needs the most memory, and so may not run.
+FAST_PATHS = FUSED_KERNELS, ONE_GRAPH, FUSED_PREFILL
 
 MIN_TRITON_ARCH = 75  # Triton compiles for no NVIDIA card older than Turing
 

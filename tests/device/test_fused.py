@@ -6,7 +6,7 @@ import pytest
 from evener.pipeline.step import Lane
 from evener.planning.fast_paths import FUSED_KERNELS, FUSED_PREFILL
 from tests.support.chains import Chains
-from tests.support.stages import prompt
+from tests.support.stages import family_model, prompt
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.kernels import launch
 
@@ -102,6 +102,17 @@ def test_a_convolution_with_its_state_and_its_drafts(compare, lane, rows, taps, 
 )
 def test_a_delta_net_with_its_state_and_its_drafts(compare, heads):
     compare(lambda chains: chains.delta_heads(*heads), 2, 1, 8)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("fast_card", ["real"], indirect=True)
+def test_windows_of_every_shape_and_a_draft_layer_match_the_reference(gpu, checked, tmp_path):
+    """The interpreter takes minutes for this."""
+    model = family_model(tmp_path, "qwen4_exp", has_draft=True, hidden=64)
+    stages = checked(gpu, model, spec=4)
+    stages.speculate()
+    stages.assert_matches_reference()
+    checked(gpu, model, spec=3, draft="auto").assert_draft_layer_matches_reference()
 
 
 @pytest.mark.parametrize(("family", "cached"), [("qwen4_exp", 0.6), ("qwen3_next", 1)])

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from evener.planning.fast_paths import FAST_PATHS, FUSED_KERNELS
+from evener.planning.fast_paths import FAST_PATHS, FUSED_KERNELS, FUSED_PREFILL, ONE_GRAPH
 from tests.support.interpreter import interpreting_gpu
 from worker_svc.backends.ggml.kernels import chains, launch
 from worker_svc.probe.path_trial import MODEL, Trial
@@ -21,7 +21,7 @@ NARROW = {
     "delta_heads": 2,
     "delta_inner": 256,
 }
-BRIEF = Trial(MODEL.model_copy(update=NARROW), chunk=8, chunks=1, decode_steps=1)
+BRIEF = Trial(MODEL.model_copy(update=NARROW), chunk=2, chunks=1, decode_steps=1)
 
 
 @pytest.fixture
@@ -52,6 +52,13 @@ def test_a_wrong_path_is_not_used(plain_takes_an_hour, monkeypatch, injection):
     monkeypatch.setattr(chains, "MAX_INJECTION", injection)
     verdict = BRIEF.run(FUSED_KERNELS, plain_takes_an_hour, interpreting_gpu(FUSED_KERNELS))
     assert not verdict.is_used and "logits" in verdict.reason
+
+
+@pytest.mark.parametrize(("path", "kernel"), [(ONE_GRAPH, "collect"), (FUSED_PREFILL, "convolve")])
+def test_the_other_paths_run_in_their_trials(path, kernel):
+    gpu = interpreting_gpu(path)
+    assert "of the time" in BRIEF.run(path, interpreting_gpu(), gpu).reason
+    assert kernel in {variant.kernel.__name__ for variant in gpu.device.kernels.variants}
 
 
 @pytest.mark.device

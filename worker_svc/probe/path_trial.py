@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from evener.checkpoint import read_shape
+from evener.checkpoint.gguf_file import read_header
 from evener.models import config_for
 from evener.models.config import Config
 from evener.pipeline.stage_spec import StageSpec
@@ -24,7 +25,7 @@ from worker_svc.model_runner import ModelRunner
 from worker_svc.probe.random_model import write_random_model
 
 # The chains have Qwen3.8-Flash-Next's sizes, so the machine code under test is what will serve it.
-# Every expert is routed to, so that rounding cannot change which ones are.
+# The routed experts are scaled up, so that one wrong expert shows in the logits.
 MODEL = config_for(
     architecture="qwen4exp",
     layers=4,
@@ -34,8 +35,10 @@ MODEL = config_for(
     heads=4,
     kv_heads=2,
     head_dim=128,
-    experts=10,
-    top_k=10,
+    experts=16,
+    top_k=4,
+    selection_bias=True,
+    routed_scale=4.0,
     expert_width=256,
     shared_width=256,
     delta_taps=4,
@@ -54,7 +57,7 @@ _MIXERS = "hc_attn_down", "hc_attn_up", "hc_ffn_down", "hc_ffn_up"
 _FORMATS = {"": "Q4_K"} | dict.fromkeys(_MIXERS, "Q8_0")
 _THREADS = 2
 _WINDOW_TOKENS = 3
-_CACHED_SHARE = 0.8  # of the experts, where the path is there to serve misses
+_CACHED_SHARE = 7 / 8  # of the experts that are chosen, where the path is there to serve misses
 _TOLERANCE = 0.08  # of a token's logits; each side rounds the inputs of products in its own way
 
 
@@ -63,16 +66,17 @@ class Trial:
     """Most steps are timed alike, so the median passes over those that compile or record."""
 
     model: Config
-    chunk: int = 1024
+    chunk: int = 2048  # with fewer tokens, a fast card would wait for the host to record graphs
     chunks: int = 7
     decode_steps: int = 120
 
     def run(self, path: str, without: Hardware, with_path: Hardware) -> Verdict:
         """Both are the same card. Their steps alternate, so that its clocks favour neither."""
         steps = self._prefills() if path == FUSED_PREFILL else self._decodes()
+        chunk = self.chunk if path == FUSED_PREFILL else _WINDOW_TOKENS
         with tempfile.TemporaryDirectory(prefix="evener-test-") as folder, ExitStack() as loaded:
-            file = write_random_model(Path(folder) / "test.gguf", self.model, _FORMATS)
-            spec = self._spec(file, has_misses=path == ONE_GRAPH)
+            file = self._write_model(Path(folder) / "test.gguf")
+            spec = self._spec(file, has_misses=path == ONE_GRAPH, chunk=chunk)
             plain = load_stage(spec, without)
             loaded.callback(plain.backend.close)
             fast = load_stage(spec, with_path)
@@ -84,9 +88,19 @@ class Trial:
         share = float(np.median(time_shares))
         return Verdict(share < 1, f"With it, a test model took {share:.0%} of the time.")
 
-    def _spec(self, file: Path, has_misses: bool) -> StageSpec:
+    def _write_model(self, file: Path) -> Path:
+        """Each layer's bias decides its choice of experts, so that rounding cannot change that."""
+        write_random_model(file, self.model, _FORMATS)
+        rng = np.random.default_rng(0)
+        for name, tensor in read_header(file).tensors.items():
+            if name.endswith("exp_probs_b.bias"):
+                bias = np.memmap(file, np.float32, "r+", tensor.offset, tensor.shape)
+                bias[:] = 2 * rng.permutation(len(bias))
+        return file
+
+    def _spec(self, file: Path, has_misses: bool, chunk: int) -> StageSpec:
         layers = read_shape(str(file), "none").layers
-        expert_bytes = sum(layer.experts * layer.expert_bytes for layer in layers)
+        cached_experts = _CACHED_SHARE * self.model.top_k if has_misses else self.model.experts
         return StageSpec(
             pipeline_id="self-test",
             model=str(file),
@@ -98,8 +112,8 @@ class Trial:
             kv="f16",
             next_worker="",
             overtake_share=0,
-            chunk=self.chunk,
-            cache_bytes=int(expert_bytes * (_CACHED_SHARE if has_misses else 2)),
+            chunk=chunk,
+            cache_bytes=int(cached_experts * sum(layer.expert_bytes for layer in layers)),
             pcie_frac=0.5,
             spec=_WINDOW_TOKENS - 1,
         )

@@ -58,7 +58,7 @@ def test_a_path_that_crashes_or_is_slower_costs_only_itself_and_is_remembered(
     monkeypatch.setenv(ONE_GRAPH, "is slower")
     paths, tried, said = decide()
     assert paths == {FUSED_KERNELS}
-    assert tried == ["fused_kernels+none", "fused_prefill+fused_kernels", "one_graph+fused_kernels"]
+    assert tried == ["fused_kernels+none", "one_graph+fused_kernels", "fused_prefill+fused_kernels"]
     assert "goes without fused_prefill" in said and "died (Aborted)" in said
     assert decide() == (paths, [], "")
 
@@ -77,11 +77,11 @@ def test_a_hang_is_ended(rig, decide, monkeypatch):
 
 def test_a_full_card_is_tested_at_the_next_start(rig, decide, monkeypatch):
     add_card(rig)
-    monkeypatch.setenv(ONE_GRAPH, "is full")
+    monkeypatch.setenv(FUSED_PREFILL, "is full")
     paths, _, said = decide()
-    assert ONE_GRAPH not in paths and "The card is full." in said
-    monkeypatch.delenv(ONE_GRAPH)
-    assert decide()[:2] == (set(FAST_PATHS), ["one_graph+fused_kernels,fused_prefill"])
+    assert paths == {FUSED_KERNELS, ONE_GRAPH} and "The card is full." in said
+    monkeypatch.delenv(FUSED_PREFILL)
+    assert decide()[:2] == (set(FAST_PATHS), ["fused_prefill+fused_kernels,one_graph"])
 
 
 def test_another_driver_or_a_damaged_verdict_is_tested_anew(rig, decide, monkeypatch, tmp_path):
