@@ -115,6 +115,9 @@ class Routed:
 def route(logits: Node, routing: Routing, selection_bias: Node | None) -> tuple[Node, Node]:
     """Returns topk_ids as [tokens, top_k], and topk_weights as [tokens, top_k, 1]."""
     graph, (tokens, experts) = logits.graph, logits.shape
+    is_plain = not selection_bias and routing.top_groups >= routing.groups
+    if graph.device.is_host and is_plain and routing.scoring == "softmax" and routing.renormalise:
+        return _route_by_logits(logits, routing)
     scores = _scores(logits, routing)
     scores_for_choice = scores + selection_bias if selection_bias else scores
     if routing.top_groups < routing.groups:
@@ -128,6 +131,17 @@ def route(logits: Node, routing: Routing, selection_bias: Node | None) -> tuple[
         total = graph.op("clamp", graph.op("sum_rows", chosen), _MIN_F16, np.inf)
         topk_weights = graph.op("div", chosen, total).reshape(tokens, routing.top_k, 1)
     topk_weights *= routing.scale
+    graph.keep(topk_weights)
+    return topk_ids, topk_weights
+
+
+def _route_by_logits(logits: Node, routing: Routing) -> tuple[Node, Node]:
+    """Take a softmax of the best logits alone, which spares the CPU's threads three barriers."""
+    graph = logits.graph
+    tokens = logits.shape[0]
+    topk_ids = graph.op("top_k", logits, routing.top_k)
+    best = graph.op("get_rows", logits.reshape(tokens, -1, 1), topk_ids).reshape(tokens, -1)
+    topk_weights = graph.op("soft_max", best).reshape(tokens, -1, 1) * routing.scale
     graph.keep(topk_weights)
     return topk_ids, topk_weights
 
