@@ -1,12 +1,11 @@
 """Operations with a recurrent state: the causal convolution and the gated delta rule.
 
-A row with drafts leaves the state as it is, and stores what each token would feed it. `accept`
-later replays the tokens that were right, which is far less to keep than a state for each.
+A row with drafts leaves the state as it is, and stores what each token would feed it. A
+`StateStack` later replays the tokens that were right, which is far less to keep than a state for each.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from evener.models.cache_spec import CacheKey, CacheSpec, ConvState, DeltaState
 from worker_svc.backends.batch import Span
 from worker_svc.backends.ggml.attention import rows_of
 from worker_svc.backends.ggml.caches import GgmlCache
@@ -47,23 +46,6 @@ def gated_delta(
         advance, rows = _delta_rule(rows_of(span, q)), (rows_of(span, x) for x in updates)
         outputs.append(_step(q.graph, cache, span, advance, *rows))
     return q.graph.concat(outputs)
-
-
-def accept(
-    graph: Graph,
-    specs: Mapping[CacheKey, CacheSpec],
-    caches: Mapping[CacheKey, GgmlCache],
-    slot: int,
-    drafts: range,
-) -> None:
-    for key, spec in specs.items():
-        if isinstance(spec, ConvState | DeltaState):
-            pending = map(graph.lift, caches[key].pending_updates[slot])
-            updates = [x.narrow(0, drafts.start, len(drafts)) for x in pending]
-            # Only the state is wanted, so the keys stand in for the queries.
-            advance = _shift if isinstance(spec, ConvState) else _delta_rule(updates[0])
-            state = graph.lift(caches[key].tensors[slot])
-            _store_state(advance(state, *updates)[0], state)
 
 
 def _step(graph: Graph, cache: GgmlCache, span: Span, advance: Advance, *updates: Node) -> Node:
