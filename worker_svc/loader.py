@@ -23,7 +23,7 @@ from evener.pipeline.step import Lane, Row, Step, StepLimits
 from evener.planning import memory
 from evener.planning.memory import GIB, StageMemory, kv_capacity
 from evener.planning.misses import WIDE_LINK_GBPS
-from evener.planning.ram import default_budget_bytes
+from evener.planning.ram import budget_bytes
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.disk import Disk, drop_from_file_cache
 from worker_svc.backends.ggml.backend import GgmlBackend
@@ -43,7 +43,7 @@ from worker_svc.backends.interface import Backend, Model, OutOfMemoryError
 from worker_svc.backends.storage import EmbeddingTables
 from worker_svc.drafting.mtp import MtpDrafter
 from worker_svc.drafting.policy import DraftPolicy
-from worker_svc.hardware.devices import Gpu, Hardware, TorchDevice
+from worker_svc.hardware.devices import Cpu, Gpu, Hardware, TorchDevice
 from worker_svc.hardware.host import available_ram_bytes
 from worker_svc.kv.disk_cache import DiskCache
 from worker_svc.meter import Meter
@@ -103,7 +103,7 @@ def load_layers(
         link_gbps = link_gbps or WIDE_LINK_GBPS
         backends = _on_card(spec, checkpoint, model, draft, hardware, link_gbps, meter)
     else:
-        backends = _on_cpu(spec, checkpoint, model, draft, hardware.device, meter)
+        backends = _on_cpu(spec, checkpoint, model, draft, hardware, meter)
     width = 0 if model.is_first else math.prod(model.residual_shape(1))
     limits = StepLimits(
         spec.slots, spec.context, spec.chunk, config.vocabulary, spec.spec, width, spec.pool
@@ -145,9 +145,10 @@ def _on_cpu(
     checkpoint: Checkpoint,
     model: Model,
     draft: Model | None,
-    device: GgmlDevice,
+    cpu: Cpu,
     meter: Meter,
 ) -> list[GgmlBackend]:
+    device = cpu.device
     free_bytes = available_ram_bytes()
     kv_bytes = _decode_memory(spec, checkpoint, 0).kv_bytes
     if kv_bytes > free_bytes:
@@ -155,7 +156,7 @@ def _on_cpu(
             f"The KV cache of {_name(spec)} needs {kv_bytes / GIB:.1f} GiB and the host has "
             f"{free_bytes / GIB:.1f} free. Lower --context or --slots."
         )
-    ram_bytes = _ram_bytes(spec, kv_bytes)
+    ram_bytes = _ram_bytes(spec, cpu)
     expert_bytes = _expert_bytes(model)
     dense_bytes = _dense_bytes(model, draft)
     # Repacked weights cannot be paged out.
@@ -193,7 +194,8 @@ def _on_card(
     _freeze_modules()
     device = card.device
     budget = _expert_budget(spec, checkpoint, card, link_gbps)
-    disk = Disk(uses_file_cache=_expert_bytes(model) <= budget.ram_bytes)
+    # The plan gives a stage more RAM than its experts take only if the host has some to spare.
+    disk = Disk(uses_file_cache=_expert_bytes(model) < budget.ram_bytes)
     tensors = stage_tensors(spec, model, device, uses_file_cache=disk.uses_file_cache)
     draft_backend = _load_draft(spec, draft, tensors, device) if draft else None
     if not disk.uses_file_cache:
@@ -231,12 +233,10 @@ def _freeze_modules() -> None:
     gc.freeze()
 
 
-def _ram_bytes(spec: StageSpec, other_bytes: int = 0) -> int:
-    """Return the RAM for the stage's weights: the plan's, unless less is free by now."""
-    free_bytes = available_ram_bytes()
-    if spec.ram_bytes is None:
-        return max(0, default_budget_bytes(free_bytes) - spec.conversation_bytes - other_bytes)
-    return min(spec.ram_bytes, free_bytes - other_bytes)
+def _ram_bytes(spec: StageSpec, hardware: Cpu | Gpu) -> int:
+    """Return the RAM for the stage's weights: the plan's, unless this worker has less by now."""
+    own_bytes = budget_bytes(available_ram_bytes(), None)
+    return own_bytes if spec.ram_bytes is None else min(spec.ram_bytes, own_bytes)
 
 
 def _expert_bytes(model: Model) -> int:
@@ -353,7 +353,7 @@ def _expert_budget(
         cache_bytes=max(0, min(spec.cache_bytes, room_bytes)),
         # The plan counts a chunk's buffers in place of decode's, which then lie in the runtime.
         room_bytes=room_bytes + decode_bytes,
-        ram_bytes=_ram_bytes(spec),
+        ram_bytes=_ram_bytes(spec, card),
         spare_bytes=memory.SHORT_PREFILL_BYTES if card.runtime_bytes else 0,
     )
 

@@ -141,14 +141,19 @@ class Inventory:
 
 
 def merge_inventories(inventories: Iterable[Inventory]) -> Inventory:
-    """Join workers' inventories. Hosts of one name become one, with the first one's figures."""
+    """Join workers' inventories. Hosts of one name become one, with the first one's figures.
+
+    Its RAM is the most that any saw, since one may look before another has freed its last stage.
+    """
     hosts: dict[str, Host] = {}
     notes: list[str] = []
     for inventory in inventories:
         notes += inventory.notes
         for host in inventory.hosts:
             known = hosts.get(host.name, dataclasses.replace(host, devices=()))
-            hosts[host.name] = dataclasses.replace(known, devices=known.devices + host.devices)
+            ram_gib = max(filter(None, (known.ram_gib, host.ram_gib)), default=None)
+            devices = known.devices + host.devices
+            hosts[host.name] = dataclasses.replace(known, ram_gib=ram_gib, devices=devices)
     return Inventory(tuple(hosts.values()), tuple(dict.fromkeys(notes)))
 
 

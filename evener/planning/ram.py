@@ -1,17 +1,21 @@
 """How a host's RAM is spent on weights. The planner prices this, and the workers do it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from evener.planning.memory import Floats
+from evener.planning.memory import GIB, Floats
 
 # RAM also keeps this coldest share of a card's experts, whose slots decode's fetches overwrite.
 DUPLICATED_SHARE = 1 / 8
+# This allows for a card's worker process, its driver and its pinned buffers. It is an estimate.
+CARD_WORKER_BYTES = GIB
 # Where RAM is short, a table of embeddings keeps this much of the file cache.
 MAX_CACHED_TABLE_BYTES = 32 * 2**20
 
 # Free RAM that is left to the host itself and to the services' own processes.
 _ROOM_SHARE = 1 / 16
-_MIN_ROOM_BYTES = 2**30
+_MIN_ROOM_BYTES = GIB
 
 
 def layer_buffer_bytes(layer_bytes: Floats | int, ram_bytes: Floats | int) -> Floats:
@@ -22,7 +26,22 @@ def layer_buffer_bytes(layer_bytes: Floats | int, ram_bytes: Floats | int) -> Fl
     return np.where(4 * layer_bytes <= ram_bytes, 2.0 * layer_bytes, 0.0)
 
 
-def default_budget_bytes(free_bytes: int) -> int:
-    """Return the RAM that a host's stages may share, when `--ram` does not say."""
+def budget_bytes(free_bytes: int, ram_gib: float | None) -> int:
+    """Return the RAM that a host's stages may share. `ram_gib` is `--ram`."""
+    if ram_gib is not None:
+        return min(int(ram_gib * GIB), free_bytes)
     room_bytes = max(_ROOM_SHARE * free_bytes, min(_MIN_ROOM_BYTES, free_bytes / 4))
     return int(free_bytes - room_bytes)
+
+
+def share_out(nbytes: float, needs: Sequence[Sequence[float]]) -> list[int]:
+    """Divide RAM among stages, each of which lists as many rising needs as the others.
+
+    All reach one need before any passes it, and come equally far toward the next. What is left
+    after the last goes by the stages' sizes.
+    """
+    levels = np.array([[0, *each] for each in needs])
+    totals = levels.sum(0)
+    if nbytes >= totals[-1]:
+        return [int(each) for each in levels[:, -1] * max(nbytes / max(totals[-1], 1), 1)]
+    return [int(np.interp(nbytes, totals, each)) for each in levels]

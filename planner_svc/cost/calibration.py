@@ -68,9 +68,10 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
         # No link outruns its probe, so a shorter time means fewer bytes. A stage that lacks only a
         # few experts streams next to nothing, which must not make every other split look cheap.
         uncached = 1 - float(residency(then, as_then, *layers, chunk).cached_share)
+        busy_ms = float(max(parts["compute"], parts["disk"] if device.is_cpu else np.zeros(())))
         correction = dataclasses.replace(
             correction,
-            prefill_compute=_less_kv(step.compute_ms, parts) / float(parts["compute"]),
+            prefill_compute=_less_kv(step.compute_ms, parts) / busy_ms,
             prefill_link=max(1, link),
             unrouted_share=uncached * max(0, 1 - link),
             exposed_share=_exposed_share(step),
@@ -83,9 +84,8 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
         compute = max(step.compute_ms / 2, step.total_ms - misses * float(parts["misses"]))
         compute = _less_kv(compute, parts)
         compute += (timing.hop_ms or 0) if was_alone else 0
-        correction = dataclasses.replace(
-            correction, decode_compute=compute / float(parts["compute"]), decode_misses=misses
-        )
+        factor = compute / float(parts["compute"] + parts["disk"])
+        correction = dataclasses.replace(correction, decode_compute=factor, decode_misses=misses)
     return dataclasses.replace(device, correction=correction)
 
 

@@ -15,6 +15,7 @@ from evener.planning.memory import (
     hand_off_bytes_per_token,
     logit_bytes_per_token,
 )
+from planner_svc.cost.disk import chunk_reads, step_read_ms
 from planner_svc.cost.engines import engine_rules
 from planner_svc.cost.interface import PrefillMode, Problem, TimeByCause, duration_ms
 from planner_svc.cost.residency import residency
@@ -52,21 +53,23 @@ def prefill_time(
     exposed_share = traffic.exposed_share
     if correction.exposed_share is not None:  # a stage that cannot overlap the two never does
         exposed_share = np.where(exposed_share < 1, correction.exposed_share, 1)
-    busy = np.maximum(compute, link) + exposed_share * np.minimum(compute, link)
 
     work = chunk_work(problem, first, end, tokens, speeds.sparse_queries)
-    reread = np.maximum(held.disk_share, -np.expm1(-held.disk_share / problem.fit.thrashing_share))
-    disk = _disk_ms(device, reread, work.dense_bytes + work.expert_bytes, traffic.host_bytes)
+    reads = chunk_reads(problem, device, held, work, tokens, traffic.host_bytes)
+    # A CPU stage's timings do not tell its disk's time from its own.
+    ahead, waited = (ms * (correction.prefill_compute if device.is_cpu else 1) for ms in reads)
+    supply = np.maximum(link, ahead)
+    busy = np.maximum(compute, supply) + exposed_share * np.minimum(compute, supply)
     kv = np.zeros(())
     if problem.kv_resident:
         kv = duration_ms(chunk_kv_copies(problem, first, end, tokens), device.link_gbps)
     hand_off = _hand_off_ms(problem, device, first, end, tokens, 0)
     # A stage takes chunks no faster than they can reach it.
-    ms = np.maximum(busy + disk + kv + hand_off, np.where(first > 0, mode.delay_ms, 0))
+    ms = np.maximum(busy + waited + kv + hand_off, np.where(first > 0, mode.delay_ms, 0))
     takes_chunk = engine.takes_chunk(problem, device, first, end, held.memory, mode.chunk)
     return TimeByCause(
         np.where((held.short_bytes <= 0) & takes_chunk, ms, np.inf),
-        {"compute": compute, "link": link, "disk": disk, "KV": kv, "hand-off": hand_off},
+        {"compute": compute, "link": link, "disk": ahead + waited, "KV": kv, "hand-off": hand_off},
     )
 
 
@@ -139,7 +142,10 @@ def _step_parts(
     compute = compute + speeds.layer_ms * work.plain_layers
     compute = compute * engine.decode_work_factor(problem, first, end)
     head = np.where(end == problem.layer_count, problem.shape.head_bytes, 0)
-    breaks = speeds.break_ms * work.moe_layers * engine.broken_share(held.cached_share)
+    # With experts on disk, Evener's fast path does not spare a layer its break.
+    is_plain = engine.has_tiers & (held.disk_share > 0)
+    break_ms = np.where(is_plain, device.speeds.break_ms, speeds.break_ms)
+    breaks = break_ms * work.moe_layers * engine.broken_share(held.cached_share)
     compute = compute + duration_ms(head, speeds.decode_gbps) + breaks + speeds.step_ms
 
     kv = np.zeros(())
@@ -161,10 +167,11 @@ def _step_parts(
         miss_rate_then = np.maximum(1 - hit_rate(problem, share), (1 - share) ** 3)
         misses = misses + (link_scale - 1) * miss_ms(miss_rate_then)
     loopback_ms = np.where(first > 0, engine.loopback_ms(problem, rows), 0.0)
+    disk = step_read_ms(problem, device, held, dense + head, experts)
     return {
         "compute": compute * device.correction.decode_compute,
         "misses": misses,
-        "disk": _disk_ms(device, held.disk_share, dense + experts + head, missed),
+        "disk": disk * device.correction.decode_compute,  # timings count the two together
         "KV": kv,
         "hand-off": _hand_off_ms(problem, device, first, end, rows, rows) + loopback_ms,
     }
@@ -177,13 +184,6 @@ def _compute_ms(work: Work, speeds: Speeds) -> Floats:
         + duration_ms(work.dense_bytes + work.expert_bytes + work.state_bytes, speeds.decode_gbps)
         + duration_ms(work.kv_bytes, speeds.kv_gbps)
     )
-
-
-def _disk_ms(
-    device: ResolvedDevice, disk_share: Floats, weights: Floats, uncached: Floats
-) -> Floats:
-    from_host = weights if device.is_cpu else uncached
-    return duration_ms(from_host * disk_share, device.host.disk_gbps)
 
 
 def _hand_off_ms(

@@ -28,7 +28,7 @@ class Residency:
     needed_bytes: Floats  # what has to fit in the device's free memory
     optional_bytes: Floats  # the weights that would use the rest of it
     short_bytes: Floats  # above 0 where the stage does not fit
-    host_bytes: Floats  # of weights and chunks that it needs in its host's RAM
+    host_bytes: Floats  # what it needs of its host's RAM, but for conversations
     disk_share: Floats  # of the weights that it reads from the host, those that RAM cannot hold
 
     @property
@@ -54,16 +54,18 @@ def residency(
     held = engine.resident_expert_bytes(problem, device, first, end, wanted, room)
     spare = room - least.buffer_bytes
     on_host = wanted.expert_bytes - (0 if engine.keeps_copy_in_ram(problem) else held)
-    in_flight = engine.in_flight_bytes(problem, first, end, chunk)
+    own = engine.in_flight_bytes(problem, first, end, chunk) + engine.host_runtime_bytes(device)
     neighbours = sum(other.host == device.host for other in problem.devices)
-    private = host_kv_bytes(problem, device) + neighbours * in_flight
+    conversations = _conversation_bytes(problem, np.array(0), np.array(problem.layer_count))
+    per_stage = own + conversations / len(problem.devices)
+    private = host_kv_bytes(problem, device) + neighbours * per_stage
     return Residency(
         memory=dataclasses.replace(wanted, expert_bytes=held),
         all_expert_bytes=wanted.expert_bytes,
         needed_bytes=device.free_bytes - spare,
         optional_bytes=wanted.expert_bytes,
         short_bytes=np.maximum(held - spare, 0),
-        host_bytes=on_host + in_flight,
+        host_bytes=on_host + own,
         disk_share=_disk_share(problem, device, first, end, on_host, private),
     )
 
@@ -116,7 +118,7 @@ def _conversation_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
 def _in_ram(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
 ) -> Residency:
-    """A CPU stage. Its weights are memory-mapped, so only the rest has to fit."""
+    """A CPU stage. Its weights can stay on disk, so only the rest has to fit."""
     wanted = _cpu_memory(problem, first, end, chunk)
     private = wanted.runtime_bytes + wanted.kv_bytes + wanted.buffer_bytes
     weights = mapped = wanted.dense_bytes + wanted.expert_bytes
@@ -152,7 +154,7 @@ def _disk_share(
     mapped: Floats,
     private: Floats | float = 0.0,
 ) -> Floats:
-    """The share of a stage's memory-mapped weights that its host's RAM cannot hold.
+    """The share of a stage's weights on the host that RAM cannot hold.
 
     The host's other stages need RAM too. They are charged the least that they could need: the
     weights of the other layers that the other cards together cannot hold.

@@ -10,6 +10,7 @@ import psutil
 
 from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.memory import GIB
+from evener.planning.ram import budget_bytes
 from worker_svc.hardware.discovery import Discovery, find_cards
 
 _ROOT = Path("/")
@@ -26,8 +27,8 @@ def host_inventory(found: Discovery) -> Inventory:
     return _inventory(devices, [*found.notes, *(n for card in found.cards for n in card.notes)])
 
 
-def probe_cpu(threads: int) -> Inventory:
-    return _inventory([_cpu(threads)], [])
+def probe_cpu(threads: int, ram_gib: float | None = None) -> Inventory:
+    return _inventory([_cpu(threads)], [], ram_gib)
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -103,9 +104,11 @@ def _words(path: Path) -> list[str]:
         return []
 
 
-def _inventory(devices: Sequence[Device], notes: Sequence[str]) -> Inventory:
-    ram_gib = max(0.01, round(available_ram_bytes() / GIB, 2))
-    host = Host(socket.gethostname(), ram_gib, tuple(devices), usable_cores())
+def _inventory(
+    devices: Sequence[Device], notes: Sequence[str], ram_gib: float | None = None
+) -> Inventory:
+    budget_gib = max(0.01, round(budget_bytes(available_ram_bytes(), ram_gib) / GIB, 2))
+    host = Host(socket.gethostname(), budget_gib, tuple(devices), usable_cores())
     return Inventory((host,), tuple(notes))
 
 

@@ -21,10 +21,12 @@ from evener.planning.fused_work import launch_share
 from evener.planning.inventory import Inventory
 from evener.planning.memory import KV_BYTES_PER_ELEMENT, KvFormat
 from evener.planning.model_shape import LayerShape, ModelShape
+from evener.planning.ram import budget_bytes
 from evener.planning.work import attended_keys, kv_read_bytes, plain_layers, touched_experts
 from worker_svc.backends.interface import OutOfMemoryError
 from worker_svc.hardware.devices import Cpu, DeviceChoice, Gpu, Hardware, open_hardware, with_device
 from worker_svc.hardware.host import available_ram_bytes, usable_cores
+from worker_svc.probe.disk import cache_disk_gbps, disk_gbps
 from worker_svc.probe.link import link_gbps, link_timer
 from worker_svc.probe.random_model import write_random_model
 from worker_svc.probe.sample import Sample, Timer
@@ -69,6 +71,7 @@ class Speeds:
     layer_ms: float | None = None
     break_ms: float | None = None
     prefill_layer_ms: float | None = None
+    disk_gbps: float | None = None  # the host's
 
 
 @dataclass(frozen=True)
@@ -93,25 +96,28 @@ class _Dense(NamedTuple):
 
 def measured_inventory(choice: DeviceChoice, threads: int | None = None) -> Inventory:
     hardware = open_hardware(choice, threads or usable_cores())
-    return with_speeds(hardware.inventory(), measure(hardware))
+    speeds = measure(hardware)
+    with suppress(OSError):  # a cache that cannot be written leaves the disk unknown
+        speeds = dataclasses.replace(speeds, disk_gbps=_rounded(cache_disk_gbps()))
+    return with_speeds(hardware.inventory(), speeds)
 
 
 def with_speeds(inventory: Inventory, speeds: Speeds) -> Inventory:
     figures = dataclasses.asdict(speeds)
-    host_gbps = figures.pop("host_gbps")
+    of_host = {"memory_gbps": figures.pop("host_gbps"), "disk_gbps": figures.pop("disk_gbps")}
     device = dataclasses.replace(inventory.devices[0], **figures)
-    return with_device(inventory, device, **({"memory_gbps": host_gbps} if host_gbps else {}))
+    return with_device(inventory, device, **{name: x for name, x in of_host.items() if x})
 
 
 def measure(hardware: Hardware, served: ServedModel | None = None) -> Speeds:
     """On the model's own layers and formats, or on random ones if there is none or no room."""
     dense, figures = _dense_speeds(hardware), None
-    if served:
+    checkpoint = open_checkpoint(served.model, served.quantize) if served else None
+    if served and checkpoint:
         # The CPU's kernels depend on the tokens that an expert gets, and its RAM is plentiful.
-        room_bytes = (
-            min(available_ram_bytes() // 4, _MOST_BYTES) if isinstance(hardware, Cpu) else 0
-        )
-        sample = Sample.of(open_checkpoint(served.model, served.quantize), room_bytes)
+        ram_bytes = budget_bytes(available_ram_bytes(), None)
+        room_bytes = min(ram_bytes // 4, _MOST_BYTES) if isinstance(hardware, Cpu) else 0
+        sample = Sample.of(checkpoint, room_bytes)
         with suppress(NoRoomError, OutOfMemoryError):
             figures = _sample_speeds(hardware, sample, served.kv, dense)
     if not figures:
@@ -120,7 +126,14 @@ def measure(hardware: Hardware, served: ServedModel | None = None) -> Speeds:
     # After the kernels, since an idle card drops its link to the slowest generation.
     if isinstance(hardware, Gpu):
         figures["h2d_gbps"] = link_gbps(link_timer(hardware))
-    return Speeds(**{name: float(f"{value:.2g}") for name, value in figures.items()})
+    if checkpoint:
+        files = {tensor.file for tensor in checkpoint.tensors.values()}
+        figures["disk_gbps"] = disk_gbps(max(files, key=lambda file: file.nbytes))
+    return Speeds(**{name: _rounded(value) for name, value in figures.items()})
+
+
+def _rounded(figure: float) -> float:
+    return float(f"{figure:.2g}")
 
 
 @contextmanager

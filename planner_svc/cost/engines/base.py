@@ -53,6 +53,7 @@ class EngineRules:
     supports_spec = False
     supports_kv_resident = False
     supports_moe_cache = False
+    has_tiers = False  # whether it chooses which experts stay in RAM, and reads the others itself
     uses_timings = False  # whether a profile's timings were measured on this engine
 
     def check(self, options: PlanOptions) -> None:
@@ -148,6 +149,10 @@ class EngineRules:
     ) -> Floats:
         """Return the host RAM that chunks take between the stages, for each stage."""
         return np.zeros(())
+
+    def host_runtime_bytes(self, card: ResolvedDevice) -> float:
+        """Return the RAM that a card's stage takes whatever its model."""
+        return 0.0
 
     def host_kv_bytes(self, problem: Problem, first: Ints, end: Ints) -> Floats:
         """What a card keeps of the KV cache in its host's RAM."""

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evener.planning.memory import (
+    CPU_RUNTIME_BYTES,
     MAX_OVERTAKING_TOKENS,
     TILE_TOKENS,
     Floats,
@@ -29,6 +30,7 @@ from evener.planning.prefill_layout import (
     prefill_layout,
     staging_stack_bytes,
 )
+from evener.planning.ram import CARD_WORKER_BYTES
 from planner_svc.cost.engines.base import EngineRules, ExpertTraffic, expert_bytes, room_bytes
 from planner_svc.cost.interface import PrefillMode, Problem, duration_ms, memoised
 from planner_svc.hardware.fast_paths import with_fast_paths
@@ -51,6 +53,7 @@ class EvenerRules(EngineRules):
     pools_kv = True
     supports_spec = True
     supports_kv_resident = True
+    has_tiers = True
     uses_timings = True
 
     def check_model(self, shape: ModelShape, options: PlanOptions) -> None:
@@ -87,6 +90,9 @@ class EvenerRules(EngineRules):
         chunk_bytes = min(chunk or 0, problem.context) * hand_off_bytes_per_token(problem.shape)
         is_split = end - first < problem.layer_count
         return np.where(is_split, _CHUNKS_IN_FLIGHT_PER_STAGE * chunk_bytes, 0.0)
+
+    def host_runtime_bytes(self, card: ResolvedDevice) -> float:
+        return CARD_WORKER_BYTES if card.runtime_bytes else CPU_RUNTIME_BYTES
 
     def takes_chunk(
         self,

@@ -1,0 +1,107 @@
+"""What a stage pays for the weights that its host's RAM cannot hold.
+
+An engine with tiers keeps its dense weights and its hottest experts in RAM, and reads the others
+ahead in a large prefill. Any other engine maps its file, and waits for each page that it lacks.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from evener.planning.memory import Floats
+from evener.planning.prefill_layout import is_staged, staging_stack_bytes
+from evener.planning.ram import layer_buffer_bytes
+from planner_svc.cost.engines import engine_rules
+from planner_svc.cost.interface import Problem, duration_ms
+from planner_svc.cost.residency import Residency
+from planner_svc.cost.stage_work import Work
+from planner_svc.hardware.resolve import ResolvedDevice
+
+
+class ChunkReads(NamedTuple):
+    """These are the milliseconds for which a chunk keeps the disk busy."""
+
+    ahead_ms: Floats  # beside the stage's other work, as its link's copies are
+    waited_ms: Floats
+
+
+class _OnDisk(NamedTuple):
+    """These are shares of a stage's weights, under an engine with tiers."""
+
+    experts: Floats
+    dense: Floats
+    has_layer_buffers: Floats | bool = False
+
+
+def chunk_reads(
+    problem: Problem,
+    device: ResolvedDevice,
+    held: Residency,
+    work: Work,
+    tokens: float,
+    streamed_bytes: Floats,
+) -> ChunkReads:
+    """`streamed_bytes` are those that the chunk sends to a card."""
+    gbps = device.host.disk_gbps
+    none = np.zeros(())
+    if not engine_rules(problem).has_tiers:
+        # A sweep evicts each page of the file cache shortly before the next sweep needs it.
+        thrashed = -np.expm1(-held.disk_share / problem.fit.thrashing_share)
+        nbytes = work.dense_bytes + work.expert_bytes if device.is_cpu else streamed_bytes
+        return ChunkReads(none, duration_ms(np.maximum(held.disk_share, thrashed) * nbytes, gbps))
+    if not device.is_cpu:
+        return ChunkReads(duration_ms(held.disk_share * streamed_bytes, gbps), none)
+
+    on_disk = _on_disk(problem, device, held)
+    experts = max(layer.experts for layer in problem.shape.layers)
+    is_ahead = np.logical_and(
+        on_disk.has_layer_buffers, is_staged(tokens, experts, problem.shape.top_k)
+    )
+    ahead = np.where(is_ahead, on_disk.experts * held.all_expert_bytes, 0)
+    waited = np.where(is_ahead, 0, on_disk.experts * work.expert_bytes)
+    waited = waited + on_disk.dense * work.dense_bytes
+    return ChunkReads(duration_ms(ahead, gbps), duration_ms(waited, gbps))
+
+
+def step_read_ms(
+    problem: Problem,
+    device: ResolvedDevice,
+    held: Residency,
+    dense_bytes: Floats,
+    expert_bytes: Floats,
+) -> Floats:
+    """Return the disk's time in a decode step that reads so much of each kind of weight."""
+    engine = engine_rules(problem)
+    if engine.has_tiers:
+        on_disk = _on_disk(problem, device, held)
+        miss_rate = _disk_rate(problem, on_disk.experts)
+        nbytes = on_disk.dense * dense_bytes + miss_rate * expert_bytes
+    elif device.is_cpu:
+        nbytes = held.disk_share * (dense_bytes + expert_bytes)
+    else:
+        nbytes = held.disk_share * expert_bytes * (1 - engine.hit_rate(problem, held.cached_share))
+    return duration_ms(nbytes, device.host.disk_gbps)
+
+
+def _disk_rate(problem: Problem, share: Floats) -> Floats:
+    """Return the share of the routings that go to this coldest share of the experts.
+
+    The default curve was fitted on caches of about half. Its tail leaves the coldest experts next
+    to nothing, where the disk makes each error costly, so it is held to a cube at least.
+    """
+    rate = 1 - engine_rules(problem).hit_rate(problem, 1 - share)
+    return np.where(share > 0, rate if problem.hit_curve else np.maximum(rate, share**3), 0)
+
+
+def _on_disk(problem: Problem, device: ResolvedDevice, held: Residency) -> _OnDisk:
+    if not (device.is_cpu and held.disk_share.any()):
+        return _OnDisk(held.disk_share * (1 - held.cached_share), np.zeros(()))
+    experts = held.all_expert_bytes
+    dense = held.memory.dense_bytes
+    short = held.disk_share * (dense + experts)
+    buffers = layer_buffer_bytes(staging_stack_bytes(problem.shape), experts - short)
+    return _OnDisk(
+        experts=np.where(short > 0, np.minimum((short + buffers) / np.maximum(experts, 1), 1), 0),
+        dense=np.maximum(short - experts, 0) / np.maximum(dense, 1),
+        has_layer_buffers=buffers,
+    )
