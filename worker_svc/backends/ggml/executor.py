@@ -16,8 +16,9 @@ from evener.errors import InputError
 from evener.ggml import TensorStruct, lib
 from evener.planning.memory import DECODE_HEADROOM
 from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.backends.ggml.graph import Fill, Graph, Node, Segment
+from worker_svc.backends.ggml.graph import Graph, Node, Segment
 from worker_svc.backends.ggml.head_sizes import refuse_omitted_head
+from worker_svc.backends.ggml.inputs import input_writer
 from worker_svc.backends.ggml.scheduler import CompiledGraph, GraphScheduler
 from worker_svc.backends.ggml.tensor import Buffer, GgmlTensor, Region
 from worker_svc.backends.interface import Floats
@@ -30,7 +31,7 @@ BuildInSteps = Callable[[Graph], Generator[None, None, Node | None]]
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    inputs: list[tuple[GgmlTensor, Fill]]
+    write_inputs: Callable[[object], None]
     steps: list[CompiledGraph | Callable[[], object]]
     output: GgmlTensor | None
     owned: list[object]
@@ -110,8 +111,7 @@ class Executor:
         else:
             graph = Graph(self.device)
             program = self._compile(graph, build(graph), key)
-        for tensor, fill in program.inputs:
-            self.device.write(tensor, fill(feed))
+        program.write_inputs(feed)
         self._prepared = program
         return program
 
@@ -181,22 +181,28 @@ class Executor:
 
         moves = self._memory.scratch_moves
         try:
-            self._place_persistent(graph)
+            region = self._place_persistent(graph)
             self._lay_out(graphs, needs_cpu)
         finally:
             self._prepared = None
             if self._memory.scratch_moves != moves:
                 self._programs.clear()
-        program = Program(graph.inputs, steps, output, graph.owned, needs_cpu)
+        program = Program(
+            input_writer(graph, region if self._kept_programs else None),
+            steps,
+            output,
+            graph.owned,
+            needs_cpu,
+        )
         if self._kept_programs and not needs_cpu:
             self._programs[key] = program
             if len(self._programs) > self._kept_programs:
                 self._programs.popitem(last=False)
         return program
 
-    def _place_persistent(self, graph: Graph) -> None:
+    def _place_persistent(self, graph: Graph) -> Region | None:
         if not graph.persistent:
-            return
+            return None
         sizes = [self.device.footprint(tensors[0]) for tensors in graph.persistent]
         region = self._memory.persistent(sum(sizes))
         if self._kept_programs:  # it goes on using this region when later ones need a larger one
@@ -204,6 +210,7 @@ class Executor:
         for tensors, part in zip(graph.persistent, region.split(sizes), strict=True):
             for tensor in tensors:
                 part.buffer.place(tensor, part.offset)
+        return region
 
     def _lay_out(self, graphs: list[CompiledGraph], needs_cpu: bool) -> None:
         size = max((graph.size for graph in graphs), default=1)

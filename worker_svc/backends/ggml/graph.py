@@ -145,7 +145,7 @@ class Graph:
         def make() -> Node:
             leaf = self._leaf(layout)
             self.inputs.append((leaf, fill))
-            self.persistent.append([leaf])
+            self.persistent.insert(0, [leaf])  # so that the inputs lie together
             return self.lift(leaf)
 
         return self.once(("input", key), make)
