@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from evener import ggml
 from evener.errors import DeviceError
 from evener.ggml import lib
+from worker_svc.backends.ggml.cpu_plans import CpuPlans
 from worker_svc.backends.ggml.kernels.call import KernelRunner
 from worker_svc.backends.ggml.tensor import (
     Buffer,
@@ -76,6 +77,7 @@ class GgmlDevice:
         self._is_vulkan = self._backend_name == b"Vulkan"
         self.cpu_stream = self._new_stream(cpu)
         lib.backend_cpu_set_n_threads(self.cpu_stream, threads)
+        self._cpu_plans = CpuPlans(threads)
         self._stream = self._new_stream(card) if card else self.cpu_stream
         self._upload_stream = self._new_stream(self.handle)
         # ggml's scheduler waits for its stream whenever it lays a graph out, so this one is idle.
@@ -107,6 +109,7 @@ class GgmlDevice:
         threads = self._thread_limit.allow(self._burst_threads if is_alone else self.threads)
         for device in filter(None, (self, self.host)):
             lib.backend_cpu_set_n_threads(device.cpu_stream, threads)
+            device._cpu_plans.threads = threads
         return self._thread_limit.is_contended
 
     # Memory
@@ -199,10 +202,13 @@ class GgmlDevice:
 
     def launch(self, graph: int, owner: object) -> None:
         """Start a graph that lies wholly on this device. `owner` keeps its tensors alive."""
-        if not self.is_host:
+        if self.is_host:
+            status = self._cpu_plans.compute(graph, owner)
+        else:
             self._last_queued = "graph or read"
             self._in_use.append(owner)
-        if status := lib.backend_graph_compute_async(self._stream, graph):
+            status = lib.backend_graph_compute_async(self._stream, graph)
+        if status:
             raise graph_error(status)
         if self.kernel_errors:
             error = self.kernel_errors[0]
