@@ -21,7 +21,7 @@ BUDGETS = {
     "glm_prefill": {"kernels": 2500, "waits": 60},
     "glm_decode": {"kernels": 1075, "waits": 47},
 }
-ROWS = [*BUDGETS, "overtaking_half", "overtaking_tight"]
+ROWS = [*BUDGETS, "overtaking_half", "overtaking_with_breaks", "overtaking_tight"]
 # The last layer routes a single token, whose experts run in scratch of their own. That grows to
 # 266 kB for GLM-4.5-Air as more of them happen to share a batch. A workspace is hundreds of MB.
 MAX_STEADY_BYTES = 2**19
