@@ -25,6 +25,7 @@ from planner_svc.hardware.support import serving_obstacle
 from planner_svc.kv_pool import with_default_pool
 from planner_svc.left_out import why_left_out
 from planner_svc.objectives import Pick, fastest_prefill, pick, preference, workload_ms
+from planner_svc.ram import more_ram
 from planner_svc.report import describe
 from planner_svc.request import make_problem
 from planner_svc.search.goal import Placement
@@ -93,6 +94,7 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
             *advice,
             *_shorter_context(request, problem, first),
             *_smaller_kv(request, problem, first),
+            *more_ram(request, problem, first, partial(_best_variant, problem=problem)),
         ),
         moe_cache_mib=options.moe_cache_mib or 0,
         encoder=within(first, encoder),

@@ -18,6 +18,7 @@ from planner_svc.cost.tables import COST_MODELS, CostTables, tabulate
 from planner_svc.drafts import draft_costs
 from planner_svc.hardware.resolve import ResolvedDevice
 from planner_svc.objectives import Pick, pick, workload_ms
+from planner_svc.ram import with_ram_shares
 from planner_svc.search.branch_and_bound import search
 from planner_svc.search.goal import Cost, Goal, Placement
 from planner_svc.search.space import Space
@@ -29,6 +30,7 @@ def describe(problem: Problem, tables: CostTables, placement: Placement) -> Plan
         _stage(problem, problem.devices[device], range(first, end), mode)
         for device, first, end in placement.stages()
     )
+    stages = with_ram_shares(problem, stages, mode.chunk)
     devices = [problem.devices[index] for index in placement.devices]
     prompt_tps = 1000 * problem.prompt_tokens / prefill_ms
     decode_tps = 1000 / tables.decode.total(placement)

@@ -147,6 +147,8 @@ class StagePlan:
     snapshot_bytes: int = 0  # the most of the host's RAM that its slots' snapshots take
     parked_bytes: int = 0  # and its parked conversations
     fast_paths: tuple[str, ...] = ()  # those of Evener's own kernels that it is priced with
+    ram_bytes: int | None = None  # its share of the host's RAM for weights, if that is known
+    disk_experts: int = 0  # pairs that neither its device nor that RAM holds
 
     @property
     def conversation_bytes(self) -> int:

@@ -70,7 +70,7 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
             "cyan",
             [_resident_note(ranking)] if any(x.host_kv_bytes for x in best.stages) else [],
         ),
-        ("RAM", "cyan", _conversation_notes(best)),
+        ("RAM", "cyan", [*_tier_notes(best), *_conversation_notes(best)]),
         ("Kernels", "cyan", _fast_path_notes(best)),
         ("Drafts", "cyan", [_drafts_note(best, ranking.spec)] if ranking.spec else []),
         ("Images", "cyan", [_encoder_note(ranking.encoder)] if ranking.encoder else []),
@@ -107,6 +107,18 @@ def _resident_note(ranking: Ranking) -> str:
         f"The cards keep {ranking.kv_resident:,} tokens of each slot. All keys and values are in "
         f"RAM, where they take {gib:.1f} GiB."
     )
+
+
+def _tier_notes(plan: Plan) -> list[str]:
+    experts = sum(stage.experts for stage in plan.stages)
+    on_cards = sum(stage.cached_experts for stage in plan.stages if stage.link_gbps)
+    on_disk = sum(stage.disk_experts for stage in plan.stages)
+    is_known = all(stage.ram_bytes is not None for stage in plan.stages)
+    if not (is_known and (on_disk or 0 < on_cards < experts)):
+        return []
+    counts = {"on cards": on_cards, "in RAM": experts - on_cards - on_disk, "on disk": on_disk}
+    shares = ", ".join(f"{count / experts:.0%} {tier}" for tier, count in counts.items() if count)
+    return [f"Plan 1 has its experts {shares}."]
 
 
 def _conversation_notes(plan: Plan) -> list[str]:

@@ -1,6 +1,5 @@
 """Every preset's best plan on one rig, as a table."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -52,28 +51,14 @@ def print_presets(outcomes: Sequence[PresetOutcome], rig: Inventory, console: Co
     )
 
 
-def expert_shares(shape: ModelShape, plan: Plan, rig: Inventory) -> ExpertShares | None:
+def expert_shares(plan: Plan, rig: Inventory) -> ExpertShares | None:
     """Return where the experts lie while the plan decodes, or None for a model without any."""
-    sizes = [layer.experts * layer.expert_bytes for layer in shape.layers]
-    if not (total := sum(sizes)):
+    if not (total := sum(stage.experts for stage in plan.stages)):
         return None
-    cpus = {device.id for device in rig.devices if device.kind == "cpu"}
-    on_hosts = Counter[str]()
-    beside_experts = Counter[str]()
-    for stage in plan.stages:
-        on_hosts[stage.host] += sum(sizes[stage.first_layer : stage.end_layer])
-        beside_experts[stage.host] += stage.conversation_bytes
-        if stage.device in cpus:
-            beside_experts[stage.host] += stage.memory.total_bytes - stage.memory.expert_bytes
-        else:
-            on_hosts[stage.host] -= stage.cache_bytes
-    on_disk = 0.0
-    for host in rig.hosts:
-        if host.ram_gib:
-            room = max(0, host.ram_gib * GIB - beside_experts[host.name])
-            on_disk += max(0, on_hosts[host.name] - room)
-    uncached = on_hosts.total()
-    return ExpertShares(1 - uncached / total, (uncached - on_disk) / total, on_disk / total)
+    cards = {device.id for device in rig.devices if device.kind == "gpu"}
+    on_cards = sum(stage.cached_experts for stage in plan.stages if stage.device in cards)
+    on_disk = sum(stage.disk_experts for stage in plan.stages)
+    return ExpertShares(on_cards / total, (total - on_cards - on_disk) / total, on_disk / total)
 
 
 def _row(outcome: PresetOutcome, rig: Inventory) -> list[str]:
@@ -82,7 +67,7 @@ def _row(outcome: PresetOutcome, rig: Inventory) -> list[str]:
     if ranking is None:
         return [*cells, "", "", "", "no fit", ""]
     plan = ranking.plans[0]
-    if shares := expert_shares(shape, plan, rig):
+    if shares := expert_shares(plan, rig):
         cells += [f"{share:.0%}" if share else "-" for share in shares]
     else:
         cells += ["dense", "", ""]
