@@ -46,7 +46,7 @@ def random_prompt(tokens: int, vocabulary: int) -> list[int]:
 class Stream(threading.Thread):
     """One greedy completion, begun at once, which notes when each piece of its text arrives."""
 
-    def __init__(self, url: str, prompt: Sequence[int], tokens: int) -> None:
+    def __init__(self, url: str, prompt: Sequence[int] | str, tokens: int) -> None:
         super().__init__(daemon=True)
         self.prompt, self.tokens = prompt, tokens
         self.arrivals: list[float] = []

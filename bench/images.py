@@ -14,7 +14,6 @@ import numpy as np
 from bench.client import Stream, alternate, print_table
 from bench.peer import BENCH_FOLDER, llama_program, run_tool
 from evener.checkpoint.locate import locate
-from gateway.text.codec import load_codec
 from tests.support.pictures import SMOLVLM, noise, openai_part, saved
 from tests.support.servers import llama_server, serve
 from worker_svc.setup.source import llama_cpp_source
@@ -69,8 +68,8 @@ def _figures(url: str) -> list[float]:
     messages += [{"role": "assistant", "content": "Noise."}, {"role": "user", "content": "Why?"}]
     _, next_s = _ask(url, messages)
 
-    counting = load_codec(SMOLVLM).encode_text(", ".join(map(str, range(1, 20))))  # it goes on
-    stream = Stream(url, counting, _CONTEXT - len(counting) - 1).wait_for_pieces(8)
+    counting = ", ".join(map(str, range(1, 20)))  # which the model goes on with
+    stream = Stream(url, counting, _CONTEXT - 100).wait_for_pieces(8)
     _ask(url, _new_screenshot())
     stream.wait_for_pieces(len(stream.arrivals) + 1).abandon()
     return [tokens, first_s, next_s, float(np.diff(stream.arrivals).max())]

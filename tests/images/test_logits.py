@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from evener.checkpoint import open_checkpoint
-from evener.pipeline.images import chunk_end, is_image
+from evener.pipeline.images import ImagePart, chunk_end, image_tokens, is_image
 from evener.pipeline.step import Copy, Row
 from tests.support.pictures import noise
-from tests.support.stages import Stages, assert_matches, prompt
+from tests.support.stages import Stages, assert_matches, family_model, prompt
 from worker_svc.backends.ggml.moe import ResidentExperts
 from worker_svc.hardware.devices import Cpu, TorchDevice
 
@@ -85,3 +85,19 @@ def test_a_conversation_resumes_between_its_images_after_being_parked(case):
     stages.logits(commands=(Copy(parked, 1, 150),))
     end = len(case.tokens)
     assert_matches(case.run(stages, [150, end - 1, end], slot=1), case.expected[150:])
+
+
+@pytest.mark.parametrize("family", ["qwen4_exp", "qwen3_5_moe"])
+def test_a_draft_layer_follows_an_image_and_changes_no_logits(tmp_path, family):
+    model = family_model(tmp_path, family, has_draft=True)
+    tokens = [*image_tokens([ImagePart("a", 3, 5), ImagePart("b")], b"", lambda _: [1, 2])]
+    embeddings = np.random.default_rng(0).standard_normal((15, model.config.hidden), np.float32)
+
+    def logits(stages):
+        stages.logits(Row(0, 0, tokens[:9], next_token=tokens[9], embeddings=embeddings[:7]))
+        stages.logits(Row(0, 9, tokens[9:], next_token=3, embeddings=embeddings[7:]))
+        return stages.logits((0, len(tokens), [3]))
+
+    drafting = Stages(Cpu(1), model, spec=3, draft="auto")
+    assert drafting.stages[0]._mtp
+    assert_matches(logits(drafting), logits(Stages(Cpu(1), model)))

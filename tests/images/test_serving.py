@@ -8,10 +8,14 @@ from tokenizers import Tokenizer
 
 from tests.support.pictures import noise, openai_part, saved
 from tests.support.servers import serve
+from tests.support.vision import GEMMA_TOKENS
 
-FLAGS = "--quantize", "none", "--kv", "f32", "--chunk", 16, "--slots", 2, "--spec", 3
+EXACT = "--quantize", "none", "--kv", "f32"
 SPLIT = "--devices", "cpu0,cpu1", "--layer-split", 1
 REPLY_TOKENS = 12
+# Neither libmtmd nor transformers resizes these.
+QWEN_IMAGES = noise((224, 96), seed=1), noise((128, 288), seed=2)
+GEMMA_IMAGES = noise((480, 336), seed=1), noise((336, 480), seed=2)
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +25,7 @@ def model(tiny_vision):
 
 @pytest.fixture(scope="module")
 def served(model, converter):
-    with serve(model.path, *FLAGS, *SPLIT) as server:
+    with serve(model.path, *EXACT, *SPLIT, "--chunk", 16, "--slots", 2, "--spec", 3) as server:
         yield server
 
 
@@ -61,8 +65,7 @@ def encoder_process(served):
     return encoder
 
 
-def test_a_reply_to_two_images_is_transformers_own(model, client):
-    images = noise((224, 96), seed=1), noise((128, 288), seed=2)
+def assert_reply_is_transformers_own(model, client, images):
     reply = ask(client, question("Compare ", images[0], " with ", images[1], "."))
 
     tokenizer = Tokenizer.from_file(str(model.path / "tokenizer.json"))
@@ -77,6 +80,23 @@ def test_a_reply_to_two_images_is_transformers_own(model, client):
         expected.append(float(best.values))
     # The encoder computes in f16.
     assert logprobs(reply) == pytest.approx(expected, abs=0.02)
+
+
+def test_a_reply_to_two_images_is_transformers_own(model, client):
+    assert_reply_is_transformers_own(model, client, QWEN_IMAGES)
+
+
+@pytest.mark.converter
+@pytest.mark.parametrize("family", ["qwen4_exp", "gemma4"])
+def test_the_other_families_replies_are_too(tiny_vision, converter, family):
+    model = tiny_vision(family)
+    images = GEMMA_IMAGES if model.is_gemma else QWEN_IMAGES
+    sizes = "--chunk", GEMMA_TOKENS, "--slots", 2
+    with (
+        serve(model.path, *EXACT, *SPLIT, *sizes) as served,
+        openai.OpenAI(base_url=f"{served.url}/v1", api_key="unused") as client,
+    ):
+        assert_reply_is_transformers_own(model, client, images)
 
 
 def test_a_next_turn_prefills_only_its_new_tokens_and_needs_no_encoder(served, client):
@@ -149,3 +169,20 @@ def test_a_reply_is_replayed_with_its_image_after_its_worker_is_killed(served, c
                 worker = None
     assert found == pytest.approx(logprobs(expected), abs=1e-4)
     assert httpx.get(f"{served.url}/v1/status").json()["lost_workers"]
+
+
+@pytest.mark.converter
+def test_the_disk_cache_keeps_an_image_across_a_restart_unless_its_encoding_changes(
+    model, converter
+):
+    def cached_tokens(*flags):
+        with (
+            serve(model.path, *EXACT, "--cpu-workers", 1, "--disk-cache-gib", 1, *flags) as served,
+            openai.OpenAI(base_url=f"{served.url}/v1", api_key="unused") as client,
+        ):
+            usage = ask(client, question(noise((640, 512), seed=10), "What is this?")).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert cached_tokens() == 0
+    assert cached_tokens() > 20 * 16
+    assert cached_tokens("--image-max-tokens", 300) == 0
