@@ -189,7 +189,12 @@ VARIANTS = {
         "top_k_experts": 3,
         "moe_intermediate_size": 32,
     },
-    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "rope_parameters": _YARN},
+    "qwen2": {
+        "model_type": "qwen2",
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "rope_parameters": _YARN,
+    },
     "mistral3": {
         "model_type": "ministral3",
         "head_dim": 32,
