@@ -91,12 +91,15 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Fetch and convert `model` as needed. `quantize` leaves a GGUF as it is."""
     path, name = locate(model, weights=True), display_name(model)
+    stated = {}
     if path.is_dir():
         from evener.checkpoint.convert import converted  # loads ggml
 
+        stated = Folder(path, name).metadata  # a copy from an earlier release has fewer keys
         path = converted(path, name, quantize, progress)
     header = read_header(path)
-    checkpoint = _checked(Header(header.metadata, with_scales(header.tensors)), name)
+    metadata = {**stated, **header.metadata}
+    checkpoint = _checked(Header(metadata, with_scales(header.tensors)), name)
     if stored := checkpoint.tensors.get(ROPE_DIVISORS):
         divisors = {"rope_divisors": tuple(read_floats(stored).tolist())}
         return dataclasses.replace(checkpoint, config=checkpoint.config.model_copy(update=divisors))

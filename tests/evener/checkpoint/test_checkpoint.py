@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from evener.checkpoint import check_runnable, convert, open_checkpoint, published_shape, read_shape
 from evener.checkpoint.gguf_file import read_header
 from evener.errors import InputError
+from evener.models.config import Config
 from tests.support.models.settings import settings_of
 from tests.support.models.tiny import write_gguf
 from tests.support.stages import Stages, family_model, prompt, relative_error, rewritten
@@ -338,3 +339,17 @@ def test_pickled_weights_and_remote_code_are_never_loaded(folder):
     )
     with pytest.raises(InputError, match="family 'own'"):
         open_checkpoint(str(folder), "none")
+
+
+def test_a_cached_copy_that_lacks_a_setting_takes_it_from_its_folder(tiny, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny("qwen4_exp").path, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"image_token_id": 7}))
+
+    def without_it(config, original=Config.to_gguf):
+        return {key: value for key, value in original(config).items() if "image" not in key}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Config, "to_gguf", without_it)
+        assert open_checkpoint(str(folder), "none").config.image_token is None
+    assert open_checkpoint(str(folder), "none").config.image_token == 7
