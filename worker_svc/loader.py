@@ -33,6 +33,7 @@ from worker_svc.backends.ggml.experts.arena import ExpertBudget, plan_loans
 from worker_svc.backends.ggml.experts.cpu_stage import TieredExperts
 from worker_svc.backends.ggml.experts.layer import CachedExperts
 from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.experts.stored import WholeStacks, identity
 from worker_svc.backends.ggml.moe import ResidentExperts, StageExperts
 from worker_svc.backends.ggml.ops import StageTensors
 from worker_svc.backends.ggml.stage_caches import StageCaches
@@ -63,9 +64,11 @@ def load_stage(
     hardware: Hardware,
     link_gbps: float | None = None,
     disk: DiskCache | None = None,
+    kept: WholeStacks | None = None,
 ) -> ModelRunner:
+    """A card's stage takes over the experts in `kept` that are its own, and adds the others."""
     checkpoint = _stretched(open_checkpoint(spec.model, spec.quantize), spec.yarn_factor)
-    return load_layers(spec, checkpoint, hardware, link_gbps, disk)
+    return load_layers(spec, checkpoint, hardware, link_gbps, disk, kept)
 
 
 def load_layers(
@@ -74,6 +77,7 @@ def load_layers(
     hardware: Hardware,
     link_gbps: float | None = None,
     disk: DiskCache | None = None,
+    kept: WholeStacks | None = None,
 ) -> ModelRunner:
     config, layers = checkpoint.config, range(spec.first_layer, spec.end_layer)
     if not layers or layers.stop > config.layers:
@@ -101,7 +105,8 @@ def load_layers(
         backends = [TorchBackend(each, *sizes) for each in (model, draft) if each]
     elif isinstance(hardware, Gpu):
         link_gbps = link_gbps or WIDE_LINK_GBPS
-        backends = _on_card(spec, checkpoint, model, draft, hardware, link_gbps, meter)
+        kept = {} if kept is None else kept
+        backends = _on_card(spec, checkpoint, model, draft, hardware, link_gbps, meter, kept)
     else:
         backends = _on_cpu(spec, checkpoint, model, draft, hardware, meter)
     width = 0 if model.is_first else math.prod(model.residual_shape(1))
@@ -189,18 +194,23 @@ def _on_card(
     card: Gpu,
     link_gbps: float,
     meter: Meter,
+    kept: WholeStacks,
 ) -> list[GgmlBackend]:
+    for other_layer in kept.keys() - map(identity, model.experts.values()):
+        del kept[other_layer]
     gc.collect()  # an earlier stage's memory
     _freeze_modules()
     device = card.device
-    budget = _expert_budget(spec, checkpoint, card, link_gbps)
+    ram_bytes = _ram_bytes(spec, card, sum(stack.nbytes for stack in kept.values()))
+    budget = _expert_budget(spec, checkpoint, card, link_gbps, ram_bytes)
     # The plan gives a stage more RAM than its experts take only if the host has some to spare.
-    disk = Disk(uses_file_cache=_expert_bytes(model) < budget.ram_bytes)
+    disk = Disk(uses_file_cache=_expert_bytes(model) < ram_bytes)
     tensors = stage_tensors(spec, model, device, uses_file_cache=disk.uses_file_cache)
     draft_backend = _load_draft(spec, draft, tensors, device) if draft else None
     if not disk.uses_file_cache:
+        kept.clear()
         _drop_from_file_cache(model, draft)
-    source = Source(model.experts.values(), card.uploader, disk, model.config.top_k, meter)
+    source = Source(model.experts.values(), card.uploader, disk, model.config.top_k, meter, kept)
     counts = spec.routing_counts
 
     def backend(budget: ExpertBudget) -> GgmlBackend:
@@ -233,9 +243,9 @@ def _freeze_modules() -> None:
     gc.freeze()
 
 
-def _ram_bytes(spec: StageSpec, hardware: Cpu | Gpu) -> int:
+def _ram_bytes(spec: StageSpec, hardware: Cpu | Gpu, held_bytes: int = 0) -> int:
     """Return the RAM for the stage's weights: the plan's, unless this worker has less by now."""
-    own_bytes = budget_bytes(available_ram_bytes(), None)
+    own_bytes = budget_bytes(available_ram_bytes() + held_bytes, None)
     return own_bytes if spec.ram_bytes is None else min(spec.ram_bytes, own_bytes)
 
 
@@ -321,7 +331,7 @@ def _warm_up(backend: GgmlBackend, model: Model, spec: StageSpec) -> None:
 
 
 def _expert_budget(
-    spec: StageSpec, checkpoint: Checkpoint, card: Gpu, link_gbps: float
+    spec: StageSpec, checkpoint: Checkpoint, card: Gpu, link_gbps: float, ram_bytes: int
 ) -> ExpertBudget:
     """What is left for experts, by the same accounting as the plan's."""
     shape, decode_tokens = checkpoint.shape, spec.slots + spec.spec
@@ -353,7 +363,7 @@ def _expert_budget(
         cache_bytes=max(0, min(spec.cache_bytes, room_bytes)),
         # The plan counts a chunk's buffers in place of decode's, which then lie in the runtime.
         room_bytes=room_bytes + decode_bytes,
-        ram_bytes=_ram_bytes(spec, card),
+        ram_bytes=ram_bytes,
         spare_bytes=memory.SHORT_PREFILL_BYTES if card.runtime_bytes else 0,
     )
 

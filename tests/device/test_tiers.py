@@ -12,11 +12,20 @@ from evener.errors import InputError
 from evener.pipeline.step import Lane, Row, Step
 from evener.planning.fast_paths import ONE_GRAPH
 from tests.support.checked_stages import assert_within
-from tests.support.stages import Stages, expert_bytes, family_model, finish, prompt
+from tests.support.stages import (
+    Stages,
+    expert_bytes,
+    family_model,
+    finish,
+    prompt,
+    spec_for,
+    step_of,
+)
 from tests.support.tight_cards import refuse_to_pin, with_stacks
 from worker_svc.backends.disk import Disk
 from worker_svc.backends.ggml.experts import in_graph, ram
 from worker_svc.backends.ggml.experts.policy import ABSENT
+from worker_svc.loader import load_stage
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +177,20 @@ def test_a_stage_serves_while_ample_ram_fills(one_graph_gpu, checked, model, mon
         decode(stages, range(4))
     assert ram_of(stages).is_whole and not reads.called
     stages.assert_matches_reference()
+
+
+def test_a_moved_stage_reads_into_ram_only_the_layers_that_are_new_to_it(card, model):
+    def load(first, end, kept):
+        return load_stage(spec_for(model, first, end, cached=0.5, pcie_frac=1), card.gpu, kept=kept)
+
+    kept = {}
+    load(1, 3, kept)
+    with mock.patch.object(ram, "_loaded", wraps=ram._loaded) as loaded:
+        moved = load(0, 2, kept)
+    whole_reads = [call for call in loaded.call_args_list if len(call.args[2]) == 16]
+    assert len(whole_reads) == 1 and len(kept) == 2
+    step = step_of((0, 0, prompt(40)))
+    np.testing.assert_array_equal(moved.run_whole(step), load(0, 2, {}).run_whole(step))
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 64], ids=["decode", "short", "staged"])

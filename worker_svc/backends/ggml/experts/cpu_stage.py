@@ -68,7 +68,7 @@ class TieredExperts:
         self._popularity = Popularity(len(layers), config.experts, top_k, routing_counts)
         self._unobserved: list[ExpertIds] = []
 
-        self.ram = RamTier(device, layers, Disk(uses_file_cache=False), top_k)
+        self.ram = RamTier(device, layers, Disk(uses_file_cache=False), top_k, kept={})
         sizes = [stored.expert_bytes for stored in layers]
         buffer_bytes = int(layer_buffer_bytes(config.experts * max(sizes), ram_bytes))
         self._buffers = [_LayerBuffer(self.ram, layers) for _ in range(2 if buffer_bytes else 0)]

@@ -15,7 +15,7 @@ from worker_svc.backends.disk import Disk, Progress, Reading
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.experts.policy import ABSENT, Rates
 from worker_svc.backends.ggml.experts.ram_policy import RamPlan
-from worker_svc.backends.ggml.experts.stored import HostStack, StoredExperts
+from worker_svc.backends.ggml.experts.stored import HostStack, StoredExperts, WholeStacks
 from worker_svc.backends.ggml.uploader import Upload
 
 # A fill that is at least this large goes on in the background, if RAM is ample.
@@ -34,8 +34,15 @@ class RamTier:
     """
 
     def __init__(
-        self, device: GgmlDevice, layers: Sequence[StoredExperts], disk: Disk, top_k: int
+        self,
+        device: GgmlDevice,
+        layers: Sequence[StoredExperts],
+        disk: Disk,
+        top_k: int,
+        kept: WholeStacks,
     ) -> None:
+        """It takes what it can use from `kept`, and puts its own whole stacks there."""
+        self._kept = kept
         self._device = device
         self._layers = layers
         self._disk = disk
@@ -53,6 +60,11 @@ class RamTier:
         self.stacks.clear()
         self.slot_of.fill(ABSENT)
         wanted = {at: np.flatnonzero(held) for at, held in enumerate(plan.held) if held.any()}
+        for layer, stored in enumerate(self._layers):
+            if layer not in wanted:
+                self._kept.pop(stored.identity, None)
+            elif plan.is_ample and (stack := self._kept.get(stored.identity)):
+                self._install(layer, stack, wanted.pop(layer))
         nbytes = sum(len(ids) * self._layers[layer].expert_bytes for layer, ids in wanted.items())
         progress = Progress("loading experts into RAM", nbytes)
         if plan.is_ample and self._disk.uses_file_cache and nbytes >= MIN_BACKGROUND_BYTES:
@@ -175,6 +187,8 @@ class RamTier:
         self.stacks[layer] = stack
         self.slot_of[layer] = ABSENT
         self.slot_of[layer, experts] = np.arange(len(experts))
+        if self._disk.uses_file_cache and len(experts) == stack.stored.count:
+            self._kept[stack.stored.identity] = stack
         self.is_pinned = all(each.is_pinned for each in self.stacks.values())
         self.version += 1
 

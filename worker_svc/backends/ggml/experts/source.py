@@ -10,7 +10,7 @@ from worker_svc.backends.disk import Disk
 from worker_svc.backends.ggml.device import Copy
 from worker_svc.backends.ggml.experts.policy import ABSENT, Arrival
 from worker_svc.backends.ggml.experts.ram import ExpertIds, RamTier
-from worker_svc.backends.ggml.experts.stored import StoredExperts, runs
+from worker_svc.backends.ggml.experts.stored import StoredExperts, WholeStacks, runs
 from worker_svc.backends.ggml.tensor import Region
 from worker_svc.backends.ggml.uploader import AnyCopy, FileCopy, Upload, Uploader
 from worker_svc.meter import Meter
@@ -41,13 +41,14 @@ class Source:
         disk: Disk,
         top_k: int,
         meter: Meter,
+        kept: WholeStacks,
     ) -> None:
         self.card = card = uploader.card
         self.uploader = uploader
         self.disk = disk
         self.meter = meter
         self.layers = [StoredExperts(each, card) for each in stored]
-        self.ram = RamTier(card, self.layers, disk, top_k)
+        self.ram = RamTier(card, self.layers, disk, top_k, kept)
         self._zeros = card.allocate_pinned(_MAX_GUARD_BYTES)
         self._zeros.fill(0)
 

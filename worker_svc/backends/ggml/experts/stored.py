@@ -1,6 +1,7 @@
 """One layer's experts as they lie in the model's file, and stacks of them in the host's RAM."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Self
 
 from evener.checkpoint.gguf_file import StoredTensor
@@ -19,6 +20,7 @@ class StoredExperts:
         self.part_bytes = [part.nbytes // self.count for part in parts]  # of one expert
         self.expert_bytes = sum(self.part_bytes)
         self.format = repr((tuple(parts.parts), self.layouts(1)))  # equal ones can share a stack
+        self.identity = identity(parts)
 
     def layouts(self, slots: int) -> list[TensorLayout]:
         return [TensorLayout(part.format.id, (slots, *part.shape[1:])) for part in self.parts]
@@ -35,6 +37,7 @@ class HostStack:
         self.stored = stored
         self.is_pinned = is_pinned
         self.slots = len(arrays[0]) // stored.part_bytes[0]
+        self.nbytes = self.slots * stored.expert_bytes
         self.rows = [array.reshape(self.slots, -1) for array in arrays]  # a part has one a slot
         self.addresses = [array.ctypes.data for array in arrays]
         self.weights = stored.parts.like(map(wrap, arrays, stored.layouts(self.slots)))
@@ -55,6 +58,18 @@ class HostStack:
             for part, rows in zip(self.stored.parts, self.rows, strict=True):
                 offset = part.offset + expert * rows.shape[1]
                 yield Read(part.file, offset, rows[slot : slot + count].reshape(-1))
+
+
+# The stacks that hold all of a layer's experts, by its `identity`. They can outlast their stage.
+WholeStacks = dict[Hashable, HostStack]
+
+
+def identity(parts: ExpertWeights[StoredTensor]) -> Hashable:
+    """Return what is equal for two layers only if they are the same bytes of the same file."""
+    statuses = ((os.fstat(part.file.descriptor), part) for part in parts)
+    return tuple(
+        (x.st_dev, x.st_ino, x.st_mtime_ns, part.offset, part.shape) for x, part in statuses
+    )
 
 
 def runs(moves: Iterable[tuple[int, int]]) -> Iterator[tuple[tuple[int, int], int]]:

@@ -1,0 +1,45 @@
+"""Keeps a stage's experts in RAM while the split moves, for the stage that follows it."""
+
+import asyncio
+
+from evener.planning.inventory import Inventory
+from worker_svc.backends.ggml.experts.stored import WholeStacks
+from worker_svc.compute_thread import ComputeThread
+from worker_svc.hardware.devices import with_device
+
+_WAIT_S = 15  # for the next stage, which a worker that the new plan leaves out never gets
+
+
+class KeptExperts:
+    """`stacks` belong to the compute thread, and the methods to the event loop."""
+
+    def __init__(self, compute: ComputeThread) -> None:
+        self.stacks = WholeStacks()
+        self._compute = compute
+        self._expects_move = False
+        self._waiting: asyncio.TimerHandle | None = None
+        self._ram_gib: float | None = None  # the host's, when nothing was kept
+
+    def expect_move(self) -> None:
+        self._expects_move = True
+
+    def begin_stage(self) -> None:
+        self._expects_move = False
+        if self._waiting:
+            self._waiting.cancel()
+
+    def end_stage(self) -> None:
+        if self._expects_move:
+            self._waiting = asyncio.get_running_loop().call_later(_WAIT_S, self._release)
+        else:
+            self._release()
+
+    def with_own_ram(self, inventory: Inventory) -> Inventory:
+        """Count as free what this host's workers keep for their next stages."""
+        if self.stacks and self._ram_gib:
+            return with_device(inventory, inventory.devices[0], ram_gib=self._ram_gib)
+        self._ram_gib = inventory.hosts[0].ram_gib
+        return inventory
+
+    def _release(self) -> None:
+        self._compute.run_later(self.stacks.clear)
