@@ -80,6 +80,7 @@ def compose(models, http, tmp_path):
     settings = EXACT | {
         "EVENER_CLUSTER_TOKEN": "token",
         "EVENER_MODEL": "/models/tiny",
+        "EVENER_REJOIN_S": 10,
         "MODEL_DIR": models,
         "PUBLISH": http.base_url.netloc.decode(),
     }
@@ -147,7 +148,7 @@ def test_compose_serves_outlives_a_worker_and_keeps_its_cache(compose, http, tin
 
     def kill_worker():
         output(ENGINE, "kill", worker)
-        assert any(slot["state"] != "free" for slot in http.get("/v1/status").json()["slots"])
+        eventually(lambda: http.get("/ready").status_code == 503)
 
     compose("up", "--detach", "--no-build")
     wait_until_ready(http)
@@ -158,9 +159,9 @@ def test_compose_serves_outlives_a_worker_and_keeps_its_cache(compose, http, tin
         compose("exec", "-T", name, *service["healthcheck"]["test"][1:])
 
     worker = compose("ps", "--quiet", "worker1")
-    interrupted = stream(http, greedy(4000), kill_worker)
-    assert stages() == 1
-    assert interrupted == (stream(http, greedy(4000))[0], "length")
+    interrupted = stream(http, greedy(1000), kill_worker)
+    assert stages() == 1  # so the reply outlasted the wait for the worker, and the new plan
+    assert interrupted == (stream(http, greedy(1000))[0], "length")
 
     weights = cached_weights()
     compose("down")
