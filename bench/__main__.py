@@ -12,6 +12,7 @@ BENCHMARKS = {
     "wide": "speed:wide",
     "thin": "speed:thin",
     "limits": "limits:limits",
+    "ram": "ram:ram",
     "sampling": "sampling:sampling",
     "agent-turn": "agent_turn:agent_turn",
     "images": "images:images",
