@@ -9,10 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import structlog
 
 from evener.errors import ContextError, InputError, TooLargeError
-from evener.pipeline.images import without_images
+from evener.pipeline.images import FIRST_IMAGE_TOKEN, without_images
 from evener.pipeline.step import MAX_LOGIT_BIASES, Sampling
 from evener.planning.model_shape import ModelShape
 from evener.records import check_range
@@ -191,7 +192,9 @@ class InputProcessor:
             raise too_long(len(tokens), context)
         if not tokens:
             raise InputError("The prompt is empty.")
-        self._check_tokens("The prompt", without_images(tokens) if prompt.images else tokens)
+        self._check_tokens(
+            "The prompt", _highest_of_text(tokens) if isinstance(asked.prompt, Chat) else tokens
+        )
         if asked.top_logprobs is not None:
             self._grammars.token_bytes(0)  # raises now if the tokenizer cannot give logprobs
 
@@ -332,6 +335,11 @@ def _salt_digest(tenant: str, salt: str) -> str:
     if not (tenant or salt):
         return ""
     return hashlib.sha256(json.dumps([tenant, salt]).encode()).hexdigest()
+
+
+def _highest_of_text(tokens: Sequence[int]) -> list[int]:
+    ids = np.asarray(tokens)
+    return [int(ids.max(initial=0, where=ids < FIRST_IMAGE_TOKEN))]
 
 
 def _first(*values: Any) -> Any:

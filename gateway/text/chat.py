@@ -2,9 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import from_json
 
@@ -19,6 +19,7 @@ MAX_NAME_LENGTH = 256
 MAX_EMBEDDED_VALUES = 2**18  # in all the JSON that a request carries as text
 
 Json = dict[str, Any]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class ToolCall:
     name: str
     arguments: Json | str  # or their text, as the client sent it
 
+    def __eq__(self, other: object) -> bool:
+        """Python would take 1 for True, and ignore the order of keys. A prompt shows both."""
+        return isinstance(other, ToolCall) and repr(self) == repr(other)
+
 
 @dataclass(frozen=True)
 class Message:
@@ -54,9 +59,21 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     name: str = ""  # of the speaker, or of the tool whose result this is
+    _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         _check_among("role", self.role, ROLES)
+
+    def derived(self, make: Callable[..., Result], *arguments: Any) -> Result:
+        """Return `make(self, *arguments)`, which is kept for as long as the arguments are equal.
+
+        A conversation's next turn holds the same objects for its earlier messages, so the work on
+        each is done once. The result must not be changed, and must not hold this message.
+        """
+        kept: tuple[tuple[Any, ...], Result] | None = self._derived.get(make)
+        if kept is None or kept[0] != arguments:
+            kept = self._derived[make] = arguments, make(self, *arguments)
+        return kept[1]
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,27 @@
 """Runs a model's chat template in a sandbox."""
 
-import io
-import json
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.parser
-from jinja2.sandbox import SandboxedEnvironment
 
 from evener.errors import ContextError, InputError
 from gateway.text.capabilities import QUESTION, find_capabilities
 from gateway.text.chat import EFFORTS, Json
+from gateway.text.loop_rewrite import RENDERING, with_resumable_loops
+from gateway.text.prefix_cache import PrefixCache
 from gateway.text.reasoning import THINK, find_reasoning_format
+from gateway.text.rendering import (
+    MAX_CACHE_BYTES,
+    ImpureTemplateError,
+    Iteration,
+    Rendering,
+    raise_exception,
+)
+from gateway.text.sandbox import PureSandbox, Sandbox
 from gateway.text.tool_calls.formats import find_tool_format
 
 # Some four million tokens. A template may repeat what it is given any number of times.
@@ -26,18 +32,17 @@ class ChatTemplate:
     """A template, and what trying it shows of what it accepts."""
 
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        environment = _Environment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
-        )
-        environment.filters["tojson"] = _to_json
+        self.source = source or ""
+        self.special_tokens = special_tokens
+        self._iterations = PrefixCache[Iteration](MAX_CACHE_BYTES)
         self._given = {
             **special_tokens,
-            "raise_exception": _refuse,
+            "raise_exception": raise_exception,
             "strftime_now": lambda format: datetime.now().strftime(format),
         }
         self._template, self.fault = None, "" if source else "has no chat template"
         try:
-            self._template = environment.from_string(source) if source else None
+            self._template = _compiled(source) if source else None
         except jinja2.TemplateError as error:
             self.fault = f"has a chat template that Evener cannot read ({error})"
 
@@ -45,7 +50,6 @@ class ChatTemplate:
         self._wants_parts = False
         if QUESTION["content"] not in self._attempt(QUESTION):
             self._wants_parts = QUESTION["content"] in self._attempt(_in_parts(QUESTION))
-        self.source, self.special_tokens = source or "", special_tokens
         self.tool_format = find_tool_format(self.source)
         self.reasoning_format = find_reasoning_format(self.source)
         self.lists_tools = re.search(r"\btools\b", self.source) is not None
@@ -67,22 +71,32 @@ class ChatTemplate:
             default=effort,
         )
 
-    def render(self, messages: Sequence[Json], variables: Json, open_reply: bool) -> str:
+    def render(
+        self, messages: Sequence[Json], variables: Json, open_reply: bool, salt: str | None = None
+    ) -> str:
+        """Return the text. Work is reused within a `salt`, so no message may change afterwards."""
         if self._template is None:
-            raise InputError(f"This model {self.fault}. Send it text, at /v1/completions.")
+            raise InputError(
+                f"This model {self.fault}. Send it text, at /v1/completions, or serve it with "
+                "--chat-template-file and the chat_template.jinja from its publisher's repo."
+            )
         shown = list(map(_in_parts, messages) if self._wants_parts else messages)
-        ours = {"messages": shown, "add_generation_prompt": open_reply}
-        text = io.StringIO()
+        given = variables | self._given | {"messages": shown, "add_generation_prompt": open_reply}
         try:
-            # It may change what it is given, which later renderings and requests share.
-            for part in self._template.generate(_copied(variables | self._given | ours)):
-                if text.write(part) and text.tell() > MAX_PROMPT_CHARACTERS:
-                    break
-            else:
-                return text.getvalue()
+            try:
+                rendering = Rendering(self._iterations, salt)
+                output = self._template.generate(given | {RENDERING: rendering})
+                return _collected(output, rendering.parts)
+            except ImpureTemplateError:  # it gets copies, since later requests share the messages
+                return _collected(self._plain_template.generate(_copied(given)), [])
+        except ContextError:
+            raise
         except Exception as error:  # it is a program, and may fail in any way on what it is given
             raise InputError(f"The model's chat template refused the messages: {error}") from None
-        raise ContextError(f"The prompt is too long: over {MAX_PROMPT_CHARACTERS:,} characters.")
+
+    @functools.cached_property
+    def _plain_template(self) -> jinja2.Template:
+        return Sandbox().from_string(self.source)
 
     def _attempt(self, *messages: Json, **variables: Any) -> str:
         try:
@@ -91,28 +105,23 @@ class ChatTemplate:
             return ""
 
 
-class _Environment(SandboxedEnvironment):
-    """Not the immutable sandbox, since some templates append to lists of their own."""
-
-    intercepted_binops = frozenset("+")
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        """Templates join a schema's values to their text as if all were strings."""
-        if isinstance(left, str) and isinstance(right, int | float | list | dict | None):
-            right = _to_json(right)
-        return super().call_binop(context, operator, left, right)
+def _compiled(source: str) -> jinja2.Template:
+    sandbox = PureSandbox()
+    tree = with_resumable_loops(sandbox.parse(source))
+    tree.set_environment(sandbox)
+    return sandbox.from_string(tree)
 
 
-class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks what to train on, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(
-            parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        )
+def _collected(output: Iterable[str], parts: list[str]) -> str:
+    """Add the output to `parts` as it comes, and return them joined."""
+    length = 0
+    for part in output:
+        parts.append(part)
+        if (length := length + len(part)) > MAX_PROMPT_CHARACTERS:
+            break
+    if sum(map(len, parts)) > MAX_PROMPT_CHARACTERS:
+        raise ContextError(f"The prompt is too long: over {MAX_PROMPT_CHARACTERS:,} characters.")
+    return "".join(parts)
 
 
 def _in_parts(message: Json) -> Json:
@@ -124,12 +133,3 @@ def _copied(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _copied(item) for key, item in value.items()}
     return [_copied(item) for item in value] if isinstance(value, list) else value
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)

@@ -10,13 +10,12 @@ Render = Callable[[Sequence[Message]], str]
 
 MIN_SKIPPED_MESSAGES = 32  # with fewer, rendering the tools once more may cost what they save
 
-_ANSWER = Message("assistant", "!")
-_QUESTION = Message("user", "\N{REPLACEMENT CHARACTER}")  # which no real one begins with
+_QUESTION = "\N{REPLACEMENT CHARACTER}"  # which no real one begins with
 
 
 def system_end(text: str, system: Sequence[Message], render: Render) -> int:
     """How much of `text` another chat would share that had only its system prompt and tools."""
-    shared = _shared_length(text, render([*system, _QUESTION]))
+    shared = _shared_length(text, render([*system, Message("user", _QUESTION)]))
     return len(text[:shared].rstrip())  # white space may merge with a question's first token
 
 
@@ -39,7 +38,7 @@ def message_ends(
         # Counted from the end, the answer is the same without the chat's middle, and far quicker.
         start = _without_middle(messages[:count])
         rest = messages[count:]
-        if count - len(start) > max(MIN_SKIPPED_MESSAGES, len(rest)):
+        if count - len(start) > MIN_SKIPPED_MESSAGES:
             short = render_prompt([*start, *rest])
             tail = short[shared(short, start) :]
             if short and text.endswith(tail):
@@ -47,12 +46,13 @@ def message_ends(
         return shared(text, messages[:count])
 
     end = shared_with(len(messages), [])
+    next_turn = [Message("assistant", "!"), Message("user", _QUESTION)]
     users = [index for index, message in enumerate(messages) if message.role == "user"]
     if not users:
         return [end]
     if users[-1] == len(messages) - 1:
-        return [min(end, shared_with(len(messages), [_ANSWER, _QUESTION])), end]
-    return [shared_with(users[-1] + 1, [], [_ANSWER, _QUESTION]), end]
+        return [min(end, shared_with(len(messages), next_turn)), end]
+    return [shared_with(users[-1] + 1, [], next_turn), end]
 
 
 def _without_middle(messages: Sequence[Message]) -> Sequence[Message]:

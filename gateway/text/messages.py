@@ -1,7 +1,7 @@
 """Turns the messages that real clients send into those that a chat template expects."""
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -13,7 +13,6 @@ from gateway.text.reasoning import THINK
 # Claude Code opens its system prompt with this line, and a value in it changes with every request.
 # Left in, it would keep any turn from reusing the one before.
 _BILLING_LINE = "x-anthropic-billing-header:"
-_NO_QUESTION = Message("user")
 
 
 def normalise_messages(
@@ -36,9 +35,9 @@ def normalise_messages(
         messages = _with_lone_results_as_users(messages)
     has_user = any(message.role == "user" for message in messages)
     if not can.takes_system or not (has_user or can.takes_no_user):
-        messages = [replace(m, role="user") if m.role == "system" else m for m in messages]
+        messages = [m.derived(_as_users) if m.role == "system" else m for m in messages]
     if open_reply and not can.opens_after_reply and messages and messages[-1].role == "assistant":
-        messages.append(_NO_QUESTION)
+        messages.append(Message("user"))
     messages = _with_turns_alternating(messages, can)
     if not can.takes_users_in_a_row:
         messages = _joined(messages, "user", into=("user", "tool"))
@@ -47,16 +46,18 @@ def normalise_messages(
     return messages
 
 
-def _with_arguments_parsed(messages: Sequence[Message]) -> Iterator[Message]:
+def _with_arguments_parsed(messages: Sequence[Message]) -> list[Message]:
+    arguments = (call.arguments for message in messages for call in message.tool_calls)
+    check_embedded_json(each for each in arguments if isinstance(each, str))
+    return [each.derived(_with_calls_parsed) if each.tool_calls else each for each in messages]
+
+
+def _with_calls_parsed(message: Message) -> Message:
     def parsed(call: ToolCall) -> ToolCall:
         given = call.arguments
         return replace(call, arguments=parse_arguments(given)) if isinstance(given, str) else call
 
-    arguments = (call.arguments for message in messages for call in message.tool_calls)
-    check_embedded_json(each for each in arguments if isinstance(each, str))
-    for message in messages:
-        calls = tuple(map(parsed, message.tool_calls))
-        yield replace(message, tool_calls=calls) if calls else message
+    return replace(message, tool_calls=tuple(map(parsed, message.tool_calls)))
 
 
 def _without_billing(messages: Iterable[Message]) -> Iterator[Message]:
@@ -69,23 +70,32 @@ def _without_billing(messages: Iterable[Message]) -> Iterator[Message]:
 
 def _with_reasoning_apart(message: Message) -> Message:
     """Open WebUI sends earlier reasoning back inside the answer, in `<think>` tags."""
-    thought, end, answer = message.content.partition(THINK.end)
-    if message.role != "assistant" or not end or not thought.lstrip().startswith(THINK.start):
-        return message
+    may_have_reasoning = message.role == "assistant" and THINK.end in message.content
+    return (may_have_reasoning and message.derived(_split_at_reasoning)) or message
+
+
+def _split_at_reasoning(message: Message) -> Message | None:
+    thought, _, answer = message.content.partition(THINK.end)
+    if not thought.lstrip().startswith(THINK.start):
+        return None
     reasoning = message.reasoning or thought.strip().removeprefix(THINK.start).strip("\n")
     return replace(message, content=answer.lstrip("\n"), reasoning=reasoning)
 
 
-def _with_results_in_order(messages: Iterable[Message]) -> Iterator[Message]:
+def _with_results_in_order(messages: Iterable[Message]) -> list[Message]:
     """Most templates print no ids, so only its place tells which call a result answers."""
-    places: dict[str, int] = {}
-    for is_result, group in itertools.groupby(messages, lambda message: message.role == "tool"):
-        run: Sequence[Message] = list(group)
-        if is_result:
-            yield from sorted(run, key=lambda result: places.get(result.tool_call_id, len(places)))
-        else:
-            yield from run
-            places = {call.id: place for place, call in enumerate(run[-1].tool_calls)}
+    ordered: list[Message] = []
+    start = 0  # of the latest run of results
+    for message in itertools.chain(messages, [Message("user")]):
+        if message.role != "tool":
+            if start and len(ordered) - start > 1:
+                places = {call.id: at for at, call in enumerate(ordered[start - 1].tool_calls)}
+                ordered[start:] = sorted(
+                    ordered[start:], key=lambda result: places.get(result.tool_call_id, len(places))
+                )
+            start = len(ordered) + 1
+        ordered.append(message)
+    return ordered[:-1]
 
 
 def _with_call_ids(messages: Iterable[Message], form: str) -> Iterator[Message]:
@@ -93,13 +103,15 @@ def _with_call_ids(messages: Iterable[Message], form: str) -> Iterator[Message]:
     numbers, ids = itertools.count(), dict[str, str]()
     unknown = form.format(name="unknown", index=0)
     for message in messages:
-        calls = [
-            replace(call, id=form.format(name=call.name, index=next(numbers)))
-            for call in message.tool_calls
-        ]
-        ids |= {old.id: new.id for old, new in zip(message.tool_calls, calls, strict=True)}
+        new = [form.format(name=call.name, index=next(numbers)) for call in message.tool_calls]
+        ids.update(zip((call.id for call in message.tool_calls), new, strict=True))
         answered = ids.get(message.tool_call_id, unknown) if message.role == "tool" else ""
-        yield replace(message, tool_calls=tuple(calls), tool_call_id=answered)
+        yield message.derived(_with_ids, new, answered)
+
+
+def _with_ids(message: Message, ids: Sequence[str], answered: str) -> Message:
+    calls = (replace(call, id=id) for call, id in zip(message.tool_calls, ids, strict=True))
+    return replace(message, tool_calls=tuple(calls), tool_call_id=answered)
 
 
 def _with_lone_results_as_users(messages: Iterable[Message]) -> list[Message]:
@@ -123,9 +135,9 @@ def _with_turns_alternating(messages: Sequence[Message], can: Capabilities) -> l
         if before.tool_calls and message.role != "tool" and not can.takes_users_in_a_row:
             kept += [Message("tool", tool_call_id=call.id) for call in before.tool_calls]
         elif message.role == "assistant" and before.role == "assistant":
-            kept += [] if can.takes_replies_in_a_row else [_NO_QUESTION]
+            kept += [] if can.takes_replies_in_a_row else [Message("user")]
         elif message.role in ("assistant", "tool") and is_first and not takes_reply_first:
-            kept.append(_NO_QUESTION)
+            kept.append(Message("user"))
         kept.append(message)
         is_first = is_first and message.role == "system"
     return kept
@@ -151,12 +163,15 @@ def _with_one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
                 yield waiting.popleft()
         else:
             yield from waiting
-            yield replace(message, tool_calls=message.tool_calls[:1])
-            waiting = deque(
-                Message("assistant", tool_calls=(call,), name=message.name)
-                for call in message.tool_calls[1:]
-            )
+            waiting = deque(message.derived(_turn_for_each_call))
+            yield waiting.popleft()
     yield from waiting
+
+
+def _turn_for_each_call(message: Message) -> list[Message]:
+    first = replace(message, tool_calls=message.tool_calls[:1])
+    later = message.tool_calls[1:]
+    return [first, *(Message("assistant", tool_calls=(call,), name=message.name) for call in later)]
 
 
 def _joined(messages: Iterable[Message], role: str, into: Sequence[str]) -> list[Message]:
@@ -164,15 +179,26 @@ def _joined(messages: Iterable[Message], role: str, into: Sequence[str]) -> list
 
     A user's message of its own would begin a new turn, at which templates drop the reasoning.
     """
-    kept: list[tuple[Message, list[str]]] = []  # each with the texts that it is to have
+    kept: list[Message] = []
+    added = defaultdict[int, list[str]](list)  # the texts that join each message, by its place
     for message in messages:
         if message.role != role or not kept:
-            kept.append((message, [message.content]))
-        elif kept[-1][0].role in into:
-            kept[-1][1].append(message.content)
+            kept.append(message)
+        elif kept[-1].role in into:
+            added[len(kept) - 1].append(message.content)
         else:
-            kept.append((replace(message, role="user"), [message.content]))
-    return [replace(message, content=_paragraphs(*texts)) for message, texts in kept]
+            kept.append(message.derived(_as_users))
+    for at, texts in added.items():
+        kept[at] = kept[at].derived(_with_paragraphs, *texts)
+    return kept
+
+
+def _as_users(message: Message) -> Message:
+    return replace(message, role="user")
+
+
+def _with_paragraphs(message: Message, *texts: str) -> Message:
+    return replace(message, content=_paragraphs(message.content, *texts))
 
 
 def _paragraphs(*texts: str) -> str:

@@ -18,10 +18,12 @@ from gateway.text.reply import Reasoning, Syntax
 from gateway.text.tokenizer import refuse_far_too_long
 from gateway.text.tool_calls.formats import TOOL_FORMATS, ToolFormat
 
+_MARK = secrets.token_hex(16)
+
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: list[int]
+    tokens: Sequence[int]
     landmarks: tuple[int, ...] = ()  # ascending: where later prompts are likely to diverge
     syntax: Syntax = field(default_factory=Syntax)
     text: str = ""  # of a chat
@@ -89,6 +91,7 @@ class _Renderer:
     def __init__(self, codec: Codec, chat: Chat, cache_salt: str | None) -> None:
         self._codec = codec
         self._chat = chat
+        self._salt = cache_salt
         self._variables = _variables(codec, chat, cache_salt)
         self._messages = self._normalised(chat.messages, chat.opens_reply and not chat.continues)
 
@@ -124,11 +127,11 @@ class _Renderer:
 
     def _render(self, messages: Sequence[Message], open_reply: bool) -> str:
         template, tools = self._codec.template, self._variables["tools"]
-        described = [_message(self._codec, each) for each in messages]
+        described = [each.derived(_message, self._codec) for each in messages]
         if tools and template.tool_format and not template.lists_tools:
             described = _with_tools_described(described, tools, template.tool_format)
         if not template.tool_format or template.capabilities.takes_preamble:
-            return template.render(described, self._variables, open_reply)
+            return template.render(described, self._variables, open_reply, self._salt)
         return self._render_with_preambles(described, template.tool_format, open_reply)
 
     def _render_with_preambles(
@@ -138,17 +141,17 @@ class _Renderer:
 
         A mark before the name of the turn's first call shows where that is.
         """
-        mark = secrets.token_hex(16)
+        template = self._codec.template
+        no_text = None if template.capabilities.wants_null_content else ""
         preambles = {}
         for index, message in enumerate(messages):
             if message.get("tool_calls") and message["content"]:
                 preambles[str(index)] = message["content"]
-                message["content"] = (
-                    None if self._codec.template.capabilities.wants_null_content else ""
-                )
-                function = message["tool_calls"][0]["function"]
-                function["name"] = f"{mark}{index}{mark}{function['name']}"
-        parts = self._codec.template.render(messages, self._variables, open_reply).split(mark)
+                first, *later = message["tool_calls"]
+                name = f"{_MARK}{index}{_MARK}{first['function']['name']}"
+                first = first | {"function": first["function"] | {"name": name}}
+                messages[index] = message | {"content": no_text, "tool_calls": [first, *later]}
+        parts = template.render(messages, self._variables, open_reply, self._salt).split(_MARK)
         texts = parts[::2]
         for at, index_text in enumerate(parts[1::2]):
             if preamble := preambles.pop(index_text, ""):  # a result may repeat its call's name
@@ -209,7 +212,7 @@ def _with_tools_described(
     return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
 
 
-def _message(codec: Codec, message: Message) -> Json:
+def _message(message: Message, codec: Codec) -> Json:
     hide = codec.guard.hide
     template = codec.template
     described = {"role": message.role, "content": hide(message.content)}

@@ -2,43 +2,36 @@
 
 A prompt is cut into segments at the template's control tokens, which no token can span. So the
 segments' tokens, joined, are exactly those of the whole prompt. An image is a segment of its own.
-
-A hit shows in the time that a request takes. So, as in the KV cache, a segment is found only by a
-prompt with the same cache salt and the same text up to that segment's end.
 """
 
-import bisect
-import hashlib
-import threading
+import itertools
+import sys
 from array import array
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from evener.pipeline.images import PromptImage
 from gateway.text.images import IMAGE_MARK
+from gateway.text.prefix_cache import Found, PrefixCache, count_leading
 from gateway.text.tokenizer import ControlTokenGuard, refuse_far_too_long
 
-MAX_CACHE_BYTES = 2**26  # some twelve million tokens
+MAX_CACHE_BYTES = 2**27  # some twelve million tokens, with their text
 MIN_SEGMENT_CHARACTERS = 2048
-_ENTRY_BYTES = 768  # an upper bound on an entry's key and Python objects, with a few offsets
-
-# The digest of the salt and the prompt up to the segment's end, and the offsets inside it.
-_Key = tuple[bytes, tuple[int, ...]]
+_ENTRY_BYTES = 1024  # an upper bound on a segment's Python objects, with a few offsets
+_RECUT_SEGMENTS = 2  # new text may complete a control token that begins in one of the last
 
 
 class _Segment(NamedTuple):
+    text: str
     tokens: "array[int]"
-    positions: list[int]  # for each offset in its key
+    positions: dict[int, int]  # by offsets in its text
 
     @property
     def nbytes(self) -> int:
-        return _ENTRY_BYTES + self.tokens.itemsize * len(self.tokens)
+        return _ENTRY_BYTES + sys.getsizeof(self.text) + self.tokens.itemsize * len(self.tokens)
 
 
 class TokenCache:
-    """The cache drops its least recently used segments when full. Any thread may call it."""
-
     def __init__(
         self,
         guard: ControlTokenGuard,
@@ -46,11 +39,8 @@ class TokenCache:
         min_segment_characters: int = MIN_SEGMENT_CHARACTERS,
     ) -> None:
         self._guard = guard
-        self._max_bytes = max_bytes
         self._min_segment_characters = min_segment_characters
-        self._lock = threading.Lock()
-        self._segments = OrderedDict[_Key, _Segment]()
-        self._nbytes = 0
+        self._prompts = PrefixCache[_Segment](max_bytes)
 
     def encode(
         self,
@@ -59,37 +49,51 @@ class TokenCache:
         context: int,
         salt: str | None,
         images: Mapping[str, PromptImage] | None = None,
-    ) -> tuple[list[int], set[int]]:
+    ) -> tuple["array[int]", set[int]]:
         """Return a prompt's tokens, and how many of them lie wholly before each of the offsets.
 
         With a salt of None, nothing is reused and nothing is kept. `images` are by their marks.
         """
-        offsets = sorted(offsets)
-        prefix = hashlib.sha256(hashlib.sha256(_bytes(salt or "")).digest())
+
+        def count_shared(kept: Sequence[_Segment]) -> int:
+            return count_leading((segment.text for segment in kept), rendered)
+
+        found = Found[_Segment]() if salt is None else self._prompts.find(salt, count_shared)
+        segments: list[_Segment] = []
         tokens = array("I")
         positions = {0} if 0 in offsets else set()
         start = 0
-        ends = set(self._guard.segment_ends(rendered, self._min_segment_characters))
-        marks = IMAGE_MARK.finditer(rendered) if images else ()
-        for end in sorted(ends.union(*(mark.span() for mark in marks))):
-            text = rendered[start:end]
-            inside = offsets[bisect.bisect_right(offsets, start) : bisect.bisect_left(offsets, end)]
-            inside = [offset - start for offset in inside]
-            prefix.update(_bytes(text))
-            key = prefix.digest(), tuple(inside)
-            segment = None if salt is None else self._get(key)
-            if images and (image := images.get(text)):
-                segment = _Segment(array("I", image.tokens), [0] * len(inside))
-            elif segment is None:
-                segment = self._tokenise(text, inside, context, len(tokens))
-                if salt is not None:
-                    self._put(key, segment)
-            positions.update(len(tokens) + position for position in segment.positions)
+        known = dict(zip(_spans(found.parts), found.parts, strict=True))
+        for end in self._ends(rendered, [end for _, end in known]):
+            inside = [offset - start for offset in offsets if start < offset < end]
+            segment = known.get((start, end))
+            if segment is None or (inside and not segment.positions.keys() >= set(inside)):
+                text = rendered[start:end]
+                if images and text in images:
+                    segment = _Segment(
+                        text, array("I", images[text].tokens), dict.fromkeys(inside, 0)
+                    )
+                else:
+                    segment = self._tokenise(text, inside, context, len(tokens))
+            for offset in inside:
+                positions.add(len(tokens) + segment.positions[offset])
+            segments.append(segment)
             tokens += segment.tokens
             if end in offsets:
                 positions.add(len(tokens))
             start = end
-        return tokens.tolist(), positions
+        if salt is not None:
+            self._prompts.keep(salt, segments, sum(each.nbytes for each in segments), found)
+        return tokens, positions
+
+    def _ends(self, rendered: str, known_ends: Sequence[int]) -> list[int]:
+        """Return where the segments end. Only the text after those that are known is searched."""
+        sure = known_ends[:-_RECUT_SEGMENTS]
+        start = sure[-1] if sure else 0
+        rest = rendered[start:]
+        ends = set(self._guard.segment_ends(rest, self._min_segment_characters))
+        ends.update(edge for mark in IMAGE_MARK.finditer(rest) for edge in mark.span() if edge)
+        return [*sure, *(start + end for end in sorted(ends))]
 
     def _tokenise(
         self, text: str, offsets: Sequence[int], context: int, tokens_before: int
@@ -97,26 +101,10 @@ class TokenCache:
         guard = self._guard
         refuse_far_too_long(guard.tokenizer, guard.reveal(text), context, tokens_before)
         if not offsets:  # tracking offsets makes the tokenizer slower
-            return _Segment(array("I", guard.encode(text)), [])
+            return _Segment(text, array("I", guard.encode(text)), {})
         tokens, positions = guard.encode_with_positions(text, offsets)
-        return _Segment(array("I", tokens), positions)
-
-    def _get(self, key: _Key) -> _Segment | None:
-        with self._lock:
-            if key in self._segments:
-                self._segments.move_to_end(key)
-            return self._segments.get(key)
-
-    def _put(self, key: _Key, segment: _Segment) -> None:
-        with self._lock:
-            if key in self._segments:  # another thread has tokenised it meanwhile
-                return
-            self._segments[key] = segment
-            self._nbytes += segment.nbytes
-            while self._nbytes > self._max_bytes:
-                _, oldest = self._segments.popitem(last=False)
-                self._nbytes -= oldest.nbytes
+        return _Segment(text, array("I", tokens), dict(zip(offsets, positions, strict=True)))
 
 
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")  # the tokenizer refuses such text, in its own words
+def _spans(segments: Sequence[_Segment]) -> "itertools.pairwise[tuple[int, int]]":
+    return itertools.pairwise(itertools.accumulate((len(s.text) for s in segments), initial=0))

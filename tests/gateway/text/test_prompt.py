@@ -66,7 +66,7 @@ def test_an_ordinary_chat_has_the_tokens_that_transformers_gives_it(folders, mod
         for opens in (True, False)
     )
     prompt = chat_prompt(codec, Chat(messages, tools), CONTEXT)
-    assert (prompt.tokens, prompt.landmarks[-1]) == (whole, len(closed))
+    assert (list(prompt.tokens), prompt.landmarks[-1]) == (whole, len(closed))
 
 
 @pytest.mark.parametrize("model", [*DIALECTS, GRANITE])
@@ -136,7 +136,7 @@ def test_text_does_not_merge_into_a_sentence_piece_control_token():
         "tokenizer.ggml.token_type": [3, 1, 1, 1, 1, 1],
     }
     codec = with_template("<s>{{ messages[0].content }}", tokenizer_from_gguf(metadata, "test"))
-    assert chat_prompt(codec, Chat([Message("user", "<s>")]), CONTEXT).tokens == [0, 1, 2, 5]
+    assert list(chat_prompt(codec, Chat([Message("user", "<s>")]), CONTEXT).tokens) == [0, 1, 2, 5]
 
 
 def test_a_ggufs_penalty_window_and_suppressed_tokens_reach_the_sampler(tiny, tmp_path):

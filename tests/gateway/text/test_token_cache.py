@@ -102,7 +102,8 @@ def test_a_growing_and_changing_prompt_gets_the_tokens_of_the_whole(make):
         offsets = [len("".join(parts[: rng.randint(0, len(parts))])) for _ in range(3)]
         positions = {sum(end <= offset for _, end in whole.offsets) for offset in offsets}
         salt = rng.choice(["", "", "other", None])
-        assert cache.encode(text, offsets, CONTEXT, salt) == (whole.ids, positions), text
+        tokens, found = cache.encode(text, offsets, CONTEXT, salt)
+        assert (list(tokens), found) == (whole.ids, positions), text
 
 
 def turns(count, first="first"):

@@ -1,0 +1,101 @@
+"""Rewrites a template's outermost loops, so that `Rendering` runs them and may skip iterations.
+
+A loop is rewritten only if its source shows all that its iterations can depend on. In effect,
+
+    {% for message in messages %}{{ loop.index }}{{ messages[0] }}{{ ns.count }}{% endfor %}
+
+becomes
+
+    {% do RENDERING.enter_loop(number, {"messages": messages, "ns": ns, ...}, ["messages"]) %}
+    {% for message, LOOP, messages in RENDERING.iterate(messages) %}{{ LOOP.index }}...
+"""
+
+from collections.abc import Iterable, Iterator
+
+from jinja2 import nodes
+
+RENDERING = "__rendering"
+
+_LOOP = "__loop"
+# The others depend on items beyond the next, or have a state.
+_LOOP_FIELDS = frozenset({"index", "index0", "first", "last", "previtem", "nextitem"})
+
+
+def with_resumable_loops(template: nodes.Template) -> nodes.Template:
+    macros = list(template.find_all(nodes.Macro))
+    outermost = {node.name for node in template.body if isinstance(node, nodes.Macro)}
+    has_our_names = not _names([template]).isdisjoint((RENDERING, _LOOP))
+    # If so, a macro's name tells which it is.
+    if len(outermost) == len(macros) and not has_our_names and not template.find(nodes.Block):
+        template.body = list(_rewritten(template.body, _names(macros)))
+    return template
+
+
+def _rewritten(body: Iterable[nodes.Node], names_in_macros: set[str]) -> Iterator[nodes.Node]:
+    for node in body:
+        if isinstance(node, nodes.If):
+            for branch in (node, *node.elif_):
+                branch.body = list(_rewritten(branch.body, names_in_macros))
+            node.else_ = list(_rewritten(node.else_, names_in_macros))
+        elif isinstance(node, nodes.For) and _is_resumable(node):
+            yield _hand_over(node, names_in_macros)
+        yield node
+
+
+def _is_resumable(loop: nodes.For) -> bool:
+    """A loop that runs backwards would never meet the same first items again."""
+    items = loop.iter
+    if isinstance(items, nodes.Getitem) and isinstance(items.arg, nodes.Slice):
+        items = items if items.arg.step else items.node
+    is_plain = isinstance(items, nodes.Name) and not (loop.test or loop.else_ or loop.recursive)
+    users = (user for node in loop.body for user, _ in _uses_of_loop(node))
+    return is_plain and all(isinstance(x, nodes.Getattr) and x.attr in _LOOP_FIELDS for x in users)
+
+
+def _hand_over(loop: nodes.For, names_in_macros: set[str]) -> nodes.Node:
+    """Make `RENDERING` give the loop its items, and return the statement that must precede it."""
+    for node in loop.body:
+        for _, name in _uses_of_loop(node):
+            name.name = _LOOP
+    names = sorted((_names(loop.body) | names_in_macros) - {_LOOP})
+    indexed = sorted(
+        _only_indexed(loop.body) - names_in_macros - _names([nodes.Tuple([loop.target], "store")])
+    )
+    loop.iter = _call("iterate", loop.iter)
+    added = (nodes.Name(name, "store") for name in (_LOOP, *indexed))
+    loop.target = nodes.Tuple([loop.target, *added], "store")
+    variables = nodes.Dict([nodes.Pair(nodes.Const(x), nodes.Name(x, "load")) for x in names])
+    call = _call("enter_loop", nodes.Const(id(loop)), variables, nodes.Const(indexed))
+    # In a scope of its own, naming the variables cannot change where the rest finds them.
+    return nodes.Scope([nodes.ExprStmt(call)]).set_lineno(loop.lineno)
+
+
+def _call(method: str, *arguments: nodes.Node) -> nodes.Call:
+    function = nodes.Getattr(nodes.Name(RENDERING, "load"), method, "load")
+    return nodes.Call(function, list(arguments), [], None, None)
+
+
+def _uses_of_loop(node: nodes.Node) -> Iterator[tuple[nodes.Node, nodes.Name]]:
+    """Yield each node that holds the variable `loop`, and that. An inner loop has its own."""
+    for child in node.iter_child_nodes(exclude=("body",) if isinstance(node, nodes.For) else None):
+        if isinstance(child, nodes.Name) and child.name == "loop":
+            yield node, child
+        yield from _uses_of_loop(child)
+
+
+def _only_indexed(body: list[nodes.Node]) -> set[str]:
+    """Return the names that stand nowhere but before a subscript, as in `messages[i + 1]`."""
+    bases = {id(each.node) for node in body for each in node.find_all(nodes.Getitem)}
+    return (
+        _names(body) - {each.name for each in _variables(body) if id(each) not in bases} - {"loop"}
+    )
+
+
+def _names(body: Iterable[nodes.Node]) -> set[str]:
+    return {each.name for each in _variables(body)}
+
+
+def _variables(body: Iterable[nodes.Node]) -> Iterator[nodes.Name | nodes.NSRef]:
+    for node in body:
+        yield from node.find_all(nodes.Name)
+        yield from node.find_all(nodes.NSRef)

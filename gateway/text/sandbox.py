@@ -1,0 +1,87 @@
+"""The Jinja environments in which chat templates run."""
+
+import json
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import SandboxedEnvironment, modifies_known_mutable
+from jinja2.utils import Namespace, missing
+
+from gateway.text.rendering import ImpureTemplateError
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class Sandbox(SandboxedEnvironment):
+    """This is not Jinja's immutable sandbox, since some templates append to lists of their own."""
+
+    intercepted_binops = frozenset("+")
+
+    def __init__(self) -> None:
+        extensions = [jinja2.ext.loopcontrols, _Generation]
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        self.filters["tojson"] = _to_json
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        """Templates join a schema's values to their text as if all were strings."""
+        if (
+            type(right) is not str
+            and isinstance(left, str)
+            and isinstance(right, int | float | list | dict | None)
+        ):
+            right = _to_json(right)
+        return left + right
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Skip the sandbox's slow checks for the lookups that are commonest, and plainly safe."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        is_own = type(obj) is Namespace and not attribute.startswith("_")
+        if is_own or (
+            type(obj) is LoopContext and attribute in ("index", "index0", "first", "last")
+        ):
+            value = getattr(obj, attribute, missing)
+            return self.undefined(obj=obj, name=attribute) if value is missing else value
+        return super().getattr(obj, attribute)
+
+
+class PureSandbox(Sandbox):
+    """This one stops a template that would change its input, or depend on more than its values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.filters["random"] = _stop
+        self.tests["sameas"] = _is_same_constant
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if modifies_known_mutable(obj, attr):
+            raise ImpureTemplateError
+        return super().is_safe_attribute(obj, attr, value)
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks what to train on, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(
+            parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        )
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _is_same_constant(value: Any, other: Any) -> bool:
+    return value is other if isinstance(other, bool | None) else _stop()
+
+
+def _stop(*arguments: Any) -> NoReturn:
+    raise ImpureTemplateError
