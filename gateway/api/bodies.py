@@ -1,5 +1,7 @@
 """What the request bodies of all the APIs have in common."""
 
+import abc
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -68,6 +70,18 @@ class BodyPart(BaseModel):
             elif isinstance(node, list | tuple):
                 nodes += node
         return schema
+
+
+class MessagePart(BodyPart, abc.ABC):
+    """One of the items that a chat's body lists, which stands for one message."""
+
+    @abc.abstractmethod
+    def plain(self) -> Message: ...
+
+    @functools.cached_property
+    def message(self) -> Message:
+        """This is the same object in each turn that repeats the item."""
+        return self.plain()
 
 
 class Body(BodyPart):

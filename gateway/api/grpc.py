@@ -1,7 +1,6 @@
 """The gRPC API: `evener.v1.Gateway`, and `evener.v1.Planner` beside it."""
 
 import asyncio
-import base64
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from typing import Any
@@ -18,13 +17,13 @@ from evener.rpc.auth import Credentials, authorization_value
 from evener.rpc.convert import to_message
 from evener.rpc.server import Context, Server
 from evener.v1 import gateway_pb2, gateway_pb2_grpc, planner_pb2, planner_pb2_grpc, status_pb2
-from gateway.api.limits import MAX_EXPANSION, MAX_GRPC_BYTES, check_message, release_memory
+from gateway.api.grpc_history import take_messages
+from gateway.api.limits import MAX_EXPANSION, MAX_GRPC_BYTES, MessageSize, release_memory
 from gateway.api.plan_body import plan_request_from_json
-from gateway.engine.callers import serving_caller
+from gateway.engine.callers import current_caller, serving_caller
 from gateway.engine.engine import Engine
 from gateway.engine.input_processor import GenerateRequest
-from gateway.text import images
-from gateway.text.chat import Chat, Json, Message, Tool, ToolCall, check_embedded_json
+from gateway.text.chat import Chat, Json, Message, Tool, check_embedded_json
 from gateway.text.reply import Call, Delta, Finish
 
 _LEAST_INTERVAL_MS = 50
@@ -56,7 +55,8 @@ class Servicer:
         self, request: gateway_pb2.GenerateRequest, context: Context
     ) -> AsyncGenerator[gateway_pb2.GenerateResponse, None]:
         with self._serving(request, context):
-            generation = await self._engine.generate(_parse(request))
+            messages = take_messages(request, self._engine.history)
+            generation = await self._engine.generate(_parse(request, messages))
             try:
                 async for event in generation:
                     yield _response(event)
@@ -86,19 +86,21 @@ class Servicer:
 
     @contextlib.contextmanager
     def _serving(self, request: ProtoMessage, context: Context) -> Iterator[None]:
-        """Check the request's size, and name its caller."""
+        """Name the request's caller, and release its memory afterwards."""
+        size_bytes = request.ByteSize()
         metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
         key = authorization_value(metadata.get("authorization"), "bearer")
         tenant = self._engine.settings.clients.tenant(key)
         with serving_caller(tenant, self._engine.memory) as caller:
             try:
-                caller.memory.add(check_message(request))
                 yield
             finally:
-                release_memory(max(caller.memory.nbytes, MAX_EXPANSION * request.ByteSize()))
+                release_memory(max(caller.memory.nbytes, MAX_EXPANSION * size_bytes))
 
     async def _plan_request(self, request: planner_pb2.PlanRequest) -> PlanRequest:
         """As in `POST /v1/plan`: what the request leaves out is the gateway's own."""
+        size = MessageSize().with_message(request)
+        current_caller().memory.add(size.parsed_bytes(request.ByteSize()))
         if request.HasField("shape") or request.HasField("profile"):
             raise InputError("A gateway takes no shape or profile. Name a preset, or no model.")
         given = MessageToDict(request, preserving_proto_field_name=True)
@@ -112,12 +114,12 @@ def status_interval_s(request: gateway_pb2.WatchStatusRequest) -> float:
     return max(request.interval_ms or 1000, _LEAST_INTERVAL_MS) / 1e3
 
 
-def _parse(request: gateway_pb2.GenerateRequest) -> GenerateRequest:
+def _parse(request: gateway_pb2.GenerateRequest, messages: list[Message]) -> GenerateRequest:
     schemas = (tool.parameters_json for tool in request.chat.tools)
     check_embedded_json([request.schema_json, request.chat.variables_json, *schemas])
     prompt: Chat | str | Sequence[int] = list(request.token_ids.ids)
     if request.HasField("chat"):
-        prompt = _chat(request.chat)
+        prompt = _chat(request.chat, messages)
     elif request.HasField("text"):
         prompt = request.text
     given: dict[str, Any] = {
@@ -135,9 +137,9 @@ def _parse(request: gateway_pb2.GenerateRequest) -> GenerateRequest:
     )
 
 
-def _chat(chat: gateway_pb2.Chat) -> Chat:
+def _chat(chat: gateway_pb2.Chat, messages: list[Message]) -> Chat:
     return Chat(
-        [_message(message) for message in chat.messages],
+        messages,
         [
             Tool(
                 t.name,
@@ -155,19 +157,6 @@ def _chat(chat: gateway_pb2.Chat) -> Chat:
         variables=_object(chat.variables_json, "variables_json") or {},
         continues=chat.continues,
     )
-
-
-def _message(message: gateway_pb2.ChatMessage) -> Message:
-    calls = tuple(ToolCall(c.id, c.name, c.arguments_json) for c in message.tool_calls)
-    texts = [message.content] if message.content else []
-    content = images.join_parts(texts + [_part(part) for part in message.parts])
-    return Message(message.role, content, message.reasoning, calls, message.tool_call_id)
-
-
-def _part(part: gateway_pb2.ContentPart) -> str:
-    if not part.HasField("image"):
-        return part.text
-    return images.as_text(images.data_url(base64.b64encode(part.image).decode()))
 
 
 def _object(text: str, field: str) -> Json | None:

@@ -4,12 +4,11 @@ import asyncio
 import ctypes
 import gc
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
 from evener.errors import InputError, TooLargeError
-from gateway.engine.callers import LARGE_CLAIM_BYTES
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_DEPTH = 64
@@ -25,6 +24,7 @@ MAX_EXPANSION = 50  # how many times its size a gRPC message may take once parse
 _BYTES_PER_BYTE = 12
 _BYTES_PER_VALUE = 64
 _BYTES_PER_CONTAINER = 2048  # which may become a model of pydantic's, and then a message
+_MIN_RELEASED_BYTES = 2**26  # more than an agent's turn claims, which would pay for it each time
 _DIGITS = b"0123456789"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},.eE' + _DIGITS))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
@@ -91,24 +91,37 @@ def _parsed_bytes(size_bytes: int, values: int, containers: int) -> int:
     )
 
 
-def check_message(request: Message) -> int:
-    """Hold a gRPC request to a body's limits, and return the memory that it will take."""
-    messages, values = [request], 0
-    for message in messages:  # which grows
-        for field, value in message.ListFields():
-            items: Any = (
-                [value] if isinstance(value, Message | str | bytes | int | float) else value
+class MessageSize(NamedTuple):
+    """Holds a gRPC request to a body's limits, as its parts are counted."""
+
+    values: int = 0
+    containers: int = 0
+
+    def with_message(self, message: Message) -> "MessageSize":
+        messages = [message]
+        values = self.values
+        for each in messages:  # which grows
+            for field, value in each.ListFields():
+                is_single = isinstance(value, Message | str | bytes | int | float)
+                items: Any = [value] if is_single else value
+                is_nested = field.message_type and not field.message_type.GetOptions().map_entry
+                values += len(items)
+                nested = len(items) if is_nested else 0
+                MessageSize(values, self.containers + len(messages) + nested).check()
+                if is_nested:
+                    messages += items
+        return MessageSize(values, self.containers + len(messages))
+
+    def check(self) -> None:
+        if self.values > MAX_VALUES or self.containers > MAX_CONTAINERS:
+            raise TooLargeError(
+                f"The request holds more than the limit of {MAX_VALUES:,} values, or of "
+                f"{MAX_CONTAINERS:,} messages."
             )
-            is_nested = field.message_type and not field.message_type.GetOptions().map_entry
-            values += len(items)
-            if values > MAX_VALUES or (is_nested and len(messages) + len(items) > MAX_CONTAINERS):
-                raise TooLargeError(
-                    f"The request holds more than the limit of {MAX_VALUES:,} values, or of "
-                    f"{MAX_CONTAINERS:,} messages."
-                )
-            if is_nested:
-                messages += items
-    return _parsed_bytes(request.ByteSize(), values, len(messages))
+
+    def parsed_bytes(self, size_bytes: int) -> int:
+        """Return the memory that a request of this many bytes will take."""
+        return _parsed_bytes(size_bytes, self.values, self.containers)
 
 
 def release_memory(claimed_bytes: int) -> None:
@@ -118,5 +131,5 @@ def release_memory(claimed_bytes: int) -> None:
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
 
-    if claimed_bytes > LARGE_CLAIM_BYTES:
+    if claimed_bytes > _MIN_RELEASED_BYTES:
         asyncio.get_running_loop().call_later(0.05, release)

@@ -6,7 +6,7 @@ for good. Such an image becomes a note, which tells the model why it is missing.
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import structlog
@@ -20,17 +20,24 @@ from gateway.text.images import MAX_IMAGES, file_at, has_images, mark_of, split_
 log = structlog.get_logger()
 
 
+class _Pictured:
+    """A message's text, split at its images, and those of them that have been read under a salt."""
+
+    def __init__(self, message: Message, salt: str | None) -> None:
+        self.parts = split_at_images(message.content)
+        self.images: dict[int, PromptImage] = {}  # by their places among the parts
+
+
 async def with_images_read(
-    chat: Chat,
-    encoder: ImageEncoder,
-    prepare: Callable[[bytes], Awaitable[PromptImage]],
+    chat: Chat, encoder: ImageEncoder, salt: str | None, encode: Callable[[str], Sequence[int]]
 ) -> Chat:
     """Return the chat with a mark or a note in the place of each image's address."""
-    parts = {
-        at: split_at_images(message.content)
+    pictured = {
+        at: message.derived(_Pictured, salt)
         for at, message in enumerate(chat.messages)
         if has_images(message.content)
     }
+    parts = {at: list(each.parts) for at, each in pictured.items()}
     places = [(at, odd) for at in parts for odd in range(1, len(parts[at]), 2)]
     if not places:
         return chat
@@ -47,7 +54,9 @@ async def with_images_read(
             encoder.check_available()
             if chat.messages[at].role == "assistant":
                 raise InputError("An assistant's message can hold no image.")
-            image = await prepare(await asyncio.to_thread(file_at, parts[at][odd]))
+            if not (image := pictured[at].images.get(odd)):
+                data = await asyncio.to_thread(file_at, parts[at][odd])
+                image = pictured[at].images[odd] = await encoder.prepare(data, salt, encode)
         except InputError as error:
             if at >= first_new:
                 raise
@@ -61,8 +70,12 @@ async def with_images_read(
         log.warning("showing the model a note in place of an image", reason=reason)
     messages = list(chat.messages)
     for at, texts in parts.items():
-        messages[at] = replace(messages[at], content="".join(texts))
+        messages[at] = messages[at].derived(_with_content, "".join(texts))
     return replace(chat, messages=messages, images=images)
+
+
+def _with_content(message: Message, content: str) -> Message:
+    return replace(message, content=content)
 
 
 def _first_refusable(messages: Sequence[Message], reads_images: bool) -> int:

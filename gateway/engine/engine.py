@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import structlog
 
@@ -29,9 +28,12 @@ from gateway.monitoring.metrics import Metrics
 from gateway.monitoring.status import Status
 from gateway.settings import Settings, servable_shape
 from gateway.text.chat import Chat
+from gateway.text.prefix_cache import PrefixCache
 from gateway.text.prompt import Prompt
 
 Result = TypeVar("Result")
+
+MAX_HISTORY_BYTES = 2**28  # by what the requests claimed
 
 log = structlog.get_logger()
 
@@ -62,6 +64,7 @@ class Engine:
         )
         self._open = OpenGenerations()
         self.memory = memory or MemoryBudget()
+        self.history = PrefixCache[Any](MAX_HISTORY_BYTES)  # each API's messages, in its own form
         self._large_thread = ThreadPoolExecutor(1)
         self._small_threads = ThreadPoolExecutor(2)
         self._is_draining = False
@@ -175,9 +178,9 @@ class Engine:
         return self._supervisor.why_not_serving
 
     async def _with_images_read(self, chat: Chat, salt: str | None) -> Chat:
-        encoder = self._supervisor.images
-        prepare = functools.partial(encoder.prepare, salt=salt, encode=self.inputs.encode_markup)
-        return await with_images_read(chat, encoder, prepare)
+        return await with_images_read(
+            chat, self._supervisor.images, salt, self.inputs.encode_markup
+        )
 
     async def _off_the_loop(self, work: Callable[[], Result]) -> Result:
         """Run large requests one at a time, since tokenising one may take a gigabyte for a while.

@@ -1,12 +1,13 @@
 """Anthropic's Messages routes."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
 from gateway.api.anthropic.request import MessagesBody
 from gateway.api.anthropic.writer import AssistantMessage, MessagesWriter
 from gateway.api.errors import ANTHROPIC_PATH
-from gateway.api.replies import documented_reply, reply
+from gateway.api.history import ChatRequest, chat_route
+from gateway.api.replies import reply
 from gateway.engine.engine import Engine
 
 
@@ -17,8 +18,9 @@ class TokenCount(TypedDict):
 def anthropic_routes(engine: Engine) -> APIRouter:
     router = APIRouter(prefix=ANTHROPIC_PATH, tags=["Anthropic"])
 
-    @router.post("", summary="Chat", responses=documented_reply(AssistantMessage))
-    async def messages(body: MessagesBody, http: Request) -> Response:
+    @chat_route(router, "", "Chat", AssistantMessage, "messages", engine.history)
+    async def messages(body: MessagesBody, http: ChatRequest) -> Response:
+        http.remember(body)
         generation = await engine.generate(body.request())
         writer = MessagesWriter(generation.id, engine.name, generation.prompt_tokens)
         return await reply([generation], writer, body.stream, http)

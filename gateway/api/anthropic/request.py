@@ -1,5 +1,6 @@
 """A request to Anthropic's Messages API: its content blocks, its turns and its body."""
 
+import functools
 import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -60,14 +61,15 @@ class Tools:
     """A tool that arrives late is described in place. In the list, it would void all reuse."""
 
     def __init__(self, by_name: Mapping[str, MessagesTool]) -> None:
-        self._by_name, self._characters = by_name, 0
+        self._by_name = by_name
+        self.characters = 0  # of all the announcements
 
     def announcement(self, name: str) -> str:
         tool = self._by_name.get(name, MessagesTool())
         described = {"name": name, "description": tool.description, "parameters": tool.input_schema}
         text = f"You can now call this function:\n{json.dumps(described, ensure_ascii=False)}"
-        self._characters += len(text)
-        if self._characters > _MAX_ANNOUNCED_CHARACTERS:  # each reference repeats its tool
+        self.characters += len(text)
+        if self.characters > _MAX_ANNOUNCED_CHARACTERS:  # each reference repeats its tool
             raise TooLargeError(
                 f"The tools that messages refer to take over {_MAX_ANNOUNCED_CHARACTERS:,} "
                 "characters to describe."
@@ -216,12 +218,28 @@ class Turn(BodyPart):
         blocks = () if isinstance(self.content, str) else self.content
         return [b for b in blocks if isinstance(b, AttachmentBlock) and b.readable is None]
 
+    @functools.cached_property
     def added_tools(self) -> list[MessagesTool]:
         blocks = () if isinstance(self.content, str) else self.content
         changes = (block.tool for block in blocks if isinstance(block, ToolChangeBlock))
         return [tool.definition for tool in changes if tool.definition]
 
-    def plain(self, tools: Tools) -> Iterator[Message]:
+    def messages(self, tools: Tools) -> Sequence[Message]:
+        """These are the same objects in each request, unless they describe one of its tools."""
+        kept = self._kept_messages
+        if not kept:
+            announced = tools.characters
+            made = list(self._plain(tools))
+            if tools.characters > announced:
+                return made
+            kept[:] = made
+        return kept
+
+    @functools.cached_property
+    def _kept_messages(self) -> list[Message]:
+        return []
+
+    def _plain(self, tools: Tools) -> Iterator[Message]:
         if isinstance(blocks := self.content, str):
             yield Message(self.role, blocks)
             return
@@ -281,7 +299,7 @@ class MessagesBody(ChatBody):
 
     def chat(self) -> Chat:
         given = self.tools or []
-        added = [tool for turn in self.messages for tool in turn.added_tools()]
+        added = [tool for turn in self.messages for tool in turn.added_tools]
         defined = [(tool, tool.defined()) for tool in given + added]
         tools = {offered.name: offered for _, offered in defined if offered}
         log_left_out_tools(tool.type or "" for tool, offered in defined if not offered)
@@ -289,7 +307,7 @@ class MessagesBody(ChatBody):
         lists_all = any((tool.type or "").startswith("tool_search") for tool in given)
         listed = {tool.name for tool in given if lists_all or not tool.defer_loading}
         late = Tools(tools)
-        messages = [message for turn in self.messages for message in turn.plain(late)]
+        messages = [message for turn in self.messages for message in turn.messages(late)]
         if messages and messages[-1] == Message("assistant"):  # it starts the reply with nothing
             messages.pop()
         if not messages:

@@ -7,6 +7,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from typing_extensions import TypedDict
 
 from evener.planning.model_shape import ModelShape
+from gateway.api.history import ChatRequest, chat_route
 from gateway.api.openai.chat import ChatCompletionBody, ChatWriter
 from gateway.api.openai.common import Completion
 from gateway.api.openai.completions import CompletionBody, CompletionWriter
@@ -70,8 +71,9 @@ def openai_routes(engine: Engine) -> APIRouter:
             raise HTTPException(404, f"The model here is '{engine.name}'.")
         return _model(engine, id, started)
 
-    @router.post("/chat/completions", summary="Chat", responses=documented_reply(Completion))
-    async def chat(body: ChatCompletionBody, http: Request) -> Response:
+    @chat_route(router, "/chat/completions", "Chat", Completion, "messages", engine.history)
+    async def chat(body: ChatCompletionBody, http: ChatRequest) -> Response:
+        http.remember(body)
         generations = await engine.generate_each(body.requests())
         writer = ChatWriter(generations[0].id, engine.name, body)
         empty_event = writer.empty_event if body.return_progress else None
@@ -85,8 +87,9 @@ def openai_routes(engine: Engine) -> APIRouter:
     async def completions(body: CompletionBody, http: Request) -> Response:
         return await complete(engine, body, http)
 
-    @router.post("/responses", summary="Respond", responses=documented_reply(ModelResponse))
-    async def responses(body: ResponsesBody, http: Request) -> Response:
+    @chat_route(router, "/responses", "Respond", ModelResponse, "input", engine.history)
+    async def responses(body: ResponsesBody, http: ChatRequest) -> Response:
+        http.remember(body)
         generation = await engine.generate(body.request())
         writer = ResponsesWriter(generation.id, engine.name, body)
         return await reply([generation], writer, body.stream, http)

@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from evener.errors import InputError
-from gateway.api.bodies import BodyPart, ChatBody, Content, Limit, refuse_unreadable, text_of
+from gateway.api.bodies import (
+    BodyPart,
+    ChatBody,
+    Content,
+    Limit,
+    MessagePart,
+    refuse_unreadable,
+    text_of,
+)
 from gateway.api.client_tools import custom_arguments, custom_input, custom_tool
 from gateway.api.openai.common import (
     ChoiceBody,
@@ -97,7 +105,7 @@ class ChatToolCall(BodyPart):
         return ToolCall(self.id or "", self.function.name, self.function.arguments)
 
 
-class ChatMessage(BodyPart):
+class ChatMessage(MessagePart):
     role: Role
     content: Content | None = None
     name: str | None = Field(None, description="The speaker's, if the chat template shows it.")
@@ -115,7 +123,7 @@ class ChatMessage(BodyPart):
         return Message(plain_role(self.role), content, reasoning, calls, name=self.name or "")
 
 
-class ToolMessage(BodyPart):
+class ToolMessage(MessagePart):
     role: Literal["tool", "function"]
     content: Content | None = None
     tool_call_id: str | None = None
@@ -154,7 +162,7 @@ class ChatCompletionBody(ChoiceBody, ChatBody):
 
     def chat(self) -> Chat:
         chat = Chat(
-            [message.plain() for message in self.messages],
+            [item.message for item in self.messages],
             _functions(self.tools or ()),
             continues=bool(self.continue_final_message),
             opens_reply=self.add_generation_prompt is not False,

@@ -15,6 +15,7 @@ from gateway.api.bodies import (
     Content,
     ContentPart,
     Limit,
+    MessagePart,
     UnknownPart,
     or_unknown,
     refuse_unreadable,
@@ -92,7 +93,7 @@ class AllowedChoice(BodyPart):
     tools: list[OneChoice] = Field(min_length=1)
 
 
-class MessageItem(BodyPart):
+class MessageItem(MessagePart):
     type: Literal["message"] = "message"
     role: Role
     content: Content
@@ -101,7 +102,7 @@ class MessageItem(BodyPart):
         return Message(plain_role(self.role), text_of(self.content))
 
 
-class ReasoningItem(BodyPart):
+class ReasoningItem(MessagePart):
     type: Literal["reasoning"]
     content: list[ContentPart] | None = None
     summary: list[ContentPart] | None = None
@@ -110,7 +111,7 @@ class ReasoningItem(BodyPart):
         return Message("assistant", reasoning=text_of(self.content or self.summary))
 
 
-class CallItem(Named):
+class CallItem(Named, MessagePart):
     type: Literal["function_call", "custom_tool_call"]
     call_id: str
     arguments: str = ""
@@ -122,7 +123,7 @@ class CallItem(Named):
         return Message("assistant", tool_calls=(ToolCall(self.call_id, self.full_name, arguments),))
 
 
-class TypedCallItem(BodyPart):
+class TypedCallItem(MessagePart):
     type: Literal["shell_call", "local_shell_call", "apply_patch_call"]
     call_id: str
     action: Json = Field(validation_alias=AliasChoices("action", "operation"))
@@ -136,7 +137,7 @@ class TypedCallItem(BodyPart):
         return Message("assistant", tool_calls=(ToolCall(self.call_id, tool.name, arguments),))
 
 
-class OutputItem(BodyPart):
+class OutputItem(MessagePart):
     type: Literal["function_call_output", "custom_tool_call_output", "local_shell_call_output"]
     id: str | None = Field(None, description="A local shell's output names its call by this.")
     call_id: str | None = None
@@ -146,7 +147,7 @@ class OutputItem(BodyPart):
         return Message("tool", text_of(self.output), tool_call_id=self.call_id or self.id or "")
 
 
-class PatchOutputItem(BodyPart):
+class PatchOutputItem(MessagePart):
     type: Literal["apply_patch_call_output"]
     call_id: str
     status: str
@@ -173,7 +174,7 @@ class CommandOutput(BodyPart):
         return "\n".join(filter(None, (self.stdout, self.stderr, ending)))
 
 
-class ShellOutputItem(BodyPart):
+class ShellOutputItem(MessagePart):
     type: Literal["shell_call_output"]
     call_id: str
     output: list[CommandOutput]
@@ -183,7 +184,7 @@ class ShellOutputItem(BodyPart):
         return Message("tool", text, tool_call_id=self.call_id)
 
 
-class TimeItem(BodyPart):
+class TimeItem(MessagePart):
     type: Literal["current_time_reminder"]
     current_time: str | float
 
@@ -191,7 +192,7 @@ class TimeItem(BodyPart):
         return Message("system", f"The current time is {self.current_time}.")
 
 
-class UnknownItem(UnknownPart):
+class UnknownItem(UnknownPart, MessagePart):
     def plain(self) -> Message:
         return Message("system", self.note)
 
@@ -201,7 +202,7 @@ class AgentPart(ContentPart):
     text: str | None = Field(None, validation_alias=AliasChoices("text", "encrypted_content"))
 
 
-class AgentItem(BodyPart):
+class AgentItem(MessagePart):
     """What one of Codex's agents tells another."""
 
     type: Literal["agent_message"]
@@ -226,7 +227,7 @@ class ToolsItem(BodyPart):
     tools: list[ResponsesTool] = Field([])
 
 
-class ReferenceItem(BodyPart):
+class ReferenceItem(MessagePart):
     """Refused: nothing is stored."""
 
     type: Literal["item_reference"]
@@ -349,7 +350,7 @@ class ResponsesBody(ChatBody):
         if isinstance(self.input, str):
             yield Message("user", self.input)
         else:
-            yield from (item.plain() for item in self.input if not isinstance(item, ToolsItem))
+            yield from (item.message for item in self.input if not isinstance(item, ToolsItem))
 
     def _tool_options(self) -> dict[str, Any]:
         if isinstance(choice := self.tool_choice, NamedChoice | TypedChoice):
@@ -370,11 +371,13 @@ def _with_turns_joined(messages: Iterator[Message]) -> list[Message]:
     """One turn of the model's comes as several items: its reasoning, its text and each call."""
     turns: list[Message] = []
     for is_models, group in itertools.groupby(messages, lambda each: each.role == "assistant"):
-        items = list(group)
-        if is_models:
-            content = "\n".join(each.content for each in items if each.content)
-            reasoning = "\n".join(each.reasoning for each in items if each.reasoning)
-            calls = tuple(call for each in items for call in each.tool_calls)
-            items = [Message("assistant", content, reasoning, calls)]
-        turns += items
+        first, *rest = group
+        turns += [first.derived(_one_turn, *rest)] if is_models else [first, *rest]
     return turns
+
+
+def _one_turn(*items: Message) -> Message:
+    content = "\n".join(each.content for each in items if each.content)
+    reasoning = "\n".join(each.reasoning for each in items if each.reasoning)
+    calls = tuple(call for each in items for call in each.tool_calls)
+    return Message("assistant", content, reasoning, calls)
