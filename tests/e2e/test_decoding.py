@@ -142,7 +142,7 @@ def test_drafts_change_no_reply_and_no_later_turn(tiny, variant, groups):
 
 
 @pytest.mark.parametrize(
-    ("family", "groups"), [("qwen4_exp", 1), ("qwen3_5_moe", 2), ("glm4_moe", 3)]
+    ("family", "groups"), [("qwen4_exp", 1), ("qwen3_5_moe", 2), ("glm4_moe", 3), ("glm5_next", 1)]
 )
 def test_a_draft_layer_changes_no_reply_and_no_later_turn(tmp_path, family, groups):
     """Both heads know only a few tokens, so that many of the layer's guesses are right."""
