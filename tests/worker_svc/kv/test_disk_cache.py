@@ -77,7 +77,11 @@ def files(folder):
 
 
 @pytest.mark.parametrize(
-    "family", ["granitemoe", "qwen4_exp", "gpt_oss", "deepseek_v3", "deepseek_v4", "deepseek_v41"]
+    "family",
+    [
+        *("granitemoe", "qwen4_exp", "gpt_oss", "flint", "glm5_next"),
+        *("deepseek_v3", "deepseek_v4", "deepseek_v41"),
+    ],
 )
 def test_another_split_on_another_kind_of_device_resumes_where_the_first_stopped(tmp_path, family):
     model = family_model(tmp_path, family)
