@@ -15,23 +15,26 @@ from unittest import mock
 
 from bench.client import print_table
 from bench.null_cuda.build import built_libraries
-from bench.null_cuda.device import CARD_GIB, NullDevice, total
-from bench.null_cuda.engines import load_hollow_stage, quieten_logs
+from bench.null_cuda.device import NullDevice, total
+from bench.null_cuda.engines import Rig, load_hollow_stage, open_card, quieten_logs
 from bench.offload.sizes import expert_bytes
 from evener.checkpoint import read_shape
 from evener.checkpoint.convert import write_gguf
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Sampling, Step
-from evener.planning.inventory import Device
 from evener.planning.plan import AUTO_DRAFTS
 from tests.support.models.random_gguf import FULL, WIDE_FORMATS
-from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.hardware.devices import Gpu
+from worker_svc.drafting.lookup import LookupDrafter
 from worker_svc.probe.random_model import tensor_table
 
-SHARES = {"all": 1.0, "half": 0.5}  # of the experts
+PARTS = {
+    "all": Rig(share=1),
+    "half": Rig(),
+    "half_with_breaks": Rig(fast_paths=frozenset()),
+}
 _DEPTH = 8192
 _CHUNK = 2048
+_LINK_GBPS = 50  # an H100's
 _SETTLING_STEPS = 100
 _COUNTED_STEPS = 20
 _ACCEPTED = 2  # of each window's drafts
@@ -46,7 +49,7 @@ _COLUMNS = {
 
 def draft_counts(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="make bench NAME=draft-counts ARGS=", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=SHARES, default=list(SHARES))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--kernels", action="store_true", help="also count kernels by name")
     options = parser.parse_args(arguments)
     for part in options.parts:
@@ -58,7 +61,7 @@ def draft_counts(arguments: Sequence[str]) -> None:
             rows = ([name, *(f"{each.get(name, 0):.0f}" for each in columns)] for name in names)
             print_table(part, ["Kernel", "Token", "Window"], rows)
         print_table(
-            f"Counted on the null device with {part} of the experts, from the step to its drafts",
+            f"{part}: counted on the null device, from the step to its next drafts",
             ["", "One token", f"A token and {AUTO_DRAFTS} drafts", "Ratio"],
             (
                 [name, f"{token[key]:.4g}", f"{window[key]:.4g}", f"{window[key] / token[key]:.2f}"]
@@ -99,7 +102,7 @@ def _write_sparse_model(path: Path) -> None:
 class _Reply:
     """One conversation on a stage whose drafts are free, so that every window is full."""
 
-    def __init__(self, device: NullDevice, model: Path, share: float, drafts: int) -> None:
+    def __init__(self, device: NullDevice, model: Path, rig: Rig, drafts: int) -> None:
         spec = StageSpec(
             pipeline_id="",
             model=str(model),
@@ -112,17 +115,18 @@ class _Reply:
             next_worker="",
             overtake_share=0,
             chunk=_CHUNK,
-            cache_bytes=int(share * expert_bytes(read_shape(str(model), "none"))),
-            pcie_frac=0.55,
+            cache_bytes=int(rig.share * expert_bytes(read_shape(str(model), "none"))),
+            pcie_frac=rig.pcie_frac,
             spec=drafts,
             draft="auto",
         )
-        listed = Device("null", "null H100", memory_gib=CARD_GIB, free_gib=CARD_GIB)
         self._device = device
-        self._stage = load_hollow_stage(spec, Gpu(GgmlDevice(1, device.cards[0]), listed, None), 50)
+        self._stage = load_hollow_stage(spec, open_card(device, 0, rig, None), _LINK_GBPS)
         self._row = Row(0, 0, [1], Sampling())
         # Logits that follow the states in one output are all zero here, which would fail the row.
         mock.patch.object(self._stage, "_check_logits").start()
+        # Lookups would stand in for the draft layer, and so spare its passes.
+        mock.patch.object(LookupDrafter, "guesses", lambda *_: []).start()
 
     def read(self) -> None:
         for position in range(0, _DEPTH, _CHUNK):
@@ -141,6 +145,7 @@ class _Reply:
             logits[index, token] = 2
         (drawn,) = self._stage.sample(step, logits)
         (drafts,) = self._stage.propose(step, [drawn]) or [()]
+        assert len(drafts) == self._stage.limits.spec, "a window is not full"
         position = row.position + len(drawn)
         self._row = dataclasses.replace(row, position=position, tokens=[drawn[-1].token, *drafts])
 
@@ -150,7 +155,7 @@ def _run(library: str, model: str, part: str, drafts: str, output: str) -> None:
     device = NullDevice(Path(library))
     device.route(FULL.top_k)  # for the steps that the stage runs while it loads
     with device.following_thread_pools():
-        reply = _Reply(device, Path(model), SHARES[part], int(drafts))
+        reply = _Reply(device, Path(model), PARTS[part], int(drafts))
         reply.read()
         steps = [device.count(reply.step) for _ in range(_SETTLING_STEPS + _COUNTED_STEPS)]
     steps = steps[_SETTLING_STEPS:]

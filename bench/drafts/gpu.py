@@ -58,7 +58,7 @@ def compare(workload: str, arguments: Sequence[str]) -> None:
         default=[_PEER_DEFAULT_DRAFTS],
         help="llama.cpp's --spec-draft-n-max, or 0 for no drafts. Each value takes a start",
     )
-    parser.add_argument("--spec", nargs="*", default=["auto"], help="Evener's, likewise")
+    parser.add_argument("--spec", nargs="*", default=[str(AUTO_DRAFTS)], help="Evener's, likewise")
     options = parser.parse_args(arguments)
     found, route = card.first_card()
     card.llama_server_program()  # so that its absence shows before the model is written
