@@ -54,11 +54,7 @@ class ChatTemplate:
         self.reasoning_format = find_reasoning_format(self.source)
         self.lists_tools = re.search(r"\btools\b", self.source) is not None
         self.writes_calls = "tool_calls" in self.source
-        self._efforts = [
-            effort
-            for effort in (self.reasoning_format or THINK).efforts
-            if self._attempt(QUESTION, enable_thinking=True, reasoning_effort=effort)
-        ]
+        self._efforts = self._known_efforts()
         self.capabilities = find_capabilities(
             self._attempt, takes_tools=self.tool_format is not None
         )
@@ -97,6 +93,17 @@ class ChatTemplate:
     @functools.cached_property
     def _plain_template(self) -> jinja2.Template:
         return Sandbox().from_string(self.source)
+
+    def _known_efforts(self) -> list[str]:
+        """Leave out those that it refuses, and those in whose place it names another."""
+        prompts = {
+            effort: self._attempt(QUESTION, enable_thinking=True, reasoning_effort=effort)
+            for effort in (self.reasoning_format or THINK).efforts
+        }
+        named = [x for x, prompt in prompts.items() if re.search(rf"(?i)\b{x}\b", prompt)]
+        taken = {"", *(prompts[effort] for effort in named)}
+        is_ignored = len(set(prompts.values())) == 1
+        return [x for x in prompts if not is_ignored and (x in named or prompts[x] not in taken)]
 
     def _attempt(self, *messages: Json, **variables: Any) -> str:
         try:

@@ -118,5 +118,5 @@ def _answers(lark: LarkBuilder, syntax: Syntax) -> list[str]:
         rest = calls.after(opener)
         answers.append(f"{start} {lark.text_through(opener, text)} {rest}")
         if lark.is_token(opener):
-            answers.append(f"{start} {text} {lark.marker(opener)} {rest}")
+            answers.append(f"{start} {lark.text_through_token(opener, text)} {rest}")
     return answers

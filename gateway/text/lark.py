@@ -12,7 +12,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from evener.errors import InputError
 from evener.records import check_range
 from gateway.text.chat import Json, Tool
-from gateway.text.markup import Pieces
+from gateway.text.markup import Pieces, around_token
 from gateway.text.schemas import simplified
 
 TEXT = "/(?s:.*)/"
@@ -77,10 +77,19 @@ class LarkBuilder:
         return self.define(self.new_name().upper(), body)
 
     def is_token(self, marker: str) -> bool:
-        return marker in self._marker_tokens
+        return around_token(marker)[1] in self._marker_tokens
 
     def marker(self, marker: str) -> str:
-        return f"<[{self._marker_tokens[marker]}]>" if self.is_token(marker) else literal(marker)
+        if not self.is_token(marker):
+            return literal(marker)
+        before, token, after = around_token(marker)
+        parts = before and literal(before), f"<[{self._marker_tokens[token]}]>"
+        return " ".join(filter(None, (*parts, after and literal(after))))
+
+    def text_through_token(self, marker: str, text: str) -> str:
+        """Match the terminal `text`, and then a marker that is a token or holds one."""
+        before, token, after = around_token(marker)
+        return f"{self.terminal(f'{text} {literal(before)}')} {self.marker(token + after)}"
 
     def markup(self, markup: Pieces, placeholders: Mapping[str, str] | None = None) -> str:
         """Piece by piece, since the lexer cannot back out of a longer one that starts the same."""

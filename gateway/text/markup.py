@@ -3,12 +3,14 @@
 import functools
 import re
 
-NAME, ARGUMENTS, ID, KEY, VALUE = PLACEHOLDERS = "NAME", "ARGUMENTS", "ID", "KEY", "VALUE"
+PLACEHOLDERS = "NAME", "ARGUMENTS", "ID", "KEY", "VALUE", "IS_STRING"
+NAME, ARGUMENTS, ID, KEY, VALUE, IS_STRING = PLACEHOLDERS
+DSML = "\uff5cDSML\uff5c"  # a token that stands inside each of DeepSeek's newer tags
 
 Pieces = tuple[str, ...]
 
 _PLACEHOLDER = re.compile(rf"({'|'.join(PLACEHOLDERS)})(?![A-Z_]*\])")  # not the ID of [CALL_ID]
-_TAG = r"<[^<>\s]+>?|\[/?[A-Z_]+\]"
+_TAG = rf"</?{DSML} \w+>?|<[^<>\s]+>?|\[/?[A-Z_]+\]"
 _PIECE = re.compile(rf"{_TAG}|```|\w+[.:=]?|\s+|.")
 
 
@@ -19,8 +21,13 @@ def pieces(markup: str) -> Pieces:
 
 
 def is_tag(piece: str) -> bool:
-    """If so, a vocabulary may hold it as one token."""
+    """If so, a vocabulary may hold it, or a part of it, as one token."""
     return re.fullmatch(_TAG, piece) is not None
+
+
+def around_token(tag: str) -> tuple[str, str, str]:
+    """Return the part of a tag that a vocabulary may hold as a token, between the rest of it."""
+    return tag.partition(DSML if DSML in tag else tag) if tag else ("", "", "")
 
 
 def tags(*markup: str) -> Pieces:

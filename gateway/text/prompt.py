@@ -61,7 +61,7 @@ def chat_prompt(codec: Codec, chat: Chat, context: int, cache_salt: str | None =
     # An answer that is continued has all of its framing behind it.
     marks = codec.reasoning_format if codec.reasoning_format and not chat.continues else THINK
     markers = marks.tags if reasoning != "none" or marks.framing else ()
-    markers += tool_format.tags if tool_format else ()
+    markers += tool_format.tokens if tool_format else ()
     syntax = Syntax(
         reasoning=reasoning,
         reasoning_format=marks,

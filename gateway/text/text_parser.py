@@ -4,7 +4,7 @@ import difflib
 import re
 import secrets
 
-from gateway.text.markup import is_tag, pieces
+from gateway.text.markup import around_token, is_tag, pieces
 from gateway.text.reply import Call, Delta, Part, Syntax, joined
 from gateway.text.scanner import Parsing, Scanner
 from gateway.text.tool_calls.parser import CallParser
@@ -94,11 +94,12 @@ class TextParser:
         scanner = self._scanner
         self.part, self._space = "reasoning", ""
         yield from scanner.span()
-        openers = [each for each in self._openers if each in self._syntax.marker_tokens]
+        tokens = self._syntax.marker_tokens
+        openers = [each for each in self._openers if around_token(each)[1] in tokens]
         while found := (yield from scanner.until([self._marks.end, *openers], self._add)):
             if (yield from self._take_marker(self._marks.end)):
                 break
-            if found in openers and (yield from self._sees_last_calls()):
+            if found in openers and (yield from self._sees_last_calls(found)):
                 yield from self._parse_calls()
                 yield from self._take_marker(self._marks.end)
                 break
@@ -107,11 +108,12 @@ class TextParser:
         yield from scanner.span(_NEWLINES)
         self.part = "text"
 
-    def _sees_last_calls(self) -> Parsing[bool]:
+    def _sees_last_calls(self, opener: str) -> Parsing[bool]:
         """A model may draft a call in its reasoning and go on, or make one and forget to close."""
         scanner, start = self._scanner, self._scanner.at
         with scanner.looking_ahead():
-            if start not in self._token_starts or not (yield from self._read_whole_calls()):
+            is_token = start + len(around_token(opener)[0]) in self._token_starts
+            if not is_token or not (yield from self._read_whole_calls()):
                 return False
             inside = scanner.text[start : scanner.at].rstrip().removesuffix(self._marks.end)
             yield from self._take_marker(self._marks.end)

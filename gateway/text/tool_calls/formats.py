@@ -1,6 +1,7 @@
 """The formats in which models write tool calls. To add one, list it in `TOOL_FORMATS`.
 
 A format is its markup as the model writes it, with NAME, ARGUMENTS, ID, KEY and VALUE in place.
+IS_STRING stands for `true` or `false`, by the type of the VALUE.
 """
 
 import functools
@@ -11,7 +12,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.text.chat import Json
-from gateway.text.markup import PLACEHOLDERS, VALUE, Pieces, fill, is_tag, pieces, tags
+from gateway.text.markup import (
+    DSML,
+    PLACEHOLDERS,
+    VALUE,
+    Pieces,
+    around_token,
+    fill,
+    is_tag,
+    pieces,
+    tags,
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,11 @@ class ToolFormat:
         return tags(*self.begins, *self.calls, self.end, self.parameter, self.notation.quote)
 
     @functools.cached_property
+    def tokens(self) -> Pieces:
+        """These are the parts of its tags that a vocabulary may hold as tokens."""
+        return tuple(dict.fromkeys(around_token(tag)[1] for tag in self.tags))
+
+    @functools.cached_property
     def openers(self) -> Pieces:
         """The tags that come before a call's name and arguments. Any of them may be its first."""
         leads = (lead(each) for each in (*self.begins, *self.calls))
@@ -104,10 +120,12 @@ class ToolFormat:
     def _write_arguments(self, arguments: Json) -> str:
         if not self.parameter:
             return self.notation.write(arguments)
-        return "".join(
-            fill(self.parameter, KEY=key, VALUE=v if isinstance(v, str) else self.notation.write(v))
-            for key, v in arguments.items()
-        )
+        return "".join(itertools.starmap(self._write_parameter, arguments.items()))
+
+    def _write_parameter(self, key: str, value: Any) -> str:
+        is_string = isinstance(value, str)
+        written = value if is_string else self.notation.write(value)
+        return fill(self.parameter, KEY=key, VALUE=written, IS_STRING=json.dumps(is_string))
 
 
 def lead(markup: str) -> Pieces:
@@ -128,6 +146,19 @@ def _deepseek(name: str, signs: tuple[str, ...], call: str, separator: str = "")
         calls=(spelt(f"<|tool_call_begin|>{call}<|tool_call_end|>"),),
         separator=separator,
         end=spelt("<|tool_calls_end|>"),
+    )
+
+
+def _dsml(name: str, block: str, space: str = "") -> ToolFormat:
+    """DeepSeek's versions of it differ in the name of the block, and in a space before names."""
+    tag = DSML + space
+    return ToolFormat(
+        name,
+        signs=(DSML, f"{space}{block}>"),
+        begins=(f"<{tag}{block}>\n",),
+        calls=(f'<{tag}invoke name="NAME">\nARGUMENTS</{tag}invoke>\n',),
+        parameter=f'<{tag}parameter name="KEY" string="IS_STRING">VALUE</{tag}parameter>\n',
+        end=f"</{tag}{block}>",
     )
 
 
@@ -181,6 +212,9 @@ TOOL_FORMATS = (
         end="</minimax:tool_call>",
         stops=("[e~[",),
     ),
+    _dsml("DeepSeek V3.2", "function_calls"),
+    _dsml("DeepSeek V4", "tool_calls"),
+    _dsml("DeepSeek V4.1", "calls", space=" "),
     _deepseek(
         "DeepSeek V3", ("```json",), "function<|tool_sep|>NAME\n```json\nARGUMENTS\n```", "\n"
     ),

@@ -8,7 +8,7 @@ from typing import Any
 from evener.errors import InputError
 from gateway.text.chat import TOOL_NAME, Json, Tool
 from gateway.text.lark import TEXT, LarkBuilder, literal, regex, text_without
-from gateway.text.markup import ARGUMENTS, ID, KEY, NAME, VALUE, Pieces, pieces, split_at
+from gateway.text.markup import ARGUMENTS, ID, IS_STRING, KEY, NAME, VALUE, Pieces, pieces, split_at
 from gateway.text.tool_calls.formats import JSON, ToolFormat, lead
 from gateway.text.tool_calls.schema import (
     MAX_OPTIONS,
@@ -122,7 +122,7 @@ class _ArgumentRules:
         return write(schema)
 
     def _parameters(self, schema: Json) -> str:
-        head = split_at(self._format.parameter, VALUE)[0]
+        head = self._parameter_head()[0]
 
         def parameter(key: str | None, of_value: Any) -> str:
             written = regex(TOOL_NAME) if key is None else literal(key)
@@ -130,13 +130,28 @@ class _ArgumentRules:
 
         return self._members(schema, parameter, separator="")
 
+    def _parameter_head(self) -> tuple[Pieces, Pieces]:
+        """Return the markup before a value: what is the same for every type, and the rest."""
+        head = split_at(self._format.parameter, VALUE)[0]
+        at = head.index(IS_STRING) if IS_STRING in head else len(head)
+        return head[:at], head[at:]
+
     def _bare(self, schema: Json) -> str:
-        """A parameter's value and its end tag."""
+        """Match a parameter's value and its end tag, after any markup that tells its type."""
+        markup = self._lark.markup
         before_end, end, after_end = self._format.value_end
-        if type_of(schema) in ("string", None):
-            return f"{self._string(schema, before_end, end)} {self._lark.markup(pieces(after_end))}"
-        ending = self._lark.markup(pieces(before_end + end + after_end))
-        return f"{self._rule(self._value, schema)} {ending}"
+        typing = self._parameter_head()[1]
+        kind = type_of(schema)
+        options = []
+        if kind in ("string", None):
+            flag = markup(typing, {IS_STRING: literal("true")})
+            ending = markup(pieces(after_end))
+            options.append(f"{flag} {self._string(schema, before_end, end)} {ending}")
+        if kind != "string" and (kind or typing):
+            flag = markup(typing, {IS_STRING: literal("false")})
+            ending = markup(pieces(before_end + end + after_end))
+            options.append(f"{flag} {self._rule(self._value, schema)} {ending}")
+        return " | ".join(options)
 
     def _value(self, schema: Json) -> str:
         notation, kind = self._notation, type_of(schema)
@@ -204,9 +219,7 @@ class _ArgumentRules:
         else:
             text = f"({' & '.join([text_without([end]), *self._conditions(schema)])})"
         if self._lark.is_token(end):
-            return (
-                f"{self._lark.terminal(f'{text} {literal(before_end)}')} {self._lark.marker(end)}"
-            )
+            return self._lark.text_through_token(end, f"{text} {literal(before_end)}")
         return self._lark.terminal(f"{text} {literal(before_end + end)}")
 
     def _conditions(self, schema: Json) -> Iterator[str]:

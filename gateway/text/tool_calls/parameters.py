@@ -42,7 +42,8 @@ class ParameterReader:
         self._before_end, self._end, self._after_end = format.value_end
         name = re.escape(self._end.strip("</>"))
         self._own_tag = re.compile(rf"<(/?){name}\b")
-        end_like = rf"(</[^\s<>]*>?|<?/?{name}>)"
+        second_word = r"(?: [^\s<>]*)?" if " " in self._end else ""
+        end_like = rf"(</[^\s<>]*{second_word}>?|<?/?{name}>)"
         self._last_tag = re.compile(rf"{end_like}\s*\Z")
         self._laid_out_tag = re.compile(
             rf"{self._before_end}{end_like}(?={self._after_end}.)", re.DOTALL
@@ -66,14 +67,15 @@ class ParameterReader:
                 raise UnreadableError  # the first was a value's quotation of the tag
             self._emit((", " if self._given else "") + JSON.key(key))
             self._given.add(key)
-            if self._schema.member(key).types == {"string"}:
+            member = self._schema.member(key)
+            if member.types == {"string"} or (following.is_string and member.may_be_string):
                 self._emit('"')
                 following = yield from self._value(key, lambda text: self._emit(escaped(text)))
                 self._emit('"')
             else:  # it must be whole to be typed
                 parts: list[str] = []
                 following = yield from self._value(key, parts.append)
-                self._add_typed("".join(parts), self._schema.member(key))
+                self._add_typed("".join(parts), member)
         if self._may_lack_a_key and self._schema.properties.keys() - self._given:
             raise UnreadableError
         return self._slips

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from gateway.text.markup import ID, KEY, NAME, Pieces
+from gateway.text.markup import ID, IS_STRING, KEY, NAME, Pieces
 from gateway.text.scanner import Parsing, Scanner
 
 BLANK_LINE = "\n\n"  # where a tag on a line of its own may have been lost
@@ -23,6 +23,7 @@ class Match:
     found: int = 0  # how many pieces were there
     slips: int = 0
     is_closed: bool = False  # whether the last one was
+    is_string: bool = False  # whether it says that its value is one
 
 
 class TagReader:
@@ -38,6 +39,10 @@ class TagReader:
                 yield from scanner.take(piece)
             elif piece == ID:
                 yield from scanner.span(_WORD)
+            elif piece == IS_STRING:
+                flag = yield from scanner.take("true", "false")
+                match.is_string = flag == "true"
+                match.slips += not flag
             elif piece in _RUNS:
                 if match.found or piece == KEY:  # prose may well begin with a tool's name
                     match.word = yield from self._word(_RUNS[piece], words, following)

@@ -303,3 +303,9 @@ def test_other_threads_run_while_a_long_prompt_is_tokenised():
 def test_a_hopeless_prompt_is_refused_before_all_of_it_is_tokenised(folders):
     with pytest.raises(ContextError, match=r"at least \d{6} tokens > 4095"):
         prepare(folders["granite"], Chat([Message("user", "word " * 2_000_000)]), 4096)
+
+
+def test_an_effort_that_a_template_would_take_for_its_highest_becomes_the_nearest_it_knows():
+    source = "Effort: {{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}"
+    nearest = ChatTemplate(source, {}).nearest_effort
+    assert [*map(nearest, ["minimal", "low", "medium", "max"])] == ["low", "low", "high", "max"]

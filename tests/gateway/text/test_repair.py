@@ -83,7 +83,7 @@ def is_in_bare_string(before, family):
         return True
     return bool(
         family.format.parameter
-        and re.search(r'(text|path)("|</arg_key>\s*<arg_value)?>[^<]*\Z', before)
+        and re.search(r'(text|path)("( string="true")?|</arg_key>\s*<arg_value)?>[^<]*\Z', before)
     )
 
 
