@@ -13,6 +13,7 @@ _PREAMBLE = "141421356"
 _ANSWER = {"role": "assistant", "content": "314159265"}
 _INSTRUCTION = {"role": "system", "content": str(_PROBE)}
 _FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {}}}
+_BARE = {"name": "f", "description": ""}
 _CALL_ID = "0" * 9  # as Mistral's insist
 _RESULT = {"role": "tool", "tool_call_id": _CALL_ID, "content": "161803398"}
 
@@ -36,6 +37,7 @@ class Capabilities:
     takes_parallel_calls: bool = True
     takes_preamble: bool = True  # text before a turn's calls, which it keeps there
     wants_descriptions: bool = False  # of every tool
+    wants_parameters: bool = False  # likewise
     wants_arguments_as_text: bool = False
     wants_null_content: bool = False  # in a turn of calls with no text
 
@@ -98,6 +100,7 @@ def find_capabilities(attempt: Attempt, takes_tools: bool) -> Capabilities:
         takes_parallel_calls=not writes_calls or calls(arguments, arguments, content=no_text) != "",
         takes_preamble=not writes_calls or _PREAMBLE in answered.partition(str(_PROBE))[0],
         wants_descriptions=not shows(QUESTION, tools=[{"type": "function", "function": _FUNCTION}]),
+        wants_parameters=not shows(QUESTION, tools=[{"type": "function", "function": _BARE}]),
         wants_arguments_as_text=wants_text,
         wants_null_content=wants_null,
     )

@@ -47,6 +47,8 @@ class ToolListing:
     def _function(self, name: str, description: str | None, parameters: Json | None) -> Json:
         if self._template.capabilities.wants_descriptions:
             description = description or ""
+        if self._template.capabilities.wants_parameters and parameters is None:
+            parameters = {"type": "object", "properties": {}}
         stated = {"name": name, "description": description, "parameters": parameters}
         function = {key: self._guard.hide(x) for key, x in stated.items() if x is not None}
         if parameters:

@@ -309,3 +309,13 @@ def test_an_effort_that_a_template_would_take_for_its_highest_becomes_the_neares
     source = "Effort: {{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}"
     nearest = ChatTemplate(source, {}).nearest_effort
     assert [*map(nearest, ["minimal", "low", "medium", "max"])] == ["low", "low", "high", "max"]
+
+
+def test_a_template_that_prints_every_tools_parameters_gets_some_for_a_tool_without():
+    source = (
+        "{# <tool_call> </arg_key><arg_value> #}{{ messages | tojson }}"
+        "{% for tool in tools or () %}{{ tool.function.parameters | tojson }}{% endfor %}"
+    )
+    codec = Codec(FAMILIES["glm-4.7"].tokenizer(), ChatTemplate(source, {}), (), {})
+    prompt = chat_prompt(codec, Chat([Message("user", "Hi")], tools=[Tool("moor")]), 4096)
+    assert prompt.text.endswith('{"type": "object", "properties": {}}')
