@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from evener.checkpoint.formats import F32, FORMATS, I32, MXFP4, BlockFormat
 from evener.checkpoint.gguf_file import TensorInfo
-from evener.models.roles import is_expert
+from evener.models.roles import HEAD, is_expert, layer_of, name_in_layer
 
 _BY_NAME = {format.name: format for format in FORMATS.values()}
 # For rows that are no multiple of 256 values, a format with blocks of 32 stands in.
@@ -58,13 +58,13 @@ class Mix:
         return wanted
 
     def _wanted(self, name: str, layer_count: int, is_tied: bool) -> str:
-        if not name.startswith("blk."):
-            is_head = is_tied or name == "output.weight"
+        if (layer := layer_of(name)) is None:
+            is_head = is_tied or name == HEAD
             return self.head if is_head else self.embedding or self.base
-        _, layer, role = name.split(".", 2)
-        role = role.replace("attn_qkv.", "attn_v.")  # it is treated as the values that it holds
+        # A fused matrix is treated as the values that it holds.
+        role = name_in_layer(name).replace("attn_qkv.", "attn_v.")
         for prefix, format, where in self.upgrades:
-            if role.startswith(prefix) and where(int(layer), layer_count):
+            if role.startswith(prefix) and where(layer, layer_count):
                 return format
         return self.experts if self.experts and is_expert(role) else self.base
 

@@ -147,7 +147,7 @@ def _byte_level(metadata: Mapping[str, Any], ids: dict[str, int], name: str) -> 
         from evener.checkpoint.libllama import LibllamaEncoder  # loads libllama
 
         # The library's class cannot be derived from. `encode` looks for this.
-        tokenizer.libllama = LibllamaEncoder(metadata, name)
+        tokenizer.libllama = LibllamaEncoder(metadata, name)  # type: ignore[attr-defined]
     return tokenizer
 
 
@@ -205,7 +205,7 @@ def _corrected(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
 
 def _ends_in_bytes(tokenizer: Tokenizer, ids: Sequence[int]) -> list[int]:
     """In a byte-level vocabulary, each of a token's characters stands for one byte."""
-    return list(itertools.accumulate(len(tokenizer.id_to_token(id)) for id in ids))
+    return list(itertools.accumulate(len(tokenizer.id_to_token(id) or "") for id in ids))
 
 
 def _check_is_text(text: str) -> None:
