@@ -91,7 +91,7 @@ def test_a_tool_round_trip_renders_as_in_transformers(renderers, dialect):
     turn = Message("assistant", "", "Hm.", tuple(calls))
     found = ours(Message(**ASK), turn, *results, tools=[Tool(**FUNCTION)])
     expected = theirs([ASK, *round_trip(dialect)], tools=TOOLS, add_generation_prompt=True)
-    if dialect.name.startswith("deepseek"):  # whose templates leave the tools to a system message
+    if dialect.name in ("deepseek-v3", "deepseek-v3.1"):  # which leave tools to a system message
         assert json.dumps(FUNCTION) in found and json.dumps(FUNCTION) not in expected
         # transformers drops a null content, for want of which V3's adds an empty turn.
         empty_turn = f"{dialect.tokens[2]}{dialect.tokens[0]}"

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from gateway.text.markup import DSML
 from gateway.text.output_parser import OutputParser
 from gateway.text.reasoning import THINK, find_reasoning_format
 from gateway.text.reply import Call, Syntax, joined
@@ -71,7 +72,7 @@ class Family(Dialect):
             reasoning_format=marks,
             tool_format=self.format,
             tools=tools,
-            marker_tokens={m: markers[m] for m in marks.tags + self.format.tags if m in markers},
+            marker_tokens={m: markers[m] for m in marks.tags + self.format.tokens if m in markers},
         )
         return Syntax(**vars(usual) | options)
 
@@ -102,6 +103,7 @@ _DEEPSEEK = (
     "<|end_of_sentence|> <|User|> <|Assistant|> <think> </think> <|tool_calls_begin|> "
     "<|tool_calls_end|> <|tool_call_begin|> <|tool_call_end|> <|tool_sep|>"
 ).translate({ord("|"): 0xFF5C, ord("_"): 0x2581})
+_DSML = f"{_DEEPSEEK} {DSML}"
 _MISTRAL = (
     "</s> [INST] [/INST] [TOOL_CALLS] [ARGS] [CALL_ID] [TOOL_RESULTS] [/TOOL_RESULTS] "
     "[AVAILABLE_TOOLS]"
@@ -128,6 +130,16 @@ FAMILIES = {
             "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
         ),
         _family("deepseek-v3.1", "DeepSeek V3.1", _TIGHT, _DEEPSEEK, "deepseek-ai-DeepSeek-V3.1"),
+        _family("deepseek-v3.2", "DeepSeek V3.2", _TIGHT, _DSML, "deepseek-ai-DeepSeek-V3.2"),
+        _family(
+            "deepseek-v4",
+            "DeepSeek V4",
+            _TIGHT,
+            _DSML,
+            "deepseek-ai-DeepSeek-V4",
+            "deepseek-ai-DeepSeek-V4-Flash-0731",
+        ),
+        _family("deepseek-v4.1", "DeepSeek V4.1", _TIGHT, _DSML),
         _family(
             "kimi-k2",
             "Kimi K2",
@@ -154,7 +166,14 @@ FAMILIES = {
             "google-gemma-4-31B-it",
         ),
         _family("qwen3.5", "Qwen XML", _SPACED, _QWEN, "Qwen3.5-4B", "Qwen3-Coder"),
-        _family("qwen3", "Qwen JSON", _SPACED, _QWEN, "Qwen-Qwen3-0.6B"),
+        _family("qwen3", "Qwen JSON", _SPACED, _QWEN, "Qwen-Qwen3-0.6B", "Qwen-QwQ-32B"),
+        _family(
+            "qwen2.5",
+            "Qwen JSON",
+            None,
+            "<|im_end|> <|im_start|> <tool_call> </tool_call>",
+            "Qwen-Qwen2.5-7B-Instruct",
+        ),
         _family("granite", "Granite", None, "<|end_of_text|> <|tool_call|>"),
         _family(
             "llama-3",
