@@ -1,7 +1,7 @@
 """Operations with a recurrent state: the causal convolution and the gated delta rule.
 
 A row with drafts leaves the state as it is, and stores what each token would feed it. A
-`StateStack` later replays the tokens that were right, which is far less to keep than a state for each.
+`StateStack` later replays the tokens that were right, which is less to keep than a state for each.
 """
 
 from collections.abc import Callable
