@@ -27,6 +27,9 @@ def checked_shape(flags: ModelFlags, has_workers: bool) -> ModelShape:
     check_range("--hang-s", flags.hang_s, 0, 86_400)
     if parse_fast_paths(flags.fast_paths) is not None and has_workers:
         raise InputError("--workers uses running workers. Give --fast-paths to each of those.")
+    check_range("--ram", flags.ram, 0.01, 16_384)
+    if has_workers and flags.ram:
+        raise InputError("--workers uses running workers. Give --ram to each of those.")
     if has_workers and flags.threads:
         raise InputError("--workers uses running workers. Give --threads to each of those.")
     if has_workers and flags.cpu_workers is not None:
@@ -53,6 +56,7 @@ def common_arguments(flags: ModelFlags) -> list[str]:
         f"--fast-paths={flags.fast_paths}",
         "--exit-on-fault",
         *([f"--threads={flags.threads}"] if flags.threads else []),
+        *([f"--ram={flags.ram}"] if flags.ram else []),
     ]
 
 

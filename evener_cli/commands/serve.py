@@ -65,6 +65,7 @@ def serve(
     threads: Annotated[
         int | None, option("threads", "The most CPU threads of each stage.", "N", "Service")
     ] = None,
+    ram: flags.Ram = None,
     hang_s: flags.HangS = HANG_S,
     fast_paths: flags.FastPaths = "auto",
     workers: Annotated[
@@ -101,7 +102,7 @@ def serve(
     # Other users of this host can reach loopback too, so even children get a token.
     token = cluster.cluster_token or secrets.token_urlsafe()
     cluster = dataclasses.replace(cluster, cluster_token=token)
-    given = ModelFlags(model, serving, requests, cpu_workers, threads, hang_s, fast_paths)
+    given = ModelFlags(model, serving, requests, cpu_workers, threads, hang_s, fast_paths, ram)
     has_list = bool(models_dir or ctx.meta.get(MODELS))
     if not (model or has_list):
         raise InputError("Give a MODEL, or --models-dir, or a --config file with `models:`.")

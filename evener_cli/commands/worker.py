@@ -49,6 +49,7 @@ def worker(
         float | None,
         option("emulate-link-gbps", "Slow a card's link to this many GB/s.", "B", "Device"),
     ] = None,
+    ram: flags.Ram = None,
     fast_paths: flags.FastPaths = "auto",
     hang_s: flags.HangS = HANG_S,
     exit_on_fault: Annotated[
@@ -69,12 +70,15 @@ def worker(
     if not (address.is_loopback or allow_model):
         raise InputError("A worker beyond loopback needs --allow-model, to name what it may load.")
     check_range("--memory-gib", memory_gib, 0.001, 1024)
+    check_range("--ram", ram, 0.01, 16_384)
     check_range("--hang-s", hang_s, 0, 86_400)
     check_range("--emulate-link-gbps", emulate_link_gbps, 0.002, 500)
     if emulate_link_gbps and device == "cpu" and not memory_gib:
         raise InputError("--emulate-link-gbps needs a card: give --device, or --memory-gib.")
     if backend == "torch" and memory_gib:
         raise InputError("--backend torch has no expert cache, so it takes no --memory-gib.")
+    if backend == "torch" and ram:
+        raise InputError("--backend torch holds a whole stage in memory, so it takes no --ram.")
     for name, count in (("--threads", threads), ("--burst-threads", burst_threads)):
         if count is not None and not 1 <= count <= 512:
             raise InputError(f"{name} is {count}, and must be from 1 to 512.")
@@ -88,7 +92,7 @@ def worker(
     from worker_svc.service import worker_server
 
     async def main() -> None:
-        choice = DeviceChoice(device, memory_gib, emulate_link_gbps, backend, paths)
+        choice = DeviceChoice(device, memory_gib, emulate_link_gbps, backend, paths, ram)
         server = worker_server(
             address,
             threads or usable_cores(),

@@ -84,6 +84,12 @@ LogLevel = Annotated[
 GrpcPort = Annotated[
     int, option("grpc-port", "The port for gRPC clients; 0 takes any.", "PORT", "Service")
 ]
+Ram = Annotated[
+    float | None,
+    option(
+        "ram", "The RAM that this host's stages may use together.", "GIB", "Service", parser=gib
+    ),
+]
 FastPaths = Annotated[
     str,
     option(

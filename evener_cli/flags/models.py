@@ -27,6 +27,7 @@ class ModelFlags:
     threads: int | None
     hang_s: float
     fast_paths: str
+    ram: float | None
 
     def replace(self, values: Mapping[str, Any]) -> "ModelFlags":
         """Return a copy with these flags changed, whichever group each is in."""

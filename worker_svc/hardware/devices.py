@@ -40,18 +40,22 @@ class DeviceChoice:
     emulate_link_gbps: float | None = None
     backend: BackendName = "ggml"
     fast_paths: frozenset[str] | None = None  # None leaves the choice to the self-test
+    ram_gib: float | None = None  # for all of the host's stages; None goes by what is free
 
 
 class Cpu:
-    """The host's CPU, which holds all of a stage's experts."""
+    """The host's CPU, which has a stage's weights in RAM as far as they fit."""
 
-    def __init__(self, threads: int, burst_threads: int | None = None) -> None:
+    def __init__(
+        self, threads: int, burst_threads: int | None = None, ram_gib: float | None = None
+    ) -> None:
         self.device = GgmlDevice(threads, burst_threads=burst_threads)
+        self.ram_gib = ram_gib
         self.use_cores = self.device.use_cores
 
     def inventory(self) -> Inventory:
         """As it is now, with nothing timed."""
-        return probe_cpu(self.device.threads)
+        return probe_cpu(self.device.threads, self.ram_gib)
 
 
 class Gpu:
@@ -63,7 +67,9 @@ class Gpu:
         listed: Device,
         memory_gib: float | None = None,
         notes: tuple[str, ...] = (),
+        ram_gib: float | None = None,
     ) -> None:
+        self.ram_gib = ram_gib
         self.device, self.uploader, self.use_cores = device, Uploader(device), device.use_cores
         self._listed, self._notes = listed, notes
         # An emulated card's runtime lies in the host's memory.
@@ -72,12 +78,17 @@ class Gpu:
 
     @classmethod
     def emulated(
-        cls, threads: int, memory_gib: float, link_gbps: float, burst_threads: int | None = None
+        cls,
+        threads: int,
+        memory_gib: float,
+        link_gbps: float,
+        burst_threads: int | None = None,
+        ram_gib: float | None = None,
     ) -> "Gpu":
         name = f"emulated card, {memory_gib:g} GiB"
         listed = Device("emulated", name, memory_gib=memory_gib, free_gib=memory_gib)
         device = EmulatedCard(threads, link_gbps, burst_threads=burst_threads)
-        return cls(device, listed, memory_gib)
+        return cls(device, listed, memory_gib, ram_gib=ram_gib)
 
     def limited_to(self, memory_gib: float | None) -> "Gpu":
         """The same card, as with another --memory-gib."""
@@ -103,12 +114,14 @@ class Gpu:
             changes["free_gib"] = min(
                 free_gib, self._limit_gib or free_gib, self._listed.memory_gib or free_gib
             )
-        host = dataclasses.replace(probe_cpu(self.device.threads), notes=self._notes)
+        host = dataclasses.replace(probe_cpu(self.device.threads, self.ram_gib), notes=self._notes)
         return with_device(host, dataclasses.replace(self._listed, **changes))
 
 
 class TorchDevice:
     """Any of torch's devices. It holds a whole stage as f32, so it is planned as a CPU."""
+
+    ram_gib = None
 
     def __init__(self, threads: int, name: str) -> None:
         import torch  # slow to import, and of no use to ggml's workers
@@ -145,8 +158,8 @@ def open_hardware(choice: DeviceChoice, threads: int, burst_threads: int | None 
         return TorchDevice(threads, choice.name)
     if choice.memory_gib:
         link_gbps = choice.emulate_link_gbps or _UNPACED_GBPS
-        return Gpu.emulated(threads, choice.memory_gib, link_gbps, burst_threads)
-    return Cpu(threads, burst_threads)
+        return Gpu.emulated(threads, choice.memory_gib, link_gbps, burst_threads, choice.ram_gib)
+    return Cpu(threads, burst_threads, choice.ram_gib)
 
 
 def _open_gpu(choice: DeviceChoice, threads: int, burst_threads: int | None) -> Gpu:
@@ -161,10 +174,10 @@ def _open_gpu(choice: DeviceChoice, threads: int, burst_threads: int | None) -> 
         raise _no_kernels(choice)
     if not (link_gbps := choice.emulate_link_gbps):
         device = GgmlDevice(threads, card.handle, burst_threads, kernels, paths)
-        return Gpu(device, card.listed, choice.memory_gib, card.notes)
+        return Gpu(device, card.listed, choice.memory_gib, card.notes, choice.ram_gib)
     paced = EmulatedCard(threads, link_gbps, card.handle, burst_threads, kernels, paths)
     listed = dataclasses.replace(card.listed, name=f"emulated link to {card.listed.name}")
-    return Gpu(paced, listed, choice.memory_gib, card.notes)
+    return Gpu(paced, listed, choice.memory_gib, card.notes, choice.ram_gib)
 
 
 def _no_kernels(choice: DeviceChoice) -> InputError:
