@@ -1,6 +1,7 @@
 """Who computes experts once the host has routed a layer: the card, or the host's CPU."""
 
 import time
+import weakref
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.experts.policy import ABSENT
 from worker_svc.backends.ggml.experts.routing import Ids
 from worker_svc.backends.ggml.experts.source import Stack
-from worker_svc.backends.ggml.experts.stored import HostStack, StoredExperts
+from worker_svc.backends.ggml.experts.stored import HostStack
 from worker_svc.backends.ggml.graph import Graph, Node
 from worker_svc.backends.ggml.moe import run_experts
 from worker_svc.backends.ggml.tensor import PlacedTensor, TensorLayout, floats, ints
@@ -87,7 +88,7 @@ class Runners:
         self._kept = Executor(card, _KEPT_PROGRAMS)
         self.run_some_on_card = BatchRunner(card, shape.top_k).run
         self._on_cpu = Executor(card.host, _KEPT_PROGRAMS)
-        self._host_stacks: dict[StoredExperts, HostStack] = {}  # that those programs may use
+        self._host_stacks = weakref.WeakSet[HostStack]()  # that those programs may use
         layouts = Operands.layouts(tokens, shape.top_k, shape.hidden)
         choices = tokens * shape.top_k
         *operands, self._slots = card.allocate_tensors([*layouts, ints(choices)])
@@ -118,9 +119,10 @@ class Runners:
 
     def run_on_cpu(self, stack: HostStack, slots: Ids, choices: Sequence[int]) -> float:
         """Compute these of the step's choices, and return the seconds that it took."""
-        if self._host_stacks.get(stack.stored, stack) is not stack:
-            self._on_cpu.forget()  # which frees the layer's last stack
-        self._host_stacks[stack.stored] = stack
+        if stack not in self._host_stacks:
+            self._host_stacks.add(stack)
+            # Kept programs would hold on to its memory once RAM has replaced it.
+            weakref.finalize(stack, self._on_cpu.forget).atexit = False
         count = len(slots)
         self._cpu_ids[:count] = ABSENT
         self._scale_ids[:count] = 0
@@ -133,7 +135,7 @@ class Runners:
             ids = (graph.lift(wrap(each, layout)) for each in (self._cpu_ids, self._scale_ids))
             graph.compute_into(run_experts(stack.weights, x, *ids), self._pinned.outputs)
 
-        program = self._on_cpu.prepare(build, key=(stack, count))
+        program = self._on_cpu.prepare(build, key=(id(stack), count))
         start_s = time.perf_counter()
         self._on_cpu.launch(program)
         seconds = time.perf_counter() - start_s

@@ -4,6 +4,8 @@ import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Self
 
+import numpy as np
+
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.models.ops import ExpertWeights
 from worker_svc.backends.disk import Read
@@ -40,7 +42,8 @@ class HostStack:
         self.nbytes = self.slots * stored.expert_bytes
         self.rows = [array.reshape(self.slots, -1) for array in arrays]  # a part has one a slot
         self.addresses = [array.ctypes.data for array in arrays]
-        self.weights = stored.parts.like(map(wrap, arrays, stored.layouts(self.slots)))
+        read_only = (np.broadcast_to(array, array.shape) for array in arrays)
+        self.weights = stored.parts.like(map(wrap, read_only, stored.layouts(self.slots)))
 
     @classmethod
     def allocate(cls, device: GgmlDevice, stored: StoredExperts, slots: int) -> Self:
