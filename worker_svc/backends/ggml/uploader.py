@@ -48,9 +48,10 @@ class Upload:
     ) -> None:
         """`count` of the threads share out the pieces."""
         self._abandoned = abandoned = threading.Event()
-        self._pieces = serialize(takewhile(lambda _: not abandoned.is_set(), pieces))
+        # Only the threads hold these, so that an upload which has ended keeps no target alive.
+        shared = serialize(takewhile(lambda _: not abandoned.is_set(), pieces))
         self._meter = meter
-        self._shares = [threads.submit(self._send_pieces, send) for _ in range(count)]
+        self._shares = [threads.submit(self._send_pieces, shared, send) for _ in range(count)]
 
     def is_done(self) -> bool:
         return all(share.done() for share in self._shares)
@@ -70,10 +71,10 @@ class Upload:
         self._shares = [share for share in self._shares if not share.cancel()]
         self.finish()
 
-    def _send_pieces(self, send: _Send) -> tuple[int, float]:
+    def _send_pieces(self, pieces: Iterator[Piece], send: _Send) -> tuple[int, float]:
         nbytes = 0
         busy_s = 0.0
-        for piece in self._pieces:
+        for piece in pieces:
             busy_s += send(piece)
             nbytes += sum(copy.nbytes for copy in piece)
         return nbytes, busy_s
