@@ -16,7 +16,8 @@ from unittest import mock
 from weakref import WeakKeyDictionary
 
 from bench.null_cuda.triton_kernels import NullKernels
-from evener.ggml import lib
+from evener.ggml import DeviceType, lib
+from worker_svc.backends.ggml.cpu_plans import CpuPlans
 
 CARDS = 2
 CARD_GIB = 80
@@ -46,6 +47,12 @@ class NullDevice:
         self._library.null_cuda_attach(self._on_fault)
         registry = lib.backend_load(bytes(library))
         self.cards: list[int] = [lib.backend_reg_dev_get(registry, at) for at in range(CARDS)]
+        # Kept plans would bypass the CPU's back end, in which the device makes products free.
+        cpu = lib.backend_dev_init(lib.backend_dev_by_type(DeviceType.CPU), None)
+        lib.backend_cpu_set_n_threads(cpu, 1)
+        mock.patch.object(
+            CpuPlans, "compute", lambda _, graph, owner: lib.backend_graph_compute_async(cpu, graph)
+        ).start()
 
     def kernels(self, card: int) -> NullKernels:
         return NullKernels(self._library, card)
