@@ -77,8 +77,9 @@ bool is_pageable(const void * data) {
 
 void copy_to_card(void * target, const void * source, size_t nbytes) {
     const char * first = static_cast<const char *>(source);
+    // A step's inputs come in one copy, which may start with some pages of a mask.
     const auto starts_with_zeros = [&] {
-        return *first == 0 && std::memcmp(first, first + 1, page_bytes - 1) == 0;
+        return *first == 0 && std::memcmp(first, first + 1, MAX_SMALL_BYTES / 4) == 0;
     };
     if (nbytes <= MAX_SMALL_BYTES || (nbytes <= MAX_COPIED_BYTES && !starts_with_zeros())) {
         std::memmove(target, source, nbytes);
