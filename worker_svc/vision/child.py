@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import sys
 from multiprocessing.connection import Connection
 
@@ -12,9 +11,6 @@ from evener.logs import configure_logs
 from worker_svc.hardware.cards import open_card
 from worker_svc.vision.pixels import decode
 from worker_svc.vision.process import EncoderSpec
-
-# Where the two share cores, a stage's threads then get about three times the encoder's share.
-_NICENESS = 5
 
 
 def main(connection: Connection) -> None:
@@ -47,7 +43,6 @@ def _open_encoder(spec: EncoderSpec) -> object:
 
 
 if __name__ == "__main__":
-    os.nice(_NICENESS)
     configure_logs("encoder", "warning")
     with contextlib.suppress(EOFError, ConnectionError):
         main(Connection(int(sys.argv[1])))
