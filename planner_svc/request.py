@@ -29,7 +29,7 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
     shape, options = request.shape, request.options
     devices = _less_reserves(resolve_devices(request.inventory, fit), options)
     _check_shape(shape)
-    _check_placement(options, [device.id for device in devices], len(shape.layers))
+    _check_placement(options, [device.id for device in devices], shape)
     engine = ENGINES[options.engine]
     engine.check(options)
     engine.check_model(shape, options)
@@ -129,7 +129,8 @@ def _check_shape(shape: ModelShape) -> None:
         check_range("A layer's dense_bytes", layer.dense_bytes, 1, 2**40)
 
 
-def _check_placement(options: PlanOptions, ids: list[str], layer_count: int) -> None:
+def _check_placement(options: PlanOptions, ids: list[str], shape: ModelShape) -> None:
+    layer_count = len(shape.layers)
     for wanted in options.devices:
         if wanted not in ids:
             raise InputError(
@@ -139,6 +140,11 @@ def _check_placement(options: PlanOptions, ids: list[str], layer_count: int) -> 
     stages = len(options.devices) or (len(ids) if options.use_all_devices else None)
     if stages and stages > layer_count:
         raise InputError(f"{stages} stages are too many for {layer_count} layers. Use fewer.")
+    if stages and options.engine == "evener" and stages > (max_stages := len(shape.cuts) + 1):
+        raise InputError(
+            f"{shape.name} makes at most {max_stages} stages, since its layers share KV caches. "
+            f"Use fewer than {stages} devices."
+        )
     if options.split is not None:
         too_few = len(options.split) >= len(ids)
         check_split(options.split, layer_count, stages or (len(ids) if too_few else None))
