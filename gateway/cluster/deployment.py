@@ -199,11 +199,7 @@ class Deployment:
             run_id=settings.run_id,
             keeps_on_disk=self.capacity.keeps_on_disk,
             neighbours=self._neighbours(stage),
-            conversation_bytes=sum(
-                each.snapshot_bytes + each.parked_bytes
-                for each in self._plan.stages
-                if each.host == stage.host
-            ),
+            ram_bytes=stage.ram_bytes,
         )
         return self._with_encoder(spec, stage)
 
