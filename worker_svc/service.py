@@ -34,6 +34,7 @@ from evener.v1 import inventory_pb2, step_pb2, worker_pb2, worker_pb2_grpc
 from worker_svc.backends.interface import OutOfMemoryError
 from worker_svc.compute_thread import ComputeThread
 from worker_svc.hardware.devices import DeviceChoice, Gpu, Hardware, TorchDevice, open_hardware
+from worker_svc.kept_experts import KeptExperts
 from worker_svc.kv.disk_cache import DiskCache
 from worker_svc.kv.hand_over import HandOver, delete_named_hand_overs
 from worker_svc.kv.lasting_cache import lasting_cache
@@ -133,6 +134,7 @@ class _Servicer:
         self._measured_on: ServedModel | None = None
         self._loaded: _LoadedStage | None = None
         self._is_leaving = False
+        self._kept = KeptExperts(self._compute)
         self._backend = "torch" if isinstance(hardware, TorchDevice) else "ggml"
         self.hand_over = HandOver(self._backend, credentials)
 
@@ -153,6 +155,7 @@ class _Servicer:
             if self._loaded and self._loaded.steps:
                 for file in self._loaded.steps.runner.files:
                     file.check_in_place()
+                self._kept.expect_move()
         else:
             await self._become_free(request)
         ours = await asyncio.to_thread(fingerprint, request.model, fetch=True)
@@ -183,6 +186,7 @@ class _Servicer:
             await self._compute.run(gc.collect)
         # Off the event loop, since it asks the driver, which may hang.
         inventory = with_speeds(await asyncio.to_thread(self._hardware.inventory), speeds)
+        inventory = self._kept.with_own_ram(inventory)
         return worker_pb2.DescribeResponse(inventory=to_message(inventory, inventory_pb2.Inventory))
 
     async def ProbeHop(
@@ -207,6 +211,7 @@ class _Servicer:
         call = asyncio.current_task()
         assert call
         self._loaded = loaded = _LoadedStage(spec.pipeline_id, call, asyncio.Queue())
+        self._kept.begin_stage()
         try:
             async with (
                 AsyncExitStack() as held,
@@ -218,6 +223,7 @@ class _Servicer:
             raise no_room(spec, error) from None
         finally:
             self._loaded = loaded.steps = None
+            self._kept.end_stage()
             self._compute.run_later(gc.collect)  # gives back its memory, for the next plan
 
     def _check_allowed(self, model: str) -> None:
@@ -241,7 +247,9 @@ class _Servicer:
         link_gbps = (await self._speeds()).h2d_gbps
         stamps = await asyncio.to_thread(file_stamps, spec.model)
         disk = await self._open_disk_cache(spec, held)
-        runner = await self._compute.run(load_stage, spec, self._hardware, link_gbps, disk)
+        runner = await self._compute.run(
+            load_stage, spec, self._hardware, link_gbps, disk, self._kept.stacks
+        )
         if await asyncio.to_thread(file_stamps, spec.model) != stamps:  # the cache is the old one's
             raise UnavailableError(f"{spec.model} was replaced while it was being loaded.")
         if runner.model.is_last == bool(spec.next_worker):
