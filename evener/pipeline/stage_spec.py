@@ -44,7 +44,6 @@ class StageSpec:
     run_id: str = ""
     keeps_on_disk: bool = False
     neighbours: tuple[str, ...] = ()
-    conversation_bytes: int = 0
     ram_bytes: int | None = None
     mmproj: str = ""
     image_max_tokens: int = 0
