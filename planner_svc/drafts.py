@@ -19,7 +19,7 @@ LAYER_ACCEPTANCE = 0.68
 _HOST_PASS_MS = 0.2  # a Zen 5 core's, to feed the draft layer and read its guess
 # A draft layer's acceptance is only assumed, and its memory may displace experts.
 _MIN_LAYER_GAIN = 1.05
-_MIN_LAYER_PREFILL_SPEED = 0.95
+_MIN_LAYER_SPEED = 0.95
 # Lookups cost nothing until a reply repeats something, but for a little memory.
 _MAX_LOOKUP_COST = 0.8
 _MIN_LOOKUP_SPEED = 0.99
@@ -83,10 +83,14 @@ def with_drafts_that_pay(
     layer = with_spec(AUTO_DRAFTS, keeps_layer=True)
     if layer.shape.draft_layer and (plan := best_plan(layer)):
         gains = plan.drafted_tps > _MIN_LAYER_GAIN * base.decode_tps
-        if gains and plan.prompt_tps >= _MIN_LAYER_PREFILL_SPEED * base.prompt_tps:
+        if gains and _speed_kept(plan, base) > _MIN_LAYER_SPEED:
             return layer
     lookups = with_spec(AUTO_DRAFTS)
     if not (plan := best_plan(lookups)) or plan.draft_cost >= _MAX_LOOKUP_COST:
         return plain
-    speed = min(plan.decode_tps / base.decode_tps, plan.prompt_tps / base.prompt_tps)
-    return lookups if speed > _MIN_LOOKUP_SPEED else plain
+    return lookups if _speed_kept(plan, base) > _MIN_LOOKUP_SPEED else plain
+
+
+def _speed_kept(plan: Plan, base: Plan) -> float:
+    """Return the lower share of the base's speed, of prefill and of decode without drafts."""
+    return min(plan.decode_tps / base.decode_tps, plan.prompt_tps / base.prompt_tps)
