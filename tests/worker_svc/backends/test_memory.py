@@ -20,8 +20,10 @@ from tests.support import cuda_rules
 from tests.support.models.random_gguf import FAMILY_CONFIGS, WIDE, WIDE_FORMATS
 from tests.support.stages import Stages, expert_bytes, family_model, finish, prompt
 from worker_svc.backends.batch import Batch
+from worker_svc.backends.disk import Disk
 from worker_svc.backends.ggml import tensor
 from worker_svc.backends.ggml.executor import Executor
+from worker_svc.backends.ggml.experts import ram
 from worker_svc.backends.ggml.tensor import floats
 from worker_svc.hardware.devices import Cpu, Gpu
 from worker_svc.probe.random_model import tensor_table
@@ -96,6 +98,17 @@ def hollow(folder, config, formats):
     return open_checkpoint(str(path), "none")
 
 
+@pytest.fixture(autouse=True)
+def holes_stay_unread(monkeypatch):
+    """A hollow model's experts then take no RAM."""
+
+    def start(disk, reads, original=Disk.start):
+        return original(disk, (x for x in reads if x.file.path.name != "hollow.gguf"))
+
+    monkeypatch.setattr(Disk, "start", start)
+    monkeypatch.setattr(ram, "MIN_BACKGROUND_BYTES", float("inf"))
+
+
 def batch_of(lane, context, *counts):
     """Rows that end their slots."""
     rows = tuple(Row(slot, context - n, [0] * n, Sampling()) for slot, n in enumerate(counts))
@@ -134,7 +147,7 @@ def runtime_bytes(model, slots):
 
 @pytest.fixture
 def live_bytes(monkeypatch):
-    """Return the size of all ggml buffers but mapped files, as a list: now, and at most."""
+    """Return the size of all ggml buffers but the host's weights, as a list: now, and at most."""
     buffers = weakref.WeakSet()
     totals = [0, 0]
 
