@@ -19,8 +19,8 @@ from evener.checkpoint import open_checkpoint
 from evener.checkpoint.convert import quantise_rows, write_gguf
 from evener.checkpoint.formats import F32
 from evener.checkpoint.gguf_file import StoredTensor, TensorInfo, read_header
-from evener.models.base import EMBEDDING, HEAD
-from evener.models.config import Config
+from evener.models.families.qwen4_exp import Qwen4ExpConfig
+from evener.models.roles import EMBEDDING, HEAD
 from worker_svc.backends.storage import dequantise, read_bytes
 
 ACCEPTANCE = 0.7  # Strata's users log 66 to 70% of Qwen3.8-Flash-Next's drafts as accepted
@@ -98,6 +98,7 @@ def _write_embedding(model: Path, data: bytes) -> None:
 def _write_side_file(model: Path, side: Path) -> None:
     """Write a copy of the model's last attention layer, with the tensors that llama.cpp wants."""
     config = open_checkpoint(str(model), "none").config
+    assert isinstance(config, Qwen4ExpConfig)
     header = read_header(model)
     draft = f"blk.{config.layers}."
     last = f"blk.{max(x for x in range(config.layers) if not config.is_recurrent(x))}."
@@ -125,7 +126,7 @@ def _write_side_file(model: Path, side: Path) -> None:
     write_gguf(side, config, tensors, _side_metadata(header.metadata, config))
 
 
-def _side_metadata(metadata: Mapping[str, Any], config: Config) -> dict[str, Any]:
+def _side_metadata(metadata: Mapping[str, Any], config: Qwen4ExpConfig) -> dict[str, Any]:
     """Return the model's, with one more layer."""
     prefix = f"{config.architecture}."
     written = config.to_gguf().keys() | {"general.architecture"}

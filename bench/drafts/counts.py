@@ -20,6 +20,7 @@ from bench.null_cuda.engines import Rig, load_hollow_stage, open_card, quieten_l
 from bench.offload.sizes import expert_bytes
 from evener.checkpoint import read_shape
 from evener.checkpoint.convert import write_gguf
+from evener.models.families.qwen4_exp import Qwen4ExpConfig
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Sampling, Step
 from evener.planning.plan import AUTO_DRAFTS
@@ -88,6 +89,7 @@ def count(part: str, drafts: int) -> dict[str, Any]:
 
 
 def _write_sparse_model(path: Path) -> None:
+    assert isinstance(FULL, Qwen4ExpConfig)
     infos = tensor_table(FULL, WIDE_FORMATS, has_draft=True)
     settings = {
         "block_count": FULL.layers + 1,
