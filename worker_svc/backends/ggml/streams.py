@@ -25,4 +25,23 @@ def stream_weights(
     comb = graph.op(
         "dsv4_hc_comb", logits, scales, biases, mixing.eps, mixing.sinkhorn_iterations, rank=3
     )
+    if not graph.device.supports(comb.pointer):  # Vulkan's kernel needs subgroups of 16
+        pairs = streams * streams
+        scaled = logits.narrow(1, 2 * streams, pairs) * scales.narrow(0, 2, 1)
+        biased = scaled + biases.narrow(0, 2 * streams, pairs)
+        comb = _sinkhorn(biased.reshape(tokens, streams, streams), mixing)
     return both.narrow(1, 0, streams), both.narrow(1, streams, streams), comb
+
+
+def _sinkhorn(logits: Node, mixing: StreamMixing) -> Node:
+    """After a softmax of each row, normalise the columns and the rows by turns."""
+    graph = logits.graph
+
+    def plus_eps(x: Node) -> Node:
+        return graph.op("scale_bias", x, 1.0, mixing.eps)
+
+    matrix = plus_eps(graph.op("soft_max", logits))
+    for _ in range(2 * mixing.sinkhorn_iterations - 1):
+        matrix = matrix.swap_axes(1, 2).contiguous()
+        matrix = graph.op("div", matrix, plus_eps(graph.op("sum_rows", matrix)))
+    return matrix.swap_axes(1, 2).contiguous()
