@@ -245,7 +245,7 @@ def _freeze_modules() -> None:
 
 def _ram_bytes(spec: StageSpec, hardware: Cpu | Gpu, held_bytes: int = 0) -> int:
     """Return the RAM for the stage's weights: the plan's, unless this worker has less by now."""
-    own_bytes = budget_bytes(available_ram_bytes() + held_bytes, None)
+    own_bytes = budget_bytes(available_ram_bytes() + held_bytes, hardware.ram_gib)
     return own_bytes if spec.ram_bytes is None else min(spec.ram_bytes, own_bytes)
 
 

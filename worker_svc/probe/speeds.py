@@ -115,7 +115,7 @@ def measure(hardware: Hardware, served: ServedModel | None = None) -> Speeds:
     checkpoint = open_checkpoint(served.model, served.quantize) if served else None
     if served and checkpoint:
         # The CPU's kernels depend on the tokens that an expert gets, and its RAM is plentiful.
-        ram_bytes = budget_bytes(available_ram_bytes(), None)
+        ram_bytes = budget_bytes(available_ram_bytes(), hardware.ram_gib)
         room_bytes = min(ram_bytes // 4, _MOST_BYTES) if isinstance(hardware, Cpu) else 0
         sample = Sample.of(checkpoint, room_bytes)
         with suppress(NoRoomError, OutOfMemoryError):
