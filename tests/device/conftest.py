@@ -26,7 +26,10 @@ from worker_svc.hardware.host import available_ram_bytes
 ON_LAVAPIPE = "lvp_icd" in os.environ.get("VK_DRIVER_FILES", "")
 NARROW_HEADS = {
     "deepseek_v3": {"latent_rank": 64, "head_dim": 128},
+    "deepseek_v4": {"head_dim": 128},
+    "deepseek_v41": {"head_dim": 128},
     "gemma4": {"head_dim": 64, "rotary_dim": 64, "rope_divisors": (1.0,) * 8 + (1e30,) * 24},
+    "glm5_next": {"latent_rank": 64, "head_dim": 64},
 }
 
 
