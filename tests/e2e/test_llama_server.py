@@ -185,7 +185,8 @@ def test_greedy_text_and_its_counts_are_the_peers(servers, path, body):
 
 @pytest.mark.parametrize("settings", [XTC, TYPICAL], ids=["XTC", "typical"])
 def test_a_sampler_leaves_the_peers_tokens(servers, settings):
-    body = {"prompt": STORY, "temperature": 1, "top_k": 3, "top_p": 1, "min_p": 0, "n_predict": 1}
+    """The third and fourth tokens nearly tie, and llama-server's own cache can swap them."""
+    body = {"prompt": STORY, "temperature": 1, "top_k": 2, "top_p": 1, "min_p": 0, "n_predict": 1}
     body |= {"n_probs": 3, "post_sampling_probs": True}
 
     def left(client, more):
