@@ -190,7 +190,7 @@ def test_vanished_clients_give_up_their_slots_and_their_places_in_the_queue(serv
             clients.enter_context(silent_client(served, body))
         eventually(lambda: len(http.get("/v1/status").json()["queue"]) == 2)
         refusal = http.post("/v1/completions", json={"prompt": "a"})
-        assert refusal.status_code == 429
+        assert refusal.status_code == 429 and "--max-queue" in refusal.text
         assert int(refusal.headers["Retry-After"]) > 0
     eventually(lambda: slot_states(http) == ["free", "free"])
     status = http.get("/v1/status").json()

@@ -11,6 +11,7 @@ from anyio.from_thread import start_blocking_portal
 
 from evener.rpc.auth import Credentials
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
+from gateway.text.chat import Message
 from gateway.text.tokenizer import encode
 from tests.support.fakes.dialects import QWEN_JSON
 from tests.support.fakes.scripted import scripted_gateway
@@ -68,7 +69,7 @@ def test_only_the_same_key_and_salt_reuse_a_prompt(shared, route):
         assert cached_tokens(shared, route, text, **other) < 64, other
 
 
-@pytest.mark.parametrize("route", [*ROUTES[:3], "grpc"])
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "grpc"])
 def test_only_the_same_key_and_salt_reuse_a_chats_tokens(shared, route, monkeypatch):
     tokenised = []
 
@@ -149,3 +150,14 @@ def test_a_grammar_and_a_reply_count_against_the_budget(shared, monkeypatch, fie
     shared.say("a" * 200)
     assert post(shared, "/completion", prompt="a").is_success
     assert post(shared, "/completion", prompt="a", **fields).status_code == 413
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "grpc"])
+def test_only_the_same_key_skips_the_parsing_of_a_message(shared, route, monkeypatch):
+    text = secrets.token_hex(8)
+    made = []
+    monkeypatch.setattr(Message, "__post_init__", lambda message: made.append(message.content))
+    for key, is_parsed in (("ann", True), ("ann", False), ("bob", True)):
+        made.clear()
+        cached_tokens(shared, route, text, key)
+        assert (text in made) == is_parsed

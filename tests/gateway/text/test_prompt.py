@@ -319,3 +319,8 @@ def test_a_template_that_prints_every_tools_parameters_gets_some_for_a_tool_with
     codec = Codec(FAMILIES["glm-4.7"].tokenizer(), ChatTemplate(source, {}), (), {})
     prompt = chat_prompt(codec, Chat([Message("user", "Hi")], tools=[Tool("moor")]), 4096)
     assert prompt.text.endswith('{"type": "object", "properties": {}}')
+
+
+def test_tools_for_a_template_without_a_format_are_refused_with_the_flag_that_helps():
+    with pytest.raises(InputError, match="--chat-template-file"):
+        chat_prompt(with_template("{{ messages }}"), Chat([HI], [Tool("f")]), CONTEXT)
