@@ -26,7 +26,9 @@ export function showFigures(status, stages, ranking) {
       decodeTitle(decoding, decode?.isBesidePrefill),
       speed(decode?.tps),
       "tok/s",
-      `${speed(plan.decode_tps)} predicted, alone`,
+      plan.drafted_tps > plan.decode_tps
+        ? `${speed(plan.drafted_tps)} predicted alone, ${speed(plan.decode_tps)} without drafts`
+        : `${speed(plan.decode_tps)} predicted, alone`,
       age(decode),
     ),
     cacheTile(stages, plan, age(stages.at(-1).decode_spans.at(-1))),
