@@ -27,7 +27,12 @@ def test_prefill_ragged_batches_and_decode_match(card, checked, models, family):
 
 @pytest.mark.parametrize(
     ("family", "dense"),
-    [("granitemoe", "Q8_0"), ("gpt_oss", "Q8_0"), ("qwen4_exp", "F32"), ("deepseek_v3", "F32")],
+    [
+        ("granitemoe", "Q8_0"),
+        ("gpt_oss", "Q8_0"),
+        ("flint", "Q8_0"),
+        *product(["qwen4_exp", "deepseek_v3", "glm5_next"], ["F32"]),
+    ],
 )
 def test_quantised_weights_with_f16_kv_match(card, checked, models, family, dense):
     """Random delta nets and latent attention magnify any rounding of their queries and keys."""
@@ -39,7 +44,7 @@ def test_quantised_weights_with_f16_kv_match(card, checked, models, family, dens
 
 @pytest.mark.parametrize(
     ("family", "cached"),
-    [("granitemoe", 1), ("qwen4_exp", 0.6), ("gpt_oss", 0.6), ("deepseek_v3", 0.6)],
+    [("granitemoe", 1), *product(["qwen4_exp", "gpt_oss", "deepseek_v3", "glm5_next"], [0.6])],
 )
 def test_drafts_change_no_logits(card, checked, models, family, cached):
     model = models(family)
@@ -52,7 +57,10 @@ def test_drafts_change_no_logits(card, checked, models, family, cached):
 
 @pytest.mark.parametrize(
     ("family", "kv"),
-    [("qwen4_exp", "f32"), *product(["qwen4_exp", "gemma4", "deepseek_v3"], ["f16", "int8"])],
+    [
+        ("qwen4_exp", "f32"),
+        *product(["qwen4_exp", "gemma4", "deepseek_v3", "glm5_next"], ["f16", "int8"]),
+    ],
 )
 def test_two_stages_resume_from_a_prefix_that_was_swapped_out(card, checked, models, family, kv):
     stages = checked(card.gpu, models(family), (1,), kv=kv)
@@ -66,7 +74,8 @@ def test_two_stages_resume_from_a_prefix_that_was_swapped_out(card, checked, mod
 
 
 @pytest.mark.parametrize(
-    ("family", "budget"), [("llama", 0), ("gpt_oss", 0), ("qwen4_exp", 16), ("qwen4_exp", 256)]
+    ("family", "budget"),
+    [("llama", 0), ("gpt_oss", 0), *product(["qwen4_exp", "glm5_next"], [16, 256])],
 )
 def test_attention_in_tiles_and_past_the_padding_matches(
     card, checked, models, family, budget, monkeypatch
@@ -82,7 +91,7 @@ def test_attention_in_tiles_and_past_the_padding_matches(
 
 @pytest.mark.parametrize(
     ("family", "kv_resident"),
-    [("llama", 0), ("deepseek_v3", 0), ("qwen4_exp", 0), ("qwen4_exp", 512)],
+    [("llama", 0), ("deepseek_v3", 0), *product(["qwen4_exp", "glm5_next"], [0, 512])],
 )
 def test_an_int8_cache_is_converted_once_for_many_tiles(
     card, checked, models, family, kv_resident, monkeypatch
@@ -135,8 +144,10 @@ def test_matrices_of_mixed_formats_and_odd_widths_match(card, checked, tmp_path)
     stages.assert_matches_reference()
 
 
-@pytest.mark.parametrize("cached", [0.6, 1])
-def test_a_draft_layer_beside_the_expert_cache_matches(card, checked, tmp_path, cached):
-    model = family_model(tmp_path, "qwen4_exp", has_draft=True)
+@pytest.mark.parametrize(
+    ("family", "cached"), [("qwen4_exp", 0.6), ("qwen4_exp", 1), ("glm5_next", 0.6)]
+)
+def test_a_draft_layer_beside_the_expert_cache_matches(card, checked, models, family, cached):
+    model = models(family, has_draft=True)
     stages = checked(card.gpu, model, cached=cached, spec=3, draft="auto")
     stages.assert_draft_layer_matches_reference()
