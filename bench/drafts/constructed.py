@@ -27,6 +27,7 @@ ACCEPTANCE = 0.7  # Strata's users log 66 to 70% of Qwen3.8-Flash-Next's drafts 
 _SIZE = 300  # of an embedding's values, where a layer adds about 1
 # The weight of a part that all embeddings share. It makes some experts popular, as in real text.
 _SHARED_WEIGHT = 0.7
+_WIDE_ARRAYS = "ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes"  # of 64 bits
 
 Tensor = tuple[TensorInfo, list[NDArray[np.uint8]]]
 
@@ -129,11 +130,10 @@ def _write_side_file(model: Path, side: Path) -> None:
 def _side_metadata(metadata: Mapping[str, Any], config: Qwen4ExpConfig) -> dict[str, Any]:
     """Return the model's, with one more layer."""
     prefix = f"{config.architecture}."
-    written = config.to_gguf().keys() | {"general.architecture"}
     others = {
-        key: _as_written(value)
+        key: value if key.endswith(_WIDE_ARRAYS) else _as_written(value)
         for key, value in metadata.items()
-        if key not in written or key.endswith("ple.layers")
+        if key != "general.architecture"
     }
     return others | {
         f"{prefix}block_count": config.layers + 1,
