@@ -24,6 +24,7 @@ from evener.checkpoint.gguf_file import read_header
 from evener.checkpoint.open_files import OpenFile
 from evener.models import config_for
 from evener.models.layers.mlp import SIGMOID
+from evener.models.roles import stem_of
 from evener.planning.memory import GIB
 from tests.support.models.random_gguf import write_model
 from tests.support.servers import Served, llama_server, serve
@@ -50,9 +51,15 @@ _LAYER = config_for(
     vocabulary=8192,
     trained_context=32_768,
 )
-_FORMATS = {"": "Q4_K"}
-# With biases of this spread, the hottest half of the experts get about nine routings in ten.
-_BIAS_SPREAD = 0.1
+_FORMATS = {"": "Q4_K", "token_embd": "F32"}
+# These tensors are drawn anew for each layer, with these standard deviations.
+_SPREADS = {
+    # Unless embeddings outweigh what random layers add, all tokens soon go to the same experts.
+    "token_embd": 1000,
+    "ffn_gate_inp": _LAYER.hidden**-0.5,
+    # The hottest half of the experts then get about nine routings in ten.
+    "exp_probs_b": 0.1,
+}
 
 
 class _Phase(NamedTuple):
@@ -186,9 +193,9 @@ def _model(nbytes: int) -> Path:
     rng = np.random.default_rng(0)
     with partial.open("r+b") as file:
         for name, tensor in read_header(partial).tensors.items():
-            if name.endswith("exp_probs_b.bias"):
+            if spread := _SPREADS.get(stem_of(name)):
                 file.seek(tensor.offset)
-                file.write(rng.normal(0, _BIAS_SPREAD, tensor.shape).astype(np.float32).tobytes())
+                file.write(rng.normal(0, spread, tensor.shape).astype(np.float32).tobytes())
         file.flush()
         os.fsync(file.fileno())
     return partial.replace(path)
