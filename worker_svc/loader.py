@@ -41,6 +41,7 @@ from worker_svc.backends.ggml.tensor import PlacedTensor
 from worker_svc.backends.ggml.weights import load_weights
 from worker_svc.backends.ggml.workspace import Workspace
 from worker_svc.backends.interface import Backend, Model, OutOfMemoryError
+from worker_svc.backends.progress import Progress
 from worker_svc.backends.storage import EmbeddingTables
 from worker_svc.drafting.mtp import MtpDrafter
 from worker_svc.drafting.policy import DraftPolicy
@@ -56,6 +57,7 @@ log = structlog.get_logger()
 _SPARE_BYTES = (
     memory.FETCH_BUFFER_BYTES + memory.EXPERT_BATCH_BYTES + memory.SHORT_PREFILL_BYTES + 128 * 2**20
 )
+_ONLY_LOGGED = Progress()
 _BYTES_PER_PAGE_TABLE_BYTE = 512  # the card's page tables have 8 bytes for each pinned 4 KiB
 
 
@@ -65,10 +67,11 @@ def load_stage(
     link_gbps: float | None = None,
     disk: DiskCache | None = None,
     kept: WholeStacks | None = None,
+    progress: Progress = _ONLY_LOGGED,
 ) -> ModelRunner:
     """A card's stage takes over the experts in `kept` that are its own, and adds the others."""
     checkpoint = _stretched(open_checkpoint(spec.model, spec.quantize), spec.yarn_factor)
-    return load_layers(spec, checkpoint, hardware, link_gbps, disk, kept)
+    return load_layers(spec, checkpoint, hardware, link_gbps, disk, kept, progress)
 
 
 def load_layers(
@@ -78,6 +81,7 @@ def load_layers(
     link_gbps: float | None = None,
     disk: DiskCache | None = None,
     kept: WholeStacks | None = None,
+    progress: Progress = _ONLY_LOGGED,
 ) -> ModelRunner:
     config, layers = checkpoint.config, range(spec.first_layer, spec.end_layer)
     if not layers or layers.stop > config.layers:
@@ -106,9 +110,11 @@ def load_layers(
     elif isinstance(hardware, Gpu):
         link_gbps = link_gbps or WIDE_LINK_GBPS
         kept = {} if kept is None else kept
-        backends = _on_card(spec, checkpoint, model, draft, hardware, link_gbps, meter, kept)
+        backends = _on_card(
+            spec, checkpoint, model, draft, hardware, link_gbps, meter, progress, kept
+        )
     else:
-        backends = _on_cpu(spec, checkpoint, model, draft, hardware, meter)
+        backends = _on_cpu(spec, checkpoint, model, draft, hardware, meter, progress)
     width = 0 if model.is_first else math.prod(model.residual_shape(1))
     limits = StepLimits(
         spec.slots, spec.context, spec.chunk, config.vocabulary, spec.spec, width, spec.pool
@@ -152,6 +158,7 @@ def _on_cpu(
     draft: Model | None,
     cpu: Cpu,
     meter: Meter,
+    progress: Progress,
 ) -> list[GgmlBackend]:
     device = cpu.device
     free_bytes = available_ram_bytes()
@@ -180,8 +187,9 @@ def _on_cpu(
     else:
         _drop_from_file_cache(model, draft)
         tokens = max(min(spec.chunk, memory.TILE_TOKENS), decode_tokens)
-        counts = spec.routing_counts
-        experts = TieredExperts(model, device, prefill, ram_bytes - dense_bytes, counts, tokens)
+        experts = TieredExperts(
+            model, device, prefill, ram_bytes - dense_bytes, spec.routing_counts, tokens, progress
+        )
     main = GgmlBackend(model, tensors, experts, Workspace(device), decode_tokens, meter)
     return [main, draft_backend(main.workspace, meter=meter)] if draft_backend else [main]
 
@@ -194,6 +202,7 @@ def _on_card(
     card: Gpu,
     link_gbps: float,
     meter: Meter,
+    progress: Progress,
     kept: WholeStacks,
 ) -> list[GgmlBackend]:
     for other_layer in kept.keys() - map(identity, model.experts.values()):
@@ -210,7 +219,9 @@ def _on_card(
     if not disk.uses_file_cache:
         kept.clear()
         _drop_from_file_cache(model, draft)
-    source = Source(model.experts.values(), card.uploader, disk, model.config.top_k, meter, kept)
+    source = Source(
+        model.experts.values(), card.uploader, disk, model.config.top_k, meter, progress, kept
+    )
     counts = spec.routing_counts
 
     def backend(budget: ExpertBudget) -> GgmlBackend:

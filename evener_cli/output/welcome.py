@@ -9,6 +9,7 @@ from typing import Any
 import httpx
 from google.protobuf.json_format import Parse
 from rich.console import Console
+from rich.text import Text
 
 from evener.planning.plan import Ranking
 from evener.rpc.address import Address
@@ -74,9 +75,16 @@ def _client(url: str, clients: Credentials) -> httpx.AsyncClient:
 
 async def _show_plan(client: httpx.AsyncClient, console: Console) -> None:
     activity = "Measuring the devices, planning, and loading the stages"
-    with console.status(activity, spinner="line"), ProgressLines(console, activity) as lines:
+    with (
+        console.status(activity, spinner="line") as status,
+        ProgressLines(console, activity) as lines,
+    ):
         lines.show()
-        while not (reply := await client.get("/v1/plan")).is_success:  # noqa: ASYNC110
+        while not (reply := await client.get("/v1/plan")).is_success:
+            # The first sentence says only that the model is loading.
+            _, _, details = reply.json()["error"]["message"].partition(". ")
+            lines.activity = details or activity
+            status.update(Text(lines.activity))
             await asyncio.sleep(0.1)
     ranking = from_message(Parse(reply.text, PlanResponse(), ignore_unknown_fields=True), Ranking)
     print_ranking(ranking, console)

@@ -5,7 +5,6 @@ import mmap
 import os
 import resource
 import threading
-import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -13,20 +12,15 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-import structlog
 
 from evener.checkpoint.open_files import OpenFile
 from evener.errors import InputError
-from evener.planning.memory import GIB
 from worker_svc.backends.interface import Bytes
-
-log = structlog.get_logger()
 
 _THREADS = 8
 _PIECE_BYTES = 2**20
-_BLOCK_BYTES = 4096  # direct I/O takes whole blocks, which are at most this large
+BLOCK_BYTES = 4096  # direct I/O takes whole blocks, which are at most this large
 _SECTOR_BYTES = 512
-_PROGRESS_PERIOD_S = 5
 
 
 class Read(NamedTuple):
@@ -35,6 +29,7 @@ class Read(NamedTuple):
     file: OpenFile
     offset: int
     target: Bytes
+    is_ordinary: bool = False  # a disk cannot write to every driver's pinned memory
 
 
 class Reading(NamedTuple):
@@ -58,17 +53,17 @@ class Disk:
 
     def __init__(self, uses_file_cache: bool) -> None:
         self.uses_file_cache = uses_file_cache
-        self.read_bytes = 0
         self._threads = ThreadPoolExecutor(_THREADS, "disk")
         self._local = threading.local()
         self._uncached = weakref.WeakKeyDictionary[OpenFile, _UncachedFile]()
 
     def start(self, reads: Iterable[Read]) -> Reading:
         pieces = []
-        for file, offset, target in reads:
-            self.read_bytes += len(target)
+        for file, offset, target, is_ordinary in reads:
             for start in range(0, len(target), _PIECE_BYTES):
-                piece = Read(file, offset + start, target[start : start + _PIECE_BYTES])
+                piece = Read(
+                    file, offset + start, target[start : start + _PIECE_BYTES], is_ordinary
+                )
                 pieces.append(self._threads.submit(self._read, piece))
         return Reading(pieces)
 
@@ -83,21 +78,16 @@ class Disk:
                 self._read_uncached(read)
 
     def _read_uncached(self, read: Read) -> None:
-        """Go through this thread's own buffer, since tensors do not start on a block."""
         if not hasattr(self._local, "buffer"):
-            pages = mmap.mmap(-1, _PIECE_BYTES + _BLOCK_BYTES, mmap.MAP_PRIVATE)
+            pages = mmap.mmap(-1, _PIECE_BYTES + BLOCK_BYTES, mmap.MAP_PRIVATE)
             self._local.buffer = np.frombuffer(pages, np.uint8)
         file = self._uncached.get(read.file) or _UncachedFile(read.file)
         self._uncached[read.file] = file
-        start = read.offset % _BLOCK_BYTES
-        end = start + len(read.target)
-        blocks = Read(
-            read.file, read.offset - start, self._local.buffer[: end + -end % _BLOCK_BYTES]
-        )
-        _read_at_least(end, file.descriptor, blocks)
-        read.target[:] = blocks.target[start:end]
+        if not _read_in_place(file.descriptor, read, self._local.buffer):
+            _read_through(file.descriptor, read, self._local.buffer)
         if not file.is_direct:
-            drop_from_file_cache(read.file, blocks.offset, len(blocks.target))
+            start = read.offset - read.offset % BLOCK_BYTES
+            drop_from_file_cache(read.file, start, len(read.target) + 3 * BLOCK_BYTES)
 
 
 class _UncachedFile:
@@ -115,6 +105,15 @@ class _UncachedFile:
             self.is_direct = False
             os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         weakref.finalize(self, os.close, self.descriptor)
+
+
+def placed_like(memory: Bytes, offset: int, nbytes: int) -> Bytes:
+    """Return the part of `memory` into which the disk can read from `offset` with no copy.
+
+    `memory` needs `BLOCK_BYTES` to spare.
+    """
+    start = (offset - memory.ctypes.data) % BLOCK_BYTES
+    return memory[start : start + nbytes]
 
 
 def read_scattered(file: OpenFile, offsets: Sequence[int], rows: Bytes) -> None:
@@ -147,6 +146,32 @@ def _explaining_errors(file: OpenFile) -> Iterator[None]:
         ) from error
 
 
+def _read_in_place(descriptor: int, read: Read, buffer: Bytes) -> bool:
+    """Read whole blocks straight to the target, and its ends by way of the buffer, if it can be."""
+    target = read.target
+    is_aligned = (target.ctypes.data - read.offset) % BLOCK_BYTES == 0
+    if not (read.is_ordinary and is_aligned and len(target) > BLOCK_BYTES):
+        return False
+    skipped = read.offset % BLOCK_BYTES
+    start = BLOCK_BYTES - skipped
+    end = len(target) - (len(target) - start) % BLOCK_BYTES
+    first, last = buffer[: 2 * BLOCK_BYTES].reshape(2, -1)
+    parts = [first.data, target[start:end].data, last.data]
+    if os.preadv(descriptor, parts, read.offset - skipped) < skipped + len(target):
+        return False
+    target[:start] = first[skipped:]
+    target[end:] = last[: len(target) - end]
+    return True
+
+
+def _read_through(descriptor: int, read: Read, buffer: Bytes) -> None:
+    start = read.offset % BLOCK_BYTES
+    end = start + len(read.target)
+    blocks = buffer[: end + -end % BLOCK_BYTES]
+    _read_at_least(end, descriptor, Read(read.file, read.offset - start, blocks))
+    read.target[:] = blocks[start:end]
+
+
 def _read_at_least(nbytes: int, descriptor: int, read: Read) -> None:
     done = 0
     while done < nbytes:
@@ -155,25 +180,3 @@ def _read_at_least(nbytes: int, descriptor: int, read: Read) -> None:
                 f"{read.file.path} was cut short while it was in use. Put it back, and restart."
             )
         done += count
-
-
-class Progress:
-    """It logs how far a load has come, every few seconds, and at the end of one that took long."""
-
-    def __init__(self, event: str, total_bytes: int) -> None:
-        self._event = event
-        self._total_bytes = total_bytes
-        self._done_bytes = 0
-        self._start_s = self._logged_s = time.perf_counter()
-
-    def add(self, nbytes: int) -> None:
-        self._done_bytes += nbytes
-        now_s = time.perf_counter()
-        since_s = self._start_s if self._done_bytes == self._total_bytes else self._logged_s
-        if now_s - since_s >= _PROGRESS_PERIOD_S:
-            self._logged_s = now_s
-            log.info(
-                self._event,
-                gib=f"{self._done_bytes / GIB:.1f}/{self._total_bytes / GIB:.1f}",
-                gbps=round(self._done_bytes / (now_s - self._start_s) / 1e9, 2),
-            )

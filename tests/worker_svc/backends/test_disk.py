@@ -10,11 +10,11 @@ from evener.checkpoint.open_files import OpenFile
 from tests.support.file_cache import cached_bytes, skip_without_a_disk
 from tests.support.stages import Stages, family_model, prompt
 from worker_svc.backends import storage
-from worker_svc.backends.disk import Disk, Read, drop_from_file_cache
+from worker_svc.backends.disk import BLOCK_BYTES, Disk, Read, drop_from_file_cache, placed_like
 from worker_svc.hardware.devices import Cpu
 
 DATA = np.random.default_rng(0).integers(0, 256, 3 * 2**20 + 5, np.uint8)
-PLACES = st.integers(0, len(DATA))
+PLACES = st.integers(0, len(DATA)) | st.sampled_from(range(0, len(DATA), BLOCK_BYTES))
 
 
 @pytest.fixture(scope="module")
@@ -26,16 +26,18 @@ def file(tmp_path_factory):
     return opened
 
 
-def read(disk, file, start, end):
-    target = np.zeros(end - start, np.uint8)
-    disk.read([Read(file, start, target)])
+def read(disk, file, start, end, is_ordinary=True):
+    memory = np.zeros(end - start + BLOCK_BYTES, np.uint8)
+    target = placed_like(memory, start, end - start)
+    disk.read([Read(file, start, target, is_ordinary)])
+    assert np.count_nonzero(memory) == np.count_nonzero(target)
     return target
 
 
 @pytest.mark.parametrize("disk", [Disk(uses_file_cache=True), Disk(uses_file_cache=False)])
-@given(ends=st.tuples(PLACES, PLACES | st.just(len(DATA))).map(sorted))
-def test_any_part_of_a_file_is_read_whole(file, disk, ends):
-    assert (read(disk, file, *ends) == DATA[slice(*ends)]).all()
+@given(ends=st.tuples(PLACES, PLACES | st.just(len(DATA))).map(sorted), is_ordinary=st.booleans())
+def test_any_part_of_a_file_is_read_whole(file, disk, ends, is_ordinary):
+    assert (read(disk, file, *ends, is_ordinary) == DATA[slice(*ends)]).all()
 
 
 @pytest.mark.parametrize("has_direct_io", [True, False])

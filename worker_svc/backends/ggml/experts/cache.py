@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from worker_svc.backends.disk import Progress
 from worker_svc.backends.ggml.experts import policy, ram_policy
 from worker_svc.backends.ggml.experts.arena import ArenaPlan, ExpertBudget, plan_loans
 from worker_svc.backends.ggml.experts.policy import ABSENT, PoolPlan, Popularity, Rates
@@ -75,11 +74,11 @@ class ExpertCache:
         """Load the card and then RAM. Call this once, after every stack on a loan has been made."""
         source = self._source
         sizes = [x.plan.slots * source.layers[x.plan.layers[0]].expert_bytes for x in self._pools]
-        progress = Progress("loading experts onto the card", sum(sizes))
+        advance = source.progress.of("loading experts onto the card", sum(sizes))
         for pool, nbytes in zip(self._pools, sizes, strict=True):
             source.uploader.load(source.copies(pool.stack, pool.fill()), source.disk)
             pool.publish()
-            progress.add(nbytes)
+            advance(nbytes)
         lendable = (x for x in self._pools if any(map(self.loans.overlaps, x.stack.regions)))
         plan = ram_policy.plan_ram(
             self.popularity.rates(),
@@ -89,7 +88,7 @@ class ExpertCache:
             lendable_layers=[layer for pool in lendable for layer in pool.plan.layers],
             top_k=self.popularity.top_k,
         )
-        self._ram.fill(plan)
+        self._ram.fill(plan, source.progress)
         self._keeps_sole_copies = plan.complements_card and not plan.is_ample
         for pool in self._pools:
             self._review(pool, max_swaps=0)

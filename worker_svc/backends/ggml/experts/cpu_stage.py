@@ -32,6 +32,7 @@ from worker_svc.backends.ggml.graph import Node
 from worker_svc.backends.ggml.moe import Experts, ResidentExperts
 from worker_svc.backends.ggml.tensor import floats
 from worker_svc.backends.interface import Model
+from worker_svc.backends.progress import Progress
 
 _KEPT_PROGRAMS = 2048  # each is a few nodes, for one layer and one number of choices
 
@@ -55,6 +56,7 @@ class TieredExperts:
         ram_bytes: int,
         routing_counts: Sequence[float],
         max_tokens: int,
+        progress: Progress,
     ) -> None:
         """`ram_bytes` are for the experts and the layer buffers, and `max_tokens` are a tile's."""
         config = model.config
@@ -75,7 +77,8 @@ class TieredExperts:
         self._are_buffers_free = bool(self._buffers)
         rates = self._popularity.rates()
         on_card = np.zeros(rates.shape, np.bool_)
-        self.ram.fill(ram_policy.plan_ram(rates, sizes, ram_bytes - buffer_bytes, on_card))
+        plan = ram_policy.plan_ram(rates, sizes, ram_bytes - buffer_bytes, on_card)
+        self.ram.fill(plan, progress)
 
         self._runner = BatchRunner(device, top_k, _KEPT_PROGRAMS)
         layouts = Operands.layouts(max_tokens, top_k, config.hidden)
@@ -168,11 +171,8 @@ class _LayerBuffer:
         self._thread = ThreadPoolExecutor(1, "layer-buffer")
         self._layer: int | None = None
         self.reading = Reading([])
-        memory = np.empty(max(x.count * x.expert_bytes for x in layers), np.uint8)
-        self.stacks = []
-        for stored in layers:
-            *parts, _ = np.split(memory, stored.count * np.cumsum(stored.part_bytes))
-            self.stacks.append(HostStack(stored, parts, is_pinned=False))
+        memory = np.empty(max(stored.host_bytes(stored.count) for stored in layers), np.uint8)
+        self.stacks = [HostStack.within(memory, stored, stored.count) for stored in layers]
 
     def fill(self, layer: int) -> None:
         """Start to bring this layer in, unless it is the last one that was asked for."""

@@ -11,16 +11,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from worker_svc.backends.disk import Disk, Progress, Reading
+from worker_svc.backends.disk import Disk, Reading
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.experts.policy import ABSENT, Rates
 from worker_svc.backends.ggml.experts.ram_policy import RamPlan
 from worker_svc.backends.ggml.experts.stored import HostStack, StoredExperts, WholeStacks
 from worker_svc.backends.ggml.uploader import Upload
+from worker_svc.backends.progress import Progress
 
 # A fill that is at least this large goes on in the background, if RAM is ample.
 MIN_BACKGROUND_BYTES = 2**30
 _TURN_SHARE = 1 / 16  # of a stack: what one turn may replace, so that a prefill spares the rest
+_ACTIVITY = "loading experts into RAM"
 _NO_EXPERTS = np.zeros(0, np.intp)
 
 ExpertIds = NDArray[np.intp]
@@ -55,7 +57,7 @@ class RamTier:
         self._filling = deque[tuple[int, Future[HostStack]]]()
         self._readers: list[tuple[Upload | Reading, ExpertIds]] = []
 
-    def fill(self, plan: RamPlan) -> None:
+    def fill(self, plan: RamPlan, progress: Progress) -> None:
         """Start again with these experts. While a layer fills, it has a small stack."""
         self.stacks.clear()
         self.slot_of.fill(ABSENT)
@@ -66,15 +68,15 @@ class RamTier:
             elif plan.is_ample and (stack := self._kept.get(stored.identity)):
                 self._install(layer, stack, wanted.pop(layer))
         nbytes = sum(len(ids) * self._layers[layer].expert_bytes for layer, ids in wanted.items())
-        progress = Progress("loading experts into RAM", nbytes)
         if plan.is_ample and self._disk.uses_file_cache and nbytes >= MIN_BACKGROUND_BYTES:
             for layer, experts in wanted.items():
                 slots = min(2 * self._top_k, len(experts))
                 self._install(layer, HostStack.allocate(self._device, self._layers[layer], slots))
-            self._fill_in_background(wanted, progress)
+            self._fill_in_background(wanted, Progress().of(_ACTIVITY, nbytes))
             return
+        advance = progress.of(_ACTIVITY, nbytes)
         for layer, experts in wanted.items():
-            stack = _loaded(self._device, self._layers[layer], experts, self._disk, progress)
+            stack = _loaded(self._device, self._layers[layer], experts, self._disk, advance)
             self._install(layer, stack, experts)
         self.is_whole = plan.is_ample
 
@@ -192,21 +194,25 @@ class RamTier:
         self.is_pinned = all(each.is_pinned for each in self.stacks.values())
         self.version += 1
 
-    def _fill_in_background(self, wanted: dict[int, ExpertIds], progress: Progress) -> None:
+    def _fill_in_background(
+        self, wanted: dict[int, ExpertIds], advance: Callable[[int], None]
+    ) -> None:
         thread = ThreadPoolExecutor(1, "fill")
         weakref.finalize(self, thread.shutdown, wait=False, cancel_futures=True)
         disk = Disk(uses_file_cache=True)
         for layer, experts in wanted.items():
-            task = thread.submit(
-                _loaded, self._device, self._layers[layer], experts, disk, progress
-            )
+            task = thread.submit(_loaded, self._device, self._layers[layer], experts, disk, advance)
             self._filling.append((layer, task))
 
 
 def _loaded(
-    device: GgmlDevice, stored: StoredExperts, experts: ExpertIds, disk: Disk, progress: Progress
+    device: GgmlDevice,
+    stored: StoredExperts,
+    experts: ExpertIds,
+    disk: Disk,
+    advance: Callable[[int], None],
 ) -> HostStack:
     stack = HostStack.allocate(device, stored, len(experts))
     disk.read(stack.reads(experts.tolist(), range(len(experts))))
-    progress.add(len(experts) * stored.expert_bytes)
+    advance(stack.nbytes)
     return stack

@@ -13,6 +13,7 @@ from worker_svc.backends.ggml.experts.ram import ExpertIds, RamTier
 from worker_svc.backends.ggml.experts.stored import StoredExperts, WholeStacks, runs
 from worker_svc.backends.ggml.tensor import Region
 from worker_svc.backends.ggml.uploader import AnyCopy, FileCopy, Upload, Uploader
+from worker_svc.backends.progress import Progress
 from worker_svc.meter import Meter
 
 _MAX_GUARD_BYTES = 4096
@@ -41,12 +42,14 @@ class Source:
         disk: Disk,
         top_k: int,
         meter: Meter,
+        progress: Progress,
         kept: WholeStacks,
     ) -> None:
         self.card = card = uploader.card
         self.uploader = uploader
         self.disk = disk
         self.meter = meter
+        self.progress = progress
         self.layers = [StoredExperts(each, card) for each in stored]
         self.ram = RamTier(card, self.layers, disk, top_k, kept)
         self._zeros = card.allocate_pinned(_MAX_GUARD_BYTES)

@@ -8,7 +8,7 @@ import numpy as np
 
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.models.ops import ExpertWeights
-from worker_svc.backends.disk import Read
+from worker_svc.backends.disk import BLOCK_BYTES, Read, placed_like
 from worker_svc.backends.ggml.device import GgmlDevice, wrap
 from worker_svc.backends.ggml.tensor import TensorLayout, unplaced
 from worker_svc.backends.interface import Bytes
@@ -27,6 +27,9 @@ class StoredExperts:
     def layouts(self, slots: int) -> list[TensorLayout]:
         return [TensorLayout(part.format.id, (slots, *part.shape[1:])) for part in self.parts]
 
+    def host_bytes(self, slots: int) -> int:
+        return slots * self.expert_bytes + len(self.part_bytes) * BLOCK_BYTES
+
     def footprints(self, slots: int) -> list[int]:
         """Return the device's memory that each part of a stack takes, with its guard."""
         return [self._device.footprint(unplaced(layout)) for layout in self.layouts(slots)]
@@ -35,9 +38,13 @@ class StoredExperts:
 class HostStack:
     """It has slots in RAM for one layer's experts. The CPU multiplies them, and a card copies."""
 
-    def __init__(self, stored: StoredExperts, arrays: Sequence[Bytes], is_pinned: bool) -> None:
+    def __init__(
+        self, stored: StoredExperts, arrays: Sequence[Bytes], is_pinned: bool, is_ordinary: bool
+    ) -> None:
+        """It is neither pinned nor known to be ordinary if a driver pinned only some of it."""
         self.stored = stored
         self.is_pinned = is_pinned
+        self._is_ordinary = is_ordinary
         self.slots = len(arrays[0]) // stored.part_bytes[0]
         self.nbytes = self.slots * stored.expert_bytes
         self.rows = [array.reshape(self.slots, -1) for array in arrays]  # a part has one a slot
@@ -47,9 +54,20 @@ class HostStack:
 
     @classmethod
     def allocate(cls, device: GgmlDevice, stored: StoredExperts, slots: int) -> Self:
+        if not device.is_card:
+            return cls.within(np.empty(stored.host_bytes(slots), np.uint8), stored, slots)
         parts = [device.try_allocate_pinned(slots * nbytes) for nbytes in stored.part_bytes]
         arrays, are_pinned = zip(*parts, strict=True)
-        return cls(stored, arrays, all(are_pinned))
+        return cls(stored, arrays, all(are_pinned), is_ordinary=False)
+
+    @classmethod
+    def within(cls, memory: Bytes, stored: StoredExperts, slots: int) -> Self:
+        """Return a stack in ordinary memory of at least `stored.host_bytes(slots)`."""
+        arrays = []
+        for part, nbytes in zip(stored.parts, stored.part_bytes, strict=True):
+            arrays.append(placed_like(memory, part.offset, slots * nbytes))
+            memory = memory[slots * nbytes + BLOCK_BYTES :]
+        return cls(stored, arrays, is_pinned=False, is_ordinary=True)
 
     def copy(self, slot: int, target: Self, target_slot: int) -> None:
         for rows, target_rows in zip(self.rows, target.rows, strict=True):
@@ -60,7 +78,9 @@ class HostStack:
         for (expert, slot), count in runs(zip(experts, slots, strict=True)):
             for part, rows in zip(self.stored.parts, self.rows, strict=True):
                 offset = part.offset + expert * rows.shape[1]
-                yield Read(part.file, offset, rows[slot : slot + count].reshape(-1))
+                yield Read(
+                    part.file, offset, rows[slot : slot + count].reshape(-1), self._is_ordinary
+                )
 
 
 # The stacks that hold all of a layer's experts, by its `identity`. They can outlast their stage.
