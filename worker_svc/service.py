@@ -32,6 +32,7 @@ from evener.rpc.convert import from_message, to_message
 from evener.rpc.server import Context, Server
 from evener.v1 import inventory_pb2, step_pb2, worker_pb2, worker_pb2_grpc
 from worker_svc.backends.interface import OutOfMemoryError
+from worker_svc.backends.progress import Progress
 from worker_svc.compute_thread import ComputeThread
 from worker_svc.hardware.devices import DeviceChoice, Gpu, Hardware, TorchDevice, open_hardware
 from worker_svc.kept_experts import KeptExperts
@@ -106,7 +107,7 @@ class _LoadedStage:
 
     pipeline_id: str
     call: asyncio.Task[Any]
-    # What to tell the gateway, and then a task that has failed.
+    # What to tell the gateway, and then a task that has ended.
     events: asyncio.Queue[worker_pb2.StageEvent | asyncio.Future[Any]]
     steps: StepLoop | None = None
     encoder: EncoderProcess | None = None
@@ -247,9 +248,19 @@ class _Servicer:
         link_gbps = (await self._speeds()).h2d_gbps
         stamps = await asyncio.to_thread(file_stamps, spec.model)
         disk = await self._open_disk_cache(spec, held)
-        runner = await self._compute.run(
-            load_stage, spec, self._hardware, link_gbps, disk, self._kept.stacks
-        )
+        loop = asyncio.get_running_loop()
+        events = loaded.events
+
+        def tell(words: str) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, worker_pb2.StageEvent(progress=words))
+
+        arguments = spec, self._hardware, link_gbps, disk, self._kept.stacks, Progress(tell)
+        loading = asyncio.create_task(self._compute.run(load_stage, *arguments))
+        loading.add_done_callback(events.put_nowait)
+        held.callback(loading.cancel)
+        while isinstance(event := await events.get(), worker_pb2.StageEvent):
+            yield event
+        runner = loading.result()
         if await asyncio.to_thread(file_stamps, spec.model) != stamps:  # the cache is the old one's
             raise UnavailableError(f"{spec.model} was replaced while it was being loaded.")
         if runner.model.is_last == bool(spec.next_worker):
@@ -263,7 +274,6 @@ class _Servicer:
                 message = to_message(stored, worker_pb2.StoredConversation)
                 yield worker_pb2.StageEvent(stored=message)
 
-        loop, events = asyncio.get_running_loop(), loaded.events
         link = await self._open_link(spec, held)
 
         def report(reports: Sequence[StepReport]) -> None:

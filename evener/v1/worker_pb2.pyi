@@ -144,20 +144,22 @@ class StageSpec(_message.Message):
     def __init__(self, pipeline_id: _Optional[str] = ..., model: _Optional[str] = ..., quantize: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., next_worker: _Optional[str] = ..., overtake_share: _Optional[float] = ..., chunk: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., routing_counts: _Optional[_Iterable[float]] = ..., yarn_factor: _Optional[float] = ..., spec: _Optional[int] = ..., draft_cost: _Optional[float] = ..., first_worker: _Optional[str] = ..., draft: _Optional[str] = ..., draft_layer_cost: _Optional[float] = ..., reserve_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ..., disk_cache_bytes: _Optional[int] = ..., run_id: _Optional[str] = ..., keeps_on_disk: bool = ..., neighbours: _Optional[_Iterable[str]] = ..., ram_bytes: _Optional[int] = ..., mmproj: _Optional[str] = ..., image_max_tokens: _Optional[int] = ..., encodes_on_card: bool = ...) -> None: ...
 
 class StageEvent(_message.Message):
-    __slots__ = ("loaded", "reports", "routing", "leaving", "link_lost", "stored")
+    __slots__ = ("loaded", "reports", "routing", "leaving", "link_lost", "stored", "progress")
     LOADED_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
     ROUTING_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     LINK_LOST_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     loaded: StageLoaded
     reports: StepReports
     routing: RoutingCounts
     leaving: WorkerLeaving
     link_lost: str
     stored: StoredConversation
-    def __init__(self, loaded: _Optional[_Union[StageLoaded, _Mapping]] = ..., reports: _Optional[_Union[StepReports, _Mapping]] = ..., routing: _Optional[_Union[RoutingCounts, _Mapping]] = ..., leaving: _Optional[_Union[WorkerLeaving, _Mapping]] = ..., link_lost: _Optional[str] = ..., stored: _Optional[_Union[StoredConversation, _Mapping]] = ...) -> None: ...
+    progress: str
+    def __init__(self, loaded: _Optional[_Union[StageLoaded, _Mapping]] = ..., reports: _Optional[_Union[StepReports, _Mapping]] = ..., routing: _Optional[_Union[RoutingCounts, _Mapping]] = ..., leaving: _Optional[_Union[WorkerLeaving, _Mapping]] = ..., link_lost: _Optional[str] = ..., stored: _Optional[_Union[StoredConversation, _Mapping]] = ..., progress: _Optional[str] = ...) -> None: ...
 
 class StoredConversation(_message.Message):
     __slots__ = ("name", "tokens", "snapshots", "salt", "message_ends")

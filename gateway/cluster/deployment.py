@@ -61,6 +61,12 @@ class Deployment:
         self._tasks: list[asyncio.Task[None]] = []
         self._started_s = time.monotonic()
 
+    @property
+    def progress(self) -> list[str]:
+        """Return a sentence for each stage that has told how far its loading has come."""
+        stages = self._plan.stages
+        return [f"{stages[at].device} is {words}" for at, words in self.pipeline.progress.items()]
+
     async def load(self) -> None:
         """Returns once every stage has loaded and run a step. Raises if one fails."""
         loaded = asyncio.Event()

@@ -30,6 +30,7 @@ class Pipeline:
         self._failed_worker: Address | None = None
         self.worker_is_leaving = asyncio.Event()  # one was asked to stop, and waits for us
         self.stored: list[Stored] = []  # in the first stage's disk cache, when it loaded
+        self.progress: dict[int, str] = {}  # the last words of each stage that is still loading
 
     @property
     def failed_worker(self) -> Address:
@@ -53,8 +54,11 @@ class Pipeline:
         def on_event(index: int, event: worker_pb2.StageEvent) -> None:
             if event.HasField("loaded"):
                 self._loading -= 1
+                self.progress.pop(index, None)
                 if not self._loading:
                     self.send(_FIRST_STEP)
+            elif event.HasField("progress"):
+                self.progress[index] = event.progress
             elif event.HasField("routing"):
                 on_routing(index, list(event.routing.counts))
             elif event.HasField("stored"):

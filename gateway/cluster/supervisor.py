@@ -79,7 +79,9 @@ class Supervisor:
     def why_not_serving(self) -> str:
         if self._state.phase is Phase.SERVING:
             return ""
-        reasons = dict.fromkeys([self._state.reason, *map(self._why_absent, self._workers.absent)])
+        progress = self._deployment.progress if self._deployment else []
+        absences = map(self._why_absent, self._workers.absent)
+        reasons = dict.fromkeys([self._state.reason, *progress, *absences])
         return " ".join(f"{reason.rstrip('.')}." for reason in reasons)
 
     @property
