@@ -47,6 +47,7 @@ BENCHMARKS = {
     "gpu-split": "offload.gpu_plans:split",
     "gpu-deep": "offload.gpu_plans:deep",
     "gpu-tiny": "offload.gpu:tiny",
+    "gpu-ram": "gpu_ram:gpu_ram",
     "gpu-drafts": "drafts.gpu:full",
     "gpu-drafts-tiny": "drafts.gpu:tiny",
 }
