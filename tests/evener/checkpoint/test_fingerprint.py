@@ -4,10 +4,12 @@ import copy
 import json
 import shutil
 
+import pytest
 import torch
 
 from evener.checkpoint import fingerprint as module
 from evener.checkpoint.fingerprint import fingerprint
+from tests.support.models.settings import settings_of
 from tests.support.models.tiny import write_gguf
 
 
@@ -65,3 +67,18 @@ def test_a_ggufs_head_matches_it_and_no_other_quantisation(tiny, tmp_path):
     head = of(shutil.copy(file, tmp_path / "none.gguf.head"))
     assert not head.weights and not head.difference(of(file))
     assert "other settings or tensors" in head.difference(of(other))
+
+
+@pytest.mark.parametrize(
+    ("variant", "structure"),
+    [
+        ("deepseek_v3", "fff0d7981b320b4b"),
+        ("gemma4", "11a035dadfbf11a6"),
+        ("llama", "2009a5dafa2dc1ce"),
+        ("qwen3_5_moe", "bee21c87996d7ef2"),
+    ],
+)
+def test_a_folder_keeps_the_structure_that_release_c64ec46_gave_it(tmp_path, variant, structure):
+    """That release's stored conversations are known by it, whatever settings are added since."""
+    (tmp_path / "config.json").write_text(json.dumps(settings_of(variant)))
+    assert of(tmp_path).structure == structure
