@@ -112,6 +112,7 @@ class RamTier:
         """Yield these different experts in groups, each of which is in RAM until the next.
 
         Those that are here come first. The disk reads each later group while the last is in use.
+        Whatever was queued on the device for one group has ended before the next is yielded.
         """
         is_here = self.slot_of[layer, experts] != ABSENT
         ready = experts[is_here]
@@ -126,6 +127,7 @@ class RamTier:
                     yield ready
             finally:
                 finish()
+            self._device.synchronize()
             ready = arriving
         if len(ready):
             yield ready
