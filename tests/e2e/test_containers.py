@@ -27,7 +27,7 @@ ENGINE = os.environ.get("ENGINE", "docker")
 CUDA_ARCHS = os.environ.get("CUDA_ARCHS", "61")
 SERVICES = "planner", "worker0", "worker1", "gateway"
 PROMPT = "Once upon"
-START_S = 600
+START_S = 1800  # on lavapipe, the self-test and the probe first compile their shaders
 EXACT = {"EVENER_QUANTIZE": "none", "EVENER_KV": "f32", "EVENER_API_KEY": "key"}
 LOAD_CUDA = """
 import glob
