@@ -154,4 +154,4 @@ def mrope_positions(tokens: Tokens, start: int) -> NDArray[np.int32]:
     line: NDArray[np.intp] = lines - lines[origin]
     column = index - np.maximum.accumulate(np.where(starts_line, index, 0))
     positions = time[origin] + np.stack([np.zeros_like(line), line, column])
-    return positions[:, start - first :].astype(np.int32)
+    return np.asarray(positions[:, start - first :], np.int32)
