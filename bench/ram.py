@@ -33,6 +33,8 @@ from worker_svc.hardware.host import usable_cores
 from worker_svc.probe.random_model import tensor_table
 
 _SIZE_OVER_RAM = 1.5
+# A prefill sweeps the file cache, from which llama-server's decode takes some tokens to recover.
+_PHASES = "Prefill", "Decode, first half", "Decode, second half"
 # A layer has the sizes of Qwen3-30B-A3B's, in a family whose router has a bias for each expert.
 _LAYER = config_for(
     "minimax-m2",
@@ -71,7 +73,7 @@ def ram(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="make bench NAME=ram ARGS=", description=__doc__)
     parser.add_argument("--cgroup-gib", type=float, help="pose as a host with this much RAM")
     parser.add_argument("--prompt-tokens", type=int, default=512)
-    parser.add_argument("--output-tokens", type=int, default=64)
+    parser.add_argument("--output-tokens", type=int, default=128)
     parser.add_argument("--keep", action="store_true", help="keep the model for the next run")
     options = parser.parse_args(arguments)
     program = llama_program("llama-server")
@@ -115,7 +117,7 @@ def _compare(program: Path, model: Path, prompt_tokens: int, output_tokens: int)
             ours = _medians("Evener", served, prompt_tokens, output_tokens)
         _print_routing(Path(cache))
 
-    predicted = plan["prompt_tps"], plan["decode_tps"]
+    predicted = plan["prompt_tps"], plan["decode_tps"], plan["decode_tps"]
     print_table(
         f"{prompt_tokens} tokens read, then {output_tokens} decoded: medians of {ROUNDS}",
         ["", "llama-server, tok/s", "Evener", "Ratio", "Predicted", "Disk GB, llama", "Evener"],
@@ -130,14 +132,14 @@ def _compare(program: Path, model: Path, prompt_tokens: int, output_tokens: int)
                 f"{own.read_bytes / 1e9:.2f}",
             ]
             for name, other, own, tps in zip(
-                ("Prefill", "Decode"), theirs, ours, predicted, strict=True
+                _PHASES, theirs, ours, predicted, strict=True
             )
         ),
     )
 
 
 def _medians(name: str, served: Served, prompt_tokens: int, output_tokens: int) -> list[_Phase]:
-    """Return prefill's and decode's. A first run only lets the engine settle what stays in RAM."""
+    """Return each phase's. A first run only lets the engine settle what stays in RAM."""
     runs = []
     for seed in range(ROUNDS + 1):
         runs.append(_run(served, prompt_tokens, output_tokens, seed))
@@ -152,18 +154,18 @@ def _run(served: Served, prompt_tokens: int, output_tokens: int, seed: int) -> l
     prompt = random.Random(seed).choices(range(_LAYER.vocabulary), k=prompt_tokens)
     body = {"prompt": prompt, "n_predict": output_tokens, "ignore_eos": True, "stream": True}
     body |= {"seed": seed, "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
-    marks = [(time.perf_counter(), _read_bytes(served))]
     url = f"{served.url}/completion"
+    marks = [(-prompt_tokens, time.perf_counter(), _read_bytes(served))]
+    due = [0, output_tokens // 2, output_tokens - 1]  # tokens after the first, as each phase ends
     with httpx.stream("POST", url, json=body, timeout=None, trust_env=False) as response:
         for line in response.raise_for_status().iter_lines():
-            if line.startswith("data: {") and len(marks) == 1:
-                marks.append((time.perf_counter(), _read_bytes(served)))
-    marks.append((time.perf_counter(), _read_bytes(served)))
-    (prefill_s, prefill_bytes), (decode_s, decode_bytes) = np.diff(marks, axis=0).tolist()
-    return [
-        _Phase(prompt_tokens / prefill_s, prefill_bytes),
-        _Phase((output_tokens - 1) / decode_s, decode_bytes),
-    ]
+            if not (due and line.startswith("data: {")):
+                continue
+            if (decoded := json.loads(line[6:])["tokens_predicted"] - 1) >= due[0]:
+                marks.append((decoded, time.perf_counter(), _read_bytes(served)))
+                due.pop(0)
+    phases = np.diff(marks, axis=0).tolist()
+    return [_Phase(tokens / seconds, nbytes) for tokens, seconds, nbytes in phases]
 
 
 def _read_bytes(served: Served) -> int:
