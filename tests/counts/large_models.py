@@ -29,7 +29,7 @@ from evener.presets import preset_settings
 from planner_svc.planner import rank
 from tests.support.models.random_gguf import write_sparse_model
 from worker_svc.backends.disk import Disk, Reading
-from worker_svc.backends.ggml import executor
+from worker_svc.backends.ggml import executor, uploader
 
 EXPERT_FORMATS = {"deepseek-v4.1-flash": "MXFP4", "glm-5.3-flash": "Q4_K"}
 CARD_GIB = 24
@@ -101,6 +101,8 @@ def main(library, engine_name, model, output):
     fallbacks = []
     executor._warn_once = lambda *operation: fallbacks.append(operation)
     Disk.start = lambda *_: Reading([])  # it would only copy hundreds of gigabytes of zeros
+    # The device really copies small pieces, which a link that seems slow would otherwise get.
+    uploader._MIN_PIECE_BYTES = uploader._BOUNCE_BYTES
     shape = read_shape(model, "none")
     plan = planned(shape)
     device = NullDevice(Path(library))
