@@ -111,7 +111,9 @@ class SparseRows(CompressedRows):
 
     def __init__(self, config: DeepseekV4Config) -> None:
         def compressor(name: str, source: str, width: int) -> Compressor:
-            return Compressor(config, name, source, SPARSE_RATIO, width, True, overlaps=True)
+            return Compressor(
+                config, name, source, SPARSE_RATIO, width, has_bias=True, overlaps=True
+            )
 
         self._indexer = LightningIndexer(config)
         self._compressors = {
@@ -120,8 +122,9 @@ class SparseRows(CompressedRows):
         }
 
     def tensors(self) -> Iterable[TensorSpec]:
-        for part in *self._compressors.values(), self._indexer:
-            yield from part.tensors()
+        for compressor in self._compressors.values():
+            yield from compressor.tensors()
+        yield from self._indexer.tensors()
 
     def caches(self) -> Mapping[str, CacheSpec]:
         caches: dict[str, CacheSpec] = {}

@@ -23,8 +23,9 @@ class ClampSettings(Config):
     @classmethod
     def _with_activation(cls, fields: dict[str, Any]) -> dict[str, Any]:
         limit = next(iter(_listed(fields.get("swiglu_limit"))), None)
-        is_limited = limit and isinstance(limit, int | float)
-        return fields | {"activation": ClampedSwiglu(limit)} if is_limited else fields
+        if limit and isinstance(limit, int | float):
+            return fields | {"activation": ClampedSwiglu(limit)}
+        return fields
 
     def contradictions(self) -> Iterator[str]:
         yield from super().contradictions()
