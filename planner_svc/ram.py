@@ -10,6 +10,7 @@ from evener.planning.memory import GIB
 from evener.planning.plan import Plan, PlanRequest, StagePlan
 from evener.planning.prefill_layout import staging_stack_bytes
 from evener.planning.ram import DUPLICATED_SHARE, layer_buffer_bytes, share_out
+from planner_svc.cost.disk import disk_rate
 from planner_svc.cost.engines import engine_rules
 from planner_svc.cost.engines.base import expert_bytes
 from planner_svc.cost.interface import Problem
@@ -33,10 +34,7 @@ def with_ram_shares(
         free_bytes = host.ram_bytes - sum(_other_bytes(problem, *each, chunk) for each in own)
         shares = share_out(free_bytes, [_needs(problem, *each) for each in own])
         for (stage, device), ram_bytes in zip(own, shares, strict=True):
-            on_disk = _disk_experts(problem, stage, device, ram_bytes)
-            shared[stage.device] = dataclasses.replace(
-                stage, ram_bytes=ram_bytes, disk_experts=on_disk
-            )
+            shared[stage.device] = _with_share(problem, stage, device, ram_bytes)
     return tuple(shared.values())
 
 
@@ -97,6 +95,18 @@ def _other_bytes(problem: Problem, stage: StagePlan, device: ResolvedDevice, chu
         return nbytes + engine.host_runtime_bytes(device)
     memory = stage.memory
     return nbytes + memory.runtime_bytes + memory.kv_bytes + memory.buffer_bytes
+
+
+def _with_share(
+    problem: Problem, stage: StagePlan, device: ResolvedDevice, nbytes: int
+) -> StagePlan:
+    on_disk = _disk_experts(problem, stage, device, nbytes)
+    stage = dataclasses.replace(stage, ram_bytes=nbytes, disk_experts=on_disk)
+    if not (device.is_cpu and on_disk):
+        return stage
+    # RAM is a CPU stage's cache.
+    hit_rate = 1 - float(disk_rate(problem, np.array(on_disk / stage.experts)))
+    return dataclasses.replace(stage, cached_experts=stage.experts - on_disk, hit_rate=hit_rate)
 
 
 def _disk_experts(problem: Problem, stage: StagePlan, device: ResolvedDevice, nbytes: int) -> int:

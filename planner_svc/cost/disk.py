@@ -12,6 +12,7 @@ from evener.planning.memory import Floats
 from evener.planning.prefill_layout import is_staged, staging_stack_bytes
 from evener.planning.ram import layer_buffer_bytes
 from planner_svc.cost.engines import engine_rules
+from planner_svc.cost.engines.base import expert_bytes
 from planner_svc.cost.interface import Problem, duration_ms
 from planner_svc.cost.residency import Residency
 from planner_svc.cost.stage_work import Work
@@ -68,22 +69,22 @@ def step_read_ms(
     device: ResolvedDevice,
     held: Residency,
     dense_bytes: Floats,
-    expert_bytes: Floats,
+    routed_bytes: Floats,
 ) -> Floats:
     """Return the disk's time in a decode step that reads so much of each kind of weight."""
     engine = engine_rules(problem)
     if engine.has_tiers:
         on_disk = _on_disk(problem, device, held)
-        miss_rate = _disk_rate(problem, on_disk.experts)
-        nbytes = on_disk.dense * dense_bytes + miss_rate * expert_bytes
+        miss_rate = disk_rate(problem, on_disk.experts)
+        nbytes = on_disk.dense * dense_bytes + miss_rate * routed_bytes
     elif device.is_cpu:
-        nbytes = held.disk_share * (dense_bytes + expert_bytes)
+        nbytes = held.disk_share * (dense_bytes + routed_bytes)
     else:
-        nbytes = held.disk_share * expert_bytes * (1 - engine.hit_rate(problem, held.cached_share))
+        nbytes = held.disk_share * routed_bytes * (1 - engine.hit_rate(problem, held.cached_share))
     return duration_ms(nbytes, device.host.disk_gbps)
 
 
-def _disk_rate(problem: Problem, share: Floats) -> Floats:
+def disk_rate(problem: Problem, share: Floats) -> Floats:
     """Return the share of the routings that go to this coldest share of the experts.
 
     The default curve was fitted on caches of about half. Its tail leaves the coldest experts next
@@ -98,8 +99,16 @@ def _on_disk(problem: Problem, device: ResolvedDevice, held: Residency) -> _OnDi
         return _OnDisk(held.disk_share * (1 - held.cached_share), np.zeros(()))
     experts = held.all_expert_bytes
     dense = held.memory.dense_bytes
+    stages = np.ones(())
+    if (cpus := sum(x.is_cpu and x.host == device.host for x in problem.devices)) > 1:
+        # The host's CPU stages leave equal shares of their experts on disk.
+        all_experts = expert_bytes(problem, np.array(0), np.array(problem.layer_count))
+        stages = np.where(experts < all_experts, cpus, 1)
+        experts = all_experts
+        dense = held.optional_bytes - experts
     short = held.disk_share * (dense + experts)
-    buffers = layer_buffer_bytes(staging_stack_bytes(problem.shape), experts - short)
+    layer_bytes = staging_stack_bytes(problem.shape)
+    buffers = stages * layer_buffer_bytes(layer_bytes, (experts - short) / stages)
     return _OnDisk(
         experts=np.where(short > 0, np.minimum((short + buffers) / np.maximum(experts, 1), 1), 0),
         dense=np.maximum(short - experts, 0) / np.maximum(dense, 1),

@@ -131,6 +131,13 @@ def _in_ram(
         together += _conversation_bytes(problem, np.array(0), np.array(problem.layer_count))
         private = np.where(end - first < problem.layer_count, together, private)
         mapped = whole.dense_bytes + whole.expert_bytes
+    if peers + 1 == len(problem.devices):
+        # They share one RAM alike under every split, so none may seem to decode a shade faster.
+        disk_share = _disk_share(
+            problem, device, np.array(0), np.array(problem.layer_count), mapped, private
+        )
+    else:
+        disk_share = _disk_share(problem, device, first, end, weights, private)
     return Residency(
         memory=wanted,
         all_expert_bytes=wanted.expert_bytes,
@@ -138,7 +145,7 @@ def _in_ram(
         optional_bytes=mapped,
         short_bytes=np.maximum(private - device.free_bytes, 0),
         host_bytes=weights,
-        disk_share=_disk_share(problem, device, first, end, weights, private),
+        disk_share=disk_share,
     )
 
 

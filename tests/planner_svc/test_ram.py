@@ -73,5 +73,11 @@ def test_the_ram_that_a_tip_names_takes_every_expert_off_the_disk(name):
     assert plan.decode_tps == pytest.approx(float(tip[2]), rel=0.02)
 
 
+def test_short_ram_leaves_equal_cpu_stages_an_even_split():
+    plan = planned("cpus", ram_gib=32, cores=16)
+    assert abs(plan.split[0] - len(BIG.layers) / 2) <= 1
+    assert all(x.cached_experts + x.disk_experts == x.experts for x in plan.stages)
+
+
 def test_a_host_of_unknown_ram_gives_no_shares():
     assert planned("card").stages[0].ram_bytes is None
