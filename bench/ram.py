@@ -84,7 +84,12 @@ def ram(arguments: Sequence[str]) -> None:
             ram_bytes = int(options.cgroup_gib * GIB)
             setting = "EMULATED by a memory cgroup around both engines"
             stack.enter_context(_in_memory_cgroup(ram_bytes))
-        model = _model(int(_SIZE_OVER_RAM * ram_bytes))
+        model_bytes = int(_SIZE_OVER_RAM * ram_bytes)
+        if not (model := _model(model_bytes)):
+            print(
+                f"Skipped: it needs {model_bytes / 1e9:.0f} GB in {BENCH_FOLDER}. Try --cgroup-gib."
+            )
+            return
         if not options.keep:
             stack.callback(model.unlink)
         print(
@@ -131,9 +136,7 @@ def _compare(program: Path, model: Path, prompt_tokens: int, output_tokens: int)
                 f"{other.read_bytes / 1e9:.2f}",
                 f"{own.read_bytes / 1e9:.2f}",
             ]
-            for name, other, own, tps in zip(
-                _PHASES, theirs, ours, predicted, strict=True
-            )
+            for name, other, own, tps in zip(_PHASES, theirs, ours, predicted, strict=True)
         ),
     )
 
@@ -180,7 +183,8 @@ def _print_routing(cache: Path) -> None:
         print(f"The hottest half of the experts got {share:.0%} of the routings")
 
 
-def _model(nbytes: int) -> Path:
+def _model(nbytes: int) -> Path | None:
+    """Return a model of about this size, or None if the disk has no room for it."""
     layer_bytes = sum(x.nbytes for x in tensor_table(_LAYER, _FORMATS) if x.name.startswith("blk"))
     layers = round(nbytes / layer_bytes)
     path = BENCH_FOLDER / f"ram-{layers}.gguf"
@@ -188,7 +192,7 @@ def _model(nbytes: int) -> Path:
         return path
     BENCH_FOLDER.mkdir(parents=True, exist_ok=True)
     if shutil.disk_usage(BENCH_FOLDER).free < 1.05 * nbytes:
-        sys.exit(f"This needs {nbytes / 1e9:.0f} GB free in {BENCH_FOLDER}. Try --cgroup-gib.")
+        return None
     print(f"Making {path.name}", flush=True)
     partial = path.with_suffix(".partial")
     write_model(partial, _LAYER.model_copy(update={"layers": layers}), _FORMATS, alike=True)
