@@ -64,6 +64,30 @@ def watching_the_disk():
     return mock.patch.object(Disk, "start", autospec=True, side_effect=Disk.start)
 
 
+def test_the_cpu_leaves_its_outputs_alone_until_they_are_uploaded(emulated_card, checked, model):
+    """A real card runs a queued copy at any time before it is waited for. This one runs it late."""
+    device = emulated_card.gpu.device
+    stages = checked(emulated_card.gpu, model, **tiers(model, 0, 0.7), pcie_frac=0)
+    outputs = stages.experts._runners.operands.outputs
+    queued = []
+
+    def start_write(target, *place, original=device.start_writes):
+        (queued.extend if target is outputs else original)([(target, *place)])
+
+    def after_queued(original):
+        def method(*arguments):
+            device.start_writes(queued)
+            queued.clear()
+            original(*arguments)
+
+        return method
+
+    waiting = {name: after_queued(getattr(device, name)) for name in ("launch", "synchronize")}
+    with mock.patch.multiple(device, start_write=start_write, **waiting):
+        talk(stages)
+    stages.assert_matches_reference()
+
+
 @pytest.mark.parametrize("in_ram", [0, 0.3, 0.7, 1])
 @pytest.mark.parametrize("cached", [0, 0.2, 0.5, 1])
 def test_logits_match_with_every_mix_of_tiers(card, checked, model, cached, in_ram):
