@@ -55,6 +55,9 @@ def open_card(name: str) -> OpenedCard:
         os.environ.setdefault("GGML_VK_DISABLE_COOPMAT", "1")
     # The card becomes device 0, to which ggml ties its pinned host buffers.
     selection = {VISIBILITY_VARIABLES[route.backend]: route.selector}
+    # From Hopper on, ggml lets a kernel start before the last has ended. On an H100 that gave
+    # models with sliding windows wrong logits.
+    os.environ.setdefault("GGML_CUDA_PDL", "0")
     with _environment(selection | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}):
         library = _link(card, route)
         if not _registries.get(route.module):
