@@ -215,7 +215,7 @@ class GgmlBackend:
         if prefill.lane is Lane.LONG or not self._device.is_card:
             return
         experts = self.experts.decoding
-        for distance in 0, _EXPECTED_REPLY_TOKENS:
+        for distance in _EXPECTED_REPLY_TOKENS, 0:  # the first may move the scratch, by growing it
             if batch := prefill.decode_after(distance, self.extents):
                 key = self._decode_key(batch, experts)
                 record = partial(self.record, batch, self.model.layers, self._decode_residual)
