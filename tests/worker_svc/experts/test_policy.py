@@ -145,7 +145,7 @@ def test_the_table_only_ever_names_a_slot_that_holds_the_expert(sizes, share, ma
             slot = pool.landing_slot(layer, expert, ())
             assert slot not in [each for _, _, each in arriving[pool]]
             if slot == ABSENT and pool.can_land(1):  # a card fetches even one that is on its way
-                slot = expert if pool.is_whole else int(pool.deal_landing_slots(1)[0, 0])
+                slot = expert if pool.is_whole else pool.deal_landing_slots(1)[0]
             if slot != ABSENT:
                 pool.land(layer, expert, slot)
             contents[pool, slot] = layer, expert
@@ -172,3 +172,14 @@ def test_the_share_follows_the_measured_rates_and_keeps_timing_the_cpu():
     link.add(60e9, 1)
     assert [share.fetches(misses) for misses in (1, 10)] == [1, 8]
     assert sum(share.fetches(1) for _ in range(64)) == 63
+
+
+@pytest.mark.parametrize(("cpu_gbps", "expected"), [(50, [0, 1, 1, 2, 2]), (5, [0, 1, 2, 3, 4])])
+def test_a_kernel_shares_misses_by_the_probed_link_unless_the_cpu_is_far_slower(cpu_gbps, expected):
+    uploads = Rate()
+    uploads.add(10**9, 1)
+    share = LinkShare(None, uploads, probed_gbps=50)
+    share.cpu.add(cpu_gbps * 10**9, 1)
+    *usual, timing_the_cpu = (share.fetch_counts(2, 4).tolist() for _ in range(64))
+    assert usual == [[expected] * 2] * 63
+    assert timing_the_cpu[0][1] == 0

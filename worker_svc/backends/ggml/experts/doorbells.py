@@ -65,29 +65,30 @@ class Doorbells:
         self.x = pinned(np.float32, MAX_CHOICES // top_k, hidden)
         self.outputs = pinned(np.float32, MAX_CHOICES, hidden)
 
-    def start(self, layers: Sequence[tuple[int, int]]) -> None:
-        """Begin to serve these layers in turn, each of which is given with its tokens."""
+    def start(self, layers: Sequence[tuple[int, int]], needs_cpu: bool) -> None:
+        """Begin a step of these layers, each of which is given with its tokens."""
         self.bells["rung"] = 0
         self.bells["answered"] = 0
         self.has_stalled[0] = 0
         self.reports[:, 1:3] = ABSENT
-        program = self._executor.prepare(lambda x: self._record(x, layers), key=tuple(layers))
-        self._serving = self._thread.submit(self._executor.launch, program)
         self._layers = [layer for layer, _ in layers]
+        if needs_cpu:
+            program = self._executor.prepare(lambda x: self._record(x, layers), key=tuple(layers))
+            self._serving = self._thread.submit(self._executor.launch, program)
 
     def finish(self) -> None:
         """Wait for both sides. The CPU's comes first, since waiting for a card takes a core."""
-        assert self._serving
-        self._serving.result()
-        self._serving = None
+        if self._serving:
+            self._serving.result()
+            self._serving = None
         self._source.card.synchronize()
         if self.has_stalled[0]:
             raise DeviceError("the card gave up waiting for the experts that the CPU computes")
 
     def stop(self) -> list[int]:
         """Return the layers of the step that was started, if any. End it, if it did not finish."""
+        self._source.card.synchronize()
         if self._serving:
-            self._source.card.synchronize()
             self.bells["rung"] = 1
             self._serving.exception()
             self._serving = None

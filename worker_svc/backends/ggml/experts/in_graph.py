@@ -45,6 +45,8 @@ class InGraphMisses:
         self._pools = list(dict.fromkeys(cache.pool_of.values()))
         *starts, slots = itertools.accumulate((x.plan.slots for x in self._pools), initial=0)
         self._first_slots = dict(zip(self._pools, starts, strict=True))
+        self._row_of_layer = np.argsort([x for pool in self._pools for x in pool.plan.layers])
+        self._needs_cpu = True  # in the step that was last prepared
         self._none_overwritten = np.zeros(slots, np.int32)
 
         parts = TensorLayout(Type.I64, (len(source.layers), 3, _MAX_PARTS))
@@ -151,7 +153,7 @@ class InGraphMisses:
         The first layer sets the width, since only a model's last one can have fewer choices.
         """
         layers: list[tuple[int, int]] = []
-        graph.call_first(partial(self._doorbells.start, layers))
+        graph.call_first(lambda: self._doorbells.start(layers, self._needs_cpu))
         graph.call_first(self._describe_ram)
         graph.call_last(self._doorbells.finish)
         count = len(self._source.layers)
@@ -160,7 +162,7 @@ class InGraphMisses:
             (slot_of.size, lambda _: slot_of),
             (self._none_overwritten.size, lambda _: self._none_overwritten),
             (count * width, lambda _: self._spare_slots(width)),
-            (count * (width + 1), lambda _: self._share.fetch_counts(count, width)),
+            (count * (width + 1), lambda _: self._fetch_counts(width)),
         ]
         return layers, [graph.input(object(), ints(size), fill) for size, fill in fills], width
 
@@ -178,10 +180,11 @@ class InGraphMisses:
         self._source.card.write(self._parts, parts)
         self._source.card.write(self._ram_slot_of, ram.slot_of)
 
+    def _fetch_counts(self, width: int) -> NDArray[np.int32]:
+        counts = self._share.fetch_counts(len(self._source.layers), width)
+        self._needs_cpu = bool((counts < np.arange(width + 1)).any())
+        return counts
+
     def _spare_slots(self, width: int) -> NDArray[np.int32]:
-        slots = np.full((len(self._source.layers), width), ABSENT, np.int32)
-        for pool in self._pools:
-            if not pool.is_whole:
-                dealt = pool.deal_landing_slots(width)
-                slots[list(pool.plan.layers), : dealt.shape[1]] = dealt
-        return slots
+        dealt = [slot for pool in self._pools for slot in pool.deal_landing_slots(width)]
+        return np.array(dealt, np.int32).reshape(-1, width)[self._row_of_layer]

@@ -20,6 +20,8 @@ _HALF_LIFE_VISITS = 16
 _LANDING_SHARE = 1 / 8
 _MIN_LANDING_SLOTS = 128
 _CPU_TIMING_PERIOD = 64  # the CPU gets a miss at least this often, so that its rate stays known
+# Above this share for the link, waking the CPU's threads costs a step more than they could save.
+_MAX_SHARED_FRAC = 0.85
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 Stack = TypeVar("Stack")
@@ -196,11 +198,10 @@ class Pool(Generic[Stack]):
         has_slots = self.is_whole or len(self._landing_slots) >= min(choices, self._experts)
         return has_slots and not self.is_lent
 
-    def deal_landing_slots(self, count: int) -> NDArray[np.int32]:
-        """Return up to `count` slots for each layer. Layers share them if they are too few."""
-        shape = len(self.plan.layers), min(count, len(self._landing_slots))
-        dealt = np.fromiter(itertools.cycle(self._landing_slots), np.int32, shape[0] * shape[1])
-        return dealt.reshape(shape)
+    def deal_landing_slots(self, count: int) -> list[int]:
+        """Return `count` slots for each layer in turn. They repeat only if there are too few."""
+        slots = itertools.cycle(self._landing_slots or [ABSENT])
+        return list(itertools.islice(slots, len(self.plan.layers) * count))
 
     def land(self, layer: int, expert: int, slot: int) -> None:
         """Note that a missed expert is fetched to this slot. It stays there if it grows hot."""
@@ -237,6 +238,7 @@ class LinkShare:
     cpu: Rate = field(default_factory=Rate)
     _owed: float = 0.0
     _calls: int = 0
+    _steps: int = 0
 
     @property
     def link_gbps(self) -> float:
@@ -248,25 +250,28 @@ class LinkShare:
             fetches, self._owed = divmod(self._owed + self.pcie_frac * misses, 1)
             return int(fetches)
         self._calls += 1
+        share = balanced_pcie_frac(self.link_gbps, self.cpu.gbps or self.link_gbps)
         limit = misses if self._calls % _CPU_TIMING_PERIOD else max(0, misses - 1)
-        return min(link_miss_count(misses, self._balanced_frac), limit)
+        return min(link_miss_count(misses, share), limit)
 
     def fetch_counts(self, layers: int, max_misses: int) -> NDArray[np.int32]:
-        """Return what `fetches` would for each of a step's layers, and for any number of misses."""
-        calls = self._calls + np.arange(1, layers + 1)[:, None]
-        self._calls += layers
+        """Return how many a kernel is to fetch in each of a step's layers, of any number of misses.
+
+        A kernel reads at the probed rate. The measured one is of the uploads, which yield to it.
+        """
+        self._steps += 1
         misses = np.arange(max_misses + 1)
         if self.pcie_frac is not None:
             # What carries over cannot be known ahead, so evenly spread fractions stand in for it.
+            calls = self._steps * layers + np.arange(layers)[:, None]
             return (self.pcie_frac * misses + calls * _GOLDEN_RATIO % 1).astype(np.int32)
-        share = self._balanced_frac
-        counts = [link_miss_count(count, share) for count in range(max_misses + 1)]
-        limits = np.where(calls % _CPU_TIMING_PERIOD, misses, np.maximum(misses - 1, 0))
-        return np.minimum(counts, limits).astype(np.int32)
-
-    @property
-    def _balanced_frac(self) -> float:
-        return balanced_pcie_frac(self.link_gbps, self.cpu.gbps or self.link_gbps)
+        share = balanced_pcie_frac(self.probed_gbps, self.cpu.gbps or self.probed_gbps)
+        counts = np.tile(misses.astype(np.int32), (layers, 1))
+        if share <= _MAX_SHARED_FRAC:
+            counts[:] = [link_miss_count(count, share) for count in range(max_misses + 1)]
+        if self._steps % _CPU_TIMING_PERIOD == 0:
+            np.minimum(counts, np.maximum(misses - 1, 0), out=counts)
+        return counts
 
 
 def _hottest_first(rates: Rates) -> NDArray[np.intp]:
