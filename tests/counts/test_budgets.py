@@ -11,8 +11,8 @@ pytestmark = pytest.mark.counts
 BUDGETS = {
     "prefill_all": {"kernels": 4400, "waits": 60},
     "prefill_half": {"kernels": 4400, "waits": 60},
-    "decode_all": {"kernels": 2470, "waits": 2},
-    "decode_half": {"kernels": 2470, "waits": 50},
+    "decode_all": {"kernels": 1490, "waits": 2},
+    "decode_half": {"kernels": 1590, "waits": 3},
     "decode_half_with_breaks": {"kernels": 2470, "waits": 50},
     "read_64": {"kernels": 5700, "waits": 110},
     "read_600": {"kernels": 4400, "waits": 60},

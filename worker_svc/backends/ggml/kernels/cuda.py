@@ -11,10 +11,10 @@ from typing import Any
 
 from evener import ggml
 from evener.errors import DeviceError
+from evener.planning.fast_paths import MIN_TRITON_ARCH
 from worker_svc.backends.ggml.kernels.call import Grid, KernelVariant, Launch
 
 _WARP_THREADS = 32
-_MIN_CAPABILITY = 75  # Triton compiles for nothing older than Turing
 # These are values of the driver's `CUdevice_attribute`.
 _CAPABILITY_MAJOR = 75
 _CAPABILITY_MINOR = 76
@@ -23,11 +23,11 @@ _SCRATCH_POINTERS = 2  # Triton gives every kernel these last parameters, which 
 
 
 def open_kernels(card: int) -> "CudaKernels | None":
-    """Return what runs kernels on this card, unless it lacks Triton, the hook or the age."""
+    """Return what runs kernels on this card, unless it is too old or lacks Triton or the hook."""
     if not (ggml.extension(card, "doorbell_wait", "v:") and importlib.util.find_spec("triton")):
         return None
     kernels = CudaKernels(card)
-    return kernels if kernels.capability >= _MIN_CAPABILITY else None
+    return kernels if kernels.capability >= MIN_TRITON_ARCH else None
 
 
 def compile_variant(variant: KernelVariant, backend: str, arch: int | str) -> Any:

@@ -111,7 +111,7 @@ def _parameter(argument: Argument, operand: TensorStruct | float) -> Parameter:
     return Parameter("fp32" if isinstance(argument, float) else "i32")
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)  # type: ignore[untyped-decorator]
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
 def _callback(pointer: int, thread: int, _threads: int, stream: int | None) -> None:
     if thread:  # on the CPU, each of a graph's threads calls this
         return
