@@ -75,9 +75,7 @@ class MissHandler:
             self.runners.run_some_on_card(pool.stack, operands, slot_of[ids])
         counts = np.bincount(ids, minlength=host.count) * (slot_of == ABSENT)
         busiest = (-counts).argsort(kind="stable")[: np.count_nonzero(counts)]
-        for group, experts in enumerate(self.cache.through_ram(layer, busiest)):
-            if group:  # the CPU would overwrite its last outputs before their upload has run
-                self.source.card.synchronize()
+        for experts in self.cache.through_ram(layer, busiest):
             self._serve_from_ram(layer, ids, operands, experts)
 
     def _serve_from_ram(self, layer: int, ids: Ids, operands: Operands, busiest: ExpertIds) -> None:
