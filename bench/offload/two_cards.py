@@ -30,10 +30,10 @@ _CARD_GIB = 24
 _CARD = "RTX 3090"
 
 # Measured on an H100 with every expert resident: a chunk through all layers, in a prompt of 8,192.
-_MEASURED_CHUNK = 2048
+_MEASURED_CHUNK = 8192
 _MEASURED_PROMPT_TOKENS = 8192
-_KERNELS_MS = 466  # by llama.cpp, whose kernels both engines launch
-_EVENER_MS = 550  # by an earlier Evener, which left the card idle while it recorded each graph
+_LLAMA_CPP_MS = 1522
+_EVENER_MS = 1650
 _SLOWDOWN = 2
 
 
@@ -68,9 +68,8 @@ def _compare(shape: ModelShape, ours: Row, theirs: Row) -> None:
     name = f"Evener --chunk {chunk}"
     times = {
         f"llama.cpp -ub {theirs['chunk']}": _llama_cpp(shape, theirs),
-        name: _evener(shape, chunk, streamed, _KERNELS_MS),
-        f"{name}, at {_EVENER_MS} ms": _evener(shape, chunk, streamed, _EVENER_MS),
-        f"{name}, with exactly half cached": _evener(shape, chunk, exactly_half, _KERNELS_MS),
+        name: _evener(shape, chunk, streamed),
+        f"{name}, with exactly half cached": _evener(shape, chunk, exactly_half),
     }
     _print(gib, times, {name: _predicted(shape, _measured_card(shape), gib, chunk).prompt_tps})
 
@@ -109,7 +108,7 @@ def _print(gib: float, times: dict[str, _Time], predicted_tps: dict[str, float])
         )
     print_table(
         f"Composed: {LONG_PROMPT_TOKENS:,} tokens on two cards of {gib:.1f} GiB, on x16 and x4, "
-        f"at {_SLOWDOWN} x {_KERNELS_MS} ms for {_MEASURED_CHUNK:,} tokens",
+        f"at {_SLOWDOWN} x each engine's compute time on an H100",
         ["", "Compute, s", "Link", "Hand-offs", "Filling", "In all", "tok/s", "Ratio", "Predicted"],
         rows,
     )
@@ -121,7 +120,7 @@ def _llama_cpp(shape: ModelShape, counted: Row) -> _Time:
         _link_bytes(counted, card) / gbps / 1e9 for card, gbps in enumerate(TWO_LINKS_GBPS)
     )
     hand_offs_s = sum(_hand_off_bytes(shape) / gbps / 1e9 for gbps in TWO_LINKS_GBPS)
-    return _Time(_compute_s(_KERNELS_MS), link_s - hand_offs_s, hand_offs_s, filling=0)
+    return _Time(_compute_s(_LLAMA_CPP_MS), link_s - hand_offs_s, hand_offs_s, filling=0)
 
 
 def _streamed_bytes(shape: ModelShape, counted: Row) -> list[float]:
@@ -130,14 +129,14 @@ def _streamed_bytes(shape: ModelShape, counted: Row) -> list[float]:
     return [(_link_bytes(counted, card) - _hand_off_bytes(shape)) / chunks for card in range(2)]
 
 
-def _evener(shape: ModelShape, chunk: int, streamed: list[float], measured_ms: float) -> _Time:
+def _evener(shape: ModelShape, chunk: int, streamed: list[float]) -> _Time:
     """The slower stage takes every chunk, and the other one chunk before or after it."""
     chunks = LONG_PROMPT_TOKENS / chunk
     stages = []
     for streamed_bytes, gbps in zip(streamed, TWO_LINKS_GBPS, strict=True):
         # The card reads and writes the rest of its layers' experts, to gather them into a stack.
         gather_s = 2 * (expert_bytes(shape) / 2 - streamed_bytes) / _listed().memory_gbps / 1e9
-        compute_s = _compute_s(measured_ms) / 2 + chunks * gather_s
+        compute_s = _compute_s(_EVENER_MS) / 2 + chunks * gather_s
         streaming_s = streamed_bytes / gbps / 1e9
         stage = _Time(
             compute=compute_s,
@@ -187,7 +186,7 @@ def _measured_card(shape: ModelShape) -> Device:
     roomy = dataclasses.replace(_card(), free_gib=1000)
     sizes = {"chunk": _MEASURED_CHUNK, "prompt_tokens": _MEASURED_PROMPT_TOKENS}
     (stage,) = _plan(shape, (roomy,), **sizes).stages
-    return _card(speed_up=stage.prompt_ms / (_SLOWDOWN * _KERNELS_MS))
+    return _card(speed_up=stage.prompt_ms / (_SLOWDOWN * _EVENER_MS))
 
 
 def _predicted(shape: ModelShape, card: Device, gib: float, chunk: int) -> Plan:
