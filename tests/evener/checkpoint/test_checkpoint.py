@@ -228,7 +228,7 @@ def test_a_gguf_that_is_not_its_family_names_the_cause(tiny, tmp_path, edit, mes
     ("family", "key", "value"),
     [
         ("qwen3_moe", "attention.sliding_window", 64),
-        ("qwen3_moe", "expert_gating_func", 4),
+        ("qwen3_moe", "expert_gating_func", 5),
         ("llama", "attention.max_alibi_bias", 8.0),
         ("llama", "attention.causal", False),
         ("llama", "attention.head_count_kv", [2, 1, 2]),

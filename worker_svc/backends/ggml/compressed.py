@@ -57,7 +57,7 @@ class PickBuilder(CacheAccess):
 
     def _block_scores(self, scores: Node, picking: Picking, tile: Span) -> Node:
         graph = self._graph
-        best = graph.op("pool_1d", scores, ggml.POOL_MAX, picking.block, picking.block, 0)
+        best = graph.op("pool_1d", scores, ggml.OP_POOL_MAX, picking.block, picking.block, 0)
         if best.shape[1] <= picking.candidate_blocks:
             return best
 
