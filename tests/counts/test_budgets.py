@@ -17,9 +17,9 @@ BUDGETS = {
     "read_64": {"kernels": 5700, "waits": 110},
     "read_600": {"kernels": 4400, "waits": 60},
     "gpt_oss_prefill": {"kernels": 2350, "waits": 45},
-    "gpt_oss_decode": {"kernels": 740, "waits": 38},
+    "gpt_oss_decode": {"kernels": 810, "waits": 3},
     "glm_prefill": {"kernels": 2500, "waits": 60},
-    "glm_decode": {"kernels": 1075, "waits": 47},
+    "glm_decode": {"kernels": 1165, "waits": 3},
 }
 ROWS = [*BUDGETS, "overtaking_half", "overtaking_with_breaks", "overtaking_tight"]
 # The last layer routes a single token, whose experts run in scratch of their own. That grows to
