@@ -47,5 +47,7 @@ NO_MATRIX_UNITS_FACTOR = 0.5
 STEP_MS = 0.1
 CPU_LAYER_MS = 0.03
 BREAK_MS = 0.2
-DOORBELL_MS = 0.02  # in its place under `one_graph`: an estimate of two launches and a round trip
+# This takes its place under `one_graph`. On an H100, a token of 48 layers with half of the experts
+# took 3.3 ms beyond a token with all and the misses' own time.
+DOORBELL_MS = 0.07
 PREFILL_LAYER_MS = 0.5
