@@ -26,6 +26,10 @@ _MAX_CACHED_LAYOUTS = 4096
 _RETRY_S = 0.25  # to call a worker that may have been lost, until the supervisor knows
 
 
+class EncoderError(UnavailableError):
+    """The encoder has failed, and its worker lives."""
+
+
 class ImageEncoder:
     """It outlives pipelines, and a call waits through a recovery or a move.
 
@@ -101,9 +105,9 @@ class ImageEncoder:
                 async with connect(address, self._credentials) as channel:
                     with remote_errors(f"The worker at {address}"):
                         return await call(worker_pb2_grpc.WorkerStub(channel), request)
-            except NoRoomError as error:  # the encoder has failed, and its worker lives
+            except NoRoomError as error:
                 self._layouts.clear()  # they may be another mmproj's
-                raise UnavailableError(str(error)) from None
+                raise EncoderError(str(error)) from None
             except UnavailableError:
                 await asyncio.sleep(_RETRY_S)
 

@@ -13,7 +13,7 @@ import structlog
 
 from evener.errors import InputError, TooLargeError
 from evener.pipeline.images import PromptImage
-from gateway.cluster.images import ImageEncoder
+from gateway.cluster.images import EncoderError, ImageEncoder
 from gateway.text.chat import Chat, Message
 from gateway.text.images import MAX_IMAGES, file_at, has_images, mark_of, split_at_images
 
@@ -49,19 +49,25 @@ async def with_images_read(
     first_new = _first_refusable(chat.messages, encoder.is_available)
     images: dict[str, PromptImage] = {}
     reasons: set[str] = set()
+    failure: EncoderError | None = None
     for at, odd in reversed(places):  # so that a refusal comes before any other work
         try:
             encoder.check_available()
             if chat.messages[at].role == "assistant":
                 raise InputError("An assistant's message can hold no image.")
             if not (image := pictured[at].images.get(odd)):
+                if failure:  # each call would try to start the encoder again
+                    raise failure
                 data = await asyncio.to_thread(file_at, parts[at][odd])
                 image = pictured[at].images[odd] = await encoder.prepare(data, salt, encode)
-        except InputError as error:
+        except (InputError, EncoderError) as error:
             if at >= first_new:
                 raise
             reasons.add(str(error))
-            why = error if encoder.is_available else "This model reads only text."
+            why = str(error) if encoder.is_available else "This model reads only text."
+            if isinstance(error, EncoderError):
+                failure = error
+                why = "The vision encoder cannot start."  # its own words may differ in each turn
             parts[at][odd] = f"\n[image: left out. {why}]\n"
         else:
             parts[at][odd] = mark_of(image.key)

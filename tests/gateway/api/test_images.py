@@ -4,11 +4,13 @@ import base64
 import io
 import struct
 import zlib
+from unittest import mock
 
 import grpc
 import pytest
 from PIL import Image
 
+from evener.errors import NoRoomError
 from evener.pipeline.images import MAX_IMAGE_BYTES
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
 from gateway.text.images import MAX_IMAGES
@@ -156,3 +158,18 @@ def test_the_rendered_prompt_and_the_properties_show_images(http):
     body = {"messages": shown("chat", picture())}
     assert "<__media__>" in http.post("/apply-template", json=body).json()["prompt"]
     assert http.get("/props").json()["modalities"]["vision"]
+
+
+@every_api
+def test_a_conversation_goes_on_past_images_whose_encoder_cannot_start(
+    http, worker, api, monkeypatch
+):
+    start = mock.Mock(side_effect=NoRoomError("It was built without libmtmd."))
+    monkeypatch.setattr(worker, "start_encoder", start)
+    messages = [*shown(api, picture(11)), REPLY, *returned(api, picture(12))]
+    refusal = send(http, api, messages)
+    assert refusal.status_code == 503 and "libmtmd" in refusal.text
+    start.reset_mock()
+    send(http, api, [*messages, ASK]).raise_for_status()
+    assert worker.prompt.count("[image: left out. The vision encoder cannot start.]") == 2
+    assert start.call_count == 1

@@ -67,6 +67,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         self.script = []
         self.cues = {}  # a prompt that holds one of these texts gets its reply, not the script
         self.prompt_tokens, self.sampling = [], None  # of the last request
+        self.start_encoder = lambda: None  # which may raise
         self.may_go = threading.Event()
         self.may_go.set()
         self._cued = {}  # by slot
@@ -100,6 +101,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
 
     async def LayOutImage(self, request, context):
         """An image takes a token for each column of its pixels, between brackets."""
+        self.start_encoder()
         pixels = decode(request.data)
         parts = ImagePart("(", 1, pixels.shape[1]), ImagePart(")")
         layout = ImageLayout(hashlib.sha256(pixels.tobytes()).digest(), parts)
