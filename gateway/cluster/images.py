@@ -43,6 +43,7 @@ class ImageEncoder:
         self._worker: tuple[Address, str] | None = None  # with its pipeline's id
         self._failure = ""  # why no worker is to be expected
         self._changed = asyncio.Event()
+        self.epoch = 0  # an image that was prepared in an earlier one must be prepared again
         self._layouts = LRUCache[bytes, ImageLayout](_MAX_CACHED_LAYOUTS)
         self._embeddings = LRUCache[bytes, Embeddings](
             MAX_CACHED_EMBEDDING_BYTES, getsizeof=lambda values: values.nbytes
@@ -107,6 +108,7 @@ class ImageEncoder:
                         return await call(worker_pb2_grpc.WorkerStub(channel), request)
             except NoRoomError as error:
                 self._layouts.clear()  # they may be another mmproj's
+                self.epoch += 1
                 raise EncoderError(str(error)) from None
             except UnavailableError:
                 await asyncio.sleep(_RETRY_S)

@@ -21,9 +21,9 @@ log = structlog.get_logger()
 
 
 class _Pictured:
-    """A message's text, split at its images, and those of them that have been read under a salt."""
+    """A message's text, split at its images, and those that were read under a salt in an epoch."""
 
-    def __init__(self, message: Message, salt: str | None) -> None:
+    def __init__(self, message: Message, salt: str | None, epoch: int) -> None:
         self.parts = split_at_images(message.content)
         self.images: dict[int, PromptImage] = {}  # by their places among the parts
 
@@ -33,7 +33,7 @@ async def with_images_read(
 ) -> Chat:
     """Return the chat with a mark or a note in the place of each image's address."""
     pictured = {
-        at: message.derived(_Pictured, salt)
+        at: message.derived(_Pictured, salt, encoder.epoch)
         for at, message in enumerate(chat.messages)
         if has_images(message.content)
     }

@@ -173,3 +173,14 @@ def test_a_conversation_goes_on_past_images_whose_encoder_cannot_start(
     send(http, api, [*messages, ASK]).raise_for_status()
     assert worker.prompt.count("[image: left out. The vision encoder cannot start.]") == 2
     assert start.call_count == 1
+
+
+def test_an_image_that_is_sent_again_is_read_by_the_mmproj_that_replaced_its_own(
+    http, worker, monkeypatch
+):
+    messages = shown("chat", picture(13))
+    too_long = send(http, "chat/completions", [*messages, ASK | {"content": "x " * 5000}])
+    assert too_long.status_code == 400  # so the image is read, and not yet encoded
+    monkeypatch.setattr(worker, "mmproj", b"another")
+    assert send(http, "chat/completions", messages).status_code == 503
+    send(http, "chat/completions", messages).raise_for_status()

@@ -10,6 +10,7 @@ import threading
 import httpx
 
 from evener.checkpoint.fingerprint import fingerprint
+from evener.errors import NoRoomError
 from evener.pipeline import wire
 from evener.pipeline.images import FIRST_IMAGE_TOKEN, ImageLayout, ImagePart
 from evener.pipeline.mmproj import AUTO, VisionOptions
@@ -68,6 +69,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         self.cues = {}  # a prompt that holds one of these texts gets its reply, not the script
         self.prompt_tokens, self.sampling = [], None  # of the last request
         self.start_encoder = lambda: None  # which may raise
+        self.mmproj = b""  # it stands for the encoder's weights
         self.may_go = threading.Event()
         self.may_go.set()
         self._cued = {}  # by slot
@@ -104,10 +106,12 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         self.start_encoder()
         pixels = decode(request.data)
         parts = ImagePart("(", 1, pixels.shape[1]), ImagePart(")")
-        layout = ImageLayout(hashlib.sha256(pixels.tobytes()).digest(), parts)
+        layout = ImageLayout(hashlib.sha256(self.mmproj + pixels.tobytes()).digest(), parts)
         return to_message(layout, worker_pb2.ImageLayout)
 
     async def EncodeImage(self, request, context):
+        if (await self.LayOutImage(request, context)).digest != request.digest:
+            raise NoRoomError("The mmproj has changed.")
         values = decode(request.data).shape[1] * HIDDEN
         yield worker_pb2.EmbeddingsPiece(data=bytes(4 * values))
 
