@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -73,6 +74,23 @@ class Message:
         kept: tuple[tuple[Any, ...], Result] | None = self._derived.get(make)
         if kept is None or kept[0] != arguments:
             kept = self._derived[make] = arguments, make(self, *arguments)
+        return kept[1]
+
+    def joined(self, make: Callable[..., "Message"], later: Sequence["Message"]) -> "Message":
+        """Return `make(self, *later)`, which is kept only while the later messages live.
+
+        This message may outlast them, in a kept conversation whose size does not count them.
+        """
+        owner = weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if message := owner():
+                message._derived.pop(make, None)
+
+        kept: tuple[list[weakref.ref[Message]], Message] | None = self._derived.get(make)
+        if kept is None or [reference() for reference in kept[0]] != list(later):
+            references = [weakref.ref(each, forget) for each in later]
+            kept = self._derived[make] = references, make(self, *later)
         return kept[1]
 
 

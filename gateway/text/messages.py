@@ -180,16 +180,16 @@ def _joined(messages: Iterable[Message], role: str, into: Sequence[str]) -> list
     A user's message of its own would begin a new turn, at which templates drop the reasoning.
     """
     kept: list[Message] = []
-    added = defaultdict[int, list[str]](list)  # the texts that join each message, by its place
+    added = defaultdict[int, list[Message]](list)  # those that join each message, by its place
     for message in messages:
         if message.role != role or not kept:
             kept.append(message)
         elif kept[-1].role in into:
-            added[len(kept) - 1].append(message.content)
+            added[len(kept) - 1].append(message)
         else:
             kept.append(message.derived(_as_users))
-    for at, texts in added.items():
-        kept[at] = kept[at].derived(_with_paragraphs, *texts)
+    for at, later in added.items():
+        kept[at] = kept[at].joined(_with_paragraphs, later)
     return kept
 
 
@@ -197,8 +197,8 @@ def _as_users(message: Message) -> Message:
     return replace(message, role="user")
 
 
-def _with_paragraphs(message: Message, *texts: str) -> Message:
-    return replace(message, content=_paragraphs(message.content, *texts))
+def _with_paragraphs(message: Message, *later: Message) -> Message:
+    return replace(message, content=_paragraphs(*(each.content for each in (message, *later))))
 
 
 def _paragraphs(*texts: str) -> str:

@@ -372,7 +372,7 @@ def _with_turns_joined(messages: Iterator[Message]) -> list[Message]:
     turns: list[Message] = []
     for is_models, group in itertools.groupby(messages, lambda each: each.role == "assistant"):
         first, *rest = group
-        turns += [first.derived(_one_turn, *rest)] if is_models else [first, *rest]
+        turns += [first.joined(_one_turn, rest)] if is_models else [first, *rest]
     return turns
 
 

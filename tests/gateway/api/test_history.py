@@ -1,6 +1,7 @@
 """A body whose first messages were seen before gives the prompt that it would give alone."""
 
 import dataclasses
+import gc
 import json
 from random import Random
 
@@ -12,6 +13,7 @@ from evener.v1 import gateway_pb2_grpc
 from gateway.text.chat import Message
 from tests.gateway.api.conftest import KEY
 from tests.gateway.api.test_bodies import ASK, send
+from tests.support.waiting import eventually
 
 BODIES = {"chat/completions": chat_body, "responses": responses_body, "messages": messages_body}
 every_api = pytest.mark.parametrize("api", [*BODIES, "grpc"])
@@ -96,3 +98,18 @@ def test_a_fault_after_known_messages_is_named_by_its_place(http):
         "messages.2"
         in send(http, "chat/completions", [ASK, ASK, {"role": "user", "content": 7}]).text
     )
+
+
+def test_a_kept_message_holds_nothing_of_a_later_one_that_was_joined_to_it(http):
+    reply = {"role": "assistant", "content": "Kept."}
+    send(http, "responses", [ASK, reply, ASK]).raise_for_status()
+    later = reply | {"content": "Not to be kept."}
+    send(http, "responses", [ASK, reply, later, ASK], cache_prompt=False).raise_for_status()
+    send(http, "responses").raise_for_status()  # the server's frames now hold another request
+
+    def is_forgotten():
+        gc.collect()
+        texts = [each.content for each in gc.get_objects() if type(each) is Message]
+        return "Kept." in texts and not any("Not to be kept." in text for text in texts)
+
+    eventually(is_forgotten)
