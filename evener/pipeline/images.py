@@ -6,6 +6,7 @@ attention follow from a conversation's tokens alone, wherever those are copied o
 """
 
 import hashlib
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -52,7 +53,7 @@ class PromptImage:
 
     digest: bytes  # its layout's
     data: bytes = field(repr=False, compare=False)
-    tokens: tuple[int, ...] = field(repr=False, compare=False)
+    tokens: Sequence[int] = field(repr=False, compare=False)
     salt: bytes = b""  # a digest; images of different salts share nothing
 
     @property
@@ -66,14 +67,14 @@ class PromptImage:
 
 def image_tokens(
     parts: Iterable[ImagePart], digest: bytes, encode: Callable[[str], Sequence[int]]
-) -> tuple[int, ...]:
+) -> Sequence[int]:
     """Return the tokens of the image with this digest. `encode` tokenises the text around it."""
-    tokens: list[int] = []
+    tokens = array("I")  # kept conversations hold them, and a list would take ten times as much
     for index, part in enumerate(parts):
-        tokens += encode(part.text) if part.text else ()
+        tokens.extend(encode(part.text) if part.text else ())
         if part.lines:
-            tokens += _grid_tokens(part, digest + index.to_bytes(4)).tolist()
-    return tuple(tokens)
+            tokens.frombytes(_grid_tokens(part, digest + index.to_bytes(4)).tobytes())
+    return tokens
 
 
 def _grid_tokens(part: ImagePart, seed: bytes) -> Tokens:

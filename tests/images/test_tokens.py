@@ -1,3 +1,4 @@
+import tracemalloc
 from array import array
 
 import numpy as np
@@ -67,3 +68,11 @@ def test_other_images_are_causal_and_may_be_cut_anywhere():
 def test_a_lookup_draft_stops_before_an_image():
     tokens = array("I", [1, 2, 3, *tokens_of([(2, 2)]), 4, 1, 2])
     assert [guess.token for guess in LookupDrafter(tokens).guesses(4)] == [3]
+
+
+def test_an_images_tokens_take_a_few_bytes_each():
+    tracemalloc.start()
+    tokens = image_tokens([ImagePart("a", 64, 64)], b"", str.encode)
+    held_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held_bytes < 8 * len(tokens)
