@@ -8,7 +8,7 @@ import difflib
 import re
 from collections.abc import Callable
 
-from gateway.text.markup import VALUE, is_tag, pieces, split_at
+from gateway.text.markup import KEY, VALUE, fill, is_tag, pieces, split_at
 from gateway.text.scanner import Parsing, Scanner
 from gateway.text.tool_calls.edits import mend
 from gateway.text.tool_calls.formats import JSON, ToolFormat, lead
@@ -235,6 +235,8 @@ class ParameterReader:
         inside = self._laid_out_tag.finditer(self._before_value + value + self._before_end)
         if any(self._is_misspelt_end(found[1], value) for found in inside):
             return True
+        if any(f"\n{tag[1:]}" in value for tag in self._tags_that_may_follow()):
+            return True  # the end tag is lost, and so is the next tag's bracket
         own = (
             "".join(self._format.value_end),
             self._after_end + "".join(lead(self._format.parameter)),
@@ -244,6 +246,12 @@ class ParameterReader:
             return False
         depths = self._depths(value)
         return min(depths) < 0 or depths[-1] > 0
+
+    def _tags_that_may_follow(self) -> list[str]:
+        head = "".join(self._head).strip()
+        keys = self._schema.properties.keys() - self._given
+        closing = [tag for tag in self._format.tags if tag.startswith("</")]
+        return closing + [fill(head, **{KEY: key}) for key in keys]
 
     def _depths(self, value: str) -> list[int]:
         """How many elements named like the end tag are open, at the start and after each tag."""

@@ -256,8 +256,10 @@ def test_a_common_slip_gives_the_call_alone(family, text, expected):
         (GEMMA, gemma("{path:§§,text:b§}")),
         (QWEN_JSON, as_json('{"text": "a b, "count: 2}')),
         (FAMILIES["mistral"], '[TOOL_CALLS]weather[ARGS]{"text": "int f() {}'),
+        (QWEN_XML, xml("<parameter=text>\na\n\n", COUNT[1:])),
+        (QWEN_XML, xml("<parameter=text>\na\n\n").replace("</function>", "/function>")),
     ],
-    ids=range(28),
+    ids=range(30),
 )
 def test_a_call_in_doubt_is_left_unfinished(family, text):
     assert outcome(family, text, []) == "unfinished"
