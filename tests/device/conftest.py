@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from evener.planning.fast_paths import ONE_GRAPH
 from tests.support import cuda_rules
 from tests.support.checked_stages import CheckedStages
 from tests.support.choices import ChoiceLog
@@ -16,6 +17,7 @@ from tests.support.interpreter import interpreting_gpu
 from tests.support.stages import family_model
 from worker_svc.backends.ggml import weights
 from worker_svc.backends.ggml.device import GgmlDevice
+from worker_svc.backends.ggml.experts import in_graph
 from worker_svc.backends.ggml.kernels.cuda import open_kernels
 from worker_svc.hardware.cards import open_card
 from worker_svc.hardware.devices import Gpu
@@ -76,6 +78,14 @@ def fast_card(request, monkeypatch):
         pytest.skip("This card runs no Triton kernels.")
     device = functools.partial(GgmlDevice, 2, opened.handle, kernels=kernels)
     return lambda *features: Gpu(device(features=frozenset(features)), opened.listed)
+
+
+@pytest.fixture
+def one_graph_gpu(fast_card, monkeypatch):
+    gpu = fast_card(ONE_GRAPH)
+    if gpu.device.is_host:  # the interpreter takes a millisecond for a poll
+        monkeypatch.setattr(in_graph, "_MAX_POLLS", 20_000)
+    return gpu
 
 
 @pytest.fixture

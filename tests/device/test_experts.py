@@ -10,7 +10,7 @@ from evener.errors import InputError, NoRoomError
 from evener.ggml import Type
 from evener.pipeline.step import Lane, Row, Step
 from evener.planning import memory
-from tests.support.stages import Stages, finish, prompt
+from tests.support.stages import Stages, decode, finish, prompt
 from tests.support.tight_cards import refuse_to_pin, settle
 from worker_svc.backends.ggml.device import Copy
 from worker_svc.backends.ggml.executor import Executor
@@ -38,11 +38,6 @@ def compiled(monkeypatch):
 
     monkeypatch.setattr(Executor, "_compile", compile_program)
     return executors
-
-
-def decode(stages, tokens, start=0):
-    for position, token in enumerate(tokens, start):
-        stages.logits((0, position, [token]))
 
 
 @pytest.mark.parametrize("pcie_frac", [0, 0.5, 1, None])

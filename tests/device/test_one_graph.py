@@ -6,30 +6,21 @@ from unittest import mock
 import pytest
 
 from evener.errors import DeviceError
-from evener.planning.fast_paths import ONE_GRAPH
 from tests.support.models.random_gguf import FAMILY_CONFIGS
-from tests.support.stages import Stages, prompt
+from tests.support.stages import Stages, decode, prompt
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.experts import in_graph
 from worker_svc.backends.ggml.experts.policy import Pool
 
 
 @pytest.fixture
-def gpu(fast_card, monkeypatch):
-    gpu = fast_card(ONE_GRAPH)
-    if gpu.device.is_host:  # the interpreter takes a millisecond for a poll
-        monkeypatch.setattr(in_graph, "_MAX_POLLS", 20_000)
-    return gpu
+def gpu(one_graph_gpu):
+    return one_graph_gpu
 
 
 @pytest.fixture(scope="module")
 def model(models):
     return models("granitemoe", experts=16)
-
-
-def decode(stages, tokens, start=0):
-    for position, token in enumerate(tokens, start):
-        stages.logits((0, position, [token]))
 
 
 @pytest.mark.parametrize(("cached", "pcie_frac"), [(0.2, 0), (0.2, 0.5), (0.5, 1), (0.9, None)])

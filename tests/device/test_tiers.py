@@ -10,10 +10,10 @@ import pytest
 
 from evener.errors import InputError
 from evener.pipeline.step import Lane, Row, Step
-from evener.planning.fast_paths import ONE_GRAPH
 from tests.support.checked_stages import assert_within
 from tests.support.stages import (
     Stages,
+    decode,
     expert_bytes,
     family_model,
     finish,
@@ -23,7 +23,7 @@ from tests.support.stages import (
 )
 from tests.support.tight_cards import refuse_to_pin, with_stacks
 from worker_svc.backends.disk import Disk
-from worker_svc.backends.ggml.experts import in_graph, ram
+from worker_svc.backends.ggml.experts import ram
 from worker_svc.backends.ggml.experts.policy import ABSENT
 from worker_svc.loader import load_stage
 
@@ -33,25 +33,12 @@ def model(models):
     return models("granitemoe", experts=16)
 
 
-@pytest.fixture
-def one_graph_gpu(fast_card, monkeypatch):
-    gpu = fast_card(ONE_GRAPH)
-    if gpu.device.is_host:  # the interpreter takes a millisecond for a poll
-        monkeypatch.setattr(in_graph, "_MAX_POLLS", 20_000)
-    return gpu
-
-
 def tiers(model, cached, in_ram):
     return {"cached": cached, "ram_bytes": int(in_ram * expert_bytes(model))}
 
 
 def ram_of(stages):
     return stages.experts.cache._ram
-
-
-def decode(stages, tokens, start=0):
-    for position, token in enumerate(tokens, start):
-        stages.logits((0, position, [token]))
 
 
 def talk(stages):

@@ -112,6 +112,11 @@ def step_of(*rows, commands=(), drafts=False):
     return Step(1, lane, rows, commands)
 
 
+def decode(stages, tokens, start=0):
+    for position, token in enumerate(tokens, start):
+        stages.logits((0, position, [token]))
+
+
 class Stages:
     def __init__(self, hardware, model, split=(), link_gbps=1.0, **changes):
         cuts = pairwise([0, *split, model.config.layers])
