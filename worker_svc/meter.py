@@ -18,6 +18,11 @@ class Meter:
         for name, amount in amounts.items():
             self._totals[name] += amount
 
+    def add_fetch(self, nbytes: int, link_gbps: float) -> None:
+        """Count bytes that the card waited for. ggml cannot time them, so their rate does."""
+        ms = nbytes / link_gbps / 1e6
+        self.add(link_bytes=nbytes, link_busy_ms=ms, link_wait_ms=ms)
+
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
         start_s = time.perf_counter()

@@ -22,6 +22,7 @@ from worker_svc.backends.ggml.experts.source import Source
 from worker_svc.backends.ggml.graph import Graph, Node
 from worker_svc.backends.ggml.kernels.fetch import collect, fetch
 from worker_svc.backends.ggml.kernels.launch import run_kernel
+from worker_svc.backends.ggml.kernels.matrices import row_stride
 from worker_svc.backends.ggml.moe import run_experts
 from worker_svc.backends.ggml.tensor import TensorLayout, ints
 
@@ -90,7 +91,7 @@ class InGraphMisses:
             *(ids, x.contiguous(), *tables, self._parts, self._ram_slot_of),
             *(doorbells.reports[layer], doorbells.x, bell["rung"]),
             *(layer, host.count, self._first_slots[pool], int(pool.is_whole)),
-            *(choices, self._top_k, ids.struct.nb[1] // ids.struct.nb[0], width),
+            *(choices, self._top_k, row_stride(ids), width),
             *(tokens * hidden, len(host.part_bytes)),
             warps=8,
             CHOICES=max(triton.next_power_of_2(width), _MIN_VECTOR),
@@ -134,8 +135,7 @@ class InGraphMisses:
             self._cache.pool_of[layer].land(layer, expert, slot)
             nbytes += self._source.layers[layer].expert_bytes
         self._source.card.count_kernel_reads(nbytes)
-        ms = nbytes / self._share.link_gbps / 1e6  # ggml cannot time a kernel
-        self._source.meter.add(link_bytes=nbytes, link_busy_ms=ms, link_wait_ms=ms)
+        self._source.meter.add_fetch(nbytes, self._share.link_gbps)
         return len(landings)
 
     def _settle_cpu(self, cpu_ids: Ids) -> int:

@@ -114,8 +114,7 @@ class MissHandler:
             for copy in from_ram:
                 card.write_unpinned(*copy)
                 nbytes += copy.nbytes
-        ms = nbytes / self.share.link_gbps / 1e6  # ggml cannot time a queued copy
-        self.source.meter.add(link_bytes=nbytes, link_busy_ms=ms, link_wait_ms=ms)
+        self.source.meter.add_fetch(nbytes, self.share.link_gbps)
 
     def _run_on_cpu(self, layer: int, ids: Ids, choices: list[int]) -> None:
         if choices:
