@@ -24,7 +24,7 @@ _SILENCE = llama_cpp.llama_log_callback(lambda level, text, data: None)
 
 
 class LibllamaEncoder:
-    """It is given no added tokens, so text that spells one stays text. Any thread may call it."""
+    """This thread-safe encoder knows no added tokens, so text that spells one stays text."""
 
     def __init__(self, metadata: Mapping[str, Any], name: str) -> None:
         llama_cpp.llama_log_set(_SILENCE, ctypes.c_void_p())

@@ -157,7 +157,7 @@ class SharedRows(CompressedRows):
 
 @dataclass(frozen=True)
 class HeadMixer(Block):
-    """It sums the streams by the last hyper-connection's pre, and norms the sum."""
+    """This block sums the streams by the last hyper-connection's input weights, and norms that."""
 
     config: Deepseek41Config
 

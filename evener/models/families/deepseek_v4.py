@@ -162,7 +162,7 @@ def _hash_tables(config: DeepseekV4Config) -> Iterable[TensorSpec]:
 
 @dataclass(frozen=True)
 class HeadMixer(Block):
-    """It sums the streams as a hyper-connection's pre would, and norms the sum."""
+    """This block weights and sums the streams as a hyper-connection does, and norms the sum."""
 
     config: DeepseekV4Config
 

@@ -130,7 +130,7 @@ class IndexedAttention(LatentAttention):
 
 @dataclass(frozen=True)
 class NormedMean(Block):
-    """It averages the residual streams for the head."""
+    """This block averages the residual streams for the head."""
 
     norm: RmsNorm
 

@@ -38,7 +38,7 @@ def _layer(config: Mistral3Config, index: int) -> Layer:
 
 @dataclass(frozen=True)
 class QueryScale:
-    """It is 1 within the original context, and steps up with each multiple of that."""
+    """A query's scale is 1 within the original context, and steps up with each multiple of it."""
 
     growth: float
     context: int

@@ -70,7 +70,7 @@ class CompressedSettings(RopeSettings):
 
 @dataclass(frozen=True)
 class Compressor(Block):
-    """It gives a normed row for each group of `ratio` tokens, laid out as by `pool_groups`."""
+    """This block gives a normed row for each group of `ratio` tokens, in `pool_groups` order."""
 
     config: CompressedSettings
     name: str

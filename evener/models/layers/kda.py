@@ -16,7 +16,7 @@ from evener.models.ops import Ops, Projection, T
 
 
 class KdaSettings(Config):
-    """It has as many heads as the model's attention."""
+    """Kimi Delta Attention has as many heads as the model's ordinary attention."""
 
     recurrent_layers: Annotated[tuple[bool, ...], Keys("attention.recurrent_layers")] = ()
     kda_dim: Annotated[Size, Keys("kda.head_dim", "linear_head_dim")]

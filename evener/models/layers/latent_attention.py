@@ -19,7 +19,7 @@ from evener.models.ops import AttentionSpec, Indexer, Ops, T
 
 
 class LatentSettings(AttentionSettings):
-    """The one key head is the latent and then the rotary part."""
+    """Latent attention has one key head, which holds the latent and then the rotary part."""
 
     latent_rank: Annotated[Count, Keys("attention.kv_lora_rank", "kv_lora_rank")] = 0
     query_rank: Annotated[Count, Keys("attention.q_lora_rank", "q_lora_rank")] = 0

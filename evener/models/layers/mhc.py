@@ -20,7 +20,7 @@ CARRIED_PRE = "pre"
 
 
 class MhcSettings(Config):
-    """It renames `streams`, which pydantic honours only in the first base of a family's config."""
+    """A family's config must list this base first, or pydantic ignores its keys for `streams`."""
 
     streams: Annotated[Size, Keys("hyper_connection.count", "hc_mult")] = STREAMS
     sinkhorn_iterations: Annotated[
@@ -36,7 +36,7 @@ class MhcSettings(Config):
 
 @dataclass(frozen=True)
 class Mhc(Block):
-    """If it `is_single_pass`, the block reads the streams by the previous connection's pre."""
+    """In a single-pass hyper-connection, the previous one's weights mix the block's input."""
 
     config: MhcSettings
     name: Literal["attn", "ffn"]

@@ -35,7 +35,7 @@ _DOORBELL = np.dtype(
 
 
 class Doorbells:
-    """It owns all the pinned memory through which the card and the CPU speak."""
+    """This class owns all the pinned memory through which the card and the CPU speak."""
 
     def __init__(self, source: Source, top_k: int, hidden: int) -> None:
         card = source.card
