@@ -33,12 +33,16 @@ EXPERT_TESTS := tests/device/test_experts.py tests/device/test_staging.py
 install: .venv/installed
 
 # llama-cpp-python also builds llama.cpp's tools, unless it is told not to.
+COMPILING_PIP := CMAKE_ARGS="'-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.venv/libraries-only.cmake' $$CMAKE_ARGS" $(BIN)/pip
+
+# pip keeps a build of the same version, in the venv or in its cache, even if that lacks libmtmd.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	echo 'set(LLAMA_BUILD_COMMON OFF)' > .venv/libraries-only.cmake
 	@echo "Installing. pip compiles ggml, libllama and libmtmd for this CPU, which takes 4 minutes on 2 cores."
-	CMAKE_ARGS="'-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.venv/libraries-only.cmake' $$CMAKE_ARGS" \
-		$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(COMPILING_PIP) install -c constraints.txt -e '.[dev]'
+	test -e .venv/lib/python*/site-packages/llama_cpp/lib/libmtmd.so || \
+		$(COMPILING_PIP) install -c constraints.txt --no-cache-dir --force-reinstall --no-deps llama-cpp-python
 	$(BIN)/pip install -q --no-deps triton==$(TRITON_RELEASE)
 	touch $@
 
