@@ -7,12 +7,7 @@ from statistics import mean
 import numpy as np
 
 from bench.client import print_table
-from bench.planner.fit import Fitter
-from evener.planning.inventory import Device
-from evener.planning.memory import Floats
-from planner_svc.constants import FITTED
-from planner_svc.planner import rank
-from tests.support.field_cases.scoring import (
+from bench.planner.field_cases.scoring import (
     SPEEDS,
     Arm,
     Case,
@@ -24,6 +19,11 @@ from tests.support.field_cases.scoring import (
     regret,
     shape_error,
 )
+from bench.planner.fit import Fitter
+from evener.planning.inventory import Device
+from evener.planning.memory import Floats
+from planner_svc.constants import FITTED
+from planner_svc.planner import rank
 
 
 def field() -> None:

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
+from bench.planner.field_cases.scoring import Case, ratios
 from evener.planning.memory import Floats
 from planner_svc.constants import Constants
-from tests.support.field_cases.scoring import Case, ratios
 
 # Round guesses, to which a constant returns if no case says otherwise. Every ratio is neutral.
 _PRIOR = Constants(

@@ -5,8 +5,8 @@ from statistics import mean
 
 import pytest
 
+from bench.planner.field_cases import scoring
 from planner_svc.planner import rank
-from tests.support.field_cases import scoring
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""How well the planner, or another rule for choosing a split, does on the measured cases.
+"""Scores the planner, or another rule for choosing a split, on the measured cases.
 
 A case's *arms* are its measured settings.
 """
@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from bench.planner.field_cases.stand_in import stand_in
 from evener.planning.inventory import inventory_from_json
 from evener.planning.memory import Floats
 from evener.planning.plan import PlanOptions, PlanRequest
@@ -23,9 +24,9 @@ from planner_svc.cost.tables import build_tables
 from planner_svc.planner import rank
 from planner_svc.request import make_problem
 from planner_svc.search.goal import Placement
-from tests.support.field_cases.stand_in import stand_in
 
-SWEEPS, SPEEDS = (Path(__file__).parent / name for name in ("cases.json", "speeds.json"))
+SWEEPS = Path(__file__).with_name("cases.json")
+SPEEDS = Path(__file__).with_name("speeds.json")
 RATES = "prompt_tps", "decode_tps"
 
 
@@ -74,7 +75,7 @@ def _strata_case(case: dict[str, Any]) -> Case:
 
 
 def _llama_case(case: dict[str, Any]) -> Case:
-    """Decode was timed apart from prefill, after a short prompt, and so is an arm of its own."""
+    """Read a llama.cpp case. Its decode, timed after a short prompt, is an arm of its own."""
     inventory, model = inventory_from_json(case["inventory"]), case["model"]
     shape = require_preset(model["preset"]) if model["preset"] else stand_in(model)
     stated = PlanOptions(engine="llama.cpp", kv=case["kv"], context=case["context"], top=1)
@@ -100,13 +101,13 @@ def _llama_case(case: dict[str, Any]) -> Case:
 
 
 def _rig(arm: Arm) -> str:
-    """Cases with the same first card and processor are taken to come from one machine."""
+    """Name the arm's machine. Cases with the same first card and processor count as one."""
     host = arm.request.inventory.hosts[0]
     return f"{host.devices[0].name}, {host.cpu or host.ram_gib}"
 
 
 def predict(arm: Arm, fit: Constants) -> dict[str, float]:
-    """The rates that `rank` answers for the arm, without its search."""
+    """Return the rates that `rank` answers for the arm, without its search."""
     problem = make_problem(arm.request, fit)
     ids = [device.id for device in problem.devices]
     devices = tuple(map(ids.index, problem.options.devices))
@@ -121,7 +122,7 @@ def predict(arm: Arm, fit: Constants) -> dict[str, float]:
 
 
 def _with_room_for(problem: Problem, placement: Placement, host_layers: tuple[int, ...]) -> Problem:
-    """Gives each card the memory that leaves just so many layers' experts on the host."""
+    """Give each card the memory that leaves just so many layers' experts on the host."""
     devices = list(problem.devices)
     for (index, first, end), count in zip(placement.stages(), host_layers, strict=True):
         layers, chunk = (np.array(first), np.array(end)), problem.chunks[0]
@@ -137,14 +138,14 @@ def by_planner(fit: Constants = FITTED) -> Rule:
 
 
 def ratios(case: Case, fit: Constants = FITTED) -> dict[str, Floats]:
-    """Predicted over measured, for each rate that any arm has."""
+    """Return the arms' predicted over measured speeds, for each rate that any arm has."""
     pairs = [(predict(arm, fit), arm.measured) for arm in case.arms]
     by_rate = {rate: [p[rate] / m[rate] for p, m in pairs if rate in m] for rate in RATES}
     return {rate: np.array(values) for rate, values in by_rate.items() if values}
 
 
 def mean_errors(cases: list[Case], found: list[dict[str, Floats]]) -> dict[tuple[str, str], float]:
-    """By engine and rate, from each case's `ratios`. Every case counts alike."""
+    """Return the mean error by engine and rate, from each case's `ratios`. Cases count alike."""
     errors: dict[tuple[str, str], list[float]] = {}
     for case, by_rate in zip(cases, found, strict=True):
         for rate, values in by_rate.items():
@@ -153,13 +154,13 @@ def mean_errors(cases: list[Case], found: list[dict[str, Floats]]) -> dict[tuple
 
 
 def regret(case: Case, rule: Rule) -> float:
-    """The share of the best measured speed lost by taking the rule's favourite. Ties average."""
+    """Return the share of the best measured speed that the rule's choice loses. Ties average."""
     scores, measured = _scores(case, rule)
     return float(1 - measured[np.isclose(scores, scores.max(), 1e-9)].mean() / measured.max())
 
 
 def shape_error(case: Case, rule: Rule) -> float:
-    """The mean relative error of predicted speeds, once one factor scales them all."""
+    """Return the mean relative error of predicted speeds, once one factor scales them all."""
     predicted, measured = _scores(case, rule)
     errors = np.log(predicted / measured)
     return float(np.abs(np.expm1(errors - errors.mean())).mean())

@@ -1,4 +1,4 @@
-"""The shape of a model of which a case gives only the settings and the file's size."""
+"""Estimates the shape of a model of which a case gives only the settings and the file's size."""
 
 from typing import Any
 

@@ -1,0 +1,1 @@
+"""The published speeds that the planner's constants are fitted on, and its score on them."""

@@ -1,1 +1,0 @@
-"""Split sweeps that people measured and published, and the scoring of the planner on them."""
