@@ -80,7 +80,8 @@ def read_config(
     }
     found = family.config.from_tensors(TensorTable(tensors, layers))
     _merge_lists(name, stated, found, layers)
-    settings = {"general.architecture": family.architecture}
+    settings = {key: value for key, value in metadata.items() if not key.startswith(prefix)}
+    settings["general.architecture"] = family.architecture
     settings |= {prefix + key: value for key, value in stated.items()}
     config: Config = family.config.from_gguf(settings, found, family.defaults, name)
     return config

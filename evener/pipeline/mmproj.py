@@ -22,6 +22,7 @@ MIN_IMAGE_TOKENS = 16  # of --image-max-tokens
 MAX_IMAGE_TOKENS = 16_384
 _LIKED_FORMATS = ("f16", "q8_0")  # every card computes in these
 _FLOAT_BYTES = 4
+_TOKENS_KEY = "tokenizer.ggml.tokens"
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,11 @@ def find_mmproj(model: str, choice: str, *, weights: bool) -> Path | None:
     if choice != AUTO:
         if not (path := Path(choice).expanduser()).is_file():
             raise NotFoundError(f"--mmproj is '{choice}', which is not a file.")
+        if own.is_file() and _TOKENS_KEY not in read_header(own).metadata:
+            raise InputError(
+                f"{own} has no vocabulary, so the tokens that stand for an image are unknown. "
+                "If it is a copy in Evener's cache, give the folder or hub id that it came from."
+            )
         _TextModel.at(own).check(path)
         return path
     text_model = _TextModel.at(own)
@@ -177,7 +183,7 @@ class _TextModel:
             return cls((config.get("text_config") or config).get("hidden_size", 0), tuple(suited))
         metadata = read_header(path).metadata
         kind = metadata.get("general.architecture", "")
-        tokens = metadata.get("tokenizer.ggml.tokens", ())
+        tokens = metadata.get(_TOKENS_KEY, ())
         suited = (x for x in PROJECTORS.values() if kind in x.architectures and x.marker in tokens)
         return cls(metadata.get(f"{kind}.embedding_length", 0), tuple(suited))
 

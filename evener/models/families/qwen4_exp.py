@@ -6,7 +6,7 @@ The residual is [tokens, streams, hidden]. Each block reads a mix of the streams
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Generic, Literal
+from typing import Annotated, Any, Generic, Literal, Self
 
 import numpy as np
 
@@ -34,6 +34,7 @@ from evener.models.roles import NGRAM_TABLE, TensorTable
 MAX_INJECTION = 2.0  # times a block's output, which is the most that a stream takes
 
 _TABLE = "ple.ple_embedding.ngram_embedding"
+_IMAGE_PAD = "<|image_pad|>"
 
 
 class StreamMixerSettings(Config):
@@ -50,8 +51,8 @@ class NgramSettings(Config):
     ngram_multipliers: Annotated[Sizes, Keys("ple.layer_multipliers")] = ()
     ngram_offsets: Annotated[Sizes, Keys("ple.head_offsets")] = ()  # each head's first row
     ngram_moduli: Annotated[Sizes, Keys("ple.head_vocab_sizes")] = ()
-    # The hash reads this for an image's rows. Without one it reads `ngram_break`.
-    image_token: Annotated[Count | None, Keys("ple.image_token_id", "image_token_id")] = None
+    # The hash reads this id for each token of an image. The default is transformers'.
+    image_token: Annotated[Count, Keys("ple.image_token_id", "image_token_id")] = 248_056
 
     def contradictions(self) -> Iterator[str]:
         yield from super().contradictions()
@@ -63,6 +64,21 @@ class NgramSettings(Config):
     def from_tensors(cls, table: TensorTable) -> dict[str, Any]:
         ngrams = table.tensors.get(NGRAM_TABLE)
         return super().from_tensors(table) | {"ngram_rows": ngrams.shape[0] if ngrams else 0}
+
+    @classmethod
+    def from_gguf(
+        cls,
+        metadata: Mapping[str, Any],
+        found: Mapping[str, Any],
+        defaults: Callable[[Self], Mapping[str, Any]],
+        source: str,
+    ) -> Self:
+        """Read the settings. An older file lacks the image token's id, so look it up by name."""
+        config = super().from_gguf(metadata, found, defaults, source)
+        tokens = metadata.get("tokenizer.ggml.tokens", ())
+        if "image_token" in config.model_fields_set or _IMAGE_PAD not in tokens:
+            return config
+        return config.model_copy(update={"image_token": tokens.index(_IMAGE_PAD)})
 
 
 class Qwen4ExpConfig(
@@ -195,8 +211,8 @@ class NgramEmbedding(Block):
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
         config, (tokens, _, hidden) = self._config, x.shape
         key_norm, query_norm, conv_norm = self._norms
-        image_token = config.image_token or config.ngram_break
-        lookup = Lookup(config.ngram_size - 1, len(config.ngram_moduli), self._hash, image_token)
+        heads = len(config.ngram_moduli)
+        lookup = Lookup(config.ngram_size - 1, heads, self._hash, config.image_token)
         rows = ops.embedding(w.tensors[NGRAM_TABLE], lookup)
 
         key = key_norm(ops, w, ops.linear(rows, w["ple_key"]).reshape(*x.shape))

@@ -17,6 +17,8 @@ from evener.checkpoint import check_runnable, convert, open_checkpoint, publishe
 from evener.checkpoint.gguf_file import read_header
 from evener.errors import InputError
 from evener.models.config import Config
+from evener.pipeline.mmproj import find_mmproj
+from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.models.settings import settings_of
 from tests.support.models.tiny import write_gguf
 from tests.support.stages import Stages, family_model, prompt, relative_error, rewritten
@@ -351,5 +353,22 @@ def test_a_cached_copy_that_lacks_a_setting_takes_it_from_its_folder(tiny, tmp_p
 
     with monkeypatch.context() as patch:
         patch.setattr(Config, "to_gguf", without_it)
-        assert open_checkpoint(str(folder), "none").config.image_token is None
+        copy_path = open_checkpoint(str(folder), "none").tensors["token_embd.weight"].path
     assert open_checkpoint(str(folder), "none").config.image_token == 7
+
+    # By its own path it has no vocabulary to tell the token by, and so takes no images.
+    assert "qwen4exp.ple.image_token_id" not in read_header(copy_path).metadata
+    encoder = {"clip.has_vision_encoder": True, "clip.projector_type": "qwen3vl_merger"}
+    convert.write_gguf(mmproj := tmp_path / "mmproj.gguf", FAMILY_CONFIGS["llama"], [], encoder)
+    with pytest.raises(InputError, match="has no vocabulary"):
+        find_mmproj(str(copy_path), str(mmproj), weights=False)
+
+
+@pytest.mark.parametrize(("stated", "expected"), [(None, 9), (7, 7)])
+def test_a_gguf_that_lacks_its_image_token_finds_it_by_name(tiny, tmp_path, stated, expected):
+    model = open_checkpoint(str(tiny("qwen4_exp").path), "none")
+    tensors = [(info, [read_bytes(info)]) for info in model.tensors.values()]
+    tokens = (*"abcdefghi", "<|image_pad|>")
+    keys = {"tokenizer.ggml.tokens": tokens, "qwen4exp.ple.image_token_id": stated}
+    convert.write_gguf(path := tmp_path / "older.gguf", model.config, tensors, keys)
+    assert open_checkpoint(str(path), "none").config.image_token == expected
