@@ -126,9 +126,11 @@ def _conversation_notes(plan: Plan) -> list[str]:
     if parked_gib := sum(stage.parked_bytes for stage in plan.stages) / GIB:
         uses.append(f"{parked_gib:.2f} GiB for parked conversations (--park-gib)")
     if snapshot_gib := sum(stage.snapshot_bytes for stage in plan.stages) / GIB:
-        uses.append(
-            f"{snapshot_gib:.2f} GiB for {plan.max_snapshots} snapshots a slot (--snapshot-gib)"
+        # A slot that keeps no snapshot still needs one while its state is copied, saved or loaded.
+        kept = {0: "states in transit, with no snapshot kept", 1: "1 snapshot a slot"}.get(
+            plan.max_snapshots, f"{plan.max_snapshots} snapshots a slot"
         )
+        uses.append(f"{snapshot_gib:.2f} GiB for {kept} (--snapshot-gib)")
     return [f"Plan 1 also takes up to {', and '.join(uses)}."] if uses else []
 
 

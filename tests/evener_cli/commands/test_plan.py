@@ -144,3 +144,8 @@ def test_a_file_that_serve_would_refuse_is_planned_after_the_reason(tmp_path):
     assert not served.stderr and "serve_refuses" not in json.loads(served.stdout)
     assert re.match("`evener serve` would refuse.*attention.sliding_window", refused.stderr)
     assert {"plans", "serve_refuses"} <= json.loads(refused.stdout).keys()
+
+
+def test_memory_for_no_snapshots_says_what_it_is_for():
+    done = evener("plan", "qwen3.8-flash-next:iq3_xxs", "--inventory", "-", "--snapshot-gib", "0")
+    assert "GiB for states in transit, with no snapshot kept" in " ".join(done.stdout.split())
