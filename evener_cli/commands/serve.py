@@ -173,7 +173,8 @@ def serve(
         on_cards = any_on_a_card(local)
         if ray:
             worker_flags = *to_all, "--log-level", log_level
-            devices = stack.enter_context(ray_workers(ray, cpu_workers, worker_flags, inside))
+            with ProgressLines(Console(), "Starting Ray's workers"):
+                devices = stack.enter_context(ray_workers(ray, cpu_workers, worker_flags, inside))
             remote, on_cards = tuple(devices), "cpu" not in devices.values()
         try:
             run_until_signalled(main(remote, on_cards))

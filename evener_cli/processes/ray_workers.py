@@ -15,7 +15,7 @@ from evener.errors import InputError, UnavailableError
 from evener.rpc.address import Address
 from evener_cli.processes.lifetime import EXIT_WITH
 
-_START_TIMEOUT_S = 180
+_PLACEMENT_TIMEOUT_S = 180  # Ray would wait for ever for a card that is taken
 _RESTART_PAUSE_S = 1
 
 
@@ -44,13 +44,17 @@ def ray_workers(
             # Bound to an address and not to a node's id, which changes when the node rejoins.
             there = {"num_cpus": 0, "resources": {f"node:{host}": 0.001}}
             # A restarted actor gets the same arguments, so the gateway finds it where it was.
-            port = ray.get(ray.remote(**there)(_free_port).remote(host), timeout=_START_TIMEOUT_S)
-            listen = Address(host, port)
+            free_port = ray.remote(**there)(_free_port).remote(host)
+            listen = Address(host, ray.get(free_port, timeout=_PLACEMENT_TIMEOUT_S))
             keeper = ray.remote(**there, num_gpus=int(kind == "gpu"), max_restarts=-1)(_Keeper)
             arguments = "--listen", str(listen), *flags
             actors[listen] = keeper.remote(kind, arguments, environment, hosts.count(host))
+        placements = [actor.is_placed.remote() for actor in actors.values()]
+        ray.get(placements, timeout=_PLACEMENT_TIMEOUT_S)
+        # A worker's start has no limit, as on this host: it may first try each of its card's fast
+        # paths, and those trials have limits of their own.
         for listen, actor in actors.items():
-            if not ray.get(actor.has_started.remote(), timeout=_START_TIMEOUT_S):
+            if not ray.get(actor.has_started.remote()):
                 raise UnavailableError(
                     f"Ray's worker at {listen} did not start. It says why above."
                 )
@@ -124,6 +128,10 @@ class _Keeper:
             text=True,
         )
         threading.Thread(target=self._follow, daemon=True).start()
+
+    def is_placed(self) -> bool:
+        """Answer at once, which shows that Ray has found this actor its node and card."""
+        return True
 
     def has_started(self) -> bool:
         """Waits until the worker says where it listens, or ends."""
