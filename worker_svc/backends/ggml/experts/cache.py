@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
+from more_itertools import flatten
 
 from worker_svc.backends.ggml.experts import policy, ram_policy
 from worker_svc.backends.ggml.experts.arena import ArenaPlan, ExpertBudget, plan_loans
@@ -42,7 +43,7 @@ class ExpertCache:
         self.popularity = Popularity(*shape, budget.shape.top_k, counts)
         self.slot_of = np.full(shape, ABSENT, np.int32)
         self.resident_layers = frozenset[int]()
-        self._uploads = deque[tuple[Pool, Upload]]()
+        self._uploads = deque[tuple[list[Pool], Upload]]()
         self._lent: set[Region] = set()
 
         self.tile_tokens, loan_sizes = plan_loans(source, budget)
@@ -90,8 +91,7 @@ class ExpertCache:
         )
         self._ram.fill(plan, source.progress)
         self._keeps_sole_copies = plan.complements_card and not plan.is_ample
-        for pool in self._pools:
-            self._review(pool, max_swaps=0)
+        self._review(self._pools, max_swaps=0)
         self._reviewed_ram_version = self._ram.version
         self._find_resident_layers()
 
@@ -121,7 +121,7 @@ class ExpertCache:
                 for part in pool.stack.raw:
                     self._source.card.zero(part)
                 pool.is_lent = False
-                self._review(pool, max_swaps=0)
+                self._review([pool], max_swaps=0)
 
     def adapt(self, steps: int, link_gbps: float) -> None:
         """Start the swaps that the link can afford in this many steps. No graph may be running."""
@@ -132,38 +132,48 @@ class ExpertCache:
             self._write_back(int(steps * min(write_backs, _MAX_SWAPS_PER_STEP)))
         affordable = _SWAPPING_S_PER_STEP * experts_per_s
         swaps = steps * min(max(affordable, _MIN_SWAPS_PER_STEP), _MAX_SWAPS_PER_STEP)
-        for pool in self._pools:
-            if not (pool.is_lent or pool.is_complete):
-                self._review(pool, max(1, int(swaps / len(self._pools))))
+        if pools := [pool for pool in self._pools if not (pool.is_lent or pool.is_complete)]:
+            self._review(pools, max(1, int(swaps / len(self._pools))))
         self._reviewed_ram_version = self._ram.version
 
     def admit(self) -> None:
         """Publish the experts that have arrived, and go on filling. No graph may be running."""
         self._ram.admit()
         while self._uploads and self._uploads[0][1].is_done():
-            pool, upload = self._uploads.popleft()
+            pools, upload = self._uploads.popleft()
             upload.finish()
-            pool.publish()
-            if pool.empty_slots:
-                self._review(pool, max_swaps=0)
+            for pool in pools:
+                pool.publish()
+            self._review([pool for pool in pools if pool.empty_slots], max_swaps=0)
             self._find_resident_layers()
 
     def stop_uploads(self) -> None:
         """Leave the link to others. The slots that were being written stay empty."""
         while self._uploads:
-            pool, upload = self._uploads.pop()
+            pools, upload = self._uploads.pop()
             upload.abandon()
-            pool.cancel_arrivals()
+            for pool in pools:
+                pool.cancel_arrivals()
 
-    def _review(self, pool: Pool, max_swaps: int) -> None:
+    def _review(self, pools: Sequence[Pool], max_swaps: int) -> None:
+        """Let each pool choose up to `max_swaps` newcomers, and start one upload for them all."""
+        chosen = {pool: pool.review(max_swaps, self._sole_copies(pool)) for pool in pools}
+        chosen = {pool: arrivals for pool, arrivals in chosen.items() if arrivals}
+        if not chosen:
+            return
+        copies = (self._source.copies(pool.stack, arrivals) for pool, arrivals in chosen.items())
+        experts = self.slot_of.shape[1]
+        numbers = [layer * experts + expert for layer, expert, _ in flatten(chosen.values())]
+        upload = self._source.upload(flatten(copies), np.array(numbers))
+        self._uploads.append((list(chosen), upload))
+
+    def _sole_copies(self, pool: Pool) -> list[int]:
+        """Return the pool's slots that it must keep, because RAM lacks their experts."""
+        if not self._keeps_sole_copies:
+            return []
         layers = list(pool.plan.layers)
-        locked_slots = []
-        if self._keeps_sole_copies:
-            locked_slots = self.slot_of[layers][self._ram.slot_of[layers] == ABSENT].tolist()
-        if arrivals := pool.review(max_swaps, locked_slots):
-            copies = self._source.copies(pool.stack, arrivals)
-            numbers = np.ravel_multi_index(np.transpose(arrivals)[:2], self.slot_of.shape)
-            self._uploads.append((pool, self._source.upload(copies, numbers)))
+        slots = self.slot_of[layers][self._ram.slot_of[layers] == ABSENT]
+        return list(slots[slots != ABSENT].tolist())
 
     def _write_back(self, count: int) -> None:
         """Give RAM's copies of hot experts up for cold ones, which the card may then drop."""

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import triton
+from more_itertools import flatten
 from numpy.typing import NDArray
 
 from evener.ggml import Type
@@ -42,12 +43,13 @@ class InGraphMisses:
         self._cache = cache
         self._share = share
         self._top_k = shape.top_k
+        self._expert_bytes = [stored.expert_bytes for stored in source.layers]
         self._doorbells = Doorbells(source, shape.top_k, shape.hidden)
         self._pools = list(dict.fromkeys(cache.pool_of.values()))
         *starts, slots = itertools.accumulate((x.plan.slots for x in self._pools), initial=0)
         self._first_slots = dict(zip(self._pools, starts, strict=True))
         self._row_of_layer = np.argsort([x for pool in self._pools for x in pool.plan.layers])
-        self._needs_cpu = True  # in the step that was last prepared
+        self._fetch_counts = np.zeros((0, 0), np.int32)  # of the step that was last prepared
         self._none_overwritten = np.zeros(slots, np.int32)
 
         parts = TensorLayout(Type.I64, (len(source.layers), 3, _MAX_PARTS))
@@ -121,31 +123,31 @@ class InGraphMisses:
         layers = self._doorbells.stop()
         if not layers:
             return 0
-        reports = self._doorbells.reports
         width = min(log.shape[1], MAX_CHOICES)
-        log[layers, :width] = reports[layers, 0, :width]
+        reports = self._doorbells.reports[:, :, :width]
         ids, slots, cpu_ids, _ = reports.swapaxes(0, 1)
+        log[layers, :width] = ids[layers]
         return self._settle_fetches(ids, slots) + self._settle_cpu(cpu_ids)
 
     def _settle_fetches(self, ids: Ids, slots: Ids) -> int:
-        fetched = np.nonzero(slots != ABSENT)
-        landings = np.transpose([fetched[0], ids[fetched], slots[fetched]]).tolist()
+        landings = _entries(slots)
         nbytes = 0
-        for layer, expert, slot in landings:
-            self._cache.pool_of[layer].land(layer, expert, slot)
-            nbytes += self._source.layers[layer].expert_bytes
+        for layer, choice, slot in landings:
+            self._cache.pool_of[layer].land(layer, ids.item(layer, choice), slot)
+            nbytes += self._expert_bytes[layer]
         self._source.card.count_kernel_reads(nbytes)
         self._source.meter.add_fetch(nbytes, self._share.link_gbps)
         return len(landings)
 
-    def _settle_cpu(self, cpu_ids: Ids) -> int:
-        layers, choices = np.nonzero(cpu_ids != ABSENT)
-        if experts := set(zip(layers.tolist(), cpu_ids[layers, choices].tolist(), strict=True)):
-            busy_ns = int(self._doorbells.bells["busy_ns"][np.unique(layers)].sum())
-            nbytes = sum(self._source.layers[layer].expert_bytes for layer, _ in experts)
+    def _settle_cpu(self, ram_slots: Ids) -> int:
+        choices = _entries(ram_slots)
+        if experts := {(layer, ram_slot) for layer, _, ram_slot in choices}:
+            layers = list({layer for layer, _ in experts})
+            busy_ns = int(self._doorbells.bells["busy_ns"].take(layers).sum())
+            nbytes = sum(self._expert_bytes[layer] for layer, _ in experts)
             self._share.cpu.add(nbytes, max(busy_ns, 1) / 1e9)
             self._source.meter.add(cpu_experts_ms=busy_ns / 1e6)
-        return len(layers)
+        return len(choices)
 
     def _begin(self, graph: Graph, width: int) -> tuple[list[tuple[int, int]], list[Node], int]:
         """Return what a graph's layers share: the CPU's list of them, the tables, and their width.
@@ -153,7 +155,7 @@ class InGraphMisses:
         The first layer sets the width, since only a model's last one can have fewer choices.
         """
         layers: list[tuple[int, int]] = []
-        graph.call_first(lambda: self._doorbells.start(layers, self._needs_cpu))
+        graph.call_first(lambda: self._doorbells.start(layers, self._needs_cpu()))
         graph.call_first(self._describe_ram)
         graph.call_last(self._doorbells.finish)
         count = len(self._source.layers)
@@ -162,7 +164,7 @@ class InGraphMisses:
             (slot_of.size, lambda _: slot_of),
             (self._none_overwritten.size, lambda _: self._none_overwritten),
             (count * width, lambda _: self._spare_slots(width)),
-            (count * (width + 1), lambda _: self._fetch_counts(width)),
+            (count * (width + 1), lambda _: self._share_out(width)),
         ]
         return layers, [graph.input(object(), ints(size), fill) for size, fill in fills], width
 
@@ -180,11 +182,23 @@ class InGraphMisses:
         self._source.card.write(self._parts, parts)
         self._source.card.write(self._ram_slot_of, ram.slot_of)
 
-    def _fetch_counts(self, width: int) -> NDArray[np.int32]:
-        counts = self._share.fetch_counts(len(self._source.layers), width)
-        self._needs_cpu = bool((counts < np.arange(width + 1)).any())
-        return counts
+    def _share_out(self, width: int) -> NDArray[np.int32]:
+        """Decide how many of each number of misses the link takes in each layer of this step."""
+        self._fetch_counts = self._share.fetch_counts(len(self._source.layers), width)
+        return self._fetch_counts
+
+    def _needs_cpu(self) -> bool:
+        """Return whether the link would leave any miss of the prepared step to the CPU."""
+        counts = self._fetch_counts
+        return bool((counts < np.arange(counts.shape[1])).any())
 
     def _spare_slots(self, width: int) -> NDArray[np.int32]:
-        dealt = [slot for pool in self._pools for slot in pool.deal_landing_slots(width)]
-        return np.array(dealt, np.int32).reshape(-1, width)[self._row_of_layer]
+        dealt = flatten(pool.deal_landing_slots(width) for pool in self._pools)
+        return np.fromiter(dealt, np.int32).reshape(-1, width)[self._row_of_layer]
+
+
+def _entries(report: Ids) -> list[tuple[int, int, int]]:
+    """Return the layer, the choice and the value of each entry that is not ABSENT, in order."""
+    layers, choices = np.nonzero(report != ABSENT)
+    values = report[layers, choices]
+    return list(zip(layers.tolist(), choices.tolist(), values.tolist(), strict=True))

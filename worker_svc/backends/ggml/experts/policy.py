@@ -153,19 +153,20 @@ class Pool(Generic[Stack]):
         held_rates = np.where(self._holders == ABSENT, -1, rates.take(self._holders))
         coldest = held_rates.argsort(kind="stable")
         if locked_slots:
-            coldest = coldest[~np.isin(coldest, locked_slots)]
+            coldest = coldest[~self._mask(locked_slots)[coldest]]
         absent = self._members[self._slot_of[self._members] == ABSENT]
         half = len(coldest) // 2 or len(coldest)
-        count = 0 if self._arriving else min(self.empty_slots or max_swaps, half)
+        empty_slots = self.empty_slots
+        count = 0 if self._arriving else min(empty_slots or max_swaps, half)
         best = absent[(-rates.take(absent)).argsort(kind="stable")[:count]]
-        if not self.empty_slots:
+        if not empty_slots:
             # The coldest slots are left to the fetches, which would soon undo a swap there.
             rivals = coldest.take(np.arange(len(best)) + self._landings, mode="clip")
             # A newcomer must lead by one visit, or near equals keep trading places.
             best = best[rates.take(best) > held_rates[rivals] + self._popularity.one_visit]
-        arrivals = self._expect(best, coldest[: len(best)])
+        arrivals = self._expect(best, coldest[: len(best)]) if len(best) else []
 
-        is_written = np.isin(np.arange(self.plan.slots), list(self._arriving.values()))
+        is_written = self._mask(list(self._arriving.values()))
         landing_count = max(int(_LANDING_SHARE * self.plan.slots), _MIN_LANDING_SLOTS)
         self._landing_slots = dict.fromkeys(coldest[~is_written[coldest]][:landing_count].tolist())
         self._landings = 0
@@ -206,7 +207,7 @@ class Pool(Generic[Stack]):
     def land(self, layer: int, expert: int, slot: int) -> None:
         """Note that a missed expert is fetched to this slot. It stays there if it grows hot."""
         number = layer * self._experts + expert
-        if (evicted := self._holders[slot]) not in (ABSENT, number):
+        if (evicted := self._holders.item(slot)) not in (ABSENT, number):
             self._slot_of[evicted] = ABSENT
             self._holders[slot] = ABSENT
         if number not in self._arriving:  # else it belongs where it is being uploaded
@@ -215,6 +216,11 @@ class Pool(Generic[Stack]):
         if slot in self._landing_slots:
             self._landing_slots[slot] = self._landing_slots.pop(slot)
         self._landings += 1
+
+    def _mask(self, slots: Sequence[int]) -> NDArray[np.bool_]:
+        mask = np.zeros(self.plan.slots, np.bool_)
+        mask.put(slots, True)
+        return mask
 
     def _expect(self, numbers: NDArray[np.intp], slots: NDArray[np.intp]) -> list[Arrival]:
         """Reserve the slots. Both are sorted, so that neighbours can cross in one copy."""
