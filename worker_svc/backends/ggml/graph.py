@@ -1,6 +1,5 @@
 """Records ggml operations as a program: graphs, with host code at the breaks between them."""
 
-import ctypes
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +23,7 @@ Fill = Callable[[Any], NDArray[Any]]  # from what a run is fed, to an input's va
 Made = TypeVar("Made")
 
 _OPS_PER_CONTEXT = 64
-_MOST_TENSORS_PER_OP = 2
+_MAX_TENSORS_PER_OP = 2
 
 
 @dataclass(eq=False)
@@ -126,10 +125,10 @@ class Graph:
         """Call `ggml_<name>`. The result has its first argument's rank, unless one is given."""
         passed = [self.operand(x) if isinstance(x, GgmlTensor) else x for x in arguments]
         pointer = getattr(lib, name)(self._context(), *passed)
-        arrays = (x for x in passed if isinstance(x, ctypes.Array))  # of further operands
-        self._segment.tensors += _MOST_TENSORS_PER_OP + len(passed) + sum(map(len, arrays))
-        first = arguments[0]
-        rank = rank or (len(first.shape) if isinstance(first, GgmlTensor) else 1)
+        self._segment.tensors += _MAX_TENSORS_PER_OP
+        if not rank:
+            first = arguments[0]
+            rank = len(first.shape) if isinstance(first, GgmlTensor) else 1
         return Node(pointer, rank, self, self._segment)
 
     def lift(self, tensor: GgmlTensor) -> Node:
@@ -214,7 +213,8 @@ class Graph:
         self.steps += self._last_actions
 
     def operand(self, tensor: GgmlTensor) -> int:
-        """The pointer by which the next operation is to read it."""
+        """Return the pointer by which the next operation is to read the tensor."""
+        self._segment.tensors += 1
         if not isinstance(tensor, Node):
             self.owned.append(tensor)
         elif tensor.segment not in (None, self._segment):
@@ -250,7 +250,7 @@ class Graph:
     def _context(self) -> int:
         """One with room for another operation. ggml aborts on a full one."""
         if not self._ops_left:
-            self._current = Context(_OPS_PER_CONTEXT * _MOST_TENSORS_PER_OP)
+            self._current = Context(_OPS_PER_CONTEXT * _MAX_TENSORS_PER_OP)
             self.owned.append(self._current)
             self._ops_left = _OPS_PER_CONTEXT
         self._ops_left -= 1

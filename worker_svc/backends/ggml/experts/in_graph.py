@@ -5,6 +5,7 @@ Afterwards it learns what the card fetched, and enters that in the table.
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -87,7 +88,7 @@ class InGraphMisses:
         bell = doorbells.bells[layer : layer + 1]
         pool = self._cache.pool_of[layer]
         host = self._source.layers[layer]
-        blocks = triton.cdiv(max(host.part_bytes), _WORD_BYTES * _BLOCK_WORDS)
+        blocks = math.ceil(max(host.part_bytes) / (_WORD_BYTES * _BLOCK_WORDS))
         routed = run_kernel(
             *(graph, fetch, [min(blocks, _MAX_COPYING_PROGRAMS)], ints(2, choices)),
             *(ids, x.contiguous(), *tables, self._parts, self._ram_slot_of),

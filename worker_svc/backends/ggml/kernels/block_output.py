@@ -1,5 +1,6 @@
 """The end of a block: a MoE's sum with its gated shared expert, and the addition to the streams."""
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -40,7 +41,7 @@ def sum_moe(terms: MoeTerms) -> Node:
     return run_kernel(
         terms.outputs.graph,
         sum_experts,
-        (tokens, triton.cdiv(hidden, _COLUMNS)),
+        (tokens, math.ceil(hidden / _COLUMNS)),
         floats(tokens, hidden),
         *(*terms, row_stride(terms.shared_logit)),
         warps=_WARPS,
@@ -65,7 +66,7 @@ def inject(output: Node | MoeTerms, injection: Injection) -> Node:
     return run_kernel(
         streams.graph,
         kernel,
-        (tokens, triton.cdiv(hidden, _COLUMNS)),
+        (tokens, math.ceil(hidden / _COLUMNS)),
         streams.layout,
         *(streams, injection.partials, *operands),
         warps=_WARPS,

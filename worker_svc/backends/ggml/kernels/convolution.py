@@ -1,5 +1,7 @@
 """A causal convolution that reads and moves its state where it lies, in one launch."""
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -26,7 +28,7 @@ def convolve_span(
     result = run_kernel(
         graph,
         convolve,
-        (triton.cdiv(span.tokens, MAX_STATE_TOKENS), triton.cdiv(channels, _CHANNELS)),
+        (math.ceil(span.tokens / MAX_STATE_TOKENS), math.ceil(channels / _CHANNELS)),
         floats(span.tokens, channels),
         *(x, taps, state, kept, span.offset, span.tokens),
         warps=8,

@@ -5,6 +5,7 @@ graph captures our launch with ggml's own, so a graph that is replayed runs no P
 """
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +35,9 @@ _ELEMENT_TYPES: dict[int, str] = {
     Type.I32: "i32",
     Type.I64: "i64",
 }
-_ARRAY_TYPES = {"float32": "fp32", "int32": "i32", "int64": "i64"}
+_ARRAY_TYPES = {np.float32: "fp32", np.int32: "i32", np.int64: "i64"}
+_FLOAT = Parameter("fp32")
+_INTEGER = Parameter("i32")
 
 
 @dataclass
@@ -105,10 +108,15 @@ def _parameter(argument: Argument, operand: TensorStruct | float) -> Parameter:
     if isinstance(operand, TensorStruct):
         # The allocator aligns whatever has no address yet, so then only a view's offset counts.
         is_aligned = (operand.data or operand.view_offs) % _VECTOR_BYTES == 0
-        return Parameter(f"*{_ELEMENT_TYPES.get(operand.type, 'i8')}", is_aligned)
+        return _pointer(_ELEMENT_TYPES.get(operand.type, "i8"), is_aligned)
     if isinstance(argument, np.ndarray):
-        return Parameter(f"*{_ARRAY_TYPES[argument.dtype.name]}", operand % _VECTOR_BYTES == 0)
-    return Parameter("fp32" if isinstance(argument, float) else "i32")
+        return _pointer(_ARRAY_TYPES[argument.dtype.type], operand % _VECTOR_BYTES == 0)
+    return _FLOAT if isinstance(argument, float) else _INTEGER
+
+
+@functools.cache
+def _pointer(element_type: str, is_aligned: bool) -> Parameter:
+    return Parameter(f"*{element_type}", is_aligned)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)

@@ -4,6 +4,8 @@ The normed streams are kept in f16, and the gates never reach memory. Products t
 f32, which is finer than the 8 bits to which ggml rounds the input of a quantised product.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -31,7 +33,7 @@ def mix(streams: Node, tensors: MixTensors) -> tuple[Node, Node]:
     tokens, count, hidden = streams.shape
     rank = tensors.down.shape[0]
     sizes = {"STREAMS": count, "HIDDEN": hidden, "RANK": rank}
-    token_tiles = triton.cdiv(tokens, _TILE_TOKENS)
+    token_tiles = math.ceil(tokens / _TILE_TOKENS)
     normed = run_kernel(
         graph,
         norm_streams,
@@ -45,7 +47,7 @@ def mix(streams: Node, tensors: MixTensors) -> tuple[Node, Node]:
     partials = run_kernel(
         graph,
         project_down,
-        (triton.cdiv(rank + count, _TILE_ROWS), count, token_tiles),
+        (math.ceil((rank + count) / _TILE_ROWS), count, token_tiles),
         floats(tokens, count, rank + count),
         *(normed, _in_f16(graph, tensors.down, tensors.inject), tokens),
         warps=8,
@@ -86,7 +88,7 @@ def _in_f16(graph: Graph, *matrices: GgmlTensor) -> Node:
     start = 0
     for matrix in matrices:
         size = matrix.shape[0] * width
-        grid = (triton.cdiv(size, _COPIED_VALUES),)
+        grid = (math.ceil(size / _COPIED_VALUES),)
         result = run_kernel(
             graph, copy_matrix, grid, result, matrix, START=start, SIZE=size, BLOCK=_COPIED_VALUES
         )
