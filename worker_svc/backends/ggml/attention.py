@@ -1,4 +1,4 @@
-"""Dense, windowed and sparse attention over a slot's cache, on ggml's flash attention."""
+"""This module builds dense, windowed and sparse attention on ggml's flash attention."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -71,7 +71,8 @@ class AttentionBuilder(CacheAccess):
         self._cpu_prefill = cpu_prefill
 
     def __call__(self, q: Node, k: Node, v: Node | None, indexer: Indexer[Node] | None) -> Node:
-        spec, outputs = self._spec, list[Node]()
+        spec = self._spec
+        outputs = list[Node]()
         new = {spec.keys: k}
         if v and isinstance(spec.values, CacheKey):
             new[spec.values] = v
@@ -104,7 +105,7 @@ class AttentionBuilder(CacheAccess):
         return outputs
 
     def _store(self, key: CacheKey, new: Node, span: Span) -> Node:
-        """Returns the slot's whole cache, as [rows, width] or [heads, rows, head_dim]."""
+        """Store the span, and return the slot's cache: [rows, width] or [heads, rows, dim]."""
         cache = self._cache(key, span)
         self._set_rows(cache, rows_of(span, new), "rows", span, lambda at: at)
         return cache
@@ -127,7 +128,8 @@ class AttentionBuilder(CacheAccess):
     def _attend(
         self, q: Node, caches: list[Node], indexer: Indexer[Node] | None, tile: Span
     ) -> Node:
-        q, caches = rows_of(tile, q), [cache.narrow(-2, 0, tile.kv_end) for cache in caches]
+        q = rows_of(tile, q)
+        caches = [cache.narrow(-2, 0, tile.kv_end) for cache in caches]
         if not indexer or tile.kv_end <= indexer.budget:  # every group would be picked
             return self._flash(q, caches, self._causal_mask(tile))
         if not self._batch.is_decode:
@@ -147,20 +149,24 @@ class AttentionBuilder(CacheAccess):
         resident: ResidentKv,
         span: Span,
     ) -> Node:
+        """Attend in a layer whose KV cache lies on the host, with only some of it resident."""
         own = {key: rows_of(span, x) for key, x in new.items()}
         at = rows_of(span, positions(self._graph, self._batch))
-        q, gather = rows_of(span, q), partial(resident.gather, span.slot, own, at)
+        q = rows_of(span, q)
+        gather = partial(resident.gather, span.slot, own, at)
         if span.kv_end > indexer.budget:
             return self._gathered(q, gather, indexer, span)
         caches = gather(self._graph.arange(span.kv_end // indexer.group))
         return self._flash(q, [x.reshape(span.kv_end, -1) for x in caches], self._causal_mask(span))
 
-    def _flash(self, q: Node, caches: list[Node], mask: Node, most_keys: int = 0) -> Node:
-        """q is [..., tokens, heads, head_dim]. Keys and any values are laid out as in a cache.
+    def _flash(self, q: Node, caches: list[Node], mask: Node, max_keys: int = 0) -> Node:
+        """Attend with q, of [..., tokens, heads, head_dim], to keys and values as a cache has them.
 
-        A sparse mask shows each query `most_keys`.
+        If the mask is sparse, `max_keys` is the most keys that it shows to one query.
         """
-        rank, head_dim, spec = len(q.shape), q.shape[-1], self._spec
+        spec = self._spec
+        rank = len(q.shape)
+        head_dim = q.shape[-1]
 
         def by_head(x: Node) -> Node:
             if len(x.shape) == rank:
@@ -180,12 +186,12 @@ class AttentionBuilder(CacheAccess):
         lib.prec_set_acc(output.pointer, ggml.PREC_F32)
         if self._sinks:
             lib.flash_attn_ext_add_sinks(output.pointer, self._sinks.pointer)
-        if most_keys:
-            lib.flash_attn_ext_set_n_kv_max(output.pointer, most_keys)
+        if max_keys:
+            lib.flash_attn_ext_set_n_kv_max(output.pointer, max_keys)
         return output
 
     def _window_decode(self, q: Node, new: Mapping[CacheKey, Node], span: Span) -> list[Node]:
-        """A window is a ring: position p has row p % rows, with room behind it for any drafts."""
+        """Attend to a sliding window, whose cache is a ring: position p has row p % rows."""
         rings = [self._fill_ring(key, rows_of(span, x), span) for key, x in new.items()]
         rows = rings[0].shape[0]
         columns = min(rows, span.kv_end)
@@ -206,8 +212,12 @@ class AttentionBuilder(CacheAccess):
         return [self._flash(rows_of(tile, q), seen, mask) for tile, seen, mask in tiles]
 
     def _window_tiles(self, new: Mapping[CacheKey, Node], span: Span) -> list[WindowTile]:
-        """The ring's tokens are lined up before the chunk's, so its size is not the chunk's."""
-        graph, window = self._graph, self._spec.window
+        """Store the span, and return the keys, values and mask for each tile of its queries.
+
+        The ring's tokens are copied in front of the span's, so a ring may be shorter than a chunk.
+        """
+        graph = self._graph
+        window = self._spec.window
         rows = self._cache(self._spec.keys, span).shape[0]
         past = min(rows, kv_capacity(window))
 
@@ -244,12 +254,13 @@ class AttentionBuilder(CacheAccess):
         return [window_of(tile) for tile in span.tiles(KV_PADDING)]
 
     def _masked(self, q: Node, caches: list[Node], indexer: Indexer[Node], tile: Span) -> Node:
-        """Sparse prefill. Cards that have no sparse kernel pay for the masked keys too."""
-        graph, group = self._graph, indexer.group
+        """Attend sparsely through a mask. Cards with no sparse kernel pay for masked keys too."""
+        graph = self._graph
+        group = indexer.group
         scores, picks = self._pick_groups(indexer, tile)
 
         def own_tokens(at: Positions) -> Positions:
-            """Those of each query's unfinished group. A token past the mask's end is skipped."""
+            """Return the tokens of each query's unfinished group, padded with one out of range."""
             tokens = (at[:, None] + 1) // group * group + np.arange(group - 1, dtype=np.int32)
             return np.where(tokens <= at[:, None], tokens, np.int32(tile.kv_end))
 
@@ -257,13 +268,16 @@ class AttentionBuilder(CacheAccess):
         members = graph.op("arange", 0, tile.kv_end, 1).cast(Type.I32).reshape(-1, group)
         visible = self._zeros(1, tile.kv_end)
         mask = graph.op("top_k_mask", visible, picks, scores, members, own)
-        return self._flash(q, caches, mask, most_keys=(picks.shape[1] + 1) * group - 1)
+        return self._flash(q, caches, mask, max_keys=(picks.shape[1] + 1) * group - 1)
 
     def _gathered(self, q: Node, gather: Gather, indexer: Indexer[Node], span: Span) -> Node:
-        """Sparse decode: each query gathers its own keys, which is sparse on every card."""
-        graph, group, tokens = self._graph, indexer.group, span.tokens
+        """Attend sparsely in decode, where each query gathers its own keys, on any card."""
+        graph = self._graph
+        group = indexer.group
+        tokens = span.tokens
         scores, picks = self._pick_groups(indexer, span)
-        groups, picked = scores.shape[1], picks.shape[1]
+        groups = scores.shape[1]
+        picked = picks.shape[1]
         # The query's own group follows the picks, repeated up to a length that kernels like.
         tail = KV_PADDING // group - picked % (KV_PADDING // group)
 
@@ -292,8 +306,9 @@ class AttentionBuilder(CacheAccess):
         return output.reshape(*q.shape)
 
     def _pick_groups(self, indexer: Indexer[Node], tile: Span) -> tuple[Node, Node]:
-        """Each query's scores of all groups, -inf for those it cannot see, and its best groups."""
-        graph, groups = self._graph, tile.kv_end // indexer.group
+        """Return each query's scores of all groups, with -inf for later ones, and its best."""
+        graph = self._graph
+        groups = tile.kv_end // indexer.group
         queries = rows_of(tile, indexer.queries)
         keys = self._cache(indexer.cache, tile).narrow(0, 0, groups).reshape(groups, 1, -1)
         one = graph.constant(np.ones(1, np.float32))
@@ -307,7 +322,7 @@ class AttentionBuilder(CacheAccess):
         return scores, self._top_k(scores, indexer.budget // indexer.group, name, tile)
 
     def _store_index_keys(self, indexer: Indexer[Node]) -> None:
-        """A group that is still unfinished gets a wrong key, which no query sees until it is."""
+        """Store each group's key. That of an unfinished group is wrong, but no query sees it."""
         keys = indexer.keys
         if not indexer.is_pooled:
             lasts = [self._last_tokens(span, indexer.group) for span in self._batch.spans]

@@ -1,4 +1,4 @@
-"""Runs steps as ggml graphs: decode as one kept program, and prefill a layer and a tile at a time.
+"""The ggml back end runs a decode step as one kept program, and a prefill as many small ones.
 
 A prefill runs all of its tiles through one layer before it starts the next, so that the layer's
 experts are needed on the device only once. Each graph is prepared while the one before it runs.
@@ -29,6 +29,8 @@ _LAYERS_AHEAD_PER_TURN = 3
 
 
 class Tile(NamedTuple):
+    """A tile is the part of a prefill's tokens that one graph takes through a layer."""
+
     batch: Batch
     tokens: slice  # of the whole step's
     residual: PlacedTensor
@@ -60,7 +62,10 @@ class GgmlBackend:
     def forward(
         self, batch: Batch, x: Floats | None, draft: PrepareDraft | None = None
     ) -> Generator[None, None, Floats | None]:
-        """With `draft`, a prefill runs that as one more layer, and returns only the logits."""
+        """Run the stage's layers, and yield wherever another step may overtake this one.
+
+        Given `draft`, a prefill runs that as one more layer, and returns only the logits.
+        """
         with self.experts.step(batch) as experts:
             if batch.is_decode:
                 return self._decode(batch, x, experts)
@@ -77,6 +82,8 @@ class GgmlBackend:
         self.caches.resize(slot, tokens)
 
     def accept(self, slot: int, drafts: range) -> None:
+        """Advance the slot's recurrent states over these tokens of its last window of drafts."""
+
         def build(graph: Graph) -> None:
             for stack in self.caches.state_stacks:
                 stack.accept(graph, slot, drafts)
@@ -124,14 +131,14 @@ class GgmlBackend:
 
     def _decode(self, batch: Batch, x: Floats | None, experts: Experts) -> Floats | None:
         if x is not None:
-            self._hand_in(self._decode_residual, x)
+            self._upload_residual(self._decode_residual, x)
         record = partial(self.record, batch, self.model.layers, self._decode_residual, experts)
         key = self._decode_key(batch, experts)
         result = self.workspace.decode.run(lambda graph: finish(record(graph)), batch, key)
         if self.model.is_last:
             return self._logits(batch, result, self.model.cropped_layer is None)
         output = np.empty(self.model.residual_shape(batch.tokens), np.float32)
-        self._hand_out(self._decode_residual, output)
+        self._download_residual(self._decode_residual, output)
         return output
 
     def _decode_key(self, batch: Batch, experts: Experts) -> tuple[object, ...]:
@@ -156,6 +163,7 @@ class GgmlBackend:
         experts: Experts,
         draft: PrepareDraft | None,
     ) -> Generator[None, None, Floats | None]:
+        """Run every tile through each layer in turn, and yield after each graph."""
         executor = self.workspace.prefill
         layers = self.model.layers
 
@@ -168,7 +176,7 @@ class GgmlBackend:
             if draft and layer == layers.stop:
                 return draft(tile)
             if layer == layers[0] and x is not None:
-                self._hand_in(tile.residual, x[tile.tokens])
+                self._upload_residual(tile.residual, x[tile.tokens])
             return executor.prepare(partial(build, layer, tile), tile.batch)
 
         turns = list(itertools.product([*layers, layers.stop] if draft else layers, tiles))
@@ -184,7 +192,7 @@ class GgmlBackend:
             if layer == layers[-1] and self.model.is_last:
                 results.append(self._logits(tile.batch, result, is_packed))
             elif layer == layers[-1]:
-                self._hand_out(tile.residual, output[tile.tokens])
+                self._download_residual(tile.residual, output[tile.tokens])
             if following:
                 program = prepare(*following)
                 for _ in range(_LAYERS_AHEAD_PER_TURN):
@@ -243,11 +251,11 @@ class GgmlBackend:
         states, logits = zip(*map(self.model.unpack, parts, sizes), strict=True)
         return np.concatenate([*states, *logits], axis=None)[None]
 
-    def _hand_in(self, residual: PlacedTensor, x: Floats) -> None:
+    def _upload_residual(self, residual: PlacedTensor, x: Floats) -> None:
         with self._meter.timing("handoff_ms"):
             self._device.write(residual, x)
 
-    def _hand_out(self, residual: PlacedTensor, output: Floats) -> None:
+    def _download_residual(self, residual: PlacedTensor, output: Floats) -> None:
         self._device.synchronize()
         with self._meter.timing("handoff_ms"):
             self._device.read_into(output, residual)

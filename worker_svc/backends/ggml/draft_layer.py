@@ -1,4 +1,4 @@
-"""Runs a draft layer so that little crosses the link.
+"""A draft layer runs on ggml's devices in such a way that little crosses the link.
 
 A prefill's states stay on the device, and in decode the device picks the likeliest few tokens.
 """
@@ -30,7 +30,7 @@ from worker_svc.backends.storage import map_bytes
 
 
 class GgmlDraftLayer:
-    """This is the `DraftRunner` for ggml's devices."""
+    """This class implements `DraftRunner` for ggml's devices."""
 
     def __init__(self, backend: GgmlBackend) -> None:
         self._backend = backend
@@ -96,7 +96,10 @@ class GgmlDraftLayer:
 
 
 class _PrunedHead:
-    """It has the head's first rows where they lie, and copies of other rows for each slot."""
+    """A pruned head scores the vocabulary's first tokens, and some others for each slot.
+
+    It reads the first rows in the model's own head, and keeps copies of the others.
+    """
 
     def __init__(self, backend: GgmlBackend) -> None:
         stored = backend.model.head
@@ -133,7 +136,10 @@ class _PrunedHead:
         return graph.concat([graph.op("mul_mat", self._common(graph), x), graph.concat(own)], 1)
 
     def _common(self, graph: Graph) -> Node:
-        """The CPU's repacked matrices have no views, and CUDA zeroes what follows an alias."""
+        """Return the head's first rows, as a view on a card and as an alias on the CPU.
+
+        The CPU's repacked matrices have no views, and CUDA zeroes what follows an alias.
+        """
         if not self._device.is_host:
             return graph.lift(self._whole).narrow(0, 0, self._common_rows)
         layout = self._whole.layout._replace(shape=(self._common_rows, self._whole.shape[1]))

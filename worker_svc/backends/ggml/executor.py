@@ -1,4 +1,4 @@
-"""Runs recorded programs on a device, keeps the recent ones, and knows when one is stale.
+"""An executor runs recorded programs on a device, and keeps recent ones until they are stale.
 
 A program stays valid until memory that it uses moves. The executor sees its scratch move.
 The only other memory that ever moves is the KV pool, whose owner then calls `forget`.
@@ -31,6 +31,8 @@ BuildInSteps = Callable[[Graph], Generator[None, None, Node | None]]
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """A program is a recorded `Graph`, laid out in memory and ready to launch."""
+
     write_inputs: Callable[[object], None]
     steps: list[CompiledGraph | Callable[[], object]]
     output: GgmlTensor | None
@@ -94,13 +96,14 @@ class Executor:
 
     @property
     def nbytes(self) -> int:
-        """This is how much of the device's memory its programs have needed so far."""
+        """Return how much of the device's memory the programs have needed so far."""
         return self._memory.nbytes
 
     def run(self, build: Build, feed: object = None, key: Hashable = None) -> Floats | None:
         """Run the program that is kept under `key`, or else the one that `build` records.
 
-        It takes its inputs from `feed`. It may still be running on return, unless it has an output.
+        The program reads its inputs from `feed`. Unless it has an output, it may still be running
+        on return.
         """
         return self.launch(self.prepare(build, feed, key))
 
@@ -116,10 +119,11 @@ class Executor:
         return program
 
     def is_prepared(self, program: Program) -> bool:
-        """Return whether it can still be launched, which it cannot once another was prepared."""
+        """Return whether the program can be launched, which it cannot once another is prepared."""
         return program is self._prepared
 
     def launch(self, program: Program) -> Floats | None:
+        """Launch the program that was last prepared, and wait for its output if it has one."""
         assert program is self._prepared and self._scheduler
         self._prepared = None
         for step in program.steps:
@@ -157,7 +161,7 @@ class Executor:
         self._generation += 1
 
     def release(self, borrowed: Region | None = None) -> None:
-        """Give back all memory. Later programs run in `borrowed`, which starts its buffer."""
+        """Free all memory. Later programs run in `borrowed`, which must begin its buffer."""
         self.forget()
         self.borrowed_bytes = borrowed.nbytes if borrowed else 0
         self._scheduler: GraphScheduler | None = None
@@ -201,11 +205,12 @@ class Executor:
         return program
 
     def _place_persistent(self, graph: Graph) -> Region | None:
+        """Give addresses to the graph's inputs and to the values that outlast a graph break."""
         if not graph.persistent:
             return None
         sizes = [self.device.footprint(tensors[0]) for tensors in graph.persistent]
         region = self._memory.persistent(sum(sizes))
-        if self._kept_programs:  # it goes on using this region when later ones need a larger one
+        if self._kept_programs:  # the program keeps this region if later ones need a larger one
             graph.owned.append(region)
         for tensors, part in zip(graph.persistent, region.split(sizes), strict=True):
             for tensor in tensors:

@@ -1,4 +1,4 @@
-"""Records ggml operations as a program: graphs, with host code at the breaks between them."""
+"""A `Graph` records ggml operations, with host code at the graph breaks between them."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -28,19 +28,20 @@ _MAX_TENSORS_PER_OP = 2
 
 @dataclass(eq=False)
 class Segment:
-    """The operations between two breaks, which become one ggml graph."""
+    """A segment holds the operations between two graph breaks, which become one ggml graph."""
 
     roots: list[int] = field(default_factory=list)  # nodes to compute, in this order
     tensors: int = 0  # at least as many as its nodes, and as its leaves
 
 
 class Node(GgmlTensor):
-    """A value in a graph. It may be a view with gaps between its rows."""
+    """A node is a value in a graph. It may be a view with gaps between its rows."""
 
     def __init__(self, pointer: int, rank: int, graph: "Graph", segment: Segment | None) -> None:
-        """`segment` computes it. With None, it has its value before any runs."""
+        """`segment` computes the value. It is None for a value that exists before any graph."""
         super().__init__(pointer, rank, None)
-        self.graph, self.segment = graph, segment
+        self.graph = graph
+        self.segment = segment
 
     def __add__(self, other: Self) -> "Node":
         return self.graph.op("add", self, other)
@@ -66,7 +67,7 @@ class Node(GgmlTensor):
         return self.graph.op("cont_4d", self, *sizes, rank=len(shape))
 
     def narrow(self, axis: int, start: int, length: int) -> "Node":
-        """A view, unless it would start at an address that Vulkan cannot bind."""
+        """Return a slice as a view, or as a copy if the device could not bind its address."""
         if length == self.shape[axis]:
             return self
         shape = list(self.shape)
@@ -79,17 +80,19 @@ class Node(GgmlTensor):
         return view if is_aligned else self.graph.op("cont", view)
 
     def _strides(self) -> list[int]:
-        """Return those that the next operation sees. After a break, it reads a contiguous copy."""
+        """Return the strides that the next operation sees, which after a break are a copy's."""
         return list(TensorStruct.from_address(self.graph.operand(self)).nb)
 
     def flat(self, start: int, length: int | None = None) -> "Node":
-        """A flat view of its values from `start` on, at any alignment. Only for `store`."""
+        """Return a flat view from `start` on. It may be unaligned, so only `store` may use it."""
         length = length or math.prod(self.shape) - start
         return self.graph.op("view_1d", self, length, start * self.struct.nb[0], rank=1)
 
     def swap_axes(self, first: int, second: int) -> "Node":
-        order, last = [0, 1, 2, 3], len(self.shape) - 1
-        order[last - first], order[last - second] = last - second, last - first
+        last = len(self.shape) - 1  # ggml counts axes from the innermost
+        order = [0, 1, 2, 3]
+        order[last - first] = last - second
+        order[last - second] = last - first
         return self.graph.op("permute", self, *order)
 
     def contiguous(self) -> "Node":
@@ -99,14 +102,14 @@ class Node(GgmlTensor):
         return self if self.struct.type == kind else self.graph.op("cast", self, kind)
 
     def expand(self, *shape: int) -> "Node":
-        """Tiles it, along every dimension that `shape` makes larger."""
+        """Repeat the values along every axis that `shape` makes larger."""
         if shape == self.shape:
             return self
         return self.graph.op("repeat_4d", self, *innermost_first(shape), rank=len(shape))
 
 
 class Graph:
-    """A node is computed only if something that is `keep`-ed depends on it."""
+    """A graph computes the nodes that are passed to `keep`, and those that they depend on."""
 
     def __init__(self, device: GgmlDevice) -> None:
         self.device = device
@@ -132,6 +135,7 @@ class Graph:
         return Node(pointer, rank, self, self._segment)
 
     def lift(self, tensor: GgmlTensor) -> Node:
+        """Return a node for a tensor that exists outside the graph, such as a weight."""
         self.owned.append(tensor)
         return Node(tensor.pointer, len(tensor.shape), self, None)
 
@@ -139,7 +143,7 @@ class Graph:
         return self.lift(self.device.constant(values))
 
     def input(self, key: Hashable, layout: TensorLayout, fill: Fill) -> Node:
-        """A tensor that the host fills before each run. One serves all who ask with one key."""
+        """Return a tensor that the host fills before each run. Equal keys share one tensor."""
 
         def make() -> Node:
             leaf = self._leaf(layout)
@@ -157,14 +161,14 @@ class Graph:
         return self.once(("arange", count), lambda: self.given(np.arange(count, dtype=np.int32)))
 
     def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
-        """What layers share, such as a mask, is made by the first that asks."""
+        """Return what the graph has under `key`, such as a mask, and make it on the first call."""
         if key not in self._made:
             self._made[key] = make()
         made: Made = self._made[key]
         return made
 
     def keep(self, node: Node) -> None:
-        """Compute it, after all that was kept before."""
+        """Have the graph compute this node, after all that were kept before it."""
         self._segment.roots.append(self.operand(node))
 
     def store(self, value: Node, target: Node) -> Node:
@@ -188,27 +192,28 @@ class Graph:
             self.store(value, self.lift(target).flat(0, math.prod(value.shape)))
 
     def call(self, action: Callable[[], None]) -> None:
-        """A graph break: on each run the host does this, once the graphs before it are launched."""
+        """Break the graph. On each run, call `action` once the graphs so far are launched."""
         self.steps.append(action)
         self._segment = self._new_segment()
 
     def call_first(self, action: Callable[[], object]) -> None:
-        """On each run the host does this, before any graph is launched."""
+        """On each run, call `action` before any graph is launched."""
         self.steps.insert(0, action)
 
     def call_last(self, action: Callable[[], object]) -> None:
-        """On each run the host does this, once all graphs are launched. It needs no break."""
+        """On each run, call `action` once all graphs are launched, which needs no break."""
         self._last_actions.append(action)
 
     def concat(self, parts: Sequence[Node], axis: int = 0) -> Node:
         if len(parts) == 1:
             return parts[0]
         half = len(parts) // 2  # by halves, so that no part is copied more than log n times
-        left, right = self.concat(parts[:half], axis), self.concat(parts[half:], axis)
+        left = self.concat(parts[:half], axis)
+        right = self.concat(parts[half:], axis)
         return self.op("concat", left, right, len(left.shape) - 1 - axis)
 
     def close(self) -> None:
-        """Break the cycle through its nodes, so that a dropped program frees its memory at once."""
+        """End the recording, and break the reference cycles that would delay freeing memory."""
         self._made.clear()
         self.steps += self._last_actions
 
@@ -222,7 +227,7 @@ class Graph:
         return tensor.pointer
 
     def _carry(self, node: Node) -> GgmlTensor:
-        """A leaf with the value of a node from before a break."""
+        """Return a leaf that has the value of a node from before a graph break."""
         assert node.segment
         computed = GgmlTensor(node.pointer, len(node.shape), None)
         if not self._can_place(node):
@@ -234,7 +239,10 @@ class Graph:
         return self.persistent[-1][1]
 
     def _can_place(self, node: Node) -> bool:
-        """A view has no memory of its own, and the CPU cannot compute into a card's."""
+        """Return whether we may choose the node's address.
+
+        A view has no memory of its own, and the CPU cannot compute into a card's.
+        """
         has_memory = node.struct.view_src or node.struct.data
         return not has_memory and self.device.supports(node.pointer)
 
@@ -248,7 +256,7 @@ class Graph:
         return segment
 
     def _context(self) -> int:
-        """One with room for another operation. ggml aborts on a full one."""
+        """Return a ggml context with room for another operation. ggml aborts on a full one."""
         if not self._ops_left:
             self._current = Context(_OPS_PER_CONTEXT * _MAX_TENSORS_PER_OP)
             self.owned.append(self._current)

@@ -1,4 +1,4 @@
-"""Has ggml's scheduler optimise graphs and lay them out, in scratch memory that we supply.
+"""ggml's scheduler optimises our graphs and lays them out, in scratch memory that we supply.
 
 The scheduler would allocate that memory itself. It is given a buffer type that asks us instead, so
 that a prefill's scratch can lie over the expert cache. The structs for that are those of ggml's
@@ -52,7 +52,7 @@ AllocateScratch = Callable[[int], tuple[Buffer, int]]
 
 
 class CompiledGraph:
-    """This is a ggml graph of at most `size` tensors, which computes `roots` in their order."""
+    """A compiled graph is a ggml graph of at most `size` tensors that computes `roots` in order."""
 
     def __init__(self, roots: Sequence[int], size: int) -> None:
         self.size = size
@@ -66,7 +66,7 @@ class CompiledGraph:
 
 
 class GraphScheduler:
-    """It takes graphs of up to `size` tensors, and gives the CPU what the device cannot run.
+    """A scheduler takes graphs of up to `size` tensors, and gives the CPU what the device lacks.
 
     When a graph needs more scratch, `allocate` is called, and all earlier layouts become invalid.
     """
@@ -92,7 +92,7 @@ class GraphScheduler:
             raise graph_error(ggml.STATUS_ALLOC_FAILED)
 
     def lay_out(self, graph: CompiledGraph) -> None:
-        """Give its tensors their addresses, and the graph the id by which CUDA recognises it."""
+        """Give the tensors their addresses, and the graph the id by which CUDA recognises it."""
         # The allocator would reuse its last layout for any graph of as many nodes, however wired.
         self.reserve(self._blank)
         if not lib.backend_sched_alloc_graph(self.pointer, graph.pointer):

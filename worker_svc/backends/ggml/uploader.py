@@ -1,4 +1,4 @@
-"""Copies to a card in the background, in the order asked, while the card computes."""
+"""An uploader copies to a card in the background, in the order asked, while the card computes."""
 
 import ctypes
 import threading
@@ -26,7 +26,7 @@ _PIECE_S = 4e-3  # of the link's time, which bounds how long it takes to abandon
 
 
 class FileCopy(NamedTuple):
-    """This is a `Copy` whose `address` is a position in a file."""
+    """A file copy is like a `Copy`, but its `address` is a position in a file."""
 
     target: GgmlTensor
     offset: int
@@ -41,7 +41,7 @@ _Send = Callable[[Piece], float]  # makes a piece's copies, and returns the link
 
 
 class Upload:
-    """No graph may use the memory that it writes until it is finished or abandoned."""
+    """An upload is a series of copies under way. No graph may use its targets until it ends."""
 
     def __init__(
         self, pieces: Iterator[Piece], send: _Send, threads: Executor, count: int, meter: Meter
@@ -60,13 +60,13 @@ class Upload:
         wait(self._shares)
 
     def finish(self) -> None:
-        """Wait for it, and charge what it sent to the meter."""
+        """Wait for the copies, and add their bytes and time to the meter."""
         for share in wait(self._shares).done:
             nbytes, busy_s = share.result()
             self._meter.add(link_bytes=nbytes, link_busy_ms=1e3 * busy_s)
 
     def abandon(self) -> None:
-        """Send no further piece, and return once it has stopped writing."""
+        """Send no further piece, and return once the threads have stopped writing."""
         self._abandoned.set()
         self._shares = [share for share in self._shares if not share.cancel()]
         self.finish()

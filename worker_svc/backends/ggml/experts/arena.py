@@ -1,4 +1,4 @@
-"""Lays the expert cache and a prefill's buffers over the same memory, so that neither ever moves.
+"""The expert cache and a prefill's buffers lie over the same memory, so that neither ever moves.
 
 A *loan* is a region that a prefill may borrow. Any pool that lies under it is then empty.
 """

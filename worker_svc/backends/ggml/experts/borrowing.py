@@ -1,4 +1,4 @@
-"""Gives a card's prefills their buffers from the expert cache's loans."""
+"""A card's prefills borrow their buffers from the expert cache."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -58,6 +58,7 @@ class BorrowedWorkspace(Workspace):
         self._cache.lend(loan.part(0, sum(sizes)))
         return list(map(Region.tensor, loan.split(sizes), layouts))
 
-    def give_back(self) -> None:
+    def reclaim(self) -> None:
+        """Return all borrowed memory to the expert cache. No prefill may be under way."""
         self.prefill.release()
         self._cache.reclaim()

@@ -1,4 +1,4 @@
-"""The expert cache: its pools on the card, the one table of what they hold, and their lending."""
+"""The expert cache has pools on the card, and one table of what they hold."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,9 @@ _MIN_WRITE_BACKS_PER_STEP = 0.5
 
 
 class ExpertCache:
-    """`slot_of` is the table, as [layers, experts], with ABSENT for an expert that is not here.
+    """The cache uploads the experts that its pools choose, and lends pools to prefills.
+
+    `slot_of` is the table, as [layers, experts], with ABSENT for an expert that is not on the card.
 
     `resident_layers` have every expert in the slot of its own id, so their graphs need no table.
 
@@ -96,11 +98,11 @@ class ExpertCache:
         self._find_resident_layers()
 
     def bring_to_ram(self, layer: int, experts: ExpertIds) -> bool:
-        """Have all of these different experts in RAM at once, or return False if they cannot be."""
+        """Bring these distinct experts to RAM, or return False if they do not all fit at once."""
         return self._ram.bring(layer, experts, self._worth_in_ram)
 
     def through_ram(self, layer: int, experts: ExpertIds) -> Iterator[ExpertIds]:
-        """Yield these different experts in groups, each of which is in RAM until the next."""
+        """Yield these distinct experts in groups, each of which is in RAM until the next."""
         return self._ram.in_turns(layer, experts, self._worth_in_ram)
 
     def lend(self, region: Region) -> None:
@@ -194,7 +196,7 @@ class ExpertCache:
         return ram_policy.worth_in_ram(rates, self.slot_of[layer] != ABSENT, self.popularity.top_k)
 
     def _find_resident_layers(self) -> None:
-        """This waits for the last upload, since each new set of layers costs decode new graphs."""
+        """Update `resident_layers` once no upload is left, since each new set costs new graphs."""
         if not self._uploads:
             self.resident_layers = frozenset(x.plan.layers[0] for x in self._pools if x.is_complete)
 

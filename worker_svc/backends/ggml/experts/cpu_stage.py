@@ -1,4 +1,4 @@
-"""A CPU stage's routed experts, where its RAM is too small for them all.
+"""This module runs a CPU stage's routed experts, where its RAM is too small for them all.
 
 A large prefill has each layer put together in a buffer, from RAM and from disk, while the layer
 before it computes. In any other step the graph breaks, and the disk reads the chosen experts that
@@ -163,7 +163,7 @@ class TieredExperts:
 
 
 class _LayerBuffer:
-    """It holds all experts of any one layer, each in the slot of its id."""
+    """A layer buffer holds all experts of any one layer, each in the slot of its id."""
 
     def __init__(self, ram: RamTier, layers: Sequence[StoredExperts]) -> None:
         self._ram = ram

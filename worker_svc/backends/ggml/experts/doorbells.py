@@ -1,4 +1,4 @@
-"""The CPU's side of a decode step in one graph: it computes misses while the card's graph runs.
+"""The CPU computes its share of a decode step's misses while the card's one graph runs.
 
 The card rings each layer's doorbell once it has written that layer's inputs to pinned memory, and
 the CPU answers once it has written the outputs there. The CPU's whole step is one ggml graph on a

@@ -1,4 +1,4 @@
-"""Serves a decode step's misses inside its one graph, so that the card never waits for Python.
+"""Kernels serve a decode step's misses inside its one graph, so the card never waits for Python.
 
 Before the step the host gives the card the cache's table, some slots to spare and the link's share.
 Afterwards it learns what the card fetched, and enters that in the table.

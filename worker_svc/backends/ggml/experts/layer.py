@@ -1,4 +1,4 @@
-"""A layer's routed experts as graph nodes, for decode and prefill alike.
+"""This module records a layer's routed experts on a card, for decode and prefill alike.
 
 A layer runs in one of four ways, according to the cache's table and the step's size:
 
@@ -50,7 +50,7 @@ Finish = Callable[[], Node]  # gives each choice's output, as [tokens, top_k, hi
 
 @dataclass(frozen=True)
 class _StepExperts:
-    """This is what a step's graphs are recorded with. Equal ones give equal graphs."""
+    """This class implements `Experts` for one step. Equal instances record equal graphs."""
 
     start_layer: Callable[..., Finish]
     placement: frozenset[int] | Lease | None  # decode's resident layers, or a prefill's stacks
@@ -98,7 +98,7 @@ class CachedExperts:
     def step(self, batch: Batch) -> Iterator[Experts]:
         if batch.is_decode and self.cache.is_lending and not self.workspace.prefills:
             self.close()
-            self.workspace.give_back()
+            self.workspace.reclaim()
         self.cache.admit()
         if batch.is_decode:
             yield from self._decode_step(batch)
@@ -184,6 +184,7 @@ class CachedExperts:
         return partial(run_experts, stack.weights, x, slots)
 
     def _break(self, x: Node, operands: Operands, serve: Callable[[], None]) -> Finish:
+        """Leave `x` in the operands, and break the graph so that `serve` fills in the outputs."""
         graph = x.graph
         tokens, hidden = x.shape
         graph.compute_into(x, operands.x)

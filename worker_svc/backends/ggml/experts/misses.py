@@ -1,4 +1,4 @@
-"""What the host does at a layer's graph break: it looks up the choices, and shares out the misses.
+"""At a layer's graph break, the host looks up the chosen experts and shares out the misses.
 
 The card's work is only queued, so its copies and products overlap the CPU's.
 """

@@ -1,4 +1,4 @@
-"""Which experts a cache holds, and who computes a miss. There is no device or clock here."""
+"""This module decides which experts a card caches, and who computes a miss. It does no I/O."""
 
 import itertools
 from collections import defaultdict
@@ -109,7 +109,8 @@ class Pool(Generic[Stack]):
     """A pool decides what its stack holds, and publishes that in its layers' rows of the table.
 
     An expert's *number* is `layer * experts + expert`. A pool with room for all of its one layer
-    is *whole*, and keeps each expert in the slot of its own id.
+    is *whole*, and keeps each expert in the slot of its own id. An *arrival* is an upload in the
+    background, and a *landing* is a decode step's own fetch of a miss.
     """
 
     def __init__(
@@ -174,6 +175,7 @@ class Pool(Generic[Stack]):
         return arrivals
 
     def publish(self) -> None:
+        """Enter the experts that have been uploaded in the table."""
         self._slot_of[list(self._arriving)] = list(self._arriving.values())
         self._arriving.clear()
 
@@ -182,6 +184,7 @@ class Pool(Generic[Stack]):
         self._arriving.clear()
 
     def lend(self) -> None:
+        """Evict every expert, because a prefill is about to overwrite the pool."""
         self.is_lent = True
         self._holders[:] = ABSENT
         self._slot_of[self._members] = ABSENT
@@ -251,6 +254,7 @@ class LinkShare:
         return self.link.gbps or self.probed_gbps
 
     def fetches(self, misses: int) -> int:
+        """Return how many of a layer's missed experts the host is to send over the link."""
         if self.pcie_frac is not None:
             # Fractions carry over, so that the share holds when misses come one at a time.
             fetches, self._owed = divmod(self._owed + self.pcie_frac * misses, 1)

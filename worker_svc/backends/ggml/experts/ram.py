@@ -1,4 +1,4 @@
-"""The experts in the host's RAM: a stack for each layer, and the table of what the stacks hold.
+"""The RAM tier has a stack of experts for each layer, and a table of what the stacks hold.
 
 An expert that is needed and is not here is read from disk, in place of the one that is worth least.
 """
@@ -43,7 +43,7 @@ class RamTier:
         top_k: int,
         kept: WholeStacks,
     ) -> None:
-        """It takes what it can use from `kept`, and puts its own whole stacks there."""
+        """`kept` has whole stacks from earlier stages. The tier reuses those, and adds its own."""
         self._kept = kept
         self._device = device
         self._layers = layers
@@ -58,7 +58,7 @@ class RamTier:
         self._readers: list[tuple[Upload | Reading, ExpertIds]] = []
 
     def fill(self, plan: RamPlan, progress: Progress) -> None:
-        """Start again with these experts. While a layer fills, it has a small stack."""
+        """Load the plan's experts. A layer that fills in the background first has a small stack."""
         self.stacks.clear()
         self.slot_of.fill(ABSENT)
         wanted = {at: np.flatnonzero(held) for at, held in enumerate(plan.held) if held.any()}
@@ -97,7 +97,7 @@ class RamTier:
         self._readers.append((reader, numbers))
 
     def bring(self, layer: int, experts: ExpertIds, worth: Worth) -> bool:
-        """Have all of these different experts in RAM at once, or return False if they cannot be."""
+        """Read in these distinct experts, or return False if they do not all fit at once."""
         is_here = self.slot_of[layer, experts] != ABSENT
         if is_here.all():
             return True
@@ -109,7 +109,7 @@ class RamTier:
         return True
 
     def in_turns(self, layer: int, experts: ExpertIds, worth: Worth) -> Iterator[ExpertIds]:
-        """Yield these different experts in groups, each of which is in RAM until the next.
+        """Yield these distinct experts in groups, each of which is in RAM until the next.
 
         Those that are here come first. The disk reads each later group while the last is in use.
         Whatever was queued on the device for one group has ended before the next is yielded.
@@ -159,7 +159,7 @@ class RamTier:
     def _start_reading(
         self, layer: int, experts: ExpertIds, slots: ExpertIds
     ) -> Callable[[], None]:
-        """Return what waits for the experts, and only then enters them in the table."""
+        """Start the reads, and return a function that waits for them and updates the table."""
         self._device.synchronize()  # queued copies may still read these slots
         self._evict(layer, slots.tolist())
         reading = self._disk.start(self.stacks[layer].reads(experts.tolist(), slots.tolist()))

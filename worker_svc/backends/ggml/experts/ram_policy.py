@@ -1,4 +1,4 @@
-"""Which experts the host's RAM holds. There is no device, disk or clock here.
+"""These pure functions decide which experts the host's RAM holds.
 
 A *mask* has a truth value for each of [layers, experts]. An expert that is both on the card and in
 RAM is a *duplicate*. A CPU stage is like a card that holds nothing.
@@ -98,7 +98,10 @@ def exchanges(
 
 
 def _coldest_on_card(rates: Rates, on_card: Mask, top_k: int) -> Mask:
-    """They make room for one token's fetches at least, while as many slots are being swapped."""
+    """Return the mask of each layer's coldest experts on the card, which fetches may overwrite.
+
+    There are enough for one token's fetches, even while as many slots are being swapped.
+    """
     counts = np.maximum(DUPLICATED_SHARE * on_card.sum(-1, keepdims=True), 2 * top_k)
     ranks = np.where(on_card, rates, np.inf).argsort(kind="stable").argsort()
     return np.asarray(on_card & (ranks < counts))

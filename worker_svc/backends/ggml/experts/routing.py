@@ -1,4 +1,4 @@
-"""Brings the graphs' choices of experts to the host, and counts them."""
+"""A routing log brings the routers' choices of experts to the host, and counts them."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ Ids = NDArray[np.int32]  # a layer's routing: the expert of each choice
 
 
 class RoutingLog:
-    """It has `rows` rows of `width` expert ids on the card, and a pinned copy on the host."""
+    """The log has `rows` rows of `width` expert ids on the card, and a pinned copy on the host."""
 
     def __init__(self, source: Source, cache: ExpertCache, rows: int, width: int) -> None:
         self._card = card = source.card

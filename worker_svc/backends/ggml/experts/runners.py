@@ -1,4 +1,4 @@
-"""Who computes experts once the host has routed a layer: the card, or the host's CPU."""
+"""Runners compute experts on the card or on the CPU, once the host has routed a layer."""
 
 import time
 import weakref
@@ -41,7 +41,7 @@ class Operands(NamedTuple):
 
 
 class BatchRunner:
-    """It computes any of a step's choices on one device, from the stack that has their experts."""
+    """A batch runner computes any subset of a step's choices on one device."""
 
     def __init__(self, device: GgmlDevice, top_k: int, kept_programs: int = 0) -> None:
         self._executor = Executor(device, kept_programs)
@@ -78,7 +78,10 @@ class BatchRunner:
 
 
 class Runners:
-    """It owns the operands of steps of up to `tokens`, with a pinned copy for the CPU."""
+    """This class runs the experts of steps of up to `tokens` on the card and on the CPU.
+
+    It owns their operands on the card, and a pinned copy for the CPU.
+    """
 
     def __init__(self, card: GgmlDevice, tokens: int, shape: ModelShape) -> None:
         assert card.host

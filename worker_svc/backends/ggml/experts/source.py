@@ -1,4 +1,4 @@
-"""Where a stage's experts are on the host, in RAM or on disk, and how they reach its card."""
+"""A source finds a stage's experts in RAM or on disk, and copies them to the card."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +20,7 @@ _MAX_GUARD_BYTES = 4096
 
 
 class Stack:
-    """It has slots for experts of one format, with each part in a region of the card's memory.
+    """A stack has slots for experts of one format, with each part in a region of the card.
 
     CUDA zeroes a matrix's guard as the matrix is made, so make stacks before their memory is used.
     """
@@ -33,7 +33,7 @@ class Stack:
 
 
 class Source:
-    """It has the host's two tiers of a stage's experts, and the link over which they leave."""
+    """A source owns the RAM and disk tiers of a stage's experts, and the link to its card."""
 
     def __init__(
         self,

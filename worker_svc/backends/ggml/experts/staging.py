@@ -1,4 +1,4 @@
-"""Streams whole layers for a large prefill, which would need nearly every expert anyway.
+"""A large prefill needs nearly every expert, so it streams whole layers to the card.
 
 A staging stack holds a layer as [cached experts | missed experts]. The card gathers the first from
 their pool while the link brings the second, so the layer's graph needs nothing from the host.
@@ -19,7 +19,7 @@ from worker_svc.backends.ggml.uploader import Upload
 
 
 class StagingStack:
-    """`table` has the slot of each expert of `layer`, as [experts, 1] on the card."""
+    """A staging stack holds all experts of `layer`. `table` has their slots, as [experts, 1]."""
 
     def __init__(self, source: Source, cache: ExpertCache, loan: Region) -> None:
         self._source = source
@@ -62,7 +62,7 @@ class StagingStack:
 
 
 class Lease:
-    """These are the staging stacks of one prefill, which takes more whenever some are free.
+    """A lease holds the staging stacks of one prefill, and takes more whenever some are free.
 
     Two let the link and the card overlap. Where layers differ so much that each of them has had to
     wait for the other, a third lets the link run further ahead, until another prefill needs it.

@@ -1,4 +1,4 @@
-"""One layer's experts as they lie in the model's file, and stacks of them in the host's RAM."""
+"""These classes describe one layer's experts in the model's file, and hold them in RAM."""
 
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -36,18 +36,18 @@ class StoredExperts:
 
 
 class HostStack:
-    """It has slots in RAM for one layer's experts. The CPU multiplies them, and a card copies."""
+    """A host stack has slots in RAM for one layer's experts, for the CPU or a card to read."""
 
     def __init__(
         self, stored: StoredExperts, arrays: Sequence[Bytes], is_pinned: bool, is_ordinary: bool
     ) -> None:
-        """It is neither pinned nor known to be ordinary if a driver pinned only some of it."""
+        """`is_ordinary` says that no driver allocated the arrays, so direct I/O can fill them."""
         self.stored = stored
         self.is_pinned = is_pinned
         self._is_ordinary = is_ordinary
         self.slots = len(arrays[0]) // stored.part_bytes[0]
         self.nbytes = self.slots * stored.expert_bytes
-        self.rows = [array.reshape(self.slots, -1) for array in arrays]  # a part has one a slot
+        self.rows = [array.reshape(self.slots, -1) for array in arrays]  # each is [slots, bytes]
         self.addresses = [array.ctypes.data for array in arrays]
         read_only = (np.broadcast_to(array, array.shape) for array in arrays)
         self.weights = stored.parts.like(map(wrap, read_only, stored.layouts(self.slots)))

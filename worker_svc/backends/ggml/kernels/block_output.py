@@ -1,4 +1,4 @@
-"""The end of a block: a MoE's sum with its gated shared expert, and the addition to the streams."""
+"""These kernels end a block: they sum a MoE's experts, and add the output to the streams."""
 
 import math
 from typing import NamedTuple

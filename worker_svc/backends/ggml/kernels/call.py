@@ -1,4 +1,4 @@
-"""What a graph asks of whoever runs its Triton kernels."""
+"""A graph compiles and launches its Triton kernels through this interface."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +10,7 @@ class Parameter(NamedTuple):
 
 
 class KernelVariant(NamedTuple):
-    """This is all that a kernel's machine code depends on."""
+    """A variant holds all that a kernel's machine code depends on."""
 
     kernel: Any  # a function under `triton.jit`
     parameters: tuple[Parameter, ...]  # its first ones, which get their values at the launch

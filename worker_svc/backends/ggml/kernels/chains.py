@@ -1,4 +1,4 @@
-"""Runs the models' chains of small operations in fused kernels, where their sizes allow.
+"""Fused kernels replace the models' chains of small operations, where their sizes allow.
 
 Each method has the signature of a chain's plain spelling, which it calls for all other sizes.
 """

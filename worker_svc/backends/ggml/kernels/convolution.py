@@ -1,4 +1,4 @@
-"""A causal convolution that reads and moves its state where it lies, in one launch."""
+"""One kernel runs a causal convolution, and updates its state in place."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Compiles Triton kernels, and launches them through NVIDIA's driver.
+"""This module compiles Triton kernels, and launches them through NVIDIA's driver.
 
 Triton's own launcher needs a CUDA build of torch and a C compiler, and a worker may have neither.
 """

@@ -1,4 +1,4 @@
-"""A delta net's heads in decode, from the convolution's output to the gated norm, in one launch."""
+"""One kernel runs a delta net's heads in decode, from after the convolution to the gated norm.
 
 import triton
 import triton.language as tl

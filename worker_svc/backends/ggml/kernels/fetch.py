@@ -1,4 +1,4 @@
-"""The two kernels by which a card serves its own misses, inside a decode step's graph.
+"""With these two kernels a card serves its own misses, inside a decode step's graph.
 
     route -> fetch -> one product for all choices -> collect -> weighted sum
 

@@ -1,4 +1,4 @@
-"""Makes a Triton kernel a node of a ggml graph.
+"""`run_kernel` makes a Triton kernel a node of a ggml graph.
 
 The node is a custom operation, for which the CUDA module's hook calls us with its stream. A CUDA
 graph captures our launch with ggml's own, so a graph that is replayed runs no Python.

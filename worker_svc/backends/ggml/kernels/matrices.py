@@ -1,4 +1,4 @@
-"""Lets a kernel read a matrix: a strided view, or small weights in their published formats."""
+"""These helpers let a kernel read a strided view, or small weights in their stored formats."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The way into a hyper-connection for a few tokens, in two launches that read each matrix once.
+"""Two kernels mix a hyper-connection's streams for a few tokens, and read each matrix once.
 
 The norm scales a whole stream by one factor. So `project_down` multiplies each stream by its own
 columns of the matrices as it is, and scales the products. It leaves them as `partials`, whose shape

@@ -1,4 +1,4 @@
-"""The way into a hyper-connection for a prefill, where passes over the streams are the cost.
+"""These kernels mix a hyper-connection's streams in a prefill, with few passes over them.
 
 The normed streams are kept in f16, and the gates never reach memory. Products take f16 and sum in
 f32, which is finer than the 8 bits to which ggml rounds the input of a quantised product.
