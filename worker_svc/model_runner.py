@@ -7,6 +7,7 @@ import numpy as np
 import structlog
 
 from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_pass
+from evener.pipeline.places import Accepted, PlaceLedger
 from evener.pipeline.step import (
     Command,
     Copy,
@@ -20,7 +21,7 @@ from evener.pipeline.step import (
     Step,
     StepLimits,
 )
-from evener.pipeline.validation import StepValidator
+from evener.pipeline.validation import check_step
 from worker_svc.backends import kernel_errors
 from worker_svc.backends.batch import Batch, logit_count
 from worker_svc.backends.interface import Backend, Floats, Model, finish
@@ -57,11 +58,14 @@ class ModelRunner:
         self.backend = backend
         self.limits = dataclasses.replace(limits, embedding_width=model.config.hidden)
         self.meter = meter
-        self._mtp, self.disk = mtp, disk
+        self.disk = disk
+        self._mtp = mtp
         self._history = TokenHistory(limits.slots, limits.pool.capacity, limits.vocabulary)
-        models = [(model, backend), *([(mtp.model, mtp.backend)] if mtp else [])]
+        models = [(model, backend)]
+        if mtp:
+            models.append((mtp.model, mtp.backend))
         self._kv = KVStore(models, self._history, limits.slots)
-        self._validator = StepValidator(limits, self._kv.is_recurrent)
+        self._ledger = PlaceLedger(limits, self._kv.is_recurrent)
         self._proposer = Proposer(self._history, drafts, mtp)
         self._states: Floats | None = None  # the last decode step's, for the draft layer
         self._masks: LoopMasks | None = None  # once the gateway has sent the tokenizer
@@ -69,32 +73,39 @@ class ModelRunner:
         self.files = {x.file for each, _ in models for x in each.tensors.values()}
 
     def check(self, step: Step) -> None:
-        """Refuse a step that cannot run after those checked so far. Else it must then be run."""
-        self._validator.enter(step)
+        """Raise InputError if the step cannot follow those that `run` has been given."""
+        check_step(step, self._ledger)
 
     def check_files(self) -> None:
-        """Raises if the weights have changed, and with them whatever was computed since."""
+        """Raise if the model's files have changed, since the results may then be wrong."""
         for file in self.files:
             file.check_unchanged()
 
     def run(
         self, step: Step, x: Floats | None, all_logits: bool = False
     ) -> Generator[None, None, Floats | None]:
-        """From the previous stage's output to this one's, which on the last stage is logits.
+        """Record the step, and return the generator that computes it, which must then be run.
 
-        But for a decode step, it yields between layers, where steps on other places may run.
-        A row that cannot be computed fails alone: see `as_carried_out`.
+        `x` is the previous stage's output. The generator returns this one's, which on the last
+        stage is logits. Except in a decode step it yields between layers, where steps on other
+        places may run. A row that cannot be computed fails alone: see `as_carried_out`.
         """
+        return self.compute(step, self._ledger.record(step), x, all_logits)
+
+    def compute(
+        self, step: Step, accepted: Accepted, x: Floats | None, all_logits: bool
+    ) -> Generator[None, None, Floats | None]:
+        """Do the work of `run`, on the compute thread."""
         if step.tokenizer and self.model.is_last:
             self._masks = LoopMasks(step.tokenizer, self._history, self.limits.vocabulary)
-        for command in step.commands:
-            yield from self._carry_out(command)
+        for command, tokens in zip(step.commands, accepted.commands, strict=True):
+            yield from self._carry_out(command, tokens)
         if self.disk and step.uses_disk and not step.load:
             yield from self.disk.sweep()
         if not step.rows:
             return None
-        for row in step.rows:
-            self._kv.begin(row)
+        for row, tokens in zip(step.rows, accepted.rows, strict=True):
+            self._kv.begin(row, tokens)
             self._history.append(row)
             if row.failure:
                 self._kv.mark_failed(row.slot, row.failure)
@@ -120,8 +131,8 @@ class ModelRunner:
                 self._check_finite(step, self._states, [len(row.tokens) for row in step.rows])
         if output is not None and self.model.is_last:
             self._check_logits(step, output, all_logits)
-        for row, span in zip(step.rows, batch.spans, strict=True):
-            self._kv.end(row, span.has_drafts)
+        for row in step.rows:
+            self._kv.end(row)
         return output if output is not None and len(output) else None
 
     def as_carried_out(self, step: Step) -> Step:
@@ -140,13 +151,14 @@ class ModelRunner:
         return dataclasses.replace(step, rows=tuple(rows))
 
     def run_whole(self, step: Step, x: Floats | None = None, all_logits: bool = False) -> Floats:
-        """`run` with no overtaking. A step that has no output gives no rows."""
+        """Run a step with no overtaking, and return its output, which may be an empty array."""
         output = finish(self.run(step, x, all_logits))
         return np.empty((0, 0), np.float32) if output is None else output
 
     def sample(self, step: Step, logits: Floats) -> list[Draws]:
-        """On the last stage: each row's draws, which are none unless it asks for them."""
-        draws, start = list[Draws](), 0
+        """Return each row's sampled tokens, of which a row with no `sampling` has none."""
+        draws: list[Draws] = []
+        start = 0
         for row in step.rows:
             count = logit_count(row, step.lane)
             draws.append([*sample_row(row, logits[start : start + count], self._history)])
@@ -154,7 +166,7 @@ class ModelRunner:
         return draws
 
     def propose(self, step: Step, draws: Sequence[Draws]) -> list[Drafts]:
-        """After `sample`: the drafts of each row's next step, or no list if there are none."""
+        """Return the draft tokens for each row's next step, or an empty list if no row has any."""
         if not (self.limits.spec and step.lane is Lane.DECODE and all(draws)):
             return []
         drafts = self._proposer.propose(step, draws, self._states)
@@ -163,7 +175,7 @@ class ModelRunner:
     def next_pass(
         self, step: Step, draws: Sequence[Draws], drafts: Sequence[Drafts]
     ) -> Step | None:
-        """After `propose`: return the step's next pass, if it may have one."""
+        """Return the next iteration of a multi-step decode, or None if the gateway must go on."""
         if not may_continue(step, draws):
             return None
         following = next_pass(step, draws, drafts)
@@ -179,9 +191,10 @@ class ModelRunner:
                 return None
         return dataclasses.replace(following, rows=tuple(rows))
 
-    def _carry_out(self, command: Command) -> Iterator[None]:
+    def _carry_out(self, command: Command, accepted: range | None) -> Iterator[None]:
         match command:
-            case Copy():
+            case Copy(source):
+                self._kv.accept(source, accepted)
                 yield from self._kv.copy(command)
             case Free(place):
                 self._kv.free(place)
@@ -189,9 +202,10 @@ class ModelRunner:
                 self._kv.resize(command)
             case Load(slot):
                 self._loaded_tokens[slot] = yield from self._kv.load(command, self.disk)
-            case Save() if self.disk:
+            case Save(place):
+                self._kv.accept(place, accepted)  # the ledger counts on it, even with no disk
                 try:
-                    yield from self._kv.save(command, self.disk)
+                    yield from self._kv.save(command, self.disk) if self.disk else ()
                 except OSError as error:
                     log.warning("a conversation cannot be stored on disk", reason=str(error))
             case Forget(name) if self.disk:
@@ -227,7 +241,7 @@ class ModelRunner:
         self._check_finite(step, logits, [logit_count(x, step.lane, all_logits) for x in step.rows])
 
     def _check_finite(self, step: Step, values: Floats, counts: Sequence[int]) -> None:
-        """Fail each row whose `counts` of `values` are not all finite, and zero those."""
+        """Fail and zero each row whose values are not all finite. `counts` divide the values."""
         if np.isfinite(values).all():
             return
         for row, own in zip(step.rows, np.split(values, np.cumsum(counts)[:-1]), strict=True):

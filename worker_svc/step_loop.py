@@ -81,14 +81,14 @@ class StepLoop:
         self._recalled_id = 0  # steps with lower ids get no further pass
 
     def submit(self, step: Step, x: Activations | None) -> None:
-        """Raises InputError, having changed nothing, if the step cannot be run."""
-        layers = self.runner.run(step, x)
+        """Queue a step, or raise InputError and change nothing if it cannot be run."""
         with self._changed:
             if step in self._queue:
                 raise InputError(f"Step {step.id} is refused. An unfinished step has that id.")
             if (count := len(self._queue)) >= self.runner.limits.steps:
                 raise InputError(f"Step {step.id} is refused. {count} steps are unfinished.")
             self.runner.check(step)
+            layers = self.runner.run(step, x)
             self._queue.add(step, _RunningStep(step, layers, time.perf_counter()))
             self._changed.notify()
 

@@ -40,24 +40,28 @@ class LocalWorkers:
     def before_each_step(self, act: Callable[[Step], object]) -> None:
         """`act` runs on the compute thread, and what it raises is a crash of the stage."""
 
-        def run(runner: ModelRunner, step: Step, x: Any, original: Any = ModelRunner.run) -> Any:
+        def compute(
+            runner: ModelRunner, step: Step, *rest: Any, original: Any = ModelRunner.compute
+        ) -> Any:
             act(step)
-            return (yield from original(runner, step, x))
+            return (yield from original(runner, step, *rest))
 
-        self._patch(ModelRunner, "run", run)
+        self._patch(ModelRunner, "compute", compute)
 
     @contextlib.contextmanager
     def hanging(self, first_layer: int) -> Iterator[threading.Event]:
         """The next step of the stage that starts there hangs until the block ends."""
         has_hung, has_ended = threading.Event(), threading.Event()
 
-        def run(runner: ModelRunner, step: Step, x: Any, original: Any = ModelRunner.run) -> Any:
+        def compute(
+            runner: ModelRunner, step: Step, *rest: Any, original: Any = ModelRunner.compute
+        ) -> Any:
             if runner.model.layers.start == first_layer and not has_hung.is_set():
                 has_hung.set()
                 has_ended.wait()
-            return (yield from original(runner, step, x))
+            return (yield from original(runner, step, *rest))
 
-        self._patch(ModelRunner, "run", run)
+        self._patch(ModelRunner, "compute", compute)
         try:
             yield has_hung
         finally:

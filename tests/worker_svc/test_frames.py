@@ -155,14 +155,14 @@ async def test_each_kind_of_malformed_frame_is_refused_with_its_reason(tiny):
 
 
 async def test_a_busy_stage_takes_a_bounded_number_of_steps_and_no_id_twice(tiny, monkeypatch):
-    go_on, run = threading.Event(), ModelRunner.run
+    go_on, compute = threading.Event(), ModelRunner.compute
 
     def held_up(*arguments):
         go_on.wait(60)
-        return (yield from run(*arguments))
+        return (yield from compute(*arguments))
 
     async with holding(tiny("qwen3_next")) as worker:
-        monkeypatch.setattr(ModelRunner, "run", held_up)
+        monkeypatch.setattr(ModelRunner, "compute", held_up)
         steps = [worker.frames(Row(0, 8 + index, [1]))[0] for index in range(STEPS + 1)]
         assert "has that id" in await worker.refusal([steps[0], steps[0]])
         assert f"{STEPS} steps are unfinished" in await worker.refusal(steps[1:])

@@ -1,11 +1,7 @@
-"""Moves conversations between places and the disk, and recurrent state between positions.
+"""Moves the bytes of conversations between slots, the host's memory and the disk.
 
-A token cache has a row for each token, so any prefix of it is valid. Recurrent state is valid at
-one position only, and goes back to an earlier one from a snapshot. A row with drafts leaves that
-state as it is, until the next row or copy shows how many of its tokens were accepted. A sliding
-window forgets too, and so counts as recurrent state here.
-
-`StepValidator` has refused whatever refers to something that is not held.
+What each place holds, and at which position its recurrent state is, stands in the `PlaceLedger`
+alone. A sliding window forgets as recurrent state does, and so counts as recurrent state here.
 """
 
 import itertools
@@ -22,12 +18,9 @@ Snapshot = dict[str, Bytes]  # by cache; on the host, and never written again, s
 
 
 @dataclass
-class _Place:
+class _HostData:
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # by position
     swapped_out: dict[str, Bytes] = field(default_factory=dict)  # token caches, unless it is a slot
-    # Of a slot: the position of its recurrent state, and those that drafts can move it on to.
-    live: range = range(0)
-    drafts_start: int = 0  # the position of the first pending update
     failure: str = ""  # why what it holds is invalid, if it is
 
 
@@ -38,7 +31,8 @@ class KVStore:
         history: TokenHistory,
         slots: int,
     ) -> None:
-        self._backends, self._slots = [backend for _, backend in models], slots
+        self._backends = [backend for _, backend in models]
+        self._slots = slots
         # Both by the name of the cache's files on disk.
         self._token_caches: dict[str, tuple[SlotCache, TokenCache | IndexCache]] = {
             TOKENS_FILE: (history, TokenCache(1, 1))
@@ -51,43 +45,48 @@ class KVStore:
                     self._token_caches[name] = backend.caches[key], spec
                 else:
                     self._states[name] = backend.caches[key]
-        self._places = {slot: _Place() for slot in range(slots)}
+        self._places = {slot: _HostData() for slot in range(slots)}
 
     @property
     def is_recurrent(self) -> bool:
         return bool(self._states)
 
-    def begin(self, row: Row) -> None:
-        """Take the row's slot to its position."""
+    def accept(self, slot: int, tokens: range | None) -> None:
+        """Move the slot's recurrent state on by these tokens of its last row, if there are any."""
+        if tokens and self._states:
+            for backend in self._backends:
+                backend.accept(slot, tokens)
+
+    def begin(self, row: Row, accepted: range | None) -> None:
+        """Take the slot's recurrent state to the row's position, as the ledger has said to."""
         place = self._places[row.slot]
         if not row.position:
             self._clear_failure(row.slot)
             place.snapshots = {}
             for state in self._states.values():
                 state.zero(row.slot)
-        elif row.position in place.live:
-            self._advance(row.slot, row.position)
-        else:
+        elif accepted is None:
             for name, state in self._states.items():
                 state.write(row.slot, place.snapshots[row.position][name])
+        elif accepted:
+            self.accept(row.slot, accepted)
 
-    def end(self, row: Row, has_drafts: bool) -> None:
+    def end(self, row: Row) -> None:
+        """Keep only the snapshots that the row names, which may include a new one at its end."""
         place = self._places[row.slot]
-        place.live = range(row.position if has_drafts else row.end, row.end + 1)
-        place.drafts_start = row.position
         # Those that go are released before a new one is read, as the plan assumes.
         earlier = (at for at in row.snapshots if at <= row.position and at in place.snapshots)
         place.snapshots = {at: place.snapshots[at] for at in earlier}
         place.snapshots = {at: self._snapshot(row.slot, at) for at in row.snapshots}
 
     def copy(self, copy: Copy) -> Iterator[None]:
-        """Yields after each cache, so that a long copy can be overtaken."""
+        """Copy a prefix, and yield after each cache so that a long copy can be overtaken."""
         if copy.target < self._slots:
             self._empty(copy.target)
         source = self._places[copy.source]
         snapshots = {at: kept for at, kept in source.snapshots.items() if at < copy.tokens}
         snapshots[copy.tokens] = self._snapshot(copy.source, copy.tokens)
-        target = self._places[copy.target] = _Place(snapshots, failure=source.failure)
+        target = self._places[copy.target] = _HostData(snapshots, failure=source.failure)
 
         for name, (cache, spec) in self._token_caches.items():
             rows = rows_for(spec, copy.tokens)
@@ -108,7 +107,7 @@ class KVStore:
             backend.resize(resize.slot, resize.tokens)
 
     def save(self, save: Save, disk: DiskCache) -> Iterator[None]:
-        """Writes only what the disk lacks, and yields after each file."""
+        """Write those of a conversation's files that the disk lacks, and yield after each."""
         place = self._places[save.place]
         if place.failure:
             return
@@ -125,7 +124,7 @@ class KVStore:
                 yield
 
     def load(self, load: Load, disk: DiskCache | None) -> Generator[None, None, int]:
-        """Returns the last position that it can resume at, with what could be read."""
+        """Fill a slot from what can be read, and return the last position that it can resume at."""
         self._empty(load.slot)
         place = self._places[load.slot]
         if not (disk and (manifest := disk.manifest(load.name))):
@@ -137,7 +136,8 @@ class KVStore:
             snapshot = {}
             for name, state in self._states.items():
                 part = manifest.states.get(position)
-                if (data := disk.read(part, name, 1, state.row_bytes) if part else None) is None:
+                data = disk.read(part, name, 1, state.row_bytes) if part else None
+                if data is None:
                     return max(place.snapshots, default=0)
                 snapshot[name] = data
                 yield
@@ -151,12 +151,13 @@ class KVStore:
         return self._places[slot].failure
 
     def mark_failed(self, slot: int, failure: str) -> None:
-        """Nothing of the slot is valid any more. Nor is a copy of it, and it is never saved."""
+        """Mark all of the slot as invalid. Its copies inherit that, and it is never saved."""
         self._places[slot].failure = failure
 
     def _rows(self, place: int, name: str, tokens: range) -> Bytes:
         cache, spec = self._token_caches[name]
-        start, end = rows_for(spec, tokens.start), rows_for(spec, tokens.stop)
+        start = rows_for(spec, tokens.start)
+        end = rows_for(spec, tokens.stop)
         if place < self._slots:
             return cache.read(place, end - start, start)
         return self._places[place].swapped_out[name][start:end]
@@ -164,12 +165,13 @@ class KVStore:
     def _load_rows(
         self, load: Load, disk: DiskCache, manifest: Manifest
     ) -> Generator[None, None, int]:
-        """Returns the tokens whose blocks were whole."""
+        """Read the token caches up to the first damaged block, and return the tokens read."""
         for part, block in manifest.block_ranges():
             if block.start >= load.tokens:
                 break
             for name, (cache, spec) in self._token_caches.items():
-                start, end = rows_for(spec, block.start), rows_for(spec, block.stop)
+                start = rows_for(spec, block.start)
+                end = rows_for(spec, block.stop)
                 if (rows := disk.read(part, name, end - start, cache.row_bytes)) is None:
                     return block.start
                 cache.write(load.slot, rows[: rows_for(spec, load.tokens) - start], start)
@@ -178,26 +180,18 @@ class KVStore:
 
     def _empty(self, slot: int) -> None:
         self._clear_failure(slot)
-        self._places[slot] = _Place()
+        self._places[slot] = _HostData()
 
     def _clear_failure(self, slot: int) -> None:
-        """Its rows may hold NaN or infinity, which no mask hides from the next conversation."""
+        """Zero a failed slot's caches, since no mask hides a NaN from the next conversation."""
         if self._places[slot].failure:
             for cache, _ in self._token_caches.values():
                 cache.zero(slot)
             self._places[slot].failure = ""
 
     def _snapshot(self, place: int, position: int) -> Snapshot:
+        """Return the snapshot at this position. If none is kept, the live state must be there."""
         snapshots = self._places[place].snapshots
-        if position in snapshots or not self._states:
-            return snapshots.get(position, {})
-        self._advance(place, position)
+        if position in snapshots:
+            return snapshots[position]
         return {name: state.read(place, 1) for name, state in self._states.items()}
-
-    def _advance(self, slot: int, position: int) -> None:
-        place = self._places[slot]
-        if self._states and position > place.live.start:
-            first = place.live.start - place.drafts_start
-            for backend in self._backends:
-                backend.accept(slot, range(first, position - place.drafts_start))
-        place.live = range(position, place.live.stop)

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_pass
+from evener.pipeline.places import PlaceLedger
 from evener.pipeline.step import (
     Copy,
     Forget,
@@ -30,7 +31,7 @@ from evener.pipeline.step import (
     Stored,
 )
 from evener.pipeline.step_queue import StepQueue, TimeShare
-from evener.pipeline.validation import StepValidator
+from evener.pipeline.validation import check_step
 from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.request import Request
 from gateway.scheduler.scheduler import Policy, Scheduler
@@ -112,7 +113,7 @@ class _SimulatedStage:
             slots, 2**24, capacity.chunk, VOCABULARY, policy.max_drafts, pool=capacity.pool
         )
         self.rooms = capacity.pool.first_rooms(slots)
-        self.validator = StepValidator(self.limits, is_recurrent=bool(capacity.state_tokens))
+        self.ledger = PlaceLedger(self.limits, is_recurrent=bool(capacity.state_tokens))
         self.busy = False
 
 
@@ -195,7 +196,8 @@ class Simulation:
         stage = self._stages[index]
         assert len(stage.queue) < stage.limits.steps
         assert step.tokens <= stage.limits.tokens(step.lane)
-        stage.validator.enter(step)
+        check_step(step, stage.ledger)
+        stage.ledger.record(step)
         stage.queue.add(step, _Work(step, inputs, self._layers))
         self._start_turn(index)
 

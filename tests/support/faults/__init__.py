@@ -30,11 +30,11 @@ def install():
         base.ggml_log_internal(ggml.LOG_LEVEL_ERROR, b"%s", LAST_WORDS.encode())
         ctypes.CDLL("libstdc++.so.6")["_ZSt21__throw_runtime_errorPKc"](b"ErrorDeviceLost")
 
-    def run(*arguments, original=ModelRunner.run):
+    def compute(*arguments, original=ModelRunner.compute):
         while asked:
             asked.pop()()
         return (yield from original(*arguments))
 
-    ModelRunner.run = run
+    ModelRunner.compute = compute
     for number, fault in ((HANG, threading.Event().wait), (ABORT, abort), (THROW, throw)):
         signal.signal(number, lambda *_, fault=fault: asked.append(fault))

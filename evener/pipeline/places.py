@@ -1,0 +1,106 @@
+"""A stage's one record of what each place holds: its tokens, recurrent state and snapshots.
+
+Steps that touch the same place run in the order that they arrive. So a step is recorded as it
+arrives, and the record says what each place will hold once the steps so far have run.
+
+Any prefix of a KV cache is valid. Recurrent state is valid at one position only, and goes back to
+an earlier one from a snapshot. A row with drafts leaves that state as it is, until the next row,
+copy or save shows how many of its tokens were accepted.
+"""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from evener.pipeline.step import (
+    Command,
+    Copy,
+    Free,
+    Lane,
+    Load,
+    Resize,
+    Row,
+    Save,
+    Step,
+    StepLimits,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    tokens: int = 0
+    snapshots: frozenset[int] = frozenset()  # their positions
+    # The recurrent state is at the first of these positions, and accepted drafts reach the others.
+    live: range = range(0)
+    row_start: int = 0  # the position of the slot's last row
+
+
+class Accepted(NamedTuple):
+    """Before each command and row of a step, recurrent state moves on by these tokens.
+
+    They are indices into the last row of the place that it reads. None stands for a position that
+    is not live, which is the start or a snapshot.
+    """
+
+    commands: list[range | None]
+    rows: list[range | None]
+
+
+class PlaceLedger:
+    """The ledger trusts its steps, so one that comes from outside must pass `check_step` first."""
+
+    def __init__(self, limits: StepLimits, is_recurrent: bool) -> None:
+        self.limits = limits
+        self.is_recurrent = is_recurrent
+        self.places = dict.fromkeys(range(limits.slots), Held())
+        self.allocated_tokens = limits.pool.first_rooms(limits.slots)  # by slot
+
+    def copy(self) -> "PlaceLedger":
+        other = copy.copy(self)
+        other.places = self.places.copy()
+        other.allocated_tokens = self.allocated_tokens.copy()
+        return other
+
+    def record(self, step: Step) -> Accepted:
+        commands = [self.record_command(command) for command in step.commands]
+        return Accepted(commands, [self._record_row(row, step.lane) for row in step.rows])
+
+    def record_command(self, command: Command) -> range | None:
+        match command:
+            case Copy(source, target, tokens):
+                earlier = (at for at in self.places[source].snapshots if at < tokens)
+                self.places[target] = Held(tokens, frozenset([*earlier, tokens]))
+                return self._record_read(source, tokens)
+            case Save(place, _, tokens):
+                return self._record_read(place, tokens)
+            case Load(slot, _, tokens, snapshots):
+                self.places[slot] = Held(tokens, frozenset([*snapshots, tokens]))
+            case Free(place):
+                del self.places[place]
+            case Resize(slot, tokens):
+                self.allocated_tokens[slot] = tokens
+                held = self.places[slot]
+                kept = replace(held, tokens=min(held.tokens, tokens))
+                self.places[slot] = kept if tokens else Held()
+        return None
+
+    def _record_read(self, place: int, position: int) -> range | None:
+        """Reading the recurrent state at a live position takes it there for good."""
+        held = self.places[place]
+        if position in held.live:
+            self.places[place] = replace(held, live=range(position, held.live.stop))
+        return _accepted(held, position)
+
+    def _record_row(self, row: Row, lane: Lane) -> range | None:
+        before = self.places[row.slot]
+        end = row.end
+        has_drafts = lane is Lane.DECODE and len(row.tokens) > 1
+        live = range(row.position if has_drafts else end, end + 1)
+        self.places[row.slot] = Held(end, frozenset(row.snapshots), live, row.position)
+        return _accepted(before, row.position)
+
+
+def _accepted(held: Held, position: int) -> range | None:
+    if position not in held.live:
+        return None
+    return range(held.live.start - held.row_start, position - held.row_start)
