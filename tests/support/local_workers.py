@@ -17,7 +17,7 @@ from evener.planning.inventory import Inventory
 from evener.rpc.address import Address
 from evener.rpc.server import Server
 from evener.v1 import worker_pb2
-from worker_svc import links, service
+from worker_svc import held_stage, links, service
 from worker_svc.hardware.devices import Cpu, DeviceChoice, Gpu, with_device
 from worker_svc.model_runner import ModelRunner
 from worker_svc.probe.speeds import Speeds
@@ -75,7 +75,7 @@ class LocalWorkers:
 
     def send_steps_to(self, address: Address) -> None:
         """In place of the next stage, from the next load on."""
-        self._patch(service, "open_link", lambda _, *rest: links.open_link(address, *rest))
+        self._patch(held_stage, "open_link", lambda _, *rest: links.open_link(address, *rest))
 
     def pose_as_separate_hosts(self) -> None:
         def inventory(hardware: Cpu, original: Any = Cpu.inventory) -> Inventory:
