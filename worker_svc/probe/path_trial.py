@@ -22,18 +22,15 @@ from worker_svc.hardware.devices import DeviceChoice, Hardware, open_hardware
 from worker_svc.hardware.fast_paths import Verdict
 from worker_svc.loader import load_stage
 from worker_svc.model_runner import ModelRunner
-from worker_svc.probe.random_model import write_random_model
+from worker_svc.probe.random_model import FLASH_NEXT_SIZES, write_random_model
 
 # The chains have Qwen3.8-Flash-Next's sizes, so the machine code under test is what will serve it.
 # The routed experts are scaled up, so that one wrong expert shows in the logits.
 MODEL = config_for(
-    architecture="qwen4exp",
-    layers=4,
-    hidden=2560,
+    **FLASH_NEXT_SIZES,
     vocabulary=256,
     trained_context=2048,
     heads=4,
-    kv_heads=2,
     head_dim=128,
     experts=16,
     top_k=4,
@@ -41,17 +38,6 @@ MODEL = config_for(
     routed_scale=4.0,
     expert_width=256,
     shared_width=256,
-    delta_taps=4,
-    delta_key_heads=16,
-    delta_key_dim=128,
-    delta_heads=48,
-    delta_inner=6144,
-    streams=4,
-    stream_rank=320,
-    index_heads=4,
-    index_dim=128,
-    index_budget=2048,
-    index_groups=(0, 0, 0, 4),
 )
 _MIXERS = "hc_attn_down", "hc_attn_up", "hc_ffn_down", "hc_ffn_up"
 _FORMATS = {"": "Q4_K"} | dict.fromkeys(_MIXERS, "Q8_0")

@@ -17,6 +17,24 @@ from evener.models.config import Config
 from evener.models.roles import is_always_f32, stem_of
 from worker_svc.backends.storage import dequantise
 
+# Four of Qwen3.8-Flash-Next's layers, but for their experts, attention heads and vocabulary.
+FLASH_NEXT_SIZES: dict[str, Any] = {
+    "architecture": "qwen4exp",
+    "layers": 4,
+    "hidden": 2560,
+    "kv_heads": 2,
+    "delta_taps": 4,
+    "delta_key_heads": 16,
+    "delta_key_dim": 128,
+    "delta_heads": 48,
+    "delta_inner": 6144,
+    "streams": 4,
+    "stream_rank": 320,
+    "index_heads": 4,
+    "index_dim": 128,
+    "index_budget": 2048,
+    "index_groups": (0, 0, 0, 4),
+}
 BY_NAME = {kind.name: kind for kind in FORMATS.values()}
 # These have no f16 factor to set.
 _QUANTISED_FROM_FLOATS = "F32", "F16", "BF16", "IQ1_M", "MXFP4", "NVFP4", "F8_E4M3"

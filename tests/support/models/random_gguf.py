@@ -15,17 +15,14 @@ from evener.models.config import Config
 from evener.models.layers.latent_attention import LatentSettings
 from tests.support.models import deepseek
 from tests.support.models.settings import settings_of
-from worker_svc.probe.random_model import tensor_table, write_random_model
+from worker_svc.probe.random_model import FLASH_NEXT_SIZES, tensor_table, write_random_model
 
 # Four of Qwen3.8-Flash-Next's layers, with a smaller vocabulary and n-gram table.
 WIDE = config_for(
-    architecture="qwen4exp",
-    layers=4,
-    hidden=2560,
+    **FLASH_NEXT_SIZES,
     vocabulary=8192,
     trained_context=262_144,
     heads=24,
-    kv_heads=2,
     head_dim=256,
     rotary_dim=64,
     rope_base=1e7,
@@ -33,17 +30,6 @@ WIDE = config_for(
     top_k=10,
     expert_width=640,
     shared_width=640,
-    delta_taps=4,
-    delta_key_heads=16,
-    delta_key_dim=128,
-    delta_heads=48,
-    delta_inner=6144,
-    streams=4,
-    stream_rank=320,
-    index_heads=4,
-    index_dim=128,
-    index_budget=2048,
-    index_groups=(0, 0, 0, 4),
     ngram_layers=(1,),
     ngram_size=3,
     ngram_taps=4,
