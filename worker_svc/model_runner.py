@@ -1,6 +1,7 @@
 """Runs steps on one stage's layers: commands, then the forward pass, then sampling."""
 
 import dataclasses
+import threading
 from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
@@ -225,7 +226,7 @@ class ModelRunner:
                 self._fail(step.rows, _OVERFLOW)
                 return None
             finally:
-                if error := kernel_errors.take():
+                if error := kernel_errors.take(threading.get_ident()):
                     self._fail(
                         step.rows,
                         f"a prefill kernel raised {type(error).__name__}. The worker's log has "

@@ -1,19 +1,25 @@
-"""Carries an exception out of a kernel that ggml calls back, since it cannot cross C frames."""
+"""Carries an exception out of a kernel that ggml calls back, since it cannot cross C frames.
 
-import threading
+An error is kept for its *owner*, which takes it after the graph. The owner of a torch kernel is
+the id of the thread that runs the step, and the error fails that step's rows. The owner of a
+Triton kernel is its device, which raises the error and so fails the stage.
+"""
+
+from collections.abc import Hashable
 
 import structlog
 
 log = structlog.get_logger()
 
-_errors: dict[int, Exception] = {}  # by the thread whose graph ran the kernel
+_errors: dict[Hashable, BaseException] = {}
 
 
-def record(thread: int, error: Exception) -> None:
-    if _errors.setdefault(thread, error) is error:
+def record(owner: Hashable, error: BaseException) -> None:
+    """Keep the owner's first error, and log it now, since the next kernel may crash the process."""
+    if _errors.setdefault(owner, error) is error:
         log.error("a kernel failed", exc_info=error)
 
 
-def take() -> Exception | None:
-    """Return the first error in this thread's graphs since the last call."""
-    return _errors.pop(threading.get_ident(), None)
+def take(owner: Hashable) -> BaseException | None:
+    """Return the owner's first error since the last call."""
+    return _errors.pop(owner, None)
