@@ -7,14 +7,16 @@ goes back into the waiting queue, and the next pipeline loads or prefills its to
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import structlog
 
 from evener.errors import BusyError, EvenerError, UnavailableError
 from evener.logs import new_request_id
+from evener.pipeline.step import Step
 from gateway.cluster.deployment import Deployment
 from gateway.engine.crashes import CRASH_RESET_TOKENS, CrashRecords
+from gateway.engine.masks import update_masks
 from gateway.monitoring.status import Status, queue_status, serving_status
 from gateway.scheduler.request import Output, Request
 from gateway.scheduler.scheduler import NO_PIPELINE, Policy, Scheduler
@@ -47,9 +49,7 @@ class EngineCore:
         try:
             self._schedule_and_send()
             while report := await deployment.next_finished_step():
-                outputs = self._scheduler.update(report)
-                self._schedule_and_send()
-                self._deliver(outputs)  # last, so that text is parsed while the next step runs
+                self._schedule_and_send(self._scheduler.update(report))
                 self._has_stepped.set()
         except EvenerError as cause:
             self._record_crash(cause, deployment.failed_layers)
@@ -59,18 +59,31 @@ class EngineCore:
             self._scheduler.requeue_all(NO_PIPELINE)
             self._has_stepped.set()
 
-    def _schedule_and_send(self) -> None:
-        if self._deployment:
-            suspect = self._crashes.suspect() if self._scheduler.waiting else None
-            for step in self._scheduler.schedule(admit_only=suspect):
-                self._deployment.send(step)
-                for row in step.rows:
-                    if added_s := self._added_s.pop(row.request_id, None):
-                        request = self._scheduler.requests[row.request_id]
-                        request.queued_ms = round(1e3 * (time.perf_counter() - added_s), 1)
-            is_encoding = self._encoding and not self._encoding.done()
-            if not is_encoding and self._scheduler.next_image():
-                self._encoding = self._deployment.run_beside(self._encode_images(self._deployment))
+    def _schedule_and_send(self, outputs: Sequence[Output] = ()) -> None:
+        """Send the steps that can run now, and then pass the last step's `outputs` on.
+
+        In that order, their text is parsed while the next step runs.
+        """
+        if (deployment := self._deployment) is None:
+            return
+        failures = update_masks(self._scheduler)
+        for failure in failures:
+            self._crashes.forget(failure.request_id)  # or it could hold the others back
+        suspect = self._crashes.suspect() if self._scheduler.waiting else None
+        for step in self._scheduler.schedule(admit_only=suspect):
+            deployment.send(step)
+            self._record_queue_times(step)
+        is_encoding = self._encoding and not self._encoding.done()
+        if not is_encoding and self._scheduler.next_image():
+            self._encoding = deployment.run_beside(self._encode_images(deployment))
+        self._deliver([*outputs, *failures])
+
+    def _record_queue_times(self, step: Step) -> None:
+        """Set `queued_ms` of each request whose first step this is."""
+        for row in step.rows:
+            if added_s := self._added_s.pop(row.request_id, None):
+                request = self._scheduler.requests[row.request_id]
+                request.queued_ms = round(1e3 * (time.perf_counter() - added_s), 1)
 
     async def _encode_images(self, deployment: Deployment) -> None:
         """Get the embeddings that prefills wait for, one image at a time, while steps go on."""

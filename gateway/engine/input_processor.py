@@ -211,7 +211,7 @@ class InputProcessor:
             max_tokens=min(max(limit, 1), room),  # the prompt's last token runs only to sample one
             sampling=sampling,
             stop_tokens=frozenset() if asked.ignore_eos else stop_tokens,
-            landmarks=prompt.landmarks,
+            checkpoint_positions=prompt.checkpoint_positions,
             images=prompt.images,
             constraint=constraint,
             stage_grammar=stage_grammar,

@@ -198,8 +198,8 @@ class Generation:
             output = await self._outputs.get()
             if isinstance(output, EvenerError):
                 raise output
-            if output.finish == "error" and self._request.error:
-                raise self._request.error
+            if output.error:
+                raise output.error
             entries = 2 + len(output.logprobs.top) if output.logprobs else 1
             current_caller().memory.add_reply(_BYTES_PER_ENTRY * entries)
             deltas, finish = self._processor.process(output)

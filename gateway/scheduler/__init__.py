@@ -1,1 +1,1 @@
-"""Which tokens go through the pipeline next. No I/O, clock, gRPC or torch."""
+"""Decides which tokens go through the pipeline next. Nothing here uses I/O, a clock or gRPC."""

@@ -19,28 +19,32 @@ from evener.pipeline.step import MAX_MESSAGE_ENDS
 REUSE_BLOCK_TOKENS = 32
 # Templates may render the end of a prompt, which opens the reply, differently on the next turn.
 _REPLY_OPENING_TOKENS = 16
-# The least gap before a snapshot that is taken only because a chunk ended there.
+# A snapshot that is taken only because a chunk ended there is at least this far from the last.
 _SNAPSHOT_SPACING_TOKENS = 2048
-MAX_FORKS = 3  # of one conversation, which leaves snapshots for its request's landmarks
+# A conversation has at most this many, which leaves snapshots for its checkpoint positions.
+MAX_BRANCH_POINTS = 3
 
 
 @dataclass(eq=False)
 class Conversation:
-    """It stays on the stages for reuse after its request has ended."""
+    """One request's tokens on the stages, where they stay for reuse after it has ended."""
 
     tokens: "array[int]"  # the prompt, then what has been generated
     prefill_end: int  # the prompt's length, with any output that a replay prefills too
     computed_tokens: int = 0  # how many the stages hold, once the steps in flight are done
     # Recurrent state cannot be rewound, so such a model can resume only at a snapshot.
     snapshots: tuple[int, ...] = ()
-    forks: tuple[int, ...] = ()  # where it was seen to part from another conversation
+    branch_points: tuple[int, ...] = ()  # where it was seen to part from another conversation
     salt: str = ""  # it shares nothing with conversations of another salt
     message_ends: tuple[int, ...] = ()  # ascending, with those of its earlier turns
     has_ended: bool = False  # then its reply is a whole message too
     is_reusable: bool = True
 
     def shared_prefix(self, other: "Conversation") -> int:
-        """Return how many computed tokens `other` may take. Its last runs, to give the logits."""
+        """Return how many of this conversation's computed tokens `other` may reuse.
+
+        That is never all of `other`, whose last token must run to give logits.
+        """
         limit = min(self.computed_tokens, len(other.tokens) - 1)
         if other is self:
             return limit
@@ -52,18 +56,21 @@ class Conversation:
         return min(limit, grid_start(other.tokens, shared))
 
     def boundary(self, position: int) -> int:
-        """Return the last boundary at or before `position`. None is within an image's grid."""
+        """Return the last boundary at or before `position`. No boundary divides an image's grid."""
         ends = self.known_ends
         block_end = position - position % REUSE_BLOCK_TOKENS
         last_end = max((end for end in ends if end <= position), default=0)
-        while block_end > last_end and any(
-            0 < end - block_end < REUSE_BLOCK_TOKENS for end in ends
-        ):
+
+        def is_just_before_an_end(block_end: int) -> bool:
+            return any(0 < end - block_end < REUSE_BLOCK_TOKENS for end in ends)
+
+        while block_end > last_end and is_just_before_an_end(block_end):
             block_end -= REUSE_BLOCK_TOKENS
         return grid_start(self.tokens, max(block_end, last_end))
 
     @property
     def known_ends(self) -> tuple[int, ...]:
+        """Return the positions at which messages end, with the reply's once that has ended."""
         return (*self.message_ends, self.computed_tokens) if self.has_ended else self.message_ends
 
     def add_message_ends(self, ends: Iterable[int]) -> None:
@@ -79,20 +86,25 @@ class Conversation:
         """Return how much of that prefix a recurrent model can reuse."""
         if shared_prefix == self.computed_tokens:
             return shared_prefix
-        return max((at for at in self.snapshots if at <= shared_prefix), default=0)
+        return max((each for each in self.snapshots if each <= shared_prefix), default=0)
 
     def size(self, state_tokens: int) -> int:
         """Return its size in tokens of KV cache, where a snapshot is as large as `state_tokens`."""
         return self.computed_tokens + state_tokens * (1 + len(self.snapshots))
 
     def start_from(self, source: "Conversation", tokens: int) -> None:
+        """Record that the stages now hold the first `tokens` of `source` for this conversation."""
         self.computed_tokens = tokens
-        self.snapshots = tuple(at for at in source.snapshots if at <= tokens)
-        self.forks = tuple(at for at in source.forks if at <= tokens)
+        self.snapshots = tuple(each for each in source.snapshots if each <= tokens)
+        self.branch_points = tuple(each for each in source.branch_points if each <= tokens)
 
-    def add_fork(self, position: int) -> None:
-        """The earliest forks stay, since the most conversations share them."""
-        self.forks = (*self.forks[: MAX_FORKS - 1], position)
+    def clear(self) -> None:
+        """Record that the stages hold nothing of this conversation."""
+        self.start_from(self, 0)
+
+    def add_branch_point(self, position: int) -> None:
+        """Add a branch point. The earliest ones stay, since the most conversations share them."""
+        self.branch_points = (*self.branch_points[: MAX_BRANCH_POINTS - 1], position)
         self.add_message_ends([position])  # it was a boundary in the other conversation
 
     def snapshot_chunk(
@@ -109,11 +121,11 @@ class Conversation:
         positions = [0, *self.snapshots, end]
 
         def worth(index: int) -> tuple[bool, bool, float]:
-            at = positions[index]
-            if at == end:
-                return at in needed, at in useful, np.inf
-            gap = positions[index + 1] - positions[index - 1]
-            return at in needed, at in useful, gap / (end - at)
+            position = positions[index]
+            if position == end:
+                return position in needed, position in useful, np.inf
+            gap_without_it = positions[index + 1] - positions[index - 1]
+            return position in needed, position in useful, gap_without_it / (end - position)
 
         if len(self.snapshots) >= max_snapshots:
             del positions[min(range(1, len(positions)), key=worth)]

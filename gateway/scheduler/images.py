@@ -1,4 +1,4 @@
-"""A prompt's images, whose embeddings it holds only from just before their prefill until then."""
+"""Tracks a prompt's images, and holds each one's embeddings only until it has been prefilled."""
 
 from collections.abc import Iterator, Sequence
 
@@ -42,6 +42,7 @@ class PromptImages:
         return np.concatenate(parts) if parts else None
 
     def _missing(self, position: int) -> Iterator[tuple[PromptImage, int]]:
+        """Yield each image from `position` on that lacks embeddings, with where they are needed."""
         for image, positions in self._placed:
             if positions[-1] >= position and image not in self._embeddings:
                 yield image, max(position, int(positions[0]))

@@ -10,15 +10,18 @@ from gateway.scheduler.request import Request
 
 
 class InFlight:
-    """A loop stays in flight from pass to pass. Once one is recalled, all must come back."""
+    """Numbers the scheduler's steps, and holds each one until the last stage has reported it.
+
+    A loop, or multi-step decode, stays in flight under one id through all of its iterations.
+    """
 
     def __init__(self) -> None:
         self.steps: dict[int, tuple[Step, Sequence[Request]]] = {}  # by id
-        self.in_lane = dict.fromkeys(Lane, 0)
-        self.loops: set[int] = set()  # by id
+        self.in_lane = dict.fromkeys(Lane, 0)  # how many steps each lane has
+        self.loops: set[int] = set()  # their ids
         self._unsent: list[Step] = []
         self._ids = itertools.count(1)
-        self._recall: Literal["none", "due", "sent"] = "none"
+        self._stop: Literal["none", "due", "sent"] = "none"
         self._has_sent_tokenizer = False
 
     def __len__(self) -> int:
@@ -28,8 +31,12 @@ class InFlight:
     def uses_disk(self) -> bool:
         return any(step.uses_disk for step, _ in self.steps.values())
 
+    @property
+    def steps_with_rows(self) -> int:
+        return sum(bool(step.rows) for step, _ in self.steps.values())
+
     def add_rows(self, lane: Lane, rows: Sequence[Row], requests: Sequence[Request]) -> None:
-        """Add a step. The pipeline's first that has a grammar takes the tokenizer along."""
+        """Add a step of tokens. The first one with a grammar also carries the tokenizer."""
         tokenizer = b""
         if not self._has_sent_tokenizer and any(row.grammar for row in rows):
             tokenizer = max((request.packed_tokenizer for request in requests), key=len)
@@ -43,7 +50,8 @@ class InFlight:
             self._add(Step(next(self._ids), lane, commands=tuple(commands)), requests)
 
     def take_unsent(self) -> list[Step]:
-        steps, self._unsent = self._unsent, []
+        steps = self._unsent
+        self._unsent = []
         return steps
 
     def remove(self, step: Step) -> None:
@@ -54,23 +62,24 @@ class InFlight:
             request.steps_in_flight -= 1
 
     def disown(self, request: Request) -> None:
-        """Let its steps finish as those of a cancelled request, so that it can start again."""
+        """Give a cancelled request's steps to a copy of it, so that it can start again at once."""
         former = copy.copy(request)
         for step, requests in list(self.steps.values()):
             self.steps[step.id] = step, [former if each is request else each for each in requests]
 
-    def recall_loops(self) -> None:
-        if self._recall == "none":
-            self._recall = "due"
+    def stop_loops(self) -> None:
+        """Have the next `awaits_loops` stop every loop that is in flight."""
+        if self._stop == "none":
+            self._stop = "due"
 
     def awaits_loops(self) -> bool:
-        """Whether recalled loops are still out. The first call sends the recall."""
+        """Return whether a loop that is to stop still runs. Add the step that stops them, once."""
         if not self.loops:
-            self._recall = "none"
-        elif self._recall == "due":
-            self._recall = "sent"
+            self._stop = "none"
+        elif self._stop == "due":
+            self._stop = "sent"
             self._add(Step(next(self._ids), Lane.DECODE, recalls=True), ())
-        return self._recall == "sent"
+        return self._stop == "sent"
 
     def _add(self, step: Step, requests: Sequence[Request]) -> None:
         self.steps[step.id] = step, requests

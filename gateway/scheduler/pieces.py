@@ -19,7 +19,7 @@ class Boundary:
 
     request_id: str
     prefill_tokens_left: int
-    decoding: bool  # whether any slot is
+    decoding: bool  # whether any slot is decoding
     chunk: int
     stages: int
 
@@ -27,23 +27,25 @@ class Boundary:
 PieceRule = Callable[[SplitPiece, Boundary], int]
 
 
-def piece_tokens(split_piece: SplitPiece, at: Boundary) -> int:
+def piece_tokens(split_piece: SplitPiece, boundary: Boundary) -> int:
     """Return the number of tokens in the next piece.
 
     Under `auto` a boundary costs nothing, so each chunk ends in one. Otherwise all other work
     waits for the piece, so one that is a single chunk is also kept short.
     """
     if split_piece == "auto":
-        tokens = _even_chunk_tokens(at.prefill_tokens_left, at.chunk)
-    elif at.decoding:
-        tokens = min(at.chunk, TILE_TOKENS)
-    elif at.stages == 1:
-        tokens = short_chunk_tokens(at.chunk)
+        tokens = _even_chunk_tokens(boundary.prefill_tokens_left, boundary.chunk)
+    elif boundary.decoding:
+        tokens = min(boundary.chunk, TILE_TOKENS)
+    elif boundary.stages == 1:
+        tokens = short_chunk_tokens(boundary.chunk)
     elif split_piece == 0:
-        tokens = at.prefill_tokens_left
+        tokens = boundary.prefill_tokens_left
     else:
-        tokens = max(split_piece // at.chunk * at.chunk, short_chunk_tokens(at.chunk))
-    return min(tokens, at.prefill_tokens_left)
+        tokens = max(
+            split_piece // boundary.chunk * boundary.chunk, short_chunk_tokens(boundary.chunk)
+        )
+    return min(tokens, boundary.prefill_tokens_left)
 
 
 def short_chunk_tokens(chunk: int) -> int:

@@ -3,11 +3,10 @@
 import hashlib
 import secrets
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-from evener.pipeline.constraint import allows_nothing
 from evener.pipeline.decode_loop import Drafts, runnable
 from evener.pipeline.images import PromptImage
 from evener.pipeline.step import MAX_STOP_TOKENS, Logprobs, Sampled, Sampling
@@ -18,11 +17,16 @@ FinishReason = Literal["stop", "length", "error"]
 
 
 class Constraint(Protocol):
+    """A grammar that a reply must follow. The engine calls it, and the scheduler never does."""
+
     def mask(self, output: Sequence[int]) -> bytes:
-        """The tokens that may follow `output`: one bit each, lowest first. Empty allows all."""
+        """Return the mask of the tokens that may follow `output`."""
 
     def draft_masks(self, drafts: Sequence[int]) -> list[bytes]:
-        """After `mask`: the mask that would follow each draft, for as long as they are allowed."""
+        """Return the mask after each draft, up to the first that is not allowed.
+
+        The drafts follow the output that `mask` was last given.
+        """
 
 
 class Budget(Protocol):
@@ -31,18 +35,29 @@ class Budget(Protocol):
     free_until: int  # no token is forced while the output is shorter than this
 
     def forced_token(self, output: Sequence[int]) -> int | None:
-        """The token that must follow `output`, if any. It may move `free_until` on."""
+        """Return the token that must follow `output`, if any. This may raise `free_until`."""
+
+
+class Masks(NamedTuple):
+    """What a decode step may sample. A mask has a bit for each token, or is empty to allow all."""
+
+    next_token: bytes = b""
+    after_drafts: tuple[bytes, ...] = ()  # under a `next_token` mask, only these drafts may run
+
+
+NO_MASKS = Masks()
 
 
 @dataclass(frozen=True)
 class Output:
-    """One sampled token of a request."""
+    """One sampled token of a request, or the error that ends it."""
 
     request_id: str
     token: int
     finish: FinishReason | None
     cached_tokens: int
     logprobs: Logprobs | None = None
+    error: Exception | None = None
 
 
 @dataclass(eq=False)
@@ -52,7 +67,8 @@ class Request:
     max_tokens: int
     sampling: Sampling
     stop_tokens: frozenset[int] = frozenset()
-    landmarks: tuple[int, ...] = ()  # where later prompts are likely to diverge from this one
+    # Later prompts are likely to diverge from this one here, so recurrent state is saved here.
+    checkpoint_positions: tuple[int, ...] = ()
     constraint: Constraint | None = None
     stage_grammar: str = ""  # the constraint's source, if the last stage may run it in a loop
     packed_tokenizer: bytes = field(default=b"", repr=False)  # which the stage needs for that
@@ -63,54 +79,62 @@ class Request:
 
     def __post_init__(self) -> None:
         self.tokens = array("I", self.prompt)  # the prompt, then the output so far
-        self.error: Exception | None = None  # it ends this request alone
         self.queued_ms = 0.0  # until its first step was sent
-        self._reused_tokens = len(self.prompt)  # for its usage, which no replay or move may raise
-        self.has_failed = False  # once, on a stage
+        self.is_retry = False  # whether it has started again after failing on a stage
+        # The `cached_tokens` of its usage, which no replay or move may raise.
+        self._reused_tokens = len(self.prompt)
         self._salt = _digest(self.cache_salt) if self.reuses_cache else secrets.token_hex(16)
         self.restart()
 
     def restart(self) -> None:
         """Forget what a pipeline computed. The output so far is prefilled with the prompt."""
         self.conversation = Conversation(self.tokens, len(self.tokens), salt=self._salt)
-        self.conversation.add_message_ends([*self.landmarks, len(self.prompt)])
+        self.conversation.add_message_ends([*self.checkpoint_positions, len(self.prompt)])
         self.prompt_images = PromptImages(self.prompt, self.images)
         self.slot: int | None = None
-        self.started = False  # whether it has had a slot on this pipeline
+        self.has_started = False  # whether it has had a slot on this pipeline
         self.is_loading = False  # from the disk cache, into its slot
         self.cached_tokens = 0  # a forecast, until it has started
         self.steps_in_flight = 0
         self.bypass_budget = len(self.tokens)  # tokens that others may yet prefill ahead of it
         self.leader: Request | None = None  # an earlier one with the same prompt, to copy from
-        self.proposed: Drafts = ()  # by the last stage, to follow the last token
+        self.proposed_drafts: Drafts = ()  # by the last stage, to follow the last token
+        self._forget_masks()
 
     def retry(self) -> None:
         """Start again after a failure, and reuse nothing, since the cache may have caused it."""
-        self.has_failed = True
+        self.is_retry = True
         self.reuses_cache = False
         self._salt = secrets.token_hex(16)
         self.restart()
 
     def start(self) -> None:
-        """Its slot holds all that could be reused."""
-        if not self.started:
+        """Note that the request's slot now holds all the tokens that could be reused."""
+        if not self.has_started:
             self.cached_tokens = self.conversation.computed_tokens
         if not self.output_tokens:
             self._reused_tokens = min(self._reused_tokens, self.cached_tokens)
-        self.started, self.is_loading = True, False
+        self.has_started = True
+        self.is_loading = False
+
+    @property
+    def has_ended(self) -> bool:
+        """Return whether the scheduler has removed the request, as finished or cancelled."""
+        return self.conversation.has_ended
 
     @property
     def prefill_tokens_left(self) -> int:
-        """This leaves out the prompt's last token, which runs as a decode step.
+        """Return how many tokens have yet to be sent in prefill chunks.
 
-        So the first token comes from the same kernels whether or not the prompt was cached.
+        The prompt's last token is not among them. It runs as a decode step, so that the reply's
+        first token comes from the same kernels whether or not the prompt was cached.
         """
-        done = self.conversation.computed_tokens if self.started else self.cached_tokens
+        done = self.conversation.computed_tokens if self.has_started else self.cached_tokens
         return max(0, self.conversation.prefill_end - 1 - done)
 
     @property
     def wanted_images(self) -> list[PromptImage]:
-        """Those that must be encoded before its prefill goes on. What its slot reused is not."""
+        """Return the images to encode before the prefill goes on. A reused prefix needs none."""
         if self.slot is None or self.is_loading:
             return []
         return self.prompt_images.wanted(self.conversation.computed_tokens)
@@ -121,60 +145,43 @@ class Request:
 
     @property
     def loop_budget(self) -> int:
-        """How many tokens the stages may sample without coming back for a mask."""
+        """Return how many tokens the stages may sample without coming back to the gateway."""
         needs_masks = self.constraint and not self.stage_grammar
         needs_gateway = needs_masks or len(self.stop_tokens) > MAX_STOP_TOKENS
         return 0 if needs_gateway else self._unforced_tokens
 
     @property
-    def _unforced_tokens(self) -> int:
-        end = self.reasoning_budget.free_until if self.reasoning_budget else self.max_tokens
-        return max(0, min(end, self.max_tokens) - self.output_tokens)
-
-    def mask(self) -> bytes:
-        """For the next token. Where the constraint allows none, the reply can only end."""
-        if self.loop_budget and not self.constraint:
-            return b""
-        output, budget = self.tokens[len(self.prompt) :], self.reasoning_budget
-        try:
-            mask = self.constraint.mask(output) if self.constraint else b""
-            forced = budget.forced_token(output) if budget else None
-        except Exception as error:  # the step that is being built holds other requests too
-            self.error = error
-            return b""
-        if mask and allows_nothing(mask):
-            return _mask_of(self.stop_tokens)
-        return mask if forced is None else _mask_of([forced])
-
-    def drafts(self, most: int, mask: bytes) -> tuple[Drafts, tuple[bytes, ...]]:
-        """Those to run with the last token, whose `mask` this is, and their own masks."""
-        drafts = runnable(self.proposed[:most], self._unforced_tokens, self.stop_tokens)
-        if not (mask and drafts):
-            return drafts, ()
-        masks = self.constraint.draft_masks(drafts) if self.constraint else []
-        return drafts[: len(masks)], tuple(masks)
-
-    def fail(self, error: Exception) -> Output:
-        self.error = error
-        return Output(self.id, 0, "error", self._reused_tokens)
+    def runnable_drafts(self) -> Drafts:
+        """Return the proposed drafts that come before the reply's end and any forced token."""
+        return runnable(self.proposed_drafts, self._unforced_tokens, self.stop_tokens)
 
     def append(self, sampled: Sampled) -> Output:
         self.conversation.computed_tokens = len(self.tokens)
         self.tokens.append(sampled.token)
+        self._forget_masks()
         finish: FinishReason | None = None
-        if self.error:
-            finish = "error"
-        elif sampled.token in self.stop_tokens:
+        if sampled.token in self.stop_tokens:
             finish = "stop"
         elif self.output_tokens >= self.max_tokens:
             finish = "length"
         return Output(self.id, sampled.token, finish, self._reused_tokens, sampled.logprobs)
 
+    def failure(self, error: Exception) -> Output:
+        """Return the output that ends the request with an error."""
+        return Output(self.id, 0, "error", self._reused_tokens, error=error)
+
+    @property
+    def _unforced_tokens(self) -> int:
+        """Return how many more tokens may be sampled before `max_tokens` or a forced one."""
+        end = self.reasoning_budget.free_until if self.reasoning_budget else self.max_tokens
+        return max(0, min(end, self.max_tokens) - self.output_tokens)
+
+    def _forget_masks(self) -> None:
+        needs_masks = self.constraint is not None or not self._unforced_tokens
+        # None stands until the engine has computed those for the next decode step.
+        self.masks: Masks | None = None if needs_masks else NO_MASKS
+
 
 def _digest(salt: str) -> str:
+    """Return a short name for a cache salt, which is empty if the salt is."""
     return salt and hashlib.sha256(salt.encode(errors="replace")).hexdigest()[:32]
-
-
-def _mask_of(tokens: Iterable[int]) -> bytes:
-    bits = sum(1 << token for token in tokens)
-    return bits.to_bytes((bits.bit_length() + 7) // 8, "little")

@@ -1,4 +1,4 @@
-"""Decides which tokens go into the pipeline next, and takes in what comes out."""
+"""Decides which tokens go into the pipeline next, and takes in the tokens that it samples."""
 
 import dataclasses
 import math
@@ -8,32 +8,28 @@ from dataclasses import dataclass
 from typing import Literal
 
 from evener.errors import UnavailableError
-from evener.pipeline.decode_loop import Draws, draws_by_row, next_pass
+from evener.pipeline.decode_loop import draws_by_row, next_pass
 from evener.pipeline.images import Embeddings, PromptImage, chunk_end
 from evener.pipeline.step import (
     MAX_GRAMMAR_CHARACTERS,
     MAX_ROWS,
     Lane,
-    Load,
     Row,
+    Sampled,
     Step,
     StepReport,
     Stored,
 )
+from gateway.scheduler.admission import WaitingQueue, Work
 from gateway.scheduler.in_flight import InFlight
 from gateway.scheduler.kv_manager import Capacity, KVManager
-from gateway.scheduler.pieces import (
-    Boundary,
-    PieceRule,
-    SplitPiece,
-    piece_tokens,
-    short_chunk_tokens,
-)
+from gateway.scheduler.pieces import Boundary, PieceRule, SplitPiece, piece_tokens
 from gateway.scheduler.request import Output, Request
 
-SHORT_LANE_TOKENS = 256
-BYPASS_RATIO = 4  # a request bypasses one with over this many times as much left to prefill
-LEAST_SAVED_TOKENS = 256  # fewer are soon prefilled, and a hybrid's snapshots are large
+SHORT_LANE_TOKENS = 256  # a prompt with at most this many to prefill takes the short lane
+# A shorter conversation is not saved to disk. It is soon prefilled, and its snapshots may be large.
+MIN_SAVED_TOKENS = 256
+NO_PIPELINE = Capacity(stages=0, slots=0, chunk=0, swap_budget_tokens=0)
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,7 @@ class Policy:
 
     @property
     def allows_overtaking(self) -> bool:
-        """If not, other steps wait until a prefill piece has left the last stage."""
+        """Return whether other steps may run while a prefill piece is still in the pipeline."""
         return self.split_piece == "auto"
 
     @property
@@ -57,82 +53,75 @@ class Policy:
         return self.overtake_share if self.allows_overtaking else 0
 
 
-NO_PIPELINE = Capacity(stages=0, slots=0, chunk=0, swap_budget_tokens=0)
-
-
-def _can_loop(batch: Sequence[Request]) -> bool:
-    characters = sum(len(request.stage_grammar) for request in batch)
-    return characters <= MAX_GRAMMAR_CHARACTERS and all(request.loop_budget for request in batch)
-
-
 class Scheduler:
-    """Call `schedule` after every `submit`, `cancel` or `update`, and send its steps in order.
+    """Turns requests into steps. After any other call, `schedule` has the steps to send, in order.
 
-    A request is in `waiting` until its last prefill chunk has been sent, and decodes after that.
-    When there is nothing else to do, decode steps loop through the stages on their own. A request
-    that comes or goes recalls them, and nothing more is sent until they are back.
+    A request waits until its last prefill chunk has been sent, and decodes after that. When there
+    is nothing to prefill, a decode step is sent as a *loop*: a multi-step decode, which the last
+    stage hands back to the first without the gateway. A request that arrives or ends stops the
+    loops, and nothing more is sent until all of them have been reported as stopped.
     """
 
     def __init__(self, capacity: Capacity, policy: Policy) -> None:
         self._policy = policy
-        self.requests: dict[str, Request] = {}  # every unfinished one, by arrival
+        self.requests: dict[str, Request] = {}  # every unfinished one, in order of arrival
         self.requeue_all(capacity)
 
     def requeue_all(self, capacity: Capacity, stored: Iterable[Stored] = ()) -> None:
         """Start again on a pipeline whose slots are empty. Requests keep their output so far."""
-        self._capacity, self.kv = capacity, KVManager(capacity, stored)
-        self.waiting: list[Request] = []
-        self.recent_pieces = deque[tuple[Boundary, int]](maxlen=16)
-        self.drafted = self.accepted = 0  # tokens
-        self._decoding: list[Request] = []  # the one that has waited longest first
-        self._piece: tuple[Request, int] | None = None  # whose is being sent, and where it ends
+        self._capacity = capacity
+        self.kv = KVManager(capacity, stored)
+        self.recent_pieces = deque[tuple[Boundary, int]](maxlen=16)  # each with its tokens
+        self.drafted = 0  # tokens
+        self.accepted = 0  # of those
         self._in_flight = InFlight()
-        # Whether all that wait lack a slot or room, so that a token need not look at each of them.
-        self._is_blocked = False
-        self._unsaved: list[int] = []  # slots
+        self._queue = WaitingQueue(self.kv, self._in_flight, self._policy.allows_overtaking)
+        self._decoding: list[Request] = []  # the one that has waited longest is first
+        self._unmasked: list[Request] = []
+        # The request whose prefill piece is being sent, and the position at which that ends.
+        self._piece: tuple[Request, int] | None = None
+        self._unsaved_slots: list[int] = []
         self._hand_over: Literal["none", "due", "sent"] = "none"
         for request in self.requests.values():
             request.restart()
             self.submit(request)
 
+    @property
+    def waiting(self) -> Sequence[Request]:
+        return self._queue.requests
+
     def submit(self, request: Request) -> None:
         self.requests[request.id] = request
-        request.cached_tokens = self.kv.cached_prefix(request.conversation)
-        request.leader = self._find_leader(request)
-        self.waiting.append(request)
-        self._is_blocked = False
-        self._in_flight.recall_loops()
-
-    def _find_leader(self, request: Request) -> Request | None:
-        """Return a request that is prefilling the same prompt, so that one prefill serves both."""
-        salt = request.conversation.salt
-        for other in (*self._decoding, *self.waiting):
-            is_alike = other.conversation.salt == salt and other.prompt == request.prompt
-            if is_alike and self._is_prefilling(other):
-                return other
-        return None
-
-    def _is_prefilling(self, request: Request) -> bool:
-        if self.requests.get(request.id) is not request:
-            return False
-        has_chunks = request.slot is not None and self.kv.slots[request.slot].chunks_in_flight
-        return bool(has_chunks) or request in self.waiting
+        self._queue.add(request, self._decoding)
+        self._ask_for_masks(request)
+        self._in_flight.stop_loops()
 
     def cancel(self, request_id: str) -> None:
         """End a request at once. Its steps in flight finish, and their results are dropped."""
-        if request := self.requests.pop(request_id, None):
-            (self.waiting if request in self.waiting else self._decoding).remove(request)
-            self.kv.free(request.conversation, request.slot)
-            if not request.reuses_cache:
-                request.conversation.is_reusable = False
-                self.kv.disk.drop_salt(request.conversation.salt)  # what a hand-over stored
-            is_long = request.conversation.computed_tokens >= LEAST_SAVED_TOKENS
-            if self._capacity.keeps_on_disk and is_long and request.slot is not None:
-                self._unsaved.append(request.slot)
-            if self._piece and self._piece[0] is request:
-                self._piece = None
-            self._is_blocked = False
-            self._in_flight.recall_loops()
+        if (request := self.requests.pop(request_id, None)) is None:
+            return
+        if request in self._decoding:
+            self._decoding.remove(request)
+        else:
+            self._queue.requests.remove(request)
+        conversation = request.conversation
+        self.kv.free(conversation, request.slot)
+        if not request.reuses_cache:
+            conversation.is_reusable = False
+            self.kv.disk.drop_salt(conversation.salt)  # what a hand-over stored
+        is_long = conversation.computed_tokens >= MIN_SAVED_TOKENS
+        if self._capacity.keeps_on_disk and is_long and request.slot is not None:
+            self._unsaved_slots.append(request.slot)
+        if self._piece and self._piece[0] is request:
+            self._piece = None
+        self._queue.unblock()
+        self._in_flight.stop_loops()
+
+    def take_unmasked(self) -> list[Request]:
+        """Return the requests whose `masks` must be set before `schedule` is next called."""
+        unmasked = [request for request in self._unmasked if not request.has_ended]
+        self._unmasked.clear()
+        return unmasked
 
     def next_image(self) -> PromptImage | None:
         """Return the image to encode next. Pass its embeddings to `supply`."""
@@ -146,91 +135,127 @@ class Scheduler:
             request.prompt_images.supply(image, embeddings)
 
     def hand_over(self) -> None:
-        """Run nothing more, and store every conversation for the next pipeline."""
+        """Run no more tokens, and save every conversation to disk for the next pipeline."""
         self._hand_over = "due"
-        self._in_flight.recall_loops()
+        self._in_flight.stop_loops()
 
     def delete_temporary_files(self) -> None:
-        """Those of earlier hand-overs, when no pipeline will follow."""
+        """Delete the conversations that were saved only for a next pipeline, as none will come."""
         if not self._capacity.keeps_on_disk:
             for name in list(self.kv.disk.conversations):
                 self.kv.disk.drop(name)
 
     @property
     def has_disk_work(self) -> bool:
-        is_due = self._hand_over == "due" or self._unsaved or self.kv.disk.dropped
+        is_due = self._hand_over == "due" or self._unsaved_slots or self.kv.disk.dropped
         return bool(is_due) or self._in_flight.uses_disk
 
     def positions_in_flight(self, decode_tokens: int) -> dict[Request, range]:
-        """Of each request. A decode step may have looped on by `decode_tokens`, unreported."""
+        """Return the token positions that the stages may be running now, for each open request.
+
+        A decode step is taken to span `decode_tokens`, since a loop runs ahead of its reports.
+        """
         spans: dict[Request, range] = {}
         for step, requests in self._in_flight.steps.values():
             for row, request in zip(step.rows, requests, strict=False):
                 tokens = decode_tokens if step.lane is Lane.DECODE else len(row.tokens)
                 start = spans[request].start if request in spans else row.position
                 spans[request] = range(start, row.position + tokens)
-        return {each: span for each, span in spans.items() if self.requests.get(each.id) is each}
+        return {request: span for request, span in spans.items() if not request.has_ended}
 
     def schedule(self, admit_only: Request | None = None) -> list[Step]:
-        """The steps to send now. With `admit_only`, all other waiting requests are held back."""
+        """Return the steps to send now. With `admit_only`, other waiting requests are held back."""
         if self._in_flight.awaits_loops():
             return self._in_flight.take_unsent()
         self._schedule_disk_work()
         if self._hand_over == "none":
             self._schedule_requests(admit_only)
         steps = self._in_flight.take_unsent()
-        if steps and sum(bool(step.rows) for step, _ in self._in_flight.steps.values()) == 1:
+        if steps and self._in_flight.steps_with_rows == 1:
             return [dataclasses.replace(step, is_alone=True) for step in steps]
         return steps
 
     def update(self, report: StepReport) -> list[Output]:
-        """Take in the last stage's report. A request that it finishes is removed."""
+        """Take in the last stage's report of a step. A request that it finishes is removed."""
         outputs = self._take_failures(report)
         step, requests = self._in_flight.steps[report.step_id]
-        if step.lane is not Lane.DECODE:
-            for row in step.rows:
-                self.kv.slots[row.slot].chunks_in_flight -= 1
-            if load := step.load:
-                self._finish_load(requests[0], load, report.loaded_tokens)
-            self._in_flight.remove(step)
-            self._is_blocked = False
-            return outputs
-        draws = draws_by_row(step, report.sampled)
-        self.drafted += step.drafts
-        self.accepted += len(report.sampled) - len(step.rows)
-        for index, request in enumerate(requests):
-            request.proposed = report.drafts[index] if report.drafts else ()
-            outputs += self._accept(request, draws[index], report.continues)
-        if report.continues:
-            self._in_flight.steps[step.id] = next_pass(step, draws, report.drafts), requests
-        else:
-            self._in_flight.remove(step)
+        if step.lane is Lane.DECODE:
+            return outputs + self._update_decode(step, requests, report)
+        for row in step.rows:
+            self.kv.slots[row.slot].chunks_in_flight -= 1
+        if step.load and not requests[0].has_ended:
+            self.kv.finish_load(step.load, report.loaded_tokens, requests[0].conversation)
+            requests[0].start()
+        self._in_flight.remove(step)
+        self._queue.unblock()
         return outputs
 
+    def _update_decode(
+        self, step: Step, requests: Sequence[Request], report: StepReport
+    ) -> list[Output]:
+        sampled = draws_by_row(step, report.sampled)
+        self.drafted += step.drafts
+        self.accepted += len(report.sampled) - len(step.rows)
+        outputs = []
+        for index, request in enumerate(requests):
+            request.proposed_drafts = report.drafts[index] if report.drafts else ()
+            outputs += self._append(request, sampled[index], report.continues)
+        if report.continues:
+            self._in_flight.steps[step.id] = next_pass(step, sampled, report.drafts), requests
+        else:
+            self._in_flight.remove(step)
+            for request in requests:
+                self._ask_for_masks(request)
+        return outputs
+
+    def _append(
+        self, request: Request, sampled: Sequence[Sampled], loop_continues: bool
+    ) -> list[Output]:
+        """Add a step's sampled tokens to the request, and end it if one of them is its last."""
+        outputs = []
+        for token in sampled:
+            if not request.has_ended:
+                outputs.append(request.append(token))
+                if outputs[-1].finish:
+                    self.cancel(request.id)
+            elif loop_continues:  # nobody reads these tokens, but the slot will hold them
+                request.append(token)
+        if loop_continues:
+            request.conversation.computed_tokens += 1
+        return outputs
+
+    def _ask_for_masks(self, request: Request) -> None:
+        if request.masks is None:
+            self._unmasked.append(request)
+
     def _take_failures(self, report: StepReport) -> list[Output]:
-        """A request fails for good only the second time, since another's cache may be to blame."""
+        """Start each request whose row failed again, or end it if that has been tried.
+
+        The first failure may have come from a prefix that another request left in the cache.
+        """
         outputs = []
         _, requests = self._in_flight.steps[report.step_id]
         for request, failure in zip(requests, report.failures, strict=False):
             if not failure:
                 continue
             request.conversation.is_reusable = False
-            if self.requests.get(request.id) is not request:
+            if request.has_ended:
                 continue
             self.cancel(request.id)
-            if request.has_failed:
-                outputs.append(request.fail(UnavailableError(failure)))
+            if request.is_retry:
+                outputs.append(request.failure(UnavailableError(failure)))
             else:
                 self._in_flight.disown(request)
                 request.retry()
                 self.requests[request.id] = request
-                self.waiting.insert(0, request)
+                self._queue.add_first(request)
+                self._ask_for_masks(request)
         return outputs
 
     def _schedule_disk_work(self) -> None:
-        if self._unsaved:
-            self._in_flight.add_commands(self.kv.save(self._unsaved), lane=Lane.MEDIUM)
-            self._unsaved.clear()
+        if self._unsaved_slots:
+            self._in_flight.add_commands(self.kv.save(self._unsaved_slots), lane=Lane.MEDIUM)
+            self._unsaved_slots.clear()
         if self._hand_over == "due" and not self._in_flight:
             self._hand_over = "sent"
             self._in_flight.add_commands(self.kv.save_all())
@@ -238,15 +263,17 @@ class Scheduler:
             self._in_flight.add_commands(self.kv.disk.take_deletions(), lane=Lane.MEDIUM)
 
     def _schedule_requests(self, admit_only: Request | None) -> None:
+        """Send a long prefill's chunks, and the other requests' steps between its pieces."""
         # A chunk beyond one for each stage waits at the first, which then never idles for the next.
-        window, in_lane = self._capacity.stages + 1, self._in_flight.in_lane
+        max_long_chunks = self._capacity.stages + 1
+        in_lane = self._in_flight.in_lane
         while True:
-            if self._is_at_boundary and self._grow_slots():
-                long_prefill = self._admit(admit_only)
+            if self._is_between_pieces and self._grow_slots():
+                long_prefill = self._start_admitted(admit_only)
                 self._schedule_decode(may_loop=not (admit_only or self._has_prefill_work))
-                if long_prefill and in_lane[Lane.LONG] < window:
+                if long_prefill and in_lane[Lane.LONG] < max_long_chunks:
                     self._begin_piece(long_prefill)
-            if self._piece is None or in_lane[Lane.LONG] >= window:
+            if self._piece is None or in_lane[Lane.LONG] >= max_long_chunks:
                 return
             request, end = self._piece
             self._prefill_chunk(request, Lane.LONG, end)
@@ -255,142 +282,66 @@ class Scheduler:
 
     @property
     def _has_prefill_work(self) -> bool:
-        """Whether any is in flight, or could be before a request comes or goes."""
-        if len(self._in_flight) > self._in_flight.in_lane[Lane.DECODE]:
-            return True
-        if not self._is_blocked and any(request.slot is not None for request in self.waiting):
-            return True
-        has_slot = bool(self.waiting) and self.kv.has_free_slot
-        return has_slot and self.kv.has_room(len(self.waiting[0].tokens))
+        """Return whether a prefill is in flight, or could be before a request arrives or ends."""
+        only_decodes = len(self._in_flight) == self._in_flight.in_lane[Lane.DECODE]
+        return not only_decodes or self._queue.can_progress
 
     @property
-    def _is_at_boundary(self) -> bool:
-        """Whether the last prefill piece is out of the way, so that other work may be scheduled."""
+    def _is_between_pieces(self) -> bool:
+        """Return whether the last prefill piece is out of the way of other work."""
         has_drained = not self._in_flight.in_lane[Lane.LONG]
         return self._piece is None and (self._policy.allows_overtaking or has_drained)
 
     def _grow_slots(self) -> bool:
-        """Give each stream room for its next token. False if that must wait for steps in flight.
+        """Allocate KV cache for each stream's next token. Return False if that has to wait.
 
         When the pool is full the newest request is preempted, so the oldest always goes on.
         """
         for request in [each for each in self._decoding if not each.steps_in_flight]:
             tokens = len(request.tokens)
-            while request.slot is not None and tokens > self.kv.slots[request.slot].room:
-                if self.kv.has_room(tokens, instead_of=request.slot):
+            slots = self.kv.slots
+            while request.slot is not None and tokens > slots[request.slot].allocated_tokens:
+                if self.kv.can_allocate(tokens, instead_of=request.slot):
                     self._in_flight.add_commands(self.kv.resize(request.slot, tokens))
                 elif not self._preempt_newest():
                     return False
         return True
 
     def _preempt_newest(self) -> bool:
+        """Swap the newest running request out. Return False if steps in flight must end first."""
         victim = next(each for each in reversed(self.requests.values()) if each.slot is not None)
         is_decoding = victim in self._decoding
         if self._in_flight.loops or victim.is_loading or (is_decoding and victim.steps_in_flight):
-            self._in_flight.recall_loops()
+            self._in_flight.stop_loops()
             return False
         assert victim.slot is not None
         self._in_flight.add_commands(self.kv.preempt(victim.slot))
-        victim.slot, victim.conversation.prefill_end = None, len(victim.tokens)
-        self._is_blocked = False
+        victim.slot = None
+        victim.conversation.prefill_end = len(victim.tokens)
+        self._queue.unblock()
         if is_decoding:
             self._decoding.remove(victim)
-            self.waiting.insert(0, victim)
+            self._queue.add_first(victim)
         return True
 
-    def _admit(self, only: Request | None) -> Request | None:
-        """Give out slots, and prefill short prompts at once. Returns the long prompt to go next."""
-        if only is None:
-            if self._is_blocked:
-                return None
-            self._reorder_waiting()
-        long_prefill, is_full = None, False
-        for request in [each for each in self.waiting if only in (None, each)]:
-            if only is None and request.leader and self._is_prefilling(request.leader):
-                continue
-            request.leader = None
-            if long_prefill and not self._is_short(request):
-                # Shorter requests may pass it for a slot, but not take the room that it awaits.
-                is_full |= request.slot is None and not self.kv.has_room(len(request.tokens))
-                continue
-            is_new = not request.started
-            if request.slot is None and (is_full or not self._allocate(request)):
-                is_full = True
-            elif request.is_loading or request.wanted_images:
-                continue
-            elif not request.prefill_tokens_left:
-                self._start_decoding(request)
-            elif is_new and self._is_short(request):
-                is_tiny = request.prefill_tokens_left <= SHORT_LANE_TOKENS
-                lane, end = Lane.SHORT if is_tiny else Lane.MEDIUM, len(request.tokens) - 1
-                while request.prefill_tokens_left:
-                    self._prefill_chunk(request, lane, end)
-            else:
-                long_prefill = long_prefill or request
-        may_wait = not (only or self._has_too_many_steps)
-        self._is_blocked = may_wait and all(each.slot is None for each in self.waiting)
+    def _start_admitted(self, only: Request | None) -> Request | None:
+        """Admit requests and prefill the short ones. Return the long one to go on with, if any."""
+        long_prefill = None
+        for request, work in self._queue.admit(only):
+            match work:
+                case Work.DECODE:
+                    self._start_decoding(request)
+                case Work.SHORT_PREFILL:
+                    is_tiny = request.prefill_tokens_left <= SHORT_LANE_TOKENS
+                    lane = Lane.SHORT if is_tiny else Lane.MEDIUM
+                    while request.prefill_tokens_left:
+                        self._prefill_chunk(request, lane, max_end=len(request.tokens) - 1)
+                case Work.LONG_PREFILL:
+                    long_prefill = request
         return long_prefill
 
-    @property
-    def _has_too_many_steps(self) -> bool:
-        """Cancelled requests leave steps behind, and the stages take only so many."""
-        return len(self._in_flight) >= 16 + 3 * self._capacity.slots
-
-    def _reorder_waiting(self) -> None:
-        """Move each request ahead of the much longer ones just before it.
-
-        Each bypass is charged to the longer request's budget, which starts at its prompt's length,
-        so no stream of short requests can starve it.
-        """
-        # With no free slot, a bypass also preempts the longer request, which costs it more.
-        least_cost = 1 if self.kv.has_free_slot else short_chunk_tokens(self._capacity.chunk)
-        waiting = self.waiting
-        for index, request in enumerate(waiting):
-            tokens = request.prefill_tokens_left
-            cost = max(tokens, least_cost)
-            for before in range(index - 1, -1, -1):
-                ahead = waiting[before]
-                if ahead.prefill_tokens_left <= BYPASS_RATIO * tokens or ahead.bypass_budget < cost:
-                    break
-                ahead.bypass_budget -= cost
-                waiting[before], waiting[before + 1] = request, ahead
-
-    def _is_short(self, request: Request) -> bool:
-        limit = short_chunk_tokens(self._capacity.chunk) if self._policy.allows_overtaking else 0
-        return request.prefill_tokens_left <= limit
-
-    def _allocate(self, request: Request) -> bool:
-        """Find it a slot and room: free ones, or those of a prefill which it has bypassed."""
-        if self._has_too_many_steps:
-            return False
-        preempted_slot, tokens = None, len(request.tokens)
-        if not (self.kv.has_free_slot and self.kv.has_room(tokens)):
-            behind = reversed(self.waiting[self.waiting.index(request) + 1 :])
-            victim = next((each for each in behind if self._can_preempt(each, tokens)), None)
-            if victim is None:
-                return False
-            preempted_slot, victim.slot = victim.slot, None
-        request.slot, commands, load = self.kv.allocate(request.conversation, preempted_slot)
-        self._in_flight.add_commands(commands, request)
-        if load:
-            request.is_loading = True
-            self._in_flight.add_commands([load], request, lane=Lane.MEDIUM)
-        else:
-            request.start()
-        return True
-
-    def _can_preempt(self, request: Request, tokens: int) -> bool:
-        """Whether its prefill can be swapped out, and would leave room for `tokens`."""
-        if request.slot is None or request.is_loading:
-            return False
-        return self.kv.swap.can_pin(request.conversation) and self.kv.has_room(tokens, request.slot)
-
-    def _finish_load(self, request: Request, load: Load, tokens: int) -> None:
-        if self.requests.get(request.id) is request:
-            self.kv.finish_load(load, tokens, request.conversation)
-            request.start()
-
     def _begin_piece(self, request: Request) -> None:
+        """Decide how much of the request's prompt to send before looking at other work again."""
         boundary = Boundary(
             request_id=request.id,
             prefill_tokens_left=request.prefill_tokens_left,
@@ -404,18 +355,18 @@ class Scheduler:
         end = request.prompt_images.ready_until(start, start + tokens)
         self._piece = request, chunk_end(request.tokens, start, end)
 
-    def _prefill_chunk(self, request: Request, lane: Lane, end: int) -> None:
-        """The request's next chunk, which stops at `end` at the latest."""
+    def _prefill_chunk(self, request: Request, lane: Lane, max_end: int) -> None:
+        """Schedule the request's next chunk, which ends at position `max_end` at the latest."""
         assert request.slot is not None
         conversation = request.conversation
         start = conversation.computed_tokens
-        end = chunk_end(request.tokens, start, min(end, start + self._capacity.chunk))
+        end = chunk_end(request.tokens, start, min(max_end, start + self._capacity.chunk))
         if self._capacity.state_tokens:
             # Recurrent state is saved only where a chunk ends, so end one where turns diverge.
             last = conversation.prefill_end - 1
-            needed = *request.landmarks, conversation.boundary(last)
-            useful = *conversation.forks, last
-            end = min(at for at in (end, *needed, *useful) if at > start)
+            needed = *request.checkpoint_positions, conversation.boundary(last)
+            useful = *conversation.branch_points, last
+            end = min(position for position in (end, *needed, *useful) if position > start)
             conversation.snapshot_chunk(end, needed, useful, self._capacity.max_snapshots)
         conversation.computed_tokens = end
         row = Row(
@@ -433,7 +384,7 @@ class Scheduler:
         self._in_flight.add_rows(lane, [row], [request])
 
     def _start_decoding(self, request: Request) -> None:
-        self.waiting.remove(request)
+        self._queue.requests.remove(request)
         self._decoding.append(request)
 
     def _schedule_decode(self, may_loop: bool) -> None:
@@ -445,23 +396,28 @@ class Scheduler:
         # A loop keeps its group, so there must be one for every request.
         may_loop = may_loop and len(ready) <= size * (groups - in_lane[Lane.DECODE])
         while ready and in_lane[Lane.DECODE] < groups:
-            batch, ready = ready[:size], ready[size:]
+            batch = ready[:size]
+            del ready[:size]
             self._decoding = [each for each in self._decoding if each not in batch] + batch
             # A worker keeps one graph for each sequence of slots.
             batch.sort(key=lambda request: request.slot or 0)
             loops = may_loop and _can_loop(batch)
-            rows, drafts_left = list[Row](), self._policy.max_drafts
+            rows: list[Row] = []
+            drafts_left = self._policy.max_drafts
             for request in batch:
                 rows.append(self._decode_row(request, drafts_left, loops))
                 drafts_left -= len(rows[-1].tokens) - 1
             self._in_flight.add_rows(Lane.DECODE, rows, batch)
 
-    def _decode_row(self, request: Request, most_drafts: int, loops: bool) -> Row:
-        assert request.slot is not None
-        conversation, mask = request.conversation, request.mask()
+    def _decode_row(self, request: Request, max_drafts: int, loops: bool) -> Row:
+        """Return the row that runs the request's last token, and any drafts after it."""
+        assert request.slot is not None and request.masks is not None
+        conversation = request.conversation
         position = conversation.computed_tokens
-        room = self.kv.slots[request.slot].room - position
-        drafts, draft_masks = request.drafts(min(most_drafts, room - 1), mask)
+        free_tokens = self.kv.slots[request.slot].allocated_tokens - position
+        drafts = request.runnable_drafts[: min(max_drafts, free_tokens - 1)]
+        if request.masks.next_token:
+            drafts = drafts[: len(request.masks.after_drafts)]
         conversation.computed_tokens += 1  # drafts count only once they are accepted
         return Row(
             slot=request.slot,
@@ -471,22 +427,15 @@ class Scheduler:
             request_id=request.id,
             snapshots=conversation.snapshots,
             output_start=len(request.prompt),
-            mask=mask,
-            draft_masks=draft_masks,
-            budget=min(request.loop_budget, room) if loops else 0,
+            mask=request.masks.next_token,
+            draft_masks=request.masks.after_drafts[: len(drafts)],
+            budget=min(request.loop_budget, free_tokens) if loops else 0,
             stop_tokens=request.stop_tokens if loops else frozenset(),
             grammar=request.stage_grammar if loops else "",
         )
 
-    def _accept(self, request: Request, draws: Draws, continues: bool) -> list[Output]:
-        outputs = []
-        for sample in draws:
-            if self.requests.get(request.id) is request:
-                outputs.append(request.append(sample))
-                if outputs[-1].finish:
-                    self.cancel(request.id)
-            elif continues:  # it has been cancelled, but its slot will hold these tokens
-                request.append(sample)
-        if continues:
-            request.conversation.computed_tokens += 1
-        return outputs
+
+def _can_loop(batch: Sequence[Request]) -> bool:
+    """Return whether the stages can decode all of these requests without the gateway."""
+    characters = sum(len(request.stage_grammar) for request in batch)
+    return characters <= MAX_GRAMMAR_CHARACTERS and all(request.loop_budget for request in batch)

@@ -1,4 +1,4 @@
-"""Where conversations wait outside the slots: in host memory, and on disk."""
+"""Tracks the conversations that are cached outside the slots: in host memory, and on disk."""
 
 import itertools
 import secrets
@@ -23,30 +23,32 @@ from gateway.scheduler.conversation import Conversation
 class SwapSpace:
     """Conversations in the stages' host memory. Flags, metrics and protos call them "parked"."""
 
-    def __init__(self, first_place: int, budget_tokens: int, state_tokens: int) -> None:
-        self.conversations: dict[int, Conversation] = {}  # by place, least recently used first
+    def __init__(self, first_handle: int, budget_tokens: int, state_tokens: int) -> None:
+        self.conversations: dict[int, Conversation] = {}  # by KV handle, least recently used first
         self.pinned: set[Conversation] = set()  # those of preempted requests, which are not evicted
-        self.budget_tokens, self._state_tokens = budget_tokens, state_tokens
-        self._new_places = itertools.count(first_place)
+        self.budget_tokens = budget_tokens
+        self._state_tokens = state_tokens
+        self._new_handles = itertools.count(first_handle)
 
     @property
     def tokens(self) -> int:
         return self._size(*self.conversations.values())
 
     def can_pin(self, conversation: Conversation) -> bool:
+        """Return whether the conversation fits beside those that may not be evicted."""
         fits = self._size(conversation, *self.pinned) <= self.budget_tokens
         return fits and len(self.pinned) < MAX_PARKED
 
     def add(
         self, slot: int, conversation: Conversation, keep: Conversation | None, pin: bool
     ) -> list[Command]:
-        """Copy a slot's conversation here, if evicting older ones makes room.
+        """Copy a slot's conversation here, if evicting older ones frees enough memory.
 
         `keep` is evicted last, and only for a conversation that is to be pinned.
         """
         held = self.conversations
-        evictable = [at for at, each in held.items() if each not in self.pinned]
-        evictable.sort(key=lambda at: held[at] is keep)
+        evictable = [handle for handle, each in held.items() if each not in self.pinned]
+        evictable.sort(key=lambda handle: held[handle] is keep)
         if evictable and held[evictable[-1]] is keep and not pin:
             evictable.pop()
         excess = self.tokens + self._size(conversation) - self.budget_tokens
@@ -56,30 +58,36 @@ class SwapSpace:
                 return []
             evicted.append(evictable.pop(0))
             excess -= self._size(held[evicted[-1]])
-        frees = [self.remove(at) for at in evicted]
-        place = next(self._new_places)
-        held[place] = conversation
+        frees = [self.remove(handle) for handle in evicted]
+        handle = next(self._new_handles)
+        held[handle] = conversation
         if pin:
             self.pinned.add(conversation)
-        return [*frees, Copy(slot, place, conversation.computed_tokens)]
+        return [*frees, Copy(slot, handle, conversation.computed_tokens)]
 
-    def touch(self, place: int) -> None:
-        self.conversations[place] = self.conversations.pop(place)
+    def touch(self, handle: int) -> None:
+        """Mark a conversation as the most recently used."""
+        self.conversations[handle] = self.conversations.pop(handle)
 
-    def remove(self, place: int) -> Free:
-        del self.conversations[place]
-        return Free(place)
+    def remove(self, handle: int) -> Free:
+        del self.conversations[handle]
+        return Free(handle)
+
+    def remove_copies(self, conversation: Conversation) -> list[Free]:
+        handles = [handle for handle, each in self.conversations.items() if each is conversation]
+        return [self.remove(handle) for handle in handles]
 
     def _size(self, *conversations: Conversation) -> int:
         return sum(each.size(self._state_tokens) for each in conversations)
 
 
 class DiskIndex:
-    """Conversations that the stages' disk caches are believed to hold. A load finds out."""
+    """Conversations that the stages have saved to disk. Only a load shows if one is still there."""
 
     def __init__(self, stored: Iterable[Stored], budget_tokens: int, state_tokens: int) -> None:
         self.conversations: dict[str, Conversation] = {}  # by name, least recently used first
-        self._budget_tokens, self._state_tokens = budget_tokens, state_tokens
+        self._budget_tokens = budget_tokens
+        self._state_tokens = state_tokens
         self.dropped: list[str] = []  # the names of those that have yet to be deleted
         for each in stored:
             tokens = array("I", each.tokens)
@@ -95,9 +103,10 @@ class DiskIndex:
             )
 
     def add(self, conversations: Mapping[int, Conversation]) -> list[Command]:
-        """Store these, by their places, instead of their earlier turns."""
-        earlier, saves = dict(self.conversations), list[Command]()
-        for place, each in conversations.items():
+        """Save these conversations, given by their KV handles, and drop their earlier turns."""
+        earlier = dict(self.conversations)
+        saves: list[Command] = []
+        for handle, each in conversations.items():
             length = each.computed_tokens
             if not length or each.size(self._state_tokens) > self._budget_tokens:
                 continue
@@ -109,7 +118,7 @@ class DiskIndex:
                 self.drop(next(iter(self.conversations)))
             name = secrets.token_hex(16)
             self.conversations[name] = replace(each, tokens=each.tokens[:length], has_ended=True)
-            saves.append(Save(place, name, length, each.snapshots, each.salt, each.message_ends))
+            saves.append(Save(handle, name, length, each.snapshots, each.salt, each.message_ends))
         return saves
 
     def drop(self, name: str) -> None:
@@ -121,6 +130,10 @@ class DiskIndex:
             self.drop(name)
 
     def take_deletions(self) -> list[Command]:
-        """Only while no save or load is in flight, since a host's stages share their files."""
-        names, self.dropped = self.dropped[:MAX_COMMANDS], self.dropped[MAX_COMMANDS:]
+        """Return the commands that delete dropped conversations, as many as one step holds.
+
+        Send them only while no save or load is in flight, since a host's stages share their files.
+        """
+        names = self.dropped[:MAX_COMMANDS]
+        del self.dropped[:MAX_COMMANDS]
         return [Forget(name) for name in names]

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from evener.errors import InputError
 from evener.pipeline.images import PromptImage
 from gateway.text.chat import Chat, Json, Message, ToolCall
+from gateway.text.checkpoints import message_ends, system_end
 from gateway.text.codec import Codec
 from gateway.text.images import IMAGE_MARK
-from gateway.text.landmarks import message_ends, system_end
 from gateway.text.messages import normalise_messages
 from gateway.text.reasoning import THINK, ReasoningFormat
 from gateway.text.reply import Reasoning, Syntax
@@ -24,7 +24,7 @@ _MARK = secrets.token_hex(16)
 @dataclass(frozen=True)
 class Prompt:
     tokens: Sequence[int]
-    landmarks: tuple[int, ...] = ()  # ascending: where later prompts are likely to diverge
+    checkpoint_positions: tuple[int, ...] = ()  # ascending: where later prompts may diverge
     syntax: Syntax = field(default_factory=Syntax)
     text: str = ""  # of a chat
     images: Sequence[PromptImage] = ()  # in the order of their tokens, with repeats
@@ -53,8 +53,8 @@ def chat_prompt(codec: Codec, chat: Chat, context: int, cache_salt: str | None =
         text, reasoning = renderer.prompt()
     except InputError as error:
         raise type(error)(guard.reveal(str(error))) from None
-    offsets = renderer.landmarks(text)
-    tokens, landmarks = codec.token_cache.encode(text, offsets, context, cache_salt, chat.images)
+    offsets = renderer.checkpoint_offsets(text)
+    tokens, positions = codec.token_cache.encode(text, offsets, context, cache_salt, chat.images)
     images = [chat.images[mark] for mark in IMAGE_MARK.findall(text)] if chat.images else []
 
     tool_format = template.tool_format if chat.tools else None
@@ -73,7 +73,7 @@ def chat_prompt(codec: Codec, chat: Chat, context: int, cache_salt: str | None =
         withholds_tools=len(chat.callable_tools) < len(chat.tools),
         marker_tokens={m: id for id, m in guard.control_tokens.items() if m in markers},
     )
-    return Prompt(tokens, tuple(sorted(landmarks - {0})), syntax, guard.reveal(text), images)
+    return Prompt(tokens, tuple(sorted(positions - {0})), syntax, guard.reveal(text), images)
 
 
 def _can_forbid_calls(codec: Codec) -> bool:
@@ -99,8 +99,8 @@ class _Renderer:
         """Return the prompt's text, and whether the reply that it opens reasons."""
         return self._prompt(self._messages)
 
-    def landmarks(self, text: str) -> list[int]:
-        """Return the landmarks as offsets in the prompt's text."""
+    def checkpoint_offsets(self, text: str) -> list[int]:
+        """Return the offsets in the prompt's text at which later prompts are likely to diverge."""
         offsets = message_ends(text, self._messages, self._attempt, self._attempt_prompt)
         system = list(itertools.takewhile(lambda each: each.role == "system", self._chat.messages))
         if system or self._variables["tools"]:

@@ -16,6 +16,7 @@ from evener.pipeline import wire
 from evener.pipeline.decode_loop import drafts_of
 from evener.pipeline.step import Sampling, StepReport
 from gateway.engine.input_processor import GenerateRequest, InputProcessor
+from gateway.engine.masks import update_masks
 from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.request import Request
 from gateway.scheduler.scheduler import Policy, Scheduler
@@ -49,12 +50,16 @@ class Pipeline:
         outputs = defaultdict(list)
         for request in requests:
             self.scheduler.submit(request)
-        steps = self.scheduler.schedule()
+        steps = self._schedule()
         while steps:
             for output in self.scheduler.update(self._run(steps.pop(0), steps)):
                 outputs[output.request_id].append(output)
-            steps += self.scheduler.schedule()
+            steps += self._schedule()
         return [outputs[request.id] for request in requests]
+
+    def _schedule(self):
+        assert not update_masks(self.scheduler)
+        return self.scheduler.schedule()
 
     def _run(self, step, later_steps):
         x = None

@@ -82,7 +82,7 @@ def test_only_the_same_key_and_salt_reuse_a_chats_tokens(shared, route, monkeypa
         cached_tokens(shared, route, text, **caller)
         return any(text in each for each in tokenised)
 
-    # This is long enough to be a segment of its own, with no landmark inside it.
+    # This is long enough to be a segment of its own, with no checkpoint inside it.
     text = secrets.token_hex(1100)
     monkeypatch.setattr("gateway.text.tokenizer.encode", noting)
     assert is_tokenised(cache_salt="s")

@@ -222,7 +222,8 @@ def test_a_constraint_that_raises_ends_only_its_own_request(core):
             return b"" if len(output) < 2 else 1 / 0
 
     broken, other = Client(core, "broken", constraint=Broken()), Client(core, "other")
-    run(core, FakeDeployment())
+    deployment = run(core, FakeDeployment())
     assert [output.finish for output in broken.outputs] == [None, None, "error"]
-    assert isinstance(broken.request.error, ZeroDivisionError)
+    assert isinstance(broken.outputs[-1].error, ZeroDivisionError)
+    assert sum(row.request_id == "broken" for row in deployment.rows if row.sampling) == 2
     assert len(other.outputs) == 100

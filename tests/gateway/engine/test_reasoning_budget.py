@@ -7,6 +7,7 @@ import pytest
 from evener.checkpoint import read_shape
 from evener.pipeline.step import Sampled
 from gateway.engine.input_processor import GenerateRequest, InputProcessor
+from gateway.engine.masks import next_masks
 from gateway.text.chat import Chat, Message, Tool
 from gateway.text.reply import Call, joined
 from tests.support.fakes.dialects import END, WEATHER
@@ -29,7 +30,7 @@ def generate(family, folder, thought, answer, tool_choice):
     )
     deltas, finish, script = [], None, thinking
     while not finish:
-        mask = request.mask()
+        mask = next_masks(request).next_token
         if request.reasoning_budget.free_until <= request.output_tokens:
             (token,), script = allowed_tokens(mask), answering
         else:

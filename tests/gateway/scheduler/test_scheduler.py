@@ -79,11 +79,16 @@ def under_random_load(rng, capacity, policy, faults=(), failure_rate=0):
         fresh = rng.choices(range(3), k=rng.choice([0, 1, 3, 10, 40, 120]))
         wanted[name] = rng.choice([1, 2, 9, 20, 50])
         tokens = (history + fresh)[: capacity.pool.capacity - wanted[name]] or [0]
-        landmarks = rng.randint(0, len(tokens)), len(tokens) - rng.randint(0, 4)
+        checkpoint_positions = rng.randint(0, len(tokens)), len(tokens) - rng.randint(0, 4)
         stop_tokens = frozenset(rng.sample(range(3), k=rng.choice([0, 0, 1])))
         sharing = rng.choice([{}, {}, {}, {"cache_salt": "a"}, {"reuses_cache": False}])
         run.submit(
-            name, tokens, wanted[name], landmarks=landmarks, stop_tokens=stop_tokens, **sharing
+            name,
+            tokens,
+            wanted[name],
+            checkpoint_positions=checkpoint_positions,
+            stop_tokens=stop_tokens,
+            **sharing,
         )
         reply = alone(tokens, wanted[name], capacity.stages)
         wanted[name] = next((n for n, x in enumerate(reply, 1) if x in stop_tokens), len(reply))
@@ -101,7 +106,7 @@ def under_random_load(rng, capacity, policy, faults=(), failure_rate=0):
         assert reply.tokens == alone(reply.prompt, len(reply.tokens), capacity.stages)
         assert name in cancelled or reply.failed or len(reply.tokens) == wanted[name]
     assert not (run.scheduler.requests or run.scheduler.kv.swap.pinned)
-    assert not any(slot.taken or slot.chunks_in_flight for slot in run.scheduler.kv.slots)
+    assert not any(slot.is_taken or slot.chunks_in_flight for slot in run.scheduler.kv.slots)
     assert not run.scheduler.has_disk_work
     return [reply for name, reply in run.replies.items() if name not in cancelled]
 
@@ -135,7 +140,7 @@ def test_moves_and_lost_files_change_no_reply(seed, capacity, policy, loses_file
         capacity, pool=pool, disk_budget_tokens=10_000, keeps_on_disk=rng.random() < 0.5
     )
     losses = [lambda run: rng.choice(run.disks).clear()] * 5 if loses_files else []
-    with mock.patch("gateway.scheduler.scheduler.LEAST_SAVED_TOKENS", 8):
+    with mock.patch("gateway.scheduler.scheduler.MIN_SAVED_TOKENS", 8):
         under_random_load(rng, capacity, policy, [Simulation.move] * 3 + losses)
 
 
@@ -145,7 +150,7 @@ def test_rows_that_fail_put_no_wrong_token_in_any_reply(seed, capacity, policy):
     rng = random.Random(seed)
     pool = rng.choice([UNLIMITED, KvPool(tokens=400, capacity=320, block=16)])
     capacity = replace(capacity, pool=pool, disk_budget_tokens=10_000, keeps_on_disk=True)
-    with mock.patch("gateway.scheduler.scheduler.LEAST_SAVED_TOKENS", 8):
+    with mock.patch("gateway.scheduler.scheduler.MIN_SAVED_TOKENS", 8):
         under_random_load(rng, capacity, policy, [Simulation.move], failure_rate=0.005)
 
 
@@ -435,7 +440,7 @@ class TestRecurrentReuse:
             ("side", prompt(30)),
             ("second", first[:kept] + [7] * 20),
         ):
-            reply = run.submit(name, tokens, 3, landmarks=(len(tokens) - 5,))
+            reply = run.submit(name, tokens, 3, checkpoint_positions=(len(tokens) - 5,))
             run.run()
         assert_as_alone(run)
         return reply.cached_tokens
@@ -447,10 +452,12 @@ class TestRecurrentReuse:
     def test_an_earlier_edit_goes_back_no_further_than_twice_as_far(self, kept):
         assert 30_000 - 2 * (30_000 - kept) - 2048 <= self.second_turn(kept) <= kept
 
-    def test_a_landmark_outlives_any_amount_of_thinning(self):
+    def test_a_checkpoint_outlives_any_amount_of_thinning(self):
         run, history = simulation(state_tokens=100), prompt(1300)
         for turn in range(12):
-            reply = run.submit(str(turn), history, 3, landmarks=(1000, 1290, len(history) - 5))
+            reply = run.submit(
+                str(turn), history, 3, checkpoint_positions=(1000, 1290, len(history) - 5)
+            )
             run.run()
             history = [*history, *reply.tokens, *prompt(2500)]
         for kept in (1295, 1003):

@@ -27,7 +27,9 @@ class Server:
 
     def chat(self, system, text, **others):
         tokens = [*system, *text, *CLOSING, *OPENING]
-        return self.send(tokens, landmarks=(len(system), len(tokens) - len(OPENING)), **others)
+        return self.send(
+            tokens, checkpoint_positions=(len(system), len(tokens) - len(OPENING)), **others
+        )
 
     def push_down_to(self, tier):
         if tier != "slot":

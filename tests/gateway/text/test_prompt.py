@@ -66,7 +66,7 @@ def test_an_ordinary_chat_has_the_tokens_that_transformers_gives_it(folders, mod
         for opens in (True, False)
     )
     prompt = chat_prompt(codec, Chat(messages, tools), CONTEXT)
-    assert (list(prompt.tokens), prompt.landmarks[-1]) == (whole, len(closed))
+    assert (list(prompt.tokens), prompt.checkpoint_positions[-1]) == (whole, len(closed))
 
 
 @pytest.mark.parametrize("model", [*DIALECTS, GRANITE])
@@ -220,7 +220,7 @@ def test_a_template_that_changes_what_it_is_given_changes_no_later_rendering():
         "{# <|tool_call|> #}{{ messages[0].content }} {{ (tools or []) | length }}" + changes
     )
     prompt = chat_prompt(codec, Chat([HI], [Tool("f")]), CONTEXT)
-    assert (prompt.text, prompt.landmarks) == ("Hi 1", (len(prompt.tokens),))
+    assert (prompt.text, prompt.checkpoint_positions) == ("Hi 1", (len(prompt.tokens),))
     assert QUESTION["content"]
 
 

@@ -59,7 +59,7 @@ def shared(first, second):
 
 
 @templates("Qwen3.5-4B")
-def test_through_a_tool_loop_the_landmarks_of_the_system_prompt_and_the_question_stay(codec):
+def test_through_a_tool_loop_the_checkpoints_of_the_system_prompt_and_the_question_stay(codec):
     messages = [
         SYSTEM,
         Message("user", "Old?"),
@@ -67,24 +67,26 @@ def test_through_a_tool_loop_the_landmarks_of_the_system_prompt_and_the_question
         Message("user", "😀"),
     ]
     first = prompt_of(codec, messages)
-    system, question = first.landmarks
+    system, question = first.checkpoint_positions
     assert codec.tokenizer.decode(first.tokens[system:]).startswith("\nOld?")
     assert codec.tokenizer.decode(first.tokens[:question]).rstrip().endswith("😀")
     for number in range(10):
         messages += tool_round(number)
         prompt = prompt_of(codec, messages)
-        assert prompt.landmarks[:2] == (system, question)
+        assert prompt.checkpoint_positions[:2] == (system, question)
         assert codec.tokenizer.decode(
-            prompt.tokens[prompt.landmarks[2] :]
+            prompt.tokens[prompt.checkpoint_positions[2] :]
         ) == codec.tokenizer.decode(first.tokens[question:])
     later = prompt_of(codec, [*messages, Message("assistant", "Done."), Message("user", "Next?")])
     assert 0 <= shared(prompt, later) - question <= len("<assistant\n")
-    assert later.landmarks[0] == system and later.landmarks[1] > shared(prompt, later)
+    assert later.checkpoint_positions[0] == system and later.checkpoint_positions[1] > shared(
+        prompt, later
+    )
 
 
 # R1's closes the tools' results only in the last round, which moves the end of the last message.
 @templates(*(name for name in PUBLISHED if "R1" not in name))
-def test_each_kind_of_later_prompt_diverges_just_after_a_landmark(codec):
+def test_each_kind_of_later_prompt_diverges_just_after_a_checkpoint(codec):
     messages = [SYSTEM, Message("user", "Weather?"), *tool_round(0), *tool_round(1)]
     prompt = prompt_of(codec, messages)
     for later in (
@@ -93,13 +95,13 @@ def test_each_kind_of_later_prompt_diverges_just_after_a_landmark(codec):
         [*messages, *tool_round(2)],
     ):
         common = shared(prompt, prompt_of(codec, later))
-        resumed = max((at for at in prompt.landmarks if at <= common), default=0)
+        resumed = max((at for at in prompt.checkpoint_positions if at <= common), default=0)
         assert common - resumed < 40, codec.tokenizer.decode(prompt.tokens[resumed:common], False)
 
 
 @templates(*PUBLISHED)
 @pytest.mark.parametrize("ending", ["question", "short loop", "long loop", "answer"])
-def test_skipping_the_middle_of_a_long_chat_finds_the_same_landmarks(codec, ending, monkeypatch):
+def test_skipping_the_middle_of_a_long_chat_finds_the_same_checkpoints(codec, ending, monkeypatch):
     messages = [SYSTEM]
     for number in range(12):
         done = Message("assistant", "Done.", "Hm.")
@@ -108,14 +110,14 @@ def test_skipping_the_middle_of_a_long_chat_finds_the_same_landmarks(codec, endi
         messages.append(Message("user", "Last?"))
     for number in range({"short loop": 2, "long loop": 30}.get(ending, 0)):
         messages += tool_round(100 + number)
-    skipping = prompt_of(codec, messages).landmarks
-    monkeypatch.setattr("gateway.text.landmarks.MIN_SKIPPED_MESSAGES", len(messages) * 2)
-    assert skipping == prompt_of(codec, messages).landmarks
+    skipping = prompt_of(codec, messages).checkpoint_positions
+    monkeypatch.setattr("gateway.text.checkpoints.MIN_SKIPPED_MESSAGES", len(messages) * 2)
+    assert skipping == prompt_of(codec, messages).checkpoint_positions
 
 
 @templates()
-def test_a_chat_without_a_system_prompt_or_tools_has_one_landmark(codec):
-    assert len(prompt_of(codec, [Message("user", "Hi")], tools=()).landmarks) == 1
+def test_a_chat_without_a_system_prompt_or_tools_has_one_checkpoint(codec):
+    assert len(prompt_of(codec, [Message("user", "Hi")], tools=()).checkpoint_positions) == 1
 
 
 class Hybrid:
@@ -131,7 +133,9 @@ class Hybrid:
     def send(self, messages):
         """How many tokens were cached, and how many more an earlier prompt had computed."""
         prompt, name = prompt_of(self._codec, messages), str(len(self._earlier))
-        reply = self._run.submit(name, prompt.tokens, 2, landmarks=prompt.landmarks)
+        reply = self._run.submit(
+            name, prompt.tokens, 2, checkpoint_positions=prompt.checkpoint_positions
+        )
         self._run.run()
         assert reply.tokens == alone(prompt.tokens, 2, stages=2)
         unchanged = max((shared(prompt, each) for each in self._earlier), default=0)
