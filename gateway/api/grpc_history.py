@@ -7,6 +7,7 @@ from typing import NamedTuple
 from evener.v1 import gateway_pb2
 from gateway.api.limits import MessageSize
 from gateway.engine.callers import current_caller
+from gateway.engine.chat_images import image_token_bytes
 from gateway.text import images
 from gateway.text.chat import Message, ToolCall
 from gateway.text.prefix_cache import PrefixCache
@@ -43,9 +44,10 @@ def take_messages(
         request.chat.ClearField("messages")
     caller.memory.add(sizes[-1].with_message(request).parsed_bytes(size_bytes))
     items += map(_Item, data[len(items) :], map(_message, new), sizes[1:])
+    messages = [item.message for item in items]
     if items and (request.cache_prompt or not request.HasField("cache_prompt")):
-        history.keep(key, items, caller.memory.nbytes, found)
-    return [item.message for item in items]
+        history.keep(key, items, caller.memory.nbytes + image_token_bytes(messages), found)
+    return messages
 
 
 def _message(message: gateway_pb2.ChatMessage) -> Message:

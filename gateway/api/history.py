@@ -18,6 +18,8 @@ from fastapi.routing import APIRoute
 from gateway.api.bodies import BodyPart, ChatBody
 from gateway.api.replies import documented_reply
 from gateway.engine.callers import current_caller
+from gateway.engine.chat_images import image_token_bytes
+from gateway.text.chat import Chat
 from gateway.text.prefix_cache import Found, PrefixCache, count_leading
 
 _SPACE = r"[ \t\n\r]*"
@@ -71,15 +73,14 @@ class ChatRequest(Request):
             return self._parse((await self.body()).decode())
         return await super().json()
 
-    def remember(self, body: ChatBody) -> None:
-        """Keep the messages of this request's body, once that is valid."""
+    def remember(self, body: ChatBody, chat: Chat) -> None:
+        """Keep the messages of this request's validated body, which `chat` was made from."""
         may_share = body.cache_prompt is not False and (body.cache_salt or "") == self._salt
         if may_share and self._new_texts is not None:
             known = self._found.parts
             new = map(_Item, self._new_texts, getattr(body, self._field)[len(known) :])
-            self._history.keep(
-                self._key, [*known, *new], current_caller().memory.nbytes, self._found
-            )
+            nbytes = current_caller().memory.nbytes + image_token_bytes(chat.messages)
+            self._history.keep(self._key, [*known, *new], nbytes, self._found)
 
     @property
     def _key(self) -> Hashable:

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from evener.errors import EvenerError
 from gateway.api.errors import ApiError, AsciiJsonResponse
-from gateway.engine.output_processor import Generation
+from gateway.engine.generation import Generation
 from gateway.text.reply import Delta, Finish
 
 KEEPALIVE_S = 10.0

@@ -1,6 +1,7 @@
 """The gateway's side of the vision encoder, which runs beside one of the stages."""
 
 import asyncio
+import contextlib
 import hashlib
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from cachetools import LRUCache
 
-from evener.errors import InputError, NoRoomError, UnavailableError
+from evener.errors import EvenerError, InputError, NoRoomError, UnavailableError
 from evener.pipeline.images import Embeddings, ImageLayout, PromptImage, image_tokens
 from evener.planning.model_shape import ModelShape
 from evener.rpc.address import Address
@@ -23,16 +24,26 @@ Call = Callable[[worker_pb2_grpc.WorkerStub, worker_pb2.ImageRequest], Awaitable
 
 MAX_CACHED_EMBEDDING_BYTES = 256 * 2**20
 _MAX_CACHED_LAYOUTS = 4096
-_RETRY_S = 0.25  # to call a worker that may have been lost, until the supervisor knows
+_MAX_KEPT_FAILURES = 4096
+_RETRY_S = 0.25  # between calls to a worker that may have been lost, until the supervisor knows
 
 
-class EncoderError(UnavailableError):
-    """The encoder has failed, and its worker lives."""
+class EncoderStartError(UnavailableError):
+    """The encoder's process cannot start, though its worker is there."""
+
+
+class EncodingError(UnavailableError):
+    """The encoder gave no embeddings for the image that has this digest."""
+
+    def __init__(self, message: str, digest: bytes) -> None:
+        super().__init__(message)
+        self.digest = digest
 
 
 class ImageEncoder:
-    """It outlives pipelines, and a call waits through a recovery or a move.
+    """Has a worker lay out and encode images, and caches the results.
 
+    It outlives pipelines, and a call waits through a recovery or a move.
     How soon an answer comes shows whether the image was seen before, so salts share nothing.
     """
 
@@ -41,13 +52,14 @@ class ImageEncoder:
         self._credentials = credentials
         self._is_turned_off = is_turned_off
         self._worker: tuple[Address, str] | None = None  # with its pipeline's id
-        self._failure = ""  # why no worker is to be expected
+        self._why_no_worker = ""  # empty while one is to be expected
         self._changed = asyncio.Event()
         self.epoch = 0  # an image that was prepared in an earlier one must be prepared again
         self._layouts = LRUCache[bytes, ImageLayout](_MAX_CACHED_LAYOUTS)
         self._embeddings = LRUCache[bytes, Embeddings](
             MAX_CACHED_EMBEDDING_BYTES, getsizeof=lambda values: values.nbytes
         )
+        self._failures = LRUCache[bytes, str](_MAX_KEPT_FAILURES)  # messages, by the image's key
 
     @property
     def is_available(self) -> bool:
@@ -63,42 +75,73 @@ class ImageEncoder:
             "model has one, put its mmproj GGUF beside it, or serve with --mmproj FILE."
         )
 
+    def check_encodable(self, image: PromptImage) -> None:
+        """Raise if the last try to encode this image on this pipeline failed."""
+        if message := self._failures.get(image.key):
+            raise EncodingError(message, image.digest)
+
     def attach(self, worker: Address, pipeline_id: str) -> None:
+        """Use the encoder beside this worker's stage from now on."""
         self._worker = worker, pipeline_id
-        self._failure = ""
+        self._why_no_worker = ""
+        self._failures.clear()  # a new plan may give the encoder more memory
         self._changed.set()
 
     def detach(self, failure: str = "") -> None:
-        """Calls wait for the next `attach`, unless there is a `failure` to end them with."""
+        """Have calls wait for the next `attach`, or with a `failure`, raise that."""
         self._worker = None
-        self._failure = failure
+        self._why_no_worker = failure
         self._changed.set()
 
     async def prepare(
-        self, data: bytes, salt: str | None, encode: Callable[[str], Sequence[int]]
+        self, data: bytes, salt: str | None, tokenize: Callable[[str], Sequence[int]]
     ) -> PromptImage:
         """Have a worker decode an image file, and return it with its tokens.
 
-        With no `salt`, it shares nothing. `encode` tokenises text, with its control tokens.
+        With no `salt`, it shares nothing. `tokenize` is for the text that frames the image.
         """
         self.check_available()
         salt_digest = secrets.token_bytes() if salt is None else _sha256(salt.encode())
         file_key = salt_digest + await asyncio.to_thread(_sha256, data)
         if not (layout := self._layouts.get(file_key)):
-            layout = self._layouts[file_key] = await self._call(_lay_out, data)
-        tokens = image_tokens(layout.parts, layout.digest, encode)
+            try:
+                layout = self._layouts[file_key] = await self._call(_lay_out, data)
+            except NoRoomError as error:
+                raise EncoderStartError(str(error)) from None
+        tokens = image_tokens(layout.parts, layout.digest, tokenize)
         return PromptImage(layout.digest, data, tokens, salt_digest)
 
     async def embeddings(self, image: PromptImage) -> Embeddings:
+        """Return an image's embeddings, or raise `EncodingError`."""
         if (values := self._embeddings.get(image.key)) is not None:
             return values
-        data = await self._call(_encode, image.data, image.digest)
+        try:
+            data = await self._call(_encode, image.data, image.digest)
+        except UnavailableError:
+            raise  # no worker is to be expected
+        except EvenerError as error:
+            await self._record_failure(image, str(error))
+            raise EncodingError(str(error), image.digest) from None
+        self._failures.pop(image.key, None)
         values = np.frombuffer(data, np.float32).reshape(image.embedding_count, self._shape.hidden)
         if values.nbytes <= MAX_CACHED_EMBEDDING_BYTES:
             self._embeddings[image.key] = values
         return values
 
+    async def _record_failure(self, image: PromptImage, message: str) -> None:
+        """Blame the image, unless the encoder no longer starts or now has another mmproj.
+
+        In those cases every image must be prepared again, which shows what can still be read.
+        """
+        with contextlib.suppress(NoRoomError, InputError):
+            if (await self._call(_lay_out, image.data)).digest == image.digest:
+                self._failures[image.key] = message
+                return
+        self._layouts.clear()
+        self.epoch += 1
+
     async def _call(self, call: Call[Result], data: bytes, digest: bytes = b"") -> Result:
+        """Make a call about an image file, and repeat it while no worker can be reached."""
         while True:
             address, pipeline_id = await self._attached()
             request = worker_pb2.ImageRequest(pipeline_id=pipeline_id, data=data, digest=digest)
@@ -106,17 +149,13 @@ class ImageEncoder:
                 async with connect(address, self._credentials) as channel:
                     with remote_errors(f"The worker at {address}"):
                         return await call(worker_pb2_grpc.WorkerStub(channel), request)
-            except NoRoomError as error:
-                self._layouts.clear()  # they may be another mmproj's
-                self.epoch += 1
-                raise EncoderError(str(error)) from None
             except UnavailableError:
                 await asyncio.sleep(_RETRY_S)
 
     async def _attached(self) -> tuple[Address, str]:
         while not self._worker:
-            if self._failure:
-                raise UnavailableError(self._failure)
+            if self._why_no_worker:
+                raise UnavailableError(self._why_no_worker)
             self._changed.clear()
             await self._changed.wait()
         return self._worker

@@ -6,78 +6,120 @@ for good. Such an image becomes a note, which tells the model why it is missing.
 
 import asyncio
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import structlog
 
 from evener.errors import InputError, TooLargeError
 from evener.pipeline.images import PromptImage
-from gateway.cluster.images import EncoderError, ImageEncoder
+from evener.pipeline.mmproj import MAX_IMAGE_TOKENS
+from gateway.cluster.images import EncoderStartError, EncodingError, ImageEncoder
 from gateway.text.chat import Chat, Message
-from gateway.text.images import MAX_IMAGES, file_at, has_images, mark_of, split_at_images
+from gateway.text.images import MAX_IMAGES, count_images, file_at, mark_of, split_at_images
+
+# An id takes four bytes. The fifth covers the tokens that frame the image, and an array's slack.
+_MAX_IMAGE_TOKEN_BYTES = 5 * MAX_IMAGE_TOKENS
 
 log = structlog.get_logger()
 
 
-class _Pictured:
-    """A message's text, split at its images, and those that were read under a salt in an epoch."""
+class _MessageImages:
+    """A message's text, split at its images, with those images that have been read so far.
+
+    The message keeps this for its conversation's next turn, while `salt` and `epoch` stay the same.
+    """
 
     def __init__(self, message: Message, salt: str | None, epoch: int) -> None:
         self.parts = split_at_images(message.content)
-        self.images: dict[int, PromptImage] = {}  # by their places among the parts
+        self.images: dict[int, PromptImage] = {}  # by the index of their addresses in `parts`
+
+
+def image_token_bytes(messages: Iterable[Message]) -> int:
+    """Return the most memory that these messages will keep for their images' tokens.
+
+    That has no relation to the size of a body, since a tiny file may hold a huge image.
+    """
+    images = sum(count_images(message.content) for message in messages)
+    return min(images, MAX_IMAGES) * _MAX_IMAGE_TOKEN_BYTES
 
 
 async def with_images_read(
-    chat: Chat, encoder: ImageEncoder, salt: str | None, encode: Callable[[str], Sequence[int]]
+    chat: Chat,
+    encoder: ImageEncoder,
+    salt: str | None,
+    tokenize: Callable[[str], Sequence[int]],
+    failures: Sequence[EncodingError] = (),
 ) -> Chat:
-    """Return the chat with a mark or a note in the place of each image's address."""
-    pictured = {
-        at: message.derived(_Pictured, salt, encoder.epoch)
-        for at, message in enumerate(chat.messages)
-        if has_images(message.content)
+    """Return the chat with a mark or a note in the place of each image's address.
+
+    `failures` are those of this request's earlier tries, whose images are not tried again.
+    """
+    kept = {
+        index: message.derived(_MessageImages, salt, encoder.epoch)
+        for index, message in enumerate(chat.messages)
+        if count_images(message.content)
     }
-    parts = {at: list(each.parts) for at, each in pictured.items()}
-    places = [(at, odd) for at in parts for odd in range(1, len(parts[at]), 2)]
-    if not places:
+    parts = {index: list(each.parts) for index, each in kept.items()}
+    addresses = [(index, part) for index in parts for part in range(1, len(parts[index]), 2)]
+    if not addresses:
         return chat
-    if encoder.is_available and len(places) > MAX_IMAGES:
+    if encoder.is_available and len(addresses) > MAX_IMAGES:
         raise TooLargeError(
-            f"The request has {len(places):,} images, over the limit of {MAX_IMAGES}. Leave out "
+            f"The request has {len(addresses):,} images, over the limit of {MAX_IMAGES}. Leave out "
             "the oldest."
         )
     first_new = _first_refusable(chat.messages, encoder.is_available)
+    failed = {failure.digest: failure for failure in failures}
+    start_failure: EncoderStartError | None = None
+
+    async def read(index: int, part: int) -> PromptImage:
+        encoder.check_available()
+        if chat.messages[index].role == "assistant":
+            raise InputError("An assistant's message can hold no image.")
+        if not (image := kept[index].images.get(part)):
+            if start_failure:  # each call would try to start the encoder again
+                raise start_failure
+            data = await asyncio.to_thread(file_at, parts[index][part])
+            image = kept[index].images[part] = await encoder.prepare(data, salt, tokenize)
+        if image.digest in failed:
+            raise failed[image.digest]
+        if index < first_new:  # a new image gets another try, as its client may be retrying
+            encoder.check_encodable(image)
+        return image
+
     images: dict[str, PromptImage] = {}
     reasons: set[str] = set()
-    failure: EncoderError | None = None
-    for at, odd in reversed(places):  # so that a refusal comes before any other work
+    for index, part in reversed(addresses):  # so that a refusal comes before any other work
         try:
-            encoder.check_available()
-            if chat.messages[at].role == "assistant":
-                raise InputError("An assistant's message can hold no image.")
-            if not (image := pictured[at].images.get(odd)):
-                if failure:  # each call would try to start the encoder again
-                    raise failure
-                data = await asyncio.to_thread(file_at, parts[at][odd])
-                image = pictured[at].images[odd] = await encoder.prepare(data, salt, encode)
-        except (InputError, EncoderError) as error:
-            if at >= first_new:
+            image = await read(index, part)
+        except (InputError, EncoderStartError, EncodingError) as error:
+            if index >= first_new:
                 raise
+            if isinstance(error, EncoderStartError):
+                start_failure = error
             reasons.add(str(error))
-            why = str(error) if encoder.is_available else "This model reads only text."
-            if isinstance(error, EncoderError):
-                failure = error
-                why = "The vision encoder cannot start."  # its own words may differ in each turn
-            parts[at][odd] = f"\n[image: left out. {why}]\n"
+            parts[index][part] = f"\n[image: left out. {_why_left_out(error, encoder)}]\n"
         else:
-            parts[at][odd] = mark_of(image.key)
-            images[parts[at][odd]] = image
+            mark = parts[index][part] = mark_of(image.key)
+            images[mark] = image
     for reason in reasons:
         log.warning("showing the model a note in place of an image", reason=reason)
     messages = list(chat.messages)
-    for at, texts in parts.items():
-        messages[at] = messages[at].derived(_with_content, "".join(texts))
+    for index, texts in parts.items():
+        messages[index] = messages[index].derived(_with_content, "".join(texts))
     return replace(chat, messages=messages, images=images)
+
+
+def _why_left_out(error: Exception, encoder: ImageEncoder) -> str:
+    """Return the reason to show the model. It is the same in each turn, so the prefix is reused."""
+    if not encoder.is_available:
+        return "This model reads only text."
+    if isinstance(error, EncoderStartError):
+        return "The vision encoder cannot start."
+    if isinstance(error, EncodingError):
+        return "The vision encoder failed on it."
+    return str(error)
 
 
 def _with_content(message: Message, content: str) -> Message:
@@ -85,12 +127,13 @@ def _with_content(message: Message, content: str) -> Message:
 
 
 def _first_refusable(messages: Sequence[Message], reads_images: bool) -> int:
-    """Return where the messages begin that the client has just added, and so can still change.
+    """Return the index of the first message that the client has just added, and can still change.
 
     An agent must go on with a model that reads no images, whatever its tools return.
     """
     roles = [message.role for message in messages]
     if not reads_images:
-        return len(roles) - 1 if roles[-1] == "user" and "tool" not in roles[-2:] else len(roles)
+        is_users_own = roles[-1] == "user" and "tool" not in roles[-2:]
+        return len(roles) - 1 if is_users_own else len(roles)
     results = itertools.takewhile(lambda role: role in ("tool", "system"), reversed(roles))
     return len(roles) - max(1, len(list(results)))

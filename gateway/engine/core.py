@@ -27,22 +27,24 @@ log = structlog.get_logger()
 
 
 class EngineCore:
+    """Runs the scheduler on whichever pipeline is loaded, and queues each request's outputs."""
+
     def __init__(self, policy: Policy) -> None:
         self._scheduler = Scheduler(NO_PIPELINE, policy)
-        self._outputs: dict[str, OutputQueue] = {}  # of each of the scheduler's requests, by id
-        self._added_s: dict[str, float] = {}  # of those that have yet to run, by id
+        self._outputs: dict[str, OutputQueue] = {}  # of each unfinished request, by its id
+        self._added_s: dict[str, float] = {}  # when each that has yet to run was added, by its id
         self._crashes = CrashRecords()
         self._deployment: Deployment | None = None
         self._max_queue = policy.max_queue
-        self._first_slots = 0
-        self._reserved = 0
+        self._first_slots = 0  # of the first pipeline
+        self._reserved = 0  # how many requests are being prepared
         self._is_idle = asyncio.Event()
         self._is_idle.set()
         self._has_stepped = asyncio.Event()
         self._encoding: asyncio.Task[None] | None = None
 
     async def run(self, deployment: Deployment) -> None:
-        """Serve on a loaded pipeline until it is retired. Raises if it is lost."""
+        """Serve on a loaded pipeline until it is retired. Raise if it is lost."""
         self._first_slots = self._first_slots or deployment.capacity.slots
         self._deployment = deployment
         self._scheduler.requeue_all(deployment.capacity, deployment.take_stored())
@@ -103,12 +105,12 @@ class EngineCore:
 
     @property
     def max_requests(self) -> int:
-        """The first plan's slots and the queue together."""
+        """Return how many requests may be open: the first plan's slots, and `--max-queue` more."""
         return self._first_slots + self._max_queue
 
     @contextlib.contextmanager
     def reserve(self) -> Iterator[None]:
-        """Count a request against `max_requests` while it is being tokenised. `add` it within."""
+        """Count a request against `max_requests` while it is prepared, until just before `add`."""
         if len(self._outputs) + self._reserved >= self.max_requests:
             raise BusyError(
                 f"All slots are busy and the queue is full, with {self.max_requests} requests "
@@ -121,7 +123,10 @@ class EngineCore:
             self._reserved -= 1
 
     def add(self, request: Request) -> OutputQueue:
-        """Returns where its tokens will arrive. The last item has a `finish`, or is an error."""
+        """Schedule a request, and return the queue of its outputs.
+
+        The queue's last item is an output with a `finish`, or an error.
+        """
         if request.id in self._outputs:  # clients may choose ids, and so repeat them
             request.id = f"{request.id}-{new_request_id()}"
         queue = self._outputs[request.id] = OutputQueue()
@@ -132,7 +137,7 @@ class EngineCore:
         return queue
 
     def abort(self, request: Request) -> None:
-        """Free its slot. Does nothing to a request that has ended."""
+        """End a request and free its slot, unless it has already ended."""
         if self._scheduler.requests.get(request.id) is request:
             self._remove(request.id)
             self._schedule_and_send()
@@ -146,12 +151,12 @@ class EngineCore:
             await asyncio.wait_for(self._is_idle.wait(), timeout_s)
 
     async def hand_over(self) -> None:
-        """Pause every request, and store what the stages hold. The pipeline runs nothing more."""
+        """Pause every request for good on this pipeline, and save the KV cache for the next."""
         self._scheduler.hand_over()
         await self._finish_disk_work()
 
     async def close_disk_cache(self) -> None:
-        """Before a stop: wait for what is being stored, and delete what was only handed over."""
+        """Wait for the saves in flight, and delete the files that were only for a next pipeline."""
         self._scheduler.delete_temporary_files()
         await self._finish_disk_work()
 
@@ -169,6 +174,7 @@ class EngineCore:
         )
 
     def _record_crash(self, cause: EvenerError, layers: range) -> None:
+        """Count a lost pipeline against the running requests, and fail its likely cause."""
         in_flight = self._scheduler.positions_in_flight(CRASH_RESET_TOKENS)
         for request, crashes in self._crashes.record(in_flight, layers).items():
             log.error("request given up, as the likely cause of the losses", request_id=request.id)

@@ -1,9 +1,10 @@
-"""The gateway without its APIs: the parts that serve a model, joined up."""
+"""Joins up the parts that serve one model. Every API is an adapter over this file's `Engine`."""
 
 import asyncio
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,14 +16,15 @@ from evener.errors import InputError, UnavailableError
 from evener.logs import current_request_id, new_request_id
 from evener.planning.plan import PlanRequest, Ranking
 from gateway.cluster.deployment import Deployment
+from gateway.cluster.images import EncodingError
 from gateway.cluster.moves import movable
 from gateway.cluster.planning import rank
 from gateway.cluster.supervisor import STOPPED_EARLY, Supervisor
 from gateway.engine.callers import LARGE_CLAIM_BYTES, MemoryBudget, current_caller
 from gateway.engine.chat_images import with_images_read
 from gateway.engine.core import EngineCore
+from gateway.engine.generation import Generation, OpenGenerations, Prepared
 from gateway.engine.input_processor import GenerateRequest, InputProcessor
-from gateway.engine.output_processor import Generation, OpenGenerations
 from gateway.engine.prompt_log import PromptLog
 from gateway.monitoring.metrics import Metrics
 from gateway.monitoring.status import Status
@@ -33,12 +35,14 @@ from gateway.text.prompt import Prompt
 
 Result = TypeVar("Result")
 
-MAX_HISTORY_BYTES = 2**28  # by what the requests claimed
+MAX_HISTORY_BYTES = 2**28  # for the messages of recent chats, which their next turns reuse
 
 log = structlog.get_logger()
 
 
 class Engine:
+    """Takes requests and returns their generations. It serves only while `run` is awaited."""
+
     def __init__(self, settings: Settings, memory: MemoryBudget | None = None) -> None:
         self.settings = settings
         self.shape, skipped = servable_shape(
@@ -78,20 +82,13 @@ class Engine:
         arrived_s = time.perf_counter()
         self._check_accepting()
         request_id = current_request_id() or new_request_id()
-        with self._core.reserve():
-            if isinstance(asked.prompt, Chat):
-                chat = await self._with_images_read(asked.prompt, asked.reuse_salt)
-                asked = dataclasses.replace(asked, prompt=chat)
-            request, processor = await self._off_the_loop(
-                lambda: self.inputs.prepare(asked, request_id, self.context, arrived_s)
-            )
-            self._check_accepting()
-            return Generation(
-                request, processor, self._core, self.metrics, self._open, self._prompt_log
-            )
+        prepare = functools.partial(self._prepare, asked, request_id, arrived_s)
+        return Generation(
+            await prepare(()), prepare, self._core, self.metrics, self._open, self._prompt_log
+        )
 
     async def generate_each(self, several: Sequence[GenerateRequest]) -> list[Generation]:
-        """All of them, or none."""
+        """Queue all of these requests, or raise and queue none."""
         self._check_accepting()
         if len(several) > self._core.max_requests:
             raise InputError(
@@ -107,7 +104,7 @@ class Engine:
         return generations
 
     async def with_inputs(self, work: Callable[[InputProcessor], Result]) -> Result:
-        """It counts against the queue's limit, since it costs as much as preparing a request."""
+        """Run `work` on a thread. It counts against `--max-queue`, as a request being prepared."""
         self._check_accepting()
         with self._core.reserve():
             return await self._off_the_loop(lambda: work(self.inputs))
@@ -120,6 +117,7 @@ class Engine:
             return await self._off_the_loop(lambda: self.inputs.chat_prompt(chat, self.context))
 
     async def rank(self, request: PlanRequest) -> Ranking:
+        """Ask the planner for the best plans, and change nothing that is running."""
         request = self.serving.cluster_plan.with_chosen_sizes(request)
         return await rank(self.settings.planner, request, self.settings.cluster)
 
@@ -145,12 +143,12 @@ class Engine:
 
     @property
     def context(self) -> int:
-        """Tokens of each slot; 0 until the model has loaded."""
+        """Return the most tokens that one request may have, or 0 until the model has loaded."""
         return self._supervisor.context
 
     @property
     def serving(self) -> Deployment:
-        """The plan in force. Raises, with the reason, unless the gateway is ready."""
+        """Return the deployment that serves requests, or raise the reason why none does."""
         if self._is_draining or not self._supervisor.serving:
             raise UnavailableError(self._why_not_ready)
         return self._supervisor.serving
@@ -165,7 +163,7 @@ class Engine:
         )
 
     async def watch_readiness(self) -> AsyncIterator[bool]:
-        """Whether the gateway is ready, each time that may have changed. For one reader."""
+        """Yield whether the gateway is ready, whenever that may have changed, to one reader."""
         while True:
             await self._changed.wait()
             self._changed.clear()
@@ -177,15 +175,35 @@ class Engine:
             return "The gateway is stopping, and only finishes the requests that it has."
         return self._supervisor.why_not_serving
 
-    async def _with_images_read(self, chat: Chat, salt: str | None) -> Chat:
-        return await with_images_read(
-            chat, self._supervisor.images, salt, self.inputs.encode_markup
-        )
+    async def _prepare(
+        self,
+        asked: GenerateRequest,
+        request_id: str,
+        arrived_s: float,
+        failures: Sequence[EncodingError],
+    ) -> Prepared:
+        """Read a request's images and tokenise it. Add it to the core before any other `await`."""
+        with self._core.reserve():
+            if isinstance(asked.prompt, Chat):
+                chat = await self._with_images_read(asked.prompt, asked.reuse_salt, failures)
+                asked = dataclasses.replace(asked, prompt=chat)
+            prepared = await self._off_the_loop(
+                lambda: self.inputs.prepare(asked, request_id, self.context, arrived_s)
+            )
+        self._check_accepting()
+        return prepared
+
+    async def _with_images_read(
+        self, chat: Chat, salt: str | None, failures: Sequence[EncodingError] = ()
+    ) -> Chat:
+        encoder = self._supervisor.images
+        return await with_images_read(chat, encoder, salt, self.inputs.encode_markup, failures)
 
     async def _off_the_loop(self, work: Callable[[], Result]) -> Result:
-        """Run large requests one at a time, since tokenising one may take a gigabyte for a while.
+        """Run `work` on a thread, so that the event loop goes on streaming.
 
-        The others have threads of their own, so that they never wait for those.
+        Large requests share one thread, since tokenising one may take a gigabyte for a while. The
+        others have threads of their own, so that they never wait for those.
         """
         is_large = current_caller().memory.nbytes > LARGE_CLAIM_BYTES
         threads = self._large_thread if is_large else self._small_threads

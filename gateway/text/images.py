@@ -33,7 +33,7 @@ def data_url(encoded: str) -> str:
 
 
 def join_parts(texts: list[str]) -> str:
-    """Join a message's parts with newlines, but for beside an image, as llama-server does."""
+    """Join a message's parts with newlines. As in llama-server, none goes beside an image."""
     text = "\n".join(texts)
     if len(texts) < 2 or _ADDRESS_MARK not in text:
         return text
@@ -44,16 +44,17 @@ def join_parts(texts: list[str]) -> str:
     return "".join(joined)
 
 
-def has_images(text: str) -> bool:
-    return _ADDRESS_MARK in text
+def count_images(text: str) -> int:
+    return text.count(_ADDRESS_MARK) // 2
 
 
 def split_at_images(text: str) -> list[str]:
-    """Return the texts around its images at the even places, and their addresses at the odd."""
+    """Split a text so that its images' addresses are at the odd indexes, with the rest between."""
     return text.split(_ADDRESS_MARK)
 
 
 def mark_of(image_key: bytes) -> str:
+    """Return what stands for an image in a message once the image has been read."""
     return f"{_SECRET}#{hashlib.sha256(image_key).hexdigest()}"
 
 

@@ -20,8 +20,9 @@ def anthropic_routes(engine: Engine) -> APIRouter:
 
     @chat_route(router, "", "Chat", AssistantMessage, "messages", engine.history)
     async def messages(body: MessagesBody, http: ChatRequest) -> Response:
-        http.remember(body)
-        generation = await engine.generate(body.request())
+        chat = body.chat()
+        http.remember(body, chat)
+        generation = await engine.generate(body.request(chat))
         writer = MessagesWriter(generation.id, engine.name, generation.prompt_tokens)
         return await reply([generation], writer, body.stream, http)
 

@@ -288,10 +288,10 @@ class MessagesBody(ChatBody):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = Field(None, description="As `output_config.format`.")
 
-    def request(self) -> GenerateRequest:
+    def request(self, chat: Chat) -> GenerateRequest:
         form = (self.output_config.format if self.output_config else None) or self.output_format
         return GenerateRequest(
-            self.chat(),
+            chat,
             stop=self.stop_sequences or (),
             schema=form.value if form else None,
             **self.options(self.max_tokens),

@@ -12,8 +12,8 @@ from gateway.api.bodies import BodyPart
 from gateway.api.openai.common import DataEvents, logprobs_json, timings
 from gateway.api.openai.completions import CompletionBody, TextBody
 from gateway.api.replies import data
+from gateway.engine.generation import Generation
 from gateway.engine.input_processor import GenerateRequest
-from gateway.engine.output_processor import Generation
 from gateway.text.chat import Json
 from gateway.text.infill import Infill
 from gateway.text.reply import Delta, Finish

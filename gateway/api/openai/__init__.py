@@ -73,8 +73,9 @@ def openai_routes(engine: Engine) -> APIRouter:
 
     @chat_route(router, "/chat/completions", "Chat", Completion, "messages", engine.history)
     async def chat(body: ChatCompletionBody, http: ChatRequest) -> Response:
-        http.remember(body)
-        generations = await engine.generate_each(body.requests())
+        chat = body.chat()
+        http.remember(body, chat)
+        generations = await engine.generate_each(body.requests(chat))
         writer = ChatWriter(generations[0].id, engine.name, body)
         empty_event = writer.empty_event if body.return_progress else None
         return await reply(generations, writer, body.stream, http, empty_event)
@@ -89,8 +90,9 @@ def openai_routes(engine: Engine) -> APIRouter:
 
     @chat_route(router, "/responses", "Respond", ModelResponse, "input", engine.history)
     async def responses(body: ResponsesBody, http: ChatRequest) -> Response:
-        http.remember(body)
-        generation = await engine.generate(body.request())
+        chat = body.chat()
+        http.remember(body, chat)
+        generation = await engine.generate(body.request(chat))
         writer = ResponsesWriter(generation.id, engine.name, body)
         return await reply([generation], writer, body.stream, http)
 

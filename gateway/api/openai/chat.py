@@ -149,7 +149,7 @@ class ChatCompletionBody(ChoiceBody, ChatBody):
     def alternatives(self) -> int | None:
         return (self.top_logprobs or 0) if self.logprobs else super().alternatives
 
-    def requests(self) -> list[GenerateRequest]:
+    def requests(self, chat: Chat) -> list[GenerateRequest]:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")
         if self.add_generation_prompt is False and not self.continue_final_message:
@@ -158,7 +158,7 @@ class ChatCompletionBody(ChoiceBody, ChatBody):
             )
         limit = self.max_completion_tokens
         options = self.options(self.max_tokens if limit is None else limit)
-        return self.choices([GenerateRequest(self.chat(), **options)])
+        return self.choices([GenerateRequest(chat, **options)])
 
     def chat(self) -> Chat:
         chat = Chat(

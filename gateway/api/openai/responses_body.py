@@ -330,14 +330,14 @@ class ResponsesBody(ChatBody):
             refuse_unreadable(last.content, chat.messages)
         return chat
 
-    def request(self) -> GenerateRequest:
+    def request(self, chat: Chat) -> GenerateRequest:
         options = self.options(self.max_output_tokens)
         form = self.text.format if self.text else None
         if form and form.type == "json_schema" and form.value is None:
             raise InputError("text.format is of type 'json_schema', and has no 'schema'.")
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         return GenerateRequest(
-            self.chat(),
+            chat,
             top_logprobs=(self.top_logprobs or 0) if has_logprobs else None,
             schema=answer_schema(form.type, form.value) if form else None,
             truncates=self.truncation == "auto",

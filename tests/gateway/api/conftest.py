@@ -16,6 +16,7 @@ from tests.support.fakes.dialects import DIALECTS
 from tests.support.fakes.scripted import scripted_gateway
 
 KEY = "a-key-for-the-tests"
+SEEING_HISTORY_BYTES = 2**19
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,10 @@ def seeing(tmp_path_factory, stack):
     model = dialect.write(tmp_path_factory.mktemp("seeing") / "model")
     gateway = scripted_gateway(model, dialect.tokenizer(), clients=Credentials(KEY))
     encoder = EncoderShape(weight_bytes=1, buffer_bytes=1, max_tokens=256, min_chunk=0)
-    with mock.patch("gateway.settings.encoder_shape", return_value=encoder):
+    with (
+        mock.patch("gateway.settings.encoder_shape", return_value=encoder),
+        mock.patch("gateway.engine.engine.MAX_HISTORY_BYTES", SEEING_HISTORY_BYTES),
+    ):
         worker = stack.enter_context(portal.wrap_async_context_manager(gateway))
     worker.say("Hi.")
     return worker

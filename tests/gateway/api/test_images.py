@@ -1,8 +1,10 @@
 """Images in each API. The scripted worker shows one as `(###)`, with a `#` for each column."""
 
 import base64
+import gc
 import io
 import struct
+import sys
 import zlib
 from unittest import mock
 
@@ -11,10 +13,10 @@ import pytest
 from PIL import Image
 
 from evener.errors import NoRoomError
-from evener.pipeline.images import MAX_IMAGE_BYTES
+from evener.pipeline.images import MAX_IMAGE_BYTES, PromptImage
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
 from gateway.text.images import MAX_IMAGES
-from tests.gateway.api.conftest import KEY
+from tests.gateway.api.conftest import KEY, SEEING_HISTORY_BYTES
 from tests.gateway.api.test_bodies import ASK, every_api, send
 
 REPLY = {"role": "assistant", "content": "A cat."}
@@ -89,12 +91,15 @@ def test_a_tools_result_may_be_an_image(http, worker, api):
     assert "<result>Taken.(###)" in worker.prompt
 
 
-def test_grpc_takes_images_among_text(worker):
-    parts = [{"image": picture()}, {"text": "b"}]
-    request = gateway_pb2.GenerateRequest(chat={"messages": [ASK | {"parts": parts}]})
+def generate_over_grpc(worker, message):
+    request = gateway_pb2.GenerateRequest(chat={"messages": [message]})
     with grpc.insecure_channel(worker.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
         stub = gateway_pb2_grpc.GatewayStub(channel)
         list(stub.Generate(request, metadata=[("authorization", f"Bearer {KEY}")]))
+
+
+def test_grpc_takes_images_among_text(worker):
+    generate_over_grpc(worker, ASK | {"parts": [{"image": picture()}, {"text": "b"}]})
     assert "Hi(###)b" in worker.prompt
 
 
@@ -182,5 +187,100 @@ def test_an_image_that_is_sent_again_is_read_by_the_mmproj_that_replaced_its_own
     too_long = send(http, "chat/completions", [*messages, ASK | {"content": "x " * 5000}])
     assert too_long.status_code == 400  # so the image is read, and not yet encoded
     monkeypatch.setattr(worker, "mmproj", b"another")
-    assert send(http, "chat/completions", messages).status_code == 503
     send(http, "chat/completions", messages).raise_for_status()
+    assert f"({'#' * 13})" in worker.prompt
+
+
+NOT_ENCODED = "[image: left out. The vision encoder failed on it.]"
+
+
+@pytest.fixture
+def failed_widths(worker, monkeypatch):
+    """Make the encoder fail on blue images, and list their widths as it does."""
+    widths = []
+
+    def encode(pixels):
+        if pixels[0, 0, 2]:
+            widths.append(pixels.shape[1])
+            raise NoRoomError("The vision encoder's values became NaN.")
+
+    monkeypatch.setattr(worker, "encode_pixels", encode)
+    return widths
+
+
+@every_api
+def test_an_image_that_fails_to_encode_is_refused_while_it_is_new_and_then_becomes_a_note(
+    http, worker, api, failed_widths
+):
+    messages = shown(api, picture(14, "blue"))
+    for _ in range(2):
+        refusal = send(http, api, messages, cache_salt=api)
+        assert refusal.status_code == 503 and "NaN" in refusal.text
+    for _ in range(2):
+        messages += [REPLY, ASK]
+        send(http, api, messages, cache_salt=api).raise_for_status()
+        assert NOT_ENCODED in worker.prompt
+    assert failed_widths == [14, 14]
+
+
+@pytest.mark.parametrize("cache_prompt", [True, False])
+def test_a_stream_goes_on_past_earlier_images_that_fail_to_encode_for_the_first_time(
+    client, worker, failed_widths, cache_prompt
+):
+    earlier = shown("chat", picture(15, "blue"), picture(4), picture(16, "blue"))
+    *chunks, last = client.chat.completions.create(
+        model="any",
+        messages=[*earlier, REPLY, *shown("chat", picture(5))],
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body={"cache_prompt": cache_prompt},
+    )
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Hi."
+    assert f"{NOT_ENCODED}\n(####)\n{NOT_ENCODED}" in worker.prompt and "(#####)" in worker.prompt
+    assert last.usage.prompt_tokens == len(worker.prompt_tokens)
+    assert failed_widths == [15, 16]
+
+
+def test_an_image_that_failed_to_encode_is_shown_again_once_it_is_sent_anew_and_encodes(
+    http, worker, failed_widths, monkeypatch
+):
+    first = shown("chat", picture(17, "blue"))
+    assert send(http, "chat/completions", first).status_code == 503
+    monkeypatch.setattr(worker, "encode_pixels", lambda pixels: None)
+    send(http, "chat/completions", first).raise_for_status()
+    send(http, "chat/completions", [*first, REPLY, ASK]).raise_for_status()
+    assert f"({'#' * 17})" in worker.prompt
+
+
+def test_an_earlier_image_is_not_blamed_for_an_encoder_that_stopped_after_reading_it(
+    http, worker, monkeypatch
+):
+    messages = [*shown("chat", picture(18)), REPLY, ASK]
+    send(http, "chat/completions", [*messages, ASK | {"content": "x " * 5000}])  # only reads it
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "start_encoder", mock.Mock(side_effect=NoRoomError("No memory.")))
+        send(http, "chat/completions", messages).raise_for_status()
+        assert "The vision encoder cannot start." in worker.prompt
+    send(http, "chat/completions", messages).raise_for_status()
+    assert f"({'#' * 18})" in worker.prompt
+
+
+@pytest.mark.parametrize("api", ["chat/completions", "grpc"])
+def test_the_tokens_of_kept_images_stay_within_the_historys_budget(http, worker, api):
+    file = io.BytesIO()
+    Image.new("1", (16_000, 80)).save(file, "PNG")  # some 250 bytes, for 64 kB of tokens
+    for number in range(16):
+        if api == "grpc":
+            message = {
+                "role": "user",
+                "content": str(number),
+                "parts": [{"image": file.getvalue()}],
+            }
+            with pytest.raises(grpc.RpcError, match="too long"):
+                generate_over_grpc(worker, message)
+        else:
+            messages = [ASK | {"content": str(number)}, *shown(api, file.getvalue())]
+            assert "too long" in send(http, api, messages).text
+    gc.collect()
+    kept = [each.tokens for each in gc.get_objects() if type(each) is PromptImage]
+    assert 4 * 16_000 < sum(map(sys.getsizeof, kept)) <= SEEING_HISTORY_BYTES

@@ -69,6 +69,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         self.cues = {}  # a prompt that holds one of these texts gets its reply, not the script
         self.prompt_tokens, self.sampling = [], None  # of the last request
         self.start_encoder = lambda: None  # which may raise
+        self.encode_pixels = lambda pixels: None  # which may raise
         self.mmproj = b""  # it stands for the encoder's weights
         self.may_go = threading.Event()
         self.may_go.set()
@@ -112,7 +113,9 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
     async def EncodeImage(self, request, context):
         if (await self.LayOutImage(request, context)).digest != request.digest:
             raise NoRoomError("The mmproj has changed.")
-        values = decode(request.data).shape[1] * HIDDEN
+        pixels = decode(request.data)
+        self.encode_pixels(pixels)
+        values = pixels.shape[1] * HIDDEN
         yield worker_pb2.EmbeddingsPiece(data=bytes(4 * values))
 
     async def Feed(self, frames, context):
