@@ -1,4 +1,4 @@
-"""Evener beside llama-server on the CPU, with a model that is half as large again as the RAM."""
+"""This benchmark times Evener and llama-server on the CPU, with a model of 1.5 times the RAM."""
 
 import argparse
 import contextlib
@@ -74,6 +74,7 @@ def ram(arguments: Sequence[str]) -> None:
     parser.add_argument("--cgroup-gib", type=float, help="pose as a host with this much RAM")
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--output-tokens", type=int, default=128)
+    parser.add_argument("--peer", action="append", help="llama-server's flags, once for each trial")
     parser.add_argument("--keep", action="store_true", help="keep the model for the next run")
     options = parser.parse_args(arguments)
     program = llama_program("llama-server")
@@ -95,17 +96,37 @@ def ram(arguments: Sequence[str]) -> None:
         print(
             f"{model.stat().st_size / GIB:.1f} GiB of model, {ram_bytes / GIB:.1f} GiB: {setting}"
         )
-        _compare(program, model, options.prompt_tokens, options.output_tokens)
+        _compare(
+            program,
+            model,
+            options.peer or _peer_settings(),
+            options.prompt_tokens,
+            options.output_tokens,
+        )
 
 
-def _compare(program: Path, model: Path, prompt_tokens: int, output_tokens: int) -> None:
+def _peer_settings() -> list[str]:
+    """Return the flags to try. More threads await more pages at once; --numa stops read-ahead."""
+    cores = usable_cores()
+    return [f"-t {cores}", f"-t {4 * cores}", f"-t {4 * cores} --numa distribute"]
+
+
+def _compare(
+    program: Path, model: Path, peer_settings: Sequence[str], prompt_tokens: int, output_tokens: int
+) -> None:
+    """Print Evener's figures beside llama-server's best for each phase."""
     context = prompt_tokens + output_tokens + 256
     # Repacked weights would not fit, and one batch for the whole prompt reads the file only once.
     batch = "-b", prompt_tokens, "-ub", prompt_tokens
-    flags = "--no-repack", *batch, "-t", usable_cores(), "-c", context, "-np", 1, "--cache-ram", 0
-    drop_from_file_cache(OpenFile(model))
-    with llama_server(program, model, *flags, "--no-warmup") as served:
-        theirs = _medians("llama-server", served, prompt_tokens, output_tokens)
+    flags = "--no-repack", *batch, "-c", context, "-np", 1, "--cache-ram", 0, "--no-warmup"
+    trials = {}
+    for setting in peer_settings:
+        drop_from_file_cache(OpenFile(model))
+        with llama_server(program, model, *flags, *setting.split()) as served:
+            trials[setting] = _medians(
+                f"llama-server {setting}", served, prompt_tokens, output_tokens
+            )
+    theirs = [max(phase) for phase in zip(*trials.values(), strict=True)]
 
     sizes = "--slots", 1, "--context", context, "--prompt-tokens", prompt_tokens, "--park-gib", 0
     drop_from_file_cache(OpenFile(model))
@@ -142,7 +163,7 @@ def _compare(program: Path, model: Path, prompt_tokens: int, output_tokens: int)
 
 
 def _medians(name: str, served: Served, prompt_tokens: int, output_tokens: int) -> list[_Phase]:
-    """Return each phase's. A first run only lets the engine settle what stays in RAM."""
+    """Return each phase's medians. A first run only lets the engine settle what stays in RAM."""
     runs = []
     for seed in range(ROUNDS + 1):
         runs.append(_run(served, prompt_tokens, output_tokens, seed))
