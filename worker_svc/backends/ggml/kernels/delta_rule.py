@@ -1,4 +1,4 @@
-"""One kernel runs a delta net's heads in decode, from after the convolution to the gated norm.
+"""One kernel runs a delta net's heads in decode, from after the convolution to the gated norm."""
 
 import triton
 import triton.language as tl
