@@ -40,6 +40,8 @@ _SPARE_BYTES = (
     memory.FETCH_BUFFER_BYTES + memory.EXPERT_BATCH_BYTES + memory.SHORT_PREFILL_BYTES + 128 * 2**20
 )
 _BYTES_PER_PAGE_TABLE_BYTE = 512  # the card's page tables have 8 bytes for each pinned 4 KiB
+# Recording a layer's graph makes thousands of objects, which reference counts free again.
+_YOUNG_OBJECTS = 20_000
 
 
 def release_earlier_stage(kept: WholeStacks, model: Model) -> None:
@@ -47,7 +49,7 @@ def release_earlier_stage(kept: WholeStacks, model: Model) -> None:
     for other_layer in kept.keys() - map(identity, model.experts.values()):
         del kept[other_layer]
     gc.collect()
-    _freeze_modules()
+    _tune_garbage_collector()
 
 
 def load_on_card(
@@ -95,12 +97,13 @@ def load_on_card(
 
 
 @functools.cache
-def _freeze_modules() -> None:
+def _tune_garbage_collector() -> None:
     """Spare the garbage collector all that exists before the first stage, which is mostly modules.
 
     Looking those over would stall a card for tens of milliseconds in mid-reply.
     """
     gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 def _without_cache(budget: ExpertBudget, source: Source) -> ExpertBudget:
