@@ -63,11 +63,13 @@ def load_cases(path: Path = SWEEPS) -> list[Case]:
 
 
 def _strata_case(case: dict[str, Any]) -> Case:
-    inventory, shape = inventory_from_json(case["inventory"]), require_preset(case["model"])
+    inventory = inventory_from_json(case["inventory"])
+    shape = require_preset(case["model"])
     stated = {k: case[k] for k in ("context", "kv", "kv_resident", "chunk", "prompt_tokens")}
     arms = []
     for arm in case["arms"]:
-        devices, split = tuple(arm["devices"]), tuple(arm["split"])
+        devices = tuple(arm["devices"])
+        split = tuple(arm["split"])
         options = PlanOptions(devices, split, engine="strata", slots=1, **stated)
         measured = {rate: arm[rate] for rate in RATES if arm[rate]}
         arms.append(Arm(PlanRequest(inventory, shape, options), measured))
@@ -76,7 +78,8 @@ def _strata_case(case: dict[str, Any]) -> Case:
 
 def _llama_case(case: dict[str, Any]) -> Case:
     """Read a llama.cpp case. Its decode, timed after a short prompt, is an arm of its own."""
-    inventory, model = inventory_from_json(case["inventory"]), case["model"]
+    inventory = inventory_from_json(case["inventory"])
+    model = case["model"]
     shape = require_preset(model["preset"]) if model["preset"] else stand_in(model)
     stated = PlanOptions(engine="llama.cpp", kv=case["kv"], context=case["context"], top=1)
 
@@ -87,7 +90,9 @@ def _llama_case(case: dict[str, Any]) -> Case:
     arms = []
     for arm in case["arms"]:
         for rate, tokens in zip(RATES, (case["prompt_tokens"], 16), strict=True):
-            devices, split, on_host = tuple(arm["devices"]), arm["split"], arm["cpu_expert_layers"]
+            devices = tuple(arm["devices"])
+            split = arm["split"]
+            on_host = arm["cpu_expert_layers"]
             if on_host is None:  # llama.cpp placed it
                 split = rank(request(arm, tokens, devices=devices)).plans[0].split
             if arm[rate]:
@@ -125,7 +130,8 @@ def _with_room_for(problem: Problem, placement: Placement, host_layers: tuple[in
     """Give each card the memory that leaves just so many layers' experts on the host."""
     devices = list(problem.devices)
     for (index, first, end), count in zip(placement.stages(), host_layers, strict=True):
-        layers, chunk = (np.array(first), np.array(end)), problem.chunks[0]
+        layers = (np.array(first), np.array(end))
+        chunk = problem.chunks[0]
         whole = engine_rules(problem).card_memory(problem, devices[index], *layers, chunk)
         sizes = [x.experts * x.expert_bytes for x in problem.shape.layers[first:end] if x.experts]
         free_bytes = float(sum(vars(whole).values())) - sum(sizes[:count])

@@ -6,19 +6,22 @@ from evener.checkpoint.formats import FORMATS
 from evener.planning.memory import GIB
 from evener.planning.model_shape import LayerShape, ModelShape
 
-_DELTA_KEY_WIDTH, _DELTA_VALUE_WIDTH, _DELTA_HEAD_DIM = 2048, 4096, 128  # in every Qwen hybrid here
+# Every Qwen hybrid among the cases has these sizes.
+_DELTA_KEY_WIDTH = 2048
+_DELTA_VALUE_WIDTH = 4096
+_DELTA_HEAD_DIM = 128
 
 
 def stand_in(model: dict[str, Any]) -> ModelShape:
     """Dense weights take the assumed format, and the experts share the rest of the file."""
     (kind,) = (x for x in FORMATS.values() if x.name == model["dense_format_assumed"])
-    per_weight, hidden = kind.block_bytes / kind.block_values, model["hidden"]
-    query_width, every = model["heads"] * model["head_dim"], model.get("attention_every", 1)
+    per_weight = kind.block_bytes / kind.block_values
+    hidden = model["hidden"]
+    query_width = model["heads"] * model["head_dim"]
+    every: int = model.get("attention_every", 1)
     kv_width = 2 * model["kv_heads"] * model["head_dim"]
-    dense_layers, stored = (
-        model.get("dense_layers", 0),
-        model["layers"] + model.get("draft_layers", 0),
-    )
+    dense_layers = model.get("dense_layers", 0)
+    stored = model["layers"] + model.get("draft_layers", 0)
 
     def is_recurrent(index: int) -> bool:
         return (index + 1) % every > 0
