@@ -87,7 +87,11 @@ class Mlp(Block):
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
         gate, up, down = (w[self.name.format(part)] for part in ("gate", "up", "down"))
-        inner = ops.glu(ops.linear(x, gate), ops.linear(x, up), self.config.activation)
+        if x.shape[0] == 1:  # cards then fuse both products with the activation
+            halves = [ops.linear(x, gate), ops.linear(x, up)]
+        else:
+            halves = ops.project(x, [Projection(gate), Projection(up)])
+        inner = ops.glu(halves[0], halves[1], self.config.activation)
         return ops.linear(inner, down, self.config.overflows_f16)
 
 
