@@ -10,6 +10,6 @@ pytestmark = pytest.mark.counts
 def test_a_window_and_its_drafting_are_within_budget():
     row = count("half", 4)
     assert not row["faults"], "\n".join(row["faults"])
-    assert 0 < row["kernels"] <= 2230
+    assert 0 < row["kernels"] <= 2130
     assert row["waits"] <= 6  # two for the model, and one for each of the draft layer's passes
     assert row["allocated_bytes"] == 0

@@ -46,7 +46,7 @@ def test_a_refused_allocation_is_explained_and_the_card_serves_again(
     """The budget would refuse this context first, so it is taken out of the way."""
     model = models("granitemoe")
     with monkeypatch.context() as patch, pytest.raises(OutOfMemoryError) as refusal:
-        patch.setattr(loader, "_expert_budget", lambda *_: None)
+        patch.setattr(loader.card, "_expert_budget", lambda *_: None)
         Stages(card.gpu, model, slots=1, context=2**42)
     error = loader.no_room(spec_for(model), refusal.value)
     assert isinstance(error, NoRoomError) and "MiB were refused" in str(error)
