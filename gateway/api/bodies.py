@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -13,7 +13,6 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    GetCoreSchemaHandler,
     StrictBool,
     StrictInt,
 )
@@ -23,6 +22,8 @@ from evener.pipeline.step import ALL_TOKENS
 from gateway.api.other_fields import check_other_fields
 from gateway.text import images
 from gateway.text.chat import Message
+
+Element = TypeVar("Element")
 
 # Each of llama-server's samplers that Evener has: its letter, its names, and what turns it off.
 _SAMPLERS: list[tuple[str, set[str], dict[str, float]]] = [
@@ -44,7 +45,10 @@ def _unless_minus_one(value: int) -> int | None:
 
 # llama-server's clients send -1 for "as the server sees fit".
 Limit = Annotated[int, Field(ge=-1), AfterValidator(_unless_minus_one)] | None
-TokenIds = list[StrictInt]
+# Validation stops at a collection's first fault, since a million would take seconds to describe.
+BodyList = Annotated[list[Element], Field(fail_fast=True)]
+BodyDict = Annotated[dict[str, Element], Field(fail_fast=True)]
+TokenIds = BodyList[StrictInt]
 Bias = StrictBool | float
 
 
@@ -56,23 +60,7 @@ def _id_or_text(key: str) -> int | str:
     return int(key) if re.fullmatch(r"-?[0-9]{1,20}", key) else key
 
 
-class BodyPart(BaseModel):
-    """Its lists and maps stop at their first fault. A million would take seconds to describe."""
-
-    @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        nodes: list[Any] = [schema := handler(source)]
-        for node in nodes:  # which grows
-            if isinstance(node, dict):
-                if node.get("type") in ("list", "dict"):
-                    node["fail_fast"] = True
-                nodes += node.values()
-            elif isinstance(node, list | tuple):
-                nodes += node
-        return schema
-
-
-class MessagePart(BodyPart, abc.ABC):
+class MessagePart(BaseModel, abc.ABC):
     """One of the items that a chat's body lists, which stands for one message."""
 
     @abc.abstractmethod
@@ -84,7 +72,7 @@ class MessagePart(BodyPart, abc.ABC):
         return self.plain()
 
 
-class Body(BodyPart):
+class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = Field(None, description="Any name reaches the one model being served.")
@@ -112,11 +100,11 @@ class Body(BodyPart):
     dry_base: float | None = Field(None, description="Less than 1 stands for the default.")
     dry_allowed_length: int | None = None
     dry_penalty_last_n: int | None = Field(None, description="DRY's window; -1 is all.")
-    dry_sequence_breakers: list[str] | None = None
-    samplers: Annotated[str | list[str], Field(max_length=64)] | None = Field(
+    dry_sequence_breakers: BodyList[str] | None = None
+    samplers: Annotated[str | BodyList[str], Field(max_length=64)] | None = Field(
         None, description="llama-server's names or letters. Those left out are off."
     )
-    logit_bias: dict[str, Bias] | list[tuple[StrictInt | str, Bias]] | None = Field(
+    logit_bias: BodyDict[Bias] | BodyList[tuple[StrictInt | str, Bias]] | None = Field(
         None, description="By token id or by text, as an object or as pairs. false bans."
     )
     seed: Annotated[int, AfterValidator(_unless_minus_one)] | None = None
@@ -175,7 +163,7 @@ class Body(BodyPart):
         }
 
 
-class Reasoning(BodyPart):
+class Reasoning(BaseModel):
     """Anthropic's `thinking`, or OpenAI's and OpenRouter's `reasoning`."""
 
     type: str | None = Field(None, description="Any but disabled lets the model think.")
@@ -241,11 +229,11 @@ class ChatBody(Body):
         return merged
 
 
-class ImageUrl(BodyPart):
+class ImageUrl(BaseModel):
     url: str = Field(description="A `data:` URL in base64. Nothing is fetched.")
 
 
-class ContentPart(BodyPart):
+class ContentPart(BaseModel):
     """One that is neither text nor an image, such as a PDF, is shown to the model as a note."""
 
     type: str
@@ -268,10 +256,10 @@ class ContentPart(BodyPart):
         return self.text
 
 
-Content = str | list[ContentPart]
+Content = str | BodyList[ContentPart]
 
 
-class UnknownPart(BodyPart):
+class UnknownPart(BaseModel):
     """An item or a block that only its provider can read. The model is shown a note of it."""
 
     type: Literal["unknown"]

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
+from pydantic import BaseModel
 
-from gateway.api.bodies import BodyPart, ChatBody
+from gateway.api.bodies import ChatBody
 from gateway.api.replies import documented_reply
 from gateway.engine.callers import current_caller
 from gateway.engine.chat_images import image_token_bytes
@@ -31,7 +32,7 @@ _DECODER = json.JSONDecoder()
 
 class _Item(NamedTuple):
     text: str  # with the comma before it
-    value: BodyPart
+    value: BaseModel
 
 
 def chat_route(

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, FastAPI, HTTPException, Request
 from fastapi.responses import PlainTextResponse
+from pydantic import BaseModel
 from starlette.types import Message, Receive, Scope, Send
 
 from evener.errors import InputError, NotFoundError
 from evener.rpc.tasks import first_of
 from gateway.api.admin import dashboard_routes, health_routes
-from gateway.api.bodies import BodyPart
 from gateway.api.errors import handle_errors
 from gateway.api.middleware import add_middleware
 from gateway.api.openai import describe_model
@@ -26,7 +26,7 @@ from gateway.router.router import Router
 Json = dict[str, Any]
 
 
-class ModelBody(BodyPart):
+class ModelBody(BaseModel):
     model: str
 
 

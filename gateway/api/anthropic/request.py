@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from evener.errors import InputError, TooLargeError
 from gateway.api.bodies import (
-    BodyPart,
+    BodyList,
     ChatBody,
     Content,
     ContentPart,
@@ -31,7 +31,7 @@ _REMINDER = "<system-reminder>"
 _MAX_ANNOUNCED_CHARACTERS = 2**22
 
 
-class MessagesTool(BodyPart):
+class MessagesTool(BaseModel):
     type: str | None = Field(
         default=None, description="One that Anthropic's servers would run is left out."
     )
@@ -40,7 +40,9 @@ class MessagesTool(BodyPart):
     input_schema: Json | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
-    input_examples: list[Json] | None = Field(default=None, description="Joins the description.")
+    input_examples: BodyList[Json] | None = Field(
+        default=None, description="Joins the description."
+    )
 
     def defined(self) -> "MessagesTool | None":
         """Return the tool with its schema, or None if the model cannot be offered it."""
@@ -78,7 +80,7 @@ class Tools:
         return text
 
 
-class TextBlock(BodyPart):
+class TextBlock(BaseModel):
     type: Literal["text"]
     text: str
 
@@ -86,11 +88,11 @@ class TextBlock(BodyPart):
         return self.text
 
 
-class Source(BodyPart):
+class Source(BaseModel):
     type: str
     data: str | None = None
     url: str | None = None
-    content: "str | list[Attachment] | None" = None
+    content: "str | BodyList[Attachment] | None" = None
 
 
 class Attachment(ContentPart):
@@ -124,12 +126,12 @@ class AttachmentBlock(Attachment):
     type: Literal["document", "search_result", "image"]
 
 
-class ChangedTool(BodyPart):
+class ChangedTool(BaseModel):
     name: str = ""
     definition: MessagesTool | None = None
 
 
-class ToolChangeBlock(BodyPart):
+class ToolChangeBlock(BaseModel):
     type: Literal["tool_addition", "tool_removal"]
     tool: ChangedTool
 
@@ -140,12 +142,12 @@ class ToolChangeBlock(BodyPart):
         return tools.announcement(name)
 
 
-class ThinkingBlock(BodyPart):
+class ThinkingBlock(BaseModel):
     type: Literal["thinking"]
     thinking: str
 
 
-class ToolUseBlock(BodyPart):
+class ToolUseBlock(BaseModel):
     type: Literal["tool_use"]
     id: str
     name: str
@@ -159,10 +161,10 @@ class ResultBlock(Attachment):
         return tools.announcement(self.tool_name) if self.tool_name else super().shown(tools)
 
 
-class ToolResultBlock(BodyPart):
+class ToolResultBlock(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[ResultBlock] | None = None
+    content: str | BodyList[ResultBlock] | None = None
     is_error: bool | None = None
 
     @property
@@ -176,7 +178,7 @@ class ToolResultBlock(BodyPart):
         return Message("tool", text, tool_call_id=self.tool_use_id)
 
 
-class IgnoredBlock(BodyPart):
+class IgnoredBlock(BaseModel):
     """What only Anthropic's own servers can make or read. The model is not shown it."""
 
     type: Literal[
@@ -194,7 +196,7 @@ class UnknownBlock(UnknownPart):
         return self.note
 
 
-class CompactionBlock(BodyPart):
+class CompactionBlock(BaseModel):
     """A summary of earlier turns. One that failed, or is only encrypted, has no content."""
 
     type: Literal["compaction"]
@@ -209,9 +211,9 @@ _AnyBlock = Shown | ThinkingBlock | ToolUseBlock | ToolResultBlock | IgnoredBloc
 Block = Annotated[_AnyBlock, Field(discriminator="type"), BeforeValidator(or_unknown(_AnyBlock))]
 
 
-class Turn(BodyPart):
+class Turn(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | BodyList[Block]
 
     @property
     def unreadable(self) -> list[AttachmentBlock]:
@@ -262,28 +264,28 @@ class Turn(BodyPart):
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
-class MessagesToolChoice(BodyPart):
+class MessagesToolChoice(BaseModel):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class OutputFormat(BodyPart):
+class OutputFormat(BaseModel):
     type: Literal["json_schema"]
     value: Json = Field(alias="schema")
 
 
-class OutputConfig(BodyPart):
+class OutputConfig(BaseModel):
     effort: str | None = None
     format: OutputFormat | None = None
 
 
 class MessagesBody(ChatBody):
-    messages: list[Turn]
+    messages: BodyList[Turn]
     system: Content | None = None
     max_tokens: Limit = None
-    stop_sequences: list[str] | None = None
-    tools: list[MessagesTool] | None = None
+    stop_sequences: BodyList[str] | None = None
+    tools: BodyList[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = Field(None, description="As `output_config.format`.")

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import BaseModel, Field
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from evener.errors import TooLargeError, UnavailableError
-from gateway.api.bodies import BodyPart, TokenIds
+from gateway.api.bodies import TokenIds
 from gateway.api.llama.completion import (
     InfillBody,
     LlamaCompletionBody,
@@ -28,14 +28,14 @@ from gateway.text.chat import Json
 _MAX_TEXT_SIZE = 2**22
 
 
-class TokenizeBody(BodyPart):
+class TokenizeBody(BaseModel):
     content: str = Field("", max_length=_MAX_TEXT_SIZE)
     add_special: bool = Field(False, description="Start with BOS, if the model does.")
     parse_special: bool = Field(True, description="If false, control tokens are taken as text.")
     with_pieces: bool = False
 
 
-class DetokenizeBody(BodyPart):
+class DetokenizeBody(BaseModel):
     tokens: TokenIds = Field([], max_length=MAX_LISTED_TOKENS)
 
 

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from evener.pipeline.step import Sampling
-from gateway.api.bodies import BodyPart
+from gateway.api.bodies import BodyList
 from gateway.api.openai.common import DataEvents, logprobs_json, timings
 from gateway.api.openai.completions import CompletionBody, TextBody
 from gateway.api.replies import data
@@ -21,7 +21,7 @@ from gateway.text.reply import Delta, Finish
 
 class LlamaOptions(TextBody):
     return_tokens: bool | None = Field(None, description="Give the reply's token ids too.")
-    response_fields: list[str] | None = Field(
+    response_fields: BodyList[str] | None = Field(
         None, description="Give only these, such as `content` or `timings/prompt_n`."
     )
 
@@ -30,7 +30,7 @@ class LlamaCompletionBody(CompletionBody, LlamaOptions):
     pass
 
 
-class ExtraFile(BodyPart):
+class ExtraFile(BaseModel):
     filename: str = "file"
     text: str
 
@@ -38,7 +38,7 @@ class ExtraFile(BodyPart):
 class InfillBody(LlamaOptions):
     input_prefix: str
     input_suffix: str
-    input_extra: list[ExtraFile] | None = Field(None, description="The least relevant first.")
+    input_extra: BodyList[ExtraFile] | None = Field(None, description="The least relevant first.")
     prompt: str | None = Field(None, description="More of the prefix.")
 
     def requests(self) -> list[GenerateRequest]:

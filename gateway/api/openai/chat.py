@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from evener.errors import InputError
 from gateway.api.bodies import (
-    BodyPart,
+    BodyList,
     ChatBody,
     Content,
     Limit,
@@ -33,28 +33,28 @@ from gateway.text.chat import Chat, Json, Message, Tool, ToolCall
 from gateway.text.reply import Call, Delta, Finish, Part, joined
 
 
-class Function(BodyPart):
+class Function(BaseModel):
     name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
-class CustomGrammar(BodyPart):
+class CustomGrammar(BaseModel):
     definition: str | None = None
 
 
-class CustomFormat(BodyPart):
+class CustomFormat(BaseModel):
     grammar: CustomGrammar | None = None
 
 
-class Custom(BodyPart):
+class Custom(BaseModel):
     name: str
     description: str | None = None
     format: CustomFormat | None = None
 
 
-class ChatTool(BodyPart):
+class ChatTool(BaseModel):
     type: str = Field("function", description="Any but function and custom is left out.")
     function: Function | None = None
     custom: Custom | None = None
@@ -70,29 +70,29 @@ class ChatTool(BodyPart):
         return Tool(function.name, function.description, function.parameters, bool(function.strict))
 
 
-class AllowedTools(BodyPart):
+class AllowedTools(BaseModel):
     mode: Literal["auto", "required"]
-    tools: list[ChatTool]
+    tools: BodyList[ChatTool]
 
 
-class ChatToolChoice(BodyPart):
+class ChatToolChoice(BaseModel):
     type: Literal["function", "custom", "allowed_tools"]
     function: Function | None = None
     custom: Custom | None = None
     allowed_tools: AllowedTools | None = None
 
 
-class CalledFunction(BodyPart):
+class CalledFunction(BaseModel):
     name: str
     arguments: str | Json = ""
 
 
-class CalledCustom(BodyPart):
+class CalledCustom(BaseModel):
     name: str
     input: str = ""
 
 
-class ChatToolCall(BodyPart):
+class ChatToolCall(BaseModel):
     id: str | None = None
     function: CalledFunction | None = None
     custom: CalledCustom | None = None
@@ -112,7 +112,7 @@ class ChatMessage(MessagePart):
     reasoning_content: str | None = None
     reasoning: str | None = Field(None, description="As `reasoning_content`.")
     refusal: str | None = Field(None, description="As `content`.")
-    tool_calls: list[ChatToolCall] | None = None
+    tool_calls: BodyList[ChatToolCall] | None = None
     function_call: CalledFunction | None = Field(None, description="The older form of one call.")
 
     def plain(self) -> Message:
@@ -135,9 +135,9 @@ class ToolMessage(MessagePart):
 
 
 class ChatCompletionBody(ChoiceBody, ChatBody):
-    messages: list[Annotated[ChatMessage | ToolMessage, Field(discriminator="role")]]
+    messages: BodyList[Annotated[ChatMessage | ToolMessage, Field(discriminator="role")]]
     max_completion_tokens: Limit = None
-    tools: list[ChatTool] | None = None
+    tools: BodyList[ChatTool] | None = None
     tool_choice: ToolMode | ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
     continue_final_message: bool | None = None

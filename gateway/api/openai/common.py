@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NotRequired
 
 from fastapi.sse import format_sse_event
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BaseModel, Field
 from typing_extensions import TypedDict
 
 from evener import __version__
 from evener.records import check_range
-from gateway.api.bodies import Body, BodyPart, Limit
+from gateway.api.bodies import Body, BodyList, Limit
 from gateway.api.errors import ApiError
 from gateway.api.replies import data
 from gateway.engine.input_processor import GenerateRequest
@@ -56,11 +56,11 @@ def logprobs_json(logprobs: Iterable[TokenLogprob], as_probs: bool | None = Fals
     return [entry(each) | {f"top_{name}s": alternatives(each)} for each in logprobs]
 
 
-class StreamOptions(BodyPart):
+class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class HasSchema(BodyPart):
+class HasSchema(BaseModel):
     value: Json | None = Field(None, alias="schema")
 
 
@@ -77,7 +77,7 @@ class ChoiceBody(Body):
         description="Replies to each prompt.",
     )
     max_tokens: Limit = None
-    stop: str | list[str] | None = None
+    stop: str | BodyList[str] | None = None
     response_format: ResponseFormat | None = None
     json_schema: Json | None = Field(None, description="As a `response_format` with this schema.")
     grammar: str | None = Field(None, description="Holds the answer to this grammar, in GBNF.")

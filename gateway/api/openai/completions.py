@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from evener.errors import InputError
-from gateway.api.bodies import TokenIds
+from gateway.api.bodies import BodyList, TokenIds
 from gateway.api.openai.common import ChoiceBody, ChoiceWriter, Completion, logprobs_json
 from gateway.api.replies import data
 from gateway.engine.input_processor import GenerateRequest
@@ -14,7 +14,7 @@ from gateway.text.chat import Json
 from gateway.text.infill import Infill
 from gateway.text.reply import Delta, Finish
 
-_Prompts = Annotated[list[str | TokenIds], Field(max_length=4096)]
+_Prompts = Annotated[BodyList[str | TokenIds], Field(max_length=4096)]
 
 
 class TextBody(ChoiceBody):

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from evener.errors import InputError
 from gateway.api.bodies import (
-    BodyPart,
+    BodyList,
     ChatBody,
     Content,
     ContentPart,
@@ -38,7 +38,7 @@ from gateway.text.tool_calls.schema import properties_of
 _DEFAULT_NAMESPACE = "functions"
 
 
-class ResponsesTool(BodyPart):
+class ResponsesTool(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     type: str = Field(description="One that OpenAI's servers would run is left out.")
@@ -48,7 +48,7 @@ class ResponsesTool(BodyPart):
     strict: bool | None = None
     format: Json | None = None
     environment: Json | str | None = None
-    tools: list["ResponsesTool"] = Field([])
+    tools: BodyList["ResponsesTool"] = Field([])
 
     @property
     def is_run_by_client(self) -> bool:
@@ -63,7 +63,7 @@ class ResponsesTool(BodyPart):
         return dataclasses.replace(RESPONSES_TOOLS[self.type], name=name)
 
 
-class Named(BodyPart):
+class Named(BaseModel):
     name: str
     namespace: str | None = None
 
@@ -76,7 +76,7 @@ class NamedChoice(Named):
     type: Literal["function", "custom"]
 
 
-class TypedChoice(BodyPart):
+class TypedChoice(BaseModel):
     type: Literal["shell", "local_shell", "apply_patch"]
 
     @property
@@ -87,10 +87,10 @@ class TypedChoice(BodyPart):
 OneChoice = Annotated[NamedChoice | TypedChoice, Field(discriminator="type")]
 
 
-class AllowedChoice(BodyPart):
+class AllowedChoice(BaseModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[OneChoice] = Field(min_length=1)
+    tools: BodyList[OneChoice] = Field(min_length=1)
 
 
 class MessageItem(MessagePart):
@@ -104,8 +104,8 @@ class MessageItem(MessagePart):
 
 class ReasoningItem(MessagePart):
     type: Literal["reasoning"]
-    content: list[ContentPart] | None = None
-    summary: list[ContentPart] | None = None
+    content: BodyList[ContentPart] | None = None
+    summary: BodyList[ContentPart] | None = None
 
     def plain(self) -> Message:
         return Message("assistant", reasoning=text_of(self.content or self.summary))
@@ -158,11 +158,11 @@ class PatchOutputItem(MessagePart):
         return Message("tool", text, tool_call_id=self.call_id)
 
 
-class Outcome(BodyPart):
+class Outcome(BaseModel):
     exit_code: int | None = Field(None, description="A command that timed out has none.")
 
 
-class CommandOutput(BodyPart):
+class CommandOutput(BaseModel):
     stdout: str = ""
     stderr: str = ""
     outcome: Outcome
@@ -177,7 +177,7 @@ class CommandOutput(BodyPart):
 class ShellOutputItem(MessagePart):
     type: Literal["shell_call_output"]
     call_id: str
-    output: list[CommandOutput]
+    output: BodyList[CommandOutput]
 
     def plain(self) -> Message:
         text = "\n".join(each.text for each in self.output)
@@ -206,13 +206,13 @@ class AgentItem(MessagePart):
     """What one of Codex's agents tells another."""
 
     type: Literal["agent_message"]
-    content: str | list[AgentPart] | None = None
+    content: str | BodyList[AgentPart] | None = None
 
     def plain(self) -> Message:
         return Message("user", text_of(self.content))
 
 
-class ToolsItem(BodyPart):
+class ToolsItem(BaseModel):
     """More tools, or the record of one that OpenAI ran itself, which the model is not shown."""
 
     type: Literal[
@@ -224,7 +224,7 @@ class ToolsItem(BodyPart):
         "image_generation_call",
         "code_interpreter_call",
     ]
-    tools: list[ResponsesTool] = Field([])
+    tools: BodyList[ResponsesTool] = Field([])
 
 
 class ReferenceItem(MessagePart):
@@ -270,22 +270,22 @@ Item = Annotated[
 ]
 
 
-class TextFormat(BodyPart):
+class TextFormat(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     type: FormatType
     value: Json | None = Field(None, alias="schema")
 
 
-class TextOptions(BodyPart):
+class TextOptions(BaseModel):
     format: TextFormat | None = None
 
 
 class ResponsesBody(ChatBody):
-    input: str | list[Item]
+    input: str | BodyList[Item]
     instructions: str | None = None
     max_output_tokens: Limit = None
-    tools: list[ResponsesTool] | None = None
+    tools: BodyList[ResponsesTool] | None = None
     tool_choice: (
         ToolMode
         | Annotated[NamedChoice | TypedChoice | AllowedChoice, Field(discriminator="type")]
@@ -295,7 +295,7 @@ class ResponsesBody(ChatBody):
     truncation: Literal["auto", "disabled"] | None = None
     previous_response_id: str | None = Field(None, description="Refused: nothing is stored.")
     text: TextOptions | None = None
-    include: list[str] | None = None
+    include: BodyList[str] | None = None
     top_logprobs: int | None = None
     metadata: Json | None = None
 
