@@ -27,6 +27,7 @@ from gateway.settings import Defaults
 from gateway.text.breakers import DEFAULT_BREAKERS, BreakerFinder, check_breakers
 from gateway.text.chat import Chat, Json
 from gateway.text.codec import load_codec
+from gateway.text.detokenizer import TokenBytes
 from gateway.text.grammar import Compiled, GrammarCompiler
 from gateway.text.images import IMAGE_MARK
 from gateway.text.infill import Infill, infill_prompt, infill_stop_tokens
@@ -140,7 +141,9 @@ class InputProcessor:
 
     def __init__(self, model: str, shape: ModelShape, defaults: Defaults | None = None) -> None:
         self._defaults = defaults = defaults or Defaults()
-        self._codec, self._shape = load_codec(model, defaults.chat_template), shape
+        self._codec = load_codec(model, defaults.chat_template)
+        self._shape = shape
+        self._token_bytes = TokenBytes(self._codec.tokenizer)
         self._grammars = GrammarCompiler(self._codec, shape.vocabulary)
         self.template = self._codec.template
         self.default_sampling = Sampling(
@@ -177,7 +180,7 @@ class InputProcessor:
 
     def pieces(self, tokens: Sequence[int]) -> list[bytes]:
         self._check_tokens("The list", tokens)
-        return [self._grammars.token_bytes(token) for token in tokens]
+        return [self._token_bytes(token) for token in tokens]
 
     def prepare(
         self, asked: GenerateRequest, request_id: str, context: int, arrived_s: float = 0.0
@@ -195,8 +198,6 @@ class InputProcessor:
         self._check_tokens(
             "The prompt", _highest_of_text(tokens) if isinstance(asked.prompt, Chat) else tokens
         )
-        if asked.top_logprobs is not None:
-            self._grammars.token_bytes(0)  # raises now if the tokenizer cannot give logprobs
 
         caller = current_caller()
         caller.memory.add(_BYTES_PER_PROMPT_TOKEN * len(tokens))
@@ -221,8 +222,7 @@ class InputProcessor:
             cache_salt=_salt_digest(caller.tenant, asked.cache_salt),
         )
         continues = not isinstance(asked.prompt, Chat) or asked.prompt.continues
-        before = without_images(tokens) if continues else ()
-        parser = OutputParser(self._codec.tokenizer, syntax, self._grammars.token_bytes, before)
+        parser = OutputParser(self._codec.tokenizer, syntax, continues)
         return request, OutputProcessor(
             len(tokens),
             parser,
@@ -307,7 +307,7 @@ class InputProcessor:
     @functools.cached_property
     def _breakers(self) -> BreakerFinder:
         guard = self._codec.guard
-        pieces = [self._grammars.token_bytes(token) for token in range(self._shape.vocabulary)]
+        pieces = self.pieces(range(self._shape.vocabulary))
         return BreakerFinder(pieces, lambda text: guard.encode(guard.hide(text)))
 
     def _biases_by_id(self, biases: Mapping[int | str, float]) -> dict[int, float]:

@@ -4,16 +4,21 @@ import sys
 from collections.abc import Sequence
 
 from gateway.text.codec import Codec
+from gateway.text.detokenizer import Detokenizer
 from gateway.text.reply import Syntax
 
 _MAX_GRACE_TOKENS = 8  # in which to finish a character
 
 
 class ReasoningBudget:
-    """It looks at the reply only when the budget is reached, so until then decode runs freely."""
+    """Forces the tokens that end a reply's reasoning, if it still reasons when the budget is spent.
+
+    It looks at the reply only then, so the stages decode without the gateway until that point.
+    """
 
     def __init__(self, tokens: int, codec: Codec, syntax: Syntax) -> None:
-        self._tokenizer, self._syntax = codec.tokenizer, syntax
+        self._tokenizer = codec.tokenizer
+        self._syntax = syntax
         marks = syntax.reasoning_format
         opening = [] if syntax.reasoning == "open" else codec.guard.encode(marks.start)
         self._closing = codec.guard.encode("\n" + marks.closing)
@@ -21,11 +26,13 @@ class ReasoningBudget:
         self._grace_until = self.free_until + _MAX_GRACE_TOKENS
 
     def forced_token(self, output: Sequence[int]) -> int | None:
+        """Return the closing token that must follow `output`, if any."""
         if len(output) == self.free_until:
-            text = self._tokenizer.decode(list(output), skip_special_tokens=False)
+            detokenizer = Detokenizer(self._tokenizer)
+            text = "".join(map(detokenizer.push, output))
             if not self._is_reasoning(output, text):
                 self.free_until = sys.maxsize
-            elif text.endswith("\ufffd") and self.free_until < self._grace_until:
+            elif detokenizer.is_mid_character and self.free_until < self._grace_until:
                 self.free_until += 1
         forced = len(output) - self.free_until
         if forced == len(self._closing):
@@ -33,10 +40,11 @@ class ReasoningBudget:
         return self._closing[forced] if 0 <= forced < len(self._closing) else None
 
     def _is_reasoning(self, output: Sequence[int], text: str) -> bool:
-        syntax, marks = self._syntax, self._syntax.reasoning_format
+        syntax = self._syntax
+        marks = syntax.reasoning_format
 
         def has(marker: str) -> bool:
-            """One that has a token of its own is only quoted where it is spelt out."""
+            """Return whether the reply has the marker. If it is a token, only that counts."""
             token = syntax.marker_tokens.get(marker)
             return marker in text if token is None else token in output
 

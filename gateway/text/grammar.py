@@ -56,13 +56,10 @@ class GrammarCompiler:
     def tokens(self) -> LLTokenizer:
         if self._tokens is None:
             raise InputError(
-                "This model's tokenizer allows neither schemas, forced tool calls nor logprobs: "
+                "This model's tokenizer allows no schema, grammar or forced tool call: "
                 f"{self._fault}"
             )
         return self._tokens
-
-    def token_bytes(self, token: int) -> bytes:
-        return self.tokens.decode_bytes([token])
 
     def compile(self, syntax: Syntax, claim: Callable[[int], object]) -> Compiled:
         """Compile the reply's grammar. `claim` is told of the bytes it may take, and may refuse."""

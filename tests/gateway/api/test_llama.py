@@ -12,7 +12,7 @@ from anyio.from_thread import start_blocking_portal
 from evener.pipeline.step import ALL_TOKENS, Breaker
 from evener_cli.flags.requests import RequestFlags
 from gateway.api import middleware, other_fields
-from gateway.engine import output_processor
+from gateway.engine import generation
 from tests.gateway.api.conftest import KEY
 from tests.support.fakes.dialects import QWEN_JSON
 from tests.support.fakes.scripted import scripted_gateway
@@ -208,7 +208,7 @@ def test_each_request_has_one_line_in_the_log_with_none_of_its_text(http, monkey
         [structlog.contextvars.merge_contextvars, captured],
         structlog.make_filtering_bound_logger(20),
     )
-    for module in (other_fields, middleware, output_processor):
+    for module in (other_fields, middleware, generation):
         monkeypatch.setattr(module, "log", log)
     for _ in range(2):
         post(http, "/completion", prompt="Secret", stop=",", n_keep=2, user="Secret", Secret=1)

@@ -38,7 +38,7 @@ def test_another_inventory_drops_the_gateways_own_placement():
         ([], "JSON object"),
         ({"contxt": 1}, "Did you mean 'context'"),
         ({"slots": "many"}, "slots should be a valid integer"),
-        ({"slots": 0}, "--slots must be from 1"),
+        ({"slots": 0}, "slots .* 1"),
         ({"kv": "f8"}, "kv should be 'f16'"),
         ({"model": "some/file.gguf"}, "not one of the presets"),
         ({"layer_split": [2**40]}, "past"),

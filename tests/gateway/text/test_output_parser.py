@@ -156,7 +156,7 @@ def test_harmony_has_several_headers_for_one_meaning(message, expected):
 
 def test_the_answers_logprobs_leave_out_its_framing():
     tokenizer, logprobs = HARMONY.tokenizer(), Logprobs(-1, ())
-    parser = OutputParser(tokenizer, HARMONY.syntax([]), lambda token: b"")
+    parser = OutputParser(tokenizer, HARMONY.syntax([]))
     tokens = tokenizer.encode(HARMONY.reply("Hi.", reasoning="Hm.")).ids
     deltas = [delta for token in tokens for delta in parser.push(token, logprobs)]
     assert sum(len(delta.logprobs) for delta in deltas + parser.close()) == len("Hi.")

@@ -1,13 +1,14 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models
 
 from evener.checkpoint.hf import read_json
 from evener.checkpoint.locate import locate
 from evener.errors import InputError
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.codec import Codec
+from gateway.text.detokenizer import Detokenizer, TokenBytes
 from gateway.text.grammar import GrammarCompiler
 from gateway.text.output_parser import OutputParser
 from gateway.text.reply import Syntax
@@ -38,8 +39,9 @@ def tokenizer(request, smol):
     return smol if request.param == "smol" else byte_tokenizer()
 
 
-def streamed(tokenizer, tokens, stop=(), after=()):
-    parser, deltas = OutputParser(tokenizer, Syntax(stop), bytes, after), []
+def streamed(tokenizer, tokens, stop=(), continues_text=False):
+    parser = OutputParser(tokenizer, Syntax(stop), continues_text)
+    deltas = []
     for token in tokens:
         deltas += parser.push(token)
         if parser.text.stopped:
@@ -68,14 +70,40 @@ def test_bytes_that_are_not_text_stream_as_they_decode(tokens):
 def test_a_stray_byte_after_a_character_of_byte_tokens_does_not_end_the_reply():
     tokenizer = tokenizer_from_gguf(SENTENCE_PIECE, "test")
     tokens = map(tokenizer.token_to_id, ["<0xC3>", "<0xA9>", "<0xFF>", "a"])
-    text = streamed(tokenizer, tokens)
-    assert text.startswith("é") and text.endswith("\ufffda")
+    assert streamed(tokenizer, tokens) == "é\ufffda"
+
+
+def test_a_run_of_bytes_that_begin_no_character_is_not_held_back():
+    tokenizer = tokenizer_from_gguf(SENTENCE_PIECE, "test")
+    detokenizer = Detokenizer(tokenizer)
+    assert [detokenizer.push(tokenizer.token_to_id("<0x80>")) for _ in range(3)] == ["\ufffd"] * 3
+
+
+def test_each_token_of_a_real_vocabulary_has_the_bytes_that_the_tokenizer_decodes(smol):
+    token_bytes = TokenBytes(smol)
+    for token in range(smol.get_vocab_size() + 1):  # the last only pads the vocabulary
+        text = token_bytes(token).decode(errors="replace")
+        assert text == smol.decode([token], skip_special_tokens=False)
+
+
+@pytest.mark.parametrize(
+    ("decoder", "pieces"),
+    [
+        (decoders.Metaspace(), ["▁a", "b", "▁é"]),
+        (decoders.WordPiece(), ["a", "##b", "é"]),
+        (None, ["a", "b", "é"]),
+    ],
+)
+def test_a_vocabulary_without_byte_tokens_streams_as_it_decodes(decoder, pieces):
+    tokenizer = Tokenizer(models.WordLevel({piece: id for id, piece in enumerate(pieces)}, "a"))
+    tokenizer.decoder = decoder
+    assert streamed(tokenizer, [0, 1, 2]) == tokenizer.decode([0, 1, 2])
 
 
 def test_a_completion_keeps_the_space_that_follows_its_prompt():
     tokenizer = tokenizer_from_gguf(SENTENCE_PIECE, "test")
-    first, second = tokenizer.encode("a ab").ids
-    assert streamed(tokenizer, [second], after=[first]) == " ab"
+    _, second = tokenizer.encode("a ab").ids
+    assert streamed(tokenizer, [second], continues_text=True) == " ab"
 
 
 def test_a_schema_is_enforced_over_any_kind_of_vocabulary(tokenizer):
@@ -84,7 +112,7 @@ def test_a_schema_is_enforced_over_any_kind_of_vocabulary(tokenizer):
     constraint = grammars.compile(Syntax(schema={"const": "ab é"}), lambda nbytes: None).constraint
     while (token := allowed_tokens(constraint.mask(output))[-1]) != 1:
         output.append(token)
-    assert b"".join(map(grammars.token_bytes, output)).decode() == '"ab é"'
+    assert b"".join(map(TokenBytes(tokenizer), output)).decode() == '"ab é"'
 
 
 def test_sentence_piece_merges_the_best_scoring_pair_first():

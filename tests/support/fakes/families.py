@@ -217,5 +217,5 @@ def parsed(syntax, text, cuts=()):
 
 def read(tokenizer, syntax, tokens):
     """The parts of a reply that comes token by token."""
-    parser = OutputParser(tokenizer, syntax, bytes)
+    parser = OutputParser(tokenizer, syntax)
     return parts([delta for token in tokens for delta in parser.push(token)] + parser.close())
