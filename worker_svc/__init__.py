@@ -1,1 +1,1 @@
-"""The worker: one device, holding one range of layers."""
+"""A worker has one device, and holds one range of a model's layers on it."""

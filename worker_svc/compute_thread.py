@@ -14,10 +14,11 @@ Result = TypeVar("Result")
 
 
 class ComputeThread:
-    """Runs jobs in order. Nobody waits on a device that has hung or failed: that is raised."""
+    """Jobs run in order. If the device hangs or fails, their callers get a DeviceError at once."""
 
     def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog, self._executor = watchdog, ThreadPoolExecutor(1, "compute")
+        self._watchdog = watchdog
+        self._executor = ThreadPoolExecutor(1, "compute")
 
     async def run(self, job: Callable[..., Result], *arguments: object) -> Result:
         def watched() -> Result:
@@ -27,8 +28,9 @@ class ComputeThread:
         return await self.run_unwatched(watched)
 
     async def run_unwatched(self, job: Callable[[], Result]) -> Result:
-        """For a job that tells the watchdog of its own progress."""
-        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        """Run a job that tells the watchdog of its own progress."""
+        loop = asyncio.get_running_loop()
+        context = contextvars.copy_context()
         running = loop.run_in_executor(self._executor, context.run, job)
         try:
             return await first_of(running, self._watchdog.raise_fault())
@@ -38,4 +40,5 @@ class ComputeThread:
             raise DeviceError(self._watchdog.fault) from None
 
     def run_later(self, job: Callable[[], object]) -> None:
+        """Queue a job under the watchdog, and do not wait for it."""
         self._executor.submit(self._watchdog.watching()(job))

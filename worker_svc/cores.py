@@ -30,7 +30,7 @@ class ThreadTime:
 
 @dataclass(frozen=True)
 class SchedulerTimes:
-    """The kernel's running totals."""
+    """The kernel keeps these running totals."""
 
     threads: dict[str, ThreadTime]  # this process's, by thread id
     idle_s: float  # summed over the cores that this process may use
@@ -49,7 +49,7 @@ def read_scheduler_times() -> SchedulerTimes:
 
 
 class ThreadLimit:
-    """Takes threads away while they wait for cores, and gives them back once cores lie idle."""
+    """The limit falls while threads wait for cores, and rises again once cores lie idle."""
 
     def __init__(
         self,

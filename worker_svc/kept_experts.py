@@ -11,7 +11,7 @@ _WAIT_S = 15  # for the next stage, which a worker that the new plan leaves out 
 
 
 class KeptExperts:
-    """`stacks` belong to the compute thread, and the methods to the event loop."""
+    """Only the compute thread changes `stacks`, and only the event loop calls the methods."""
 
     def __init__(self, compute: ComputeThread) -> None:
         self.stacks = WholeStacks()
@@ -35,7 +35,7 @@ class KeptExperts:
             self._release()
 
     def with_own_ram(self, inventory: Inventory) -> Inventory:
-        """Count as free what this host's workers keep for their next stages."""
+        """Return the inventory, with the RAM that kept experts take counted as free."""
         if self.stacks and self._ram_gib:
             return with_device(inventory, inventory.devices[0], ram_gib=self._ram_gib)
         self._ram_gib = inventory.hosts[0].ram_gib

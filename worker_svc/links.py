@@ -7,6 +7,7 @@ There is then no event loop on either side, and activations are not copied into 
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import secrets
 import socket
@@ -42,7 +43,9 @@ class Link(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def open_link(to: Address, spec: StageSpec, credentials: Credentials) -> AsyncIterator[Link]:
-    peer, offer = f"The worker at {to}", None
+    """Connect to a worker over the Unix socket that it offers, or else by its Feed call."""
+    peer = f"The worker at {to}"
+    offer = None
     async with connect(to, credentials) as channel:
         call = worker_pb2_grpc.WorkerStub(channel).LocalFeed(worker_pb2.LocalFeedRequest())
 
@@ -61,15 +64,14 @@ async def open_link(to: Address, spec: StageSpec, credentials: Credentials) -> A
                 return
     sender = StepSender(to, spec.pipeline_id, spec.slots, credentials)
     loop = asyncio.get_running_loop()
-    yield Link(
-        lambda step, x: loop.call_soon_threadsafe(sender.send, step, x), sender.run, bool(offer)
-    )
+    send = functools.partial(loop.call_soon_threadsafe, sender.send)
+    yield Link(send, sender.run, has_answered=bool(offer))
 
 
 async def serve_local_feed(
     step_loop: Callable[[step_pb2.Frame], StepLoop],
 ) -> AsyncGenerator[worker_pb2.LocalFeedOffer, None]:
-    """Offers a socket, and then takes steps from whoever connects with the secret."""
+    """Offer a socket, and then take steps from whoever connects with the secret."""
     offer = worker_pb2.LocalFeedOffer(
         address=b"\0evener-" + secrets.token_hex().encode(),
         secret=secrets.token_bytes(_SECRET_BYTES),
@@ -88,7 +90,7 @@ async def serve_local_feed(
 
 
 class _LocalSender:
-    """Writes a small step at once, and a large one from a thread while the stage computes on."""
+    """A small step is written at once, and a large one by a thread while the stage computes on."""
 
     def __init__(self, local: socket.socket, spec: StageSpec) -> None:
         self._socket = local
@@ -144,11 +146,11 @@ class _Connection:
     def read_steps(self, step_loop: Callable[[step_pb2.Frame], StepLoop]) -> None:
         with contextlib.suppress(EOFError, OSError), self._accept():
             while True:
-                # In a call of its own, so that an idle connection keeps no stage in memory.
+                # This is a call of its own, so that an idle connection keeps no stage in memory.
                 self._read_part(step_loop)
 
     def _accept(self) -> socket.socket:
-        """Every user of the host can see the socket's address."""
+        """Wait for a caller that has the secret, since every user of the host sees the address."""
         while True:
             caller, _ = self._listener.accept()
             caller.settimeout(_SECRET_TIMEOUT_S)
@@ -183,7 +185,7 @@ class _Connection:
 
 @contextlib.contextmanager
 def _unix_socket() -> Iterator[socket.socket]:
-    """Closing alone would not wake a thread that is blocked on it."""
+    """Open a socket and shut it down at the end, since closing would not wake a blocked thread."""
     with socket.socket(socket.AF_UNIX) as opened:
         try:
             yield opened

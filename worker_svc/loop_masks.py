@@ -1,7 +1,7 @@
-"""Masks for the passes that the last stage starts, so that a grammar need not end a loop.
+"""Makes grammar masks on the last stage, so that a grammar need not end a multi-step decode.
 
-The gateway masks a loop's first pass, and checks every token that it is told of. Wherever the stage
-cannot make a mask it ends the loop, and the gateway decides what that means for the request.
+The gateway masks the first iteration, and checks every token that it is told of. Wherever the stage
+cannot make a mask it stops iterating, and the gateway decides what that means for the request.
 """
 
 import dataclasses
@@ -38,7 +38,10 @@ class LoopMasks:
         self._replies: dict[int, _Reply] = {}  # by slot
 
     def masked(self, before: Row, row: Row) -> Row | None:
-        """Return `row`, which follows `before`, with its masks and only the drafts they allow."""
+        """Return `row` with its masks and only the drafts they allow, or None if it has no mask.
+
+        `before` is the same slot's row in the previous iteration.
+        """
         if before.grammar:
             self._begin_loop(before)
         if (reply := self._replies.get(row.slot)) is None:

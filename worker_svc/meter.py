@@ -1,4 +1,4 @@
-"""Where a stage's time and bytes go, under the names of `StepReport`'s fields."""
+"""Counts where a stage's time and bytes go, under the names of `StepReport`'s fields."""
 
 import time
 from collections import defaultdict
@@ -9,7 +9,7 @@ _RATE_DECAY = 0.9  # for each timing
 
 
 class Meter:
-    """By the host's clock, since ggml's events carry no times."""
+    """A meter times work by the host's clock, since ggml's events carry no times."""
 
     def __init__(self) -> None:
         self._totals = defaultdict[str, float](int)
@@ -30,13 +30,14 @@ class Meter:
         self._totals[name] += 1e3 * (time.perf_counter() - start_s)
 
     def take(self) -> dict[str, float]:
-        """All since the last call."""
-        totals, self._totals = self._totals, defaultdict(int)
+        """Return the totals since the last call."""
+        totals = self._totals
+        self._totals = defaultdict(int)
         return totals
 
 
 class Rate:
-    """It divides decaying sums, so a small transfer, which is mostly latency, counts for little."""
+    """A transfer rate is a ratio of decaying sums, so a small copy's latency counts for little."""
 
     def __init__(self) -> None:
         self._nbytes = 0.0

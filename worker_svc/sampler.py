@@ -1,4 +1,4 @@
-"""Draws tokens from logits.
+"""Samples tokens from logits.
 
 A vocabulary may have a quarter of a million tokens, so a draw never sorts it or sums along it:
 every pass over all of it is one that NumPy vectorises.
@@ -19,15 +19,15 @@ from worker_svc.truncation import distances_from_entropy, truncated_weights
 Logits = NDArray[np.float32]
 Weights = NDArray[np.float32]  # probabilities, but for a common factor
 
-_LEAST_TEMPERATURE = 1e-30  # a smaller one might round to 0 in f32
-_LEAST_LOGPROB = -9999.0  # as OpenAI reports it; JSON has no infinity
+_MIN_TEMPERATURE = 1e-30  # a smaller one might round to 0 in f32
+_MIN_LOGPROB = -9999.0  # as OpenAI reports it; JSON has no infinity
 _BLOCK = 1024  # tokens. A draw finds its block first, and then its token
 
 
 def sample_row(row: Row, logits: Logits, history: TokenHistory) -> Iterator[Sampled]:
-    """A draw after each of the row's last tokens, by `logits`, until one is not the next token.
+    """Sample a token after each of the row's last tokens, until one differs from the next draft.
 
-    A draft is thus accepted only where it is the very token that would be drawn without it.
+    A draft is thus accepted only where it is the very token that would be sampled without it.
     """
     sampling = row.sampling or Sampling()
     masks = iter((row.mask, *row.draft_masks))
@@ -52,9 +52,9 @@ def sample_row(row: Row, logits: Logits, history: TokenHistory) -> Iterator[Samp
 def draw_draft(
     row: Row, candidates: Candidates, position: int, known: int, history: TokenHistory, size: int
 ) -> tuple[int, float]:
-    """Return a guess at the draw for `position`, and its probability among the candidates.
+    """Return a draft token for `position`, and its probability among the candidates.
 
-    It is drawn as the real token will be, with the same random numbers, so the two agree wherever
+    It is sampled as the real token will be, with the same random numbers, so the two agree wherever
     the distributions are alike. Penalties count the first `known` tokens. `size` is the
     vocabulary's.
     """
@@ -74,7 +74,7 @@ def draw_draft(
 
 
 def sample(logits: Logits, sampling: Sampling, position: int) -> int:
-    """The draw depends on the seed and the position alone, so a stage keeps no random state."""
+    """Sample a token. The seed and position fix its random numbers, so no stage keeps any state."""
     best = int(logits.argmax())
     if not sampling.temperature or not np.isfinite(peak := logits[best]):
         return best
@@ -120,7 +120,7 @@ def _has_adjustments(sampling: Sampling) -> bool:
 def _adjust(
     logits: Logits, sampling: Sampling, row: Row, position: int, history: TokenHistory
 ) -> Logits:
-    """With the biases, and the penalties for the tokens before `position`."""
+    """Return the logits with the biases, and the penalties for the tokens before `position`."""
     if not _has_adjustments(sampling):
         return logits
     repetition = sampling.repetition_penalty
@@ -142,7 +142,7 @@ def _adjust(
 
 
 def _candidates(logits: Logits, peak: np.float32, sampling: Sampling) -> NDArray[np.intp] | None:
-    """The tokens that `top_n_sigma` and `top_k` leave, in order. None stands for all."""
+    """Return the ids that `top_n_sigma` and `top_k` leave, ascending, or None for all."""
     ids = _top_k(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
     if sampling.top_n_sigma:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -154,19 +154,20 @@ def _candidates(logits: Logits, peak: np.float32, sampling: Sampling) -> NDArray
 
 
 def _top_k(logits: Logits, k: int) -> NDArray[np.intp]:
-    """The tokens with the `k` greatest logits, in order."""
+    """Return the ids of the `k` greatest logits, in ascending order."""
     # The k-th greatest of any subset is a floor for them, above which few others lie.
-    floor = np.partition(logits[:: math.isqrt(len(logits) // k)], -k)[-k]
+    stride = math.isqrt(len(logits) // k)
+    floor = np.partition(logits[::stride], -k)[-k]
     ids = np.flatnonzero(~(logits < floor))  # NaN stays, so that there are k
     return np.sort(ids[logits[ids].argpartition(-k)[-k:]])
 
 
 def _log_weights(logits: Logits, peak: np.float32, temperature: float) -> Logits:
-    """The likeliest token's is 0."""
+    """Return the logits at this temperature, shifted so that the likeliest token has 0."""
     with np.errstate(over="ignore", invalid="ignore"):  # a tiny temperature sends others to -inf
         log_weights: Logits = logits - peak
         if temperature != 1:
-            log_weights *= 1 / max(temperature, _LEAST_TEMPERATURE)
+            log_weights *= 1 / max(temperature, _MIN_TEMPERATURE)
     return log_weights
 
 
@@ -208,12 +209,12 @@ def _draw(
 
 
 def _block_totals(weights: Weights) -> NDArray[np.float64]:
-    """The weight up to each block's end."""
+    """Return the cumulative weight at the end of each block of tokens."""
     return np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=np.float64)
 
 
 def _search(totals: NDArray[np.float64], point: float) -> tuple[int, float]:
-    """The interval that `point` falls in, and how far in. Rounding never picks an empty one."""
+    """Return the interval that `point` falls in, which is never an empty one, and how far in."""
     index = int(min(totals.searchsorted(point, "right"), totals.searchsorted(totals[-1])))
     return index, point - totals[index - 1] if index else point
 
@@ -225,5 +226,5 @@ def _logprobs(logits: Logits, token: int, count: int) -> Logprobs:
     peak = logits.max()
     with np.errstate(invalid="ignore", over="ignore"):
         logprobs = logits[[token, *top]] - peak - np.log(np.exp(logits - peak).sum())
-    chosen, *others = np.fmax(logprobs, _LEAST_LOGPROB).tolist()  # this replaces NaN too
+    chosen, *others = np.fmax(logprobs, _MIN_LOGPROB).tolist()  # this replaces NaN too
     return Logprobs(chosen, tuple(zip(top.tolist(), others, strict=True)))

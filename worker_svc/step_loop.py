@@ -1,4 +1,4 @@
-"""The compute thread's loop: advance the most urgent step by a layer, and time it."""
+"""The compute thread's loop, which advances the most urgent step by a layer and times it."""
 
 import itertools
 import threading
@@ -23,14 +23,14 @@ log = structlog.get_logger()
 Send = Callable[[Step, Activations | None], object]
 
 _ROUTING_PERIOD_S = 2.0
-# A loop's reports go out together this often. Each batch wakes the gateway and its client, which
-# on a shared host stalls the stage's own threads.
+# The reports of a multi-step decode go out together this often. Each batch wakes the gateway and
+# its client, which on a shared host stalls the stage's own threads.
 _REPORT_PERIOD_S = 0.05
 
 
 @dataclass(frozen=True)
 class Outlets:
-    """Where a stage's results go."""
+    """A stage sends its results to these."""
 
     reports: Callable[[Sequence[StepReport]], object]
     routing: Callable[[Sequence[float]], object]
@@ -55,7 +55,7 @@ class _Result(NamedTuple):
 
 
 class StepLoop:
-    """`run` occupies one thread, and makes its calls back on it. Any thread may submit and stop."""
+    """`run` occupies one thread, on which it calls the outlets. Any thread may submit and stop."""
 
     def __init__(
         self,
@@ -69,7 +69,9 @@ class StepLoop:
 
         It returns whether other programs take some of the cores.
         """
-        self.runner, self._outlets, self._use_cores = runner, outlets, use_cores
+        self.runner = runner
+        self._outlets = outlets
+        self._use_cores = use_cores
         self._watchdog = watchdog
         self._layer_s: dict[Hashable, float] = {}  # the slowest of the last step of each `_kind`
         self._share = TimeShare(overtake_share)
@@ -78,7 +80,7 @@ class StepLoop:
         self._stopped = False
         self._free_since_s = self._counted_s = self._reported_s = time.perf_counter()
         self._unreported: list[StepReport] = []
-        self._recalled_id = 0  # steps with lower ids get no further pass
+        self._recalled_id = 0  # steps with lower ids get no further iteration
 
     def submit(self, step: Step, x: Activations | None) -> None:
         """Queue a step, or raise InputError and change nothing if it cannot be run."""
@@ -111,6 +113,7 @@ class StepLoop:
                 self.runner.backend.close()
 
     def _wait(self) -> dict[Lane, _RunningStep] | None:
+        """Return each lane's next step, once there is one or a report is due. None means stop."""
         timeout_s = _REPORT_PERIOD_S if self._unreported else _ROUTING_PERIOD_S
         with self._changed:
             self._changed.wait_for(lambda: self._stopped or self._queue, timeout_s)
@@ -119,7 +122,8 @@ class StepLoop:
     def _send_reports(self) -> None:
         if self._unreported:
             self._outlets.reports(self._unreported)
-            self._unreported, self._reported_s = [], time.perf_counter()
+            self._unreported = []
+            self._reported_s = time.perf_counter()
 
     def _send_routing(self) -> None:
         if time.perf_counter() - self._counted_s >= _ROUTING_PERIOD_S:
@@ -130,7 +134,9 @@ class StepLoop:
 
     def _advance(self, running: _RunningStep) -> float:
         """Run one layer, or the whole of a decode step, and return the seconds that it took."""
-        step, meter, start_s = running.step, self.runner.meter, time.perf_counter()
+        step = running.step
+        meter = self.runner.meter
+        start_s = time.perf_counter()
         if running.started_s is None:
             running.started_s = start_s
             meter.add(idle_ms=1e3 * max(0.0, running.arrived_s - self._free_since_s))
@@ -158,7 +164,7 @@ class StepLoop:
         return self._free_since_s - start_s
 
     def _continue(self, running: _RunningStep) -> _Result | None:
-        """Returns the step's result, once it has one."""
+        """Compute the step up to its next pause, and return its result if it has ended."""
         try:
             next(running.layers)
             while running.step.lane is Lane.DECODE:
@@ -180,7 +186,7 @@ class StepLoop:
         is_last = self.runner.model.is_last
         if self._outlets.onward and not is_last:
             self._outlets.onward(step, result.x)
-        following = self._hand_back(step, result) if is_last else None
+        following = self._resubmit(step, result) if is_last else None
         continues = following is not None
         self._unreported.append(
             StepReport(
@@ -203,8 +209,8 @@ class StepLoop:
         for row in step.rows:
             log.debug("step", request_id=row.request_id, step=step.id, ms=figures["compute_ms"])
 
-    def _hand_back(self, step: Step, result: _Result) -> Step | None:
-        """On the last stage: start the step's next pass and return it, if it gets one."""
+    def _resubmit(self, step: Step, result: _Result) -> Step | None:
+        """Send the step's next iteration to the first stage and return it, if it gets one."""
         first_stage = self.submit if self.runner.model.is_first else self._outlets.onward
         if not first_stage or step.id <= self._recalled_id:
             return None
@@ -214,6 +220,6 @@ class StepLoop:
 
 
 def _kind(step: Step) -> Hashable:
-    """Steps of a kind run the same kernels, and take within a few times as long as each other."""
+    """Return a key shared by steps that run the same kernels, in times that differ a few fold."""
     depth = max((row.position for row in step.rows), default=0)
     return step.lane is Lane.DECODE, step.tokens.bit_length(), depth.bit_length() // 2

@@ -33,7 +33,7 @@ def truncated_weights(log_weights: Floats, sampling: Sampling, applies_xtc: bool
 
 
 def distances_from_entropy(log_weights: Floats, weights: Floats) -> Floats:
-    """Return how far each token's surprisal is from the mean, in the place of `log_weights`."""
+    """Return how far each token's surprisal is from the mean. This overwrites `log_weights`."""
     mean = np.einsum("i,i", weights, log_weights) / weights.sum()
     if np.isnan(mean):  # from a banned token
         np.maximum(log_weights, _MIN_LOG_WEIGHT, out=log_weights)

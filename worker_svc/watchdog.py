@@ -36,7 +36,8 @@ class _Work:
 class Watchdog:
     def __init__(self, hang_s: float, link_bytes: Callable[[], int]) -> None:
         """`link_bytes` counts what has crossed the link. A `hang_s` of 0 never finds a hang."""
-        self._hang_s, self._link_bytes = hang_s, link_bytes
+        self._hang_s = hang_s
+        self._link_bytes = link_bytes
         self._work: _Work | None = None
         self._is_lost = False
         self.fault = ""  # what is wrong with the device, while something is
@@ -44,7 +45,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def watching(self, usual_s: float | None = None) -> Iterator[None]:
-        """On the compute thread, around work that took `usual_s` when it was last timed."""
+        """Watch a piece of the compute thread's work, which took `usual_s` when last timed."""
         self._work = _Work(usual_s)
         try:
             yield
@@ -52,28 +53,31 @@ class Watchdog:
             self._work = None
 
     def lose_device(self, last_words: str) -> None:
-        """Unlike a hang, this lasts until the process ends."""
+        """Mark the device as failed. Unlike a hang, that lasts until the process ends."""
         log.critical("the device is lost", reason=last_words)
         self._is_lost = True
         self._set_fault(f"Its device failed: {last_words}")
 
     async def raise_fault(self) -> NoReturn:
-        """Waits until there is one."""
+        """Wait until the device has a fault, and raise that as a DeviceError."""
         while not self.fault:
             await self._has_fault.wait()
         raise DeviceError(self.fault)
 
     async def run(self) -> None:
-        """Bytes that cross the link or the disk count as progress, so slow ones are left alone."""
-        period_s, traffic = self._hang_s / _CHECKS, self._traffic()
+        """Look for hangs. Traffic on the link or disk is progress, so slow ones are left alone."""
+        period_s = self._hang_s / _CHECKS
+        traffic = self._traffic()
         while period_s and not self._is_lost:
-            work, earlier, traffic = self._work, traffic, self._traffic()
+            work = self._work
+            earlier = traffic
+            traffic = self._traffic()
             if work and traffic != earlier:
                 work.stalled_s = 0
             if work and work.stalled_s >= self._limit_s(work):
                 await self._report_hang(work, period_s)
             await asyncio.sleep(period_s)
-            if work:  # by counting, since the clock runs on while the whole process is frozen
+            if work:  # periods are counted, since the clock runs on while the process is frozen
                 work.stalled_s += period_s
 
     def _limit_s(self, work: _Work) -> float:
@@ -96,9 +100,13 @@ class Watchdog:
 
     def _set_fault(self, fault: str) -> None:
         self.fault = fault
-        (self._has_fault.set if fault else self._has_fault.clear)()
+        if fault:
+            self._has_fault.set()
+        else:
+            self._has_fault.clear()
 
     def _traffic(self) -> tuple[int, ...]:
+        """Return counters that change while this process fills RAM or uses the link or a disk."""
         used = resource.getrusage(resource.RUSAGE_SELF)
         filled = psutil.Process().memory_info().rss // _FILLED_BYTES
         return self._link_bytes(), filled, used.ru_majflt, used.ru_inblock, used.ru_oublock

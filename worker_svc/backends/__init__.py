@@ -1,1 +1,1 @@
-"""What runs a model: `ggml` on every device, and `reference` in plain torch."""
+"""Back ends run a model: `ggml` on every device, and `reference` in plain torch."""

@@ -24,7 +24,7 @@ History = Callable[[int, int], images.Tokens]  # a slot's tokens, before a posit
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive tokens of one slot. Spans that are equal can run on one graph."""
+    """A span is consecutive tokens of one slot. Spans that are equal can run on one graph."""
 
     slot: int
     offset: int  # of its first token in the batch
@@ -35,9 +35,10 @@ class Span:
     has_drafts: bool = False  # then recurrent state stays as it is, until `accept`
 
     def tiles(self, size: int) -> Iterator["Span"]:
-        """Only for a prefill, whose graphs are not kept: the tiles depend on the position."""
+        """Cut a prefill's span into tiles. They depend on its position, so no graph may be kept."""
         for start in range(0, self.tokens, size):
-            tokens, position = min(size, self.tokens - start), self.position + start
+            tokens = min(size, self.tokens - start)
+            position = self.position + start
             bounds = _padded(position, position + tokens, KV_PADDING)
             yield Span(self.slot, self.offset + start, tokens, position, *bounds)
 
@@ -63,14 +64,17 @@ class Batch:
         self._rows = step.rows
         self._extents = extents
         self._recent_tokens = recent_tokens
-        spans, wanted, offset = [], list[int](), 0
+        spans = []
+        wanted: list[int] = []
+        offset = 0
         for row in step.rows:
             count = len(row.tokens)
             has_drafts = self.is_decode and (count > 1 or all_drafts)
-            padding = _decode_padding(row.position) if self.is_decode else KV_PADDING
-            kv_start, kv_end = (
-                _window_bounds(row.end) if has_drafts else _padded(row.position, row.end, padding)
-            )
+            if has_drafts:
+                kv_start, kv_end = _window_bounds(row.end)
+            else:
+                padding = _decode_padding(row.position) if self.is_decode else KV_PADDING
+                kv_start, kv_end = _padded(row.position, row.end, padding)
             kv_end = min(kv_end, extents[row.slot])
             spans.append(Span(row.slot, offset, count, row.position, kv_start, kv_end, has_drafts))
             offset += count
@@ -107,16 +111,16 @@ class Batch:
 
     @cached_property
     def has_images(self) -> bool:
-        """It is false for every decode step, so a kept graph may rely on it."""
+        """No decode step has image tokens, so a kept graph may rely on this being false."""
         return any(images.is_image(row.tokens).any() for row in self._rows)
 
     @cached_property
     def tokens_seen_ahead(self) -> NDArray[np.intp]:
-        """How many later tokens each attends to in a sliding window, which is none in text."""
+        """Return how many later tokens each token sees in a sliding window, which is 0 in text."""
         return np.concatenate([images.tokens_seen_ahead(row.tokens) for row in self._rows])
 
     def token_ids(self, lookback: int) -> TokenIds:
-        """[tokens, 1 + lookback], newest first, and -1 before a conversation's start."""
+        """Return ids as [tokens, 1 + lookback], newest first, with -1 before the first token."""
         return np.concatenate([self._recent_tokens(row, lookback) for row in self._rows])
 
     def tiles(self, max_tokens: int) -> list["Batch"]:
@@ -146,6 +150,7 @@ class Batch:
         return Batch(step, extents, self._recent_tokens, all_logits=True)
 
     def _part(self, start: int, end: int) -> "Batch":
+        """Return the batch of this one's tokens from `start` up to `end`."""
         rows = []
         for row, span in zip(self._rows, self.spans, strict=True):
             first = max(0, start - span.offset)
@@ -164,18 +169,22 @@ class Batch:
 
 
 def logit_count(row: Row, lane: Lane, all_logits: bool = False) -> int:
-    """How many of the row's last tokens get logits."""
+    """Return how many of the row's last tokens get logits."""
     if all_logits or (row.sampling and lane is Lane.DECODE):
         return len(row.tokens)
     return 1 if row.sampling else 0
 
 
 def _decode_padding(position: int) -> int:
-    return max(KV_PADDING, (1 << position.bit_length()) // 2 // _DECODE_PADDING_SHARE)
+    power_of_two = (1 << position.bit_length()) // 2  # the largest that is at most the position
+    return max(KV_PADDING, power_of_two // _DECODE_PADDING_SHARE)
 
 
 def _window_bounds(end: int) -> tuple[int, int]:
-    """Return a window's, which starts early so that one across a boundary needs no other graph."""
+    """Return `kv_start` and `kv_end` for a row with drafts.
+
+    The start is early, so that a row across a boundary of the padding needs no other graph.
+    """
     padding = max(_MIN_WINDOW_PADDING, _decode_padding(end - 1))
     kv_start, kv_end = _padded(end - 1, end, padding)
     return max(0, kv_start - KV_PADDING), kv_end

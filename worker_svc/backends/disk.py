@@ -24,7 +24,7 @@ _SECTOR_BYTES = 512
 
 
 class Read(NamedTuple):
-    """It fills `target` with the file's bytes from `offset` on."""
+    """A read fills `target` with the file's bytes from `offset` on."""
 
     file: OpenFile
     offset: int
@@ -49,7 +49,7 @@ class Reading(NamedTuple):
 
 
 class Disk:
-    """It is one queue of reads, so work in the background should have a `Disk` of its own."""
+    """A `Disk` is one queue of reads, so work in the background should have its own."""
 
     def __init__(self, uses_file_cache: bool) -> None:
         self.uses_file_cache = uses_file_cache
@@ -61,9 +61,8 @@ class Disk:
         pieces = []
         for file, offset, target, is_ordinary in reads:
             for start in range(0, len(target), _PIECE_BYTES):
-                piece = Read(
-                    file, offset + start, target[start : start + _PIECE_BYTES], is_ordinary
-                )
+                part = target[start : start + _PIECE_BYTES]
+                piece = Read(file, offset + start, part, is_ordinary)
                 pieces.append(self._threads.submit(self._read, piece))
         return Reading(pieces)
 
@@ -91,7 +90,7 @@ class Disk:
 
 
 class _UncachedFile:
-    """This is an open file again, for direct I/O if its file system has that."""
+    """An open file is opened a second time, for direct I/O if its file system has that."""
 
     def __init__(self, file: OpenFile) -> None:
         same_file = f"/proc/self/fd/{file.descriptor}"
@@ -147,7 +146,10 @@ def _explaining_errors(file: OpenFile) -> Iterator[None]:
 
 
 def _read_in_place(descriptor: int, read: Read, buffer: Bytes) -> bool:
-    """Read whole blocks straight to the target, and its ends by way of the buffer, if it can be."""
+    """Read whole blocks straight to the target, and its ends by way of the buffer.
+
+    Return whether that could be done.
+    """
     target = read.target
     is_aligned = (target.ctypes.data - read.offset) % BLOCK_BYTES == 0
     if not (read.is_ordinary and is_aligned and len(target) > BLOCK_BYTES):
@@ -165,6 +167,7 @@ def _read_in_place(descriptor: int, read: Read, buffer: Bytes) -> bool:
 
 
 def _read_through(descriptor: int, read: Read, buffer: Bytes) -> None:
+    """Read whole blocks into the buffer, and copy the wanted bytes from there."""
     start = read.offset % BLOCK_BYTES
     end = start + len(read.target)
     blocks = buffer[: end + -end % BLOCK_BYTES]

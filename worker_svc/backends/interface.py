@@ -26,13 +26,13 @@ class OutOfMemoryError(Exception):
 
 
 class SlotCache(Protocol):
-    """One of a layer's caches on the device, as rows for each slot. A recurrent state has one."""
+    """One of a layer's caches has rows for each slot. A recurrent state is a single row."""
 
     @property
     def row_bytes(self) -> int: ...
 
     def read(self, slot: int, rows: int, first_row: int = 0) -> Bytes:
-        """As [rows, row_bytes]."""
+        """Return a copy of some of the slot's rows, as [rows, row_bytes]."""
 
     def write(self, slot: int, rows: Bytes, first_row: int = 0) -> None: ...
 
@@ -47,7 +47,7 @@ class Backend(Protocol):
 
     @property
     def extents(self) -> Sequence[int]:
-        """The tokens that each slot's caches have rows for. No batch may reach beyond them."""
+        """Return how many tokens each slot's caches have rows for. No batch may reach further."""
 
     def resize(self, slot: int, tokens: int) -> None:
         """Give a slot this much room in the KV pool. Any slot's rows may move."""
@@ -55,7 +55,7 @@ class Backend(Protocol):
     def forward(self, batch: Batch, x: Floats | None) -> Generator[None, None, Floats | None]:
         """Run the stage's layers on the residual stream `x`, which the first stage makes itself.
 
-        Returns the residual stream, or on the last stage the logits, if the batch asks for any.
+        Return the residual stream, or on the last stage the logits, if the batch asks for any.
         A prefill yields between graphs, with the device idle, so that other steps can overtake.
         A last stage raises FloatingPointError if it has no logits to show that values overflowed.
         """
@@ -64,14 +64,17 @@ class Backend(Protocol):
         """Move the slot's recurrent state on by these tokens of its last row with drafts."""
 
     def take_routing_counts(self) -> NDArray[np.int64]:
-        """Tokens routed to each (layer, expert) since the last call, if experts are cached."""
+        """Return the tokens routed to each (layer, expert) since the last call.
+
+        The array is empty unless the stage has an expert cache.
+        """
 
     def close(self) -> None:
         """Stop whatever runs in the background."""
 
 
 class Candidates(NamedTuple):
-    """These are a draft layer's state after a row, and its likeliest next tokens in any order."""
+    """A draft layer gives its state after a row, and the likeliest next tokens in any order."""
 
     state: Floats
     tokens: TokenIds
@@ -79,7 +82,7 @@ class Candidates(NamedTuple):
 
 
 class DraftRunner(Protocol):
-    """It runs a draft layer on its back end's device."""
+    """A draft runner computes a draft layer on its back end's device."""
 
     def prefill(
         self, main: Backend, batch: Batch, x: Floats | None, following: Callable[[slice], Batch]

@@ -13,7 +13,7 @@ _PERIOD_S = 2
 
 
 class Progress:
-    """It logs every few seconds, and gives `report` the same as a sentence."""
+    """Progress is logged every few seconds, and given to `report` as a sentence."""
 
     def __init__(self, report: Callable[[str], None] = lambda _: None) -> None:
         self._report = report
@@ -27,7 +27,9 @@ class Progress:
             nonlocal done_bytes, reported_s
             done_bytes += nbytes
             now_s = time.perf_counter()
-            if now_s - (start_s if done_bytes == total_bytes else reported_s) < _PERIOD_S:
+            # The end is always told, unless the whole activity was brief.
+            since_s = start_s if done_bytes == total_bytes else reported_s
+            if now_s - since_s < _PERIOD_S:
                 return
             reported_s = now_s
             gib = f"{done_bytes / GIB:.1f} of {total_bytes / GIB:.1f}"

@@ -1,4 +1,4 @@
-"""Stored tensors on the host: mapped, read or dequantised. Nothing else of a file is touched."""
+"""Maps, reads and dequantises stored tensors on the host, and touches no other part of a file."""
 
 import ctypes
 import functools
@@ -32,7 +32,7 @@ _LIBC.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 def map_bytes(
     tensor: StoredTensor, *, scattered: bool = False, populate: bool = False
 ) -> NDArray[np.uint8]:
-    """A read-only view, which the system shares between processes.
+    """Return a read-only view of the tensor's bytes, which the system shares between processes.
 
     It is paged in on use, or with `populate` at once. No read ahead follows `scattered` reads.
     """
@@ -57,13 +57,13 @@ def read_bytes(tensor: StoredTensor) -> NDArray[np.uint8]:
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
-    """For memory not yet touched. They spare decode a TLB miss for every 4 KiB of weights."""
+    """Ask for huge pages in untouched memory, which spare decode a TLB miss for every 4 KiB."""
     slack = -address % mmap.PAGESIZE
     _LIBC.madvise(address + slack, max(0, nbytes - slack), mmap.MADV_HUGEPAGE)
 
 
 def dequantise(data: NDArray[np.uint8], kind: BlockFormat) -> NDArray[np.float32]:
-    """Contiguous blocks, as a flat array of their values."""
+    """Return the values of these contiguous blocks, as a flat array."""
     if kind == F32:
         return data.reshape(-1).view(np.float32)
     if kind.id == ggml.Type.I32:
@@ -75,7 +75,7 @@ def dequantise(data: NDArray[np.uint8], kind: BlockFormat) -> NDArray[np.float32
 
 
 class _Table:
-    """It stays in its file. Without `uses_file_cache`, only the last rows read stay cached."""
+    """A table stays in its file. Without `uses_file_cache`, only the last rows read stay cached."""
 
     def __init__(self, stored: StoredTensor, uses_file_cache: bool) -> None:
         self._stored = stored
@@ -110,7 +110,7 @@ class _Table:
 
 
 class EmbeddingTables:
-    """They stay on the host, since a token reads only a few of their rows."""
+    """Embedding tables stay on the host, since a token reads only a few of their rows."""
 
     def __init__(self, tensors: Mapping[str, StoredTensor], uses_file_cache: bool = True) -> None:
         self._tensors = tensors

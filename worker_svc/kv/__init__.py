@@ -1,1 +1,1 @@
-"""What a stage remembers of each conversation, in its slots and swapped out to the host."""
+"""Keeps each conversation's caches, in a slot, swapped out to the host, or on disk."""

@@ -1,4 +1,4 @@
-"""Conversations on disk, in a form that does not depend on the split.
+"""Stores conversations on disk, in a form that does not depend on the split.
 
     NAME.json                 a conversation's manifest, which lists its parts
     rows-DIGEST/LAYER.CACHE   a part: one cache's rows for a block of tokens
@@ -29,6 +29,8 @@ BLOCK_TOKENS = 4096
 TOKENS_FILE = "tokens"  # in each block: its token ids
 
 _MANIFEST = ".json"
+_TOKEN_BYTES = 4
+_CHECKSUM_BYTES = 4
 
 log = structlog.get_logger()
 
@@ -56,7 +58,7 @@ class Manifest(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Owner:
-    """The server that a conversation belongs to."""
+    """A stored conversation belongs to one run of one server."""
 
     identity: str  # a digest of all that the caches' bytes depend on
     model: str  # as the server names it
@@ -78,13 +80,16 @@ class DiskCache:
         self._is_running = is_running
 
     def conversations(self) -> list[Stored]:
-        """Return this server's, least recently used first."""
+        """Return this server's conversations, least recently used first."""
         found = []
         own = [(entry, each) for entry, each in self.manifests().items() if self._is_own(each)]
         for entry, each in own[-MAX_STORED:]:
-            blocks = [self.read(x, TOKENS_FILE, len(at), 4) for x, at in each.block_ranges()]
+            blocks = [
+                self.read(part, TOKENS_FILE, len(positions), _TOKEN_BYTES)
+                for part, positions in each.block_ranges()
+            ]
             tokens = b"".join(block.tobytes() for block in blocks if block is not None)
-            if len(tokens) == 4 * each.tokens:
+            if len(tokens) == _TOKEN_BYTES * each.tokens:
                 name = entry.removesuffix(_MANIFEST)
                 found.append(Stored(name, tokens, each.snapshots, each.salt, each.message_ends))
         return found
@@ -123,7 +128,7 @@ class DiskCache:
         return manifest if manifest and self._is_own(manifest) else None
 
     def manifests(self) -> dict[str, Manifest]:
-        """Return those of every server by their entries, least recently used first."""
+        """Return every server's manifests by their file names, least recently used first."""
         entries = (entry for entry in self._files.entries() if entry.endswith(_MANIFEST))
         return {entry: found for entry in entries if (found := self._manifest(entry))}
 
@@ -138,11 +143,14 @@ class DiskCache:
         return None if data is None else data.reshape(rows, row_bytes)
 
     def forget(self, name: str) -> None:
-        """Delete its manifest. Its parts go with the next sweep."""
+        """Delete a conversation's manifest. Its parts go with the next sweep."""
         self._files.delete(name + _MANIFEST)
 
     def sweep(self) -> Iterator[None]:
-        """Keep this model's latest conversations that fit the budget, and other servers' too."""
+        """Delete all but this model's latest conversations that fit the budget, yielding often.
+
+        Those of other models, and those of other servers that are running, are spared.
+        """
         entries = self._files.entries()  # first, so that what other stages add is spared
         spared: set[str] = set()
         sizes: dict[str, int] = {}  # of the parts that count against the budget
@@ -180,10 +188,10 @@ class DiskCache:
         self._files.write(name, [data, _checksum(name, data)])
 
     def _read(self, name: str, nbytes: int | None = None) -> Bytes | None:
-        """A file that is damaged or of another size is deleted, so that it is written again."""
+        """Return a file's contents. Delete one that is damaged or of another size, to rewrite."""
         if (sealed := self._files.read(name)) is None:
             return None
-        data, checksum = np.split(sealed, [-4])
+        data, checksum = np.split(sealed, [-_CHECKSUM_BYTES])
         if checksum.tobytes() == _checksum(name, data.data) and nbytes in (None, len(data)):
             return data
         log.warning("dropping a file of the disk cache that is damaged or outdated", name=name)
@@ -198,4 +206,4 @@ def layer_of(name: str) -> int | None:
 
 
 def _checksum(name: str, data: bytes | memoryview) -> bytes:
-    return zlib.crc32(data, zlib.crc32(name.encode())).to_bytes(4, "little")
+    return zlib.crc32(data, zlib.crc32(name.encode())).to_bytes(_CHECKSUM_BYTES, "little")

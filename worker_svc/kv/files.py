@@ -1,4 +1,4 @@
-"""Where the disk cache's files lie: in a folder, or together in one file that has no name.
+"""Keeps the disk cache's files in a folder, or together in one file that has no name.
 
 A *name* is `ENTRY` or `ENTRY/FILE`, so an *entry* is a file or a folder of files.
 """
@@ -24,7 +24,7 @@ _ABANDONED_S = 60  # a partial file that old has lost its writer
 
 class Files(Protocol):
     def entries(self) -> list[str]:
-        """Return them in the order that they were written."""
+        """Return the entries in the order that they were written."""
 
     def has(self, name: str) -> bool: ...
 
@@ -39,7 +39,7 @@ class Files(Protocol):
 
 
 class NamedFiles:
-    """Any file may vanish at any time, since a host's stages share the folder."""
+    """These files lie in a folder that a host's stages share, so any may vanish at any time."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -87,7 +87,10 @@ class _Extent(NamedTuple):
 
 
 class UnnamedFiles:
-    """The kernel frees them when the process ends, however it ends. Any thread may use them."""
+    """These files are extents of one unlinked file, which is freed however the process ends.
+
+    Any thread may use them.
+    """
 
     def __init__(self, folder: Path) -> None:
         """`folder` chooses the file system."""
@@ -148,6 +151,7 @@ class UnnamedFiles:
             self._extents.clear()
 
     def _beside(self, name: str) -> dict[str, _Extent]:
+        """Return all the files of this name's entry."""
         return self._extents.get(_entry(name), {})
 
     def _release(self, extent: _Extent) -> None:

@@ -26,7 +26,7 @@ log = structlog.get_logger()
 
 
 class HandOver:
-    """It outlives a worker's stages, and holds the conversations of one run of one gateway."""
+    """A hand-over outlives a worker's stages, and holds the conversations of one gateway's run."""
 
     def __init__(self, backend: str, credentials: Credentials) -> None:
         self._backend = backend
@@ -49,6 +49,7 @@ class HandOver:
     async def serve(
         self, request: worker_pb2.HandOverRequest
     ) -> AsyncIterator[worker_pb2.FilePiece]:
+        """Yield the files of the requested layers, and those that every stage needs."""
         for name in self._files.names() if request.run_id == self._run_id else ():
             layer = layer_of(name)
             is_wanted = layer is None or request.first_layer <= layer < request.end_layer
@@ -59,7 +60,7 @@ class HandOver:
                     yield worker_pb2.FilePiece(name=name, data=piece, is_last=is_last)
 
     async def _fetch(self, spec: StageSpec, worker: str) -> None:
-        """What cannot be fetched is prefilled again."""
+        """Fetch this stage's files from a neighbour. What cannot be fetched is prefilled again."""
         # A draft layer follows the model's last one.
         end_layer = spec.end_layer if spec.next_worker else spec.end_layer + 1
         request = worker_pb2.HandOverRequest(
@@ -80,6 +81,6 @@ class HandOver:
 
 
 def delete_named_hand_overs() -> None:
-    """The first release to move a split left conversations in folders, when it was killed."""
+    """Delete the conversations that an earlier release left in folders if it was killed."""
     for folder in cache_dir().glob("conversations/temporary-*"):
         shutil.rmtree(folder, ignore_errors=True)

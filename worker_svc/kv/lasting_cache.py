@@ -25,7 +25,7 @@ _FLOCK = struct.Struct("hhqqi4x")  # a lock's kind, whence, start, length and pr
 
 @contextlib.contextmanager
 def lasting_cache(spec: StageSpec, backend: str) -> Iterator[DiskCache]:
-    """The first time for a model, this reads all its files."""
+    """Open the disk cache. The first time for a model, this reads all of the model's files."""
     root = cache_dir() / "conversations"
     files = NamedFiles(root / f"v{FORMAT_VERSION}")
     with contextlib.ExitStack() as stack:
@@ -65,7 +65,7 @@ def _adopt(cache: DiskCache, folder: Path, identity: str, spec: StageSpec, backe
 
 
 def _identity(spec: StageSpec, backend: str, *model: str) -> str:
-    """Back ends count too, since they order a window's rows differently."""
+    """Digest all that cached bytes depend on. Back ends order a window's rows differently."""
     parts = *model, spec.quantize, spec.yarn_factor, spec.kv, backend
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 

@@ -19,20 +19,22 @@ class Counts(NamedTuple):
 
 @dataclass
 class _Tally:
+    """A tally counts each token from `start` up to `end`."""
+
     start: int
     end: int
     times: NDArray[np.int32]  # by token
 
 
 class TokenHistory:
-    """Copied and swapped out as a cache is, so a row need not carry its conversation's past."""
+    """The history is copied and swapped out like a cache, so a row need not carry its past."""
 
     row_bytes = np.uint32().nbytes
 
     def __init__(self, slots: int, tokens: int, vocabulary: int) -> None:
         self._vocabulary = vocabulary
         self._tokens = np.zeros((slots, tokens), np.uint32)
-        # Of each slot: one from its first token and one from a later, made when first asked for.
+        # Each slot has up to two, by whether they start after its first token.
         self._tallies: list[dict[bool, _Tally]] = [{} for _ in range(slots)]
 
     def read(self, slot: int, rows: int, first_row: int = 0) -> Bytes:
@@ -55,16 +57,16 @@ class TokenHistory:
         return self._tokens[slot, :end]
 
     def recent(self, row: Row, lookback: int) -> TokenIds:
-        """For each of the row's tokens: itself and those before it, with -1 before the start."""
+        """Return each of the row's tokens and `lookback` before it, with -1 before the start."""
         if not lookback:
             return self._tokens[row.slot, row.position : row.end, None].astype(np.int64)
         at = np.arange(row.position, row.end)[:, None] - np.arange(lookback + 1)
         return np.where(at < 0, -1, self._tokens[row.slot, at].astype(np.int64))
 
     def count(self, slot: int, start: int, end: int) -> Counts:
-        """The tokens from `start` up to `end`. As `end` moves on, only the new ones are counted.
+        """Count the slot's text tokens from `start` up to `end`.
 
-        Image tokens are left out.
+        As `end` moves on from call to call, only the new ones are visited.
         """
         tally = self._tallies[slot].get(bool(start))
         if tally is None or tally.start != start or tally.end > end:

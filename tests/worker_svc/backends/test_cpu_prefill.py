@@ -26,7 +26,7 @@ def errors(stages, model):
 @pytest.mark.parametrize("kind", ["Q8_0", "Q5_1"])
 def test_torchs_products_match_over_uneven_slabs_and_threads(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(lib, "cpu_has_avx512_bf16", lambda: 1)  # torch emulates it elsewhere
-    monkeypatch.setattr(cpu_prefill, "_LEAST_TORCH_VALUES", 0)
+    monkeypatch.setattr(cpu_prefill, "_MIN_TORCH_VALUES", 0)
     monkeypatch.setattr(torch_kernels, "_SLAB_ROWS", 37)
     model = family_model(tmp_path, "mixtral", {"": kind}, **SIZES)
     with mock.patch.object(torch_kernels, "product", wraps=torch_kernels.product) as used:
@@ -48,7 +48,7 @@ def test_torchs_attention_matches_over_uneven_blocks_and_threads(
     tmp_path, monkeypatch, family, settings, tolerance
 ):
     monkeypatch.setattr(lib, "cpu_has_avx2", lambda: 1)
-    monkeypatch.setattr(cpu_prefill, "_LEAST_TORCH_QUERY_WIDTH", 0)
+    monkeypatch.setattr(cpu_prefill, "_MIN_TORCH_QUERY_WIDTH", 0)
     monkeypatch.setattr(torch_kernels, "_BLOCK_TOKENS", 46)
     monkeypatch.setattr(torch_kernels, "_BLOCK_KEYS", 37)
     model, tokens = family_model(tmp_path, family), prompt(110)

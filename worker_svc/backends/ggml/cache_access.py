@@ -92,7 +92,7 @@ class CacheAccess:
         return ring
 
     def _causal_mask(self, tile: Span, group: int = 1, is_kept: bool = True) -> Node:
-        """[tokens, groups] in f16: 0 where a group's last token is no later than the query.
+        """Return [tokens, groups] in f16, with 0 where a group ends no later than the query.
 
         Only the columns near the diagonal come from the host. The whole would be gigabytes.
         Unless it `is_kept` for all who ask, each gets a mask of its own, whose memory is soon free.
@@ -115,7 +115,7 @@ class CacheAccess:
         return graph.once(("mask", tile, group), make) if is_kept else make()
 
     def _top_k(self, scores: Node, count: int, name: tuple[str, int], tile: Span) -> Node:
-        """`name` says what is chosen and in which layer, for a test that logs the choices."""
+        """Return each row's best columns. `name` and `tile` identify them in the tests' log."""
         return self._graph.op("top_k", scores, count)
 
     def _zeros(self, rows: int, columns: int) -> Node:
@@ -130,7 +130,7 @@ class CacheAccess:
         layout: TensorLayout,
         fill: ByPosition,
     ) -> Node:
-        """An input that the host works out from the span's positions."""
+        """Return an input that the host works out from the span's positions."""
         tokens = slice(span.offset, span.offset + span.tokens)
         return self._graph.input((name, span), layout, lambda batch: fill(batch.positions[tokens]))
 

@@ -30,16 +30,18 @@ class GgmlCache:
         tensors: Sequence[PlacedTensor],
         rows: int,  # of each tensor
         planes: int = 1,
-        # Of a recurrent state, by slot: what each token of a row with drafts would feed it.
+        # By slot, what each token of a row with drafts would feed a recurrent state.
         pending_updates: Sequence[Sequence[PlacedTensor]] = (),
     ) -> None:
-        self.tensors, self.pending_updates = tensors, pending_updates
+        self.tensors = tensors
+        self.pending_updates = pending_updates
         self.row_bytes = tensors[0].layout.nbytes // rows
-        self._device, self._plane_count = device, planes
+        self._device = device
+        self._plane_count = planes
         self._extents = [_Extent(tensor, 0, rows) for tensor in tensors]
 
     def node(self, graph: Graph, span: Span) -> Node:
-        """The slot's whole cache, as [rows, width] or [heads, rows, head_dim]."""
+        """Return the slot's whole cache, as [rows, width] or [heads, rows, head_dim]."""
         return graph.lift(self.tensors[span.slot])
 
     def read(self, slot: int, rows: int, first_row: int = 0) -> Bytes:
@@ -63,14 +65,16 @@ class GgmlCache:
                 self._device.zero(plane)
 
     def _planes(self, slot: int, rows: int, first_row: int = 0) -> list[PlacedTensor]:
-        (tensor, start, length), count = self._extents[slot], self._plane_count
+        """Return these rows of each of the slot's planes, as [rows, bytes]."""
+        tensor, start, length = self._extents[slot]
+        count = self._plane_count
         width = self.row_bytes // count
         offsets = (start * self.row_bytes + (n * length + first_row) * width for n in range(count))
         return [tensor.alias(TensorLayout(Type.I8, (rows, width)), offset) for offset in offsets]
 
 
 class PooledCache(GgmlCache):
-    """Its one tensor is [the pool's rows, width], with the slots' extents in their order."""
+    """The slots share one tensor of [the pool's rows, width], with their extents in order."""
 
     def __init__(
         self,
@@ -115,10 +119,12 @@ class PooledCache(GgmlCache):
 
 
 def _move(source: PlacedTensor, target: PlacedTensor) -> None:
-    """Within one buffer, in pieces that do not overlap their copies."""
-    nbytes, distance = source.layout.nbytes, target.offset - source.offset
+    """Move bytes within one buffer, in pieces that do not overlap their copies."""
+    nbytes = source.layout.nbytes
+    distance = target.offset - source.offset
     starts = range(0, nbytes, abs(distance))
     for start in reversed(starts) if distance > 0 else starts:
         piece = TensorLayout(Type.I8, (min(abs(distance), nbytes - start),))
-        old, new = source.alias(piece, start), target.alias(piece, start)
+        old = source.alias(piece, start)
+        new = target.alias(piece, start)
         lib.backend_tensor_copy(old.pointer, new.pointer)

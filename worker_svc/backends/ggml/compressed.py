@@ -26,6 +26,7 @@ class PickBuilder(CacheAccess):
     def __call__(
         self, queries: Node, weights: Node, picking: Picking, candidates: Node | None
     ) -> tuple[Node, Node | None]:
+        """Return each query's best rows, and its best blocks if later layers pick among those."""
         picks = []
         blocks = []
         for span in self._batch.spans:
@@ -56,6 +57,7 @@ class PickBuilder(CacheAccess):
         return graph.op("lightning_indexer", queries, keys, rows_of(tile, weights), mask, rank=2)
 
     def _block_scores(self, scores: Node, picking: Picking, tile: Span) -> Node:
+        """Return each block's best score. A query's newest block is always among the best."""
         graph = self._graph
         best = graph.op("pool_1d", scores, ggml.OP_POOL_MAX, picking.block, picking.block, 0)
         if best.shape[1] <= picking.candidate_blocks:
@@ -93,7 +95,7 @@ class CompressedAttentionBuilder(AttentionBuilder):
     def _decode(
         self, q: Node, kv: Node, compressed: GroupCache, picks: Node | None, span: Span
     ) -> list[Node]:
-        """Each query gathers its own picks. Layers that share those share the gathered rows too."""
+        """Attend to each query's own picks, which are gathered once for all layers that share."""
         graph = self._graph
         ring = self._fill_ring(self._spec.keys, rows_of(span, kv), span)
         window = ring.narrow(0, 0, min(ring.shape[0], span.kv_end))
@@ -109,16 +111,14 @@ class CompressedAttentionBuilder(AttentionBuilder):
 
         def gather() -> Node:
             picked = graph.op("get_rows", rows, _ids(span, picks).reshape(-1))
-            return self._padded(
-                picked.cast(rows.struct.type).reshape(span.tokens, -1, rows.shape[1])
-            )
+            by_query = picked.cast(rows.struct.type).reshape(span.tokens, -1, rows.shape[1])
+            return self._padded(by_query)
 
         windows = window.reshape(1, *window.shape).expand(span.tokens, *window.shape)
         keys = graph.concat([windows, graph.once(("rows", *shared), gather)], 1)
         each_query = q.reshape(span.tokens, 1, *q.shape[1:])
-        return [
-            self._flash(each_query, [keys], mask.reshape(span.tokens, 1, 1, -1)).reshape(*q.shape)
-        ]
+        output = self._flash(each_query, [keys], mask.reshape(span.tokens, 1, 1, -1))
+        return [output.reshape(*q.shape)]
 
     def _decode_mask(self, compressed: GroupCache, picks: Node | None, span: Span) -> Node:
         graph = self._graph
@@ -128,7 +128,7 @@ class CompressedAttentionBuilder(AttentionBuilder):
         count = picks.shape[1] if picks else span.kv_end // group
 
         def visible(at: Positions) -> NDArray[np.float16]:
-            """This is also right for picks, once a query sees as many rows as it picks."""
+            """Return the mask, which also suits picks once a query sees as many as it picks."""
             seen = np.minimum((at[:, None] + 1) // group, count)
             is_seen = np.arange(kv_capacity(count)) < seen
             return mask_of(np.hstack([self._is_in_window(at, ring_rows, window), is_seen]))
@@ -148,7 +148,7 @@ class CompressedAttentionBuilder(AttentionBuilder):
     def _prefill(
         self, q: Node, kv: Node, compressed: GroupCache, picks: Node | None, span: Span
     ) -> list[Node]:
-        """The compressed rows are copied once, behind room for each tile's window in turn."""
+        """Attend a tile at a time. The compressed rows are copied once, behind a tile's window."""
         graph = self._graph
         tiles = self._window_tiles({self._spec.keys: kv}, span)
         _, (first_window,), _ = tiles[0]

@@ -33,7 +33,7 @@ _compute = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(_Plan)
 
 
 class CpuPlans:
-    """Its graphs share their working memory, so they run one at a time."""
+    """All the plans share one working memory, so their graphs run one at a time."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads

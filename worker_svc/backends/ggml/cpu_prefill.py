@@ -16,35 +16,41 @@ _TILED_FORMATS = "Q2_K", "Q4_K"
 # It has no tiled or repacked kernel for these, and torch's bf16 is over three times as fast.
 _TORCH_FORMATS = "Q8_0", "Q5_0", "Q5_1", "Q4_1", "Q2_0"
 # Rows that a matrix must multiply, to pay for mapping or dequantising it.
-_LEAST_TILED_ROWS, _LEAST_TORCH_ROWS = 24, 128
-_LEAST_TORCH_QUERIES = 32
+_MIN_TILED_ROWS = 24
+_MIN_TORCH_ROWS = 128
+_MIN_TORCH_QUERIES = 32
 # Smaller models are not worth importing torch, which takes seconds and 200 MB.
-_LEAST_TORCH_VALUES, _LEAST_TORCH_QUERY_WIDTH = 2**20, 1024
+_MIN_TORCH_VALUES = 2**20
+_MIN_TORCH_QUERY_WIDTH = 1024
 
 
 class CpuPrefill:
     def __init__(self, model: Model, may_map: bool) -> None:
         """`may_map` says that the host's memory holds the file beside the repacked weights."""
-        has_avx2, query_width = bool(lib.cpu_has_avx2()), model.config.heads * model.config.head_dim
+        has_avx2 = bool(lib.cpu_has_avx2())
+        query_width = model.config.heads * model.config.head_dim
         self._may_map = may_map and has_avx2
         self._for_torch = {weight.name for weight in model.dense_weights if _suits_torch(weight)}
-        self._torch_attends = has_avx2 and query_width >= _LEAST_TORCH_QUERY_WIDTH
+        self._torch_attends = has_avx2 and query_width >= _MIN_TORCH_QUERY_WIDTH
         if self._for_torch or self._torch_attends:
             from worker_svc.backends.ggml import torch_kernels
 
             self._torch = torch_kernels
 
     def matrix(self, loaded: GgmlTensor, weight: Weight, rows: int) -> GgmlTensor:
-        """`loaded`, or the same weights from their file, which stay mapped for this graph only."""
+        """Return `loaded`, or if it is faster for so many rows, the same weights as in their file.
+
+        Those stay mapped for this graph only.
+        """
         assert isinstance(weight, StoredTensor)
         is_repacked = weight.format.name in _TILED_FORMATS and loaded.struct.extra
-        if self._may_map and is_repacked and rows >= _LEAST_TILED_ROWS:
+        if self._may_map and is_repacked and rows >= _MIN_TILED_ROWS:
             return mapped(weight)
         return loaded
 
     def product(self, loaded: GgmlTensor, weight: Weight, x: Node) -> Node:
         rows = math.prod(x.shape[:-1])
-        if rows < _LEAST_TORCH_ROWS or weight.name not in self._for_torch or loaded.struct.extra:
+        if rows < _MIN_TORCH_ROWS or weight.name not in self._for_torch or loaded.struct.extra:
             matrix = self.matrix(loaded, weight, rows)
             return x.graph.op("mul_mat", matrix, shared_input(x, [matrix]), rank=len(x.shape))
         return self._torch.product(loaded, x)
@@ -52,25 +58,28 @@ class CpuPrefill:
     def attention(
         self, q: Node, keys: Node, values: Node, mask: Node, scale: float, sinks: Node | None
     ) -> Node | None:
-        """None where ggml's flash attention is as fast. On a chunk it takes twice as long."""
-        if not self._torch_attends or q.shape[0] < _LEAST_TORCH_QUERIES:
+        """Return torch's attention, which halves a chunk's time, or None if ggml's is as fast."""
+        if not self._torch_attends or q.shape[0] < _MIN_TORCH_QUERIES:
             return None
         return self._torch.attention(q, keys, values, mask, scale, sinks)
 
 
 def shared_input(x: Node, matrices: Iterable[GgmlTensor]) -> Node:
-    """`x` as Q8_K if these take it so. Else each product quantises it anew, with scalar code."""
+    """Return `x` as Q8_K if the matrices all take that, so that each need not quantise it anew.
+
+    A product would do that with scalar code.
+    """
     if all(map(_multiplies_q8_k, matrices)):
         return x.graph.once(("Q8_K", x.pointer), lambda: x.cast(Type.Q8_K))
     return x
 
 
 def _multiplies_q8_k(matrix: GgmlTensor) -> bool:
-    """A repacked one takes only f32."""
+    """Return whether the matrix takes its input as Q8_K. A repacked one takes only f32."""
     traits = CpuTypeTraits.from_address(lib.get_type_traits_cpu(matrix.struct.type))
     return traits.vec_dot_type == Type.Q8_K and not matrix.struct.extra
 
 
 def _suits_torch(weight: StoredTensor) -> bool:
-    is_large = len(weight.shape) == 2 and math.prod(weight.shape) >= _LEAST_TORCH_VALUES
+    is_large = len(weight.shape) == 2 and math.prod(weight.shape) >= _MIN_TORCH_VALUES
     return bool(is_large and weight.format.name in _TORCH_FORMATS and lib.cpu_has_avx512_bf16())

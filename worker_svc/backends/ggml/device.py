@@ -1,6 +1,7 @@
 """A ggml device: its memory, and one stream on which copies and graphs run in the order given."""
 
 import ctypes
+import math
 import mmap
 import time
 from collections.abc import Iterable, Sequence
@@ -39,7 +40,7 @@ _set_holding_gil = ggml.holding_gil(lib.backend_tensor_set_async)
 
 
 class Copy(NamedTuple):
-    """Some of the host's bytes, and where they are to go in a tensor on the device."""
+    """A copy takes `nbytes` from a host's `address` to `offset` in a tensor on the device."""
 
     target: GgmlTensor
     offset: int
@@ -48,7 +49,7 @@ class Copy(NamedTuple):
 
 
 class GgmlDevice:
-    """This is the host's CPU, or the card that has the given handle."""
+    """A device is the card whose ggml handle is `card`, or without one the host's CPU."""
 
     def __init__(
         self,
@@ -101,7 +102,7 @@ class GgmlDevice:
 
     @property
     def is_card(self) -> bool:
-        """A real card and an emulated one get the same graphs."""
+        """Return whether this is a card, real or emulated. Both get the same graphs."""
         return self.host is not None
 
     def use_cores(self, is_alone: bool) -> bool:
@@ -158,12 +159,13 @@ class GgmlDevice:
     def takes_tensor(self, nbytes: int) -> bool:
         """Return whether kernels can use a tensor this large. Vulkan's limit is often 4 GiB."""
         context = Context(1)
-        rows = unplaced(ints(-(-nbytes // 4096), 1024))
+        row = ints(1024)
+        rows = unplaced(ints(math.ceil(nbytes / row.nbytes), *row.shape))
         index = unplaced(ints(1))
         return self.supports(lib.get_rows(context.pointer, rows.pointer, index.pointer))
 
     def footprint(self, tensor: GgmlTensor) -> int:
-        """Return its size, with alignment and the guard that CUDA reads past a matrix's end."""
+        """Return a tensor's bytes, with alignment and the guard that CUDA reads past its end."""
         nbytes: int = lib.backend_buft_get_alloc_size(self.buffer_type, tensor.pointer)
         return self.aligned(nbytes)
 
@@ -185,7 +187,7 @@ class GgmlDevice:
         return self.try_allocate_pinned(nbytes)[0]
 
     def try_allocate_pinned(self, nbytes: int) -> tuple[Bytes, bool]:
-        """Also return whether it is pinned. If the driver refuses, ggml gives ordinary memory."""
+        """Return host memory, and whether it is pinned. It is not if the driver refuses."""
         if not (pinned := lib.backend_dev_host_buffer_type(self.handle)):
             return np.empty(nbytes, np.uint8), self.is_host
         if not (pointer := lib.backend_buft_alloc_buffer(pinned, nbytes)):

@@ -6,6 +6,7 @@ indexer has picked, and the host uploads the pages that are missing.
 """
 
 import ctypes
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -26,22 +27,25 @@ _ABSENT = -1
 
 
 class PageTable:
-    """Which of one slot's groups are on the card. The least recently used make way."""
+    """A table says which of one slot's groups are on the card. The least recently used make way."""
 
     def __init__(self, groups: int, pages: int) -> None:
         self._page_of = np.full(groups, _ABSENT, np.int32)
         self._group_in = np.full(pages, _ABSENT, np.int32)
-        self._used_at, self._clock = np.zeros(pages, np.int64), 0
+        self._used_at = np.zeros(pages, np.int64)
+        self._clock = 0
 
     def admit(self, groups: Indices) -> tuple[Indices, Indices]:
-        """Give them all a page. Returns those that must be uploaded, and their pages."""
+        """Give each group a page. Return the groups that must be uploaded, and their pages."""
         self._clock += 1
         pages = self._page_of[groups]
         self._used_at[pages[pages != _ABSENT]] = self._clock
         missed = np.unique(groups[pages == _ABSENT])
         freed = np.argpartition(self._used_at, len(missed) - 1)[: len(missed)].astype(np.int32)
-        self.evict(self._group_in[freed][self._group_in[freed] != _ABSENT])
-        self._page_of[missed], self._group_in[freed] = freed, missed
+        displaced = self._group_in[freed]
+        self.evict(displaced[displaced != _ABSENT])
+        self._page_of[missed] = freed
+        self._group_in[freed] = missed
         self._used_at[freed] = self._clock
         return missed, freed
 
@@ -51,11 +55,13 @@ class PageTable:
     def evict(self, groups: Indices | slice) -> None:
         pages = self._page_of[groups]
         pages = pages[pages != _ABSENT]
-        self._page_of[groups], self._group_in[pages], self._used_at[pages] = _ABSENT, _ABSENT, 0
+        self._page_of[groups] = _ABSENT
+        self._group_in[pages] = _ABSENT
+        self._used_at[pages] = 0
 
 
 class HostCache(PooledCache):
-    """Whatever changes its rows evicts their pages."""
+    """This cache lies on the host, and a change to its rows evicts their pages from the card."""
 
     def __init__(
         self,
@@ -69,7 +75,9 @@ class HostCache(PooledCache):
         assert card.host
         (tensor,) = card.host.allocate_tensors([layout])
         super().__init__(card.host, tensor, spec, extents)
-        self._card, self._tables, self._group = card, tables, group
+        self._card = card
+        self._tables = tables
+        self._group = group
         memory = (ctypes.c_uint8 * layout.nbytes).from_address(tensor.struct.data)
         self._bytes = np.frombuffer(memoryview(memory), np.uint8).reshape(-1, self.row_bytes)
 
@@ -78,7 +86,7 @@ class HostCache(PooledCache):
         return self._bytes[start : start + rows]
 
     def node(self, graph: Graph, span: Span) -> Node:
-        """For a prefill: a copy on the card, whose new rows come back once the graph has run."""
+        """Return a prefill's copy on the card, whose new rows come back once the graph has run."""
         self._card.synchronize()  # CUDA zeroes a quantised input's guard at once, off the stream
         kind, (_, width) = self.tensors[0].layout
         layout = TensorLayout(kind, (span.kv_end, width))
@@ -98,7 +106,7 @@ class HostCache(PooledCache):
         self._tables[slot].evict(slice(first_row // self._group, None))
 
     def _evict(self, slot: int, start: int, end: int) -> None:
-        self._tables[slot].evict(slice(start // self._group, -(-end // self._group)))
+        self._tables[slot].evict(slice(start // self._group, math.ceil(end / self._group)))
 
     def _read_back(self, copy: GgmlTensor, span: Span) -> None:
         rows = self._card.read(copy, span.tokens * self.row_bytes, span.position * self.row_bytes)
@@ -106,7 +114,7 @@ class HostCache(PooledCache):
 
 
 class ResidentKv:
-    """One layer's caches on the host, and their pages on the card."""
+    """One layer's caches lie on the host, and some of their pages on the card."""
 
     def __init__(
         self,
@@ -119,7 +127,9 @@ class ResidentKv:
         resident_tokens: int,
         row_tokens: int,  # the most in one row of a decode step
     ) -> None:
-        self._card, self._group, pages = card, group, resident_tokens // group
+        self._card = card
+        self._group = group
+        pages = resident_tokens // group
         self._tables = [PageTable(capacity // group, pages) for _ in extents]
         self.caches: dict[CacheKey, HostCache] = {}
         self._pages: dict[CacheKey, list[PlacedTensor]] = {}  # by slot, as [pages, values]
@@ -136,8 +146,10 @@ class ResidentKv:
     def gather(
         self, slot: int, new: Mapping[CacheKey, Node], positions: Node, groups: Node
     ) -> list[Node]:
-        """Store a decode row's tokens. Returns each cache's `groups`, as rows of f32."""
-        graph, (tokens,), (count,) = groups.graph, positions.shape, groups.shape
+        """Store a decode row's tokens, and return each cache's `groups` as rows of f32."""
+        graph = groups.graph
+        (tokens,) = positions.shape
+        (count,) = groups.shape
         in_order = graph.arange(tokens)
         for key, rows in new.items():
             graph.keep(
@@ -150,7 +162,9 @@ class ResidentKv:
         return [graph.op("get_rows", self._pages[key][slot], pages) for key in new]
 
     def _fetch(self, slot: int, tokens: int, count: int) -> None:
-        card, table = self._card, self._tables[slot]
+        """In the graph's break, download the row's new tokens and upload the missing pages."""
+        card = self._card
+        table = self._tables[slot]
         (position,) = card.read(self._positions, 4).view(np.int32)
         for key, cache in self.caches.items():
             rows = card.read(self._new_rows[key], tokens * cache.row_bytes)

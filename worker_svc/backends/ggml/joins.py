@@ -22,7 +22,7 @@ _FLOATS = Type.F32, Type.F16, Type.BF16
 
 
 class JoinedTensor(PlacedTensor):
-    """It is some of the rows of `whole`."""
+    """A joined tensor is some of the rows of `whole`."""
 
     def __init__(self, whole: PlacedTensor, first_row: int, shape: tuple[int, ...]) -> None:
         kind = whole.layout.type
@@ -70,9 +70,8 @@ def runs(
         return first.whole is second.whole and first.first_row + first.shape[0] == second.first_row
 
     def extends(run: list[Projection], each: Projection) -> bool:
-        is_ragged_float = weights[each.matrix.name].layout.type in _FLOATS and (
-            each.matrix.shape[0] % _BATCHED_ROWS
-        )
+        is_float = weights[each.matrix.name].layout.type in _FLOATS
+        is_ragged_float = is_float and each.matrix.shape[0] % _BATCHED_ROWS
         is_adjacent = follows(run[-1].matrix, each.matrix) and follows(run[-1].bias, each.bias)
         return is_adjacent and not (tokens > 1 and is_ragged_float)
 
@@ -98,7 +97,7 @@ def product(x: Node, run: Sequence[Projection], weights: Weights) -> Node:
 
 
 def _join_key(stored: StoredTensor) -> Hashable:
-    """Tensors may be joined if they have the same key."""
+    """Return a key that is the same for tensors that may be joined."""
     layer = tuple(stored.name.split(".")[:2])
     if len(stored.shape) == 2 and stored.scale == 1 and stored.format != NVFP4:
         return layer, stored.format, stored.shape[1]

@@ -33,26 +33,26 @@ _MIN_F16 = 2.0**-14
 
 
 class Experts(Protocol):
-    """It runs a stage's routed experts in one step, wherever they are."""
+    """`Experts` run a stage's routed experts for one step, wherever their weights are."""
 
     @property
     def tile_tokens(self) -> int:
-        """This is the most tokens that one graph of a prefill may have."""
+        """Return the most tokens that one graph of a prefill may have."""
 
     def start(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Callable[[], Node]:
         """Return what gives each chosen expert's output, as [tokens, top_k, hidden]."""
 
 
 class StageExperts(Protocol):
-    """It holds a stage's routed experts from step to step."""
+    """`StageExperts` hold a stage's routed experts from step to step."""
 
     @property
     def tile_tokens(self) -> int:
-        """No step's `tile_tokens` is larger than this."""
+        """Return the largest `tile_tokens` that any step may have."""
 
     @property
     def decoding(self) -> Experts:
-        """This is what would run them in a decode step now. Equal ones record equal graphs."""
+        """Return the `Experts` that a decode step would get now. Equal ones record equal graphs."""
 
     def step(self, batch: Batch) -> AbstractContextManager[Experts]:
         """Surround a forward pass, and give what runs its experts."""
@@ -63,7 +63,7 @@ class StageExperts(Protocol):
 
 
 class ResidentExperts:
-    """All of them lie on the device like any other weight, as on a CPU stage."""
+    """These experts all lie on the device like any other weight, as on a CPU stage."""
 
     tile_tokens = TILE_TOKENS
 
@@ -113,8 +113,9 @@ class Routed:
 
 
 def route(logits: Node, routing: Routing, selection_bias: Node | None) -> tuple[Node, Node]:
-    """Returns topk_ids as [tokens, top_k], and topk_weights as [tokens, top_k, 1]."""
-    graph, (tokens, experts) = logits.graph, logits.shape
+    """Return topk_ids as [tokens, top_k], and topk_weights as [tokens, top_k, 1]."""
+    graph = logits.graph
+    tokens, experts = logits.shape
     is_plain = not selection_bias and routing.top_groups >= routing.groups
     if graph.device.is_host and is_plain and routing.scoring == "softmax" and routing.renormalise:
         return _route_by_logits(logits, routing)
@@ -160,8 +161,9 @@ def _scores(logits: Node, routing: Routing) -> Node:
 
 
 def _within_best_groups(scores_for_choice: Node, routing: Routing) -> Node:
-    """The experts of the other groups get -inf."""
-    graph, tokens = scores_for_choice.graph, scores_for_choice.shape[0]
+    """Return the scores, with -inf for the experts outside each token's best groups."""
+    graph = scores_for_choice.graph
+    tokens = scores_for_choice.shape[0]
     by_group = scores_for_choice.reshape(tokens, routing.groups, -1)
     best_two = graph.op("argsort_top_k", by_group, 2)
     best_two = graph.op("get_rows", by_group.reshape(*by_group.shape, 1), best_two)
@@ -174,13 +176,14 @@ def _within_best_groups(scores_for_choice: Node, routing: Routing) -> Node:
 def run_experts(
     stack: ExpertWeights[GgmlTensor], x: Node, slots: Node, scale_slots: Node | None = None
 ) -> Node:
-    """Each token of [tokens, hidden] through the experts in its `slots` of the stacked matrices.
+    """Run each token of [tokens, hidden] through the experts in its `slots` of the stack.
 
     With [tokens, choices, hidden], each choice has an input of its own.
     On CUDA and HIP a token's slots must all differ, and none may be -1. The CPU gives zeros for
     a slot of -1, but must then be given real `scale_slots` to look up any scales by.
     """
-    graph, x = x.graph, x.reshape(x.shape[0], -1, x.shape[-1])
+    graph = x.graph
+    x = x.reshape(x.shape[0], -1, x.shape[-1])
 
     def product(name: str, x: Node) -> Node:
         matrix = stack.parts[f"{name}.weight"]
@@ -196,10 +199,13 @@ def run_experts(
         return result
 
     if "gate_up.weight" in stack.parts:
-        both, width = product("gate_up", x), stack.down.shape[-1]
-        gate, up = both.narrow(-1, 0, width), both.narrow(-1, width, width)
+        both = product("gate_up", x)
+        width = stack.down.shape[-1]
+        gate = both.narrow(-1, 0, width)
+        up = both.narrow(-1, width, width)
     else:
-        gate, up = product("gate", x), product("up", x)
+        gate = product("gate", x)
+        up = product("up", x)
     inner = glu(gate, up, stack.activation)
     if not stack.overflows_f16:
         return product("down", inner)
@@ -217,7 +223,8 @@ def glu(gate: Node, up: Node, activation: Activation) -> Node:
         return graph.op("swiglu_oai", gate, up, OAI_ALPHA, OAI_LIMIT)
     if activation == "geglu" and graph.device.is_host:
         # The CPU's own GELU is a table of f16. This is its formula, with tanh as a sigmoid.
-        gate, root = gate.contiguous(), math.sqrt(8 / math.pi)
+        gate = gate.contiguous()
+        root = math.sqrt(8 / math.pi)
         slope = graph.op("scale_bias", gate * gate, 0.044715 * root, root)
         return graph.op("sigmoid", slope * gate) * gate * up
     return graph.op(f"{activation}_split", gate, up)
@@ -233,7 +240,8 @@ def widen_sums(product: Node) -> None:
 
 
 def weighted_sum(outputs: Node, topk_weights: Node) -> Node:
-    graph, (tokens, top_k, hidden) = outputs.graph, outputs.shape
+    graph = outputs.graph
+    tokens, top_k, hidden = outputs.shape
     # The CPU's `mul` broadcasts value by value, and each further node costs its threads a barrier.
     if not graph.device.is_card:
         return graph.op("out_prod", outputs, topk_weights).reshape(tokens, hidden)

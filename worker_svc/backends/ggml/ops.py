@@ -4,6 +4,7 @@ import ctypes
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,9 +50,21 @@ from worker_svc.backends.storage import EmbeddingTables
 _ROPE_TYPES = {"gptj": ggml.ROPE_TYPE_NORMAL, "neox": ggml.ROPE_TYPE_NEOX}
 
 
+class _Scaling(NamedTuple):
+    """ggml's rotary operations end in these arguments, whose defaults scale nothing."""
+
+    n_ctx_orig: int = 0
+    freq_base: float = 1.0
+    freq_scale: float = 1.0
+    ext_factor: float = 0.0
+    attn_factor: float = 1.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+
+
 @dataclass(frozen=True)
 class StageTensors:
-    """All that a stage's graphs read, but for its routed experts."""
+    """A stage's graphs read these tensors, and its routed experts."""
 
     weights: Mapping[str, PlacedTensor]
     tables: EmbeddingTables
@@ -60,13 +73,16 @@ class StageTensors:
 
 
 class GgmlOps:
-    """The graph may run again on any batch with equal spans, and is fed that batch."""
+    """These operations record a graph that may run again on any batch with equal spans."""
 
     def __init__(
         self, graph: Graph, batch: Batch, tensors: StageTensors, experts: moe.Experts
     ) -> None:
-        self._graph, self._op, self._batch = graph, graph.op, batch
-        self._tensors, self._experts = tensors, experts
+        self._graph = graph
+        self._op = graph.op
+        self._batch = batch
+        self._tensors = tensors
+        self._experts = experts
         self.carried: dict[str, Node] = {}
         self._cpu_prefill = None if batch.is_decode else tensors.cpu_prefill
         self._fused = None
@@ -142,8 +158,7 @@ class GgmlOps:
         # With a base of 1, the divisors alone set the frequencies, whatever scaling made them.
         divisors = self._graph.constant(np.reciprocal(rope.inv_freq).astype(np.float32))
         pairs = len(rope.inv_freq)
-        trained_context, base, scale, yarn_mix, beta_fast, beta_slow = 0, 1.0, 1.0, 0.0, 32.0, 1.0
-        scaling = trained_context, base, scale, yarn_mix, rope.mscale, beta_fast, beta_slow
+        scaling = _Scaling(attn_factor=rope.mscale)
         # Text has one position a token, and so takes the plain kernel, which cards fuse.
         if rope.mrope_pairs and (shift or self._batch.has_images):
             at = mrope_positions(self._graph, self._batch, shift)
@@ -169,7 +184,8 @@ class GgmlOps:
         spec: AttentionSpec,
         indexer: Indexer[Node] | None = None,
     ) -> Node:
-        caches, sinks = self._tensors.caches, self.values(spec.sinks) if spec.sinks else None
+        caches = self._tensors.caches
+        sinks = self.values(spec.sinks) if spec.sinks else None
         attend = AttentionBuilder(self._graph, self._batch, caches, spec, sinks, self._cpu_prefill)
         return attend(q, k, v, indexer)
 
@@ -242,7 +258,8 @@ class GgmlOps:
         return self._op("dsv4_hc_post", x, streams, post, comb, rank=3)
 
     def logit_rows(self, x: Node) -> Node | None:
-        count, tokens = len(self._batch.logit_rows), x.shape[0]
+        count = len(self._batch.logit_rows)
+        tokens = x.shape[0]
         if count in (0, tokens):
             return x if count else None
         rows = self._graph.input("logit rows", ints(count), lambda batch: batch.logit_rows)

@@ -50,7 +50,7 @@ class PoolingBuilder(CacheAccess):
         members = pooling.group * halves
 
         def pieces(at: Positions) -> Positions:
-            """A token's row has a piece for each half of its values, and then of its gates."""
+            """Return the ids to gather. A token has each half of its values, then of its gates."""
             positions = np.clip(_member_positions(at, pooling), 0, at[-1])
             rows = positions % ring_rows
             if not is_in_ring:
@@ -75,7 +75,7 @@ class PoolingBuilder(CacheAccess):
 
 
 def _member_positions(at: Positions, pooling: Pooling) -> NDArray[np.int64]:
-    """Return them as [groups, tokens of a group, halves]."""
+    """Return the positions that each group pools, as [groups, tokens of a group, halves]."""
     shifts = [-1, 0] if pooling.overlaps else [0]
     groups = group_numbers(at, pooling.group)[:, None, None] + np.array(shifts)
     return np.asarray(groups * pooling.group + np.arange(pooling.group)[:, None])

@@ -11,8 +11,9 @@ from worker_svc.backends.ggml.attention import rows_of
 from worker_svc.backends.ggml.caches import GgmlCache
 from worker_svc.backends.ggml.graph import Graph, Node
 
-# What CUDA's `ssm_conv` takes. On another number of taps it aborts.
-_FUSED_TAPS, _FUSED_CHANNELS = (2, 3, 4, 5, 7, 9, 15), 128
+# CUDA's `ssm_conv` takes these numbers of taps, and aborts on any other.
+_FUSED_TAPS = 2, 3, 4, 5, 7, 9, 15
+_FUSED_CHANNELS = 128  # it takes multiples of this
 
 Advance = Callable[..., tuple[Node, Node]]  # from a state and updates, to the next and a result
 
@@ -20,7 +21,8 @@ Advance = Callable[..., tuple[Node, Node]]  # from a state and updates, to the n
 def causal_conv(
     x: Node, taps: Node, dilation: int, cache: GgmlCache, spans: tuple[Span, ...]
 ) -> Node:
-    graph, (channels, count) = x.graph, taps.shape
+    graph = x.graph
+    channels, count = taps.shape
     is_fused = dilation == 1 and count in _FUSED_TAPS and channels % _FUSED_CHANNELS == 0
     outputs = []
     for span in spans:
@@ -40,15 +42,17 @@ def causal_conv(
 def gated_delta(
     q: Node, updates: tuple[Node, ...], cache: GgmlCache, spans: tuple[Span, ...]
 ) -> Node:
-    """`updates` are k, v, g and beta."""
+    """Run the gated delta rule on each span. `updates` are k, v, g and beta."""
     outputs = []
     for span in spans:
-        advance, rows = _delta_rule(rows_of(span, q)), (rows_of(span, x) for x in updates)
+        advance = _delta_rule(rows_of(span, q))
+        rows = (rows_of(span, x) for x in updates)
         outputs.append(_step(q.graph, cache, span, advance, *rows))
     return q.graph.concat(outputs)
 
 
 def _step(graph: Graph, cache: GgmlCache, span: Span, advance: Advance, *updates: Node) -> Node:
+    """Return a span's result. Store the next state, or for a span with drafts the updates."""
     state = cache.node(graph, span)
     next_state, result = advance(state, *updates)
     if span.has_drafts:
@@ -60,12 +64,12 @@ def _step(graph: Graph, cache: GgmlCache, span: Span, advance: Advance, *updates
 
 
 def _store_state(value: Node, state: Node) -> None:
-    # Into a flat view, which is what CUDA looks for to have the delta rule write there itself.
+    # CUDA lets the delta rule's kernel write the state itself only if the target is a flat view.
     state.graph.store(value, state.flat(0))
 
 
 def _shift(state: Node, x: Node) -> tuple[Node, Node]:
-    """The result is the state's tokens followed by the new ones."""
+    """Return a convolution's next state, and the old state's tokens followed by the new ones."""
     window = state.graph.concat([state, x])
     return window.flat(x.shape[0] * x.shape[1]), window
 
@@ -81,7 +85,7 @@ def _delta_rule(q: Node) -> Advance:
 
 
 def _laid_out_alike(q: Node, k: Node) -> tuple[Node, Node]:
-    """Cards step through the keys by the queries' strides."""
+    """Return both with equal strides, since cards step through the keys by the queries'."""
     if q.struct.nb[:] == k.struct.nb[:]:
         return q, k
     return q.graph.op("cont", q), q.graph.op("cont", k)

@@ -36,7 +36,10 @@ class StageCaches(dict[CacheKey, GgmlCache]):
         drafts: int,
         resident_tokens: int = 0,
     ) -> None:
-        self._slots, self._pool, self._kv, self._drafts = slots, pool, kv, drafts
+        self._slots = slots
+        self._pool = pool
+        self._kv = kv
+        self._drafts = drafts
         self._rooms = pool.first_rooms(slots)
         self.extents = pool.extents(self._rooms)
         groups = {key.layer: x.group for key, x in specs.items() if isinstance(x, IndexCache)}
@@ -64,7 +67,8 @@ class StageCaches(dict[CacheKey, GgmlCache]):
         self._allocate(device, {key: spec for key, spec in specs.items() if key not in self})
 
     def resize(self, slot: int, tokens: int) -> None:
-        kept, self._rooms[slot] = self._rooms.copy(), tokens
+        kept = self._rooms.copy()
+        self._rooms[slot] = tokens
         if tokens > self.extents[slot]:
             self.extents = self._pool.extents(self._rooms)
             for cache in self.values():
@@ -75,19 +79,20 @@ class StageCaches(dict[CacheKey, GgmlCache]):
         layouts = {key: self._layouts(spec) for key, spec in specs.items()}
         tensors = iter(device.allocate_tensors([x for each in layouts.values() for x in each]))
         for key, spec in specs.items():
-            own, slots = [next(tensors) for _ in layouts[key]], self._slots
+            own = [next(tensors) for _ in layouts[key]]
             if not isinstance(spec, TokenCache | IndexCache):
                 self[key] = GgmlCache(device, own, 1)
                 continue
             planes = spec.heads if self._is_by_head and isinstance(spec, TokenCache) else 1
-            if self._pool.is_shared(slots):
+            if self._pool.is_shared(self._slots):
                 self[key] = PooledCache(device, own[0], spec, self.extents, planes)
             else:
                 self[key] = GgmlCache(device, own, rows_for(spec, self._pool.capacity), planes)
 
     def _layouts(self, spec: CacheSpec) -> list[TensorLayout]:
-        """Unless they must share, slots have a tensor each: Vulkan refuses very large ones."""
-        capacity, slots = self._pool.capacity, self._slots
+        """Return a tensor for each slot unless they must share, since Vulkan refuses huge ones."""
+        capacity = self._pool.capacity
+        slots = self._slots
         if isinstance(spec, WindowCache):
             rows = window_rows(spec.tokens, capacity, self._drafts)
             return [self._rows_layout(spec, rows)] * slots

@@ -88,5 +88,6 @@ def _aligned_rows(device: GgmlDevice, rows: int, shape: tuple[int, ...]) -> int:
 
 
 def _layer(stack: PlacedTensor, index: int, rows: int) -> PlacedTensor:
+    """Return the first rows of one of a stack's layers."""
     offset = index * floats(*stack.shape[1:]).nbytes
     return stack.alias(floats(rows, *stack.shape[2:]), offset)

@@ -18,7 +18,7 @@ def free_with(owner: object, free: Callable[[int], None], pointer: int) -> Calla
 
 
 def innermost_first(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """ggml's `ne`: always four sizes."""
+    """Return the shape as ggml's `ne`, which always has four sizes."""
     return *reversed(shape), *[1] * (4 - len(shape))
 
 
@@ -40,7 +40,7 @@ def ints(*shape: int) -> TensorLayout:
 
 
 class Context:
-    """Host memory for tensors' descriptions, without their data."""
+    """A context is host memory for tensors' descriptions, without their data."""
 
     def __init__(self, tensors: int, extra_bytes: int = 0) -> None:
         nbytes = tensors * lib.tensor_overhead() + extra_bytes
@@ -51,7 +51,8 @@ class Context:
 class GgmlTensor:
     def __init__(self, pointer: int, rank: int, owners: object) -> None:
         """`owners` keep its description and its data alive."""
-        self.pointer, self.owners = pointer, owners
+        self.pointer = pointer
+        self.owners = owners
         self.struct = ggml.TensorStruct.from_address(pointer)
         self.shape: tuple[int, ...] = tuple(self.struct.ne[rank - 1 :: -1])
 
@@ -61,7 +62,7 @@ class GgmlTensor:
 
 
 def unplaced(layout: TensorLayout) -> GgmlTensor:
-    """A tensor with no data, to ask ggml about."""
+    """Return a tensor with no data, to ask ggml about."""
     context = Context(1)
     pointer = lib.new_tensor_4d(context.pointer, layout.type, *innermost_first(layout.shape))
     return GgmlTensor(pointer, len(layout.shape), context)
@@ -70,7 +71,8 @@ def unplaced(layout: TensorLayout) -> GgmlTensor:
 class Buffer:
     def __init__(self, pointer: int, memory: object = None) -> None:
         """`memory` owns the bytes, if the buffer only wraps them."""
-        self.pointer, self._memory = pointer, memory
+        self.pointer = pointer
+        self._memory = memory
         self.address: int = lib.backend_buffer_get_base(pointer)
         self.nbytes: int = lib.backend_buffer_get_size(pointer)
         free_with(self, lib.backend_buffer_free, pointer)
@@ -83,7 +85,7 @@ class Buffer:
 
 
 class Region(NamedTuple):
-    """Some consecutive bytes of a buffer."""
+    """A region is some consecutive bytes of a buffer."""
 
     buffer: Buffer
     offset: int
@@ -110,14 +112,15 @@ class Region(NamedTuple):
 
 
 class PlacedTensor(GgmlTensor):
-    """One that outlives graphs: a weight, a cache, or a buffer of the expert cache."""
+    """A placed tensor outlives graphs, as a weight, a cache or the expert cache's buffer does."""
 
     def __init__(self, buffer: Buffer, layout: TensorLayout, offset: int) -> None:
         described = unplaced(layout)
         super().__init__(described.pointer, len(layout.shape), described.owners)
-        self.buffer, self.offset = buffer, offset
+        self.buffer = buffer
+        self.offset = offset
         buffer.place(self, offset)
 
     def alias(self, layout: TensorLayout, offset: int = 0) -> "PlacedTensor":
-        """Some of the same bytes."""
+        """Return a tensor with this layout over the same memory, `offset` bytes further on."""
         return self.buffer.tensor(layout, self.offset + offset)

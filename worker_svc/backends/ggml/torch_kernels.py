@@ -26,8 +26,10 @@ for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
     os.environ.setdefault(cache, "64")
 
 _SLAB_ROWS = 512  # of a matrix, which a thread dequantises at a time
-# Of a block of scores, which is worth its turns at the GIL. A query is one head of one token.
-_BLOCK_TOKENS, _BLOCK_QUERIES, _BLOCK_KEYS = 128, 1024, 1024
+# A block of scores of this size is worth its turns at the GIL. A query is one head of one token.
+_BLOCK_TOKENS = 128
+_BLOCK_QUERIES = 1024
+_BLOCK_KEYS = 1024
 _EVERY_THREAD = -1
 _DTYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 _NEVER = -1e30  # for -inf, with which a row that sees no key of a block would be NaN
@@ -37,23 +39,29 @@ Share = tuple[int, int]  # a thread's number, and how many there are
 
 
 def product(matrix: GgmlTensor, x: Node) -> Node:
-    """As `mul_mat`, in bf16."""
+    """Return the node that `mul_mat` would, computed in bf16."""
     return _node(_product, (*x.shape[:-1], matrix.shape[0]), x.cast(Type.BF16), matrix)
 
 
 def attention(
     q: Node, keys: Node, values: Node, mask: Node, scale: float, sinks: Node | None
 ) -> Node:
-    """As `flash_attn_ext`, in f32. `q` is [tokens, heads, head_dim]."""
-    shape, q = (*q.shape[:-1], values.shape[-1]), q * (scale * _LOG2_E)
+    """Return the node that `flash_attn_ext` would, in f32. `q` is [tokens, heads, head_dim]."""
+    shape = *q.shape[:-1], values.shape[-1]
+    q = q * (scale * _LOG2_E)
     return _node(_attention, shape, q, keys, values, mask, *filter(None, [sinks]))
 
 
 def _product(share: Share, outputs: Tensor, x: TensorStruct, matrix: TensorStruct) -> None:
-    (thread, threads), (width, rows) = share, matrix.ne[:2]
-    inputs, outputs = _view(x).reshape(-1, width), outputs.view(-1, rows)
-    start, end = rows * thread // threads, rows * (thread + 1) // threads
-    stored, slab = _view(matrix)[0, 0], torch.empty(_SLAB_ROWS, width)
+    """Compute the outputs of this thread's share of the matrix's rows."""
+    thread, threads = share
+    width, rows = matrix.ne[:2]
+    inputs = _view(x).reshape(-1, width)
+    outputs = outputs.view(-1, rows)
+    start = rows * thread // threads
+    end = rows * (thread + 1) // threads
+    stored = _view(matrix)[0, 0]
+    slab = torch.empty(_SLAB_ROWS, width)
     for first in range(start, end, _SLAB_ROWS):
         part = slice(first, min(first + _SLAB_ROWS, end))
         outputs[:, part] = inputs @ _dequantised(stored[part], matrix.type, slab).bfloat16().T
@@ -68,22 +76,27 @@ def _attention(
     mask: TensorStruct,
     sinks: TensorStruct | None = None,
 ) -> None:
-    """Flash attention in powers of two, which dequantises only a block of keys at a time."""
-    (thread, threads), (width, _, kv_heads, _) = share, k.ne
-    # As [key head, query head of its group, token, value].
+    """Compute a share of flash attention in base two, dequantising a block of keys at a time."""
+    thread, threads = share
+    width, _, kv_heads, _ = k.ne
+    # Both become [key head, query head of its group, token, value].
     queries, outputs = (
         torch.unflatten(x[0], 1, (kv_heads, -1)).movedim(0, 2) for x in (_view(q), outputs)
     )
     _, group, tokens, _ = queries.shape
-    biases, parts = _view(mask)[0, 0], math.gcd(kv_heads, threads)
+    biases = _view(mask)[0, 0]
+    # Threads divide the key heads into `parts`, and a block has `step` tokens of `count` key heads.
+    parts = math.gcd(kv_heads, threads)
     step = max(1, min(_BLOCK_TOKENS, _BLOCK_QUERIES // group, tokens * parts // threads))
-    count = math.gcd(kv_heads // parts, max(1, _BLOCK_QUERIES // (group * step)))  # of key heads
+    count = math.gcd(kv_heads // parts, max(1, _BLOCK_QUERIES // (group * step)))
     caches = [(_view(x)[0], x.type, torch.empty(count * _BLOCK_KEYS, x.ne[0])) for x in (k, v)]
     scratch = torch.empty(count * group * step * _BLOCK_KEYS)
 
     def attend(heads: slice, rows: slice, columns: slice, is_masked: bool) -> tuple[Tensor, Tensor]:
+        """Return the output for one block of keys, and the log of its softmax's denominator."""
         keys, values = (_dequantised(x[heads, columns], kind, to) for x, kind, to in caches)
-        block, length = queries[heads, :, rows].reshape(count, -1, width), keys.shape[1]
+        block = queries[heads, :, rows].reshape(count, -1, width)
+        length = keys.shape[1]
         scores = scratch[: block.numel() // width * length].view(count, -1, length)
         by_token = torch.bmm(block, keys.mT, out=scores).view(count, group, -1, length)
         if is_masked:
@@ -95,7 +108,8 @@ def _attention(
 
     shares = list(itertools.product(range(0, tokens, step), range(0, kv_heads, count)))
     for start, head in shares[thread::threads]:
-        heads, rows = slice(head, head + count), slice(start, start + step)
+        heads = slice(head, head + count)
+        rows = slice(start, start + step)
         blocks = (attend(heads, rows, *block) for block in _key_blocks(biases[rows]))
         result, log_sum = next(blocks)
         for mixed, more in blocks:
@@ -107,16 +121,18 @@ def _attention(
 
 
 def _key_blocks(mask: Tensor) -> list[tuple[slice, bool]]:
-    """From the first key that these queries see to the last, and whether any is hidden from one."""
-    is_hidden = mask.view(torch.int16).numpy()  # NumPy is slow at f16
-    seen, masked = (is_hidden.max(0) == 0).nonzero()[0], is_hidden.min(0)
-    start, end = int(seen[0]), int(seen[-1]) + 1
+    """Cut the keys that these queries see into blocks, and say of each if it needs the mask."""
+    is_hidden = mask.view(torch.int16).numpy()  # NumPy is slow at f16, and -inf is negative here
+    seen = (is_hidden.max(0) == 0).nonzero()[0]
+    masked = is_hidden.min(0)
+    start = int(seen[0])
+    end = int(seen[-1]) + 1
     blocks = (slice(at, min(at + _BLOCK_KEYS, end)) for at in range(start, end, _BLOCK_KEYS))
     return [(block, bool(masked[block].any())) for block in blocks]
 
 
 def _dequantised(rows: Tensor, kind: int, slab: Tensor) -> Tensor:
-    """As f32, in the first rows of `slab`."""
+    """Return the rows as f32, in the first rows of `slab`."""
     slab = slab[: math.prod(rows.shape[:-1])].view(*rows.shape[:-1], -1)
     if kind in _DTYPES:
         return slab.copy_(rows)
@@ -127,7 +143,7 @@ def _dequantised(rows: Tensor, kind: int, slab: Tensor) -> Tensor:
 
 
 def _view(tensor: TensorStruct) -> Tensor:
-    """In four dimensions. The rows of a quantised one are bytes."""
+    """Return ggml's memory as a torch tensor of four dimensions. Quantised rows are bytes."""
     dtype = _DTYPES.get(tensor.type, torch.uint8)
     shape = *tensor.ne[:0:-1], lib.row_size(tensor.type, tensor.ne[0]) // dtype.itemsize
     strides = *(nbytes // dtype.itemsize for nbytes in tensor.nb[:0:-1]), 1
@@ -145,7 +161,7 @@ def _node(kernel: Callable[..., None], shape: tuple[int, ...], x: Node, *more: G
 
 @functools.cache
 def _callback(kernel: Callable[..., None]) -> object:
-    """Each of ggml's threads calls it."""
+    """Return the C function by which each of ggml's threads runs its share of the kernel."""
 
     def run(node: int, thread: int, threads: int, owner: int) -> None:
         result = TensorStruct.from_address(node)

@@ -27,7 +27,7 @@ _SLAB_ROWS = 1024  # a multiple of every group of rows that repacking interleave
 def load_weights(
     device: GgmlDevice, stored: Sequence[StoredTensor], fits_ram: bool = False
 ) -> dict[str, PlacedTensor]:
-    """With `fits_ram`, the CPU repacks what it can, and pages in the rest now.
+    """Load tensors by name. With `fits_ram`, the CPU repacks what it can and pages in the rest.
 
     A vector's scale is folded into its values. A matrix's is left to multiply its products.
     """
@@ -39,7 +39,7 @@ def load_weights(
 
 
 def _copies(device: GgmlDevice) -> bool:
-    """An emulated card maps its weights, so that it can pose as a card larger than the RAM."""
+    """Return whether weights are copied. An emulated card maps them, so it may exceed the RAM."""
     return not device.is_host
 
 
@@ -86,7 +86,7 @@ def layout_of(stored: StoredTensor) -> TensorLayout:
 
 
 def _repacked(stored: StoredTensor) -> PlacedTensor | None:
-    """None if this CPU has no kernel for the repacked form."""
+    """Return the matrix repacked for this CPU's kernels, or None if it has none for it."""
     is_by_head = len(stored.shape) == 3 and not is_expert(stored.name)
     if is_by_head or not (repack_type := _repack_buffer_type()):
         return None
@@ -98,7 +98,7 @@ def _repacked(stored: StoredTensor) -> PlacedTensor | None:
         return None
     prefer_huge_pages(tensor.buffer.address, layout.nbytes)
     for slab, offset in _slabs(stored):
-        # Read, not mapped: the file's pages would stay resident beside the repacked copy.
+        # If the slab were mapped, the file's pages would stay resident beside the repacked copy.
         _upload(tensor.alias(layout_of(slab), offset), read_bytes(slab))
     return tensor
 
@@ -114,8 +114,10 @@ def _repack_buffer_type() -> int | None:
 
 
 def _slabs(stored: StoredTensor) -> Iterator[tuple[StoredTensor, int]]:
-    """A few rows at a time, with their offset, so that loading takes little more than it keeps."""
-    rows, width = math.prod(stored.shape[:-1]), stored.shape[-1]
+    """Yield a few rows at a time with their offset, so loading takes little more than it keeps."""
+    rows = math.prod(stored.shape[:-1])
+    width = stored.shape[-1]
     for first in range(0, rows, _SLAB_ROWS):
-        shape, offset = (min(_SLAB_ROWS, rows - first), width), stored.format.nbytes((first, width))
+        shape = min(_SLAB_ROWS, rows - first), width
+        offset = stored.format.nbytes((first, width))
         yield dataclasses.replace(stored, shape=shape, offset=stored.offset + offset), offset
