@@ -7,7 +7,6 @@ There is then no event loop on either side, and activations are not copied into 
 
 import asyncio
 import contextlib
-import functools
 import hmac
 import secrets
 import socket
@@ -64,7 +63,10 @@ async def open_link(to: Address, spec: StageSpec, credentials: Credentials) -> A
                 return
     sender = StepSender(to, spec.pipeline_id, spec.slots, credentials)
     loop = asyncio.get_running_loop()
-    send = functools.partial(loop.call_soon_threadsafe, sender.send)
+
+    def send(step: Step, x: wire.Activations | None) -> None:
+        loop.call_soon_threadsafe(sender.send, step, x)
+
     yield Link(send, sender.run, has_answered=bool(offer))
 
 

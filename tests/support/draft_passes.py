@@ -4,7 +4,7 @@ from evener.pipeline.step import Row, Sampled, Sampling
 from tests.support.stages import step_of
 
 PASSES = 3
-GUESSES = (11, 12)  # fixed, so that a later pass does not depend on how an earlier one rounded
+DRAFTS = (11, 12)  # fixed, so that a later pass does not depend on how an earlier one rounded
 
 
 def draft_passes(stages, tokens, windows, own_tokens=None):
@@ -21,7 +21,7 @@ def draft_passes(stages, tokens, windows, own_tokens=None):
     def pick(rows):
         passes = results[-1][1]
         passes += rows
-        return GUESSES[len(passes) - 1 : len(passes)]
+        return DRAFTS[len(passes) - 1 : len(passes)]
 
     for right, wrong in windows:
         end = position + 1 + right
@@ -30,6 +30,6 @@ def draft_passes(stages, tokens, windows, own_tokens=None):
         draws = [[Sampled(token) for token in tokens[position + 1 : end + 1]]]
         results.append((end, []))
         own = None if own_tokens is None else [own_tokens(end)]
-        last._mtp.guess(step_of(row, drafts=True), last._states, draws, own, pick)
+        last._mtp.propose(step_of(row, drafts=True), last._states, draws, own, pick)
         position = end
     return results

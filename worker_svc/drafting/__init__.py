@@ -1,1 +1,1 @@
-"""Speculative decoding on the last stage: guesses at a reply's next tokens, and which to run."""
+"""Speculative decoding: the last stage proposes draft tokens, and chooses which of them to run."""

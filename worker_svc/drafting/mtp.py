@@ -1,8 +1,8 @@
-"""Guesses from the model's own draft layer (multi-token prediction, MTP).
+"""Proposes drafts with the model's own draft layer (multi-token prediction, MTP).
 
 At position t the layer takes the model's last state there and the token at t + 1, and scores the
-token at t + 2. Its own state and its guess then stand in for those two, one position on. It keeps
-a KV cache like any layer, so it follows every token, whether or not a guess is wanted.
+token at t + 2. Its own state and its draft then stand in for those two, one position on. It keeps
+a KV cache like any layer, so it follows every token, whether or not a draft is wanted.
 """
 
 import itertools
@@ -55,10 +55,10 @@ class MtpDrafter:
         return self._runner.prefill(main, batch, x, following)
 
     def follow(self, step: Step, states: Floats, draws: Sequence[Draws]) -> None:
-        """Follow a decode step, and guess nothing."""
+        """Follow a decode step, and propose nothing."""
         self._runner.decode(self._batch(Lane.DECODE, _followed(step, draws)), states, None)
 
-    def guess(
+    def propose(
         self,
         step: Step,
         states: Floats,
@@ -111,7 +111,10 @@ class MtpDrafter:
 
 
 def _followed(step: Step, draws: Sequence[Draws]) -> list[Row]:
-    """Rejected drafts run too, so that the layer's caches move exactly as the model's."""
+    """Return the layer's rows for a decode step, in which each token is the one that followed.
+
+    Rejected drafts run too, so that the layer's caches move exactly as the model's.
+    """
     return [
         Row(row.slot, row.position, [*(x.token for x in drawn), *row.tokens[len(drawn) :]])
         for row, drawn in zip(step.rows, draws, strict=True)
@@ -119,7 +122,7 @@ def _followed(step: Step, draws: Sequence[Draws]) -> list[Row]:
 
 
 class _HostRunner:
-    """This is the `DraftRunner` for the reference back end. It masks the whole head's logits."""
+    """The reference back end's `DraftRunner` computes the whole head, and masks its logits."""
 
     def __init__(self, model: Model, backend: Backend) -> None:
         self._model = model

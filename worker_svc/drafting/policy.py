@@ -1,7 +1,7 @@
-"""Decides how many of a step's guesses are worth running as drafts.
+"""Decides how many of the draft tokens that were proposed for a step are worth running.
 
 Each layout of a step takes a graph of its own, so there are few: either one row drafts, or all do
-alike, and the step has one of a few widths. A row with fewer guesses than that is padded.
+alike, and the step has one of a few widths. A row with fewer drafts than that is padded.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from evener.planning.drafts import draft_widths
 
 _MIN_SPEED_UP = 1.05  # since costs are only predicted
 
-Chances = Sequence[float]  # for each of a row's guesses, that it and all before it are right
+Acceptances = Sequence[float]  # each of a row's drafts' `DraftToken.acceptance`
 
 
 class Layout(NamedTuple):
@@ -23,13 +23,13 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class DraftPolicy:
-    """Costs are shares of the time of a step with one token."""
+    """The policy's costs are shares of the time that a step of one token takes."""
 
     max_drafts: int  # in a step
     token_cost: float  # of each token beyond a step's first
     layer_cost: float  # of a pass through the draft layer and its head
 
-    def choose(self, rows: Sequence[Chances], limits: Sequence[int]) -> Layout:
+    def choose(self, rows: Sequence[Acceptances], limits: Sequence[int]) -> Layout:
         """Return the fastest layout in which no row has more drafts than its limit."""
         count = len(rows)
         best = Layout([0] * count, 1.0)
@@ -49,11 +49,11 @@ class DraftPolicy:
         return best
 
     def wants_pass(
-        self, rows: Sequence[Chances], rates: Sequence[float], limit: int, rival: float = 1.0
+        self, rows: Sequence[Acceptances], rates: Sequence[float], limit: int, rival: float = 1.0
     ) -> bool:
         """Return whether a further pass of the draft layer should pay, and beat `rival`'s speed-up.
 
-        `rows` are its guesses so far, and `rates` say how often each row's have been right.
+        `rows` are of the layer's drafts so far, and `rates` say how often each row's are right.
         """
         count = len(rows)
         made = len(rows[0])
@@ -78,9 +78,11 @@ class DraftPolicy:
         return draft_widths(self.max_drafts)
 
     def _equal_depths(self, rows: int) -> list[int]:
+        """Return the numbers of drafts that each of so many rows may have, if all have as many."""
         return sorted({width // rows for width in self._widths} - {0})
 
     def _speed_up(self, rows: int, drafts: int, accepted: float, passes: int = 0) -> float:
+        """Return the tokens a second, as a multiple of those of a step with no drafts."""
         plain_time = 1 + self.token_cost * (rows - 1)
         time = plain_time + self.token_cost * drafts + self.layer_cost * passes
         return (1 + accepted / rows) * plain_time / time

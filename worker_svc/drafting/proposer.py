@@ -1,4 +1,4 @@
-"""Chooses the drafts of a decode step's next pass, from lookups and from the draft layer."""
+"""Chooses the drafts of the next decode step, from lookups and from the draft layer."""
 
 from array import array
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from itertools import takewhile
 from evener.pipeline.decode_loop import Drafts, Draws
 from evener.pipeline.step import Row, Step
 from worker_svc.backends.interface import Candidates, Floats
-from worker_svc.drafting.guess import Guess, HitRates
+from worker_svc.drafting.acceptance import AcceptanceRates, DraftToken
 from worker_svc.drafting.lookup import LookupDrafter
 from worker_svc.drafting.mtp import MtpDrafter
 from worker_svc.drafting.policy import DraftPolicy, Layout
@@ -16,10 +16,10 @@ from worker_svc.drafting.vocabulary import DraftVocabulary
 from worker_svc.kv.token_history import TokenHistory
 from worker_svc.sampler import draw_draft
 
-# The chance that the draft layer's guess is right, before any has been scored, by the layer's own
-# probability for it: in fifths.
-_FIRST_LAYER_RATES = (0.15, 0.3, 0.5, 0.7, 0.9)
-# While the draft layer does not pay, it still guesses this often, so that a change is noticed.
+# How often the draft layer's token is right, before any has been scored. The buckets are fifths of
+# the layer's own probability for it.
+_PRIOR_LAYER_RATES = (0.15, 0.3, 0.5, 0.7, 0.9)
+# While the draft layer does not pay, it still proposes this often, so that a change is noticed.
 _TRIAL_PERIOD_STEPS = 16
 # A reply's first drafts may need new graphs, which take several steps' time to record. So its
 # lookups wait until they would lately have saved this many steps, which a chance match does not.
@@ -32,15 +32,17 @@ class _Reply:
     request_id: str
     lookup: LookupDrafter
     vocabulary: DraftVocabulary | None  # if there is a draft layer
-    layer_rates: HitRates = field(default_factory=lambda: HitRates(_FIRST_LAYER_RATES))
-    layer_guesses: list[Guess] = field(default_factory=list)  # at the next tokens
-    steps_unguessed: int = 0
+    layer_rates: AcceptanceRates = field(
+        default_factory=lambda: AcceptanceRates(_PRIOR_LAYER_RATES)
+    )
+    layer_drafts: list[DraftToken] = field(default_factory=list)  # for the next tokens
+    steps_since_layer: int = 0  # since the draft layer last proposed
     saved_steps: float = 0.0  # that lookups would have saved lately
     has_drafted: bool = False
 
 
 class Proposer:
-    """Its choices follow from a step's requests alone, and never from a clock."""
+    """A proposer's choices follow from a step's requests alone, and never from a clock."""
 
     def __init__(self, history: TokenHistory, policy: DraftPolicy, mtp: MtpDrafter | None) -> None:
         self._history = history
@@ -50,26 +52,27 @@ class Proposer:
         self._replies: dict[int, _Reply] = {}  # by slot
 
     def propose(self, step: Step, draws: Sequence[Draws], states: Floats | None) -> list[Drafts]:
-        """`states` are the model's last, if there is a draft layer to read them."""
+        """Return each row's next drafts. `states` are the last hidden states, for a draft layer."""
         replies = list(map(self._follow, step.rows, draws))
         limits = list(map(self._limit, step.rows, draws))
-        guesses = [self._look_up(*each) for each in zip(step.rows, replies, strict=True)]
-        layout = self._choose(guesses, limits)
+        drafts = [self._look_up(*each) for each in zip(step.rows, replies, strict=True)]
+        layout = self._choose(drafts, limits)
         if not any(reply.has_drafted for reply in replies):
             layout = _once_proven(layout, replies)
         if self._mtp and states is not None:
             self._ask_layer(self._mtp, step, draws, states, min(limits), layout.speed_up)
-        if replies[0].layer_guesses:
-            guesses = [
-                max(_before_stop(reply.layer_guesses, row), own, key=_expected_tokens)
-                for row, reply, own in zip(step.rows, replies, guesses, strict=True)
+        if replies[0].layer_drafts:
+            drafts = [
+                max(_before_stop(reply.layer_drafts, row), own, key=_expected_tokens)
+                for row, reply, own in zip(step.rows, replies, drafts, strict=True)
             ]
-            layout = self._choose(guesses, limits)
+            layout = self._choose(drafts, limits)
         for reply, depth in zip(replies, layout.depths, strict=True):
             reply.has_drafted |= depth > 0
-        return list(map(_padded, guesses, layout.depths))
+        return list(map(_padded, drafts, layout.depths))
 
     def _follow(self, row: Row, drawn: Draws) -> _Reply:
+        """Return the row's reply, with the tokens just sampled added and its last drafts scored."""
         reply = self._replies.get(row.slot)
         length = row.position + 1
         if not reply or (reply.request_id, len(reply.lookup.tokens)) != (row.request_id, length):
@@ -78,27 +81,27 @@ class Proposer:
             reply = _Reply(row.request_id, LookupDrafter(so_far), vocabulary)
             self._replies[row.slot] = reply
         tokens = [sample.token for sample in drawn]
-        for guess, token in zip(reply.layer_guesses, tokens, strict=False):
-            reply.layer_rates.score(guess.band, guess.token == token)
-            if guess.token != token:
+        for draft, token in zip(reply.layer_drafts, tokens, strict=False):
+            reply.layer_rates.score(draft.bucket, draft.token == token)
+            if draft.token != token:
                 break
-        reply.layer_guesses = []
-        reply.steps_unguessed += 1
+        reply.layer_drafts = []
+        reply.steps_since_layer += 1
         reply.lookup.tokens.extend(tokens)
         if reply.vocabulary:
             reply.vocabulary.extend(tokens)
         return reply
 
     def _limit(self, row: Row, drawn: Draws) -> int:
-        """Return the most drafts that the row's next pass can run. The gateway cuts any others."""
+        """Return the most drafts that the row's next step can run. The gateway cuts any others."""
         left = row.budget - len(drawn)
         return left - 1 if left > 0 else self._policy.max_drafts
 
-    def _look_up(self, row: Row, reply: _Reply) -> list[Guess]:
+    def _look_up(self, row: Row, reply: _Reply) -> list[DraftToken]:
         return _before_stop(reply.lookup.guesses(self._policy.max_drafts), row)
 
-    def _choose(self, guesses: Sequence[Sequence[Guess]], limits: Sequence[int]) -> Layout:
-        return self._policy.choose(list(map(_chances, guesses)), limits)
+    def _choose(self, drafts: Sequence[Sequence[DraftToken]], limits: Sequence[int]) -> Layout:
+        return self._policy.choose(list(map(_acceptances, drafts)), limits)
 
     def _ask_layer(
         self,
@@ -109,39 +112,42 @@ class Proposer:
         limit: int,
         rival: float,
     ) -> None:
-        """Have the layer follow the step, and make `layer_guesses` if they should beat `rival`."""
+        """Have the layer follow the step, and make `layer_drafts` if they should beat `rival`."""
         replies = [self._replies[row.slot] for row in step.rows]
         rates = [reply.layer_rates.mean for reply in replies]
 
         def wants_pass() -> bool:
-            chances = [_chances(reply.layer_guesses) for reply in replies]
-            return self._policy.wants_pass(chances, rates, limit, rival)
+            acceptances = [_acceptances(reply.layer_drafts) for reply in replies]
+            return self._policy.wants_pass(acceptances, rates, limit, rival)
 
         def pick(rows: list[Candidates]) -> list[int] | None:
             if not all(len(candidates.tokens) for candidates in rows):
                 return None
             for row, drawn, reply, candidates in zip(step.rows, draws, replies, rows, strict=True):
-                reply.layer_guesses.append(self._guess(row, len(drawn), reply, candidates))
-            return [reply.layer_guesses[-1].token for reply in replies] if wants_pass() else None
+                reply.layer_drafts.append(self._sample_draft(row, len(drawn), reply, candidates))
+            return [reply.layer_drafts[-1].token for reply in replies] if wants_pass() else None
 
-        is_trial = any(reply.steps_unguessed >= _TRIAL_PERIOD_STEPS for reply in replies)
+        is_trial = any(reply.steps_since_layer >= _TRIAL_PERIOD_STEPS for reply in replies)
         if not (is_trial or wants_pass()):
             mtp.follow(step, states, draws)
             return
         for reply in replies:
-            reply.steps_unguessed = 0
+            reply.steps_since_layer = 0
         enough = [x.vocabulary for x in replies if x.vocabulary and x.vocabulary.is_enough]
         own_tokens = [each.own_tokens for each in enough] if len(enough) == len(replies) else None
-        mtp.guess(step, states, draws, own_tokens, pick)
+        mtp.propose(step, states, draws, own_tokens, pick)
 
-    def _guess(self, row: Row, drawn: int, reply: _Reply, candidates: Candidates) -> Guess:
-        earlier = reply.layer_guesses
+    def _sample_draft(
+        self, row: Row, drawn: int, reply: _Reply, candidates: Candidates
+    ) -> DraftToken:
+        earlier = reply.layer_drafts
         known = row.position + drawn
         position = known + 1 + len(earlier)
         token, probability = draw_draft(row, candidates, position, known, self._history, self._size)
-        bands = len(_FIRST_LAYER_RATES)
-        band = min(int(probability * bands), bands - 1)
-        return Guess(token, reply.layer_rates[band] * (earlier[-1].chance if earlier else 1), band)
+        buckets = len(_PRIOR_LAYER_RATES)
+        bucket = min(int(probability * buckets), buckets - 1)
+        acceptance = reply.layer_rates[bucket] * (earlier[-1].acceptance if earlier else 1)
+        return DraftToken(token, acceptance, bucket)
 
 
 def _once_proven(layout: Layout, replies: Sequence[_Reply]) -> Layout:
@@ -153,19 +159,19 @@ def _once_proven(layout: Layout, replies: Sequence[_Reply]) -> Layout:
     return layout if is_proven else Layout([0] * len(replies), 1.0)
 
 
-def _before_stop(guesses: Sequence[Guess], row: Row) -> list[Guess]:
-    return list(takewhile(lambda guess: guess.token not in row.stop_tokens, guesses))
+def _before_stop(drafts: Sequence[DraftToken], row: Row) -> list[DraftToken]:
+    return list(takewhile(lambda draft: draft.token not in row.stop_tokens, drafts))
 
 
-def _padded(guesses: Sequence[Guess], depth: int) -> Drafts:
-    """A repeated token tends to choose the same experts again, so it is the cheapest padding."""
-    tokens = [guess.token for guess in guesses[:depth]]
+def _padded(drafts: Sequence[DraftToken], depth: int) -> Drafts:
+    """Return exactly `depth` tokens. The last is repeated, as it tends to need no other experts."""
+    tokens = [draft.token for draft in drafts[:depth]]
     return *tokens, *tokens[-1:] * (depth - len(tokens))
 
 
-def _chances(guesses: Sequence[Guess]) -> list[float]:
-    return [guess.chance for guess in guesses]
+def _acceptances(drafts: Sequence[DraftToken]) -> list[float]:
+    return [draft.acceptance for draft in drafts]
 
 
-def _expected_tokens(guesses: Sequence[Guess]) -> float:
-    return sum(_chances(guesses))
+def _expected_tokens(drafts: Sequence[DraftToken]) -> float:
+    return sum(_acceptances(drafts))

@@ -1,6 +1,6 @@
-"""Which tokens a draft layer scores for one reply.
+"""Chooses the tokens that a draft layer scores for one reply.
 
-Reading the whole head for each guess would cost more than the layer itself. The vocabulary's first
+Reading the whole head for each draft would cost more than the layer itself. The vocabulary's first
 tokens cover most English and code, and a conversation's own tokens cover its subject and, in
 time, its language. While those two miss too many of its tokens, it gets the whole head.
 """
@@ -20,7 +20,7 @@ _MAX_SCANNED_TOKENS = 2**16
 
 
 class DraftVocabulary:
-    """It depends on its conversation alone, so a request's drafts do not vary with other ones."""
+    """A vocabulary depends on its conversation alone, so other requests never change its drafts."""
 
     def __init__(self, size: int, conversation: Sequence[int]) -> None:
         self._size = size
@@ -32,7 +32,8 @@ class DraftVocabulary:
 
         earlier = np.array(conversation[-_MAX_SCANNED_TOKENS:-_REPLAYED_TOKENS], np.int64)
         newest_first = earlier[(self._common_rows <= earlier) & (earlier < size)][::-1]
-        for token in reversed([*dict.fromkeys(newest_first.tolist())][:own_rows]):
+        distinct = list(dict.fromkeys(newest_first.tolist()))
+        for token in reversed(distinct[:own_rows]):
             self._hold(token)
         self.extend(conversation[-_REPLAYED_TOKENS:])
 

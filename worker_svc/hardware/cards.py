@@ -43,7 +43,7 @@ class OpenedCard:
 
 
 def open_card(name: str) -> OpenedCard:
-    """`name` is cuda:N, hip:N, vulkan:N, or a UUID or its start, which takes the best back end.
+    """Open cuda:N, hip:N or vulkan:N, or by a UUID or its start a card's best back end.
 
     A process can open one card of a back end, and only before anything else has used its driver.
     """
@@ -74,7 +74,7 @@ def open_card(name: str) -> OpenedCard:
 
 
 def installed_route(name: str, found: Discovery) -> tuple[FoundCard, Route]:
-    """Return the card that `open_card` would open, and its way there."""
+    """Return the card that `open_card` would open, and the route to it whose module is built."""
     card, routes = _named(name, found)
     route = next((route for route in routes if is_installed(route.module)), None)
     if route is None:
@@ -105,7 +105,7 @@ def _named(name: str, found: Discovery) -> tuple[FoundCard, Sequence[Route]]:
 
 @contextlib.contextmanager
 def _environment(settings: Mapping[str, str]) -> Iterator[None]:
-    """Drivers read these once, as they start. Later discovery must see the user's own."""
+    """Set variables only while drivers start, since later discovery must see the user's own."""
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:
@@ -117,7 +117,7 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 
 def _link(card: FoundCard, route: Route) -> ctypes.CDLL:
-    """ggml only logs why a library does not load, so it is loaded here first."""
+    """Load the module's library before ggml does, which would only log why that fails."""
     try:
         return ctypes.CDLL(str(route.module.library))
     except OSError as error:
@@ -128,8 +128,9 @@ def _link(card: FoundCard, route: Route) -> ctypes.CDLL:
 
 
 def _skip_static_destructors() -> None:
-    """ggml's free its pinned memory after NVIDIA's Vulkan driver has unloaded, and so crash.
+    """Make the process exit without running C++'s static destructors.
 
+    ggml's would free its pinned memory after NVIDIA's Vulkan driver has unloaded, and so crash.
     C runs its exit handlers latest first, and gives this one the process's status.
     """
     libc = ctypes.CDLL(None)
@@ -137,6 +138,7 @@ def _skip_static_destructors() -> None:
 
 
 def _device_at(registry: int | None, address: str | None) -> int | None:
+    """Return the registry's device at this PCI address, or its first if either is unknown."""
     for index in range(lib.backend_reg_dev_count(registry) if registry else 0):
         handle: int = lib.backend_reg_dev_get(registry, index)
         reported = device_props(handle).device_id

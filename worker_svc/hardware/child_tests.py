@@ -48,7 +48,7 @@ def run_in_child(test: str, route: Route, *arguments: str, timeout_s: float) -> 
 
 
 def receipt_path(card: FoundCard, route: Route, *also: object) -> Path:
-    """A result holds for one card, build of its module and version of its drivers, and `also`."""
+    """Return the file for a test's result. It changes with the card, module, driver and `also`."""
     drivers = card.cuda_driver, route.driver_version
     subject = card.listed.name, card.address, drivers, installed_digest(route.module), *also
     return cache_dir() / "self-tests" / hashlib.sha256(repr(subject).encode()).hexdigest()[:32]

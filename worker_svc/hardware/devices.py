@@ -30,6 +30,7 @@ BackendName = Literal["ggml", "torch"]
 CARD_RUNTIME_BYTES = GIB
 # The part of that which is taken only once a stage runs: buffers for misses and for short prefills.
 _STAGE_RUNTIME_BYTES = 640 * 2**20
+_READING_BYTES = GIB // 16  # a card's free memory is rounded down to this
 _UNPACED_GBPS = 500.0
 
 
@@ -44,7 +45,7 @@ class DeviceChoice:
 
 
 class Cpu:
-    """The host's CPU, which has a stage's weights in RAM as far as they fit."""
+    """The host's CPU has a stage's weights in RAM, as far as they fit."""
 
     def __init__(
         self, threads: int, burst_threads: int | None = None, ram_gib: float | None = None
@@ -54,12 +55,12 @@ class Cpu:
         self.use_cores = self.device.use_cores
 
     def inventory(self) -> Inventory:
-        """As it is now, with nothing timed."""
+        """Describe the device as it is now, with nothing timed."""
         return probe_cpu(self.device.threads, self.ram_gib)
 
 
 class Gpu:
-    """A real card or an emulated one: a memory of its own, behind a link."""
+    """A card, real or emulated, has a memory of its own behind a link."""
 
     def __init__(
         self,
@@ -70,8 +71,11 @@ class Gpu:
         ram_gib: float | None = None,
     ) -> None:
         self.ram_gib = ram_gib
-        self.device, self.uploader, self.use_cores = device, Uploader(device), device.use_cores
-        self._listed, self._notes = listed, notes
+        self.device = device
+        self.uploader = Uploader(device)
+        self.use_cores = device.use_cores
+        self._listed = listed
+        self._notes = notes
         # An emulated card's runtime lies in the host's memory.
         self.runtime_bytes = 0 if device.is_host else CARD_RUNTIME_BYTES
         self._limit_gib = memory_gib
@@ -91,13 +95,13 @@ class Gpu:
         return cls(device, listed, memory_gib, ram_gib=ram_gib)
 
     def limited_to(self, memory_gib: float | None) -> "Gpu":
-        """The same card, as with another --memory-gib."""
+        """Return the same card, as with another --memory-gib."""
         other = copy.copy(self)
         other._limit_gib = memory_gib
         return other
 
     def free_bytes(self) -> int:
-        """What a new stage may take for its weights, caches, buffers and experts."""
+        """Return what a new stage may take for its weights, caches, buffers and experts."""
         limits = [] if self.device.is_host else [self.device.free_bytes() - _STAGE_RUNTIME_BYTES]
         if self._limit_gib is not None:
             limits.append(int(self._limit_gib * GIB) - self.runtime_bytes)
@@ -109,7 +113,7 @@ class Gpu:
             changes["fast_paths"] = format_fast_paths(self.device.features)
             # Our context exists by now, so the runtime goes back in for the planner to take out.
             free_bytes = max(0, self.device.free_bytes() - _STAGE_RUNTIME_BYTES)
-            free_gib = (free_bytes + self.runtime_bytes) * 16 // GIB / 16
+            free_gib = (free_bytes + self.runtime_bytes) // _READING_BYTES * _READING_BYTES / GIB
             # Only the reading is rounded, against noise. --memory-gib counts in full.
             changes["free_gib"] = min(
                 free_gib, self._limit_gib or free_gib, self._listed.memory_gib or free_gib
@@ -119,7 +123,7 @@ class Gpu:
 
 
 class TorchDevice:
-    """Any of torch's devices. It holds a whole stage as f32, so it is planned as a CPU."""
+    """Any of torch's devices holds a whole stage as f32, and so is planned as a CPU."""
 
     ram_gib = None
 
@@ -135,10 +139,11 @@ class TorchDevice:
                 "of torch for that device, or leave out --backend torch."
             ) from None
         torch.set_num_threads(threads)
-        self.name, self._threads = name, threads
+        self.name = name
+        self._threads = threads
 
     def use_cores(self, is_alone: bool) -> bool:
-        """The reference keeps to its own."""
+        """Report no contention, since the reference back end never changes its threads."""
         return False
 
     def inventory(self) -> Inventory:
@@ -188,6 +193,7 @@ def _no_kernels(choice: DeviceChoice) -> InputError:
 
 
 def with_device(inventory: Inventory, device: Device, **host_figures: float) -> Inventory:
+    """Return a one-host inventory with this as its only device, and these figures for the host."""
     (host,) = inventory.hosts
     changes: dict[str, Any] = {"devices": (device,), **host_figures}
     return dataclasses.replace(inventory, hosts=(dataclasses.replace(host, **changes),))

@@ -97,7 +97,7 @@ def vulkan_driver_remedy(vendor: Vendor) -> str:
 
 
 def _hip_routes(nodes: list[KfdNode]) -> tuple[dict[str, Route], list[str]]:
-    """By address. HIP's variable counts among the cards that ROCr's leaves."""
+    """Return the routes by PCI address, and notes. HIP's variable counts among ROCr's cards."""
 
     def select(variable: str, among: list[KfdNode]) -> tuple[list[KfdNode], list[str]]:
         return select_visible(variable, os.environ.get(variable), among, lambda node: node.uuid)
@@ -122,14 +122,14 @@ def _pci_card(
     routes: tuple[Route, ...],
 ) -> FoundCard:
     if vulkan:
-        name, integrated = _model_name(vulkan), vulkan.integrated
+        name = _model_name(vulkan)
+        integrated = vulkan.integrated
         if pci.product_name and not re.search(r"\d", name):  # Mesa says only "Radeon Graphics"
             name = pci.product_name
     else:
         name = pci.product_name or f"{_MAKERS[pci.vendor]} {kfd.arch if kfd else pci.device_id}"
-        integrated = (pci.vendor, pci.address) == ("intel", _INTEL_INTEGRATED_ADDRESS) or bool(
-            kfd and INTEGRATED_ARCHS.fullmatch(kfd.arch)
-        )
+        is_intel_integrated = pci.vendor == "intel" and pci.address == _INTEL_INTEGRATED_ADDRESS
+        integrated = is_intel_integrated or bool(kfd and INTEGRATED_ARCHS.fullmatch(kfd.arch))
     total = free = None
     if pci.memory_bytes:
         total = pci.memory_bytes + ((pci.shared_bytes or 0) if integrated else 0)
@@ -153,7 +153,7 @@ def _pci_card(
 
 
 def _vulkan_card(id: str, device: VulkanDevice, route: Route) -> FoundCard:
-    """One that only Vulkan knows, such as lavapipe."""
+    """Describe a card that only Vulkan knows, such as lavapipe."""
     listed = Device(
         id=id,
         name=_model_name(device),
@@ -167,13 +167,13 @@ def _vulkan_card(id: str, device: VulkanDevice, route: Route) -> FoundCard:
 
 
 def _model_name(device: VulkanDevice) -> str:
-    """Without trademark signs, and without the chip or driver that Mesa puts in brackets."""
+    """Return the name without trademark signs, or the chip or driver that Mesa puts in brackets."""
     name = re.sub(r"^Microsoft Direct3D12 \((.*)\)$", r"\1", device.name)  # as Dozen wraps it
     return " ".join(re.sub(r"\([^)]*\)", "", name).split()) or name
 
 
 def _made_uuid(identity: str) -> str:
-    """Vulkan's own UUIDs can repeat between hosts, and few cards have a serial number."""
+    """Make a stable UUID, since Vulkan's can repeat between hosts and few cards have a serial."""
     return f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{socket.gethostname()} {identity}')}"
 
 

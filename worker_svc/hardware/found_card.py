@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Route:
+    """A route is the way by which one back end reaches a card."""
+
     module: Module
     number: int  # among the cards that the back end sees
     selector: str  # the value of the back end's visibility variable that shows this card alone
@@ -24,7 +26,7 @@ class Route:
 
     @property
     def name(self) -> str:
-        """As `--device` takes it."""
+        """Return the card's name on this route, as `--device` takes it."""
         return f"{self.backend}:{self.number}"
 
 
@@ -49,7 +51,10 @@ class FoundCard:
 def select_visible(
     variable: str, setting: str | None, cards: Sequence[T], uuid: Callable[[T], str]
 ) -> tuple[list[T], list[str]]:
-    """The cards that `setting` names by position or UUID. As in CUDA, a bad entry ends the list."""
+    """Return the cards that the variable's `setting` names by position or UUID, and any notes.
+
+    As in CUDA, a bad entry ends the list.
+    """
     if setting is None or not cards:
         return list(cards), []
     positions: list[int] = []

@@ -1,4 +1,4 @@
-"""What this host has: its cards, and the cores and RAM it may use."""
+"""Finds what this host has: its cards, and the cores and RAM that this process may use."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _MIN_FAST_CAPACITY = 0.8  # of the fastest core's; alike cores differ a little i
 
 
 def probe_host() -> Inventory:
-    """This host's visible cards, or one CPU device if it has none. Nothing is timed."""
+    """Describe this host's visible cards, or one CPU device if it has none. Nothing is timed."""
     return host_inventory(find_cards(available_ram_bytes()))
 
 
@@ -50,7 +50,8 @@ def count_fast_cores(cpus: Collection[int], root: Path = _ROOT) -> int:
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus}
     # Linux lists Intel's efficiency cores, and gives Arm's a lower capacity.
     atoms = _cpu_list(root / "sys/devices/cpu_atom/cpus")
-    capacities = {cpu: _capacity(folders[cpu]) for cpu in set(cpus) - atoms or cpus}
+    candidates = (set(cpus) - atoms) or cpus
+    capacities = {cpu: _capacity(folders[cpu]) for cpu in candidates}
     min_capacity = _MIN_FAST_CAPACITY * max(capacities.values())
     fast = (cpu for cpu, capacity in capacities.items() if capacity >= min_capacity)
     siblings = (_cpu_list(folders[cpu] / "topology/thread_siblings_list") or {cpu} for cpu in fast)
@@ -58,7 +59,7 @@ def count_fast_cores(cpus: Collection[int], root: Path = _ROOT) -> int:
 
 
 def available_ram_bytes(root: Path = _ROOT) -> int:
-    """RAM that can still be taken, within the cgroups' limits. File cache counts as free."""
+    """Return the RAM that can still be taken within the cgroups' limits, counting file cache."""
     limits = [psutil.virtual_memory().available]
     for group in _cgroups(root, "memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
@@ -75,7 +76,7 @@ def available_ram_bytes(root: Path = _ROOT) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup folder and those above it: a limit on any of them binds."""
+    """Yield this process's cgroup folder and those above it, since a limit on any of them binds."""
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
@@ -113,4 +114,5 @@ def _inventory(
 
 
 def _cpu(threads: int) -> Device:
-    return Device("cpu", f"CPU, {threads} thread{'s' * (threads > 1)}", "cpu", threads)
+    noun = "threads" if threads > 1 else "thread"
+    return Device("cpu", f"CPU, {threads} {noun}", "cpu", threads)

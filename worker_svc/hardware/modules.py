@@ -29,7 +29,7 @@ _SHARED_CUDA_ARCHS = {"89": "86"}
 
 @dataclass(frozen=True)
 class Module:
-    """A back end for one architecture, so that adding a card rebuilds nothing for the others."""
+    """A module is a back end for one architecture, so a new card rebuilds nothing for others."""
 
     backend: Backend
     arch: str = ""  # such as 86 or gfx1100; Vulkan's shaders suit every card
@@ -51,7 +51,7 @@ class Module:
 
 
 def check_release() -> None:
-    """A module shares ggml's private structs, so it must come from the library's own source."""
+    """Raise unless ggml is of the modules' release, since they share its private structs."""
     installed = importlib.metadata.version(PACKAGE)
     if installed != RELEASE:
         raise EvenerError(
@@ -87,7 +87,7 @@ def is_installed(module: Module) -> bool:
 
 
 def is_current(module: Module) -> bool:
-    """Return whether it is installed, and a new build would add nothing."""
+    """Return whether the module is installed, and a new build would add nothing."""
     lacks_hook = module.backend == "cuda" and _manifest(module).get("version") == 1
     return is_installed(module) and not lacks_hook
 
@@ -106,7 +106,7 @@ def _manifest(module: Module) -> dict[str, Any]:
 
 
 def install(module: Module, built: Path, cmake_options: list[str]) -> None:
-    """The caller holds the module's lock. The manifest goes last, and makes it count."""
+    """Install a built library, under the caller's lock. It counts once its manifest is written."""
     module.folder.mkdir(parents=True, exist_ok=True)
     module.manifest.unlink(missing_ok=True)
     with replacing(module.library) as partial:

@@ -64,9 +64,12 @@ def _card(index: int, host_ram_bytes: int) -> FoundCard:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        total, free, unified = memory.total, memory.free, False
-    except pynvml.NVMLError_NotSupported:
-        total, free, unified = host_ram_bytes, host_ram_bytes, True
+        total = memory.total
+        free = memory.free
+        unified = False
+    except pynvml.NVMLError_NotSupported:  # the card shares the host's memory
+        total = free = host_ram_bytes
+        unified = True
     uuid = pynvml.nvmlDeviceGetUUID(handle)
     listed = Device(
         id=f"gpu{index}",
@@ -94,7 +97,7 @@ def _card(index: int, host_ram_bytes: int) -> FoundCard:
 
 
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:
-    """One field from NVML, or None where it is unsupported or zero."""
+    """Return one field from NVML, or None where it is unsupported or zero."""
     try:
         return query(*arguments) or None
     except pynvml.NVMLError:

@@ -8,7 +8,8 @@ from pathlib import Path
 from worker_svc.hardware.found_card import Vendor
 
 _VENDORS: dict[str, Vendor] = {"0x10de": "nvidia", "0x1002": "amd", "0x8086": "intel"}
-_DISPLAY_CLASS, _ACCELERATOR_CLASS = "0x03", "0x12"
+_DISPLAY_CLASS = "0x03"
+_ACCELERATOR_CLASS = "0x12"
 _PCIE_GENERATIONS = {"2.5": 1, "5": 2, "8": 3, "16": 4, "32": 5, "64": 6}  # by GT/s
 
 
@@ -37,10 +38,11 @@ class KfdNode:
 
 
 def pci_cards(root: Path) -> list[PciCard]:
-    """In the bus's order. Other makers' display chips, such as a BMC's, compute nothing."""
+    """Return NVIDIA's, AMD's and Intel's cards in bus order. Others, as a BMC, compute nothing."""
     cards = []
     for link in sorted(root.glob("sys/bus/pci/devices/*")):
-        vendor, kind = _VENDORS.get(_text(link / "vendor")), _text(link / "class")[:4]
+        vendor = _VENDORS.get(_text(link / "vendor"))
+        kind = _text(link / "class")[:4]
         # AMD's newest Instinct cards are of the accelerator class, but so is Intel's NPU.
         if vendor and (kind == _DISPLAY_CLASS or (kind, vendor) == (_ACCELERATOR_CLASS, "amd")):
             cards.append(_card(link.resolve(), vendor, root))
@@ -48,7 +50,7 @@ def pci_cards(root: Path) -> list[PciCard]:
 
 
 def kfd_nodes(root: Path) -> list[KfdNode]:
-    """In ROCm's order, which skips the cards that this user may not open."""
+    """Return ROCm's cards in its own order, which skips those that this user may not open."""
     if not _may_open(root / "dev/kfd"):
         return []
     nodes = []
@@ -59,8 +61,9 @@ def kfd_nodes(root: Path) -> list[KfdNode]:
         render_node = root / f"dev/dri/renderD{node.get('drm_render_minor')}"
         if not (node.get("simd_count") and _may_open(render_node)):
             continue
-        location, target = node["location_id"], node.get("gfx_target_version", 0)
-        bus, device, function = location >> 8, location >> 3 & 0x1F, location & 7
+        target = node.get("gfx_target_version", 0)
+        bus, device_and_function = divmod(node["location_id"], 256)
+        device, function = divmod(device_and_function, 8)
         simds_per_cu = node.get("simd_per_cu")
         nodes.append(
             KfdNode(
@@ -101,7 +104,7 @@ def _card(folder: Path, vendor: Vendor, root: Path) -> PciCard:
 
 
 def _ports(card: Path) -> list[Path]:
-    """Both ends of each link from the CPU to the card's edge connector.
+    """Return both ends of each link from the CPU to the card's edge connector.
 
     Radeon and Arc cards have a switch on board, and the link behind it says nothing of the slot:
     a Radeon's is always x16, and an Arc's x1.

@@ -16,10 +16,14 @@ from typing import Any, ClassVar
 
 # Constants and layouts are from vulkan_core.h.
 _API_1_2 = 1 << 22 | 2 << 12
-_INTEGRATED_GPU, _DISCRETE_GPU = 1, 2
+_INTEGRATED_GPU = 1
+_DISCRETE_GPU = 2
 _HEAP_DEVICE_LOCAL = 1
-_APPLICATION_INFO, _INSTANCE_CREATE_INFO = 0, 1
-_PROPERTIES_2, _DRIVER_PROPERTIES, _PCI_BUS_INFO = 1000059001, 1000196000, 1000212000
+_APPLICATION_INFO = 0
+_INSTANCE_CREATE_INFO = 1
+_PROPERTIES_2 = 1000059001
+_DRIVER_PROPERTIES = 1000196000
+_PCI_BUS_INFO = 1000212000
 # Of two drivers for one card, ggml takes RADV, NVIDIA's own or Mesa's for Intel.
 _PREFERRED_DRIVER_IDS = (3, 4, 6)
 _NVIDIA_VENDOR_ID = 0x10DE
@@ -40,7 +44,7 @@ class VulkanDevice:
 
 
 def vulkan_devices() -> list[VulkanDevice]:
-    """Empty without a loader or a working driver."""
+    """Return the loader's devices, which are none without a loader or a working driver."""
     try:
         done = subprocess.run([sys.executable, "-I", __file__], capture_output=True, timeout=60)
         return [VulkanDevice(**each) for each in json.loads(done.stdout.splitlines()[-1])]
@@ -49,7 +53,7 @@ def vulkan_devices() -> list[VulkanDevice]:
 
 
 def visible_to_ggml(devices: list[VulkanDevice], setting: str | None) -> list[VulkanDevice]:
-    """In the order of llama.cpp's Vulkan0, Vulkan1 and so on, under GGML_VK_VISIBLE_DEVICES."""
+    """Return llama.cpp's Vulkan0, Vulkan1 and so on, for this GGML_VK_VISIBLE_DEVICES."""
     if setting is not None:
         by_index = {str(device.index): device for device in devices}
         entries = dict.fromkeys(setting.replace(",", " ").split())
@@ -114,7 +118,8 @@ class _MemoryProperties(ctypes.Structure):
 def _enumerate(vk: ctypes.CDLL) -> list[VulkanDevice]:
     application = _ApplicationInfo(_APPLICATION_INFO, api_version=_API_1_2)
     info = _InstanceCreateInfo(_INSTANCE_CREATE_INFO, application=ctypes.addressof(application))
-    instance, count = c_void_p(), c_uint32(64)
+    instance = c_void_p()
+    count = c_uint32(64)
     handles = (c_void_p * count.value)()
     if vk.vkCreateInstance(byref(info), None, byref(instance)):
         return []

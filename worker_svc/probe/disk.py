@@ -24,7 +24,7 @@ def disk_gbps(file: OpenFile) -> float:
     """Return the rate of reads from random places in the file, past the file cache."""
     disk = Disk(uses_file_cache=False)
     targets = np.ones((_READS_AT_ONCE, min(_READ_BYTES, file.nbytes)), np.uint8)
-    # A new seed each time spares no cache below the system a read.
+    # With a fixed seed, a cache below the system could answer a second probe's reads.
     rng = np.random.default_rng()
     seconds: list[float] = []
     while len(seconds) < _MAX_ROUNDS and sum(seconds[1:]) < _MAX_SECONDS:

@@ -12,6 +12,7 @@ from evener.v1 import worker_pb2, worker_pb2_grpc
 
 _ROUND_TRIPS = 9
 _FRAMES_IN_FLIGHT = 4
+_MIN_BURSTS = 3
 _SENDING_S = 0.15
 _TIMEOUT_S = 10
 
@@ -21,14 +22,15 @@ async def probe_hop(address: Address, credentials: Credentials) -> worker_pb2.Pr
         stub = worker_pb2_grpc.WorkerStub(channel)
 
         async def seconds_for(count: int, data: bytes) -> float:
-            request, start = worker_pb2.EchoRequest(data=data), time.perf_counter()
+            request = worker_pb2.EchoRequest(data=data)
+            start_s = time.perf_counter()
             await asyncio.gather(*(stub.Echo(request, timeout=_TIMEOUT_S) for _ in range(count)))
-            return time.perf_counter() - start
+            return time.perf_counter() - start_s
 
         with remote_errors(f"The worker at {address}"):
             trips = [await seconds_for(1, b"") for _ in range(_ROUND_TRIPS)]
             bursts: list[float] = []
-            while len(bursts) < 3 or sum(bursts) < _SENDING_S:
+            while len(bursts) < _MIN_BURSTS or sum(bursts) < _SENDING_S:
                 bursts.append(await seconds_for(_FRAMES_IN_FLIGHT, bytes(FRAME_BYTES)))
     # Medians leave out connecting and the transport's slow start.
     gbps = _FRAMES_IN_FLIGHT * FRAME_BYTES / statistics.median(bursts) / 1e9

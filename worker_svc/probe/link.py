@@ -16,17 +16,19 @@ _LINK_RUN_S = 0.05
 
 
 def link_gbps(seconds_for: Callable[[int], float]) -> float:
-    """Doubles the bytes until they take long enough to time. A stall only ever adds time."""
+    """Return the link's rate, from copies that double until they take long enough to time."""
     nbytes = 2**15
-    while (seconds := seconds_for(nbytes)) < _LINK_RUN_S or (
-        seconds := min(seconds, seconds_for(nbytes), seconds_for(nbytes))
-    ) < _LINK_RUN_S:
+    while True:
+        seconds = seconds_for(nbytes)
+        if seconds >= _LINK_RUN_S:  # a stall only ever adds time, so the best of three counts
+            seconds = min(seconds, seconds_for(nbytes), seconds_for(nbytes))
+        if seconds >= _LINK_RUN_S:
+            return nbytes / seconds / 1e9
         nbytes *= 2
-    return nbytes / seconds / 1e9
 
 
 def link_timer(card: Gpu) -> Callable[[int], float]:
-    """Times copies of expert-sized pieces, from more memory than a CPU's cache holds."""
+    """Return what times uploads of expert-sized pieces, from more than a CPU's cache holds."""
     source, is_pinned = card.device.try_allocate_pinned(_SOURCE_EXPERTS * _EXPERT_BYTES)
     source.fill(1)
     targets = card.device.allocate_tensors([TensorLayout(Type.I8, (_EXPERT_BYTES,))] * 8)

@@ -49,7 +49,7 @@ _TOLERANCE = 0.08  # of a token's logits; each side rounds the inputs of product
 
 @dataclass(frozen=True)
 class Trial:
-    """Most steps are timed alike, so the median passes over those that compile or record."""
+    """A trial's verdict is by the median step, which passes over those that compile or record."""
 
     model: Config
     chunk: int = 2048  # with fewer tokens, a fast card would wait for the host to record graphs
@@ -57,7 +57,7 @@ class Trial:
     decode_steps: int = 120
 
     def run(self, path: str, without: Hardware, with_path: Hardware) -> Verdict:
-        """Both are the same card. Their steps alternate, so that its clocks favour neither."""
+        """Compare one card with and without the path, by turns so its clocks favour neither."""
         steps = self._prefills() if path == FUSED_PREFILL else self._decodes()
         chunk = self.chunk if path == FUSED_PREFILL else _WINDOW_TOKENS
         with tempfile.TemporaryDirectory(prefix="evener-test-") as folder, ExitStack() as loaded:
@@ -75,7 +75,7 @@ class Trial:
         return Verdict(share < 1, f"With it, a test model took {share:.0%} of the time.")
 
     def _write_model(self, file: Path) -> Path:
-        """Each layer's bias decides its choice of experts, so that rounding cannot change that."""
+        """Write a model whose biases choose each layer's experts, so that rounding cannot."""
         write_random_model(file, self.model, _FORMATS)
         rng = np.random.default_rng(0)
         for name, tensor in read_header(file).tensors.items():
@@ -109,7 +109,7 @@ class Trial:
             yield Step(0, Lane.LONG, (Row(0, 0, self._tokens(0, self.chunk)),))
 
     def _decodes(self) -> Iterator[Step]:
-        """Every fourth step has drafts, all of which are accepted."""
+        """Yield decode steps, of which every fourth has drafts that are all accepted."""
         position = 0
         for number in range(1, self.decode_steps + 1):
             count = 1 if number % 4 else _WINDOW_TOKENS

@@ -53,7 +53,10 @@ _FACTORS: dict[str, dict[int, float]] = {
 def random_weights(
     kind: BlockFormat, shape: tuple[int, ...], rng: np.random.Generator
 ) -> NDArray[np.uint8]:
-    """Every bit pattern occurs, and a product keeps its input's size. Vectors lie near one."""
+    """Return a tensor's bytes, scaled so that a product keeps its input's size.
+
+    Every bit pattern of the format occurs. A vector's values lie near one.
+    """
     if len(shape) == 1:
         return rng.uniform(0.5, 1.5, shape).astype(np.float32).view(np.uint8)
     if kind.name in _QUANTISED_FROM_FLOATS:
@@ -80,7 +83,7 @@ def write_random_model(
     alike: bool = False,
     has_draft: bool = False,
 ) -> Path:
-    """If `alike`, tensors of one shape are equal, which is quicker to write."""
+    """Write a GGUF file. If `alike`, tensors of one shape are equal, which is quicker."""
     draw = functools.partial(random_weights, rng=np.random.default_rng(0))
     weights = functools.cache(draw) if alike else draw
 
@@ -107,9 +110,10 @@ def write_random_model(
 def tensor_table(
     config: Config, formats: Mapping[str, str], has_draft: bool = False
 ) -> list[TensorInfo]:
-    """`formats` maps a tensor's role, such as ffn_up_exps, to its format; "" covers the rest."""
+    """List a model's tensors. `formats` are by role, such as ffn_up_exps, and "" is the default."""
     family = by_architecture(config.architecture, bool(config.experts), "A random model")
-    specs, infos = list(family.tensors(config, tied_head=False)), []
+    specs = list(family.tensors(config, tied_head=False))
+    infos = []
     if has_draft and family.draft:
         specs += family.draft(config).tensors(config.layers)
     for spec in specs:

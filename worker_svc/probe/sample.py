@@ -24,10 +24,11 @@ from worker_svc.loader import load_layers
 from worker_svc.model_runner import ModelRunner
 
 _SAMPLE_BYTES = 256 * 2**20  # more than a processor's or a card's cache holds
-_MOST_EVICTING_BYTES = _SAMPLE_BYTES // 2
+_MAX_EVICTING_BYTES = _SAMPLE_BYTES // 2
 _ANY_GIB = 1024
-_DECODE_RUNS, _PREFILL_RUNS = 15, 3
-_LONGEST_TIMING_S = 0.6  # after this, a figure is not taken again
+_DECODE_RUNS = 15
+_PREFILL_RUNS = 3
+_MAX_TIMING_S = 0.6  # after this, a figure is not taken again
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +39,12 @@ class Sample:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, room_bytes: int = 0) -> "Sample":
-        """The last layers, since a model's first are often unlike the rest.
+        """Take the last layers, since a model's first are often unlike the rest.
 
         `room_bytes` lets it keep more experts, and so a truer number of tokens for each.
         """
-        layers, config = checkpoint.shape.layers, checkpoint.config
+        layers = checkpoint.shape.layers
+        config = checkpoint.config
         kinds = Counter((x.kv_width > 0, x.window > 0) for x in layers)
         period = len(layers) // min(kinds.values())
         affordable = max(_SAMPLE_BYTES, room_bytes) // max(1, period * layers[-1].expert_bytes)
@@ -72,7 +74,7 @@ class Sample:
         chunk: int = 1,
         cached_share: float | None = None,
     ) -> Iterator["Timer"]:
-        """A card holds all of the experts, or that share. The host's CPU computes the others."""
+        """Load the layers. A card caches all experts or `cached_share`, and the CPU runs misses."""
         expert_bytes = sum(x.experts * x.expert_bytes for x in self.shapes)
         spec = StageSpec(
             pipeline_id="probe",
@@ -107,34 +109,36 @@ class DecodeTiming(NamedTuple):
 
 
 class Timer:
-    """Its times are medians, without the activations' way to the device and back."""
+    """A timer gives medians, without the activations' way to the device and back."""
 
     def __init__(self, runner: ModelRunner, use_cores: Callable[[bool], bool]) -> None:
-        self._runner, self._use_cores = runner, use_cores
+        self._runner = runner
+        self._use_cores = use_cores
         self._rng = np.random.default_rng(0)
 
     def page_in(self, tokens: int) -> None:
-        """Mapped weights are slow the first time that they are read."""
+        """Run one untimed prefill, since mapped weights are slow the first time they are read."""
         self._step(Lane.LONG, tokens, 0, len(self._runner.model.layers))
 
     def decode(self, position: int = 0, other_bytes: float = 0) -> DecodeTiming:
-        """One token, with the cores that a lone request gets.
+        """Time one token, with the cores that a lone request gets.
 
         A token's other layers read `other_bytes`, and so push these out of the processor's cache.
         """
-        others = np.ones(int(min(other_bytes, _MOST_EVICTING_BYTES)) // 8, np.int64)
+        others = np.ones(int(min(other_bytes, _MAX_EVICTING_BYTES)) // 8, np.int64)
 
         def run() -> list[float]:
             others.sum()
             (ms,), totals = self._step(Lane.DECODE, 1, position, 1)
-            lookups, hits = totals["expert_lookups"], totals["expert_hits"]
+            lookups = totals["expert_lookups"]
+            hits = totals["expert_hits"]
             return [ms, totals["cpu_experts_ms"], 1 - hits / lookups if lookups else 0]
 
         run()  # builds the graph
         return DecodeTiming(*_medians(run, _DECODE_RUNS, lambda figures: figures[0]))
 
     def prefill(self, tokens: int, position: int, layers: int) -> list[float]:
-        """The milliseconds of each of the first `layers`."""
+        """Time a prefill, and return the milliseconds of each of the first `layers`."""
         return _medians(
             lambda: self._step(Lane.LONG, tokens, position, layers)[0], _PREFILL_RUNS, sum
         )
@@ -142,30 +146,36 @@ class Timer:
     def _step(
         self, lane: Lane, tokens: int, position: int, pauses: int
     ) -> tuple[list[float], Counter[str]]:
-        """Straight on the back end, which lets a step begin at any depth."""
+        """Return the milliseconds up to each of a step's first `pauses`, and the meter's totals.
+
+        The step runs straight on the back end, which lets it begin at any depth.
+        """
         self._use_cores(lane is Lane.DECODE)
-        runner, model = self._runner, self._runner.model
+        runner = self._runner
+        model = runner.model
         ids = self._rng.integers(model.config.vocabulary, size=(tokens, 1))
         step = Step(0, lane, (Row(0, position, [0] * tokens),))
         batch = Batch(step, runner.backend.extents, lambda _, n: ids.repeat(n + 1, 1))
         x = self._rng.standard_normal(model.residual_shape(tokens), np.float32)
-        times, totals = [], Counter[str]()
+        times = []
+        totals = Counter[str]()
         with closing(runner.backend.forward(batch, None if model.is_first else x)) as layers:
             for _ in range(pauses):
                 start_s = time.perf_counter()
                 next(layers, None)
-                ms, figures = 1e3 * (time.perf_counter() - start_s), runner.meter.take()
+                ms = 1e3 * (time.perf_counter() - start_s)
+                figures = runner.meter.take()
                 times.append(ms - figures.get("handoff_ms", 0))
                 totals.update(figures)
         return times, totals
 
 
 def _medians(
-    run: Callable[[], list[float]], most_runs: int, milliseconds: Callable[[list[float]], float]
+    run: Callable[[], list[float]], max_runs: int, milliseconds: Callable[[list[float]], float]
 ) -> list[float]:
-    """Of two runs at least, and then the lower, since a card compiles kernels in the first."""
+    """Return each figure's low median over two runs or more, as the first compiles kernels."""
     runs = [run(), run()]
-    while len(runs) < most_runs and sum(map(milliseconds, runs)) < 1e3 * _LONGEST_TIMING_S:
+    while len(runs) < max_runs and sum(map(milliseconds, runs)) < 1e3 * _MAX_TIMING_S:
         runs.append(run())
     return [statistics.median_low(column) for column in zip(*runs, strict=True)]
 
@@ -175,8 +185,9 @@ def _weight_bytes(layer: LayerShape) -> int:
 
 
 def _with_experts(checkpoint: Checkpoint, count: int) -> Checkpoint:
-    """Only each layer's first experts. Every tensor that has a row for each begins with those."""
-    config, shape = checkpoint.config, checkpoint.shape
+    """Cut each layer down to its first experts, with which every tensor by expert begins."""
+    config = checkpoint.config
+    shape = checkpoint.shape
     if count == config.experts:
         return checkpoint
     config = config.model_copy(update={"experts": count, "expert_groups": 0, "top_groups": 0})
@@ -194,8 +205,9 @@ def _with_experts(checkpoint: Checkpoint, count: int) -> Checkpoint:
 
 
 def _sharing_experts(checkpoint: Checkpoint, layers: range) -> Checkpoint:
-    """Layers read the same experts where formats allow, so a probe holds no more than a stage."""
-    tensors, shared = dict(checkpoint.tensors), dict[object, StoredTensor]()
+    """Give layers the same experts where formats allow, so a probe holds no more than a stage."""
+    tensors = dict(checkpoint.tensors)
+    shared: dict[object, StoredTensor] = {}
     for name, tensor in checkpoint.tensors.items():
         if is_expert(name) and layer_of(name) in layers:
             first = shared.setdefault((name_in_layer(name), tensor.format), tensor)

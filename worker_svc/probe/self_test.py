@@ -36,7 +36,8 @@ _MODEL = config_for(
     delta_heads=2,
     delta_inner=256,
 )
-_PROMPT_TOKENS, _DECODED_TOKENS = 20, 2
+_PROMPT_TOKENS = 20
+_DECODED_TOKENS = 2
 _TOLERANCE = 0.08  # each side rounds the input of every product to 8 or 16 bits, in its own way
 
 
@@ -44,8 +45,20 @@ def self_test(name: str) -> None:
     card = open_hardware(DeviceChoice(name, fast_paths=frozenset()), threads=1)
     with tempfile.TemporaryDirectory(prefix="evener-test-") as folder:
         path = write_random_model(Path(folder) / "test.gguf", _MODEL, {"": "Q4_K"})
-        spec = StageSpec("", str(path), "none", 0, _MODEL.layers, 1, 64, "f16", "", 0, 32)
-        spec = dataclasses.replace(spec, pcie_frac=0.5)
+        spec = StageSpec(
+            pipeline_id="",
+            model=str(path),
+            quantize="none",
+            first_layer=0,
+            end_layer=_MODEL.layers,
+            slots=1,
+            context=_MODEL.trained_context,
+            kv="f16",
+            next_worker="",
+            overtake_share=0,
+            chunk=32,
+            pcie_frac=0.5,
+        )
         expected = _logits(spec, Cpu(1))
         results = [_logits(dataclasses.replace(spec, cache_bytes=n), card) for n in (0, 2**30)]
     for got in results:

@@ -43,23 +43,25 @@ _LARGE_MOE = config_for(
 )
 _GBPS_FOR_LARGE = 100  # a device that is faster on the small models is barely occupied by them
 
-_FEW_TOKENS, _CHUNK_MS = 16, 1000
+_FEW_TOKENS = 16
+_CHUNK_MS = 1000  # the timed chunk is sized to take about this long
 # The least and the most tokens of the chunk. Below 128 the CPU uses other kernels.
-_CPU_CHUNKS, _CARD_CHUNKS = (128, 512), (64, 2048)
-_MOST_BYTES = 2**32  # of experts, which take seconds to load
+_CPU_CHUNKS = 128, 512
+_CARD_CHUNKS = 64, 2048
+_MAX_EXPERT_BYTES = 2**32  # more would take too long to load
 _DEPTHS = 512, 8192
 # A plain layer launches up to this many times the kernels of a dense one.
-_MOST_KERNELS = 3
+_MAX_KERNELS = 3
 # A difference of two timings is taken as at least this share of the longer, against noise.
-_LEAST_DIFFERENCE = 0.05
-# Attention's rates come from small differences, and a long context multiplies them. One that is
-# more times slower than this beside the weights' is put down to a stall.
-_SLOWEST_ATTENTION = 8
+_MIN_DIFFERENCE = 0.05
+# Attention's rates come from small differences, and a long context multiplies them. A rate that is
+# over this many times lower than the weights' is put down to a stall.
+_MAX_ATTENTION_SLOWDOWN = 8
 
 
 @dataclass(frozen=True)
 class Speeds:
-    """Figures of an inventory's device."""
+    """These measured figures go into an inventory's device, and two of them into its host."""
 
     prompt_gflops: float
     decode_gbps: float
@@ -76,7 +78,7 @@ class Speeds:
 
 @dataclass(frozen=True)
 class ServedModel:
-    """A `DescribeRequest`."""
+    """A `DescribeRequest` names the model to time the device on, with these fields."""
 
     model: str
     quantize: Quantize
@@ -87,7 +89,7 @@ class ServedModel:
 
 
 class _Dense(NamedTuple):
-    """How a device decodes dense Q4_K layers."""
+    """A device decodes dense Q4_K layers at this rate, and with these fixed costs."""
 
     gbps: float
     step_ms: float
@@ -110,20 +112,21 @@ def with_speeds(inventory: Inventory, speeds: Speeds) -> Inventory:
 
 
 def measure(hardware: Hardware, served: ServedModel | None = None) -> Speeds:
-    """On the model's own layers and formats, or on random ones if there is none or no room."""
-    dense, figures = _dense_speeds(hardware), None
+    """Time the device on the model's own layers, or on random ones if there is none or no room."""
+    dense = _dense_speeds(hardware)
+    figures = None
     checkpoint = open_checkpoint(served.model, served.quantize) if served else None
     if served and checkpoint:
         # The CPU's kernels depend on the tokens that an expert gets, and its RAM is plentiful.
         ram_bytes = budget_bytes(available_ram_bytes(), hardware.ram_gib)
-        room_bytes = min(ram_bytes // 4, _MOST_BYTES) if isinstance(hardware, Cpu) else 0
+        room_bytes = min(ram_bytes // 4, _MAX_EXPERT_BYTES) if isinstance(hardware, Cpu) else 0
         sample = Sample.of(checkpoint, room_bytes)
         with suppress(NoRoomError, OutOfMemoryError):
             figures = _sample_speeds(hardware, sample, served.kv, dense)
     if not figures:
         with _random(_LARGE_MOE if dense.gbps > _GBPS_FOR_LARGE else _MOE) as sample:
             figures = _sample_speeds(hardware, sample, "f16", dense)
-    # After the kernels, since an idle card drops its link to the slowest generation.
+    # The link is timed after the kernels, since an idle card drops its link to the slowest generation.
     if isinstance(hardware, Gpu):
         figures["h2d_gbps"] = link_gbps(link_timer(hardware))
     if checkpoint:
@@ -144,7 +147,7 @@ def _random(config: Config) -> Iterator[Sample]:
 
 
 def _dense_speeds(hardware: Hardware) -> _Dense:
-    """Layers of next to no weights show the fixed costs, and wide ones the rate beyond those."""
+    """Time layers of next to no weights for the fixed costs, and wide ones for the rate."""
 
     def decode_ms(sample: Sample, count: int) -> float:
         with dataclasses.replace(sample, layers=sample.layers[-count:]).loaded(hardware) as timer:
@@ -152,7 +155,8 @@ def _dense_speeds(hardware: Hardware) -> _Dense:
 
     count = _THIN.layers - 1  # without the first, which looks the embedding up
     with _random(_THIN) as thin:
-        one_ms, thin_ms = decode_ms(thin, 1), decode_ms(thin, count)
+        one_ms = decode_ms(thin, 1)
+        thin_ms = decode_ms(thin, count)
     for config in (_DENSE, _LARGE_DENSE):
         with _random(config) as wide:
             wide = dataclasses.replace(wide, layers=thin.layers)
@@ -167,8 +171,10 @@ def _dense_speeds(hardware: Hardware) -> _Dense:
 def _sample_speeds(
     hardware: Hardware, sample: Sample, kv: KvFormat, dense: _Dense
 ) -> dict[str, float]:
-    shape, layers = sample.checkpoint.shape, sample.shapes
-    # Deep enough that attention outweighs a layer's other arithmetic.
+    """Time the sample's decode, prefill and misses, and return fields of `Speeds`."""
+    shape = sample.checkpoint.shape
+    layers = sample.shapes
+    # At this depth, attention outweighs a layer's other arithmetic.
     depth = int(np.clip(layers[-1].flops_per_token / shape.query_width / 2, *_DEPTHS))
     is_card = isinstance(hardware, Gpu) and not hardware.device.is_host
     chunks = _CARD_CHUNKS if is_card else _CPU_CHUNKS
@@ -177,19 +183,22 @@ def _sample_speeds(
             timer.page_in(chunks[0])
         unsampled = shape.layers[: sample.layers.start] if isinstance(hardware, Cpu) else ()
         others = _read_bytes(shape, unsampled, 1)
-        shallow_ms, deep_ms = (timer.decode(at, others).ms for at in (0, depth))
+        shallow_ms = timer.decode(0, others).ms
+        deep_ms = timer.decode(depth, others).ms
         # What the dense rate leaves unexplained is fixed cost, as far as that can be. Beyond, it
         # is the formats' being slower to unpack.
         read_bytes = _read_bytes(shape, layers, 1) + sum(x.state_bytes for x in layers)
         paths = hardware.device.features if isinstance(hardware, Gpu) else ()
         plain = launch_share(shape, paths) * sum(plain_layers(shape, x) for x in layers)
         left_ms = (shallow_ms - dense.step_ms - read_bytes / dense.gbps / 1e6) / plain
-        layer_ms = min(max(0, left_ms), _MOST_KERNELS * dense.layer_ms)
+        layer_ms = min(max(0, left_ms), _MAX_KERNELS * dense.layer_ms)
         gbps = max(0.02, _rate(read_bytes, shallow_ms, dense.step_ms + plain * layer_ms))
         kv_bytes = sum(kv_read_bytes(shape, x, depth, KV_BYTES_PER_ELEMENT[kv]) for x in layers)
         figures = {
             "decode_gbps": gbps,
-            "kv_gbps": max(0.02, gbps / _SLOWEST_ATTENTION, _rate(kv_bytes, deep_ms, shallow_ms)),
+            "kv_gbps": max(
+                0.02, gbps / _MAX_ATTENTION_SLOWDOWN, _rate(kv_bytes, deep_ms, shallow_ms)
+            ),
             "step_ms": dense.step_ms,
             "layer_ms": layer_ms,
             **_prefill_speeds(timer, shape, layers[: sample.period], gbps, depth, chunks),
@@ -213,12 +222,15 @@ def _prefill_speeds(
     depth: int,
     chunks: tuple[int, int],
 ) -> dict[str, float]:
-    """From a small chunk, a large one, and the large one at a depth."""
-    few, few_ms = _FEW_TOKENS, sum(timer.prefill(_FEW_TOKENS, 0, len(layers)))
+    """Fit a prefill's figures to a small chunk, a large one, and the large one at a depth."""
+    few = _FEW_TOKENS
+    few_ms = sum(timer.prefill(few, 0, len(layers)))
     chunk = int(np.clip(2 ** round(math.log2(few * _CHUNK_MS / few_ms)), *chunks))
     if chunk > chunks[0]:  # then both can run a prefill's kernels, whose fixed costs are higher
-        few, few_ms = chunks[0], sum(timer.prefill(chunks[0], 0, len(layers)))
-    shallow, deep = (timer.prefill(chunk, at, len(layers)) for at in (0, depth))
+        few = chunks[0]
+        few_ms = sum(timer.prefill(few, 0, len(layers)))
+    shallow = timer.prefill(chunk, 0, len(layers))
+    deep = timer.prefill(chunk, depth, len(layers))
 
     def attention_flops(position: float, tokens: int = chunk) -> float:
         keys = sum(attended_keys(shape, x, position + tokens / 2, math.inf) for x in layers)
@@ -234,19 +246,22 @@ def _prefill_speeds(
         attention = attention_flops(0, tokens) / attention_gflops
         return ms - (attention + _read_bytes(shape, layers, tokens) / gbps) / 1e6
 
-    chunk_ms, few_ms = unexplained(sum(shallow), chunk), unexplained(few_ms, few)
+    chunk_ms = unexplained(sum(shallow), chunk)
+    few_ms = unexplained(few_ms, few)
     token_ms = (chunk_ms - few_ms) / (chunk - few)
     fixed_ms = min(max(0, few_ms - few * token_ms), max(0, few_ms))
-    flops, explained_ms = sum(x.flops_per_token for x in layers), sum(shallow) - chunk_ms + fixed_ms
+    flops = sum(x.flops_per_token for x in layers)
+    explained_ms = sum(shallow) - chunk_ms + fixed_ms
     gflops = max(0.2, _rate(chunk * flops, sum(shallow), explained_ms))
     return {
         "prompt_gflops": gflops,
-        "attention_gflops": max(attention_gflops, gflops / _SLOWEST_ATTENTION),
+        "attention_gflops": max(attention_gflops, gflops / _MAX_ATTENTION_SLOWDOWN),
         "prefill_layer_ms": fixed_ms / sum(plain_layers(shape, x) for x in layers),
     }
 
 
 def _read_bytes(shape: ModelShape, layers: Sequence[LayerShape], tokens: int) -> float:
+    """Return the weights that a step of so many tokens is expected to read in these layers."""
     return sum(
         x.dense_bytes + touched_experts(x.experts, shape.top_k, tokens) * x.expert_bytes
         for x in layers
@@ -254,5 +269,5 @@ def _read_bytes(shape: ModelShape, layers: Sequence[LayerShape], tokens: int) ->
 
 
 def _rate(amount: float, ms: float, explained_ms: float) -> float:
-    """GB/s or GFLOP/s, in the part of a timing that nothing else explains."""
-    return amount / max(ms - explained_ms, _LEAST_DIFFERENCE * ms, 1e-6) / 1e6
+    """Return the GB/s or GFLOP/s in the part of a timing that nothing else explains."""
+    return amount / max(ms - explained_ms, _MIN_DIFFERENCE * ms, 1e-6) / 1e6

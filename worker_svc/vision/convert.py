@@ -49,7 +49,7 @@ def _converted(model: str, folder: Path) -> Path:
 
 
 def _stamp(folder: Path) -> str:
-    """Name the sources, so that a change to any of them makes another file."""
+    """Return a digest of the sources, so that a change to any of them makes another file."""
     digest = hashlib.sha256(RELEASE.encode())
     for name in "config.json", *_PROCESSOR_FILES:
         digest.update((folder / name).read_bytes() if (folder / name).exists() else b"")

@@ -29,7 +29,7 @@ _PIECES = (*(bytes([byte]) for byte in range(256)), *_WHOLE_TOKENS)
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
 def _forward_errors(level: int, text: bytes, user_data: int) -> None:
-    """Warnings would be about the stand-in vocabulary, or name llama-server's flags."""
+    """Log errors alone. Warnings are about the stand-in vocabulary or llama-server's flags."""
     if level == ggml.LOG_LEVEL_ERROR:
         ggml.forward_log(level, text, user_data)
 
@@ -67,13 +67,9 @@ class Encoder:
                 if _is_text(chunk):
                     text = _text(chunk)
                 else:
-                    parts.append(
-                        ImagePart(
-                            text,
-                            *self._grid(chunk),
-                            mtmd.mtmd_decode_use_non_causal(self._context, chunk),
-                        )
-                    )
+                    lines, columns = self._grid(chunk)
+                    is_non_causal = mtmd.mtmd_decode_use_non_causal(self._context, chunk)
+                    parts.append(ImagePart(text, lines, columns, is_non_causal))
                     text = ""
         digest = hashlib.sha256(self._digest + repr(pixels.shape).encode())
         digest.update(pixels.data)
@@ -114,7 +110,7 @@ class Encoder:
 
     @contextlib.contextmanager
     def _chunks(self, pixels: Pixels, reads_pixels: bool) -> Iterator[list[Any]]:
-        """Yield the image's runs of text and its grids. Without the pixels, only their sizes."""
+        """Yield the image's runs of text and its grids, with only sizes unless `reads_pixels`."""
         height, width, _ = pixels.shape
         data: Any = pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8)) if reads_pixels else None
         marker = mtmd.mtmd_default_marker()

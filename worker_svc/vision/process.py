@@ -74,6 +74,7 @@ class EncoderProcess:
         return self._exchange(self._connected(), (method, data), if_ended)
 
     def _connected(self) -> Connection:
+        """Return the connection to the encoder's process, which is started if it is not running."""
         if self._connection and self._process and self._process.poll() is None:
             return self._connection
         try:
@@ -99,6 +100,7 @@ class EncoderProcess:
         return ours
 
     def _exchange(self, connection: Connection, message: object, if_ended: EvenerError) -> Any:
+        """Send a message and return its answer. Raise `if_ended` if the process dies or hangs."""
         try:
             if self._is_closed:
                 raise EOFError

@@ -79,6 +79,6 @@ def test_it_backs_off_from_long_matches_that_keep_failing():
     drafter, counts = LookupDrafter(tokens), []
     for other in range(100, 120):
         tokens.extend([other, *range(1, 9)])
-        chances = [guess.chance for guess in drafter.guesses(4)]
+        chances = [guess.acceptance for guess in drafter.guesses(4)]
         counts += DraftPolicy(4, COST, 0).choose([chances], [4]).depths
     assert counts[1] and not any(counts[4:])

@@ -8,7 +8,7 @@ import pytest
 from evener.models import FAMILIES
 from evener.pipeline.step import Row, Sampling
 from evener.planning.drafts import pruned_head
-from tests.support.draft_passes import GUESSES, PASSES, draft_passes
+from tests.support.draft_passes import DRAFTS, PASSES, draft_passes
 from tests.support.libllama import llama_draft_logits
 from tests.support.stages import Stages, family_model, prompt, step_of
 from worker_svc.backends.ggml.moe import ResidentExperts
@@ -41,7 +41,7 @@ def test_each_pass_gives_libllamas_best_logits_whatever_was_drafted_before(tmp_p
     ggml = passes_on(Cpu(1), model)
     path = model.tensors["token_embd.weight"].path
     for position, ours in ggml[1::2]:
-        theirs = llama_draft_logits(path, prompt(40)[: position + 1], GUESSES)[-PASSES:]
+        theirs = llama_draft_logits(path, prompt(40)[: position + 1], DRAFTS)[-PASSES:]
         for (_, tokens, logits), expected in zip(ours, theirs, strict=True):
             best = np.sort(expected)[-MAX_CANDIDATES:]
             assert np.linalg.norm(np.sort(logits) - best) < 1e-3 * np.linalg.norm(best)
@@ -92,7 +92,9 @@ def test_a_layer_whose_guesses_are_wrong_is_soon_asked_only_now_and_then(tmp_pat
     (stage,) = Stages(Cpu(1), model, spec=3, draft="auto", **costs).stages
     asked = []
     token = 1
-    with mock.patch.object(MtpDrafter, "guess", autospec=True, side_effect=MtpDrafter.guess) as spy:
+    with mock.patch.object(
+        MtpDrafter, "propose", autospec=True, side_effect=MtpDrafter.propose
+    ) as spy:
         for position in range(100):
             spy.reset_mock()
             step = step_of(Row(0, position, [token], Sampling()))

@@ -1,0 +1,33 @@
+"""A proposed draft token, and how often those like it have been right."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_PRIOR_WEIGHT = 4  # the rates that a reply starts with count as this many tokens
+_MAX_WEIGHT = 32  # a rate is a moving average over about this many tokens
+
+
+class DraftToken(NamedTuple):
+    token: int
+    acceptance: float  # the probability that it and all the drafts before it are right
+    bucket: int = 0  # of its drafter's confidence
+
+
+class AcceptanceRates:
+    """One reply's rates are kept by bucket. A proposed token counts whether or not it was run."""
+
+    def __init__(self, priors: Sequence[float]) -> None:
+        self._rates = [*priors, priors[-2]]  # the last is over all buckets
+        self._weights = [_PRIOR_WEIGHT] * len(self._rates)
+
+    def __getitem__(self, bucket: int) -> float:
+        return self._rates[bucket]
+
+    @property
+    def mean(self) -> float:
+        return self._rates[-1]
+
+    def score(self, bucket: int, is_right: bool) -> None:
+        for index in bucket, -1:
+            self._weights[index] = min(self._weights[index] + 1, _MAX_WEIGHT)
+            self._rates[index] += (is_right - self._rates[index]) / self._weights[index]
