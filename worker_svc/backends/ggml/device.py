@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from evener import ggml
 from evener.errors import DeviceError
 from evener.ggml import lib
+from worker_svc.backends import kernel_errors
 from worker_svc.backends.ggml.cpu_plans import CpuPlans
 from worker_svc.backends.ggml.kernels.call import KernelRunner
 from worker_svc.backends.ggml.tensor import (
@@ -65,7 +66,6 @@ class GgmlDevice:
         """
         self.kernels = kernels
         self.features = features
-        self.kernel_errors: list[BaseException] = []  # raised under ggml, in the running launch
         self.threads = threads
         self._burst_threads = burst_threads or threads
         self._thread_limit = ThreadLimit(max(threads, self._burst_threads))
@@ -212,9 +212,7 @@ class GgmlDevice:
             status = lib.backend_graph_compute_async(self._stream, graph)
         if status:
             raise graph_error(status)
-        if self.kernel_errors:
-            error = self.kernel_errors[0]
-            self.kernel_errors.clear()
+        if self.kernels and (error := kernel_errors.take(self)):
             raise error
 
     def synchronize(self) -> None:

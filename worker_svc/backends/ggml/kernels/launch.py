@@ -12,16 +12,14 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
-import structlog
 from numpy.typing import NDArray
 
 from evener.ggml import TensorStruct, Type
+from worker_svc.backends import kernel_errors
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.graph import Graph, Node
 from worker_svc.backends.ggml.kernels.call import Grid, KernelVariant, Launch, Parameter
 from worker_svc.backends.ggml.tensor import GgmlTensor, TensorLayout, innermost_first
-
-log = structlog.get_logger()
 
 # A tensor or an array is passed as a pointer to its first value. An array must be pinned memory.
 Argument = GgmlTensor | NDArray[Any] | int | float
@@ -126,9 +124,8 @@ def _callback(pointer: int, thread: int, _threads: int, stream: int | None) -> N
     node = _nodes[pointer]
     try:
         node.run(stream)
-    except BaseException as error:  # it cannot pass through ggml
-        log.exception("a kernel was not launched")  # the next may crash on the missing result
-        node.device.kernel_errors.append(error)
+    except BaseException as error:
+        kernel_errors.record(node.device, error)
 
 
 _CALLBACK_ADDRESS = ctypes.cast(_callback, ctypes.c_void_p).value
