@@ -126,7 +126,7 @@ def measure(hardware: Hardware, served: ServedModel | None = None) -> Speeds:
     if not figures:
         with _random(_LARGE_MOE if dense.gbps > _GBPS_FOR_LARGE else _MOE) as sample:
             figures = _sample_speeds(hardware, sample, "f16", dense)
-    # The link is timed after the kernels, since an idle card drops its link to the slowest generation.
+    # The link comes after the kernels, since an idle card drops it to the slowest generation.
     if isinstance(hardware, Gpu):
         figures["h2d_gbps"] = link_gbps(link_timer(hardware))
     if checkpoint:

@@ -32,7 +32,7 @@ from worker_svc.setup.toolchains import (
     sdk_prefixes,
 )
 
-# Told the current activity, and the steps done of how many. The total is 0 where unknown.
+# A report is told the current activity, the steps done, and their total, which is 0 if unknown.
 Report = Callable[[str, int, int], None]
 
 _CMAKE = str(Path(cmake.CMAKE_BIN_DIR, "cmake"))
@@ -42,6 +42,7 @@ _RAM_PER_JOB_BYTES = 2 * GIB
 _ATTENTION_VARIANTS = "f16-f16;q8_0-q8_0"
 # Older drivers cannot unpack what nvcc's --compress-mode makes.
 _MIN_DRIVER_FOR_COMPRESSION = (12, 4)
+_EXCERPT_LINES = 8
 _REMEDIES = {
     "unsupported GNU version": "This nvcc needs an older g++. Install one, and name it, as in "
     "CUDAHOSTCXX=g++-12.",
@@ -143,10 +144,10 @@ def _cuda_settings(
         settings["CMAKE_C_COMPILER"] = str(root / "bin/gcc")
         settings["CMAKE_CXX_COMPILER"] = str(root / "bin/g++")
         settings["CMAKE_CUDA_HOST_COMPILER"] = str(root / "bin/g++")
-    elif (include := cuda_include_dir(nvcc, root)) and (
-        headers := patched_headers(include, glibc_version(), work / "include")
-    ):
-        settings["CMAKE_CUDA_FLAGS_INIT"] = f'-I"{headers}"'
+    elif include := cuda_include_dir(nvcc, root):
+        headers = patched_headers(include, glibc_version(), work / "include")
+        if headers:
+            settings["CMAKE_CUDA_FLAGS_INIT"] = f'-I"{headers}"'
     # The scratch pool wastes less on virtual memory, which links to the driver or to its stub.
     stub = next(root.glob("**/stubs/libcuda.so"), None)
     if driver := stub or (recipe.cuda_driver and _driver_library()):
@@ -157,6 +158,7 @@ def _cuda_settings(
 
 
 def _driver_library() -> str | None:
+    """Return the path of the NVIDIA driver's library, as the dynamic linker finds it."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -184,6 +186,7 @@ def _locked(folder: Path, report: Report) -> contextlib.AbstractContextManager[o
 
 
 def _run(command: list[str], log: Path, report: Report) -> None:
+    """Run a command into `log` and report Ninja's progress. Raise with its error if it fails."""
     environment = os.environ | {
         "NINJA_STATUS": "[%f/%t] ",
         "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), ninja.BIN_DIR]),
@@ -203,13 +206,14 @@ def _run(command: list[str], log: Path, report: Report) -> None:
     ):
         assert process.stdout
         try:
-            most_steps = 0
+            total_steps = 0
             for line in process.stdout:
                 file.write(line)
-                # The shader generator's own, shorter build prints such lines too.
-                if (step := re.match(r"\[(\d+)/(\d+)\] ", line)) and 2 * int(step[2]) > most_steps:
-                    most_steps = int(step[2])
-                    report("compiling", int(step[1]), most_steps)
+                step = re.match(r"\[(\d+)/(\d+)\] ", line)
+                # The shader generator's own, much shorter build prints such lines too.
+                if step and 2 * int(step[2]) > total_steps:
+                    total_steps = int(step[2])
+                    report("compiling", int(step[1]), total_steps)
         except BaseException:
             process.terminate()  # Ninja then stops its compilers
             raise
@@ -218,10 +222,12 @@ def _run(command: list[str], log: Path, report: Report) -> None:
 
 
 def _explain(log: Path) -> str:
+    """Return a message that quotes the log's first error, or else its end, with any remedy."""
     text = log.read_text()
     lines = text.strip().splitlines()
-    first_error = next((n for n, line in enumerate(lines) if re.search(r"\b[Ee]rror\b", line)), -8)
-    excerpt = "\n".join(f"    {line:.200}" for line in lines[first_error:][:8])
+    errors = (number for number, line in enumerate(lines) if re.search(r"\b[Ee]rror\b", line))
+    start = next(errors, -_EXCERPT_LINES)
+    excerpt = "\n".join(f"    {line:.200}" for line in lines[start:][:_EXCERPT_LINES])
     remedies = [remedy for symptom, remedy in _REMEDIES.items() if symptom in text]
     advice = [*remedies, f"The whole log is {log}. `evener setup` resumes where it stopped."]
     return f"The build failed:\n{excerpt}\n{' '.join(advice)}"

@@ -14,7 +14,7 @@ def has_passed(card: FoundCard, route: Route) -> bool:
 
 
 def run_self_test(card: FoundCard, route: Route) -> None:
-    """Raises EvenerError with the child's last words."""
+    """Test the card in a child process. A failure raises EvenerError with its last words."""
     receipt = receipt_path(card, route)
     with contextlib.suppress(OSError):
         receipt.unlink()

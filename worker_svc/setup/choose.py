@@ -1,4 +1,4 @@
-"""Which module serves a card, and what builds it."""
+"""Chooses the module that serves a card, and the toolkit that builds it."""
 
 import re
 from collections.abc import Collection
@@ -97,7 +97,7 @@ def recipe_for(
 
 
 def modules_for_archs(backend: Backend | None, archs: str) -> list[Module]:
-    """From `--arch`: 86, 8.6 and sm_86 are alike."""
+    """Return the modules that `--arch` names, in which 86, 8.6 and sm_86 are alike."""
     if backend not in ("cuda", "hip"):
         raise InputError("--arch needs --backend cuda or --backend hip.")
     pattern, example = _ARCH_FORMS[backend]
@@ -110,6 +110,7 @@ def modules_for_archs(backend: Backend | None, archs: str) -> list[Module]:
 
 
 def _cuda_recipes(module: Module, tools: Toolchains, driver: Version | None) -> list[Recipe] | str:
+    """Return a recipe for each toolkit that suits the card and its driver, or else the obstacle."""
     able = [
         toolkit
         for toolkit in (*tools.cuda, PYPI_TOOLKIT, CONDA_TOOLKIT)

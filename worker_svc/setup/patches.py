@@ -1,4 +1,4 @@
-"""What a build changes in its own copies of llama.cpp's source and of CUDA's headers."""
+"""Patches a build's own copies of llama.cpp's source and of CUDA's headers."""
 
 import os
 import re
@@ -32,9 +32,8 @@ def patched_source(source: Path, backend: Backend, copy: Path) -> Path:
         if backend == "cuda" and path == source / HOOKED_FILE:
             content = with_hook(content.decode()).encode()
         elif omits_heads and path.match("fattn*.cu"):
-            content = _ATTENTION_CASE.sub(
-                "", _ATTENTION_INSTANCE.sub("", content.decode())
-            ).encode()
+            without_instances = _ATTENTION_INSTANCE.sub("", content.decode())
+            content = _ATTENTION_CASE.sub("", without_instances).encode()
         _write_if_changed(Path(target), content)
 
     shutil.copytree(source / "ggml", copy / "ggml", copy_function=copy_file, dirs_exist_ok=True)

@@ -32,9 +32,10 @@ from worker_svc.setup.choose import (
 from worker_svc.setup.downloads import fetch_triton, has_triton
 from worker_svc.setup.toolchains import Toolchains, Version, find_toolchains
 
-# CUDA's was timed on a Xeon, and HIP compiles the same files. Vulkan's was 7 with fewer shaders.
+# A build takes this long on one core. CUDA's was timed on a Xeon, and HIP compiles the same files.
+# Vulkan's took 7 minutes when it had fewer shaders.
 _CORE_MINUTES: dict[Backend, int] = {"cuda": 47, "hip": 47, "vulkan": 12}
-_LONGEST_STEP_MINUTES = 3
+_MIN_BUILD_MINUTES = 3  # its longest step, which more cores cannot shorten
 
 
 class Display(Protocol):
@@ -44,7 +45,7 @@ class Display(Protocol):
 
 
 class _Builder:
-    """Builds modules, and remembers the recipes that failed, so that the next ones are tried."""
+    """A builder remembers the recipes that have failed, so that the next ones are tried."""
 
     def __init__(self, tools: Toolchains, display: Display) -> None:
         self.tools = tools
@@ -53,11 +54,11 @@ class _Builder:
 
     def build_module(self, module: Module, cuda_driver: Version | None) -> bool:
         """Try each recipe in turn, and return whether one worked."""
-        while isinstance(
-            recipe := recipe_for(module, self.tools, cuda_driver, self.failed), Recipe
-        ):
+        recipe = recipe_for(module, self.tools, cuda_driver, self.failed)
+        while isinstance(recipe, Recipe):
             if self._attempt(recipe):
                 return True
+            recipe = recipe_for(module, self.tools, cuda_driver, self.failed)
         self._display.say(f"{module} cannot be built. {recipe}")
         return False
 
@@ -81,7 +82,7 @@ class _Builder:
     def _attempt(self, recipe: Recipe) -> bool:
         module = recipe.module
         jobs = build_jobs()
-        minutes = max(_LONGEST_STEP_MINUTES, math.ceil(_CORE_MINUTES[module.backend] / jobs))
+        minutes = max(_MIN_BUILD_MINUTES, math.ceil(_CORE_MINUTES[module.backend] / jobs))
         cores = "1 core" if jobs == 1 else f"{jobs} cores"
         toolkit = f" with {recipe.toolkit}" if recipe.toolkit else ""
         self._display.say(
@@ -232,6 +233,7 @@ def _installed(card: FoundCard) -> set[Module]:
 
 
 def _is_concerned(card: FoundCard, backend: Backend | None, modules: Sequence[Module]) -> bool:
+    """Return whether `--backend` and `--arch` ask for this card to be set up."""
     if modules:
         return any(route.module in modules for route in card.routes)
     return backend in (None, "vulkan") or any(route.backend == backend for route in card.routes)

@@ -15,7 +15,7 @@ from worker_svc.hardware.modules import PACKAGE, RELEASE, SHA256
 
 
 def llama_cpp_source() -> Path:
-    """The root of llama.cpp's tree, fetched on first use. Build outside it."""
+    """Return the root of llama.cpp's tree, which is fetched on first use. Build outside it."""
     return fetch_once(cache_dir() / "sources" / f"llama.cpp-{RELEASE}", _fetch)
 
 
@@ -37,7 +37,7 @@ def fetch_once(folder: Path, fetch: Callable[[Path], Path]) -> Path:
 
 
 def run_pip(*arguments: str, failure: str) -> None:
-    """pip brings the user's own index, proxy and certificates."""
+    """Run pip, which brings the user's own index, proxy and certificates."""
     command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:

@@ -58,7 +58,7 @@ def find_toolchains(root: Path = Path("/")) -> Toolchains:
 
 
 def sdk_prefixes(root: Path = Path("/")) -> list[Path]:
-    """Where the Vulkan SDK's parts may be, best first."""
+    """Return the folders where the Vulkan SDK's parts may be, best first."""
     named = [os.environ.get("VULKAN_SDK"), os.environ.get("CONDA_PREFIX")]
     return [*(Path(prefix) for prefix in named if prefix), root / "usr/local", root / "usr"]
 
@@ -69,13 +69,13 @@ def glibc_version() -> Version:
 
 def cuda_include_dir(nvcc: Path, root: Path, header: str = "cuda_runtime.h") -> Path | None:
     """Return the folder in which a toolkit has this header."""
-    # Debian's lies beside its script, and NVIDIA's HPC SDK has cuBLAS in a tree of its own.
+    # Debian's headers lie beside its nvcc script, and NVIDIA's HPC SDK has cuBLAS in its own tree.
     homes = root, nvcc.parents[1], *root.glob("targets/*"), *root.glob("../../math_libs/*")
     return next((home / "include" for home in homes if (home / "include" / header).exists()), None)
 
 
 def _cuda_toolkits(root: Path) -> tuple[CudaToolkit, ...]:
-    """As in CMake, CUDACXX names the only compiler to consider."""
+    """Find the installed toolkits. As in CMake, CUDACXX names the only compiler to consider."""
     if "CUDACXX" in os.environ:
         candidates = [shutil.which(os.environ["CUDACXX"])]
     else:
@@ -94,7 +94,7 @@ def _cuda_toolkits(root: Path) -> tuple[CudaToolkit, ...]:
 
 
 def _cuda_toolkit(nvcc: Path) -> CudaToolkit | None:
-    """Return None if it is broken or incomplete. `nvcc` may be a script that calls the real one."""
+    """Describe a toolkit, unless it is broken or incomplete. `nvcc` may be a wrapper script."""
     version = _version(r"release (\d+)\.(\d+)", _output(nvcc, "--version"))
     top = re.search(r"^#\$ TOP=(.+)", _output(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull), re.M)
     root = Path(top[1]).resolve() if top else nvcc.parents[1]
@@ -138,7 +138,7 @@ def _version(pattern: str, text: str) -> Version | None:
 
 
 def _output(program: Path, *flags: str) -> str:
-    """Empty if the program is absent or broken."""
+    """Return what the program prints, which is nothing if it is absent or fails."""
     try:
         done = subprocess.run([program, *flags], capture_output=True, text=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired):
