@@ -31,6 +31,7 @@ class Discovery:
 
 
 def find_cards(host_ram_bytes: int) -> Discovery:
+    """Find NVML's cards, then the others on the PCI bus, and then those that only Vulkan has."""
     nvidia = nvidia_cards(host_ram_bytes)
     all_kfd = kfd_nodes(ROOT)
     hip_routes, hip_notes = _hip_routes(all_kfd)

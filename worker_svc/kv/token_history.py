@@ -68,10 +68,11 @@ class TokenHistory:
 
         As `end` moves on from call to call, only the new ones are visited.
         """
-        tally = self._tallies[slot].get(bool(start))
+        is_suffix = start > 0  # a penalty on the reply and one on the whole text alternate
+        tally = self._tallies[slot].get(is_suffix)
         if tally is None or tally.start != start or tally.end > end:
             tally = _Tally(start, start, np.zeros(self._vocabulary, np.int32))
-            self._tallies[slot][bool(start)] = tally
+            self._tallies[slot][is_suffix] = tally
         new = self._tokens[slot, tally.end : end]
         np.add.at(tally.times, new[new < self._vocabulary], np.int32(1))
         tally.end = max(start, end)

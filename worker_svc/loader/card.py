@@ -120,6 +120,7 @@ def _warm_up(backend: GgmlBackend, model: Model, spec: StageSpec) -> None:
 
     tokens = min(spec.chunk, spec.context, backend.experts.tile_tokens)
     step = Step(0, Lane.LONG, (Row(0, spec.context - tokens, [0] * tokens),))
+    # A layer's kinds are the names of its caches, and its experts' formats.
     first_of_kind = {key.name: key.layer for key in reversed(model.caches)}
     for layer, experts in reversed(list(model.experts.items())):
         first_of_kind[" ".join(part.format.name for part in experts)] = layer

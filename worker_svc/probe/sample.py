@@ -47,6 +47,7 @@ class Sample:
         config = checkpoint.config
         kinds = Counter((x.kv_width > 0, x.window > 0) for x in layers)
         period = len(layers) // min(kinds.values())
+        # A period keeps as many experts as fit, and enough periods are taken to overflow a cache.
         affordable = max(_SAMPLE_BYTES, room_bytes) // max(1, period * layers[-1].expert_bytes)
         cut = _with_experts(checkpoint, min(config.experts, max(2 * config.top_k, affordable)))
         period_bytes = sum(map(_weight_bytes, cut.shape.layers[-period:]))

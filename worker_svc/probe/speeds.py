@@ -57,6 +57,10 @@ _MIN_DIFFERENCE = 0.05
 # Attention's rates come from small differences, and a long context multiplies them. A rate that is
 # over this many times lower than the weights' is put down to a stall.
 _MAX_ATTENTION_SLOWDOWN = 8
+# No lower rate is reported, however a timing was stalled.
+_MIN_GBPS = 0.02
+_MIN_HOST_GBPS = 0.1
+_MIN_GFLOPS = 0.2
 
 
 @dataclass(frozen=True)
@@ -178,39 +182,66 @@ def _sample_speeds(
     depth = int(np.clip(layers[-1].flops_per_token / shape.query_width / 2, *_DEPTHS))
     is_card = isinstance(hardware, Gpu) and not hardware.device.is_host
     chunks = _CARD_CHUNKS if is_card else _CPU_CHUNKS
-    with sample.loaded(hardware, kv, context=depth + chunks[1], chunk=chunks[1]) as timer:
+    min_chunk, max_chunk = chunks
+    with sample.loaded(hardware, kv, context=depth + max_chunk, chunk=max_chunk) as timer:
+        other_bytes = 0.0
         if isinstance(hardware, Cpu):
-            timer.page_in(chunks[0])
-        unsampled = shape.layers[: sample.layers.start] if isinstance(hardware, Cpu) else ()
-        others = _read_bytes(shape, unsampled, 1)
-        shallow_ms = timer.decode(0, others).ms
-        deep_ms = timer.decode(depth, others).ms
-        # What the dense rate leaves unexplained is fixed cost, as far as that can be. Beyond, it
-        # is the formats' being slower to unpack.
-        read_bytes = _read_bytes(shape, layers, 1) + sum(x.state_bytes for x in layers)
-        paths = hardware.device.features if isinstance(hardware, Gpu) else ()
-        plain = launch_share(shape, paths) * sum(plain_layers(shape, x) for x in layers)
-        left_ms = (shallow_ms - dense.step_ms - read_bytes / dense.gbps / 1e6) / plain
-        layer_ms = min(max(0, left_ms), _MAX_KERNELS * dense.layer_ms)
-        gbps = max(0.02, _rate(read_bytes, shallow_ms, dense.step_ms + plain * layer_ms))
+            timer.page_in(min_chunk)
+            other_bytes = _read_bytes(shape, shape.layers[: sample.layers.start], 1)
+        shallow_ms = timer.decode(0, other_bytes).ms
+        deep_ms = timer.decode(depth, other_bytes).ms
+        gbps, layer_ms = _fit_decode(hardware, sample, dense, shallow_ms)
         kv_bytes = sum(kv_read_bytes(shape, x, depth, KV_BYTES_PER_ELEMENT[kv]) for x in layers)
+        kv_gbps = _rate(kv_bytes, deep_ms, shallow_ms)
         figures = {
             "decode_gbps": gbps,
-            "kv_gbps": max(
-                0.02, gbps / _MAX_ATTENTION_SLOWDOWN, _rate(kv_bytes, deep_ms, shallow_ms)
-            ),
+            "kv_gbps": max(kv_gbps, gbps / _MAX_ATTENTION_SLOWDOWN, _MIN_GBPS),
             "step_ms": dense.step_ms,
             "layer_ms": layer_ms,
             **_prefill_speeds(timer, shape, layers[: sample.period], gbps, depth, chunks),
         }
-    if isinstance(hardware, Gpu) and (moe_layers := sum(x.experts > 0 for x in layers)):
-        with sample.loaded(hardware, kv, cached_share=0.5) as timer:
-            broken = timer.decode()
-        missed = broken.miss_rate * shape.top_k * sum(x.expert_bytes for x in layers)
-        extra_ms = broken.ms - broken.cpu_experts_ms - (shallow_ms - missed / gbps / 1e6)
-        figures["break_ms"] = max(0, extra_ms) / moe_layers
-        if broken.cpu_experts_ms:
-            figures["host_gbps"] = max(0.1, _rate(missed, broken.cpu_experts_ms, 0))
+    if isinstance(hardware, Gpu) and any(layer.experts for layer in layers):
+        figures |= _miss_speeds(hardware, sample, kv, gbps, shallow_ms)
+    return figures
+
+
+def _fit_decode(
+    hardware: Hardware, sample: Sample, dense: _Dense, decode_ms: float
+) -> tuple[float, float]:
+    """Return the GB/s and the fixed milliseconds of a layer that explain the sample's decode.
+
+    What the dense rate leaves unexplained is fixed cost, up to a limit. The rest is put down to
+    formats that are slower to unpack.
+    """
+    shape = sample.checkpoint.shape
+    layers = sample.shapes
+    read_bytes = _read_bytes(shape, layers, 1) + sum(layer.state_bytes for layer in layers)
+    paths = hardware.device.features if isinstance(hardware, Gpu) else ()
+    # The sample launches as many kernels as this many plain layers would.
+    plain = launch_share(shape, paths) * sum(plain_layers(shape, layer) for layer in layers)
+    unexplained_ms = decode_ms - dense.step_ms - read_bytes / dense.gbps / 1e6
+    layer_ms = min(max(0, unexplained_ms / plain), _MAX_KERNELS * dense.layer_ms)
+    gbps = _rate(read_bytes, decode_ms, dense.step_ms + plain * layer_ms)
+    return max(_MIN_GBPS, gbps), layer_ms
+
+
+def _miss_speeds(
+    card: Gpu, sample: Sample, kv: KvFormat, gbps: float, cached_ms: float
+) -> dict[str, float]:
+    """Time a decode with half the experts cached, for a graph break's cost and the CPU's rate.
+
+    `cached_ms` is the same step's time with all of them cached, and `gbps` the card's rate in it.
+    """
+    with sample.loaded(card, kv, cached_share=0.5) as timer:
+        timing = timer.decode()
+    layers = sample.shapes
+    routed_bytes = sample.checkpoint.shape.top_k * sum(layer.expert_bytes for layer in layers)
+    missed_bytes = timing.miss_rate * routed_bytes
+    card_ms = cached_ms - missed_bytes / gbps / 1e6
+    breaks_ms = max(0, timing.ms - timing.cpu_experts_ms - card_ms)
+    figures = {"break_ms": breaks_ms / sum(layer.experts > 0 for layer in layers)}
+    if timing.cpu_experts_ms:
+        figures["host_gbps"] = max(_MIN_HOST_GBPS, _rate(missed_bytes, timing.cpu_experts_ms, 0))
     return figures
 
 
@@ -233,26 +264,30 @@ def _prefill_speeds(
     deep = timer.prefill(chunk, depth, len(layers))
 
     def attention_flops(position: float, tokens: int = chunk) -> float:
+        """Return attention's operations for a chunk that starts at this position."""
         keys = sum(attended_keys(shape, x, position + tokens / 2, math.inf) for x in layers)
         return tokens * 4 * shape.query_width * keys
 
     def attending(times: Sequence[float]) -> float:
+        """Return the time of those layers that have attention."""
         return sum(ms for ms, layer in zip(times, layers, strict=True) if layer.kv_width)
 
     more_flops = attention_flops(depth) - attention_flops(0) or attention_flops(0)  # if windowed
-    attention_gflops = max(0.2, _rate(more_flops, attending(deep), attending(shallow)))
+    attention_gflops = max(_MIN_GFLOPS, _rate(more_flops, attending(deep), attending(shallow)))
 
     def unexplained(ms: float, tokens: int) -> float:
+        """Return a chunk's time without that of its attention and of reading its weights."""
         attention = attention_flops(0, tokens) / attention_gflops
         return ms - (attention + _read_bytes(shape, layers, tokens) / gbps) / 1e6
 
     chunk_ms = unexplained(sum(shallow), chunk)
     few_ms = unexplained(few_ms, few)
+    # The line through the two chunks gives a cost for each token, and a fixed one.
     token_ms = (chunk_ms - few_ms) / (chunk - few)
     fixed_ms = min(max(0, few_ms - few * token_ms), max(0, few_ms))
     flops = sum(x.flops_per_token for x in layers)
     explained_ms = sum(shallow) - chunk_ms + fixed_ms
-    gflops = max(0.2, _rate(chunk * flops, sum(shallow), explained_ms))
+    gflops = max(_MIN_GFLOPS, _rate(chunk * flops, sum(shallow), explained_ms))
     return {
         "prompt_gflops": gflops,
         "attention_gflops": max(attention_gflops, gflops / _MAX_ATTENTION_SLOWDOWN),
