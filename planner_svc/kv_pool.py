@@ -37,7 +37,8 @@ def _affordable_tokens(problem: Problem) -> int:
 
     So a larger pool never brings in a slower device, and what fits with one context gets a plan.
     """
-    least, most = kv_capacity(problem.context), problem.slots * kv_capacity(problem.context)
+    least = kv_capacity(problem.context)
+    most = problem.slots * kv_capacity(problem.context)
     small, full = (dataclasses.replace(problem, kv_tokens=tokens) for tokens in (least, most))
     if not (devices := _fastest_devices(small)):
         return least

@@ -52,7 +52,8 @@ def why_left_out(
 
 def _joining(placement: Placement, device: int) -> Iterator[Placement]:
     """The placement with this device first or last, on some of its neighbour's layers."""
-    devices, cuts = placement.devices, placement.cuts
+    devices = placement.devices
+    cuts = placement.cuts
     for count in (1, 2, 4, 8, 16, 32):
         if count < cuts[1]:
             yield Placement((device, *devices), (0, count, *cuts[1:]))
@@ -61,7 +62,8 @@ def _joining(placement: Placement, device: int) -> Iterator[Placement]:
 
 
 def _comparison(problem: Problem, plan: Plan, rival: Plan, device: ResolvedDevice) -> str:
-    prefill, decode = rival.prompt_tps / plan.prompt_tps - 1, rival.decode_tps / plan.decode_tps - 1
+    prefill = rival.prompt_tps / plan.prompt_tps - 1
+    decode = rival.decode_tps / plan.decode_tps - 1
     stage = rival.stages[rival.devices.index(device.id)]
     sentence = (
         f"with {stage.end_layer - stage.first_layer} of the layers on it, prefill would be "
@@ -69,9 +71,11 @@ def _comparison(problem: Problem, plan: Plan, rival: Plan, device: ResolvedDevic
     )
     if min(prefill, decode) > -_NO_CHANGE:
         return sentence
-    limit, rate = stage.decode_limit, "decode_gbps"
+    limit = stage.decode_limit
+    rate = "decode_gbps"
     if prefill < decode:
-        limit, rate = stage.prompt_limit, "prompt_gflops"
+        limit = stage.prompt_limit
+        rate = "prompt_gflops"
         widest_gbps = max(x.link_gbps for x in problem.devices if x.id in plan.devices)
         if limit == "hand-off" and device.link_gbps < _SLOWER * widest_gbps:
             limit = "link"  # over which a chunk's activations come and go

@@ -186,7 +186,8 @@ def preference(
     problem: Problem, tables: CostTables, best: Pick, placement: Placement
 ) -> tuple[float, float]:
     """A key that sorts placements as the problem's objective would, given its pick."""
-    prefill_ms, decode_ms = tables.best_prefill(placement)[1], tables.decode.total(placement)
+    prefill_ms = tables.best_prefill(placement)[1]
+    decode_ms = tables.decode.total(placement)
     if problem.options.objective == "workload":
         return workload_ms(problem, tables, placement), decode_ms
     return (0 if decode_ms <= best.decode_cap_ms else decode_ms), prefill_ms

@@ -46,7 +46,9 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
     """The best plan by the request's objective, and then the alternatives worth showing."""
     request, encoder = with_room_for_encoder(request, partial(_best_plan, fit=fit))
     problem = _problem(request, fit)
-    options, tables, space = problem.options, build_tables(problem), search_space(problem)
+    options = problem.options
+    tables = build_tables(problem)
+    space = search_space(problem)
     best = pick(problem, tables, space, options.objective, options.decode_tolerance)
     if best is None:
         raise NoRoomError(" ".join([report.shortfall(problem, space), *request.inventory.notes]))
@@ -273,7 +275,8 @@ def next_best_splits(request: PlanRequest, count: int) -> list[Plan]:
     """Of the plans that move one cut of the pick, those that the objective likes most."""
     request, _ = with_room_for_encoder(request, partial(_best_plan, fit=FITTED))
     problem = _problem(request, FITTED)
-    options, tables = problem.options, build_tables(problem)
+    options = problem.options
+    tables = build_tables(problem)
     best = pick(problem, tables, search_space(problem), options.objective, options.decode_tolerance)
     if best is None:
         return []
@@ -305,7 +308,8 @@ def sweep(request: PlanRequest, around: Plan) -> Sweep:
     """Move each of a plan's cuts between its neighbours. Positions that do not fit are left out."""
     request, _ = with_room_for_encoder(request, partial(_best_plan, fit=FITTED))
     problem = _problem(request, FITTED)
-    tables, space = build_tables(problem), search_space(problem)
+    tables = build_tables(problem)
+    space = search_space(problem)
     ids = [device.id for device in problem.devices]
     order = tuple(ids.index(device) for device in around.devices)
     cuts = (0, *around.split, problem.layer_count)

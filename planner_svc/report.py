@@ -66,7 +66,8 @@ def _bottleneck(stages: tuple[StagePlan, ...], terms: list[float], mode: Prefill
 
 def _stage(problem: Problem, device: ResolvedDevice, layers: range, mode: PrefillMode) -> StagePlan:
     model = COST_MODELS[problem.options.cost_model]
-    first, end = np.array(layers.start), np.array(layers.stop)
+    first = np.array(layers.start)
+    end = np.array(layers.stop)
     prefilling = decoding = residency(problem, device, first, end, mode.chunk)
     if model.DECODE_RECLAIMS_BUFFERS:
         decoding = residency(problem, device, first, end, None)
@@ -133,7 +134,8 @@ def advice(
 
 
 def warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
-    options, trained = problem.options, problem.shape.trained_context
+    options = problem.options
+    trained = problem.shape.trained_context
     if problem.context > trained:
         yield f"A context of {problem.context:,} is past the {trained:,} the model was trained on."
     if not best.exact:
@@ -190,7 +192,8 @@ def shortfall(problem: Problem, space: Space) -> str:
     closest = search(space, Goal([Cost(table * 0, table)], table), quick=True)
     assert closest is not None  # Every range has a finite shortfall.
     index, first, end = max(closest.placement.stages(), key=lambda stage: table.stage[stage])
-    device, gap = problem.devices[index], table.stage[index, first, end]
+    device = problem.devices[index]
+    gap = table.stage[index, first, end]
     if not gap:
         return "The search over so many devices found no plan. Name some with --devices."
     memory = residency(problem, device, np.array(first), np.array(end), problem.chunks[0]).memory

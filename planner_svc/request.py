@@ -20,13 +20,15 @@ from planner_svc.hardware.resolve import ResolvedDevice, resolve_devices
 BASE_CONTEXT = 8192
 # A CPU streams no weights, so a larger chunk gains next to nothing and holds up other slots,
 # once each expert gets enough of its tokens for the matrix kernels.
-CPU_CHUNK, _CPU_TOKENS_PER_EXPERT = 512, 40
+CPU_CHUNK = 512
+_CPU_TOKENS_PER_EXPERT = 40
 _MIN_COUNTS_PER_EXPERT = 100
 
 
 def make_problem(request: PlanRequest, fit: Constants) -> Problem:
     """A KV pool that the options leave open is at its least here, which decides what can fit."""
-    shape, options = request.shape, request.options
+    shape = request.shape
+    options = request.options
     devices = _less_reserves(resolve_devices(request.inventory, fit), options)
     _check_shape(shape)
     _check_placement(options, [device.id for device in devices], shape)
@@ -82,7 +84,8 @@ def _less_reserves(
 
 def _hit_curve(request: PlanRequest) -> tuple[float, ...]:
     """The hit rate by cached share, once there are enough routing counts to outweigh noise."""
-    counts, layers = np.array(request.profile.routing_counts), request.shape.layers
+    counts = np.array(request.profile.routing_counts)
+    layers = request.shape.layers
     pairs = sum(layer.experts for layer in layers)
     if len(counts) not in (0, pairs):
         raise InputError(f"There are {len(counts)} routing counts for {pairs} experts.")

@@ -18,7 +18,8 @@ def beside_present(
     Both get the smaller of their contexts and of their KV pools, since a larger one costs speed.
     Under `--context max` the sizes are what is asked about, so only the prompt is the same.
     """
-    ids, options = {device.id for device in present.devices}, request.options
+    ids = {device.id for device in present.devices}
+    options = request.options
     if ids != {device.id for device in request.inventory.devices}:
         reserves = tuple(x for x in options.reserve_gib if x.device in ids or not x.device)
         options = dataclasses.replace(options, devices=(), split=None, reserve_gib=reserves)

@@ -33,7 +33,8 @@ class Checkpoint:
 
 def read_shape(model: str, quantize: Quantize, draft: str = NONE) -> ModelShape:
     """The shape of `model` as workers would hold it. No weights are read or fetched."""
-    path, name = locate(model, weights=False), display_name(model)
+    path = locate(model, weights=False)
+    name = display_name(model)
     described: Checkpoint | Folder
     if path.is_file():
         header = read_header(path)
@@ -68,15 +69,20 @@ def check_runnable(model: str, yarn_factor: float = 0.0) -> list[str]:
 
     Returns the parts of it that they skip. A plain "draft layer" is one that `--spec` would run.
     """
-    path, name = locate(model, weights=False), display_name(model)
+    path = locate(model, weights=False)
+    name = display_name(model)
     if path.is_file():
         checkpoint = _checked(read_header(path), name)
-        family, config = checkpoint.family, checkpoint.config
-        has_vision, has_draft = False, bool(checkpoint.shape.draft_bytes)
+        family = checkpoint.family
+        config = checkpoint.config
+        has_vision = False
+        has_draft = bool(checkpoint.shape.draft_bytes)
     else:
         folder = Folder(path, name)
-        family, config = folder.family, folder.config
-        has_vision, has_draft = folder.has_vision, folder.has_draft
+        family = folder.family
+        config = folder.config
+        has_vision = folder.has_vision
+        has_draft = folder.has_draft
         _check_rope(config, name)
     if yarn_factor:
         stretched(config, yarn_factor, name)
@@ -90,7 +96,8 @@ def open_checkpoint(
     model: str, quantize: Quantize, progress: Callable[[int, int], None] = lambda done, total: None
 ) -> Checkpoint:
     """Fetch and convert `model` as needed. `quantize` leaves a GGUF as it is."""
-    path, name = locate(model, weights=True), display_name(model)
+    path = locate(model, weights=True)
+    name = display_name(model)
     stated = {}
     if path.is_dir():
         from evener.checkpoint.convert import converted  # loads ggml

@@ -117,7 +117,8 @@ def _write(
     progress: Progress,
 ) -> None:
     tensors = folder.tensors(quantize)
-    done, total = 0, sum(info.nbytes for info in tensors.values())
+    done = 0
+    total = sum(info.nbytes for info in tensors.values())
 
     def blocks(spec: TensorSpec) -> Iterator[NDArray[np.uint8]]:
         nonlocal done

@@ -19,7 +19,8 @@ from evener.models.config import Config
 from evener.planning.model_shape import LayerShape
 
 # What `--draft` may say besides a file.
-AUTO, NONE = "auto", "none"
+AUTO = "auto"
+NONE = "none"
 # Copies of the model's own embedding and head.
 _UNUSED = ".nextn.embed_tokens.", ".nextn.shared_head_head."
 
@@ -58,7 +59,8 @@ class DraftSearch:
         if choice == AUTO and self._is_in_safetensors():
             from evener.checkpoint.convert import converted  # loads ggml
 
-            folder, name = locate(self.model, weights=True), display_name(self.model)
+            folder = locate(self.model, weights=True)
+            name = display_name(self.model)
             path = converted(folder, name, self.quantize, lambda done, total: None, draft=True)
             return self._read(path, weights=True)
         return self._in_gguf(choice, weights=True)
@@ -103,7 +105,8 @@ class DraftSearch:
     def _read(self, path: Path, weights: bool) -> Draft:
         if not self.family.draft:
             raise InputError(f"Evener runs no draft layer for a {self.family.model_type}.")
-        header, index = read_header(path), self.config.layers
+        header = read_header(path)
+        index = self.config.layers
         prefix = f"blk.{index}."
         stored = {
             name: tensor

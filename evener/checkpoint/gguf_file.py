@@ -17,7 +17,8 @@ from evener.checkpoint.open_files import OpenFile
 from evener.errors import InputError, NotFoundError
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _LENGTH = struct.Struct("<Q")
 SHARD_NAME = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf(\.head)?)")
 # Files that are published beside a model: vision towers, draft models, importance matrices.
@@ -65,7 +66,8 @@ def read_header(path: Path) -> Header:
     """Read `path`, together with the rest of its set if it is any one of the shards."""
     paths = [path]
     if shard := SHARD_NAME.fullmatch(path.name):
-        stem, count = shard["stem"], shard["count"]
+        stem = shard["stem"]
+        count = shard["count"]
         names = (
             f"{stem}-{index + 1:05}-of-{count}{shard['suffix']}" for index in range(int(count))
         )

@@ -116,7 +116,8 @@ def _packing(values: Mapping[str, Any], name: str) -> str | None:
     """How its weights are already quantised, if they are."""
     if not (stated := values.get("quantization_config")):
         return None
-    method, block = stated.get("quant_method"), stated.get("weight_block_size")
+    method = stated.get("quant_method")
+    block = stated.get("weight_block_size")
     if method == "mxfp4" or (method == "fp8" and block == [FP8_BLOCK, FP8_BLOCK]):
         experts = stated.get("expert_dtype") or values.get("expert_dtype")
         return "mxfp4" if experts == "fp4" else str(method)
@@ -144,7 +145,9 @@ def _rope_divisors(config: RopeSettings, rope: Mapping[str, Any]) -> tuple[float
         rotating = int(rope.get("partial_rotary_factor", 1) * len(pairs))
         divisors = np.where(pairs < rotating, rope.get("factor", 1.0), _UNROTATED)
     else:  # Llama 3: 1 for fast pairs, the factor for slow ones, and a blend between
-        low, high, factor = rope["low_freq_factor"], rope["high_freq_factor"], rope["factor"]
+        low = rope["low_freq_factor"]
+        high = rope["high_freq_factor"]
+        factor = rope["factor"]
         frequencies = config.rope_base ** -(pairs / len(pairs))
         rotations = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
         kept = np.clip((rotations - low) / (high - low), 0, 1)

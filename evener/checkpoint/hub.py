@@ -240,7 +240,8 @@ def _choose(files: Iterable[str], repo: str, quant: str) -> list[str]:
 
 
 def _fetch_head(repo: str, name: str, folder: Path) -> Path:
-    path, url = folder / (Path(name).name + HEAD_SUFFIX), hub.hf_hub_url(repo, name)
+    path = folder / (Path(name).name + HEAD_SUFFIX)
+    url = hub.hf_hub_url(repo, name)
     for size in _HEAD_BYTES:
         headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
         with (

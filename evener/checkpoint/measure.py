@@ -36,14 +36,17 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
 
     embedding = tensors[roles.EMBEDDING]
     head = tensors.get(roles.HEAD, embedding)
-    hidden, heads = number("embedding_length"), max(1, number("attention.head_count"))
+    hidden = number("embedding_length")
+    heads = max(1, number("attention.head_count"))
     key_width = number("attention.key_length", hidden // heads)
     value_width = number("attention.value_length", key_width)
     kv_width = number("attention.head_count_kv", heads) * (key_width + value_width)
-    state_dim, inner = number("ssm.state_size", 0), number("ssm.inner_size", 0)
+    state_dim = number("ssm.state_size", 0)
+    inner = number("ssm.inner_size", 0)
     convolved = inner + 2 * number("ssm.group_count", 0) * state_dim
     state_bytes = 4 * (state_dim * inner + max(0, number("ssm.conv_kernel", 0) - 1) * convolved)
-    top_k, streams = number("expert_used_count", 0), number("hyper_connection.count", 1)
+    top_k = number("expert_used_count", 0)
+    streams = number("hyper_connection.count", 1)
     runnable = _runnable(name, metadata, tensors, count)
 
     def layer(index: int, tensors: Tensors) -> LayerShape:

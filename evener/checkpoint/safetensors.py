@@ -41,13 +41,15 @@ _RENAMES = {
 
 def _minifloats(exponent_bits: int, mantissa_bits: int) -> Values:
     """The value of each code of a sign, an exponent and a mantissa."""
-    steps, bias = 2**mantissa_bits, 2 ** (exponent_bits - 1) - 1
+    steps = 2**mantissa_bits
+    bias = 2 ** (exponent_bits - 1) - 1
     exponents, mantissas = np.divmod(np.arange(2**exponent_bits * steps), steps)
     magnitudes = np.ldexp((exponents > 0) + mantissas / steps, np.maximum(exponents, 1) - bias)
     return np.concatenate([magnitudes, -magnitudes], dtype=np.float32)
 
 
-_E4M3, _E2M1 = _minifloats(4, 3), _minifloats(2, 1)
+_E4M3 = _minifloats(4, 3)
+_E2M1 = _minifloats(2, 1)
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,8 @@ class _Fp8:
         return shape
 
     def read(self, expert: int | None) -> Values:
-        values, scales = _E4M3[self.entry.read(expert)], _Floats(self.scales).read(expert)
+        values = _E4M3[self.entry.read(expert)]
+        scales = _Floats(self.scales).read(expert)
         rows, columns = (np.arange(size) // FP8_BLOCK for size in values.shape[-2:])
         return np.asarray(values * scales[..., rows, :][..., columns])
 
@@ -151,7 +154,8 @@ class _Mxfp4:
         return experts, 32 * blocks, outputs
 
     def read(self, expert: int | None) -> Values:
-        pairs, powers = self.entry.read(expert), self.scales.read(expert).astype(np.int32) - 127
+        pairs = self.entry.read(expert)
+        powers = self.scales.read(expert).astype(np.int32) - 127
         values = np.ldexp(_E2M1[np.stack([pairs & 15, pairs >> 4], -1)], powers[..., None, None])
         return np.asarray(values.reshape(*pairs.shape[:2], -1).swapaxes(1, 2))
 
@@ -302,7 +306,8 @@ def _read_table(path: Path) -> list[_Entry]:
         entries = []
         for name, entry in json.loads(text).items():
             if name != "__metadata__":
-                (first, end), shape = entry["data_offsets"], tuple(map(int, entry["shape"]))
+                first, end = entry["data_offsets"]
+                shape = tuple(map(int, entry["shape"]))
                 entries.append(
                     _Entry(name, file, str(entry["dtype"]), shape, start + first, end - first)
                 )

@@ -107,7 +107,8 @@ class ModelSlice(Generic[W]):
         if self._feeds and self._feeds.reads_normed:
             shape = tokens, self.config.hidden
         values = result.reshape(-1)
-        states, logits = values[: math.prod(shape)], values[math.prod(shape) :]
+        states = values[: math.prod(shape)]
+        logits = values[math.prod(shape) :]
         return states.reshape(shape), logits.reshape(-1, self.config.vocabulary)
 
     def _layer(self, family: Family[Any], index: int) -> Layer:

@@ -32,7 +32,8 @@ class ClampedSwiglu:
 # Of gate g and up u:  silu(g) u;  gelu(g) u, by tanh;  and gpt-oss's  g sigmoid(ALPHA g) (u + 1),
 # where g is cut off at LIMIT and u at both -LIMIT and LIMIT.
 Activation = Literal["swiglu", "geglu", "swiglu_oai"] | ClampedSwiglu
-OAI_ALPHA, OAI_LIMIT = 1.702, 7.0
+OAI_ALPHA = 1.702
+OAI_LIMIT = 7.0
 # How logits become experts' scores. With "given", they are the scores already.
 Scoring = Literal["softmax", "sigmoid", "sqrt_softplus", "given"]
 

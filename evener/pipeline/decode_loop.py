@@ -16,7 +16,8 @@ Drafts = tuple[int, ...]
 
 def draws_by_row(step: Step, sampled: Sequence[Sampled]) -> list[Draws]:
     """Splits the report of a decode step, all of whose rows sample."""
-    rows, start = list[Draws](), 0
+    rows = list[Draws]()
+    start = 0
     for row in step.rows:
         end = start + 1
         while end - start < len(row.tokens) and sampled[end - 1].token == row.tokens[end - start]:

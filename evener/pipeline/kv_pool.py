@@ -42,7 +42,8 @@ UNLIMITED = KvPool(tokens=2**48, capacity=2**32, block=2**32)
 
 
 def kv_pool(slots: int, context: int, kv_tokens: int) -> KvPool:
-    tokens, capacity = kv_pool_tokens(slots, context, kv_tokens), kv_capacity(context)
+    tokens = kv_pool_tokens(slots, context, kv_tokens)
+    capacity = kv_capacity(context)
     if tokens == slots * capacity:
         return KvPool(tokens, capacity, block=capacity)
     return KvPool(tokens, capacity, block=kv_capacity(tokens // (_BLOCKS_PER_SLOT * slots) or 1))

@@ -33,7 +33,8 @@ MAX_STORED = 256  # conversations in the disk cache
 ALL_TOKENS = 2**32 - 1  # as a sampler's window
 
 # Commands that share one of these with each other run in order, as if it were a place.
-_POOL, _DISK = -1, -2
+_POOL = -1
+_DISK = -2
 
 _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 100),

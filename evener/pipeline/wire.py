@@ -266,7 +266,8 @@ def _sampling_message(sampling: Sampling) -> step_pb2.Sampling:
 def _parse_step(step_id: int, message: step_pb2.Step, limits: StepLimits) -> Step:
     if not min(Lane) <= message.lane <= max(Lane):
         raise InputError("It has no lane.")
-    lane, rows = Lane(message.lane), _at_most(MAX_ROWS, message.rows, "rows")
+    lane = Lane(message.lane)
+    rows = _at_most(MAX_ROWS, message.rows, "rows")
     _at_most(limits.tokens(lane), range(sum(len(row.tokens) for row in rows)), "tokens")
     _at_most(MAX_GRAMMAR_CHARACTERS, "".join(row.grammar for row in rows), "characters of grammars")
     commands = _at_most(MAX_COMMANDS, message.commands, "commands")

@@ -83,7 +83,8 @@ def stage_memory(
     `kv_resident` is for a card, whose own bytes these then are. Without `prefills`, the chunk is
     a decode step.
     """
-    first, end = np.array(layers.start), np.array(layers.stop)
+    first = np.array(layers.start)
+    end = np.array(layers.stop)
     sizes = {"slots": slots, "context": context, "chunk": chunk, "spec": spec}
     sizes |= {"kv_tokens": kv_tokens, "kv_resident": kv_resident}
     return as_integers(memory_by_use(shape, first, end, kv=kv, prefills=prefills, **sizes))
@@ -104,7 +105,8 @@ def memory_by_use(
     prefills: bool = True,
 ) -> Uses[Floats]:
     """`stage_memory` for many stages at once: `first` and `end` broadcast against each other."""
-    is_last, capacity = end == len(shape.layers), kv_capacity(context)
+    is_last = end == len(shape.layers)
+    capacity = kv_capacity(context)
     dense = layer_sum((layer.dense_bytes for layer in shape.layers), first, end)
     pending = (spec + 1) * _PENDING_UPDATE_HIDDENS * shape.hidden * _F32_BYTES if spec else 0
     pool = kv_pool_tokens(slots, context, kv_tokens)
@@ -120,7 +122,8 @@ def memory_by_use(
 
     buffers = buffer_bytes(shape, chunk, capacity, kv, kv_resident if prefills else 0)
     logits = (slots + spec) * logit_bytes_per_token(shape)
-    beside_head, draft_kv = shape.head_bytes, 0
+    beside_head = shape.head_bytes
+    draft_kv = 0
     if spec and (draft := shape.draft_layer):
         beside_head += draft.dense_bytes + draft.experts * draft.expert_bytes
         beside_head += draft_head_bytes(shape, slots)

@@ -57,7 +57,8 @@ class Server:
         """`others` names any further services that `register` adds, for reflection."""
         # gRPC's own report of a failed bind is noisy and gives no reason.
         address.listen().close()
-        self._service, self._serving = service, serving
+        self._service = service
+        self._serving = serving
         self._health = health.aio.HealthServicer()
         options = dict(COMMON_OPTIONS + _SERVER_OPTIONS)
         options["grpc.max_receive_message_length"] = max_message_bytes

@@ -25,7 +25,8 @@ FORMAT_VERSION = 1
 
 
 def field_case(results: Results, model: str, quantize: Quantize) -> dict[str, Any]:
-    request, ranking = results.request, results.ranking
+    request = results.request
+    ranking = results.ranking
     inventory = _anonymous(request.inventory)
     name = matching_preset(request.shape) or _describe_model(model, quantize)
     (in_force, by_depth), *_ = results.timed
@@ -102,10 +103,12 @@ def _describe_model(model: str, quantize: Quantize) -> str:
     tensors: Mapping[str, TensorInfo]
     if (path := locate(model, weights=False)).is_file():
         header = read_header(path)
-        architecture, tensors = header.metadata["general.architecture"], header.tensors
+        architecture = header.metadata["general.architecture"]
+        tensors = header.tensors
     else:
         folder = Folder(path, model)
-        architecture, tensors = folder.config.architecture, folder.tensors(quantize)
+        architecture = folder.config.architecture
+        tensors = folder.tensors(quantize)
     routed = [tensor for name, tensor in tensors.items() if is_expert(name)]
     formats = Counter[str]()
     for tensor in routed or tensors.values():

@@ -9,7 +9,8 @@ from evener.planning.plan import format_split
 from evener_cli.benchmark.trials import Results
 from evener_cli.output.plan_plot import plain, save_figure
 
-_MEASURED, _PREDICTED = "tab:blue", "tab:orange"
+_MEASURED = "tab:blue"
+_PREDICTED = "tab:orange"
 
 
 def save_plot(results: Results, path: Path) -> None:
@@ -32,13 +33,15 @@ def save_plot(results: Results, path: Path) -> None:
 
 def _by_depth(axes: Axes, results: Results, phase: str) -> None:
     trial, measured = results.timed[0]
-    depths, plans = list(measured), [trial.predicted[depth] for depth in measured]
+    depths = list(measured)
+    plans = [trial.predicted[depth] for depth in measured]
     speeds = [getattr(each, f"{phase}_tps") for each in measured.values()]
     axes.plot(depths, speeds, "o-", c=_MEASURED, label="measured")
     predicted = [getattr(plan, f"{phase}_tps") for plan in plans]
     axes.plot(depths, predicted, "s--", c=_PREDICTED, mfc="none", label="predicted")
     ranges = [getattr(plan, f"{phase}_range") for plan in plans]
-    lows, highs = [x.low for x in ranges], [x.high for x in ranges]
+    lows = [x.low for x in ranges]
+    highs = [x.high for x in ranges]
     axes.fill_between(depths, lows, highs, color=_PREDICTED, alpha=0.15, label="predicted range")
     axes.set_xscale("log", base=2)
     axes.set_xticks(depths, [f"{depth:,}" for depth in depths])

@@ -16,7 +16,8 @@ _CONTENDED = (
 
 
 def print_results(results: Results, console: Console) -> None:
-    ranking, (in_force, by_depth) = results.ranking, results.timed[0]
+    ranking = results.ranking
+    in_force, by_depth = results.timed[0]
     names = (f"{x.id} ({short_name(x.name)})" for x in results.request.inventory.devices)
     console.print(Text(ranking.model, "bold"), Text(f"on {', '.join(names)}"))
     basis = "earlier runs' timings" if ranking.calibrated else "the probe alone"

@@ -25,7 +25,8 @@ from gateway.text.reply import Finish
 
 Report = Callable[[str, int, int], None]  # an activity, and how much of it is done out of how much
 
-_WARM_UP_PROMPT, _WARM_UP_OUTPUT = 256, 32
+_WARM_UP_PROMPT = 256
+_WARM_UP_OUTPUT = 32
 _REPORT_S = 1.0
 
 
@@ -43,7 +44,8 @@ class Benchmark:
         self._report("probing the devices", 0, 0)
         plan = await self._first_plan()
         (own, *rivals), notes = choose_trials(plan.request, plan.ranking, depths, sweep)
-        timed, count = [], len(rivals) + 1
+        timed = []
+        count = len(rivals) + 1
         for number, rival in enumerate(rivals, 1):
             # Its routing counts would fill later trials' caches for these very prompts.
             with profile_unchanged(self._shape):
@@ -77,7 +79,8 @@ class Benchmark:
         async for is_ready in engine.watch_readiness():
             if is_ready:
                 break
-        deployment, output = engine.serving, trial.options.output_tokens
+        deployment = engine.serving
+        output = trial.options.output_tokens
         warm_up = min(_WARM_UP_PROMPT, trial.options.prompt_tokens or 1)
         await self._generate(engine, 0, warm_up, min(_WARM_UP_OUTPUT, output))
         contended_before = [stage.contended_steps for stage in deployment.stages]

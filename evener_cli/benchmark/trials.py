@@ -103,7 +103,8 @@ def _rivals(request: PlanRequest, notes: list[str]) -> Iterator[tuple[str, Plan]
     rivals = {(x.devices, x.split): x for x in (*others, *next_best_splits(request, _RIVALS))}
     yield from (("", plan) for plan in list(rivals.values())[:_RIVALS])
 
-    layers, ids = len(request.shape.layers), [device.id for device in request.inventory.devices]
+    layers = len(request.shape.layers)
+    ids = [device.id for device in request.inventory.devices]
     devices = pick.devices if pick.split else (options.devices or tuple(ids[:layers]))
     if len(devices) == 1:
         notes.append("With one device there is no split to sweep.")

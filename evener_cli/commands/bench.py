@@ -100,7 +100,8 @@ def bench(
 
     token = cluster.cluster_token or secrets.token_urlsafe()
     cluster = dataclasses.replace(cluster, cluster_token=token)
-    planner_address, credentials = cluster.listen_address(_ANY_PORT, False), cluster.credentials()
+    planner_address = cluster.listen_address(_ANY_PORT, False)
+    credentials = cluster.credentials()
     worker_flags = (
         "--listen",
         _ANY_PORT,

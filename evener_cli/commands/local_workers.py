@@ -108,7 +108,8 @@ def ready_cards(ids: Sequence[str]) -> list[str]:
     from worker_svc.hardware.host import available_ram_bytes
     from worker_svc.setup.prepare import prepare_to_serve
 
-    console, found = SetupConsole(), find_cards(available_ram_bytes())
+    console = SetupConsole()
+    found = find_cards(available_ram_bytes())
     for note in found.notes:
         console.say(note)
     named = [card for card in found.cards if card.listed.id in ids]

@@ -107,7 +107,8 @@ def plan(
     request = PlanRequest(changed, shape, options)
     if calibrated:
         request = with_timings(request, present or changed)
-    ranking, before = rank(request), None
+    ranking = rank(request)
+    before = None
     if present and present != changed:
         ranking, before = beside_present(request, ranking, present)
     if before:  # the what-if may have been held to the sizes of the rig as it is

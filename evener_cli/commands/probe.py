@@ -52,7 +52,8 @@ def listed_inventory() -> tuple[Inventory, Collection[str]]:
     from worker_svc.setup.prepare import missing_backends
 
     found = find_cards(available_ram_bytes())
-    inventory, missing = host_inventory(found), missing_backends(found.cards)
+    inventory = host_inventory(found)
+    missing = missing_backends(found.cards)
     return dataclasses.replace(inventory, notes=(*missing.values(), *inventory.notes)), missing
 
 
@@ -61,7 +62,8 @@ def _timed(listed: Inventory, skipped: Collection[str]) -> Inventory:
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
 
-    (host,), notes = listed.hosts, list(listed.notes)
+    (host,) = listed.hosts
+    notes = list(listed.notes)
     devices: list[Device] = []
     for device in host.devices:
         if device.id in skipped:

@@ -175,7 +175,8 @@ def serve(
             worker_flags = *to_all, "--log-level", log_level
             with ProgressLines(Console(), "Starting Ray's workers"):
                 devices = stack.enter_context(ray_workers(ray, cpu_workers, worker_flags, inside))
-            remote, on_cards = tuple(devices), "cpu" not in devices.values()
+            remote = tuple(devices)
+            on_cards = "cpu" not in devices.values()
         try:
             run_until_signalled(main(remote, on_cards))
         except ChildFailedError:

@@ -111,7 +111,8 @@ def worker(
 async def _serve(server: "WorkerServer", exit_on_fault: bool) -> NoReturn:
     from evener import ggml
 
-    loop, watchdog = asyncio.get_running_loop(), server.watchdog
+    loop = asyncio.get_running_loop()
+    watchdog = server.watchdog
 
     def tell_gateway(last_words: str) -> None:
         loop.call_soon_threadsafe(watchdog.lose_device, last_words)

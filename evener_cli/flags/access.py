@@ -170,7 +170,8 @@ def _checked(given: Credentials, secret_flag: str, prefix: str) -> Credentials:
             wanted = "a PEM certificate and its own key, with no password"
             context.load_cert_chain(given.cert, given.key, password="")
         if given.ca:
-            files, wanted = f"{prefix}-ca {given.ca}", "PEM certificates"
+            files = f"{prefix}-ca {given.ca}"
+            wanted = "PEM certificates"
             context.load_verify_locations(given.ca)
     except ssl.SSLError:
         raise InputError(f"{files} must hold {wanted}.") from None

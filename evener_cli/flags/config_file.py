@@ -48,7 +48,8 @@ def with_config_flag(command: Callable[..., None]) -> Callable[..., None]:
         command(**values)
 
     parameters = [*inspect.signature(command).parameters.values(), config]
-    configured.__name__, configured.__doc__ = command.__name__, command.__doc__
+    configured.__name__ = command.__name__
+    configured.__doc__ = command.__doc__
     configured.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     configured.__annotations__ = {each.name: each.annotation for each in parameters}
     return configured

@@ -40,7 +40,8 @@ def _has_less_ram_than_experts(request: PlanRequest) -> bool:
 
 
 def _strata(plan: Plan, ranking: Ranking, options: PlanOptions) -> list[str]:
-    split, slots = [], strata_slots(ranking.slots, len(plan.stages))
+    split = []
+    slots = strata_slots(ranking.slots, len(plan.stages))
     if plan.split:
         # Without the second flag, older versions keep all layers' dense weights on every card.
         split = ["--layer-split", format_split(plan.split), "--trim-stage-weights"]

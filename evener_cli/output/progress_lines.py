@@ -15,7 +15,8 @@ class ProgressLines:
 
     def __init__(self, console: Console, activity: str) -> None:
         self.activity = activity
-        self._console, self._has_ended = console, threading.Event()
+        self._console = console
+        self._has_ended = threading.Event()
 
     def __enter__(self) -> "ProgressLines":
         threading.Thread(target=self._repeat, daemon=True).start()

@@ -32,8 +32,10 @@ class _Lines:
     """A line for each activity, and for each tenth of its steps."""
 
     def __init__(self, say: Callable[[str], None], unit: str) -> None:
-        self._say, self._unit = say, unit
-        self._start, self._shown = time.monotonic(), ("", 0)
+        self._say = say
+        self._unit = unit
+        self._start = time.monotonic()
+        self._shown = ("", 0)
 
     def __call__(self, activity: str, done: int, total: int) -> None:
         tenths = 10 * done // total if total else 0

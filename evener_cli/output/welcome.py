@@ -64,7 +64,8 @@ def _url(rest: Address, clients: Credentials) -> str:
 def _client(url: str, clients: Credentials) -> httpx.AsyncClient:
     # The certificate goes unchecked: our own child holds this port, under a name it may not list.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    tls.check_hostname = False
+    tls.verify_mode = ssl.CERT_NONE
     if clients.cert:
         tls.load_cert_chain(clients.cert, clients.key)
     headers = {"Host": "localhost", "x-api-key": clients.token or ""}
@@ -103,7 +104,8 @@ async def _ask_sample(client: httpx.AsyncClient, console: Console) -> None:
         console.print(reply["error"]["message"] + "\n", style="yellow")
         return
     timings = reply["timings"]
-    prefill_tps, decode_tps = timings["prompt_per_second"], timings["predicted_per_second"]
+    prefill_tps = timings["prompt_per_second"]
+    decode_tps = timings["predicted_per_second"]
     console.print(reply["choices"][0]["message"]["content"])
     console.print(
         f"Measured: {timings['prompt_n']} prompt tokens at {prefill_tps:.0f} tok/s, "

@@ -127,7 +127,8 @@ class Children:
 
     async def _restart_forever(self, child: _Child) -> NoReturn:
         """Restart the child whenever it exits, on the address that the gateway knows it by."""
-        arguments, pause_s = [*child.arguments, "--listen", str(child.address)], 0.0
+        arguments = [*child.arguments, "--listen", str(child.address)]
+        pause_s = 0.0
         while True:
             started_s = time.monotonic()
             await child.process.wait()

@@ -52,7 +52,9 @@ async def serve_grpc(service: str, server: "Server", drain: Drain | None = None)
 
 async def drain_on_sigterm(work: Awaitable[object], drain: Drain) -> None:
     """Await `work`. After a SIGTERM it goes on until `drain` returns, or another signal comes."""
-    loop, task, asked = asyncio.get_running_loop(), asyncio.current_task(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    task = asyncio.current_task()
+    asked = asyncio.Event()
     assert task
 
     async def drained() -> None:

@@ -38,7 +38,8 @@ def ray_workers(
         for node in filter(lambda node: node["Alive"], ray.nodes()):
             host = node["NodeManagerAddress"]
             cards[host] = cards.get(host, 0) + int(node["Resources"].get("GPU", 0))
-        placed, actors = places(cards, cpu_workers), {}
+        placed = places(cards, cpu_workers)
+        actors = {}
         hosts = [host for host, _ in placed]
         for host, kind in placed:
             # Bound to an address and not to a node's id, which changes when the node rejoins.

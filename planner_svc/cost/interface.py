@@ -131,7 +131,8 @@ def memoised(
         *args: Arguments.args,
         **named: Arguments.kwargs,
     ) -> Result:
-        memo, of_all = problem.memo, (function, *args, *named.items())
+        memo = problem.memo
+        of_all = (function, *args, *named.items())
         key = of_all, first.shape, first.tobytes(), end.tobytes()
         if of_all not in memo:
             cuts = np.arange(problem.layer_count + 1)

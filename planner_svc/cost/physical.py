@@ -133,9 +133,12 @@ def _step_parts(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, rows: int, link_scale: float
 ) -> dict[str, Floats]:
     """A decode step of `rows` tokens, by cause."""
-    engine, work = engine_rules(problem), step_work(problem, first, end, rows)
-    speeds, held = engine.speeds(problem, device), residency(problem, device, first, end, None)
-    dense, experts = work.dense_bytes, work.expert_bytes
+    engine = engine_rules(problem)
+    work = step_work(problem, first, end, rows)
+    speeds = engine.speeds(problem, device)
+    held = residency(problem, device, first, end, None)
+    dense = work.dense_bytes
+    experts = work.expert_bytes
     miss_rate = 1 - hit_rate(problem, held.cached_share)
     missed = experts * miss_rate
     compute = _compute_ms(work, speeds) - duration_ms(missed, speeds.decode_gbps)

@@ -40,10 +40,13 @@ def chunk_work(
     problem: Problem, first: Ints, end: Ints, tokens: float, sparse_queries: float
 ) -> Work:
     """A chunk in the middle of the prompt."""
-    shape, depth = problem.shape, problem.prompt_tokens / 2
-    touched, flops = _touched(problem, tokens), [x.flops_per_token for x in shape.layers]
+    shape = problem.shape
+    depth = problem.prompt_tokens / 2
+    touched = _touched(problem, tokens)
+    flops = [x.flops_per_token for x in shape.layers]
     if engine_rules(problem).skips_last_experts and touched[-1]:
-        touched[-1], flops[-1] = 0, max(0, flops[-1] - shape.top_k * expert_flops(shape))
+        touched[-1] = 0
+        flops[-1] = max(0, flops[-1] - shape.top_k * expert_flops(shape))
     attending = (attention_flops(shape, layer, depth, sparse_queries) for layer in shape.layers)
     return replace(
         _weights(problem, first, end, touched),
@@ -55,7 +58,9 @@ def chunk_work(
 @memoised
 def step_work(problem: Problem, first: Ints, end: Ints, rows: int) -> Work:
     """A decode step of `rows` tokens in the middle of the answer, but for reading the head."""
-    shape, options, touched = problem.shape, problem.options, _touched(problem, rows)
+    shape = problem.shape
+    options = problem.options
+    touched = _touched(problem, rows)
     depth = _decode_depth(problem)
     size = engine_rules(problem).kv_bytes_per_element[options.kv]
     kv_bytes = (kv_read_bytes(shape, layer, depth, size) for layer in shape.layers)
@@ -80,7 +85,8 @@ def chunk_kv_copies(problem: Problem, first: Ints, end: Ints, tokens: float) -> 
 @memoised
 def step_kv_copies(problem: Problem, first: Ints, end: Ints, rows: int) -> Floats:
     """Bytes, under --kv-resident: the picks that the card lacks, and each row's own."""
-    picks, resident = problem.shape.attention_window, problem.kv_resident
+    picks = problem.shape.attention_window
+    resident = problem.kv_resident
     older_share = max(0, 1 - resident / _decode_depth(problem))
     missed = picks * older_share * min(1, KV_MISS_SHARE * math.sqrt(picks / resident))
     return _sparse_row_bytes(problem, first, end) * rows * (missed + 1)
@@ -99,7 +105,8 @@ def _touched(problem: Problem, tokens: float) -> list[float]:
 
 
 def _weights(problem: Problem, first: Ints, end: Ints, touched: list[float]) -> Work:
-    shape, total = problem.shape, functools.partial(layer_sum, first=first, end=end)
+    shape = problem.shape
+    total = functools.partial(layer_sum, first=first, end=end)
     return Work(
         plain_layers=total(plain_layers(shape, x) for x in shape.layers),
         moe_layers=total(x.experts > 0 for x in shape.layers),

@@ -93,7 +93,8 @@ def _link_scale(problem: Problem, device: ResolvedDevice, stream_gbps: float) ->
 
 def search_space(problem: Problem) -> Space:
     """The sequences of devices that the options allow."""
-    devices, options = problem.devices, problem.options
+    devices = problem.devices
+    options = problem.options
     if options.devices:
         ids = [device.id for device in devices]
         return Space.in_order(tuple(ids.index(wanted) for wanted in options.devices))
@@ -112,11 +113,14 @@ def tabulate(
     problem: Problem, price: Callable[[ResolvedDevice, Ints, Ints], Floats], hop: Floats
 ) -> Table:
     """Price each range of layers that the options allow, once for each kind of device."""
-    count, split, named = problem.layer_count, problem.options.split, problem.options.devices
+    count = problem.layer_count
+    split = problem.options.split
+    named = problem.options.devices
     if split is None:
         first, end = np.triu_indices(count + 1, 1)
     else:
-        first, end = np.array([0, *split]), np.array([*split, count])
+        first = np.array([0, *split])
+        end = np.array([*split, count])
     if problem.options.engine == "evener":  # llama.cpp copies a shared cache to each card
         cuts = [0, *problem.shape.cuts, count]
         is_allowed = np.isin(first, cuts) & np.isin(end, cuts)

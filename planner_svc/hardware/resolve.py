@@ -123,7 +123,8 @@ def _cpu(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
     threads = threads_of(device)
     all_threads = sum(threads_of(other) for other in host.devices if other.kind == "cpu")
     speeds = cpu_speeds(device, threads, resolved_host.cpu_gbps)
-    gflops, gbps = speeds.prompt_gflops, speeds.decode_gbps
+    gflops = speeds.prompt_gflops
+    gbps = speeds.decode_gbps
     is_measured = device.prompt_gflops and device.decode_gbps
     estimate = f"{device.id}: {gflops:.0f} GFLOP/s and {gbps:.0f} GB/s, from its thread count."
     return ResolvedDevice(

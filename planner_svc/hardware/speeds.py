@@ -84,7 +84,8 @@ def host_gbps(host: Host) -> float:
 
 
 def _measured_or(device: Device, gflops: float, gbps: float, layer_ms: float) -> Speeds:
-    gflops, gbps = device.prompt_gflops or gflops, device.decode_gbps or gbps
+    gflops = device.prompt_gflops or gflops
+    gbps = device.decode_gbps or gbps
     nominal = Speeds(
         prompt_gflops=gflops,
         attention_gflops=gflops,

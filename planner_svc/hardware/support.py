@@ -15,7 +15,8 @@ def serving_obstacle(device: Device) -> str | None:
     """What stands between this card and `evener serve`. Nothing does once a worker has timed it."""
     if device.kind == "cpu" or device.prompt_gflops:
         return None
-    card, listed = f"{device.id} ({device.name})", find_card(device.name)
+    card = f"{device.id} ({device.name})"
+    listed = find_card(device.name)
     if _APPLE.search(device.name):
         return f"Evener cannot serve on {card}: it runs on Linux, and has no Metal back end."
     if _BEFORE_MAXWELL.search(device.name):

@@ -158,7 +158,9 @@ def _narrowed(
     too_slow = band.cost.peaked.stage > high
     summed = np.where(too_slow, np.inf, band.cost.summed.stage)
     priced_left = sum_left = space.least_to_finish(summed, np.add)
-    guard_left, price, least_sum = band.guard_left, 0.0, sum_left[0, 0]
+    guard_left = band.guard_left
+    price = 0.0
+    least_sum = sum_left[0, 0]
     if goal.cap < math.inf and least_sum + low <= limit:
         guard = np.where(too_slow, np.inf, goal.guard.stage)
         guard_left = space.least_to_finish(guard, np.add)
@@ -215,7 +217,8 @@ def _walk(
     the same devices and layers is as good whatever follows. Neither loses the optimum.
     """
     layer_count = band.sum_left.shape[1] - 1
-    zero, nothing = np.zeros(1, np.int64), np.zeros(1)
+    zero = np.zeros(1, np.int64)
+    nothing = np.zeros(1)
     levels = [_Partials(zero, zero, zero, zero, nothing, nothing, nothing, nothing)]
     # Hops are free only within a host, so a device's first free hop names its host.
     hosts = (band.cost.summed.hop + band.cost.peaked.hop + goal.guard.hop).argmin(axis=1)
@@ -249,14 +252,17 @@ def _grow(
     space: Space, goal: Goal, band: _Band, old: _Partials, limit: float
 ) -> Iterator[_Partials]:
     """Add one stage in every way that can still meet the limit and the guard."""
-    summed, peaked, guard = band.cost.summed, band.cost.peaked, goal.guard
+    summed = band.cost.summed
+    peaked = band.cost.peaked
+    guard = goal.guard
     layer_count = band.sum_left.shape[1] - 1
     # Of equal partial placements the first survives; this order makes it the inventory's.
     for device, needed in reversed(space.needs):
         parent = np.flatnonzero(space.may_add(old.used, device, needed))
         if not len(parent):
             continue
-        first, used = old.end[parent], old.used[parent] | 1 << device
+        first = old.end[parent]
+        used = old.used[parent] | 1 << device
         hop = (np.where(first > 0, old.device[parent], device), device)
         rows = space.rows(used)
 
@@ -266,7 +272,10 @@ def _grow(
         peaks = np.maximum(peaks, np.maximum(old.peak[parent], peaked.hop[hop])[:, None])
         at, end = np.nonzero(sums + band.sum_left[rows] + peaks <= limit)
 
-        sums, peaks, used, rows = sums[at, end], peaks[at, end], used[at], rows[at]
+        sums = sums[at, end]
+        peaks = peaks[at, end]
+        used = used[at]
+        rows = rows[at]
         guards = (old.guard[parent] + guard.hop[hop])[at] + guard.stage[device, first[at], end]
         sum_left = band.sum_left[rows, end]
         if band.price:
@@ -282,7 +291,8 @@ def _grow(
 
 def _undominated(partials: _Partials, states: Ints, margin: float) -> Ints:
     """Indexes of those left when each state's cheapest few have removed the ones they beat."""
-    summed, guard = partials.summed, partials.guard
+    summed = partials.summed
+    guard = partials.guard
     cost = summed + partials.peak
     left = np.lexsort((guard, cost, states))
     kept = []
@@ -307,7 +317,8 @@ def _first_of_each(groups: Ints, keys: Floats, count: int) -> NDArray[np.bool_]:
 
 
 def _trace(levels: Sequence[_Partials], index: int) -> Placement:
-    devices, cuts = [], []
+    devices = []
+    cuts = []
     for level in reversed(levels):
         devices.append(int(level.device[index]))
         cuts.append(int(level.end[index]))

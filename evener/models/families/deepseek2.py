@@ -34,7 +34,8 @@ def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, 
         "expanded_key_dim": values["qk_nope_head_dim"] + rotary_dim,
     }
     if values["rope_type"] == "yarn" and (of_scores := values.get("mscale_all_dim")):
-        growth, of_rotation = 0.1 * math.log(max(1, values["factor"])), values.get("mscale")
+        growth = 0.1 * math.log(max(1, values["factor"]))
+        of_rotation = values.get("mscale")
         ratio = (1 + growth * of_rotation) / (1 + growth * of_scores) if of_rotation else 1 + growth
         derived["yarn_log_multiplier"] = 0.1 * of_scores
         derived["attention_factor"] = values.get("attention_factor") or ratio

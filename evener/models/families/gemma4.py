@@ -52,7 +52,9 @@ class FeedForward(Block):
     """It ends by scaling the whole residual stream."""
 
     def __init__(self, config: Gemma4Config) -> None:
-        self._config, self._mlp, self._moe = config, Mlp(config, config.feed_forward), Moe(config)
+        self._config = config
+        self._mlp = Mlp(config, config.feed_forward)
+        self._moe = Moe(config)
         self._before = _norm(config, "ffn_norm", "pre_feedforward_layernorm")
         self._after = _norm(config, "post_ffw_norm", "post_feedforward_layernorm")
         self._moe_norms = [
@@ -61,7 +63,8 @@ class FeedForward(Block):
         ]
 
     def tensors(self) -> Iterable[TensorSpec]:
-        experts, hidden = self._config.experts, self._config.hidden
+        experts = self._config.experts
+        hidden = self._config.hidden
         yield from (*self._before.tensors(), *self._mlp.tensors(), *self._after.tensors())
         yield TensorSpec("layer_output_scale", (1,), "layer_scalar")
         if experts:
@@ -81,7 +84,8 @@ class FeedForward(Block):
         return self._mlp(ops, w, self._before(ops, w, x))
 
     def _both(self, ops: Ops[T], w: Scope, x: T) -> T:
-        config, (after_mlp, before_experts, after_experts) = self._config, self._moe_norms
+        config = self._config
+        after_mlp, before_experts, after_experts = self._moe_norms
         scaled = ops.rms_norm(x, config.norm_eps) * ops.values(w["ffn_gate_inp.scale"])
         logits = ops.linear(scaled, w["ffn_gate_inp"])
         routed = self._moe.start(ops, w, before_experts(ops, w, x), logits)

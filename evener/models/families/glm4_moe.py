@@ -19,7 +19,8 @@ class Glm4MoeConfig(AttentionSettings, MoeSettings):
 
 
 def _layer(config: Glm4MoeConfig, index: int) -> Layer:
-    qk_norm, biased = unchanged if config.qk_norm else None, "qkv" if config.attention_bias else ""
+    qk_norm = unchanged if config.qk_norm else None
+    biased = "qkv" if config.attention_bias else ""
     attention = Attention(config, qk_norm, biased=biased)
     experts = unless_dense(config, index, Moe(config, ungated_shared_experts(config)))
     return pre_norm_layer(config, attention, experts, "post_attention_norm")

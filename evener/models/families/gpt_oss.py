@@ -30,7 +30,8 @@ class BiasedMoe(Moe):
         yield from self._router.tensors()
         outputs = {"gate": slice(0, None, 2), "up": slice(1, None, 2), "down": slice(None)}
         for part, shape in matrix_shapes(config.hidden, config.expert_width).items():
-            name, stacked = f"ffn_{part}_exps", (config.experts, *shape)
+            name = f"ffn_{part}_exps"
+            stacked = (config.experts, *shape)
             source = "mlp.experts.down_proj" if part == "down" else "mlp.experts.gate_up_proj"
             pick = partial(_outputs_first, outputs[part])
             yield TensorSpec(name, stacked, source, pick)

@@ -147,7 +147,8 @@ class StreamMixer(Block):
         self.norm = _stream_norm(config, f"{name}_norm", f"{source}.hc_norm", 1 / config.streams)
 
     def tensors(self) -> Iterable[TensorSpec]:
-        wide, rank = self.config.streams * self.config.hidden, self.config.stream_rank
+        wide = self.config.streams * self.config.hidden
+        rank = self.config.stream_rank
         yield from self.norm.tensors()
         yield TensorSpec(f"{self.name}_down", (rank, wide), f"{self.source}.input_mix_weight_down")
         yield TensorSpec(f"{self.name}_up", (wide, rank), f"{self.source}.input_mix_weight_up")
@@ -169,7 +170,8 @@ class HyperConnection(Block):
     block: Block
 
     def tensors(self) -> Iterable[TensorSpec]:
-        mixer, config = self.mixer, self.mixer.config
+        mixer = self.mixer
+        config = self.mixer.config
         shape = config.streams, config.streams * config.hidden
         yield from mixer.tensors()
         yield TensorSpec(f"{mixer.name}_inject", shape, f"{mixer.source}.block_inject_weight")
@@ -195,7 +197,8 @@ class NgramEmbedding(Block):
         ]
 
     def tensors(self) -> Iterable[TensorSpec]:
-        config, wide = self._config, self._config.streams * self._config.hidden
+        config = self._config
+        wide = self._config.streams * self._config.hidden
         looked_up = len(config.ngram_moduli) * config.ngram_width
         yield TensorSpec("ple_key", (wide, looked_up), "ple.key_proj")
         yield TensorSpec("ple_value", (config.hidden, looked_up), "ple.value_proj")
@@ -209,7 +212,8 @@ class NgramEmbedding(Block):
         return {"ngram_conv": ConvState(reach, config.streams * config.hidden)}
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        config, (tokens, _, hidden) = self._config, x.shape
+        config = self._config
+        tokens, _, hidden = x.shape
         key_norm, query_norm, conv_norm = self._norms
         heads = len(config.ngram_moduli)
         lookup = Lookup(config.ngram_size - 1, heads, self._hash, config.image_token)
@@ -220,13 +224,15 @@ class NgramEmbedding(Block):
         value = ops.linear(rows, w["ple_value"]).reshape(tokens, 1, hidden)
         added = ops.expand(value, *x.shape) * ops.sigmoid(ops.signed_sqrt(match, 1e-6))
 
-        normed, taps = conv_norm(ops, w, added).reshape(tokens, -1), ops.values(w["ple_conv1d"])
+        normed = conv_norm(ops, w, added).reshape(tokens, -1)
+        taps = ops.values(w["ple_conv1d"])
         filtered = ops.causal_conv(normed, taps, w.cache("ngram_conv"), config.ngram_size)
         return ops.silu(filtered).reshape(*x.shape) + added + x
 
     def _hash(self, recent: TokenIds) -> TokenIds:
         """Each length of n-gram has its own heads. None reaches back past the end of a text."""
-        config, earlier = self._config, recent[:, 1:]
+        config = self._config
+        earlier = recent[:, 1:]
         is_cut = np.logical_or.accumulate((earlier < 0) | (earlier == config.ngram_break), axis=1)
         ids = np.column_stack([recent[:, 0], np.where(is_cut, config.ngram_break, earlier)])
         hashes = np.bitwise_xor.accumulate(ids * config.ngram_multipliers, axis=1)[:, 1:, None]
@@ -236,7 +242,8 @@ class NgramEmbedding(Block):
 
 def _tables(config: NgramSettings) -> Iterable[TensorSpec]:
     for index in config.ngram_layers:
-        shape, table = (config.ngram_rows, config.ngram_width), f"layers.{index}.{_TABLE}"
+        shape = (config.ngram_rows, config.ngram_width)
+        table = f"layers.{index}.{_TABLE}"
         whole = TensorSpec("per_layer_token_embd", shape, table)
         yield TensorSpec(whole.name, shape, table + ".shard_{}", otherwise=whole)
 
@@ -253,7 +260,8 @@ def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, 
             f"ple_layer_ids names {1 + len(others)} n-gram layers. Evener runs models with one, "
             "since GGUF has room for one table."
         )
-    heads, end = (values["ngram_size"] - 1) * values["heads_per_ngram"], values["eos_token_id"]
+    heads = (values["ngram_size"] - 1) * values["heads_per_ngram"]
+    end = values["eos_token_id"]
     derived |= {
         "ngram_layers": [number - 1],
         "ngram_break": end[0] if isinstance(end, list) else end,

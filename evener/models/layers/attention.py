@@ -124,13 +124,16 @@ class Attention(Block):
         window: int | None = None,
         sinks: str = "",
     ) -> None:
-        self.config, self.rope = config, rope(config, rope_style)
+        self.config = config
+        self.rope = rope(config, rope_style)
         self._is_gated = is_gated
         self._window = window or 0
         self._sinks = sinks
         self._cache_names = ("window_k", "window_v") if window else ("k", "v")
-        hidden, head_dim = config.hidden, config.head_dim
-        queries, keys = config.heads * head_dim, config.kv_heads * head_dim
+        hidden = config.hidden
+        head_dim = config.head_dim
+        queries = config.heads * head_dim
+        keys = config.kv_heads * head_dim
 
         def projection(name: str, shape: tuple[int, int]) -> partial[Linear]:
             source = f"self_attn.{name[0]}_proj"
@@ -224,8 +227,10 @@ class SparseAttention(Attention):
         )
 
     def tensors(self) -> Iterable[TensorSpec]:
-        hidden, width = self.config.hidden, self.config.index_dim
-        queries, fused = self.config.index_heads * width, "self_attn.indexer.index_qk_proj"
+        hidden = self.config.hidden
+        width = self.config.index_dim
+        queries = self.config.index_heads * width
+        fused = "self_attn.indexer.index_qk_proj"
         yield from super().tensors()
         yield TensorSpec("indexer.q_proj", (queries, hidden), fused, lambda both: both[:queries])
         yield TensorSpec("indexer.k_proj", (width, hidden), fused, lambda both: both[queries:])
@@ -236,7 +241,8 @@ class SparseAttention(Attention):
         return super()._input_projections(w) | indexer
 
     def caches(self) -> Mapping[str, CacheSpec]:
-        width, group = self.config.index_dim, self.config.index_group
+        width = self.config.index_dim
+        group = self.config.index_group
         return {
             **super().caches(),
             "index": IndexCache(width, group),

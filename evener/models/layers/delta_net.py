@@ -148,8 +148,11 @@ class DeltaNet(Block):
         self._norm = RmsNorm(config, "ssm_norm", "linear_attn.norm", heads.value_dim)
 
     def tensors(self) -> Iterable[TensorSpec]:
-        hidden, inner, heads = self._config.hidden, self._config.delta_inner, self._heads.count
-        order, qkv = self._order_heads, (self._conv_width, hidden)
+        hidden = self._config.hidden
+        inner = self._config.delta_inner
+        heads = self._heads.count
+        order = self._order_heads
+        qkv = (self._conv_width, hidden)
 
         def values_last(rows: Values) -> Values:
             return np.concatenate([rows[: 2 * self._keys], order(rows[2 * self._keys :])])
@@ -230,7 +233,8 @@ class DeltaNet(Block):
 
     def _gather_parts(self, wanted: slice, rows: Values) -> Values:
         """Each key head's q, k, v and z lie together. This gathers all heads' of each."""
-        hidden, values = self._config.hidden, self._config.delta_inner // self._heads.key_heads
+        hidden = self._config.hidden
+        values = self._config.delta_inner // self._heads.key_heads
         ends = np.cumsum([self._heads.key_dim, self._heads.key_dim, values])
         parts = np.split(rows.reshape(self._heads.key_heads, -1, hidden), ends, axis=1)[wanted]
         return np.concatenate([part.reshape(-1, hidden) for part in parts])

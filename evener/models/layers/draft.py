@@ -22,7 +22,8 @@ class DraftInput(Block):
     rearrange: Rearrange
 
     def tensors(self) -> Iterable[TensorSpec]:
-        hidden, (projection, *second_half) = self.config.hidden, self.sources[2:]
+        hidden = self.config.hidden
+        projection, *second_half = self.sources[2:]
         for norm in self._norms:
             yield from norm.tensors()
         yield TensorSpec("nextn.eh_proj", (hidden, 2 * hidden), projection, beside=(*second_half,))
@@ -36,7 +37,8 @@ class DraftInput(Block):
 
     @property
     def _norms(self) -> tuple[RmsNorm, RmsNorm]:
-        config, width = self.config, self.config.hidden
+        config = self.config
+        width = self.config.hidden
         return (
             RmsNorm(config, "nextn.enorm", self.sources[0], width, self.rearrange),
             RmsNorm(config, "nextn.hnorm", self.sources[1], width, self.rearrange, config.streams),

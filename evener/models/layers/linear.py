@@ -19,7 +19,8 @@ class Linear(Block):
     def tensors(self) -> Iterable[TensorSpec]:
         yield TensorSpec(self.name, self.shape, self.source, self.rearrange)
         if self.has_bias:
-            name, source = f"{self.name}.bias", f"{self.source}.bias"
+            name = f"{self.name}.bias"
+            source = f"{self.source}.bias"
             yield TensorSpec(name, self.shape[:1], source, self.rearrange)
 
     def projection(self, w: Scope) -> Projection:

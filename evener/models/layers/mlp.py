@@ -112,7 +112,8 @@ class Moe(Block):
     selection_bias: str = "gate.e_score_correction_bias"
 
     def tensors(self) -> Iterable[TensorSpec]:
-        config, source = self.config, self.source
+        config = self.config
+        source = self.source
         yield TensorSpec("ffn_gate_inp", (config.experts, config.hidden), f"{source}.{self.router}")
         if config.selection_bias:
             bias = f"{source}.{self.selection_bias}"
@@ -123,10 +124,12 @@ class Moe(Block):
 
     def expert_tensors(self, prefix: str) -> Iterable[TensorSpec]:
         """transformers stores experts one by one, or stacked with gate and up fused."""
-        config, width = self.config, self.config.expert_width
+        config = self.config
+        width = self.config.expert_width
         gate_up, down = (prefix + stack for stack in self.stacks)
         if config.fused_gate_up:
-            experts, hidden = config.experts, config.hidden
+            experts = config.experts
+            hidden = config.hidden
             yield TensorSpec("ffn_gate_up_exps", (experts, 2 * width, hidden), gate_up)
             yield TensorSpec("ffn_down_exps", (experts, hidden, width), down)
             return

@@ -39,7 +39,8 @@ class RopeSettings(Config):
 
 def rope(config: RopeSettings, style: Literal["gptj", "neox"]) -> Rope:
     pairs = np.arange(config.rotary_dim // 2)
-    inv_freq, mscale = config.rope_base ** (-2 * pairs / config.rotary_dim), 1.0
+    inv_freq = config.rope_base ** (-2 * pairs / config.rotary_dim)
+    mscale = 1.0
     if config.rope_divisors:
         inv_freq /= config.rope_divisors
     if config.rope_scaling == "linear":
@@ -86,8 +87,11 @@ def _yarn_ramp(config: RopeSettings, pairs: NDArray[np.int64]) -> NDArray[np.flo
     def pair_rotating(times: float) -> float:
         return config.rotary_dim / 2 * math.log(trained / (times * math.tau), config.rope_base)
 
-    first, last = pair_rotating(config.yarn_beta_fast), pair_rotating(config.yarn_beta_slow)
+    first = pair_rotating(config.yarn_beta_fast)
+    last = pair_rotating(config.yarn_beta_slow)
     if config.yarn_truncate:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, config.rotary_dim - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, config.rotary_dim - 1)
     return np.clip((pairs - first) / (last - first or 1e-3), 0, 1)

@@ -42,7 +42,8 @@ def inventory_from_paste(text: str) -> Inventory | None:
         nvidia_csv.explain_header(raw, notes)
         return None
 
-    cards, devices = _joined(readings), []
+    cards = _joined(readings)
+    devices = []
     # As in the probe, NVIDIA's card n is gpu<n>, and the other cards follow.
     nvidia_count = max((card.number + 1 for card in cards if card.vendor == "nvidia"), default=0)
     has_discrete = not all(map(_is_integrated, cards))
@@ -105,7 +106,8 @@ def _device(card: Reading, id: str) -> Device:
     total, free, used = (card.gib(f"memory.{part}") for part in ("total", "free", "used"))
     if card.vendor == "amd":
         if possible := amd.possible_cards(card):
-            name, total = possible[0][0], total or possible[0][1]
+            name = possible[0][0]
+            total = total or possible[0][1]
         elif (name or total) and not name.upper().startswith("AMD"):
             name = f"AMD {name}".strip()
     if not (name or total or free):
@@ -144,7 +146,8 @@ def _doubts(card: Reading, device: Device) -> Iterator[str]:
             else f"For its name and memory, paste `{COMMANDS['amd']}`."
         )
         yield f"{device.id} is taken for the least of what it may be: {options}. {remedy}"
-    total, free = device.memory_gib, device.free_gib
+    total = device.memory_gib
+    free = device.free_gib
     if total and free is not None and free < total / 2:
         yield (
             f"{device.id} has only {free:.1f} of its {total:.1f} GiB free. "

@@ -81,7 +81,8 @@ def rocm_csv_readings(lines: Sequence[str]) -> Iterator[Reading]:
         if "device" in line.lower():
             cells = [cell.lower() for cell in split_cells(line, delimiter_of(line))]
             if "device" in cells and _FIELDS.keys() & set(cells):
-                columns, delimiter = cells, delimiter_of(line)
+                columns = cells
+                delimiter = delimiter_of(line)
         values = dict(zip(columns, split_cells(line, delimiter) if columns else (), strict=False))
         if card := _ROCM_CARD.fullmatch(values.get("device", "")):
             yield _reading(int(card[1]), number, values)
@@ -90,7 +91,8 @@ def rocm_csv_readings(lines: Sequence[str]) -> Iterator[Reading]:
 def amd_smi_readings(lines: Sequence[Line]) -> Iterator[Reading]:
     """The plain table, `static` and `metric`."""
     for (number, top), (below, bottom) in itertools.pairwise(box_rows(lines)):
-        card, ids = _AMD_CARD.fullmatch(top[0]), re.match(r"(\d{1,4}) (\S+)", bottom[0])
+        card = _AMD_CARD.fullmatch(top[0])
+        ids = re.match(r"(\d{1,4}) (\S+)", bottom[0])
         if card and ids and (memory := re.search(r"\b(\d+)/(\d+) ?(\w+)$", bottom[1])):
             cells = {
                 "name": Cell(number, card[1].lstrip(".")),  # a long name loses its start
@@ -144,7 +146,8 @@ def is_integrated(reading: Reading) -> bool:
 
 def possible_cards(reading: Reading) -> list[tuple[str, int]]:
     """Where the name is missing or is a chip's: the names and GiB that fit, least first."""
-    name, total = reading.text("name"), reading.gib("memory.total")
+    name = reading.text("name")
+    total = reading.gib("memory.total")
     if re.search(r"\d{2}", name) and not re.search(r"/|^0x|^navi|^vega", name, re.I):
         return []
     cards = _CARDS_BY_ID.get(reading.text("device_id").lower(), ())

@@ -27,7 +27,8 @@ _QUERY_FIELDS = {
 
 def table_readings(lines: Sequence[Line]) -> Iterator[Reading]:
     for (number, top), (below, bottom) in itertools.pairwise(box_rows(lines)):
-        card, bus = _TABLE_CARD.fullmatch(top[0]), re.match(_BUS, top[1], re.I)
+        card = _TABLE_CARD.fullmatch(top[0])
+        bus = re.match(_BUS, top[1], re.I)
         if not (card and bus):
             continue
         used, _, total = re.sub("(?i)n/a", "", bottom[1]).rpartition("/")

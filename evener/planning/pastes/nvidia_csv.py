@@ -91,7 +91,9 @@ def _headers(lines: Sequence[str]) -> Iterator[_Header]:
 
 def _rows(lines: Sequence[str], header: _Header) -> Iterator[tuple[int, dict[str, Cell]]]:
     """Each row's position, which starts again with each round of a loop, and its cells."""
-    units, position, last_s = header.units, 0, None
+    units = header.units
+    position = 0
+    last_s = None
     for number, line in enumerate(lines[header.line :], header.line + 1):
         if line.strip() == lines[header.line - 1].strip():
             position = 0
@@ -123,7 +125,8 @@ def _check_spelling(line: int, columns: dict[str, str]) -> None:
 
 def _column(cell: str, position: int) -> tuple[str, str]:
     name, _, unit = cell.lower().replace("(", "[").partition("[")
-    name, unit = name.strip(), unit.strip(" ])")
+    name = name.strip()
+    unit = unit.strip(" ])")
     name = re.sub("[ _]", ".", _ALIASES.get(name, name))
     return name or f"column {position}", unit
 

@@ -71,14 +71,17 @@ def outlines(
 
     `fields` is keyed by `key` or `section/key`. Forums drop indentation, so none is relied on.
     """
-    card, section = "", ""
+    card = ""
+    section = ""
     cells: dict[str, Cell] = {}
     for number, line in lines:
         key, _, value = (part.strip() for part in line.partition(":"))
         if found := heading.fullmatch(line):
             if card:
                 yield card, cells
-            card, section, cells = found[1], "", {}
+            card = found[1]
+            section = ""
+            cells = {}
         elif key and not value:
             section = key.lower()
         elif field := fields.get(f"{section}/{key.lower()}"):

@@ -107,7 +107,8 @@ class EngineRules:
 
     def memory(self, problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
         """The part of that which is the same on every card."""
-        shape, slots = problem.shape, self.slots(problem, first, end)
+        shape = problem.shape
+        slots = self.slots(problem, first, end)
         is_last = end == problem.layer_count
         # A tied head is the embedding, so a stage that is both first and last stores one copy.
         embedding = shape.embedding_bytes * ((first == 0) & ~(is_last & shape.tied_head))

@@ -120,7 +120,8 @@ def _compute_buffer_bytes(
     problem: Problem, first: Ints, end: Ints, chunk: int, activation_bytes: Floats
 ) -> Floats:
     """One buffer serves a layer's work and then the logits, and is as large as the larger."""
-    layers, cells = problem.shape.layers, problem.slots * problem.context
+    layers = problem.shape.layers
+    cells = problem.slots * problem.context
     in_a_layer = activation_bytes + _MASK_BYTES_PER_CELL * chunk * cells
     if problem.options.kv != "f16":  # attention converts a layer's cache
         in_a_layer = in_a_layer + 2 * cells * max(x.kv_width for x in layers)

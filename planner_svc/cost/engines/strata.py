@@ -59,7 +59,8 @@ class StrataRules(EngineRules):
 
     def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
         """Its own kernels, with sparse attention on every card and no wait for the routing."""
-        ggml, factor = device.speeds, problem.fit.strata_prefill
+        ggml = device.speeds
+        factor = problem.fit.strata_prefill
         if ggml.architecture not in AMPERE_AND_LATER | {UNKNOWN_CARD.architecture}:
             factor *= problem.fit.strata_other_cards
         return dataclasses.replace(
