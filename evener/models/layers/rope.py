@@ -75,6 +75,8 @@ def stretched(config: Config, yarn_factor: float, name: str) -> Config:
             "undo that. Leave out --rope-scaling, and keep --context within "
             f"{config.trained_context}."
         )
+    if config.rope_divisors:  # Llama 3's scaling has an original context too, which is not YaRN's
+        config = config.model_copy(update={"yarn_context": 0})
     # A model that YaRN already stretches states the stretched length as its trained one.
     factor = yarn_factor * config.trained_context / (config.yarn_context or config.trained_context)
     return config.model_copy(update={"rope_scaling": "yarn", "rope_factor": factor})

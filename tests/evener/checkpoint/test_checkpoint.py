@@ -17,6 +17,7 @@ from evener.checkpoint import check_runnable, convert, open_checkpoint, publishe
 from evener.checkpoint.gguf_file import read_header
 from evener.errors import InputError
 from evener.models.config import Config
+from evener.models.layers.rope import rope, stretched
 from evener.pipeline.mmproj import find_mmproj
 from tests.support.models.random_gguf import FAMILY_CONFIGS
 from tests.support.models.settings import settings_of
@@ -372,3 +373,11 @@ def test_a_gguf_that_lacks_its_image_token_finds_it_by_name(tiny, tmp_path, stat
     keys = {"tokenizer.ggml.tokens": tokens, "qwen4exp.ple.image_token_id": stated}
     convert.write_gguf(path := tmp_path / "older.gguf", model.config, tensors, keys)
     assert open_checkpoint(str(path), "none").config.image_token == expected
+
+
+def test_yarn_stretches_a_llama_3_from_its_trained_context(tiny):
+    """Its config also states the context from before Llama 3's own scaling, and GGUFs do not."""
+    config = open_checkpoint(str(tiny("llama-llama3-rope").path), "none").config
+    as_published = config.model_copy(update={"yarn_context": 0})
+    assert config.yarn_context < config.trained_context
+    assert rope(stretched(config, 2, ""), "gptj") == rope(stretched(as_published, 2, ""), "gptj")
