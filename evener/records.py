@@ -1,9 +1,17 @@
-"""Frozen dataclasses from untrusted JSON-like data, with errors that name the field."""
+"""Reads what users write, as text files and as dataclasses, with errors that name the fault."""
 
+import dataclasses
 import difflib
+import functools
+import io
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeVar
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_origin
+
+import pydantic
+from pydantic_core import ErrorDetails
 
 from evener.errors import InputError
 
@@ -13,6 +21,23 @@ Record = TypeVar("Record")
 NO_UNKNOWN_KEYS = {"extra": "forbid", "coerce_numbers_to_str": True}
 MAX_VALUES = 10_000
 MAX_DEPTH = 8
+MAX_TEXT_MIB = 16
+
+
+def read_text(path: Path | None, max_mib: int = MAX_TEXT_MIB) -> str:
+    """Read a user's text file, or standard input if `path` is None."""
+    name = path or "Standard input"
+    try:
+        with path.expanduser().open("rb") if path else sys.stdin.buffer as file:
+            data = file.read(max_mib * 2**20 + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+    if len(data) > max_mib * 2**20:
+        raise InputError(f"{name} is too large: it may have {max_mib} MiB at most.")
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()  # CRLF becomes LF
+    except UnicodeDecodeError:
+        raise InputError(f"{name} is not text in UTF-8. Save it as that.") from None
 
 
 def from_json(
@@ -23,11 +48,10 @@ def from_json(
     flags: Iterable[str],
     choices: Iterable[str] = (),
 ) -> Record:
-    """Read a `kind`. `keys` are suggested for a misspelt one.
+    """Validate JSON-like data as the dataclass `kind`, and suggest `keys` for a misspelt key.
 
-    Only `flags` may be true or false, and the values of `choices` may be in any letter case.
+    Only the keys in `flags` may be true or false, and the values of `choices` may be in any case.
     """
-    import pydantic  # Slow to import, and only readers of files and request bodies need it.
 
     try:
         tidy = _tidy(data, (), set(flags), set(choices), itertools.count())
@@ -40,13 +64,42 @@ def from_json(
         raise InputError(f"{where} is not a known field.{did_you_mean(error['loc'][-1], keys)}")
     if error["type"] == "missing":
         raise InputError(f"{where} is missing.")
+    raise _wrong_value(where, error)
+
+
+def check_fields(record: object, label: Callable[[str], str] = str) -> None:
+    """Refuse a dataclass with a value outside its `Field`'s bounds or its `Literal`'s choices.
+
+    `label` turns a field's name into what the user calls it.
+    """
+    kind: type = type(record)
+    try:
+        _constraints(kind).model_validate(record, from_attributes=True)
+    except pydantic.ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise _wrong_value(label(str(error["loc"][0])), error) from None
+
+
+@functools.cache
+def _constraints(kind: type) -> type[pydantic.BaseModel]:
+    """Return a pydantic model of the dataclass's fields that have bounds or choices."""
+    constrained: dict[str, Any] = {
+        field.name: (field.type, ...)
+        for field in dataclasses.fields(kind)
+        if get_origin(field.type) in (Annotated, Literal)
+    }
+    return pydantic.create_model(kind.__name__, **constrained)
+
+
+def _wrong_value(name: str, error: ErrorDetails) -> InputError:
     wanted = {"dataclass_type": "should be an object", "tuple_type": "should be a list"}.get(
         error["type"], error["msg"].removeprefix("Input ").partition(", unable")[0]
     )
-    raise InputError(f"{where} {wanted}, not {error['input']!r:.60}.")
+    return InputError(f"{name} {wanted}, not {error['input']!r:.60}.")
 
 
 def did_you_mean(word: object, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the closest known word, or "" if none is close."""
     close = difflib.get_close_matches(str(word)[:100], list(known), n=1)
     return f" Did you mean '{close[0]}'?" if close else ""
 

@@ -9,13 +9,15 @@ import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from evener.errors import InputError
 from evener.pipeline.images import Embeddings
 from evener.pipeline.kv_pool import UNLIMITED, KvPool
-from evener.records import check_range
+from evener.records import check_fields, check_range
 
 # These keep a step within one gRPC message.
 MAX_ROWS = 256  # in a step
@@ -35,27 +37,6 @@ ALL_TOKENS = 2**32 - 1  # as a sampler's window
 # Commands that share one of these with each other run in order, as if it were a place.
 _POOL = -1
 _DISK = -2
-
-_SAMPLING_RANGES: dict[str, tuple[float, float]] = {
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "top_k": (0, 2**32 - 1),
-    "seed": (0, 2**64 - 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-    "top_logprobs": (0, 20),
-    "repeat_last_n": (0, ALL_TOKENS),
-    "top_n_sigma": (0, 100),
-    "typical_p": (0, 1),
-    "xtc_probability": (0, 1),
-    "xtc_threshold": (0, 1),
-    "dry_multiplier": (0, 100),
-    "dry_base": (1, 100),
-    "dry_allowed_length": (0, 2**32 - 1),
-    "dry_penalty_last_n": (0, ALL_TOKENS),
-}
 
 
 class Lane(enum.IntEnum):
@@ -81,31 +62,32 @@ class Breaker:
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int = 0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    temperature: Annotated[float, Field(ge=0, le=100)] = 0.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=0, le=2**32 - 1)] = 0
+    seed: Annotated[int, Field(ge=0, le=2**64 - 1)] = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias) pairs
-    top_logprobs: int | None = None  # None asks for no log probabilities at all
-    repeat_last_n: int | None = None  # None lets the penalties count every token
-    top_n_sigma: float = 0.0
+    # None asks for no log probabilities at all.
+    top_logprobs: Annotated[int | None, Field(ge=0, le=20)] = None
+    # None lets the penalties count every token.
+    repeat_last_n: Annotated[int | None, Field(ge=0, le=ALL_TOKENS)] = None
+    top_n_sigma: Annotated[float, Field(ge=0, le=100)] = 0.0
     post_sampling_probs: bool = False
-    typical_p: float = 1.0
-    xtc_probability: float = 0.0
-    xtc_threshold: float = 0.1
-    dry_multiplier: float = 0.0
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    dry_penalty_last_n: int = 64
+    typical_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    xtc_probability: Annotated[float, Field(ge=0, le=1)] = 0.0
+    xtc_threshold: Annotated[float, Field(ge=0, le=1)] = 0.1
+    dry_multiplier: Annotated[float, Field(ge=0, le=100)] = 0.0
+    dry_base: Annotated[float, Field(ge=1, le=100)] = 1.75
+    dry_allowed_length: Annotated[int, Field(ge=0, le=2**32 - 1)] = 2
+    dry_penalty_last_n: Annotated[int, Field(ge=0, le=ALL_TOKENS)] = 64
     dry_breakers: tuple[Breaker, ...] = ()
 
     def __post_init__(self) -> None:
-        for name, bounds in _SAMPLING_RANGES.items():
-            check_range(name, getattr(self, name), *bounds)
+        check_fields(self)
         check_range("The number of logit_bias entries", len(self.logit_bias), 0, MAX_LOGIT_BIASES)
         for token, bias in self.logit_bias:
             check_range("A token of logit_bias", token, 0, 2**32 - 1)

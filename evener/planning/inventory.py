@@ -1,45 +1,29 @@
-"""The hosts and devices that a plan may use. A figure of None is unknown, never zero."""
+"""The hosts and devices that a plan may use. A figure of None is unknown, never zero.
+
+The figures' bounds are wide enough for any real machine, and narrow enough to catch MiB given as
+GiB, or MHz as GHz.
+"""
 
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from evener.errors import InputError
 from evener.planning.fast_paths import parse_fast_paths
-from evener.records import NO_UNKNOWN_KEYS, check_range, from_json
+from evener.records import NO_UNKNOWN_KEYS, check_fields, from_json
 
 FORMAT_VERSION = 1
 MAX_DEVICES = 32
 
-# Wide enough for any real machine, and narrow enough to catch MiB given as GiB or MHz as GHz.
-_RANGES: dict[str, tuple[float, float]] = {
-    "index": (0, 1023),
-    "threads": (1, 4096),
-    "memory_gib": (0.001, 1024),
-    "free_gib": (0, 1024),
-    "runtime_gib": (0, 1024),
-    "sm_count": (1, 1024),
-    "clock_ghz": (0.1, 10),
-    "memory_gbps": (0.1, 50_000),
-    "pcie_gen": (1, 7),
-    "pcie_width": (1, 32),
-    "h2d_gbps": (0.001, 1000),
-    "prompt_gflops": (0.1, 10_000_000),
-    "decode_gbps": (0.01, 50_000),
-    "attention_gflops": (0.1, 10_000_000),
-    "kv_gbps": (0.01, 50_000),
-    "layer_ms": (0, 10_000),
-    "break_ms": (0, 10_000),
-    "prefill_layer_ms": (0, 10_000),
-    "step_ms": (0, 10_000),
-    "ram_gib": (0.01, 16_384),
-    "cores": (1, 4096),
-    "network_gbps": (0.0001, 1000),
-    "network_delay_ms": (0, 60_000),
-    "disk_gbps": (0.001, 1000),
-}
+_CardGib = Annotated[float | None, Field(ge=0, le=1024)]
+_Gflops = Annotated[float | None, Field(ge=0.1, le=10_000_000)]
+_MemoryGbps = Annotated[float | None, Field(ge=0.1, le=50_000)]
+_ReadGbps = Annotated[float | None, Field(ge=0.01, le=50_000)]
+_Ms = Annotated[float | None, Field(ge=0, le=10_000)]
 
 
 # Those of a device's figures that the probe times on its kernels.
@@ -62,34 +46,35 @@ class Device:
     id: str
     name: str = ""
     kind: Literal["gpu", "cpu"] = "gpu"
-    threads: int | None = None  # of a CPU worker
+    threads: Annotated[int | None, Field(ge=1, le=4096)] = None  # of a CPU worker
     uuid: str | None = None
-    index: int | None = None  # as nvidia-smi numbers the host's cards
-    memory_gib: float | None = None
-    free_gib: float | None = None
+    # As nvidia-smi numbers the host's cards.
+    index: Annotated[int | None, Field(ge=0, le=1023)] = None
+    memory_gib: Annotated[float | None, Field(ge=0.001, le=1024)] = None
+    free_gib: _CardGib = None
     unified: bool = False  # its memory is part of the host's RAM
-    sm_count: int | None = None
-    clock_ghz: float | None = None
-    memory_gbps: float | None = None
-    pcie_gen: int | None = None  # the highest that card and slot share, not the idle one
-    pcie_width: int | None = None  # the lanes in use, not the card's maximum
-    h2d_gbps: float | None = None  # measured
-    prompt_gflops: float | None = None  # measured, on a prefill chunk's weight products
-    decode_gbps: float | None = None  # measured: weight bytes read in a decode step
-    runtime_gib: float | None = None  # of free_gib, what the engine itself takes; None is 1
-    attention_gflops: float | None = None  # measured, on a prefill chunk's attention
-    kv_gbps: float | None = None  # measured: KV bytes read in a decode step
-    step_ms: float | None = None  # measured: the fixed cost of a decode step
-    layer_ms: float | None = None  # measured: a plain layer's fixed cost in a decode step
-    break_ms: float | None = None  # measured: what a layer adds if some experts are on the host
-    prefill_layer_ms: float | None = None  # measured: a plain layer's fixed cost in a chunk
+    sm_count: Annotated[int | None, Field(ge=1, le=1024)] = None
+    clock_ghz: Annotated[float | None, Field(ge=0.1, le=10)] = None
+    memory_gbps: _MemoryGbps = None
+    # The highest that card and slot share, not the idle one.
+    pcie_gen: Annotated[int | None, Field(ge=1, le=7)] = None
+    # The lanes in use, not the card's maximum.
+    pcie_width: Annotated[int | None, Field(ge=1, le=32)] = None
+    h2d_gbps: Annotated[float | None, Field(ge=0.001, le=1000)] = None  # measured
+    prompt_gflops: _Gflops = None  # measured, on a prefill chunk's weight products
+    decode_gbps: _ReadGbps = None  # measured: weight bytes read in a decode step
+    runtime_gib: _CardGib = None  # of free_gib, what the engine itself takes; None is 1
+    attention_gflops: _Gflops = None  # measured, on a prefill chunk's attention
+    kv_gbps: _ReadGbps = None  # measured: KV bytes read in a decode step
+    step_ms: _Ms = None  # measured: the fixed cost of a decode step
+    layer_ms: _Ms = None  # measured: a plain layer's fixed cost in a decode step
+    break_ms: _Ms = None  # measured: what a layer adds if some experts are on the host
+    prefill_layer_ms: _Ms = None  # measured: a plain layer's fixed cost in a chunk
     fast_paths: str | None = None  # those that its worker uses, as --fast-paths names them
 
     def __post_init__(self) -> None:
         if not self.id or "," in self.id or len(self.id) > 100 or not self.id.isprintable():
             raise InputError(f"Device id {self.id!r:.60} must be 1 to 100 characters, no comma.")
-        if self.kind not in ("gpu", "cpu"):
-            raise InputError(f"Device {self.id}: kind must be gpu or cpu, not '{self.kind:.60}'.")
         _check_figures(f"Device {self.id}", self)
         if self.free_gib and self.memory_gib and self.free_gib > self.memory_gib:
             raise InputError(
@@ -105,14 +90,15 @@ class Host:
     __pydantic_config__ = NO_UNKNOWN_KEYS
 
     name: str = "local"
-    ram_gib: float | None = None  # what the stages may use, reclaimable file cache included
+    # What the stages may use, reclaimable file cache included.
+    ram_gib: Annotated[float | None, Field(ge=0.01, le=16_384)] = None
     devices: tuple[Device, ...] = ()
-    cores: int | None = None
+    cores: Annotated[int | None, Field(ge=1, le=4096)] = None
     cpu: str | None = None
-    memory_gbps: float | None = None
-    network_gbps: float | None = None
-    disk_gbps: float | None = None
-    network_delay_ms: float | None = None
+    memory_gbps: _MemoryGbps = None
+    network_gbps: Annotated[float | None, Field(ge=0.0001, le=1000)] = None
+    disk_gbps: Annotated[float | None, Field(ge=0.001, le=1000)] = None
+    network_delay_ms: Annotated[float | None, Field(ge=0, le=60_000)] = None
 
     def __post_init__(self) -> None:
         _check_figures(f"Host {self.name}", self)
@@ -193,8 +179,7 @@ def _check_figures(owner: str, record: Device | Host) -> None:
     for name, value in vars(record).items():
         if isinstance(value, str) and not value.isprintable():
             raise InputError(f"{owner!r:.80}: {name} holds a control character.")
-        if name in _RANGES:
-            check_range(f"{owner}: {name}", value, *_RANGES[name])
+    check_fields(record, lambda name: f"{owner}: {name}")
 
 
 def _check_unique(field: str, values: Iterable[str]) -> None:

@@ -1,21 +1,20 @@
 """An inventory from a file or a paste: JSON, YAML, or the output of a vendor's tool."""
 
-import codecs
 import contextlib
 import json
 import re
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from evener.errors import InputError, NotFoundError
+from evener.errors import InputError
 from evener.planning.inventory import Inventory, inventory_from_json
 from evener.planning.pastes import COMMANDS, inventory_from_paste
+from evener.records import read_text
 
-MAX_BYTES = 2**20  # `nvidia-smi -q` prints over 10 KiB a card
+MAX_MIB = 1  # `nvidia-smi -q` prints over 10 KiB a card
 _MAX_STRUCTURED_CHARACTERS = 2**16
 
 _STRUCTURED = re.compile(
@@ -29,16 +28,7 @@ _SEVERAL = "This holds several inventories. List all their hosts under one `host
 
 def read_inventory(path: str) -> Inventory:
     """Read a file, or standard input for `-`."""
-    try:
-        with sys.stdin.buffer if path == "-" else Path(path).open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise NotFoundError(f"Cannot read the inventory {path}: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"An inventory may have {MAX_BYTES >> 20} MiB at most.")
-    # PowerShell redirects output as UTF-16.
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return parse_inventory(data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace"))
+    return parse_inventory(read_text(None if path == "-" else Path(path), MAX_MIB))
 
 
 def parse_inventory(text: str) -> Inventory:

@@ -3,14 +3,16 @@
 import dataclasses
 import itertools
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
 
 from evener.errors import InputError
 from evener.planning.inventory import Inventory
 from evener.planning.memory import KvFormat, StageMemory
 from evener.planning.model_shape import ModelShape
 from evener.planning.profile import Profile
-from evener.records import NO_UNKNOWN_KEYS, check_range
+from evener.records import NO_UNKNOWN_KEYS, check_fields, check_range
 
 ObjectiveName = Literal["decode", "prompt", "interactive", "workload"]
 CostModelName = Literal["physical", "reference"]
@@ -22,28 +24,9 @@ MAX_TOKENS = 2**24
 MAX_DRAFTS = 16  # draft tokens in a decode step
 AUTO_DRAFTS = 4  # those of `--spec auto`
 
-_CHOICES = {
-    "objective": ObjectiveName,
-    "cost_model": CostModelName,
-    "engine": EngineName,
-    "kv": KvFormat,
-}
-_RANGES: dict[str, tuple[float, float]] = {
-    "decode_tolerance": (0, 100),
-    "slots": (1, 1024),
-    "context": (1, MAX_TOKENS),
-    "chunk": (1, 2**17),
-    "prompt_tokens": (1, MAX_TOKENS),
-    "output_tokens": (0, MAX_TOKENS),
-    "pcie_frac": (0, 1),
-    "kv_tokens": (1, 1024 * MAX_TOKENS),
-    "kv_resident": (1, MAX_TOKENS),
-    "moe_cache_mib": (0, 2**24),
-    "park_gib": (0, 2**20),
-    "snapshot_gib": (0, 2**20),
-    "top": (1, 50),
-    "spec": (0, MAX_DRAFTS),
-}
+_Tokens = Annotated[int | None, Field(ge=1, le=MAX_TOKENS)]
+_Share = Annotated[float | None, Field(ge=0, le=1)]
+_RamGib = Annotated[float | None, Field(ge=0, le=2**20)]
 
 
 @dataclass(frozen=True)
@@ -64,34 +47,32 @@ class PlanOptions:
     devices: tuple[str, ...] = ()  # exactly these, in this order; none means search
     split: tuple[int, ...] | None = None  # the first layer of each later stage
     objective: ObjectiveName = "interactive"
-    decode_tolerance: float = 0.0
+    decode_tolerance: Annotated[float, Field(ge=0, le=100)] = 0.0
     cost_model: CostModelName = "physical"
-    slots: int | None = None  # None takes the engine's: 4 for Evener
-    context: int | None = None  # the longest conversation; None lets the planner choose
-    chunk: int | None = None  # None means search
+    slots: Annotated[int | None, Field(ge=1, le=1024)] = None  # None is the engine's: Evener's is 4
+    context: _Tokens = None  # the longest conversation; None lets the planner choose
+    chunk: Annotated[int | None, Field(ge=1, le=2**17)] = None  # None means search
     kv: KvFormat = "f16"
-    prompt_tokens: int | None = None  # None is half the context
-    output_tokens: int = 512
-    pcie_frac: float | None = None  # the share of decode misses sent over the link
+    prompt_tokens: _Tokens = None  # None is half the context
+    output_tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 512
+    pcie_frac: _Share = None  # the share of decode misses sent over the link
     engine: EngineName = "evener"
-    kv_resident: int | None = None  # tokens of each slot whose KV stays on the card
-    top: int = 5
+    kv_resident: _Tokens = None  # tokens of each slot whose KV stays on the card
+    top: Annotated[int, Field(ge=1, le=50)] = 5
     use_all_devices: bool = False
-    spec: int = 0  # speculative decoding: the most draft tokens in a step
+    spec: Annotated[int, Field(ge=0, le=MAX_DRAFTS)] = 0  # the most draft tokens in a step
     max_context: bool = False  # with no `context`: the longest that fits, up to the trained one
     reserve_gib: tuple[Reserve, ...] = ()
-    moe_cache_mib: int | None = None  # llama.cpp's expert cache, over all cards; None means search
+    # The size of llama.cpp's expert cache, over all cards. None means search.
+    moe_cache_mib: Annotated[int | None, Field(ge=0, le=2**24)] = None
     auto_spec: bool = False  # in place of `spec`: drafts where they are predicted to pay
-    kv_tokens: int | None = None  # the slots' KV pool; None is all their contexts, if they fit well
-    park_gib: float | None = None  # RAM for parked conversations; None follows the hosts' RAM
-    snapshot_gib: float | None = None  # RAM for the slots' snapshots; likewise
+    # The size of the slots' KV pool. None is all their contexts, if those fit well.
+    kv_tokens: Annotated[int | None, Field(ge=1, le=1024 * MAX_TOKENS)] = None
+    park_gib: _RamGib = None  # RAM for parked conversations; None follows the hosts' RAM
+    snapshot_gib: _RamGib = None  # RAM for the slots' snapshots; likewise
 
     def __post_init__(self) -> None:
-        for name, bounds in _RANGES.items():
-            check_range("--" + name.replace("_", "-"), getattr(self, name), *bounds)
-        for name, kind in _CHOICES.items():
-            if (value := getattr(self, name)) not in get_args(kind):
-                raise InputError(f"{name} must be one of {', '.join(get_args(kind))}: '{value}'.")
+        check_fields(self, lambda name: "--" + name.replace("_", "-"))
         if len(set(self.devices)) < len(self.devices):
             raise InputError("--devices names a device twice. Each device holds one stage.")
         if len({reserve.device for reserve in self.reserve_gib}) < len(self.reserve_gib):

@@ -7,12 +7,10 @@ The single flags that several commands take are here.
 
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from evener.errors import InputError
 from evener.sizes import expand_size
 
 _GIB_PER_UNIT = {"m": 1 / 1024, "g": 1, "t": 1024}
@@ -59,16 +57,6 @@ def gib(given: str | float) -> float:
         return float(number) * _GIB_PER_UNIT[unit[0] if unit else "g"]
     except ValueError:
         raise typer.BadParameter(f"'{given}' is not an amount of memory, as 64GB is.") from None
-
-
-def read_text(path: Path) -> str:
-    """A file that a flag names."""
-    try:
-        return path.expanduser().read_text("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not text in UTF-8. Save it as that.") from None
 
 
 Model = Annotated[

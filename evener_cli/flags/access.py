@@ -11,9 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from evener.errors import InputError
+from evener.records import read_text
 from evener.rpc.address import Address
 from evener.rpc.auth import Credentials
-from evener_cli.flags import option, read_text, variable
+from evener_cli.flags import option, variable
 
 SECRETS = ("api_key", "cluster_token")
 # The flags whose absence lets more callers in, so that an empty one must not pass for absent.

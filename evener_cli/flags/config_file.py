@@ -12,8 +12,8 @@ import typer
 import yaml
 
 from evener.errors import InputError
-from evener.records import did_you_mean
-from evener_cli.flags import access, read_text, variable
+from evener.records import did_you_mean, read_text
+from evener_cli.flags import access, variable
 from evener_cli.flags.llama_server import ADVICE
 
 MODELS = "models"  # the key in the file, and in the context's `meta` for what it held

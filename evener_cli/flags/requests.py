@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from evener.errors import InputError
 from evener.pipeline.step import ALL_TOKENS, Sampling
-from evener.records import check_range
-from evener_cli.flags import option, read_text, size
+from evener.records import check_range, read_text
+from evener_cli.flags import option, size
 
 if TYPE_CHECKING:
     from gateway.settings import Defaults

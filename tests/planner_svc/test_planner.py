@@ -316,7 +316,7 @@ def test_when_the_weights_alone_do_not_fit_a_lower_context_is_not_suggested():
         ({"kv_tokens": 4096}, "--context 8192"),
         ({"kv_tokens": 8192, "engine": "llama.cpp"}, "--kv-tokens is Evener's"),
         ({"engine": "strata", "kv": "f32"}, "no f32"),
-        ({"decode_tolerance": float("nan")}, "--decode-tolerance must be"),
+        ({"decode_tolerance": float("nan")}, "--decode-tolerance should be"),
     ],
 )
 def test_wrong_options_get_one_clear_message(options, message):

@@ -67,7 +67,6 @@ HEADER, ROWS = IDLE.split("\n", 1)
 QUERY = HEADER.replace(" [MiB]", "").replace(", ", ",")
 SAVED_AS = {
     "bom": codecs.BOM_UTF8 + IDLE.encode(),
-    "utf-16": IDLE.encode("utf-16"),
     "crlf": IDLE.replace("\n", "\r\n"),
     "semicolons": IDLE.replace(", ", ";"),
     "colour codes": IDLE.replace("NVIDIA", "\x1b[32mNVIDIA"),
@@ -134,9 +133,9 @@ def one_card(fields: str) -> str:
         (one_card("free_gib: 8, Free_GiB: 9"), "'free_gib' is given twice"),
         (2 * '{"devices": [{"name": "RTX 3090"}]}\n', "several inventories"),
         (2 * f"```\n{one_card('')}\n```\n", "several inventories"),
-        ('{"hosts": [{"ram_gib": NaN, "devices": [{"id": "a"}]}]}', "ram_gib must be"),
-        (one_card("memory_gib: -24"), "memory_gib must be .* not -24"),
-        (one_card("memory_gib: 24576"), "memory_gib must be"),
+        ('{"hosts": [{"ram_gib": NaN, "devices": [{"id": "a"}]}]}', "ram_gib should be .* not nan"),
+        (one_card("memory_gib: -24"), "memory_gib should be .* 0.001, not .-24"),
+        (one_card("memory_gib: 24576"), "memory_gib should be .* 1024"),
         (one_card("memory_gib: lots"), "memory_gib should be a valid number"),
         (one_card("memory_gib: yes"), "memory_gib cannot be true"),
         (one_card("memory_gib: 8, free_gib: 9"), "free_gib .* more than memory_gib"),
@@ -171,6 +170,12 @@ def test_a_leading_zero_makes_no_octal_number_and_stays_in_a_name():
 def test_a_kind_may_be_in_any_letter_case_and_a_name_keeps_its_own():
     (device,) = parse_inventory("devices: [{id: A, name: EPYC, Kind: CPU}]").devices
     assert (device.id, device.name, device.kind) == ("A", "EPYC", "cpu")
+
+
+def test_a_file_in_another_encoding_is_refused_with_the_cause(tmp_path):
+    (path := tmp_path / "saved").write_text(IDLE, "utf-16")
+    with pytest.raises(InputError, match="not text in UTF-8"):
+        read_inventory(str(path))
 
 
 def test_an_oversized_file_is_refused_unread(tmp_path):

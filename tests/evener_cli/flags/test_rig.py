@@ -43,7 +43,7 @@ def test_a_card_takes_the_place_of_a_cpu_that_stood_in_for_one():
         ({"card": ["RTX 3099"]}, "not in the catalog.* Did you mean 'RTX 3090'"),
         ({"card": ["RTX 4060 Ti"]}, "comes in several sizes"),
         ({"card": ["RTX 3090:fast"]}, "Write the like of"),
-        ({"card": ["RTX 3090:x0"]}, "pcie_width must be from 1"),
+        ({"card": ["RTX 3090:x0"]}, "pcie_width should be .* 1, not 0"),
         ({"card": ["40x RTX 3090"]}, "1 to 32 devices"),
         ({"without": ["gpu9"]}, "no 'gpu9' among gpu0, gpu1"),
         ({"without": ["all"]}, "leaves no device"),
