@@ -6,7 +6,7 @@ without a traceback, and the gRPC and REST edges map its class to a status. Anyt
 
 
 class EvenerError(Exception):
-    """Base of all failures that are reported by their message alone."""
+    """Every failure that is reported by its message alone derives from this."""
 
 
 class InputError(EvenerError):
@@ -50,6 +50,6 @@ class DeviceError(UnavailableError):
 
 
 def brief(error: EvenerError) -> str:
-    """Its message, less the middle of one that quotes megabytes of a request."""
+    """Return the error's message, less the middle of one that quotes megabytes of a request."""
     text = str(error)
     return text if len(text) <= 2000 else f"{text[:1000]} ... {text[-1000:]}"

@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 
 class Type(enum.IntEnum):
-    """The formats that graphs compute in. `checkpoint.formats` has those of weights."""
+    """Graphs compute in these formats. `checkpoint.formats` has those of weights."""
 
     F32 = 0
     F16 = 1
@@ -59,7 +59,7 @@ class InitParams(ctypes.Structure):
 
 
 class TensorStruct(ctypes.Structure):
-    """Only ever read. `ne` and `nb` are its sizes and strides, innermost first."""
+    """Evener only reads this struct. `ne` and `nb` are its sizes and strides, innermost first."""
 
     _fields_ = (
         ("type", ctypes.c_int),
@@ -195,7 +195,7 @@ SIGNATURES = {
 
 
 def _package() -> Path:
-    """Found without importing it, which would load libllama too."""
+    """Return llama-cpp-python's folder, without importing it, which would load libllama too."""
     spec = importlib.util.find_spec("llama_cpp")
     assert spec and spec.origin, "llama-cpp-python is not installed"
     return Path(spec.origin).parent
@@ -237,13 +237,16 @@ lib.log_set(forward_log, None)
 
 
 def with_logged_errors(failure: str) -> str:
-    """ggml logs the cause of a failure just before it, and then says only "CUDA error"."""
+    """Return a failure's message behind the errors that ggml has just logged.
+
+    ggml logs the cause of a failure just before it, and then says only "CUDA error".
+    """
     recent = [message for at_s, message in _errors if time.monotonic() - at_s < _RECENT_S]
     return "; ".join([*recent, failure])
 
 
 def before_abort(tell: Callable[[str], object]) -> None:
-    """Pass on ggml's last words, on the thread that is about to end the process."""
+    """Have `tell` called with ggml's fatal error, on the thread that is about to abort."""
 
     def on_abort(message: bytes) -> None:
         tell(with_logged_errors(message.decode(errors="replace").rpartition("/src/")[2]))
@@ -261,14 +264,17 @@ def before_abort(tell: Callable[[str], object]) -> None:
 
 
 def extension(device: int, name: str, signature: str) -> Callable[..., Any] | None:
-    """`ggml_<name>`, if this device's back end has such a function of its own."""
+    """Return `ggml_<name>` if this device's back end has such a function of its own."""
     registry = lib.backend_dev_backend_reg(device)
     address = lib.backend_reg_get_proc_address(registry, f"ggml_{name}".encode())
     return ctypes.CFUNCTYPE(*_c_types(signature))(address) if address else None
 
 
 def holding_gil(function: Any) -> Callable[..., Any]:
-    """For many brief calls beside a busy thread, since getting the GIL back takes far longer."""
+    """Return a binding of the same function that keeps the GIL during the call.
+
+    That suits many brief calls beside a busy thread, since getting the GIL back takes far longer.
+    """
     address = ctypes.cast(function, ctypes.c_void_p).value or 0
     return ctypes.PYFUNCTYPE(function.restype, *function.argtypes)(address)
 

@@ -56,6 +56,8 @@ def current_request_id() -> str | None:
 
 
 class _Forwarder(logging.Handler):
+    """This handler passes libraries' log records on to structlog."""
+
     def emit(self, record: logging.LogRecord) -> None:
         headline = record.getMessage().strip()
         if record.name == "asyncio":  # it goes on to quote the call's arguments and the exception
@@ -66,7 +68,7 @@ class _Forwarder(logging.Handler):
 
 
 def _traceback_without_messages(exc_info: structlog.typing.ExcInfo) -> str:
-    """A traceback with its causes and the members of its groups, but none of their messages."""
+    """Format a traceback with its causes and groups' members, but none of their messages."""
     lines: list[str] = []
     pending: list[BaseException | None] = [exc_info[1]]
     seen = set()

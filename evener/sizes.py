@@ -4,7 +4,7 @@ import re
 
 
 def expand_size(text: str) -> str:
-    """`128k` as `131072`, and `1m` as `1048576`. Any other text stays as it is."""
+    """Turn `128k` into `131072`, and `1m` into `1048576`. Any other text stays as it is."""
     if found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([km])", text.strip().lower()):
         return str(round(float(found[1]) * (2**10 if found[2] == "k" else 2**20)))
     return text

@@ -24,13 +24,13 @@ def unchanged(values: Values) -> Values:
 
 
 def plus_one(values: Values) -> Values:
-    """For norms that store their weights' distance from one."""
+    """Return the weights of a norm whose checkpoint stores their distance from one."""
     return values + 1
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A tensor under its GGUF name, and how to make it from a transformers checkpoint.
+    """A spec gives a tensor's GGUF name and shape, and its source in a transformers checkpoint.
 
     Where llama.cpp's converter reorders or rescales a tensor, so does `rearrange`.
     """
@@ -44,6 +44,7 @@ class TensorSpec:
     folded_scale: float = 1.0  # multiplies a vector once, as a stage loads it, and not in the file
 
     def placed(self, prefix: str, source_prefix: str) -> "TensorSpec":
+        """Return the spec with these prefixes before its GGUF name and its sources' names."""
         return dataclasses.replace(
             self,
             name=_full_name(prefix, self.name),
@@ -54,13 +55,16 @@ class TensorSpec:
 
 
 def _full_name(prefix: str, name: str) -> str:
-    is_whole = name == "ssm_a" or name.endswith((".bias", ".scale"))
-    return prefix + name + ("" if is_whole else ".weight")
+    needs_no_suffix = name == "ssm_a" or name.endswith((".bias", ".scale"))
+    return prefix + name + ("" if needs_no_suffix else ".weight")
 
 
 @dataclass(frozen=True)
 class Scope:
-    """One layer's weights and caches by their short names, or the weights outside all layers."""
+    """A scope finds one layer's weights and caches by their short names, such as `attn_q`.
+
+    With no layer, it finds the weights that lie outside all layers.
+    """
 
     tensors: Mapping[str, Weight]
     layer: int | None = None
@@ -74,6 +78,8 @@ class Scope:
 
 
 class Block(ABC):
+    """A block is a part of a layer. It declares its tensors and caches, and computes with them."""
+
     @abstractmethod
     def tensors(self) -> Iterable[TensorSpec]: ...
 
@@ -85,9 +91,9 @@ class Block(ABC):
 
 
 class Layer:
-    """Blocks that each take the residual stream and return it.
+    """A layer is a chain of blocks, each of which takes the residual stream and returns it.
 
-    The last is the feed-forward one, which keeps nothing and treats each token alone.
+    The last is the feed-forward block, which keeps nothing and treats each token alone.
     """
 
     def __init__(self, *blocks: Block) -> None:
@@ -102,14 +108,14 @@ class Layer:
 
 @dataclass(frozen=True)
 class DraftLayer:
-    """One more layer, which guesses the token after next. GGUF numbers it after the others."""
+    """A draft layer predicts the token after next (MTP). GGUF numbers it after the others."""
 
-    join: Block
+    join: Block  # combines the model's last state with the next token's embedding
     layer: Layer
     final_norm: Block
     reads_normed: bool  # whether a state is taken after a final norm, or before it
     source: str  # what its names start with in a transformers checkpoint
-    layer_source: str
+    layer_source: str  # and what those of `layer` start with
 
     def tensors(self, index: int) -> Iterator[TensorSpec]:
         for spec in (*self.join.tensors(), *self.final_norm.tensors()):
@@ -119,15 +125,19 @@ class DraftLayer:
 
 
 class StoredFacts(Protocol):
-    """The few facts of a model that are in its safetensors and not in its config."""
+    """A few of a model's settings are in its safetensors and not in its config."""
 
-    def integers(self, source: str) -> tuple[int, ...]: ...
+    def integers(self, source: str) -> tuple[int, ...]:
+        """Return the values of the integer tensor with this name."""
 
-    def rows(self, source: str) -> int: ...
+    def rows(self, source: str) -> int:
+        """Return how many rows the table with this name has, over all its shards."""
 
 
 @dataclass(frozen=True)
 class Family(Generic[C]):
+    """A family says how to read one architecture's settings, and how to build its layers."""
+
     model_type: str  # in a transformers config
     architecture: str  # in GGUF metadata
     layer: Callable[[C, int], Layer]
@@ -147,6 +157,7 @@ class Family(Generic[C]):
     draft: Callable[[C], DraftLayer] | None = None
 
     def tensors(self, config: C, tied_head: bool) -> Iterator[TensorSpec]:
+        """Yield every tensor of the model, without those of its draft layer."""
         table = (config.vocabulary, config.hidden)
         yield TensorSpec(EMBEDDING, table, "model.embed_tokens")
         for index in range(config.layers):

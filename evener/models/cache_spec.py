@@ -9,7 +9,7 @@ MAX_UNDONE_TOKENS = 32
 
 @dataclass(frozen=True)
 class TokenCache:
-    """Keys, values or latents: a row for each token, in the format of `--kv`.
+    """A token cache has a row of keys, values or latents for each token, in `--kv`'s format.
 
     Any prefix of it is valid.
     """
@@ -24,7 +24,7 @@ class TokenCache:
 
 @dataclass(frozen=True)
 class WindowCache:
-    """The keys or values of the last `tokens` tokens, in the format of `--kv`.
+    """A window cache has the keys or values of the last `tokens` tokens, in `--kv`'s format.
 
     Older ones are gone, so like a recurrent state it is valid at one position only.
     """
@@ -40,7 +40,7 @@ class WindowCache:
 
 @dataclass(frozen=True)
 class IndexCache:
-    """A sparse attention's indexer keys: an f32 row for each whole group of tokens."""
+    """A sparse attention's indexer keeps one key, in f32, for each whole group of tokens."""
 
     width: int
     group: int
@@ -68,7 +68,7 @@ class PoolState:
 
 @dataclass(frozen=True)
 class ConvState:
-    """The last inputs of a causal convolution, in f32. It is valid at one position only."""
+    """A causal convolution keeps its last inputs, in f32. They are valid at one position only."""
 
     tokens: int
     width: int
@@ -79,13 +79,13 @@ class ConvState:
 
     @property
     def update_shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Of what one token feeds the state, which is kept aside while the token is a draft."""
+        """Return the shape of one token's input, which is kept aside while it is a draft."""
         return ((self.width,),)
 
 
 @dataclass(frozen=True)
 class DeltaState:
-    """A gated delta net's matrix for each head, as [value, key] in f32, at one position."""
+    """A gated delta net keeps a [value, key] matrix in f32 for each head, at one position."""
 
     key_heads: int
     heads: int
@@ -98,7 +98,7 @@ class DeltaState:
 
     @property
     def update_shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Of one token's k, v, g and beta."""
+        """Return the shapes of one token's k, v, g and beta."""
         keys = self.key_heads, self.head_dim
         return keys, (self.heads, self.head_dim), (self.heads, self.decays), (self.heads, 1)
 
@@ -113,5 +113,5 @@ class CacheKey(NamedTuple):
 
 
 def rows_for(spec: TokenCache | IndexCache, tokens: int) -> int:
-    """How many of the cache's rows are valid after this many tokens."""
+    """Return how many of the cache's rows are valid after this many tokens."""
     return tokens // spec.group if isinstance(spec, IndexCache) else tokens

@@ -21,7 +21,7 @@ Sizes = tuple[Annotated[int, Field(ge=0, lt=2**63)], ...]
 
 @dataclass(frozen=True)
 class Keys:
-    """What each kind of checkpoint calls a field. GGUF keys follow the architecture's name.
+    """Keys name a field in each kind of checkpoint. A GGUF key follows the architecture's name.
 
     Where transformers has no such key, a family works the value out, under the field's own name.
     Where GGUF has none, the file's tensors or the family's defaults tell.
@@ -62,7 +62,7 @@ class Config(BaseModel):
 
     @property
     def carried(self) -> dict[str, int]:
-        """These are the widths of the values in `Ops.carried` that pass from layer to layer."""
+        """Return the width of each value in `Ops.carried` that passes from layer to layer."""
         return {}
 
     def layer_terms(self, layer: int) -> dict[str, int]:
@@ -87,7 +87,7 @@ class Config(BaseModel):
         defaults: Callable[[Self], Mapping[str, Any]],
         source: str,
     ) -> Self:
-        """`found` has fields that were worked out from the file. They outweigh its keys."""
+        """Read a GGUF's metadata. The fields in `found` come from its tensors, and override it."""
         architecture = str(metadata.get("general.architecture"))
         names = cls._gguf_keys(architecture) | {name: name for name in found}
         return cls._read(architecture, {**metadata, **found}, names, defaults, source)
@@ -100,11 +100,13 @@ class Config(BaseModel):
         defaults: Callable[[Self], Mapping[str, Any]],
         source: str,
     ) -> Self:
+        """Read a transformers config, to which the family has added what it derives."""
         names = {name: name for name in cls.model_fields if name != "architecture"}
         names |= {name: keys.transformers for name, keys in cls._keys() if keys.transformers}
         return cls._read(architecture, values, names, defaults, source)
 
     def to_gguf(self) -> dict[str, Any]:
+        """Return the settings under their GGUF keys, without those that are unset."""
         keys = self._gguf_keys(self.architecture)
         values = {key: getattr(self, name) for name, key in keys.items()}
         return {key: value for key, value in values.items() if value not in (None, ())}
@@ -127,6 +129,10 @@ class Config(BaseModel):
         defaults: Callable[[Self], Mapping[str, Any]],
         source: str,
     ) -> Self:
+        """Build and check a config. `names` gives each field's key in `values`.
+
+        `source` names the checkpoint in errors.
+        """
         given = {field: values[key] for field, key in names.items() if values.get(key) is not None}
         try:
             config = cls(architecture=architecture, **given)

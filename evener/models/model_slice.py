@@ -16,7 +16,7 @@ W = TypeVar("W", bound=Weight)
 
 
 class ModelSlice(Generic[W]):
-    """A range of layers, with the embedding if it starts the model and the head if it ends it."""
+    """A slice runs a range of layers. The first has the embedding too, and the last the head."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class ModelSlice(Generic[W]):
         layers: range,
         feeds: DraftLayer | None = None,
     ) -> None:
-        """If it `feeds` a draft layer, its result is packed: see `unpack`."""
+        """A slice that `feeds` a draft layer returns its last states too: see `unpack`."""
         self.config = config
         self.layers = layers
         self.is_first = layers.start == 0
@@ -56,7 +56,11 @@ class ModelSlice(Generic[W]):
         }
 
     def residual_shape(self, tokens: int) -> tuple[int, ...]:
-        """Where values are carried, each token's follow its streams in one row."""
+        """Return the shape of the activations that pass between stages.
+
+        Where a model carries values from layer to layer, each token's follow its streams in one
+        row.
+        """
         streams = self.config.streams
         hidden = self.config.hidden
         if carried := sum(self.config.carried.values()):
@@ -68,7 +72,7 @@ class ModelSlice(Generic[W]):
 
         After the model's last layer the result is logits, or None if the step asks for none.
         """
-        x = self._embed(ops) if x is None else self._taken_over(ops, x)
+        x = self._embed(ops) if x is None else self._from_hand_off(ops, x)
         for index in layers:
             scope = Scope(self.tensors, index)
             *mixers, feed_forward = self._layers[index].blocks
@@ -78,7 +82,7 @@ class ModelSlice(Generic[W]):
             if index == self.cropped_layer and (x := _cropped(ops, x)) is None:
                 return None
             x = feed_forward(ops, scope, x)
-        return self._end(ops, x) if layers.stop >= self.config.layers else x
+        return self._norm_and_head(ops, x) if layers.stop >= self.config.layers else x
 
     def hand_off(self, ops: Ops[T], x: T) -> T:
         """Return a layer's result in `residual_shape`, for another graph or another stage."""
@@ -91,8 +95,8 @@ class ModelSlice(Generic[W]):
         ]
         return ops.concat(x.reshape(tokens, -1), ops.concat(*carried))
 
-    def _taken_over(self, ops: Ops[T], x: T) -> T:
-        """Return the streams of `x`, which may have come from `hand_off`."""
+    def _from_hand_off(self, ops: Ops[T], x: T) -> T:
+        """Undo `hand_off`, if `x` came from it: set `ops.carried`, and return the streams."""
         config = self.config
         widths = config.carried
         if not widths or x.shape != self.residual_shape(x.shape[0]):
@@ -102,7 +106,7 @@ class ModelSlice(Generic[W]):
         return streams.reshape(x.shape[0], config.streams, config.hidden)
 
     def unpack(self, result: Values, tokens: int) -> tuple[Values, Values]:
-        """The last states of this many tokens, and the logits."""
+        """Split the result of a slice that feeds a draft layer into its last states and logits."""
         shape = self.residual_shape(tokens)
         if self._feeds and self._feeds.reads_normed:
             shape = tokens, self.config.hidden
@@ -120,12 +124,14 @@ class ModelSlice(Generic[W]):
         if self.is_last:
             yield from (spec.placed("", "") for spec in self._final_norm.tensors())
 
-    def _end(self, ops: Ops[T], x: T) -> T:
+    def _norm_and_head(self, ops: Ops[T], x: T) -> T:
+        """Return the logits. For a draft layer, the last states go before them in one row."""
         normed = self._final_norm(ops, self._final_scope, x)
         if not self._feeds:
             return self._logits(ops, normed)
         states = (normed if self._feeds.reads_normed else x).reshape(1, -1)
-        if (rows := ops.logit_rows(normed) if self.cropped_layer is None else normed) is None:
+        rows = ops.logit_rows(normed) if self.cropped_layer is None else normed
+        if rows is None:
             return states
         return ops.concat(states, self._logits(ops, rows).reshape(1, -1))
 
@@ -145,7 +151,7 @@ class ModelSlice(Generic[W]):
 
 
 class DraftSlice(ModelSlice[W]):
-    """A draft layer, as a model of its own that starts from another's last states."""
+    """A draft layer runs as a model of its own, which starts from the main one's last states."""
 
     def __init__(self, family: Family[Any], config: Config, tensors: Mapping[str, W]) -> None:
         assert family.draft
@@ -174,4 +180,5 @@ def _cropped(ops: Ops[T], x: T) -> T | None:
 
 
 def _folded(weight: W, spec: TensorSpec) -> W:
+    """Return the weight with its spec's `folded_scale` multiplied into its own."""
     return dataclasses.replace(weight, scale=weight.scale * spec.folded_scale)

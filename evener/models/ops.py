@@ -24,7 +24,7 @@ Chain = TypeVar("Chain", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class ClampedSwiglu:
-    """This is silu(g) u, where g is cut off at `limit` and u at both `-limit` and `limit`."""
+    """This activation is silu(g) u, with g cut off at `limit`, and u at plus or minus that."""
 
     limit: float
 
@@ -39,7 +39,7 @@ Scoring = Literal["softmax", "sigmoid", "sqrt_softplus", "given"]
 
 
 class Tensor(Protocol):
-    """f32 values on a device. The right operand broadcasts to the left one's shape."""
+    """A tensor holds f32 values on a device. A right operand broadcasts to the left one's shape."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -52,7 +52,7 @@ class Tensor(Protocol):
 
 
 class Weight(Protocol):
-    """A checkpoint's tensor, in whatever format it is stored."""
+    """A weight is a checkpoint's tensor, in whatever format it is stored."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
@@ -64,7 +64,7 @@ class Weight(Protocol):
 
     @property
     def scale(self) -> float:
-        """The stored values are multiplied by this, as in the formats NVFP4 and FP8."""
+        """Return the factor by which the stored values are multiplied, as in NVFP4 and FP8."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Projection:
 
 @dataclass(frozen=True)
 class ExpertWeights(Generic[Part_co]):
-    """All that a layer's routed experts compute with. Each part's first dimension is the expert.
+    """A layer's routed experts compute with these parts, whose first dimension is the expert.
 
     The matrices are `gate.weight` and `up.weight`, or `gate_up.weight`, and `down.weight`. Each
     product may be multiplied by a `.scale` and then have a `.bias` added.
@@ -93,14 +93,14 @@ class ExpertWeights(Generic[Part_co]):
         return iter(self.parts.values())
 
     def like(self, parts: Iterable[Part]) -> "ExpertWeights[Part]":
-        """Other tensors in the same roles, such as copies on a device."""
+        """Return the same experts with other tensors in their roles, such as copies on a device."""
         by_role = dict(zip(self.parts, parts, strict=True))
         return ExpertWeights(by_role, self.activation, self.overflows_f16)
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """Which rows of an embedding table a token reads. The host works them out."""
+    """A lookup says which rows of an embedding table a token reads. The host works them out."""
 
     lookback: int = 0
     rows_per_token: int = 1
@@ -125,7 +125,7 @@ class Rope:
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """Causal grouped-query attention. In a window, a bidirectional image sees all of itself."""
+    """Attention is causal and grouped-query. In a window, a bidirectional image sees itself."""
 
     keys: CacheKey
     values: CacheKey | int  # in latent attention, a value is that many of its key's first numbers
@@ -136,7 +136,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class Routing:
-    """Scores all experts, and weights the best `top_k` by their scores.
+    """A router scores all experts, and weights the best `top_k` by their scores.
 
     With groups, only the experts of the best `top_groups` can be chosen. A group is as good as its
     two best experts together.
@@ -167,7 +167,7 @@ class Pooling:
 
 @dataclass(frozen=True)
 class GroupCache:
-    """This names a cache that has a row for each whole group of tokens."""
+    """A group cache has a row for each whole group of tokens."""
 
     key: CacheKey
     group: int
@@ -190,7 +190,7 @@ class Picking:
 
 @dataclass(frozen=True)
 class StreamMixing:
-    """These turn a manifold-constrained hyper-connection's logits into its weights."""
+    """Scales and biases turn a hyper-connection's logits into weights: see `stream_weights`."""
 
     scales: Weight  # one each for the logits of pre, post and comb
     biases: Weight
@@ -203,7 +203,7 @@ T = TypeVar("T", bound=Tensor)
 
 @dataclass(frozen=True)
 class Indexer(Generic[T]):
-    """Makes attention sparse: a query reads its best whole groups, and its own unfinished one.
+    """An indexer limits a query to its best whole groups of tokens, and its own unfinished one.
 
     A group's score is the sum, over the indexer's heads, of weight x relu(query . key).
     """
@@ -222,10 +222,10 @@ class Ops(Protocol[T]):
     carried: dict[str, T]
 
     def fused(self, chain: Chain) -> Chain:
-        """Return this function of several operations, or one that does the same in fewer."""
+        """Return `chain`, a function of several operations, or a kernel that does the same."""
 
     def embedding(self, table: Weight, lookup: Lookup) -> T:
-        """[tokens, rows x width]. The table stays on the host."""
+        """Return each token's rows of a table on the host, as [tokens, rows x width]."""
 
     def tally(self, table: Weight, size: int) -> T:
         """Count how often each id is in each token's row of a host's table, as [tokens, size]."""
@@ -250,23 +250,26 @@ class Ops(Protocol[T]):
         """
 
     def linear_by_head(self, x: T, weight: Weight) -> T:
-        """[tokens, heads, inputs] by [heads, outputs, inputs], to [tokens, heads, outputs]."""
+        """Multiply each head by its own matrix, and return [tokens, heads, outputs].
+
+        `x` is [tokens, heads, inputs], and `weight` is [heads, outputs, inputs].
+        """
 
     def rms_norm(self, x: T, eps: float) -> T:
-        """Over the last dimension, without a weight."""
+        """Divide the last dimension by its root mean square. No weight is applied."""
 
     def layer_norm(self, x: T, eps: float) -> T:
         """Give the last dimension a mean of 0 and a variance of 1."""
 
     def rope(self, x: T, rope: Rope, shift: int = 0) -> T:
-        """Rotates [tokens, heads, head_dim] by each token's position plus `shift`."""
+        """Rotate [tokens, heads, head_dim] by each token's position plus `shift`."""
 
     def attention(
         self, q: T, k: T, v: T | None, spec: AttentionSpec, indexer: Indexer[T] | None = None
     ) -> T:
-        """Caches k and v. All are [tokens, heads, head_dim], as is the result.
+        """Cache k and v, and attend to the cache. Latent attention has no v.
 
-        Latent attention has no v.
+        All three are [tokens, heads, head_dim], as is the result.
         """
 
     def pool_groups(self, values: T, gates: T, pooling: Pooling) -> T:
@@ -297,10 +300,12 @@ class Ops(Protocol[T]):
         """
 
     def causal_conv(self, x: T, taps: T, state: CacheKey, dilation: int = 1) -> T:
-        """Filters each channel of [tokens, channels] by [channels, taps], oldest tap first."""
+        """Filter each channel of [tokens, channels] by [channels, taps], oldest tap first."""
 
     def gated_delta(self, q: T, k: T, v: T, g: T, beta: T, state: CacheKey) -> T:
-        """For each token and head:  S *= exp(g);  S += outer(beta * (v - S k), k);  S q / sqrt(d).
+        """Run the gated delta rule on each head's state S, token by token.
+
+        A token does S *= exp(g), then S += outer(beta * (v - S k), k), and yields S q / sqrt(d).
 
         q and k are [tokens, key heads, d], and value head h uses key head h % key heads. v and the
         result are [tokens, heads, d]. g and beta are [tokens, heads, 1]. For a decay in each of a
@@ -310,7 +315,7 @@ class Ops(Protocol[T]):
     def moe(
         self, x: T, router_logits: T, experts: ExpertWeights[Weight], routing: Routing
     ) -> Callable[[], T]:
-        """Starts the routed experts, and returns what gives the weighted sum of their outputs.
+        """Start the routed experts, and return a function that gives their weighted sum.
 
         Whatever is computed before that is called may run while missed experts are fetched.
         """
@@ -335,7 +340,7 @@ class Ops(Protocol[T]):
         """Mix the streams by `comb`, and add `post` times x to each."""
 
     def logit_rows(self, x: T) -> T | None:
-        """The tokens whose logits the step asks for, if there are any."""
+        """Return the rows of the tokens whose logits the step asks for, or None if it has none."""
 
     def glu(self, gate: T, up: T, activation: Activation) -> T: ...
 
@@ -350,19 +355,19 @@ class Ops(Protocol[T]):
     def sqrt(self, x: T) -> T: ...
 
     def signed_sqrt(self, x: T, floor: float) -> T:
-        """sign(x) * sqrt(max(|x|, floor))."""
+        """Return sign(x) * sqrt(max(|x|, floor))."""
 
     def sum(self, x: T) -> T:
-        """Over the last dimension, which stays."""
+        """Sum over the last dimension, and keep it with a size of one."""
 
     def split(self, x: T, *sizes: int) -> list[T]:
-        """The first pieces of these sizes, along the last dimension."""
+        """Cut the last dimension into parts of these sizes. Whatever follows them is dropped."""
 
     def concat(self, *parts: T) -> T:
-        """Along the last dimension."""
+        """Join the parts along the last dimension."""
 
     def pad(self, x: T, width: int) -> T:
-        """With zeros, along the last dimension."""
+        """Widen the last dimension to `width`, with zeros."""
 
     def expand(self, x: T, *shape: int) -> T:
-        """Repeats the dimensions of size one."""
+        """Repeat the dimensions of size one, to give `shape`."""

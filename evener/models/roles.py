@@ -11,6 +11,7 @@ NGRAM_TABLE = "per_layer_token_embd.weight"
 ROPE_DIVISORS = "rope_freqs.weight"
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
+# The stems of routers, gates and filters start with one of these.
 _EXACT = ("ffn_gate_inp", "ssm_conv", "ssm_alpha", "ssm_b", "ple_conv", "hc_attn_in", "hc_ffn_in")
 
 
@@ -40,43 +41,46 @@ def is_expert_matrix(name: str) -> bool:
 
 
 def is_host_table(name: str) -> bool:
-    """Return whether it is an embedding table beside the tokens' own. Those stay on the host."""
+    """Return whether the tensor is an n-gram embedding table, which stays on the host."""
     return name == NGRAM_TABLE
 
 
 def is_id_table(name: str) -> bool:
-    """Return whether it lists each token's experts, as 32-bit integers. It stays on the host."""
+    """Return whether the tensor lists each token's experts. It is int32, and stays on the host."""
     return name.endswith(".ffn_gate_tid2eid.weight")
 
 
 def is_unused(name: str) -> bool:
-    """Return whether it serves only images, in a family that Evener runs on text."""
+    """Return whether the tensor serves only images, in a family that Evener runs on text."""
     return name.endswith(".exp_probs_b_vl.bias")
 
 
 def is_head_mixer(name: str) -> bool:
-    """Return whether it helps to mix the residual streams into one for the head."""
+    """Return whether the tensor helps to mix the residual streams into one for the head."""
     return name.startswith("output_hc_")
 
 
 def is_always_f32(name: str, shape: tuple[int, ...]) -> bool:
-    """Return whether it is a norm, a bias or a scale, and so no operand of a product."""
+    """Return whether the tensor is a norm, a bias or a scale, and so no operand of a product."""
     return len(shape) == 1 or name.endswith(".bias")
 
 
 def is_elementwise(name: str) -> bool:
-    """Return whether it has rows like a matrix, but is added or multiplied value by value."""
+    """Return whether the tensor has a matrix's shape, but is applied value by value."""
     return stem_of(name).endswith(("_ape", "engram_gate"))
 
 
 def is_kept_exact(name: str) -> bool:
-    """Return whether it is a router, a gate or a filter. They are tiny, and errors compound."""
+    """Return whether the tensor is a router, gate or filter, which are never quantised.
+
+    They are tiny, and their errors compound.
+    """
     stem = stem_of(name)
     return stem.startswith(_EXACT) or stem.endswith("_fn") or is_elementwise(name)
 
 
 def is_sensitive(name: str) -> bool:
-    """Return whether it is one of the small tensors whose error shows most in the output."""
+    """Return whether the tensor is one of the few whose error shows most in the output."""
     return stem_of(name) in ("token_embd", "output", "attn_v")
 
 
@@ -87,7 +91,7 @@ class Shaped(Protocol):
 
 @dataclass(frozen=True)
 class TensorTable:
-    """A GGUF's tensors, from which a part reads the settings that have no key."""
+    """A table lists a GGUF's tensors, from which a part reads the settings that have no key."""
 
     tensors: Mapping[str, Shaped]
     layers: int  # without any draft layers

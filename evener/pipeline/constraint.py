@@ -21,6 +21,7 @@ _MAX_UNPACKED_BYTES = 256 * 2**20
 
 
 def pack_tokenizer(tokenizer_json: str, size: int, stop_tokens: Collection[int]) -> bytes:
+    """Compress a tokenizer for the last stage, behind a line with its size and stop tokens."""
     return zlib.compress(f"{json.dumps([size, sorted(stop_tokens)])}\n{tokenizer_json}".encode(), 1)
 
 
@@ -48,7 +49,7 @@ def on_deep_stack(work: Callable[[], Result]) -> Result:
 
 
 class GrammarConstraint:
-    """Follows one reply through a grammar. Make it `on_deep_stack`."""
+    """A constraint follows one reply through a grammar. Build it within `on_deep_stack`."""
 
     def __init__(self, tokenizer: LLTokenizer, grammar: str, vocabulary: int) -> None:
         self._matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
@@ -78,7 +79,10 @@ class GrammarConstraint:
         return mask[: self._mask_bytes]
 
     def draft_masks(self, drafts: Sequence[int]) -> list[bytes]:
-        """Work on a copy, since a draft may be wrong, and may even make the grammar fail."""
+        """Return the mask that follows each draft token, as far as the grammar allows the drafts.
+
+        This works on a copy, since a draft may be wrong, and may even make the grammar fail.
+        """
         matcher = self._matcher.deep_copy()
         masks = []
         for draft in drafts:

@@ -1,7 +1,7 @@
-"""Decode without the gateway: the last stage hands a step back to the first, pass after pass.
+"""Multi-step decode: the last stage resubmits a step to the first, without the gateway.
 
-The gateway grants each row a budget of tokens. It follows the passes from their reports, with the
-same functions that the last stage makes them with.
+The gateway grants each row a budget of tokens. It follows the iterations from their reports, with
+the same functions that the last stage makes them with.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ Drafts = tuple[int, ...]
 
 
 def draws_by_row(step: Step, sampled: Sequence[Sampled]) -> list[Draws]:
-    """Splits the report of a decode step, all of whose rows sample."""
+    """Split a decode step's sampled tokens by row. Every one of its rows must sample."""
     rows = list[Draws]()
     start = 0
     for row in step.rows:
@@ -27,31 +27,34 @@ def draws_by_row(step: Step, sampled: Sequence[Sampled]) -> list[Draws]:
     return rows
 
 
-def may_continue(step: Step, draws: Sequence[Draws]) -> bool:
-    """A loop ends as soon as any of its rows does, so that the gateway can regroup the rest."""
+def may_continue(step: Step, by_row: Sequence[Draws]) -> bool:
+    """Return whether the step gets another iteration.
+
+    It stops as soon as any of its rows ends, so that the gateway can regroup the rest.
+    """
     return step.loops and all(
-        len(drawn) < row.budget and drawn[-1].token not in row.stop_tokens and not row.failure
-        for row, drawn in zip(step.rows, draws, strict=True)
+        len(sampled) < row.budget and sampled[-1].token not in row.stop_tokens and not row.failure
+        for row, sampled in zip(step.rows, by_row, strict=True)
     )
 
 
 def runnable(drafts: Sequence[int], budget: int, stop_tokens: Collection[int]) -> Drafts:
-    """Those that cannot take a reply past its end, whose last token is never run."""
+    """Return the drafts that cannot take a reply past its end, whose last token is never run."""
     return tuple(takewhile(lambda token: token not in stop_tokens, drafts[: max(0, budget - 1)]))
 
 
 def drafts_of(step: Step) -> tuple[Drafts, ...]:
-    """Return each row's drafts, as the report of the pass before gives them."""
+    """Return each row's drafts, as the report of the iteration before gives them."""
     return tuple(tuple(row.tokens[1:]) for row in step.rows) if step.drafts else ()
 
 
-def next_pass(step: Step, draws: Sequence[Draws], drafts: Sequence[Drafts]) -> Step:
-    """Return the next pass, under the same id, which is free again. Its rows have no masks yet."""
+def next_pass(step: Step, by_row: Sequence[Draws], drafts: Sequence[Drafts]) -> Step:
+    """Return the next iteration, under the same step id. Its rows have no masks yet."""
 
-    def advanced(row: Row, drawn: Draws, guessed: Drafts) -> Row:
-        budget = row.budget - len(drawn)
-        tokens = [drawn[-1].token, *runnable(guessed, budget, row.stop_tokens)]
-        position = row.position + len(drawn)
+    def advanced(row: Row, sampled: Draws, proposed: Drafts) -> Row:
+        budget = row.budget - len(sampled)
+        tokens = [sampled[-1].token, *runnable(proposed, budget, row.stop_tokens)]
+        position = row.position + len(sampled)
         return dataclasses.replace(
             row,
             position=position,
@@ -62,5 +65,5 @@ def next_pass(step: Step, draws: Sequence[Draws], drafts: Sequence[Drafts]) -> S
             grammar="",
         )
 
-    rows = map(advanced, step.rows, draws, drafts or [()] * len(draws))
+    rows = map(advanced, step.rows, by_row, drafts or [()] * len(by_row))
     return Step(step.id, step.lane, tuple(rows), is_alone=step.is_alone)

@@ -32,7 +32,7 @@ Embeddings = NDArray[np.float32]  # [image tokens, hidden]
 
 @dataclass(frozen=True)
 class ImagePart:
-    """Some text that frames an image, and then a grid of embeddings, which may be empty."""
+    """A part is some text that frames an image, and then a grid of embeddings, if any."""
 
     text: str = ""
     lines: int = 0
@@ -49,7 +49,7 @@ class ImageLayout:
 
 @dataclass(frozen=True)
 class PromptImage:
-    """An image file, and the tokens that stand for it in a prompt, with those that frame it."""
+    """An image in a prompt is its file, and the tokens that stand for it and frame it."""
 
     digest: bytes  # its layout's
     data: bytes = field(repr=False, compare=False)
@@ -78,11 +78,13 @@ def image_tokens(
 
 
 def _grid_tokens(part: ImagePart, seed: bytes) -> Tokens:
+    """Return a grid's image tokens: bits from the seed, and flags for each one's position."""
     noise = hashlib.shake_256(seed).digest(4 * part.lines * part.columns)
     grid: Tokens = np.frombuffer(noise, "<u4").reshape(part.lines, part.columns) & _DIGEST_MASK
     grid |= FIRST_IMAGE_TOKEN | (_IS_BIDIRECTIONAL if part.is_bidirectional else 0)
     grid[0, 0] |= _STARTS_GRID
     grid[:, 0] |= _STARTS_LINE
+    # The first line takes positions, and so do the starts of the lines beyond its length.
     grid[1:, 1:] |= _TAKES_NO_POSITION
     grid[1 : part.columns, 0] |= _TAKES_NO_POSITION
     return grid.ravel()

@@ -15,26 +15,29 @@ _BLOCKS_PER_SLOT = 16
 
 @dataclass(frozen=True)
 class KvPool:
-    """In tokens."""
+    """A pool's sizes are all in tokens."""
 
     tokens: int
     capacity: int  # the most room of one slot
     block: int  # any less room is a multiple of this
 
     def is_shared(self, slots: int) -> bool:
-        """If not, every slot always has its whole capacity."""
+        """Return whether the slots compete for room. If not, each always has its whole capacity."""
         return self.tokens < slots * self.capacity
 
     def room_for(self, tokens: int) -> int:
+        """Return the smallest room that holds this many tokens."""
         return min(tokens + -tokens % self.block, self.capacity)
 
     def first_rooms(self, slots: int) -> list[int]:
+        """Return the slots' rooms at the start: a whole capacity each, while the pool lasts."""
         whole = self.tokens // self.capacity
         return [self.capacity if slot < whole else 0 for slot in range(slots)]
 
     def extents(self, rooms: Sequence[int]) -> list[int]:
-        """Spare rows are dealt out evenly, so that most growth moves nothing."""
-        spare = (self.tokens - sum(rooms)) // len(rooms) // self.block * self.block
+        """Return each slot's extent. Spare rows are shared evenly, so most growth moves nothing."""
+        spare_blocks = (self.tokens - sum(rooms)) // len(rooms) // self.block
+        spare = spare_blocks * self.block
         return [min(room + spare, self.capacity) for room in rooms]
 
 

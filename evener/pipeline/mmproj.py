@@ -20,7 +20,7 @@ AUTO = "auto"
 NONE = "none"
 MIN_IMAGE_TOKENS = 16  # of --image-max-tokens
 MAX_IMAGE_TOKENS = 16_384
-_LIKED_FORMATS = ("f16", "q8_0")  # every card computes in these
+_PREFERRED_FORMATS = ("f16", "q8_0")  # every card computes in these
 _FLOAT_BYTES = 4
 _TOKENS_KEY = "tokenizer.ggml.tokens"
 
@@ -43,7 +43,7 @@ NO_VISION = VisionOptions()
 
 @dataclass(frozen=True)
 class Projector:
-    """What Evener must know of a kind of encoder before libmtmd has loaded it."""
+    """Evener must know this much of a kind of encoder before libmtmd has loaded it."""
 
     architectures: tuple[str, ...]  # of the GGUF models that it may belong to
     model_types: tuple[str, ...]  # of the transformers models that hold it
@@ -115,6 +115,7 @@ def find_mmproj(model: str, choice: str, *, weights: bool) -> Path | None:
 
 
 def projector_of(header: Header, path: Path) -> Projector:
+    """Return the kind of encoder in an mmproj, or refuse one that Evener cannot run."""
     metadata = header.metadata
     if not metadata.get("clip.has_vision_encoder"):
         raise InputError(f"{path} is not an mmproj: it holds no vision encoder.")
@@ -149,19 +150,20 @@ def encoder_shape(model: str, options: VisionOptions, chunk: int | None) -> Enco
 
 
 def _candidates(model: str, own: Path, weights: bool) -> Iterator[Path]:
+    """Yield the mmproj files beside the model at `own`, the likeliest to be its own first."""
     if is_on_hub(model):
         if own.is_file():
             from evener.checkpoint.hub import fetch_side_file  # slow to import
 
-            yield from filter(None, [fetch_side_file(model, "mmproj", _LIKED_FORMATS, weights)])
+            yield from filter(None, [fetch_side_file(model, "mmproj", _PREFERRED_FORMATS, weights)])
         return
 
     def likeness(path: Path) -> tuple[float, list[bool]]:
         words = path.stem.casefold().replace("mmproj", "").replace(".", "-").split("-")
-        name = "-".join(word for word in words if word not in (*_LIKED_FORMATS, "bf16", "f32"))
+        name = "-".join(word for word in words if word not in (*_PREFERRED_FORMATS, "bf16", "f32"))
         own_name = display_name(model).casefold().replace(".", "-")
         ratio = SequenceMatcher(None, name.strip("-"), own_name).ratio()
-        return ratio, [kind in words for kind in _LIKED_FORMATS]
+        return ratio, [kind in words for kind in _PREFERRED_FORMATS]
 
     # Publishers put a large quantisation's shards in a folder of their own.
     for folder in [own] if own.is_dir() else own.absolute().parents[:2]:
@@ -171,6 +173,8 @@ def _candidates(model: str, own: Path, weights: bool) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class _TextModel:
+    """An encoder must match this much of a text model."""
+
     hidden: int
     projectors: tuple[Projector, ...]  # the kinds that it may have been trained with
 
@@ -188,6 +192,7 @@ class _TextModel:
         return cls(metadata.get(f"{kind}.embedding_length", 0), tuple(suited))
 
     def check(self, mmproj: Path) -> None:
+        """Refuse an mmproj that was made for another model."""
         header = read_header(mmproj)
         if projector_of(header, mmproj) not in self.projectors:
             raise InputError(f"{mmproj} is the encoder of another family of models.")
@@ -200,7 +205,7 @@ class _TextModel:
 
 @dataclass(frozen=True)
 class _Tower:
-    """A vision transformer's sizes."""
+    """A tower holds the sizes of a vision transformer."""
 
     projector: Projector
     weight_bytes: int

@@ -40,7 +40,7 @@ _DISK = -2
 
 
 class Lane(enum.IntEnum):
-    """A step's priority, most urgent first."""
+    """A lane is a step's priority. The lower its number, the more urgent the step."""
 
     DECODE = 1
     SHORT = 2  # the whole prefill of a few tokens, or commands alone
@@ -50,7 +50,7 @@ class Lane(enum.IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Breaker:
-    """The tokens of a sequence breaker, across which DRY sees no repeat: any head, then `tail`."""
+    """DRY sees no repeat across a sequence breaker, which is any of `heads` and then `tail`."""
 
     heads: bytes  # ascending ids, of 32 bits each
     tail: tuple[int, ...] = ()
@@ -101,7 +101,7 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One slot's tokens in a step."""
+    """A row holds one slot's tokens in a step."""
 
     slot: int
     position: int
@@ -201,7 +201,7 @@ Command = Copy | Free | Resize | Save | Load | Forget
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """A conversation that a first stage found in its disk cache."""
+    """A first stage reports each conversation that it found in its disk cache as one of these."""
 
     name: str
     tokens: bytes  # ids, of 32 bits each
@@ -222,12 +222,12 @@ class Step:
 
     @property
     def loops(self) -> bool:
-        """Whether the last stage may hand it back to the first: see `decode_loop`."""
+        """Return whether the last stage may resubmit the step to the first: see `decode_loop`."""
         return any(row.budget for row in self.rows)
 
     @property
     def failures(self) -> tuple[str, ...]:
-        """Why each row has failed, or nothing if none has."""
+        """Return why each row has failed, or nothing if none has."""
         reasons = tuple(row.failure for row in self.rows)
         return reasons if any(reasons) else ()
 
@@ -237,17 +237,18 @@ class Step:
 
     @property
     def embeddings(self) -> Embeddings | None:
-        """Those of all its rows' image tokens, in order."""
+        """Return the embeddings of all the rows' image tokens, in order."""
         parts = [row.embeddings for row in self.rows if row.embeddings is not None]
         return np.concatenate(parts) if parts else None
 
     @property
     def drafts(self) -> int:
+        """Return how many of the step's tokens are drafts."""
         return self.tokens - len(self.rows) if self.lane is Lane.DECODE else 0
 
     @property
     def load(self) -> Load | None:
-        """It is its step's only command."""
+        """Return the step's load from the disk cache, if any. A load is its step's only command."""
         return self.commands[0] if self.commands and isinstance(self.commands[0], Load) else None
 
     @property
@@ -255,6 +256,7 @@ class Step:
         return _DISK in self.places()
 
     def places(self) -> set[int]:
+        """Return the places that the step touches. Steps that share one run in order."""
         return {row.slot for row in self.rows}.union(*(each.places() for each in self.commands))
 
 
@@ -271,10 +273,11 @@ class StepLimits:
 
     @property
     def steps(self) -> int:
-        """The most steps in flight at once. The scheduler stays well within this."""
+        """Return the most steps in flight at once. The scheduler stays well within this."""
         return 64 + 4 * self.slots
 
     def tokens(self, lane: Lane) -> int:
+        """Return the most tokens that a step of this lane may have."""
         return self.slots + self.spec if lane is Lane.DECODE else self.chunk
 
 

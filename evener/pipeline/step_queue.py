@@ -12,7 +12,7 @@ _BURST_S = {Lane.DECODE: 0.0, Lane.SHORT: 0.0, Lane.MEDIUM: 0.5, Lane.LONG: 0.5}
 
 
 class StepQueue(Generic[Work]):
-    """Unfinished steps. None may pass an earlier one that touches the same place."""
+    """The queue holds unfinished steps. None passes an earlier one that touches the same place."""
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
@@ -33,7 +33,7 @@ class StepQueue(Generic[Work]):
         del self._entries[step.id]
 
     def heads(self) -> dict[Lane, Work]:
-        """The first step that may run in each lane, in order of arrival."""
+        """Return the first step that may run in each lane, in order of arrival."""
         heads: dict[Lane, Work] = {}
         taken: set[int] = set()
         for lane, places, work in self._entries.values():
@@ -44,7 +44,7 @@ class StepQueue(Generic[Work]):
 
 
 class TimeShare:
-    """Lets more urgent lanes take at most `share` of a stage's time from each less urgent one.
+    """More urgent lanes may take at most `share` of a stage's time from each less urgent one.
 
     A lane builds up credit while it runs, and others spend it while they keep that lane waiting.
     """
@@ -61,6 +61,7 @@ class TimeShare:
         return max(overdrawn, default=min(waiting))
 
     def charge(self, ran: Lane, seconds: float, waiting: list[Lane]) -> None:
+        """Update the lanes' credit, after one has run for `seconds` while others waited."""
         earned = seconds * self._share
         for lane in Lane:
             credit = self._credit_s[lane]

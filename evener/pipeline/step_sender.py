@@ -17,7 +17,7 @@ from evener.v1 import step_pb2, worker_pb2_grpc
 
 
 class Outbox:
-    """Steps that wait for a connection. An urgent one leaves between the parts of a larger one."""
+    """Steps wait here for a connection. An urgent one leaves between the parts of a larger one."""
 
     def __init__(self, pipeline_id: str, slots: int, part_bytes: int) -> None:
         self._pipeline_id = pipeline_id
@@ -28,10 +28,11 @@ class Outbox:
         return len(self._queue)
 
     def add(self, step: Step, x: Activations | None) -> None:
-        """The activations must stay as they are until they have been sent."""
+        """Queue a step. Its activations are not copied, and must not change until they are sent."""
         self._queue.add(step, (step, deque(parts(self._pipeline_id, step, x, self._part_bytes))))
 
     def pop(self) -> Part:
+        """Take the next part of the most urgent step that may go."""
         heads = self._queue.heads()
         step, unsent = heads[min(heads)]
         if len(unsent) == 1:
@@ -40,7 +41,7 @@ class Outbox:
 
 
 class StepSender:
-    """Sends steps to one worker."""
+    """A sender streams steps to one worker."""
 
     def __init__(
         self, address: Address, pipeline_id: str, slots: int, credentials: Credentials = OPEN

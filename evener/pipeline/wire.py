@@ -66,12 +66,13 @@ _COMMAND_MESSAGES: dict[str, type[Command]] = {
 
 
 class Part(NamedTuple):
-    """A frame, and beside it the bytes of activations that it carries."""
+    """A part is a frame, and beside it the bytes of activations that it carries."""
 
     frame: step_pb2.Frame
     data: memoryview
 
     def joined(self) -> step_pb2.Frame:
+        """Return the frame with its bytes copied into it, as gRPC needs them."""
         self.frame.data = bytes(self.data)
         return self.frame
 
@@ -105,7 +106,7 @@ class _PartialStep:
 
 
 class Assembler:
-    """Joins interleaved frames into steps. Sizes are checked before anything is built from them."""
+    """An assembler joins interleaved frames into steps. It checks sizes before it allocates."""
 
     def __init__(self, limits: StepLimits, part_bytes: int = FRAME_BYTES) -> None:
         self._limits = limits
@@ -137,9 +138,8 @@ class Assembler:
             return step, None
         if self._limits.width:
             return step, partial.values.reshape(step.tokens, -1)
-        return _with_embeddings(
-            step, partial.values.reshape(-1, self._limits.embedding_width)
-        ), None
+        embeddings = partial.values.reshape(-1, self._limits.embedding_width)
+        return _with_embeddings(step, embeddings), None
 
     def _partial_step(self, frame: step_pb2.Frame) -> _PartialStep:
         if frame.HasField("step"):
@@ -182,7 +182,8 @@ class Assembler:
 
 
 def _image_token_counts(step: Step) -> list[int]:
-    if step.lane is Lane.DECODE:  # which may have none
+    """Return how many image tokens each row has."""
+    if step.lane is Lane.DECODE:  # only a prefill may have any
         return []
     return [int(np.count_nonzero(is_image(row.tokens))) for row in step.rows]
 
@@ -271,11 +272,11 @@ def _parse_step(step_id: int, message: step_pb2.Step, limits: StepLimits) -> Ste
     _at_most(limits.tokens(lane), range(sum(len(row.tokens) for row in rows)), "tokens")
     _at_most(MAX_GRAMMAR_CHARACTERS, "".join(row.grammar for row in rows), "characters of grammars")
     commands = _at_most(MAX_COMMANDS, message.commands, "commands")
-    parsed = tuple(map(_parse_row, rows)), tuple(map(_parse_command, commands))
     return Step(
         step_id,
         lane,
-        *parsed,
+        rows=tuple(map(_parse_row, rows)),
+        commands=tuple(map(_parse_command, commands)),
         recalls=message.recalls,
         is_alone=message.is_alone,
         tokenizer=_at_most(MAX_TOKENIZER_BYTES, message.tokenizer, "bytes of a tokenizer"),
@@ -285,13 +286,12 @@ def _parse_step(step_id: int, message: step_pb2.Step, limits: StepLimits) -> Ste
 def _parse_row(row: step_pb2.Row) -> Row:
     masks = row.mask, *_at_most(len(row.tokens), row.draft_masks, "masks for drafts in a row")
     _at_most(MAX_MASK_BYTES, max(masks, key=len), "bytes in a mask")
+    samples = row.HasField("sampling")
     return Row(
         slot=row.slot,
         position=row.position,
         tokens=list(row.tokens),
-        sampling=_parse_sampling(row.sampling.SerializeToString())
-        if row.HasField("sampling")
-        else None,
+        sampling=_parse_sampling(row.sampling.SerializeToString()) if samples else None,
         request_id=row.request_id[:_MAX_REQUEST_ID],
         snapshots=tuple(_at_most(MAX_SNAPSHOTS, row.snapshots, "snapshots in a row")),
         output_start=row.output_start,
@@ -307,6 +307,7 @@ def _parse_row(row: step_pb2.Row) -> Row:
 
 @functools.lru_cache(_KEPT_SAMPLINGS)
 def _parse_sampling(data: bytes) -> Sampling:
+    """Parse a serialised message. Unlike the message itself, its bytes can key the cache."""
     message = step_pb2.Sampling.FromString(data)
     unset = {name for name in _OPTIONAL if not message.HasField(name)}
     numbers = {name: getattr(message, name) for name in _SAMPLING_NUMBERS if name not in unset}
@@ -336,6 +337,7 @@ def _parse_command(command: step_pb2.Command) -> Command:
 
 
 def _at_most(limit: int, items: Items, what: str) -> Items:
+    """Return `items`, or refuse the step if there are more than `limit` of them."""
     if len(items) > limit:
         raise InputError(f"It has {len(items):,} {what}, and may have {limit:,}.")
     return items

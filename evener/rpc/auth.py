@@ -10,9 +10,10 @@ from evener.errors import InputError
 
 @dataclass(frozen=True)
 class Credentials:
-    """With a `cert` a listener speaks TLS, and with a `ca` too it asks each caller for one.
+    """Credentials serve both a listener and a caller.
 
-    A caller speaks TLS with either. It trusts the `ca`, or else what its own `cert` holds.
+    With a `cert` a listener speaks TLS, and with a `ca` too it asks each caller for one. A caller
+    speaks TLS with either. It trusts the `ca`, or else what its own `cert` holds.
     """
 
     token: str | None = field(default=None, repr=False)
@@ -35,6 +36,7 @@ class Credentials:
         return self._matching(offered) if self.other_tokens else ""
 
     def _matching(self, offered: Sequence[str | None]) -> str:
+        """Return the first offered value that is one of the tokens, or "" if none is."""
         for each in filter(None, offered):
             for token in filter(None, (self.token, *self.other_tokens)):
                 if secrets.compare_digest(each.encode(), token.encode()):
@@ -46,7 +48,7 @@ OPEN = Credentials()
 
 
 def authorization_value(header: str | None, scheme: str) -> str | None:
-    """What follows `scheme` in an Authorization header."""
+    """Return what follows `scheme` in an Authorization header, or None for another scheme."""
     given, _, value = (header or "").partition(" ")
     return value.strip() if given.lower() == scheme else None
 

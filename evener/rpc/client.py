@@ -24,7 +24,7 @@ _CHANNEL_OPTIONS = [
 
 
 def connect(address: Address, credentials: Credentials = OPEN) -> grpc.aio.Channel:
-    """A channel whose every call presents `credentials`."""
+    """Open a channel whose every call presents `credentials`."""
     options = COMMON_OPTIONS + _CHANNEL_OPTIONS
     if trusted := credentials.ca or credentials.cert:
         # Read for each channel, so that a renewed certificate is used without a restart.
@@ -39,7 +39,7 @@ def connect(address: Address, credentials: Credentials = OPEN) -> grpc.aio.Chann
 
 
 def call_metadata() -> Metadata:
-    """Metadata that carries the current request's id into an outgoing call."""
+    """Return the metadata that carries the current request's id into an outgoing call."""
     request_id = current_request_id()
     return [(REQUEST_ID_KEY, request_id)] if request_id else []
 
@@ -65,7 +65,7 @@ def remote_errors(peer: str) -> Iterator[None]:
 
 
 class _BearerChannel:
-    """A channel that adds the token to the metadata of every call.
+    """This channel adds the token to the metadata of every call.
 
     gRPC sends call credentials over TLS only, and a client interceptor puts a queue and a task in
     the path of each streamed message.

@@ -1,7 +1,7 @@
-"""Between frozen dataclasses and the protobuf messages that have the same field names.
+"""Converts between frozen dataclasses and the protobuf messages with the same field names.
 
-None is an unset field, and a tuple is a repeated one. A repeated field cannot be unset, so an
-empty one reads as None where the dataclass allows that.
+None is an unset field, and a tuple is a repeated one. A repeated field cannot be unset, so an empty
+one reads as None where the dataclass allows that.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ def to_message(value: Any, kind: type[AnyMessage]) -> AnyMessage:
 
 
 def from_message(message: Message, kind: type[Record]) -> Record:
-    """Unset optional fields take the dataclass's defaults."""
+    """Read a message as the dataclass `kind`. Unset optional fields take its defaults."""
     values = {}
     for name, (inner, may_be_none) in _fields(typing.cast(type, kind)).items():
         value = getattr(message, name)
@@ -45,7 +45,7 @@ def _read(value: Any, kind: Any) -> Any:
 
 @functools.cache
 def _fields(kind: type) -> dict[str, tuple[Any, bool]]:
-    """Each field's type without `| None`, and whether it had that."""
+    """Return each field's type without `| None`, and whether it had that."""
     hints = typing.get_type_hints(kind)
     fields = {}
     for field in dataclasses.fields(kind):

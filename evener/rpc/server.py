@@ -42,7 +42,7 @@ _CALL_KINDS = {
 
 
 class Server:
-    """One Evener service with standard health checking and reflection, as a context manager."""
+    """This context manager serves one Evener service, with health checking and reflection."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Server:
         others: Sequence[str] = (),
         max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
-        """`others` names any further services that `register` adds, for reflection."""
+        """Bind the address. `others` names further services that `register` adds."""
         # gRPC's own report of a failed bind is noisy and gives no reason.
         address.listen().close()
         self._service = service
@@ -93,7 +93,7 @@ class Server:
 
 
 class _AuthInterceptor(grpc.aio.ServerInterceptor):
-    """Lets anyone check health, and only holders of the token do anything else."""
+    """Anyone may check health, and only holders of the token may do anything else."""
 
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
@@ -127,7 +127,7 @@ async def _call_scope(context: Context, request_id: object) -> AsyncIterator[Non
 
 
 def _scoped(handler: Any, request_id: object) -> Any:
-    """Binds the call's request id, and turns Evener's errors into status codes."""
+    """Wrap a handler to bind the call's request id, and turn Evener's errors into status codes."""
     kind = _CALL_KINDS[handler.request_streaming, handler.response_streaming]
     method = getattr(handler, kind)
     parse = None

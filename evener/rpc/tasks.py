@@ -8,7 +8,7 @@ Result = TypeVar("Result")
 
 
 async def first_of(*racers: Awaitable[Result]) -> Result:
-    """The outcome of whichever ends first. The others are cancelled, and have ended on return."""
+    """Return the outcome of whichever racer ends first, once the others have been cancelled."""
     tasks = [asyncio.ensure_future(racer) for racer in racers]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

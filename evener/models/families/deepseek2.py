@@ -33,11 +33,11 @@ def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, 
         "rotary_dim": rotary_dim,
         "expanded_key_dim": values["qk_nope_head_dim"] + rotary_dim,
     }
-    if values["rope_type"] == "yarn" and (of_scores := values.get("mscale_all_dim")):
+    if values["rope_type"] == "yarn" and (mscale_all_dim := values.get("mscale_all_dim")):
         growth = 0.1 * math.log(max(1, values["factor"]))
-        of_rotation = values.get("mscale")
-        ratio = (1 + growth * of_rotation) / (1 + growth * of_scores) if of_rotation else 1 + growth
-        derived["yarn_log_multiplier"] = 0.1 * of_scores
+        mscale = values.get("mscale")
+        ratio = (1 + growth * mscale) / (1 + growth * mscale_all_dim) if mscale else 1 + growth
+        derived["yarn_log_multiplier"] = 0.1 * mscale_all_dim
         derived["attention_factor"] = values.get("attention_factor") or ratio
     return derived
 

@@ -90,6 +90,7 @@ class Deepseek41Config(DeepseekSettings, EngramSettings):
 
 
 def _latest(sources: Iterable[int], layer: int) -> int:
+    """Return the last of these source layers at or before `layer`, or -1 if there is none."""
     return max((source for source in sources if source <= layer), default=-1)
 
 
@@ -97,7 +98,8 @@ def _layer(config: Deepseek41Config, index: int) -> Layer:
     ratio = config.compress_ratios[index]
     rows = SharedRows(config, index) if ratio else None
     attention = CompressedAttention(config, ratio, rows, norms_heads=False)
-    moe = experts(config.model_copy(update={"norm_topk": config.norm_topk and config.top_k > 1}))
+    renormalises = config.norm_topk and config.top_k > 1  # a lone expert keeps its score
+    moe = experts(config.model_copy(update={"norm_topk": renormalises}))
     return Layer(
         *([Engram(config, index)] if index in config.engram_layers else []),
         *connected(config, attention, moe, is_single_pass=True),
@@ -105,7 +107,10 @@ def _layer(config: Deepseek41Config, index: int) -> Layer:
 
 
 class SharedRows(CompressedRows):
-    """A KV source also makes the indexers' keys, from its rows before they are rotated."""
+    """A layer reads its KV source's rows. That source also makes the indexers' keys.
+
+    It makes them from its rows before those are rotated.
+    """
 
     def __init__(self, config: Deepseek41Config, layer: int) -> None:
         self._config = config
@@ -169,7 +174,7 @@ class HeadMixer(Block):
 
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
-    """The result is good for planning only: Engram's constants are in no config or tensor."""
+    """Derive settings for planning only, since Engram's constants are in no config or tensor."""
     if stored:
         raise InputError("Evener runs DeepSeek V4.1 from a GGUF, and not from its safetensors.")
     derived = deepseek_v4.derive(values, stored)

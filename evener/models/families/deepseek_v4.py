@@ -33,7 +33,7 @@ REQUIRED = {
 
 
 class DeepseekSettings(MhcSettings, CompressedSettings, MoeSettings, ClampSettings):
-    """V4 and V4.1 have these in common."""
+    """DeepSeek V4 and V4.1 have these settings in common."""
 
     hash_layers: Annotated[Count, Keys("hash_layer_count", "num_hash_layers")] = 0
 
@@ -77,6 +77,8 @@ def experts(config: DeepseekSettings, kind: type[Moe] = Moe) -> Moe:
 def connected(
     config: DeepseekSettings, attention: Block, moe: Block, is_single_pass: bool = False
 ) -> tuple[Block, Block]:
+    """Return a layer's two blocks, each normed and wrapped in a hyper-connection."""
+
     def norm(name: str) -> RmsNorm:
         return RmsNorm(config, name, name, config.hidden)
 
@@ -87,7 +89,7 @@ def connected(
 
 
 class HeavyRows(CompressedRows):
-    """These are so few that a query reads them all."""
+    """Heavily compressed rows are so few that a query reads them all."""
 
     def __init__(self, config: DeepseekV4Config) -> None:
         names = "attn_compressor", "attn.compressor"
@@ -107,7 +109,7 @@ class HeavyRows(CompressedRows):
 
 
 class SparseRows(CompressedRows):
-    """Their groups overlap. The indexer compresses keys of its own in the same way."""
+    """An indexer picks among these rows, whose groups overlap. It compresses its keys alike."""
 
     def __init__(self, config: DeepseekV4Config) -> None:
         def compressor(name: str, source: str, width: int) -> Compressor:
@@ -155,6 +157,7 @@ class HashMoe(Moe):
 
 
 def _hash_tables(config: DeepseekV4Config) -> Iterable[TensorSpec]:
+    """Yield the table of each token's experts, for each layer that routes by token id."""
     shape = config.vocabulary, config.top_k
     for index in range(config.hash_layers):
         yield TensorSpec(f"blk.{index}.ffn_gate_tid2eid", shape, f"layers.{index}.ffn.gate.tid2eid")

@@ -27,7 +27,7 @@ def _norm(config: Gemma4Config, name: str, source: str) -> RmsNorm:
 
 
 class GemmaAttention(Attention):
-    """Values are normed too. Without a window they may share the keys' matrix."""
+    """Gemma's attention norms its values too. With no window they may use the keys' matrix."""
 
     def __init__(self, config: Gemma4Config) -> None:
         if config.window:  # only the layers that see the whole context are ever stretched
@@ -49,7 +49,7 @@ class GemmaAttention(Attention):
 
 
 class FeedForward(Block):
-    """It ends by scaling the whole residual stream."""
+    """This block runs the MLP and any experts, and then scales the whole residual stream."""
 
     def __init__(self, config: Gemma4Config) -> None:
         self._config = config
@@ -77,13 +77,14 @@ class FeedForward(Block):
             yield TensorSpec("ffn_down_exps.scale", (experts,), "router.per_expert_scale")
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        output = (self._both if self._config.experts else self._dense)(ops, w, x)
+        feed_forward = self._dense_and_routed if self._config.experts else self._dense
+        output = feed_forward(ops, w, x)
         return (self._after(ops, w, output) + x) * ops.values(w["layer_output_scale"])
 
     def _dense(self, ops: Ops[T], w: Scope, x: T) -> T:
         return self._mlp(ops, w, self._before(ops, w, x))
 
-    def _both(self, ops: Ops[T], w: Scope, x: T) -> T:
+    def _dense_and_routed(self, ops: Ops[T], w: Scope, x: T) -> T:
         config = self._config
         after_mlp, before_experts, after_experts = self._moe_norms
         scaled = ops.rms_norm(x, config.norm_eps) * ops.values(w["ffn_gate_inp.scale"])
@@ -103,7 +104,7 @@ def _defaults(config: Gemma4Config) -> dict[str, Any]:
 
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
-    """transformers states the windowed layers' sizes plainly, and GGUF the others'."""
+    """Swap the sizes: transformers' plain keys are the windowed layers', and GGUF's the others'."""
     full = {"head_dim": values.get("global_head_dim", 512)}
     if values.get("attention_k_eq_v") and (kv_heads := values.get("num_global_key_value_heads")):
         full["num_key_value_heads"] = kv_heads

@@ -27,7 +27,7 @@ def _layer(config: Glm4MoeConfig, index: int) -> Layer:
 
 
 def draft_around(config: Config, layer: Layer) -> DraftLayer:
-    """GLM's checkpoints keep their draft layer as the one after the last."""
+    """Make `layer` a draft layer, which GLM's checkpoints keep as the one after the last."""
     join = DraftInput(config, ("enorm", "hnorm", "eh_proj"), unchanged)
     norm = RmsNorm(config, "nextn.shared_head_norm", "shared_head.norm", config.hidden)
     source = f"model.layers.{config.layers}."

@@ -30,6 +30,7 @@ from evener.models.layers.norm import RmsNorm, final_norm, pre_norm_layer
 from evener.models.ops import Indexer, Ops, Pooling, T
 
 _INDEXER = "self_attn.indexer"
+_MIN_LOG_DECAY = -5.0  # where a config states no bound
 
 
 class PooledIndexSettings(LatentSettings):
@@ -99,8 +100,9 @@ class IndexedAttention(LatentAttention):
         yield from super().tensors()
         yield TensorSpec("indexer.k_norm", (width,), f"{_INDEXER}.k_norm")
         yield TensorSpec("indexer.k_norm.bias", (width,), f"{_INDEXER}.k_norm.bias")
-        by_place = self.config.index_group, width
-        yield TensorSpec("indexer_compressor_ape", by_place, f"{_INDEXER}.index_kpool_compress_ape")
+        by_position = self.config.index_group, width
+        source = f"{_INDEXER}.index_kpool_compress_ape"
+        yield TensorSpec("indexer_compressor_ape", by_position, source)
 
     def caches(self) -> Mapping[str, CacheSpec]:
         config = self.config
@@ -111,7 +113,7 @@ class IndexedAttention(LatentAttention):
         }
 
     def _indexer(self, ops: Ops[T], w: Scope, projected: Sequence[T]) -> Indexer[T]:
-        """The makers also scale all scores alike, which changes no pick."""
+        """Build the indexer. The model also scales all scores alike, which changes no pick."""
         config = self.config
         keys, gates, head_weights, queries = projected
         keys = ops.layer_norm(keys, config.index_norm_eps) * ops.values(w["indexer.k_norm"])
@@ -149,7 +151,7 @@ def _draft(config: Glm5NextConfig) -> DraftLayer:
 
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
-    """The published config keeps KDA's settings in an object of their own."""
+    """Derive the settings. The published config keeps KDA's in an object of their own."""
     kda = values.get("linear_attn_config") or {}
     heads = kda.get("num_heads") or values["linear_num_heads"]
     if heads != values["num_attention_heads"]:
@@ -157,9 +159,9 @@ def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, 
             f"The model has {heads} recurrent heads and {values['num_attention_heads']} that "
             "attend. Evener runs it with one number, since GGUF has room for one."
         )
-    bound = kda.get("gate_lower_bound", values.get("linear_lower_bound", -5.0))
+    bound = kda.get("gate_lower_bound", values.get("linear_lower_bound", _MIN_LOG_DECAY))
     if bound is None and kda and kda.get("safe_gate", True):
-        bound = -5.0
+        bound = _MIN_LOG_DECAY
     return sigmoid_routing(values, stored) | {
         "recurrent_layers": [kind == "linear_attention" for kind in values["layer_types"]],
         "linear_head_dim": kda.get("head_dim") or values["linear_head_dim"],

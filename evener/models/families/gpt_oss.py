@@ -23,7 +23,10 @@ def _layer(config: GptOssConfig, index: int) -> Layer:
 
 
 class BiasedMoe(Moe):
-    """transformers keeps an expert's outputs last, with the gate's and the up's alternating."""
+    """gpt-oss's router and experts have biases.
+
+    transformers keeps an expert's outputs last, with the gate's and the up's alternating.
+    """
 
     def tensors(self) -> Iterable[TensorSpec]:
         config = self.config

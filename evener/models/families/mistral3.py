@@ -64,7 +64,7 @@ def _yarn_attn_factor(factor: float, mscale: float, mscale_all_dim: float) -> fl
 
 
 def _defaults(config: Mistral3Config) -> dict[str, Any]:
-    """This family's GGUFs keep `mscale_all_dim` as it is, and take `mscale` to be 1."""
+    """Derive YaRN's scale. This family's GGUFs state `mscale_all_dim`, and take `mscale` as 1."""
     if not (mscale_all_dim := config.yarn_log_multiplier):
         return {}
     return {"yarn_attn_factor": _yarn_attn_factor(config.rope_factor, 1, mscale_all_dim)}

@@ -137,7 +137,7 @@ def _mix_streams(ops: Ops[T], normed: T, weights: MixWeights[T]) -> T:
 
 
 class StreamMixer(Block):
-    """Norms each stream and averages them, behind a low-rank gate on every value."""
+    """This block norms each stream and averages them, behind a low-rank gate on each value."""
 
     def __init__(self, config: StreamMixerSettings, name: str, source: str) -> None:
         self.config = config
@@ -164,7 +164,7 @@ class StreamMixer(Block):
 
 @dataclass(frozen=True)
 class HyperConnection(Block):
-    """In place of a residual connection: each stream takes 0 to 2 times the block's output."""
+    """In place of a residual connection, each stream takes 0 to 2 times the block's output."""
 
     mixer: StreamMixer
     block: Block
@@ -230,7 +230,10 @@ class NgramEmbedding(Block):
         return ops.silu(filtered).reshape(*x.shape) + added + x
 
     def _hash(self, recent: TokenIds) -> TokenIds:
-        """Each length of n-gram has its own heads. None reaches back past the end of a text."""
+        """Return the table rows for each token's n-grams, none of which crosses `ngram_break`.
+
+        Each length of n-gram has its own heads.
+        """
         config = self._config
         earlier = recent[:, 1:]
         is_cut = np.logical_or.accumulate((earlier < 0) | (earlier == config.ngram_break), axis=1)
@@ -241,6 +244,7 @@ class NgramEmbedding(Block):
 
 
 def _tables(config: NgramSettings) -> Iterable[TensorSpec]:
+    """Yield the n-gram table, which transformers stores in shards or whole."""
     for index in config.ngram_layers:
         shape = (config.ngram_rows, config.ngram_width)
         table = f"layers.{index}.{_TABLE}"

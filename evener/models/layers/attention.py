@@ -56,7 +56,7 @@ class WindowSettings(AttentionSettings):
     window_rope_base: Annotated[float | None, Field(gt=1), Keys("rope.freq_base_swa")] = None
 
     def of_layer(self, layer: int) -> Self:
-        """Return these with the layer's own heads and rope, and no window unless it has one."""
+        """Return the settings with this layer's heads, rope and window, if it has one."""
         if not any(self.window_layers[layer : layer + 1]):
             return self.model_copy(update={"window": None})
         names = "kv_heads", "head_dim", "rotary_dim", "rope_base"
@@ -99,17 +99,18 @@ class SparseAttentionSettings(AttentionSettings):
 
 
 def window_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """From a transformers config."""
+    """Return the window's size and which layers have it, from a transformers config."""
     layers = [kind == "sliding_attention" for kind in values["layer_types"]]
     return {"window": values["sliding_window"], "window_layers": layers}
 
 
 class Attention(Block):
-    """With `qk_norm`, which says how their weights are stored, queries and keys are normed.
+    """This block is grouped-query attention, with the variations that families need.
 
-    That is head by head, unless `norm_spans_heads`. If `is_gated`, each head's query is followed by
-    a sigmoid gate on that head's output. `biased` has the initials of the projections with a bias.
-    If it has `sinks`, that is their name in a transformers checkpoint.
+    With `qk_norm`, which says how the norms' weights are stored, queries and keys are normed. That
+    is head by head, unless `norm_spans_heads`. If `is_gated`, each head's query is followed by a
+    sigmoid gate on that head's output. `biased` has the initials of the projections with a bias.
+    `sinks` is the name of the attention sinks in a transformers checkpoint, if there are any.
     """
 
     def __init__(
@@ -201,20 +202,22 @@ class Attention(Block):
         return {name: linear.projection(w) for name, linear in self.projections.items()}
 
     def _values(self, ops: Ops[T], projected: Mapping[str, T]) -> T:
-        """A layer that has no matrix for its values takes the keys', before norm and rotation."""
+        """Return the values by head. A layer with no matrix for them takes the raw keys."""
         values = projected.get("v", projected["k"])
         return values.reshape(values.shape[0], -1, self.config.head_dim)
 
     def _indexer(self, ops: Ops[T], w: Scope, projected: Mapping[str, T]) -> Indexer[T] | None:
+        """Return what makes the attention sparse, in a subclass where it is."""
         return None
 
     def _interleave_halves(self, rows: Values) -> Values:
+        """Reorder each head's rows, so that the two of a rotating pair are neighbours."""
         halves = rows.reshape(-1, 2, self.config.head_dim // 2, *rows.shape[1:])
         return halves.swapaxes(1, 2).reshape(rows.shape)
 
 
 class SparseAttention(Attention):
-    """Gated attention whose queries read only the groups of tokens that an indexer picks."""
+    """In this gated attention, a query reads only the groups of tokens that an indexer picks."""
 
     config: SparseAttentionSettings
 

@@ -64,8 +64,8 @@ class CompressedSettings(RopeSettings):
     def layer_rope(self, ratio: int, width: int) -> Rope:
         """Return the rotation of a head this wide. Only layers that compress are ever scaled."""
         own = {"rope_base": self.compress_rope_base} if ratio else {"rope_scaling": "none"}
-        turning = rope(self.model_copy(update=own), "gptj")
-        return dataclasses.replace(turning, mscale=1.0, offset=width - self.rotary_dim)
+        rotation = rope(self.model_copy(update=own), "gptj")
+        return dataclasses.replace(rotation, mscale=1.0, offset=width - self.rotary_dim)
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,8 @@ class Compressor(Block):
     def store(self, ops: Ops[T], rows: T, cache: GroupCache) -> None:
         """Rotate rows of any width as their groups' first tokens, and cache them."""
         count, width = rows.shape
-        turning = dataclasses.replace(self.config.layer_rope(self.ratio, width), group=self.ratio)
-        ops.store_groups(ops.rope(rows.reshape(count, 1, width), turning), cache)
+        rotation = dataclasses.replace(self.config.layer_rope(self.ratio, width), group=self.ratio)
+        ops.store_groups(ops.rope(rows.reshape(count, 1, width), rotation), cache)
 
     @property
     def _channels(self) -> int:
@@ -110,7 +110,7 @@ class Compressor(Block):
 
     @property
     def _matrices(self) -> list[Linear]:
-        """A group of one token needs no gate."""
+        """Return the matrices of the values and the gates. A group of one token needs no gate."""
         shape = self._channels, self.config.hidden
         parts = ("kv", "gate") if self.ratio > 1 else ("kv",)
         return [Linear(f"{self.name}_{part}", shape, f"{self.source}.w{part}") for part in parts]
@@ -122,7 +122,7 @@ class Compressor(Block):
 
 @dataclass(frozen=True)
 class LightningIndexer:
-    """These are an indexer's queries and its heads' weights. Each family makes its own keys."""
+    """An indexer scores the compressed rows for each query. Each family makes its own keys."""
 
     config: CompressedSettings
 
@@ -136,6 +136,7 @@ class LightningIndexer:
     def pick(
         self, ops: Ops[T], w: Scope, x: T, latent: T, picking: Picking, candidates: T | None = None
     ) -> tuple[T, T | None]:
+        """Return each query's picks and candidate blocks. `latent` is the low-rank query."""
         heads = self.config.index_heads
         width = self.config.index_dim
         queries = ops.linear(latent, w["indexer.attn_q_b"]).reshape(-1, heads, width)
@@ -156,7 +157,10 @@ class CompressedRows(ABC):
 
     @abstractmethod
     def __call__(self, ops: Ops[T], w: Scope, x: T, latent: T) -> tuple[GroupCache, T | None]:
-        """Return their cache and each query's picks, if any. `latent` is the low-rank query."""
+        """Return the rows' cache and each query's picks, if any.
+
+        `latent` is the low-rank query.
+        """
 
 
 class CompressedAttention(Block):

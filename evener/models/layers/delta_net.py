@@ -1,5 +1,6 @@
 """Gated DeltaNet (linear attention), the recurrent layer of the Qwen hybrids."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,10 +16,11 @@ from evener.models.ops import Ops, Projection, T
 from evener.models.roles import TensorTable
 
 L2_EPS = 1e-6
+_MIN_KERNEL_DIM = 16
 
 
 class DeltaNetSettings(Config):
-    """Without a list of the recurrent layers, all are but every `attention_every`-th."""
+    """Without `recurrent_layers`, every `attention_every`-th layer attends and others recur."""
 
     recurrent_layers: Annotated[tuple[bool, ...], Keys("attention.recurrent_layers")] = ()
     attention_every: Annotated[Size, Keys("full_attention_interval", "full_attention_interval")] = 4
@@ -51,6 +53,7 @@ class DeltaNetSettings(Config):
 
 
 def hybrid_settings(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
+    """Return the delta net's settings that a transformers config states only indirectly."""
     return {
         "recurrent_layers": [
             kind == "linear_attention" for kind in values.get("layer_types") or ()
@@ -71,8 +74,12 @@ class DeltaHeads:
 
     @property
     def padded_dim(self) -> int:
-        """Kernels take keys and values of one width, a power of two. Published models have 128."""
-        return max(16, 1 << (max(self.key_dim, self.value_dim) - 1).bit_length())
+        """Return the width to which keys and values are padded, since kernels take a power of two.
+
+        Published models have 128, and so need no padding.
+        """
+        widest = max(self.key_dim, self.value_dim, _MIN_KERNEL_DIM)
+        return 1 << math.ceil(math.log2(widest))
 
 
 @dataclass(frozen=True)
@@ -122,9 +129,10 @@ def _queries_and_keys(ops: Ops[T], both: T, heads: DeltaHeads) -> tuple[T, T]:
 
 
 class DeltaNet(Block):
-    """transformers keeps each key head's value heads together, and so does Qwen3-Next's GGUF.
+    """This block is a gated delta net, whose value heads may lie in either of two orders.
 
-    Later GGUFs are `tiled`: value head h belongs to key head h % key heads.
+    transformers keeps each key head's value heads together, and so does Qwen3-Next's GGUF. Later
+    GGUFs are `tiled`: value head h belongs to key head h % key heads.
     """
 
     def __init__(
@@ -209,7 +217,7 @@ class DeltaNet(Block):
             return ops.project(x, [Projection(w[name]) for name in names])
 
         def ungroup(grouped: T, *sizes: int) -> list[T]:
-            """Each key head has its share of all the parts together."""
+            """Separate the parts of a projection that keeps each key head's share together."""
             parts = ops.split(grouped.reshape(x.shape[0], self._heads.key_heads, -1), *sizes)
             return [part.reshape(x.shape[0], -1) for part in parts]
 
@@ -226,13 +234,14 @@ class DeltaNet(Block):
         return [qkv, z, *ungroup(gates, group, group)]
 
     def _order_heads(self, rows: Values) -> Values:
+        """Reorder value heads from transformers' order to the tiled one, if the GGUF has that."""
         groups = self._heads.key_heads if self._heads.is_tiled else 1
         return (
             rows.reshape(groups, self._heads.count // groups, -1).swapaxes(0, 1).reshape(rows.shape)
         )
 
     def _gather_parts(self, wanted: slice, rows: Values) -> Values:
-        """Each key head's q, k, v and z lie together. This gathers all heads' of each."""
+        """Return the `wanted` ones of q, k, v and z, from rows that are grouped by key head."""
         hidden = self._config.hidden
         values = self._config.delta_inner // self._heads.key_heads
         ends = np.cumsum([self._heads.key_dim, self._heads.key_dim, values])

@@ -12,9 +12,9 @@ from evener.models.roles import EMBEDDING
 
 @dataclass(frozen=True)
 class DraftInput(Block):
-    """Joins the model's last state at a position with the embedding of the token that follows.
+    """This block joins the model's last state at a position with the next token's embedding.
 
-    A draft layer's batch holds those following tokens. Each residual stream is joined apart.
+    A draft layer's batch holds those next tokens. Each residual stream is joined apart.
     """
 
     config: Config
@@ -46,9 +46,10 @@ class DraftInput(Block):
 
 
 def attending(config: C) -> C:
-    """A hybrid's, for its draft layer, which is never recurrent."""
+    """Return a hybrid's config with no recurrent layers, since its draft layer never is one."""
     return config.model_copy(update={"recurrent_layers": (False,) * (config.layers + 1)})
 
 
 def qwen_draft(layer: Layer, join: DraftInput, final_norm: Block, reads_normed: bool) -> DraftLayer:
+    """Return a draft layer under the names that Qwen's checkpoints give it."""
     return DraftLayer(join, layer, final_norm, reads_normed, "mtp.", "mtp.layers.0.")

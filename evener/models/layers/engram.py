@@ -29,7 +29,7 @@ class EngramSettings(Config):
 
     @property
     def engram_lookups(self) -> int:
-        """This is how many rows a token reads in one layer."""
+        """Return how many rows of the table a token reads in one layer."""
         return (self.engram_size - 1) * self.engram_heads
 
     def contradictions(self) -> Iterator[str]:
@@ -69,7 +69,7 @@ def engram_table(config: EngramSettings) -> Iterable[TensorSpec]:
 class Engram(Block):
     def __init__(self, config: EngramSettings, layer: int) -> None:
         self._config = config
-        self._number = config.engram_layers.index(layer)
+        self._number = config.engram_layers.index(layer)  # among the Engram layers
 
     def tensors(self) -> Iterable[TensorSpec]:
         config = self._config
@@ -93,13 +93,12 @@ class Engram(Block):
         return np.array(self._config.engram_token_map, np.int64)
 
     def _hash(self, recent: TokenIds) -> TokenIds:
-        """Each length of n-gram has its own heads."""
+        """Return the table rows for each token's n-grams. Each length has its own heads."""
         config = self._config
 
         def own(constants: tuple[int, ...]) -> Any:
-            return np.array(constants, np.uint64).reshape(len(config.engram_layers), -1)[
-                self._number
-            ]
+            by_layer = np.array(constants, np.uint64).reshape(len(config.engram_layers), -1)
+            return by_layer[self._number]
 
         ids = self._token_map[np.where(recent < 0, config.engram_pad_token, recent)]
         terms = ids.astype(np.uint64) * own(config.engram_multipliers)

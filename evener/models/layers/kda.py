@@ -102,6 +102,7 @@ class Kda(Block):
         return [*ops.split(qk.reshape(tokens, -1), inner, inner), v]
 
     def _log_decay(self, ops: Ops[T], w: Scope, low_rank: T) -> T:
+        """Return the logarithm of each key channel's decay, as [tokens, heads, kda_dim]."""
         heads = self._config.heads
         (logits,) = ops.project(low_rank, [Projection(w["ssm_f_b"], w["ssm_dt.bias"])])
         logits = logits.reshape(-1, heads, self._config.kda_dim)

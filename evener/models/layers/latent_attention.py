@@ -36,7 +36,7 @@ class LatentSettings(AttentionSettings):
 
 
 class LatentAttention(Block):
-    """A subclass may add to its `inputs` and `query_expansions`, for an indexer of its own."""
+    """This block is MLA. A subclass may add an indexer's `inputs` and `query_expansions`."""
 
     def __init__(self, config: LatentSettings) -> None:
         self.config = config
@@ -105,17 +105,19 @@ class LatentAttention(Block):
         return self._output(ops, w, heads.reshape(tokens, -1))
 
     def _absorbed_queries(self, ops: Ops[T], w: Scope, q: T) -> T:
+        """Return the queries in the latents' space: times the key matrix, and rotated."""
         if not self.config.rotary_dim:
             return ops.linear_by_head(q, w["attn_k_b"])
         q, rotary = ops.split(q, self._unrotated_dim, self.config.rotary_dim)
         return ops.concat(ops.linear_by_head(q, w["attn_k_b"]), ops.rope(rotary, self._rope))
 
     def _keys(self, ops: Ops[T], w: Scope, compressed: T) -> T:
+        """Return what is cached for each token: the normed latent, and then the rotary part."""
         if not self.config.rotary_dim:
             return self._norm(ops, w, compressed)
         latent, rotary = ops.split(compressed, self.config.latent_rank, self.config.rotary_dim)
         return ops.concat(self._norm(ops, w, latent), ops.rope(rotary, self._rope))
 
     def _indexer(self, ops: Ops[T], w: Scope, projected: Sequence[T]) -> Indexer[T] | None:
-        """`projected` has the results of what a subclass added, in that order."""
+        """Return a subclass's indexer. `projected` has the results of what it added, in order."""
         return None

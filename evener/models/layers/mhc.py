@@ -36,7 +36,10 @@ class MhcSettings(Config):
 
 @dataclass(frozen=True)
 class Mhc(Block):
-    """In a single-pass hyper-connection, the previous one's weights mix the block's input."""
+    """A hyper-connection wraps a block: it mixes the block's input, and adds its output back.
+
+    In a single-pass one, the previous hyper-connection's pre mixes the input.
+    """
 
     config: MhcSettings
     name: Literal["attn", "ffn"]
@@ -86,7 +89,10 @@ def stream_logits(config: Config, ops: Ops[T], w: Scope, x: T, name: str) -> T:
 
 
 def collapse_by_carried_pre(ops: Ops[T], x: T) -> T:
-    """The model's first block has no pre before it, and reads the first stream."""
+    """Sum the streams by the previous hyper-connection's pre.
+
+    The model's first block has none before it, and reads the first stream.
+    """
     if CARRIED_PRE in ops.carried:
         return ops.collapse_streams(x, ops.carried[CARRIED_PRE])
     tokens, _, hidden = x.shape

@@ -96,7 +96,7 @@ class Mlp(Block):
 
 
 def ungated_shared_experts(config: MoeSettings) -> Mlp | None:
-    """DeepSeek's and GLM's, which together are one wider MLP."""
+    """Return DeepSeek's or GLM's shared experts, which together are one wider MLP."""
     width = config.shared_experts * config.expert_width
     return Mlp(config, width, "ffn_{}_shexp", "mlp.shared_experts") if width else None
 
@@ -123,7 +123,10 @@ class Moe(Block):
             yield from self.shared.tensors()
 
     def expert_tensors(self, prefix: str) -> Iterable[TensorSpec]:
-        """transformers stores experts one by one, or stacked with gate and up fused."""
+        """Yield the routed experts' matrices.
+
+        transformers stores experts one by one, or stacked with gate and up fused.
+        """
         config = self.config
         width = self.config.expert_width
         gate_up, down = (prefix + stack for stack in self.stacks)
@@ -151,6 +154,7 @@ class Moe(Block):
         return routed() + shared
 
     def start(self, ops: Ops[T], w: Scope, x: T, router_logits: T) -> Callable[[], T]:
+        """Start the routed experts, and return a function that finishes them: see `Ops.moe`."""
         config = self.config
         # Files from before the key say nothing, and all with a selection bias use the sigmoid.
         gating = config.gating or (SIGMOID if config.selection_bias else SOFTMAX)
@@ -194,16 +198,18 @@ def add_shared_expert(ops: Ops[T], routed: Callable[[], T], shared: T, logit: T)
 
 
 def sigmoid_routing(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
-    """What transformers takes for granted in the families that route as DeepSeek V3 does."""
+    """Return the settings that transformers assumes for routing like DeepSeek V3's."""
     renormalises = values.get("norm_topk_prob", True)
     return {"gating": SIGMOID, "selection_bias": True, "norm_topk_prob": renormalises}
 
 
 def unless_dense(config: MoeSettings, layer: int, experts: Moe) -> Block:
+    """Return `experts`, or a plain MLP if this is one of the model's dense layers."""
     return Mlp(config, config.feed_forward) if layer in config.dense_layers else experts
 
 
 def stored_experts(config: Config, tensors: Mapping[str, Part], layer: int) -> ExpertWeights[Part]:
+    """Collect a layer's routed experts from the model's tensors."""
     roles = product(("gate", "up", "gate_up", "down"), ("weight", "scale", "bias"))
     names = {f"{part}.{kind}": f"blk.{layer}.ffn_{part}_exps.{kind}" for part, kind in roles}
     parts = {role: tensors[name] for role, name in names.items() if name in tensors}

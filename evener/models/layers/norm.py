@@ -11,7 +11,7 @@ from evener.models.ops import Ops, T
 
 @dataclass(frozen=True)
 class RmsNorm(Block):
-    """Over the last dimension."""
+    """This block norms the last dimension, and multiplies it by a weight."""
 
     config: Config
     name: str

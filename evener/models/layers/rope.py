@@ -38,6 +38,7 @@ class RopeSettings(Config):
 
 
 def rope(config: RopeSettings, style: Literal["gptj", "neox"]) -> Rope:
+    """Return the rotation that the settings describe, with their scaling applied."""
     pairs = np.arange(config.rotary_dim // 2)
     inv_freq = config.rope_base ** (-2 * pairs / config.rotary_dim)
     mscale = 1.0
@@ -63,7 +64,7 @@ def _mrope_pairs(config: RopeSettings) -> tuple[int, int] | None:
 
 
 def stretched(config: Config, yarn_factor: float, name: str) -> Config:
-    """For a context of `yarn_factor` times the trained one."""
+    """Return the config with YaRN, for a context of `yarn_factor` times the trained one."""
     if not (isinstance(config, RopeSettings) and config.rotary_dim):
         raise InputError(
             f"{name} has no rope to stretch. Leave out --rope-scaling, and keep --context within "
@@ -83,7 +84,10 @@ def stretched(config: Config, yarn_factor: float, name: str) -> Config:
 
 
 def _yarn_ramp(config: RopeSettings, pairs: NDArray[np.int64]) -> NDArray[np.float64]:
-    """0 for pairs that rotated often in training and keep their frequency, 1 for the slowed."""
+    """Return how far YaRN slows each pair, from 0 to 1.
+
+    Pairs that rotated often in training keep their frequency, and get 0.
+    """
     trained = config.yarn_context or config.trained_context
 
     def pair_rotating(times: float) -> float:
