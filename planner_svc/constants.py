@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Constants:
-    """Fitted together on published speeds, by `make bench NAME=planner-field`."""
+    """These are fitted together on published speeds, by `make bench NAME=planner-field`."""
 
     # ggml's kernels on a card, which llama.cpp and Evener run.
     gflops_per_sm_ghz: float = 330.0  # its rate on a chunk's quantised products

@@ -47,7 +47,7 @@ def with_default_context(
 
     def is_cheap(longer: PlanRequest) -> bool:
         plan = best_plan(longer)
-        if not (plan and _keeps_speed(plan, base_plan)):
+        if not (plan and min(plan.speeds_over(base_plan)) > _MIN_SPEED_SHARE):
             return False
         return _exceeds_ram(base, base_plan) or not _exceeds_ram(base, plan)
 
@@ -68,11 +68,6 @@ def with_default_context(
     )
 
 
-def _keeps_speed(plan: Plan, base: Plan) -> bool:
-    shares = plan.prompt_tps / base.prompt_tps, plan.decode_tps / base.decode_tps
-    return min(shares) > _MIN_SPEED_SHARE
-
-
 def _exceeds_ram(problem: Problem, plan: Plan) -> bool:
     """Say whether some host's CPU stages and conversations need more RAM than it has."""
     devices = {device.id: device for device in problem.devices}
@@ -85,7 +80,10 @@ def _exceeds_ram(problem: Problem, plan: Plan) -> bool:
 
 
 def with_longest_context(request: PlanRequest, fit: Constants) -> PlanRequest:
-    """Up to the trained context. If none fits, the shortest, so that the planner says why."""
+    """Set the longest context that fits, up to the trained one.
+
+    If none fits this sets the shortest, so that the planner says why.
+    """
     options = request.options
     longest = _longest_allowed(request)
     shortest = options.prompt_tokens or min(KV_PADDING, longest)
@@ -105,6 +103,7 @@ def _longest_allowed(request: PlanRequest) -> int:
 
 
 def _fits(request: PlanRequest, fit: Constants) -> bool:
+    """Return whether any placement has room for the request, with the smallest chunk."""
     problem = make_problem(request, fit)
     # With one chunk size to choose from, no room is set aside for a larger one.
     problem = dataclasses.replace(problem, chunks=problem.chunks[:1])

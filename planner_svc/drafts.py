@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from evener.planning.drafts import draft_widths, pruned_head
-from evener.planning.memory import least_resident_tokens
+from evener.planning.memory import min_resident_tokens
 from evener.planning.plan import AUTO_DRAFTS, Plan, PlanRequest
 from planner_svc.cost import physical
 from planner_svc.cost.interface import Problem
@@ -16,7 +16,7 @@ from planner_svc.search.goal import Placement
 
 # Strata's users log 66 to 70% of Qwen3.8-Flash-Next's drafts as accepted.
 LAYER_ACCEPTANCE = 0.68
-_HOST_PASS_MS = 0.2  # a Zen 5 core's, to feed the draft layer and read its guess
+_HOST_PASS_MS = 0.2  # a Zen 5 core's, to feed the draft layer and read its draft token
 # A draft layer's acceptance is only assumed, and its memory may displace experts.
 _MIN_LAYER_GAIN = 1.05
 _MIN_LAYER_SPEED = 0.95
@@ -26,20 +26,20 @@ _MIN_LOOKUP_SPEED = 0.99
 
 
 class DraftCosts(NamedTuple):
-    """These are shares of the time of a step with one token."""
+    """Both costs are shares of the time of a step with one token."""
 
     token: float = 0.0
     layer: float = 0.0  # a pass through the draft layer and its head; 0 if there is none
 
     def speed_up(self, max_drafts: int) -> float:
-        """Return the draft layer's, at its best width. It is 1 where the worker would back off."""
+        """Return the draft layer's speed-up at its best width, or 1 if a worker would back off."""
         tokens = np.cumsum(LAYER_ACCEPTANCE ** np.arange(max_drafts + 1))
         widths = np.array([0, *draft_widths(max_drafts)])
         return float((tokens[widths] / (1 + widths * (self.token + self.layer))).max())
 
 
 def draft_costs(problem: Problem, placement: Placement) -> DraftCosts:
-    """A drafted token costs what one more row would. Only the physical model prices rows."""
+    """Price a draft token as one more row of a step, which only the physical model can do."""
     if not (spec := problem.options.spec):
         return DraftCosts()
     stages = [(problem.devices[at], np.array(a), np.array(b)) for at, a, b in placement.stages()]
@@ -75,7 +75,7 @@ def with_drafts_that_pay(
 
     plain = with_spec(0)
     resident = request.options.kv_resident
-    if resident and resident < least_resident_tokens(request.shape, AUTO_DRAFTS):
+    if resident and resident < min_resident_tokens(request.shape, AUTO_DRAFTS):
         return plain
     if not (base := best_plan(plain)):
         return plain
@@ -83,14 +83,9 @@ def with_drafts_that_pay(
     layer = with_spec(AUTO_DRAFTS, keeps_layer=True)
     if layer.shape.draft_layer and (plan := best_plan(layer)):
         gains = plan.drafted_tps > _MIN_LAYER_GAIN * base.decode_tps
-        if gains and _speed_kept(plan, base) > _MIN_LAYER_SPEED:
+        if gains and min(plan.speeds_over(base)) > _MIN_LAYER_SPEED:
             return layer
     lookups = with_spec(AUTO_DRAFTS)
     if not (plan := best_plan(lookups)) or plan.draft_cost >= _MAX_LOOKUP_COST:
         return plain
-    return lookups if _speed_kept(plan, base) > _MIN_LOOKUP_SPEED else plain
-
-
-def _speed_kept(plan: Plan, base: Plan) -> float:
-    """Return the lower share of the base's speed, of prefill and of decode without drafts."""
-    return min(plan.decode_tps / base.decode_tps, plan.prompt_tps / base.prompt_tps)
+    return lookups if min(plan.speeds_over(base)) > _MIN_LOOKUP_SPEED else plain

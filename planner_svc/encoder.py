@@ -27,7 +27,7 @@ def with_room_for_encoder(
         place = EncoderPlan(card, is_on_card=True, memory_bytes=nbytes + _CARD_RUNTIME_BYTES)
         plan = best_plan(_less_card_memory(request, place))
         if plan and card in plan.devices:
-            speed = min(plan.decode_tps / plain.decode_tps, plan.prompt_tps / plain.prompt_tps)
+            speed = min(plan.speeds_over(plain))
             # Where there is room to spare on several, the one that computes fastest is best.
             stage = plan.stages[plan.devices.index(card)]
             layers_per_ms = (stage.end_layer - stage.first_layer) / stage.prompt_ms
@@ -40,14 +40,15 @@ def with_room_for_encoder(
     return _less_ram(request, first.host, nbytes), EncoderPlan(first.device, False, nbytes)
 
 
-def within(plan: Plan, place: EncoderPlan | None) -> EncoderPlan | None:
-    """Return the place, or the first stage's CPU if the final plan does without its device."""
+def encoder_in(plan: Plan, place: EncoderPlan | None) -> EncoderPlan | None:
+    """Return the encoder's place, or the first stage's CPU if the plan lacks that device."""
     if not place or place.device in plan.devices:
         return place
     return dataclasses.replace(place, device=plan.devices[0], is_on_card=False)
 
 
 def _less_card_memory(request: PlanRequest, place: EncoderPlan) -> PlanRequest:
+    """Return the request with the encoder's memory added to its card's reserve."""
     options = request.options
     gib = round(options.reserved_gib(place.device) + place.memory_bytes / GIB, 2)
     others = (reserve for reserve in options.reserve_gib if reserve.device != place.device)
@@ -56,6 +57,7 @@ def _less_card_memory(request: PlanRequest, place: EncoderPlan) -> PlanRequest:
 
 
 def _less_ram(request: PlanRequest, name: str, nbytes: int) -> PlanRequest:
+    """Return the request with this much less RAM on a host, which keeps at least half."""
     hosts = tuple(
         dataclasses.replace(host, ram_gib=max(host.ram_gib - nbytes / GIB, host.ram_gib / 2))
         if host.name == name and host.ram_gib

@@ -15,13 +15,16 @@ from planner_svc.search.goal import Cost, Goal
 from planner_svc.search.space import Space
 
 # Of the room that a pool of one context leaves for experts, the most that a larger pool may take.
-MOST_DISPLACED = 0.25
-_MOST_DISPLACED_IN_RAM = 0.02  # those would come from disk
-_MOST_SETS = 32  # past five unequal devices, loose bounds do for choosing among them
+MAX_DISPLACED = 0.25
+_MAX_DISPLACED_IN_RAM = 0.02  # those would come from disk
+_MAX_SETS = 32  # past five unequal devices, loose bounds do for choosing among them
 
 
 def with_default_pool(problem: Problem) -> Problem:
-    """A stated split gets the same pool as the searched ones if it can, so that they compare."""
+    """Size the KV pool, unless the options do.
+
+    A stated split gets the same pool as the searched ones if it can, so that they compare.
+    """
     options = problem.options
     if options.kv_tokens or problem.slots == 1 or not engine_rules(problem).pools_kv:
         return problem
@@ -33,7 +36,7 @@ def with_default_pool(problem: Problem) -> Problem:
 
 
 def _affordable_tokens(problem: Problem) -> int:
-    """Grows the pool from one context, on the devices that decode fastest with that.
+    """Grow the pool from one context, on the devices that decode fastest with that.
 
     So a larger pool never brings in a slower device, and what fits with one context gets a plan.
     """
@@ -49,7 +52,7 @@ def _affordable_tokens(problem: Problem) -> int:
     )
 
     def overdraft(device: ResolvedDevice, first: Ints, end: Ints) -> Floats:
-        """What the full pool would take of a stage, over what the stage can afford."""
+        """Return what the full pool would take of a stage, over what the stage can afford."""
         before, after = (residency(each, device, first, end, chunk) for each in (small, full))
         room = device.free_bytes - before.needed_bytes
         wanted = before.optional_bytes + most_buffers - least_buffers
@@ -77,13 +80,13 @@ def _affordable_tokens(problem: Problem) -> int:
 
 
 def _affordable_bytes(room: Floats | float, wanted: Floats | float, is_ram: bool) -> Floats:
-    """What a larger pool may take of this room, where weights would take `wanted`."""
-    share = _MOST_DISPLACED_IN_RAM if is_ram else MOST_DISPLACED
+    """Return what a larger pool may take of this room, where weights would take `wanted`."""
+    share = _MAX_DISPLACED_IN_RAM if is_ram else MAX_DISPLACED
     return np.asarray(np.maximum(np.maximum(room - wanted, share * room), 1))
 
 
 def _fastest_devices(problem: Problem) -> tuple[int, ...]:
-    """Those of the placement with the least decode time, in its order; none if nothing fits."""
+    """Return the devices of the fastest-decoding placement in order, or none if none fits."""
     model = COST_MODELS[problem.options.cost_model]
 
     def decode_ms(device: ResolvedDevice, first: Ints, end: Ints) -> Floats:
@@ -91,6 +94,6 @@ def _fastest_devices(problem: Problem) -> tuple[int, ...]:
         return np.where(short_bytes > 0, np.inf, model.decode_time(problem, device, first, end).ms)
 
     table = tabulate(problem, decode_ms, hop_costs(problem, model, 1))
-    space = dataclasses.replace(search_space(problem), max_sets=_MOST_SETS)
+    space = dataclasses.replace(search_space(problem), max_sets=_MAX_SETS)
     found = search(space, Goal([Cost.sum_of(table)], table), quick=True)
     return found.placement.devices if found else ()

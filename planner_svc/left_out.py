@@ -28,7 +28,7 @@ _CAUSES = {
 def why_left_out(
     problem: Problem, tables: CostTables, best: Pick, plan: Plan, others: Collection[Placement]
 ) -> Iterator[str]:
-    """A sentence for each unused device. `others` are the alternatives that the search found."""
+    """Yield a sentence for each unused device. `others` are the search's alternatives."""
     options = problem.options
     unused = [at for at in range(len(problem.devices)) if at not in best.placement.devices]
     if options.devices or options.split is not None:
@@ -51,7 +51,7 @@ def why_left_out(
 
 
 def _joining(placement: Placement, device: int) -> Iterator[Placement]:
-    """The placement with this device first or last, on some of its neighbour's layers."""
+    """Yield the placement with this device first or last, on some of its neighbour's layers."""
     devices = placement.devices
     cuts = placement.cuts
     for count in (1, 2, 4, 8, 16, 32):
@@ -62,6 +62,7 @@ def _joining(placement: Placement, device: int) -> Iterator[Placement]:
 
 
 def _comparison(problem: Problem, plan: Plan, rival: Plan, device: ResolvedDevice) -> str:
+    """Say how `rival`, which uses the device, compares with the plan, and what slows it."""
     prefill = rival.prompt_tps / plan.prompt_tps - 1
     decode = rival.decode_tps / plan.decode_tps - 1
     stage = rival.stages[rival.devices.index(device.id)]
@@ -92,6 +93,7 @@ def _change(share: float) -> str:
 
 
 def _too_small(problem: Problem, index: int) -> str:
+    """Say why no plan with this device fits."""
     device = problem.devices[index]
     short = residency(problem, device, np.array(0), np.array(1), problem.chunks[0]).short_bytes
     if not short:

@@ -46,7 +46,7 @@ def pick(
     tolerance: float = 0.0,
     quick: bool = False,
 ) -> Pick | None:
-    """The placement that an objective prefers, or None if none fits."""
+    """Return the placement that an objective prefers, or None if none fits."""
     if objective in ("prompt", "workload"):
         costs = list(tables.prefill_costs.values())
         if objective == "workload":
@@ -157,7 +157,7 @@ def _within_baseline(
 
 
 def _evened(tables: CostTables, found: Placement) -> Placement:
-    """Of the splits that tie with this one, the one that would be best for a longer prompt.
+    """Of the splits that tie with this one, return the one that is best for a longer prompt.
 
     Where stages do not overlap, as in a prompt of one chunk, equal devices tie at every split.
     """
@@ -177,7 +177,7 @@ def _evened(tables: CostTables, found: Placement) -> Placement:
 def fastest_prefill(
     tables: CostTables, space: Space, start: Placement, decode_cap_ms: float, quick: bool
 ) -> Found:
-    """The fastest prefill among placements that decode within the cap, as `start` does."""
+    """Find the fastest prefill among placements that decode within the cap, as `start` does."""
     goal = Goal(list(tables.prefill_costs.values()), tables.decode, decode_cap_ms)
     return search(space, goal, quick=quick, start=start) or Found(start, exact=False)
 
@@ -185,8 +185,8 @@ def fastest_prefill(
 def preference(
     problem: Problem, tables: CostTables, best: Pick, placement: Placement
 ) -> tuple[float, float]:
-    """A key that sorts placements as the problem's objective would, given its pick."""
-    prefill_ms = tables.best_prefill(placement)[1]
+    """Return a key that sorts placements as the problem's objective would, given its pick."""
+    prefill_ms = tables.prefill_ms(placement)
     decode_ms = tables.decode.total(placement)
     if problem.options.objective == "workload":
         return workload_ms(problem, tables, placement), decode_ms
@@ -194,5 +194,6 @@ def preference(
 
 
 def workload_ms(problem: Problem, tables: CostTables, placement: Placement) -> float:
+    """Return the time for a typical prompt and answer on every slot."""
     answers = problem.options.output_tokens * tables.batch_decode.total(placement)
-    return problem.slots * tables.best_prefill(placement)[1] + answers
+    return problem.slots * tables.prefill_ms(placement) + answers

@@ -19,7 +19,7 @@ from planner_svc.cost.engines import ENGINES
 from planner_svc.cost.interface import Problem
 from planner_svc.cost.tables import CostTables, build_tables, search_space
 from planner_svc.drafts import with_drafts_that_pay
-from planner_svc.encoder import with_room_for_encoder, within
+from planner_svc.encoder import encoder_in, with_room_for_encoder
 from planner_svc.hardware.resolve import Correction, host_estimates
 from planner_svc.hardware.support import serving_obstacle
 from planner_svc.kv_pool import with_default_pool
@@ -43,7 +43,7 @@ _CRAMPED = 1.5  # half of the longest context is suggested if it is this many ti
 
 
 def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
-    """The best plan by the request's objective, and then the alternatives worth showing."""
+    """Return the best plan by the request's objective, and the alternatives worth showing."""
     request, encoder = with_room_for_encoder(request, partial(_best_plan, fit=fit))
     problem = _problem(request, fit)
     options = problem.options
@@ -99,7 +99,7 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
             *more_ram(request, problem, first, partial(_best_variant, problem=problem)),
         ),
         moe_cache_mib=options.moe_cache_mib or 0,
-        encoder=within(first, encoder),
+        encoder=encoder_in(first, encoder),
     )
 
 
@@ -127,7 +127,7 @@ def _with_best_moe_cache(request: PlanRequest, problem: Problem) -> Problem:
     plain = _best_variant(request, problem)
     if not (plain and any(stage.host_expert_layers for stage in plain.stages)):
         return problem
-    cards_mib = [int(device.free_bytes) >> 20 for device in problem.devices if not device.is_cpu]
+    cards_mib = [int(device.free_bytes) // 2**20 for device in problem.devices if not device.is_cpu]
     steps = range(1, _CACHE_STEPS)
     sizes = {
         mib * step // _CACHE_STEPS for mib in (max(cards_mib), sum(cards_mib)) for step in steps
@@ -146,10 +146,12 @@ def _with_best_moe_cache(request: PlanRequest, problem: Problem) -> Problem:
 
 
 def _sized_problem(request: PlanRequest, fit: Constants) -> Problem:
+    """Return the request's problem, with its KV pool sized and its devices calibrated."""
     return calibrate(with_default_pool(make_problem(request, fit)), request.profile.timings)
 
 
 def _best_plan(request: PlanRequest, fit: Constants) -> Plan | None:
+    """Return the best plan that a quick search finds, or None if nothing fits."""
     problem = _sized_problem(request, fit)
     tables = build_tables(problem)
     best = pick(problem, tables, search_space(problem), problem.options.objective, quick=True)
@@ -192,15 +194,12 @@ def _smaller_kv(request: PlanRequest, problem: Problem, plan: Plan) -> Iterator[
 
 
 def _shorter_context(request: PlanRequest, problem: Problem, plan: Plan) -> Iterator[str]:
-    """`--context max` can leave no room for experts, or for any chunk but the smallest."""
+    """Yield a tip if `--context max` leaves too little room for experts or a larger chunk."""
     half = kv_capacity(problem.context // 2)
     if request.options.context or not request.options.max_context or half < problem.prompt_tokens:
         return
     other = _best_variant(request, problem, context=half)
-    if (
-        other
-        and max(other.prompt_tps / plan.prompt_tps, other.decode_tps / plan.decode_tps) > _CRAMPED
-    ):
+    if other and max(other.speeds_over(plan)) > _CRAMPED:
         yield (
             f"The longest context leaves little room for the rest. With --context {half}, the same "
             f"prompt would prefill at {other.prompt_tps:,.0f} tok/s, and decode at "
@@ -209,7 +208,7 @@ def _shorter_context(request: PlanRequest, problem: Problem, plan: Plan) -> Iter
 
 
 def _obstacles(request: PlanRequest, plan: Plan) -> Iterator[str]:
-    """What would keep `evener serve` from running this plan."""
+    """Yield whatever would keep `evener serve` from running this plan."""
     if request.options.engine == "evener":
         used = (device for device in request.inventory.devices if device.id in plan.devices)
         yield from filter(None, map(serving_obstacle, used))
@@ -218,7 +217,7 @@ def _obstacles(request: PlanRequest, plan: Plan) -> Iterator[str]:
 def _alternatives(
     problem: Problem, tables: CostTables, space: Space, best: Pick
 ) -> Iterator[Placement]:
-    """What a person would try next: the other objectives, fewer or more devices, another order."""
+    """Yield what a person would try next: other objectives, other devices, another order."""
     options = problem.options
     picks = [
         pick(problem, tables, space, objective, quick=True)
@@ -239,6 +238,7 @@ def _alternatives(
 
 
 def _other_orders(problem: Problem, best: Placement) -> set[tuple[int, ...]]:
+    """Return the best order reversed, less its smallest stage, and plus an unused device."""
     order = best.devices
     orders = {order[::-1]}
     if not problem.options.use_all_devices:
@@ -252,27 +252,26 @@ def _other_orders(problem: Problem, best: Placement) -> set[tuple[int, ...]]:
 
 
 def _adds_to(problem: Problem, one: Plan, other: Plan) -> bool:
-    """A plan is worth showing beside a better one if it has other devices or wins at something."""
+    """Return whether `one` has other devices than `other`, or is noticeably faster somewhere."""
     by_id = {device.id: device for device in problem.devices}
     kinds = [Counter(by_id[device] for device in plan.devices) for plan in (one, other)]
-    ratios = (one.prompt_tps / other.prompt_tps, one.decode_tps / other.decode_tps)
-    return kinds[0] != kinds[1] or max(ratios) > 1 + _NOTICEABLE
+    return kinds[0] != kinds[1] or max(one.speeds_over(other)) > 1 + _NOTICEABLE
 
 
 def _trade(problem: Problem, tables: CostTables, space: Space, best: Pick) -> Placement | None:
-    """A placement that prefills much faster than the pick, and decodes only a little slower."""
+    """Find a placement that prefills much faster than the pick, and decodes a little slower."""
     if best.baseline is None:
         return None
     decode_ms = tables.decode.total(best.placement)
     cap_ms = decode_ms * (1 + _SMALL_LOSS)
     wider = fastest_prefill(tables, space, best.placement, cap_ms, quick=True)
-    gain = tables.best_prefill(best.placement)[1] / tables.best_prefill(wider.placement)[1] - 1
+    gain = tables.prefill_ms(best.placement) / tables.prefill_ms(wider.placement) - 1
     loss = 1 - decode_ms / tables.decode.total(wider.placement)
     return wider.placement if loss > 0 and gain >= max(_LARGE_GAIN, 2 * loss) else None
 
 
 def next_best_splits(request: PlanRequest, count: int) -> list[Plan]:
-    """Of the plans that move one cut of the pick, those that the objective likes most."""
+    """Of the plans that move one cut of the pick, return those that the objective prefers."""
     request, _ = with_room_for_encoder(request, partial(_best_plan, fit=FITTED))
     problem = _problem(request, FITTED)
     options = problem.options
@@ -287,7 +286,7 @@ def next_best_splits(request: PlanRequest, count: int) -> list[Plan]:
 
 
 def _moved(tables: CostTables, placement: Placement, at: int) -> list[Placement]:
-    """With cut `at` anywhere between its neighbours where the stages fit."""
+    """Return the placements with cut `at` anywhere between its neighbours, if the stages fit."""
     cuts = placement.cuts
     moved = (
         Placement(placement.devices, (*cuts[:at], cut, *cuts[at + 1 :]))
@@ -298,7 +297,7 @@ def _moved(tables: CostTables, placement: Placement, at: int) -> list[Placement]
 
 @dataclass(frozen=True)
 class Sweep:
-    """Predicted speeds against the split, for plotting."""
+    """A sweep holds the predicted speeds against the split, for plotting."""
 
     curves: tuple[tuple[Plan, ...], ...]  # for each cut, the plans that move it and no other
     picks: dict[ObjectiveName, Plan]

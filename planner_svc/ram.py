@@ -55,9 +55,7 @@ def more_ram(
     inventory = dataclasses.replace(request.inventory, hosts=tuple(hosts))
     same = {"devices": plan.devices, "split": plan.split, "kv_tokens": problem.kv_tokens}
     other = best_plan(dataclasses.replace(request, inventory=inventory), **same)
-    if not other or (
-        max(other.prompt_tps / plan.prompt_tps, other.decode_tps / plan.decode_tps) < _MIN_GAIN
-    ):
+    if not other or max(other.speeds_over(plan)) < _MIN_GAIN:
         return
     devices = {device.id: device for device in problem.devices}
     short_bytes = sum(
@@ -81,13 +79,14 @@ def _needs(problem: Problem, stage: StagePlan, device: ResolvedDevice) -> list[f
     lacking_in_prefill = experts - stage.memory.expert_bytes
     if not lacking_in_prefill:
         return [0, 0, 0, 0, experts]
-    # Pools are lent whole, and one is at most a layer's experts.
-    lent_whole = lacking_in_prefill + staging_stack_bytes(problem.shape)
-    off_disk = min(lent_whole + DUPLICATED_SHARE * stage.cache_bytes, experts)
+    # A prefill reclaims the cache's pools whole, and one is at most a layer's experts.
+    reclaimed = lacking_in_prefill + staging_stack_bytes(problem.shape)
+    off_disk = min(reclaimed + DUPLICATED_SHARE * stage.cache_bytes, experts)
     return [0, lacking, off_disk, experts, experts]
 
 
 def _other_bytes(problem: Problem, stage: StagePlan, device: ResolvedDevice, chunk: int) -> float:
+    """Return the host RAM that a stage takes for everything but weights."""
     engine = engine_rules(problem)
     layers = np.array(stage.first_layer), np.array(stage.end_layer)
     nbytes = stage.conversation_bytes + float(engine.in_flight_bytes(problem, *layers, chunk))
@@ -100,6 +99,7 @@ def _other_bytes(problem: Problem, stage: StagePlan, device: ResolvedDevice, chu
 def _with_share(
     problem: Problem, stage: StagePlan, device: ResolvedDevice, nbytes: int
 ) -> StagePlan:
+    """Return the stage with this much RAM for weights, and the experts that stay on disk."""
     on_disk = _disk_experts(problem, stage, device, nbytes)
     stage = dataclasses.replace(stage, ram_bytes=nbytes, disk_experts=on_disk)
     if not (device.is_cpu and on_disk):

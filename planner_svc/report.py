@@ -25,6 +25,7 @@ from planner_svc.search.space import Space
 
 
 def describe(problem: Problem, tables: CostTables, placement: Placement) -> Plan:
+    """Return a placement as a plan, with its predicted speeds and each stage's memory."""
     mode, prefill_ms = tables.best_prefill(placement)
     stages = tuple(
         _stage(problem, problem.devices[device], range(first, end), mode)
@@ -56,6 +57,7 @@ def describe(problem: Problem, tables: CostTables, placement: Placement) -> Plan
 
 
 def _bottleneck(stages: tuple[StagePlan, ...], terms: list[float], mode: PrefillMode) -> str:
+    """Name the device and cause, or the network hop, that sets the prefill speed."""
     slowest = int(np.argmax(terms))
     if slowest >= len(stages):
         return f"network to {stages[slowest - len(stages) + 1].host}"
@@ -115,7 +117,7 @@ def _largest_part(time: TimeByCause) -> str:
 def advice(
     problem: Problem, tables: CostTables, space: Space, best: Pick, first: Plan, trade: Placement
 ) -> str:
-    """What `trade` gains and loses beside the first plan, and the flags that would pick it."""
+    """Say what `trade` gains and loses beside the first plan, and which flags would pick it."""
     plan = describe(problem, tables, trade)
     is_default = problem.options.objective == "interactive"
     # The tolerance is counted from interactive's baseline, which `decode` has not looked for.
@@ -162,7 +164,7 @@ def _ram_warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
 
 
 def check_host_kv(problem: Problem, plan: Plan) -> None:
-    """Unlike weights, conversations that RAM cannot hold are not read from disk."""
+    """Refuse a plan whose conversations do not fit in RAM. Only weights can stay on disk."""
     for host in dict.fromkeys(device.host for device in problem.devices):
         stages = [stage for stage in plan.stages if stage.host == host.name]
         needed = sum(stage.host_kv_bytes for stage in stages)
@@ -180,7 +182,7 @@ def check_host_kv(problem: Problem, plan: Plan) -> None:
 
 
 def shortfall(problem: Problem, space: Space) -> str:
-    """Why nothing fits: the placement that comes closest, and what would close the gap."""
+    """Say why nothing fits: which placement comes closest, and what would close the gap."""
     # With one chunk size to choose from, no room is set aside for a larger one.
     problem = dataclasses.replace(problem, chunks=problem.chunks[:1])
 
@@ -232,7 +234,7 @@ def shortfall(problem: Problem, space: Space) -> str:
 
 
 def _gib(size: float, gap: float = math.inf) -> str:
-    """With enough digits to tell it from a size that differs by `gap`."""
+    """Format a size, with enough digits to tell it from one that differs by `gap`."""
     scale, unit = (GIB, "GiB") if size >= GIB else (2**20, "MiB")
     step = min(gap, size or scale, GIB / 8)  # the least difference that has to show
     digits = math.ceil(math.log10(scale / step))

@@ -26,7 +26,10 @@ _MIN_COUNTS_PER_EXPERT = 100
 
 
 def make_problem(request: PlanRequest, fit: Constants) -> Problem:
-    """A KV pool that the options leave open is at its least here, which decides what can fit."""
+    """Check the request and resolve its defaults.
+
+    A KV pool that the options leave open is at its smallest here, which decides what can fit.
+    """
     shape = request.shape
     options = request.options
     devices = _less_reserves(resolve_devices(request.inventory, fit), options)
@@ -45,7 +48,7 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
     pool = kv_pool_tokens(slots, context, options.kv_tokens or context)
     experts = max(layer.experts for layer in shape.layers)
     cpu_chunk = max(CPU_CHUNK, _CPU_TOKENS_PER_EXPERT * experts // max(1, shape.top_k))
-    most_chunk = cpu_chunk if all(device.is_cpu for device in devices) else MAX_TOKENS
+    max_chunk = cpu_chunk if all(device.is_cpu for device in devices) else MAX_TOKENS
     return Problem(
         shape=shape,
         options=options,
@@ -55,7 +58,7 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
         context=context,
         kv_tokens=pool if engine.pools_kv else slots * context,
         prompt_tokens=prompt_tokens,
-        chunks=_holding_an_image(_chunks(options, prompt_tokens, most_chunk), request),
+        chunks=_holding_an_image(_chunks(options, prompt_tokens, max_chunk), request),
         hit_curve=_hit_curve(request),
     )
 
@@ -83,7 +86,7 @@ def _less_reserves(
 
 
 def _hit_curve(request: PlanRequest) -> tuple[float, ...]:
-    """The hit rate by cached share, once there are enough routing counts to outweigh noise."""
+    """Return the hit rate by cached share, once there are enough counts to outweigh noise."""
     counts = np.array(request.profile.routing_counts)
     layers = request.shape.layers
     pairs = sum(layer.experts for layer in layers)
@@ -99,13 +102,14 @@ def _hit_curve(request: PlanRequest) -> tuple[float, ...]:
     return tuple(steps.tolist())
 
 
-def _chunks(options: PlanOptions, tokens: int, most: int) -> tuple[int, ...]:
+def _chunks(options: PlanOptions, tokens: int, max_chunk: int) -> tuple[int, ...]:
+    """Return the chunk sizes worth trying for a prompt of this many tokens, rising."""
     if options.chunk:
         return (options.chunk,)
     if fixed := COST_MODELS[options.cost_model].FIXED_CHUNK:
-        return (min(fixed, most),)
+        return (min(fixed, max_chunk),)
     offered = ENGINES[options.engine].chunk_sizes
-    sizes = [size for size in offered if size <= most]
+    sizes = [size for size in offered if size <= max_chunk]
     # Of sizes that cut the prompt into as many chunks, the smallest leaves the most room.
     by_count = {math.ceil(tokens / size): size for size in reversed(sizes)}
     return tuple(sorted(by_count.values()))

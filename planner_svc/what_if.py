@@ -32,12 +32,12 @@ def beside_present(
     if not options.max_context:
         shared["context"] = min(before.context, ranking.context)
         shared["kv_tokens"] = min(before.kv_tokens, ranking.kv_tokens)
-    return _resized(request, ranking, shared), RigOutcome(
-        present, _resized(as_it_is, before, shared)
-    )
+    outcome = RigOutcome(present, _resized(as_it_is, before, shared))
+    return _resized(request, ranking, shared), outcome
 
 
 def _resized(request: PlanRequest, ranking: Ranking, shared: dict[str, int]) -> Ranking:
+    """Return the request's ranking with the `shared` sizes, planned again if those differ."""
     own = {name: getattr(ranking, name) for name in ("prompt_tokens", "context", "kv_tokens")}
     sizes: dict[str, Any] = own | shared
     if sizes == own:

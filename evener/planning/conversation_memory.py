@@ -34,13 +34,13 @@ _MIN_RAM_SHARE = 1 / 32
 _AGENT_SNAPSHOTS = 3
 _AGENT_RAM_SHARE = 1 / 2
 # A slot holds one more than its conversation keeps, while it is being copied, loaded or saved.
-_PASSING_SNAPSHOTS = 1
+_SNAPSHOTS_IN_TRANSIT = 1
 _TOKEN_ID_BYTES = 4  # each stage keeps a conversation's tokens beside its layers' caches
 
 
 @dataclass(frozen=True)
 class ConversationSizes:
-    """What one conversation takes of each layer. A draft layer counts with the last."""
+    """One conversation takes this much of each layer. A draft layer counts with the last."""
 
     token_bytes_by_layer: tuple[int, ...]
     state_bytes_by_layer: tuple[int, ...]  # in one snapshot
@@ -66,7 +66,7 @@ class ConversationSizes:
 
     @property
     def state_tokens(self) -> int:
-        """The scheduler counts in tokens, and a snapshot as this many."""
+        """Return a snapshot's size in tokens, which is what the scheduler counts in."""
         return math.ceil(self.state_bytes / self.token_bytes)
 
 
@@ -90,12 +90,12 @@ class ConversationBudget:
         park_gib: float | None,
         snapshot_gib: float | None,
     ) -> Self:
-        """The smallest host's RAM, and the model's use of it, set each budget that is not given."""
+        """Return the budgets. Their defaults follow the smallest host's RAM and what is in use."""
 
         def snapshots_in(nbytes: float) -> int:
             if not sizes.state_bytes:
                 return 0
-            count = int(nbytes / (slots * sizes.state_bytes)) - _PASSING_SNAPSHOTS
+            count = int(nbytes / (slots * sizes.state_bytes)) - _SNAPSHOTS_IN_TRANSIT
             return min(max(count, 0), MAX_SNAPSHOTS)
 
         if snapshot_gib is None:
@@ -103,7 +103,7 @@ class ConversationBudget:
             max_snapshots = max(for_agents, snapshots_in(_DEFAULT_RAM_SHARE * ram_bytes))
         else:
             max_snapshots = snapshots_in(snapshot_gib * GIB)
-        used_bytes += slots * (max_snapshots + _PASSING_SNAPSHOTS) * sizes.state_bytes
+        used_bytes += slots * (max_snapshots + _SNAPSHOTS_IN_TRANSIT) * sizes.state_bytes
         spare_bytes = max(_SPARE_RAM_SHARE * (ram_bytes - used_bytes), _MIN_RAM_SHARE * ram_bytes)
         default_bytes = min(spare_bytes, _DEFAULT_RAM_SHARE * ram_bytes)
         park_bytes = default_bytes if park_gib is None else park_gib * GIB
@@ -112,7 +112,7 @@ class ConversationBudget:
     def snapshot_bytes(self, first: Ints, end: Ints) -> Floats:
         """Return the most that the slots' snapshots take on a stage of these layers."""
         state_bytes = layer_sum(self.sizes.state_bytes_by_layer, first, end)
-        return self.slots * (self.max_snapshots + _PASSING_SNAPSHOTS) * state_bytes
+        return self.slots * (self.max_snapshots + _SNAPSHOTS_IN_TRANSIT) * state_bytes
 
     def parked_bytes(self, first: Ints, end: Ints) -> Floats:
         """Return the most that parked conversations take on a stage of these layers.
@@ -126,5 +126,5 @@ class ConversationBudget:
         share = np.maximum(token_bytes / sizes.token_bytes, state_bytes / max(sizes.state_bytes, 1))
         longest = self.context * token_bytes + (self.max_snapshots + 1) * state_bytes
         # A cache is held twice while it is read off the device.
-        passing = min(self.park_bytes, self.context * max(sizes.token_bytes_by_layer))
-        return np.asarray(np.minimum(share * self.park_bytes, MAX_PARKED * longest) + passing)
+        in_transit = min(self.park_bytes, self.context * max(sizes.token_bytes_by_layer))
+        return np.asarray(np.minimum(share * self.park_bytes, MAX_PARKED * longest) + in_transit)

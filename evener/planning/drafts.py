@@ -6,7 +6,7 @@ _ROW_MULTIPLE = 32  # of every group of rows that the CPU's kernels interleave
 
 
 class PrunedHead(NamedTuple):
-    """These are the rows of the head that a draft layer scores."""
+    """A draft layer scores only these rows of the head."""
 
     common_rows: int  # the vocabulary's first tokens, which a tokenizer numbers by frequency
     own_rows: int  # for each slot, to hold its conversation's other tokens

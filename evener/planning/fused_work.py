@@ -30,5 +30,5 @@ def saved_prefill_bytes(shape: ModelShape) -> int:
 
 
 def _has_fused_chains(shape: ModelShape) -> bool:
-    """The Qwen hybrids do. The other recurrent families, whose attention is latent, do not."""
+    """Return whether it is a Qwen hybrid. Other recurrent families have latent attention."""
     return any(layer.state_bytes for layer in shape.layers) and not shape.has_latents

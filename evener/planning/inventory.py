@@ -149,7 +149,10 @@ def inventory_from_json(data: object) -> Inventory:
 
 
 def _with_host(data: object) -> object:
-    """One host may stand alone, or just its list of devices, which then need no ids."""
+    """Wrap a lone host, or a bare list of devices, as a whole inventory.
+
+    Devices that are given in either way need no ids.
+    """
     if isinstance(data, list):
         data = {"devices": data}
     if not isinstance(data, dict):
@@ -167,7 +170,7 @@ def _with_host(data: object) -> object:
 
 
 def inventory_json(inventory: Inventory) -> dict[str, Any]:
-    """The form that `inventory_from_json` reads, without the unknown figures."""
+    """Return the form that `inventory_from_json` reads, without the unknown figures."""
 
     def stated(items: list[tuple[str, Any]]) -> dict[str, Any]:
         return {k: v for k, v in items if v is not None and v is not False and v != ()}

@@ -58,7 +58,7 @@ def parse_inventory(text: str) -> Inventory:
 
 
 def _load(text: str) -> object:
-    """JSON, with any text around it, or else YAML, which also forgives a trailing comma."""
+    """Parse JSON with any text around it, or else YAML, which also forgives a trailing comma."""
     if opening := _JSON_OPENING.search(text):
         decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
         with contextlib.suppress(json.JSONDecodeError):
@@ -70,7 +70,7 @@ def _load(text: str) -> object:
 
 
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Both parsers would let the later of two equal keys win silently."""
+    """Refuse a key that is given twice, since both parsers would let the later one win."""
     for key, count in Counter(key.strip().lower() for key, _ in pairs).items():
         if count > 1:
             raise InputError(f"The field '{key:.60}' is given twice in one place.")
@@ -78,7 +78,7 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _check_has_colon(key: yaml.Node, value: yaml.Node) -> None:
-    """Between braces, YAML takes the 3 of `free_gib: 22,3` for a key that has no value."""
+    """Refuse a key with no colon, as YAML reads the 3 of `{free_gib: 22,3}`."""
     if isinstance(key, yaml.ScalarNode) and value.value == "":
         text = key.start_mark.buffer or ""
         if ":" not in text[key.end_mark.pointer : value.start_mark.pointer]:

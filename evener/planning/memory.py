@@ -1,5 +1,6 @@
 """Memory accounting, shared by the planner that promises and the worker that allocates."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Generic, Literal, TypeVar
@@ -48,7 +49,7 @@ _PENDING_UPDATE_HIDDENS = 10
 
 @dataclass(frozen=True)
 class Uses(Generic[Size]):
-    """A stage's memory by use: integers for one stage, arrays for many at once."""
+    """A stage's memory is counted by use, in integers for one stage or arrays for many at once."""
 
     runtime_bytes: Size
     dense_bytes: Size  # its layers' dense weights, and the head if it holds that
@@ -78,10 +79,10 @@ def stage_memory(
     kv_resident: int = 0,
     prefills: bool = True,
 ) -> StageMemory:
-    """What a worker allocates for these layers with its KV pool full and a chunk in flight.
+    """Return what a worker allocates for these layers, with a full KV pool and a chunk.
 
-    `kv_resident` is for a card, whose own bytes these then are. Without `prefills`, the chunk is
-    a decode step.
+    `kv_resident` is for a card, whose own bytes these then are. Without `prefills`, the chunk is a
+    decode step.
     """
     first = np.array(layers.start)
     end = np.array(layers.stop)
@@ -104,7 +105,7 @@ def memory_by_use(
     kv_resident: int = 0,
     prefills: bool = True,
 ) -> Uses[Floats]:
-    """`stage_memory` for many stages at once: `first` and `end` broadcast against each other."""
+    """Return `stage_memory` for many stages at once, by broadcasting `first` and `end`."""
     is_last = end == len(shape.layers)
     capacity = kv_capacity(context)
     dense = layer_sum((layer.dense_bytes for layer in shape.layers), first, end)
@@ -121,6 +122,7 @@ def memory_by_use(
         return kv_rows * _row_bytes(shape, layer, kv) + rows * layer.index_bytes_per_token + state
 
     buffers = buffer_bytes(shape, chunk, capacity, kv, kv_resident if prefills else 0)
+    caches = layer_sum(map(cache_bytes, shape.layers), first, end)
     logits = (slots + spec) * logit_bytes_per_token(shape)
     beside_head = shape.head_bytes
     draft_kv = 0
@@ -130,9 +132,9 @@ def memory_by_use(
         draft_kv = cache_bytes(draft)
     return Uses(
         runtime_bytes=np.array(float(CPU_RUNTIME_BYTES)),
-        dense_bytes=dense + beside_head * is_last,
+        dense_bytes=dense + np.where(is_last, beside_head, 0),
         expert_bytes=layer_sum((x.experts * x.expert_bytes for x in shape.layers), first, end),
-        kv_bytes=layer_sum(map(cache_bytes, shape.layers), first, end) + draft_kv * is_last,
+        kv_bytes=caches + np.where(is_last, draft_kv, 0),
         buffer_bytes=buffers + np.where(is_last, logits, 0.0),
     )
 
@@ -145,17 +147,18 @@ def draft_head_bytes(shape: ModelShape, slots: int) -> int:
 def host_kv_bytes_per_token(
     shape: ModelShape, first: Ints, end: Ints, kv: KvFormat, spec: int
 ) -> Floats:
-    """Under --kv-resident: what each token of the pool takes of the host's RAM, for a card."""
-    layers = layer_sum((_row_bytes(shape, x, kv) * x.is_sparse for x in shape.layers), first, end)
+    """Return the host RAM that each token of a card's pool takes under --kv-resident."""
+    by_layer = (_row_bytes(shape, x, kv) if x.is_sparse else 0 for x in shape.layers)
+    layers = layer_sum(by_layer, first, end)
     if spec and (draft := shape.draft_layer) and draft.is_sparse:
         return layers + np.where(end == len(shape.layers), _row_bytes(shape, draft, kv), 0)
     return layers
 
 
 def on_cpu(uses: Uses[Floats], shape: ModelShape, first: Ints, end: Ints) -> Uses[Floats]:
-    """A stage on the CPU also counts the embedding, which every stage leaves in the host's RAM."""
+    """Add the embedding to a CPU stage's memory. Every stage leaves it in the host's RAM."""
     is_head_too = (end == len(shape.layers)) & shape.tied_head
-    embedding = shape.embedding_bytes * ((first == 0) & ~is_head_too)
+    embedding = np.where((first == 0) & ~is_head_too, shape.embedding_bytes, 0)
     return replace(uses, dense_bytes=uses.dense_bytes + embedding)
 
 
@@ -199,8 +202,7 @@ def workspace_bytes(
     # Cards keep the inputs of fused kernels until the last of them has run.
     held = 4 * wide + hidden + 3 * shape.carried_width
     floats = tokens * (held + max(mixer, feed_forward))
-    mask_cells = min(tokens, _MAX_ATTENTION_TILE) * kv_tokens
-    mask_cells = min(mask_cells, max(_MASK_CELLS, _MIN_ATTENTION_TILE * kv_tokens))
+    mask_cells = _max_mask_cells(tokens, kv_tokens)
     converted = _converted_bytes(shape.layers, kv_tokens, kv)
     windows = (_window_bytes(x, tokens) for x in shape.layers if x.window)
     compressed = (
@@ -238,32 +240,39 @@ def card_workspace_bytes(
 
 
 def attention_tile(kv_tokens: int) -> int:
-    """Queries that attend at once. The mask of 8,192 over 400,000 keys would take 6.5 GB."""
-    fitting = 1 << (_MASK_CELLS // kv_tokens).bit_length() >> 1
-    return min(max(fitting, _MIN_ATTENTION_TILE), _MAX_ATTENTION_TILE)
+    """Return how many queries attend at once, so that their mask stays small.
+
+    The mask of 8,192 queries over 400,000 keys would take 6.5 GB.
+    """
+    queries = min(max(_MASK_CELLS // kv_tokens, _MIN_ATTENTION_TILE), _MAX_ATTENTION_TILE)
+    return 1 << int(math.log2(queries))  # rounded down to a power of two
 
 
 def kv_capacity(context: int) -> int:
+    """Return the rows of a cache for this many tokens, which is a multiple of `KV_PADDING`."""
     return context + -context % KV_PADDING
 
 
 def kv_pool_tokens(slots: int, context: int, kv_tokens: int = 0) -> int:
-    """The rows that the slots share in each cache that grows with the context.
+    """Return the rows that the slots share in each cache that grows with the context.
 
-    From one context to one for each slot, which is also what 0 stands for.
+    `kv_tokens` is held between one context and one for each slot. 0 asks for the latter.
     """
-    most = slots * kv_capacity(context)
-    return min(kv_capacity(max(kv_tokens, context)), most) if kv_tokens else most
+    unshared = slots * kv_capacity(context)
+    return min(kv_capacity(max(kv_tokens, context)), unshared) if kv_tokens else unshared
 
 
 def resident_tokens(context: int, kv_resident: int) -> int:
-    """The rows that each slot keeps on a card of a sparse layer's cache; 0 if all stay there."""
+    """Return the rows of a sparse layer's cache that a slot keeps on a card, or 0 for all."""
     rows = kv_capacity(kv_resident)
     return rows if rows < context else 0
 
 
-def least_resident_tokens(shape: ModelShape, spec: int) -> int:
-    """Room for the picks of a step's every token. A draft layer's pass has up to 2 x `spec`."""
+def min_resident_tokens(shape: ModelShape, spec: int) -> int:
+    """Return the smallest --kv-resident that holds the picks of every token in a step.
+
+    A pass through the draft layer has up to 2 x `spec` drafts.
+    """
     return (2 * spec + 1) * (shape.attention_window + KV_PADDING)
 
 
@@ -279,7 +288,7 @@ def check_kv_resident(shape: ModelShape, kv_resident: int, spec: int) -> None:
             "reads the whole KV cache, which would cross the link every time. To save a card's "
             "memory, use --kv int8, or lower --kv-tokens."
         )
-    if kv_resident < (least := least_resident_tokens(shape, spec)):
+    if kv_resident < (least := min_resident_tokens(shape, spec)):
         drafts = f" with {spec} drafts" if spec else ""
         raise InputError(
             f"--kv-resident {kv_resident} cannot hold the keys that one decode step of "
@@ -288,12 +297,15 @@ def check_kv_resident(shape: ModelShape, kv_resident: int, spec: int) -> None:
 
 
 def window_rows(window: int, capacity: int, spec: int) -> int:
-    """Of a sliding window's ring. Drafts must not overwrite what their rejection brings back."""
+    """Return the rows of a sliding window's ring buffer.
+
+    It has room for drafts too, which must not overwrite what their rejection brings back.
+    """
     return min(capacity, kv_capacity(window + spec))
 
 
 def stored_kv_format(kv: KvFormat, head_dim: int) -> KvFormat:
-    """int8 is Q8_0, whose blocks of 32 values must not straddle heads."""
+    """Return the format that a cache really has. int8's blocks of 32 must not straddle heads."""
     return "f16" if kv == "int8" and head_dim % 32 else kv
 
 
@@ -302,26 +314,26 @@ def as_integers(uses: Uses[Floats]) -> StageMemory:
 
 
 def layer_sum(per_layer: Iterable[float], first: Ints, end: Ints) -> Floats:
-    """The sum of a per-layer figure over the layers from `first` up to `end`."""
+    """Return the sum of a per-layer figure over the layers from `first` up to `end`."""
     before: Floats = np.cumsum([0.0, *per_layer])
     return before[end] - before[first]
 
 
 def kv_bytes_per_token(shape: ModelShape, layers: range, kv: KvFormat) -> int:
-    """What one more token of one slot adds to the state of these layers. A window does not grow."""
+    """Return what one more token adds to these layers' caches. A window does not grow."""
     own = shape.layers[layers.start : layers.stop]
     compressed = sum(compressed_bytes_per_token(x, kv) for x in own)
     return compressed + sum(_token_bytes(shape, x, kv) for x in own if not x.window)
 
 
 def compressed_bytes_per_token(layer: LayerShape, kv: KvFormat) -> int:
-    """Compressed rows are in f16 under --kv int8 too."""
+    """Return a token's share of a compressed row, which is in f16 under --kv int8 too."""
     row_bytes = layer.compressed_width * (_F32_BYTES if kv == "f32" else 2)
-    return -(-row_bytes // layer.compression) if layer.compression else 0
+    return math.ceil(row_bytes / layer.compression) if layer.compression else 0
 
 
 def snapshot_bytes(shape: ModelShape, context: int, kv: KvFormat, spec: int) -> int:
-    """What must be kept to resume at a position: every recurrent state and sliding window."""
+    """Return what resuming at a position needs: every recurrent state and sliding window."""
     capacity = kv_capacity(context)
     windows = (x for x in shape.layers if x.window)
     rings = sum(window_rows(x.window, capacity, spec) * _token_bytes(shape, x, kv) for x in windows)
@@ -336,6 +348,12 @@ def logit_bytes_per_token(shape: ModelShape) -> int:
     return shape.vocabulary * _F32_BYTES
 
 
+def _max_mask_cells(queries: int, keys: int) -> int:
+    """Return a bound on the cells of one `attention_tile`'s mask, for up to this many keys."""
+    cells = min(queries, _MAX_ATTENTION_TILE) * keys
+    return min(cells, max(_MASK_CELLS, _MIN_ATTENTION_TILE * keys))
+
+
 def _converted_bytes(layers: Iterable[LayerShape], kv_tokens: int, kv: KvFormat) -> int:
     """Return the size of the f16 copy that CUDA's attention makes of a cache in another format."""
     widest = max((layer.kv_width for layer in layers if not layer.window), default=0)
@@ -343,25 +361,32 @@ def _converted_bytes(layers: Iterable[LayerShape], kv_tokens: int, kv: KvFormat)
 
 
 def _window_bytes(layer: LayerShape, tokens: int) -> int:
-    """A prefill lines a window's keys and values up with its own, and masks each early tile."""
+    """Return a prefill's scratch memory in a layer with a sliding window.
+
+    It lines the window's keys and values up with its own, and masks each early tile.
+    """
     columns = kv_capacity(layer.window) + KV_PADDING
     mask_cells = min(tokens, columns + KV_PADDING) * columns
     return (columns + tokens) * layer.kv_width * _LINED_UP_BYTES + 2 * mask_cells
 
 
 def _compressed_bytes(layer: LayerShape, tokens: int, kv_tokens: int, kv: KvFormat) -> int:
-    """A prefill copies the compressed rows behind a window, and scores and masks them in tiles."""
+    """Return a prefill's scratch memory in a layer with compressed rows.
+
+    It copies those rows behind the window, and scores and masks them in tiles.
+    """
     rows = kv_capacity(kv_tokens // layer.compression) + kv_capacity(layer.window) + KV_PADDING
-    cells = min(
-        min(tokens, _MAX_ATTENTION_TILE) * rows, max(_MASK_CELLS, _MIN_ATTENTION_TILE * rows)
-    )
+    cells = _max_mask_cells(tokens, rows)
     # With f32, CUDA also makes an f16 copy. Padding the rows takes one more.
     copies = 2 * rows * layer.kv_width * (_F32_BYTES if kv == "f32" else 2)
     return _window_bytes(layer, tokens) + copies + cells * _COMPRESSED_BYTES_PER_CELL
 
 
 def _compressed_decode_bytes(layer: LayerShape, tokens: int, context: int) -> int:
-    """A decode step scores every row, or else pads all of them and copies them behind a window."""
+    """Return a decode step's scratch memory in a layer with compressed rows.
+
+    It scores every row, or else pads all of them and copies them behind the window.
+    """
     rows = kv_capacity(context // layer.compression + 1)
     if layer.picked_rows:
         return tokens * rows * 2 * _COMPRESSED_BYTES_PER_CELL
@@ -373,5 +398,5 @@ def _token_bytes(shape: ModelShape, layer: LayerShape, kv: KvFormat) -> int:
 
 
 def _row_bytes(shape: ModelShape, layer: LayerShape, kv: KvFormat) -> int:
-    """One token's keys and values."""
+    """Return the size of one token's keys and values in this layer."""
     return round(layer.kv_width * KV_BYTES_PER_ELEMENT[stored_kv_format(kv, shape.head_dim)])

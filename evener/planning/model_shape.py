@@ -26,13 +26,13 @@ class LayerShape:
 
     @property
     def is_sparse(self) -> bool:
-        """An indexer picks the keys that each query reads."""
+        """Return whether an indexer picks the keys that each query reads."""
         return self.index_bytes_per_token > 0
 
 
 @dataclass(frozen=True)
 class EncoderShape:
-    """A vision encoder, which runs in a process of its own beside one stage."""
+    """These are the sizes of a vision encoder, which runs in its own process beside a stage."""
 
     weight_bytes: int
     buffer_bytes: int  # for the largest image
@@ -64,7 +64,7 @@ class ModelShape:
 
     @property
     def cuts(self) -> list[int]:
-        """These are the layers at which a later stage of Evener's may start."""
+        """Return the layers at which a later stage of Evener's may start."""
         return [index for index, x in enumerate(self.layers) if index and not x.shares_cache]
 
     def check_cuts(self, split: Iterable[int]) -> None:
@@ -78,5 +78,5 @@ class ModelShape:
 
     @property
     def has_latents(self) -> bool:
-        """A token's keys and values are then one head between them."""
+        """Return whether attention is latent, so that a token's keys and values are one head."""
         return any(0 < layer.kv_width == self.head_dim for layer in self.layers)

@@ -1,4 +1,4 @@
-"""What is asked of the planner, and what it answers."""
+"""The records of what is asked of the planner and what it answers, and their flags' parsers."""
 
 import dataclasses
 import itertools
@@ -31,7 +31,7 @@ _RamGib = Annotated[float | None, Field(ge=0, le=2**20)]
 
 @dataclass(frozen=True)
 class Reserve:
-    """Memory to leave free on a card, beyond what it has in use already."""
+    """A reserve is memory to leave free on a card, beyond what it has in use already."""
 
     gib: float = 0.0
     device: str = ""  # empty means every card that no other reserve names
@@ -81,6 +81,7 @@ class PlanOptions:
             self.check_pool(self.context)
 
     def check_pool(self, context: int) -> None:
+        """Refuse a KV pool that cannot hold one conversation of this context."""
         if self.kv_tokens and self.kv_tokens < context:
             raise InputError(
                 f"--kv-tokens {self.kv_tokens} cannot hold one conversation of --context "
@@ -92,6 +93,7 @@ class PlanOptions:
         return AUTO_DRAFTS if self.auto_spec else self.spec
 
     def reserved_gib(self, card: str) -> float:
+        """Return the reserve that names this card, or else the one for every card."""
         by_id = {reserve.device: reserve.gib for reserve in self.reserve_gib}
         return by_id.get(card, by_id.get("", 0.0))
 
@@ -133,13 +135,13 @@ class StagePlan:
 
     @property
     def conversation_bytes(self) -> int:
-        """What it takes of the host's RAM beside `memory`. Unlike weights, this is not mapped."""
+        """Return the host RAM that the stage takes beside `memory`, which cannot be paged out."""
         return self.host_kv_bytes + self.snapshot_bytes + self.parked_bytes
 
 
 @dataclass(frozen=True)
 class SpeedRange:
-    """Where a measured speed is likely to lie, in tok/s. Both are 0 if none is predicted."""
+    """A measured speed is likely to lie in this range of tok/s. Both ends are 0 if unknown."""
 
     low: float = 0.0
     high: float = 0.0
@@ -165,8 +167,12 @@ class Plan:
 
     @property
     def headline_tps(self) -> float:
-        """This is the decode speed with the draft layer, if the plan has one."""
+        """Return the decode speed with the draft layer, if the plan has one, and else without."""
         return max(self.decode_tps, self.drafted_tps)
+
+    def speeds_over(self, other: "Plan") -> tuple[float, float]:
+        """Return the plan's speeds over another's: of prefill, and of decode without drafts."""
+        return self.prompt_tps / other.prompt_tps, self.decode_tps / other.decode_tps
 
 
 @dataclass(frozen=True)
@@ -213,7 +219,7 @@ def ranking_json(ranking: Ranking) -> dict[str, Any]:
 
 
 def strata_slots(slots: int, stage_count: int) -> int:
-    """How many of `slots` Strata runs: equal groups of up to 8, and at most a group a stage."""
+    """Return how many of `slots` Strata runs: equal groups of up to 8, at most one a stage."""
     groups = max(count for count in range(1, stage_count + 1) if slots % count == 0)
     return min(slots, 8 * groups)
 
@@ -266,6 +272,7 @@ def parse_reserves(text: str) -> tuple[Reserve, ...]:
 
 
 def check_split(split: tuple[int, ...], layer_count: int, stage_count: int | None) -> None:
+    """Refuse a split that does not fit the model's layers, or the number of stages if given."""
     _check_rising(split)
     if split and split[-1] >= layer_count:
         raise InputError(

@@ -81,6 +81,7 @@ def prefill_layout(
 
 
 def staging_stack_bytes(shape: ModelShape) -> int:
+    """Return the size of a staging stack, which holds the largest layer's experts."""
     return max(layer.experts * layer.expert_bytes for layer in shape.layers)
 
 

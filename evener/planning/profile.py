@@ -12,7 +12,7 @@ from evener.records import check_range
 
 @dataclass(frozen=True)
 class MeanStep:
-    """The mean of recent steps of one kind."""
+    """These figures are the means over recent steps of one kind."""
 
     steps: int = 0
     tokens: float = 0.0
@@ -28,7 +28,7 @@ class MeanStep:
 
 @dataclass(frozen=True)
 class StageTiming:
-    """One device's latest timings, and the settings that it ran with."""
+    """A timing holds one device's latest steps, and the settings that it ran them with."""
 
     device: str
     first_layer: int

@@ -16,18 +16,18 @@ _RANKS = (np.arange(64) + 0.5) / 64  # of a layer's experts, from the most used 
 
 
 def plain_layers(shape: ModelShape, layer: LayerShape) -> float:
-    """The layer's fixed cost, in those of a plain layer."""
+    """Return the layer's fixed cost, as a multiple of that of a plain layer."""
     recurrence = _RECURRENT_KERNELS if layer.state_bytes else 0
     return 1 + recurrence + _KERNELS_PER_EXTRA_STREAM * (shape.residual_streams - 1)
 
 
 def expert_flops(shape: ModelShape) -> int:
-    """Of one token through one expert."""
+    """Return the arithmetic of one token through one expert."""
     return 6 * shape.hidden * shape.feed_forward_width
 
 
 def attended_keys(shape: ModelShape, layer: LayerShape, depth: float, queries: float = 1) -> float:
-    """The keys that a token reads after `depth` others.
+    """Return how many keys a token reads after `depth` others.
 
     Under sparse attention it reads the picks of all the `queries` that its kernel takes at once.
     """
@@ -49,7 +49,7 @@ def attention_flops(shape: ModelShape, layer: LayerShape, depth: float, queries:
 def kv_read_bytes(
     shape: ModelShape, layer: LayerShape, depth: float, element_bytes: float
 ) -> float:
-    """What a decoded token reads of the layer's caches after `depth` others."""
+    """Return what a decoded token reads of the layer's caches after `depth` others."""
     keys_and_values = attended_keys(shape, layer, depth) * layer.kv_width * element_bytes
     index_keys = _scored_rows(layer, depth) * layer.index_dim * element_bytes
     return keys_and_values + index_keys + depth * layer.index_bytes_per_token
@@ -60,23 +60,23 @@ def _scored_rows(layer: LayerShape, depth: float) -> float:
 
 
 def routed_share(shape: ModelShape, hottest_share: Floats) -> Floats:
-    """The share of the routings that go to this share of the experts."""
+    """Return the share of the routings that go to the hottest share of the experts."""
     experts = max(layer.experts for layer in shape.layers)
     return 1 - (1 - hottest_share) ** _skew(experts, shape.top_k)
 
 
 @functools.lru_cache(maxsize=256)
 def touched_experts(experts: int, top_k: int, tokens: float) -> float:
-    """How many of a layer's experts any of this many tokens is routed to."""
+    """Return how many of a layer's experts any of this many tokens is routed to."""
     if experts <= top_k or not top_k:
         return experts
     popularity = (1 - _RANKS) ** (_skew(experts, top_k) - 1)
-    chances = popularity * top_k / experts / popularity.mean()
-    return float(experts * (1 - (1 - chances) ** tokens).mean())
+    probabilities = popularity * top_k / experts / popularity.mean()
+    return float(experts * (1 - (1 - probabilities) ** tokens).mean())
 
 
 def _skew(experts: int, top_k: int) -> float:
-    """Routing is the more uneven the fewer of the experts a token takes. 1 is even.
+    """Return how uneven routing is, from 1 for even. It rises as a token takes fewer experts.
 
     This gives Granite (8 of 32) its measured hit rate within 4 points, and Qwen3.6 (8 of 256) the
     hit rates that a user simulated within 9.

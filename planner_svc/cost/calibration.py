@@ -29,6 +29,7 @@ def calibrate(problem: Problem, timings: tuple[StageTiming, ...]) -> Problem:
 
 
 def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -> ResolvedDevice:
+    """Return the device with the correction that its timing calls for."""
     if timing.end_layer > problem.layer_count:
         raise InputError(f"The timing of {device.id} is of layers that the model lacks.")
     # Predict the stage as it ran then, and compare.
@@ -50,7 +51,7 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
     correction = Correction(hop_ms=timing.hop_ms if is_one_host and not was_alone else None)
 
     def without_copies(step: MeanStep, logit_rows: int) -> MeanStep:
-        """A stage's timings include its activations' way over the link, which is priced apart."""
+        """Take the activations' time on the link out of a timing, since it is priced apart."""
         copies = float(physical.copy_ms(then, as_then, *layers, step.tokens, logit_rows))
         ms = min(copies, (1 - _NEGLIGIBLE) * step.compute_ms)
         total_ms = max(0.0, step.total_ms - ms)
@@ -90,17 +91,18 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
 
 
 def _less_kv(compute_ms: float, parts: dict[str, Floats]) -> float:
-    """A stage's timings also include the copies of --kv-resident."""
+    """Take the copies of --kv-resident out of a stage's measured time."""
     return max(compute_ms - float(parts["KV"]), _NEGLIGIBLE * compute_ms)
 
 
 def _factor(measured_ms: float, predicted_ms: float, step: MeanStep) -> float:
+    """Return measured over predicted time, with both raised to a floor that hides noise."""
     floor_ms = _NEGLIGIBLE * step.compute_ms
     return max(measured_ms, floor_ms) / max(predicted_ms, floor_ms)
 
 
 def _exposed_share(step: MeanStep) -> float | None:
-    """The share of the shorter of compute and streaming that the longer did not hide."""
+    """Return the share of the shorter of compute and streaming that the longer did not hide."""
     shorter_ms, longer_ms = sorted((step.compute_ms, step.link_ms))
     if shorter_ms < _NEGLIGIBLE * longer_ms:
         return None

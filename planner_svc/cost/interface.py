@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """A plan request, checked and with its defaults resolved."""
+    """A problem is a plan request that has been checked, with its defaults resolved."""
 
     shape: ModelShape
     options: PlanOptions
@@ -40,12 +40,12 @@ class Problem:
 
     @property
     def kv_resident(self) -> int:
-        """The tokens of each slot whose KV stays on a card; 0 if all do."""
+        """Return the tokens of each slot whose KV stays on a card, or 0 if all do."""
         return resident_tokens(self.context, self.options.kv_resident or 0)
 
     @functools.cached_property
     def layer_bytes(self) -> list[int]:
-        """Each layer's weights, experts included."""
+        """Return the size of each layer's weights, experts included."""
         return [x.dense_bytes + x.experts * x.expert_bytes for x in self.shape.layers]
 
     def chunk_count(self, chunk: int) -> int:
@@ -58,7 +58,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class PrefillMode:
-    """One way to prefill the prompt.
+    """A mode is one way to prefill the prompt.
 
     It takes `sum_weight` x the sum of the stages' times for a chunk, plus `max_weight` x the
     longest of them, plus `delay_ms` for each stage but the first. Hops between hosts count as
@@ -80,7 +80,7 @@ class TimeByCause:
 
 
 class CostModel(Protocol):
-    """Met by the modules `physical` and `reference`."""
+    """The modules `physical` and `reference` each implement this protocol."""
 
     FIXED_CHUNK: int | None  # None if the model can choose among the engine's chunk sizes
     KEEPS_DEVICE_ORDER: bool  # the search may leave devices out, but not reorder them
@@ -92,7 +92,7 @@ class CostModel(Protocol):
     def prefill_time(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, mode: PrefillMode
     ) -> TimeByCause:
-        """One chunk on one stage."""
+        """Return the time of one chunk on one stage."""
 
     def decode_time(
         self,
@@ -103,23 +103,24 @@ class CostModel(Protocol):
         rows: int = 1,
         link_scale: float = 1.0,
     ) -> TimeByCause:
-        """A token for each of `rows` slots, on one stage. `link_scale` weights its misses."""
+        """Return a stage's time for a step of `rows` slots. `link_scale` weights its misses."""
 
     def hop_ms(
         self, problem: Problem, source: ResolvedHost, target: ResolvedHost, tokens: float
     ) -> float:
-        """A hand-off between two different hosts."""
+        """Return the time of a hand-off between two different hosts."""
 
     def hit_rate(self, problem: Problem, cached_share: Floats) -> Floats:
-        """The share of routed experts found on the device."""
+        """Return the share of routed experts that are found on the device."""
 
 
 def memoised(
     function: Callable[Concatenate[Problem, Ints, Ints, Arguments], Result],
 ) -> Callable[Concatenate[Problem, Ints, Ints, Arguments], Result]:
-    """For sums over the layers from `first` up to `end`, as an array or a dataclass of arrays.
+    """Cache a function of the layers from `first` up to `end`, for each problem.
 
-    They loop over the layers in Python, so they are worked out once for all ranges and looked up.
+    Such functions loop over the layers in Python, so they are worked out once for all ranges and
+    then looked up. The result must be an array, or a dataclass of arrays.
     """
 
     @functools.wraps(function)
@@ -146,6 +147,7 @@ def memoised(
 
 
 def _of_ranges(of_all: Any, first: Ints, end: Ints) -> Any:
+    """Pick these ranges of layers out of a result for all of them."""
     if isinstance(of_all, np.ndarray):
         # One that does not depend on `first`, or on either, has fewer axes.
         return of_all[(first, end)[2 - of_all.ndim :]]
@@ -153,5 +155,5 @@ def _of_ranges(of_all: Any, first: Ints, end: Ints) -> Any:
 
 
 def duration_ms(amount: Floats, giga_per_second: float) -> Floats:
-    """The time for so many bytes at GB/s, or operations at GFLOP/s."""
+    """Return the time for so many bytes at GB/s, or so many operations at GFLOP/s."""
     return amount / (giga_per_second * 1e6)

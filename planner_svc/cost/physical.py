@@ -100,7 +100,7 @@ def hit_rate(problem: Problem, cached_share: Floats) -> Floats:
 def copy_ms(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, tokens: float, logit_rows: int
 ) -> Floats:
-    """A step's activations over the stage's own link, in and out. The host samples the logits."""
+    """Return the link's time for a step's activations, in and out. The host samples the logits."""
     activations = tokens * hand_off_bytes_per_token(problem.shape)
     logits = logit_rows * logit_bytes_per_token(problem.shape)
     outgoing = np.where(end < problem.layer_count, activations, logits)
@@ -132,7 +132,7 @@ def _tiled_compute(
 def _step_parts(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, rows: int, link_scale: float
 ) -> dict[str, Floats]:
-    """A decode step of `rows` tokens, by cause."""
+    """Return the time of a decode step of `rows` tokens, by cause."""
     engine = engine_rules(problem)
     work = step_work(problem, first, end, rows)
     speeds = engine.speeds(problem, device)

@@ -27,7 +27,7 @@ _CALIBRATED: Factors = 0.85, 1.20
 def speed_range(
     problem: Problem, devices: Sequence[ResolvedDevice], phase: Phase, tps: float
 ) -> SpeedRange:
-    """That of the plan's least known device."""
+    """Return the range around a predicted speed, as wide as the least known device makes it."""
     if problem.options.cost_model != "physical":
         return SpeedRange()
     lows, highs = zip(*(_factors(problem, device, phase) for device in devices), strict=True)

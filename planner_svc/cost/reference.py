@@ -51,7 +51,7 @@ def decode_time(
     rows: int = 1,
     link_scale: float = 1.0,
 ) -> TimeByCause:
-    """The rule knows no batches, and its misses are always weighted by the stage's own link."""
+    """Return the one cost. The rule knows no batches, and always weights by the stage's link."""
     return prefill_time(problem, device, first, end, prefill_modes(problem)[0])
 
 
@@ -60,11 +60,10 @@ def hop_ms(problem: Problem, source: ResolvedHost, target: ResolvedHost, tokens:
 
 
 def hit_rate(problem: Problem, cached_share: Floats) -> Floats:
-    """Hot pairs are taken to be spread evenly over the layers."""
+    """Return the hit rate, taking the hot experts to be spread evenly over the layers."""
     pairs = max(1, sum(layer.experts for layer in problem.shape.layers))
-    return _hit_rate_by_cached_pairs(pairs)[
-        np.clip(cached_share * pairs, 0, pairs).astype(np.int64)
-    ]
+    cached_pairs = np.clip(cached_share * pairs, 0, pairs).astype(np.int64)
+    return _hit_rate_by_cached_pairs(pairs)[cached_pairs]
 
 
 @functools.lru_cache(maxsize=4)

@@ -39,7 +39,7 @@ class Work:
 def chunk_work(
     problem: Problem, first: Ints, end: Ints, tokens: float, sparse_queries: float
 ) -> Work:
-    """A chunk in the middle of the prompt."""
+    """Return the work of a chunk in the middle of the prompt."""
     shape = problem.shape
     depth = problem.prompt_tokens / 2
     touched = _touched(problem, tokens)
@@ -57,7 +57,7 @@ def chunk_work(
 
 @memoised
 def step_work(problem: Problem, first: Ints, end: Ints, rows: int) -> Work:
-    """A decode step of `rows` tokens in the middle of the answer, but for reading the head."""
+    """Return the work of a decode step of `rows` tokens in mid-answer, less reading the head."""
     shape = problem.shape
     options = problem.options
     touched = _touched(problem, rows)
@@ -78,13 +78,19 @@ def step_work(problem: Problem, first: Ints, end: Ints, rows: int) -> Work:
 
 @memoised
 def chunk_kv_copies(problem: Problem, first: Ints, end: Ints, tokens: float) -> Floats:
-    """Bytes, under --kv-resident: the keys and values before the middle chunk, and its own."""
+    """Return the bytes that the middle chunk copies under --kv-resident.
+
+    Those are the keys and values before it, and its own.
+    """
     return _sparse_row_bytes(problem, first, end) * (problem.prompt_tokens + tokens) / 2
 
 
 @memoised
 def step_kv_copies(problem: Problem, first: Ints, end: Ints, rows: int) -> Floats:
-    """Bytes, under --kv-resident: the picks that the card lacks, and each row's own."""
+    """Return the bytes that a decode step copies under --kv-resident.
+
+    Those are the picks that the card lacks, and each row's own keys and values.
+    """
     picks = problem.shape.attention_window
     resident = problem.kv_resident
     older_share = max(0, 1 - resident / _decode_depth(problem))
@@ -101,10 +107,12 @@ def _decode_depth(problem: Problem) -> float:
 
 
 def _touched(problem: Problem, tokens: float) -> list[float]:
+    """Return how many of each layer's experts this many tokens are routed to."""
     return [touched_experts(x.experts, problem.shape.top_k, tokens) for x in problem.shape.layers]
 
 
 def _weights(problem: Problem, first: Ints, end: Ints, touched: list[float]) -> Work:
+    """Return the work of reading the layers' weights, given the experts touched in each."""
     shape = problem.shape
     total = functools.partial(layer_sum, first=first, end=end)
     return Work(

@@ -31,7 +31,7 @@ class CostTables:
 
     @functools.cached_property
     def prefill_costs(self) -> dict[PrefillMode, Cost]:
-        """Milliseconds for the whole prompt."""
+        """Return each mode's cost in milliseconds, for the whole prompt."""
         return {
             mode: Cost(_delayed(table * mode.sum_weight, mode.delay_ms), table * mode.max_weight)
             for mode, table in self.prefill.items()
@@ -46,6 +46,9 @@ class CostTables:
         least_ms = min(times_ms.values())
         return next(mode for mode, ms in times_ms.items() if ms <= least_ms * (1 + TIE)), least_ms
 
+    def prefill_ms(self, placement: Placement) -> float:
+        return self.best_prefill(placement)[1]
+
 
 def build_tables(problem: Problem) -> CostTables:
     model = COST_MODELS[problem.options.cost_model]
@@ -58,7 +61,10 @@ def build_tables(problem: Problem) -> CostTables:
         )
 
     def decode(rows: int, stream_gbps: float | None = None) -> Table:
-        """Of the stages that can prefill. With `stream_gbps`, by those modes and weighted."""
+        """Tabulate a decode step of `rows` slots, on the stages that can also prefill.
+
+        With `stream_gbps`, only the modes with that link count, and misses are weighted by it.
+        """
 
         def price(device: ResolvedDevice, first: Ints, end: Ints) -> Floats:
             scale = _link_scale(problem, device, stream_gbps) if stream_gbps else 1.0
@@ -86,13 +92,14 @@ def _delayed(table: Table, delay_ms: float) -> Table:
 
 
 def _link_scale(problem: Problem, device: ResolvedDevice, stream_gbps: float) -> float:
+    """Return the scale of the link that a device's experts cross in prefill."""
     if stream_gbps == math.inf:
         return device.link_scale
     return min(card.link_scale for card in problem.devices if card.link_gbps == stream_gbps)
 
 
 def search_space(problem: Problem) -> Space:
-    """The sequences of devices that the options allow."""
+    """Return the sequences of devices that the options allow."""
     devices = problem.devices
     options = problem.options
     if options.devices:
@@ -137,6 +144,7 @@ def tabulate(
 
 
 def hop_costs(problem: Problem, model: CostModel, tokens: float) -> Floats:
+    """Return the time to hand this many tokens from each device to each other one."""
     hosts = [device.host for device in problem.devices]
     return np.array(
         [[0.0 if a == b else model.hop_ms(problem, a, b, tokens) for b in hosts] for a in hosts]

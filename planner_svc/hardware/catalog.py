@@ -36,12 +36,12 @@ _PCIE_3_CPUS = re.compile(r"\be[35]-\d{4}|\bi[3579]-([2-9]|10)\d{3}(?!\d)|ryzen.
 
 
 def slot_pcie_gen(cpu: str | None) -> int | None:
-    """The highest PCIe generation of an older processor's slots; None if it sets no limit."""
+    """Return the highest PCIe generation of an older processor's slots, or None if unlimited."""
     return 3 if cpu and _PCIE_3_CPUS.search(cpu[:200]) else None
 
 
 def find_card(name: str) -> CatalogEntry | None:
-    """The most specific entry whose words all stand in `name`: a 3090 Ti is not a 3090."""
+    """Return the most specific entry whose words are all in `name`. A 3090 Ti is not a 3090."""
     words = _words(name)
     # A name with one of these words matches only entries that have it too.
     variant = words & {"ti", "super", "xt", "xtx", "gre", "laptop", "mobile", "ada"}
@@ -54,12 +54,13 @@ def card_names() -> list[str]:
 
 
 def memory_in_name(name: str) -> float | None:
-    """The GiB of a name such as Tesla V100-PCIE-32GB."""
+    """Return the GiB that a name such as Tesla V100-PCIE-32GB states, if it does."""
     found = re.search(r"(?<![\d.])([1-9]\d{0,2}) ?gi?b?\b", name, re.I)
     return float(found[1]) if found else None
 
 
 def _words(name: str) -> frozenset[str]:
+    """Return the words and numbers of a card's name that tell it from other cards."""
     words = re.findall(r"[a-z]+|\d+", name.lower())
     # A lone letter belongs to its number: an A100 is not a V100.
     joined = re.sub(r"\b([a-z]) (?=\d)(?!\d+ gb)", r"\1", " ".join(words))

@@ -10,7 +10,10 @@ from planner_svc.hardware.speeds import Speeds
 
 
 def with_fast_paths(speeds: Speeds, shape: ModelShape) -> Speeds:
-    """The probe times the real engine, so of its figures only `layer_ms` leaves the paths out."""
+    """Return a card's speeds with its fast paths.
+
+    The probe times the real engine, so of its figures only `layer_ms` leaves the paths out.
+    """
     paths = speeds.fast_paths
     if not paths:
         return speeds

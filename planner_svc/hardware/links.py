@@ -15,5 +15,5 @@ def estimated_gbps(generation: int, width: int) -> float:
 
 
 def link_scale(gbps: float) -> float:
-    """The link rule: how much more a miss costs here than on a wide link, from 1 to 64."""
+    """Return how much more a miss costs on this link than on a wide one, from 1 to 64."""
     return min(max(WIDE_LINK_GBPS / gbps, 1.0), MAX_LINK_SCALE)

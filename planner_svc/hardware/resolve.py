@@ -34,7 +34,7 @@ class ResolvedHost:
 
 @dataclass(frozen=True)
 class Correction:
-    """Measured over predicted time, by cause, for one device running one model."""
+    """A correction holds measured over predicted time, by cause, for one device and model."""
 
     prefill_compute: float = 1.0
     prefill_link: float = 1.0
@@ -73,14 +73,14 @@ def resolve_devices(inventory: Inventory, fit: Constants) -> tuple[ResolvedDevic
 
 
 def room_on_cards(devices: Iterable[ResolvedDevice]) -> float:
-    """The bytes that these devices' cards have together, after their runtimes."""
+    """Return the bytes that these devices' cards have together, after their runtimes."""
     return sum(
         max(0, device.free_bytes - device.runtime_bytes) for device in devices if not device.is_cpu
     )
 
 
 def host_estimates(inventory: Inventory) -> list[str]:
-    """A sentence for each host, on the figures that were assumed for it."""
+    """Return a sentence for each host, on the figures that were assumed for it."""
     estimates = []
     for host in inventory.hosts:
         assumed = []
@@ -110,7 +110,7 @@ def _host(host: Host) -> ResolvedHost:
 
 
 def _max_unified_gib(host: Host) -> float:
-    """A card that shares the host's memory leaves it some, for the conversations that it keeps."""
+    """Return the most RAM that a card may share, which leaves some for conversations."""
     return _MAX_UNIFIED_SHARE * (host.ram_gib or math.inf)
 
 
@@ -167,6 +167,7 @@ def _card(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
 
 
 def _speed_estimate(device: Device, listed: CatalogEntry | None) -> str | None:
+    """Say where a card's speed comes from, or return None if it was measured."""
     if device.prompt_gflops and device.decode_gbps:
         return None
     if device.sm_count and device.clock_ghz and device.memory_gbps:
@@ -180,6 +181,7 @@ def _speed_estimate(device: Device, listed: CatalogEntry | None) -> str | None:
 
 
 def _free_gib(device: Device, card: CatalogEntry) -> tuple[float, str | None]:
+    """Return a card's free memory, and a note if that was assumed."""
     if device.free_gib is not None:
         return device.free_gib, None
     if gib := device.memory_gib or memory_in_name(device.name) or card.memory_gib:
@@ -191,6 +193,7 @@ def _free_gib(device: Device, card: CatalogEntry) -> tuple[float, str | None]:
 
 
 def _link_gbps(device: Device, card: CatalogEntry, host: Host) -> tuple[float, str | None]:
+    """Return the speed of a card's link, and a note if that was estimated."""
     if device.unified:
         return math.inf, None
     if device.h2d_gbps:

@@ -25,7 +25,7 @@ _EXPECTED_PATHS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Speeds:
-    """An inventory's `KERNEL_FIGURES`, and what only the catalog tells."""
+    """A device's speeds are its inventory's `KERNEL_FIGURES`, and what only the catalog tells."""
 
     prompt_gflops: float
     attention_gflops: float
@@ -63,6 +63,7 @@ def card_speeds(device: Device, card: CatalogEntry, sm_ghz: float, fit: Constant
 
 
 def _fast_paths(device: Device, card: CatalogEntry) -> frozenset[str]:
+    """Return the fast paths that the inventory states, or else those expected of the card."""
     stated = parse_fast_paths(device.fast_paths or "auto")
     if stated is not None:
         return stated
@@ -76,7 +77,7 @@ def cpu_speeds(device: Device, threads: int, host_gbps: float) -> Speeds:
 
 
 def host_gbps(host: Host) -> float:
-    """All its cores' rate of reading weights."""
+    """Return the rate at which all the host's cores together read weights."""
     if host.memory_gbps and any(device.break_ms is not None for device in host.devices):
         return host.memory_gbps  # the probe timed those very cores on misses
     by_cores = (host.cores or math.inf) * constants.THREAD_GBPS
@@ -84,6 +85,7 @@ def host_gbps(host: Host) -> float:
 
 
 def _measured_or(device: Device, gflops: float, gbps: float, layer_ms: float) -> Speeds:
+    """Return the device's measured speeds, with these nominal ones for any that it lacks."""
     gflops = device.prompt_gflops or gflops
     gbps = device.decode_gbps or gbps
     nominal = Speeds(
@@ -99,5 +101,5 @@ def _measured_or(device: Device, gflops: float, gbps: float, layer_ms: float) ->
 
 
 def _serial_rate(arithmetic_rate: float, memory_rate: float) -> float:
-    """The rate of work that waits for both the multiprocessors and the memory."""
+    """Return the rate of work that waits for both the multiprocessors and the memory."""
     return 1 / (1 / arithmetic_rate + 1 / memory_rate)

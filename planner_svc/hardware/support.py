@@ -12,7 +12,7 @@ _NEED_CUDA_12 = ("maxwell", "pascal", "volta")
 
 
 def serving_obstacle(device: Device) -> str | None:
-    """What stands between this card and `evener serve`. Nothing does once a worker has timed it."""
+    """Say what keeps `evener serve` from this card. Nothing does once a worker has timed it."""
     if device.kind == "cpu" or device.prompt_gflops:
         return None
     card = f"{device.id} ({device.name})"

@@ -22,7 +22,7 @@ from planner_svc.search.space import Space
 
 # Partial placements that a walk keeps for each layer reached.
 _QUICK_WIDTH = 2
-_LEAST_BEAM = 4
+_MIN_BEAM = 4
 _BAND_WIDTH = 64
 _LAST_WIDTH = 1024
 _MAX_BANDS = 48
@@ -32,11 +32,11 @@ _DOMINANCE_ROUNDS = 12
 
 @dataclass(frozen=True)
 class _Band:
-    """The placements whose peak, under one of a goal's costs, is from `low` to `high`.
+    """A band is the placements whose peak, under one of a goal's costs, is from `low` to `high`.
 
-    The least sum and the least peak come from different placements, so together they bound
-    loosely. In a narrow band the peak is nearly known, and only stages under it count in the sum.
-    Each `_left` array is [set used, layers placed].
+    The least sum and the least peak come from different placements, so together they bound loosely.
+    In a narrow band the peak is nearly known, and only stages under it count in the sum. Each
+    `_left` array is [set used, layers placed].
     """
 
     cost: Cost
@@ -59,7 +59,10 @@ class Found:
 def search(
     space: Space, goal: Goal, *, quick: bool = False, start: Placement | None = None
 ) -> Found | None:
-    """None if nothing is possible. `start` meets the guard; the result is no worse than it."""
+    """Find the placement that meets the goal best, or return None if none is possible.
+
+    `start`, if given, must meet the guard, and the result is no worse than it.
+    """
     leaders = Leaders(goal)
     if start:
         leaders.offer(start)
@@ -77,7 +80,7 @@ def search(
         if not _walk(space, goal, band, leaders, _QUICK_WIDTH)
     ]
     if not quick and space.sets is None:
-        bands = unsettled(bands, max(_LEAST_BEAM, space.beam_work // len(space.needs) ** 2))
+        bands = unsettled(bands, max(_MIN_BEAM, space.beam_work // len(space.needs) ** 2))
         best = leaders.winner()
         if bands and best and len(best.devices) <= _MAX_REORDERED_DEVICES:
             reordered = search(space.only(best.devices), goal, quick=True, start=best)
@@ -110,7 +113,7 @@ def _bisect(space: Space, goal: Goal, whole: list[_Band], leaders: Leaders) -> l
 
 
 def _by_bound(space: Space, goal: Goal, leaders: Leaders) -> Iterator[_Band]:
-    """Each cost's whole band, from the lowest bound up, for as long as one could still win.
+    """Yield each cost's whole band, from the lowest bound up, while one could still win.
 
     The least peak alone rules most chunk sizes out, which spares working out their sums.
     """
@@ -153,7 +156,7 @@ def _whole_band(space: Space, goal: Goal, cost: Cost) -> _Band:
 def _narrowed(
     space: Space, goal: Goal, band: _Band, low: float, high: float, limit: float
 ) -> _Band:
-    """A part of a band, less the peaks too high to come in under the limit."""
+    """Return the part of a band from `low` to `high`, less the peaks that exceed the limit."""
     high = min(high, limit - (band.bound - band.low))
     too_slow = band.cost.peaked.stage > high
     summed = np.where(too_slow, np.inf, band.cost.summed.stage)
@@ -187,9 +190,9 @@ def _narrowed(
 
 @dataclass(frozen=True)
 class _Partials:
-    """Partial placements of one length, as parallel arrays."""
+    """These parallel arrays hold partial placements that all have one number of stages."""
 
-    used: Ints
+    used: Ints  # the set of devices so far
     device: Ints  # of the last stage
     end: Ints
     parent: Ints  # index among those one stage shorter
@@ -227,6 +230,7 @@ def _walk(
         grown = _Partials.join(parts)
         # Without a cap the guard only breaks ties, so it saves nothing that loses by more.
         margin = TIE * leaders.limit if goal.cap == math.inf else math.inf
+        # Partial placements compete if they have the same devices, last host and layers.
         states = grown.used << 16 | hosts[grown.device] << 8 | grown.end
         grown = grown[_undominated(grown, states, margin)]
 
@@ -290,7 +294,7 @@ def _grow(
 
 
 def _undominated(partials: _Partials, states: Ints, margin: float) -> Ints:
-    """Indexes of those left when each state's cheapest few have removed the ones they beat."""
+    """Return the indexes that are left once each state's cheapest few remove those they beat."""
     summed = partials.summed
     guard = partials.guard
     cost = summed + partials.peak
@@ -309,7 +313,7 @@ def _undominated(partials: _Partials, states: Ints, margin: float) -> Ints:
 
 
 def _first_of_each(groups: Ints, keys: Floats, count: int) -> NDArray[np.bool_]:
-    """True for the `count` lowest keys of each group."""
+    """Return a mask of the `count` lowest keys in each group."""
     order = np.lexsort((keys, groups))
     rank = np.empty_like(order)
     rank[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
@@ -317,6 +321,7 @@ def _first_of_each(groups: Ints, keys: Floats, count: int) -> NDArray[np.bool_]:
 
 
 def _trace(levels: Sequence[_Partials], index: int) -> Placement:
+    """Rebuild the placement that ends at `index` of the last level, by following its parents."""
     devices = []
     cuts = []
     for level in reversed(levels):

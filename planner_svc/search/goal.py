@@ -16,25 +16,25 @@ TIE = 1e-6  # costs this close, as a fraction, are equal
 
 @dataclass(frozen=True, order=True)
 class Placement:
-    """Devices in pipeline order, and the layers at which their stages begin and end."""
+    """A placement is some devices in pipeline order, and the layers that bound their stages."""
 
     devices: tuple[int, ...]  # indexes into the problem's devices
     cuts: tuple[int, ...]  # 0, the split, and the layer count
 
     def stages(self) -> list[tuple[int, int, int]]:
-        """Each stage's device, first layer and end layer."""
+        """Return each stage's device, first layer and end layer."""
         return list(zip(self.devices, self.cuts, self.cuts[1:], strict=False))
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A cost for every possible stage, and for every hop between two devices."""
+    """A table has a cost for every possible stage, and for every hop between two devices."""
 
     stage: Floats  # [device, first, end]; infinite where that stage is impossible
     hop: Floats  # [device, next device]; 0 within a host
 
     def terms(self, placement: Placement) -> list[float]:
-        """The placement's stages, and then its hops."""
+        """Return the costs of the placement's stages, and then those of its hops."""
         hops = [self.hop[pair] for pair in itertools.pairwise(placement.devices)]
         return [float(term) for term in [*(self.stage[s] for s in placement.stages()), *hops]]
 
@@ -52,7 +52,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Cost:
-    """The sum of a placement's `summed` terms plus the largest of its `peaked` terms."""
+    """A placement costs the sum of its `summed` terms, plus the largest of its `peaked` terms."""
 
     summed: Table
     peaked: Table
@@ -82,7 +82,7 @@ class Goal:
 
 
 class Leaders:
-    """The complete placements that were best, or tied for best, when they were offered."""
+    """The leaders are the placements that were best, or tied for best, when they were offered."""
 
     def __init__(self, goal: Goal) -> None:
         self._goal = goal
@@ -94,7 +94,7 @@ class Leaders:
         self.limit = min(self.limit, self._costs[placement] * (1 + TIE))
 
     def winner(self) -> Placement | None:
-        """A tie goes to the lower guard, then to fewer stages, then to the inventory's order."""
+        """Return the best. A tie goes to the lower guard, fewer stages, and inventory order."""
         return min(
             (placement for placement, cost in self._costs.items() if cost <= self.limit),
             key=lambda one: (self._goal.guard.total(one), len(one.devices), one),

@@ -19,7 +19,7 @@ _LENGTHS_AT_ONCE = 32
 
 @dataclass(frozen=True)
 class Space:
-    """Sets of devices are bit masks."""
+    """A space says which devices a placement may use, in what order. Sets are bit masks."""
 
     needs: tuple[tuple[int, int], ...]  # (device, the set that must come before it)
     required: int = 0  # the set that every placement holds
@@ -41,7 +41,8 @@ class Space:
     def orders(self, start: tuple[int, ...] = ()) -> Iterator[tuple[int, ...]]:
         """Yield every sequence of devices that a placement may use and that begins with `start`."""
         used = np.array(sum(1 << device for device in start))
-        if self.keep_order and start and self.required & ~used & (1 << start[-1]) - 1:
+        earlier = (1 << start[-1]) - 1 if start else 0
+        if self.keep_order and self.required & earlier & ~used:
             return  # it has skipped a device that is required
         if start and self.may_finish(used):
             yield start
@@ -57,6 +58,8 @@ class Space:
         return bool(order and may_grow and self.may_finish(np.array(used[-1])))
 
     def may_add(self, used: Ints, device: int, needed: int) -> NDArray[np.bool_]:
+        """Return whether each set in `used` may take `device` next, given the set that it needs."""
+        # The device may not be in use already, and with `keep_order` nor may any later one.
         barred = (-1 if self.keep_order else 1) << device
         may: NDArray[np.bool_] = used & (needed | barred) == needed
         return may
@@ -67,7 +70,7 @@ class Space:
 
     @functools.cached_property
     def sets(self) -> Ints | None:
-        """Every set that a placement can start with, rising; None if there are too many."""
+        """Return every set that a placement can start with, rising, or None if too many."""
         found = level = np.zeros(1, np.int64)
         while len(level):
             grown = [level[self.may_add(level, d, needed)] | 1 << d for d, needed in self.needs]
@@ -78,20 +81,20 @@ class Space:
         return found
 
     def rows(self, used: Ints) -> Ints:
-        """Where these sets stand in the result of `least_to_finish`."""
+        """Return where these sets stand in the result of `least_to_finish`."""
         return np.zeros_like(used) if self.sets is None else np.searchsorted(self.sets, used)
 
     def least_of(self, table: Table, combine: np.ufunc) -> Floats:
-        """`least_to_finish`, cached: the searches of one request share most of their tables."""
+        """Return `least_to_finish`, cached, since one request's searches share most tables."""
         if (table, combine) not in self._cache:
             self._cache[table, combine] = self.least_to_finish(table.stage, combine)
         return self._cache[table, combine]
 
     def least_to_finish(self, stage: Floats, combine: np.ufunc) -> Floats:
-        """[set used, layers placed]: the least sum or maximum of the stages still to come.
+        """Return the least sum or maximum of the stages to come, by [set used, layers placed].
 
-        With too many sets there is one row, in which a device may be used again: still a lower
-        bound, but a loose one.
+        With too many sets there is one row, in which a device may be used again. That is still a
+        lower bound, but a loose one.
         """
         count = stage.shape[-1] - 1
         if self.sets is None:
@@ -126,7 +129,7 @@ class Space:
 
     @functools.cached_property
     def _steps(self) -> list[tuple[int, Ints, Ints]]:
-        """Each way to add a device to sets of one size, from the largest size down."""
+        """Return each way to add a device to the sets of one size, from the largest size down."""
         assert self.sets is not None
         sizes = np.bitwise_count(self.sets)
         steps = []

@@ -34,7 +34,7 @@ from planner_svc.hardware.speeds import Speeds
 
 @dataclasses.dataclass(frozen=True)
 class ExpertTraffic:
-    """What a chunk's uncached experts cost a stage."""
+    """Copying a chunk's uncached experts costs a stage these bytes and this time."""
 
     host_bytes: Floats  # read from the host's memory
     ms: Floats  # which is infinite where the stage cannot run in the mode
@@ -89,11 +89,11 @@ class EngineRules:
         return False
 
     def slots(self, problem: Problem, first: Ints, end: Ints) -> Ints | int:
-        """How many of those asked for a stage holds."""
+        """Return how many of the requested slots a stage holds."""
         return problem.slots
 
     def cached_tokens(self, problem: Problem, layer: LayerShape) -> int:
-        """Of a slot, on the card. A sliding window's cache also has room for a chunk."""
+        """Return a slot's tokens on the card. A sliding window's cache has room for a chunk too."""
         return min(
             problem.context, layer.window + problem.chunks[-1] if layer.window else MAX_TOKENS
         )
@@ -101,17 +101,17 @@ class EngineRules:
     def card_memory(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
     ) -> Uses[Floats]:
-        """What a stage would take of a card if it held every expert."""
+        """Return what a stage would take of a card if it held every expert."""
         uses = _memory(problem, first, end, self, chunk)
         return dataclasses.replace(uses, runtime_bytes=np.array(device.runtime_bytes))
 
     def memory(self, problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
-        """The part of that which is the same on every card."""
+        """Return the part of `card_memory` that is the same on every card."""
         shape = problem.shape
         slots = self.slots(problem, first, end)
         is_last = end == problem.layer_count
         # A tied head is the embedding, so a stage that is both first and last stores one copy.
-        embedding = shape.embedding_bytes * ((first == 0) & ~(is_last & shape.tied_head))
+        embedding = np.where((first == 0) & ~(is_last & shape.tied_head), shape.embedding_bytes, 0)
         dense = layer_sum((x.dense_bytes for x in shape.layers), first, end)
         size = self.kv_bytes_per_element[problem.options.kv]
         slot_bytes = (
@@ -127,7 +127,7 @@ class EngineRules:
         logits = np.where(is_last, slots * logit_bytes_per_token(shape), 0.0)
         return Uses(
             runtime_bytes=np.array(0.0),
-            dense_bytes=dense + embedding + shape.head_bytes * is_last,
+            dense_bytes=dense + embedding + np.where(is_last, shape.head_bytes, 0),
             expert_bytes=expert_bytes(problem, first, end),
             kv_bytes=slots * layer_sum(slot_bytes, first, end),
             buffer_bytes=np.maximum(chunk or 0, slots) * token_bytes + logits,
@@ -156,7 +156,7 @@ class EngineRules:
         return 0.0
 
     def host_kv_bytes(self, problem: Problem, first: Ints, end: Ints) -> Floats:
-        """What a card keeps of the KV cache in its host's RAM."""
+        """Return what a card keeps of the KV cache in its host's RAM."""
         if not problem.kv_resident:
             return np.zeros(())
         options = problem.options
@@ -172,13 +172,13 @@ class EngineRules:
         wanted: Uses[Floats],
         room: Floats,
     ) -> Floats:
-        """The experts that the card holds, given `room` for experts and chunk buffers together."""
+        """Return the experts' bytes that the card holds, given `room` for them and the buffers."""
         return np.clip(np.floor(room - wanted.buffer_bytes), 0, wanted.expert_bytes)
 
     def host_expert_layers(
         self, problem: Problem, layers: range, resident_bytes: int
     ) -> tuple[int, ...]:
-        """The layers whose experts all stay on the host, if the engine places whole layers."""
+        """Return the layers whose experts stay on the host, if the engine places whole layers."""
         return ()
 
     # Prefill
@@ -204,11 +204,11 @@ class EngineRules:
         memory: Uses[Floats],
         chunk: int,
     ) -> NDArray[np.bool_] | bool:
-        """Whether it would use chunks of this size, where they fit."""
+        """Return whether the engine would use chunks of this size, where they fit."""
         return True
 
     def prefill_work_factor(self, problem: Problem, first: Ints, end: Ints) -> Floats | float:
-        """A stage's work on a chunk, over that of its layers alone."""
+        """Return a stage's work on a chunk, over that of its layers alone."""
         return 1.0
 
     def tile_tokens(
@@ -238,15 +238,15 @@ class EngineRules:
     # Decode
 
     def decode_window(self, problem: Problem, slots: int) -> tuple[int, float]:
-        """The rows of a step for this many slots, and the tokens that each slot gains by it."""
+        """Return the rows of a step for this many slots, and the tokens that each slot gains."""
         return slots, 1.0
 
     def broken_share(self, cached_share: Floats) -> Floats:
-        """The share of a stage's MoE layers in which the host has to read the routing."""
+        """Return the share of a stage's MoE layers whose graph breaks to read the routing."""
         return np.where(cached_share < 1, 1.0, 0.0)
 
     def decode_work_factor(self, problem: Problem, first: Ints, end: Ints) -> Floats | float:
-        """A stage's work on a decode step, over that of its layers alone."""
+        """Return a stage's work on a decode step, over that of its layers alone."""
         return 1.0
 
     def hit_rate(self, problem: Problem, cached_share: Floats) -> Floats:
@@ -269,7 +269,7 @@ class EngineRules:
         )
 
     def pcie_frac(self, problem: Problem, device: ResolvedDevice) -> float:
-        """The share of decode misses sent over the link. The host's CPU computes the rest."""
+        """Return the share of decode misses sent over the link. The host's CPU has the rest."""
         if problem.options.pcie_frac is not None:
             return problem.options.pcie_frac
         return self.default_pcie_frac(device)
@@ -291,5 +291,5 @@ def _memory(
 
 
 def room_bytes(device: ResolvedDevice, uses: Uses[Floats]) -> Floats:
-    """What a card has left for experts and a chunk's buffers together."""
+    """Return what a card has left for experts and a chunk's buffers together."""
     return device.free_bytes - uses.runtime_bytes - uses.dense_bytes - uses.kv_bytes

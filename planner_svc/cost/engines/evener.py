@@ -103,7 +103,7 @@ class EvenerRules(EngineRules):
         memory: Uses[Floats],
         chunk: int,
     ) -> NDArray[np.bool_] | bool:
-        """All of the pipeline's chunks may wait before this stage, in its host's RAM."""
+        """Return whether the host's RAM has room for all the pipeline's chunks to wait here."""
         if chunk == problem.chunks[0]:
             return True
         stages = len(problem.options.devices or problem.devices)
@@ -173,9 +173,9 @@ def _miss_ms_per_byte(link_gbps: float, cpu_gbps: float) -> Floats:
     frac = balanced_pcie_frac(link_gbps, cpu_gbps)
     over_link = np.array([link_miss_count(int(count), frac) for count in misses], np.float64)
     means = _MEAN_MISSES[:, None]
-    chances = np.exp(-means) * np.cumprod(means / misses, axis=1)
+    probabilities = np.exp(-means) * np.cumprod(means / misses, axis=1)
     ms = np.maximum(duration_ms(over_link, link_gbps), duration_ms(misses - over_link, cpu_gbps))
-    return np.asarray(chances @ ms / _MEAN_MISSES)
+    return np.asarray(probabilities @ ms / _MEAN_MISSES)
 
 
 def _least_card_memory(
@@ -217,7 +217,7 @@ def _is_staged(problem: Problem, chunk: int) -> bool:
 def _idle_share(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, layout: PrefillLayout
 ) -> Floats:
-    """Return the share of a stage's experts that are absent only because pools are lent whole."""
+    """Return the share of a stage's experts that are absent as pools are reclaimed whole."""
     uses = _least_card_memory(problem, device, first, end, None)
     spare_bytes = np.maximum(room_bytes(device, uses) - uses.expert_bytes, 0)
     borrowed = np.maximum(layout.buffer_bytes - spare_bytes, 0)
@@ -242,7 +242,7 @@ def _workspace_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
 def worker_memory(
     problem: Problem, first: Ints, end: Ints, chunk: int | None, kv_resident: int = 0
 ) -> Uses[Floats]:
-    """The workers' own accounting, with every expert resident. No `chunk` means decode alone."""
+    """Return the workers' own count, with every expert resident. No `chunk` is decode alone."""
     return memory_by_use(
         problem.shape,
         first,

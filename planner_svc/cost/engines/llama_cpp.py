@@ -48,7 +48,7 @@ class LlamaCppRules(EngineRules):
         wanted: Uses[Floats],
         room: Floats,
     ) -> Floats:
-        """The experts of as many of the stage's last layers as fit."""
+        """Return the size of the experts of as many of the stage's last layers as fit."""
         least = self.card_memory(problem, device, first, end, problem.chunks[0])
         most = self.card_memory(problem, device, first, end, problem.chunks[-1])
         # Once some experts must be streamed, the largest chunk is worth its room.
@@ -72,7 +72,10 @@ class LlamaCppRules(EngineRules):
         return tuple(reversed(on_host))
 
     def prefill_modes(self, problem: Problem) -> list[PrefillMode]:
-        """With any experts on the host, the stages do not overlap. Any card may be the first."""
+        """Add a mode for each link that may be the first card's, in which no stages overlap.
+
+        They do not overlap once any experts are on the host.
+        """
         speeds = sorted({device.link_gbps for device in problem.devices} - {math.inf})
         serial = [
             PrefillMode(
@@ -119,7 +122,7 @@ class LlamaCppRules(EngineRules):
 def _compute_buffer_bytes(
     problem: Problem, first: Ints, end: Ints, chunk: int, activation_bytes: Floats
 ) -> Floats:
-    """One buffer serves a layer's work and then the logits, and is as large as the larger."""
+    """Return the size of the one buffer that serves a layer's work and then the logits."""
     layers = problem.shape.layers
     cells = problem.slots * problem.context
     in_a_layer = activation_bytes + _MASK_BYTES_PER_CELL * chunk * cells
@@ -137,6 +140,6 @@ def _cache_bytes(problem: Problem) -> int:
 
 
 def _in_cache(problem: Problem, host_share: Floats) -> Floats:
-    """The share of a stage's experts that are in the cache, given the share on the host."""
+    """Return the share of a stage's experts that are in the cache, given the share on the host."""
     every = expert_bytes(problem, np.array(0), np.array(problem.layer_count))
     return np.minimum(host_share, _cache_bytes(problem) / max(float(every), 1))

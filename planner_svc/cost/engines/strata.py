@@ -23,7 +23,7 @@ _BUFFER_FACTOR = 1.25  # its chunk buffers, over those of the shared accounting
 _MIN_KV_RESIDENT = 20_480
 # From Strata's documentation.
 _RING_BYTES = 750_000_000  # 384 experts on their way to the card; fewer if room is short
-_MOST_LENT = 0.85  # of the expert cache, for a chunk size that it chooses itself
+_MAX_RECLAIMED_SHARE = 0.85  # of the expert cache, for a chunk size that it chooses itself
 _WINDOW_ROWS = 4  # a token and three drafts
 _TOKENS_PER_WINDOW = 2.8  # 2.4 to 3.2
 _WIDE_LINK_PCIE_FRAC = 0.55  # in the versions whose speeds were published
@@ -58,7 +58,7 @@ class StrataRules(EngineRules):
         return found
 
     def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
-        """Its own kernels, with sparse attention on every card and no wait for the routing."""
+        """Price Strata's kernels, which attend sparsely on any card and never wait for routing."""
         ggml = device.speeds
         factor = problem.fit.strata_prefill
         if ggml.architecture not in AMPERE_AND_LATER | {UNKNOWN_CARD.architecture}:
@@ -74,7 +74,7 @@ class StrataRules(EngineRules):
         )
 
     def keeps_copy_in_ram(self, problem: Problem) -> bool:
-        """Strata keeps one without --resident-experts, which no plan for a stated split uses."""
+        """Return whether --resident-experts is off, as in every plan for a stated split."""
         return problem.options.split is not None
 
     def slots(self, problem: Problem, first: Ints, end: Ints) -> Ints | int:
@@ -82,7 +82,7 @@ class StrataRules(EngineRules):
         return np.where(end - first == problem.layer_count, alone, split)
 
     def cached_tokens(self, problem: Problem, layer: LayerShape) -> int:
-        """Under --kv-resident the indexer's keys still stay on the card, for the whole context."""
+        """Limit a slot's keys and values to --kv-resident. The indexer's keys all stay."""
         return min(
             super().cached_tokens(problem, layer), problem.options.kv_resident or problem.context
         )
@@ -111,7 +111,7 @@ class StrataRules(EngineRules):
     ) -> NDArray[np.bool_] | bool:
         if chunk == problem.chunks[0]:
             return True
-        return memory.buffer_bytes <= _MOST_LENT * room_bytes(device, memory)
+        return memory.buffer_bytes <= _MAX_RECLAIMED_SHARE * room_bytes(device, memory)
 
     def prefill_work_factor(self, problem: Problem, first: Ints, end: Ints) -> Floats | float:
         # The draft layer's part of a prefill is batched on one card, but not on a split.
@@ -119,7 +119,7 @@ class StrataRules(EngineRules):
         return np.where(end - first < problem.layer_count, on_split, 1)
 
     def decode_window(self, problem: Problem, slots: int) -> tuple[int, float]:
-        """A slot that decodes alone verifies the draft layer's tokens."""
+        """Give a slot that decodes alone the rows to verify the draft layer's tokens."""
         if slots == 1 and problem.shape.draft_bytes:
             return _WINDOW_ROWS, _TOKENS_PER_WINDOW
         return slots, 1.0
@@ -132,6 +132,6 @@ class StrataRules(EngineRules):
 
 
 def _with_draft_layer(problem: Problem, first: Ints, end: Ints) -> Floats:
-    """A stage's work over that of its layers alone: the last also runs the draft layer."""
+    """Return a stage's work over that of its layers alone. The last runs the draft layer too."""
     runs_it = (end == problem.layer_count) & (problem.shape.draft_bytes > 0)
     return np.asarray(1 + np.where(runs_it, problem.fit.draft_layers, 0) / (end - first))
