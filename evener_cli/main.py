@@ -9,15 +9,15 @@ from evener.errors import EvenerError
 
 
 class _Terminated(BaseException):
-    """SIGTERM as an exception, so that unfinished files are removed on its way up."""
+    """SIGTERM raises this, so that unfinished files are removed on its way up."""
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal may lack characters
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     try:
         from evener_cli.app import app
         from evener_cli.processes.lifetime import exit_with_parent

@@ -23,7 +23,7 @@ from evener.planning.model_shape import ModelShape
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model on this host that holds exactly the tensors of its family."""
+    """A checkpoint is a model on this host that holds exactly the tensors of its family."""
 
     family: Family[Any]
     config: Config
@@ -32,7 +32,7 @@ class Checkpoint:
 
 
 def read_shape(model: str, quantize: Quantize, draft: str = NONE) -> ModelShape:
-    """The shape of `model` as workers would hold it. No weights are read or fetched."""
+    """Return the shape of `model` as workers would hold it. No weights are read or fetched."""
     path = locate(model, weights=False)
     name = display_name(model)
     described: Checkpoint | Folder
@@ -52,7 +52,7 @@ def read_shape(model: str, quantize: Quantize, draft: str = NONE) -> ModelShape:
 def published_shape(
     name: str, settings: Mapping[str, Any], format_of: Callable[[TensorInfo], BlockFormat]
 ) -> ModelShape:
-    """The shape of the model with this config.json, with no file at all.
+    """Return the shape of the model with this config.json, with no file at all.
 
     `format_of` is given each tensor in the format that `--quantize q8_0` would choose for it.
     """
@@ -65,9 +65,9 @@ def published_shape(
 
 
 def check_runnable(model: str, yarn_factor: float = 0.0) -> list[str]:
-    """Refuse a model that workers cannot run, or stretch so, before any weights are fetched.
+    """Refuse a model that workers cannot run, or stretch by `yarn_factor`, with no download.
 
-    Returns the parts of it that they skip. A plain "draft layer" is one that `--spec` would run.
+    Return the parts of it that they skip. A plain "draft layer" is one that `--spec` would run.
     """
     path = locate(model, weights=False)
     name = display_name(model)
@@ -114,6 +114,7 @@ def open_checkpoint(
 
 
 def _checked(header: Header, name: str) -> Checkpoint:
+    """Read a GGUF's family and config, and check that its tensors are just that family's."""
     family = read_family(name, header.metadata, header.tensors)
     shape = measure(name, header.metadata, header.tensors)
     config = read_config(name, family, header.metadata, header.tensors, len(shape.layers))

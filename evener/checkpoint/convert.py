@@ -39,7 +39,7 @@ Progress = Callable[[int, int], None]  # bytes done, bytes in all
 def converted(
     source: Path, name: str, quantize: Quantize, progress: Progress, draft: bool = False
 ) -> Path:
-    """The cached GGUF of a folder, or of its draft layer. It is written if absent or damaged."""
+    """Return the cached GGUF of a folder or its draft layer, written now if absent or damaged."""
     Folder(source, name)  # a fault in the config is the one to report first
     weights = Safetensors(source)
     folder = Folder(source, name, weights)
@@ -86,6 +86,7 @@ def _remove_stale_copies(path: Path, source: Path, name: str, quantize: Quantize
 
 
 def _stamp(folder: Folder) -> str:
+    """Return a short digest of the folder's config, and its weights' paths, sizes and times."""
     digest = hashlib.sha256((folder.path / "config.json").read_bytes())
     for path in weight_files(folder.path):
         status = path.stat()
@@ -94,13 +95,14 @@ def _stamp(folder: Folder) -> str:
 
 
 def _is_sound(path: Path, sample: str) -> bool:
+    """Return whether the copy is whole, of this version, and made from weights with this sample."""
     if _version(path) != FORMAT_VERSION or not is_intact(path):
         return False
     return bool(read_header(path).metadata.get(_SOURCE_KEY, sample) == sample)
 
 
 def _version(path: Path) -> int:
-    """0 if there is no telling."""
+    """Return the file's version of the cache's format, or 0 if there is no telling."""
     try:
         version = read_header(path).metadata.get(VERSION_KEY)
     except InputError:
@@ -141,7 +143,10 @@ def write_gguf(
     tensors: Sequence[tuple[TensorInfo, Iterable[NDArray[np.uint8]]]],
     more: Mapping[str, Any],
 ) -> None:
-    """Each tensor's bytes come in parts, since one may be larger than memory."""
+    """Write a GGUF with the config's keys and `more`.
+
+    Each tensor's bytes come in parts, since one may be larger than memory.
+    """
     if isinstance(config, RopeSettings) and config.rope_divisors:
         divisors = np.array(config.rope_divisors, np.float32)
         info = TensorInfo(ROPE_DIVISORS, divisors.shape, F32)

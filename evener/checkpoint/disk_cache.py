@@ -20,7 +20,7 @@ def cache_dir() -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path, writer: object = "") -> Iterator[Path]:
-    """Yields a path to write, which becomes `path` whole or not at all.
+    """Yield a path to write, which becomes `path` whole or not at all.
 
     Processes that may write `path` at the same time each give their own `writer`.
     """
@@ -37,13 +37,13 @@ def replacing(path: Path, writer: object = "") -> Iterator[Path]:
 
 
 def remove_partials() -> None:
-    """For a process that ends without waiting for the threads that are `replacing` files."""
+    """Delete unfinished files, in a process that ends without waiting for their writers."""
     for partial in list(_partials):
         partial.unlink(missing_ok=True)
 
 
 def beside_newer(path: Path, version: int) -> Path:
-    """Where format `version` goes, when a newer Evener's file has taken `path`."""
+    """Return where format `version` goes, when a newer Evener's file has taken `path`."""
     return path.with_suffix(f".v{version}{path.suffix}")
 
 
@@ -55,7 +55,7 @@ def seal(path: Path) -> None:
 
 
 def is_intact(path: Path) -> bool:
-    """Whether a sealed file is as it was written. It is read only once after each change."""
+    """Return whether a sealed file is as it was written. It is read once after each change."""
     receipt = path.with_suffix(".checked")
     try:
         status = path.stat()

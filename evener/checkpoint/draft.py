@@ -39,7 +39,7 @@ class DraftSearch:
     quantize: Quantize
 
     def shape(self, choice: str) -> LayerShape | None:
-        """No weights are read or fetched."""
+        """Return the shape of the draft layer that `--draft` chooses, with no weights fetched."""
         tensors: Mapping[str, TensorInfo] | None
         if choice == AUTO and self._is_in_safetensors():
             assert self.family.draft
@@ -55,7 +55,7 @@ class DraftSearch:
         return layer_shape(tensors, self.config.top_k, state_sizes(caches))
 
     def open(self, choice: str) -> Draft | None:
-        """Fetches and converts it as needed."""
+        """Return the draft layer that `--draft` chooses, fetched and converted as needed."""
         if choice == AUTO and self._is_in_safetensors():
             from evener.checkpoint.convert import converted  # loads ggml
 
@@ -84,6 +84,7 @@ class DraftSearch:
         return None
 
     def _candidates(self, weights: bool) -> Iterator[Path]:
+        """Yield the model's own GGUF, and then the side files, the most similarly named first."""
         own = locate(self.model, weights=weights)
         if not own.is_file():
             return

@@ -63,7 +63,7 @@ class Fingerprint:
     config: str  # of the settings that GGUF has no keys for, such as llama3's rope factor
 
     def difference(self, other: "Fingerprint") -> str:
-        """What tells the two apart, or nothing."""
+        """Say what tells the two checkpoints apart, or return "" if nothing does."""
         if self.structure != other.structure:
             return f"other settings or tensors ({self.structure}, not {other.structure})"
         if self.config != other.config:
@@ -83,7 +83,7 @@ class _Stored(Protocol):
 
 
 def fingerprint(model: str, *, fetch: bool) -> Fingerprint:
-    """Of the files as published, however they are sharded. `fetch` gets a hub model's weights."""
+    """Fingerprint a model's files, however they are sharded. `fetch` gets a hub model's weights."""
     path = locate(model, weights=fetch)
     stored: dict[str, _Stored] = {}
     config = ""
@@ -110,6 +110,7 @@ def fingerprint(model: str, *, fetch: bool) -> Fingerprint:
 
 
 def _structural_settings(config: Config) -> dict[str, Any]:
+    """Return a folder's settings under the keys, and with the defaults, of the first release."""
     prefix = f"{config.architecture}."
     stated = {key.removeprefix(prefix): value for key, value in config.to_gguf().items()}
     unstated = dict.fromkeys(_ZERO_UNLESS_STATED.split(), 0) | {
@@ -160,6 +161,7 @@ def _file_digest(path: Path) -> str:
 
 
 def _of_weights(stored: Mapping[str, _Stored]) -> str:
+    """Return a digest of a window from the middle of each tensor."""
     names = sorted(stored)
     if len(names) > _MAX_TENSORS:
         names = [name for name in names if not _LATER_EXPERT.search(name)]
@@ -173,7 +175,7 @@ def _of_weights(stored: Mapping[str, _Stored]) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _digest(windows: tuple[tuple[Path, int, int], ...], changed_ns: int) -> str:
-    """Remembered until a file changes, so that a recovery does not wait for a disk."""
+    """Hash the windows. The result is cached until a file changes, so recovery reads no disk."""
     digest = hashlib.sha256()
     for path, offset, size in windows:
         with path.open("rb", buffering=0) as file:

@@ -33,7 +33,7 @@ I32 = FORMATS[26]
 
 
 def choose_format(name: str, shape: tuple[int, ...], quantize: Quantize) -> BlockFormat:
-    """The format for one tensor: the one asked for, or the next whose blocks divide its rows."""
+    """Return the format that was asked for, or the next one whose blocks divide the rows."""
     if is_id_table(name):
         return I32
     if quantize == "none" or is_always_f32(name, shape) or is_kept_exact(name):

@@ -52,7 +52,7 @@ class StoredTensor(TensorInfo):
 
     @property
     def path(self) -> Path:
-        """This is for messages. By now another file may lie there, so read only through `file`."""
+        """Return the file's path, for messages only. Another file may lie there by now."""
         return self.file.path
 
 
@@ -95,7 +95,7 @@ def read_file(path: Path) -> Header:
 
 
 class _Parser:
-    """Walks a header. A read past the end of the file raises `struct.error`."""
+    """The parser walks a header. A read past the end of the file raises `struct.error`."""
 
     def __init__(self, file: OpenFile, data: mmap.mmap) -> None:
         self._file = file

@@ -60,7 +60,7 @@ def read_family(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> Fam
 def read_config(
     name: str, family: Family[Any], metadata: Mapping[str, Any], tensors: Tensors, layers: int
 ) -> Config:
-    """With what the tensor table tells, and without any draft layers."""
+    """Read a GGUF's config, with what its tensor table tells, and without any draft layers."""
     prefix = f"{family.architecture}."
     stated = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
     if _ROTATED_WEIGHTS in metadata:
@@ -88,7 +88,7 @@ def read_config(
 
 
 def _window_pattern(stated: Mapping[str, Any], layers: int) -> Any:
-    """By layer, whether it has a window. A number n gives one to all but every n-th."""
+    """Return whether each layer has a window. A number n gives one to all but every n-th."""
     pattern = stated.get("attention.sliding_window_pattern", ())
     if not stated.get("attention.sliding_window"):
         return ()
@@ -111,14 +111,14 @@ def _refuse_unhonoured(name: str, family: Family[Any], stated: Mapping[str, Any]
 
 
 def _rope_scaling(stated: Mapping[str, Any]) -> dict[str, Any]:
-    """A factor with no type is linear, and older files have another key for it."""
+    """Read the rope's scaling. A factor with no type is linear, and older files rename it."""
     factor = stated.get("rope.scaling.factor", stated.get("rope.scale_linear")) or 1.0
     kind = stated.get("rope.scaling.type", "none" if factor == 1 else "linear")
     return {"rope.scaling.type": kind, "rope.scaling.factor": factor}
 
 
 def _merge_lists(name: str, stated: dict[str, Any], found: dict[str, Any], layers: int) -> None:
-    """One value for each key that lists them by layer. Windows may have their own key heads."""
+    """Reduce each list by layer to one value, in place. Windows may have their own key heads."""
     kv_heads = stated.get("attention.head_count_kv")
     windows = stated["attention.sliding_window_pattern"]
     if isinstance(kv_heads, tuple | list):
@@ -136,6 +136,7 @@ def _merge_lists(name: str, stated: dict[str, Any], found: dict[str, Any], layer
 
 
 def _only(name: str, key: str, by_layer: list[Any]) -> Any:
+    """Return the one size that the layers have besides 0, or refuse sizes that differ."""
     sizes = sorted(set(by_layer) - {0})
     if len(sizes) > 1:
         raise InputError(

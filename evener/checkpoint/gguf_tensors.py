@@ -36,7 +36,7 @@ _NOT_WEIGHTS = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}
 def match_tensors(
     stored: Mapping[str, StoredTensor], expected: Shapes, layers: int, model: str
 ) -> dict[str, StoredTensor]:
-    """A file's tensors by their family's names. None may be missing or left over."""
+    """Return a file's tensors by their family's names. None may be missing or left over."""
     matched = {}
     expert_scales = {
         _sibling(name, "scale"): shape[:1]
@@ -62,7 +62,7 @@ def match_tensors(
 
 
 def with_scales(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Reads each matrix's scale, which a header alone does not hold."""
+    """Read each matrix's scale, which a header alone does not hold."""
     scaled = {
         matrix.name: dataclasses.replace(matrix, scale=float(read_floats(tensor)[0]))
         for tensor in stored.values()
@@ -76,7 +76,7 @@ def read_floats(tensor: StoredTensor) -> NDArray[np.float32]:
 
 
 def _scaled_matrix(tensor: StoredTensor, stored: Mapping[str, StoredTensor]) -> StoredTensor | None:
-    """The one whose scale this is, if it is one."""
+    """Return the matrix that this tensor is the scale of, if it is one's."""
     if not tensor.name.endswith(".scale") or (tensor.shape, tensor.format) != ((1,), F32):
         return None
     matrix = stored.get(_sibling(tensor.name, "weight"))
@@ -105,6 +105,7 @@ def _check(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
 
 
 def _unmerged(whole: StoredTensor, expected: Shapes) -> Iterator[StoredTensor]:
+    """Yield the matrices that the converter merged into this tensor, or else the tensor itself."""
     stem, _, kind = whole.name.rpartition(".")
     prefix, _, role = stem.rpartition(".")
     names = [f"{prefix}.{part}.{kind}" for part in _MERGED.get(role, ())]

@@ -31,7 +31,7 @@ _UNROTATED = 1e30  # the divisor that llama.cpp's converter gives a pair that do
 
 
 class Published:
-    """A model as its config.json describes it. Without `stored`, it is good for planning only."""
+    """A config.json describes this model. Without `stored`, it is good for planning only."""
 
     def __init__(
         self, whole: Mapping[str, Any], name: str, stored: StoredFacts | None = None
@@ -72,7 +72,7 @@ class Published:
         return {"general.architecture": self.config.architecture, **self.config.to_gguf()}
 
     def tensors(self, quantize: Quantize) -> dict[str, TensorInfo]:
-        """Experts that were published in MXFP4 stay so, which loses nothing."""
+        """Return each tensor's shape and format. MXFP4 experts stay so, which loses nothing."""
         keeps_experts = self._packing == "mxfp4" and quantize != "none"
         return {
             spec.name: TensorInfo(
@@ -93,13 +93,13 @@ class Folder(Published):
 
 
 def _text_model_type(whole: Mapping[str, Any]) -> object:
-    """A vision model's own type need not tell what its text model is."""
+    """Return the text model's type, which a vision model's own type need not tell."""
     text = whole.get("text_config")
     return (isinstance(text, dict) and text.get("model_type")) or whole.get("model_type")
 
 
 def _flattened(whole: Mapping[str, Any]) -> dict[str, Any]:
-    """The text model's settings, with its rope's among them, under one spelling each."""
+    """Return the text model's settings, with its rope's among them, under one spelling each."""
     values = {**whole, **(whole.get("text_config") or {})}
     rope = values.get("rope_parameters") or values.get("rope_scaling") or {}
     values |= rope.get("full_attention", rope)
@@ -113,7 +113,7 @@ def _flattened(whole: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _packing(values: Mapping[str, Any], name: str) -> str | None:
-    """How its weights are already quantised, if they are."""
+    """Return how the published weights are already quantised, or None if they are not."""
     if not (stated := values.get("quantization_config")):
         return None
     method = stated.get("quant_method")
@@ -140,6 +140,7 @@ def _dense_layers(config: Config, values: Mapping[str, Any]) -> tuple[int, ...]:
 
 
 def _rope_divisors(config: RopeSettings, rope: Mapping[str, Any]) -> tuple[float, ...]:
+    """Return what each frequency is divided by, under Llama 3's or proportional scaling."""
     pairs = np.arange(config.rotary_dim // 2)
     if rope["rope_type"] == "proportional":  # only the fastest pairs rotate
         rotating = int(rope.get("partial_rotary_factor", 1) * len(pairs))
@@ -168,7 +169,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that make up the model, whether or not they are there."""
+    """Return the safetensors files that make up the model, whether or not they are there."""
     index = folder / "model.safetensors.index.json"
     if (folder / "model.safetensors").exists() or not index.exists():
         return [folder / "model.safetensors"]

@@ -79,7 +79,7 @@ def _explained(model: str, error: Exception) -> InputError:
 
 
 def fetch_draft(model: str, weights: bool) -> Path | None:
-    """The side file with the draft layer of `org/repo:QUANT`, if its repo has one."""
+    """Return the side file with the draft layer of `org/repo:QUANT`, if its repo has one."""
     return fetch_side_file(model, DRAFT_PREFIX, (model.partition(":")[2], "q8_0"), weights)
 
 
@@ -183,6 +183,7 @@ def _folder(repo: str, weights: bool) -> Path:
 
 
 def _gguf(repo: str, quant: str, weights: bool) -> Path:
+    """Return the first file of a repo's quantisation. Without `weights`, its head will do."""
     heads = cache_dir() / "headers" / repo / quant
     # Only Unsloth's dynamic files are XL, so the hub can have no better match for one of those.
     spellings = [quant, f"UD-{quant}"] if quant.upper().endswith("_XL") else [quant]
@@ -203,7 +204,8 @@ def _gguf(repo: str, quant: str, weights: bool) -> Path:
     if weights:
         return _download(repo, names) / names[0]
     heads.mkdir(parents=True, exist_ok=True)
-    return next(iter([_fetch_head(repo, name, heads) for name in names]))
+    fetched = [_fetch_head(repo, name, heads) for name in names]
+    return fetched[0]
 
 
 def _is_model(file: str) -> bool:
@@ -219,7 +221,10 @@ def _tag(file: str) -> str:
 
 
 def _is_named(file: str, tag: str) -> bool:
-    """A quantisation must be the file's own. Any other tag may be any whole part of its name."""
+    """Return whether the model file has this tag.
+
+    A quantisation must be the file's own. Any other tag may be any whole part of its name.
+    """
     if not _is_model(file):
         return False
     if re.fullmatch(_QUANT, tag, re.IGNORECASE):
@@ -228,6 +233,7 @@ def _is_named(file: str, tag: str) -> bool:
 
 
 def _choose(files: Iterable[str], repo: str, quant: str) -> list[str]:
+    """Return the names of all the shards of the repo's one model with this tag."""
     kinds = {file: _tag(file) for file in sorted(files) if _is_model(file)}
     names = [file for file in kinds if _is_named(file, quant)]
     names = names or [file for file in kinds if _is_named(file, f"UD-{quant}")]
@@ -240,6 +246,7 @@ def _choose(files: Iterable[str], repo: str, quant: str) -> list[str]:
 
 
 def _fetch_head(repo: str, name: str, folder: Path) -> Path:
+    """Download enough of a GGUF's start to hold its header, and return where that is."""
     path = folder / (Path(name).name + HEAD_SUFFIX)
     url = hub.hf_hub_url(repo, name)
     for size in _HEAD_BYTES:

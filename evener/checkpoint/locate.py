@@ -11,7 +11,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
 
 
 def locate(model: str, *, weights: bool) -> Path:
-    """A GGUF file or a safetensors folder. A hub model's weights are fetched only if asked for."""
+    """Return a GGUF file or a safetensors folder. A hub model's weights come only if asked for."""
     path = Path(model).expanduser()
     if model and path.is_file():
         return path
@@ -27,12 +27,12 @@ def locate(model: str, *, weights: bool) -> Path:
 
 
 def is_on_hub(model: str) -> bool:
-    """Of a model that `locate` has found."""
+    """Return whether a model that `locate` has found is a hub id, and not a local path."""
     return not Path(model).expanduser().exists()
 
 
 def canonical(model: str) -> str:
-    """A spelling of `model` that means the same in any working directory."""
+    """Return a spelling of `model` that means the same in any working directory."""
     path = Path(model).expanduser()
     return str(path.absolute()) if model and path.exists() else model
 
@@ -46,7 +46,7 @@ def display_name(model: str) -> str:
 
 
 def _in_folder(folder: Path) -> Path:
-    """Its safetensors if they are here, or else its one language model in GGUF."""
+    """Return the folder if it has safetensors, or else its one language model in GGUF."""
     has_config = (folder / "config.json").exists()
     if has_config and any(path.exists() for path in weight_files(folder)):
         return folder

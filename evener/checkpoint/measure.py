@@ -47,11 +47,11 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
     state_bytes = 4 * (state_dim * inner + max(0, number("ssm.conv_kernel", 0) - 1) * convolved)
     top_k = number("expert_used_count", 0)
     streams = number("hyper_connection.count", 1)
-    runnable = _runnable(name, metadata, tensors, count)
+    known = _family_and_config(name, metadata, tensors, count)
 
     def layer(index: int, tensors: Tensors) -> LayerShape:
-        if runnable:
-            family, config = runnable
+        if known:
+            family, config = known
             state = state_sizes(family.layer(config, index).caches().values())
             state |= config.layer_terms(index)
         elif any(role.startswith("ssm_") for role in tensors):
@@ -81,11 +81,12 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
         host_only_bytes=sum(table.nbytes for table in tables),
         draft_bytes=sum(tensor.nbytes for draft in drafts for tensor in draft.values()),
         head_dim=key_width,
-        carried_width=sum(runnable[1].carried.values()) if runnable else 0,
+        carried_width=sum(known[1].carried.values()) if known else 0,
     )
 
 
 def layer_shape(tensors: Tensors, top_k: int, state: Mapping[str, Any]) -> LayerShape:
+    """Return a layer's shape from its tensors. `state` has the fields that describe its caches."""
     routed = [tensor for name, tensor in tensors.items() if roles.is_expert(name)]
     dense = [tensor for name, tensor in tensors.items() if not roles.is_expert(name)]
     experts = routed[0].shape[0] if routed else 0
@@ -100,10 +101,10 @@ def layer_shape(tensors: Tensors, top_k: int, state: Mapping[str, Any]) -> Layer
     )
 
 
-def _runnable(
+def _family_and_config(
     name: str, metadata: Mapping[str, Any], tensors: Tensors, layers: int
 ) -> tuple[Family[Any], Config] | None:
-    """Return None for a model that workers cannot run, which other engines may."""
+    """Return the model's family and config, or None if only other engines can run it."""
     try:
         family = read_family(name, metadata, tensors)
         config = read_config(name, family, metadata, tensors, layers)
@@ -113,6 +114,7 @@ def _runnable(
 
 
 def state_sizes(caches: Collection[CacheSpec]) -> dict[str, int]:
+    """Return the fields of a `LayerShape` that describe these caches."""
     sizes = defaultdict[str, int](int)
     for spec in caches:
         if isinstance(spec, TokenCache):

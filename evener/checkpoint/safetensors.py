@@ -40,7 +40,7 @@ _RENAMES = {
 
 
 def _minifloats(exponent_bits: int, mantissa_bits: int) -> Values:
-    """The value of each code of a sign, an exponent and a mantissa."""
+    """Return the value of each code of a small float with a sign, an exponent and a mantissa."""
     steps = 2**mantissa_bits
     bias = 2 ** (exponent_bits - 1) - 1
     exponents, mantissas = np.divmod(np.arange(2**exponent_bits * steps), steps)
@@ -76,7 +76,7 @@ class _Entry:
         return InputError(f"{self.path} holds {self.dtype} weights. Use a 16- or 32-bit model.")
 
     def read(self, expert: int | None = None) -> NDArray[Any]:
-        """All of it, or one index of its first dimension, which stays."""
+        """Read the whole tensor, or one index of its first dimension, which stays."""
         self.check()
         shape = self.shape if expert is None else (1, *self.shape[1:])
         nbytes = self.nbytes if expert is None else self.nbytes // self.shape[0]
@@ -90,11 +90,11 @@ class _Entry:
 
 
 class _Source(Protocol):
-    """One of a model's tensors, whatever entries hold it."""
+    """A source gives one of a model's tensors, whichever entries hold it."""
 
     @property
     def entry(self) -> _Entry:
-        """The one to name in a message."""
+        """Return the entry to name in a message."""
 
     def checked_shape(self) -> tuple[int, ...]: ...
 
@@ -123,7 +123,7 @@ class _Fp8:
 
     def checked_shape(self) -> tuple[int, ...]:
         shape = self.entry.shape
-        blocks = *shape[:-2], *(-(-size // FP8_BLOCK) for size in shape[-2:])
+        blocks = *shape[:-2], *(math.ceil(size / FP8_BLOCK) for size in shape[-2:])
         if len(shape) < 2 or _Floats(self.scales).checked_shape() != blocks:
             raise _misshapen(self.scales)
         self.entry.check()
@@ -138,7 +138,7 @@ class _Fp8:
 
 @dataclass(frozen=True)
 class _Mxfp4:
-    """gpt-oss's: [experts, outputs, blocks, 16] bytes of two values each, and a power a block."""
+    """gpt-oss stores [experts, outputs, blocks, 16] bytes of two values, and a power a block."""
 
     entry: _Entry
     scales: _Entry
@@ -162,7 +162,7 @@ class _Mxfp4:
 
 @dataclass(frozen=True)
 class _Fp4:
-    """DeepSeek's experts: [outputs, inputs / 2] bytes of two values each, and a scale for 32."""
+    """DeepSeek stores an expert as [outputs, inputs / 2] bytes, and a scale for 32 values."""
 
     entry: _Entry
     scales: _Entry
@@ -183,6 +183,8 @@ class _Fp4:
 
 @dataclass(frozen=True)
 class _SideBySide:
+    """This source joins several matrices' columns into one matrix."""
+
     matrices: list[_Source]
 
     @property
@@ -200,7 +202,7 @@ class _SideBySide:
 
 
 class Safetensors:
-    """Names are taken without `.weight`, and without the level that a vision model adds."""
+    """This reads a folder's tensors, named without `.weight` or a vision model's extra level."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -245,7 +247,7 @@ class Safetensors:
             raise _misshapen(parts[-1].entry)
 
     def values(self, spec: TensorSpec) -> Iterator[Values]:
-        """The rows of a tensor that has been checked, one stored part or one expert at a time."""
+        """Yield the rows of a checked tensor, one stored part or one expert at a time."""
         spec, parts = self._resolve(spec)
         is_stack = is_expert_matrix(spec.name) and "{}" not in spec.source
         for part in parts:
@@ -253,6 +255,7 @@ class Safetensors:
                 yield np.ascontiguousarray(spec.rearrange(part.read(expert)))
 
     def _resolve(self, spec: TensorSpec) -> tuple[TensorSpec, list[_Source]]:
+        """Return the spec for the layout that this checkpoint has, and the parts that it names."""
         if spec.otherwise and spec.otherwise.source in self._sources:
             spec = spec.otherwise
         if spec.beside:
@@ -260,7 +263,7 @@ class Safetensors:
         return spec, self._find(spec.source)
 
     def _find(self, *sources: str) -> list[_Source]:
-        """The parts of the first of `sources` that is there."""
+        """Return the parts of the first of `sources` that is there."""
         for source in sources:
             names = map(source.format, itertools.count()) if "{}" in source else [source]
             if found := list(itertools.takewhile(self._sources.__contains__, names)):
@@ -269,7 +272,7 @@ class Safetensors:
 
 
 def tensor_names(folder: Path) -> list[str]:
-    """From the index if there is one, since that is fetched before the weights are."""
+    """Return the tensors' names, from the index if there is one, as that is fetched first."""
     if (index := folder / "model.safetensors.index.json").exists():
         names = list(read_json(index).get("weight_map") or ())
     else:

@@ -18,7 +18,7 @@ _USUAL_QUANTISATIONS = ("Q4_K_M", "UD-Q4_K_XL", "MXFP4")
 
 
 def preset_models() -> dict[str, list[str]]:
-    """Each model's name, and those of the others that have its shape."""
+    """Return each model's name, with the names of the others that have its shape."""
     models = {name: entry.get("also", []) for name, entry in _entries().items()}
     return models | {flash_next.NAME: []}
 
@@ -51,7 +51,7 @@ def download_bytes(shape: ModelShape) -> int:
 
 
 def preset_shape(name: str, with_draft: bool = False) -> ModelShape | None:
-    """The named preset, in any letter case; None if the name is not of a preset's model."""
+    """Return the preset with this name in any letter case, or None if no model has the name."""
     given, _, wanted = name.strip().lower().partition(":")
     if (model := _models_by_any_name().get(given)) is None:
         return None
@@ -75,13 +75,13 @@ def require_preset(name: str, with_draft: bool = False) -> ModelShape:
 
 
 def preset_hint(name: str) -> str:
-    """For a name that is no preset's."""
+    """Return the sentences to add to an error about a name that is no preset's."""
     hint = did_you_mean(name.lower().partition(":")[0], _models_by_any_name())
     return f"{hint} `evener presets` lists the presets."
 
 
 def matching_preset(shape: ModelShape) -> str | None:
-    """The preset whose experts have exactly this model's sizes, layer by layer."""
+    """Return the preset whose experts have exactly this model's sizes, layer by layer."""
     if not shape.top_k:
         return None
 
@@ -123,7 +123,7 @@ def preset_settings(model: str) -> dict[str, Any]:
 
 
 def _has_draft_layer(name: str, model: str) -> bool:
-    """One that Evener runs. `name` is the model's own, or that of another of its shape."""
+    """Return whether Evener runs a draft layer for `name`, which has the shape of `model`."""
     if model == flash_next.NAME:
         return True
     settings = _settings(model)
@@ -131,7 +131,7 @@ def _has_draft_layer(name: str, model: str) -> bool:
 
 
 def _draft_layer(shape: ModelShape) -> LayerShape:
-    """Return one like the last that attends, after a Q8_0 projection of a state and a token."""
+    """Estimate a draft layer: the last layer that attends, behind a Q8_0 projection."""
     last = next(layer for layer in reversed(shape.layers) if layer.kv_width)
     weights = 2 * shape.hidden**2
     return dataclasses.replace(

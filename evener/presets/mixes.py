@@ -25,7 +25,7 @@ def _first_eighth(layer: int, count: int) -> bool:
 
 
 def _ends_and_thirds(layer: int, count: int) -> bool:
-    """The first and the last eighth of the layers, and every third one between them."""
+    """Choose the first and last eighths of the layers, and every third layer between them."""
     return not count // 8 <= layer < 7 * count // 8 or (layer - count // 8) % 3 == 2
 
 

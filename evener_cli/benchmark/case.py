@@ -79,7 +79,7 @@ def _rates(predicted: Plan, measured: Speeds) -> dict[str, float]:
 
 
 def _anonymous(inventory: Inventory) -> Inventory:
-    """Without host names, the cards' UUIDs, and notes, which may hold paths."""
+    """Return the inventory without host names, cards' UUIDs, or notes, which may hold paths."""
     hosts = (
         dataclasses.replace(host, name=f"host{at}", devices=tuple(map(_card, host.devices)))
         for at, host in enumerate(inventory.hosts)
@@ -88,6 +88,7 @@ def _anonymous(inventory: Inventory) -> Inventory:
 
 
 def _card(device: Device) -> Device:
+    """Return a card without its UUID, and with the multiprocessors and clock that a case needs."""
     device = dataclasses.replace(device, uuid=None)
     if device.kind == "cpu" or (device.sm_count and device.clock_ghz):
         return device
@@ -99,7 +100,7 @@ def _card(device: Device) -> Device:
 
 
 def _describe_model(model: str, quantize: Quantize) -> str:
-    """By what it holds, as in granitemoe-1.3b:Q4_K, since a file's name may be anyone's."""
+    """Name a model by its contents, as granitemoe-1.3b:Q4_K, since a file's name may be private."""
     tensors: Mapping[str, TensorInfo]
     if (path := locate(model, weights=False)).is_file():
         header = read_header(path)

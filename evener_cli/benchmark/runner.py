@@ -59,7 +59,7 @@ class Benchmark:
         )
 
     async def _first_plan(self) -> ClusterPlan:
-        """What `evener serve` would run."""
+        """Return the plan that `evener serve` would run."""
         settings = self._settings
         workers = WorkerRegistry(settings, fingerprint(settings.model, fetch=False))
         try:

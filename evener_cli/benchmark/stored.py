@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def save_rig(shape: ModelShape, inventory: Inventory) -> None:
-    """As its workers described it, so that the profile's timings find their devices again."""
+    """Store the rig as its workers described it, so that the timings find their devices again."""
     _write(_rig_path(shape), json.dumps(inventory_json(inventory)).encode())
 
 
@@ -34,7 +34,7 @@ def benched_rig(shape: ModelShape) -> Inventory | None:
 
 
 def with_timings(request: PlanRequest, rig: Inventory) -> PlanRequest:
-    """The request with all that has been measured of its model on the devices of `rig`."""
+    """Return the request with all that has been measured of its model on the devices of `rig`."""
     if (request.options.engine, request.options.cost_model) != ("evener", "physical"):
         raise InputError("--calibrated applies to Evener's own engine and cost model alone.")
     profile = _store(request.shape).profile(rig)
@@ -48,7 +48,7 @@ def with_timings(request: PlanRequest, rig: Inventory) -> PlanRequest:
 
 @contextlib.contextmanager
 def profile_unchanged(shape: ModelShape) -> Iterator[None]:
-    """Afterwards, the model's profile is as it was before."""
+    """Put the model's profile back as it was, when the block ends."""
     path = _store(shape).path
     before = path.read_bytes() if path.exists() else None
     try:

@@ -10,14 +10,14 @@ from evener.planning.plan import Plan, PlanOptions, PlanRequest, Ranking, format
 from gateway.cluster.planning import keep_default_sizes
 from planner_svc.planner import next_best_splits, rank
 
-_SHALLOWEST = 128
+_MIN_DEPTH = 128
 _DEPTH_FACTORS = (16, 4, 1)
 _RIVALS = 3  # the splits that a sweep times besides the pick and the even one
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One placement. Its predictions are made before anything is timed."""
+    """A trial is one placement to time. Its predictions are made before anything is timed."""
 
     labels: tuple[str, ...]
     options: PlanOptions  # they leave the planner no choice
@@ -51,9 +51,12 @@ class Results:
 def choose_trials(
     request: PlanRequest, ranking: Ranking, depths: Sequence[int], sweep: bool
 ) -> tuple[list[Trial], list[str]]:
-    """The plan in force at every depth, then a sweep's at the typical one; and any notes."""
+    """Return the trials, and notes on any that were left out.
+
+    The plan in force comes first, at every depth. A sweep's others are at the typical depth alone.
+    """
     typical = ranking.prompt_tokens
-    depths = depths or [typical // n for n in _DEPTH_FACTORS if typical // n >= _SHALLOWEST]
+    depths = depths or [typical // n for n in _DEPTH_FACTORS if typical // n >= _MIN_DEPTH]
     depths = sorted({*depths, typical})
     output_tokens = min(ranking.output_tokens, ranking.context - depths[-1])
     if output_tokens < 2:
@@ -95,7 +98,7 @@ def choose_trials(
 
 
 def _rivals(request: PlanRequest, notes: list[str]) -> Iterator[tuple[str, Plan]]:
-    """The pick, the ranking's best alternative, the splits next to the pick, and the even one."""
+    """Yield the pick, its best alternative, the splits next to it and the even one, labelled."""
     options = dataclasses.replace(request.options, split=None, top=2)
     request = dataclasses.replace(request, options=options)
     pick, *others = rank(request).plans

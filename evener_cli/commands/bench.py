@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import secrets
+import signal
 from asyncio.subprocess import Process
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +18,9 @@ from evener.records import check_range
 from evener.rpc.tasks import first_of
 from evener_cli import flags
 from evener_cli.commands.local_workers import (
+    ANY_PORT,
     allowing,
+    any_on_a_card,
     check_cpu_workers,
     prepare_model,
     worker_arguments,
@@ -33,8 +36,7 @@ from evener_cli.processes.lifetime import run_until_signalled
 if TYPE_CHECKING:
     from evener_cli.benchmark.trials import Results
 
-_ANY_PORT = "127.0.0.1:0"
-_INTERRUPTED = 130
+_INTERRUPTED = 128 + signal.SIGINT
 
 Depths = Annotated[
     str | None,
@@ -95,16 +97,16 @@ def bench(
     local = [] if remote else worker_arguments(cpu_workers, options, len(shape.layers))
     if local:
         prepare_model(model, planning.quantize)
-    if any("cpu" not in each for each in local):  # as in `serve`, a slow card may be left out
+    if any_on_a_card(local):  # as in `serve`, a slow card may be left out
         options = dataclasses.replace(options, use_all_devices=False)
 
     token = cluster.cluster_token or secrets.token_urlsafe()
     cluster = dataclasses.replace(cluster, cluster_token=token)
-    planner_address = cluster.listen_address(_ANY_PORT, False)
+    planner_address = cluster.listen_address(ANY_PORT, False)
     credentials = cluster.credentials()
     worker_flags = (
         "--listen",
-        _ANY_PORT,
+        ANY_PORT,
         *allowing(model, planning.wanted_draft, planning.vision.mmproj),
     )
     outcome: list[Results] = []

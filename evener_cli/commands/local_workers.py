@@ -71,7 +71,7 @@ def worker_arguments(
     threads: int | None = None,
     find_cards: FindCards | None = None,
 ) -> list[Sequence[str]]:
-    """The arguments of each worker to start."""
+    """Return the arguments of each worker to start: one for each card, or else CPU workers."""
     wants_cpu = count is not None or any(id.startswith("cpu") for id in options.devices)
     if not wants_cpu and (cards := (find_cards or ready_cards)(options.devices)):
         return [("--device", card, *_cores(len(cards), threads)) for card in cards]
@@ -86,7 +86,7 @@ def worker_arguments(
 
 
 def allowing(model: str, *side_files: str) -> list[str]:
-    """The flags that let a worker load this model and nothing else."""
+    """Return the flags that let a worker load this model and nothing else."""
     from evener.checkpoint.locate import canonical
 
     files = [model, *(name for name in side_files if name not in ("auto", "none"))]
@@ -94,15 +94,16 @@ def allowing(model: str, *side_files: str) -> list[str]:
 
 
 def _cores(stages: int, threads: int | None) -> Sequence[str]:
-    """Each stage has its share, and all of them for a step that runs alone."""
+    """Return a stage's flags for its share of the cores, and all for a step that runs alone."""
     from worker_svc.hardware.host import usable_cores
 
-    share, burst = (threads, threads) if threads else (usable_cores() // stages, usable_cores())
+    share = threads or usable_cores() // stages
+    burst = threads or usable_cores()
     return f"--threads={max(1, share)}", f"--burst-threads={burst}"
 
 
 def ready_cards(ids: Sequence[str]) -> list[str]:
-    """The `--device` of each card to use, after any setup that it needs. `ids` may name some."""
+    """Return the `--device` of each card to use, after any setup. `ids` may name some."""
     from evener_cli.output.setup_console import SetupConsole
     from worker_svc.hardware.discovery import find_cards
     from worker_svc.hardware.host import available_ram_bytes
@@ -127,8 +128,10 @@ def ready_cards(ids: Sequence[str]) -> list[str]:
 
 
 def check_cpu_workers(count: int, layers: int) -> None:
-    if not 1 <= count <= (most := min(layers, _MAX_CPU_WORKERS)):
-        raise InputError(f"--cpu-workers is {count}, and must be from 1 to {most} for this model.")
+    if not 1 <= count <= (max_workers := min(layers, _MAX_CPU_WORKERS)):
+        raise InputError(
+            f"--cpu-workers is {count}, and must be from 1 to {max_workers} for this model."
+        )
 
 
 def prepare_model(model: str, quantize: Quantize) -> None:

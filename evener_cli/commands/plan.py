@@ -173,13 +173,17 @@ def _print_presets(
 
 
 def _serve_command(model: str, shape: ModelShape, planning: PlanningFlags) -> Launch:
-    """The server plans again with what it measures, so it gets the flags and not the result."""
+    """Return the command that serves this plan.
+
+    The server plans again with what it measures, so it gets the flags and not the result.
+    """
     served = hub_id(shape.name) if _preset(model) else model
     notes = [] if served else [f"For MODEL, give a GGUF file or a hub id of {shape.name}."]
     return Launch({}, "evener", ["serve", served or "MODEL", *planning.arguments()], notes)
 
 
 def _preset(model: str, with_draft: bool = False) -> ModelShape | None:
+    """Return the preset that `model` names, unless a file or folder has that name."""
     return None if Path(model).exists() else preset_shape(model, with_draft)
 
 
@@ -210,7 +214,7 @@ def _shape(model: str, planning: PlanningFlags) -> ModelShape:
 
 
 def _serves_refusal(model: str) -> str | None:
-    """Why `serve` would not take the model's files, if it would not. This fetches no weights."""
+    """Say why `serve` would refuse the model's files, if it would. No weights are fetched."""
     if _preset(model):
         return None
     from evener.checkpoint import check_runnable

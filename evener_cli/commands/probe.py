@@ -46,7 +46,7 @@ def probe(
 
 
 def listed_inventory() -> tuple[Inventory, Collection[str]]:
-    """This host with nothing timed, and the ids of its cards that have no back end yet."""
+    """Return this host with nothing timed, and the ids of its cards that have no back end yet."""
     from worker_svc.hardware.discovery import find_cards
     from worker_svc.hardware.host import available_ram_bytes, host_inventory
     from worker_svc.setup.prepare import missing_backends
@@ -58,7 +58,7 @@ def listed_inventory() -> tuple[Inventory, Collection[str]]:
 
 
 def _timed(listed: Inventory, skipped: Collection[str]) -> Inventory:
-    """A device that cannot be timed stays as it was listed, with a note."""
+    """Time each device. One that cannot be timed stays as it was listed, with a note."""
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
 

@@ -49,7 +49,7 @@ from worker_svc.probe import SPEEDS_FILE
 
 @dataclass(frozen=True)
 class ServerFlags:
-    """The flags that hold for every model."""
+    """These flags hold for every model of a server."""
 
     rest: Address
     grpc: Address
@@ -76,7 +76,10 @@ class _Services:
 
 
 def serve_in_turn(listed: Sequence[ListedModel], has_default: bool, server: ServerFlags) -> None:
-    """With `has_default`, the first model loads at once, and answers requests that name none."""
+    """Serve the models, one at a time.
+
+    With `has_default`, the first loads at once, and answers the requests that name no model.
+    """
     with tempfile.TemporaryDirectory(prefix="evener-speeds-") as speeds:
         models = _prepare_all(listed, server, Path(speeds))
         default = models[0] if has_default or len(models) == 1 else None

@@ -20,7 +20,7 @@ from worker_svc.watchdog import HANG_S
 if TYPE_CHECKING:
     from worker_svc.service import WorkerServer
 
-_LAST_WORDS_S = 0.5  # for them to reach the gateway, before the process ends
+_LAST_WORDS_S = 0.5  # for ggml's fatal error to reach the gateway, before the process ends
 
 
 @with_flag_groups
@@ -79,9 +79,8 @@ def worker(
         raise InputError("--backend torch has no expert cache, so it takes no --memory-gib.")
     if backend == "torch" and ram:
         raise InputError("--backend torch holds a whole stage in memory, so it takes no --ram.")
-    for name, count in (("--threads", threads), ("--burst-threads", burst_threads)):
-        if count is not None and not 1 <= count <= 512:
-            raise InputError(f"{name} is {count}, and must be from 1 to 512.")
+    check_range("--threads", threads, 1, 512)
+    check_range("--burst-threads", burst_threads, 1, 512)
     paths = parse_fast_paths(fast_paths)
 
     # Idle threads otherwise spin for milliseconds, on cores that other services need between steps.

@@ -17,7 +17,7 @@ _GIB_PER_UNIT = {"m": 1 / 1024, "g": 1, "t": 1024}
 
 
 def variable(flag: str) -> str:
-    """The environment variable that stands for a flag, or for a field of the same name."""
+    """Return the environment variable that stands for a flag, or a field of the same name."""
     return "EVENER_" + flag.removeprefix("--").upper().replace("-", "_")
 
 
@@ -29,7 +29,7 @@ def option(
     parser: Callable[[str], Any] | None = None,
     callback: Callable[..., Any] | None = None,
 ) -> Any:
-    """A flag with its EVENER_* variable."""
+    """Declare a flag with its EVENER_* variable."""
     return typer.Option(
         f"--{name}",
         envvar=variable(name),
@@ -43,7 +43,7 @@ def option(
 
 
 def size(given: str | int) -> int:
-    """The parser of a number of tokens."""
+    """Parse a number of tokens, such as 4096 or 128k."""
     try:
         return int(expand_size(str(given)))
     except ValueError:

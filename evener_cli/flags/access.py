@@ -149,6 +149,7 @@ def _check_secret(secret: str, owner: str) -> None:
 
 
 def _guarded(text: str, allowed: bool, secret_flag: str) -> Address:
+    """Parse an address to listen on, and refuse one beyond loopback unless that is `allowed`."""
     address = Address.parse(text)
     if not (address.is_loopback or allowed):
         raise InputError(
@@ -159,7 +160,10 @@ def _guarded(text: str, allowed: bool, secret_flag: str) -> Address:
 
 
 def _checked(given: Credentials, secret_flag: str, prefix: str) -> Credentials:
-    """Check early: gRPC accepts bad files and then fails each handshake, and logs a bad token."""
+    """Refuse credentials that cannot work.
+
+    gRPC would accept bad files and then fail each handshake, and would log a bad token.
+    """
     if given.token:
         _check_secret(given.token, secret_flag)
     if bool(given.cert) != bool(given.key):

@@ -29,6 +29,7 @@ _QUOTE = "Put a value that starts with a mark, such as ! # & or *, in quotes."
 
 
 def with_config_flag(command: Callable[..., None]) -> Callable[..., None]:
+    """Add `--config` to a command."""
     flag = typer.Option(
         "--config",
         envvar=variable("config"),
@@ -56,6 +57,7 @@ def with_config_flag(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _load(context: typer.Context, path: Path | None) -> None:
+    """Make the file's flags the command's defaults, before any other flag is parsed."""
     os.environ.pop(variable("config"), None)  # child processes get the flags that are theirs
     if path is None:
         return
@@ -117,7 +119,7 @@ def _models(
 
 
 def _by_name(command: Any) -> dict[str, Any]:
-    """Each flag without its dashes. An argument has its own name, such as `model`."""
+    """Return a command's parameters by flag, without dashes. An argument has its own name."""
     return {name.removeprefix("--"): each for each in command.params for name in each.opts}
 
 
@@ -127,7 +129,10 @@ def _remedy(name: str, own: dict[str, Any]) -> str:
 
 
 def _read(path: Path) -> tuple[str, yaml.Node | None]:
-    """Values stay as they are written, since YAML would read `off` as false and `010` as 8."""
+    """Return the file's text and its YAML nodes, whose values are still text.
+
+    YAML itself would read `off` as false, and `010` as 8.
+    """
     text = read_text(path).expandtabs(4).replace("\N{NO-BREAK SPACE}", " ")
     text = _ASSIGNMENT.sub(r"\1\2: ", text)
     try:
@@ -142,6 +147,7 @@ def _read(path: Path) -> tuple[str, yaml.Node | None]:
 
 
 def _entries(path: Path, text: str, root: yaml.Node | None) -> Iterator[tuple[int, str, yaml.Node]]:
+    """Yield each entry's line, its name as a flag is spelt, and its value."""
     for key, node in root.value if root else ():
         name = re.sub(r"[_ ]", "-", str(key.value).lower()).lstrip("-").removeprefix("evener-")
         line = key.start_mark.line + 1
@@ -152,7 +158,7 @@ def _entries(path: Path, text: str, root: yaml.Node | None) -> Iterator[tuple[in
 
 
 def _value(node: yaml.Node, parameter: Any) -> str | list[str] | None:
-    """As it would be typed after the flag. None leaves the flag unset."""
+    """Return a value as it would be typed after its flag, or None to leave the flag unset."""
     if isinstance(node, yaml.MappingNode):
         if parameter.metavar != "JSON":
             raise typer.BadParameter("it takes a plain value, and not names with values.")
@@ -177,6 +183,6 @@ def _value(node: yaml.Node, parameter: Any) -> str | list[str] | None:
 
 
 def _runs_on(item: yaml.ScalarNode) -> bool:
-    """YAML joins an indented line, such as `api-key = KEY`, to the value above it."""
+    """Return whether YAML has joined another flag, such as an indented line, to this value."""
     spans_lines = item.start_mark.line != item.end_mark.line
     return not item.style and (spans_lines or _RUNS_ON.search(item.value) is not None)

@@ -33,7 +33,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def environment(*groups: object) -> dict[str, str]:
-    """These flags as variables for a child process. Unlike arguments, `ps` does not show them."""
+    """Return these flags as variables for a child process, which `ps` does not show."""
     return {
         variable(name): " ".join(value) if isinstance(value, list) else str(value)
         for group in groups

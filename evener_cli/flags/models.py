@@ -18,7 +18,7 @@ Group = TypeVar("Group", "ModelFlags", ServingFlags, RequestFlags)
 
 @dataclass(frozen=True)
 class ModelFlags:
-    """The flags that may differ from one model of a server to the next."""
+    """These flags may differ from one model of a server to the next."""
 
     model: str
     serving: ServingFlags

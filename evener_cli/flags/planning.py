@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 DEFAULTS = PlanOptions()
 
-Quantize = Literal["q4_k", "q8_0", "none"]
+Quantize = Literal["q4_k", "q8_0", "none"]  # as in `evener.checkpoint`, which is slow to import
 
 
 def _kv(text: str) -> str:
@@ -150,7 +150,7 @@ class PlanningFlags:
 
     @property
     def wanted_draft(self) -> str:
-        """--draft, as workers are told it. With --spec 0 no draft layer is looked for."""
+        """Return --draft as workers are told it. With --spec 0 no draft layer is looked for."""
         if (choice := self.draft.lower()) in ("auto", "none"):
             return choice if self.plan_options().most_drafts else "none"
         if not self.plan_options().most_drafts:
@@ -158,18 +158,21 @@ class PlanningFlags:
         return str(Path(self.draft).expanduser().absolute())
 
     def without_default_drafts(self) -> Self:
-        """Other engines have none, and a measurement is of plain steps unless --spec is given."""
+        """Turn drafts off unless --spec is given, for other engines and for measurements."""
         return dataclasses.replace(self, spec="0") if self.spec is None else self
 
     def arguments(self) -> list[str]:
         """Return the flags that differ from their defaults, as they would be typed."""
         defaults = vars(PlanningFlags())
-        stated = {name: value for name, value in vars(self).items() if value != defaults[name]}
-        flags = ((f"--{name.replace('_', '-')}", str(value)) for name, value in stated.items())
-        return [word for flag in flags for word in flag if word != "True"]
+        words = []
+        for name, value in vars(self).items():
+            if value != defaults[name]:
+                flag = "--" + name.replace("_", "-")
+                words += [flag] if value is True else [flag, str(value)]
+        return words
 
     def plan_options(self, use_all_devices: bool = False, **others: Any) -> PlanOptions:
-        """`others` are the fields of `PlanOptions` that the command has its own flags for."""
+        """Build the `PlanOptions`. `others` are fields that the command has its own flags for."""
         shared = {field.name for field in dataclasses.fields(PlanOptions)} & vars(self).keys()
         values = {name: getattr(self, name) for name in shared}
         ids = self.devices.split(",") if self.devices else []

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from pydantic import TypeAdapter, ValidationError
+
 from evener.errors import InputError
 from evener.pipeline.step import ALL_TOKENS, Sampling
 from evener.records import check_range, read_text
@@ -107,7 +109,7 @@ class RequestFlags:
             sampling=self._sampling(),
             dry_sequence_breakers=self._breakers(),
             seed=None if self.seed in _UNSET else self.seed,
-            max_tokens=_count("--max-tokens", self.max_tokens, least=1),
+            max_tokens=_count("--max-tokens", self.max_tokens, minimum=1),
             thinking=False if self.reasoning_budget == 0 else thinking,
             effort=None if effort == "default" else effort,
             reasoning_budget=_count("--reasoning-budget", self.reasoning_budget),
@@ -116,23 +118,20 @@ class RequestFlags:
         )
 
     def _sampling(self) -> dict[str, Any]:
+        dry_window = self.dry_penalty_last_n
         names = {field.name for field in dataclasses.fields(Sampling)} - {"seed"}
         values = {name: value for name, value in vars(self).items() if name in names} | {
             "repetition_penalty": self.repeat_penalty,
             "repeat_last_n": _count("--repeat-last-n", self.repeat_last_n),
             "top_k": self.top_k and max(0, self.top_k),
             "top_n_sigma": self.top_n_sigma and max(0, self.top_n_sigma),
-            "dry_penalty_last_n": ALL_TOKENS
-            if self.dry_penalty_last_n == -1
-            else self.dry_penalty_last_n,
+            "dry_penalty_last_n": ALL_TOKENS if dry_window == -1 else dry_window,
         }
         given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
         Sampling(**given)  # which checks their ranges
         return given
 
     def _breakers(self) -> list[str] | None:
-        from pydantic import TypeAdapter, ValidationError
-
         from gateway.text.breakers import check_breakers
 
         if self.dry_sequence_breakers is None:
@@ -173,8 +172,9 @@ class RequestFlags:
         )
 
 
-def _count(flag: str, tokens: int | None, least: int = 0) -> int | None:
+def _count(flag: str, tokens: int | None, minimum: int = 0) -> int | None:
+    """Return a flag's checked number of tokens, or None if it is unset or -1."""
     if tokens in _UNSET:
         return None
-    check_range(flag, tokens, least, 2**31)
+    check_range(flag, tokens, minimum, 2**31)
     return tokens

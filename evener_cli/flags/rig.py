@@ -37,7 +37,7 @@ class RigFlags:
     ] = None
 
     def applied(self, rig: Inventory | None) -> Inventory:
-        """`rig` as these flags change its first host. With no `rig`, the cards make one."""
+        """Apply these flags to `rig`'s first host. With no `rig`, the cards make one."""
         check_range("--ram", self.ram, 0.01, 16_384)
         hosts = list(rig.hosts if rig else [Host()])
         devices = rig.devices if rig else ()
@@ -68,7 +68,7 @@ class RigFlags:
 
 
 def _cards(text: str) -> list[dict[str, Any]]:
-    """The fields of each card that one `--card` names."""
+    """Return the fields of each card that one `--card` names."""
     from planner_svc.hardware.catalog import card_names, find_card, memory_in_name
 
     parts = _COUNT.fullmatch(text.strip())
@@ -84,9 +84,9 @@ def _cards(text: str) -> list[dict[str, Any]]:
         hint = "" if listed else did_you_mean(name.upper(), card_names())
         raise InputError(f"--card: '{name:.60}' {cause}. State its memory, as in :16GB.{hint}")
 
-    def link(stated: str | None, most: int | None) -> int | None:
-        """The slot's figure, as far as the card can use it."""
-        return min(int(stated), most or int(stated)) if stated else None
+    def link(stated: str | None, card_limit: int | None) -> int | None:
+        """Return the slot's stated figure, as far as the card can use it."""
+        return min(int(stated), card_limit or int(stated)) if stated else None
 
     card = {
         "name": name,

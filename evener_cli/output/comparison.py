@@ -10,7 +10,9 @@ from evener_cli.output.tables import figure, print_table, short_name
 
 
 def print_comparison(as_it_is: RigOutcome, what_if: RigOutcome, console: Console) -> None:
-    (_, before), (_, after) = outcomes = as_it_is, what_if
+    outcomes = as_it_is, what_if
+    before = as_it_is.ranking
+    after = what_if.ranking
 
     def compared(label: str, value: Callable[[Ranking], float]) -> list[str]:
         cells = (figure(value(ranking)) if ranking else "-" for _, ranking in outcomes)

@@ -24,7 +24,7 @@ class Launch:
 
 
 def launch(plan: Plan, ranking: Ranking, request: PlanRequest) -> Launch:
-    """Everything but the model's own arguments."""
+    """Return the command that runs the plan on its engine, less the model's own arguments."""
     environment, notes = _select_cards(plan, request.inventory)
     if ranking.engine == "strata":
         arguments = _strata(plan, ranking, request.options)
@@ -80,11 +80,12 @@ def _llama_cpp(plan: Plan, ranking: Ranking, options: PlanOptions) -> list[str]:
 
 
 def _arguments(*flags: tuple[str, object]) -> list[str]:
+    """Flatten pairs of a flag and its value, leaving out those whose value is None."""
     return [str(word) for flag in flags if flag[1] is not None for word in flag]
 
 
 def _select_cards(plan: Plan, inventory: Inventory) -> tuple[dict[str, str], list[str]]:
-    """The variables that show an engine just the plan's cards, in the plan's order."""
+    """Return the variables that show an engine just the plan's cards in order, and any notes."""
     known = {
         device.id: (device, position if device.index is None else device.index)
         for host in inventory.hosts

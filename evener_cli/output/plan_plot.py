@@ -82,5 +82,5 @@ def _draw(axes: Axes, swept: Sweep, around: Plan, speed: str) -> None:
 
 
 def plain(text: str) -> str:
-    """Matplotlib reads text between dollar signs as mathematics."""
+    """Escape dollar signs, between which Matplotlib would read mathematics."""
     return text.replace("$", r"\$")

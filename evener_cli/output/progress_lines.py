@@ -11,7 +11,7 @@ _STARTED_S = time.monotonic()
 
 
 class ProgressLines:
-    """Repeats `activity`, with the time since the command started. On a terminal it is silent."""
+    """This repeats `activity`, with the time since the command began, unless on a terminal."""
 
     def __init__(self, console: Console, activity: str) -> None:
         self.activity = activity

@@ -29,7 +29,7 @@ class SetupConsole:
 
 
 class _Lines:
-    """A line for each activity, and for each tenth of its steps."""
+    """This prints a line for each activity, and for each tenth of its steps."""
 
     def __init__(self, say: Callable[[str], None], unit: str) -> None:
         self._say = say

@@ -15,7 +15,7 @@ def print_table(
     title: str,
     first_style: str | None = None,
 ) -> None:
-    """A > before a header aligns its column to the right."""
+    """Print a table. A > before a header aligns its column to the right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     for header in headers:
         is_figure = header.startswith(">")
@@ -34,7 +34,7 @@ def print_table(
 
 
 def print_notes(console: Console, *kinds: tuple[str, str, Sequence[str]]) -> None:
-    """Each kind is a label, its style, and the sentences to show under that label."""
+    """Print notes by kind. Each kind is a label, its style, and the sentences to show under it."""
     notes = Table.grid(padding=(0, 1))
     notes.add_column(no_wrap=True, min_width=len("Estimate"))
     notes.add_column(overflow="fold")

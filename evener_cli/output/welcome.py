@@ -24,6 +24,7 @@ _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 async def welcome(rest: Address, grpc: Address, clients: Credentials, sample: bool) -> None:
+    """Wait for the gateway, and show its plan, a sample reply if asked, and its addresses."""
     console = Console(highlight=False, markup=False)
     try:
         async with _client(_url(rest, clients), clients) as client:

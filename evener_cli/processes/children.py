@@ -21,7 +21,7 @@ from evener_cli.processes.lifetime import EXIT_WITH, drain_on_sigterm
 
 _GRACE_S = 3
 # The backoff before a restart doubles up to this. It resets once a child has run for as long.
-_LONGEST_PAUSE_S = 30
+_MAX_PAUSE_S = 30
 
 log = structlog.get_logger()
 
@@ -52,6 +52,8 @@ class _Child:
 
 
 class Children:
+    """This context manager starts services as child processes, and stops them on exit."""
+
     def __init__(self, log_level: str, owns_logs: bool = True) -> None:
         if owns_logs:
             configure_logs("serve", log_level)
@@ -86,6 +88,7 @@ class Children:
         return process
 
     async def next_address(self, process: Process) -> Address:
+        """Wait for the next address that the child says it listens on."""
         (child,) = (child for child in self._children if child.process is process)
         assert process.stdout
         while line := (await process.stdout.readline()).decode():
@@ -132,11 +135,11 @@ class Children:
         while True:
             started_s = time.monotonic()
             await child.process.wait()
-            if time.monotonic() - started_s > _LONGEST_PAUSE_S:
+            if time.monotonic() - started_s > _MAX_PAUSE_S:
                 pause_s = 0
             log.warning("restarting a service", reason=child.describe_exit(), after_s=pause_s)
             await asyncio.sleep(pause_s)
-            pause_s = min(max(1, 2 * pause_s), _LONGEST_PAUSE_S)
+            pause_s = min(max(1, 2 * pause_s), _MAX_PAUSE_S)
             child.process = await self._spawn(child.service, arguments, child.environment, DEVNULL)
 
     async def _spawn(

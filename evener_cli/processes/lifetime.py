@@ -32,7 +32,7 @@ def exit_with_parent() -> None:
 
 
 def exit_now(status: int) -> NoReturn:
-    """An ordinary exit joins every thread, and one that waits on a hung card never ends."""
+    """Exit without joining threads, since one that waits on a hung card never ends."""
     from evener.checkpoint.disk_cache import remove_partials
 
     remove_partials()
@@ -68,7 +68,7 @@ async def drain_on_sigterm(work: Awaitable[object], drain: Drain) -> None:
 
 
 def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
-    """SIGINT and SIGTERM cancel `main`, which cleans up after itself or may choose to drain."""
+    """Run `main` until a signal cancels it. It cleans up after itself, or may choose to drain."""
 
     async def guarded() -> None:
         task = asyncio.create_task(main)

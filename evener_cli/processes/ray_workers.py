@@ -20,7 +20,7 @@ _RESTART_PAUSE_S = 1
 
 
 def places(cards: Mapping[str, int], cpu_workers: int | None) -> list[tuple[str, str]]:
-    """Each worker's host and kind of device, from each host's count of cards."""
+    """Return each worker's host and kind of device, from each host's count of cards."""
     hosts = sorted(cards)
     if cpu_workers is None and any(cards.values()):
         return [(host, "gpu") for host in hosts for _ in range(cards[host])]
@@ -31,7 +31,10 @@ def places(cards: Mapping[str, int], cpu_workers: int | None) -> list[tuple[str,
 def ray_workers(
     address: str, cpu_workers: int | None, flags: Sequence[str], environment: Mapping[str, str]
 ) -> Iterator[dict[Address, str]]:
-    """Workers that outlive neither the block nor this process. Yields each address's kind."""
+    """Start workers that outlive neither the block nor this process.
+
+    Yield the kind of device at each worker's address.
+    """
     ray = _join(address)
     try:
         cards: dict[str, int] = {}
@@ -90,7 +93,7 @@ def _free_port(host: str) -> int:
 
 
 def assigned_card() -> str:
-    """The `--device` for the card that Ray gave this actor, whichever back end serves it.
+    """Return the `--device` for the card that Ray gave this actor, on any back end.
 
     Ray counts one vendor's cards on a node, and names an actor's in that vendor's variable.
     """
@@ -108,7 +111,7 @@ def assigned_card() -> str:
 
 
 class _Keeper:
-    """Runs `evener worker`, and dies with it, which is what makes Ray start both again."""
+    """This actor runs `evener worker` and dies with it, which makes Ray start both again."""
 
     def __init__(
         self, kind: str, arguments: Sequence[str], environment: Mapping[str, str], neighbours: int
@@ -135,7 +138,7 @@ class _Keeper:
         return True
 
     def has_started(self) -> bool:
-        """Waits until the worker says where it listens, or ends."""
+        """Wait until the worker says where it listens, or ends, and return whether it listens."""
         assert self._worker.stdout
         return bool(self._worker.stdout.readline())
 

@@ -24,7 +24,7 @@ _LOST = re.compile(r"unable to determine the device handle for gpu ?(\S{1,40}?):
 
 
 def inventory_from_paste(text: str) -> Inventory | None:
-    """None if the text holds none of those tools' output."""
+    """Read the cards in a paste, or return None if it holds none of those tools' output."""
     raw = [line[:_MAX_LINE] for line in text.splitlines()]
     lines = [(at, " ".join(line.lstrip("> ").split())) for at, line in enumerate(raw, 1)]
     readings = [
@@ -76,7 +76,7 @@ def narrow_link_note(card: Device, max_width: int | None) -> list[str]:
 
 
 def _joined(readings: Iterable[Reading]) -> list[Reading]:
-    """One reading a card, NVIDIA's first. Of two figures, the earlier stands."""
+    """Merge the readings into one a card, NVIDIA's first. Of two figures, the earlier stands."""
     cards: dict[tuple[bool, int], Reading] = {}
     for new in readings:
         old = cards.setdefault(key := (new.vendor == "amd", new.number), new)
@@ -135,6 +135,7 @@ def _device(card: Reading, id: str) -> Device:
 
 
 def _doubts(card: Reading, device: Device) -> Iterator[str]:
+    """Yield a note on whatever in the card's figures may mislead a plan."""
     yield from narrow_link_note(device, card.count("pcie.link.width.max"))
     if device.name.endswith(_CUT):
         yield f"The table cuts {device.id}'s name short. Paste `nvidia-smi -L` with it."

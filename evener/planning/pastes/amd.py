@@ -65,7 +65,7 @@ _INTEGRATED_IDS = re.compile(r"0x(1636|1638|1681|164e|15bf|1900|13c0|150e|1586)"
 
 
 def rocm_readings(lines: Sequence[Line]) -> Iterator[Reading]:
-    """The plain table, which has no names or sizes, and what `--show...` flags print."""
+    """Read rocm-smi's plain table, which has no names or sizes, and its `--show...` listings."""
     for number, line in lines:
         if row := _ROCM_ROW.fullmatch(line):
             cells = {"device_id": Cell(number, row[2] or ""), "used_percent": Cell(number, row[3])}
@@ -89,7 +89,7 @@ def rocm_csv_readings(lines: Sequence[str]) -> Iterator[Reading]:
 
 
 def amd_smi_readings(lines: Sequence[Line]) -> Iterator[Reading]:
-    """The plain table, `static` and `metric`."""
+    """Read amd-smi's plain table, and the output of `static` and `metric`."""
     for (number, top), (below, bottom) in itertools.pairwise(box_rows(lines)):
         card = _AMD_CARD.fullmatch(top[0])
         ids = re.match(r"(\d{1,4}) (\S+)", bottom[0])
@@ -106,7 +106,7 @@ def amd_smi_readings(lines: Sequence[Line]) -> Iterator[Reading]:
 
 
 def json_readings(text: str) -> Iterator[Reading]:
-    """Either tool's `--json`. Several may follow each other."""
+    """Read either tool's `--json`, of which several may follow each other."""
     end = 0
     while start := _JSON_START.search(text, end):
         line = text.count("\n", 0, start.start()) + 1
@@ -122,6 +122,7 @@ def json_readings(text: str) -> Iterator[Reading]:
 
 
 def _flattened(values: dict[str, object], section: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each value of nested JSON as text, under its key and also under `section/key`."""
     for key, value in values.items():
         if isinstance(value, dict) and value.keys() == {"value", "unit"}:
             value = f"{value['value']} {value['unit']}"
@@ -145,7 +146,10 @@ def is_integrated(reading: Reading) -> bool:
 
 
 def possible_cards(reading: Reading) -> list[tuple[str, int]]:
-    """Where the name is missing or is a chip's: the names and GiB that fit, least first."""
+    """Return the names and GiB that the card may have, least first.
+
+    There are none if it states its own name, and not merely its chip's.
+    """
     name = reading.text("name")
     total = reading.gib("memory.total")
     if re.search(r"\d{2}", name) and not re.search(r"/|^0x|^navi|^vega", name, re.I):

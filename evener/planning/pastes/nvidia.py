@@ -49,7 +49,7 @@ def list_readings(lines: Sequence[Line]) -> Iterator[Reading]:
 
 
 def query_readings(lines: Sequence[Line]) -> Iterator[Reading]:
-    """`-q` does not number the cards, but lists them in that order."""
+    """Read `-q`, which does not number the cards, but lists them in that order."""
     numbers: dict[str, int] = {}
     for bus, cells in outlines(lines, _QUERY_HEADING, _QUERY_FIELDS):
         yield Reading("nvidia", numbers.setdefault(bus, len(numbers)), cells)

@@ -40,13 +40,14 @@ class _Header:
 
     @property
     def missing(self) -> list[str]:
+        """Return the needed columns that the header lacks."""
         missing = [] if "name" in self.units else ["name"]
         has_memory = {"memory.total", "memory.free"} & self.units.keys()
         return missing if has_memory else [*missing, "memory.total"]
 
 
 def readings(lines: Sequence[str]) -> Iterator[Reading]:
-    """The rows under the first header that has the columns needed."""
+    """Read the rows under the first header that has the columns needed."""
     if (header := next((each for each in _headers(lines) if not each.missing), None)) is None:
         return
     _check_spelling(header.line, header.units)
@@ -67,7 +68,7 @@ def readings(lines: Sequence[str]) -> Iterator[Reading]:
 
 
 def explain_header(lines: Sequence[str], notes: Sequence[str]) -> None:
-    """For a paste that gave no card: if it has a header, raise what is wrong."""
+    """Raise what is wrong with the header of a paste that gave no card, if it has one."""
     for header in _headers(lines):
         _check_spelling(header.line, header.units)
         if not header.missing:
@@ -90,7 +91,7 @@ def _headers(lines: Sequence[str]) -> Iterator[_Header]:
 
 
 def _rows(lines: Sequence[str], header: _Header) -> Iterator[tuple[int, dict[str, Cell]]]:
-    """Each row's position, which starts again with each round of a loop, and its cells."""
+    """Yield each row's position, which starts again with each round of a loop, and its cells."""
     units = header.units
     position = 0
     last_s = None
@@ -117,13 +118,14 @@ def _rows(lines: Sequence[str], header: _Header) -> Iterator[tuple[int, dict[str
 
 
 def _check_spelling(line: int, columns: dict[str, str]) -> None:
-    """Other columns are ignored, so a misspelt one would silently become an unknown figure."""
+    """Refuse a misspelt column, which would be ignored and so leave its figure unknown."""
     for column in columns.keys() - {*_READ_COLUMNS, *_SIMILAR_COLUMNS}:
         if close := difflib.get_close_matches(column, _READ_COLUMNS, n=1, cutoff=0.9):
             raise InputError(f"Line {line}: '{column}' is no column. Did you mean '{close[0]}'?")
 
 
 def _column(cell: str, position: int) -> tuple[str, str]:
+    """Return the name and unit of a header's cell, such as `memory.total [MiB]`."""
     name, _, unit = cell.lower().replace("(", "[").partition("[")
     name = name.strip()
     unit = unit.strip(" ])")
@@ -132,7 +134,7 @@ def _column(cell: str, position: int) -> tuple[str, str]:
 
 
 def _is_row(cells: list[str], units: dict[str, str]) -> bool:
-    """A card's row, even a damaged one, has several cells and a figure; prose has no such cell."""
+    """Tell a card's row from prose. Even a damaged row has several cells and a figure."""
     figures = [cell for cell in cells if re.fullmatch(r"[-\d.]*\d ?(\wi?b)?|\[.*\]", cell, re.I)]
     is_whole = len(cells) == len(units) and QUANTITY.match(
         cells[list(units).index("memory.total" if "memory.total" in units else "memory.free")]

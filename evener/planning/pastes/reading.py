@@ -30,7 +30,7 @@ class Reading:
     cells: Mapping[str, Cell]
 
     def text(self, field: str) -> str:
-        """Empty if it is missing or unknown."""
+        """Return the field's text, or "" if it is missing or unknown."""
         text = self.cells[field].text if field in self.cells else ""
         return "" if UNKNOWN.fullmatch(text) else text
 
@@ -67,7 +67,7 @@ class Reading:
 def outlines(
     lines: Iterable[Line], heading: re.Pattern[str], fields: Mapping[str, str]
 ) -> Iterator[tuple[str, dict[str, Cell]]]:
-    """Each card's heading and cells, from `key : value` lines under section titles.
+    """Yield each card's heading and cells, from `key : value` lines under section titles.
 
     `fields` is keyed by `key` or `section/key`. Forums drop indentation, so none is relied on.
     """
@@ -105,6 +105,6 @@ def split_cells(line: str, delimiter: str) -> list[str]:
 
 
 def box_rows(lines: Iterable[Line]) -> list[tuple[int, list[str]]]:
-    """The line numbers and cells of the rows of tables that are drawn with bars."""
+    """Return the line numbers and cells of the rows of tables that are drawn with bars."""
     rows = ((number, line.strip("| ").split("|")) for number, line in lines)
     return [(number, [cell.strip() for cell in row]) for number, row in rows if len(row) > 1]
