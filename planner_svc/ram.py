@@ -110,6 +110,7 @@ def _with_share(
 
 
 def _disk_experts(problem: Problem, stage: StagePlan, device: ResolvedDevice, nbytes: int) -> int:
+    """Return how many of a stage's experts stay on disk, given `nbytes` of RAM for weights."""
     experts = _expert_bytes(problem, stage)
     held = nbytes - stage.memory.dense_bytes if device.is_cpu else nbytes + stage.cache_bytes
     if held >= experts or not experts:

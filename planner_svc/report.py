@@ -67,6 +67,7 @@ def _bottleneck(stages: tuple[StagePlan, ...], terms: list[float], mode: Prefill
 
 
 def _stage(problem: Problem, device: ResolvedDevice, layers: range, mode: PrefillMode) -> StagePlan:
+    """Describe one stage of a plan: its memory, its times and its experts."""
     model = COST_MODELS[problem.options.cost_model]
     first = np.array(layers.start)
     end = np.array(layers.stop)

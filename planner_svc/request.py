@@ -66,6 +66,7 @@ def make_problem(request: PlanRequest, fit: Constants) -> Problem:
 def _less_reserves(
     devices: tuple[ResolvedDevice, ...], options: PlanOptions
 ) -> tuple[ResolvedDevice, ...]:
+    """Return the devices with each card's --reserve-gib taken off its free memory."""
     named = {reserve.device for reserve in options.reserve_gib}
     cards = [device.id for device in devices if not device.is_cpu]
     if unknown := sorted(named - {"", *cards}):
@@ -137,6 +138,7 @@ def _check_shape(shape: ModelShape) -> None:
 
 
 def _check_placement(options: PlanOptions, ids: list[str], shape: ModelShape) -> None:
+    """Refuse --devices or a --layer-split that the inventory or the model rules out."""
     layer_count = len(shape.layers)
     for wanted in options.devices:
         if wanted not in ids:

@@ -118,6 +118,7 @@ def _write(
     path: Path,
     progress: Progress,
 ) -> None:
+    """Quantise the folder's tensors on all cores, and write them to `path` as a GGUF."""
     tensors = folder.tensors(quantize)
     done = 0
     total = sum(info.nbytes for info in tensors.values())
@@ -179,6 +180,7 @@ def write_gguf(
 
 
 def quantise_rows(rows: Values, target: BlockFormat) -> NDArray[np.uint8]:
+    """Return the bytes of a matrix's rows in the target format, as ggml quantises them."""
     if target == I32:
         return rows.astype(np.int32).view(np.uint8)
     blocks = np.empty((len(rows), target.nbytes(rows.shape[1:])), np.uint8)

@@ -72,6 +72,7 @@ class DraftSearch:
         return any(name.endswith(first.source) for name in tensor_names(folder))
 
     def _in_gguf(self, choice: str, weights: bool) -> Draft | None:
+        """Return the draft layer of the named GGUF, or under auto of the first that fits."""
         if choice == NONE or (choice == AUTO and not self.family.draft):
             return None
         if choice != AUTO:
@@ -104,6 +105,7 @@ class DraftSearch:
         yield from sorted(sides, key=likeness, reverse=True)
 
     def _read(self, path: Path, weights: bool) -> Draft:
+        """Read the draft layer in this GGUF, or refuse one that does not fit the model."""
         if not self.family.draft:
             raise InputError(f"Evener runs no draft layer for a {self.family.model_type}.")
         header = read_header(path)

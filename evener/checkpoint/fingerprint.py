@@ -142,6 +142,7 @@ def content_digest(model: str) -> str:
 
 
 def _file_digest(path: Path) -> str:
+    """Return a file's SHA-256, from a receipt in the cache if the file has not changed."""
     name = hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]
     receipt = cache_dir() / "digests" / "v1" / name
     receipt.parent.mkdir(parents=True, exist_ok=True)

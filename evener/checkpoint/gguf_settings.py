@@ -98,6 +98,7 @@ def _window_pattern(stated: Mapping[str, Any], layers: int) -> Any:
 
 
 def _refuse_unhonoured(name: str, family: Family[Any], stated: Mapping[str, Any]) -> None:
+    """Refuse a setting that changes the mathematics, unless the family implements it."""
     for key, neutral in _NEUTRAL.items():
         value = stated.get(key, neutral)
         values = set(value) if isinstance(value, tuple | list) else {value}

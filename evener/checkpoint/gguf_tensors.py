@@ -88,6 +88,7 @@ def _sibling(name: str, kind: str) -> str:
 
 
 def _check(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
+    """Refuse a tensor of another shape, or in a format that ggml cannot use in its role."""
     as_one_matrix = math.prod(shape[:-1]), shape[-1]
     if tensor.shape not in (shape, as_one_matrix, (1, *shape)) and (1, *tensor.shape) != shape:
         raise _misshapen(tensor, shape)

@@ -128,6 +128,7 @@ def _packing(values: Mapping[str, Any], name: str) -> str | None:
 
 
 def _dense_layers(config: Config, values: Mapping[str, Any]) -> tuple[int, ...]:
+    """Return the layers of a MoE that have a plain MLP, however its config says so."""
     if kinds := values.get("mlp_layer_types"):
         return tuple(layer for layer, kind in enumerate(kinds) if kind == "dense")
     return tuple(

@@ -61,6 +61,7 @@ def fetch(model: str, weights: bool) -> Path:
 
 
 def _explained(model: str, error: Exception) -> InputError:
+    """Turn one of the hub's errors into a message that says what to do."""
     repo = model.partition(":")[0]
     headers = error.response.headers if isinstance(error, httpx.HTTPStatusError) else {}
     if isinstance(error, GatedRepoError) or headers.get("X-Error-Code") == "GatedRepo":
@@ -152,6 +153,7 @@ def _cached_ggufs(repo: str) -> list[list[Path]]:
 
 
 def _cached_folder(repo: str, weights: bool) -> Path | None:
+    """Return the repo's snapshot in the hub's cache, if it has every file that is needed."""
     if isinstance(cached := hub.try_to_load_from_cache(repo, "config.json"), str):
         folder = Path(cached).parent
         needed = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
@@ -174,6 +176,7 @@ def _default_quant(repo: str) -> str:
 
 
 def _folder(repo: str, weights: bool) -> Path:
+    """Download a safetensors repo's small files, and its weights if they are asked for."""
     patterns = _SMALL_FILES + (["model*.safetensors"] if weights else [])
     with contextlib.nullcontext() if weights else disable_progress_bars():
         folder = _download(repo, patterns)

@@ -16,6 +16,7 @@ from evener.planning.model_shape import LayerShape, ModelShape
 
 
 def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelShape:
+    """Return a model's shape, from its GGUF metadata and its tensor table."""
     architecture = metadata.get("general.architecture")
 
     def number(key: str, default: int | None = None) -> int:

@@ -66,6 +66,7 @@ class _Entry:
         return self.file.path
 
     def check(self) -> None:
+        """Refuse an entry whose type is unknown, or whose size does not fit its shape."""
         count = math.prod(self.shape)
         if self.dtype not in _DTYPES:
             raise self.unreadable()
@@ -96,7 +97,8 @@ class _Source(Protocol):
     def entry(self) -> _Entry:
         """Return the entry to name in a message."""
 
-    def checked_shape(self) -> tuple[int, ...]: ...
+    def checked_shape(self) -> tuple[int, ...]:
+        """Return the shape that `read` gives, or refuse entries that do not fit together."""
 
     def read(self, expert: int | None) -> Values: ...
 
@@ -295,6 +297,7 @@ def _misshapen(entry: _Entry) -> InputError:
 
 
 def _read_table(path: Path) -> list[_Entry]:
+    """Return the entries in a safetensors file's header."""
     if not path.is_file():
         raise NotFoundError(f"{path} is missing. Evener reads safetensors and GGUF weights only.")
     try:

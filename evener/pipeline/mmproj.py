@@ -159,6 +159,7 @@ def _candidates(model: str, own: Path, weights: bool) -> Iterator[Path]:
         return
 
     def likeness(path: Path) -> tuple[float, list[bool]]:
+        """Rank an mmproj by how like the model's its name is, and then by its format."""
         words = path.stem.casefold().replace("mmproj", "").replace(".", "-").split("-")
         name = "-".join(word for word in words if word not in (*_PREFERRED_FORMATS, "bf16", "f32"))
         own_name = display_name(model).casefold().replace(".", "-")
@@ -180,6 +181,7 @@ class _TextModel:
 
     @classmethod
     def at(cls, path: Path) -> "_TextModel":
+        """Read a text model's width, and the kinds of encoder that suit it."""
         if path.is_dir():
             config = read_json(path / "config.json")
             kind = str(config.get("model_type")).removesuffix("_text")

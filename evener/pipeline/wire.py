@@ -142,6 +142,7 @@ class Assembler:
         return _with_embeddings(step, embeddings), None
 
     def _partial_step(self, frame: step_pb2.Frame) -> _PartialStep:
+        """Return the step that this frame begins or continues."""
         if frame.HasField("step"):
             self._partial[frame.step_id] = self._begin(frame)
         elif frame.step_id not in self._partial or frame.HasField("layout"):
@@ -149,6 +150,7 @@ class Assembler:
         return self._partial[frame.step_id]
 
     def _begin(self, frame: step_pb2.Frame) -> _PartialStep:
+        """Parse a step's first frame, and allocate the activations that must follow it."""
         limits = self._limits
         if frame.step_id in self._partial:
             raise InputError("It has begun already.")
@@ -169,6 +171,7 @@ class Assembler:
     def _receive(
         self, partial: _PartialStep, nbytes: int, read_into: Callable[[memoryview], None]
     ) -> None:
+        """Read the next bytes of a step's activations into place, and check them."""
         missing = partial.values[partial.received :]
         if nbytes > (limit := min(self._part_bytes, missing.nbytes)):
             raise InputError(f"It has {nbytes:,} bytes in a frame, and may have {limit:,}.")

@@ -277,6 +277,7 @@ def min_resident_tokens(shape: ModelShape, spec: int) -> int:
 
 
 def check_kv_resident(shape: ModelShape, kv_resident: int, spec: int) -> None:
+    """Refuse a --kv-resident that the model cannot use, or that is too small for one step."""
     if any(layer.compression for layer in shape.layers):
         raise InputError(
             f"--kv-resident cannot page the compressed KV cache of {shape.name}, which is small "

@@ -58,6 +58,7 @@ class Mix:
         return wanted
 
     def _wanted(self, name: str, layer_count: int, is_tied: bool) -> str:
+        """Return the name of the format that the mix gives this tensor, before any fallback."""
         if (layer := layer_of(name)) is None:
             is_head = is_tied or name == HEAD
             return self.head if is_head else self.embedding or self.base

@@ -25,6 +25,7 @@ FORMAT_VERSION = 1
 
 
 def field_case(results: Results, model: str, quantize: Quantize) -> dict[str, Any]:
+    """Return the results as one case, ready to be printed as JSON."""
     request = results.request
     ranking = results.ranking
     inventory = _anonymous(request.inventory)

@@ -32,6 +32,7 @@ def save_plot(results: Results, path: Path) -> None:
 
 
 def _by_depth(axes: Axes, results: Results, phase: str) -> None:
+    """Draw one phase's measured and predicted speeds against the prompt's length."""
     trial, measured = results.timed[0]
     depths = list(measured)
     plans = [trial.predicted[depth] for depth in measured]
@@ -50,6 +51,7 @@ def _by_depth(axes: Axes, results: Results, phase: str) -> None:
 
 
 def _by_split(axes: Axes, results: Results, phase: str) -> None:
+    """Draw one phase's measured speed as a bar for each split, with its prediction as a mark."""
     swept = sorted(results.at_typical_depth(), key=lambda x: (x[1].devices, x[1].split))
     places = range(len(swept))
     axes.bar(places, [getattr(x, f"{phase}_tps") for *_, x in swept], 0.6, color=_MEASURED)

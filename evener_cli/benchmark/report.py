@@ -69,6 +69,7 @@ def _rates(predicted: Plan, measured: Speeds) -> list[str]:
 
 
 def _verdict(results: Results) -> list[str]:
+    """Say how near the planner's pick came to the best speeds that were measured."""
     swept = results.at_typical_depth()
     pick = next((speeds for trial, _, speeds in swept if "pick" in trial.labels), None)
     if pick is None:

@@ -41,6 +41,7 @@ class Benchmark:
         self._text = load_codec(settings.model).encode_text("\n".join(topics.values()))
 
     async def run(self, depths: Sequence[int], sweep: bool) -> Results:
+        """Plan, and time each trial. The plan in force runs last, and only it is profiled."""
         self._report("probing the devices", 0, 0)
         plan = await self._first_plan()
         (own, *rivals), notes = choose_trials(plan.request, plan.ranking, depths, sweep)
@@ -76,6 +77,7 @@ class Benchmark:
         return await first_of(engine.run(), self._time_depths(engine, trial, title))
 
     async def _time_depths(self, engine: Engine, trial: Trial, title: str) -> dict[int, Speeds]:
+        """Warm the engine up, and return its median speeds at each of the trial's depths."""
         async for is_ready in engine.watch_readiness():
             if is_ready:
                 break
@@ -103,6 +105,7 @@ class Benchmark:
         return speeds
 
     async def _generate(self, engine: Engine, start: int, tokens: int, output: int) -> Speeds:
+        """Time one request, whose prompt is `tokens` of the text from `start`."""
         prompt = list(itertools.islice(itertools.cycle(self._text), start, start + tokens))
         # Greedy decoding falls into loops, whose experts an expert cache would all hold.
         request = GenerateRequest(

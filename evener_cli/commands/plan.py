@@ -141,6 +141,7 @@ def _this_rig(engine: EngineName, rig: RigFlags) -> Inventory | None:
 def _print_presets(
     inventory: Inventory, planning: PlanningFlags, options: PlanOptions, as_json: bool
 ) -> None:
+    """Plan every preset on this inventory, and print the best plan of each."""
     from rich.console import Console
 
     from evener_cli.output.preset_table import PresetOutcome, print_presets
@@ -188,6 +189,7 @@ def _preset(model: str, with_draft: bool = False) -> ModelShape | None:
 
 
 def _shape(model: str, planning: PlanningFlags) -> ModelShape:
+    """Return the shape of a preset or a checkpoint, with its draft layer and encoder."""
     draft = planning.wanted_draft
     if preset := _preset(model, with_draft=draft != "none"):
         if draft not in ("auto", "none"):

@@ -121,6 +121,7 @@ def _prepare_all(listed: Sequence[ListedModel], server: ServerFlags, speeds: Pat
 def _prepare(
     listed: ListedModel, shape: ModelShape, server: ServerFlags, find_cards: FindCards, speeds: Path
 ) -> Model:
+    """Choose a model's workers, and return it with the function that starts its services."""
     flags = listed.flags
     local: list[Sequence[str]] = []
     if not server.workers:
@@ -148,6 +149,7 @@ def _prepare(
 async def _start_services(
     server: ServerFlags, commands: Sequence[Sequence[str]], speeds: Path
 ) -> AsyncIterator[_Services]:
+    """Run one model's planner and workers for as long as the block lasts."""
     inside = environment(server.cluster)
     async with Children(server.log_level, owns_logs=False) as children:
 

@@ -108,6 +108,7 @@ def worker(
 
 
 async def _serve(server: "WorkerServer", exit_on_fault: bool) -> NoReturn:
+    """Serve until a signal, or with `exit_on_fault` until the device fails, and then exit."""
     from evener import ggml
 
     loop = asyncio.get_running_loop()

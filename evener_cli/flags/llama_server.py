@@ -74,6 +74,7 @@ def refuse_llama_server_flags(arguments: Iterable[str], takes_value: Mapping[str
 
 
 def _foreign_flags(arguments: Iterable[str], takes_value: Mapping[str, bool]) -> Iterator[str]:
+    """Yield the flags among the arguments that the command does not have."""
     words = iter(arguments)
     for word in words:
         if word == "--":

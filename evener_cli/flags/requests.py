@@ -118,6 +118,7 @@ class RequestFlags:
         )
 
     def _sampling(self) -> dict[str, Any]:
+        """Return the checked sampling settings that were given, by `Sampling`'s names."""
         dry_window = self.dry_penalty_last_n
         names = {field.name for field in dataclasses.fields(Sampling)} - {"seed"}
         values = {name: value for name, value in vars(self).items() if name in names} | {

@@ -62,6 +62,7 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 
 def _draw(axes: Axes, swept: Sweep, around: Plan, speed: str) -> None:
+    """Draw one speed against each cut's position, and mark each objective's pick."""
     axes.set_prop_cycle(color=["tab:blue", "black", "tab:cyan", "tab:gray", "tab:brown"])
     for at, curve in enumerate(swept.curves):
         label = plain(f"cut between {around.devices[at]} and {around.devices[at + 1]}")

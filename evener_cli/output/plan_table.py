@@ -110,6 +110,7 @@ def _resident_note(ranking: Ranking) -> str:
 
 
 def _tier_notes(plan: Plan) -> list[str]:
+    """Say where the experts lie, if some are on disk or the cards hold only a part."""
     experts = sum(stage.experts for stage in plan.stages)
     on_cards = sum(stage.cached_experts for stage in plan.stages if stage.link_gbps)
     on_disk = sum(stage.disk_experts for stage in plan.stages)
@@ -122,6 +123,7 @@ def _tier_notes(plan: Plan) -> list[str]:
 
 
 def _conversation_notes(plan: Plan) -> list[str]:
+    """Say how much RAM the plan sets aside for parked conversations and snapshots."""
     uses = []
     if parked_gib := sum(stage.parked_bytes for stage in plan.stages) / GIB:
         uses.append(f"{parked_gib:.2f} GiB for parked conversations (--park-gib)")

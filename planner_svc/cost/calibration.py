@@ -18,6 +18,7 @@ _NEGLIGIBLE = 0.05
 
 
 def calibrate(problem: Problem, timings: tuple[StageTiming, ...]) -> Problem:
+    """Return the problem with each device corrected by its timing, if it has one."""
     if not engine_rules(problem).uses_timings or problem.options.cost_model != "physical":
         return problem
     by_device = {timing.device: timing for timing in timings}

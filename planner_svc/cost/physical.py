@@ -36,6 +36,7 @@ def prefill_modes(problem: Problem) -> list[PrefillMode]:
 def prefill_time(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, mode: PrefillMode
 ) -> TimeByCause:
+    """Return the time of one chunk on one stage, which is infinite where it does not fit."""
     engine = engine_rules(problem)
     correction = device.correction
     tokens = problem.chunk_tokens(mode.chunk)

@@ -35,6 +35,7 @@ def speed_range(
 
 
 def _factors(problem: Problem, device: ResolvedDevice, phase: Phase) -> Factors:
+    """Return the range of measured over predicted speed, by how well the device is known."""
     correction = device.correction
     if (correction.prefill_compute if phase == "prompt" else correction.decode_compute) != 1:
         return _CALIBRATED

@@ -56,6 +56,7 @@ def decode_time(
 
 
 def hop_ms(problem: Problem, source: ResolvedHost, target: ResolvedHost, tokens: float) -> float:
+    """Return no time, since the rule leaves the network out."""
     return 0.0
 
 
@@ -68,5 +69,6 @@ def hit_rate(problem: Problem, cached_share: Floats) -> Floats:
 
 @functools.lru_cache(maxsize=4)
 def _hit_rate_by_cached_pairs(pairs: int) -> Floats:
+    """Return the hit rate for each number of cached experts, hottest first, under Zipf's law."""
     routed: Floats = np.cumsum([0, *np.arange(1, pairs + 1, dtype=np.float64) ** RANK_EXPONENT])
     return routed / float(routed[-1])

@@ -68,6 +68,7 @@ def search(
         leaders.offer(start)
 
     def unsettled(bands: list[_Band], width: int) -> list[_Band]:
+        """Walk each band that could still win, and return those that the width cut short."""
         return [
             band
             for band in sorted(bands, key=lambda band: band.bound)
@@ -133,6 +134,7 @@ def _least_peak(space: Space, cost: Cost) -> float:
 
 
 def _whole_band(space: Space, goal: Goal, cost: Cost) -> _Band:
+    """Return the band of all placements under this cost, with its lower bounds."""
     sum_left = space.least_of(cost.summed, np.add)
     peak_left = (
         space.least_of(cost.peaked, np.maximum) if cost.has_peak else np.zeros_like(sum_left)

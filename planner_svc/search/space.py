@@ -51,6 +51,7 @@ class Space:
                 yield from self.orders((*start, device))
 
     def allows(self, order: tuple[int, ...]) -> bool:
+        """Return whether a placement may use just these devices, in this order."""
         needs = dict(self.needs)
         used = list(itertools.accumulate((1 << device for device in order), initial=0))
         steps = zip(used, order, strict=False)

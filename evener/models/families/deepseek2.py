@@ -26,6 +26,7 @@ def _layer(config: DeepseekV3Config, index: int) -> Layer:
 
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
+    """Derive the latent's sizes, and DeepSeek's variant of YaRN, from a transformers config."""
     rotary_dim = values["qk_rope_head_dim"]
     derived = sigmoid_routing(values, stored) | {
         "num_key_value_heads": 1,
@@ -34,6 +35,7 @@ def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, 
         "expanded_key_dim": values["qk_nope_head_dim"] + rotary_dim,
     }
     if values["rope_type"] == "yarn" and (mscale_all_dim := values.get("mscale_all_dim")):
+        # `mscale_all_dim` scales whole scores, and the rotation gets `mscale` relative to that.
         growth = 0.1 * math.log(max(1, values["factor"]))
         mscale = values.get("mscale")
         ratio = (1 + growth * mscale) / (1 + growth * mscale_all_dim) if mscale else 1 + growth

@@ -170,7 +170,8 @@ class HeadMixer(Block):
     config: DeepseekV4Config
 
     def tensors(self) -> Iterable[TensorSpec]:
-        yield from projection_tensors(self.config, "output_hc", "hc_head", self.config.streams, 1)
+        streams = self.config.streams
+        yield from projection_tensors(self.config, "output_hc", "hc_head", logits=streams, scales=1)
         yield from final_norm(self.config).tensors()
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:

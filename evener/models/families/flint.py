@@ -32,6 +32,7 @@ def _layer(config: FlintConfig, index: int) -> Layer:
 
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
+    """Derive which layers have a rope: those with a window, unless the config lists others."""
     derived = window_settings(values)
     rope_layers = derived["window_layers"]
     if (without_rope := values.get("no_rope_layer_indices")) is not None:

@@ -71,6 +71,7 @@ def _defaults(config: Mistral3Config) -> dict[str, Any]:
 
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
+    """Derive YaRN's scale from a transformers config that has both kinds of `mscale`."""
     if not (values.get("mscale") and values.get("mscale_all_dim")):
         return {}
     factor = _yarn_attn_factor(values["factor"], values["mscale"], values["mscale_all_dim"])

@@ -253,6 +253,7 @@ def _tables(config: NgramSettings) -> Iterable[TensorSpec]:
 
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
+    """Derive the indexer's and the n-grams' settings. The hash's constants are in tensors."""
     derived = hybrid_settings(values, stored)
     derived["output_gate_type"] = values.get("output_gate_type") or "silu"
     derived["index_groups"] = [values["indexer_compress_ratio"]] * values["num_hidden_layers"]

@@ -50,7 +50,8 @@ class Mhc(Block):
     def tensors(self) -> Iterable[TensorSpec]:
         name = f"hc_{self.name}"
         streams = self.config.streams
-        yield from projection_tensors(self.config, name, name, (2 + streams) * streams, 3)
+        logits = (2 + streams) * streams  # of pre, post and comb, which each have one scale
+        yield from projection_tensors(self.config, name, name, logits, scales=3)
         yield from self.norm.tensors()
         yield from self.block.tensors()
 

@@ -53,6 +53,11 @@ def pre_norm_layer(
     second_norm: str = "ffn_norm",
     rearrange: Rearrange = unchanged,
 ) -> Layer:
+    """Return the usual layer: a mixer and a feed-forward block, each normed and added back.
+
+    `second_norm` is the GGUF name of the latter's norm.
+    """
+
     def residual(block: Block, name: str, source: str) -> Residual:
         norm = RmsNorm(config, name, source, config.hidden, rearrange)
         return Residual(norm, block, config.residual_scale)

@@ -102,6 +102,7 @@ def _is_integrated(card: Reading) -> bool:
 
 
 def _device(card: Reading, id: str) -> Device:
+    """Turn a card's merged reading into a device, working out the figures that it lacks."""
     name = card.text("name")
     total, free, used = (card.gib(f"memory.{part}") for part in ("total", "free", "used"))
     if card.vendor == "amd":

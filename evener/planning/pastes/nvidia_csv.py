@@ -78,6 +78,7 @@ def explain_header(lines: Sequence[str], notes: Sequence[str]) -> None:
 
 
 def _headers(lines: Sequence[str]) -> Iterator[_Header]:
+    """Yield each line that looks like the header row of a query."""
     for number, line in enumerate(lines, 1):
         # The command above a paste lists the same names as its header.
         if not re.search("(?i)mem|name", line) or re.search("nvidia-smi|--[a-z]", line):

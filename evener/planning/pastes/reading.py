@@ -41,6 +41,7 @@ class Reading:
         return None if value is None else int(value)
 
     def gib(self, field: str) -> float | None:
+        """Return a size in GiB, whatever its unit, or None if it is missing or unknown."""
         value, unit = self._quantity(field)
         if value is None:
             return None

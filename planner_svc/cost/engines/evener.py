@@ -127,6 +127,7 @@ class EvenerRules(EngineRules):
         uncached: Floats,
         touched_bytes: Floats,
     ) -> ExpertTraffic:
+        """Price a chunk's misses: fetched as routed if it is small, and else staged whole."""
         if device.is_cpu:
             return ExpertTraffic(np.zeros(()), np.zeros(()), exposed_share=0.0)
         layout = _layout(problem, first, end, device, mode.chunk)
