@@ -9,10 +9,13 @@ import random
 import socket
 import ssl
 import statistics
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pydoc_data import topics
+from typing import TypeVar
+from unittest import mock
 
 import httpx
 from rich import box
@@ -26,6 +29,22 @@ ROUNDS = int(os.environ.get("ROUNDS", "3"))
 
 _NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading certificates would delay each stream
 _starts = itertools.count(0, 997)
+_Arm = TypeVar("_Arm")
+
+
+def connect(url: str) -> httpx.Client:
+    """Return a client that waits as long as a reply takes, and ignores any proxy."""
+    return httpx.Client(base_url=url, timeout=None, trust_env=False, verify=_NO_TLS)
+
+
+@contextlib.contextmanager
+def empty_cache() -> Iterator[None]:
+    """Give the servers that start in this block a new cache folder, as at a first start."""
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, EVENER_CACHE_DIR=cache),
+    ):
+        yield
 
 
 @functools.cache
@@ -51,7 +70,7 @@ class Stream(threading.Thread):
         self.prompt, self.tokens = prompt, tokens
         self.arrivals: list[float] = []
         self.text = ""
-        self._client = httpx.Client(base_url=url, timeout=None, trust_env=False, verify=_NO_TLS)
+        self._client = connect(url)
         self._done = False
         self._socket: socket.socket | None = None
         self.sent = time.perf_counter()
@@ -74,7 +93,7 @@ class Stream(threading.Thread):
                         self.text += text
         self._done = True
 
-    def wait_for_pieces(self, count: int) -> "Stream":
+    def wait_for_events(self, count: int) -> "Stream":
         while len(self.arrivals) < count and self.is_alive():
             time.sleep(0.005)
         return self
@@ -111,14 +130,18 @@ def four_streams(url: str) -> float:
 
 
 def alternate(
-    arms: Mapping[str, Callable[[], Sequence[float]]], rounds: int = ROUNDS
-) -> dict[str, list[float]]:
-    """Run the arms in turn, `rounds` times over, and return the median of each figure of each."""
-    runs: dict[str, list[Sequence[float]]] = {name: [] for name in arms}
+    arms: Mapping[_Arm, Callable[[], Sequence[float]]], rounds: int = ROUNDS
+) -> dict[_Arm, list[float]]:
+    """Run the arms in turn, `rounds` times over, and return the medians of each arm's figures."""
+    runs: dict[_Arm, list[Sequence[float]]] = {name: [] for name in arms}
     for _ in range(rounds):
         for name, arm in arms.items():
             runs[name].append(arm())
-    return {name: [*map(statistics.median, zip(*r, strict=True))] for name, r in runs.items()}
+    return {name: column_medians(rows) for name, rows in runs.items()}
+
+
+def column_medians(rows: Iterable[Sequence[float]]) -> list[float]:
+    return [statistics.median(column) for column in zip(*rows, strict=True)]
 
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,36 +1,24 @@
 """What long conversations are spared: a prefill after a restart, and a restart for a new split."""
 
-import contextlib
 import itertools
-import os
 import statistics
-import tempfile
 import time
-from collections.abc import Iterator
 from functools import partial
-from unittest import mock
 
 import httpx
 
-from bench.client import Stream, alternate, fresh_prompt, print_table
-from bench.offload.rigs import CHUNK, LAYERS, PROMPT_TOKENS, RIGS, emulated_cards
-from bench.peer import granite_gguf
+from bench.client import Stream, alternate, empty_cache, fresh_prompt, print_table
+from bench.emulated import FAST_AND_SLOW_LINK, worker_commands
+from bench.peer import GRANITE_LAYERS, granite_gguf
 from gateway.cluster.calibration import AGREEING_REVIEWS
 from gateway.settings import Intervals
 from tests.support.servers import serve, services
 
 STORED_TOKENS = 4096
+PROMPT_TOKENS = 512
+CHUNK = 128
 # The split has settled once this long has passed without a move.
 _SETTLED_S = (AGREEING_REVIEWS + 2) * Intervals.review_s
-
-
-@contextlib.contextmanager
-def _empty_cache() -> Iterator[None]:
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        mock.patch.dict(os.environ, EVENER_CACHE_DIR=cache),
-    ):
-        yield
 
 
 def _move(url: str, split: int) -> None:
@@ -47,14 +35,14 @@ def _split(url: str) -> int:
 def restore() -> None:
     model, prompt = granite_gguf(), fresh_prompt(STORED_TOKENS)
     flags = "--cpu-workers", 2, "--disk-cache-gib", 2, "--layer-split"
-    with _empty_cache():
+    with empty_cache():
         with serve(model, *flags, 12) as served:
             Stream(served.url, fresh_prompt(128), 4).finish()  # pages the weights in
             prefill_s = Stream(served.url, prompt, 1).finish().first_token_s
         with serve(model, *flags, 10) as served:
             Stream(served.url, fresh_prompt(128), 4).finish()
             restore_s = Stream(served.url, prompt, 1).finish().first_token_s
-            stream = Stream(served.url, prompt, 400).wait_for_pieces(8)
+            stream = Stream(served.url, prompt, 400).wait_for_events(8)
             _move(served.url, 14)
             pause_s = max(b - a for a, b in itertools.pairwise(stream.finish().arrivals))
     rows = {
@@ -80,12 +68,12 @@ def rebalance() -> None:
         Stream(url, fresh_prompt(CHUNK), 1).finish()  # fills the expert caches
         return [prefill(url)]
 
-    model, even = granite_gguf(), LAYERS // 2
+    model, even = granite_gguf(), GRANITE_LAYERS // 2
     flags = "--devices", "gpu0,gpu1", "--layer-split", even, "--layer-split-objective", "prompt"
     sizes = "--chunk", CHUNK, "--slots", 2, "--context", 1024, "--prompt-tokens", PROMPT_TOKENS
     with (
-        _empty_cache(),
-        services(*emulated_cards(RIGS["A fast and a slow link"])) as workers,
+        empty_cache(),
+        services(*worker_commands(FAST_AND_SLOW_LINK)) as workers,
         serve(model, "--workers", ",".join(workers), *flags, *sizes, "--rebalance", "auto") as up,
     ):
         start_s = moved_s = time.monotonic()
@@ -97,7 +85,7 @@ def rebalance() -> None:
                 print(f"It had moved to {split} after {moved_s - start_s:.0f} s.", flush=True)
             elif split == even:
                 at_even.append(rate)
-        swept = range(max(split - 2, 1), min(split + 3, LAYERS))
+        swept = range(max(split - 2, 1), min(split + 3, GRANITE_LAYERS))
         figures = alternate({str(at): partial(at_split, up.url, at) for at in swept})
     rates = {str(even): statistics.median(at_even)} | {at: x for at, (x,) in figures.items()}
     labels = {str(even): "at the start", str(split): "--rebalance auto"}

@@ -69,9 +69,9 @@ def _figures(url: str) -> list[float]:
     _, next_s = _ask(url, messages)
 
     counting = ", ".join(map(str, range(1, 20)))  # which the model goes on with
-    stream = Stream(url, counting, _CONTEXT - 100).wait_for_pieces(8)
+    stream = Stream(url, counting, _CONTEXT - 100).wait_for_events(8)
     _ask(url, _new_screenshot())
-    stream.wait_for_pieces(len(stream.arrivals) + 1).abandon()
+    stream.wait_for_events(len(stream.arrivals) + 1).abandon()
     return [tokens, first_s, next_s, float(np.diff(stream.arrivals).max())]
 
 

@@ -17,6 +17,7 @@ from tests.support.servers import free_port, running
 from worker_svc.setup.source import llama_cpp_source
 
 BENCH_FOLDER = Path(__file__).parents[1] / ".build" / "bench"
+GRANITE_LAYERS = 24
 _OPTIONS = [
     "-DCMAKE_BUILD_TYPE=Release",
     "-DGGML_NATIVE=ON",

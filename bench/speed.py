@@ -1,4 +1,4 @@
-"""Evener beside llama.cpp at its best, and two stages beside one."""
+"""Evener beside llama.cpp at its best, on the CPU."""
 
 import contextlib
 import itertools
@@ -11,7 +11,6 @@ from typing import NamedTuple
 from bench.client import (
     ROUNDS,
     Stream,
-    alternate,
     four_streams,
     fresh_prompt,
     print_table,
@@ -189,25 +188,3 @@ def _peers(
                 flags += "--rpc", ",".join(remotes), "-ngl", "all", "-ts", ",".join("1" * stages)
             urls[setting] = stack.enter_context(llama_server(program, model, *flags)).url
         yield urls
-
-
-def overlap() -> None:
-    model, worker = granite_gguf(), ("worker", "--threads", 1)
-
-    def prefill(url: str) -> list[float]:
-        return [Stream(url, fresh_prompt(2048), 1).finish().prompt_tps]
-
-    with (
-        services(worker, worker, worker) as workers,
-        serve(model, "--workers", workers[0], "--chunk", 128) as one,
-        serve(model, "--workers", ",".join(workers[1:]), "--chunk", 128) as two,
-    ):
-        rates = alternate(
-            {"One stage": partial(prefill, one.url), "Two stages": partial(prefill, two.url)}
-        )
-    base = rates["One stage"][0]
-    print_table(
-        "A 2,048-token prompt in chunks of 128, one thread a stage",
-        ["", "tok/s", "Ratio"],
-        ([name, f"{rate:.1f}", f"{rate / base:.2f}x"] for name, (rate,) in rates.items()),
-    )

@@ -56,11 +56,11 @@ def bodies() -> None:
             worst_bodies.grpc_requests(),
         ):
             Path(f"/proc/{gateway.pid}/clear_refs").write_text("5")  # resets its peak
-            stream = Stream(served.url, [5, 6, 7], _CONTEXT).wait_for_pieces(2)
+            stream = Stream(served.url, [5, 6, 7], _CONTEXT).wait_for_events(2)
             start_s = time.perf_counter()
             answer = _send(served, body)
             seconds = time.perf_counter() - start_s
-            stream.wait_for_pieces(len(stream.arrivals) + 2).abandon()
+            stream.wait_for_events(len(stream.arrivals) + 2).abandon()
             gap_s = max(b - a for a, b in itertools.pairwise(stream.arrivals))
             results.append(
                 (gap_s, peak_bytes(gateway.pid) / 2**20, seconds, answer, body.route, body.name)
@@ -126,7 +126,7 @@ def queue() -> None:
         httpx.Client(trust_env=False, limits=httpx.Limits()) as http,
     ):
         for _, waiting in itertools.product(range(ROUNDS), (0, _WAITING)):
-            stream = Stream(served.url, [5, 6, 7], 30_000).wait_for_pieces(2)
+            stream = Stream(served.url, [5, 6, 7], 30_000).wait_for_events(2)
             with contextlib.ExitStack() as replies:
                 for number in range(waiting):
                     body = {"prompt": [8 + number] * 8, "stream": True}

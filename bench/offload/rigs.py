@@ -1,160 +1,92 @@
-"""Sweeps splits by hand on emulated rigs, to see how close the planner's pick and predictions come.
+"""Times the split that each objective picks, beside the even split, on two emulated cards.
 
-Each card is a one-thread CPU worker that runs the real expert cache over real, paced copies.
+The picks are those of a first start, which has only its probes to go by. The cards' order is fixed.
+The planner chooses the chunk size of every split, the even one included.
 """
 
-import contextlib
-import os
-import statistics
-import tempfile
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-from unittest import mock
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple, get_args
 
 import httpx
 
-from bench.client import ROUNDS, Stream, fresh_prompt, print_table
-from bench.peer import granite_gguf
-from tests.support.scenarios import p95_gap
+from bench.client import Stream, alternate, connect, empty_cache, fresh_prompt, print_table
+from bench.emulated import FAST_AND_SLOW_LINK, Card, worker_commands
+from bench.peer import GRANITE_LAYERS, granite_gguf
+from evener.planning.plan import ObjectiveName
 from tests.support.servers import serve, services
 
-LAYERS, CHUNK, PROMPT_TOKENS, OUTPUT_TOKENS = 24, 128, 512, 64
-RIGS = {  # each card's GiB and its link's GB/s
-    "A fast and a slow link": [(0.33, 0.5), (0.33, 0.05)],
-    "Unequal memory": [(0.52, 0.05), (0.26, 0.05)],
-    "Equal cards": [(0.38, 0.05), (0.38, 0.05)],
+_PROMPT_TOKENS = 2048
+_OUTPUT_TOKENS = 256
+_RIGS = {
+    # Decode is fastest with most layers on the first card, and prefill with half on each.
+    # The sizes differ because the gateway averages the speeds of cards that have the same name.
+    "A fast and a slow card": (Card(0.5, 0.5, decode_threads=2), Card(0.45, 0.5)),
+    "A fast and a slow link": FAST_AND_SLOW_LINK,
+}
+_EVEN = "The even split"
+# Each arm's body for `POST /v1/plan`.
+_ARMS: dict[str, dict[str, object]] = {
+    _EVEN: {"layer_split": GRANITE_LAYERS // 2},
+    **{name: {"layer_split_objective": name} for name in get_args(ObjectiveName)},
 }
 
 
-class _Run(NamedTuple):
-    prompt_tps: float
-    decode_tps: float
-    link_busy: float  # of the stage that waited longest for its link, if any did for long
-
-
-def emulated_cards(cards: list[tuple[float, float]]) -> list[tuple[object, ...]]:
-    return [
-        ("worker", "--threads", 1, "--memory-gib", gib, "--emulate-link-gbps", gbps)
-        for gib, gbps in cards
-    ]
-
-
-@contextlib.contextmanager
-def _gateway(workers: list[str], split: object) -> Iterator[httpx.Client]:
-    flags = "--workers", ",".join(workers), "--devices", "gpu0,gpu1", "--layer-split", split
-    sizes = "--chunk", CHUNK, "--slots", 2, "--context", 1024, "--prompt-tokens", PROMPT_TOKENS
-    goal = "--layer-split-objective", "prompt", "--output-tokens", OUTPUT_TOKENS
-    with (
-        serve(granite_gguf(), *flags, *sizes, *goal) as served,
-        httpx.Client(base_url=served.url, timeout=None, trust_env=False) as client,
-    ):
-        yield client
-
-
-def _measure(client: httpx.Client) -> _Run:
-    stream = Stream(str(client.base_url), fresh_prompt(PROMPT_TOKENS), OUTPUT_TOKENS).finish()
-
-    def share(stage: Any, part: str) -> float:
-        chunks = stage["chunks"][1:]
-        return float(
-            sum(c[part] for c in chunks) / sum(c["compute_ms"] + c["idle_ms"] for c in chunks)
-        )
-
-    stage = max(client.get("/v1/status").json()["stages"], key=lambda s: share(s, "link_wait_ms"))
-    is_link_bound = share(stage, "link_wait_ms") > 0.5
-    return _Run(stream.prompt_tps, stream.decode_tps, is_link_bound * share(stage, "link_busy_ms"))
-
-
-def _overtaking(client: httpx.Client) -> str:
-    url = str(client.base_url)
-    stream = Stream(url, fresh_prompt(4), 1000).wait_for_pieces(2)
-    read = Stream(url, fresh_prompt(3 * CHUNK), 1).finish()
-    stream.abandon()
-    stages = client.get("/v1/status").json()["stages"]
-    chunk_s = max(statistics.median(c["compute_ms"] for c in s["chunks"]) for s in stages) / 1e3
-    gap_s = p95_gap([at for at in stream.arrivals if at > read.sent])
-    return (
-        f"At the even split, a stream's p95 gap was {gap_s:.2f} s beside chunks of {chunk_s:.1f} s."
-    )
-
-
-def _sweep(name: str, cards: list[tuple[float, float]]) -> None:
-    by_memory = round(LAYERS * cards[0][0] / (cards[0][0] + cards[1][0]))
-    named = {"even": LAYERS // 2, "by memory": by_memory}
-    notes: list[str] = []
-    predictions: dict[int, list[Any]] = {}
-
-    def calibrate() -> None:
-        """Run the uncalibrated pick, and predict every split from that one run."""
-        with _gateway(workers, named.get("first pick", "auto")) as client:
-            named.setdefault("first pick", client.get("/v1/plan").json()["plans"][0]["split"][0])
-            _measure(client)
-
-            def predict(split: object) -> Any:
-                return client.post("/v1/plan", json={"layer_split": split}).json()["plans"][0]
-
-            pick = named.setdefault("calibrated pick", predict("auto")["split"][0])
-            for split in sorted({*named.values(), pick - 1, pick + 1}):
-                predictions.setdefault(split, []).append(predict(split))
-
-    def run_at(split: int) -> _Run:
-        with _gateway(workers, split) as client:
-            run = _measure(client)
-            if split == named["even"] and run.link_busy and not notes:
-                notes.append(_overtaking(client))
-        return run
-
-    with services(*emulated_cards(cards)) as workers:
-        rounds = []
-        for _ in range(ROUNDS):
-            calibrate()
-            rounds.append({split: run_at(split) for split in predictions})
-    runs = {
-        split: _Run(*map(statistics.median, zip(*(each[split] for each in rounds), strict=True)))
-        for split in predictions
-    }
-    predicted = {
-        split: {
-            rate: statistics.median(plan[rate] for plan in plans)
-            for rate in ("prompt_tps", "decode_tps")
-        }
-        for split, plans in predictions.items()
-    }
-
-    best = max(run.prompt_tps for run in runs.values())
-    print_table(
-        f"Emulated. {name}: {' and '.join(f'{gib} GiB at {gbps} GB/s' for gib, gbps in cards)}",
-        [
-            "Split",
-            "",
-            "Prompt tok/s",
-            "Of the best",
-            "Predicted",
-            "Decode tok/s",
-            "Predicted",
-            "Link busy",
-        ],
-        (
-            [
-                split,
-                ", ".join(label for label, at in named.items() if at == split),
-                f"{run.prompt_tps:.1f}",
-                f"{run.prompt_tps / best:.0%}",
-                f"{predicted[split]['prompt_tps'] / run.prompt_tps - 1:+.0%}",
-                f"{run.decode_tps:.1f}",
-                f"{predicted[split]['decode_tps'] / run.decode_tps - 1:+.0%}",
-                f"{run.link_busy:.0%}" if run.link_busy else "",
-            ]
-            for split, run in runs.items()
-        ),
-    )
-    print(*notes, flush=True)
+class _Placement(NamedTuple):
+    layer_split: int
+    chunk: int
 
 
 def rigs() -> None:
-    for name, cards in RIGS.items():
-        with (
-            tempfile.TemporaryDirectory() as cache,
-            mock.patch.dict(os.environ, EVENER_CACHE_DIR=cache),
-        ):
-            _sweep(name, cards)
+    for name, cards in _RIGS.items():
+        _compare(name, cards)
+
+
+def _compare(rig_name: str, cards: Sequence[Card]) -> None:
+    flags = "--devices", "gpu0,gpu1", "--slots", 1, "--park-gib", 0
+    flags_of_work = "--prompt-tokens", _PROMPT_TOKENS, "--output-tokens", _OUTPUT_TOKENS
+    context = "--context", _PROMPT_TOKENS + _OUTPUT_TOKENS
+    with (
+        empty_cache(),
+        services(*worker_commands(cards)) as workers,
+        serve(
+            granite_gguf(), "--workers", ",".join(workers), *flags, *flags_of_work, *context
+        ) as served,
+        connect(served.url) as client,
+    ):
+        plans = {
+            arm: client.post("/v1/plan", json=body).raise_for_status().json()["plans"][0]
+            for arm, body in _ARMS.items()
+        }
+        picks = {arm: _Placement(plan["split"][0], plan["chunk"]) for arm, plan in plans.items()}
+        _warm_up(served.url)  # so that the first placement too loads with routing counts
+        figures = alternate({pick: partial(_measure, client, pick) for pick in picks.values()})
+
+    even_prefill_tps, even_decode_tps, _ = figures[picks[_EVEN]]
+    rows = []
+    for arm, pick in picks.items():
+        prefill_tps, decode_tps, request_s = figures[pick]
+        prefill = f"{prefill_tps:.1f}", f"{prefill_tps / even_prefill_tps:.2f}x"
+        decode = f"{decode_tps:.1f}", f"{decode_tps / even_decode_tps:.2f}x"
+        predicted = f"{plans[arm]['prompt_tps']:.1f}, {plans[arm]['decode_tps']:.1f}"
+        rows.append([arm, *pick, *prefill, *decode, f"{request_s:.1f}", predicted])
+    speeds = "Prefill, tok/s", "Of even", "Decode, tok/s", "Of even"
+    print_table(
+        f"Emulated. {rig_name}: {cards[0]}, then {cards[1]}. "
+        f"Granite Q4_K_M prefills {_PROMPT_TOKENS:,} tokens and decodes {_OUTPUT_TOKENS}",
+        ["Objective", "Split", "Chunk", *speeds, "Whole request, s", "Predicted tok/s"],
+        rows,
+    )
+
+
+def _measure(client: httpx.Client, placement: _Placement) -> tuple[float, float, float]:
+    """Move to the placement, and return a request's prefill rate, decode rate and seconds."""
+    url = str(client.base_url)
+    client.post("/v1/plan/apply", json=placement._asdict()).raise_for_status()
+    _warm_up(url)
+    stream = Stream(url, fresh_prompt(_PROMPT_TOKENS), _OUTPUT_TOKENS).finish()
+    return stream.prompt_tps, stream.decode_tps, stream.arrivals[-1] - stream.sent
+
+
+def _warm_up(url: str) -> None:
+    Stream(url, fresh_prompt(64), 32).finish()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import httpx
 
 from bench.client import ROUNDS, Stream, fresh_prompt, print_table
-from bench.offload.rigs import emulated_cards
+from bench.emulated import Card, worker_commands
 from tests.support.models.hub import GRANITE
 from tests.support.servers import serve, services
 
@@ -64,7 +64,7 @@ def _compare(fast: httpx.Client, link_gbps: float) -> list[str]:
 def _server(link_gbps: float) -> Iterator[httpx.Client]:
     sizes = "--chunk", _CHUNK, "--slots", 1, "--context", _PROMPT_TOKENS + 1
     with (
-        services(*emulated_cards([(_MEMORY_GIB, link_gbps)])) as (worker,),
+        services(*worker_commands([Card(_MEMORY_GIB, link_gbps)])) as (worker,),
         serve(GRANITE, "--quantize", "q8_0", "--workers", worker, *sizes) as served,
         httpx.Client(base_url=served.url, timeout=None, trust_env=False) as client,
     ):

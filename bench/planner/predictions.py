@@ -1,18 +1,16 @@
 """The planner's tok/s beside a running server's, at a first start and once it is calibrated."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
-from unittest import mock
 
 import httpx
 
-from bench.client import ROUNDS, Stream, fresh_prompt, print_table, random_prompt
-from bench.offload.rigs import RIGS, emulated_cards
+from bench.client import ROUNDS, Stream, empty_cache, fresh_prompt, print_table, random_prompt
+from bench.emulated import FAST_AND_SLOW_LINK, Card, worker_commands
 from bench.peer import granite_gguf, random_gguf
 from tests.support.models.random_gguf import THIN, THIN_FORMATS, WIDE, WIDE_FORMATS
 from tests.support.servers import serve, services
@@ -40,9 +38,11 @@ def _rigs() -> dict[str, _Rig]:
     wide = partial(random_gguf, "wide", WIDE, WIDE_FORMATS)
     tokens = partial(random_prompt, vocabulary=WIDE.vocabulary)
     return {
-        **{name: _Rig(granite_gguf, emulated_cards(cards)) for name, cards in RIGS.items()},
+        "A fast and a slow link": _Rig(granite_gguf, worker_commands(FAST_AND_SLOW_LINK)),
+        "Unequal memory": _Rig(granite_gguf, worker_commands([Card(0.52, 0.05), Card(0.26, 0.05)])),
+        "Equal cards": _Rig(granite_gguf, worker_commands([Card(0.38, 0.05)] * 2)),
         "A large card and a small one": _Rig(
-            granite_gguf, emulated_cards([(1.2, 0.6), (0.3, 0.03)]), 1500
+            granite_gguf, worker_commands([Card(1.2, 0.6), Card(0.3, 0.03)]), 1500
         ),
         "Granite, one CPU worker": _Rig(granite_gguf, one),
         "Granite, two CPU workers": _Rig(granite_gguf, two),
@@ -63,10 +63,7 @@ def predictions() -> None:
     starts: dict[str, list[list[_Outcome]]] = {name: [] for name in rigs}
     for _ in range(ROUNDS):  # a rig's starts lie apart, since a machine's speed drifts
         for name, rig in rigs.items():
-            with (
-                tempfile.TemporaryDirectory() as cache,
-                mock.patch.dict(os.environ, EVENER_CACHE_DIR=cache),
-            ):
+            with empty_cache():
                 starts[name].append(_start(rig))
             print(name, *_cells(starts[name][-1:]), sep=" | ", flush=True)
     errors = ["First start", "Calibrated"]
