@@ -59,7 +59,7 @@ for name in names:
     module, function = BENCHMARKS[name].split(":")
     print(f"\n== {name}", flush=True)
     benchmark = getattr(importlib.import_module(f"bench.{module}"), function)
-    if inspect.signature(benchmark).parameters:  # it has options of its own
+    if inspect.signature(benchmark).parameters:  # the benchmark parses options of its own
         benchmark(rest)
     elif rest:
         parser.error(f"{name} takes no options, and was given {' '.join(rest)}")

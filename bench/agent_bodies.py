@@ -3,13 +3,12 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pydoc_data import topics
 
+from bench.client import PROSE
 from evener.v1 import gateway_pb2
 from gateway.text.chat import Json
 
-_PROSE = "\n".join(topics.topics.values())  # Python's own help pages
-_SYSTEM = _PROSE[:1000]
+_SYSTEM = PROSE[:1000]
 _TASK = "Find out why the parser drops the last line, and mend it."
 _MAX_TOKENS = 256
 _RESULT_CHARACTERS = 1600
@@ -23,7 +22,7 @@ def _tool(number: int) -> Json:
     }
     return {
         "name": f"tool_{number}",
-        "description": _PROSE[80 * number :][:80],
+        "description": PROSE[80 * number :][:80],
         "parameters": {"type": "object", "properties": properties, "required": [f"path_{number}"]},
     }
 
@@ -33,7 +32,7 @@ TOOLS = [_tool(number) for number in range(60)]
 
 @dataclass(frozen=True)
 class Round:
-    """The model reasons and calls a tool, and the agent sends the result."""
+    """In one round the model reasons and calls a tool, and the agent sends the result."""
 
     id: str
     reasoning: str
@@ -44,13 +43,13 @@ class Round:
 
 def agent_round(number: int) -> Round:
     tool = number % len(TOOLS)
-    start = number * _RESULT_CHARACTERS % (len(_PROSE) - _RESULT_CHARACTERS)
+    start = number * _RESULT_CHARACTERS % (len(PROSE) - _RESULT_CHARACTERS)
     return Round(
         id=f"call_{number}",
         reasoning=f"File {number} may hold the answer, so I will read the start of it.",
         name=TOOLS[tool]["name"],
         arguments={f"path_{tool}": f"src/module_{number}.py", "limit": 40},
-        result=_PROSE[start : start + _RESULT_CHARACTERS],
+        result=PROSE[start : start + _RESULT_CHARACTERS],
     )
 
 

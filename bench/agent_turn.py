@@ -30,7 +30,7 @@ from bench.agent_bodies import (
     messages_body,
     responses_body,
 )
-from bench.client import print_table
+from bench.client import connect, cpu_seconds, print_table
 from evener.checkpoint.gguf_file import read_header
 from evener.rpc.address import Address
 from evener.rpc.server import Server
@@ -45,10 +45,10 @@ _TURNS = 10  # Linux counts a process's CPU time in steps of 10 ms, so the figur
 _RELEASE_S = 0.2  # the gateway frees a large request's memory just after it, which counts too
 _REPLY = (
     "Done.\n</think>\n\n<tool_call>\n<function=tool_0>\n<parameter=path_0>\na.py\n</parameter>\n"
+    "</function>\n</tool_call><|im_end|>"
 )
-_REPLY += "</function>\n</tool_call><|im_end|>"
 
-# Sends one turn under a cache salt, and reads the whole reply.
+# A sender sends one turn under a cache salt, and reads the whole reply.
 Send = Callable[[Sequence[Round], str], None]
 
 
@@ -81,8 +81,8 @@ def agent_turn(arguments: Sequence[str]) -> None:
                     for turn in range(1, _TURNS + 1)
                 )
                 new_tokens = (len(worker.prompt_tokens) - tokens) // _TURNS
-                rows.append([api, f"{tokens:,}", new_tokens, round(first_ms)])
-                rows[-1].append(round(later_ms / _TURNS))
+                turn_ms = later_ms / _TURNS
+                rows.append([api, f"{tokens:,}", new_tokens, round(first_ms), round(turn_ms)])
     print_table(
         f"The gateway's CPU time, with {len(TOOLS)} tools and a streamed call as the reply",
         ["API", "Depth, tokens", "New tokens a turn", "First request, ms", "Each later turn, ms"],
@@ -91,13 +91,15 @@ def agent_turn(arguments: Sequence[str]) -> None:
 
 
 def _cpu_ms(gateway: psutil.Process, work: Callable[[], None]) -> float:
-    before_s = sum(gateway.cpu_times()[:2])
+    before_s = cpu_seconds(gateway)
     work()
     time.sleep(_RELEASE_S)
-    return 1e3 * (sum(gateway.cpu_times()[:2]) - before_s)
+    return 1e3 * (cpu_seconds(gateway) - before_s)
 
 
 def _rounds_to_reach(depth: int, served: Served) -> int:
+    """Return the number of rounds that make a prompt of about `depth` tokens."""
+
     def tokens(count: int) -> int:
         body = messages_body([agent_round(number) for number in range(count)])
         url = f"{served.url}/v1/messages/count_tokens"
@@ -126,7 +128,7 @@ def _senders(served: Served) -> Iterator[dict[str, Send]]:
             raise RuntimeError(f"Generate answered without the call: {last}")
 
     with (
-        httpx.Client(base_url=served.url, timeout=None, trust_env=False) as http,
+        connect(served.url) as http,
         grpc.insecure_channel(served.grpc, [("grpc.enable_http_proxy", 0)]) as channel,
     ):
         yield {

@@ -14,10 +14,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pydoc_data import topics
-from typing import TypeVar
+from typing import Any, TypeVar
 from unittest import mock
 
 import httpx
+import psutil
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -26,9 +27,10 @@ from gateway.text.codec import load_codec
 from tests.support.models.hub import GRANITE
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
+PROSE = "\n".join(topics.topics.values())  # Python's own help pages
 
 _NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading certificates would delay each stream
-_starts = itertools.count(0, 997)
+_starts = itertools.count(0, 997)  # each prompt takes the next, as its offset or its seed
 _Arm = TypeVar("_Arm")
 
 
@@ -49,11 +51,11 @@ def empty_cache() -> Iterator[None]:
 
 @functools.cache
 def _corpus() -> list[int]:
-    return load_codec(GRANITE).encode_text("\n".join(topics.topics.values()))
+    return load_codec(GRANITE).encode_text(PROSE)
 
 
 def fresh_prompt(tokens: int) -> list[int]:
-    """Prose from Python's own help pages, from a new place each time, so none of it is cached."""
+    """Return Granite's tokens of prose, from a new offset each time, so that none are cached."""
     start = next(_starts) % (len(_corpus()) - tokens)
     return _corpus()[start : start + tokens]
 
@@ -63,13 +65,16 @@ def random_prompt(tokens: int, vocabulary: int) -> list[int]:
 
 
 class Stream(threading.Thread):
-    """One greedy completion, begun at once, which notes when each piece of its text arrives."""
+    """A stream sends one greedy completion at once, and notes when each of its events arrives.
+
+    An event may hold several tokens. Only the first counts if it has no text.
+    """
 
     def __init__(self, url: str, prompt: Sequence[int] | str, tokens: int) -> None:
         super().__init__(daemon=True)
-        self.prompt, self.tokens = prompt, tokens
+        self.prompt = prompt
+        self.tokens = tokens
         self.arrivals: list[float] = []
-        self.text = ""
         self._client = connect(url)
         self._done = False
         self._socket: socket.socket | None = None
@@ -87,10 +92,9 @@ class Stream(threading.Thread):
             self._socket = response.extensions["network_stream"].get_extra_info("socket")
             for line in response.raise_for_status().iter_lines():
                 if line.startswith("data: {"):
-                    text = json.loads(line[6:])["choices"][0]["text"]
+                    text = json.loads(line.removeprefix("data: "))["choices"][0]["text"]
                     if text or not self.arrivals:
                         self.arrivals.append(time.perf_counter())
-                        self.text += text
         self._done = True
 
     def wait_for_events(self, count: int) -> "Stream":
@@ -99,11 +103,13 @@ class Stream(threading.Thread):
         return self
 
     def abandon(self) -> None:
+        """Hang up, which cancels the request."""
         if self._socket and self.is_alive():
             self._socket.shutdown(socket.SHUT_RDWR)
         self.join()
 
     def finish(self) -> "Stream":
+        """Wait for the whole reply."""
         self.join()
         if not self._done:
             raise RuntimeError("a request failed")
@@ -112,6 +118,10 @@ class Stream(threading.Thread):
     @property
     def first_token_s(self) -> float:
         return self.arrivals[0] - self.sent
+
+    @property
+    def longest_gap_s(self) -> float:
+        return max(later - earlier for earlier, later in itertools.pairwise(self.arrivals))
 
     @property
     def prompt_tps(self) -> float:
@@ -123,7 +133,7 @@ class Stream(threading.Thread):
 
 
 def four_streams(url: str) -> float:
-    """Their total rate, in tokens a second."""
+    """Return the total rate of four streams that decode at once, in tokens a second."""
     streams = [Stream(url, fresh_prompt(4), 96) for _ in range(4)]
     end = max(stream.finish().arrivals[-1] for stream in streams)
     return sum(stream.tokens for stream in streams) / (end - streams[0].sent)
@@ -138,6 +148,15 @@ def alternate(
         for name, arm in arms.items():
             runs[name].append(arm())
     return {name: column_medians(rows) for name, rows in runs.items()}
+
+
+def gateway_status(url: str) -> Any:
+    return httpx.get(f"{url}/v1/status", trust_env=False).raise_for_status().json()
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
 
 
 def column_medians(rows: Iterable[Sequence[float]]) -> list[float]:

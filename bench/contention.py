@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+from functools import partial
 
 from bench.client import Stream, alternate, fresh_prompt, print_table
 from tests.support.models.hub import GRANITE
@@ -14,7 +15,7 @@ _GIVE_UP_S = 30
 
 
 def contention() -> None:
-    """Each figure includes the steps that it takes to notice that the load has changed."""
+    """Time decode with and without the load, including the steps that a worker takes to adapt."""
     with serve(GRANITE) as served:
 
         def decode_tps(is_loaded: bool) -> list[float]:
@@ -26,12 +27,12 @@ def contention() -> None:
                 if not stream.is_alive():
                     return [stream.finish().decode_tps]
                 stream.abandon()
+                # The rate is then so low that each event holds one token.
                 return [len(stream.arrivals) / _GIVE_UP_S]
 
-        decode_tps(False)  # pages the weights in
-        rates = alternate(
-            {"idle": lambda: decode_tps(False), "one busy process": lambda: decode_tps(True)}
-        )
+        decode_tps(is_loaded=False)  # pages the weights in
+        loads = {"idle": False, "one busy process": True}
+        rates = alternate({name: partial(decode_tps, load) for name, load in loads.items()})
     print_table(
         f"{TOKENS} tokens on {usable_cores()} cores",
         ["Host", "Decode, tok/s", "Of the idle speed"],

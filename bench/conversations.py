@@ -1,6 +1,5 @@
-"""What long conversations are spared: a prefill after a restart, and a restart for a new split."""
+"""Times a conversation's return from the disk cache, and the split's moves while serving."""
 
-import itertools
 import statistics
 import time
 from functools import partial
@@ -17,6 +16,7 @@ from tests.support.servers import serve, services
 STORED_TOKENS = 4096
 PROMPT_TOKENS = 512
 CHUNK = 128
+_EVEN_SPLIT = GRANITE_LAYERS // 2
 # The split has settled once this long has passed without a move.
 _SETTLED_S = (AGREEING_REVIEWS + 2) * Intervals.review_s
 
@@ -28,23 +28,24 @@ def _move(url: str, split: int) -> None:
 
 def _split(url: str) -> int:
     while not (reply := httpx.get(f"{url}/v1/plan", trust_env=False)).is_success:
-        time.sleep(0.1)  # it is moving
+        time.sleep(0.1)  # the split is moving
     return int(reply.json()["plans"][0]["split"][0])
 
 
 def restore() -> None:
-    model, prompt = granite_gguf(), fresh_prompt(STORED_TOKENS)
-    flags = "--cpu-workers", 2, "--disk-cache-gib", 2, "--layer-split"
+    model = granite_gguf()
+    prompt = fresh_prompt(STORED_TOKENS)
+    flags = "--cpu-workers", 2, "--disk-cache-gib", 2
     with empty_cache():
-        with serve(model, *flags, 12) as served:
+        with serve(model, *flags, "--layer-split", 12) as served:
             Stream(served.url, fresh_prompt(128), 4).finish()  # pages the weights in
             prefill_s = Stream(served.url, prompt, 1).finish().first_token_s
-        with serve(model, *flags, 10) as served:
+        with serve(model, *flags, "--layer-split", 10) as served:
             Stream(served.url, fresh_prompt(128), 4).finish()
             restore_s = Stream(served.url, prompt, 1).finish().first_token_s
             stream = Stream(served.url, prompt, 400).wait_for_events(8)
             _move(served.url, 14)
-            pause_s = max(b - a for a, b in itertools.pairwise(stream.finish().arrivals))
+            pause_s = stream.finish().longest_gap_s
     rows = {
         "Prefill": prefill_s,
         "From disk, after a restart at another split": restore_s,
@@ -58,42 +59,55 @@ def restore() -> None:
 
 
 def rebalance() -> None:
-    """The sweep comes last, so the gateway cannot have learnt from it."""
+    """Let `--rebalance auto` move from the even split, and then sweep the splits near its choice.
 
-    def prefill(url: str) -> float:
-        return Stream(url, fresh_prompt(PROMPT_TOKENS), 1).finish().prompt_tps
-
-    def at_split(url: str, split: int) -> list[float]:
-        _move(url, split)
-        Stream(url, fresh_prompt(CHUNK), 1).finish()  # fills the expert caches
-        return [prefill(url)]
-
-    model, even = granite_gguf(), GRANITE_LAYERS // 2
-    flags = "--devices", "gpu0,gpu1", "--layer-split", even, "--layer-split-objective", "prompt"
-    sizes = "--chunk", CHUNK, "--slots", 2, "--context", 1024, "--prompt-tokens", PROMPT_TOKENS
+    The sweep comes last, so the gateway cannot have learnt from it.
+    """
+    flags = "--devices", "gpu0,gpu1", "--layer-split", _EVEN_SPLIT, "--rebalance", "auto"
+    goal = "--layer-split-objective", "prompt", "--prompt-tokens", PROMPT_TOKENS
+    sizes = "--chunk", CHUNK, "--slots", 2, "--context", 1024
     with (
         empty_cache(),
         services(*worker_commands(FAST_AND_SLOW_LINK)) as workers,
-        serve(model, "--workers", ",".join(workers), *flags, *sizes, "--rebalance", "auto") as up,
+        serve(granite_gguf(), "--workers", ",".join(workers), *flags, *goal, *sizes) as served,
     ):
-        start_s = moved_s = time.monotonic()
-        split, at_even = even, []
-        while time.monotonic() - moved_s < _SETTLED_S * (2 if split == even else 1):
-            rate = prefill(up.url)
-            if (now := _split(up.url)) != split:
-                split, moved_s = now, time.monotonic()
-                print(f"It had moved to {split} after {moved_s - start_s:.0f} s.", flush=True)
-            elif split == even:
-                at_even.append(rate)
-        swept = range(max(split - 2, 1), min(split + 3, GRANITE_LAYERS))
-        figures = alternate({str(at): partial(at_split, up.url, at) for at in swept})
-    rates = {str(even): statistics.median(at_even)} | {at: x for at, (x,) in figures.items()}
-    labels = {str(even): "at the start", str(split): "--rebalance auto"}
+        chosen, even_tps = _prefill_until_settled(served.url)
+        swept = range(max(chosen - 2, 1), min(chosen + 3, GRANITE_LAYERS))
+        figures = alternate({split: partial(_prefill_at, served.url, split) for split in swept})
+    rates = {_EVEN_SPLIT: even_tps} | {split: tps for split, (tps,) in figures.items()}
+    labels = {_EVEN_SPLIT: "at the start", chosen: "--rebalance auto"}
     print_table(
         f"Emulated. A fast and a slow link, prompts of {PROMPT_TOKENS}",
         ["Split", "", "Prefill tok/s", "Of the best"],
         (
-            [at, labels.get(at, ""), f"{rate:.1f}", f"{rate / max(rates.values()):.0%}"]
-            for at, rate in rates.items()
+            [split, labels.get(split, ""), f"{tps:.1f}", f"{tps / max(rates.values()):.0%}"]
+            for split, tps in rates.items()
         ),
     )
+
+
+def _prefill_until_settled(url: str) -> tuple[int, float]:
+    """Return the split that the gateway settles on, and the median rate at the even split."""
+    start_s = time.monotonic()
+    deadline_s = start_s + 2 * _SETTLED_S
+    split = _EVEN_SPLIT
+    even_rates = []
+    while time.monotonic() < deadline_s:
+        tps = _prefill_tps(url)
+        if (current := _split(url)) != split:
+            split = current
+            deadline_s = time.monotonic() + _SETTLED_S
+            print(f"It had moved to {split} after {time.monotonic() - start_s:.0f} s.", flush=True)
+        elif split == _EVEN_SPLIT:
+            even_rates.append(tps)
+    return split, statistics.median(even_rates)
+
+
+def _prefill_at(url: str, split: int) -> list[float]:
+    _move(url, split)
+    Stream(url, fresh_prompt(CHUNK), 1).finish()  # fills the expert caches
+    return [_prefill_tps(url)]
+
+
+def _prefill_tps(url: str) -> float:
+    return Stream(url, fresh_prompt(PROMPT_TOKENS), 1).finish().prompt_tps

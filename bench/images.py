@@ -3,20 +3,14 @@
 import contextlib
 import itertools
 import os
-import sys
 import time
 from functools import partial
 from pathlib import Path
 
-import httpx
-import numpy as np
-
-from bench.client import Stream, alternate, print_table
-from bench.peer import BENCH_FOLDER, llama_program, run_tool
-from evener.checkpoint.locate import locate
+from bench.client import Stream, alternate, connect, print_table
+from bench.peer import BENCH_FOLDER, convert_to_gguf, llama_program
 from tests.support.pictures import SMOLVLM, noise, openai_part, saved
 from tests.support.servers import llama_server, serve
-from worker_svc.setup.source import llama_cpp_source
 from worker_svc.vision.convert import open_mmproj
 
 _SCREEN = 1280, 320  # five of SmolVLM's tiles
@@ -25,15 +19,11 @@ _seeds = itertools.count()
 
 
 def smolvlm_files() -> tuple[Path, Path]:
-    """Return its text model in Q8_0 and its mmproj in F16, from llama.cpp's converter."""
+    """Return SmolVLM's text model in Q8_0 and its mmproj in F16, from llama.cpp's converter."""
     path = BENCH_FOLDER / "smolvlm-Q8_0.gguf"
     if not path.exists():
         print(f"Making {path.name}, once", flush=True)
-        partial_path = path.with_suffix(".partial")
-        converter = llama_cpp_source() / "convert_hf_to_gguf.py"
-        folder = locate(SMOLVLM, weights=True)
-        run_tool(sys.executable, converter, folder, "--outtype", "q8_0", "--outfile", partial_path)
-        partial_path.replace(path)
+        convert_to_gguf(SMOLVLM, "q8_0", path)
     return path, open_mmproj(SMOLVLM, "auto")
 
 
@@ -63,16 +53,17 @@ def images() -> None:
 
 
 def _figures(url: str) -> list[float]:
+    """Return the figures of one row of the table."""
     messages = _new_screenshot()
     tokens, first_s = _ask(url, messages)
     messages += [{"role": "assistant", "content": "Noise."}, {"role": "user", "content": "Why?"}]
     _, next_s = _ask(url, messages)
 
-    counting = ", ".join(map(str, range(1, 20)))  # which the model goes on with
+    counting = ", ".join(map(str, range(1, 20)))  # the model goes on counting
     stream = Stream(url, counting, _CONTEXT - 100).wait_for_events(8)
     _ask(url, _new_screenshot())
     stream.wait_for_events(len(stream.arrivals) + 1).abandon()
-    return [tokens, first_s, next_s, float(np.diff(stream.arrivals).max())]
+    return [tokens, first_s, next_s, stream.longest_gap_s]
 
 
 def _new_screenshot() -> list[dict[str, object]]:
@@ -83,7 +74,7 @@ def _new_screenshot() -> list[dict[str, object]]:
 
 def _ask(url: str, messages: list[dict[str, object]]) -> tuple[int, float]:
     """Return the prompt's tokens, and the seconds until a reply of one token."""
-    with httpx.Client(base_url=url, timeout=None, trust_env=False) as client:
+    with connect(url) as client:
         start_s = time.perf_counter()
         reply = client.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1})
         seconds = time.perf_counter() - start_s

@@ -18,7 +18,7 @@ from worker_svc.setup.source import llama_cpp_source
 
 BENCH_FOLDER = Path(__file__).parents[1] / ".build" / "bench"
 GRANITE_LAYERS = 24
-_OPTIONS = [
+_CMAKE_OPTIONS = [
     "-DCMAKE_BUILD_TYPE=Release",
     "-DGGML_NATIVE=ON",
     "-DGGML_RPC=ON",
@@ -39,17 +39,18 @@ def build_server() -> None:
 
 
 def llama_program(name: str) -> Path:
-    """Built here unless LLAMA_BIN has it, since published binaries are not tuned for this CPU."""
+    """Return a program from LLAMA_BIN, or build it: published ones are not tuned for this CPU."""
     build = BENCH_FOLDER / "llama.cpp"
     if not built_program(name):
         print(f"Building {name}, once", flush=True)
-        run_tool("cmake", "-S", llama_cpp_source(), "-B", build, *_OPTIONS)
+        run_tool("cmake", "-S", llama_cpp_source(), "-B", build, *_CMAKE_OPTIONS)
         run_tool("cmake", "--build", build, "--target", name, "-j", len(os.sched_getaffinity(0)))
     return built_program(name) or build / "bin" / name
 
 
 @contextlib.contextmanager
 def rpc_server(threads: int) -> Iterator[str]:
+    """Yield the address of a llama.cpp RPC server, once it accepts connections."""
     port = free_port()
     with running(
         llama_program("ggml-rpc-server"), "-t", threads, "-p", port, stderr=subprocess.DEVNULL
@@ -65,20 +66,25 @@ def rpc_server(threads: int) -> Iterator[str]:
 
 
 def granite_gguf(quantisation: str = "Q4_K_M") -> Path:
-    path, wide = BENCH_FOLDER / f"granite-{quantisation}.gguf", BENCH_FOLDER / "granite-BF16.gguf"
+    path = BENCH_FOLDER / f"granite-{quantisation}.gguf"
+    bf16 = BENCH_FOLDER / "granite-BF16.gguf"
     partial = BENCH_FOLDER / "partial.gguf"
     if not path.exists():
         print(f"Making {path.name}, once", flush=True)
-        if not wide.exists():
-            converter, folder = (
-                llama_cpp_source() / "convert_hf_to_gguf.py",
-                locate(GRANITE, weights=True),
-            )
-            run_tool(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", partial)
-            partial.replace(wide)
-        run_tool(llama_program("llama-quantize"), wide, partial, quantisation)
+        if not bf16.exists():
+            convert_to_gguf(GRANITE, "bf16", bf16)
+        run_tool(llama_program("llama-quantize"), bf16, partial, quantisation)
         partial.replace(path)
     return path
+
+
+def convert_to_gguf(hub_id: str, outtype: str, path: Path) -> None:
+    """Run llama.cpp's converter. The file appears at `path` only once it is whole."""
+    converter = llama_cpp_source() / "convert_hf_to_gguf.py"
+    folder = locate(hub_id, weights=True)
+    partial = path.with_suffix(".partial")
+    run_tool(sys.executable, converter, folder, "--outtype", outtype, "--outfile", partial)
+    partial.replace(path)
 
 
 def random_gguf(name: str, config: Config, formats: Mapping[str, str], alike: bool = False) -> Path:

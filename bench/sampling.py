@@ -62,7 +62,7 @@ def sampling() -> None:
 def _draw_ms(logits: Logits, settings: Sampling, mask: bytes) -> float:
     history = TokenHistory(1, HISTORY_TOKENS + DRAWS, VOCABULARY)
     tokens = np.random.default_rng(1).integers(VOCABULARY, size=HISTORY_TOKENS + DRAWS).tolist()
-    if settings.dry_multiplier:  # it has the most to do in a loop
+    if settings.dry_multiplier:  # DRY has the most to do when the text loops
         tokens = np.resize(tokens[:25], len(tokens)).tolist()
     history.append(Row(0, 0, tokens[:HISTORY_TOKENS]))
     times_s = []

@@ -4,7 +4,7 @@ import statistics
 
 import httpx
 
-from bench.client import ROUNDS, print_table
+from bench.client import ROUNDS, connect, print_table
 from bench.peer import granite_gguf
 from tests.support.servers import serve
 
@@ -30,7 +30,7 @@ _BODIES: dict[str, dict[str, object]] = {
 def schema() -> None:
     with (
         serve(granite_gguf(), "--cpu-workers", 1, "--context", "2k", "--slots", 1) as served,
-        httpx.Client(base_url=served.url, timeout=None) as http,
+        connect(served.url) as http,
     ):
         rounds = [
             {name: _decode_tps(http, body) for name, body in _BODIES.items()}

@@ -23,11 +23,13 @@ from tests.support.models.random_gguf import THIN, THIN_FORMATS, WIDE, WIDE_FORM
 from tests.support.servers import llama_server, serve, services
 from worker_svc.hardware.host import usable_cores
 
-SLOTS, CONTEXT, LONG_TOKENS = 4, 4352, 4096
+SLOTS = 4
+CONTEXT = 4352
+LONG_TOKENS = 4096
 _FINALISTS = 2  # of the peer's settings, since one noisy trial may misjudge its best
 _FLASH = "-fa on", "-fa off"
 
-Prompts = Callable[[int], list[int]]  # of this many tokens, and never the same twice
+Prompts = Callable[[int], list[int]]  # gives a new prompt of this many tokens at each call
 
 
 class _Work(NamedTuple):
@@ -37,10 +39,12 @@ class _Work(NamedTuple):
 
 
 class _LongPrompts:
-    """Keeps each server's latest, which it has cached, so that decoding after it is quick."""
+    """This keeps each server's latest long prompt, so that `decode` finds it cached."""
 
     def __init__(self, prompts: Prompts, tokens: int = LONG_TOKENS) -> None:
-        self._prompts, self._tokens, self._latest = prompts, tokens, dict[str, list[int]]()
+        self._prompts = prompts
+        self._tokens = tokens
+        self._latest: dict[str, list[int]] = {}  # by URL
 
     def prefill(self, url: str) -> float:
         self._latest[url] = self._prompts(self._tokens)
@@ -59,8 +63,10 @@ def _decode(prompts: Prompts, url: str) -> float:
 
 
 def one_stage() -> None:
-    model, threads, long = granite_gguf(), usable_cores(), _LongPrompts(fresh_prompt)
-    settings = [*_every(_FLASH, ("--repack", "--no-repack")), "-fa on --no-repack -ub 2048"]
+    model = granite_gguf()
+    threads = usable_cores()
+    long = _LongPrompts(fresh_prompt)
+    settings = [*_combinations(_FLASH, ("--repack", "--no-repack")), "-fa on --no-repack -ub 2048"]
     with _evener(model, threads) as ours, _peers(model, threads, settings) as peers:
         _compare(
             f"Granite Q4_K_M, one stage of {threads} threads",
@@ -75,8 +81,9 @@ def one_stage() -> None:
 
 
 def two_stages() -> None:
-    model, threads = granite_gguf(), usable_cores() // 2
-    settings = _every(_FLASH, ("-ub 128", "-ub 512"))  # overlap needs many batches
+    model = granite_gguf()
+    threads = usable_cores() // 2
+    settings = _combinations(_FLASH, ("-ub 128", "-ub 512"))  # overlap needs many batches
     with _evener(model, threads, 2) as ours, _peers(model, threads, settings, 2) as peers:
         _compare(
             "Granite Q4_K_M, two stages, beside two RPC servers",
@@ -88,9 +95,10 @@ def two_stages() -> None:
 
 
 def wide() -> None:
-    model, threads = random_gguf("wide", WIDE, WIDE_FORMATS), usable_cores()
+    model = random_gguf("wide", WIDE, WIDE_FORMATS)
+    threads = usable_cores()
     prompts = partial(random_prompt, vocabulary=WIDE.vocabulary)
-    settings = _every(_FLASH, ("-ub 512", "-ub 2048"))
+    settings = _combinations(_FLASH, ("-ub 512", "-ub 2048"))
     with _evener(model, threads) as ours, _peers(model, threads, settings) as peers:
         _compare(
             f"Four random Qwen3.8-Flash-Next layers, {threads} threads",
@@ -104,7 +112,8 @@ def wide() -> None:
 
 def thin() -> None:
     model = random_gguf("thin", THIN, THIN_FORMATS)
-    shape, half = read_shape(str(model), "none"), THIN.layers // 2
+    shape = read_shape(str(model), "none")
+    half = THIN.layers // 2
     held = stage_memory(shape, range(half), slots=SLOTS, context=CONTEXT, chunk=SLOTS, kv="f16")
     fixed_bytes = held.dense_bytes + held.kv_bytes + held.buffer_bytes
 
@@ -131,11 +140,12 @@ def thin() -> None:
         )
 
 
-def _every(*choices: Sequence[str]) -> list[str]:
+def _combinations(*choices: Sequence[str]) -> list[str]:
     return [" ".join(flags) for flags in itertools.product(*choices)]
 
 
 def _compare(title: str, ours: Mapping[str, str], peers: Mapping[str, str], *works: _Work) -> None:
+    """Print a table of Evener's servers beside llama.cpp's. Each mapping holds URLs by name."""
     for url in (*ours.values(), *peers.values()):
         Stream(url, random_prompt(128, 8192), 8).finish()  # pages the weights in
     rows = [row for work in works for row in _rows(work, ours, peers)]
@@ -165,7 +175,8 @@ def _evener(
     model: Path, threads: int, stages: int = 1, worker_flags: Sequence[object] = (), split: int = 0
 ) -> Iterator[str]:
     flags: list[object] = ["--slots", SLOTS, "--context", CONTEXT, "--park-gib", 0]
-    flags += ("--layer-split", split) if split and stages > 1 else ()
+    if split and stages > 1:
+        flags += "--layer-split", split
     with (
         services(*[("worker", "--threads", threads, *worker_flags)] * stages) as workers,
         serve(model, "--workers", ",".join(workers), *flags) as served,
@@ -177,8 +188,9 @@ def _evener(
 def _peers(
     model: Path, threads: int, settings: Sequence[str], stages: int = 1
 ) -> Iterator[dict[str, str]]:
-    """A llama-server for each of these settings."""
-    program, urls = llama_program("llama-server"), {}
+    """Start a llama-server for each of these settings, and yield their URLs by setting."""
+    program = llama_program("llama-server")
+    urls = {}
     with contextlib.ExitStack() as stack:
         for setting in settings:
             flags: list[object] = ["-np", SLOTS, "-c", SLOTS * CONTEXT, "--cache-ram", 0]

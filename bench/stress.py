@@ -8,15 +8,15 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from operator import itemgetter
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import httpx
 import psutil
 
-from bench.client import ROUNDS, Stream, print_table
+from bench.client import ROUNDS, Stream, cpu_seconds, print_table
 from evener.checkpoint.locate import locate
 from gateway.text.codec import load_codec
 from tests.support import worst_bodies
@@ -34,7 +34,10 @@ _CROWD = 68
 
 @contextlib.contextmanager
 def _served(*flags: object) -> Iterator[tuple[Served, psutil.Process]]:
-    """A tiny random model, with Granite's tokenizer and a template that writes calls as XML."""
+    """Serve a tiny random model, and yield the server and its gateway's process.
+
+    The model has Granite's tokenizer, and a template that writes tool calls as XML.
+    """
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"vocab_size": 49_155, "max_position_embeddings": _CONTEXT}
         path = make_tiny("granitemoe", Path(folder), **sizes).path  # type: ignore[no-untyped-call]
@@ -45,8 +48,18 @@ def _served(*flags: object) -> Iterator[tuple[Served, psutil.Process]]:
             yield served, next(each for each in children if "gateway" in each.cmdline())
 
 
+class _Outcome(NamedTuple):
+    gap_s: float  # the longest in the other stream
+    peak_mib: float
+    seconds: float
+    answer: str
+    request: str
+
+
 def bodies() -> None:
-    results, vocabulary = [], load_codec(GRANITE).tokenizer.get_vocab()
+    """Send each of the costliest requests alone, beside a stream."""
+    results = []
+    vocabulary = load_codec(GRANITE).tokenizer.get_vocab()
     with _served("--slots", 2, "--context", _CONTEXT, "--park-gib", 0) as (served, gateway):
         document = httpx.get(f"{served.url}/openapi.json", trust_env=False).json()
         resting_mib = gateway.memory_info().rss / 2**20
@@ -55,26 +68,28 @@ def bodies() -> None:
             worst_bodies.combinations("<|end_of_text|>", vocabulary[max(vocabulary, key=len)]),
             worst_bodies.grpc_requests(),
         ):
-            Path(f"/proc/{gateway.pid}/clear_refs").write_text("5")  # resets its peak
+            _reset_peak(gateway)
             stream = Stream(served.url, [5, 6, 7], _CONTEXT).wait_for_events(2)
             start_s = time.perf_counter()
             answer = _send(served, body)
             seconds = time.perf_counter() - start_s
             stream.wait_for_events(len(stream.arrivals) + 2).abandon()
-            gap_s = max(b - a for a, b in itertools.pairwise(stream.arrivals))
-            results.append(
-                (gap_s, peak_bytes(gateway.pid) / 2**20, seconds, answer, body.route, body.name)
-            )
-            print(
-                "{:5.2f} s gap, {:4.0f} MiB, {:5.1f} s, {} {} {}".format(*results[-1]), flush=True
-            )
-    worst = {each for n in range(3) for each in sorted(results, key=itemgetter(n))[-_SHOWN:]}
+            peak_mib = peak_bytes(gateway.pid) / 2**20
+            request = f"{body.route} {body.name}"
+            outcome = _Outcome(stream.longest_gap_s, peak_mib, seconds, answer, request)
+            results.append(outcome)
+            print("{:5.2f} s gap, {:4.0f} MiB, {:5.1f} s, {} {}".format(*outcome), flush=True)
+    worst = {
+        outcome
+        for figure in ("gap_s", "peak_mib", "seconds")
+        for outcome in sorted(results, key=attrgetter(figure))[-_SHOWN:]
+    }
     print_table(
         f"The worst of {len(results)} requests. At rest the gateway takes {resting_mib:.0f} MiB",
         ["Request", "Answer", "Seconds", "Another stream's gap, s", "Gateway's peak, MiB"],
         (
-            [f"{route} {name}", answer, f"{seconds:.1f}", f"{gap_s:.2f}", f"{peak_mib:.0f}"]
-            for gap_s, peak_mib, seconds, answer, route, name in sorted(worst, reverse=True)
+            [request, answer, f"{seconds:.1f}", f"{gap_s:.2f}", f"{peak_mib:.0f}"]
+            for gap_s, peak_mib, seconds, answer, request in sorted(worst, reverse=True)
         ),
     )
 
@@ -89,7 +104,7 @@ def crowd() -> None:
         for body in worst_bodies.combinations("<|end_of_text|>", 0):
             if body.name not in costliest:
                 continue
-            Path(f"/proc/{gateway.pid}/clear_refs").write_text("5")  # resets its peak
+            _reset_peak(gateway)
             with ThreadPoolExecutor(_CROWD) as pool:
                 answers = Counter(pool.map(_send, [served] * _CROWD, [body] * _CROWD))
             rows.append([body.name, str(dict(answers)), f"{peak_bytes(gateway.pid) / 2**20:.0f}"])
@@ -101,8 +116,13 @@ def crowd() -> None:
     )
 
 
+def _reset_peak(process: psutil.Process) -> None:
+    """Make Linux forget the most memory that the process has had resident."""
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+
+
 def _send(served: Served, body: Body) -> str:
-    """It hangs up once a reply has begun."""
+    """Send a request, hang up once its reply has begun, and return the status."""
     if body.route.startswith("/"):
         url = served.url + body.route
         with httpx.stream(
@@ -119,6 +139,7 @@ def _send(served: Served, body: Body) -> str:
 
 
 def queue() -> None:
+    """Measure the gateway's CPU time for a token, with an empty queue and with a full one."""
     flags = "--slots", 1, "--context", 32_768, "--max-queue", _WAITING
     rows = []
     with (
@@ -133,12 +154,11 @@ def queue() -> None:
                     replies.enter_context(
                         http.stream("POST", f"{served.url}/v1/completions", json=body)
                     )
-                tokens, busy_s = len(stream.arrivals), sum(gateway.cpu_times()[:2])
+                first_event = len(stream.arrivals)
+                start_cpu_s = cpu_seconds(gateway)
                 time.sleep(3)
-                tokens, busy_s = (
-                    len(stream.arrivals) - tokens,
-                    sum(gateway.cpu_times()[:2]) - busy_s,
-                )
+                tokens = len(stream.arrivals) - first_event
+                busy_s = cpu_seconds(gateway) - start_cpu_s
             stream.abandon()
             rows.append([waiting, tokens, f"{1e3 * busy_s / tokens:.2f}"])
     print_table("One stream", ["Waiting requests", "Tokens", "Gateway's ms a token"], sorted(rows))

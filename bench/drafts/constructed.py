@@ -24,7 +24,7 @@ from evener.models.roles import EMBEDDING, HEAD
 from worker_svc.backends.storage import dequantise, read_bytes
 
 ACCEPTANCE = 0.7  # Strata's users log 66 to 70% of Qwen3.8-Flash-Next's drafts as accepted
-_SIZE = 300  # of an embedding's values, where a layer adds about 1
+_EMBEDDING_SCALE = 300  # a layer adds about 1 to each value
 # The weight of a part that all embeddings share. It makes some experts popular, as in real text.
 _SHARED_WEIGHT = 0.7
 _WIDE_ARRAYS = "ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes"  # of 64 bits
@@ -63,6 +63,7 @@ def restore(model: Path) -> None:
 
 
 def _paths(model: Path) -> tuple[Path, Path, Path]:
+    """Return the paths of the edited model, its original embedding and the draft layer's file."""
     return (
         model.with_suffix(".edited.gguf"),
         model.with_suffix(".embedding"),
@@ -71,6 +72,7 @@ def _paths(model: Path) -> tuple[Path, Path, Path]:
 
 
 def _embedding(model: Path) -> NDArray[np.uint8]:
+    """Return the new embedding table, in the format of the old one."""
     header = read_header(model)
     head = _values(header.tensors[HEAD])
     head /= head.std(axis=1, keepdims=True)
@@ -86,7 +88,7 @@ def _embedding(model: Path) -> NDArray[np.uint8]:
 
     shared = _SHARED_WEIGHT * random.standard_normal(hidden, np.float32)
     rows = head[following] + np.roll(head[guessed], hidden // 2, axis=1) + shared
-    return quantise_rows(_SIZE * rows, header.tensors[EMBEDDING].format)
+    return quantise_rows(_EMBEDDING_SCALE * rows, header.tensors[EMBEDDING].format)
 
 
 def _write_embedding(model: Path, data: bytes) -> None:
@@ -123,19 +125,24 @@ def _write_side_file(model: Path, side: Path) -> None:
     projection = np.roll(np.eye(hidden, 2 * hidden, dtype=np.float32), hidden // 2, axis=0)
     kind = header.tensors[HEAD].format
     info = TensorInfo(f"{draft}nextn.eh_proj.weight", projection.shape, kind)
-    tensors.append((info, [quantise_rows(_SIZE * projection, kind)]))
+    tensors.append((info, [quantise_rows(_EMBEDDING_SCALE * projection, kind)]))
     write_gguf(side, config, tensors, _side_metadata(header.metadata, config))
 
 
 def _side_metadata(metadata: Mapping[str, Any], config: Qwen4ExpConfig) -> dict[str, Any]:
-    """Return the model's, with one more layer."""
-    prefix = f"{config.architecture}."
-    others = {
+    """Return the model's metadata, with one more layer."""
+    copied = {
         key: value if key.endswith(_WIDE_ARRAYS) else _as_written(value)
         for key, value in metadata.items()
         if key != "general.architecture"
     }
-    return others | {
+    return copied | draft_layer_metadata(config)
+
+
+def draft_layer_metadata(config: Qwen4ExpConfig) -> dict[str, Any]:
+    """Return the GGUF keys that add a draft layer to the model."""
+    prefix = f"{config.architecture}."
+    return {
         f"{prefix}block_count": config.layers + 1,
         f"{prefix}nextn_predict_layers": 1,
         f"{prefix}attention.compress_ratios": [*config.index_groups, config.index_group],

@@ -14,14 +14,15 @@ from typing import Any
 from unittest import mock
 
 from bench.client import print_table
+from bench.drafts.constructed import draft_layer_metadata
 from bench.null_cuda.build import built_libraries
 from bench.null_cuda.device import NullDevice, total
 from bench.null_cuda.engines import Rig, load_hollow_stage, open_card, quieten_logs
 from bench.offload.sizes import expert_bytes
+from bench.offload.stage_spec import stage_spec
 from evener.checkpoint import read_shape
 from evener.checkpoint.convert import write_gguf
 from evener.models.families.qwen4_exp import Qwen4ExpConfig
-from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Sampling, Step
 from evener.planning.plan import AUTO_DRAFTS
 from tests.support.models.random_gguf import FULL, WIDE_FORMATS
@@ -89,33 +90,21 @@ def count(part: str, drafts: int) -> dict[str, Any]:
 
 
 def _write_sparse_model(path: Path) -> None:
+    """Write the header of a model with a draft layer, and leave a hole for its weights."""
     assert isinstance(FULL, Qwen4ExpConfig)
     infos = tensor_table(FULL, WIDE_FORMATS, has_draft=True)
-    settings = {
-        "block_count": FULL.layers + 1,
-        "nextn_predict_layers": 1,
-        "attention.compress_ratios": [*FULL.index_groups, FULL.index_group],
-    }
-    metadata = {f"{FULL.architecture}.{key}": value for key, value in settings.items()}
-    write_gguf(path, FULL, [(info, []) for info in infos], metadata)
+    write_gguf(path, FULL, [(info, []) for info in infos], draft_layer_metadata(FULL))
     os.truncate(path, path.stat().st_size + sum(info.nbytes + 32 for info in infos))
 
 
 class _Reply:
-    """One conversation on a stage whose drafts are free, so that every window is full."""
+    """A reply is decoded on a stage whose drafts are free, so that every window is full."""
 
     def __init__(self, device: NullDevice, model: Path, rig: Rig, drafts: int) -> None:
-        spec = StageSpec(
-            pipeline_id="",
-            model=str(model),
-            quantize="none",
-            first_layer=0,
-            end_layer=FULL.layers,
-            slots=1,
+        spec = stage_spec(
+            model,
+            range(FULL.layers),
             context=_DEPTH + _CHUNK,
-            kv="f16",
-            next_worker="",
-            overtake_share=0,
             chunk=_CHUNK,
             cache_bytes=int(rig.share * expert_bytes(read_shape(str(model), "none"))),
             pcie_frac=rig.pcie_frac,
@@ -130,14 +119,14 @@ class _Reply:
         # Lookups would stand in for the draft layer, and so spare its passes.
         mock.patch.object(LookupDrafter, "guesses", lambda *_: []).start()
 
-    def read(self) -> None:
+    def prefill(self) -> None:
         for position in range(0, _DEPTH, _CHUNK):
             self._device.route(FULL.top_k, position)
             self._stage.run_whole(Step(0, Lane.LONG, (Row(0, position, [1] * _CHUNK),)))
         self._row = dataclasses.replace(self._row, position=_DEPTH)
 
     def step(self) -> None:
-        """The device's logits mean nothing, so they are made to say that the drafts were right."""
+        """Decode one window. The device's logits mean nothing, so they are set to accept drafts."""
         row = self._row
         self._device.route(FULL.top_k, row.position, is_decode=True)
         step = Step(0, Lane.DECODE, (row,))
@@ -158,7 +147,7 @@ def _run(library: str, model: str, part: str, drafts: str, output: str) -> None:
     device.route(FULL.top_k)  # for the steps that the stage runs while it loads
     with device.following_thread_pools():
         reply = _Reply(device, Path(model), PARTS[part], int(drafts))
-        reply.read()
+        reply.prefill()
         steps = [device.count(reply.step) for _ in range(_SETTLING_STEPS + _COUNTED_STEPS)]
     steps = steps[_SETTLING_STEPS:]
     summed = total(steps)

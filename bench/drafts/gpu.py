@@ -11,9 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-import httpx
-
-from bench.client import ROUNDS, print_table, random_prompt
+from bench.client import ROUNDS, connect, gateway_status, print_table, random_prompt
 from bench.drafts.constructed import ACCEPTANCE, restore, with_draft_layer
 from bench.offload import card
 from bench.offload.card import WORKLOADS, Workload
@@ -30,6 +28,8 @@ _PEER_DEFAULT_DRAFTS = 3
 
 @dataclass(frozen=True)
 class _Constructed(Workload):
+    """This workload runs the edited model, with the draft layer in a side file."""
+
     edited: Path = Path()
     draft: Path = Path()
 
@@ -89,7 +89,7 @@ def _compare(
         name = f"Evener --spec {spec}"
         with _evener(work, route, share, spec) as url:
             tps = _decode(work, name, url).tps
-            status = httpx.get(f"{url}/v1/status", trust_env=False).json()
+            status = gateway_status(url)
             results[name] = _Result(tps, status["drafted_tokens"], status["accepted_tokens"])
             plan = card.running_plan(url)
         keys = "decode_tps", "drafted_tps", "draft_cost", "draft_layer_cost"
@@ -106,18 +106,18 @@ def _compare(
 
 
 def _decode(work: _Constructed, name: str, url: str) -> _Result:
-    """Return the median rate of a conversation's turns. The first reads it and warms the engine."""
+    """Return the median rate of a conversation's turns. The first only warms the engine."""
     conversation = random_prompt(work.prompt_tokens, work.config.vocabulary)
     options = {"n_predict": work.output_tokens, "temperature": 0, "ignore_eos": True}
     turns = []
     start_s = time.perf_counter()
-    with httpx.Client(base_url=url, timeout=None, trust_env=False) as client:
+    with connect(url) as client:
         for _ in range(ROUNDS + 1):
             body = options | {"prompt": conversation, "return_tokens": True}
             reply = client.post("/completion", json=body).raise_for_status().json()
             turns.append(reply["timings"])
             conversation += reply["tokens"]
-    # Both engines time a reply from its first token, which the read gave.
+    # Both engines time a reply from its first token, which the prefill gave.
     rates = [1e3 * (turn["predicted_n"] - 1) / turn["predicted_ms"] for turn in turns]
     shown = ", ".join(f"{rate:.1f}" for rate in rates)
     print(f"{name}: {shown} tok/s, in {time.perf_counter() - start_s:.1f} s", flush=True)
@@ -144,7 +144,7 @@ def _peer(
 
 @contextlib.contextmanager
 def _evener(work: _Constructed, route: Route, share: float, spec: str) -> Iterator[str]:
-    """llama.cpp holds the draft layer on top of its share of the experts, so Evener does too."""
+    """Start Evener with room for the draft layer on top of its experts, as llama.cpp has."""
     context = work.whole_context
     chunk = min(work.chunks)
     gib = card_gib(work.shape, range(work.config.layers), context, chunk, share)
@@ -160,6 +160,7 @@ def _evener(work: _Constructed, route: Route, share: float, spec: str) -> Iterat
 
 
 def _draft_bytes(work: _Constructed) -> int:
+    """Return the card's memory that drafting adds to the plan."""
     shape = read_shape(str(work.model), "none", str(work.draft))
     memory = partial(
         stage_memory, shape, range(len(shape.layers)), slots=1, context=work.whole_context, chunk=1

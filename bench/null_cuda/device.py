@@ -25,14 +25,14 @@ CARD_GIB = 80
 
 @dataclass(frozen=True)
 class Counts:
-    """What the cards were given in one step. docs/counts.md defines each figure."""
+    """These count what the cards were given in one step. docs/counts.md defines each figure."""
 
     figures: dict[str, float]
     kernels: dict[str, float]  # by name
 
 
 class NullDevice:
-    """A process can have only one. The thread that makes it is the compute thread."""
+    """A process can have only one null device. The thread that makes it is the compute thread."""
 
     def __init__(self, library: Path) -> None:
         self.faults: list[str] = []  # races and bad ids, each with the calls that led to it
@@ -110,6 +110,7 @@ class NullDevice:
         return faults
 
     def count(self, step: Callable[[], object]) -> Counts:
+        """Run a step, and return what it gave the cards and how long the host worked."""
         self._library.null_cuda_take_counts()
         process_start_ns = time.process_time_ns()
         thread_start_ns = time.thread_time_ns()

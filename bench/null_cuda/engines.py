@@ -15,6 +15,7 @@ import structlog
 
 from bench.null_cuda.device import CARD_GIB, NullDevice
 from bench.offload.sizes import card_gib, expert_bytes
+from bench.offload.stage_spec import stage_spec
 from evener import ggml
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Sampling, Step
@@ -39,6 +40,8 @@ TWO_LINKS_GBPS = estimated_gbps(4, 16), estimated_gbps(4, 4)
 
 @dataclass(frozen=True)
 class Rig:
+    """A rig holds the cards and the settings that an engine is counted with."""
+
     share: float = 0.5  # of the experts that the cards hold, beside the buffers for `chunk`
     context: int = 9216
     chunk: int = 2048
@@ -73,17 +76,11 @@ class Evener:
         self.chunk = _planned_chunk(shape, rig, bounds[1:-1]) if rig.memory_gib else rig.chunk
         self._stages = []
         for index, layers in enumerate(ranges):
-            spec = StageSpec(
-                pipeline_id="",
-                model=str(model),
-                quantize="none",
-                first_layer=layers.start,
-                end_layer=layers.stop,
+            spec = stage_spec(
+                model,
+                layers,
                 slots=rig.slots,
                 context=rig.context,
-                kv="f16",
-                next_worker="",
-                overtake_share=0,
                 chunk=self.chunk,
                 cache_bytes=2**40,
                 pcie_frac=rig.pcie_frac,
@@ -118,7 +115,7 @@ class Evener:
 
 
 def load_hollow_stage(spec: StageSpec, card: Gpu, link_gbps: float | None = None) -> ModelRunner:
-    """Load it as a host with ample RAM would. The experts are left unread, and so take none."""
+    """Load a stage as a host with ample RAM would, but leave its experts unread, to take none."""
     with (
         mock.patch.object(loader, "available_ram_bytes", lambda: 2**50),
         mock.patch.object(ram, "MIN_BACKGROUND_BYTES", math.inf),

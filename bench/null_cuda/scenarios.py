@@ -30,6 +30,8 @@ _MIN_STALL_MS = 10  # a whole token on an H100, so the card has run dry by then
 
 
 class Conversation:
+    """A conversation runs an engine's steps one after another, and counts each."""
+
     def __init__(self, device: NullDevice, engine: Engine, shape: ModelShape) -> None:
         self.device = device
         self.engine = engine
@@ -75,6 +77,7 @@ def _row(steps: list[Counts], **more: float) -> Row:
 
 
 def _chunk_and_token(conversation: Conversation) -> Iterator[Row]:
+    """Yield the row of a long prompt's last chunk, and then that of a decoded token."""
     conversation.adapt()
     yield _row(conversation.read(_DEPTH)[-1:])
     conversation.decode(_SETTLING_TOKENS)
@@ -103,7 +106,7 @@ def _long_prompt(conversation: Conversation) -> Iterator[Row]:
 
 
 def _agent(conversation: Conversation) -> Iterator[Row]:
-    """A stall is the time by which a decode step's host time exceeds the usual step's."""
+    """Count an agent's turns. A stall is a decode step's host time beyond the median step's."""
     conversation.adapt()
     conversation.read(_AGENT_DEPTH)
     turns = []
@@ -128,6 +131,7 @@ def _overtaking(conversation: Conversation) -> Iterator[Row]:
     positions = [0, 0, 0]  # of the long prompt's slot, the other reads' and the decoding one
 
     def advancing(slot: int, tokens: int) -> Iterator[None]:
+        """Run a slot's next step, and restore its routing after each step that overtakes it."""
         position = positions[slot]
         positions[slot] += tokens
         route = partial(conversation.device.route, conversation.shape.top_k, position, tokens == 1)
@@ -154,7 +158,7 @@ def _overtaking(conversation: Conversation) -> Iterator[Row]:
                     decode(2)
                 if turn == 10:
                     overtake(1, tokens)
-        decode(2)  # so that this read begins while the lent pools are being refilled
+        decode(2)  # so that this read begins while the expert cache is being refilled
         overtake(1, 600)
         decode(80)
 

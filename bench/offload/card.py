@@ -39,7 +39,7 @@ class Workload:
     name: str
     config: Config
     formats: Mapping[str, str]
-    alike: bool = False  # layers of equal weights, which are quicker to write
+    alike: bool = False  # whether all layers have equal weights, which are quicker to write
     prompt_tokens: int = 8192
     output_tokens: int = 128
     chunks: tuple[int, ...] = (2048, 8192)
@@ -83,7 +83,7 @@ WORKLOADS = {
 
 
 def first_card() -> tuple[FoundCard, Route]:
-    """TEST_DEVICE names another, as --device would."""
+    """Return the first card that has a back end, or the one that TEST_DEVICE names."""
     found = find_cards(available_ram_bytes())
     wanted = os.environ.get("TEST_DEVICE")
     for card in found.cards + found.spare:
@@ -109,6 +109,7 @@ def workers(route: Route, *flags_of_each: Sequence[object]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def gateway(work: Workload, addresses: str, context: int, *flags: object) -> Iterator[str]:
+    """Yield the URL of a gateway over these workers, once they have loaded everything."""
     sizes = "--slots", 1, "--context", context, "--park-gib", 0
     with serve(work.model, "--workers", addresses, *sizes, *flags) as served:
         _wait_for_loading()
@@ -128,6 +129,7 @@ def _wait_for_loading() -> None:
 
 @contextlib.contextmanager
 def peer(work: Workload, route: Route, context: int, *flags: object) -> Iterator[str]:
+    """Yield the URL of a llama-server that runs on the card, with Evener's module."""
     environment = os.environ | {
         "GGML_BACKEND_PATH": str(route.module.library),
         VISIBILITY_VARIABLES[route.backend]: route.selector,
@@ -137,7 +139,7 @@ def peer(work: Workload, route: Route, context: int, *flags: object) -> Iterator
     device = {"cuda": "CUDA0", "hip": "ROCm0", "vulkan": "Vulkan0"}[route.backend]
     placement = "--device", device, "-ngl", "all", "-fa", "on", "-t", usable_cores()
     sizes = "-np", 1, "-c", context, "-b", max(work.chunks), "--cache-ram", 0
-    pinned = "--load-mode", "none"  # as it advises for experts on the host
+    pinned = "--load-mode", "none"  # as llama.cpp advises for experts on the host
     arguments = *placement, *sizes, *pinned, *flags
     program = llama_server_program()
     with llama_server(program, work.model, *arguments, environment=environment) as served:

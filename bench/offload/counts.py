@@ -24,7 +24,7 @@ from tests.support.models.stand_ins import STAND_INS
 
 # An engine takes the host to have 256 GiB, so one that really fills that must be stopped.
 _MAX_RESIDENT_GIB = 8
-# Of a card, beside what is allocated on it. Evener's --memory-gib counts as much for the driver.
+# A card's driver takes this much beside what is allocated, and Evener's --memory-gib includes it.
 DRIVER_GIB = 0.375
 _COLUMNS = {
     "kernels": "Kernels",
@@ -66,7 +66,7 @@ def counts(arguments: Sequence[str]) -> None:
 
 
 def count(engine: str, rows: Collection[str]) -> dict[str, Row]:
-    """Return at least these rows. Each scenario has a process of its own."""
+    """Return an engine's counts for these rows, and for those before them in their scenarios."""
     results: dict[str, Row] = {}
     for scenario in SCENARIOS:
         if wanted := [row for row in scenario.rows if row in rows]:
@@ -84,6 +84,7 @@ def matching_gib(row: Row) -> float:
 
 @functools.cache
 def _run(engine: str, model_name: str, last_row: str, memory_gib: float) -> dict[str, Row]:
+    """Run a scenario as far as `last_row`, in a process of its own."""
     libraries = built_libraries()
     print(f"Counting {engine} as far as {last_row}", flush=True)
     # Reading a hole takes no page cache in a tmpfs, as it would on a disk.
@@ -119,7 +120,7 @@ def _wait_within_memory(process: subprocess.Popen[bytes]) -> None:
 
 
 def _save(by_row: Mapping[str, Mapping[str, Row]]) -> None:
-    """Each row holds Evener's figures, and libllama's under a key of their own."""
+    """Write counts.json. A row holds Evener's figures, and libllama's under a key of their own."""
     document = {
         name: results.get("evener", {}) | {"llama.cpp": results.get("llama.cpp")}
         for name, results in by_row.items()

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import math
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,7 +10,7 @@ from functools import partial
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.client import Stream, print_table, random_prompt
+from bench.client import Stream, column_medians, connect, print_table, random_prompt
 from bench.offload import card
 from bench.offload.card import WORKLOADS, Workload
 from bench.offload.sizes import card_gib, expert_bytes
@@ -71,16 +70,15 @@ def _prefill_and_decode(work: Workload, route: Route, share: float) -> None:
 
 
 def _long_prompt(work: Workload, route: Route) -> None:
-    """Read one long prompt with all of the experts, where the largest chunk is best for both."""
+    """Prefill one long prompt with all of the experts, where the largest chunk is best for both."""
     tokens = work.long_prompt_tokens
     context = work.context(tokens)
     chunk = max(work.chunks)
 
     def rates(url: str) -> tuple[float, float]:
         Stream(url, random_prompt(chunk, work.config.vocabulary), 2).finish()
-        run = Stream(
-            url, random_prompt(tokens, work.config.vocabulary), work.output_tokens
-        ).finish()
+        prompt = random_prompt(tokens, work.config.vocabulary)
+        run = Stream(url, prompt, work.output_tokens).finish()
         return run.prompt_tps, run.decode_tps
 
     with card.peer(work, route, context, "-ub", chunk) as url:
@@ -100,7 +98,7 @@ def _long_prompt(work: Workload, route: Route) -> None:
 def _agent(work: Workload, route: Route) -> None:
     turn_tokens = work.agent_read_tokens + work.agent_output_tokens
     context = work.context(work.agent_depth + (_AGENT_TURNS + 1) * turn_tokens)
-    chunk = min(work.chunks)  # a turn's read is shorter than any
+    chunk = min(work.chunks)  # a turn's new tokens fit even the smallest chunk
     medians = {}
     for experts in _peer_experts(work, 0.5):
         flags = "-ub", chunk, *experts
@@ -121,23 +119,22 @@ def _agent(work: Workload, route: Route) -> None:
 
 
 def _median_turn(work: Workload, url: str) -> list[float]:
-    """Return a turn's seconds at the client, and its read's seconds and tokens by the server."""
+    """Return a turn's seconds at the client, and its prefill's seconds and tokens by the server."""
     vocabulary = work.config.vocabulary
     conversation = random_prompt(work.agent_depth, vocabulary)
     options = {"n_predict": work.agent_output_tokens, "temperature": 0, "ignore_eos": True}
     turns = []
-    with httpx.Client(base_url=url, timeout=None, trust_env=False) as client:
-        for _ in range(_AGENT_TURNS + 1):  # the first also reads up to the depth
+    with connect(url) as client:
+        for _ in range(_AGENT_TURNS + 1):  # the first also prefills up to the depth
             conversation += random_prompt(work.agent_read_tokens, vocabulary)
             body = options | {"prompt": conversation, "return_tokens": True}
             start_s = time.perf_counter()
             reply = client.post("/completion", json=body).raise_for_status().json()
             turn_s = time.perf_counter() - start_s
-            turns.append(
-                (turn_s, reply["timings"]["prompt_ms"] / 1e3, reply["timings"]["prompt_n"])
-            )
+            timings = reply["timings"]
+            turns.append((turn_s, timings["prompt_ms"] / 1e3, timings["prompt_n"]))
             conversation += reply["tokens"]
-    return [statistics.median(column) for column in zip(*turns[1:], strict=True)]
+    return column_medians(turns[1:])
 
 
 def _peer_experts(work: Workload, share: float) -> list[Flags]:

@@ -41,7 +41,7 @@ def split(arguments: Sequence[str]) -> None:
             with card.gateway(work, both, context, *flags) as url:
                 plan = card.running_plan(url)
                 prefill_tps, decode_tps = card.rates(work, name, url, prompt_tokens)
-            rows.append([name, *plan["split"], *_beside(plan, prefill_tps, decode_tps)])
+            rows.append([name, *plan["split"], *_speed_cells(plan, prefill_tps, decode_tps)])
     print_table(
         f"Emulated: two workers share {found}, one behind {_SLOW_LINK_GBPS:g} GB/s, and read "
         f"{prompt_tokens} tokens. The planner takes each to have a card to itself",
@@ -51,7 +51,7 @@ def split(arguments: Sequence[str]) -> None:
 
 
 def deep(arguments: Sequence[str]) -> None:
-    """Read one very long prompt for each depth, and decode at its end."""
+    """Prefill one very long prompt for each depth, and decode at its end."""
     parser = _parser()
     parser.add_argument("--depths", nargs="+", type=int, help="default: 128000 400000")
     options = parser.parse_args(arguments)
@@ -76,7 +76,7 @@ def deep(arguments: Sequence[str]) -> None:
                 min_free_gib = min(min_free_gib, _free_gib())
             stream.finish()
         memory = f"{idle_gib - min_free_gib:.2f}", f"{plan['stages'][0]['free_bytes'] / GIB:.2f}"
-        rows.append([depth, *_beside(plan, stream.prompt_tps, stream.decode_tps), *memory])
+        rows.append([depth, *_speed_cells(plan, stream.prompt_tps, stream.decode_tps), *memory])
     print_table(
         f"{work.config.layers} random layers on {found} through {route.name}, in one run",
         ["Depth", *_SPEED_HEADERS, "Peak GiB, sampled", "GiB that the plan had"],
@@ -87,7 +87,8 @@ def deep(arguments: Sequence[str]) -> None:
 _SPEED_HEADERS = "Chunk", "Prefill tok/s", "Predicted", "Decode tok/s", "Predicted"
 
 
-def _beside(plan: Any, prefill_tps: float, decode_tps: float) -> list[object]:
+def _speed_cells(plan: Any, prefill_tps: float, decode_tps: float) -> list[object]:
+    """Return the cells under `_SPEED_HEADERS`."""
     speeds = prefill_tps, plan["prompt_tps"], decode_tps, plan["decode_tps"]
     return [plan["chunk"], *(f"{speed:.1f}" for speed in speeds)]
 

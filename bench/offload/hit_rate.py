@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.client import print_table
+from bench.offload.stage_spec import stage_spec
 from bench.peer import granite_gguf
 from evener.checkpoint import read_shape
 from evener.pipeline.stage_spec import StageSpec
@@ -23,17 +24,26 @@ from worker_svc.loader import load_stage
 
 _PROSE = Path(__file__).parents[2] / "LICENSE"
 _CODE = argparse.HelpFormatter, configparser.RawConfigParser, json.JSONDecoder
-_TOKENS, _PROSE_TOKENS = 512, 1024
+_CODE_TOKENS = 512
+_PROSE_TOKENS = 1024
 _LINK_GBPS = 1.0
 
 
 def hit_rate() -> None:
-    model = str(granite_gguf())
-    layers, encode = read_shape(model, "none").layers, load_codec(model).encode_text
+    model = granite_gguf()
+    layers = read_shape(str(model), "none").layers
+    encode = load_codec(str(model)).encode_text
     sizes = np.repeat([layer.expert_bytes for layer in layers], layers[0].experts)
-    spec = StageSpec("", model, "none", 0, len(layers), 1, 2048, "f16", "", 0, _PROSE_TOKENS)
-    spec = dataclasses.replace(spec, cache_bytes=int(sizes.sum()), pcie_frac=0)
-    profile = _feed(spec, [encode(_PROSE.read_text())[:_PROSE_TOKENS]])[1].take_routing_counts()
+    spec = stage_spec(
+        model,
+        range(len(layers)),
+        context=2048,
+        chunk=_PROSE_TOKENS,
+        cache_bytes=int(sizes.sum()),
+        pcie_frac=0,
+    )
+    _, backend = _feed(spec, [encode(_PROSE.read_text())[:_PROSE_TOKENS]])
+    profile = backend.take_routing_counts()
 
     hottest = np.argsort(-profile, kind="stable")[: len(sizes) // 2]
     spec = dataclasses.replace(
@@ -41,9 +51,9 @@ def hit_rate() -> None:
     )
     rows = []
     for source in _CODE:
-        tokens = encode(inspect.getsource(source))[:_TOKENS]
-        figures, experts = _feed(spec, [[token] for token in tokens])
-        routed = experts.take_routing_counts()
+        tokens = encode(inspect.getsource(source))[:_CODE_TOKENS]
+        figures, backend = _feed(spec, [[token] for token in tokens])
+        routed = backend.take_routing_counts()
         rows.append(
             [
                 f"{source.__name__}, {len(tokens)} tokens",
@@ -53,7 +63,7 @@ def hit_rate() -> None:
             ]
         )
     print_table(
-        "Granite Q4_K_M on an emulated card, half of the pairs cached, profiled on prose, "
+        "Granite Q4_K_M on an emulated card, half of the experts cached, profiled on prose, "
         f"behind a link of {_LINK_GBPS:g} GB/s",
         ["Python's own source, a token at a time", "Fixed", "Adapting", "Swaps a token"],
         rows,
@@ -61,7 +71,10 @@ def hit_rate() -> None:
 
 
 def _feed(spec: StageSpec, steps: Sequence[Sequence[int]]) -> tuple[dict[str, float], Backend]:
-    stage, position = load_stage(spec, Gpu.emulated(usable_cores(), 4, _LINK_GBPS), _LINK_GBPS), 0
+    """Run these steps' tokens through a new stage, and return its meter's figures and back end."""
+    card = Gpu.emulated(usable_cores(), memory_gib=4, link_gbps=_LINK_GBPS)
+    stage = load_stage(spec, card, _LINK_GBPS)
+    position = 0
     for tokens in steps:
         lane = Lane.DECODE if len(tokens) == 1 else Lane.LONG
         stage.run_whole(Step(0, lane, (Row(0, position, tokens),)), all_logits=True)

@@ -15,9 +15,12 @@ def expert_bytes(shape: ModelShape) -> int:
 def card_gib(
     shape: ModelShape, layers: range, context: int, chunk: int, share: float, slots: int = 1
 ) -> float:
-    """Return Evener's --memory-gib. llama.cpp's buffers come on top of its experts, so ours do."""
+    """Return the --memory-gib with which a stage caches `share` of its experts during a prefill.
+
+    llama.cpp's buffers come on top of its experts, so Evener's do too.
+    """
     decoding = stage_memory(shape, layers, slots=slots, context=context, chunk=1, kv="f16")
-    reading = stage_memory(shape, layers, slots=slots, context=context, chunk=chunk, kv="f16")
+    prefilling = stage_memory(shape, layers, slots=slots, context=context, chunk=chunk, kv="f16")
     nbytes = CARD_RUNTIME_BYTES + float(card_workspace_bytes(shape, len(layers), slots))
-    nbytes += decoding.dense_bytes + decoding.kv_bytes + reading.buffer_bytes
+    nbytes += decoding.dense_bytes + decoding.kv_bytes + prefilling.buffer_bytes
     return math.ceil(64 * (nbytes + share * decoding.expert_bytes) / GIB) / 64

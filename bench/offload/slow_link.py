@@ -6,13 +6,12 @@ at the link's speed. Compute and copies are hardest to overlap when they take as
 """
 
 import contextlib
-import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import httpx
 
-from bench.client import ROUNDS, Stream, fresh_prompt, print_table
+from bench.client import ROUNDS, Stream, column_medians, connect, fresh_prompt, print_table
 from bench.emulated import Card, worker_commands
 from tests.support.models.hub import GRANITE
 from tests.support.servers import serve, services
@@ -32,7 +31,7 @@ class _Prefill(NamedTuple):
 def slow_link() -> None:
     rows = []
     with _server(_FAST_GBPS) as fast:
-        _prefill(fast, _CHUNK + 1)  # which warms it up
+        _prefill(fast, _CHUNK + 1)  # warms the server up
         sample = _prefill(fast, _PROMPT_TOKENS)
         for ratio in _COPIES_OVER_COMPUTE:
             link_gbps = round(sample.link_bytes / (ratio * sample.seconds) / 1e9, 4)
@@ -47,7 +46,7 @@ def slow_link() -> None:
 
 
 def _compare(fast: httpx.Client, link_gbps: float) -> list[str]:
-    """The two servers take turns, since the machine's speed drifts."""
+    """Return the table's row for one link. The servers take turns, since speeds drift."""
     with _server(link_gbps) as slow:
         _prefill(slow, _CHUNK + 1)
         rounds = [[_prefill(each, _PROMPT_TOKENS) for each in (fast, slow)] for _ in range(ROUNDS)]
@@ -56,7 +55,7 @@ def _compare(fast: httpx.Client, link_gbps: float) -> list[str]:
         copies_s = paced.link_bytes / link_gbps / 1e9
         excess = paced.seconds / max(unpaced.seconds, copies_s) - 1
         figures.append((paced.link_bytes / 1e6, unpaced.seconds, copies_s, paced.seconds, excess))
-    megabytes, *seconds, excess = map(statistics.median, zip(*figures, strict=True))
+    megabytes, *seconds, excess = column_medians(figures)
     return [f"{link_gbps:g}", f"{megabytes:,.0f}", *(f"{s:.2f}" for s in seconds), f"{excess:+.0%}"]
 
 
@@ -66,7 +65,7 @@ def _server(link_gbps: float) -> Iterator[httpx.Client]:
     with (
         services(*worker_commands([Card(_MEMORY_GIB, link_gbps)])) as (worker,),
         serve(GRANITE, "--quantize", "q8_0", "--workers", worker, *sizes) as served,
-        httpx.Client(base_url=served.url, timeout=None, trust_env=False) as client,
+        connect(served.url) as client,
     ):
         yield client
 

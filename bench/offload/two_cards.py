@@ -38,12 +38,12 @@ _SLOWDOWN = 2
 
 
 class _Time(NamedTuple):
-    """Seconds of a whole prefill, on its critical path."""
+    """The critical path of a whole prefill has these parts, in seconds."""
 
     compute: float
-    link: float  # that compute does not hide
+    link: float  # the copies that compute does not hide
     hand_offs: float
-    filling: float
+    filling: float  # of the pipeline
 
     @property
     def total(self) -> float:
@@ -91,7 +91,7 @@ def _compare(shape: ModelShape, ours: Row, theirs: Row) -> None:
 
 
 def _print(gib: float, times: dict[str, _Time], predicted_tps: dict[str, float]) -> None:
-    """The ratios are to the first of the times."""
+    """Print the times, each with its ratio to the first."""
     peer_s = next(iter(times.values())).total
     rows = []
     for name, time in times.items():
@@ -130,7 +130,7 @@ def _streamed_bytes(shape: ModelShape, counted: Row) -> list[float]:
 
 
 def _evener(shape: ModelShape, chunk: int, streamed: list[float]) -> _Time:
-    """The slower stage takes every chunk, and the other one chunk before or after it."""
+    """Return Evener's time: every chunk on the slower stage, and one chunk on the other."""
     chunks = LONG_PROMPT_TOKENS / chunk
     stages = []
     for streamed_bytes, gbps in zip(streamed, TWO_LINKS_GBPS, strict=True):

@@ -27,7 +27,8 @@ from planner_svc.planner import rank
 
 
 def field() -> None:
-    sweeps, speeds = load_cases(), load_cases(SPEEDS)
+    sweeps = load_cases()
+    speeds = load_cases(SPEEDS)
     cases = sweeps + speeds
     fitter = Fitter(sweeps, speeds)
     refitted = fitter.fit(FITTED)
@@ -38,22 +39,28 @@ def field() -> None:
     )
     without = {rig: fitter.without(rig, refitted) for rig in {case.rig for case in cases}}
 
-    rules: dict[str, Rule] = {
+    simple_rules: dict[str, Rule] = {
         "Even split": by_share(lambda card: 1),
         "Split by memory": by_share(lambda card: card.free_gib or card.memory_gib or 0),
         "Strata's rule": by_reference,
+    }
+    # Only these predict the speed that a sweep measured, and so have a shape error.
+    planners: dict[str, Rule] = {
         "The planner": by_planner(),
         "Its rig left out": lambda case, arm: by_planner(without[case.rig])(case, arm),
     }
     rows = []
-    for index, (name, rule) in enumerate(rules.items()):
+    for name, rule in (simple_rules | planners).items():
         regrets = [regret(case, rule) for case in sweeps]
-        shape = f"{mean(shape_error(case, rule) for case in sweeps):.1%}" if index > 2 else ""
+        shape = (
+            f"{mean(shape_error(case, rule) for case in sweeps):.1%}" if name in planners else ""
+        )
         rows.append([name, f"{mean(regrets):.1%}", f"{max(regrets):.1%}", shape])
     print_table("Sweeps of splits", ["", "Mean regret", "Worst", "Mean shape error"], rows)
 
-    shipped, unseen = [ratios(c) for c in speeds], [ratios(c, without[c.rig]) for c in cases]
-    errors, errors_out = mean_errors(speeds, shipped), mean_errors(speeds, unseen[len(sweeps) :])
+    unseen = [ratios(case, without[case.rig]) for case in cases]
+    errors = mean_errors(speeds, [ratios(case) for case in speeds])
+    errors_out = mean_errors(speeds, unseen[len(sweeps) :])
     print_table(
         f"Absolute speeds, on {len(without)} rigs",
         ["", "Mean error", "Its rig left out", "Measured over predicted, in 8 of 10"],
@@ -65,7 +72,7 @@ def field() -> None:
 
 
 def _range(cases: list[Case], found: list[dict[str, Floats]], engine: str, rate: str) -> str:
-    """Over the arms of both files, with each case counting alike."""
+    """Return the 10th and 90th percentiles of measured over predicted. Cases count alike."""
     pairs = zip(cases, found, strict=True)
     chosen = [1 / by_rate[rate] for c, by_rate in pairs if c.engine == engine and rate in by_rate]
     weights = np.concatenate([np.full(len(each), 1 / len(each)) for each in chosen])
@@ -74,7 +81,7 @@ def _range(cases: list[Case], found: list[dict[str, Floats]], engine: str, rate:
 
 
 def by_reference(case: Case, arm: Arm) -> float:
-    """Strata's rule: the least sum of stage costs."""
+    """Score an arm by Strata's rule, which prefers the least sum of stage costs."""
     options = dataclasses.replace(arm.request.options, cost_model="reference")
     return rank(dataclasses.replace(arm.request, options=options)).plans[0].decode_tps
 
@@ -83,7 +90,8 @@ def by_share(weight: Callable[[Device], float]) -> Rule:
     """Prefer the arm whose layer counts are nearest to the cards' shares of a weight."""
 
     def rule(case: Case, arm: Arm) -> float:
-        options, cards = arm.request.options, arm.request.inventory.devices
+        options = arm.request.options
+        cards = arm.request.inventory.devices
         count = len(arm.request.shape.layers)
         held = dict(zip(options.devices, np.diff([0, *(options.split or ()), count]), strict=True))
         weights = np.array([weight(card) for card in cards])

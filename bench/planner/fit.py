@@ -26,49 +26,57 @@ _PRIOR = Constants(
 _PRIOR_WEIGHT = 0.04
 # Decode rates repeat within about 10% and prefill rates within a few, so their shape weighs less.
 _SHAPE_WEIGHTS = {"prompt_tps": 1.0, "decode_tps": 0.5}
-# Of a case's shape and its scale. The sweeps guess more of their settings, which moves the scale.
-_SWEEP_WEIGHTS, _SPEED_WEIGHTS = (3.0, 0.5), (1.0, 1.0)
-_NUDGE, _DAMPING, _LONGEST_STEP = 0.02, 0.01, 0.15
+# These weigh a case's shape (its arms' errors about their mean) and its scale (that mean).
+# The sweeps guess more of their settings, which moves the scale.
+_SWEEP_WEIGHTS = 3.0, 0.5
+_SPEED_WEIGHTS = 1.0, 1.0
+_NUDGE = 0.02  # the step of the finite differences
+_DAMPING = 0.01
+_MAX_STEP = 0.15
 
 
 class Fitter:
     def __init__(self, sweeps: list[Case], speeds: list[Case]) -> None:
         self._cases = [(c, _SWEEP_WEIGHTS) for c in sweeps] + [(c, _SPEED_WEIGHTS) for c in speeds]
-        self._slopes = np.empty(0)
+        self._jacobian = np.empty(0)
 
     def fit(self, start: Constants, rounds: int = 3) -> Constants:
         for _ in range(rounds):
             logs = _logs(start)
             now = self._errors(logs)
             nudged = [self._errors(logs + _NUDGE * axis) for axis in np.eye(len(logs))]
-            self._slopes = (np.column_stack(nudged) - now[:, None]) / _NUDGE
-            start = self._descend(start, np.ones(len(now)), steps=2, longest=_LONGEST_STEP)
+            self._jacobian = (np.column_stack(nudged) - now[:, None]) / _NUDGE
+            start = self._descend(start, np.ones(len(now)), steps=2, max_step=_MAX_STEP)
         return start
 
     def without(self, rig: str, fitted: Constants) -> Constants:
-        """Fitted on the other rigs, by the last slopes that `fit` found."""
-        counts = [
+        """Return the constants fitted on the other rigs, by the last Jacobian that `fit` found."""
+        # `_errors` has an entry for each arm and one for the scale, for each rate of each case.
+        is_used = [
             np.full(sum(rate in arm.measured for arm in case.arms) + 1, case.rig != rig)
             for case, _ in self._cases
             for rate in _SHAPE_WEIGHTS
             if any(rate in arm.measured for arm in case.arms)
         ]
-        return self._descend(fitted, np.concatenate([*counts, np.ones(len(_logs(fitted)))]), 3)
+        return self._descend(fitted, np.concatenate([*is_used, np.ones(len(_logs(fitted)))]), 3)
 
     def _descend(
-        self, start: Constants, counts: Floats, steps: int, longest: float = np.inf
+        self, start: Constants, is_used: Floats, steps: int, max_step: float = np.inf
     ) -> Constants:
-        logs, slopes = _logs(start), self._slopes * counts[:, None]
-        curvature = slopes.T @ slopes
+        """Take damped Gauss-Newton steps, on those errors for which `is_used` is 1."""
+        logs = _logs(start)
+        jacobian = self._jacobian * is_used[:, None]
+        curvature = jacobian.T @ jacobian
         curvature += _DAMPING * np.diag(np.diag(curvature))
         for _ in range(steps):
-            step = np.linalg.solve(curvature, slopes.T @ self._errors(logs))
-            logs = logs - np.clip(step, -longest, longest)
+            step = np.linalg.solve(curvature, jacobian.T @ self._errors(logs))
+            logs = logs - np.clip(step, -max_step, max_step)
         return Constants(*map(float, np.exp(logs)))
 
     def _errors(self, logs: Floats) -> Floats:
-        """Log errors, weighted so that each case counts alike whatever its number of arms."""
-        fit, parts = Constants(*map(float, np.exp(logs))), []
+        """Return the log errors, weighted so that cases count alike however many arms they have."""
+        fit = Constants(*map(float, np.exp(logs)))
+        parts = []
         for case, (shape_weight, scale_weight) in self._cases:
             for rate, values in ratios(case, fit).items():
                 scale = np.log(values).mean(keepdims=True)
@@ -79,7 +87,7 @@ class Fitter:
 
 
 def _softened(errors: Floats, size: float) -> Floats:
-    """Past this size an error counts in proportion, not squared: some runs are outliers."""
+    """Shrink errors past `size`, so that an outlier's cost grows linearly and not squared."""
     return np.asarray(errors / (1 + (errors / size) ** 2) ** 0.25)
 
 

@@ -7,15 +7,22 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-import httpx
-
-from bench.client import ROUNDS, Stream, empty_cache, fresh_prompt, print_table, random_prompt
+from bench.client import (
+    ROUNDS,
+    Stream,
+    connect,
+    empty_cache,
+    fresh_prompt,
+    print_table,
+    random_prompt,
+)
 from bench.emulated import FAST_AND_SLOW_LINK, Card, worker_commands
 from bench.peer import granite_gguf, random_gguf
 from tests.support.models.random_gguf import THIN, THIN_FORMATS, WIDE, WIDE_FORMATS
 from tests.support.servers import serve, services
 
-_OUTPUT_TOKENS, _REQUESTS = 96, 2
+_OUTPUT_TOKENS = 96
+_REQUESTS = 2
 _RATES = "prompt_tps", "decode_tps"
 
 
@@ -33,7 +40,8 @@ class _Outcome(NamedTuple):
 
 
 def _rigs() -> dict[str, _Rig]:
-    one, two = [("worker", "--threads", 2)], [("worker", "--threads", 1)] * 2
+    one = [("worker", "--threads", 2)]
+    two = [("worker", "--threads", 1)] * 2
     thin = partial(random_gguf, "thin", THIN, THIN_FORMATS)
     wide = partial(random_gguf, "wide", WIDE, WIDE_FORMATS)
     tokens = partial(random_prompt, vocabulary=WIDE.vocabulary)
@@ -57,7 +65,7 @@ def _rigs() -> dict[str, _Rig]:
 
 
 def predictions() -> None:
-    """RIGS, if set, holds parts of the rigs' names, between commas."""
+    """Run every rig, or those whose names contain one of the comma-separated parts of RIGS."""
     parts = os.environ.get("RIGS", "").split(",")
     rigs = {name: rig for name, rig in _rigs().items() if any(part in name for part in parts)}
     starts: dict[str, list[list[_Outcome]]] = {name: [] for name in rigs}
@@ -75,6 +83,7 @@ def predictions() -> None:
 
 
 def _cells(starts: Sequence[Sequence[_Outcome]]) -> Iterator[str]:
+    """Yield the median speed and the errors of its two predictions, for prefill and then decode."""
     for outcomes in zip(*starts, strict=True):
         speeds, *predictions = zip(*outcomes, strict=True)
         yield f"{median(speeds):.0f}"
@@ -84,7 +93,7 @@ def _cells(starts: Sequence[Sequence[_Outcome]]) -> Iterator[str]:
 
 
 def _start(rig: _Rig) -> list[_Outcome]:
-    """Some requests calibrate a new server. Its predictions are held against as many later ones."""
+    """Calibrate a new server with some requests, and compare its predictions with later ones."""
     ids = [f"{'gpu' if '--memory-gib' in w else 'cpu'}{at}" for at, w in enumerate(rig.workers)]
     sizes = "--slots", 2, "--context", rig.prompt_tokens + 512, "--chunk", 128
     goal = "--prompt-tokens", rig.prompt_tokens, "--output-tokens", _OUTPUT_TOKENS
@@ -92,7 +101,7 @@ def _start(rig: _Rig) -> list[_Outcome]:
     with (
         services(*rig.workers) as workers,
         serve(rig.model(), "--workers", ",".join(workers), *sizes, *goal, *placement) as served,
-        httpx.Client(base_url=served.url, timeout=None, trust_env=False) as client,
+        connect(served.url) as client,
     ):
 
         def run_requests() -> list[Stream]:

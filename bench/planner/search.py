@@ -2,15 +2,15 @@
 
 import dataclasses
 import json
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+import timeit
 from pathlib import Path
 from statistics import mean, median
 from typing import get_args
 
+from bench.peer import run_tool
 from evener.planning.inventory import inventory_json
 from evener.planning.plan import ObjectiveName, PlanOptions, PlanRequest
 from planner_svc.constants import FITTED
@@ -25,10 +25,17 @@ _PROMPT_TOKENS = (29_000, 4096, 16_000)
 
 
 def search() -> None:
+    _time_rankings()
+    _print_beam_loss()
+    _time_command()
+
+
+def _time_rankings() -> None:
     """Time whole rankings, alternatives included, under every objective on random machines."""
     print("cards  layers  rankings  proven best  median s  worst s")
     for cards, layers, machines in ((4, 48, 6), (8, 94, 3), (32, 94, 1)):
-        exact, seconds = [], []
+        exact = []
+        seconds = []
         for seed in range(machines):
             for objective in get_args(ObjectiveName):
                 tokens = _PROMPT_TOKENS[seed % len(_PROMPT_TOKENS)]
@@ -42,6 +49,8 @@ def search() -> None:
             f"{median(seconds):10.2f}{max(seconds):9.2f}"
         )
 
+
+def _print_beam_loss() -> None:
     losses = [
         loss_when_inexact(PlanRequest(unequal_cards(8, seed), model_of(48), options))
         for seed in range(8)
@@ -52,38 +61,25 @@ def search() -> None:
         f"mean loss {mean(losses):.2%}, worst {max(losses):.2%}"
     )
 
+
+def _time_command() -> None:
     with tempfile.TemporaryDirectory() as folder:
         inventory = Path(folder) / "inventory.json"
         inventory.write_text(json.dumps(inventory_json(unequal_cards(2, 0))))
-        command = [
-            str(Path(sys.executable).with_name("evener")),
-            "plan",
-            "qwen3.8-flash-next:IQ3_S",
-        ]
-        command += ["--inventory", str(inventory)]
-        runs = [
-            _seconds(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
-            for _ in range(5)
-        ]
+        evener = Path(sys.executable).with_name("evener")
+        command = evener, "plan", "qwen3.8-flash-next:IQ3_S", "--inventory", inventory
+        runs = timeit.repeat(lambda: run_tool(*command), number=1, repeat=5)
     print(f"`evener plan` for two cards: median {median(runs):.2f} s, worst {max(runs):.2f} s")
 
 
-def _seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
 def loss_when_inexact(request: PlanRequest) -> float:
-    """How much more the objective's figure costs with the narrow beam that 32 cards get."""
+    """Return the share that the narrow beam, which 32 cards get, adds to the objective's cost."""
     problem = make_problem(request, FITTED)
-    objective, tables, space = (
-        request.options.objective,
-        build_tables(problem),
-        search_space(problem),
-    )
+    objective = request.options.objective
+    tables = build_tables(problem)
+    space = search_space(problem)
 
-    def figure(space: Space) -> float:
+    def cost_ms(space: Space) -> float:
         found = pick(problem, tables, space, objective)
         assert found
         if objective == "decode":
@@ -92,4 +88,4 @@ def loss_when_inexact(request: PlanRequest) -> float:
             return workload_ms(problem, tables, found.placement)
         return tables.best_prefill(found.placement)[1]
 
-    return figure(dataclasses.replace(space, max_sets=0, beam_work=0)) / figure(space) - 1
+    return cost_ms(dataclasses.replace(space, max_sets=0, beam_work=0)) / cost_ms(space) - 1

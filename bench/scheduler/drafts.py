@@ -10,10 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import httpx
 import numpy as np
 
-from bench.client import ROUNDS, Stream, alternate, print_table, random_prompt
+from bench.client import ROUNDS, Stream, alternate, gateway_status, print_table, random_prompt
 from bench.peer import granite_gguf
 from evener.checkpoint.gguf_file import read_header
 from gateway.text.codec import load_codec
@@ -30,29 +29,30 @@ _TOPICS = "lighthouses", "the history of tea", "why rivers meander", "learning t
 
 
 def _prompt(request: str, opening: str = "") -> list[int]:
-    """In Granite's chat format, with the reply begun."""
+    """Return a request in Granite's chat format, with a reply that begins with `opening`."""
     turn = "<|start_of_role|>{}<|end_of_role|>{}"
     text = f"{turn.format('user', request)}<|end_of_text|>\n{turn.format('assistant', opening)}"
     return load_codec(GRANITE).encode_text(text)
 
 
-def _rewrite() -> list[int]:
+def _rewriting_prompt() -> list[int]:
     code = inspect.getsource(textwrap.TextWrapper._handle_long_word)
     request = "Rename `space_left` to `room` in this code, and print all of it, comments too."
     return _prompt(f"{request}\n\n```python\n{textwrap.dedent(code)}```", "```python\n")
 
 
 def _measure(url: str, prompts: Iterator[list[int]]) -> list[float]:
-    before = httpx.get(f"{url}/v1/status", trust_env=False).json()
+    """Return the next reply's decode rate, and its drafted and accepted tokens."""
+    before = gateway_status(url)
     tps = Stream(url, next(prompts), TOKENS).finish().decode_tps
-    after = httpx.get(f"{url}/v1/status", trust_env=False).json()
+    after = gateway_status(url)
     return [tps, *(after[key] - before[key] for key in ("drafted_tokens", "accepted_tokens"))]
 
 
 def drafts() -> None:
     model = granite_gguf()
     essays = [_prompt(f"Write a long essay on {topic}.") for topic in _TOPICS]
-    works = {"Rewriting a file": [_rewrite()], "Free prose": essays}
+    works = {"Rewriting a file": [_rewriting_prompt()], "Free prose": essays}
 
     rows = []
     with contextlib.ExitStack() as stack:
@@ -61,11 +61,12 @@ def drafts() -> None:
             for spec in (0, SPEC)
         }
         for url in urls.values():
-            Stream(url, _rewrite(), 32).finish()  # pages the weights in
+            Stream(url, _rewriting_prompt(), 32).finish()  # pages the weights in
         for work, prompts in works.items():
             arms = {n: partial(_measure, url, itertools.cycle(prompts)) for n, url in urls.items()}
             (plain, *_), (tps, drafted, accepted) = alternate(arms).values()
-            ratio, counts = f"{tps / plain:.2f}x", f"{accepted:.0f} of {drafted:.0f}"
+            ratio = f"{tps / plain:.2f}x"
+            counts = f"{accepted:.0f} of {drafted:.0f}"
             rows.append([work, f"{plain:.1f}", f"{tps:.1f}", ratio, counts])
     print_table(
         f"Granite Q4_K_M, one stage, {TOKENS} greedy tokens, in tok/s",
@@ -75,12 +76,13 @@ def drafts() -> None:
 
 
 def _constructed_model(path: Path) -> Path:
-    """The thin model, edited so that a token mostly decides the next one.
+    """Write the thin model, edited so that a token mostly decides the next one.
 
     Its draft layer knows that much, and nothing of what the 48 layers add.
     """
     write_model(path, THIN, THIN_FORMATS | {"token_embd": "F32", "eh_proj": "F32"}, has_draft=True)
-    tensors, draft = read_header(path).tensors, f"blk.{THIN.layers}.nextn."
+    tensors = read_header(path).tensors
+    draft = f"blk.{THIN.layers}.nextn."
 
     def stored(name: str, kind: Any = np.float32) -> Any:
         tensor = tensors[f"{name}.weight"]
@@ -95,7 +97,7 @@ def _constructed_model(path: Path) -> Path:
 
 
 def draft_layer() -> None:
-    """Lookups have an arm of their own, since a random model's reply may repeat itself."""
+    """Time a draft layer. Lookups have an arm too, since a random model may repeat itself."""
     settings = {
         "No drafts": (),
         "Lookups alone": ("--spec", SPEC, "--draft", "none"),
@@ -104,7 +106,8 @@ def draft_layer() -> None:
     prompts = [random_prompt(32, THIN.vocabulary) for _ in range(2 * ROUNDS + 1)]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model, arms = _constructed_model(folder / "constructed.gguf"), {}
+        model = _constructed_model(folder / "constructed.gguf")
+        arms = {}
         for name, flags in settings.items():
             workers = stack.enter_context(services(*[("worker", "--threads", 1)] * 2))
             layout = "--workers", ",".join(workers), "--slots", 1, "--context", 512

@@ -17,6 +17,9 @@ from tests.support.scenarios import (
     short_wait_s,
 )
 
+_BUCKETS = 4
+_BUCKET_TOKENS = 100_000
+
 
 def simulated() -> None:
     policies: dict[str, Callable[[], Policy]] = {
@@ -51,16 +54,20 @@ def simulated() -> None:
 
 
 def _long_conversations() -> None:
-    simulation = four_agents(turn_tokens=20_000, end_tokens=400_000)
+    """Print how much of four growing conversations is prefilled, and the scheduler's own time."""
+    simulation = four_agents(turn_tokens=20_000, end_tokens=_BUCKETS * _BUCKET_TOKENS)
     scheduler = simulation.scheduler
-    spent_s, steps = [0.0] * 5, [0] * 5  # by the longest open prompt, in hundreds of thousands
+    # Both are by the bucket of the longest open prompt.
+    spent_s = [0.0] * (_BUCKETS + 1)
+    steps = [0] * (_BUCKETS + 1)
 
     def timed(method: Any, is_step: bool, *arguments: Any) -> Any:
-        band = max((len(each.prompt) for each in scheduler.requests.values()), default=0) // 10**5
+        longest = max((len(each.prompt) for each in scheduler.requests.values()), default=0)
+        bucket = longest // _BUCKET_TOKENS
         start = time.perf_counter()
         result = method(*arguments)
-        spent_s[band] += time.perf_counter() - start
-        steps[band] += is_step
+        spent_s[bucket] += time.perf_counter() - start
+        steps[bucket] += is_step
         return result
 
     for name in ("update", "schedule"):
@@ -77,10 +84,10 @@ def _long_conversations() -> None:
         ["Prompt tokens", "Steps", "Microseconds a step"],
         (
             [
-                f"{b}00k-{b + 1}00k".removeprefix("00"),
-                steps[b],
-                f"{1e6 * spent_s[b] / steps[b]:.0f}",
+                f"{bucket * _BUCKET_TOKENS:,} to {(bucket + 1) * _BUCKET_TOKENS:,}",
+                steps[bucket],
+                f"{1e6 * spent_s[bucket] / steps[bucket]:.0f}",
             ]
-            for b in range(4)
+            for bucket in range(_BUCKETS)
         ),
     )

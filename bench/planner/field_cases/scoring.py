@@ -130,7 +130,7 @@ def _with_room_for(problem: Problem, placement: Placement, host_layers: tuple[in
     """Give each card the memory that leaves just so many layers' experts on the host."""
     devices = list(problem.devices)
     for (index, first, end), count in zip(placement.stages(), host_layers, strict=True):
-        layers = (np.array(first), np.array(end))
+        layers = np.array(first), np.array(end)
         chunk = problem.chunks[0]
         whole = engine_rules(problem).card_memory(problem, devices[index], *layers, chunk)
         sizes = [x.experts * x.expert_bytes for x in problem.shape.layers[first:end] if x.experts]
@@ -173,5 +173,6 @@ def shape_error(case: Case, rule: Rule) -> float:
 
 
 def _scores(case: Case, rule: Rule) -> tuple[Floats, Floats]:
+    """Return the rule's score and the measured speed of each arm."""
     arms = case.scored_arms
     return np.array([rule(case, a) for a in arms]), np.array([a.measured[case.speed] for a in arms])

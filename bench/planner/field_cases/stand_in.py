@@ -6,28 +6,28 @@ from evener.checkpoint.formats import FORMATS
 from evener.planning.memory import GIB
 from evener.planning.model_shape import LayerShape, ModelShape
 
-# Every Qwen hybrid among the cases has these sizes.
+# Every Qwen hybrid in the cases has a delta net of these sizes.
 _DELTA_KEY_WIDTH = 2048
 _DELTA_VALUE_WIDTH = 4096
 _DELTA_HEAD_DIM = 128
 
 
 def stand_in(model: dict[str, Any]) -> ModelShape:
-    """Dense weights take the assumed format, and the experts share the rest of the file."""
+    """Estimate a shape. Dense weights take the assumed format, and experts the rest of the file."""
     (kind,) = (x for x in FORMATS.values() if x.name == model["dense_format_assumed"])
-    per_weight = kind.block_bytes / kind.block_values
+    bytes_per_weight = kind.block_bytes / kind.block_values
     hidden = model["hidden"]
     query_width = model["heads"] * model["head_dim"]
-    every: int = model.get("attention_every", 1)
+    attention_every: int = model.get("attention_every", 1)
     kv_width = 2 * model["kv_heads"] * model["head_dim"]
     dense_layers = model.get("dense_layers", 0)
-    stored = model["layers"] + model.get("draft_layers", 0)
+    stored = model["layers"] + model.get("draft_layers", 0)  # the layers in the file
 
     def is_recurrent(index: int) -> bool:
-        return (index + 1) % every > 0
+        return (index + 1) % attention_every > 0
 
     def dense_weights(index: int) -> int:
-        mixer = kv_width + query_width * (3 if every > 1 else 2)  # a hybrid gates its attention
+        mixer = kv_width + query_width * (3 if attention_every > 1 else 2)  # a hybrid has a gate
         if is_recurrent(index):
             mixer = 2 * _DELTA_KEY_WIDTH + 3 * _DELTA_VALUE_WIDTH
         width = model["dense_width"] if index < dense_layers else model.get("shared_width", 0)
@@ -35,9 +35,9 @@ def stand_in(model: dict[str, Any]) -> ModelShape:
 
     def dense_bytes(index: int) -> int:
         router = 0 if index < dense_layers else 4 * hidden * model["experts"]
-        return int(dense_weights(index) * per_weight + router)
+        return int(dense_weights(index) * bytes_per_weight + router)
 
-    table_bytes = int(hidden * model["vocabulary"] * per_weight)
+    table_bytes = int(hidden * model["vocabulary"] * bytes_per_weight)
     all_experts = model["file_gib"] * GIB - 2 * table_bytes - sum(map(dense_bytes, range(stored)))
 
     def layer(index: int) -> LayerShape:
