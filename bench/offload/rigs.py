@@ -1,7 +1,7 @@
 """Times the split that each objective picks, beside the even split, on two emulated cards.
 
 The picks are those of a first start, which has only its probes to go by. The cards' order is fixed.
-The planner chooses the chunk size of every split, the even one included.
+Behind a slow link, the planner chooses the chunk size of every split, the even one included.
 """
 
 from collections.abc import Sequence
@@ -18,12 +18,7 @@ from tests.support.servers import serve, services
 
 _PROMPT_TOKENS = 2048
 _OUTPUT_TOKENS = 256
-_RIGS = {
-    # Decode is fastest with most layers on the first card, and prefill with half on each.
-    # The sizes differ because the gateway averages the speeds of cards that have the same name.
-    "A fast and a slow card": (Card(0.5, 0.5, decode_threads=2), Card(0.45, 0.5)),
-    "A fast and a slow link": FAST_AND_SLOW_LINK,
-}
+_WIDE_LINK_GBPS = 25  # PCIe 4.0 x16
 _EVEN = "The even split"
 # Each arm's body for `POST /v1/plan`.
 _ARMS: dict[str, dict[str, object]] = {
@@ -38,20 +33,25 @@ class _Placement(NamedTuple):
 
 
 def rigs() -> None:
-    for name, cards in _RIGS.items():
-        _compare(name, cards)
+    # Decode is fastest with most layers on the first card, and prefill with half on each.
+    # Their sizes differ because the gateway averages the speeds of cards that have one name.
+    unequal = Card(0.5, _WIDE_LINK_GBPS, decode_threads=2), Card(0.45, _WIDE_LINK_GBPS)
+    # The chunk is fixed because a prompt of one chunk would get the first card's second thread,
+    # and so both cores. On wide links a larger chunk saves next to no copying.
+    _compare("A fast and a slow card", unequal, "--chunk", 256)
+    _compare("A fast and a slow link", FAST_AND_SLOW_LINK)
 
 
-def _compare(rig_name: str, cards: Sequence[Card]) -> None:
-    flags = "--devices", "gpu0,gpu1", "--slots", 1, "--park-gib", 0
-    flags_of_work = "--prompt-tokens", _PROMPT_TOKENS, "--output-tokens", _OUTPUT_TOKENS
-    context = "--context", _PROMPT_TOKENS + _OUTPUT_TOKENS
+def _compare(rig_name: str, cards: Sequence[Card], *rig_flags: object) -> None:
+    flags = (
+        *("--devices", "gpu0,gpu1", "--slots", 1, "--park-gib", 0),
+        *("--prompt-tokens", _PROMPT_TOKENS, "--output-tokens", _OUTPUT_TOKENS),
+        *("--context", _PROMPT_TOKENS + _OUTPUT_TOKENS, *rig_flags),
+    )
     with (
         empty_cache(),
         services(*worker_commands(cards)) as workers,
-        serve(
-            granite_gguf(), "--workers", ",".join(workers), *flags, *flags_of_work, *context
-        ) as served,
+        serve(granite_gguf(), "--workers", ",".join(workers), *flags) as served,
         connect(served.url) as client,
     ):
         plans = {
