@@ -91,6 +91,7 @@ def agent_turn(arguments: Sequence[str]) -> None:
 
 
 def _cpu_ms(gateway: psutil.Process, work: Callable[[], None]) -> float:
+    """Return the CPU time that the gateway spends while `work` runs."""
     before_s = cpu_seconds(gateway)
     work()
     time.sleep(_RELEASE_S)
@@ -115,6 +116,8 @@ def _rounds_to_reach(depth: int, served: Served) -> int:
 
 @contextlib.contextmanager
 def _senders(served: Served) -> Iterator[dict[str, Send]]:
+    """Yield a sender for each API, by its name."""
+
     def post(route: str, body: Callable[..., Any], rounds: Sequence[Round], salt: str) -> None:
         reply = http.post(route, json=body(rounds) | {"stream": True, "cache_salt": salt})
         if '"tool_0"' not in reply.text:
@@ -141,6 +144,7 @@ def _senders(served: Served) -> Iterator[dict[str, Send]]:
 
 @contextlib.contextmanager
 def _served(context: int) -> Iterator[tuple[Served, _Worker]]:
+    """Start a real gateway and planner in front of the scripted worker."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         worker = _Worker(_write_model(folder))  # type: ignore[no-untyped-call]

@@ -67,7 +67,7 @@ def random_prompt(tokens: int, vocabulary: int) -> list[int]:
 class Stream(threading.Thread):
     """A stream sends one greedy completion at once, and notes when each of its events arrives.
 
-    An event may hold several tokens. Only the first counts if it has no text.
+    Each token that adds text has an event. An event without text counts only if it is the first.
     """
 
     def __init__(self, url: str, prompt: Sequence[int] | str, tokens: int) -> None:

@@ -27,7 +27,6 @@ def contention() -> None:
                 if not stream.is_alive():
                     return [stream.finish().decode_tps]
                 stream.abandon()
-                # The rate is then so low that each event holds one token.
                 return [len(stream.arrivals) / _GIVE_UP_S]
 
         decode_tps(is_loaded=False)  # pages the weights in

@@ -27,12 +27,14 @@ def _move(url: str, split: int) -> None:
 
 
 def _split(url: str) -> int:
+    """Return the split in force, once any move has ended."""
     while not (reply := httpx.get(f"{url}/v1/plan", trust_env=False)).is_success:
         time.sleep(0.1)  # the split is moving
     return int(reply.json()["plans"][0]["split"][0])
 
 
 def restore() -> None:
+    """Time a conversation's prefill, its return from disk, and its pause while the split moves."""
     model = granite_gguf()
     prompt = fresh_prompt(STORED_TOKENS)
     flags = "--cpu-workers", 2, "--disk-cache-gib", 2

@@ -30,6 +30,7 @@ _CMAKE_OPTIONS = [
 
 
 def built_program(name: str) -> Path | None:
+    """Return llama.cpp's program of this name, or None if it has not been built."""
     path = Path(os.environ.get("LLAMA_BIN") or BENCH_FOLDER / "llama.cpp" / "bin") / name
     return path if path.exists() else None
 
@@ -66,6 +67,7 @@ def rpc_server(threads: int) -> Iterator[str]:
 
 
 def granite_gguf(quantisation: str = "Q4_K_M") -> Path:
+    """Return Granite in this quantisation, which the first call makes."""
     path = BENCH_FOLDER / f"granite-{quantisation}.gguf"
     bf16 = BENCH_FOLDER / "granite-BF16.gguf"
     partial = BENCH_FOLDER / "partial.gguf"
@@ -88,6 +90,7 @@ def convert_to_gguf(hub_id: str, outtype: str, path: Path) -> None:
 
 
 def random_gguf(name: str, config: Config, formats: Mapping[str, str], alike: bool = False) -> Path:
+    """Return a model of random weights, which the first call with this name makes."""
     if not (path := BENCH_FOLDER / f"{name}.gguf").exists():
         print(f"Making {path.name}, once", flush=True)
         BENCH_FOLDER.mkdir(parents=True, exist_ok=True)

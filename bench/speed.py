@@ -111,6 +111,7 @@ def wide() -> None:
 
 
 def thin() -> None:
+    """Time a token's fixed cost, on a model with next to no arithmetic."""
     model = random_gguf("thin", THIN, THIN_FORMATS)
     shape = read_shape(str(model), "none")
     half = THIN.layers // 2
@@ -118,6 +119,7 @@ def thin() -> None:
     fixed_bytes = held.dense_bytes + held.kv_bytes + held.buffer_bytes
 
     def cards(cached: float) -> Sequence[object]:
+        """Return the flags of an emulated card with room for `cached` times its experts."""
         return "--memory-gib", (fixed_bytes + cached * held.expert_bytes) / GIB
 
     layouts = {

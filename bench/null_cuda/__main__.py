@@ -15,6 +15,7 @@ from evener.checkpoint import read_shape
 def main(
     library: str, engine: str, model: str, last_row: str, memory_gib: str, output: str
 ) -> None:
+    """Write the rows to `output` as JSON. A `memory_gib` of 0 keeps the scenario's own share."""
     quieten_logs()
     (scenario,) = (each for each in SCENARIOS if last_row in each.rows)
     shape = read_shape(model, "none")

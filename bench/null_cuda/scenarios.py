@@ -39,6 +39,7 @@ class Conversation:
         self.position = 0
 
     def step(self, tokens: int) -> Counts:
+        """Run and count one step. A step of one token is a decode step."""
         self.device.route(self.shape.top_k, self.position, is_decode=tokens == 1)
         counts = self.device.count(lambda: self.engine.run(self.position, tokens))
         self.position += tokens
@@ -86,6 +87,7 @@ def _chunk_and_token(conversation: Conversation) -> Iterator[Row]:
 
 
 def _with_short_reads(conversation: Conversation) -> Iterator[Row]:
+    """Yield the rows of a chunk and a token, and then of prefills of 64 and of 600 tokens."""
     yield from _chunk_and_token(conversation)
     for tokens in (64, 600):
         reads = []
@@ -96,11 +98,13 @@ def _with_short_reads(conversation: Conversation) -> Iterator[Row]:
 
 
 def _one_chunk(conversation: Conversation) -> Iterator[Row]:
+    """Yield the row of a long prompt's last chunk."""
     conversation.adapt()
     yield _row(conversation.read(_DEPTH)[-1:])
 
 
 def _long_prompt(conversation: Conversation) -> Iterator[Row]:
+    """Yield the row of a whole long prompt, with all of its chunks added up."""
     conversation.adapt()
     yield _row([total(conversation.read(LONG_PROMPT_TOKENS))], chunk=conversation.engine.chunk)
 
@@ -125,10 +129,10 @@ def _agent(conversation: Conversation) -> Iterator[Row]:
 
 
 def _overtaking(conversation: Conversation) -> Iterator[Row]:
-    """Let decode steps and other reads overtake a prompt's chunks, and then refill the cache."""
+    """Let decode steps and short prefills overtake a prompt's chunks, and then refill the cache."""
     evener = conversation.engine
     assert isinstance(evener, Evener)
-    positions = [0, 0, 0]  # of the long prompt's slot, the other reads' and the decoding one
+    positions = [0, 0, 0]  # of the long prompt's slot, the short prefills' and the decoding one
 
     def advancing(slot: int, tokens: int) -> Iterator[None]:
         """Run a slot's next step, and restore its routing after each step that overtakes it."""
@@ -141,7 +145,7 @@ def _overtaking(conversation: Conversation) -> Iterator[Row]:
             route()
 
     def overtake(slot: int, tokens: int) -> None:
-        """Run a read, which decode steps overtake in their turn."""
+        """Run a short prefill, which decode steps overtake in their turn."""
         for turn, _ in enumerate(advancing(slot, tokens)):
             if turn % 16 == 0:
                 decode(1)
@@ -158,7 +162,7 @@ def _overtaking(conversation: Conversation) -> Iterator[Row]:
                     decode(2)
                 if turn == 10:
                     overtake(1, tokens)
-        decode(2)  # so that this read begins while the expert cache is being refilled
+        decode(2)  # so that this prefill begins while the expert cache is being refilled
         overtake(1, 600)
         decode(80)
 

@@ -58,6 +58,7 @@ class Workload:
         return read_shape(str(self.model), "none")
 
     def context(self, prompt_tokens: int) -> int:
+        """Return a context that holds this prompt and its reply, with a margin."""
         return prompt_tokens + self.output_tokens + 256
 
 

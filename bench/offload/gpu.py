@@ -46,6 +46,7 @@ tiny = partial(compare, "tiny")
 
 
 def _prefill_and_decode(work: Workload, route: Route, share: float) -> None:
+    """Compare the engines' rates, each with `share` of the experts on the card."""
     context = work.context(work.prompt_tokens)
     theirs = {}
     for flags in _peer_settings(work, share):
@@ -96,6 +97,7 @@ def _long_prompt(work: Workload, route: Route) -> None:
 
 
 def _agent(work: Workload, route: Route) -> None:
+    """Compare the engines on an agent's turns, each with half of the experts on the card."""
     turn_tokens = work.agent_read_tokens + work.agent_output_tokens
     context = work.context(work.agent_depth + (_AGENT_TURNS + 1) * turn_tokens)
     chunk = min(work.chunks)  # a turn's new tokens fit even the smallest chunk
@@ -145,6 +147,7 @@ def _peer_experts(work: Workload, share: float) -> list[Flags]:
 
 
 def _peer_settings(work: Workload, share: float) -> list[Flags]:
+    """Return the flags of each llama-server that is to be timed."""
     if share == 1:
         return [("-ub", chunk) for chunk in work.chunks]
     whole_layers, cache, sharing_cache = _peer_experts(work, share)

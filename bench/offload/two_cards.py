@@ -157,20 +157,24 @@ def _compute_s(measured_ms: float) -> float:
 
 
 def _link_bytes(counted: Row, card: int) -> float:
+    """Return the counted bytes on this card's link, in both directions."""
     return float(counted[f"upload_bytes_{card}"] + counted[f"download_bytes_{card}"])
 
 
 def _hand_off_bytes(shape: ModelShape) -> int:
+    """Return the bytes of activations that the whole prompt passes between the stages."""
     return LONG_PROMPT_TOKENS * hand_off_bytes_per_token(shape)
 
 
 def _listed() -> CatalogEntry:
+    """Return the catalog's entry for the card."""
     listed = find_card(_CARD)
     assert listed
     return listed
 
 
 def _card(speed_up: float = 1.0) -> Device:
+    """Return the catalog's card, with its clock and its memory `speed_up` times as fast."""
     listed = _listed()
     return Device(
         "gpu0",
@@ -190,6 +194,7 @@ def _measured_card(shape: ModelShape) -> Device:
 
 
 def _predicted(shape: ModelShape, card: Device, gib: float, chunk: int) -> Plan:
+    """Return the planner's plan for two such cards of `gib` each, at the even split."""
     devices = tuple(
         dataclasses.replace(card, id=f"gpu{index}", free_gib=gib, h2d_gbps=gbps)
         for index, gbps in enumerate(TWO_LINKS_GBPS)

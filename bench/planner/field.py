@@ -27,6 +27,7 @@ from planner_svc.planner import rank
 
 
 def field() -> None:
+    """Refit the constants, and score the planner on the published sweeps and speeds."""
     sweeps = load_cases()
     speeds = load_cases(SPEEDS)
     cases = sweeps + speeds

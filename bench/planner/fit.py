@@ -41,6 +41,7 @@ class Fitter:
         self._jacobian = np.empty(0)
 
     def fit(self, start: Constants, rounds: int = 3) -> Constants:
+        """Return constants fitted on all cases. Each round takes a new Jacobian, and two steps."""
         for _ in range(rounds):
             logs = _logs(start)
             now = self._errors(logs)

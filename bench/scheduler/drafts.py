@@ -50,6 +50,7 @@ def _measure(url: str, prompts: Iterator[list[int]]) -> list[float]:
 
 
 def drafts() -> None:
+    """Time drafts from lookups, on a reply that copies its prompt and on one that does not."""
     model = granite_gguf()
     essays = [_prompt(f"Write a long essay on {topic}.") for topic in _TOPICS]
     works = {"Rewriting a file": [_rewriting_prompt()], "Free prose": essays}
