@@ -124,6 +124,7 @@ class EmbeddingTables:
         return np.asarray((ids[..., None] == np.arange(size)).sum(1), np.float32)
 
     def look_up(self, table: Weight, lookup: Lookup, batch: Batch) -> NDArray[np.float32]:
+        """Return the batch's embeddings from a table, as [tokens, values], or an image's own."""
         stored = self._tensors[table.name]
         ids = batch.token_ids(lookup.lookback)
         is_image = images.is_image(ids)

@@ -69,6 +69,7 @@ def random_weights(
         for at, ratio in _FACTORS.get(kind.name, {0: 1}).items():
             blocks[: len(scales), at : at + 2].view(np.float16)[:, 0] = scales * ratio
 
+    # A product's size with factors of one, measured on a few blocks, is then divided out.
     set_scales(np.ones(min(len(blocks), 256)))
     size = math.sqrt(np.square(dequantise(blocks[:256], kind)).mean() * shape[-1])
     set_scales(rng.uniform(0.5, 1.5, len(blocks)) * rng.choice([-1, 1], len(blocks)) / size)

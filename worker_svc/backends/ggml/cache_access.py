@@ -54,14 +54,14 @@ class CacheAccess:
         self._caches = caches
 
     def store_groups(self, rows: Node, cache: GroupCache) -> None:
+        """Store a row for each group of tokens that may end in the batch, under its number."""
         counts = [math.ceil(span.tokens / cache.group) for span in self._batch.spans]
         starts = itertools.accumulate(counts, initial=0)
         numbers = partial(group_numbers, group=cache.group)
         for span, start, count in zip(self._batch.spans, starts, counts, strict=False):
             target = self._cache(cache.key, span)
-            self._set_rows(
-                target, rows.narrow(0, start, count), ("groups", cache.group), span, numbers
-            )
+            own = rows.narrow(0, start, count)
+            self._set_rows(target, own, ("groups", cache.group), span, numbers)
 
     def _set_rows(
         self, cache: Node, new: Node, name: Hashable, span: Span, rows: ByPosition

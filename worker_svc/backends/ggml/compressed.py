@@ -85,6 +85,7 @@ class CompressedAttentionBuilder(AttentionBuilder):
     """A query's keys are its window's and then the compressed rows, padded as kernels need."""
 
     def attend(self, q: Node, kv: Node, compressed: GroupCache, picks: Node | None) -> Node:
+        """Attend to the window and to each query's `picks` of the compressed rows, or to all."""
         outputs = []
         for span in self._batch.spans:
             picks_all = not picks or span.kv_end // compressed.group <= picks.shape[1]
@@ -121,6 +122,7 @@ class CompressedAttentionBuilder(AttentionBuilder):
         return [output.reshape(*q.shape)]
 
     def _decode_mask(self, compressed: GroupCache, picks: Node | None, span: Span) -> Node:
+        """Return the mask over a decode step's keys: the window's, then the compressed rows."""
         graph = self._graph
         ring_rows = self._cache(self._spec.keys, span).shape[0]
         window = min(ring_rows, span.kv_end)
@@ -186,6 +188,7 @@ class CompressedAttentionBuilder(AttentionBuilder):
         return self._graph.concat(parts, len(outer))
 
     def _joined_mask(self, of_window: Node, of_rows: Node) -> Node:
+        """Join the two masks, and hide the padding that follows the compressed rows."""
         tokens, count = of_rows.shape
         parts = [of_window, of_rows]
         if missing := -count % KV_PADDING:

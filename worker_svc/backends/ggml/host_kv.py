@@ -109,6 +109,7 @@ class HostCache(PooledCache):
         self._tables[slot].evict(slice(start // self._group, math.ceil(end / self._group)))
 
     def _read_back(self, copy: GgmlTensor, span: Span) -> None:
+        """Download the span's new rows from the card's copy of the cache."""
         rows = self._card.read(copy, span.tokens * self.row_bytes, span.position * self.row_bytes)
         self.write(span.slot, rows.reshape(span.tokens, -1), span.position)
 

@@ -15,6 +15,7 @@ from worker_svc.backends.ggml.tensor import floats, ints
 
 class PoolingBuilder(CacheAccess):
     def __call__(self, values: Node, gates: Node, pooling: Pooling, bias: Node | None) -> Node:
+        """Return a row for each group: its tokens' values, weighted by a softmax of their gates."""
         graph = self._graph
         both = graph.concat([values, gates], 1)
         pooled = []

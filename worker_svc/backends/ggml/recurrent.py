@@ -21,6 +21,7 @@ Advance = Callable[..., tuple[Node, Node]]  # from a state and updates, to the n
 def causal_conv(
     x: Node, taps: Node, dilation: int, cache: GgmlCache, spans: tuple[Span, ...]
 ) -> Node:
+    """Filter each channel of [tokens, channels] with its taps, after the cached earlier tokens."""
     graph = x.graph
     channels, count = taps.shape
     is_fused = dilation == 1 and count in _FUSED_TAPS and channels % _FUSED_CHANNELS == 0

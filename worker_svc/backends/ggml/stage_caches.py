@@ -67,6 +67,7 @@ class StageCaches(dict[CacheKey, GgmlCache]):
         self._allocate(device, {key: spec for key, spec in specs.items() if key not in self})
 
     def resize(self, slot: int, tokens: int) -> None:
+        """Set a slot's share of the pool. If it outgrows its extent, all extents are laid anew."""
         kept = self._rooms.copy()
         self._rooms[slot] = tokens
         if tokens > self.extents[slot]:

@@ -57,6 +57,7 @@ class StateStack:
 def stack_states(
     device: GgmlDevice, specs: Mapping[CacheKey, RecurrentState], slots: int, drafts: int
 ) -> list[StateStack]:
+    """Allocate the states, with those of one shape in as few stacks as the size limit allows."""
     keys_by_spec = defaultdict[RecurrentState, list[CacheKey]](list)
     for key, spec in specs.items():
         keys_by_spec[spec].append(key)

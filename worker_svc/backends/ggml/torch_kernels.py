@@ -153,6 +153,7 @@ def _view(tensor: TensorStruct) -> Tensor:
 
 
 def _node(kernel: Callable[..., None], shape: tuple[int, ...], x: Node, *more: GgmlTensor) -> Node:
+    """Return a custom node of this shape, which the kernel computes from the other tensors."""
     operands = [x.graph.operand(each) for each in (x, *more)]
     sources = (ctypes.c_void_p * len(operands))(*operands)
     custom = sources, len(sources), _callback(kernel), _EVERY_THREAD, threading.get_ident()
