@@ -71,6 +71,7 @@ def _identity(spec: StageSpec, backend: str, *model: str) -> str:
 
 
 def _is_running(locks: int, run_id: str) -> bool:
+    """Return whether some server holds the lock on this run's byte of the open file `locks`."""
     return _lock(locks, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, run_id) != fcntl.F_UNLCK
 
 

@@ -11,7 +11,10 @@ from worker_svc.backends.ggml.graph import Node
 def stream_weights(
     logits: Node, scales: Node, biases: Node, mixing: StreamMixing
 ) -> tuple[Node, Node, Node]:
-    """Return pre, post and comb. The first two share their kernels, as [tokens, 2, streams]."""
+    """Return the weights by which a block reads the streams, writes to them, and mixes them.
+
+    Those are called pre, post and comb. The first two share their kernels, as [tokens, 2, streams].
+    """
     graph = logits.graph
     tokens, count = logits.shape
     streams = math.isqrt(count)
