@@ -70,6 +70,7 @@ async def _open(
     rest: Address,
     grpc: Address,
 ) -> AsyncIterator[Gateway]:
+    """Run the REST and gRPC servers over `served`, and stop all three on leaving."""
     _check_open_file_limit(settings)
     rest_server = http_server(app, settings.clients)
     with rest.listen() as listener:
@@ -94,7 +95,7 @@ async def _report_health(served: _Served, server: Server) -> None:
 
 
 def _check_open_file_limit(settings: Settings) -> None:
-    """The event loop drops, without a word, a connection that it has no descriptor for."""
+    """Warn of a low limit, since the event loop silently drops a connection that is over it."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = _OWN_FILES + settings.policy.max_queue
     if limit < needed:

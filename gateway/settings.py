@@ -72,9 +72,8 @@ class Settings:
     log_prompts: Path | None = None
     defaults: Defaults = field(default_factory=Defaults)
     intervals: Intervals = field(default_factory=Intervals)
-    run_id: str = field(
-        default_factory=lambda: secrets.token_hex(16)
-    )  # names this run to its workers
+    # This names the gateway's run to its workers.
+    run_id: str = field(default_factory=lambda: secrets.token_hex(16))
 
 
 def servable_shape(
@@ -85,7 +84,10 @@ def servable_shape(
     draft: str = NONE,
     vision: VisionOptions = NO_VISION,
 ) -> tuple[ModelShape, list[str]]:
-    """The shape and the parts skipped, after every check that needs no weights or workers."""
+    """Return the model's shape, and the names of its parts that will not be run.
+
+    This makes every check of the model and the flags that needs no weights or workers.
+    """
     skipped = check_runnable(model)
     shape = read_shape(model, quantize, draft)
     if shape.draft_layer and "draft layer" in skipped:
@@ -98,9 +100,9 @@ def servable_shape(
     if options.kv_resident:
         check_kv_resident(shape, options.kv_resident, options.spec)
     context = options.context or 0
-    if stretch := yarn_factor(rope_scaling, shape, context):
-        check_runnable(model, stretch)
-    if context / shape.trained_context > max(1, stretch):
+    if factor := yarn_factor(rope_scaling, shape, context):
+        check_runnable(model, factor)
+    if context / shape.trained_context > max(1, factor):
         raise InputError(
             f"--context is {context}, and {shape.name} was trained on {shape.trained_context} "
             "tokens. Lower it, or stretch the model with --rope-scaling yarn."
@@ -109,7 +111,7 @@ def servable_shape(
 
 
 def yarn_factor(rope_scaling: str, shape: ModelShape, context: int) -> float:
-    """What `--rope-scaling` stretches positions by. 0 leaves the model's own scaling."""
+    """Return the YaRN factor that `--rope-scaling` asks for, or 0 for the model's own scaling."""
     kind, _, given = rope_scaling.partition(":")
     if rope_scaling == "model" or (rope_scaling == "yarn" and context <= shape.trained_context):
         return 0.0

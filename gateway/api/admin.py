@@ -58,7 +58,7 @@ class VersionedRanking(Ranking):
 
 
 def _plan_body_schema() -> dict[str, Any]:
-    """For the OpenAPI document alone: `plan_request_from_json` checks the body."""
+    """Return a schema for the OpenAPI document only. `plan_request_from_json` checks the body."""
     options = TypeAdapter(PlanOptions).json_schema()["properties"]
     for option in options.values():
         option.pop("default", None)  # they are the gateway's own flags
@@ -91,7 +91,7 @@ _PlanBody = Annotated[dict[str, Any], WithJsonSchema(_plan_body_schema()), Body(
 
 
 def health_routes(ready_model: Callable[[], str]) -> APIRouter:
-    """`ready_model` returns the model's name, or raises the reason why none can be served."""
+    """Return the health checks. `ready_model` gives the model's name, or raises why it cannot."""
     router = APIRouter(tags=["Monitoring"])
 
     @router.get("/live", summary="Whether the gateway is alive")
@@ -126,13 +126,13 @@ def monitoring_routes(engine: Engine) -> APIRouter:
 
     @router.post("/v1/plan", summary="Rank splits again", responses=ranking)
     async def other_plan(body: _PlanBody) -> Any:
-        """It uses all that has been measured so far, and changes nothing that is running."""
+        """The ranking uses all that has been measured so far. Nothing that is running changes."""
         request = await asyncio.to_thread(_read_plan_body, body, engine.serving.plan_request())
         return ranking_json(await engine.rank(request))
 
     @router.post("/v1/plan/apply", summary="Move to another split", responses=ranking)
     async def apply_plan(body: _PlanBody) -> Any:
-        """To the best plan for this body. Streams pause, and the reply comes once they carry on."""
+        """Move to the best plan for this body. Streams pause, and this returns as they resume."""
         request = await asyncio.to_thread(_read_plan_body, body, engine.serving.plan_request())
         return ranking_json(await engine.apply(request))
 
@@ -145,7 +145,7 @@ def monitoring_routes(engine: Engine) -> APIRouter:
 
 
 def dashboard_routes() -> APIRouter:
-    """Routes and not a mount, so that each file gets `_DASHBOARD_HEADERS`."""
+    """Serve the dashboard's files from routes, since a mount could not add their headers."""
     router = APIRouter(include_in_schema=False)
     files = StaticFiles(packages=[("gateway.monitoring", "dashboard")])
 

@@ -19,7 +19,7 @@ from gateway.api.middleware import add_middleware
 from gateway.api.openai import openai_routes
 from gateway.engine.engine import Engine
 
-# For the OpenAPI document alone: the middleware checks the key.
+# This is for the OpenAPI document only, since the middleware checks the key.
 _KEY = HTTPBearer(auto_error=False, description="The --api-key, if the gateway has one.")
 # The kernel holds this much for a slow reader, which leaves room in its buffer for a last event.
 _UNSENT_BYTES = 2**15
@@ -41,7 +41,8 @@ def engine_app(engine: Engine) -> FastAPI:
         redoc_url=None,
     )
     handle_errors(app)
-    keyed, openai = [Security(_KEY)], openai_routes(engine)
+    keyed = [Security(_KEY)]
+    openai = openai_routes(engine)
     for prefix, routes, errors in [
         ("/v1", openai, OpenAIError),
         ("", anthropic_routes(engine), AnthropicError),

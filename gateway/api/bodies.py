@@ -68,7 +68,7 @@ class MessagePart(BaseModel, abc.ABC):
 
     @functools.cached_property
     def message(self) -> Message:
-        """This is the same object in each turn that repeats the item."""
+        """Return the item's message, which is the same object in each turn that repeats it."""
         return self.plain()
 
 
@@ -117,7 +117,7 @@ class Body(BaseModel):
     )
 
     def options(self, max_tokens: int | None) -> dict[str, Any]:
-        """Arguments for `GenerateRequest`, given the limit in this API's own field."""
+        """Return the arguments for `GenerateRequest`. `max_tokens` is from the API's own field."""
         check_other_fields(self.model_extra or {})
         return {
             "max_tokens": self.n_predict if max_tokens is None else max_tokens,
@@ -201,18 +201,20 @@ class ChatBody(Body):
         return super().options(max_tokens) | {"reasoning_budget": self._reasoning().budget_tokens}
 
     def chat_options(self) -> dict[str, Any]:
-        """Arguments for `Chat`."""
+        """Return the arguments for `Chat` that concern reasoning and the template's variables."""
         asked = self._reasoning()
-        thinking, effort = asked.enabled, asked.effort
+        thinking = asked.enabled
+        effort = asked.effort
         if effort == "none" or thinking is False or asked.budget_tokens == 0:
-            thinking, effort = False, None
+            thinking = False
+            effort = None
         elif effort or asked.budget_tokens:
             thinking = True
         variables = self.chat_template_kwargs or {}
         return {"thinking": thinking, "effort": effort, "variables": variables}
 
     def _reasoning(self) -> Reasoning:
-        """The spellings as one. Of two that say different things, the later here wins."""
+        """Merge the settings for reasoning. `reasoning` beats `thinking`, which beats the rest."""
         merged = Reasoning.model_construct(
             enabled=self.enable_thinking,
             effort=self.reasoning_effort,
@@ -223,9 +225,8 @@ class ChatBody(Body):
                 merged.enabled = given
             elif given:
                 stated = vars(given) | {"enabled": given.is_on}
-                merged = merged.model_copy(
-                    update={k: v for k, v in stated.items() if v is not None}
-                )
+                update = {name: value for name, value in stated.items() if value is not None}
+                merged = merged.model_copy(update=update)
         return merged
 
 
@@ -234,7 +235,7 @@ class ImageUrl(BaseModel):
 
 
 class ContentPart(BaseModel):
-    """One that is neither text nor an image, such as a PDF, is shown to the model as a note."""
+    """A part that is neither text nor an image, such as a PDF, is shown to the model as a note."""
 
     type: str
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
@@ -275,7 +276,8 @@ def or_unknown(union: Any) -> Callable[[Any], Any]:
 
     A client sends back all that a provider once gave it, so a refusal would end its conversation.
     """
-    known = {k for each in get_args(union) for k in get_args(each.model_fields["type"].annotation)}
+    literals = (member.model_fields["type"].annotation for member in get_args(union))
+    known = {kind for literal in literals for kind in get_args(literal)}
 
     def validate(part: Any) -> Any:
         kind = part.get("type") if isinstance(part, dict) else None
@@ -286,6 +288,7 @@ def or_unknown(union: Any) -> Callable[[Any], Any]:
 
 
 def text_of(content: str | Sequence[ContentPart] | None) -> str:
+    """Return a message's content as one text, in which marks stand for its images."""
     if content is None or isinstance(content, str):
         return content or ""
     return images.join_parts([part.as_text() for part in content])

@@ -12,6 +12,7 @@ _TEXTS = {"type": "array", "items": _TEXT}
 
 
 def custom_tool(name: str, description: str | None, grammar: str | None) -> Tool:
+    """Return OpenAI's custom tool, which takes free text, as a function with one parameter."""
     text = _TEXT | ({"description": f"Plain text in this grammar:\n{grammar}"} if grammar else {})
     return Tool(name, description, _object({_INPUT: text}, _INPUT))
 
@@ -21,6 +22,7 @@ def custom_arguments(text: str) -> Json:
 
 
 def custom_input(arguments: str) -> str:
+    """Return the free text of a call to a custom tool, or all its arguments if they lack it."""
     return str(parse_arguments(arguments).get(_INPUT, arguments))
 
 
@@ -127,4 +129,5 @@ _MESSAGES_TOOLS = {
 
 
 def messages_tool(kind: str) -> Tool | None:
+    """Return the function for one of Anthropic's tool types, if it is one that clients run."""
     return next((tool for start, tool in _MESSAGES_TOOLS.items() if kind.startswith(start)), None)

@@ -59,7 +59,7 @@ class AnthropicError(TypedDict):
 
 class AsciiJsonResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
-        """Escaped, since it may quote half a surrogate pair from the request."""
+        """Escape all but ASCII, since a reply may quote half a surrogate pair from the request."""
         return json.dumps(content, separators=(",", ":")).encode()
 
 
@@ -72,7 +72,7 @@ class ApiError:
 
     @classmethod
     def of(cls, error: errors.EvenerError) -> "ApiError":
-        status, code = next(v for kind, v in _STATUSES.items() if isinstance(error, kind))
+        status, code = next(_STATUSES[kind] for kind in _STATUSES if isinstance(error, kind))
         return cls(status, errors.brief(error), code)
 
     def for_openai(self) -> OpenAIError:
@@ -119,11 +119,13 @@ def handle_errors(app: FastAPI) -> None:
 
 
 def _describe_invalid(error: RequestValidationError) -> ApiError:
+    """Return a 400 that names the field at fault by its path in the body."""
     # Of a union's members, the one that got furthest is the one that was meant.
     fault = max(error.errors(), key=lambda e: (len(e["loc"]), e["type"] == "union_tag_invalid"))
     if fault["type"] == "json_invalid" or len(fault["loc"]) < 2:
         return ApiError(400, "The body must be a JSON object.")
-    path, value = [], error.body
+    path = []
+    value = error.body
     for step in fault["loc"][1:]:  # which also names each union's member
         if step in (range(len(value)) if isinstance(value, list) else _keys(value)):
             path.append(str(step))

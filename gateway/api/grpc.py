@@ -26,7 +26,7 @@ from gateway.engine.input_processor import GenerateRequest
 from gateway.text.chat import Chat, Json, Message, Tool, check_embedded_json
 from gateway.text.reply import Call, Delta, Finish
 
-_LEAST_INTERVAL_MS = 50
+_MIN_INTERVAL_MS = 50
 
 
 def server_of(address: Address, servicer: object, clients: Credentials) -> Server:
@@ -98,7 +98,7 @@ class Servicer:
                 release_memory(max(caller.memory.nbytes, MAX_EXPANSION * size_bytes))
 
     async def _plan_request(self, request: planner_pb2.PlanRequest) -> PlanRequest:
-        """As in `POST /v1/plan`: what the request leaves out is the gateway's own."""
+        """Read a plan request. As in `POST /v1/plan`, what it leaves out is the gateway's own."""
         size = MessageSize().with_message(request)
         current_caller().memory.add(size.parsed_bytes(request.ByteSize()))
         if request.HasField("shape") or request.HasField("profile"):
@@ -111,10 +111,11 @@ class Servicer:
 
 
 def status_interval_s(request: gateway_pb2.WatchStatusRequest) -> float:
-    return max(request.interval_ms or 1000, _LEAST_INTERVAL_MS) / 1e3
+    return max(request.interval_ms or 1000, _MIN_INTERVAL_MS) / 1e3
 
 
 def _parse(request: gateway_pb2.GenerateRequest, messages: list[Message]) -> GenerateRequest:
+    """Convert a request, whose chat's `messages` have been converted already."""
     schemas = (tool.parameters_json for tool in request.chat.tools)
     check_embedded_json([request.schema_json, request.chat.variables_json, *schemas])
     prompt: Chat | str | Sequence[int] = list(request.token_ids.ids)
@@ -129,7 +130,7 @@ def _parse(request: gateway_pb2.GenerateRequest, messages: list[Message]) -> Gen
         prompt,
         stop=list(request.stop),
         logit_bias={token: request.logit_bias[token] for token in request.logit_bias},
-        schema=_object(request.schema_json, "schema_json"),
+        schema=_json_object(request.schema_json, "schema_json"),
         grammar=request.grammar,
         dry_sequence_breakers=list(request.dry_sequence_breakers) or None,
         cache_salt=request.cache_salt,
@@ -142,24 +143,24 @@ def _chat(chat: gateway_pb2.Chat, messages: list[Message]) -> Chat:
         messages,
         [
             Tool(
-                t.name,
-                t.description or None,
-                _object(t.parameters_json, "parameters_json"),
-                t.strict,
+                tool.name,
+                tool.description or None,
+                _json_object(tool.parameters_json, "parameters_json"),
+                tool.strict,
             )
-            for t in chat.tools
+            for tool in chat.tools
         ],
         chat.tool_choice or "auto",
         list(chat.allowed_tools),
         parallel_calls=chat.parallel_calls or not chat.HasField("parallel_calls"),
         thinking=chat.thinking if chat.HasField("thinking") else None,
         effort=chat.effort or None,
-        variables=_object(chat.variables_json, "variables_json") or {},
+        variables=_json_object(chat.variables_json, "variables_json") or {},
         continues=chat.continues,
     )
 
 
-def _object(text: str, field: str) -> Json | None:
+def _json_object(text: str, field: str) -> Json | None:
     if not text:
         return None
     try:

@@ -30,7 +30,7 @@ def take_messages(
 
     def count_shared(kept: Sequence[_Item]) -> int:
         pairs = enumerate(zip(kept, data, strict=False))
-        return next((at for at, (old, new) in pairs if old.data != new), min(len(kept), len(data)))
+        return next((i for i, (old, new) in pairs if old.data != new), min(len(kept), len(data)))
 
     caller = current_caller()
     key = "gRPC", caller.tenant, request.cache_salt

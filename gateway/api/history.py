@@ -60,6 +60,8 @@ def chat_route(
 
 
 class ChatRequest(Request):
+    """An HTTP request whose body's first messages may be found in the history, and not parsed."""
+
     def __init__(self, request: Request, field: str, history: PrefixCache[_Item]) -> None:
         super().__init__(request.scope, request.receive)
         self._field = field
@@ -88,7 +90,10 @@ class ChatRequest(Request):
         return self.scope["path"], current_caller().tenant, self._salt
 
     def _parse(self, text: str) -> Any:
-        """Raise ValueError unless the body is valid, with an array of objects for its messages."""
+        """Parse a body, with the kept objects in the place of the messages that it starts with.
+
+        Raise ValueError unless the body is valid, with an array of objects for its messages.
+        """
         opening = re.search(rf'"{self._field}"{_SPACE}:{_SPACE}(\[{_SPACE})(?=\{{)', text)
         if not opening:
             raise ValueError
@@ -101,15 +106,15 @@ class ChatRequest(Request):
         self._salt = json.loads(salt[1]) if salt else ""
         self._found = self._history.find(self._key, count_shared)
         values: list[Any] = [item.value for item in self._found.parts]
-        at = opening.end() + sum(len(item.text) for item in self._found.parts)
+        position = opening.end() + sum(len(item.text) for item in self._found.parts)
         new_texts = []
-        while not (closing := _ARRAY_END.match(text, at)):
-            if not (before := _COMMA_BEFORE_OBJECT.match(text, at) if values else opening):
+        while not (closing := _ARRAY_END.match(text, position)):
+            if not (before := _COMMA_BEFORE_OBJECT.match(text, position) if values else opening):
                 raise ValueError
             value, end = _DECODER.raw_decode(text, before.end())
             values.append(value)
-            new_texts.append(text[at:end])
-            at = end
+            new_texts.append(text[position:end])
+            position = end
 
         # The rest is parsed around a stand-in, which shows that the array was the body's own.
         stand_in = secrets.token_hex(16)

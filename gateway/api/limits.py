@@ -1,4 +1,4 @@
-"""How large a request may be, so that no one request stalls the streams of others."""
+"""Limits the size of a request, so that no one request stalls the streams of others."""
 
 import asyncio
 import ctypes
@@ -36,12 +36,21 @@ def check_size(size_bytes: int) -> None:
 
 
 class BodyLimiter:
-    """Follows JSON in parts, wherever they are cut. Whether it is valid is left to the parser."""
+    """Counts what a JSON body holds as its parts arrive, and raises once that passes a limit.
+
+    Limits on a body's fields would come too late: parsing alone can hold the event loop for
+    seconds. Whether the body is valid is left to the parser.
+    """
 
     def __init__(self) -> None:
-        self._bytes = self._digits = self._values = 0
-        self._containers = self._fractions = self._depth = self._quotes = 0
-        self._open_escape = b""
+        self._bytes = 0
+        self._digits = 0
+        self._values = 0
+        self._containers = 0
+        self._fractions = 0  # each `.` or `e` outside a string, so `true` and `false` count too
+        self._depth = 0
+        self._quotes = 0
+        self._open_escape = b""  # a backslash that ended the last part
 
     def add(self, part: bytes) -> None:
         self._bytes += len(part)
@@ -72,11 +81,11 @@ class BodyLimiter:
 
     @property
     def parsed_bytes(self) -> int:
-        """An upper bound on the memory that the body so far will take."""
+        """Return an upper bound on the memory that the body so far will take."""
         return _parsed_bytes(self._bytes, self._values, self._containers)
 
     def _outside_strings(self, part: bytes) -> bytes:
-        """The brackets, commas and numbers of `part` that no string holds."""
+        """Return the brackets, commas and numbers of `part` that no string holds."""
         text = (self._open_escape + part).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" if text.endswith(b"\\") else b""
         runs = text.translate(None, _NOT_STRUCTURE).split(b'"')
@@ -98,6 +107,7 @@ class MessageSize(NamedTuple):
     containers: int = 0
 
     def with_message(self, message: Message) -> "MessageSize":
+        """Return the size with a message and all within it added, or raise if it is too large."""
         messages = [message]
         values = self.values
         for each in messages:  # which grows
@@ -125,7 +135,10 @@ class MessageSize(NamedTuple):
 
 
 def release_memory(claimed_bytes: int) -> None:
-    """After a large request. A refusal's traceback is a cycle, and glibc keeps what is freed."""
+    """Give memory back to the system shortly after a large request.
+
+    Otherwise a refusal's traceback would stay in a cycle, and glibc would keep what was freed.
+    """
 
     def release() -> None:
         gc.collect()

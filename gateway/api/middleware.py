@@ -50,7 +50,8 @@ class RequestLogMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = bind_request_id(Headers(scope=scope).get(REQUEST_ID_KEY))
         structlog.contextvars.bind_contextvars(route=f"{scope['method']} {scope['path'][:64]}")
-        state, arrived_s = scope.setdefault("state", {}), time.perf_counter()
+        state = scope.setdefault("state", {})
+        arrived_s = time.perf_counter()
 
         async def named_send(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -64,7 +65,8 @@ class RequestLogMiddleware:
 
 def _log_answer(method: str, status: int, arrived_s: float) -> None:
     is_poll = method == "GET" and not 400 <= status < 500  # monitors send these all day
-    (log.debug if is_poll else log.info)(
+    write = log.debug if is_poll else log.info
+    write(
         "request answered" if status < 400 else "request refused",
         status=status,
         ms=round(1e3 * (time.perf_counter() - arrived_s), 1),
@@ -118,6 +120,7 @@ class AuthMiddleware:
 
 
 def _offered_keys(headers: Headers) -> tuple[str | None, ...]:
+    """Return what a request gives as a bearer token, as `x-api-key` and as a Basic password."""
     authorization = headers.get("authorization")
     try:
         basic = base64.b64decode(authorization_value(authorization, "basic") or "")
@@ -128,6 +131,7 @@ def _offered_keys(headers: Headers) -> tuple[str | None, ...]:
 
 
 async def _read_body(receive: Receive, memory: Claim) -> deque[Message]:
+    """Receive a whole body, and claim its memory and check its limits part by part."""
     limiter = BodyLimiter()
     messages = deque[Message]()
     while not messages or messages[-1].get("more_body"):

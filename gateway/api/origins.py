@@ -1,4 +1,4 @@
-"""Which web pages may use the gateway.
+"""Decides which web pages may use the gateway.
 
 Browsers let any page send requests to loopback. They name the page's origin, unless the page has
 pointed its own DNS name at the gateway; then only the Host header gives it away.
@@ -20,7 +20,7 @@ _LOCAL_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa")
 
 
 def parse_origin(text: str) -> str:
-    """`text` as a browser would write it in the Origin header."""
+    """Return a value of `--allow-origin` as a browser would write it in the Origin header."""
     origin = text.lower().removesuffix("/")
     if origin != ANY and not _ORIGIN.fullmatch(origin):
         raise InputError(
@@ -30,13 +30,14 @@ def parse_origin(text: str) -> str:
 
 
 def check_origin(headers: Mapping[str, str], credentials: Credentials) -> None:
+    """Raise if a request comes from a web page that may not use the gateway."""
     if ANY in credentials.origins:
         return
     host = headers.get("host", "").lower()
     # A page that borrows the gateway's address has no key, and its name is not on the certificate.
     if not (credentials.token or credentials.cert):
-        name = _name(host)
-        if not _is_local(name) and name not in map(_name, credentials.origins):
+        name = _host_name(host)
+        if not _is_local(name) and name not in map(_host_name, credentials.origins):
             raise DeniedError(
                 f"Without --api-key, this gateway does not answer to the name '{name}'. "
                 f"Set a key, or pass --allow-origin http://{host}."
@@ -52,12 +53,13 @@ def check_origin(headers: Mapping[str, str], credentials: Credentials) -> None:
         )
 
 
-def _name(authority: str) -> str:
-    """The host in an origin, or in HOST[:PORT]."""
+def _host_name(authority: str) -> str:
+    """Return the host in an origin, or in HOST[:PORT]."""
     return re.sub(r"^.*://|:\d*$", "", authority).strip("[]")
 
 
 def _is_local(name: str) -> bool:
+    """Return whether a host is an IP address, or a name that nobody can register in public DNS."""
     with contextlib.suppress(ValueError):
         return bool(ipaddress.ip_address(name))
     return "." not in name or name.endswith(_LOCAL_SUFFIXES)

@@ -1,4 +1,4 @@
-"""What to do with a field that a request's API does not have: refuse it, or ignore it."""
+"""Decides whether to refuse or to ignore a field that a request's API does not have."""
 
 import functools
 import itertools
@@ -127,6 +127,7 @@ log = structlog.get_logger()
 
 
 def check_other_fields(fields: Mapping[str, Any]) -> None:
+    """Raise for an unknown field that would change the reply, and log the names of the rest."""
     others = {name: value for name, value in fields.items() if value is not None}
     for name in sorted(others.keys() & _UNSUPPORTED.keys()):
         if others[name] not in _UNSUPPORTED[name]:

@@ -32,7 +32,9 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
         if key not in known:
             raise InputError(f"{key:.60} is not a known field.{did_you_mean(key, known)}")
     given: dict[str, Any] = {_FIELDS.get(key, str(key)): value for key, value in body.items()}
-    inventory, shape, options = defaults.inventory, defaults.shape, defaults.options
+    inventory = defaults.inventory
+    shape = defaults.shape
+    options = defaults.options
 
     # Defaults that describe the gateway's own devices, model or engine make no sense for others.
     if (data := given.pop("inventory", None)) is not None:

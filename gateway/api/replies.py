@@ -43,20 +43,21 @@ class Writer(Protocol):
     def fail(self, failure: ApiError) -> Iterable[bytes]: ...
 
     def keep_alive(self) -> Iterable[bytes]:
-        """Something that this API's clients count as a sign of life."""
+        """Return something that this API's clients count as a sign of life."""
 
 
 def data(payload: Mapping[str, Any]) -> bytes:
-    """A server-sent event with no name."""
+    """Return a server-sent event with no name."""
     return format_sse_event(data_str=_to_json(payload))
 
 
 def event(kind: str, **fields: Any) -> bytes:
-    """A named one, whose data repeats the name as its type."""
+    """Return a named server-sent event, whose data repeats the name as its type."""
     return format_sse_event(event=kind, data_str=_to_json({"type": kind, **fields}))
 
 
 def documented_reply(shape: object) -> dict[int | str, dict[str, Any]]:
+    """Return what the OpenAPI document says of a route that gives `shape`, or a stream."""
     fields = {"event": {"type": "string"}, "data": {"type": "string"}}
     content = {EventSourceResponse.media_type: {"schema": {"type": "object", "properties": fields}}}
     description = "The reply, or with `stream` its events."
@@ -70,7 +71,10 @@ async def reply(
     request: Request,
     empty_event: EmptyEvent | None = None,
 ) -> Response:
-    """With an `empty_event` to carry it, a stream also tells the progress of each prefill."""
+    """Return the response that carries the generations' replies, whole or as a stream.
+
+    With an `empty_event` to carry it, a stream also tells the progress of each prefill.
+    """
     request.state.is_logged = True  # by each generation, with its figures
     if stream:
         return _EventStream(generations, writer, empty_event)
@@ -123,7 +127,7 @@ class _EventStream(EventSourceResponse):
         return data({**self._empty_event(), "prompt_progress": dataclasses.asdict(progress)})
 
     async def _next_events(self, writer: Writer) -> Iterable[bytes]:
-        """Waits until there is something to write."""
+        """Wait until there is something to write, and return it."""
         try:
             while isinstance(given := await self._unwritten[0].next_event(), Delta):
                 if events := list(filter(None, (self._progress(), *writer.add(given)))):
@@ -138,11 +142,14 @@ class _EventStream(EventSourceResponse):
 async def _while_connected(
     generations: Sequence[Generation], receive: Receive, work: Coroutine[None, None, Result]
 ) -> Result | None:
+    """Return the result of `work`, or None if the client leaves first. Cancel the generations."""
+
     async def disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    working, leaving = asyncio.create_task(work), asyncio.create_task(disconnect())
+    working = asyncio.create_task(work)
+    leaving = asyncio.create_task(disconnect())
     try:
         await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
         return working.result() if working.done() else None

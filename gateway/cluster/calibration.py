@@ -10,15 +10,16 @@ import structlog
 
 from evener.errors import EvenerError
 from evener.pipeline.step import StepReport
-from evener.planning.plan import Plan, PlanRequest, Ranking, format_split
+from evener.planning.plan import Plan, PlanOptions, PlanRequest, Ranking, format_split
 from gateway.cluster.planning import rank
 from gateway.cluster.profiles import ProfileStore, well_measured
 from gateway.settings import Settings
 
-AGREEING_REVIEWS = 4
-# Both are shares of a predicted speed.
-CLEARLY_BETTER = 0.10
-_NO_WORSE = 0.03
+AGREEING_REVIEWS = 4  # in a row, before any advice is given
+# A split is advised if it gains this share of a predicted speed.
+MIN_GAIN = 0.10
+# Under the interactive objective, it must also lose less than this share of the other speed.
+_MAX_LOSS = 0.03
 
 log = structlog.get_logger()
 
@@ -36,15 +37,20 @@ class PlanReviewer:
     ) -> None:
         """`on_advice` gets each ranking that is advised. Without it, nothing is reviewed."""
         self.advice = ""
-        self._settings, self._in_force, self._profiles = settings, in_force, profiles
-        self._measured_request, self._on_advice = measured_request, on_advice
+        self._settings = settings
+        self._in_force = in_force
+        self._profiles = profiles
+        self._measured_request = measured_request
+        self._on_advice = on_advice
 
     async def run(self) -> NoReturn:
-        reviewed, consensus = self._measured_request().profile, Consensus()
+        reviewed = self._measured_request().profile
+        consensus = Consensus()
         while True:
             await asyncio.sleep(self._settings.intervals.review_s)
             request = self._measured_request()
-            before, reviewed = reviewed, request.profile
+            before = reviewed
+            reviewed = request.profile
             if reviewed != before:
                 await asyncio.to_thread(self._profiles.save)
             if not self._on_advice or reviewed.timings == before.timings:
@@ -61,10 +67,12 @@ class PlanReviewer:
                 self._on_advice(best)
 
     async def _review(self, request: PlanRequest) -> tuple[str, Ranking]:
+        """Return the advice that the measured timings give, if any, and the ranking behind it."""
         request = dataclasses.replace(request, profile=well_measured(request.profile))
         if not request.profile.timings:
             return "", self._in_force
-        plan, sizes = self._in_force.plans[0], self._in_force
+        sizes = self._in_force
+        plan = sizes.plans[0]
         options = dataclasses.replace(
             request.options,
             slots=sizes.slots,
@@ -76,19 +84,21 @@ class PlanReviewer:
             options, devices=plan.devices, split=plan.split, chunk=plan.chunk, top=1
         )
         any_split = dataclasses.replace(options, split=None)
-        planner, cluster = self._settings.planner, self._settings.cluster
-        current, best = [
-            await rank(planner, dataclasses.replace(request, options=each), cluster)
-            for each in (same_split, any_split)
-        ]
+
+        async def ranked(options: PlanOptions) -> Ranking:
+            asked = dataclasses.replace(request, options=options)
+            return await rank(self._settings.planner, asked, self._settings.cluster)
+
+        current = await ranked(same_split)
+        best = await ranked(any_split)
         return advise(current.plans[0], best), best
 
 
 def hop_ms(decodes: Sequence[Sequence[StepReport]]) -> float | None:
-    """A token's time outside the stages, for each stage, from each one's recent decode steps.
+    """Return the mean time that a token takes from one stage to the next, if that can be told.
 
-    From one of its steps to the next, a stage sees a token's whole way round. Medians leave out the
-    waits for a prefill or a request.
+    `decodes` holds each stage's recent decode steps. From one of its steps to the next, a stage
+    sees a token's whole way round. Medians leave out the waits for a prefill or a request.
     """
     if not all(decodes):
         return None
@@ -110,7 +120,7 @@ class Consensus:
 
 
 def advise(current: Plan, ranking: Ranking) -> str:
-    """What to change, if the best of `ranking` clearly beats `current` by its objective."""
+    """Say what to change, if the best of `ranking` clearly beats `current` by its objective."""
     best = ranking.plans[0]
     prompt = best.prompt_tps / current.prompt_tps - 1
     decode = best.decode_tps / current.decode_tps - 1
@@ -118,9 +128,9 @@ def advise(current: Plan, ranking: Ranking) -> str:
         "prompt": prompt,
         "decode": decode,
         "workload": current.workload_s / best.workload_s - 1,
-        "interactive": max(prompt, decode) if min(prompt, decode) > -_NO_WORSE else 0,
+        "interactive": max(prompt, decode) if min(prompt, decode) > -_MAX_LOSS else 0,
     }[ranking.objective]
-    if gain < CLEARLY_BETTER or (best.devices, best.split) == (current.devices, current.split):
+    if gain < MIN_GAIN or (best.devices, best.split) == (current.devices, current.split):
         return ""
     split = f" --layer-split {format_split(best.split)}" if best.split else ""
     return (

@@ -1,4 +1,4 @@
-"""One plan in force: its pipeline, and the timings and routing counts that running it gathers."""
+"""Runs one plan on its pipeline, and gathers the stages' timings and routing counts."""
 
 import asyncio
 import dataclasses
@@ -22,13 +22,17 @@ from gateway.cluster.pipeline import Pipeline
 from gateway.cluster.planning import ClusterPlan
 from gateway.cluster.profiles import ProfileStore
 from gateway.monitoring.metrics import Metrics
-from gateway.monitoring.status import StageHistory
+from gateway.monitoring.stage_history import StageHistory
 from gateway.scheduler.kv_manager import Capacity
 from gateway.settings import Settings, yarn_factor
 
 
 class Deployment:
-    """`load` it, then `send` steps and await each `next_finished_step`. Always `unload` it."""
+    """One plan, from its loading on the workers to its end.
+
+    `load` it, then `send` steps and await each `next_finished_step`. Always `unload` it. It is
+    *retired* when it ends on purpose, and *lost* when a stage or a link fails.
+    """
 
     def __init__(
         self,
@@ -42,9 +46,13 @@ class Deployment:
     ) -> None:
         """`caveat` says what the plan has had to do without, if anything."""
         self.id = new_request_id()
-        self.cluster_plan, self.ranking = cluster_plan, cluster_plan.ranking
-        self._request, self._plan = cluster_plan.request, cluster_plan.ranking.plans[0]
-        self._settings, self._profiles, self._metrics = settings, profiles, metrics
+        self.cluster_plan = cluster_plan
+        self.ranking = cluster_plan.ranking
+        self._request = cluster_plan.request
+        self._plan = cluster_plan.ranking.plans[0]
+        self._settings = settings
+        self._profiles = profiles
+        self._metrics = metrics
         self._caveat = caveat
         self.images = images
         self.capacity, self._disk_cache_bytes = self._capacity()
@@ -65,10 +73,10 @@ class Deployment:
     def progress(self) -> list[str]:
         """Return a sentence for each stage that has told how far its loading has come."""
         stages = self._plan.stages
-        return [f"{stages[at].device} is {words}" for at, words in self.pipeline.progress.items()]
+        return [f"{stages[i].device} is {words}" for i, words in self.pipeline.progress.items()]
 
     async def load(self) -> None:
-        """Returns once every stage has loaded and run a step. Raises if one fails."""
+        """Return once every stage has loaded and run a step. Raise if one fails."""
         loaded = asyncio.Event()
         running = self._spawn(self.pipeline.run(loaded.set, self._on_report, self._on_routing))
         running.add_done_callback(self._finished.put_nowait)
@@ -81,7 +89,7 @@ class Deployment:
             stage.expect(step, self.now_s())
 
     async def next_finished_step(self) -> StepReport | None:
-        """The last stage's next report, or None once retired. Raises if the pipeline is lost."""
+        """Return the last stage's next report, or None once retired. Raise if lost."""
         item = await self._finished.get()
         return item if isinstance(item, StepReport) else item.result()
 
@@ -90,7 +98,7 @@ class Deployment:
         self._spawn(work).add_done_callback(self._finished.put_nowait)
 
     def run_beside(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        """Run `work` in the background until the unloading. If it raises, so does the pipeline."""
+        """Run `work` in the background until `unload`. Its error is `next_finished_step`'s."""
 
         def on_done(task: asyncio.Task[None]) -> None:
             self._tasks.remove(task)
@@ -111,30 +119,32 @@ class Deployment:
             self._profiles.save()
 
     def take_stored(self) -> list[Stored]:
-        stored, self.pipeline.stored = self.pipeline.stored, []
+        """Return the conversations that were on disk at the load, and keep none of their tokens."""
+        stored = self.pipeline.stored
+        self.pipeline.stored = []
         return stored
 
     @property
     def failed_layers(self) -> range:
-        """Those of the stage that the pipeline was lost at."""
+        """Return the layers of the stage at which the pipeline was lost."""
         stage = self.cluster_plan.workers.index(self.pipeline.failed_worker)
         return _layers(self._plan.stages[stage])
 
     @property
     def encoder_worker(self) -> Address | None:
-        place = self.ranking.encoder
-        return self.cluster_plan.addresses[place.device] if place else None
+        placement = self.ranking.encoder
+        return self.cluster_plan.addresses[placement.device] if placement else None
 
     @property
     def advice(self) -> str:
         return self._caveat or self._reviewer.advice
 
     def now_s(self) -> float:
-        """The clock of the stages' histories."""
+        """Return the seconds since the deployment was made, which the stages' histories use."""
         return time.monotonic() - self._started_s
 
     def plan_request(self) -> PlanRequest:
-        """The request that made this plan, with all that has been measured since."""
+        """Return the request that made this plan, with all that has been measured since."""
         self._record_timings()
         profile = self._profiles.profile(self._request.inventory)
         return dataclasses.replace(self._request, profile=profile)
@@ -153,6 +163,7 @@ class Deployment:
         self._profiles.add_routing(_layers(self._plan.stages[stage]), counts)
 
     def _record_timings(self) -> None:
+        """Put each stage's mean step times so far into the profile."""
         hop = hop_ms([history.lone_decodes() for history in self.stages])
         timings = (
             StageTiming(
@@ -210,26 +221,29 @@ class Deployment:
         return self._with_encoder(spec, stage)
 
     def _with_encoder(self, spec: StageSpec, stage: StagePlan) -> StageSpec:
+        """Add the vision encoder to a stage's spec, if the plan puts it beside that stage."""
         encoder = self._request.shape.encoder
-        place = self.ranking.encoder
-        if not (encoder and place and place.device == stage.device):
+        placement = self.ranking.encoder
+        if not (encoder and placement and placement.device == stage.device):
             return spec
         return dataclasses.replace(
             spec,
             mmproj=self._settings.vision.mmproj,
             image_max_tokens=encoder.max_tokens,
-            encodes_on_card=place.is_on_card,
-            reserve_bytes=spec.reserve_bytes + (place.memory_bytes if place.is_on_card else 0),
+            encodes_on_card=placement.is_on_card,
+            reserve_bytes=spec.reserve_bytes
+            + (placement.memory_bytes if placement.is_on_card else 0),
         )
 
     def _neighbours(self, stage: StagePlan) -> tuple[str, ...]:
+        """Return the addresses of the other workers on the stage's host."""
         hosts = self._request.inventory.hosts
         devices = next(host.devices for host in hosts if host.name == stage.host)
         others = (device.id for device in devices if device.id != stage.device)
         return tuple(str(self.cluster_plan.addresses[id]) for id in others)
 
     def _capacity(self) -> tuple[Capacity, int]:
-        """Also returns the bytes that each host's disk cache may take."""
+        """Return the scheduler's view of the plan, and the size of each host's disk cache."""
         settings = self._settings
         ranking = self.ranking
         plan = self._plan

@@ -1,4 +1,4 @@
-"""Moves to another plan while serving: which is under way, and who waits to hear how it ended."""
+"""Tracks a move to another plan while serving, and tells whoever asked for it how it ended."""
 
 import asyncio
 import dataclasses
@@ -35,8 +35,15 @@ class _Move:
 
 
 def movable(asked: PlanRequest, own: PlanRequest, context: int) -> PlanRequest:
-    """`asked`, at the gateway's context. Raises if only a restart could change what it changes."""
-    changed = [x for x in _FIXED_OPTIONS if getattr(asked.options, x) != getattr(own.options, x)]
+    """Return `asked` with the gateway's context, or raise if it needs a restart.
+
+    `own` is the request that made the plan in force.
+    """
+    changed = [
+        name
+        for name in _FIXED_OPTIONS
+        if getattr(asked.options, name) != getattr(own.options, name)
+    ]
     if asked.options.context not in (own.options.context, context):
         changed.append("context")
     if asked.shape != own.shape:
@@ -53,7 +60,7 @@ def movable(asked: PlanRequest, own: PlanRequest, context: int) -> PlanRequest:
 
 
 class Moves:
-    """One at a time. The supervisor carries it out."""
+    """Holds the one move that is under way, if any. The supervisor carries it out."""
 
     def __init__(self) -> None:
         self._move: _Move | None = None
@@ -65,7 +72,7 @@ class Moves:
         return self._move is not None
 
     async def ask(self, current: ClusterPlan, ranking: Ranking) -> None:
-        """Returns once the best of `ranking` serves. A caller that leaves stops nothing."""
+        """Return once the best of `ranking` serves. The move goes on if the caller leaves."""
         if self._move:
             raise BusyError("The gateway is already moving to another plan. Try again shortly.")
         if _layout(ranking) != _layout(current.ranking):
@@ -75,7 +82,7 @@ class Moves:
                 raise type(move.error)(f"The move failed. {move.error}")
 
     def consider(self, current: ClusterPlan, advised: Ranking) -> None:
-        """Take each piece of advice once at most, so that the split cannot swing to and fro."""
+        """Move to an advised split, but to each only once, so that it cannot swing to and fro."""
         placement = advised.plans[0].devices, advised.plans[0].split
         if not self._move and placement not in self._advised:
             self._advised.add(placement)
@@ -85,6 +92,7 @@ class Moves:
         await self._is_asked.wait()
 
     def plan_for(self, present: Inventories) -> ClusterPlan | None:
+        """Return the plan that is being moved to, if any. The move fails if it lacks a worker."""
         if self._move and not self._move.plan.suits(present):
             self.fail(UnavailableError("One of the new plan's workers is lost."))
         return self._move.plan if self._move else None
@@ -104,7 +112,8 @@ class Moves:
         return self._move
 
     def _end(self) -> _Move | None:
-        move, self._move = self._move, None
+        move = self._move
+        self._move = None
         self._is_asked.clear()
         if move:
             move.ended.set()
@@ -112,6 +121,7 @@ class Moves:
 
 
 def _layout(ranking: Ranking) -> tuple[object, ...]:
+    """Return the parts of a ranking's best plan that only a reload of the stages can change."""
     plan = ranking.plans[0]
     return (
         plan.devices,

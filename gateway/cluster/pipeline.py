@@ -20,21 +20,24 @@ _FIRST_STEP = Step(0, Lane.DECODE, (Row(slot=0, position=0, tokens=[0], sampling
 
 
 class Pipeline:
+    """The gateway's calls to the stages of one plan. A stage stays loaded while its call lasts."""
+
     def __init__(
         self, stages: Sequence[tuple[Address, StageSpec]], credentials: Credentials = OPEN
     ) -> None:
-        self._stages, self._credentials = stages, credentials
+        self._stages = stages
+        self._credentials = credentials
         address, spec = stages[0]
         self._sender = StepSender(address, spec.pipeline_id, spec.slots, credentials)
-        self._loading = len(stages)
+        self._loading = len(stages)  # how many have yet to load
         self._failed_worker: Address | None = None
-        self.worker_is_leaving = asyncio.Event()  # one was asked to stop, and waits for us
+        self.worker_is_leaving = asyncio.Event()  # one is stopping, and waits for the gateway
         self.stored: list[Stored] = []  # in the first stage's disk cache, when it loaded
-        self.progress: dict[int, str] = {}  # the last words of each stage that is still loading
+        self.progress: dict[int, str] = {}  # the latest news of each stage that is still loading
 
     @property
     def failed_worker(self) -> Address:
-        """The worker that `run` raised for. A link's failure counts against its far end."""
+        """Return the worker that `run` raised for. A link's failure counts against its far end."""
         return self._failed_worker or self._stages[0][0]
 
     def send(self, step: Step) -> None:
@@ -46,7 +49,7 @@ class Pipeline:
         on_report: Callable[[int, StepReport], None],
         on_routing: Callable[[int, list[float]], None] = lambda stage, counts: None,
     ) -> NoReturn:
-        """Load the stages and hold them until cancelled. Raises as soon as any one fails.
+        """Load the stages and hold them until cancelled. Raise as soon as any one fails.
 
         `on_report` and `on_routing` are given the stage's index. They run in its read loop.
         """
@@ -87,6 +90,7 @@ class Pipeline:
     async def _hold(
         self, index: int, on_event: Callable[[int, worker_pb2.StageEvent], None]
     ) -> NoReturn:
+        """Have a worker load one stage, and pass on its events for as long as it holds that."""
         address, spec = self._stages[index]
         peer = f"The worker at {address}"
         try:

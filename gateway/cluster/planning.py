@@ -46,7 +46,7 @@ class ClusterPlan:
 
     @property
     def workers(self) -> list[Address]:
-        """In the order of their stages."""
+        """Return the addresses of the plan's workers, in the order of their stages."""
         return [self.addresses[id] for id in self.ranking.plans[0].devices]
 
     def with_chosen_sizes(self, asked: PlanRequest) -> PlanRequest:
@@ -59,14 +59,17 @@ class ClusterPlan:
         return asked
 
     def suits(self, inventories: Inventories) -> bool:
-        """Whether each of its workers is there, with the device that it was planned for."""
+        """Return whether each of the plan's workers is present, with the same kind of device."""
         planned = {self.addresses[d.id]: _kind(d) for d in self.request.inventory.devices}
         there = {worker: _kind(inventory.devices[0]) for worker, inventory in inventories.items()}
         return all(there.get(worker) == planned[worker] for worker in self.workers)
 
 
 def keep_default_sizes(options: PlanOptions, ranking: Ranking) -> PlanOptions:
-    """State the default context that `ranking` chose, with the prompts and pool that go with it."""
+    """Return the options with the context that `ranking` chose, if they left that to the planner.
+
+    The prompt length and the KV pool that it chose for that context are set too.
+    """
     if options.context or options.max_context:
         return options
     has_full_pool = ranking.kv_tokens >= ranking.slots * ranking.context
@@ -79,7 +82,7 @@ def keep_default_sizes(options: PlanOptions, ranking: Ranking) -> PlanOptions:
 
 
 def fallbacks(options: PlanOptions, ids: Collection[str]) -> Iterator[PlanOptions]:
-    """Options to try on the devices `ids`: any split, and ever fewer slots. The context stays."""
+    """Yield options to try on the devices `ids`: the same context, any split, ever fewer slots."""
     devices = tuple(id for id in options.devices if id in ids)
     if not (devices if options.devices else ids):
         return
@@ -90,26 +93,29 @@ def fallbacks(options: PlanOptions, ids: Collection[str]) -> Iterator[PlanOption
 
 
 class Replanner:
+    """Makes the first plan and each later one, and remembers which to come back to."""
+
     def __init__(self, settings: Settings, shape: ModelShape, profiles: ProfileStore) -> None:
-        self._settings, self._shape, self._profiles = settings, shape, profiles
+        self._settings = settings
+        self._shape = shape
+        self._profiles = profiles
         self._options = settings.options
         self.ids: Mapping[Address, str] = {}  # of each worker's device, from the first plan on
         self._preferred: ClusterPlan | None = None  # for all the workers, with no fallback
         self._last: ClusterPlan | None = None
 
     async def first_plan(self, inventories: Inventories) -> ClusterPlan:
-        """It fixes the devices' ids, the context and the most slots, for the gateway's life."""
+        """Plan over all workers. That fixes the devices' ids, the context and the most slots."""
         self.ids = device_ids({worker: inventories[worker] for worker in self._settings.workers})
-        self._preferred = self._last = plan = await self._plan(
-            inventories, [self._settings.options]
-        )
+        plan = await self._plan(inventories, [self._settings.options])
+        self._preferred = self._last = plan
         sizes = plan.ranking
         options = keep_default_sizes(self._options, sizes)
         self._options = dataclasses.replace(options, context=sizes.context, slots=sizes.slots)
         return plan
 
     async def replan(self, inventories: Inventories) -> ClusterPlan:
-        """The first plan if its workers are there, or else the best that fits those that are."""
+        """Return the preferred plan if its workers are present, or else the best over the rest."""
         if self._preferred and self._preferred.suits(inventories):
             return self._preferred
         has_all_workers = len(inventories) == len(self.ids)
@@ -119,10 +125,12 @@ class Replanner:
             raise UnavailableError("No worker is left to plan over.")
         try:
             self._last = plan = await self._plan(inventories, choices)
-        except CutOffError as cut:
+        except CutOffError as cut:  # try without each of the two hosts in turn
             for host in cut.hosts:
                 others = {
-                    at: each for at, each in inventories.items() if each.hosts[0].name != host
+                    worker: inventory
+                    for worker, inventory in inventories.items()
+                    if inventory.hosts[0].name != host
                 }
                 with contextlib.suppress(EvenerError):
                     return await self.replan(others)
@@ -136,21 +144,23 @@ class Replanner:
         return plan
 
     def adopt(self, plan: ClusterPlan) -> None:
-        """A plan that was moved to. Later recoveries come back to it."""
+        """Note a plan that the gateway has moved to, so that later recoveries come back to it."""
         self._last = plan
         if len(plan.addresses) == len(self.ids):
             self._preferred = plan
 
     def forget(self, plan: ClusterPlan) -> None:
-        """Do not offer it again, since it no longer loads."""
+        """Stop reusing a plan that no longer loads."""
         if self._preferred is plan:
             self._preferred = None
         if self._last is plan:
             self._last = None
 
     def caveat(self, plan: ClusterPlan, is_chosen: bool = False) -> str:
-        """What `plan` has had to do without, if anything. One that `is_chosen` is no fallback."""
-        missing = (f"{id} at {at}" for at, id in self.ids.items() if id not in plan.addresses)
+        """Say what `plan` does without, if anything. A move's plan `is_chosen`, and no fallback."""
+        missing = (
+            f"{id} at {worker}" for worker, id in self.ids.items() if id not in plan.addresses
+        )
         if names := ", ".join(missing):
             return f"Serving without {names}. A worker that returns is taken back."
         if is_chosen or plan is self._preferred:
@@ -161,7 +171,7 @@ class Replanner:
         )
 
     async def _plan(self, inventories: Inventories, choices: list[PlanOptions]) -> ClusterPlan:
-        """By the first of `choices` that fits."""
+        """Return the plan for the first of `choices` that fits the workers."""
         settings = self._settings
         addresses = {id: worker for worker, id in self.ids.items() if worker in inventories}
         inventory = await joint_inventory(addresses, inventories, settings.cluster)
@@ -182,7 +192,10 @@ def _kind(device: Device) -> tuple[object, ...]:
 
 
 def device_ids(inventories: Inventories) -> dict[Address, str]:
-    """Distinct cards keep the ids that `evener probe` shows. Else all are numbered, by kind."""
+    """Return an id for each worker's device.
+
+    Cards keep those that `evener probe` shows, if all differ. Otherwise they are numbered by kind.
+    """
     devices = {worker: inventory.devices[0] for worker, inventory in inventories.items()}
     ids = {worker: device.id for worker, device in devices.items()}
     if len(set(ids.values())) == len(ids) and all(device.uuid for device in devices.values()):
@@ -197,9 +210,11 @@ def device_ids(inventories: Inventories) -> dict[Address, str]:
 async def joint_inventory(
     addresses: Mapping[str, Address], inventories: Inventories, credentials: Credentials
 ) -> Inventory:
-    """The joint inventory of the workers at `addresses`, under the device ids given there."""
-    inventory = merge_inventories(_renamed(inventories[at], id) for id, at in addresses.items())
-    hosts = [_pool_alike_devices(host) for host in inventory.hosts]
+    """Return one inventory of the workers at `addresses`, with the network between their hosts."""
+    inventory = merge_inventories(
+        _renamed(inventories[worker], id) for id, worker in addresses.items()
+    )
+    hosts = [_with_alike_devices_averaged(host) for host in inventory.hosts]
     if len(hosts) > 1:
         hosts = [
             await _with_hop(a, b, addresses, credentials)
@@ -209,6 +224,7 @@ async def joint_inventory(
 
 
 async def rank(planner: Address, request: PlanRequest, credentials: Credentials) -> Ranking:
+    """Ask the planner to rank the splits for a request."""
     peer = f"The planner at {planner}"
     try:
         async with connect(planner, credentials) as channel:
@@ -229,23 +245,24 @@ def _renamed(inventory: Inventory, id: str) -> Inventory:
     return _with_hosts(inventory, _with_devices(inventory.hosts[0], device))
 
 
-def _pool_alike_devices(host: Host) -> Host:
-    """Alike devices share their mean speed, so that noise cannot split layers unevenly."""
+def _with_alike_devices_averaged(host: Host) -> Host:
+    """Give alike devices their mean speeds, so that noise cannot split layers unevenly."""
 
-    def pooled(device: Device) -> Device:
+    def averaged(device: Device) -> Device:
         alike = [d for d in host.devices if (d.name, d.threads) == (device.name, device.threads)]
         readings = {name: [getattr(d, name) for d in alike] for name in KERNEL_FIGURES}
-        return dataclasses.replace(
-            device, **{k: statistics.mean(v) for k, v in readings.items() if None not in v}
-        )
+        means = {name: statistics.mean(each) for name, each in readings.items() if None not in each}
+        return dataclasses.replace(device, **means)
 
-    return _with_devices(host, *map(pooled, host.devices))
+    return _with_devices(host, *map(averaged, host.devices))
 
 
 async def _with_hop(
     host: Host, to: Host, addresses: Mapping[str, Address], credentials: Credentials
 ) -> Host:
-    source, target = addresses[host.devices[0].id], addresses[to.devices[0].id]
+    """Return the host with the measured speed and delay of its network path to the host `to`."""
+    source = addresses[host.devices[0].id]
+    target = addresses[to.devices[0].id]
     try:
         async with connect(source, credentials) as channel:
             with remote_errors(f"The hop from {source} to {target}"):

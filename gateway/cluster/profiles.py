@@ -30,7 +30,9 @@ _READABLE_VERSIONS = (1, 2)  # they have the same fields
 ENGINE_VERSION = 1
 # A layer's counts are scaled back to this, so that the profile follows recent use.
 _MAX_ROUTINGS = 10_000_000
-_ENOUGH_CHUNKS, _ENOUGH_DECODES = 8, 128
+# A mean of fewer steps may be noise.
+_MIN_CHUNKS = 8
+_MIN_DECODES = 128
 
 log = structlog.get_logger()
 
@@ -43,23 +45,27 @@ class _Content:
 
 
 def _identity(host: str, device: Device) -> str:
-    """Names a device across restarts. Alike CPU workers share a name, and so their timings."""
+    """Return a name for a device that outlasts restarts. Alike CPU workers share one."""
     if device.kind == "cpu":
         return f"{host}/{device.name}/{device.threads} threads"
     return device.uuid or f"{host}/{device.id}/{device.name}"
 
 
 class ProfileStore:
+    """Loads a model's profile from the cache folder, adds measurements to it, and saves it."""
+
     def __init__(self, shape: ModelShape) -> None:
         sizes = [(x.dense_bytes, x.experts, x.expert_bytes) for x in shape.layers]
         digest = hashlib.sha256(repr(sizes).encode()).hexdigest()[:12]
         self.path = cache_dir() / "profiles" / f"{shape.name.replace('/', '--')}-{digest}.json"
+        # Each layer's experts have their counts from here on, in `_counts`.
         self._starts = [0, *accumulate(layer.experts for layer in shape.layers)]
         self._counts = np.zeros(self._starts[-1])
         self._timings: dict[str, StageTiming] = {}
         self._load()
 
     def profile(self, inventory: Inventory) -> Profile:
+        """Return the routing counts, and the timings of those devices that are in the inventory."""
         timings = (
             dataclasses.replace(self._timings[key], device=id)
             for id, key in _identities(inventory).items()
@@ -74,20 +80,20 @@ class ProfileStore:
     def add_routing(self, layers: range, counts: Sequence[float]) -> None:
         self._counts[self._starts[layers.start] : self._starts[layers.stop]] += counts
         for layer in layers:
-            row = self._counts[self._starts[layer] : self._starts[layer + 1]]
-            row *= _MAX_ROUTINGS / max(row.sum(), _MAX_ROUTINGS)
+            of_layer = self._counts[self._starts[layer] : self._starts[layer + 1]]
+            of_layer *= _MAX_ROUTINGS / max(of_layer.sum(), _MAX_ROUTINGS)
 
     def add_timings(self, inventory: Inventory, timings: Iterable[StageTiming]) -> None:
-        """A timing replaces the stored one, unless that has a kind of step which it lacks."""
+        """Replace each device's timing, unless the old one has measured more kinds of step."""
         identities = _identities(inventory)
         # Of alike workers the last counts: the slowest stage, which sets the prefill speed.
         for new in sorted(timings, key=lambda timing: timing.prompt.total_ms):
             old = self._timings.get(identities[new.device])
-            if _kinds(new) >= (_kinds(old) if old else 1):
+            if _measured_kinds(new) >= (_measured_kinds(old) if old else 1):
                 self._timings[identities[new.device]] = new
 
     def save(self) -> None:
-        """From any thread."""
+        """Write the profile, or log why that failed. Any thread may call this."""
         if not (self._timings or self._counts.any()):
             return
         counts = self.routing_counts(range(len(self._starts) - 1))
@@ -102,11 +108,13 @@ class ProfileStore:
             log.warning("cannot save the profile", path=str(self.path), reason=error.strerror)
 
     def _load(self) -> None:
+        """Read the profile. A later release's file is left alone, and one beside it is used."""
         body = _read(self.path)
         if isinstance(version := body.get("version"), int) and version > FORMAT_VERSION:
             self.path = beside_newer(self.path, FORMAT_VERSION)
             body = _read(self.path)
-        version, checksum = body.pop("version", None), body.pop("crc32", None)
+        version = body.pop("version", None)
+        checksum = body.pop("crc32", None)
         with contextlib.suppress(ValueError, InputError):
             if version in _READABLE_VERSIONS and checksum == _checksum(body):
                 content = TypeAdapter(_Content).validate_python(body)
@@ -119,20 +127,20 @@ class ProfileStore:
 
 
 def well_measured(profile: Profile) -> Profile:
-    """Without the means of so few steps that they may be noise."""
+    """Return the profile without the means of so few steps that they may be noise."""
     timings = (
         dataclasses.replace(
             timing,
-            prompt=timing.prompt if timing.prompt.steps >= _ENOUGH_CHUNKS else MeanStep(),
-            decode=timing.decode if timing.decode.steps >= _ENOUGH_DECODES else MeanStep(),
+            prompt=timing.prompt if timing.prompt.steps >= _MIN_CHUNKS else MeanStep(),
+            decode=timing.decode if timing.decode.steps >= _MIN_DECODES else MeanStep(),
         )
         for timing in profile.timings
     )
-    return dataclasses.replace(profile, timings=tuple(filter(_kinds, timings)))
+    return dataclasses.replace(profile, timings=tuple(filter(_measured_kinds, timings)))
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Empty unless it is a JSON object."""
+    """Return the file's JSON object, or an empty one if it holds none."""
     try:
         return read_json(path)
     except InputError:
@@ -147,6 +155,6 @@ def _identities(inventory: Inventory) -> dict[str, str]:
     return {d.id: _identity(host.name, d) for host in inventory.hosts for d in host.devices}
 
 
-def _kinds(timing: StageTiming) -> int:
-    """How many of the two kinds of step, prefill and decode, it has measured."""
+def _measured_kinds(timing: StageTiming) -> int:
+    """Return how many of the two kinds of step, prefill and decode, a timing has measured."""
     return sum(1 for mean in (timing.prompt, timing.decode) if mean.steps)

@@ -108,7 +108,7 @@ class Warn:
 
 @dataclass(frozen=True)
 class BackOff:
-    """Plan without a worker for a time."""
+    """The action of planning without a worker for a time."""
 
     worker: Address
     seconds: float
@@ -117,7 +117,7 @@ class BackOff:
 
 @dataclass(frozen=True)
 class Pause:
-    """Wait that long, or until one more worker is present."""
+    """The action of waiting that long, or until one more worker is present."""
 
     seconds: float
 
@@ -141,7 +141,11 @@ def transition(state: State, event: Event, intervals: Intervals) -> tuple[State,
         case PlanFailed(error):
             return _after_failed_plan(state, error, intervals)
         case Loaded(workers):
-            failed_loads = {at: n for at, n in state.failed_loads.items() if at not in workers}
+            failed_loads = {
+                worker: count
+                for worker, count in state.failed_loads.items()
+                if worker not in workers
+            }
             return State(Phase.SERVING, "", has_served=True, failed_loads=failed_loads), [Do.SERVE]
         case LoadFailed(worker, error):
             return _after_failed_load(state, worker, error, intervals)
@@ -157,6 +161,7 @@ def transition(state: State, event: Event, intervals: Intervals) -> tuple[State,
 def _after_failed_plan(
     state: State, error: EvenerError, intervals: Intervals
 ) -> tuple[State, list[Action]]:
+    """Fail the open requests and plan again, or exit on a lasting error before the first load."""
     if not state.has_served and not is_transient(error):
         return STOPPED, [Exit(error)]
     actions: list[Action] = []
@@ -176,6 +181,7 @@ def _after_failed_plan(
 def _after_failed_load(
     state: State, worker: Address, error: EvenerError, intervals: Intervals
 ) -> tuple[State, list[Action]]:
+    """Try again, and from a worker's second failure in a row, do without it for ever longer."""
     failures = state.failed_loads.get(worker, 0) + 1
     if not state.has_served and (failures == MAX_FIRST_LOADS or not is_transient(error)):
         return STOPPED, [Exit(error)]
@@ -202,15 +208,15 @@ class Switch(enum.Enum):
 def when_to_switch(
     state: State, current: Collection[Address], candidate: Collection[Address]
 ) -> Switch:
-    """Whether to retire the pipeline on the workers `current`, for a plan on `candidate`."""
+    """Decide when to retire the pipeline on the workers `current`, for a plan on `candidate`."""
     if set(candidate) <= set(current):
         return Switch.NO
-    # Its load may fail again and again, and each try would restart every prefill.
+    # Such a worker's load may fail again and again, and each try would restart every prefill.
     if any(state.failed_loads.get(worker, 0) > 1 for worker in candidate):
         return Switch.WHEN_IDLE
     return Switch.AFTER_DRAIN
 
 
 def is_transient(error: EvenerError) -> bool:
-    """Whether waiting alone may cure it."""
+    """Return whether waiting alone may cure the error."""
     return isinstance(error, UnavailableError | BusyError)

@@ -56,7 +56,9 @@ class Supervisor:
     ) -> None:
         """`on_change` is called after each transition."""
         self.context = 0  # the same in every pipeline; 0 until the first has loaded
-        self._settings, self._core, self._metrics = settings, core, metrics
+        self._settings = settings
+        self._core = core
+        self._metrics = metrics
         self._on_change = on_change
         self._profiles = ProfileStore(shape)
         self._workers = WorkerRegistry(settings, fingerprint(settings.model, fetch=False))
@@ -98,8 +100,9 @@ class Supervisor:
         )
 
     def _why_absent(self, worker: Address) -> str:
-        """In words, by the name that plans give its stage. gRPC's own account is in the log."""
-        error, name = self._workers.absent[worker], self._replanner.ids.get(worker)
+        """Tell a client why a worker is absent. gRPC's own words are only for the log."""
+        error = self._workers.absent[worker]
+        name = self._replanner.ids.get(worker)
         if not _is_unreachable(error):
             return f"Stage {name} is left out. {error}" if name else str(error)
         if name:
@@ -107,13 +110,13 @@ class Supervisor:
         return f"The worker at {worker} cannot be reached. The gateway's log says why."
 
     async def move(self, deployment: Deployment, ranking: Ranking) -> None:
-        """From `deployment` to the best of `ranking`. Raises if the old plan has to serve on."""
+        """Move from `deployment` to the best of `ranking`. Raise if the old plan has to stay."""
         if deployment is not self.serving:
             raise UnavailableError("The pipeline changed while the new plan was made. Ask again.")
         await self._moves.ask(deployment.cluster_plan, ranking)
 
     async def run(self) -> NoReturn:
-        """Until cancelled. Before it has ever served, an error that will last is raised."""
+        """Keep a pipeline serving until cancelled. A lasting error before the first is raised."""
         event: machine.Event | None = machine.Started()
         try:
             while True:
@@ -134,6 +137,7 @@ class Supervisor:
             await self._workers.close()
 
     async def _perform(self, action: machine.Action) -> machine.Event | None:
+        """Carry out one of the state machine's actions, and return the event that it ends in."""
         match action:
             case Do.PLAN_FIRST | Do.REPLAN:
                 return await self._make_plan(is_first=action is Do.PLAN_FIRST)
@@ -176,7 +180,8 @@ class Supervisor:
 
     async def _load(self) -> machine.Event:
         assert self._plan
-        ranking, workers = self._plan.ranking, self._plan.workers
+        ranking = self._plan.ranking
+        workers = self._plan.workers
         caveat = self._replanner.caveat(self._plan, is_chosen=self._moves.is_under_way)
         self._deployment = deployment = Deployment(
             self._settings,
@@ -221,18 +226,20 @@ class Supervisor:
         return machine.Retired()
 
     async def _unload(self) -> None:
-        deployment, self._deployment = self._deployment, None
+        deployment = self._deployment
+        self._deployment = None
         if deployment:
             await deployment.unload()
 
     async def _pause(self, seconds: float) -> None:
+        """Wait that long, or until one more worker is present."""
         known = len(self._workers.present)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._workers.wait_until(lambda: len(self._workers.present) > known)
 
     async def _watch(self, deployment: Deployment) -> None:
-        """Returns when it is time to retire the serving pipeline."""
+        """Return when it is time to retire the serving pipeline."""
         await first_of(self._wait_for_move(deployment), self._wait_for_other_workers(deployment))
         log.info("changing the pipeline")
         if self._moves.is_under_way or self._settings.disk_cache_gib:
@@ -256,6 +263,7 @@ class Supervisor:
             self._moves.consider(self.serving.cluster_plan, ranking)
 
     async def _wait_for_other_workers(self, deployment: Deployment) -> None:
+        """Wait until a worker is leaving or a useful one is back, and then for open requests."""
         await first_of(
             deployment.pipeline.worker_is_leaving.wait(),
             self._wait_for_better_plan(deployment.cluster_plan),
@@ -264,7 +272,7 @@ class Supervisor:
         await self._core.wait_until_idle(self._settings.drain_s)
 
     async def _wait_for_better_plan(self, current: ClusterPlan) -> None:
-        """Until a worker has returned that a plan would use."""
+        """Wait until a worker has returned that a plan would use."""
         considered = set(current.addresses.values())
 
         def has_newcomer() -> bool:
@@ -289,5 +297,5 @@ class Supervisor:
 
 
 def _is_unreachable(error: EvenerError) -> bool:
-    """Any other error is in the worker's own words."""
+    """Return whether the error is gRPC's failure to reach a worker, and not the worker's own."""
     return type(error) is UnavailableError

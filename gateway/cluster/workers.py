@@ -1,4 +1,4 @@
-"""Which workers are present. An absent one is called again and again, until it answers."""
+"""Tracks which workers are present. An absent one is called again and again, until it answers."""
 
 import asyncio
 import contextlib
@@ -28,21 +28,21 @@ class WorkerRegistry:
     def __init__(self, settings: Settings, checkpoint: Fingerprint) -> None:
         self.present: dict[Address, Inventory] = {}  # each as it was while it held no stage
         self.absent: dict[Address, EvenerError] = {}  # and why, once that is known
-        self.losses: dict[Address, EvenerError] = {}  # the cause of each one's latest
+        self.losses: dict[Address, EvenerError] = {}  # the cause of each one's latest loss
         self._explained: set[Address] = set()  # those that have not been back since that loss
         self._settings = settings
-        # What every worker must hold, and whose it is.
-        self._checkpoint, self._checkpoint_owner = checkpoint, "the gateway"
+        self._checkpoint = checkpoint  # which every worker must hold
+        self._checkpoint_owner = "the gateway"  # or the first worker, if the gateway has no weights
         self._calling: dict[Address, asyncio.Task[None]] = {}
         self._pipeline_ids: dict[Address, str] = {}  # the last that each was given a stage of
         self._backing_off: set[Address] = set()
         self._changed = asyncio.Event()
         self._is_starting = True  # meanwhile, an error that will last is raised, and not logged
-        # In turn, since workers on a host would disturb each other's timings.
+        # Workers time their devices in turn, since those on one host would disturb each other.
         self._describing = asyncio.Lock()
 
     async def wait_for_all(self) -> None:
-        """Raises an error that waiting will not cure, such as a different checkpoint."""
+        """Wait for every worker. Raise an error that will last, such as a different checkpoint."""
 
         def lasting_errors() -> list[EvenerError]:
             return [error for error in self.absent.values() if not is_transient(error)]
@@ -58,7 +58,7 @@ class WorkerRegistry:
         self._is_starting = False
 
     async def recheck_workers(self) -> None:
-        """Check again on those that were there, and give them `rejoin_s` to answer."""
+        """Call the workers that were present again, and give them `rejoin_s` to answer."""
         expected = set(self.present)
         for worker in expected:
             self._call(worker)
@@ -85,7 +85,7 @@ class WorkerRegistry:
             await self._changed.wait()
 
     def note_loading(self, workers: Iterable[Address], pipeline_id: str) -> None:
-        """A worker is told to drop this pipeline's stage when it is next called."""
+        """Note the workers' pipeline, so that the next call to each tells it to drop that stage."""
         self._pipeline_ids |= dict.fromkeys(workers, pipeline_id)
 
     def note_loss(self, worker: Address, cause: EvenerError) -> None:
@@ -93,11 +93,12 @@ class WorkerRegistry:
         self._explained.add(worker)
 
     def back_off(self, worker: Address, seconds: float, error: EvenerError) -> None:
-        """Count it as absent, for the reason `error`, and call it again only after `seconds`."""
+        """Count a worker as absent because of `error`, and call it again only after `seconds`."""
         self._call(worker, after_s=seconds)
         self.absent[worker] = error
 
     def shorten_backoffs(self) -> None:
+        """Call each worker that is backed off after the shortest back-off from now."""
         for worker in list(self._backing_off):
             self._call(worker, after_s=self._settings.intervals.backoff_s[0])
         self._backing_off.clear()
@@ -108,6 +109,7 @@ class WorkerRegistry:
         await asyncio.gather(*self._calling.values(), return_exceptions=True)
 
     def _call(self, worker: Address, after_s: float = 0) -> None:
+        """Count a worker as not present, and call it in the background until it answers."""
         self.present.pop(worker, None)
         if after_s:
             self._backing_off.add(worker)
@@ -145,6 +147,7 @@ class WorkerRegistry:
             await asyncio.sleep(pause_s)
 
     async def _join(self, worker: Address) -> Inventory:
+        """Check a worker's version and checkpoint, and return its inventory."""
         request = worker_pb2.JoinRequest(
             protocol=PROTOCOL_VERSION,
             model=canonical(self._settings.model),
@@ -171,6 +174,7 @@ class WorkerRegistry:
             await asyncio.wait_for(has_ended.wait(), self._settings.intervals.turn_s)
 
     def _verify(self, worker: Address, joined: worker_pb2.JoinResponse) -> None:
+        """Raise unless the worker has this gateway's protocol, and the same checkpoint as all."""
         if joined.protocol != PROTOCOL_VERSION:
             raise InputError(
                 f"The worker at {worker} speaks protocol {joined.protocol}, and this gateway "
@@ -183,12 +187,13 @@ class WorkerRegistry:
                 f"{self._checkpoint_owner}: it has {difference}. Copy the same files to every host."
             )
         if not self._checkpoint.weights:
-            self._checkpoint, self._checkpoint_owner = theirs, f"the worker at {worker}"
+            self._checkpoint = theirs
+            self._checkpoint_owner = f"the worker at {worker}"
 
 
 @contextlib.contextmanager
 def _errors_of(worker: Address) -> Iterator[None]:
-    """Makes each error say which worker it is about."""
+    """Make each error that is raised inside say which worker it is about."""
     peer = f"The worker at {worker}"
     try:
         with remote_errors(peer):

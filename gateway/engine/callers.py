@@ -1,4 +1,4 @@
-"""Who sent the request that is being served, and the budget that holds its memory.
+"""Tracks who sent the request that is being served, and how much memory it has claimed.
 
 Every request claims an estimate of what it keeps in the gateway's memory: its body, its grammar
 and its reply. The estimates are upper bounds, which `make bench NAME=crowd` checks.
@@ -27,6 +27,7 @@ class MemoryBudget:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator["Claim"]:
+        """Open an empty claim, and release all that it has grown to on leaving."""
         claim = Claim(self)
         with self._lock:
             self._claims[claim] = 0
@@ -37,6 +38,7 @@ class MemoryBudget:
                 self._total_bytes -= self._claims.pop(claim)
 
     def grow(self, claim: "Claim", nbytes: int, limit_bytes: int) -> None:
+        """Add to a claim, or raise if it or all claims together would pass `limit_bytes`."""
         with self._lock:
             if claim not in self._claims:  # a thread has outlived the client that it works for
                 return
@@ -71,6 +73,7 @@ class Claim:
         self.budget.grow(self, nbytes, MAX_REQUEST_BYTES)
 
     def add_reply(self, nbytes: int) -> None:
+        """Claim memory for a reply, which may also use the share that new requests cannot."""
         self.budget.grow(self, nbytes, MAX_REQUEST_BYTES + MAX_REPLY_BYTES)
 
 
@@ -92,7 +95,8 @@ def current_caller() -> Caller:
 def serving_caller(tenant: str, budget: MemoryBudget) -> Iterator[Caller]:
     """Name the caller for this task, and for the tasks and threads that it starts."""
     with budget.claim() as claim:
-        _caller.set(caller := Caller(tenant, claim))
+        caller = Caller(tenant, claim)
+        _caller.set(caller)
         try:
             yield caller
         finally:

@@ -17,7 +17,8 @@ from evener.pipeline.step import Step
 from gateway.cluster.deployment import Deployment
 from gateway.engine.crashes import CRASH_RESET_TOKENS, CrashRecords
 from gateway.engine.masks import update_masks
-from gateway.monitoring.status import Status, queue_status, serving_status
+from gateway.monitoring.scheduler_status import queue_status, serving_status
+from gateway.monitoring.status import Status
 from gateway.scheduler.request import Output, Request
 from gateway.scheduler.scheduler import NO_PIPELINE, Policy, Scheduler
 

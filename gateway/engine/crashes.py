@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from gateway.scheduler.request import Request
 
-# A request that causes a crash causes it again at the same tokens and layers. It is given up at
-# this many there, the last of them with the other requests held back.
+# A request that causes a crash causes it again at the same tokens and layers. It is given up after
+# this many crashes there, the last of them with the other requests held back.
 MAX_CRASHES = 3
-# And at this many wherever they happen, so that it cannot hold the others back for ever.
+# It is also given up after this many anywhere, so that it cannot hold the others back for ever.
 MAX_SCATTERED_CRASHES = 10
 # Its counts reset after this many new tokens.
 CRASH_RESET_TOKENS = 16
@@ -16,6 +16,8 @@ CRASH_RESET_TOKENS = 16
 
 @dataclass(frozen=True)
 class _Record:
+    """The crashes that one request has been running in, with no progress between them."""
+
     output_tokens: int  # at the last crash
     # What the last `at_site` crashes have in common: positions in flight, and the lost layers.
     positions: range
@@ -24,7 +26,9 @@ class _Record:
     in_a_row: int = 1
 
     def after(self, last: "_Record") -> "_Record":
-        positions, layers = _both(self.positions, last.positions), _both(self.layers, last.layers)
+        """Return the record of this crash, added to that of the `last` ones."""
+        positions = _overlap(self.positions, last.positions)
+        layers = _overlap(self.layers, last.layers)
         if positions and layers:
             at_site = last.at_site + 1
             return _Record(self.output_tokens, positions, layers, at_site, last.in_a_row + 1)
@@ -36,7 +40,10 @@ class CrashRecords:
         self._records: dict[Request, _Record] = {}
 
     def record(self, in_flight: Mapping[Request, range], layers: range) -> dict[Request, int]:
-        """Count the loss of `layers` against requests. Returns those to give up, with counts."""
+        """Count a crash in `layers` against the requests in flight, given with their positions.
+
+        Return those to give up, each with its number of crashes.
+        """
         given_up = {}
         for request, positions in in_flight.items():
             record = _Record(request.output_tokens, positions, layers)
@@ -48,7 +55,7 @@ class CrashRecords:
         return given_up
 
     def suspect(self) -> Request | None:
-        """The request to run alone, if any. Of several, the shortest prompt goes first."""
+        """Return the request to run alone, if any. Of several, the shortest prompt goes first."""
         suspects = (
             request
             for request in self._records
@@ -57,14 +64,17 @@ class CrashRecords:
         return min(suspects, key=lambda request: len(request.prompt), default=None)
 
     def forget(self, request_id: str) -> None:
-        self._records = {each: x for each, x in self._records.items() if each.id != request_id}
+        self._records = {
+            request: record for request, record in self._records.items() if request.id != request_id
+        }
 
     def _current(self, request: Request) -> _Record | None:
+        """Return the request's record, unless it has made enough progress since to be cleared."""
         record = self._records.get(request)
         if record and request.output_tokens - record.output_tokens < CRASH_RESET_TOKENS:
             return record
         return None
 
 
-def _both(one: range, other: range) -> range:
+def _overlap(one: range, other: range) -> range:
     return range(max(one.start, other.start), min(one.stop, other.stop))

@@ -47,7 +47,7 @@ _REPLY_SHARE = 1 / 8
 _BYTES_PER_PROMPT_TOKEN = 48  # in a list of Python's integers, and in arrays
 _SHOWN_IMAGE = "<__media__>"  # libmtmd's own marker
 
-_SAMPLING = (
+_SAMPLING_FIELDS = (
     "temperature",
     "top_p",
     "top_k",
@@ -112,8 +112,8 @@ class GenerateRequest:
     cache_salt: str = ""
     truncates: bool = False  # whether a chat's oldest messages may be dropped to make it fit
     echo: bool = False  # whether the reply starts with the text that it continues
-    min_indent: int = 0  # see `LineLimits`
-    max_decode_ms: float = 0
+    min_indent: int = 0  # the reply ends at a line that is indented less
+    max_decode_ms: float = 0  # if set, the reply ends at the first newline after this long
 
     def __post_init__(self) -> None:
         if len(self.stop) > MAX_STOP_STRINGS or any(len(s) > MAX_STOP_LENGTH for s in self.stop):
@@ -132,33 +132,34 @@ class GenerateRequest:
 
     @property
     def reuse_salt(self) -> str | None:
-        """Requests share cached work if this is the same for both, and is not None."""
+        """Return the salt under which this request shares cached work, or None for no sharing."""
         return _salt_digest(current_caller().tenant, self.cache_salt) if self.cache_prompt else None
 
 
 class InputProcessor:
-    """Its methods are slow for a long prompt, so call them off the event loop."""
+    """Renders and tokenises one model's prompts. That is slow, so call it off the event loop."""
 
     def __init__(self, model: str, shape: ModelShape, defaults: Defaults | None = None) -> None:
-        self._defaults = defaults = defaults or Defaults()
+        defaults = defaults or Defaults()
+        self._defaults = defaults
         self._codec = load_codec(model, defaults.chat_template)
         self._shape = shape
         self._token_bytes = TokenBytes(self._codec.tokenizer)
         self._grammars = GrammarCompiler(self._codec, shape.vocabulary)
         self.template = self._codec.template
         self.default_sampling = Sampling(
-            **{**_usable(self._codec.recommended), **defaults.sampling}
+            **{**_usable_sampling(self._codec.recommended), **defaults.sampling}
         )
         suppressed = [id for id in self._codec.suppressed_tokens if 0 <= id < shape.vocabulary]
         self._suppressed = dict.fromkeys(suppressed, -math.inf)
-        most = MAX_LOGIT_BIASES - MAX_BIASED_TOKENS
-        check_range(f"The number of tokens that {shape.name} suppresses", len(suppressed), 0, most)
+        limit = MAX_LOGIT_BIASES - MAX_BIASED_TOKENS
+        check_range(f"The number of tokens that {shape.name} suppresses", len(suppressed), 0, limit)
         if defaults.dry_sequence_breakers:  # so that bad ones stop the start, and not each request
             self._sampling(GenerateRequest("", dry_multiplier=1))
 
     def shown_text(self, prompt: Prompt) -> str:
         """Return a chat's prompt as text, less the BOS that tokenising it would add."""
-        start = b"".join(self.pieces(self._codec.encode_text(""))).decode(errors="replace")
+        start = b"".join(self.token_bytes(self._codec.encode_text(""))).decode(errors="replace")
         return IMAGE_MARK.sub(_SHOWN_IMAGE, prompt.text.removeprefix(start))
 
     def encode_markup(self, text: str) -> list[int]:
@@ -175,29 +176,32 @@ class InputProcessor:
         return start + guard.encode(text if parses_control_tokens else guard.hide(text))
 
     def raw_text(self, tokens: Sequence[int]) -> str:
-        """Return the tokens as text, control tokens and all, but for images."""
+        """Return the tokens as text, with control tokens and without images."""
         return str(self._codec.tokenizer.decode(without_images(tokens), skip_special_tokens=False))
 
-    def pieces(self, tokens: Sequence[int]) -> list[bytes]:
+    def token_bytes(self, tokens: Sequence[int]) -> list[bytes]:
         self._check_tokens("The list", tokens)
         return [self._token_bytes(token) for token in tokens]
 
     def prepare(
         self, asked: GenerateRequest, request_id: str, context: int, arrived_s: float = 0.0
     ) -> tuple[Request, OutputProcessor]:
-        """`arrived_s` is on the clock of `time.perf_counter`."""
+        """Return a request for the scheduler, and the processor that will parse its reply.
+
+        `arrived_s` is on the clock of `time.perf_counter`.
+        """
         sampling = self._sampling(asked)
-        limit = _first(asked.max_tokens, self._defaults.max_tokens, context)
-        budget = _first(asked.reasoning_budget, self._defaults.reasoning_budget)
+        limit = _first_given(asked.max_tokens, self._defaults.max_tokens, context)
+        budget = _first_given(asked.reasoning_budget, self._defaults.reasoning_budget)
         prompt = self._prompt(asked, context, min(limit, int(_REPLY_SHARE * context)))
-        tokens, room = prompt.tokens, context - len(prompt.tokens)
-        if room < 1:
+        tokens = prompt.tokens
+        free_tokens = context - len(tokens)
+        if free_tokens < 1:
             raise too_long(len(tokens), context)
         if not tokens:
             raise InputError("The prompt is empty.")
-        self._check_tokens(
-            "The prompt", _highest_of_text(tokens) if isinstance(asked.prompt, Chat) else tokens
-        )
+        is_chat = isinstance(asked.prompt, Chat)  # only then may it hold image tokens
+        self._check_tokens("The prompt", [_highest_text_token(tokens)] if is_chat else tokens)
 
         caller = current_caller()
         caller.memory.add(_BYTES_PER_PROMPT_TOKEN * len(tokens))
@@ -209,7 +213,8 @@ class InputProcessor:
         request = Request(
             id=request_id,
             prompt=tokens,
-            max_tokens=min(max(limit, 1), room),  # the prompt's last token runs only to sample one
+            # Even with a limit of 0, the prompt's last token runs only in a step that samples.
+            max_tokens=min(max(limit, 1), free_tokens),
             sampling=sampling,
             stop_tokens=frozenset() if asked.ignore_eos else stop_tokens,
             checkpoint_positions=prompt.checkpoint_positions,
@@ -234,6 +239,7 @@ class InputProcessor:
         )
 
     def _prompt(self, asked: GenerateRequest, context: int, reply_tokens: int) -> Prompt:
+        """Tokenise any kind of prompt. One that may be cut leaves `reply_tokens` of the context."""
         given = asked.prompt
         if isinstance(given, str):
             return text_prompt(self._codec, given, context)
@@ -255,13 +261,18 @@ class InputProcessor:
         return self.chat_prompt(given, context, salt)
 
     def chat_prompt(self, chat: Chat, context: int, cache_salt: str | None = None) -> Prompt:
+        """Return a chat's prompt, with the gateway's defaults for what the chat leaves unset."""
         defaults = self._defaults
         # A variable would override the field that means the same, which a default must not do.
         asked = {"enable_thinking": chat.thinking, "reasoning_effort": chat.effort}
-        variables = {k: v for k, v in defaults.template_variables.items() if asked.get(k) is None}
+        variables = {
+            name: value
+            for name, value in defaults.template_variables.items()
+            if asked.get(name) is None
+        }
         chat = replace(
             chat,
-            thinking=_first(chat.thinking, defaults.thinking),
+            thinking=_first_given(chat.thinking, defaults.thinking),
             effort=chat.effort or defaults.effort,
             variables={**variables, **chat.variables},
         )
@@ -276,6 +287,7 @@ class InputProcessor:
                 )
 
     def _compiled(self, asked: GenerateRequest, syntax: Syntax) -> Compiled | None:
+        """Compile the grammar that the reply must follow, if it needs one."""
         if not syntax.needs_grammar:
             return None
         if asked.ignore_eos:
@@ -289,17 +301,18 @@ class InputProcessor:
         return self._grammars.compile(syntax, current_caller().memory.add)
 
     def _sampling(self, asked: GenerateRequest) -> Sampling:
-        given = {name: value for name in _SAMPLING if (value := getattr(asked, name)) is not None}
-        seed = (
-            _first(asked.seed, self._defaults.seed, secrets.randbits(64)) + asked.choice
-        ) % 2**64
+        given = {
+            name: value for name in _SAMPLING_FIELDS if (value := getattr(asked, name)) is not None
+        }
+        base_seed = _first_given(asked.seed, self._defaults.seed, secrets.randbits(64))
+        seed = (base_seed + asked.choice) % 2**64
         biases = self._biases_by_id(asked.logit_bias) | self._suppressed
         sampling = replace(
             self.default_sampling, seed=seed, logit_bias=tuple(biases.items()), **given
         )
         if not sampling.dry_multiplier:
             return sampling
-        texts = _first(
+        texts = _first_given(
             asked.dry_sequence_breakers, self._defaults.dry_sequence_breakers, DEFAULT_BREAKERS
         )
         return replace(sampling, dry_breakers=self._breakers.find(tuple(texts)))
@@ -307,11 +320,11 @@ class InputProcessor:
     @functools.cached_property
     def _breakers(self) -> BreakerFinder:
         guard = self._codec.guard
-        pieces = self.pieces(range(self._shape.vocabulary))
+        pieces = self.token_bytes(range(self._shape.vocabulary))
         return BreakerFinder(pieces, lambda text: guard.encode(guard.hide(text)))
 
     def _biases_by_id(self, biases: Mapping[int | str, float]) -> dict[int, float]:
-        """A text's bias goes to each of its tokens, and a token's biases add up."""
+        """Return the biases by token id. A text's goes to each of its tokens, and they add up."""
         by_id: dict[int, float] = {}
         for key, bias in biases.items():
             for token in encode(self._codec.tokenizer, key) if isinstance(key, str) else [key]:
@@ -331,22 +344,22 @@ class InputProcessor:
 
 
 def _salt_digest(tenant: str, salt: str) -> str:
-    """Return one name for both. Without either it is empty, as in conversations stored so."""
+    """Return one digest of both. With neither it is empty, which stored conversations rely on."""
     if not (tenant or salt):
         return ""
     return hashlib.sha256(json.dumps([tenant, salt]).encode()).hexdigest()
 
 
-def _highest_of_text(tokens: Sequence[int]) -> list[int]:
+def _highest_text_token(tokens: Sequence[int]) -> int:
     ids = np.asarray(tokens)
-    return [int(ids.max(initial=0, where=ids < FIRST_IMAGE_TOKEN))]
+    return int(ids.max(initial=0, where=ids < FIRST_IMAGE_TOKEN))
 
 
-def _first(*values: Any) -> Any:
+def _first_given(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def _usable(recommended: Mapping[str, Any]) -> dict[str, Any]:
+def _usable_sampling(recommended: Mapping[str, Any]) -> dict[str, Any]:
     """Return a model's own sampling settings, less any that would make every request fail."""
     settings: dict[str, Any] = {"temperature": 1.0}
     for name, value in recommended.items():

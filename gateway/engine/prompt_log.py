@@ -1,4 +1,4 @@
-"""`--log-prompts`: each prompt and reply as the model saw and wrote it, for debugging."""
+"""Writes each prompt and reply as the model saw and wrote it, for `--log-prompts`."""
 
 import json
 import os

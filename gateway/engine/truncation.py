@@ -16,38 +16,42 @@ _SAMPLE_CHARACTERS = 1024
 def truncated(
     chat: Chat, fits: Callable[[Chat], bool], tokenizer: Tokenizer, step_tokens: int
 ) -> Chat:
-    """It keeps the leading system messages and the user's last one, even if those do not fit.
+    """Return the chat without as many of its oldest messages as keep it from fitting.
 
-    Messages go about `step_tokens` at a time, so that several turns in a row start alike and can
-    reuse each other's prompt.
+    The leading system messages and the user's last one stay, even if those do not fit. Messages go
+    about `step_tokens` at a time, so that several turns in a row start alike and can reuse each
+    other's prompt.
     """
     if fits(chat):
         return chat
     messages = list(chat.messages)
-    start = next((at for at, each in enumerate(messages) if each.role != "system"), len(messages))
-    last_user = max((at for at, each in enumerate(messages) if each.role == "user"), default=start)
+    start = next((i for i, each in enumerate(messages) if each.role != "system"), len(messages))
+    last_user = max((i for i, each in enumerate(messages) if each.role == "user"), default=start)
 
     def kept(cut: int) -> Chat:
         task = messages[last_user : last_user + 1] if cut > last_user else []
         return replace(chat, messages=[*messages[:start], *task, *messages[cut:]])
 
     # What is kept begins at a user's message, or after the last of those at one of the model's.
-    cuts, latest, dropped_tokens = [start], start, 0.0
-    for at, message in enumerate(messages[start:], start):
-        if message.role == ("user" if at <= last_user else "assistant"):
-            latest = at
+    cuts = [start]
+    latest_cut = start
+    dropped_tokens = 0.0  # since the last of `cuts`
+    for index, message in enumerate(messages[start:], start):
+        if message.role == ("user" if index <= last_user else "assistant"):
+            latest_cut = index
             if dropped_tokens >= step_tokens:
-                cuts.append(at)
+                cuts.append(index)
                 dropped_tokens = 0
         dropped_tokens += _estimated_tokens(message, tokenizer)
         dropped_tokens += sum(
-            len(chat.images[m].tokens) for m in IMAGE_MARK.findall(message.content)
+            len(chat.images[mark].tokens) for mark in IMAGE_MARK.findall(message.content)
         )
-    first = bisect.bisect(cuts, False, key=lambda cut: fits(kept(cut)))
-    return kept([*cuts, latest][first])
+    first_fitting = bisect.bisect(cuts, False, key=lambda cut: fits(kept(cut)))
+    return kept([*cuts, latest_cut][first_fitting])
 
 
 def _estimated_tokens(message: Message, tokenizer: Tokenizer) -> float:
+    """Estimate a message's tokens from those of its start, without tokenising all of it."""
     arguments = (str(call.arguments) for call in message.tool_calls)
     text = " ".join([message.content, message.reasoning, *arguments])
     sample = text[:_SAMPLE_CHARACTERS]

@@ -1,1 +1,1 @@
-"""What the gateway shows of itself: its status, its metrics and the dashboard."""
+"""Shows what the gateway is doing, in its status, its metrics and the dashboard."""

@@ -1,4 +1,4 @@
-"""What `/metrics` shows Prometheus. The names are public: docs/monitoring.md lists them."""
+"""Counts what `/metrics` shows Prometheus. The names are public: docs/monitoring.md lists them."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -45,13 +45,14 @@ _STAGE_COUNTERS = {
 
 
 class Metrics(Collector):
-    """Counts for the life of the gateway, over all its pipelines. For the event loop alone."""
+    """Counts over all of a gateway's pipelines. Only the event loop may call it."""
 
     def __init__(self) -> None:
-        # Plain sums, because the client's counters take a lock and `step` runs for every token.
+        # These are plain sums, by device and whether it decoded, since the library's counters take
+        # a lock and `step` runs for every token.
         self._stages = defaultdict[tuple[str, bool], _StageTotals](_StageTotals)
         self._status = Status(ready=False)
-        # Else each series has a twin that holds its start time.
+        # Otherwise each series would have a twin that holds its start time.
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         registry.register(self)
@@ -103,7 +104,7 @@ class Metrics(Collector):
         self._losses.inc()
 
     def render(self, status: Status) -> bytes:
-        """Prometheus's text format, with the gauges read from `status`."""
+        """Return the metrics in Prometheus's text format, with the gauges read from `status`."""
         self._status = status
         return generate_latest(self._registry)
 

@@ -51,6 +51,7 @@ class Instance:
 
     @property
     def is_working(self) -> bool:
+        """Return whether the engine has requests to run, or is busy loading a pipeline."""
         status = self.engine.status()
         has_requests = bool(status.queue) or any(slot.state != "free" for slot in status.slots)
         return has_requests or not status.ready
@@ -61,6 +62,7 @@ class Instance:
         raise AssertionError("neither returns")
 
     async def _watch(self, on_readiness: Callable[[], None]) -> None:
+        """Fail if a service exits during the load. After that, keep the services up."""
         changes = self.engine.watch_readiness()
 
         async def until_ready() -> None:

@@ -1,4 +1,4 @@
-"""The router's own routes, which wake nothing, and the way to a model's for all the rest."""
+"""The router's REST API. It answers some routes itself, and passes the rest to a model's own."""
 
 import contextlib
 import dataclasses
@@ -40,7 +40,8 @@ def router_app(router: Router) -> FastAPI:
     app.include_router(_monitoring_routes(router))
     app.include_router(health_routes(router.ready_model))
     app.include_router(dashboard_routes())
-    # Only for paths that are not above, since /health needs no key whatever the method.
+    # This gets only the paths that are not above. /health needs no key whatever the method, so it
+    # must never reach a model.
     app.router.default = _Dispatcher(router)
     return app
 
@@ -153,6 +154,7 @@ class _Dispatcher:
                 await outcome.app(scope, receive_again, send)
 
     def _model_for(self, request: Request, body: bytes) -> Model:
+        """Return the model that a request names, in its body or else in its query."""
         router = self._router
         if len(router.models) == 1:
             return router.latest

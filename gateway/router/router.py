@@ -66,7 +66,7 @@ class Router:
             yield self.loaded
 
     async def unload(self, model: Model) -> None:
-        """Return once its open requests have ended, and it has given up the devices."""
+        """Return once the model's open requests have ended, and it has given up the devices."""
         if self.state_of(model) == "unloaded":
             raise InputError(f"The model '{model.name}' is not loaded.")
         async with self._turn(_NOTHING):
@@ -74,7 +74,7 @@ class Router:
 
     @property
     def loaded(self) -> Instance:
-        """The instance that serves now. Asking for it wakes nothing."""
+        """Return the instance that serves now, or raise. This wakes no model."""
         if self._instance is None or self._turns.model is None:
             raise UnavailableError(self._why_not_loaded)
         return self._instance
@@ -123,6 +123,7 @@ class Router:
         )
 
     async def run(self) -> NoReturn:
+        """Give a turn to the model of the oldest waiting request, again and again."""
         while True:
             await self._until(lambda: self._turns.waiting)
             if name := self._turns.next_model:
@@ -146,6 +147,7 @@ class Router:
 
     @contextlib.asynccontextmanager
     async def _turn(self, name: str) -> AsyncIterator[None]:
+        """Wait in line until the named model's turn admits the caller, and hold that turn open."""
         if self._is_draining:
             raise UnavailableError(_STOPPING)
         ticket = Ticket(name)
@@ -163,7 +165,7 @@ class Router:
             self._changed.set()
 
     def _check_line(self, ticket: Ticket) -> None:
-        """Let as many wait for each model as it could take at once."""
+        """Raise if more requests wait for the ticket's model than it could take at once."""
         settings = self._by_alias.get(ticket.model, self.latest).settings
         max_waiting = settings.policy.max_queue + (settings.options.slots or _USUAL_SLOTS)
         if sum(each.model == ticket.model for each in self._turns.waiting) > max_waiting:
@@ -173,6 +175,7 @@ class Router:
             )
 
     async def _take_turn(self, model: Model) -> None:
+        """Load a model, serve it for one turn and unload it. A failure refuses its requests."""
         self.latest = model
         self._state = "loading"
         self._load_errors.pop(model.name, None)

@@ -1,4 +1,4 @@
-"""Decides which model holds the devices, and which requests may use it. No I/O and no clock.
+"""Decides which model holds the devices, and which requests may use it, with no I/O or clock.
 
 A turn lasts from a model's load to its unload. Once a request waits for another model, new ones
 wait behind it, so the turn ends when the open requests have. The next turn is the oldest waiting
@@ -59,6 +59,7 @@ class Turns:
         self._active_s = now_s
 
     def is_over(self, now_s: float) -> bool:
+        """Return whether the model is idle, and either another is wanted or it is time to sleep."""
         idle_s = now_s - self._active_s
         if self.admitted and idle_s < STALL_S:
             return False
@@ -70,6 +71,7 @@ class Turns:
         self.admitted = set()
 
     def _admit_from_front(self, now_s: float) -> None:
+        """Admit the oldest waiting requests, up to the first that wants another model."""
         while self.waiting and self.next_model == self.model:
             self.admitted.add(self.waiting.pop(0))
             self.note_work(now_s)

@@ -59,14 +59,18 @@ class MessagesTool(BaseModel):
         return tool
 
 
-class Tools:
-    """A tool that arrives late is described in place. In the list, it would void all reuse."""
+class ToolAnnouncer:
+    """Describes the tools that a chat gains midway, each in the message that adds it.
+
+    Adding one to the list at the prompt's start would keep the whole prompt from being reused.
+    """
 
     def __init__(self, by_name: Mapping[str, MessagesTool]) -> None:
         self._by_name = by_name
         self.characters = 0  # of all the announcements
 
     def announcement(self, name: str) -> str:
+        """Return the text that tells the model of a tool."""
         tool = self._by_name.get(name, MessagesTool())
         described = {"name": name, "description": tool.description, "parameters": tool.input_schema}
         text = f"You can now call this function:\n{json.dumps(described, ensure_ascii=False)}"
@@ -84,7 +88,7 @@ class TextBlock(BaseModel):
     type: Literal["text"]
     text: str
 
-    def shown(self, tools: Tools) -> str:
+    def to_text(self, tools: ToolAnnouncer) -> str:
         return self.text
 
 
@@ -111,11 +115,12 @@ class Attachment(ContentPart):
 
     @property
     def readable(self) -> str | Sequence[ContentPart] | None:
+        """Return the attachment's text or parts, or None if it is a file such as a PDF or image."""
         if not isinstance(source := self.source, Source):
             return self.content
         return source.data if source.type == "text" else source.content
 
-    def shown(self, tools: Tools) -> str:
+    def to_text(self, tools: ToolAnnouncer) -> str:
         if self.readable is None:
             return text_of([self])
         address = self.source if isinstance(self.source, str) else None
@@ -135,7 +140,7 @@ class ToolChangeBlock(BaseModel):
     type: Literal["tool_addition", "tool_removal"]
     tool: ChangedTool
 
-    def shown(self, tools: Tools) -> str:
+    def to_text(self, tools: ToolAnnouncer) -> str:
         name = (self.tool.definition or self.tool).name
         if self.type == "tool_removal":
             return f"The function {name} can no longer be called."
@@ -157,8 +162,8 @@ class ToolUseBlock(BaseModel):
 class ResultBlock(Attachment):
     tool_name: str | None = None  # of a tool that a search found
 
-    def shown(self, tools: Tools) -> str:
-        return tools.announcement(self.tool_name) if self.tool_name else super().shown(tools)
+    def to_text(self, tools: ToolAnnouncer) -> str:
+        return tools.announcement(self.tool_name) if self.tool_name else super().to_text(tools)
 
 
 class ToolResultBlock(BaseModel):
@@ -171,9 +176,9 @@ class ToolResultBlock(BaseModel):
     def found_tools(self) -> bool:
         return isinstance(self.content, list) and any(part.tool_name for part in self.content)
 
-    def plain(self, tools: Tools) -> Message:
+    def plain(self, tools: ToolAnnouncer) -> Message:
         if isinstance(content := self.content, list):
-            content = join_parts([part.shown(tools) for part in content])
+            content = join_parts([part.to_text(tools) for part in content])
         text = ("Error: " if self.is_error else "") + (content or "")
         return Message("tool", text, tool_call_id=self.tool_use_id)
 
@@ -192,7 +197,7 @@ class IgnoredBlock(BaseModel):
 
 
 class UnknownBlock(UnknownPart):
-    def shown(self, tools: Tools) -> str:
+    def to_text(self, tools: ToolAnnouncer) -> str:
         return self.note
 
 
@@ -202,7 +207,7 @@ class CompactionBlock(BaseModel):
     type: Literal["compaction"]
     content: str | None = None
 
-    def shown(self, tools: Tools) -> str:
+    def to_text(self, tools: ToolAnnouncer) -> str:
         return self.content or UnknownPart(type="unknown", kind=self.type).note
 
 
@@ -226,8 +231,11 @@ class Turn(BaseModel):
         changes = (block.tool for block in blocks if isinstance(block, ToolChangeBlock))
         return [tool.definition for tool in changes if tool.definition]
 
-    def messages(self, tools: Tools) -> Sequence[Message]:
-        """These are the same objects in each request, unless they describe one of its tools."""
+    def messages(self, tools: ToolAnnouncer) -> Sequence[Message]:
+        """Return the turn's messages.
+
+        They are the same objects in each request, unless they announce one of that request's tools.
+        """
         kept = self._kept_messages
         if not kept:
             announced = tools.characters
@@ -241,22 +249,22 @@ class Turn(BaseModel):
     def _kept_messages(self) -> list[Message]:
         return []
 
-    def _plain(self, tools: Tools) -> Iterator[Message]:
+    def _plain(self, tools: ToolAnnouncer) -> Iterator[Message]:
+        """Yield a message for each tool's result in the turn, and then one for all the rest."""
         if isinstance(blocks := self.content, str):
             yield Message(self.role, blocks)
             return
         results = [block for block in blocks if isinstance(block, ToolResultBlock)]
-        texts = [block.shown(tools) for block in blocks if isinstance(block, Shown)]
+        texts = [block.to_text(tools) for block in blocks if isinstance(block, Shown)]
         thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingBlock)]
         calls = [ToolCall(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUseBlock)]
         yield from (result.plain(tools) for result in results)
         if texts or calls or not results:
             # Claude Code adds notes of its own to results. As the user's, they would begin a new
             # turn, at which templates drop the reasoning and so void the reuse of the last.
-            notes = (_REMINDER, *{block.shown(tools) for block in self.unreadable})
-            is_note = all(text.startswith(notes) for text in texts) or any(
-                result.found_tools for result in results
-            )
+            notes = (_REMINDER, *{block.to_text(tools) for block in self.unreadable})
+            has_only_notes = all(text.startswith(notes) for text in texts)
+            is_note = has_only_notes or any(result.found_tools for result in results)
             role = "system" if results and is_note else self.role
             yield Message(role, join_parts(texts), "\n".join(thoughts), tuple(calls))
 
@@ -308,8 +316,8 @@ class MessagesBody(ChatBody):
         # Only Anthropic's servers run its own tool search, so what that would find is listed.
         lists_all = any((tool.type or "").startswith("tool_search") for tool in given)
         listed = {tool.name for tool in given if lists_all or not tool.defer_loading}
-        late = Tools(tools)
-        messages = [message for turn in self.messages for message in turn.messages(late)]
+        announcer = ToolAnnouncer(tools)
+        messages = [message for turn in self.messages for message in turn.messages(announcer)]
         if messages and messages[-1] == Message("assistant"):  # it starts the reply with nothing
             messages.pop()
         if not messages:
@@ -325,8 +333,8 @@ class MessagesBody(ChatBody):
         return Chat(
             messages,
             [
-                Tool(name, t.description, t.input_schema, bool(t.strict), name in listed)
-                for name, t in tools.items()
+                Tool(name, tool.description, tool.input_schema, bool(tool.strict), name in listed)
+                for name, tool in tools.items()
             ],
             _TOOL_CHOICES[choice.type],
             allowed_tools=[choice.name or ""] if choice.type == "tool" else (),

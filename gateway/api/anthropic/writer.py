@@ -48,7 +48,7 @@ class MessagesWriter:
             stop_sequence=None,
             usage=_usage(prompt_tokens),
         )
-        self._part: Part | None = None
+        self._part: Part | None = None  # the one that is being streamed
         self._index = -1  # of that part's block
 
     def whole(self, parts: Sequence[Delta], finish: Finish) -> AssistantMessage:
@@ -62,7 +62,8 @@ class MessagesWriter:
     def add(self, delta: Delta) -> Iterator[bytes]:
         if (part := delta.part) != self._part:
             yield from self._close_block()
-            self._part, self._index = part, self._index + 1
+            self._part = part
+            self._index += 1
             yield event("content_block_start", index=self._index, content_block=_block(part, ""))
         if part == "text":
             yield self._delta("text_delta", text=delta.text)

@@ -97,6 +97,7 @@ def llama_routes(engine: Engine) -> APIRouter:
     async def answer(
         asked: Sequence[GenerateRequest], body: LlamaOptions, http: Request
     ) -> Response:
+        """Run the requests, and reply in llama-server's own format."""
         generations = await engine.generate_each(asked)
         writer = LlamaWriter(generations, engine.name, engine.context, body)
         empty_event = writer.empty_event if body.return_progress else None
@@ -117,13 +118,13 @@ def llama_routes(engine: Engine) -> APIRouter:
 
     @router.post("/tokenize", summary="Text to token ids", response_model=Tokens)
     async def tokenize(body: TokenizeBody) -> Response:
-        # Not validated as other replies are, since it may be a million objects.
+        # This reply skips FastAPI's validation, since it may hold a million objects.
         encoded = await engine.with_inputs(lambda inputs: to_json(_tokenize(inputs, body)))
         return Response(encoded, media_type="application/json")
 
     @router.post("/detokenize", summary="Token ids to text")
     async def detokenize(body: DetokenizeBody) -> Content:
-        pieces = await engine.with_inputs(lambda inputs: inputs.pieces(body.tokens))
+        pieces = await engine.with_inputs(lambda inputs: inputs.token_bytes(body.tokens))
         if sum(map(len, pieces)) > _MAX_TEXT_SIZE:
             raise TooLargeError(f"The text has over {_MAX_TEXT_SIZE:,} bytes. Send it in parts.")
         return {"content": b"".join(pieces).decode(errors="replace")}
@@ -149,6 +150,7 @@ def llama_routes(engine: Engine) -> APIRouter:
 
 
 def engine_props(engine: Engine) -> Props:
+    """Return the reply to `GET /props`, or raise if the engine is not serving."""
     template = engine.inputs.template
     settings = engine.settings
     params = sampling_json(engine.inputs.default_sampling)
@@ -187,7 +189,7 @@ def _tokenize(inputs: InputProcessor, body: TokenizeBody) -> Tokens:
     tokens = inputs.tokenize(body.content, body.add_special, body.parse_special)
     if not body.with_pieces:
         return {"tokens": tokens}
-    pieces = zip(tokens, inputs.pieces(tokens), strict=True)
+    pieces = zip(tokens, inputs.token_bytes(tokens), strict=True)
     return {"tokens": [Piece(id=token, piece=_text_or_bytes(piece)) for token, piece in pieces]}
 
 

@@ -48,6 +48,7 @@ class InfillBody(LlamaOptions):
 
 
 def sampling_json(sampling: Sampling) -> Json:
+    """Return the sampling settings under llama-server's names."""
     settings = dataclasses.asdict(sampling)
     del settings["dry_breakers"]
     settings["repeat_penalty"] = settings.pop("repetition_penalty")
@@ -63,10 +64,12 @@ class LlamaWriter(DataEvents):
     def __init__(
         self, generations: Sequence[Generation], model: str, context: int, body: LlamaOptions
     ) -> None:
-        self._generations, self._model, self._context = generations, model, context
+        self._generations = generations
+        self._model = model
+        self._context = context
         self._body = body
-        self._done: list[Json] = []
-        self._sent_tokens = 0  # of the generation after the done ones
+        self._done: list[Json] = []  # the last object of each generation that has ended
+        self._sent_tokens = 0  # of the generation that is being written
 
     def whole(self, parts: Sequence[Delta], finish: Finish) -> Json | list[Json]:
         self._finish(parts[0] if parts else Delta("text", ""), finish)
@@ -86,6 +89,7 @@ class LlamaWriter(DataEvents):
         yield data(self._done[-1])
 
     def _part(self, delta: Delta, end_token: int) -> Json:
+        """Return the object for a delta, with the reply's unsent tokens up to `end_token`."""
         generation = self._generations[len(self._done)]
         tokens = generation.tokens[self._sent_tokens : end_token]
         self._sent_tokens += len(tokens)
@@ -104,6 +108,7 @@ class LlamaWriter(DataEvents):
         return part
 
     def _finish(self, delta: Delta, finish: Finish) -> None:
+        """Add the current generation's last object to `_done`, with its settings and timings."""
         was_cut = finish.reason == "length"
         generation = self._generations[len(self._done)]
         settings = sampling_json(generation.sampling)
@@ -119,12 +124,12 @@ class LlamaWriter(DataEvents):
             "timings": timings(finish),
         }
         if paths := self._body.response_fields:
-            last = {path: value for path in paths if (value := _at(last, path)) is not None}
+            last = {path: value for path in paths if (value := _value_at(last, path)) is not None}
         self._done.append(last)
         self._sent_tokens = 0
 
 
-def _at(value: Any, path: str) -> Any:
+def _value_at(value: Any, path: str) -> Any:
     for key in path.split("/"):
         value = value.get(key) if isinstance(value, dict) else None
     return value

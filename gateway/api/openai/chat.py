@@ -184,6 +184,7 @@ class ChatCompletionBody(ChoiceBody, ChatBody):
 
 
 def _functions(tools: Sequence[ChatTool]) -> list[Tool]:
+    """Return the tools that the model can be offered, and log the types of the rest."""
     kinds = ("function", "custom")
     log_left_out_tools(tool.type for tool in tools if tool.type not in kinds)
     return [tool.plain() for tool in tools if tool.type in kinds]
@@ -199,16 +200,13 @@ class ChatWriter(ChoiceWriter):
         self._held: list[Delta] = []  # of a custom tool's call, whose input is known only whole
 
     def whole(self, parts: Sequence[Delta], finish: Finish) -> Completion:
-        text, reasoning = (
-            "".join(each.text for each in parts if each.part == part)
-            for part in ("text", "reasoning")
-        )
+        text = "".join(each.text for each in parts if each.part == "text")
+        reasoning = "".join(each.text for each in parts if each.part == "reasoning")
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         if reasoning:
             message["reasoning_content"] = reasoning
-        if calls := [
-            self._call(each.part, each.text) for each in parts if isinstance(each.part, Call)
-        ]:
+        calls = [self._call(each.part, each.text) for each in parts if isinstance(each.part, Call)]
+        if calls:
             message |= {"content": text or None, "tool_calls": calls}
         return self._whole({"message": message, "logprobs": self._logprobs(parts)}, finish)
 
@@ -245,6 +243,7 @@ class ChatWriter(ChoiceWriter):
             yield from self.start()
 
     def _release_held(self) -> Iterator[bytes]:
+        """Send a custom tool's call, which was held back until it was whole."""
         for whole in joined(self._held):
             assert isinstance(whole.part, Call)
             call = {"index": whole.part.index, **self._call(whole.part, whole.text)}

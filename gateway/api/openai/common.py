@@ -32,18 +32,22 @@ def plain_role(role: str) -> str:
 
 
 def tool_options(mode: str, names: Sequence[str], parallel: bool | None) -> dict[str, Any]:
-    """Arguments for `Chat`."""
+    """Return the arguments for `Chat` that say which tools may or must be called."""
     return {"tool_choice": mode, "allowed_tools": names, "parallel_calls": parallel is not False}
 
 
 def answer_schema(kind: FormatType, schema: Json | None) -> Json | None:
+    """Return the schema that a response format asks for. Without one, JSON means any object."""
     if kind == "text":
         return None
     return {"type": "object"} if schema is None else schema
 
 
 def logprobs_json(logprobs: Iterable[TokenLogprob], as_probs: bool | None = False) -> list[Json]:
-    """`as_probs` gives llama-server's form for `post_sampling_probs`, with no impossible token."""
+    """Return logprobs in OpenAI's form.
+
+    `as_probs` gives llama-server's form for `post_sampling_probs`, with no impossible token.
+    """
     name = "prob" if as_probs else "logprob"
 
     def entry(each: TokenLogprob) -> Json:
@@ -91,7 +95,7 @@ class ChoiceBody(Body):
 
     @property
     def alternatives(self) -> int | None:
-        """How many go with each token's logprob. None asks for no logprobs."""
+        """Return how many other tokens to give with each logprob, or None for no logprobs."""
         return self.n_probs or None
 
     def choices(self, prompts: Sequence[GenerateRequest]) -> list[GenerateRequest]:
@@ -182,6 +186,8 @@ class DataEvents:
 
 
 class ChoiceWriter(DataEvents):
+    """Writes the choices of a completion or a chat completion in turn, and then their usage."""
+
     def __init__(self, id: str, kind: str, model: str, body: ChoiceBody, choices: int = 1) -> None:
         self._head = Completion(
             id=id,
@@ -204,11 +210,13 @@ class ChoiceWriter(DataEvents):
         return {**self._head, "choices": [choice]}
 
     def _whole(self, content: Json, finish: Finish) -> Completion:
+        """Add a whole choice, and return the completion with all of them so far."""
         self._whole_choices += self._choice(content, finish.reason)["choices"]
         self._finishes.append(finish)
         return _with_usage({**self._head, "choices": self._whole_choices}, self._total())
 
     def _last(self, content: Json, finish: Finish) -> Iterator[bytes]:
+        """End a streamed choice. After the last one come the usage and `[DONE]`."""
         chunk = self._choice(content, finish.reason)
         self._finishes.append(finish)
         if len(self._finishes) < self._count:
@@ -221,7 +229,7 @@ class ChoiceWriter(DataEvents):
         yield format_sse_event(data_str="[DONE]")
 
     def _total(self) -> Finish:
-        """Tokens add up, with each prompt counted once. Times do not, since they overlap."""
+        """Sum the choices' tokens, with each prompt once. Times overlap, so take the longest."""
         finishes = self._finishes
         prompts = finishes[:: self._choices_per_prompt]
         return dataclasses.replace(

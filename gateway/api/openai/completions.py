@@ -59,7 +59,7 @@ class CompletionBody(TextBody):
 class CompletionWriter(ChoiceWriter):
     def __init__(self, id: str, model: str, body: CompletionBody, choices: int) -> None:
         super().__init__(f"cmpl-{id}", "text_completion", model, body, choices)
-        self._offsets = [0] * choices  # of each one's next token, in characters of its text
+        self._offsets = [0] * choices  # of each choice's next token, in characters
 
     def whole(self, parts: Sequence[Delta], finish: Finish) -> Completion:
         return self._whole(self._content(parts[0]) if parts else {"text": ""}, finish)
@@ -79,10 +79,12 @@ class CompletionWriter(ChoiceWriter):
     def _content(self, delta: Delta) -> Json:
         if not delta.logprobs:
             return {"text": delta.text}
-        offsets, index = [], len(self._finishes)
+        index = len(self._finishes)
+        offsets = []
         for each in delta.logprobs:
             offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.token)  # first bytes
+            # Each character has one byte that is not a UTF-8 continuation byte.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in each.token)
         logprobs = {
             "tokens": [each.text for each in delta.logprobs],
             "token_logprobs": [each.logprob for each in delta.logprobs],

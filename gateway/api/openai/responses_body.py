@@ -245,6 +245,7 @@ def _nothing_is_stored(what: str) -> InputError:
 
 
 def _typed(item: Any) -> Any:
+    """Return an item with its type, which a message may leave out."""
     return {"type": "message"} | item if isinstance(item, dict) else item
 
 
@@ -301,7 +302,7 @@ class ResponsesBody(ChatBody):
 
     @functools.cached_property
     def offered(self) -> dict[str, tuple[ResponsesTool, str | None]]:
-        """Each tool that the client runs and its namespace, by the name that the model sees."""
+        """Return each tool that the client runs, and its namespace, by the model's name for it."""
         items = () if isinstance(self.input, str) else self.input
         added = [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
         offered: dict[str, tuple[ResponsesTool, str | None]] = {}
@@ -362,13 +363,14 @@ class ResponsesBody(ChatBody):
 
 
 def _full_name(namespace: str | None, name: str) -> str:
+    """Return the one name under which the model sees a tool in a namespace."""
     if not namespace or namespace == _DEFAULT_NAMESPACE:
         return name
     return f"{namespace.removesuffix('__')}__{name}"
 
 
 def _with_turns_joined(messages: Iterator[Message]) -> list[Message]:
-    """One turn of the model's comes as several items: its reasoning, its text and each call."""
+    """Join each run of the assistant's items, which are its reasoning, its text and each call."""
     turns: list[Message] = []
     for is_models, group in itertools.groupby(messages, lambda each: each.role == "assistant"):
         first, *rest = group

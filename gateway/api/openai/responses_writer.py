@@ -88,9 +88,10 @@ class ResponsesWriter:
             tools=sent.get("tools") or [],
             top_p=body.top_p,
         )
-        self._salt, self._sequence = secrets.token_hex(12), itertools.count()
-        self._done: list[Json] = []
-        self._open: list[Delta] = []  # those of the item after the done ones
+        self._id_stem = secrets.token_hex(12)  # of its items' ids
+        self._sequence = itertools.count()
+        self._done: list[Json] = []  # the items that have ended
+        self._open: list[Delta] = []  # the deltas of the item that is being streamed
 
     def whole(self, parts: Sequence[Delta], finish: Finish) -> ModelResponse:
         for part in parts:
@@ -112,11 +113,13 @@ class ResponsesWriter:
             return
         if (kind := self._kind(delta)) == "message":
             logprobs = logprobs_json(delta.logprobs)
-            yield self._in_content(kind, "output_text.delta", delta=delta.text, logprobs=logprobs)
+            yield self._content_event(
+                kind, "output_text.delta", delta=delta.text, logprobs=logprobs
+            )
         elif kind == "reasoning":
-            yield self._in_content(kind, "reasoning_text.delta", delta=delta.text)
+            yield self._content_event(kind, "reasoning_text.delta", delta=delta.text)
         elif kind == "function_call" and delta.text:
-            yield self._in_item(kind, "function_call_arguments.delta", delta=delta.text)
+            yield self._item_event(kind, "function_call_arguments.delta", delta=delta.text)
 
     def end(self, finish: Finish) -> Iterator[bytes]:
         yield from self._close_item("incomplete" if finish.reason == "length" else "completed")
@@ -130,7 +133,7 @@ class ResponsesWriter:
         yield self._event("failed", response=failed)
 
     def keep_alive(self) -> Iterator[bytes]:
-        """Codex does not see comments, and gives up after 300 seconds without an event."""
+        """Send an event, since Codex does not see comments and gives up after 300 seconds."""
         yield self._event("in_progress", response=self._response | {"output": self._done})
 
     def _finished(self, finish: Finish) -> ModelResponse:
@@ -157,9 +160,10 @@ class ResponsesWriter:
         added = item | {"content": []} if "content" in item else item
         yield self._event("output_item.added", output_index=len(self._done), item=added)
         for part in item.get("content", ()):
-            yield self._in_content(item["type"], "content_part.added", part=part)
+            yield self._content_event(item["type"], "content_part.added", part=part)
 
     def _close_item(self, status: str) -> Iterator[bytes]:
+        """Send the events that end the item being streamed, if there is one."""
         for whole in joined(self._open):
             item = self._item(whole, status)
             if self._typed_tool(whole.part):
@@ -167,24 +171,28 @@ class ResponsesWriter:
                 yield self._event("output_item.added", output_index=len(self._done), item=added)
             if (kind := item["type"]) == "message":
                 logprobs = logprobs_json(whole.logprobs)
-                yield self._in_content(kind, "output_text.done", text=whole.text, logprobs=logprobs)
+                yield self._content_event(
+                    kind, "output_text.done", text=whole.text, logprobs=logprobs
+                )
             elif kind == "reasoning":
-                yield self._in_content(kind, "reasoning_text.done", text=whole.text)
+                yield self._content_event(kind, "reasoning_text.done", text=whole.text)
             elif kind == "function_call":
                 done = {"name": item["name"], "arguments": whole.text}
-                yield self._in_item(kind, "function_call_arguments.done", **done)
+                yield self._item_event(kind, "function_call_arguments.done", **done)
             elif kind == "custom_tool_call":
-                yield self._in_item(kind, "custom_tool_call_input.delta", delta=item["input"])
-                yield self._in_item(kind, "custom_tool_call_input.done", input=item["input"])
+                yield self._item_event(kind, "custom_tool_call_input.delta", delta=item["input"])
+                yield self._item_event(kind, "custom_tool_call_input.done", input=item["input"])
             for part in item.get("content", ()):
-                yield self._in_content(kind, "content_part.done", part=part)
+                yield self._content_event(kind, "content_part.done", part=part)
             yield self._event("output_item.done", output_index=len(self._done), item=item)
             self._done.append(item)
         self._open = []
 
     def _item(self, whole: Delta, status: str) -> Json:
-        """The item after the done ones."""
-        kind, part, text = self._kind(whole), whole.part, whole.text
+        """Return the next output item, for all of one part of the reply."""
+        kind = self._kind(whole)
+        part = whole.part
+        text = whole.text
         item: Json = {"type": kind, "id": self._item_id(kind), "status": status}
         if part == "reasoning":
             return item | {"summary": [], "content": [{"type": "reasoning_text", "text": text}]}
@@ -202,6 +210,7 @@ class ResponsesWriter:
         return item | {"input": custom_input(text)}
 
     def _kind(self, delta: Delta) -> str:
+        """Return the type of the output item that carries this part of the reply."""
         if not isinstance(part := delta.part, Call):
             return "message" if part == "text" else "reasoning"
         if (typed := self._typed_tool(part)) and _is_valid(typed, delta.text):
@@ -215,12 +224,12 @@ class ResponsesWriter:
         return offered[0].type if offered and offered[0].type in RESPONSES_TOOLS else ""
 
     def _item_id(self, kind: str) -> str:
-        return f"{_ID_PREFIXES[kind]}_{self._salt}{len(self._done)}"
+        return f"{_ID_PREFIXES[kind]}_{self._id_stem}{len(self._done)}"
 
-    def _in_content(self, kind: str, what: str, **fields: Any) -> bytes:
-        return self._in_item(kind, what, content_index=0, **fields)
+    def _content_event(self, kind: str, what: str, **fields: Any) -> bytes:
+        return self._item_event(kind, what, content_index=0, **fields)
 
-    def _in_item(self, kind: str, what: str, **fields: Any) -> bytes:
+    def _item_event(self, kind: str, what: str, **fields: Any) -> bytes:
         return self._event(
             what, item_id=self._item_id(kind), output_index=len(self._done), **fields
         )
@@ -230,7 +239,10 @@ class ResponsesWriter:
 
 
 def _is_valid(tool_type: str, text: str) -> bool:
-    """A call that is not comes as a function's, which a client can answer and will not run."""
+    """Return whether these arguments make a valid call to a shell or to `apply_patch`.
+
+    An invalid one is sent as a function's call, which a client can answer and will not run.
+    """
     if not ToolSchema(RESPONSES_TOOLS[tool_type].parameters).fits(text):
         return False
     arguments = json.loads(text)
@@ -240,9 +252,10 @@ def _is_valid(tool_type: str, text: str) -> bool:
 
 
 def _action(kind: str, text: str) -> Json:
+    """Return the field in which an item of this type carries its call's arguments."""
     arguments = parse_arguments(text)
     if kind == "apply_patch_call":
         return {"operation": arguments}
-    return {
-        "action": arguments if kind == "shell_call" else {"type": "exec", "env": {}} | arguments
-    }
+    if kind == "shell_call":
+        return {"action": arguments}
+    return {"action": {"type": "exec", "env": {}} | arguments}

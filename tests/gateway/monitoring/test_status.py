@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from evener.pipeline.step import Lane, Row, Sampled, Step, StepReport
-from gateway.monitoring.status import RECENT_SPANS, StageHistory
+from gateway.monitoring.stage_history import RECENT_SPANS, StageHistory
 
 PLANNED = SimpleNamespace(
     device="gpu0",

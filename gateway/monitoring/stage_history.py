@@ -1,0 +1,191 @@
+"""Keeps a stage's recent step reports, for its status and for the planner's calibration."""
+
+from collections import deque
+from dataclasses import fields
+from statistics import fmean, median
+
+from evener.pipeline.step import Lane, Step, StepReport
+from evener.planning.plan import StagePlan
+from evener.planning.profile import MeanStep
+from gateway.monitoring.status import ChunkTiming, DecodeSpan, OpenChunk, StageStatus, StepTime
+
+BUSY_WINDOW_S = 10.0
+RECENT_CHUNKS = 32
+RECENT_SPANS = 32
+RECENT_DECODE_STEPS = 256
+MAX_SPAN_S = 1.0  # decode steps are shown together, in spans of up to this long
+# A step that takes this many times the median has stalled, as when it had to build a graph.
+STALL_FACTOR = 4
+
+
+class RunningMean:
+    """Averages the last `window` steps, leaving out stalls and the first step, which warms up."""
+
+    def __init__(self, window: int) -> None:
+        self._reports = deque[StepReport](maxlen=window)
+        self._steps = -1  # so that the first is not counted
+
+    def add(self, report: StepReport) -> None:
+        self._steps += 1
+        if self._steps:
+            self._reports.append(report)
+
+    def value(self) -> MeanStep:
+        if not self._reports:
+            return MeanStep()
+        longest_ms = STALL_FACTOR * median(report.compute_ms for report in self._reports)
+        kept = [report for report in self._reports if report.compute_ms <= longest_ms]
+        return MeanStep(
+            steps=self._steps,
+            tokens=fmean(x.tokens for x in kept),
+            depth=fmean(x.position + x.tokens / 2 for x in kept),
+            total_ms=fmean(x.compute_ms for x in kept),
+            compute_ms=fmean(
+                max(0, x.compute_ms - x.link_wait_ms - x.cpu_experts_ms) for x in kept
+            ),
+            link_ms=fmean(x.link_busy_ms for x in kept),
+        )
+
+
+class StageMeter:
+    """A stage's mean step times, over the kinds of step that the planner predicts."""
+
+    def __init__(self, chunk: int) -> None:
+        self._chunk = chunk
+        self.prompt = RunningMean(64)
+        self.decode = RunningMean(512)
+
+    def add(self, report: StepReport) -> None:
+        if report.lane is Lane.DECODE:
+            if report.tokens == 1:
+                self.decode.add(report)
+        # Copies go on while a chunk is paused, which would hide the link's cost.
+        elif 2 * report.tokens > self._chunk and report.paused_ms < 0.05 * report.compute_ms:
+            self.prompt.add(report)
+
+
+class StageHistory:
+    """One stage's recent reports. Times are seconds since the pipeline started."""
+
+    def __init__(self, stage: StagePlan, chunk: int) -> None:
+        # The planner's meter starts again whenever other programs take the stage's cores.
+        self.meter = StageMeter(chunk)
+        self.contended_steps = 0
+        self._live_meter = StageMeter(chunk)  # the status's, which never starts again
+        self._chunk = chunk
+        self.unreported: dict[int, Step] = {}  # the chunks sent into the pipeline, by id
+        self._stage = stage
+        self._sent_s: dict[int, float] = {}  # when each of those was sent
+        self._recent = deque[tuple[float, StepReport]]()
+        self._chunks = deque[ChunkTiming](maxlen=RECENT_CHUNKS)
+        self._decodes = deque[StepReport](maxlen=RECENT_DECODE_STEPS)
+        self._spans = deque[DecodeSpan](maxlen=RECENT_SPANS)
+
+    def expect(self, step: Step, now_s: float) -> None:
+        """Note a step that has just been sent into the pipeline."""
+        if step.lane is not Lane.DECODE and step.rows:
+            self.unreported[step.id] = step
+            self._sent_s[step.id] = now_s
+
+    def add(self, report: StepReport, now_s: float) -> None:
+        chunk = self.unreported.pop(report.step_id, None)
+        self._live_meter.add(report)
+        if report.is_contended:
+            # A worker notices other programs only after some steps, so those go too.
+            self.meter = StageMeter(self._chunk)
+            self.contended_steps += 1
+        else:
+            self.meter.add(report)
+        self._recent.append((now_s, report))
+        if chunk:
+            del self._sent_s[chunk.id]
+            self._chunks.append(_chunk_timing(chunk, report, now_s))
+        elif report.tokens:
+            self._add_decode(report, now_s)
+        # During a prefill, the link's share is of the time before the open chunk.
+        if chunk or not self._sent_s:
+            while self._recent[0][0] < now_s - BUSY_WINDOW_S:
+                self._recent.popleft()
+
+    def lone_decodes(self) -> list[StepReport]:
+        """Return the reports of the recent decode steps that had a single token."""
+        return [report for report in self._decodes if report.tokens == 1]
+
+    def status(self, now_s: float, before: "StageHistory | None" = None) -> StageStatus:
+        """Return the stage's status. `before` is the stage that feeds this one, if any."""
+        stage = self._stage
+        open_chunk = self._open_chunk(before)
+        # A stage with an open chunk is busy, but has yet to say what its link did meanwhile.
+        known_s = open_chunk.started_s if open_chunk else now_s
+        busy_s = now_s - known_s + self._spent_s("compute_ms", now_s - BUSY_WINDOW_S, known_s)
+        link_s = self._spent_s("link_busy_ms", known_s - BUSY_WINDOW_S, known_s)
+        lookups = sum(report.expert_lookups for report in self._decodes)
+        hits = sum(report.expert_hits for report in self._decodes)
+        return StageStatus(
+            device=stage.device,
+            first_layer=stage.first_layer,
+            end_layer=stage.end_layer,
+            busy_share=round(min(1, busy_s / BUSY_WINDOW_S), 3),
+            chunks=tuple(self._chunks),
+            name=stage.name,
+            prompt=StepTime(stage.prompt_ms, self._live_meter.prompt.value().total_ms or None),
+            decode=StepTime(stage.decode_ms, self._live_meter.decode.value().total_ms or None),
+            decode_hit_rate=hits / lookups if lookups else None,
+            link_busy_share=round(min(1, link_s / BUSY_WINDOW_S), 3),
+            open_chunk=open_chunk,
+            decode_spans=tuple(self._spans),
+            fast_paths=stage.fast_paths,
+        )
+
+    def _add_decode(self, report: StepReport, now_s: float) -> None:
+        """Add a decode step to the latest span, or start a new span if that one is long enough."""
+        self._decodes.append(report)
+        if self._spans and now_s - self._spans[-1].started_s <= MAX_SPAN_S:
+            span = self._spans.pop()
+        else:
+            span = DecodeSpan(round(now_s - report.compute_ms / 1e3, 3), 0, 0, 0, 0)
+        self._spans.append(
+            DecodeSpan(
+                span.started_s,
+                round(now_s, 3),
+                span.steps + 1,
+                span.sampled_tokens + len(report.sampled),
+                round(span.compute_ms + report.compute_ms, 3),
+            )
+        )
+
+    def _open_chunk(self, before: "StageHistory | None") -> OpenChunk | None:
+        """Return the chunk that the stage is running now, if any.
+
+        Stages report only finished chunks, so its start is inferred from what it had to wait for.
+        """
+        arrived = (id for id in self._sent_s if before is None or id not in before.unreported)
+        if (id := next(arrived, None)) is None:
+            return None
+        # A chunk with a later id has overtaken this one, and did not hold up its start.
+        awaited = [chunk for chunk in self._chunks if chunk.step_id < id]
+        if before:
+            awaited += [chunk for chunk in before._chunks if chunk.step_id == id]
+        started_s = max([self._sent_s[id], *(chunk.finished_s for chunk in awaited)])
+        row = self.unreported[id].rows[0]
+        return OpenChunk(id, len(row.tokens), row.request_id, row.position, round(started_s, 3))
+
+    def _spent_s(self, figure: str, since_s: float, until_s: float) -> float:
+        """Return the sum in seconds of the reports' field `figure`, between two times.
+
+        A step that lies partly outside them counts by the part of it that is within.
+        """
+        spent_s = 0.0
+        for ended_s, report in self._recent:
+            span_s = (report.compute_ms + report.paused_ms) / 1e3
+            within_s = min(ended_s, until_s) - max(ended_s - span_s, since_s)
+            if within_s > 0:
+                spent_s += getattr(report, figure) / 1e3 * within_s / span_s
+        return spent_s
+
+
+def _chunk_timing(step: Step, report: StepReport, now_s: float) -> ChunkTiming:
+    row = step.rows[0]
+    names = (field.name for field in fields(ChunkTiming))
+    figures = {name: round(getattr(report, name), 3) for name in names if hasattr(report, name)}
+    return ChunkTiming(finished_s=round(now_s, 3), request_id=row.request_id, **figures)
