@@ -1,1 +1,1 @@
-"""Text to tokens and back."""
+"""Turns chats and text into tokens, and tokens back into text, reasoning and tool calls."""

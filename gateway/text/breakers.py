@@ -33,6 +33,7 @@ class BreakerFinder:
         self.find = functools.lru_cache(maxsize=16)(self._find)
 
     def _find(self, texts: tuple[str, ...]) -> tuple[Breaker, ...]:
+        """Return the tokens in which a breaker starts, grouped by the tokens that complete it."""
         heads = defaultdict[tuple[int, ...], list[NDArray[np.intp]]](list)  # by tail
         for text in filter(None, map(_utf8, texts)):
             starts = np.flatnonzero(self._bytes == text[0])

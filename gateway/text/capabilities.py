@@ -25,35 +25,38 @@ class Attempt(Protocol):
 
 @dataclass(frozen=True)
 class Capabilities:
+    """Says which sequences of messages a template renders rightly, and what it needs of them."""
+
     takes_system: bool = True
     takes_no_user: bool = True
-    takes_late_system: bool = True  # and leaves it where it stands
+    takes_late_system: bool = True  # a system message after the start, which it leaves there
     takes_system_before_calls: bool = True
     takes_users_in_a_row: bool = True
     takes_reply_first: bool = True
     takes_replies_in_a_row: bool = True
-    opens_after_reply: bool = True
-    takes_lone_result: bool = True  # one that follows no call
+    opens_after_reply: bool = True  # whether it opens a new reply after an assistant's message
+    takes_lone_result: bool = True  # a tool's result that follows no call
     takes_parallel_calls: bool = True
     takes_preamble: bool = True  # text before a turn's calls, which it keeps there
     wants_descriptions: bool = False  # of every tool
-    wants_parameters: bool = False  # likewise
+    wants_parameters: bool = False  # of every tool
     wants_arguments_as_text: bool = False
     wants_null_content: bool = False  # in a turn of calls with no text
 
 
 def find_capabilities(attempt: Attempt, takes_tools: bool) -> Capabilities:
+    """Render small chats with `attempt`, and look for their numbers in the text that comes out."""
     if not attempt(QUESTION):  # it needs some variable of its own, so trying it shows nothing
         return Capabilities()
 
     def shows(*messages: Json, **variables: Any) -> bool:
         """Return whether each message's text is in the prompt, after that of the one before."""
         text = attempt(*messages, **variables)
-        at = 0
+        position = 0
         for message in messages:
-            if (found := text.find(message["content"] or "", at)) < 0:
+            if (found := text.find(message["content"] or "", position)) < 0:
                 return False
-            at = found + len(message["content"] or "")
+            position = found + len(message["content"] or "")
         return text != ""
 
     def turn(*arguments: Json | str, content: str | None) -> Json:

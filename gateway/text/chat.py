@@ -48,7 +48,7 @@ class ToolCall:
     arguments: Json | str  # or their text, as the client sent it
 
     def __eq__(self, other: object) -> bool:
-        """Python would take 1 for True, and ignore the order of keys. A prompt shows both."""
+        """Compare as a prompt would. Python takes 1 for True, and ignores the order of keys."""
         return isinstance(other, ToolCall) and repr(self) == repr(other)
 
 
@@ -130,7 +130,10 @@ class Chat:
 
 
 def check_embedded_json(texts: Iterable[str]) -> None:
-    """Before they are parsed. A body's own limits see only one string in each."""
+    """Raise if texts that hold JSON have too many values to parse.
+
+    A body's own limits cannot tell, since they count each text as one string.
+    """
     values = sum(text.count(mark) for text in texts for mark in ",[{")
     if values > MAX_EMBEDDED_VALUES:
         raise TooLargeError(
@@ -140,7 +143,7 @@ def check_embedded_json(texts: Iterable[str]) -> None:
 
 
 def parse_arguments(text: str) -> Json:
-    """A call's arguments, as far as they go.
+    """Parse a call's arguments as far as they go, and never raise.
 
     A client sends back the calls that a model botched or that were cut short, and refusing those
     would end its conversation for good.

@@ -29,7 +29,7 @@ MAX_PROMPT_CHARACTERS = 2**24
 
 
 class ChatTemplate:
-    """A template, and what trying it shows of what it accepts."""
+    """A compiled chat template, with its formats and what trial renderings show that it accepts."""
 
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
         self.source = source or ""
@@ -40,7 +40,8 @@ class ChatTemplate:
             "raise_exception": raise_exception,
             "strftime_now": lambda format: datetime.now().strftime(format),
         }
-        self._template, self.fault = None, "" if source else "has no chat template"
+        self._template = None
+        self.fault = "" if source else "has no chat template"  # it follows "This model"
         try:
             self._template = _compiled(source) if source else None
         except jinja2.TemplateError as error:
@@ -60,7 +61,7 @@ class ChatTemplate:
         )
 
     def nearest_effort(self, effort: str) -> str:
-        """Each model knows only some levels, and refuses others. A tie goes to the higher."""
+        """Return the nearest reasoning effort that the template knows, or of two, the higher."""
         return min(
             reversed(self._efforts),
             key=lambda known: abs(EFFORTS.index(known) - EFFORTS.index(effort)),
@@ -70,7 +71,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Json], variables: Json, open_reply: bool, salt: str | None = None
     ) -> str:
-        """Return the text. Work is reused within a `salt`, so no message may change afterwards."""
+        """Render a prompt. Work is reused within a `salt`, so no message may change afterwards."""
         if self._template is None:
             raise InputError(
                 f"This model {self.fault}. Send it text, at /v1/completions, or serve it with "
@@ -95,7 +96,7 @@ class ChatTemplate:
         return Sandbox().from_string(self.source)
 
     def _known_efforts(self) -> list[str]:
-        """Leave out those that it refuses, and those in whose place it names another."""
+        """Return the reasoning efforts that the template neither refuses nor turns into another."""
         prompts = {
             effort: self._attempt(QUESTION, enable_thinking=True, reasoning_effort=effort)
             for effort in (self.reasoning_format or THINK).efforts
@@ -106,6 +107,7 @@ class ChatTemplate:
         return [x for x in prompts if not is_ignored and (x in named or prompts[x] not in taken)]
 
     def _attempt(self, *messages: Json, **variables: Any) -> str:
+        """Return the messages' prompt, or "" if the template refuses them."""
         try:
             return self.render(messages, {"tools": None} | variables, open_reply=True)
         except InputError:

@@ -14,7 +14,7 @@ _QUESTION = "\N{REPLACEMENT CHARACTER}"  # which no real one begins with
 
 
 def system_end(text: str, system: Sequence[Message], render: Render) -> int:
-    """How much of `text` another chat would share that had only its system prompt and tools."""
+    """Return how much of `text` any chat with the same system prompt and tools would share."""
     shared = _shared_length(text, render([*system, Message("user", _QUESTION)]))
     return len(text[:shared].rstrip())  # white space may merge with a question's first token
 
@@ -62,5 +62,6 @@ def _without_middle(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def _shared_length(text: str, other: str) -> int:
+    """Return the length of the prefix that two texts share."""
     lengths = range(1, len(other) + 1)
     return bisect.bisect_left(lengths, True, key=lambda length: not text.startswith(other[:length]))

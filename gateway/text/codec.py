@@ -11,9 +11,10 @@ from evener.checkpoint.hf import read_json
 from evener.checkpoint.locate import display_name, locate
 from evener.errors import InputError
 from gateway.text.chat_template import ChatTemplate
+from gateway.text.control_tokens import ControlTokenGuard
 from gateway.text.reasoning import THINK
 from gateway.text.token_cache import TokenCache
-from gateway.text.tokenizer import ControlTokenGuard, adds_bos, encode, tokenizer_from_gguf
+from gateway.text.tokenizer import adds_bos, encode, tokenizer_from_gguf
 from gateway.text.tool_listing import ToolListing
 
 # A GGUF names one end-of-text token, and chat models also end a turn with these.
@@ -39,6 +40,8 @@ _OFF = {"top_k": -1, "repeat_last_n": -1, "xtc_probability": 0, "mirostat": 0}
 
 
 class Codec:
+    """All that turns one model's text into tokens and back."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -65,11 +68,12 @@ class Codec:
         self.reasoning_format = template.reasoning_format or (THINK if has_think else None)
 
     def encode_text(self, text: str) -> list[int]:
+        """Tokenise a plain prompt, with its control tokens and any BOS that the model wants."""
         return encode(self.tokenizer, text, add_special_tokens=True)
 
 
 def load_codec(model: str, chat_template: str | None = None) -> Codec:
-    """`chat_template` is the source of one that replaces the model's."""
+    """Read a model's codec. `chat_template` is the source of one to use in place of its own."""
     path = locate(model, weights=False)
     if path.is_file():
         return _from_gguf(path, display_name(model), chat_template)
@@ -134,6 +138,6 @@ def _from_folder(folder: Path, chat_template: str | None) -> Codec:
 
 
 def _added_ids(tokenizer: Tokenizer, texts: Collection[str]) -> list[int]:
-    """Only of added tokens, since in another vocabulary the same text may be an ordinary word."""
+    """Return the ids of those texts that are added tokens. Any other may be an ordinary word."""
     added = tokenizer.get_added_tokens_decoder()
     return [id for id, token in added.items() if token.content in texts]

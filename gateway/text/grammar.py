@@ -79,6 +79,7 @@ class GrammarCompiler:
 
 
 def _grammar(lark: LarkBuilder, syntax: Syntax) -> str:
+    """Return the grammar of a whole reply: any reasoning, and then its answer or its calls."""
     marks = syntax.reasoning_format
     answer = lark.rule(" | ".join(_answers(lark, syntax)))
     if syntax.reasoning == "none":
@@ -92,6 +93,7 @@ def _grammar(lark: LarkBuilder, syntax: Syntax) -> str:
 
 
 def _answers(lark: LarkBuilder, syntax: Syntax) -> list[str]:
+    """Return an expression for each thing that may follow the reasoning: text, calls or both."""
     start = lark.markup(pieces(syntax.reasoning_format.answer_start))
     constrained = [] if syntax.schema is None else [f"{start} {lark.answer(syntax.schema)}"]
     constrained += [f"{start} {lark.gbnf(syntax.grammar)}"] if syntax.grammar else []

@@ -28,7 +28,7 @@ class Infill:
 
 
 def infill_prompt(codec: Codec, infill: Infill, context: int, reply_tokens: int) -> list[int]:
-    """The first files are left out as far as is needed to leave `reply_tokens` free."""
+    """Return the prompt's tokens, with as many of the last files as leave `reply_tokens` free."""
 
     def plain(text: str) -> list[int]:
         refuse_far_too_long(codec.tokenizer, text, context)
@@ -38,26 +38,30 @@ def infill_prompt(codec: Codec, infill: Infill, context: int, reply_tokens: int)
     if (markers := next(found, None)) is None:
         raise InputError("This model has no fill-in-the-middle tokens, so it takes no suffix.")
     prefix, suffix, middle = markers
-    start, separator = codec.encode_text(""), _tokens(codec, _FILE)
+    start = codec.encode_text("")
+    separator = _tokens(codec, _FILE)
     end = [prefix, *plain(infill.prefix), suffix, *plain(infill.suffix), middle]
     # Models were trained with names for the repository and the file, and clients send neither.
     if infill.files and separator:
         start += [*_tokens(codec, _REPOSITORY), *plain("project\n")]
         end = [*separator, *plain("file\n"), *end]
 
-    room, files = context - reply_tokens - len(start) - len(end), list[list[int]]()
+    free_tokens = context - reply_tokens - len(start) - len(end)
+    files: list[list[int]] = []
     for name, text in reversed(infill.files):
         file = separator + plain(f"{name}\n{text}") if separator else plain(f"{text}\n\n")
-        if (room := room - len(file)) < 0:
+        free_tokens -= len(file)
+        if free_tokens < 0:
             break
         files.append(file)
     return [*start, *(token for file in reversed(files) for token in file), *end]
 
 
 def infill_stop_tokens(codec: Codec) -> frozenset[int]:
-    """The middle also ends where the model pads it, or goes on to another file."""
+    """Return the usual stop tokens, with those that pad the middle or begin another file."""
     return codec.stop_tokens.union(_tokens(codec, _REPOSITORY + _FILE + _PADDING))
 
 
 def _tokens(codec: Codec, names: Sequence[str]) -> list[int]:
+    """Return the ids of those of the named tokens that the vocabulary has."""
     return [token for name in names if (token := codec.tokenizer.token_to_id(name)) is not None]

@@ -47,9 +47,10 @@ class LarkBuilder:
         self._numbers = itertools.count()
         self._characters = 0
 
-    def text_of(self, schema: Json) -> str:
+    def counted_json(self, schema: Json) -> str:
         """Return the schema as JSON, and count what it adds to the grammar's memory."""
-        self._characters += len(text := json.dumps(schema))
+        text = json.dumps(schema)
+        self._characters += len(text)
         if self._characters > MAX_CHARACTERS:
             raise InputError(TOO_LARGE)
         self._claim(_BYTES_PER_CHARACTER * len(text))
@@ -63,7 +64,7 @@ class LarkBuilder:
             raise InputError("A tool holds half of a surrogate pair, so it is not text.") from None
 
     def new_name(self) -> str:
-        """For a rule that is used before it is defined."""
+        """Return an unused name, which a rule may be given after it has been referred to."""
         return f"rule_{next(self._numbers)}"
 
     def define(self, name: str, body: str, options: str = "") -> str:
@@ -80,6 +81,7 @@ class LarkBuilder:
         return around_token(marker)[1] in self._marker_tokens
 
     def marker(self, marker: str) -> str:
+        """Match a marker: by its token if the vocabulary has one, and otherwise as text."""
         if not self.is_token(marker):
             return literal(marker)
         before, token, after = around_token(marker)
@@ -92,15 +94,20 @@ class LarkBuilder:
         return f"{self.terminal(f'{text} {literal(before)}')} {self.marker(token + after)}"
 
     def markup(self, markup: Pieces, placeholders: Mapping[str, str] | None = None) -> str:
-        """Piece by piece, since the lexer cannot back out of a longer one that starts the same."""
+        """Match markup, with the expression from `placeholders` in the place of each of those.
+
+        Each piece is a lexeme, since the lexer cannot back out of a longer one that starts the
+        same.
+        """
         return " ".join((placeholders or {}).get(piece) or self.marker(piece) for piece in markup)
 
     def text_through(self, end: str, text: str = TEXT) -> str:
-        """Any text, up to and with the first place where it spells out `end`."""
+        """Match any text, through the first place where it spells out `end`."""
         return self.define(self.new_name(), f"{text} {literal(end)}", "[lazy]")
 
     def answer(self, schema: Json) -> str:
-        self.text_of(schema)
+        """Match JSON that fits the reply's schema, or raise if that cannot be enforced."""
+        self.counted_json(schema)
         schema, fault = _enforceable(schema, _ANSWER_STYLE)
         if fault:
             raise InputError(f"Evener cannot enforce the reply's JSON Schema: {fault}")
@@ -121,12 +128,18 @@ class LarkBuilder:
         return self.rule(f"%lark {{\n{_OPTIONS}\n{rules}\n}}")
 
     def argument(self, schema: Json, strict: bool) -> str:
-        return self.rule(f"%json {self.text_of(schema | {'x-guidance': _argument_style(strict)})}")
+        """Match JSON that fits a schema, spaced as chat templates print a call's arguments."""
+        return self.rule(
+            f"%json {self.counted_json(schema | {'x-guidance': _argument_style(strict)})}"
+        )
 
     def parameters(self, tool: Tool) -> Json:
-        """The schema to hold a tool's calls to. Unless it is strict, any object will do."""
+        """Return the schema to hold a tool's calls to.
+
+        If its own cannot be enforced, that is any object, or for a strict tool an error.
+        """
         schema = {"additionalProperties": False} if tool.parameters is None else tool.parameters
-        self.text_of(schema)
+        self.counted_json(schema)
         schema, fault = _enforceable(schema | {"type": "object"}, _argument_style(tool.strict))
         if not fault:
             return schema
@@ -145,7 +158,7 @@ def regex(pattern: str) -> str:
 
 
 def text_without(literals: Sequence[str]) -> str:
-    """For use in a terminal."""
+    """Return an expression, for a terminal, that matches any text without these literals in it."""
     return f"{TEXT} & ~({TEXT} ({' | '.join(map(literal, literals))}) {TEXT})"
 
 
@@ -154,7 +167,7 @@ def _argument_style(strict: bool) -> Json:
 
 
 def _unescaped(found: re.Match[str]) -> str:
-    """The library's converter mangles an escape that starts with a zero."""
+    """Spell out a Unicode escape, since the library's converter mangles one that starts with 0."""
     if not found[1]:
         return found[0]
     code = int(found[1][1:], 16)
@@ -162,7 +175,7 @@ def _unescaped(found: re.Match[str]) -> str:
 
 
 def _enforceable(schema: Json, style: Json) -> tuple[Json, str]:
-    """Return the schema as it can be enforced, and otherwise why it cannot."""
+    """Return the schema in a form that llguidance can enforce, and "" or else why there is none."""
     if fault := _size_fault(schema):
         return schema, fault
     checks = iter(range(_MAX_CHECKED_CHOICES))
@@ -179,6 +192,7 @@ def _enforceable(schema: Json, style: Json) -> tuple[Json, str]:
 
 
 def _size_fault(schema: Json) -> str:
+    """Return how the schema is too large to compile, or "" if it is not."""
     values: list[Any] = [schema]
     for value in values:  # which grows
         if isinstance(value, dict):
@@ -196,6 +210,7 @@ def _size_fault(schema: Json) -> str:
 
 
 def _fault(schema: Json, style: Json) -> str:
+    """Return llguidance's reason for refusing the schema, or "" if it has none."""
     try:
         grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema | {"x-guidance": style}))
     except ValueError as error:

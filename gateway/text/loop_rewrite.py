@@ -22,11 +22,12 @@ _LOOP_FIELDS = frozenset({"index", "index0", "first", "last", "previtem", "nexti
 
 
 def with_resumable_loops(template: nodes.Template) -> nodes.Template:
+    """Rewrite the template's loops in place, unless it has anything that would make that unsafe."""
     macros = list(template.find_all(nodes.Macro))
     outermost = {node.name for node in template.body if isinstance(node, nodes.Macro)}
     has_our_names = not _names([template]).isdisjoint((RENDERING, _LOOP))
-    # If so, a macro's name tells which it is.
-    if len(outermost) == len(macros) and not has_our_names and not template.find(nodes.Block):
+    names_identify_macros = len(outermost) == len(macros)
+    if names_identify_macros and not has_our_names and not template.find(nodes.Block):
         template.body = list(_rewritten(template.body, _names(macros)))
     return template
 
@@ -38,12 +39,15 @@ def _rewritten(body: Iterable[nodes.Node], names_in_macros: set[str]) -> Iterato
                 branch.body = list(_rewritten(branch.body, names_in_macros))
             node.else_ = list(_rewritten(node.else_, names_in_macros))
         elif isinstance(node, nodes.For) and _is_resumable(node):
-            yield _hand_over(node, names_in_macros)
+            yield _make_resumable(node, names_in_macros)
         yield node
 
 
 def _is_resumable(loop: nodes.For) -> bool:
-    """A loop that runs backwards would never meet the same first items again."""
+    """Return whether a loop goes forwards over a variable, and uses only simple fields of `loop`.
+
+    One that runs backwards would never meet the same first items again.
+    """
     items = loop.iter
     if isinstance(items, nodes.Getitem) and isinstance(items.arg, nodes.Slice):
         items = items if items.arg.step else items.node
@@ -52,7 +56,7 @@ def _is_resumable(loop: nodes.For) -> bool:
     return is_plain and all(isinstance(x, nodes.Getattr) and x.attr in _LOOP_FIELDS for x in users)
 
 
-def _hand_over(loop: nodes.For, names_in_macros: set[str]) -> nodes.Node:
+def _make_resumable(loop: nodes.For, names_in_macros: set[str]) -> nodes.Node:
     """Make `RENDERING` give the loop its items, and return the statement that must precede it."""
     for node in loop.body:
         for _, name in _uses_of_loop(node):
@@ -76,7 +80,7 @@ def _call(method: str, *arguments: nodes.Node) -> nodes.Call:
 
 
 def _uses_of_loop(node: nodes.Node) -> Iterator[tuple[nodes.Node, nodes.Name]]:
-    """Yield each node that holds the variable `loop`, and that. An inner loop has its own."""
+    """Yield each use of the variable `loop`, after its parent node. An inner loop has its own."""
     for child in node.iter_child_nodes(exclude=("body",) if isinstance(node, nodes.For) else None):
         if isinstance(child, nodes.Name) and child.name == "loop":
             yield node, child
@@ -86,9 +90,8 @@ def _uses_of_loop(node: nodes.Node) -> Iterator[tuple[nodes.Node, nodes.Name]]:
 def _only_indexed(body: list[nodes.Node]) -> set[str]:
     """Return the names that stand nowhere but before a subscript, as in `messages[i + 1]`."""
     bases = {id(each.node) for node in body for each in node.find_all(nodes.Getitem)}
-    return (
-        _names(body) - {each.name for each in _variables(body) if id(each) not in bases} - {"loop"}
-    )
+    used_otherwise = {each.name for each in _variables(body) if id(each) not in bases}
+    return _names(body) - used_otherwise - {"loop"}
 
 
 def _names(body: Iterable[nodes.Node]) -> set[str]:

@@ -16,17 +16,17 @@ _PIECE = re.compile(rf"{_TAG}|```|\w+[.:=]?|\s+|.")
 
 @functools.cache
 def pieces(markup: str) -> Pieces:
-    """Tags, words, marks, runs of space and placeholders, which add up to `markup`."""
+    """Split markup into its tags, words, marks, runs of space and placeholders."""
     return tuple(piece for part in _PLACEHOLDER.split(markup) for piece in _PIECE.findall(part))
 
 
 def is_tag(piece: str) -> bool:
-    """If so, a vocabulary may hold it, or a part of it, as one token."""
+    """Return whether a piece is a tag, all or part of which a vocabulary may hold as one token."""
     return re.fullmatch(_TAG, piece) is not None
 
 
 def around_token(tag: str) -> tuple[str, str, str]:
-    """Return the part of a tag that a vocabulary may hold as a token, between the rest of it."""
+    """Split a tag in three: the part that may be a token, and what stands before and after it."""
     return tag.partition(DSML if DSML in tag else tag) if tag else ("", "", "")
 
 
@@ -35,9 +35,10 @@ def tags(*markup: str) -> Pieces:
 
 
 def split_at(markup: str, placeholder: str) -> tuple[Pieces, Pieces]:
+    """Return the pieces of markup before a placeholder, and those after it."""
     whole = pieces(markup)
-    at = whole.index(placeholder)
-    return whole[:at], whole[at + 1 :]
+    index = whole.index(placeholder)
+    return whole[:index], whole[index + 1 :]
 
 
 def fill(markup: str, **values: str) -> str:

@@ -18,6 +18,10 @@ _BILLING_LINE = "x-anthropic-billing-header:"
 def normalise_messages(
     messages: Iterable[Message], template: ChatTemplate, reasons: bool, open_reply: bool
 ) -> list[Message]:
+    """Return the messages in a form that the template renders rightly.
+
+    `reasons` is whether the model has reasoning, and `open_reply` whether a reply is to follow.
+    """
     format = template.tool_format
     can = template.capabilities
     messages = _without_billing(_with_arguments_parsed(list(messages)))
@@ -69,7 +73,7 @@ def _without_billing(messages: Iterable[Message]) -> Iterator[Message]:
 
 
 def _with_reasoning_apart(message: Message) -> Message:
-    """Open WebUI sends earlier reasoning back inside the answer, in `<think>` tags."""
+    """Move reasoning out of a reply's text, where Open WebUI sends it back in `<think>` tags."""
     may_have_reasoning = message.role == "assistant" and THINK.end in message.content
     return (may_have_reasoning and message.derived(_split_at_reasoning)) or message
 
@@ -83,13 +87,13 @@ def _split_at_reasoning(message: Message) -> Message | None:
 
 
 def _with_results_in_order(messages: Iterable[Message]) -> list[Message]:
-    """Most templates print no ids, so only its place tells which call a result answers."""
+    """Put tools' results in the order of their calls, since most templates print no ids."""
     ordered: list[Message] = []
     start = 0  # of the latest run of results
     for message in itertools.chain(messages, [Message("user")]):
         if message.role != "tool":
             if start and len(ordered) - start > 1:
-                places = {call.id: at for at, call in enumerate(ordered[start - 1].tool_calls)}
+                places = {call.id: i for i, call in enumerate(ordered[start - 1].tool_calls)}
                 ordered[start:] = sorted(
                     ordered[start:], key=lambda result: places.get(result.tool_call_id, len(places))
                 )
@@ -99,8 +103,12 @@ def _with_results_in_order(messages: Iterable[Message]) -> list[Message]:
 
 
 def _with_call_ids(messages: Iterable[Message], form: str) -> Iterator[Message]:
-    """Calls are numbered through the conversation, so the prompt's start stays as it was."""
-    numbers, ids = itertools.count(), dict[str, str]()
+    """Give each call and its result an id of the `form` that the template needs.
+
+    Calls are numbered through the conversation, so the prompt's start stays as it was.
+    """
+    numbers = itertools.count()
+    ids: dict[str, str] = {}  # by the client's
     unknown = form.format(name="unknown", index=0)
     for message in messages:
         new = [form.format(name=call.name, index=next(numbers)) for call in message.tool_calls]
@@ -115,7 +123,7 @@ def _with_ids(message: Message, ids: Sequence[str], answered: str) -> Message:
 
 
 def _with_lone_results_as_users(messages: Iterable[Message]) -> list[Message]:
-    """A client that trims its history may keep a result, and drop the call that it answers."""
+    """Make a user's message of each result with no call, as a client's trimming may leave."""
     kept: list[Message] = []
     for message in messages:
         follows_call = kept and (kept[-1].tool_calls or kept[-1].role == "tool")
@@ -144,17 +152,20 @@ def _with_turns_alternating(messages: Sequence[Message], can: Capabilities) -> l
 
 
 def _with_system_in_last_question(messages: list[Message]) -> list[Message]:
-    """Mistral Nemo's template puts it there, but only while nothing follows that question."""
-    users = [at for at, message in enumerate(messages) if message.role == "user"]
+    """Move the system message into the user's last one.
+
+    Mistral Nemo's template puts it there itself, but drops it once anything follows that message.
+    """
+    users = [index for index, message in enumerate(messages) if message.role == "user"]
     if messages[0].role != "system" or not users:
         return messages
-    at = users[-1]
-    question = replace(messages[at], content=_paragraphs(messages[0].content, messages[at].content))
-    return [*messages[1:at], question, *messages[at + 1 :]]
+    last = users[-1]
+    content = _paragraphs(messages[0].content, messages[last].content)
+    return [*messages[1:last], replace(messages[last], content=content), *messages[last + 1 :]]
 
 
 def _with_one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
-    """A turn of several calls becomes a turn for each, with its result after it."""
+    """Split a turn of several calls into a turn for each, with its result after it."""
     waiting = deque[Message]()
     for message in messages:
         if message.role == "tool":
@@ -175,9 +186,10 @@ def _turn_for_each_call(message: Message) -> list[Message]:
 
 
 def _joined(messages: Iterable[Message], role: str, into: Sequence[str]) -> list[Message]:
-    """Each later message of `role` joins the one before, so the prompt's start stays as it was.
+    """Join each later message of `role` to the one before it, if that has one of the roles `into`.
 
-    A user's message of its own would begin a new turn, at which templates drop the reasoning.
+    Otherwise it becomes a user's. Joining comes first, since a user's message begins a new turn, at
+    which templates drop the reasoning, and so the prompt's start would change.
     """
     kept: list[Message] = []
     added = defaultdict[int, list[Message]](list)  # those that join each message, by its place
@@ -188,8 +200,8 @@ def _joined(messages: Iterable[Message], role: str, into: Sequence[str]) -> list
             added[len(kept) - 1].append(message)
         else:
             kept.append(message.derived(_as_users))
-    for at, later in added.items():
-        kept[at] = kept[at].joined(_with_paragraphs, later)
+    for index, later in added.items():
+        kept[index] = kept[index].joined(_with_paragraphs, later)
     return kept
 
 

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 Part = TypeVar("Part")
 
 MAX_CONVERSATIONS = 256
-_ENTRY_BYTES = 1024  # an upper bound on the cache's own objects for one
+_ENTRY_BYTES = 1024  # an upper bound on the cache's own objects for one conversation
 _MAX_REWRITTEN_PARTS = 4  # a next turn may differ from its last in this many, and still replace it
 
 
@@ -27,11 +27,11 @@ class _Entry(Generic[Part]):
 @dataclass(frozen=True)
 class Found(Generic[Part]):
     parts: Sequence[Part] = ()  # those that the new conversation starts with
-    continued: _Entry[Part] | None = None
+    continued: _Entry[Part] | None = None  # the kept conversation, if the new one is its next turn
 
 
 class PrefixCache(Generic[Part]):
-    """The cache drops its least recently used conversations when full. Any thread may call it."""
+    """Keeps the most recently used conversations, as lists of parts. Any thread may call it."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -46,14 +46,14 @@ class PrefixCache(Generic[Part]):
         best = max(counts, key=lambda entry: (counts[entry], -len(entry.parts)), default=None)
         if best is None or not counts[best]:
             return Found()
-        is_continued = len(best.parts) - counts[best] <= min(
-            _MAX_REWRITTEN_PARTS, counts[best] // 2
-        )
+        rewritten = len(best.parts) - counts[best]
+        is_continued = rewritten <= min(_MAX_REWRITTEN_PARTS, counts[best] // 2)
         return Found(best.parts[: counts[best]], best if is_continued else None)
 
     def keep(self, key: Hashable, parts: Sequence[Part], nbytes: int, found: Found[Part]) -> None:
         """Keep a conversation, in place of the one that it was found to continue."""
-        if (nbytes := nbytes + _ENTRY_BYTES) > self._max_bytes:
+        nbytes += _ENTRY_BYTES
+        if nbytes > self._max_bytes:
             return
         with self._lock:
             entries = self._entries

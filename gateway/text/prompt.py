@@ -1,4 +1,4 @@
-"""A chat as the tokens of its prompt, and the syntax of the reply that they open."""
+"""Turns a chat into the tokens of its prompt, and the syntax of the reply that they open."""
 
 import itertools
 import json
@@ -77,9 +77,10 @@ def chat_prompt(codec: Codec, chat: Chat, context: int, cache_salt: str | None =
 
 
 def _can_forbid_calls(codec: Codec) -> bool:
-    """If so, tools that may not be called stay in the prompt, whose start can then be reused.
+    """Return whether a mask can keep the model from calling, as its calls open with one token.
 
-    A model that spells out its opener could be stopped only halfway through it.
+    If so, tools that may not be called stay in the prompt, whose start can then be reused. A model
+    that spells out its opener could be stopped only halfway through it.
     """
     format = codec.template.tool_format
     return format is not None and format.starts[0] in codec.guard.control_tokens.values()
@@ -126,7 +127,8 @@ class _Renderer:
         return normalise_messages(messages, self._codec.template, reasons, open_reply)
 
     def _render(self, messages: Sequence[Message], open_reply: bool) -> str:
-        template, tools = self._codec.template, self._variables["tools"]
+        template = self._codec.template
+        tools = self._variables["tools"]
         described = [each.derived(_message, self._codec) for each in messages]
         if tools and template.tool_format and not template.lists_tools:
             described = _with_tools_described(described, tools, template.tool_format)
@@ -153,9 +155,9 @@ class _Renderer:
                 messages[index] = message | {"content": no_text, "tool_calls": [first, *later]}
         parts = template.render(messages, self._variables, open_reply, self._salt).split(_MARK)
         texts = parts[::2]
-        for at, index_text in enumerate(parts[1::2]):
+        for number, index_text in enumerate(parts[1::2]):
             if preamble := preambles.pop(index_text, ""):  # a result may repeat its call's name
-                texts[at] = format.with_preamble(texts[at], preamble)
+                texts[number] = format.with_preamble(texts[number], preamble)
         return "".join(texts)
 
     def _attempt(self, messages: Sequence[Message]) -> str:
@@ -174,7 +176,11 @@ class _Renderer:
 def _with_reasoning(
     text: str, marks: ReasoningFormat | None, is_wanted: bool
 ) -> tuple[str, Reasoning]:
-    """Where a model would reason unasked and has no switch, the prompt reasons for it, emptily."""
+    """Return the prompt's text, and whether the reply that it opens reasons.
+
+    If reasoning is not wanted and the model would reason anyway, the prompt ends with empty
+    reasoning.
+    """
     tail = text.rstrip()
     if marks is None or tail.endswith(marks.end):
         return text, "none"
@@ -186,6 +192,7 @@ def _with_reasoning(
 
 
 def _variables(codec: Codec, chat: Chat, cache_salt: str | None) -> Json:
+    """Return the chat's variables for the template, with its tools among them."""
     variables: Json = {}
     if chat.thinking is not None:
         variables["enable_thinking"] = chat.thinking
@@ -201,7 +208,7 @@ def _variables(codec: Codec, chat: Chat, cache_salt: str | None) -> Json:
 def _with_tools_described(
     messages: list[Json], tools: Sequence[Json], format: ToolFormat
 ) -> list[Json]:
-    """DeepSeek's templates leave it to the system message to list the tools."""
+    """List the tools in the system message, for templates like DeepSeek's that do not list them."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = format.write([{"name": "tool_name", "arguments": {"parameter": "value"}}])
     text = (
@@ -213,6 +220,7 @@ def _with_tools_described(
 
 
 def _message(message: Message, codec: Codec) -> Json:
+    """Return a message as the template takes it, with its client's control tokens hidden."""
     hide = codec.guard.hide
     template = codec.template
     described = {"role": message.role, "content": hide(message.content)}

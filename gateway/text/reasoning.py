@@ -22,12 +22,12 @@ class ReasoningFormat:
 
     @property
     def closing(self) -> str:
-        """The text that ends reasoning from outside. Parser and grammar both take it."""
+        """Return the text that a budget forces, to end reasoning. Parser and grammar take it."""
         return self.end + self.after_end
 
     @property
     def dropped(self) -> tuple[str, ...]:
-        """The markup that may stand in the answer, and is no part of it."""
+        """Return the markup that may stand in the answer, and is no part of it."""
         return tuple(filter(None, (self.after_end.strip(), self.answer_start, *self.framing)))
 
     @property

@@ -50,7 +50,11 @@ class Iteration(NamedTuple):
 
 
 class Rendering:
-    """`parts` takes the template's output. With a `salt` of None, nothing is reused or kept."""
+    """Feeds a rewritten template's loops their items, and replays the iterations that it knows.
+
+    The caller appends the template's output to `parts`. With a `salt` of None, nothing is reused or
+    kept.
+    """
 
     def __init__(self, cache: PrefixCache[Iteration], salt: str | None) -> None:
         self.parts: list[str] = []
@@ -58,6 +62,7 @@ class Rendering:
         self._salt = salt
 
     def enter_loop(self, number: int, variables: Json, indexed: Sequence[str]) -> None:
+        """Note the variables that the next loop's body names, and those that it only indexes."""
         self._next_loop = number, variables, indexed
 
     def iterate(self, given: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
@@ -123,6 +128,7 @@ class _WatchedItems:
 
 
 def _loop_fields(items: Sequence[Any], index: int) -> Json:
+    """Return the fields of Jinja's `loop` variable, for the iteration over this item."""
     is_last = index == len(items) - 1
     fields = {"index0": index, "index": index + 1, "first": index == 0, "last": is_last}
     if index:
@@ -185,6 +191,7 @@ def _frozen(value: Any) -> bytes | None:
 
 
 def _size(value: Any) -> int:
+    """Return the bytes that plain data takes in memory, with all that it holds."""
     inner = [*value, *value.values()] if isinstance(value, dict) else value
     return sys.getsizeof(value) + (sum(map(_size, inner)) if isinstance(inner, list | tuple) else 0)
 

@@ -98,7 +98,7 @@ class Finish:
 
 
 def joined(deltas: Iterable[Delta]) -> list[Delta]:
-    """One delta for each run of deltas of the same part."""
+    """Join each run of deltas of the same part into one."""
     runs = ((part, list(run)) for part, run in itertools.groupby(deltas, lambda each: each.part))
     return [
         Delta(

@@ -16,7 +16,7 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Sandbox(SandboxedEnvironment):
-    """This is not Jinja's immutable sandbox, since some templates append to lists of their own."""
+    """Runs any template. Unlike Jinja's immutable sandbox, it lets one append to its own lists."""
 
     intercepted_binops = frozenset("+")
 
@@ -26,7 +26,7 @@ class Sandbox(SandboxedEnvironment):
         self.filters["tojson"] = _to_json
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        """Templates join a schema's values to their text as if all were strings."""
+        """Add two values. Templates add a schema's values to text, so those become JSON first."""
         if (
             type(right) is not str
             and isinstance(left, str)
@@ -40,16 +40,15 @@ class Sandbox(SandboxedEnvironment):
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         is_own = type(obj) is Namespace and not attribute.startswith("_")
-        if is_own or (
-            type(obj) is LoopContext and attribute in ("index", "index0", "first", "last")
-        ):
+        is_of_loop = type(obj) is LoopContext and attribute in ("index", "index0", "first", "last")
+        if is_own or is_of_loop:
             value = getattr(obj, attribute, missing)
             return self.undefined(obj=obj, name=attribute) if value is missing else value
         return super().getattr(obj, attribute)
 
 
 class PureSandbox(Sandbox):
-    """This one stops a template that would change its input, or depend on more than its values."""
+    """Stops a template that would change its input, or depend on more than its input's values."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -75,11 +74,12 @@ class _Generation(jinja2.ext.Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
+    """Write JSON as models were trained on it. Jinja's own filter would escape HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _is_same_constant(value: Any, other: Any) -> bool:
+    """Do the work of `sameas`, which depends on identity unless `other` is a constant."""
     return value is other if isinstance(other, bool | None) else _stop()
 
 

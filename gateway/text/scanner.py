@@ -12,28 +12,30 @@ _SPACE = re.compile(r"\s*")
 
 
 class Scanner:
-    """Each read waits until more text could not alter its result, or until there is no more.
+    """Reads a growing text. A read waits until more text could not alter its result, or none comes.
 
-    It keeps all of the text, so a parser backtracks by setting `at`.
+    The scanner keeps all of the text, so a parser backtracks by setting `position`.
     """
 
     def __init__(self, text: str = "", ended: bool = False) -> None:
-        self.text, self.ended = text, ended
-        self.at = 0
+        self.text = text
+        self.ended = ended
+        self.position = 0
 
     def peek(self) -> Parsing[str]:
-        """The next character, or nothing at the end."""
-        while self.at == len(self.text) and not self.ended:
+        """Return the next character without reading it, or "" at the end."""
+        while self.position == len(self.text) and not self.ended:
             yield
         return self._ahead(1)
 
     def char(self) -> Parsing[str]:
+        """Read the next character, or "" at the end."""
         return self._advance(len((yield from self.peek())))
 
     def sees(self, *literals: str) -> Parsing[str]:
-        """The first of the literals that comes next, or nothing."""
+        """Return the first of the literals that comes next, or else "", without reading it."""
         for literal in literals:
-            while not self.text.startswith(literal, self.at):
+            while not self.text.startswith(literal, self.position):
                 if self.ended or not literal.startswith(self._ahead(len(literal))):
                     break
                 yield
@@ -42,29 +44,35 @@ class Scanner:
         return ""
 
     def take(self, *literals: str) -> Parsing[str]:
+        """Read the first of the literals that comes next, or "" if none does."""
         return self._advance(len((yield from self.sees(*literals))))
 
     def span(self, run: re.Pattern[str] = _SPACE) -> Parsing[str]:
-        """The longest run of one class of characters, which may be empty."""
+        """Read the longest run of one class of characters, which may be empty."""
         while True:
-            end = found.end() if (found := run.match(self.text, self.at)) else self.at
+            end = found.end() if (found := run.match(self.text, self.position)) else self.position
             if end < len(self.text) or self.ended:
-                return self._advance(end - self.at)
+                return self._advance(end - self.position)
             yield
 
     def until(self, literals: Sequence[str], emit: Callable[[str], object]) -> Parsing[str]:
-        """Emit all text before the literal that is complete first. Returns it, unread, if any."""
+        """Read and emit all text before the literal that is complete first.
+
+        Return that literal without reading it, or "" if the text ends first.
+        """
         while True:
             text = self.text
             found = [
-                (i + len(each), i) for each in literals if (i := text.find(each, self.at)) >= 0
+                (i + len(each), i)
+                for each in literals
+                if (i := text.find(each, self.position)) >= 0
             ]
             if found:
                 end, start = min(found)
             else:
                 end = start = len(text) if self.ended else self._start_of_partial(literals)
-            if start > self.at:
-                emit(self._advance(start - self.at))
+            if start > self.position:
+                emit(self._advance(start - self.position))
             if found or self.ended:
                 return text[start:end]
             yield
@@ -72,23 +80,24 @@ class Scanner:
     @contextlib.contextmanager
     def looking_ahead(self) -> Iterator[None]:
         """Put back whatever is read inside."""
-        start = self.at
+        start = self.position
         try:
             yield
         finally:
-            self.at = start
+            self.position = start
 
     def _ahead(self, length: int) -> str:
-        return self.text[self.at : self.at + length]
+        return self.text[self.position : self.position + length]
 
     def _advance(self, length: int) -> str:
-        taken, self.at = self._ahead(length), self.at + length
+        taken = self._ahead(length)
+        self.position += length
         return taken
 
     def _start_of_partial(self, literals: Sequence[str]) -> int:
-        """Where the longest tail that may yet become a literal begins."""
+        """Return where the longest tail that may yet become one of the literals begins."""
         longest = max(map(len, literals), default=0)
-        for start in range(max(self.at, len(self.text) - longest), len(self.text)):
+        for start in range(max(self.position, len(self.text) - longest), len(self.text)):
             tail = self.text[start:]
             if any(each.startswith(tail) for each in literals):
                 return start
@@ -96,7 +105,7 @@ class Scanner:
 
 
 def finished(parsing: Parsing[Result]) -> Result:
-    """The result of parsing a text that has ended, which never waits."""
+    """Return the result of parsing a text that has ended, which never has to wait."""
     try:
         next(parsing)
     except StopIteration as stop:
@@ -106,4 +115,4 @@ def finished(parsing: Parsing[Result]) -> Result:
 
 
 def ignore(text: str) -> None:
-    """For text that nobody needs."""
+    """Discard text, in the place of a callback that would emit it."""

@@ -10,7 +10,7 @@ from gateway.text.chat import Json
 
 _ANYTHING: tuple[Any, ...] = (True, {})
 # The values at which each keyword constrains nothing.
-_IDLE: dict[str, tuple[Any, ...]] = {
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "dependentRequired": ({},),
     "dependentSchemas": ({},),
     "format": ("binary", "directory-path", "file-path", "password", "path"),
@@ -25,7 +25,7 @@ _SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "o
 
 
 def simplified(schema: Any, is_enforceable: Callable[[Json], bool]) -> Any:
-    """Return the schema less its idle keywords, and less the choices that cannot be enforced."""
+    """Return the schema without keywords that constrain nothing, or choices that cannot be held."""
     if isinstance(schema, list):
         return [simplified(each, is_enforceable) for each in schema]
     if not isinstance(schema, dict):
@@ -38,7 +38,7 @@ def simplified(schema: Any, is_enforceable: Callable[[Json], bool]) -> Any:
             result[keyword] = {key: simplified(x, is_enforceable) for key, x in value.items()}
         elif keyword in _SCHEMAS:
             result[keyword] = simplified(value, is_enforceable)
-        elif value not in _IDLE.get(keyword, ()):
+        elif value not in _NEUTRAL_VALUES.get(keyword, ()):
             result[keyword] = value
     if isinstance(choices := result.get("anyOf"), list):
         result["anyOf"] = _enforceable_choices(choices, is_enforceable)
@@ -46,7 +46,10 @@ def simplified(schema: Any, is_enforceable: Callable[[Json], bool]) -> Any:
 
 
 def _enforceable_choices(choices: list[Any], is_enforceable: Callable[[Json], bool]) -> list[Any]:
-    """Drop none if only null would be left, since the model could then never give a value."""
+    """Return the choices of an `anyOf` that can be enforced.
+
+    All stay if only null would be left, since the model could then never give a value.
+    """
     possible = [each for each in choices if each is not False] or choices
     kept = [each for each in possible if not isinstance(each, dict) or is_enforceable(each)]
     has_value = any(not isinstance(each, dict) or each.get("type") != "null" for each in kept)

@@ -14,7 +14,7 @@ _MAX_HEADER_CHARACTERS = 64
 
 
 class TextParser:
-    """The parts that it gives are the same wherever the text is cut."""
+    """Parses a reply as it streams. The parts are the same wherever the text is cut."""
 
     def __init__(self, syntax: Syntax) -> None:
         self.part: Part = "text"  # the one being parsed
@@ -22,7 +22,9 @@ class TextParser:
         self.call_is_open = False
         self.stopped = False  # at a stop string, after the only call allowed, or in a broken call
         self.stop_string = ""
-        self._syntax, self._marks, self._scanner = syntax, syntax.reasoning_format, Scanner()
+        self._syntax = syntax
+        self._marks = syntax.reasoning_format
+        self._scanner = Scanner()
         self._tool_format = format = syntax.tool_format if syntax.tools else None
         self._openers = format.openers if format else ()
         self._call_parser = format and CallParser(
@@ -41,9 +43,11 @@ class TextParser:
         return self._markup_end == len(self._scanner.text)
 
     def push(self, text: str) -> list[Delta]:
+        """Add text, and return the deltas that no later text could change."""
         self._scanner.text += text
         next(self._parsing, None)
-        deltas, self._deltas = self._deltas, []
+        deltas = self._deltas
+        self._deltas = []
         return joined(deltas) if len(deltas) > 1 else deltas
 
     def push_marker(self, marker: str) -> list[Delta]:
@@ -52,7 +56,7 @@ class TextParser:
         return self.push(marker)
 
     def push_special(self, text: str) -> list[Delta]:
-        """Add another special token. It is left out, but for in a stop string or an argument."""
+        """Add another special token. It is dropped, except in a stop string or an argument."""
         start = len(self._scanner.text)
         self._hidden.update(range(start, start + len(text)))
         return self.push(text)
@@ -63,7 +67,8 @@ class TextParser:
 
     def begin_call(self, name: str) -> None:
         if not self.stopped:
-            self.part, self._space = Call(self.calls, f"call_{secrets.token_hex(12)}", name), ""
+            self.part = Call(self.calls, f"call_{secrets.token_hex(12)}", name)
+            self._space = ""
             self.calls += 1
             self.call_is_open = True
             self._deltas.append(Delta(self.part, ""))
@@ -73,14 +78,15 @@ class TextParser:
             self._deltas.append(Delta(self.part, text))
 
     def end_call(self) -> None:
-        self.call_is_open, self.stopped = False, not self._syntax.parallel_calls
+        self.call_is_open = False
+        self.stopped = not self._syntax.parallel_calls
 
     def _parse(self) -> Parsing[None]:
         is_open = self._syntax.reasoning == "open"
         if self._syntax.reasoning == "possible":
             yield from self._scanner.span()
             if not (is_open := (yield from self._take_marker(self._marks.start))):
-                self._scanner.at = 0
+                self._scanner.position = 0
         if is_open:
             yield from self._parse_reasoning()
         elif self._syntax.follows_reasoning:
@@ -90,9 +96,10 @@ class TextParser:
             self._deltas.append(Delta("text", self._space))
 
     def _parse_reasoning(self) -> Parsing[None]:
-        """It ends at its marker, or at calls that the reply ends with."""
+        """Parse reasoning through its end marker, or through calls that the reply ends with."""
         scanner = self._scanner
-        self.part, self._space = "reasoning", ""
+        self.part = "reasoning"
+        self._space = ""
         yield from scanner.span()
         tokens = self._syntax.marker_tokens
         openers = [each for each in self._openers if around_token(each)[1] in tokens]
@@ -109,26 +116,33 @@ class TextParser:
         self.part = "text"
 
     def _sees_last_calls(self, opener: str) -> Parsing[bool]:
-        """A model may draft a call in its reasoning and go on, or make one and forget to close."""
-        scanner, start = self._scanner, self._scanner.at
+        """Return whether whole calls come next, inside reasoning, and the reply ends with them.
+
+        A model may draft a call in its reasoning and go on, or make one and forget to close.
+        """
+        scanner = self._scanner
+        start = scanner.position
         with scanner.looking_ahead():
             is_token = start + len(around_token(opener)[0]) in self._token_starts
             if not is_token or not (yield from self._read_whole_calls()):
                 return False
-            inside = scanner.text[start : scanner.at].rstrip().removesuffix(self._marks.end)
+            inside = scanner.text[start : scanner.position].rstrip().removesuffix(self._marks.end)
             yield from self._take_marker(self._marks.end)
             yield from scanner.span()
             return self._marks.end not in inside and not (yield from scanner.peek())
 
     def _parse_answer(self) -> Parsing[None]:
-        scanner, marks = self._scanner, self._marks
+        """Parse the answer, with any calls and markup in it, up to a stop string or the end."""
+        scanner = self._scanner
+        marks = self._marks
         stop = [text for text in self._syntax.stop if text]
         markup = [pieces(each)[0] for each in (marks.start, *marks.dropped) if marks.framing]
         ends = list(dict.fromkeys([*stop, *self._openers, *markup]))
         yield from self._parse_bare_calls()
         while not self.stopped and (found := (yield from scanner.until(ends, self._add))):
             if found in stop:
-                self.stopped, self.stop_string = True, found
+                self.stopped = True
+                self.stop_string = found
             elif found in self._openers and (yield from self._parse_calls()):
                 pass
             elif found in markup and (yield from self._parse_markup()):
@@ -137,6 +151,7 @@ class TextParser:
                 self._add((yield from scanner.take(found)))
 
     def _parse_markup(self) -> Parsing[bool]:
+        """Parse markup in the answer, and any reasoning that it opens. Return False if none."""
         channels = self._marks.channels
         channel = (yield from self._take_header()) if channels else ""
         if channel in channels[:1] or (
@@ -145,18 +160,18 @@ class TextParser:
             yield from self._parse_reasoning()
             return True
         if channel:
-            self._markup_end = self._scanner.at
+            self._markup_end = self._scanner.position
             return True
         for markup in self._marks.dropped:
             if (yield from self._take_marker(markup)):
-                self._markup_end = self._scanner.at
+                self._markup_end = self._scanner.position
                 return True
         return False
 
     def _take_header(self) -> Parsing[str]:
         """Read a header, whatever else it holds, and return the channel that it most resembles."""
         scanner = self._scanner
-        start = scanner.at
+        start = scanner.position
         opening, *_, closing = pieces(self._marks.start)
         if (yield from self._take_marker(opening)):
             header = ""
@@ -167,11 +182,11 @@ class TextParser:
                         return channel
                     break
                 header += yield from scanner.char()
-        scanner.at = start
+        scanner.position = start
         return ""
 
     def _parse_bare_calls(self) -> Parsing[None]:
-        """At its start, an answer may be calls with no opener: by its format, or by a slip."""
+        """Parse calls that start the answer with no opener, by their format or by mistake."""
         if not self._call_parser or not self._tool_format:
             return
         with self._scanner.looking_ahead():
@@ -190,7 +205,10 @@ class TextParser:
         return bool(self._call_parser and (yield from self._call_parser.parse(None)) == "whole")
 
     def _parse_calls(self) -> Parsing[bool]:
-        """Returns whether any came next. Nothing after a broken one can be trusted."""
+        """Parse the calls that come next, and return whether any did.
+
+        A broken call ends the reply, since nothing after it can be trusted.
+        """
         outcome = (yield from self._call_parser.parse(self)) if self._call_parser else "none"
         self.stopped = self.stopped or outcome == "unfinished"
         if outcome == "whole":
@@ -198,8 +216,11 @@ class TextParser:
         return outcome != "none"
 
     def _take_marker(self, marker: str) -> Parsing[bool]:
-        """If the vocabulary has a token for it, a model that spells it out is only quoting it."""
-        start = self._scanner.at
+        """Read a marker if it comes next, and return whether it did.
+
+        If the vocabulary has a token for the marker, a model that spells it out is only quoting it.
+        """
+        start = self._scanner.position
         if not (yield from self._scanner.sees(marker)):
             return False
         if pieces(marker)[0] in self._syntax.marker_tokens and start not in self._token_starts:
@@ -207,10 +228,10 @@ class TextParser:
         return bool((yield from self._scanner.take(marker)))
 
     def _add(self, text: str) -> None:
-        """`text` is what the scanner has just read."""
+        """Add the text that the scanner has just read to the current part, less special tokens."""
         if self._hidden:
-            places = enumerate(text, self._scanner.at - len(text))
-            text = "".join(char for at, char in places if at not in self._hidden)
+            placed = enumerate(text, self._scanner.position - len(text))
+            text = "".join(char for position, char in placed if position not in self._hidden)
         if self._syntax.tools or self.part == "reasoning":
             whole = self._space + text
             text = whole.rstrip()
@@ -220,6 +241,6 @@ class TextParser:
 
 
 def _closest(header: str, channels: tuple[str, ...]) -> str:
-    """A name that resembles none is taken for the last, so that its text is not hidden."""
+    """Return the channel whose name a header resembles, or else the last, whose text is shown."""
     name = re.split(r"\W", header.strip().lower())[0]
     return next(iter(difflib.get_close_matches(name, channels, n=1)), channels[-1])

@@ -11,9 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from evener.pipeline.images import PromptImage
+from gateway.text.control_tokens import ControlTokenGuard
 from gateway.text.images import IMAGE_MARK
 from gateway.text.prefix_cache import Found, PrefixCache, count_leading
-from gateway.text.tokenizer import ControlTokenGuard, refuse_far_too_long
+from gateway.text.tokenizer import refuse_far_too_long
 
 MAX_CACHE_BYTES = 2**27  # some twelve million tokens, with their text
 MIN_SEGMENT_CHARACTERS = 2048

@@ -1,10 +1,7 @@
-"""Builds a tokenizer from a GGUF's metadata, and encodes prompts with it safely."""
+"""Builds a tokenizer from a GGUF's metadata, and tokenises text within limits."""
 
-import bisect
 import itertools
-import re
-import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gguf.constants import TokenType
@@ -80,11 +77,11 @@ _OTHERS_THAT_ADD_BOS = "chameleon", "falcon-h1", "lfm2", "midm-2.0", "tekken-num
 
 _BYTE_TOKENS = {"Ġ", "Ċ"}  # a space and a newline
 _SLICE_CHARACTERS = 2**18
-_TAG_STARTS = "<", "[", "\uff5c"  # the last begins the token in DeepSeek's DSML tags
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any], name: str) -> Tokenizer:
-    kind, tokens = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.tokens")
+    kind = metadata.get("tokenizer.ggml.model")
+    tokens = metadata.get("tokenizer.ggml.tokens")
     if not tokens:
         raise InputError(f"{name} has no vocabulary in it.")
     ids = {token: index for index, token in enumerate(tokens)}
@@ -120,7 +117,7 @@ def adds_bos(metadata: Mapping[str, Any]) -> bool:
 
 
 def _pre_tokenizer_name(metadata: Mapping[str, Any]) -> str:
-    """Llama 3's first GGUFs are older than the key."""
+    """Return the GGUF's pre-tokenizer. Llama 3's first GGUFs name none, so it is inferred there."""
     if stated := metadata.get("tokenizer.ggml.pre"):
         return str(stated)
     return "llama-bpe" if "<|begin_of_text|>" in metadata["tokenizer.ggml.tokens"] else ""
@@ -157,7 +154,7 @@ def _listed_merges(metadata: Mapping[str, Any], ids: dict[str, int]) -> list[tup
 
 
 def _merges_by_score(metadata: Mapping[str, Any], ids: dict[str, int]) -> list[tuple[str, str]]:
-    """SentencePiece joins whichever neighbours make the best-scoring piece, which ranks merges."""
+    """Return BPE merges that, like SentencePiece, make the best-scoring piece first."""
     scores: Sequence[float] = metadata.get("tokenizer.ggml.scores") or [0] * (max(ids.values()) + 1)
     types = enumerate(metadata.get("tokenizer.ggml.token_type", ()))
     control = {id for id, token_type in types if token_type == TokenType.CONTROL}
@@ -185,14 +182,14 @@ def _sentence_piece(
 
 
 def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
-    _check_is_text(text)
+    check_is_text(text)
     # Only the batch calls release the interpreter lock while they work.
     (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    return _corrected(tokenizer, encoding.ids)
+    return recut_by_libllama(tokenizer, encoding.ids)
 
 
-def _corrected(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
-    """Where we have no pattern, libllama cuts the text between the added tokens again."""
+def recut_by_libllama(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """Have libllama tokenise the text between added tokens again, if only it has the pattern."""
     if not (libllama := getattr(tokenizer, "libllama", None)):
         return ids
     added = tokenizer.get_added_tokens_decoder()
@@ -203,12 +200,7 @@ def _corrected(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     return corrected
 
 
-def _ends_in_bytes(tokenizer: Tokenizer, ids: Sequence[int]) -> list[int]:
-    """In a byte-level vocabulary, each of a token's characters stands for one byte."""
-    return list(itertools.accumulate(len(tokenizer.id_to_token(id) or "") for id in ids))
-
-
-def _check_is_text(text: str) -> None:
+def check_is_text(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -237,7 +229,10 @@ def count_beyond(tokenizer: Tokenizer, text: str, limit: int) -> int:
 def refuse_far_too_long(
     tokenizer: Tokenizer, text: str, context: int, tokens_before: int = 0
 ) -> None:
-    """A prompt that is only somewhat too long passes, so that its refusal can give its length."""
+    """Raise if a text is far beyond the context, without tokenising all of it.
+
+    A prompt that is only somewhat too long passes, so that its refusal can give its length.
+    """
     limit = max(2 * context, _SLICE_CHARACTERS // 2) - tokens_before
     if count := count_beyond(tokenizer, text, limit):
         raise too_long(f"at least {tokens_before + count}", context)
@@ -250,111 +245,3 @@ def too_long(tokens: int | str, context: int) -> ContextError:
         f"{context} tokens for prompt and reply together. Shorten it, or serve with a larger "
         "--context."
     )
-
-
-class ControlTokenGuard:
-    """Keeps a control token in a client's message as text, so that only the template writes any.
-
-    The template sees a placeholder for each one that a client sent. Every control token in its
-    output is then its own and gets a secret prefix, and a twin of the tokenizer knows them only by
-    that prefix. The text around them gets exactly the tokens that the tokenizer itself would give.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
-        """Control tokens are the special ones, and other added tags that `template` holds."""
-        self.tokenizer = tokenizer
-        added = tokenizer.get_added_tokens_decoder()
-        self.control_tokens: dict[int, str] = {
-            id: token.content
-            for id, token in added.items()
-            if token.special
-            or (token.content.startswith(_TAG_STARTS) and token.content in template)
-        }
-        texts = sorted(self.control_tokens.values(), key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, texts)) or "(?!)")
-        # The others take the spaces before them, or are normalised along with the text before them.
-        self._segment_starts = {
-            token.content for token in added.values() if not (token.lstrip or token.normalized)
-        }
-        self._tag_names = {name for text in texts for name in (text[1:-1], text.strip("</>"))}
-        self._prefix, self._nonce = secrets.token_hex(16), secrets.token_hex(16)
-        self._hidden = re.compile(f"{self._nonce}([0-9a-f]*)x")
-        self.nothing = self._placeholder("")  # text that a template sees, and the prompt lacks
-
-        self._twin = Tokenizer(tokenizer.model)
-        self._twin.normalizer = tokenizer.normalizer
-        self._twin.pre_tokenizer = tokenizer.pre_tokenizer
-        twins = {
-            id: AddedToken(
-                self._prefix + token.content if id in self.control_tokens else token.content,
-                lstrip=token.lstrip,
-                rstrip=token.rstrip,
-                normalized=token.normalized,
-            )
-            for id, token in added.items()
-        }
-        self._twin.add_tokens(list(twins.values()))
-        self._real_ids = {self._twin.token_to_id(twin.content): id for id, twin in twins.items()}
-
-    def hide(self, value: Any) -> Any:
-        """A JSON value with a placeholder for each control token in it."""
-        if isinstance(value, str):
-            return self._control.sub(lambda found: self._placeholder(found[0]), value)
-        if isinstance(value, dict):
-            return {self.hide_name(key): self.hide(item) for key, item in value.items()}
-        return [self.hide(item) for item in value] if isinstance(value, list) else value
-
-    def hide_name(self, name: str) -> str:
-        """Templates put keys and names in tags, whose brackets could complete a control token."""
-        if name in self._tag_names:
-            return self._placeholder(name)
-        return re.sub("[<>]", lambda found: self._placeholder(found[0]), self.hide(name))
-
-    def reveal(self, text: str) -> str:
-        return self._hidden.sub(lambda found: bytes.fromhex(found[1]).decode(), text)
-
-    def segment_ends(self, rendered: str, min_characters: int) -> Iterator[int]:
-        """Yield offsets at which the text can be cut without changing its tokens, then its end.
-
-        A tokenizer first splits its input at added tokens, and treats the parts one by one.
-        """
-        start = 0
-        for found in self._control.finditer(rendered):
-            if found.start() - start >= min_characters and found[0] in self._segment_starts:
-                start = found.start()
-                yield start
-        yield len(rendered)
-
-    def encode(self, rendered: str) -> list[int]:
-        return _corrected(self.tokenizer, self._real(encode(self._twin, self._for_twin(rendered))))
-
-    def encode_with_positions(
-        self, rendered: str, offsets: Sequence[int]
-    ) -> tuple[list[int], list[int]]:
-        """The tokens, and for each offset in the text, how many of them lie wholly before it."""
-        _check_is_text(text := self._for_twin(rendered))
-        (encoding,) = self._twin.encode_batch([text], add_special_tokens=False)
-
-        def token_end(index: int) -> int:
-            span = encoding.token_to_chars(index)
-            assert span  # only a token that the tokenizer adds has none
-            return span[1]
-
-        ends = (len(self._for_twin(rendered[:offset])) for offset in offsets)
-        positions = [bisect.bisect_right(range(len(encoding)), end, key=token_end) for end in ends]
-        ids = self._real(encoding.ids)
-        if (corrected := _corrected(self.tokenizer, ids)) != ids:
-            before = [0, *_ends_in_bytes(self.tokenizer, ids)]
-            after = _ends_in_bytes(self.tokenizer, corrected)
-            positions = [bisect.bisect_right(after, before[position]) for position in positions]
-        return corrected, positions
-
-    def _for_twin(self, rendered: str) -> str:
-        return self.reveal(self._control.sub(lambda found: self._prefix + found[0], rendered))
-
-    def _real(self, twin_ids: list[int]) -> list[int]:
-        real = self._real_ids
-        return [real.get(id, id) for id in twin_ids]
-
-    def _placeholder(self, text: str) -> str:
-        return f"{self._nonce}{text.encode().hex()}x"

@@ -14,7 +14,7 @@ from evener.errors import InputError
 from gateway.text.capabilities import QUESTION
 from gateway.text.chat import Json, Tool
 from gateway.text.chat_template import ChatTemplate
-from gateway.text.tokenizer import ControlTokenGuard
+from gateway.text.control_tokens import ControlTokenGuard
 from gateway.text.tool_calls.schema import properties_of
 
 _MAX_REMEMBERED_TOOLS = 4096
@@ -45,6 +45,7 @@ class ToolListing:
         return self._function(tool.name, description, parameters)
 
     def _function(self, name: str, description: str | None, parameters: Json | None) -> Json:
+        """Return a tool in OpenAI's form, with each field that the template insists on."""
         if self._template.capabilities.wants_descriptions:
             description = description or ""
         if self._template.capabilities.wants_parameters and parameters is None:
@@ -56,9 +57,11 @@ class ToolListing:
         return {"type": "function", "function": function}
 
     def _disguised(self, name: str) -> str:
+        """Return a name that the template cannot take for a keyword, and that prints the same."""
         return name + self._guard.nothing if name in _KEYWORDS else name
 
     def _shows_whole(self, tool: Tool, cache_salt: str | None) -> bool:
+        """Return whether the template shows every parameter of the tool."""
         if cache_salt is None:
             return self._shows_each_name(tool.parameters)
         digest = hashlib.sha256(json.dumps([cache_salt, tool.parameters]).encode()).digest()

@@ -1,6 +1,6 @@
-"""Mends a fault in an object or an array by trying every small edit before it.
+"""Repairs an object or an array that cannot be read, by trying every small edit before the fault.
 
-The text that was meant is one edit away from a slip. So a reading is trusted if it fits the tool's
+The text that was meant is one edit away from a typo. So a reading is trusted if it fits the tool's
 schema, and no other that does is as near.
 """
 
@@ -14,7 +14,7 @@ from gateway.text.tool_calls.literals import Emit, LiteralReader, UnreadableErro
 from gateway.text.tool_calls.schema import ToolSchema
 
 _HELD_CHARACTERS = 24  # the last of the JSON so far, which an edit may still change
-_MAX_REACH_CHARACTERS = 128  # how far before a fault its slip is looked for
+_MAX_REACH_CHARACTERS = 128  # how far before a fault its cause is looked for
 _MAX_ATTEMPTS = 1024
 _BESIDE_PUNCTUATION = r"(?<=[,:=\[{(])|(?<=[,:=\[{(]\s)|(?=\s?[,:\]})])"
 _NO_COMMA_NEAR = r"""(?<!,["'])(?<!, ["'])(?=["'\w])"""
@@ -23,13 +23,15 @@ _NO_COMMA_NEAR = r"""(?<!,["'])(?<!, ["'])(?=["'\w])"""
 def read_object(
     scanner: Scanner, notation: Notation, schema: ToolSchema, emit: Emit, closers: Sequence[str]
 ) -> Parsing[int]:
-    """Stream a call's arguments but for their last brace, and return the number of slips."""
-    start = scanner.at
-    sent = held = ""
+    """Stream a call's arguments without their last brace, and return the number of repairs."""
+    start = scanner.position
+    sent = ""
+    held = ""
 
     def add(text: str) -> None:
         nonlocal sent, held
-        emit(sure := (held + text)[:-_HELD_CHARACTERS])
+        sure = (held + text)[:-_HELD_CHARACTERS]
+        emit(sure)
         sent += sure
         held = (held + text)[-_HELD_CHARACTERS:]
 
@@ -38,19 +40,19 @@ def read_object(
         yield from reader.value(schema)
     except UnreadableError:
         yield from scanner.until(closers, ignore)
-        arguments, unread = mend(scanner.text[start : scanner.at], notation, schema)
+        arguments, unread = mend(scanner.text[start : scanner.position], notation, schema)
         if not (arguments and arguments.startswith(sent)):
             emit(held)
             raise
-        scanner.at -= unread
+        scanner.position -= unread
         held = arguments.removeprefix(sent)
-        reader.slips += 1
+        reader.repairs += 1
     emit(held.removesuffix("}"))
-    return reader.slips
+    return reader.repairs
 
 
 def mend(text: str, notation: Notation, schema: ToolSchema) -> tuple[str, int]:
-    """Return the one nearest reading as JSON, or else nothing, and how much text follows it.
+    """Return the one nearest reading as JSON, or else "", and how many characters follow it.
 
     Each edit must get further than the fault that it mends. A fault at the very end has no edits,
     since the text was cut short. Edits add up only where a quote is a tag and so never content.
@@ -67,12 +69,14 @@ def mend(text: str, notation: Notation, schema: ToolSchema) -> tuple[str, int]:
             try:
                 finished(reader.value(schema))
             except UnreadableError:
-                unread = len(candidate) - scanner.at
+                unread = len(candidate) - scanner.position
                 if 0 < unread < after_fault and (candidate == text or is_tag(notation.quote)):
-                    edited |= dict.fromkeys(_edits(candidate, scanner.at, notation.quote), unread)
+                    edited |= dict.fromkeys(
+                        _edits(candidate, scanner.position, notation.quote), unread
+                    )
                 continue
-            unread = len(candidate) - scanner.at
-            if not reader.slips and schema.fits("".join(parts)):
+            unread = len(candidate) - scanner.position
+            if not reader.repairs and schema.fits("".join(parts)):
                 readings.add(("".join(parts) if unread < after_fault else "", unread))
         candidates = edited
     return readings.pop() if len(readings) == 1 else ("", 0)
@@ -80,8 +84,9 @@ def mend(text: str, notation: Notation, schema: ToolSchema) -> tuple[str, int]:
 
 def _edits(text: str, fault: int, quote: str) -> Iterator[str]:
     """Yield the text with a quote that was lost, doubled or misspelt put right, or a lost comma."""
-    slips = {_BESIDE_PUNCTUATION: quote, re.escape(quote * 2): quote, "'": quote}
-    for at in range(max(fault - _MAX_REACH_CHARACTERS, 0), fault + 1):
-        for wrong, right in (slips | {_NO_COMMA_NEAR: ","} if at == fault else slips).items():
-            if found := re.compile(wrong).match(text, at):
-                yield text[:at] + right + text[found.end() :]
+    of_quotes = {_BESIDE_PUNCTUATION: quote, re.escape(quote * 2): quote, "'": quote}
+    for position in range(max(fault - _MAX_REACH_CHARACTERS, 0), fault + 1):
+        edits = of_quotes | {_NO_COMMA_NEAR: ","} if position == fault else of_quotes
+        for wrong, right in edits.items():
+            if found := re.compile(wrong).match(text, position):
+                yield text[:position] + right + text[found.end() :]

@@ -57,12 +57,12 @@ JSON = Notation()
 @dataclass(frozen=True)
 class ToolFormat:
     name: str
-    signs: tuple[str, ...]  # a chat template that holds all of these teaches it
+    signs: tuple[str, ...]  # a model has this format if its chat template holds all of these
     calls: tuple[str, ...]  # the ways to write one call, the usual one first
-    begins: tuple[str, ...] = ("",)  # likewise, what comes before the first call
+    begins: tuple[str, ...] = ("",)  # what may come before the first call, the usual one first
     separator: str = ""
-    end: str = ""  # after the last
-    # If set, ARGUMENTS is one of these for each, and a string stands bare in it. Else an object.
+    end: str = ""  # after the last call
+    # The markup of one argument, in which a string stands bare. If empty, ARGUMENTS is an object.
     parameter: str = ""
     notation: Notation = JSON
     stops: tuple[str, ...] = ()  # tokens that end a turn, which a model's files may not list
@@ -76,28 +76,28 @@ class ToolFormat:
 
     @functools.cached_property
     def tokens(self) -> Pieces:
-        """These are the parts of its tags that a vocabulary may hold as tokens."""
+        """Return the parts of the format's tags that a vocabulary may hold as tokens."""
         return tuple(dict.fromkeys(around_token(tag)[1] for tag in self.tags))
 
     @functools.cached_property
     def openers(self) -> Pieces:
-        """The tags that come before a call's name and arguments. Any of them may be its first."""
+        """Return the tags before a call's name and arguments. A call may start at any of them."""
         leads = (lead(each) for each in (*self.begins, *self.calls))
         return tuple(dict.fromkeys(filter(is_tag, itertools.chain(*leads))))
 
     @functools.cached_property
     def starts(self) -> Pieces:
-        """The first piece of each way to begin, the usual one first."""
+        """Return the first piece of each way to begin calling, the usual one first."""
         return tuple(pieces(begin + call)[0] for begin in self.begins for call in self.calls)
 
     @functools.cached_property
     def value_end(self) -> tuple[str, str, str]:
-        """The tag that ends a parameter, between the space before it and the space after."""
+        """Return the space before the tag that ends a parameter, that tag, and the space after."""
         ending = self.parameter.partition(VALUE)[2]
         return ending.partition(ending.strip())
 
     def write(self, calls: Sequence[Json]) -> str:
-        """Calls as the model writes them, each from its `name`, `arguments` and `id`."""
+        """Return calls as the model writes them, each from its `name`, `arguments` and `id`."""
         written = (
             fill(
                 self.calls[0],
@@ -114,8 +114,8 @@ class ToolFormat:
         begins = (*self.begins, "")
         openings = ("".join(lead(begin + call)) for begin in begins for call in self.calls)
         length = max((len(each) for each in openings if before_name.endswith(each)), default=0)
-        at = len(before_name) - length if length else before_name.rfind(self.starts[0])
-        return before_name[:at] + fill(self.preamble, VALUE=preamble) + before_name[at:]
+        start = len(before_name) - length if length else before_name.rfind(self.starts[0])
+        return before_name[:start] + fill(self.preamble, VALUE=preamble) + before_name[start:]
 
     def _write_arguments(self, arguments: Json) -> str:
         if not self.parameter:
@@ -129,12 +129,12 @@ class ToolFormat:
 
 
 def lead(markup: str) -> Pieces:
-    """The pieces before its first placeholder."""
+    """Return the pieces of markup before its first placeholder."""
     return tuple(itertools.takewhile(lambda piece: piece not in PLACEHOLDERS, pieces(markup)))
 
 
 def _deepseek(name: str, signs: tuple[str, ...], call: str, separator: str = "") -> ToolFormat:
-    """Its tags are spelt with U+FF5C for a bar, and U+2581 for a space."""
+    """Return a format of DeepSeek V3's kind, whose tags have U+FF5C for `|` and U+2581 for `_`."""
 
     def spelt(markup: str) -> str:
         return markup.translate({ord("|"): 0xFF5C, ord("_"): 0x2581})
@@ -150,7 +150,7 @@ def _deepseek(name: str, signs: tuple[str, ...], call: str, separator: str = "")
 
 
 def _dsml(name: str, block: str, space: str = "") -> ToolFormat:
-    """DeepSeek's versions of it differ in the name of the block, and in a space before names."""
+    """Return a version of DSML. They differ in the block's name, and in a space before names."""
     tag = DSML + space
     return ToolFormat(
         name,

@@ -25,18 +25,19 @@ _BARE_KEY = "/[A-Za-z_][A-Za-z0-9_.-]*/"
 _JSON_STRING = {"type": "string"}
 _ANY_TYPE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 # What llguidance enforces in JSON, and these rules do not.
-_UNHELD = frozenset(
+_UNENFORCED_KEYWORDS = frozenset(
     {"allOf", "patternProperties", "propertyNames", "minProperties", "maxProperties"}
 )
 
 
 class CallGrammar:
-    """Expressions for a run of calls to the end of the reply."""
+    """Builds the expressions that match a run of calls, to the end of the reply."""
 
     def __init__(
         self, lark: LarkBuilder, format: ToolFormat, tools: Sequence[Tool], several: bool
     ) -> None:
-        self._lark, self._format = lark, format
+        self._lark = lark
+        self._format = format
         arguments = {tool.name: _arguments(lark, format, tool) for tool in tools}
         bodies = {call: self._body(call, arguments) for call in format.calls}
         call = lark.rule(" | ".join(f"{lark.markup(lead(c))} {bodies[c]}" for c in bodies))
@@ -50,9 +51,11 @@ class CallGrammar:
         ]
 
     def whole(self) -> str:
+        """Match the calls from their very start."""
         return self._any(self._runs)
 
     def after(self, opener: str) -> str:
+        """Match the rest of the calls, once the model has written this opening tag."""
         runs = ((markup, rest) for markup, rest in self._runs if opener in markup)
         return self._any((markup[markup.index(opener) + 1 :], rest) for markup, rest in runs)
 
@@ -60,7 +63,7 @@ class CallGrammar:
         return self._lark.rule(" | ".join(f"{self._lark.markup(m)} {rest}" for m, rest in runs))
 
     def _body(self, call: str, arguments: dict[str, str]) -> str:
-        """A call from its first placeholder on."""
+        """Match a call to any of the tools, from the first placeholder in its markup on."""
         markup = pieces(call)[len(lead(call)) :]
         bodies = (
             self._lark.markup(markup, {NAME: literal(name), ARGUMENTS: rule, ID: _ID})
@@ -77,7 +80,7 @@ def _arguments(lark: LarkBuilder, format: ToolFormat, tool: Tool) -> str:
 
 
 class _ArgumentRules:
-    """A schema as rules, where the arguments are not one JSON document for llguidance to hold.
+    """Turns a schema into rules, for formats whose arguments are not one JSON document.
 
     Equal parts of the schema share a rule, so a reference costs one name. Rules are written from
     a queue, since references may nest without bound.
@@ -86,7 +89,10 @@ class _ArgumentRules:
     def __init__(
         self, lark: LarkBuilder, format: ToolFormat, tool: Tool, schema: ToolSchema
     ) -> None:
-        self._lark, self._format, self._tool, self._schema = lark, format, tool, schema
+        self._lark = lark
+        self._format = format
+        self._tool = tool
+        self._schema = schema
         self._notation = format.notation
         self._names: dict[tuple[str, str], str] = {}
         self._queue: list[tuple[str, Callable[[Json], str], Json]] = []
@@ -101,27 +107,29 @@ class _ArgumentRules:
         return start
 
     def _rule(self, write: Callable[[Json], str], schema: Any) -> str:
-        """`write` gives the expression for a schema of one type."""
+        """Return the name of a schema's rule. `write` gives the expression for one of one type."""
         schema = constraints(schema)
         if len(self._names) > MAX_OPTIONS:
             raise InputError(f"The schema of {self._tool.name} has too many choices to enforce.")
-        if (key := (write.__name__, self._lark.text_of(schema))) not in self._names:
+        if (key := (write.__name__, self._lark.counted_json(schema))) not in self._names:
             self._names[key] = self._lark.new_name()
             self._queue.append((self._names[key], write, schema))
         return self._names[key]
 
     def _body(self, write: Callable[[Json], str], schema: Json) -> str:
+        """Return a rule's expression: a choice of rules, or what `write` gives for one type."""
         if write == self._value and self._notation == JSON and '"$ref"' not in json.dumps(schema):
             return self._lark.argument(schema, self._tool.strict)
         if options := self._schema.alternatives(schema):
             return " | ".join(self._rule(write, option) for option in options)
         if options is not None:
             self._refuse("a choice of nothing")
-        for keyword in sorted(_UNHELD & schema.keys()):
+        for keyword in sorted(_UNENFORCED_KEYWORDS & schema.keys()):
             self._refuse(f"'{keyword}'")
         return write(schema)
 
     def _parameters(self, schema: Json) -> str:
+        """Match an object's members as the format's tagged parameters."""
         head = self._parameter_head()[0]
 
         def parameter(key: str | None, of_value: Any) -> str:
@@ -133,8 +141,8 @@ class _ArgumentRules:
     def _parameter_head(self) -> tuple[Pieces, Pieces]:
         """Return the markup before a value: what is the same for every type, and the rest."""
         head = split_at(self._format.parameter, VALUE)[0]
-        at = head.index(IS_STRING) if IS_STRING in head else len(head)
-        return head[:at], head[at:]
+        cut = head.index(IS_STRING) if IS_STRING in head else len(head)
+        return head[:cut], head[cut:]
 
     def _bare(self, schema: Json) -> str:
         """Match a parameter's value and its end tag, after any markup that tells its type."""
@@ -154,7 +162,9 @@ class _ArgumentRules:
         return " | ".join(options)
 
     def _value(self, schema: Json) -> str:
-        notation, kind = self._notation, type_of(schema)
+        """Match a value in the format's notation."""
+        notation = self._notation
+        kind = type_of(schema)
         if "const" in schema and notation == JSON:
             return literal(JSON.write(schema["const"]))
         if kind is None:
@@ -180,15 +190,21 @@ class _ArgumentRules:
     def _members(
         self, schema: Json, member: Callable[[str | None, Any], str], separator: str
     ) -> str:
-        """The listed ones in order, or any if none is listed. `member` takes None for any key."""
-        required, others = set(required_of(schema)), schema.get("additionalProperties")
+        """Match an object's listed members in order, or any members if none is listed.
+
+        `member` gives the expression for one from its key, which is None for any, and its schema.
+        """
+        required = set(required_of(schema))
+        others = schema.get("additionalProperties")
         listed = properties_of(schema)
         listed = listed | {key: others for key in required_of(schema) if key not in listed}
         if not listed and others is not False:
             each = self._lark.rule(member(None, others))
             return f"({each} ({separator} {each})*)?"
-        # Built from the last member back. `some` is one or more of those from here on.
-        some, rest, may_end = "", "", True
+        # The rules are built from the last member back.
+        some = ""  # matches one or more of the members from here on
+        rest = ""  # matches what may follow the member before those
+        may_end = True  # whether all of those are optional
         for key in reversed(self._notation.keys(listed)):
             if listed[key] is not False:
                 may_skip = some and key not in required
@@ -199,8 +215,10 @@ class _ArgumentRules:
         return f"{some}?" if some and may_end else some
 
     def _items(self, schema: Json) -> str:
+        """Match an array's items, without its brackets."""
         comma = literal(self._notation.comma)
-        low, high = _count(schema, "minItems") or 0, _count(schema, "maxItems")
+        low = _count(schema, "minItems") or 0
+        high = _count(schema, "maxItems")
         if isinstance(leading := schema.get("prefixItems"), list) and leading:
             if low > len(leading):
                 self._refuse("more items than its 'prefixItems'")
@@ -208,12 +226,14 @@ class _ArgumentRules:
         if high == 0 or schema.get("items") is False:
             return ""
         item = self._rule(self._value, schema.get("items"))
-        most = "" if high is None else high - 1
-        items = f"{item} ({comma} {item}){{{max(low - 1, 0)},{most}}}" if most != 0 else item
+        max_more = "" if high is None else high - 1
+        items = (
+            f"{item} ({comma} {item}){{{max(low - 1, 0)},{max_more}}}" if max_more != 0 else item
+        )
         return items if low else f"({items})?"
 
     def _string(self, schema: Json, before_end: str, end: str) -> str:
-        """Text with no escapes, through the tag that ends it."""
+        """Match a string that has no escapes, through the tag that ends it."""
         if isinstance(schema.get("const"), str):
             text = literal(schema["const"])
         else:
@@ -223,7 +243,9 @@ class _ArgumentRules:
         return self._lark.terminal(f"{text} {literal(before_end + end)}")
 
     def _conditions(self, schema: Json) -> Iterator[str]:
-        low, high = _count(schema, "minLength") or 0, _count(schema, "maxLength")
+        """Yield the expressions that a string must match: its length, and if strict its pattern."""
+        low = _count(schema, "minLength") or 0
+        high = _count(schema, "maxLength")
         if low or high is not None:
             yield regex(f"(?s:.){{{low},{'' if high is None else high}}}")
         if not self._tool.strict:
@@ -238,7 +260,7 @@ class _ArgumentRules:
             self._refuse(f"the format '{name}'")
 
     def _refuse(self, what: str) -> None:
-        """Unless the tool is strict, what cannot be held is let go."""
+        """Raise for something that cannot be enforced, but only if the tool is strict."""
         if self._tool.strict:
             raise InputError(
                 f"This model does not write its calls as JSON, so Evener cannot hold "
@@ -251,7 +273,7 @@ def _count(schema: Json, keyword: str) -> int | None:
 
 
 def _without_const(schema: Json) -> Json:
-    """A constant array or object, as the schema of its parts."""
+    """Return the schema of a constant array or object as one whose parts are constants."""
     if isinstance(const := schema.get("const"), list):
         return {"prefixItems": [{"const": each} for each in const], "items": False}
     if isinstance(const, dict):

@@ -31,7 +31,7 @@ class UnreadableError(Exception):
 
 
 class LiteralReader:
-    """The reader stops at the first fault. `slips` counts the oddities that it has let pass.
+    """Reads a value up to its first fault. `repairs` counts the small mistakes that it put right.
 
     One of `closers`, a call's last tags, may stand for the last brace of its arguments.
     """
@@ -44,7 +44,7 @@ class LiteralReader:
         self._emit = emit
         self._closers = closers
         self._quotes = (notation.quote, *_QUOTES)
-        self.slips = 0
+        self.repairs = 0
 
     def value(self, schema: ToolSchema, depth: int = 0) -> Parsing[None]:
         """Read a call's arguments at depth 0, one of them at depth 1, or a part of one."""
@@ -63,7 +63,7 @@ class LiteralReader:
         else:
             word = yield from scanner.span(_WORD)
             if not _SCALAR.fullmatch(literal := _PYTHON_WORDS.get(word, word)):
-                scanner.at -= len(word)
+                scanner.position -= len(word)
                 raise UnreadableError
             self._emit(literal)
 
@@ -77,9 +77,11 @@ class LiteralReader:
             finished(inner.value(schema, 2 if depth else 0))
             found = kind(from_json(written := "".join(parts)))
             is_wanted = found in schema.types or "string" not in schema.types
-            is_sure = scanner.at == len(scanner.text) and not (may_be_string and inner.slips)
+            is_sure = scanner.position == len(scanner.text) and not (
+                may_be_string and inner.repairs
+            )
             if found != "string" and is_wanted and is_sure:
-                self.slips += inner.slips
+                self.repairs += inner.repairs
                 self._emit(written)
                 return
         if not may_be_string and scanner.text.startswith(("[", "{")):
@@ -89,7 +91,7 @@ class LiteralReader:
     def _members(self, bracket: str, schema: ToolSchema, depth: int) -> Parsing[None]:
         """Read an object, an array or Python's keyword arguments, through the closing bracket."""
         scanner = self._scanner
-        self.slips += bracket == "("
+        self.repairs += bracket == "("
         separator = ""
         yield from scanner.span()
         while not (yield from scanner.take(_CLOSING[bracket])):  # which may follow a comma
@@ -102,7 +104,7 @@ class LiteralReader:
                 yield from self.value(schema.member(key), depth)
             yield from scanner.span()
             if depth == 1 and (yield from scanner.sees(*self._closers)):
-                self.slips += 1
+                self.repairs += 1
                 return
             if not ((yield from scanner.take(",")) or (yield from scanner.sees(_CLOSING[bracket]))):
                 raise UnreadableError
@@ -114,11 +116,11 @@ class LiteralReader:
         scanner = self._scanner
         if quote := (yield from scanner.take(*self._quotes)):
             key = yield from self._unquoted(quote)
-            # Two slips may leave valid JSON, in which one key has swallowed a member.
-            self.slips += ":" in key and "," in key
+            # Two typos may leave valid JSON, in which one key has swallowed a member.
+            self.repairs += ":" in key and "," in key
         else:
             key = (yield from scanner.span(_BARE_KEYS[colon])).strip()
-            self.slips += bool((yield from scanner.take(*_QUOTES))) or self._notation == JSON
+            self.repairs += bool((yield from scanner.take(*_QUOTES))) or self._notation == JSON
         yield from scanner.span()
         if not ((quote or key) and (yield from scanner.take(colon))):
             raise UnreadableError
@@ -126,6 +128,7 @@ class LiteralReader:
         return key
 
     def _unquoted(self, quote: str) -> Parsing[str]:
+        """Read a string from after its opening quote, and return its value."""
         parts: list[str] = []
         yield from self._string(quote, parts.append)
         try:
@@ -136,7 +139,7 @@ class LiteralReader:
     def _string(self, quote: str, emit: Emit) -> Parsing[None]:
         """Read from after the opening quote through the closing one."""
         scanner = self._scanner
-        start = scanner.at
+        start = scanner.position
         ends = (quote, "\\") if quote in _QUOTES else (quote,)
         escapes: set[str] = set()
         emit('"')
@@ -144,17 +147,19 @@ class LiteralReader:
             emit((yield from self._escape(escapes)))
         if not (yield from scanner.take(quote)):
             raise UnreadableError
-        if quote == "'" and _FIRST_QUOTE_CLOSES.match(scanner.text, start, scanner.at):
+        if quote == "'" and _FIRST_QUOTE_CLOSES.match(scanner.text, start, scanner.position):
             raise UnreadableError  # it opened with a misspelt double quote, and ran past its end
         emit('"')
 
     def _escape(self, earlier: set[str]) -> Parsing[str]:
         """Read an escape. A backslash that begins none is itself, as in Python."""
         scanner = self._scanner
-        if run := _ALREADY_JSON.match(scanner.text, scanner.at):  # most of a file, in one step
+        if run := _ALREADY_JSON.match(
+            scanner.text, scanner.position
+        ):  # most of a file, in one step
             return (yield from scanner.take(run[0]))
         yield from scanner.char()
-        start = scanner.at
+        start = scanner.position
         char = yield from scanner.char()
         if char == "'":
             return char
@@ -166,7 +171,7 @@ class LiteralReader:
             raise UnreadableError  # in "\bv\d" the first is no backspace, and has been sent as one
         if is_valid:
             return f"\\{char}"
-        scanner.at = start
+        scanner.position = start
         return "\\\\"
 
 

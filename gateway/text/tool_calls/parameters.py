@@ -17,8 +17,8 @@ from gateway.text.tool_calls.schema import ToolSchema
 from gateway.text.tool_calls.tags import Match, TagReader
 
 _END_CHARACTERS = 48  # a value's last, which are held back: they may be its damaged end tag
-_LEAST_LIKENESS = 0.6  # of a misspelt end tag to the right one, by difflib
-_LEAST_LIKENESS_INSIDE = 0.9  # in the middle of a value, where other tags are at home
+_MIN_LIKENESS = 0.6  # of a misspelt end tag to the right one, by difflib
+_MIN_LIKENESS_INSIDE = 0.9  # in the middle of a value, where other tags are at home
 
 
 class ParameterReader:
@@ -34,8 +34,13 @@ class ParameterReader:
         sees_call: Callable[[], Parsing[object]],
         may_repair: bool,
     ) -> None:
-        self._scanner, self._format, self._schema, self._emit = scanner, format, schema, emit
-        self._read_tail, self._sees_call, self._may_repair = read_tail, sees_call, may_repair
+        self._scanner = scanner
+        self._format = format
+        self._schema = schema
+        self._emit = emit
+        self._read_tail = read_tail  # reads the call's closing tags
+        self._sees_call = sees_call  # tells whether another call comes next
+        self._may_repair = may_repair
         self._tags = TagReader(scanner, format.tags)
         self._head = split_at(format.parameter, VALUE)[0]
         self._before_value = self._head[-1] if self._head[-1].isspace() else ""
@@ -48,22 +53,22 @@ class ParameterReader:
         self._laid_out_tag = re.compile(
             rf"{self._before_end}{end_like}(?={self._after_end}.)", re.DOTALL
         )
-        self._is_laid_out = scanner.text.endswith(self._after_end, 0, scanner.at)
+        self._is_laid_out = scanner.text.endswith(self._after_end, 0, scanner.position)
         self._given: set[str] = set()
-        self._slips = 0
+        self._repairs = 0
         self._may_lack_a_key = False
 
     def starts(self) -> Parsing[bool]:
-        """Whether a parameter or the end of a call comes next."""
+        """Return whether a parameter or the end of a call comes next."""
         with self._scanner.looking_ahead():
             return bool((yield from self._parameter(True)) or (yield from self._read_tail()).found)
 
     def arguments(self) -> Parsing[int]:
-        """Emit all but the last brace, and return the number of slips."""
+        """Emit the arguments as JSON without its last brace, and return the number of repairs."""
         self._emit("{")
         following = yield from self._following(is_closed=True)
         while following and (key := following.word):
-            if key in self._given and self._slips:
+            if key in self._given and self._repairs:
                 raise UnreadableError  # the first was a value's quotation of the tag
             self._emit((", " if self._given else "") + JSON.key(key))
             self._given.add(key)
@@ -78,9 +83,10 @@ class ParameterReader:
                 self._add_typed("".join(parts), member)
         if self._may_lack_a_key and self._schema.properties.keys() - self._given:
             raise UnreadableError
-        return self._slips
+        return self._repairs
 
     def _add_typed(self, text: str, schema: ToolSchema) -> None:
+        """Emit a bare value as the type that its schema asks for, with a repair if it needs one."""
         reader = LiteralReader(self._scanner, JSON, self._emit)
         try:
             reader.add_typed(text, schema)
@@ -89,57 +95,59 @@ class ParameterReader:
             if unread or not value:
                 raise
             self._emit(value)
-            reader.slips += 1
-        self._slips += reader.slips
+            reader.repairs += 1
+        self._repairs += reader.repairs
 
     def _value(self, key: str, emit: Emit) -> Parsing[Match]:
-        """Stream it, and return what follows it."""
+        """Stream a parameter's value, and return the next parameter's head or the call's end."""
         scanner = self._scanner
-        start = sent = scanner.at
+        start = sent = scanner.position
         value: str | None
         quotes_a_key = False
 
         def send(_: str) -> None:
             nonlocal sent
-            if (sure := scanner.at - _END_CHARACTERS - len(self._before_end)) > sent:
+            if (sure := scanner.position - _END_CHARACTERS - len(self._before_end)) > sent:
                 emit(scanner.text[sent:sure])
                 sent = sure
 
         stops = [self._end[0] if self._may_repair else self._end]
         while (yield from scanner.until(stops, send)):
-            at = scanner.at
+            end = scanner.position
             if (yield from scanner.take(self._end)):
-                if following := (yield from self._after_end_tag(scanner.text[start:at])):
-                    value = scanner.text[start:at].removesuffix(self._before_end)
+                if following := (yield from self._after_end_tag(scanner.text[start:end])):
+                    value = scanner.text[start:end].removesuffix(self._before_end)
                     break
             elif following := (yield from self._following(is_closed=False)):
-                if following.word and self._is_in_mid_line(at):
+                if following.word and self._is_in_mid_line(end):
                     quotes_a_key = True
                 else:
-                    self._slips += 1
-                    value = self._without_damaged_end(scanner.text[start:at], key)
+                    self._repairs += 1
+                    value = self._without_damaged_end(scanner.text[start:end], key)
                     break
-            scanner.at = at + 1
+            scanner.position = end + 1
         else:
             emit(scanner.text[sent:])
             raise UnreadableError
-        emit(scanner.text[sent:at] if value is None else value[sent - start :])
+        emit(scanner.text[sent:end] if value is None else value[sent - start :])
         if value is None or (self._may_repair and self._hides_a_parameter(value, quotes_a_key)):
             raise UnreadableError
         return following
 
     def _is_in_mid_line(self, start: int) -> bool:
-        """Of the parameter's tag just read, in a call whose own tags each begin a line."""
-        text, end = self._scanner.text, self._scanner.at
+        """Return whether the tag just read is within a line, though the call's own begin lines."""
+        text = self._scanner.text
+        end = self._scanner.position
         ends_line = self._before_value != "" and text.endswith(self._before_value, 0, end)
         starts_line = text.endswith((self._after_end, ">"), 0, start)
         return self._is_laid_out and not (starts_line or ends_line)
 
     def _after_end_tag(self, value: str) -> Parsing[Match | None]:
-        """What follows the tag, if it ends the value. It may close an element inside it instead."""
+        """Read what follows an end tag. Return None if the tag is only a part of the value."""
         if self._may_repair and self._depths(value)[-1] > 0:
             return None
-        strays, start = 0, self._scanner.at
+        strays = 0
+        start = self._scanner.position
         if value.endswith(self._before_end):
             while (yield from self._tags.skip(self._end)):
                 strays += 1
@@ -147,49 +155,59 @@ class ParameterReader:
             if not (yield from self._tags.skip_any(())):
                 return None
             strays += 1
-        self._slips += strays
+        self._repairs += strays
         if strays and sum(map(is_tag, self._head)) == 1:
             # A doubled end tag may be an empty value that has lost the one tag that names it.
             empty_value = self._after_end + self._before_value + self._before_end + self._end
-            self._may_lack_a_key |= empty_value in self._scanner.text[start : self._scanner.at]
+            self._may_lack_a_key |= (
+                empty_value in self._scanner.text[start : self._scanner.position]
+            )
         return following
 
     def _following(self, is_closed: bool) -> Parsing[Match | None]:
         """Read the next parameter up to its value, or else the end of the call, if one is next."""
-        start = self._scanner.at
+        start = self._scanner.position
         match = yield from self._parameter(is_closed)
         if not (match := match or (yield from self._end_of_call(is_closed))):
-            self._scanner.at = start
+            self._scanner.position = start
             return None
-        if match.word:  # a slip in the closing tags cannot have changed a value
-            self._slips += match.slips
+        if match.word:  # a repair in the closing tags cannot have changed a value
+            self._repairs += match.repairs
         return match
 
     def _parameter(self, is_closed: bool) -> Parsing[Match | None]:
-        """After any slip, it must be one that the schema lists and the call has yet to give."""
-        scanner, start = self._scanner, self._scanner.at
+        """Read a parameter up to its value, if one is next.
+
+        `is_closed` is whether the last value had its end tag. If not, or if this one needs a
+        repair, its key must be one that the schema lists and the call has yet to give.
+        """
+        scanner = self._scanner
+        start = scanner.position
         match = yield from self._tags.read(self._head, self._schema.properties)
         is_due = match.word in self._schema.properties and match.word not in self._given
-        is_likely = match.found and (is_due or (match.word and is_closed and not match.slips))
+        is_likely = match.found and (is_due or (match.word and is_closed and not match.repairs))
         if is_likely and (yield from self._sees_value(match)):
-            again = scanner.text[start : scanner.at].strip()
+            again = scanner.text[start : scanner.position].strip()
             if self._may_repair and (yield from self._tags.skip(again)):
                 yield from scanner.take(self._before_value)
-                match.slips += 1
+                match.repairs += 1
             return match
-        scanner.at = start
+        scanner.position = start
         return None
 
     def _sees_value(self, head: Match) -> Parsing[bool]:
-        """Where the tag before a value is unfinished, what is left of it could pass for text."""
+        """Return whether a value starts here, and not what is left of an unfinished tag."""
         if head.is_closed:
             return True
         if self._before_value:
-            return self._scanner.text.endswith(self._before_value, 0, self._scanner.at)
-        return head.slips == 1 and (yield from self._scanner.peek()) != "<"
+            return self._scanner.text.endswith(self._before_value, 0, self._scanner.position)
+        return head.repairs == 1 and (yield from self._scanner.peek()) != "<"
 
     def _end_of_call(self, is_closed: bool) -> Parsing[Match | None]:
-        """Inside a value, closing tags count only before the reply's end or another call."""
+        """Read the call's closing tags, if they are next.
+
+        Inside a value, they count only before the reply's end or another call.
+        """
         tail = yield from self._read_tail()
         if is_closed and tail.found:
             return tail
@@ -203,19 +221,20 @@ class ParameterReader:
         return tail if is_last or (yield from self._sees_call()) else None
 
     def _without_damaged_end(self, text: str, key: str) -> str | None:
-        """The value, where its end tag is missing or misspelt. None if that is unclear."""
+        """Return a value whose end tag is missing or misspelt, or None if its end is unclear."""
         found = self._last_tag.search(text, max(0, len(text) - _END_CHARACTERS))
         name = found[1].strip("</>") if found else ""
         if not found or (found[1] != self._end and name and f"<{name}" in text[: found.start()]):
             return self._without_layout(text, key)
-        if name == key or _likeness(found[1], self._end) >= _LEAST_LIKENESS:
+        if name == key or _likeness(found[1], self._end) >= _MIN_LIKENESS:
             return text[: found.start()].removesuffix(self._before_end)
         return None
 
     def _without_layout(self, text: str, key: str) -> str | None:
-        """A lost end tag may have taken its newline along, and left the value's own last one.
+        """Return a value without the space around its lost end tag, or None if that is unclear.
 
-        That is likely only in a string of several lines, such as a file.
+        The tag may have taken its newline along, and left the value's own last one. That is likely
+        only in a string of several lines, such as a file.
         """
         value = text.removesuffix(self._after_end).removesuffix(self._before_end)
         layout = self._before_end + self._after_end
@@ -223,15 +242,19 @@ class ParameterReader:
         return None if layout and text.endswith(layout) and may_be_file else value
 
     def _is_misspelt_end(self, tag: str, value: str) -> bool:
-        """And not one of the value's own elements, or the end of one such as `</parameters>`."""
+        """Return whether a tag is a misspelt end tag, and ends no element of the value's own."""
         name = tag.strip("</>")
-        is_longer_name = name[:-1].startswith(self._end.strip("</>"))
-        if tag == self._end or is_longer_name or _likeness(tag, self._end) < _LEAST_LIKENESS_INSIDE:
+        is_longer_name = name[:-1].startswith(self._end.strip("</>"))  # as in `</parameters>`
+        if tag == self._end or is_longer_name or _likeness(tag, self._end) < _MIN_LIKENESS_INSIDE:
             return False
         return f"<{name}>" not in value
 
     def _hides_a_parameter(self, value: str, quotes_a_key: bool) -> bool:
-        """Whether it holds a tag without its pair: misspelt, with a key or laid out as our own."""
+        """Return whether a value may have run on over the next parameter.
+
+        It then holds a tag without its pair: one that is misspelt, has a key, or is laid out as the
+        format's own are.
+        """
         inside = self._laid_out_tag.finditer(self._before_value + value + self._before_end)
         if any(self._is_misspelt_end(found[1], value) for found in inside):
             return True
@@ -254,7 +277,7 @@ class ParameterReader:
         return closing + [fill(head, **{KEY: key}) for key in keys]
 
     def _depths(self, value: str) -> list[int]:
-        """How many elements named like the end tag are open, at the start and after each tag."""
+        """Count the open elements named like the end tag: at the start, and after each such tag."""
         depths = [0]
         for closes in self._own_tag.findall(value):
             depths.append(depths[-1] + (-1 if closes else 1))

@@ -1,4 +1,4 @@
-"""Parses calls in any format as they stream, and repairs the slips that models make in them.
+"""Parses calls in any format as they stream, and repairs the mistakes that models make in them.
 
 A well-formed reading wins over any repair. A repair is trusted only if the arguments then have the
 shape of the tool's schema, and no string in them holds one of the format's tags or a missing key. A
@@ -44,7 +44,7 @@ class _Head:
     """A call up to its arguments."""
 
     name: str
-    slips: int
+    repairs: int
     end: int  # in the text
     tails: Sequence[Pieces]  # the markup that may follow the arguments
 
@@ -54,7 +54,9 @@ class CallParser:
         self, scanner: Scanner, format: ToolFormat, tools: Sequence[Tool], is_constrained: bool
     ) -> None:
         """Arguments that a grammar has constrained need no repairs, and get none."""
-        self._scanner, self._format, self._is_constrained = scanner, format, is_constrained
+        self._scanner = scanner
+        self._format = format
+        self._is_constrained = is_constrained
         self._schemas = {tool.name: ToolSchema(tool.parameters) for tool in tools}
         self._tags = TagReader(scanner, format.tags)
         self._begins = [pieces(each) for each in dict.fromkeys((*format.begins, ""))]
@@ -68,7 +70,7 @@ class CallParser:
         outcome: Outcome = "none"
         head = yield from self._next_head()
         while head:
-            self._scanner.at = head.end
+            self._scanner.position = head.end
             if sink:
                 sink.begin_call(head.name)
             try:
@@ -77,49 +79,54 @@ class CallParser:
                 return "unfinished"
             if sink:
                 sink.end_call()
-            outcome, head = "whole", (yield from self._head_after_leftovers())
+            outcome = "whole"
+            head = yield from self._head_after_leftovers()
         return outcome
 
     def sees_flawless_head(self) -> Parsing[bool]:
+        """Return whether a call comes next that needs no repair up to its arguments."""
         head = yield from self._next_head()
-        return head is not None and not head.slips
+        return head is not None and not head.repairs
 
     def _next_head(self) -> Parsing[_Head | None]:
-        """The reading with the fewest slips. It leaves the text unread."""
+        """Return the next call's head, as read with the fewest repairs. Leave the text unread."""
         best = None
         for begin, markup in itertools.product(self._begins, self._tails):
             with self._scanner.looking_ahead():
                 head = yield from self._head(begin + markup, self._tails[markup])
-            if head and not head.slips:
+            if head and not head.repairs:
                 return head
-            if head and (best is None or head.slips < best.slips):
+            if head and (best is None or head.repairs < best.repairs):
                 best = head
         return best
 
     def _head(self, markup: Pieces, tails: Sequence[Pieces]) -> Parsing[_Head | None]:
-        """A tool that was not offered counts only in a flawless call, for the client to refuse."""
+        """Read a call up to its arguments, if it is in this markup.
+
+        A tool that was not offered counts only in a flawless call, for the client to refuse.
+        """
         scanner = self._scanner
         match = yield from self._tags.read(markup, self._schemas)
         if not match.found or (NAME in markup and not match.word):
             return None
         may_run_on = self._format.parameter and markup[-1] == NAME
         name = self._without_first_key(match.word) if may_run_on else match.word
-        scanner.at -= len(match.word) - len(name)
+        scanner.position -= len(match.word) - len(name)
         yield from scanner.span()
-        end = scanner.at
+        end = scanner.position
         if self._format.parameter:
             has_body = yield from self._parameter_reader(name, tails, ignore).starts()
         elif not (has_body := bool((yield from scanner.sees(*_OBJECT_STARTS)))):
             yield from scanner.take("null")
-            end = scanner.at
-            match.slips += 1
+            end = scanner.position
+            match.repairs += 1
             has_body = NAME in markup and (yield from self._tail(tails)).found > 0
         elif NAME not in markup:  # it comes last, so the arguments are first read with no schema
             with contextlib.suppress(UnreadableError):
                 yield from read_object(scanner, self._format.notation, ANY, ignore, ())
                 name = (yield from self._tail(tails)).word
-        is_call = name and has_body and (name in self._schemas or not match.slips)
-        return _Head(name, match.slips, end, tails) if is_call else None
+        is_call = name and has_body and (name in self._schemas or not match.repairs)
+        return _Head(name, match.repairs, end, tails) if is_call else None
 
     def _without_first_key(self, word: str) -> str:
         """Return the one tool whose name and key make this word, as the tag between may be lost."""
@@ -131,6 +138,7 @@ class CallParser:
         return tools[0] if len(tools) == 1 and word not in self._schemas else word
 
     def _call(self, head: _Head, emit: Emit) -> Parsing[None]:
+        """Emit a call's arguments as JSON, whose last brace comes only if they can be trusted."""
         parts: list[str] = []
 
         def add(text: str) -> None:
@@ -138,19 +146,22 @@ class CallParser:
             emit(text)
 
         if self._format.parameter:
-            slips = yield from self._parameter_reader(head.name, head.tails, add).arguments()
+            repairs = yield from self._parameter_reader(head.name, head.tails, add).arguments()
         else:
-            slips = yield from self._object(head, add)
-        if not self._is_constrained and self._is_in_doubt(head.name, "".join(parts) + "}", slips):
+            repairs = yield from self._object(head, add)
+        if not self._is_constrained and self._is_in_doubt(head.name, "".join(parts) + "}", repairs):
             raise UnreadableError
         emit("}")
 
-    def _is_in_doubt(self, name: str, arguments: str, slips: int) -> bool:
-        """A string that has run on through a damaged end holds a tag, or another argument's key."""
+    def _is_in_doubt(self, name: str, arguments: str, repairs: int) -> bool:
+        """Return whether the arguments may have been misread.
+
+        A string that has run on through a damaged end holds a tag, or another argument's key.
+        """
         quote = self._format.notation.quote
         if is_tag(quote) and any(escaped(part) in arguments for part in (quote[1:], quote[:-1])):
             return True
-        if not slips:
+        if not repairs:
             return False
         if not ((schema := self._schemas.get(name)) and schema.fits(arguments)):
             return True
@@ -171,36 +182,37 @@ class CallParser:
         )
 
     def _object(self, head: _Head, emit: Emit) -> Parsing[int]:
-        """Read the arguments and the rest of the call, and return their slips."""
+        """Read the arguments and the rest of the call, and return the number of repairs."""
         closers = [piece for piece in head.tails[0] if is_tag(piece)]
         schema = self._schemas.get(head.name, ANY)
         if (yield from self._scanner.sees(*_OBJECT_STARTS)):
             notation = self._format.notation
-            slips = yield from read_object(self._scanner, notation, schema, emit, closers)
+            repairs = yield from read_object(self._scanner, notation, schema, emit, closers)
         else:
             emit("{")
-            slips = 1
+            repairs = 1
         tail = yield from self._tail(head.tails)
         has_end_tag = closers and tail.is_closed
         if not has_end_tag and not (yield from self._sees_end_of_call(may_be_prose=not closers)):
-            raise UnreadableError  # a slip may have closed the object early
-        return slips + tail.slips
+            raise UnreadableError  # a typo may have closed the object early
+        return repairs + tail.repairs
 
     def _tail(self, tails: Sequence[Pieces]) -> Parsing[Match]:
+        """Read whichever of the closing markups needs the fewest repairs."""
         readings = []
         for markup in tails:
             with self._scanner.looking_ahead():
-                readings.append(
-                    ((yield from self._tags.read(markup, self._schemas)), self._scanner.at)
-                )
-        match, self._scanner.at = min(readings, key=lambda each: each[0].slips)
+                match = yield from self._tags.read(markup, self._schemas)
+                readings.append((match, self._scanner.position))
+        match, self._scanner.position = min(readings, key=lambda each: each[0].repairs)
         return match
 
     def _sees_end_of_call(self, may_be_prose: bool) -> Parsing[bool]:
-        """Whether the reply ends here, or goes on with a tag, a call or a new line of prose."""
+        """Return whether the reply ends here, or goes on with a tag, a call or a line of prose."""
         scanner = self._scanner
         with scanner.looking_ahead():
-            space, following = (yield from scanner.span()), (yield from scanner.peek())
+            space = yield from scanner.span()
+            following = yield from scanner.peek()
             if not following or (may_be_prose and "\n" in space and following.isalpha()):
                 return True
             if (yield from scanner.sees(self._format.notation.quote)):
@@ -215,7 +227,8 @@ class CallParser:
 
     def _head_after_leftovers(self) -> Parsing[_Head | None]:
         """Skip separators, closers and stray tags, up to another call or to text."""
-        scanner, format = self._scanner, self._format
+        scanner = self._scanner
+        format = self._format
         closers = [tag for tag in format.tags if tag not in format.openers]
         leftovers = pieces(format.separator + format.end) + tuple(closers)
         call_ends = [
@@ -225,9 +238,8 @@ class CallParser:
             yield from scanner.span()
             if head := (yield from self._next_head()):
                 return head
-            if scanner.text.endswith(BLANK_LINE, 0, scanner.at) and (
-                yield from scanner.sees(*call_ends)
-            ):
+            follows_blank_line = scanner.text.endswith(BLANK_LINE, 0, scanner.position)
+            if follows_blank_line and (yield from scanner.sees(*call_ends)):
                 return None  # all that is left of a call without arguments
             if not (yield from self._tags.skip_any(leftovers)):
                 return None

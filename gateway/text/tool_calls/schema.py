@@ -41,7 +41,7 @@ class ToolSchema:
 
     @functools.cached_property
     def types(self) -> set[str | None]:
-        """The JSON types that it allows, where None stands for any."""
+        """Return the JSON types that the schema allows, where None stands for any."""
         return {type_of(option) for option in self._options(self._part)}
 
     @property
@@ -49,6 +49,7 @@ class ToolSchema:
         return not self.types.isdisjoint(("string", None))
 
     def member(self, key: str) -> "ToolSchema":
+        """Return the schema of an object's member."""
         listed = key if key in self.properties else None
         if listed not in self._members:
             others = constraints(self._part).get("additionalProperties")
@@ -63,7 +64,10 @@ class ToolSchema:
             return False
 
     def alternatives(self, schema: Json) -> list[Any] | None:
-        """One step towards schemas of one type each, or None if this is one."""
+        """Expand one `$ref`, list of types, `enum` or choice into the schemas that it stands for.
+
+        Return None if the schema has none of those, and so is of a single type.
+        """
         rest = constraints(schema)
         options: Any
         if isinstance(path := rest.pop("$ref", None), str):
@@ -79,7 +83,10 @@ class ToolSchema:
         return [_both(rest, each) for each in options if each is not False]
 
     def _options(self, schema: Any) -> Iterator[Json]:
-        pending, followed, count = [constraints(schema)], set[str](), 0
+        """Yield the single-typed schemas that this allows. Past `MAX_OPTIONS`, allow anything."""
+        pending = [constraints(schema)]
+        followed: set[str] = set()
+        count = 0
         while pending and count <= MAX_OPTIONS:
             schema = pending.pop()
             if isinstance(path := schema.get("$ref"), str):
@@ -95,6 +102,7 @@ class ToolSchema:
             yield {}
 
     def _target(self, path: str) -> Any:
+        """Return the part of the root schema that a `$ref` points to."""
         if path != "#" and not path.startswith("#/"):
             return {"allOf": [{}, {"$ref": path}]}  # only pointers are followed
         target: Any = self.root
@@ -132,7 +140,7 @@ def kind(value: Any) -> str:
 
 
 def type_of(option: Json) -> str | None:
-    """Integers count as numbers."""
+    """Return the JSON type that a schema states or implies, if any. An integer is a number."""
     if "const" in option:
         return kind(option["const"])
     implied = "object" if "properties" in option else "array" if "items" in option else None
@@ -150,21 +158,19 @@ def required_of(option: Json) -> list[str]:
 
 
 def constraints(schema: Any) -> Json:
-    """A schema without the keywords that only describe it."""
+    """Return a schema without the keywords that only describe it."""
     keywords = schema.items() if isinstance(schema, dict) else ()
     return {keyword: value for keyword, value in keywords if keyword not in _ANNOTATIONS}
 
 
 def _both(outer: Json, inner: Any) -> Json:
-    """One schema for two. Where they clash the inner stands, and an `allOf` records the clash."""
+    """Merge two schemas. Where they clash the inner stands, and an `allOf` records the clash."""
     inner = constraints(inner)
     merged: Json = outer | inner
     for keyword in outer.keys() & inner.keys():
         if keyword == "required":
             merged[keyword] = list(dict.fromkeys((*required_of(outer), *required_of(inner))))
-        elif keyword == "properties" and properties_of(outer).keys().isdisjoint(
-            properties_of(inner)
-        ):
+        elif keyword == "properties" and not properties_of(outer).keys() & properties_of(inner):
             merged[keyword] = properties_of(outer) | properties_of(inner)
         elif keyword != "type" and outer[keyword] != inner[keyword]:
             merged["allOf"] = [{keyword: outer[keyword]}, {keyword: inner[keyword]}]

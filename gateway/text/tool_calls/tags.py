@@ -9,7 +9,7 @@ from gateway.text.scanner import Parsing, Scanner
 
 BLANK_LINE = "\n\n"  # where a tag on a line of its own may have been lost
 
-_LEAST_MISSPELT_LENGTH = 4  # one edit turns a shorter piece into too much else
+_MIN_MISSPELT_LENGTH = 4  # one edit turns a shorter piece into too much else
 _RUNS = {NAME: re.compile(r'[^\s"\\<>]{0,256}'), KEY: re.compile(r'[^\n"<>]{0,256}')}
 _AFTER_WORD = re.compile(r"[^\w.-]|\Z")
 _WORD = re.compile(r"\w{0,64}")
@@ -19,21 +19,25 @@ _CLOSING_NAME = re.compile(r"[^\s<>]{0,64}")
 
 @dataclass
 class Match:
+    """What was found in reading some markup."""
+
     word: str = ""  # the NAME or the KEY
     found: int = 0  # how many pieces were there
-    slips: int = 0
-    is_closed: bool = False  # whether the last one was
-    is_string: bool = False  # whether it says that its value is one
+    repairs: int = 0
+    is_closed: bool = False  # whether the last piece was there
+    is_string: bool = False  # whether the markup says that its value is a string
 
 
 class TagReader:
     def __init__(self, scanner: Scanner, tags: Pieces) -> None:
         """`tags` are all of the format's, so that none is taken for another's misspelling."""
-        self._scanner, self._tags = scanner, tags
+        self._scanner = scanner
+        self._tags = tags
 
     def read(self, markup: Pieces, words: Collection[str] = ()) -> Parsing[Match]:
-        """Read as much of it as is there. `words` are the names or keys to expect in it."""
-        scanner, match = self._scanner, Match()
+        """Read as much of the markup as is there. `words` are the names or keys to expect in it."""
+        scanner = self._scanner
+        match = Match()
         for piece, following in zip(markup, (*markup[1:], ""), strict=False):
             if piece.isspace():
                 yield from scanner.take(piece)
@@ -42,25 +46,26 @@ class TagReader:
             elif piece == IS_STRING:
                 flag = yield from scanner.take("true", "false")
                 match.is_string = flag == "true"
-                match.slips += not flag
+                match.repairs += not flag
             elif piece in _RUNS:
                 if match.found or piece == KEY:  # prose may well begin with a tool's name
                     match.word = yield from self._word(_RUNS[piece], words, following)
                 if not match.word:
                     break
             else:
-                slips = yield from self._piece(piece, is_last=not following)
-                match.is_closed = slips is not None
+                repairs = yield from self._piece(piece, is_last=not following)
+                match.is_closed = repairs is not None
                 match.found += match.is_closed
-                match.slips += 1 if slips is None else slips
+                match.repairs += 1 if repairs is None else repairs
         return match
 
     def skip(self, piece: str) -> Parsing[bool]:
-        """Skip it if it comes next, rightly spelt and with no blank line before it."""
-        scanner, start = self._scanner, self._scanner.at
+        """Skip a piece if it comes next, rightly spelt and with no blank line before it."""
+        scanner = self._scanner
+        start = scanner.position
         is_near = BLANK_LINE not in (yield from scanner.span())
         if not (is_there := is_near and bool((yield from scanner.take(piece)))):
-            scanner.at = start
+            scanner.position = start
         return is_there
 
     def skip_any(self, markup: Pieces) -> Parsing[bool]:
@@ -68,18 +73,20 @@ class TagReader:
         for piece in markup:
             if (yield from self.read((piece,))).found:
                 return True
-        scanner, start = self._scanner, self._scanner.at
+        scanner = self._scanner
+        start = scanner.position
         yield from scanner.span()
         if not (yield from scanner.sees(*self._tags)) and (yield from scanner.take("</")):
             yield from scanner.span(_CLOSING_NAME)
             if (yield from scanner.take(">")):
                 return True
-        scanner.at = start
+        scanner.position = start
         return False
 
     def _piece(self, piece: str, is_last: bool) -> Parsing[int | None]:
-        """How many slips it has, or None if it is missing."""
-        scanner, start = self._scanner, self._scanner.at
+        """Read a piece, and return how many repairs it needed, or None if it is missing."""
+        scanner = self._scanner
+        start = scanner.position
         if piece == ">":  # it follows at once, and a second may be the start of a value
             if not (yield from scanner.take(piece)):
                 return None
@@ -89,10 +96,11 @@ class TagReader:
             return (yield from self._repeats(piece))
         if (yield from self._misspelling(piece)):
             return 1
-        scanner.at = start
+        scanner.position = start
         return None
 
     def _repeats(self, piece: str) -> Parsing[int]:
+        """Skip any repeats of the piece just read, and return how many there were."""
         count = 0
         skip = self.skip if len(piece) > 1 else self._scanner.take
         # A tool's name may begin like a word of the markup.
@@ -105,7 +113,7 @@ class TagReader:
         scanner = self._scanner
         if piece == '"':
             return bool((yield from scanner.take("'")))
-        if len(piece) < _LEAST_MISSPELT_LENGTH or (yield from scanner.sees(*self._tags)):
+        if len(piece) < _MIN_MISSPELT_LENGTH or (yield from scanner.sees(*self._tags)):
             return False
         rest = piece
         while (yield from scanner.take(rest[0])):
@@ -114,20 +122,24 @@ class TagReader:
             return True
         if (yield from scanner.sees(*self._tags)):
             return len(rest) == 1
-        start = scanner.at
+        start = scanner.position
         yield from scanner.span(_WORD) if rest == ">" else scanner.char()  # `</function_call>`
         if rest != piece and (yield from scanner.take(rest, rest[1:] or rest)):
             return True
-        scanner.at = start
+        scanner.position = start
         return len(rest) == 1
 
     def _word(self, run: re.Pattern[str], words: Collection[str], following: str) -> Parsing[str]:
-        """All up to the piece that should follow. Without that, the longest of `words` there."""
+        """Read a name or a key, up to the piece `following`.
+
+        If that piece is missing, read the longest of `words` that is there, or else one word.
+        """
         scanner = self._scanner
         yield from scanner.span()
-        start, text = scanner.at, (yield from scanner.span(run))
+        start = scanner.position
+        text = yield from scanner.span(run)
         if not (following.strip() and (yield from scanner.sees(following))):
             starts = [text[: found.start()] for found in _AFTER_WORD.finditer(text)]
             text = next((each for each in reversed(starts) if each in words), starts[0])
-            scanner.at = start + len(text)
+            scanner.position = start + len(text)
         return text.strip()

@@ -84,7 +84,7 @@ def test_only_the_same_key_and_salt_reuse_a_chats_tokens(shared, route, monkeypa
 
     # This is long enough to be a segment of its own, with no checkpoint inside it.
     text = secrets.token_hex(1100)
-    monkeypatch.setattr("gateway.text.tokenizer.encode", noting)
+    monkeypatch.setattr("gateway.text.control_tokens.encode", noting)
     assert is_tokenised(cache_salt="s")
     assert not is_tokenised(cache_salt="s")
     assert is_tokenised(key="bob", cache_salt="s")

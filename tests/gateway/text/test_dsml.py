@@ -5,8 +5,9 @@ import json
 import pytest
 
 from gateway.text.chat import Tool
+from gateway.text.control_tokens import ControlTokenGuard
 from gateway.text.markup import DSML
-from gateway.text.tokenizer import ControlTokenGuard, tokenizer_from_gguf
+from gateway.text.tokenizer import tokenizer_from_gguf
 from tests.support.fakes.families import FAMILIES, parsed, read
 
 DIALECTS = [FAMILIES["deepseek-v4"], FAMILIES["deepseek-v4.1"]]

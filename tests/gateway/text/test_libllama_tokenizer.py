@@ -7,7 +7,8 @@ from tokenizers import pre_tokenizers
 
 from evener.checkpoint.libllama import MAX_PART_CHARACTERS
 from evener.errors import InputError
-from gateway.text.tokenizer import ControlTokenGuard, encode, tokenizer_from_gguf
+from gateway.text.control_tokens import ControlTokenGuard
+from gateway.text.tokenizer import encode, tokenizer_from_gguf
 
 MERGES = ["1 2", "12 3", "123 4", "a b", "Ġ ab"]
 TOKENS = [

@@ -10,8 +10,9 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 from evener.checkpoint.gguf_file import read_header
 from evener.checkpoint.locate import locate
 from evener.errors import ContextError, InputError
+from gateway.text.control_tokens import ControlTokenGuard
 from gateway.text.token_cache import TokenCache
-from gateway.text.tokenizer import ControlTokenGuard, tokenizer_from_gguf
+from gateway.text.tokenizer import tokenizer_from_gguf
 from tests.support.fakes.dialects import QWEN_JSON
 from tests.support.models.hub import GRANITE
 from tests.support.published import llama_cpp_models
