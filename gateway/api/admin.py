@@ -80,6 +80,7 @@ def _plan_body_schema() -> dict[str, Any]:
 
 
 def _read_plan_body(body: dict[str, Any], defaults: PlanRequest) -> PlanRequest:
+    """Return the plan request in a body. What the body leaves out comes from `defaults`."""
     try:
         json.dumps(body, ensure_ascii=False).encode()
     except UnicodeEncodeError:  # JSON can escape what protobuf cannot carry

@@ -53,10 +53,12 @@ Bias = StrictBool | float
 
 
 def _window(tokens: int | None) -> int | None:
+    """Return the length of a penalty's window, for which llama-server's -1 means all tokens."""
     return ALL_TOKENS if tokens == -1 else tokens
 
 
 def _id_or_text(key: str) -> int | str:
+    """Read a key of `logit_bias`: a token id if it is a number, and otherwise text."""
     return int(key) if re.fullmatch(r"-?[0-9]{1,20}", key) else key
 
 
@@ -64,12 +66,12 @@ class MessagePart(BaseModel, abc.ABC):
     """One of the items that a chat's body lists, which stands for one message."""
 
     @abc.abstractmethod
-    def plain(self) -> Message: ...
+    def to_message(self) -> Message: ...
 
     @functools.cached_property
     def message(self) -> Message:
         """Return the item's message, which is the same object in each turn that repeats it."""
-        return self.plain()
+        return self.to_message()
 
 
 class Body(BaseModel):

@@ -53,6 +53,7 @@ class BodyLimiter:
         self._open_escape = b""  # a backslash that ended the last part
 
     def add(self, part: bytes) -> None:
+        """Count the next part of the body, and raise if the body is then over a limit."""
         self._bytes += len(part)
         check_size(self._bytes)
         if b"\0" in part:  # the parser would take UTF-16, whose quotes cannot be followed here

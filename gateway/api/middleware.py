@@ -88,6 +88,7 @@ class AuthMiddleware:
             release_memory(caller.memory.nbytes)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send, memory: Claim) -> None:
+        """Refuse a request, or read all of its body and then pass it on to the routes."""
         headers = Headers(scope=scope)
         try:
             self._check_sender(scope["path"], headers)

@@ -105,6 +105,7 @@ class _EventStream(EventSourceResponse):
         await _while_connected(self._generations, receive, self.stream_response(send))
 
     async def _events(self, writer: Writer) -> AsyncIterator[bytes]:
+        """Yield the stream's bytes. A silence is filled with progress or with keep-alives."""
         yield b"".join(writer.start())
         while self._unwritten:
             if progress := self._progress():

@@ -44,6 +44,7 @@ class PlanReviewer:
         self._on_advice = on_advice
 
     async def run(self) -> NoReturn:
+        """Review the plan at each interval in which there were new timings, until cancelled."""
         reviewed = self._measured_request().profile
         consensus = Consensus()
         while True:

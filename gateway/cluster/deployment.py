@@ -110,6 +110,7 @@ class Deployment:
         return task
 
     async def unload(self) -> None:
+        """Have the workers drop their stages, by ending the calls, and save what was measured."""
         for task in self._tasks:
             task.cancel()
         try:
@@ -185,6 +186,7 @@ class Deployment:
         self._profiles.add_timings(self._request.inventory, timings)
 
     def _stage_spec(self, stage: StagePlan, next_worker: str) -> StageSpec:
+        """Return all that a worker needs to load a stage. The last one has no `next_worker`."""
         settings = self._settings
         spec = StageSpec(
             pipeline_id=self.id,

@@ -153,6 +153,7 @@ class ImageEncoder:
                 await asyncio.sleep(_RETRY_S)
 
     async def _attached(self) -> tuple[Address, str]:
+        """Wait until a worker has the encoder, and return its address and its pipeline's id."""
         while not self._worker:
             if self._why_no_worker:
                 raise UnavailableError(self._why_no_worker)

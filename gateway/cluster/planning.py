@@ -188,6 +188,7 @@ class Replanner:
 
 
 def _kind(device: Device) -> tuple[object, ...]:
+    """Return what must be the same of two devices for one's plan to suit the other."""
     return device.name, device.memory_gib, device.threads
 
 
@@ -241,6 +242,7 @@ async def rank(planner: Address, request: PlanRequest, credentials: Credentials)
 
 
 def _renamed(inventory: Inventory, id: str) -> Inventory:
+    """Return a worker's inventory, with its one device under another id."""
     device = dataclasses.replace(inventory.devices[0], id=id)
     return _with_hosts(inventory, _with_devices(inventory.hosts[0], device))
 

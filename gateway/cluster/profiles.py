@@ -78,6 +78,7 @@ class ProfileStore:
         return tuple(counts.tolist()) if counts.any() else ()
 
     def add_routing(self, layers: range, counts: Sequence[float]) -> None:
+        """Add how often each expert of these layers was chosen, and let older counts fade."""
         self._counts[self._starts[layers.start] : self._starts[layers.stop]] += counts
         for layer in layers:
             of_layer = self._counts[self._starts[layer] : self._starts[layer + 1]]

@@ -131,6 +131,7 @@ Action = Do | Warn | BackOff | Pause | Exit
 
 
 def transition(state: State, event: Event, intervals: Intervals) -> tuple[State, list[Action]]:
+    """Return the state after an event, and the actions to take in order."""
     match event:
         case Started():
             return state, [Do.PLAN_FIRST]

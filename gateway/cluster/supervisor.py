@@ -79,6 +79,7 @@ class Supervisor:
 
     @property
     def why_not_serving(self) -> str:
+        """Return the reasons for a client, with any loading progress, or "" while serving."""
         if self._state.phase is Phase.SERVING:
             return ""
         progress = self._deployment.progress if self._deployment else []
@@ -179,6 +180,7 @@ class Supervisor:
         return machine.Planned()
 
     async def _load(self) -> machine.Event:
+        """Load the latest plan on its workers, and return the event that says how that ended."""
         assert self._plan
         ranking = self._plan.ranking
         workers = self._plan.workers
@@ -210,6 +212,7 @@ class Supervisor:
         return machine.Loaded(workers)
 
     async def _serve(self) -> machine.Event:
+        """Run requests on the loaded pipeline until it is lost or retired."""
         assert self._deployment
         self._moves.finish()
         self._deployment.retire_after(self._watch(self._deployment))

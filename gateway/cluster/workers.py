@@ -118,6 +118,7 @@ class WorkerRegistry:
         self._calling[worker] = asyncio.create_task(self._keep_calling(worker, after_s))
 
     async def _keep_calling(self, worker: Address, pause_s: float) -> None:
+        """After `pause_s`, call a worker until it has joined, and record why each try failed."""
         await asyncio.sleep(pause_s)
         self._backing_off.discard(worker)
         while True:

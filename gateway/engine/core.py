@@ -162,6 +162,7 @@ class EngineCore:
         await self._finish_disk_work()
 
     async def _finish_disk_work(self) -> None:
+        """Wait until the stages have made every save and deletion that is due."""
         self._schedule_and_send()
         while self._deployment and self._scheduler.has_disk_work:
             self._has_stepped.clear()

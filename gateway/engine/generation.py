@@ -116,6 +116,7 @@ class Generation:
         self.max_tokens = self._request.max_tokens
 
     async def _run(self) -> None:
+        """Produce the reply's events, of which the last is its `Finish` or an error."""
         try:
             finish = await self._process_outputs()
         except EvenerError as error:
@@ -160,6 +161,7 @@ class Generation:
         self._end("failed")
 
     def _end(self, outcome: Outcome, finish: Finish | None = None) -> None:
+        """Record how the request ended, and free its slot if it still has one."""
         self._has_ended = True
         self._metrics.request_ended(outcome, finish)
         if self._prompt_log:

@@ -279,6 +279,7 @@ class InputProcessor:
         return chat_prompt(self._codec, chat, context, cache_salt)
 
     def _check_tokens(self, owner: str, tokens: Collection[int]) -> None:
+        """Raise if a token is outside the vocabulary. `owner` names their list in the error."""
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self._shape.vocabulary:
                 raise InputError(
@@ -301,6 +302,7 @@ class InputProcessor:
         return self._grammars.compile(syntax, current_caller().memory.add)
 
     def _sampling(self, asked: GenerateRequest) -> Sampling:
+        """Return the request's sampling settings, with the defaults for those that it omits."""
         given = {
             name: value for name in _SAMPLING_FIELDS if (value := getattr(asked, name)) is not None
         }

@@ -7,6 +7,7 @@ class LineLimits:
     """Ends a text at a line that is indented too little, or at a line's end once time is up."""
 
     def __init__(self, min_indent: int = 0, max_decode_ms: float = 0) -> None:
+        """A limit of 0 is no limit."""
         # This matches a newline that is followed by too little indentation, and then by text.
         self._outdented = (
             re.compile(rf"\n[ \t]{{0,{min_indent - 1}}}(?=[^ \t])") if min_indent else None

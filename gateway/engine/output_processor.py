@@ -68,6 +68,7 @@ class OutputProcessor:
         return 1e3 * (time.perf_counter() - self._first_token_s)
 
     def _finish(self, last: Output) -> Finish:
+        """Return the reply's last event. One that was cut short by any limit ends in "length"."""
         text = self._parser.text
         was_cut = text.call_is_open or (last.finish == "length" and not text.stopped)
         was_cut = was_cut or self._line_limits.is_reached

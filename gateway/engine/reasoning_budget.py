@@ -40,6 +40,7 @@ class ReasoningBudget:
         return self._closing[forced] if 0 <= forced < len(self._closing) else None
 
     def _is_reasoning(self, output: Sequence[int], text: str) -> bool:
+        """Return whether the reply, given as tokens and as text, is still inside its reasoning."""
         syntax = self._syntax
         marks = syntax.reasoning_format
 

@@ -82,6 +82,7 @@ class Metrics(Collector):
         )
 
     def step(self, device_id: str, report: StepReport) -> None:
+        """Add a step that one stage has reported to that stage's totals."""
         totals = self._stages[device_id, report.lane is Lane.DECODE]
         totals.tokens += report.tokens
         totals.compute_ms += report.compute_ms

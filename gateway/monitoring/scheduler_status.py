@@ -10,6 +10,7 @@ from gateway.scheduler.scheduler import Scheduler
 
 
 def queue_status(scheduler: Scheduler) -> tuple[QueuedStatus, ...]:
+    """Return the requests that have no slot yet, in the order in which they will be served."""
     return tuple(
         QueuedStatus(request.id, request.prefill_tokens_left)
         for request in scheduler.waiting

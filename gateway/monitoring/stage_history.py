@@ -56,6 +56,7 @@ class StageMeter:
         self.decode = RunningMean(512)
 
     def add(self, report: StepReport) -> None:
+        """Count a step if it is a one-token decode, or a large chunk that was hardly paused."""
         if report.lane is Lane.DECODE:
             if report.tokens == 1:
                 self.decode.add(report)
@@ -88,6 +89,7 @@ class StageHistory:
             self._sent_s[step.id] = now_s
 
     def add(self, report: StepReport, now_s: float) -> None:
+        """Record a step that the stage has just reported."""
         chunk = self.unreported.pop(report.step_id, None)
         self._live_meter.add(report)
         if report.is_contended:

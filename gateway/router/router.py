@@ -217,6 +217,7 @@ class Router:
         return is_sleeping
 
     def _refuse(self, name: str, reason: str) -> None:
+        """Fail every request that waits for the named model, with this reason."""
         self._refusals |= dict.fromkeys(self._turns.take_waiting(name), reason)
 
     @property

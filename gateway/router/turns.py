@@ -51,6 +51,7 @@ class Turns:
         self.note_work(now_s)
 
     def take_waiting(self, model: str) -> list[Ticket]:
+        """Take the requests for this model out of the line, and return them."""
         taken = [ticket for ticket in self.waiting if ticket.model == model]
         self.waiting = [ticket for ticket in self.waiting if ticket.model != model]
         return taken

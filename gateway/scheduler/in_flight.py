@@ -46,6 +46,7 @@ class InFlight:
     def add_commands(
         self, commands: Sequence[Command], *requests: Request, lane: Lane = Lane.SHORT
     ) -> None:
+        """Add a step of commands, if there are any. It counts among the steps of `requests`."""
         if commands:
             self._add(Step(next(self._ids), lane, commands=tuple(commands)), requests)
 

@@ -161,7 +161,7 @@ class KVManager:
         return [*commands, Resize(index, allocated_tokens)]
 
     def preempt(self, index: int) -> list[Command]:
-        """Free a running request's slot and KV cache. It is swapped out, if it fits there."""
+        """Free a running request's slot. Its KV cache goes to the swap space if it fits there."""
         conversation = self.slots[index].conversation
         assert conversation
         self._release(index)
@@ -201,6 +201,7 @@ class KVManager:
         return {location: each for location, each in held if each and each.is_reusable}
 
     def _matches(self, conversation: Conversation) -> list[_Match]:
+        """Compare the conversation with each cached one that has its salt."""
         matches = []
         for location, cached in self._conversations().items():
             if cached.salt == conversation.salt:

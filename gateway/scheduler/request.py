@@ -156,6 +156,7 @@ class Request:
         return runnable(self.proposed_drafts, self._unforced_tokens, self.stop_tokens)
 
     def append(self, sampled: Sampled) -> Output:
+        """Add a sampled token, and return it as an output that says if the reply has ended."""
         self.conversation.computed_tokens = len(self.tokens)
         self.tokens.append(sampled.token)
         self._forget_masks()

@@ -131,6 +131,7 @@ class Scheduler:
         return [request for request in self.waiting if image in request.wanted_images]
 
     def supply(self, image: PromptImage, embeddings: Embeddings) -> None:
+        """Give an image's embeddings to each request whose prefill waits for them."""
         for request in self.waiting_for(image):
             request.prompt_images.supply(image, embeddings)
 
@@ -193,6 +194,7 @@ class Scheduler:
     def _update_decode(
         self, step: Step, requests: Sequence[Request], report: StepReport
     ) -> list[Output]:
+        """Take in a decode step's tokens. A loop that goes on stays in flight, one iteration on."""
         sampled = draws_by_row(step, report.sampled)
         self.drafted += step.drafts
         self.accepted += len(report.sampled) - len(step.rows)
@@ -225,6 +227,7 @@ class Scheduler:
         return outputs
 
     def _ask_for_masks(self, request: Request) -> None:
+        """List the request for `take_unmasked`, if its next decode step needs masks."""
         if request.masks is None:
             self._unmasked.append(request)
 
@@ -253,6 +256,7 @@ class Scheduler:
         return outputs
 
     def _schedule_disk_work(self) -> None:
+        """Send the saves and deletions that are due. A hand-over waits for an empty pipeline."""
         if self._unsaved_slots:
             self._in_flight.add_commands(self.kv.save(self._unsaved_slots), lane=Lane.MEDIUM)
             self._unsaved_slots.clear()

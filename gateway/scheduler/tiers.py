@@ -122,10 +122,12 @@ class DiskIndex:
         return saves
 
     def drop(self, name: str) -> None:
+        """Forget a conversation, and list its files for deletion."""
         if self.conversations.pop(name, None):
             self.dropped.append(name)
 
     def drop_salt(self, salt: str) -> None:
+        """Drop every conversation that has this salt."""
         for name in [name for name, each in self.conversations.items() if each.salt == salt]:
             self.drop(name)
 

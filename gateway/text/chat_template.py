@@ -115,6 +115,7 @@ class ChatTemplate:
 
 
 def _compiled(source: str) -> jinja2.Template:
+    """Compile a template so that its loops can skip the iterations that they have made before."""
     sandbox = PureSandbox()
     tree = with_resumable_loops(sandbox.parse(source))
     tree.set_environment(sandbox)
@@ -134,6 +135,7 @@ def _collected(output: Iterable[str], parts: list[str]) -> str:
 
 
 def _in_parts(message: Json) -> Json:
+    """Return a message with its content as a list of one text part."""
     return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
 
 

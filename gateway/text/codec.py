@@ -81,6 +81,7 @@ def load_codec(model: str, chat_template: str | None = None) -> Codec:
 
 
 def _from_gguf(path: Path, name: str, chat_template: str | None) -> Codec:
+    """Read the codec of a model from its GGUF's metadata."""
     metadata = read_header(path).metadata
     tokenizer = tokenizer_from_gguf(metadata, name)
     roles = ("bos", "eos", "eot", "eom")
@@ -103,6 +104,7 @@ def _from_gguf(path: Path, name: str, chat_template: str | None) -> Codec:
 
 
 def _from_folder(folder: Path, chat_template: str | None) -> Codec:
+    """Read the codec of a model in transformers' layout."""
     try:
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # the library raises nothing narrower

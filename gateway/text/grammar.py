@@ -85,9 +85,10 @@ def _grammar(lark: LarkBuilder, syntax: Syntax) -> str:
     if syntax.reasoning == "none":
         return lark.grammar(answer)
     is_token = lark.is_token(marks.end)
-    text = f"{TEXT} {lark.marker(marks.end)}" if is_token else lark.text_through(marks.end)
-    thought = f"{text} {lark.markup(pieces(marks.after_end.strip())) or _NEWLINES}"
-    if syntax.reasoning == "possible":
+    through_end = f"{TEXT} {lark.marker(marks.end)}" if is_token else lark.text_through(marks.end)
+    after_end = lark.markup(pieces(marks.after_end.strip())) or _NEWLINES
+    thought = f"{through_end} {after_end}"
+    if syntax.reasoning == "possible":  # the prompt has not opened it, so the model may or may not
         thought = f"({_NEWLINES} {lark.markup(pieces(marks.start))} {thought})?"
     return lark.grammar(f"{thought} {answer}")
 

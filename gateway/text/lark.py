@@ -78,6 +78,7 @@ class LarkBuilder:
         return self.define(self.new_name().upper(), body)
 
     def is_token(self, marker: str) -> bool:
+        """Return whether the vocabulary has a token for a marker, or for its middle."""
         return around_token(marker)[1] in self._marker_tokens
 
     def marker(self, marker: str) -> str:
@@ -149,10 +150,12 @@ class LarkBuilder:
 
 
 def literal(text: str) -> str:
+    """Return the expression that matches exactly this text."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def regex(pattern: str) -> str:
+    """Return the expression that matches a regular expression."""
     escaped = re.sub(r"\\.|[/\n]", lambda m: {"/": r"\/", "\n": r"\n"}.get(m[0], m[0]), pattern)
     return f"/(?:{escaped})/"
 

@@ -6,7 +6,7 @@ A loop is rewritten only if its source shows all that its iterations can depend 
 
 becomes
 
-    {% do RENDERING.enter_loop(number, {"messages": messages, "ns": ns, ...}, ["messages"]) %}
+    {% do RENDERING.enter_loop(loop_id, {"messages": messages, "ns": ns, ...}, ["messages"]) %}
     {% for message, LOOP, messages in RENDERING.iterate(messages) %}{{ LOOP.index }}...
 """
 
@@ -33,6 +33,7 @@ def with_resumable_loops(template: nodes.Template) -> nodes.Template:
 
 
 def _rewritten(body: Iterable[nodes.Node], names_in_macros: set[str]) -> Iterator[nodes.Node]:
+    """Yield the statements with their loops made resumable, including those inside an `if`."""
     for node in body:
         if isinstance(node, nodes.If):
             for branch in (node, *node.elif_):

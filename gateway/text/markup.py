@@ -31,6 +31,7 @@ def around_token(tag: str) -> tuple[str, str, str]:
 
 
 def tags(*markup: str) -> Pieces:
+    """Return the distinct tags in some markups, in order."""
     return tuple(dict.fromkeys(piece for each in markup for piece in pieces(each) if is_tag(piece)))
 
 
@@ -42,4 +43,5 @@ def split_at(markup: str, placeholder: str) -> tuple[Pieces, Pieces]:
 
 
 def fill(markup: str, **values: str) -> str:
+    """Return markup with these values in the place of its placeholders."""
     return "".join(values.get(piece, piece) for piece in pieces(markup))

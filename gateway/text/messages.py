@@ -65,6 +65,7 @@ def _with_calls_parsed(message: Message) -> Message:
 
 
 def _without_billing(messages: Iterable[Message]) -> Iterator[Message]:
+    """Drop Claude Code's billing line from the start of each system message."""
     for message in messages:
         if message.role != "system" or not message.content.startswith(_BILLING_LINE):
             yield message
@@ -79,6 +80,7 @@ def _with_reasoning_apart(message: Message) -> Message:
 
 
 def _split_at_reasoning(message: Message) -> Message | None:
+    """Return the message with its leading `<think>` block as reasoning, or None without one."""
     thought, _, answer = message.content.partition(THINK.end)
     if not thought.lstrip().startswith(THINK.start):
         return None

@@ -23,6 +23,7 @@ class OutputParser:
         self._unsent: list[TokenLogprob] = []
 
     def push(self, token: int, logprobs: Logprobs | None = None) -> list[Delta]:
+        """Add a token, and return the deltas that it completes."""
         parser = self.text
         if (marker := self._markers.get(token)) or (special := self._special(token)):
             deltas = parser.push(self._detokenizer.flush())

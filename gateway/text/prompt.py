@@ -109,6 +109,7 @@ class _Renderer:
         return offsets
 
     def _prompt(self, messages: Sequence[Message]) -> tuple[str, Reasoning]:
+        """Return these messages' prompt, and whether the reply that it opens reasons."""
         if not (self._chat.continues or self._chat.opens_reply):
             return self._render(messages, open_reply=False), "none"
         if not self._chat.continues:
@@ -127,6 +128,7 @@ class _Renderer:
         return normalise_messages(messages, self._codec.template, reasons, open_reply)
 
     def _render(self, messages: Sequence[Message], open_reply: bool) -> str:
+        """Run the template, and write for it the tools and the text before calls that it omits."""
         template = self._codec.template
         tools = self._variables["tools"]
         described = [each.derived(_message, self._codec) for each in messages]
@@ -161,12 +163,14 @@ class _Renderer:
         return "".join(texts)
 
     def _attempt(self, messages: Sequence[Message]) -> str:
+        """Return the messages as text with no reply opened, or "" if the template refuses them."""
         try:
             return self._render(messages, open_reply=False)
         except InputError:
             return ""
 
     def _attempt_prompt(self, messages: Sequence[Message]) -> str:
+        """Return the messages' whole prompt, or "" if the template refuses them."""
         try:
             return self._prompt(messages)[0]
         except InputError:

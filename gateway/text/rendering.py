@@ -61,15 +61,19 @@ class Rendering:
         self._cache = cache
         self._salt = salt
 
-    def enter_loop(self, number: int, variables: Json, indexed: Sequence[str]) -> None:
+    def enter_loop(self, loop_id: int, variables: Json, indexed: Sequence[str]) -> None:
         """Note the variables that the next loop's body names, and those that it only indexes."""
-        self._next_loop = number, variables, indexed
+        self._next_loop = loop_id, variables, indexed
 
     def iterate(self, given: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
-        """Yield each item that needs an iteration, with its `loop` and the indexed variables."""
+        """Feed a loop the items whose iterations cannot be replayed from the cache.
+
+        With each item come the fields of `loop`, and the variables that the body only indexes. Of
+        those, the loop's own list is wrapped, to see how far ahead each iteration looks.
+        """
         if isinstance(given, Iterator):  # listing it would use it up
             raise ImpureTemplateError
-        number, variables, indexed = self._next_loop
+        loop_id, variables, indexed = self._next_loop
         items = list(given)
         watched = _WatchedItems(items)
         if type(given) is list:
@@ -81,7 +85,7 @@ class Rendering:
             indexes: Iterable[int] = range(len(items))
         else:
             namespaces = [_contents(x) for x in variables.values() if isinstance(x, Namespace)]
-            indexes = self._resume((self._salt, number, state), watched, namespaces)
+            indexes = self._resume((self._salt, loop_id, state), watched, namespaces)
         for index in indexes:
             yield items[index], _loop_fields(items, index), *shown
 
@@ -91,9 +95,10 @@ class Rendering:
         """Replay the iterations that are known, and yield the others' indexes to record them."""
         items = watched.items
         found = self._cache.find(key, lambda kept: _count_same(kept, items))
-        sure = bisect.bisect_left([each.reach for each in found.parts], len(found.parts))
+        # An iteration can be replayed only if every item that it looked at is among the same ones.
+        replayable = bisect.bisect_left([each.reach for each in found.parts], len(found.parts))
         # With the new objects for equal items, the next turn can compare them by identity.
-        pairs = zip(found.parts[:sure], items, strict=False)
+        pairs = zip(found.parts[:replayable], items, strict=False)
         done = [old if old.item is item else old._replace(item=item) for old, item in pairs]
         if done:
             self.parts += [iteration.output for iteration in done]
@@ -176,6 +181,7 @@ def _recorded(
 
 
 def _count_same(kept: Sequence[Iteration], items: Sequence[Any]) -> int:
+    """Return how many of the first items are those that the kept iterations ran on."""
     for count, (iteration, item) in enumerate(zip(kept, items, strict=False)):
         if iteration.item is not item and _frozen(iteration.item) != _frozen(item):
             return count

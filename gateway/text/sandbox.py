@@ -52,7 +52,7 @@ class PureSandbox(Sandbox):
 
     def __init__(self) -> None:
         super().__init__()
-        self.filters["random"] = _stop
+        self.filters["random"] = _raise_impure
         self.tests["sameas"] = _is_same_constant
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
@@ -79,9 +79,12 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _is_same_constant(value: Any, other: Any) -> bool:
-    """Do the work of `sameas`, which depends on identity unless `other` is a constant."""
-    return value is other if isinstance(other, bool | None) else _stop()
+    """Stand in for Jinja's test `sameas`, but stop the template unless `other` is a bool or None.
+
+    With anything else the result depends on which objects are shared, which the cache cannot see.
+    """
+    return value is other if isinstance(other, bool | None) else _raise_impure()
 
 
-def _stop(*arguments: Any) -> NoReturn:
+def _raise_impure(*arguments: Any) -> NoReturn:
     raise ImpureTemplateError

@@ -40,6 +40,7 @@ class TextParser:
 
     @property
     def ends_in_markup(self) -> bool:
+        """Return whether the latest text was markup around the answer, which was dropped."""
         return self._markup_end == len(self._scanner.text)
 
     def push(self, text: str) -> list[Delta]:
@@ -82,6 +83,7 @@ class TextParser:
         self.stopped = not self._syntax.parallel_calls
 
     def _parse(self) -> Parsing[None]:
+        """Parse the whole reply: its reasoning, if it has any, and then its answer."""
         is_open = self._syntax.reasoning == "open"
         if self._syntax.reasoning == "possible":
             yield from self._scanner.span()
@@ -202,6 +204,7 @@ class TextParser:
             yield from self._parse_calls()
 
     def _read_whole_calls(self) -> Parsing[bool]:
+        """Read the next calls without reporting them, and return whether all are whole."""
         return bool(self._call_parser and (yield from self._call_parser.parse(None)) == "whole")
 
     def _parse_calls(self) -> Parsing[bool]:
@@ -233,6 +236,7 @@ class TextParser:
             placed = enumerate(text, self._scanner.position - len(text))
             text = "".join(char for position, char in placed if position not in self._hidden)
         if self._syntax.tools or self.part == "reasoning":
+            # Trailing space is held back, since it is dropped if a call or the answer comes next.
             whole = self._space + text
             text = whole.rstrip()
             self._space = whole[len(text) :]

@@ -25,7 +25,7 @@ _RECUT_SEGMENTS = 2  # new text may complete a control token that begins in one 
 class _Segment(NamedTuple):
     text: str
     tokens: "array[int]"
-    positions: dict[int, int]  # by offsets in its text
+    positions: dict[int, int]  # how many tokens lie before each of some offsets in the text
 
     @property
     def nbytes(self) -> int:
@@ -68,12 +68,12 @@ class TokenCache:
         for end in self._ends(rendered, [end for _, end in known]):
             inside = [offset - start for offset in offsets if start < offset < end]
             segment = known.get((start, end))
-            if segment is None or (inside and not segment.positions.keys() >= set(inside)):
+            # A kept segment knows the positions only of the offsets that it was made with.
+            if segment is None or not segment.positions.keys() >= set(inside):
                 text = rendered[start:end]
                 if images and text in images:
-                    segment = _Segment(
-                        text, array("I", images[text].tokens), dict.fromkeys(inside, 0)
-                    )
+                    image_tokens = array("I", images[text].tokens)
+                    segment = _Segment(text, image_tokens, dict.fromkeys(inside, 0))
                 else:
                     segment = self._tokenise(text, inside, context, len(tokens))
             for offset in inside:
@@ -89,16 +89,17 @@ class TokenCache:
 
     def _ends(self, rendered: str, known_ends: Sequence[int]) -> list[int]:
         """Return where the segments end. Only the text after those that are known is searched."""
-        sure = known_ends[:-_RECUT_SEGMENTS]
-        start = sure[-1] if sure else 0
+        settled = known_ends[:-_RECUT_SEGMENTS]
+        start = settled[-1] if settled else 0
         rest = rendered[start:]
         ends = set(self._guard.segment_ends(rest, self._min_segment_characters))
         ends.update(edge for mark in IMAGE_MARK.finditer(rest) for edge in mark.span() if edge)
-        return [*sure, *(start + end for end in sorted(ends))]
+        return [*settled, *(start + end for end in sorted(ends))]
 
     def _tokenise(
         self, text: str, offsets: Sequence[int], context: int, tokens_before: int
     ) -> _Segment:
+        """Tokenise a segment, and find how many of its tokens lie before each of the offsets."""
         guard = self._guard
         refuse_far_too_long(guard.tokenizer, guard.reveal(text), context, tokens_before)
         if not offsets:  # tracking offsets makes the tokenizer slower
@@ -108,4 +109,5 @@ class TokenCache:
 
 
 def _spans(segments: Sequence[_Segment]) -> "itertools.pairwise[tuple[int, int]]":
+    """Return where each segment starts and ends in the text that they add up to."""
     return itertools.pairwise(itertools.accumulate((len(s.text) for s in segments), initial=0))

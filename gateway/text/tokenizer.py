@@ -30,13 +30,21 @@ _DEEPSEEK3 = (
 
 
 def _cased_word(contraction: str, but: str = "") -> str:
-    """Return the pattern of a word that ends where a capital follows a small letter."""
+    """Return the pattern of a word that ends where a capital follows a small letter.
+
+    The pattern `contraction` follows the word, and `but` narrows its classes of letters.
+    """
     capital = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
     small = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
     return rf"[^\r\n\p{{L}}\p{{N}}]?(?:{capital}*{small}+|{capital}+{small}*){contraction}"
 
 
 def _cased(contraction: str, digits: str, after_symbols: str, but: str = "") -> str:
+    """Return the whole pattern of a pre-tokenizer that cuts words by their case.
+
+    `digits` says how many of those go together, and `after_symbols` lists what, besides newlines,
+    stays with the symbols before it.
+    """
     symbols = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_symbols}]*"
     return rf"{_cased_word(contraction, but)}|\p{{N}}{digits}|{symbols}|{_SPACES}"
 
@@ -107,6 +115,7 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], name: str) -> Tokenizer:
 
 
 def adds_bos(metadata: Mapping[str, Any]) -> bool:
+    """Return whether a GGUF's prompts start with BOS, by llama.cpp's defaults if it is silent."""
     kind = metadata.get("tokenizer.ggml.model")
     if kind == "gemma4":  # it needs one, though its first GGUFs say otherwise
         return True
@@ -124,6 +133,7 @@ def _pre_tokenizer_name(metadata: Mapping[str, Any]) -> str:
 
 
 def _byte_level(metadata: Mapping[str, Any], ids: dict[str, int], name: str) -> Tokenizer:
+    """Build a byte-level BPE tokenizer. libllama cuts the text for an unlisted pre-tokenizer."""
     if not (pre_name := _pre_tokenizer_name(metadata)):
         raise InputError(
             f"{name} has no tokenizer.ggml.pre, so there is no telling how it cuts text into "
@@ -170,6 +180,7 @@ def _merges_by_score(metadata: Mapping[str, Any], ids: dict[str, int]) -> list[t
 def _sentence_piece(
     ids: dict[str, int], merges: list[tuple[str, str]], has_prefix: bool
 ) -> Tokenizer:
+    """Build a BPE tokenizer that treats spaces and unknown bytes as SentencePiece does."""
     tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
     to_marks: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
     to_text = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]

@@ -85,6 +85,7 @@ class ToolListing:
         return set(re.findall(r"probe\d+_", text)) >= set(names)
 
     def _render(self, name: str, parameters: Json) -> str:
+        """Return a prompt that offers this one tool, or "" if the template fails on it."""
         tools = [self._function(name, "", parameters)]
         try:
             return self._template.render([QUESTION], {"tools": tools}, open_reply=True)
@@ -115,4 +116,5 @@ def _renamed(schema: Any, rename: Callable[[str], str], keeps_required: bool = T
 
 
 def _names_alone(parameters: Json) -> Json:
+    """Return a schema that keeps only the names of a tool's parameters."""
     return {"type": "object", "properties": {name: {} for name in properties_of(parameters)}}

@@ -174,9 +174,10 @@ class ToolResultBlock(BaseModel):
 
     @property
     def found_tools(self) -> bool:
+        """Return whether this is the result of a search for tools, which names some."""
         return isinstance(self.content, list) and any(part.tool_name for part in self.content)
 
-    def plain(self, tools: ToolAnnouncer) -> Message:
+    def to_message(self, tools: ToolAnnouncer) -> Message:
         if isinstance(content := self.content, list):
             content = join_parts([part.to_text(tools) for part in content])
         text = ("Error: " if self.is_error else "") + (content or "")
@@ -222,6 +223,7 @@ class Turn(BaseModel):
 
     @property
     def unreadable(self) -> list[AttachmentBlock]:
+        """Return the turn's attachments that hold no text, such as PDFs and images."""
         blocks = () if isinstance(self.content, str) else self.content
         return [b for b in blocks if isinstance(b, AttachmentBlock) and b.readable is None]
 
@@ -239,7 +241,7 @@ class Turn(BaseModel):
         kept = self._kept_messages
         if not kept:
             announced = tools.characters
-            made = list(self._plain(tools))
+            made = list(self._to_messages(tools))
             if tools.characters > announced:
                 return made
             kept[:] = made
@@ -249,7 +251,7 @@ class Turn(BaseModel):
     def _kept_messages(self) -> list[Message]:
         return []
 
-    def _plain(self, tools: ToolAnnouncer) -> Iterator[Message]:
+    def _to_messages(self, tools: ToolAnnouncer) -> Iterator[Message]:
         """Yield a message for each tool's result in the turn, and then one for all the rest."""
         if isinstance(blocks := self.content, str):
             yield Message(self.role, blocks)
@@ -258,7 +260,7 @@ class Turn(BaseModel):
         texts = [block.to_text(tools) for block in blocks if isinstance(block, Shown)]
         thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingBlock)]
         calls = [ToolCall(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUseBlock)]
-        yield from (result.plain(tools) for result in results)
+        yield from (result.to_message(tools) for result in results)
         if texts or calls or not results:
             # Claude Code adds notes of its own to results. As the user's, they would begin a new
             # turn, at which templates drop the reasoning and so void the reuse of the last.
@@ -299,6 +301,7 @@ class MessagesBody(ChatBody):
     output_format: OutputFormat | None = Field(None, description="As `output_config.format`.")
 
     def request(self, chat: Chat) -> GenerateRequest:
+        """Return the request to generate a reply to `chat`, which `self.chat()` gave."""
         form = (self.output_config.format if self.output_config else None) or self.output_format
         return GenerateRequest(
             chat,
@@ -308,6 +311,7 @@ class MessagesBody(ChatBody):
         )
 
     def chat(self) -> Chat:
+        """Return the body's chat. A deferred tool is left out of the prompt's list of tools."""
         given = self.tools or []
         added = [tool for turn in self.messages for tool in turn.added_tools]
         defined = [(tool, tool.defined()) for tool in given + added]

@@ -82,6 +82,7 @@ class LlamaWriter(DataEvents):
         yield data(self._part(delta, delta.end_token))
 
     def empty_event(self) -> Json:
+        """Return a chunk that adds nothing to the reply, to carry a prefill's progress."""
         return self._part(Delta("text", ""), self._sent_tokens)
 
     def end(self, finish: Finish) -> Iterator[bytes]:
@@ -130,6 +131,7 @@ class LlamaWriter(DataEvents):
 
 
 def _value_at(value: Any, path: str) -> Any:
+    """Return the value at a path such as `timings/prompt_n`, or None if there is none."""
     for key in path.split("/"):
         value = value.get(key) if isinstance(value, dict) else None
     return value

@@ -22,8 +22,8 @@ from gateway.api.openai.common import (
     Completion,
     Role,
     ToolMode,
+    chat_role,
     logprobs_json,
-    plain_role,
     tool_options,
 )
 from gateway.api.other_fields import log_left_out_tools
@@ -59,7 +59,7 @@ class ChatTool(BaseModel):
     function: Function | None = None
     custom: Custom | None = None
 
-    def plain(self) -> Tool:
+    def to_tool(self) -> Tool:
         if self.type == "custom" and (custom := self.custom):
             grammar = custom.format.grammar if custom.format else None
             return custom_tool(
@@ -97,7 +97,7 @@ class ChatToolCall(BaseModel):
     function: CalledFunction | None = None
     custom: CalledCustom | None = None
 
-    def plain(self) -> ToolCall:
+    def to_call(self) -> ToolCall:
         if self.custom:
             return ToolCall(self.id or "", self.custom.name, custom_arguments(self.custom.input))
         if self.function is None:
@@ -115,12 +115,12 @@ class ChatMessage(MessagePart):
     tool_calls: BodyList[ChatToolCall] | None = None
     function_call: CalledFunction | None = Field(None, description="The older form of one call.")
 
-    def plain(self) -> Message:
+    def to_message(self) -> Message:
         older = [ChatToolCall(function=self.function_call)] if self.function_call else []
-        calls = tuple(call.plain() for call in self.tool_calls or older)
+        calls = tuple(call.to_call() for call in self.tool_calls or older)
         reasoning = self.reasoning_content or self.reasoning or ""
         content = text_of(self.content or self.refusal)
-        return Message(plain_role(self.role), content, reasoning, calls, name=self.name or "")
+        return Message(chat_role(self.role), content, reasoning, calls, name=self.name or "")
 
 
 class ToolMessage(MessagePart):
@@ -129,7 +129,7 @@ class ToolMessage(MessagePart):
     tool_call_id: str | None = None
     name: str | None = Field(None, description="The tool's, if the chat template shows it.")
 
-    def plain(self) -> Message:
+    def to_message(self) -> Message:
         content = text_of(self.content)
         return Message("tool", content, tool_call_id=self.tool_call_id or "", name=self.name or "")
 
@@ -150,6 +150,7 @@ class ChatCompletionBody(ChoiceBody, ChatBody):
         return (self.top_logprobs or 0) if self.logprobs else super().alternatives
 
     def requests(self, chat: Chat) -> list[GenerateRequest]:
+        """Return a request for each of the `n` replies to `chat`, which `self.chat()` gave."""
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")
         if self.add_generation_prompt is False and not self.continue_final_message:
@@ -187,7 +188,7 @@ def _functions(tools: Sequence[ChatTool]) -> list[Tool]:
     """Return the tools that the model can be offered, and log the types of the rest."""
     kinds = ("function", "custom")
     log_left_out_tools(tool.type for tool in tools if tool.type not in kinds)
-    return [tool.plain() for tool in tools if tool.type in kinds]
+    return [tool.to_tool() for tool in tools if tool.type in kinds]
 
 
 class ChatWriter(ChoiceWriter):
@@ -233,6 +234,7 @@ class ChatWriter(ChoiceWriter):
         yield data(self._choice(content))
 
     def empty_event(self) -> Completion:
+        """Return a chunk that adds nothing to the reply, to carry a prefill's progress."""
         return self._choice({"delta": {}})
 
     def end(self, finish: Finish) -> Iterator[bytes]:

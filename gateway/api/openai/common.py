@@ -27,7 +27,8 @@ Role = Literal["system", "developer", "user", "assistant"]
 FormatType = Literal["text", "json_object", "json_schema"]
 
 
-def plain_role(role: str) -> str:
+def chat_role(role: str) -> str:
+    """Return the role under which chat templates know one of OpenAI's."""
     return "system" if role == "developer" else role
 
 
@@ -143,6 +144,8 @@ class Timings(TypedDict):
 
 
 def timings(finish: Finish) -> Timings:
+    """Return a reply's token counts and speeds, under llama-server's names."""
+
     def ratio(above: float, below: float) -> float:
         return round(above / below, 3) if below > 0 else 0.0
 
@@ -205,6 +208,7 @@ class ChoiceWriter(DataEvents):
         self._finishes: list[Finish] = []
 
     def _choice(self, content: Json, reason: str | None = None) -> Completion:
+        """Return a completion that holds only the current choice, with this content."""
         index = len(self._finishes)
         choice = {"index": index, "logprobs": None, **content, "finish_reason": reason}
         return {**self._head, "choices": [choice]}

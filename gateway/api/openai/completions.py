@@ -45,6 +45,7 @@ class CompletionBody(TextBody):
         return super().alternatives if is_off else int(self.logprobs or 0)
 
     def requests(self) -> list[GenerateRequest]:
+        """Return a request for each reply: `n` for each of the body's prompts."""
         given: Any = self.prompt
         is_one = isinstance(given, str) or not given or isinstance(given[0], int)
         prompts = [given] if is_one else given
@@ -71,12 +72,14 @@ class CompletionWriter(ChoiceWriter):
         yield data(self._choice(self._content(delta)))
 
     def empty_event(self) -> Completion:
+        """Return a chunk that adds nothing to the reply, to carry a prefill's progress."""
         return self._choice({"text": ""})
 
     def end(self, finish: Finish) -> Iterator[bytes]:
         return self._last({"text": ""}, finish)
 
     def _content(self, delta: Delta) -> Json:
+        """Return a choice's text, with any logprobs in the Completions API's own form."""
         if not delta.logprobs:
             return {"text": delta.text}
         index = len(self._finishes)

@@ -27,7 +27,7 @@ from gateway.api.openai.common import (
     Role,
     ToolMode,
     answer_schema,
-    plain_role,
+    chat_role,
     tool_options,
 )
 from gateway.api.other_fields import log_left_out_tools
@@ -55,7 +55,7 @@ class ResponsesTool(BaseModel):
         is_hosted = isinstance(self.environment, dict) and self.environment.get("type") != "local"
         return self.type in ("function", "custom", *RESPONSES_TOOLS) and not is_hosted
 
-    def plain(self, name: str) -> Tool:
+    def to_tool(self, name: str) -> Tool:
         if self.type == "function":
             return Tool(name, self.description, self.parameters, bool(self.strict))
         if self.type == "custom":
@@ -98,8 +98,8 @@ class MessageItem(MessagePart):
     role: Role
     content: Content
 
-    def plain(self) -> Message:
-        return Message(plain_role(self.role), text_of(self.content))
+    def to_message(self) -> Message:
+        return Message(chat_role(self.role), text_of(self.content))
 
 
 class ReasoningItem(MessagePart):
@@ -107,7 +107,7 @@ class ReasoningItem(MessagePart):
     content: BodyList[ContentPart] | None = None
     summary: BodyList[ContentPart] | None = None
 
-    def plain(self) -> Message:
+    def to_message(self) -> Message:
         return Message("assistant", reasoning=text_of(self.content or self.summary))
 
 
@@ -117,7 +117,7 @@ class CallItem(Named, MessagePart):
     arguments: str = ""
     input: str = ""
 
-    def plain(self) -> Message:
+    def to_message(self) -> Message:
         is_custom = self.type == "custom_tool_call"
         arguments = custom_arguments(self.input) if is_custom else self.arguments
         return Message("assistant", tool_calls=(ToolCall(self.call_id, self.full_name, arguments),))
@@ -128,7 +128,7 @@ class TypedCallItem(MessagePart):
     call_id: str
     action: Json = Field(validation_alias=AliasChoices("action", "operation"))
 
-    def plain(self) -> Message:
+    def to_message(self) -> Message:
         tool = RESPONSES_TOOLS[self.type.removesuffix("_call")]
         listed = properties_of(tool.parameters or {})
         arguments = {
@@ -143,7 +143,7 @@ class OutputItem(MessagePart):
     call_id: str | None = None
     output: Content
 
-    def plain(self) -> Message:
+    def to_message(self) -> Message:
         return Message("tool", text_of(self.output), tool_call_id=self.call_id or self.id or "")
 
 
@@ -153,7 +153,7 @@ class PatchOutputItem(MessagePart):
     status: str
     output: str | None = None
 
-    def plain(self) -> Message:
+    def to_message(self) -> Message:
         text = f"{self.status}: {self.output}" if self.output else self.status
         return Message("tool", text, tool_call_id=self.call_id)
 
@@ -179,7 +179,7 @@ class ShellOutputItem(MessagePart):
     call_id: str
     output: BodyList[CommandOutput]
 
-    def plain(self) -> Message:
+    def to_message(self) -> Message:
         text = "\n".join(each.text for each in self.output)
         return Message("tool", text, tool_call_id=self.call_id)
 
@@ -188,12 +188,12 @@ class TimeItem(MessagePart):
     type: Literal["current_time_reminder"]
     current_time: str | float
 
-    def plain(self) -> Message:
+    def to_message(self) -> Message:
         return Message("system", f"The current time is {self.current_time}.")
 
 
 class UnknownItem(UnknownPart, MessagePart):
-    def plain(self) -> Message:
+    def to_message(self) -> Message:
         return Message("system", self.note)
 
 
@@ -208,7 +208,7 @@ class AgentItem(MessagePart):
     type: Literal["agent_message"]
     content: str | BodyList[AgentPart] | None = None
 
-    def plain(self) -> Message:
+    def to_message(self) -> Message:
         return Message("user", text_of(self.content))
 
 
@@ -232,7 +232,7 @@ class ReferenceItem(MessagePart):
 
     type: Literal["item_reference"]
 
-    def plain(self) -> Message:
+    def to_message(self) -> Message:
         raise _nothing_is_stored("an item_reference")
 
 
@@ -323,7 +323,7 @@ class ResponsesBody(ChatBody):
             raise _nothing_is_stored("previous_response_id")
         chat = Chat(
             _with_turns_joined(self._messages()),
-            [tool.plain(name) for name, (tool, _) in self.offered.items()],
+            [tool.to_tool(name) for name, (tool, _) in self.offered.items()],
             **self._tool_options(),
             **self.chat_options(),
         )
@@ -332,6 +332,7 @@ class ResponsesBody(ChatBody):
         return chat
 
     def request(self, chat: Chat) -> GenerateRequest:
+        """Return the request to generate a reply to `chat`, which `self.chat()` gave."""
         options = self.options(self.max_output_tokens)
         form = self.text.format if self.text else None
         if form and form.type == "json_schema" and form.value is None:

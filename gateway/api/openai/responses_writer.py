@@ -156,6 +156,7 @@ class ResponsesWriter:
         }
 
     def _open_item(self, empty: Delta) -> Iterator[bytes]:
+        """Send the events that begin an item, and each part of its content."""
         item = self._item(empty, "in_progress")
         added = item | {"content": []} if "content" in item else item
         yield self._event("output_item.added", output_index=len(self._done), item=added)
@@ -227,9 +228,11 @@ class ResponsesWriter:
         return f"{_ID_PREFIXES[kind]}_{self._id_stem}{len(self._done)}"
 
     def _content_event(self, kind: str, what: str, **fields: Any) -> bytes:
+        """Return an event about the content of the item that is being streamed."""
         return self._item_event(kind, what, content_index=0, **fields)
 
     def _item_event(self, kind: str, what: str, **fields: Any) -> bytes:
+        """Return an event about the item that is being streamed."""
         return self._event(
             what, item_id=self._item_id(kind), output_index=len(self._done), **fields
         )

@@ -38,6 +38,7 @@ class Notation:
         return sorted(members, key=str.lower) if self.sorts_keys else list(members)
 
     def key(self, key: str) -> str:
+        """Return an object's key as it is written, with its colon."""
         return (self.write(key) if self == JSON else key) + self.colon
 
     def write(self, value: Any) -> str:

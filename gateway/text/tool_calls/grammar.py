@@ -60,6 +60,7 @@ class CallGrammar:
         return self._any((markup[markup.index(opener) + 1 :], rest) for markup, rest in runs)
 
     def _any(self, runs: Iterable[tuple[Pieces, str]]) -> str:
+        """Match any of these runs, each of which is some markup and then an expression."""
         return self._lark.rule(" | ".join(f"{self._lark.markup(m)} {rest}" for m, rest in runs))
 
     def _body(self, call: str, arguments: dict[str, str]) -> str:
@@ -73,6 +74,7 @@ class CallGrammar:
 
 
 def _arguments(lark: LarkBuilder, format: ToolFormat, tool: Tool) -> str:
+    """Return the rule that matches a tool's arguments in this format."""
     schema = lark.parameters(tool)
     if format.notation == JSON and not format.parameter:
         return lark.argument(schema, tool.strict)
@@ -98,6 +100,7 @@ class _ArgumentRules:
         self._queue: list[tuple[str, Callable[[Json], str], Json]] = []
 
     def build(self) -> str:
+        """Write all the rules, and return the name of the one for the whole arguments."""
         start = self._rule(
             self._parameters if self._format.parameter else self._value, self._schema.root
         )
@@ -107,7 +110,10 @@ class _ArgumentRules:
         return start
 
     def _rule(self, write: Callable[[Json], str], schema: Any) -> str:
-        """Return the name of a schema's rule. `write` gives the expression for one of one type."""
+        """Return the name of the rule for a schema, and queue that rule if it is new.
+
+        `write` gives the expression for a schema that has a single type.
+        """
         schema = constraints(schema)
         if len(self._names) > MAX_OPTIONS:
             raise InputError(f"The schema of {self._tool.name} has too many choices to enforce.")
@@ -180,6 +186,7 @@ class _ArgumentRules:
         return self._lark.argument(scalar, self._tool.strict)
 
     def _member(self, key: str | None, of_value: Any) -> str:
+        """Match a key, or any key for None, and then a value of the schema `of_value`."""
         if key is not None:
             written = literal(self._notation.key(key))
         else:
@@ -269,6 +276,7 @@ class _ArgumentRules:
 
 
 def _count(schema: Json, keyword: str) -> int | None:
+    """Return a schema's limit such as `minItems`, if it has one that is a number."""
     return int(count) if isinstance(count := schema.get(keyword), int | float) else None
 
 

@@ -144,9 +144,9 @@ class ParameterReader:
 
     def _after_end_tag(self, value: str) -> Parsing[Match | None]:
         """Read what follows an end tag. Return None if the tag is only a part of the value."""
-        if self._may_repair and self._depths(value)[-1] > 0:
+        if self._may_repair and self._depths(value)[-1] > 0:  # it closes an element in the value
             return None
-        strays = 0
+        strays = 0  # repeated end tags and unknown closing tags, which are skipped
         start = self._scanner.position
         if value.endswith(self._before_end):
             while (yield from self._tags.skip(self._end)):
@@ -159,9 +159,8 @@ class ParameterReader:
         if strays and sum(map(is_tag, self._head)) == 1:
             # A doubled end tag may be an empty value that has lost the one tag that names it.
             empty_value = self._after_end + self._before_value + self._before_end + self._end
-            self._may_lack_a_key |= (
-                empty_value in self._scanner.text[start : self._scanner.position]
-            )
+            skipped = self._scanner.text[start : self._scanner.position]
+            self._may_lack_a_key |= empty_value in skipped
         return following
 
     def _following(self, is_closed: bool) -> Parsing[Match | None]:
@@ -271,6 +270,7 @@ class ParameterReader:
         return min(depths) < 0 or depths[-1] > 0
 
     def _tags_that_may_follow(self) -> list[str]:
+        """Return the closing tags, and the opening tag of each parameter that is yet to come."""
         head = "".join(self._head).strip()
         keys = self._schema.properties.keys() - self._given
         closing = [tag for tag in self._format.tags if tag.startswith("</")]

@@ -36,6 +36,7 @@ class ToolSchema:
 
     @functools.cached_property
     def properties(self) -> Json:
+        """Return the schema of each property that any of the schema's choices lists, by its key."""
         options = self._options(self._part)
         return {key: each for option in options for key, each in properties_of(option).items()}
 
@@ -117,6 +118,7 @@ class ToolSchema:
         return any(self._fits_option(value, option) for option in self._options(schema))
 
     def _fits_option(self, value: Any, option: Json) -> bool:
+        """Return whether a value has the type, and the keys, of a schema of a single type."""
         if type_of(option) not in (None, kind(value)):
             return False
         if isinstance(value, list):
@@ -136,6 +138,7 @@ ANY = ToolSchema(None)
 
 
 def kind(value: Any) -> str:
+    """Return the JSON Schema type of a value."""
     return _JSON_TYPES[type(value)]
 
 
