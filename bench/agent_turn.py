@@ -36,9 +36,9 @@ from evener.rpc.address import Address
 from evener.rpc.server import Server
 from evener.v1 import gateway_pb2_grpc, worker_pb2_grpc
 from gateway.text.tokenizer import tokenizer_from_gguf
-from tests.support.fakes.dialects import QWEN_XML
-from tests.support.fakes.scripted import ScriptedWorker
-from tests.support.servers import EVENER, Served, read_until, running, services, wait_for
+from testbed.fakes.dialects import QWEN_XML
+from testbed.fakes.scripted import ScriptedWorker
+from testbed.servers import EVENER, Served, read_until, running, services, wait_for
 from worker_svc.setup.source import llama_cpp_source
 
 _TURNS = 10  # Linux counts a process's CPU time in steps of 10 ms, so the figure is their mean

@@ -24,7 +24,7 @@ from rich.console import Console
 from rich.table import Table
 
 from gateway.text.codec import load_codec
-from tests.support.models.hub import GRANITE
+from testbed.models.hub import GRANITE
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 PROSE = "\n".join(topics.topics.values())  # Python's own help pages

@@ -6,8 +6,8 @@ import time
 from functools import partial
 
 from bench.client import Stream, alternate, fresh_prompt, print_table
-from tests.support.models.hub import GRANITE
-from tests.support.servers import running, serve
+from testbed.models.hub import GRANITE
+from testbed.servers import running, serve
 from worker_svc.hardware.host import usable_cores
 
 TOKENS = 256

@@ -11,7 +11,7 @@ from bench.emulated import FAST_AND_SLOW_LINK, worker_commands
 from bench.peer import GRANITE_LAYERS, granite_gguf
 from gateway.cluster.calibration import AGREEING_REVIEWS
 from gateway.settings import Intervals
-from tests.support.servers import serve, services
+from testbed.servers import serve, services
 
 STORED_TOKENS = 4096
 PROMPT_TOKENS = 512

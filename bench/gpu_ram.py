@@ -18,7 +18,7 @@ from bench.peer import granite_gguf
 from evener.planning.memory import CPU_RUNTIME_BYTES, GIB
 from evener.planning.prefill_layout import staging_stack_bytes
 from evener.planning.ram import CARD_WORKER_BYTES, DUPLICATED_SHARE
-from tests.support.servers import services
+from testbed.servers import services
 from worker_svc.hardware.devices import CARD_RUNTIME_BYTES
 
 _EMULATED = "cpu"  # with --memory-gib, this device poses as a card

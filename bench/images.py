@@ -9,8 +9,8 @@ from pathlib import Path
 
 from bench.client import Stream, alternate, connect, print_table
 from bench.peer import BENCH_FOLDER, convert_to_gguf, llama_program
-from tests.support.pictures import SMOLVLM, noise, openai_part, saved
-from tests.support.servers import llama_server, serve
+from testbed.pictures import SMOLVLM, noise, openai_part, saved
+from testbed.servers import llama_server, serve
 from worker_svc.vision.convert import open_mmproj
 
 _SCREEN = 1280, 320  # five of SmolVLM's tiles

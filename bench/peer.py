@@ -11,9 +11,9 @@ from pathlib import Path
 
 from evener.checkpoint.locate import locate
 from evener.models.config import Config
-from tests.support.models.hub import GRANITE
-from tests.support.models.random_gguf import write_model
-from tests.support.servers import free_port, running
+from testbed.models.hub import GRANITE
+from testbed.models.random_gguf import write_model
+from testbed.servers import free_port, running
 from worker_svc.setup.source import llama_cpp_source
 
 BENCH_FOLDER = Path(__file__).parents[1] / ".build" / "bench"

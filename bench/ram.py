@@ -26,8 +26,8 @@ from evener.models import config_for
 from evener.models.layers.mlp import SIGMOID
 from evener.models.roles import stem_of
 from evener.planning.memory import GIB
-from tests.support.models.random_gguf import write_model
-from tests.support.servers import Served, llama_server, serve
+from testbed.models.random_gguf import write_model
+from testbed.servers import Served, llama_server, serve
 from worker_svc.backends.disk import drop_from_file_cache
 from worker_svc.hardware.host import usable_cores
 from worker_svc.probe.random_model import tensor_table

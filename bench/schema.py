@@ -6,7 +6,7 @@ import httpx
 
 from bench.client import ROUNDS, connect, print_table
 from bench.peer import granite_gguf
-from tests.support.servers import serve
+from testbed.servers import serve
 
 TOKENS = 128
 

@@ -19,8 +19,8 @@ from bench.client import (
 from bench.peer import granite_gguf, llama_program, random_gguf, rpc_server
 from evener.checkpoint import read_shape
 from evener.planning.memory import GIB, stage_memory
-from tests.support.models.random_gguf import THIN, THIN_FORMATS, WIDE, WIDE_FORMATS
-from tests.support.servers import llama_server, serve, services
+from testbed.models.random_gguf import THIN, THIN_FORMATS, WIDE, WIDE_FORMATS
+from testbed.servers import llama_server, serve, services
 from worker_svc.hardware.host import usable_cores
 
 SLOTS = 4

@@ -19,12 +19,12 @@ import psutil
 from bench.client import ROUNDS, Stream, cpu_seconds, print_table
 from evener.checkpoint.locate import locate
 from gateway.text.codec import load_codec
-from tests.support import worst_bodies
-from tests.support.fakes.dialects import QWEN_XML
-from tests.support.models.hub import GRANITE
-from tests.support.models.tiny import make_tiny
-from tests.support.servers import Served, peak_bytes, serve
-from tests.support.worst_bodies import Body
+from testbed import worst_bodies
+from testbed.fakes.dialects import QWEN_XML
+from testbed.models.hub import GRANITE
+from testbed.models.tiny import make_tiny
+from testbed.servers import Served, peak_bytes, serve
+from testbed.worst_bodies import Body
 
 _CONTEXT = 400_000
 _WAITING = 640

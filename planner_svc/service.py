@@ -27,7 +27,7 @@ def _read(message: planner_pb2.PlanRequest) -> PlanRequest:
     if bool(message.preset) == message.HasField("shape"):
         raise InputError("A plan request needs either a preset or a shape, and not both.")
     if message.preset:
-        shape = require_preset(message.preset, with_draft=request.options.most_drafts > 0)
+        shape = require_preset(message.preset, with_draft=request.options.max_drafts > 0)
         return dataclasses.replace(request, shape=shape)
     return request
 

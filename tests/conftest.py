@@ -25,8 +25,8 @@ def own_environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, own_environment):
-    """A function from a name in `support.models.settings`, and config overrides, to that model."""
-    from tests.support.models.tiny import make_tiny
+    """A function from a name in `testbed.models.settings`, and config overrides, to that model."""
+    from testbed.models.tiny import make_tiny
 
     @functools.cache
     def get(variant="granitemoe", **overrides):

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 import structlog
 
-from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_pass
+from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_iteration
 from evener.pipeline.places import Accepted, PlaceLedger
 from evener.pipeline.step import (
     Command,
@@ -173,13 +173,13 @@ class ModelRunner:
         drafts = self._proposer.propose(step, draws, self._states)
         return drafts if any(drafts) else []
 
-    def next_pass(
+    def next_iteration(
         self, step: Step, draws: Sequence[Draws], drafts: Sequence[Drafts]
     ) -> Step | None:
         """Return the next iteration of a multi-step decode, or None if the gateway must go on."""
         if not may_continue(step, draws):
             return None
-        following = next_pass(step, draws, drafts)
+        following = next_iteration(step, draws, drafts)
         if not any(row.mask for row in step.rows):
             return following
         rows = []

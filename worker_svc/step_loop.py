@@ -214,7 +214,7 @@ class StepLoop:
         first_stage = self.submit if self.runner.model.is_first else self._outlets.onward
         if not first_stage or step.id <= self._recalled_id:
             return None
-        if following := self.runner.next_pass(step, result.draws, result.drafts):
+        if following := self.runner.next_iteration(step, result.draws, result.drafts):
             first_stage(following, None)
         return following
 

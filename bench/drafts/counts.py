@@ -25,7 +25,7 @@ from evener.checkpoint.convert import write_gguf
 from evener.models.families.qwen4_exp import Qwen4ExpConfig
 from evener.pipeline.step import Lane, Row, Sampling, Step
 from evener.planning.plan import AUTO_DRAFTS
-from tests.support.models.random_gguf import FULL, WIDE_FORMATS
+from testbed.models.random_gguf import FULL, WIDE_FORMATS
 from worker_svc.drafting.lookup import LookupDrafter
 from worker_svc.probe.random_model import tensor_table
 
@@ -117,7 +117,7 @@ class _Reply:
         # Logits that follow the states in one output are all zero here, which would fail the row.
         mock.patch.object(self._stage, "_check_logits").start()
         # Lookups would stand in for the draft layer, and so spare its passes.
-        mock.patch.object(LookupDrafter, "guesses", lambda *_: []).start()
+        mock.patch.object(LookupDrafter, "propose", lambda *_: []).start()
 
     def prefill(self) -> None:
         for position in range(0, _DEPTH, _CHUNK):

@@ -22,8 +22,8 @@ from bench.peer import built_program, random_gguf
 from evener.checkpoint import read_shape
 from evener.models.config import Config
 from evener.planning.model_shape import ModelShape
-from tests.support.models.random_gguf import FAMILY_CONFIGS, FULL, WIDE, WIDE_FORMATS
-from tests.support.servers import llama_server, serve, services
+from testbed.models.random_gguf import FAMILY_CONFIGS, FULL, WIDE, WIDE_FORMATS
+from testbed.servers import llama_server, serve, services
 from worker_svc.hardware.cards import VISIBILITY_VARIABLES
 from worker_svc.hardware.discovery import find_cards
 from worker_svc.hardware.found_card import FoundCard, Route

@@ -19,8 +19,8 @@ from bench.null_cuda.device import CARDS
 from bench.null_cuda.engines import ENGINES
 from bench.null_cuda.scenarios import COMPARED_ROWS, LONG_PROMPT_ROWS, ROWS, SCENARIOS, Row
 from bench.peer import BENCH_FOLDER
-from tests.support.models.random_gguf import FULL, WIDE_FORMATS, write_sparse_model
-from tests.support.models.stand_ins import STAND_INS
+from testbed.models.random_gguf import FULL, WIDE_FORMATS, write_sparse_model
+from testbed.models.stand_ins import STAND_INS
 
 # An engine takes the host to have 256 GiB, so one that really fills that must be stopped.
 _MAX_RESIDENT_GIB = 8

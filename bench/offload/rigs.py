@@ -14,7 +14,7 @@ from bench.client import Stream, alternate, connect, empty_cache, fresh_prompt, 
 from bench.emulated import FAST_AND_SLOW_LINK, Card, worker_commands
 from bench.peer import GRANITE_LAYERS, granite_gguf
 from evener.planning.plan import ObjectiveName
-from tests.support.servers import serve, services
+from testbed.servers import serve, services
 
 _PROMPT_TOKENS = 2048
 _OUTPUT_TOKENS = 256

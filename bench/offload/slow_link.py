@@ -13,8 +13,8 @@ import httpx
 
 from bench.client import ROUNDS, Stream, column_medians, connect, fresh_prompt, print_table
 from bench.emulated import Card, worker_commands
-from tests.support.models.hub import GRANITE
-from tests.support.servers import serve, services
+from testbed.models.hub import GRANITE
+from testbed.servers import serve, services
 
 _MEMORY_GIB = 0.9
 _CHUNK = 192

@@ -23,7 +23,7 @@ from evener.planning.plan import Plan, PlanOptions, PlanRequest
 from planner_svc.cost.engines.evener import EvenerRules
 from planner_svc.hardware.catalog import CatalogEntry, find_card
 from planner_svc.planner import rank
-from tests.support.models.random_gguf import FULL, WIDE_FORMATS, write_sparse_model
+from testbed.models.random_gguf import FULL, WIDE_FORMATS, write_sparse_model
 
 _SHARE = 0.5
 _CARD_GIB = 24

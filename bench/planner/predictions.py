@@ -18,8 +18,8 @@ from bench.client import (
 )
 from bench.emulated import FAST_AND_SLOW_LINK, Card, worker_commands
 from bench.peer import granite_gguf, random_gguf
-from tests.support.models.random_gguf import THIN, THIN_FORMATS, WIDE, WIDE_FORMATS
-from tests.support.servers import serve, services
+from testbed.models.random_gguf import THIN, THIN_FORMATS, WIDE, WIDE_FORMATS
+from testbed.servers import serve, services
 
 _OUTPUT_TOKENS = 96
 _REQUESTS = 2

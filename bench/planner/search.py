@@ -19,7 +19,7 @@ from planner_svc.objectives import pick, workload_ms
 from planner_svc.planner import rank
 from planner_svc.request import make_problem
 from planner_svc.search.space import Space
-from tests.support.machines import model_of, unequal_cards
+from testbed.machines import model_of, unequal_cards
 
 _PROMPT_TOKENS = (29_000, 4096, 16_000)
 

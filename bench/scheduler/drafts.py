@@ -16,9 +16,9 @@ from bench.client import ROUNDS, Stream, alternate, gateway_status, print_table,
 from bench.peer import granite_gguf
 from evener.checkpoint.gguf_file import read_header
 from gateway.text.codec import load_codec
-from tests.support.models.hub import GRANITE
-from tests.support.models.random_gguf import THIN, THIN_FORMATS, write_model
-from tests.support.servers import serve, services
+from testbed.models.hub import GRANITE
+from testbed.models.random_gguf import THIN, THIN_FORMATS, write_model
+from testbed.servers import serve, services
 
 SPEC = 4
 TOKENS = 256

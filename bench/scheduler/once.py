@@ -12,7 +12,7 @@ from evener.rpc.address import Address
 from evener_cli.processes.lifetime import announce, run_until_signalled
 from gateway.server import open_gateway
 from gateway.settings import Settings
-from tests.support.scenarios import once_per_prompt
+from testbed.scenarios import once_per_prompt
 
 CHUNK = 256
 _SPLIT = 12

@@ -12,8 +12,8 @@ from bench.client import Stream, alternate, empty_cache, fresh_prompt, print_tab
 from bench.emulated import Card, worker_commands
 from bench.peer import granite_gguf
 from bench.scheduler.once import CHUNK, FLAGS
-from tests.support.scenarios import PREFILL_TOKENS, p95_gap
-from tests.support.servers import Served, read_until, running, serve, services, wait_for
+from testbed.scenarios import PREFILL_TOKENS, p95_gap
+from testbed.servers import Served, read_until, running, serve, services, wait_for
 
 _CARD = Card(0.45, 0.5)
 _WORKERS = worker_commands([_CARD, _CARD])

@@ -7,7 +7,7 @@ from typing import Any
 
 from bench.client import print_table
 from gateway.scheduler.scheduler import Policy
-from tests.support.scenarios import (
+from testbed.scenarios import (
     PREFILL_TOKENS,
     four_agents,
     four_streams_tps,

@@ -16,7 +16,7 @@ from evener.checkpoint.measure import measure
 from evener.errors import InputError
 from evener.models.base import Family
 from evener.models.config import Config
-from evener.models.layers.rope import RopeSettings, stretched
+from evener.models.layers.rope import RopeSettings, with_yarn
 from evener.models.roles import ROPE_DIVISORS
 from evener.planning.model_shape import ModelShape
 
@@ -85,7 +85,7 @@ def check_runnable(model: str, yarn_factor: float = 0.0) -> list[str]:
         has_draft = folder.has_draft
         _check_rope(config, name)
     if yarn_factor:
-        stretched(config, yarn_factor, name)
+        with_yarn(config, yarn_factor, name)
     draft = "draft layer" if family.draft else f"{family.model_type} draft layer"
     return [
         part for part, is_there in (("vision tower", has_vision), (draft, has_draft)) if is_there

@@ -14,7 +14,7 @@ Draws = Sequence[Sampled]  # of one row: one for each draft that was right, and 
 Drafts = tuple[int, ...]
 
 
-def draws_by_row(step: Step, sampled: Sequence[Sampled]) -> list[Draws]:
+def sampled_by_row(step: Step, sampled: Sequence[Sampled]) -> list[Draws]:
     """Split a decode step's sampled tokens by row. Every one of its rows must sample."""
     rows = list[Draws]()
     start = 0
@@ -48,7 +48,7 @@ def drafts_of(step: Step) -> tuple[Drafts, ...]:
     return tuple(tuple(row.tokens[1:]) for row in step.rows) if step.drafts else ()
 
 
-def next_pass(step: Step, by_row: Sequence[Draws], drafts: Sequence[Drafts]) -> Step:
+def next_iteration(step: Step, by_row: Sequence[Draws], drafts: Sequence[Drafts]) -> Step:
     """Return the next iteration, under the same step id. Its rows have no masks yet."""
 
     def advanced(row: Row, sampled: Draws, proposed: Drafts) -> Row:

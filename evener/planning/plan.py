@@ -89,7 +89,7 @@ class PlanOptions:
             )
 
     @property
-    def most_drafts(self) -> int:
+    def max_drafts(self) -> int:
         return AUTO_DRAFTS if self.auto_spec else self.spec
 
     def reserved_gib(self, card: str) -> float:

@@ -91,7 +91,7 @@ class PlanningFlags:
     ] = None
     park_gib: Annotated[
         float | None,
-        option("park-gib", "Host memory for swapped-out KV: an eighth of RAM.", "G", parser=gib),
+        option("park-gib", "Host memory for swapped-out KV: up to 1/8 of RAM.", "G", parser=gib),
     ] = None
     snapshot_gib: Annotated[
         float | None,
@@ -152,8 +152,8 @@ class PlanningFlags:
     def wanted_draft(self) -> str:
         """Return --draft as workers are told it. With --spec 0 no draft layer is looked for."""
         if (choice := self.draft.lower()) in ("auto", "none"):
-            return choice if self.plan_options().most_drafts else "none"
-        if not self.plan_options().most_drafts:
+            return choice if self.plan_options().max_drafts else "none"
+        if not self.plan_options().max_drafts:
             raise InputError("--draft names a layer and --spec 0 wants no drafts. Use --spec auto.")
         return str(Path(self.draft).expanduser().absolute())
 

@@ -90,7 +90,7 @@ class ServingFlags(PlanningFlags):
             groups,
             self.overtake_share,
             self.max_queue,
-            max_drafts=self.plan_options().most_drafts,
+            max_drafts=self.plan_options().max_drafts,
         )
 
 

@@ -65,7 +65,7 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
     flags = [name for name, value in vars(options).items() if isinstance(value, bool)]
     merged = from_json(vars(options) | given, PlanOptions, keys=known, flags=flags)
     if model not in (None, shape.name):
-        shape = require_preset(str(model), with_draft=merged.most_drafts > 0)
+        shape = require_preset(str(model), with_draft=merged.max_drafts > 0)
     if merged.split is not None:
         check_split(merged.split, len(shape.layers), len(merged.devices) or None)
     profile = defaults.profile if shape is defaults.shape else Profile()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from evener.errors import UnavailableError
-from evener.pipeline.decode_loop import draws_by_row, next_pass
+from evener.pipeline.decode_loop import next_iteration, sampled_by_row
 from evener.pipeline.images import Embeddings, PromptImage, chunk_end
 from evener.pipeline.step import (
     MAX_GRAMMAR_CHARACTERS,
@@ -195,7 +195,7 @@ class Scheduler:
         self, step: Step, requests: Sequence[Request], report: StepReport
     ) -> list[Output]:
         """Take in a decode step's tokens. A loop that goes on stays in flight, one iteration on."""
-        sampled = draws_by_row(step, report.sampled)
+        sampled = sampled_by_row(step, report.sampled)
         self.drafted += step.drafts
         self.accepted += len(report.sampled) - len(step.rows)
         outputs = []
@@ -203,7 +203,7 @@ class Scheduler:
             request.proposed_drafts = report.drafts[index] if report.drafts else ()
             outputs += self._append(request, sampled[index], report.continues)
         if report.continues:
-            self._in_flight.steps[step.id] = next_pass(step, sampled, report.drafts), requests
+            self._in_flight.steps[step.id] = next_iteration(step, sampled, report.drafts), requests
         else:
             self._in_flight.remove(step)
             for request in requests:

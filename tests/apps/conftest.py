@@ -8,9 +8,9 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 
 from evener.rpc.auth import Credentials
-from tests.support.documented import KEY
-from tests.support.fakes.dialects import QWEN_JSON
-from tests.support.fakes.scripted import scripted_gateway
+from testbed.documented import KEY
+from testbed.fakes.dialects import QWEN_JSON
+from testbed.fakes.scripted import scripted_gateway
 
 
 @pytest.fixture

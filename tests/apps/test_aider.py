@@ -2,8 +2,8 @@ import subprocess
 
 import pytest
 
-from tests.support.documented import ROOT, documented, exported
-from tests.support.fakes.dialects import QWEN_JSON
+from testbed.documented import ROOT, documented, exported
+from testbed.fakes.dialects import QWEN_JSON
 
 pytestmark = pytest.mark.apps
 

@@ -4,10 +4,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium
-from tests.support.documented import ROOT, documented, exported
-from tests.support.fakes.dialects import QWEN_JSON
-from tests.support.servers import Served, free_port, running, wait_for
+from testbed.browser import chromium
+from testbed.documented import ROOT, documented, exported
+from testbed.fakes.dialects import QWEN_JSON
+from testbed.servers import Served, free_port, running, wait_for
 
 pytestmark = pytest.mark.apps
 

@@ -8,7 +8,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.waiting import eventually
+from testbed.waiting import eventually
 
 _CLONE_NEWNET = 0x40000000
 

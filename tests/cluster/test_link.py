@@ -6,10 +6,10 @@ import httpx
 import pytest
 import trustme
 
+from testbed.certificates import https_context, issue, tls_flags
+from testbed.servers import EVENER, read_until, running
+from testbed.waiting import eventually
 from tests.cluster.client import EXACT, PATIENCE_S, is_decoding, stages, streamed, undisturbed
-from tests.support.certificates import https_context, issue, tls_flags
-from tests.support.servers import EVENER, read_until, running
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.cluster
 

@@ -12,10 +12,10 @@ import httpx
 import psutil
 import pytest
 
+from testbed.certificates import issue, tls_flags
+from testbed.servers import EVENER, read_until, running, serve
+from testbed.waiting import eventually
 from tests.cluster.client import EXACT, PATIENCE_S, is_decoding, stages, streamed, undisturbed
-from tests.support.certificates import issue, tls_flags
-from tests.support.servers import EVENER, read_until, running, serve
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.cluster
 

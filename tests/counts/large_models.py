@@ -27,7 +27,7 @@ from evener.planning.memory import GIB
 from evener.planning.plan import PlanOptions, PlanRequest
 from evener.presets import preset_settings
 from planner_svc.planner import rank
-from tests.support.models.random_gguf import write_sparse_model
+from testbed.models.random_gguf import write_sparse_model
 from worker_svc.backends.disk import Disk, Reading
 from worker_svc.backends.ggml import executor, uploader
 

@@ -8,7 +8,7 @@ import triton
 
 from evener.pipeline.step import Lane
 from evener.planning.fast_paths import FUSED_KERNELS, FUSED_PREFILL
-from tests.support.chains import Chains
+from testbed.chains import Chains
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.kernels import (
     block_output,

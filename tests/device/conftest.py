@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import pytest
 
 from evener.planning.fast_paths import ONE_GRAPH
-from tests.support import cuda_rules
-from tests.support.checked_stages import CheckedStages
-from tests.support.choices import ChoiceLog
-from tests.support.interpreter import interpreting_gpu
-from tests.support.stages import family_model
+from testbed import cuda_rules
+from testbed.checked_stages import CheckedStages
+from testbed.choices import ChoiceLog
+from testbed.interpreter import interpreting_gpu
+from testbed.stages import family_model
 from worker_svc.backends.ggml import weights
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.experts import in_graph

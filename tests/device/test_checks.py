@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from tests.support.stages import prompt
+from testbed.stages import prompt
 from worker_svc.backends.ggml import moe
 from worker_svc.backends.ggml.ops import GgmlOps
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from evener.pipeline.step import Copy, Free, Resize
-from tests.support.stages import prompt
+from testbed.stages import prompt
 from worker_svc.backends.ggml import compressed
 
 pytestmark = pytest.mark.parametrize("family", ["deepseek_v4", "deepseek_v41"])

@@ -10,8 +10,8 @@ from evener.errors import InputError, NoRoomError
 from evener.ggml import Type
 from evener.pipeline.step import Lane, Row, Step
 from evener.planning import memory
-from tests.support.stages import Stages, decode, finish, prompt
-from tests.support.tight_cards import refuse_to_pin, settle
+from testbed.stages import Stages, decode, finish, prompt
+from testbed.tight_cards import refuse_to_pin, settle
 from worker_svc.backends.ggml.device import Copy
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.experts import runners

@@ -7,8 +7,8 @@ import pytest
 
 from evener.ggml import Type
 from evener.pipeline.step import Copy, Free, Resize
-from tests.support.models.random_gguf import FAMILY_CONFIGS
-from tests.support.stages import Stages, assert_matches, family_model, prompt, with_scales
+from testbed.models.random_gguf import FAMILY_CONFIGS
+from testbed.stages import Stages, assert_matches, family_model, prompt, with_scales
 from worker_svc.backends.ggml import attention
 
 FORMATS = [

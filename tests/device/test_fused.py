@@ -5,8 +5,8 @@ import pytest
 
 from evener.pipeline.step import Lane
 from evener.planning.fast_paths import FUSED_KERNELS, FUSED_PREFILL
-from tests.support.chains import Chains
-from tests.support.stages import family_model, prompt
+from testbed.chains import Chains
+from testbed.stages import family_model, prompt
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.kernels import launch
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support.checked_stages import TOLERANCES, assert_within
+from testbed.checked_stages import TOLERANCES, assert_within
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.tensor import floats
 

@@ -10,8 +10,8 @@ import pytest
 
 from evener.pipeline.images import ImagePart, chunk_end, image_tokens, is_image
 from evener.pipeline.step import Row
-from tests.support.pictures import noise, saved
-from tests.support.stages import prompt, relative_error
+from testbed.pictures import noise, saved
+from testbed.stages import prompt, relative_error
 from worker_svc.vision.process import EncoderProcess, EncoderSpec
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.stages import prompt
+from testbed.stages import prompt
 from worker_svc.backends.ggml import joins
 
 
@@ -26,7 +26,12 @@ def joined(monkeypatch):
         ("gpt_oss", "Q8_0", ("attn_v",), {"attn_q attn_k"}),
         ("gpt_oss", "Q8_0", ("attn_k",), set()),  # the biases of q and v are not neighbours
         ("qwen3_moe", "Q8_0", ("attn_k",), {"attn_q attn_v"}),
-        ("deepseek_v3", "F16", (), {"attn_q_a attn_kv_a_mqa"}),
+        (
+            "deepseek_v3",
+            "F16",
+            (),
+            {"attn_q_a attn_kv_a_mqa", "ffn_gate ffn_up", "ffn_gate_shexp ffn_up_shexp"},
+        ),
         (
             "qwen4_exp",
             "F32",
@@ -36,6 +41,7 @@ def joined(monkeypatch):
                 "attn_qkv attn_gate ssm_beta ssm_alpha",
                 "attn_q attn_k attn_v indexer.q_proj indexer.k_proj",
                 "ffn_gate_inp ffn_gate_inp_shexp",
+                "ffn_gate_shexp ffn_up_shexp",  # with several tokens
             },
         ),
     ],

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 from evener.errors import DeviceError
-from tests.support.models.random_gguf import FAMILY_CONFIGS
-from tests.support.stages import Stages, decode, prompt
+from testbed.models.random_gguf import FAMILY_CONFIGS
+from testbed.stages import Stages, decode, prompt
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.experts import in_graph
 from worker_svc.backends.ggml.experts.policy import Pool

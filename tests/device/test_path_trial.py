@@ -5,7 +5,7 @@ import time
 import pytest
 
 from evener.planning.fast_paths import FAST_PATHS, FUSED_KERNELS, FUSED_PREFILL, ONE_GRAPH
-from tests.support.interpreter import interpreting_gpu
+from testbed.interpreter import interpreting_gpu
 from worker_svc.backends.ggml.kernels import chains, launch
 from worker_svc.probe.path_trial import MODEL, Trial
 

@@ -9,8 +9,8 @@ import pytest
 
 from evener.pipeline.step import Lane, Resize, Row, Sampling, Step
 from evener.planning import memory, prefill_layout
-from tests.support.stages import Stages, expert_bytes, family_model, finish, prompt, step_of
-from tests.support.tight_cards import settle, with_room, with_stacks
+from testbed.stages import Stages, expert_bytes, family_model, finish, prompt, step_of
+from testbed.tight_cards import settle, with_room, with_stacks
 from worker_svc.backends.ggml.emulated import EmulatedCard
 from worker_svc.backends.ggml.uploader import Upload
 from worker_svc.hardware.devices import Gpu

@@ -10,8 +10,8 @@ import pytest
 
 from evener.errors import InputError
 from evener.pipeline.step import Lane, Row, Step
-from tests.support.checked_stages import assert_within
-from tests.support.stages import (
+from testbed.checked_stages import assert_within
+from testbed.stages import (
     Stages,
     decode,
     expert_bytes,
@@ -21,7 +21,7 @@ from tests.support.stages import (
     spec_for,
     step_of,
 )
-from tests.support.tight_cards import refuse_to_pin, with_stacks
+from testbed.tight_cards import refuse_to_pin, with_stacks
 from worker_svc.backends.disk import Disk
 from worker_svc.backends.ggml.experts import ram
 from worker_svc.backends.ggml.experts.policy import ABSENT

@@ -7,9 +7,9 @@ import pytest
 import structlog
 
 from evener.errors import EvenerError, NoRoomError
-from tests.support.driver import describe, driving
-from tests.support.servers import services
-from tests.support.stages import Stages, prompt, spec_for
+from testbed.driver import describe, driving
+from testbed.servers import services
+from testbed.stages import Stages, prompt, spec_for
 from worker_svc import loader
 from worker_svc.backends.ggml import executor
 from worker_svc.backends.interface import OutOfMemoryError

@@ -22,10 +22,10 @@ import psutil
 import pytest
 
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
-from tests.support import faults
-from tests.support.models.tiny import byte_tokenizer, with_draft_layer
-from tests.support.relay import Relay
-from tests.support.servers import EVENER, free_port, read_until, running, serve, services
+from testbed import faults
+from testbed.models.tiny import byte_tokenizer, with_draft_layer
+from testbed.relay import Relay
+from testbed.servers import EVENER, free_port, read_until, running, serve, services
 
 FAULTS = int(os.environ.get("FAULTS", "150"))  # for each model
 SEED = int(os.environ.get("SEED", "0"))

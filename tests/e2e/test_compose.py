@@ -12,8 +12,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.servers import free_port, read_until, running
-from tests.support.waiting import eventually
+from testbed.servers import free_port, read_until, running
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.programs
 

@@ -16,9 +16,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.models.tiny import byte_tokenizer
-from tests.support.servers import free_port, running
-from tests.support.waiting import eventually
+from testbed.models.tiny import byte_tokenizer
+from testbed.servers import free_port, running
+from testbed.waiting import eventually
 
 pytestmark = pytest.mark.containers
 

@@ -18,12 +18,12 @@ from evener.checkpoint.gguf_file import read_header
 from evener.models import FAMILIES
 from gateway.text.codec import load_codec
 from gateway.text.tokenizer import adds_bos, encode, tokenizer_from_gguf
-from tests.support.libllama import errors_beside_libllama
-from tests.support.models.deepseek import as_published
-from tests.support.models.random_gguf import FAMILY_CONFIGS
-from tests.support.models.settings import VARIANTS, settings_of
-from tests.support.models.tiny import make_tiny, with_draft_layer
-from tests.support.stages import Stages, assert_matches
+from testbed.libllama import errors_beside_libllama
+from testbed.models.deepseek import as_published
+from testbed.models.random_gguf import FAMILY_CONFIGS
+from testbed.models.settings import VARIANTS, settings_of
+from testbed.models.tiny import make_tiny, with_draft_layer
+from testbed.stages import Stages, assert_matches
 from worker_svc.backends.storage import read_bytes
 from worker_svc.hardware.devices import Cpu
 from worker_svc.setup.source import llama_cpp_source

@@ -20,7 +20,7 @@ from gateway.engine.masks import update_masks
 from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.request import Request
 from gateway.scheduler.scheduler import Policy, Scheduler
-from tests.support.stages import Stages, family_model, finish
+from testbed.stages import Stages, family_model, finish
 from worker_svc.drafting.lookup import LookupDrafter
 from worker_svc.hardware.devices import Cpu
 
@@ -71,7 +71,7 @@ class Pipeline:
         draws = stage.sample(step, x) if x is not None else []
         drafts = tuple(stage.propose(step, draws)) if draws else ()
         self._recalled_id = step.id if step.recalls else self._recalled_id
-        following = step.id > self._recalled_id and stage.next_pass(step, draws, drafts)
+        following = step.id > self._recalled_id and stage.next_iteration(step, draws, drafts)
         if continues := bool(following):
             later_steps.append(following)
             drafts = drafts_of(following)
@@ -169,7 +169,7 @@ def test_a_draft_layer_changes_no_reply_and_no_later_turn(tmp_path, family, grou
         return replies + pipeline.replies(again)
 
     drafting = Pipeline(model, spec=4, groups=groups)
-    with mock.patch.object(LookupDrafter, "guesses", return_value=[]):
+    with mock.patch.object(LookupDrafter, "propose", return_value=[]):
         replies = converse(drafting)
     for reply, expected in zip(replies, converse(Pipeline(model)), strict=True):
         assert_same(reply, expected)

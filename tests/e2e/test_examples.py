@@ -11,8 +11,8 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.documented import KEY, ROOT, documented, exported
-from tests.support.servers import serve
+from testbed.documented import KEY, ROOT, documented, exported
+from testbed.servers import serve
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from evener.checkpoint import open_checkpoint
-from tests.support.models.random_gguf import WIDE, WIDE_FORMATS, write_model
-from tests.support.servers import peak_bytes, serve
+from testbed.models.random_gguf import WIDE, WIDE_FORMATS, write_model
+from testbed.servers import peak_bytes, serve
 
 pytestmark = pytest.mark.large
 

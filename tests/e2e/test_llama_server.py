@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from bench.peer import granite_gguf, llama_program
-from tests.support.servers import llama_server, serve
+from testbed.servers import llama_server, serve
 
 pytestmark = pytest.mark.peer
 

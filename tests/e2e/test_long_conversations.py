@@ -10,8 +10,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.servers import serve
-from tests.support.waiting import eventually
+from testbed.servers import serve
+from testbed.waiting import eventually
 
 EXACT = "--quantize", "none", "--kv", "f32", "--threads", 1
 # Once armed, a worker kills its server and itself as it is about to put a layer's keys in place.

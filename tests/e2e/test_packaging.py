@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.servers import serve
+from testbed.servers import serve
 
 pytestmark = pytest.mark.packaging
 

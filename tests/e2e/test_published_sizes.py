@@ -6,8 +6,8 @@ from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.plan import PlanOptions, PlanRequest
 from gateway.settings import servable_shape
 from planner_svc.planner import rank
-from tests.support.libllama import llama_kv_bytes
-from tests.support.models.stand_ins import STAND_INS
+from testbed.libllama import llama_kv_bytes
+from testbed.models.stand_ins import STAND_INS
 
 CONTEXT = 131_072
 

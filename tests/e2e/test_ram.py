@@ -11,9 +11,9 @@ import pytest
 
 from evener.checkpoint.open_files import OpenFile
 from evener.planning.memory import GIB
-from tests.support.file_cache import cached_bytes, skip_without_a_disk
-from tests.support.models.random_gguf import FAMILY_CONFIGS, write_model
-from tests.support.servers import serve, services
+from testbed.file_cache import cached_bytes, skip_without_a_disk
+from testbed.models.random_gguf import FAMILY_CONFIGS, write_model
+from testbed.servers import serve, services
 from worker_svc.backends.disk import drop_from_file_cache
 
 pytestmark = pytest.mark.large

@@ -6,8 +6,8 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.models.hub import GRANITE
-from tests.support.servers import serve
+from testbed.models.hub import GRANITE
+from testbed.servers import serve
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
-from tests.support.servers import serve
-from tests.support.waiting import eventually
+from testbed.servers import serve
+from testbed.waiting import eventually
 
 CLIENTS, REQUESTS = 32, 2000
 # Words recur, as in a language. The tokenizer's cache of them would otherwise look like a leak.

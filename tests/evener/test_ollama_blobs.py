@@ -2,7 +2,7 @@ import pytest
 
 from evener.checkpoint import check_runnable
 from evener.errors import InputError
-from tests.support.models.tiny import write_gguf
+from testbed.models.tiny import write_gguf
 
 
 def test_ollamas_own_gpt_oss_is_refused_with_what_to_serve_instead(tiny, tmp_path):

@@ -18,7 +18,7 @@ from evener.presets import (
     require_preset,
     usual_quantisation,
 )
-from tests.support.machines import GRANITE, best, rig
+from testbed.machines import GRANITE, best, rig
 
 # The tensors' GiB as llama-bench and llama.cpp's loader print them, in users' published logs.
 PUBLISHED_GIB = {

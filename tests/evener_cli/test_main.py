@@ -8,7 +8,7 @@ from subprocess import PIPE
 
 import pytest
 
-from tests.support.servers import EVENER, read_until, running
+from testbed.servers import EVENER, read_until, running
 
 # It stops in the middle of writing a file, or of its imports, and says so.
 PAUSED = """

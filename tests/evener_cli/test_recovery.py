@@ -11,8 +11,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.support import faults
-from tests.support.servers import EVENER, free_port, read_until, running, serve, services
+from testbed import faults
+from testbed.servers import EVENER, free_port, read_until, running, serve, services
 
 EXACT = "--quantize", "none", "--kv", "f32", "--slots", 3, "--chunk", 16, "--park-gib", 0
 GREEDY = {"prompt": "Once upon", "max_tokens": 150, "temperature": 0}

@@ -2,7 +2,7 @@ import httpx
 import openai
 import pytest
 
-from tests.support.servers import serve
+from testbed.servers import serve
 
 
 @pytest.fixture(scope="package")

@@ -13,9 +13,9 @@ import pytest
 import safetensors.numpy
 
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
-from tests.support.models.tiny import byte_tokenizer, make_tiny
-from tests.support.servers import peak_bytes, serve
-from tests.support.waiting import eventually
+from testbed.models.tiny import byte_tokenizer, make_tiny
+from testbed.servers import peak_bytes, serve
+from testbed.waiting import eventually
 
 SMALL = "--quantize", "none", "--threads", 1, "--context", 512
 OVERFLOWING = "~"

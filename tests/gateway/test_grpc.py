@@ -9,8 +9,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from evener.v1 import gateway_pb2 as pb
 from evener.v1 import gateway_pb2_grpc, planner_pb2, planner_pb2_grpc
-from tests.support.fakes.dialects import CALLS, QWEN_XML, WEATHER
-from tests.support.fakes.scripted import scripted_gateway
+from testbed.fakes.dialects import CALLS, QWEN_XML, WEATHER
+from testbed.fakes.scripted import scripted_gateway
 
 
 @pytest.fixture

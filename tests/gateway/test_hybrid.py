@@ -9,9 +9,9 @@ import httpx
 import openai
 import pytest
 
-from tests.support.models.settings import VARIANTS
-from tests.support.models.tiny import byte_tokenizer, make_tiny
-from tests.support.servers import EVENER, serve
+from testbed.models.settings import VARIANTS
+from testbed.models.tiny import byte_tokenizer, make_tiny
+from testbed.servers import EVENER, serve
 
 EXACT = "--quantize", "none", "--kv", "f32"
 

@@ -11,8 +11,8 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.models.tiny import byte_tokenizer
-from tests.support.waiting import eventually
+from testbed.models.tiny import byte_tokenizer
+from testbed.waiting import eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}

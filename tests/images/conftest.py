@@ -3,8 +3,8 @@ import functools
 import pytest
 
 from evener.checkpoint.disk_cache import cache_dir
-from tests.support.published import llama_cpp_models
-from tests.support.vision import VOCABULARY, make_tiny_vision
+from testbed.published import llama_cpp_models
+from testbed.vision import VOCABULARY, make_tiny_vision
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,9 @@ import pytest
 
 from evener.errors import InputError, NoRoomError
 from evener.pipeline.mmproj import AUTO
-from tests.support.pictures import noise, saved
-from tests.support.stages import relative_error
-from tests.support.vision import GEMMA_TOKENS
+from testbed.pictures import noise, saved
+from testbed.stages import relative_error
+from testbed.vision import GEMMA_TOKENS
 from worker_svc.vision.convert import open_mmproj
 from worker_svc.vision.process import EncoderProcess, EncoderSpec
 

@@ -9,8 +9,8 @@ import pytest
 from evener.checkpoint import open_checkpoint
 from evener.pipeline.images import ImagePart, chunk_end, image_tokens, is_image
 from evener.pipeline.step import Copy, Row
-from tests.support.pictures import noise
-from tests.support.stages import Stages, assert_matches, family_model, prompt
+from testbed.pictures import noise
+from testbed.stages import Stages, assert_matches, family_model, prompt
 from worker_svc.backends.ggml.moe import ResidentExperts
 from worker_svc.hardware.devices import Cpu, TorchDevice
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from evener.errors import InputError
-from tests.support.pictures import noise, picture, saved
+from testbed.pictures import noise, picture, saved
 from worker_svc.vision.pixels import decode
 
 UPRIGHT = picture("blue", "circle", (48, 32))

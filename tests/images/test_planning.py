@@ -5,7 +5,7 @@ import pytest
 from evener.errors import InputError
 from evener.planning.memory import GIB
 from evener.planning.model_shape import EncoderShape
-from tests.support.machines import BIG, GRANITE, cpus, ranked, rig
+from testbed.machines import BIG, GRANITE, cpus, ranked, rig
 
 ENCODER = EncoderShape(weight_bytes=GIB, buffer_bytes=GIB // 2, max_tokens=1120)
 

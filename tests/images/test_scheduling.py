@@ -10,7 +10,7 @@ from evener.pipeline.images import ImagePart, PromptImage, image_tokens, is_imag
 from gateway.scheduler import images
 from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.scheduler import Policy
-from tests.support.fakes.simulation import Simulation, alone
+from testbed.fakes.simulation import Simulation, alone
 
 STAGES = 2
 ENCODE_S = 1.0

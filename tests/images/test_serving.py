@@ -6,9 +6,9 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
-from tests.support.pictures import noise, openai_part, saved
-from tests.support.servers import serve
-from tests.support.vision import GEMMA_TOKENS
+from testbed.pictures import noise, openai_part, saved
+from testbed.servers import serve
+from testbed.vision import GEMMA_TOKENS
 
 EXACT = "--quantize", "none", "--kv", "f32"
 SPLIT = "--devices", "cpu0,cpu1", "--layer-split", 1

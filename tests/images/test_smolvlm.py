@@ -6,8 +6,8 @@ import pytest
 
 from bench.images import smolvlm_files
 from bench.peer import llama_program
-from tests.support.pictures import SMOLVLM, anthropic_part, openai_part, picture, saved
-from tests.support.servers import llama_server, serve
+from testbed.pictures import SMOLVLM, anthropic_part, openai_part, picture, saved
+from testbed.servers import llama_server, serve
 
 pytestmark = pytest.mark.peer
 

@@ -67,7 +67,7 @@ def test_other_images_are_causal_and_may_be_cut_anywhere():
 
 def test_a_lookup_draft_stops_before_an_image():
     tokens = array("I", [1, 2, 3, *tokens_of([(2, 2)]), 4, 1, 2])
-    assert [guess.token for guess in LookupDrafter(tokens).guesses(4)] == [3]
+    assert [guess.token for guess in LookupDrafter(tokens).propose(4)] == [3]
 
 
 def test_an_images_tokens_take_a_few_bytes_each():

@@ -6,7 +6,7 @@ import pytest
 
 from evener.errors import NoRoomError
 from evener.presets import require_preset
-from tests.support.machines import BIG, GRANITE, X16_AND_X1, cpus, ranked, rig
+from testbed.machines import BIG, GRANITE, X16_AND_X1, cpus, ranked, rig
 
 RTX_3090 = rig({"name": "RTX 3090"}, ram_gib=96)
 RTX_4060 = rig({"name": "RTX 4060"}, ram_gib=96)

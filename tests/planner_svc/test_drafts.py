@@ -8,7 +8,7 @@ from evener.presets import require_preset
 from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2
 from planner_svc.drafts import DraftCosts
-from tests.support.machines import BIG, ranked, rig
+from testbed.machines import BIG, ranked, rig
 
 LAYER = BIG.layers[-1]
 DRAFTING = dataclasses.replace(BIG, draft_layer=LAYER)

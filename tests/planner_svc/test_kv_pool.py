@@ -3,7 +3,7 @@ import pytest
 from evener.errors import NoRoomError
 from evener.planning.memory import KV_PADDING, kv_bytes_per_token, stage_memory
 from evener.presets import require_preset
-from tests.support.machines import BIG, GRANITE, cpus, ranked, rig, unequal_cards
+from testbed.machines import BIG, GRANITE, cpus, ranked, rig, unequal_cards
 
 CODER = require_preset("qwen3-coder-30b-a3b:Q4_K_M")
 TWO_CARDS = rig({"name": "RTX 3090"}, {"name": "RTX 3060", "memory_gib": 12})

@@ -2,7 +2,7 @@ import pytest
 
 from evener.errors import InputError, NoRoomError
 from evener.planning.memory import GIB
-from tests.support.machines import GRANITE, best, cpus, ranked, rig
+from testbed.machines import GRANITE, best, cpus, ranked, rig
 
 LONG = {"context": 2**18, "slots": 1, "chunk": 4096}
 ROW_BYTES = 12 * 2048  # a token's keys and values in f16, over the sparse layers

@@ -7,7 +7,7 @@ import pytest
 from evener.errors import InputError, NoRoomError
 from evener.planning.inventory import Device, Host, Inventory
 from evener.planning.memory import stage_memory
-from tests.support.machines import BIG, GRANITE, X16_AND_X1, best, cpus, ranked, rig
+from testbed.machines import BIG, GRANITE, X16_AND_X1, best, cpus, ranked, rig
 
 LONG = {"context": 32_768, "kv": "int8", "prompt_tokens": 29_000}
 BOTH = ("gpu0", "gpu1")

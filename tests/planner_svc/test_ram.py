@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from evener.planning.memory import GIB
 from evener.planning.ram import budget_bytes, share_out
-from tests.support.machines import BIG, best, cpus, ranked, rig
+from testbed.machines import BIG, best, cpus, ranked, rig
 
 SIZES = {"slots": 1, "context": 8192, "prompt_tokens": 4096}
 EXPERT_BYTES = sum(layer.experts * layer.expert_bytes for layer in BIG.layers)

@@ -8,7 +8,7 @@ from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2, planner_pb2_grpc
 from planner_svc.planner import rank
 from planner_svc.service import planner_server
-from tests.support.machines import BIG, GRANITE, X16_AND_X1, cpus, rig
+from testbed.machines import BIG, GRANITE, X16_AND_X1, cpus, rig
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from evener.errors import InputError
 from evener.planning.memory import kv_bytes_per_token
 from evener.presets import require_preset
-from tests.support.machines import best, ranked, rig
+from testbed.machines import best, ranked, rig
 
 V41 = require_preset("deepseek-v4.1-flash:IQ2_XXS")
 CUTS = [1, 2, 8, 14, 20]

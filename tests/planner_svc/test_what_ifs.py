@@ -8,7 +8,7 @@ from evener.planning.plan import PlanOptions, PlanRequest, parse_reserves
 from evener.presets import require_preset
 from planner_svc.planner import next_best_splits, rank
 from planner_svc.what_if import beside_present
-from tests.support.machines import BIG, GRANITE, X16_AND_X1, best, ranked, rig
+from testbed.machines import BIG, GRANITE, X16_AND_X1, best, ranked, rig
 
 BOTH = ("gpu0", "gpu1")
 GPT_OSS = require_preset("gpt-oss-120b")

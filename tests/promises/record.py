@@ -19,9 +19,9 @@ import evener.v1
 from evener.checkpoint import read_shape
 from evener_cli.app import app
 from gateway.cluster.profiles import ProfileStore
+from testbed.models.tiny import make_tiny, write_gguf
+from testbed.servers import EVENER, serve
 from tests.promises import samples, surface
-from tests.support.models.tiny import make_tiny, write_gguf
-from tests.support.servers import EVENER, serve
 from worker_svc.hardware import modules
 
 CHECKOUT = Path(__file__).resolve().parents[2]

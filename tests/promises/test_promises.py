@@ -27,8 +27,8 @@ from evener_cli.app import app
 from evener_cli.benchmark.case import FORMAT_VERSION as BENCH_CASE_VERSION
 from evener_cli.benchmark.stored import benched_rig
 from gateway.cluster.profiles import ProfileStore
+from testbed.servers import EVENER, serve
 from tests.promises import samples, surface
-from tests.support.servers import EVENER, serve
 from worker_svc.hardware.modules import Module, installed_digest
 
 RELEASES = ["c64ec46", "3f03dff"]  # the latest first

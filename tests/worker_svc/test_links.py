@@ -18,8 +18,8 @@ from evener.rpc.client import connect, remote_errors
 from evener.rpc.tasks import first_of
 from evener.v1 import worker_pb2, worker_pb2_grpc
 from gateway.cluster.pipeline import Pipeline
-from tests.support.servers import free_port
-from tests.support.stages import Stages, small_model, spec_for
+from testbed.servers import free_port
+from testbed.stages import Stages, small_model, spec_for
 from worker_svc import links, service
 from worker_svc.probe.speeds import Speeds
 

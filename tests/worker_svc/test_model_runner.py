@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from evener.pipeline.step import Copy
-from tests.support.stages import Stages, family_model, finish, prompt, step_of
+from testbed.stages import Stages, family_model, finish, prompt, step_of
 from worker_svc.backends.ggml import torch_kernels
 from worker_svc.hardware.devices import Cpu
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from evener.checkpoint import read_shape
 from evener.pipeline.step import Row, Sampling
 from gateway.engine.input_processor import GenerateRequest, InputProcessor
-from tests.support.models.tiny import write_gguf
+from testbed.models.tiny import write_gguf
 from worker_svc.dry import apply_dry
 from worker_svc.kv.token_history import TokenHistory
 from worker_svc.sampler import _as_sampled, sample, sample_row

@@ -18,8 +18,8 @@ from evener.rpc.address import Address
 from evener.rpc.client import connect, remote_errors
 from evener.rpc.convert import to_message
 from evener.v1 import worker_pb2, worker_pb2_grpc
-from tests.support.driver import describe, driving
-from tests.support.stages import Stages, prompt, small_model, spec_for, step_of
+from testbed.driver import describe, driving
+from testbed.stages import Stages, prompt, small_model, spec_for, step_of
 from worker_svc import service, step_loop
 from worker_svc.backends.ggml.device import GgmlDevice, out_of_memory
 from worker_svc.hardware.devices import Cpu, DeviceChoice, open_hardware

@@ -28,7 +28,7 @@ class LookupDrafter:
         self._length = 0  # of the match
         self._rates = AcceptanceRates(_PRIOR_RATES)
 
-    def guesses(self, max_tokens: int) -> list[DraftToken]:
+    def propose(self, max_tokens: int) -> list[DraftToken]:
         """Return the tokens that followed the match, up to any image."""
         self._catch_up()
         drafts = []

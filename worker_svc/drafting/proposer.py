@@ -98,7 +98,7 @@ class Proposer:
         return left - 1 if left > 0 else self._policy.max_drafts
 
     def _look_up(self, row: Row, reply: _Reply) -> list[DraftToken]:
-        return _before_stop(reply.lookup.guesses(self._policy.max_drafts), row)
+        return _before_stop(reply.lookup.propose(self._policy.max_drafts), row)
 
     def _choose(self, drafts: Sequence[Sequence[DraftToken]], limits: Sequence[int]) -> Layout:
         return self._policy.choose(list(map(_acceptances, drafts)), limits)

@@ -9,7 +9,7 @@ import structlog
 from evener.checkpoint import Checkpoint, open_checkpoint
 from evener.checkpoint.draft import DraftSearch
 from evener.errors import InputError, NoRoomError
-from evener.models.layers.rope import stretched
+from evener.models.layers.rope import with_yarn
 from evener.models.model_slice import DraftSlice, ModelSlice
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import StepLimits
@@ -139,7 +139,7 @@ def _with_draft(checkpoint: Checkpoint, spec: StageSpec) -> tuple[Checkpoint, Mo
 def _with_yarn(checkpoint: Checkpoint, yarn_factor: float) -> Checkpoint:
     if not yarn_factor:
         return checkpoint
-    config = stretched(checkpoint.config, yarn_factor, checkpoint.shape.name)
+    config = with_yarn(checkpoint.config, yarn_factor, checkpoint.shape.name)
     return dataclasses.replace(checkpoint, config=config)
 
 

@@ -16,7 +16,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from evener.checkpoint.disk_cache import cache_dir
-from evener.errors import EvenerError
+from evener.errors import EvenerError, InputError
 from evener.planning.memory import GIB
 from worker_svc.hardware.host import available_ram_bytes, usable_cores
 from worker_svc.hardware.modules import RELEASE, install, is_current, modules_dir
@@ -108,7 +108,10 @@ def configure(recipe: Recipe, work: Path, report: Report) -> list[str]:
     else:
         settings["CMAKE_PREFIX_PATH"] = ";".join(map(str, sdk_prefixes()))
     options = [f"-D{name}={value}" for name, value in settings.items()]
-    options += shlex.split(os.environ.get("EVENER_CMAKE_ARGS", ""))
+    try:
+        options += shlex.split(os.environ.get("EVENER_CMAKE_ARGS", ""))
+    except ValueError as error:
+        raise InputError(f"EVENER_CMAKE_ARGS is not quoted as for a shell: {error}.") from None
 
     report("configuring", 0, 0)
     work.mkdir(parents=True, exist_ok=True)

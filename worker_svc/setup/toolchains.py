@@ -48,7 +48,7 @@ class Toolchains:
 
 
 def find_toolchains(root: Path = Path("/")) -> Toolchains:
-    compiler = (os.environ.get("CXX") or "c++").split()[0]
+    compiler = (os.environ.get("CXX", "").strip() or "c++").split()[0]
     return Toolchains(
         has_cxx=shutil.which(compiler) is not None,
         cuda=_cuda_toolkits(root),

@@ -63,7 +63,7 @@ def _mrope_pairs(config: RopeSettings) -> tuple[int, int] | None:
     return min(lines, (pairs + 1) // 3), min(columns, pairs // 3)
 
 
-def stretched(config: Config, yarn_factor: float, name: str) -> Config:
+def with_yarn(config: Config, yarn_factor: float, name: str) -> Config:
     """Return the config with YaRN, for a context of `yarn_factor` times the trained one."""
     if not (isinstance(config, RopeSettings) and config.rotary_dim):
         raise InputError(

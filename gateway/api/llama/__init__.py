@@ -176,7 +176,7 @@ def _slot(engine: Engine, id: int, slot: SlotStatus) -> SlotState:
     return SlotState(
         id=id,
         n_ctx=engine.context,
-        speculative=engine.settings.options.most_drafts > 0,
+        speculative=engine.settings.options.max_drafts > 0,
         is_processing=is_processing,
         n_prompt_tokens=slot.prompt_tokens,
         n_prompt_tokens_cache=slot.cached_tokens,

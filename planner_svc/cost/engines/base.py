@@ -58,7 +58,7 @@ class EngineRules:
 
     def check(self, options: PlanOptions) -> None:
         """Refuse the options that this engine lacks."""
-        if options.most_drafts and not self.supports_spec:
+        if options.max_drafts and not self.supports_spec:
             raise InputError(f"--spec is Evener's. Leave it out to plan for {options.engine}.")
         if options.kv_tokens and not self.pools_kv:
             raise InputError(f"--kv-tokens is Evener's. Leave it out to plan for {options.engine}.")

@@ -17,12 +17,12 @@ from evener.checkpoint import check_runnable, convert, open_checkpoint, publishe
 from evener.checkpoint.gguf_file import read_header
 from evener.errors import InputError
 from evener.models.config import Config
-from evener.models.layers.rope import rope, stretched
+from evener.models.layers.rope import rope, with_yarn
 from evener.pipeline.mmproj import find_mmproj
-from tests.support.models.random_gguf import FAMILY_CONFIGS
-from tests.support.models.settings import settings_of
-from tests.support.models.tiny import write_gguf
-from tests.support.stages import Stages, family_model, prompt, relative_error, rewritten
+from testbed.models.random_gguf import FAMILY_CONFIGS
+from testbed.models.settings import settings_of
+from testbed.models.tiny import write_gguf
+from testbed.stages import Stages, family_model, prompt, relative_error, rewritten
 from worker_svc.backends.storage import dequantise, read_bytes
 from worker_svc.hardware.devices import Cpu
 
@@ -380,4 +380,4 @@ def test_yarn_stretches_a_llama_3_from_its_trained_context(tiny):
     config = open_checkpoint(str(tiny("llama-llama3-rope").path), "none").config
     as_published = config.model_copy(update={"yarn_context": 0})
     assert config.yarn_context < config.trained_context
-    assert rope(stretched(config, 2, ""), "gptj") == rope(stretched(as_published, 2, ""), "gptj")
+    assert rope(with_yarn(config, 2, ""), "gptj") == rope(with_yarn(as_published, 2, ""), "gptj")

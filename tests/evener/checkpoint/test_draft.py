@@ -8,8 +8,8 @@ import pytest
 from evener.checkpoint import open_checkpoint, read_shape
 from evener.checkpoint.draft import DraftSearch
 from evener.errors import InputError, NotFoundError
-from tests.support.models.tiny import with_draft_layer
-from tests.support.stages import family_model
+from testbed.models.tiny import with_draft_layer
+from testbed.stages import family_model
 
 
 def write(path, family="qwen3_5_moe", **others):

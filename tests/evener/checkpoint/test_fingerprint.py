@@ -9,8 +9,8 @@ import torch
 
 from evener.checkpoint import fingerprint as module
 from evener.checkpoint.fingerprint import fingerprint
-from tests.support.models.settings import settings_of
-from tests.support.models.tiny import write_gguf
+from testbed.models.settings import settings_of
+from testbed.models.tiny import write_gguf
 
 
 def of(path):

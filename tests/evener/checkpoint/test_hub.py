@@ -15,8 +15,8 @@ from filelock import FileLock
 
 from evener.checkpoint.locate import locate
 from evener.errors import InputError
-from tests.support.models.tiny import write_gguf
-from tests.support.stages import family_model
+from testbed.models.tiny import write_gguf
+from testbed.stages import family_model
 
 COMMIT = "1" * 40
 

@@ -9,7 +9,7 @@ from evener.errors import InputError
 from evener.planning.inventory import Device, Host, Inventory, inventory_json, merge_inventories
 from evener.planning.inventory_file import parse_inventory, read_inventory
 from evener.planning.pastes.nvidia_csv import COMMAND
-from tests.support.machines import ranked
+from testbed.machines import ranked
 
 SAMPLES = Path(__file__).parent / "inventories"
 IDLE = (SAMPLES / "idle_x16_and_x1.csv").read_text()

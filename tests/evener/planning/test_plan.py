@@ -8,7 +8,7 @@ from evener.planning.memory import kv_bytes_per_token, memory_by_use, on_cpu
 from evener.planning.plan import PlanOptions, PlanRequest, check_split, parse_split
 from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2
-from tests.support.machines import BIG, GRANITE, X16_AND_X1, cpus
+from testbed.machines import BIG, GRANITE, X16_AND_X1, cpus
 
 SERVING = PlanRequest(cpus(1, 1), GRANITE, PlanOptions(split=(9,), slots=2, use_all_devices=True))
 

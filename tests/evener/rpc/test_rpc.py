@@ -12,7 +12,7 @@ from evener.rpc.client import connect, remote_errors
 from evener.rpc.server import Server
 from evener.rpc.transport import MAX_MESSAGE_BYTES
 from evener.v1 import worker_pb2, worker_pb2_grpc
-from tests.support.certificates import issue
+from testbed.certificates import issue
 
 
 class Echo(worker_pb2_grpc.WorkerServicer):

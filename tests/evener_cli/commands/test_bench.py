@@ -11,8 +11,8 @@ from evener.planning.inventory import inventory_from_json
 from evener.planning.plan import PlanOptions, PlanRequest
 from evener_cli.benchmark.trials import choose_trials
 from planner_svc.planner import rank
-from tests.support.machines import BIG, X16_AND_X1, rig
-from tests.support.servers import EVENER, services
+from testbed.machines import BIG, X16_AND_X1, rig
+from testbed.servers import EVENER, services
 
 SIZES = "--context", 512, "--slots", 1, "--chunk", 64, "--output-tokens", 8
 

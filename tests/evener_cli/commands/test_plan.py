@@ -14,8 +14,8 @@ from evener.errors import InputError
 from evener.planning.inventory_file import parse_inventory
 from evener.presets import preset_models
 from evener_cli.output.tables import figure
-from tests.support.machines import BIG
-from tests.support.stages import family_model, rewritten
+from testbed.machines import BIG
+from testbed.stages import family_model, rewritten
 
 INVENTORIES = Path(__file__).parents[2] / "evener/planning/inventories"
 PASTE = (INVENTORIES / "idle_x16_and_x1.csv").read_text()

@@ -18,9 +18,9 @@ import pytest
 import torch
 
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
-from tests.support.models.tiny import byte_tokenizer, write_gguf
-from tests.support.servers import EVENER, Served, free_port, running, serve, services, wait_for
-from tests.support.waiting import eventually
+from testbed.models.tiny import byte_tokenizer, write_gguf
+from testbed.servers import EVENER, Served, free_port, running, serve, services, wait_for
+from testbed.waiting import eventually
 
 KEY = "a-key"
 EXACT = "--quantize", "none", "--kv", "f32", "--cpu-workers", 1, "--threads", 1

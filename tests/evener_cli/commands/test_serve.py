@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from evener.checkpoint import open_checkpoint
-from tests.support.models.tiny import byte_tokenizer, write_gguf
-from tests.support.servers import EVENER, serve, services
-from tests.support.waiting import eventually
+from testbed.models.tiny import byte_tokenizer, write_gguf
+from testbed.servers import EVENER, serve, services
+from testbed.waiting import eventually
 
 
 def refusal(*arguments):

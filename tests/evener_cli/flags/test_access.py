@@ -32,10 +32,10 @@ from evener_cli.flags.serving import ServingFlags
 from gateway.api.app import create_app
 from gateway.engine.engine import Engine
 from gateway.settings import Settings
-from tests.support.certificates import https_context, issue, tls_flags
-from tests.support.models.tiny import write_gguf
-from tests.support.servers import serve, services
-from tests.support.waiting import eventually
+from testbed.certificates import https_context, issue, tls_flags
+from testbed.models.tiny import write_gguf
+from testbed.servers import serve, services
+from testbed.waiting import eventually
 
 KEY, PROMPT = "key-of-the-clients", "rosebud"
 MESSAGES = [{"role": "user", "content": PROMPT}]

@@ -4,8 +4,8 @@ import pytest
 
 from evener.checkpoint import read_shape
 from evener_cli.flags.missing_kernels import missing_kernel_notes
-from tests.support.fakes.cards import Rig
-from tests.support.models.tiny import write_gguf
+from testbed.fakes.cards import Rig
+from testbed.models.tiny import write_gguf
 from worker_svc.hardware.modules import Module
 
 

@@ -3,7 +3,7 @@ import pytest
 from evener.errors import InputError
 from evener.planning.inventory import Host, Inventory
 from evener_cli.flags.rig import RigFlags
-from tests.support.machines import X16_AND_X1, cpus
+from testbed.machines import X16_AND_X1, cpus
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from evener.planning.plan import PlanOptions, PlanRequest
 from evener_cli.output.engine_flags import launch
 from planner_svc.planner import rank
-from tests.support.machines import BIG, rig
+from testbed.machines import BIG, rig
 
 
 def launched(inventory, **options):

@@ -4,7 +4,7 @@ from rich.console import Console
 
 from evener_cli.output import progress_lines
 from evener_cli.output.progress_lines import ProgressLines
-from tests.support.waiting import eventually
+from testbed.waiting import eventually
 
 
 def test_a_file_gets_the_latest_activity_again_and_again_and_a_terminal_gets_none(monkeypatch):

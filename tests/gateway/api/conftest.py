@@ -12,8 +12,8 @@ from anyio.from_thread import start_blocking_portal
 
 from evener.planning.model_shape import EncoderShape
 from evener.rpc.auth import Credentials
-from tests.support.fakes.dialects import DIALECTS
-from tests.support.fakes.scripted import scripted_gateway
+from testbed.fakes.dialects import DIALECTS
+from testbed.fakes.scripted import scripted_gateway
 
 KEY = "a-key-for-the-tests"
 SEEING_HISTORY_BYTES = 2**19

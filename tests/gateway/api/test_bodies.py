@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.fakes.dialects import reasoning_dialects
+from testbed.fakes.dialects import reasoning_dialects
 
 ASK = {"role": "user", "content": "Hi"}
 APIS = {"chat/completions": "messages", "responses": "input", "messages": "messages"}

@@ -13,9 +13,9 @@ from evener.rpc.auth import Credentials
 from evener.v1 import gateway_pb2, gateway_pb2_grpc
 from gateway.text.chat import Message
 from gateway.text.tokenizer import encode
-from tests.support.fakes.dialects import QWEN_JSON
-from tests.support.fakes.scripted import scripted_gateway
-from tests.support.waiting import eventually
+from testbed.fakes.dialects import QWEN_JSON
+from testbed.fakes.scripted import scripted_gateway
+from testbed.waiting import eventually
 
 ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions", "/completion")
 

@@ -10,8 +10,8 @@ import pydantic
 import pytest
 
 from gateway.engine.input_processor import InputProcessor
-from tests.support.fakes.dialects import CALLS, WEATHER, every_dialect, reasoning_dialects
-from tests.support.fakes.families import FAMILIES
+from testbed.fakes.dialects import CALLS, WEATHER, every_dialect, reasoning_dialects
+from testbed.fakes.families import FAMILIES
 
 ASK = {"role": "user", "content": "Weather?"}
 TOOLS = [

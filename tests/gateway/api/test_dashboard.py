@@ -13,12 +13,12 @@ from playwright.sync_api import expect
 
 from evener.rpc.address import Address
 from evener.rpc.auth import Credentials
+from testbed.browser import chromium
+from testbed.fakes.scripted import scripted_gateway
+from testbed.servers import EVENER, Served, free_port, running, serve, services, wait_for
+from testbed.waiting import eventually
 from tests.gateway.api.conftest import KEY
 from tests.gateway.api.test_images import picture
-from tests.support.browser import chromium
-from tests.support.fakes.scripted import scripted_gateway
-from tests.support.servers import EVENER, Served, free_port, running, serve, services, wait_for
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.browser
 

@@ -11,9 +11,9 @@ import pytest
 from bench.agent_bodies import agent_round, chat_body, grpc_request, messages_body, responses_body
 from evener.v1 import gateway_pb2_grpc
 from gateway.text.chat import Message
+from testbed.waiting import eventually
 from tests.gateway.api.conftest import KEY
 from tests.gateway.api.test_bodies import ASK, send
-from tests.support.waiting import eventually
 
 BODIES = {"chat/completions": chat_body, "responses": responses_body, "messages": messages_body}
 every_api = pytest.mark.parametrize("api", [*BODIES, "grpc"])

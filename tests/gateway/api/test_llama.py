@@ -13,10 +13,10 @@ from evener.pipeline.step import ALL_TOKENS, Breaker
 from evener_cli.flags.requests import RequestFlags
 from gateway.api import middleware, other_fields
 from gateway.engine import generation
+from testbed.fakes.dialects import QWEN_JSON
+from testbed.fakes.scripted import scripted_gateway
+from testbed.waiting import eventually
 from tests.gateway.api.conftest import KEY
-from tests.support.fakes.dialects import QWEN_JSON
-from tests.support.fakes.scripted import scripted_gateway
-from tests.support.waiting import eventually
 
 ASK = {"role": "user", "content": "Hi"}
 FIM = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>", "<|repo_name|>"

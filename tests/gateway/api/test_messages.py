@@ -10,7 +10,7 @@ import pytest
 from gateway.engine.core import EngineCore
 from gateway.engine.input_processor import InputProcessor
 from gateway.text.prompt import Prompt
-from tests.support.fakes.dialects import CALLS, WEATHER, every_dialect, reasoning_dialects
+from testbed.fakes.dialects import CALLS, WEATHER, every_dialect, reasoning_dialects
 
 ASK = {"role": "user", "content": "Weather?"}
 TOOLS = [{"name": "weather", "description": "Forecasts.", "input_schema": WEATHER}]

@@ -9,8 +9,8 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
+from testbed.fakes.dialects import QWEN_XML
 from tests.gateway.api.conftest import KEY
-from tests.support.fakes.dialects import QWEN_XML
 
 HEADERS = {"x-api-key": KEY}
 EXAMPLES = int(os.environ.get("OPENAPI_EXAMPLES", "25"))  # for each route and mode

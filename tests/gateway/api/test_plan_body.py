@@ -6,7 +6,7 @@ from evener.errors import InputError
 from evener.planning.inventory import inventory_json
 from evener.planning.plan import PlanOptions, PlanRequest, Reserve
 from gateway.api.plan_body import plan_request_from_json
-from tests.support.machines import BIG, GRANITE, X16_AND_X1, cpus
+from testbed.machines import BIG, GRANITE, X16_AND_X1, cpus
 
 SERVING = PlanRequest(cpus(1, 1), GRANITE, PlanOptions(split=(9,), slots=2, use_all_devices=True))
 

@@ -6,7 +6,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.fakes.dialects import CALLS, WEATHER, every_dialect
+from testbed.fakes.dialects import CALLS, WEATHER, every_dialect
 
 ASK = {"role": "user", "content": "Weather?"}
 TOOLS = [{"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}]

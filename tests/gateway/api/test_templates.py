@@ -12,9 +12,9 @@ from gateway.text.chat import Chat, Message, Tool, ToolCall
 from gateway.text.codec import load_codec
 from gateway.text.prompt import chat_prompt
 from gateway.text.reasoning import THINK, find_reasoning_format
-from tests.support.fakes.dialects import CALLS, WEATHER
-from tests.support.fakes.families import parsed
-from tests.support.published import PUBLISHED, published
+from testbed.fakes.dialects import CALLS, WEATHER
+from testbed.fakes.families import parsed
+from testbed.published import PUBLISHED, published
 
 pytestmark = pytest.mark.templates
 

@@ -8,7 +8,7 @@ from gateway.api.llama.completion import InfillBody, LlamaCompletionBody
 from gateway.api.openai.chat import ChatCompletionBody
 from gateway.api.openai.responses_body import ResponsesBody
 from gateway.text.chat import MAX_EMBEDDED_VALUES
-from tests.support import worst_bodies
+from testbed import worst_bodies
 
 SHARE = 1 / 2000
 BODIES = {

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from tests.support.local_workers import LocalWorkers
-from tests.support.site import Site
+from testbed.local_workers import LocalWorkers
+from testbed.site import Site
 
 
 @pytest.fixture

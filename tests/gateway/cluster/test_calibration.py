@@ -25,8 +25,8 @@ from gateway.engine.engine import Engine
 from gateway.engine.input_processor import GenerateRequest
 from gateway.scheduler.scheduler import Policy
 from gateway.settings import Intervals, Settings
-from tests.support.servers import EVENER, running, serve, services
-from tests.support.waiting import eventually
+from testbed.servers import EVENER, running, serve, services
+from testbed.waiting import eventually
 
 CARD = "worker", "--threads", 1, "--memory-gib", 0.0018, "--emulate-link-gbps"
 

@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from evener.errors import UnavailableError
-from tests.support.models.tiny import write_gguf
-from tests.support.site import SHORT, until
+from testbed.models.tiny import write_gguf
+from testbed.site import SHORT, until
 from worker_svc import service
 from worker_svc.probe.speeds import Speeds
 

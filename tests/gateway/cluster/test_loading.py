@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from gateway.api.plan_body import plan_request_from_json
-from tests.support.site import SHORT
+from testbed.site import SHORT
 from worker_svc import service
 from worker_svc.backends import progress
 from worker_svc.backends.ggml.experts import ram

@@ -7,8 +7,8 @@ import pytest
 
 from evener.errors import InputError
 from gateway.api.plan_body import plan_request_from_json
-from tests.support.models.tiny import write_gguf
-from tests.support.site import SHORT
+from testbed.models.tiny import write_gguf
+from testbed.site import SHORT
 
 
 def replace_with_one_byte_changed(path):

@@ -11,7 +11,7 @@ from evener.errors import BusyError, InputError, NoRoomError, UnavailableError
 from evener.pipeline.step import Lane
 from gateway.api.plan_body import plan_request_from_json
 from gateway.cluster import calibration
-from tests.support.site import LONG, SHORT
+from testbed.site import LONG, SHORT
 
 ORDER = {"devices": ("cpu0", "cpu1"), "split": (1,)}
 

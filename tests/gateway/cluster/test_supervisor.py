@@ -15,7 +15,7 @@ from gateway.cluster import supervisor
 from gateway.cluster.planning import fallbacks
 from gateway.cluster.workers import log as workers_log
 from gateway.engine.input_processor import GenerateRequest
-from tests.support.site import LONG, SHORT, until
+from testbed.site import LONG, SHORT, until
 
 MARKED = dataclasses.replace(SHORT, prompt=[200] * 9)
 

@@ -7,8 +7,8 @@ import pytest
 
 from evener.pipeline.constraint import GrammarConstraint
 from gateway.text.output_parser import OutputParser
-from tests.support.fakes.dialects import QWEN_JSON
-from tests.support.fakes.scripted import scripted_gateway
+from testbed.fakes.dialects import QWEN_JSON
+from testbed.fakes.scripted import scripted_gateway
 
 TEXT = "one, two, three, four"
 

@@ -10,9 +10,9 @@ from gateway.engine.input_processor import GenerateRequest, InputProcessor
 from gateway.engine.masks import next_masks
 from gateway.text.chat import Chat, Message, Tool
 from gateway.text.reply import Call, joined
-from tests.support.fakes.dialects import END, WEATHER
-from tests.support.fakes.families import FAMILIES
-from tests.support.fakes.scripted import allowed_tokens
+from testbed.fakes.dialects import END, WEATHER
+from testbed.fakes.families import FAMILIES
+from testbed.fakes.scripted import allowed_tokens
 
 BUDGET = 40
 CALL = ("weather", {"city": "Oslo"})

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.waiting import eventually
+from testbed.waiting import eventually
 
 
 def scrape(http):

@@ -9,7 +9,7 @@ from evener.pipeline.step import Lane
 from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.pieces import Boundary, parse_split_piece, piece_tokens
 from gateway.scheduler.scheduler import Policy
-from tests.support.fakes.simulation import Simulation
+from testbed.fakes.simulation import Simulation
 
 
 @pytest.mark.parametrize(

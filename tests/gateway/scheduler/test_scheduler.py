@@ -18,8 +18,8 @@ from gateway.scheduler.conversation import Conversation
 from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.request import Request
 from gateway.scheduler.scheduler import Policy, Scheduler
-from tests.support.fakes.simulation import Simulation, alone
-from tests.support.scenarios import (
+from testbed.fakes.simulation import Simulation, alone
+from testbed.scenarios import (
     four_agents,
     four_streams_tps,
     gap_and_prefill,

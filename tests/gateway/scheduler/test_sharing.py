@@ -7,8 +7,8 @@ import pytest
 from evener.pipeline.step import Lane
 from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.scheduler import Policy
-from tests.support.fakes.simulation import Simulation
-from tests.support.scenarios import prompt
+from testbed.fakes.simulation import Simulation
+from testbed.scenarios import prompt
 
 PIN, CLOSING, OPENING = [4, 8, 2, 1], [990, 991], [992, 993, 994]
 TIERS = ["slot", "parked", "disk"]

@@ -11,9 +11,9 @@ from gateway.scheduler.scheduler import Capacity, Policy
 from gateway.text.chat import Chat, Message, Tool, ToolCall
 from gateway.text.codec import load_codec
 from gateway.text.prompt import chat_prompt
-from tests.support.fakes.dialects import QWEN_XML, WEATHER
-from tests.support.fakes.simulation import Simulation, alone
-from tests.support.published import PUBLISHED, published
+from testbed.fakes.dialects import QWEN_XML, WEATHER
+from testbed.fakes.simulation import Simulation, alone
+from testbed.published import PUBLISHED, published
 
 STAND_IN = "stand-in"
 TOOLS = [Tool("weather", "Forecasts.", WEATHER)]

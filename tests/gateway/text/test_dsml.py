@@ -8,7 +8,7 @@ from gateway.text.chat import Tool
 from gateway.text.control_tokens import ControlTokenGuard
 from gateway.text.markup import DSML
 from gateway.text.tokenizer import tokenizer_from_gguf
-from tests.support.fakes.families import FAMILIES, parsed, read
+from testbed.fakes.families import FAMILIES, parsed, read
 
 DIALECTS = [FAMILIES["deepseek-v4"], FAMILIES["deepseek-v4.1"]]
 EITHER = {"type": ["string", "integer", "null"]}

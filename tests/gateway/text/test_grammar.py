@@ -23,10 +23,10 @@ from gateway.text.lark import LarkBuilder
 from gateway.text.reply import Call, joined
 from gateway.text.tool_calls.grammar import CallGrammar
 from gateway.text.tool_calls.string_formats import STRING_FORMATS
-from tests.support.fakes import dialects
-from tests.support.fakes.dialects import END, QWEN_JSON, QWEN_XML, WEATHER
-from tests.support.fakes.families import FAMILIES, each_family, parsed
-from tests.support.fakes.scripted import Babbler, allowed_tokens
+from testbed.fakes import dialects
+from testbed.fakes.dialects import END, QWEN_JSON, QWEN_XML, WEATHER
+from testbed.fakes.families import FAMILIES, each_family, parsed
+from testbed.fakes.scripted import Babbler, allowed_tokens
 
 HI = [Message("user", "Hi")]
 # One for each way in which arguments are written.

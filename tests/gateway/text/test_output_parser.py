@@ -16,8 +16,8 @@ from gateway.text.output_parser import OutputParser
 from gateway.text.reply import Syntax
 from gateway.text.text_parser import TextParser
 from gateway.text.tool_calls.formats import TOOL_FORMATS, find_tool_format
-from tests.support.fakes.families import FAMILIES, TYPED, each_family, parsed, parts, read
-from tests.support.models.hub import GRANITE
+from testbed.fakes.families import FAMILIES, TYPED, each_family, parsed, parts, read
+from testbed.models.hub import GRANITE
 
 TOOLS = [Tool("f", None, TYPED)]
 QWEN, HARMONY = FAMILIES["qwen3.5"], FAMILIES["gpt-oss"]

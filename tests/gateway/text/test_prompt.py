@@ -17,10 +17,10 @@ from gateway.text.chat_template import ChatTemplate
 from gateway.text.codec import Codec, load_codec
 from gateway.text.prompt import chat_prompt
 from gateway.text.tokenizer import encode, tokenizer_from_gguf
-from tests.support.fakes.dialects import DIALECTS, QWEN_JSON, QWEN_XML, WEATHER
-from tests.support.fakes.families import FAMILIES, parsed
-from tests.support.models.hub import GRANITE
-from tests.support.models.tiny import write_gguf
+from testbed.fakes.dialects import DIALECTS, QWEN_JSON, QWEN_XML, WEATHER
+from testbed.fakes.families import FAMILIES, parsed
+from testbed.models.hub import GRANITE
+from testbed.models.tiny import write_gguf
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 2**20

@@ -9,7 +9,7 @@ import pytest
 from gateway.text import rendering
 from gateway.text.chat_template import ChatTemplate
 from gateway.text.sandbox import Sandbox
-from tests.support.published import PUBLISHED, published
+from testbed.published import PUBLISHED, published
 
 SHOW = "{{ m.role }}:{{ m.content }}{{ m.tool_calls | default([]) | tojson }};"
 NS = "{% set ns = namespace(n=0, last=none) %}"

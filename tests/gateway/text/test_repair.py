@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gateway.text.chat import Tool
 from gateway.text.text_parser import TextParser
-from tests.support.fakes.families import FAMILIES, TYPED, each_family, parsed, parts, read
+from testbed.fakes.families import FAMILIES, TYPED, each_family, parsed, parts, read
 
 TOOLS = [Tool("weather", None, TYPED), Tool("clock")]
 QWEN_XML, QWEN_JSON, GLM = FAMILIES["qwen3.5"], FAMILIES["qwen3"], FAMILIES["glm-4.7"]

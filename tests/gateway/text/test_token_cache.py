@@ -13,9 +13,9 @@ from evener.errors import ContextError, InputError
 from gateway.text.control_tokens import ControlTokenGuard
 from gateway.text.token_cache import TokenCache
 from gateway.text.tokenizer import tokenizer_from_gguf
-from tests.support.fakes.dialects import QWEN_JSON
-from tests.support.models.hub import GRANITE
-from tests.support.published import llama_cpp_models
+from testbed.fakes.dialects import QWEN_JSON
+from testbed.models.hub import GRANITE
+from testbed.published import llama_cpp_models
 
 CONTEXT = 2**20
 WORDS = [

@@ -13,8 +13,8 @@ from gateway.text.grammar import GrammarCompiler
 from gateway.text.output_parser import OutputParser
 from gateway.text.reply import Syntax
 from gateway.text.tokenizer import tokenizer_from_gguf
-from tests.support.fakes.scripted import allowed_tokens
-from tests.support.models.tiny import byte_tokenizer
+from testbed.fakes.scripted import allowed_tokens
+from testbed.models.tiny import byte_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALPHABET = "ab \né你😀"

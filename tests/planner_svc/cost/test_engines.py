@@ -6,7 +6,7 @@ import pytest
 
 from evener.errors import InputError
 from evener.planning.work import touched_experts
-from tests.support.machines import BIG, GRANITE, best, cpus, model_of, ranked, rig
+from testbed.machines import BIG, GRANITE, best, cpus, model_of, ranked, rig
 
 X16 = {"name": "RTX 3090", "pcie_gen": 4, "pcie_width": 16}
 X4 = {"name": "RTX 3060", "pcie_gen": 4, "pcie_width": 4}

@@ -7,7 +7,7 @@ import pytest
 
 from evener.planning.memory import GIB, hand_off_bytes_per_token
 from evener.planning.prefill_layout import staging_stack_bytes
-from tests.support.machines import BIG, GRANITE, best, cpus, model_of, ranked, rig
+from testbed.machines import BIG, GRANITE, best, cpus, model_of, ranked, rig
 
 FLASH_NEXT = model_of(48)
 STACK_BYTES = staging_stack_bytes(GRANITE)

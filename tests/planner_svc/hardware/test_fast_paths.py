@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.machines import best, rig
+from testbed.machines import best, rig
 
 TIMED = {"prompt_gflops": 20_000, "decode_gbps": 600, "layer_ms": 0.07, "break_ms": 0.05}
 

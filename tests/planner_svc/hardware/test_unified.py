@@ -1,5 +1,5 @@
 from evener.planning.inventory import Device, Host, Inventory
-from tests.support.machines import GRANITE, best
+from testbed.machines import GRANITE, best
 
 
 def test_a_card_that_offers_all_of_the_hosts_ram_leaves_room_for_conversations():

@@ -23,8 +23,8 @@ from planner_svc.planner import rank
 from planner_svc.request import make_problem
 from planner_svc.search import branch_and_bound
 from planner_svc.search.goal import Placement
+from testbed.machines import model_of, unequal_cards
 from tests.planner_svc.search.strategies import requests
-from tests.support.machines import model_of, unequal_cards
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 TIE = 1 + 1e-6

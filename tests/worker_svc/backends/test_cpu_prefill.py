@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from evener.ggml import lib
-from tests.support.models.random_gguf import FAMILY_CONFIGS
-from tests.support.stages import Stages, family_model, prompt
+from testbed.models.random_gguf import FAMILY_CONFIGS
+from testbed.stages import Stages, family_model, prompt
 from worker_svc.backends.ggml import cpu_prefill, moe, torch_kernels
 from worker_svc.backends.ggml.weights import load_weights
 from worker_svc.hardware.devices import Cpu

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from evener.ggml import Type
-from tests.support import cuda_rules
+from testbed import cuda_rules
 from worker_svc.backends.ggml.emulated import EmulatedCard
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.tensor import TensorLayout

@@ -15,10 +15,10 @@ from evener.models.cache_spec import MAX_UNDONE_TOKENS
 from evener.pipeline.step import Copy, Free
 from evener.planning.memory import stage_memory
 from evener.planning.plan import MAX_DRAFTS
-from tests.support.libllama import errors_beside_libllama, llama_logits
-from tests.support.models.deepseek import as_published
-from tests.support.models.settings import settings_of
-from tests.support.stages import Stages, assert_matches, family_model, rewritten
+from testbed.libllama import errors_beside_libllama, llama_logits
+from testbed.models.deepseek import as_published
+from testbed.models.settings import settings_of
+from testbed.stages import Stages, assert_matches, family_model, rewritten
 from worker_svc.backends.ggml.weights import load_weights
 from worker_svc.hardware.devices import Cpu, TorchDevice
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evener.checkpoint.open_files import OpenFile
-from tests.support.file_cache import cached_bytes, skip_without_a_disk
-from tests.support.stages import Stages, family_model, prompt
+from testbed.file_cache import cached_bytes, skip_without_a_disk
+from testbed.stages import Stages, family_model, prompt
 from worker_svc.backends import storage
 from worker_svc.backends.disk import BLOCK_BYTES, Disk, Read, drop_from_file_cache, placed_like
 from worker_svc.hardware.devices import Cpu

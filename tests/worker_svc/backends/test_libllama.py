@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.support.libllama import errors_beside_libllama
-from tests.support.models.random_gguf import FAMILY_CONFIGS
-from tests.support.stages import family_model, rewritten, with_scales
+from testbed.libllama import errors_beside_libllama
+from testbed.models.random_gguf import FAMILY_CONFIGS
+from testbed.stages import family_model, rewritten, with_scales
 
 NO_SCALING = {"rope.scaling.type": None, "rope.scaling.factor": None}
 

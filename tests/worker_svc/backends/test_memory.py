@@ -16,9 +16,9 @@ from evener.pipeline.step import Lane, Row, Sampling, Step
 from evener.planning import memory
 from evener.planning.memory import GIB, kv_capacity, stage_memory
 from evener.planning.prefill_layout import max_unstaged_tokens
-from tests.support import cuda_rules
-from tests.support.models.random_gguf import FAMILY_CONFIGS, WIDE, WIDE_FORMATS
-from tests.support.stages import Stages, expert_bytes, family_model, finish, prompt
+from testbed import cuda_rules
+from testbed.models.random_gguf import FAMILY_CONFIGS, WIDE, WIDE_FORMATS
+from testbed.stages import Stages, expert_bytes, family_model, finish, prompt
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.disk import Disk
 from worker_svc.backends.ggml import tensor

@@ -9,8 +9,8 @@ import pytest
 from evener.checkpoint import open_checkpoint
 from evener.models import FAMILIES
 from evener.pipeline.step import Copy, Free, Lane, Row, Sampling, Step
-from tests.support.models.settings import OPTIONS, VARIANTS
-from tests.support.stages import Stages, assert_matches, finish, relative_error, step_of
+from testbed.models.settings import OPTIONS, VARIANTS
+from testbed.stages import Stages, assert_matches, finish, relative_error, step_of
 from worker_svc.backends.ggml import attention, weights
 from worker_svc.hardware.devices import Cpu, TorchDevice
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from evener.ggml import PREC_Q8, lib
-from tests.support.stages import Stages, family_model, relative_error, rewritten
+from testbed.stages import Stages, family_model, relative_error, rewritten
 from worker_svc.hardware.devices import Cpu, Gpu
 
 

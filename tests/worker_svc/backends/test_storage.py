@@ -5,8 +5,8 @@ import pytest
 
 from evener.checkpoint.safetensors import Safetensors
 from evener.errors import InputError
+from testbed.stages import Stages, family_model, prompt
 from tests.promises.samples import write_model
-from tests.support.stages import Stages, family_model, prompt
 from worker_svc.backends.storage import map_bytes, read_bytes
 from worker_svc.hardware.devices import Cpu
 

@@ -53,7 +53,7 @@ def test_the_first_guess_follows_the_latest_of_the_longest_matches(tokens):
         for length in range(1, min(end, 16) + 1)
         if tokens[end - length : end] == tokens[-length:]
     ]
-    guesses = LookupDrafter(array("I", tokens)).guesses(1)
+    guesses = LookupDrafter(array("I", tokens)).propose(1)
     assert [guess.token for guess in guesses] == ([tokens[max(matches)[1]]] if matches else [])
 
 
@@ -65,7 +65,7 @@ def test_a_rewrite_with_edits_is_found_far_back_in_a_long_prompt():
 
 
 def test_a_loop_shorter_than_the_window_fills_it():
-    guesses = LookupDrafter(array("I", [1, 2] * 9)).guesses(5)
+    guesses = LookupDrafter(array("I", [1, 2] * 9)).propose(5)
     assert [guess.token for guess in guesses] == [1, 2, 1, 2, 1]
 
 
@@ -79,6 +79,6 @@ def test_it_backs_off_from_long_matches_that_keep_failing():
     drafter, counts = LookupDrafter(tokens), []
     for other in range(100, 120):
         tokens.extend([other, *range(1, 9)])
-        chances = [guess.acceptance for guess in drafter.guesses(4)]
+        chances = [guess.acceptance for guess in drafter.propose(4)]
         counts += DraftPolicy(4, COST, 0).choose([chances], [4]).depths
     assert counts[1] and not any(counts[4:])

@@ -8,9 +8,9 @@ import pytest
 from evener.models import FAMILIES
 from evener.pipeline.step import Row, Sampling
 from evener.planning.drafts import pruned_head
-from tests.support.draft_passes import DRAFTS, PASSES, draft_passes
-from tests.support.libllama import llama_draft_logits
-from tests.support.stages import Stages, family_model, prompt, step_of
+from testbed.draft_passes import DRAFTS, PASSES, draft_passes
+from testbed.libllama import llama_draft_logits
+from testbed.stages import Stages, family_model, prompt, step_of
 from worker_svc.backends.ggml.moe import ResidentExperts
 from worker_svc.backends.interface import MAX_CANDIDATES, NO_TOKEN
 from worker_svc.drafting.mtp import MtpDrafter

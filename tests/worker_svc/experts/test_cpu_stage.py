@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from evener.pipeline.step import Lane, Row, Step
-from tests.support.stages import Stages, assert_matches, expert_bytes, family_model, finish, prompt
+from testbed.stages import Stages, assert_matches, expert_bytes, family_model, finish, prompt
 from worker_svc.backends.disk import Disk
 from worker_svc.backends.ggml.experts.cpu_stage import TieredExperts
 from worker_svc.hardware.devices import Cpu

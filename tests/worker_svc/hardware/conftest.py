@@ -1,1 +1,1 @@
-from tests.support.fakes.cards import rig as rig
+from testbed.fakes.cards import rig as rig

@@ -14,7 +14,7 @@ import structlog
 from evener.checkpoint import open_checkpoint
 from evener.errors import InputError
 from evener.pipeline.step import Copy, Forget, Lane, Load, Save, Step
-from tests.support.stages import Stages, family_model, prompt, spec_for
+from testbed.stages import Stages, family_model, prompt, spec_for
 from worker_svc.hardware.devices import Cpu, Gpu
 from worker_svc.kv import disk_cache
 from worker_svc.kv.files import UnnamedFiles

@@ -5,7 +5,7 @@ import pytest
 
 from evener.errors import InputError
 from evener.pipeline.step import Save
-from tests.support.stages import Stages, assert_matches, family_model, finish, prompt, step_of
+from testbed.stages import Stages, assert_matches, family_model, finish, prompt, step_of
 from worker_svc.hardware.devices import Cpu
 
 TEXT = prompt(12)

@@ -2,7 +2,7 @@ import pytest
 
 from evener.checkpoint import open_checkpoint
 from evener.planning.work import kv_read_bytes, plain_layers, touched_experts
-from tests.support.models.random_gguf import FAMILY_CONFIGS, write_model
+from testbed.models.random_gguf import FAMILY_CONFIGS, write_model
 from worker_svc.backends.ggml.weights import load_weights
 from worker_svc.hardware.devices import Cpu, Gpu
 from worker_svc.probe import sample, speeds

@@ -100,6 +100,12 @@ def test_hip_is_built_for_one_architecture_and_the_users_options_come_last(sourc
     assert settings["CMAKE_BUILD_TYPE"] == "Debug"
 
 
+def test_options_with_an_open_quote_are_refused_by_name(source, monkeypatch):
+    monkeypatch.setenv("EVENER_CMAKE_ARGS", "'-DA=b")
+    with pytest.raises(EvenerError, match=r"EVENER_CMAKE_ARGS .* closing quotation"):
+        steps_of(Recipe(Module("vulkan")))
+
+
 @pytest.mark.parametrize(
     "change", [{"version": 3}, {"source_sha256": "0" * 64}, {"bytes": 1}, "{", "[]", None]
 )

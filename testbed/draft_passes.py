@@ -1,7 +1,7 @@
 """Drives a stage's draft layer through windows of several shapes."""
 
 from evener.pipeline.step import Row, Sampled, Sampling
-from tests.support.stages import step_of
+from testbed.stages import step_of
 
 PASSES = 3
 DRAFTS = (11, 12)  # fixed, so that a later pass does not depend on how an earlier one rounded

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from evener.checkpoint.disk_cache import cache_dir
-from tests.support.fakes.families import FAMILIES
+from testbed.fakes.families import FAMILIES
 from worker_svc.setup.source import llama_cpp_source
 
 PUBLISHED = {name: family for family in FAMILIES.values() for name in family.published}

@@ -13,8 +13,8 @@ from evener.checkpoint.hf import Published
 from evener.models import FAMILIES, config_for
 from evener.models.config import Config
 from evener.models.layers.latent_attention import LatentSettings
-from tests.support.models import deepseek
-from tests.support.models.settings import settings_of
+from testbed.models import deepseek
+from testbed.models.settings import settings_of
 from worker_svc.probe.random_model import FLASH_NEXT_SIZES, tensor_table, write_random_model
 
 # Four of Qwen3.8-Flash-Next's layers, with a smaller vocabulary and n-gram table.

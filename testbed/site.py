@@ -10,7 +10,7 @@ from gateway.engine.input_processor import GenerateRequest
 from gateway.scheduler.scheduler import Policy
 from gateway.settings import Intervals, Settings
 from planner_svc.service import planner_server
-from tests.support.servers import free_port
+from testbed.servers import free_port
 
 # Its draws depend on their positions, and its penalty on where the prompt ends.
 LONG = GenerateRequest([5, 6, 7], 80, 1, top_k=4, seed=1, ignore_eos=True, frequency_penalty=0.5)

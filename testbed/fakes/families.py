@@ -17,7 +17,7 @@ from gateway.text.reasoning import THINK, find_reasoning_format
 from gateway.text.reply import Call, Syntax, joined
 from gateway.text.text_parser import TextParser
 from gateway.text.tool_calls.formats import TOOL_FORMATS, ToolFormat
-from tests.support.fakes.dialects import Dialect
+from testbed.fakes.dialects import Dialect
 
 _FORMATS = {format.name: format for format in TOOL_FORMATS}
 

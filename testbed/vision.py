@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from evener.pipeline.images import ImagePart, image_tokens, is_image
-from tests.support.models.tiny import SPECIAL, TEMPLATE, byte_tokenizer
+from testbed.models.tiny import SPECIAL, TEMPLATE, byte_tokenizer
 
 # What starts an image, stands for one of its tokens and ends it, from id 258 on.
 _QWEN_MARKERS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]

@@ -26,8 +26,8 @@ from gateway.scheduler.scheduler import Policy
 from gateway.server import open_gateway
 from gateway.settings import Settings
 from planner_svc.service import planner_server
-from tests.support.fakes.dialects import END, VOCABULARY
-from tests.support.waiting import eventually
+from testbed.fakes.dialects import END, VOCABULARY
+from testbed.waiting import eventually
 from worker_svc.vision.pixels import decode
 
 HIDDEN = 64

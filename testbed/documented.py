@@ -4,7 +4,7 @@ import re
 import string
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 KEY = "example-key"
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from evener.planning import memory
 from evener.planning.memory import GIB, stage_memory
-from tests.support.stages import expert_bytes
+from testbed.stages import expert_bytes
 from worker_svc.meter import Meter
 
 

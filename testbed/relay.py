@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from tests.support.servers import free_port
+from testbed.servers import free_port
 
 
 class Relay:

@@ -13,7 +13,7 @@ LAST_WORDS = "an illegal memory access was encountered"
 def environment():
     """Workers that start with this obey those signals, however they are started."""
     folder = Path(__file__).parent
-    return os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{folder.parents[2]}"}
+    return os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{folder.parents[1]}"}
 
 
 def install():

@@ -14,9 +14,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from evener.checkpoint import open_checkpoint
-from tests.support.models.deepseek import TinyGguf, random_config
-from tests.support.models.random_gguf import write_model
-from tests.support.models.settings import settings_of
+from testbed.models.deepseek import TinyGguf, random_config
+from testbed.models.random_gguf import write_model
+from testbed.models.settings import settings_of
 from worker_svc.backends.storage import read_bytes
 
 SPECIAL = ["<|end|>", "<|role|>"]

@@ -6,9 +6,9 @@ from unittest import mock
 
 import numpy as np
 
-from tests.support.choices import FollowingOps
-from tests.support.draft_passes import draft_passes
-from tests.support.stages import Stages, finish, prompt
+from testbed.choices import FollowingOps
+from testbed.draft_passes import draft_passes
+from testbed.stages import Stages, finish, prompt
 from worker_svc.backends import reference
 
 # These bound the error of each token's logits, as a share of their norm. The coarsest rounding in

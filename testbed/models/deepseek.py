@@ -94,7 +94,7 @@ class TinyGguf:
     path: Path
 
     def logits(self, tokens):
-        from tests.support.libllama import llama_logits  # that module imports this one
+        from testbed.libllama import llama_logits  # that module imports this one
 
         return torch.from_numpy(llama_logits(self.path, list(tokens)))
 

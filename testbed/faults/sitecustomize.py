@@ -1,6 +1,6 @@
 import sys
 
 if "worker" in sys.orig_argv:
-    from tests.support import faults
+    from testbed import faults
 
     faults.install()

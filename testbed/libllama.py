@@ -6,7 +6,7 @@ import re
 import llama_cpp
 import numpy as np
 
-from tests.support.stages import Stages, prompt
+from testbed.stages import Stages, prompt
 from worker_svc.hardware.devices import Cpu
 
 PROMPT, DECODED = 60, 8

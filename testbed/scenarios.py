@@ -11,7 +11,7 @@ from evener.pipeline.step import Step
 from gateway.scheduler.kv_manager import Capacity
 from gateway.scheduler.pieces import Boundary, SplitPiece, piece_tokens
 from gateway.scheduler.scheduler import Policy
-from tests.support.fakes.simulation import VOCABULARY, Reply, Simulation
+from testbed.fakes.simulation import VOCABULARY, Reply, Simulation
 
 PREFILL_TOKENS = 4096
 

@@ -13,7 +13,7 @@ from evener.checkpoint.gguf_file import TensorInfo, read_header
 from evener.models import config_for
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Copy, Lane, Row, Step
-from tests.support.models.random_gguf import FAMILY_CONFIGS, write_model
+from testbed.models.random_gguf import FAMILY_CONFIGS, write_model
 from worker_svc.backends.interface import finish as finish
 from worker_svc.backends.storage import read_bytes
 from worker_svc.hardware.devices import TorchDevice

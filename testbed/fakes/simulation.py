@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_pass
+from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_iteration
 from evener.pipeline.places import PlaceLedger
 from evener.pipeline.step import (
     Copy,
@@ -284,7 +284,7 @@ class Simulation:
         drafts = self._propose(draws) if step.lane is Lane.DECODE else ()
         self._recalled_id = step.id if step.recalls else self._recalled_id
         if continues := step.id > self._recalled_id and may_continue(step, draws):
-            again = next_pass(step, draws, drafts)
+            again = next_iteration(step, draws, drafts)
             self._arrive(0, again, [row.tokens for row in again.rows])
         sampled = tuple(itertools.chain(*draws))
         report = StepReport(

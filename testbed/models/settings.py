@@ -1,6 +1,6 @@
 """Each family's tiny config, in the words of transformers."""
 
-from tests.support.models.deepseek import TINY_V4, TINY_V41
+from testbed.models.deepseek import TINY_V4, TINY_V41
 
 COMMON = {
     "vocab_size": 258,

@@ -1,0 +1,1 @@
+"""Tests and benchmarks share these real servers, tiny models and stand-ins."""

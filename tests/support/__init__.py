@@ -1,1 +1,0 @@
-"""What tests and benchmarks share: real servers, tiny models and stand-ins."""
