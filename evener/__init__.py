@@ -1,3 +1,3 @@
-"""What all of Evener's services share. Every module but `evener.v1` is internal."""
+"""All of Evener's services share this package. Every module but `evener.v1` is internal."""
 
 __version__ = "0.1.0"

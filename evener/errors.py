@@ -1,4 +1,4 @@
-"""Failures that a user can act on.
+"""These errors report failures that a user can act on.
 
 Each message says what was wrong, with the numbers, and what to do. The command line prints it
 without a traceback, and the gRPC and REST edges map its class to a status. Anything else is a bug.

@@ -1,4 +1,4 @@
-"""The functions of ggml that Evener calls, from the libraries that llama-cpp-python ships.
+"""Bind the ggml functions that Evener calls, in the libraries that llama-cpp-python ships.
 
 `lib.mul_mat` is `ggml_mul_mat`. Pointers are plain integers, and null is None. A test holds every
 signature, struct and constant here to ggml's headers.

@@ -1,4 +1,4 @@
-"""Structured logs on standard error. A bound `request_id` follows a request across services."""
+"""Write structured logs to standard error. A `request_id` follows a request across services."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""Reads what users write, as text files and as dataclasses, with errors that name the fault."""
+"""Read what users write, as text files and as dataclasses, with errors that name the fault."""
 
 import dataclasses
 import difflib

@@ -1,4 +1,4 @@
-"""Numbers of tokens as people write them."""
+"""Read a number of tokens as people write it, such as `128k`."""
 
 import re
 

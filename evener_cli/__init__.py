@@ -1,1 +1,1 @@
-"""The `evener` command."""
+"""This package is the `evener` command."""

@@ -1,4 +1,4 @@
-"""The subcommands of `evener`. Each imports its service only when it runs."""
+"""Register the subcommands of `evener`. Each imports its service only when it runs."""
 
 import difflib
 import os

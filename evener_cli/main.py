@@ -1,4 +1,4 @@
-"""The `evener` command. It sets up its process before anything slow is imported."""
+"""Start the `evener` command, and set up its process before anything slow is imported."""
 
 import io
 import resource

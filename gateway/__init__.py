@@ -1,4 +1,4 @@
-"""The gateway: it takes clients' requests, and runs them on a pipeline of workers.
+"""The gateway takes clients' requests, and runs them on a pipeline of workers.
 
 Each package imports only those below it:
 

@@ -1,4 +1,4 @@
-"""Runs a gateway: its engine, its REST routes and its gRPC service."""
+"""Run a gateway: its engine, its REST routes and its gRPC service."""
 
 import asyncio
 import contextlib

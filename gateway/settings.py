@@ -1,4 +1,4 @@
-"""Everything that a gateway is started with."""
+"""These settings hold everything that a gateway is started with."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""Every number in the physical cost model that is not a fact about a model, machine or engine."""
+"""The physical cost model keeps here each number that is no fact of a model, machine or engine."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The contexts that the planner chooses: the default one, and that of `--context max`."""
+"""Choose the context length, both by default and for `--context max`."""
 
 import bisect
 import dataclasses

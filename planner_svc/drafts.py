@@ -1,4 +1,4 @@
-"""Speculative decoding: what drafts cost a placement, and whether `--spec auto` wants them."""
+"""Price speculative decoding on a placement, and decide whether `--spec auto` turns it on."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""Where the vision encoder runs: on a card if that costs little, and else on a host's CPU."""
+"""The vision encoder runs on a card if that costs little, and otherwise on a host's CPU."""
 
 import dataclasses
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The default `--kv-tokens`: every slot's context, or as much of that as fits well."""
+"""`--kv-tokens` defaults to every slot's context, or to as much of that as fits well."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""Why a plan does without a device."""
+"""Explain why a plan does without a device."""
 
 import math
 from collections.abc import Collection, Iterator

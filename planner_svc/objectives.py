@@ -1,4 +1,4 @@
-"""The four objectives, each as one or two searches.
+"""Each of the four objectives is one or two searches.
 
 decode       The least sum of the stages' times for a decode step.
 prompt       The fastest prefill, which the slowest stage mostly sets.

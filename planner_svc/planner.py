@@ -1,4 +1,4 @@
-"""A plan request in, ranked plans out."""
+"""Turn a plan request into ranked plans."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Shares out each host's RAM among its stages, and says what more of it would give."""
+"""Share out each host's RAM among its stages, and say what more of it would give."""
 
 import dataclasses
 import math

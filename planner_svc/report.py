@@ -1,4 +1,4 @@
-"""What the planner says: a placement as a plan, advice, warnings, and why nothing fits."""
+"""Write the planner's answer: each placement as a plan, advice, warnings, or why nothing fits."""
 
 import dataclasses
 import math

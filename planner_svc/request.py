@@ -1,4 +1,4 @@
-"""Checks a plan request and resolves its defaults."""
+"""Check a plan request and resolve its defaults."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""The Planner service: a thin shell around `rank`."""
+"""The Planner gRPC service is a thin shell around `rank`."""
 
 import asyncio
 import dataclasses

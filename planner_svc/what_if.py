@@ -1,4 +1,4 @@
-"""The same request on the rig as it is, to set beside a what-if."""
+"""Plan the same request on the rig as it is, to set beside a what-if."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""The one thread that touches the device, as the event loop sees it."""
+"""The event loop reaches the one thread that touches the device through this handle."""
 
 import asyncio
 import contextvars

@@ -1,4 +1,4 @@
-"""Keeps a worker's CPU threads to the cores that other programs leave free.
+"""Keep a worker's CPU threads to the cores that other programs leave free.
 
 ggml's threads meet at a barrier after each operation, and spin there. If one of them has to wait
 for a core, all wait, at each of a token's thousand barriers: one busy process beside two threads

@@ -1,4 +1,4 @@
-"""The DRY ("don't repeat yourself") penalty, on tokens that would extend a repeated sequence."""
+"""The DRY ("don't repeat yourself") penalty falls on tokens that would extend a repetition."""
 
 import math
 from collections.abc import Iterable

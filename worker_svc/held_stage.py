@@ -1,4 +1,4 @@
-"""A stage's life on a worker, from its loading until the gateway's call ends."""
+"""A worker holds a stage from its loading until the gateway's call ends."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence

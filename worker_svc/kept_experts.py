@@ -1,4 +1,4 @@
-"""Keeps a stage's experts in RAM while the split moves, for the stage that follows it."""
+"""Keep a stage's experts in RAM while the split moves, for the stage that follows it."""
 
 import asyncio
 

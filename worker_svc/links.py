@@ -1,4 +1,4 @@
-"""Carries steps from one worker's compute thread to another worker.
+"""Carry steps from one worker's compute thread to another worker.
 
 Between hosts that is the Feed call. On one host it is a Unix socket that lives as long as a
 LocalFeed call, which still does the authenticating, the keepalive and the reporting of errors.

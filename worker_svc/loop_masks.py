@@ -1,4 +1,4 @@
-"""Makes grammar masks on the last stage, so that a grammar need not end a multi-step decode.
+"""Make grammar masks on the last stage, so that a grammar need not end a multi-step decode.
 
 The gateway masks the first iteration, and checks every token that it is told of. Wherever the stage
 cannot make a mask it stops iterating, and the gateway decides what that means for the request.

@@ -1,4 +1,4 @@
-"""Counts where a stage's time and bytes go, under the names of `StepReport`'s fields."""
+"""Count where a stage's time and bytes go, under the names of `StepReport`'s fields."""
 
 import time
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Runs steps on one stage's layers: commands, then the forward pass, then sampling."""
+"""Run steps on one stage's layers: commands, then the forward pass, then sampling."""
 
 import dataclasses
 import threading

@@ -1,4 +1,4 @@
-"""Samples tokens from logits.
+"""Sample tokens from logits.
 
 A vocabulary may have a quarter of a million tokens, so a draw never sorts it or sums along it:
 every pass over all of it is one that NumPy vectorises.

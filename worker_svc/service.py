@@ -1,4 +1,4 @@
-"""The Worker servicer: gRPC on the event loop, and one thread that loads and computes."""
+"""The Worker service answers gRPC on the event loop, while one thread loads and computes."""
 
 import asyncio
 import functools

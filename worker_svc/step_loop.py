@@ -1,4 +1,4 @@
-"""The compute thread's loop, which advances the most urgent step by a layer and times it."""
+"""The compute thread's loop advances the most urgent step by a layer, and times it."""
 
 import itertools
 import threading

@@ -1,4 +1,4 @@
-"""The samplers that rule tokens out by their probabilities: typical, top-p, min-p and XTC."""
+"""The typical, top-p, min-p and XTC samplers rule tokens out by their probabilities."""
 
 import numpy as np
 from numpy.typing import NDArray

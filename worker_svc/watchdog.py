@@ -1,4 +1,4 @@
-"""Notices a compute thread that has stopped making progress.
+"""Notice a compute thread that has stopped making progress.
 
 A hung card still answers pings, since gRPC's own threads do that. So the thread says when it starts
 each layer, and the event loop checks that it ends in time.

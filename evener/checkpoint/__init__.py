@@ -1,4 +1,4 @@
-"""Checkpoints. Workers run GGUF; a safetensors model is converted to it on first load."""
+"""Open checkpoints. Workers run GGUF, so a safetensors model is converted on first load."""
 
 import dataclasses
 from collections.abc import Callable, Mapping

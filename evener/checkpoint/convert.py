@@ -1,4 +1,4 @@
-"""Quantises a safetensors folder into a GGUF file, once, and keeps it in the cache."""
+"""Quantise a safetensors folder into a GGUF file, once, and keep it in the cache."""
 
 import contextlib
 import glob

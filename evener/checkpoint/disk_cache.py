@@ -1,4 +1,4 @@
-"""Where Evener keeps what it can rebuild, and how it writes there."""
+"""Evener keeps the files that it can rebuild in one cache folder."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Finds a model's own draft layer (MTP): in its GGUF, in a side file, or in its safetensors."""
+"""Find a model's own draft layer (MTP): in its GGUF, in a side file, or in its safetensors."""
 
 import contextlib
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Tells checkpoints apart: cheaply for two hosts, and by every byte for stored conversations.
+"""Tell checkpoints apart: cheaply for two hosts, and by every byte for stored conversations.
 
 A fingerprint catches mistakes, such as a fine-tune or an older upload under the same name, and not
 forgeries. Stored conversations of the first release are known by its `structure` and `weights`, so

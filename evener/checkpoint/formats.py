@@ -1,4 +1,4 @@
-"""GGUF's block formats, and the ones that safetensors weights are quantised into."""
+"""Describe GGUF's block formats, and choose those that safetensors weights are quantised into."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Reads the metadata and tensor table of a GGUF file or a sharded set, and never its weights.
+"""Read the metadata and tensor table of a GGUF file or a sharded set, and never its weights.
 
 The gguf package's reader takes seconds on a large vocabulary and stops at formats newer than it.
 """

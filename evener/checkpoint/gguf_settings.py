@@ -1,4 +1,4 @@
-"""A GGUF's family and config, as llama.cpp's loader reads them.
+"""Read a GGUF's family and config in the way that llama.cpp's loader does.
 
 A setting that changes the mathematics is honoured, or refused by name.
 """

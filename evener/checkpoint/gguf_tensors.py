@@ -1,4 +1,4 @@
-"""Matches a GGUF's tensors to those that its family expects, in any of the converter's layouts."""
+"""Match a GGUF's tensors to those that its family expects, in any of the converter's layouts."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""A transformers config, and the GGUF tensors that its model becomes."""
+"""Read a transformers config, and list the GGUF tensors that its model becomes."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Fetches no more than is needed from the Hugging Face hub, and nothing that is already here."""
+"""Fetch no more than is needed from the Hugging Face hub, and nothing that is already here."""
 
 import contextlib
 import errno

@@ -1,4 +1,4 @@
-"""Tokenises plain text with libllama, which knows the pre-tokenizer of every GGUF."""
+"""Tokenise plain text with libllama, which knows the pre-tokenizer of every GGUF."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""Finds what MODEL names: a GGUF file, a folder, or a model on the Hugging Face hub."""
+"""Find what MODEL names: a GGUF file, a folder, or a model on the Hugging Face hub."""
 
 import re
 from pathlib import Path

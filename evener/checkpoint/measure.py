@@ -1,4 +1,4 @@
-"""A model's shape, from its tensor table. GGUF names are uniform, so any family has one."""
+"""Work out a model's shape from its tensor table, whose names are alike in every family."""
 
 import math
 from collections import defaultdict

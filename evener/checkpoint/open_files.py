@@ -1,4 +1,4 @@
-"""A model's files, each opened once. Moving another file into the place of one changes nothing."""
+"""A model's files are opened once, so moving another file into the place of one changes nothing."""
 
 import os
 import weakref

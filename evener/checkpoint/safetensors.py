@@ -1,4 +1,4 @@
-"""Reads safetensors as f32, whether they are floats, FP8 with block scales, or MXFP4.
+"""Read safetensors as f32, whether they are floats, FP8 with block scales, or MXFP4.
 
 The safetensors package gives no offsets, which fingerprints need, and no BF16 without torch.
 """

@@ -1,4 +1,4 @@
-"""Model families, each written once over `ops.Ops`. Nothing here imports torch or ggml."""
+"""Each model family is written once, over `ops.Ops`. Nothing here imports torch or ggml."""
 
 from importlib import import_module
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a family is made of: blocks, which each declare their tensors, caches and forward pass."""
+"""A family is made of blocks, which each declare their tensors, caches and forward pass."""
 
 import dataclasses
 from abc import ABC, abstractmethod

@@ -1,4 +1,4 @@
-"""What a layer remembers of a conversation. The planner prices it, and back ends allocate it."""
+"""A cache spec says what a layer remembers. The planner prices it, and back ends allocate it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

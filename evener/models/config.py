@@ -1,4 +1,4 @@
-"""The settings that the whole engine needs, read from GGUF metadata or a transformers config.
+"""The settings that the whole engine needs come from GGUF metadata or a transformers config.
 
 Each part of a model, such as its attention, declares its own in a subclass beside its block. A
 family's config inherits from those of its parts.

@@ -1,4 +1,4 @@
-"""The part of a model that one stage holds."""
+"""A model slice is the part of a model that one stage holds."""
 
 import dataclasses
 import math

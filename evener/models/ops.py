@@ -1,4 +1,4 @@
-"""The operations that models are written in. Each back end implements them.
+"""Models are written in these operations, which each back end implements.
 
 Shapes are outermost first, as in torch. The first dimension is the step's tokens, of all its
 conversations in a row; operations that look back know each token's slot and position themselves.

@@ -1,4 +1,4 @@
-"""What a tensor is for, as its GGUF name tells. Those names are the same in every family."""
+"""A tensor's GGUF name tells what it is for. Those names are the same in every family."""
 
 import re
 from collections.abc import Mapping

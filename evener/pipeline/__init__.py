@@ -1,1 +1,1 @@
-"""What gateways and workers say to each other: stages, steps, and the order they go in."""
+"""Gateways and workers share these definitions of stages, steps, and the order that steps go in."""

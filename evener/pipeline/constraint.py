@@ -1,4 +1,4 @@
-"""Masks the tokens that would break a grammar, in the gateway and in a loop on the last stage."""
+"""Mask the tokens that would break a grammar, in the gateway and in a loop on the last stage."""
 
 import json
 import sys

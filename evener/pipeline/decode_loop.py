@@ -1,4 +1,4 @@
-"""Multi-step decode: the last stage resubmits a step to the first, without the gateway.
+"""In multi-step decode, the last stage resubmits a step to the first, without the gateway.
 
 The gateway grants each row a budget of tokens. It follows the iterations from their reports, with
 the same functions that the last stage makes them with.

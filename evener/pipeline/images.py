@@ -1,4 +1,4 @@
-"""Images as runs of token ids, so that every cache knows an image by its content.
+"""An image becomes a run of token ids, so that every cache knows it by its content.
 
 Each embedding of an image takes one *image token*: an id far beyond any vocabulary, whose low bits
 come from the image's digest. Its high bits say where in the image it is, so that positions and

@@ -1,4 +1,4 @@
-"""The pool of KV cache that the slots share. The gateway hands it out, and each stage lays it out.
+"""The slots share one pool of KV cache. The gateway hands it out, and each stage lays it out.
 
 A slot's *room* is the tokens that it may hold. On a stage it lies in an *extent* of adjacent rows,
 which is at least as long, so attention reads a conversation and nothing else.

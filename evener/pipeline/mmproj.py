@@ -1,4 +1,4 @@
-"""Finds a model's vision encoder, which llama.cpp keeps in an *mmproj* file, and sizes it."""
+"""Find a model's vision encoder, which llama.cpp keeps in an *mmproj* file, and size it."""
 
 import contextlib
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""A stage's one record of what each place holds: its tokens, recurrent state and snapshots.
+"""A stage records what it holds in each place, which is a slot or a parked conversation.
 
 Steps that touch the same place run in the order that they arrive. So a step is recorded as it
 arrives, and the record says what each place will hold once the steps so far have run.

@@ -1,4 +1,4 @@
-"""What the gateway asks a worker to hold. `worker.proto` documents each field."""
+"""A stage spec is what the gateway asks a worker to hold. `worker.proto` documents each field."""
 
 from dataclasses import dataclass
 from typing import get_args

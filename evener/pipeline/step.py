@@ -1,4 +1,4 @@
-"""A step: the unit of work that passes through the stages. `step.proto` documents each field.
+"""A step is the unit of work that passes through the stages. `step.proto` documents each field.
 
 A *place* holds one conversation's KV cache and recurrent state. Places below the slot count are
 the batch slots. The rest are *parked*: swapped out to host memory. A *stored* conversation is in

@@ -1,4 +1,4 @@
-"""Which waiting step goes next, on a connection or on a stage. Callers supply the time."""
+"""Decide which waiting step goes next, on a connection or on a stage. Callers supply the time."""
 
 from typing import Generic, TypeVar
 

@@ -1,4 +1,4 @@
-"""The gRPC stream that carries steps to a worker."""
+"""Send steps to a worker over one gRPC stream."""
 
 import asyncio
 from collections import deque

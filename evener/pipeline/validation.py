@@ -1,4 +1,4 @@
-"""Decides whether a stage can run a step, as the step arrives and before it changes anything."""
+"""Decide whether a stage can run a step, as the step arrives and before it changes anything."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Steps as bounded frames, and reports as messages."""
+"""Steps cross the network as frames of bounded size, and reports as protobuf messages."""
 
 import functools
 import math

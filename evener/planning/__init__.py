@@ -1,1 +1,1 @@
-"""The data of planning: hardware, model shapes, memory and plans."""
+"""Planning works on these records of hardware, model shapes, memory and plans."""

@@ -1,4 +1,4 @@
-"""The host memory that keeps conversations for reuse: the slots' snapshots, and parking.
+"""Size the host memory that keeps conversations for reuse, as snapshots and parked caches.
 
 The planner sets both budgets and counts them, and the gateway's scheduler keeps within them.
 """

@@ -1,4 +1,4 @@
-"""What the planner and the last stage must agree on about drafts."""
+"""The planner and the last stage must agree on these rules for draft tokens."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The names of the fast paths: ways of running a model that need our own kernels on the card."""
+"""Name the fast paths, which are ways of running a model that need our own kernels on the card."""
 
 from collections.abc import Collection
 

@@ -1,4 +1,4 @@
-"""What the fused kernels save. The probe and the planner share these figures."""
+"""Count the work that the fused kernels save. The probe and the planner share these figures."""
 
 from collections.abc import Collection
 

@@ -1,4 +1,4 @@
-"""The hosts and devices that a plan may use. A figure of None is unknown, never zero.
+"""An inventory lists the hosts and devices that a plan may use. None means unknown, never zero.
 
 The figures' bounds are wide enough for any real machine, and narrow enough to catch MiB given as
 GiB, or MHz as GHz.

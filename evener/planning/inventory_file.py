@@ -1,4 +1,4 @@
-"""An inventory from a file or a paste: JSON, YAML, or the output of a vendor's tool."""
+"""Read an inventory from a file or a paste, as JSON, YAML or the output of a vendor's tool."""
 
 import contextlib
 import json

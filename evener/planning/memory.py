@@ -1,4 +1,4 @@
-"""Memory accounting, shared by the planner that promises and the worker that allocates."""
+"""The planner, which promises memory, and the worker, which allocates it, share this accounting."""
 
 import math
 from collections.abc import Iterable

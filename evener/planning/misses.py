@@ -1,4 +1,4 @@
-"""How a decode step's expert-cache misses are shared between the PCIe link and the host's CPU."""
+"""Share a decode step's expert-cache misses between the PCIe link and the host's CPU."""
 
 WIDE_LINK_GBPS = 20.0  # a faster link does not make a miss weigh less
 

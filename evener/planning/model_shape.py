@@ -1,4 +1,4 @@
-"""What planning needs to know of a model: sizes and arithmetic, and nothing of its family."""
+"""A model's shape gives the planner its sizes and arithmetic, and nothing of its family."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The records of what is asked of the planner and what it answers, and their flags' parsers."""
+"""Define the planner's requests and answers, and parse the flags that fill them in."""
 
 import dataclasses
 import itertools

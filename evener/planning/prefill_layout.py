@@ -1,4 +1,4 @@
-"""How a card spends its room on a prefill. The planner prices this, and the worker does it.
+"""Lay out a prefill in a card's free memory. The planner prices this, and the worker does it.
 
 A chunk passes each layer in tiles of tokens. Larger tiles use a card better, and a staging stack
 holds one layer's experts, so that they cross the link once for all of a chunk's tiles.

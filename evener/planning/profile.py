@@ -1,4 +1,4 @@
-"""Timings and routing counts from serving a model. The gateway sends them with plan requests.
+"""A profile holds a served model's timings and routing counts, which go with plan requests.
 
 A profile holds measurements, not corrections, so it stays true when the cost model changes.
 """

@@ -1,4 +1,4 @@
-"""How a host's RAM is spent on weights. The planner prices this, and the workers do it."""
+"""Decide how a host's RAM is spent on weights. The planner prices this, and the workers do it."""
 
 from collections.abc import Sequence
 

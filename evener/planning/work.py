@@ -1,4 +1,4 @@
-"""What a layer does in a step. The probe turns its timings into rates by these same figures."""
+"""Count a layer's work in a step. The probe turns its timings into rates by the same figures."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""Model shapes that ship with Evener, named MODEL:QUANTISATION, for planning before a download."""
+"""Presets are built-in model shapes, named MODEL:QUANTISATION, for planning before a download."""
 
 import dataclasses
 import functools

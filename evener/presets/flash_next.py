@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash-Next's presets. Its published files have mixes of their own, listed by size."""
+"""Qwen3.8-Flash-Next's published files mix formats in their own ways, listed here by size."""
 
 import functools
 import tomllib

@@ -1,4 +1,4 @@
-"""The format that each tensor has in llama-quantize's usual mixes, such as Q4_K_M."""
+"""Give each tensor the format that it has in llama-quantize's usual mixes, such as Q4_K_M."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence

@@ -1,1 +1,1 @@
-"""gRPC between the services: servers, clients, credentials, addresses and message conversion."""
+"""The services talk gRPC through these servers, clients, credentials and message converters."""

@@ -1,4 +1,4 @@
-"""HOST:PORT addresses."""
+"""Parse and format HOST:PORT addresses."""
 
 import ipaddress
 import socket

@@ -1,4 +1,4 @@
-"""What a listener asks of its callers, and what a caller presents."""
+"""A listener demands credentials of its callers, and a caller presents them."""
 
 import secrets
 from collections.abc import Sequence

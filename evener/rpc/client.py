@@ -1,4 +1,4 @@
-"""Calling another service: channels that present credentials, and its errors raised as ours."""
+"""Call another service over a channel that presents credentials, and raise its errors as ours."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

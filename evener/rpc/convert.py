@@ -1,4 +1,4 @@
-"""Converts between frozen dataclasses and the protobuf messages with the same field names.
+"""Convert between frozen dataclasses and the protobuf messages with the same field names.
 
 None is an unset field, and a tuple is a repeated one. A repeated field cannot be unset, so an empty
 one reads as None where the dataclass allows that.

@@ -1,4 +1,4 @@
-"""Serving over gRPC: authentication, health, reflection, and errors as status codes."""
+"""Serve gRPC with authentication, health checks and reflection, and send errors as status codes."""
 
 import asyncio
 import contextlib

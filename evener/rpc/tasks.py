@@ -1,4 +1,4 @@
-"""Racing coroutines against each other."""
+"""Race coroutines against each other."""
 
 import asyncio
 from collections.abc import Awaitable

@@ -1,4 +1,4 @@
-"""What both ends of a call agree on: limits, keepalive, metadata keys and status codes."""
+"""Both ends of a call agree on these limits, keepalive settings, metadata keys and status codes."""
 
 import grpc
 

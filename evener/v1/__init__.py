@@ -1,1 +1,1 @@
-"""Stubs generated from `protos/evener/v1` by `make protos`."""
+"""`make protos` generates these stubs from `protos/evener/v1`."""

@@ -1,1 +1,1 @@
-"""`evener bench`: `trials` says what to run, `runner` runs it, and the rest show and keep it."""
+"""In `evener bench`, `trials` says what to run, `runner` runs it, and the rest show and keep it."""

@@ -1,4 +1,4 @@
-"""Results as a case in the format of the published sweeps, with nothing that names their owner."""
+"""Export results in the format of the published sweeps, with nothing that names their owner."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""`evener bench --plot`: measured and predicted speeds by depth, and for a sweep by split."""
+"""`evener bench --plot` draws measured and predicted speeds by depth, and for a sweep by split."""
 
 from pathlib import Path
 

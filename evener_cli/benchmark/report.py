@@ -1,4 +1,4 @@
-"""Measured speeds beside the predicted ones, for people."""
+"""Print the measured speeds beside the predicted ones."""
 
 from rich.console import Console
 from rich.text import Text

@@ -1,4 +1,4 @@
-"""Times trials through a gateway's own engine, which also records them in the model's profile."""
+"""Time trials through a gateway's own engine, which also records them in the model's profile."""
 
 import asyncio
 import dataclasses

@@ -1,4 +1,4 @@
-"""What `evener plan --calibrated` reads: the model's profile, and the rig last benched with it."""
+"""`evener plan --calibrated` reads the model's profile, and the rig last benchmarked with it."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""Which placements to time, at which depths, and what the planner predicts of each."""
+"""Choose which placements to time and at which depths, and ask the planner to predict each."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,1 +1,1 @@
-"""One file for each subcommand."""
+"""Each subcommand has a file here."""

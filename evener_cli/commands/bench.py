@@ -1,4 +1,4 @@
-"""`evener bench`: a model's measured speeds on this rig, beside the planner's predictions."""
+"""`evener bench` measures a model's speeds on this rig, beside the planner's predictions."""
 
 import dataclasses
 import json

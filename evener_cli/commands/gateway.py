@@ -1,4 +1,4 @@
-"""`evener gateway`."""
+"""`evener gateway` runs a gateway over workers that were started separately."""
 
 import gc
 import sys

@@ -1,4 +1,4 @@
-"""`evener health`: a probe for supervisors, which have no gRPC client of their own."""
+"""`evener health` checks a service for process supervisors, which have no gRPC client."""
 
 import asyncio
 from typing import Annotated

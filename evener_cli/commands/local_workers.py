@@ -1,4 +1,4 @@
-"""The workers that `serve` and `bench` start on this host, and what those need beforehand."""
+"""Prepare and start the workers that `serve` and `bench` run on this host."""
 
 from collections.abc import Callable, Sequence
 

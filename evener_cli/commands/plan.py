@@ -1,4 +1,4 @@
-"""`evener plan`: ranked splits, with no GPU, server or weights."""
+"""`evener plan` ranks splits, and needs no GPU, server or weights."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""`evener planner`."""
+"""`evener planner` runs the planner as a gRPC service of its own."""
 
 from evener_cli import flags
 from evener_cli.flags.access import ClusterFlags, Insecure

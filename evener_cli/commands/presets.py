@@ -1,4 +1,4 @@
-"""`evener presets`: the models that can be planned for with no download."""
+"""`evener presets` lists the models that can be planned for with no download."""
 
 import json
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""`evener probe`: this host's inventory, or that of a paste."""
+"""`evener probe` prints the inventory of this host, or that of a paste."""
 
 import dataclasses
 import json

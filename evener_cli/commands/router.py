@@ -1,4 +1,4 @@
-"""`evener serve` with several models, or with one that sleeps.
+"""`evener serve` runs a router when it has several models, or one that sleeps.
 
 The gateway then runs in the command's own process. Each load starts a planner and workers of its
 own, and each unload ends them, which gives back all that they held, the driver's context included.

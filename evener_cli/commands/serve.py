@@ -1,4 +1,4 @@
-"""`evener serve`: the planner, the workers and the gateway from one command."""
+"""`evener serve` starts the planner, the workers and the gateway from one command."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""`evener setup`: builds ggml's back end for each card, and tests it there."""
+"""`evener setup` builds ggml's back end for each card, and tests it there."""
 
 from typing import Annotated, Literal
 

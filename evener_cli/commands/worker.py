@@ -1,4 +1,4 @@
-"""`evener worker`."""
+"""`evener worker` runs the worker of one device."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Command-line flags. Each has an EVENER_* variable, and is declared once.
+"""Each command-line flag is declared once, and has an EVENER_* variable.
 
 Flags that go together are the fields of a dataclass, which a command takes as one parameter (see
 `groups`): `PlanningFlags`, `ServingFlags`, `RequestFlags`, `ClientFlags` and `ClusterFlags`.

@@ -1,4 +1,4 @@
-"""Who may use a service: the flags for clients, and those for the services among themselves."""
+"""These flags say who may use a service, among its clients and among the other services."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""`--config FILE`: flags from YAML or JSON. The command line and the variables override them."""
+"""`--config FILE` reads flags from YAML or JSON. The command line and variables override them."""
 
 import inspect
 import json

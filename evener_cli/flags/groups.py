@@ -1,4 +1,4 @@
-"""Flags that several commands take, declared once as the fields of a dataclass."""
+"""Flags that several commands take are declared once, as the fields of a dataclass."""
 
 import dataclasses
 import functools

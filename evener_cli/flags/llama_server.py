@@ -1,4 +1,4 @@
-"""What to say to a flag of llama-server's that Evener spells differently, or does without."""
+"""Give advice on those flags of llama-server's that Evener spells differently, or does without."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Says, before a plan is made, where one of this host's cards has no kernel for the model."""
+"""Say, before a plan is made, where one of this host's cards has no kernel for the model."""
 
 from pathlib import Path
 

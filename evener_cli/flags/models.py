@@ -1,4 +1,4 @@
-"""Which models `serve` has, and the flags of each: from MODEL, --models-dir and `models:`."""
+"""Work out `serve`'s models and the flags of each, from MODEL, --models-dir and `models:`."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""The planning flags that `plan`, `serve` and `gateway` share."""
+"""`plan`, `serve` and `gateway` share these planning flags."""
 
 import dataclasses
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The flags that name the model for clients, and give requests their defaults."""
+"""These flags name the model for clients, and give requests their defaults."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""What-ifs: flags that change a rig, or make one, with no inventory file to edit."""
+"""The what-if flags change a rig, or make one, with no inventory file to edit."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""The flags that `serve` and `gateway` both take, declared once."""
+"""`serve` and `gateway` both take these flags."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any

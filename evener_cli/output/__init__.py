@@ -1,1 +1,1 @@
-"""What the commands print and draw."""
+"""The commands print and draw their results through this package."""

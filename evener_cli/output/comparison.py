@@ -1,4 +1,4 @@
-"""A what-if's best plan beside that of the rig as it is."""
+"""Show a what-if's best plan beside that of the rig as it is."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""A plan as a command line for llama.cpp or Strata."""
+"""Write a plan as a command line for llama.cpp or Strata."""
 
 import shlex
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""`evener plan --plot`: prefill and decode speed against the split."""
+"""`evener plan --plot` draws prefill and decode speed against the split."""
 
 import dataclasses
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A ranking for people, within 80 columns."""
+"""Show the ranked plans as a table, within 80 columns."""
 
 from rich.console import Console
 from rich.text import Text

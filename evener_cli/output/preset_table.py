@@ -1,4 +1,4 @@
-"""Every preset's best plan on one rig, as a table."""
+"""Show every preset's best plan on one rig, as a table."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Progress for output that goes to a file or a journal, where no bar or spinner is drawn."""
+"""Report progress in plain lines when output goes to a file or a journal, which shows no bar."""
 
 import threading
 import time

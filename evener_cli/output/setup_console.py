@@ -1,4 +1,4 @@
-"""Shows what setup and bench do: a bar on a terminal, and occasional lines elsewhere."""
+"""Show what setup and bench do: a bar on a terminal, and occasional lines elsewhere."""
 
 import contextlib
 import time

@@ -1,4 +1,4 @@
-"""Tables and notes for people, within 80 columns."""
+"""Lay out tables and notes within 80 columns."""
 
 from collections.abc import Iterable, Sequence
 

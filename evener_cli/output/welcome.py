@@ -1,4 +1,4 @@
-"""What `evener serve` shows once its gateway is up."""
+"""`evener serve` shows this welcome once its gateway is up."""
 
 import asyncio
 import json

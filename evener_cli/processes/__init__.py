@@ -1,1 +1,1 @@
-"""Starting, watching and stopping the services."""
+"""Start, watch and stop the services' processes."""

@@ -1,4 +1,4 @@
-"""Services as child processes, none of which outlives this one."""
+"""Run services as child processes, none of which outlives this one."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""How a service's process starts, says where it listens, and ends."""
+"""Start a service in this process, say where it listens, and end it."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""`evener serve --ray`: Ray places and restarts the workers, and carries nothing between them."""
+"""With `evener serve --ray`, Ray places and restarts the workers, but carries no traffic."""
 
 import contextlib
 import logging

@@ -1,1 +1,1 @@
-"""The REST and gRPC APIs. Each is an adapter over `gateway.engine`."""
+"""The REST and gRPC APIs are adapters over `gateway.engine`."""

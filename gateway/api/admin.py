@@ -1,4 +1,4 @@
-"""The routes that show and steer the gateway: its health, status, plan, metrics and dashboard."""
+"""These routes show and steer the gateway: its health, status, plan, metrics and dashboard."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""The REST application, and the HTTP server that runs it."""
+"""Build the REST application, and the HTTP server that runs it."""
 
 import contextlib
 import socket

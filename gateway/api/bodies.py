@@ -1,4 +1,4 @@
-"""What the request bodies of all the APIs have in common."""
+"""The request bodies of all the APIs have these parts in common."""
 
 import abc
 import functools

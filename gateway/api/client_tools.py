@@ -1,4 +1,4 @@
-"""Tools that a provider defines and the client runs, as the functions that open models know.
+"""Turn tools that a provider defines and the client runs into functions that open models know.
 
 A request names such a tool by its type alone, since the provider's own models were trained on it.
 """

@@ -1,4 +1,4 @@
-"""Errors, in the shape that the clients of each route read."""
+"""Give errors the shape that the clients of each route read."""
 
 import json
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The gRPC API: `evener.v1.Gateway`, and `evener.v1.Planner` beside it."""
+"""Serve `evener.v1.Gateway` over gRPC, and `evener.v1.Planner` beside it."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Checks and converts only those messages of a gRPC chat that no recent request began with."""
+"""Check and convert only those messages of a gRPC chat that no recent request began with."""
 
 import base64
 from collections.abc import Sequence

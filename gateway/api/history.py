@@ -1,4 +1,4 @@
-"""Parses and validates only those messages of a chat's body that no recent request began with.
+"""Parse and validate only those messages of a chat's body that no recent request began with.
 
 The earlier ones are recognised by their text, and come back as the same objects. So what is derived
 from each of them is not derived again.

@@ -1,4 +1,4 @@
-"""Limits the size of a request, so that no one request stalls the streams of others."""
+"""Limit the size of a request, so that no one request stalls the streams of others."""
 
 import asyncio
 import ctypes

@@ -1,4 +1,4 @@
-"""What every HTTP request passes before a route: the log, and checks of its sender and its body."""
+"""Every HTTP request is logged, and has its sender and body checked, before it reaches a route."""
 
 import base64
 import time

@@ -1,4 +1,4 @@
-"""Decides which web pages may use the gateway.
+"""Decide which web pages may use the gateway.
 
 Browsers let any page send requests to loopback. They name the page's origin, unless the page has
 pointed its own DNS name at the gateway; then only the Host header gives it away.

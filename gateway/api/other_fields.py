@@ -1,4 +1,4 @@
-"""Decides whether to refuse or to ignore a field that a request's API does not have."""
+"""Decide whether to refuse or to ignore a field that a request's API does not have."""
 
 import functools
 import itertools

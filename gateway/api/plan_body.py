@@ -1,4 +1,4 @@
-"""A plan request to a gateway, such as the JSON body of `POST /v1/plan`."""
+"""Read a plan request to a gateway, such as the JSON body of `POST /v1/plan`."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""Carries generations over HTTP, and cancels them when their client leaves."""
+"""Carry generations over HTTP, and cancel them when their client leaves."""
 
 import asyncio
 import dataclasses

@@ -1,1 +1,1 @@
-"""Keeps a pipeline of workers loaded, with a plan that suits those that are present."""
+"""Keep a pipeline of workers loaded, with a plan that suits those that are present."""

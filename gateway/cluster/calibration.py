@@ -1,4 +1,4 @@
-"""Compares the plan in force with the measured timings, and advises a better split."""
+"""Compare the plan in force with the measured timings, and advise a better split."""
 
 import asyncio
 import dataclasses

@@ -1,4 +1,4 @@
-"""Runs one plan on its pipeline, and gathers the stages' timings and routing counts."""
+"""Run one plan on its pipeline, and gather the stages' timings and routing counts."""
 
 import asyncio
 import dataclasses

@@ -1,4 +1,4 @@
-"""The gateway's side of the vision encoder, which runs beside one of the stages."""
+"""The gateway calls the vision encoder, which runs beside one of the stages, from here."""
 
 import asyncio
 import contextlib

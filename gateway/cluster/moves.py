@@ -1,4 +1,4 @@
-"""Tracks a move to another plan while serving, and tells whoever asked for it how it ended."""
+"""Track a move to another plan while serving, and tell whoever asked for it how it ended."""
 
 import asyncio
 import dataclasses

@@ -1,4 +1,4 @@
-"""Holds a stage on each worker, feeds steps to the first, and passes on what they all report."""
+"""Hold a stage on each worker, feed steps to the first, and pass on what they all report."""
 
 import asyncio
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Chooses a plan for the workers that are present, and asks the planner only when it must."""
+"""Choose a plan for the workers that are present, and ask the planner only when it must."""
 
 import contextlib
 import dataclasses

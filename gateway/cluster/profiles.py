@@ -1,4 +1,4 @@
-"""A model's profile on disk: its routing counts, and the timings of each device that has run it."""
+"""Keep a model's profile on disk: its routing counts, and each device's timings of it."""
 
 import contextlib
 import dataclasses

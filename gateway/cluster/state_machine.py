@@ -1,4 +1,4 @@
-"""The supervisor's decisions, as a pure state machine. `supervisor.py` carries them out.
+"""A pure state machine makes the supervisor's decisions, and `supervisor.py` carries them out.
 
     LOADING ----------loaded----------> SERVING
      |   ^                               |   ^

@@ -1,4 +1,4 @@
-"""Keeps a pipeline up: through moves, lost workers, returning ones, and those that ask to leave.
+"""Keep a pipeline up: through moves, lost workers, returning ones, and those that ask to leave.
 
 `state_machine.py` decides what to do, and this file does it.
 """

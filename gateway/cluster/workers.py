@@ -1,4 +1,4 @@
-"""Tracks which workers are present. An absent one is called again and again, until it answers."""
+"""Track which workers are present. An absent one is called again and again, until it answers."""
 
 import asyncio
 import contextlib

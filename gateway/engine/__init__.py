@@ -1,1 +1,1 @@
-"""Runs requests. `Engine` is what the APIs call, and `core.py` holds the loop."""
+"""Run requests. `Engine` is what the APIs call, and `core.py` holds the loop."""

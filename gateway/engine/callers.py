@@ -1,4 +1,4 @@
-"""Tracks who sent the request that is being served, and how much memory it has claimed.
+"""Track who sent the request that is being served, and how much memory it has claimed.
 
 Every request claims an estimate of what it keeps in the gateway's memory: its body, its grammar
 and its reply. The estimates are upper bounds, which `make bench NAME=crowd` checks.

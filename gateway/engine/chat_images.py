@@ -1,4 +1,4 @@
-"""Reads the images in a chat, and decides which of those that cannot be read refuse the request.
+"""Read the images in a chat, and decide which of those that cannot be read refuse the request.
 
 A client cannot take back an earlier turn, so a refusal of an image there would end its conversation
 for good. Such an image becomes a note, which tells the model why it is missing.

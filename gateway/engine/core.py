@@ -1,4 +1,4 @@
-"""The engine's loop: schedule steps, send them into the pipeline, and update from the results.
+"""The engine's loop schedules steps, sends them into the pipeline, and takes in the results.
 
 The core deals only in token ids, and outlives pipelines. When one ends, every unfinished request
 goes back into the waiting queue, and the next pipeline loads or prefills its tokens so far.

@@ -1,4 +1,4 @@
-"""Tells a request that brings pipelines down from those that only happen to be running."""
+"""Tell a request that brings pipelines down from those that only happen to be running."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

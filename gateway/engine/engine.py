@@ -1,4 +1,4 @@
-"""Joins up the parts that serve one model. Every API is an adapter over this file's `Engine`."""
+"""Join up the parts that serve one model. Every API is an adapter over this file's `Engine`."""
 
 import asyncio
 import contextlib

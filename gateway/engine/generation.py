@@ -1,4 +1,4 @@
-"""Streams a request's reply as the events that every API renders, from a task of its own."""
+"""Stream a request's reply as the events that every API renders, from a task of its own."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Checks what a client asks for, and turns it into a `Request` of token ids."""
+"""Check what a client asks for, and turn it into a `Request` of token ids."""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""llama-server's two limits on the lines of a completion, which editor plugins rely on."""
+"""Editor plugins rely on llama-server's two limits on the lines of a completion."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Computes which tokens a request's grammar and reasoning budget allow in its next decode step."""
+"""Compute which tokens a request's grammar and reasoning budget allow in its next decode step."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Turns a request's tokens into deltas of text, reasoning and tool calls, and finds its end."""
+"""Turn a request's tokens into deltas of text, reasoning and tool calls, and find its end."""
 
 import dataclasses
 import time

@@ -1,4 +1,4 @@
-"""Writes each prompt and reply as the model saw and wrote it, for `--log-prompts`."""
+"""Write each prompt and reply as the model saw and wrote it, for `--log-prompts`."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Closes a reply's reasoning once it has taken its budget of tokens."""
+"""Close a reply's reasoning once it has taken its budget of tokens."""
 
 import sys
 from collections.abc import Sequence

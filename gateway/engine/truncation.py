@@ -1,4 +1,4 @@
-"""Drops a chat's oldest messages until it fits, for a client that asks for that."""
+"""Drop a chat's oldest messages until it fits, for a client that asks for that."""
 
 import bisect
 from collections.abc import Callable

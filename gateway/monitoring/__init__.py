@@ -1,1 +1,1 @@
-"""Shows what the gateway is doing, in its status, its metrics and the dashboard."""
+"""Show what the gateway is doing, in its status, its metrics and the dashboard."""

@@ -1,4 +1,4 @@
-"""Counts what `/metrics` shows Prometheus. The names are public: docs/monitoring.md lists them."""
+"""Count what `/metrics` shows Prometheus. The names are public: docs/monitoring.md lists them."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Reads the status of the slots and the queue from the scheduler."""
+"""Read the status of the slots and the queue from the scheduler."""
 
 from collections.abc import Sequence
 

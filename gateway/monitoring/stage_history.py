@@ -1,4 +1,4 @@
-"""Keeps a stage's recent step reports, for its status and for the planner's calibration."""
+"""Keep a stage's recent step reports, for its status and for the planner's calibration."""
 
 from collections import deque
 from dataclasses import fields

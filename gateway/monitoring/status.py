@@ -1,4 +1,4 @@
-"""What the slots, the queue and the stages are doing. `status.proto` documents each field."""
+"""A status says what the slots, queue and stages are doing. `status.proto` documents each field."""
 
 from dataclasses import dataclass
 from typing import Literal

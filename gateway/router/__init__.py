@@ -1,1 +1,1 @@
-"""Serves several models in turn, or one that sleeps, from behind one address."""
+"""Serve several models in turn, or one that sleeps, from behind one address."""

@@ -1,4 +1,4 @@
-"""The gRPC API of a router: each call waits for its model, and then goes to that engine."""
+"""In a router's gRPC API, each call waits for its model, and then goes to that engine."""
 
 import asyncio
 import contextlib

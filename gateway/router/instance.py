@@ -1,4 +1,4 @@
-"""One model from its load to its unload: its services, its engine and its routes."""
+"""An instance holds one model's services, engine and routes, from its load to its unload."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""The router's REST API. It answers some routes itself, and passes the rest to a model's own."""
+"""The router's REST API answers some routes itself, and passes the rest to a model's own."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""Loads and unloads models as `turns.py` decides, and makes requests wait for theirs."""
+"""Load and unload models as `turns.py` decides, and make requests wait for theirs."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Decides which model holds the devices, and which requests may use it, with no I/O or clock.
+"""Decide which model holds the devices, and which requests may use it, with no I/O or clock.
 
 A turn lasts from a model's load to its unload. Once a request waits for another model, new ones
 wait behind it, so the turn ends when the open requests have. The next turn is the oldest waiting

@@ -1,4 +1,4 @@
-"""Decides which of the waiting requests get a slot, and in which order they are prefilled."""
+"""Decide which of the waiting requests get a slot, and in which order they are prefilled."""
 
 import enum
 from collections.abc import Iterable, Iterator

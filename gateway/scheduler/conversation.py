@@ -1,4 +1,4 @@
-"""A conversation's KV cache as the gateway knows it: its tokens, and how far others may reuse it.
+"""The gateway knows a conversation's KV cache by its tokens, and how far others may reuse it.
 
 How much a prompt reuses shows in its usage and its timing. If that were counted token by token, a
 client could guess another's text one token at a time. So a shared prefix is rounded down to a

@@ -1,4 +1,4 @@
-"""Tracks a prompt's images, and holds each one's embeddings only until it has been prefilled."""
+"""Track a prompt's images, and hold each one's embeddings only until it has been prefilled."""
 
 from collections.abc import Iterator, Sequence
 

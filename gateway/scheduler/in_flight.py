@@ -1,4 +1,4 @@
-"""The steps that have been sent into the pipeline, and have yet to leave it."""
+"""Track the steps that have been sent into the pipeline, and have yet to leave it."""
 
 import copy
 import itertools

@@ -1,4 +1,4 @@
-"""Tracks which conversation is in which slot, and how much of the KV pool each slot has.
+"""Track which conversation is in which slot, and how much of the KV pool each slot has.
 
 A *KV handle* names one conversation's KV cache on every stage. Handles below the number of slots
 are slots, and higher ones are in the swap space. A method that changes what a handle holds returns

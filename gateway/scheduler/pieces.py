@@ -1,4 +1,4 @@
-"""The prefill-piece rule: how much of a prompt to prefill before looking at other work again."""
+"""Decide how much of a prompt to prefill, as one piece, before looking at other work again."""
 
 import math
 from collections.abc import Callable

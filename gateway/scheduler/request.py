@@ -1,4 +1,4 @@
-"""A request: what was asked for, and how far it has got. It outlives pipelines."""
+"""A request records what was asked for, and how far it has got. It outlives pipelines."""
 
 import hashlib
 import secrets

@@ -1,4 +1,4 @@
-"""Decides which tokens go into the pipeline next, and takes in the tokens that it samples."""
+"""Decide which tokens go into the pipeline next, and take in the tokens that it samples."""
 
 import dataclasses
 import math

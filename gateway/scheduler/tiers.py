@@ -1,4 +1,4 @@
-"""Tracks the conversations that are cached outside the slots: in host memory, and on disk."""
+"""Track the conversations that are cached outside the slots: in host memory, and on disk."""
 
 import itertools
 import secrets

@@ -1,1 +1,1 @@
-"""Turns chats and text into tokens, and tokens back into text, reasoning and tool calls."""
+"""Turn chats and text into tokens, and tokens back into text, reasoning and tool calls."""

@@ -1,4 +1,4 @@
-"""Finds the tokens that spell DRY's sequence breakers, since workers know no text."""
+"""Find the tokens that spell DRY's sequence breakers, since workers know no text."""
 
 import functools
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Finds out which messages a chat template accepts and shows in their place, by trying them."""
+"""Find out which messages a chat template accepts and shows in their place, by trying them."""
 
 import json
 from dataclasses import dataclass

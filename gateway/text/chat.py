@@ -1,4 +1,4 @@
-"""A conversation, in the one form that every API is translated into."""
+"""Every API translates its conversations into this one form."""
 
 import contextlib
 import re

@@ -1,4 +1,4 @@
-"""Runs a model's chat template in a sandbox."""
+"""Run a model's chat template in a sandbox."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""Finds where later prompts are likely to diverge from a chat's, by rendering some of them."""
+"""Find where later prompts are likely to diverge from a chat's, by rendering some of them."""
 
 import bisect
 from collections.abc import Callable, Sequence

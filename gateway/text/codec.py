@@ -1,4 +1,4 @@
-"""A model's tokenizer, chat template, end-of-text tokens and sampling, from its folder or GGUF."""
+"""Load a model's tokenizer, chat template, end-of-text tokens and sampling defaults."""
 
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path

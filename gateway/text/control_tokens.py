@@ -1,4 +1,4 @@
-"""Tokenises a rendered chat so that no client can write one of the model's control tokens."""
+"""Tokenise a rendered chat so that no client can write one of the model's control tokens."""
 
 import bisect
 import itertools

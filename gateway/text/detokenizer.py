@@ -1,4 +1,4 @@
-"""Turns tokens back into bytes, and a stream of them into text."""
+"""Turn tokens back into bytes, and a stream of them into text."""
 
 import codecs
 import re

@@ -1,4 +1,4 @@
-"""Holds a reply to its syntax, by masking the tokens that would break it."""
+"""Hold a reply to its syntax, by masking the tokens that would break it."""
 
 import json
 import time

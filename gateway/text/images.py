@@ -1,4 +1,4 @@
-"""Images in a message's text, where marks keep their places through joins and templates.
+"""Marks in a message's text keep the places of its images through joins and templates.
 
 An API writes an image as its address between two marks. Once the image is read, a short mark that
 names its content takes that place, and the image's tokens replace the mark in the prompt.

@@ -1,4 +1,4 @@
-"""Fill-in-the-middle: the prompt that asks a code model for the text between two others."""
+"""Build the fill-in-the-middle prompt that asks a code model for the text between two others."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Writes grammars in llguidance's dialect of Lark."""
+"""Write grammars in llguidance's dialect of Lark."""
 
 import itertools
 import json

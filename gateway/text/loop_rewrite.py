@@ -1,4 +1,4 @@
-"""Rewrites a template's outermost loops, so that `Rendering` runs them and may skip iterations.
+"""Rewrite a template's outermost loops, so that `Rendering` runs them and may skip iterations.
 
 A loop is rewritten only if its source shows all that its iterations can depend on. In effect,
 

@@ -1,4 +1,4 @@
-"""Cuts a format's fixed text into pieces, each of which a model may write or get wrong."""
+"""Cut a format's fixed text into pieces, each of which a model may write or get wrong."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""Turns the messages that real clients send into those that a chat template expects."""
+"""Turn the messages that real clients send into those that a chat template expects."""
 
 import itertools
 from collections import defaultdict, deque

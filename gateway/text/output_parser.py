@@ -1,4 +1,4 @@
-"""Turns a reply's tokens into deltas of reasoning, answer and tool calls."""
+"""Turn a reply's tokens into deltas of reasoning, answer and tool calls."""
 
 from tokenizers import Tokenizer
 

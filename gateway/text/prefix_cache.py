@@ -1,4 +1,4 @@
-"""Keeps the work done on the parts of recent conversations, for the next turn of each.
+"""Keep the work done on the parts of recent conversations, for the next turn of each.
 
 A hit shows in the time that a request takes. So, as in the KV cache, a part is found only under the
 same key, which holds the cache salt, and only after all the same parts before it.

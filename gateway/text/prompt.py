@@ -1,4 +1,4 @@
-"""Turns a chat into the tokens of its prompt, and the syntax of the reply that they open."""
+"""Turn a chat into the tokens of its prompt, and the syntax of the reply that they open."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""The ways in which models mark off their reasoning."""
+"""Models mark off their reasoning in these ways."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""One run of a template, whose loops skip the iterations that an earlier run has made.
+"""A rendering is one run of a template, whose loops skip the iterations that an earlier run made.
 
 An iteration depends only on the items that it looks at and on the variables that its body names. It
 leaves only its output, and what it sets in namespaces. So with the same first items and the same

@@ -1,4 +1,4 @@
-"""What a reply may hold (`Syntax`), and the events that every API renders it from."""
+"""Define what a reply may hold (`Syntax`), and the events that every API renders it from."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence

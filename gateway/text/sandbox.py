@@ -1,4 +1,4 @@
-"""The Jinja environments in which chat templates run."""
+"""Chat templates run in these Jinja environments."""
 
 import json
 from typing import Any, NoReturn

@@ -1,4 +1,4 @@
-"""Scans text that is still arriving, so that where it was cut cannot change how it parses."""
+"""Scan text that is still arriving, so that where it was cut cannot change how it parses."""
 
 import contextlib
 import re

@@ -1,4 +1,4 @@
-"""Rewrites a JSON Schema for llguidance, so that what it allows always satisfies the original.
+"""Rewrite a JSON Schema for llguidance, so that what it allows always satisfies the original.
 
 Zod and Pydantic write keywords that llguidance refuses even where they constrain nothing.
 """

@@ -1,4 +1,4 @@
-"""Sorts a reply's text into reasoning, answer and tool calls, and ends it at a stop string."""
+"""Sort a reply's text into reasoning, answer and tool calls, and end it at a stop string."""
 
 import difflib
 import re

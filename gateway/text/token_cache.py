@@ -1,4 +1,4 @@
-"""Keeps the tokens of earlier prompts, so that a turn tokenises only what is new in it.
+"""Keep the tokens of earlier prompts, so that a turn tokenises only what is new in it.
 
 A prompt is cut into segments at the template's control tokens, which no token can span. So the
 segments' tokens, joined, are exactly those of the whole prompt. An image is a segment of its own.

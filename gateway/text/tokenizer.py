@@ -1,4 +1,4 @@
-"""Builds a tokenizer from a GGUF's metadata, and tokenises text within limits."""
+"""Build a tokenizer from a GGUF's metadata, and tokenise text within limits."""
 
 import itertools
 from collections.abc import Mapping, Sequence

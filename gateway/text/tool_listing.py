@@ -1,4 +1,4 @@
-"""Describes tools to a chat template, so that every parameter of each reaches the prompt.
+"""Describe tools to a chat template, so that every parameter of each reaches the prompt.
 
 Templates that write schemas in a notation of their own leave out what they do not expect, such as
 what a `$ref` or an `anyOf` holds, and may fail on it.

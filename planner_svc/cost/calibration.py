@@ -1,4 +1,4 @@
-"""Corrects each device's figures so that the cost model reproduces what the device last did."""
+"""Correct each device's figures so that the cost model reproduces what the device last did."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""What a cost model is given, and what it answers."""
+"""Define what a cost model is given, and what it answers."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The default cost model: work over speed plus fixed costs, with prefill and decode priced apart.
+"""The default cost model prices prefill and decode apart, as work over speed plus fixed costs.
 
 A prefill chunk touches most experts, so it pays for their uncached *bytes* over the link. A
 decode step touches a few, mostly hot ones, so it pays for its *miss rate*, which the link and the

@@ -1,4 +1,4 @@
-"""How far off a predicted speed may be, going by the errors that have been measured."""
+"""Estimate how far off a predicted speed may be, from the errors that have been measured."""
 
 from collections.abc import Sequence
 from typing import Literal

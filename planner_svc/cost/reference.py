@@ -1,4 +1,4 @@
-"""`--cost-model reference`: how the Strata engine chooses a split, on Evener's memory accounting.
+"""`--cost-model reference` chooses a split as Strata does, but with Evener's memory accounting.
 
 A stage has one cost, for prefill and decode alike: its layers' compute, plus its misses weighted
 by its link's scale.

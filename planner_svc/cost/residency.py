@@ -1,4 +1,4 @@
-"""What a stage keeps on its device, what stays in host RAM, and whether it fits."""
+"""Work out what a stage keeps on its device, what stays in host RAM, and whether it fits."""
 
 import dataclasses
 import math

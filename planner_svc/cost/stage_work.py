@@ -1,4 +1,4 @@
-"""What a stage has to compute and read in a step, whichever device runs it."""
+"""Count what a stage has to compute and read in a step, whichever device runs it."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""All that the search sees: costs for every device and range of layers, and the allowed orders."""
+"""The search sees only these tables of costs by device and layer range, and the allowed orders."""
 
 import functools
 import math

@@ -1,1 +1,1 @@
-"""The figures of each device and host: measured, stated, or from the catalog of cards."""
+"""The figures of each device and host are measured, stated, or taken from the catalog of cards."""

@@ -1,4 +1,4 @@
-"""Nominal figures of common cards, found by name."""
+"""Look up the nominal figures of common cards by name."""
 
 import csv
 import functools

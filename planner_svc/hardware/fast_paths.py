@@ -1,4 +1,4 @@
-"""Prices Evener's fast paths, by changing the speeds of ggml's own kernels on a card."""
+"""Price Evener's fast paths, by changing the speeds of ggml's own kernels on a card."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""A card's PCIe link: its estimated speed, and the link rule that weights its misses."""
+"""Estimate the speed of a card's PCIe link, and the link factor that weights its misses."""
 
 from evener.planning.misses import WIDE_LINK_GBPS
 

@@ -1,4 +1,4 @@
-"""An inventory with every gap filled: measured figures first, then stated, then the catalog's."""
+"""Fill an inventory's gaps, preferring measured figures, then stated ones, then the catalog's."""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""How fast a device runs ggml's kernels: as measured, or else from its nominal figures."""
+"""A device's speeds on ggml's kernels are measured, or else derived from its nominal figures."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Cards that Evener's workers cannot use, or only with more installed, going by their names."""
+"""Recognise by name the cards that workers cannot use, or can use only with more installed."""
 
 import re
 

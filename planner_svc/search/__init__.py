@@ -1,1 +1,1 @@
-"""The search for the placement that costs least. It knows tables of costs, and no hardware."""
+"""The search finds the placement that costs least. It knows tables of costs, and no hardware."""

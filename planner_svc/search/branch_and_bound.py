@@ -1,4 +1,4 @@
-"""Branch and bound over the peak, which is the slowest stage's cost.
+"""Search by branch and bound over the peak, which is the slowest stage's cost.
 
 A *band* is the placements whose peak lies in one interval. A *walk* is one pass over a band, which
 grows partial placements a stage at a time and keeps a limited number of them: its width.

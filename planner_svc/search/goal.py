@@ -1,4 +1,4 @@
-"""Placements, tables of their stages' costs, and what a search minimises."""
+"""Define placements, the tables of their stages' costs, and what a search minimises."""
 
 import functools
 import itertools

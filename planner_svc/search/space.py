@@ -1,4 +1,4 @@
-"""Which sequences of devices a search may use, and lower bounds on finishing one."""
+"""Say which sequences of devices a search may use, and bound the cost of finishing one."""
 
 import functools
 import itertools

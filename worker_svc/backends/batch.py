@@ -1,4 +1,4 @@
-"""A step as back ends see it: spans of tokens, and which of them need logits."""
+"""A batch is a step as back ends see it: spans of tokens, and which of them need logits."""
 
 import dataclasses
 import math

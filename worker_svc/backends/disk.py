@@ -1,4 +1,4 @@
-"""Reads a model's files with several threads, through the file cache or past it."""
+"""Read a model's files with several threads, through the file cache or past it."""
 
 import errno
 import mmap

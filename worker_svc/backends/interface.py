@@ -1,4 +1,4 @@
-"""What a model runner needs of a back end."""
+"""A model runner needs this interface of a back end."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar

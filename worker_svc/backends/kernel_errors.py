@@ -1,4 +1,4 @@
-"""Carries an exception out of a kernel that ggml calls back, since it cannot cross C frames.
+"""Carry an exception out of a kernel that ggml calls back, since it cannot cross C frames.
 
 An error is kept for its *owner*, which takes it after the graph. The owner of a torch kernel is
 the id of the thread that runs the step, and the error fails that step's rows. The owner of a

@@ -1,4 +1,4 @@
-"""Tells how far a long load has come."""
+"""Tell how far a long load has come."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Maps, reads and dequantises stored tensors on the host, and touches no other part of a file."""
+"""Map, read and dequantise stored tensors on the host, and touch no other part of a file."""
 
 import ctypes
 import functools

@@ -1,1 +1,1 @@
-"""Speculative decoding: the last stage proposes draft tokens, and chooses which of them to run."""
+"""In speculative decoding, the last stage proposes draft tokens and chooses which to run."""

@@ -1,4 +1,4 @@
-"""A proposed draft token, and how often those like it have been right."""
+"""Track how often each kind of proposed draft token has been right."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

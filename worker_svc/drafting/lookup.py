@@ -1,4 +1,4 @@
-"""Proposes a reply's next tokens by looking them up in its own conversation (n-gram drafting).
+"""Propose a reply's next tokens by looking them up in its own conversation (n-gram drafting).
 
 Each draft is scored against the token that came, whether or not it was run. So a reply that
 repeats nothing costs the stages nothing, and one that starts to repeat is noticed at once.

@@ -1,4 +1,4 @@
-"""Proposes drafts with the model's own draft layer (multi-token prediction, MTP).
+"""Propose drafts with the model's own draft layer (multi-token prediction, MTP).
 
 At position t the layer takes the model's last state there and the token at t + 1, and scores the
 token at t + 2. Its own state and its draft then stand in for those two, one position on. It keeps

@@ -1,4 +1,4 @@
-"""Decides how many of the draft tokens that were proposed for a step are worth running.
+"""Decide how many of the draft tokens that were proposed for a step are worth running.
 
 Each layout of a step takes a graph of its own, so there are few: either one row drafts, or all do
 alike, and the step has one of a few widths. A row with fewer drafts than that is padded.

@@ -1,4 +1,4 @@
-"""Chooses the drafts of the next decode step, from lookups and from the draft layer."""
+"""Choose the drafts of the next decode step, from lookups and from the draft layer."""
 
 from array import array
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Chooses the tokens that a draft layer scores for one reply.
+"""Choose the tokens that a draft layer scores for one reply.
 
 Reading the whole head for each draft would cost more than the layer itself. The vocabulary's first
 tokens cover most English and code, and a conversation's own tokens cover its subject and, in

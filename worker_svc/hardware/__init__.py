@@ -1,1 +1,1 @@
-"""Finds the host's cards and their back-end modules, and opens them."""
+"""Find the host's cards and their back-end modules, and open them."""

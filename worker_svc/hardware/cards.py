@@ -1,4 +1,4 @@
-"""Opens the card that `--device` names, in the ggml back end that serves it."""
+"""Open the card that `--device` names, in the ggml back end that serves it."""
 
 import atexit
 import contextlib

@@ -1,4 +1,4 @@
-"""Runs a test of a card in a child process, since ggml aborts on failure and a card can hang."""
+"""Run a test of a card in a child process, since ggml aborts on failure and a card can hang."""
 
 import hashlib
 import os

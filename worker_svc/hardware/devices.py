@@ -1,4 +1,4 @@
-"""Opens the device that a worker was told to use."""
+"""Open the device that a worker was told to use."""
 
 import copy
 import dataclasses

@@ -1,4 +1,4 @@
-"""Finds every vendor's cards. NVML, sysfs, KFD and Vulkan are joined by PCI address."""
+"""Find every vendor's cards. NVML, sysfs, KFD and Vulkan are joined by PCI address."""
 
 import dataclasses
 import os

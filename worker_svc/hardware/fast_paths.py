@@ -1,4 +1,4 @@
-"""Decides which fast paths a card uses: those that its self-test found right and faster."""
+"""Decide which fast paths a card uses: those that its self-test found right and faster."""
 
 import contextlib
 import hashlib

@@ -1,4 +1,4 @@
-"""A card as discovery finds it, with the ways in which a back end can reach it."""
+"""Describe a card as discovery finds it, with the ways in which a back end can reach it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Finds what this host has: its cards, and the cores and RAM that this process may use."""
+"""Find what this host has: its cards, and the cores and RAM that this process may use."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The folder of built modules. Each has a subfolder, with its library and a manifest."""
+"""Each built back-end module has a folder, which holds its library and a manifest."""
 
 import contextlib
 import hashlib

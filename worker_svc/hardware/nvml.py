@@ -1,4 +1,4 @@
-"""NVIDIA's cards, as NVML reports them."""
+"""List NVIDIA's cards, as NVML reports them."""
 
 import dataclasses
 import os

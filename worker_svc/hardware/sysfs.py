@@ -1,4 +1,4 @@
-"""What Linux says of the cards on the PCI bus, and of those that ROCm's driver (KFD) has."""
+"""Read what Linux says of the cards on the PCI bus, and of those that ROCm's driver (KFD) has."""
 
 import os
 import re

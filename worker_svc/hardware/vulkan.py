@@ -1,4 +1,4 @@
-"""The devices that the Vulkan loader offers, read before ggml's module exists.
+"""List the devices that the Vulkan loader offers, before ggml's module exists.
 
 Run as a program, this prints them as JSON. Drivers are loaded only there, so a broken one cannot
 crash the caller.

@@ -1,1 +1,1 @@
-"""Keeps each conversation's caches, in a slot, swapped out to the host, or on disk."""
+"""Keep each conversation's caches, in a slot, swapped out to the host, or on disk."""

@@ -1,4 +1,4 @@
-"""Stores conversations on disk, in a form that does not depend on the split.
+"""Store conversations on disk, in a form that does not depend on the split.
 
     NAME.json                 a conversation's manifest, which lists its parts
     rows-DIGEST/LAYER.CACHE   a part: one cache's rows for a block of tokens

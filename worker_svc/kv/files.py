@@ -1,4 +1,4 @@
-"""Keeps the disk cache's files in a folder, or together in one file that has no name.
+"""Keep the disk cache's files in a folder, or together in one file that has no name.
 
 A *name* is `ENTRY` or `ENTRY/FILE`, so an *entry* is a file or a folder of files.
 """

@@ -1,4 +1,4 @@
-"""Carries conversations across a move of the split, when there is no lasting disk cache.
+"""Carry conversations across a move of the split, when there is no lasting disk cache.
 
 Each worker stores its layers in a file that has no name. Before it loads its next stage, it fetches
 that stage's layers from the other workers of its host.

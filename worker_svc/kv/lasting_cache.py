@@ -1,4 +1,4 @@
-"""Opens the disk cache that `--disk-cache-gib` asks for, which a user's servers share a folder of.
+"""Open the disk cache that `--disk-cache-gib` asks for, in a folder that a user's servers share.
 
 A server takes up the conversations of its model that no running server has. It shows that it runs
 by a lock on one byte of a file, which the kernel releases however the server ends.

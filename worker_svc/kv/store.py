@@ -1,4 +1,4 @@
-"""Moves the bytes of conversations between slots, the host's memory and the disk.
+"""Move the bytes of conversations between slots, the host's memory and the disk.
 
 What each place holds, and at which position its recurrent state is, stands in the `PlaceLedger`
 alone. A sliding window forgets as recurrent state does, and so counts as recurrent state here.

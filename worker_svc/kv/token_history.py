@@ -1,4 +1,4 @@
-"""The tokens of each conversation, for the sampler's penalties and for n-gram embeddings."""
+"""Keep the tokens of each conversation, for the sampler's penalties and for n-gram embeddings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Builds the stage that a gateway asks for, within the memory that its plan counted on."""
+"""Build the stage that a gateway asks for, within the memory that its plan counted on."""
 
 import dataclasses
 import math

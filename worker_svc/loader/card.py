@@ -1,4 +1,4 @@
-"""Loads a stage on a card, and gives the expert cache the memory that is left."""
+"""Load a stage on a card, and give the expert cache the memory that is left."""
 
 import dataclasses
 import functools

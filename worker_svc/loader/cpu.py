@@ -1,4 +1,4 @@
-"""Loads a stage on the CPU, with as many of its weights in RAM as fit."""
+"""Load a stage on the CPU, with as many of its weights in RAM as fit."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""The parts of a stage that the CPU and a card load alike."""
+"""The CPU and a card load these parts of a stage alike."""
 
 import itertools
 from collections.abc import Mapping

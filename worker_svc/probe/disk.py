@@ -1,4 +1,4 @@
-"""Times the disk that holds a model, on the path that experts take."""
+"""Time the disk that holds a model, on the path that experts take."""
 
 import os
 import tempfile

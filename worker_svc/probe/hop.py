@@ -1,4 +1,4 @@
-"""Times the hop from this worker to another."""
+"""Time the hop from this worker to another."""
 
 import asyncio
 import statistics

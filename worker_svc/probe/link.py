@@ -1,4 +1,4 @@
-"""Times a card's link, on the path that experts take."""
+"""Time a card's link, on the path that experts take."""
 
 import itertools
 import time

@@ -1,4 +1,4 @@
-"""Tries a fast path on a card: a model must give the same logits with it, and in less time."""
+"""Try a fast path on a card: a model must give the same logits with it, and in less time."""
 
 import json
 import tempfile

@@ -1,4 +1,4 @@
-"""Random models, written directly in any block format, so that nothing is downloaded."""
+"""Write random models directly in any block format, so that nothing is downloaded."""
 
 import functools
 import math

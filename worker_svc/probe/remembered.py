@@ -1,4 +1,4 @@
-"""Lets a worker that `evener serve` starts again skip the timing of its device."""
+"""Let a worker that `evener serve` starts again skip the timing of its device."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""A few of a model's layers, cut down to load in a moment, and timed on the real engine."""
+"""Cut a few of a model's layers down to load in a moment, and time them on the real engine."""
 
 import dataclasses
 import math

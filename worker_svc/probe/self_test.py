@@ -1,4 +1,4 @@
-"""Proves a card: a small hybrid model must give the CPU's logits on it, with experts missing."""
+"""Prove a card: a small hybrid model must give the CPU's logits on it, with experts missing."""
 
 import dataclasses
 import tempfile

@@ -1,4 +1,4 @@
-"""The timed probe: the rates and fixed costs that explain a device's timings of a few layers."""
+"""Find the rates and fixed costs that explain a device's timings of a few layers."""
 
 import dataclasses
 import math

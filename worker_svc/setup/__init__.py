@@ -1,1 +1,1 @@
-"""Builds ggml's back-end modules for this host's cards, and keeps them."""
+"""Build ggml's back-end modules for this host's cards, and keep them."""

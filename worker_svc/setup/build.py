@@ -1,4 +1,4 @@
-"""Builds one module with CMake. A build that stops keeps its objects, and the next resumes."""
+"""Build one module with CMake. A build that stops keeps its objects, and the next resumes."""
 
 import contextlib
 import ctypes

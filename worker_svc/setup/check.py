@@ -1,4 +1,4 @@
-"""Runs a card's self-test against the CPU, and notes a pass."""
+"""Run a card's self-test against the CPU, and note a pass."""
 
 import contextlib
 

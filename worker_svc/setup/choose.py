@@ -1,4 +1,4 @@
-"""Chooses the module that serves a card, and the toolkit that builds it."""
+"""Choose the module that serves a card, and the toolkit that builds it."""
 
 import re
 from collections.abc import Collection

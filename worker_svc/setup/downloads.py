@@ -1,4 +1,4 @@
-"""Fetches the CUDA toolkits and Triton. They lie beside the modules, not in the user's Python."""
+"""Fetch the CUDA toolkits and Triton. They lie beside the modules, not in the user's Python."""
 
 import asyncio
 import importlib.metadata

@@ -1,4 +1,4 @@
-"""The hook, which lets ggml's CUDA graphs hold our own kernels. See `kernels/launch.py`."""
+"""The hook lets ggml's CUDA graphs hold our own kernels. See `kernels/launch.py`."""
 
 from pathlib import Path
 

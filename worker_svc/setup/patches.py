@@ -1,4 +1,4 @@
-"""Patches a build's own copies of llama.cpp's source and of CUDA's headers."""
+"""Patch a build's own copies of llama.cpp's source and of CUDA's headers."""
 
 import os
 import re

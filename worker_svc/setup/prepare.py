@@ -1,4 +1,4 @@
-"""Makes cards ready to serve: chooses their back ends, builds those, and tests each card."""
+"""Make cards ready to serve: choose their back ends, build those, and test each card."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""llama.cpp's source, at the revision that the installed llama-cpp-python was built from."""
+"""Fetch llama.cpp's source, at the revision that the installed llama-cpp-python was built from."""
 
 import shutil
 import subprocess

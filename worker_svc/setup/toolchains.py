@@ -1,4 +1,4 @@
-"""The compilers and SDKs on this host that can build a module."""
+"""Find the compilers and SDKs on this host that can build a back-end module."""
 
 import os
 import platform

@@ -1,1 +1,1 @@
-"""The vision encoder: libmtmd, in a process of its own beside a stage."""
+"""The vision encoder is libmtmd, which runs in a process of its own beside a stage."""

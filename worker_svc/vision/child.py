@@ -1,4 +1,4 @@
-"""The encoder's process. It answers its worker's calls in turn, until the worker has gone."""
+"""The encoder's process answers its worker's calls in turn, until the worker has gone."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Makes an mmproj from a safetensors model, once, with llama.cpp's own converter."""
+"""Make an mmproj from a safetensors model, once, with llama.cpp's own converter."""
 
 import hashlib
 import os

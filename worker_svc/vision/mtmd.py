@@ -1,4 +1,4 @@
-"""libmtmd, which resizes an image, frames it with text and encodes it."""
+"""Call libmtmd, which resizes an image, frames it with text and encodes it."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""Decodes an image file into the pixels that a person would see."""
+"""Decode an image file into the pixels that a person would see."""
 
 import io
 import warnings

@@ -1,4 +1,4 @@
-"""A worker's handle on its encoder's process.
+"""A worker reaches its encoder's process through this handle.
 
 Image decoders and libmtmd read clients' bytes, and end their process on some failures. So they
 have one to themselves, which is started again if it ends. It also leaves the stage's thread, and

@@ -1,1 +1,1 @@
-"""One file a family. `evener.models` registers them."""
+"""Each file defines one model family, and `evener.models` registers them."""

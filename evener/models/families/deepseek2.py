@@ -1,4 +1,4 @@
-"""DeepSeek V3, Kimi K2 and GLM-4.7-Flash: latent attention, and routing within groups."""
+"""DeepSeek V3, Kimi K2 and GLM-4.7-Flash use latent attention, and route within groups."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""DeepSeek V4.1: V4's attention with shared caches and picks, Engram, and single-pass streams.
+"""DeepSeek V4.1 adds shared caches and key selections, Engram and single-pass streams to V4.
 
 A layer that compresses reads the rows of the latest KV source, as the latest index source picked
 them. Indexers after the candidate source pick only within the blocks that it named.

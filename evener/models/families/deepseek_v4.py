@@ -1,4 +1,4 @@
-"""DeepSeek V4: compressed attention, hyper-connections, and first layers that route by token id."""
+"""DeepSeek V4 has compressed attention and hyper-connections. Early layers route by token id."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Flint: attention with sinks, mostly in a window, and sigmoid routing beside a shared expert.
+"""Flint has mostly windowed attention with sinks, and sigmoid routing beside a shared expert.
 
 The layers that see the whole context have no rope.
 """

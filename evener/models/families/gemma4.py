@@ -1,4 +1,4 @@
-"""Gemma 4's text model: mostly windowed attention, and an MLP that may have experts beside it.
+"""Gemma 4's text model has mostly windowed attention, and an MLP that may have experts beside it.
 
 Each block is normed on both sides. E2B and E4B, whose layers share KV and have embeddings of their
 own, are not among these.

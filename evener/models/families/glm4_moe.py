@@ -1,4 +1,4 @@
-"""GLM-4.5 and 4.6: half-rotary attention, and sigmoid routing after some dense layers."""
+"""GLM-4.5 and 4.6 have half-rotary attention, and sigmoid routing after some dense layers."""
 
 from evener.models.base import DraftLayer, Family, Layer, unchanged
 from evener.models.config import Config

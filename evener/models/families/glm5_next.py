@@ -1,4 +1,4 @@
-"""GLM-5.3-Flash: KDA, and sparse latent attention without a rope, joined by hyper-connections.
+"""GLM-5.3-Flash joins KDA and sparse latent attention, without a rope, by hyper-connections.
 
 Its draft layer has a plain residual, and reads the state after the final norm.
 """

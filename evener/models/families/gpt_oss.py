@@ -1,4 +1,4 @@
-"""gpt-oss: attention with sinks, in a window on every other layer, and experts with biases."""
+"""gpt-oss has attention with sinks, windowed on every other layer, and experts with biases."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial

@@ -1,4 +1,4 @@
-"""Granite MoE: Mixtral's layer, with scales on the embedding, scores, residuals and logits."""
+"""Granite MoE has Mixtral's layer, and scales the embedding, scores, residuals and logits."""
 
 from evener.models.base import Family, Layer
 from evener.models.layers.attention import Attention, AttentionSettings

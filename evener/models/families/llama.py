@@ -1,4 +1,4 @@
-"""Llama: attention and a dense MLP."""
+"""A Llama layer is attention followed by a dense MLP."""
 
 from evener.models.base import Family, Layer
 from evener.models.layers.attention import Attention, AttentionSettings

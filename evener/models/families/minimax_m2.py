@@ -1,4 +1,4 @@
-"""MiniMax-M2: queries and keys normed across all heads at once, and sigmoid routing."""
+"""MiniMax-M2 norms its queries and keys across all heads at once, and routes by sigmoid."""
 
 from evener.models.base import Family, Layer, unchanged
 from evener.models.layers.attention import Attention, AttentionSettings

@@ -1,4 +1,4 @@
-"""Mistral Small 3, Ministral 3 and Devstral: Llama's layer, whose queries may grow with position.
+"""Mistral Small 3, Ministral 3 and Devstral are Llamas whose queries may grow with position.
 
 Only the text model is here. Earlier Mistrals without a sliding window are the same.
 """

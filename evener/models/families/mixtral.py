@@ -1,4 +1,4 @@
-"""Mixtral. To GGUF it is a Llama with experts."""
+"""Mixtral is a Llama with experts, and GGUF stores it as one."""
 
 from evener.models.base import Family, Layer
 from evener.models.layers.attention import Attention, AttentionSettings

@@ -1,4 +1,4 @@
-"""Qwen2, Qwen2.5 and QwQ: attention with biases, and a dense MLP."""
+"""Qwen2, Qwen2.5 and QwQ have attention with biases, and a dense MLP."""
 
 from evener.models.base import Family, Layer
 from evener.models.layers.attention import Attention, AttentionSettings

@@ -1,4 +1,4 @@
-"""Qwen3: attention with normed queries and keys, and a dense MLP."""
+"""Qwen3 has attention with normed queries and keys, and a dense MLP."""
 
 from evener.models.base import Family, Layer, unchanged
 from evener.models.layers.attention import Attention, AttentionSettings

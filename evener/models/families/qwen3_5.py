@@ -1,4 +1,4 @@
-"""Dense Qwen3.5: the MoE's layer, which has a plain MLP in a model without experts."""
+"""Dense Qwen3.5 uses Qwen3.5 MoE's layer, which has a plain MLP in a model without experts."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""Qwen3.5 MoE: Qwen3-Next, with the delta net's projections apart and its heads tiled."""
+"""Qwen3.5 MoE is Qwen3-Next, with the delta net's projections apart and its heads tiled."""
 
 import dataclasses
 from functools import partial

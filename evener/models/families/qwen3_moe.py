@@ -1,4 +1,4 @@
-"""Qwen3 MoE: attention with normed queries and keys, and routed experts."""
+"""Qwen3 MoE has attention with normed queries and keys, and routed experts."""
 
 from evener.models.base import Family, Layer, unchanged
 from evener.models.layers.attention import Attention, AttentionSettings

@@ -1,4 +1,4 @@
-"""Qwen3-Next: delta nets and gated attention, with routed experts and a shared one."""
+"""Qwen3-Next mixes delta nets and gated attention, and has routed experts and a shared one."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash-Next: delta nets, sparse attention, hyper-connections and n-gram embeddings.
+"""Qwen3.8-Flash-Next has delta nets, sparse attention, hyper-connections and n-gram embeddings.
 
 The residual is [tokens, streams, hidden]. Each block reads a mix of the streams and adds to all.
 """

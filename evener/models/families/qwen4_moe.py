@@ -1,4 +1,4 @@
-"""Qwen4 MoE: Qwen3.8-Flash-Next's layer, in other sizes. GGUF has one architecture for both."""
+"""Qwen4 MoE has Qwen3.8-Flash-Next's layer in other sizes. GGUF has one architecture for both."""
 
 import dataclasses
 

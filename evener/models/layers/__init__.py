@@ -1,1 +1,1 @@
-"""Blocks that families share."""
+"""Model families share these blocks."""

@@ -1,4 +1,4 @@
-"""Grouped-query attention with rotary positions: dense, within a sliding window, or sparse."""
+"""Grouped-query attention has rotary positions, and is dense, windowed or sparse."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial

@@ -1,4 +1,4 @@
-"""The settings of a SwiGLU whose inputs are cut off, in every feed-forward block of a model."""
+"""Some models clamp the inputs of every SwiGLU, and these settings give the limits."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any

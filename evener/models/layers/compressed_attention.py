@@ -1,4 +1,4 @@
-"""DeepSeek V4's attention: a short window, and beyond it one compressed row for each group.
+"""DeepSeek V4 attends to a short window, and beyond it to one compressed row per token group.
 
 All heads share one vector a token, which is both key and value. Its last values rotate, so the
 output is rotated back. An indexer may pick which compressed rows a query reads.

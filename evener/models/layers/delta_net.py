@@ -1,4 +1,4 @@
-"""Gated DeltaNet (linear attention), the recurrent layer of the Qwen hybrids."""
+"""Gated DeltaNet (linear attention) is the recurrent layer of the Qwen hybrids."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping

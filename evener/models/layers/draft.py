@@ -1,4 +1,4 @@
-"""The way into a model's own draft layer (multi-token prediction, MTP)."""
+"""Prepare the input of a model's own draft layer (multi-token prediction, MTP)."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

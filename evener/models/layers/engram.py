@@ -1,4 +1,4 @@
-"""Engram: hashes of the last few tokens pick rows of a table, which each stream takes by a gate."""
+"""Engram looks up table rows by hashes of the last few tokens, and gates them into each stream."""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property

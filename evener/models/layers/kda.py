@@ -1,4 +1,4 @@
-"""Kimi delta attention (KDA): a gated delta net whose state decays in each key channel apart."""
+"""Kimi delta attention (KDA) is a gated delta net with a separate decay for each key channel."""
 
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""Multi-head latent attention (MLA), which caches one compressed vector for each token.
+"""Multi-head latent attention (MLA) caches one compressed vector for each token.
 
 A head's key and value are linear in that latent. So the key matrix moves to the query and the value
 matrix to the output, and all heads attend to the latents themselves, as to one key head.

@@ -1,4 +1,4 @@
-"""A matrix, with or without a bias."""
+"""A linear block multiplies by a matrix, and may add a bias."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

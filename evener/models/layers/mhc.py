@@ -1,4 +1,4 @@
-"""Manifold-constrained hyper-connections (mHC), in place of a residual connection.
+"""Manifold-constrained hyper-connections (mHC) take the place of a residual connection.
 
 The residual is [tokens, streams, hidden]. For each token, a block reads a weighted sum of the
 streams (pre), and is added to each by a weight (post). The streams are also mixed (comb).

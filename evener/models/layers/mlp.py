@@ -1,4 +1,4 @@
-"""Feed-forward blocks: a gated MLP, and a mixture of them."""
+"""A feed-forward block is a gated MLP, or a mixture of them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass

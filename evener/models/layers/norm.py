@@ -1,4 +1,4 @@
-"""RMS norms, and the pre-norm residual connection around a block."""
+"""These blocks are the RMS norm, and the pre-norm residual connection around another block."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

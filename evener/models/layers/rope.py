@@ -1,4 +1,4 @@
-"""Rotary position embeddings under each scaling: linear, Llama 3's and YaRN."""
+"""Rotary position embeddings may be scaled linearly, as in Llama 3, or by YaRN."""
 
 import math
 from typing import Annotated, Literal

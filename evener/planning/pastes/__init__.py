@@ -1,4 +1,4 @@
-"""An inventory from the pasted output of `nvidia-smi`, `rocm-smi` and `amd-smi`.
+"""Read an inventory from the pasted output of `nvidia-smi`, `rocm-smi` and `amd-smi`.
 
 Each format's reader picks out its own lines, so prompts, prose and other output around them do no
 harm. What they find is joined card by card, so a paste may hold several commands, or a loop of one.

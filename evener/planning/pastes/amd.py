@@ -1,4 +1,4 @@
-"""`rocm-smi` and `amd-smi`: their tables, their listings, and those as JSON."""
+"""Read the output of `rocm-smi` and `amd-smi`, as tables, listings or JSON."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""`nvidia-smi`'s reports for people: the plain table, `-L` and `-q`."""
+"""Read the reports that `nvidia-smi` prints for people: the plain table, `-L` and `-q`."""
 
 import itertools
 import re

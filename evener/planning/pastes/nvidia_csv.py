@@ -1,4 +1,4 @@
-"""`nvidia-smi --query-gpu` with `--format=csv`, also as a spreadsheet saves it."""
+"""Read the CSV of `nvidia-smi --query-gpu`, even after a spreadsheet has saved it."""
 
 import difflib
 import re

@@ -1,4 +1,4 @@
-"""What one part of a paste says of one card, under the names of `nvidia-smi --query-gpu`."""
+"""A reading is what part of a paste says of one card, under `nvidia-smi --query-gpu`'s names."""
 
 import csv
 import re

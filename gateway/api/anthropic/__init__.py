@@ -1,4 +1,4 @@
-"""Anthropic's Messages routes."""
+"""Serve Anthropic's Messages API."""
 
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict

@@ -1,4 +1,4 @@
-"""A request to Anthropic's Messages API: its content blocks, its turns and its body."""
+"""Read a request to Anthropic's Messages API: its content blocks, its turns and its body."""
 
 import functools
 import json

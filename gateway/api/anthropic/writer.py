@@ -1,4 +1,4 @@
-"""A reply in Anthropic's Messages API: a content block for each part."""
+"""Write a reply in Anthropic's Messages API, with a content block for each part."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal

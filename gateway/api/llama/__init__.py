@@ -1,4 +1,4 @@
-"""llama-server's own routes, for the scripts and editor plugins that were written for it."""
+"""Serve llama-server's own routes, for the scripts and editor plugins that were written for it."""
 
 from collections.abc import Sequence
 

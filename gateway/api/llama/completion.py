@@ -1,4 +1,4 @@
-"""The bodies and the replies of llama-server's `/completion` and `/infill`."""
+"""Read the bodies and write the replies of llama-server's `/completion` and `/infill`."""
 
 import dataclasses
 import math

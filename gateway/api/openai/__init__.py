@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions, Completions, Responses and Models routes."""
+"""Serve OpenAI's Chat Completions, Completions, Responses and Models routes."""
 
 from datetime import UTC, datetime
 from typing import Literal

@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions."""
+"""Read the requests and write the replies of OpenAI's Chat Completions API."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal

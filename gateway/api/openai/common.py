@@ -1,4 +1,4 @@
-"""What several of OpenAI's APIs share: their options, and the envelope of a choice."""
+"""Several of OpenAI's APIs share these options, and the envelope of a choice."""
 
 import dataclasses
 import math

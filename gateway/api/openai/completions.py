@@ -1,4 +1,4 @@
-"""OpenAI's Completions."""
+"""Read the requests and write the replies of OpenAI's Completions API."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""A request to OpenAI's Responses API. Nothing is stored, so it holds the whole conversation."""
+"""A request to OpenAI's Responses API holds the whole conversation, since nothing is stored."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""A reply in OpenAI's Responses API: an output item for each part."""
+"""Write a reply in OpenAI's Responses API, with an output item for each part."""
 
 import itertools
 import json

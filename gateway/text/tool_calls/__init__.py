@@ -1,1 +1,1 @@
-"""Tool calls: each format as data, and the one parser and one grammar that serve them all."""
+"""Each tool-call format is data, and one parser and one grammar serve them all."""

@@ -1,4 +1,4 @@
-"""Repairs an object or an array that cannot be read, by trying every small edit before the fault.
+"""Repair an object or an array that cannot be read, by trying every small edit before the fault.
 
 The text that was meant is one edit away from a typo. So a reading is trusted if it fits the tool's
 schema, and no other that does is as near.

@@ -1,4 +1,4 @@
-"""The formats in which models write tool calls. To add one, list it in `TOOL_FORMATS`.
+"""Models write tool calls in these formats. To add one, list it in `TOOL_FORMATS`.
 
 A format is its markup as the model writes it, with NAME, ARGUMENTS, ID, KEY and VALUE in place.
 IS_STRING stands for `true` or `false`, by the type of the VALUE.

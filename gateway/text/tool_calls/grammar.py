@@ -1,4 +1,4 @@
-"""The grammar of calls in any format. Its size is linear in that of the tools' schemas."""
+"""Build the grammar of calls in any format. Its size is linear in that of the tools' schemas."""
 
 import json
 import re

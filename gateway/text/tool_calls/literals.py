@@ -1,4 +1,4 @@
-"""Reads values as models write them, in JSON, Python or a format's notation, and emits JSON."""
+"""Read values as models write them, in JSON, Python or a format's notation, and emit JSON."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Reads arguments that stand bare between tags, as in `<parameter=KEY>VALUE</parameter>`.
+"""Read arguments that stand bare between tags, as in `<parameter=KEY>VALUE</parameter>`.
 
 Nothing escapes a value, so it may hold the format's own tags. It ends only where the next
 parameter or the call's end follows: after its end tag or, by the schema's keys, without one.

@@ -1,4 +1,4 @@
-"""Parses calls in any format as they stream, and repairs the mistakes that models make in them.
+"""Parse calls in any format as they stream, and repair the mistakes that models make in them.
 
 A well-formed reading wins over any repair. A repair is trusted only if the arguments then have the
 shape of the tool's schema, and no string in them holds one of the format's tags or a missing key. A

@@ -1,4 +1,4 @@
-"""Reads a tool's JSON Schema, which may be malformed or loop, as far as calls need it."""
+"""Read a tool's JSON Schema, which may be malformed or loop, as far as calls need it."""
 
 import functools
 from collections.abc import Iterator

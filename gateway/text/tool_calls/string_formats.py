@@ -1,4 +1,4 @@
-"""Regular expressions for JSON Schema's `format`, for strings that stand outside JSON.
+"""Regular expressions enforce JSON Schema's `format` on strings that stand outside JSON.
 
 Each matches only valid strings, though not every rare spelling of one.
 """

@@ -1,4 +1,4 @@
-"""Matches a format's markup, although any piece of it may be missing, doubled or misspelt."""
+"""Match a format's markup, although any piece of it may be missing, doubled or misspelt."""
 
 import re
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""How each engine that can be planned for uses a card: one file an engine."""
+"""Each file says how one of the engines that can be planned for uses a card."""
 
 from evener.planning.plan import EngineName
 from planner_svc.cost.engines.base import EngineRules

@@ -1,4 +1,4 @@
-"""The rules that an engine may override.
+"""An engine may override these rules.
 
 The defaults describe an engine with an expert cache. Each card fills its spare memory with the
 hottest experts of its own layers, and streams the others over its own link.

@@ -1,4 +1,4 @@
-"""Evener's own workers: an expert cache, staged prefills, and a process for each stage."""
+"""Evener's own workers have an expert cache, staged prefills, and a process for each stage."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""llama.cpp: a layer's experts are all on the card, or all on the host (`-ot`).
+"""llama.cpp keeps a layer's experts all on the card, or all on the host (`-ot`).
 
 In prefill, the host's experts that a chunk chose are streamed through the first card, whichever
 stage they belong to. In decode its CPU computes them, unless `--moe-cache-mib` gives them a cache

@@ -1,4 +1,4 @@
-"""The Strata engine: an expert cache, a draft (MTP) layer, and KV that may stay on the host.
+"""The Strata engine has an expert cache, a draft (MTP) layer, and KV that may stay on the host.
 
 Strata's own way of choosing a split is a cost model, in `reference`, and applies to any engine.
 """

@@ -1,4 +1,4 @@
-"""A back end in plain torch, on any torch device. It defines what the ggml one must compute.
+"""The reference back end, in plain torch on any device, defines what the ggml one must compute.
 
 It holds every weight as f32, keeps no expert cache, and stores `--kv int8` as f16. Every slot has
 its whole context on the device, whatever `--kv-tokens` and `--kv-resident` say.

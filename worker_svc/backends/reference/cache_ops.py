@@ -1,4 +1,4 @@
-"""The operations that read or write a cache: attention, pooled groups and recurrent state."""
+"""These operations read or write a cache: attention, pooled groups and recurrent state."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""`Ops` in plain torch."""
+"""Compute `Ops` in plain torch."""
 
 import math
 from collections.abc import Callable, Sequence

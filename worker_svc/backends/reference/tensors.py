@@ -1,4 +1,4 @@
-"""The weights and caches of a stage on the reference back end."""
+"""Hold the weights and caches of a stage on the reference back end."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
