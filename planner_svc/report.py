@@ -149,6 +149,7 @@ def warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
 
 
 def _ram_warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
+    """Yield a warning for each host whose stages together need more RAM than it has."""
     needed: Counter[str] = Counter()
     for (index, first, end), stage in zip(best.placement.stages(), plan.stages, strict=True):
         device = problem.devices[index]

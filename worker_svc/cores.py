@@ -76,6 +76,7 @@ class ThreadLimit:
         return min(wanted, self._limit)
 
     def _review(self) -> None:
+        """Adjust the thread limit by how long threads have waited for a core since last time."""
         now_s = self._clock()
         times = self._read_times()
         elapsed_s = now_s - self._reviewed_s

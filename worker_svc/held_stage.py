@@ -113,6 +113,10 @@ class HeldStage:
     def _start_steps(
         self, runner: ModelRunner, link: Link | None, resources: AsyncExitStack
     ) -> None:
+        """Start the compute thread's loop, and watch the connection to the next worker, if any.
+
+        Both stop when `resources` closes.
+        """
         worker = self._worker
         outlets = Outlets(self._send_reports, self._send_routing, link.send if link else None)
         steps = StepLoop(

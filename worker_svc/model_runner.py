@@ -193,6 +193,11 @@ class ModelRunner:
         return dataclasses.replace(following, rows=tuple(rows))
 
     def _carry_out(self, command: Command, accepted: range | None) -> Iterator[None]:
+        """Run one command on the KV cache, and yield wherever another step may overtake it.
+
+        `accepted` is the tokens of the last row by which the recurrent state must move on before it
+        is copied or saved.
+        """
         match command:
             case Copy(source):
                 self._kv.accept(source, accepted)

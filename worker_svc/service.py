@@ -123,6 +123,11 @@ class _Servicer:
     async def Join(
         self, request: worker_pb2.JoinRequest, context: Context
     ) -> worker_pb2.JoinResponse:
+        """Tell a gateway this worker's protocol version, and the fingerprint of its checkpoint.
+
+        The worker first becomes free for that gateway, unless the request keeps its stage for a
+        move of the split.
+        """
         if request.protocol != PROTOCOL_VERSION:
             return worker_pb2.JoinResponse(protocol=PROTOCOL_VERSION)
         if request.keeps_stage:
@@ -150,6 +155,7 @@ class _Servicer:
     async def Describe(
         self, request: worker_pb2.DescribeRequest, context: Context
     ) -> worker_pb2.DescribeResponse:
+        """Return this worker's inventory. An idle one first times its device on a new model."""
         model = from_message(request, ServedModel) if request.model else None
         if model and model != self._measured_on and not self._loaded:
             self._check_free_for(request.model)
@@ -178,6 +184,7 @@ class _Servicer:
     async def RunStage(
         self, request: worker_pb2.StageSpec, context: Context
     ) -> AsyncIterator[worker_pb2.StageEvent]:
+        """Load a stage, and stream its events for as long as the gateway keeps the call open."""
         spec = from_message(request, StageSpec)
         self._check_free_for(spec.model)
         if spec.draft not in ("", AUTO):

@@ -66,6 +66,11 @@ class PlaceLedger:
         return Accepted(commands, [self._record_row(row, step.lane) for row in step.rows])
 
     def record_command(self, command: Command) -> range | None:
+        """Apply a command to the record, and return its entry of `Accepted.commands`.
+
+        For a copy or a save, that is the tokens of the last row by which the recurrent state must
+        first move on. Other commands read no state, and give None.
+        """
         match command:
             case Copy(source, target, tokens):
                 earlier = (at for at in self.places[source].snapshots if at < tokens)

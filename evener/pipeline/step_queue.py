@@ -61,7 +61,12 @@ class TimeShare:
         return max(overdrawn, default=min(waiting))
 
     def charge(self, ran: Lane, seconds: float, waiting: list[Lane]) -> None:
-        """Update the lanes' credit, after one has run for `seconds` while others waited."""
+        """Update the lanes' credit, after `ran` has run for `seconds` while others waited.
+
+        A lane's credit is the time that more urgent lanes, which compare lower, may still take from
+        it. It earns `share` of the time, up to a cap, and pays for the time that it is kept
+        waiting.
+        """
         earned = seconds * self._share
         for lane in Lane:
             credit = self._credit_s[lane]

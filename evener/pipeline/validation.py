@@ -38,6 +38,7 @@ def check_step(step: Step, ledger: PlaceLedger) -> None:
 
 
 def _check_command(command: Command, step: Step, ledger: PlaceLedger) -> None:
+    """Refuse a command whose name, place or size does not suit what the stage holds."""
     match command:
         case Copy():
             _check_copy(command, ledger)
@@ -100,6 +101,7 @@ def _check_room(slot: int, tokens: int, ledger: PlaceLedger) -> None:
 
 
 def _check_rows(step: Step, ledger: PlaceLedger) -> None:
+    """Refuse rows that share a slot, overrun their slot, or have invalid tokens or masks."""
     limits = ledger.limits
     if len({row.slot for row in step.rows}) < len(step.rows):
         raise InputError("It has two rows for one slot.")

@@ -32,6 +32,7 @@ def read_inventory(path: str) -> Inventory:
 
 
 def parse_inventory(text: str) -> Inventory:
+    """Read a vendor tool's output, or else JSON or YAML, which may be in a Markdown fence."""
     text = _COLOUR_CODES.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
     text = "\n".join(text.splitlines())
     if not text.strip():

@@ -76,9 +76,10 @@ def touched_experts(experts: int, top_k: int, tokens: float) -> float:
 
 
 def _skew(experts: int, top_k: int) -> float:
-    """Return how uneven routing is, from 1 for even. It rises as a token takes fewer experts.
+    """Return the exponent k of a model of uneven routing, which is 1 where routing is even.
 
-    This gives Granite (8 of 32) its measured hit rate within 4 points, and Qwen3.6 (8 of 256) the
-    hit rates that a user simulated within 9.
+    In it, the hottest share s of the experts gets 1 - (1 - s)^k of the routings. This k gives
+    Granite (8 of 32) its measured hit rate within 4 points, and Qwen3.6 (8 of 256) the hit rates
+    that a user simulated within 9.
     """
     return max(1.0, math.log2(max(experts, 1) / max(top_k, 1)))

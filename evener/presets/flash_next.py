@@ -28,6 +28,7 @@ def quantisations() -> list[str]:
 
 
 def shape(quant: str) -> ModelShape:
+    """Build the model's shape in one quantisation, from the table of its published sizes."""
     model = _table()
     sizes = model["quantisations"][quant]
     # Only totals are published for the dense weights and the arithmetic, so layers share them.

@@ -171,6 +171,7 @@ async def _fail_on_exit(worker: Process) -> NoReturn:
 def _show(
     results: "Results", model: str, planning: PlanningFlags, as_json: bool, plot: Path | None
 ) -> None:
+    """Print and plot the results, and save the rig for `evener plan --calibrated`."""
     from rich.console import Console
 
     from evener_cli.benchmark.case import field_case

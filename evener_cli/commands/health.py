@@ -24,6 +24,7 @@ def health(
 
 
 async def _check(address: Address, credentials: Credentials) -> str:
+    """Find which service listens at the address, and say that it is ready. Raise if it is not."""
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
     from grpc_health.v1.health_pb2_grpc import HealthStub
 

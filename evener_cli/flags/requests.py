@@ -133,6 +133,7 @@ class RequestFlags:
         return given
 
     def _breakers(self) -> list[str] | None:
+        """Parse --dry-sequence-breakers, which is a JSON list of strings."""
         from gateway.text.breakers import check_breakers
 
         if self.dry_sequence_breakers is None:
@@ -148,6 +149,7 @@ class RequestFlags:
         return texts
 
     def _chat_template(self) -> str | None:
+        """Return the source in --chat-template-file, and refuse one that is no usable template."""
         from gateway.text.chat_template import ChatTemplate
 
         if (path := self.chat_template_file) is None:

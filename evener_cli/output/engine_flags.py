@@ -40,6 +40,7 @@ def _has_less_ram_than_experts(request: PlanRequest) -> bool:
 
 
 def _strata(plan: Plan, ranking: Ranking, options: PlanOptions) -> list[str]:
+    """Return the arguments that make the Strata engine run this plan."""
     split = []
     slots = strata_slots(ranking.slots, len(plan.stages))
     if plan.split:
@@ -56,6 +57,7 @@ def _strata(plan: Plan, ranking: Ranking, options: PlanOptions) -> list[str]:
 
 
 def _llama_cpp(plan: Plan, ranking: Ranking, options: PlanOptions) -> list[str]:
+    """Return the arguments that make llama.cpp run this plan."""
     # llama.cpp puts layer i on the first card whose running share of -ts is above i / n, where n
     # counts the output layer and a draft layer if the file has one. Two more on the last card
     # place every cut rightly in both cases.

@@ -147,6 +147,7 @@ def _range_note(plan: Plan) -> str:
 
 
 def _drafts_note(plan: Plan, spec: int) -> str:
+    """Say what speculative decoding, with up to `spec` drafts a step, does for the best plan."""
     if plan.draft_cost >= 1:
         return "A draft would cost plan 1 more than a step of its own, so none will be run."
     if plan.drafted_tps > plan.decode_tps:

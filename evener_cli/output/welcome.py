@@ -76,6 +76,7 @@ def _client(url: str, clients: Credentials) -> httpx.AsyncClient:
 
 
 async def _show_plan(client: httpx.AsyncClient, console: Console) -> None:
+    """Show the gateway's progress until it has a plan, and then print its ranking."""
     activity = "Measuring the devices, planning, and loading the stages"
     with (
         console.status(activity, spinner="line") as status,
@@ -97,6 +98,7 @@ async def _show_plan(client: httpx.AsyncClient, console: Console) -> None:
 
 
 async def _ask_sample(client: httpx.AsyncClient, console: Console) -> None:
+    """Send the model one short question, and print its answer and the measured speeds."""
     console.print(f"> {_QUESTION}", style="cyan")
     messages = [{"role": "user", "content": _QUESTION}]
     request = {"messages": messages, "temperature": 0, "max_tokens": 80}

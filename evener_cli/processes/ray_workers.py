@@ -73,6 +73,7 @@ def ray_workers(
 
 
 def _join(address: str) -> Any:
+    """Connect to the Ray cluster, and return the `ray` module, which is an optional extra."""
     try:
         import ray
     except ImportError:

@@ -27,20 +27,28 @@ _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Writer(Protocol):
-    """One API's way to write one reply: whole, or else as server-sent events.
+    """A writer writes one reply in one API's way: whole, or else as server-sent events.
 
     It is given the generations of several prompts in turn, and `whole` returns all so far.
     """
 
     def whole(self, parts: Sequence[Delta], finish: Finish) -> object: ...
 
-    def start(self) -> Iterable[bytes]: ...
+    def start(self) -> Iterable[bytes]:
+        """Return the events that open the stream."""
+        ...
 
-    def add(self, delta: Delta) -> Iterable[bytes]: ...
+    def add(self, delta: Delta) -> Iterable[bytes]:
+        """Return the events that carry one more piece of the reply."""
+        ...
 
-    def end(self, finish: Finish) -> Iterable[bytes]: ...
+    def end(self, finish: Finish) -> Iterable[bytes]:
+        """Return the events that end one generation."""
+        ...
 
-    def fail(self, failure: ApiError) -> Iterable[bytes]: ...
+    def fail(self, failure: ApiError) -> Iterable[bytes]:
+        """Return the events that report a failure in the middle of a stream."""
+        ...
 
     def keep_alive(self) -> Iterable[bytes]:
         """Return something that this API's clients count as a sign of life."""

@@ -34,13 +34,17 @@ log = structlog.get_logger()
 
 
 class Core(Protocol):
-    """What the supervisor needs of `gateway.engine.core`."""
+    """The supervisor needs these methods of `gateway.engine.core`."""
 
-    async def run(self, deployment: Deployment) -> None: ...
+    async def run(self, deployment: Deployment) -> None:
+        """Serve on a loaded pipeline until it is retired. Raise if it is lost."""
+        ...
 
     async def wait_until_idle(self, timeout_s: float | None) -> None: ...
 
-    async def hand_over(self) -> None: ...
+    async def hand_over(self) -> None:
+        """Pause every request for good on this pipeline, and save the KV cache for the next."""
+        ...
 
     def fail_all(self, error: EvenerError) -> None: ...
 

@@ -31,6 +31,7 @@ class RunningMean:
             self._reports.append(report)
 
     def value(self) -> MeanStep:
+        """Return the mean of the recent steps, without those that took far over the median."""
         if not self._reports:
             return MeanStep()
         longest_ms = STALL_FACTOR * median(report.compute_ms for report in self._reports)

@@ -33,7 +33,10 @@ def with_resumable_loops(template: nodes.Template) -> nodes.Template:
 
 
 def _rewritten(body: Iterable[nodes.Node], names_in_macros: set[str]) -> Iterator[nodes.Node]:
-    """Yield the statements with their loops made resumable, including those inside an `if`."""
+    """Yield the statements, with each loop that may skip cached iterations rewritten in place.
+
+    Such a loop is preceded by a new statement, which announces it. Loops inside an `if` count too.
+    """
     for node in body:
         if isinstance(node, nodes.If):
             for branch in (node, *node.elif_):

@@ -87,7 +87,9 @@ class CostModel(Protocol):
     DECODE_RECLAIMS_BUFFERS: bool  # between prefills, the expert cache gets the chunk buffers' room
     WARNINGS: tuple[str, ...]  # shown with every ranking
 
-    def prefill_modes(self, problem: Problem) -> list[PrefillMode]: ...
+    def prefill_modes(self, problem: Problem) -> list[PrefillMode]:
+        """Return the ways of prefilling the prompt that the search may choose among."""
+        ...
 
     def prefill_time(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, mode: PrefillMode

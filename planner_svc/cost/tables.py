@@ -51,6 +51,7 @@ class CostTables:
 
 
 def build_tables(problem: Problem) -> CostTables:
+    """Price every possible stage in each prefill mode, and in decode for one slot and for all."""
     model = COST_MODELS[problem.options.cost_model]
 
     def prefill(mode: PrefillMode) -> Table:
@@ -119,7 +120,11 @@ def search_space(problem: Problem) -> Space:
 def tabulate(
     problem: Problem, price: Callable[[ResolvedDevice, Ints, Ints], Floats], hop: Floats
 ) -> Table:
-    """Price each range of layers that the options allow, once for each kind of device."""
+    """Price each range of layers that the options allow, once for each kind of device.
+
+    `price` takes arrays of first and end layers. `hop` is the cost of passing activations from each
+    device to each other. A stage that is not allowed costs infinity.
+    """
     count = problem.layer_count
     split = problem.options.split
     named = problem.options.devices
@@ -152,4 +157,5 @@ def hop_costs(problem: Problem, model: CostModel, tokens: float) -> Floats:
 
 
 def _on_grid(values: Floats) -> Floats:
+    """Round costs to multiples of `_GRID`, so that their sums do not depend on the order."""
     return np.rint(values / _GRID) * _GRID

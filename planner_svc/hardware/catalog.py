@@ -69,6 +69,7 @@ def _words(name: str) -> frozenset[str]:
 
 @functools.cache
 def _cards() -> list[tuple[frozenset[str], CatalogEntry]]:
+    """Read `cards.csv`, and return each card with the words of its name to match against."""
     lines = (resources.files("planner_svc.hardware") / "cards.csv").read_text().splitlines()
     cards = [
         CatalogEntry(

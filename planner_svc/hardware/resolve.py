@@ -115,6 +115,8 @@ def _max_unified_gib(host: Host) -> float:
 
 
 def _cpu(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
+    """Return a CPU device with every figure filled in, estimated from its threads if need be."""
+
     def threads_of(cpu: Device) -> int:
         wanted = cpu.threads or host.cores or 1
         return min(wanted, host.cores or wanted)
@@ -141,6 +143,7 @@ def _cpu(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
 
 
 def _card(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
+    """Return a card with every figure filled in, and a note of those that had to be assumed."""
     listed = find_card(device.name)
     card = listed or UNKNOWN_CARD
     sm_ghz = (device.sm_count or card.sm_count) * (device.clock_ghz or card.clock_ghz)

@@ -44,6 +44,11 @@ class Speeds:
 
 
 def card_speeds(device: Device, card: CatalogEntry, sm_ghz: float, fit: Constants) -> Speeds:
+    """Return a card's measured speeds, and estimate the missing ones from its nominal figures.
+
+    `sm_ghz` is its number of multiprocessors times its clock, and `fit` has the cost model's fitted
+    constants.
+    """
     factor = constants.NO_MATRIX_UNITS_FACTOR if card.architecture in _NO_MATRIX_UNITS else 1.0
     launches = fit.radeon_launches if card.architecture in _AMD else 1.0
     memory_gbps = device.memory_gbps or card.memory_gbps

@@ -85,6 +85,10 @@ class _Table:
         self._mapped = self._map()
 
     def rows(self, ids: TokenIds) -> NDArray[np.uint8]:
+        """Return these rows as stored, and evict the table if it fills too much file cache.
+
+        If the last lookup had to wait for the disk, this one reads the file instead of its mapping.
+        """
         stored = self._stored
         stored.file.check_unchanged()  # a page beyond a file's end would kill the process
         before = thread_read_bytes()

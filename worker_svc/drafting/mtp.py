@@ -142,6 +142,10 @@ class _HostRunner:
     def decode(
         self, batch: Batch, states: Floats, own_tokens: Sequence[TokenIds] | None
     ) -> list[Candidates]:
+        """Run the draft layer, and return each row's new state and its likeliest next tokens.
+
+        With `own_tokens`, a row chooses only among the vocabulary's common tokens and its own.
+        """
         if (output := finish(self._backend.forward(batch, states))) is None:
             return []
         vocabulary = self._model.config.vocabulary

@@ -87,6 +87,7 @@ def installed_route(name: str, found: Discovery) -> tuple[FoundCard, Route]:
 
 
 def _named(name: str, found: Discovery) -> tuple[FoundCard, Sequence[Route]]:
+    """Return the card with this UUID prefix or back-end name, and the routes to open it by."""
     cards = found.cards + found.spare
     if name.startswith("GPU-"):
         matches = [(c, c.routes) for c in cards if (c.listed.uuid or "").startswith(name)]
@@ -148,6 +149,7 @@ def _device_at(registry: int | None, address: str | None) -> int | None:
 
 
 def _why_absent(card: FoundCard, route: Route, library: ctypes.CDLL) -> str:
+    """Explain why a back end, whose module is `library`, does not list a card that is there."""
     problem = f"ggml's {BACKEND_NAMES[route.backend]} back end does not find {card}"
     if route.backend == "vulkan":
         return f"{problem}. A process can open only one card. Check that `vulkaninfo` lists it."

@@ -108,6 +108,7 @@ class Gpu:
         return max(0, min(limits))
 
     def inventory(self) -> Inventory:
+        """Describe the host and the card, with the memory that a plan may count on now."""
         changes: dict[str, Any] = {"runtime_gib": self.runtime_bytes / GIB}
         if not self.device.is_host:
             changes["fast_paths"] = format_fast_paths(self.device.features)
@@ -168,6 +169,7 @@ def open_hardware(choice: DeviceChoice, threads: int, burst_threads: int | None 
 
 
 def _open_gpu(choice: DeviceChoice, threads: int, burst_threads: int | None) -> Gpu:
+    """Open a card with its fast paths, behind an emulated link if the flags ask for one."""
     paths = choice.fast_paths
     if paths is None:  # any test comes first, since a card may allow only one process at a time
         found = find_cards(available_ram_bytes())

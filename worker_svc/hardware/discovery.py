@@ -122,6 +122,7 @@ def _pci_card(
     vulkan: VulkanDevice | None,
     routes: tuple[Route, ...],
 ) -> FoundCard:
+    """Describe one card from what sysfs, ROCm's driver (KFD) and Vulkan each say of it."""
     if vulkan:
         name = _model_name(vulkan)
         integrated = vulkan.integrated
@@ -179,6 +180,7 @@ def _made_uuid(identity: str) -> str:
 
 
 def _why_unreachable(pci: PciCard, vulkan: VulkanDevice | None) -> str:
+    """Say why no back end can reach a card on the PCI bus, and what to do about it."""
     if pci.driver == "vfio-pci":
         return "it is bound to vfio-pci, for a virtual machine."
     if vulkan:

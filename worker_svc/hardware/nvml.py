@@ -23,6 +23,7 @@ class NvidiaCards:
 
 
 def nvidia_cards(host_ram_bytes: int) -> NvidiaCards:
+    """Return the cards that CUDA_VISIBLE_DEVICES leaves visible, with notes on any problems."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError_LibraryNotFound:

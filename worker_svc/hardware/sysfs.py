@@ -81,6 +81,7 @@ def gfx_name(major: int, minor: int, stepping: int) -> str:
 
 
 def _card(folder: Path, vendor: Vendor, root: Path) -> PciCard:
+    """Read a card's folder in sysfs. Its link has the lowest speed and width on its PCIe path."""
     ports = _ports(folder)
     speeds = [_text(port / "max_link_speed").partition(" ")[0].removesuffix(".0") for port in ports]
     generations = [_PCIE_GENERATIONS[speed] for speed in speeds if speed in _PCIE_GENERATIONS]

@@ -165,6 +165,7 @@ class UnnamedFiles:
 
 
 def _entry(name: str) -> str:
+    """Return the first part of a file's path, which names the entry that it belongs to."""
     return name.partition("/")[0]
 
 

@@ -57,7 +57,10 @@ class TokenHistory:
         return self._tokens[slot, :end]
 
     def recent(self, row: Row, lookback: int) -> TokenIds:
-        """Return each of the row's tokens and `lookback` before it, with -1 before the start."""
+        """Return [tokens, 1 + lookback]: each of the row's tokens, then those before it.
+
+        The nearest comes first, and -1 stands for a position before the start.
+        """
         if not lookback:
             return self._tokens[row.slot, row.position : row.end, None].astype(np.int64)
         at = np.arange(row.position, row.end)[:, None] - np.arange(lookback + 1)

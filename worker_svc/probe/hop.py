@@ -18,6 +18,7 @@ _TIMEOUT_S = 10
 
 
 async def probe_hop(address: Address, credentials: Credentials) -> worker_pb2.ProbeHopResponse:
+    """Measure the bandwidth and the round-trip time to another worker, by calling its `Echo`."""
     async with connect(address, credentials) as channel:
         stub = worker_pb2_grpc.WorkerStub(channel)
 

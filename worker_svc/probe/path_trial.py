@@ -85,6 +85,7 @@ class Trial:
         return file
 
     def _spec(self, file: Path, has_misses: bool, chunk: int) -> StageSpec:
+        """Return a stage of the whole test model. If `has_misses`, only some experts are cached."""
         layers = read_shape(str(file), "none").layers
         cached_experts = _CACHED_SHARE * self.model.top_k if has_misses else self.model.experts
         return StageSpec(

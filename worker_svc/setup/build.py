@@ -61,6 +61,7 @@ def build_jobs() -> int:
 
 
 def build(recipe: Recipe, report: Report) -> None:
+    """Compile and install a back-end module, unless another process has done so meanwhile."""
     module = recipe.module
     attempts = cache_dir() / "builds" / f"{RELEASE}-{module}"
     # Each toolkit has a folder, so that trying one again does not spoil the objects of the next.
@@ -125,6 +126,7 @@ def configure(recipe: Recipe, work: Path, report: Report) -> list[str]:
 def _cuda_settings(
     recipe: Recipe, toolkit: CudaToolkit, work: Path, report: Report
 ) -> dict[str, str]:
+    """Return CMake's variables for a CUDA module, and fetch the toolkit if the host lacks it."""
     settings = {
         # Machine code and no PTX, which lets a driver run what a later minor release built.
         "CMAKE_CUDA_ARCHITECTURES": f"{recipe.module.arch}-real",

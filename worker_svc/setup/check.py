@@ -14,7 +14,10 @@ def has_passed(card: FoundCard, route: Route) -> bool:
 
 
 def run_self_test(card: FoundCard, route: Route) -> None:
-    """Test the card in a child process. A failure raises EvenerError with its last words."""
+    """Test the card in a child process, and record a pass by an empty file in the cache.
+
+    A failure raises EvenerError with the end of the child's output.
+    """
     receipt = receipt_path(card, route)
     with contextlib.suppress(OSError):
         receipt.unlink()

@@ -58,6 +58,7 @@ def _pip_install(requirement: str, target: Path, name: str) -> None:
 
 
 def _fetch_from_pypi(scratch: Path) -> Path:
+    """Install CUDA's toolkit from its wheels under `scratch`, and return its root."""
     _pip_install(_PYPI_PACKAGES, scratch, "CUDA's toolkit")
     root = scratch / "nvidia" / "cu13"
     # Wheels cannot hold links, and nvcc and CMake look for these names.
@@ -70,6 +71,7 @@ def _fetch_from_pypi(scratch: Path) -> Path:
 
 
 def _fetch_from_conda(scratch: Path, destination: Path) -> Path:
+    """Install CUDA 12 under `scratch`, and return its root, to be moved to `destination`."""
     import rattler  # it is large, and few hosts need it
 
     async def fetch() -> None:

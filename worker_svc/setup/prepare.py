@@ -80,6 +80,7 @@ class _Builder:
             self._display.say(f"{error}\nDecode is slower without it. `evener setup` tries again.")
 
     def _attempt(self, recipe: Recipe) -> bool:
+        """Build one module while showing its progress, and return whether that succeeded."""
         module = recipe.module
         jobs = build_jobs()
         minutes = max(_MIN_BUILD_MINUTES, math.ceil(_CORE_MINUTES[module.backend] / jobs))
@@ -176,6 +177,7 @@ def _build_for_other_hosts(modules: Sequence[Module], builder: _Builder, display
 def _set_up_card(
     card: FoundCard, backend: Backend | None, builder: _Builder, display: Display
 ) -> bool:
+    """Build or update a card's module and test it anew. Return whether the card can be used."""
     choice = builder.settle(
         lambda: choose(card, builder.tools, _installed(card), backend, builder.failed)
     )
@@ -194,6 +196,7 @@ def _set_up_card(
 
 
 def _prepare_card_to_serve(card: FoundCard, builder: _Builder, display: Display) -> Route | None:
+    """Build and test only what a card still lacks. Return how to reach it, or None if unusable."""
     choice = builder.settle(
         lambda: choose_to_serve(card, builder.tools, _installed(card), builder.failed)
     )

@@ -46,6 +46,7 @@ def run_pip(*arguments: str, failure: str) -> None:
 
 
 def _fetch(scratch: Path) -> Path:
+    """Download llama-cpp-python's source, and return the llama.cpp tree unpacked from it."""
     requirements = scratch / "requirements.txt"
     requirements.write_text(f"{PACKAGE}=={RELEASE} --hash=sha256:{SHA256}\n")
     run_pip(

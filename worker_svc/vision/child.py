@@ -14,6 +14,7 @@ from worker_svc.vision.process import EncoderSpec
 
 
 def main(connection: Connection) -> None:
+    """Open the encoder that the first message names, and then answer (method, image) calls."""
     try:
         encoder = _open_encoder(connection.recv())
     except EvenerError as error:

@@ -28,6 +28,7 @@ def open_mmproj(model: str, choice: str) -> Path:
 
 
 def _converted(model: str, folder: Path) -> Path:
+    """Return the cached mmproj of a safetensors model, and make it first if there is none."""
     if is_on_hub(model) and not any((folder / name).exists() for name in _PROCESSOR_FILES):
         from evener.checkpoint.hub import fetch_into  # slow to import
 

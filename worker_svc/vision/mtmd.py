@@ -60,6 +60,7 @@ class Encoder:
         self._context = context
 
     def lay_out(self, pixels: Pixels) -> ImageLayout:
+        """Return the token grids that an image becomes and the text around them, unencoded."""
         parts = []
         text = ""
         with self._chunks(pixels, reads_pixels=False) as chunks:

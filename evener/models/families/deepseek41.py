@@ -130,6 +130,7 @@ class SharedRows(CompressedRows):
             yield from self._indexer.tensors()
 
     def caches(self) -> Mapping[str, CacheSpec]:
+        """Return the caches of compressed rows and indexer keys, which only a KV source has."""
         if self._layer != self._source:
             return {}
         return {
@@ -139,6 +140,11 @@ class SharedRows(CompressedRows):
         }
 
     def __call__(self, ops: Ops[T], w: Scope, x: T, latent: T) -> tuple[GroupCache, T | None]:
+        """Return the cache of compressed rows, and the indices of those that each query reads.
+
+        Only a KV source writes rows, and only a layer with an indexer selects anew. The others
+        reuse an earlier layer's selection, which `ops.carried` brings them.
+        """
         rows = GroupCache(CacheKey(self._source, "rows"), self._ratio)
         index = GroupCache(CacheKey(self._source, "index"), self._ratio)
         if self._layer == self._source:

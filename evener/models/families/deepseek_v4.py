@@ -103,6 +103,7 @@ class HeavyRows(CompressedRows):
         return {"rows": rows, **self._compressor.caches()}
 
     def __call__(self, ops: Ops[T], w: Scope, x: T, latent: T) -> tuple[GroupCache, T | None]:
+        """Cache the new compressed rows, and return their cache with no selection among them."""
         cache = GroupCache(w.cache("rows"), HEAVY_RATIO)
         self._compressor.store(ops, self._compressor(ops, w, x), cache)
         return cache, None
@@ -135,6 +136,10 @@ class SparseRows(CompressedRows):
         return caches
 
     def __call__(self, ops: Ops[T], w: Scope, x: T, latent: T) -> tuple[GroupCache, T | None]:
+        """Cache the new compressed rows and the indexer's keys, and select rows for each query.
+
+        Return the rows' cache and the selected indices. `latent` is the low-rank query.
+        """
         caches = {name: GroupCache(w.cache(name), SPARSE_RATIO) for name in self._compressors}
         for name, compressor in self._compressors.items():
             compressor.store(ops, compressor(ops, w, x), caches[name])

@@ -207,6 +207,7 @@ class NgramEmbedding(Block):
             yield from norm.tensors()
 
     def caches(self) -> Mapping[str, CacheSpec]:
+        """Keep as many past inputs as the dilated convolution reaches back."""
         config = self._config
         reach = (config.ngram_taps - 1) * config.ngram_size
         return {"ngram_conv": ConvState(reach, config.streams * config.hidden)}

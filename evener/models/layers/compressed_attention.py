@@ -70,7 +70,11 @@ class CompressedSettings(RopeSettings):
 
 @dataclass(frozen=True)
 class Compressor(Block):
-    """This block gives a normed row for each group of `ratio` tokens, in `pool_groups` order."""
+    """This block compresses each group of `ratio` tokens into one normed row of `width` values.
+
+    The rows come in the order that `pool_groups` gives. If `overlaps`, a row also pools the group
+    before its own.
+    """
 
     config: CompressedSettings
     name: str
@@ -87,6 +91,7 @@ class Compressor(Block):
             yield TensorSpec(f"{self.name}_ape", (self.ratio, self._channels), f"{self.source}.ape")
 
     def caches(self) -> Mapping[str, CacheSpec]:
+        """Keep the values and gates of the last tokens, until their group is complete."""
         reach = 2 * self.ratio if self.overlaps else self.ratio
         return {self.name: PoolState(reach, 2 * self._channels)} if self.ratio > 1 else {}
 

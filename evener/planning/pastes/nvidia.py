@@ -26,6 +26,7 @@ _QUERY_FIELDS = {
 
 
 def table_readings(lines: Sequence[Line]) -> Iterator[Reading]:
+    """Yield each card of `nvidia-smi`'s plain table, from the first two lines of its box."""
     for (number, top), (below, bottom) in itertools.pairwise(box_rows(lines)):
         card = _TABLE_CARD.fullmatch(top[0])
         bus = re.match(_BUS, top[1], re.I)

@@ -215,6 +215,7 @@ class ChatWriter(ChoiceWriter):
         yield data(self._choice({"delta": {"role": "assistant", "content": ""}}))
 
     def add(self, delta: Delta) -> Iterator[bytes]:
+        """Yield the chunk for a delta. A custom tool's call is held back until it is whole."""
         part = delta.part
         is_new = part != self._part
         self._part = part

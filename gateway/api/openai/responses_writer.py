@@ -104,6 +104,7 @@ class ResponsesWriter:
         yield self._event("in_progress", response=self._response)
 
     def add(self, delta: Delta) -> Iterator[bytes]:
+        """Yield the events for a delta. One of a new part closes the output item before it."""
         if not self._open or delta.part != self._open[0].part:
             yield from self._close_item("completed")
             if not self._typed_tool(delta.part):
@@ -137,6 +138,7 @@ class ResponsesWriter:
         yield self._event("in_progress", response=self._response | {"output": self._done})
 
     def _finished(self, finish: Finish) -> ModelResponse:
+        """Return the response object in its final state, with its output and usage."""
         was_cut = finish.reason == "length"
         return self._response | {
             "status": "incomplete" if was_cut else "completed",

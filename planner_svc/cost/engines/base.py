@@ -73,9 +73,11 @@ class EngineRules:
         """Refuse the options that this engine lacks for this model."""
 
     def warnings(self, problem: Problem, plan: Plan) -> list[str]:
+        """Return what a user should know before running this plan on this engine."""
         return []
 
     def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
+        """Return the device's speeds on this engine's kernels."""
         return device.speeds
 
     def loopback_ms(self, problem: Problem, tokens: float) -> float:
@@ -184,6 +186,7 @@ class EngineRules:
     # Prefill
 
     def prefill_modes(self, problem: Problem) -> list[PrefillMode]:
+        """Return the ways to prefill the prompt, by default a pipeline for each chunk size."""
         # The first chunk passes every stage. After that, one comes out per slowest stage's time.
         return [
             PrefillMode(
@@ -250,6 +253,7 @@ class EngineRules:
         return 1.0
 
     def hit_rate(self, problem: Problem, cached_share: Floats) -> Floats:
+        """Return the expert cache's hit rate, given the share of the experts that it holds."""
         if problem.hit_curve:
             shares = np.linspace(0, 1, len(problem.hit_curve))
             return np.interp(cached_share, shares, problem.hit_curve)

@@ -78,6 +78,7 @@ class EvenerRules(EngineRules):
         chunk: int | None,
         least: Uses[Floats],
     ) -> Uses[Floats]:
+        """Grow the smallest buffers, in `least`, to those of the layout that a worker chooses."""
         # The reference rule has one cache for prefill and decode, which staging would distort.
         if chunk is None or problem.options.cost_model == "reference":
             return least
@@ -87,6 +88,7 @@ class EvenerRules(EngineRules):
     def in_flight_bytes(
         self, problem: Problem, first: Ints, end: Ints, chunk: int | None
     ) -> Floats:
+        """Return the host RAM for the activations of chunks that wait between stages."""
         chunk_bytes = min(chunk or 0, problem.context) * hand_off_bytes_per_token(problem.shape)
         is_split = end - first < problem.layer_count
         return np.where(is_split, _CHUNKS_IN_FLIGHT_PER_STAGE * chunk_bytes, 0.0)
@@ -154,6 +156,7 @@ class EvenerRules(EngineRules):
     def miss_ms(
         self, problem: Problem, device: ResolvedDevice, missed_bytes: Floats, layer_misses: Floats
     ) -> Floats:
+        """Return the time of a step's misses, which the link and the CPU share as whole experts."""
         if problem.options.pcie_frac is not None:
             return super().miss_ms(problem, device, missed_bytes, layer_misses)
         cpu_gbps = device.host.cpu_gbps

@@ -28,6 +28,7 @@ class LlamaCppRules(EngineRules):
         return dataclasses.replace(device.speeds, step_ms=0, break_ms=_BREAK_MS, prefill_layer_ms=0)
 
     def memory(self, problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
+        """Adjust for llama.cpp's embedding on the host, its compute buffer and its MoE cache."""
         uses = super().memory(problem, first, end, chunk)
         # The embedding stays on the host, unless this stage also uses it as a tied head.
         is_head_too = (end == problem.layer_count) & problem.shape.tied_head
@@ -72,9 +73,10 @@ class LlamaCppRules(EngineRules):
         return tuple(reversed(on_host))
 
     def prefill_modes(self, problem: Problem) -> list[PrefillMode]:
-        """Add a mode for each link that may be the first card's, in which no stages overlap.
+        """Add the modes in which stages take turns, as they do once any experts are on the host.
 
-        They do not overlap once any experts are on the host.
+        Those experts all cross the first card's link. The search has yet to choose that card, so
+        each chunk size gets a mode for each link speed.
         """
         speeds = sorted({device.link_gbps for device in problem.devices} - {math.inf})
         serial = [
@@ -96,6 +98,7 @@ class LlamaCppRules(EngineRules):
         uncached: Floats,
         touched_bytes: Floats,
     ) -> ExpertTraffic:
+        """Price the copies of the host's experts that a chunk chose, over the first card's link."""
         # The first card copies what its own cache holds from there.
         streamed = touched_bytes * (uncached - np.where(first > 0, 0, _in_cache(problem, uncached)))
         if mode.stream_gbps < math.inf:
@@ -108,9 +111,11 @@ class LlamaCppRules(EngineRules):
         return ExpertTraffic(streamed, link_ms, exposed_share=1.0)
 
     def broken_share(self, cached_share: Floats) -> Floats:
+        """Return the share of layers whose experts are on the host, as each breaks the graph."""
         return 1 - cached_share
 
     def hit_rate(self, problem: Problem, cached_share: Floats) -> Floats:
+        """Count the layers whose experts are on the card as hits, and the MoE cache's hits too."""
         on_host = 1 - cached_share
         of_those = _in_cache(problem, on_host) / np.maximum(on_host, 1e-9)
         return cached_share + on_host * super().hit_rate(problem, of_those)

@@ -78,6 +78,7 @@ class StrataRules(EngineRules):
         return problem.options.split is not None
 
     def slots(self, problem: Problem, first: Ints, end: Ints) -> Ints | int:
+        """Return how many slots Strata runs, which depends on whether the model is split."""
         alone, split = (strata_slots(problem.slots, n) for n in (1, len(problem.devices)))
         return np.where(end - first == problem.layer_count, alone, split)
 
@@ -90,6 +91,11 @@ class StrataRules(EngineRules):
     def card_memory(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
     ) -> Uses[Floats]:
+        """Add Strata's draft layer and larger chunk buffers to a stage's memory on a card.
+
+        A prefill also takes a ring buffer for the experts on their way to the card, as far as there
+        is room.
+        """
         uses = super().card_memory(problem, device, first, end, chunk)
         draft_bytes = np.where(end == problem.layer_count, problem.shape.draft_bytes, 0)
         uses = dataclasses.replace(
@@ -109,6 +115,7 @@ class StrataRules(EngineRules):
         memory: Uses[Floats],
         chunk: int,
     ) -> NDArray[np.bool_] | bool:
+        """Return whether the chunk's buffers leave enough of the expert cache for Strata."""
         if chunk == problem.chunks[0]:
             return True
         return memory.buffer_bytes <= _MAX_RECLAIMED_SHARE * room_bytes(device, memory)
@@ -128,6 +135,7 @@ class StrataRules(EngineRules):
         return _with_draft_layer(problem, first, end) / problem.fit.strata_decode
 
     def default_pcie_frac(self, device: ResolvedDevice) -> float:
+        """Return Strata's share of misses for the link, which is smaller on a narrow link."""
         return _WIDE_LINK_PCIE_FRAC * min(1.0, device.link_gbps / WIDE_LINK_GBPS)
 
 
