@@ -211,6 +211,7 @@ def _c_types(signature: str) -> list[Any]:
 
 
 def _bind() -> SimpleNamespace:
+    """Return a namespace of ggml's functions, typed by `SIGNATURES` and without their prefix."""
     functions = dict[str, object]()
     for signature, names in SIGNATURES.items():
         prototype = ctypes.CFUNCTYPE(*_c_types(signature))

@@ -133,5 +133,6 @@ def _tidy(
 
 
 def _path(parts: Iterable[str | int]) -> str:
+    """Write a field's location for a message, as in `hosts[0].devices`."""
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.60}" for part in parts)
     return path.lstrip(".") or "The input"

@@ -33,5 +33,6 @@ def main() -> None:
 
 
 def _terminate(*_: object) -> None:
+    """Raise on SIGTERM so that clean-up runs, and let a second one end the process at once."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     raise _Terminated

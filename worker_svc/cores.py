@@ -93,6 +93,11 @@ class ThreadLimit:
         self._wanted = 1
 
     def _adjust(self, waiting_threads: float, idle_cores: int, now_s: float) -> None:
+        """Lower the thread limit if threads wait for cores, or else raise it into idle cores.
+
+        After a cut, no rise comes for a while. That while doubles with each rise, until the limit
+        is enough.
+        """
         if waiting_threads > _MAX_WAITING_THREADS:
             surplus = math.ceil(waiting_threads - _MAX_WAITING_THREADS)
             self._limit = max(1, min(self._wanted, self._limit) - surplus)

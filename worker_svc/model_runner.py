@@ -256,6 +256,7 @@ class ModelRunner:
                 self._fail([row], _OVERFLOW)
 
     def _fail(self, rows: Sequence[Row], reason: str) -> None:
+        """Mark these rows' slots as failed and log why, unless they have failed already."""
         layers = self.model.layers
         failure = f"In layers {layers.start}-{layers.stop - 1}, {reason}"
         for row in rows:

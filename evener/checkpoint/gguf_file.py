@@ -163,6 +163,7 @@ class _Parser:
         return values
 
     def _need(self, count: int) -> None:
+        """Raise as `struct` does at the end of its data, unless `count` more bytes remain."""
         if self._at + count > len(self._data):
             raise struct.error
 

@@ -84,6 +84,7 @@ def _scaled_matrix(tensor: StoredTensor, stored: Mapping[str, StoredTensor]) -> 
 
 
 def _sibling(name: str, kind: str) -> str:
+    """Return the tensor's name with `kind` in place of its last part, such as `weight`."""
     return f"{name.rpartition('.')[0]}.{kind}"
 
 

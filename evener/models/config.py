@@ -113,6 +113,7 @@ class Config(BaseModel):
 
     @classmethod
     def _keys(cls) -> Iterator[tuple[str, Keys]]:
+        """Yield each field's name, with the GGUF and transformers keys that it is read from."""
         for name, field in cls.model_fields.items():
             yield from ((name, keys) for keys in field.metadata if isinstance(keys, Keys))
 

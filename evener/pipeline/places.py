@@ -106,6 +106,11 @@ class PlaceLedger:
 
 
 def _accepted(held: Held, position: int) -> range | None:
+    """Return the last row's tokens that bring the recurrent state to `position`, if any can.
+
+    They are indices into that row. None means that the state must come from a snapshot or the
+    start.
+    """
     if position not in held.live:
         return None
     return range(held.live.start - held.row_start, position - held.row_start)

@@ -63,9 +63,9 @@ class TimeShare:
     def charge(self, ran: Lane, seconds: float, waiting: list[Lane]) -> None:
         """Update the lanes' credit, after `ran` has run for `seconds` while others waited.
 
-        A lane's credit is the time that more urgent lanes, which compare lower, may still take from
-        it. It earns `share` of the time, up to a cap, and pays for the time that it is kept
-        waiting.
+        Credit is the time that more urgent lanes, which compare lower, may still take from a lane.
+        While a more urgent lane keeps it waiting, it pays for the time beyond `share`. Otherwise it
+        earns `share` of the time, up to a cap, unless `ran` is less urgent than itself.
         """
         earned = seconds * self._share
         for lane in Lane:

@@ -142,6 +142,7 @@ def _draft_layer(shape: ModelShape) -> LayerShape:
 
 
 def _settings(model: str) -> dict[str, Any]:
+    """Return a preset's config, laid over that of the preset which its `like` key names."""
     entry = _entries()[model]
     return (_settings(entry["like"]) if "like" in entry else {}) | dict(entry)
 

@@ -71,6 +71,7 @@ class Mix:
 
 
 def _medium(base: str) -> Mix:
+    """Return an `_M` mix, in which some layers keep their value and down matrices in Q6_K."""
     return Mix(base, tuple((role, "Q6_K", _ends_and_thirds) for role in ("attn_v.", "ffn_down")))
 
 

@@ -60,6 +60,7 @@ def print_results(results: Results, console: Console) -> None:
 
 
 def _rates(predicted: Plan, measured: Speeds) -> list[str]:
+    """Return the measured speed, predicted speed and error, for prefill and then for decode."""
     pairs = (predicted.prompt_tps, measured.prompt_tps), (predicted.decode_tps, measured.decode_tps)
     return [
         cell

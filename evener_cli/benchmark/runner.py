@@ -122,6 +122,7 @@ class Benchmark:
         )
 
     async def _follow(self, engine: Engine, activity: str, tokens: int) -> NoReturn:
+        """Report how many of a trial's `tokens` the engine has done, until cancelled."""
         while True:
             done = sum(slot.tokens for slot in engine.status().slots if slot.request_id)
             self._report(activity, done, tokens)

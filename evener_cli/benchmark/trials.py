@@ -120,5 +120,6 @@ def _rivals(request: PlanRequest, notes: list[str]) -> Iterator[tuple[str, Plan]
 
 
 def _best(request: PlanRequest, options: PlanOptions, **changes: Any) -> Plan:
+    """Return the planner's best plan under the options, with `changes` made to them."""
     options = dataclasses.replace(options, top=1, **changes)
     return rank(dataclasses.replace(request, options=options)).plans[0]

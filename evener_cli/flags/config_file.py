@@ -124,6 +124,7 @@ def _by_name(command: Any) -> dict[str, Any]:
 
 
 def _remedy(name: str, own: dict[str, Any]) -> str:
+    """Advise on an unknown key: say what replaces llama-server's flag, or suggest one of `own`."""
     advice = ADVICE.get(f"--{name}") or ADVICE.get(f"-{name}")
     return f" It is llama-server's: {advice}." if advice else did_you_mean(name, own)
 

@@ -60,6 +60,7 @@ class RigFlags:
         return Inventory(tuple(hosts), tuple(x for x in notes if x.split(" ")[0] not in removed))
 
     def _removed(self, ids: list[str]) -> set[str]:
+        """Return those of the devices' ids that --without names, and refuse an unknown one."""
         named = {id.strip() for text in self.without or () for id in text.split(",")}
         if unknown := sorted(named - {"all", *ids}):
             among = f" among {', '.join(ids)}" if ids else ""

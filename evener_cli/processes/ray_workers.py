@@ -144,6 +144,7 @@ class _Keeper:
         return bool(self._worker.stdout.readline())
 
     def _follow(self) -> NoReturn:
+        """End this process shortly after its worker has ended, so that Ray restarts both."""
         self._worker.wait()
         time.sleep(_RESTART_PAUSE_S)
         os._exit(1)

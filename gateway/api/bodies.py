@@ -148,6 +148,7 @@ class Body(BaseModel):
         } | self._samplers_left_out()
 
     def _biases(self) -> dict[int | str, float]:
+        """Return `logit_bias` by token id or text. A bias of `false` bans the token."""
         given = self.logit_bias or []
         pairs = given if isinstance(given, list) else [(_id_or_text(k), given[k]) for k in given]
         return {key: -math.inf if bias is False else bias for key, bias in pairs}

@@ -87,6 +87,7 @@ class ChatRequest(Request):
 
     @property
     def _key(self) -> Hashable:
+        """Return what requests must have in common to share parsed messages."""
         return self.scope["path"], current_caller().tenant, self._salt
 
     def _parse(self, text: str) -> Any:

@@ -112,6 +112,7 @@ class Moves:
         return self._move
 
     def _end(self) -> _Move | None:
+        """End the move that is under way, if any, wake whoever waits for it, and return it."""
         move = self._move
         self._move = None
         self._is_asked.clear()

@@ -321,6 +321,7 @@ class InputProcessor:
 
     @functools.cached_property
     def _breakers(self) -> BreakerFinder:
+        """Return a finder of the tokens that spell DRY's sequence breakers in this vocabulary."""
         guard = self._codec.guard
         pieces = self.token_bytes(range(self._shape.vocabulary))
         return BreakerFinder(pieces, lambda text: guard.encode(guard.hide(text)))

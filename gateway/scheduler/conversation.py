@@ -78,7 +78,11 @@ class Conversation:
         self.message_ends = tuple(sorted(known))[-MAX_MESSAGE_ENDS:]
 
     def is_continued_by(self, shared_prefix: int) -> bool:
-        """Return whether a prompt sharing that much is this one's next turn, and replaces it."""
+        """Return whether a prompt that shares this many tokens is this conversation's next turn.
+
+        Such a prompt replaces it. It may differ in the last few tokens of the old prompt, which
+        opened the reply, since a template may render those differently on the next turn.
+        """
         slack = min(_REPLY_OPENING_TOKENS, self.prefill_end // 4)
         return shared_prefix >= min(self.computed_tokens, self.prefill_end - 1 - slack)
 

@@ -329,7 +329,11 @@ class Scheduler:
         return True
 
     def _start_admitted(self, only: Request | None) -> Request | None:
-        """Admit requests and prefill the short ones. Return the long one to go on with, if any."""
+        """Admit requests and prefill the short ones. Return the long one to go on with, if any.
+
+        With `only`, every other request is held back. A prefill stops short of the prompt's last
+        token, which a decode step runs.
+        """
         long_prefill = None
         for request, work in self._queue.admit(only):
             match work:

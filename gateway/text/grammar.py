@@ -66,6 +66,10 @@ class GrammarCompiler:
         return on_deep_stack(lambda: self._compile(syntax, claim))
 
     def _compile(self, syntax: Syntax, claim: Callable[[int], object]) -> Compiled:
+        """Compile a reply's grammar, and keep its source if the last stage can afford it too.
+
+        `claim` is told of the memory that building it takes.
+        """
         grammar = _grammar(LarkBuilder(syntax.marker_tokens, claim), syntax)
         start_s = time.thread_time()
         constraint = GrammarConstraint(self.tokens, grammar, self._vocabulary)

@@ -96,6 +96,7 @@ def host_estimates(inventory: Inventory) -> list[str]:
 
 
 def _host(host: Host) -> ResolvedHost:
+    """Fill in a host's figures, and take from its RAM what its integrated cards use."""
     # A worker under --memory-gib offers only that as free, and leaves the rest to the host.
     unified_gib = sum(x.free_gib or x.memory_gib or 0 for x in host.devices if x.unified)
     unified_gib = min(unified_gib, _max_unified_gib(host))

@@ -191,4 +191,5 @@ def _window_bounds(end: int) -> tuple[int, int]:
 
 
 def _padded(start: int, end: int, padding: int) -> tuple[int, int]:
+    """Widen a range outwards, to multiples of `padding`."""
     return start - start % padding, end + -end % padding

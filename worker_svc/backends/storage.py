@@ -103,6 +103,7 @@ class _Table:
         return rows
 
     def _read(self, ids: TokenIds) -> NDArray[np.uint8]:
+        """Read these rows from the file, each distinct one only once."""
         distinct, places = np.unique(ids, return_inverse=True)
         rows = np.empty((len(distinct), self._mapped.shape[1]), np.uint8)
         offsets = self._stored.offset + distinct.astype(np.int64) * rows.shape[1]

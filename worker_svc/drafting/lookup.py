@@ -58,6 +58,7 @@ class LookupDrafter:
 
 
 def _bucket(length: int) -> int:
+    """Return the bucket of a match's length, which is its base-2 logarithm, up to a cap."""
     return min(length, _MAX_MATCH_TOKENS).bit_length() - 1
 
 

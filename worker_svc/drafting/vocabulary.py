@@ -50,6 +50,7 @@ class DraftVocabulary:
                 self._hold(token)
 
     def _hold(self, token: int) -> None:
+        """Put a token in the ring of this reply's own tokens, in the place of the oldest."""
         self._held.discard(int(self.own_tokens[self._next_row]))
         self._held.add(token)
         self.own_tokens[self._next_row] = token

@@ -55,6 +55,10 @@ def receipt_path(card: FoundCard, route: Route, *also: object) -> Path:
 
 
 def _main(test: str, *arguments: str) -> None:
+    """Run the test `module:function` in this process, and print its result.
+
+    A lack of memory or an OS error exits with EX_TEMPFAIL, since it says nothing of the card.
+    """
     configure_logs("self-test", "warning")
     try:
         result = pkgutil.resolve_name(test)(*arguments)

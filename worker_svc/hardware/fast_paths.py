@@ -64,6 +64,7 @@ def proven_paths(
 
 
 def _test(route: Route, path: str, proven: frozenset[str]) -> Verdict:
+    """Try one fast path in a child process, given those already proven. A crash fails it."""
     try:
         line = run_in_child(TRIAL, route, path, format_fast_paths(proven), timeout_s=TIMEOUT_S)
         return Verdict(*json.loads(line))

@@ -86,6 +86,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _capacity(cpu_folder: Path) -> int:
+    """Return Linux's figure for a core's relative speed, or 1 where it gives none."""
     words = _words(cpu_folder / "cpu_capacity")
     return int(words[0]) if words else 1
 

@@ -155,6 +155,7 @@ class KVStore:
         self._places[slot].failure = failure
 
     def _rows(self, place: int, name: str, tokens: range) -> Bytes:
+        """Return one cache's rows for these tokens, from a slot or from the host's memory."""
         cache, spec = self._token_caches[name]
         start = rows_for(spec, tokens.start)
         end = rows_for(spec, tokens.stop)

@@ -71,6 +71,7 @@ def self_test(name: str) -> None:
 
 
 def _logits(spec: StageSpec, hardware: Hardware) -> Floats:
+    """Return all the logits of a fixed prompt and a few decode steps, on this hardware."""
     runner = load_stage(spec, hardware)
     steps = [Step(0, Lane.LONG, (Row(0, 0, range(_PROMPT_TOKENS)),))]
     steps += [

@@ -145,6 +145,7 @@ def _rounded(figure: float) -> float:
 
 @contextmanager
 def _random(config: Config) -> Iterator[Sample]:
+    """Yield a sample of a random model to time, whose file lasts as long as the context."""
     with tempfile.TemporaryDirectory(prefix="evener-probe-") as folder:
         path = write_random_model(Path(folder) / "probe.gguf", config, {"": "Q4_K"}, alike=True)
         yield Sample.of(open_checkpoint(str(path), "none"))

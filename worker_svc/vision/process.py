@@ -71,6 +71,7 @@ class EncoderProcess:
             return await asyncio.to_thread(alone)
 
     def _call(self, method: str, data: bytes, if_ended: EvenerError) -> Any:
+        """Call a method of the encoder on an image file. Raise `if_ended` if its process dies."""
         return self._exchange(self._connected(), (method, data), if_ended)
 
     def _connected(self) -> Connection:

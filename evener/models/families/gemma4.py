@@ -95,6 +95,7 @@ class FeedForward(Block):
 
 
 def _defaults(config: Gemma4Config) -> dict[str, Any]:
+    """Return Gemma 4's values for the settings that a checkpoint leaves out."""
     return {
         "activation": "geglu",
         "embedding_scale": config.hidden**0.5,

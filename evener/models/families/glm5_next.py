@@ -146,6 +146,7 @@ class NormedMean(Block):
 
 
 def _draft(config: Glm5NextConfig) -> DraftLayer:
+    """Build the draft layer, which has a plain residual in place of hyper-connections."""
     plain = config.model_copy(update={"streams": 1})
     return draft_around(plain, pre_norm_layer(plain, IndexedAttention(plain), _experts(plain)))
 

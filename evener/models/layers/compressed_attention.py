@@ -111,6 +111,7 @@ class Compressor(Block):
 
     @property
     def _channels(self) -> int:
+        """Return a token's width before pooling, which is doubled if it feeds two groups."""
         return 2 * self.width if self.overlaps else self.width
 
     @property

@@ -37,6 +37,7 @@ class DraftInput(Block):
 
     @property
     def _norms(self) -> tuple[RmsNorm, RmsNorm]:
+        """Return the norms of the token's embedding and of the model's hidden state."""
         config = self.config
         width = self.config.hidden
         return (

@@ -133,6 +133,7 @@ def _flattened(values: dict[str, object], section: str = "") -> Iterator[tuple[s
 
 
 def _reading(card: int, line: int, values: dict[str, str]) -> Reading:
+    """Rename the fields that AMD's tool gave for a card to `nvidia-smi`'s, and drop the others."""
     known = ((_FIELDS.get(key.strip().lower()), text.strip()) for key, text in values.items())
     return Reading("amd", card, {field: Cell(line, text, "b") for field, text in known if field})
 

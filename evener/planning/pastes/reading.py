@@ -54,6 +54,7 @@ class Reading:
         return round(value * scale, 3)
 
     def _quantity(self, field: str) -> tuple[float | None, str]:
+        """Return a field's number and its unit in lower case, or None and "" if it is empty."""
         if not (text := self.text(field).lower()):
             return None, ""
         if (match := QUANTITY.fullmatch(text)) is None:

@@ -234,9 +234,10 @@ class Turn(BaseModel):
         return [tool.definition for tool in changes if tool.definition]
 
     def messages(self, tools: ToolAnnouncer) -> Sequence[Message]:
-        """Return the turn's messages.
+        """Return the turn's messages, which are cached for later requests that repeat the turn.
 
-        They are the same objects in each request, unless they announce one of that request's tools.
+        Messages that announce a tool are not cached, since their text depends on the request's
+        tools. `tools.characters` grows with each announcement, which shows whether there was one.
         """
         kept = self._kept_messages
         if not kept:

@@ -70,6 +70,7 @@ class TorchBackend:
 
 @contextlib.contextmanager
 def _reporting_memory() -> Iterator[None]:
+    """Turn torch's out-of-memory error into ours."""
     try:
         yield
     except torch.OutOfMemoryError as error:

@@ -44,6 +44,7 @@ class CacheOps:
         spec: AttentionSpec,
         indexer: Indexer[Tensor] | None = None,
     ) -> Tensor:
+        """Cache each span's keys and values, and attend to those that its queries may read."""
         if indexer:
             self._store_index_keys(indexer)
         outputs = []
@@ -60,6 +61,7 @@ class CacheOps:
         compressed: GroupCache,
         picks: Tensor | None,
     ) -> Tensor:
+        """Attend to the window and to the compressed rows, or to those of them in `picks`."""
         outputs = []
         for span in self._batch.spans:
             window, _, is_in_window = self._remembered(q, kv, None, spec, span)
@@ -114,6 +116,7 @@ class CacheOps:
         spec: AttentionSpec,
         span: Span,
     ) -> Tensor:
+        """Return a span's softmax attention to the keys that `is_read` marks, with any sinks."""
         scores = _of(span, q).transpose(0, 1) @ keys.mT * spec.scale
         scores = scores.masked_fill(~is_read, -torch.inf)
         if spec.sinks:
@@ -122,6 +125,7 @@ class CacheOps:
         return (scores.softmax(-1)[..., : keys.shape[1]] @ values).transpose(0, 1)
 
     def _store_index_keys(self, indexer: Indexer[Tensor]) -> None:
+        """Cache one key for each group: its pooled key, or else that of its last token."""
         if indexer.is_pooled:
             self.store_groups(indexer.keys, GroupCache(indexer.cache, indexer.group))
             return
@@ -166,6 +170,10 @@ class CacheOps:
         return functional.pad(scores, (0, missing), value=-torch.inf).topk(count).indices
 
     def pool_groups(self, values: Tensor, gates: Tensor, pooling: Pooling) -> Tensor:
+        """Add each token to its slot's ring, and return a row for each group that may end.
+
+        The row of a group that is still unfinished is zero.
+        """
         size = pooling.group
         pooled = []
         for span in self._batch.spans:
@@ -197,6 +205,7 @@ class CacheOps:
         return (both[0] * both[1].softmax(0)).sum(0)
 
     def store_groups(self, rows: Tensor, cache: GroupCache) -> None:
+        """Write each span's rows, one for each group of tokens, at those groups' numbers."""
         stored = self._tensors.caches[cache.key].rows
         groups = [group_numbers(span, cache.group) for span in self._batch.spans]
         parts = rows.flatten(1).to(stored.dtype).split_with_sizes([len(each) for each in groups])
@@ -206,6 +215,10 @@ class CacheOps:
     def pick_groups(
         self, queries: Tensor, weights: Tensor, picking: Picking, candidates: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
+        """Return the groups that each query scores highest, and its best blocks if asked.
+
+        With `candidates`, a query chooses only within those blocks of groups.
+        """
         layer = picking.layer
         picks = []
         blocks = []
@@ -231,6 +244,7 @@ class CacheOps:
     def gated_delta(
         self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: CacheKey
     ) -> Tensor:
+        """Run the gated delta rule token by token. `g` is the log of the state's decay."""
         q, k = (x.repeat(1, v.shape[1] // x.shape[1], 1) for x in (q, k))
 
         def step(matrix: Tensor, token: int) -> tuple[Tensor, Tensor]:
@@ -278,10 +292,12 @@ def _block_scores(scores: Tensor, block: int) -> Tensor:
 
 
 def _of(span: Span, x: Tensor) -> Tensor:
+    """Return the rows of a batch's tensor that belong to one span."""
     return x[span.offset : span.offset + span.tokens]
 
 
 def _append(cache: TorchCache, new: Tensor, span: Span) -> Tensor:
+    """Store a span's new rows in its slot's cache, and return all the rows up to its end."""
     rows = cache.rows[span.slot, : span.position + span.tokens]
     rows[span.position :] = new
     return rows

@@ -67,6 +67,11 @@ class TorchOps(CacheOps):
         return functional.layer_norm(x, x.shape[-1:], eps=eps)
 
     def rope(self, x: Tensor, rope: Rope, shift: int = 0) -> Tensor:
+        """Rotate pairs of each head's values by the token's position, plus `shift`.
+
+        A row that stands for a group of tokens takes its first token's position. Under M-RoPE, the
+        pairs take turns among the axes of position.
+        """
         pairs = len(rope.inv_freq)
         positions = (self._positions + shift)[:, None]  # [tokens, 1 or pairs]
         if rope.group > 1:
@@ -95,6 +100,7 @@ class TorchOps(CacheOps):
     def moe(
         self, x: Tensor, router_logits: Tensor, experts: ExpertWeights[Weight], routing: Routing
     ) -> Callable[[], Tensor]:
+        """Run each token's chosen experts, and return a function that gives their weighted sum."""
         parts = experts.like(map(self.values, experts)).parts
 
         def product(name: str, expert: int, x: Tensor) -> Tensor:
@@ -117,6 +123,7 @@ class TorchOps(CacheOps):
         return lambda: output
 
     def _route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Return the ids and the weights of each token's experts."""
         topk_ids = self.choose_experts(logits, routing)
         topk_weights = _expert_scores(logits, routing).gather(1, topk_ids)
         if routing.renormalise:
@@ -142,6 +149,10 @@ class TorchOps(CacheOps):
         return streams + scale * gates.sigmoid()[..., None] * x[:, None]
 
     def stream_weights(self, logits: Tensor, mixing: StreamMixing) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a hyper-connection's weights: into the block, out of it, and among streams.
+
+        Sinkhorn's iterations make the last of these doubly stochastic.
+        """
         streams = math.isqrt(logits.shape[1])
         sizes = np.array([streams, streams, streams**2])
         scales = self.values(mixing.scales).repeat_interleave(self.upload(sizes))

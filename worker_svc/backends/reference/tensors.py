@@ -52,6 +52,7 @@ class TorchCache:
         self.rows[slot, first_row:] = 0
 
     def _bytes(self, slot: int) -> Tensor:
+        """Return a view of the slot's cache, as [rows, bytes of a row]."""
         return self.rows[slot].flatten(1).view(torch.uint8)
 
 
