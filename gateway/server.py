@@ -34,7 +34,7 @@ class Gateway:
 
 
 class _Served(Protocol):
-    """An engine, or a router of several."""
+    """A server runs an engine, or a router of several."""
 
     async def run(self) -> NoReturn: ...
 

@@ -24,7 +24,7 @@ from gateway.scheduler.scheduler import Policy
 
 @dataclass(frozen=True)
 class Intervals:
-    """How long the gateway waits before it tries something again. No flag sets these."""
+    """The gateway waits this long before it tries something again. No flag sets these."""
 
     worker_retry_s: float = 0.25  # to call a worker that did not answer
     refused_worker_retry_s: float = 2.0  # to call one that was refused, say for its checkpoint
@@ -38,7 +38,7 @@ class Intervals:
 
 @dataclass(frozen=True)
 class Defaults:
-    """What a request gets where it says nothing. What is unset here is left to the model."""
+    """A request gets these values where it says nothing. Unset ones are left to the model."""
 
     sampling: Mapping[str, Any] = field(default_factory=dict)  # fields of `Sampling`
     dry_sequence_breakers: Sequence[str] | None = None

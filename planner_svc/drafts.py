@@ -63,7 +63,11 @@ def draft_costs(problem: Problem, placement: Placement) -> DraftCosts:
 def with_drafts_that_pay(
     request: PlanRequest, best_plan: Callable[[PlanRequest], Plan | None]
 ) -> PlanRequest:
-    """Resolve `--spec auto` to the draft layer, to lookups alone, or to no drafts."""
+    """Resolve `--spec auto` to the draft layer, to lookups alone, or to no drafts.
+
+    The draft layer must speed decode up by enough, and a looked-up draft must be cheap enough to
+    check. Neither may slow the plan's other speeds much by the memory that it takes.
+    """
 
     def with_spec(spec: int, keeps_layer: bool = False) -> PlanRequest:
         layer = request.shape.draft_layer if keeps_layer else None

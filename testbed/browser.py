@@ -1,4 +1,4 @@
-"""Headless Chromium, which makes no calls of its own."""
+"""Run a headless Chromium that makes no calls of its own."""
 
 import contextlib
 import shutil

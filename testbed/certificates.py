@@ -1,4 +1,4 @@
-"""Throwaway certificate authorities, as the files and flags that a user would have."""
+"""Make throwaway certificate authorities, as the files and flags that a user would have."""
 
 import ssl
 

@@ -1,4 +1,4 @@
-"""Each fused chain by itself in a real graph, on random values, with all that it computes."""
+"""Run each fused chain alone in a real graph, on random values, and return all that it computes."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Stages that remember their steps, so that the reference can check every token afterwards."""
+"""These stages remember their steps, so that the reference can check every token afterwards."""
 
 import contextlib
 from functools import partial

@@ -1,4 +1,4 @@
-"""Logs the experts and the sparse keys that a ggml device chooses, and has the reference use them.
+"""Log the experts and the sparse keys that a ggml device chooses, and have the reference use them.
 
 Where two candidates nearly tie, rounding decides between them, and the token's logits then differ
 by as much as a wrong expert would make them. A reference that follows the device's choices differs

@@ -1,4 +1,4 @@
-"""What ggml's CUDA and HIP kernels demand of a graph, checked without a card.
+"""Check what ggml's CUDA and HIP kernels demand of a graph, without a card.
 
 Breaking one of these passes on the CPU and on Vulkan. On CUDA it falls back, aborts, or gives wrong
 values. They were read from `ggml/src/ggml-cuda` in the pinned llama.cpp.

@@ -1,4 +1,4 @@
-"""The settings that `docs/clients.md` gives for each app, so that tests use those very ones."""
+"""Read the settings that `docs/clients.md` gives each app, so that tests use those very ones."""
 
 import re
 import string

@@ -1,4 +1,4 @@
-"""Drives a stage's draft layer through windows of several shapes."""
+"""Drive a stage's draft layer through windows of several shapes."""
 
 from evener.pipeline.step import Row, Sampled, Sampling
 from testbed.stages import step_of

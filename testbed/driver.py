@@ -1,4 +1,4 @@
-"""Drives workers with steps of token ids, which needs no tokenizer and keeps every report."""
+"""Drive workers with steps of token ids, which needs no tokenizer, and keep every report."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""How much of a file the system has cached."""
+"""Measure how much of a file the system has cached."""
 
 import ctypes
 import mmap

@@ -1,4 +1,4 @@
-"""Runs our Triton kernels on the CPU, in Triton's interpreter, so that a card can be emulated."""
+"""Run our Triton kernels on the CPU, in Triton's interpreter, so that a card can be emulated."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""llama.cpp's own library as an oracle. It shares only ggml's kernels with Evener."""
+"""llama.cpp's own library serves as an oracle. It shares only ggml's kernels with Evener."""
 
 import ctypes
 import re

@@ -1,4 +1,4 @@
-"""Real workers in the test's own process, and the faults that the gateway's tests give them.
+"""Run real workers in the test's own process, and give them the faults that tests ask for.
 
 This is all that those tests know of `worker_svc`.
 """

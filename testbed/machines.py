@@ -1,4 +1,4 @@
-"""Machines and models to plan for."""
+"""Tests and benchmarks plan for these machines and models."""
 
 import dataclasses
 import random

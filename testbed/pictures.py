@@ -1,4 +1,4 @@
-"""Drawn pictures, and how the APIs carry them."""
+"""Draw pictures, and wrap them as each API carries them."""
 
 import base64
 import io

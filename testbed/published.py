@@ -1,4 +1,4 @@
-"""Models' published chat templates, which the pinned llama.cpp's source holds."""
+"""Read models' published chat templates from the pinned llama.cpp's source."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""A link to a port on loopback, which can be cut."""
+"""A relay is a link to a port on loopback, which can be cut."""
 
 import asyncio
 import contextlib

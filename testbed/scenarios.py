@@ -1,4 +1,4 @@
-"""Scheduling scenarios on simulated stages. Tests bound their figures, and `bench` prints them."""
+"""Run scheduling scenarios on simulated stages, for tests to bound and `bench` to print."""
 
 import dataclasses
 import itertools

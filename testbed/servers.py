@@ -1,4 +1,4 @@
-"""Servers as real processes, each stopped when its `with` block ends."""
+"""Run servers as real processes, each stopped when its `with` block ends."""
 
 import contextlib
 import re

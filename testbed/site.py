@@ -1,4 +1,4 @@
-"""A gateway's engine over real gRPC services in this process, which come and go."""
+"""Run a gateway's engine over real gRPC services in this process, which come and go."""
 
 import asyncio
 import dataclasses

@@ -1,4 +1,4 @@
-"""Real stages in this process, on small random models."""
+"""Run real stages in this process, on small random models."""
 
 import random
 from collections import Counter

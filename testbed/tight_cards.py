@@ -1,4 +1,4 @@
-"""Cards whose expert cache has to lend a prefill its buffers."""
+"""These cards are so small that the expert cache has to lend a prefill its buffers."""
 
 import numpy as np
 

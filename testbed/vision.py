@@ -1,4 +1,4 @@
-"""Tiny random models that read images, with transformers as the oracle."""
+"""These tiny random models read images, and transformers is their oracle."""
 
 import copy
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The costliest requests that the gateway's limits allow, for every field of every route.
+"""Build the costliest requests that the gateway's limits allow, for every field of every route.
 
 Most are made from the OpenAPI document, so a new field gets its own. The others play one part of
 a request against another.

@@ -73,7 +73,11 @@ class HeldStage:
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     async def run(self, load: LoadStage) -> AsyncGenerator[worker_pb2.StageEvent, None]:
-        """Load the stage and serve its steps, and yield the events for the gateway."""
+        """Load the stage and serve its steps, and yield the events for the gateway.
+
+        Besides events, `_events` receives each background task as it ends. That stops the loop
+        which reads the queue, and the task's result then raises any failure.
+        """
         spec = self._spec
         compute = self._worker.compute
         async with AsyncExitStack() as resources:

@@ -96,7 +96,11 @@ class ModelRunner:
     def compute(
         self, step: Step, accepted: Accepted, x: Floats | None, all_logits: bool
     ) -> Generator[None, None, Floats | None]:
-        """Do the work of `run`, on the compute thread."""
+        """Run a step's commands and then its rows through the layers, on the compute thread.
+
+        Yield wherever another step may overtake. Return the residual stream, or on the last stage
+        the logits, or None if there is nothing to return.
+        """
         if step.tokenizer and self.model.is_last:
             self._masks = LoopMasks(step.tokenizer, self._history, self.limits.vocabulary)
         for command, tokens in zip(step.commands, accepted.commands, strict=True):

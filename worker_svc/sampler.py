@@ -120,7 +120,11 @@ def _has_adjustments(sampling: Sampling) -> bool:
 def _adjust(
     logits: Logits, sampling: Sampling, row: Row, position: int, history: TokenHistory
 ) -> Logits:
-    """Return the logits with the biases, and the penalties for the tokens before `position`."""
+    """Return the logits with the biases, and the penalties for the tokens before `position`.
+
+    The repetition penalty counts the prompt too. The presence and frequency penalties count only
+    the reply.
+    """
     if not _has_adjustments(sampling):
         return logits
     repetition = sampling.repetition_penalty
@@ -189,7 +193,8 @@ def _draw(
 
     That is done by rejection, which needs no sorting and overwrites `weights`. A token is in the
     nucleus if those that outrank it hold less than `share` between them. If it is not, the nucleus
-    lies among those, so the next draw is from them alone.
+    lies among those, so the next draw is from them alone. For top-p and `min_p`, the weights are
+    their own ranks, and the likeliest token has the weight 1.
     """
     totals = _block_totals(weights)
     nucleus = share * totals[-1]

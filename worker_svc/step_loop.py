@@ -177,7 +177,11 @@ class StepLoop:
         return None
 
     def _finish(self, step: Step, result: _Result, **figures: Any) -> None:
-        """Pass the step on, and then report it."""
+        """Pass the step on, and then report it.
+
+        Within a multi-step decode, reports are held back to be sent together. One with a reply's
+        first token goes at once.
+        """
         with self._changed:
             self._queue.remove(step)
         step = self.runner.as_carried_out(step)

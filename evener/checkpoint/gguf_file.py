@@ -104,6 +104,10 @@ class _Parser:
         self._at = 4
 
     def header(self) -> Header:
+        """Parse the metadata and the tensor table, and refuse a file that ends before its weights.
+
+        A file named with `HEAD_SUFFIX` is exempt, since it is meant to hold only a GGUF's start.
+        """
         version, tensor_count, key_count = self._unpack("IQQ")
         if version not in (2, 3):
             raise InputError(f"{self._path} is GGUF version {version}. Evener reads 2 and 3.")

@@ -342,7 +342,9 @@ class Ops(Protocol[T]):
     def logit_rows(self, x: T) -> T | None:
         """Return the rows of the tokens whose logits the step asks for, or None if it has none."""
 
-    def glu(self, gate: T, up: T, activation: Activation) -> T: ...
+    def glu(self, gate: T, up: T, activation: Activation) -> T:
+        """Return the gated linear unit: the activation of `gate`, times `up`. See `Activation`."""
+        ...
 
     def tanh(self, x: T) -> T: ...
 

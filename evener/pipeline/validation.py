@@ -64,7 +64,7 @@ def _check_command(command: Command, step: Step, ledger: PlaceLedger) -> None:
 
 
 def _check_name(name: str) -> None:
-    """A stored conversation's name becomes part of a path on the worker's host."""
+    """Refuse a stored conversation's name that is unsafe, since it becomes part of a path."""
     if not re.fullmatch("[0-9a-f]{1,32}", name):
         raise InputError("A name in the disk cache is 1 to 32 lower-case hexadecimal digits.")
 
@@ -134,7 +134,10 @@ def _check_masks(row: Row, lane: Lane, vocabulary: int) -> None:
 
 
 def _check_budgets(step: Step, ledger: PlaceLedger) -> None:
-    """Every later iteration of a multi-step decode must be one that can run."""
+    """Refuse a multi-step decode that could overrun a slot in one of its later iterations.
+
+    A row's budget is how many tokens may be sampled for it, in this iteration and later ones.
+    """
     for row in step.rows:
         if step.lane is not Lane.DECODE or not row.sampling:
             raise InputError("A budget belongs on a decode step whose rows sample.")
@@ -147,7 +150,7 @@ def _check_budgets(step: Step, ledger: PlaceLedger) -> None:
 
 
 def _check_state(row: Row, step: Step, ledger: PlaceLedger) -> None:
-    """The row must be able to resume, and to keep the snapshots that it names."""
+    """Refuse a row that cannot resume, or cannot keep the snapshots that it names."""
     before = _resumable(row.slot, row.position, ledger)
     for at in row.snapshots if ledger.is_recurrent else ():
         was_kept = at <= row.position and at in before.snapshots

@@ -20,7 +20,11 @@ def to_message(value: Any, kind: type[AnyMessage]) -> AnyMessage:
 
 
 def from_message(message: Message, kind: type[Record]) -> Record:
-    """Read a message as the dataclass `kind`. Unset optional fields take its defaults."""
+    """Read a message as the dataclass `kind`.
+
+    An unset optional field becomes None if its type allows that, and otherwise takes the
+    dataclass's default. An empty repeated field also becomes None where it may.
+    """
     values = {}
     for name, (inner, may_be_none) in _fields(typing.cast(type, kind)).items():
         value = getattr(message, name)

@@ -60,7 +60,7 @@ def chat_route(
 
 
 class ChatRequest(Request):
-    """An HTTP request whose body's first messages may be found in the history, and not parsed."""
+    """This HTTP request takes its body's first messages from the history if it can, unparsed."""
 
     def __init__(self, request: Request, field: str, history: PrefixCache[_Item]) -> None:
         super().__init__(request.scope, request.receive)

@@ -36,7 +36,7 @@ def check_size(size_bytes: int) -> None:
 
 
 class BodyLimiter:
-    """Counts what a JSON body holds as its parts arrive, and raises once that passes a limit.
+    """A limiter counts what a JSON body holds as it arrives, and raises once that passes a limit.
 
     Limits on a body's fields would come too late: parsing alone can hold the event loop for
     seconds. Whether the body is valid is left to the parser.
@@ -102,7 +102,7 @@ def _parsed_bytes(size_bytes: int, values: int, containers: int) -> int:
 
 
 class MessageSize(NamedTuple):
-    """Holds a gRPC request to a body's limits, as its parts are counted."""
+    """These counts hold a gRPC request to the same limits as a JSON body."""
 
     values: int = 0
     containers: int = 0

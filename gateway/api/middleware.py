@@ -42,7 +42,7 @@ def add_middleware(app: FastAPI, settings: Settings, budget: MemoryBudget) -> No
 
 
 class RequestLogMiddleware:
-    """Gives each request an id, and a line in the log unless its generation writes one."""
+    """Each request gets an id here, and a line in the log unless its generation writes one."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -74,7 +74,7 @@ def _log_answer(method: str, status: int, arrived_s: float) -> None:
 
 
 class AuthMiddleware:
-    """Checks a request's sender, and only then reads its body, within limits."""
+    """This middleware checks a request's sender, and only then reads its body, within limits."""
 
     def __init__(self, app: ASGIApp, credentials: Credentials, budget: MemoryBudget) -> None:
         self._app = app

@@ -97,7 +97,7 @@ async def reply(
 
 
 class _EventStream(EventSourceResponse):
-    """Sends its own keep-alives: FastAPI's are comments, which some clients do not count."""
+    """This stream sends its own keep-alives, since some clients do not count FastAPI's comments."""
 
     def __init__(
         self, generations: Sequence[Generation], writer: Writer, empty_event: EmptyEvent | None

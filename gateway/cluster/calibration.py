@@ -110,7 +110,7 @@ def hop_ms(decodes: Sequence[Sequence[StepReport]]) -> float | None:
 
 
 class Consensus:
-    """Lets advice through once several reviews in a row give some, so a bad minute gives none."""
+    """Advice passes only once several reviews in a row give some, so a bad minute gives none."""
 
     def __init__(self) -> None:
         self._agreeing = 0

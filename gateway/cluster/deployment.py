@@ -28,7 +28,7 @@ from gateway.settings import Settings, yarn_factor
 
 
 class Deployment:
-    """One plan, from its loading on the workers to its end.
+    """A deployment runs one plan, from its loading on the workers to its end.
 
     `load` it, then `send` steps and await each `next_finished_step`. Always `unload` it. It is
     *retired* when it ends on purpose, and *lost* when a stage or a link fails.

@@ -41,7 +41,7 @@ class EncodingError(UnavailableError):
 
 
 class ImageEncoder:
-    """Has a worker lay out and encode images, and caches the results.
+    """This client has a worker lay out and encode images, and caches the results.
 
     It outlives pipelines, and a call waits through a recovery or a move.
     How soon an answer comes shows whether the image was seen before, so salts share nothing.

@@ -60,7 +60,7 @@ def movable(asked: PlanRequest, own: PlanRequest, context: int) -> PlanRequest:
 
 
 class Moves:
-    """Holds the one move that is under way, if any. The supervisor carries it out."""
+    """At most one move to another plan is under way. The supervisor carries it out."""
 
     def __init__(self) -> None:
         self._move: _Move | None = None

@@ -20,7 +20,7 @@ _FIRST_STEP = Step(0, Lane.DECODE, (Row(slot=0, position=0, tokens=[0], sampling
 
 
 class Pipeline:
-    """The gateway's calls to the stages of one plan. A stage stays loaded while its call lasts."""
+    """A pipeline holds a call to each stage of a plan, which keeps that stage loaded."""
 
     def __init__(
         self, stages: Sequence[tuple[Address, StageSpec]], credentials: Credentials = OPEN

@@ -38,7 +38,7 @@ class CutOffError(UnavailableError):
 
 @dataclass(frozen=True)
 class ClusterPlan:
-    """A plan, what it was made from, and where its devices are."""
+    """This record holds a plan, what it was made from, and where its devices are."""
 
     request: PlanRequest
     ranking: Ranking
@@ -93,7 +93,7 @@ def fallbacks(options: PlanOptions, ids: Collection[str]) -> Iterator[PlanOption
 
 
 class Replanner:
-    """Makes the first plan and each later one, and remembers which to come back to."""
+    """A replanner makes the first plan and each later one, and remembers which to come back to."""
 
     def __init__(self, settings: Settings, shape: ModelShape, profiles: ProfileStore) -> None:
         self._settings = settings

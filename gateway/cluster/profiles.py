@@ -52,7 +52,7 @@ def _identity(host: str, device: Device) -> str:
 
 
 class ProfileStore:
-    """Loads a model's profile from the cache folder, adds measurements to it, and saves it."""
+    """A store loads a model's profile from the cache folder, adds measurements, and saves it."""
 
     def __init__(self, shape: ModelShape) -> None:
         sizes = [(x.dense_bytes, x.experts, x.expert_bytes) for x in shape.layers]

@@ -88,7 +88,7 @@ Event = Started | Planned | PlanFailed | Loaded | LoadFailed | Lost | Retired
 
 
 class Do(enum.Enum):
-    """The actions that take no argument."""
+    """These actions take no argument."""
 
     PLAN_FIRST = enum.auto()  # once every worker is there; ends in Planned or PlanFailed
     REPLAN = enum.auto()  # over the workers that still answer; ends likewise
@@ -108,7 +108,7 @@ class Warn:
 
 @dataclass(frozen=True)
 class BackOff:
-    """The action of planning without a worker for a time."""
+    """This action plans without a worker for a time."""
 
     worker: Address
     seconds: float
@@ -117,7 +117,7 @@ class BackOff:
 
 @dataclass(frozen=True)
 class Pause:
-    """The action of waiting that long, or until one more worker is present."""
+    """This action waits that long, or until one more worker is present."""
 
     seconds: float
 

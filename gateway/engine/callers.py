@@ -18,7 +18,7 @@ LARGE_CLAIM_BYTES = 2**23  # about a body of 600 kB
 
 
 class MemoryBudget:
-    """Counts the bytes that the open requests have claimed. Any thread may call it."""
+    """A budget counts the bytes that the open requests have claimed. Any thread may call it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -61,7 +61,7 @@ class MemoryBudget:
 
 @dataclass(frozen=True, eq=False)
 class Claim:
-    """One request's share of a budget. It only grows, until the request has been answered."""
+    """A claim is one request's share of a budget. It only grows, until the request is answered."""
 
     budget: MemoryBudget = field(default_factory=MemoryBudget)
 

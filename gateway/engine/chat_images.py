@@ -25,7 +25,7 @@ log = structlog.get_logger()
 
 
 class _MessageImages:
-    """A message's text, split at its images, with those images that have been read so far.
+    """This holds a message's text, split at its images, and the images read so far.
 
     The message keeps this for its conversation's next turn, while `salt` and `epoch` stay the same.
     """

@@ -28,7 +28,7 @@ log = structlog.get_logger()
 
 
 class EngineCore:
-    """Runs the scheduler on whichever pipeline is loaded, and queues each request's outputs."""
+    """The core runs the scheduler on the loaded pipeline, and queues each request's outputs."""
 
     def __init__(self, policy: Policy) -> None:
         self._scheduler = Scheduler(NO_PIPELINE, policy)

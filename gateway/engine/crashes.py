@@ -16,7 +16,7 @@ CRASH_RESET_TOKENS = 16
 
 @dataclass(frozen=True)
 class _Record:
-    """The crashes that one request has been running in, with no progress between them."""
+    """A record has the crashes that one request was running in, with no progress between them."""
 
     output_tokens: int  # at the last crash
     # What the last `at_site` crashes have in common: positions in flight, and the lost layers.

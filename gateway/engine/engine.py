@@ -41,7 +41,7 @@ log = structlog.get_logger()
 
 
 class Engine:
-    """Takes requests and returns their generations. It serves only while `run` is awaited."""
+    """An engine takes requests and returns generations. It serves only while `run` is awaited."""
 
     def __init__(self, settings: Settings, memory: MemoryBudget | None = None) -> None:
         self.settings = settings

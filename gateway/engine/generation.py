@@ -29,7 +29,7 @@ log = structlog.get_logger()
 
 
 class Generation:
-    """Adds a request to the core, and streams its reply: deltas, then one `Finish`.
+    """A generation adds a request to the core, and streams its reply: deltas, then one `Finish`.
 
     Tokens become text as they arrive, whether or not the client is reading, so a slow client
     neither holds up the pipeline nor keeps its slot past a stop string.
@@ -44,6 +44,7 @@ class Generation:
         opened: "OpenGenerations",
         prompt_log: PromptLog | None = None,
     ) -> None:
+        """Start the request. If an image fails to encode, `prepare_again` redoes the prompt."""
         self._prepare_again = prepare_again
         self._core = core
         self._metrics = metrics
@@ -170,7 +171,7 @@ class Generation:
 
 
 class OpenGenerations:
-    """The generations that still have a reader, who may be far behind a reply that has ended."""
+    """A generation is open while it has a reader, who may be far behind a reply that has ended."""
 
     def __init__(self) -> None:
         self._generations: set[Generation] = set()

@@ -74,7 +74,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class GenerateRequest:
-    """What a client asks for, through any API. `gateway.proto` documents each field.
+    """Every API turns what a client asks for into this. `gateway.proto` documents each field.
 
     A setting of None takes the gateway's default, or else the model's own.
     """
@@ -137,7 +137,7 @@ class GenerateRequest:
 
 
 class InputProcessor:
-    """Renders and tokenises one model's prompts. That is slow, so call it off the event loop."""
+    """This processor renders and tokenises prompts. That is slow, so call it off the event loop."""
 
     def __init__(self, model: str, shape: ModelShape, defaults: Defaults | None = None) -> None:
         defaults = defaults or Defaults()

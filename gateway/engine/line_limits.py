@@ -4,7 +4,7 @@ import re
 
 
 class LineLimits:
-    """Ends a text at a line that is indented too little, or at a line's end once time is up."""
+    """These limits end a text at a line indented too little, or at a line's end once time is up."""
 
     def __init__(self, min_indent: int = 0, max_decode_ms: float = 0) -> None:
         """A limit of 0 is no limit."""

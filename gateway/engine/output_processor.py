@@ -13,7 +13,7 @@ from gateway.text.reply import Delta, Finish
 
 
 class OutputProcessor:
-    """Parses one reply, and decides whether and why it has ended."""
+    """An output processor parses one reply, and decides whether and why it has ended."""
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 
 class PromptLog:
-    """Appends a line of JSON for each request, from a thread of its own."""
+    """The log appends a line of JSON for each request, from a thread of its own."""
 
     def __init__(self, path: Path, text_of: Callable[[Sequence[int]], str]) -> None:
         try:

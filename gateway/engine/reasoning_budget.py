@@ -11,7 +11,7 @@ _MAX_GRACE_TOKENS = 8  # in which to finish a character
 
 
 class ReasoningBudget:
-    """Forces the tokens that end a reply's reasoning, if it still reasons when the budget is spent.
+    """Once spent, a budget forces the tokens that end a reply's reasoning, if it still reasons.
 
     It looks at the reply only then, so the stages decode without the gateway until that point.
     """

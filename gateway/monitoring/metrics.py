@@ -45,7 +45,7 @@ _STAGE_COUNTERS = {
 
 
 class Metrics(Collector):
-    """Counts over all of a gateway's pipelines. Only the event loop may call it."""
+    """The metrics count over all of a gateway's pipelines. Only the event loop may call them."""
 
     def __init__(self) -> None:
         # These are plain sums, by device and whether it decoded, since the library's counters take

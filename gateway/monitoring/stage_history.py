@@ -19,7 +19,7 @@ STALL_FACTOR = 4
 
 
 class RunningMean:
-    """Averages the last `window` steps, leaving out stalls and the first step, which warms up."""
+    """This mean is of the last `window` steps, without stalls or the first step, which warms up."""
 
     def __init__(self, window: int) -> None:
         self._reports = deque[StepReport](maxlen=window)
@@ -49,7 +49,7 @@ class RunningMean:
 
 
 class StageMeter:
-    """A stage's mean step times, over the kinds of step that the planner predicts."""
+    """A meter keeps a stage's mean step times, for the kinds of step that the planner predicts."""
 
     def __init__(self, chunk: int) -> None:
         self._chunk = chunk
@@ -67,7 +67,7 @@ class StageMeter:
 
 
 class StageHistory:
-    """One stage's recent reports. Times are seconds since the pipeline started."""
+    """A history keeps one stage's recent reports. Times are seconds since the pipeline started."""
 
     def __init__(self, stage: StagePlan, chunk: int) -> None:
         # The planner's meter starts again whenever other programs take the stage's cores.

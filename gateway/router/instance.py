@@ -18,7 +18,7 @@ from gateway.settings import Settings
 
 
 class Services(Protocol):
-    """The planner and the workers of one load."""
+    """Each load of a model has these services: a planner and its workers."""
 
     @property
     def planner(self) -> Address: ...

@@ -129,7 +129,7 @@ def _monitoring_routes(router: Router) -> APIRouter:
 
 
 class _Dispatcher:
-    """Hands a request to the routes of its model, once that is loaded."""
+    """The dispatcher hands a request to the routes of its model, once that is loaded."""
 
     def __init__(self, router: Router) -> None:
         self._router = router

@@ -123,7 +123,11 @@ class Router:
         )
 
     async def run(self) -> NoReturn:
-        """Give a turn to the model of the oldest waiting request, again and again."""
+        """Give a turn to the model of the oldest waiting request, again and again.
+
+        A request to unload waits like any other, under the empty name `_NOTHING`. Its turn loads no
+        model.
+        """
         while True:
             await self._until(lambda: self._turns.waiting)
             if name := self._turns.next_model:

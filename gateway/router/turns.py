@@ -14,7 +14,7 @@ STALL_S = 30.0
 
 @dataclass(frozen=True, eq=False)
 class Ticket:
-    """One request's place in the line."""
+    """A ticket is one request's place in the line."""
 
     model: str
 

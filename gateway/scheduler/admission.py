@@ -13,7 +13,7 @@ BYPASS_RATIO = 4  # a request bypasses one with over this many times as much lef
 
 
 class Work(enum.Enum):
-    """What an admitted request is ready for."""
+    """An admitted request is ready for one of these kinds of work."""
 
     DECODE = enum.auto()  # its slot already holds all of its prompt
     SHORT_PREFILL = enum.auto()  # all of its prompt is to be sent at once
@@ -21,7 +21,7 @@ class Work(enum.Enum):
 
 
 class WaitingQueue:
-    """The requests whose prefill has not all been sent, in the order in which they are served.
+    """The queue holds the requests whose prefill has not all been sent, in order of service.
 
     Some of them already have a slot. A short prompt may bypass a much longer one, and take its
     slot.

@@ -27,7 +27,7 @@ MAX_BRANCH_POINTS = 3
 
 @dataclass(eq=False)
 class Conversation:
-    """One request's tokens on the stages, where they stay for reuse after it has ended."""
+    """A conversation is one request's tokens, which stay on the stages for reuse after it ends."""
 
     tokens: "array[int]"  # the prompt, then what has been generated
     prefill_end: int  # the prompt's length, with any output that a replay prefills too

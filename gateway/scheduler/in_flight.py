@@ -10,7 +10,7 @@ from gateway.scheduler.request import Request
 
 
 class InFlight:
-    """Numbers the scheduler's steps, and holds each one until the last stage has reported it.
+    """This table numbers the scheduler's steps, and holds each until the last stage reports it.
 
     A loop, or multi-step decode, stays in flight under one id through all of its iterations.
     """

@@ -24,7 +24,7 @@ _DISK_COST = 1 / 64
 
 @dataclass(frozen=True)
 class Capacity:
-    """What the scheduler needs to know of a pipeline."""
+    """The scheduler needs to know this much of a pipeline."""
 
     stages: int
     slots: int
@@ -53,7 +53,7 @@ class Allocation(NamedTuple):
 
 
 class _Match(NamedTuple):
-    """A cached conversation, and how much of it a new prompt shares."""
+    """A match names a cached conversation, and how much of it a new prompt shares."""
 
     location: int | str  # its KV handle, or its name on disk
     conversation: Conversation
@@ -66,7 +66,7 @@ class _Match(NamedTuple):
 
 
 class KVManager:
-    """Allocates slots, and starts each from the longest prefix that is cached anywhere."""
+    """The manager allocates slots, and starts each from the longest prefix cached anywhere."""
 
     def __init__(self, capacity: Capacity, stored: Iterable[Stored] = ()) -> None:
         self.capacity = capacity

@@ -15,7 +15,7 @@ _CHUNK_STEP_TOKENS = 256  # evened chunks are multiples of this, which suits the
 
 @dataclass(frozen=True)
 class Boundary:
-    """The state between two prefill pieces, where the next one's size is decided."""
+    """A boundary is the state between two prefill pieces, where the next one's size is decided."""
 
     request_id: str
     prefill_tokens_left: int

@@ -17,7 +17,7 @@ FinishReason = Literal["stop", "length", "error"]
 
 
 class Constraint(Protocol):
-    """A grammar that a reply must follow. The engine calls it, and the scheduler never does."""
+    """A reply must follow this grammar. The engine calls it, and the scheduler never does."""
 
     def mask(self, output: Sequence[int]) -> bytes:
         """Return the mask of the tokens that may follow `output`."""
@@ -30,7 +30,7 @@ class Constraint(Protocol):
 
 
 class Budget(Protocol):
-    """Forces tokens into a reply once it has reached some length."""
+    """A budget forces tokens into a reply once that has reached some length."""
 
     free_until: int  # no token is forced while the output is shorter than this
 
@@ -39,7 +39,7 @@ class Budget(Protocol):
 
 
 class Masks(NamedTuple):
-    """What a decode step may sample. A mask has a bit for each token, or is empty to allow all."""
+    """Masks limit what a decode step samples. Each has a bit a token, or is empty to allow all."""
 
     next_token: bytes = b""
     after_drafts: tuple[bytes, ...] = ()  # under a `next_token` mask, only these drafts may run
@@ -50,7 +50,7 @@ NO_MASKS = Masks()
 
 @dataclass(frozen=True)
 class Output:
-    """One sampled token of a request, or the error that ends it."""
+    """An output is one sampled token of a request, or the error that ends it."""
 
     request_id: str
     token: int

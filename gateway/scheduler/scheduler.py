@@ -34,7 +34,7 @@ NO_PIPELINE = Capacity(stages=0, slots=0, chunk=0, swap_budget_tokens=0)
 
 @dataclass(frozen=True)
 class Policy:
-    """The scheduling flags."""
+    """A policy holds the scheduling flags."""
 
     split_piece: SplitPiece = "auto"
     batch_groups: int | None = None  # None gives one to each stage
@@ -54,7 +54,7 @@ class Policy:
 
 
 class Scheduler:
-    """Turns requests into steps. After any other call, `schedule` has the steps to send, in order.
+    """The scheduler turns requests into steps. After any other call, send what `schedule` gives.
 
     A request waits until its last prefill chunk has been sent, and decodes after that. When there
     is nothing to prefill, a decode step is sent as a *loop*: a multi-step decode, which the last

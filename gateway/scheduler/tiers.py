@@ -21,7 +21,7 @@ from gateway.scheduler.conversation import Conversation
 
 
 class SwapSpace:
-    """Conversations in the stages' host memory. Flags, metrics and protos call them "parked"."""
+    """These conversations lie in host memory. Flags, metrics and protos call them "parked"."""
 
     def __init__(self, first_handle: int, budget_tokens: int, state_tokens: int) -> None:
         self.conversations: dict[int, Conversation] = {}  # by KV handle, least recently used first
@@ -82,7 +82,7 @@ class SwapSpace:
 
 
 class DiskIndex:
-    """Conversations that the stages have saved to disk. Only a load shows if one is still there."""
+    """The index lists the conversations saved to disk. Only a load shows if one is still there."""
 
     def __init__(self, stored: Iterable[Stored], budget_tokens: int, state_tokens: int) -> None:
         self.conversations: dict[str, Conversation] = {}  # by name, least recently used first

@@ -24,7 +24,7 @@ def check_breakers(texts: Sequence[str]) -> None:
 
 
 class BreakerFinder:
-    """Searches a vocabulary, which it holds as the bytes of all its tokens end to end."""
+    """A finder searches a vocabulary, which it holds as the bytes of all its tokens end to end."""
 
     def __init__(self, pieces: Sequence[bytes], encode: Callable[[str], list[int]]) -> None:
         self._bytes = np.frombuffer(b"".join(pieces), np.uint8)

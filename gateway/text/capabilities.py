@@ -25,7 +25,7 @@ class Attempt(Protocol):
 
 @dataclass(frozen=True)
 class Capabilities:
-    """Says which sequences of messages a template renders rightly, and what it needs of them."""
+    """These flags say which sequences of messages a template renders rightly, and what it needs."""
 
     takes_system: bool = True
     takes_no_user: bool = True

@@ -29,7 +29,7 @@ MAX_PROMPT_CHARACTERS = 2**24
 
 
 class ChatTemplate:
-    """A compiled chat template, with its formats and what trial renderings show that it accepts."""
+    """This compiled template knows its formats, and what trial renderings show that it accepts."""
 
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
         self.source = source or ""

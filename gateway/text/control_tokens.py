@@ -15,7 +15,7 @@ _TAG_STARTS = "<", "[", "\uff5c"  # the last begins the token in DeepSeek's DSML
 
 
 class ControlTokenGuard:
-    """Keeps a control token in a client's message as text, so that only the template writes any.
+    """The guard keeps a client's control tokens as text, so that only the template writes any.
 
     The template sees a placeholder for each one that a client sent. Every control token in its
     output is then its own and gets a secret prefix, and a twin of the tokenizer knows them only by

@@ -13,7 +13,7 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 class TokenBytes:
-    """Gives the bytes of a token, which may be only part of a character.
+    """This lookup gives the bytes of a token, which may be only part of a character.
 
     The tokenizer's own `decode` gives only text, in which such a part is lost.
     """
@@ -35,7 +35,7 @@ class TokenBytes:
 
 
 class Detokenizer:
-    """Turns tokens into text as they come, and holds back the start of an unfinished character."""
+    """A detokenizer turns tokens into text as they come, and holds back an unfinished character."""
 
     def __init__(self, tokenizer: Tokenizer, continues_text: bool = False) -> None:
         self.token_bytes = TokenBytes(tokenizer)

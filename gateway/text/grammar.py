@@ -32,7 +32,7 @@ class Compiled(NamedTuple):
 
 
 class GrammarCompiler:
-    """Compiles grammars over one vocabulary, which it indexes for llguidance.
+    """A compiler builds grammars over one vocabulary, which it indexes for llguidance.
 
     Building it holds the interpreter lock, so it is done once, before anyone is served.
     """

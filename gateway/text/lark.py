@@ -38,7 +38,7 @@ _ARGUMENT_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_se
 
 
 class LarkBuilder:
-    """Collects named rules. Each method returns an expression to use in further rules."""
+    """A builder collects named rules. Each method returns an expression to use in further rules."""
 
     def __init__(self, marker_tokens: Mapping[str, int], claim: Callable[[int], object]) -> None:
         self._marker_tokens = marker_tokens

@@ -135,7 +135,11 @@ def _with_lone_results_as_users(messages: Iterable[Message]) -> list[Message]:
 
 
 def _with_turns_alternating(messages: Sequence[Message], can: Capabilities) -> list[Message]:
-    """Add an empty message wherever the template insists on one from the other side."""
+    """Add an empty message wherever the template insists on one from the other side.
+
+    That may be a result for each unanswered call, a user's message between two replies, or a user's
+    message before a first reply.
+    """
     has_user = any(message.role == "user" for message in messages)
     takes_reply_first = can.takes_reply_first and (has_user or can.takes_no_user)
     kept: list[Message] = []

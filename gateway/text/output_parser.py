@@ -9,7 +9,7 @@ from gateway.text.text_parser import TextParser
 
 
 class OutputParser:
-    """Detokenises a reply for a `TextParser`, and attaches log probabilities.
+    """This parser detokenises a reply for a `TextParser`, and attaches log probabilities.
 
     Only the answer's text has those, each with the delta that its token ends in.
     """

@@ -31,7 +31,7 @@ class Found(Generic[Part]):
 
 
 class PrefixCache(Generic[Part]):
-    """Keeps the most recently used conversations, as lists of parts. Any thread may call it."""
+    """The cache keeps the latest-used conversations, as lists of parts. Any thread may call it."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -39,7 +39,11 @@ class PrefixCache(Generic[Part]):
         self._entries = OrderedDict[_Entry[Part], None]()
 
     def find(self, key: Hashable, count_shared: Callable[[Sequence[Part]], int]) -> Found[Part]:
-        """Return the longest start of a kept conversation that `count_shared` recognises."""
+        """Return the longest start of a kept conversation that `count_shared` recognises.
+
+        If only its last few parts differ, the new conversation counts as its next turn. The result
+        then names it as `continued`, so that the new one can replace it.
+        """
         with self._lock:
             entries = [entry for entry in self._entries if entry.key == key]
         counts = {entry: count_shared(entry.parts) for entry in entries}

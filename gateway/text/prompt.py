@@ -87,7 +87,7 @@ def _can_forbid_calls(codec: Codec) -> bool:
 
 
 class _Renderer:
-    """Renders a chat, and other messages with its tools and variables."""
+    """A renderer renders a chat, and other messages with that chat's tools and variables."""
 
     def __init__(self, codec: Codec, chat: Chat, cache_salt: str | None) -> None:
         self._codec = codec

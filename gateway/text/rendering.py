@@ -50,7 +50,7 @@ class Iteration(NamedTuple):
 
 
 class Rendering:
-    """Feeds a rewritten template's loops their items, and replays the iterations that it knows.
+    """A rendering feeds a rewritten template's loops, and replays the iterations that it knows.
 
     The caller appends the template's output to `parts`. With a `salt` of None, nothing is reused or
     kept.
@@ -118,7 +118,7 @@ class Rendering:
 
 
 class _WatchedItems:
-    """Stands for a loop's items where its body indexes them, and notes how far that looks."""
+    """This stands in for a loop's items where its body indexes them, and notes how far it looks."""
 
     def __init__(self, items: list[Any]) -> None:
         self.items = items

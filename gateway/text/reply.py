@@ -15,7 +15,7 @@ Reasoning = Literal["open", "possible", "none"]
 
 @dataclass(frozen=True)
 class Syntax:
-    """What one reply may hold. Its parser and its grammar both follow from this."""
+    """A syntax says what one reply may hold. The reply's parser and grammar both follow from it."""
 
     stop: Sequence[str] = ()
     schema: Json | None = None
@@ -84,7 +84,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Finish:
-    """The last event of a reply."""
+    """A reply ends with this event."""
 
     reason: Literal["stop", "length", "tool_calls"]
     prompt_tokens: int

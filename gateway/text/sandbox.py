@@ -16,7 +16,7 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Sandbox(SandboxedEnvironment):
-    """Runs any template. Unlike Jinja's immutable sandbox, it lets one append to its own lists."""
+    """Any template runs here. Unlike in Jinja's immutable sandbox, it may grow its own lists."""
 
     intercepted_binops = frozenset("+")
 
@@ -48,7 +48,7 @@ class Sandbox(SandboxedEnvironment):
 
 
 class PureSandbox(Sandbox):
-    """Stops a template that would change its input, or depend on more than its input's values."""
+    """Here a template may not change its input, or depend on more than its input's values."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ _SPACE = re.compile(r"\s*")
 
 
 class Scanner:
-    """Reads a growing text. A read waits until more text could not alter its result, or none comes.
+    """A scanner reads a growing text. Each read waits until no more text could alter its result.
 
     The scanner keeps all of the text, so a parser backtracks by setting `position`.
     """

@@ -14,7 +14,7 @@ _MAX_HEADER_CHARACTERS = 64
 
 
 class TextParser:
-    """Parses a reply as it streams. The parts are the same wherever the text is cut."""
+    """This parser reads a reply as it streams. The parts are the same wherever the text is cut."""
 
     def __init__(self, syntax: Syntax) -> None:
         self.part: Part = "text"  # the one being parsed

@@ -40,7 +40,7 @@ class Residency:
 def residency(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
 ) -> Residency:
-    """A stage while it prefills chunks of this size, or for None while it only decodes.
+    """Place a stage's memory for prefills of this chunk size, or with None for decode alone.
 
     An expert cache gives up room for a prefill's buffers and takes it back afterwards. So decode
     does not depend on the chunk size, which lets the search treat the two apart.
@@ -71,7 +71,7 @@ def residency(
 
 
 def host_kv_bytes(problem: Problem, card: ResolvedDevice) -> float:
-    """The KV cache in the RAM of a card's host, if the cards of all hosts hold equal shares."""
+    """Return the KV cache in the RAM of a card's host, if all hosts' cards hold equal shares."""
     if not problem.kv_resident:
         return 0.0
     cards = [device for device in problem.devices if not device.is_cpu]
@@ -118,7 +118,7 @@ def _conversation_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
 def _in_ram(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
 ) -> Residency:
-    """A CPU stage. Its weights can stay on disk, so only the rest has to fit."""
+    """Place a CPU stage's memory. Its weights can stay on disk, so only the rest has to fit."""
     wanted = _cpu_memory(problem, first, end, chunk)
     private = wanted.runtime_bytes + wanted.kv_bytes + wanted.buffer_bytes
     weights = mapped = wanted.dense_bytes + wanted.expert_bytes
@@ -161,10 +161,11 @@ def _disk_share(
     mapped: Floats,
     private: Floats | float = 0.0,
 ) -> Floats:
-    """The share of a stage's weights on the host that RAM cannot hold.
+    """Return the share of a stage's weights on the host that RAM cannot hold.
 
-    The host's other stages need RAM too. They are charged the least that they could need: the
-    weights of the other layers that the other cards together cannot hold.
+    `mapped` is the bytes of those weights, and `private` the bytes that cannot be left on disk. The
+    host's other stages need RAM too. They are charged the least that they could need: the weights
+    of the other layers that the other cards together cannot hold.
     """
     if np.all(sum(problem.layer_bytes) + mapped + private <= device.host.ram_bytes):
         return np.zeros(())

@@ -1,1 +1,1 @@
-"""Stand-ins for cards, stages and models."""
+"""These fakes stand in for cards, stages and models."""

@@ -1,4 +1,4 @@
-"""A stand-in host for card discovery: a fake NVML, a sysfs tree and a list of Vulkan devices."""
+"""Card discovery sees a host made of a fake NVML, a sysfs tree and a list of Vulkan devices."""
 
 import dataclasses
 import subprocess

@@ -1,4 +1,4 @@
-"""Weightless models that each speak one format of tool calls, over a vocabulary of bytes.
+"""These weightless models each speak one format of tool calls, over a vocabulary of bytes.
 
 Their templates are short stand-ins that keep the habits of the real ones.
 """

@@ -1,4 +1,4 @@
-"""Each family's way of writing a reply, over a vocabulary of bytes and its own control tokens.
+"""Write a reply as each family does, over a vocabulary of bytes and its own control tokens.
 
 Its template is a stand-in that only shows its formats, unless a test gives it the published one.
 """

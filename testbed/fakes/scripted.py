@@ -1,4 +1,4 @@
-"""A real gateway and planner over a worker that says what it is told to."""
+"""Run a real gateway and planner over a worker that says what it is told to."""
 
 import asyncio
 import contextlib

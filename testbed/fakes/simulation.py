@@ -1,4 +1,4 @@
-"""The real scheduler and overtaking rules on simulated stages, under a simulated clock.
+"""Run the real scheduler and overtaking rules on simulated stages, under a simulated clock.
 
 A stage's "layers" are a running hash of everything in a slot, so any mistake in positions, order,
 copies or frees changes the tokens that come out. Each stage refuses what a worker would.

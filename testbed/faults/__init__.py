@@ -1,4 +1,4 @@
-"""Faults that a signal gives a worker's process, at its next step."""
+"""A signal gives a worker's process one of these faults, at its next step."""
 
 import ctypes
 import os

@@ -1,1 +1,1 @@
-"""Models to test on: real ones, tiny ones from transformers, and random GGUFs."""
+"""Tests run on real models, tiny ones from transformers, and random GGUFs."""

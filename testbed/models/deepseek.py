@@ -1,4 +1,4 @@
-"""DeepSeek V4 and V4.1, in the words of their makers' configs: tiny ones, and their files."""
+"""Make tiny DeepSeek V4 and V4.1 models and their files, in the words of their makers' configs."""
 
 import copy
 import json

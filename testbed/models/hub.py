@@ -1,3 +1,3 @@
-"""Real models that tests and benchmarks fetch."""
+"""Tests and benchmarks fetch these real models."""
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -1,4 +1,4 @@
-"""Random models that both Evener and llama.cpp load, in shapes that every card's kernels take."""
+"""Both Evener and llama.cpp load these random models, whose shapes suit every card's kernels."""
 
 from collections.abc import Mapping
 from pathlib import Path

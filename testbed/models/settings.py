@@ -1,4 +1,4 @@
-"""Each family's tiny config, in the words of transformers."""
+"""Each family has a tiny config here, in the words of transformers."""
 
 from testbed.models.deepseek import TINY_V4, TINY_V41
 

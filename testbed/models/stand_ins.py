@@ -1,4 +1,4 @@
-"""Published GGUFs with a hole for their weights: their keys, tensor names and full sizes.
+"""Stand-ins for published GGUFs have their keys, tensor names and sizes, but a hole for weights.
 
 They are spelt out here, so that they owe nothing to the families that must read them. The keys and
 the counts of tensors are those in users' logs of llama.cpp loading the published files, but for

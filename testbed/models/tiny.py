@@ -1,4 +1,4 @@
-"""Tiny random models, made and run by transformers, which is the oracle."""
+"""These tiny random models are made and run by transformers, which is the oracle."""
 
 import copy
 import json

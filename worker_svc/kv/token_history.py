@@ -83,6 +83,7 @@ class TokenHistory:
         return Counts(tokens, tally.times[tokens])
 
     def _replace(self, slot: int, start: int, tokens: Sequence[int] | NDArray[np.uint32]) -> None:
+        """Write tokens from `start` on, and drop any penalty counts that this outdates."""
         self._tokens[slot, start : start + len(tokens)] = tokens
         if any(tally.end > start for tally in self._tallies[slot].values()):
             self._tallies[slot].clear()

@@ -253,6 +253,7 @@ class SparseAttention(Attention):
         }
 
     def _indexer(self, ops: Ops[T], w: Scope, projected: Mapping[str, T]) -> Indexer[T]:
+        """Return the queries and keys by which the indexer scores each group of tokens."""
         tokens = projected["k"].shape[0]
         width = self.config.index_dim
         group = self.config.index_group

@@ -92,7 +92,11 @@ def _headers(lines: Sequence[str]) -> Iterator[_Header]:
 
 
 def _rows(lines: Sequence[str], header: _Header) -> Iterator[tuple[int, dict[str, Cell]]]:
-    """Yield each row's position, which starts again with each round of a loop, and its cells."""
+    """Yield each row's position among the cards, and its cells.
+
+    `nvidia-smi --loop` lists the cards again and again, so the position returns to 0 at a repeated
+    header or a jump in the timestamps.
+    """
     units = header.units
     position = 0
     last_s = None

@@ -60,7 +60,7 @@ class MessagesTool(BaseModel):
 
 
 class ToolAnnouncer:
-    """Describes the tools that a chat gains midway, each in the message that adds it.
+    """An announcer describes each tool that a chat gains midway, in the message that adds it.
 
     Adding one to the list at the prompt's start would keep the whole prompt from being reused.
     """

@@ -179,7 +179,7 @@ class Completion(TypedDict):
 
 
 class DataEvents:
-    """The part of a writer that is the same wherever events have no names."""
+    """Writers share these methods wherever their events have no names."""
 
     def fail(self, failure: ApiError) -> Iterator[bytes]:
         yield data(failure.for_openai())
@@ -189,7 +189,7 @@ class DataEvents:
 
 
 class ChoiceWriter(DataEvents):
-    """Writes the choices of a completion or a chat completion in turn, and then their usage."""
+    """This writer gives the choices of a completion or a chat in turn, and then their usage."""
 
     def __init__(self, id: str, kind: str, model: str, body: ChoiceBody, choices: int = 1) -> None:
         self._head = Completion(

@@ -319,6 +319,7 @@ class ResponsesBody(ChatBody):
         return offered
 
     def chat(self) -> Chat:
+        """Return the body as a chat. Refuse `previous_response_id`, and a new unreadable part."""
         if self.previous_response_id:
             raise _nothing_is_stored("previous_response_id")
         chat = Chat(

@@ -27,7 +27,7 @@ from gateway.text.markup import (
 
 @dataclass(frozen=True)
 class Notation:
-    """How objects, arrays and strings are written."""
+    """A notation says how objects, arrays and strings are written."""
 
     quote: str = '"'  # with any other, strings have no escapes and keys no quotes
     comma: str = ", "

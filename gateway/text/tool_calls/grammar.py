@@ -31,7 +31,7 @@ _UNENFORCED_KEYWORDS = frozenset(
 
 
 class CallGrammar:
-    """Builds the expressions that match a run of calls, to the end of the reply."""
+    """This class builds the expressions that match a run of calls, to the end of the reply."""
 
     def __init__(
         self, lark: LarkBuilder, format: ToolFormat, tools: Sequence[Tool], several: bool
@@ -82,7 +82,7 @@ def _arguments(lark: LarkBuilder, format: ToolFormat, tool: Tool) -> str:
 
 
 class _ArgumentRules:
-    """Turns a schema into rules, for formats whose arguments are not one JSON document.
+    """These rules come from a schema, for formats whose arguments are not one JSON document.
 
     Equal parts of the schema share a rule, so a reference costs one name. Rules are written from
     a queue, since references may nest without bound.

@@ -31,7 +31,7 @@ class UnreadableError(Exception):
 
 
 class LiteralReader:
-    """Reads a value up to its first fault. `repairs` counts the small mistakes that it put right.
+    """A reader reads a value up to its first fault. `repairs` counts the small mistakes mended.
 
     One of `closers`, a call's last tags, may stand for the last brace of its arguments.
     """
@@ -68,7 +68,13 @@ class LiteralReader:
             self._emit(literal)
 
     def add_typed(self, text: str, schema: ToolSchema, depth: int = 1) -> None:
-        """Emit bare text as the type that it should have: only a schema can tell 7 from "7"."""
+        """Emit bare text as the type that it should have: only a schema can tell 7 from "7".
+
+        Text that does not parse whole as an allowed type is emitted as a string. If a string is
+        allowed, so is text that would parse only after repairs. If none is, a broken array or
+        object raises UnreadableError. A `depth` of 0 is the arguments as a whole, which cannot be a
+        string.
+        """
         parts: list[str] = []
         scanner = Scanner(text.strip(), ended=True)
         inner = LiteralReader(scanner, JSON, parts.append)

@@ -22,7 +22,7 @@ _MIN_LIKENESS_INSIDE = 0.9  # in the middle of a value, where other tags are at 
 
 
 class ParameterReader:
-    """Reads one call, from its first parameter through its closing tags."""
+    """A reader reads one call, from its first parameter through its closing tags."""
 
     def __init__(
         self,

@@ -30,7 +30,7 @@ _OTHER_TAG_STARTS = ("</", "<|", "[/")
 
 
 class CallSink(Protocol):
-    """Takes a call as it is parsed. Its arguments come in parts that add up to a JSON object."""
+    """A sink takes a call as it is parsed. The parts of its arguments add up to a JSON object."""
 
     def begin_call(self, name: str) -> None: ...
 
@@ -41,7 +41,7 @@ class CallSink(Protocol):
 
 @dataclass(frozen=True)
 class _Head:
-    """A call up to its arguments."""
+    """A head is the part of a call before its arguments."""
 
     name: str
     repairs: int

@@ -27,7 +27,7 @@ _ANNOTATIONS = frozenset(
 
 
 class ToolSchema:
-    """One part of a tool's schema: by default the whole, whose references all parts share."""
+    """This is a tool's schema, or one part of it. All parts share the whole one's references."""
 
     def __init__(self, root: Json | None, part: Any = None) -> None:
         self.root = root or {}

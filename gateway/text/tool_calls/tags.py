@@ -19,7 +19,7 @@ _CLOSING_NAME = re.compile(r"[^\s<>]{0,64}")
 
 @dataclass
 class Match:
-    """What was found in reading some markup."""
+    """A match says what was found in reading some markup."""
 
     word: str = ""  # the NAME or the KEY
     found: int = 0  # how many pieces were there

@@ -241,7 +241,10 @@ class EngineRules:
     # Decode
 
     def decode_window(self, problem: Problem, slots: int) -> tuple[int, float]:
-        """Return the rows of a step for this many slots, and the tokens that each slot gains."""
+        """Return the tokens that a decode step of so many slots runs, and how many each gains.
+
+        Both are larger in an engine that verifies draft tokens.
+        """
         return slots, 1.0
 
     def broken_share(self, cached_share: Floats) -> Floats:
