@@ -1,4 +1,4 @@
-"""What a stage pays for the weights that its host's RAM cannot hold.
+"""A stage pays with disk reads for the weights that its host's RAM cannot hold.
 
 An engine with tiers keeps its dense weights and its hottest experts in RAM, and reads the others
 ahead in a large prefill. Any other engine maps its file, and waits for each page that it lacks.
@@ -31,7 +31,7 @@ class _OnDisk(NamedTuple):
 
     experts: Floats
     dense: Floats
-    has_layer_buffers: Floats | bool = False
+    layer_buffer_bytes: Floats | float = 0
 
 
 def chunk_reads(
@@ -56,7 +56,7 @@ def chunk_reads(
     on_disk = _on_disk(problem, device, held)
     experts = max(layer.experts for layer in problem.shape.layers)
     is_ahead = np.logical_and(
-        on_disk.has_layer_buffers, is_staged(tokens, experts, problem.shape.top_k)
+        on_disk.layer_buffer_bytes > 0, is_staged(tokens, experts, problem.shape.top_k)
     )
     ahead = np.where(is_ahead, on_disk.experts * held.all_expert_bytes, 0)
     waited = np.where(is_ahead, 0, on_disk.experts * work.expert_bytes)
@@ -95,6 +95,7 @@ def disk_rate(problem: Problem, share: Floats) -> Floats:
 
 
 def _on_disk(problem: Problem, device: ResolvedDevice, held: Residency) -> _OnDisk:
+    """Return the shares on disk. A CPU stage gives up experts first, and dense weights last."""
     if not (device.is_cpu and held.disk_share.any()):
         return _OnDisk(held.disk_share * (1 - held.cached_share), np.zeros(()))
     experts = held.all_expert_bytes
@@ -112,5 +113,5 @@ def _on_disk(problem: Problem, device: ResolvedDevice, held: Residency) -> _OnDi
     return _OnDisk(
         experts=np.where(short > 0, np.minimum((short + buffers) / np.maximum(experts, 1), 1), 0),
         dense=np.maximum(short - experts, 0) / np.maximum(dense, 1),
-        has_layer_buffers=buffers,
+        layer_buffer_bytes=buffers,
     )

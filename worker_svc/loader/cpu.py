@@ -8,7 +8,7 @@ from evener.errors import NoRoomError
 from evener.planning import memory
 from evener.planning.memory import GIB
 from worker_svc.backends.ggml.backend import GgmlBackend
-from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
+from worker_svc.backends.ggml.cpu_prefill import CpuPrefill, load_for_prefill
 from worker_svc.backends.ggml.experts.cpu_stage import TieredExperts
 from worker_svc.backends.ggml.moe import ResidentExperts, StageExperts
 from worker_svc.backends.ggml.workspace import Workspace
@@ -50,7 +50,8 @@ def load_on_cpu(stage: StageParts, cpu: Cpu, ram_bytes: int, free_bytes: int) ->
     if not holds_dense:
         log.warning("the dense weights exceed the RAM for them, so they stay mapped, which is slow")
     prefill = CpuPrefill(model, may_map=2 * weight_bytes <= ram_bytes)
-    tensors = stage_tensors(spec, model, device, holds_dense, uses_file_cache=holds_all)
+    loaded = load_for_prefill(model.dense_weights) if holds_dense and not holds_all else {}
+    tensors = stage_tensors(spec, model, device, holds_dense, loaded, uses_file_cache=holds_all)
     tensors = dataclasses.replace(tensors, cpu_prefill=prefill)
     draft_backend = load_draft(spec, draft, tensors, device, holds_dense) if draft else None
     decode_tokens = spec.slots + spec.spec
@@ -62,7 +63,7 @@ def load_on_cpu(stage: StageParts, cpu: Cpu, ram_bytes: int, free_bytes: int) ->
         tokens = max(min(spec.chunk, memory.TILE_TOKENS), decode_tokens)
         left_bytes = ram_bytes - dense_bytes
         experts = TieredExperts(
-            model, device, prefill, left_bytes, spec.routing_counts, tokens, stage.progress
+            model, device, left_bytes, spec.routing_counts, tokens, stage.progress
         )
     main = GgmlBackend(model, tensors, experts, Workspace(device), decode_tokens, stage.meter)
     return [main, draft_backend(main.workspace, meter=stage.meter)] if draft_backend else [main]

@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 from evener.pipeline.step import Lane, Row, Step
-from testbed.stages import Stages, assert_matches, expert_bytes, family_model, finish, prompt
+from testbed.stages import (
+    Stages,
+    assert_matches,
+    expert_bytes,
+    family_model,
+    finish,
+    prompt,
+    relative_error,
+)
 from worker_svc.backends.disk import Disk
 from worker_svc.backends.ggml.experts.cpu_stage import TieredExperts
 from worker_svc.hardware.devices import Cpu
@@ -60,3 +68,12 @@ def test_the_experts_that_a_prompt_makes_hot_stay_in_ram(model):
     stages.logits((0, 0, [7] * 64))
     counts = stages.experts.take_routing_counts().reshape(6, -1)
     assert (stages.experts.ram.slot_of[np.arange(5), counts.argmax(1)[:5]] >= 0).all()
+
+
+def test_quantised_weights_give_the_same_prefill_with_and_without_enough_ram(tmp_path):
+    sizes = {"hidden": 256, "head_dim": 64, "heads": 4, "expert_width": 256, "feed_forward": 256}
+    model = family_model(tmp_path, "qwen3_moe", {"": "Q4_K"}, layers=6, **sizes)
+    row = 0, 0, prompt(64)
+    ample = Stages(Cpu(1), model).logits(row)
+    # Repacked kernels, which some CPUs use with enough RAM, round their inputs otherwise.
+    assert relative_error(short_of_ram(model, 0.7).logits(row), ample) < 0.05

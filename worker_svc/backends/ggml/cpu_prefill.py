@@ -1,4 +1,4 @@
-"""Chooses a CPU prefill's kernels, where those that suit decode are not the fastest."""
+"""A CPU prefill takes other kernels than decode, wherever those are faster."""
 
 import math
 from collections.abc import Iterable
@@ -6,10 +6,13 @@ from collections.abc import Iterable
 from evener.checkpoint.gguf_file import StoredTensor
 from evener.ggml import CpuTypeTraits, Type, lib
 from evener.models.ops import Weight
+from evener.models.roles import is_elementwise
+from worker_svc.backends.ggml.device import wrap
 from worker_svc.backends.ggml.graph import Node
-from worker_svc.backends.ggml.tensor import GgmlTensor
-from worker_svc.backends.ggml.weights import mapped
+from worker_svc.backends.ggml.tensor import GgmlTensor, PlacedTensor
+from worker_svc.backends.ggml.weights import layout_of, mapped
 from worker_svc.backends.interface import Model
+from worker_svc.backends.storage import read_bytes
 
 # ggml's tiled kernel multiplies these at about twice the speed of their repacked form.
 _TILED_FORMATS = "Q2_K", "Q4_K"
@@ -62,6 +65,21 @@ class CpuPrefill:
         if not self._torch_attends or q.shape[0] < _MIN_TORCH_QUERIES:
             return None
         return self._torch.attention(q, keys, values, mask, scale, sinks)
+
+
+def load_for_prefill(weights: Iterable[StoredTensor]) -> dict[str, PlacedTensor]:
+    """Copy to RAM, as they are stored, those matrices that a prefill multiplies faster so.
+
+    A stage that waits for its disk in decode has little to gain from repacking them, and no room
+    to map the file beside them.
+    """
+    return {
+        weight.name: wrap(read_bytes(weight), layout_of(weight))
+        for weight in weights
+        if weight.format.name in _TILED_FORMATS
+        and lib.cpu_has_avx2()
+        and not is_elementwise(weight.name)
+    }
 
 
 def shared_input(x: Node, matrices: Iterable[GgmlTensor]) -> Node:

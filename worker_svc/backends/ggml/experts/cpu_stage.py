@@ -1,12 +1,11 @@
 """This module runs a CPU stage's routed experts, where its RAM is too small for them all.
 
-A large prefill has each layer put together in a buffer, from RAM and from disk, while the layer
-before it computes. In any other step the graph breaks, and the disk reads the chosen experts that
-RAM lacks while the CPU computes the others.
+In a large prefill the disk reads all that RAM lacks of a layer into a buffer, while the previous
+layer computes. In any other step the graph breaks, and the disk reads the chosen experts that RAM
+lacks while the CPU computes the others.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +19,7 @@ from evener.planning.prefill_layout import is_staged
 from evener.planning.ram import layer_buffer_bytes
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.disk import Disk, Reading
-from worker_svc.backends.ggml.cpu_prefill import CpuPrefill
+from worker_svc.backends.ggml.cpu_prefill import shared_input
 from worker_svc.backends.ggml.device import GgmlDevice, wrap
 from worker_svc.backends.ggml.experts import ram_policy
 from worker_svc.backends.ggml.experts.policy import ABSENT, Popularity, Rates
@@ -29,8 +28,8 @@ from worker_svc.backends.ggml.experts.routing import Ids
 from worker_svc.backends.ggml.experts.runners import BatchRunner, Operands
 from worker_svc.backends.ggml.experts.stored import HostStack, StoredExperts
 from worker_svc.backends.ggml.graph import Node
-from worker_svc.backends.ggml.moe import Experts, ResidentExperts
-from worker_svc.backends.ggml.tensor import floats
+from worker_svc.backends.ggml.moe import Experts, run_experts
+from worker_svc.backends.ggml.tensor import floats, ints
 from worker_svc.backends.interface import Model
 from worker_svc.backends.progress import Progress
 
@@ -52,7 +51,6 @@ class TieredExperts:
         self,
         model: Model,
         device: GgmlDevice,
-        prefill: CpuPrefill,
         ram_bytes: int,
         routing_counts: Sequence[float],
         max_tokens: int,
@@ -60,7 +58,6 @@ class TieredExperts:
     ) -> None:
         """`ram_bytes` are for the experts and the layer buffers, and `max_tokens` are a tile's."""
         config = model.config
-        self._prefill = prefill
         self._layer_of = {x.down.name: layer for layer, x in enumerate(model.experts.values())}
         self._experts = config.experts
         self._top_k = top_k = config.top_k
@@ -84,6 +81,9 @@ class TieredExperts:
         layouts = Operands.layouts(max_tokens, top_k, config.hidden)
         self._operands = Operands(*device.allocate_tensors(layouts))
         self._ids = np.zeros(max_tokens * top_k, np.int32)
+        # A staged layer's tables, for RAM and for its buffer: each expert's slot there or ABSENT,
+        # and then the same with 0 for ABSENT, by which to look up scales.
+        self._tables = np.zeros((2, 2, config.experts), np.int32)
         self.decoding: Experts = _StepExperts(self._start_routed)
 
     @contextmanager
@@ -120,14 +120,28 @@ class TieredExperts:
         return finish
 
     def _start_staged(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
+        """Record the products on RAM's stack and on the buffer. Each skips the other's choices."""
         layer = self._layer_of[weights.down.name]
         if layer not in self._full_layers:
             return self._start_routed(weights, x, topk_ids)
-        stack = self._buffers[layer % 2].stacks[layer]
-        x.graph.call_first(partial(self._enter, layer))
-        x.graph.call_last(partial(self._keep_hottest, layer, stack, self._store(topk_ids)))
-        tensors = {part.name: tensor for part, tensor in zip(weights, stack.weights, strict=True)}
-        return ResidentExperts(tensors, self._prefill).start(weights, x, topk_ids)
+        graph = x.graph
+        buffered = self._buffers[layer % 2].stacks[layer]
+        graph.call_first(partial(self._enter, layer))
+        graph.call_last(partial(self._keep_hottest, layer, buffered, self._store(topk_ids)))
+        matrices = buffered.weights.parts
+        if "up.weight" in matrices:
+            x = shared_input(x, [matrices["gate.weight"], matrices["up.weight"]])
+        flat_ids = topk_ids.reshape(-1)
+
+        def look_up(table: Ids) -> Node:
+            slots = graph.op("get_rows", wrap(table, ints(len(table), 1)), flat_ids)
+            return slots.reshape(*topk_ids.shape)
+
+        def finish() -> Node:
+            in_ram = run_experts(self.ram.stacks[layer].weights, x, *map(look_up, self._tables[0]))
+            return in_ram + run_experts(buffered.weights, x, *map(look_up, self._tables[1]))
+
+        return finish
 
     def _store(self, topk_ids: Node) -> Ids:
         """Have the graph write its ids to the array that is returned."""
@@ -149,47 +163,44 @@ class TieredExperts:
         for wanted in self._full_layers[layer : layer + 2]:
             self._buffers[wanted % 2].fill(wanted)
         self._buffers[layer % 2].reading.finish()
+        ram_slots = self.ram.slot_of[layer]
+        buffer_slots = np.where(ram_slots == ABSENT, np.arange(self._experts), ABSENT)
+        self._tables[:, 0] = ram_slots, buffer_slots
+        self._tables[:, 1] = np.maximum(self._tables[:, 0], 0)
 
-    def _keep_hottest(self, layer: int, whole: HostStack, ids: Ids) -> None:
+    def _keep_hottest(self, layer: int, buffered: HostStack, ids: Ids) -> None:
         """Move the experts that the prompt has made hot into RAM, while they are at hand."""
         self._popularity.observe(ids + np.intp(layer * self._experts))
         in_ram = self.ram.slot_of[layer] != ABSENT
         lead = self._popularity.one_visit
         for old, new in ram_policy.promotions(self._worth(layer), in_ram, lead):
-            self.ram.replace(layer, old, new, partial(whole.copy, new, self.ram.stacks[layer]))
+            self.ram.replace(layer, old, new, partial(buffered.copy, new, self.ram.stacks[layer]))
 
     def _worth(self, layer: int) -> Rates:
         return np.asarray(self._popularity.rates()[layer])
 
 
 class _LayerBuffer:
-    """A layer buffer holds all experts of any one layer, each in the slot of its id."""
+    """A layer buffer holds the experts that RAM lacks of one layer, each in the slot of its id."""
 
     def __init__(self, ram: RamTier, layers: Sequence[StoredExperts]) -> None:
         self._ram = ram
         self._disk = Disk(uses_file_cache=False)
-        self._thread = ThreadPoolExecutor(1, "layer-buffer")
         self._layer: int | None = None
+        self._is_requested = np.zeros(layers[0].count, np.bool_)  # from the disk, for that layer
         self.reading = Reading([])
         memory = np.empty(max(stored.host_bytes(stored.count) for stored in layers), np.uint8)
         self.stacks = [HostStack.within(memory, stored, stored.count) for stored in layers]
 
     def fill(self, layer: int) -> None:
-        """Start to bring this layer in, unless it is the last one that was asked for."""
-        if layer == self._layer:
-            return
-        self.reading.wait()
-        self._layer = layer
-        slots = self._ram.slot_of[layer].copy()
-        hits = np.flatnonzero(slots != ABSENT)
-        misses = np.flatnonzero(slots == ABSENT).tolist()
-        source = self._ram.stacks[layer]
-        target = self.stacks[layer]
-
-        def copy_hits() -> None:
-            for expert in hits.tolist():
-                source.copy(slots[expert], target, expert)
-
-        from_disk = self._disk.start(target.reads(misses, misses))
-        self.reading = Reading([self._thread.submit(copy_hits), *from_disk.pieces])
-        self._ram.hold(layer * len(slots) + hits, Reading(self.reading.pieces[:1]))
+        """Start to read what is missing of this layer, which grows if other steps evict experts."""
+        if layer != self._layer:
+            self.reading.wait()
+            self.reading = Reading([])
+            self._layer = layer
+            self._is_requested.fill(False)
+        is_missing = (self._ram.slot_of[layer] == ABSENT) & ~self._is_requested
+        if missing := np.flatnonzero(is_missing).tolist():
+            self._is_requested |= is_missing
+            started = self._disk.start(self.stacks[layer].reads(missing, missing))
+            self.reading = Reading([*self.reading.pieces, *started.pieces])

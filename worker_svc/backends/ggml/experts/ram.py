@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from worker_svc.backends.disk import Disk, Reading
+from worker_svc.backends.disk import Disk
 from worker_svc.backends.ggml.device import GgmlDevice
 from worker_svc.backends.ggml.experts.policy import ABSENT, Rates
 from worker_svc.backends.ggml.experts.ram_policy import RamPlan
@@ -55,7 +55,7 @@ class RamTier:
         self.is_pinned = True
         self.is_whole = False  # then each stack has all of its layer's experts, for good
         self._filling = deque[tuple[int, Future[HostStack]]]()
-        self._readers: list[tuple[Upload | Reading, ExpertIds]] = []
+        self._readers: list[tuple[Upload, ExpertIds]] = []
 
     def fill(self, plan: RamPlan, progress: Progress) -> None:
         """Load the plan's experts. A layer that fills in the background first has a small stack."""
@@ -91,7 +91,7 @@ class RamTier:
             self._install(layer, stack, np.arange(stack.slots))
             self.is_whole = not self._filling
 
-    def hold(self, numbers: ExpertIds, reader: Upload | Reading) -> None:
+    def hold(self, numbers: ExpertIds, reader: Upload) -> None:
         """Replace none of these, each `layer * experts + expert`, until the reader is done."""
         self._readers = [each for each in self._readers if not each[0].is_done()]
         self._readers.append((reader, numbers))
