@@ -88,8 +88,7 @@ class ResidentExperts:
             stack = weights.like(
                 cpu.matrix(*each, rows) for each in zip(stack, weights, strict=True)
             )
-            if "up.weight" in stack.parts:
-                x = shared_input(x, [stack.parts["gate.weight"], stack.parts["up.weight"]])
+            x = cpu_prefill_input(x, stack)
         return lambda: run_experts(stack, x, topk_ids)
 
     def take_routing_counts(self) -> NDArray[np.int64]:
@@ -171,6 +170,13 @@ def _within_best_groups(scores_for_choice: Node, routing: Routing) -> Node:
     best = graph.op("argsort_top_k", group_scores.reshape(tokens, -1), routing.top_groups)
     kept = graph.op("get_rows", by_group, best)
     return graph.op("set_rows", graph.op("fill", by_group, -np.inf), kept, best).reshape(tokens, -1)
+
+
+def cpu_prefill_input(x: Node, stack: ExpertWeights[GgmlTensor]) -> Node:
+    """Return `x` quantised once for the gate and up matrices, if the stack has them apart."""
+    if "up.weight" not in stack.parts:
+        return x
+    return shared_input(x, [stack.parts["gate.weight"], stack.parts["up.weight"]])
 
 
 def run_experts(

@@ -19,7 +19,6 @@ from evener.planning.prefill_layout import is_staged
 from evener.planning.ram import layer_buffer_bytes
 from worker_svc.backends.batch import Batch
 from worker_svc.backends.disk import Disk, Reading
-from worker_svc.backends.ggml.cpu_prefill import shared_input
 from worker_svc.backends.ggml.device import GgmlDevice, wrap
 from worker_svc.backends.ggml.experts import ram_policy
 from worker_svc.backends.ggml.experts.policy import ABSENT, Popularity, Rates
@@ -28,7 +27,7 @@ from worker_svc.backends.ggml.experts.routing import Ids
 from worker_svc.backends.ggml.experts.runners import BatchRunner, Operands
 from worker_svc.backends.ggml.experts.stored import HostStack, StoredExperts
 from worker_svc.backends.ggml.graph import Node
-from worker_svc.backends.ggml.moe import Experts, run_experts
+from worker_svc.backends.ggml.moe import Experts, cpu_prefill_input, run_experts
 from worker_svc.backends.ggml.tensor import floats, ints
 from worker_svc.backends.interface import Model
 from worker_svc.backends.progress import Progress
@@ -81,9 +80,8 @@ class TieredExperts:
         layouts = Operands.layouts(max_tokens, top_k, config.hidden)
         self._operands = Operands(*device.allocate_tensors(layouts))
         self._ids = np.zeros(max_tokens * top_k, np.int32)
-        # A staged layer's tables, for RAM and for its buffer: each expert's slot there or ABSENT,
-        # and then the same with 0 for ABSENT, by which to look up scales.
-        self._tables = np.zeros((2, 2, config.experts), np.int32)
+        # A staged layer's slots in RAM, and the same with 0 for ABSENT, to look up scales by.
+        self._ram_tables = np.zeros((2, config.experts), np.int32)
         self.decoding: Experts = _StepExperts(self._start_routed)
 
     @contextmanager
@@ -108,38 +106,36 @@ class TieredExperts:
             buffer.reading.wait()
 
     def _start_routed(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
+        return self._break(x, topk_ids, partial(self._serve, self._layer_of[weights.down.name]))
+
+    def _start_staged(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
+        """Record the products on RAM's stack, which skip the choices that the buffer serves."""
+        layer = self._layer_of[weights.down.name]
+        if layer not in self._full_layers:
+            return self._start_routed(weights, x, topk_ids)
+        graph = x.graph
+        graph.call_first(partial(self._enter, layer))
+        finish = self._break(x, topk_ids, partial(self._serve_from_buffer, layer))
+        stack = self.ram.stacks[layer].weights
+
+        def look_up(table: Ids) -> Node:
+            slots = graph.op("get_rows", wrap(table, ints(len(table), 1)), topk_ids.reshape(-1))
+            return slots.reshape(*topk_ids.shape)
+
+        outputs = run_experts(stack, cpu_prefill_input(x, stack), *map(look_up, self._ram_tables))
+        graph.compute_into(outputs, self._operands.outputs)
+        return finish
+
+    def _break(self, x: Node, topk_ids: Node, serve: Callable[[Ids], None]) -> Finish:
+        """Leave `x` in the operands, and break the graph so that `serve` fills in the outputs."""
         graph = x.graph
         tokens, hidden = x.shape
         ids = self._store(topk_ids)
         graph.compute_into(x, self._operands.x)
 
         def finish() -> Node:
-            graph.call(partial(self._serve, self._layer_of[weights.down.name], ids))
+            graph.call(partial(serve, ids))
             return graph.lift(self._operands.outputs.alias(floats(tokens, self._top_k, hidden)))
-
-        return finish
-
-    def _start_staged(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
-        """Record the products on RAM's stack and on the buffer. Each skips the other's choices."""
-        layer = self._layer_of[weights.down.name]
-        if layer not in self._full_layers:
-            return self._start_routed(weights, x, topk_ids)
-        graph = x.graph
-        buffered = self._buffers[layer % 2].stacks[layer]
-        graph.call_first(partial(self._enter, layer))
-        graph.call_last(partial(self._keep_hottest, layer, buffered, self._store(topk_ids)))
-        matrices = buffered.weights.parts
-        if "up.weight" in matrices:
-            x = shared_input(x, [matrices["gate.weight"], matrices["up.weight"]])
-        flat_ids = topk_ids.reshape(-1)
-
-        def look_up(table: Ids) -> Node:
-            slots = graph.op("get_rows", wrap(table, ints(len(table), 1)), flat_ids)
-            return slots.reshape(*topk_ids.shape)
-
-        def finish() -> Node:
-            in_ram = run_experts(self.ram.stacks[layer].weights, x, *map(look_up, self._tables[0]))
-            return in_ram + run_experts(buffered.weights, x, *map(look_up, self._tables[1]))
 
         return finish
 
@@ -159,14 +155,18 @@ class TieredExperts:
             self._runner.run(self.ram.stacks[layer], self._operands, slots[ids])
 
     def _enter(self, layer: int) -> None:
-        """Start on the next layer and wait for this one, just before its graph is launched."""
+        """Start to read this layer and the next, just before this one's graph is launched."""
         for wanted in self._full_layers[layer : layer + 2]:
             self._buffers[wanted % 2].fill(wanted)
-        self._buffers[layer % 2].reading.finish()
-        ram_slots = self.ram.slot_of[layer]
-        buffer_slots = np.where(ram_slots == ABSENT, np.arange(self._experts), ABSENT)
-        self._tables[:, 0] = ram_slots, buffer_slots
-        self._tables[:, 1] = np.maximum(self._tables[:, 0], 0)
+        slot_of = self.ram.slot_of[layer]
+        self._ram_tables[:] = slot_of, np.maximum(slot_of, 0)
+
+    def _serve_from_buffer(self, layer: int, ids: Ids) -> None:
+        buffer = self._buffers[layer % 2]
+        buffer.reading.finish()
+        slots = np.where(self.ram.slot_of[layer][ids] == ABSENT, ids, ABSENT)
+        self._runner.run(buffer.stacks[layer], self._operands, slots)
+        self._keep_hottest(layer, buffer.stacks[layer], ids)
 
     def _keep_hottest(self, layer: int, buffered: HostStack, ids: Ids) -> None:
         """Move the experts that the prompt has made hot into RAM, while they are at hand."""
