@@ -33,7 +33,8 @@ class Residency:
 
     @property
     def cached_share(self) -> Floats:
-        held, total = self.memory.expert_bytes, self.all_expert_bytes
+        held = self.memory.expert_bytes
+        total = self.all_expert_bytes
         return np.where(total > 0, held / np.maximum(total, 1), 1.0)
 
 
@@ -170,9 +171,11 @@ def _disk_share(
     if np.all(sum(problem.layer_bytes) + mapped + private <= device.host.ram_bytes):
         return np.zeros(())
     others = [other for other in problem.devices if other.id != device.id]
-    sizes, room = problem.layer_bytes, room_on_cards(others)
+    sizes = problem.layer_bytes
+    room = room_on_cards(others)
     if engine_rules(problem).keeps_copy_in_ram(problem):
-        sizes, room = [x.experts * x.expert_bytes for x in problem.shape.layers], 0
+        sizes = [x.experts * x.expert_bytes for x in problem.shape.layers]
+        room = 0
     left_over = np.maximum(sum(sizes) - layer_sum(sizes, first, end) - room, 0)
     on_this_host = sum(other.host == device.host for other in others) / max(len(others), 1)
     needed = np.maximum(mapped + left_over * on_this_host, 1)

@@ -1,4 +1,4 @@
-"""Graph nodes that store rows in a slot's caches, and that mask what a query may not read."""
+"""These graph nodes store rows in a slot's caches, and mask what a query may not read."""
 
 import functools
 import itertools
@@ -30,7 +30,7 @@ def group_numbers(at: Positions, group: int) -> Positions:
 
 
 def group_positions(graph: Graph, batch: Batch, group: int) -> Node:
-    """Return the first position of each group that may end in the batch."""
+    """Return the position at which each run of `group` tokens starts, for those in the batch."""
 
     def starts(batch: Batch) -> Positions:
         by_span = np.split(batch.positions, [span.offset for span in batch.spans[1:]])

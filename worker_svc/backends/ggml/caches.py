@@ -1,4 +1,4 @@
-"""One of a layer's caches on a device: a tensor for each slot, or extents of one tensor."""
+"""A layer's cache on a device is a tensor for each slot, or extents of one tensor."""
 
 import itertools
 from collections.abc import Sequence

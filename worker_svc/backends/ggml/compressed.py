@@ -1,4 +1,4 @@
-"""Attention to a window and to compressed rows, and the indexer that picks among those rows."""
+"""Compressed attention reads a window, and the pooled rows that an indexer selects."""
 
 import numpy as np
 from numpy.typing import NDArray

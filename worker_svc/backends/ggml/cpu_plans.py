@@ -1,4 +1,4 @@
-"""Runs graphs on the CPU, and remembers how ggml planned each.
+"""The CPU keeps ggml's plan for each graph, and runs the graph with it.
 
 ggml's back end plans a graph anew at every run, which visits each node and takes about a twentieth
 of a small model's step. The struct is `ggml_cplan`, of `ggml-cpu.h`.

@@ -1,4 +1,4 @@
-"""A ggml device: its memory, and one stream on which copies and graphs run in the order given."""
+"""A ggml device has its own memory, and one stream that runs copies and graphs in order."""
 
 import ctypes
 import math

@@ -1,4 +1,4 @@
-"""A card behind a link of a chosen speed. The card is a real one, or the CPU posing as one."""
+"""An emulated card has a link of a chosen speed. It is a real card, or the CPU posing as one."""
 
 import threading
 import time

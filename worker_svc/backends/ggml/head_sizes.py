@@ -1,4 +1,4 @@
-"""The sizes of attention heads that CUDA and HIP modules leave out, which shortens their build."""
+"""CUDA and HIP modules leave out some sizes of attention heads, which shortens their build."""
 
 from evener.errors import InputError
 

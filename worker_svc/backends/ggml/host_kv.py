@@ -1,4 +1,4 @@
-"""`--kv-resident`: a sparse layer's keys and values in the host's memory, with pages on the card.
+"""With `--kv-resident`, a sparse layer's KV cache lies in RAM, and the card holds some pages.
 
 A page is one of the indexer's groups. The card's pages are only ever copies, so this is exact.
 Each tile of a prefill uploads the layer's rows so far. A decode step breaks its graph once the

@@ -1,4 +1,4 @@
-"""Fills a program's inputs before each run."""
+"""The host fills a program's inputs before each run."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Lays a layer's matrices end to end on a card, so that those of one input run as one product.
+"""A layer's matrices lie end to end on a card, so that those of one input run as one product.
 
 In decode a quantised product is two kernel launches, however small it is. Each matrix also stays a
 tensor of its own, so joining takes no memory and a prefill need not know of it.

@@ -1,4 +1,4 @@
-"""A mixture of experts as graph nodes: routing, the experts' products, and their weighted sum.
+"""A mixture of experts is recorded as its routing, its experts' products and their sum.
 
 Routing and the sum are spelt as llama.cpp spells them, since cards fuse those very sequences.
 """

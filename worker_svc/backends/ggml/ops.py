@@ -1,4 +1,4 @@
-"""`Ops` as nodes of a ggml graph."""
+"""`GgmlOps` implements the models' `Ops` by recording nodes of a ggml graph."""
 
 import ctypes
 import itertools

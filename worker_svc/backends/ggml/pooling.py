@@ -1,4 +1,4 @@
-"""Pools groups of tokens into one row each, across the ends of steps."""
+"""Pooling turns each group of tokens into one row, even if the group spans two steps."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Operations with a recurrent state: the causal convolution and the gated delta rule.
+"""The causal convolution and the gated delta rule each carry a state from step to step.
 
 A row with drafts leaves the state as it is, and stores what each token would feed it. A
 `StateStack` later replays the tokens that were right, which is less to keep than a state for each.

@@ -1,4 +1,4 @@
-"""All of a stage's caches: their formats, where each lies, and the slots' shares of the pool."""
+"""A stage's caches are allocated together, and its slots share one pool of their rows."""
 
 from collections.abc import Mapping
 

@@ -72,6 +72,7 @@ def stack_states(
 
 
 def _advance_delta_rule(states: Node, k: Node, v: Node, g: Node, beta: Node) -> None:
+    """Apply these tokens' updates in place to the states of all layers, as one batch."""
     graph = states.graph
     # Only the states are wanted, so the keys stand in for the queries.
     packed = graph.op("gated_delta_net", k, k, v, g.contiguous(), beta.contiguous(), states, 1)

@@ -1,4 +1,4 @@
-"""The weights of a manifold-constrained hyper-connection, as graph nodes."""
+"""These graph nodes compute the weights of a manifold-constrained hyper-connection."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""ggml's tensors and buffers, owned by Python objects. Shapes are outermost first."""
+"""Python objects own ggml's tensors and buffers. Their shapes are outermost first."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Nodes of a CPU graph that torch computes, in place on ggml's memory and on ggml's threads."""
+"""torch computes some nodes of a CPU graph, in place on ggml's memory and on ggml's threads."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""Weights on a device. A card gets copies. The CPU maps them, or repacks them for its kernels."""
+"""A card gets copies of its weights. The CPU maps them, or repacks them for its kernels."""
 
 import ctypes
 import dataclasses

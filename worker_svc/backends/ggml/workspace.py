@@ -1,4 +1,4 @@
-"""The memory in which a stage's graphs run, which its draft layer's graphs share."""
+"""A workspace is the memory in which a stage's graphs run, and those of its draft layer."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -97,6 +97,8 @@ class Doorbells:
         return layers
 
     def _record(self, graph: Graph, layers: Sequence[tuple[int, int]]) -> None:
+        """Record the CPU's graph, which for each layer waits, runs its experts and answers."""
+
         def call(callback: int, layer: int) -> None:
             bell = self.bells[layer:].ctypes.data
             graph.keep(graph.op("custom_4d", Type.I32, 1, 1, 1, 1, None, 0, callback, 1, bell))
