@@ -107,7 +107,7 @@ class ArenaPlan:
         self._parts += self._add_buffers(list(unplaced))
 
     def allocate(self) -> tuple[Loans, list[Region]]:
-        """Return the regions that prefills borrow, and those of the pools' matrices, which overlap."""
+        """Return the regions that prefills borrow, and the pools' regions that overlap them."""
         buffers = [self._card.allocate(nbytes) for nbytes in self.buffer_sizes]
         loans = [Region(buffers[buffer], offset, size) for buffer, offset, size in self._loans]
         parts = [Region(buffers[buffer], offset, size) for buffer, offset, size in self._parts]
