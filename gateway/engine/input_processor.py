@@ -227,7 +227,8 @@ class InputProcessor:
             cache_salt=_salt_digest(caller.tenant, asked.cache_salt),
         )
         continues = not isinstance(asked.prompt, Chat) or asked.prompt.continues
-        parser = OutputParser(self._codec.tokenizer, syntax, continues)
+        before = without_images(tokens) if continues else ()
+        parser = OutputParser(self._codec.tokenizer, syntax, before)
         return request, OutputProcessor(
             len(tokens),
             parser,

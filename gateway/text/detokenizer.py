@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Sequence
 
 from gguf.vocab import bytes_to_unicode
 from tokenizers import Tokenizer, decoders
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer, decoders
 _BYTES_BY_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 # SentencePiece has one of these tokens for each byte, to spell what its other tokens cannot.
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_MAX_UNFINISHED_BYTES = 3  # of one character in UTF-8
 
 
 class TokenBytes:
@@ -37,11 +39,13 @@ class TokenBytes:
 class Detokenizer:
     """A detokenizer turns tokens into text as they come, and holds back an unfinished character."""
 
-    def __init__(self, tokenizer: Tokenizer, continues_text: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
+        """`before` has the tokens that the text continues, which may end in mid-character."""
         self.token_bytes = TokenBytes(tokenizer)
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._is_at_start = not continues_text
+        self._is_at_start = not before
+        self._utf8.decode(b"".join(map(self.token_bytes, before[-_MAX_UNFINISHED_BYTES:])))
 
     @property
     def is_mid_character(self) -> bool:

@@ -1,5 +1,7 @@
 """Turn a reply's tokens into deltas of reasoning, answer and tool calls."""
 
+from collections.abc import Sequence
+
 from tokenizers import Tokenizer
 
 from evener.pipeline.step import Logprobs
@@ -14,11 +16,11 @@ class OutputParser:
     Only the answer's text has those, each with the delta that its token ends in.
     """
 
-    def __init__(self, tokenizer: Tokenizer, syntax: Syntax, continues_text: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, syntax: Syntax, before: Sequence[int] = ()) -> None:
         self.text = TextParser(syntax)
         self.reasoning_tokens = 0
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, continues_text)
+        self._detokenizer = Detokenizer(tokenizer, before)
         self._markers = {token: marker for marker, token in syntax.marker_tokens.items()}
         self._unsent: list[TokenLogprob] = []
 

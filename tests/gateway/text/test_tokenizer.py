@@ -39,8 +39,8 @@ def tokenizer(request, smol):
     return smol if request.param == "smol" else byte_tokenizer()
 
 
-def streamed(tokenizer, tokens, stop=(), continues_text=False):
-    parser = OutputParser(tokenizer, Syntax(stop), continues_text)
+def streamed(tokenizer, tokens, stop=(), before=()):
+    parser = OutputParser(tokenizer, Syntax(stop), before)
     deltas = []
     for token in tokens:
         deltas += parser.push(token)
@@ -102,8 +102,15 @@ def test_a_vocabulary_without_byte_tokens_streams_as_it_decodes(decoder, pieces)
 
 def test_a_completion_keeps_the_space_that_follows_its_prompt():
     tokenizer = tokenizer_from_gguf(SENTENCE_PIECE, "test")
-    _, second = tokenizer.encode("a ab").ids
-    assert streamed(tokenizer, [second], continues_text=True) == " ab"
+    first, second = tokenizer.encode("a ab").ids
+    assert streamed(tokenizer, [second], before=[first]) == " ab"
+
+
+@pytest.mark.parametrize("cut", [2, 3, 4])
+def test_a_completion_finishes_the_character_that_its_prompt_ends_in(cut):
+    tokenizer = byte_tokenizer()
+    tokens = tokenizer.encode("a😀b", add_special_tokens=False).ids
+    assert streamed(tokenizer, tokens[cut:], before=tokens[:cut]) == "😀b"
 
 
 def test_a_schema_is_enforced_over_any_kind_of_vocabulary(tokenizer):
