@@ -1,6 +1,7 @@
 """Our Triton kernels on the null device, where they are counted and only `fetch` has an effect."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -44,7 +45,7 @@ def _play_fetch(call: SimpleNamespace) -> int:
     tokens = call.choices // call.top_k
     ids = _ints(call.ids, tokens, call.ids_stride)[:, : call.top_k].ravel().tolist()
     slot_of = _ints(call.slot_of, call.layer + 1, call.experts)[-1]
-    is_overwritten = _ints(call.is_overwritten, call.first_slot + slot_of.max() + 1)
+    is_overwritten = _ints(call.is_overwritten, call.first_slot + int(slot_of.max()) + 1)
     is_overwritten = is_overwritten[call.first_slot :]
     slots = {x: slot_of[x] for x in ids if slot_of[x] >= 0 and not is_overwritten[slot_of[x]]}
     missed = [x for x in dict.fromkeys(ids) if x not in slots]
@@ -65,5 +66,5 @@ def _play_fetch(call: SimpleNamespace) -> int:
 
 
 def _ints(address: int, *shape: int) -> NDArray[np.int32]:
-    memory = (ctypes.c_int32 * int(np.prod(shape))).from_address(address)
+    memory = (ctypes.c_int32 * math.prod(shape)).from_address(address)
     return np.frombuffer(memoryview(memory), np.int32).reshape(shape)
