@@ -86,7 +86,8 @@ def _short_budgets_gib(work: Workload, device: str, stage: Any) -> list[float]:
     duplicated = DUPLICATED_SHARE * stage["cache_bytes"] + staging_stack_bytes(work.shape)
     worker_bytes = CPU_RUNTIME_BYTES if device == _EMULATED else CARD_WORKER_BYTES
     other_bytes = worker_bytes + stage["snapshot_bytes"]
-    expert_budgets = lacking_in_prefill + duplicated, 0.75 * lacking_in_prefill
+    lacking_in_decode = expert_bytes(work.shape) - stage["cache_bytes"]
+    expert_budgets = lacking_in_prefill + duplicated, 0.75 * lacking_in_decode
     return [round((other_bytes + nbytes) / GIB + 0.01, 2) for nbytes in expert_budgets]
 
 

@@ -2,6 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evener.planning.ram import DUPLICATED_SHARE
 from worker_svc.backends.ggml.experts.ram_policy import exchanges, plan_ram, worth_in_ram
 
 SHAPE = 4, 16
@@ -29,6 +30,17 @@ def test_ram_keeps_to_its_budget_and_takes_first_what_the_card_lacks(seed, budge
     assert plan.complements_card or not (plan.held & on_card)[1:].any()
     assert plan.complements_card or budget < nbytes(~on_card) + SIZES[0]
     assert plan.is_ample == plan.held[can_miss].all()
+
+
+@given(SEEDS, st.integers(1, 8))
+def test_the_ram_that_the_planner_asks_for_holds_all_that_a_prefill_evicts(seed, top_k):
+    rates = np.random.default_rng(seed).random((4, 32))
+    on_card = rates.argsort() < 16
+    lacking_in_prefill = (~on_card).sum() + on_card[0].sum()
+    budget = lacking_in_prefill + DUPLICATED_SHARE * on_card.sum()
+    held = plan_ram(rates, [1] * 4, budget, on_card, [0], top_k).held
+    assert held[0].all()
+    assert (held | on_card).all()
 
 
 def test_short_ram_takes_the_hottest_and_shares_equal_ones_among_the_layers():

@@ -24,8 +24,9 @@ class _Claim(IntEnum):
     NOT_ON_CARD = 1
     COLDEST_ON_CARD = 2  # fetches may overwrite it
     LENDABLE = 3  # a prefill may borrow its slot
-    ON_CARD = 4
-    NONE = 5  # its layer never leaves the card
+    ROOM_FOR_FETCHES = 4  # with few experts on the card, a token's fetches reach beyond the coldest
+    ON_CARD = 5
+    NONE = 6  # its layer never leaves the card
 
 
 class RamPlan(NamedTuple):
@@ -45,8 +46,9 @@ def plan_ram(
     """Return what RAM holds at first. That also fixes the number of each layer's slots."""
     is_partial = ~on_card.all(1, keepdims=True)
     claims = np.where(is_partial, _Claim.ON_CARD, _Claim.NONE).repeat(rates.shape[1], 1)
+    claims[is_partial & _coldest_on_card(rates, on_card, top_k)] = _Claim.ROOM_FOR_FETCHES
     claims[list(lendable_layers)] = _Claim.LENDABLE
-    claims[is_partial & _coldest_on_card(rates, on_card, top_k)] = _Claim.COLDEST_ON_CARD
+    claims[is_partial & _coldest_on_card(rates, on_card, top_k=0)] = _Claim.COLDEST_ON_CARD
     claims[~on_card] = _Claim.NOT_ON_CARD
 
     # The card's own come coldest first, and ties go round the layers.
