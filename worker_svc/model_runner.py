@@ -7,8 +7,8 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 import structlog
 
-from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_iteration
-from evener.pipeline.places import Accepted, PlaceLedger
+from evener.pipeline.decode_loop import Drafts, RowSamples, may_continue, next_iteration
+from evener.pipeline.ledger import Accepted, KvLedger
 from evener.pipeline.step import (
     Command,
     Copy,
@@ -66,7 +66,7 @@ class ModelRunner:
         if mtp:
             models.append((mtp.model, mtp.backend))
         self._kv = KVStore(models, self._history, limits.slots)
-        self._ledger = PlaceLedger(limits, self._kv.is_recurrent)
+        self._ledger = KvLedger(limits, self._kv.is_recurrent)
         self._proposer = Proposer(self._history, drafts, mtp)
         self._states: Floats | None = None  # the last decode step's, for the draft layer
         self._masks: LoopMasks | None = None  # once the gateway has sent the tokenizer
@@ -89,7 +89,7 @@ class ModelRunner:
 
         `x` is the previous stage's output. The generator returns this one's, which on the last
         stage is logits. Except in a decode step it yields between layers, where steps on other
-        places may run. A row that cannot be computed fails alone: see `as_carried_out`.
+        handles may run. A row that cannot be computed fails alone: see `as_carried_out`.
         """
         return self.compute(step, self._ledger.record(step), x, all_logits)
 
@@ -160,30 +160,30 @@ class ModelRunner:
         output = finish(self.run(step, x, all_logits))
         return np.empty((0, 0), np.float32) if output is None else output
 
-    def sample(self, step: Step, logits: Floats) -> list[Draws]:
+    def sample(self, step: Step, logits: Floats) -> list[RowSamples]:
         """Return each row's sampled tokens, of which a row with no `sampling` has none."""
-        draws: list[Draws] = []
+        by_row: list[RowSamples] = []
         start = 0
         for row in step.rows:
             count = logit_count(row, step.lane)
-            draws.append([*sample_row(row, logits[start : start + count], self._history)])
+            by_row.append([*sample_row(row, logits[start : start + count], self._history)])
             start += count
-        return draws
+        return by_row
 
-    def propose(self, step: Step, draws: Sequence[Draws]) -> list[Drafts]:
+    def propose(self, step: Step, by_row: Sequence[RowSamples]) -> list[Drafts]:
         """Return the draft tokens for each row's next step, or an empty list if no row has any."""
-        if not (self.limits.spec and step.lane is Lane.DECODE and all(draws)):
+        if not (self.limits.spec and step.lane is Lane.DECODE and all(by_row)):
             return []
-        drafts = self._proposer.propose(step, draws, self._states)
+        drafts = self._proposer.propose(step, by_row, self._states)
         return drafts if any(drafts) else []
 
     def next_iteration(
-        self, step: Step, draws: Sequence[Draws], drafts: Sequence[Drafts]
+        self, step: Step, by_row: Sequence[RowSamples], drafts: Sequence[Drafts]
     ) -> Step | None:
         """Return the next iteration of a multi-step decode, or None if the gateway must go on."""
-        if not may_continue(step, draws):
+        if not may_continue(step, by_row):
             return None
-        following = next_iteration(step, draws, drafts)
+        following = next_iteration(step, by_row, drafts)
         if not any(row.mask for row in step.rows):
             return following
         rows = []
@@ -206,14 +206,14 @@ class ModelRunner:
             case Copy(source):
                 self._kv.accept(source, accepted)
                 yield from self._kv.copy(command)
-            case Free(place):
-                self._kv.free(place)
+            case Free(handle):
+                self._kv.free(handle)
             case Resize():
                 self._kv.resize(command)
             case Load(slot):
                 self._loaded_tokens[slot] = yield from self._kv.load(command, self.disk)
-            case Save(place):
-                self._kv.accept(place, accepted)  # the ledger counts on it, even with no disk
+            case Save(handle):
+                self._kv.accept(handle, accepted)  # the ledger counts on it, even with no disk
                 try:
                     yield from self._kv.save(command, self.disk) if self.disk else ()
                 except OSError as error:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import structlog
 
 from evener.errors import InputError
-from evener.pipeline.decode_loop import Drafts, Draws, drafts_of
+from evener.pipeline.decode_loop import Drafts, RowSamples, drafts_of
 from evener.pipeline.step import Lane, Step, StepReport
 from evener.pipeline.step_queue import StepQueue, TimeShare
 from evener.pipeline.wire import Activations
@@ -50,7 +50,7 @@ class _RunningStep:
 
 class _Result(NamedTuple):
     x: Activations | None
-    draws: Sequence[Draws] = ()
+    by_row: Sequence[RowSamples] = ()
     drafts: Sequence[Drafts] = ()
 
 
@@ -80,7 +80,7 @@ class StepLoop:
         self._stopped = False
         self._free_since_s = self._counted_s = self._reported_s = time.perf_counter()
         self._unreported: list[StepReport] = []
-        self._recalled_id = 0  # steps with lower ids get no further iteration
+        self._stop_id = 0  # steps with lower ids get no further iteration
 
     def submit(self, step: Step, x: Activations | None) -> None:
         """Queue a step, or raise InputError and change nothing if it cannot be run."""
@@ -172,8 +172,8 @@ class StepLoop:
         except StopIteration as done:
             if done.value is None or not self.runner.model.is_last:
                 return _Result(done.value)
-            draws = self.runner.sample(running.step, done.value)
-            return _Result(None, draws, self.runner.propose(running.step, draws))
+            by_row = self.runner.sample(running.step, done.value)
+            return _Result(None, by_row, self.runner.propose(running.step, by_row))
         return None
 
     def _finish(self, step: Step, result: _Result, **figures: Any) -> None:
@@ -185,8 +185,8 @@ class StepLoop:
         with self._changed:
             self._queue.remove(step)
         step = self.runner.as_carried_out(step)
-        if step.recalls:
-            self._recalled_id = step.id
+        if step.stops_loops:
+            self._stop_id = step.id
         is_last = self.runner.model.is_last
         if self._outlets.onward and not is_last:
             self._outlets.onward(step, result.x)
@@ -197,7 +197,7 @@ class StepLoop:
                 step.id,
                 step.lane,
                 step.tokens,
-                sampled=tuple(itertools.chain(*result.draws)),
+                sampled=tuple(itertools.chain(*result.by_row)),
                 position=step.rows[0].position if step.rows else 0,
                 continues=continues,
                 drafts=drafts_of(following) if following else tuple(result.drafts),
@@ -216,9 +216,9 @@ class StepLoop:
     def _resubmit(self, step: Step, result: _Result) -> Step | None:
         """Send the step's next iteration to the first stage and return it, if it gets one."""
         first_stage = self.submit if self.runner.model.is_first else self._outlets.onward
-        if not first_stage or step.id <= self._recalled_id:
+        if not first_stage or step.id <= self._stop_id:
             return None
-        if following := self.runner.next_iteration(step, result.draws, result.drafts):
+        if following := self.runner.next_iteration(step, result.by_row, result.drafts):
             first_stage(following, None)
         return following
 

@@ -10,13 +10,13 @@ from itertools import takewhile
 
 from evener.pipeline.step import Row, Sampled, Step
 
-Draws = Sequence[Sampled]  # of one row: one for each draft that was right, and one more
+RowSamples = Sequence[Sampled]  # one for each draft that was accepted, and one more
 Drafts = tuple[int, ...]
 
 
-def sampled_by_row(step: Step, sampled: Sequence[Sampled]) -> list[Draws]:
+def sampled_by_row(step: Step, sampled: Sequence[Sampled]) -> list[RowSamples]:
     """Split a decode step's sampled tokens by row. Every one of its rows must sample."""
-    rows = list[Draws]()
+    rows = list[RowSamples]()
     start = 0
     for row in step.rows:
         end = start + 1
@@ -27,7 +27,7 @@ def sampled_by_row(step: Step, sampled: Sequence[Sampled]) -> list[Draws]:
     return rows
 
 
-def may_continue(step: Step, by_row: Sequence[Draws]) -> bool:
+def may_continue(step: Step, by_row: Sequence[RowSamples]) -> bool:
     """Return whether the step gets another iteration.
 
     It stops as soon as any of its rows ends, so that the gateway can regroup the rest.
@@ -48,10 +48,10 @@ def drafts_of(step: Step) -> tuple[Drafts, ...]:
     return tuple(tuple(row.tokens[1:]) for row in step.rows) if step.drafts else ()
 
 
-def next_iteration(step: Step, by_row: Sequence[Draws], drafts: Sequence[Drafts]) -> Step:
+def next_iteration(step: Step, by_row: Sequence[RowSamples], drafts: Sequence[Drafts]) -> Step:
     """Return the next iteration, under the same step id. Its rows have no masks yet."""
 
-    def advanced(row: Row, sampled: Draws, proposed: Drafts) -> Row:
+    def advanced(row: Row, sampled: RowSamples, proposed: Drafts) -> Row:
         budget = row.budget - len(sampled)
         tokens = [sampled[-1].token, *runnable(proposed, budget, row.stop_tokens)]
         position = row.position + len(sampled)

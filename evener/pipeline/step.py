@@ -1,8 +1,8 @@
 """A step is the unit of work that passes through the stages. `step.proto` documents each field.
 
-A *place* holds one conversation's KV cache and recurrent state. Places below the slot count are
-the batch slots. The rest are *parked*: swapped out to host memory. A *stored* conversation is in
-the disk cache, under a name.
+A *KV handle* names one conversation's KV cache and recurrent state. Handles below the slot count
+are the batch slots. The rest are *parked*: swapped out to host memory. A *stored* conversation is
+in the disk cache, under a name.
 """
 
 import enum
@@ -34,7 +34,7 @@ MAX_STORED = 256  # conversations in the disk cache
 
 ALL_TOKENS = 2**32 - 1  # as a sampler's window
 
-# Commands that share one of these with each other run in order, as if it were a place.
+# Commands that share one of these with each other run in order, as on one KV handle.
 _POOL = -1
 _DISK = -2
 
@@ -127,24 +127,24 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Copy:
-    """Copy a prefix between two places, to share it, swap it out or swap it in."""
+    """Copy a prefix between two KV handles, to share it, swap it out or swap it in."""
 
     source: int
     target: int
     tokens: int
 
-    def places(self) -> set[int]:
+    def handles(self) -> set[int]:
         return {self.source, self.target}
 
 
 @dataclass(frozen=True, slots=True)
 class Free:
-    """Release a swapped-out place."""
+    """Release a parked conversation."""
 
-    place: int
+    handle: int
 
-    def places(self) -> set[int]:
-        return {self.place}
+    def handles(self) -> set[int]:
+        return {self.handle}
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,23 +154,23 @@ class Resize:
     slot: int
     tokens: int
 
-    def places(self) -> set[int]:
+    def handles(self) -> set[int]:
         return {self.slot, _POOL}
 
 
 @dataclass(frozen=True, slots=True)
 class Save:
-    """Store a prefix of a place, with some of its snapshots."""
+    """Store a prefix of a conversation, with some of its snapshots."""
 
-    place: int
+    handle: int
     name: str
     tokens: int
     snapshots: tuple[int, ...] = ()
     salt: str = ""
     message_ends: tuple[int, ...] = ()
 
-    def places(self) -> set[int]:
-        return {self.place, _DISK}
+    def handles(self) -> set[int]:
+        return {self.handle, _DISK}
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,7 +182,7 @@ class Load:
     tokens: int
     snapshots: tuple[int, ...] = ()
 
-    def places(self) -> set[int]:
+    def handles(self) -> set[int]:
         return {self.slot, _DISK}
 
 
@@ -192,7 +192,7 @@ class Forget:
 
     name: str
 
-    def places(self) -> set[int]:
+    def handles(self) -> set[int]:
         return {_DISK}
 
 
@@ -216,7 +216,7 @@ class Step:
     lane: Lane
     rows: tuple[Row, ...] = ()
     commands: tuple[Command, ...] = ()
-    recalls: bool = False
+    stops_loops: bool = False
     is_alone: bool = False
     tokenizer: bytes = field(default=b"", repr=False)
 
@@ -253,11 +253,11 @@ class Step:
 
     @property
     def uses_disk(self) -> bool:
-        return _DISK in self.places()
+        return _DISK in self.handles()
 
-    def places(self) -> set[int]:
-        """Return the places that the step touches. Steps that share one run in order."""
-        return {row.slot for row in self.rows}.union(*(each.places() for each in self.commands))
+    def handles(self) -> set[int]:
+        """Return the KV handles that the step touches. Steps that share one run in order."""
+        return {row.slot for row in self.rows}.union(*(each.handles() for each in self.commands))
 
 
 @dataclass(frozen=True)

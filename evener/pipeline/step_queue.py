@@ -12,7 +12,7 @@ _BURST_S = {Lane.DECODE: 0.0, Lane.SHORT: 0.0, Lane.MEDIUM: 0.5, Lane.LONG: 0.5}
 
 
 class StepQueue(Generic[Work]):
-    """The queue holds unfinished steps. None passes an earlier one that touches the same place."""
+    """The queue holds unfinished steps. None passes an earlier one that touches the same handle."""
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
@@ -25,9 +25,9 @@ class StepQueue(Generic[Work]):
         return step.id in self._entries
 
     def add(self, step: Step, work: Work) -> None:
-        # Swapped-out places all count as one, so a free stays ahead of the copy it makes room for.
-        places = {min(place, self._slots) for place in step.places()}
-        self._entries[step.id] = step.lane, places, work
+        # Parked handles all count as one, so a free stays ahead of the copy it makes room for.
+        handles = {min(handle, self._slots) for handle in step.handles()}
+        self._entries[step.id] = step.lane, handles, work
 
     def remove(self, step: Step) -> None:
         del self._entries[step.id]
@@ -36,10 +36,10 @@ class StepQueue(Generic[Work]):
         """Return the first step that may run in each lane, in order of arrival."""
         heads: dict[Lane, Work] = {}
         taken: set[int] = set()
-        for lane, places, work in self._entries.values():
-            if taken.isdisjoint(places):
+        for lane, handles, work in self._entries.values():
+            if taken.isdisjoint(handles):
                 heads.setdefault(lane, work)
-            taken |= places
+            taken |= handles
         return heads
 
 

@@ -4,7 +4,7 @@ import re
 
 from evener.errors import InputError
 from evener.pipeline.images import without_images
-from evener.pipeline.places import Held, PlaceLedger
+from evener.pipeline.ledger import Held, KvLedger
 from evener.pipeline.step import (
     Command,
     Copy,
@@ -20,7 +20,7 @@ from evener.pipeline.step import (
 from evener.planning.conversation_memory import MAX_PARKED
 
 
-def check_step(step: Step, ledger: PlaceLedger) -> None:
+def check_step(step: Step, ledger: KvLedger) -> None:
     """Raise InputError unless all of the step can run after those in the ledger."""
     try:
         if step.commands:
@@ -37,20 +37,20 @@ def check_step(step: Step, ledger: PlaceLedger) -> None:
         raise InputError(f"Step {step.id} is refused. {error}") from None
 
 
-def _check_command(command: Command, step: Step, ledger: PlaceLedger) -> None:
-    """Refuse a command whose name, place or size does not suit what the stage holds."""
+def _check_command(command: Command, step: Step, ledger: KvLedger) -> None:
+    """Refuse a command whose name, KV handle or size does not suit what the stage holds."""
     match command:
         case Copy():
             _check_copy(command, ledger)
-        case Free(place):
-            if place < ledger.limits.slots or place not in ledger.places:
-                raise InputError(f"Nothing is parked in place {place}.")
+        case Free(handle):
+            if handle < ledger.limits.slots or handle not in ledger.held:
+                raise InputError(f"Nothing is parked at KV handle {handle}.")
         case Resize():
             _check_resize(command, ledger)
-        case Save(place, name, tokens, snapshots, salt):
+        case Save(handle, name, tokens, snapshots, salt):
             _check_name(name)
             _check_name(salt or name)
-            held = _resumable(place, tokens, ledger)
+            held = _resumable(handle, tokens, ledger)
             savable = {tokens, *(at for at in held.snapshots if at < tokens)}
             if not (tokens and savable.issuperset(snapshots)):
                 raise InputError("A save needs some tokens, and only snapshots that are held.")
@@ -69,20 +69,20 @@ def _check_name(name: str) -> None:
         raise InputError("A name in the disk cache is 1 to 32 lower-case hexadecimal digits.")
 
 
-def _check_copy(copy: Copy, ledger: PlaceLedger) -> None:
+def _check_copy(copy: Copy, ledger: KvLedger) -> None:
     slots = ledger.limits.slots
     if copy.source == copy.target or not copy.tokens:
-        raise InputError("A copy needs two places and some tokens.")
+        raise InputError("A copy needs two KV handles and some tokens.")
     if copy.target < slots:
         _check_room(copy.target, copy.tokens, ledger)
-    elif copy.target in ledger.places:
-        raise InputError(f"Place {copy.target} is taken. Free it first.")
-    elif len(ledger.places) - slots >= MAX_PARKED:
+    elif copy.target in ledger.held:
+        raise InputError(f"KV handle {copy.target} is taken. Free it first.")
+    elif len(ledger.held) - slots >= MAX_PARKED:
         raise InputError(f"{MAX_PARKED} conversations are parked already.")
     _resumable(copy.source, copy.tokens, ledger)
 
 
-def _check_resize(resize: Resize, ledger: PlaceLedger) -> None:
+def _check_resize(resize: Resize, ledger: KvLedger) -> None:
     pool = ledger.limits.pool
     _check_room(resize.slot, 0, ledger)
     others = sum(ledger.allocated_tokens) - ledger.allocated_tokens[resize.slot]
@@ -93,14 +93,14 @@ def _check_resize(resize: Resize, ledger: PlaceLedger) -> None:
         )
 
 
-def _check_room(slot: int, tokens: int, ledger: PlaceLedger) -> None:
+def _check_room(slot: int, tokens: int, ledger: KvLedger) -> None:
     if slot >= ledger.limits.slots:
         raise InputError(f"There is no slot {slot}, among {ledger.limits.slots}.")
     if tokens > (allocated := ledger.allocated_tokens[slot]):
         raise InputError(f"Slot {slot} has room for {allocated} tokens, not {tokens}.")
 
 
-def _check_rows(step: Step, ledger: PlaceLedger) -> None:
+def _check_rows(step: Step, ledger: KvLedger) -> None:
     """Refuse rows that share a slot, overrun their slot, or have invalid tokens or masks."""
     limits = ledger.limits
     if len({row.slot for row in step.rows}) < len(step.rows):
@@ -133,7 +133,7 @@ def _check_masks(row: Row, lane: Lane, vocabulary: int) -> None:
             raise InputError(f"A mask allows none of the {vocabulary} tokens.")
 
 
-def _check_budgets(step: Step, ledger: PlaceLedger) -> None:
+def _check_budgets(step: Step, ledger: KvLedger) -> None:
     """Refuse a multi-step decode that could overrun a slot in one of its later iterations.
 
     A row's budget is how many tokens may be sampled for it, in this iteration and later ones.
@@ -149,7 +149,7 @@ def _check_budgets(step: Step, ledger: PlaceLedger) -> None:
             )
 
 
-def _check_state(row: Row, step: Step, ledger: PlaceLedger) -> None:
+def _check_state(row: Row, step: Step, ledger: KvLedger) -> None:
     """Refuse a row that cannot resume, or cannot keep the snapshots that it names."""
     before = _resumable(row.slot, row.position, ledger)
     for at in row.snapshots if ledger.is_recurrent else ():
@@ -158,12 +158,12 @@ def _check_state(row: Row, step: Step, ledger: PlaceLedger) -> None:
             raise InputError(f"Slot {row.slot} has no state at token {at} to keep.")
 
 
-def _resumable(place: int, tokens: int, ledger: PlaceLedger) -> Held:
-    """Return what the place holds, or raise unless it can resume after this many tokens."""
-    held = ledger.places.get(place)
+def _resumable(handle: int, tokens: int, ledger: KvLedger) -> Held:
+    """Return what the KV handle holds, or raise unless it can resume after this many tokens."""
+    held = ledger.held.get(handle)
     if held is None or held.tokens < tokens:
-        raise InputError(f"Place {place} does not hold {tokens} tokens.")
+        raise InputError(f"KV handle {handle} does not hold {tokens} tokens.")
     is_live = tokens in held.live and tokens > held.row_start  # a row's first token is no draft
     if ledger.is_recurrent and tokens and not (is_live or tokens in held.snapshots):
-        raise InputError(f"Place {place} has no recurrent state at token {tokens}.")
+        raise InputError(f"KV handle {handle} has no recurrent state at token {tokens}.")
     return held

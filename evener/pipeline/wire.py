@@ -232,7 +232,7 @@ def _parse_sampled(message: step_pb2.Sampled) -> Sampled:
 def _step_message(step: Step) -> step_pb2.Step:
     message = step_pb2.Step(
         lane=f"LANE_{step.lane.name}",
-        recalls=step.recalls,
+        stops_loops=step.stops_loops,
         is_alone=step.is_alone,
         tokenizer=step.tokenizer,
     )
@@ -280,7 +280,7 @@ def _parse_step(step_id: int, message: step_pb2.Step, limits: StepLimits) -> Ste
         lane,
         rows=tuple(map(_parse_row, rows)),
         commands=tuple(map(_parse_command, commands)),
-        recalls=message.recalls,
+        stops_loops=message.stops_loops,
         is_alone=message.is_alone,
         tokenizer=_at_most(MAX_TOKENIZER_BYTES, message.tokenizer, "bytes of a tokenizer"),
     )

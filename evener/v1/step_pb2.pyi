@@ -112,20 +112,20 @@ class TensorLayout(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("lane", "commands", "rows", "recalls", "is_alone", "tokenizer")
+    __slots__ = ("lane", "commands", "rows", "stops_loops", "is_alone", "tokenizer")
     LANE_FIELD_NUMBER: _ClassVar[int]
     COMMANDS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
-    RECALLS_FIELD_NUMBER: _ClassVar[int]
+    STOPS_LOOPS_FIELD_NUMBER: _ClassVar[int]
     IS_ALONE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     lane: Lane
     commands: _containers.RepeatedCompositeFieldContainer[Command]
     rows: _containers.RepeatedCompositeFieldContainer[Row]
-    recalls: bool
+    stops_loops: bool
     is_alone: bool
     tokenizer: bytes
-    def __init__(self, lane: _Optional[_Union[Lane, str]] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., recalls: bool = ..., is_alone: bool = ..., tokenizer: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, lane: _Optional[_Union[Lane, str]] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., stops_loops: bool = ..., is_alone: bool = ..., tokenizer: _Optional[bytes] = ...) -> None: ...
 
 class Row(_message.Message):
     __slots__ = ("slot", "position", "tokens", "sampling", "request_id", "snapshots", "output_start", "mask", "draft_masks", "budget", "stop_tokens", "next_token", "failure", "grammar")
@@ -255,20 +255,20 @@ class Resize(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Save(_message.Message):
-    __slots__ = ("place", "name", "tokens", "snapshots", "salt", "message_ends")
-    PLACE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("handle", "name", "tokens", "snapshots", "salt", "message_ends")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_ENDS_FIELD_NUMBER: _ClassVar[int]
-    place: int
+    handle: int
     name: str
     tokens: int
     snapshots: _containers.RepeatedScalarFieldContainer[int]
     salt: str
     message_ends: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, place: _Optional[int] = ..., name: _Optional[str] = ..., tokens: _Optional[int] = ..., snapshots: _Optional[_Iterable[int]] = ..., salt: _Optional[str] = ..., message_ends: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, handle: _Optional[int] = ..., name: _Optional[str] = ..., tokens: _Optional[int] = ..., snapshots: _Optional[_Iterable[int]] = ..., salt: _Optional[str] = ..., message_ends: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("slot", "name", "tokens", "snapshots")

@@ -79,7 +79,7 @@ class InFlight:
             self._stop = "none"
         elif self._stop == "due":
             self._stop = "sent"
-            self._add(Step(next(self._ids), Lane.DECODE, recalls=True), ())
+            self._add(Step(next(self._ids), Lane.DECODE, stops_loops=True), ())
         return self._stop == "sent"
 
     def _add(self, step: Step, requests: Sequence[Request]) -> None:

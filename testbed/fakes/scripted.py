@@ -74,7 +74,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         self.may_go = threading.Event()
         self.may_go.set()
         self._cued = {}  # by slot
-        self._babbler, self._places, self._events = Babbler(tokenizer, 0), {}, asyncio.Queue()
+        self._babbler, self._held, self._events = Babbler(tokenizer, 0), {}, asyncio.Queue()
 
     def say(self, text):
         self.script = self.tokenizer.encode(text).ids
@@ -125,9 +125,9 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
             if not self.may_go.is_set():
                 await asyncio.to_thread(self.may_go.wait)
             for copy in (command for command in step.commands if isinstance(command, Copy)):
-                self._places[copy.target] = self._places[copy.source][: copy.tokens]
+                self._held[copy.target] = self._held[copy.source][: copy.tokens]
             for row in step.rows:
-                self._places.setdefault(row.slot, [])[row.position :] = row.tokens
+                self._held.setdefault(row.slot, [])[row.position :] = row.tokens
             sampled = tuple(self._sample(row) for row in step.rows if row.sampling)
             report = StepReport(step.id, step.lane, step.tokens, 0, 1, 0, sampled)
             reports = worker_pb2.StepReports(reports=[wire.report_message(report)])
@@ -135,7 +135,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         return worker_pb2.FeedResponse()
 
     def _sample(self, row):
-        held = self._places[row.slot]
+        held = self._held[row.slot]
         output = held[row.output_start :]
         if not output:
             self.prompt_tokens, self.sampling = list(held), row.sampling

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from evener.pipeline.decode_loop import Drafts, Draws, may_continue, next_iteration
-from evener.pipeline.places import PlaceLedger
+from evener.pipeline.decode_loop import Drafts, RowSamples, may_continue, next_iteration
+from evener.pipeline.ledger import KvLedger
 from evener.pipeline.step import (
     Copy,
     Forget,
@@ -91,7 +91,7 @@ class _Work:
 
 
 @dataclass
-class _Place:
+class _Kv:
     hashes: list[int] = field(default_factory=list)
     snapshots: frozenset[int] = frozenset()
     tokens: list[int] = field(default_factory=list)
@@ -99,21 +99,21 @@ class _Place:
     salt: str = ""  # this and the next are set only on disk
     message_ends: tuple[int, ...] = ()
 
-    def prefix(self, count: int) -> "_Place":
+    def prefix(self, count: int) -> "_Kv":
         kept = frozenset(at for at in self.snapshots if at <= count)
-        return _Place(self.hashes[:count], kept, self.tokens[:count], self.failure)
+        return _Kv(self.hashes[:count], kept, self.tokens[:count], self.failure)
 
 
 class _SimulatedStage:
     def __init__(self, capacity: Capacity, policy: Policy) -> None:
         slots = capacity.slots
         self.queue, self.share = StepQueue[_Work](slots), TimeShare(policy.stage_overtake_share)
-        self.places = {slot: _Place() for slot in range(slots)}
+        self.held = {slot: _Kv() for slot in range(slots)}
         self.limits = StepLimits(
             slots, 2**24, capacity.chunk, VOCABULARY, policy.max_drafts, pool=capacity.pool
         )
         self.rooms = capacity.pool.first_rooms(slots)
-        self.ledger = PlaceLedger(self.limits, is_recurrent=bool(capacity.state_tokens))
+        self.ledger = KvLedger(self.limits, is_recurrent=bool(capacity.state_tokens))
         self.busy = False
 
 
@@ -128,8 +128,8 @@ class Simulation:
         self._stages = [_SimulatedStage(capacity, policy) for _ in range(capacity.stages)]
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
-        self._policy, self._recalled_id, self._is_moving = policy, 0, False
-        self.disks: list[dict[str, _Place]] = [{} for _ in self._stages]  # each stage's files
+        self._policy, self._stop_id, self._is_moving = policy, 0, False
+        self.disks: list[dict[str, _Kv]] = [{} for _ in self._stages]  # each stage's files
         self.report_delay_s = 0.0  # in which a loop runs on, unknown to the scheduler
         self.steps: list[Step] = []  # all that the scheduler has sent
         self.fails: Callable[[Row], bool] = lambda row: False  # asked once on each stage
@@ -167,16 +167,16 @@ class Simulation:
 
     def _start_next_pipeline(self) -> None:
         self._stages = [_SimulatedStage(self._capacity, self._policy) for _ in self._stages]
-        self._recalled_id, self._is_moving = 0, False
+        self._stop_id, self._is_moving = 0, False
         stored = [
             Stored(
                 name,
-                array("I", place.tokens).tobytes(),
-                tuple(sorted(place.snapshots)),
-                place.salt,
-                place.message_ends,
+                array("I", kv.tokens).tobytes(),
+                tuple(sorted(kv.snapshots)),
+                kv.salt,
+                kv.message_ends,
             )
-            for name, place in self.disks[0].items()
+            for name, kv in self.disks[0].items()
         ]
         self.scheduler.requeue_all(self._capacity, stored)
         self._schedule_and_send()
@@ -226,67 +226,67 @@ class Simulation:
         self._start_turn(index)
 
     def _compute(
-        self, stage: _SimulatedStage, disk: dict[str, _Place], work: _Work
+        self, stage: _SimulatedStage, disk: dict[str, _Kv], work: _Work
     ) -> list[Sequence[int]]:
-        capacity, places = self._capacity, stage.places
+        capacity, held = self._capacity, stage.held
         for command in work.step.commands:
             match command:
-                case Free(place):
-                    del places[place]
+                case Free(handle):
+                    del held[handle]
                 case Copy(source, target, tokens):
                     assert target >= capacity.slots or tokens <= stage.rooms[target]
-                    places[target] = places[source].prefix(tokens)
+                    held[target] = held[source].prefix(tokens)
                 case Resize(slot, tokens):
-                    stage.rooms[slot], places[slot] = tokens, places[slot].prefix(tokens)
+                    stage.rooms[slot], held[slot] = tokens, held[slot].prefix(tokens)
                     assert sum(stage.rooms) <= capacity.pool.tokens
-                case Save(place, name, tokens, snapshots, salt, ends) if not places[place].failure:
-                    saved = places[place].prefix(tokens)
+                case Save(handle, name, tokens, snapshots, salt, ends) if not held[handle].failure:
+                    saved = held[handle].prefix(tokens)
                     disk[name] = replace(
                         saved, snapshots=frozenset(snapshots), salt=salt, message_ends=ends
                     )
                 case Load(slot, name, tokens) if name in disk:
-                    places[slot] = disk[name].prefix(tokens)
+                    held[slot] = disk[name].prefix(tokens)
                 case Load(slot, name):
-                    places[slot] = _Place()
+                    held[slot] = _Kv()
                     work.step = replace(work.step, commands=(Load(slot, name, 0),))
                 case Forget(name):
                     disk.pop(name, None)
-            swapped = [place for at, place in places.items() if at >= capacity.slots]
-            states = sum(len(place.snapshots | {len(place.hashes)}) for place in swapped)
-            tokens = sum(len(place.hashes) for place in swapped) + states * capacity.state_tokens
+            swapped = [kv for at, kv in held.items() if at >= capacity.slots]
+            states = sum(len(kv.snapshots | {len(kv.hashes)}) for kv in swapped)
+            tokens = sum(len(kv.hashes) for kv in swapped) + states * capacity.state_tokens
             assert tokens <= capacity.swap_budget_tokens
         outputs: list[Sequence[int]] = []
         rows = []
         for row, inputs in zip(work.step.rows, work.inputs, strict=True):
-            place = places[row.slot]
-            assert len(place.hashes) >= row.position and row.end <= stage.rooms[row.slot]
-            del place.hashes[row.position :]
-            place.tokens[row.position :] = row.tokens
-            earlier = place.failure if row.position else ""
-            place.failure = earlier or row.failure or ("It failed." if self.fails(row) else "")
-            outputs.append(_extend(place.hashes, [0] * len(inputs) if place.failure else inputs))
-            place.snapshots = frozenset(row.snapshots)
-            assert len(place.snapshots) <= capacity.max_snapshots
-            rows.append(replace(row, failure=place.failure))
+            kv = held[row.slot]
+            assert len(kv.hashes) >= row.position and row.end <= stage.rooms[row.slot]
+            del kv.hashes[row.position :]
+            kv.tokens[row.position :] = row.tokens
+            earlier = kv.failure if row.position else ""
+            kv.failure = earlier or row.failure or ("It failed." if self.fails(row) else "")
+            outputs.append(_extend(kv.hashes, [0] * len(inputs) if kv.failure else inputs))
+            kv.snapshots = frozenset(row.snapshots)
+            assert len(kv.snapshots) <= capacity.max_snapshots
+            rows.append(replace(row, failure=kv.failure))
         work.step = replace(work.step, rows=tuple(rows))
         return outputs
 
     def _leave(self, step: Step, outputs: list[Sequence[int]]) -> None:
         """What the last stage does with a step."""
-        draws: list[Draws] = []
+        by_row: list[RowSamples] = []
         for row, values in zip(step.rows, outputs, strict=True):
-            drawn = []
+            samples = []
             for index, token in enumerate(map(_draw, values, row.tokens) if row.sampling else ()):
-                drawn.append(Sampled(token))
+                samples.append(Sampled(token))
                 if token not in row.tokens[index + 1 : index + 2]:
                     break
-            draws.append(drawn)
-        drafts = self._propose(draws) if step.lane is Lane.DECODE else ()
-        self._recalled_id = step.id if step.recalls else self._recalled_id
-        if continues := step.id > self._recalled_id and may_continue(step, draws):
-            again = next_iteration(step, draws, drafts)
+            by_row.append(samples)
+        drafts = self._propose(by_row) if step.lane is Lane.DECODE else ()
+        self._stop_id = step.id if step.stops_loops else self._stop_id
+        if continues := step.id > self._stop_id and may_continue(step, by_row):
+            again = next_iteration(step, by_row, drafts)
             self._arrive(0, again, [row.tokens for row in again.rows])
-        sampled = tuple(itertools.chain(*draws))
+        sampled = tuple(itertools.chain(*by_row))
         report = StepReport(
             step.id, step.lane, step.tokens, 0, 0, 0, sampled, continues=continues, drafts=drafts
         )
@@ -294,10 +294,10 @@ class Simulation:
         report = replace(report, loaded_tokens=loaded_tokens, failures=step.failures)
         self.after(self.report_delay_s, partial(self._update, report))
 
-    def _propose(self, draws: list[Draws]) -> tuple[Drafts, ...]:
+    def _propose(self, by_row: list[RowSamples]) -> tuple[Drafts, ...]:
         """The cycle that `_draw` mostly follows."""
-        each = range(1, self._policy.max_drafts // max(1, len(draws)) + 1)
-        return tuple(tuple((drawn[-1].token + ahead) % 3 for ahead in each) for drawn in draws)
+        each = range(1, self._policy.max_drafts // max(1, len(by_row)) + 1)
+        return tuple(tuple((samples[-1].token + ahead) % 3 for ahead in each) for samples in by_row)
 
     def _update(self, report: StepReport) -> None:
         for output in self.scheduler.update(report):

@@ -43,7 +43,7 @@ class Pipeline:
         )
         capacity = Capacity(2, SLOTS, CHUNK, 10_000, state_tokens)
         self.scheduler = Scheduler(capacity, Policy(batch_groups=groups, max_drafts=spec))
-        self._recalled_id = 0
+        self._stop_id = 0
         self.passes = 0  # that the last stage started
 
     def replies(self, *requests):
@@ -68,15 +68,15 @@ class Pipeline:
             step, _ = wire.Assembler(stage.limits).add(frame)
             stage.check(step)
             x = finish(stage.run(step, x))
-        draws = stage.sample(step, x) if x is not None else []
-        drafts = tuple(stage.propose(step, draws)) if draws else ()
-        self._recalled_id = step.id if step.recalls else self._recalled_id
-        following = step.id > self._recalled_id and stage.next_iteration(step, draws, drafts)
+        by_row = stage.sample(step, x) if x is not None else []
+        drafts = tuple(stage.propose(step, by_row)) if by_row else ()
+        self._stop_id = step.id if step.stops_loops else self._stop_id
+        following = step.id > self._stop_id and stage.next_iteration(step, by_row, drafts)
         if continues := bool(following):
             later_steps.append(following)
             drafts = drafts_of(following)
             self.passes += 1
-        sampled = tuple(sample for drawn in draws for sample in drawn)
+        sampled = tuple(sample for samples in by_row for sample in samples)
         report = StepReport(
             step.id, step.lane, step.tokens, 0, 0, 0, sampled, continues=continues, drafts=drafts
         )

@@ -139,8 +139,8 @@ def malformed(worker):
     yield of(commands=(Free(9),) * 513), "513 commands"
     yield of(commands=(Free(9),)), "Nothing is parked"
     yield of(commands=(Free(WITNESS),)), "Nothing is parked"
-    yield of(commands=(Copy(9, WITNESS, 1),)), "Place 9 does not hold"
-    yield of(commands=(Copy(0, 0, 8),)), "two places"
+    yield of(commands=(Copy(9, WITNESS, 1),)), "KV handle 9 does not hold"
+    yield of(commands=(Copy(0, 0, 8),)), "two KV handles"
     yield of(commands=(Copy(0, 9, 8), Copy(0, 9, 8))), "taken"
     yield of(commands=[Copy(0, 9 + n, 8) for n in range(MAX_PARKED + 1)]), "parked already"
     # Nothing of a step is done unless all of it can be.
@@ -174,7 +174,7 @@ async def test_a_busy_stage_takes_a_bounded_number_of_steps_and_no_id_twice(tiny
 def random_step(worker, rng):
     """Near enough to a good one that many are taken, and later ones meet what those left."""
 
-    def place():
+    def handle():
         return rng.choice([0, 1, 1, 3, 4])
 
     def row(slot):
@@ -190,7 +190,7 @@ def random_step(worker, rng):
             mask=rng.randbytes(rng.choice([0, 0, 0, 0, 1, 40])),
         )
 
-    commands = [Copy(place(), place(), rng.randint(0, 3)), Free(place())]
+    commands = [Copy(handle(), handle(), rng.randint(0, 3)), Free(handle())]
     frames = worker.frames(
         *map(row, rng.sample([0, 1], k=rng.choice([0, 1, 1, 2]))),
         commands=rng.choice([[], [], commands[:1], commands[:1], commands[1:]]),

@@ -44,7 +44,7 @@ async def workers(request, monkeypatch):
         yield a.address, b.address
 
 
-async def last_reports(workers, model, step, recall=False, first_worker=None):
+async def last_reports(workers, model, step, stop=False, first_worker=None):
     """Those of the last stage, up to the step's last pass."""
     first, last = workers
     specs = (
@@ -57,8 +57,8 @@ async def last_reports(workers, model, step, recall=False, first_worker=None):
     def on_report(stage, report):
         if stage and report.step_id == step.id:
             reports.append(report)
-            if recall and len(reports) == 1:
-                pipeline.send(Step(step.id + 1, Lane.DECODE, recalls=True))
+            if stop and len(reports) == 1:
+                pipeline.send(Step(step.id + 1, Lane.DECODE, stops_loops=True))
             if not report.continues:
                 ended.set()
 
@@ -91,8 +91,8 @@ async def test_a_stop_token_ends_the_loop(workers, model):
     assert len(reports) == expected.index(expected[-1]) + 1
 
 
-async def test_a_recall_ends_the_loop(workers, model):
-    assert 1 < len(await last_reports(workers, model, looping(256), recall=True)) < 256
+async def test_a_stop_ends_the_loop(workers, model):
+    assert 1 < len(await last_reports(workers, model, looping(256), stop=True)) < 256
 
 
 async def test_a_last_stage_that_cannot_reach_the_first_makes_one_pass(workers, model):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Sequence
 import numpy as np
 
 from evener.models.ops import TokenIds
-from evener.pipeline.decode_loop import Draws
+from evener.pipeline.decode_loop import RowSamples
 from evener.pipeline.step import Lane, Row, Step
 from evener.planning.drafts import pruned_head
 from worker_svc.backends.batch import Batch
@@ -54,15 +54,15 @@ class MtpDrafter:
 
         return self._runner.prefill(main, batch, x, following)
 
-    def follow(self, step: Step, states: Floats, draws: Sequence[Draws]) -> None:
+    def follow(self, step: Step, states: Floats, by_row: Sequence[RowSamples]) -> None:
         """Follow a decode step, and propose nothing."""
-        self._runner.decode(self._batch(Lane.DECODE, _followed(step, draws)), states, None)
+        self._runner.decode(self._batch(Lane.DECODE, _followed(step, by_row)), states, None)
 
     def propose(
         self,
         step: Step,
         states: Floats,
-        draws: Sequence[Draws],
+        by_row: Sequence[RowSamples],
         own_tokens: Sequence[TokenIds] | None,
         pick: Callable[[list[Candidates]], Sequence[int] | None],
     ) -> None:
@@ -71,17 +71,19 @@ class MtpDrafter:
         If `pick` returns a token for each row, it gets the candidates that follow those, and so on.
         The head is pruned, unless `own_tokens` is None.
         """
-        rows = _followed(step, draws)
+        rows = _followed(step, by_row)
         starts = list(itertools.accumulate((len(row.tokens) for row in rows), initial=0))
-        last_tokens = [start + len(drawn) - 1 for start, drawn in zip(starts, draws, strict=False)]
+        last_tokens = [
+            start + len(samples) - 1 for start, samples in zip(starts, by_row, strict=False)
+        ]
         batch = self._batch(Lane.DECODE, rows, last_tokens)
 
         # Each later pass starts again from the recurrent state's position. A row with drafts has
         # left that state where it was, and any other has moved it.
         windows = []
         window_states = []
-        for row, drawn, start in zip(rows, draws, starts, strict=False):
-            kept = len(drawn) if len(row.tokens) > 1 else 0
+        for row, samples, start in zip(rows, by_row, starts, strict=False):
+            kept = len(samples) if len(row.tokens) > 1 else 0
             windows.append(Row(row.slot, row.position if kept else row.end, row.tokens[:kept]))
             window_states.append([*states[start : start + kept]])
 
@@ -110,14 +112,14 @@ class MtpDrafter:
         return Batch(step, extents, tokens, logit_rows=logit_rows, all_drafts=all_drafts)
 
 
-def _followed(step: Step, draws: Sequence[Draws]) -> list[Row]:
+def _followed(step: Step, by_row: Sequence[RowSamples]) -> list[Row]:
     """Return the layer's rows for a decode step, in which each token is the one that followed.
 
     Rejected drafts run too, so that the layer's caches move exactly as the model's.
     """
     return [
-        Row(row.slot, row.position, [*(x.token for x in drawn), *row.tokens[len(drawn) :]])
-        for row, drawn in zip(step.rows, draws, strict=True)
+        Row(row.slot, row.position, [*(x.token for x in samples), *row.tokens[len(samples) :]])
+        for row, samples in zip(step.rows, by_row, strict=True)
     ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from evener.pipeline.decode_loop import Drafts, Draws
+from evener.pipeline.decode_loop import Drafts, RowSamples
 from evener.pipeline.step import Row, Step
 from worker_svc.backends.interface import Candidates, Floats
 from worker_svc.drafting.acceptance import AcceptanceRates, DraftToken
@@ -51,16 +51,18 @@ class Proposer:
         self._size = mtp.model.config.vocabulary if mtp else 0
         self._replies: dict[int, _Reply] = {}  # by slot
 
-    def propose(self, step: Step, draws: Sequence[Draws], states: Floats | None) -> list[Drafts]:
+    def propose(
+        self, step: Step, by_row: Sequence[RowSamples], states: Floats | None
+    ) -> list[Drafts]:
         """Return each row's next drafts. `states` are the last hidden states, for a draft layer."""
-        replies = list(map(self._follow, step.rows, draws))
-        limits = list(map(self._limit, step.rows, draws))
+        replies = list(map(self._follow, step.rows, by_row))
+        limits = list(map(self._limit, step.rows, by_row))
         drafts = [self._look_up(*each) for each in zip(step.rows, replies, strict=True)]
         layout = self._choose(drafts, limits)
         if not any(reply.has_drafted for reply in replies):
             layout = _once_proven(layout, replies)
         if self._mtp and states is not None:
-            self._ask_layer(self._mtp, step, draws, states, min(limits), layout.speed_up)
+            self._ask_layer(self._mtp, step, by_row, states, min(limits), layout.speed_up)
         if replies[0].layer_drafts:
             drafts = [
                 max(_before_stop(reply.layer_drafts, row), own, key=_expected_tokens)
@@ -71,7 +73,7 @@ class Proposer:
             reply.has_drafted |= depth > 0
         return list(map(_padded, drafts, layout.depths))
 
-    def _follow(self, row: Row, drawn: Draws) -> _Reply:
+    def _follow(self, row: Row, samples: RowSamples) -> _Reply:
         """Return the row's reply, with the tokens just sampled added and its last drafts scored."""
         reply = self._replies.get(row.slot)
         length = row.position + 1
@@ -80,7 +82,7 @@ class Proposer:
             vocabulary = DraftVocabulary(self._size, so_far) if self._mtp else None
             reply = _Reply(row.request_id, LookupDrafter(so_far), vocabulary)
             self._replies[row.slot] = reply
-        tokens = [sample.token for sample in drawn]
+        tokens = [sample.token for sample in samples]
         for draft, token in zip(reply.layer_drafts, tokens, strict=False):
             reply.layer_rates.score(draft.bucket, draft.token == token)
             if draft.token != token:
@@ -92,9 +94,9 @@ class Proposer:
             reply.vocabulary.extend(tokens)
         return reply
 
-    def _limit(self, row: Row, drawn: Draws) -> int:
+    def _limit(self, row: Row, samples: RowSamples) -> int:
         """Return the most drafts that the row's next step can run. The gateway cuts any others."""
-        left = row.budget - len(drawn)
+        left = row.budget - len(samples)
         return left - 1 if left > 0 else self._policy.max_drafts
 
     def _look_up(self, row: Row, reply: _Reply) -> list[DraftToken]:
@@ -107,7 +109,7 @@ class Proposer:
         self,
         mtp: MtpDrafter,
         step: Step,
-        draws: Sequence[Draws],
+        by_row: Sequence[RowSamples],
         states: Floats,
         limit: int,
         rival: float,
@@ -123,25 +125,27 @@ class Proposer:
         def pick(rows: list[Candidates]) -> list[int] | None:
             if not all(len(candidates.tokens) for candidates in rows):
                 return None
-            for row, drawn, reply, candidates in zip(step.rows, draws, replies, rows, strict=True):
-                reply.layer_drafts.append(self._sample_draft(row, len(drawn), reply, candidates))
+            for row, samples, reply, candidates in zip(
+                step.rows, by_row, replies, rows, strict=True
+            ):
+                reply.layer_drafts.append(self._sample_draft(row, len(samples), reply, candidates))
             return [reply.layer_drafts[-1].token for reply in replies] if wants_pass() else None
 
         is_trial = any(reply.steps_since_layer >= _TRIAL_PERIOD_STEPS for reply in replies)
         if not (is_trial or wants_pass()):
-            mtp.follow(step, states, draws)
+            mtp.follow(step, states, by_row)
             return
         for reply in replies:
             reply.steps_since_layer = 0
         enough = [x.vocabulary for x in replies if x.vocabulary and x.vocabulary.is_enough]
         own_tokens = [each.own_tokens for each in enough] if len(enough) == len(replies) else None
-        mtp.propose(step, states, draws, own_tokens, pick)
+        mtp.propose(step, states, by_row, own_tokens, pick)
 
     def _sample_draft(
-        self, row: Row, drawn: int, reply: _Reply, candidates: Candidates
+        self, row: Row, sampled_tokens: int, reply: _Reply, candidates: Candidates
     ) -> DraftToken:
         earlier = reply.layer_drafts
-        known = row.position + drawn
+        known = row.position + sampled_tokens
         position = known + 1 + len(earlier)
         token, probability = draw_draft(row, candidates, position, known, self._history, self._size)
         buckets = len(_PRIOR_LAYER_RATES)

@@ -1,6 +1,6 @@
 """Move the bytes of conversations between slots, the host's memory and the disk.
 
-What each place holds, and at which position its recurrent state is, stands in the `PlaceLedger`
+What each KV handle holds, and at which position its recurrent state is, stands in the `KvLedger`
 alone. A sliding window forgets as recurrent state does, and so counts as recurrent state here.
 """
 
@@ -14,7 +14,7 @@ from worker_svc.backends.interface import Backend, Bytes, Model, SlotCache
 from worker_svc.kv.disk_cache import TOKENS_FILE, DiskCache, Manifest
 from worker_svc.kv.token_history import TokenHistory
 
-Snapshot = dict[str, Bytes]  # by cache; on the host, and never written again, so places share them
+Snapshot = dict[str, Bytes]  # by cache; on the host, and never written again, so handles share them
 
 
 @dataclass
@@ -45,7 +45,7 @@ class KVStore:
                     self._token_caches[name] = backend.caches[key], spec
                 else:
                     self._states[name] = backend.caches[key]
-        self._places = {slot: _HostData() for slot in range(slots)}
+        self._host_data = {slot: _HostData() for slot in range(slots)}
 
     @property
     def is_recurrent(self) -> bool:
@@ -59,34 +59,34 @@ class KVStore:
 
     def begin(self, row: Row, accepted: range | None) -> None:
         """Take the slot's recurrent state to the row's position, as the ledger has said to."""
-        place = self._places[row.slot]
+        host = self._host_data[row.slot]
         if not row.position:
             self._clear_failure(row.slot)
-            place.snapshots = {}
+            host.snapshots = {}
             for state in self._states.values():
                 state.zero(row.slot)
         elif accepted is None:
             for name, state in self._states.items():
-                state.write(row.slot, place.snapshots[row.position][name])
+                state.write(row.slot, host.snapshots[row.position][name])
         elif accepted:
             self.accept(row.slot, accepted)
 
     def end(self, row: Row) -> None:
         """Keep only the snapshots that the row names, which may include a new one at its end."""
-        place = self._places[row.slot]
+        host = self._host_data[row.slot]
         # Those that go are released before a new one is read, as the plan assumes.
-        earlier = (at for at in row.snapshots if at <= row.position and at in place.snapshots)
-        place.snapshots = {at: place.snapshots[at] for at in earlier}
-        place.snapshots = {at: self._snapshot(row.slot, at) for at in row.snapshots}
+        earlier = (at for at in row.snapshots if at <= row.position and at in host.snapshots)
+        host.snapshots = {at: host.snapshots[at] for at in earlier}
+        host.snapshots = {at: self._snapshot(row.slot, at) for at in row.snapshots}
 
     def copy(self, copy: Copy) -> Iterator[None]:
         """Copy a prefix, and yield after each cache so that a long copy can be overtaken."""
         if copy.target < self._slots:
             self._empty(copy.target)
-        source = self._places[copy.source]
+        source = self._host_data[copy.source]
         snapshots = {at: kept for at, kept in source.snapshots.items() if at < copy.tokens}
         snapshots[copy.tokens] = self._snapshot(copy.source, copy.tokens)
-        target = self._places[copy.target] = _HostData(snapshots, failure=source.failure)
+        target = self._host_data[copy.target] = _HostData(snapshots, failure=source.failure)
 
         for name, (cache, spec) in self._token_caches.items():
             rows = rows_for(spec, copy.tokens)
@@ -108,15 +108,15 @@ class KVStore:
 
     def save(self, save: Save, disk: DiskCache) -> Iterator[None]:
         """Write those of a conversation's files that the disk lacks, and yield after each."""
-        place = self._places[save.place]
-        if place.failure:
+        host = self._host_data[save.handle]
+        if host.failure:
             return
-        tokens = self._rows(save.place, TOKENS_FILE, range(save.tokens))
-        snapshots = {at: self._snapshot(save.place, at) for at in (*save.snapshots, save.tokens)}
+        tokens = self._rows(save.handle, TOKENS_FILE, range(save.tokens))
+        snapshots = {at: self._snapshot(save.handle, at) for at in (*save.snapshots, save.tokens)}
         manifest = disk.add(save, tokens, self.is_recurrent)
         for (part, block), name in itertools.product(manifest.block_ranges(), self._token_caches):
             if not disk.has(part, name):
-                disk.write(part, name, self._rows(save.place, name, block))
+                disk.write(part, name, self._rows(save.handle, name, block))
                 yield
         for (position, part), name in itertools.product(manifest.states.items(), self._states):
             if not disk.has(part, name):
@@ -126,7 +126,7 @@ class KVStore:
     def load(self, load: Load, disk: DiskCache | None) -> Generator[None, None, int]:
         """Fill a slot from what can be read, and return the last position that it can resume at."""
         self._empty(load.slot)
-        place = self._places[load.slot]
+        host = self._host_data[load.slot]
         if not (disk and (manifest := disk.manifest(load.name))):
             return 0
         tokens = yield from self._load_rows(load, disk, manifest)
@@ -138,30 +138,30 @@ class KVStore:
                 part = manifest.states.get(position)
                 data = disk.read(part, name, 1, state.row_bytes) if part else None
                 if data is None:
-                    return max(place.snapshots, default=0)
+                    return max(host.snapshots, default=0)
                 snapshot[name] = data
                 yield
-            place.snapshots[position] = snapshot
-        return max(place.snapshots, default=0)
+            host.snapshots[position] = snapshot
+        return max(host.snapshots, default=0)
 
-    def free(self, place: int) -> None:
-        del self._places[place]
+    def free(self, handle: int) -> None:
+        del self._host_data[handle]
 
     def failure(self, slot: int) -> str:
-        return self._places[slot].failure
+        return self._host_data[slot].failure
 
     def mark_failed(self, slot: int, failure: str) -> None:
         """Mark all of the slot as invalid. Its copies inherit that, and it is never saved."""
-        self._places[slot].failure = failure
+        self._host_data[slot].failure = failure
 
-    def _rows(self, place: int, name: str, tokens: range) -> Bytes:
+    def _rows(self, handle: int, name: str, tokens: range) -> Bytes:
         """Return one cache's rows for these tokens, from a slot or from the host's memory."""
         cache, spec = self._token_caches[name]
         start = rows_for(spec, tokens.start)
         end = rows_for(spec, tokens.stop)
-        if place < self._slots:
-            return cache.read(place, end - start, start)
-        return self._places[place].swapped_out[name][start:end]
+        if handle < self._slots:
+            return cache.read(handle, end - start, start)
+        return self._host_data[handle].swapped_out[name][start:end]
 
     def _load_rows(
         self, load: Load, disk: DiskCache, manifest: Manifest
@@ -181,18 +181,18 @@ class KVStore:
 
     def _empty(self, slot: int) -> None:
         self._clear_failure(slot)
-        self._places[slot] = _HostData()
+        self._host_data[slot] = _HostData()
 
     def _clear_failure(self, slot: int) -> None:
         """Zero a failed slot's caches, since no mask hides a NaN from the next conversation."""
-        if self._places[slot].failure:
+        if self._host_data[slot].failure:
             for cache, _ in self._token_caches.values():
                 cache.zero(slot)
-            self._places[slot].failure = ""
+            self._host_data[slot].failure = ""
 
-    def _snapshot(self, place: int, position: int) -> Snapshot:
+    def _snapshot(self, handle: int, position: int) -> Snapshot:
         """Return the snapshot at this position. If none is kept, the live state must be there."""
-        snapshots = self._places[place].snapshots
+        snapshots = self._host_data[handle].snapshots
         if position in snapshots:
             return snapshots[position]
-        return {name: state.read(place, 1) for name, state in self._states.items()}
+        return {name: state.read(handle, 1) for name, state in self._states.items()}

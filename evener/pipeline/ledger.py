@@ -1,7 +1,7 @@
-"""A stage records what it holds in each place, which is a slot or a parked conversation.
+"""A stage records what it holds at each KV handle, which names a slot or a parked conversation.
 
-Steps that touch the same place run in the order that they arrive. So a step is recorded as it
-arrives, and the record says what each place will hold once the steps so far have run.
+Steps that touch the same handle run in the order that they arrive. So a step is recorded as it
+arrives, and the record says what each handle will hold once the steps so far have run.
 
 Any prefix of a KV cache is valid. Recurrent state is valid at one position only, and goes back to
 an earlier one from a snapshot. A row with drafts leaves that state as it is, until the next row,
@@ -38,7 +38,7 @@ class Held:
 class Accepted(NamedTuple):
     """Before each command and row of a step, recurrent state moves on by these tokens.
 
-    They are indices into the last row of the place that it reads. None stands for a position that
+    They are indices into the last row of the handle that it reads. None stands for a position that
     is not live, which is the start or a snapshot.
     """
 
@@ -46,18 +46,18 @@ class Accepted(NamedTuple):
     rows: list[range | None]
 
 
-class PlaceLedger:
+class KvLedger:
     """The ledger trusts its steps, so one that comes from outside must pass `check_step` first."""
 
     def __init__(self, limits: StepLimits, is_recurrent: bool) -> None:
         self.limits = limits
         self.is_recurrent = is_recurrent
-        self.places = dict.fromkeys(range(limits.slots), Held())
+        self.held = dict.fromkeys(range(limits.slots), Held())
         self.allocated_tokens = limits.pool.first_rooms(limits.slots)  # by slot
 
-    def copy(self) -> "PlaceLedger":
+    def copy(self) -> "KvLedger":
         other = copy.copy(self)
-        other.places = self.places.copy()
+        other.held = self.held.copy()
         other.allocated_tokens = self.allocated_tokens.copy()
         return other
 
@@ -73,35 +73,35 @@ class PlaceLedger:
         """
         match command:
             case Copy(source, target, tokens):
-                earlier = (at for at in self.places[source].snapshots if at < tokens)
-                self.places[target] = Held(tokens, frozenset([*earlier, tokens]))
+                earlier = (at for at in self.held[source].snapshots if at < tokens)
+                self.held[target] = Held(tokens, frozenset([*earlier, tokens]))
                 return self._record_read(source, tokens)
-            case Save(place, _, tokens):
-                return self._record_read(place, tokens)
+            case Save(handle, _, tokens):
+                return self._record_read(handle, tokens)
             case Load(slot, _, tokens, snapshots):
-                self.places[slot] = Held(tokens, frozenset([*snapshots, tokens]))
-            case Free(place):
-                del self.places[place]
+                self.held[slot] = Held(tokens, frozenset([*snapshots, tokens]))
+            case Free(handle):
+                del self.held[handle]
             case Resize(slot, tokens):
                 self.allocated_tokens[slot] = tokens
-                held = self.places[slot]
+                held = self.held[slot]
                 kept = replace(held, tokens=min(held.tokens, tokens))
-                self.places[slot] = kept if tokens else Held()
+                self.held[slot] = kept if tokens else Held()
         return None
 
-    def _record_read(self, place: int, position: int) -> range | None:
+    def _record_read(self, handle: int, position: int) -> range | None:
         """Reading the recurrent state at a live position takes it there for good."""
-        held = self.places[place]
+        held = self.held[handle]
         if position in held.live:
-            self.places[place] = replace(held, live=range(position, held.live.stop))
+            self.held[handle] = replace(held, live=range(position, held.live.stop))
         return _accepted(held, position)
 
     def _record_row(self, row: Row, lane: Lane) -> range | None:
-        before = self.places[row.slot]
+        before = self.held[row.slot]
         end = row.end
         has_drafts = lane is Lane.DECODE and len(row.tokens) > 1
         live = range(row.position if has_drafts else end, end + 1)
-        self.places[row.slot] = Held(end, frozenset(row.snapshots), live, row.position)
+        self.held[row.slot] = Held(end, frozenset(row.snapshots), live, row.position)
         return _accepted(before, row.position)
 
 
