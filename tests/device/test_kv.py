@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import psutil
 import pytest
 
 from evener.pipeline.step import Copy, Free, Resize
@@ -62,6 +63,18 @@ def test_a_shared_pool_changes_no_logits_where_each_head_has_a_plane(models, fam
     shared = Stages(Cpu(1), models(family), kv_tokens=1280, **SIZES)
     apart = Stages(Cpu(1), models(family), **SIZES)
     assert np.array_equal(share_a_pool(shared, True), share_a_pool(apart, False))
+
+
+def test_laying_a_pool_out_anew_takes_no_ram_for_its_unused_rows(models):
+    tokens = 2**20
+    stages = Stages(Cpu(1), models("llama"), context=tokens, chunk=256, kv_tokens=tokens)
+    caches = stages.stages[0].backend.caches
+    pool_bytes = sum(cache.tensors[0].layout.nbytes for cache in caches.values())
+    stages.logits((0, 0, prompt(30)))
+    before = psutil.Process().memory_info().rss
+    stages.logits((1, 0, prompt(30)), commands=(Resize(0, 2**15), Resize(1, 2**15)))
+    assert caches.extents[1]
+    assert psutil.Process().memory_info().rss - before < pool_bytes / 4
 
 
 def outgrow_the_window(stages):

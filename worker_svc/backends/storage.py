@@ -62,6 +62,17 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
     _LIBC.madvise(address + slack, max(0, nbytes - slack), mmap.MADV_HUGEPAGE)
 
 
+def zero_anonymous(address: int, nbytes: int) -> None:
+    """Zero private anonymous memory. Its whole pages go back to the system until next written."""
+    head = min(-address % mmap.PAGESIZE, nbytes)
+    tail = (nbytes - head) % mmap.PAGESIZE
+    ctypes.memset(address, 0, head)
+    ctypes.memset(address + nbytes - tail, 0, tail)
+    whole = nbytes - head - tail
+    if whole and _LIBC.madvise(address + head, whole, mmap.MADV_DONTNEED):
+        ctypes.memset(address + head, 0, whole)  # the system keeps pages that are locked
+
+
 def dequantise(data: NDArray[np.uint8], kind: BlockFormat) -> NDArray[np.float32]:
     """Return the values of these contiguous blocks, as a flat array."""
     if kind == F32:

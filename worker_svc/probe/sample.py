@@ -13,6 +13,7 @@ import numpy as np
 
 from evener.checkpoint import Checkpoint
 from evener.checkpoint.gguf_file import StoredTensor
+from evener.models.cache_spec import IndexCache, TokenCache, rows_for
 from evener.models.roles import is_expert, layer_of, name_in_layer
 from evener.pipeline.stage_spec import StageSpec
 from evener.pipeline.step import Lane, Row, Step
@@ -95,8 +96,7 @@ class Sample:
         device = hardware.limited_to(_ANY_GIB) if isinstance(hardware, Gpu) else hardware
         runner = load_layers(spec, self.checkpoint, device, link_gbps=1)
         try:
-            for cache in runner.backend.caches.values():
-                cache.zero(0)  # until they are written, a host's pages are all one, and cached
+            _write_token_caches(runner, context)
             yield Timer(runner, hardware.use_cores)
         finally:
             runner.backend.close()
@@ -214,3 +214,11 @@ def _sharing_experts(checkpoint: Checkpoint, layers: range) -> Checkpoint:
             first = shared.setdefault((name_in_layer(name), tensor.format), tensor)
             tensors[name] = dataclasses.replace(first, name=name)
     return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def _write_token_caches(runner: ModelRunner, tokens: int) -> None:
+    """Write the rows that attention reads, as unwritten pages are all one, which a CPU caches."""
+    for key, spec in runner.model.caches.items():
+        if isinstance(spec, TokenCache | IndexCache):
+            cache = runner.backend.caches[key]
+            cache.write(0, np.zeros((rows_for(spec, tokens), cache.row_bytes), np.uint8))

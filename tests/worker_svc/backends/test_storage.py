@@ -1,13 +1,17 @@
 """A stage's weights are those of the file that it opened, whatever lies at that path later."""
 
+import mmap
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from evener.checkpoint.safetensors import Safetensors
 from evener.errors import InputError
 from testbed.stages import Stages, family_model, prompt
 from tests.promises.samples import write_model
-from worker_svc.backends.storage import map_bytes, read_bytes
+from worker_svc.backends.storage import map_bytes, read_bytes, zero_anonymous
 from worker_svc.hardware.devices import Cpu
 
 # Prefill maps Q4_K weights anew for each graph, and the embedding is mapped at its first use.
@@ -54,3 +58,12 @@ def test_safetensors_that_change_during_a_conversion_are_never_mixed(tmp_path):
         file.write(b"more")
     with pytest.raises(InputError, match="was overwritten"):
         head.read()
+
+
+@given(st.integers(0, 2 * mmap.PAGESIZE), st.integers(0, 3 * mmap.PAGESIZE))
+def test_zeroing_memory_spares_the_bytes_on_either_side(start, nbytes):
+    pages = mmap.mmap(-1, 6 * mmap.PAGESIZE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = np.frombuffer(pages, np.uint8)
+    memory[:] = 1
+    zero_anonymous(memory.ctypes.data + start, nbytes)
+    assert np.array_equal(np.flatnonzero(memory == 0), np.arange(start, start + nbytes))

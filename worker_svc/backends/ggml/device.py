@@ -28,6 +28,7 @@ from worker_svc.backends.ggml.tensor import (
     unplaced,
 )
 from worker_svc.backends.interface import Bytes, OutOfMemoryError
+from worker_svc.backends.storage import zero_anonymous
 from worker_svc.cores import ThreadLimit
 
 _BOUNCE_BYTES = 16 * 2**20
@@ -153,8 +154,12 @@ class GgmlDevice:
         return groups
 
     def zero(self, tensor: GgmlTensor) -> None:
+        """Zero a tensor that lies in memory from `allocate`. On the host, that frees its pages."""
         self.synchronize()  # the fill is not on the stream
-        lib.backend_tensor_memset(tensor.pointer, 0, 0, tensor.layout.nbytes)
+        if self.is_host:
+            zero_anonymous(tensor.struct.data, tensor.layout.nbytes)
+        else:
+            lib.backend_tensor_memset(tensor.pointer, 0, 0, tensor.layout.nbytes)
 
     def takes_tensor(self, nbytes: int) -> bool:
         """Return whether kernels can use a tensor this large. Vulkan's limit is often 4 GiB."""
