@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evener.planning.drafts import draft_widths, pruned_head
+from evener.planning.drafts import cost_without_attention, draft_widths, pruned_head
 from evener.planning.memory import min_resident_tokens
 from evener.planning.plan import AUTO_DRAFTS, Plan, PlanRequest
 from planner_svc.cost import physical
-from planner_svc.cost.interface import Problem
+from planner_svc.cost.interface import Problem, duration_ms
+from planner_svc.cost.stage_work import step_work
 from planner_svc.search.goal import Placement
 
 # Strata's users log 66 to 70% of Qwen3.8-Flash-Next's drafts as accepted.
@@ -26,10 +27,11 @@ _MIN_LOOKUP_SPEED = 0.99
 
 
 class DraftCosts(NamedTuple):
-    """Both costs are shares of the time of a step with one token."""
+    """All are shares of the time of a step with one token, at the planned prompt's depth."""
 
     token: float = 0.0
     layer: float = 0.0  # a pass through the draft layer and its head; 0 if there is none
+    attention: float = 0.0  # reading the KV cache, which each draft token does again
 
     def speed_up(self, max_drafts: int) -> float:
         """Return the draft layer's speed-up at its best width, or 1 if a worker would back off."""
@@ -57,7 +59,13 @@ def draft_costs(problem: Problem, placement: Placement) -> DraftCosts:
         read_bytes = layer.dense_bytes + shape.top_k * layer.expert_bytes + head_bytes
         layer_ms = read_bytes / last.speeds.decode_gbps / 1e6
         layer_ms += last.speeds.step_ms + last.speeds.layer_ms + _HOST_PASS_MS
-    return DraftCosts((step_ms(1 + spec) / step_ms(1) - 1) / spec, layer_ms / step_ms(1))
+    attention_ms = 0.0
+    for device, first, end in stages:
+        kv_ms = duration_ms(step_work(problem, first, end, 1).kv_bytes, device.speeds.kv_gbps)
+        attention_ms += float(kv_ms) * device.correction.decode_compute
+    plain_ms = step_ms(1)
+    token_ms = (step_ms(1 + spec) - plain_ms) / spec
+    return DraftCosts(token_ms / plain_ms, layer_ms / plain_ms, attention_ms / plain_ms)
 
 
 def with_drafts_that_pay(
@@ -66,7 +74,7 @@ def with_drafts_that_pay(
     """Resolve `--spec auto` to the draft layer, to lookups alone, or to no drafts.
 
     The draft layer must speed decode up by enough, and a looked-up draft must be cheap enough to
-    check. Neither may slow the plan's other speeds much by the memory that it takes.
+    check in a short conversation. Neither may slow the plan's other speeds much by its memory.
     """
 
     def with_spec(spec: int, keeps_layer: bool = False) -> PlanRequest:
@@ -90,6 +98,8 @@ def with_drafts_that_pay(
         if gains and min(plan.speeds_over(base)) > _MIN_LAYER_SPEED:
             return layer
     lookups = with_spec(AUTO_DRAFTS)
-    if not (plan := best_plan(lookups)) or plan.draft_cost >= _MAX_LOOKUP_COST:
+    if not (plan := best_plan(lookups)):
+        return plain
+    if cost_without_attention(plan.draft_cost, plan.attention_share) >= _MAX_LOOKUP_COST:
         return plain
     return lookups if min(plan.speeds_over(base)) > _MIN_LOOKUP_SPEED else plain

@@ -48,6 +48,7 @@ def describe(problem: Problem, tables: CostTables, placement: Placement) -> Plan
         stages=stages,
         draft_cost=drafts.token,
         draft_layer_cost=drafts.layer,
+        attention_share=drafts.attention,
         drafted_tps=decode_tps * drafts.speed_up(problem.options.spec) if drafts.layer else 0.0,
         prompt_range=speed_range(problem, devices, "prompt", prompt_tps),
         decode_range=speed_range(problem, devices, "decode", decode_tps),

@@ -37,6 +37,8 @@ class StageSpec:
     first_worker: str = ""
     draft: str = ""
     draft_layer_cost: float = 0.0
+    priced_depth: int = 0
+    attention_share: float = 0.0
     reserve_bytes: int = 0
     kv_tokens: int = 0
     kv_resident: int = 0
@@ -56,6 +58,8 @@ class StageSpec:
         check_range("spec", self.spec, 0, MAX_DRAFTS)
         check_range("draft_cost", self.draft_cost, 0, 1000)
         check_range("draft_layer_cost", self.draft_layer_cost, 0, 1000)
+        if not 0 <= self.attention_share < 1:
+            raise InputError("attention_share is a fraction below 1.")
         if not (self.slots and self.context and self.chunk):
             raise InputError("A stage needs slots, a context and a chunk size.")
         if not (0 <= self.overtake_share < 1 and 0 <= (self.pcie_frac or 0) <= 1):

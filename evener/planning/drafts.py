@@ -23,3 +23,8 @@ def draft_widths(max_drafts: int) -> list[int]:
     """Return the numbers of drafts that a step may have, since each takes a graph of its own."""
     halves = [max_drafts >> shift for shift in range(1, max_drafts.bit_length() - 1)]
     return [*reversed(halves), max_drafts] if max_drafts else []
+
+
+def cost_without_attention(token_cost: float, attention_share: float) -> float:
+    """Return a draft token's share of a step's time, once this much attention has left both."""
+    return (token_cost - attention_share) / (1 - attention_share)

@@ -164,6 +164,7 @@ class Plan:
     drafted_tps: float = 0.0  # decode with that layer, if its drafts are accepted as is typical
     max_snapshots: int = 0  # of one conversation
     park_bytes: int = 0  # over all stages
+    attention_share: float = 0.0  # of a one-token step's time, after the prompt; 0 without drafts
 
     @property
     def headline_tps(self) -> float:

@@ -275,7 +275,7 @@ class EncoderPlan(_message.Message):
     def __init__(self, device: _Optional[str] = ..., is_on_card: bool = ..., memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost", "prompt_range", "decode_range", "draft_layer_cost", "drafted_tps", "max_snapshots", "park_bytes")
+    __slots__ = ("devices", "split", "chunk", "prompt_tps", "decode_tps", "workload_s", "bottleneck", "stages", "draft_cost", "prompt_range", "decode_range", "draft_layer_cost", "drafted_tps", "max_snapshots", "park_bytes", "attention_share")
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
@@ -291,6 +291,7 @@ class Plan(_message.Message):
     DRAFTED_TPS_FIELD_NUMBER: _ClassVar[int]
     MAX_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     PARK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_SHARE_FIELD_NUMBER: _ClassVar[int]
     devices: _containers.RepeatedScalarFieldContainer[str]
     split: _containers.RepeatedScalarFieldContainer[int]
     chunk: int
@@ -306,7 +307,8 @@ class Plan(_message.Message):
     drafted_tps: float
     max_snapshots: int
     park_bytes: int
-    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., prompt_tps: _Optional[float] = ..., decode_tps: _Optional[float] = ..., workload_s: _Optional[float] = ..., bottleneck: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., draft_cost: _Optional[float] = ..., prompt_range: _Optional[_Union[SpeedRange, _Mapping]] = ..., decode_range: _Optional[_Union[SpeedRange, _Mapping]] = ..., draft_layer_cost: _Optional[float] = ..., drafted_tps: _Optional[float] = ..., max_snapshots: _Optional[int] = ..., park_bytes: _Optional[int] = ...) -> None: ...
+    attention_share: float
+    def __init__(self, devices: _Optional[_Iterable[str]] = ..., split: _Optional[_Iterable[int]] = ..., chunk: _Optional[int] = ..., prompt_tps: _Optional[float] = ..., decode_tps: _Optional[float] = ..., workload_s: _Optional[float] = ..., bottleneck: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., draft_cost: _Optional[float] = ..., prompt_range: _Optional[_Union[SpeedRange, _Mapping]] = ..., decode_range: _Optional[_Union[SpeedRange, _Mapping]] = ..., draft_layer_cost: _Optional[float] = ..., drafted_tps: _Optional[float] = ..., max_snapshots: _Optional[int] = ..., park_bytes: _Optional[int] = ..., attention_share: _Optional[float] = ...) -> None: ...
 
 class SpeedRange(_message.Message):
     __slots__ = ("low", "high")

@@ -26,7 +26,7 @@ from evener.v1 import inventory_pb2 as evener_dot_v1_dot_inventory__pb2
 from evener.v1 import step_pb2 as evener_dot_v1_dot_step__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65vener/v1/worker.proto\x12\tevener.v1\x1a\x19\x65vener/v1/inventory.proto\x1a\x14\x65vener/v1/step.proto\"b\n\x0bJoinRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\x1d\n\x15\x61\x62\x61ndoned_pipeline_id\x18\x03 \x01(\t\x12\x13\n\x0bkeeps_stage\x18\x04 \x01(\x08\"L\n\x0cJoinResponse\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12*\n\ncheckpoint\x18\x02 \x01(\x0b\x32\x16.evener.v1.Fingerprint\"A\n\x0b\x46ingerprint\x12\x11\n\tstructure\x18\x01 \x01(\t\x12\x0f\n\x07weights\x18\x02 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x03 \x01(\t\">\n\x0f\x44\x65scribeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08quantize\x18\x02 \x01(\t\x12\n\n\x02kv\x18\x03 \x01(\t\";\n\x10\x44\x65scribeResponse\x12\'\n\tinventory\x18\x01 \x01(\x0b\x32\x14.evener.v1.Inventory\"!\n\x0fProbeHopRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"7\n\x10ProbeHopResponse\x12\x0c\n\x04gbps\x18\x01 \x01(\x01\x12\x15\n\rround_trip_ms\x18\x02 \x01(\x01\"\x1b\n\x0b\x45\x63hoRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x0e\n\x0c\x45\x63hoResponse\"\x97\x05\n\tStageSpec\x12\x13\n\x0bpipeline_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08quantize\x18\x03 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\r\x12\x11\n\tend_layer\x18\x05 \x01(\r\x12\r\n\x05slots\x18\x06 \x01(\r\x12\x0f\n\x07\x63ontext\x18\x07 \x01(\r\x12\n\n\x02kv\x18\x08 \x01(\t\x12\x13\n\x0bnext_worker\x18\t \x01(\t\x12\x16\n\x0eovertake_share\x18\n \x01(\x01\x12\r\n\x05\x63hunk\x18\x0b \x01(\r\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x0c \x01(\x04\x12\x16\n\tpcie_frac\x18\r \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0erouting_counts\x18\x0e \x03(\x01\x12\x13\n\x0byarn_factor\x18\x0f \x01(\x01\x12\x0c\n\x04spec\x18\x10 \x01(\r\x12\x12\n\ndraft_cost\x18\x11 \x01(\x01\x12\x14\n\x0c\x66irst_worker\x18\x12 \x01(\t\x12\r\n\x05\x64raft\x18\x15 \x01(\t\x12\x18\n\x10\x64raft_layer_cost\x18\x14 \x01(\x01\x12\x15\n\rreserve_bytes\x18\x13 \x01(\x04\x12\x11\n\tkv_tokens\x18\x16 \x01(\x04\x12\x13\n\x0bkv_resident\x18\x17 \x01(\r\x12\x18\n\x10\x64isk_cache_bytes\x18\x18 \x01(\x04\x12\x0e\n\x06run_id\x18\x19 \x01(\t\x12\x15\n\rkeeps_on_disk\x18\x1a \x01(\x08\x12\x12\n\nneighbours\x18\x1b \x03(\t\x12\x16\n\tram_bytes\x18\x1d \x01(\x04H\x01\x88\x01\x01\x12\x0e\n\x06mmproj\x18\x1e \x01(\t\x12\x18\n\x10image_max_tokens\x18\x1f \x01(\r\x12\x17\n\x0f\x65ncodes_on_card\x18  \x01(\x08\x42\x0c\n\n_pcie_fracB\x0c\n\n_ram_bytes\"\x9e\x02\n\nStageEvent\x12(\n\x06loaded\x18\x01 \x01(\x0b\x32\x16.evener.v1.StageLoadedH\x00\x12)\n\x07reports\x18\x02 \x01(\x0b\x32\x16.evener.v1.StepReportsH\x00\x12+\n\x07routing\x18\x03 \x01(\x0b\x32\x18.evener.v1.RoutingCountsH\x00\x12+\n\x07leaving\x18\x04 \x01(\x0b\x32\x18.evener.v1.WorkerLeavingH\x00\x12\x13\n\tlink_lost\x18\x05 \x01(\tH\x00\x12/\n\x06stored\x18\x06 \x01(\x0b\x32\x1d.evener.v1.StoredConversationH\x00\x12\x12\n\x08progress\x18\x07 \x01(\tH\x00\x42\x07\n\x05\x65vent\"i\n\x12StoredConversation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x11\n\tsnapshots\x18\x03 \x03(\r\x12\x0c\n\x04salt\x18\x04 \x01(\t\x12\x14\n\x0cmessage_ends\x18\x05 \x03(\r\"5\n\x0bStepReports\x12&\n\x07reports\x18\x01 \x03(\x0b\x32\x15.evener.v1.StepReport\"\x1f\n\rRoutingCounts\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x01\"\r\n\x0bStageLoaded\"\x0f\n\rWorkerLeaving\"I\n\x0fHandOverRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\x02 \x01(\r\x12\x11\n\tend_layer\x18\x03 \x01(\r\"8\n\tFilePiece\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0f\n\x07is_last\x18\x03 \x01(\x08\"A\n\x0cImageRequest\x12\x13\n\x0bpipeline_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\"B\n\x0bImageLayout\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12#\n\x05parts\x18\x02 \x03(\x0b\x32\x14.evener.v1.ImagePart\"S\n\tImagePart\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\r\n\x05lines\x18\x02 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x03 \x01(\r\x12\x18\n\x10is_bidirectional\x18\x04 \x01(\x08\"\x1f\n\x0f\x45mbeddingsPiece\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x0e\n\x0c\x46\x65\x65\x64Response\"\x12\n\x10LocalFeedRequest\"1\n\x0eLocalFeedOffer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0c\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x32\x85\x05\n\x06Worker\x12\x37\n\x04Join\x12\x16.evener.v1.JoinRequest\x1a\x17.evener.v1.JoinResponse\x12\x43\n\x08\x44\x65scribe\x12\x1a.evener.v1.DescribeRequest\x1a\x1b.evener.v1.DescribeResponse\x12\x43\n\x08ProbeHop\x12\x1a.evener.v1.ProbeHopRequest\x1a\x1b.evener.v1.ProbeHopResponse\x12\x37\n\x04\x45\x63ho\x12\x16.evener.v1.EchoRequest\x1a\x17.evener.v1.EchoResponse\x12\x39\n\x08RunStage\x12\x14.evener.v1.StageSpec\x1a\x15.evener.v1.StageEvent0\x01\x12\x33\n\x04\x46\x65\x65\x64\x12\x10.evener.v1.Frame\x1a\x17.evener.v1.FeedResponse(\x01\x12\x45\n\tLocalFeed\x12\x1b.evener.v1.LocalFeedRequest\x1a\x19.evener.v1.LocalFeedOffer0\x01\x12\x42\n\x0cReadHandOver\x12\x1a.evener.v1.HandOverRequest\x1a\x14.evener.v1.FilePiece0\x01\x12>\n\x0bLayOutImage\x12\x17.evener.v1.ImageRequest\x1a\x16.evener.v1.ImageLayout\x12\x44\n\x0b\x45ncodeImage\x12\x17.evener.v1.ImageRequest\x1a\x1a.evener.v1.EmbeddingsPiece0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65vener/v1/worker.proto\x12\tevener.v1\x1a\x19\x65vener/v1/inventory.proto\x1a\x14\x65vener/v1/step.proto\"b\n\x0bJoinRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\x1d\n\x15\x61\x62\x61ndoned_pipeline_id\x18\x03 \x01(\t\x12\x13\n\x0bkeeps_stage\x18\x04 \x01(\x08\"L\n\x0cJoinResponse\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12*\n\ncheckpoint\x18\x02 \x01(\x0b\x32\x16.evener.v1.Fingerprint\"A\n\x0b\x46ingerprint\x12\x11\n\tstructure\x18\x01 \x01(\t\x12\x0f\n\x07weights\x18\x02 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x03 \x01(\t\">\n\x0f\x44\x65scribeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08quantize\x18\x02 \x01(\t\x12\n\n\x02kv\x18\x03 \x01(\t\";\n\x10\x44\x65scribeResponse\x12\'\n\tinventory\x18\x01 \x01(\x0b\x32\x14.evener.v1.Inventory\"!\n\x0fProbeHopRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"7\n\x10ProbeHopResponse\x12\x0c\n\x04gbps\x18\x01 \x01(\x01\x12\x15\n\rround_trip_ms\x18\x02 \x01(\x01\"\x1b\n\x0b\x45\x63hoRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x0e\n\x0c\x45\x63hoResponse\"\xc6\x05\n\tStageSpec\x12\x13\n\x0bpipeline_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08quantize\x18\x03 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\r\x12\x11\n\tend_layer\x18\x05 \x01(\r\x12\r\n\x05slots\x18\x06 \x01(\r\x12\x0f\n\x07\x63ontext\x18\x07 \x01(\r\x12\n\n\x02kv\x18\x08 \x01(\t\x12\x13\n\x0bnext_worker\x18\t \x01(\t\x12\x16\n\x0eovertake_share\x18\n \x01(\x01\x12\r\n\x05\x63hunk\x18\x0b \x01(\r\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x0c \x01(\x04\x12\x16\n\tpcie_frac\x18\r \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0erouting_counts\x18\x0e \x03(\x01\x12\x13\n\x0byarn_factor\x18\x0f \x01(\x01\x12\x0c\n\x04spec\x18\x10 \x01(\r\x12\x12\n\ndraft_cost\x18\x11 \x01(\x01\x12\x14\n\x0c\x66irst_worker\x18\x12 \x01(\t\x12\r\n\x05\x64raft\x18\x15 \x01(\t\x12\x18\n\x10\x64raft_layer_cost\x18\x14 \x01(\x01\x12\x14\n\x0cpriced_depth\x18! \x01(\r\x12\x17\n\x0f\x61ttention_share\x18\" \x01(\x01\x12\x15\n\rreserve_bytes\x18\x13 \x01(\x04\x12\x11\n\tkv_tokens\x18\x16 \x01(\x04\x12\x13\n\x0bkv_resident\x18\x17 \x01(\r\x12\x18\n\x10\x64isk_cache_bytes\x18\x18 \x01(\x04\x12\x0e\n\x06run_id\x18\x19 \x01(\t\x12\x15\n\rkeeps_on_disk\x18\x1a \x01(\x08\x12\x12\n\nneighbours\x18\x1b \x03(\t\x12\x16\n\tram_bytes\x18\x1d \x01(\x04H\x01\x88\x01\x01\x12\x0e\n\x06mmproj\x18\x1e \x01(\t\x12\x18\n\x10image_max_tokens\x18\x1f \x01(\r\x12\x17\n\x0f\x65ncodes_on_card\x18  \x01(\x08\x42\x0c\n\n_pcie_fracB\x0c\n\n_ram_bytes\"\x9e\x02\n\nStageEvent\x12(\n\x06loaded\x18\x01 \x01(\x0b\x32\x16.evener.v1.StageLoadedH\x00\x12)\n\x07reports\x18\x02 \x01(\x0b\x32\x16.evener.v1.StepReportsH\x00\x12+\n\x07routing\x18\x03 \x01(\x0b\x32\x18.evener.v1.RoutingCountsH\x00\x12+\n\x07leaving\x18\x04 \x01(\x0b\x32\x18.evener.v1.WorkerLeavingH\x00\x12\x13\n\tlink_lost\x18\x05 \x01(\tH\x00\x12/\n\x06stored\x18\x06 \x01(\x0b\x32\x1d.evener.v1.StoredConversationH\x00\x12\x12\n\x08progress\x18\x07 \x01(\tH\x00\x42\x07\n\x05\x65vent\"i\n\x12StoredConversation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x11\n\tsnapshots\x18\x03 \x03(\r\x12\x0c\n\x04salt\x18\x04 \x01(\t\x12\x14\n\x0cmessage_ends\x18\x05 \x03(\r\"5\n\x0bStepReports\x12&\n\x07reports\x18\x01 \x03(\x0b\x32\x15.evener.v1.StepReport\"\x1f\n\rRoutingCounts\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x01\"\r\n\x0bStageLoaded\"\x0f\n\rWorkerLeaving\"I\n\x0fHandOverRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\x02 \x01(\r\x12\x11\n\tend_layer\x18\x03 \x01(\r\"8\n\tFilePiece\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0f\n\x07is_last\x18\x03 \x01(\x08\"A\n\x0cImageRequest\x12\x13\n\x0bpipeline_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\"B\n\x0bImageLayout\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12#\n\x05parts\x18\x02 \x03(\x0b\x32\x14.evener.v1.ImagePart\"S\n\tImagePart\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\r\n\x05lines\x18\x02 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x03 \x01(\r\x12\x18\n\x10is_bidirectional\x18\x04 \x01(\x08\"\x1f\n\x0f\x45mbeddingsPiece\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x0e\n\x0c\x46\x65\x65\x64Response\"\x12\n\x10LocalFeedRequest\"1\n\x0eLocalFeedOffer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0c\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x32\x85\x05\n\x06Worker\x12\x37\n\x04Join\x12\x16.evener.v1.JoinRequest\x1a\x17.evener.v1.JoinResponse\x12\x43\n\x08\x44\x65scribe\x12\x1a.evener.v1.DescribeRequest\x1a\x1b.evener.v1.DescribeResponse\x12\x43\n\x08ProbeHop\x12\x1a.evener.v1.ProbeHopRequest\x1a\x1b.evener.v1.ProbeHopResponse\x12\x37\n\x04\x45\x63ho\x12\x16.evener.v1.EchoRequest\x1a\x17.evener.v1.EchoResponse\x12\x39\n\x08RunStage\x12\x14.evener.v1.StageSpec\x1a\x15.evener.v1.StageEvent0\x01\x12\x33\n\x04\x46\x65\x65\x64\x12\x10.evener.v1.Frame\x1a\x17.evener.v1.FeedResponse(\x01\x12\x45\n\tLocalFeed\x12\x1b.evener.v1.LocalFeedRequest\x1a\x19.evener.v1.LocalFeedOffer0\x01\x12\x42\n\x0cReadHandOver\x12\x1a.evener.v1.HandOverRequest\x1a\x14.evener.v1.FilePiece0\x01\x12>\n\x0bLayOutImage\x12\x17.evener.v1.ImageRequest\x1a\x16.evener.v1.ImageLayout\x12\x44\n\x0b\x45ncodeImage\x12\x17.evener.v1.ImageRequest\x1a\x1a.evener.v1.EmbeddingsPiece0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,37 +52,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ECHORESPONSE']._serialized_start=577
   _globals['_ECHORESPONSE']._serialized_end=591
   _globals['_STAGESPEC']._serialized_start=594
-  _globals['_STAGESPEC']._serialized_end=1257
-  _globals['_STAGEEVENT']._serialized_start=1260
-  _globals['_STAGEEVENT']._serialized_end=1546
-  _globals['_STOREDCONVERSATION']._serialized_start=1548
-  _globals['_STOREDCONVERSATION']._serialized_end=1653
-  _globals['_STEPREPORTS']._serialized_start=1655
-  _globals['_STEPREPORTS']._serialized_end=1708
-  _globals['_ROUTINGCOUNTS']._serialized_start=1710
-  _globals['_ROUTINGCOUNTS']._serialized_end=1741
-  _globals['_STAGELOADED']._serialized_start=1743
-  _globals['_STAGELOADED']._serialized_end=1756
-  _globals['_WORKERLEAVING']._serialized_start=1758
-  _globals['_WORKERLEAVING']._serialized_end=1773
-  _globals['_HANDOVERREQUEST']._serialized_start=1775
-  _globals['_HANDOVERREQUEST']._serialized_end=1848
-  _globals['_FILEPIECE']._serialized_start=1850
-  _globals['_FILEPIECE']._serialized_end=1906
-  _globals['_IMAGEREQUEST']._serialized_start=1908
-  _globals['_IMAGEREQUEST']._serialized_end=1973
-  _globals['_IMAGELAYOUT']._serialized_start=1975
-  _globals['_IMAGELAYOUT']._serialized_end=2041
-  _globals['_IMAGEPART']._serialized_start=2043
-  _globals['_IMAGEPART']._serialized_end=2126
-  _globals['_EMBEDDINGSPIECE']._serialized_start=2128
-  _globals['_EMBEDDINGSPIECE']._serialized_end=2159
-  _globals['_FEEDRESPONSE']._serialized_start=2161
-  _globals['_FEEDRESPONSE']._serialized_end=2175
-  _globals['_LOCALFEEDREQUEST']._serialized_start=2177
-  _globals['_LOCALFEEDREQUEST']._serialized_end=2195
-  _globals['_LOCALFEEDOFFER']._serialized_start=2197
-  _globals['_LOCALFEEDOFFER']._serialized_end=2246
-  _globals['_WORKER']._serialized_start=2249
-  _globals['_WORKER']._serialized_end=2894
+  _globals['_STAGESPEC']._serialized_end=1304
+  _globals['_STAGEEVENT']._serialized_start=1307
+  _globals['_STAGEEVENT']._serialized_end=1593
+  _globals['_STOREDCONVERSATION']._serialized_start=1595
+  _globals['_STOREDCONVERSATION']._serialized_end=1700
+  _globals['_STEPREPORTS']._serialized_start=1702
+  _globals['_STEPREPORTS']._serialized_end=1755
+  _globals['_ROUTINGCOUNTS']._serialized_start=1757
+  _globals['_ROUTINGCOUNTS']._serialized_end=1788
+  _globals['_STAGELOADED']._serialized_start=1790
+  _globals['_STAGELOADED']._serialized_end=1803
+  _globals['_WORKERLEAVING']._serialized_start=1805
+  _globals['_WORKERLEAVING']._serialized_end=1820
+  _globals['_HANDOVERREQUEST']._serialized_start=1822
+  _globals['_HANDOVERREQUEST']._serialized_end=1895
+  _globals['_FILEPIECE']._serialized_start=1897
+  _globals['_FILEPIECE']._serialized_end=1953
+  _globals['_IMAGEREQUEST']._serialized_start=1955
+  _globals['_IMAGEREQUEST']._serialized_end=2020
+  _globals['_IMAGELAYOUT']._serialized_start=2022
+  _globals['_IMAGELAYOUT']._serialized_end=2088
+  _globals['_IMAGEPART']._serialized_start=2090
+  _globals['_IMAGEPART']._serialized_end=2173
+  _globals['_EMBEDDINGSPIECE']._serialized_start=2175
+  _globals['_EMBEDDINGSPIECE']._serialized_end=2206
+  _globals['_FEEDRESPONSE']._serialized_start=2208
+  _globals['_FEEDRESPONSE']._serialized_end=2222
+  _globals['_LOCALFEEDREQUEST']._serialized_start=2224
+  _globals['_LOCALFEEDREQUEST']._serialized_end=2242
+  _globals['_LOCALFEEDOFFER']._serialized_start=2244
+  _globals['_LOCALFEEDOFFER']._serialized_end=2293
+  _globals['_WORKER']._serialized_start=2296
+  _globals['_WORKER']._serialized_end=2941
 # @@protoc_insertion_point(module_scope)

@@ -78,7 +78,7 @@ class EchoResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class StageSpec(_message.Message):
-    __slots__ = ("pipeline_id", "model", "quantize", "first_layer", "end_layer", "slots", "context", "kv", "next_worker", "overtake_share", "chunk", "cache_bytes", "pcie_frac", "routing_counts", "yarn_factor", "spec", "draft_cost", "first_worker", "draft", "draft_layer_cost", "reserve_bytes", "kv_tokens", "kv_resident", "disk_cache_bytes", "run_id", "keeps_on_disk", "neighbours", "ram_bytes", "mmproj", "image_max_tokens", "encodes_on_card")
+    __slots__ = ("pipeline_id", "model", "quantize", "first_layer", "end_layer", "slots", "context", "kv", "next_worker", "overtake_share", "chunk", "cache_bytes", "pcie_frac", "routing_counts", "yarn_factor", "spec", "draft_cost", "first_worker", "draft", "draft_layer_cost", "priced_depth", "attention_share", "reserve_bytes", "kv_tokens", "kv_resident", "disk_cache_bytes", "run_id", "keeps_on_disk", "neighbours", "ram_bytes", "mmproj", "image_max_tokens", "encodes_on_card")
     PIPELINE_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,8 @@ class StageSpec(_message.Message):
     FIRST_WORKER_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     DRAFT_LAYER_COST_FIELD_NUMBER: _ClassVar[int]
+    PRICED_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_SHARE_FIELD_NUMBER: _ClassVar[int]
     RESERVE_BYTES_FIELD_NUMBER: _ClassVar[int]
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_RESIDENT_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +132,8 @@ class StageSpec(_message.Message):
     first_worker: str
     draft: str
     draft_layer_cost: float
+    priced_depth: int
+    attention_share: float
     reserve_bytes: int
     kv_tokens: int
     kv_resident: int
@@ -141,7 +145,7 @@ class StageSpec(_message.Message):
     mmproj: str
     image_max_tokens: int
     encodes_on_card: bool
-    def __init__(self, pipeline_id: _Optional[str] = ..., model: _Optional[str] = ..., quantize: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., next_worker: _Optional[str] = ..., overtake_share: _Optional[float] = ..., chunk: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., routing_counts: _Optional[_Iterable[float]] = ..., yarn_factor: _Optional[float] = ..., spec: _Optional[int] = ..., draft_cost: _Optional[float] = ..., first_worker: _Optional[str] = ..., draft: _Optional[str] = ..., draft_layer_cost: _Optional[float] = ..., reserve_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ..., disk_cache_bytes: _Optional[int] = ..., run_id: _Optional[str] = ..., keeps_on_disk: bool = ..., neighbours: _Optional[_Iterable[str]] = ..., ram_bytes: _Optional[int] = ..., mmproj: _Optional[str] = ..., image_max_tokens: _Optional[int] = ..., encodes_on_card: bool = ...) -> None: ...
+    def __init__(self, pipeline_id: _Optional[str] = ..., model: _Optional[str] = ..., quantize: _Optional[str] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., slots: _Optional[int] = ..., context: _Optional[int] = ..., kv: _Optional[str] = ..., next_worker: _Optional[str] = ..., overtake_share: _Optional[float] = ..., chunk: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., pcie_frac: _Optional[float] = ..., routing_counts: _Optional[_Iterable[float]] = ..., yarn_factor: _Optional[float] = ..., spec: _Optional[int] = ..., draft_cost: _Optional[float] = ..., first_worker: _Optional[str] = ..., draft: _Optional[str] = ..., draft_layer_cost: _Optional[float] = ..., priced_depth: _Optional[int] = ..., attention_share: _Optional[float] = ..., reserve_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., kv_resident: _Optional[int] = ..., disk_cache_bytes: _Optional[int] = ..., run_id: _Optional[str] = ..., keeps_on_disk: bool = ..., neighbours: _Optional[_Iterable[str]] = ..., ram_bytes: _Optional[int] = ..., mmproj: _Optional[str] = ..., image_max_tokens: _Optional[int] = ..., encodes_on_card: bool = ...) -> None: ...
 
 class StageEvent(_message.Message):
     __slots__ = ("loaded", "reports", "routing", "leaving", "link_lost", "stored", "progress")

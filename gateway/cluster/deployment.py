@@ -210,6 +210,8 @@ class Deployment:
             draft=settings.draft if self._plan.draft_layer_cost and not next_worker else "",
             draft_layer_cost=self._plan.draft_layer_cost,
             draft_cost=self._plan.draft_cost,
+            priced_depth=self.ranking.prompt_tokens,
+            attention_share=self._plan.attention_share,
             reserve_bytes=int(settings.options.reserved_gib(stage.device) * GIB),
             first_worker=str(self.cluster_plan.workers[0]),
             kv_tokens=self.ranking.kv_tokens,

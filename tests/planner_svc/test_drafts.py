@@ -9,6 +9,7 @@ from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2
 from planner_svc.drafts import DraftCosts
 from testbed.machines import BIG, ranked, rig
+from worker_svc.drafting.policy import DraftPolicy
 
 LAYER = BIG.layers[-1]
 DRAFTING = dataclasses.replace(BIG, draft_layer=LAYER)
@@ -30,6 +31,18 @@ def test_the_speed_up_is_that_of_the_best_depth_and_never_a_loss():
     assert DraftCosts(0.2, 0.1).speed_up(1) == pytest.approx(1.68 / 1.3)
     assert DraftCosts(0.2, 0.1).speed_up(16) == pytest.approx((1.68 + 0.68**2) / 1.6)
     assert DraftCosts(0.6, 0.2).speed_up(4) == 1
+
+
+def test_a_worker_derives_from_a_deep_plan_the_costs_that_a_shallow_plan_has():
+    shape = require_preset("glm-4.5-air:Q4_K_M", with_draft=True)
+    deep, shallow = (
+        ranked(ROOMY, shape, spec=4, context=65536, slots=1, prompt_tokens=tokens).plans[0]
+        for tokens in (60000, 500)
+    )
+    policy = DraftPolicy(4, deep.draft_cost, deep.draft_layer_cost, 60000, deep.attention_share)
+    assert deep.draft_cost > 1.3 * shallow.draft_cost
+    assert policy.at_depth(500).token_cost == pytest.approx(shallow.draft_cost, rel=0.02)
+    assert policy.at_depth(500).layer_cost == pytest.approx(shallow.draft_layer_cost, rel=0.02)
 
 
 def test_auto_takes_a_draft_layer_that_pays_and_leaves_one_that_crowds_out_the_experts():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from evener.planning.drafts import draft_widths
+from evener.planning.drafts import cost_without_attention, draft_widths
 
 _MIN_SPEED_UP = 1.05  # since costs are only predicted
 
@@ -28,6 +28,19 @@ class DraftPolicy:
     max_drafts: int  # in a step
     token_cost: float  # of each token beyond a step's first
     layer_cost: float  # of a pass through the draft layer and its head
+    priced_depth: int = 0  # the conversation's length at which the costs hold
+    attention_share: float = 0.0  # of a step at that depth
+
+    def at_depth(self, tokens: float) -> "DraftPolicy":
+        """Return the policy for conversations of this length, in which attention may take less.
+
+        The costs do not rise beyond the priced depth, since windows and sparse attention cap them.
+        """
+        if tokens >= self.priced_depth:
+            return self
+        saved = self.attention_share * (1 - tokens / self.priced_depth)
+        token_cost = cost_without_attention(self.token_cost, saved)
+        return DraftPolicy(self.max_drafts, token_cost, self.layer_cost / (1 - saved))
 
     def choose(self, rows: Sequence[Acceptances], limits: Sequence[int]) -> Layout:
         """Return the fastest layout in which no row has more drafts than its limit."""

@@ -58,17 +58,18 @@ class Proposer:
         replies = list(map(self._follow, step.rows, by_row))
         limits = list(map(self._limit, step.rows, by_row))
         drafts = [self._look_up(*each) for each in zip(step.rows, replies, strict=True)]
-        layout = self._choose(drafts, limits)
+        policy = self._policy.at_depth(sum(row.position for row in step.rows) / len(step.rows))
+        layout = _choose(policy, drafts, limits)
         if not any(reply.has_drafted for reply in replies):
             layout = _once_proven(layout, replies)
         if self._mtp and states is not None:
-            self._ask_layer(self._mtp, step, by_row, states, min(limits), layout.speed_up)
+            self._ask_layer(self._mtp, policy, step, by_row, states, min(limits), layout.speed_up)
         if replies[0].layer_drafts:
             drafts = [
                 max(_before_stop(reply.layer_drafts, row), own, key=_expected_tokens)
                 for row, reply, own in zip(step.rows, replies, drafts, strict=True)
             ]
-            layout = self._choose(drafts, limits)
+            layout = _choose(policy, drafts, limits)
         for reply, depth in zip(replies, layout.depths, strict=True):
             reply.has_drafted |= depth > 0
         return list(map(_padded, drafts, layout.depths))
@@ -102,12 +103,10 @@ class Proposer:
     def _look_up(self, row: Row, reply: _Reply) -> list[DraftToken]:
         return _before_stop(reply.lookup.propose(self._policy.max_drafts), row)
 
-    def _choose(self, drafts: Sequence[Sequence[DraftToken]], limits: Sequence[int]) -> Layout:
-        return self._policy.choose(list(map(_acceptances, drafts)), limits)
-
     def _ask_layer(
         self,
         mtp: MtpDrafter,
+        policy: DraftPolicy,
         step: Step,
         by_row: Sequence[RowSamples],
         states: Floats,
@@ -120,7 +119,7 @@ class Proposer:
 
         def wants_pass() -> bool:
             acceptances = [_acceptances(reply.layer_drafts) for reply in replies]
-            return self._policy.wants_pass(acceptances, rates, limit, rival)
+            return policy.wants_pass(acceptances, rates, limit, rival)
 
         def pick(rows: list[Candidates]) -> list[int] | None:
             if not all(len(candidates.tokens) for candidates in rows):
@@ -152,6 +151,12 @@ class Proposer:
         bucket = min(int(probability * buckets), buckets - 1)
         acceptance = reply.layer_rates[bucket] * (earlier[-1].acceptance if earlier else 1)
         return DraftToken(token, acceptance, bucket)
+
+
+def _choose(
+    policy: DraftPolicy, drafts: Sequence[Sequence[DraftToken]], limits: Sequence[int]
+) -> Layout:
+    return policy.choose(list(map(_acceptances, drafts)), limits)
 
 
 def _once_proven(layout: Layout, replies: Sequence[_Reply]) -> Layout:

@@ -90,7 +90,9 @@ def load_layers(
     limits = StepLimits(
         spec.slots, spec.context, spec.chunk, config.vocabulary, spec.spec, width, spec.pool
     )
-    drafts = DraftPolicy(spec.spec, spec.draft_cost, spec.draft_layer_cost)
+    drafts = DraftPolicy(
+        spec.spec, spec.draft_cost, spec.draft_layer_cost, spec.priced_depth, spec.attention_share
+    )
     mtp = MtpDrafter(draft, backends[1]) if draft else None
     return ModelRunner(model, backends[0], limits, meter, drafts, mtp, disk)
 

@@ -14,12 +14,12 @@ from worker_svc.kv.token_history import TokenHistory
 COST = 0.6  # of a drafted token, as on a CPU
 
 
-def widths(prompt, reply, cost=COST):
+def widths(prompt, reply, cost=COST, **priced_at):
     """Return the number of drafts in each step, if the model's reply is `reply`."""
     text = prompt + reply
     history = TokenHistory(1, len(text), 2002)
     history.append(Row(0, 0, text))
-    proposer = Proposer(history, DraftPolicy(4, cost, 0), None)
+    proposer = Proposer(history, DraftPolicy(4, cost, 0, **priced_at), None)
     position = len(prompt) - 1
     drafts = ()
     result = []
@@ -55,6 +55,12 @@ def test_the_first_guess_follows_the_latest_of_the_longest_matches(tokens):
     ]
     guesses = LookupDrafter(array("I", tokens)).propose(1)
     assert [guess.token for guess in guesses] == ([tokens[max(matches)[1]]] if matches else [])
+
+
+def test_a_short_copy_is_drafted_although_drafts_would_not_pay_at_the_priced_depth():
+    text = words(300, 1)
+    assert set(widths(text, text, 0.95, priced_depth=16384, attention_share=0.9)[-50:]) == {4}
+    assert not any(widths(text, text, 0.95, priced_depth=300, attention_share=0.9))
 
 
 def test_a_rewrite_with_edits_is_found_far_back_in_a_long_prompt():
