@@ -34,14 +34,14 @@ class DraftCosts(NamedTuple):
     attention: float = 0.0  # reading the KV cache, which each draft token does again
 
     def speed_up(self, max_drafts: int) -> float:
-        """Return the draft layer's speed-up at its best width, or 1 if a worker would back off."""
+        """Return the draft layer's speed-up with the best number of drafts, which may be none."""
         tokens = np.cumsum(LAYER_ACCEPTANCE ** np.arange(max_drafts + 1))
         widths = np.array([0, *draft_widths(max_drafts)])
         return float((tokens[widths] / (1 + widths * (self.token + self.layer))).max())
 
 
 def draft_costs(problem: Problem, placement: Placement) -> DraftCosts:
-    """Price a draft token as one more row of a step, which only the physical model can do."""
+    """Price a draft token as one more token in a decode step, and a pass of the draft layer."""
     if not (spec := problem.options.spec):
         return DraftCosts()
     stages = [(problem.devices[at], np.array(a), np.array(b)) for at, a, b in placement.stages()]

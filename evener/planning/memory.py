@@ -81,8 +81,8 @@ def stage_memory(
 ) -> StageMemory:
     """Return what a worker allocates for these layers, with a full KV pool and a chunk.
 
-    `kv_resident` is for a card, whose own bytes these then are. Without `prefills`, the chunk is a
-    decode step.
+    The sizes are those of the flags of the same names. With `kv_resident`, the result counts only
+    what stays on the card. Without `prefills`, the chunk is a decode step.
     """
     first = np.array(layers.start)
     end = np.array(layers.stop)
@@ -105,7 +105,11 @@ def memory_by_use(
     kv_resident: int = 0,
     prefills: bool = True,
 ) -> Uses[Floats]:
-    """Return `stage_memory` for many stages at once, by broadcasting `first` and `end`."""
+    """Return a worker's memory by use, with all experts, for each range `first` up to `end`.
+
+    The two arrays broadcast. The sizes are those of the flags of the same names. With
+    `kv_resident`, only what stays on the card counts. Without `prefills`, `chunk` is a decode step.
+    """
     is_last = end == len(shape.layers)
     capacity = kv_capacity(context)
     dense = layer_sum((layer.dense_bytes for layer in shape.layers), first, end)
@@ -170,19 +174,22 @@ def buffer_bytes(
     kv_resident: int = 0,
     tile: int = TILE_TOKENS,
 ) -> int:
-    """Return what a stage needs to run this many tokens, in conversations of `kv_tokens`."""
+    """Return the working memory for a step of `tokens`, in conversations of up to `kv_tokens`.
+
+    The step passes each layer in graphs of at most `tile` tokens.
+    """
     is_kv_on_host = bool(resident_tokens(kv_tokens, kv_resident))
     workspace = workspace_bytes(shape, min(tokens, tile), kv_tokens, kv, is_kv_on_host)
     return workspace + residual_bytes(shape, tokens) + routed_bytes(shape, min(tokens, TILE_TOKENS))
 
 
 def residual_bytes(shape: ModelShape, tokens: int) -> int:
-    """Return the size of a chunk's residual stream, with that of a prefill which overtakes it."""
+    """Return the size of a chunk's residual stream, and of another's that interrupts it."""
     return (tokens + min(tokens, MAX_OVERTAKING_TOKENS)) * hand_off_bytes_per_token(shape)
 
 
 def routed_bytes(shape: ModelShape, tokens: int) -> int:
-    """Return the size of the experts' inputs, ids and outputs, where the host routes a layer."""
+    """Return the size of the experts' inputs, ids and outputs, for a layer of so many tokens."""
     return tokens * (shape.hidden + shape.top_k * (1 + shape.hidden)) * _F32_BYTES
 
 
@@ -223,7 +230,7 @@ def card_workspace_bytes(
     context: int = 0,
     kv: KvFormat = "f16",
 ) -> Floats:
-    """Return what a worker takes of a real card for this model, beyond the fixed runtime."""
+    """Return the scratch memory that decode takes on a real card, beyond the fixed runtime."""
     expert = max(layer.expert_bytes for layer in shape.layers)
     beyond_fetch_buffer = max(0, expert - FETCH_BUFFER_BYTES)
     # Decode keeps each layer's residual stream and shared expert across its graph break.
@@ -269,7 +276,7 @@ def resident_tokens(context: int, kv_resident: int) -> int:
 
 
 def min_resident_tokens(shape: ModelShape, spec: int) -> int:
-    """Return the smallest --kv-resident that holds the picks of every token in a step.
+    """Return the smallest --kv-resident that holds the keys that a step's tokens may attend to.
 
     A pass through the draft layer has up to 2 x `spec` drafts.
     """
@@ -298,9 +305,9 @@ def check_kv_resident(shape: ModelShape, kv_resident: int, spec: int) -> None:
 
 
 def window_rows(window: int, capacity: int, spec: int) -> int:
-    """Return the rows of a sliding window's ring buffer.
+    """Return the rows of a sliding window's ring buffer, in a cache of at most `capacity`.
 
-    It has room for drafts too, which must not overwrite what their rejection brings back.
+    It has room for `spec` drafts too, since rejecting them brings older rows back into the window.
     """
     return min(capacity, kv_capacity(window + spec))
 
@@ -342,6 +349,7 @@ def snapshot_bytes(shape: ModelShape, context: int, kv: KvFormat, spec: int) -> 
 
 
 def hand_off_bytes_per_token(shape: ModelShape) -> int:
+    """Return the size of the activations that one stage passes to the next for a token."""
     return (shape.hidden * shape.residual_streams + shape.carried_width) * _F32_BYTES
 
 
@@ -364,7 +372,7 @@ def _converted_bytes(layers: Iterable[LayerShape], kv_tokens: int, kv: KvFormat)
 def _window_bytes(layer: LayerShape, tokens: int) -> int:
     """Return a prefill's scratch memory in a layer with a sliding window.
 
-    It lines the window's keys and values up with its own, and masks each early tile.
+    The layer joins the window's keys and values to the chunk's own, and masks the early queries.
     """
     columns = kv_capacity(layer.window) + KV_PADDING
     mask_cells = min(tokens, columns + KV_PADDING) * columns
@@ -372,9 +380,9 @@ def _window_bytes(layer: LayerShape, tokens: int) -> int:
 
 
 def _compressed_bytes(layer: LayerShape, tokens: int, kv_tokens: int, kv: KvFormat) -> int:
-    """Return a prefill's scratch memory in a layer with compressed rows.
+    """Return a prefill's scratch memory in a layer with a compressed KV cache.
 
-    It copies those rows behind the window, and scores and masks them in tiles.
+    The layer copies the compressed rows beside its window's keys, and scores and masks them.
     """
     rows = kv_capacity(kv_tokens // layer.compression) + kv_capacity(layer.window) + KV_PADDING
     cells = _max_mask_cells(tokens, rows)
@@ -384,9 +392,9 @@ def _compressed_bytes(layer: LayerShape, tokens: int, kv_tokens: int, kv: KvForm
 
 
 def _compressed_decode_bytes(layer: LayerShape, tokens: int, context: int) -> int:
-    """Return a decode step's scratch memory in a layer with compressed rows.
+    """Return a decode step's scratch memory in a layer with a compressed KV cache.
 
-    It scores every row, or else pads all of them and copies them behind the window.
+    The layer scores every compressed row to pick some, or else copies all beside its window's keys.
     """
     rows = kv_capacity(context // layer.compression + 1)
     if layer.picked_rows:
@@ -395,6 +403,7 @@ def _compressed_decode_bytes(layer: LayerShape, tokens: int, context: int) -> in
 
 
 def _token_bytes(shape: ModelShape, layer: LayerShape, kv: KvFormat) -> int:
+    """Return the size of one token's keys, values and indexer keys in this layer."""
     return _row_bytes(shape, layer, kv) + layer.index_bytes_per_token
 
 

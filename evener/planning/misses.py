@@ -12,5 +12,8 @@ def balanced_pcie_frac(link_gbps: float, cpu_gbps: float) -> float:
 
 
 def link_miss_count(misses: int, balanced_frac: float) -> int:
-    """Return how many whole experts the link should take, for both paths to finish soonest."""
+    """Return how many missed experts the link should take, for it and the CPU to end soonest.
+
+    `balanced_frac` is the link's share if experts could be divided.
+    """
     return min(misses, int((misses + 1) * balanced_frac))

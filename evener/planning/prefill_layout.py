@@ -91,11 +91,12 @@ def is_staged(tokens: float, experts: int, top_k: int) -> bool:
 
 
 def max_unstaged_tokens(experts: int, top_k: int) -> int:
+    """Return the most tokens for which a prefill copies only the experts that it chose."""
     return (STAGED_TOKENS_PER_EXPERT * experts - 1) // max(top_k, 1)
 
 
 def _tile_sizes(shape: ModelShape, chunk: int) -> list[int]:
-    """Return the sizes worth trying, largest first."""
+    """Return the numbers of tokens worth trying for one prefill graph, largest first."""
     experts = max(layer.experts for layer in shape.layers)
     ample_tokens = _AMPLE_TOKENS_PER_EXPERT * experts / max(shape.top_k, 1)
     sizes = [min(chunk, TILE_TOKENS)]

@@ -16,7 +16,7 @@ _RANKS = (np.arange(64) + 0.5) / 64  # of a layer's experts, from the most used 
 
 
 def plain_layers(shape: ModelShape, layer: LayerShape) -> float:
-    """Return the layer's fixed cost, as a multiple of that of a plain layer."""
+    """Return the layer's launch cost, as a multiple of one with only attention and experts."""
     recurrence = _RECURRENT_KERNELS if layer.state_bytes else 0
     return 1 + recurrence + _KERNELS_PER_EXTRA_STREAM * (shape.residual_streams - 1)
 
@@ -29,7 +29,7 @@ def expert_flops(shape: ModelShape) -> int:
 def attended_keys(shape: ModelShape, layer: LayerShape, depth: float, queries: float = 1) -> float:
     """Return how many keys a token reads after `depth` others.
 
-    Under sparse attention it reads the picks of all the `queries` that its kernel takes at once.
+    A sparse kernel that takes several `queries` at once reads the union of the keys they selected.
     """
     if not layer.kv_width:
         return 0
@@ -56,6 +56,7 @@ def kv_read_bytes(
 
 
 def _scored_rows(layer: LayerShape, depth: float) -> float:
+    """Return how many compressed KV rows the layer's indexer scores after `depth` tokens."""
     return depth / layer.compression if layer.compression else 0
 
 

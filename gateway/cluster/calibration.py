@@ -35,7 +35,10 @@ class PlanReviewer:
         measured_request: Callable[[], PlanRequest],
         on_advice: Callable[[Ranking], None] | None,
     ) -> None:
-        """`on_advice` gets each ranking that is advised. Without it, nothing is reviewed."""
+        """Review the ranking `in_force`. `measured_request` gives its request with new timings.
+
+        `on_advice` gets each ranking that is advised. Without it, timings are only saved.
+        """
         self.advice = ""
         self._settings = settings
         self._in_force = in_force
@@ -116,6 +119,7 @@ class Consensus:
         self._agreeing = 0
 
     def add(self, advice: str) -> str:
+        """Return a review's advice if enough reviews in a row have had some, and else nothing."""
         self._agreeing = self._agreeing + 1 if advice else 0
         return advice if self._agreeing >= AGREEING_REVIEWS else ""
 

@@ -74,6 +74,7 @@ class ProfileStore:
         return Profile(tuple(timings), self.routing_counts(range(len(self._starts) - 1)))
 
     def routing_counts(self, layers: range) -> tuple[float, ...]:
+        """Return how often each expert of these layers was used, or nothing if that is unknown."""
         counts = self._counts[self._starts[layers.start] : self._starts[layers.stop]]
         return tuple(counts.tolist()) if counts.any() else ()
 
@@ -153,6 +154,7 @@ def _checksum(body: object) -> int:
 
 
 def _identities(inventory: Inventory) -> dict[str, str]:
+    """Return the lasting name of each of the inventory's devices, by its id."""
     return {d.id: _identity(host.name, d) for host in inventory.hosts for d in host.devices}
 
 

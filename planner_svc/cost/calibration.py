@@ -92,12 +92,12 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
 
 
 def _less_kv(compute_ms: float, parts: dict[str, Floats]) -> float:
-    """Take the copies of --kv-resident out of a stage's measured time."""
+    """Return a stage's measured time without the predicted copies of --kv-resident in `parts`."""
     return max(compute_ms - float(parts["KV"]), _NEGLIGIBLE * compute_ms)
 
 
 def _factor(measured_ms: float, predicted_ms: float, step: MeanStep) -> float:
-    """Return measured over predicted time, with both raised to a floor that hides noise."""
+    """Return measured over predicted time. Both count as at least 5% of the step's compute."""
     floor_ms = _NEGLIGIBLE * step.compute_ms
     return max(measured_ms, floor_ms) / max(predicted_ms, floor_ms)
 

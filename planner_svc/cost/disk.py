@@ -42,7 +42,10 @@ def chunk_reads(
     tokens: float,
     streamed_bytes: Floats,
 ) -> ChunkReads:
-    """`streamed_bytes` are those that the chunk sends to a card."""
+    """Return the disk's time in a prefill chunk of `tokens`, for the weights that RAM lacks.
+
+    `held` says where the stage's weights are, and the chunk sends `streamed_bytes` to a card.
+    """
     gbps = device.host.disk_gbps
     none = np.zeros(())
     if not engine_rules(problem).has_tiers:
@@ -95,7 +98,10 @@ def disk_rate(problem: Problem, share: Floats) -> Floats:
 
 
 def _on_disk(problem: Problem, device: ResolvedDevice, held: Residency) -> _OnDisk:
-    """Return the shares on disk. A CPU stage gives up experts first, and dense weights last."""
+    """Return the shares of a stage's experts and dense weights that RAM leaves on disk.
+
+    A CPU stage gives up experts first, and dense weights last.
+    """
     if not (device.is_cpu and held.disk_share.any()):
         return _OnDisk(held.disk_share * (1 - held.cached_share), np.zeros(()))
     experts = held.all_expert_bytes

@@ -82,6 +82,10 @@ def decode_time(
     rows: int = 1,
     link_scale: float = 1.0,
 ) -> TimeByCause:
+    """Return a stage's time for each token that a slot gains, with `rows` slots decoding.
+
+    A `link_scale` above 1 inflates the misses, so that the search keeps them off a slow link.
+    """
     rows, tokens = engine_rules(problem).decode_window(problem, rows)
     parts = _step_parts(problem, device, first, end, rows, link_scale)
     parts = {cause: ms / tokens for cause, ms in parts.items()}
@@ -89,6 +93,7 @@ def decode_time(
 
 
 def hop_ms(problem: Problem, source: ResolvedHost, target: ResolvedHost, tokens: float) -> float:
+    """Return the network's time to pass the activations of so many tokens between two hosts."""
     gbps = min(source.network_gbps, target.network_gbps)
     delay_ms = max(source.network_delay_ms, target.network_delay_ms)
     return delay_ms + tokens * hand_off_bytes_per_token(problem.shape) / gbps / 1e6
@@ -133,7 +138,10 @@ def _tiled_compute(
 def _step_parts(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, rows: int, link_scale: float
 ) -> dict[str, Floats]:
-    """Return the time of a decode step of `rows` tokens, by cause."""
+    """Return the time of a decode step of `rows` tokens, by cause.
+
+    A `link_scale` above 1 inflates the misses, so that the search keeps them off a slow link.
+    """
     engine = engine_rules(problem)
     work = step_work(problem, first, end, rows)
     speeds = engine.speeds(problem, device)
@@ -182,6 +190,7 @@ def _step_parts(
 
 
 def _compute_ms(work: Work, speeds: Speeds) -> Floats:
+    """Return the time of the work's arithmetic and memory reads, which are taken to add up."""
     return (
         duration_ms(work.flops, speeds.prompt_gflops)
         + duration_ms(work.attention_flops, speeds.attention_gflops)

@@ -26,6 +26,7 @@ RANK_EXPONENT = -1.2  # the r-th hottest (layer, expert) pair is routed to in pr
 
 
 def prefill_modes(problem: Problem) -> list[PrefillMode]:
+    """Return modes in which each token of the prompt costs the slowest stage's time."""
     return [
         PrefillMode(chunk, sum_weight=0, max_weight=problem.prompt_tokens)
         for chunk in problem.chunks
@@ -35,6 +36,7 @@ def prefill_modes(problem: Problem) -> list[PrefillMode]:
 def prefill_time(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, mode: PrefillMode
 ) -> TimeByCause:
+    """Return a stage's time for a token by Strata's rule, or infinity where it does not fit."""
     held = residency(problem, device, first, end, mode.chunk)
     compute = (end - first) * LAYER_MS_SM_GHZ / device.sm_ghz
     missed = (end - first) / problem.layer_count * (1 - hit_rate(problem, held.cached_share))
@@ -51,7 +53,7 @@ def decode_time(
     rows: int = 1,
     link_scale: float = 1.0,
 ) -> TimeByCause:
-    """Return the one cost. The rule knows no batches, and always weights by the stage's link."""
+    """Return a stage's time for a token, which Strata's rule takes to be as in prefill."""
     return prefill_time(problem, device, first, end, prefill_modes(problem)[0])
 
 

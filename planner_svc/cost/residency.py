@@ -81,6 +81,7 @@ def host_kv_bytes(problem: Problem, card: ResolvedDevice) -> float:
 
 
 def conversation_budget(problem: Problem) -> ConversationBudget:
+    """Return the host RAM for snapshots and parked conversations, worked out once a problem."""
     if ConversationBudget not in problem.memo:
         problem.memo[ConversationBudget] = _conversation_budget(problem)
     budget: ConversationBudget = problem.memo[ConversationBudget]
@@ -88,7 +89,10 @@ def conversation_budget(problem: Problem) -> ConversationBudget:
 
 
 def _conversation_budget(problem: Problem) -> ConversationBudget:
-    """Other engines are charged nothing. Where the RAM is unknown, so are the defaults."""
+    """Size snapshots and parked conversations by the RAM that the weights leave a host.
+
+    Other engines get none. An unknown amount of RAM is passed on as 0.
+    """
     options = problem.options
     sizes = ConversationSizes.of(problem.shape, problem.context, options.kv, options.spec)
     if options.engine != "evener":
@@ -112,6 +116,7 @@ def _conversation_budget(problem: Problem) -> ConversationBudget:
 
 @memoised
 def _conversation_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
+    """Return the host RAM that these layers' snapshots and parked conversations may take."""
     budget = conversation_budget(problem)
     return budget.snapshot_bytes(first, end) + budget.parked_bytes(first, end)
 

@@ -39,7 +39,10 @@ class Work:
 def chunk_work(
     problem: Problem, first: Ints, end: Ints, tokens: float, sparse_queries: float
 ) -> Work:
-    """Return the work of a chunk in the middle of the prompt."""
+    """Return the work of a chunk of `tokens` in the middle of the prompt.
+
+    The device's sparse attention takes `sparse_queries` at once, and reads all that they selected.
+    """
     shape = problem.shape
     depth = problem.prompt_tokens / 2
     touched = _touched(problem, tokens)
@@ -87,9 +90,9 @@ def chunk_kv_copies(problem: Problem, first: Ints, end: Ints, tokens: float) -> 
 
 @memoised
 def step_kv_copies(problem: Problem, first: Ints, end: Ints, rows: int) -> Floats:
-    """Return the bytes that a decode step copies under --kv-resident.
+    """Return the bytes that a decode step of `rows` tokens copies under --kv-resident.
 
-    Those are the picks that the card lacks, and each row's own keys and values.
+    Those are the selected keys and values that the card lacks, and each token's own.
     """
     picks = problem.shape.attention_window
     resident = problem.kv_resident
@@ -99,10 +102,12 @@ def step_kv_copies(problem: Problem, first: Ints, end: Ints, rows: int) -> Float
 
 
 def _sparse_row_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
+    """Return the size of a token's keys and values in the stage's sparse-attention layers."""
     return host_kv_bytes_per_token(problem.shape, first, end, problem.options.kv, spec=0)
 
 
 def _decode_depth(problem: Problem) -> float:
+    """Return the conversation's length in the middle of the reply."""
     return min(problem.context, problem.prompt_tokens + problem.options.output_tokens / 2)
 
 

@@ -47,6 +47,7 @@ class CostTables:
         return next(mode for mode, ms in times_ms.items() if ms <= least_ms * (1 + TIE)), least_ms
 
     def prefill_ms(self, placement: Placement) -> float:
+        """Return the time of the whole prompt on this placement, with its best chunk size."""
         return self.best_prefill(placement)[1]
 
 

@@ -55,7 +55,10 @@ def release_earlier_stage(kept: WholeStacks, model: Model) -> None:
 def load_on_card(
     stage: StageParts, card: Gpu, ram_bytes: int, link_gbps: float, kept: WholeStacks
 ) -> list[GgmlBackend]:
-    """Return the back ends of the stage's layers and of any draft layer."""
+    """Return the back ends of the stage's layers and of any draft layer.
+
+    The experts may take `ram_bytes` of the host, where earlier stages left those that are `kept`.
+    """
     spec = stage.spec
     checkpoint = stage.checkpoint
     model = stage.model
@@ -107,13 +110,16 @@ def _tune_garbage_collector() -> None:
 
 
 def _without_cache(budget: ExpertBudget, source: Source) -> ExpertBudget:
-    """Return a budget with the same tile, however slow the link, and with no expert to load."""
+    """Return a budget for warming up: prefill graphs as large as this one's, but no experts."""
     tile, _ = plan_loans(source, budget) if source.layers else (budget.chunk, [])
     return dataclasses.replace(budget, chunk=tile, cache_bytes=0, ram_bytes=0, link_gbps=math.inf)
 
 
 def _warm_up(backend: GgmlBackend, model: Model, spec: StageSpec) -> None:
-    """Run the largest tile as far as the first layer of each kind, and the head with most rows."""
+    """Run the largest graphs once, so that CUDA's own scratch memory grows to its full size.
+
+    Those are a prefill as far as the first layer of each kind, and the head with the most rows.
+    """
 
     def zeros(row: Row, lookback: int) -> TokenIds:
         return np.zeros((len(row.tokens), lookback + 1), np.int64)

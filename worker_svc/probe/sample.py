@@ -40,9 +40,9 @@ class Sample:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, room_bytes: int = 0) -> "Sample":
-        """Take the last layers, since a model's first are often unlike the rest.
+        """Return a sample of the model's last layers, since the first are often unlike the rest.
 
-        `room_bytes` lets it keep more experts, and so a truer number of tokens for each.
+        With `room_bytes` it keeps more experts, so that each gets a truer number of tokens.
         """
         layers = checkpoint.shape.layers
         config = checkpoint.config
@@ -113,6 +113,7 @@ class Timer:
     """A timer gives medians, without the activations' way to the device and back."""
 
     def __init__(self, runner: ModelRunner, use_cores: Callable[[bool], bool]) -> None:
+        """`use_cores` turns a worker's extra threads for decode on or off."""
         self._runner = runner
         self._use_cores = use_cores
         self._rng = np.random.default_rng(0)
@@ -147,9 +148,10 @@ class Timer:
     def _step(
         self, lane: Lane, tokens: int, position: int, pauses: int
     ) -> tuple[list[float], Counter[str]]:
-        """Return the milliseconds up to each of a step's first `pauses`, and the meter's totals.
+        """Run a step of random `tokens` at `position`, until it has paused `pauses` times.
 
-        The step runs straight on the back end, which lets it begin at any depth.
+        A prefill pauses after each layer, and a decode step at its end. Return the milliseconds
+        from each pause to the next, and the meter's totals.
         """
         self._use_cores(lane is Lane.DECODE)
         runner = self._runner
@@ -174,7 +176,11 @@ class Timer:
 def _medians(
     run: Callable[[], list[float]], max_runs: int, milliseconds: Callable[[list[float]], float]
 ) -> list[float]:
-    """Return each figure's low median over two runs or more, as the first compiles kernels."""
+    """Return the low median of each figure that `run` gives, over two to `max_runs` runs.
+
+    `milliseconds` gives a run's time from its figures, and slow runs are repeated less often. The
+    first run compiles kernels, which the low median leaves out.
+    """
     runs = [run(), run()]
     while len(runs) < max_runs and sum(map(milliseconds, runs)) < 1e3 * _MAX_TIMING_S:
         runs.append(run())
@@ -186,7 +192,7 @@ def _weight_bytes(layer: LayerShape) -> int:
 
 
 def _with_experts(checkpoint: Checkpoint, count: int) -> Checkpoint:
-    """Cut each layer down to its first experts, with which every tensor by expert begins."""
+    """Return the checkpoint with only the first `count` experts of each layer."""
     config = checkpoint.config
     shape = checkpoint.shape
     if count == config.experts:
@@ -217,7 +223,10 @@ def _sharing_experts(checkpoint: Checkpoint, layers: range) -> Checkpoint:
 
 
 def _write_token_caches(runner: ModelRunner, tokens: int) -> None:
-    """Write the rows that attention reads, as unwritten pages are all one, which a CPU caches."""
+    """Fill the first `tokens` rows of the KV caches with zeros.
+
+    Unwritten pages all map to one, which a CPU would keep in its cache and so read too fast.
+    """
     for key, spec in runner.model.caches.items():
         if isinstance(spec, TokenCache | IndexCache):
             cache = runner.backend.caches[key]

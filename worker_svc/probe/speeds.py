@@ -109,6 +109,7 @@ def measured_inventory(choice: DeviceChoice, threads: int | None = None) -> Inve
 
 
 def with_speeds(inventory: Inventory, speeds: Speeds) -> Inventory:
+    """Return a worker's inventory with the measured figures in its one device and its host."""
     figures = dataclasses.asdict(speeds)
     of_host = {"memory_gbps": figures.pop("host_gbps"), "disk_gbps": figures.pop("disk_gbps")}
     device = dataclasses.replace(inventory.devices[0], **figures)
@@ -176,7 +177,10 @@ def _dense_speeds(hardware: Hardware) -> _Dense:
 def _sample_speeds(
     hardware: Hardware, sample: Sample, kv: KvFormat, dense: _Dense
 ) -> dict[str, float]:
-    """Time the sample's decode, prefill and misses, and return fields of `Speeds`."""
+    """Time a few layers' decode, prefill and misses, and return fields of `Speeds`.
+
+    `dense` holds the device's figures on plain dense layers.
+    """
     shape = sample.checkpoint.shape
     layers = sample.shapes
     # At this depth, attention outweighs a layer's other arithmetic.
@@ -229,7 +233,7 @@ def _fit_decode(
 def _miss_speeds(
     card: Gpu, sample: Sample, kv: KvFormat, gbps: float, cached_ms: float
 ) -> dict[str, float]:
-    """Time a decode with half the experts cached, for a graph break's cost and the CPU's rate.
+    """Time a decode with half the experts cached, for the CPU's rate and a stop for the host.
 
     `cached_ms` is the same step's time with all of them cached, and `gbps` the card's rate in it.
     """
@@ -254,7 +258,10 @@ def _prefill_speeds(
     depth: int,
     chunks: tuple[int, int],
 ) -> dict[str, float]:
-    """Fit a prefill's figures to a small chunk, a large one, and the large one at a depth."""
+    """Fit the prefill fields of `Speeds` to a small chunk, a large one, and that at `depth`.
+
+    `gbps` is the device's rate of reading weights, and `chunks` are the least and most tokens.
+    """
     few = _FEW_TOKENS
     few_ms = sum(timer.prefill(few, 0, len(layers)))
     chunk = int(np.clip(2 ** round(math.log2(few * _CHUNK_MS / few_ms)), *chunks))

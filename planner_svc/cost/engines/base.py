@@ -108,7 +108,10 @@ class EngineRules:
         return dataclasses.replace(uses, runtime_bytes=np.array(device.runtime_bytes))
 
     def memory(self, problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
-        """Return the part of `card_memory` that is the same on every card."""
+        """Return the memory of the layers from `first` up to `end`, without a card's runtime.
+
+        It includes every expert, and the buffers for `chunk`, or for decode if that is None.
+        """
         shape = problem.shape
         slots = self.slots(problem, first, end)
         is_last = end == problem.layer_count
@@ -144,7 +147,10 @@ class EngineRules:
         chunk: int | None,
         least: Uses[Floats],
     ) -> Uses[Floats]:
-        """Add to `card_memory` the buffers that a prefill takes only where the card has room."""
+        """Return a stage's memory, given the `least` that it needs, with any optional buffers.
+
+        A prefill takes those only where the card has room. By default an engine has none.
+        """
         return least
 
     def in_flight_bytes(
@@ -174,7 +180,10 @@ class EngineRules:
         wanted: Uses[Floats],
         room: Floats,
     ) -> Floats:
-        """Return the experts' bytes that the card holds, given `room` for them and the buffers."""
+        """Return the bytes of experts that the card holds, out of all that are `wanted`.
+
+        `room` is the card's memory for experts and buffers together.
+        """
         return np.clip(np.floor(room - wanted.buffer_bytes), 0, wanted.expert_bytes)
 
     def host_expert_layers(
@@ -211,7 +220,7 @@ class EngineRules:
         return True
 
     def prefill_work_factor(self, problem: Problem, first: Ints, end: Ints) -> Floats | float:
-        """Return a stage's work on a chunk, over that of its layers alone."""
+        """Return the factor by which a stage's work on a chunk exceeds that of its layers alone."""
         return 1.0
 
     def tile_tokens(
@@ -241,18 +250,18 @@ class EngineRules:
     # Decode
 
     def decode_window(self, problem: Problem, slots: int) -> tuple[int, float]:
-        """Return the tokens that a decode step of so many slots runs, and how many each gains.
+        """Return the tokens that a decode step of so many slots runs, and those that a slot gains.
 
         Both are larger in an engine that verifies draft tokens.
         """
         return slots, 1.0
 
     def broken_share(self, cached_share: Floats) -> Floats:
-        """Return the share of a stage's MoE layers whose graph breaks to read the routing."""
+        """Return the share of a stage's MoE layers that stop for the host to read the routing."""
         return np.where(cached_share < 1, 1.0, 0.0)
 
     def decode_work_factor(self, problem: Problem, first: Ints, end: Ints) -> Floats | float:
-        """Return a stage's work on a decode step, over that of its layers alone."""
+        """Return the factor by which a stage's decode step exceeds the work of its layers alone."""
         return 1.0
 
     def hit_rate(self, problem: Problem, cached_share: Floats) -> Floats:
@@ -282,11 +291,13 @@ class EngineRules:
         return self.default_pcie_frac(device)
 
     def default_pcie_frac(self, device: ResolvedDevice) -> float:
+        """Return the share of decode misses that the link takes without --pcie-frac."""
         return balanced_pcie_frac(device.link_gbps, device.host.cpu_gbps)
 
 
 @memoised
 def expert_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
+    """Return the size of all experts in the layers from `first` up to `end`."""
     return layer_sum((x.experts * x.expert_bytes for x in problem.shape.layers), first, end)
 
 

@@ -78,7 +78,7 @@ class EvenerRules(EngineRules):
         chunk: int | None,
         least: Uses[Floats],
     ) -> Uses[Floats]:
-        """Grow the smallest buffers, in `least`, to those of the layout that a worker chooses."""
+        """Return the stage's `least` memory, with the prefill buffers that a worker will choose."""
         # The reference rule has one cache for prefill and decode, which staging would distort.
         if chunk is None or problem.options.cost_model == "reference":
             return least
@@ -94,6 +94,7 @@ class EvenerRules(EngineRules):
         return np.where(is_split, _CHUNKS_IN_FLIGHT_PER_STAGE * chunk_bytes, 0.0)
 
     def host_runtime_bytes(self, card: ResolvedDevice) -> float:
+        """Return a worker process's RAM. An emulated card, with no runtime, is a CPU worker."""
         return CARD_WORKER_BYTES if card.runtime_bytes else CPU_RUNTIME_BYTES
 
     def takes_chunk(
@@ -115,6 +116,7 @@ class EvenerRules(EngineRules):
     def tile_tokens(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int
     ) -> Ints:
+        """Return how many of a chunk's tokens pass through a layer in one graph."""
         if device.is_cpu:
             return np.array(min(chunk, TILE_TOKENS))
         return _layout(problem, first, end, device, chunk).tile_tokens
@@ -129,7 +131,11 @@ class EvenerRules(EngineRules):
         uncached: Floats,
         touched_bytes: Floats,
     ) -> ExpertTraffic:
-        """Price a chunk's misses: fetched as routed if it is small, and else staged whole."""
+        """Price the copies of a chunk's experts, of which the share `uncached` is not on the card.
+
+        A small chunk fetches only its misses among `touched_bytes`, the experts that it chooses. A
+        large one streams all that the card lacks, into a staging buffer if there is room for one.
+        """
         if device.is_cpu:
             return ExpertTraffic(np.zeros(()), np.zeros(()), exposed_share=0.0)
         layout = _layout(problem, first, end, device, mode.chunk)
@@ -185,7 +191,7 @@ def _miss_ms_per_byte(link_gbps: float, cpu_gbps: float) -> Floats:
 def _least_card_memory(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
 ) -> Uses[Floats]:
-    """Return a stage's memory with the smallest tile and no staging stack."""
+    """Return a stage's memory on a card, with all experts and the smallest prefill buffers."""
     runtime = np.array(device.runtime_bytes)
     if device.runtime_bytes:  # an emulated card has none: its workspace is in the host's RAM
         runtime = runtime + _workspace_bytes(problem, first, end)
@@ -197,7 +203,7 @@ def _least_card_memory(
 def _layout(
     problem: Problem, first: Ints, end: Ints, device: ResolvedDevice, chunk: int
 ) -> PrefillLayout:
-    """Return the layout that a worker will choose. Its buffers here include the logits."""
+    """Return the prefill buffers that a worker will choose. Their size includes the logits."""
     least = _least_card_memory(problem, device, first, end, chunk)
     if not _is_staged(problem, chunk):
         return PrefillLayout(np.array(chunk), np.array(0), least.buffer_bytes)
@@ -214,6 +220,7 @@ def _layout(
 
 
 def _is_staged(problem: Problem, chunk: int) -> bool:
+    """Return whether such chunks stream every uncached expert, or only those that they choose."""
     experts = max(layer.experts for layer in problem.shape.layers)
     return is_staged(problem.chunk_tokens(chunk), experts, problem.shape.top_k)
 
@@ -221,7 +228,10 @@ def _is_staged(problem: Problem, chunk: int) -> bool:
 def _idle_share(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, layout: PrefillLayout
 ) -> Floats:
-    """Return the share of a stage's experts that are absent as pools are reclaimed whole."""
+    """Return the further share of a stage's experts that a prefill's buffers evict by rounding.
+
+    The buffers borrow the expert cache's memory, which is vacated a layer's worth at a time.
+    """
     uses = _least_card_memory(problem, device, first, end, None)
     spare_bytes = np.maximum(room_bytes(device, uses) - uses.expert_bytes, 0)
     borrowed = np.maximum(layout.buffer_bytes - spare_bytes, 0)
@@ -246,7 +256,10 @@ def _workspace_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
 def worker_memory(
     problem: Problem, first: Ints, end: Ints, chunk: int | None, kv_resident: int = 0
 ) -> Uses[Floats]:
-    """Return the workers' own count, with every expert resident. No `chunk` is decode alone."""
+    """Return a stage's memory as a worker counts it, with every expert resident.
+
+    A `chunk` of None counts the buffers for decode alone.
+    """
     return memory_by_use(
         problem.shape,
         first,

@@ -25,6 +25,7 @@ class LlamaCppRules(EngineRules):
     supports_moe_cache = True
 
     def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
+        """Return the device's speeds with llama.cpp's fixed costs in place of Evener's."""
         return dataclasses.replace(device.speeds, step_ms=0, break_ms=_BREAK_MS, prefill_layer_ms=0)
 
     def memory(self, problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
@@ -64,6 +65,7 @@ class LlamaCppRules(EngineRules):
     def host_expert_layers(
         self, problem: Problem, layers: range, resident_bytes: int
     ) -> tuple[int, ...]:
+        """Return the layers whose experts stay on the host, once the last fill `resident_bytes`."""
         on_host = []
         for index in reversed(layers):
             layer = problem.shape.layers[index]
@@ -111,7 +113,7 @@ class LlamaCppRules(EngineRules):
         return ExpertTraffic(streamed, link_ms, exposed_share=1.0)
 
     def broken_share(self, cached_share: Floats) -> Floats:
-        """Return the share of layers whose experts are on the host, as each breaks the graph."""
+        """Return the share of layers that stop for the host, which are those with experts there."""
         return 1 - cached_share
 
     def hit_rate(self, problem: Problem, cached_share: Floats) -> Floats:
@@ -121,6 +123,7 @@ class LlamaCppRules(EngineRules):
         return cached_share + on_host * super().hit_rate(problem, of_those)
 
     def pcie_frac(self, problem: Problem, device: ResolvedDevice) -> float:
+        """Return 1 with the MoE cache, which fetches every miss, and 0 where the CPU takes them."""
         return 1.0 if problem.options.moe_cache_mib else 0.0
 
 
@@ -145,6 +148,6 @@ def _cache_bytes(problem: Problem) -> int:
 
 
 def _in_cache(problem: Problem, host_share: Floats) -> Floats:
-    """Return the share of a stage's experts that are in the cache, given the share on the host."""
+    """Return the share of a stage's experts in the MoE cache, given the share on the host."""
     every = expert_bytes(problem, np.array(0), np.array(problem.layer_count))
     return np.minimum(host_share, _cache_bytes(problem) / max(float(every), 1))

@@ -41,6 +41,7 @@ class StrataRules(EngineRules):
             raise InputError("Strata has no f32 KV cache. Use --kv f16 or int8.")
 
     def warnings(self, problem: Problem, plan: Plan) -> list[str]:
+        """Return the ways in which Strata would run this plan otherwise than it was priced."""
         found = []
         if (problem.options.kv_resident or _MIN_KV_RESIDENT) < _MIN_KV_RESIDENT:
             found.append(f"Strata wants a --kv-resident of at least {_MIN_KV_RESIDENT:,}.")
@@ -121,17 +122,22 @@ class StrataRules(EngineRules):
         return memory.buffer_bytes <= _MAX_RECLAIMED_SHARE * room_bytes(device, memory)
 
     def prefill_work_factor(self, problem: Problem, first: Ints, end: Ints) -> Floats | float:
+        """Return the factor by which the draft layer and a split raise a stage's prefill work."""
         # The draft layer's part of a prefill is batched on one card, but not on a split.
         on_split = problem.fit.strata_split_work * _with_draft_layer(problem, first, end)
         return np.where(end - first < problem.layer_count, on_split, 1)
 
     def decode_window(self, problem: Problem, slots: int) -> tuple[int, float]:
-        """Give a slot that decodes alone the rows to verify the draft layer's tokens."""
+        """Return the tokens that a decode step runs, and those that a slot gains from it.
+
+        A slot that decodes alone also verifies the draft layer's tokens.
+        """
         if slots == 1 and problem.shape.draft_bytes:
             return _WINDOW_ROWS, _TOKENS_PER_WINDOW
         return slots, 1.0
 
     def decode_work_factor(self, problem: Problem, first: Ints, end: Ints) -> Floats | float:
+        """Return the factor on a stage's decode time for Strata's draft layer and its kernels."""
         return _with_draft_layer(problem, first, end) / problem.fit.strata_decode
 
     def default_pcie_frac(self, device: ResolvedDevice) -> float:

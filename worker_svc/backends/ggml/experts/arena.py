@@ -33,6 +33,7 @@ class ExpertBudget:
     spare_bytes: int  # beside the room, for prefills that are too short to borrow
 
     def workspace_bytes(self, tokens: int, kv_tokens: int) -> int:
+        """Return the scratch memory of a layer's graph of `tokens`, at a depth of `kv_tokens`."""
         is_kv_on_host = bool(memory.resident_tokens(self.capacity, self.kv_resident))
         return memory.workspace_bytes(self.shape, tokens, kv_tokens, self.kv, is_kv_on_host)
 
@@ -50,7 +51,10 @@ class Loans(NamedTuple):
 
 
 def plan_loans(source: Source, budget: ExpertBudget) -> tuple[int, list[int]]:
-    """Return the most tokens of a tile, and the sizes of `Loans`, as the planner expects them."""
+    """Return the most tokens of one prefill graph, and the size of each buffer in `Loans`.
+
+    The planner expects this same layout.
+    """
     shape = budget.shape
     stack_bytes = max(sum(layer.footprints(layer.count)) for layer in source.layers)
 
@@ -91,6 +95,10 @@ class ArenaPlan:
     def __init__(
         self, card: GgmlDevice, loan_sizes: list[int], part_sizes: list[int], bare_bytes: int
     ) -> None:
+        """Lay the pools' matrices, of `part_sizes`, over a prefill's buffers, of `loan_sizes`.
+
+        The first `bare_bytes` of those buffers overlap no pool, so using them evicts nothing.
+        """
         self._card = card
         self.buffer_sizes: list[int] = []
         self._loans = self._add_buffers(loan_sizes)
@@ -115,7 +123,7 @@ class ArenaPlan:
         return Loans(workspace, residual, overtaking_residual, routed, staging), parts
 
     def _add_buffers(self, sizes: Sequence[int]) -> list[tuple[int, int, int]]:
-        """Return the buffer, the offset and the size of each of these."""
+        """Pack regions of these sizes into new buffers, and return each (buffer, offset, size)."""
         places = []
         for group in self._card.group_into_buffers(sizes):
             spans = itertools.pairwise(itertools.accumulate(group, initial=0))

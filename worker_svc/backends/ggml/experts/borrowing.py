@@ -14,7 +14,7 @@ from worker_svc.backends.ggml.workspace import Workspace
 
 
 class BorrowedWorkspace(Workspace):
-    """A prefill borrows only as much of each loan as its size calls for."""
+    """This workspace borrows a prefill's memory from the expert cache, as little as will do."""
 
     def __init__(self, card: GgmlDevice, cache: ExpertCache, budget: ExpertBudget) -> None:
         super().__init__(card)
@@ -29,6 +29,10 @@ class BorrowedWorkspace(Workspace):
     def prefilling(
         self, tiles: Sequence[Batch], residuals: Sequence[TensorLayout]
     ) -> Iterator[list[PlacedTensor]]:
+        """Provide scratch memory for a prefill of these tiles, and yield its residual tensors.
+
+        One small tile fits in the card's spare memory. Anything larger evicts cached experts.
+        """
         lane = tiles[0].lane
         kv_end = max(span.kv_end for tile in tiles for span in tile.spans)
         kv_tokens = min(2 ** (kv_end - 1).bit_length(), self._budget.capacity)  # so it seldom grows
@@ -51,7 +55,7 @@ class BorrowedWorkspace(Workspace):
                 self._free_residuals[lane] = loan
 
     def tensors(self, loan: Region | None, layouts: Sequence[TensorLayout]) -> list[PlacedTensor]:
-        """Return tensors on the loan, or in new memory if there is no loan or it is too small."""
+        """Return tensors in `loan`, a region of the expert cache, or else in new memory."""
         sizes = [self.device.aligned(layout.nbytes) for layout in layouts]
         if loan is None or sum(sizes) > loan.nbytes:
             return self.device.allocate_tensors(layouts)

@@ -36,6 +36,7 @@ class ExpertCache:
     """
 
     def __init__(self, source: Source, budget: ExpertBudget, counts: Sequence[float]) -> None:
+        """Allocate empty pools. `counts` say how often each expert was used in earlier runs."""
         self._source = source
         self._ram = source.ram
         self._ram_bytes = budget.ram_bytes
@@ -61,6 +62,7 @@ class ExpertCache:
 
     @property
     def is_lending(self) -> bool:
+        """Return whether a prefill's buffers have taken the memory of any pool."""
         return any(pool.is_lent for pool in self._pools)
 
     @property
@@ -74,7 +76,11 @@ class ExpertCache:
         return not ((self.slot_of == ABSENT) & (ram.slot_of == ABSENT)).any()
 
     def fill(self) -> None:
-        """Load the card and then RAM. Call this once, after every stack on a loan has been made."""
+        """Load the hottest experts onto the card, and then fill RAM.
+
+        Call this once, after making every stack that shares the pools' memory, since making a stack
+        writes to that memory.
+        """
         source = self._source
         sizes = [x.plan.slots * source.layers[x.plan.layers[0]].expert_bytes for x in self._pools]
         advance = source.progress.of("loading experts onto the card", sum(sizes))
@@ -106,7 +112,7 @@ class ExpertCache:
         return self._ram.in_turns(layer, experts, self._worth_in_ram)
 
     def lend(self, region: Region) -> None:
-        """Empty the pools that lie under this part of a loan."""
+        """Empty the pools that overlap this region, which a prefill is about to use."""
         for pool in self._pools if region not in self._lent else ():
             if not pool.is_lent and any(map(region.overlaps, pool.stack.regions)):
                 self._source.card.synchronize()
@@ -126,7 +132,10 @@ class ExpertCache:
                 self._review([pool], max_swaps=0)
 
     def adapt(self, steps: int, link_gbps: float) -> None:
-        """Start the swaps that the link can afford in this many steps. No graph may be running."""
+        """Start to swap cold experts for hotter ones, as many as the link affords in `steps` steps.
+
+        No graph may be running.
+        """
         self._find_resident_layers()
         experts_per_s = 1e9 * link_gbps / self._source.layers[0].expert_bytes
         if self._keeps_sole_copies:
@@ -139,7 +148,10 @@ class ExpertCache:
         self._reviewed_ram_version = self._ram.version
 
     def admit(self) -> None:
-        """Publish the experts that have arrived, and go on filling. No graph may be running."""
+        """Enter finished uploads in the cache's table, and start more for any empty slots.
+
+        No graph may be running.
+        """
         self._ram.admit()
         while self._uploads and self._uploads[0][1].is_done():
             pools, upload = self._uploads.popleft()
@@ -150,7 +162,7 @@ class ExpertCache:
             self._find_resident_layers()
 
     def stop_uploads(self) -> None:
-        """Leave the link to others. The slots that were being written stay empty."""
+        """Abandon the background uploads, to free the link. Their slots stay empty."""
         while self._uploads:
             pools, upload = self._uploads.pop()
             upload.abandon()
@@ -178,7 +190,10 @@ class ExpertCache:
         return list(slots[slots != ABSENT].tolist())
 
     def _write_back(self, count: int) -> None:
-        """Give RAM's copies of hot experts up for cold ones, which the card may then drop."""
+        """Replace up to `count` of RAM's copies of hot, cached experts with experts that RAM lacks.
+
+        The card may drop only what RAM holds, so this lets it drop its cold experts.
+        """
         source = self._source
         masks = self.slot_of != ABSENT, self._ram.slot_of != ABSENT
         popularity = self.popularity
@@ -192,16 +207,23 @@ class ExpertCache:
         source.card.synchronize()
 
     def _worth_in_ram(self, layer: int) -> Rates:
+        """Return a score for each of the layer's experts. RAM replaces the lowest first."""
         rates = self.popularity.rates()[layer]
         return ram_policy.worth_in_ram(rates, self.slot_of[layer] != ABSENT, self.popularity.top_k)
 
     def _find_resident_layers(self) -> None:
-        """Update `resident_layers` once no upload is left, since each new set costs new graphs."""
+        """Note which layers have all of their experts on the card.
+
+        This waits until no upload is left, since each new set of such layers costs new graphs.
+        """
         if not self._uploads:
             self.resident_layers = frozenset(x.plan.layers[0] for x in self._pools if x.is_complete)
 
     def _plan(self, budget: ExpertBudget, loans: list[int]) -> tuple[list[PoolPlan], ArenaPlan]:
-        """Return the largest pools that fit the room together with the loans."""
+        """Return the largest pools that fit the budget, and their layout in the card's buffers.
+
+        `loans` are the sizes of a prefill's buffers, which share that memory with the pools.
+        """
         card = self._source.card
         layers = self._source.layers
         rates = self.popularity.rates()

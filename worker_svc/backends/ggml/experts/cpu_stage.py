@@ -44,6 +44,8 @@ class _StepExperts:
 
 
 class TieredExperts:
+    """This class runs a CPU stage's routed experts, of which some are in RAM and some on disk."""
+
     tile_tokens = TILE_TOKENS
 
     def __init__(
@@ -86,6 +88,10 @@ class TieredExperts:
 
     @contextmanager
     def step(self, batch: Batch) -> Iterator[Experts]:
+        """Yield the experts with which to run this batch, and then count its routing.
+
+        One large prefill at a time reads whole layers ahead. Other steps read what they choose.
+        """
         is_large = not batch.is_decode and is_staged(batch.tokens, self._experts, self._top_k)
         if is_large and self._are_buffers_free:
             self._are_buffers_free = False
@@ -102,14 +108,19 @@ class TieredExperts:
         return self._popularity.take_counts()
 
     def close(self) -> None:
+        """Wait for the disk reads that are under way."""
         for buffer in self._buffers:
             buffer.reading.wait()
 
     def _start_routed(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
+        """Record a layer in which the host reads the routing, and then the chosen experts."""
         return self._break(x, topk_ids, partial(self._serve, self._layer_of[weights.down.name]))
 
     def _start_staged(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
-        """Record the products on RAM's stack, which skip the choices that the buffer serves."""
+        """Record a large prefill's layer, and return the function that records its outputs.
+
+        The graph runs the experts that are in RAM. The host then runs those that were read ahead.
+        """
         layer = self._layer_of[weights.down.name]
         if layer not in self._full_layers:
             return self._start_routed(weights, x, topk_ids)
@@ -127,7 +138,10 @@ class TieredExperts:
         return finish
 
     def _break(self, x: Node, topk_ids: Node, serve: Callable[[Ids], None]) -> Finish:
-        """Leave `x` in the operands, and break the graph so that `serve` fills in the outputs."""
+        """Leave `x` in the operands, and return a function that records the experts' outputs.
+
+        There the graph stops for the host, whose `serve` gets the expert ids and fills the outputs.
+        """
         graph = x.graph
         tokens, hidden = x.shape
         ids = self._store(topk_ids)
@@ -147,6 +161,7 @@ class TieredExperts:
         return ids
 
     def _serve(self, layer: int, ids: Ids) -> None:
+        """Run the chosen experts in groups, while the disk reads the next group into RAM."""
         slot_of = self.ram.slot_of[layer]
         self._unobserved.append(ids + np.intp(layer * self._experts))
         for experts in self.ram.in_turns(layer, np.unique(ids).astype(np.intp), self._worth):
@@ -162,6 +177,7 @@ class TieredExperts:
         self._ram_tables[:] = slot_of, np.maximum(slot_of, 0)
 
     def _serve_from_buffer(self, layer: int, ids: Ids) -> None:
+        """Run those of the chosen experts that RAM lacks, from the buffer that read them ahead."""
         buffer = self._buffers[layer % 2]
         buffer.reading.finish()
         slots = np.where(self.ram.slot_of[layer][ids] == ABSENT, ids, ABSENT)

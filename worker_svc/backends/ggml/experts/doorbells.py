@@ -66,7 +66,7 @@ class Doorbells:
         self.outputs = pinned(np.float32, MAX_CHOICES, hidden)
 
     def start(self, layers: Sequence[tuple[int, int]], needs_cpu: bool) -> None:
-        """Begin a step of these layers, each of which is given with its tokens."""
+        """Reset the flags for a step of these (layer, tokens), and start any CPU graph."""
         self.bells["rung"] = 0
         self.bells["answered"] = 0
         self.has_stalled[0] = 0
@@ -77,7 +77,10 @@ class Doorbells:
             self._serving = self._thread.submit(self._executor.launch, program)
 
     def finish(self) -> None:
-        """Wait for both sides. The CPU's comes first, since waiting for a card takes a core."""
+        """Wait for the CPU and the card to end the step.
+
+        The CPU comes first, since waiting for a card takes a core.
+        """
         if self._serving:
             self._serving.result()
             self._serving = None
@@ -97,7 +100,10 @@ class Doorbells:
         return layers
 
     def _record(self, graph: Graph, layers: Sequence[tuple[int, int]]) -> None:
-        """Record the CPU's graph, which for each layer waits, runs its experts and answers."""
+        """Record the CPU's graph for these (layer, tokens).
+
+        In each layer it waits for the card's flag, runs the missed experts, and sets its own flag.
+        """
 
         def call(callback: int, layer: int) -> None:
             bell = self.bells[layer:].ctypes.data

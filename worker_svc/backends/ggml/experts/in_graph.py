@@ -37,6 +37,8 @@ _MIN_VECTOR = 16
 
 
 class InGraphMisses:
+    """This class records the kernels that serve decode misses, and books what they did."""
+
     def __init__(
         self, source: Source, cache: ExpertCache, share: LinkShare, shape: ModelShape
     ) -> None:
@@ -60,7 +62,7 @@ class InGraphMisses:
 
     @staticmethod
     def suits(source: Source, cache: ExpertCache) -> bool:
-        """Return whether a kernel can read every expert, and every layer has a pool for it."""
+        """Return whether the kernel can copy every expert in words, and every layer has a pool."""
         sizes = (nbytes for host in source.layers for nbytes in host.part_bytes)
         is_in_words = not any(nbytes % _WORD_BYTES for nbytes in sizes)
         return is_in_words and len(cache.pool_of) == len(source.layers)
@@ -71,14 +73,17 @@ class InGraphMisses:
         return self._source.ram.is_pinned and self._cache.avoids_disk
 
     def can_serve(self, tokens: int) -> bool:
-        """Return whether the kernel could now find every choice an expert and a slot."""
+        """Return whether the kernel could fetch every miss of a step of so many tokens now."""
         if not self.has_all_in_reach:
             return False
         choices = tokens * self._top_k
         return choices <= MAX_CHOICES and all(x.can_land(choices) for x in self._pools)
 
     def start(self, layer: int, x: Node, ids: Node) -> Callable[[], Node]:
-        """Record the fetch, and return what records the products and the wait for the CPU."""
+        """Record the kernel that fetches a layer's misses, or else hands them to the CPU.
+
+        Return the function that records the experts' products, and the wait for the CPU's outputs.
+        """
         graph = x.graph
         tokens, hidden = x.shape
         choices = tokens * self._top_k
@@ -117,7 +122,7 @@ class InGraphMisses:
         return finish
 
     def settle(self, log: Ids) -> int:
-        """Enter what the step did in the cache's table and the routing log, and return its misses.
+        """Enter the step's fetches in the cache and its routing in `log`, and return its misses.
 
         A step that failed must be settled too, since the card may have overwritten slots.
         """
@@ -131,6 +136,10 @@ class InGraphMisses:
         return self._settle_fetches(ids, slots) + self._settle_cpu(cpu_ids)
 
     def _settle_fetches(self, ids: Ids, slots: Ids) -> int:
+        """Tell the cache which experts the kernels fetched, and return how many.
+
+        `ids` and `slots` are [layers, choices], and a slot is ABSENT where nothing was fetched.
+        """
         landings = _entries(slots)
         nbytes = 0
         for layer, choice, slot in landings:
@@ -141,6 +150,10 @@ class InGraphMisses:
         return len(landings)
 
     def _settle_cpu(self, ram_slots: Ids) -> int:
+        """Note the CPU's rate on the misses that it computed, and return how many those were.
+
+        `ram_slots` is [layers, choices], and ABSENT where the card had the choice.
+        """
         choices = _entries(ram_slots)
         if experts := {(layer, ram_slot) for layer, _, ram_slot in choices}:
             layers = list({layer for layer, _ in experts})
@@ -151,9 +164,10 @@ class InGraphMisses:
         return len(choices)
 
     def _begin(self, graph: Graph, width: int) -> tuple[list[tuple[int, int]], list[Node], int]:
-        """Return what a graph's layers share: the CPU's list of them, the tables, and their width.
+        """Set up a graph at its first MoE layer, which has `width` choices of experts.
 
-        The first layer sets the width, since only a model's last one can have fewer choices.
+        Return a list to which each layer adds its (index, tokens), the fetch kernel's input tables,
+        and `width`. Only a model's last layer can have fewer choices than the first.
         """
         layers: list[tuple[int, int]] = []
         graph.call_first(lambda: self._doorbells.start(layers, self._needs_cpu()))
@@ -194,12 +208,13 @@ class InGraphMisses:
         return bool((counts < np.arange(counts.shape[1])).any())
 
     def _spare_slots(self, width: int) -> NDArray[np.int32]:
+        """Return the cache slots to which each layer may fetch misses, as [layers, width]."""
         dealt = flatten(pool.deal_landing_slots(width) for pool in self._pools)
         return np.fromiter(dealt, np.int32).reshape(-1, width)[self._row_of_layer]
 
 
 def _entries(report: Ids) -> list[tuple[int, int, int]]:
-    """Return the layer, the choice and the value of each entry that is not ABSENT, in order."""
+    """Return (layer, choice, value) for each value of a [layers, choices] array but ABSENT."""
     layers, choices = np.nonzero(report != ABSENT)
     values = report[layers, choices]
     return list(zip(layers.tolist(), choices.tolist(), values.tolist(), strict=True))

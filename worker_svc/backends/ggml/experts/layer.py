@@ -57,13 +57,17 @@ class _StepExperts:
     tile_tokens: int = TILE_TOKENS
 
     def start(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
+        """Record the start of a layer's experts, and return the function that records the rest."""
         return self.start_layer(self.placement, weights.down.name, x, topk_ids)
 
 
 class CachedExperts:
+    """This class runs a stage's routed experts on a card that caches some of them."""
+
     def __init__(
         self, model: Model, source: Source, budget: ExpertBudget, routing_counts: Sequence[float]
     ) -> None:
+        """Allocate and fill the cache. `routing_counts` are each expert's uses in earlier runs."""
         self._card = source.card
         self._layer_of = {x.down.name: layer for layer, x in enumerate(model.experts.values())}
         self._experts = experts = model.config.experts
@@ -92,10 +96,15 @@ class CachedExperts:
 
     @property
     def decoding(self) -> Experts:
+        """Return the experts as the next decode step would run them, to record its graph ahead."""
         return self._decoding(bool(self._in_graph and self._in_graph.has_all_in_reach))
 
     @contextmanager
     def step(self, batch: Batch) -> Iterator[Experts]:
+        """Yield the experts with which to record and run this batch, and then count its routing.
+
+        The first decode step after a prefill takes back the memory that the prefill borrowed.
+        """
         if batch.is_decode and self.cache.is_lending and not self.workspace.prefills:
             self.close()
             self.workspace.reclaim()
@@ -125,12 +134,14 @@ class CachedExperts:
             stack.discard()
 
     def _decoding(self, is_one_graph: bool) -> Experts:
+        """Return a decode step's experts. With `is_one_graph`, kernels serve the misses."""
         resident = self.cache.resident_layers
         if is_one_graph and len(resident) < len(self._layer_of):
             return _StepExperts(self._start_in_graph, resident)
         return _StepExperts(self._start_decode, resident)
 
     def _decode_step(self, batch: Batch) -> Iterator[Experts]:
+        """Yield a decode step's experts once, and count the step when it has run."""
         self._decode_misses = 0
         in_graph = self._in_graph
         if in_graph and in_graph.can_serve(batch.tokens):
@@ -143,6 +154,10 @@ class CachedExperts:
         self._end_decode(batch)
 
     def _start_in_graph(self, resident: frozenset[int], name: str, x: Node, ids: Node) -> Finish:
+        """Record a decode layer whose misses kernels serve, without stopping for the host.
+
+        `name` is that of the layer's down matrices, and `resident` layers cannot miss.
+        """
         assert self._in_graph
         layer = self._layer_of[name]
         if layer in resident:
@@ -150,6 +165,10 @@ class CachedExperts:
         return self._in_graph.start(layer, x, ids)
 
     def _start_decode(self, resident: frozenset[int], name: str, x: Node, ids: Node) -> Finish:
+        """Record a decode layer, which stops for the host to serve its misses unless `resident`.
+
+        `name` is that of the layer's down matrices, and `ids` are the router's choices.
+        """
         layer = self._layer_of[name]
         log = self._decode_log
         log.store(layer, ids)
@@ -160,6 +179,10 @@ class CachedExperts:
         return self._break(x, self._runners.operands, partial(self._serve_decode, layer, logged))
 
     def _start_prefill(self, lease: Lease | None, name: str, x: Node, ids: Node) -> Finish:
+        """Record a prefill layer on a staging stack, on its own pool, or else routed by the host.
+
+        `lease` holds a large prefill's staging stacks, and `name` names the layer's down matrices.
+        """
         graph = x.graph
         tokens, hidden = x.shape
         layer = self._layer_of[name]
@@ -184,7 +207,10 @@ class CachedExperts:
         return partial(run_experts, stack.weights, x, slots)
 
     def _break(self, x: Node, operands: Operands, serve: Callable[[], None]) -> Finish:
-        """Leave `x` in the operands, and break the graph so that `serve` fills in the outputs."""
+        """Leave `x` in the operands, and return a function that records the experts' outputs.
+
+        There the graph stops for the host, whose `serve` fills those outputs in.
+        """
         graph = x.graph
         tokens, hidden = x.shape
         graph.compute_into(x, operands.x)
@@ -196,12 +222,14 @@ class CachedExperts:
         return finish
 
     def _serve_decode(self, layer: int, ids: Ids) -> None:
+        """Read a decode layer's routing from the card into `ids`, and run the chosen experts."""
         self._decode_log.start_read(layer, len(ids))
         self._runners.start_reading_x(len(ids) // self._top_k)
         self._card.synchronize()
         self._decode_misses += self._misses.serve_decode(layer, ids)
 
     def _serve_prefill(self, layer: int, tokens: int, operands: Operands) -> None:
+        """Read a prefill layer's routing from the card, and run the chosen experts."""
         choices = tokens * self._top_k
         self._prefill_log.start_reading_layer(layer, choices)
         if operands is self._runners.operands:
@@ -210,6 +238,7 @@ class CachedExperts:
         self._misses.serve_in_batches(layer, self._prefill_log.ids[0, :choices], operands)
 
     def _end_decode(self, batch: Batch) -> None:
+        """Count a finished decode step's routing, and every few steps let the cache adapt."""
         tokens = len(self._full_layers) * batch.tokens
         if len(self._full_layers) < len(self._layer_of):
             tokens += len(batch.logit_rows)
@@ -223,6 +252,7 @@ class CachedExperts:
 def _in_graph_misses(
     source: Source, cache: ExpertCache, share: LinkShare, shape: ModelShape
 ) -> "InGraphMisses | None":
+    """Return the kernels' way of serving decode misses, if the card and the model allow it."""
     if ONE_GRAPH not in source.card.features:
         return None
     from worker_svc.backends.ggml.experts.in_graph import InGraphMisses  # it imports Triton

@@ -24,12 +24,15 @@ from worker_svc.backends.ggml.uploader import AnyCopy
 
 @dataclass
 class MissHandler:
+    """This class runs a layer's chosen experts from the cache, over the link or on the CPU."""
+
     source: Source
     cache: ExpertCache
     share: LinkShare
     runners: Runners
 
     def __post_init__(self) -> None:
+        """Allocate the buffer on the card through which a prefill's misses pass."""
         layers = self.source.layers
         slots = [min(max(memory.FETCH_BUFFER_BYTES // x.expert_bytes, 1), x.count) for x in layers]
         nbytes = max(map(sum, map(StoredExperts.footprints, layers, slots)))
@@ -37,8 +40,9 @@ class MissHandler:
         self._fetch_stacks = self.source.stacks_in(buffer, slots)
 
     def serve_decode(self, layer: int, ids: Ids) -> int:
-        """Run one product for all choices, with fetched experts in the pool. Return the misses.
+        """Run a decode layer's chosen experts, `ids`, and return how many of them missed.
 
+        The link's share of the misses is fetched into the cache, and the CPU computes the rest.
         This happens in every layer of every token, so with no miss it is a lookup and a launch.
         """
         pool = self.cache.pool_of.get(layer)
@@ -65,9 +69,9 @@ class MissHandler:
         return misses
 
     def serve_in_batches(self, layer: int, ids: Ids, operands: Operands) -> None:
-        """Run the cached experts, and then the chosen misses in batches, which do not stay.
+        """Run the cached experts among `ids`, and then the misses in batches, uncached.
 
-        The CPU takes a share only of a step that is short enough for the runners' own operands.
+        The CPU shares the misses only in a short step, whose operands have a copy on the host.
         """
         host = self.source.layers[layer]
         slot_of = self.cache.slot_of[layer]
@@ -79,6 +83,10 @@ class MissHandler:
             self._serve_from_ram(layer, ids, operands, experts)
 
     def _serve_from_ram(self, layer: int, ids: Ids, operands: Operands, busiest: ExpertIds) -> None:
+        """Run the missed experts in `busiest`, which are in RAM and sorted by their tokens.
+
+        The first of them cross the link, and in a short step the CPU computes the others.
+        """
         is_short = operands is self.runners.operands
         fetches = self.share.fetches(len(busiest)) if is_short else len(busiest)
 
@@ -117,6 +125,7 @@ class MissHandler:
         self.source.meter.add_fetch(nbytes, self.share.link_gbps)
 
     def _run_on_cpu(self, layer: int, ids: Ids, choices: list[int]) -> None:
+        """Compute the experts at these indices of `ids` on the CPU, and note the CPU's rate."""
         if choices:
             host = self.source.layers[layer]
             ram = self.source.ram

@@ -60,6 +60,7 @@ class Popularity:
         np.add.at(self._unreported, numbers, 1)
 
     def rates(self) -> Rates:
+        """Return the share of tokens that each expert gets, with the latest counts folded in."""
         if self._recent.any():
             tokens = np.maximum(self._recent.sum(1, keepdims=True) / self.top_k, 1e-9)
             kept = self._decay**tokens
@@ -77,8 +78,9 @@ class Popularity:
 def plan_pools(
     rates: Rates, formats: Sequence[ExpertFormat], top_k: int, budget_bytes: int
 ) -> list[PoolPlan]:
-    """Return pools for the hottest experts that fit the budget, in the order in which to lend them.
+    """Return pools for the hottest experts that fit the budget, in the order prefills borrow them.
 
+    Layers of one format share a pool, up to its `max_slots`, and a fully cached layer has its own.
     The layers of successive pools lie far apart, so the link can fetch one while others compute.
     """
     layers, experts = rates.shape
@@ -116,6 +118,7 @@ class Pool(Generic[Stack]):
     def __init__(
         self, plan: PoolPlan, stack: Stack, slot_of: NDArray[np.int32], popularity: Popularity
     ) -> None:
+        """`slot_of` is the cache's table of slots, as [layers, experts], which the pool edits."""
         self.plan = plan
         self.stack = stack
         self.is_lent = False
@@ -136,10 +139,11 @@ class Pool(Generic[Stack]):
 
     @property
     def is_complete(self) -> bool:
+        """Return whether the pool has a slot for each expert of its layer, and all are filled."""
         return self.is_whole and not (self._arriving or self.empty_slots)
 
     def fill(self) -> list[Arrival]:
-        """Choose the hottest experts for an empty pool."""
+        """Choose the hottest experts for an empty pool, and return the uploads to start."""
         rates = self._popularity.rates()[list(self.plan.layers)]
         hottest = self._members[_hottest_first(rates)[: self.plan.slots]]
         return self._expect(hottest, np.arange(self.plan.slots))
@@ -147,8 +151,9 @@ class Pool(Generic[Stack]):
     def review(self, max_swaps: int, locked_slots: Sequence[int] = ()) -> list[Arrival]:
         """Choose experts for empty slots, or else up to `max_swaps` that beat cached ones.
 
-        Those that they replace are evicted at once. At most half of the slots change at a time.
-        Neither these nor fetches go to `locked_slots`.
+        Return the uploads to start. The experts that they replace are evicted at once, and at most
+        half of the slots change at a time. This also renews the cold slots to which decode steps
+        fetch their misses. Neither uploads nor fetches go to `locked_slots`.
         """
         rates = self._popularity.rates()
         held_rates = np.where(self._holders == ABSENT, -1, rates.take(self._holders))
@@ -175,11 +180,12 @@ class Pool(Generic[Stack]):
         return arrivals
 
     def publish(self) -> None:
-        """Enter the experts that have been uploaded in the table."""
+        """Enter the experts that have been uploaded in the cache's table, so steps use them."""
         self._slot_of[list(self._arriving)] = list(self._arriving.values())
         self._arriving.clear()
 
     def cancel_arrivals(self) -> None:
+        """Mark as empty the slots whose uploads have been abandoned."""
         self._holders[list(self._arriving.values())] = ABSENT
         self._arriving.clear()
 
@@ -198,12 +204,15 @@ class Pool(Generic[Stack]):
         return next((x for x in self._landing_slots if x not in slots_in_use), ABSENT)
 
     def can_land(self, choices: int) -> bool:
-        """Return whether there is a landing slot for each expert that so many choices can name."""
+        """Return whether a step with so many choices of experts could fetch every one of them."""
         has_slots = self.is_whole or len(self._landing_slots) >= min(choices, self._experts)
         return has_slots and not self.is_lent
 
     def deal_landing_slots(self, count: int) -> list[int]:
-        """Return `count` slots for each layer in turn. They repeat only if there are too few."""
+        """Return `count` slots for each of the pool's layers in turn, to fetch its misses to.
+
+        Slots repeat only if the pool has set too few aside for fetches.
+        """
         slots = itertools.cycle(self._landing_slots or [ABSENT])
         return list(itertools.islice(slots, len(self.plan.layers) * count))
 
@@ -226,7 +235,10 @@ class Pool(Generic[Stack]):
         return mask
 
     def _expect(self, numbers: NDArray[np.intp], slots: NDArray[np.intp]) -> list[Arrival]:
-        """Reserve the slots. Both are sorted, so that neighbours can cross in one copy."""
+        """Reserve these slots for these experts, evict their holders, and return the uploads.
+
+        Experts and slots are both sorted, so that neighbours can cross the link in one copy.
+        """
         numbers = np.sort(numbers)
         layers, experts = np.divmod(numbers, self._experts)
         slots = experts if self.is_whole else np.sort(slots)
@@ -265,9 +277,10 @@ class LinkShare:
         return min(link_miss_count(misses, share), limit)
 
     def fetch_counts(self, layers: int, max_misses: int) -> NDArray[np.int32]:
-        """Return how many a kernel is to fetch in each of a step's layers, of any number of misses.
+        """Return how many misses a step's kernels are to fetch, as [layers, number of misses].
 
-        A kernel reads at the probed rate. The measured one is of the uploads, which yield to it.
+        A kernel reads at the probed rate. The measured rate is that of background uploads, which
+        yield to kernels and so understate the link.
         """
         self._steps += 1
         misses = np.arange(max_misses + 1)
@@ -285,5 +298,8 @@ class LinkShare:
 
 
 def _hottest_first(rates: Rates) -> NDArray[np.intp]:
-    """Return flat indices. Ties go round the layers, which spreads the misses over them evenly."""
+    """Return the experts' flat indices, the most used first.
+
+    Ties go round the layers, which spreads the misses over them evenly.
+    """
     return np.lexsort((np.arange(rates.size) % rates.shape[1], -rates.ravel()))

@@ -58,7 +58,11 @@ class RamTier:
         self._readers: list[tuple[Upload, ExpertIds]] = []
 
     def fill(self, plan: RamPlan, progress: Progress) -> None:
-        """Load the plan's experts. A layer that fills in the background first has a small stack."""
+        """Load the plan's experts into RAM.
+
+        A large load that RAM has room for goes on in the background. Meanwhile each layer has a
+        few slots, into which steps read what they need from disk.
+        """
         self.stacks.clear()
         self.slot_of.fill(ABSENT)
         wanted = {at: np.flatnonzero(held) for at, held in enumerate(plan.held) if held.any()}
@@ -81,7 +85,10 @@ class RamTier:
         self.is_whole = plan.is_ample
 
     def admit(self, waits: bool = False) -> None:
-        """Publish the layers that have filled, or wait for them all. No graph may be running."""
+        """Start to use the layers whose background load has ended. With `waits`, wait for all.
+
+        No graph may be running.
+        """
         while self._filling and (waits or self._filling[0][1].done()):
             layer, filled = self._filling[0]
             stack = filled.result()
@@ -92,12 +99,15 @@ class RamTier:
             self.is_whole = not self._filling
 
     def hold(self, numbers: ExpertIds, reader: Upload) -> None:
-        """Replace none of these, each `layer * experts + expert`, until the reader is done."""
+        """Keep these experts, each `layer * experts + expert`, until `reader` has copied them."""
         self._readers = [each for each in self._readers if not each[0].is_done()]
         self._readers.append((reader, numbers))
 
     def bring(self, layer: int, experts: ExpertIds, worth: Worth) -> bool:
-        """Read in these distinct experts, or return False if they do not all fit at once."""
+        """Read these distinct experts from disk, or return False if they do not all fit at once.
+
+        They replace the experts that `worth` scores lowest.
+        """
         is_here = self.slot_of[layer, experts] != ABSENT
         if is_here.all():
             return True
@@ -133,7 +143,10 @@ class RamTier:
             yield ready
 
     def replace(self, layer: int, old: int, new: int, write: Callable[[int], None]) -> None:
-        """Give an expert's slot to another, which `write` is to put in that slot."""
+        """Give expert `old`'s slot to `new`, which `write` is to put in that slot.
+
+        Nothing happens while an upload is reading `old`.
+        """
         if self._is_held(layer)[old]:
             return
         slot = int(self.slot_of[layer, old])
@@ -142,7 +155,11 @@ class RamTier:
         self.slot_of[layer, new] = slot
 
     def _free_slots(self, layer: int, count: int, in_use: ExpertIds, worth: Worth) -> ExpertIds:
-        """Return up to `count` slots to overwrite, and one at least if none is in use."""
+        """Return up to `count` slots to overwrite: empty ones, then the lowest by `worth`.
+
+        Experts that are `in_use` or being uploaded stay. If none is `in_use`, this waits for
+        uploads rather than return no slot.
+        """
         slot_of = self.slot_of[layer]
         is_here = slot_of != ABSENT
         is_kept = self._is_held(layer)
@@ -177,6 +194,7 @@ class RamTier:
         self.version += 1
 
     def _is_held(self, layer: int) -> NDArray[np.bool_]:
+        """Return whether an unfinished upload is reading each of the layer's experts."""
         is_held = np.zeros(self.slot_of.shape, np.bool_)
         for reader, numbers in self._readers:
             if not reader.is_done():
@@ -188,6 +206,7 @@ class RamTier:
             self._readers.pop()[0].wait()
 
     def _install(self, layer: int, stack: HostStack, experts: ExpertIds = _NO_EXPERTS) -> None:
+        """Make this the layer's stack, whose first slots hold `experts` in order."""
         self.stacks[layer] = stack
         self.slot_of[layer] = ABSENT
         self.slot_of[layer, experts] = np.arange(len(experts))
@@ -199,6 +218,7 @@ class RamTier:
     def _fill_in_background(
         self, wanted: dict[int, ExpertIds], advance: Callable[[int], None]
     ) -> None:
+        """Load each layer's `wanted` experts on another thread, which tells `advance` the bytes."""
         thread = ThreadPoolExecutor(1, "fill")
         weakref.finalize(self, thread.shutdown, wait=False, cancel_futures=True)
         disk = Disk(uses_file_cache=True)
@@ -214,6 +234,7 @@ def _loaded(
     disk: Disk,
     advance: Callable[[int], None],
 ) -> HostStack:
+    """Return a new stack with these experts read from disk, and tell `advance` its bytes."""
     stack = HostStack.allocate(device, stored, len(experts))
     disk.read(stack.reads(experts.tolist(), range(len(experts))))
     advance(stack.nbytes)

@@ -43,7 +43,11 @@ def plan_ram(
     lendable_layers: Sequence[int] = (),
     top_k: int = 0,
 ) -> RamPlan:
-    """Return what RAM holds at first. That also fixes the number of each layer's slots."""
+    """Choose the experts that RAM holds at first, which also fixes each layer's number of slots.
+
+    Those that the card lacks come first, the hottest ahead. Then come those that the card may lose,
+    to a fetch or to a prefill that borrows the memory of the `lendable_layers`.
+    """
     is_partial = ~on_card.all(1, keepdims=True)
     claims = np.where(is_partial, _Claim.ON_CARD, _Claim.NONE).repeat(rates.shape[1], 1)
     claims[is_partial & _coldest_on_card(rates, on_card, top_k)] = _Claim.ROOM_FOR_FETCHES
@@ -65,9 +69,10 @@ def plan_ram(
 
 
 def worth_in_ram(rates: Rates, on_card: Mask, top_k: int) -> Rates:
-    """Return how much each of a layer's experts deserves a slot. The least is replaced first.
+    """Return how much each of a layer's experts deserves a slot in RAM. The lowest goes first.
 
-    Duplicates deserve none, the hottest least of all, but for those that the card may soon drop.
+    An expert that the card also holds scores below 0, the hottest lowest, unless it is so cold that
+    the card may soon drop it.
     """
     is_settled = on_card & ~_coldest_on_card(rates, on_card, top_k)
     return np.where(is_settled, -1 - rates, rates)
@@ -83,9 +88,9 @@ def promotions(rates: Rates, in_ram: Mask, min_lead: float) -> list[tuple[int, i
 def exchanges(
     rates: Rates, on_card: Mask, in_ram: Mask, min_lead: float, count: int
 ) -> list[tuple[int, int, int]]:
-    """Return up to `count` of (layer, a duplicate, the expert that is to have its slot in RAM).
+    """Return up to `count` of (layer, an expert both on the card and in RAM, its successor in RAM).
 
-    That expert is on disk, or else only on the card and colder by `min_lead`, so that the card
+    The successor is on disk, or else only on the card and colder by `min_lead`, so that the card
     can then drop it.
     """
     duplicates = np.where(on_card & in_ram, rates, -np.inf)

@@ -25,24 +25,27 @@ class RoutingLog:
         self._uncounted = 0, 0
 
     def store(self, row: int, topk_ids: Node) -> Node:
-        """Have the graph write its ids to a row, and return them flat."""
+        """Have the graph write its expert ids to a row of the log, and return them flat."""
         tokens, top_k = topk_ids.shape
         target = topk_ids.graph.lift(self._tensor).flat(row * self.ids.shape[1], tokens * top_k)
         return topk_ids.graph.store(topk_ids, target).reshape(-1)
 
     def start_read(self, row: int, count: int) -> None:
-        """Queue the copy of this many ids, from the start of a row on."""
+        """Queue the copy of `count` expert ids to the host, from the start of this row on."""
         offset = row * self.ids.strides[0]
         self._card.start_read(self._tensor, offset, self._address + offset, 4 * count)
 
     def start_reading_layer(self, layer: int, choices: int) -> None:
-        """Ask for the first row as a prefill's routing, once the last one has been counted."""
+        """Count the previous prefill layer's routing, and queue the copy of this one's."""
         self.count_layer()
         self._uncounted = layer, choices
         self.start_read(0, choices)
 
     def count_layer(self) -> None:
-        """Count the prefill's routing that was last asked for, which must have arrived."""
+        """Add the prefill routing that was last read to the experts' popularity and the hit rate.
+
+        Its copy to the host must have finished.
+        """
         layer, choices = self._uncounted
         self._uncounted = layer, 0
         ids = self.ids[0, :choices]
@@ -52,7 +55,10 @@ class RoutingLog:
         self._meter.add(expert_lookups=choices, expert_hits=int(hits))
 
     def count_step(self, width: int, choices: int, misses: int) -> None:
-        """Count the first `choices` of a decode step's routing, which has `width` in each row."""
+        """Add a decode step's routing to the experts' popularity and the hit rate.
+
+        Each layer logged `width` expert ids, of which the first `choices` over all layers are real.
+        """
         layers, experts = self._cache.slot_of.shape
         numbers = self.ids[:, :width] + experts * np.arange(layers)[:, None]
         self._cache.popularity.observe(numbers.ravel()[:choices])

@@ -48,7 +48,7 @@ class BatchRunner:
         self._top_k = top_k
 
     def run(self, stack: Stack | HostStack, operands: Operands, slots: Ids) -> None:
-        """Launch those choices whose slots are not ABSENT."""
+        """Launch the experts for a step's choices, each from its slot. ABSENT skips a choice."""
         choices = np.flatnonzero(slots != ABSENT).astype(np.int32)
         choices = choices[slots[choices].argsort(kind="stable")]
         hidden, width = stack.weights.down.shape[1:]
@@ -60,6 +60,7 @@ class BatchRunner:
     def _run_batch(
         self, stack: Stack | HostStack, operands: Operands, choices: Ids, slots: Ids
     ) -> None:
+        """Gather these choices' tokens, run the experts in `slots`, and scatter the outputs."""
         count = len(choices)
         order = in_pairs(slots) if self._executor.device.is_card else np.arange(count)[:, None]
         ordered = choices[order].ravel()
@@ -104,6 +105,7 @@ class Runners:
         self._cpu_ids, self._scale_ids = np.zeros((2, choices), np.int32)
 
     def start_reading_x(self, tokens: int) -> None:
+        """Queue the copy of the experts' inputs to the host, in case the CPU gets a miss."""
         self._card.start_read(self.operands.x, 0, self._x_address, tokens * self._row_bytes)
 
     def run_all_on_card(self, stack: Stack, slots: list[int]) -> None:
@@ -121,7 +123,10 @@ class Runners:
         self._kept.run(build, key=(stack, count))
 
     def run_on_cpu(self, stack: HostStack, slots: Ids, choices: Sequence[int]) -> float:
-        """Compute these of the step's choices, and return the seconds that it took."""
+        """Compute the experts at the indices `choices` of `slots`, and return the seconds taken.
+
+        Their outputs are queued for the card.
+        """
         if stack not in self._host_stacks:
             self._host_stacks.add(stack)
             # Kept programs would hold on to its memory once RAM has replaced it.

@@ -45,6 +45,7 @@ class Source:
         progress: Progress,
         kept: WholeStacks,
     ) -> None:
+        """`stored` has each layer's experts, and `kept` those that earlier stages left in RAM."""
         self.card = card = uploader.card
         self.uploader = uploader
         self.disk = disk
@@ -56,7 +57,10 @@ class Source:
         self._zeros.fill(0)
 
     def upload(self, copies: Iterable[AnyCopy], numbers: ExpertIds) -> Upload:
-        """Start the copies of these experts, each of which is `layer * experts + expert`."""
+        """Start these copies in the background, and keep their experts in RAM until they end.
+
+        Each of `numbers` names one of those experts, as `layer * experts + expert`.
+        """
         reads_disk = (self.ram.slot_of.take(numbers) == ABSENT).any()
         disk = self.disk if reads_disk else None
         upload = self.uploader.send(copies, self.ram.is_pinned, self.meter, disk)
@@ -116,5 +120,6 @@ class Source:
 
 
 def _layer_and_tier(located: tuple[int, int, int, int]) -> tuple[int, bool]:
+    """Return the layer of a (layer, RAM slot, expert, card slot), and whether it is on disk."""
     layer, ram_slot, _, _ = located
     return layer, ram_slot == ABSENT

@@ -22,6 +22,7 @@ class StagingStack:
     """A staging stack holds all experts of `layer`. `table` has their slots, as [experts, 1]."""
 
     def __init__(self, source: Source, cache: ExpertCache, loan: Region) -> None:
+        """`loan` is the stack's memory, which the expert cache uses between prefills."""
         self._source = source
         self._cache = cache
         self._gatherer = Executor(source.card)
@@ -33,7 +34,10 @@ class StagingStack:
         (self.table,) = source.card.allocate_tensors([ints(source.layers[0].count, 1)])
 
     def fill(self, layer: int) -> None:
-        """Start to bring this layer in. No graph may be reading the last one."""
+        """Start to upload this layer's uncached experts, and to gather its cached ones beside them.
+
+        No graph may still be reading the layer that the stack held before.
+        """
         self.discard()
         self.layer = layer
         stack = self.by_layer[layer]
@@ -49,12 +53,14 @@ class StagingStack:
             self._gatherer.run(partial(_gather, pool, stack, slots[hits]))
 
     def wait(self) -> None:
+        """Wait until the layer's upload has finished."""
         if self.upload:
             with self._source.meter.timing("link_wait_ms"):
                 self.upload.finish()
             self.upload = None
 
     def discard(self) -> None:
+        """Abandon any upload, and forget which layer the stack holds."""
         if self.upload:
             self.upload.abandon()
         self.upload = None
@@ -89,7 +95,10 @@ class Lease:
         return [stack for stack in self._all_stacks if stack.lease is self]
 
     def reserve(self, layer: int) -> StagingStack | None:
-        """Return the stack on which to record this layer's graph, if it needs one and has one."""
+        """Return the staging stack on which to record this layer's graph, or None to use none.
+
+        A stack that already holds the layer is preferred. The cache vacates the stacks' memory.
+        """
         self._take_free_stacks()
         if not self._cache.resident_layers.issuperset(self._layers):
             for stack in self.stacks:
@@ -99,7 +108,10 @@ class Lease:
         return min(self.stacks, key=lambda stack: stack.layer != layer, default=None)
 
     def enter(self, layer: int, own: StagingStack | None) -> None:
-        """Start on the layers to come and wait for this one, just before its graph is launched."""
+        """Start to upload the coming layers into the other stacks, and wait for this one's, `own`.
+
+        Call this just before the layer's graph is launched.
+        """
         if own and own.layer != layer:
             own.fill(layer)
         elif own and own.upload:
@@ -115,6 +127,7 @@ class Lease:
             own.wait()
 
     def close(self) -> None:
+        """Leave the staging stacks to other prefills."""
         for stack in self.stacks:
             stack.lease = None
 

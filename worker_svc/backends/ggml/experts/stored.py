@@ -15,6 +15,8 @@ from worker_svc.backends.interface import Bytes
 
 
 class StoredExperts:
+    """This class describes one layer's experts in the file. Each matrix or bias is a *part*."""
+
     def __init__(self, parts: ExpertWeights[StoredTensor], device: GgmlDevice) -> None:
         self._device = device
         self.parts = parts
@@ -25,13 +27,15 @@ class StoredExperts:
         self.identity = identity(parts)
 
     def layouts(self, slots: int) -> list[TensorLayout]:
+        """Return the type and shape of each matrix or bias, in a stack of so many experts."""
         return [TensorLayout(part.format.id, (slots, *part.shape[1:])) for part in self.parts]
 
     def host_bytes(self, slots: int) -> int:
+        """Return the RAM that so many experts take, with room to align each part for direct I/O."""
         return slots * self.expert_bytes + len(self.part_bytes) * BLOCK_BYTES
 
     def footprints(self, slots: int) -> list[int]:
-        """Return the device's memory that each part of a stack takes, with its guard."""
+        """Return the device memory of each matrix or bias of so many experts, with its padding."""
         return [self._device.footprint(unplaced(layout)) for layout in self.layouts(slots)]
 
 
@@ -54,6 +58,7 @@ class HostStack:
 
     @classmethod
     def allocate(cls, device: GgmlDevice, stored: StoredExperts, slots: int) -> Self:
+        """Return an empty stack, in pinned memory if it is for a card whose driver allows that."""
         if not device.is_card:
             return cls.within(np.empty(stored.host_bytes(slots), np.uint8), stored, slots)
         parts = [device.try_allocate_pinned(slots * nbytes) for nbytes in stored.part_bytes]
@@ -96,7 +101,10 @@ def identity(parts: ExpertWeights[StoredTensor]) -> Hashable:
 
 
 def runs(moves: Iterable[tuple[int, int]]) -> Iterator[tuple[tuple[int, int], int]]:
-    """Yield the first move and the length of each run in which source and target rise by one."""
+    """Group (source, target) moves into runs in which both rise by one.
+
+    Yield each run's first move and its length.
+    """
     first = 0, 0
     count = 0
     for move in moves:
