@@ -49,7 +49,7 @@ class _Served(Protocol):
 
 @contextlib.asynccontextmanager
 async def open_gateway(settings: Settings, rest: Address, grpc: Address) -> AsyncIterator[Gateway]:
-    """Listen at once, and load the model in the background."""
+    """Serve one model on the two addresses: listen at once, and load it in the background."""
     engine = Engine(settings)
     app = create_app(engine)
     async with _open(engine, app, Servicer(engine), settings, rest, grpc) as gateway:
@@ -58,7 +58,7 @@ async def open_gateway(settings: Settings, rest: Address, grpc: Address) -> Asyn
 
 @contextlib.asynccontextmanager
 async def open_router(router: Router, rest: Address, grpc: Address) -> AsyncIterator[Gateway]:
-    """Listen at once, and load each model when a request asks for it."""
+    """Serve a router's models: listen at once, and load each when a request asks for it."""
     app = router_app(router)
     settings = router.latest.settings
     async with _open(router, app, RouterServicer(router), settings, rest, grpc) as gateway:
@@ -74,7 +74,10 @@ async def _open(
     rest: Address,
     grpc: Address,
 ) -> AsyncIterator[Gateway]:
-    """Run the REST and gRPC servers over `served`, and stop all three on leaving."""
+    """Run `served` with a REST server of `app` and a gRPC server of `servicer`, until leaving.
+
+    The result has the addresses that were bound, since a given port may be 0.
+    """
     _check_open_file_limit(settings)
     rest_server = http_server(app, settings.clients)
     with rest.listen() as listener:
@@ -94,6 +97,7 @@ async def _open(
 
 
 async def _report_health(served: _Served, server: Server) -> None:
+    """Keep the gRPC server's health check in step with whether requests can be served."""
     async for is_ready in served.watch_readiness():
         await server.set_serving(is_ready)
 

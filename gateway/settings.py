@@ -86,7 +86,8 @@ def servable_shape(
 ) -> tuple[ModelShape, list[str]]:
     """Return the model's shape, and the names of its parts that will not be run.
 
-    This makes every check of the model and the flags that needs no weights or workers.
+    This raises for every fault of the model or the flags that can be found without weights or
+    workers. `rope_scaling` and `draft` are the values of `--rope-scaling` and `--draft`.
     """
     skipped = check_runnable(model)
     shape = read_shape(model, quantize, draft)
@@ -111,7 +112,10 @@ def servable_shape(
 
 
 def yarn_factor(rope_scaling: str, shape: ModelShape, context: int) -> float:
-    """Return the YaRN factor that `--rope-scaling` asks for, or 0 for the model's own scaling."""
+    """Return the YaRN factor that `--rope-scaling` asks for, or 0 for the model's own scaling.
+
+    `yarn` with no factor stretches the model's trained context to `context`, if that is longer.
+    """
     kind, _, given = rope_scaling.partition(":")
     if rope_scaling == "model" or (rope_scaling == "yarn" and context <= shape.trained_context):
         return 0.0

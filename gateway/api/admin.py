@@ -58,11 +58,14 @@ class VersionedRanking(Ranking):
 
 
 def _plan_body_schema() -> dict[str, Any]:
-    """Return a schema for the OpenAPI document only. `plan_request_from_json` checks the body."""
+    """Return the JSON Schema of a plan request's body, for the OpenAPI document only.
+
+    The body itself is checked by `plan_request_from_json`.
+    """
     options = TypeAdapter(PlanOptions).json_schema()["properties"]
     for option in options.values():
-        option.pop("default", None)  # they are the gateway's own flags
-    others = {
+        option.pop("default", None)  # the real defaults are the gateway's own flags
+    other_fields = {
         "model": {"type": "string", "description": "The model being served, or a preset."},
         "inventory": {"type": "object", "description": "As `evener probe --json` prints it."},
         "layer_split": {"type": "string", "description": "`auto`, or as in `12,24,36`."},
@@ -73,7 +76,7 @@ def _plan_body_schema() -> dict[str, Any]:
     return {
         "type": "object",
         "description": "What is left out is as the gateway was started.",
-        "properties": options | others,
+        "properties": options | other_fields,
         "additionalProperties": False,
         "examples": [{"layer_split": "auto", "layer_split_objective": "prompt"}],
     }
@@ -92,7 +95,10 @@ _PlanBody = Annotated[dict[str, Any], WithJsonSchema(_plan_body_schema()), Body(
 
 
 def health_routes(ready_model: Callable[[], str]) -> APIRouter:
-    """Return the health checks. `ready_model` gives the model's name, or raises why it cannot."""
+    """Return the routes of the health checks.
+
+    `ready_model` returns the served model's name, or raises if requests cannot be served.
+    """
     router = APIRouter(tags=["Monitoring"])
 
     @router.get("/live", summary="Whether the gateway is alive")
@@ -113,25 +119,26 @@ def health_routes(ready_model: Callable[[], str]) -> APIRouter:
 
 
 def monitoring_routes(engine: Engine) -> APIRouter:
+    """Return the routes for status, metrics, the dashboard, and ranking or changing plans."""
     router = APIRouter(tags=["Monitoring"])
-    ranking: dict[int | str, dict[str, Any]] = {200: {"model": VersionedRanking}}
+    ranking_reply: dict[int | str, dict[str, Any]] = {200: {"model": VersionedRanking}}
 
     @router.get("/v1/status", summary="What the slots, the queue and the stages are doing")
     async def status() -> Status:
         """`protos/evener/v1/status.proto` documents each field."""
         return engine.status()
 
-    @router.get("/v1/plan", summary="The ranking in force", responses=ranking)
+    @router.get("/v1/plan", summary="The ranking in force", responses=ranking_reply)
     async def current_plan() -> Any:
         return ranking_json(engine.serving.ranking)
 
-    @router.post("/v1/plan", summary="Rank splits again", responses=ranking)
+    @router.post("/v1/plan", summary="Rank splits again", responses=ranking_reply)
     async def other_plan(body: _PlanBody) -> Any:
         """The ranking uses all that has been measured so far. Nothing that is running changes."""
         request = await asyncio.to_thread(_read_plan_body, body, engine.serving.plan_request())
         return ranking_json(await engine.rank(request))
 
-    @router.post("/v1/plan/apply", summary="Move to another split", responses=ranking)
+    @router.post("/v1/plan/apply", summary="Move to another split", responses=ranking_reply)
     async def apply_plan(body: _PlanBody) -> Any:
         """Move to the best plan for this body. Streams pause, and this returns as they resume."""
         request = await asyncio.to_thread(_read_plan_body, body, engine.serving.plan_request())

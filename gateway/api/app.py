@@ -26,13 +26,17 @@ _UNSENT_BYTES = 2**15
 
 
 def create_app(engine: Engine) -> FastAPI:
+    """Return the engine's REST application, with the middleware that logs and checks requests."""
     app = engine_app(engine)
     add_middleware(app, engine.settings, engine.memory)
     return app
 
 
 def engine_app(engine: Engine) -> FastAPI:
-    """Return the routes alone, which must only be reached through the middleware."""
+    """Return the engine's REST application without middleware.
+
+    Nothing in it checks API keys or body sizes, so the caller must put the middleware in front.
+    """
     app = FastAPI(
         title="Evener",
         summary="OpenAI's, Anthropic's and llama-server's APIs, over a model on unequal devices.",
@@ -60,15 +64,23 @@ def engine_app(engine: Engine) -> FastAPI:
 class _RestServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # the command handles them
+        """Install none of uvicorn's signal handlers, since the `evener` command has its own."""
+        yield
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Start serving, with a limit on the unsent bytes that the kernel holds for each client.
+
+        That leaves room in a slow reader's socket buffer for a last event at shutdown.
+        """
         for listener in sockets or ():
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Let each stream's last event into the kernel, which delivers it after we have gone."""
+        """Lift each connection's limit on unsent bytes, and then shut down.
+
+        Each stream's last event then gets into the kernel, which delivers it after we have gone.
+        """
         for connection in self.server_state.connections:
             with contextlib.suppress(OSError):
                 connected = connection.transport.get_extra_info("socket")
@@ -77,6 +89,10 @@ class _RestServer(uvicorn.Server):
 
 
 def http_server(app: FastAPI, clients: Credentials) -> uvicorn.Server:
+    """Return a uvicorn server for `app`, with TLS if `clients` has a certificate.
+
+    If `clients` has a CA too, each client must present a certificate that the CA signed.
+    """
     config = uvicorn.Config(
         app,
         lifespan="off",

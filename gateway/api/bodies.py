@@ -40,6 +40,7 @@ _SAMPLERS: list[tuple[str, set[str], dict[str, float]]] = [
 
 
 def _unless_minus_one(value: int) -> int | None:
+    """Return None for -1, which llama-server's clients send to mean the server's default."""
     return None if value == -1 else value
 
 
@@ -70,7 +71,7 @@ class MessagePart(BaseModel, abc.ABC):
 
     @functools.cached_property
     def message(self) -> Message:
-        """Return the item's message, which is the same object in each turn that repeats it."""
+        """Return `to_message()`, computed once, so that requests that repeat the item share it."""
         return self.to_message()
 
 
@@ -119,7 +120,11 @@ class Body(BaseModel):
     )
 
     def options(self, max_tokens: int | None) -> dict[str, Any]:
-        """Return the arguments for `GenerateRequest`. `max_tokens` is from the API's own field."""
+        """Return the body's generation settings as keyword arguments for `GenerateRequest`.
+
+        `max_tokens` is from the API's own field for the reply's limit, and overrides `n_predict`.
+        Values that mean "off", such as a `top_k` of -1, are clamped, and None stays None.
+        """
         check_other_fields(self.model_extra or {})
         return {
             "max_tokens": self.n_predict if max_tokens is None else max_tokens,
@@ -154,7 +159,10 @@ class Body(BaseModel):
         return {key: -math.inf if bias is False else bias for key, bias in pairs}
 
     def _samplers_left_out(self) -> dict[str, float]:
-        """Return the settings that turn off each sampler that `samplers` does not name."""
+        """Return the settings that turn off each sampler that `samplers` does not name.
+
+        `samplers` is a list of llama-server's names, or a string with one letter for each sampler.
+        """
         if self.samplers is None:
             return {}
         named = {re.sub("[-_]", "", each.lower()) for each in self.samplers}
@@ -176,6 +184,7 @@ class Reasoning(BaseModel):
 
     @property
     def is_on(self) -> bool | None:
+        """Return whether reasoning is asked for, or None if unsaid. `type` overrides `enabled`."""
         return self.enabled if self.type is None else self.type != "disabled"
 
 
@@ -201,10 +210,18 @@ class ChatBody(Body):
     )
 
     def options(self, max_tokens: int | None) -> dict[str, Any]:
+        """Return the arguments for `GenerateRequest` that any body has, and the reasoning budget.
+
+        `max_tokens` is from the API's own field for the reply's limit.
+        """
         return super().options(max_tokens) | {"reasoning_budget": self._reasoning().budget_tokens}
 
     def chat_options(self) -> dict[str, Any]:
-        """Return the arguments for `Chat` that concern reasoning and the template's variables."""
+        """Return the arguments for `Chat` that concern reasoning and the template's variables.
+
+        An effort of "none" or a budget of 0 turns thinking off. Any other effort or budget turns it
+        on, unless the request turns it off explicitly.
+        """
         asked = self._reasoning()
         thinking = asked.enabled
         effort = asked.effort
@@ -250,9 +267,14 @@ class ContentPart(BaseModel):
 
     @property
     def address(self) -> str:
+        """Return the image's URL, or "" if the part has none."""
         return self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url or ""
 
     def as_text(self) -> str:
+        """Return the part's text, a placeholder that holds an image's URL, or else a note.
+
+        The note tells the model that a part which cannot be read, such as a PDF, was left out.
+        """
         if self.is_image:
             return images.as_text(self.address)
         if self.text is None:
@@ -271,13 +293,15 @@ class UnknownPart(BaseModel):
 
     @property
     def note(self) -> str:
+        """Return the text that the model is shown in place of this part."""
         return f"[{self.kind:.64}: left out, since only the server that made it can read it]"
 
 
 def or_unknown(union: Any) -> Callable[[Any], Any]:
-    """Return a validator that turns what has no type of this union into an `UnknownPart`.
+    """Return a validator that rewrites a part of an unknown `type` as an `UnknownPart`'s JSON.
 
-    A client sends back all that a provider once gave it, so a refusal would end its conversation.
+    `union` is a union of pydantic models, whose `type` literals are the known types. A client sends
+    back all that a provider once gave it, so a refusal would end its conversation.
     """
     literals = (member.model_fields["type"].annotation for member in get_args(union))
     known = {kind for literal in literals for kind in get_args(literal)}
@@ -291,17 +315,18 @@ def or_unknown(union: Any) -> Callable[[Any], Any]:
 
 
 def text_of(content: str | Sequence[ContentPart] | None) -> str:
-    """Return a message's content as one text, in which marks stand for its images."""
+    """Return a message's content as one text, with a placeholder where each image stands."""
     if content is None or isinstance(content, str):
         return content or ""
     return images.join_parts([part.as_text() for part in content])
 
 
 def refuse_unreadable(last: str | Sequence[ContentPart] | None, chat: Sequence[Message]) -> None:
-    """Refuse a PDF or the like in the `last` of the messages, if a user has just written that.
+    """Raise if a user's new message has a part that is neither text nor an image, such as a PDF.
 
-    A client cannot take back an earlier turn, nor what follows from a tool's result, so a refusal
-    of those would end its conversation for good.
+    `last` is the content of the request's last message, and `chat` is all its messages, converted.
+    Earlier turns, and what follows a tool's result, are never refused: a client cannot take those
+    back, so a refusal would end its conversation for good.
     """
     roles = [message.role for message in chat[-2:]]
     if isinstance(last, str | None) or roles[-1:] != ["user"] or "tool" in roles:

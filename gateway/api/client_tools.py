@@ -12,17 +12,24 @@ _TEXTS = {"type": "array", "items": _TEXT}
 
 
 def custom_tool(name: str, description: str | None, grammar: str | None) -> Tool:
-    """Return OpenAI's custom tool, which takes free text, as a function with one parameter."""
+    """Return OpenAI's custom tool, which takes free text, as a function with one parameter.
+
+    `grammar` is only shown to the model, in the parameter's description. It is not enforced.
+    """
     text = _TEXT | ({"description": f"Plain text in this grammar:\n{grammar}"} if grammar else {})
     return Tool(name, description, _object({_INPUT: text}, _INPUT))
 
 
 def custom_arguments(text: str) -> Json:
+    """Return the free text of a call to OpenAI's custom tool as a function's arguments."""
     return {_INPUT: text}
 
 
 def custom_input(arguments: str) -> str:
-    """Return the free text of a call to a custom tool, or all its arguments if they lack it."""
+    """Return the free text of a call to OpenAI's custom tool, given its arguments as JSON.
+
+    If the model did not write the tool's one parameter, return the whole JSON text.
+    """
     return str(parse_arguments(arguments).get(_INPUT, arguments))
 
 
@@ -95,6 +102,10 @@ _INSERTED = {"insert_text": _described(_TEXT, "insert: the new lines.")}
 
 
 def _editor(name: str, commands: tuple[str, ...], more: Json) -> Tool:
+    """Return one version of Anthropic's text editor tool as a function.
+
+    `more` has the schemas of the parameters that this version adds or redefines, by name.
+    """
     properties = {"command": _one_of(*commands), **_EDITS, **more}
     return Tool(name, "Views, creates and edits files.", _object(properties, "command", "path"))
 
@@ -129,5 +140,8 @@ _MESSAGES_TOOLS = {
 
 
 def messages_tool(kind: str) -> Tool | None:
-    """Return the function for one of Anthropic's tool types, if it is one that clients run."""
+    """Return the function for an Anthropic tool type that clients run, or None for any other.
+
+    `kind` is the tool's `type` in the request, such as `bash_20250124`.
+    """
     return next((tool for start, tool in _MESSAGES_TOOLS.items() if kind.startswith(start)), None)

@@ -72,6 +72,7 @@ class ApiError:
 
     @classmethod
     def of(cls, error: errors.EvenerError) -> "ApiError":
+        """Return an Evener error with the HTTP status and OpenAI error code that its class has."""
         status, code = next(_STATUSES[kind] for kind in _STATUSES if isinstance(error, kind))
         return cls(status, errors.brief(error), code)
 
@@ -86,6 +87,7 @@ class ApiError:
         return {"type": "error", "error": {"type": kind, "message": self.message}}
 
     def response(self, path: str) -> JSONResponse:
+        """Return the error in Anthropic's shape or in OpenAI's, whichever the URL `path` serves."""
         body = self.for_anthropic() if path.startswith(ANTHROPIC_PATH) else self.for_openai()
         headers = {"Retry-After": str(RETRY_AFTER_S)} if self.status in (429, 503) else None
         return AsciiJsonResponse(body, self.status, headers)
@@ -96,6 +98,7 @@ def error_response(error: errors.EvenerError, path: str) -> JSONResponse:
 
 
 def documented_errors(shape: type) -> dict[int | str, dict[str, Any]]:
+    """Return FastAPI's `responses` for a route's errors, whose bodies have the type `shape`."""
     return {
         "4XX": {"model": shape, "description": "A bad request or key, or a full queue."},
         503: {"model": shape, "description": "The model cannot be served now."},
@@ -103,6 +106,8 @@ def documented_errors(shape: type) -> dict[int | str, dict[str, Any]]:
 
 
 def handle_errors(app: FastAPI) -> None:
+    """Have the app answer Evener's, validation and HTTP errors in the shape of each route's API."""
+
     @app.exception_handler(errors.EvenerError)
     async def ours(request: Request, error: errors.EvenerError) -> JSONResponse:
         return error_response(error, request.url.path)
@@ -126,7 +131,8 @@ def _describe_invalid(error: RequestValidationError) -> ApiError:
         return ApiError(400, "The body must be a JSON object.")
     path = []
     value = error.body
-    for step in fault["loc"][1:]:  # which also names each union's member
+    # `loc` starts with "body". It also names each union's member, which is no key in the body.
+    for step in fault["loc"][1:]:
         if step in (range(len(value)) if isinstance(value, list) else _keys(value)):
             path.append(str(step))
             value = value[step]
@@ -141,4 +147,5 @@ def _describe_invalid(error: RequestValidationError) -> ApiError:
 
 
 def _keys(value: object) -> Any:
+    """Return a container in which to look for a key: `value` if it is a dict, or an empty one."""
     return value if isinstance(value, dict) else ()

@@ -30,7 +30,11 @@ _MIN_INTERVAL_MS = 50
 
 
 def server_of(address: Address, servicer: object, clients: Credentials) -> Server:
-    """Serve any object that has the methods of `Servicer`."""
+    """Return a gRPC server of the Gateway and Planner services, at first reported as not serving.
+
+    `servicer` is any object with the methods of `Servicer`. `clients` has the API keys and TLS
+    settings that callers must meet.
+    """
 
     def register(server: grpc.aio.Server) -> None:
         gateway_pb2_grpc.add_GatewayServicer_to_server(servicer, server)
@@ -54,6 +58,7 @@ class Servicer:
     async def Generate(
         self, request: gateway_pb2.GenerateRequest, context: Context
     ) -> AsyncGenerator[gateway_pb2.GenerateResponse, None]:
+        """Stream a reply's deltas and then its finish. Cancel it if the client leaves."""
         with self._serving(request, context):
             messages = take_messages(request, self._engine.history)
             generation = await self._engine.generate(_parse(request, messages))
@@ -73,6 +78,7 @@ class Servicer:
     async def Plan(
         self, request: planner_pb2.PlanRequest, context: Context
     ) -> planner_pb2.PlanResponse:
+        """Return the planner's ranking of plans for the request, and change nothing that runs."""
         with self._serving(request, context):
             ranking = await self._engine.rank(await self._plan_request(request))
         return to_message(ranking, planner_pb2.PlanResponse)
@@ -80,13 +86,17 @@ class Servicer:
     async def ApplyPlan(
         self, request: planner_pb2.PlanRequest, context: Context
     ) -> planner_pb2.PlanResponse:
+        """Move the pipeline to the request's best plan, and return the ranking then in force."""
         with self._serving(request, context):
             ranking = await self._engine.apply(await self._plan_request(request))
         return to_message(ranking, planner_pb2.PlanResponse)
 
     @contextlib.contextmanager
     def _serving(self, request: ProtoMessage, context: Context) -> Iterator[None]:
-        """Name the request's caller, and release its memory afterwards."""
+        """Set `current_caller()` from the call's API key, for as long as the call is served.
+
+        After a large request, freed memory is given back to the system.
+        """
         size_bytes = request.ByteSize()
         metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
         key = authorization_value(metadata.get("authorization"), "bearer")
@@ -98,7 +108,10 @@ class Servicer:
                 release_memory(max(caller.memory.nbytes, MAX_EXPANSION * size_bytes))
 
     async def _plan_request(self, request: planner_pb2.PlanRequest) -> PlanRequest:
-        """Read a plan request. As in `POST /v1/plan`, what it leaves out is the gateway's own."""
+        """Convert a gRPC plan request, and charge its size to the caller's memory budget.
+
+        As in `POST /v1/plan`, what the request leaves out is as the gateway was started.
+        """
         size = MessageSize().with_message(request)
         current_caller().memory.add(size.parsed_bytes(request.ByteSize()))
         if request.HasField("shape") or request.HasField("profile"):
@@ -111,6 +124,7 @@ class Servicer:
 
 
 def status_interval_s(request: gateway_pb2.WatchStatusRequest) -> float:
+    """Return the time between a watcher's updates, which is a second if it names none."""
     return max(request.interval_ms or 1000, _MIN_INTERVAL_MS) / 1e3
 
 
@@ -123,7 +137,8 @@ def _parse(request: gateway_pb2.GenerateRequest, messages: list[Message]) -> Gen
         prompt = _chat(request.chat, messages)
     elif request.HasField("text"):
         prompt = request.text
-    given: dict[str, Any] = {
+    # Each number or boolean that is set goes to the `GenerateRequest` field of the same name.
+    scalars: dict[str, Any] = {
         field.name: value for field, value in request.ListFields() if isinstance(value, int | float)
     }
     return GenerateRequest(
@@ -134,11 +149,12 @@ def _parse(request: gateway_pb2.GenerateRequest, messages: list[Message]) -> Gen
         grammar=request.grammar,
         dry_sequence_breakers=list(request.dry_sequence_breakers) or None,
         cache_salt=request.cache_salt,
-        **given,
+        **scalars,
     )
 
 
 def _chat(chat: gateway_pb2.Chat, messages: list[Message]) -> Chat:
+    """Convert a gRPC chat, whose `messages` have been converted already."""
     return Chat(
         messages,
         [
@@ -161,6 +177,7 @@ def _chat(chat: gateway_pb2.Chat, messages: list[Message]) -> Chat:
 
 
 def _json_object(text: str, field: str) -> Json | None:
+    """Parse a JSON object, or return None for an empty text. `field` names it in an error."""
     if not text:
         return None
     try:

@@ -22,15 +22,22 @@ class _Item(NamedTuple):
 def take_messages(
     request: gateway_pb2.GenerateRequest, history: PrefixCache[_Item]
 ) -> list[Message]:
-    """Check the request's size, claim its memory, and move its chat's messages out of it."""
+    """Return a request's chat messages, converted, and clear them from `request`.
+
+    Leading messages that match a recent chat in the cache `history` are reused, and this chat is
+    cached in turn. This also checks the request's size and charges it to the memory budget.
+    """
     given = request.chat.messages
     size_bytes = request.ByteSize()
     MessageSize(containers=len(given)).check()
-    data = [message.SerializeToString() for message in given]
+    serialized = [message.SerializeToString() for message in given]
 
     def count_shared(kept: Sequence[_Item]) -> int:
-        pairs = enumerate(zip(kept, data, strict=False))
-        return next((i for i, (old, new) in pairs if old.data != new), min(len(kept), len(data)))
+        """Return how many leading messages of a cached chat equal this request's."""
+        pairs = enumerate(zip(kept, serialized, strict=False))
+        return next(
+            (i for i, (old, new) in pairs if old.data != new), min(len(kept), len(serialized))
+        )
 
     caller = current_caller()
     key = "gRPC", caller.tenant, request.cache_salt
@@ -43,7 +50,7 @@ def take_messages(
     if given:
         request.chat.ClearField("messages")
     caller.memory.add(sizes[-1].with_message(request).parsed_bytes(size_bytes))
-    items += map(_Item, data[len(items) :], map(_message, new), sizes[1:])
+    items += map(_Item, serialized[len(items) :], map(_message, new), sizes[1:])
     messages = [item.message for item in items]
     if items and (request.cache_prompt or not request.HasField("cache_prompt")):
         history.keep(key, items, caller.memory.nbytes + image_token_bytes(messages), found)
@@ -58,6 +65,7 @@ def _message(message: gateway_pb2.ChatMessage) -> Message:
 
 
 def _part(part: gateway_pb2.ContentPart) -> str:
+    """Return a part's text, or for an image a placeholder that holds it as a `data:` URL."""
     if not part.HasField("image"):
         return part.text
     return images.as_text(images.data_url(base64.b64encode(part.image).decode()))

@@ -38,7 +38,11 @@ class _Item(NamedTuple):
 def chat_route(
     router: APIRouter, path: str, summary: str, reply: Any, field: str, history: PrefixCache[_Item]
 ) -> Callable[[Callable[..., Any]], None]:
-    """Return a decorator that adds a route whose bodies list their messages in `field`."""
+    """Return a decorator that adds a POST route whose bodies list their messages in `field`.
+
+    Leading messages that are in the cache `history` are not parsed or validated again. `summary`
+    and the response's type `reply` are for the OpenAPI document.
+    """
 
     class ChatRoute(APIRoute):
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -63,21 +67,28 @@ class ChatRequest(Request):
     """This HTTP request takes its body's first messages from the history if it can, unparsed."""
 
     def __init__(self, request: Request, field: str, history: PrefixCache[_Item]) -> None:
+        """Wrap a request whose body lists messages in `field`. `history` caches recent chats."""
         super().__init__(request.scope, request.receive)
         self._field = field
         self._history = history
         self._salt = ""
         self._found = Found[_Item]()
-        self._new_texts: list[str] | None = None
+        self._new_texts: list[str] | None = None  # the JSON of each message that was not cached
 
     async def json(self) -> Any:
-        """Return the body's JSON, in which the known messages are already validated."""
+        """Return the body's JSON, with validated models in place of the cached leading messages.
+
+        A body that cannot be read that way is parsed in the ordinary way.
+        """
         with contextlib.suppress(ValueError):
             return self._parse((await self.body()).decode())
         return await super().json()
 
     def remember(self, body: ChatBody, chat: Chat) -> None:
-        """Keep the messages of this request's validated body, which `chat` was made from."""
+        """Cache the validated messages of `body`, for the conversation's next request to reuse.
+
+        `chat` was made from `body`, and serves only to count the memory that its images will hold.
+        """
         may_share = body.cache_prompt is not False and (body.cache_salt or "") == self._salt
         if may_share and self._new_texts is not None:
             known = self._found.parts
@@ -91,20 +102,22 @@ class ChatRequest(Request):
         return self.scope["path"], current_caller().tenant, self._salt
 
     def _parse(self, text: str) -> Any:
-        """Parse a body, with the kept objects in the place of the messages that it starts with.
+        """Parse a JSON body, with cached models in place of the leading messages that have them.
 
         Raise ValueError unless the body is valid, with an array of objects for its messages.
         """
+        # Group 1 is the array's opening bracket. The match ends at the first message.
         opening = re.search(rf'"{self._field}"{_SPACE}:{_SPACE}(\[{_SPACE})(?=\{{)', text)
         if not opening:
             raise ValueError
 
         def count_shared(kept: Sequence[_Item]) -> int:
+            """Return how many leading messages of a cached chat this body repeats exactly."""
             return count_leading((item.text for item in kept), text, opening.end())
 
         # This may not be the body's own salt, but whoever can write a salt knows it.
         salt = _SALT.match(text, text.find('"cache_salt"'))
-        self._salt = json.loads(salt[1]) if salt else ""
+        self._salt = json.loads(salt[1]) if salt else ""  # group 1 is the quoted value
         self._found = self._history.find(self._key, count_shared)
         values: list[Any] = [item.value for item in self._found.parts]
         position = opening.end() + sum(len(item.text) for item in self._found.parts)

@@ -86,7 +86,11 @@ class BodyLimiter:
         return _parsed_bytes(self._bytes, self._values, self._containers)
 
     def _outside_strings(self, part: bytes) -> bytes:
-        """Return the brackets, commas and numbers of `part` that no string holds."""
+        """Return the brackets, commas and numbers of the body's next `part` that no string holds.
+
+        A string or an escape that is open at the part's end carries over to the next call.
+        """
+        # Without escaped backslashes and quotes, every quote opens or closes a string.
         text = (self._open_escape + part).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" if text.endswith(b"\\") else b""
         runs = text.translate(None, _NOT_STRUCTURE).split(b'"')
@@ -96,6 +100,10 @@ class BodyLimiter:
 
 
 def _parsed_bytes(size_bytes: int, values: int, containers: int) -> int:
+    """Return an upper bound on the memory that a request of `size_bytes` takes once parsed.
+
+    `values` counts all its values, and `containers` its arrays and objects, or protobuf messages.
+    """
     return (
         _BYTES_PER_BYTE * size_bytes + _BYTES_PER_VALUE * values + _BYTES_PER_CONTAINER * containers
     )
@@ -108,10 +116,10 @@ class MessageSize(NamedTuple):
     containers: int = 0
 
     def with_message(self, message: Message) -> "MessageSize":
-        """Return the size with a message and all within it added, or raise if it is too large."""
+        """Return these counts plus those of a message and all within it. Raise over a limit."""
         messages = [message]
         values = self.values
-        for each in messages:  # which grows
+        for each in messages:  # nested messages are appended as they are found
             for field, value in each.ListFields():
                 is_single = isinstance(value, Message | str | bytes | int | float)
                 items: Any = [value] if is_single else value
@@ -131,14 +139,15 @@ class MessageSize(NamedTuple):
             )
 
     def parsed_bytes(self, size_bytes: int) -> int:
-        """Return the memory that a request of this many bytes will take."""
+        """Return the memory taken by a request with these counts and `size_bytes` on the wire."""
         return _parsed_bytes(size_bytes, self.values, self.containers)
 
 
 def release_memory(claimed_bytes: int) -> None:
-    """Give memory back to the system shortly after a large request.
+    """Schedule a garbage collection and a `malloc_trim`, if a request that has ended was large.
 
-    Otherwise a refusal's traceback would stay in a cycle, and glibc would keep what was freed.
+    `claimed_bytes` estimates the memory that it took. Without this, a refusal's traceback would
+    stay in a cycle, and glibc would keep what was freed.
     """
 
     def release() -> None:

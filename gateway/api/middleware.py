@@ -28,6 +28,10 @@ log = structlog.get_logger()
 
 
 def add_middleware(app: FastAPI, settings: Settings, budget: MemoryBudget) -> None:
+    """Put CORS, request logging, and the checks of sender and body in front of the routes.
+
+    The memory that each request's body takes is charged to `budget`.
+    """
     app.add_middleware(AuthMiddleware, credentials=settings.clients, budget=budget)
     app.add_middleware(RequestLogMiddleware)
     if origins := settings.clients.origins:
@@ -48,19 +52,23 @@ class RequestLogMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Give a request an id, return that in a header, and log the response as it starts.
+
+        A route that logs the request by itself sets `request.state.is_logged`.
+        """
         request_id = bind_request_id(Headers(scope=scope).get(REQUEST_ID_KEY))
         structlog.contextvars.bind_contextvars(route=f"{scope['method']} {scope['path'][:64]}")
         state = scope.setdefault("state", {})
         arrived_s = time.perf_counter()
 
-        async def named_send(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message)[REQUEST_ID_KEY] = request_id
                 if not state.get("is_logged"):
                     _log_answer(scope["method"], message["status"], arrived_s)
             await send(message)
 
-        await self._app(scope, receive, named_send)
+        await self._app(scope, receive, send_with_id)
 
 
 def _log_answer(method: str, status: int, arrived_s: float) -> None:
@@ -82,18 +90,22 @@ class AuthMiddleware:
         self._budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve a request with `current_caller()` set to its tenant and its share of memory."""
         tenant = self._credentials.tenant(*_offered_keys(Headers(scope=scope)))
         with serving_caller(tenant, self._budget) as caller:
             await self._serve(scope, receive, send, caller.memory)
             release_memory(caller.memory.nbytes)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send, memory: Claim) -> None:
-        """Refuse a request, or read all of its body and then pass it on to the routes."""
+        """Refuse a request, or read all of its body and then pass it on to the routes.
+
+        The memory that the body will take is charged to `memory`.
+        """
         headers = Headers(scope=scope)
         try:
             self._check_sender(scope["path"], headers)
             check_size(int(headers.get("content-length", 0)))
-            # The open routes take no body, so a stranger's is never held.
+            # The routes that need no key take no body, so a stranger's is never held.
             is_open = scope["path"] in _OPEN_PATHS
             received = deque() if is_open else await _read_body(receive, memory)
         except EvenerError as error:
@@ -132,7 +144,11 @@ def _offered_keys(headers: Headers) -> tuple[str | None, ...]:
 
 
 async def _read_body(receive: Receive, memory: Claim) -> deque[Message]:
-    """Receive a whole body, and claim its memory and check its limits part by part."""
+    """Receive a whole body, and return its ASGI messages.
+
+    As each part arrives, the body's limits are checked and its estimated size is charged to
+    `memory`. Either may raise.
+    """
     limiter = BodyLimiter()
     messages = deque[Message]()
     while not messages or messages[-1].get("more_body"):

@@ -127,7 +127,11 @@ log = structlog.get_logger()
 
 
 def check_other_fields(fields: Mapping[str, Any]) -> None:
-    """Raise for an unknown field that would change the reply, and log the names of the rest."""
+    """Raise for an unknown field that would change the reply, and log the names of the rest.
+
+    `fields` are those of a body that its route does not define. An unsupported field passes if its
+    value changes nothing, as `n: 1` does.
+    """
     others = {name: value for name, value in fields.items() if value is not None}
     for name in sorted(others.keys() & _UNSUPPORTED.keys()):
         if others[name] not in _UNSUPPORTED[name]:
@@ -137,10 +141,12 @@ def check_other_fields(fields: Mapping[str, Any]) -> None:
 
 
 def log_left_out_tools(kinds: Iterable[str]) -> None:
+    """Warn that the model is not offered a request's tools of these types."""
     _log_names("a request has types of tools that the model is not offered", set(kinds))
 
 
 def _log_names(event: str, names: Iterable[str]) -> None:
+    """Log the warning `event` with up to 32 of the names, unless that would be a repeat."""
     # A name may be anything, and a client's own text stays out of the log.
     some = itertools.islice(names, 32)
     if plain := sorted(name for name in some if re.fullmatch(r"[a-z][a-z_0-9]{0,39}", name)):
@@ -149,4 +155,5 @@ def _log_names(event: str, names: Iterable[str]) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _warn_once(event: str, names: str) -> None:
+    """Log a warning. The cache on this function drops repeats."""
     log.warning(event, names=names)

@@ -24,7 +24,11 @@ _SIZES = ("context", "kv_tokens", "kv_resident", "chunk", "prompt_tokens", "outp
 
 
 def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
-    """Read `inventory`, `model` and the options by their flag names; the rest is `defaults`."""
+    """Return the plan request in a JSON body, with what the body leaves out from `defaults`.
+
+    The body may have an `inventory` of devices, a `model` (the served one or a preset), and plan
+    options under their flags' names.
+    """
     if not isinstance(body, dict):
         raise InputError("The body must be a JSON object.")
     known = ["inventory", "model", *_FIELDS, *vars(defaults.options)]
@@ -49,6 +53,7 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
             options, spec=0, auto_spec=False, kv_tokens=None, kv_resident=None
         )
 
+    # Values may also be written as on the command line.
     given |= {key: expand_size(given[key]) for key in _SIZES if isinstance(given.get(key), str)}
     if isinstance(devices := given.get("devices"), str):
         given["devices"] = devices.split(",")
@@ -62,12 +67,13 @@ def plan_request_from_json(body: object, defaults: PlanRequest) -> PlanRequest:
         given.setdefault("context", None)
     if "spec" in given:
         given.setdefault("auto_spec", False)
-    flags = [name for name, value in vars(options).items() if isinstance(value, bool)]
-    merged = from_json(vars(options) | given, PlanOptions, keys=known, flags=flags)
+    boolean_options = [name for name, value in vars(options).items() if isinstance(value, bool)]
+    merged = from_json(vars(options) | given, PlanOptions, keys=known, flags=boolean_options)
     if model not in (None, shape.name):
         shape = require_preset(str(model), with_draft=merged.max_drafts > 0)
     if merged.split is not None:
         check_split(merged.split, len(shape.layers), len(merged.devices) or None)
+    # What was measured holds only for the gateway's model, and timings only for its devices.
     profile = defaults.profile if shape is defaults.shape else Profile()
     if inventory is not defaults.inventory:
         profile = dataclasses.replace(profile, timings=())

@@ -32,7 +32,9 @@ class Writer(Protocol):
     It is given the generations of several prompts in turn, and `whole` returns all so far.
     """
 
-    def whole(self, parts: Sequence[Delta], finish: Finish) -> object: ...
+    def whole(self, parts: Sequence[Delta], finish: Finish) -> object:
+        """Add one finished generation, and return the unstreamed JSON body for all so far."""
+        ...
 
     def start(self) -> Iterable[bytes]:
         """Return the events that open the stream."""
@@ -81,7 +83,8 @@ async def reply(
 ) -> Response:
     """Return the response that carries the generations' replies, whole or as a stream.
 
-    With an `empty_event` to carry it, a stream also tells the progress of each prefill.
+    `writer` gives it the API's format. `empty_event` builds a stream event with no text; if it is
+    given, such events report each prefill's progress.
     """
     request.state.is_logged = True  # by each generation, with its figures
     if stream:
@@ -93,7 +96,7 @@ async def reply(
         return AsciiJsonResponse(written)
 
     response = await _while_connected(generations, request.receive, whole())
-    return response or Response(status_code=499)
+    return response or Response(status_code=499)  # nginx's "client closed request"
 
 
 class _EventStream(EventSourceResponse):
@@ -102,6 +105,11 @@ class _EventStream(EventSourceResponse):
     def __init__(
         self, generations: Sequence[Generation], writer: Writer, empty_event: EmptyEvent | None
     ) -> None:
+        """Stream the generations one after another, in `writer`'s format.
+
+        `empty_event` builds an event with no text. If it is given, such events report each
+        prefill's progress.
+        """
         self._generations = generations
         self._unwritten = deque(generations)
         self._empty_event = empty_event
@@ -110,6 +118,7 @@ class _EventStream(EventSourceResponse):
         super().__init__(self._events(writer), 200, headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Send the stream until it ends or the client leaves, and then cancel the generations."""
         await _while_connected(self._generations, receive, self.stream_response(send))
 
     async def _events(self, writer: Writer) -> AsyncIterator[bytes]:
@@ -126,7 +135,10 @@ class _EventStream(EventSourceResponse):
             yield b"".join(events)
 
     def _progress(self) -> bytes:
-        """Return an event for the current prefill, unless its end has been told."""
+        """Return an event with the current prefill's progress.
+
+        Return b"" if progress was not asked for, or if the prefill's end was already reported.
+        """
         generation = self._unwritten[0]
         if not self._empty_event or generation is self._prefilled:
             return b""
@@ -136,7 +148,10 @@ class _EventStream(EventSourceResponse):
         return data({**self._empty_event(), "prompt_progress": dataclasses.asdict(progress)})
 
     async def _next_events(self, writer: Writer) -> Iterable[bytes]:
-        """Wait until there is something to write, and return it."""
+        """Wait for the current generation's next delta, end or failure, and return its events.
+
+        After its end the next generation is current. A failure ends the whole stream.
+        """
         try:
             while isinstance(given := await self._unwritten[0].next_event(), Delta):
                 if events := list(filter(None, (self._progress(), *writer.add(given)))):
@@ -151,7 +166,10 @@ class _EventStream(EventSourceResponse):
 async def _while_connected(
     generations: Sequence[Generation], receive: Receive, work: Coroutine[None, None, Result]
 ) -> Result | None:
-    """Return the result of `work`, or None if the client leaves first. Cancel the generations."""
+    """Return the result of `work`, or None if the client disconnects first.
+
+    Either way, the generations are cancelled afterwards, which frees any that are still running.
+    """
 
     async def disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":

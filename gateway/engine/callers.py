@@ -27,7 +27,7 @@ class MemoryBudget:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator["Claim"]:
-        """Open an empty claim, and release all that it has grown to on leaving."""
+        """Open an account of one request's memory, and give all its bytes back on leaving."""
         claim = Claim(self)
         with self._lock:
             self._claims[claim] = 0
@@ -38,7 +38,7 @@ class MemoryBudget:
                 self._total_bytes -= self._claims.pop(claim)
 
     def grow(self, claim: "Claim", nbytes: int, limit_bytes: int) -> None:
-        """Add to a claim, or raise if it or all claims together would pass `limit_bytes`."""
+        """Add `nbytes` to a request's claim, or raise if it or all claims would pass the limit."""
         with self._lock:
             if claim not in self._claims:  # a thread has outlived the client that it works for
                 return
@@ -70,10 +70,14 @@ class Claim:
         return self.budget.claimed_bytes(self)
 
     def add(self, nbytes: int) -> None:
+        """Count more of this request's memory against the gateway's budget, or raise if over it."""
         self.budget.grow(self, nbytes, MAX_REQUEST_BYTES)
 
     def add_reply(self, nbytes: int) -> None:
-        """Claim memory for a reply, which may also use the share that new requests cannot."""
+        """Count memory for a reply against the budget, or raise if over it.
+
+        Replies have a higher limit than `add` has, so that new requests cannot cut them short.
+        """
         self.budget.grow(self, nbytes, MAX_REQUEST_BYTES + MAX_REPLY_BYTES)
 
 
@@ -88,12 +92,17 @@ _caller = ContextVar("caller", default=_IN_PROCESS)
 
 
 def current_caller() -> Caller:
+    """Return the sender of the request being served, or outside one a default caller."""
     return _caller.get()
 
 
 @contextlib.contextmanager
 def serving_caller(tenant: str, budget: MemoryBudget) -> Iterator[Caller]:
-    """Name the caller for this task, and for the tasks and threads that it starts."""
+    """Set `current_caller()` for this task, and for the tasks and threads that it starts.
+
+    `tenant` is the caller's API key if the gateway has several, or else empty. The memory that the
+    caller claims counts against `budget` until the block is left.
+    """
     with budget.claim() as claim:
         caller = Caller(tenant, claim)
         _caller.set(caller)

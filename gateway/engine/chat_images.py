@@ -31,6 +31,11 @@ class _MessageImages:
     """
 
     def __init__(self, message: Message, salt: str | None, epoch: int) -> None:
+        """Split the message at its images, none of which is read yet.
+
+        `salt` and `epoch` are not used here. They are the key under which `Message.derived` caches
+        this object, so that a new cache salt or encoder epoch has the images read again.
+        """
         self.parts = split_at_images(message.content)
         self.images: dict[int, PromptImage] = {}  # by the index of their addresses in `parts`
 
@@ -51,16 +56,20 @@ async def with_images_read(
     tokenize: Callable[[str], Sequence[int]],
     failures: Sequence[EncodingError] = (),
 ) -> Chat:
-    """Return the chat with a mark or a note in the place of each image's address.
+    """Return the chat with its images decoded into `images`, and a key to each in the text.
 
-    `failures` are those of this request's earlier tries, whose images are not tried again.
+    An image that cannot be read raises if the client has just added it, and otherwise becomes a
+    note to the model. Work is shared with requests of the same cache `salt`, or with none if that
+    is None. `tokenize` is for the text that frames an image. `failures` are from this request's
+    earlier tries, whose images are not tried again.
     """
-    kept = {
+    by_message = {
         index: message.derived(_MessageImages, salt, encoder.epoch)
         for index, message in enumerate(chat.messages)
         if count_images(message.content)
     }
-    parts = {index: list(each.parts) for index, each in kept.items()}
+    # Each message's text is split so that its images' URLs are the parts at odd indexes.
+    parts = {index: list(each.parts) for index, each in by_message.items()}
     addresses = [(index, part) for index in parts for part in range(1, len(parts[index]), 2)]
     if not addresses:
         return chat
@@ -74,14 +83,15 @@ async def with_images_read(
     start_failure: EncoderStartError | None = None
 
     async def read(index: int, part: int) -> PromptImage:
+        """Return the image whose URL is this `part` of message `index`, or raise why not."""
         encoder.check_available()
         if chat.messages[index].role == "assistant":
             raise InputError("An assistant's message can hold no image.")
-        if not (image := kept[index].images.get(part)):
+        if not (image := by_message[index].images.get(part)):
             if start_failure:  # each call would try to start the encoder again
                 raise start_failure
             data = await asyncio.to_thread(file_at, parts[index][part])
-            image = kept[index].images[part] = await encoder.prepare(data, salt, tokenize)
+            image = by_message[index].images[part] = await encoder.prepare(data, salt, tokenize)
         if image.digest in failed:
             raise failed[image.digest]
         if index < first_new:  # a new image gets another try, as its client may be retrying
@@ -112,7 +122,10 @@ async def with_images_read(
 
 
 def _why_left_out(error: Exception, encoder: ImageEncoder) -> str:
-    """Return the reason to show the model. It is the same in each turn, so the prefix is reused."""
+    """Return what to tell the model of why an image is missing.
+
+    The text leaves out details that may change between turns, so the cached prefix still matches.
+    """
     if not encoder.is_available:
         return "This model reads only text."
     if isinstance(error, EncoderStartError):
@@ -127,9 +140,11 @@ def _with_content(message: Message, content: str) -> Message:
 
 
 def _first_refusable(messages: Sequence[Message], reads_images: bool) -> int:
-    """Return the index of the first message that the client has just added, and can still change.
+    """Return the index of the first message in which an unreadable image refuses the request.
 
-    An agent must go on with a model that reads no images, whatever its tools return.
+    That is the last message, or the tool results and system messages at the end, which the client
+    can still change. If the model reads no images, it is only a user's own last message, since an
+    agent must go on whatever its tools return. `len(messages)` means none.
     """
     roles = [message.role for message in messages]
     if not reads_images:

@@ -45,7 +45,10 @@ class EngineCore:
         self._encoding: asyncio.Task[None] | None = None
 
     async def run(self, deployment: Deployment) -> None:
-        """Serve on a loaded pipeline until it is retired. Raise if it is lost."""
+        """Serve on a loaded pipeline until it is to be replaced. Raise if it fails.
+
+        Either way, the unfinished requests go back into the queue for the next pipeline.
+        """
         self._first_slots = self._first_slots or deployment.capacity.slots
         self._deployment = deployment
         self._scheduler.requeue_all(deployment.capacity, deployment.take_stored())
@@ -63,15 +66,16 @@ class EngineCore:
             self._has_stepped.set()
 
     def _schedule_and_send(self, outputs: Sequence[Output] = ()) -> None:
-        """Send the steps that can run now, and then pass the last step's `outputs` on.
+        """Send the steps that can run now, and then deliver the last step's `outputs`.
 
-        In that order, their text is parsed while the next step runs.
+        In that order, the outputs' text is parsed while the next step runs.
         """
         if (deployment := self._deployment) is None:
             return
         failures = update_masks(self._scheduler)
         for failure in failures:
             self._crashes.forget(failure.request_id)  # or it could hold the others back
+        # A request that may have caused crashes is admitted alone, to see if it causes another.
         suspect = self._crashes.suspect() if self._scheduler.waiting else None
         for step in self._scheduler.schedule(admit_only=suspect):
             deployment.send(step)
@@ -111,7 +115,10 @@ class EngineCore:
 
     @contextlib.contextmanager
     def reserve(self) -> Iterator[None]:
-        """Count a request against `max_requests` while it is prepared, until just before `add`."""
+        """Hold a place in the queue while a request is prepared, or raise if the queue is full.
+
+        The place is freed on leaving, so `add` must follow before any `await`.
+        """
         if len(self._outputs) + self._reserved >= self.max_requests:
             raise BusyError(
                 f"All slots are busy and the queue is full, with {self.max_requests} requests "
@@ -148,21 +155,22 @@ class EngineCore:
             self._fail(request_id, error)
 
     async def wait_until_idle(self, timeout_s: float | None) -> None:
+        """Wait until no request is open, or for `timeout_s` at most. A timeout raises nothing."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._is_idle.wait(), timeout_s)
 
     async def hand_over(self) -> None:
-        """Pause every request for good on this pipeline, and save the KV cache for the next."""
+        """Stop running requests on this pipeline, and save their KV cache to disk for the next."""
         self._scheduler.hand_over()
         await self._finish_disk_work()
 
     async def close_disk_cache(self) -> None:
-        """Wait for the saves in flight, and delete the files that were only for a next pipeline."""
+        """Wait for the KV cache's saves to disk, and delete those made only for a next pipeline."""
         self._scheduler.delete_temporary_files()
         await self._finish_disk_work()
 
     async def _finish_disk_work(self) -> None:
-        """Wait until the stages have made every save and deletion that is due."""
+        """Wait until the stages have made every save and deletion due in the on-disk KV cache."""
         self._schedule_and_send()
         while self._deployment and self._scheduler.has_disk_work:
             self._has_stepped.clear()
@@ -176,7 +184,10 @@ class EngineCore:
         )
 
     def _record_crash(self, cause: EvenerError, layers: range) -> None:
-        """Count a lost pipeline against the running requests, and fail its likely cause."""
+        """Count a crash against the running requests, and fail any that keep causing it.
+
+        `cause` is the pipeline's error, and `layers` are those of the stage that was lost.
+        """
         in_flight = self._scheduler.positions_in_flight(CRASH_RESET_TOKENS)
         for request, crashes in self._crashes.record(in_flight, layers).items():
             log.error("request given up, as the likely cause of the losses", request_id=request.id)

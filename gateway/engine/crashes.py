@@ -26,7 +26,11 @@ class _Record:
     in_a_row: int = 1
 
     def after(self, last: "_Record") -> "_Record":
-        """Return the record of this crash, added to that of the `last` ones."""
+        """Return this new crash's record, merged with `last`, the record of the earlier ones.
+
+        `in_a_row` counts every crash. `at_site` grows only if the token positions and the layers
+        both overlap with those of `last`, and otherwise starts again.
+        """
         positions = _overlap(self.positions, last.positions)
         layers = _overlap(self.layers, last.layers)
         if positions and layers:
@@ -40,9 +44,10 @@ class CrashRecords:
         self._records: dict[Request, _Record] = {}
 
     def record(self, in_flight: Mapping[Request, range], layers: range) -> dict[Request, int]:
-        """Count a crash in `layers` against the requests in flight, given with their positions.
+        """Count a crash in `layers` against the requests in flight, given with token positions.
 
-        Return those to give up, each with its number of crashes.
+        Return the requests that have crashed too often to try again, each with its number of
+        crashes.
         """
         given_up = {}
         for request, positions in in_flight.items():
@@ -55,7 +60,10 @@ class CrashRecords:
         return given_up
 
     def suspect(self) -> Request | None:
-        """Return the request to run alone, if any. Of several, the shortest prompt goes first."""
+        """Return a request that has been in so many crashes that it must run alone, if any.
+
+        Of several, the one with the shortest prompt goes first.
+        """
         suspects = (
             request
             for request in self._records
@@ -69,7 +77,7 @@ class CrashRecords:
         }
 
     def _current(self, request: Request) -> _Record | None:
-        """Return the request's record, unless it has made enough progress since to be cleared."""
+        """Return the request's record of crashes, unless it has since generated enough tokens."""
         record = self._records.get(request)
         if record and request.output_tokens - record.output_tokens < CRASH_RESET_TOKENS:
             return record

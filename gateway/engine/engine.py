@@ -44,6 +44,10 @@ class Engine:
     """An engine takes requests and returns generations. It serves only while `run` is awaited."""
 
     def __init__(self, settings: Settings, memory: MemoryBudget | None = None) -> None:
+        """Check the model and read its tokenizer. No worker is called until `run`.
+
+        `memory` is a budget for open requests to share with other engines, if there is one.
+        """
         self.settings = settings
         self.shape, skipped = servable_shape(
             settings.model,
@@ -74,7 +78,10 @@ class Engine:
         self._is_draining = False
 
     async def run(self) -> NoReturn:
-        """Serve until cancelled. Before it has ever served, an error that will last is raised."""
+        """Load the model on the workers, and serve until cancelled.
+
+        Until the engine has first served, an error that a retry would not cure is raised.
+        """
         await self._supervisor.run()
 
     async def generate(self, asked: GenerateRequest) -> Generation:
@@ -104,7 +111,10 @@ class Engine:
         return generations
 
     async def with_inputs(self, work: Callable[[InputProcessor], Result]) -> Result:
-        """Run `work` on a thread. It counts against `--max-queue`, as a request being prepared."""
+        """Call `work` with the input processor on a thread, and return its result.
+
+        Meanwhile the call counts against `--max-queue`, like a request that is being prepared.
+        """
         self._check_accepting()
         with self._core.reserve():
             return await self._off_the_loop(lambda: work(self.inputs))
@@ -163,7 +173,10 @@ class Engine:
         )
 
     async def watch_readiness(self) -> AsyncIterator[bool]:
-        """Yield whether the gateway is ready, whenever that may have changed, to one reader."""
+        """Yield whether the gateway is ready, whenever that may have changed.
+
+        There may be only one reader, since each wake-up is consumed.
+        """
         while True:
             await self._changed.wait()
             self._changed.clear()
@@ -171,6 +184,7 @@ class Engine:
 
     @property
     def _why_not_ready(self) -> str:
+        """Return why requests cannot be served now, or "" if they can."""
         if self._is_draining:
             return "The gateway is stopping, and only finishes the requests that it has."
         return self._supervisor.why_not_serving
@@ -182,7 +196,11 @@ class Engine:
         arrived_s: float,
         failures: Sequence[EncodingError],
     ) -> Prepared:
-        """Read a request's images and tokenise it. Add it to the core before any other `await`."""
+        """Read a request's images and tokenise it. Return it with the processor of its reply.
+
+        `failures` are the images that failed to encode in its earlier tries. The request's place in
+        the queue is not held past the return, so add it to the core before any other `await`.
+        """
         with self._core.reserve():
             if isinstance(asked.prompt, Chat):
                 chat = await self._with_images_read(asked.prompt, asked.reuse_salt, failures)
@@ -196,6 +214,11 @@ class Engine:
     async def _with_images_read(
         self, chat: Chat, salt: str | None, failures: Sequence[EncodingError] = ()
     ) -> Chat:
+        """Return the chat with its images decoded, and a note for each earlier one that fails.
+
+        Work is shared with requests of the same cache `salt`, or with none if that is None.
+        `failures` are the images that failed to encode in this request's earlier tries.
+        """
         encoder = self._supervisor.images
         return await with_images_read(chat, encoder, salt, self.inputs.encode_markup, failures)
 

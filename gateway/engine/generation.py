@@ -44,7 +44,11 @@ class Generation:
         opened: "OpenGenerations",
         prompt_log: PromptLog | None = None,
     ) -> None:
-        """Start the request. If an image fails to encode, `prepare_again` redoes the prompt."""
+        """Add a prepared request to the core, and start a task to turn its tokens into events.
+
+        If an image fails to encode, `prepare_again` redoes the prompt, given the failures so far.
+        The generation stays in the set `opened` until `cancel` is called.
+        """
         self._prepare_again = prepare_again
         self._core = core
         self._metrics = metrics
@@ -92,6 +96,7 @@ class Generation:
             self._end("failed")
 
     async def next_event(self) -> Delta | Finish:
+        """Wait for the reply's next delta or its end. Raise the error that ended it, if one did."""
         event = await self._events.get()
         if isinstance(event, EvenerError):
             raise event
@@ -103,13 +108,17 @@ class Generation:
         yield event
 
     async def whole(self) -> tuple[list[Delta], Finish]:
-        """Wait for the reply's end, and return each of its parts as one delta."""
+        """Wait for the reply's end, and return its deltas and its `Finish`.
+
+        Successive deltas of the same text, reasoning or tool call are joined into one.
+        """
         deltas = []
         while isinstance(event := await self.next_event(), Delta):
             deltas.append(event)
         return joined(deltas), event
 
     def _add_to_core(self, prepared: Prepared) -> None:
+        """Submit a request to the core. After an image failure, it replaces the earlier try."""
         self._request, self._processor = prepared
         self._outputs = self._core.add(self._request)
         self.prompt_tokens = len(self._request.prompt)
@@ -149,6 +158,7 @@ class Generation:
                 raise output
             if output.error:
                 raise output.error
+            # One for the token, and with logprobs, one for its own and one for each alternative.
             entries = 2 + len(output.logprobs.top) if output.logprobs else 1
             current_caller().memory.add_reply(_BYTES_PER_ENTRY * entries)
             deltas, finish = self._processor.process(output)
@@ -188,7 +198,7 @@ class OpenGenerations:
             self._is_empty.set()
 
     async def cut_after(self, seconds: float, error: EvenerError) -> None:
-        """Wait up to `seconds` for all to be read, and end the rest with `error`."""
+        """Wait up to `seconds` for all replies to be read, and end the rest with `error`."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._is_empty.wait(), seconds)
         for generation in self._generations:

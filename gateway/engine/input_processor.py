@@ -140,6 +140,11 @@ class InputProcessor:
     """This processor renders and tokenises prompts. That is slow, so call it off the event loop."""
 
     def __init__(self, model: str, shape: ModelShape, defaults: Defaults | None = None) -> None:
+        """Load the tokenizer and chat template of the checkpoint `model`.
+
+        `defaults` are the gateway's settings for what a request leaves unset. They override the
+        sampling that the model's files recommend.
+        """
         defaults = defaults or Defaults()
         self._defaults = defaults
         self._codec = load_codec(model, defaults.chat_template)
@@ -158,15 +163,23 @@ class InputProcessor:
             self._sampling(GenerateRequest("", dry_multiplier=1))
 
     def shown_text(self, prompt: Prompt) -> str:
-        """Return a chat's prompt as text, less the BOS that tokenising it would add."""
-        start = b"".join(self.token_bytes(self._codec.encode_text(""))).decode(errors="replace")
-        return IMAGE_MARK.sub(_SHOWN_IMAGE, prompt.text.removeprefix(start))
+        """Return a chat's prompt as text for a client, with libmtmd's marker for each image.
+
+        The BOS is left out if tokenising the text would add it again.
+        """
+        bos_text = b"".join(self.token_bytes(self._codec.encode_text(""))).decode(errors="replace")
+        return IMAGE_MARK.sub(_SHOWN_IMAGE, prompt.text.removeprefix(bos_text))
 
     def encode_markup(self, text: str) -> list[int]:
-        """Return the tokens of a text that no client wrote, with its control tokens."""
+        """Tokenise a text that no client wrote, so that the control tokens in it count as such."""
         return self._codec.guard.encode(text)
 
     def tokenize(self, text: str, adds_bos: bool, parses_control_tokens: bool) -> list[int]:
+        """Return a client's text as tokens, or raise if it has too many to list.
+
+        `adds_bos` adds the BOS only if the model uses one. Without `parses_control_tokens`, the
+        likes of `<|im_end|>` are tokenised as plain text.
+        """
         guard = self._codec.guard
         if count_beyond(self._codec.tokenizer, text, MAX_LISTED_TOKENS):
             raise TooLargeError(
@@ -180,6 +193,7 @@ class InputProcessor:
         return str(self._codec.tokenizer.decode(without_images(tokens), skip_special_tokens=False))
 
     def token_bytes(self, tokens: Sequence[int]) -> list[bytes]:
+        """Return the bytes that each token spells. Raise if one is outside the vocabulary."""
         self._check_tokens("The list", tokens)
         return [self._token_bytes(token) for token in tokens]
 
@@ -188,7 +202,8 @@ class InputProcessor:
     ) -> tuple[Request, OutputProcessor]:
         """Return a request for the scheduler, and the processor that will parse its reply.
 
-        `arrived_s` is on the clock of `time.perf_counter`.
+        `context` is the most tokens that prompt and reply may have together. `arrived_s` is the
+        request's arrival by `time.perf_counter`.
         """
         sampling = self._sampling(asked)
         limit = _first_given(asked.max_tokens, self._defaults.max_tokens, context)
@@ -227,8 +242,8 @@ class InputProcessor:
             cache_salt=_salt_digest(caller.tenant, asked.cache_salt),
         )
         continues = not isinstance(asked.prompt, Chat) or asked.prompt.continues
-        before = without_images(tokens) if continues else ()
-        parser = OutputParser(self._codec.tokenizer, syntax, before)
+        continued_tokens = without_images(tokens) if continues else ()
+        parser = OutputParser(self._codec.tokenizer, syntax, continued_tokens)
         return request, OutputProcessor(
             len(tokens),
             parser,
@@ -240,7 +255,10 @@ class InputProcessor:
         )
 
     def _prompt(self, asked: GenerateRequest, context: int, reply_tokens: int) -> Prompt:
-        """Tokenise any kind of prompt. One that may be cut leaves `reply_tokens` of the context."""
+        """Tokenise any kind of prompt: a text, an infill, token ids or a chat.
+
+        An infill, or a chat that may be truncated, is cut to leave `reply_tokens` of the `context`.
+        """
         given = asked.prompt
         if isinstance(given, str):
             return text_prompt(self._codec, given, context)
@@ -262,9 +280,14 @@ class InputProcessor:
         return self.chat_prompt(given, context, salt)
 
     def chat_prompt(self, chat: Chat, context: int, cache_salt: str | None = None) -> Prompt:
-        """Return a chat's prompt, with the gateway's defaults for what the chat leaves unset."""
+        """Render and tokenise a chat, with the gateway's defaults for what it leaves unset.
+
+        `context` is the limit on its tokens. Work is shared with chats of the same `cache_salt`, or
+        with none if that is None.
+        """
         defaults = self._defaults
-        # A variable would override the field that means the same, which a default must not do.
+        # A template variable overrides the chat's field of the same meaning, so a default variable
+        # is dropped where the chat sets that field.
         asked = {"enable_thinking": chat.thinking, "reasoning_effort": chat.effort}
         variables = {
             name: value
@@ -328,7 +351,10 @@ class InputProcessor:
         return BreakerFinder(pieces, lambda text: guard.encode(guard.hide(text)))
 
     def _biases_by_id(self, biases: Mapping[int | str, float]) -> dict[int, float]:
-        """Return the biases by token id. A text's goes to each of its tokens, and they add up."""
+        """Return the logit biases by token id. A key that is text biases each of its tokens.
+
+        Several biases of one token add up, to 100 at most.
+        """
         by_id: dict[int, float] = {}
         for key, bias in biases.items():
             for token in encode(self._codec.tokenizer, key) if isinstance(key, str) else [key]:
@@ -338,7 +364,7 @@ class InputProcessor:
         return by_id
 
     def _echoed(self, asked: GenerateRequest) -> str:
-        """Return the text that the reply continues."""
+        """Return the text that `echo` puts before the reply: the prompt, or a continued message."""
         given = asked.prompt
         if isinstance(given, Infill) or asked.top_logprobs is not None:
             raise InputError("Evener does not support 'echo' with logprobs or with a suffix.")
@@ -348,13 +374,17 @@ class InputProcessor:
 
 
 def _salt_digest(tenant: str, salt: str) -> str:
-    """Return one digest of both. With neither it is empty, which stored conversations rely on."""
+    """Return one digest of a caller's API key and its cache salt, under which to share caches.
+
+    With neither it is empty, which the conversations stored on disk rely on.
+    """
     if not (tenant or salt):
         return ""
     return hashlib.sha256(json.dumps([tenant, salt]).encode()).hexdigest()
 
 
 def _highest_text_token(tokens: Sequence[int]) -> int:
+    """Return the highest token id, leaving out the ids that stand for images."""
     ids = np.asarray(tokens)
     return int(ids.max(initial=0, where=ids < FIRST_IMAGE_TOKEN))
 

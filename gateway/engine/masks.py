@@ -8,9 +8,10 @@ from gateway.scheduler.scheduler import Scheduler
 
 
 def update_masks(scheduler: Scheduler) -> list[Output]:
-    """Set the masks that the scheduler needs. Return the errors of requests for which that failed.
+    """Set the masks of allowed tokens on each request that needs new ones for its next step.
 
-    Such a request is cancelled before it can sample an unmasked token, and the others go on.
+    Return an error output for each request for which that failed. Such a request is cancelled
+    before it can sample an unmasked token, and the others go on.
     """
     failures = []
     for request in scheduler.take_unmasked():
@@ -23,7 +24,11 @@ def update_masks(scheduler: Scheduler) -> list[Output]:
 
 
 def next_masks(request: Request) -> Masks:
-    """Return the masks for the request's next token, and for the token after each of its drafts."""
+    """Return the masks of tokens that the grammar and reasoning budget allow the request next.
+
+    One is for the next token, and one for the token after each draft token. An empty mask allows
+    all.
+    """
     output = request.tokens[len(request.prompt) :]
     constraint = request.constraint
     budget = request.reasoning_budget
@@ -39,5 +44,6 @@ def next_masks(request: Request) -> Masks:
 
 
 def _mask_of(tokens: Iterable[int]) -> bytes:
+    """Return a little-endian bitmask that allows only these token ids."""
     bits = sum(1 << token for token in tokens)
     return bits.to_bytes((bits.bit_length() + 7) // 8, "little")

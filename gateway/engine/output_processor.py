@@ -25,6 +25,11 @@ class OutputProcessor:
         echoed: str = "",
         line_limits: LineLimits | None = None,
     ) -> None:
+        """Start on one reply, whose tokens `parser` turns into text, reasoning and tool calls.
+
+        `constraint` is the grammar that the tokens are checked against, if any. `arrived_s` is the
+        request's arrival by `time.perf_counter`. `only_prefills` is for a limit of 0 tokens.
+        """
         self._prompt_tokens = prompt_tokens
         self._parser = parser
         self._constraint = constraint
@@ -45,7 +50,7 @@ class OutputProcessor:
         self.tokens.append(output.token)
         constraint = self._constraint
         if constraint and output.finish != "stop":
-            constraint.consume(self.tokens)  # which checks those that the last stage masked
+            constraint.consume(self.tokens)  # checks tokens that the last stage masked by itself
         if constraint and len(self.tokens) > constraint.valid_tokens:
             raise InputError(
                 f"The schema's grammar failed at token {len(self.tokens)}: {constraint.failure}"
@@ -59,6 +64,7 @@ class OutputProcessor:
         return echo + deltas, self._finish(output) if has_ended else None
 
     def _within_line_limits(self, deltas: list[Delta]) -> Iterator[Delta]:
+        """Yield the deltas, cut where the reply passes its limit on indentation or decode time."""
         for delta in deltas:
             if not self._line_limits.is_reached:
                 text = self._line_limits.admit(delta.text, self._decode_ms())
@@ -68,7 +74,7 @@ class OutputProcessor:
         return 1e3 * (time.perf_counter() - self._first_token_s)
 
     def _finish(self, last: Output) -> Finish:
-        """Return the reply's last event. One that was cut short by any limit ends in "length"."""
+        """Return the reply's `Finish`, given its `last` output. Any limit's reason is "length"."""
         text = self._parser.text
         was_cut = text.call_is_open or (last.finish == "length" and not text.stopped)
         was_cut = was_cut or self._line_limits.is_reached

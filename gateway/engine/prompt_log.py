@@ -22,6 +22,7 @@ class PromptLog:
     """The log appends a line of JSON for each request, from a thread of its own."""
 
     def __init__(self, path: Path, text_of: Callable[[Sequence[int]], str]) -> None:
+        """Open `path` for appending, for its owner only. `text_of` turns token ids into text."""
         try:
             descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, _OWNER_ONLY)
             if stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -35,6 +36,7 @@ class PromptLog:
     def add(
         self, request_id: str, outcome: str, prompt: Sequence[int], reply: Sequence[int]
     ) -> None:
+        """Queue a line for an ended request. `outcome` is finished, cancelled or failed."""
         self._thread.submit(self._write, request_id, outcome, prompt, list(reply))
 
     def _write(

@@ -16,7 +16,7 @@ _SAMPLE_CHARACTERS = 1024
 def truncated(
     chat: Chat, fits: Callable[[Chat], bool], tokenizer: Tokenizer, step_tokens: int
 ) -> Chat:
-    """Return the chat without as many of its oldest messages as keep it from fitting.
+    """Return the chat with enough of its oldest messages dropped that `fits` accepts it.
 
     The leading system messages and the user's last one stay, even if those do not fit. Messages go
     about `step_tokens` at a time, so that several turns in a row start alike and can reuse each
@@ -29,10 +29,11 @@ def truncated(
     last_user = max((i for i, each in enumerate(messages) if each.role == "user"), default=start)
 
     def kept(cut: int) -> Chat:
+        """Return the chat from message `cut` on, with the messages that always stay in front."""
         task = messages[last_user : last_user + 1] if cut > last_user else []
         return replace(chat, messages=[*messages[:start], *task, *messages[cut:]])
 
-    # What is kept begins at a user's message, or after the last of those at one of the model's.
+    # A cut is before a user's message or, after the user's last, before one of the assistant's.
     cuts = [start]
     latest_cut = start
     dropped_tokens = 0.0  # since the last of `cuts`

@@ -92,6 +92,7 @@ class Metrics(Collector):
         totals.expert_hits += report.expert_hits
 
     def request_ended(self, outcome: Outcome, finish: Finish | None) -> None:
+        """Count an ended request. Only a finished one has a `finish`, with its tokens and times."""
         self._requests.labels(outcome).inc()
         if finish:
             self._prompt.inc(finish.prompt_tokens)
@@ -110,6 +111,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the last rendered status's metrics and each stage's counters, for the registry."""
         yield from _from_status(self._status)
         for name, (field, scale, text) in _STAGE_COUNTERS.items():
             family = CounterMetricFamily(f"evener_stage_{name}", text, labels=("device", "phase"))

@@ -25,6 +25,10 @@ def serving_status(
     now_s: float,
     advice: str,
 ) -> Status:
+    """Return the status of a pipeline that is serving: its slots, queue, caches and stages.
+
+    `now_s` counts from the pipeline's start. `advice` tells of a clearly better split, or is empty.
+    """
     kv = scheduler.kv
     by_slot = {request.slot: request for request in scheduler.requests.values()}
     return Status(
@@ -34,6 +38,7 @@ def serving_status(
         parked_conversations=len(kv.swap.conversations),
         parked_tokens=kv.swap.tokens,
         park_budget_tokens=kv.swap.budget_tokens,
+        # The scheduler's latest choices of how many prompt tokens to prefill in one go.
         pieces=tuple(
             PieceStatus(
                 boundary.request_id, boundary.prefill_tokens_left, boundary.decoding, tokens
@@ -56,7 +61,9 @@ def serving_status(
 
 
 def _slot_status(slot: Slot, request: Request | None) -> SlotStatus:
+    """Return the status of a slot that runs `request`, or that is free if there is none."""
     cached = slot.conversation
+    # The tokens sent to the slot so far, and its latest prompt's length. A free slot keeps both.
     sizes = (cached.computed_tokens, cached.prefill_end) if cached else (0, 0)
     if request is None:
         return SlotStatus("free", "", *sizes)

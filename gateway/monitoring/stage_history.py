@@ -26,25 +26,30 @@ class RunningMean:
         self._steps = -1  # so that the first is not counted
 
     def add(self, report: StepReport) -> None:
+        """Count a step in the mean, unless it is the very first, which warms up."""
         self._steps += 1
         if self._steps:
             self._reports.append(report)
 
     def value(self) -> MeanStep:
-        """Return the mean of the recent steps, without those that took far over the median."""
+        """Return the mean of the recent steps, without those that took far over the median.
+
+        `depth` is the tokens before a step's middle, and `compute_ms` leaves out the time lost to
+        missed experts.
+        """
         if not self._reports:
             return MeanStep()
         longest_ms = STALL_FACTOR * median(report.compute_ms for report in self._reports)
         kept = [report for report in self._reports if report.compute_ms <= longest_ms]
         return MeanStep(
             steps=self._steps,
-            tokens=fmean(x.tokens for x in kept),
-            depth=fmean(x.position + x.tokens / 2 for x in kept),
-            total_ms=fmean(x.compute_ms for x in kept),
+            tokens=fmean(step.tokens for step in kept),
+            depth=fmean(step.position + step.tokens / 2 for step in kept),
+            total_ms=fmean(step.compute_ms for step in kept),
             compute_ms=fmean(
-                max(0, x.compute_ms - x.link_wait_ms - x.cpu_experts_ms) for x in kept
+                max(0, step.compute_ms - step.link_wait_ms - step.cpu_experts_ms) for step in kept
             ),
-            link_ms=fmean(x.link_busy_ms for x in kept),
+            link_ms=fmean(step.link_busy_ms for step in kept),
         )
 
 
@@ -52,16 +57,20 @@ class StageMeter:
     """A meter keeps a stage's mean step times, for the kinds of step that the planner predicts."""
 
     def __init__(self, chunk: int) -> None:
+        """Start with no steps. `chunk` is the plan's chunk size, in tokens."""
         self._chunk = chunk
-        self.prompt = RunningMean(64)
-        self.decode = RunningMean(512)
+        self.prompt = RunningMean(window=64)
+        self.decode = RunningMean(window=512)
 
     def add(self, report: StepReport) -> None:
-        """Count a step if it is a one-token decode, or a large chunk that was hardly paused."""
+        """Count a step if it is a one-token decode, or a prefill of over half a full chunk.
+
+        A prefill is left out if it was paused for other steps for 5% of its compute time or more.
+        """
         if report.lane is Lane.DECODE:
             if report.tokens == 1:
                 self.decode.add(report)
-        # Copies go on while a chunk is paused, which would hide the link's cost.
+        # Copies of experts go on while a chunk is paused, which would hide the link's cost.
         elif 2 * report.tokens > self._chunk and report.paused_ms < 0.05 * report.compute_ms:
             self.prompt.add(report)
 
@@ -70,21 +79,22 @@ class StageHistory:
     """A history keeps one stage's recent reports. Times are seconds since the pipeline started."""
 
     def __init__(self, stage: StagePlan, chunk: int) -> None:
-        # The planner's meter starts again whenever other programs take the stage's cores.
+        """Start an empty history of a planned stage. `chunk` is the chunk size, in tokens."""
+        # These means calibrate the planner, and reset when other programs take the stage's cores.
         self.meter = StageMeter(chunk)
         self.contended_steps = 0
-        self._live_meter = StageMeter(chunk)  # the status's, which never starts again
+        self._live_meter = StageMeter(chunk)  # for the status, and never reset
         self._chunk = chunk
         self.unreported: dict[int, Step] = {}  # the chunks sent into the pipeline, by id
         self._stage = stage
         self._sent_s: dict[int, float] = {}  # when each of those was sent
-        self._recent = deque[tuple[float, StepReport]]()
+        self._recent = deque[tuple[float, StepReport]]()  # each with the time that it came
         self._chunks = deque[ChunkTiming](maxlen=RECENT_CHUNKS)
         self._decodes = deque[StepReport](maxlen=RECENT_DECODE_STEPS)
         self._spans = deque[DecodeSpan](maxlen=RECENT_SPANS)
 
     def expect(self, step: Step, now_s: float) -> None:
-        """Note a step that has just been sent into the pipeline."""
+        """Note a step just sent into the pipeline. A prefill chunk is kept until it is reported."""
         if step.lane is not Lane.DECODE and step.rows:
             self.unreported[step.id] = step
             self._sent_s[step.id] = now_s
@@ -94,7 +104,8 @@ class StageHistory:
         chunk = self.unreported.pop(report.step_id, None)
         self._live_meter.add(report)
         if report.is_contended:
-            # A worker notices other programs only after some steps, so those go too.
+            # Other programs took the stage's cores. A worker notices that only after some steps,
+            # so the earlier timings are dropped too.
             self.meter = StageMeter(self._chunk)
             self.contended_steps += 1
         else:
@@ -105,7 +116,8 @@ class StageHistory:
             self._chunks.append(_chunk_timing(chunk, report, now_s))
         elif report.tokens:
             self._add_decode(report, now_s)
-        # During a prefill, the link's share is of the time before the open chunk.
+        # While a chunk runs, the status gives the link's busy share for the time before the chunk
+        # began, so old reports must stay until it ends.
         if chunk or not self._sent_s:
             while self._recent[0][0] < now_s - BUSY_WINDOW_S:
                 self._recent.popleft()
@@ -118,10 +130,10 @@ class StageHistory:
         """Return the stage's status. `before` is the stage that feeds this one, if any."""
         stage = self._stage
         open_chunk = self._open_chunk(before)
-        # A stage with an open chunk is busy, but has yet to say what its link did meanwhile.
-        known_s = open_chunk.started_s if open_chunk else now_s
-        busy_s = now_s - known_s + self._spent_s("compute_ms", now_s - BUSY_WINDOW_S, known_s)
-        link_s = self._spent_s("link_busy_ms", known_s - BUSY_WINDOW_S, known_s)
+        # A stage that is running a chunk is busy, but has yet to say what its link did meanwhile.
+        reported_s = open_chunk.started_s if open_chunk else now_s
+        busy_s = now_s - reported_s + self._spent_s("compute_ms", now_s - BUSY_WINDOW_S, reported_s)
+        link_s = self._spent_s("link_busy_ms", reported_s - BUSY_WINDOW_S, reported_s)
         lookups = sum(report.expert_lookups for report in self._decodes)
         hits = sum(report.expert_hits for report in self._decodes)
         return StageStatus(
@@ -141,7 +153,7 @@ class StageHistory:
         )
 
     def _add_decode(self, report: StepReport, now_s: float) -> None:
-        """Add a decode step to the latest span, or start a new span if that one is long enough."""
+        """Record a decode step. The status shows them merged, in spans of up to `MAX_SPAN_S`."""
         self._decodes.append(report)
         if self._spans and now_s - self._spans[-1].started_s <= MAX_SPAN_S:
             span = self._spans.pop()
@@ -158,9 +170,10 @@ class StageHistory:
         )
 
     def _open_chunk(self, before: "StageHistory | None") -> OpenChunk | None:
-        """Return the chunk that the stage is running now, if any.
+        """Return the chunk that the stage is running now, if any. `before` is the previous stage.
 
-        Stages report only finished chunks, so its start is inferred from what it had to wait for.
+        Stages report only finished chunks, so the start is inferred: it is when the chunk had been
+        sent, had left the previous stage, and had no earlier chunk ahead of it here.
         """
         arrived = (id for id in self._sent_s if before is None or id not in before.unreported)
         if (id := next(arrived, None)) is None:
@@ -188,6 +201,7 @@ class StageHistory:
 
 
 def _chunk_timing(step: Step, report: StepReport, now_s: float) -> ChunkTiming:
+    """Return a finished chunk's timing, with the fields of the same names copied from `report`."""
     row = step.rows[0]
     names = (field.name for field in fields(ChunkTiming))
     figures = {name: round(getattr(report, name), 3) for name in names if hasattr(report, name)}

@@ -18,6 +18,7 @@ class RouterServicer:
     async def Generate(
         self, request: gateway_pb2.GenerateRequest, context: Context
     ) -> AsyncIterator[gateway_pb2.GenerateResponse]:
+        """Wait until the model that the request names is loaded, and stream its engine's reply."""
         async with (
             self._router.use(self._router.find(request.model)) as instance,
             contextlib.aclosing(Servicer(instance.engine).Generate(request, context)) as replies,
@@ -35,11 +36,13 @@ class RouterServicer:
     async def Plan(
         self, request: planner_pb2.PlanRequest, context: Context
     ) -> planner_pb2.PlanResponse:
+        """Rank plans for the model that was loaded last, which is loaded again if need be."""
         async with self._router.use(self._router.latest) as instance:
             return await Servicer(instance.engine).Plan(request, context)
 
     async def ApplyPlan(
         self, request: planner_pb2.PlanRequest, context: Context
     ) -> planner_pb2.PlanResponse:
+        """Move the model that was loaded last to the request's best plan, loading it if need be."""
         async with self._router.use(self._router.latest) as instance:
             return await Servicer(instance.engine).ApplyPlan(request, context)

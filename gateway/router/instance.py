@@ -48,6 +48,10 @@ class Model:
 
 class Instance:
     def __init__(self, settings: Settings, memory: MemoryBudget, services: Services) -> None:
+        """Build one model's engine and REST routes, over the planner and workers in `services`.
+
+        `memory` is the budget for open requests, which all of the router's models share.
+        """
         self.engine = Engine(settings, memory)
         # FastAPI caches its routes' functions, which would keep every engine and its tokenizer.
         self.app = engine_app(weakref.proxy(self.engine))
@@ -61,12 +65,20 @@ class Instance:
         return has_requests or not status.ready
 
     async def run(self, on_readiness: Callable[[], None]) -> NoReturn:
-        """Load, and serve until cancelled. `on_readiness` is called at each change after that."""
+        """Load the model, and serve until cancelled.
+
+        `on_readiness` is called once the engine is ready, and whenever its readiness may have
+        changed after that.
+        """
         await first_of(self.engine.run(), self._watch(on_readiness))
         raise AssertionError("neither returns")
 
     async def _watch(self, on_readiness: Callable[[], None]) -> None:
-        """Fail if a service exits during the load. After that, keep the services up."""
+        """Raise if the planner or a worker exits during the load, and restart any that exit later.
+
+        `on_readiness` is called once the engine is ready, and whenever its readiness may have
+        changed after that.
+        """
         changes = self.engine.watch_readiness()
 
         async def until_ready() -> None:
@@ -85,6 +97,10 @@ class Instance:
 
 @contextlib.asynccontextmanager
 async def open_instance(model: Model, memory: MemoryBudget) -> AsyncIterator[Instance]:
+    """Start a model's planner and workers, and yield an instance over them that has yet to run.
+
+    `memory` is the budget for open requests, which all of the router's models share.
+    """
     async with model.start_services() as services:
         settings = dataclasses.replace(
             model.settings, planner=services.planner, workers=services.workers

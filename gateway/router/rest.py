@@ -31,6 +31,10 @@ class ModelBody(BaseModel):
 
 
 def router_app(router: Router) -> FastAPI:
+    """Return the REST application of a router, which loads its models on demand, one at a time.
+
+    It answers for the list of models, monitoring and health, and passes other paths to a model.
+    """
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     add_middleware(app, router.latest.settings, router.memory)
     handle_errors(app)
@@ -54,12 +58,14 @@ def _find(router: Router, name: str | None) -> Model:
 
 
 def _model_routes(router: Router) -> APIRouter:
+    """Return the routes that list, load and unload the router's models."""
     routes = APIRouter()
     started = datetime.now(UTC).replace(microsecond=0)
 
     def describe(model: Model, alias: str) -> Json:
+        """Return a model's entry in `/models` under one alias, with whether it is loaded."""
         context = model.settings.options.context
-        if props := router.props.get(model.name):
+        if props := router.props.get(model.name):  # llama-server's /props, from its latest load
             context = props["default_generation_settings"]["n_ctx"]
         now = router.model_status(model)
         status: Json = {"value": now.status}
@@ -93,6 +99,7 @@ def _model_routes(router: Router) -> APIRouter:
 
 
 def _monitoring_routes(router: Router) -> APIRouter:
+    """Return a router's routes for its status, its metrics and llama-server's `/props`."""
     routes = APIRouter()
 
     @routes.get("/v1/status")
@@ -102,9 +109,10 @@ def _monitoring_routes(router: Router) -> APIRouter:
     @routes.get("/metrics")
     async def metrics(model: str = "") -> PlainTextResponse:
         if model and _find(router, model) is not router.latest:
+            # Only the model that was loaded last has counts.
             page = Metrics().render(Status(ready=router.is_ready))
         else:
-            # Sleep is no reason for an alert.
+            # A sleeping model counts as ready here, since sleep is no reason for an alert.
             page = router.metrics.render(
                 dataclasses.replace(router.status(), ready=router.is_ready)
             )
@@ -120,7 +128,7 @@ def _monitoring_routes(router: Router) -> APIRouter:
                 "build_info": BUILD,
             }
         asked = _find(router, model)
-        if asked.name not in router.props:
+        if asked.name not in router.props:  # a model's props are known only once it has loaded
             async with router.use(asked):
                 pass
         return {**router.props[asked.name], "is_sleeping": router.state_of(asked) == "sleeping"}
@@ -135,6 +143,11 @@ class _Dispatcher:
         self._router = router
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Wait until the request's model is loaded, and pass the request to that model's routes.
+
+        A request that is no POST and names no model goes to the loaded one, and never causes a
+        load.
+        """
         request = Request(scope, receive)
         if request.method != "POST" and "model" not in request.query_params:
             instance = self._router.loaded  # which keeps its engine alive meanwhile
@@ -154,7 +167,11 @@ class _Dispatcher:
                 await outcome.app(scope, receive_again, send)
 
     def _model_for(self, request: Request, body: bytes) -> Model:
-        """Return the model that a request names, in its body or else in its query."""
+        """Return the model that a request is for.
+
+        A POST names it in its body. Other methods and the plan routes name it in the query, or else
+        get the model that was loaded last.
+        """
         router = self._router
         if len(router.models) == 1:
             return router.latest

@@ -32,7 +32,10 @@ class Router:
     def __init__(
         self, models: Sequence[Model], default: Model | None, sleep_after_s: float | None
     ) -> None:
-        """`default` answers the requests that name no model. The caller is to load it first."""
+        """Serve `models` one at a time, and unload one that is idle for `sleep_after_s`, if set.
+
+        `default` answers the requests that name no model. The caller is to load it first.
+        """
         self.models = models
         self.memory = MemoryBudget()
         self.latest = default or models[0]  # the last to have begun loading
@@ -61,7 +64,7 @@ class Router:
 
     @contextlib.asynccontextmanager
     async def use(self, model: Model) -> AsyncIterator[Instance]:
-        """Wait until the model is loaded, and keep it so."""
+        """Wait until the model is loaded, yield its instance, and keep it loaded meanwhile."""
         async with self._turn(model.name):
             yield self.loaded
 
@@ -83,10 +86,13 @@ class Router:
         return self._state if model is self.latest else "unloaded"
 
     def ready_model(self) -> str:
-        """Return the latest model's name, or raise if a request would now be refused or lost."""
+        """Return the name of the model loaded last, or raise if requests cannot be served now.
+
+        A model that is asleep or unloaded counts as ready, since a request would load it.
+        """
         if self._is_draining:
             raise UnavailableError(_STOPPING)
-        if self._default and self._default.name not in self.props:
+        if self._default and self._default.name not in self.props:  # it has never loaded
             raise UnavailableError(self._why_not_loaded)
         if self._instance and self._turns.model:
             return self._instance.engine.serving.ranking.model
@@ -100,6 +106,7 @@ class Router:
         return False
 
     async def watch_readiness(self) -> AsyncIterator[bool]:
+        """Yield whether requests can be served, at once and then at each change."""
         while True:
             was_ready = self.is_ready
             yield was_ready
@@ -107,6 +114,7 @@ class Router:
                 await self._next_change()
 
     def status(self) -> Status:
+        """Return the loaded engine's status, or why there is none, with every model's state."""
         try:
             status = self.loaded.engine.status()
         except UnavailableError as error:
@@ -123,10 +131,10 @@ class Router:
         )
 
     async def run(self) -> NoReturn:
-        """Give a turn to the model of the oldest waiting request, again and again.
+        """Load, serve and unload the model of the oldest waiting request, again and again.
 
-        A request to unload waits like any other, under the empty name `_NOTHING`. Its turn loads no
-        model.
+        A request to unload waits like any other, under the empty name `_NOTHING`, for which no
+        model is loaded.
         """
         while True:
             await self._until(lambda: self._turns.waiting)
@@ -151,7 +159,11 @@ class Router:
 
     @contextlib.asynccontextmanager
     async def _turn(self, name: str) -> AsyncIterator[None]:
-        """Wait in line until the named model's turn admits the caller, and hold that turn open."""
+        """Wait in line until the named model is loaded, and keep it loaded until leaving.
+
+        The name `_NOTHING` waits until no model is loaded. This raises if the line is full, the
+        load fails or the gateway is stopping.
+        """
         if self._is_draining:
             raise UnavailableError(_STOPPING)
         ticket = Ticket(name)
@@ -169,7 +181,7 @@ class Router:
             self._changed.set()
 
     def _check_line(self, ticket: Ticket) -> None:
-        """Raise if more requests wait for the ticket's model than it could take at once."""
+        """Raise if more requests wait for this request's model than its slots and queue hold."""
         settings = self._by_alias.get(ticket.model, self.latest).settings
         max_waiting = settings.policy.max_queue + (settings.options.slots or _USUAL_SLOTS)
         if sum(each.model == ticket.model for each in self._turns.waiting) > max_waiting:
@@ -179,7 +191,10 @@ class Router:
             )
 
     async def _take_turn(self, model: Model) -> None:
-        """Load a model, serve it for one turn and unload it. A failure refuses its requests."""
+        """Load a model, serve it until it must sleep or make way, and unload it.
+
+        If that fails, the requests that wait for the model are refused.
+        """
         self.latest = model
         self._state = "loading"
         self._load_errors.pop(model.name, None)
@@ -203,7 +218,11 @@ class Router:
             self._changed.set()
 
     async def _serve(self, model: Model, instance: Instance) -> bool:
-        """Serve for one turn, and return whether it ended for want of requests."""
+        """Wait until the model is ready, admit its requests until it is to be unloaded, and drain.
+
+        Return True if it goes to sleep for want of requests, and False if it makes way for one that
+        waits.
+        """
         await self._until(lambda: instance.engine.status().ready)
         self.props[model.name] = engine_props(instance.engine)
         self._state = "loaded"
@@ -238,6 +257,7 @@ class Router:
         return "No model is loaded. A request loads the one that it names."
 
     async def _until(self, condition: Callable[[], object]) -> None:
+        """Wait until `condition()` is true. It is checked whenever the router's state changes."""
         while not condition():
             await self._next_change()
 

@@ -21,17 +21,23 @@ class Ticket:
 
 class Turns:
     def __init__(self, sleep_after_s: float | None) -> None:
+        """Start with no model loaded. A turn lasts from a model's load to its unload.
+
+        A model that is idle for `sleep_after_s` is unloaded. With None, it stays until it must make
+        way.
+        """
         self.model: str | None = None  # whose turn it is
         self.waiting: list[Ticket] = []  # oldest first
         self.admitted: set[Ticket] = set()
         self._sleep_after_s = sleep_after_s
-        self._active_s = 0.0
+        self._active_s = 0.0  # when the loaded model last had work
 
     @property
     def next_model(self) -> str | None:
         return self.waiting[0].model if self.waiting else None
 
     def arrive(self, ticket: Ticket, now_s: float) -> None:
+        """Put a request in line. It is admitted at once if its model is loaded and none waits."""
         self.waiting.append(ticket)
         self._admit_from_front(now_s)
 
@@ -45,7 +51,7 @@ class Turns:
             self._admit_from_front(now_s)
 
     def begin(self, model: str, now_s: float) -> None:
-        """Start the turn of a model that has loaded."""
+        """Record that a model has loaded, and admit every request that waits for it."""
         self.model = model
         self.admitted = set(self.take_waiting(model))
         self.note_work(now_s)
@@ -57,10 +63,15 @@ class Turns:
         return taken
 
     def note_work(self, now_s: float) -> None:
+        """Record that the loaded model is busy now, which restarts its idle time."""
         self._active_s = now_s
 
     def is_over(self, now_s: float) -> bool:
-        """Return whether the model is idle, and either another is wanted or it is time to sleep."""
+        """Return whether the loaded model should be unloaded.
+
+        It should once it is idle, if a request waits for another or it is time to sleep. Open
+        requests keep it loaded, unless it has had no work for `STALL_S`.
+        """
         idle_s = now_s - self._active_s
         if self.admitted and idle_s < STALL_S:
             return False
@@ -68,6 +79,7 @@ class Turns:
         return bool(self.waiting) or is_sleepy
 
     def end(self) -> None:
+        """Record that no model is loaded any more. Waiting requests keep their places."""
         self.model = None
         self.admitted = set()
 
