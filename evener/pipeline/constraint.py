@@ -26,7 +26,10 @@ def pack_tokenizer(tokenizer_json: str, size: int, stop_tokens: Collection[int])
 
 
 def load_tokenizer(packed: bytes) -> LLTokenizer:
-    """Index a vocabulary, or raise ValueError. This holds the interpreter lock throughout."""
+    """Build llguidance's tokenizer from the bytes of `pack_tokenizer`, or raise ValueError.
+
+    Indexing the vocabulary holds the GIL throughout.
+    """
     try:
         text = zlib.decompressobj().decompress(packed, _MAX_UNPACKED_BYTES).decode()
     except zlib.error as error:
@@ -52,6 +55,7 @@ class GrammarConstraint:
     """A constraint follows one reply through a grammar. Build it within `on_deep_stack`."""
 
     def __init__(self, tokenizer: LLTokenizer, grammar: str, vocabulary: int) -> None:
+        """Compile `grammar`. `vocabulary` is the number of token ids, and so of bits in a mask."""
         self._matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         self._mask_bytes = (vocabulary + 7) // 8
         self.consumed: list[int] = []
@@ -60,17 +64,21 @@ class GrammarConstraint:
 
     @property
     def failure(self) -> str:
+        """Return the first line of the matcher's error, or "" if the grammar has not failed."""
         return self._matcher.get_error().partition("\n")[0]
 
     def consume(self, output: Sequence[int]) -> None:
-        """Take in the tokens of `output` that are new. A reply only ever grows."""
+        """Feed the matcher the tokens that it has not yet seen of `output`, the reply so far."""
         if new := list(output[len(self.consumed) :]):
             self.consumed += new
             if not self._matcher.consume_tokens(new):
                 self.valid_tokens = min(self.valid_tokens, len(output) - 1)
 
     def mask(self, output: Sequence[int]) -> bytes:
-        """Return the tokens that may follow `output`, which are none once the grammar fails."""
+        """Return a bitmask of the tokens that may follow `output`, the reply so far.
+
+        The mask is all zeros once the grammar has failed.
+        """
         self.consume(output)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():

@@ -15,7 +15,11 @@ Drafts = tuple[int, ...]
 
 
 def sampled_by_row(step: Step, sampled: Sequence[Sampled]) -> list[RowSamples]:
-    """Split a decode step's sampled tokens by row. Every one of its rows must sample."""
+    """Split a decode step's flat list of sampled tokens into one list for each sequence.
+
+    A row's input is its last token and then any drafts. It has one sampled token, and one more for
+    each draft that equals the token sampled before it. Every row must be one that samples.
+    """
     rows = list[RowSamples]()
     start = 0
     for row in step.rows:
@@ -28,9 +32,10 @@ def sampled_by_row(step: Step, sampled: Sequence[Sampled]) -> list[RowSamples]:
 
 
 def may_continue(step: Step, by_row: Sequence[RowSamples]) -> bool:
-    """Return whether the step gets another iteration.
+    """Return whether a multi-step decode gets another iteration after sampling `by_row`.
 
-    It stops as soon as any of its rows ends, so that the gateway can regroup the rest.
+    It stops as soon as any sequence spends its budget of tokens, samples a stop token or fails, so
+    that the gateway can regroup the rest.
     """
     return step.loops and all(
         len(sampled) < row.budget and sampled[-1].token not in row.stop_tokens and not row.failure
@@ -39,17 +44,25 @@ def may_continue(step: Step, by_row: Sequence[RowSamples]) -> bool:
 
 
 def runnable(drafts: Sequence[int], budget: int, stop_tokens: Collection[int]) -> Drafts:
-    """Return the drafts that cannot take a reply past its end, whose last token is never run."""
+    """Return the leading draft tokens that may be fed to the model.
+
+    A reply's last token is sampled but never fed back. So the drafts end before any stop token, and
+    number fewer than `budget`, the tokens that may still be sampled.
+    """
     return tuple(takewhile(lambda token: token not in stop_tokens, drafts[: max(0, budget - 1)]))
 
 
 def drafts_of(step: Step) -> tuple[Drafts, ...]:
-    """Return each row's drafts, as the report of the iteration before gives them."""
+    """Return each row's draft tokens, in the form of `StepReport.drafts`: () if no row has any."""
     return tuple(tuple(row.tokens[1:]) for row in step.rows) if step.drafts else ()
 
 
 def next_iteration(step: Step, by_row: Sequence[RowSamples], drafts: Sequence[Drafts]) -> Step:
-    """Return the next iteration, under the same step id. Its rows have no masks yet."""
+    """Return the next iteration of a multi-step decode, under the same step id.
+
+    `by_row` holds the tokens just sampled for each row, and `drafts` the draft tokens proposed to
+    follow them, if any. The new rows have no grammar masks yet.
+    """
 
     def advanced(row: Row, sampled: RowSamples, proposed: Drafts) -> Row:
         budget = row.budget - len(sampled)

@@ -58,6 +58,7 @@ class PromptImage:
 
     @property
     def key(self) -> bytes:
+        """Return the image's cache key. Copies of an image share it only if their salts match."""
         return self.salt + self.digest
 
     @cached_property
@@ -68,7 +69,11 @@ class PromptImage:
 def image_tokens(
     parts: Iterable[ImagePart], digest: bytes, encode: Callable[[str], Sequence[int]]
 ) -> Sequence[int]:
-    """Return the tokens of the image with this digest. `encode` tokenises the text around it."""
+    """Return the token ids that stand for an image in a prompt.
+
+    Each part gives its framing text, which `encode` tokenises, and then one placeholder id for each
+    of its embeddings. Those ids are derived from `digest`, the hash of the image.
+    """
     tokens = array("I")  # kept conversations hold them, and a list would take ten times as much
     for index, part in enumerate(parts):
         tokens.extend(encode(part.text) if part.text else ())
@@ -78,7 +83,10 @@ def image_tokens(
 
 
 def _grid_tokens(part: ImagePart, seed: bytes) -> Tokens:
-    """Return a grid's image tokens: bits from the seed, and flags for each one's position."""
+    """Return one placeholder token id for each embedding of a grid, line by line.
+
+    An id's low bits are a hash of `seed`. Its high bits are flags for its place in the grid.
+    """
     noise = hashlib.shake_256(seed).digest(4 * part.lines * part.columns)
     grid: Tokens = np.frombuffer(noise, "<u4").reshape(part.lines, part.columns) & _DIGEST_MASK
     grid |= FIRST_IMAGE_TOKEN | (_IS_BIDIRECTIONAL if part.is_bidirectional else 0)
@@ -99,22 +107,23 @@ def without_images(tokens: Iterable[int]) -> list[int]:
 
 
 def _are_inside_grid(tokens: ArrayLike) -> NDArray[np.bool_]:
-    """Return whether each token is of the same grid as the token before it."""
+    """Return whether each token continues the same image grid as the token before it."""
     marks = np.asarray(tokens, np.int64) & (FIRST_IMAGE_TOKEN | _STARTS_GRID)
     return np.asarray(marks == FIRST_IMAGE_TOKEN)
 
 
 def grid_start(tokens: Sequence[int], position: int) -> int:
-    """Return `position`, or if a cut there would divide a grid, the position of its start."""
+    """Return `position`, or if it is inside an image's grid of tokens, where that grid starts."""
     while 0 < position < len(tokens) and _continues_grid(tokens[position]):
         position -= 1
     return position
 
 
 def chunk_end(tokens: Sequence[int], start: int, end: int) -> int:
-    """Return where to end a chunk that would end at `end`, so that it cuts no bidirectional grid.
+    """Adjust `end` so that the chunk `tokens[start:end]` cuts no bidirectional image in two.
 
-    That is before the grid, unless the chunk starts with it.
+    Such an image's grid of tokens attends to all of itself. The chunk ends before the grid, or
+    after it if that would leave the chunk empty.
     """
     if end >= len(tokens) or not tokens[end] & _IS_BIDIRECTIONAL:
         return end
@@ -126,12 +135,16 @@ def chunk_end(tokens: Sequence[int], start: int, end: int) -> int:
 
 
 def tokens_seen_ahead(tokens: ArrayLike) -> NDArray[np.intp]:
-    """Return how many later tokens each may attend to: the rest of a bidirectional grid."""
+    """Return, for each token, how many later tokens it may attend to.
+
+    That is 0, except in an image with bidirectional attention: there it is all the rest of its
+    grid.
+    """
     ids = np.asarray(tokens, np.int64)
     is_joined = _are_inside_grid(ids) & (ids & _IS_BIDIRECTIONAL > 0)  # to the token before
     index = np.arange(len(ids))
-    last_tokens = np.flatnonzero(np.append(~is_joined[1:], True))
-    return last_tokens[last_tokens.searchsorted(index)] - index
+    run_ends = np.flatnonzero(np.append(~is_joined[1:], True))
+    return run_ends[run_ends.searchsorted(index)] - index
 
 
 def _continues_grid(token: int) -> bool:
@@ -139,22 +152,24 @@ def _continues_grid(token: int) -> bool:
 
 
 def mrope_positions(tokens: Tokens, start: int) -> NDArray[np.int32]:
-    """Return the time, line and column of a conversation's tokens from `start`, as [3, tokens].
+    """Return M-RoPE's time, line and column for each of `tokens[start:]`, as [3, tokens].
 
-    All three are the same for text. A grid is at one time, and its lines and columns count from it.
+    All three are the same for text. An image's grid is at one time, and its lines and columns count
+    up from that time. Flags in the image tokens' ids give the grid's layout.
     """
     first = grid_start(tokens.data, start)
-    own = tokens[first:]
+    tail = tokens[first:]
+    # Some image tokens are flagged to take no position, so that a grid spans only its longer side.
     skipped = np.count_nonzero(tokens[:first] >= FIRST_IMAGE_TOKEN | _TAKES_NO_POSITION)
-    takes_position = own < FIRST_IMAGE_TOKEN | _TAKES_NO_POSITION
+    takes_position = tail < FIRST_IMAGE_TOKEN | _TAKES_NO_POSITION
     time = first - skipped + np.cumsum(takes_position) - takes_position
 
-    index = np.arange(len(own))
-    is_inside = _are_inside_grid(own)
-    starts_line = ~is_inside | (own & _STARTS_LINE > 0)
-    origin = np.maximum.accumulate(np.where(is_inside, 0, index))
-    lines = np.cumsum(starts_line)
-    line: NDArray[np.intp] = lines - lines[origin]
+    index = np.arange(len(tail))
+    is_inside = _are_inside_grid(tail)
+    starts_line = ~is_inside | (tail & _STARTS_LINE > 0)
+    grid_origin = np.maximum.accumulate(np.where(is_inside, 0, index))
+    lines_begun = np.cumsum(starts_line)
+    line: NDArray[np.intp] = lines_begun - lines_begun[grid_origin]
     column = index - np.maximum.accumulate(np.where(starts_line, index, 0))
-    positions = time[origin] + np.stack([np.zeros_like(line), line, column])
+    positions = time[grid_origin] + np.stack([np.zeros_like(line), line, column])
     return np.asarray(positions[:, start - first :], np.int32)

@@ -22,20 +22,24 @@ class KvPool:
     block: int  # any less room is a multiple of this
 
     def is_shared(self, slots: int) -> bool:
-        """Return whether the slots compete for room. If not, each always has its whole capacity."""
+        """Return whether the slots compete for KV cache, as it cannot hold a full context each."""
         return self.tokens < slots * self.capacity
 
     def room_for(self, tokens: int) -> int:
-        """Return the smallest room that holds this many tokens."""
+        """Round `tokens` up to what a slot can be allocated: whole blocks, or a full context."""
         return min(tokens + -tokens % self.block, self.capacity)
 
     def first_rooms(self, slots: int) -> list[int]:
-        """Return the slots' rooms at the start: a whole capacity each, while the pool lasts."""
+        """Return each slot's initial allocation: a full context while the pool lasts, then 0."""
         whole = self.tokens // self.capacity
         return [self.capacity if slot < whole else 0 for slot in range(slots)]
 
     def extents(self, rooms: Sequence[int]) -> list[int]:
-        """Return each slot's extent. Spare rows are shared evenly, so most growth moves nothing."""
+        """Return how many adjacent KV cache rows to lay out for each slot.
+
+        `rooms` holds the tokens allocated to each slot. The pool's unallocated rows are shared
+        evenly on top, so that a slot can usually grow without any slot being moved.
+        """
         spare_blocks = (self.tokens - sum(rooms)) // len(rooms) // self.block
         spare = spare_blocks * self.block
         return [min(room + spare, self.capacity) for room in rooms]
@@ -45,6 +49,10 @@ UNLIMITED = KvPool(tokens=2**48, capacity=2**32, block=2**32)
 
 
 def kv_pool(slots: int, context: int, kv_tokens: int) -> KvPool:
+    """Size the KV pool that the slots share. `kv_tokens` of 0 asks for a full context each.
+
+    A smaller pool is allocated in blocks: a fraction of a slot's even share, padded as a cache is.
+    """
     tokens = kv_pool_tokens(slots, context, kv_tokens)
     capacity = kv_capacity(context)
     if tokens == slots * capacity:

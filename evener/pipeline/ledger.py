@@ -62,6 +62,11 @@ class KvLedger:
         return other
 
     def record(self, step: Step) -> Accepted:
+        """Apply a step's commands and then its rows to the record of what each KV handle holds.
+
+        For each of them, the result gives the accepted tokens of the handle's previous row that its
+        recurrent state must first advance over, or None if it does not continue from that state.
+        """
         commands = [self.record_command(command) for command in step.commands]
         return Accepted(commands, [self._record_row(row, step.lane) for row in step.rows])
 
@@ -90,13 +95,22 @@ class KvLedger:
         return None
 
     def _record_read(self, handle: int, position: int) -> range | None:
-        """Reading the recurrent state at a live position takes it there for good."""
+        """Record that a copy or a save reads a KV handle's recurrent state at `position`.
+
+        Return the indices of the last row's tokens that advance the state to there, after which it
+        cannot go back. Return None if no such tokens do, so that a snapshot is read instead.
+        """
         held = self.held[handle]
         if position in held.live:
             self.held[handle] = replace(held, live=range(position, held.live.stop))
         return _accepted(held, position)
 
     def _record_row(self, row: Row, lane: Lane) -> range | None:
+        """Record that a slot runs `row`, in a decode step or a prefill as `lane` says.
+
+        Return the indices of its previous row's tokens that first advance the recurrent state to
+        the row's start, or None if the state comes from a snapshot or starts afresh.
+        """
         before = self.held[row.slot]
         end = row.end
         has_drafts = lane is Lane.DECODE and len(row.tokens) > 1

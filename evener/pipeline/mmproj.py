@@ -89,29 +89,34 @@ PROJECTORS = {
 def find_mmproj(model: str, choice: str, *, weights: bool) -> Path | None:
     """Return the model's mmproj, or the safetensors folder that one can be made from, if any.
 
-    A hub model's weights are fetched only if they are asked for.
+    `choice` is `--mmproj`: a file, "auto" or "none". `weights` says whether to download a hub
+    model's weights, and not only what describes them.
     """
     if choice == NONE:
         return None
-    own = locate(model, weights=weights)
+    located = locate(model, weights=weights)
     if choice != AUTO:
         if not (path := Path(choice).expanduser()).is_file():
             raise NotFoundError(f"--mmproj is '{choice}', which is not a file.")
-        if own.is_file() and _TOKENS_KEY not in read_header(own).metadata:
+        if located.is_file() and _TOKENS_KEY not in read_header(located).metadata:
             raise InputError(
-                f"{own} has no vocabulary, so the tokens that stand for an image are unknown. "
+                f"{located} has no vocabulary, so the tokens that stand for an image are unknown. "
                 "If it is a copy in Evener's cache, give the folder or hub id that it came from."
             )
-        _TextModel.at(own).check(path)
+        _TextModel.at(located).check(path)
         return path
-    text_model = _TextModel.at(own)
+    text_model = _TextModel.at(located)
     if not text_model.projectors:
         return None
-    for path in _candidates(model, own, weights):
+    for path in _candidates(model, located, weights):
         with contextlib.suppress(InputError):  # a folder may hold other models' encoders
             text_model.check(path)
             return path
-    return own if own.is_dir() and read_json(own / "config.json").get("vision_config") else None
+    return (
+        located
+        if located.is_dir() and read_json(located / "config.json").get("vision_config")
+        else None
+    )
 
 
 def projector_of(header: Header, path: Path) -> Projector:
@@ -130,16 +135,19 @@ def projector_of(header: Header, path: Path) -> Projector:
 
 
 def encoder_shape(model: str, options: VisionOptions, chunk: int | None) -> EncoderShape | None:
-    """Return the size of the model's encoder, if it has one. No weights are read or fetched."""
+    """Return the size of the model's vision encoder, if it has one, without reading any weights.
+
+    `chunk` is the prefill chunk size, if one is set. It caps an image with bidirectional attention.
+    """
     if not (path := find_mmproj(model, options.mmproj, weights=False)):
         return None
     tower = _Tower.in_folder(path) if path.is_dir() else _Tower.in_mmproj(path)
     projector = tower.projector
-    if projector.has_tiles:  # a limit makes fewer of them, and none smaller
+    if projector.has_tiles:  # a token limit makes fewer tiles, and none smaller
         buffer_bytes = tower.buffer_bytes(projector.tokens[-1])
         return EncoderShape(tower.weight_bytes, buffer_bytes, options.max_tokens or 0)
     tokens = options.max_tokens or projector.tokens[-1]
-    if projector.is_bidirectional:  # such an image must lie within one step, and one of its tiles
+    if projector.is_bidirectional:  # the image must fit in one chunk, and in one prefill graph
         tokens = min(tokens, TILE_TOKENS, max(chunk or TILE_TOKENS, MIN_IMAGE_TOKENS))
     return EncoderShape(
         weight_bytes=tower.weight_bytes,
@@ -149,17 +157,20 @@ def encoder_shape(model: str, options: VisionOptions, chunk: int | None) -> Enco
     )
 
 
-def _candidates(model: str, own: Path, weights: bool) -> Iterator[Path]:
-    """Yield the mmproj files beside the model at `own`, the likeliest to be its own first."""
+def _candidates(model: str, model_path: Path, weights: bool) -> Iterator[Path]:
+    """Yield the mmproj files beside the model, the likeliest to belong to it first.
+
+    `model_path` is where `model` lies on disk. Without `weights`, a hub file's header is enough.
+    """
     if is_on_hub(model):
-        if own.is_file():
+        if model_path.is_file():
             from evener.checkpoint.hub import fetch_side_file  # slow to import
 
             yield from filter(None, [fetch_side_file(model, "mmproj", _PREFERRED_FORMATS, weights)])
         return
 
     def likeness(path: Path) -> tuple[float, list[bool]]:
-        """Rank an mmproj by how like the model's its name is, and then by its format."""
+        """Rank an mmproj by its name's similarity to the model's, and then by its format."""
         words = path.stem.casefold().replace("mmproj", "").replace(".", "-").split("-")
         name = "-".join(word for word in words if word not in (*_PREFERRED_FORMATS, "bf16", "f32"))
         own_name = display_name(model).casefold().replace(".", "-")
@@ -167,7 +178,7 @@ def _candidates(model: str, own: Path, weights: bool) -> Iterator[Path]:
         return ratio, [kind in words for kind in _PREFERRED_FORMATS]
 
     # Publishers put a large quantisation's shards in a folder of their own.
-    for folder in [own] if own.is_dir() else own.absolute().parents[:2]:
+    for folder in [model_path] if model_path.is_dir() else model_path.absolute().parents[:2]:
         sides = sorted(x for x in folder.glob("*.gguf") if "mmproj" in x.name.casefold())
         yield from sorted(sides, key=likeness, reverse=True)
 
@@ -226,7 +237,11 @@ class _Tower:
 
     @classmethod
     def in_folder(cls, path: Path) -> "_Tower":
-        """Estimate the weights in f16. A third matrix in each MLP stands for the projector."""
+        """Read a vision tower's sizes from `config.json`. Missing ones are SigLIP-400M's.
+
+        The weights are estimated at 2 bytes each. A layer counts four attention matrices and three
+        MLP matrices, the third of which stands for the projector.
+        """
         config: Mapping[str, Any] = read_json(path / "config.json")["vision_config"]
         hidden = config.get("hidden_size", 1152)
         feed_forward = config.get("intermediate_size", 4304)
@@ -236,10 +251,11 @@ class _Tower:
         return cls(projector, weight_bytes, hidden, feed_forward)
 
     def buffer_bytes(self, tokens: int) -> int:
-        """Return a bound on libmtmd's compute buffer, with flash attention.
+        """Return a bound on libmtmd's compute buffer for `tokens` image tokens.
 
-        At the published widths, its own count for the CPU is 2 to 14% less for each patch.
+        It assumes flash attention. At the published models' widths, libmtmd's own count for the CPU
+        is 2 to 14% less for each patch.
         """
         mlp_tensors = 3 if self.projector.has_gated_mlp else 1
-        values = mlp_tensors * self.feed_forward + 4 * self.hidden
-        return tokens * self.projector.patches_per_token * values * _FLOAT_BYTES
+        values_per_patch = mlp_tensors * self.feed_forward + 4 * self.hidden
+        return tokens * self.projector.patches_per_token * values_per_patch * _FLOAT_BYTES

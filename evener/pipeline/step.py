@@ -57,6 +57,7 @@ class Breaker:
 
     @property
     def tokens(self) -> int:
+        """Return how many token ids this DRY sequence breaker holds. `heads` packs 4 bytes each."""
         return len(self.heads) // 4 + len(self.tail)
 
 
@@ -155,6 +156,7 @@ class Resize:
     tokens: int
 
     def handles(self) -> set[int]:
+        """Return the slot, and a pseudo-handle that keeps all resizes of the KV pool in order."""
         return {self.slot, _POOL}
 
 
@@ -170,6 +172,7 @@ class Save:
     message_ends: tuple[int, ...] = ()
 
     def handles(self) -> set[int]:
+        """Return the KV handle, and a pseudo-handle that keeps all disk commands in order."""
         return {self.handle, _DISK}
 
 
@@ -183,6 +186,7 @@ class Load:
     snapshots: tuple[int, ...] = ()
 
     def handles(self) -> set[int]:
+        """Return the slot, and a pseudo-handle that keeps all disk commands in order."""
         return {self.slot, _DISK}
 
 
@@ -193,6 +197,7 @@ class Forget:
     name: str
 
     def handles(self) -> set[int]:
+        """Return only the pseudo-handle that keeps all disk commands in order."""
         return {_DISK}
 
 
@@ -222,12 +227,12 @@ class Step:
 
     @property
     def loops(self) -> bool:
-        """Return whether the last stage may resubmit the step to the first: see `decode_loop`."""
+        """Return whether this is a multi-step decode, which the last stage may resubmit itself."""
         return any(row.budget for row in self.rows)
 
     @property
     def failures(self) -> tuple[str, ...]:
-        """Return why each row has failed, or nothing if none has."""
+        """Return each row's error message, "" for a sound row, or () if no row has failed."""
         reasons = tuple(row.failure for row in self.rows)
         return reasons if any(reasons) else ()
 
@@ -256,7 +261,10 @@ class Step:
         return _DISK in self.handles()
 
     def handles(self) -> set[int]:
-        """Return the KV handles that the step touches. Steps that share one run in order."""
+        """Return the KV handles (slots or swapped-out conversations) that the step touches.
+
+        Steps that share one run in order. Negative ones stand for the KV pool and the disk cache.
+        """
         return {row.slot for row in self.rows}.union(*(each.handles() for each in self.commands))
 
 
@@ -277,7 +285,7 @@ class StepLimits:
         return 64 + 4 * self.slots
 
     def tokens(self, lane: Lane) -> int:
-        """Return the most tokens that a step of this lane may have."""
+        """Return the most tokens that a step may have: a decode or a prefill, as `lane` says."""
         return self.slots + self.spec if lane is Lane.DECODE else self.chunk
 
 

@@ -25,7 +25,9 @@ class StepQueue(Generic[Work]):
         return step.id in self._entries
 
     def add(self, step: Step, work: Work) -> None:
-        # Parked handles all count as one, so a free stays ahead of the copy it makes room for.
+        """Queue a step. `work` is what `heads` returns for it, once it may run."""
+        # Handles beyond the slots name swapped-out conversations. They all count as one, so that
+        # freeing one stays ahead of the copy that it makes room for.
         handles = {min(handle, self._slots) for handle in step.handles()}
         self._entries[step.id] = step.lane, handles, work
 
@@ -33,7 +35,10 @@ class StepQueue(Generic[Work]):
         del self._entries[step.id]
 
     def heads(self) -> dict[Lane, Work]:
-        """Return the first step that may run in each lane, in order of arrival."""
+        """Return the work of the first runnable step of each lane (priority), in arrival order.
+
+        A step is runnable if no earlier step in the queue touches any of its KV handles.
+        """
         heads: dict[Lane, Work] = {}
         taken: set[int] = set()
         for lane, handles, work in self._entries.values():
@@ -54,18 +59,23 @@ class TimeShare:
         self._credit_s = dict(_BURST_S)
 
     def pick(self, waiting: list[Lane]) -> Lane:
-        """Choose among the lanes that have a step to run, which are given in order of arrival."""
+        """Choose which lane (priority) runs next, of those `waiting` in order of arrival.
+
+        The most urgent, which is the lowest, wins unless some have been overtaken for more than
+        their credit of time. Then the least urgent of those does. A share of 0 allows no
+        overtaking.
+        """
         if not self._share:
             return waiting[0]
         overdrawn = (lane for lane in waiting if self._credit_s[lane] < 0)
         return max(overdrawn, default=min(waiting))
 
     def charge(self, ran: Lane, seconds: float, waiting: list[Lane]) -> None:
-        """Update the lanes' credit, after `ran` has run for `seconds` while others waited.
+        """Update each lane's (priority's) credit, after lane `ran` has run for `seconds`.
 
         Credit is the time that more urgent lanes, which compare lower, may still take from a lane.
-        While a more urgent lane keeps it waiting, it pays for the time beyond `share`. Otherwise it
-        earns `share` of the time, up to a cap, unless `ran` is less urgent than itself.
+        A less urgent lane that was kept `waiting` loses the time beyond `share`. `ran` itself, and
+        less urgent lanes not waiting, earn `share` of the time, up to a cap.
         """
         earned = seconds * self._share
         for lane in Lane:

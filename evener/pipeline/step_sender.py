@@ -32,7 +32,7 @@ class Outbox:
         self._queue.add(step, (step, deque(parts(self._pipeline_id, step, x, self._part_bytes))))
 
     def pop(self) -> Part:
-        """Take the next part of the most urgent step that may go."""
+        """Take the next frame to send, of the most urgent step that waits for no earlier one."""
         heads = self._queue.heads()
         step, unsent = heads[min(heads)]
         if len(unsent) == 1:
@@ -52,6 +52,7 @@ class StepSender:
         self._has_work = asyncio.Event()
 
     def send(self, step: Step, x: Activations | None = None) -> None:
+        """Queue a step and its activations `x`, which must not change until they are sent."""
         self._outbox.add(step, x)
         self._has_work.set()
 
@@ -70,6 +71,7 @@ class StepSender:
         raise UnavailableError(f"{peer} stopped taking steps.")
 
     async def _write(self, call: "grpc.aio.StreamUnaryCall[step_pb2.Frame, object]") -> None:
+        """Write queued frames to the gRPC stream, most urgent first, until the call ends."""
         try:
             while True:
                 await self._has_work.wait()

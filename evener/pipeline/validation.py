@@ -21,10 +21,10 @@ from evener.planning.conversation_memory import MAX_PARKED
 
 
 def check_step(step: Step, ledger: KvLedger) -> None:
-    """Raise InputError unless all of the step can run after those in the ledger."""
+    """Raise InputError unless the whole step can run after the steps that `ledger` has recorded."""
     try:
         if step.commands:
-            ledger = ledger.copy()  # each command, and then the rows, meet what those before left
+            ledger = ledger.copy()  # later checks must see the effects of earlier commands
         for command in step.commands:
             _check_command(command, step, ledger)
             ledger.record_command(command)
@@ -70,6 +70,10 @@ def _check_name(name: str) -> None:
 
 
 def _check_copy(copy: Copy, ledger: KvLedger) -> None:
+    """Refuse a copy of a KV prefix that its source lacks, or that its target cannot take.
+
+    Handles below the slot count are slots. Higher ones are parked: swapped out to host memory.
+    """
     slots = ledger.limits.slots
     if copy.source == copy.target or not copy.tokens:
         raise InputError("A copy needs two KV handles and some tokens.")
@@ -83,6 +87,7 @@ def _check_copy(copy: Copy, ledger: KvLedger) -> None:
 
 
 def _check_resize(resize: Resize, ledger: KvLedger) -> None:
+    """Refuse a slot's new KV allocation if it is not a valid size, or overfills the pool."""
     pool = ledger.limits.pool
     _check_room(resize.slot, 0, ledger)
     others = sum(ledger.allocated_tokens) - ledger.allocated_tokens[resize.slot]
@@ -94,6 +99,7 @@ def _check_resize(resize: Resize, ledger: KvLedger) -> None:
 
 
 def _check_room(slot: int, tokens: int, ledger: KvLedger) -> None:
+    """Refuse a slot that does not exist, or that has fewer than `tokens` of KV cache allocated."""
     if slot >= ledger.limits.slots:
         raise InputError(f"There is no slot {slot}, among {ledger.limits.slots}.")
     if tokens > (allocated := ledger.allocated_tokens[slot]):
@@ -124,6 +130,7 @@ def _check_rows(step: Step, ledger: KvLedger) -> None:
 
 
 def _check_masks(row: Row, lane: Lane, vocabulary: int) -> None:
+    """Refuse a row's grammar masks unless each sampled position has one that allows some token."""
     drafts = len(row.tokens) - 1 if lane is Lane.DECODE else 0
     if not row.sampling or len(row.draft_masks) != drafts:
         raise InputError("A mask belongs on a row that samples, with one more for each draft.")
@@ -150,16 +157,24 @@ def _check_budgets(step: Step, ledger: KvLedger) -> None:
 
 
 def _check_state(row: Row, step: Step, ledger: KvLedger) -> None:
-    """Refuse a row that cannot resume, or cannot keep the snapshots that it names."""
+    """Refuse a row that its slot cannot resume at, or that names a snapshot it cannot have.
+
+    `row.snapshots` lists the positions whose recurrent state the slot is to keep. Each must be kept
+    already, or be the row's end in a step without drafts.
+    """
     before = _resumable(row.slot, row.position, ledger)
-    for at in row.snapshots if ledger.is_recurrent else ():
-        was_kept = at <= row.position and at in before.snapshots
-        if not was_kept and (at != row.end or step.drafts):
-            raise InputError(f"Slot {row.slot} has no state at token {at} to keep.")
+    for position in row.snapshots if ledger.is_recurrent else ():
+        was_kept = position <= row.position and position in before.snapshots
+        if not was_kept and (position != row.end or step.drafts):
+            raise InputError(f"Slot {row.slot} has no state at token {position} to keep.")
 
 
 def _resumable(handle: int, tokens: int, ledger: KvLedger) -> Held:
-    """Return what the KV handle holds, or raise unless it can resume after this many tokens."""
+    """Return what the KV handle holds, or raise unless it can resume after this many tokens.
+
+    A recurrent model also needs its state at that position: from a snapshot, or else live, which
+    means that the last row's tokens lead to it.
+    """
     held = ledger.held.get(handle)
     if held is None or held.tokens < tokens:
         raise InputError(f"KV handle {handle} does not hold {tokens} tokens.")

@@ -78,9 +78,9 @@ class Part(NamedTuple):
 
 
 def parts(pipeline_id: str, step: Step, x: Activations | None, part_bytes: int) -> Iterator[Part]:
-    """Cut a step into parts, without copying its activations.
+    """Cut a step into frames, each with a view of up to `part_bytes` of its activations `x`.
 
-    A step for the first stage has none, and its images' embeddings take their place.
+    A step for the first stage has no activations, and its images' embeddings take their place.
     """
     x = step.embeddings if x is None else x
     first = step_pb2.Frame(pipeline_id=pipeline_id, step_id=step.id, step=_step_message(step))
@@ -95,6 +95,7 @@ def parts(pipeline_id: str, step: Step, x: Activations | None, part_bytes: int) 
 
 
 def frames(pipeline_id: str, step: Step, x: Activations | None) -> Iterator[step_pb2.Frame]:
+    """Cut a step and its activations `x` into gRPC frames that hold their own bytes."""
     return (part.joined() for part in parts(pipeline_id, step, x, FRAME_BYTES))
 
 
@@ -114,7 +115,7 @@ class Assembler:
         self._partial: dict[int, _PartialStep] = {}
 
     def add(self, frame: step_pb2.Frame) -> tuple[Step, Activations | None] | None:
-        """Return the step that `frame` completes, if any."""
+        """Take in a frame. If it completes a step, return that step and its activations, if any."""
         data = frame.data
 
         def copy_into(target: memoryview) -> None:
@@ -125,7 +126,11 @@ class Assembler:
     def add_part(
         self, frame: step_pb2.Frame, nbytes: int, read_into: Callable[[memoryview], None]
     ) -> tuple[Step, Activations | None] | None:
-        """Add a frame whose `nbytes` of activations come beside it, from `read_into`."""
+        """Take in a frame. If it completes a step, return that step and its activations, if any.
+
+        The frame's `nbytes` of activations travel outside it, and `read_into` fills a buffer with
+        them. On the first stage they are images' embeddings, which are put in the step's rows.
+        """
         try:
             partial = self._partial_step(frame)
             self._receive(partial, nbytes, read_into)
@@ -157,7 +162,7 @@ class Assembler:
         if len(self._partial) >= limits.steps:
             raise InputError(f"{limits.steps} steps are half sent already.")
         step = _parse_step(frame.step_id, frame.step, limits)
-        if limits.width:
+        if limits.width:  # 0 on the first stage, which gets only images' embeddings
             sizes = [step.tokens, limits.width]
         else:
             sizes = [sum(_image_token_counts(step)), limits.embedding_width]
@@ -192,6 +197,7 @@ def _image_token_counts(step: Step) -> list[int]:
 
 
 def _with_embeddings(step: Step, embeddings: Activations) -> Step:
+    """Return the step with each row given the embeddings of its own image tokens."""
     by_row = np.split(embeddings, np.cumsum(_image_token_counts(step))[:-1])
     rows = (replace(row, embeddings=own) for row, own in zip(step.rows, by_row, strict=True))
     return replace(step, rows=tuple(rows))
@@ -237,6 +243,7 @@ def _step_message(step: Step) -> step_pb2.Step:
         tokenizer=step.tokenizer,
     )
     for command in step.commands:
+        # In the message, a free is a bare handle and a forget is a bare name.
         value = astuple(command)[0] if isinstance(command, Free | Forget) else asdict(command)
         message.commands.add(**{type(command).__name__.lower(): value})
     for row in step.rows:
@@ -261,13 +268,14 @@ def _step_message(step: Step) -> step_pb2.Step:
 
 @functools.lru_cache(_KEPT_SAMPLINGS)
 def _sampling_message(sampling: Sampling) -> step_pb2.Sampling:
-    """Return a message that is shared, so it is only ever copied."""
+    """Convert sampling settings to a message, which is cached and so must not be changed."""
     numbers = {name: getattr(sampling, name) for name in _SAMPLING_NUMBERS}
     breakers = [step_pb2.Breaker(heads=x.heads, tail=x.tail) for x in sampling.dry_breakers]
     return step_pb2.Sampling(logit_bias=dict(sampling.logit_bias), dry_breakers=breakers, **numbers)
 
 
 def _parse_step(step_id: int, message: step_pb2.Step, limits: StepLimits) -> Step:
+    """Read a step from its message, and refuse one that exceeds any limit on its size."""
     if not min(Lane) <= message.lane <= max(Lane):
         raise InputError("It has no lane.")
     lane = Lane(message.lane)
