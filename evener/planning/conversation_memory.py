@@ -47,12 +47,18 @@ class ConversationSizes:
 
     @classmethod
     def of(cls, shape: ModelShape, context: int, kv: KvFormat, spec: int) -> Self:
-        alone = [dataclasses.replace(shape, layers=(layer,)) for layer in shape.layers]
-        token_bytes = [kv_bytes_per_token(each, range(1), kv) for each in alone]
-        state_bytes = [snapshot_bytes(each, context, kv, spec) for each in alone]
+        """Work out each layer's KV bytes for one token, and its bytes in one snapshot.
+
+        A snapshot holds recurrent state and sliding windows. `spec` is the most draft tokens in a
+        step. With any, the model's draft layer is added to the last layer.
+        """
+        one_layer_shapes = [dataclasses.replace(shape, layers=(layer,)) for layer in shape.layers]
+        token_bytes = [kv_bytes_per_token(each, range(1), kv) for each in one_layer_shapes]
+        state_bytes = [snapshot_bytes(each, context, kv, spec) for each in one_layer_shapes]
         if spec and shape.draft_layer:
             draft = dataclasses.replace(shape, layers=(shape.draft_layer,))
             token_bytes[-1] += kv_bytes_per_token(draft, range(1), kv)
+            # The draft layer runs the accepted drafts again before its own, hence twice `spec`.
             state_bytes[-1] += snapshot_bytes(draft, context, kv, 2 * spec)
         return cls(tuple(token_bytes), tuple(state_bytes))
 
@@ -90,9 +96,14 @@ class ConversationBudget:
         park_gib: float | None,
         snapshot_gib: float | None,
     ) -> Self:
-        """Return the budgets. Their defaults follow the smallest host's RAM and what is in use."""
+        """Choose how many snapshots a conversation keeps, and the RAM for swapped-out KV caches.
+
+        The user may set these budgets with `snapshot_gib` and `park_gib`. None takes a share of
+        `ram_bytes`, the smallest host's RAM, of which the model takes `used_bytes`.
+        """
 
         def snapshots_in(nbytes: float) -> int:
+            """Return how many snapshots of recurrent state each slot can keep within `nbytes`."""
             if not sizes.state_bytes:
                 return 0
             count = int(nbytes / (slots * sizes.state_bytes)) - _SNAPSHOTS_IN_TRANSIT
@@ -110,21 +121,23 @@ class ConversationBudget:
         return cls(sizes, slots, context, max_snapshots, int(park_bytes))
 
     def snapshot_bytes(self, first: Ints, end: Ints) -> Floats:
-        """Return the most that the slots' snapshots take on a stage of these layers."""
+        """Return the most RAM that all slots' snapshots take, on a stage of layers [first, end)."""
         state_bytes = layer_sum(self.sizes.state_bytes_by_layer, first, end)
         return self.slots * (self.max_snapshots + _SNAPSHOTS_IN_TRANSIT) * state_bytes
 
     def parked_bytes(self, first: Ints, end: Ints) -> Floats:
-        """Return the most that parked conversations take on a stage of these layers.
+        """Return the most RAM that swapped-out conversations take, for layers [first, end).
 
-        Long ones fill the budget with tokens, and short ones with snapshots. A stage's share of
-        the two may differ, so it is charged the greater.
+        Long ones fill the budget with tokens' KV, and short ones with snapshots of recurrent state.
+        A stage's share of the two may differ, so it is charged the greater.
         """
         sizes = self.sizes
         token_bytes = layer_sum(sizes.token_bytes_by_layer, first, end) + _TOKEN_ID_BYTES
         state_bytes = layer_sum(sizes.state_bytes_by_layer, first, end)
         share = np.maximum(token_bytes / sizes.token_bytes, state_bytes / max(sizes.state_bytes, 1))
-        longest = self.context * token_bytes + (self.max_snapshots + 1) * state_bytes
+        longest_bytes = self.context * token_bytes + (self.max_snapshots + 1) * state_bytes
         # A cache is held twice while it is read off the device.
         in_transit = min(self.park_bytes, self.context * max(sizes.token_bytes_by_layer))
-        return np.asarray(np.minimum(share * self.park_bytes, MAX_PARKED * longest) + in_transit)
+        return np.asarray(
+            np.minimum(share * self.park_bytes, MAX_PARKED * longest_bytes) + in_transit
+        )

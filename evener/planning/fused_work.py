@@ -14,7 +14,10 @@ _SAVED_BYTES_PER_STREAM_VALUE = 2 * 5 * 4
 
 
 def launch_share(shape: ModelShape, paths: Collection[str]) -> float:
-    """Return the share of the layers' fixed cost in decode that is left with these fast paths."""
+    """Return the share of the layers' fixed cost in decode (kernel launches) left after fusing.
+
+    `paths` names the custom kernels in use. Without the fused ones the share is 1.
+    """
     if FUSED_KERNELS not in paths or not _has_fused_chains(shape):
         return 1.0
     saved = _SAVED_BY_DELTA_NET * sum(layer.state_bytes > 0 for layer in shape.layers)
@@ -30,5 +33,8 @@ def saved_prefill_bytes(shape: ModelShape) -> int:
 
 
 def _has_fused_chains(shape: ModelShape) -> bool:
-    """Return whether it is a Qwen hybrid. Other recurrent families have latent attention."""
+    """Return whether the model is a Qwen hybrid, whose layers the fused kernels are written for.
+
+    The other families with recurrent layers all have latent attention.
+    """
     return any(layer.state_bytes for layer in shape.layers) and not shape.has_latents

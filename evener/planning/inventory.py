@@ -129,7 +129,8 @@ class Inventory:
 def merge_inventories(inventories: Iterable[Inventory]) -> Inventory:
     """Join workers' inventories. Hosts of one name become one, with the first one's figures.
 
-    Its RAM is the most that any saw, since one may look before another has freed its last stage.
+    A host's RAM is the most that any of its workers reported, since one worker may measure it
+    before another has freed its previous stage.
     """
     hosts: dict[str, Host] = {}
     notes: list[str] = []
@@ -173,12 +174,14 @@ def inventory_json(inventory: Inventory) -> dict[str, Any]:
     """Return the form that `inventory_from_json` reads, without the unknown figures."""
 
     def stated(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        """Build a dict of the fields that say something: not None, False or empty tuples."""
         return {k: v for k, v in items if v is not None and v is not False and v != ()}
 
     return dataclasses.asdict(inventory, dict_factory=stated)
 
 
 def _check_figures(owner: str, record: Device | Host) -> None:
+    """Refuse control characters and out-of-range numbers. `owner` names the record in errors."""
     for name, value in vars(record).items():
         if isinstance(value, str) and not value.isprintable():
             raise InputError(f"{owner!r:.80}: {name} holds a control character.")

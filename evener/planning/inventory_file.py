@@ -71,7 +71,7 @@ def _load(text: str) -> object:
 
 
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Refuse a key that is given twice, since both parsers would let the later one win."""
+    """Return the pairs as a dict, but refuse a repeated key, which parsers would let pass."""
     for key, count in Counter(key.strip().lower() for key, _ in pairs).items():
         if count > 1:
             raise InputError(f"The field '{key:.60}' is given twice in one place.")
@@ -97,13 +97,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_object(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Build a mapping, but refuse a repeated key or one that has no colon."""
         _without_repeats([(k.value, v) for k, v in node.value if isinstance(k, yaml.ScalarNode)])
         for key, value in node.value:
             _check_has_colon(key, value)
         return super().construct_mapping(node, deep)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Expand YAML's `<<` merge keys, within a limit, since nested merges multiply the keys."""
         super().flatten_mapping(node)
-        # Merges of merges multiply the pairs at each level.
         if len(node.value) > 1000:
             raise InputError("A mapping in the inventory has over 1,000 keys.")

@@ -64,7 +64,7 @@ class ModelShape:
 
     @property
     def cuts(self) -> list[int]:
-        """Return the layers at which a later stage of Evener's may start."""
+        """Return the layers where a stage after the first may start: those with their own cache."""
         return [index for index, x in enumerate(self.layers) if index and not x.shares_cache]
 
     def check_cuts(self, split: Iterable[int]) -> None:

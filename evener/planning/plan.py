@@ -93,7 +93,7 @@ class PlanOptions:
         return AUTO_DRAFTS if self.auto_spec else self.spec
 
     def reserved_gib(self, card: str) -> float:
-        """Return the reserve that names this card, or else the one for every card."""
+        """Return the GiB to leave free on this card: its own --reserve-gib, or the general one."""
         by_id = {reserve.device: reserve.gib for reserve in self.reserve_gib}
         return by_id.get(card, by_id.get("", 0.0))
 
@@ -172,7 +172,7 @@ class Plan:
         return max(self.decode_tps, self.drafted_tps)
 
     def speeds_over(self, other: "Plan") -> tuple[float, float]:
-        """Return the plan's speeds over another's: of prefill, and of decode without drafts."""
+        """Return the ratios of this plan's speeds to `other`'s: prefill, and undrafted decode."""
         return self.prompt_tps / other.prompt_tps, self.decode_tps / other.decode_tps
 
 
@@ -220,7 +220,10 @@ def ranking_json(ranking: Ranking) -> dict[str, Any]:
 
 
 def strata_slots(slots: int, stage_count: int) -> int:
-    """Return how many of `slots` Strata runs: equal groups of up to 8, at most one a stage."""
+    """Return how many of the `slots` asked for the Strata engine would really run.
+
+    It divides them into equal groups, at most one for each stage, and runs up to 8 in a group.
+    """
     groups = max(count for count in range(1, stage_count + 1) if slots % count == 0)
     return min(slots, 8 * groups)
 

@@ -19,26 +19,31 @@ _MIN_ROOM_BYTES = GIB
 
 
 def layer_buffer_bytes(layer_bytes: Floats | int, ram_bytes: Floats | int) -> Floats:
-    """Return what a CPU stage that reads from disk spends on two buffers for a layer's experts.
+    """Return the RAM that a CPU stage spends on double-buffering experts from disk.
 
-    It does without them if they would take over half of the RAM that it has for experts.
+    Each of the two buffers holds `layer_bytes`, one layer's experts. The stage does without them if
+    they would take over half of `ram_bytes`, the RAM that it has for experts.
     """
     return np.where(4 * layer_bytes <= ram_bytes, 2.0 * layer_bytes, 0.0)
 
 
 def budget_bytes(free_bytes: int, ram_gib: float | None) -> int:
-    """Return the RAM that a host's stages may share. `ram_gib` is `--ram`."""
+    """Return how much of a host's free RAM its stages may share.
+
+    That is `ram_gib` (`--ram`) if it is given and free, or else all but some headroom for the host.
+    """
     if ram_gib is not None:
         return min(int(ram_gib * GIB), free_bytes)
-    room_bytes = max(_ROOM_SHARE * free_bytes, min(_MIN_ROOM_BYTES, free_bytes / 4))
-    return int(free_bytes - room_bytes)
+    headroom_bytes = max(_ROOM_SHARE * free_bytes, min(_MIN_ROOM_BYTES, free_bytes / 4))
+    return int(free_bytes - headroom_bytes)
 
 
 def share_out(nbytes: float, needs: Sequence[Sequence[float]]) -> list[int]:
-    """Divide RAM among stages, each of which lists as many rising needs as the others.
+    """Divide `nbytes` of RAM among stages, and return each stage's bytes.
 
-    All reach one need before any passes it, and come equally far toward the next. What is left
-    after the last goes by the stages' sizes.
+    `needs[stage]` lists rising levels of RAM, equally many for each stage. All stages reach one
+    level before any passes it, and come equally far toward the next. Any RAM beyond the last level
+    is shared in proportion to that level.
     """
     levels = np.array([[0, *each] for each in needs])
     totals = levels.sum(0)

@@ -25,14 +25,18 @@ class Credentials:
 
     @property
     def identifies_callers(self) -> bool:
+        """Return whether a listener demands a bearer token or a client certificate."""
         return bool(self.token or (self.cert and self.ca))
 
     def accepts(self, *offered: str | None) -> bool:
-        """Return whether any of these is a token. Without a token, every caller is accepted."""
+        """Return whether any offered value is a valid API token, or no token is required."""
         return not self.token or bool(self._matching(offered))
 
     def tenant(self, *offered: str | None) -> str:
-        """Return the token that tells this caller from others, or "" if all callers share one."""
+        """Return the offered API key that is valid, which names the caller's tenant.
+
+        Return "" if none is valid, or if the server has only one key, which all callers share.
+        """
         return self._matching(offered) if self.other_tokens else ""
 
     def _matching(self, offered: Sequence[str | None]) -> str:

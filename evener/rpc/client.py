@@ -46,7 +46,10 @@ def call_metadata() -> Metadata:
 
 @contextlib.contextmanager
 def remote_errors(peer: str) -> Iterator[None]:
-    """Raise a failed call's status as the error that the other service raised."""
+    """Turn a failed gRPC call in the block into the Evener error that its status stands for.
+
+    `peer` names the other service in messages, as in "The worker at HOST:PORT".
+    """
     try:
         yield
     except grpc.aio.AioRpcError as error:

@@ -49,7 +49,7 @@ def _read(value: Any, kind: Any) -> Any:
 
 @functools.cache
 def _fields(kind: type) -> dict[str, tuple[Any, bool]]:
-    """Return each field's type without `| None`, and whether it had that."""
+    """Map a dataclass's field names to their type without `| None`, and whether None is allowed."""
     hints = typing.get_type_hints(kind)
     fields = {}
     for field in dataclasses.fields(kind):

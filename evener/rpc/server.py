@@ -54,7 +54,11 @@ class Server:
         others: Sequence[str] = (),
         max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
-        """Bind the address. `others` names further services that `register` adds."""
+        """Bind the address, for the gRPC service whose full name is `service`.
+
+        `register` adds the servicers, and `others` names any further services among them, for
+        reflection. `serving` is the health that `service` reports at the start.
+        """
         # gRPC's own report of a failed bind is noisy and gives no reason.
         address.listen().close()
         self._service = service
@@ -86,7 +90,10 @@ class Server:
         await self._server.stop(grace=0.2)
 
     def set_serving(self, serving: bool) -> asyncio.Task[None]:
-        """Set the named service's health. The empty name stays healthy while the process lives."""
+        """Set the health that this service reports, and return the task that applies it.
+
+        gRPC's overall health, under the empty name, stays SERVING while the process lives.
+        """
         status = health_pb2.HealthCheckResponse
         update = self._health.set(self._service, status.SERVING if serving else status.NOT_SERVING)
         return asyncio.create_task(update)
@@ -103,6 +110,10 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
+        """Return the call's handler, or one that refuses it if its bearer token is not accepted.
+
+        Health checks need no token.
+        """
         if handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
             return await continuation(handler_call_details)
         metadata = {key: str(value) for key, value in handler_call_details.invocation_metadata}
@@ -116,6 +127,7 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
 
 @contextlib.asynccontextmanager
 async def _call_scope(context: Context, request_id: object) -> AsyncIterator[None]:
+    """Bind the request id for logs, and turn the block's known errors into gRPC status codes."""
     bind_request_id(request_id)
     try:
         yield

@@ -76,7 +76,10 @@ def narrow_link_note(card: Device, max_width: int | None) -> list[str]:
 
 
 def _joined(readings: Iterable[Reading]) -> list[Reading]:
-    """Merge the readings into one a card, NVIDIA's first. Of two figures, the earlier stands."""
+    """Merge what several tools' output says of each card into one reading, NVIDIA's cards first.
+
+    Where two readings give the same field, the earlier stands, unless it is a truncated name.
+    """
     cards: dict[tuple[bool, int], Reading] = {}
     for new in readings:
         old = cards.setdefault(key := (new.vendor == "amd", new.number), new)
@@ -95,10 +98,11 @@ def _joined(readings: Iterable[Reading]) -> list[Reading]:
 
 
 def _is_integrated(card: Reading) -> bool:
+    """Return whether the GPU shares the host's memory. `nvidia-smi` then gives memory as N/A."""
     if card.vendor == "amd":
         return amd.is_integrated(card)
-    asked = {"memory.total", "memory.free"} & card.cells.keys()
-    return bool(asked) and not any(map(card.text, asked))
+    memory_fields = {"memory.total", "memory.free"} & card.cells.keys()
+    return bool(memory_fields) and not any(map(card.text, memory_fields))
 
 
 def _device(card: Reading, id: str) -> Device:
@@ -107,8 +111,8 @@ def _device(card: Reading, id: str) -> Device:
     total, free, used = (card.gib(f"memory.{part}") for part in ("total", "free", "used"))
     if card.vendor == "amd":
         if possible := amd.possible_cards(card):
-            name = possible[0][0]
-            total = total or possible[0][1]
+            name, nominal_gib = possible[0]
+            total = total or nominal_gib
         elif (name or total) and not name.upper().startswith("AMD"):
             name = f"AMD {name}".strip()
     if not (name or total or free):

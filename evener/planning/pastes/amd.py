@@ -68,13 +68,19 @@ def rocm_readings(lines: Sequence[Line]) -> Iterator[Reading]:
     """Read rocm-smi's plain table, which has no names or sizes, and its `--show...` listings."""
     for number, line in lines:
         if row := _ROCM_ROW.fullmatch(line):
-            cells = {"device_id": Cell(number, row[2] or ""), "used_percent": Cell(number, row[3])}
-            yield Reading("amd", int(row[1]), cells)
+            card, device_id, vram_percent = row.groups()
+            cells = {
+                "device_id": Cell(number, device_id or ""),
+                "used_percent": Cell(number, vram_percent),
+            }
+            yield Reading("amd", int(card), cells)
         elif field := _ROCM_FIELD.fullmatch(line):
-            yield _reading(int(field[1]), number, {field[2]: field[3]})
+            card, key, value = field.groups()
+            yield _reading(int(card), number, {key: value})
 
 
 def rocm_csv_readings(lines: Sequence[str]) -> Iterator[Reading]:
+    """Yield a reading of each `cardN` row in `rocm-smi --csv`, by the latest header above it."""
     columns: list[str] = []
     delimiter = ","
     for number, line in enumerate(lines, 1):
@@ -91,6 +97,7 @@ def rocm_csv_readings(lines: Sequence[str]) -> Iterator[Reading]:
 def amd_smi_readings(lines: Sequence[Line]) -> Iterator[Reading]:
     """Read amd-smi's plain table, and the output of `static` and `metric`."""
     for (number, top), (below, bottom) in itertools.pairwise(box_rows(lines)):
+        # A card has two lines: `BUS_ID NAME | ...` above `NUMBER HIP_ID ... | ... USED/TOTAL UNIT`.
         card = _AMD_CARD.fullmatch(top[0])
         ids = re.match(r"(\d{1,4}) (\S+)", bottom[0])
         if card and ids and (memory := re.search(r"\b(\d+)/(\d+) ?(\w+)$", bottom[1])):
@@ -122,7 +129,10 @@ def json_readings(text: str) -> Iterator[Reading]:
 
 
 def _flattened(values: dict[str, object], section: str = "") -> Iterator[tuple[str, str]]:
-    """Yield each value of nested JSON as text, under its key and also under `section/key`."""
+    """Yield each leaf of nested JSON as text, under its key and also under `section/key`.
+
+    `section` is the key of the object that holds the leaf.
+    """
     for key, value in values.items():
         if isinstance(value, dict) and value.keys() == {"value", "unit"}:
             value = f"{value['value']} {value['unit']}"
@@ -139,6 +149,7 @@ def _reading(card: int, line: int, values: dict[str, str]) -> Reading:
 
 
 def is_integrated(reading: Reading) -> bool:
+    """Return whether the GPU is an APU's, by its architecture, its PCI id or VRAM below 1 GiB."""
     return bool(
         INTEGRATED_ARCHS.fullmatch(reading.text("arch"))
         or _INTEGRATED_IDS.fullmatch(reading.text("device_id"))
@@ -147,9 +158,9 @@ def is_integrated(reading: Reading) -> bool:
 
 
 def possible_cards(reading: Reading) -> list[tuple[str, int]]:
-    """Return the names and GiB that the card may have, least first.
+    """Return the name and GiB of each card with this PCI id and memory, the weakest first.
 
-    There are none if it states its own name, and not merely its chip's.
+    The list is empty if the reading already names a product, and not merely a chip such as Navi 31.
     """
     name = reading.text("name")
     total = reading.gib("memory.total")

@@ -28,6 +28,7 @@ _QUERY_FIELDS = {
 def table_readings(lines: Sequence[Line]) -> Iterator[Reading]:
     """Yield each card of `nvidia-smi`'s plain table, from the first two lines of its box."""
     for (number, top), (below, bottom) in itertools.pairwise(box_rows(lines)):
+        # They are `NUMBER NAME MODE | BUS_ID ...` above `FAN TEMP STATE ... | USED / TOTAL`.
         card = _TABLE_CARD.fullmatch(top[0])
         bus = re.match(_BUS, top[1], re.I)
         if not (card and bus):
@@ -43,6 +44,7 @@ def table_readings(lines: Sequence[Line]) -> Iterator[Reading]:
 
 
 def list_readings(lines: Sequence[Line]) -> Iterator[Reading]:
+    """Yield each card of `nvidia-smi -L`, from lines like `GPU 0: NAME (UUID: GPU-...)`."""
     for number, line in lines:
         if card := _LISTED_CARD.fullmatch(line):
             cells = {"name": Cell(number, card[2]), "uuid": Cell(number, card[3])}
@@ -50,7 +52,7 @@ def list_readings(lines: Sequence[Line]) -> Iterator[Reading]:
 
 
 def query_readings(lines: Sequence[Line]) -> Iterator[Reading]:
-    """Read `-q`, which does not number the cards, but lists them in that order."""
+    """Yield each card of `nvidia-smi -q`, numbered in the order that its PCI bus id appears."""
     numbers: dict[str, int] = {}
     for bus, cells in outlines(lines, _QUERY_HEADING, _QUERY_FIELDS):
         yield Reading("nvidia", numbers.setdefault(bus, len(numbers)), cells)

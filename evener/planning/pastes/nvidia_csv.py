@@ -47,14 +47,17 @@ class _Header:
 
 
 def readings(lines: Sequence[str]) -> Iterator[Reading]:
-    """Read the rows under the first header that has the columns needed."""
+    """Yield a reading of each card's row, under the first CSV header with the needed columns.
+
+    A card's number is its `index` column, or else its position when it was first listed.
+    """
     if (header := next((each for each in _headers(lines) if not each.missing), None)) is None:
         return
     _check_spelling(header.line, header.units)
     if len(header.units) < header.width:
         raise InputError(f"Line {header.line} names a column twice.")
-    identity = next((column for column in _IDENTITIES if column in header.units), None)
-    if not (identity or "timestamp" in header.units) and any(map(_LOOP_FLAG.search, lines)):
+    id_column = next((column for column in _IDENTITIES if column in header.units), None)
+    if not (id_column or "timestamp" in header.units) and any(map(_LOOP_FLAG.search, lines)):
         raise InputError(
             "In a loop with no index or uuid column, a repeated card looks like another card. "
             f"Run:\n  {COMMAND}"
@@ -62,13 +65,16 @@ def readings(lines: Sequence[str]) -> Iterator[Reading]:
     numbers: dict[str, int] = {}
     for position, cells in _rows(lines, header):
         row = Reading("nvidia", position, cells)
-        if (index := row.count("index")) is None and identity and row.text(identity):
-            index = numbers.setdefault(row.text(identity), position)
+        if (index := row.count("index")) is None and id_column and row.text(id_column):
+            index = numbers.setdefault(row.text(id_column), position)
         yield Reading("nvidia", position if index is None else index, cells)
 
 
 def explain_header(lines: Sequence[str], notes: Sequence[str]) -> None:
-    """Raise what is wrong with the header of a paste that gave no card, if it has one."""
+    """Raise an error that says why a paste with a CSV header gave no card.
+
+    `notes` are added to the error if the header is sound. A paste with no header raises nothing.
+    """
     for header in _headers(lines):
         _check_spelling(header.line, header.units)
         if not header.missing:
@@ -139,7 +145,10 @@ def _column(cell: str, position: int) -> tuple[str, str]:
 
 
 def _is_row(cells: list[str], units: dict[str, str]) -> bool:
-    """Tell a card's row from prose. Even a damaged row has several cells and a figure."""
+    """Return whether a line's cells are a card's row of the CSV, and not prose around it.
+
+    `units` has the header's columns as its keys. Even a damaged row has several cells and a number.
+    """
     figures = [cell for cell in cells if re.fullmatch(r"[-\d.]*\d ?(\wi?b)?|\[.*\]", cell, re.I)]
     is_whole = len(cells) == len(units) and QUANTITY.match(
         cells[list(units).index("memory.total" if "memory.total" in units else "memory.free")]

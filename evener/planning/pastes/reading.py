@@ -35,6 +35,7 @@ class Reading:
         return "" if UNKNOWN.fullmatch(text) else text
 
     def count(self, field: str) -> int | None:
+        """Return a field as a whole number, such as 16 for `16x`, or None if it is unknown."""
         value, unit = self._quantity(field)
         if value is not None and (unit not in ("", "x", "%") or not value.is_integer()):
             raise self._error(field, "a whole number")
@@ -69,9 +70,10 @@ class Reading:
 def outlines(
     lines: Iterable[Line], heading: re.Pattern[str], fields: Mapping[str, str]
 ) -> Iterator[tuple[str, dict[str, Cell]]]:
-    """Yield each card's heading and cells, from `key : value` lines under section titles.
+    """Yield each card's id and fields, from a report of `key : value` lines under section titles.
 
-    `fields` is keyed by `key` or `section/key`. Forums drop indentation, so none is relied on.
+    A line that matches `heading` starts a card, and its first group is the id. `fields` maps `key`
+    or `section/key` to the field's name. Forums drop indentation, so none is relied on.
     """
     card = ""
     section = ""
@@ -87,7 +89,8 @@ def outlines(
         elif key and not value:
             section = key.lower()
         elif field := fields.get(f"{section}/{key.lower()}"):
-            cells[field] = Cell(number, value)  # a card's own memory follows its MIG instances'
+            # The last value wins, since a card's own memory is listed after its MIG instances'.
+            cells[field] = Cell(number, value)
         elif field := fields.get(key.lower()):
             cells.setdefault(field, Cell(number, value))
     if card:
@@ -95,10 +98,12 @@ def outlines(
 
 
 def delimiter_of(header: str) -> str:
+    """Guess a CSV's delimiter: the commonest of comma, semicolon, tab and bar in its header."""
     return max(",;\t|", key=header.count)
 
 
 def split_cells(line: str, delimiter: str) -> list[str]:
+    """Split a CSV line, which may be quoted with `>` as in a forum. A malformed one gives []."""
     try:
         cells = next(csv.reader([line.strip(" >")], delimiter=delimiter, skipinitialspace=True))
     except csv.Error:
