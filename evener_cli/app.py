@@ -27,6 +27,7 @@ _PREFIX = "EVENER_"
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Parse as usual, but first refuse llama-server's flags with advice on what to write."""
         if self.name in ("serve", "gateway"):
             takes_value = {
                 name: not getattr(each, "is_flag", False)

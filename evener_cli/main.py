@@ -13,6 +13,7 @@ class _Terminated(BaseException):
 
 
 def main() -> None:
+    """Run the command line, with the open-file limit raised and Evener's errors as one line."""
     signal.signal(signal.SIGTERM, _terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal may lack characters

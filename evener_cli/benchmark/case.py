@@ -25,12 +25,16 @@ FORMAT_VERSION = 1
 
 
 def field_case(results: Results, model: str, quantize: Quantize) -> dict[str, Any]:
-    """Return the results as one case, ready to be printed as JSON."""
+    """Return a benchmark's results as anonymous JSON data, in the format of the published cases.
+
+    Each of its `arms` is one placement that was timed. `depths` has the served placement's speeds
+    at each prompt length.
+    """
     request = results.request
     ranking = results.ranking
     inventory = _anonymous(request.inventory)
     name = matching_preset(request.shape) or _describe_model(model, quantize)
-    (in_force, by_depth), *_ = results.timed
+    (served, by_depth), *_ = results.timed
     return {
         "version": FORMAT_VERSION,
         "id": f"{len(inventory.devices)}x-{name.replace(':', '-').lower()}",
@@ -50,7 +54,7 @@ def field_case(results: Results, model: str, quantize: Quantize) -> dict[str, An
         "chunk": request.options.chunk,
         "spec": ranking.spec,
         "prompt_tokens": ranking.prompt_tokens,
-        "output_tokens": in_force.options.output_tokens,
+        "output_tokens": served.options.output_tokens,
         "calibrated": bool(ranking.calibrated),
         "inventory": inventory_json(inventory),
         "arms": [
@@ -64,7 +68,7 @@ def field_case(results: Results, model: str, quantize: Quantize) -> dict[str, An
             for trial, plan, speeds in results.at_typical_depth()
         ],
         "depths": [
-            {"prompt_tokens": depth, **_rates(in_force.predicted[depth], speeds)}
+            {"prompt_tokens": depth, **_rates(served.predicted[depth], speeds)}
             for depth, speeds in by_depth.items()
         ],
     }
@@ -89,14 +93,17 @@ def _anonymous(inventory: Inventory) -> Inventory:
 
 
 def _card(device: Device) -> Device:
-    """Return a card without its UUID, and with the multiprocessors and clock that a case needs."""
+    """Return a device without its UUID, and a card with its SM count and clock filled in.
+
+    They come from the catalog. For an unlisted card they are made up to match its measured rate.
+    """
     device = dataclasses.replace(device, uuid=None)
     if device.kind == "cpu" or (device.sm_count and device.clock_ghz):
         return device
     if listed := find_card(device.name):
         return dataclasses.replace(device, sm_count=listed.sm_count, clock_ghz=listed.clock_ghz)
     sm_ghz = (device.prompt_gflops or 0) / FITTED.gflops_per_sm_ghz
-    count = max(1, round(sm_ghz / 2))
+    count = max(1, round(sm_ghz / 2))  # as if the clock were about 2 GHz
     return dataclasses.replace(device, sm_count=count, clock_ghz=max(0.1, round(sm_ghz / count, 2)))
 
 

@@ -14,6 +14,7 @@ _PREDICTED = "tab:orange"
 
 
 def save_plot(results: Results, path: Path) -> None:
+    """Plot prefill and decode speeds by prompt length, and by split if several were timed."""
     columns = 2 if len(results.timed) > 1 else 1
     figure = Figure(figsize=(6 * columns, 7), layout="constrained")
     figure.suptitle(plain(results.ranking.model))
@@ -32,7 +33,7 @@ def save_plot(results: Results, path: Path) -> None:
 
 
 def _by_depth(axes: Axes, results: Results, phase: str) -> None:
-    """Draw one phase's measured and predicted speeds against the prompt's length."""
+    """Draw measured and predicted speeds by prompt length. `phase` is "prompt" or "decode"."""
     trial, measured = results.timed[0]
     depths = list(measured)
     plans = [trial.predicted[depth] for depth in measured]
@@ -51,7 +52,10 @@ def _by_depth(axes: Axes, results: Results, phase: str) -> None:
 
 
 def _by_split(axes: Axes, results: Results, phase: str) -> None:
-    """Draw one phase's measured speed as a bar for each split, with its prediction as a mark."""
+    """Draw a bar for each split's measured speed, and a mark for its predicted speed.
+
+    `phase` is "prompt" or "decode".
+    """
     swept = sorted(results.at_typical_depth(), key=lambda x: (x[1].devices, x[1].split))
     places = range(len(swept))
     axes.bar(places, [getattr(x, f"{phase}_tps") for *_, x in swept], 0.6, color=_MEASURED)

@@ -16,14 +16,15 @@ _CONTENDED = (
 
 
 def print_results(results: Results, console: Console) -> None:
+    """Print measured and predicted speeds by prompt length, and by split if several were timed."""
     ranking = results.ranking
-    in_force, by_depth = results.timed[0]
+    served, by_depth = results.timed[0]
     names = (f"{x.id} ({short_name(x.name)})" for x in results.request.inventory.devices)
     console.print(Text(ranking.model, "bold"), Text(f"on {', '.join(names)}"))
     basis = "earlier runs' timings" if ranking.calibrated else "the probe alone"
     console.print(
         Text(
-            f"One request at a time: a fresh prompt, then {in_force.options.output_tokens} tokens."
+            f"One request at a time: a fresh prompt, then {served.options.output_tokens} tokens."
             f"\nThe predictions were made beforehand, from {basis}."
         )
     )
@@ -32,8 +33,8 @@ def print_results(results: Results, console: Console) -> None:
     print_table(
         console,
         [">Prompt\ntokens", *_RATES],
-        ([f"{at:,}", *_rates(in_force.predicted[at], speeds)] for at, speeds in by_depth.items()),
-        f"{in_force.placement}, chunks of {in_force.options.chunk}",
+        ([f"{at:,}", *_rates(served.predicted[at], speeds)] for at, speeds in by_depth.items()),
+        f"{served.placement}, chunks of {served.options.chunk}",
     )
     swept = results.at_typical_depth()
     if len(swept) > 1:
@@ -70,7 +71,10 @@ def _rates(predicted: Plan, measured: Speeds) -> list[str]:
 
 
 def _verdict(results: Results) -> list[str]:
-    """Say how near the planner's pick came to the best speeds that were measured."""
+    """Return a sentence on how near the planner's choice came to the best measured speeds.
+
+    The list is empty if that choice was not timed.
+    """
     swept = results.at_typical_depth()
     pick = next((speeds for trial, _, speeds in swept if "pick" in trial.labels), None)
     if pick is None:

@@ -32,6 +32,7 @@ _REPORT_S = 1.0
 
 class Benchmark:
     def __init__(self, settings: Settings, shape: ModelShape, repeat: int, report: Report) -> None:
+        """Prepare to time each prompt `repeat` times, calling `report(activity, done, total)`."""
         self._settings = settings
         self._shape = shape
         self._repeat = repeat
@@ -41,10 +42,14 @@ class Benchmark:
         self._text = load_codec(settings.model).encode_text("\n".join(topics.values()))
 
     async def run(self, depths: Sequence[int], sweep: bool) -> Results:
-        """Plan, and time each trial. The plan in force runs last, and only it is profiled."""
+        """Time the plan that `serve` would run, at its typical prompt length and at `depths`.
+
+        With `sweep`, rival splits are timed first. Their timings are not kept in the model's
+        profile.
+        """
         self._report("probing the devices", 0, 0)
         plan = await self._first_plan()
-        (own, *rivals), notes = choose_trials(plan.request, plan.ranking, depths, sweep)
+        (served, *rivals), notes = choose_trials(plan.request, plan.ranking, depths, sweep)
         timed = []
         count = len(rivals) + 1
         for number, rival in enumerate(rivals, 1):
@@ -54,9 +59,9 @@ class Benchmark:
                     timed.append((rival, await self._time_trial(rival, f"[{number}/{count}] ")))
                 except NoRoomError as error:
                     notes.append(f"{rival.placement} did not load: {error}")
-        speeds = await self._time_trial(own, f"[{count}/{count}] " if rivals else "")
+        speeds = await self._time_trial(served, f"[{count}/{count}] " if rivals else "")
         return Results(
-            plan.request, plan.ranking, [(own, speeds), *timed], notes, self._was_contended
+            plan.request, plan.ranking, [(served, speeds), *timed], notes, self._was_contended
         )
 
     async def _first_plan(self) -> ClusterPlan:
@@ -71,13 +76,17 @@ class Benchmark:
         return await replanner.first_plan(workers.present)
 
     async def _time_trial(self, trial: Trial, prefix: str) -> dict[int, Speeds]:
+        """Load a trial's placement in a new engine, and return its speeds by prompt length.
+
+        `prefix` starts each progress message.
+        """
         title = prefix + trial.placement
         self._report(f"{title}: loading", 0, 0)
         engine = Engine(dataclasses.replace(self._settings, options=trial.options))
         return await first_of(engine.run(), self._time_depths(engine, trial, title))
 
     async def _time_depths(self, engine: Engine, trial: Trial, title: str) -> dict[int, Speeds]:
-        """Warm the engine up, and return its median speeds at each of the trial's depths."""
+        """Warm the engine up, and return its median speeds by the trial's prompt lengths."""
         async for is_ready in engine.watch_readiness():
             if is_ready:
                 break
@@ -105,7 +114,7 @@ class Benchmark:
         return speeds
 
     async def _generate(self, engine: Engine, start: int, tokens: int, output: int) -> Speeds:
-        """Time one request, whose prompt is `tokens` of the text from `start`."""
+        """Time a request for `output` tokens, prompted by `tokens` of sample text from `start`."""
         prompt = list(itertools.islice(itertools.cycle(self._text), start, start + tokens))
         # Greedy decoding falls into loops, whose experts an expert cache would all hold.
         request = GenerateRequest(

@@ -18,11 +18,15 @@ if TYPE_CHECKING:
 
 
 def save_rig(shape: ModelShape, inventory: Inventory) -> None:
-    """Store the rig as its workers described it, so that the timings find their devices again."""
+    """Store the hardware that this model was benchmarked on, for `evener plan --calibrated`.
+
+    The stored timings can be matched to devices only as the workers described them.
+    """
     _write(_rig_path(shape), json.dumps(inventory_json(inventory)).encode())
 
 
 def benched_rig(shape: ModelShape) -> Inventory | None:
+    """Return the hardware that `evener bench` last ran this model on, or None if it never has."""
     from evener.planning.inventory_file import read_inventory
 
     if not (path := _rig_path(shape)).exists():
@@ -48,7 +52,7 @@ def with_timings(request: PlanRequest, rig: Inventory) -> PlanRequest:
 
 @contextlib.contextmanager
 def profile_unchanged(shape: ModelShape) -> Iterator[None]:
-    """Put the model's profile back as it was, when the block ends."""
+    """Restore the file of the model's timings and routing counts when the block ends."""
     path = _store(shape).path
     before = path.read_bytes() if path.exists() else None
     try:

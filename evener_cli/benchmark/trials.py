@@ -44,6 +44,7 @@ class Results:
     was_contended: bool = False  # whether other programs took the workers' cores meanwhile
 
     def at_typical_depth(self) -> list[tuple[Trial, Plan, Speeds]]:
+        """Return each trial with its predicted plan and measured speeds, at `--prompt-tokens`."""
         depth = self.ranking.prompt_tokens
         return [(trial, trial.predicted[depth], speeds[depth]) for trial, speeds in self.timed]
 
@@ -51,12 +52,15 @@ class Results:
 def choose_trials(
     request: PlanRequest, ranking: Ranking, depths: Sequence[int], sweep: bool
 ) -> tuple[list[Trial], list[str]]:
-    """Return the trials, and notes on any that were left out.
+    """Return the placements to time, each with its predictions, and notes on any left out.
 
-    The plan in force comes first, at every depth. A sweep's others are at the typical depth alone.
+    The ranking's best plan comes first. It is timed at the ranking's typical prompt length and at
+    `depths`, which default to fractions of that. `sweep` adds rival splits, at that length alone.
     """
     typical = ranking.prompt_tokens
-    depths = depths or [typical // n for n in _DEPTH_FACTORS if typical // n >= _MIN_DEPTH]
+    depths = depths or [
+        typical // divisor for divisor in _DEPTH_FACTORS if typical // divisor >= _MIN_DEPTH
+    ]
     depths = sorted({*depths, typical})
     output_tokens = min(ranking.output_tokens, ranking.context - depths[-1])
     if output_tokens < 2:
@@ -98,7 +102,11 @@ def choose_trials(
 
 
 def _rivals(request: PlanRequest, notes: list[str]) -> Iterator[tuple[str, Plan]]:
-    """Yield the pick, its best alternative, the splits next to it and the even one, labelled."""
+    """Yield the plans that a sweep times, each after its label.
+
+    They are the planner's best ("pick"), a few runners-up (""), and the split with equal layers on
+    each device ("even"). If there is no such split, the reason is appended to `notes`.
+    """
     options = dataclasses.replace(request.options, split=None, top=2)
     request = dataclasses.replace(request, options=options)
     pick, *others = rank(request).plans

@@ -146,6 +146,7 @@ def bench(
 
 
 def _lengths(depths: str | None) -> list[int]:
+    """Parse `--depths`, a list of prompt lengths such as 512,4k,32k."""
     try:
         lengths = [flags.size(part) for part in depths.split(",")] if depths else []
     except typer.BadParameter:
@@ -156,7 +157,10 @@ def _lengths(depths: str | None) -> list[int]:
 
 
 def _holding(options: PlanOptions, lengths: Sequence[int]) -> PlanOptions:
-    """Unless the flags say otherwise, plan for the longest prompt, and so for a context with it."""
+    """Return the options with the longest of `lengths` as the prompt length to plan for.
+
+    The planner then chooses a context that holds that prompt. `--prompt-tokens` overrides this.
+    """
     if not lengths or options.prompt_tokens:
         return options
     if options.context and max(lengths) >= options.context:

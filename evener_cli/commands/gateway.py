@@ -77,6 +77,10 @@ def gateway_settings(
     cluster: ClusterFlags,
     all_workers: bool,
 ) -> "Settings":
+    """Gather the flags into the gateway's settings.
+
+    With `all_workers` every worker gets a stage. Without it the planner may leave slow ones out.
+    """
     from gateway.settings import Settings
 
     return Settings(

@@ -17,7 +17,10 @@ FindCards = Callable[[tuple[str, ...]], list[str]]
 
 
 def checked_shape(flags: ModelFlags, has_workers: bool) -> ModelShape:
-    """Return the model's shape, after every check of its flags that needs no weights."""
+    """Return the model's shape, after every check of its flags that needs no weights.
+
+    `has_workers` says that `--workers` names running workers, so flags for new ones are refused.
+    """
     from gateway.settings import servable_shape
 
     serving = flags.serving
@@ -61,6 +64,7 @@ def common_arguments(flags: ModelFlags) -> list[str]:
 
 
 def any_on_a_card(workers: Sequence[Sequence[str]]) -> bool:
+    """Return whether any of these workers' command lines names a GPU, and not `--device cpu`."""
     return any("cpu" not in arguments for arguments in workers)
 
 
@@ -71,7 +75,11 @@ def worker_arguments(
     threads: int | None = None,
     find_cards: FindCards | None = None,
 ) -> list[Sequence[str]]:
-    """Return the arguments of each worker to start: one for each card, or else CPU workers."""
+    """Return the arguments of each worker to start: one for each card, or else CPU workers.
+
+    `count` is `--cpu-workers`, `threads` is `--threads`, and `layers` is the model's layer count.
+    `find_cards` maps the ids in `--devices`, if any, to the `--device` of each usable card.
+    """
     wants_cpu = count is not None or any(id.startswith("cpu") for id in options.devices)
     if not wants_cpu and (cards := (find_cards or ready_cards)(options.devices)):
         return [("--device", card, *_cores(len(cards), threads)) for card in cards]
@@ -86,7 +94,10 @@ def worker_arguments(
 
 
 def allowing(model: str, *side_files: str) -> list[str]:
-    """Return the flags that let a worker load this model and nothing else."""
+    """Return the flags that let a worker load this model and nothing else.
+
+    `side_files` are its `--draft` and `--mmproj`, which are allowed too where they name a file.
+    """
     from evener.checkpoint.locate import canonical
 
     files = [model, *(name for name in side_files if name not in ("auto", "none"))]
@@ -94,7 +105,10 @@ def allowing(model: str, *side_files: str) -> list[str]:
 
 
 def _cores(stages: int, threads: int | None) -> Sequence[str]:
-    """Return a stage's flags for its share of the cores, and all for a step that runs alone."""
+    """Return the thread flags of one of `stages` workers, which `threads` overrides if given.
+
+    A worker gets an equal share of the cores, and all of them when no other step is in flight.
+    """
     from worker_svc.hardware.host import usable_cores
 
     share = threads or usable_cores() // stages
@@ -103,7 +117,10 @@ def _cores(stages: int, threads: int | None) -> Sequence[str]:
 
 
 def ready_cards(ids: Sequence[str]) -> list[str]:
-    """Return the `--device` of each card to use, after any setup. `ids` may name some."""
+    """Return the `--device` of each card to use, after building any back end that it needs.
+
+    Those are the cards that `ids` names, or all if it names none. [] means to serve on the CPU.
+    """
     from evener_cli.output.setup_console import SetupConsole
     from worker_svc.hardware.discovery import find_cards
     from worker_svc.hardware.host import available_ram_bytes

@@ -131,7 +131,7 @@ def _read(path: str) -> Inventory:
 
 
 def _this_rig(engine: EngineName, rig: RigFlags) -> Inventory | None:
-    """Return this host, unless it has no card and the flags name some: those are then the rig."""
+    """Return this host's inventory, or None if it has no GPU and `--card` describes some."""
     from worker_svc.hardware.host import probe_host
 
     host = listed_inventory()[0] if engine == "evener" else probe_host()
@@ -174,9 +174,9 @@ def _print_presets(
 
 
 def _serve_command(model: str, shape: ModelShape, planning: PlanningFlags) -> Launch:
-    """Return the command that serves this plan.
+    """Return the `evener serve` command for this model and these planning flags.
 
-    The server plans again with what it measures, so it gets the flags and not the result.
+    The server plans again with what it measures, so the command holds no computed split.
     """
     served = hub_id(shape.name) if _preset(model) else model
     notes = [] if served else [f"For MODEL, give a GGUF file or a hub id of {shape.name}."]
@@ -233,6 +233,11 @@ def _serves_refusal(model: str) -> str | None:
 def _print_json(
     request: PlanRequest, ranking: Ranking, before: RigOutcome | None, refusal: str | None
 ) -> None:
+    """Print the ranking as JSON, with a command line for each plan of another engine.
+
+    `before` is the result for the hardware without the what-if flags, such as `--card`. `refusal`
+    is why `evener serve` would refuse the model.
+    """
     data = ranking_json(ranking)
     if refusal:
         data["serve_refuses"] = refusal
@@ -247,6 +252,10 @@ def _print_json(
 def _print_tables(
     request: PlanRequest, ranking: Ranking, before: RigOutcome | None, serve: Launch
 ) -> None:
+    """Print the ranking, and the command that runs it, which for Evener's engine is `serve`.
+
+    `before` is the result for the hardware without the what-if flags, to show side by side.
+    """
     from rich.console import Console
 
     from evener_cli.output.comparison import print_comparison

@@ -46,7 +46,7 @@ def probe(
 
 
 def listed_inventory() -> tuple[Inventory, Collection[str]]:
-    """Return this host with nothing timed, and the ids of its cards that have no back end yet."""
+    """Return this host's untimed inventory, and the ids of cards whose back end is not built."""
     from worker_svc.hardware.discovery import find_cards
     from worker_svc.hardware.host import available_ram_bytes, host_inventory
     from worker_svc.setup.prepare import missing_backends
@@ -58,7 +58,10 @@ def listed_inventory() -> tuple[Inventory, Collection[str]]:
 
 
 def _timed(listed: Inventory, skipped: Collection[str]) -> Inventory:
-    """Time each device. One that cannot be timed stays as it was listed, with a note."""
+    """Return the inventory with measured speeds for each device whose id is not in `skipped`.
+
+    A device that cannot be timed stays as it was listed, with a note.
+    """
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
 
@@ -84,6 +87,7 @@ def _timed(listed: Inventory, skipped: Collection[str]) -> Inventory:
 
 
 def _measure(name: str) -> Inventory:
+    """Open and time the device with this UUID or id, and return an inventory of it alone."""
     from evener.logs import configure_logs
     from worker_svc.hardware.devices import DeviceChoice
     from worker_svc.probe.speeds import measured_inventory

@@ -98,7 +98,11 @@ def serve_in_turn(listed: Sequence[ListedModel], has_default: bool, server: Serv
 
 
 def _prepare_all(listed: Sequence[ListedModel], server: ServerFlags, speeds: Path) -> list[Model]:
-    """Refuse what cannot be served before anything starts, but skip what was merely found."""
+    """Check each listed model before anything starts, and return them ready for the router.
+
+    A model that the user named must be servable. One merely found in --models-dir is skipped if it
+    is not. `speeds` is a folder where workers keep their measured speeds between loads.
+    """
     shapes = []
     for each in listed:
         try:
@@ -121,7 +125,10 @@ def _prepare_all(listed: Sequence[ListedModel], server: ServerFlags, speeds: Pat
 def _prepare(
     listed: ListedModel, shape: ModelShape, server: ServerFlags, find_cards: FindCards, speeds: Path
 ) -> Model:
-    """Choose a model's workers, and return it with the function that starts its services."""
+    """Choose a model's workers, and return the model with the function that starts its services.
+
+    `speeds` is the path prefix of the files where its workers keep their measured speeds.
+    """
     flags = listed.flags
     local: list[Sequence[str]] = []
     if not server.workers:
@@ -149,15 +156,19 @@ def _prepare(
 async def _start_services(
     server: ServerFlags, commands: Sequence[Sequence[str]], speeds: Path
 ) -> AsyncIterator[_Services]:
-    """Run one model's planner and workers for as long as the block lasts."""
-    inside = environment(server.cluster)
+    """Run one model's planner and workers for as long as the block lasts.
+
+    `commands` has each local worker's arguments. `speeds` is the path prefix of the files where the
+    workers keep their measured speeds, so that a later load need not measure again.
+    """
+    cluster_env = environment(server.cluster)
     async with Children(server.log_level, owns_logs=False) as children:
 
         async def start(
             service: str, arguments: Sequence[str], variables: dict[str, str]
         ) -> Process:
             return await children.start(
-                service, "--listen", ANY_PORT, *arguments, environment=inside | variables
+                service, "--listen", ANY_PORT, *arguments, environment=cluster_env | variables
             )
 
         planner = server.planner or await start("planner", (), {})
@@ -177,7 +188,10 @@ async def _start_services(
 async def _greet(
     router: Router, default: Model | None, gateway: Gateway, server: ServerFlags
 ) -> None:
-    """Load the default model, and show its plan. If it cannot load, the server ends."""
+    """Print the server's addresses, after loading any default model and showing its plan.
+
+    If that model cannot load, this raises, which ends the server.
+    """
     addresses = gateway.rest, gateway.grpc, server.clients.credentials()
     if len(router.models) > 1:
         names = ", ".join(model.name for model in router.models)

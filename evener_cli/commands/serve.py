@@ -139,17 +139,24 @@ def serve(
             typer.echo(note, err=True)
     if local:
         prepare_model(model, serving.quantize)
-    inside = environment(cluster)
-    to_all = common_arguments(given)
+    cluster_env = environment(cluster)
+    common_worker_args = common_arguments(given)
 
     async def main(running: Sequence[Address], on_cards: bool) -> None:
+        """Start the services as child processes, and watch them until the gateway ends.
+
+        `running` lists workers that are up already. With `on_cards` the workers are on GPUs, and
+        the planner may leave slow ones out.
+        """
         async with Children(log_level) as children:
 
             def start(service: str, *arguments: str) -> Awaitable[Process]:
-                return children.start(service, "--listen", ANY_PORT, *arguments, environment=inside)
+                return children.start(
+                    service, "--listen", ANY_PORT, *arguments, environment=cluster_env
+                )
 
             own_planner = None if planner else await start("planner")
-            own_workers = [await start("worker", *each, *to_all) for each in local]
+            own_workers = [await start("worker", *each, *common_worker_args) for each in local]
             with ProgressLines(Console(), "Starting the services") as lines:
                 lines.show()
                 listening = [*running, *[await children.next_address(w) for w in own_workers]]
@@ -164,7 +171,7 @@ def serve(
                 *(["--best-workers"] if on_cards else []),
                 *(["--insecure"] if insecure else []),
                 *("--", model),
-                environment=inside | environment(serving, requests, clients),
+                environment=cluster_env | environment(serving, requests, clients),
             )
             bound = await children.next_address(gateway), await children.next_address(gateway)
             await asyncio.gather(children.watch(), welcome(*bound, clients.credentials(), sample))
@@ -172,9 +179,11 @@ def serve(
     with contextlib.ExitStack() as stack:
         on_cards = any_on_a_card(local)
         if ray:
-            worker_flags = *to_all, "--log-level", log_level
+            worker_flags = *common_worker_args, "--log-level", log_level
             with ProgressLines(Console(), "Starting Ray's workers"):
-                devices = stack.enter_context(ray_workers(ray, cpu_workers, worker_flags, inside))
+                devices = stack.enter_context(
+                    ray_workers(ray, cpu_workers, worker_flags, cluster_env)
+                )
             remote = tuple(devices)
             on_cards = "cpu" not in devices.values()
         try:

@@ -115,6 +115,7 @@ async def _serve(server: "WorkerServer", exit_on_fault: bool) -> NoReturn:
     watchdog = server.watchdog
 
     def tell_gateway(last_words: str) -> None:
+        """Report ggml's fatal error as a lost device, and delay the abort while it is sent."""
         loop.call_soon_threadsafe(watchdog.lose_device, last_words)
         time.sleep(_LAST_WORDS_S)
 

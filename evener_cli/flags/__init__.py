@@ -29,7 +29,7 @@ def option(
     parser: Callable[[str], Any] | None = None,
     callback: Callable[..., Any] | None = None,
 ) -> Any:
-    """Declare a flag with its EVENER_* variable."""
+    """Declare the flag `--name` with its EVENER_* variable, and `text` as its help in `panel`."""
     return typer.Option(
         f"--{name}",
         envvar=variable(name),
@@ -51,7 +51,7 @@ def size(given: str | int) -> int:
 
 
 def gib(given: str | float) -> float:
-    """Parse an amount of memory. It is sold as GB and counted in GiB, so the two are the same."""
+    """Parse an amount of memory, such as 64, 64GB or 512MiB, into GiB. GB is read as GiB."""
     number, *unit = re.split(r"([mgt])(?:i?b)?$", str(given).strip().lower())
     try:
         return float(number) * _GIB_PER_UNIT[unit[0] if unit else "g"]

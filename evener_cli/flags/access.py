@@ -28,8 +28,10 @@ MIN_LISTED_KEY_LENGTH = 16
 
 
 def _option(name: str, text: str, metavar: str | None = "FILE") -> Any:
+    """Declare an access-control flag, which refuses an empty value. `text` is its help."""
+
     def refuse_empty(value: Any) -> Any:
-        """Refuse what an unset variable of a shell leaves, which would turn the guard off."""
+        """Refuse an empty value, as from an unset shell variable, which would disable a check."""
         if value == "" or (value is None and os.environ.get(variable(name)) == ""):
             raise InputError(
                 f"--{name} ({variable(name)}) is empty. Give it a value, or leave it out."
@@ -78,6 +80,7 @@ class ClientFlags:
         return _checked(given, "--api-key", "--tls")
 
     def listen_address(self, text: str, insecure: bool) -> Address:
+        """Parse HOST:PORT. Beyond loopback, require client authentication unless `insecure`."""
         return _guarded(text, self.credentials().identifies_callers or insecure, "--api-key")
 
 
@@ -99,6 +102,7 @@ class ClusterFlags:
         return _checked(Credentials(self.cluster_token, *files), "--cluster-token", "--cluster")
 
     def listen_address(self, text: str, insecure: bool) -> Address:
+        """Parse HOST:PORT. Beyond loopback, require cluster authentication unless `insecure`."""
         if self.cluster_ca and not self.cluster_cert:
             raise InputError(
                 "With --cluster-ca, a planner or a worker needs --cluster-cert and --cluster-key."
@@ -107,7 +111,10 @@ class ClusterFlags:
 
 
 def _listed_keys(text: str | None) -> list[str]:
-    """Return the keys that --api-key gives. The whole text is always one, commas and all."""
+    """Return the keys that --api-key gives. The whole text is always one, commas and all.
+
+    Its comma-separated parts are keys too, but only if all are too long to be guessed.
+    """
     if not text:
         return []
     parts = [part for part in text.split(",") if part]
@@ -160,9 +167,10 @@ def _guarded(text: str, allowed: bool, secret_flag: str) -> Address:
 
 
 def _checked(given: Credentials, secret_flag: str, prefix: str) -> Credentials:
-    """Refuse credentials that cannot work.
+    """Return the credentials, or refuse a token or TLS files that cannot work.
 
-    gRPC would accept bad files and then fail each handshake, and would log a bad token.
+    gRPC would accept bad files and then fail each handshake, and would log a bad token. Errors name
+    the token's flag, `secret_flag`, and the files' flags, which start with `prefix`.
     """
     if given.token:
         _check_secret(given.token, secret_flag)

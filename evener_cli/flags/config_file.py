@@ -46,6 +46,7 @@ def with_config_flag(command: Callable[..., None]) -> Callable[..., None]:
     )
 
     def configured(config: Path | None, **values: Any) -> None:
+        """Run the command without `config`, whose callback has already applied the file."""
         command(**values)
 
     parameters = [*inspect.signature(command).parameters.values(), config]
@@ -68,11 +69,15 @@ def _load(context: typer.Context, path: Path | None) -> None:
 def _flags(
     context: typer.Context, path: Path, text: str, root: yaml.Node | None, is_top_level: bool
 ) -> dict[str, Any]:
-    """Return the checked values of a mapping of flags, by their parameters' names."""
+    """Return the checked values of `root`, a YAML mapping of flags, by their parameters' names.
+
+    `text` is the whole file. If `root` is its top level, a `models:` section goes into
+    `context.meta`. A flag that only other commands have is skipped, with a warning.
+    """
     own = _by_name(context.command)
     values = dict[str, Any]()
     group: Any = context.find_root().command
-    of_others = {name for each in group.commands.values() for name in _by_name(each)}
+    of_any_command = {name for each in group.commands.values() for name in _by_name(each)}
     for line, name, node in _entries(path, text, root):
         where = f"{path}, line {line}"
         if name == MODELS and is_top_level and "models-dir" in own:
@@ -83,7 +88,7 @@ def _flags(
         if name == "config":
             raise InputError(f"{where}: one config file cannot name another.")
         if (parameter := own.get(name)) is None:
-            if name not in of_others | {MODELS}:
+            if name not in of_any_command | {MODELS}:
                 raise InputError(f"{where}: '{name:.60}' is not a flag.{_remedy(name, own)}")
             typer.echo(f"{where}: skipping {name}, which `{context.info_name}` lacks.", err=True)
             continue
@@ -148,7 +153,10 @@ def _read(path: Path) -> tuple[str, yaml.Node | None]:
 
 
 def _entries(path: Path, text: str, root: yaml.Node | None) -> Iterator[tuple[int, str, yaml.Node]]:
-    """Yield each entry's line, its name as a flag is spelt, and its value."""
+    """Yield the line number, flag name and value node of each entry in the mapping `root`.
+
+    Keys such as `EVENER_TOP_K` and `--top-k` both give `top-k`. `text` is the whole file.
+    """
     for key, node in root.value if root else ():
         name = re.sub(r"[_ ]", "-", str(key.value).lower()).lstrip("-").removeprefix("evener-")
         line = key.start_mark.line + 1

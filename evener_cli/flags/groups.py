@@ -21,6 +21,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def spread(**values: Any) -> None:
+        """Gather the flat flag values back into their dataclasses, and run the command."""
         for name, group in groups.items():
             values[name] = group(**{field: values.pop(field) for field in fields[name]})
         command(**values)
@@ -33,7 +34,10 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def environment(*groups: object) -> dict[str, str]:
-    """Return these flags as variables for a child process, which `ps` does not show."""
+    """Return the set fields of these dataclasses of flags as EVENER_* variables for a child.
+
+    Unlike arguments, variables do not show in `ps`, so they may hold secrets.
+    """
     return {
         variable(name): " ".join(value) if isinstance(value, list) else str(value)
         for group in groups

@@ -62,9 +62,10 @@ ADVICE = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.sp
 
 
 def refuse_llama_server_flags(arguments: Iterable[str], takes_value: Mapping[str, bool]) -> None:
-    """Name all of them in one message, so that a pasted command line is mended in one go.
+    """Refuse llama-server's flags among `arguments`, in one error with advice on each.
 
-    `takes_value` has the command's own flags. A lone misspelt one is left to the parser's hint.
+    `takes_value` maps each of the command's own flags to whether a value follows it. A single
+    unknown flag that has no advice is left to the parser, which suggests a spelling.
     """
     found = {name: ADVICE.get(name, _UNKNOWN) for name in _foreign_flags(arguments, takes_value)}
     if len(found) > 1 or found.keys() & ADVICE.keys():
@@ -74,7 +75,10 @@ def refuse_llama_server_flags(arguments: Iterable[str], takes_value: Mapping[str
 
 
 def _foreign_flags(arguments: Iterable[str], takes_value: Mapping[str, bool]) -> Iterator[str]:
-    """Yield the flags among the arguments that the command does not have."""
+    """Yield the flags among the arguments that the command does not have.
+
+    `takes_value` maps each of the command's own flags to whether a value follows it.
+    """
     words = iter(arguments)
     for word in words:
         if word == "--":

@@ -42,6 +42,9 @@ def missing_kernel_notes(model: str, shape: ModelShape) -> list[str]:
 
 
 def _formats(path: Path) -> set[str]:
-    """Return a GGUF's formats. A folder is quantised into those that every back end has."""
+    """Return the formats of a GGUF's tensors, such as Q4_K.
+
+    A safetensors folder gives none, since it is quantised into formats that every back end has.
+    """
     tensors = read_header(path).tensors.values() if path.is_file() else ()
     return {tensor.format.name for tensor in tensors}

@@ -41,6 +41,7 @@ class ModelFlags:
         )
 
     def has(self, name: str) -> bool:
+        """Return whether the flag with this parameter name can be set for each model."""
         return any(name in vars(group) for group in (self, self.serving, self.requests))
 
 
@@ -52,7 +53,10 @@ class ListedModel:
 
 
 def listed_models(ctx: typer.Context, common: ModelFlags, folder: Path | None) -> list[ListedModel]:
-    """Return the server's models. MODEL comes first, if it is given."""
+    """Return the models to serve: MODEL, then a config file's `models:`, then those in `folder`.
+
+    `common` has the flags that hold for a model unless the config file gives it its own.
+    """
     from evener.checkpoint.locate import canonical, display_name
 
     found = dict(_scan(folder.expanduser())) if folder else {}
@@ -68,6 +72,7 @@ def listed_models(ctx: typer.Context, common: ModelFlags, folder: Path | None) -
         raise InputError("--alias names MODEL. Give the others theirs under `models:`.")
 
     def plain(model: str) -> ModelFlags:
+        """Return the common flags for another model, without MODEL's alias."""
         return common.replace({"model": model, "alias": None})
 
     for name, written in ctx.meta.get(MODELS, {}).items():
@@ -93,7 +98,11 @@ def listed_models(ctx: typer.Context, common: ModelFlags, folder: Path | None) -
 
 
 def _own_values(ctx: Any, common: ModelFlags, written: Mapping[str, Any]) -> dict[str, Any]:
-    """Parse a model's lines. As for the rest of the file, a flag or a variable overrides them."""
+    """Parse the flags `written` under one model in a config file, by their parameters' names.
+
+    One that is also on the command line or in the environment is left out, so that those win,
+    except for the model's path and alias. A flag that applies to the whole server is refused.
+    """
     values = {}
     for parameter in ctx.command.params:
         name = parameter.name

@@ -30,6 +30,7 @@ Quantize = Literal["q4_k", "q8_0", "none"]  # as in `evener.checkpoint`, which i
 
 
 def _kv(text: str) -> str:
+    """Parse `--kv`, which also takes llama.cpp's name q8_0 for int8."""
     name = "int8" if text.lower() == "q8_0" else text.lower()
     if name not in get_args(KvFormat):
         raise typer.BadParameter(f"'{text}' is not one of q8_0, {', '.join(get_args(KvFormat))}.")
@@ -150,7 +151,7 @@ class PlanningFlags:
 
     @property
     def wanted_draft(self) -> str:
-        """Return --draft as workers are told it. With --spec 0 no draft layer is looked for."""
+        """Return --draft as "auto", "none" or an absolute path. --spec 0 makes "auto" "none"."""
         if (choice := self.draft.lower()) in ("auto", "none"):
             return choice if self.plan_options().max_drafts else "none"
         if not self.plan_options().max_drafts:

@@ -22,10 +22,12 @@ _UNSET = (None, -1)  # llama-server's flags take -1 for that
 
 
 def _option(name: str, text: str, metavar: str = "F") -> Any:
+    """Declare a flag that gives requests a default. `text` is its help, and F means a float."""
     return option(name, text, metavar, _PANEL)
 
 
 def _tokens(name: str, text: str) -> Any:
+    """Declare a request default that is a number of tokens, such as 4k. `text` is its help."""
     return option(name, text, "N", _PANEL, size)
 
 
@@ -96,6 +98,7 @@ class RequestFlags:
         return tuple(name for part in (self.alias or "").split(",") if (name := part.strip()))
 
     def defaults(self) -> "Defaults":
+        """Check the flags, and return the settings that a request gets where it gives none."""
         from gateway.settings import Defaults
         from gateway.text.chat import EFFORTS
 

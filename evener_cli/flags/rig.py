@@ -37,13 +37,16 @@ class RigFlags:
     ] = None
 
     def applied(self, rig: Inventory | None) -> Inventory:
-        """Apply these flags to `rig`'s first host. With no `rig`, the cards make one."""
+        """Return the inventory `rig` as --without, --card and --ram would change it.
+
+        Cards and RAM go to its first host. With no `rig`, the added cards make up a new host.
+        """
         check_range("--ram", self.ram, 0.01, 16_384)
         hosts = list(rig.hosts if rig else [Host()])
         devices = rig.devices if rig else ()
         removed = self._removed([device.id for device in devices])
         if self.card and all(device.kind == "cpu" for device in devices):
-            removed = {device.id for device in devices}  # as in the probe, a CPU only stands in
+            removed = {device.id for device in devices}  # a CPU is listed only for want of a card
         notes = rig.notes if rig else ()
         # A note begins with its card's id, also where that card was left out.
         taken = {device.id for device in devices} | {note.split(" ")[0] for note in notes}
@@ -69,12 +72,13 @@ class RigFlags:
 
 
 def _cards(text: str) -> list[dict[str, Any]]:
-    """Return the fields of each card that one `--card` names."""
+    """Parse one `--card`, such as "2x RTX 3090:gen3:x8", into each card's `Device` fields."""
     from planner_svc.hardware.catalog import card_names, find_card, memory_in_name
 
     parts = _COUNT.fullmatch(text.strip())
     assert parts
-    name, _, settings = _LINK_IN_NAME.sub(":", parts[2]).partition(":")
+    count, description = parts.groups()
+    name, _, settings = _LINK_IN_NAME.sub(":", description).partition(":")
     name = name.strip()
     if not name or (given := _SETTINGS.fullmatch(settings.strip())) is None:
         raise InputError(f"--card is '{text:.60}'. Write the like of {_EXAMPLE}.")
@@ -86,7 +90,7 @@ def _cards(text: str) -> list[dict[str, Any]]:
         raise InputError(f"--card: '{name:.60}' {cause}. State its memory, as in :16GB.{hint}")
 
     def link(stated: str | None, card_limit: int | None) -> int | None:
-        """Return the slot's stated figure, as far as the card can use it."""
+        """Return the stated PCIe generation or width, capped at what the card supports."""
         return min(int(stated), card_limit or int(stated)) if stated else None
 
     card = {
@@ -95,4 +99,4 @@ def _cards(text: str) -> list[dict[str, Any]]:
         "pcie_gen": link(given["gen"], listed.pcie_gen if listed else None),
         "pcie_width": link(given["width"], listed.pcie_width if listed else None),
     }
-    return [card] * int(parts[1] or 1)
+    return [card] * int(count or 1)

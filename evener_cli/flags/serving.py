@@ -81,6 +81,7 @@ class ServingFlags(PlanningFlags):
             raise InputError(f"--batch-groups is '{groups}'. Write auto, or a number from 1.")
 
     def policy(self) -> "Policy":
+        """Return the scheduler's settings, parsed from these flags."""
         from gateway.scheduler.pieces import parse_split_piece
         from gateway.scheduler.scheduler import Policy
 
@@ -95,6 +96,7 @@ class ServingFlags(PlanningFlags):
 
 
 def addresses(text: str) -> tuple[Address, ...]:
+    """Parse `--workers`, a comma-separated list of distinct HOST:PORT addresses."""
     parsed = tuple(Address.parse(part) for part in text.split(","))
     if len(set(parsed)) < len(parsed):
         raise InputError("--workers names a worker twice. Each holds one stage.")

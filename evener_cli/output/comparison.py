@@ -10,11 +10,13 @@ from evener_cli.output.tables import figure, print_table, short_name
 
 
 def print_comparison(as_it_is: RigOutcome, what_if: RigOutcome, console: Console) -> None:
+    """Print the best plans side by side: for the present hardware, and for the changed one."""
     outcomes = as_it_is, what_if
     before = as_it_is.ranking
     after = what_if.ranking
 
     def compared(label: str, value: Callable[[Ranking], float]) -> list[str]:
+        """Return a table row: the label, `value` before and after, and the change in percent."""
         cells = (figure(value(ranking)) if ranking else "-" for _, ranking in outcomes)
         change = f"{value(after) / value(before) - 1:+.0%}" if before and after else ""
         return [label, *cells, change]
@@ -38,6 +40,7 @@ def _devices(rig: Inventory) -> str:
 
 
 def _ram(rig: Inventory) -> str:
+    """Format each host's GiB of RAM, with "enough" for an unknown amount."""
     return " + ".join(f"{host.ram_gib:.0f}" if host.ram_gib else "enough" for host in rig.hosts)
 
 

@@ -24,7 +24,7 @@ class Launch:
 
 
 def launch(plan: Plan, ranking: Ranking, request: PlanRequest) -> Launch:
-    """Return the command that runs the plan on its engine, less the model's own arguments."""
+    """Return the llama-server or Strata command that runs the plan, less the model's arguments."""
     environment, notes = _select_cards(plan, request.inventory)
     if ranking.engine == "strata":
         arguments = _strata(plan, ranking, request.options)
@@ -88,18 +88,18 @@ def _arguments(*flags: tuple[str, object]) -> list[str]:
 
 def _select_cards(plan: Plan, inventory: Inventory) -> tuple[dict[str, str], list[str]]:
     """Return the variables that show an engine just the plan's cards in order, and any notes."""
-    known = {
+    card_and_index = {
         device.id: (device, position if device.index is None else device.index)
         for host in inventory.hosts
         for position, device in enumerate(d for d in host.devices if d.kind == "gpu")
     }
     by_hand = f"Give the engine its cards in this order: {', '.join(plan.devices)}."
-    if not known.keys() >= set(plan.devices):
+    if not card_and_index.keys() >= set(plan.devices):
         return {}, ["These flags place layers on cards; this plan has a CPU stage."]
     if len({stage.host for stage in plan.stages}) > 1:
         return {}, [f"The plan spans several hosts, which these flags do not connect. {by_hand}"]
-    cards = [known[device][0] for device in plan.devices]
-    indexes = ",".join(str(known[device][1]) for device in plan.devices)
+    cards = [card_and_index[device][0] for device in plan.devices]
+    indexes = ",".join(str(card_and_index[device][1]) for device in plan.devices)
     makers = {_maker(card.name) for card in cards}
     if makers == {"amd"}:
         return {"HIP_VISIBLE_DEVICES": indexes}, []

@@ -22,6 +22,7 @@ _MARKS = {
 
 
 def save_plot(request: PlanRequest, ranking: Ranking, path: Path) -> None:
+    """Plot predicted prefill and decode speeds as each boundary between stages moves."""
     # With one stage there is no split to move, so the best plan that has one stands in.
     around = next((plan for plan in ranking.plans if plan.split), None)
     if around is None:
@@ -62,7 +63,10 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 
 def _draw(axes: Axes, swept: Sweep, around: Plan, speed: str) -> None:
-    """Draw one speed against each cut's position, and mark each objective's pick."""
+    """Draw one curve for each boundary between the stages of `around`, as that boundary moves.
+
+    `speed` names the field of `Plan` to draw. The best plan by each objective is marked.
+    """
     axes.set_prop_cycle(color=["tab:blue", "black", "tab:cyan", "tab:gray", "tab:brown"])
     for at, curve in enumerate(swept.curves):
         label = plain(f"cut between {around.devices[at]} and {around.devices[at + 1]}")

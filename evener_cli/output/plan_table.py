@@ -80,6 +80,7 @@ def print_ranking(ranking: Ranking, console: Console) -> None:
 
 
 def _fast_path_notes(plan: Plan) -> list[str]:
+    """Say which of Evener's own kernels the plan counts on, a line for each set of devices."""
     devices: dict[tuple[str, ...], list[str]] = {}
     for stage in plan.stages:
         devices.setdefault(stage.fast_paths, []).append(stage.device)
@@ -110,7 +111,10 @@ def _resident_note(ranking: Ranking) -> str:
 
 
 def _tier_notes(plan: Plan) -> list[str]:
-    """Say where the experts lie, if some are on disk or the cards hold only a part."""
+    """Say what shares of the experts lie on cards, in RAM and on disk.
+
+    Say nothing if a host's RAM is unknown, or if all are on cards or all in RAM.
+    """
     experts = sum(stage.experts for stage in plan.stages)
     on_cards = sum(stage.cached_experts for stage in plan.stages if stage.link_gbps)
     on_disk = sum(stage.disk_experts for stage in plan.stages)
@@ -123,7 +127,7 @@ def _tier_notes(plan: Plan) -> list[str]:
 
 
 def _conversation_notes(plan: Plan) -> list[str]:
-    """Say how much RAM the plan sets aside for parked conversations and snapshots."""
+    """Say how much RAM the plan keeps for swapped-out KV caches and recurrent-state snapshots."""
     uses = []
     if parked_gib := sum(stage.parked_bytes for stage in plan.stages) / GIB:
         uses.append(f"{parked_gib:.2f} GiB for parked conversations (--park-gib)")
@@ -155,14 +159,15 @@ def _drafts_note(plan: Plan, spec: int) -> str:
             "Decode counts on the model's draft layer being right about two times in three. "
             "It backs off where it is not, and --spec 0 turns drafts off."
         )
-    steps = 1 + spec * plan.draft_cost
+    step_cost = 1 + spec * plan.draft_cost
     return (
         f"A reply that copies earlier text gets up to {spec} drafts a step, and then decodes at up "
-        f"to {figure(plan.decode_tps * (1 + spec) / steps)} tok/s. --spec 0 turns drafts off."
+        f"to {figure(plan.decode_tps * (1 + spec) / step_cost)} tok/s. --spec 0 turns drafts off."
     )
 
 
 def _plan_row(place: int, plan: Plan, is_drafted: bool) -> list[str]:
+    """Return the table row of the plan ranked `place`. `is_drafted` adds its undrafted speed."""
     return [
         str(place),
         " ".join(plan.devices),
@@ -176,6 +181,7 @@ def _plan_row(place: int, plan: Plan, is_drafted: bool) -> list[str]:
 
 
 def _time_row(stage: StagePlan) -> list[str]:
+    """Return a stage's row in the table of layers, expert cache, link and predicted times."""
     has_link = stage.link_gbps is not None
     return [
         stage.device,

@@ -52,7 +52,7 @@ def print_presets(outcomes: Sequence[PresetOutcome], rig: Inventory, console: Co
 
 
 def expert_shares(plan: Plan, rig: Inventory) -> ExpertShares | None:
-    """Return where the experts lie while the plan decodes, or None for a model without any."""
+    """Return the shares of experts on cards, in RAM and on disk in decode, or None if dense."""
     if not (total := sum(stage.experts for stage in plan.stages)):
         return None
     cards = {device.id for device in rig.devices if device.kind == "gpu"}
@@ -62,6 +62,7 @@ def expert_shares(plan: Plan, rig: Inventory) -> ExpertShares | None:
 
 
 def _row(outcome: PresetOutcome, rig: Inventory) -> list[str]:
+    """Return a preset's table row: name, download size, where its experts lie, and speeds."""
     shape, ranking = outcome
     cells = [shape.name, f"{download_bytes(shape) / GIB:.0f}"]
     if ranking is None:
@@ -76,6 +77,7 @@ def _row(outcome: PresetOutcome, rig: Inventory) -> list[str]:
 
 def _sizes_note(rankings: Sequence[Ranking]) -> str:
     def span(sizes: set[int]) -> str:
+        """Format the sizes as "SMALLEST to LARGEST", or as one number if all are equal."""
         return " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
 
     contexts = span({ranking.context for ranking in rankings})

@@ -26,6 +26,7 @@ class ProgressLines:
         self._has_ended.set()
 
     def show(self) -> None:
+        """Print the elapsed time and the activity, unless the output is a terminal."""
         if not self._console.is_terminal:
             minutes, seconds = divmod(int(time.monotonic() - _STARTED_S), 60)
             self._console.out(f"{minutes}:{seconds:02} {self.activity}", highlight=False)

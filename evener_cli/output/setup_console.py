@@ -17,6 +17,10 @@ class SetupConsole:
 
     @contextlib.contextmanager
     def progress(self, unit: str = "steps") -> Iterator[Callable[[str, int, int], None]]:
+        """Yield `report(activity, done, total)`, which draws a bar, or prints lines off a terminal.
+
+        The lines count in `unit`. A total of 0 means that it is unknown.
+        """
         if not self._console.is_terminal:
             yield _Lines(self.say, unit)
             return
@@ -38,6 +42,7 @@ class _Lines:
         self._shown = ("", 0)
 
     def __call__(self, activity: str, done: int, total: int) -> None:
+        """Print a progress line if the activity is new, or has advanced by another tenth."""
         tenths = 10 * done // total if total else 0
         if (activity, tenths) != self._shown:
             self._shown = activity, tenths

@@ -15,7 +15,7 @@ def print_table(
     title: str,
     first_style: str | None = None,
 ) -> None:
-    """Print a table. A > before a header aligns its column to the right."""
+    """Print a table, its first row in `first_style`. A > before a header right-aligns it."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     for header in headers:
         is_figure = header.startswith(">")

@@ -58,6 +58,7 @@ def print_addresses(rest: Address, grpc: Address, clients: Credentials, model: s
 
 
 def _url(rest: Address, clients: Credentials) -> str:
+    """Return the base URL that reaches the server from this host, even if it binds 0.0.0.0."""
     address = Address(_LOOPBACK_FOR.get(rest.host, rest.host), rest.port)
     return f"{'https' if clients.cert else 'http'}://{address}"
 

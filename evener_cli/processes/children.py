@@ -47,6 +47,7 @@ class _Child:
         return f"The {self.service} (process {self.process.pid}) {how}."
 
     def failure(self) -> Exception:
+        """Return the error to raise for this child's exit, a silent one if it printed its own."""
         printed_its_error = (self.process.returncode or 0) > 0
         return ChildFailedError() if printed_its_error else UnavailableError(self.describe_exit())
 
@@ -55,6 +56,7 @@ class Children:
     """This context manager starts services as child processes, and stops them on exit."""
 
     def __init__(self, log_level: str, owns_logs: bool = True) -> None:
+        """With `owns_logs`, also configure this process's logging. Children get `log_level` too."""
         if owns_logs:
             configure_logs("serve", log_level)
         self._log_level = log_level
@@ -64,7 +66,12 @@ class Children:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        # Workers would drain for a gateway in this process, if they have yet to see it let go.
+        """Stop the children, the latest first, and kill any that outlast the grace period.
+
+        A child that would drain its requests on SIGTERM gets SIGINT, which stops it at once.
+        """
+        # If the gateway runs in this process, workers may not yet have seen it disconnect, and
+        # would wait for it.
         has_gateway = any(child.service == "gateway" for child in self._children)
         try:
             # The gateway goes first, so that it does not report the others as lost.
@@ -83,6 +90,7 @@ class Children:
     async def start(
         self, service: str, *arguments: str, environment: Mapping[str, str] | None = None
     ) -> Process:
+        """Start `evener SERVICE ARGUMENTS` as a child, with `environment` added to this one's."""
         process = await self._spawn(service, arguments, environment or {}, PIPE)
         self._children.append(_Child(service, arguments, environment or {}, process))
         return process
@@ -99,7 +107,10 @@ class Children:
         raise child.failure()
 
     async def watch(self) -> None:
-        """Keep the others up for as long as the gateway runs. SIGTERM drains it, and returns."""
+        """Restart the planner and workers whenever they end, for as long as the gateway runs.
+
+        After a SIGTERM this drains the gateway and returns. Any other end of the gateway raises.
+        """
         (gateway,) = (child for child in self._children if child.service == "gateway")
         is_draining = False
 

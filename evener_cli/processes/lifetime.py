@@ -24,7 +24,10 @@ Drain = Callable[[], Awaitable[object]]
 
 
 def exit_with_parent() -> None:
-    """Have the kernel end this process with its parent, which works even if that one is killed."""
+    """If an Evener process started this one, have the kernel kill it when that parent ends.
+
+    If the parent has ended already, exit now.
+    """
     if parent := os.environ.pop(EXIT_WITH, None):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if str(os.getppid()) != parent:
@@ -44,6 +47,10 @@ def announce(service: str, address: Address) -> None:
 
 
 async def serve_grpc(service: str, server: "Server", drain: Drain | None = None) -> None:
+    """Run the server and print its address, until cancelled.
+
+    With `drain`, a SIGTERM awaits that function, which lets open work finish, and then returns.
+    """
     async with server:
         announce(service, server.address)
         forever = asyncio.Event().wait()
@@ -51,7 +58,10 @@ async def serve_grpc(service: str, server: "Server", drain: Drain | None = None)
 
 
 async def drain_on_sigterm(work: Awaitable[object], drain: Drain) -> None:
-    """Await `work`. After a SIGTERM it goes on until `drain` returns, or another signal comes."""
+    """Await `work`. On SIGTERM, await `drain()` beside it, and cancel the work when that ends.
+
+    A second SIGTERM cancels the calling task at once.
+    """
     loop = asyncio.get_running_loop()
     task = asyncio.current_task()
     asked = asyncio.Event()
@@ -68,7 +78,7 @@ async def drain_on_sigterm(work: Awaitable[object], drain: Drain) -> None:
 
 
 def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
-    """Run `main` until a signal cancels it. It cleans up after itself, or may choose to drain."""
+    """Run `main` on uvloop until it ends, or until SIGINT, SIGTERM or SIGHUP cancels it."""
 
     async def guarded() -> None:
         task = asyncio.create_task(main)

@@ -20,7 +20,11 @@ _RESTART_PAUSE_S = 1
 
 
 def places(cards: Mapping[str, int], cpu_workers: int | None) -> list[tuple[str, str]]:
-    """Return each worker's host and kind of device, from each host's count of cards."""
+    """Return each worker's host and its kind, "gpu" or "cpu", given each host's count of cards.
+
+    Each card gets a worker. With `cpu_workers`, that many CPU workers are dealt over the hosts
+    instead, and with no card at all each host gets one.
+    """
     hosts = sorted(cards)
     if cpu_workers is None and any(cards.values()):
         return [(host, "gpu") for host in hosts for _ in range(cards[host])]
@@ -31,9 +35,10 @@ def places(cards: Mapping[str, int], cpu_workers: int | None) -> list[tuple[str,
 def ray_workers(
     address: str, cpu_workers: int | None, flags: Sequence[str], environment: Mapping[str, str]
 ) -> Iterator[dict[Address, str]]:
-    """Start workers that outlive neither the block nor this process.
+    """Run workers on the Ray cluster at `address`, and yield each one's address and device kind.
 
-    Yield the kind of device at each worker's address.
+    There is one for each card, or `cpu_workers` on CPUs. Each gets `flags` and `environment`, and
+    none outlives the block or this process.
     """
     ray = _join(address)
     try:
@@ -117,6 +122,10 @@ class _Keeper:
     def __init__(
         self, kind: str, arguments: Sequence[str], environment: Mapping[str, str], neighbours: int
     ) -> None:
+        """Start the worker, on the CPU or on the card that Ray assigned, as `kind` says.
+
+        `neighbours` counts the workers that share this host's cores, this one included.
+        """
         from worker_svc.hardware.host import usable_cores
 
         threads = str(max(1, usable_cores() // neighbours))
