@@ -37,6 +37,7 @@ FAMILIES: dict[str, Family[Any]] = {
 
 
 def by_model_type(model_type: object, source: str) -> Family[Any]:
+    """Return the family of a config.json's `model_type`. `source` names the model in errors."""
     for family in FAMILIES.values():
         if str(model_type).removesuffix("_text") in (family.model_type, *family.aliases):
             return family
@@ -44,6 +45,10 @@ def by_model_type(model_type: object, source: str) -> Family[Any]:
 
 
 def by_architecture(architecture: object, is_moe: bool, source: str) -> Family[Any]:
+    """Return the family of a GGUF's `general.architecture`. `source` names the model in errors.
+
+    `is_moe` tells apart families that share an architecture, as Llama and Mixtral do.
+    """
     for family in FAMILIES.values():
         if family.architecture == architecture and family.is_moe in (is_moe, None):
             return family

@@ -44,7 +44,10 @@ class TensorSpec:
     folded_scale: float = 1.0  # multiplies a vector once, as a stage loads it, and not in the file
 
     def placed(self, prefix: str, source_prefix: str) -> "TensorSpec":
-        """Return the spec with these prefixes before its GGUF name and its sources' names."""
+        """Return a copy with full names, such as `blk.3.attn_q.weight` for `attn_q`.
+
+        `prefix` goes before the GGUF name, and `source_prefix` before the transformers names.
+        """
         return dataclasses.replace(
             self,
             name=_full_name(prefix, self.name),
@@ -55,6 +58,7 @@ class TensorSpec:
 
 
 def _full_name(prefix: str, name: str) -> str:
+    """Return a tensor's full GGUF name, which ends in `.weight` for all but a few kinds."""
     needs_no_suffix = name == "ssm_a" or name.endswith((".bias", ".scale"))
     return prefix + name + ("" if needs_no_suffix else ".weight")
 
@@ -73,6 +77,7 @@ class Scope:
         return self.tensors[_full_name("" if self.layer is None else f"blk.{self.layer}.", name)]
 
     def cache(self, name: str) -> CacheKey:
+        """Return the key by which `Ops` finds this layer's cache of that name, such as `k`."""
         assert self.layer is not None
         return CacheKey(self.layer, name)
 
@@ -81,13 +86,16 @@ class Block(ABC):
     """A block is a part of a layer. It declares its tensors and caches, and computes with them."""
 
     @abstractmethod
-    def tensors(self) -> Iterable[TensorSpec]: ...
+    def tensors(self) -> Iterable[TensorSpec]:
+        """Return the block's tensors, named without their layer's prefix."""
 
     def caches(self) -> Mapping[str, CacheSpec]:
+        """Return the KV caches and recurrent states that the block keeps between steps, by name."""
         return {}
 
     @abstractmethod
-    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T: ...
+    def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Run the block on the activations `x`. `w` finds the layer's weights and caches."""
 
 
 class Layer:
@@ -118,6 +126,7 @@ class DraftLayer:
     layer_source: str  # and what those of `layer` start with
 
     def tensors(self, index: int) -> Iterator[TensorSpec]:
+        """Yield the draft layer's tensors under their full names, as GGUF's layer `index`."""
         for spec in (*self.join.tensors(), *self.final_norm.tensors()):
             yield spec.placed(f"blk.{index}.", self.source)
         for spec in self.layer.tensors():
@@ -157,7 +166,10 @@ class Family(Generic[C]):
     draft: Callable[[C], DraftLayer] | None = None
 
     def tensors(self, config: C, tied_head: bool) -> Iterator[TensorSpec]:
-        """Yield every tensor of the model, without those of its draft layer."""
+        """Yield every tensor of the model, without those of its draft layer.
+
+        With `tied_head`, the output head is the embedding table, and has no tensor of its own.
+        """
         table = (config.vocabulary, config.hidden)
         yield TensorSpec(EMBEDDING, table, "model.embed_tokens")
         for index in range(config.layers):

@@ -62,21 +62,30 @@ class Config(BaseModel):
 
     @property
     def carried(self) -> dict[str, int]:
-        """Return the width of each value in `Ops.carried` that passes from layer to layer."""
+        """Return the width, by name, of each value that a token takes from layer to layer.
+
+        These values travel beside the residual stream, in `Ops.carried`. Most families have none.
+        """
         return {}
 
     def layer_terms(self, layer: int) -> dict[str, int]:
-        """Return the fields of a layer's `LayerShape` that its tensors and caches do not tell."""
+        """Return extra fields for the planner's `LayerShape` of this layer, by name.
+
+        They are those that its tensors and caches do not reveal, and most families have none.
+        """
         return {}
 
     def contradictions(self) -> Iterator[str]:
-        """Yield what cannot be right among the settings. Each part adds its own checks."""
+        """Yield an error message for each conflict among the settings. Subclasses add checks."""
         if self.experts and not 1 <= self.top_k <= self.experts:
             yield f"cannot route to {self.top_k} of {self.experts} experts"
 
     @classmethod
     def from_tensors(cls, table: TensorTable) -> dict[str, Any]:
-        """Return the fields that only a GGUF's tensors tell. Each part adds its own."""
+        """Return the config fields, by name, that are inferred from a GGUF's list of tensors.
+
+        GGUF has no metadata keys for these. Subclasses add their own.
+        """
         return {}
 
     @classmethod
@@ -87,7 +96,11 @@ class Config(BaseModel):
         defaults: Callable[[Self], Mapping[str, Any]],
         source: str,
     ) -> Self:
-        """Read a GGUF's metadata. The fields in `found` come from its tensors, and override it."""
+        """Build the config from a GGUF's metadata. `source` names the checkpoint in errors.
+
+        `found` has fields that were inferred from the tensors, and overrides the metadata.
+        `defaults` gives the family's values for fields that neither states.
+        """
         architecture = str(metadata.get("general.architecture"))
         names = cls._gguf_keys(architecture) | {name: name for name in found}
         return cls._read(architecture, {**metadata, **found}, names, defaults, source)
@@ -100,7 +113,11 @@ class Config(BaseModel):
         defaults: Callable[[Self], Mapping[str, Any]],
         source: str,
     ) -> Self:
-        """Read a transformers config, to which the family has added what it derives."""
+        """Build the config from `values`: a config.json, with what the family derives from it.
+
+        `defaults` gives the family's values for unstated fields. `source` names the checkpoint in
+        errors.
+        """
         names = {name: name for name in cls.model_fields if name != "architecture"}
         names |= {name: keys.transformers for name, keys in cls._keys() if keys.transformers}
         return cls._read(architecture, values, names, defaults, source)
@@ -119,6 +136,7 @@ class Config(BaseModel):
 
     @classmethod
     def _gguf_keys(cls, architecture: str) -> dict[str, str]:
+        """Map each field's name to its GGUF key, such as `layers` to `llama.block_count`."""
         return {name: f"{architecture}.{keys.gguf}" for name, keys in cls._keys() if keys.gguf}
 
     @classmethod
@@ -132,7 +150,8 @@ class Config(BaseModel):
     ) -> Self:
         """Build and check a config. `names` gives each field's key in `values`.
 
-        `source` names the checkpoint in errors.
+        `defaults` gives the family's values for unstated fields. `source` names the checkpoint in
+        errors.
         """
         given = {field: values[key] for field, key in names.items() if values.get(key) is not None}
         try:

@@ -26,7 +26,11 @@ class ModelSlice(Generic[W]):
         layers: range,
         feeds: DraftLayer | None = None,
     ) -> None:
-        """A slice that `feeds` a draft layer returns its last states too: see `unpack`."""
+        """Build the blocks of these `layers`, over the checkpoint's `tensors` by GGUF name.
+
+        `feeds` is the draft (MTP) layer that reads this slice's output, if there is one. The slice
+        then returns its last hidden states as well as logits, and `unpack` separates them.
+        """
         self.config = config
         self.layers = layers
         self.is_first = layers.start == 0
@@ -58,8 +62,8 @@ class ModelSlice(Generic[W]):
     def residual_shape(self, tokens: int) -> tuple[int, ...]:
         """Return the shape of the activations that pass between stages.
 
-        Where a model carries values from layer to layer, each token's follow its streams in one
-        row.
+        A model with hyper-connections has several residual streams. If its layers also pass on
+        other values (`config.carried`), a token's streams and those values make one flat row.
         """
         streams = self.config.streams
         hidden = self.config.hidden
@@ -85,13 +89,19 @@ class ModelSlice(Generic[W]):
         return self._norm_and_head(ops, x) if layers.stop >= self.config.layers else x
 
     def hand_off(self, ops: Ops[T], x: T) -> T:
-        """Return a layer's result in `residual_shape`, for another graph or another stage."""
+        """Pack the residual `x` and `ops.carried` into one tensor, for another graph or stage.
+
+        `ops.carried` has the other values that layers pass on, and any not yet set go as zeros. The
+        result has `residual_shape`.
+        """
         if not (widths := self.config.carried):
             return x
         tokens = x.shape[0]
         carried = [
-            ops.carried[name] if name in ops.carried else ops.expand(ops.constant(0, 1), tokens, n)
-            for name, n in widths.items()
+            ops.carried[name]
+            if name in ops.carried
+            else ops.expand(ops.constant(0, 1), tokens, width)
+            for name, width in widths.items()
         ]
         return ops.concat(x.reshape(tokens, -1), ops.concat(*carried))
 
@@ -106,7 +116,10 @@ class ModelSlice(Generic[W]):
         return streams.reshape(x.shape[0], config.streams, config.hidden)
 
     def unpack(self, result: Values, tokens: int) -> tuple[Values, Values]:
-        """Split the result of a slice that feeds a draft layer into its last states and logits."""
+        """Split a step's flat `result` into the last hidden states of its `tokens`, and logits.
+
+        Only a slice that feeds a draft (MTP) layer returns both.
+        """
         shape = self.residual_shape(tokens)
         if self._feeds and self._feeds.reads_normed:
             shape = tokens, self.config.hidden
@@ -119,13 +132,18 @@ class ModelSlice(Generic[W]):
         return family.layer(self.config, index)
 
     def _specs(self) -> Iterable[TensorSpec]:
+        """Yield the tensors of the slice's layers, and those of the final norm if it is last."""
         for index, layer in self._layers.items():
             yield from (spec.placed(f"blk.{index}.", "") for spec in layer.tensors())
         if self.is_last:
             yield from (spec.placed("", "") for spec in self._final_norm.tensors())
 
     def _norm_and_head(self, ops: Ops[T], x: T) -> T:
-        """Return the logits. For a draft layer, the last states go before them in one row."""
+        """Apply the final norm and the output head to the residual `x`, and return the logits.
+
+        If the slice feeds a draft layer, the result is one flat row: the hidden states for that
+        layer, and then any logits.
+        """
         normed = self._final_norm(ops, self._final_scope, x)
         if not self._feeds:
             return self._logits(ops, normed)
@@ -142,6 +160,7 @@ class ModelSlice(Generic[W]):
         return logits
 
     def _embed(self, ops: Ops[T]) -> T:
+        """Return the embeddings of the step's tokens, repeated for each residual stream."""
         lookup = Lookup(scale=self.config.embedding_scale, takes_embeddings=True)
         x = ops.embedding(self.tensors[EMBEDDING], lookup)
         if self.config.streams == 1:
@@ -154,6 +173,7 @@ class DraftSlice(ModelSlice[W]):
     """A draft layer runs as a model of its own, which starts from the main one's last states."""
 
     def __init__(self, family: Family[Any], config: Config, tensors: Mapping[str, W]) -> None:
+        """Build the family's draft (MTP) layer, which is numbered after the model's last layer."""
         assert family.draft
         self._draft = family.draft(config)
         index = config.layers
@@ -165,6 +185,7 @@ class DraftSlice(ModelSlice[W]):
         self.cropped_layer = index
 
     def _layer(self, family: Family[Any], index: int) -> Layer:
+        """Return the draft layer, behind the block that joins hidden states with embeddings."""
         return Layer(self._draft.join, *self._draft.layer.blocks)
 
     def _specs(self) -> Iterable[TensorSpec]:
@@ -172,7 +193,10 @@ class DraftSlice(ModelSlice[W]):
 
 
 def _cropped(ops: Ops[T], x: T) -> T | None:
-    """Keep only the tokens that need logits, of the streams and of all that is carried."""
+    """Return the rows of `x` whose tokens need logits, or None if no token does.
+
+    The values that layers pass on in `ops.carried` are cut down to the same rows, in place.
+    """
     for name, values in ops.carried.items():
         if (rows := ops.logit_rows(values)) is not None:
             ops.carried[name] = rows
@@ -180,5 +204,5 @@ def _cropped(ops: Ops[T], x: T) -> T | None:
 
 
 def _folded(weight: W, spec: TensorSpec) -> W:
-    """Return the weight with its spec's `folded_scale` multiplied into its own."""
+    """Return a copy of the weight whose `scale` includes the spec's constant `folded_scale`."""
     return dataclasses.replace(weight, scale=weight.scale * spec.folded_scale)

@@ -93,7 +93,10 @@ class ExpertWeights(Generic[Part_co]):
         return iter(self.parts.values())
 
     def like(self, parts: Iterable[Part]) -> "ExpertWeights[Part]":
-        """Return the same experts with other tensors in their roles, such as copies on a device."""
+        """Return a copy that holds other tensors, such as copies of these on a device.
+
+        `parts` must come in the order in which this object iterates over its own.
+        """
         by_role = dict(zip(self.parts, parts, strict=True))
         return ExpertWeights(by_role, self.activation, self.overflows_f16)
 
@@ -225,15 +228,22 @@ class Ops(Protocol[T]):
         """Return `chain`, a function of several operations, or a kernel that does the same."""
 
     def embedding(self, table: Weight, lookup: Lookup) -> T:
-        """Return each token's rows of a table on the host, as [tokens, rows x width]."""
+        """Look up the step's tokens in a table in host memory, and return [tokens, rows x width].
+
+        `lookup` says which rows a token reads. By default that is one, the row of its id.
+        """
 
     def tally(self, table: Weight, size: int) -> T:
-        """Count how often each id is in each token's row of a host's table, as [tokens, size]."""
+        """Return [tokens, size]: how often each id below `size` occurs in each token's row.
+
+        `table` stays in host memory, and has a row of ids, such as experts', for each token id.
+        """
 
     def values(self, weight: Weight, *shape: int) -> T:
-        """Return a small float tensor, in its own shape unless another is given."""
+        """Return a small weight, such as a norm's or a bias, as a tensor, in `shape` if given."""
 
-    def constant(self, value: float, *shape: int) -> T: ...
+    def constant(self, value: float, *shape: int) -> T:
+        """Return a tensor of this shape, filled with `value`."""
 
     def of_positions(self, function: Callable[[NDArray[np.int32]], NDArray[np.float32]]) -> T:
         """Return a function of each token's position, as [tokens]. The host works it out.
@@ -241,7 +251,11 @@ class Ops(Protocol[T]):
         Functions that are equal share one result.
         """
 
-    def linear(self, x: T, weight: Weight, overflows_f16: bool = False) -> T: ...
+    def linear(self, x: T, weight: Weight, overflows_f16: bool = False) -> T:
+        """Multiply `x` by the transpose of `weight`, which is [outputs, inputs].
+
+        `overflows_f16` says that the sums may exceed f16's range, and need a wider accumulator.
+        """
 
     def project(self, x: T, projections: Sequence[Projection]) -> list[T]:
         """Multiply [tokens, inputs] by each matrix, and add its bias.
@@ -269,38 +283,46 @@ class Ops(Protocol[T]):
     ) -> T:
         """Cache k and v, and attend to the cache. Latent attention has no v.
 
-        All three are [tokens, heads, head_dim], as is the result.
+        All three are [tokens, heads, head_dim], as is the result. With an `indexer` the attention
+        is sparse: a query reads only the groups of tokens that score best for it.
         """
 
     def pool_groups(self, values: T, gates: T, pooling: Pooling) -> T:
-        """Pool [tokens, channels] into a row for each group that may end in this step.
+        """Pool each group of consecutive tokens' `values` into a row, by a softmax of `gates`.
 
-        A conversation's n tokens give ceil(n / group) rows, starting with its unfinished group.
-        The row of a group that is still unfinished is wrong, and no query sees it.
+        Both are [tokens, channels]. A conversation's n tokens in this step give ceil(n / group)
+        rows, starting with its unfinished group. The row of a group that is still unfinished is
+        wrong, and no query sees it.
         """
 
     def store_groups(self, rows: T, cache: GroupCache) -> None:
-        """Cache rows that are laid out as those of `pool_groups`."""
+        """Write `rows` to `cache`. Each is one group of tokens, in the order of `pool_groups`."""
 
     def pick_groups(
         self, queries: T, weights: T, picking: Picking, candidates: T | None = None
     ) -> tuple[T, T | None]:
-        """Return each query's picks, and its candidate blocks if `picking` asks for them.
+        """Return the indices of each query's best cached rows, and of its best blocks of rows.
 
-        Given `candidates`, it picks within those. A query that sees too few rows or blocks gets
-        all of them, and then numbers of ones that it cannot see.
+        A row stands for a group of tokens, and scores the sum over heads of weight x relu(query .
+        key). The blocks are None unless `picking` asks for them. Given an earlier call's blocks as
+        `candidates`, a query selects only within those. A query that sees too few rows or blocks
+        gets all of them, padded with the indices of ones that it cannot see.
         """
 
     def compressed_attention(
         self, q: T, kv: T, spec: AttentionSpec, compressed: GroupCache, picks: T | None
     ) -> T:
-        """Attend to a window and to the rows of whole groups, all of them or the picked ones.
+        """Attend to a sliding window of tokens, and to the `compressed` rows of whole groups.
 
-        There is one key head, and it is also the value.
+        `picks` has the indices of the rows that each query reads, or is None for all of them. `kv`
+        is the one key head, which is also the value.
         """
 
     def causal_conv(self, x: T, taps: T, state: CacheKey, dilation: int = 1) -> T:
-        """Filter each channel of [tokens, channels] by [channels, taps], oldest tap first."""
+        """Filter each channel of [tokens, channels] by [channels, taps], oldest tap first.
+
+        `state` names the cache that keeps each conversation's last inputs between steps.
+        """
 
     def gated_delta(self, q: T, k: T, v: T, g: T, beta: T, state: CacheKey) -> T:
         """Run the gated delta rule on each head's state S, token by token.
@@ -337,7 +359,11 @@ class Ops(Protocol[T]):
         """Sum [tokens, streams, width] over the streams, weighted by [tokens, streams]."""
 
     def expand_streams(self, streams: T, x: T, post: T, comb: T) -> T:
-        """Mix the streams by `comb`, and add `post` times x to each."""
+        """Return the residual `streams` after a hyper-connection adds a block's output `x`.
+
+        The streams are mixed by `comb`, which is [tokens, from stream, to stream]. Each then gains
+        `x` times its weight in `post`, which is [tokens, streams].
+        """
 
     def logit_rows(self, x: T) -> T | None:
         """Return the rows of the tokens whose logits the step asks for, or None if it has none."""

@@ -46,12 +46,22 @@ class Deepseek41Config(DeepseekSettings, EngramSettings):
 
     @property
     def carried(self) -> dict[str, int]:
+        """Return the width, by name, of each value that a token takes from layer to layer.
+
+        They are the next block's weights for the residual streams, the indices of the selected
+        compressed rows, and those of any candidate blocks that later indexers select within.
+        """
         widths = {CARRIED_PRE: self.streams, "picks": self.index_top_k}
         if self.candidate_source >= 0:
             widths["candidates"] = self.candidate_blocks
         return widths
 
     def layer_terms(self, layer: int) -> dict[str, int]:
+        """Return the fields of the planner's `LayerShape` for this layer's compressed attention.
+
+        `shares_cache` says that this layer or a later one reads a cache from before this layer, so
+        that no stage can start here.
+        """
         terms = self.attention_terms(layer, True, has_indexer=layer in self.index_sources)
         readers = (n for n, ratio in enumerate(self.compress_ratios[: self.layers]) if ratio)
         shares = any(_latest(self.kv_sources, n) < layer <= n for n in readers)
@@ -75,18 +85,23 @@ class Deepseek41Config(DeepseekSettings, EngramSettings):
         if source not in self.index_sources or len(later) > 1:
             yield "its candidate source must be an index source with the later ones' ratio"
         block = self.candidate_block
+        # KV caches are padded to multiples of 256 tokens, which must hold whole blocks.
         if not block or 256 % (block * ratios[source]):
             yield f"its candidate blocks of {block} rows do not divide 256 tokens"
+        # The newest block is always a candidate, and may have only one row.
         if (self.candidate_blocks - 1) * block + 1 < self.index_top_k:
             yield f"its {self.candidate_blocks} candidate blocks hold too few rows to pick from"
 
     def to_gguf(self) -> dict[str, Any]:
+        """Return the GGUF metadata, with the source layers typed so as to be written as int32."""
         typed = {
             _KV_SOURCES: list(self.kv_sources),
             _INDEX_SOURCES: list(self.index_sources),
             _CANDIDATE_SOURCE: np.int32(self.candidate_source),
         }
-        return super().to_gguf() | {f"{self.architecture}.{k}": v for k, v in typed.items()}
+        return super().to_gguf() | {
+            f"{self.architecture}.{key}": value for key, value in typed.items()
+        }
 
 
 def _latest(sources: Iterable[int], layer: int) -> int:
@@ -113,6 +128,11 @@ class SharedRows(CompressedRows):
     """
 
     def __init__(self, config: Deepseek41Config, layer: int) -> None:
+        """Declare the parts that make and select compressed rows, of which a layer may use none.
+
+        `_source` is the layer whose cache this one reads, which may be itself. The empty strings
+        stand for transformers names, since this family runs from GGUF only.
+        """
         self._config = config
         self._layer = layer
         self._ratio = config.compress_ratios[layer]
@@ -143,14 +163,15 @@ class SharedRows(CompressedRows):
         """Return the cache of compressed rows, and the indices of those that each query reads.
 
         Only a KV source writes rows, and only a layer with an indexer selects anew. The others
-        reuse an earlier layer's selection, which `ops.carried` brings them.
+        reuse an earlier layer's selection, which `ops.carried` brings them. `x` is the attention's
+        input, and `latent` is the low-rank query.
         """
         rows = GroupCache(CacheKey(self._source, "rows"), self._ratio)
         index = GroupCache(CacheKey(self._source, "index"), self._ratio)
         if self._layer == self._source:
-            new = self._compressor(ops, w, x)
-            keys = self._index_norm(ops, w, self._index_keys(ops, w, new))
-            self._compressor.store(ops, new, rows)
+            new_rows = self._compressor(ops, w, x)
+            keys = self._index_norm(ops, w, self._index_keys(ops, w, new_rows))
+            self._compressor.store(ops, new_rows, rows)
             self._compressor.store(ops, keys, index)
         if self._indexer:
             config = self._config
@@ -160,9 +181,11 @@ class SharedRows(CompressedRows):
             picking = Picking(
                 self._layer, index, config.index_top_k, config.candidate_block, blocks
             )
-            ops.carried["picks"], named = self._indexer.pick(ops, w, x, latent, picking, within)
-            if named is not None:
-                ops.carried["candidates"] = named
+            ops.carried["picks"], candidates = self._indexer.pick(
+                ops, w, x, latent, picking, within
+            )
+            if candidates is not None:
+                ops.carried["candidates"] = candidates
         return rows, ops.carried["picks"]
 
 
@@ -176,11 +199,16 @@ class HeadMixer(Block):
         return final_norm(self.config).tensors()
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Sum the residual streams `x` by the last hyper-connection's weights, and norm the sum."""
         return final_norm(self.config)(ops, w, collapse_by_carried_pre(ops, x))
 
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
-    """Derive settings for planning only, since Engram's constants are in no config or tensor."""
+    """Derive settings from a config.json, with stand-ins for Engram's hash constants.
+
+    The real constants are in no config or tensor, so the result serves for planning only. `stored`
+    is given when the safetensors are to be run, which is therefore refused.
+    """
     if stored:
         raise InputError("Evener runs DeepSeek V4.1 from a GGUF, and not from its safetensors.")
     derived = deepseek_v4.derive(values, stored)

@@ -52,11 +52,16 @@ class DeepseekV4Config(DeepseekSettings):
             yield f"it compresses by {min(others)}, and V4 only by {SPARSE_RATIO} or {HEAVY_RATIO}"
 
     def layer_terms(self, layer: int) -> dict[str, int]:
+        """Return the fields of the planner's `LayerShape` for this layer's compressed attention."""
         is_sparse = self.compress_ratios[layer] == SPARSE_RATIO
         return self.attention_terms(layer, reads_picks=is_sparse, has_indexer=is_sparse)
 
 
 def _layer(config: DeepseekV4Config, index: int) -> Layer:
+    """Build layer `index`, whose compress ratio decides its kind of attention.
+
+    The first `hash_layers` layers choose their experts by token id.
+    """
     ratio = config.compress_ratios[index]
     rows = {SPARSE_RATIO: SparseRows, HEAVY_RATIO: HeavyRows}[ratio](config) if ratio else None
     attention = CompressedAttention(config, ratio, rows, norms_heads=True)
@@ -68,6 +73,7 @@ def _layer(config: DeepseekV4Config, index: int) -> Layer:
 
 
 def experts(config: DeepseekSettings, kind: type[Moe] = Moe) -> Moe:
+    """Return a MoE block of class `kind` with its shared experts, under DeepSeek's tensor names."""
     width = config.shared_experts * config.expert_width
     matrices = "w1", "w3", "w2"
     shared = Mlp(config, width, "ffn_{}_shexp", "ffn.shared_experts", matrices)
@@ -77,7 +83,10 @@ def experts(config: DeepseekSettings, kind: type[Moe] = Moe) -> Moe:
 def connected(
     config: DeepseekSettings, attention: Block, moe: Block, is_single_pass: bool = False
 ) -> tuple[Block, Block]:
-    """Return a layer's two blocks, each normed and wrapped in a hyper-connection."""
+    """Return a layer's two blocks, each normed and wrapped in a hyper-connection.
+
+    If `is_single_pass`, each block's input is mixed by weights that the block before computed.
+    """
 
     def norm(name: str) -> RmsNorm:
         return RmsNorm(config, name, name, config.hidden)
@@ -152,6 +161,10 @@ class HashMoe(Moe):
     """A table names each token's experts, and the router only weights them."""
 
     def start(self, ops: Ops[T], w: Scope, x: T, router_logits: T) -> Callable[[], T]:
+        """Start the experts that a table lists for each token's id, weighted by the router.
+
+        Return a function that gives their weighted sum.
+        """
         config = self.config
         # The named experts alone then have scores. One that is named twice counts twice.
         times_named = ops.tally(w["ffn_gate_tid2eid"], config.experts)
@@ -180,6 +193,7 @@ class HeadMixer(Block):
         yield from final_norm(self.config).tensors()
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Sum the residual streams `x` by learnt sigmoid weights, and apply the final norm."""
         logits = stream_logits(self.config, ops, w, x, "output_hc")
         gates = logits * ops.values(w["output_hc_scale"]) + ops.values(w["output_hc_base"])
         weights = ops.sigmoid(gates) + ops.constant(self.config.stream_eps, 1)
@@ -187,7 +201,10 @@ class HeadMixer(Block):
 
 
 def derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
-    """Read the makers' config.json, or one that transformers has rewritten in its own words."""
+    """Derive settings from a config.json, as DeepSeek publishes it or as transformers saves it.
+
+    transformers nests RoPE settings under "main" and "compress", and lists the layers' types.
+    """
     derived: dict[str, Any] = {"gating": SQRT_SOFTPLUS, "selection_bias": True}
     if "compress" in values:
         derived |= values["compress"]

@@ -30,6 +30,7 @@ class GemmaAttention(Attention):
     """Gemma's attention norms its values too. With no window they may use the keys' matrix."""
 
     def __init__(self, config: Gemma4Config) -> None:
+        """Declare attention with a norm before and after it. `config` is this one layer's."""
         if config.window:  # only the layers that see the whole context are ever stretched
             config = config.model_copy(update={"rope_scaling": "none", "rope_divisors": ()})
         super().__init__(config, unchanged, window=config.window)
@@ -85,6 +86,7 @@ class FeedForward(Block):
         return self._mlp(ops, w, self._before(ops, w, x))
 
     def _dense_and_routed(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Return the sum of the dense MLP and the routed experts, each between its own norms."""
         config = self._config
         after_mlp, before_experts, after_experts = self._moe_norms
         scaled = ops.rms_norm(x, config.norm_eps) * ops.values(w["ffn_gate_inp.scale"])
@@ -105,7 +107,11 @@ def _defaults(config: Gemma4Config) -> dict[str, Any]:
 
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
-    """Swap the sizes: transformers' plain keys are the windowed layers', and GGUF's the others'."""
+    """Derive settings from a config.json, with the sizes of both kinds of attention layer.
+
+    In transformers, plain keys such as `head_dim` describe the sliding-window layers. Here, as in
+    GGUF, they describe the full-attention layers, and the `window_` keys the others.
+    """
     full = {"head_dim": values.get("global_head_dim", 512)}
     if values.get("attention_k_eq_v") and (kv_heads := values.get("num_global_key_value_heads")):
         full["num_key_value_heads"] = kv_heads

@@ -48,6 +48,7 @@ class PooledIndexSettings(LatentSettings):
         yield from super().contradictions()
         if not self.query_rank:
             yield "its indexer reads low-rank queries, and it does not state their rank"
+        # KV caches are padded to multiples of 256 tokens, which must hold whole groups.
         if 256 % self.index_group or self.index_budget % self.index_group:
             yield (
                 f"its indexer's groups of {self.index_group} tokens do not divide both 256 and "
@@ -85,6 +86,7 @@ class IndexedAttention(LatentAttention):
     config: PooledIndexSettings
 
     def __init__(self, config: PooledIndexSettings) -> None:
+        """Add the indexer's projections to MLA's: its keys, pooling gates, weights and queries."""
         super().__init__(config)
         key_shape = config.index_dim, config.hidden
         self.inputs += [
@@ -105,6 +107,7 @@ class IndexedAttention(LatentAttention):
         yield TensorSpec("indexer_compressor_ape", by_position, source)
 
     def caches(self) -> Mapping[str, CacheSpec]:
+        """Add the indexer's key for each group of tokens, and the keys and gates not yet pooled."""
         config = self.config
         return {
             **super().caches(),
@@ -113,7 +116,11 @@ class IndexedAttention(LatentAttention):
         }
 
     def _indexer(self, ops: Ops[T], w: Scope, projected: Sequence[T]) -> Indexer[T]:
-        """Build the indexer. The model also scales all scores alike, which changes no pick."""
+        """Return the queries and pooled keys by which the indexer scores each group of tokens.
+
+        `projected` has the results of the projections that `__init__` added. The published model
+        also scales all scores alike, which is left out since it changes no selection.
+        """
         config = self.config
         keys, gates, head_weights, queries = projected
         keys = ops.layer_norm(keys, config.index_norm_eps) * ops.values(w["indexer.k_norm"])
@@ -152,7 +159,7 @@ def _draft(config: Glm5NextConfig) -> DraftLayer:
 
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
-    """Derive the settings. The published config keeps KDA's in an object of their own."""
+    """Derive settings from a config.json, which may nest KDA's under `linear_attn_config`."""
     kda = values.get("linear_attn_config") or {}
     heads = kda.get("num_heads") or values["linear_num_heads"]
     if heads != values["num_attention_heads"]:
@@ -160,15 +167,15 @@ def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, 
             f"The model has {heads} recurrent heads and {values['num_attention_heads']} that "
             "attend. Evener runs it with one number, since GGUF has room for one."
         )
-    bound = kda.get("gate_lower_bound", values.get("linear_lower_bound", _MIN_LOG_DECAY))
-    if bound is None and kda and kda.get("safe_gate", True):
-        bound = _MIN_LOG_DECAY
+    min_log_decay = kda.get("gate_lower_bound", values.get("linear_lower_bound", _MIN_LOG_DECAY))
+    if min_log_decay is None and kda and kda.get("safe_gate", True):
+        min_log_decay = _MIN_LOG_DECAY
     return sigmoid_routing(values, stored) | {
         "recurrent_layers": [kind == "linear_attention" for kind in values["layer_types"]],
         "linear_head_dim": kda.get("head_dim") or values["linear_head_dim"],
         "linear_conv_kernel_dim": kda.get("short_conv_kernel_size")
         or values["linear_conv_kernel_dim"],
-        "linear_lower_bound": bound,
+        "linear_lower_bound": min_log_decay,
         "has_own_indexer": [kind == "full" for kind in values.get("indexer_types") or ()],
         "num_key_value_heads": 1,
         "head_dim": values["kv_lora_rank"],

@@ -29,6 +29,10 @@ class BiasedMoe(Moe):
     """
 
     def tensors(self) -> Iterable[TensorSpec]:
+        """Yield the router's tensors, and the experts' matrices and biases.
+
+        transformers fuses gate and up, with their outputs alternating, so each takes every other.
+        """
         config = self.config
         yield from self._router.tensors()
         outputs = {"gate": slice(0, None, 2), "up": slice(1, None, 2), "down": slice(None)}
@@ -50,10 +54,15 @@ class BiasedMoe(Moe):
 
 
 def _outputs_first(outputs: slice, values: Values) -> Values:
+    """Select `outputs` of the last dimension, and move that to just after the expert dimension.
+
+    So transformers' [experts, inputs, outputs] becomes GGUF's [experts, outputs, inputs].
+    """
     return values[..., outputs].swapaxes(1, -1)
 
 
 def _defaults(config: GptOssConfig) -> dict[str, Any]:
+    """Return gpt-oss's values for the settings that a checkpoint leaves out."""
     return {
         "activation": "swiglu_oai",
         "window_layers": tuple(layer % 2 == 0 for layer in range(config.layers)),
@@ -62,6 +71,7 @@ def _defaults(config: GptOssConfig) -> dict[str, Any]:
 
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
+    """Derive the sliding windows from a config.json. YaRN's `truncate` is on unless it says no."""
     return window_settings(values) | {"truncate": values.get("truncate", True)}
 
 

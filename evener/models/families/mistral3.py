@@ -44,6 +44,7 @@ class QueryScale:
     context: int
 
     def __call__(self, positions: NDArray[np.int32]) -> Values:
+        """Return the query's scale at each position, which is 1 within the original context."""
         return (1 + self.growth * np.log1p(positions // self.context)).astype(np.float32)
 
 
@@ -53,12 +54,14 @@ class TemperedAttention(Attention):
     config: Mistral3Config
 
     def _with_positions(self, ops: Ops[T], q: T, k: T) -> tuple[T, T]:
+        """Apply RoPE, and scale up the queries that lie beyond the original context."""
         q, k = super()._with_positions(ops, q, k)
         scale = QueryScale(self.config.temperature_scale, self.config.yarn_context)
         return q * ops.of_positions(scale).reshape(-1, 1, 1), k
 
 
 def _yarn_attn_factor(factor: float, mscale: float, mscale_all_dim: float) -> float:
+    """Return YaRN's `attention_factor` for a context scaled by `factor`, as transformers does."""
     growth = 0.1 * math.log(max(1, factor))
     return (1 + growth * mscale) / (1 + growth * mscale_all_dim)
 

@@ -15,6 +15,11 @@ class Qwen3NextConfig(DeltaNetSettings, AttentionSettings, MoeSettings):
 
 
 def layer(config: Qwen3NextConfig, index: int, tiled: bool = False) -> Layer:
+    """Build layer `index`: a delta net or gated attention, and then experts or a plain MLP.
+
+    `tiled` is the order of a delta net's value heads from Qwen3.5's GGUFs on: value head h belongs
+    to key head h % key heads.
+    """
     mixer: Block
     if config.is_recurrent(index):
         mixer = DeltaNet(config, tiled)
@@ -27,6 +32,7 @@ def layer(config: Qwen3NextConfig, index: int, tiled: bool = False) -> Layer:
 
 
 def _draft(config: Qwen3NextConfig) -> DraftLayer:
+    """Build the draft (MTP) layer, which always attends, and reads the normed hidden state."""
     join = DraftInput(config, ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"), plus_one)
     norm = RmsNorm(config, "nextn.shared_head_norm", "norm", config.hidden, plus_one)
     return qwen_draft(layer(attending(config), config.layers), join, norm, reads_normed=True)

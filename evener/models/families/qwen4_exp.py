@@ -62,6 +62,7 @@ class NgramSettings(Config):
 
     @classmethod
     def from_tensors(cls, table: TensorTable) -> dict[str, Any]:
+        """Add the config field `ngram_rows`: the length of the GGUF's n-gram table, or 0."""
         ngrams = table.tensors.get(NGRAM_TABLE)
         return super().from_tensors(table) | {"ngram_rows": ngrams.shape[0] if ngrams else 0}
 
@@ -73,7 +74,10 @@ class NgramSettings(Config):
         defaults: Callable[[Self], Mapping[str, Any]],
         source: str,
     ) -> Self:
-        """Read the settings. An older file lacks the image token's id, so look it up by name."""
+        """Build the config as the base class does, and find the image token if no key states it.
+
+        An older file lacks that token's id, so it is looked up in the vocabulary.
+        """
         config = super().from_gguf(metadata, found, defaults, source)
         tokens = metadata.get("tokenizer.ggml.tokens", ())
         if "image_token" in config.model_fields_set or _IMAGE_PAD not in tokens:
@@ -105,6 +109,10 @@ def _layer(config: Qwen4ExpConfig, index: int) -> Layer:
 
 
 def _stream_norm(config: Config, name: str, source: str, scale: float = 1.0) -> RmsNorm:
+    """Return an RMS norm with separate weights for each residual stream, multiplied by `scale`.
+
+    `name` is its GGUF name, and `source` its name in transformers.
+    """
     return RmsNorm(config, name, source, config.hidden, plus_one, config.streams, scale)
 
 
@@ -119,7 +127,10 @@ class MixWeights(Generic[T]):
 def hyper_connection(
     ops: Ops[T], streams: T, weights: MixWeights[T], inject: Weight, block: Callable[[T], T]
 ) -> T:
-    """Run the block on a mix of the streams, and add its output to each of them."""
+    """Run `block` on a mix of the residual `streams`, and add its output to each of them.
+
+    `weights` make the mix. The matrix `inject` gives each stream's gate on the output.
+    """
     normed = _norm_streams(ops, streams, weights)
     gates = ops.linear(normed.reshape(streams.shape[0], -1), inject)
     output = block(_mix_streams(ops, normed, weights))
@@ -131,8 +142,9 @@ def _norm_streams(ops: Ops[T], streams: T, weights: MixWeights[T]) -> T:
 
 
 def _mix_streams(ops: Ops[T], normed: T, weights: MixWeights[T]) -> T:
-    low = ops.linear(normed.reshape(normed.shape[0], -1), weights.down)
-    gates = ops.linear(ops.silu(low), weights.up)
+    """Sum the `normed` residual streams into one, each value behind a low-rank sigmoid gate."""
+    low_rank = ops.linear(normed.reshape(normed.shape[0], -1), weights.down)
+    gates = ops.linear(ops.silu(low_rank), weights.up)
     return ops.mix_streams(normed, gates.reshape(*normed.shape))
 
 
@@ -140,6 +152,7 @@ class StreamMixer(Block):
     """This block norms each stream and averages them, behind a low-rank gate on each value."""
 
     def __init__(self, config: StreamMixerSettings, name: str, source: str) -> None:
+        """`name` starts the names of the block's tensors in GGUF, and `source` in transformers."""
         self.config = config
         self.name = name
         self.source = source
@@ -181,6 +194,7 @@ class HyperConnection(Block):
         return self.block.caches()
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Run the block on a mix of the residual streams `x`, and add its gated output to each."""
         weights = self.mixer.weights(ops, w)
         inject = w[f"{self.mixer.name}_inject"]
         return ops.fused(hyper_connection)(ops, x, weights, inject, partial(self.block, ops, w))
@@ -202,7 +216,9 @@ class NgramEmbedding(Block):
         looked_up = len(config.ngram_moduli) * config.ngram_width
         yield TensorSpec("ple_key", (wide, looked_up), "ple.key_proj")
         yield TensorSpec("ple_value", (config.hidden, looked_up), "ple.value_proj")
-        yield TensorSpec("ple_conv1d", (wide, config.ngram_taps), "ple.conv1d", lambda t: t[:, 0])
+        yield TensorSpec(
+            "ple_conv1d", (wide, config.ngram_taps), "ple.conv1d", lambda taps: taps[:, 0]
+        )
         for norm in self._norms:
             yield from norm.tensors()
 
@@ -213,6 +229,11 @@ class NgramEmbedding(Block):
         return {"ngram_conv": ConvState(reach, config.streams * config.hidden)}
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Add a projection of each token's n-gram embeddings to the residual streams `x`.
+
+        Each stream takes it through a sigmoid gate, by how well the stream matches its own key. A
+        dilated causal convolution of the gated values is added too.
+        """
         config = self._config
         tokens, _, hidden = x.shape
         key_norm, query_norm, conv_norm = self._norms
@@ -231,9 +252,11 @@ class NgramEmbedding(Block):
         return ops.silu(filtered).reshape(*x.shape) + added + x
 
     def _hash(self, recent: TokenIds) -> TokenIds:
-        """Return the table rows for each token's n-grams, none of which crosses `ngram_break`.
+        """Return the table rows, [tokens, heads], that each token's n-grams hash to.
 
-        Each length of n-gram has its own heads.
+        `recent` has each token's id and those before it, newest first, with -1 before the start. No
+        n-gram reaches back past the start or the token `ngram_break`. Each length of n-gram, from 2
+        up, has its own heads.
         """
         config = self._config
         earlier = recent[:, 1:]
@@ -254,40 +277,45 @@ def _tables(config: NgramSettings) -> Iterable[TensorSpec]:
 
 
 def _derive(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
-    """Derive the indexer's and the n-grams' settings. The hash's constants are in tensors."""
+    """Derive the delta net's, the indexer's and the n-grams' settings from a config.json.
+
+    The hash's constants are tensors, which `stored` reads. Without it, the sizes are estimates that
+    serve for planning only.
+    """
     derived = hybrid_settings(values, stored)
     derived["output_gate_type"] = values.get("output_gate_type") or "silu"
     derived["index_groups"] = [values["indexer_compress_ratio"]] * values["num_hidden_layers"]
     if not values.get("ple_layer_ids"):
         return derived
-    number, *others = values["ple_layer_ids"]  # counted from 1
+    ngram_layer, *others = values["ple_layer_ids"]  # counted from 1
     if others:
         raise InputError(
             f"ple_layer_ids names {1 + len(others)} n-gram layers. Evener runs models with one, "
             "since GGUF has room for one table."
         )
     heads = (values["ngram_size"] - 1) * values["heads_per_ngram"]
-    end = values["eos_token_id"]
+    eos = values["eos_token_id"]
     derived |= {
-        "ngram_layers": [number - 1],
-        "ngram_break": end[0] if isinstance(end, list) else end,
+        "ngram_layers": [ngram_layer - 1],
+        "ngram_break": eos[0] if isinstance(eos, list) else eos,
         "ngram_width": (values.get("ple_embed_dim") or values["hidden_size"]) // heads,
         # Near enough for planning. The real sizes are the primes that follow.
         "ngram_moduli": [values["ngram_vocab_size_base"]] * heads,
         "ngram_rows": values["ngram_vocab_size_base"] * heads,
     }
     if stored:
-        hashes = f"model.layers.{number - 1}.ple.ple_embedding."
+        hashes = f"model.layers.{ngram_layer - 1}.ple.ple_embedding."
         derived |= {
             "ngram_multipliers": stored.integers(hashes + "layer_multipliers"),
             "ngram_offsets": stored.integers(hashes + "ngram_heads_offsets"),
             "ngram_moduli": stored.integers(hashes + "ngram_heads_vocab_sizes"),
-            "ngram_rows": stored.rows(f"model.layers.{number - 1}.{_TABLE}"),
+            "ngram_rows": stored.rows(f"model.layers.{ngram_layer - 1}.{_TABLE}"),
         }
     return derived
 
 
 def _draft(config: Qwen4ExpConfig) -> DraftLayer:
+    """Build the draft (MTP) layer, which reads the residual streams before they are mixed."""
     sources = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc_embedding", "fc_hidden"
     mixer = StreamMixer(config, "nextn.hc_head", "hyper_connection_mixer")
     layer = _layer(attending(config), config.layers)

@@ -37,6 +37,7 @@ class AttentionSettings(RopeSettings):
 
     @classmethod
     def from_tensors(cls, table: TensorTable) -> dict[str, Any]:
+        """Add the config fields that a GGUF shows only by which attention tensors it has."""
         having = table.layers_with
         return super().from_tensors(table) | {
             "attention_bias": bool(having("attn_q.bias", "attn_qkv.bias")),
@@ -73,6 +74,7 @@ class WindowSettings(AttentionSettings):
         yield from windowed.model_copy(update={"window_layers": ()}).contradictions()
 
     def to_gguf(self) -> dict[str, Any]:
+        """Return the GGUF metadata, with key heads listed by layer if windows have their own."""
         metadata = super().to_gguf()
         if self.window_kv_heads:
             by_layer = [self.of_layer(layer).kv_heads for layer in range(self.layers)]
@@ -90,10 +92,12 @@ class SparseAttentionSettings(AttentionSettings):
 
     @property
     def index_group(self) -> int:
+        """Return how many consecutive tokens the indexer scores and selects as one group."""
         return max(self.index_groups, default=0) or PUBLISHED_INDEX_GROUP
 
     def contradictions(self) -> Iterator[str]:
         yield from super().contradictions()
+        # KV caches are padded to multiples of 256 tokens, which must hold whole groups.
         if self.index_heads and 256 % self.index_group:
             yield f"its indexer's groups of {self.index_group} tokens do not divide 256"
 
@@ -107,10 +111,7 @@ def window_settings(values: Mapping[str, Any]) -> dict[str, Any]:
 class Attention(Block):
     """This block is grouped-query attention, with the variations that families need.
 
-    With `qk_norm`, which says how the norms' weights are stored, queries and keys are normed. That
-    is head by head, unless `norm_spans_heads`. If `is_gated`, each head's query is followed by a
-    sigmoid gate on that head's output. `biased` has the initials of the projections with a bias.
-    `sinks` is the name of the attention sinks in a transformers checkpoint, if there are any.
+    If it is gated, each head's query is followed in the projection by that head's gate.
     """
 
     def __init__(
@@ -125,6 +126,14 @@ class Attention(Block):
         window: int | None = None,
         sinks: str = "",
     ) -> None:
+        """Declare the projections, and the variations that a family asks for.
+
+        With `qk_norm`, queries and keys are RMS-normed: head by head, unless `norm_spans_heads`. It
+        is the function that converts those norms' stored weights. `is_gated` adds a sigmoid gate on
+        each head's output. `biased` has the initials of the projections with a bias, such as "qkv".
+        `window` is a sliding window in tokens. `sinks` is the name of the attention sinks in a
+        transformers checkpoint, if there are any.
+        """
         self.config = config
         self.rope = rope(config, rope_style)
         self._is_gated = is_gated
@@ -194,6 +203,7 @@ class Attention(Block):
         return self._output(ops, w, heads.reshape(tokens, -1))
 
     def _with_positions(self, ops: Ops[T], q: T, k: T) -> tuple[T, T]:
+        """Return the queries and keys with RoPE applied, unless this layer has none."""
         if not self.config.rotary_dim:
             return q, k
         return ops.rope(q, self.rope), ops.rope(k, self.rope)
@@ -207,7 +217,10 @@ class Attention(Block):
         return values.reshape(values.shape[0], -1, self.config.head_dim)
 
     def _indexer(self, ops: Ops[T], w: Scope, projected: Mapping[str, T]) -> Indexer[T] | None:
-        """Return what makes the attention sparse, in a subclass where it is."""
+        """Return None, for dense attention. A sparse subclass returns its key selector's inputs.
+
+        `projected` has the results of `_input_projections`, by name.
+        """
         return None
 
     def _interleave_halves(self, rows: Values) -> Values:
@@ -222,6 +235,7 @@ class SparseAttention(Attention):
     config: SparseAttentionSettings
 
     def __init__(self, config: SparseAttentionSettings) -> None:
+        """Declare gated attention, and the norms of the indexer's queries and keys."""
         super().__init__(config, qk_norm=plus_one, is_gated=True)
         source = "self_attn.indexer.{}_layernorm"
         self._query_norm, self._key_norm = (
@@ -244,6 +258,7 @@ class SparseAttention(Attention):
         return super()._input_projections(w) | indexer
 
     def caches(self) -> Mapping[str, CacheSpec]:
+        """Add the indexer's key for each group of tokens, and the last raw keys to be averaged."""
         width = self.config.index_dim
         group = self.config.index_group
         return {

@@ -22,6 +22,10 @@ class ClampSettings(Config):
     @model_validator(mode="before")
     @classmethod
     def _with_activation(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Set `activation` to a clamped SwiGLU, if the raw fields state a limit other than 0.
+
+        Of a list by layer the first limit is taken, since `contradictions` refuses unequal ones.
+        """
         limit = next(iter(_listed(fields.get("swiglu_limit"))), None)
         if limit and isinstance(limit, int | float):
             return fields | {"activation": ClampedSwiglu(limit)}
@@ -35,6 +39,7 @@ class ClampSettings(Config):
 
 
 def _listed(stated: Any) -> list[Any]:
+    """Return a setting as a list, whether it is unset, one value, or a value for each layer."""
     if stated is None:
         return []
     return list(stated) if isinstance(stated, tuple | list) else [stated]

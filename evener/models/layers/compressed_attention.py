@@ -49,11 +49,16 @@ class CompressedSettings(RopeSettings):
                 yield f"cannot rotate {self.rotary_dim} of a head's {width} values"
 
     def to_gguf(self) -> dict[str, Any]:
+        """Return the GGUF metadata. The ratios go as a list, which is written as int32."""
         ratios = {f"{self.architecture}.attention.compress_ratios": list(self.compress_ratios)}
         return super().to_gguf() | ratios
 
     def attention_terms(self, layer: int, reads_picks: bool, has_indexer: bool) -> dict[str, int]:
-        """Return what the planner needs to know of the rows that a layer reads."""
+        """Return the fields of the planner's `LayerShape` for a layer's compressed attention.
+
+        `reads_picks` says that a query reads only the top-k compressed rows, and not all of them.
+        `has_indexer` says that this layer selects those rows itself.
+        """
         if not (ratio := self.compress_ratios[layer]):
             return {}
         terms = {"compression": ratio, "picked_rows": self.index_top_k if reads_picks else 0}
@@ -62,7 +67,11 @@ class CompressedSettings(RopeSettings):
         return terms
 
     def layer_rope(self, ratio: int, width: int) -> Rope:
-        """Return the rotation of a head this wide. Only layers that compress are ever scaled."""
+        """Return the RoPE for the last `rotary_dim` values of a head of `width` values.
+
+        `ratio` is the layer's tokens per compressed row, or 0 if it does not compress. Only layers
+        that compress use `compress_rope_base` and RoPE scaling.
+        """
         own = {"rope_base": self.compress_rope_base} if ratio else {"rope_scaling": "none"}
         rotation = rope(self.model_copy(update=own), "gptj")
         return dataclasses.replace(rotation, mscale=1.0, offset=width - self.rotary_dim)
@@ -96,6 +105,7 @@ class Compressor(Block):
         return {self.name: PoolState(reach, 2 * self._channels)} if self.ratio > 1 else {}
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Return a normed row for each group of `ratio` tokens: their values, pooled by gates."""
         rows, *gates = ops.project(x, [matrix.projection(w) for matrix in self._matrices])
         if gates:
             bias = w[f"{self.name}_ape"] if self.has_bias else None
@@ -104,7 +114,7 @@ class Compressor(Block):
         return self._norm(ops, w, rows)
 
     def store(self, ops: Ops[T], rows: T, cache: GroupCache) -> None:
-        """Rotate rows of any width as their groups' first tokens, and cache them."""
+        """Apply RoPE to compressed `rows`, at each group's first position, and cache them."""
         count, width = rows.shape
         rotation = dataclasses.replace(self.config.layer_rope(self.ratio, width), group=self.ratio)
         ops.store_groups(ops.rope(rows.reshape(count, 1, width), rotation), cache)
@@ -142,7 +152,11 @@ class LightningIndexer:
     def pick(
         self, ops: Ops[T], w: Scope, x: T, latent: T, picking: Picking, candidates: T | None = None
     ) -> tuple[T, T | None]:
-        """Return each query's picks and candidate blocks. `latent` is the low-rank query."""
+        """Return the indices of each query's best compressed rows, and of its best blocks of rows.
+
+        `x` is the attention's input, and `latent` is the low-rank query. The blocks are None unless
+        `picking` asks for them. `candidates` limits the choice to an earlier indexer's blocks.
+        """
         heads = self.config.index_heads
         width = self.config.index_dim
         queries = ops.linear(latent, w["indexer.attn_q_b"]).reshape(-1, heads, width)
@@ -163,9 +177,10 @@ class CompressedRows(ABC):
 
     @abstractmethod
     def __call__(self, ops: Ops[T], w: Scope, x: T, latent: T) -> tuple[GroupCache, T | None]:
-        """Return the rows' cache and each query's picks, if any.
+        """Return the cache of compressed rows, and the indices of those that each query reads.
 
-        `latent` is the low-rank query.
+        The indices are None if a query reads every row. `x` is the attention's input, and `latent`
+        is the low-rank query.
         """
 
 
@@ -173,6 +188,11 @@ class CompressedAttention(Block):
     def __init__(
         self, config: CompressedSettings, ratio: int, rows: CompressedRows | None, norms_heads: bool
     ) -> None:
+        """Declare attention over a sliding window, and over compressed rows of `ratio` tokens.
+
+        `rows` keeps and selects those rows. A layer with only the window has None, and a ratio of
+        0. With `norms_heads`, each query head is RMS-normed.
+        """
         self._config = config
         self._rows = rows
         self._norms_heads = norms_heads
@@ -203,6 +223,10 @@ class CompressedAttention(Block):
         return {"window": window, **(self._rows.caches() if self._rows else {})}
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Attend to the window and any compressed rows, and project the heads group by group.
+
+        The rotated key is also the value, so the output is rotated back by the query's position.
+        """
         config = self._config
         tokens = x.shape[0]
         width = config.head_dim

@@ -48,6 +48,7 @@ class DeltaNetSettings(Config):
 
     @classmethod
     def from_tensors(cls, table: TensorTable) -> dict[str, Any]:
+        """Add the config field `fused_qkvz`: whether the GGUF has one matrix for q, k, v and z."""
         is_fused = bool(table.layers_with("ssm_in.weight"))
         return super().from_tensors(table) | {"fused_qkvz": is_fused}
 
@@ -98,7 +99,11 @@ def silu_conv(ops: Ops[T], x: T, taps: T, state: CacheKey) -> T:
 
 
 def delta_heads(ops: Ops[T], inputs: DeltaInputs[T], heads: DeltaHeads, state: CacheKey) -> T:
-    """Run the delta rule, and return its outputs normed and gated, as [tokens, all values]."""
+    """Run the delta rule, and return its outputs normed and gated, as [tokens, all values].
+
+    `inputs` has the projected activations and small weights, `heads` has the sizes, and `state`
+    names the cache of the recurrent state.
+    """
     tokens, values = inputs.z.shape
     qk, v = ops.split(inputs.mixed, 2 * heads.key_heads * heads.key_dim, values)
     q, k = _queries_and_keys(ops, qk, heads)
@@ -115,7 +120,11 @@ def delta_heads(ops: Ops[T], inputs: DeltaInputs[T], heads: DeltaHeads, state: C
 
 
 def _queries_and_keys(ops: Ops[T], both: T, heads: DeltaHeads) -> tuple[T, T]:
-    """Norm each head to a length of one, and lay the heads out as `gated_delta` takes them."""
+    """Split `both` into L2-normed queries and keys, each [tokens, heads, padded_dim].
+
+    Unless the heads are tiled, each key head is repeated for its value heads. `gated_delta` divides
+    by the root of the padded width, so the queries are scaled to make up for that.
+    """
     tokens = both.shape[0]
     width = heads.key_dim
     both = ops.rms_norm(both.reshape(tokens, -1, width), L2_EPS / width) * width**-0.5
@@ -141,6 +150,11 @@ class DeltaNet(Block):
         tiled: bool,
         output_gate: Literal["silu", "sigmoid"] = "silu",
     ) -> None:
+        """Work out the sizes. `output_gate` is the activation of the gate on the output.
+
+        If `tiled`, value head h belongs to key head h % key heads. Otherwise each key head's value
+        heads lie together, as in transformers.
+        """
         self._config = config
         self._heads = heads = DeltaHeads(
             count=config.delta_heads,
@@ -156,6 +170,11 @@ class DeltaNet(Block):
         self._norm = RmsNorm(config, "ssm_norm", "linear_attn.norm", heads.value_dim)
 
     def tensors(self) -> Iterable[TensorSpec]:
+        """Yield the tensors, converted from transformers' layout as llama.cpp's converter does.
+
+        The input projections have three layouts: four matrices if the heads are tiled, and
+        otherwise q, k, v and z in one matrix or two, beside one for beta and alpha.
+        """
         hidden = self._config.hidden
         inner = self._config.delta_inner
         heads = self._heads.count
@@ -234,14 +253,21 @@ class DeltaNet(Block):
         return [qkv, z, *ungroup(gates, group, group)]
 
     def _order_heads(self, rows: Values) -> Values:
-        """Reorder value heads from transformers' order to the tiled one, if the GGUF has that."""
+        """Reorder the value heads in `rows` from transformers' order to the GGUF's.
+
+        transformers keeps each key head's value heads together. In a tiled GGUF, value head h
+        belongs to key head h % key heads. For any other GGUF nothing moves.
+        """
         groups = self._heads.key_heads if self._heads.is_tiled else 1
         return (
             rows.reshape(groups, self._heads.count // groups, -1).swapaxes(0, 1).reshape(rows.shape)
         )
 
     def _gather_parts(self, wanted: slice, rows: Values) -> Values:
-        """Return the `wanted` ones of q, k, v and z, from rows that are grouped by key head."""
+        """Return the rows of some of q, k, v and z, one part after another, from a fused matrix.
+
+        `wanted` is a slice of those four. In `rows`, each key head's q, k, v and z lie together.
+        """
         hidden = self._config.hidden
         values = self._config.delta_inner // self._heads.key_heads
         ends = np.cumsum([self._heads.key_dim, self._heads.key_dim, values])

@@ -22,6 +22,7 @@ class DraftInput(Block):
     rearrange: Rearrange
 
     def tensors(self) -> Iterable[TensorSpec]:
+        """Yield the two norms and the projection, which a checkpoint may store as two halves."""
         hidden = self.config.hidden
         projection, *second_half = self.sources[2:]
         for norm in self._norms:
@@ -29,6 +30,7 @@ class DraftInput(Block):
         yield TensorSpec("nextn.eh_proj", (hidden, 2 * hidden), projection, beside=(*second_half,))
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Project the model's hidden states `x`, joined with the next tokens' embeddings."""
         embedding_norm, state_norm = self._norms
         embedding = embedding_norm(ops, w, ops.embedding(w.tensors[EMBEDDING], Lookup()))
         if self.config.streams > 1:
@@ -47,10 +49,14 @@ class DraftInput(Block):
 
 
 def attending(config: C) -> C:
-    """Return a hybrid's config with no recurrent layers, since its draft layer never is one."""
+    """Return a hybrid model's config with attention in every layer, to build its draft layer."""
     return config.model_copy(update={"recurrent_layers": (False,) * (config.layers + 1)})
 
 
 def qwen_draft(layer: Layer, join: DraftInput, final_norm: Block, reads_normed: bool) -> DraftLayer:
-    """Return a draft layer under the names that Qwen's checkpoints give it."""
+    """Return a draft (MTP) layer under the names that Qwen's checkpoints give it.
+
+    `join` combines a hidden state with the next token's embedding. `reads_normed` says that the
+    state is taken after the model's final norm, and not before it.
+    """
     return DraftLayer(join, layer, final_norm, reads_normed, "mtp.", "mtp.layers.0.")

@@ -50,10 +50,12 @@ class EngramSettings(Config):
 
     @classmethod
     def from_tensors(cls, table: TensorTable) -> dict[str, Any]:
+        """Add the config field `engram_rows`: the length of the GGUF's n-gram table, or 0."""
         stored = table.tensors.get(NGRAM_TABLE)
         return super().from_tensors(table) | {"engram_rows": stored.shape[0] if stored else 0}
 
     def to_gguf(self) -> dict[str, Any]:
+        """Return the GGUF metadata. Two arrays go as lists, which are written as int32."""
         metadata = super().to_gguf()
         if self.engram_layers:
             metadata[f"{self.architecture}.ple.layers"] = list(self.engram_layers)
@@ -62,6 +64,7 @@ class EngramSettings(Config):
 
 
 def engram_table(config: EngramSettings) -> Iterable[TensorSpec]:
+    """Yield the n-gram embedding table that all Engram layers share, if there are any."""
     if config.engram_layers:
         yield TensorSpec("per_layer_token_embd", (config.engram_rows, config.engram_width), "")
 
@@ -72,12 +75,20 @@ class Engram(Block):
         self._number = config.engram_layers.index(layer)  # among the Engram layers
 
     def tensors(self) -> Iterable[TensorSpec]:
+        """Yield the projection from n-gram embeddings to keys and a value, and the keys' weights.
+
+        Engram is read from GGUF only, so these have no names in a transformers checkpoint.
+        """
         config = self._config
         looked_up = config.engram_lookups * config.engram_width
         yield TensorSpec("engram_kv", ((config.streams + 1) * config.hidden, looked_up), "")
         yield TensorSpec("engram_gate", (config.streams, config.hidden), "")
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Add a projection of each token's n-gram embeddings to the residual streams `x`.
+
+        Each stream takes it through a sigmoid gate, by how well the stream matches its own key.
+        """
         config = self._config
         tokens, streams, hidden = x.shape
         lookup = Lookup(config.engram_size - 1, config.engram_lookups, self._hash)
@@ -93,7 +104,11 @@ class Engram(Block):
         return np.array(self._config.engram_token_map, np.int64)
 
     def _hash(self, recent: TokenIds) -> TokenIds:
-        """Return the table rows for each token's n-grams. Each length has its own heads."""
+        """Return the table rows, [tokens, heads], that each token's n-grams hash to.
+
+        `recent` has each token's id and those before it, newest first, with -1 before the start.
+        Each length of n-gram, from 2 up, has its own heads.
+        """
         config = self._config
 
         def own(constants: tuple[int, ...]) -> Any:

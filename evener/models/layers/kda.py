@@ -30,7 +30,7 @@ class KdaSettings(Config):
         return any(self.recurrent_layers[layer : layer + 1])
 
     def to_gguf(self) -> dict[str, Any]:
-        """Return the keys, in which a recurrent layer is one without key heads."""
+        """Return the GGUF metadata, in which a recurrent layer is listed with 0 key heads."""
         metadata = super().to_gguf()
         key = f"{self.architecture}.attention.head_count_kv"
         layers = range(self.layers)
@@ -78,6 +78,7 @@ class Kda(Block):
         }
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Run Kimi delta attention: a short convolution, the delta rule, and a gated norm."""
         tokens = x.shape[0]
         by_head = tokens, self._config.heads, self._config.kda_dim
         *qkv, decay, gate, beta = ops.project(x, [each.projection(w) for each in self._inputs])
@@ -88,7 +89,10 @@ class Kda(Block):
         return self._output(ops, w, ops.sigmoid(self._gate(ops, w, gate)) * normed)
 
     def _convolved(self, ops: Ops[T], w: Scope, qkv: T) -> list[T]:
-        """Return the queries, keys and values. Each head of the first two has a length of one."""
+        """Run the causal convolution over the joined `qkv`, and return queries, keys and values.
+
+        Each head of the queries and keys is L2-normed.
+        """
         tokens = qkv.shape[0]
         inner = self._inner
         dim = self._config.kda_dim
@@ -102,7 +106,10 @@ class Kda(Block):
         return [*ops.split(qk.reshape(tokens, -1), inner, inner), v]
 
     def _log_decay(self, ops: Ops[T], w: Scope, low_rank: T) -> T:
-        """Return the logarithm of each key channel's decay, as [tokens, heads, kda_dim]."""
+        """Return the logarithm of each key channel's decay, as [tokens, heads, kda_dim].
+
+        `low_rank` is the block's input after the first of the decay's two projections.
+        """
         heads = self._config.heads
         (logits,) = ops.project(low_rank, [Projection(w["ssm_f_b"], w["ssm_dt.bias"])])
         logits = logits.reshape(-1, heads, self._config.kda_dim)

@@ -39,6 +39,7 @@ class LatentAttention(Block):
     """This block is MLA. A subclass may add an indexer's `inputs` and `query_expansions`."""
 
     def __init__(self, config: LatentSettings) -> None:
+        """Declare MLA's projections and norms, and the softmax scale with DeepSeek's YaRN term."""
         self.config = config
         self._rope = rope(config, "gptj")
         self._unrotated_dim = config.expanded_key_dim - config.rotary_dim
@@ -68,39 +69,41 @@ class LatentAttention(Block):
         self._scale = mscale**2 * (config.attention_scale or config.expanded_key_dim**-0.5)
 
     def tensors(self) -> Iterable[TensorSpec]:
+        """Yield the tensors, with `kv_b_proj` cut into each head's key and value matrices."""
         config = self.config
         heads = config.heads
         rank = config.latent_rank
-        cut = self._unrotated_dim
+        key_dim = self._unrotated_dim
         source = "self_attn.kv_b_proj"
 
         def key_part(rows: Values) -> Values:
-            return rows.reshape(heads, -1, rank)[:, :cut].swapaxes(1, 2)
+            return rows.reshape(heads, -1, rank)[:, :key_dim].swapaxes(1, 2)
 
         def value_part(rows: Values) -> Values:
-            return rows.reshape(heads, -1, rank)[:, cut:]
+            return rows.reshape(heads, -1, rank)[:, key_dim:]
 
         blocks = *self.inputs, self._query_norm, *self.query_expansions, self._norm, self._output
         for block in filter(None, blocks):
             yield from block.tensors()
-        yield TensorSpec("attn_k_b", (heads, rank, cut), source, key_part)
+        yield TensorSpec("attn_k_b", (heads, rank, key_dim), source, key_part)
         yield TensorSpec("attn_v_b", (heads, config.expanded_value_dim, rank), source, value_part)
 
     def caches(self) -> Mapping[str, CacheSpec]:
         return {"latent": TokenCache(1, self.config.head_dim)}
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Run MLA in its absorbed form: attend to the latents, then expand them to values."""
         config = self.config
         tokens = x.shape[0]
-        q, compressed, *others = ops.project(x, [each.projection(w) for each in self.inputs])
+        q, compressed, *for_indexer = ops.project(x, [each.projection(w) for each in self.inputs])
         if self._query_norm:
             expansions = [each.projection(w) for each in self.query_expansions]
             q, *expanded = ops.project(self._query_norm(ops, w, q), expansions)
-            others += expanded
+            for_indexer += expanded
         q = self._absorbed_queries(ops, w, q.reshape(tokens, config.heads, -1))
         k = self._keys(ops, w, compressed.reshape(tokens, 1, -1))
         spec = AttentionSpec(w.cache("latent"), config.latent_rank, self._scale)
-        latents = ops.attention(q, k, None, spec, self._indexer(ops, w, others))
+        latents = ops.attention(q, k, None, spec, self._indexer(ops, w, for_indexer))
         heads = ops.linear_by_head(latents, w["attn_v_b"])
         return self._output(ops, w, heads.reshape(tokens, -1))
 
@@ -119,5 +122,9 @@ class LatentAttention(Block):
         return ops.concat(self._norm(ops, w, latent), ops.rope(rotary, self._rope))
 
     def _indexer(self, ops: Ops[T], w: Scope, projected: Sequence[T]) -> Indexer[T] | None:
-        """Return a subclass's indexer. `projected` has the results of what it added, in order."""
+        """Return None, for dense attention. A sparse subclass returns its key selector's inputs.
+
+        `projected` has the results of the projections that the subclass added to `inputs`, and then
+        of those that it added to `query_expansions`.
+        """
         return None

@@ -59,6 +59,11 @@ class Mhc(Block):
         return self.block.caches()
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Run the block on a weighted sum of the residual streams `x`, and add its output back.
+
+        `pre` weights that sum, `post` weights the output for each stream, and `comb` mixes the
+        streams. If single-pass, this block uses the previous block's `pre`, and passes on its own.
+        """
         config = self.config
         name = f"hc_{self.name}"
         mixing = StreamMixing(
@@ -77,7 +82,11 @@ class Mhc(Block):
 def projection_tensors(
     config: Config, name: str, source: str, logits: int, scales: int
 ) -> list[TensorSpec]:
-    """Return the matrix that gives `stream_logits`, and their biases and scales."""
+    """Return a hyper-connection's matrix (`fn`), biases (`base`) and scales.
+
+    `name` and `source` start their names in GGUF and in transformers. The matrix turns all the
+    residual streams into `logits` outputs, and there are `scales` scales.
+    """
     shapes = {"fn": (logits, config.streams * config.hidden), "base": (logits,), "scale": (scales,)}
     return [
         TensorSpec(f"{name}_{part}", shape, f"{source}_{part}") for part, shape in shapes.items()
@@ -85,12 +94,13 @@ def projection_tensors(
 
 
 def stream_logits(config: Config, ops: Ops[T], w: Scope, x: T, name: str) -> T:
+    """Norm the residual streams `x`, and project them to the hyper-connection `name`'s logits."""
     normed = ops.rms_norm(x.reshape(x.shape[0], -1), config.norm_eps)
     return ops.linear(normed, w[f"{name}_fn"])
 
 
 def collapse_by_carried_pre(ops: Ops[T], x: T) -> T:
-    """Sum the streams by the previous hyper-connection's pre.
+    """Sum the residual streams `x` by the input weights that the last hyper-connection passed on.
 
     The model's first block has none before it, and reads the first stream.
     """

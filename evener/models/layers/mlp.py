@@ -63,6 +63,7 @@ class MoeSettings(MlpSettings):
 
     @classmethod
     def from_tensors(cls, table: TensorTable) -> dict[str, Any]:
+        """Add the config fields that a GGUF shows only by which feed-forward tensors it has."""
         routed = table.layers_with("ffn_gate_inp.weight")
         dense = [layer for layer in table.layers_with("ffn_down.weight") if layer not in routed]
         return super().from_tensors(table) | {
@@ -123,7 +124,7 @@ class Moe(Block):
             yield from self.shared.tensors()
 
     def expert_tensors(self, prefix: str) -> Iterable[TensorSpec]:
-        """Yield the routed experts' matrices.
+        """Yield the routed experts' matrices. `prefix` starts their names in transformers.
 
         transformers stores experts one by one, or stacked with gate and up fused.
         """
@@ -154,7 +155,10 @@ class Moe(Block):
         return routed() + shared
 
     def start(self, ops: Ops[T], w: Scope, x: T, router_logits: T) -> Callable[[], T]:
-        """Start the routed experts, and return a function that finishes them: see `Ops.moe`."""
+        """Start the routed experts on `x`, and return a function that gives their weighted sum.
+
+        Whatever is computed before that call may run while missed experts are fetched.
+        """
         config = self.config
         # Files from before the key say nothing, and all with a selection bias use the sigmoid.
         gating = config.gating or (SIGMOID if config.selection_bias else SOFTMAX)
@@ -192,13 +196,19 @@ class GatedSharedMoe(Moe):
 
 
 def add_shared_expert(ops: Ops[T], routed: Callable[[], T], shared: T, logit: T) -> T:
-    """Finish the routed experts that `ops.moe` started, and add sigmoid(logit) * shared."""
+    """Return the routed experts' sum plus sigmoid(logit) * the `shared` expert's output.
+
+    `routed` is the function from `ops.moe` that gives that sum.
+    """
     one_stream = routed().reshape(shared.shape[0], 1, -1)
     return ops.add_to_streams(one_stream, shared, logit, scale=1.0).reshape(*shared.shape)
 
 
 def sigmoid_routing(values: Mapping[str, Any], stored: StoredFacts | None) -> dict[str, Any]:
-    """Return the settings that transformers assumes for routing like DeepSeek V3's."""
+    """Return the settings that transformers assumes for routing like DeepSeek V3's.
+
+    `values` is the model's config.json. `stored` is unused: this is a `Family.derive` hook.
+    """
     renormalises = values.get("norm_topk_prob", True)
     return {"gating": SIGMOID, "selection_bias": True, "norm_topk_prob": renormalises}
 
@@ -217,4 +227,5 @@ def stored_experts(config: Config, tensors: Mapping[str, Part], layer: int) -> E
 
 
 def matrix_shapes(hidden: int, width: int) -> dict[str, tuple[int, int]]:
+    """Return the [outputs, inputs] of a gated MLP's three matrices. `width` is its inner size."""
     return {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}

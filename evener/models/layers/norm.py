@@ -55,7 +55,9 @@ def pre_norm_layer(
 ) -> Layer:
     """Return the usual layer: a mixer and a feed-forward block, each normed and added back.
 
-    `second_norm` is the GGUF name of the latter's norm.
+    The `mixer` is attention or a recurrent block. `second_norm` is the GGUF name of the
+    feed-forward block's norm. `rearrange` converts both norms' weights from how transformers stores
+    them.
     """
 
     def residual(block: Block, name: str, source: str) -> Residual:
@@ -69,4 +71,5 @@ def pre_norm_layer(
 
 
 def final_norm(config: Config, rearrange: Rearrange = unchanged) -> RmsNorm:
+    """Return the norm before the head. `rearrange` converts its weights from transformers' form."""
     return RmsNorm(config, "output_norm", "norm", config.hidden, rearrange)

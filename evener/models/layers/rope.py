@@ -38,7 +38,10 @@ class RopeSettings(Config):
 
 
 def rope(config: RopeSettings, style: Literal["gptj", "neox"]) -> Rope:
-    """Return the rotation that the settings describe, with their scaling applied."""
+    """Return the RoPE frequencies and magnitude scale for these settings, with scaling applied.
+
+    In the "gptj" style neighbouring values rotate together, and in "neox" one from each half.
+    """
     pairs = np.arange(config.rotary_dim // 2)
     inv_freq = config.rope_base ** (-2 * pairs / config.rotary_dim)
     mscale = 1.0
@@ -55,16 +58,23 @@ def rope(config: RopeSettings, style: Literal["gptj", "neox"]) -> Rope:
 
 
 def _mrope_pairs(config: RopeSettings) -> tuple[int, int] | None:
-    """Return how many pairs turn with an image's lines and columns, of every third pair."""
+    """Return how many rotary pairs follow an image's height and its width, or None without M-RoPE.
+
+    The axes are interleaved: of every three pairs, only the second can follow the height, and only
+    the third the width.
+    """
     if len(config.mrope_sections) < 3:
         return None
     pairs = config.rotary_dim // 2
-    _, lines, columns, *_ = config.mrope_sections
-    return min(lines, (pairs + 1) // 3), min(columns, pairs // 3)
+    _, height_pairs, width_pairs, *_ = config.mrope_sections
+    return min(height_pairs, (pairs + 1) // 3), min(width_pairs, pairs // 3)
 
 
 def with_yarn(config: Config, yarn_factor: float, name: str) -> Config:
-    """Return the config with YaRN, for a context of `yarn_factor` times the trained one."""
+    """Return the config with YaRN, for a context of `yarn_factor` times the trained one.
+
+    `name` names the model in errors.
+    """
     if not (isinstance(config, RopeSettings) and config.rotary_dim):
         raise InputError(
             f"{name} has no rope to stretch. Leave out --rope-scaling, and keep --context within "
@@ -84,13 +94,14 @@ def with_yarn(config: Config, yarn_factor: float, name: str) -> Config:
 
 
 def _yarn_ramp(config: RopeSettings, pairs: NDArray[np.int64]) -> NDArray[np.float64]:
-    """Return how far YaRN slows each pair, from 0 to 1.
+    """Return how far YaRN slows each of the rotary `pairs`, given by index, from 0 to 1.
 
     Pairs that rotated often in training keep their frequency, and get 0.
     """
     trained = config.yarn_context or config.trained_context
 
     def pair_rotating(times: float) -> float:
+        """Return the fractional index of the pair that turns so often in the trained context."""
         return config.rotary_dim / 2 * math.log(trained / (times * math.tau), config.rope_base)
 
     first = pair_rotating(config.yarn_beta_fast)
