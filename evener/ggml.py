@@ -207,6 +207,10 @@ LIBRARY = ctypes.CDLL(str(LIBRARY_FOLDER / "libggml.so"))
 
 
 def _c_types(signature: str) -> list[Any]:
+    """Return the ctypes of a signature: first the result's, and then the arguments'.
+
+    A signature has one letter of `C_TYPES` for each, so "p:pi" is `void *f(void *, int)`.
+    """
     return [C_TYPES[code] for code in signature.replace(":", "")]
 
 
@@ -226,6 +230,7 @@ _handlers: list[object] = []  # which C holds no reference to
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)  # type: ignore[untyped-decorator]
 def forward_log(level: int, text: bytes, _: int) -> None:
+    """Log ggml's warnings and errors, as its log callback, and remember the latest errors."""
     if level in (LOG_LEVEL_WARN, LOG_LEVEL_ERROR):
         message = text.decode(errors="replace").strip()
         log.warning("ggml reports", message=message)
@@ -238,7 +243,7 @@ lib.log_set(forward_log, None)
 
 
 def with_logged_errors(failure: str) -> str:
-    """Return a failure's message behind the errors that ggml has just logged.
+    """Return the message `failure`, preceded by the errors that ggml has just logged.
 
     ggml logs the cause of a failure just before it, and then says only "CUDA error".
     """
@@ -261,18 +266,22 @@ def before_abort(tell: Callable[[str], object]) -> None:
     terminate_handler = ctypes.CFUNCTYPE(None)(on_terminate)
     _handlers[:] = abort_handler, terminate_handler
     lib.set_abort_callback(abort_handler)
-    cxx["_ZSt13set_terminatePFvvE"](terminate_handler)
+    cxx["_ZSt13set_terminatePFvvE"](terminate_handler)  # std::set_terminate
 
 
 def extension(device: int, name: str, signature: str) -> Callable[..., Any] | None:
-    """Return `ggml_<name>` if this device's back end has such a function of its own."""
+    """Return `ggml_<name>` if this device's back end has such a function of its own.
+
+    `device` is a `ggml_backend_dev_t`. `signature` has a letter of `C_TYPES` for the result, a
+    colon, and a letter for each argument.
+    """
     registry = lib.backend_dev_backend_reg(device)
     address = lib.backend_reg_get_proc_address(registry, f"ggml_{name}".encode())
     return ctypes.CFUNCTYPE(*_c_types(signature))(address) if address else None
 
 
 def holding_gil(function: Any) -> Callable[..., Any]:
-    """Return a binding of the same function that keeps the GIL during the call.
+    """Return a binding of this ctypes function that keeps the GIL during the call.
 
     That suits many brief calls beside a busy thread, since getting the GIL back takes far longer.
     """

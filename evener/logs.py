@@ -44,7 +44,11 @@ def new_request_id() -> str:
 
 
 def bind_request_id(offered: object) -> str:
-    """Name this request in the logs: by the caller's id if that is plain, or else by a new one."""
+    """Attach a request id to this context's log lines, and return the id.
+
+    `offered` is the client's own id. It is used if it is short and plain, or else a new one is
+    made.
+    """
     is_plain = isinstance(offered, str) and re.fullmatch(r"[\w.:-]{1,64}", offered, re.ASCII)
     request_id = str(offered) if is_plain else new_request_id()
     structlog.contextvars.bind_contextvars(request_id=request_id)

@@ -48,9 +48,10 @@ def from_json(
     flags: Iterable[str],
     choices: Iterable[str] = (),
 ) -> Record:
-    """Validate JSON-like data as the dataclass `kind`, and suggest `keys` for a misspelt key.
+    """Validate JSON-like data as the dataclass `kind`, or raise an error that names the field.
 
-    Only the keys in `flags` may be true or false, and the values of `choices` may be in any case.
+    `keys` are the known keys, from which one is suggested for a misspelt key. Only the keys in
+    `flags` may be true or false. The keys in `choices` take their values in any letter case.
     """
 
     try:
@@ -92,6 +93,7 @@ def _constraints(kind: type) -> type[pydantic.BaseModel]:
 
 
 def _wrong_value(name: str, error: ErrorDetails) -> InputError:
+    """Reword a pydantic error about the field `name`, as in "x should be a list, not 3"."""
     wanted = {"dataclass_type": "should be an object", "tuple_type": "should be a list"}.get(
         error["type"], error["msg"].removeprefix("Input ").partition(", unable")[0]
     )
@@ -117,7 +119,12 @@ def _tidy(
     choices: set[str],
     seen: Iterator[int],
 ) -> object:
-    """Lower-case the keys and drop nulls, within limits that also stop YAML aliases that loop."""
+    """Copy JSON-like data, with keys lower-cased, strings stripped and null entries dropped.
+
+    `path` locates `value` in the input. Only the keys in `flags` may hold booleans, and the values
+    of the keys in `choices` are lower-cased. `seen` counts the values visited: the limits on that
+    and on depth also stop YAML aliases that loop.
+    """
     if next(seen) > MAX_VALUES or len(path) > MAX_DEPTH:
         raise InputError(f"The input has over {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
     if isinstance(value, Mapping):

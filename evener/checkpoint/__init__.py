@@ -32,7 +32,11 @@ class Checkpoint:
 
 
 def read_shape(model: str, quantize: Quantize, draft: str = NONE) -> ModelShape:
-    """Return the shape of `model` as workers would hold it. No weights are read or fetched."""
+    """Return the shape of `model` as workers would hold it. No weights are read or fetched.
+
+    `quantize` applies to safetensors only. `draft` is the value of `--draft`, which chooses the
+    draft (MTP) layer: "none", "auto" or a GGUF's path.
+    """
     path = locate(model, weights=False)
     name = display_name(model)
     described: Checkpoint | Folder
@@ -65,9 +69,11 @@ def published_shape(
 
 
 def check_runnable(model: str, yarn_factor: float = 0.0) -> list[str]:
-    """Refuse a model that workers cannot run, or stretch by `yarn_factor`, with no download.
+    """Raise if workers cannot run `model`, and return the names of its optional parts.
 
-    Return the parts of it that they skip. A plain "draft layer" is one that `--spec` would run.
+    A `yarn_factor` other than 0 also checks that YaRN can extend its context. No weights are
+    downloaded. The parts are "vision tower", "draft layer" if `--spec` can run that, and "FAMILY
+    draft layer" if it cannot.
     """
     path = locate(model, weights=False)
     name = display_name(model)
@@ -95,7 +101,10 @@ def check_runnable(model: str, yarn_factor: float = 0.0) -> list[str]:
 def open_checkpoint(
     model: str, quantize: Quantize, progress: Callable[[int, int], None] = lambda done, total: None
 ) -> Checkpoint:
-    """Fetch and convert `model` as needed. `quantize` leaves a GGUF as it is."""
+    """Open `model`'s weights, after downloading them and converting them to GGUF as needed.
+
+    `quantize` applies to safetensors only. `progress` gets the bytes converted and their total.
+    """
     path = locate(model, weights=True)
     name = display_name(model)
     stated = {}

@@ -39,7 +39,11 @@ Progress = Callable[[int, int], None]  # bytes done, bytes in all
 def converted(
     source: Path, name: str, quantize: Quantize, progress: Progress, draft: bool = False
 ) -> Path:
-    """Return the cached GGUF of a folder or its draft layer, written now if absent or damaged."""
+    """Return the cached GGUF of the safetensors folder `source`, written now if absent or damaged.
+
+    `name` is the model's, for the file's name and for errors. With `draft`, the GGUF holds only the
+    draft (MTP) layer. `progress` gets the bytes converted and their total.
+    """
     Folder(source, name)  # a fault in the config is the one to report first
     weights = Safetensors(source)
     folder = Folder(source, name, weights)
@@ -52,15 +56,15 @@ def converted(
     if _version(path) > FORMAT_VERSION:
         path = beside_newer(path, FORMAT_VERSION)
     # Other weights may have the same path, size and time, as in an image that resets times.
-    sample = fingerprint(str(source), fetch=False).weights
-    if _is_sound(path, sample):
+    weights_digest = fingerprint(str(source), fetch=False).weights
+    if _is_sound(path, weights_digest):
         return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # workers of one host start together
-            if not _is_sound(path, sample):
+            if not _is_sound(path, weights_digest):
                 with replacing(path) as partial:
-                    _write(folder, weights, quantize, sample, partial, progress)
+                    _write(folder, weights, quantize, weights_digest, partial, progress)
                     seal(partial)
                 is_intact(path)  # leaves the receipt that spares each worker the same reading
                 _remove_stale_copies(path, source, name, quantize)
@@ -70,9 +74,10 @@ def converted(
 
 
 def _remove_stale_copies(path: Path, source: Path, name: str, quantize: Quantize) -> None:
-    """Delete the copies that were made of this source before its config or weights changed.
+    """Delete the GGUFs that were converted from `source` before its config or weights changed.
 
-    Two folders may have one name, so a note beside each copy says which it came from.
+    `path` is the current one. Two folders may have one name, so a `.source` file beside each GGUF
+    says which it came from. This writes that of `path`.
     """
     origin = os.fsencode(name if "/" in name else source.resolve())  # a hub id's folder moves
     own = path.with_suffix(".source")
@@ -94,11 +99,14 @@ def _stamp(folder: Folder) -> str:
     return digest.hexdigest()[:12]
 
 
-def _is_sound(path: Path, sample: str) -> bool:
-    """Return whether the copy is whole, of this version, and made from weights with this sample."""
+def _is_sound(path: Path, weights_digest: str) -> bool:
+    """Return whether a cached GGUF is undamaged, of this format version, and of these weights.
+
+    `weights_digest` is the source's `Fingerprint.weights`. A file that records none passes.
+    """
     if _version(path) != FORMAT_VERSION or not is_intact(path):
         return False
-    return bool(read_header(path).metadata.get(_SOURCE_KEY, sample) == sample)
+    return bool(read_header(path).metadata.get(_SOURCE_KEY, weights_digest) == weights_digest)
 
 
 def _version(path: Path) -> int:
@@ -114,11 +122,14 @@ def _write(
     folder: Folder,
     weights: Safetensors,
     quantize: Quantize,
-    sample: str,
+    weights_digest: str,
     path: Path,
     progress: Progress,
 ) -> None:
-    """Quantise the folder's tensors on all cores, and write them to `path` as a GGUF."""
+    """Quantise the folder's tensors on all cores, and write them to `path` as a GGUF.
+
+    `weights_digest` identifies the source's weights, and goes into the metadata.
+    """
     tensors = folder.tensors(quantize)
     done = 0
     total = sum(info.nbytes for info in tensors.values())
@@ -134,7 +145,10 @@ def _write(
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         contents = [(tensors[spec.name], blocks(spec)) for spec in folder.specs]
         write_gguf(
-            path, folder.config, contents, {VERSION_KEY: FORMAT_VERSION, _SOURCE_KEY: sample}
+            path,
+            folder.config,
+            contents,
+            {VERSION_KEY: FORMAT_VERSION, _SOURCE_KEY: weights_digest},
         )
 
 
@@ -144,9 +158,10 @@ def write_gguf(
     tensors: Sequence[tuple[TensorInfo, Iterable[NDArray[np.uint8]]]],
     more: Mapping[str, Any],
 ) -> None:
-    """Write a GGUF with the config's keys and `more`.
+    """Write a GGUF whose metadata is the config's keys and `more`.
 
-    Each tensor's bytes come in parts, since one may be larger than memory.
+    Each of `tensors` is a description and its bytes, which come in parts since a tensor may be
+    larger than memory. Integers in a tuple are written as uint64, and those in a list as int32.
     """
     if isinstance(config, RopeSettings) and config.rope_divisors:
         divisors = np.array(config.rope_divisors, np.float32)

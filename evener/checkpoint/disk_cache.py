@@ -20,9 +20,10 @@ def cache_dir() -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path, writer: object = "") -> Iterator[Path]:
-    """Yield a path to write, which becomes `path` whole or not at all.
+    """Yield a temporary path to write, which atomically replaces `path` if the block succeeds.
 
-    Processes that may write `path` at the same time each give their own `writer`.
+    Processes that may write `path` at the same time each give their own `writer`, such as their
+    pid, which goes into the temporary name.
     """
     partial = path.with_suffix(f".partial{writer}")
     _partials.add(partial)
@@ -43,7 +44,7 @@ def remove_partials() -> None:
 
 
 def beside_newer(path: Path, version: int) -> Path:
-    """Return where format `version` goes, when a newer Evener's file has taken `path`."""
+    """Return the path for a file of format `version`, when a newer Evener's file is at `path`."""
     return path.with_suffix(f".v{version}{path.suffix}")
 
 
@@ -55,7 +56,10 @@ def seal(path: Path) -> None:
 
 
 def is_intact(path: Path) -> bool:
-    """Return whether a sealed file is as it was written. It is read once after each change."""
+    """Return whether a file still matches the checksum that `seal` appended to it.
+
+    A `.checked` receipt beside it records a success, so it is read only once after each change.
+    """
     receipt = path.with_suffix(".checked")
     try:
         status = path.stat()

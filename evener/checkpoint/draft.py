@@ -39,7 +39,10 @@ class DraftSearch:
     quantize: Quantize
 
     def shape(self, choice: str) -> LayerShape | None:
-        """Return the shape of the draft layer that `--draft` chooses, with no weights fetched."""
+        """Return the shape of the draft layer that `--draft` chooses, with no weights fetched.
+
+        `choice` is that flag's value: "none", "auto" or a GGUF's path. None means no draft layer.
+        """
         tensors: Mapping[str, TensorInfo] | None
         if choice == AUTO and self._is_in_safetensors():
             assert self.family.draft
@@ -55,7 +58,10 @@ class DraftSearch:
         return layer_shape(tensors, self.config.top_k, state_sizes(caches))
 
     def open(self, choice: str) -> Draft | None:
-        """Return the draft layer that `--draft` chooses, fetched and converted as needed."""
+        """Return the draft layer that `--draft` chooses, fetched and converted as needed.
+
+        `choice` is that flag's value: "none", "auto" or a GGUF's path. None means no draft layer.
+        """
         if choice == AUTO and self._is_in_safetensors():
             from evener.checkpoint.convert import converted  # loads ggml
 
@@ -66,13 +72,17 @@ class DraftSearch:
         return self._in_gguf(choice, weights=True)
 
     def _is_in_safetensors(self) -> bool:
+        """Return whether the model is a safetensors folder with a draft layer that Evener runs."""
         if not (self.family.draft and (folder := locate(self.model, weights=False)).is_dir()):
             return False
         first = next(self.family.draft(self.config).tensors(self.config.layers))
         return any(name.endswith(first.source) for name in tensor_names(folder))
 
     def _in_gguf(self, choice: str, weights: bool) -> Draft | None:
-        """Return the draft layer of the named GGUF, or under auto of the first that fits."""
+        """Return the draft layer in the GGUF at `choice`, or for "auto" the first one that fits.
+
+        Without `weights`, only headers are fetched and read.
+        """
         if choice == NONE or (choice == AUTO and not self.family.draft):
             return None
         if choice != AUTO:
@@ -85,7 +95,10 @@ class DraftSearch:
         return None
 
     def _candidates(self, weights: bool) -> Iterator[Path]:
-        """Yield the model's own GGUF, and then the side files, the most similarly named first."""
+        """Yield the GGUFs that may hold the draft layer: the model's own, then `mtp-*.gguf` files.
+
+        Local files come most similarly named first. Without `weights`, only headers are downloaded.
+        """
         own = locate(self.model, weights=weights)
         if not own.is_file():
             return
@@ -105,7 +118,10 @@ class DraftSearch:
         yield from sorted(sides, key=likeness, reverse=True)
 
     def _read(self, path: Path, weights: bool) -> Draft:
-        """Read the draft layer in this GGUF, or refuse one that does not fit the model."""
+        """Read the draft layer in this GGUF, or refuse one that does not fit the model.
+
+        Without `weights`, the file may be only a header, so the matrices' scales are not read.
+        """
         if not self.family.draft:
             raise InputError(f"Evener runs no draft layer for a {self.family.model_type}.")
         header = read_header(path)

@@ -83,7 +83,11 @@ class _Stored(Protocol):
 
 
 def fingerprint(model: str, *, fetch: bool) -> Fingerprint:
-    """Fingerprint a model's files, however they are sharded. `fetch` gets a hub model's weights."""
+    """Return digests of a model's settings, tensor shapes and sampled weights, however sharded.
+
+    With `fetch`, a hub model's weights are downloaded. Without it, the digest of the weights is
+    empty unless they are already here.
+    """
     path = locate(model, weights=fetch)
     stored: dict[str, _Stored] = {}
     config = ""
@@ -110,7 +114,11 @@ def fingerprint(model: str, *, fetch: bool) -> Fingerprint:
 
 
 def _structural_settings(config: Config) -> dict[str, Any]:
-    """Return a folder's settings under the keys, and with the defaults, of the first release."""
+    """Return the settings of a safetensors model that `Fingerprint.structure` hashes, by GGUF key.
+
+    The keys and defaults are fixed as in the first release, since stored conversations are matched
+    by that hash.
+    """
     prefix = f"{config.architecture}."
     stated = {key.removeprefix(prefix): value for key, value in config.to_gguf().items()}
     unstated = dict.fromkeys(_ZERO_UNLESS_STATED.split(), 0) | {
@@ -162,7 +170,10 @@ def _file_digest(path: Path) -> str:
 
 
 def _of_weights(stored: Mapping[str, _Stored]) -> str:
-    """Return a digest of a window from the middle of each tensor."""
+    """Return a digest of a sample of bytes from the middle of each tensor.
+
+    Each tensor costs a seek, so where there are very many, only each layer's first expert counts.
+    """
     names = sorted(stored)
     if len(names) > _MAX_TENSORS:
         names = [name for name in names if not _LATER_EXPERT.search(name)]
@@ -176,7 +187,11 @@ def _of_weights(stored: Mapping[str, _Stored]) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _digest(windows: tuple[tuple[Path, int, int], ...], changed_ns: int) -> str:
-    """Hash the windows. The result is cached until a file changes, so recovery reads no disk."""
+    """Hash the byte ranges in `windows`, which are each a path, an offset and a size.
+
+    `changed_ns` is when the files last changed. It serves only to expire the cached result, which
+    spares a recovery from reading the disk.
+    """
     digest = hashlib.sha256()
     for path, offset, size in windows:
         with path.open("rb", buffering=0) as file:

@@ -33,7 +33,11 @@ I32 = FORMATS[26]
 
 
 def choose_format(name: str, shape: tuple[int, ...], quantize: Quantize) -> BlockFormat:
-    """Return the format that was asked for, or the next one whose blocks divide the rows."""
+    """Return the format in which `--quantize` stores the tensor with this GGUF name and shape.
+
+    Norms, biases and routers stay in F32. If a format's blocks do not divide the rows, the next
+    larger format is taken.
+    """
     if is_id_table(name):
         return I32
     if quantize == "none" or is_always_f32(name, shape) or is_kept_exact(name):

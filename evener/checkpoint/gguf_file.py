@@ -78,6 +78,7 @@ def read_header(path: Path) -> Header:
 
 
 def read_file(path: Path) -> Header:
+    """Read the header of one GGUF file, without the other shards of its set."""
     try:
         file = OpenFile(path)
         if os.pread(file.descriptor, 4, 0) != b"GGUF":
@@ -101,7 +102,7 @@ class _Parser:
         self._file = file
         self._path = file.path
         self._data = data
-        self._at = 4
+        self._at = 4  # the offset of the next read, which starts after the magic "GGUF"
 
     def header(self) -> Header:
         """Parse the metadata and the tensor table, and refuse a file that ends before its weights.
@@ -129,6 +130,7 @@ class _Parser:
         return Header(metadata, tensors)
 
     def _table_entry(self) -> tuple[TensorInfo, int]:
+        """Parse one tensor's description. Return it, and its offset in the tensor data."""
         name = self._string()
         (rank,) = self._unpack("I")
         if not 1 <= rank <= 4:
@@ -141,6 +143,7 @@ class _Parser:
         return TensorInfo(name, tuple(reversed(sizes)), FORMATS[kind]), offset
 
     def _value(self, kind: int) -> Any:
+        """Parse one metadata value, whose GGUF type number is `kind`."""
         if kind == _STRING:
             return self._string()
         if kind in _SCALARS:
@@ -162,6 +165,7 @@ class _Parser:
         return self._data[self._at - length : self._at].decode(errors="replace")
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
+        """Read little-endian values in this `struct` layout, and move past them."""
         values = struct.unpack_from("<" + layout, self._data, self._at)
         self._at += struct.calcsize("<" + layout)
         return values

@@ -60,7 +60,10 @@ def read_family(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> Fam
 def read_config(
     name: str, family: Family[Any], metadata: Mapping[str, Any], tensors: Tensors, layers: int
 ) -> Config:
-    """Read a GGUF's config, with what its tensor table tells, and without any draft layers."""
+    """Build the family's config from a GGUF's metadata and its list of tensors.
+
+    `layers` counts the model's layers without any draft layers. `name` names the model in errors.
+    """
     prefix = f"{family.architecture}."
     stated = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
     if _ROTATED_WEIGHTS in metadata:
@@ -88,7 +91,11 @@ def read_config(
 
 
 def _window_pattern(stated: Mapping[str, Any], layers: int) -> Any:
-    """Return whether each layer has a window. A number n gives one to all but every n-th."""
+    """Return whether each layer has a sliding window, or () if the metadata does not say.
+
+    `stated` is the metadata without its architecture's prefix. A pattern that is a number n gives a
+    window to all layers but every n-th, and 0 gives one to all.
+    """
     pattern = stated.get("attention.sliding_window_pattern", ())
     if not stated.get("attention.sliding_window"):
         return ()
@@ -98,7 +105,10 @@ def _window_pattern(stated: Mapping[str, Any], layers: int) -> Any:
 
 
 def _refuse_unhonoured(name: str, family: Family[Any], stated: Mapping[str, Any]) -> None:
-    """Refuse a setting that changes the mathematics, unless the family implements it."""
+    """Refuse a setting that changes the mathematics, unless the family implements it.
+
+    `stated` is the GGUF's metadata without its architecture's prefix. `name` is the model's.
+    """
     for key, neutral in _NEUTRAL.items():
         value = stated.get(key, neutral)
         values = set(value) if isinstance(value, tuple | list) else {value}
@@ -112,14 +122,21 @@ def _refuse_unhonoured(name: str, family: Family[Any], stated: Mapping[str, Any]
 
 
 def _rope_scaling(stated: Mapping[str, Any]) -> dict[str, Any]:
-    """Read the rope's scaling. A factor with no type is linear, and older files rename it."""
+    """Return the GGUF keys for RoPE scaling's type and factor, with their defaults filled in.
+
+    A factor with no type is linear. Older files call the factor `rope.scale_linear`.
+    """
     factor = stated.get("rope.scaling.factor", stated.get("rope.scale_linear")) or 1.0
     kind = stated.get("rope.scaling.type", "none" if factor == 1 else "linear")
     return {"rope.scaling.type": kind, "rope.scaling.factor": factor}
 
 
 def _merge_lists(name: str, stated: dict[str, Any], found: dict[str, Any], layers: int) -> None:
-    """Reduce each list by layer to one value, in place. Windows may have their own key heads."""
+    """Replace each size that the metadata `stated` lists by layer with one value, in place.
+
+    A layer with 0 key heads is noted as recurrent. Sliding-window layers may have their own number
+    of key heads, which goes into the config fields `found`. `name` names the model in errors.
+    """
     kv_heads = stated.get("attention.head_count_kv")
     windows = stated["attention.sliding_window_pattern"]
     if isinstance(kv_heads, tuple | list):
@@ -137,7 +154,10 @@ def _merge_lists(name: str, stated: dict[str, Any], found: dict[str, Any], layer
 
 
 def _only(name: str, key: str, by_layer: list[Any]) -> Any:
-    """Return the one size that the layers have besides 0, or refuse sizes that differ."""
+    """Return the one size that the layers have besides 0, or refuse sizes that differ.
+
+    The result is None if all are 0. The model's `name` and the GGUF `key` are for the error.
+    """
     sizes = sorted(set(by_layer) - {0})
     if len(sizes) > 1:
         raise InputError(

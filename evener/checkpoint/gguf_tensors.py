@@ -36,7 +36,11 @@ _NOT_WEIGHTS = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}
 def match_tensors(
     stored: Mapping[str, StoredTensor], expected: Shapes, layers: int, model: str
 ) -> dict[str, StoredTensor]:
-    """Return a file's tensors by their family's names. None may be missing or left over."""
+    """Check a file's tensors against the `expected` shapes, and return them by the expected names.
+
+    Merged matrices are split, and no tensor may be missing or left over. Layers from index `layers`
+    on are draft layers, and are skipped. `model` describes the model in errors.
+    """
     matched = {}
     expert_scales = {
         _sibling(name, "scale"): shape[:1]
@@ -62,7 +66,7 @@ def match_tensors(
 
 
 def with_scales(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Read each matrix's scale, which a header alone does not hold."""
+    """Return the tensors, with each matrix's `scale` read from any `.scale` tensor beside it."""
     scaled = {
         matrix.name: dataclasses.replace(matrix, scale=float(read_floats(tensor)[0]))
         for tensor in stored.values()
@@ -72,11 +76,12 @@ def with_scales(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
 
 
 def read_floats(tensor: StoredTensor) -> NDArray[np.float32]:
+    """Read a one-dimensional F32 tensor from its file."""
     return tensor.file.read(tensor.offset, F32.nbytes(tensor.shape[:1])).view(np.float32)
 
 
 def _scaled_matrix(tensor: StoredTensor, stored: Mapping[str, StoredTensor]) -> StoredTensor | None:
-    """Return the matrix that this tensor is the scale of, if it is one's."""
+    """Return the matrix `X.weight` if `tensor` is its one-value `X.scale`, or else None."""
     if not tensor.name.endswith(".scale") or (tensor.shape, tensor.format) != ((1,), F32):
         return None
     matrix = stored.get(_sibling(tensor.name, "weight"))

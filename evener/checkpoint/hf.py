@@ -36,6 +36,11 @@ class Published:
     def __init__(
         self, whole: Mapping[str, Any], name: str, stored: StoredFacts | None = None
     ) -> None:
+        """Read the family, config and tensor list from `whole`, a parsed config.json.
+
+        `stored` reads the few settings that are kept in the safetensors. Without it, the result is
+        good for planning only. `name` names the model in errors.
+        """
         self.family = family = by_model_type(_text_model_type(whole), name)
         try:
             values = _flattened(whole)
@@ -69,10 +74,14 @@ class Published:
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """Return the model's settings as GGUF metadata."""
         return {"general.architecture": self.config.architecture, **self.config.to_gguf()}
 
     def tensors(self, quantize: Quantize) -> dict[str, TensorInfo]:
-        """Return each tensor's shape and format. MXFP4 experts stay so, which loses nothing."""
+        """Return the shape and format that each tensor has once converted, by GGUF name.
+
+        Experts that were published in MXFP4 stay in it, unless `quantize` is "none".
+        """
         keeps_experts = self._packing == "mxfp4" and quantize != "none"
         return {
             spec.name: TensorInfo(
@@ -88,6 +97,10 @@ class Published:
 
 class Folder(Published):
     def __init__(self, path: Path, name: str, stored: StoredFacts | None = None) -> None:
+        """Read the config.json in the folder `path`. `name` names the model in errors.
+
+        `stored` reads the few settings that are kept in the safetensors, and is not needed to plan.
+        """
         super().__init__(read_json(path / "config.json"), name, stored)
         self.path = path
 
@@ -99,7 +112,10 @@ def _text_model_type(whole: Mapping[str, Any]) -> object:
 
 
 def _flattened(whole: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the text model's settings, with its rope's among them, under one spelling each."""
+    """Return a parsed config.json with its `text_config` and RoPE settings moved to the top level.
+
+    The RoPE's type, the number of experts and a partial rotary size each get one standard key.
+    """
     values = {**whole, **(whole.get("text_config") or {})}
     rope = values.get("rope_parameters") or values.get("rope_scaling") or {}
     values |= rope.get("full_attention", rope)
@@ -113,7 +129,10 @@ def _flattened(whole: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _packing(values: Mapping[str, Any], name: str) -> str | None:
-    """Return how the published weights are already quantised, or None if they are not."""
+    """Return the quantisation that the config.json `values` states: "mxfp4", "fp8" or None.
+
+    Any other quantisation is refused, in an error that calls the model `name`.
+    """
     if not (stated := values.get("quantization_config")):
         return None
     method = stated.get("quant_method")

@@ -49,7 +49,11 @@ _HUB_ERRORS = OSError, ValueError, RuntimeError, httpx.HTTPError, HTTPError
 
 
 def fetch(model: str, weights: bool) -> Path:
-    """Return a repo's safetensors folder, or one of its GGUF files, or perhaps that file's head."""
+    """Return the local safetensors folder or GGUF file of `org/repo[:QUANT]`, downloaded as needed.
+
+    Without `weights`, the folder may lack its safetensors, and the file may be only a GGUF's
+    header.
+    """
     repo, _, quant = model.partition(":")
     try:
         if not quant and (folder := _cached_folder(repo, weights)):
@@ -80,12 +84,15 @@ def _explained(model: str, error: Exception) -> InputError:
 
 
 def fetch_draft(model: str, weights: bool) -> Path | None:
-    """Return the side file with the draft layer of `org/repo:QUANT`, if its repo has one."""
+    """Return the side file with the draft layer of `org/repo:QUANT`, if its repo has one.
+
+    Without `weights`, the file may be only a GGUF's header.
+    """
     return fetch_side_file(model, DRAFT_PREFIX, (model.partition(":")[2], "q8_0"), weights)
 
 
 def fetch_into(repo: str, folder: Path, names: Iterable[str]) -> None:
-    """Add those of these files that the repo has to `folder`, which is one of its snapshots."""
+    """Download any of these files that the repo has into `folder`, one of its cached snapshots."""
     try:
         with disable_progress_bars():
             hub.snapshot_download(repo, revision=folder.name, allow_patterns=list(names))
@@ -94,7 +101,11 @@ def fetch_into(repo: str, folder: Path, names: Iterable[str]) -> None:
 
 
 def fetch_side_file(model: str, word: str, formats: Sequence[str], weights: bool) -> Path | None:
-    """Return the repo's GGUF that has `word` in its name, in the earliest of `formats` there is."""
+    """Return a companion GGUF of `model`'s repo with `word`, such as "mmproj", in its name, if any.
+
+    `formats` are quantisation names, in order of preference. A file that is already here comes
+    before any download. Without `weights`, the file may be only a GGUF's header.
+    """
     repo = model.partition(":")[0]
     heads = cache_dir() / "headers" / repo / word
 
@@ -126,7 +137,10 @@ def _repo_dir(repo: str) -> Path:
 
 
 def _download(repo: str, patterns: list[str]) -> Path:
-    """Fetch these files, after deleting what killed downloads left, which the hub never resumes."""
+    """Download the repo's files that match `patterns`, and return the snapshot's folder.
+
+    The partial files of killed downloads are deleted first, since the hub never resumes them.
+    """
     folder = _repo_dir(repo)
     for partial in folder.glob("blobs/*.incomplete"):
         blob = partial.name.partition(".")[0]
@@ -137,9 +151,10 @@ def _download(repo: str, patterns: list[str]) -> Path:
 
 
 def _cached_ggufs(repo: str) -> list[list[Path]]:
-    """Return each snapshot's GGUF files: those of the one that `refs/main` names, then the newest.
+    """Return the GGUF files in the hub's cache, as one list for each of the repo's snapshots.
 
-    A snapshot holds only what was fetched at its commit, so an older one may have the only copy.
+    The snapshot that `refs/main` names comes first, and then the others from newest to oldest. A
+    snapshot holds only what was fetched at its commit, so an older one may have the only copy.
     """
     folder = _repo_dir(repo)
     ref = folder / "refs" / "main"
@@ -153,7 +168,10 @@ def _cached_ggufs(repo: str) -> list[list[Path]]:
 
 
 def _cached_folder(repo: str, weights: bool) -> Path | None:
-    """Return the repo's snapshot in the hub's cache, if it has every file that is needed."""
+    """Return the repo's snapshot in the hub's cache, if it has every file that is needed.
+
+    Those are the config and the tokenizer, and with `weights` the safetensors too.
+    """
     if isinstance(cached := hub.try_to_load_from_cache(repo, "config.json"), str):
         folder = Path(cached).parent
         needed = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
@@ -163,7 +181,7 @@ def _cached_folder(repo: str, weights: bool) -> Path | None:
 
 
 def _default_quant(repo: str) -> str:
-    """Return the tag to take from a repo of GGUF files, or nothing if it has safetensors."""
+    """Return the quantisation to take when none is named, or "" for a repo of safetensors."""
     try:
         files = hub.list_repo_files(repo)
     except _HUB_ERRORS:
@@ -186,7 +204,10 @@ def _folder(repo: str, weights: bool) -> Path:
 
 
 def _gguf(repo: str, quant: str, weights: bool) -> Path:
-    """Return the first file of a repo's quantisation. Without `weights`, its head will do."""
+    """Return a GGUF file or shard of the repo's quantisation `quant`, downloaded as needed.
+
+    Without `weights`, the file may be only a GGUF's header.
+    """
     heads = cache_dir() / "headers" / repo / quant
     # Only Unsloth's dynamic files are XL, so the hub can have no better match for one of those.
     spellings = [quant, f"UD-{quant}"] if quant.upper().endswith("_XL") else [quant]
@@ -224,9 +245,10 @@ def _tag(file: str) -> str:
 
 
 def _is_named(file: str, tag: str) -> bool:
-    """Return whether the model file has this tag.
+    """Return whether `file` is a language model's GGUF that matches the `tag` of `org/repo:TAG`.
 
-    A quantisation must be the file's own. Any other tag may be any whole part of its name.
+    A tag that names a quantisation must equal the file's own, so Q4_K does not match Q4_K_M. Any
+    other tag may be any whole part of the file's name.
     """
     if not _is_model(file):
         return False

@@ -27,6 +27,7 @@ class LibllamaEncoder:
     """This thread-safe encoder knows no added tokens, so text that spells one stays text."""
 
     def __init__(self, metadata: Mapping[str, Any], name: str) -> None:
+        """Load the vocabulary in a GGUF's `metadata` into libllama. `name` is for errors."""
         llama_cpp.llama_log_set(_SILENCE, ctypes.c_void_p())
         options = llama_cpp.llama_model_default_params()
         options.vocab_only = True
@@ -42,10 +43,12 @@ class LibllamaEncoder:
         weakref.finalize(self, llama_cpp.llama_model_free, model)
 
     def encode(self, text: str) -> list[int]:
+        """Return the text's token ids. Long text goes in parts, to spare libllama's stack."""
         return [id for part in _PART.findall(text) for id in self._encode_part(part.encode())]
 
     def _encode_part(self, text: bytes) -> list[int]:
         ids = (llama_cpp.llama_token * (3 * len(text)))()  # normalising may triple the bytes
+        # The two flags are add_special and parse_special.
         count = llama_cpp.llama_tokenize(
             self._vocabulary, text, len(text), ids, len(ids), False, False
         )
@@ -53,6 +56,7 @@ class LibllamaEncoder:
 
 
 def _write_vocabulary(path: Path, metadata: Mapping[str, Any]) -> Path:
+    """Write a GGUF at `path` with only the BPE tokenizer in `metadata`, and return `path`."""
     with contextlib.closing(gguf.GGUFWriter(path, "llama")) as writer:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(metadata["tokenizer.ggml.pre"])

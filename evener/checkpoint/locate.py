@@ -38,6 +38,7 @@ def canonical(model: str) -> str:
 
 
 def display_name(model: str) -> str:
+    """Return a hub id as it is, or a local model's file or folder name without GGUF's suffixes."""
     path = Path(model).expanduser()
     if not path.exists():
         return model

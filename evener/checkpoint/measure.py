@@ -16,7 +16,10 @@ from evener.planning.model_shape import LayerShape, ModelShape
 
 
 def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelShape:
-    """Return a model's shape, from its GGUF metadata and its tensor table."""
+    """Return the sizes that the planner needs, from a GGUF's metadata and its list of tensors.
+
+    For a family that Evener cannot run, the sizes of the caches are estimated from the metadata.
+    """
     architecture = metadata.get("general.architecture")
 
     def number(key: str, default: int | None = None) -> int:
@@ -45,14 +48,15 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
     state_dim = number("ssm.state_size", 0)
     inner = number("ssm.inner_size", 0)
     convolved = inner + 2 * number("ssm.group_count", 0) * state_dim
+    # A recurrent layer keeps its state and its convolution's last inputs, in f32.
     state_bytes = 4 * (state_dim * inner + max(0, number("ssm.conv_kernel", 0) - 1) * convolved)
     top_k = number("expert_used_count", 0)
     streams = number("hyper_connection.count", 1)
-    known = _family_and_config(name, metadata, tensors, count)
+    runnable = _family_and_config(name, metadata, tensors, count)
 
     def layer(index: int, tensors: Tensors) -> LayerShape:
-        if known:
-            family, config = known
+        if runnable:
+            family, config = runnable
             state = state_sizes(family.layer(config, index).caches().values())
             state |= config.layer_terms(index)
         elif any(role.startswith("ssm_") for role in tensors):
@@ -82,12 +86,15 @@ def measure(name: str, metadata: Mapping[str, Any], tensors: Tensors) -> ModelSh
         host_only_bytes=sum(table.nbytes for table in tables),
         draft_bytes=sum(tensor.nbytes for draft in drafts for tensor in draft.values()),
         head_dim=key_width,
-        carried_width=sum(known[1].carried.values()) if known else 0,
+        carried_width=sum(runnable[1].carried.values()) if runnable else 0,
     )
 
 
 def layer_shape(tensors: Tensors, top_k: int, state: Mapping[str, Any]) -> LayerShape:
-    """Return a layer's shape from its tensors. `state` has the fields that describe its caches."""
+    """Return a layer's shape from its tensors. `state` has the fields that describe its caches.
+
+    A token's arithmetic counts the dense weights and `top_k` of the routed experts.
+    """
     routed = [tensor for name, tensor in tensors.items() if roles.is_expert(name)]
     dense = [tensor for name, tensor in tensors.items() if not roles.is_expert(name)]
     experts = routed[0].shape[0] if routed else 0
@@ -105,7 +112,10 @@ def layer_shape(tensors: Tensors, top_k: int, state: Mapping[str, Any]) -> Layer
 def _family_and_config(
     name: str, metadata: Mapping[str, Any], tensors: Tensors, layers: int
 ) -> tuple[Family[Any], Config] | None:
-    """Return the model's family and config, or None if only other engines can run it."""
+    """Return the model's family and config, or None if only other engines can run it.
+
+    `layers` counts the model's layers without any draft layers.
+    """
     try:
         family = read_family(name, metadata, tensors)
         config = read_config(name, family, metadata, tensors, layers)
@@ -115,7 +125,10 @@ def _family_and_config(
 
 
 def state_sizes(caches: Collection[CacheSpec]) -> dict[str, int]:
-    """Return the fields of a `LayerShape` that describe these caches."""
+    """Sum one layer's caches into the fields of the planner's `LayerShape`, by name.
+
+    Widths count values. Indexer keys and recurrent states are f32, at 4 bytes a value.
+    """
     sizes = defaultdict[str, int](int)
     for spec in caches:
         if isinstance(spec, TokenCache):

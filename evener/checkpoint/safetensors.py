@@ -77,7 +77,10 @@ class _Entry:
         return InputError(f"{self.path} holds {self.dtype} weights. Use a 16- or 32-bit model.")
 
     def read(self, expert: int | None = None) -> NDArray[Any]:
-        """Read the whole tensor, or one index of its first dimension, which stays."""
+        """Read the whole tensor, or only index `expert` of its first dimension, kept as size 1.
+
+        BF16 and E8M0 become f32. Other 8-bit types come as raw bytes.
+        """
         self.check()
         shape = self.shape if expert is None else (1, *self.shape[1:])
         nbytes = self.nbytes if expert is None else self.nbytes // self.shape[0]
@@ -100,7 +103,8 @@ class _Source(Protocol):
     def checked_shape(self) -> tuple[int, ...]:
         """Return the shape that `read` gives, or refuse entries that do not fit together."""
 
-    def read(self, expert: int | None) -> Values: ...
+    def read(self, expert: int | None) -> Values:
+        """Return the whole tensor as f32, or one `expert` of a stack, as a stack of one."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,10 @@ class _Floats:
     entry: _Entry
 
     def checked_shape(self) -> tuple[int, ...]:
+        """Return the shape, or refuse a type that is not a float.
+
+        DeepSeek's table from token ids to expert ids (`tid2eid`) may hold integers.
+        """
         is_ids = self.entry.dtype in _INTEGERS and self.entry.name.endswith(".tid2eid")
         if self.entry.dtype not in (*_FLOATS, "F8_E8M0") and not is_ids:
             raise self.entry.unreadable()
@@ -115,6 +123,7 @@ class _Floats:
         return self.entry.shape
 
     def read(self, expert: int | None) -> Values:
+        """Return the whole tensor as f32, or one `expert` of a stack, as a stack of one."""
         return self.entry.read(expert).astype(np.float32, copy=False)
 
 
@@ -124,6 +133,7 @@ class _Fp8:
     scales: _Entry
 
     def checked_shape(self) -> tuple[int, ...]:
+        """Return the shape, after checking that each square block of values has one scale."""
         shape = self.entry.shape
         blocks = *shape[:-2], *(math.ceil(size / FP8_BLOCK) for size in shape[-2:])
         if len(shape) < 2 or _Floats(self.scales).checked_shape() != blocks:
@@ -132,6 +142,7 @@ class _Fp8:
         return shape
 
     def read(self, expert: int | None) -> Values:
+        """Dequantise the whole tensor, or one `expert` of a stack, by each block's scale."""
         values = _E4M3[self.entry.read(expert)]
         scales = _Floats(self.scales).read(expert)
         rows, columns = (np.arange(size) // FP8_BLOCK for size in values.shape[-2:])
@@ -146,6 +157,10 @@ class _Mxfp4:
     scales: _Entry
 
     def checked_shape(self) -> tuple[int, ...]:
+        """Return the unpacked [experts, inputs, outputs], after checking the stored shapes.
+
+        A block is 32 four-bit values in 16 bytes, and has one scale.
+        """
         for entry in self.entry, self.scales:
             entry.check()
             if entry.dtype != "U8":
@@ -156,6 +171,10 @@ class _Mxfp4:
         return experts, 32 * blocks, outputs
 
     def read(self, expert: int | None) -> Values:
+        """Dequantise all experts, or only `expert`, to [experts, inputs, outputs].
+
+        A byte holds two E2M1 values, low half first. A block's scale is an exponent biased by 127.
+        """
         pairs = self.entry.read(expert)
         powers = self.scales.read(expert).astype(np.int32) - 127
         values = np.ldexp(_E2M1[np.stack([pairs & 15, pairs >> 4], -1)], powers[..., None, None])
@@ -170,6 +189,7 @@ class _Fp4:
     scales: _Entry
 
     def checked_shape(self) -> tuple[int, ...]:
+        """Return the unpacked shape, after checking that each 16 bytes (32 values) have a scale."""
         self.entry.check()
         *rows, blocks = _Floats(self.scales).checked_shape() or (0,)
         if self.entry.shape != (*rows, 16 * blocks):
@@ -177,6 +197,10 @@ class _Fp4:
         return *rows, 32 * blocks
 
     def read(self, expert: int | None) -> Values:
+        """Dequantise the whole tensor, or one `expert` of a stack.
+
+        A byte holds two E2M1 values, low half first, and each 32 values share a scale.
+        """
         pairs = self.entry.read(expert)
         scales = _Floats(self.scales).read(expert)
         values = _E2M1[np.stack([pairs & 15, pairs >> 4], -1)].reshape(*scales.shape, 32)
@@ -194,6 +218,7 @@ class _SideBySide:
         return self.matrices[0].entry
 
     def checked_shape(self) -> tuple[int, ...]:
+        """Return the shape of the matrices joined by columns, or refuse unequal numbers of rows."""
         shapes = [matrix.checked_shape() for matrix in self.matrices]
         if len({shape[:-1] for shape in shapes}) > 1 or len(shapes[0]) != 2:
             raise _misshapen(self.entry)
@@ -207,6 +232,7 @@ class Safetensors:
     """This reads a folder's tensors, named without `.weight` or a vision model's extra level."""
 
     def __init__(self, folder: Path) -> None:
+        """Read the files' headers, and pair each quantised tensor with its scales."""
         self._folder = folder
         self.entries = entries = {
             _plain_name(entry.name): entry
@@ -227,13 +253,18 @@ class Safetensors:
                 self._sources[name] = _Floats(entry)
 
     def integers(self, source: str) -> tuple[int, ...]:
+        """Return the values of the integer tensor named `source`."""
         return tuple(self._find(source)[0].entry.read().tolist())
 
     def rows(self, source: str) -> int:
+        """Return how many rows the table named `source` has, over all its shards."""
         return sum(part.entry.shape[0] for part in self._find(source + ".shard_{}", source))
 
     def check(self, spec: TensorSpec) -> None:
-        """Raise if the tensor is missing or misshapen. This reads none of it."""
+        """Raise if the tensor is missing or misshapen. This reads none of it.
+
+        A `source` with {} in it names numbered parts, such as experts, whose sizes must add up.
+        """
         spec, parts = self._resolve(spec)
         total = 0
         for part in parts:
@@ -249,7 +280,10 @@ class Safetensors:
             raise _misshapen(parts[-1].entry)
 
     def values(self, spec: TensorSpec) -> Iterator[Values]:
-        """Yield the rows of a checked tensor, one stored part or one expert at a time."""
+        """Yield a tensor's values as f32 in GGUF's layout, one stored part or expert at a time.
+
+        The spec must have passed `check`.
+        """
         spec, parts = self._resolve(spec)
         is_stack = is_expert_matrix(spec.name) and "{}" not in spec.source
         for part in parts:
@@ -265,7 +299,10 @@ class Safetensors:
         return spec, self._find(spec.source)
 
     def _find(self, *sources: str) -> list[_Source]:
-        """Return the parts of the first of `sources` that is there."""
+        """Return the stored tensors for the first of the names `sources` that the checkpoint has.
+
+        A name with {} in it stands for all the tensors that are numbered so, from 0.
+        """
         for source in sources:
             names = map(source.format, itertools.count()) if "{}" in source else [source]
             if found := list(itertools.takewhile(self._sources.__contains__, names)):
@@ -284,6 +321,7 @@ def tensor_names(folder: Path) -> list[str]:
 
 
 def _plain_name(name: str) -> str:
+    """Return a stored tensor's name as families spell it: no `.weight`, and standard prefixes."""
     for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)
     return name
@@ -304,6 +342,7 @@ def _read_table(path: Path) -> list[_Entry]:
         file = OpenFile(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    # The file holds the JSON header's length in 8 bytes, that header, and then the tensors.
     start = 8 + int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
     if start > file.nbytes:
         raise truncated(path, file.nbytes, start)

@@ -24,6 +24,7 @@ def preset_models() -> dict[str, list[str]]:
 
 
 def quantisations(model: str) -> list[str]:
+    """Return the names of the quantisations that a preset model comes in, such as Q4_K_M."""
     if model == flash_next.NAME:
         return flash_next.quantisations()
     from evener.presets.mixes import STANDARD
@@ -51,7 +52,11 @@ def download_bytes(shape: ModelShape) -> int:
 
 
 def preset_shape(name: str, with_draft: bool = False) -> ModelShape | None:
-    """Return the preset with this name in any letter case, or None if no model has the name."""
+    """Return the preset with this name in any letter case, or None if no model has the name.
+
+    `name` is MODEL or MODEL:QUANTISATION. `with_draft` adds the model's draft (MTP) layer to the
+    shape, if Evener runs one for it.
+    """
     given, _, wanted = name.strip().lower().partition(":")
     if (model := _models_by_any_name().get(given)) is None:
         return None
@@ -69,6 +74,7 @@ def preset_shape(name: str, with_draft: bool = False) -> ModelShape | None:
 
 
 def require_preset(name: str, with_draft: bool = False) -> ModelShape:
+    """Return the named preset's shape, or raise. `with_draft` includes any draft (MTP) layer."""
     if shape := preset_shape(name, with_draft):
         return shape
     raise InputError(f"'{name:.80}' is not one of the presets.{preset_hint(name)}")
@@ -97,6 +103,7 @@ def matching_preset(shape: ModelShape) -> str | None:
 
 
 def _shape(name: str, model: str, quant: str) -> ModelShape:
+    """Compute the shape of a preset `model` in the quantisation `quant`, to be shown as `name`."""
     if model == flash_next.NAME:
         return flash_next.shape(quant)
     # Slow to import, and `evener plan` comes here for every name that it is given.
@@ -123,7 +130,10 @@ def preset_settings(model: str) -> dict[str, Any]:
 
 
 def _has_draft_layer(name: str, model: str) -> bool:
-    """Return whether Evener runs a draft layer for `name`, which has the shape of `model`."""
+    """Return whether Evener runs a draft (MTP) layer for the model called `name`.
+
+    `model` is the preset's main name, and `name` is that or another model of the same shape.
+    """
     if model == flash_next.NAME:
         return True
     settings = _settings(model)
@@ -131,12 +141,12 @@ def _has_draft_layer(name: str, model: str) -> bool:
 
 
 def _draft_layer(shape: ModelShape) -> LayerShape:
-    """Estimate a draft layer: the last layer that attends, behind a Q8_0 projection."""
+    """Estimate a draft layer as the last attention layer, plus an input projection in Q8_0."""
     last = next(layer for layer in reversed(shape.layers) if layer.kv_width)
     weights = 2 * shape.hidden**2
     return dataclasses.replace(
         last,
-        dense_bytes=last.dense_bytes + weights * 34 // 32,
+        dense_bytes=last.dense_bytes + weights * 34 // 32,  # Q8_0 has 32 values in 34 bytes
         flops_per_token=last.flops_per_token + 2 * weights,
     )
 
@@ -148,6 +158,7 @@ def _settings(model: str) -> dict[str, Any]:
 
 
 def _models_by_any_name() -> dict[str, str]:
+    """Map every name that a preset answers to, its own included, to the preset's main name."""
     return {name: model for model, others in preset_models().items() for name in (model, *others)}
 
 

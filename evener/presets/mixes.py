@@ -39,8 +39,12 @@ class Mix:
     experts: str | None = None
 
     def sparing(self, min_formats: Mapping[str, Sequence[str]]) -> "Mix":
-        """Return this mix with no less than each format for the roles that are listed under it."""
-        row = (256,)
+        """Return a copy of this mix in which some tensors are kept in larger formats.
+
+        `min_formats` maps a format to prefixes of tensor names, such as `attn_q_a`. An entry
+        applies only if its format takes more bits than the mix's base format.
+        """
+        row = (256,)  # whole blocks in every format
         spared = [
             (role, format, _all)
             for format, roles in min_formats.items()
@@ -50,6 +54,10 @@ class Mix:
         return dataclasses.replace(self, upgrades=(*spared, *self.upgrades))
 
     def format_of(self, tensor: TensorInfo, layer_count: int, is_tied: bool) -> BlockFormat:
+        """Return the format that llama-quantize would give this tensor under this mix.
+
+        `is_tied` says that the embedding is also the output head, and so gets the head's format.
+        """
         if tensor.format in (F32, I32, MXFP4):  # norms, routers, and experts that were trained so
             return tensor.format
         wanted = _BY_NAME[self._wanted(tensor.name, layer_count, is_tied)]
@@ -58,7 +66,10 @@ class Mix:
         return wanted
 
     def _wanted(self, name: str, layer_count: int, is_tied: bool) -> str:
-        """Return the name of the format that the mix gives this tensor, before any fallback."""
+        """Return the name of the format that the mix gives this tensor, before any fallback.
+
+        `is_tied` says that the embedding is also the output head.
+        """
         if (layer := layer_of(name)) is None:
             is_head = is_tied or name == HEAD
             return self.head if is_head else self.embedding or self.base
