@@ -23,7 +23,12 @@ _NO_COMMA_NEAR = r"""(?<!,["'])(?<!, ["'])(?=["'\w])"""
 def read_object(
     scanner: Scanner, notation: Notation, schema: ToolSchema, emit: Emit, closers: Sequence[str]
 ) -> Parsing[int]:
-    """Stream a call's arguments without their last brace, and return the number of repairs."""
+    """Read a tool call's arguments, and `emit` them as JSON without the last brace.
+
+    Return the number of repairs. `closers` are the tags that end the call. If the text is
+    unreadable, small edits to it are tried, and one counts only if it keeps what was already
+    emitted. Otherwise raise UnreadableError.
+    """
     start = scanner.position
     sent = ""
     held = ""
@@ -52,10 +57,12 @@ def read_object(
 
 
 def mend(text: str, notation: Notation, schema: ToolSchema) -> tuple[str, int]:
-    """Return the one nearest reading as JSON, or else "", and how many characters follow it.
+    """Repair an unreadable object or array with the fewest small edits that make it fit `schema`.
 
-    Each edit must get further than the fault that it mends. A fault at the very end has no edits,
-    since the text was cut short. Edits add up only where a quote is a tag and so never content.
+    Return its JSON and how many characters of the text follow it. The JSON is "" unless exactly one
+    reading is nearest. Each edit must let the reader get past the fault that it mends. A fault at
+    the very end gets no edits, since the text was cut short. Edits are combined only in a notation
+    whose quote is a tag, and so is never content.
     """
     readings: set[tuple[str, int]] = set()
     candidates = {text: len(text) + 1}  # each with the characters after the fault that it mends
@@ -83,7 +90,10 @@ def mend(text: str, notation: Notation, schema: ToolSchema) -> tuple[str, int]:
 
 
 def _edits(text: str, fault: int, quote: str) -> Iterator[str]:
-    """Yield the text with a quote that was lost, doubled or misspelt put right, or a lost comma."""
+    """Yield each variant of `text` with one edit that may cure the parse error at offset `fault`.
+
+    An edit puts right a `quote` that was lost, doubled or written as `'`, or adds a lost comma.
+    """
     of_quotes = {_BESIDE_PUNCTUATION: quote, re.escape(quote * 2): quote, "'": quote}
     for position in range(max(fault - _MAX_REACH_CHARACTERS, 0), fault + 1):
         edits = of_quotes | {_NO_COMMA_NEAR: ","} if position == fault else of_quotes

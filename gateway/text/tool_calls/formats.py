@@ -35,6 +35,7 @@ class Notation:
     sorts_keys: bool = False
 
     def keys(self, members: Json) -> list[str]:
+        """Return an object's keys in the order in which this notation writes them."""
         return sorted(members, key=str.lower) if self.sorts_keys else list(members)
 
     def key(self, key: str) -> str:
@@ -42,6 +43,7 @@ class Notation:
         return (self.write(key) if self == JSON else key) + self.colon
 
     def write(self, value: Any) -> str:
+        """Return a JSON value as text in this notation. Outside JSON, strings are not escaped."""
         if self != JSON and isinstance(value, str):
             return self.quote + value + self.quote
         if self != JSON and isinstance(value, list):
@@ -73,6 +75,7 @@ class ToolFormat:
 
     @functools.cached_property
     def tags(self) -> Pieces:
+        """Return the distinct tags, such as `<tool_call>`, in all of this format's markup."""
         return tags(*self.begins, *self.calls, self.end, self.parameter, self.notation.quote)
 
     @functools.cached_property
@@ -88,7 +91,7 @@ class ToolFormat:
 
     @functools.cached_property
     def starts(self) -> Pieces:
-        """Return the first piece of each way to begin calling, the usual one first."""
+        """Return the tags or characters that may start a turn's calls, the usual one first."""
         return tuple(pieces(begin + call)[0] for begin in self.begins for call in self.calls)
 
     @functools.cached_property
@@ -111,7 +114,11 @@ class ToolFormat:
         return self.begins[0] + self.separator.join(written) + self.end
 
     def with_preamble(self, before_name: str, preamble: str) -> str:
-        """Insert text before a turn's calls, in a prompt that ends just before their first name."""
+        """Return `before_name` with the assistant's text `preamble` put before its tool calls.
+
+        `before_name` is a rendered prompt up to the name of the turn's first call, so it ends with
+        the calls' opening markup.
+        """
         begins = (*self.begins, "")
         openings = ("".join(lead(begin + call)) for begin in begins for call in self.calls)
         length = max((len(each) for each in openings if before_name.endswith(each)), default=0)
@@ -124,18 +131,23 @@ class ToolFormat:
         return "".join(itertools.starmap(self._write_parameter, arguments.items()))
 
     def _write_parameter(self, key: str, value: Any) -> str:
+        """Return one argument in the format's tags. A string stands bare, with no quotes."""
         is_string = isinstance(value, str)
         written = value if is_string else self.notation.write(value)
         return fill(self.parameter, KEY=key, VALUE=written, IS_STRING=json.dumps(is_string))
 
 
 def lead(markup: str) -> Pieces:
-    """Return the pieces of markup before its first placeholder."""
+    """Return the tags, words and spaces of markup before its first placeholder, such as NAME."""
     return tuple(itertools.takewhile(lambda piece: piece not in PLACEHOLDERS, pieces(markup)))
 
 
 def _deepseek(name: str, signs: tuple[str, ...], call: str, separator: str = "") -> ToolFormat:
-    """Return a format of DeepSeek V3's kind, whose tags have U+FF5C for `|` and U+2581 for `_`."""
+    """Return a format of DeepSeek V3's kind, whose tags have U+FF5C for `|` and U+2581 for `_`.
+
+    `signs` are further strings that identify its chat template, `call` is the markup inside one
+    call's tags, and `separator` goes between calls.
+    """
 
     def spelt(markup: str) -> str:
         return markup.translate({ord("|"): 0xFF5C, ord("_"): 0x2581})
@@ -151,7 +163,10 @@ def _deepseek(name: str, signs: tuple[str, ...], call: str, separator: str = "")
 
 
 def _dsml(name: str, block: str, space: str = "") -> ToolFormat:
-    """Return a version of DSML. They differ in the block's name, and in a space before names."""
+    """Return a version of DSML, the XML-like tool-call format of DeepSeek V3.2 and later.
+
+    `block` names the tag around all the calls, and `space` comes before each tag's name.
+    """
     tag = DSML + space
     return ToolFormat(
         name,
@@ -291,4 +306,7 @@ TOOL_FORMATS = (
 
 
 def find_tool_format(template: str) -> ToolFormat | None:
-    return next((each for each in TOOL_FORMATS if all(s in template for s in each.signs)), None)
+    """Return the first format whose identifying strings all occur in a chat template's source."""
+    return next(
+        (each for each in TOOL_FORMATS if all(sign in template for sign in each.signs)), None
+    )

@@ -36,6 +36,11 @@ class CallGrammar:
     def __init__(
         self, lark: LarkBuilder, format: ToolFormat, tools: Sequence[Tool], several: bool
     ) -> None:
+        """Add the rules for calls to `tools` to `lark`. `several` allows more than one call.
+
+        Each of `_runs` is one way to write the calls: its opening markup, and an expression for the
+        rest.
+        """
         self._lark = lark
         self._format = format
         arguments = {tool.name: _arguments(lark, format, tool) for tool in tools}
@@ -51,7 +56,7 @@ class CallGrammar:
         ]
 
     def whole(self) -> str:
-        """Match the calls from their very start."""
+        """Return a rule that matches a reply's tool calls, from their opening markup to the end."""
         return self._any(self._runs)
 
     def after(self, opener: str) -> str:
@@ -60,11 +65,16 @@ class CallGrammar:
         return self._any((markup[markup.index(opener) + 1 :], rest) for markup, rest in runs)
 
     def _any(self, runs: Iterable[tuple[Pieces, str]]) -> str:
-        """Match any of these runs, each of which is some markup and then an expression."""
-        return self._lark.rule(" | ".join(f"{self._lark.markup(m)} {rest}" for m, rest in runs))
+        """Return a rule that matches any of `runs`: some fixed markup, then a Lark expression."""
+        return self._lark.rule(
+            " | ".join(f"{self._lark.markup(markup)} {rest}" for markup, rest in runs)
+        )
 
     def _body(self, call: str, arguments: dict[str, str]) -> str:
-        """Match a call to any of the tools, from the first placeholder in its markup on."""
+        """Return a rule for a call to any tool in the markup `call`, from its first placeholder on.
+
+        `arguments` maps each tool's name to the rule for its arguments.
+        """
         markup = pieces(call)[len(lead(call)) :]
         bodies = (
             self._lark.markup(markup, {NAME: literal(name), ARGUMENTS: rule, ID: _ID})
@@ -123,7 +133,11 @@ class _ArgumentRules:
         return self._names[key]
 
     def _body(self, write: Callable[[Json], str], schema: Json) -> str:
-        """Return a rule's expression: a choice of rules, or what `write` gives for one type."""
+        """Return the Lark expression for a schema: a choice of rules, if it has alternatives.
+
+        `write` gives the expression for a schema of a single type. A value in plain JSON with no
+        `$ref` is left to llguidance whole.
+        """
         if write == self._value and self._notation == JSON and '"$ref"' not in json.dumps(schema):
             return self._lark.argument(schema, self._tool.strict)
         if options := self._schema.alternatives(schema):
@@ -135,7 +149,7 @@ class _ArgumentRules:
         return write(schema)
 
     def _parameters(self, schema: Json) -> str:
-        """Match an object's members as the format's tagged parameters."""
+        """Return an expression for an object's members, each as in `<parameter=KEY>VALUE...`."""
         head = self._parameter_head()[0]
 
         def parameter(key: str | None, of_value: Any) -> str:
@@ -145,13 +159,20 @@ class _ArgumentRules:
         return self._members(schema, parameter, separator="")
 
     def _parameter_head(self) -> tuple[Pieces, Pieces]:
-        """Return the markup before a value: what is the same for every type, and the rest."""
+        """Split the markup before a parameter's value at its IS_STRING flag, if it has one.
+
+        The first part is the same for every type of value. The second starts with the flag.
+        """
         head = split_at(self._format.parameter, VALUE)[0]
         cut = head.index(IS_STRING) if IS_STRING in head else len(head)
         return head[:cut], head[cut:]
 
     def _bare(self, schema: Json) -> str:
-        """Match a parameter's value and its end tag, after any markup that tells its type."""
+        """Return an expression for a tagged parameter's value and its end tag.
+
+        A string has no quotes there. If the format flags strings as `true` or `false`, the
+        expression starts at that flag.
+        """
         markup = self._lark.markup
         before_end, end, after_end = self._format.value_end
         typing = self._parameter_head()[1]
@@ -168,7 +189,7 @@ class _ArgumentRules:
         return " | ".join(options)
 
     def _value(self, schema: Json) -> str:
-        """Match a value in the format's notation."""
+        """Return an expression for a value of a single-typed schema, in the format's notation."""
         notation = self._notation
         kind = type_of(schema)
         if "const" in schema and notation == JSON:
@@ -240,7 +261,10 @@ class _ArgumentRules:
         return items if low else f"({items})?"
 
     def _string(self, schema: Json, before_end: str, end: str) -> str:
-        """Match a string that has no escapes, through the tag that ends it."""
+        """Return an expression for a string that has no escapes, through the tag `end`.
+
+        `before_end` is the white space that the format puts between the two.
+        """
         if isinstance(schema.get("const"), str):
             text = literal(schema["const"])
         else:
@@ -267,7 +291,7 @@ class _ArgumentRules:
             self._refuse(f"the format '{name}'")
 
     def _refuse(self, what: str) -> None:
-        """Raise for something that cannot be enforced, but only if the tool is strict."""
+        """Raise that `what`, a feature of the schema, cannot be enforced, if the tool is strict."""
         if self._tool.strict:
             raise InputError(
                 f"This model does not write its calls as JSON, so Evener cannot hold "
@@ -281,7 +305,10 @@ def _count(schema: Json, keyword: str) -> int | None:
 
 
 def _without_const(schema: Json) -> Json:
-    """Return the schema of a constant array or object as one whose parts are constants."""
+    """Rewrite the schema of a constant array or object as one with a constant for each member.
+
+    Any other schema is returned as it is.
+    """
     if isinstance(const := schema.get("const"), list):
         return {"prefixItems": [{"const": each} for each in const], "items": False}
     if isinstance(const, dict):

@@ -39,6 +39,10 @@ class LiteralReader:
     def __init__(
         self, scanner: Scanner, notation: Notation, emit: Emit, closers: Sequence[str] = ()
     ) -> None:
+        """The reader reads from `scanner`, and passes the JSON to `emit` bit by bit.
+
+        `closers` are the tags that end a tool call, which may stand for its arguments' last brace.
+        """
         self._scanner = scanner
         self._notation = notation
         self._emit = emit
@@ -47,7 +51,11 @@ class LiteralReader:
         self.repairs = 0
 
     def value(self, schema: ToolSchema, depth: int = 0) -> Parsing[None]:
-        """Read a call's arguments at depth 0, one of them at depth 1, or a part of one."""
+        """Read one value and emit it as JSON, or raise UnreadableError.
+
+        `depth` is 0 for a call's whole arguments, 1 for one argument, and more inside one. At 0 and
+        1, a quoted value that cannot be a string is read for the value inside the quotes.
+        """
         scanner = self._scanner
         if depth > _MAX_DEPTH:
             raise UnreadableError
@@ -80,6 +88,7 @@ class LiteralReader:
         inner = LiteralReader(scanner, JSON, parts.append)
         may_be_string = depth > 0 and schema.may_be_string
         with contextlib.suppress(UnreadableError, ValueError):
+            # At depth 2, a quoted string is not searched for yet another value inside it.
             finished(inner.value(schema, 2 if depth else 0))
             found = kind(from_json(written := "".join(parts)))
             is_wanted = found in schema.types or "string" not in schema.types
@@ -95,7 +104,11 @@ class LiteralReader:
         self._emit(JSON.write(text))
 
     def _members(self, bracket: str, schema: ToolSchema, depth: int) -> Parsing[None]:
-        """Read an object, an array or Python's keyword arguments, through the closing bracket."""
+        """Read the members after an opening `bracket`, through the closing one, and emit them.
+
+        `{` opens an object, `[` an array, and `(` Python's keyword arguments. `depth` is the
+        members' own, which is 1 for a call's arguments.
+        """
         scanner = self._scanner
         self.repairs += bracket == "("
         separator = ""
@@ -118,7 +131,7 @@ class LiteralReader:
             separator = ", "
 
     def _key(self, colon: str) -> Parsing[str]:
-        """Read a key with its colon, and the space after that."""
+        """Read an object's key, quoted or bare, through its `colon` (":" or "="), and return it."""
         scanner = self._scanner
         if quote := (yield from scanner.take(*self._quotes)):
             key = yield from self._unquoted(quote)
@@ -143,7 +156,7 @@ class LiteralReader:
             raise UnreadableError from None
 
     def _string(self, quote: str, emit: Emit) -> Parsing[None]:
-        """Read from after the opening quote through the closing one."""
+        """Read the rest of a string that `quote` has opened, and emit the string as JSON."""
         scanner = self._scanner
         start = scanner.position
         ends = (quote, "\\") if quote in _QUOTES else (quote,)
@@ -158,11 +171,14 @@ class LiteralReader:
         emit('"')
 
     def _escape(self, earlier: set[str]) -> Parsing[str]:
-        """Read an escape. A backslash that begins none is itself, as in Python."""
+        """Read a backslash escape, and return it as JSON. An invalid one is a literal backslash.
+
+        `earlier` collects the letters of this string's escapes, and "invalid". An invalid escape
+        beside one for backspace or form feed raises, since that was likely a literal backslash too.
+        """
         scanner = self._scanner
-        if run := _ALREADY_JSON.match(
-            scanner.text, scanner.position
-        ):  # most of a file, in one step
+        # Text whose escapes are already JSON's is taken in one step, which covers most of a file.
+        if run := _ALREADY_JSON.match(scanner.text, scanner.position):
             return (yield from scanner.take(run[0]))
         yield from scanner.char()
         start = scanner.position

@@ -34,6 +34,11 @@ class ParameterReader:
         sees_call: Callable[[], Parsing[object]],
         may_repair: bool,
     ) -> None:
+        """Prepare to read one call's arguments from `scanner`, and to `emit` them as JSON.
+
+        `read_tail` reads the call's closing tags, and `sees_call` tells whether another call comes
+        next. Without `may_repair`, as under a grammar, a value ends only at its exact end tag.
+        """
         self._scanner = scanner
         self._format = format
         self._schema = schema
@@ -99,7 +104,11 @@ class ParameterReader:
         self._repairs += reader.repairs
 
     def _value(self, key: str, emit: Emit) -> Parsing[Match]:
-        """Stream a parameter's value, and return the next parameter's head or the call's end."""
+        """Pass the value of the parameter `key` to `emit` as it comes, and read what follows it.
+
+        Return the match of the next parameter's opening tags, or of the call's closing ones. Raise
+        UnreadableError if the text ends first, or if it is unclear where the value ends.
+        """
         scanner = self._scanner
         start = sent = scanner.position
         value: str | None
@@ -135,7 +144,10 @@ class ParameterReader:
         return following
 
     def _is_in_mid_line(self, start: int) -> bool:
-        """Return whether the tag just read is within a line, though the call's own begin lines."""
+        """Return whether the tag just read, from offset `start`, is out of place within a line.
+
+        That is so only if the call puts its own tags on separate lines. The value then quotes it.
+        """
         text = self._scanner.text
         end = self._scanner.position
         ends_line = self._before_value != "" and text.endswith(self._before_value, 0, end)
@@ -143,7 +155,10 @@ class ParameterReader:
         return self._is_laid_out and not (starts_line or ends_line)
 
     def _after_end_tag(self, value: str) -> Parsing[Match | None]:
-        """Read what follows an end tag. Return None if the tag is only a part of the value."""
+        """Read the next parameter's opening tags or the call's end, after `value` and an end tag.
+
+        Return their match, or None if the end tag is only a part of the value.
+        """
         if self._may_repair and self._depths(value)[-1] > 0:  # it closes an element in the value
             return None
         strays = 0  # repeated end tags and unknown closing tags, which are skipped
@@ -164,7 +179,11 @@ class ParameterReader:
         return following
 
     def _following(self, is_closed: bool) -> Parsing[Match | None]:
-        """Read the next parameter up to its value, or else the end of the call, if one is next."""
+        """Read the next parameter up to its value, or else the end of the call, if one is next.
+
+        `is_closed` is whether the last value had its end tag. The match's `word` is the next key,
+        and is empty at the call's end. If neither is next, read nothing and return None.
+        """
         start = self._scanner.position
         match = yield from self._parameter(is_closed)
         if not (match := match or (yield from self._end_of_call(is_closed))):
@@ -195,7 +214,10 @@ class ParameterReader:
         return None
 
     def _sees_value(self, head: Match) -> Parsing[bool]:
-        """Return whether a value starts here, and not what is left of an unfinished tag."""
+        """Return whether a value starts here, and not what is left of an unfinished tag.
+
+        `head` is the match of the parameter's opening tags, whose last piece may be missing.
+        """
         if head.is_closed:
             return True
         if self._before_value:
@@ -203,9 +225,10 @@ class ParameterReader:
         return head.repairs == 1 and (yield from self._scanner.peek()) != "<"
 
     def _end_of_call(self, is_closed: bool) -> Parsing[Match | None]:
-        """Read the call's closing tags, if they are next.
+        """Read the call's closing tags and return their match, or None if the call goes on.
 
-        Inside a value, they count only before the reply's end or another call.
+        `is_closed` is whether the last value had its end tag. If not, the tags may be part of that
+        value, so they count only before the reply's end or another call.
         """
         tail = yield from self._read_tail()
         if is_closed and tail.found:
@@ -220,9 +243,12 @@ class ParameterReader:
         return tail if is_last or (yield from self._sees_call()) else None
 
     def _without_damaged_end(self, text: str, key: str) -> str | None:
-        """Return a value whose end tag is missing or misspelt, or None if its end is unclear."""
+        """Return the value in `text`, whose end tag is missing or misspelt, or None if unclear.
+
+        A last tag is cut off if it is like the end tag, or is named after the parameter's `key`.
+        """
         found = self._last_tag.search(text, max(0, len(text) - _END_CHARACTERS))
-        name = found[1].strip("</>") if found else ""
+        name = found[1].strip("</>") if found else ""  # group 1 is the tag, less any space after it
         if not found or (found[1] != self._end and name and f"<{name}" in text[: found.start()]):
             return self._without_layout(text, key)
         if name == key or _likeness(found[1], self._end) >= _MIN_LIKENESS:
@@ -230,10 +256,11 @@ class ParameterReader:
         return None
 
     def _without_layout(self, text: str, key: str) -> str | None:
-        """Return a value without the space around its lost end tag, or None if that is unclear.
+        """Strip the space that goes around an end tag from `text`, a value that has lost that tag.
 
-        The tag may have taken its newline along, and left the value's own last one. That is likely
-        only in a string of several lines, such as a file.
+        Return None if the last newline may be the value's own, as the tag may have taken its
+        newline along. That is likely only if the parameter `key` is a string of several lines, such
+        as a file.
         """
         value = text.removesuffix(self._after_end).removesuffix(self._before_end)
         layout = self._before_end + self._after_end
@@ -252,7 +279,8 @@ class ParameterReader:
         """Return whether a value may have run on over the next parameter.
 
         It then holds a tag without its pair: one that is misspelt, has a key, or is laid out as the
-        format's own are.
+        format's own are. `quotes_a_key` is whether a parameter's opening tag was seen in the middle
+        of one of its lines.
         """
         inside = self._laid_out_tag.finditer(self._before_value + value + self._before_end)
         if any(self._is_misspelt_end(found[1], value) for found in inside):
@@ -277,7 +305,10 @@ class ParameterReader:
         return closing + [fill(head, **{KEY: key}) for key in keys]
 
     def _depths(self, value: str) -> list[int]:
-        """Count the open elements named like the end tag: at the start, and after each such tag."""
+        """Return the nesting depth in `value` of elements that are named like a parameter's tag.
+
+        The list starts with 0, and has the depth after each opening or closing tag of that name.
+        """
         depths = [0]
         for closes in self._own_tag.findall(value):
             depths.append(depths[-1] + (-1 if closes else 1))

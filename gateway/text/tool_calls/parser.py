@@ -53,7 +53,10 @@ class CallParser:
     def __init__(
         self, scanner: Scanner, format: ToolFormat, tools: Sequence[Tool], is_constrained: bool
     ) -> None:
-        """Arguments that a grammar has constrained need no repairs, and get none."""
+        """Prepare to parse calls to `tools` from `scanner`.
+
+        `is_constrained` is whether a grammar held the reply, whose arguments then need no repairs.
+        """
         self._scanner = scanner
         self._format = format
         self._is_constrained = is_constrained
@@ -66,7 +69,10 @@ class CallParser:
             self._tails.setdefault(head, []).append(tail)
 
     def parse(self, sink: CallSink | None) -> Parsing[Outcome]:
-        """Parse the run of calls that comes next, if one does. With no sink, only read it."""
+        """Parse the tool calls that come next, and report them to `sink`, unless that is None.
+
+        Return "none" if no call comes, "unfinished" if one is cut short or in doubt, or "whole".
+        """
         outcome: Outcome = "none"
         head = yield from self._next_head()
         while head:
@@ -89,7 +95,10 @@ class CallParser:
         return head is not None and not head.repairs
 
     def _next_head(self) -> Parsing[_Head | None]:
-        """Return the next call's head, as read with the fewest repairs. Leave the text unread."""
+        """Return the next call's part before its arguments, or None, and leave the text unread.
+
+        Of the format's ways to write a call, the one that needs the fewest repairs is taken.
+        """
         best = None
         for begin, markup in itertools.product(self._begins, self._tails):
             with self._scanner.looking_ahead():
@@ -101,9 +110,10 @@ class CallParser:
         return best
 
     def _head(self, markup: Pieces, tails: Sequence[Pieces]) -> Parsing[_Head | None]:
-        """Read a call up to its arguments, if it is in this markup.
+        """Read a call up to its arguments if it is written in `markup`, or else return None.
 
-        A tool that was not offered counts only in a flawless call, for the client to refuse.
+        `tails` are the markups that may follow the arguments. A tool that was not offered counts
+        only in a flawless call, for the client to refuse.
         """
         scanner = self._scanner
         match = yield from self._tags.read(markup, self._schemas)
@@ -129,7 +139,10 @@ class CallParser:
         return _Head(name, match.repairs, end, tails) if is_call else None
 
     def _without_first_key(self, word: str) -> str:
-        """Return the one tool whose name and key make this word, as the tag between may be lost."""
+        """Return the tool's name from a `word` that joins it to a key, as when a tag is lost.
+
+        The word is returned as it is if it names a tool, or unless exactly one tool fits.
+        """
         tools = [
             name
             for name, schema in self._schemas.items()
@@ -154,9 +167,10 @@ class CallParser:
         emit("}")
 
     def _is_in_doubt(self, name: str, arguments: str, repairs: int) -> bool:
-        """Return whether the arguments may have been misread.
+        """Return whether the JSON `arguments` of a call to the tool `name` may have been misread.
 
-        A string that has run on through a damaged end holds a tag, or another argument's key.
+        After any `repairs`, they must fit the tool's schema. A string that has run on through a
+        damaged end shows by holding a tag, or another argument's key.
         """
         quote = self._format.notation.quote
         if is_tag(quote) and any(escaped(part) in arguments for part in (quote[1:], quote[:-1])):
@@ -171,6 +185,7 @@ class CallParser:
         return has_key or any(escaped(tag) in arguments for tag in self._format.tags)
 
     def _parameter_reader(self, name: str, tails: Sequence[Pieces], emit: Emit) -> ParameterReader:
+        """Return a reader of the tool `name`'s tagged arguments, which one of `tails` closes."""
         return ParameterReader(
             self._scanner,
             self._format,
@@ -182,7 +197,10 @@ class CallParser:
         )
 
     def _object(self, head: _Head, emit: Emit) -> Parsing[int]:
-        """Read the arguments and the rest of the call, and return the number of repairs."""
+        """Read arguments that are written as one object, and the rest of the call after them.
+
+        Emit them as JSON without the last brace, and return the number of repairs.
+        """
         closers = [piece for piece in head.tails[0] if is_tag(piece)]
         schema = self._schemas.get(head.name, ANY)
         if (yield from self._scanner.sees(*_OBJECT_STARTS)):
@@ -198,7 +216,7 @@ class CallParser:
         return repairs + tail.repairs
 
     def _tail(self, tails: Sequence[Pieces]) -> Parsing[Match]:
-        """Read whichever of the closing markups needs the fewest repairs."""
+        """Read whichever of `tails`, the ways to close a call, needs the fewest repairs."""
         readings = []
         for markup in tails:
             with self._scanner.looking_ahead():
@@ -208,7 +226,10 @@ class CallParser:
         return match
 
     def _sees_end_of_call(self, may_be_prose: bool) -> Parsing[bool]:
-        """Return whether the reply ends here, or goes on with a tag, a call or a line of prose."""
+        """Return whether the reply ends here, or goes on with a tag or another call.
+
+        With `may_be_prose`, for a format with no closing tag, a new line of prose counts too.
+        """
         scanner = self._scanner
         with scanner.looking_ahead():
             space = yield from scanner.span()
@@ -226,7 +247,10 @@ class CallParser:
             return (yield from self._next_head()) is not None
 
     def _head_after_leftovers(self) -> Parsing[_Head | None]:
-        """Skip separators, closers and stray tags, up to another call or to text."""
+        """Skip the separators, closing tags and stray tags after a call.
+
+        Return the next call's part before its arguments, or None if no call follows.
+        """
         scanner = self._scanner
         format = self._format
         closers = [tag for tag in format.tags if tag not in format.openers]

@@ -30,6 +30,7 @@ class ToolSchema:
     """This is a tool's schema, or one part of it. All parts share the whole one's references."""
 
     def __init__(self, root: Json | None, part: Any = None) -> None:
+        """`root` is the tool's whole JSON Schema. This stands for `part` of it, if given."""
         self.root = root or {}
         self._part = self.root if part is None else part
         self._members: dict[str | None, ToolSchema] = {}
@@ -84,7 +85,10 @@ class ToolSchema:
         return [_both(rest, each) for each in options if each is not False]
 
     def _options(self, schema: Any) -> Iterator[Json]:
-        """Yield the single-typed schemas that this allows. Past `MAX_OPTIONS`, allow anything."""
+        """Yield the schemas of one type each that `schema` allows, through references and choices.
+
+        Past `MAX_OPTIONS`, yield `{}`, which allows anything, in place of the rest.
+        """
         pending = [constraints(schema)]
         followed: set[str] = set()
         count = 0
@@ -115,6 +119,7 @@ class ToolSchema:
         return target
 
     def _fits(self, value: Any, schema: Any) -> bool:
+        """Return whether a value has the type and the keys of any of the schema's choices."""
         return any(self._fits_option(value, option) for option in self._options(schema))
 
     def _fits_option(self, value: Any, option: Json) -> bool:
@@ -152,10 +157,12 @@ def type_of(option: Json) -> str | None:
 
 
 def properties_of(option: Json) -> Json:
+    """Return a schema's `properties`, or {} if they are missing or malformed."""
     return listed if isinstance(listed := option.get("properties"), dict) else {}
 
 
 def required_of(option: Json) -> list[str]:
+    """Return a schema's `required` keys, without any that are malformed."""
     listed = option.get("required")
     return [key for key in listed if isinstance(key, str)] if isinstance(listed, list) else []
 

@@ -21,7 +21,7 @@ _URI_TEXT = rf"(?:[A-Za-z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})*"
 
 
 def _groups(min_count: int, max_count: int) -> str:
-    """Return the pattern of that many groups of an IPv6 address."""
+    """Return the pattern of `min_count` to `max_count` hex groups of an IPv6 address."""
     group = f"{_HEX}{{1,4}}"
     some = f"{group}(?::{group}){{{max(min_count - 1, 0)},{max_count - 1}}}" if max_count else ""
     return some if min_count or not some else f"(?:{some})?"

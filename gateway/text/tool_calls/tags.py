@@ -35,7 +35,10 @@ class TagReader:
         self._tags = tags
 
     def read(self, markup: Pieces, words: Collection[str] = ()) -> Parsing[Match]:
-        """Read as much of the markup as is there. `words` are the names or keys to expect in it."""
+        """Read as much of a format's markup as comes next, and return what was found and repaired.
+
+        `words` are the tool names or parameter keys to expect at its NAME or KEY placeholder.
+        """
         scanner = self._scanner
         match = Match()
         for piece, following in zip(markup, (*markup[1:], ""), strict=False):
@@ -60,7 +63,10 @@ class TagReader:
         return match
 
     def skip(self, piece: str) -> Parsing[bool]:
-        """Skip a piece if it comes next, rightly spelt and with no blank line before it."""
+        """Skip a tag or other piece of markup if it comes next, and return whether it did.
+
+        It must be rightly spelt, and have no blank line before it.
+        """
         scanner = self._scanner
         start = scanner.position
         is_near = BLANK_LINE not in (yield from scanner.span())
@@ -69,7 +75,10 @@ class TagReader:
         return is_there
 
     def skip_any(self, markup: Pieces) -> Parsing[bool]:
-        """Skip one of these pieces however it is spelt, or a closing tag that the format lacks."""
+        """Skip any piece of `markup`, even misspelt, or a closing tag that the format lacks.
+
+        Return whether anything was skipped.
+        """
         for piece in markup:
             if (yield from self.read((piece,))).found:
                 return True
@@ -84,7 +93,11 @@ class TagReader:
         return False
 
     def _piece(self, piece: str, is_last: bool) -> Parsing[int | None]:
-        """Read a piece, and return how many repairs it needed, or None if it is missing."""
+        """Read a tag, word or mark. Return how many repairs it needed, or None if it is missing.
+
+        `is_last` is whether it ends its markup. If so, a doubled `>` is left for the value after
+        it.
+        """
         scanner = self._scanner
         start = scanner.position
         if piece == ">":  # it follows at once, and a second may be the start of a value
@@ -100,7 +113,7 @@ class TagReader:
         return None
 
     def _repeats(self, piece: str) -> Parsing[int]:
-        """Skip any repeats of the piece just read, and return how many there were."""
+        """Skip any repeats of the tag or mark just read, and return how many there were."""
         count = 0
         skip = self.skip if len(piece) > 1 else self._scanner.take
         # A tool's name may begin like a word of the markup.
@@ -109,7 +122,11 @@ class TagReader:
         return count
 
     def _misspelling(self, piece: str) -> Parsing[bool]:
-        """Read the piece with one character dropped or swapped, or a later one added or changed."""
+        """Read a tag or word of the markup that has one typo, and return whether it was there.
+
+        A character may be dropped or swapped, or one after the first may be added or changed. After
+        False, the caller must restore the position.
+        """
         scanner = self._scanner
         if piece == '"':
             return bool((yield from scanner.take("'")))
@@ -130,9 +147,10 @@ class TagReader:
         return len(rest) == 1
 
     def _word(self, run: re.Pattern[str], words: Collection[str], following: str) -> Parsing[str]:
-        """Read a name or a key, up to the piece `following`.
+        """Read and return a tool's name or a parameter's key, whose characters `run` matches.
 
-        If that piece is missing, read the longest of `words` that is there, or else one word.
+        It ends at `following`, the markup's next piece. If that is missing, read the longest of the
+        expected `words` that is there, or else one word.
         """
         scanner = self._scanner
         yield from scanner.span()
