@@ -16,6 +16,7 @@ MAX_BREAKER_BYTES = 40
 
 
 def check_breakers(texts: Sequence[str]) -> None:
+    """Raise if a request has too many of the DRY sampler's sequence breakers, or a long one."""
     if len(texts) > MAX_BREAKERS or any(len(_utf8(text)) > MAX_BREAKER_BYTES for text in texts):
         raise InputError(
             f"dry_sequence_breakers takes at most {MAX_BREAKERS} strings of {MAX_BREAKER_BYTES} "
@@ -27,13 +28,18 @@ class BreakerFinder:
     """A finder searches a vocabulary, which it holds as the bytes of all its tokens end to end."""
 
     def __init__(self, pieces: Sequence[bytes], encode: Callable[[str], list[int]]) -> None:
+        """`pieces` holds the bytes of each token, by id. `encode` tokenises a text."""
         self._bytes = np.frombuffer(b"".join(pieces), np.uint8)
         self._ends = np.cumsum([len(piece) for piece in pieces])
         self._encode = encode
         self.find = functools.lru_cache(maxsize=16)(self._find)
 
     def _find(self, texts: tuple[str, ...]) -> tuple[Breaker, ...]:
-        """Return the tokens in which a breaker starts, grouped by the tokens that complete it."""
+        """Return the ways in which tokens can spell `texts`, the DRY sampler's sequence breakers.
+
+        A `Breaker` holds the tokens in which a text starts (its heads), and the tokens that must
+        follow to complete the text (its tail). The tail is empty if the head holds the whole text.
+        """
         heads = defaultdict[tuple[int, ...], list[NDArray[np.intp]]](list)  # by tail
         for text in filter(None, map(_utf8, texts)):
             starts = np.flatnonzero(self._bytes == text[0])

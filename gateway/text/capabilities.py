@@ -20,7 +20,7 @@ _RESULT = {"role": "tool", "tool_call_id": _CALL_ID, "content": "161803398"}
 
 class Attempt(Protocol):
     def __call__(self, *messages: Json, **variables: Any) -> str:
-        """Return the rendered text, or nothing if the template fails."""
+        """Render the messages with these template variables, or return "" if the template fails."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,11 @@ class Capabilities:
 
 
 def find_capabilities(attempt: Attempt, takes_tools: bool) -> Capabilities:
-    """Render small chats with `attempt`, and look for their numbers in the text that comes out."""
+    """Find out what a chat template accepts, by rendering small chats with `attempt`.
+
+    Each message holds a distinctive number, which is looked for in the text that comes out.
+    `takes_tools` is whether the template has a known tool-call format, and so may be offered tools.
+    """
     if not attempt(QUESTION):  # it needs some variable of its own, so trying it shows nothing
         return Capabilities()
 
@@ -60,6 +64,7 @@ def find_capabilities(attempt: Attempt, takes_tools: bool) -> Capabilities:
         return text != ""
 
     def turn(*arguments: Json | str, content: str | None) -> Json:
+        """Return an assistant's message with one tool call for each of `arguments`."""
         functions = ({"name": "f", "arguments": each} for each in arguments)
         made = [{"id": _CALL_ID, "type": "function", "function": each} for each in functions]
         return {"role": "assistant", "content": content, "tool_calls": made}

@@ -48,7 +48,10 @@ class ToolCall:
     arguments: Json | str  # or their text, as the client sent it
 
     def __eq__(self, other: object) -> bool:
-        """Compare as a prompt would. Python takes 1 for True, and ignores the order of keys."""
+        """Return whether two calls would render alike in a prompt.
+
+        Their reprs are compared, since `==` takes 1 for True and ignores the order of keys.
+        """
         return isinstance(other, ToolCall) and repr(self) == repr(other)
 
 
@@ -77,9 +80,10 @@ class Message:
         return kept[1]
 
     def joined(self, make: Callable[..., "Message"], later: Sequence["Message"]) -> "Message":
-        """Return `make(self, *later)`, which is kept only while the later messages live.
+        """Merge this message with `later` ones by calling `make(self, *later)`, and cache that.
 
-        This message may outlast them, in a kept conversation whose size does not count them.
+        The cached result is dropped once any later message is garbage collected. This message may
+        outlive them in a cache of conversations, whose size does not count their text.
         """
         owner = weakref.ref(self)
 
@@ -124,15 +128,16 @@ class Chat:
 
     @property
     def callable_tools(self) -> list[Tool]:
+        """Return the tools that `tool_choice` and `allowed_tools` let the model call."""
         allowed = set(self.allowed_tools)
         tools = () if self.tool_choice == "none" else self.tools
         return [tool for tool in tools if not allowed or tool.name in allowed]
 
 
 def check_embedded_json(texts: Iterable[str]) -> None:
-    """Raise if texts that hold JSON have too many values to parse.
+    """Raise if strings of JSON, such as tool calls' arguments, have too many values to parse.
 
-    A body's own limits cannot tell, since they count each text as one string.
+    The limits on a request's body miss these values, since they count each text as one string.
     """
     values = sum(text.count(mark) for text in texts for mark in ",[{")
     if values > MAX_EMBEDDED_VALUES:

@@ -32,6 +32,11 @@ class ChatTemplate:
     """This compiled template knows its formats, and what trial renderings show that it accepts."""
 
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
+        """Compile the Jinja `source`, and find out by trial renderings what it accepts.
+
+        `special_tokens` maps variables such as `bos_token` to their text. A missing or broken
+        source raises nothing here, but is described in `fault`.
+        """
         self.source = source or ""
         self.special_tokens = special_tokens
         self._iterations = PrefixCache[Iteration](MAX_CACHE_BYTES)
@@ -71,7 +76,11 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Json], variables: Json, open_reply: bool, salt: str | None = None
     ) -> str:
-        """Render a prompt. Work is reused within a `salt`, so no message may change afterwards."""
+        """Render the messages as a prompt. `open_reply` is transformers' `add_generation_prompt`.
+
+        The output of the template's loops is cached and reused among calls with the same `salt`,
+        unless that is None. The cache refers to the messages, so none may change afterwards.
+        """
         if self._template is None:
             raise InputError(
                 f"This model {self.fault}. Send it text, at /v1/completions, or serve it with "
@@ -93,6 +102,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _plain_template(self) -> jinja2.Template:
+        """Return the template compiled with no loop cache, so that it may change its input."""
         return Sandbox().from_string(self.source)
 
     def _known_efforts(self) -> list[str]:
@@ -101,10 +111,16 @@ class ChatTemplate:
             effort: self._attempt(QUESTION, enable_thinking=True, reasoning_effort=effort)
             for effort in (self.reasoning_format or THINK).efforts
         }
-        named = [x for x, prompt in prompts.items() if re.search(rf"(?i)\b{x}\b", prompt)]
+        named = [
+            effort for effort, prompt in prompts.items() if re.search(rf"(?i)\b{effort}\b", prompt)
+        ]
         taken = {"", *(prompts[effort] for effort in named)}
         is_ignored = len(set(prompts.values())) == 1
-        return [x for x in prompts if not is_ignored and (x in named or prompts[x] not in taken)]
+        return [
+            effort
+            for effort in prompts
+            if not is_ignored and (effort in named or prompts[effort] not in taken)
+        ]
 
     def _attempt(self, *messages: Json, **variables: Any) -> str:
         """Return the messages' prompt, or "" if the template refuses them."""
@@ -123,7 +139,10 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def _collected(output: Iterable[str], parts: list[str]) -> str:
-    """Add the output to `parts` as it comes, and return them joined."""
+    """Append a template's output to `parts` as it comes, and return all the parts joined.
+
+    Raise if they are too long. The template's loops may add cached output to `parts` meanwhile.
+    """
     length = 0
     for part in output:
         parts.append(part)

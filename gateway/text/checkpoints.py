@@ -14,7 +14,11 @@ _QUESTION = "\N{REPLACEMENT CHARACTER}"  # which no real one begins with
 
 
 def system_end(text: str, system: Sequence[Message], render: Render) -> int:
-    """Return how much of `text` any chat with the same system prompt and tools would share."""
+    """Return the length of the start of the prompt `text` that no question could change.
+
+    Any chat with the same `system` messages and tools shares that start. `render` turns messages
+    into text with this chat's tools.
+    """
     shared = _shared_length(text, render([*system, Message("user", _QUESTION)]))
     return len(text[:shared].rstrip())  # white space may merge with a question's first token
 
@@ -22,11 +26,13 @@ def system_end(text: str, system: Sequence[Message], render: Render) -> int:
 def message_ends(
     text: str, messages: Sequence[Message], render: Render, render_prompt: Render
 ) -> list[int]:
-    """Return where in `text` the last user's message ends, and where the last of all does.
+    """Return where the user's last message, if any, and the last of all end in the prompt `text`.
 
-    At the next user's message, many templates drop the reasoning since the first of these, and
-    some move the tools. It is the same through a tool loop, so one snapshot serves all rounds.
-    `render_prompt` renders messages in the way that gave `text`.
+    Later prompts are likely to diverge at these offsets. Once the user writes again, many templates
+    drop the reasoning after the first offset, and some move the tools. That offset stays the same
+    through a loop of tool calls, so one snapshot of recurrent state serves all its rounds.
+
+    `render` renders messages with no reply opened, and `render_prompt` in the way that gave `text`.
     """
 
     def shared_with(count: int, *endings: Sequence[Message]) -> int:
@@ -56,7 +62,7 @@ def message_ends(
 
 
 def _without_middle(messages: Sequence[Message]) -> Sequence[Message]:
-    """Skip from the first reply to the last, which leaves the roles in an order that is valid."""
+    """Drop the messages from the first reply until the last, which keeps the roles' order valid."""
     replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
     return [*messages[: replies[0]], *messages[replies[-1] :]] if replies else messages
 

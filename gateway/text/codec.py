@@ -50,6 +50,10 @@ class Codec:
         recommended: Mapping[str, Any],
         suppressed_tokens: Iterable[int] = (),
     ) -> None:
+        """`recommended` holds the model's own sampling defaults, by name.
+
+        Any None among `stop_tokens` is ignored. The model must never write `suppressed_tokens`.
+        """
         self.tokenizer = tokenizer
         self.template = template
         self.recommended = {
@@ -81,7 +85,10 @@ def load_codec(model: str, chat_template: str | None = None) -> Codec:
 
 
 def _from_gguf(path: Path, name: str, chat_template: str | None) -> Codec:
-    """Read the codec of a model from its GGUF's metadata."""
+    """Read a model's codec from its GGUF's metadata. `name` stands for the model in errors.
+
+    `chat_template` is the source of one to use in place of the model's own.
+    """
     metadata = read_header(path).metadata
     tokenizer = tokenizer_from_gguf(metadata, name)
     roles = ("bos", "eos", "eot", "eom")
@@ -104,7 +111,10 @@ def _from_gguf(path: Path, name: str, chat_template: str | None) -> Codec:
 
 
 def _from_folder(folder: Path, chat_template: str | None) -> Codec:
-    """Read the codec of a model in transformers' layout."""
+    """Read the codec of a model in transformers' layout.
+
+    `chat_template` is the source of one to use in place of the model's own.
+    """
     try:
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # the library raises nothing narrower

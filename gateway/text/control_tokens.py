@@ -23,7 +23,12 @@ class ControlTokenGuard:
     """
 
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
-        """Control tokens are the special ones, and other added tags that `template` holds."""
+        """Find the control tokens, and build a twin tokenizer that knows them only by a prefix.
+
+        Control tokens are the special tokens, and any other added tag that occurs in `template`,
+        the chat template's source. The prefix is secret, so no client's text can become such a
+        token.
+        """
         self.tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.control_tokens: dict[int, str] = {
@@ -68,19 +73,23 @@ class ControlTokenGuard:
         return [self.hide(item) for item in value] if isinstance(value, list) else value
 
     def hide_name(self, name: str) -> str:
-        """Hide a key or a name, which a template's brackets could turn into a control token."""
+        """Return a client's key or name with placeholders for its control tokens, `<` and `>`.
+
+        A name that the template's own brackets could turn into a control token is replaced whole.
+        """
         if name in self._tag_names:
             return self._placeholder(name)
         return re.sub("[<>]", lambda found: self._placeholder(found[0]), self.hide(name))
 
     def reveal(self, text: str) -> str:
-        """Put the hidden text back in the place of each placeholder."""
+        """Undo `hide`: replace each placeholder with the text whose hex it holds."""
         return self._hidden.sub(lambda found: bytes.fromhex(found[1]).decode(), text)
 
     def segment_ends(self, rendered: str, min_characters: int) -> Iterator[int]:
-        """Yield offsets at which the text can be cut without changing its tokens, then its end.
+        """Yield offsets at which a rendered prompt can be cut and keep its tokens, then its end.
 
-        A tokenizer first splits its input at added tokens, and treats the parts one by one.
+        The cuts are at least `min_characters` apart. Each is just before a control token, since a
+        tokenizer first splits its input at added tokens, and treats the parts one by one.
         """
         start = 0
         for found in self._control.finditer(rendered):
@@ -90,7 +99,7 @@ class ControlTokenGuard:
         yield len(rendered)
 
     def encode(self, rendered: str) -> list[int]:
-        """Tokenise a template's output, with what was hidden in it as plain text."""
+        """Tokenise a template's output. Control tokens that `hide` replaced become plain text."""
         return recut_by_libllama(
             self.tokenizer, self._real(encode(self._twin, self._for_twin(rendered)))
         )
@@ -118,14 +127,21 @@ class ControlTokenGuard:
         return corrected, positions
 
     def _for_twin(self, rendered: str) -> str:
-        """Give each control token its secret prefix, and then reveal the hidden ones without it."""
+        """Return a template's output as input for the twin tokenizer.
+
+        The twin knows a control token only after a secret prefix. The template's own get that
+        prefix, and then the client's are restored from their placeholders without it, to stay plain
+        text.
+        """
         return self.reveal(self._control.sub(lambda found: self._prefix + found[0], rendered))
 
     def _real(self, twin_ids: list[int]) -> list[int]:
+        """Turn the twin tokenizer's ids into the model's. Only those of added tokens differ."""
         real = self._real_ids
         return [real.get(id, id) for id in twin_ids]
 
     def _placeholder(self, text: str) -> str:
+        """Return a stand-in for `text` that `reveal` turns back: a secret, its hex, and "x"."""
         return f"{self._nonce}{text.encode().hex()}x"
 
 

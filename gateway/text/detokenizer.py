@@ -24,7 +24,7 @@ class TokenBytes:
         self._tokenizer = tokenizer
         # A tokenizer with no decoder joins its tokens with spaces, as this one does.
         self._decoder = tokenizer.decoder or decoders.WordPiece(cleanup=False)
-        self._is_byte_level = self._decoder.decode(["a", "Ġ"]) == "a "
+        self._is_byte_level = self._decoder.decode(["a", "Ġ"]) == "a "  # Ġ spells a space there
 
     def __call__(self, token: int) -> bytes:
         """Return the token's bytes. An id that only pads the vocabulary has none."""

@@ -38,6 +38,7 @@ class GrammarCompiler:
     """
 
     def __init__(self, codec: Codec, vocabulary: int) -> None:
+        """`vocabulary` counts the model's logits, and may differ from the tokenizer's size."""
         described = json.loads(codec.tokenizer.to_str())
         # What is special matches no text, so a grammar allows it only where it names it.
         for token in described["added_tokens"]:
@@ -54,6 +55,7 @@ class GrammarCompiler:
 
     @property
     def tokens(self) -> LLTokenizer:
+        """Return llguidance's tokenizer, or raise if it could not be built from the model's."""
         if self._tokens is None:
             raise InputError(
                 "This model's tokenizer allows no schema, grammar or forced tool call: "
@@ -62,13 +64,18 @@ class GrammarCompiler:
         return self._tokens
 
     def compile(self, syntax: Syntax, claim: Callable[[int], object]) -> Compiled:
-        """Compile the reply's grammar. `claim` is told of the bytes it may take, and may refuse."""
+        """Compile the grammar that holds a reply to `syntax`, on a thread with a large stack.
+
+        `claim` is called with the bytes of memory that each schema may take, and may raise to
+        refuse.
+        """
         return on_deep_stack(lambda: self._compile(syntax, claim))
 
     def _compile(self, syntax: Syntax, claim: Callable[[int], object]) -> Compiled:
-        """Compile a reply's grammar, and keep its source if the last stage can afford it too.
+        """Compile a reply's grammar, and return its source too if the last stage can afford to.
 
-        `claim` is told of the memory that building it takes.
+        With the source, that stage masks tokens without the gateway. `claim` is called with the
+        bytes of memory that each schema may take.
         """
         grammar = _grammar(LarkBuilder(syntax.marker_tokens, claim), syntax)
         start_s = time.thread_time()

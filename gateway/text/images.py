@@ -54,7 +54,10 @@ def split_at_images(text: str) -> list[str]:
 
 
 def mark_of(image_key: bytes) -> str:
-    """Return what stands for an image in a message once the image has been read."""
+    """Return what stands for an image in a message once the image has been read.
+
+    `image_key` identifies the image by its content and its cache salt.
+    """
     return f"{_SECRET}#{hashlib.sha256(image_key).hexdigest()}"
 
 

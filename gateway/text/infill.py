@@ -28,7 +28,10 @@ class Infill:
 
 
 def infill_prompt(codec: Codec, infill: Infill, context: int, reply_tokens: int) -> list[int]:
-    """Return the prompt's tokens, with as many of the last files as leave `reply_tokens` free."""
+    """Return the tokens of a fill-in-the-middle prompt.
+
+    It starts with as many of the last of `infill.files` as leave `reply_tokens` of `context` free.
+    """
 
     def plain(text: str) -> list[int]:
         refuse_far_too_long(codec.tokenizer, text, context)

@@ -41,6 +41,11 @@ class LarkBuilder:
     """A builder collects named rules. Each method returns an expression to use in further rules."""
 
     def __init__(self, marker_tokens: Mapping[str, int], claim: Callable[[int], object]) -> None:
+        """`marker_tokens` gives the id of each tag, such as `<think>`, that is a single token.
+
+        `claim` is called with the bytes of memory that each schema may take, and may raise to
+        refuse.
+        """
         self._marker_tokens = marker_tokens
         self._claim = claim
         self._lines: list[str] = []
@@ -57,6 +62,7 @@ class LarkBuilder:
         return text
 
     def grammar(self, start: str) -> str:
+        """Return llguidance's grammar of the rules so far, with `start` as its top expression."""
         lines = [_OPTIONS, f"start: {start}", *self._lines]
         try:
             return LLMatcher.grammar_from_lark("\n".join(lines))
@@ -68,21 +74,24 @@ class LarkBuilder:
         return f"rule_{next(self._numbers)}"
 
     def define(self, name: str, body: str, options: str = "") -> str:
+        """Add the rule `name: body`, and return its name. `options` are such as `[lazy]`."""
         self._lines.append(f"{name}{options}: {body.strip() or literal('')}")
         return name
 
     def rule(self, body: str) -> str:
+        """Add a rule with this expression under a new name, and return the name."""
         return self.define(self.new_name(), body)
 
     def terminal(self, body: str) -> str:
+        """Add a terminal, which is matched as one lexeme, under a new name, and return the name."""
         return self.define(self.new_name().upper(), body)
 
     def is_token(self, marker: str) -> bool:
-        """Return whether the vocabulary has a token for a marker, or for its middle."""
+        """Return whether a tag is one token, or like DeepSeek's DSML tags, has one inside it."""
         return around_token(marker)[1] in self._marker_tokens
 
     def marker(self, marker: str) -> str:
-        """Match a marker: by its token if the vocabulary has one, and otherwise as text."""
+        """Return an expression for a tag: its token if the vocabulary has one, or else its text."""
         if not self.is_token(marker):
             return literal(marker)
         before, token, after = around_token(marker)
@@ -90,20 +99,20 @@ class LarkBuilder:
         return " ".join(filter(None, (*parts, after and literal(after))))
 
     def text_through_token(self, marker: str, text: str) -> str:
-        """Match the terminal `text`, and then a marker that is a token or holds one."""
+        """Return an expression for the terminal `text`, then `marker`, a tag that has a token."""
         before, token, after = around_token(marker)
         return f"{self.terminal(f'{text} {literal(before)}')} {self.marker(token + after)}"
 
     def markup(self, markup: Pieces, placeholders: Mapping[str, str] | None = None) -> str:
-        """Match markup, with the expression from `placeholders` in the place of each of those.
+        """Return an expression for a format's fixed text, given as its tags, words and spaces.
 
-        Each piece is a lexeme, since the lexer cannot back out of a longer one that starts the
-        same.
+        `placeholders` maps such pieces as NAME to the expressions that replace them. Each piece is
+        a lexeme, since the lexer cannot back out of a longer one that starts the same.
         """
         return " ".join((placeholders or {}).get(piece) or self.marker(piece) for piece in markup)
 
     def text_through(self, end: str, text: str = TEXT) -> str:
-        """Match any text, through the first place where it spells out `end`."""
+        """Return a rule for the expression `text`, through the first spelt-out `end`."""
         return self.define(self.new_name(), f"{text} {literal(end)}", "[lazy]")
 
     def answer(self, schema: Json) -> str:
@@ -129,7 +138,10 @@ class LarkBuilder:
         return self.rule(f"%lark {{\n{_OPTIONS}\n{rules}\n}}")
 
     def argument(self, schema: Json, strict: bool) -> str:
-        """Match JSON that fits a schema, spaced as chat templates print a call's arguments."""
+        """Return a rule for JSON that fits a schema, spaced as templates print a call's arguments.
+
+        Unless `strict`, llguidance ignores the keywords that it cannot enforce.
+        """
         return self.rule(
             f"%json {self.counted_json(schema | {'x-guidance': _argument_style(strict)})}"
         )
@@ -155,8 +167,10 @@ def literal(text: str) -> str:
 
 
 def regex(pattern: str) -> str:
-    """Return the expression that matches a regular expression."""
-    escaped = re.sub(r"\\.|[/\n]", lambda m: {"/": r"\/", "\n": r"\n"}.get(m[0], m[0]), pattern)
+    """Return the Lark expression for a regular expression, with slashes and newlines escaped."""
+    escaped = re.sub(
+        r"\\.|[/\n]", lambda found: {"/": r"\/", "\n": r"\n"}.get(found[0], found[0]), pattern
+    )
     return f"/(?:{escaped})/"
 
 
@@ -166,11 +180,15 @@ def text_without(literals: Sequence[str]) -> str:
 
 
 def _argument_style(strict: bool) -> Json:
+    """Return llguidance's JSON options for a tool call's arguments, lenient unless `strict`."""
     return _ARGUMENT_STYLE | {"lenient": not strict}
 
 
 def _unescaped(found: re.Match[str]) -> str:
-    """Spell out a Unicode escape, since the library's converter mangles one that starts with 0."""
+    """Rewrite a GBNF Unicode escape, since llguidance's converter mangles one that starts with 0.
+
+    `found` is any backslash escape. Its group 1 is the `uXXXX` or `UXXXXXXXX`, if it has one.
+    """
     if not found[1]:
         return found[0]
     code = int(found[1][1:], 16)
@@ -178,7 +196,11 @@ def _unescaped(found: re.Match[str]) -> str:
 
 
 def _enforceable(schema: Json, style: Json) -> tuple[Json, str]:
-    """Return the schema in a form that llguidance can enforce, and "" or else why there is none."""
+    """Return the schema in a form that llguidance can enforce, and "" or else why there is none.
+
+    `style` holds llguidance's JSON options. If the schema is refused as it is, the choices of each
+    `anyOf` that llguidance refuses are dropped.
+    """
     if fault := _size_fault(schema):
         return schema, fault
     checks = iter(range(_MAX_CHECKED_CHOICES))
@@ -213,7 +235,7 @@ def _size_fault(schema: Json) -> str:
 
 
 def _fault(schema: Json, style: Json) -> str:
-    """Return llguidance's reason for refusing the schema, or "" if it has none."""
+    """Return why llguidance refuses the schema under the JSON options `style`, or else ""."""
     try:
         grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema | {"x-guidance": style}))
     except ValueError as error:

@@ -22,7 +22,11 @@ _LOOP_FIELDS = frozenset({"index", "index0", "first", "last", "previtem", "nexti
 
 
 def with_resumable_loops(template: nodes.Template) -> nodes.Template:
-    """Rewrite the template's loops in place, unless it has anything that would make that unsafe."""
+    """Rewrite a chat template's outermost loops in place, so that they can skip cached iterations.
+
+    The template is left as it is if it has a block, a nested or redefined macro, or a variable with
+    one of the names that the rewriting adds.
+    """
     macros = list(template.find_all(nodes.Macro))
     outermost = {node.name for node in template.body if isinstance(node, nodes.Macro)}
     has_our_names = not _names([template]).isdisjoint((RENDERING, _LOOP))
@@ -36,6 +40,7 @@ def _rewritten(body: Iterable[nodes.Node], names_in_macros: set[str]) -> Iterato
     """Yield the statements, with each loop that may skip cached iterations rewritten in place.
 
     Such a loop is preceded by a new statement, which announces it. Loops inside an `if` count too.
+    `names_in_macros` are the variables that any macro uses, on which a loop may therefore depend.
     """
     for node in body:
         if isinstance(node, nodes.If):
@@ -48,20 +53,27 @@ def _rewritten(body: Iterable[nodes.Node], names_in_macros: set[str]) -> Iterato
 
 
 def _is_resumable(loop: nodes.For) -> bool:
-    """Return whether a loop goes forwards over a variable, and uses only simple fields of `loop`.
+    """Return whether a loop's first iterations can be replayed from an earlier rendering.
 
-    One that runs backwards would never meet the same first items again.
+    It must go forwards over a variable, and use only simple fields of `loop`. One that runs
+    backwards would never meet the same first items again.
     """
     items = loop.iter
     if isinstance(items, nodes.Getitem) and isinstance(items.arg, nodes.Slice):
         items = items if items.arg.step else items.node
     is_plain = isinstance(items, nodes.Name) and not (loop.test or loop.else_ or loop.recursive)
-    users = (user for node in loop.body for user, _ in _uses_of_loop(node))
-    return is_plain and all(isinstance(x, nodes.Getattr) and x.attr in _LOOP_FIELDS for x in users)
+    parents = (parent for node in loop.body for parent, _ in _uses_of_loop(node))
+    return is_plain and all(
+        isinstance(parent, nodes.Getattr) and parent.attr in _LOOP_FIELDS for parent in parents
+    )
 
 
 def _make_resumable(loop: nodes.For, names_in_macros: set[str]) -> nodes.Node:
-    """Make `RENDERING` give the loop its items, and return the statement that must precede it."""
+    """Rewrite a loop in place to take its items from `Rendering.iterate`, which may skip some.
+
+    Return the `enter_loop` statement that must precede it, which passes the variables that its body
+    can read. `names_in_macros` are those that the template's macros use.
+    """
     for node in loop.body:
         for _, name in _uses_of_loop(node):
             name.name = _LOOP
@@ -79,12 +91,13 @@ def _make_resumable(loop: nodes.For, names_in_macros: set[str]) -> nodes.Node:
 
 
 def _call(method: str, *arguments: nodes.Node) -> nodes.Call:
+    """Return the Jinja node that calls this method of the template's `Rendering` object."""
     function = nodes.Getattr(nodes.Name(RENDERING, "load"), method, "load")
     return nodes.Call(function, list(arguments), [], None, None)
 
 
 def _uses_of_loop(node: nodes.Node) -> Iterator[tuple[nodes.Node, nodes.Name]]:
-    """Yield each use of the variable `loop`, after its parent node. An inner loop has its own."""
+    """Yield (parent, name node) for each use of `loop`, except in the body of an inner loop."""
     for child in node.iter_child_nodes(exclude=("body",) if isinstance(node, nodes.For) else None):
         if isinstance(child, nodes.Name) and child.name == "loop":
             yield node, child

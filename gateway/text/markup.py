@@ -16,7 +16,10 @@ _PIECE = re.compile(rf"{_TAG}|```|\w+[.:=]?|\s+|.")
 
 @functools.cache
 def pieces(markup: str) -> Pieces:
-    """Split markup into its tags, words, marks, runs of space and placeholders."""
+    """Split markup into its tags, words, marks, runs of space and placeholders.
+
+    A placeholder is a word such as NAME or ARGUMENTS, which stands for a varying part of a call.
+    """
     return tuple(piece for part in _PLACEHOLDER.split(markup) for piece in _PIECE.findall(part))
 
 
@@ -26,7 +29,10 @@ def is_tag(piece: str) -> bool:
 
 
 def around_token(tag: str) -> tuple[str, str, str]:
-    """Split a tag in three: the part that may be a token, and what stands before and after it."""
+    """Split a tag into the text before its token, the part that may be a token, and the rest.
+
+    The middle part is the whole tag, except in DeepSeek's tags, where it is the DSML token.
+    """
     return tag.partition(DSML if DSML in tag else tag) if tag else ("", "", "")
 
 

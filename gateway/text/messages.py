@@ -39,7 +39,7 @@ def normalise_messages(
         messages = _with_lone_results_as_users(messages)
     has_user = any(message.role == "user" for message in messages)
     if not can.takes_system or not (has_user or can.takes_no_user):
-        messages = [m.derived(_as_users) if m.role == "system" else m for m in messages]
+        messages = [each.derived(_as_users) if each.role == "system" else each for each in messages]
     if open_reply and not can.opens_after_reply and messages and messages[-1].role == "assistant":
         messages.append(Message("user"))
     messages = _with_turns_alternating(messages, can)
@@ -51,6 +51,7 @@ def normalise_messages(
 
 
 def _with_arguments_parsed(messages: Sequence[Message]) -> list[Message]:
+    """Return the messages with any tool call's arguments that came as JSON text parsed."""
     arguments = (call.arguments for message in messages for call in message.tool_calls)
     check_embedded_json(each for each in arguments if isinstance(each, str))
     return [each.derived(_with_calls_parsed) if each.tool_calls else each for each in messages]
@@ -105,9 +106,10 @@ def _with_results_in_order(messages: Iterable[Message]) -> list[Message]:
 
 
 def _with_call_ids(messages: Iterable[Message], form: str) -> Iterator[Message]:
-    """Give each call and its result an id of the `form` that the template needs.
+    """Give each tool call and its result an id that the template accepts.
 
-    Calls are numbered through the conversation, so the prompt's start stays as it was.
+    `form` is a format string with the fields `name` and `index`. Calls are numbered through the
+    conversation, so the prompt's start stays as it was.
     """
     numbers = itertools.count()
     ids: dict[str, str] = {}  # by the client's
@@ -120,12 +122,16 @@ def _with_call_ids(messages: Iterable[Message], form: str) -> Iterator[Message]:
 
 
 def _with_ids(message: Message, ids: Sequence[str], answered: str) -> Message:
+    """Return the message with `ids` for its tool calls, and `answered` as its `tool_call_id`."""
     calls = (replace(call, id=id) for call, id in zip(message.tool_calls, ids, strict=True))
     return replace(message, tool_calls=tuple(calls), tool_call_id=answered)
 
 
 def _with_lone_results_as_users(messages: Iterable[Message]) -> list[Message]:
-    """Make a user's message of each result with no call, as a client's trimming may leave."""
+    """Turn each tool result that follows no call into a user's message.
+
+    A client may leave such a result when it trims a conversation.
+    """
     kept: list[Message] = []
     for message in messages:
         follows_call = kept and (kept[-1].tool_calls or kept[-1].role == "tool")
@@ -186,16 +192,18 @@ def _with_one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _turn_for_each_call(message: Message) -> list[Message]:
+    """Split a message into one for each tool call. The first keeps the text and the reasoning."""
     first = replace(message, tool_calls=message.tool_calls[:1])
     later = message.tool_calls[1:]
     return [first, *(Message("assistant", tool_calls=(call,), name=message.name) for call in later)]
 
 
 def _joined(messages: Iterable[Message], role: str, into: Sequence[str]) -> list[Message]:
-    """Join each later message of `role` to the one before it, if that has one of the roles `into`.
+    """Merge each message of `role` into the one before it, if that one's role is among `into`.
 
-    Otherwise it becomes a user's. Joining comes first, since a user's message begins a new turn, at
-    which templates drop the reasoning, and so the prompt's start would change.
+    If not, it becomes a user's message, unless it is the very first. Merging is preferred, since a
+    user's message begins a new turn, at which templates drop earlier reasoning, and so the prompt's
+    start would change.
     """
     kept: list[Message] = []
     added = defaultdict[int, list[Message]](list)  # those that join each message, by its place
@@ -212,10 +220,12 @@ def _joined(messages: Iterable[Message], role: str, into: Sequence[str]) -> list
 
 
 def _as_users(message: Message) -> Message:
+    """Return a copy of the message with the role "user"."""
     return replace(message, role="user")
 
 
 def _with_paragraphs(message: Message, *later: Message) -> Message:
+    """Return the message with the text of each `later` one appended as a paragraph."""
     return replace(message, content=_paragraphs(*(each.content for each in (message, *later))))
 
 

@@ -17,6 +17,7 @@ class OutputParser:
     """
 
     def __init__(self, tokenizer: Tokenizer, syntax: Syntax, before: Sequence[int] = ()) -> None:
+        """`before` has the prompt's tokens if the reply continues their text, and is else empty."""
         self.text = TextParser(syntax)
         self.reasoning_tokens = 0
         self._tokenizer = tokenizer
@@ -42,6 +43,7 @@ class OutputParser:
         return self._with_logprobs(deltas)
 
     def close(self) -> list[Delta]:
+        """End the reply, and return the deltas of all that was still held back."""
         deltas = self._with_logprobs(self.text.push(self._detokenizer.flush()) + self.text.close())
         if self._unsent and not (self.text.stopped or self.text.calls):
             deltas += self._with_logprobs([Delta("text", "")])  # of tokens that have no text
@@ -53,7 +55,10 @@ class OutputParser:
         return self._tokenizer.decode([token], skip_special_tokens=False) if is_left_out else ""
 
     def _with_logprobs(self, deltas: list[Delta]) -> list[Delta]:
-        """Attach the waiting logprobs to the answer's text. Drop those of anything else."""
+        """Attach the unsent tokens' logprobs to the first delta of answer text, and return all.
+
+        Logprobs of tokens that turned out to be reasoning, tool calls or markup are dropped.
+        """
         for index, delta in enumerate(deltas):
             if delta.part == "text":
                 deltas[index] = Delta("text", delta.text, tuple(self._unsent))

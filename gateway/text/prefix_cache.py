@@ -39,10 +39,11 @@ class PrefixCache(Generic[Part]):
         self._entries = OrderedDict[_Entry[Part], None]()
 
     def find(self, key: Hashable, count_shared: Callable[[Sequence[Part]], int]) -> Found[Part]:
-        """Return the longest start of a kept conversation that `count_shared` recognises.
+        """Return the longest run of leading parts that a cached conversation shares with a new one.
 
-        If only its last few parts differ, the new conversation counts as its next turn. The result
-        then names it as `continued`, so that the new one can replace it.
+        Only those under `key` are searched. `count_shared` says how many of a cached one's first
+        parts the new one has. If only its last few differ, the result names it as `continued`, so
+        that `keep` replaces it.
         """
         with self._lock:
             entries = [entry for entry in self._entries if entry.key == key]
@@ -55,7 +56,10 @@ class PrefixCache(Generic[Part]):
         return Found(best.parts[: counts[best]], best if is_continued else None)
 
     def keep(self, key: Hashable, parts: Sequence[Part], nbytes: int, found: Found[Part]) -> None:
-        """Keep a conversation, in place of the one that it was found to continue."""
+        """Cache a conversation's parts, which take `nbytes`, and evict the oldest to make room.
+
+        `found` is what `find` returned for it. If that names an earlier turn, this one replaces it.
+        """
         nbytes += _ENTRY_BYTES
         if nbytes > self._max_bytes:
             return

@@ -31,12 +31,17 @@ class Prompt:
 
 
 def text_prompt(codec: Codec, text: str, context: int) -> Prompt:
+    """Tokenise a plain prompt, or raise if it is far longer than `context` tokens."""
     refuse_far_too_long(codec.tokenizer, text, context)
     return Prompt(codec.encode_text(text))
 
 
 def chat_prompt(codec: Codec, chat: Chat, context: int, cache_salt: str | None = None) -> Prompt:
-    """Return the chat's prompt. Work is reused within a `cache_salt`, unless that is None."""
+    """Render and tokenise a chat, and work out the syntax of the reply that it opens.
+
+    Raise if it is far longer than `context` tokens. Earlier rendering and tokenising is reused
+    among chats with the same `cache_salt`, unless that is None.
+    """
     template = codec.template
     guard = codec.guard
     has_calls = any(message.tool_calls for message in chat.messages)
@@ -77,10 +82,10 @@ def chat_prompt(codec: Codec, chat: Chat, context: int, cache_salt: str | None =
 
 
 def _can_forbid_calls(codec: Codec) -> bool:
-    """Return whether a mask can keep the model from calling, as its calls open with one token.
+    """Return whether the model's tool calls open with one token, which a mask can forbid.
 
     If so, tools that may not be called stay in the prompt, whose start can then be reused. A model
-    that spells out its opener could be stopped only halfway through it.
+    that spells out its opening tag could be stopped only halfway through it.
     """
     format = codec.template.tool_format
     return format is not None and format.starts[0] in codec.guard.control_tokens.values()
@@ -124,11 +129,18 @@ class _Renderer:
         return text.partition(end)[0], "none"
 
     def _normalised(self, messages: Sequence[Message], open_reply: bool = False) -> list[Message]:
+        """Return the messages in the form that the template needs.
+
+        `open_reply` is whether a reply is to follow them.
+        """
         reasons = self._codec.reasoning_format is not None
         return normalise_messages(messages, self._codec.template, reasons, open_reply)
 
     def _render(self, messages: Sequence[Message], open_reply: bool) -> str:
-        """Run the template, and write for it the tools and the text before calls that it omits."""
+        """Render the messages, and add any tool list or text before calls that the template omits.
+
+        `open_reply` is transformers' `add_generation_prompt`.
+        """
         template = self._codec.template
         tools = self._variables["tools"]
         described = [each.derived(_message, self._codec) for each in messages]
@@ -141,9 +153,10 @@ class _Renderer:
     def _render_with_preambles(
         self, messages: list[Json], format: ToolFormat, open_reply: bool
     ) -> str:
-        """Put each turn's text before its calls, as the model wrote it and the template would not.
+        """Render messages with a template that drops or moves the text before a turn's tool calls.
 
-        A mark before the name of the turn's first call shows where that is.
+        Each such text is taken out, and put back before the calls as the model wrote it. The
+        message's index, between two secret marks before the first call's name, shows where.
         """
         template = self._codec.template
         no_text = None if template.capabilities.wants_null_content else ""
@@ -180,10 +193,10 @@ class _Renderer:
 def _with_reasoning(
     text: str, marks: ReasoningFormat | None, is_wanted: bool
 ) -> tuple[str, Reasoning]:
-    """Return the prompt's text, and whether the reply that it opens reasons.
+    """Return the prompt's text, and whether the reply's reasoning is "open", "possible" or "none".
 
-    If reasoning is not wanted and the model would reason anyway, the prompt ends with empty
-    reasoning.
+    `marks` are the model's tags around reasoning. If reasoning is not wanted and the model would
+    reason anyway, an empty block of it is added to the text.
     """
     tail = text.rstrip()
     if marks is None or tail.endswith(marks.end):
@@ -244,6 +257,7 @@ def _message(message: Message, codec: Codec) -> Json:
 
 
 def _call(codec: Codec, call: ToolCall) -> Json:
+    """Return a tool call as the template takes it, with its client's control tokens hidden."""
     arguments = codec.guard.hide(call.arguments)
     if codec.template.capabilities.wants_arguments_as_text:
         arguments = json.dumps(arguments, ensure_ascii=False)

@@ -22,7 +22,7 @@ class ReasoningFormat:
 
     @property
     def closing(self) -> str:
-        """Return the text that a budget forces, to end reasoning. Parser and grammar take it."""
+        """Return the text that is forced into a reply when its reasoning budget is spent."""
         return self.end + self.after_end
 
     @property
@@ -32,6 +32,7 @@ class ReasoningFormat:
 
     @property
     def tags(self) -> Pieces:
+        """Return the distinct tags, such as `<think>`, in all of this format's markup."""
         return tags(self.start, self.end, *self.dropped)
 
 
@@ -57,4 +58,5 @@ REASONING_FORMATS = (
 
 
 def find_reasoning_format(template: str) -> ReasoningFormat | None:
+    """Return the first format whose start marker occurs in a chat template's source, if any."""
     return next((each for each in REASONING_FORMATS if each.start in template), None)

@@ -31,6 +31,7 @@ _ITERATION_BYTES = 512
 
 
 def raise_exception(reason: str) -> NoReturn:
+    """Fail the rendering. Chat templates call this, as in transformers, to refuse messages."""
     raise TemplateError(reason)
 
 
@@ -57,19 +58,28 @@ class Rendering:
     """
 
     def __init__(self, cache: PrefixCache[Iteration], salt: str | None) -> None:
+        """`cache` holds the loop iterations of earlier renderings, and `salt` partitions it.
+
+        With a `salt` of None, nothing is reused or kept.
+        """
         self.parts: list[str] = []
         self._cache = cache
         self._salt = salt
 
     def enter_loop(self, loop_id: int, variables: Json, indexed: Sequence[str]) -> None:
-        """Note the variables that the next loop's body names, and those that it only indexes."""
+        """Note the inputs of the loop that is about to call `iterate`. A template calls this.
+
+        `variables` holds the value of each name that the loop's body can read, and `indexed` lists
+        the names that it only subscripts, as in `messages[i + 1]`.
+        """
         self._next_loop = loop_id, variables, indexed
 
     def iterate(self, given: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
-        """Feed a loop the items whose iterations cannot be replayed from the cache.
+        """Feed a template's loop the items whose iterations cannot be replayed from the cache.
 
-        With each item come the fields of `loop`, and the variables that the body only indexes. Of
-        those, the loop's own list is wrapped, to see how far ahead each iteration looks.
+        Yield each as (item, fields of `loop`, *variables that the body only subscripts). If the
+        loop's own list is among those variables, it is wrapped, to see how far ahead the body
+        looks.
         """
         if isinstance(given, Iterator):  # listing it would use it up
             raise ImpureTemplateError
@@ -84,7 +94,9 @@ class Rendering:
         if state is None:
             indexes: Iterable[int] = range(len(items))
         else:
-            namespaces = [_contents(x) for x in variables.values() if isinstance(x, Namespace)]
+            namespaces = [
+                _contents(each) for each in variables.values() if isinstance(each, Namespace)
+            ]
             indexes = self._resume((self._salt, loop_id, state), watched, namespaces)
         for index in indexes:
             yield items[index], _loop_fields(items, index), *shown
@@ -92,7 +104,11 @@ class Rendering:
     def _resume(
         self, key: tuple[str | None, int, bytes], watched: "_WatchedItems", namespaces: list[Json]
     ) -> Iterator[int]:
-        """Replay the iterations that are known, and yield the others' indexes to record them."""
+        """Replay a loop's cached iterations, then yield the index of each other one and cache it.
+
+        `key` is the cache salt, the loop's id and its variables' values. `watched` holds its items.
+        `namespaces` are the contents of its Jinja namespaces, which a replay overwrites.
+        """
         items = watched.items
         found = self._cache.find(key, lambda kept: _count_same(kept, items))
         # An iteration can be replayed only if every item that it looked at is among the same ones.
@@ -125,6 +141,10 @@ class _WatchedItems:
         self.reach: float = 0
 
     def __getitem__(self, index: Any) -> Any:
+        """Return an item, and raise `reach`, the highest index that the template has looked at.
+
+        A negative index or a slice may depend on the list's length, so it makes `reach` infinite.
+        """
         is_from_start = isinstance(index, int) and index >= 0
         self.reach = max(self.reach, index if is_from_start else math.inf)
         if isinstance(index, str):  # which Jinja would go on to look up as an attribute
@@ -144,7 +164,11 @@ def _loop_fields(items: Sequence[Any], index: int) -> Json:
 
 
 def _state(variables: Json, items: Any) -> bytes | None:
-    """Return bytes that are the same only for variables that no template could tell apart."""
+    """Serialise the variables that a template's loop can read, as a key for its cached iterations.
+
+    Keys are equal only for variables that no template could tell apart. Return None if a variable
+    is the loop's own `items`, or cannot be serialised.
+    """
     described: Json = {}
     owners: dict[int, str] = {}  # the first name of each namespace
     for name, value in variables.items():
@@ -166,7 +190,11 @@ def _state(variables: Json, items: Any) -> bytes | None:
 def _recorded(
     item: Any, output: str, namespaces: list[Json], reach: float, earlier: Sequence[Iteration]
 ) -> list[Iteration]:
-    """Return the iteration, or none if it holds more than plain data or would not fit."""
+    """Return a list of one record of a loop iteration, or [] if the iteration cannot be cached.
+
+    It cannot if it holds more than plain data, or with the `earlier` ones would fill over half of
+    the cache. `reach` is the index of the last item that it, or an earlier one, depends on.
+    """
     saved = _frozen(namespaces)
     if saved is None or _frozen(item) is None:
         return []
@@ -189,7 +217,10 @@ def _count_same(kept: Sequence[Iteration], items: Sequence[Any]) -> int:
 
 
 def _frozen(value: Any) -> bytes | None:
-    """Return plain data as bytes. Unlike `==`, they tell 1 from True, and keep the keys' order."""
+    """Serialise plain data for comparison, or return None if the value is anything else.
+
+    Unlike `==`, the bytes tell 1 from True, and depend on the order of keys.
+    """
     try:
         return marshal.dumps(value, _MARSHAL_VERSION)
     except ValueError:

@@ -36,6 +36,7 @@ class Syntax:
 
     @property
     def needs_grammar(self) -> bool:
+        """Return whether the reply must be sampled under a grammar's token masks."""
         is_strict = any(tool.strict for tool in self.tools)
         return self.constrains_answer or self.must_call or self.withholds_tools or is_strict
 

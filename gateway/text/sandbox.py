@@ -36,7 +36,7 @@ class Sandbox(SandboxedEnvironment):
         return left + right
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Skip the sandbox's slow checks for the lookups that are commonest, and plainly safe."""
+        """Look up `obj.attribute` for a template, and skip Jinja's slow checks where safe."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         is_own = type(obj) is Namespace and not attribute.startswith("_")
@@ -51,11 +51,16 @@ class PureSandbox(Sandbox):
     """Here a template may not change its input, or depend on more than its input's values."""
 
     def __init__(self) -> None:
+        """Make `random`, and `sameas` on objects, raise, since their results cannot be cached."""
         super().__init__()
         self.filters["random"] = _raise_impure
         self.tests["sameas"] = _is_same_constant
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Make Jinja's check, but raise on a method that changes its object, such as `append`.
+
+        The template is then rendered again, on copies of its input and with no cache.
+        """
         if modifies_known_mutable(obj, attr):
             raise ImpureTemplateError
         return super().is_safe_attribute(obj, attr, value)
@@ -67,6 +72,7 @@ class _Generation(jinja2.ext.Extension):
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        """Parse a `{% generation %}` block, which only marks what to train on, as its body."""
         next(parser.stream)
         return jinja2.nodes.Scope(
             parser.parse_statements(("name:endgeneration",), drop_needle=True)

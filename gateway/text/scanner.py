@@ -18,6 +18,7 @@ class Scanner:
     """
 
     def __init__(self, text: str = "", ended: bool = False) -> None:
+        """`text` is what has arrived so far, and `ended` is whether no more will come."""
         self.text = text
         self.ended = ended
         self.position = 0
@@ -48,7 +49,10 @@ class Scanner:
         return self._advance(len((yield from self.sees(*literals))))
 
     def span(self, run: re.Pattern[str] = _SPACE) -> Parsing[str]:
-        """Read the longest run of one class of characters, which may be empty."""
+        """Read the longest run of characters that `run` matches, by default white space.
+
+        Return the run, which may be empty. Wait while more text could lengthen it.
+        """
         while True:
             end = found.end() if (found := run.match(self.text, self.position)) else self.position
             if end < len(self.text) or self.ended:
@@ -56,9 +60,10 @@ class Scanner:
             yield
 
     def until(self, literals: Sequence[str], emit: Callable[[str], object]) -> Parsing[str]:
-        """Read and emit all text before the literal that is complete first.
+        """Read up to the first of `literals` to be complete, and pass the text read to `emit`.
 
-        Return that literal without reading it, or "" if the text ends first.
+        Return that literal without reading it, or "" if the text ends first. The generator yields
+        whenever it needs more text.
         """
         while True:
             text = self.text
@@ -79,7 +84,7 @@ class Scanner:
 
     @contextlib.contextmanager
     def looking_ahead(self) -> Iterator[None]:
-        """Put back whatever is read inside."""
+        """Restore the position on exit, so that whatever the block reads is left unread."""
         start = self.position
         try:
             yield
@@ -105,7 +110,7 @@ class Scanner:
 
 
 def finished(parsing: Parsing[Result]) -> Result:
-    """Return the result of parsing a text that has ended, which never has to wait."""
+    """Run a parsing generator to its result. Its text must have ended, so that it never waits."""
     try:
         next(parsing)
     except StopIteration as stop:

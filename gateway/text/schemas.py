@@ -25,7 +25,10 @@ _SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "o
 
 
 def simplified(schema: Any, is_enforceable: Callable[[Json], bool]) -> Any:
-    """Return the schema without keywords that constrain nothing, or choices that cannot be held."""
+    """Return a copy of a JSON Schema without the keywords that constrain nothing.
+
+    The choices of an `anyOf` that fail `is_enforceable` go too, unless only null would be left.
+    """
     if isinstance(schema, list):
         return [simplified(each, is_enforceable) for each in schema]
     if not isinstance(schema, dict):
@@ -35,7 +38,9 @@ def simplified(schema: Any, is_enforceable: Callable[[Json], bool]) -> Any:
     result: Json = {}
     for keyword, value in schema.items():
         if keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict):
-            result[keyword] = {key: simplified(x, is_enforceable) for key, x in value.items()}
+            result[keyword] = {
+                key: simplified(inner, is_enforceable) for key, inner in value.items()
+            }
         elif keyword in _SCHEMAS:
             result[keyword] = simplified(value, is_enforceable)
         elif value not in _NEUTRAL_VALUES.get(keyword, ()):

@@ -52,21 +52,29 @@ class TextParser:
         return joined(deltas) if len(deltas) > 1 else deltas
 
     def push_marker(self, marker: str) -> list[Delta]:
-        """Add one of the syntax's marker tokens."""
+        """Add the text of a tag that came as its own token, and return the deltas that it settles.
+
+        The position is noted, since the same tag spelt out in ordinary tokens may be a quotation.
+        """
         self._token_starts.add(len(self._scanner.text))
         return self.push(marker)
 
     def push_special(self, text: str) -> list[Delta]:
-        """Add another special token. It is dropped, except in a stop string or an argument."""
+        """Add the text of a special token that is no tag of the syntax, and return any deltas.
+
+        The text is left out of the reply, but counts in a stop string or a tool call's argument.
+        """
         start = len(self._scanner.text)
         self._hidden.update(range(start, start + len(text)))
         return self.push(text)
 
     def close(self) -> list[Delta]:
+        """End the reply, and return the deltas of the text that was still held back."""
         self._scanner.ended = True
         return self.push("")
 
     def begin_call(self, name: str) -> None:
+        """Start a call to the tool `name`, with a new id, and announce it with an empty delta."""
         if not self.stopped:
             self.part = Call(self.calls, f"call_{secrets.token_hex(12)}", name)
             self._space = ""
@@ -79,6 +87,7 @@ class TextParser:
             self._deltas.append(Delta(self.part, text))
 
     def end_call(self) -> None:
+        """Close the open tool call, and stop the reply unless it may make several."""
         self.call_is_open = False
         self.stopped = not self._syntax.parallel_calls
 
@@ -118,9 +127,10 @@ class TextParser:
         self.part = "text"
 
     def _sees_last_calls(self, opener: str) -> Parsing[bool]:
-        """Return whether whole calls come next, inside reasoning, and the reply ends with them.
+        """Return whether whole tool calls come next, inside reasoning, and end the reply.
 
-        A model may draft a call in its reasoning and go on, or make one and forget to close.
+        `opener` is the tag that comes next. A model may draft a call in its reasoning and go on, or
+        make a real one and forget to close the reasoning.
         """
         scanner = self._scanner
         start = scanner.position
@@ -153,7 +163,11 @@ class TextParser:
                 self._add((yield from scanner.take(found)))
 
     def _parse_markup(self) -> Parsing[bool]:
-        """Parse markup in the answer, and any reasoning that it opens. Return False if none."""
+        """Read a reasoning format's markup within the answer, and any reasoning that it opens.
+
+        Return whether any came next. Of the format's `channels`, the first is the one for
+        reasoning.
+        """
         channels = self._marks.channels
         channel = (yield from self._take_header()) if channels else ""
         if channel in channels[:1] or (
@@ -171,7 +185,11 @@ class TextParser:
         return False
 
     def _take_header(self) -> Parsing[str]:
-        """Read a header, whatever else it holds, and return the channel that it most resembles."""
+        """Read a gpt-oss header such as `<|channel|>final<|message|>`, and return its channel.
+
+        A misspelt name gives the closest channel. If no header comes next, or it is a tool call's,
+        read nothing and return "".
+        """
         scanner = self._scanner
         start = scanner.position
         opening, *_, closing = pieces(self._marks.start)
@@ -188,7 +206,10 @@ class TextParser:
         return ""
 
     def _parse_bare_calls(self) -> Parsing[None]:
-        """Parse calls that start the answer with no opener, by their format or by mistake."""
+        """Parse any tool calls that start the answer without an opening tag.
+
+        Some formats, such as Llama 3's, need none. In others the model may have forgotten it.
+        """
         if not self._call_parser or not self._tool_format:
             return
         with self._scanner.looking_ahead():
@@ -231,7 +252,10 @@ class TextParser:
         return bool((yield from self._scanner.take(marker)))
 
     def _add(self, text: str) -> None:
-        """Add the text that the scanner has just read to the current part, less special tokens."""
+        """Add the text that the scanner has just read to the answer or the reasoning, as a delta.
+
+        The characters of special tokens are left out.
+        """
         if self._hidden:
             placed = enumerate(text, self._scanner.position - len(text))
             text = "".join(char for position, char in placed if position not in self._hidden)
@@ -245,6 +269,9 @@ class TextParser:
 
 
 def _closest(header: str, channels: tuple[str, ...]) -> str:
-    """Return the channel whose name a header resembles, or else the last, whose text is shown."""
+    """Return the channel whose name is most like the first word of a gpt-oss `header`.
+
+    If none is close, return the last channel, whose text is shown to the user.
+    """
     name = re.split(r"\W", header.strip().lower())[0]
     return next(iter(difflib.get_close_matches(name, channels, n=1)), channels[-1])

@@ -39,6 +39,7 @@ class TokenCache:
         max_bytes: int = MAX_CACHE_BYTES,
         min_segment_characters: int = MIN_SEGMENT_CHARACTERS,
     ) -> None:
+        """Prompts are cut at control tokens that are at least `min_segment_characters` apart."""
         self._guard = guard
         self._min_segment_characters = min_segment_characters
         self._prompts = PrefixCache[_Segment](max_bytes)
@@ -51,9 +52,10 @@ class TokenCache:
         salt: str | None,
         images: Mapping[str, PromptImage] | None = None,
     ) -> tuple["array[int]", set[int]]:
-        """Return a prompt's tokens, and how many of them lie wholly before each of the offsets.
+        """Return a prompt's tokens, and how many lie wholly before each of the character `offsets`.
 
-        With a salt of None, nothing is reused and nothing is kept. `images` are by their marks.
+        Raise if it is far longer than `context` tokens. Tokens are reused among prompts with the
+        same `salt`, unless that is None. `images` maps the marks in the text to their images.
         """
 
         def count_shared(kept: Sequence[_Segment]) -> int:
@@ -88,7 +90,11 @@ class TokenCache:
         return tokens, positions
 
     def _ends(self, rendered: str, known_ends: Sequence[int]) -> list[int]:
-        """Return where the segments end. Only the text after those that are known is searched."""
+        """Return the offsets at which to cut a prompt into segments that are tokenised apart.
+
+        `known_ends` are those of its cached first segments. All but the last few of them stand, and
+        only the text after those is searched.
+        """
         settled = known_ends[:-_RECUT_SEGMENTS]
         start = settled[-1] if settled else 0
         rest = rendered[start:]
@@ -99,7 +105,10 @@ class TokenCache:
     def _tokenise(
         self, text: str, offsets: Sequence[int], context: int, tokens_before: int
     ) -> _Segment:
-        """Tokenise a segment, and find how many of its tokens lie before each of the offsets."""
+        """Tokenise a segment of a prompt, and count its tokens before each of the `offsets`.
+
+        Raise if, after the prompt's `tokens_before`, it goes far beyond `context` tokens.
+        """
         guard = self._guard
         refuse_far_too_long(guard.tokenizer, guard.reveal(text), context, tokens_before)
         if not offsets:  # tracking offsets makes the tokenizer slower

@@ -88,6 +88,7 @@ _SLICE_CHARACTERS = 2**18
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any], name: str) -> Tokenizer:
+    """Build the tokenizer that a GGUF's metadata describes. `name` names the model in errors."""
     kind = metadata.get("tokenizer.ggml.model")
     tokens = metadata.get("tokenizer.ggml.tokens")
     if not tokens:
@@ -133,7 +134,10 @@ def _pre_tokenizer_name(metadata: Mapping[str, Any]) -> str:
 
 
 def _byte_level(metadata: Mapping[str, Any], ids: dict[str, int], name: str) -> Tokenizer:
-    """Build a byte-level BPE tokenizer. libllama cuts the text for an unlisted pre-tokenizer."""
+    """Build a byte-level BPE tokenizer. libllama cuts the text for an unlisted pre-tokenizer.
+
+    `ids` maps each token to its id, and `name` names the model in errors.
+    """
     if not (pre_name := _pre_tokenizer_name(metadata)):
         raise InputError(
             f"{name} has no tokenizer.ggml.pre, so there is no telling how it cuts text into "
@@ -159,8 +163,13 @@ def _byte_level(metadata: Mapping[str, Any], ids: dict[str, int], name: str) -> 
 
 
 def _listed_merges(metadata: Mapping[str, Any], ids: dict[str, int]) -> list[tuple[str, str]]:
+    """Return the GGUF's BPE merges whose two halves and result are all in the vocabulary `ids`."""
     pairs = (merge.partition(" ")[::2] for merge in metadata.get("tokenizer.ggml.merges", ()))
-    return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
+    return [
+        (left, right)
+        for left, right in pairs
+        if left in ids and right in ids and left + right in ids
+    ]
 
 
 def _merges_by_score(metadata: Mapping[str, Any], ids: dict[str, int]) -> list[tuple[str, str]]:
@@ -180,7 +189,10 @@ def _merges_by_score(metadata: Mapping[str, Any], ids: dict[str, int]) -> list[t
 def _sentence_piece(
     ids: dict[str, int], merges: list[tuple[str, str]], has_prefix: bool
 ) -> Tokenizer:
-    """Build a BPE tokenizer that treats spaces and unknown bytes as SentencePiece does."""
+    """Build a BPE tokenizer that treats spaces and unknown bytes as SentencePiece does.
+
+    With `has_prefix`, a space is put before the text, and decoding takes it off again.
+    """
     tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
     to_marks: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
     to_text = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -200,7 +212,10 @@ def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) ->
 
 
 def recut_by_libllama(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
-    """Have libllama tokenise the text between added tokens again, if only it has the pattern."""
+    """Return `ids` with the text between added tokens tokenised again by libllama, if need be.
+
+    That is needed only if Evener lacks the GGUF's pre-tokenizer, so that words may be cut wrongly.
+    """
     if not (libllama := getattr(tokenizer, "libllama", None)):
         return ids
     added = tokenizer.get_added_tokens_decoder()
@@ -219,10 +234,10 @@ def check_is_text(text: str) -> None:
 
 
 def count_beyond(tokenizer: Tokenizer, text: str, limit: int) -> int:
-    """Return a count over `limit` that the text reaches, or 0 if it has at most twice `limit`.
+    """Count a text's tokens until they pass `limit`, and return that count, or else 0.
 
-    Tokenising the whole may take a minute and gigabytes. So this counts in slices, and stops as
-    soon as either answer is certain.
+    Tokenising the whole may take a minute and gigabytes, so this counts in slices. It also returns
+    0 as soon as the text cannot have more than twice `limit`.
     """
     count = 0
     bytes_left = len(text.encode(errors="replace"))
@@ -243,6 +258,7 @@ def refuse_far_too_long(
     """Raise if a text is far beyond the context, without tokenising all of it.
 
     A prompt that is only somewhat too long passes, so that its refusal can give its length.
+    `tokens_before` counts the prompt's tokens before this text.
     """
     limit = max(2 * context, _SLICE_CHARACTERS // 2) - tokens_before
     if count := count_beyond(tokenizer, text, limit):

@@ -30,10 +30,11 @@ class ToolListing:
         self._is_whole: dict[bytes, bool] = {}  # by a digest, since agents resend their tools
 
     def describe(self, tool: Tool, cache_salt: str | None) -> Json:
-        """Return the tool for the template. A schema that it would mangle joins the description.
+        """Return a tool in OpenAI's form, for the chat template.
 
-        What was found out about a schema is reused only under the same `cache_salt`, and never
-        under None, so that a request's time does not show which tools others have sent.
+        If the template would omit some parameter, the JSON Schema is added to the description. That
+        finding is reused only under the same `cache_salt`, and never under None, so that a
+        request's time does not show which tools others have sent.
         """
         description = tool.description
         parameters = tool.parameters
@@ -51,17 +52,25 @@ class ToolListing:
         if self._template.capabilities.wants_parameters and parameters is None:
             parameters = {"type": "object", "properties": {}}
         stated = {"name": name, "description": description, "parameters": parameters}
-        function = {key: self._guard.hide(x) for key, x in stated.items() if x is not None}
+        function = {
+            key: self._guard.hide(value) for key, value in stated.items() if value is not None
+        }
         if parameters:
             function["parameters"] = _renamed(function["parameters"], self._disguised)
         return {"type": "function", "function": function}
 
     def _disguised(self, name: str) -> str:
-        """Return a name that the template cannot take for a keyword, and that prints the same."""
+        """Return a parameter's name so that the template cannot take it for a keyword like `type`.
+
+        Such a name gets a placeholder after it, which is removed from the rendered prompt.
+        """
         return name + self._guard.nothing if name in _KEYWORDS else name
 
     def _shows_whole(self, tool: Tool, cache_salt: str | None) -> bool:
-        """Return whether the template shows every parameter of the tool."""
+        """Return whether the template shows every parameter of the tool.
+
+        The answer is cached under `cache_salt`, unless that is None.
+        """
         if cache_salt is None:
             return self._shows_each_name(tool.parameters)
         digest = hashlib.sha256(json.dumps([cache_salt, tool.parameters]).encode()).digest()
@@ -72,7 +81,10 @@ class ToolListing:
         return is_whole
 
     def _shows_each_name(self, parameters: Any) -> bool:
-        """Number each property, and look for all the numbers in what the template renders."""
+        """Return whether the template prints the name of every property in a tool's schema.
+
+        Each property is renamed to a numbered probe, which is looked for in the rendered text.
+        """
         names: list[str] = []
 
         def numbered(name: str) -> str:
@@ -94,7 +106,10 @@ class ToolListing:
 
 
 def _renamed(schema: Any, rename: Callable[[str], str], keeps_required: bool = True) -> Any:
-    """Return a copy of a schema, with each property renamed at every depth."""
+    """Return a copy of a schema, with each property renamed at every depth.
+
+    Without `keeps_required`, each `required` list is emptied.
+    """
 
     def copy(inner: Any) -> Any:
         return _renamed(inner, rename, keeps_required)
