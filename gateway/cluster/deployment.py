@@ -44,7 +44,11 @@ class Deployment:
         on_advice: Callable[[Ranking], None],
         images: ImageEncoder,
     ) -> None:
-        """`caveat` says what the plan has had to do without, if anything."""
+        """Prepare the stages of a plan, without loading them.
+
+        `caveat` says what the plan has had to do without, if anything. If it is empty, `on_advice`
+        is called with the planner's ranking whenever measured timings favour another split.
+        """
         self.id = new_request_id()
         self.cluster_plan = cluster_plan
         self.ranking = cluster_plan.ranking
@@ -89,16 +93,19 @@ class Deployment:
             stage.expect(step, self.now_s())
 
     async def next_finished_step(self) -> StepReport | None:
-        """Return the last stage's next report, or None once retired. Raise if lost."""
+        """Return the last stage's next report, or None once the deployment has ended on purpose.
+
+        Raise if a stage, a connection or a background task has failed.
+        """
         item = await self._finished.get()
         return item if isinstance(item, StepReport) else item.result()
 
     def retire_after(self, work: Coroutine[None, None, None]) -> None:
-        """Run `work` in the background, and retire the deployment when it returns."""
+        """Run `work` in the background. Once it returns, `next_finished_step` returns None."""
         self._spawn(work).add_done_callback(self._finished.put_nowait)
 
     def run_beside(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        """Run `work` in the background until `unload`. Its error is `next_finished_step`'s."""
+        """Run `work` in the background until `unload`. `next_finished_step` raises its error."""
 
         def on_done(task: asyncio.Task[None]) -> None:
             self._tasks.remove(task)
@@ -120,7 +127,10 @@ class Deployment:
             self._profiles.save()
 
     def take_stored(self) -> list[Stored]:
-        """Return the conversations that were on disk at the load, and keep none of their tokens."""
+        """Return the conversations that the disk cache held when the stages loaded.
+
+        Later calls return none, so that their tokens are not held in memory twice.
+        """
         stored = self.pipeline.stored
         self.pipeline.stored = []
         return stored
@@ -133,11 +143,13 @@ class Deployment:
 
     @property
     def encoder_worker(self) -> Address | None:
+        """Return the address of the worker that runs the vision encoder, if the plan has one."""
         placement = self.ranking.encoder
         return self.cluster_plan.addresses[placement.device] if placement else None
 
     @property
     def advice(self) -> str:
+        """Return a note for the operator: what the plan lacks, or a faster split, or else ""."""
         return self._caveat or self._reviewer.advice
 
     def now_s(self) -> float:
@@ -155,12 +167,14 @@ class Deployment:
         return self._tasks[-1]
 
     def _on_report(self, stage: int, report: StepReport) -> None:
+        """Record a stage's report of a step, and pass the last stage's to `next_finished_step`."""
         self.stages[stage].add(report, self.now_s())
         self._metrics.step(self._plan.stages[stage].device, report)
         if stage == len(self.stages) - 1:
             self._finished.put_nowait(report)
 
     def _on_routing(self, stage: int, counts: list[float]) -> None:
+        """Add a stage's counts of tokens routed to each expert, layer by layer, to the profile."""
         self._profiles.add_routing(_layers(self._plan.stages[stage]), counts)
 
     def _record_timings(self) -> None:

@@ -48,6 +48,7 @@ class ImageEncoder:
     """
 
     def __init__(self, shape: ModelShape, credentials: Credentials, is_turned_off: bool) -> None:
+        """`is_turned_off` is whether --no-mmproj was given, which only changes an error's words."""
         self._shape = shape
         self._credentials = credentials
         self._is_turned_off = is_turned_off
@@ -88,7 +89,7 @@ class ImageEncoder:
         self._changed.set()
 
     def detach(self, failure: str = "") -> None:
-        """Have calls wait for the next `attach`, or with a `failure`, raise that."""
+        """Stop using the worker. Calls then wait for `attach`, or raise `failure` if given."""
         self._worker = None
         self._why_no_worker = failure
         self._changed.set()
@@ -96,9 +97,10 @@ class ImageEncoder:
     async def prepare(
         self, data: bytes, salt: str | None, tokenize: Callable[[str], Sequence[int]]
     ) -> PromptImage:
-        """Have a worker decode an image file, and return it with its tokens.
+        """Have a worker decode the image file `data`, and return the image with its prompt tokens.
 
-        With no `salt`, it shares nothing. `tokenize` is for the text that frames the image.
+        Cached work is shared only under the same `salt`, and never under None. `tokenize` is for
+        the text that the model puts around an image.
         """
         self.check_available()
         salt_digest = secrets.token_bytes() if salt is None else _sha256(salt.encode())
@@ -129,9 +131,10 @@ class ImageEncoder:
         return values
 
     async def _record_failure(self, image: PromptImage, message: str) -> None:
-        """Blame the image, unless the encoder no longer starts or now has another mmproj.
+        """Remember `message` as the reason that this image cannot be encoded.
 
-        In those cases every image must be prepared again, which shows what can still be read.
+        If the encoder no longer starts or now has another mmproj, the image is not to blame. A new
+        `epoch` then has every image prepared again, which shows what can still be read.
         """
         with contextlib.suppress(NoRoomError, InputError):
             if (await self._call(_lay_out, image.data)).digest == image.digest:
@@ -141,7 +144,10 @@ class ImageEncoder:
         self.epoch += 1
 
     async def _call(self, call: Call[Result], data: bytes, digest: bytes = b"") -> Result:
-        """Make a call about an image file, and repeat it while no worker can be reached."""
+        """Run `call` on the encoder's worker, and repeat it while that worker cannot be reached.
+
+        `data` is the image's file. To encode it, `digest` is the one that laying it out gave.
+        """
         while True:
             address, pipeline_id = await self._attached()
             request = worker_pb2.ImageRequest(pipeline_id=pipeline_id, data=data, digest=digest)
@@ -165,10 +171,12 @@ class ImageEncoder:
 async def _lay_out(
     worker: worker_pb2_grpc.WorkerStub, request: worker_pb2.ImageRequest
 ) -> ImageLayout:
+    """Ask a worker for an image's digest, and the grids of tokens and the text that it takes."""
     return from_message(await worker.LayOutImage(request), ImageLayout)
 
 
 async def _encode(worker: worker_pb2_grpc.WorkerStub, request: worker_pb2.ImageRequest) -> bytes:
+    """Ask a worker for an image's embeddings, and return them as the bytes of float32 values."""
     return b"".join([piece.data async for piece in worker.EncodeImage(request)])
 
 

@@ -35,9 +35,9 @@ class _Move:
 
 
 def movable(asked: PlanRequest, own: PlanRequest, context: int) -> PlanRequest:
-    """Return `asked` with the gateway's context, or raise if it needs a restart.
+    """Return `asked` with the gateway's `context`, or raise if it cannot be met without a restart.
 
-    `own` is the request that made the plan in force.
+    `asked` requests a plan to move to while serving, and `own` made the plan in force.
     """
     changed = [
         name
@@ -72,7 +72,11 @@ class Moves:
         return self._move is not None
 
     async def ask(self, current: ClusterPlan, ranking: Ranking) -> None:
-        """Return once the best of `ranking` serves. The move goes on if the caller leaves."""
+        """Start a move from `current` to the best plan of `ranking`, and wait until that serves.
+
+        Return at once if the two are laid out alike, and raise if the move fails. The move goes on
+        if the caller is cancelled.
+        """
         if self._move:
             raise BusyError("The gateway is already moving to another plan. Try again shortly.")
         if _layout(ranking) != _layout(current.ranking):
@@ -82,13 +86,17 @@ class Moves:
                 raise type(move.error)(f"The move failed. {move.error}")
 
     def consider(self, current: ClusterPlan, advised: Ranking) -> None:
-        """Move to an advised split, but to each only once, so that it cannot swing to and fro."""
+        """Start a move to the best plan of `advised`, unless another move is under way.
+
+        Each advised split is tried only once, so that the gateway cannot swing between two.
+        """
         placement = advised.plans[0].devices, advised.plans[0].split
         if not self._move and placement not in self._advised:
             self._advised.add(placement)
             self._begin(current, advised)
 
     async def wait(self) -> None:
+        """Wait until a move to another plan has been asked for."""
         await self._is_asked.wait()
 
     def plan_for(self, present: Inventories) -> ClusterPlan | None:
@@ -98,15 +106,18 @@ class Moves:
         return self._move.plan if self._move else None
 
     def finish(self) -> None:
+        """End the move that is under way, if any, as a success."""
         if move := self._end():
             log.info("moved", pause_s=round(time.monotonic() - move.asked_s, 2))
 
     def fail(self, error: EvenerError) -> None:
+        """End the move that is under way, if any, so that whoever asked for it gets `error`."""
         if move := self._end():
             move.error = error
             log.warning("the move failed", reason=str(error))
 
     def _begin(self, current: ClusterPlan, ranking: Ranking) -> _Move:
+        """Record a move to the best plan of `ranking`, and wake the supervisor to carry it out."""
         self._move = _Move(dataclasses.replace(current, ranking=ranking))
         self._is_asked.set()
         return self._move

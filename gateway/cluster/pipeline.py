@@ -25,6 +25,7 @@ class Pipeline:
     def __init__(
         self, stages: Sequence[tuple[Address, StageSpec]], credentials: Credentials = OPEN
     ) -> None:
+        """`stages` pairs each worker's address with the stage for it to load, in layer order."""
         self._stages = stages
         self._credentials = credentials
         address, spec = stages[0]
@@ -37,7 +38,7 @@ class Pipeline:
 
     @property
     def failed_worker(self) -> Address:
-        """Return the worker that `run` raised for. A link's failure counts against its far end."""
+        """Return the worker that `run` raised for, or the receiving end of a broken connection."""
         return self._failed_worker or self._stages[0][0]
 
     def send(self, step: Step) -> None:
@@ -51,7 +52,9 @@ class Pipeline:
     ) -> NoReturn:
         """Load the stages and hold them until cancelled. Raise as soon as any one fails.
 
-        `on_report` and `on_routing` are given the stage's index. They run in its read loop.
+        `on_ready` is called once a trial step has passed through them all. `on_report` gets a
+        stage's index and its report of a step, and `on_routing` its index and its counts of tokens
+        routed to each expert. They run in that stage's read loop.
         """
 
         def on_event(index: int, event: worker_pb2.StageEvent) -> None:

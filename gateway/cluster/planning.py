@@ -32,6 +32,7 @@ class CutOffError(UnavailableError):
     """One of two hosts cannot reach the other."""
 
     def __init__(self, reason: str, *hosts: str) -> None:
+        """`hosts` are the names of the two hosts, one of which cannot reach the other."""
         super().__init__(reason)
         self.hosts = hosts
 
@@ -50,7 +51,10 @@ class ClusterPlan:
         return [self.addresses[id] for id in self.ranking.plans[0].devices]
 
     def with_chosen_sizes(self, asked: PlanRequest) -> PlanRequest:
-        """Give this plan's context to a request that names none for the same model and devices."""
+        """Return `asked` with this plan's context, if it leaves the context to the planner.
+
+        A request for another model, other devices or another engine is returned as it is.
+        """
         is_same = asked.shape == self.request.shape and asked.inventory == self.request.inventory
         if is_same and asked.options.engine == self.ranking.engine:
             return dataclasses.replace(
@@ -60,7 +64,9 @@ class ClusterPlan:
 
     def suits(self, inventories: Inventories) -> bool:
         """Return whether each of the plan's workers is present, with the same kind of device."""
-        planned = {self.addresses[d.id]: _kind(d) for d in self.request.inventory.devices}
+        planned = {
+            self.addresses[device.id]: _kind(device) for device in self.request.inventory.devices
+        }
         there = {worker: _kind(inventory.devices[0]) for worker, inventory in inventories.items()}
         return all(there.get(worker) == planned[worker] for worker in self.workers)
 
@@ -82,7 +88,11 @@ def keep_default_sizes(options: PlanOptions, ranking: Ranking) -> PlanOptions:
 
 
 def fallbacks(options: PlanOptions, ids: Collection[str]) -> Iterator[PlanOptions]:
-    """Yield options to try on the devices `ids`: the same context, any split, ever fewer slots."""
+    """Yield looser options to try when only the devices `ids` are present.
+
+    Each keeps the context and frees the split, and each has half the slots of the one before. There
+    are none if no device that `options` allows is present.
+    """
     devices = tuple(id for id in options.devices if id in ids)
     if not (devices if options.devices else ids):
         return
@@ -105,7 +115,10 @@ class Replanner:
         self._last: ClusterPlan | None = None
 
     async def first_plan(self, inventories: Inventories) -> ClusterPlan:
-        """Plan over all workers. That fixes the devices' ids, the context and the most slots."""
+        """Make the first plan, over all the workers.
+
+        It fixes the devices' ids, the context and the most slots that a recovery's plan may have.
+        """
         self.ids = device_ids({worker: inventories[worker] for worker in self._settings.workers})
         plan = await self._plan(inventories, [self._settings.options])
         self._preferred = self._last = plan
@@ -115,7 +128,12 @@ class Replanner:
         return plan
 
     async def replan(self, inventories: Inventories) -> ClusterPlan:
-        """Return the preferred plan if its workers are present, or else the best over the rest."""
+        """Return a plan for the workers that are present, whose `inventories` these are.
+
+        The preferred plan, made for all the workers, is reused if its own are present. Otherwise
+        the planner is asked, with fewer slots if need be. If it is away, the last plan may be
+        reused.
+        """
         if self._preferred and self._preferred.suits(inventories):
             return self._preferred
         has_all_workers = len(inventories) == len(self.ids)
@@ -157,7 +175,10 @@ class Replanner:
             self._last = None
 
     def caveat(self, plan: ClusterPlan, is_chosen: bool = False) -> str:
-        """Say what `plan` does without, if anything. A move's plan `is_chosen`, and no fallback."""
+        """Return a note on the workers or settings that `plan` does without, or "" if none.
+
+        `is_chosen` is whether the gateway moved to the plan on purpose, so that it is no fallback.
+        """
         missing = (
             f"{id} at {worker}" for worker, id in self.ids.items() if id not in plan.addresses
         )
@@ -211,15 +232,18 @@ def device_ids(inventories: Inventories) -> dict[Address, str]:
 async def joint_inventory(
     addresses: Mapping[str, Address], inventories: Inventories, credentials: Credentials
 ) -> Inventory:
-    """Return one inventory of the workers at `addresses`, with the network between their hosts."""
+    """Merge the workers' inventories into one, and measure the network between their hosts.
+
+    `addresses` maps the id that each device is to have to its worker.
+    """
     inventory = merge_inventories(
         _renamed(inventories[worker], id) for id, worker in addresses.items()
     )
     hosts = [_with_alike_devices_averaged(host) for host in inventory.hosts]
     if len(hosts) > 1:
         hosts = [
-            await _with_hop(a, b, addresses, credentials)
-            for a, b in zip(hosts, hosts[1:] + hosts[:1], strict=True)
+            await _with_hop(host, next_host, addresses, credentials)
+            for host, next_host in zip(hosts, hosts[1:] + hosts[:1], strict=True)
         ]
     return _with_hosts(inventory, *hosts)
 
@@ -262,7 +286,10 @@ def _with_alike_devices_averaged(host: Host) -> Host:
 async def _with_hop(
     host: Host, to: Host, addresses: Mapping[str, Address], credentials: Credentials
 ) -> Host:
-    """Return the host with the measured speed and delay of its network path to the host `to`."""
+    """Return the host with the measured speed and delay of its network path to the host `to`.
+
+    `addresses` maps each device's id to its worker.
+    """
     source = addresses[host.devices[0].id]
     target = addresses[to.devices[0].id]
     try:

@@ -162,7 +162,11 @@ def transition(state: State, event: Event, intervals: Intervals) -> tuple[State,
 def _after_failed_plan(
     state: State, error: EvenerError, intervals: Intervals
 ) -> tuple[State, list[Action]]:
-    """Fail the open requests and plan again, or exit on a lasting error before the first load."""
+    """Return the next state and actions after planning has failed with `error`.
+
+    The open requests fail, and planning is tried again after a pause. A gateway that has never
+    served exits instead, unless waiting may cure the error.
+    """
     if not state.has_served and not is_transient(error):
         return STOPPED, [Exit(error)]
     actions: list[Action] = []
@@ -182,7 +186,11 @@ def _after_failed_plan(
 def _after_failed_load(
     state: State, worker: Address, error: EvenerError, intervals: Intervals
 ) -> tuple[State, list[Action]]:
-    """Try again, and from a worker's second failure in a row, do without it for ever longer."""
+    """Return the next state and actions after `worker` has failed to load its stage.
+
+    The gateway plans again, and from the worker's second failure in a row, leaves it out for ever
+    longer times. One that has never served exits on a lasting error, or after a few tries.
+    """
     failures = state.failed_loads.get(worker, 0) + 1
     if not state.has_served and (failures == MAX_FIRST_LOADS or not is_transient(error)):
         return STOPPED, [Exit(error)]
@@ -197,6 +205,7 @@ def _after_failed_load(
 
 
 def _next_plan(state: State) -> Do:
+    """Return the action that plans again: over all the workers, until the gateway has served."""
     return Do.REPLAN if state.has_served else Do.PLAN_FIRST
 
 

@@ -40,13 +40,17 @@ class Core(Protocol):
         """Serve on a loaded pipeline until it is retired. Raise if it is lost."""
         ...
 
-    async def wait_until_idle(self, timeout_s: float | None) -> None: ...
+    async def wait_until_idle(self, timeout_s: float | None) -> None:
+        """Return once no request is open, or after `timeout_s` unless that is None."""
+        ...
 
     async def hand_over(self) -> None:
         """Pause every request for good on this pipeline, and save the KV cache for the next."""
         ...
 
-    def fail_all(self, error: EvenerError) -> None: ...
+    def fail_all(self, error: EvenerError) -> None:
+        """End every open request with this error."""
+        ...
 
 
 class Supervisor:
@@ -58,7 +62,7 @@ class Supervisor:
         metrics: Metrics,
         on_change: Callable[[], None],
     ) -> None:
-        """`on_change` is called after each transition."""
+        """`core` runs requests on each pipeline. `on_change` is called at each change of state."""
         self.context = 0  # the same in every pipeline; 0 until the first has loaded
         self._settings = settings
         self._core = core
@@ -75,6 +79,7 @@ class Supervisor:
 
     @property
     def serving(self) -> Deployment | None:
+        """Return the deployment that is serving requests, or None while there is none."""
         return self._deployment if self._state.phase is Phase.SERVING else None
 
     @property
@@ -93,6 +98,7 @@ class Supervisor:
 
     @property
     def lost_workers(self) -> tuple[LostWorker, ...]:
+        """Return the status of each worker that is absent, or was once lost, with the cause."""
         workers = self._workers
         return tuple(
             LostWorker(
@@ -121,7 +127,7 @@ class Supervisor:
         await self._moves.ask(deployment.cluster_plan, ranking)
 
     async def run(self) -> NoReturn:
-        """Keep a pipeline serving until cancelled. A lasting error before the first is raised."""
+        """Keep a pipeline serving until cancelled. Raise if the very first cannot be brought up."""
         event: machine.Event | None = machine.Started()
         try:
             while True:
@@ -171,6 +177,10 @@ class Supervisor:
         return None
 
     async def _make_plan(self, is_first: bool) -> machine.Event:
+        """Make the next plan to load, and return the event that says how that ended.
+
+        The first waits for every worker. A later one is a pending move's, or for the workers left.
+        """
         try:
             if is_first:
                 await self._workers.wait_for_all()
@@ -246,14 +256,20 @@ class Supervisor:
                 await self._workers.wait_until(lambda: len(self._workers.present) > known)
 
     async def _watch(self, deployment: Deployment) -> None:
-        """Return when it is time to retire the serving pipeline."""
+        """Wait until the serving pipeline should give way, for a move or a change of workers.
+
+        For a move, or with a disk cache, first save the conversations for the next pipeline.
+        """
         await first_of(self._wait_for_move(deployment), self._wait_for_other_workers(deployment))
         log.info("changing the pipeline")
         if self._moves.is_under_way or self._settings.disk_cache_gib:
             await self._core.hand_over()
 
     async def _wait_for_move(self, deployment: Deployment) -> None:
-        """Refuse each move until one is asked for whose workers could load the model again."""
+        """Wait until a move to another plan is asked for, and the workers can reload the model.
+
+        A move that is asked for while they cannot, as when the files have changed, is failed.
+        """
         while True:
             await self._moves.wait()
             try:
@@ -266,11 +282,15 @@ class Supervisor:
                 return
 
     def _take_advice(self, ranking: Ranking) -> None:
+        """Move to the faster split that measured timings suggest, if rebalancing is on."""
         if self._settings.rebalances and self.serving:
             self._moves.consider(self.serving.cluster_plan, ranking)
 
     async def _wait_for_other_workers(self, deployment: Deployment) -> None:
-        """Wait until a worker is leaving or a useful one is back, and then for open requests."""
+        """Wait until a worker is leaving or a useful one is back, then let open requests finish.
+
+        They get `drain_s` seconds at most.
+        """
         await first_of(
             deployment.pipeline.worker_is_leaving.wait(),
             self._wait_for_better_plan(deployment.cluster_plan),

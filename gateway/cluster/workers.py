@@ -26,6 +26,7 @@ log = structlog.get_logger()
 
 class WorkerRegistry:
     def __init__(self, settings: Settings, checkpoint: Fingerprint) -> None:
+        """`checkpoint` is the fingerprint of the model's files, which every worker must match."""
         self.present: dict[Address, Inventory] = {}  # each as it was while it held no stage
         self.absent: dict[Address, EvenerError] = {}  # and why, once that is known
         self.losses: dict[Address, EvenerError] = {}  # the cause of each one's latest loss
@@ -71,7 +72,7 @@ class WorkerRegistry:
                 self.absent.setdefault(worker, silent)
 
     async def check_model(self, workers: Iterable[Address]) -> None:
-        """Raise unless each of them could load the served model again. They keep their stages."""
+        """Raise unless each worker could load the served model again. Their stages stay loaded."""
         model = canonical(self._settings.model)
         request = worker_pb2.JoinRequest(protocol=PROTOCOL_VERSION, model=model, keeps_stage=True)
         for worker in workers:
@@ -80,6 +81,7 @@ class WorkerRegistry:
                     self._verify(worker, await worker_pb2_grpc.WorkerStub(channel).Join(request))
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
+        """Wait until `condition` is true. It is tested again after each try to reach a worker."""
         while not condition():
             self._changed.clear()
             await self._changed.wait()
@@ -89,6 +91,7 @@ class WorkerRegistry:
         self._pipeline_ids |= dict.fromkeys(workers, pipeline_id)
 
     def note_loss(self, worker: Address, cause: EvenerError) -> None:
+        """Record why a worker was lost, so that later failures to reach it do not hide that."""
         self.losses[worker] = type(cause)(str(cause))  # without the traceback, and all it holds
         self._explained.add(worker)
 
@@ -98,7 +101,7 @@ class WorkerRegistry:
         self.absent[worker] = error
 
     def shorten_backoffs(self) -> None:
-        """Call each worker that is backed off after the shortest back-off from now."""
+        """Restart the wait of each worker that is left out for failed loads, at its shortest."""
         for worker in list(self._backing_off):
             self._call(worker, after_s=self._settings.intervals.backoff_s[0])
         self._backing_off.clear()
@@ -109,7 +112,10 @@ class WorkerRegistry:
         await asyncio.gather(*self._calling.values(), return_exceptions=True)
 
     def _call(self, worker: Address, after_s: float = 0) -> None:
-        """Count a worker as not present, and call it in the background until it answers."""
+        """Count a worker as not present, and call it in the background until it answers.
+
+        The first call comes after `after_s` seconds, during which the worker counts as backing off.
+        """
         self.present.pop(worker, None)
         if after_s:
             self._backing_off.add(worker)
@@ -168,7 +174,10 @@ class WorkerRegistry:
                 return from_message((await described).inventory, Inventory)
 
     async def _take_turn(self, call: grpc.aio.Call) -> None:
-        """Wait for the call, but not for so long that a silent worker holds up the others."""
+        """Wait for a worker's `Describe` call to end, for at most `turn_s` seconds.
+
+        Workers time their devices one at a time, so a silent one would hold up all the others.
+        """
         has_ended = asyncio.Event()
         call.add_done_callback(lambda _: has_ended.set())
         with contextlib.suppress(TimeoutError):

@@ -28,6 +28,7 @@ class WaitingQueue:
     """
 
     def __init__(self, kv: KVManager, in_flight: InFlight, allows_overtaking: bool) -> None:
+        """`allows_overtaking` is whether a short prompt may be prefilled during a long one."""
         self.requests: list[Request] = []
         self._kv = kv
         self._in_flight = in_flight
@@ -37,7 +38,11 @@ class WaitingQueue:
         self._is_blocked = False
 
     def add(self, request: Request, decoding: Iterable[Request]) -> None:
-        """Queue a request, which may share the prefill of one that waits or is `decoding`."""
+        """Queue a request, and note how much of its prompt is cached.
+
+        If a waiting or `decoding` request is still prefilling the same prompt, that one becomes its
+        `leader`, whose KV cache it waits to reuse.
+        """
         request.cached_tokens = self._kv.cached_prefix(request.conversation)
         request.leader = self._find_leader(request, [*decoding, *self.requests])
         self.requests.append(request)
@@ -104,20 +109,27 @@ class WaitingQueue:
         return None
 
     def _is_prefilling(self, request: Request) -> bool:
+        """Return whether an open request is still queued, or has prefill chunks in flight."""
         if request.has_ended:
             return False
         has_chunks = request.slot is not None and self._kv.slots[request.slot].chunks_in_flight > 0
         return has_chunks or request in self.requests
 
     def _is_short(self, request: Request) -> bool:
+        """Return whether the request has so little to prefill that it may overtake a long one."""
         return request.prefill_tokens_left <= self._max_short_tokens
 
     def _fits(self, request: Request) -> bool:
+        """Return whether a slot is free, with enough KV cache for the request's tokens."""
         return self._kv.has_free_slot and self._kv.can_allocate(len(request.tokens))
 
     @property
     def _has_too_many_steps(self) -> bool:
-        """Return whether the stages' queues are near full, as cancelled requests can leave them."""
+        """Return whether the stages' queues are near full, as cancelled requests can leave them.
+
+        The bound stays below the 64 + 4 * slots steps in flight that a stage accepts
+        (`StepLimits`).
+        """
         return len(self._in_flight) >= 16 + 3 * len(self._kv.slots)
 
     def _reorder(self) -> None:
@@ -139,9 +151,9 @@ class WaitingQueue:
                 self.requests[before : before + 2] = request, ahead
 
     def _allocate(self, request: Request) -> bool:
-        """Give the request a slot and KV cache, and return whether there were any.
+        """Give the request a slot and KV cache, and return whether it got them.
 
-        It gets free ones, or else those of a prefill that it has bypassed.
+        If none are free, it preempts the prefill of a request that is behind it in the queue.
         """
         if self._has_too_many_steps:
             return False

@@ -43,7 +43,9 @@ class Conversation:
     def shared_prefix(self, other: "Conversation") -> int:
         """Return how many of this conversation's computed tokens `other` may reuse.
 
-        That is never all of `other`, whose last token must run to give logits.
+        That is never all of `other`, whose last token must run to give logits. The count is rounded
+        down to the end of a message or a block, so that a client cannot guess another's text token
+        by token.
         """
         limit = min(self.computed_tokens, len(other.tokens) - 1)
         if other is self:
@@ -56,7 +58,11 @@ class Conversation:
         return min(limit, grid_start(other.tokens, shared))
 
     def boundary(self, position: int) -> int:
-        """Return the last boundary at or before `position`. No boundary divides an image's grid."""
+        """Round `position` down to the end of a message or of a block, where prefix reuse may stop.
+
+        A block that ends less than a block before a message does is passed over. A position among
+        an image's tokens moves back to the start of their grid.
+        """
         ends = self.known_ends
         block_end = position - position % REUSE_BLOCK_TOKENS
         last_end = max((end for end in ends if end <= position), default=0)
@@ -74,6 +80,7 @@ class Conversation:
         return (*self.message_ends, self.computed_tokens) if self.has_ended else self.message_ends
 
     def add_message_ends(self, ends: Iterable[int]) -> None:
+        """Record more token positions at which messages end. Only the highest ones are kept."""
         known = {*self.message_ends, *(end for end in ends if end > 0)}
         self.message_ends = tuple(sorted(known))[-MAX_MESSAGE_ENDS:]
 
@@ -87,13 +94,19 @@ class Conversation:
         return shared_prefix >= min(self.computed_tokens, self.prefill_end - 1 - slack)
 
     def resumable(self, shared_prefix: int) -> int:
-        """Return how much of that prefix a recurrent model can reuse."""
+        """Return how many of `shared_prefix` tokens a recurrent model can reuse.
+
+        Its state cannot be rewound, so it resumes at the conversation's end, or else at a snapshot.
+        """
         if shared_prefix == self.computed_tokens:
             return shared_prefix
         return max((each for each in self.snapshots if each <= shared_prefix), default=0)
 
     def size(self, state_tokens: int) -> int:
-        """Return its size in tokens of KV cache, where a snapshot is as large as `state_tokens`."""
+        """Return the conversation's memory in tokens of KV cache.
+
+        A recurrent model's state, and each snapshot of it, counts as `state_tokens`.
+        """
         return self.computed_tokens + state_tokens * (1 + len(self.snapshots))
 
     def start_from(self, source: "Conversation", tokens: int) -> None:
@@ -107,17 +120,22 @@ class Conversation:
         self.start_from(self, 0)
 
     def add_branch_point(self, position: int) -> None:
-        """Add a branch point. The earliest ones stay, since the most conversations share them."""
+        """Note where this conversation parts from another, as a position worth a snapshot.
+
+        With too many, it replaces the last. The earliest stay, as the most conversations share
+        them.
+        """
         self.branch_points = (*self.branch_points[: MAX_BRANCH_POINTS - 1], position)
         self.add_message_ends([position])  # it was a boundary in the other conversation
 
     def snapshot_chunk(
         self, end: int, needed: Collection[int], useful: Collection[int], max_snapshots: int
     ) -> None:
-        """Choose the snapshots to keep, once a chunk has reached `end`.
+        """Choose the snapshots of recurrent state to keep, once a prefill chunk has reached `end`.
 
-        Those at `needed` positions are kept first, and then those at `useful` ones. Prompts that
-        diverge elsewhere mostly do so near their end, so the rest are thinned to ever wider gaps.
+        Beyond `max_snapshots`, one is dropped. Those at `needed` positions are kept first, and then
+        those at `useful` ones. Prompts that diverge elsewhere mostly do so near their end, so the
+        rest are thinned to ever wider gaps.
         """
         gap = end - max(self.snapshots, default=0)
         if end not in needed and end not in useful and gap < _SNAPSHOT_SPACING_TOKENS:

@@ -12,6 +12,7 @@ ENCODE_AHEAD_TOKENS = 8192
 
 class PromptImages:
     def __init__(self, prompt: Sequence[int], images: Sequence[PromptImage]) -> None:
+        """Find where each image's embeddings go in `prompt`. `images` are in the prompt's order."""
         positions = np.flatnonzero(is_image(prompt if images else ()))
         ends = np.cumsum([image.embedding_count for image in images], dtype=np.intp)
         # Each image, with the positions of its embeddings.
@@ -31,7 +32,10 @@ class PromptImages:
         self._embeddings[image] = embeddings
 
     def take(self, start: int, end: int) -> Embeddings | None:
-        """Return the embeddings of these positions, and let go of those that are now done with."""
+        """Return the embeddings of the image tokens from `start` to `end`, or None if it has none.
+
+        Those of images that have no token from `end` on are then released.
+        """
         parts = [
             self._embeddings[image][slice(*positions.searchsorted([start, end]))]
             for image, positions in self._placed
@@ -42,7 +46,7 @@ class PromptImages:
         return np.concatenate(parts) if parts else None
 
     def _missing(self, position: int) -> Iterator[tuple[PromptImage, int]]:
-        """Yield each image from `position` on that lacks embeddings, with where they are needed."""
+        """Yield each image from `position` on that lacks embeddings, and where it needs them."""
         for image, positions in self._placed:
             if positions[-1] >= position and image not in self._embeddings:
                 yield image, max(position, int(positions[0]))

@@ -33,10 +33,14 @@ class InFlight:
 
     @property
     def steps_with_rows(self) -> int:
+        """Return how many steps in flight run tokens, and not only commands on the KV cache."""
         return sum(bool(step.rows) for step, _ in self.steps.values())
 
     def add_rows(self, lane: Lane, rows: Sequence[Row], requests: Sequence[Request]) -> None:
-        """Add a step of tokens. The first one with a grammar also carries the tokenizer."""
+        """Queue a step with one row of tokens for each of `requests`, at the priority `lane`.
+
+        The first step that has a grammar also carries the tokenizer, for the last stage's masks.
+        """
         tokenizer = b""
         if not self._has_sent_tokenizer and any(row.grammar for row in rows):
             tokenizer = max((request.packed_tokenizer for request in requests), key=len)
@@ -46,11 +50,15 @@ class InFlight:
     def add_commands(
         self, commands: Sequence[Command], *requests: Request, lane: Lane = Lane.SHORT
     ) -> None:
-        """Add a step of commands, if there are any. It counts among the steps of `requests`."""
+        """Queue a step of commands on the KV cache, if there are any, at the priority `lane`.
+
+        It counts in the `steps_in_flight` of each of `requests`.
+        """
         if commands:
             self._add(Step(next(self._ids), lane, commands=tuple(commands)), requests)
 
     def take_unsent(self) -> list[Step]:
+        """Return the steps that were added since the last call, for the caller to send."""
         steps = self._unsent
         self._unsent = []
         return steps
@@ -69,12 +77,15 @@ class InFlight:
             self.steps[step.id] = step, [former if each is request else each for each in requests]
 
     def stop_loops(self) -> None:
-        """Have the next `awaits_loops` stop every loop that is in flight."""
+        """Ask that every multi-step decode in flight stop. `awaits_loops` queues that step."""
         if self._stop == "none":
             self._stop = "due"
 
     def awaits_loops(self) -> bool:
-        """Return whether a loop that is to stop still runs. Add the step that stops them, once."""
+        """Return whether any multi-step decode is still running after `stop_loops`.
+
+        The first such call also queues the step that tells the stages to stop them.
+        """
         if not self.loops:
             self._stop = "none"
         elif self._stop == "due":
@@ -83,6 +94,7 @@ class InFlight:
         return self._stop == "sent"
 
     def _add(self, step: Step, requests: Sequence[Request]) -> None:
+        """Record a step as in flight for `requests`, and queue it to be sent."""
         self.steps[step.id] = step, requests
         self._unsent.append(step)
         self.in_lane[step.lane] += 1

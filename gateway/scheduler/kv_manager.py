@@ -62,6 +62,7 @@ class _Match(NamedTuple):
 
     @property
     def is_next_turn(self) -> bool:
+        """Return whether the new prompt continues the cached conversation, and may replace it."""
         return self.conversation.is_continued_by(self.shared_tokens)
 
 
@@ -69,6 +70,7 @@ class KVManager:
     """The manager allocates slots, and starts each from the longest prefix cached anywhere."""
 
     def __init__(self, capacity: Capacity, stored: Iterable[Stored] = ()) -> None:
+        """`stored` lists the conversations that the first stage found in its disk cache."""
         self.capacity = capacity
         self.pool = capacity.pool
         self.slots = [Slot(tokens) for tokens in capacity.pool.first_rooms(capacity.slots)]
@@ -96,10 +98,10 @@ class KVManager:
         return self.used_tokens - given_up + self.pool.room_for(tokens) <= self.pool.tokens
 
     def allocate(self, conversation: Conversation, preempted_slot: int | None) -> Allocation:
-        """Put the conversation in a slot, which starts with the best cached prefix.
+        """Put the conversation in a slot, and start that slot from the best cached prefix.
 
-        That is a free slot, or else `preempted_slot`, whose prefill is swapped out until it
-        resumes.
+        The slot is a free one, or `preempted_slot`, whose prefill is swapped out until it resumes.
+        Return the slot, the commands for the stages, and any load from disk that must follow them.
         """
         tokens = len(conversation.tokens)
         preempts = preempted_slot is not None
@@ -138,16 +140,20 @@ class KVManager:
         return Allocation(index, commands, load)
 
     def finish_load(self, load: Load, tokens: int, conversation: Conversation) -> None:
-        """Record that the stages read `tokens` of a load. A file that fell short is deleted."""
+        """Record that a load from the disk cache gave the conversation its first `tokens` tokens.
+
+        If that is fewer than were asked for, the saved conversation is deleted.
+        """
         conversation.computed_tokens = tokens
         conversation.snapshots = tuple(each for each in load.snapshots if each <= tokens)
         if tokens < load.tokens:
             self.disk.drop(load.name)
 
     def resize(self, index: int, tokens: int, keep: Conversation | None = None) -> list[Command]:
-        """Allocate `tokens` to a slot, which `can_allocate` must allow.
+        """Give slot `index` KV cache for `tokens`, and return the commands that do it.
 
-        Idle slots are swapped out to free that much, and the one that holds `keep` goes last.
+        `can_allocate` must allow that many. Idle slots are swapped out to free enough, and the one
+        that holds `keep` goes last.
         """
         allocated_tokens = self.pool.room_for(tokens)
         if allocated_tokens == self.slots[index].allocated_tokens:
@@ -178,7 +184,7 @@ class KVManager:
             self._release(slot)
 
     def save(self, handles: Iterable[int]) -> list[Command]:
-        """Save the conversations at these KV handles to disk."""
+        """Return the commands that save these slots' or swapped-out conversations to disk."""
         held = self._conversations()
         return self.disk.add({handle: held[handle] for handle in handles if handle in held})
 
@@ -188,6 +194,7 @@ class KVManager:
         return self.save([*self.swap.conversations, *self._free_slots(), *running][-MAX_STORED:])
 
     def _release(self, index: int) -> None:
+        """Mark a slot as free and as the most recently used. Its conversation stays in it."""
         self.slots[index].is_taken = False
         self.slots[index].freed_at = next(self._clock)
 
@@ -211,7 +218,10 @@ class KVManager:
         return matches
 
     def _best(self, matches: Iterable[_Match], skips_decoding: bool = False) -> _Match | None:
-        """Return the match that saves the most prefill. Of equals, one in an idle slot wins."""
+        """Return the cached prefix that saves the most prefill, or None if none is worth reusing.
+
+        Of equals, one in an idle slot wins. `skips_decoding` rules out the slots that are decoding.
+        """
 
         def is_worthwhile(match: _Match) -> bool:
             slot = self._slot_at(match.location)
@@ -227,6 +237,7 @@ class KVManager:
         return max(filter(is_worthwhile, matches), key=gain, default=None)
 
     def _slot_at(self, location: int | str) -> Slot | None:
+        """Return the slot that holds a cached conversation, or None if it is in RAM or on disk."""
         if isinstance(location, int) and location < len(self.slots):
             return self.slots[location]
         return None
@@ -237,9 +248,10 @@ class KVManager:
         return sorted(free, key=lambda i: (self.slots[i].chunks_in_flight, self.slots[i].freed_at))
 
     def _choose_slot(self, match: _Match | None, tokens: int) -> int:
-        """Return the free slot for a prompt of this many tokens.
+        """Return the free slot for a prompt of `tokens`, whose best cached prefix is `match`.
 
-        That is the match's own if the prompt is its next turn, or if the pool cannot hold both.
+        The slot that holds the prefix is chosen if the prompt is that conversation's next turn, or
+        if the KV pool cannot hold both. Otherwise the least busy, longest idle slot is.
         """
         free = self._free_slots()
         if match and isinstance(match.location, int) and match.location in free:
@@ -256,7 +268,11 @@ class KVManager:
         return Load(target, name, match.reusable_tokens, tuple(snapshots[excess:]))
 
     def _copy(self, match: _Match, source: int, target: int) -> list[Command]:
-        """Copy a match's reusable prefix into a slot. A next turn frees its swapped-out source."""
+        """Return the commands that copy a cached prefix from the handle `source` to slot `target`.
+
+        A swapped-out source is then freed if the new prompt is its next turn, unless a preempted
+        request still needs it.
+        """
         commands: list[Command] = []
         if source != target:
             commands.append(Copy(source, target, match.reusable_tokens))
@@ -267,14 +283,20 @@ class KVManager:
         return commands
 
     def _swap_out(self, index: int, keep: Conversation | None, pin: bool) -> list[Command]:
-        """Copy a slot's conversation to the swap space, if it holds anything to reuse."""
+        """Return the commands that copy a slot's conversation to RAM, if it has anything to reuse.
+
+        With `pin`, the copy is never evicted. `keep` is a conversation to spare in making room.
+        """
         conversation = self.slots[index].conversation
         if not (conversation and conversation.is_reusable and conversation.computed_tokens):
             return []
         return self.swap.add(index, conversation, keep, pin)
 
     def _vacate(self, index: int, keep: Conversation | None, pin: bool) -> list[Command]:
-        """Swap a slot's conversation out, and give its KV cache back to the pool."""
+        """Return the commands that swap a slot's conversation out, and free its share of the pool.
+
+        With `pin`, the copy is never evicted. `keep` is a conversation to spare in making room.
+        """
         commands = self._swap_out(index, keep, pin)
         self.slots[index].conversation = None
         self.slots[index].allocated_tokens = 0
@@ -286,7 +308,8 @@ def _learn_boundaries(
 ) -> None:
     """Give a conversation the message ends of the cached one that shares the most with it.
 
-    If much more is shared than could be reused, the position where they part is a branch point.
+    If they share much more than `reused_tokens`, the position where they part becomes a branch
+    point, at which a recurrent model saves its state for the next such prompt.
     """
     if longest := max(matches, key=lambda match: match.shared_tokens, default=None):
         shared = longest.shared_tokens

@@ -28,10 +28,11 @@ PieceRule = Callable[[SplitPiece, Boundary], int]
 
 
 def piece_tokens(split_piece: SplitPiece, boundary: Boundary) -> int:
-    """Return the number of tokens in the next piece.
+    """Return how many prompt tokens to prefill, as one piece, before other work is considered.
 
-    Under `auto` a boundary costs nothing, so each chunk ends in one. Otherwise all other work
-    waits for the piece, so one that is a single chunk is also kept short.
+    `split_piece` is the flag: "auto", a number of tokens, or 0 for the whole prompt. Under "auto"
+    other work overtakes a prefill, so a piece is one chunk. Otherwise all other work waits for the
+    piece, which is therefore one short chunk while any request decodes, or on a single stage.
     """
     if split_piece == "auto":
         tokens = _even_chunk_tokens(boundary.prefill_tokens_left, boundary.chunk)

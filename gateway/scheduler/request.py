@@ -35,7 +35,10 @@ class Budget(Protocol):
     free_until: int  # no token is forced while the output is shorter than this
 
     def forced_token(self, output: Sequence[int]) -> int | None:
-        """Return the token that must follow `output`, if any. This may raise `free_until`."""
+        """Return the token that must follow the reply's tokens `output`, if any.
+
+        The call may increase `free_until`, the length below which no token is forced.
+        """
 
 
 class Masks(NamedTuple):
@@ -78,6 +81,7 @@ class Request:
     images: Sequence[PromptImage] = ()  # those whose tokens are in the prompt, in its order
 
     def __post_init__(self) -> None:
+        """Set up the state that outlives a pipeline, and let `restart` set up the rest."""
         self.tokens = array("I", self.prompt)  # the prompt, then the output so far
         self.queued_ms = 0.0  # until its first step was sent
         self.is_retry = False  # whether it has started again after failing on a stage
@@ -87,7 +91,7 @@ class Request:
         self.restart()
 
     def restart(self) -> None:
-        """Forget what a pipeline computed. The output so far is prefilled with the prompt."""
+        """Reset all that belongs to one pipeline. Any output is prefilled with the prompt."""
         self.conversation = Conversation(self.tokens, len(self.tokens), salt=self._salt)
         self.conversation.add_message_ends([*self.checkpoint_positions, len(self.prompt)])
         self.prompt_images = PromptImages(self.prompt, self.images)
@@ -178,6 +182,10 @@ class Request:
         return max(0, min(end, self.max_tokens) - self.output_tokens)
 
     def _forget_masks(self) -> None:
+        """Reset the token masks for the next decode step: to None if the engine must compute them.
+
+        It must if the reply has a grammar, or if its next token may be forced.
+        """
         needs_masks = self.constraint is not None or not self._unforced_tokens
         # None stands until the engine has computed those for the next decode step.
         self.masks: Masks | None = None if needs_masks else NO_MASKS

@@ -45,11 +45,12 @@ class Policy:
 
     @property
     def allows_overtaking(self) -> bool:
-        """Return whether other steps may run while a prefill piece is still in the pipeline."""
+        """Return whether other steps may run while a long prefill's chunks are in the pipeline."""
         return self.split_piece == "auto"
 
     @property
     def stage_overtake_share(self) -> float:
+        """Return the share of a stage's time that more urgent steps may take from a prefill."""
         return self.overtake_share if self.allows_overtaking else 0
 
 
@@ -68,7 +69,10 @@ class Scheduler:
         self.requeue_all(capacity)
 
     def requeue_all(self, capacity: Capacity, stored: Iterable[Stored] = ()) -> None:
-        """Start again on a pipeline whose slots are empty. Requests keep their output so far."""
+        """Start again on a pipeline whose slots are empty. Requests keep their output so far.
+
+        `stored` lists the conversations in the new pipeline's disk cache.
+        """
         self._capacity = capacity
         self.kv = KVManager(capacity, stored)
         self.recent_pieces = deque[tuple[Boundary, int]](maxlen=16)  # each with its tokens
@@ -88,9 +92,11 @@ class Scheduler:
 
     @property
     def waiting(self) -> Sequence[Request]:
+        """Return the requests whose prefill has not all been sent, in order of service."""
         return self._queue.requests
 
     def submit(self, request: Request) -> None:
+        """Queue a request, and stop any multi-step decode so that it can be admitted."""
         self.requests[request.id] = request
         self._queue.add(request, self._decoding)
         self._ask_for_masks(request)
@@ -118,7 +124,10 @@ class Scheduler:
         self._in_flight.stop_loops()
 
     def take_unmasked(self) -> list[Request]:
-        """Return the requests whose `masks` must be set before `schedule` is next called."""
+        """Return, once each, the requests that need token masks before `schedule` is next called.
+
+        The caller computes those from a grammar or a reasoning budget, and sets `request.masks`.
+        """
         unmasked = [request for request in self._unmasked if not request.has_ended]
         self._unmasked.clear()
         return unmasked
@@ -148,13 +157,15 @@ class Scheduler:
 
     @property
     def has_disk_work(self) -> bool:
+        """Return whether any save, load or deletion in the disk cache is due or in flight."""
         is_due = self._hand_over == "due" or self._unsaved_slots or self.kv.disk.dropped
         return bool(is_due) or self._in_flight.uses_disk
 
     def positions_in_flight(self, decode_tokens: int) -> dict[Request, range]:
         """Return the token positions that the stages may be running now, for each open request.
 
-        A decode step is taken to span `decode_tokens`, since a loop runs ahead of its reports.
+        A decode step is taken to span `decode_tokens`, since a multi-step decode runs ahead of its
+        reports.
         """
         spans: dict[Request, range] = {}
         for step, requests in self._in_flight.steps.values():
@@ -194,7 +205,10 @@ class Scheduler:
     def _update_decode(
         self, step: Step, requests: Sequence[Request], report: StepReport
     ) -> list[Output]:
-        """Take in a decode step's tokens. A loop that goes on stays in flight, one iteration on."""
+        """Add a decode step's sampled tokens to its requests, and return them as outputs.
+
+        If a multi-step decode goes on, its next iteration takes the step's place in flight.
+        """
         sampled = sampled_by_row(step, report.sampled)
         self.drafted += step.drafts
         self.accepted += len(report.sampled) - len(step.rows)
@@ -213,7 +227,11 @@ class Scheduler:
     def _append(
         self, request: Request, sampled: Sequence[Sampled], loop_continues: bool
     ) -> list[Output]:
-        """Add a step's sampled tokens to the request, and end it if one of them is its last."""
+        """Add a step's sampled tokens to the request, and end it if one of them is its last.
+
+        `loop_continues` is whether a multi-step decode has already begun its next iteration, which
+        puts one more token in the slot's KV cache.
+        """
         outputs = []
         for token in sampled:
             if not request.has_ended:
@@ -232,9 +250,9 @@ class Scheduler:
             self._unmasked.append(request)
 
     def _take_failures(self, report: StepReport) -> list[Output]:
-        """Start each request whose row failed again, or end it if that has been tried.
+        """Retry each request that failed in this step, and return an error if it was a retry.
 
-        The first failure may have come from a prefix that another request left in the cache.
+        A retry reuses no cache, since the failure may have come from another request's prefix.
         """
         outputs = []
         _, requests = self._in_flight.steps[report.step_id]
@@ -256,7 +274,11 @@ class Scheduler:
         return outputs
 
     def _schedule_disk_work(self) -> None:
-        """Send the saves and deletions that are due. A hand-over waits for an empty pipeline."""
+        """Queue the disk cache's saves and deletions that are due.
+
+        Saving every conversation for the next pipeline, a hand-over, waits until no step is in
+        flight.
+        """
         if self._unsaved_slots:
             self._in_flight.add_commands(self.kv.save(self._unsaved_slots), lane=Lane.MEDIUM)
             self._unsaved_slots.clear()
@@ -267,7 +289,11 @@ class Scheduler:
             self._in_flight.add_commands(self.kv.disk.take_deletions(), lane=Lane.MEDIUM)
 
     def _schedule_requests(self, admit_only: Request | None) -> None:
-        """Send a long prefill's chunks, and the other requests' steps between its pieces."""
+        """Queue a long prefill's chunks, and the other requests' steps between its pieces.
+
+        A piece is the part of a prompt that is sent before other work is considered. With
+        `admit_only`, every other waiting request is held back.
+        """
         # A chunk beyond one for each stage waits at the first, which then never idles for the next.
         max_long_chunks = self._capacity.stages + 1
         in_lane = self._in_flight.in_lane
@@ -292,7 +318,11 @@ class Scheduler:
 
     @property
     def _is_between_pieces(self) -> bool:
-        """Return whether the last prefill piece is out of the way of other work."""
+        """Return whether other work may be scheduled, as no long prefill is midway through a piece.
+
+        A piece is the run of chunks that is sent in one go. Without overtaking, it must also have
+        left the pipeline.
+        """
         has_drained = not self._in_flight.in_lane[Lane.LONG]
         return self._piece is None and (self._policy.allows_overtaking or has_drained)
 
@@ -396,7 +426,10 @@ class Scheduler:
         self._decoding.append(request)
 
     def _schedule_decode(self, may_loop: bool) -> None:
-        """Spread the decoding requests evenly over the batch groups."""
+        """Queue decode steps for the requests that are ready, spread evenly over the batch groups.
+
+        With `may_loop`, a step may be a multi-step decode, which the stages repeat by themselves.
+        """
         groups = self._policy.batch_groups or self._capacity.stages
         in_lane = self._in_flight.in_lane
         size = min(math.ceil(len(self._decoding) / groups), MAX_ROWS)
@@ -418,7 +451,10 @@ class Scheduler:
             self._in_flight.add_rows(Lane.DECODE, rows, batch)
 
     def _decode_row(self, request: Request, max_drafts: int, loops: bool) -> Row:
-        """Return the row that runs the request's last token, and any drafts after it."""
+        """Return the batch row that runs the request's last token, and up to `max_drafts` drafts.
+
+        With `loops`, it also carries what the stages need to go on decoding without the gateway.
+        """
         assert request.slot is not None and request.masks is not None
         conversation = request.conversation
         position = conversation.computed_tokens

@@ -24,6 +24,11 @@ class SwapSpace:
     """These conversations lie in host memory. Flags, metrics and protos call them "parked"."""
 
     def __init__(self, first_handle: int, budget_tokens: int, state_tokens: int) -> None:
+        """Swapped-out conversations get ids from `first_handle` up, above those of the slots.
+
+        They may total `budget_tokens` of KV cache, where a recurrent state counts as
+        `state_tokens`.
+        """
         self.conversations: dict[int, Conversation] = {}  # by KV handle, least recently used first
         self.pinned: set[Conversation] = set()  # those of preempted requests, which are not evicted
         self.budget_tokens = budget_tokens
@@ -42,9 +47,10 @@ class SwapSpace:
     def add(
         self, slot: int, conversation: Conversation, keep: Conversation | None, pin: bool
     ) -> list[Command]:
-        """Copy a slot's conversation here, if evicting older ones frees enough memory.
+        """Return the commands that copy a slot's conversation to RAM, or [] if it cannot fit.
 
-        `keep` is evicted last, and only for a conversation that is to be pinned.
+        Older ones are evicted to make room. With `pin`, this one is never evicted. `keep` is
+        evicted last, and only for a conversation that is to be pinned.
         """
         held = self.conversations
         evictable = [handle for handle, each in held.items() if each not in self.pinned]
@@ -74,6 +80,7 @@ class SwapSpace:
         return Free(handle)
 
     def remove_copies(self, conversation: Conversation) -> list[Free]:
+        """Forget a conversation's swapped-out copies, and return the commands that free them."""
         handles = [handle for handle, each in self.conversations.items() if each is conversation]
         return [self.remove(handle) for handle in handles]
 
@@ -85,6 +92,10 @@ class DiskIndex:
     """The index lists the conversations saved to disk. Only a load shows if one is still there."""
 
     def __init__(self, stored: Iterable[Stored], budget_tokens: int, state_tokens: int) -> None:
+        """Index the conversations that are already `stored` on disk.
+
+        None larger than `budget_tokens` will be saved, where a recurrent state is `state_tokens`.
+        """
         self.conversations: dict[str, Conversation] = {}  # by name, least recently used first
         self._budget_tokens = budget_tokens
         self._state_tokens = state_tokens
@@ -103,7 +114,11 @@ class DiskIndex:
             )
 
     def add(self, conversations: Mapping[int, Conversation]) -> list[Command]:
-        """Save these conversations, given by their KV handles, and drop their earlier turns."""
+        """Index these conversations, and return the commands that save them to disk.
+
+        Each is given by its KV handle: the id of its slot or swapped-out copy. Its earlier turns
+        are dropped, and it is skipped if it is empty or over the budget.
+        """
         earlier = dict(self.conversations)
         saves: list[Command] = []
         for handle, each in conversations.items():
