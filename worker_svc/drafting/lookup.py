@@ -22,6 +22,7 @@ class LookupDrafter:
     """The drafter follows the longest earlier match of a conversation's end, as `tokens` grows."""
 
     def __init__(self, tokens: "array[int]") -> None:
+        """`tokens` is the conversation so far. It is not copied, and the caller appends to it."""
         self.tokens = tokens
         self._seen = len(tokens) - 1
         self._source = 0  # where the match ends
@@ -29,7 +30,10 @@ class LookupDrafter:
         self._rates = AcceptanceRates(_PRIOR_RATES)
 
     def propose(self, max_tokens: int) -> list[DraftToken]:
-        """Return the tokens that followed the match, up to any image."""
+        """Draft the tokens that followed an earlier occurrence of the conversation's last tokens.
+
+        The drafts stop before any image token, and there are none if no earlier occurrence exists.
+        """
         self._catch_up()
         drafts = []
         acceptance = 1.0
@@ -44,7 +48,11 @@ class LookupDrafter:
         return drafts
 
     def _catch_up(self) -> None:
-        """Score the match on each new token, and find another wherever it breaks."""
+        """Extend the current n-gram match over the tokens that were appended since the last call.
+
+        Each token updates the acceptance rates by whether the match predicted it. After a wrong
+        prediction, the longest match is searched for anew.
+        """
         for token in self.tokens[self._seen :]:
             self._seen += 1
             is_right = bool(self._length) and self.tokens[self._source] == token
@@ -63,9 +71,11 @@ def _bucket(length: int) -> int:
 
 
 def _longest_match(tokens: "array[int]", end: int) -> tuple[int, int]:
-    """Return the end and length of the latest of the longest matches of the tokens before `end`.
+    """Find the longest earlier occurrence of the tokens just before `end`, up to a capped length.
 
-    One vectorised scan is quick enough at any context, and there is no index to build or keep.
+    Return the index after its last token and its length, or (0, 0) if there is none. Of equally
+    long matches, the latest wins. One vectorised scan is quick enough at any context, and there is
+    no index to build or keep.
     """
     ids = np.frombuffer(tokens, np.uint32, end)
     ends = np.flatnonzero(ids[:-1] == ids[-1]) + 1

@@ -41,9 +41,14 @@ class MtpDrafter:
     def prefill_after(
         self, main: Backend, step: Step, batch: Batch, x: Floats | None
     ) -> Generator[None, None, Floats | None]:
-        """Run a prefill on the stage's layers and then on this one, and return the logits."""
+        """Run a prefill on the stage's back end, `main`, and then on the draft layer.
+
+        `x` is the previous stage's output. The generator yields wherever another step may overtake,
+        and returns the main model's logits if the step asks for any.
+        """
 
         def following(tokens: slice) -> Batch:
+            """Return the draft layer's batch for these tokens, each replaced by its successor."""
             rows = []
             for row, span in zip(step.rows, batch.spans, strict=True):
                 first = max(0, tokens.start - span.offset)
@@ -55,7 +60,10 @@ class MtpDrafter:
         return self._runner.prefill(main, batch, x, following)
 
     def follow(self, step: Step, states: Floats, by_row: Sequence[RowSamples]) -> None:
-        """Follow a decode step, and propose nothing."""
+        """Run the draft layer over a finished decode step, only to keep its caches up to date.
+
+        `states` are the model's last hidden states, and `by_row` holds each row's sampled tokens.
+        """
         self._runner.decode(self._batch(Lane.DECODE, _followed(step, by_row)), states, None)
 
     def propose(
@@ -66,10 +74,12 @@ class MtpDrafter:
         own_tokens: Sequence[TokenIds] | None,
         pick: Callable[[list[Candidates]], Sequence[int] | None],
     ) -> None:
-        """Follow a decode step, and give `pick` each row's candidates for its next token.
+        """Run the draft layer over a finished decode step, and draft tokens through `pick`.
 
-        If `pick` returns a token for each row, it gets the candidates that follow those, and so on.
-        The head is pruned, unless `own_tokens` is None.
+        `states` are the model's last hidden states, and `by_row` holds each row's sampled tokens.
+        `pick` gets each row's candidates for its next token. It returns a token for each row to get
+        the candidates that follow, or None to stop. Given `own_tokens`, a row scores only its entry
+        there and the vocabulary's common tokens, instead of the whole LM head.
         """
         rows = _followed(step, by_row)
         starts = list(itertools.accumulate((len(row.tokens) for row in rows), initial=0))
@@ -78,8 +88,8 @@ class MtpDrafter:
         ]
         batch = self._batch(Lane.DECODE, rows, last_tokens)
 
-        # Each later pass starts again from the recurrent state's position. A row with drafts has
-        # left that state where it was, and any other has moved it.
+        # Each later pass runs a window of tokens that starts at the recurrent state's position.
+        # A row with drafts has left that state where it was, and any other has moved it.
         windows = []
         window_states = []
         for row, samples, start in zip(rows, by_row, starts, strict=False):
@@ -104,6 +114,12 @@ class MtpDrafter:
         logit_rows: Sequence[int] = (),
         all_drafts: bool = False,
     ) -> Batch:
+        """Build the draft layer's batch for these rows. `lane` tells decode from prefill.
+
+        `logit_rows` are the indices of the batch's tokens that get logits. With `all_drafts`, even
+        a row of one token is provisional, and so leaves the recurrent state as it is.
+        """
+
         def tokens(row: Row, lookback: int) -> TokenIds:
             return np.array(row.tokens, np.int64)[:, None]
 
@@ -113,9 +129,10 @@ class MtpDrafter:
 
 
 def _followed(step: Step, by_row: Sequence[RowSamples]) -> list[Row]:
-    """Return the layer's rows for a decode step, in which each token is the one that followed.
+    """Return the draft layer's rows for a decode step, with each token replaced by its successor.
 
-    Rejected drafts run too, so that the layer's caches move exactly as the model's.
+    The successors are the sampled tokens in `by_row`. Rejected drafts stay in the row and run too,
+    so that the draft layer's caches move exactly as the model's.
     """
     return [
         Row(row.slot, row.position, [*(x.token for x in samples), *row.tokens[len(samples) :]])
@@ -133,6 +150,11 @@ class _HostRunner:
     def prefill(
         self, main: Backend, batch: Batch, x: Floats | None, following: Callable[[slice], Batch]
     ) -> Generator[None, None, Floats | None]:
+        """Run a prefill on the stage's back end, `main`, and then the draft layer on its states.
+
+        `x` is the previous stage's output, and `following` builds the draft layer's batch for a
+        slice of the tokens. Return the main model's logits, if the batch asks for any.
+        """
         output = yield from main.forward(batch, x)
         assert output is not None
         states, logits = self._model.unpack(output, batch.tokens)
@@ -146,7 +168,8 @@ class _HostRunner:
     ) -> list[Candidates]:
         """Run the draft layer, and return each row's new state and its likeliest next tokens.
 
-        With `own_tokens`, a row chooses only among the vocabulary's common tokens and its own.
+        `states` are the hidden states that the layer reads. Given `own_tokens`, a row chooses only
+        among its entry there and the vocabulary's common tokens.
         """
         if (output := finish(self._backend.forward(batch, states))) is None:
             return []

@@ -32,18 +32,25 @@ class DraftPolicy:
     attention_share: float = 0.0  # of a step at that depth
 
     def at_depth(self, tokens: float) -> "DraftPolicy":
-        """Return the policy for conversations of this length, in which attention may take less.
+        """Return this policy with its costs adjusted to conversations of `tokens` tokens.
 
-        The costs do not rise beyond the priced depth, since windows and sparse attention cap them.
+        The costs were predicted at a length of `priced_depth`, and attention takes less time in a
+        shorter conversation. They do not rise in a longer one, since sliding windows and sparse
+        attention cap them.
         """
         if tokens >= self.priced_depth:
             return self
-        saved = self.attention_share * (1 - tokens / self.priced_depth)
-        token_cost = cost_without_attention(self.token_cost, saved)
-        return DraftPolicy(self.max_drafts, token_cost, self.layer_cost / (1 - saved))
+        saved_share = self.attention_share * (1 - tokens / self.priced_depth)
+        token_cost = cost_without_attention(self.token_cost, saved_share)
+        return DraftPolicy(self.max_drafts, token_cost, self.layer_cost / (1 - saved_share))
 
     def choose(self, rows: Sequence[Acceptances], limits: Sequence[int]) -> Layout:
-        """Return the fastest layout in which no row has more drafts than its limit."""
+        """Return how many draft tokens each row should run, for the best expected speed-up.
+
+        `rows` holds the acceptance probability of each of a row's proposed drafts, and `limits` the
+        most that each row may run. Either all rows run equally many, or only the most promising row
+        runs any, since each shape of step needs a graph of its own.
+        """
         count = len(rows)
         best = Layout([0] * count, 1.0)
         if not any(rows):
@@ -64,9 +71,11 @@ class DraftPolicy:
     def wants_pass(
         self, rows: Sequence[Acceptances], rates: Sequence[float], limit: int, rival: float = 1.0
     ) -> bool:
-        """Return whether a further pass of the draft layer should pay, and beat `rival`'s speed-up.
+        """Return whether one more pass of the draft layer is expected to pay for its time.
 
-        `rows` are of the layer's drafts so far, and `rates` say how often each row's are right.
+        `rows` holds the acceptance probabilities of each row's drafts from the layer so far, and
+        `rates` how often each row's drafts are right. A row may have `limit` drafts. `rival` is the
+        speed-up to beat, which n-gram lookups would give.
         """
         count = len(rows)
         made = len(rows[0])
@@ -88,6 +97,7 @@ class DraftPolicy:
 
     @cached_property
     def _widths(self) -> list[int]:
+        """Return the totals of draft tokens that a step may have, in ascending order."""
         return draft_widths(self.max_drafts)
 
     def _equal_depths(self, rows: int) -> list[int]:
@@ -95,7 +105,11 @@ class DraftPolicy:
         return sorted({width // rows for width in self._widths} - {0})
 
     def _speed_up(self, rows: int, drafts: int, accepted: float, passes: int = 0) -> float:
-        """Return the tokens a second, as a multiple of those of a step with no drafts."""
+        """Return a step's tokens a second, as a multiple of the same step's without drafts.
+
+        The step has `rows` sequences and `drafts` draft tokens in all, of which `accepted` are
+        expected to be right. Making the drafts takes `passes` passes of the draft layer.
+        """
         plain_time = 1 + self.token_cost * (rows - 1)
         time = plain_time + self.token_cost * drafts + self.layer_cost * passes
         return (1 + accepted / rows) * plain_time / time

@@ -54,7 +54,12 @@ class Proposer:
     def propose(
         self, step: Step, by_row: Sequence[RowSamples], states: Floats | None
     ) -> list[Drafts]:
-        """Return each row's next drafts. `states` are the last hidden states, for a draft layer."""
+        """Return the draft tokens that each row should run in its next decode step.
+
+        `by_row` holds the tokens just sampled, and `states` the model's last hidden states if there
+        is a draft layer. A row takes its n-gram lookup's drafts or the draft layer's, whichever
+        promise more accepted tokens.
+        """
         replies = list(map(self._follow, step.rows, by_row))
         limits = list(map(self._limit, step.rows, by_row))
         drafts = [self._look_up(*each) for each in zip(step.rows, replies, strict=True)]
@@ -66,8 +71,8 @@ class Proposer:
             self._ask_layer(self._mtp, policy, step, by_row, states, min(limits), layout.speed_up)
         if replies[0].layer_drafts:
             drafts = [
-                max(_before_stop(reply.layer_drafts, row), own, key=_expected_tokens)
-                for row, reply, own in zip(step.rows, replies, drafts, strict=True)
+                max(_before_stop(reply.layer_drafts, row), looked_up, key=_expected_tokens)
+                for row, reply, looked_up in zip(step.rows, replies, drafts, strict=True)
             ]
             layout = _choose(policy, drafts, limits)
         for reply, depth in zip(replies, layout.depths, strict=True):
@@ -75,7 +80,11 @@ class Proposer:
         return list(map(_padded, drafts, layout.depths))
 
     def _follow(self, row: Row, samples: RowSamples) -> _Reply:
-        """Return the row's reply, with the tokens just sampled added and its last drafts scored."""
+        """Return the drafting state of the row's request, updated with the tokens just sampled.
+
+        The state is rebuilt from the token history if the slot has a new request or is out of step.
+        The draft layer's last drafts are scored against the samples, up to the first wrong one.
+        """
         reply = self._replies.get(row.slot)
         length = row.position + 1
         if not reply or (reply.request_id, len(reply.lookup.tokens)) != (row.request_id, length):
@@ -96,11 +105,16 @@ class Proposer:
         return reply
 
     def _limit(self, row: Row, samples: RowSamples) -> int:
-        """Return the most drafts that the row's next step can run. The gateway cuts any others."""
+        """Return the most drafts that the row's next step can run.
+
+        `row.budget` is the tokens that a multi-step decode may still sample. Once it is spent, or
+        if there is none, the gateway builds the next step and itself cuts any excess drafts.
+        """
         left = row.budget - len(samples)
         return left - 1 if left > 0 else self._policy.max_drafts
 
     def _look_up(self, row: Row, reply: _Reply) -> list[DraftToken]:
+        """Return the row's n-gram drafts, up to the first stop token."""
         return _before_stop(reply.lookup.propose(self._policy.max_drafts), row)
 
     def _ask_layer(
@@ -113,7 +127,12 @@ class Proposer:
         limit: int,
         rival: float,
     ) -> None:
-        """Have the layer follow the step, and make `layer_drafts` if they should beat `rival`."""
+        """Run the draft layer over a finished step, and fill `layer_drafts` if drafting pays.
+
+        `by_row` holds the sampled tokens, and `states` the last hidden states. A row may run
+        `limit` drafts, and `rival` is the speed-up to beat, which n-gram lookups would give. Every
+        few steps the layer drafts regardless, to keep its acceptance rates current.
+        """
         replies = [self._replies[row.slot] for row in step.rows]
         rates = [reply.layer_rates.mean for reply in replies]
 
@@ -122,6 +141,7 @@ class Proposer:
             return policy.wants_pass(acceptances, rates, limit, rival)
 
         def pick(rows: list[Candidates]) -> list[int] | None:
+            """Add a draft to each reply. Return these tokens, or None if no further pass pays."""
             if not all(len(candidates.tokens) for candidates in rows):
                 return None
             for row, samples, reply, candidates in zip(
@@ -136,13 +156,18 @@ class Proposer:
             return
         for reply in replies:
             reply.steps_since_layer = 0
-        enough = [x.vocabulary for x in replies if x.vocabulary and x.vocabulary.is_enough]
-        own_tokens = [each.own_tokens for each in enough] if len(enough) == len(replies) else None
+        usable = [x.vocabulary for x in replies if x.vocabulary and x.vocabulary.is_enough]
+        own_tokens = [each.own_tokens for each in usable] if len(usable) == len(replies) else None
         mtp.propose(step, states, by_row, own_tokens, pick)
 
     def _sample_draft(
         self, row: Row, sampled_tokens: int, reply: _Reply, candidates: Candidates
     ) -> DraftToken:
+        """Sample the row's next draft from the layer's candidates, and estimate its acceptance.
+
+        `sampled_tokens` counts the tokens that the step has just sampled for the row. The draft
+        follows those and the reply's earlier drafts.
+        """
         earlier = reply.layer_drafts
         known = row.position + sampled_tokens
         position = known + 1 + len(earlier)
@@ -156,11 +181,17 @@ class Proposer:
 def _choose(
     policy: DraftPolicy, drafts: Sequence[Sequence[DraftToken]], limits: Sequence[int]
 ) -> Layout:
+    """Return how many of its drafts each row should run. `limits` caps each row's number."""
     return policy.choose(list(map(_acceptances, drafts)), limits)
 
 
 def _once_proven(layout: Layout, replies: Sequence[_Reply]) -> Layout:
-    """Credit the replies with what the layout would save, and withhold it while that is little."""
+    """Return `layout`, the rows' draft counts, or no drafts until drafting has proved worthwhile.
+
+    A reply's first drafts may need new graphs, which are slow to record. So each call adds the
+    steps that the layout would save to a decaying sum for each reply, and one sum must reach
+    MIN_SAVED_STEPS.
+    """
     saved_steps = len(replies) * (1 - 1 / layout.speed_up)
     for reply in replies:
         reply.saved_steps = _SAVINGS_DECAY * reply.saved_steps + saved_steps
@@ -173,7 +204,10 @@ def _before_stop(drafts: Sequence[DraftToken], row: Row) -> list[DraftToken]:
 
 
 def _padded(drafts: Sequence[DraftToken], depth: int) -> Drafts:
-    """Return exactly `depth` tokens. The last is repeated, as it tends to need no other experts."""
+    """Return the tokens of the first `depth` drafts, padded to `depth` if there are fewer.
+
+    The padding repeats the last token, which tends to need no other experts.
+    """
     tokens = [draft.token for draft in drafts[:depth]]
     return *tokens, *tokens[-1:] * (depth - len(tokens))
 

@@ -23,6 +23,11 @@ class DraftVocabulary:
     """A vocabulary depends on its conversation alone, so other requests never change its drafts."""
 
     def __init__(self, size: int, conversation: Sequence[int]) -> None:
+        """Start from the conversation's latest uncommon tokens. `size` is the whole vocabulary's.
+
+        A draft layer scores only the vocabulary's first `_common_rows` tokens and `own_tokens`. The
+        conversation's end is replayed, to estimate how often a token is in neither.
+        """
         self._size = size
         self._common_rows, own_rows = pruned_head(size)
         self.own_tokens = np.full(own_rows, NO_TOKEN, np.int64)  # a ring
@@ -39,9 +44,11 @@ class DraftVocabulary:
 
     @property
     def is_enough(self) -> bool:
+        """Return whether the reduced vocabulary has lately missed few enough tokens to be used."""
         return self._miss_rate <= _MAX_MISS_RATE
 
     def extend(self, tokens: Iterable[int]) -> None:
+        """Add any of these tokens that the reduced vocabulary lacks, and update its miss rate."""
         for token in tokens:
             # An image's tokens lie beyond the vocabulary, and are never drafted.
             is_missed = self._common_rows <= token < self._size and token not in self._held

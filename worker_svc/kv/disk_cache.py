@@ -49,9 +49,11 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def parts(self) -> set[str]:
+        """Return the names of the folders that hold this conversation's KV blocks and states."""
         return {*self.blocks, *self.states.values()}
 
     def block_ranges(self) -> Iterator[tuple[str, range]]:
+        """Yield the folder name of each block of the KV cache, and the token positions in it."""
         for index, part in enumerate(self.blocks):
             yield part, range(index * BLOCK_TOKENS, min((index + 1) * BLOCK_TOKENS, self.tokens))
 
@@ -73,14 +75,21 @@ class DiskCache:
         budget_bytes: int,
         is_running: Callable[[str], bool] = lambda run_id: False,
     ) -> None:
-        """`is_running` tells whether another server that shares the files is up."""
+        """`owner` is this server's run, and `budget_bytes` limits the size of its model's files.
+
+        `is_running` takes the run id of another server that shares the files, and tells whether
+        that server is up.
+        """
         self._files = files
         self._owner = owner
         self._budget_bytes = budget_bytes
         self._is_running = is_running
 
     def conversations(self) -> list[Stored]:
-        """Return this server's conversations, least recently used first."""
+        """Return this server's stored conversations, least recently used first.
+
+        One whose token ids cannot all be read back is left out.
+        """
         found = []
         own = [(entry, each) for entry, each in self.manifests().items() if self._is_own(each)]
         for entry, each in own[-MAX_STORED:]:
@@ -95,7 +104,13 @@ class DiskCache:
         return found
 
     def add(self, save: Save, tokens: Bytes, is_recurrent: bool) -> Manifest:
-        """Write the manifest, which keeps a sweep off the parts that are to follow."""
+        """Write and return a conversation's manifest, which names the folders for its caches.
+
+        `tokens` holds a row of bytes for each token id. A folder is named by a digest of all tokens
+        up to its end, so conversations share their common prefix. With `is_recurrent`, each
+        snapshot and the end also get a folder for the state. The caller writes the folders
+        afterwards, and the manifest keeps `sweep` from deleting them.
+        """
         block_ends = [*range(BLOCK_TOKENS, len(tokens), BLOCK_TOKENS), len(tokens)]
         positions = [*save.snapshots, len(tokens)] if is_recurrent else []
         so_far = hashlib.sha256(f"{self._owner.identity}{save.salt:32}".encode())
@@ -118,12 +133,13 @@ class DiskCache:
         return manifest
 
     def adopt(self, entry: str, manifest: Manifest) -> None:
-        """Make a conversation this server's own, unless the server that has it is running."""
+        """Rewrite the manifest in the file `entry` as this server's, unless its owner is up."""
         if not (self._is_own(manifest) or self._is_in_use_elsewhere(manifest)):
             adopted = manifest.model_copy(update=vars(self._owner))
             self._write(entry, adopted.model_dump_json().encode())
 
     def manifest(self, name: str) -> Manifest | None:
+        """Return the manifest of the conversation saved as `name`, if this server owns one."""
         manifest = self._manifest(name + _MANIFEST)
         return manifest if manifest and self._is_own(manifest) else None
 
@@ -133,17 +149,20 @@ class DiskCache:
         return {entry: found for entry in entries if (found := self._manifest(entry))}
 
     def has(self, part: str, cache: str) -> bool:
+        """Return whether the folder `part`, of one KV block or state, has this cache's file."""
         return self._files.has(f"{part}/{cache}")
 
     def write(self, part: str, cache: str, rows: Bytes) -> None:
+        """Store one cache's rows as a file in the folder `part`, of one KV block or state."""
         self._write(f"{part}/{cache}", np.ascontiguousarray(rows).reshape(-1).data)
 
     def read(self, part: str, cache: str, rows: int, row_bytes: int) -> Bytes | None:
+        """Return one cache's file in the folder `part` as [rows, row_bytes], if it is intact."""
         data = self._read(f"{part}/{cache}", rows * row_bytes)
         return None if data is None else data.reshape(rows, row_bytes)
 
     def forget(self, name: str) -> None:
-        """Delete a conversation's manifest. Its parts go with the next sweep."""
+        """Delete a conversation's manifest. The next `sweep` deletes the data that only it used."""
         self._files.delete(name + _MANIFEST)
 
     def sweep(self) -> Iterator[None]:
@@ -179,6 +198,7 @@ class DiskCache:
         return manifest.run_id != self._owner.run_id and self._is_running(manifest.run_id)
 
     def _manifest(self, entry: str) -> Manifest | None:
+        """Parse the manifest in the file `entry`, or return None if it is missing or invalid."""
         data = self._read(entry)
         with contextlib.suppress(ValidationError):
             return None if data is None else Manifest.model_validate_json(data.tobytes())
@@ -188,7 +208,11 @@ class DiskCache:
         self._files.write(name, [data, _checksum(name, data)])
 
     def _read(self, name: str, nbytes: int | None = None) -> Bytes | None:
-        """Return a file's contents. Delete one that is damaged or of another size, to rewrite."""
+        """Return a file's contents without their checksum, or None if it is missing or unusable.
+
+        A file that is damaged, or does not hold `nbytes` if that is given, is deleted, so that the
+        next save writes it again.
+        """
         if (sealed := self._files.read(name)) is None:
             return None
         data, checksum = np.split(sealed, [-_CHECKSUM_BYTES])
@@ -200,7 +224,7 @@ class DiskCache:
 
 
 def layer_of(name: str) -> int | None:
-    """Return the layer that a file belongs to, or None for one that every stage needs."""
+    """Return the layer of a file named FOLDER/LAYER.CACHE, or None for a manifest or token ids."""
     layer = name.partition("/")[2].partition(".")[0]
     return int(layer) if layer.isdecimal() else None
 

@@ -24,18 +24,20 @@ _ABANDONED_S = 60  # a partial file that old has lost its writer
 
 class Files(Protocol):
     def entries(self) -> list[str]:
-        """Return the entries in the order that they were written."""
+        """Return the names of the top-level files and folders, in the order they were written."""
 
     def has(self, name: str) -> bool: ...
 
     def size_bytes(self, folder: str) -> int: ...
 
-    def read(self, name: str) -> Bytes | None: ...
+    def read(self, name: str) -> Bytes | None:
+        """Return the file's bytes, or None if it is missing or cannot be read."""
 
     def write(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
-        """Write the file whole or not at all, and for its owner alone."""
+        """Write `pieces` as one file, whole or not at all, which only this user can read."""
 
-    def delete(self, name: str) -> None: ...
+    def delete(self, name: str) -> None:
+        """Delete a file, or a folder with its files, if it exists."""
 
 
 class NamedFiles:
@@ -45,6 +47,10 @@ class NamedFiles:
         self.folder = folder
 
     def entries(self) -> list[str]:
+        """Return the names of the top-level files and folders, oldest first.
+
+        A temporary file is listed only once it is so old that its writer must have died.
+        """
         times_s = {path.name: _modified_s(path) for path in self.folder.glob("*")}
         abandoned_s = time.time() - _ABANDONED_S
         done = (x for x in times_s if not x.startswith(_PARTIAL) or times_s[x] < abandoned_s)
@@ -64,6 +70,7 @@ class NamedFiles:
         return None
 
     def write(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        """Write `pieces` as one file, atomically by a rename, which only this user can read."""
         path = self.folder / name
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         path.parent.mkdir(0o700, exist_ok=True)
@@ -76,6 +83,7 @@ class NamedFiles:
             Path(partial).unlink(missing_ok=True)
 
     def delete(self, name: str) -> None:
+        """Delete a file, or a folder with its files, if it exists."""
         shutil.rmtree(self.folder / name, ignore_errors=True)
         with contextlib.suppress(OSError):
             (self.folder / name).unlink()
@@ -93,7 +101,7 @@ class UnnamedFiles:
     """
 
     def __init__(self, folder: Path) -> None:
-        """`folder` chooses the file system."""
+        """`folder` is where the one unlinked file that holds all the data is made, at first use."""
         self._folder = folder
         self._file: IO[bytes] | None = None
         self._end = 0
@@ -101,20 +109,25 @@ class UnnamedFiles:
         self._lock = threading.Lock()
 
     def names(self) -> list[str]:
+        """Return the name of every file, with its folder if it has one."""
         with self._lock:
             return [name for files in self._extents.values() for name in files]
 
     def entries(self) -> list[str]:
+        """Return the names of the top-level files and folders, in the order they were made."""
         return list(self._extents)
 
     def has(self, name: str) -> bool:
+        """Return whether a file of this name, such as FOLDER/FILE, is stored."""
         return name in self._beside(name)
 
     def size_bytes(self, folder: str) -> int:
+        """Return the total size of the files that are stored under this folder's name."""
         with self._lock:
             return sum(extent.nbytes for extent in self._beside(folder).values())
 
     def read(self, name: str) -> Bytes | None:
+        """Return a stored file's bytes from the backing file, or None if they cannot be read."""
         with self._lock, contextlib.suppress(OSError):
             if self._file and (extent := self._beside(name).get(name)):
                 data = np.empty(extent.nbytes, np.uint8)
@@ -123,6 +136,10 @@ class UnnamedFiles:
         return None
 
     def write(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        """Append `pieces` to the backing file as the file `name`, in place of any earlier one.
+
+        Each file starts on a page boundary, so that its space can be freed alone.
+        """
         self.delete(name)
         with self._lock:
             if not self._file:
@@ -136,6 +153,7 @@ class UnnamedFiles:
             self._end += extent.nbytes + -extent.nbytes % mmap.PAGESIZE
 
     def delete(self, name: str) -> None:
+        """Delete the file `name`, or all the files of that folder, and free their space."""
         with self._lock:
             files = self._beside(name)
             for each in [each for each in files if name in (each, _entry(each))]:
@@ -144,6 +162,7 @@ class UnnamedFiles:
                 self._extents.pop(_entry(name), None)
 
     def close(self) -> None:
+        """Discard every file. A later write starts a new backing file."""
         with self._lock:
             if self._file:
                 self._file.close()
@@ -151,11 +170,14 @@ class UnnamedFiles:
             self._extents.clear()
 
     def _beside(self, name: str) -> dict[str, _Extent]:
-        """Return all the files of this name's entry."""
+        """Return the byte range of each file, by name, that has the same first path component."""
         return self._extents.get(_entry(name), {})
 
     def _release(self, extent: _Extent) -> None:
-        """Punch a hole. Where the file system cannot, the space is freed with the file."""
+        """Free a byte range of the backing file, by punching a hole in it.
+
+        Where the file system cannot do that, the space is freed when the file is closed.
+        """
         assert self._file
         with (
             contextlib.suppress(OSError),
@@ -165,7 +187,7 @@ class UnnamedFiles:
 
 
 def _entry(name: str) -> str:
-    """Return the first part of a file's path, which names the entry that it belongs to."""
+    """Return the top-level file or folder that a name such as FOLDER/FILE belongs to."""
     return name.partition("/")[0]
 
 

@@ -35,6 +35,11 @@ class HandOver:
         self._files = UnnamedFiles(cache_dir())
 
     async def open(self, spec: StageSpec) -> DiskCache:
+        """Return a temporary disk cache for a stage, with what the host's other workers stored.
+
+        The files of the stage's layers are fetched from them, so conversations survive a move of
+        the split. Files from another run of the gateway are discarded first.
+        """
         if spec.run_id != self._run_id:
             self.close()
             self._run_id = spec.run_id
@@ -49,7 +54,11 @@ class HandOver:
     async def serve(
         self, request: worker_pb2.HandOverRequest
     ) -> AsyncIterator[worker_pb2.FilePiece]:
-        """Yield the files of the requested layers, and those that every stage needs."""
+        """Stream another worker the stored files of the layers that it asks for, in pieces.
+
+        Manifests and token ids belong to no layer, and are always sent. A request from another run
+        of the gateway gets nothing.
+        """
         for name in self._files.names() if request.run_id == self._run_id else ():
             layer = layer_of(name)
             is_wanted = layer is None or request.first_layer <= layer < request.end_layer
@@ -60,7 +69,10 @@ class HandOver:
                     yield worker_pb2.FilePiece(name=name, data=piece, is_last=is_last)
 
     async def _fetch(self, spec: StageSpec, worker: str) -> None:
-        """Fetch this stage's files from a neighbour. What cannot be fetched is prefilled again."""
+        """Copy this stage's stored KV caches from the worker at the address `worker`.
+
+        A failure is only logged, since what cannot be fetched is prefilled again.
+        """
         # A draft layer follows the model's last one.
         end_layer = spec.end_layer if spec.next_worker else spec.end_layer + 1
         request = worker_pb2.HandOverRequest(

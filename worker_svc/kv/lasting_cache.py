@@ -25,7 +25,12 @@ _FLOCK = struct.Struct("hhqqi4x")  # a lock's kind, whence, start, length and pr
 
 @contextlib.contextmanager
 def lasting_cache(spec: StageSpec, backend: str) -> Iterator[DiskCache]:
-    """Open the disk cache. The first time for a model, this reads all of the model's files."""
+    """Open the disk cache of conversations that outlasts the server, and mark this run as live.
+
+    It takes over the model's conversations that no running server owns. `backend` is the back end's
+    name, on which the cached bytes depend. The first call for a model reads all of the model's
+    files, to digest them.
+    """
     root = cache_dir() / "conversations"
     files = NamedFiles(root / f"v{FORMAT_VERSION}")
     with contextlib.ExitStack() as stack:
@@ -46,10 +51,11 @@ def lasting_cache(spec: StageSpec, backend: str) -> Iterator[DiskCache]:
 
 
 def _adopt(cache: DiskCache, folder: Path, identity: str, spec: StageSpec, backend: str) -> None:
-    """Adopt this model's conversations, and keep their times, which order them.
+    """Make this server the owner of the stored conversations whose digest is `identity`.
 
-    The first release knew a model only by a sample of its weights. Its conversations are taken
-    unless the model's files have been written since, and from then on have the full identity.
+    Their manifests in `folder` keep their modification times, which order eviction. The first
+    release knew a model only by a sample of its weights. Its conversations are taken too, unless
+    the model's files have been written since, and from then on have the full identity.
     """
     sample = fingerprint(spec.model, fetch=True)
     sampled_identity = _identity(spec, backend, sample.structure, sample.weights)
@@ -65,7 +71,10 @@ def _adopt(cache: DiskCache, folder: Path, identity: str, spec: StageSpec, backe
 
 
 def _identity(spec: StageSpec, backend: str, *model: str) -> str:
-    """Digest all that cached bytes depend on. Back ends order a window's rows differently."""
+    """Return a digest of all that a stored KV cache depends on. `model` is digests of the model.
+
+    The back end's name counts, since back ends order a sliding window's rows differently.
+    """
     parts = *model, spec.quantize, spec.yarn_factor, spec.kv, backend
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
@@ -76,7 +85,11 @@ def _is_running(locks: int, run_id: str) -> bool:
 
 
 def _lock(locks: int, command: int, kind: int, run_id: str) -> int:
-    """Set or test the lock on a run's byte, and return the kind of lock that the kernel reports."""
+    """Set or test a one-byte lock in the open file `locks`, at an offset hashed from `run_id`.
+
+    `command` and `kind` are fcntl's, such as F_OFD_GETLK and F_WRLCK. Return the kind of lock that
+    the kernel reports. The offset takes seven bytes of the hash, so that it fits a signed 64 bits.
+    """
     offset = int.from_bytes(hashlib.sha256(run_id.encode()).digest()[:7])
     reply = fcntl.fcntl(locks, command, _FLOCK.pack(kind, os.SEEK_SET, offset, 1, 0))
     return int(_FLOCK.unpack(reply)[0])

@@ -52,13 +52,21 @@ class KVStore:
         return bool(self._states)
 
     def accept(self, slot: int, tokens: range | None) -> None:
-        """Move the slot's recurrent state on by these tokens of its last row, if there are any."""
+        """Advance the slot's recurrent state over the tokens that its last step accepted.
+
+        A row with drafts leaves that state as it was. `tokens` are indices into that row, and None
+        or an empty range changes nothing.
+        """
         if tokens and self._states:
             for backend in self._backends:
                 backend.accept(slot, tokens)
 
     def begin(self, row: Row, accepted: range | None) -> None:
-        """Take the slot's recurrent state to the row's position, as the ledger has said to."""
+        """Bring the slot's recurrent state to the row's position, before the row is computed.
+
+        At position 0 the state is zeroed. Otherwise it advances over `accepted`, which are indices
+        into the slot's previous row, or is restored from a snapshot if `accepted` is None.
+        """
         host = self._host_data[row.slot]
         if not row.position:
             self._clear_failure(row.slot)
@@ -72,7 +80,10 @@ class KVStore:
             self.accept(row.slot, accepted)
 
     def end(self, row: Row) -> None:
-        """Keep only the snapshots that the row names, which may include a new one at its end."""
+        """After a row is computed, keep snapshots of recurrent state only at `row.snapshots`.
+
+        One of these positions may be the row's end, whose state is then copied to the host.
+        """
         host = self._host_data[row.slot]
         # Those that go are released before a new one is read, as the plan assumes.
         earlier = (at for at in row.snapshots if at <= row.position and at in host.snapshots)
@@ -80,7 +91,11 @@ class KVStore:
         host.snapshots = {at: self._snapshot(row.slot, at) for at in row.snapshots}
 
     def copy(self, copy: Copy) -> Iterator[None]:
-        """Copy a prefix, and yield after each cache so that a long copy can be overtaken."""
+        """Copy a prefix's KV cache and recurrent state from one KV handle to another.
+
+        A handle below the slot count is a slot, and any other is swapped out to the host's memory.
+        This yields after each cache, so that other steps can overtake a long copy.
+        """
         if copy.target < self._slots:
             self._empty(copy.target)
         source = self._host_data[copy.source]
@@ -101,6 +116,7 @@ class KVStore:
             yield
 
     def resize(self, resize: Resize) -> None:
+        """Give a slot room for `resize.tokens` in the KV pool. With 0, its snapshots go too."""
         if not resize.tokens:
             self._empty(resize.slot)
         for backend in self._backends:
@@ -124,7 +140,11 @@ class KVStore:
                 yield
 
     def load(self, load: Load, disk: DiskCache | None) -> Generator[None, None, int]:
-        """Fill a slot from what can be read, and return the last position that it can resume at."""
+        """Fill a slot with a prefix of a conversation on disk, and yield after each file.
+
+        Return the position at which the slot can resume. That falls short if a file is missing or
+        damaged, and for a recurrent model it is the last position whose state could be read.
+        """
         self._empty(load.slot)
         host = self._host_data[load.slot]
         if not (disk and (manifest := disk.manifest(load.name))):
@@ -145,9 +165,11 @@ class KVStore:
         return max(host.snapshots, default=0)
 
     def free(self, handle: int) -> None:
+        """Drop a conversation that was swapped out to the host's memory."""
         del self._host_data[handle]
 
     def failure(self, slot: int) -> str:
+        """Return why the slot's contents are invalid, or an empty string if they are valid."""
         return self._host_data[slot].failure
 
     def mark_failed(self, slot: int, failure: str) -> None:
@@ -155,7 +177,11 @@ class KVStore:
         self._host_data[slot].failure = failure
 
     def _rows(self, handle: int, name: str, tokens: range) -> Bytes:
-        """Return one cache's rows for these tokens, from a slot or from the host's memory."""
+        """Return the rows of the cache `name` for these token positions of a conversation.
+
+        A `handle` below the slot count is a slot, and any other is swapped out to the host's
+        memory.
+        """
         cache, spec = self._token_caches[name]
         start = rows_for(spec, tokens.start)
         end = rows_for(spec, tokens.stop)
@@ -166,7 +192,10 @@ class KVStore:
     def _load_rows(
         self, load: Load, disk: DiskCache, manifest: Manifest
     ) -> Generator[None, None, int]:
-        """Read the token caches up to the first damaged block, and return the tokens read."""
+        """Read a stored prefix's per-token caches into its slot, and return how many tokens loaded.
+
+        This yields after each file, and stops at the first block that is missing or damaged.
+        """
         for part, block in manifest.block_ranges():
             if block.start >= load.tokens:
                 break
@@ -180,6 +209,7 @@ class KVStore:
         return min(load.tokens, manifest.tokens)
 
     def _empty(self, slot: int) -> None:
+        """Forget the slot's snapshots of recurrent state, and any failure."""
         self._clear_failure(slot)
         self._host_data[slot] = _HostData()
 
@@ -191,7 +221,11 @@ class KVStore:
             self._host_data[slot].failure = ""
 
     def _snapshot(self, handle: int, position: int) -> Snapshot:
-        """Return the snapshot at this position. If none is kept, the live state must be there."""
+        """Return a conversation's recurrent state at `position`, as host bytes by cache name.
+
+        If no snapshot is kept for that position, the state is read from the slot `handle`, which
+        must be at that position now.
+        """
         snapshots = self._host_data[handle].snapshots
         if position in snapshots:
             return snapshots[position]

@@ -32,21 +32,26 @@ class TokenHistory:
     row_bytes = np.uint32().nbytes
 
     def __init__(self, slots: int, tokens: int, vocabulary: int) -> None:
+        """`tokens` is each slot's capacity, and `vocabulary` is the vocabulary's size."""
         self._vocabulary = vocabulary
         self._tokens = np.zeros((slots, tokens), np.uint32)
         # Each slot has up to two, by whether they start after its first token.
         self._tallies: list[dict[bool, _Tally]] = [{} for _ in range(slots)]
 
     def read(self, slot: int, rows: int, first_row: int = 0) -> Bytes:
+        """Return `rows` token ids from position `first_row` on, as bytes of shape [rows, 4]."""
         return self._tokens[slot, first_row : first_row + rows, None].copy().view(np.uint8)
 
     def write(self, slot: int, rows: Bytes, first_row: int = 0) -> None:
+        """Store token ids from position `first_row` on. `rows` has the four bytes of each."""
         self._replace(slot, first_row, rows.view(np.uint32)[:, 0])
 
     def copy(self, source: int, target: int, rows: int) -> None:
+        """Copy the first `rows` token ids of slot `source` to slot `target`."""
         self._replace(target, 0, self._tokens[source, :rows])
 
     def zero(self, slot: int, first_row: int = 0) -> None:
+        """Clear the slot's token ids from position `first_row` on."""
         self._replace(slot, first_row, np.zeros_like(self._tokens[slot, first_row:]))
 
     def append(self, row: Row) -> None:
@@ -67,9 +72,10 @@ class TokenHistory:
         return np.where(at < 0, -1, self._tokens[row.slot, at].astype(np.int64))
 
     def count(self, slot: int, start: int, end: int) -> Counts:
-        """Count the slot's text tokens from `start` up to `end`.
+        """Return the slot's distinct text tokens from `start` up to `end`, and each one's count.
 
-        As `end` moves on from call to call, only the new ones are visited.
+        The counts are cached, so a call with the same `start` and a later `end` visits only the new
+        tokens.
         """
         is_suffix = start > 0  # a penalty on the reply and one on the whole text alternate
         tally = self._tallies[slot].get(is_suffix)
