@@ -43,9 +43,10 @@ class OpenedCard:
 
 
 def open_card(name: str) -> OpenedCard:
-    """Open cuda:N, hip:N or vulkan:N, or by a UUID or its start a card's best back end.
+    """Open a card in ggml. `name` is cuda:N, hip:N, vulkan:N, or the card's UUID or a prefix of it.
 
-    A process can open one card of a back end, and only before anything else has used its driver.
+    A UUID takes the card's best back end that is installed. A process can open one card of a back
+    end, and only before anything else has used its driver.
     """
     check_release()
     found = find_cards(available_ram_bytes())
@@ -74,7 +75,10 @@ def open_card(name: str) -> OpenedCard:
 
 
 def installed_route(name: str, found: Discovery) -> tuple[FoundCard, Route]:
-    """Return the card that `open_card` would open, and the route to it whose module is built."""
+    """Return the card that a `--device` name means, and its best route through a built back end.
+
+    A route is one ggml back end's way to the card. Raise InputError if none has been built.
+    """
     card, routes = _named(name, found)
     route = next((route for route in routes if is_installed(route.module)), None)
     if route is None:
@@ -87,7 +91,10 @@ def installed_route(name: str, found: Discovery) -> tuple[FoundCard, Route]:
 
 
 def _named(name: str, found: Discovery) -> tuple[FoundCard, Sequence[Route]]:
-    """Return the card with this UUID prefix or back-end name, and the routes to open it by."""
+    """Return the card that a `--device` name means, and the back ends' routes that may open it.
+
+    A UUID prefix allows all of the card's routes, and a name such as cuda:0 only that one.
+    """
     cards = found.cards + found.spare
     if name.startswith("GPU-"):
         matches = [(c, c.routes) for c in cards if (c.listed.uuid or "").startswith(name)]
@@ -131,15 +138,18 @@ def _link(card: FoundCard, route: Route) -> ctypes.CDLL:
 def _skip_static_destructors() -> None:
     """Make the process exit without running C++'s static destructors.
 
-    ggml's would free its pinned memory after NVIDIA's Vulkan driver has unloaded, and so crash.
-    C runs its exit handlers latest first, and gives this one the process's status.
+    ggml's would free its pinned memory after NVIDIA's Vulkan driver has unloaded, and so crash. C
+    runs its exit handlers latest first, so `_exit` runs before them, and is passed the exit status.
     """
     libc = ctypes.CDLL(None)
     libc.on_exit(libc._exit, None)
 
 
 def _device_at(registry: int | None, address: str | None) -> int | None:
-    """Return the registry's device at this PCI address, or its first if either is unknown."""
+    """Return ggml's handle of the device at this PCI address in a back end's registry, if any.
+
+    If `address` is None, or a device reports no address, that device is taken to match.
+    """
     for index in range(lib.backend_reg_dev_count(registry) if registry else 0):
         handle: int = lib.backend_reg_dev_get(registry, index)
         reported = device_props(handle).device_id
@@ -168,6 +178,7 @@ def _why_absent(card: FoundCard, route: Route, library: ctypes.CDLL) -> str:
 
 
 def _multiprocessors(library: ctypes.CDLL) -> int | None:
+    """Return the open card's number of SMs, or None if the CUDA runtime in `library` gives none."""
     count = ctypes.c_int()
     library.cudaDeviceGetAttribute(ctypes.byref(count), _CUDA_ATTRIBUTE_MULTIPROCESSOR_COUNT, 0)
     return count.value or None

@@ -21,9 +21,10 @@ class NotTestedError(EvenerError):
 
 
 def run_in_child(test: str, route: Route, *arguments: str, timeout_s: float) -> str:
-    """Call `module:function` with the card's name and the arguments, and return its last line.
+    """Run `test`, given as `module:function`, in a child process, and return its last output line.
 
-    A failure raises EvenerError with the child's last words.
+    The function gets the card's `--device` name and `arguments`. A failure raises EvenerError with
+    the end of the output, or NotTestedError if the child lacked memory or met an OS error.
     """
     try:
         done = subprocess.run(
@@ -48,7 +49,11 @@ def run_in_child(test: str, route: Route, *arguments: str, timeout_s: float) -> 
 
 
 def receipt_path(card: FoundCard, route: Route, *also: object) -> Path:
-    """Return the file for a test's result. It changes with the card, module, driver and `also`."""
+    """Return the cache file that records the result of a test of this card.
+
+    The path changes with the card, its back end's build, its driver and the values in `also`, so a
+    change to any of these leaves the card untested.
+    """
     drivers = card.cuda_driver, route.driver_version
     subject = card.listed.name, card.address, drivers, installed_digest(route.module), *also
     return cache_dir() / "self-tests" / hashlib.sha256(repr(subject).encode()).hexdigest()[:32]

@@ -50,6 +50,10 @@ class Cpu:
     def __init__(
         self, threads: int, burst_threads: int | None = None, ram_gib: float | None = None
     ) -> None:
+        """`burst_threads` replaces `threads` in a step that is alone in the pipeline.
+
+        `ram_gib` limits the RAM of all the host's stages. None goes by what is free.
+        """
         self.device = GgmlDevice(threads, burst_threads=burst_threads)
         self.ram_gib = ram_gib
         self.use_cores = self.device.use_cores
@@ -70,6 +74,11 @@ class Gpu:
         notes: tuple[str, ...] = (),
         ram_gib: float | None = None,
     ) -> None:
+        """`listed` is the card's inventory entry, and `notes` are discovery's remarks for the user.
+
+        `memory_gib` limits the card's memory that is used, and `ram_gib` the RAM of all the host's
+        stages. None goes by what is free.
+        """
         self.ram_gib = ram_gib
         self.device = device
         self.uploader = Uploader(device)
@@ -89,6 +98,11 @@ class Gpu:
         burst_threads: int | None = None,
         ram_gib: float | None = None,
     ) -> "Gpu":
+        """Return a card that the CPU emulates, with `memory_gib` behind a link of `link_gbps`.
+
+        `burst_threads` replaces `threads` in a step that is alone in the pipeline, and `ram_gib`
+        limits the RAM of all the host's stages.
+        """
         name = f"emulated card, {memory_gib:g} GiB"
         listed = Device("emulated", name, memory_gib=memory_gib, free_gib=memory_gib)
         device = EmulatedCard(threads, link_gbps, burst_threads=burst_threads)
@@ -156,6 +170,11 @@ Hardware = Cpu | Gpu | TorchDevice
 
 
 def open_hardware(choice: DeviceChoice, threads: int, burst_threads: int | None = None) -> Hardware:
+    """Open the chosen device: a card, the CPU, a card that the CPU emulates, or a torch device.
+
+    `threads` are CPU threads. `burst_threads` replaces them in a step that is alone in the
+    pipeline.
+    """
     if choice.backend == "ggml" and choice.name != "cpu":
         return _open_gpu(choice, threads, burst_threads)
     if choice.fast_paths:
@@ -169,7 +188,11 @@ def open_hardware(choice: DeviceChoice, threads: int, burst_threads: int | None 
 
 
 def _open_gpu(choice: DeviceChoice, threads: int, burst_threads: int | None) -> Gpu:
-    """Open a card with its fast paths, behind an emulated link if the flags ask for one."""
+    """Open a card, behind an emulated link if the flags ask for one.
+
+    Unless the flags name its fast paths, which use Evener's own kernels, it gets those that pass a
+    self-test. `burst_threads` replaces `threads` in a step that is alone in the pipeline.
+    """
     paths = choice.fast_paths
     if paths is None:  # any test comes first, since a card may allow only one process at a time
         found = find_cards(available_ram_bytes())

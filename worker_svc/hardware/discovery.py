@@ -31,7 +31,11 @@ class Discovery:
 
 
 def find_cards(host_ram_bytes: int) -> Discovery:
-    """Find NVML's cards, then the others on the PCI bus, and then those that only Vulkan has."""
+    """Find NVML's cards, then the others on the PCI bus, and then those that only Vulkan has.
+
+    Each card gets a route for each ggml back end that can reach it, and notes say why any is left
+    out. `host_ram_bytes` stands for the memory of an NVIDIA card that shares the host's.
+    """
     nvidia = nvidia_cards(host_ram_bytes)
     all_kfd = kfd_nodes(ROOT)
     hip_routes, hip_notes = _hip_routes(all_kfd)
@@ -45,6 +49,7 @@ def find_cards(host_ram_bytes: int) -> Discovery:
     }
 
     def over_vulkan(address: str | None) -> tuple[Route, ...]:
+        """Return the Vulkan back end's routes to the card at this PCI address."""
         return tuple(r for d, r in vulkan_routes.items() if address and d.address == address)
 
     cards = [
@@ -98,7 +103,10 @@ def vulkan_driver_remedy(vendor: Vendor) -> str:
 
 
 def _hip_routes(nodes: list[KfdNode]) -> tuple[dict[str, Route], list[str]]:
-    """Return the routes by PCI address, and notes. HIP's variable counts among ROCr's cards."""
+    """Return HIP's route to each visible AMD card by PCI address, and notes on bad settings.
+
+    ROCR_VISIBLE_DEVICES selects among `nodes`, and HIP_VISIBLE_DEVICES among those that it leaves.
+    """
 
     def select(variable: str, among: list[KfdNode]) -> tuple[list[KfdNode], list[str]]:
         return select_visible(variable, os.environ.get(variable), among, lambda node: node.uuid)
@@ -155,7 +163,10 @@ def _pci_card(
 
 
 def _vulkan_card(id: str, device: VulkanDevice, route: Route) -> FoundCard:
-    """Describe a card that only Vulkan knows, such as lavapipe."""
+    """Describe a card that only Vulkan knows, such as lavapipe.
+
+    Its memory is capped at 1024 GiB, the most that an inventory accepts.
+    """
     listed = Device(
         id=id,
         name=_model_name(device),
@@ -169,13 +180,16 @@ def _vulkan_card(id: str, device: VulkanDevice, route: Route) -> FoundCard:
 
 
 def _model_name(device: VulkanDevice) -> str:
-    """Return the name without trademark signs, or the chip or driver that Mesa puts in brackets."""
+    """Return the card's name without its parts in brackets, such as (TM) or Mesa's driver name."""
     name = re.sub(r"^Microsoft Direct3D12 \((.*)\)$", r"\1", device.name)  # as Dozen wraps it
     return " ".join(re.sub(r"\([^)]*\)", "", name).split()) or name
 
 
 def _made_uuid(identity: str) -> str:
-    """Make a stable UUID, since Vulkan's can repeat between hosts and few cards have a serial."""
+    """Make a stable UUID from the host's name and `identity`, which tells its cards apart.
+
+    Vulkan's own UUIDs can repeat between hosts, and few cards have a serial number.
+    """
     return f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{socket.gethostname()} {identity}')}"
 
 

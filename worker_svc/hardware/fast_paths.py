@@ -33,9 +33,11 @@ class Verdict(NamedTuple):
 def proven_paths(
     card: FoundCard, route: Route, say: Callable[[str], object], again: bool = False
 ) -> frozenset[str]:
-    """Return the paths that the card should use, after testing any that has no verdict yet.
+    """Return the names of the fast paths that a self-test found right and faster on this card.
 
-    `again` forgets the verdicts first. `say` is told of each test and of its result.
+    A fast path uses Evener's own Triton kernels, so only CUDA cards have any. Verdicts are cached
+    on disk, and a path without one is tested now. `again` forgets the verdicts first. `say` is told
+    of each test and of its result.
     """
     triton = _triton_release()
     has_hook = route.backend == "cuda" and is_current(route.module)
@@ -75,6 +77,7 @@ def _test(route: Route, path: str, proven: frozenset[str]) -> Verdict:
 
 
 def _load(receipt: Path) -> dict[str, Verdict]:
+    """Return the verdicts cached in this file by fast path, or none if it is missing or damaged."""
     try:
         return {path: Verdict(*each) for path, each in json.loads(receipt.read_text()).items()}
     except (OSError, ValueError, TypeError, AttributeError):
@@ -87,13 +90,13 @@ def _save(receipt: Path, verdicts: dict[str, Verdict]) -> None:
 
 
 def _triton_release() -> str | None:
-    """Return the release that a worker would import."""
+    """Return the version of Triton that a worker would import, or None if there is none."""
     found = importlib.metadata.distributions(name="triton", path=[str(triton_dir()), *sys.path])
     return next((each.version for each in found), None)
 
 
 def _driver_release() -> str | None:
-    """Return the kernel module's release, which is finer than the CUDA version that it runs."""
+    """Return the release of NVIDIA's kernel module, which is finer than its CUDA version."""
     with contextlib.suppress(OSError):
         return (discovery.ROOT / "sys/module/nvidia/version").read_text()
     return None

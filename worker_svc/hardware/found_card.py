@@ -51,9 +51,10 @@ class FoundCard:
 def select_visible(
     variable: str, setting: str | None, cards: Sequence[T], uuid: Callable[[T], str]
 ) -> tuple[list[T], list[str]]:
-    """Return the cards that the variable's `setting` names by position or UUID, and any notes.
+    """Filter and order `cards` by `setting`, the value of a variable like CUDA_VISIBLE_DEVICES.
 
-    As in CUDA, a bad entry ends the list.
+    Return the cards that it names by position or UUID prefix, and a note for the user on any bad
+    entry. As in CUDA, a bad entry ends the list.
     """
     if setting is None or not cards:
         return list(cards), []

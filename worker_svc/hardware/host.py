@@ -23,11 +23,13 @@ def probe_host() -> Inventory:
 
 
 def host_inventory(found: Discovery) -> Inventory:
+    """Describe this host with the cards that were found, or with one CPU device if none was."""
     devices = [card.listed for card in found.cards] or [_cpu(usable_cores())]
     return _inventory(devices, [*found.notes, *(n for card in found.cards for n in card.notes)])
 
 
 def probe_cpu(threads: int, ram_gib: float | None = None) -> Inventory:
+    """Describe this host with one CPU device, untimed. `ram_gib` limits the RAM that it offers."""
     return _inventory([_cpu(threads)], [], ram_gib)
 
 
@@ -109,6 +111,11 @@ def _words(path: Path) -> list[str]:
 def _inventory(
     devices: Sequence[Device], notes: Sequence[str], ram_gib: float | None = None
 ) -> Inventory:
+    """Return a one-host inventory of these devices, with the RAM that the host's stages may share.
+
+    `ram_gib` is the user's limit on that RAM. None takes what is free, less a margin.
+    """
+    # An inventory accepts no less than 0.01 GiB.
     budget_gib = max(0.01, round(budget_bytes(available_ram_bytes(), ram_gib) / GIB, 2))
     host = Host(socket.gethostname(), budget_gib, tuple(devices), usable_cores())
     return Inventory((host,), tuple(notes))

@@ -87,7 +87,10 @@ def is_installed(module: Module) -> bool:
 
 
 def is_current(module: Module) -> bool:
-    """Return whether the module is installed, and a new build would add nothing."""
+    """Return whether the back-end module is installed, and a new build would add nothing.
+
+    A CUDA module of manifest version 1 lacks the hook by which ggml runs Evener's own kernels.
+    """
     lacks_hook = module.backend == "cuda" and _manifest(module).get("version") == 1
     return is_installed(module) and not lacks_hook
 
@@ -106,7 +109,11 @@ def _manifest(module: Module) -> dict[str, Any]:
 
 
 def install(module: Module, built: Path, cmake_options: list[str]) -> None:
-    """Install a built library, under the caller's lock. It counts once its manifest is written."""
+    """Copy the library `built` into the module's folder, and write the module's manifest.
+
+    The caller must hold the folder's lock. The manifest comes last, since it marks the module as
+    installed.
+    """
     module.folder.mkdir(parents=True, exist_ok=True)
     module.manifest.unlink(missing_ok=True)
     with replacing(module.library) as partial:

@@ -23,7 +23,10 @@ class NvidiaCards:
 
 
 def nvidia_cards(host_ram_bytes: int) -> NvidiaCards:
-    """Return the cards that CUDA_VISIBLE_DEVICES leaves visible, with notes on any problems."""
+    """Return the cards that CUDA_VISIBLE_DEVICES leaves visible, with notes on any problems.
+
+    `host_ram_bytes` stands for the memory of a card that shares the host's.
+    """
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError_LibraryNotFound:
@@ -62,6 +65,7 @@ def nvidia_cards(host_ram_bytes: int) -> NvidiaCards:
 
 
 def _card(index: int, host_ram_bytes: int) -> FoundCard:
+    """Describe NVML's card of this index. One with no memory of its own gets `host_ram_bytes`."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)

@@ -38,7 +38,10 @@ class KfdNode:
 
 
 def pci_cards(root: Path) -> list[PciCard]:
-    """Return NVIDIA's, AMD's and Intel's cards in bus order. Others, as a BMC, compute nothing."""
+    """Return NVIDIA's, AMD's and Intel's cards in bus order, from the sysfs under `root`.
+
+    Other vendors' display devices, such as a server's BMC, compute nothing.
+    """
     cards = []
     for link in sorted(root.glob("sys/bus/pci/devices/*")):
         vendor = _VENDORS.get(_text(link / "vendor"))
@@ -50,7 +53,10 @@ def pci_cards(root: Path) -> list[PciCard]:
 
 
 def kfd_nodes(root: Path) -> list[KfdNode]:
-    """Return ROCm's cards in its own order, which skips those that this user may not open."""
+    """Return the cards of ROCm's kernel driver (KFD), from the sysfs under `root`.
+
+    They are in ROCm's own order, which skips those that this user may not open.
+    """
     if not _may_open(root / "dev/kfd"):
         return []
     nodes = []
@@ -61,7 +67,8 @@ def kfd_nodes(root: Path) -> list[KfdNode]:
         render_node = root / f"dev/dri/renderD{node.get('drm_render_minor')}"
         if not (node.get("simd_count") and _may_open(render_node)):
             continue
-        target = node.get("gfx_target_version", 0)
+        target = node.get("gfx_target_version", 0)  # 90010 for 9.0.10
+        # The location packs a PCI address: 8 bits of bus, 5 of device and 3 of function.
         bus, device_and_function = divmod(node["location_id"], 256)
         device, function = divmod(device_and_function, 8)
         simds_per_cu = node.get("simd_per_cu")
@@ -77,6 +84,7 @@ def kfd_nodes(root: Path) -> list[KfdNode]:
 
 
 def gfx_name(major: int, minor: int, stepping: int) -> str:
+    """Return AMD's name for an architecture's version, such as gfx90a for 9.0.10."""
     return f"gfx{major}{minor:x}{stepping:x}"
 
 

@@ -53,7 +53,11 @@ def vulkan_devices() -> list[VulkanDevice]:
 
 
 def visible_to_ggml(devices: list[VulkanDevice], setting: str | None) -> list[VulkanDevice]:
-    """Return llama.cpp's Vulkan0, Vulkan1 and so on, for this GGML_VK_VISIBLE_DEVICES."""
+    """Return the devices that ggml numbers Vulkan0, Vulkan1 and so on.
+
+    `setting` is the value of GGML_VK_VISIBLE_DEVICES. Without it, software devices are left out,
+    and a card with two drivers is listed once, under the driver that ggml prefers.
+    """
     if setting is not None:
         by_index = {str(device.index): device for device in devices}
         entries = dict.fromkeys(setting.replace(",", " ").split())
@@ -116,6 +120,7 @@ class _MemoryProperties(ctypes.Structure):
 
 
 def _enumerate(vk: ctypes.CDLL) -> list[VulkanDevice]:
+    """Describe every physical device of the Vulkan loader `vk`, or none if a call fails."""
     application = _ApplicationInfo(_APPLICATION_INFO, api_version=_API_1_2)
     info = _InstanceCreateInfo(_INSTANCE_CREATE_INFO, application=ctypes.addressof(application))
     instance = c_void_p()
@@ -129,6 +134,7 @@ def _enumerate(vk: ctypes.CDLL) -> list[VulkanDevice]:
 
 
 def _describe(vk: ctypes.CDLL, index: int, handle: c_void_p) -> VulkanDevice:
+    """Query one physical device through the Vulkan loader `vk`, which lists it at `index`."""
     # A driver skips a structure that it does not know, which leaves this one's address zero.
     pci = _PciBusInfo(_PCI_BUS_INFO)
     driver = _DriverProperties(_DRIVER_PROPERTIES, ctypes.addressof(pci))

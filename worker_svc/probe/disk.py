@@ -21,7 +21,10 @@ _GBPS_RANGE = 0.001, 1000
 
 
 def disk_gbps(file: OpenFile) -> float:
-    """Return the rate of reads from random places in the file, past the file cache."""
+    """Return the rate of reads from random places in the file, past the file cache.
+
+    The rate is the median round's, in GB/s. The first round only warms up.
+    """
     disk = Disk(uses_file_cache=False)
     targets = np.ones((_READS_AT_ONCE, min(_READ_BYTES, file.nbytes)), np.uint8)
     # With a fixed seed, a cache below the system could answer a second probe's reads.
@@ -36,7 +39,7 @@ def disk_gbps(file: OpenFile) -> float:
 
 
 def cache_disk_gbps() -> float:
-    """Return `disk_gbps` for the disk of Evener's cache, where no model is named."""
+    """Return the random-read rate of the disk that holds Evener's cache, from a scratch file."""
     cache_dir().mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=cache_dir(), prefix="probe-") as scratch:
         scratch.write(np.random.default_rng(0).bytes(_SCRATCH_BYTES))

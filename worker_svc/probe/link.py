@@ -16,7 +16,10 @@ _LINK_RUN_S = 0.05
 
 
 def link_gbps(seconds_for: Callable[[int], float]) -> float:
-    """Return the link's rate, from copies that double until they take long enough to time."""
+    """Return the link's rate, from copies that double until they take long enough to time.
+
+    `seconds_for` uploads a number of bytes to the card, and returns how long that took.
+    """
     nbytes = 2**15
     while True:
         seconds = seconds_for(nbytes)
@@ -28,7 +31,11 @@ def link_gbps(seconds_for: Callable[[int], float]) -> float:
 
 
 def link_timer(card: Gpu) -> Callable[[int], float]:
-    """Return what times uploads of expert-sized pieces, from more than a CPU's cache holds."""
+    """Return a function that uploads a number of bytes to the card, and returns the seconds taken.
+
+    The bytes go in copies of an expert's size, into a few buffers in turn, from a source that is
+    larger than a CPU's cache.
+    """
     source, is_pinned = card.device.try_allocate_pinned(_SOURCE_EXPERTS * _EXPERT_BYTES)
     source.fill(1)
     targets = card.device.allocate_tensors([TensorLayout(Type.I8, (_EXPERT_BYTES,))] * 8)

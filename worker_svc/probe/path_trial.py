@@ -57,7 +57,11 @@ class Trial:
     decode_steps: int = 120
 
     def run(self, path: str, without: Hardware, with_path: Hardware) -> Verdict:
-        """Compare one card with and without the path, by turns so its clocks favour neither."""
+        """Judge whether the fast path named `path` keeps a test model's logits and saves time.
+
+        `without` and `with_path` are one card, opened with the path off and on. They run each step
+        by turns, so that the card's clocks favour neither.
+        """
         steps = self._prefills() if path == FUSED_PREFILL else self._decodes()
         chunk = self.chunk if path == FUSED_PREFILL else _WINDOW_TOKENS
         with tempfile.TemporaryDirectory(prefix="evener-test-") as folder, ExitStack() as loaded:
@@ -75,7 +79,11 @@ class Trial:
         return Verdict(share < 1, f"With it, a test model took {share:.0%} of the time.")
 
     def _write_model(self, file: Path) -> Path:
-        """Write a model whose biases choose each layer's experts, so that rounding cannot."""
+        """Write a random model to `file`, in which router biases alone choose each layer's experts.
+
+        The biases lie 2 apart, which outweighs the router's scores, so rounding cannot change the
+        choice.
+        """
         write_random_model(file, self.model, _FORMATS)
         rng = np.random.default_rng(0)
         for name, tensor in read_header(file).tensors.items():
@@ -118,6 +126,7 @@ class Trial:
             position += count
 
     def _tokens(self, position: int, count: int) -> list[int]:
+        """Return `count` random token ids, which are always the same for one `position`."""
         tokens: list[int] = (
             np.random.default_rng(position).integers(self.model.vocabulary, size=count).tolist()
         )
@@ -125,7 +134,11 @@ class Trial:
 
 
 def try_on_card(name: str, path: str, proven: str) -> str:
-    """Try the path beside those that are proven, and return the verdict as JSON."""
+    """Test the fast path `path` on the card with this `--device` name, and return a JSON verdict.
+
+    `proven` lists the paths that have passed already, as `--fast-paths` does. Both sides of the
+    comparison use those.
+    """
     base = parse_fast_paths(proven) or frozenset()
     without = open_hardware(DeviceChoice(name, fast_paths=base), _THREADS)
     with_path = open_hardware(DeviceChoice(name, fast_paths=base | {path}), _THREADS)
@@ -133,7 +146,10 @@ def try_on_card(name: str, path: str, proven: str) -> str:
 
 
 def _compare(step: Step, plain: ModelRunner, fast: ModelRunner) -> tuple[float, float]:
-    """Return the largest error in a token's logits, and the share of the time that `fast` took."""
+    """Run a step on both runners, and return the logits' worst relative error and a time ratio.
+
+    The ratio is the time of `fast` over that of `plain`.
+    """
     expected, plain_s = _timed(plain, step)
     got, fast_s = _timed(fast, step)
     errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)

@@ -53,9 +53,10 @@ _FACTORS: dict[str, dict[int, float]] = {
 def random_weights(
     kind: BlockFormat, shape: tuple[int, ...], rng: np.random.Generator
 ) -> NDArray[np.uint8]:
-    """Return a tensor's bytes, scaled so that a product keeps its input's size.
+    """Return a random tensor's bytes in the format `kind`, scaled to keep activations' magnitude.
 
-    Every bit pattern of the format occurs. A vector's values lie near one.
+    Most quantised formats get random bits, with only the blocks' scales set, so that every bit
+    pattern occurs. A vector is always f32, with values near one.
     """
     if len(shape) == 1:
         return rng.uniform(0.5, 1.5, shape).astype(np.float32).view(np.uint8)
@@ -66,6 +67,7 @@ def random_weights(
     blocks = data.reshape(-1, kind.block_bytes)
 
     def set_scales(scales: NDArray[np.float64]) -> None:
+        """Write one scale into the f16 factors of each of the first `len(scales)` blocks."""
         for at, ratio in _FACTORS.get(kind.name, {0: 1}).items():
             blocks[: len(scales), at : at + 2].view(np.float16)[:, 0] = scales * ratio
 
@@ -84,11 +86,17 @@ def write_random_model(
     alike: bool = False,
     has_draft: bool = False,
 ) -> Path:
-    """Write a GGUF file. If `alike`, tensors of one shape are equal, which is quicker."""
+    """Write a GGUF file of random weights, and return its path.
+
+    `formats` maps a tensor's role, such as ffn_up_exps, to a format's name, and "" gives the
+    default. If `alike`, tensors of one shape and format are equal, which is quicker. `has_draft`
+    adds a draft (MTP) layer.
+    """
     draw = functools.partial(random_weights, rng=np.random.default_rng(0))
     weights = functools.cache(draw) if alike else draw
 
     def blocks(info: TensorInfo) -> Iterator[NDArray[np.uint8]]:
+        """Yield one tensor's random bytes. An integer tensor holds valid expert ids."""
         if info.format == I32:
             ids = np.random.default_rng(0).integers(config.experts, size=info.shape, dtype=np.int32)
             yield ids.view(np.uint8)
@@ -111,7 +119,11 @@ def write_random_model(
 def tensor_table(
     config: Config, formats: Mapping[str, str], has_draft: bool = False
 ) -> list[TensorInfo]:
-    """List a model's tensors. `formats` are by role, such as ffn_up_exps, and "" is the default."""
+    """List the name, shape and format of each of a model's tensors.
+
+    `formats` maps a role, such as ffn_up_exps, to a format's name, and "" gives the default. A
+    tensor that cannot take its format is F32. `has_draft` adds the draft (MTP) layer's tensors.
+    """
     family = by_architecture(config.architecture, bool(config.experts), "A random model")
     specs = list(family.tensors(config, tied_head=False))
     infos = []
@@ -121,6 +133,7 @@ def tensor_table(
         if choose_format(spec.name, spec.shape, "none") == I32:
             infos.append(TensorInfo(spec.name, spec.shape, I32))
             continue
+        # Every block size divides 256, so only a tensor that is never quantised gets F32 here.
         is_exact = choose_format(spec.name, (*spec.shape[:-1], 256), "q8_0") == F32
         kind = BY_NAME[formats.get(stem_of(spec.name), "F32" if is_exact else formats[""])]
         fits = not (spec.shape[-1] % kind.block_values or is_always_f32(spec.name, spec.shape))

@@ -12,7 +12,11 @@ from worker_svc.probe.speeds import ServedModel, Speeds
 
 
 def measure(hardware: Hardware, served: ServedModel | None) -> Speeds:
-    """Return the speeds that this worker's predecessor measured, or else measure them."""
+    """Return the device's speeds on the model `served`, or on a random model if that is None.
+
+    If EVENER_SPEEDS_FILE is set, a served model's speeds are kept in that file, so that a restarted
+    worker need not measure them again.
+    """
     if served is None or SPEEDS_FILE not in os.environ:
         return speeds.measure(hardware, served)
     path = Path(os.environ[SPEEDS_FILE])

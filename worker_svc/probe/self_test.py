@@ -42,7 +42,10 @@ _TOLERANCE = 0.08  # each side rounds the input of every product to 8 or 16 bits
 
 
 def self_test(name: str) -> None:
-    """Raise unless the card gives the CPU's logits, with an empty expert cache and a full one."""
+    """Raise unless the card with this `--device` name gives the CPU's logits on a small model.
+
+    The card is tested with an empty expert cache and with a full one.
+    """
     card = open_hardware(DeviceChoice(name, fast_paths=frozenset()), threads=1)
     with tempfile.TemporaryDirectory(prefix="evener-test-") as folder:
         path = write_random_model(Path(folder) / "test.gguf", _MODEL, {"": "Q4_K"})

@@ -86,7 +86,10 @@ def build(recipe: Recipe, report: Report) -> None:
 
 
 def configure(recipe: Recipe, work: Path, report: Report) -> list[str]:
-    """Generate the build in `work`, and return its options."""
+    """Run CMake to generate a back-end module's build in `work`, and return the options it got.
+
+    `report` is told the current activity, the steps done and their total, which is 0 if unknown.
+    """
     report("preparing llama.cpp's source", 0, 0)
     # CMake starts at llama.cpp's root, since ggml alone would turn CUDA graphs off.
     source = patched_source(llama_cpp_source(), recipe.module.backend, work / "source")
@@ -182,6 +185,7 @@ def _hip_settings(recipe: Recipe, rocm: Rocm) -> dict[str, str]:
 
 
 def _locked(folder: Path, report: Report) -> contextlib.AbstractContextManager[object]:
+    """Take the folder's lock, and tell `report` of any wait. Exiting the result releases it."""
     lock = FileLock(f"{folder}.lock")
     try:
         return lock.acquire(blocking=False)
@@ -215,7 +219,8 @@ def _run(command: list[str], log: Path, report: Report) -> None:
             for line in process.stdout:
                 file.write(line)
                 step = re.match(r"\[(\d+)/(\d+)\] ", line)
-                # The shader generator's own, much shorter build prints such lines too.
+                # Ninja prints [done/total]. The shader generator's own build prints such lines too,
+                # which are told apart by a total of at most half the main build's.
                 if step and 2 * int(step[2]) > total_steps:
                     total_steps = int(step[2])
                     report("compiling", int(step[1]), total_steps)

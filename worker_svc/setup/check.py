@@ -10,6 +10,7 @@ TIMEOUT_S = 900  # Vulkan compiles each shader at its first use
 
 
 def has_passed(card: FoundCard, route: Route) -> bool:
+    """Return whether the card has passed its self-test with this build of ggml and this driver."""
     return receipt_path(card, route).exists()
 
 

@@ -40,7 +40,11 @@ def choose(
     backend: Backend | None = None,
     failed: Collection[Recipe] = (),
 ) -> Choice:
-    """Choose the best back end that is installed or can be built: the vendor's, and else Vulkan."""
+    """Choose a card's best back end that is installed or can be built: its vendor's, or Vulkan.
+
+    `backend` allows only that one, and `failed` lists the builds not to try again. The result has
+    no route if nothing can serve the card, and its obstacles say why each back end was passed over.
+    """
     obstacles: list[str] = []
     for route in card.routes:
         if backend not in (None, route.backend):
@@ -67,7 +71,11 @@ def choose_to_serve(
     installed: Collection[Module],
     failed: Collection[Recipe] = (),
 ) -> Choice:
-    """Choose as `choose` does, but build nothing for a card that some installed module serves."""
+    """Choose a card's back end when a server starts, and avoid a long build where possible.
+
+    Any installed back end is preferred to building a better one, and nothing is built for an
+    integrated card. `failed` lists the builds not to try again.
+    """
     choice = choose(card, tools, installed, failed=failed)
     route = next((route for route in card.routes if route.module in installed), None)
     if route and choice.recipe:
@@ -82,7 +90,11 @@ def choose_to_serve(
 def recipe_for(
     module: Module, tools: Toolchains, cuda_driver: Version | None, failed: Collection[Recipe] = ()
 ) -> Recipe | str:
-    """Return the best recipe that has not failed, or else the obstacle and its remedy."""
+    """Return the best way to build a back-end module that is not among those that have `failed`.
+
+    If there is none, return a message that gives the obstacle and its remedy. `cuda_driver` is the
+    newest CUDA version that the driver runs, if that is known.
+    """
     if not tools.has_cxx:
         return "Building needs a C++ compiler: install g++."
     if module.backend == "cuda":
@@ -103,14 +115,17 @@ def modules_for_archs(backend: Backend | None, archs: str) -> list[Module]:
     pattern, example = _ARCH_FORMS[backend]
     modules = []
     for arch in archs.split(","):
-        if not (named := re.fullmatch(pattern, arch.strip().replace(".", ""))):
+        if not (match := re.fullmatch(pattern, arch.strip().replace(".", ""))):
             raise InputError(f"--arch has '{arch:.40}', and {backend} takes the like of {example}.")
-        modules.append(cuda_module(named[1]) if backend == "cuda" else Module(backend, named[1]))
+        modules.append(cuda_module(match[1]) if backend == "cuda" else Module(backend, match[1]))
     return list(dict.fromkeys(modules))
 
 
 def _cuda_recipes(module: Module, tools: Toolchains, driver: Version | None) -> list[Recipe] | str:
-    """Return a recipe for each toolkit that suits the card and its driver, or else the obstacle."""
+    """Return a build recipe for each toolkit that suits the card, or a message of why none does.
+
+    `driver` is the newest CUDA version that the card's driver runs, if that is known.
+    """
     able = [
         toolkit
         for toolkit in (*tools.cuda, PYPI_TOOLKIT, CONDA_TOOLKIT)
@@ -130,6 +145,7 @@ def _cuda_recipes(module: Module, tools: Toolchains, driver: Version | None) -> 
 
 
 def _hip_recipes(module: Module, rocm: Rocm | None) -> list[Recipe] | str:
+    """Return the one recipe that builds with this ROCm, or else a message of what to install."""
     if rocm is None or rocm.version < _MIN_ROCM:
         found = "" if rocm is None else f" This host's is {rocm.version[0]}.{rocm.version[1]}."
         return f"For HIP, install ROCm 6.3 or later, with hipBLAS and rocBLAS.{found}"
@@ -142,6 +158,7 @@ def _hip_recipes(module: Module, rocm: Rocm | None) -> list[Recipe] | str:
 
 
 def _vulkan_recipes(module: Module, tools: Toolchains) -> list[Recipe] | str:
+    """Return the one recipe that builds for Vulkan, or else a message of what to install."""
     if tools.vulkan_lacks:
         return (
             f"To build for Vulkan, this host lacks {', '.join(tools.vulkan_lacks)}. On Debian 13 "

@@ -32,7 +32,7 @@ _CONDA_PACKAGES = (
 
 
 def toolkit_dir(toolkit: CudaToolkit) -> Path:
-    """Return the folder of one of the toolkits above, which is fetched on first use."""
+    """Return the folder of PyPI's or conda-forge's CUDA toolkit, which is fetched on first use."""
     folder = modules_dir() / "cuda-toolkit-{}.{}".format(*toolkit.version)
     if toolkit == CONDA_TOOLKIT:
         return fetch_once(folder, lambda scratch: _fetch_from_conda(scratch, folder))
@@ -53,6 +53,7 @@ def fetch_triton() -> None:
 
 
 def _pip_install(requirement: str, target: Path, name: str) -> None:
+    """Install a requirement's wheels into the folder `target`. `name` is for the error message."""
     arguments = "install", "--only-binary", ":all:", "--target", str(target), requirement
     run_pip(*arguments, failure=f"{name} could not be fetched.")
 

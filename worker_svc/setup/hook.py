@@ -29,11 +29,16 @@ _PROLOGUES = {
 
 
 def with_hook(source: str) -> str:
-    """Return the text of `HOOKED_FILE` with the hook in it."""
+    """Patch the text of ggml-cuda.cu, so that ggml's CUDA graphs can run Evener's own kernels.
+
+    Each function in `_PROLOGUES` gets new first statements, and the text of doorbell.c goes on top.
+    """
     lines = source.splitlines()
     for function, prologue in _PROLOGUES.items():
         (index,) = (
-            n for n, x in enumerate(lines) if x.startswith("static") and f" {function}(" in x
+            number
+            for number, line in enumerate(lines)
+            if line.startswith("static") and f" {function}(" in line
         )
         lines[index] += prologue
     return "\n".join([DOORBELL_SOURCE.read_text(), *lines, ""])

@@ -21,7 +21,12 @@ _GLIBC_FUNCTIONS: dict[str, Version] = {"cospi": (2, 41), "sinpi": (2, 41), "rsq
 
 
 def patched_source(source: Path, backend: Backend, copy: Path) -> Path:
-    """Return the tree to build from. Only `ggml` is copied, and the rest is linked."""
+    """Make a patched copy of llama.cpp's tree at `copy`, and return the tree to build from.
+
+    CUDA gets the hook for Evener's own kernels. CUDA and HIP lose the attention kernels of
+    `OMITTED_HEAD_SIZES`, unless a variable asks for all. Only `ggml` is copied, and the rest is
+    linked. Vulkan needs no patch, and builds from `source`.
+    """
     if backend == "vulkan":
         return source
     omits_heads = os.environ.get(ALL_HEAD_SIZES_VARIABLE) != "1"
@@ -44,7 +49,10 @@ def patched_source(source: Path, backend: Backend, copy: Path) -> Path:
 
 
 def patched_headers(include: Path, glibc: Version, copy: Path) -> Path | None:
-    """Return a folder of headers to put before the toolkit's, if those conflict with glibc's."""
+    """Copy CUDA's headers from `include` to `copy`, with their conflicts with this glibc mended.
+
+    Return `copy`, to be searched before the toolkit's own headers, or None if nothing conflicts.
+    """
     names = [name for name, since in _GLIBC_FUNCTIONS.items() if glibc >= since]
     if not names:
         return None
@@ -60,6 +68,6 @@ def patched_headers(include: Path, glibc: Version, copy: Path) -> Path | None:
 
 
 def _write_if_changed(path: Path, content: bytes) -> None:
-    """Keep the time of a file that is the same, so that a stopped build resumes."""
+    """Write a file only if it differs, so that its time stays and a stopped build resumes."""
     if not path.exists() or path.read_bytes() != content:
         path.write_bytes(content)

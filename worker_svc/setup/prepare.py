@@ -41,7 +41,8 @@ _MIN_BUILD_MINUTES = 3  # its longest step, which more cores cannot shorten
 class Display(Protocol):
     def say(self, text: str) -> None: ...
 
-    def progress(self) -> AbstractContextManager[Report]: ...
+    def progress(self) -> AbstractContextManager[Report]:
+        """Show progress, through a function that takes (activity, steps done, total steps)."""
 
 
 class _Builder:
@@ -53,7 +54,10 @@ class _Builder:
         self._display = display
 
     def build_module(self, module: Module, cuda_driver: Version | None) -> bool:
-        """Try each recipe in turn, and return whether one worked."""
+        """Try each way of building a back-end module in turn, and return whether one worked.
+
+        `cuda_driver` is the newest CUDA version that the driver runs, if that is known.
+        """
         recipe = recipe_for(module, self.tools, cuda_driver, self.failed)
         while isinstance(recipe, Recipe):
             if self._attempt(recipe):
@@ -63,7 +67,11 @@ class _Builder:
         return False
 
     def settle(self, choose_anew: Callable[[], Choice]) -> Choice:
-        """Build what is chosen until a choice is installed, or nothing is left to choose."""
+        """Build the back end that `choose_anew` picks for a card, and ask again after each failure.
+
+        Return the last choice. Its module is installed by then, or it has no route if nothing is
+        left.
+        """
         choice = choose_anew()
         while choice.recipe and not self._attempt(choice.recipe):
             choice = choose_anew()
@@ -102,7 +110,11 @@ class _Builder:
 
 
 def set_up(backend: Backend | Literal["cpu"] | None, archs: str | None, display: Display) -> None:
-    """Run `evener setup`. It raises if a card that it was meant for is not ready at the end."""
+    """Run `evener setup`: build the cards' back ends and test each card.
+
+    `backend` and `archs` are the values of --backend and --arch, which may name architectures that
+    this host lacks. Raise if a card that the flags cover is not ready at the end.
+    """
     check_release()
     modules = []
     if archs is not None:
@@ -137,7 +149,11 @@ def set_up(backend: Backend | Literal["cpu"] | None, archs: str | None, display:
 
 
 def prepare_to_serve(cards: Sequence[FoundCard], display: Display) -> dict[FoundCard, Route]:
-    """Return the cards that can serve. Only one that lacks a back end, or a pass, takes time."""
+    """Return each card that can serve, with the back end's route by which to open it.
+
+    A card that lacks a back end has it built first, and one that has not passed its self-test is
+    tested.
+    """
     check_release()
     builder = _Builder(find_toolchains(), display)
     routes = {card: _prepare_card_to_serve(card, builder, display) for card in cards}
@@ -145,7 +161,7 @@ def prepare_to_serve(cards: Sequence[FoundCard], display: Display) -> dict[Found
 
 
 def missing_backends(cards: Sequence[FoundCard]) -> dict[str, str]:
-    """Return what each card needs that no installed module serves, by its id. Nothing is built."""
+    """Return a message for each card that has no back end installed, by id. Nothing is built."""
     lacking = [card for card in cards if not _installed(card)]
     if not lacking:
         return {}
@@ -162,6 +178,7 @@ def missing_backends(cards: Sequence[FoundCard]) -> dict[str, str]:
 
 
 def _build_for_other_hosts(modules: Sequence[Module], builder: _Builder, display: Display) -> None:
+    """Build the back-end modules that were asked for but serve no card here. Raise if one fails."""
     for module in modules:  # a refusal comes before any long build
         recipe = recipe_for(module, builder.tools, cuda_driver=None)
         if isinstance(recipe, str) and not is_installed(module):

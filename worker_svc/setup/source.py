@@ -20,7 +20,11 @@ def llama_cpp_source() -> Path:
 
 
 def fetch_once(folder: Path, fetch: Callable[[Path], Path]) -> Path:
-    """Make `folder` whole or not at all. `fetch` fills a scratch folder, and names what stays."""
+    """Return `folder`, which is made first, whole or not at all, if it does not exist.
+
+    `fetch` fills a scratch folder, and returns the path in it that is to become `folder`. A lock
+    keeps other processes from fetching at the same time.
+    """
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -37,7 +41,10 @@ def fetch_once(folder: Path, fetch: Callable[[Path], Path]) -> Path:
 
 
 def run_pip(*arguments: str, failure: str) -> None:
-    """Run pip, which brings the user's own index, proxy and certificates."""
+    """Run pip, which brings the user's own index, proxy and certificates.
+
+    If it fails, raise EvenerError with the message `failure` and pip's last lines.
+    """
     command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:

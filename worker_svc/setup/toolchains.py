@@ -68,7 +68,7 @@ def glibc_version() -> Version:
 
 
 def cuda_include_dir(nvcc: Path, root: Path, header: str = "cuda_runtime.h") -> Path | None:
-    """Return the folder in which a toolkit has this header."""
+    """Return the folder in which the CUDA toolkit at `root` has this header, if there is one."""
     # Debian's headers lie beside its nvcc script, and NVIDIA's HPC SDK has cuBLAS in its own tree.
     homes = root, nvcc.parents[1], *root.glob("targets/*"), *root.glob("../../math_libs/*")
     return next((home / "include" for home in homes if (home / "include" / header).exists()), None)
@@ -105,6 +105,7 @@ def _cuda_toolkit(nvcc: Path) -> CudaToolkit | None:
 
 
 def _rocm(root: Path) -> Rocm | None:
+    """Describe the ROCm at ROCM_PATH, or else in a usual folder under `root`, if there is one."""
     named = os.environ.get("ROCM_PATH")
     for home in [Path(named)] if named else [root / "opt/rocm", root / "usr"]:
         hipconfig = home / "bin/hipconfig"
@@ -117,6 +118,8 @@ def _rocm(root: Path) -> Rocm | None:
 
 
 def _vulkan_lacks(root: Path) -> tuple[str, ...]:
+    """Return the names of the Vulkan SDK's parts that a build needs and this host lacks."""
+
     def first(path: str) -> Path | None:
         return next((p / path for p in sdk_prefixes(root) if (p / path).exists()), None)
 
@@ -133,6 +136,7 @@ def _vulkan_lacks(root: Path) -> tuple[str, ...]:
 
 
 def _version(pattern: str, text: str) -> Version | None:
+    """Return the (major, minor) that the pattern's two groups match in `text`, if it matches."""
     found = re.search(pattern, text)
     return (int(found[1]), int(found[2])) if found else None
 
