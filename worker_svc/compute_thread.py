@@ -21,6 +21,8 @@ class ComputeThread:
         self._executor = ThreadPoolExecutor(1, "compute")
 
     async def run(self, job: Callable[..., Result], *arguments: object) -> Result:
+        """Run `job(*arguments)` on the compute thread, with the watchdog looking for a hang."""
+
         def watched() -> Result:
             with self._watchdog.watching():
                 return job(*arguments)
@@ -28,7 +30,11 @@ class ComputeThread:
         return await self.run_unwatched(watched)
 
     async def run_unwatched(self, job: Callable[[], Result]) -> Result:
-        """Run a job that tells the watchdog of its own progress."""
+        """Run a job on the compute thread. The job itself must tell the watchdog of its progress.
+
+        Raise DeviceError as soon as the watchdog finds a fault, even if the job has not ended. A
+        DeviceError from the job marks the device as lost.
+        """
         loop = asyncio.get_running_loop()
         context = contextvars.copy_context()
         running = loop.run_in_executor(self._executor, context.run, job)

@@ -37,6 +37,7 @@ class SchedulerTimes:
 
 
 def read_scheduler_times() -> SchedulerTimes:
+    """Read from /proc how long each of our threads has run and waited, and our cores have idled."""
     threads = {}
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):  # the thread has ended
@@ -76,15 +77,19 @@ class ThreadLimit:
         return min(wanted, self._limit)
 
     def _review(self) -> None:
-        """Adjust the thread limit by how long threads have waited for a core since last time."""
+        """Adjust the thread limit by how long threads have waited for a core since the last review.
+
+        If the worker was nearly at rest, waits say little. The limit is then only lifted, once
+        there is an idle core for every thread.
+        """
         now_s = self._clock()
         times = self._read_times()
         elapsed_s = now_s - self._reviewed_s
-        team = _busiest(self._times, times, min(self._wanted, self._limit))
-        busy_s = max((each.running_s + each.waiting_s for each in team), default=0.0)
+        ggml_threads = _busiest(self._times, times, min(self._wanted, self._limit))
+        busy_s = max((each.running_s + each.waiting_s for each in ggml_threads), default=0.0)
         idle_cores = round((times.idle_s - self._times.idle_s) / elapsed_s)
         if busy_s >= _MIN_BUSY_SHARE * elapsed_s:
-            self._adjust(sum(each.waiting_s for each in team) / busy_s, idle_cores, now_s)
+            self._adjust(sum(each.waiting_s for each in ggml_threads) / busy_s, idle_cores, now_s)
         elif idle_cores >= self._max_threads:
             self._limit = self._max_threads
             self.is_contended = False
@@ -95,8 +100,9 @@ class ThreadLimit:
     def _adjust(self, waiting_threads: float, idle_cores: int, now_s: float) -> None:
         """Lower the thread limit if threads wait for cores, or else raise it into idle cores.
 
-        After a cut, no rise comes for a while. That while doubles with each rise, until the limit
-        is enough.
+        `waiting_threads` is the mean number of threads that were ready to run but had no core.
+        After a cut, the limit cannot rise for `_hold_s`. That delay doubles with each rise, and is
+        reset once the limit allows all the threads that steps ask for.
         """
         if waiting_threads > _MAX_WAITING_THREADS:
             surplus = math.ceil(waiting_threads - _MAX_WAITING_THREADS)
@@ -112,7 +118,10 @@ class ThreadLimit:
 
 
 def _busiest(before: SchedulerTimes, after: SchedulerTimes, count: int) -> list[ThreadTime]:
-    """Return what ggml's threads did in between. They are those that wanted a core the longest."""
+    """Return the time that each of the `count` busiest threads spent between two readings.
+
+    The busiest are those that ran or waited for a core the longest. They are taken to be ggml's.
+    """
     spent = []
     for thread_id, total in after.threads.items():
         start = before.threads.get(thread_id, ThreadTime())

@@ -15,7 +15,11 @@ _PREFILTER_TOKENS = 4  # of a repeat, which are compared for all positions at on
 
 
 def apply_dry(logits: NDArray[np.float32], context: Tokens, sampling: Sampling) -> None:
-    """Lower the logit of each token that followed an earlier copy of the context's end."""
+    """Apply the DRY penalty in place, to each token that would extend a repetition.
+
+    Such a token followed an earlier copy of the context's end. Its penalty grows exponentially with
+    the copy's length, which is counted back no further than the last sequence breaker.
+    """
     allowed = sampling.dry_allowed_length
     base = sampling.dry_base
     latest_first = context[::-1][: sampling.dry_penalty_last_n]
@@ -43,10 +47,11 @@ def apply_dry(logits: NDArray[np.float32], context: Tokens, sampling: Sampling) 
 def _repeats(
     tokens: Tokens, min_length: int, max_length: int
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Return each later index at which the first `min_length` tokens recur, and how many do.
+    """Return each index above 0 at which the start of `tokens` recurs, and each match's length.
 
-    This is the Z algorithm, which takes linear time however much repeats. Python visits only the
-    indices that NumPy could not rule out.
+    Only matches of at least `min_length` count, and lengths are capped at `max_length`. This is the
+    Z algorithm, which takes linear time however much repeats. Python visits only the indices that
+    NumPy could not rule out.
     """
     starts = np.flatnonzero(tokens[1:] == tokens[0]) + 1
     for offset in range(1, min(min_length, _PREFILTER_TOKENS)):
@@ -73,7 +78,11 @@ def _repeats(
 
 
 def _tokens_since_breaker(tokens: Tokens, breakers: Iterable[Breaker]) -> int:
-    """Return how many tokens follow the breaker that starts last, or all if there is none."""
+    """Return how many tokens follow the last DRY sequence breaker, or all if there is none.
+
+    A breaker is any one of its `heads` and then all of its `tail`. The last is the one that starts
+    last.
+    """
     present = set(tokens.tolist())
     spans = [(0, 0)]
     for breaker in breakers:
@@ -89,5 +98,6 @@ def _tokens_since_breaker(tokens: Tokens, breakers: Iterable[Breaker]) -> int:
 
 
 def _is_head(tokens: Tokens, breaker: Breaker) -> NDArray[np.bool_]:
+    """Return for each token whether it can start this DRY sequence breaker. `heads` is sorted."""
     heads = np.frombuffer(breaker.heads, np.uint32)
     return heads.searchsorted(tokens, "right") > heads.searchsorted(tokens, "left")

@@ -58,6 +58,7 @@ class HeldStage:
     """The worker holds a stage from the start of its loading until its `call` ends."""
 
     def __init__(self, spec: StageSpec, worker: WorkerParts, call: asyncio.Task[Any]) -> None:
+        """`call` is the task of the gateway's RunStage call, whose end releases the stage."""
         self.pipeline_id = spec.pipeline_id
         self.call = call
         self.steps: StepLoop | None = None  # while the stage takes steps
@@ -147,6 +148,7 @@ class HeldStage:
         self.tell(worker_pb2.StageEvent(reports=worker_pb2.StepReports(reports=messages)))
 
     def _send_routing(self, counts: Sequence[float]) -> None:
+        """Send the gateway the tokens routed to each (layer, expert) since the last such event."""
         self.tell(worker_pb2.StageEvent(routing=worker_pb2.RoutingCounts(counts=counts)))
 
     async def _start_encoder(self, resources: AsyncExitStack) -> EncoderProcess:
@@ -169,6 +171,11 @@ class HeldStage:
         return encoder
 
     async def _open_disk_cache(self, resources: AsyncExitStack) -> DiskCache | None:
+        """Open the stage's store of KV caches on disk, or return None if it has none.
+
+        With `keeps_on_disk`, the store outlasts the server. Otherwise it is a temporary one, which
+        only carries conversations across a move of the split.
+        """
         spec = self._spec
         if not spec.disk_cache_bytes:
             return None
@@ -181,7 +188,11 @@ class HeldStage:
         return await asyncio.to_thread(resources.enter_context, cache)
 
     async def _open_link(self, resources: AsyncExitStack) -> Link | None:
-        """Connect to the next stage, or from the last stage back to the first."""
+        """Connect to the next stage's worker, or from the last stage back to the first.
+
+        Return None for a pipeline's only stage, and for a last stage that cannot reach the first.
+        The connection closes with `resources`.
+        """
         spec = self._spec
         if not (to := spec.next_worker or (spec.first_layer and spec.first_worker)):
             return None

@@ -73,7 +73,11 @@ async def open_link(to: Address, spec: StageSpec, credentials: Credentials) -> A
 async def serve_local_feed(
     step_loop: Callable[[step_pb2.Frame], StepLoop],
 ) -> AsyncGenerator[worker_pb2.LocalFeedOffer, None]:
-    """Offer a socket, and then take steps from whoever connects with the secret."""
+    """Yield a Unix socket's address and secret, and then take steps from whoever connects with it.
+
+    `step_loop` returns the loop that should run a frame's step. The generator ends when the sender
+    disconnects.
+    """
     offer = worker_pb2.LocalFeedOffer(
         address=b"\0evener-" + secrets.token_hex().encode(),
         secret=secrets.token_bytes(_SECRET_BYTES),
@@ -103,6 +107,10 @@ class _LocalSender:
         self._is_closed = False
 
     def send(self, step: Step, x: wire.Activations | None) -> None:
+        """Queue a step and its activations `x`, and write them unless a write is under way.
+
+        A large step is written by the sender's own thread, so that the caller can compute on.
+        """
         with self._lock:
             if self._is_closed:  # a stage may finish one more step as it stops
                 return
@@ -121,6 +129,7 @@ class _LocalSender:
         self._thread.shutdown(wait=False)
 
     def _write_all(self) -> None:
+        """Write the queued steps to the socket, a frame and its activations at a time."""
         with contextlib.suppress(OSError):  # the call has ended, and `watch` reports why
             while part := self._next_part():
                 frame = part.frame.SerializeToString()
@@ -129,6 +138,7 @@ class _LocalSender:
                     self._socket.sendall(part.data)
 
     def _next_part(self) -> wire.Part | None:
+        """Take the next frame to write. If none is left, end the write and return None."""
         with self._lock:
             self._is_writing = bool(self._outbox)
             return self._outbox.pop() if self._is_writing else None
@@ -142,10 +152,15 @@ class _Connection:
         self._assembler: wire.Assembler | None = None
 
     def interrupt(self) -> None:
+        """Shut the socket down, to wake the thread that is blocked in `read_steps`."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def read_steps(self, step_loop: Callable[[step_pb2.Frame], StepLoop]) -> None:
+        """Accept one sender, and submit its steps until it disconnects.
+
+        `step_loop` returns the loop that should run a frame's step.
+        """
         with contextlib.suppress(EOFError, OSError), self._accept():
             while True:
                 # This is a call of its own, so that an idle connection keeps no stage in memory.
@@ -164,10 +179,16 @@ class _Connection:
             caller.close()
 
     def _read_part(self, step_loop: Callable[[step_pb2.Frame], StepLoop]) -> None:
-        length, data_bytes = _LENGTHS.unpack(self._read(_LENGTHS.size))
-        if length > MAX_MESSAGE_BYTES:
-            raise InputError(f"A frame has {length:,} bytes, and may have {MAX_MESSAGE_BYTES:,}.")
-        frame = step_pb2.Frame.FromString(self._read(length))
+        """Read one frame and its activations, and submit the step if that frame completes it.
+
+        `step_loop` returns the loop that should run a frame's step.
+        """
+        frame_bytes, data_bytes = _LENGTHS.unpack(self._read(_LENGTHS.size))
+        if frame_bytes > MAX_MESSAGE_BYTES:
+            raise InputError(
+                f"A frame has {frame_bytes:,} bytes, and may have {MAX_MESSAGE_BYTES:,}."
+            )
+        frame = step_pb2.Frame.FromString(self._read(frame_bytes))
         if not self._assembler:
             self._assembler = wire.Assembler(step_loop(frame).runner.limits, _PART_BYTES)
         if complete := self._assembler.add_part(frame, data_bytes, self._read_into):

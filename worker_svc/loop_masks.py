@@ -38,9 +38,10 @@ class LoopMasks:
         self._replies: dict[int, _Reply] = {}  # by slot
 
     def masked(self, before: Row, row: Row) -> Row | None:
-        """Return `row` with its masks and only the drafts they allow, or None if it has no mask.
+        """Add grammar masks to a row of a multi-step decode, and cut the drafts that they forbid.
 
-        `before` is the same slot's row in the previous iteration.
+        `before` is the same slot's row in the previous iteration. Return None if no mask can be
+        made or the grammar allows no token, so that the gateway must take over.
         """
         if before.grammar:
             self._begin_loop(before)
@@ -56,7 +57,11 @@ class LoopMasks:
         return dataclasses.replace(row, tokens=tokens, mask=mask, draft_masks=tuple(masks))
 
     def _begin_loop(self, row: Row) -> None:
-        """Carry on with the slot's matcher if the reply is still the same, and else compile one."""
+        """Set up the slot's grammar matcher, from the first row of a multi-step decode.
+
+        The slot's last matcher is kept if it has the same grammar and the reply continues its
+        tokens. Otherwise a new one is compiled.
+        """
         if (tokenizer := self._tokenizer) is None:
             return
         output = self._history.tokens(row.slot, row.position + 1)[row.output_start :].tolist()

@@ -55,6 +55,10 @@ class ModelRunner:
         mtp: MtpDrafter | None = None,
         disk: DiskCache | None = None,
     ) -> None:
+        """`drafts` decides how many draft tokens to run, and `mtp` runs the model's draft layer.
+
+        `meter` collects the figures of step reports, and `disk` stores conversations' KV caches.
+        """
         self.model = model
         self.backend = backend
         self.limits = dataclasses.replace(limits, embedding_width=model.config.hidden)
@@ -85,21 +89,24 @@ class ModelRunner:
     def run(
         self, step: Step, x: Floats | None, all_logits: bool = False
     ) -> Generator[None, None, Floats | None]:
-        """Record the step, and return the generator that computes it, which must then be run.
+        """Note the step in the KV ledger, and return a generator that computes it and must be run.
 
-        `x` is the previous stage's output. The generator returns this one's, which on the last
-        stage is logits. Except in a decode step it yields between layers, where steps on other
-        handles may run. A row that cannot be computed fails alone: see `as_carried_out`.
+        `x` is the previous stage's output. The generator returns this stage's, which on the last
+        stage is logits: for every token with `all_logits`, and else only where rows sample. Except
+        in a decode step it yields between layers, where steps of other conversations may run. A row
+        that cannot be computed fails alone: see `as_carried_out`.
         """
         return self.compute(step, self._ledger.record(step), x, all_logits)
 
     def compute(
         self, step: Step, accepted: Accepted, x: Floats | None, all_logits: bool
     ) -> Generator[None, None, Floats | None]:
-        """Run a step's commands and then its rows through the layers, on the compute thread.
+        """Run a step's KV commands and then its forward pass, on the compute thread.
 
-        Yield wherever another step may overtake. Return the residual stream, or on the last stage
-        the logits, or None if there is nothing to return.
+        `accepted` gives, for each command and row, the earlier tokens over which recurrent state
+        must first advance. `x` is the previous stage's output, and `all_logits` asks for logits at
+        every token. Yield wherever another step may overtake. Return the residual stream, or on the
+        last stage the logits, or None if there is nothing to return.
         """
         if step.tokenizer and self.model.is_last:
             self._masks = LoopMasks(step.tokenizer, self._history, self.limits.vocabulary)
@@ -141,9 +148,10 @@ class ModelRunner:
         return output if output is not None and len(output) else None
 
     def as_carried_out(self, step: Step) -> Step:
-        """Return the step to pass on after `run`.
+        """Return a finished step as the next stage should get it, amended by what happened here.
 
-        Its rows say if they have failed, and its load asks for only what could be read.
+        Rows that failed carry the reason. A load from the disk cache is cut to the tokens that this
+        stage could read.
         """
         if load := step.load:
             tokens = self._loaded_tokens[load.slot]
@@ -156,7 +164,10 @@ class ModelRunner:
         return dataclasses.replace(step, rows=tuple(rows))
 
     def run_whole(self, step: Step, x: Floats | None = None, all_logits: bool = False) -> Floats:
-        """Run a step with no overtaking, and return its output, which may be an empty array."""
+        """Run a step to its end, and return the stage's output, which may be an empty array.
+
+        `x` is the previous stage's output, and `all_logits` asks for logits at every token.
+        """
         output = finish(self.run(step, x, all_logits))
         return np.empty((0, 0), np.float32) if output is None else output
 
@@ -180,7 +191,11 @@ class ModelRunner:
     def next_iteration(
         self, step: Step, by_row: Sequence[RowSamples], drafts: Sequence[Drafts]
     ) -> Step | None:
-        """Return the next iteration of a multi-step decode, or None if the gateway must go on."""
+        """Return the next iteration of a multi-step decode, or None if the gateway must go on.
+
+        `by_row` holds each row's sampled tokens, and `drafts` the draft tokens to run after them. A
+        row under a grammar gets new masks, and the loop ends if they cannot be made.
+        """
         if not may_continue(step, by_row):
             return None
         following = next_iteration(step, by_row, drafts)
@@ -224,7 +239,11 @@ class ModelRunner:
     def _guarded(
         self, step: Step, layers: Generator[None, None, Floats | None]
     ) -> Generator[None, None, Floats | None]:
-        """Run a forward pass, and fail the step's rows if the back end finds fault with it."""
+        """Drive the forward pass `layers`, yielding where it does, and return its output.
+
+        If values overflow or a kernel raises, the step's rows are marked as failed, and nothing is
+        raised. After an overflow the output is None.
+        """
         while True:
             try:
                 next(layers)
@@ -244,6 +263,10 @@ class ModelRunner:
             yield
 
     def _check_logits(self, step: Step, logits: Floats, all_logits: bool) -> None:
+        """Fail each row whose logits are not finite or are all zero.
+
+        `all_logits` says that every token has logits, and not only those that are sampled from.
+        """
         # A quantised head rounds a state of NaN to zeros, and so gives logits that are all zero.
         for scores in logits:
             if not (scores[0] or scores.any()):
@@ -251,7 +274,10 @@ class ModelRunner:
         self._check_finite(step, logits, [logit_count(x, step.lane, all_logits) for x in step.rows])
 
     def _check_finite(self, step: Step, values: Floats, counts: Sequence[int]) -> None:
-        """Fail and zero each row whose values are not all finite. `counts` divide the values."""
+        """Fail each of the step's rows whose values are not all finite, and zero those values.
+
+        `counts` says how many consecutive entries of `values` belong to each row.
+        """
         if np.isfinite(values).all():
             return
         for row, own in zip(step.rows, np.split(values, np.cumsum(counts)[:-1]), strict=True):

@@ -25,9 +25,10 @@ _BLOCK = 1024  # tokens. A draw finds its block first, and then its token
 
 
 def sample_row(row: Row, logits: Logits, history: TokenHistory) -> Iterator[Sampled]:
-    """Sample a token after each of the row's last tokens, until one differs from the next draft.
+    """Yield a token sampled after each of the row's last `len(logits)` tokens, verifying drafts.
 
-    A draft is thus accepted only where it is the very token that would be sampled without it.
+    Sampling stops after the first token that differs from the row's next draft. A draft is thus
+    accepted only where it is the very token that would be sampled without it.
     """
     sampling = row.sampling or Sampling()
     masks = iter((row.mask, *row.draft_masks))
@@ -52,20 +53,20 @@ def sample_row(row: Row, logits: Logits, history: TokenHistory) -> Iterator[Samp
 def draw_draft(
     row: Row, candidates: Candidates, position: int, known: int, history: TokenHistory, size: int
 ) -> tuple[int, float]:
-    """Return a draft token for `position`, and its probability among the candidates.
+    """Sample a draft token for `position`, and return it with its probability among the candidates.
 
     It is sampled as the real token will be, with the same random numbers, so the two agree wherever
-    the distributions are alike. Penalties count the first `known` tokens. `size` is the
-    vocabulary's.
+    the distributions are alike. Penalties count the first `known` tokens of the conversation.
+    `size` is the vocabulary's size.
     """
     sampling = row.sampling or Sampling()
     order = candidates.tokens.argsort()
     tokens = candidates.tokens[order]
     logits = candidates.logits[order]
     if _has_adjustments(sampling):
-        spread = np.zeros(size, np.float32)
-        spread[tokens] = logits
-        logits = _adjust(spread, sampling, row, known, history)[tokens]
+        full_logits = np.zeros(size, np.float32)
+        full_logits[tokens] = logits
+        logits = _adjust(full_logits, sampling, row, known, history)[tokens]
     index = sample(logits, sampling, position)
     if not np.isfinite(peak := logits.max()):
         return int(tokens[index]), 0.0
@@ -97,7 +98,10 @@ def sample(logits: Logits, sampling: Sampling, position: int) -> int:
 
 
 def _as_sampled(logits: Logits, sampling: Sampling, position: int) -> Logits:
-    """Return logits of the distribution that `sample` draws from."""
+    """Return the logits after temperature and truncation, with -inf for each token ruled out.
+
+    This is the distribution that `sample` draws from. `position` seeds XTC's coin toss.
+    """
     result = np.full_like(logits, -np.inf)
     best = int(logits.argmax())
     if not sampling.temperature or not np.isfinite(peak := logits[best]):
@@ -146,7 +150,10 @@ def _adjust(
 
 
 def _candidates(logits: Logits, peak: np.float32, sampling: Sampling) -> NDArray[np.intp] | None:
-    """Return the ids that `top_n_sigma` and `top_k` leave, ascending, or None for all."""
+    """Return the ids that `top_n_sigma` and `top_k` leave, ascending, or None for all.
+
+    `peak` is the greatest logit.
+    """
     ids = _top_k(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
     if sampling.top_n_sigma:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -176,7 +183,11 @@ def _log_weights(logits: Logits, peak: np.float32, temperature: float) -> Logits
 
 
 def _applies_xtc(sampling: Sampling, position: int) -> bool:
-    """Toss XTC's coin, from a stream of its own, so that a draw without XTC is the usual one."""
+    """Decide at random whether the XTC (exclude top choices) sampler acts at this position.
+
+    The toss has a random stream of its own, so a token is sampled as usual wherever XTC does not
+    act.
+    """
     if not sampling.xtc_probability:
         return False
     return np.random.default_rng([sampling.seed, position, 1]).random() < sampling.xtc_probability
@@ -189,12 +200,12 @@ def _draw(
     share: float = 1,
     min_p: float = 0,
 ) -> int:
-    """Draw from the nucleus: the tokens of the highest `ranks` that hold `share` of the weight.
+    """Sample an index from the tokens of the highest `ranks` that hold `share` of the `weights`.
 
-    That is done by rejection, which needs no sorting and overwrites `weights`. A token is in the
-    nucleus if those that outrank it hold less than `share` between them. If it is not, the nucleus
-    lies among those, so the next draw is from them alone. For top-p and `min_p`, the weights are
-    their own ranks, and the likeliest token has the weight 1.
+    That nucleus is sampled by rejection, which needs no sorting and overwrites `weights`. A token
+    is in the nucleus if the tokens that outrank it hold less than `share` between them. If it is
+    not, the next draw is from those tokens alone. For top-p the weights are their own ranks.
+    `min_p` rules out lower weights, and assumes that the likeliest token has the weight 1.
     """
     totals = _block_totals(weights)
     nucleus = share * totals[-1]
@@ -219,12 +230,16 @@ def _block_totals(weights: Weights) -> NDArray[np.float64]:
 
 
 def _search(totals: NDArray[np.float64], point: float) -> tuple[int, float]:
-    """Return the interval that `point` falls in, which is never an empty one, and how far in."""
+    """Return which interval of the cumulative `totals` holds `point`, and the offset within it.
+
+    An interval of zero weight is never chosen, even if rounding puts `point` at or past the end.
+    """
     index = int(min(totals.searchsorted(point, "right"), totals.searchsorted(totals[-1])))
     return index, point - totals[index - 1] if index else point
 
 
 def _logprobs(logits: Logits, token: int, count: int) -> Logprobs:
+    """Return the log probability of the sampled `token`, and the `count` likeliest with theirs."""
     count = min(count, len(logits))
     top = _top_k(logits, count) if count else np.empty(0, np.intp)
     top = top[np.argsort(-logits[top], kind="stable")]

@@ -57,7 +57,12 @@ def worker_server(
     burst_threads: int | None = None,
     hang_s: float = HANG_S,
 ) -> "WorkerServer":
-    """Return a worker's server. With no `allowed_models`, it loads any model it is asked for."""
+    """Open the device and return a worker's server, which is not yet started.
+
+    With no `allowed_models`, it loads any model it is asked for. `burst_threads` replaces `threads`
+    in a step that is alone in the pipeline. A device counts as hung after at least `hang_s` without
+    progress, and 0 turns that check off.
+    """
     device = device or DeviceChoice()
     hardware = open_hardware(device, threads, burst_threads)
     watchdog = Watchdog(
@@ -86,11 +91,13 @@ class WorkerServer(Server):
         self.watchdog = servicer.parts.watchdog
 
     async def __aenter__(self) -> Server:
+        """Start the watchdog, delete an earlier release's temporary files, and start serving."""
         self._watching = asyncio.create_task(self.watchdog.run())
         await asyncio.to_thread(delete_named_hand_overs)
         return await super().__aenter__()
 
     async def __aexit__(self, *_: object) -> None:
+        """Stop the watchdog and the server, and discard the temporary store of conversations."""
         self._watching.cancel()
         await super().__aexit__()
         self._servicer.parts.hand_over.close()
@@ -114,6 +121,7 @@ class _Servicer:
         self._kept = KeptExperts(self._compute)
 
     async def leave(self) -> None:
+        """Refuse new stages. If one is running, tell its gateway, and wait for its release."""
         self._is_leaving = True
         if (held := self._loaded) and held.steps:
             log.warning("stopping once the gateway lets go; a second signal stops at once")
@@ -144,6 +152,10 @@ class _Servicer:
         )
 
     async def _become_free(self, request: worker_pb2.JoinRequest) -> None:
+        """Drop any stage that this gateway has abandoned, and wait until the device is idle.
+
+        Raise if the worker cannot take a new stage of the requested model.
+        """
         # A worker that was cut off may not have noticed that its gateway gave up the call.
         if (held := self._loaded) and held.pipeline_id == request.abandoned_pipeline_id:
             held.call.cancel()
@@ -174,11 +186,13 @@ class _Servicer:
     async def ProbeHop(
         self, request: worker_pb2.ProbeHopRequest, context: Context
     ) -> worker_pb2.ProbeHopResponse:
+        """Measure the bandwidth and round-trip time from this worker to the one in the request."""
         return await probe_hop(Address.parse(request.worker), self.parts.credentials)
 
     async def Echo(
         self, request: worker_pb2.EchoRequest, context: Context
     ) -> worker_pb2.EchoResponse:
+        """Discard the request's bytes and answer at once, so that a caller can time the network."""
         return worker_pb2.EchoResponse()
 
     async def RunStage(
@@ -219,6 +233,11 @@ class _Servicer:
             raise DeniedError(f"This worker may not load {model}. Add it with --allow-model.")
 
     def _check_free_for(self, model: str) -> None:
+        """Raise unless this worker can take a stage of `model`.
+
+        The model must be allowed, the device healthy, and the worker neither stopping nor holding a
+        stage.
+        """
         self._check_allowed(model)
         if fault := self.parts.watchdog.fault:
             raise DeviceError(fault)
@@ -230,6 +249,7 @@ class _Servicer:
     async def Feed(
         self, frames: AsyncIterator[step_pb2.Frame], context: Context
     ) -> worker_pb2.FeedResponse:
+        """Assemble steps from the frames that the gateway or a stage streams, and queue them."""
         assembler = None
         async for frame in frames:
             # A frozen sender's call may outlast the stage, so it must not keep that in memory.
@@ -241,6 +261,7 @@ class _Servicer:
     async def LocalFeed(
         self, request: worker_pb2.LocalFeedRequest, context: Context
     ) -> AsyncIterator[worker_pb2.LocalFeedOffer]:
+        """Offer a worker on this host a Unix socket, and take steps on it while the call lasts."""
         async with aclosing(serve_local_feed(self._step_loop)) as offers:
             async for offer in offers:
                 yield offer
@@ -248,18 +269,21 @@ class _Servicer:
     async def ReadHandOver(
         self, request: worker_pb2.HandOverRequest, context: Context
     ) -> AsyncIterator[worker_pb2.FilePiece]:
+        """Stream some layers' stored KV caches to the worker that gets them in a new split."""
         async for piece in self.parts.hand_over.serve(request):
             yield piece
 
     async def LayOutImage(
         self, request: worker_pb2.ImageRequest, context: Context
     ) -> worker_pb2.ImageLayout:
+        """Return the token grids and framing text that stand for an image in a prompt."""
         layout = await self._encoder(request).lay_out(request.data)
         return to_message(layout, worker_pb2.ImageLayout)
 
     async def EncodeImage(
         self, request: worker_pb2.ImageRequest, context: Context
     ) -> AsyncIterator[worker_pb2.EmbeddingsPiece]:
+        """Stream an image's f32 embeddings, if the encoder is still the one that laid it out."""
         encoder = self._encoder(request)
         if (await encoder.lay_out(request.data)).digest != request.digest:
             raise NoRoomError("The mmproj has changed since an image was read. Send it again.")
@@ -278,7 +302,11 @@ class _Servicer:
         raise InputError(f"This worker holds no stage of pipeline '{frame.pipeline_id}'.")
 
     async def _speeds(self) -> Speeds:
-        """Return the device's speeds, which are measured once for a model, before its stage."""
+        """Return the device's speeds, and time it first if no measurement has been started.
+
+        Concurrent callers share one measurement. One that fails is forgotten, so the next call
+        retries.
+        """
         self._measuring = self._measuring or asyncio.create_task(
             self._compute.run(measure, self._hardware, self._measured_on)
         )

@@ -65,9 +65,11 @@ class StepLoop:
         use_cores: Callable[[bool], bool | None],
         watchdog: Watchdog,
     ) -> None:
-        """`use_cores` is told whether the step that is about to run is alone in the pipeline.
+        """`overtake_share` is the share of the time that more urgent steps may take from a prefill.
 
-        It returns whether other programs take some of the cores.
+        `outlets` receive the finished steps and their reports. `use_cores` is told whether the step
+        that is about to run is alone in the pipeline, and returns whether other programs take some
+        of the cores.
         """
         self.runner = runner
         self._outlets = outlets
@@ -83,7 +85,10 @@ class StepLoop:
         self._stop_id = 0  # steps with lower ids get no further iteration
 
     def submit(self, step: Step, x: Activations | None) -> None:
-        """Queue a step, or raise InputError and change nothing if it cannot be run."""
+        """Queue a step, or raise InputError and change nothing if it cannot be run.
+
+        `x` is the previous stage's output, if there is one.
+        """
         with self._changed:
             if step in self._queue:
                 raise InputError(f"Step {step.id} is refused. An unfinished step has that id.")
@@ -100,6 +105,11 @@ class StepLoop:
             self._changed.notify()
 
     def run(self) -> None:
+        """Run queued steps a layer at a time until `stop` is called, and then close the back end.
+
+        Before each layer, `_share` picks among the waiting lanes, which are priority classes. So a
+        decode step can overtake a long prefill.
+        """
         try:
             while (heads := self._wait()) is not None:
                 if waiting := list(heads):
@@ -113,7 +123,11 @@ class StepLoop:
                 self.runner.backend.close()
 
     def _wait(self) -> dict[Lane, _RunningStep] | None:
-        """Return each lane's next step, once there is one or a report is due. None means stop."""
+        """Wait for work, and return the next step of each lane (priority class) that has one.
+
+        The result is empty if the wait ended because a report may be due, and None if the loop must
+        stop.
+        """
         timeout_s = _REPORT_PERIOD_S if self._unreported else _ROUTING_PERIOD_S
         with self._changed:
             self._changed.wait_for(lambda: self._stopped or self._queue, timeout_s)
@@ -126,6 +140,7 @@ class StepLoop:
             self._reported_s = time.perf_counter()
 
     def _send_routing(self) -> None:
+        """Send the tokens routed to each (layer, expert) since last time, at most once a period."""
         if time.perf_counter() - self._counted_s >= _ROUTING_PERIOD_S:
             self._counted_s = time.perf_counter()
             counts = self.runner.backend.take_routing_counts()
@@ -133,7 +148,10 @@ class StepLoop:
                 self._outlets.routing(counts.tolist())
 
     def _advance(self, running: _RunningStep) -> float:
-        """Run one layer, or the whole of a decode step, and return the seconds that it took."""
+        """Run one layer, or the whole of a decode step, and return the seconds that it took.
+
+        The timings go towards the step's report. A step that ends here is passed on and reported.
+        """
         step = running.step
         meter = self.runner.meter
         start_s = time.perf_counter()
@@ -164,7 +182,11 @@ class StepLoop:
         return self._free_since_s - start_s
 
     def _continue(self, running: _RunningStep) -> _Result | None:
-        """Compute the step up to its next pause, and return its result if it has ended."""
+        """Compute a step until it next yields, or a decode step to its end.
+
+        Return None if the step is unfinished. Otherwise return its activations, or on the last
+        stage its sampled tokens and next drafts.
+        """
         try:
             next(running.layers)
             while running.step.lane is Lane.DECODE:
@@ -177,10 +199,10 @@ class StepLoop:
         return None
 
     def _finish(self, step: Step, result: _Result, **figures: Any) -> None:
-        """Pass the step on, and then report it.
+        """Pass a finished step on to the next stage, or start its next iteration, and report it.
 
-        Within a multi-step decode, reports are held back to be sent together. One with a reply's
-        first token goes at once.
+        `figures` are the report's timings and counts, by field name. Within a multi-step decode,
+        reports are held back to be sent together. One with a reply's first token goes at once.
         """
         with self._changed:
             self._queue.remove(step)
@@ -214,7 +236,11 @@ class StepLoop:
             log.debug("step", request_id=row.request_id, step=step.id, ms=figures["compute_ms"])
 
     def _resubmit(self, step: Step, result: _Result) -> Step | None:
-        """Send the step's next iteration to the first stage and return it, if it gets one."""
+        """Send the first stage the next iteration of a multi-step decode, and return that step.
+
+        Return None if the step has none, the gateway has stopped it, or the first stage cannot be
+        reached.
+        """
         first_stage = self.submit if self.runner.model.is_first else self._outlets.onward
         if not first_stage or step.id <= self._stop_id:
             return None
@@ -224,6 +250,10 @@ class StepLoop:
 
 
 def _kind(step: Step) -> Hashable:
-    """Return a key shared by steps that run the same kernels, in times that differ a few fold."""
+    """Return a key shared by steps that take a similar time, which the watchdog then expects.
+
+    Such steps are all decodes or all prefills. Their token counts are within a factor of two, and
+    their context lengths within a factor of four.
+    """
     depth = max((row.position for row in step.rows), default=0)
     return step.lane is Lane.DECODE, step.tokens.bit_length(), depth.bit_length() // 2

@@ -14,7 +14,11 @@ _HEAVY_RATIO = 16  # of a token's weight to the mean, above which no sample may 
 
 
 def truncated_weights(log_weights: Floats, sampling: Sampling, applies_xtc: bool) -> Floats:
-    """Return each token's weight, which is 0 if it is ruled out. This overwrites `log_weights`."""
+    """Return each token's weight after typical, top-p, min-p and XTC sampling, or 0 if ruled out.
+
+    `log_weights` are unnormalised log probabilities, and are overwritten. If `applies_xtc`, all the
+    tokens that reach XTC's threshold are ruled out, but for the least likely of them.
+    """
     weights: Floats = np.exp(log_weights)
     if sampling.typical_p < 1:
         distances = distances_from_entropy(log_weights, weights)
@@ -63,7 +67,11 @@ def _weighted_quantile(keys: Floats, weights: Floats, share: float) -> np.float3
 
 
 def _bracket(keys: Floats, weights: Floats, mass: float, total: float) -> Floats:
-    """Return two keys between which the weight very likely adds up to `mass`."""
+    """Estimate a low and a high key between which the weight, summed in key order, passes `mass`.
+
+    `total` is the sum of `weights`. Heavy tokens count exactly, and the light ones are estimated
+    from an evenly spaced sample.
+    """
     floor = _HEAVY_RATIO * total / len(keys)
     heavy = np.flatnonzero(weights > floor)
     stride = len(keys) // _SAMPLE_TOKENS

@@ -35,7 +35,10 @@ class _Work:
 
 class Watchdog:
     def __init__(self, hang_s: float, link_bytes: Callable[[], int]) -> None:
-        """`link_bytes` counts what has crossed the link. A `hang_s` of 0 never finds a hang."""
+        """`hang_s` is the least time without progress that counts as a hang, and 0 never finds one.
+
+        `link_bytes` returns how many bytes have been sent to the card so far.
+        """
         self._hang_s = hang_s
         self._link_bytes = link_bytes
         self._work: _Work | None = None
@@ -65,7 +68,11 @@ class Watchdog:
         raise DeviceError(self.fault)
 
     async def run(self) -> None:
-        """Look for hangs. Traffic on the link or disk is progress, so slow ones are left alone."""
+        """Look for hangs in the compute thread's work, until the device is lost.
+
+        Traffic on the link or a disk counts as progress, so a slow transfer is not taken for a
+        hang.
+        """
         period_s = self._hang_s / _CHECKS
         traffic = self._traffic()
         while period_s and not self._is_lost:
@@ -81,11 +88,13 @@ class Watchdog:
                 work.stalled_s += period_s
 
     def _limit_s(self, work: _Work) -> float:
+        """Return how long this work may go without progress before the device counts as hung."""
         if work.usual_s is None:
             return _TIMES_HANG_S * self._hang_s
         return max(self._hang_s, _TIMES_MEASURED * work.usual_s)
 
     async def _report_hang(self, work: _Work, period_s: float) -> None:
+        """Report a hang as the fault, and clear it if `work` ends. Check that every `period_s`."""
         usual = "" if work.usual_s is None else f", on work that takes {work.usual_s:.2g} s"
         self._set_fault(
             f"Its device is hung: it has made no progress in {work.stalled_s:.3g} s{usual}. "

@@ -47,7 +47,12 @@ def load_stage(
     kept: WholeStacks | None = None,
     progress: Progress = _ONLY_LOGGED,
 ) -> ModelRunner:
-    """Load a stage. On a card it reuses its own experts from `kept`, and adds the others there."""
+    """Open the model's checkpoint, load the stage that `spec` describes, and return its runner.
+
+    `link_gbps` is a card's measured upload rate, and `disk` stores conversations. `kept` holds the
+    experts that an earlier stage left in RAM: a card's stage reuses those of its own layers, and
+    adds the rest.
+    """
     checkpoint = _with_yarn(open_checkpoint(spec.model, spec.quantize), spec.yarn_factor)
     return load_layers(spec, checkpoint, hardware, link_gbps, disk, kept, progress)
 
@@ -61,7 +66,12 @@ def load_layers(
     kept: WholeStacks | None = None,
     progress: Progress = _ONLY_LOGGED,
 ) -> ModelRunner:
-    """Do as `load_stage` does, from a checkpoint that is open already."""
+    """Load the stage that `spec` describes from an open checkpoint, and return its runner.
+
+    `link_gbps` is a card's measured upload rate, and `disk` stores conversations. `kept` holds the
+    experts that an earlier stage left in RAM: a card's stage reuses those of its own layers, and
+    adds the rest.
+    """
     config = checkpoint.config
     layers = range(spec.first_layer, spec.end_layer)
     if not layers or layers.stop > config.layers:
@@ -74,21 +84,21 @@ def load_layers(
     draft = None
     if layers.stop == config.layers:
         checkpoint, draft = _with_draft(checkpoint, spec)
-    feeds = family.draft(config) if draft and family.draft else None
-    model = ModelSlice(family, config, checkpoint.tensors, layers, feeds)
+    draft_to_feed = family.draft(config) if draft and family.draft else None
+    model = ModelSlice(family, config, checkpoint.tensors, layers, draft_to_feed)
     counts = spec.routing_counts
-    wanted = len(model.experts) * model.config.experts
-    if len(counts) not in (0, wanted) or not all(0 <= count < math.inf for count in counts):
+    experts = len(model.experts) * model.config.experts
+    if len(counts) not in (0, experts) or not all(0 <= count < math.inf for count in counts):
         raise InputError(
-            f"routing_counts must be empty, or {wanted} counts for {layer_names(spec)}."
+            f"routing_counts must be empty, or {experts} counts for {layer_names(spec)}."
         )
 
     meter = Meter()
     stage = StageParts(spec, checkpoint, model, draft, meter, progress)
     backends = _backends(stage, hardware, link_gbps or WIDE_LINK_GBPS, {} if kept is None else kept)
-    width = 0 if model.is_first else math.prod(model.residual_shape(1))
+    input_width = 0 if model.is_first else math.prod(model.residual_shape(1))
     limits = StepLimits(
-        spec.slots, spec.context, spec.chunk, config.vocabulary, spec.spec, width, spec.pool
+        spec.slots, spec.context, spec.chunk, config.vocabulary, spec.spec, input_width, spec.pool
     )
     drafts = DraftPolicy(
         spec.spec, spec.draft_cost, spec.draft_layer_cost, spec.priced_depth, spec.attention_share
@@ -107,7 +117,10 @@ def no_room(spec: StageSpec, error: OutOfMemoryError) -> NoRoomError:
 def _backends(
     stage: StageParts, hardware: Hardware, link_gbps: float, kept: WholeStacks
 ) -> Sequence[Backend]:
-    """Return the back ends of the stage's layers and of any draft layer."""
+    """Load the weights, and return the back ends of the stage's layers and of any draft layer.
+
+    Only a card uses `link_gbps`, and `kept`, the experts that an earlier stage left in RAM.
+    """
     spec = stage.spec
     if isinstance(hardware, TorchDevice):
         from worker_svc.backends.reference import TorchBackend  # imports torch
@@ -126,7 +139,10 @@ def _backends(
 
 
 def _with_draft(checkpoint: Checkpoint, spec: StageSpec) -> tuple[Checkpoint, Model | None]:
-    """Return a checkpoint whose shape counts the draft layer, as the plan's did, and that layer."""
+    """Find the model's draft (MTP) layer, and return the checkpoint and that layer, or None.
+
+    The returned checkpoint's shape includes the layer, so that memory is counted as the plan did.
+    """
     if not (spec.spec and spec.draft):
         return checkpoint, None
     search = DraftSearch(spec.model, checkpoint.family, checkpoint.config, spec.quantize)

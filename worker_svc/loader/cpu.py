@@ -28,9 +28,10 @@ log = structlog.get_logger()
 
 
 def load_on_cpu(stage: StageParts, cpu: Cpu, ram_bytes: int, free_bytes: int) -> list[GgmlBackend]:
-    """Return the back ends of the stage's layers and of any draft layer.
+    """Load a stage on the CPU, and return the back ends of its layers and of any draft layer.
 
-    The weights may take `ram_bytes`, and the KV cache must fit the host's `free_bytes`.
+    The weights may take `ram_bytes`, and experts beyond that are read from disk when needed. The KV
+    cache must fit the host's `free_bytes`.
     """
     spec = stage.spec
     model = stage.model
@@ -49,6 +50,7 @@ def load_on_cpu(stage: StageParts, cpu: Cpu, ram_bytes: int, free_bytes: int) ->
     holds_all = weight_bytes <= ram_bytes
     if not holds_dense:
         log.warning("the dense weights exceed the RAM for them, so they stay mapped, which is slow")
+    # A prefill may use the mapped file too, if RAM holds that beside the repacked weights.
     prefill = CpuPrefill(model, may_map=2 * weight_bytes <= ram_bytes)
     loaded = load_for_prefill(model.dense_weights) if holds_dense and not holds_all else {}
     tensors = stage_tensors(spec, model, device, holds_dense, loaded, uses_file_cache=holds_all)

@@ -35,6 +35,7 @@ class StageParts:
     progress: Progress
 
     def drop_from_file_cache(self) -> None:
+        """Evict the model's files from the system's page cache, but for pages that are mapped."""
         models = filter(None, (self.model, self.draft))
         for file in {tensor.file for model in models for tensor in model.tensors.values()}:
             drop_from_file_cache(file)
@@ -47,7 +48,12 @@ def expert_bytes(model: Model) -> int:
 def load_draft(
     spec: StageSpec, draft: Model, main: StageTensors, device: GgmlDevice, fits_ram: bool = False
 ) -> partial[GgmlBackend]:
-    """Load a draft layer with all its experts. It shares the stage's head and workspace."""
+    """Load a draft (MTP) layer with all its experts, and return a constructor of its back end.
+
+    The constructor still needs the stage's workspace and meter. Weights that `main` has, such as
+    the LM head, are shared. With `fits_ram`, a CPU holds the weights in RAM instead of only mapping
+    them.
+    """
     window = 2 * spec.spec  # a pass runs the accepted drafts again, before its own
     tensors = stage_tensors(spec, draft, device, fits_ram, loaded=main.weights, drafts=window)
     experts = ResidentExperts(load_experts(draft, device, fits_ram))
@@ -55,6 +61,10 @@ def load_draft(
 
 
 def load_experts(model: Model, device: GgmlDevice, fits_ram: bool) -> dict[str, PlacedTensor]:
+    """Load all the model's experts on the device, and return the tensors by name.
+
+    With `fits_ram`, a CPU repacks them or pages them in now. Otherwise it only maps their file.
+    """
     return load_weights(device, [*itertools.chain(*model.experts.values())], fits_ram)
 
 
@@ -67,7 +77,12 @@ def stage_tensors(
     drafts: int = 0,
     uses_file_cache: bool = True,
 ) -> StageTensors:
-    """Load the dense weights that are not yet `loaded`, and allocate the caches."""
+    """Load the dense weights that are not yet `loaded`, and allocate the caches.
+
+    With `fits_ram`, a CPU holds the weights in RAM instead of only mapping them. `drafts` is the
+    most draft tokens that the caches allow for in a row, and 0 takes `spec.spec`. Without
+    `uses_file_cache`, embedding tables keep little of themselves in the page cache.
+    """
     resident = memory.resident_tokens(spec.context, spec.kv_resident) if device.is_card else 0
     caches = StageCaches(
         device,
@@ -85,7 +100,11 @@ def stage_tensors(
 
 
 def decode_memory(spec: StageSpec, checkpoint: Checkpoint, kv_resident: int) -> StageMemory:
-    """Return the memory that the stage takes while it only decodes."""
+    """Return the memory that the stage takes while it only decodes.
+
+    `kv_resident` is how many tokens of a slot's sparse-attention KV cache stay on a card, with the
+    whole in RAM. 0 keeps all on the device.
+    """
     return memory.stage_memory(
         checkpoint.shape,
         range(spec.first_layer, spec.end_layer),

@@ -14,7 +14,10 @@ from worker_svc.vision.process import EncoderSpec
 
 
 def main(connection: Connection) -> None:
-    """Open the encoder that the first message names, and then answer (method, image) calls."""
+    """Open the encoder that the first message names, and then answer (method, image) calls.
+
+    The first answer is None once the encoder is open. An EvenerError is sent in place of an answer.
+    """
     try:
         encoder = _open_encoder(connection.recv())
     except EvenerError as error:

@@ -20,7 +20,10 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def open_mmproj(model: str, choice: str) -> Path:
-    """Return the model's mmproj on this host. It is fetched or made as needed."""
+    """Return the path of the model's mmproj on this host, which is fetched or converted as needed.
+
+    `choice` is the value of --mmproj: a file's path, or "auto" for the one in or beside the model.
+    """
     path = find_mmproj(model, choice, weights=True)
     if path is None:
         raise InputError(f"This worker's host has no mmproj beside {model}. Copy it there.")
@@ -50,7 +53,10 @@ def _converted(model: str, folder: Path) -> Path:
 
 
 def _stamp(folder: Path) -> str:
-    """Return a digest of the sources, so that a change to any of them makes another file."""
+    """Return a digest of a safetensors model's configs, its weight files' stats and the converter.
+
+    It goes in the cached mmproj's name, so that a change to any of them makes another file.
+    """
     digest = hashlib.sha256(RELEASE.encode())
     for name in "config.json", *_PROCESSOR_FILES:
         digest.update((folder / name).read_bytes() if (folder / name).exists() else b"")

@@ -36,7 +36,11 @@ def _forward_errors(level: int, text: bytes, user_data: int) -> None:
 
 class Encoder:
     def __init__(self, mmproj: Path, max_tokens: int, threads: int, card: int | None) -> None:
-        """`card` is a ggml device, or None for the CPU. A `max_tokens` of 0 limits no tiles."""
+        """Load an mmproj on `card`, which is a ggml device handle, or on the CPU if that is None.
+
+        `max_tokens` limits an image's tokens. For an encoder that cuts images into tiles, 0 means
+        no limit.
+        """
         header = read_header(mmproj)
         self._projector = projector_of(header, mmproj)
         self._width: int = header.metadata["clip.vision.projection_dim"]
@@ -82,6 +86,7 @@ class Encoder:
             return np.concatenate([self._encode(chunk) for chunk in chunks if not _is_text(chunk)])
 
     def _encode(self, chunk: Any) -> Embeddings:
+        """Encode one of libmtmd's image chunks, and return its embeddings as [tokens, width]."""
         if mtmd.mtmd_encode_chunk(self._context, chunk):
             raise NoRoomError(
                 ggml.with_logged_errors("The vision encoder failed. Lower --image-max-tokens.")
@@ -111,7 +116,11 @@ class Encoder:
 
     @contextlib.contextmanager
     def _chunks(self, pixels: Pixels, reads_pixels: bool) -> Iterator[list[Any]]:
-        """Yield the image's runs of text and its grids, with only sizes unless `reads_pixels`."""
+        """Split an image into libmtmd's chunks: runs of framing text, and grids of image tokens.
+
+        The chunks are freed when the block ends. Without `reads_pixels`, libmtmd gets only the
+        image's size, so they can be measured but not encoded.
+        """
         height, width, _ = pixels.shape
         data: Any = pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8)) if reads_pixels else None
         marker = mtmd.mtmd_default_marker()
@@ -133,6 +142,7 @@ def _is_text(chunk: Any) -> bool:
 
 
 def _text(chunk: Any) -> str:
+    """Return the text of a libmtmd text chunk, whose tokens index our stand-in vocabulary."""
     count = ctypes.c_size_t()
     tokens: Any = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(count))
     return b"".join(_PIECES[token] for token in tokens[: count.value]).decode()
@@ -148,7 +158,11 @@ def _digest(header: Header, max_tokens: int) -> bytes:
 
 
 def _load_vocabulary(has_mrope: bool) -> Any:
-    """Return a llama.cpp model of `_PIECES` alone. libmtmd takes M-RoPE from its architecture."""
+    """Return a stand-in llama.cpp model with no weights and a byte-level vocabulary, for libmtmd.
+
+    libmtmd needs one to tokenise the text around an image. It also infers M-RoPE from the model's
+    architecture, which `has_mrope` therefore chooses.
+    """
     params = llama_cpp.llama_model_default_params()
     params.vocab_only = True
     with tempfile.NamedTemporaryFile(suffix=".gguf") as file:

@@ -46,11 +46,13 @@ class EncoderProcess:
         await self._in_turn(self._connected)
 
     async def lay_out(self, data: bytes) -> ImageLayout:
+        """Return the token grids and framing text that stand for this image file in a prompt."""
         failure = InputError("An image is damaged: decoding it ended the decoder's process.")
         layout: ImageLayout = await self._in_turn(lambda: self._call("lay_out", data, failure))
         return layout
 
     async def encode(self, data: bytes) -> Embeddings:
+        """Return the embeddings of the image file `data`, from the encoder's process."""
         failure = NoRoomError(
             "The vision encoder ended on an image, most likely for want of memory. The worker's "
             "log has its last words. Lower --image-max-tokens."
@@ -63,6 +65,12 @@ class EncoderProcess:
         self._kill()
 
     async def _in_turn(self, work: Callable[[], Any]) -> Any:
+        """Run `work` in a thread once earlier calls have ended, and return its result.
+
+        A cancelled caller releases `_turn` while its thread runs on, so the thread also holds
+        `_in_use`.
+        """
+
         def alone() -> Any:
             with self._in_use:
                 return work()
@@ -88,6 +96,7 @@ class EncoderProcess:
         return self._connection
 
     def _start_process(self, spec: EncoderSpec) -> Connection:
+        """Start the encoder's process, and return a connection once it has loaded the mmproj."""
         ours, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
