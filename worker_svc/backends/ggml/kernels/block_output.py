@@ -23,7 +23,7 @@ class MoeTerms(NamedTuple):
 
 
 class Injection(NamedTuple):
-    """Each stream takes `scale` times a sigmoid of the block's output."""
+    """Each stream takes the block's output, times `scale` and a sigmoid of its own gate."""
 
     streams: Node
     partials: Node  # as in `stream_mix`
@@ -32,11 +32,13 @@ class Injection(NamedTuple):
 
     @property
     def constants(self) -> dict[str, object]:
+        """Return the constexpr arguments of the kernels that add an output to the streams."""
         _, count, stride = self.partials.shape
         return {"STREAMS": count, "RANK": self.rank, "STRIDE": stride, "SCALE": self.scale}
 
 
 def sum_moe(terms: MoeTerms) -> Node:
+    """Return the routed experts' weighted sum plus the gated shared expert, as [tokens, hidden]."""
     tokens, top_k, hidden = terms.outputs.shape
     return run_kernel(
         terms.outputs.graph,
@@ -52,7 +54,10 @@ def sum_moe(terms: MoeTerms) -> Node:
 
 
 def inject(output: Node | MoeTerms, injection: Injection) -> Node:
-    """Return the streams with a block's output added. A MoE's is summed in the same launch."""
+    """Return a hyper-connection's residual streams, each with a block's gated output added.
+
+    If the output is a MoE's unsummed terms, they are summed in the same launch.
+    """
     streams = injection.streams
     tokens, _, hidden = streams.shape
     constants = {"HIDDEN": hidden, "BLOCK": _COLUMNS, **injection.constants}
@@ -86,6 +91,11 @@ def sum_experts(
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
+    """Write the routed experts' weighted sum, plus sigmoid(logit) x the shared expert's output.
+
+    `outputs` is [tokens, TOP_K, HIDDEN], and `logits` has one for each token. A program takes
+    `BLOCK` columns of one token.
+    """
     token = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logit = logits + token * logit_stride
@@ -106,6 +116,11 @@ def inject_output(
     STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
 ):
+    """Write each residual stream plus SCALE x sigmoid(its gate's logit) x the block's `output`.
+
+    `partials` is [tokens, STREAMS, STRIDE]. Summed over the streams, its columns from `RANK` on are
+    the gates' logits. A program takes `BLOCK` columns of one token.
+    """
     token = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(output + token * HIDDEN + columns, columns < HIDDEN)
@@ -130,6 +145,12 @@ def inject_experts(
     STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
 ):
+    """Sum a MoE's routed and shared experts, and add the gated sum to each residual stream.
+
+    `outputs` is [tokens, TOP_K, HIDDEN], and `logits` gate the `shared` expert. `partials` is
+    [tokens, STREAMS, STRIDE]. Summed over the streams, its columns from `RANK` on are the logits of
+    the streams' gates. A program takes `BLOCK` columns of one token.
+    """
     token = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logit = logits + token * logit_stride
@@ -141,6 +162,10 @@ def inject_experts(
 def _sum_experts(
     outputs, topk_weights, shared, logit, token, columns, TOP_K: tl.constexpr, HIDDEN: tl.constexpr
 ):
+    """Return these columns of a token's weighted expert `outputs` plus its gated `shared` expert.
+
+    `logit` points at the logit of the shared expert's gate.
+    """
     mask = columns < HIDDEN
     total = tl.load(shared + token * HIDDEN + columns, mask) * tl.sigmoid(tl.load(logit))
     for choice in tl.static_range(TOP_K):
@@ -162,7 +187,12 @@ def _inject(
     STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
 ):
-    """A value is read and written by the same thread, so the result may lie over the streams."""
+    """Write these columns of a token's residual streams, each plus SCALE x sigmoid(logit) x `x`.
+
+    A stream's logit is the sum of its column of `logit_terms` over the token's `STREAMS` rows,
+    which are `STRIDE` apart. A value is read and written by the same thread, so `result` may lie
+    over `streams`.
+    """
     own = tl.arange(0, STREAMS)[:, None]
     at = (token * STREAMS + own) * HIDDEN + columns[None, :]
     mask = columns[None, :] < HIDDEN

@@ -27,4 +27,7 @@ class KernelRunner(Protocol):
         """Compile the variant if need be, and return what launches it."""
 
     def doorbell_callback(self, name: str) -> int:
-        """Return the address of `wait` or `post` from `doorbell.c`."""
+        """Return the address of a C custom operation by which a CPU graph keeps step with the card.
+
+        "wait" spins until the card sets a flag in pinned memory, and "post" sets the CPU's answer.
+        """

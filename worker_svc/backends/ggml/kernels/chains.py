@@ -48,6 +48,7 @@ class FusedChains:
         self._moe_terms: dict[Node, MoeTerms] = {}  # by their sum
 
     def replace(self, chain: Chain) -> Chain:
+        """Return the fused form of `chain`, a function of several operations, or else `chain`."""
         fused: dict[object, object] = {
             hyper_connection: self._hyper_connection,
             add_shared_expert: self._add_shared_expert,
@@ -59,7 +60,10 @@ class FusedChains:
     def convolve(
         self, x: Node, taps: Node, state: CacheKey, dilation: int = 1, has_silu: bool = False
     ) -> Node | None:
-        """Do as `Ops.causal_conv` does, or return None if that is left to ggml."""
+        """Run a causal convolution over [tokens, channels] in one kernel, with SiLU if `has_silu`.
+
+        `state` names the cache of earlier inputs. Return None if that is too long for the kernel.
+        """
         cache = self._caches[state]
         if cache.tensors[0].shape[0] > convolution.MAX_STATE_TOKENS:
             return None
@@ -70,11 +74,16 @@ class FusedChains:
         return self._graph.concat(parts)
 
     def _silu_conv(self, ops: Ops[Node], x: Node, taps: Node, state: CacheKey) -> Node:
+        """Run a causal convolution and SiLU in one kernel, or if need be as plain operations."""
         return self.convolve(x, taps, state, has_silu=True) or silu_conv(ops, x, taps, state)
 
     def _delta_heads(
         self, ops: Ops[Node], inputs: DeltaInputs[Node], heads: DeltaHeads, state: CacheKey
     ) -> Node:
+        """Run a gated delta net's heads, with their norm and gate, in one kernel for each sequence.
+
+        A prefill, and heads of a size that the kernel does not take, use the plain operations.
+        """
         fits = heads.key_dim == heads.value_dim == heads.padded_dim <= delta_rule.MAX_HEAD_DIM
         if not (fits and self._batch.is_decode):
             return delta_heads(ops, inputs, heads, state)
@@ -85,6 +94,10 @@ class FusedChains:
     def _add_shared_expert(
         self, ops: Ops[Node], routed: Callable[[], Node], shared: Node, logit: Node
     ) -> Node:
+        """Return the `routed` experts' weighted sum plus sigmoid(logit) x `shared`, in one kernel.
+
+        The terms are remembered, so that a hyper-connection can sum them in its own kernel instead.
+        """
         assert isinstance(routed, moe.Routed)
         terms = MoeTerms(routed.outputs().contiguous(), routed.topk_weights, shared, logit)
         total = block_output.sum_moe(terms)
@@ -99,6 +112,11 @@ class FusedChains:
         inject: Weight,
         block: Callable[[Node], Node],
     ) -> Node:
+        """Run `block` on a gated mix of the residual streams, and add its output to each of them.
+
+        `inject` is the matrix that gives the logits of each stream's gate on that output. Sizes and
+        formats that the kernels do not take use the plain operations.
+        """
         stored = weights.down, inject, weights.up
         down, injecting, up = (self._weights[matrix.name] for matrix in stored)
         tensors = MixTensors(weights.norm, down, injecting, up, weights.norm_eps)
@@ -115,6 +133,11 @@ class FusedChains:
 
 
 def _choose_mix(shape: tuple[int, ...], tensors: MixTensors) -> Mix | None:
+    """Return the function whose kernels mix residual streams of [tokens, streams, hidden].
+
+    One suits a few tokens, and one a prefill. None means that neither takes these sizes and
+    formats.
+    """
     tokens, count, hidden = shape
     rank = tensors.down.shape[0]
     formats = [matrix.layout.type for matrix in (tensors.down, tensors.up, tensors.inject)]

@@ -23,7 +23,11 @@ _SCRATCH_POINTERS = 2  # Triton gives every kernel these last parameters, which 
 
 
 def open_kernels(card: int) -> "CudaKernels | None":
-    """Return what runs kernels on this card, unless it is too old or lacks Triton or the hook."""
+    """Return a launcher of Triton kernels for the card with this ggml handle, or None.
+
+    None means that the card is too old, that Triton is not installed, or that the card's ggml
+    module lacks our hook for custom operations.
+    """
     if not (ggml.extension(card, "doorbell_wait", "v:") and importlib.util.find_spec("triton")):
         return None
     kernels = CudaKernels(card)
@@ -50,6 +54,7 @@ def compile_variant(variant: KernelVariant, backend: str, arch: int | str) -> An
 
 class CudaKernels:
     def __init__(self, card: int) -> None:
+        """Open NVIDIA's driver, and read the compute capability of `card`, a ggml handle."""
         self._card = card
         self._driver = ctypes.CDLL("libcuda.so.1")
         self.load = functools.cache(self._load)
@@ -59,10 +64,15 @@ class CudaKernels:
         self.capability = 10 * major + self._attribute(device, _CAPABILITY_MINOR)
 
     def doorbell_callback(self, name: str) -> int:
+        """Return the address of a C custom operation by which a CPU graph keeps step with the card.
+
+        "wait" spins until the card sets a flag in pinned memory, and "post" sets the CPU's answer.
+        """
         function: Any = ggml.extension(self._card, f"doorbell_{name}", "v:")
         return ctypes.cast(function, ctypes.c_void_p).value or 0
 
     def _load(self, variant: KernelVariant) -> Launch:
+        """Compile a kernel and load it into the driver, and return a function that launches it."""
         compiled = compile_variant(variant, "cuda", self.capability)
         name = compiled.metadata.name.encode()
         # A library's kernel belongs to no context, so any thread can launch it on ggml's stream.
@@ -72,14 +82,14 @@ class CudaKernels:
         self._call("cuLibraryLoadData", ctypes.byref(library), compiled.kernel, *no_options)
         self._call("cuLibraryGetKernel", ctypes.byref(kernel), library, name)
 
-        slots = [_C_TYPES.get(x.type, ctypes.c_void_p)() for x in variant.parameters]
-        slots += [ctypes.c_void_p() for _ in range(_SCRATCH_POINTERS)]
-        pointers = (ctypes.c_void_p * len(slots))(*map(ctypes.addressof, slots))
+        c_arguments = [_C_TYPES.get(x.type, ctypes.c_void_p)() for x in variant.parameters]
+        c_arguments += [ctypes.c_void_p() for _ in range(_SCRATCH_POINTERS)]
+        pointers = (ctypes.c_void_p * len(c_arguments))(*map(ctypes.addressof, c_arguments))
         block = variant.warps * _WARP_THREADS, 1, 1
 
         def launch(grid: Grid, values: Sequence[float], stream: int | None) -> None:
-            for slot, value in zip(slots, values, strict=False):
-                slot.value = value
+            for c_argument, value in zip(c_arguments, values, strict=False):
+                c_argument.value = value
             sizes = *grid, *block, compiled.metadata.shared
             self._call("cuLaunchKernel", kernel, *sizes, ctypes.c_void_p(stream), pointers, None)
 

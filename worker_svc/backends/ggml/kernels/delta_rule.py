@@ -21,7 +21,11 @@ _SOFTPLUS_LIMIT = tl.constexpr(20.0)  # above this, softplus is its argument to 
 def advance_span(
     inputs: DeltaInputs[Node], heads: DeltaHeads, cache: GgmlCache, span: Span
 ) -> Node:
-    """Run the span's tokens. Drafts leave the state alone, and their updates are kept aside."""
+    """Run a gated delta net's heads on one sequence's decode tokens, and update its cached state.
+
+    Return the normed and gated outputs, as [tokens, all heads' values]. A span with drafts leaves
+    the state alone, and its k, v, g and beta are kept aside until they are accepted.
+    """
     graph = inputs.mixed.graph
     state = cache.tensors[span.slot]
     updates = cache.pending_updates[span.slot] if span.has_drafts else [state] * 4
@@ -76,9 +80,15 @@ def advance_heads(
     IS_SILU: tl.constexpr,
     HAS_DRAFTS: tl.constexpr,
 ):
-    """A program has one head, whose state is indexed by [key in its chunk, value, chunk].
+    """Run the gated delta rule for one head in each program, and write its normed, gated output.
 
-    A thread then holds much of each of its rows, and sums along them need few shuffles.
+    `mixed` has each token's q, k and v after the convolution. `zs` gate the output, `alphas` set
+    the decay, and `norm` is the RMS norm's weight. With `IS_TILED`, head h uses key head h %
+    KEY_HEADS. Without `HAS_DRAFTS`, one token updates `states`. With it, `tokens` tokens run, and
+    their updates go to the `kept_` arrays instead.
+
+    The state is indexed by [key in its chunk, value, chunk]. A thread then holds much of each of
+    its rows, and sums along them need few shuffles.
     """
     head = tl.program_id(0)
     key_head = head % KEY_HEADS if IS_TILED else head // (HEADS // KEY_HEADS)
@@ -127,4 +137,5 @@ def advance_heads(
 
 @triton.jit
 def _sum_keys(x):
+    """Sum [key in its chunk, value, chunk] over all the keys, which leaves [value]."""
     return tl.sum(tl.sum(x, 2), 0)

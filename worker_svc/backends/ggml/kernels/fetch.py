@@ -38,7 +38,11 @@ def fetch(
     MAX_PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Give every choice a slot, ring for the CPU's misses, and copy the link's misses.
+    """Find a layer's chosen experts in the expert cache, and share its misses with the CPU.
+
+    A choice is one of a token's top-k experts, and a slot is an expert's place in the cache. The
+    card copies the first misses from pinned RAM itself. For the rest it writes `cpu_x` and
+    `report`, and sets `rung` to tell the CPU. A part is one of an expert's tensors.
 
     Every program works out the same assignment, and then copies its own stripe of each expert.
     """
@@ -112,7 +116,12 @@ def collect(
     max_polls,
     BLOCK: tl.constexpr,
 ):
-    """Replace the outputs that the CPU owes. Each program has one choice, and only those wait."""
+    """Wait for the CPU to set `answered`, and copy the outputs of its experts over the card's.
+
+    A program takes one of the `choices`, or (token, expert) pairs, and does nothing unless the
+    second row of `routed` marks it as the CPU's. After `max_polls` it sets `has_stalled` and stops
+    waiting.
+    """
     choice = tl.program_id(0)
     if tl.load(routed + choices + choice) != 0:
         polls = 0
@@ -130,6 +139,7 @@ def collect(
 
 @triton.jit
 def _copy(target, source, count, stripe, stripes, BLOCK: tl.constexpr):
+    """Copy one share of `count` values: every `stripes`-th block, from block `stripe`."""
     for start in range(stripe * BLOCK, count, stripes * BLOCK):
         at = start + tl.arange(0, BLOCK)
         tl.store(target + at, tl.load(source + at, at < count), at < count)

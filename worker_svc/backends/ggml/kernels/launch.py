@@ -46,6 +46,7 @@ class KernelNode:
     arguments: list[TensorStruct | float]  # a tensor has its address only once it is laid out
 
     def run(self, stream: int | None) -> None:
+        """Launch the kernel on this stream, with the addresses that its tensors now have."""
         values = [x.data if isinstance(x, TensorStruct) else x for x in self.arguments]
         self.launch(self.grid, values, stream)
 
@@ -64,10 +65,10 @@ def run_kernel(
 ) -> Node:
     """Record a launch of `kernel(result, *arguments, **constants)`, and return its result.
 
-    Given a layout, the result is new memory that overlaps no argument. Given a node, the kernel
-    changes that in place. The graph knows only of the first eight tensors, so any further ones
-    must be placed. Each set of constants is compiled when it is first recorded, which takes a
-    second, so pass what varies by step as an argument.
+    If `result` is a layout, the kernel writes new memory that overlaps no argument. If it is a
+    node, the kernel changes that in place. The graph knows only of the first eight tensors, so any
+    further ones must already have addresses. Each set of constants is compiled when it is first
+    recorded, which takes a second, so pass what varies by step as an argument.
     """
     assert graph.device.kernels
     operands = [_operand(graph, x) for x in arguments]
@@ -94,6 +95,7 @@ def run_kernel(
 
 
 def _operand(graph: Graph, argument: Argument) -> TensorStruct | float:
+    """Return a kernel's argument as a tensor's struct, an array's address or a number."""
     if isinstance(argument, GgmlTensor):
         return TensorStruct.from_address(graph.operand(argument))
     if isinstance(argument, np.ndarray):
@@ -103,6 +105,10 @@ def _operand(graph: Graph, argument: Argument) -> TensorStruct | float:
 
 
 def _parameter(argument: Argument, operand: TensorStruct | float) -> Parameter:
+    """Return Triton's type for a kernel's argument, and for a pointer whether it is aligned.
+
+    `operand` is the same argument as a tensor's struct, an array's address or a number.
+    """
     if isinstance(operand, TensorStruct):
         # The allocator aligns whatever has no address yet, so then only a view's offset counts.
         is_aligned = (operand.data or operand.view_offs) % _VECTOR_BYTES == 0
@@ -119,6 +125,10 @@ def _pointer(element_type: str, is_aligned: bool) -> Parameter:
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
 def _callback(pointer: int, thread: int, _threads: int, stream: int | None) -> None:
+    """Launch the kernel of the custom node at `pointer`, when ggml reaches that node.
+
+    An exception cannot cross C frames, so it is kept for the device to raise afterwards.
+    """
     if thread:  # on the CPU, each of a graph's threads calls this
         return
     node = _nodes[pointer]

@@ -15,18 +15,18 @@ _BLOCK_BYTES = _SCALE_BYTES + _BLOCK_VALUES
 
 
 def row_stride(x: Node) -> int:
-    """Return the values from one row to the next, as the next operation will find them."""
+    """Return the stride between rows, in elements, that the next recorded operation will see."""
     strides = TensorStruct.from_address(x.graph.operand(x)).nb
     return int(strides[1] // strides[0])
 
 
 @triton.jit
 def load_matrix(matrix, rows, columns, mask, WIDTH: tl.constexpr, NEIGHBOURS: tl.constexpr = 4):
-    """Return these values in f32, and zeros outside the mask. A pointer to bytes is to Q8_0.
+    """Load `matrix[rows, columns]` in f32, with zeros outside the mask. A row has `WIDTH` values.
 
-    The columns must run along the first of two axes. Triton then gives the values the layout of an
-    input of which each thread has `NEIGHBOURS` in a row. Values in another layout would have to
-    pass through shared memory.
+    A pointer to bytes is taken to be Q8_0. The columns must run along the first of two axes. Triton
+    then gives the values the layout of an input of which each thread has `NEIGHBOURS` in a row.
+    Values in another layout would have to pass through shared memory.
     """
     if matrix.dtype.element_ty == tl.int8:
         starts = matrix + rows * (WIDTH // _BLOCK_VALUES * _BLOCK_BYTES)

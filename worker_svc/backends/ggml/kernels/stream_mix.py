@@ -33,7 +33,12 @@ class MixTensors(NamedTuple):
 
 
 def mix(streams: Node, tensors: MixTensors) -> tuple[Node, Node]:
-    """Return the block's input, and the partials."""
+    """Mix a hyper-connection's residual streams into a block's input, for a few tokens.
+
+    Return that input, as [tokens, hidden], and the partial sums, as
+    [tokens, streams, rank + streams + 1]: each stream's terms of the `down` and `inject` products,
+    and its RMS norm's factor.
+    """
     graph = streams.graph
     tokens, count, hidden = streams.shape
     rank = tensors.down.shape[0]
@@ -77,7 +82,11 @@ def project_down(
     IS_ONE_TOKEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """A program has one stream and `STREAMS` rows of `down`. The last ones have `inject`."""
+    """Multiply each RMS-normed residual stream by its own columns of `down` and of `inject`.
+
+    `partials`, [tokens, STREAMS, RANK + STREAMS + 1], receives both products and the norm's factor.
+    A program takes one stream and `STREAMS` rows of `down`, and the last ones take `inject`.
+    """
     first_row = tl.program_id(0) * STREAMS
     stream = tl.program_id(1)
     rows = tl.arange(0, STREAMS)
@@ -111,6 +120,11 @@ def _project_tokens(
     IS_ONE_TOKEN: tl.constexpr,
     STORES_FACTOR: tl.constexpr,
 ):
+    """Multiply one RMS-normed residual stream of each token by `matrix`, which is already loaded.
+
+    `columns` locate the stream among a token's values, and the products go to entries `rows` of its
+    row of `partials`. With `STORES_FACTOR`, the norm's factor goes to the last entry.
+    """
     weights = tl.load(norm + columns, mask, 0.0)
     for token in range(1 if IS_ONE_TOKEN else tokens):
         x = tl.load(streams + token * STREAMS * HIDDEN + columns, mask, 0.0)
@@ -137,9 +151,11 @@ def project_up_and_mix(
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """A program has some columns of every stream, and so the rows of `up` that gate those.
+    """Write the sum of the normed residual streams, each gated by sigmoid(up . silu(low)).
 
-    It is a single warp, so that its sums need no shared memory and no barrier.
+    `low` is the first `RANK` entries of `partials`, summed over the streams, and a stream's last
+    entry is its norm's factor. A program takes `COLUMNS` columns of every stream. It is a single
+    warp, so that its sums need no shared memory and no barrier.
     """
     NEIGHBOURS: tl.constexpr = 2  # of a row, for each thread, which is how Q8_0 is aligned
     STRIDE: tl.constexpr = RANK + STREAMS + 1

@@ -28,7 +28,11 @@ _COPIED_VALUES = 1024  # for each program
 
 
 def mix(streams: Node, tensors: MixTensors) -> tuple[Node, Node]:
-    """Return the block's input, and partials as in `stream_mix` but for the norm's factors."""
+    """Mix a hyper-connection's residual streams into a block's input, for a prefill's many tokens.
+
+    Return that input, as [tokens, hidden], and the partial sums, as
+    [tokens, streams, rank + streams]: each stream's terms of the `down` and `inject` products.
+    """
     graph = streams.graph
     tokens, count, hidden = streams.shape
     rank = tensors.down.shape[0]
@@ -82,7 +86,7 @@ def mix(streams: Node, tensors: MixTensors) -> tuple[Node, Node]:
 
 
 def _in_f16(graph: Graph, *matrices: GgmlTensor) -> Node:
-    """Return the rows of these matrices, one after another."""
+    """Return these matrices as one in f16, with their rows one after another."""
     width = matrices[0].shape[1]
     result: TensorLayout | Node = _halves(sum(matrix.shape[0] for matrix in matrices), width)
     start = 0
@@ -98,11 +102,13 @@ def _in_f16(graph: Graph, *matrices: GgmlTensor) -> Node:
 
 
 def _halves(*shape: int) -> TensorLayout:
+    """Return the layout of an f16 tensor of this shape."""
     return TensorLayout(Type.F16, shape)
 
 
 @triton.jit
 def copy_matrix(result, matrix, START: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """Convert a matrix's `SIZE` values from their stored format into `result`, from `START` on."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     tl.store(result + START + at, load_matrix(matrix, 0, at, at < SIZE, SIZE), at < SIZE)
 
@@ -111,6 +117,7 @@ def copy_matrix(result, matrix, START: tl.constexpr, SIZE: tl.constexpr, BLOCK: 
 def norm_streams(
     normed, streams, norm, eps, STREAMS: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr
 ):
+    """Write the RMS norm, weighted by `norm`, of one token's residual stream in each program."""
     stream = tl.program_id(1)
     start = (tl.program_id(0) * STREAMS + stream) * HIDDEN
     columns = tl.arange(0, BLOCK)
@@ -133,21 +140,26 @@ def project_down(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """Each stream has programs of its own, since so narrow a product would not fill a card."""
+    """Multiply each normed residual stream by its own columns of `matrix`, into `partials`.
+
+    `partials` is [tokens, STREAMS, RANK + STREAMS], and a program writes `TOKENS` x `ROWS` of it.
+    Each stream has programs of its own, since so narrow a product would not fill a card.
+    """
     WIDE: tl.constexpr = STREAMS * HIDDEN
     OUTPUTS: tl.constexpr = RANK + STREAMS
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
     stream = tl.program_id(1)
-    own = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    inputs = normed + tl.minimum(own, tokens - 1) * WIDE + stream * HIDDEN
+    token_indices = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    inputs = normed + tl.minimum(token_indices, tokens - 1) * WIDE + stream * HIDDEN
     weights = matrix + tl.minimum(rows, OUTPUTS - 1) * WIDE + stream * HIDDEN
     products = _multiply(inputs, weights, HIDDEN, DEPTH)
-    mask = (own < tokens) & (rows < OUTPUTS)
-    tl.store(partials + (own * STREAMS + stream) * OUTPUTS + rows, products, mask)
+    mask = (token_indices < tokens) & (rows < OUTPUTS)
+    tl.store(partials + (token_indices * STREAMS + stream) * OUTPUTS + rows, products, mask)
 
 
 @triton.jit
 def activate(low, partials, STREAMS: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr):
+    """Sum a token's first `RANK` `partials` over the streams, and write their SiLU to `low`."""
     token = tl.program_id(0)
     ranks = tl.arange(0, BLOCK)
     total = tl.zeros(ranks.shape, tl.float32)
@@ -171,6 +183,11 @@ def project_up_and_mix(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
+    """Write the sum of the `normed` residual streams, each gated by sigmoid(up . low).
+
+    `low` is [tokens, RANK], and `up` is [STREAMS x HIDDEN, RANK]. A program writes `TOKENS` x
+    `COLUMNS` of `mixed`.
+    """
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     own = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[:, None]
     read = tl.minimum(own, tokens - 1)
@@ -184,7 +201,10 @@ def project_up_and_mix(
 
 @triton.jit
 def _multiply(inputs, weights, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
-    """Return the products of the rows that start at [tokens, 1] and at [1, outputs] addresses."""
+    """Return [tokens, outputs] dot products of rows of `WIDTH` values, taken `DEPTH` at a time.
+
+    `inputs`, [tokens, 1], and `weights`, [1, outputs], are the addresses at which the rows start.
+    """
     total = tl.zeros((inputs.shape[0], weights.shape[1]), tl.float32)
     for start in range(0, WIDTH, DEPTH):
         at = start + tl.arange(0, DEPTH)
