@@ -35,16 +35,24 @@ _DEQUANTISED_SLICES = 8  # so that one in f32 takes less memory than a tile's ma
 
 
 def positions(graph: Graph, batch: Batch, shift: int = 0) -> Node:
+    """Return a graph input with each token's position, plus `shift`."""
     return graph.input(("positions", shift), ints(batch.tokens), lambda b: b.positions + shift)
 
 
 def rope_positions(graph: Graph, batch: Batch, shift: int) -> Node:
-    """Return each token's M-RoPE position, where its time, line and column are all the same."""
+    """Return a graph input with each text token's M-RoPE position, which all its axes share.
+
+    With a negative `shift`, it is the position of the token that many places earlier.
+    """
     return graph.input(("time", shift), ints(batch.tokens), lambda b: b.mrope_positions(shift)[0])
 
 
 def mrope_positions(graph: Graph, batch: Batch, shift: int) -> Node:
-    """Return ggml's four axes. The last, for any pairs beyond the sections, is time again."""
+    """Return a graph input with the tokens' M-RoPE positions, as ggml's four axes end to end.
+
+    The axes are time, line, column and, for any pairs beyond the sections, time again. With a
+    negative `shift`, each position is that of the token that many places earlier.
+    """
     layout = ints(4 * batch.tokens)
     return graph.input(
         ("axes", shift), layout, lambda b: b.mrope_positions(shift)[[0, 1, 2, 0]].ravel()
@@ -52,6 +60,7 @@ def mrope_positions(graph: Graph, batch: Batch, shift: int) -> Node:
 
 
 def rows_of(span: Span, x: Node) -> Node:
+    """Return the rows of a batch's tensor that belong to one span of tokens."""
     return x.narrow(0, span.offset, span.tokens)
 
 
@@ -65,12 +74,22 @@ class AttentionBuilder(CacheAccess):
         sinks: Node | None,
         cpu_prefill: CpuPrefill | None,
     ) -> None:
+        """Prepare to record one layer's attention in `graph`.
+
+        `sinks` has each head's attention sink. `cpu_prefill`, if given, may run the attention in
+        torch.
+        """
         super().__init__(graph, batch, caches)
         self._spec = spec
         self._sinks = sinks
         self._cpu_prefill = cpu_prefill
 
     def __call__(self, q: Node, k: Node, v: Node | None, indexer: Indexer[Node] | None) -> Node:
+        """Cache the new keys and values, and attend. All are [tokens, heads, head_dim].
+
+        Latent attention has no `v`. With an `indexer`, attention is sparse: each query reads only
+        the groups of tokens that the indexer scores highest, and its own group.
+        """
         spec = self._spec
         outputs = list[Node]()
         new = {spec.keys: k}
@@ -94,6 +113,11 @@ class AttentionBuilder(CacheAccess):
     def _attend_in_tiles(
         self, q: Node, caches: list[Node], indexer: Indexer[Node] | None, span: Span
     ) -> list[Node]:
+        """Attend with one sequence's queries, and return an output for each tile of them.
+
+        A prefill is cut into tiles to keep its masks small. `caches` are the slot's keys and any
+        values, and an `indexer` makes the attention sparse.
+        """
         is_card = self._graph.device.is_card
         tiles = [span] if self._batch.is_decode else list(span.tiles(attention_tile(span.kv_end)))
         if is_card and len(tiles) >= _MIN_TILES_TO_DEQUANTISE:
@@ -105,15 +129,19 @@ class AttentionBuilder(CacheAccess):
         return outputs
 
     def _store(self, key: CacheKey, new: Node, span: Span) -> Node:
-        """Store the span, and return the slot's cache: [rows, width] or [heads, rows, dim]."""
+        """Cache the span's rows of `new` at their positions, and return the slot's cache.
+
+        The cache is [rows, width] or [heads, rows, head_dim].
+        """
         cache = self._cache(key, span)
         self._set_rows(cache, rows_of(span, new), "rows", span, lambda at: at)
         return cache
 
     def _dequantised(self, cache: Node, rows: int) -> Node:
-        """Return an int8 cache's first rows in f16, to which a card would convert it for each tile.
+        """Return an int8 cache's first `rows` in f16, and any other cache as it is.
 
-        Cards dequantise only to f32, so the rows pass through that a slice at a time.
+        A card would otherwise convert the cache anew for each tile of queries. Cards dequantise
+        only to f32, so the rows pass through f32 a slice at a time.
         """
         if cache.struct.type != Type.Q8_0:
             return cache
@@ -128,6 +156,11 @@ class AttentionBuilder(CacheAccess):
     def _attend(
         self, q: Node, caches: list[Node], indexer: Indexer[Node] | None, tile: Span
     ) -> Node:
+        """Attend with the tile's rows of `q` to `caches`, which are the slot's keys and any values.
+
+        Once the context exceeds an `indexer`'s budget, each query reads only the groups of tokens
+        that the indexer picks: through a mask in a prefill, and by gathering them in decode.
+        """
         q = rows_of(tile, q)
         caches = [cache.narrow(-2, 0, tile.kv_end) for cache in caches]
         if not indexer or tile.kv_end <= indexer.budget:  # every group would be picked
@@ -149,20 +182,26 @@ class AttentionBuilder(CacheAccess):
         resident: ResidentKv,
         span: Span,
     ) -> Node:
-        """Attend in a layer whose KV cache lies on the host, with only some of it resident."""
-        own = {key: rows_of(span, x) for key, x in new.items()}
-        at = rows_of(span, positions(self._graph, self._batch))
+        """Store one sequence's `new` keys and values, and attend sparsely to a cache in RAM.
+
+        `resident` keeps some groups of tokens on the card, and uploads any others that the indexer
+        picks.
+        """
+        new_rows = {key: rows_of(span, x) for key, x in new.items()}
+        span_positions = rows_of(span, positions(self._graph, self._batch))
         q = rows_of(span, q)
-        gather = partial(resident.gather, span.slot, own, at)
+        gather = partial(resident.gather, span.slot, new_rows, span_positions)
         if span.kv_end > indexer.budget:
             return self._gathered(q, gather, indexer, span)
         caches = gather(self._graph.arange(span.kv_end // indexer.group))
         return self._flash(q, [x.reshape(span.kv_end, -1) for x in caches], self._causal_mask(span))
 
     def _flash(self, q: Node, caches: list[Node], mask: Node, max_keys: int = 0) -> Node:
-        """Attend with q, of [..., tokens, heads, head_dim], to keys and values as a cache has them.
+        """Run flash attention with `q`, of [..., tokens, heads, head_dim], and an additive `mask`.
 
-        If the mask is sparse, `max_keys` is the most keys that it shows to one query.
+        `caches` are the keys and, except in latent attention, the values. Each is
+        [..., keys, width] or already split by head. If the mask is sparse, `max_keys` is the most
+        keys that it shows to one query.
         """
         spec = self._spec
         rank = len(q.shape)
@@ -191,7 +230,11 @@ class AttentionBuilder(CacheAccess):
         return output
 
     def _window_decode(self, q: Node, new: Mapping[CacheKey, Node], span: Span) -> list[Node]:
-        """Attend to a sliding window, whose cache is a ring: position p has row p % rows."""
+        """Store one sequence's `new` keys and values, and attend to its sliding window.
+
+        The window's cache is a ring buffer, in which position p has row p % rows. The list has one
+        output.
+        """
         rings = [self._fill_ring(key, rows_of(span, x), span) for key, x in new.items()]
         rows = rings[0].shape[0]
         columns = min(rows, span.kv_end)
@@ -203,18 +246,25 @@ class AttentionBuilder(CacheAccess):
         return [self._flash(rows_of(span, q), [x.narrow(0, 0, columns) for x in rings], mask)]
 
     def _is_in_window(self, at: Positions, rows: int, columns: int) -> NDArray[np.bool_]:
-        """Return which of a ring's first `columns` rows the query at each position reads."""
+        """Return which rows of a sliding window's ring buffer each query reads.
+
+        `at` has the queries' positions. The ring has `rows` rows, of which only the first `columns`
+        are considered, so the result is [queries, columns].
+        """
         ages = (at[:, None] - np.arange(columns)) % rows
         return np.asarray((ages < self._spec.window) & (ages <= at[:, None]))
 
     def _window_prefill(self, q: Node, new: Mapping[CacheKey, Node], span: Span) -> list[Node]:
+        """Store `new` keys and values, and attend in a sliding window, one output to a tile."""
         tiles = self._window_tiles(new, span)
         return [self._flash(rows_of(tile, q), seen, mask) for tile, seen, mask in tiles]
 
     def _window_tiles(self, new: Mapping[CacheKey, Node], span: Span) -> list[WindowTile]:
-        """Store the span, and return the keys, values and mask for each tile of its queries.
+        """Store a prefill's `new` keys and values in a sliding window, and tile its queries.
 
-        The ring's tokens are copied in front of the span's, so a ring may be shorter than a chunk.
+        Return each tile of queries with the keys and values in its reach, and its mask. The
+        window's cached tokens are copied in front of the span's, so its ring buffer may be shorter
+        than a chunk.
         """
         graph = self._graph
         window = self._spec.window
@@ -222,9 +272,11 @@ class AttentionBuilder(CacheAccess):
         past = min(rows, kv_capacity(window))
 
         def past_rows(at: Positions) -> Positions:
+            """Return the ring buffer's rows for the `past` tokens before the span, oldest first."""
             return np.arange(at[0] - past, at[0], dtype=np.int32) % np.int32(rows)
 
         def line_up(key: CacheKey, x: Node) -> Node:
+            """Store the span's rows of `x`, and return the cached past followed by them, padded."""
             ring = self._cache(key, span)
             earlier = self._by_position("window's past", span, ints(past), past_rows)
             own = rows_of(span, x).reshape(span.tokens, -1)
@@ -236,6 +288,7 @@ class AttentionBuilder(CacheAccess):
             return line if ring.struct.type == Type.F32 else line.cast(Type.F16)
 
         def window_of(tile: Span) -> WindowTile:
+            """Return the tile, the keys and values that its queries may reach, and their mask."""
             earlier = min(tile.position, past)
             ahead = self._batch.tokens_seen_ahead[tile.offset : tile.offset + tile.tokens]
             columns = past + kv_capacity(tile.tokens + int(ahead[-1]))
@@ -254,7 +307,11 @@ class AttentionBuilder(CacheAccess):
         return [window_of(tile) for tile in span.tiles(KV_PADDING)]
 
     def _masked(self, q: Node, caches: list[Node], indexer: Indexer[Node], tile: Span) -> Node:
-        """Attend sparsely through a mask. Cards with no sparse kernel pay for masked keys too."""
+        """Attend sparsely in a prefill, by masking all keys but those that the indexer picks.
+
+        `q` is the tile's queries, and `caches` the keys and any values. A query also reads its own
+        unfinished group of tokens. Cards with no sparse kernel pay for the masked keys too.
+        """
         graph = self._graph
         group = indexer.group
         scores, picks = self._pick_groups(indexer, tile)
@@ -271,21 +328,26 @@ class AttentionBuilder(CacheAccess):
         return self._flash(q, caches, mask, max_keys=(picks.shape[1] + 1) * group - 1)
 
     def _gathered(self, q: Node, gather: Gather, indexer: Indexer[Node], span: Span) -> Node:
-        """Attend sparsely in decode, where each query gathers its own keys, on any card."""
+        """Attend sparsely in decode, where each query gathers the keys that the indexer picks.
+
+        `gather` maps the numbers of groups of tokens to their keys and values, a row for each
+        group. A query also reads its own unfinished group. This needs no sparse kernel.
+        """
         graph = self._graph
         group = indexer.group
         tokens = span.tokens
         scores, picks = self._pick_groups(indexer, span)
         groups = scores.shape[1]
         picked = picks.shape[1]
-        # The query's own group follows the picks, repeated up to a length that kernels like.
+        # The query's own group follows the picks, repeated up to a multiple of KV_PADDING keys.
         tail = KV_PADDING // group - picked % (KV_PADDING // group)
 
         def own_group(at: Positions) -> Positions:
+            """Return the number of each query's unfinished group of tokens, `tail` times over."""
             return np.minimum((at[:, None] + 1) // group, groups - 1).repeat(tail, 1)
 
         def host_mask(visible_keys: int) -> Node:
-            """Show this many keys, and after them the query's own group as far as it has come."""
+            """Return a mask that shows `visible_keys` keys, then the query's unfinished group."""
             columns = np.arange(-visible_keys, tail * group)
             layout = halves(tokens, len(columns))
             return self._by_position(
@@ -306,7 +368,10 @@ class AttentionBuilder(CacheAccess):
         return output.reshape(*q.shape)
 
     def _pick_groups(self, indexer: Indexer[Node], tile: Span) -> tuple[Node, Node]:
-        """Return each query's scores of all groups, with -inf for later ones, and its best."""
+        """Return the indexer's [queries, groups of tokens] scores, and each query's best groups.
+
+        A group that ends after the query scores -inf.
+        """
         graph = self._graph
         groups = tile.kv_end // indexer.group
         queries = rows_of(tile, indexer.queries)
@@ -322,7 +387,10 @@ class AttentionBuilder(CacheAccess):
         return scores, self._top_k(scores, indexer.budget // indexer.group, name, tile)
 
     def _store_index_keys(self, indexer: Indexer[Node]) -> None:
-        """Store each group's key. That of an unfinished group is wrong, but no query sees it."""
+        """Cache the indexer's key for each group of tokens: a pooled key, or its last token's.
+
+        The key of an unfinished group is wrong, but no query sees it.
+        """
         keys = indexer.keys
         if not indexer.is_pooled:
             lasts = [self._last_tokens(span, indexer.group) for span in self._batch.spans]
@@ -330,7 +398,7 @@ class AttentionBuilder(CacheAccess):
         self.store_groups(keys, GroupCache(indexer.cache, indexer.group))
 
     def _last_tokens(self, span: Span, group: int) -> Node:
-        """Return where in the batch each of the span's groups has its last token so far."""
+        """Return the batch index of the span's latest token in each run of `group` positions."""
 
         def last_tokens(at: Positions) -> Positions:
             last = np.minimum((group_numbers(at, group) + 1) * group - 1, at[-1])

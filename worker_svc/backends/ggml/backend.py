@@ -49,6 +49,11 @@ class GgmlBackend:
         max_decode_tokens: int,
         meter: Meter,
     ) -> None:
+        """Put a stage together from its loaded parts, and allocate decode's residual stream.
+
+        `max_decode_tokens` is the most tokens in one decode step, drafts included. `workspace` runs
+        the graphs, and `meter` collects the time that the residual stream's copies take.
+        """
         self.model = model
         self.tensors = tensors
         self.caches = tensors.caches
@@ -62,9 +67,11 @@ class GgmlBackend:
     def forward(
         self, batch: Batch, x: Floats | None, draft: PrepareDraft | None = None
     ) -> Generator[None, None, Floats | None]:
-        """Run the stage's layers, and yield wherever another step may overtake this one.
+        """Run the stage's layers on the residual stream `x`, which is None on the first stage.
 
-        Given `draft`, a prefill runs that as one more layer, and returns only the logits.
+        Return the residual stream, or on the last stage any logits. A prefill yields wherever
+        another step may overtake it. `draft` prepares a draft layer's program, which a prefill then
+        runs as one more layer, with the hidden states left on the device.
         """
         with self.experts.step(batch) as experts:
             if batch.is_decode:
@@ -76,13 +83,17 @@ class GgmlBackend:
         return self.caches.extents
 
     def resize(self, slot: int, tokens: int) -> None:
+        """Let the slot hold this many tokens, and drop recorded graphs if the caches move."""
         if tokens > self.extents[slot]:  # programs hold the rows' addresses
             self.workspace.decode.forget()
             self.workspace.prefill.forget()
         self.caches.resize(slot, tokens)
 
     def accept(self, slot: int, drafts: range) -> None:
-        """Advance the slot's recurrent states over these tokens of its last window of drafts."""
+        """Advance the slot's recurrent states over the tokens that verification accepted.
+
+        `drafts` are those tokens' indices in the slot's last step with drafts.
+        """
 
         def build(graph: Graph) -> None:
             for stack in self.caches.state_stacks:
@@ -91,7 +102,10 @@ class GgmlBackend:
         self.workspace.decode.run(build, key=(self.model.layers, slot, drafts))
 
     def warm_up_head(self, rows: int) -> None:
-        """Multiply by the head, for which a card may convert all of it in its own scratch."""
+        """Multiply `rows` zero vectors by the LM head, so that the card allocates what that takes.
+
+        A card may convert the whole head in its own scratch memory.
+        """
 
         def build(graph: Graph) -> Node:
             x = graph.constant(np.zeros(1, np.float32)).expand(rows, self.model.head.shape[1])
@@ -109,10 +123,10 @@ class GgmlBackend:
     def record(
         self, batch: Batch, layers: range, residual: PlacedTensor, experts: Experts, graph: Graph
     ) -> Generator[None, None, Node | None]:
-        """Record these layers from and to `residual`, and yield after each.
+        """Record these layers in `graph`, reading and writing `residual`, and yield after each.
 
-        The model's last layer returns the logits instead. If the batch asks for none, it returns
-        a sum for each token, which shows whether the token's values are finite.
+        Return None, unless the layers end the model. Then return the logits, or if the batch asks
+        for none, a sum for each token, which shows whether the token's values are finite.
         """
         residual = residual.alias(floats(*self.model.residual_shape(batch.tokens)))
         ops = GgmlOps(graph, batch, self.tensors, experts)
@@ -130,6 +144,11 @@ class GgmlBackend:
         return None
 
     def _decode(self, batch: Batch, x: Floats | None, experts: Experts) -> Floats | None:
+        """Run a decode step as one program, which is recorded once and then reused.
+
+        `x` is the residual stream from the stage before, if any. Return the residual stream, or on
+        the last stage any logits, packed behind the hidden states if a draft layer needs those.
+        """
         if x is not None:
             self._upload_residual(self._decode_residual, x)
         record = partial(self.record, batch, self.model.layers, self._decode_residual, experts)
@@ -142,11 +161,13 @@ class GgmlBackend:
         return output
 
     def _decode_key(self, batch: Batch, experts: Experts) -> tuple[object, ...]:
+        """Return the key under which a decode graph is cached. Steps with equal keys share one."""
         return self.model.layers, batch.spans, len(batch.logit_rows), experts
 
     def _prefill(
         self, batch: Batch, x: Floats | None, experts: Experts, draft: PrepareDraft | None
     ) -> Generator[None, None, Floats | None]:
+        """Run a prefill as `forward` describes, cut into tiles of tokens that fit one graph."""
         batches = batch.tiles(experts.tile_tokens)
         layouts = [floats(*self.model.residual_shape(each.tokens)) for each in batches]
         ends = itertools.accumulate((each.tokens for each in batches), initial=0)
@@ -163,16 +184,22 @@ class GgmlBackend:
         experts: Experts,
         draft: PrepareDraft | None,
     ) -> Generator[None, None, Floats | None]:
-        """Run every tile through each layer in turn, and yield after each graph."""
+        """Run all a prefill's tiles of tokens through each layer in turn, and yield per graph.
+
+        Each graph is prepared while the one before it runs. `x` is the incoming residual stream,
+        and `draft` prepares a draft layer to run last. Return the outgoing residual stream, or on
+        the last stage any logits.
+        """
         executor = self.workspace.prefill
         layers = self.model.layers
 
         def build(layer: int, tile: Tile, graph: Graph) -> Node | None:
-            one = range(layer, layer + 1)
-            result = finish(self.record(tile.batch, one, tile.residual, experts, graph))
+            one_layer = range(layer, layer + 1)
+            result = finish(self.record(tile.batch, one_layer, tile.residual, experts, graph))
             return self._keep_states(tile, result) if draft and result else result
 
         def prepare(layer: int, tile: Tile) -> Program:
+            """Record the tile's graph for a layer. The one after the last is the draft layer."""
             if draft and layer == layers.stop:
                 return draft(tile)
             if layer == layers[0] and x is not None:
@@ -180,12 +207,12 @@ class GgmlBackend:
             return executor.prepare(partial(build, layer, tile), tile.batch)
 
         turns = list(itertools.product([*layers, layers.stop] if draft else layers, tiles))
-        ahead = self._record_decode_ahead(batch)
+        decode_recording = self._record_decode_ahead(batch)
         output = np.empty(self.model.residual_shape(batch.tokens), np.float32)
         results = []
         is_packed = self.model.cropped_layer is None and not draft
         program = prepare(*turns[0])
-        for (layer, tile), following in itertools.zip_longest(turns, turns[1:]):
+        for (layer, tile), next_turn in itertools.zip_longest(turns, turns[1:]):
             if not executor.is_prepared(program):  # another prefill has run meanwhile
                 program = prepare(layer, tile)
             result = executor.launch(program)
@@ -193,16 +220,20 @@ class GgmlBackend:
                 results.append(self._logits(tile.batch, result, is_packed))
             elif layer == layers[-1]:
                 self._download_residual(tile.residual, output[tile.tokens])
-            if following:
-                program = prepare(*following)
+            if next_turn:
+                program = prepare(*next_turn)
                 for _ in range(_LAYERS_AHEAD_PER_TURN):
-                    next(ahead, None)
+                    next(decode_recording, None)
                 self._device.synchronize()
                 yield
         return self._joined(tiles, results, is_packed) if self.model.is_last else output
 
     def _keep_states(self, tile: Tile, packed: Node) -> Node:
-        """Leave the last states in the tile's residual, and return what `record` would without."""
+        """Store the last hidden states in the tile's residual for a draft layer. Return logits.
+
+        `packed` is one row: the states, then the logits. If the tile needs no logits, the result is
+        a sum for each token, which shows whether its values are finite.
+        """
         graph = packed.graph
         tokens = tile.batch.tokens
         rows = len(tile.batch.logit_rows)
@@ -216,9 +247,10 @@ class GgmlBackend:
         return graph.op("sum_rows", states.reshape(tokens, -1))
 
     def _record_decode_ahead(self, prefill: Batch) -> Iterator[None]:
-        """Record the graphs with which the reply will decode alone, a layer at each turn.
+        """Record the graphs with which the reply will decode alone, and yield after each layer.
 
-        The host has time for that while a card runs a prompt that is one step.
+        The host has time for that while a card runs the prompt. Nothing is recorded on a CPU stage,
+        or for a chunk of a longer prompt.
         """
         if prefill.lane is Lane.LONG or not self._device.is_card:
             return
@@ -230,7 +262,11 @@ class GgmlBackend:
                 yield from self.workspace.decode.record_ahead(partial(record, experts), key)
 
     def _logits(self, batch: Batch, result: Floats | None, is_packed: bool) -> Floats | None:
-        """Return the last layer's result, unless it only shows whether the values were finite."""
+        """Return the last layer's result if it has logits or, with `is_packed`, hidden states.
+
+        Any other result is only a sum for each token. Then return None, or raise if a sum is not
+        finite.
+        """
         if len(batch.logit_rows) or is_packed:
             return result
         self._device.synchronize()
@@ -241,7 +277,11 @@ class GgmlBackend:
     def _joined(
         self, tiles: list[Tile], results: list[Floats | None], is_packed: bool
     ) -> Floats | None:
-        """Return the tiles' logits, and any states for a draft layer, as one tile's would be."""
+        """Join the results of a prefill's tiles into what a single tile would have given.
+
+        A result is logits or None. With `is_packed` it is one row: the hidden states for a draft
+        layer, then the logits.
+        """
         parts = [result for result in results if result is not None]
         if len(parts) < 2:
             return parts[0] if parts else None

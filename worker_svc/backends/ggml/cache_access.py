@@ -25,7 +25,7 @@ ByPosition = Callable[[Positions], NDArray[Any]]  # from a span's positions, to 
 
 
 def group_numbers(at: Positions, group: int) -> Positions:
-    """Return the numbers of the groups that may end at these consecutive positions."""
+    """Return the numbers of the runs of `group` tokens that may end at these positions."""
     return np.arange(math.ceil(len(at) / group), dtype=np.int32) + np.int32(at[0] // group)
 
 
@@ -42,7 +42,7 @@ def group_positions(graph: Graph, batch: Batch, group: int) -> Node:
 
 @functools.lru_cache(maxsize=64)
 def _triangle(width: int) -> NDArray[np.float16]:
-    """Return a square mask, as a view of two rows' memory. Row n shows n + 1 tokens."""
+    """Return an additive causal mask of [width, width], as a view that takes two rows of memory."""
     ramp = np.repeat(np.array([0, -np.inf], np.float16), width)
     return sliding_window_view(ramp, width)[width - 1 :: -1]
 
@@ -66,9 +66,10 @@ class CacheAccess:
     def _set_rows(
         self, cache: Node, new: Node, name: Hashable, span: Span, rows: ByPosition
     ) -> None:
-        """Store [tokens, ...] in the cache's rows, which the host works out from the positions.
+        """Store `new` in the `cache` rows that `rows` works out from the span's positions.
 
-        Cards fuse this with the rotation before it, given 64-bit rows and a view, not a reshape.
+        Calls with the same `name` and span share those row numbers. Cards fuse the store with the
+        RoPE before it, given 64-bit row numbers and a view, not a reshape.
         """
         graph = self._graph
         tokens = new.shape[0]
@@ -79,11 +80,14 @@ class CacheAccess:
         elif len(new.shape) == 3:
             stride = TensorStruct.from_address(graph.operand(new)).nb[2]
             new = graph.op("view_2d", new, cache.shape[1], tokens, stride, 0, rank=2)
-        graph.keep(cache)  # else an extent's view would come between the two
+        graph.keep(cache)  # else a view of the shared pool would come between RoPE and the store
         graph.keep(graph.op("set_rows", cache, new, targets))
 
     def _fill_ring(self, key: CacheKey, new: Node, span: Span) -> Node:
-        """Store as many of the span's last tokens as the ring holds, and return the ring."""
+        """Store the last rows of `new` that fit in the slot's ring buffer, and return the ring.
+
+        `new` has a row for each of the span's tokens, and position p goes to row p % rows.
+        """
         ring = self._cache(key, span)
         rows = ring.shape[0]
         count = min(rows, span.tokens)
@@ -92,15 +96,17 @@ class CacheAccess:
         return ring
 
     def _causal_mask(self, tile: Span, group: int = 1, is_kept: bool = True) -> Node:
-        """Return [tokens, groups] in f16, with 0 where a group ends no later than the query.
+        """Return an additive f16 mask of [the tile's queries, runs of `group` keys].
 
-        Only the columns near the diagonal come from the host. The whole would be gigabytes.
-        Unless it `is_kept` for all who ask, each gets a mask of its own, whose memory is soon free.
+        It is 0 where the run ends no later than the query. Only the columns near the diagonal come
+        from the host, since the whole would be gigabytes. With `is_kept`, all callers in the graph
+        share one mask. Otherwise each gets its own, whose memory is soon free.
         """
         graph = self._graph
         width = tile.kv_end - tile.kv_start
 
         def diagonal(batch: Batch) -> NDArray[np.float16]:
+            """Return the mask's columns from `kv_start` on. Every query sees all those before."""
             first = batch.positions[tile.offset] - tile.kv_start
             return _triangle(width)[first : first + tile.tokens, group - 1 :: group]
 
@@ -115,10 +121,14 @@ class CacheAccess:
         return graph.once(("mask", tile, group), make) if is_kept else make()
 
     def _top_k(self, scores: Node, count: int, name: tuple[str, int], tile: Span) -> Node:
-        """Return each row's best columns. `name` and `tile` identify them in the tests' log."""
+        """Return the indices of each row's `count` highest scores.
+
+        `name` and `tile` are only for tests, which log the choices under them.
+        """
         return self._graph.op("top_k", scores, count)
 
     def _zeros(self, rows: int, columns: int) -> Node:
+        """Return [rows, columns] of zeros in f16."""
         # Not `fill`, whose template tensor would take its memory from the start of the graph.
         zeros = np.zeros(math.gcd(columns, KV_PADDING), np.float16)
         return self._graph.constant(zeros).expand(rows, columns)
@@ -130,7 +140,10 @@ class CacheAccess:
         layout: TensorLayout,
         fill: ByPosition,
     ) -> Node:
-        """Return an input that the host works out from the span's positions."""
+        """Return a graph input that `fill` computes from the span's positions before each run.
+
+        Calls with the same `name` and span share one input.
+        """
         tokens = slice(span.offset, span.offset + span.tokens)
         return self._graph.input((name, span), layout, lambda batch: fill(batch.positions[tokens]))
 
@@ -139,8 +152,10 @@ class CacheAccess:
 
 
 def mask_of(is_visible: NDArray[np.bool_]) -> NDArray[np.float16]:
+    """Return an additive attention mask: 0 where visible, and -inf elsewhere."""
     return np.where(is_visible, np.float16(0), np.float16(-np.inf))
 
 
 def halves(*shape: int) -> TensorLayout:
+    """Return the layout of an f16 tensor of this shape."""
     return TensorLayout(Type.F16, shape)

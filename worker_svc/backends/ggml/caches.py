@@ -33,6 +33,10 @@ class GgmlCache:
         # By slot, what each token of a row with drafts would feed a recurrent state.
         pending_updates: Sequence[Sequence[PlacedTensor]] = (),
     ) -> None:
+        """Wrap one tensor for each slot as a cache.
+
+        `planes` is the number of heads if each head's rows are stored together, and otherwise 1.
+        """
         self.tensors = tensors
         self.pending_updates = pending_updates
         self.row_bytes = tensors[0].layout.nbytes // rows
@@ -45,27 +49,34 @@ class GgmlCache:
         return graph.lift(self.tensors[span.slot])
 
     def read(self, slot: int, rows: int, first_row: int = 0) -> Bytes:
+        """Return a copy of `rows` of the slot's rows, as [rows, row_bytes]."""
         planes = self._planes(slot, rows, first_row)
         return np.hstack([self._device.read(x, x.layout.nbytes).reshape(x.shape) for x in planes])
 
     def write(self, slot: int, rows: Bytes, first_row: int = 0) -> None:
+        """Overwrite the slot's rows from `first_row` on with `rows`, of [rows, row_bytes]."""
         planes = self._planes(slot, len(rows), first_row)
         for plane, part in zip(planes, np.hsplit(rows, len(planes)), strict=True):
             self._device.write(plane, part)
 
     def copy(self, source: int, target: int, rows: int) -> None:
+        """Copy the first `rows` rows of slot `source` to slot `target`, on the device."""
         if rows:
             self._device.synchronize()  # this copy is not on the stream
             for planes in zip(self._planes(source, rows), self._planes(target, rows), strict=True):
                 lib.backend_tensor_copy(planes[0].pointer, planes[1].pointer)
 
     def zero(self, slot: int, first_row: int = 0) -> None:
+        """Clear the slot's rows from `first_row` on."""
         if (rows := self._extents[slot].rows - first_row) > 0:
             for plane in self._planes(slot, rows, first_row):
                 self._device.zero(plane)
 
     def _planes(self, slot: int, rows: int, first_row: int = 0) -> list[PlacedTensor]:
-        """Return these rows of each of the slot's planes, as [rows, bytes]."""
+        """Return views of these rows of the slot, as [rows, bytes].
+
+        There is one view for each head if each head's rows are stored together, and otherwise one.
+        """
         tensor, start, length = self._extents[slot]
         count = self._plane_count
         width = self.row_bytes // count
@@ -84,20 +95,29 @@ class PooledCache(GgmlCache):
         extents: Sequence[int],  # in tokens
         planes: int = 1,
     ) -> None:
+        """Share one tensor out among the slots, each of which gets its `extents` entry of tokens.
+
+        `planes` is the number of heads if each head's rows are stored together, and otherwise 1.
+        """
         super().__init__(device, [tensor], tensor.shape[0], planes)
         self._spec = spec
         self._lay_out(extents)
 
     def node(self, graph: Graph, span: Span) -> Node:
+        """Return the slot's part of the tensor, as [rows, width] or [heads, rows, head_dim]."""
         tensor, start, rows = self._extents[span.slot]
         own = graph.lift(tensor).narrow(0, start, rows)
         return own.reshape(self._plane_count, rows, -1) if self._plane_count > 1 else own
 
     def rearrange(self, extents: Sequence[int], kept: Sequence[int]) -> None:
-        """Give the slots new extents, in which their first `kept` tokens stay."""
+        """Share the tensor out anew, so that each slot has room for its `extents` entry of tokens.
+
+        A slot's first `kept[slot]` tokens move with it, and the rest of its rows are zeroed.
+        """
         rows = [rows_for(self._spec, tokens) for tokens in kept]
 
         def planes() -> list[PlacedTensor]:
+            """Return views of all the rows to keep, where the current layout puts them."""
             return [x for slot, n in enumerate(rows) if n for x in self._planes(slot, n)]
 
         sources = planes()
@@ -113,6 +133,7 @@ class PooledCache(GgmlCache):
             self.zero(slot, count)  # what lies there was another slot's, and may be NaN
 
     def _lay_out(self, extents: Sequence[int]) -> None:
+        """Assign the slots consecutive runs of rows, for `extents` tokens each. No data moves."""
         rows = [rows_for(self._spec, tokens) for tokens in extents]
         starts = itertools.accumulate(rows, initial=0)
         self._extents = [_Extent(self.tensors[0], *x) for x in zip(starts, rows, strict=False)]

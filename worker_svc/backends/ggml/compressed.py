@@ -17,6 +17,7 @@ _ABOVE_ANY_SCORE = 1e30
 
 
 def _tiles(batch: Batch, span: Span, cache: GroupCache) -> list[Span]:
+    """Cut a prefill's queries into tiles whose masks over `cache` stay small. Decode has one."""
     if batch.is_decode:
         return [span]
     return list(span.tiles(attention_tile(span.kv_end // cache.group)))
@@ -26,7 +27,12 @@ class PickBuilder(CacheAccess):
     def __call__(
         self, queries: Node, weights: Node, picking: Picking, candidates: Node | None
     ) -> tuple[Node, Node | None]:
-        """Return each query's best rows, and its best blocks if later layers pick among those."""
+        """Run a sparse attention's indexer, and return each query's best cached rows, by number.
+
+        A row stands for a group of tokens, and `weights` weigh the indexer's heads. The second
+        result is each query's best blocks of rows, if `picking` asks for them. Given such blocks as
+        `candidates`, a query chooses only within them.
+        """
         picks = []
         blocks = []
         for span in self._batch.spans:
@@ -42,7 +48,11 @@ class PickBuilder(CacheAccess):
     def _scores(
         self, queries: Node, weights: Node, picking: Picking, candidates: Node | None, tile: Span
     ) -> Node:
-        """Return [tokens, rows], with -inf for the rows that a query cannot pick."""
+        """Return the indexer's scores for the tile's queries, as [queries, cached rows].
+
+        `weights` weigh the indexer's heads. A row scores -inf if its group of tokens ends after the
+        query, or if it lies outside the query's `candidates`, which are blocks of rows.
+        """
         graph = self._graph
         rows = tile.kv_end // picking.keys.group
         keys = self._cache(picking.keys.key, tile).narrow(0, 0, rows).reshape(rows, 1, -1)
@@ -57,7 +67,10 @@ class PickBuilder(CacheAccess):
         return graph.op("lightning_indexer", queries, keys, rows_of(tile, weights), mask, rank=2)
 
     def _block_scores(self, scores: Node, picking: Picking, tile: Span) -> Node:
-        """Return each block's best score. A query's newest block is always among the best."""
+        """Return the highest score in each run of `picking.block` columns, as [queries, blocks].
+
+        If not all blocks will be picked, the newest one that a query sees is raised above the rest.
+        """
         graph = self._graph
         best = graph.op("pool_1d", scores, ggml.OP_POOL_MAX, picking.block, picking.block, 0)
         if best.shape[1] <= picking.candidate_blocks:
@@ -72,7 +85,11 @@ class PickBuilder(CacheAccess):
         return graph.op("set_rows", best.reshape(*best.shape, 1), high, newest).reshape(*best.shape)
 
     def _best(self, scores: Node, count: int, name: tuple[str, int], tile: Span) -> Node:
-        """Return each query's best columns. Where those are all of them, no score is computed."""
+        """Return the indices of each query's `count` highest scores. `name` labels them for tests.
+
+        With no more columns than `count`, the result is 0 to `count` - 1, and the graph never
+        computes the scores.
+        """
         if scores.shape[1] <= count:
             every = self._graph.constant(np.arange(count, dtype=np.float32))
             return every.expand(tile.tokens, count).cast(Type.I32)
@@ -85,29 +102,39 @@ class CompressedAttentionBuilder(AttentionBuilder):
     """A query's keys are its window's and then the compressed rows, padded as kernels need."""
 
     def attend(self, q: Node, kv: Node, compressed: GroupCache, picks: Node | None) -> Node:
-        """Attend to the window and to each query's `picks` of the compressed rows, or to all."""
+        """Attend to a sliding window and to a cache that has one row for each group of tokens.
+
+        `kv` serves as both keys and values. `picks` has the numbers of the `compressed` rows that
+        each query reads, and None means all.
+        """
         outputs = []
         for span in self._batch.spans:
-            picks_all = not picks or span.kv_end // compressed.group <= picks.shape[1]
+            reads_all = not picks or span.kv_end // compressed.group <= picks.shape[1]
             attend = self._decode if self._batch.is_decode else self._prefill
-            outputs += attend(q, kv, compressed, None if picks_all else picks, span)
+            outputs += attend(q, kv, compressed, None if reads_all else picks, span)
         return self._graph.concat(outputs)
 
     def _decode(
         self, q: Node, kv: Node, compressed: GroupCache, picks: Node | None, span: Span
     ) -> list[Node]:
-        """Attend to each query's own picks, which are gathered once for all layers that share."""
+        """Store one sequence's `kv`, and attend to its sliding window and its compressed rows.
+
+        `picks` has the numbers of the rows that each query reads, and None means all. Layers with
+        the same rows and picks share one gather and one mask. The list has one output.
+        """
         graph = self._graph
         ring = self._fill_ring(self._spec.keys, rows_of(span, kv), span)
         window = ring.narrow(0, 0, min(ring.shape[0], span.kv_end))
         if window.struct.type == Type.Q8_0:
             window = graph.op("get_rows", window, graph.arange(window.shape[0])).cast(Type.F16)
         rows = self._rows(compressed, span)
-        shared = compressed, span, picks and picks.pointer
-        mask = graph.once(("mask", *shared), lambda: self._decode_mask(compressed, picks, span))
+        sharing_key = compressed, span, picks and picks.pointer
+        mask = graph.once(
+            ("mask", *sharing_key), lambda: self._decode_mask(compressed, picks, span)
+        )
         q = rows_of(span, q)
         if not picks:
-            padded = graph.once(("rows", *shared), lambda: self._padded(rows))
+            padded = graph.once(("rows", *sharing_key), lambda: self._padded(rows))
             return [self._flash(q, [graph.concat([window, padded])], mask)]
 
         def gather() -> Node:
@@ -116,13 +143,17 @@ class CompressedAttentionBuilder(AttentionBuilder):
             return self._padded(by_query)
 
         windows = window.reshape(1, *window.shape).expand(span.tokens, *window.shape)
-        keys = graph.concat([windows, graph.once(("rows", *shared), gather)], 1)
+        keys = graph.concat([windows, graph.once(("rows", *sharing_key), gather)], 1)
         each_query = q.reshape(span.tokens, 1, *q.shape[1:])
         output = self._flash(each_query, [keys], mask.reshape(span.tokens, 1, 1, -1))
         return [output.reshape(*q.shape)]
 
     def _decode_mask(self, compressed: GroupCache, picks: Node | None, span: Span) -> Node:
-        """Return the mask over a decode step's keys: the window's, then the compressed rows."""
+        """Return the mask over a decode step's keys: the sliding window, then compressed rows.
+
+        Given `picks`, the numbers of the rows that each query reads, the second part has a column
+        for each pick. It hides those whose group of tokens ends after the query.
+        """
         graph = self._graph
         ring_rows = self._cache(self._spec.keys, span).shape[0]
         window = min(ring_rows, span.kv_end)
@@ -130,7 +161,7 @@ class CompressedAttentionBuilder(AttentionBuilder):
         count = picks.shape[1] if picks else span.kv_end // group
 
         def visible(at: Positions) -> NDArray[np.float16]:
-            """Return the mask, which also suits picks once a query sees as many as it picks."""
+            """Return the whole mask, for when all rows are read or every pick is in the past."""
             seen = np.minimum((at[:, None] + 1) // group, count)
             is_seen = np.arange(kv_capacity(count)) < seen
             return mask_of(np.hstack([self._is_in_window(at, ring_rows, window), is_seen]))
@@ -150,7 +181,12 @@ class CompressedAttentionBuilder(AttentionBuilder):
     def _prefill(
         self, q: Node, kv: Node, compressed: GroupCache, picks: Node | None, span: Span
     ) -> list[Node]:
-        """Attend a tile at a time. The compressed rows are copied once, behind a tile's window."""
+        """Store one sequence's `kv`, and attend to its sliding window and its compressed rows.
+
+        `picks` has the numbers of the rows that each query reads, and None means all. There is an
+        output for each tile of queries. The rows are copied once, and each tile's window is written
+        in front of that copy.
+        """
         graph = self._graph
         tiles = self._window_tiles({self._spec.keys: kv}, span)
         _, (first_window,), _ = tiles[0]
@@ -175,10 +211,14 @@ class CompressedAttentionBuilder(AttentionBuilder):
         return outputs
 
     def _rows(self, compressed: GroupCache, span: Span) -> Node:
+        """Return the slot's compressed rows, one for each group of tokens, up to the padded end."""
         return self._cache(compressed.key, span).narrow(0, 0, span.kv_end // compressed.group)
 
     def _padded(self, rows: Node, *before: Node) -> Node:
-        """Follow [..., rows, width] with zeros up to a multiple of the caches' padding."""
+        """Follow [..., rows, width] with zeros, up to a multiple of `KV_PADDING` rows.
+
+        Any tensors `before` are joined in front, and do not count toward that multiple.
+        """
         *outer, count, width = rows.shape
         parts = [*before, rows]
         if missing := -count % KV_PADDING:
@@ -188,7 +228,7 @@ class CompressedAttentionBuilder(AttentionBuilder):
         return self._graph.concat(parts, len(outer))
 
     def _joined_mask(self, of_window: Node, of_rows: Node) -> Node:
-        """Join the two masks, and hide the padding that follows the compressed rows."""
+        """Join the sliding window's mask to the compressed rows', and hide those rows' padding."""
         tokens, count = of_rows.shape
         parts = [of_window, of_rows]
         if missing := -count % KV_PADDING:
@@ -198,5 +238,5 @@ class CompressedAttentionBuilder(AttentionBuilder):
 
 
 def _ids(tile: Span, picks: Node) -> Node:
-    """Return the tile's picks as integers. Those from an earlier graph have come as floats."""
+    """Return the tile's rows of an indexer's `picks` as int32. They may have come as f32."""
     return rows_of(tile, picks).cast(Type.I32).contiguous()

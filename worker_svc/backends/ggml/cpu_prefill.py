@@ -29,7 +29,10 @@ _MIN_TORCH_QUERY_WIDTH = 1024
 
 class CpuPrefill:
     def __init__(self, model: Model, may_map: bool) -> None:
-        """`may_map` says that the host's memory holds the file beside the repacked weights."""
+        """Choose which products and attention torch will run, and import it if there are any.
+
+        `may_map` says that RAM has room for the model's file beside the repacked weights.
+        """
         has_avx2 = bool(lib.cpu_has_avx2())
         query_width = model.config.heads * model.config.head_dim
         self._may_map = may_map and has_avx2
@@ -41,9 +44,10 @@ class CpuPrefill:
             self._torch = torch_kernels
 
     def matrix(self, loaded: GgmlTensor, weight: Weight, rows: int) -> GgmlTensor:
-        """Return `loaded`, or if it is faster for so many rows, the same weights as in their file.
+        """Return the form of a weight that multiplies `rows` input vectors fastest.
 
-        Those stay mapped for this graph only.
+        That is `loaded`, the weight in memory, unless ggml's tiled kernel beats its repacked form.
+        Then it is a mapping of the weight's file, which lasts for this graph only.
         """
         assert isinstance(weight, StoredTensor)
         is_repacked = weight.format.name in _TILED_FORMATS and loaded.struct.extra
@@ -52,6 +56,7 @@ class CpuPrefill:
         return loaded
 
     def product(self, loaded: GgmlTensor, weight: Weight, x: Node) -> Node:
+        """Multiply `x` by a weight, in torch if that is faster. `loaded` is its tensor."""
         rows = math.prod(x.shape[:-1])
         if rows < _MIN_TORCH_ROWS or weight.name not in self._for_torch or loaded.struct.extra:
             matrix = self.matrix(loaded, weight, rows)
@@ -68,10 +73,10 @@ class CpuPrefill:
 
 
 def load_for_prefill(weights: Iterable[StoredTensor]) -> dict[str, PlacedTensor]:
-    """Copy to RAM, as they are stored, those matrices that a prefill multiplies faster so.
+    """Read into RAM, unrepacked, the matrices that a prefill multiplies faster in that form.
 
-    A stage that waits for its disk in decode has little to gain from repacking them, and no room
-    to map the file beside them.
+    A stage that waits for its disk in decode has little to gain from repacking them, and no room to
+    map the file beside them.
     """
     return {
         weight.name: wrap(read_bytes(weight), layout_of(weight))
@@ -85,7 +90,7 @@ def load_for_prefill(weights: Iterable[StoredTensor]) -> dict[str, PlacedTensor]
 def shared_input(x: Node, matrices: Iterable[GgmlTensor]) -> Node:
     """Return `x` as Q8_K if the matrices all take that, so that each need not quantise it anew.
 
-    A product would do that with scalar code.
+    ggml's matrix product would quantise it with scalar code.
     """
     if all(map(_multiplies_q8_k, matrices)):
         return x.graph.once(("Q8_K", x.pointer), lambda: x.cast(Type.Q8_K))
@@ -99,5 +104,6 @@ def _multiplies_q8_k(matrix: GgmlTensor) -> bool:
 
 
 def _suits_torch(weight: StoredTensor) -> bool:
+    """Return whether the weight is a large matrix that torch's bf16 multiplies faster than ggml."""
     is_large = len(weight.shape) == 2 and math.prod(weight.shape) >= _MIN_TORCH_VALUES
     return bool(is_large and weight.format.name in _TORCH_FORMATS and lib.cpu_has_avx512_bf16())

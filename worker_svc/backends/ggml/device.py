@@ -61,9 +61,10 @@ class GgmlDevice:
         kernels: KernelRunner | None = None,
         features: frozenset[str] = frozenset(),
     ) -> None:
-        """`burst_threads` are for steps that have the host's other cores to themselves too.
+        """Open the device whose ggml handle is `card`, or without one the CPU.
 
-        `features` name the fast paths to use, all of which need `kernels`.
+        `burst_threads` replace `threads` for a step that is alone in the pipeline. `features` name
+        the fast paths to use, all of which need `kernels`, the launcher of Triton kernels.
         """
         self.kernels = kernels
         self.features = features
@@ -107,7 +108,10 @@ class GgmlDevice:
         return self.host is not None
 
     def use_cores(self, is_alone: bool) -> bool:
-        """Set the next step's threads, and return whether other programs contend for the cores."""
+        """Set the next step's threads, and return whether other programs contend for the cores.
+
+        A step that `is_alone` in the pipeline may use the larger, burst number of threads.
+        """
         threads = self._thread_limit.allow(self._burst_threads if is_alone else self.threads)
         for device in filter(None, (self, self.host)):
             lib.backend_cpu_set_n_threads(device.cpu_stream, threads)
@@ -205,6 +209,7 @@ class GgmlDevice:
     # The compute stream
 
     def supports(self, node: int) -> bool:
+        """Return whether the device can run the operation of the ggml tensor at address `node`."""
         return bool(lib.backend_dev_supports_op(self.handle, node))
 
     def launch(self, graph: int, owner: object) -> None:
@@ -221,6 +226,7 @@ class GgmlDevice:
             raise error
 
     def synchronize(self) -> None:
+        """Wait for all queued copies and graphs, and release the memory that they held."""
         if not self.is_host:
             lib.backend_synchronize(self._stream)
             self._in_use.clear()
@@ -228,12 +234,14 @@ class GgmlDevice:
         self._bounced_bytes = 0
 
     def start_write(self, target: GgmlTensor, offset: int, address: int, nbytes: int) -> None:
+        """Queue a copy from pinned memory at `address` to `offset` bytes into the tensor."""
         self.start_writes([(target, offset, address, nbytes)])
 
     def start_writes(self, copies: Iterable[tuple[GgmlTensor, int, int, int]]) -> int:
-        """Queue copies from pinned memory, which must stay as it is until they end.
+        """Queue copies from pinned memory, and return their total bytes.
 
-        Return their bytes.
+        Each is (target, byte offset in it, host address, bytes). The host's bytes must stay as they
+        are until the copies end.
         """
         self._keep_order("write")
         total_bytes = 0
@@ -277,14 +285,15 @@ class GgmlDevice:
         return data
 
     def count_kernel_reads(self, nbytes: int) -> None:
-        """Note that kernels have read this much over the link. Only an emulated one cares."""
+        """Note that kernels read this much host memory. Only an emulated card acts on it."""
 
     # The upload stream
 
     def upload(self, copies: Sequence[Copy], asked_s: float) -> float:
         """Make these copies from pinned memory beside any running graph, and return their seconds.
 
-        One thread at a time may call this. `asked_s` is when the copies were first wanted.
+        One thread at a time may call this. `asked_s`, when the copies were first wanted, matters
+        only to an emulated card.
         """
         start_s = time.perf_counter()
         if self._is_vulkan or self.is_host:
@@ -297,13 +306,16 @@ class GgmlDevice:
         return time.perf_counter() - start_s
 
     def _keep_order(self, kind: _Queued) -> None:
-        """Wait where Vulkan's queue for writes could pass other work, or be passed by a read."""
+        """Note that work of this `kind` is about to be queued. On Vulkan, wait for any other kind.
+
+        Vulkan has a separate queue for writes, which could pass other work or be passed by a read.
+        """
         if self._is_vulkan and self._last_queued not in (kind, None):
             lib.backend_synchronize(self._stream)
         self._last_queued = kind
 
     def _take_bounce(self, nbytes: int) -> int:
-        """Return the address of pinned memory that no queued copy uses."""
+        """Return the address of `nbytes` of the pinned staging buffer, and wait if it is full."""
         if self.is_host:  # nothing is ever queued, so the same few pages serve every copy
             return self._bounce_address
         if self._bounced_bytes + nbytes > _BOUNCE_BYTES:
@@ -313,18 +325,22 @@ class GgmlDevice:
         return address
 
     def _new_stream(self, handle: int) -> int:
+        """Return a new ggml backend on the device `handle`, which is freed with this object."""
         stream: int = lib.backend_dev_init(handle, None)
         free_with(self, lib.backend_free, stream)
         return stream
 
 
 def set_now(copy: Copy) -> None:
-    """Make the copy from any memory, on no stream, and return when it has ended."""
+    """Copy from any host memory to a tensor, outside the streams, and wait for the copy to end."""
     lib.backend_tensor_set(copy.target.pointer, copy.address, copy.offset, copy.nbytes)
 
 
 def _set_all(copies: Sequence[Copy]) -> None:
-    """Do as `set_now` does, in one call. CUDA's would page-lock the source anew each time."""
+    """Make these copies from the host in one blocking ggml call.
+
+    This does not suit CUDA, whose version of the call would page-lock the source each time.
+    """
     table = [(x.target.pointer, x.offset, x.nbytes, x.address - copies[0].address) for x in copies]
     columns = np.array(table, np.int64).T.copy()
     targets, offsets, sizes, distances = (column.ctypes.data for column in columns)

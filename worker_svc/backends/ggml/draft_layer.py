@@ -41,13 +41,23 @@ class GgmlDraftLayer:
     def prefill(
         self, main: Backend, batch: Batch, x: Floats | None, following: Callable[[slice], Batch]
     ) -> Generator[None, None, Floats | None]:
+        """Prefill the model `main`, then the draft layer on its hidden states. Return any logits.
+
+        `x` is the residual stream from the stage before, if any, and the logits are `main`'s.
+        `following` maps a slice of the batch's tokens to the draft layer's batch, in which each
+        token is replaced by the next.
+        """
         backend = self._backend
 
         def prepare(tile: Tile) -> Program:
-            own = following(tile.tokens)
+            draft_batch = following(tile.tokens)
             experts = backend.experts.decoding
-            record = partial(backend.record, own, self._model.layers, tile.residual, experts)
-            return backend.workspace.prefill.prepare(lambda graph: finish(record(graph)), own)
+            record = partial(
+                backend.record, draft_batch, self._model.layers, tile.residual, experts
+            )
+            return backend.workspace.prefill.prepare(
+                lambda graph: finish(record(graph)), draft_batch
+            )
 
         assert isinstance(main, GgmlBackend)
         return main.forward(batch, x, prepare)
@@ -55,6 +65,11 @@ class GgmlDraftLayer:
     def decode(
         self, batch: Batch, states: Floats, own_tokens: Sequence[TokenIds] | None
     ) -> list[Candidates]:
+        """Run the draft layer on the hidden `states`, and return each sequence's likeliest tokens.
+
+        The list is empty if the batch asks for no logits. Given `own_tokens`, a sequence scores
+        only its entry of those and the vocabulary's first tokens, instead of the whole head.
+        """
         is_pruned = own_tokens is not None
         for span, tokens in zip(batch.spans, own_tokens or (), strict=False):
             self._head.hold(span.slot, tokens)
@@ -79,7 +94,11 @@ class GgmlDraftLayer:
         return results
 
     def _record(self, batch: Batch, is_pruned: bool, graph: Graph) -> Node | None:
-        """Return each row's state, its best columns of the head, and their logits."""
+        """Record the draft layer, and return its output, or None if the batch needs no logits.
+
+        Each output row is a hidden state, the indices of the highest logits, and those logits. With
+        `is_pruned`, the indices are columns of the pruned LM head, and not token ids.
+        """
         backend = self._backend
         ops = _DraftOps(graph, batch, backend, self._head if is_pruned else None)
         layout = floats(*self._model.residual_shape(batch.tokens))
@@ -102,6 +121,7 @@ class _PrunedHead:
     """
 
     def __init__(self, backend: GgmlBackend) -> None:
+        """Set up a small LM head for drafts: the vocabulary's first tokens, and more by slot."""
         stored = backend.model.head
         vocabulary, hidden = stored.shape
         slots = len(backend.extents)
@@ -116,7 +136,10 @@ class _PrunedHead:
         self.tokens[:, : self._common_rows] = np.arange(self._common_rows)
 
     def hold(self, slot: int, own_tokens: TokenIds) -> None:
-        """Upload the rows that have changed, in one copy. A row without a token is zeroed."""
+        """Put the LM head's rows for `own_tokens` on the device, as the slot's extra tokens.
+
+        One copy covers all that have changed. An entry of `NO_TOKEN` gets a row of zeros.
+        """
         held = self.tokens[slot, self._common_rows :]
         changed = np.flatnonzero(held != own_tokens)
         if not len(changed):
@@ -128,6 +151,10 @@ class _PrunedHead:
         held[:] = own_tokens
 
     def product(self, x: Node, slots: Sequence[int]) -> Node:
+        """Return logits for the vocabulary's first tokens, and then for each slot's extra tokens.
+
+        Row n of `x` belongs to `slots[n]`.
+        """
         graph = x.graph
         own = [
             graph.op("mul_mat", self._own[slot], x.narrow(0, row, 1))
@@ -155,6 +182,7 @@ class _DraftOps(GgmlOps):
         self._head = head
 
     def linear(self, x: Node, weight: Weight, overflows_f16: bool = False) -> Node:
+        """Multiply by the weight, but use the pruned LM head, if any, in place of the whole one."""
         if self._head and weight.name == self._head_name:
             return self._head.product(x, [span.slot for span in self._batch.spans]) * weight.scale
         return super().linear(x, weight, overflows_f16)

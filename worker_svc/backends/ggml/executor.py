@@ -48,6 +48,10 @@ class _GraphMemory:
     """
 
     def __init__(self, device: GgmlDevice, borrowed: Region | None, headroom: float) -> None:
+        """Start with no memory. It is taken from `borrowed` where it fits, and else allocated.
+
+        `headroom` is the fraction added to each request, so that the memory seldom has to grow.
+        """
         self._device = device
         self._borrowed = borrowed
         self._headroom = headroom
@@ -60,6 +64,7 @@ class _GraphMemory:
         return sum(region.nbytes for region in (self._scratch, self._persistent) if region)
 
     def grow_scratch(self, nbytes: int) -> tuple[Buffer, int]:
+        """Replace the scratch with `nbytes` or more, and return its buffer and usable bytes."""
         self._device.synchronize()
         self.scratch_moves += 1
         self._scratch = None
@@ -67,6 +72,7 @@ class _GraphMemory:
         return self._scratch.buffer, self._scratch.nbytes
 
     def persistent(self, nbytes: int) -> Region:
+        """Return `nbytes` or more for inputs and other tensors that outlast one ggml graph."""
         if not self._persistent or nbytes > self._persistent.nbytes:
             self._device.synchronize()
             self._persistent = None
@@ -74,6 +80,7 @@ class _GraphMemory:
         return self._persistent
 
     def _take(self, nbytes: int, from_end: bool) -> Region:
+        """Return `nbytes` plus headroom from one end of the borrowed region, or newly allocated."""
         nbytes = self._device.aligned(int(nbytes * (1 + self._headroom)))
         borrowed = self._borrowed
         if borrowed and self.nbytes + nbytes <= borrowed.nbytes:
@@ -87,6 +94,7 @@ class Executor:
     """An executor's programs share memory, so the device runs them one after another."""
 
     def __init__(self, device: GgmlDevice, kept_programs: int = 0) -> None:
+        """Make an executor that caches up to `kept_programs` recorded programs for reuse."""
         self.device = device
         self._kept_programs = kept_programs
         self._programs = OrderedDict[Hashable, Program]()
@@ -100,15 +108,18 @@ class Executor:
         return self._memory.nbytes
 
     def run(self, build: Build, feed: object = None, key: Hashable = None) -> Floats | None:
-        """Run the program that is kept under `key`, or else the one that `build` records.
+        """Run the program that is cached under `key`, or else the one that `build` records.
 
-        The program reads its inputs from `feed`. Unless it has an output, it may still be running
-        on return.
+        The program's inputs are computed from `feed`, such as a batch. Return the values of the
+        node that `build` returned. If it returned None, the program may still be running.
         """
         return self.launch(self.prepare(build, feed, key))
 
     def prepare(self, build: Build, feed: object = None, key: Hashable = None) -> Program:
-        """Do all that `run` does before launching. The last program may still be running."""
+        """Return the program cached under `key`, or else recorded by `build`, ready to launch.
+
+        Its inputs are written from `feed`, such as a batch. The last program may still be running.
+        """
         if program := self._programs.get(key):
             self._programs.move_to_end(key)
         else:
@@ -141,7 +152,10 @@ class Executor:
         return values
 
     def record_ahead(self, build: BuildInSteps, key: Hashable) -> Iterator[None]:
-        """Record a program for later, a little at each turn, unless one is kept under `key`."""
+        """Record a program and cache it under `key`, yielding each time that `build` does.
+
+        The recording is abandoned if the key is already cached, or if `forget` is called meanwhile.
+        """
         generation = self._generation
         graph = Graph(self.device)
         steps = build(graph)
@@ -161,7 +175,10 @@ class Executor:
         self._generation += 1
 
     def release(self, borrowed: Region | None = None) -> None:
-        """Free all memory. Later programs run in `borrowed`, which must begin its buffer."""
+        """Drop all programs and free their memory.
+
+        Later programs run in `borrowed`, if given, which must start at its buffer's first byte.
+        """
         self.forget()
         self.borrowed_bytes = borrowed.nbytes if borrowed else 0
         self._scheduler: GraphScheduler | None = None
@@ -169,6 +186,12 @@ class Executor:
         self._memory = _GraphMemory(self.device, borrowed, headroom)
 
     def _compile(self, graph: Graph, result: Node | None, key: Hashable) -> Program:
+        """Lay a recorded graph out in memory, and return it as a program.
+
+        `result` is the node that the host reads after a run. An executor that keeps programs caches
+        it under `key`, unless an operation falls back to the CPU. If the scratch memory has to
+        move, all earlier programs are dropped.
+        """
         output = None
         if result is not None:
             lib.set_output(result.pointer)
@@ -205,7 +228,10 @@ class Executor:
         return program
 
     def _place_persistent(self, graph: Graph) -> Region | None:
-        """Give addresses to the graph's inputs and to the values that outlast a graph break."""
+        """Give addresses to the graph's inputs and to the values that outlast a graph break.
+
+        A break is where host code runs between two ggml graphs. Return the region used, if any.
+        """
         if not graph.persistent:
             return None
         sizes = [self.device.footprint(tensors[0]) for tensors in graph.persistent]
@@ -218,6 +244,11 @@ class Executor:
         return region
 
     def _lay_out(self, graphs: list[CompiledGraph], needs_cpu: bool) -> None:
+        """Give the graphs' tensors addresses in the scratch, with a larger scheduler if need be.
+
+        With `needs_cpu`, some operation falls back to the CPU, and each graph is laid out only as
+        it runs.
+        """
         size = max((graph.size for graph in graphs), default=1)
         if not self._scheduler or self._scheduler.size < size:
             self._programs.clear()

@@ -38,7 +38,11 @@ class Node(GgmlTensor):
     """A node is a value in a graph. It may be a view with gaps between its rows."""
 
     def __init__(self, pointer: int, rank: int, graph: "Graph", segment: Segment | None) -> None:
-        """`segment` computes the value. It is None for a value that exists before any graph."""
+        """Wrap the ggml tensor at `pointer`, which has `rank` dimensions.
+
+        `segment` is the part of the graph that computes it, or None for a weight, a cache or an
+        input.
+        """
         super().__init__(pointer, rank, None)
         self.graph = graph
         self.segment = segment
@@ -52,6 +56,7 @@ class Node(GgmlTensor):
         return self if other == 1 else self.graph.op("scale", self.contiguous(), other)
 
     def reshape(self, *shape: int) -> "Node":
+        """Return the values in this shape, as a view if the strides allow. One size may be -1."""
         if -1 in shape:
             missing = math.prod(self.shape) // -math.prod(shape)
             shape = tuple(missing if size == -1 else size for size in shape)
@@ -80,11 +85,17 @@ class Node(GgmlTensor):
         return view if is_aligned else self.graph.op("cont", view)
 
     def _strides(self) -> list[int]:
-        """Return the strides that the next operation sees, which after a break are a copy's."""
+        """Return the strides in bytes, innermost first, that the next recorded operation will see.
+
+        If host code has run since this node was computed, that operation reads a contiguous copy.
+        """
         return list(TensorStruct.from_address(self.graph.operand(self)).nb)
 
     def flat(self, start: int, length: int | None = None) -> "Node":
-        """Return a flat view from `start` on. It may be unaligned, so only `store` may use it."""
+        """Return a 1-D view of `length` values from `start`, or of all the rest.
+
+        The view may be unaligned, so only `Graph.store` may use it.
+        """
         length = length or math.prod(self.shape) - start
         return self.graph.op("view_1d", self, length, start * self.struct.nb[0], rank=1)
 
@@ -140,10 +151,14 @@ class Graph:
         return Node(tensor.pointer, len(tensor.shape), self, None)
 
     def constant(self, values: NDArray[Any]) -> Node:
+        """Return a node for a few values, which are uploaded once and stay on the device."""
         return self.lift(self.device.constant(values))
 
     def input(self, key: Hashable, layout: TensorLayout, fill: Fill) -> Node:
-        """Return a tensor that the host fills before each run. Equal keys share one tensor."""
+        """Return a tensor that the host fills before each run. Equal keys share one tensor.
+
+        `fill` computes the values from what the run is fed, which is usually a batch.
+        """
 
         def make() -> Node:
             leaf = self._leaf(layout)
@@ -179,7 +194,7 @@ class Graph:
         return stored
 
     def compute_into(self, value: Node, target: PlacedTensor) -> None:
-        """Do as `store` does, but with no copy if the value's own operation can write there.
+        """Put the value in `target`, with no copy if the value's own operation can write there.
 
         That operation must come after all that read the target's old values.
         """
@@ -192,7 +207,10 @@ class Graph:
             self.store(value, self.lift(target).flat(0, math.prod(value.shape)))
 
     def call(self, action: Callable[[], None]) -> None:
-        """Break the graph. On each run, call `action` once the graphs so far are launched."""
+        """Break the graph here: end one ggml graph, and begin another.
+
+        On each run, the host calls `action` once the graphs before the break are launched.
+        """
         self.steps.append(action)
         self._segment = self._new_segment()
 
@@ -201,7 +219,7 @@ class Graph:
         self.steps.insert(0, action)
 
     def call_last(self, action: Callable[[], object]) -> None:
-        """On each run, call `action` once all graphs are launched, which needs no break."""
+        """On each run, call `action` on the host once all graphs are launched."""
         self._last_actions.append(action)
 
     def concat(self, parts: Sequence[Node], axis: int = 0) -> Node:
@@ -218,7 +236,10 @@ class Graph:
         self.steps += self._last_actions
 
     def operand(self, tensor: GgmlTensor) -> int:
-        """Return the pointer by which the next operation is to read the tensor."""
+        """Return the pointer by which the next operation is to read the tensor.
+
+        A node from an earlier ggml graph is read through a leaf that preserves its value.
+        """
         self._segment.tensors += 1
         if not isinstance(tensor, Node):
             self.owned.append(tensor)
@@ -227,7 +248,11 @@ class Graph:
         return tensor.pointer
 
     def _carry(self, node: Node) -> GgmlTensor:
-        """Return a leaf that has the value of a node from before a graph break."""
+        """Return a leaf through which a later ggml graph can read a node of an earlier one.
+
+        The node, or a contiguous copy, shares the leaf's memory, which lies outside the scratch
+        that each graph overwrites.
+        """
         assert node.segment
         computed = GgmlTensor(node.pointer, len(node.shape), None)
         if not self._can_place(node):
@@ -247,10 +272,12 @@ class Graph:
         return not has_memory and self.device.supports(node.pointer)
 
     def _leaf(self, layout: TensorLayout) -> GgmlTensor:
+        """Return a new tensor that no operation computes, and that has no memory yet."""
         pointer = lib.new_tensor_4d(self._context(), layout.type, *innermost_first(layout.shape))
         return GgmlTensor(pointer, len(layout.shape), None)
 
     def _new_segment(self) -> Segment:
+        """Begin a new run of operations, which will become one ggml graph."""
         segment = Segment()
         self.steps.append(segment)
         return segment

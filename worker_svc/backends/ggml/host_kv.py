@@ -30,13 +30,17 @@ class PageTable:
     """A table says which of one slot's groups are on the card. The least recently used make way."""
 
     def __init__(self, groups: int, pages: int) -> None:
+        """Track which of a slot's `groups` of tokens lie in the card's `pages`, one to a page."""
         self._page_of = np.full(groups, _ABSENT, np.int32)
         self._group_in = np.full(pages, _ABSENT, np.int32)
         self._used_at = np.zeros(pages, np.int64)
         self._clock = 0
 
     def admit(self, groups: Indices) -> tuple[Indices, Indices]:
-        """Give each group a page. Return the groups that must be uploaded, and their pages."""
+        """Give each of these groups of tokens a page on the card, evicting the least recently used.
+
+        Return the groups that had none, and so must be uploaded, and their new pages.
+        """
         self._clock += 1
         pages = self._page_of[groups]
         self._used_at[pages[pages != _ABSENT]] = self._clock
@@ -53,6 +57,7 @@ class PageTable:
         return self._page_of[groups]
 
     def evict(self, groups: Indices | slice) -> None:
+        """Free the card's pages that hold any of these groups of tokens."""
         pages = self._page_of[groups]
         pages = pages[pages != _ABSENT]
         self._page_of[groups] = _ABSENT
@@ -72,6 +77,10 @@ class HostCache(PooledCache):
         tables: Sequence[PageTable],
         group: int,
     ) -> None:
+        """Allocate a KV cache in host RAM, in which each slot gets its `extents` entry of tokens.
+
+        `tables` say, by slot, which pages of `group` tokens have copies on the card.
+        """
         assert card.host
         (tensor,) = card.host.allocate_tensors([layout])
         super().__init__(card.host, tensor, spec, extents)
@@ -82,11 +91,15 @@ class HostCache(PooledCache):
         self._bytes = np.frombuffer(memoryview(memory), np.uint8).reshape(-1, self.row_bytes)
 
     def rows(self, slot: int) -> Bytes:
+        """Return a writable view of all the slot's rows in host RAM, as [rows, row_bytes]."""
         _, start, rows = self._extents[slot]
         return self._bytes[start : start + rows]
 
     def node(self, graph: Graph, span: Span) -> Node:
-        """Return a prefill's copy on the card, whose new rows come back once the graph has run."""
+        """Return a copy on the card of the slot's cache up to the span's end, for a prefill.
+
+        The copy is uploaded before the graph runs, and the span's new rows are downloaded after.
+        """
         self._card.synchronize()  # CUDA zeroes a quantised input's guard at once, off the stream
         kind, (_, width) = self.tensors[0].layout
         layout = TensorLayout(kind, (span.kv_end, width))
@@ -95,10 +108,12 @@ class HostCache(PooledCache):
         return copy
 
     def write(self, slot: int, rows: Bytes, first_row: int = 0) -> None:
+        """Overwrite the slot's rows from `first_row` on, and evict the card's stale copies."""
         self.rows(slot)[first_row : first_row + len(rows)] = rows
         self._evict(slot, first_row, first_row + len(rows))
 
     def copy(self, source: int, target: int, rows: int) -> None:
+        """Copy the first `rows` rows of slot `source` to slot `target`."""
         self.write(target, self.rows(source)[:rows])
 
     def zero(self, slot: int, first_row: int = 0) -> None:
@@ -106,6 +121,7 @@ class HostCache(PooledCache):
         self._tables[slot].evict(slice(first_row // self._group, None))
 
     def _evict(self, slot: int, start: int, end: int) -> None:
+        """Evict from the card the slot's pages that hold any token from `start` up to `end`."""
         self._tables[slot].evict(slice(start // self._group, math.ceil(end / self._group)))
 
     def _read_back(self, copy: GgmlTensor, span: Span) -> None:
@@ -128,6 +144,11 @@ class ResidentKv:
         resident_tokens: int,
         row_tokens: int,  # the most in one row of a decode step
     ) -> None:
+        """Allocate a layer's caches in host RAM, and `resident_tokens` a slot of pages on the card.
+
+        A page is `group` tokens. `extents` are the tokens that each slot has room for now, and
+        `capacity` is the most that one can have.
+        """
         self._card = card
         self._group = group
         pages = resident_tokens // group
@@ -147,7 +168,11 @@ class ResidentKv:
     def gather(
         self, slot: int, new: Mapping[CacheKey, Node], positions: Node, groups: Node
     ) -> list[Node]:
-        """Store a decode row's tokens, and return each cache's `groups` as rows of f32."""
+        """Store a slot's `new` keys and values at `positions`, and gather these `groups` of tokens.
+
+        Return a tensor for each cache, with a row of f32 for each group. The graph pauses here,
+        while the host uploads the groups that the card lacks.
+        """
         graph = groups.graph
         (tokens,) = positions.shape
         (count,) = groups.shape
@@ -163,7 +188,11 @@ class ResidentKv:
         return [graph.op("get_rows", self._pages[key][slot], pages) for key in new]
 
     def _fetch(self, slot: int, tokens: int, count: int) -> None:
-        """In the graph's break, download the row's new tokens and upload the missing pages."""
+        """Between two graphs, download the slot's new `tokens`, and upload the pages that it lacks.
+
+        The first graph left `count` numbers of the groups of tokens that attention will read. The
+        second is told which page holds each.
+        """
         card = self._card
         table = self._tables[slot]
         (position,) = card.read(self._positions, 4).view(np.int32)

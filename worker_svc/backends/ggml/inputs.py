@@ -9,10 +9,10 @@ from worker_svc.backends.ggml.tensor import Region
 
 
 def input_writer(graph: Graph, region: Region | None) -> Callable[[object], None]:
-    """Return what fills the graph's inputs from a run's feed.
+    """Return a function that computes the graph's inputs from a run's batch, and uploads them.
 
-    Given the `region` at whose start they lie, it gathers them on the host and makes one copy.
-    That suits decode, whose dozen inputs are small.
+    Given the `region` at whose start the inputs lie, it gathers them on the host and makes one
+    copy. That suits decode, whose dozen inputs are small.
     """
     device = graph.device
     inputs = graph.inputs

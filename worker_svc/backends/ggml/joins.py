@@ -25,6 +25,7 @@ class JoinedTensor(PlacedTensor):
     """A joined tensor is some of the rows of `whole`."""
 
     def __init__(self, whole: PlacedTensor, first_row: int, shape: tuple[int, ...]) -> None:
+        """Make a tensor of this shape over the memory of `whole`, from its row `first_row` on."""
         kind = whole.layout.type
         offset = TensorLayout(kind, (first_row, *shape[1:])).nbytes
         super().__init__(whole.buffer, TensorLayout(kind, shape), whole.offset + offset)
@@ -58,9 +59,13 @@ def allocate_joined(card: GgmlDevice, stored: Sequence[StoredTensor]) -> dict[st
 def runs(
     projections: Sequence[Projection], weights: Weights, tokens: int
 ) -> list[list[Projection]]:
-    """Sort the projections into runs, each of which can be one product."""
+    """Sort the projections into runs that lie end to end in memory, and so can be one product.
+
+    `tokens` is the number of rows in their common input.
+    """
 
     def follows(earlier: Weight | None, later: Weight | None) -> bool:
+        """Return whether `later` starts where `earlier` ends in one tensor, or both are None."""
         if not (earlier and later):
             return earlier is later
         first = weights[earlier.name]
@@ -70,6 +75,7 @@ def runs(
         return first.whole is second.whole and first.first_row + first.shape[0] == second.first_row
 
     def extends(run: list[Projection], each: Projection) -> bool:
+        """Return whether `each` can join the end of the run without slowing its product."""
         is_float = weights[each.matrix.name].layout.type in _FLOATS
         is_ragged_float = is_float and each.matrix.shape[0] % _BATCHED_ROWS
         is_adjacent = follows(run[-1].matrix, each.matrix) and follows(run[-1].bias, each.bias)
@@ -85,7 +91,10 @@ def runs(
 
 
 def product(x: Node, run: Sequence[Projection], weights: Weights) -> Node:
-    """Return the results of a run side by side, as [tokens, all their outputs]."""
+    """Apply projections that lie end to end in memory to `x`, as one matrix product.
+
+    Return their results side by side, as [tokens, all their outputs].
+    """
     rows = sum(each.matrix.shape[0] for each in run)
     first = weights[run[0].matrix.name]
     assert isinstance(first, JoinedTensor)
@@ -107,5 +116,6 @@ def _join_key(stored: StoredTensor) -> Hashable:
 
 
 def _joined_layout(group: Sequence[StoredTensor]) -> TensorLayout:
+    """Return the layout of one tensor that holds all these tensors' rows, end to end."""
     rows = sum(each.shape[0] for each in group)
     return TensorLayout(group[0].format.id, (rows, *group[0].shape[1:]))

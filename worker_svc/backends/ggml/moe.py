@@ -40,7 +40,11 @@ class Experts(Protocol):
         """Return the most tokens that one graph of a prefill may have."""
 
     def start(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Callable[[], Node]:
-        """Return what gives each chosen expert's output, as [tokens, top_k, hidden]."""
+        """Start `x` through each token's chosen experts, and return a function that finishes.
+
+        The function returns each chosen expert's output, as [tokens, top_k, hidden]. Whatever is
+        recorded before it is called may run while missed experts are fetched.
+        """
 
 
 class StageExperts(Protocol):
@@ -48,16 +52,17 @@ class StageExperts(Protocol):
 
     @property
     def tile_tokens(self) -> int:
-        """Return the largest `tile_tokens` that any step may have."""
+        """Return the most tokens that one graph of any prefill may have."""
 
     @property
     def decoding(self) -> Experts:
         """Return the `Experts` that a decode step would get now. Equal ones record equal graphs."""
 
     def step(self, batch: Batch) -> AbstractContextManager[Experts]:
-        """Surround a forward pass, and give what runs its experts."""
+        """Return a context manager to hold around a forward pass, whose value runs the experts."""
 
-    def take_routing_counts(self) -> NDArray[np.int64]: ...
+    def take_routing_counts(self) -> NDArray[np.int64]:
+        """Return the tokens routed to each (layer, expert) since the last call, if counted."""
 
     def close(self) -> None: ...
 
@@ -70,18 +75,22 @@ class ResidentExperts:
     def __init__(
         self, tensors: Mapping[str, GgmlTensor], cpu_prefill: CpuPrefill | None = None
     ) -> None:
+        """Hold the experts' tensors by name. `cpu_prefill` picks a prefill's kernels."""
         self._tensors = tensors
         self._cpu_prefill = cpu_prefill
         self._decoding = ResidentExperts(tensors) if cpu_prefill else None
 
     @property
     def decoding(self) -> Experts:
+        """Return these experts as a decode step runs them, without the CPU's prefill kernels."""
         return self._decoding or self
 
     def step(self, batch: Batch) -> AbstractContextManager[Experts]:
+        """Return a context manager whose value runs this batch's experts."""
         return nullcontext(self.decoding if batch.is_decode else self)
 
     def start(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Callable[[], Node]:
+        """Return a function that records the chosen experts' [tokens, top_k, hidden] outputs."""
         stack = weights.like(self._tensors[weight.name] for weight in weights)
         if cpu := self._cpu_prefill:
             rows = math.prod(topk_ids.shape) // weights.down.shape[0]  # of an average expert
@@ -92,6 +101,7 @@ class ResidentExperts:
         return lambda: run_experts(stack, x, topk_ids)
 
     def take_routing_counts(self) -> NDArray[np.int64]:
+        """Return no counts, since only a stage with an expert cache counts its routing."""
         return np.zeros(0, np.int64)
 
     def close(self) -> None:
@@ -106,13 +116,18 @@ class Routed:
     topk_weights: Node
 
     def __call__(self) -> Node:
+        """Record the chosen experts, and return their weighted sum, as [tokens, hidden]."""
         total = weighted_sum(self.outputs(), self.topk_weights)
         total.graph.keep(total)  # cards fuse the sum only if no other node comes within it
         return total
 
 
 def route(logits: Node, routing: Routing, selection_bias: Node | None) -> tuple[Node, Node]:
-    """Return topk_ids as [tokens, top_k], and topk_weights as [tokens, top_k, 1]."""
+    """Choose each token's experts, and return their ids and their weights.
+
+    The ids are [tokens, top_k], and the weights [tokens, top_k, 1]. `selection_bias` is added to
+    the scores for choosing only.
+    """
     graph = logits.graph
     tokens, experts = logits.shape
     is_plain = not selection_bias and routing.top_groups >= routing.groups
@@ -136,7 +151,10 @@ def route(logits: Node, routing: Routing, selection_bias: Node | None) -> tuple[
 
 
 def _route_by_logits(logits: Node, routing: Routing) -> tuple[Node, Node]:
-    """Take a softmax of the best logits alone, which spares the CPU's threads three barriers."""
+    """Return each token's top-k expert ids, and as their weights a softmax of those logits alone.
+
+    That equals a renormalised softmax of all, and spares the CPU's threads three barriers.
+    """
     graph = logits.graph
     tokens = logits.shape[0]
     topk_ids = graph.op("top_k", logits, routing.top_k)
@@ -173,7 +191,7 @@ def _within_best_groups(scores_for_choice: Node, routing: Routing) -> Node:
 
 
 def cpu_prefill_input(x: Node, stack: ExpertWeights[GgmlTensor]) -> Node:
-    """Return `x` quantised once for the gate and up matrices, if the stack has them apart."""
+    """Return `x` quantised once for the experts' gate and up matrices, where both can take that."""
     if "up.weight" not in stack.parts:
         return x
     return shared_input(x, [stack.parts["gate.weight"], stack.parts["up.weight"]])
@@ -182,16 +200,19 @@ def cpu_prefill_input(x: Node, stack: ExpertWeights[GgmlTensor]) -> Node:
 def run_experts(
     stack: ExpertWeights[GgmlTensor], x: Node, slots: Node, scale_slots: Node | None = None
 ) -> Node:
-    """Run each token of [tokens, hidden] through the experts in its `slots` of the stack.
+    """Run each token of [tokens, hidden] through its experts. Return [tokens, choices, hidden].
 
-    With [tokens, choices, hidden], each choice has an input of its own.
-    On CUDA and HIP a token's slots must all differ, and none may be -1. The CPU gives zeros for
-    a slot of -1, but must then be given real `scale_slots` to look up any scales by.
+    `stack` holds experts' weights along its first axis, and `slots`, [tokens, choices], index that
+    axis. If `x` is [tokens, choices, hidden], each choice has an input of its own.
+
+    On CUDA and HIP a token's slots must all differ, and none may be -1. The CPU gives zeros for a
+    slot of -1, but must then be given real `scale_slots` to look up any scales by.
     """
     graph = x.graph
     x = x.reshape(x.shape[0], -1, x.shape[-1])
 
     def product(name: str, x: Node) -> Node:
+        """Apply the chosen experts' matrix of this name, with any scale and bias."""
         matrix = stack.parts[f"{name}.weight"]
         result = graph.op("mul_mat_id", matrix, x, slots, rank=3)
         if matrix.struct.type == NVFP4.id:
@@ -237,15 +258,16 @@ def glu(gate: Node, up: Node, activation: Activation) -> Node:
 
 
 def widen_sums(product: Node) -> None:
-    """Keep a card from summing the product in f16, or rounding its input to four bits.
+    """Keep a card from summing a matrix product in f16, or rounding its input to four bits.
 
-    Blackwell would do the second for an FP4 matrix, which a GGUF's `prec_a4` may forbid.
+    Blackwell would round the input of an FP4 matrix, which a GGUF's `prec_a4` may forbid.
     """
     lib.prec_set_acc(product.pointer, PREC_BF16)
     lib.prec_set_src(product.pointer, PREC_Q8, 1)
 
 
 def weighted_sum(outputs: Node, topk_weights: Node) -> Node:
+    """Sum the experts' [tokens, top_k, hidden] outputs, weighted by [tokens, top_k, 1]."""
     graph = outputs.graph
     tokens, top_k, hidden = outputs.shape
     # The CPU's `mul` broadcasts value by value, and each further node costs its threads a barrier.

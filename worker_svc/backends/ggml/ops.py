@@ -92,20 +92,27 @@ class GgmlOps:
             self._fused = FusedChains(graph, batch, tensors.weights, tensors.caches)
 
     def fused(self, chain: Chain) -> Chain:
+        """Return a fused kernel for `chain`, a function of several operations, or else `chain`."""
         return self._fused.replace(chain) if self._fused else chain
 
     def embedding(self, table: Weight, lookup: Lookup) -> Node:
+        """Return a graph input that the host fills with each token's rows of an embedding table."""
         layout = floats(self._batch.tokens, lookup.rows_per_token * table.shape[1])
         look_up = self._tensors.tables.look_up
         key = table.name, lookup
         return self._graph.input(key, layout, lambda batch: look_up(table, lookup, batch))
 
     def tally(self, table: Weight, size: int) -> Node:
+        """Return how often each id below `size` is in each token's row of a table of ids.
+
+        The host does the counting, and the result is [tokens, size].
+        """
         layout = floats(self._batch.tokens, size)
         tally = self._tensors.tables.tally
         return self._graph.input(table.name, layout, lambda batch: tally(table, size, batch))
 
     def values(self, weight: Weight, *shape: int) -> Node:
+        """Return a small weight as an f32 node, in its own shape unless another is given."""
         tensor = self._tensors.weights[weight.name]
         if shape:  # a reshape's node would stand between operations that cards fuse
             tensor = tensor.alias(tensor.layout._replace(shape=shape))
@@ -115,10 +122,12 @@ class GgmlOps:
         return self._graph.constant(np.full(shape, value, np.float32))
 
     def of_positions(self, function: Callable[[NDArray[np.int32]], NDArray[np.float32]]) -> Node:
+        """Return `function` of the tokens' positions, as [tokens]. The host computes it."""
         layout = floats(self._batch.tokens)
         return self._graph.input(function, layout, lambda batch: function(batch.positions))
 
     def linear(self, x: Node, weight: Weight, overflows_f16: bool = False) -> Node:
+        """Multiply by the weight and its scale. `overflows_f16` keeps a card's sums out of f16."""
         matrix = self._tensors.weights[weight.name]
         if self._cpu_prefill:
             return self._cpu_prefill.product(matrix, weight, x) * weight.scale
@@ -128,6 +137,7 @@ class GgmlOps:
         return product * weight.scale
 
     def project(self, x: Node, projections: Sequence[Projection]) -> list[Node]:
+        """Apply each projection to `x`. In decode, those adjacent in memory run as one product."""
         # A prefill would gain little by fewer launches, and would hold all the results at once.
         if not self._batch.is_decode:
             return [self._project_one(x, each) for each in projections]
@@ -146,6 +156,7 @@ class GgmlOps:
         return product + self.values(projection.bias) if projection.bias else product
 
     def linear_by_head(self, x: Node, weight: Weight) -> Node:
+        """Multiply each head of [tokens, heads, inputs] by its own [outputs, inputs] matrix."""
         return self.linear(x.swap_axes(0, 1), weight).swap_axes(0, 1).contiguous()
 
     def rms_norm(self, x: Node, eps: float) -> Node:
@@ -155,6 +166,10 @@ class GgmlOps:
         return self._op("norm", x, eps)
 
     def rope(self, x: Node, rope: Rope, shift: int = 0) -> Node:
+        """Rotate [tokens, heads, head_dim] by each token's position plus `shift`.
+
+        If `rope.group` is above 1, a row stands for that many tokens, and turns as the first does.
+        """
         # With a base of 1, the divisors alone set the frequencies, whatever scaling made them.
         divisors = self._graph.constant(np.reciprocal(rope.inv_freq).astype(np.float32))
         pairs = len(rope.inv_freq)
@@ -184,28 +199,48 @@ class GgmlOps:
         spec: AttentionSpec,
         indexer: Indexer[Node] | None = None,
     ) -> Node:
+        """Cache the new keys and values, and attend. All are [tokens, heads, head_dim].
+
+        Latent attention has no `v`. An `indexer` makes the attention sparse.
+        """
         caches = self._tensors.caches
         sinks = self.values(spec.sinks) if spec.sinks else None
         attend = AttentionBuilder(self._graph, self._batch, caches, spec, sinks, self._cpu_prefill)
         return attend(q, k, v, indexer)
 
     def pool_groups(self, values: Node, gates: Node, pooling: Pooling) -> Node:
+        """Pool [tokens, channels] into a row for each group of tokens that may end in this step.
+
+        A row is the group's values, weighted in each channel by a softmax of their gates.
+        """
         bias = self.values(pooling.bias) if pooling.bias else None
         pool = PoolingBuilder(self._graph, self._batch, self._tensors.caches)
         return pool(values, gates, pooling, bias)
 
     def store_groups(self, rows: Node, cache: GroupCache) -> None:
+        """Cache one row for each group of tokens that may end in this step."""
         CacheAccess(self._graph, self._batch, self._tensors.caches).store_groups(rows, cache)
 
     def pick_groups(
         self, queries: Node, weights: Node, picking: Picking, candidates: Node | None = None
     ) -> tuple[Node, Node | None]:
+        """Return the numbers of the groups of tokens that an indexer scores highest for each query.
+
+        `weights` weigh the indexer's heads. The second result is each query's best blocks of
+        groups, if `picking` asks for them. Given such blocks as `candidates`, a query chooses only
+        within them.
+        """
         pick = PickBuilder(self._graph, self._batch, self._tensors.caches)
         return pick(queries, weights, picking, candidates)
 
     def compressed_attention(
         self, q: Node, kv: Node, spec: AttentionSpec, compressed: GroupCache, picks: Node | None
     ) -> Node:
+        """Attend to a sliding window and to a cache that has one row for each group of tokens.
+
+        `kv` serves as both keys and values. `picks` has the numbers of the `compressed` rows that
+        each query reads, and None means all.
+        """
         sinks = self.values(spec.sinks) if spec.sinks else None
         builder = CompressedAttentionBuilder(
             self._graph, self._batch, self._tensors.caches, spec, sinks, self._cpu_prefill
@@ -213,26 +248,37 @@ class GgmlOps:
         return builder.attend(q, kv, compressed, picks)
 
     def causal_conv(self, x: Node, taps: Node, state: CacheKey, dilation: int = 1) -> Node:
+        """Filter each channel of [tokens, channels] by [channels, taps], oldest tap first.
+
+        `state` names the cache that holds the inputs from before this step.
+        """
         if self._fused and (filtered := self._fused.convolve(x, taps, state, dilation)):
             return filtered
         cache = self._tensors.caches[state]
         return recurrent.causal_conv(x, taps, dilation, cache, self._batch.spans)
 
     def gated_delta(self, q: Node, k: Node, v: Node, g: Node, beta: Node, state: CacheKey) -> Node:
+        """Run the gated delta rule on the cached `state`. `g` is the log of the state's decay."""
         cache = self._tensors.caches[state]
         return recurrent.gated_delta(q, (k, v, g, beta), cache, self._batch.spans)
 
     def moe(
         self, x: Node, router_logits: Node, experts: ExpertWeights[Weight], routing: Routing
     ) -> Callable[[], Node]:
+        """Route the tokens and start their experts. Return a function that gives the weighted sum.
+
+        Whatever is recorded before that is called may run while missed experts are fetched.
+        """
         bias = self.values(routing.selection_bias) if routing.selection_bias else None
         topk_ids, topk_weights = moe.route(router_logits.contiguous(), routing, bias)
         return moe.Routed(self._experts.start(experts, x, topk_ids), topk_weights)
 
     def mix_streams(self, streams: Node, gates: Node) -> Node:
+        """Sum [tokens, streams, width] over the residual streams, each times sigmoid(gates)."""
         return self._op("dsv4_hc_pre_gated", streams, gates, 1.0, rank=2)
 
     def add_to_streams(self, streams: Node, x: Node, gates: Node, scale: float) -> Node:
+        """Add scale * sigmoid(gate) * x to each residual stream. `gates` is [tokens, streams]."""
         device = self._graph.device
         rows = x.reshape(x.shape[0], 1, -1)
         if not device.is_card:  # the CPU's other kernels would work value by value
@@ -247,17 +293,24 @@ class GgmlOps:
         return streams + rows.expand(*streams.shape) * weights.reshape(*gates.shape, 1)
 
     def stream_weights(self, logits: Node, mixing: StreamMixing) -> tuple[Node, Node, Node]:
+        """Return a hyper-connection's weights: into the block, out of it, and among the streams."""
         return stream_weights(
             logits, self.values(mixing.scales), self.values(mixing.biases), mixing
         )
 
     def collapse_streams(self, streams: Node, weights: Node) -> Node:
+        """Sum [tokens, streams, width] over the residual streams, weighted by [tokens, streams]."""
         return self._op("dsv4_hc_pre", streams, weights, rank=2)
 
     def expand_streams(self, streams: Node, x: Node, post: Node, comb: Node) -> Node:
+        """Mix a hyper-connection's residual streams, and add the block's output `x` to each.
+
+        `comb` is [tokens, from stream, to stream], and `post`, [tokens, streams], weights `x`.
+        """
         return self._op("dsv4_hc_post", x, streams, post, comb, rank=3)
 
     def logit_rows(self, x: Node) -> Node | None:
+        """Return the rows of the tokens that need logits, or None if none does."""
         count = len(self._batch.logit_rows)
         tokens = x.shape[0]
         if count in (0, tokens):
@@ -284,6 +337,7 @@ class GgmlOps:
         return self._op("sqrt", x)
 
     def signed_sqrt(self, x: Node, floor: float) -> Node:
+        """Return sign(x) * sqrt(max(|x|, floor))."""
         magnitude = self._op("clamp", self._op("abs", x), floor, np.inf)
         return self._op("sqrt", magnitude) * self._op("sgn", x)
 
@@ -291,10 +345,12 @@ class GgmlOps:
         return self._op("sum_rows", x)
 
     def split(self, x: Node, *sizes: int) -> list[Node]:
+        """Cut the last dimension into parts of these sizes, and drop whatever follows them."""
         starts = itertools.accumulate(sizes, initial=0)
         return [x.narrow(-1, at, size) for at, size in zip(starts, sizes, strict=False)]
 
     def concat(self, *parts: Node) -> Node:
+        """Join the parts along the last dimension, in f32."""
         as_floats = [part.cast(ggml.Type.F32) for part in parts]  # picks are integers until now
         return self._graph.concat(as_floats, len(parts[0].shape) - 1)
 

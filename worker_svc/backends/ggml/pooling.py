@@ -15,7 +15,11 @@ from worker_svc.backends.ggml.tensor import floats, ints
 
 class PoolingBuilder(CacheAccess):
     def __call__(self, values: Node, gates: Node, pooling: Pooling, bias: Node | None) -> Node:
-        """Return a row for each group: its tokens' values, weighted by a softmax of their gates."""
+        """Pool [tokens, channels] into a row for each group of tokens that may end in this step.
+
+        A row is the group's values, weighted in each channel by a softmax of their gates. `bias`,
+        of [tokens of a group, channels], is added to the gates.
+        """
         graph = self._graph
         both = graph.concat([values, gates], 1)
         pooled = []
@@ -31,10 +35,11 @@ class PoolingBuilder(CacheAccess):
         return graph.concat(pooled)
 
     def _members(self, new: Node, pooling: Pooling, span: Span) -> tuple[Node, Node]:
-        """Return the values and the gates that each group pools, as [groups, members, width].
+        """Return the values and gates that each group of tokens pools: [groups, members, width].
 
-        Where groups overlap, the members are by turns the previous group's and the group's own.
-        That is the order in which the bias has their halves.
+        `new` has each of the span's tokens' values and then its gates. It is stored in the slot's
+        ring buffer, which supplies the earlier tokens. Where groups overlap, the members are by
+        turns the previous group's and the group's own, which is the order of the bias's halves.
         """
         graph = self._graph
         ring = self._cache(pooling.state, span)
@@ -51,7 +56,10 @@ class PoolingBuilder(CacheAccess):
         members = pooling.group * halves
 
         def pieces(at: Positions) -> Positions:
-            """Return the ids to gather. A token has each half of its values, then of its gates."""
+            """Return the rows to gather from `source`: all members' values, then all their gates.
+
+            `source` is viewed with 2 x `halves` rows for each token, those of its values first.
+            """
             positions = np.clip(_member_positions(at, pooling), 0, at[-1])
             rows = positions % ring_rows
             if not is_in_ring:
@@ -66,7 +74,10 @@ class PoolingBuilder(CacheAccess):
         return gathered.narrow(0, 0, groups), gathered.narrow(0, groups, groups)
 
     def _first_group_mask(self, pooling: Pooling, span: Span) -> Node:
-        """Return -inf for the members that would lie before the conversation's start."""
+        """Return an additive mask for the gates of overlapping groups, as [groups, members, 1].
+
+        A group also pools the previous group's tokens. The first has none, so those get -inf.
+        """
 
         def mask(at: Positions) -> NDArray[np.float32]:
             return np.where(_member_positions(at, pooling) < 0, np.float32(-np.inf), np.float32(0))
@@ -76,7 +87,11 @@ class PoolingBuilder(CacheAccess):
 
 
 def _member_positions(at: Positions, pooling: Pooling) -> NDArray[np.int64]:
-    """Return the positions that each group pools, as [groups, tokens of a group, halves]."""
+    """Return the positions pooled by each group that may end at the consecutive positions `at`.
+
+    The shape is [groups, tokens of a group, 1]. Where groups overlap, the last axis has two
+    entries: the position one group earlier, and the group's own.
+    """
     shifts = [-1, 0] if pooling.overlaps else [0]
     groups = group_numbers(at, pooling.group)[:, None, None] + np.array(shifts)
     return np.asarray(groups * pooling.group + np.arange(pooling.group)[:, None])

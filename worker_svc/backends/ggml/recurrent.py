@@ -53,7 +53,12 @@ def gated_delta(
 
 
 def _step(graph: Graph, cache: GgmlCache, span: Span, advance: Advance, *updates: Node) -> Node:
-    """Return a span's result. Store the next state, or for a span with drafts the updates."""
+    """Run a recurrence over one sequence's tokens, from its cached state, and return the output.
+
+    `advance` maps the state and `updates`, the tokens' inputs, to the next state and the output.
+    The next state is stored. With drafts the updates are stored instead, to be replayed for the
+    tokens that are accepted.
+    """
     state = cache.node(graph, span)
     next_state, result = advance(state, *updates)
     if span.has_drafts:
@@ -76,6 +81,8 @@ def _shift(state: Node, x: Node) -> tuple[Node, Node]:
 
 
 def _delta_rule(q: Node) -> Advance:
+    """Return a function from a state, k, v, g and beta to the next state and `q`'s outputs."""
+
     def advance(state: Node, k: Node, v: Node, g: Node, beta: Node) -> tuple[Node, Node]:
         # The outputs and the last state come packed in one tensor.
         packed = q.graph.op("gated_delta_net", *_laid_out_alike(q, k), v, g, beta, state, 1, rank=2)
@@ -86,7 +93,7 @@ def _delta_rule(q: Node) -> Advance:
 
 
 def _laid_out_alike(q: Node, k: Node) -> tuple[Node, Node]:
-    """Return both with equal strides, since cards step through the keys by the queries'."""
+    """Return `q` and `k` with equal strides, since cards use the strides of `q` for both."""
     if q.struct.nb[:] == k.struct.nb[:]:
         return q, k
     return q.graph.op("cont", q), q.graph.op("cont", k)

@@ -72,6 +72,11 @@ class GraphScheduler:
     """
 
     def __init__(self, device: GgmlDevice, size: int, allocate: AllocateScratch) -> None:
+        """Create a ggml scheduler for graphs of up to `size` tensors.
+
+        It gets its scratch from `allocate`, which maps the bytes needed to a buffer and its usable
+        bytes.
+        """
         self.device = device
         self.size = size
         self._buffer_type = _borrowing_type(device, allocate)
@@ -107,9 +112,13 @@ class GraphScheduler:
 
 
 def _borrowing_type(device: GgmlDevice, allocate: AllocateScratch) -> _BufferType:
-    """Return a copy of the device's buffer type, whose buffers only refer to our memory."""
+    """Return a copy of the device's ggml buffer type that gets its memory from `allocate`.
+
+    Its buffers only refer to that memory, so freeing one frees nothing on the device.
+    """
 
     def alloc_buffer(_: int, nbytes: int) -> int | None:
+        """Return a ggml buffer over our memory that cannot free it, or None if there is no room."""
         try:
             memory, usable_bytes = allocate(nbytes)
         except OutOfMemoryError:

@@ -36,6 +36,11 @@ class StageCaches(dict[CacheKey, GgmlCache]):
         drafts: int,
         resident_tokens: int = 0,
     ) -> None:
+        """Allocate every cache in `specs`, for `slots` sequences that share the KV `pool`.
+
+        `drafts` is the most draft tokens of one slot in a step. With `resident_tokens`, the sparse
+        layers' KV caches lie in host RAM, and the card holds only that many tokens of each slot.
+        """
         self._slots = slots
         self._pool = pool
         self._kv = kv
@@ -67,7 +72,7 @@ class StageCaches(dict[CacheKey, GgmlCache]):
         self._allocate(device, {key: spec for key, spec in specs.items() if key not in self})
 
     def resize(self, slot: int, tokens: int) -> None:
-        """Set a slot's share of the pool. If it outgrows its extent, all extents are laid anew."""
+        """Let the slot hold this many tokens. If it lacks the rows, share the pool out anew."""
         kept = self._rooms.copy()
         self._rooms[slot] = tokens
         if tokens > self.extents[slot]:
@@ -77,6 +82,7 @@ class StageCaches(dict[CacheKey, GgmlCache]):
                     cache.rearrange(self.extents, kept)
 
     def _allocate(self, device: GgmlDevice, specs: Mapping[CacheKey, CacheSpec]) -> None:
+        """Allocate these caches on the device in one go, and add each under its key."""
         layouts = {key: self._layouts(spec) for key, spec in specs.items()}
         tensors = iter(device.allocate_tensors([x for each in layouts.values() for x in each]))
         for key, spec in specs.items():
@@ -91,7 +97,10 @@ class StageCaches(dict[CacheKey, GgmlCache]):
                 self[key] = GgmlCache(device, own, rows_for(spec, self._pool.capacity), planes)
 
     def _layouts(self, spec: CacheSpec) -> list[TensorLayout]:
-        """Return a tensor for each slot unless they must share, since Vulkan refuses huge ones."""
+        """Return the layouts of a cache's tensors: one for each slot, or one that the slots share.
+
+        They share only where the KV pool requires it, since Vulkan refuses huge tensors.
+        """
         capacity = self._pool.capacity
         slots = self._slots
         if isinstance(spec, WindowCache):
@@ -107,6 +116,7 @@ class StageCaches(dict[CacheKey, GgmlCache]):
         return [layout] * slots
 
     def _rows_layout(self, spec: TokenCache | WindowCache | IndexCache, rows: int) -> TensorLayout:
+        """Return the layout of `rows` rows of this cache, in the type that `--kv` gives it."""
         if isinstance(spec, IndexCache):
             is_half = isinstance(spec, CompressedCache) and self._kv != "f32"
             return TensorLayout(Type.F16 if is_half else Type.F32, (rows, spec.width))

@@ -29,6 +29,11 @@ class StateStack:
         slots: int,
         drafts: int,
     ) -> None:
+        """Allocate the recurrent states named by `keys` as one [layers, ...] tensor a slot.
+
+        With `drafts`, there is also room for the inputs of that many tokens and one more, which
+        wait there until they are accepted.
+        """
         self._spec = spec
         shapes = spec.update_shapes if drafts else ()
         layouts = [floats(len(keys), *spec.shape)]
@@ -44,7 +49,11 @@ class StateStack:
             self.caches[key] = GgmlCache(device, states, 1, pending_updates=pending)
 
     def accept(self, graph: Graph, slot: int, drafts: range) -> None:
-        """Move the slot's states on by these tokens of its last row with drafts."""
+        """Record the update of the slot's recurrent states by the tokens that were accepted.
+
+        `drafts` are those tokens' indices in the slot's last step with drafts, whose inputs were
+        kept.
+        """
         states, *pending = map(graph.lift, self._tensors[slot])
         updates = [x.narrow(1, drafts.start, len(drafts)) for x in pending]
         if isinstance(self._spec, ConvState):
@@ -57,7 +66,10 @@ class StateStack:
 def stack_states(
     device: GgmlDevice, specs: Mapping[CacheKey, RecurrentState], slots: int, drafts: int
 ) -> list[StateStack]:
-    """Allocate the states, with those of one shape in as few stacks as the size limit allows."""
+    """Allocate the recurrent states, with those of one shape side by side in a few tensors.
+
+    `drafts` is the most draft tokens of one slot in a step.
+    """
     keys_by_spec = defaultdict[RecurrentState, list[CacheKey]](list)
     for key, spec in specs.items():
         keys_by_spec[spec].append(key)
@@ -84,12 +96,12 @@ def _advance_delta_rule(states: Node, k: Node, v: Node, g: Node, beta: Node) -> 
 
 
 def _aligned_rows(device: GgmlDevice, rows: int, shape: tuple[int, ...]) -> int:
-    """Round up, so that each layer's rows start at an address that a tensor may have."""
+    """Round up a count of f32 rows of this shape, so their bytes suit the device's alignment."""
     multiple = device.alignment // math.gcd(device.alignment, floats(*shape).nbytes)
     return rows + -rows % multiple
 
 
 def _layer(stack: PlacedTensor, index: int, rows: int) -> PlacedTensor:
-    """Return the first rows of one of a stack's layers."""
+    """Return a view of `stack[index, :rows]`, where the first axis is the layer."""
     offset = index * floats(*stack.shape[1:]).nbytes
     return stack.alias(floats(rows, *stack.shape[2:]), offset)

@@ -11,9 +11,11 @@ from worker_svc.backends.ggml.graph import Node
 def stream_weights(
     logits: Node, scales: Node, biases: Node, mixing: StreamMixing
 ) -> tuple[Node, Node, Node]:
-    """Return the weights by which a block reads the streams, writes to them, and mixes them.
+    """Return a hyper-connection's weights: into the block, out of it, and among the streams.
 
-    Those are called pre, post and comb. The first two share their kernels, as [tokens, 2, streams].
+    Those are called pre and post, each [tokens, streams], and comb, [tokens, streams, streams].
+    `logits` and `biases` have their values in that order, and `scales` has one factor for each of
+    the three. Pre and post are computed together, to share their kernels.
     """
     graph = logits.graph
     tokens, count = logits.shape

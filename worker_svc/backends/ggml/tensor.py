@@ -43,6 +43,7 @@ class Context:
     """A context is host memory for tensors' descriptions, without their data."""
 
     def __init__(self, tensors: int, extra_bytes: int = 0) -> None:
+        """Create a ggml context with room to describe this many tensors, plus `extra_bytes`."""
         nbytes = tensors * lib.tensor_overhead() + extra_bytes
         self.pointer: int = lib.init(ggml.InitParams(nbytes, None, True))
         free_with(self, lib.free, self.pointer)
@@ -50,7 +51,7 @@ class Context:
 
 class GgmlTensor:
     def __init__(self, pointer: int, rank: int, owners: object) -> None:
-        """`owners` keep its description and its data alive."""
+        """Wrap the ggml tensor at `pointer`. `owners` keep its description and data alive."""
         self.pointer = pointer
         self.owners = owners
         self.struct = ggml.TensorStruct.from_address(pointer)
@@ -70,7 +71,7 @@ def unplaced(layout: TensorLayout) -> GgmlTensor:
 
 class Buffer:
     def __init__(self, pointer: int, memory: object = None) -> None:
-        """`memory` owns the bytes, if the buffer only wraps them."""
+        """Own the ggml buffer at `pointer`. `memory` owns any bytes that it only wraps."""
         self.pointer = pointer
         self._memory = memory
         self.address: int = lib.backend_buffer_get_base(pointer)
@@ -78,6 +79,7 @@ class Buffer:
         free_with(self, lib.backend_buffer_free, pointer)
 
     def place(self, tensor: GgmlTensor, offset: int) -> None:
+        """Give a tensor that has no memory yet its address, `offset` bytes into this buffer."""
         lib.backend_tensor_alloc(self.pointer, tensor.pointer, self.address + offset)
 
     def tensor(self, layout: TensorLayout, offset: int = 0) -> "PlacedTensor":

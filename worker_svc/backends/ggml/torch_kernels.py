@@ -46,14 +46,20 @@ def product(matrix: GgmlTensor, x: Node) -> Node:
 def attention(
     q: Node, keys: Node, values: Node, mask: Node, scale: float, sinks: Node | None
 ) -> Node:
-    """Return the node that `flash_attn_ext` would, in f32. `q` is [tokens, heads, head_dim]."""
+    """Return the node that `flash_attn_ext` would, in f32. `q` is [tokens, heads, head_dim].
+
+    `mask` is additive, and `sinks` has each head's attention sink.
+    """
     shape = *q.shape[:-1], values.shape[-1]
     q = q * (scale * _LOG2_E)
     return _node(_attention, shape, q, keys, values, mask, *filter(None, [sinks]))
 
 
 def _product(share: Share, outputs: Tensor, x: TensorStruct, matrix: TensorStruct) -> None:
-    """Compute the outputs of this thread's share of the matrix's rows."""
+    """Multiply `x` by one thread's rows of the matrix in bf16, and fill those `outputs` columns.
+
+    `share` is the thread's number, and how many threads there are.
+    """
     thread, threads = share
     width, rows = matrix.ne[:2]
     inputs = _view(x).reshape(-1, width)
@@ -76,7 +82,11 @@ def _attention(
     mask: TensorStruct,
     sinks: TensorStruct | None = None,
 ) -> None:
-    """Compute a share of flash attention in base two, dequantising a block of keys at a time."""
+    """Write one thread's part of flash attention to `outputs`, a block of keys at a time.
+
+    `share` is the thread's number, and how many threads there are. `q` comes multiplied by the
+    scale and by log2(e), so the softmax works in base two.
+    """
     thread, threads = share
     width, _, kv_heads, _ = k.ne
     # Both become [key head, query head of its group, token, value].
@@ -84,7 +94,7 @@ def _attention(
         torch.unflatten(x[0], 1, (kv_heads, -1)).movedim(0, 2) for x in (_view(q), outputs)
     )
     _, group, tokens, _ = queries.shape
-    biases = _view(mask)[0, 0]
+    mask_values = _view(mask)[0, 0]
     # Threads divide the key heads into `parts`, and a block has `step` tokens of `count` key heads.
     parts = math.gcd(kv_heads, threads)
     step = max(1, min(_BLOCK_TOKENS, _BLOCK_QUERIES // group, tokens * parts // threads))
@@ -100,7 +110,7 @@ def _attention(
         scores = scratch[: block.numel() // width * length].view(count, -1, length)
         by_token = torch.bmm(block, keys.mT, out=scores).view(count, group, -1, length)
         if is_masked:
-            by_token += biases[rows, columns].float().clamp_(min=_NEVER)
+            by_token += mask_values[rows, columns].float().clamp_(min=_NEVER)
         peak = by_token.amax(-1, keepdim=True)
         total = by_token.sub_(peak).exp2_().sum(-1, keepdim=True)
         mixed = torch.bmm(scores, values).view(*total.shape[:-1], -1)
@@ -110,18 +120,18 @@ def _attention(
     for start, head in shares[thread::threads]:
         heads = slice(head, head + count)
         rows = slice(start, start + step)
-        blocks = (attend(heads, rows, *block) for block in _key_blocks(biases[rows]))
+        blocks = (attend(heads, rows, *block) for block in _key_blocks(mask_values[rows]))
         result, log_sum = next(blocks)
-        for mixed, more in blocks:
-            result.lerp_(mixed, (more - log_sum).sigmoid_())
-            log_sum = torch.logaddexp(log_sum, more)
+        for mixed, block_log_sum in blocks:
+            result.lerp_(mixed, (block_log_sum - log_sum).sigmoid_())
+            log_sum = torch.logaddexp(log_sum, block_log_sum)
         if sinks:  # a sink is one more key, whose value is zero
             result *= (log_sum - _view(sinks).view(kv_heads, group, 1, 1)[heads]).sigmoid_()
         outputs[heads, :, rows] = result
 
 
 def _key_blocks(mask: Tensor) -> list[tuple[slice, bool]]:
-    """Cut the keys that these queries see into blocks, and say of each if it needs the mask."""
+    """Return blocks of the keys that an additive f16 `mask` shows, and whether each hides any."""
     is_hidden = mask.view(torch.int16).numpy()  # NumPy is slow at f16, and -inf is negative here
     seen = (is_hidden.max(0) == 0).nonzero()[0]
     masked = is_hidden.min(0)
@@ -132,7 +142,7 @@ def _key_blocks(mask: Tensor) -> list[tuple[slice, bool]]:
 
 
 def _dequantised(rows: Tensor, kind: int, slab: Tensor) -> Tensor:
-    """Return the rows as f32, in the first rows of `slab`."""
+    """Convert rows of ggml type `kind` to f32 at the start of `slab`, and return that part."""
     slab = slab[: math.prod(rows.shape[:-1])].view(*rows.shape[:-1], -1)
     if kind in _DTYPES:
         return slab.copy_(rows)
@@ -165,6 +175,7 @@ def _callback(kernel: Callable[..., None]) -> object:
     """Return the C function by which each of ggml's threads runs its share of the kernel."""
 
     def run(node: int, thread: int, threads: int, owner: int) -> None:
+        """Run one thread's share. On an error, keep it for thread `owner` and zero the result."""
         result = TensorStruct.from_address(node)
         sources = map(TensorStruct.from_address, filter(None, result.src))
         try:

@@ -46,7 +46,11 @@ class Upload:
     def __init__(
         self, pieces: Iterator[Piece], send: _Send, threads: Executor, count: int, meter: Meter
     ) -> None:
-        """`count` of the threads share out the pieces."""
+        """Start `count` tasks on `threads`, which share out the `pieces`.
+
+        A piece is a batch of copies. `send` makes one piece's copies, and returns the seconds for
+        which the link was busy.
+        """
         self._abandoned = abandoned = threading.Event()
         # Only the threads hold these, so that an upload which has ended keeps no target alive.
         shared = serialize(takewhile(lambda _: not abandoned.is_set(), pieces))
@@ -66,12 +70,13 @@ class Upload:
             self._meter.add(link_bytes=nbytes, link_busy_ms=1e3 * busy_s)
 
     def abandon(self) -> None:
-        """Send no further piece, and return once the threads have stopped writing."""
+        """Start no further copy, and return once the threads have stopped writing."""
         self._abandoned.set()
         self._shares = [share for share in self._shares if not share.cancel()]
         self.finish()
 
     def _send_pieces(self, pieces: Iterator[Piece], send: _Send) -> tuple[int, float]:
+        """Send all the batches of copies left, and return their bytes and the link's seconds."""
         nbytes = 0
         busy_s = 0.0
         for piece in pieces:
@@ -82,6 +87,7 @@ class Upload:
 
 class Uploader:
     def __init__(self, card: GgmlDevice) -> None:
+        """Set up the threads that upload to this card, each with a pinned staging buffer."""
         self.card = card
         self._thread_count = 1 if card.is_host else _THREADS
         self._bounce = local = threading.local()
@@ -96,9 +102,10 @@ class Uploader:
     def send(
         self, copies: Iterable[AnyCopy], is_pinned: bool, meter: Meter, disk: Disk | None = None
     ) -> Upload:
-        """Start these copies, which other threads then draw from the iterable.
+        """Start these copies on background threads, which draw from the iterable as they go.
 
-        No graph that reads the targets' old bytes may still be running. Files need a `disk`.
+        `is_pinned` says that the sources in RAM are pinned, and so need no staging. Sources in
+        files need a `disk`. No graph that reads the targets' old bytes may still be running.
         """
         piece_bytes = int(1e9 * _PIECE_S * (self.rate.gbps or 0))
         max_bytes = _MAX_PIECE_BYTES if is_pinned and not disk else _BOUNCE_BYTES
@@ -107,7 +114,10 @@ class Uploader:
         return Upload(pieces, send, self._threads, self._thread_count, meter)
 
     def load(self, copies: Iterable[AnyCopy], disk: Disk) -> None:
-        """Make these copies now, as a stage loads. They are neither paced nor timed."""
+        """Make these copies and wait for them, as a stage loads.
+
+        They are not measured, and an emulated link does not slow them.
+        """
 
         def send(piece: Piece) -> float:
             bounced, _ = self._bounced(piece, False, disk)
@@ -122,6 +132,11 @@ class Uploader:
     def _send_piece(
         self, is_pinned: bool, disk: Disk | None, asked_s: float, piece: Piece
     ) -> float:
+        """Upload one batch of copies, update the measured rate, and return the link's busy seconds.
+
+        Sources are staged first, unless they are in RAM and `is_pinned`. `asked_s` is when the
+        upload was requested.
+        """
         nbytes = sum(copy.nbytes for copy in piece)
         bounced, bouncing_s = self._bounced(piece, is_pinned, disk)
         with self._link:
@@ -133,9 +148,10 @@ class Uploader:
     def _bounced(
         self, piece: Piece, is_pinned: bool, disk: Disk | None
     ) -> tuple[list[Copy], float]:
-        """Bring the piece's bytes to this thread's pinned memory, unless they lie in some already.
+        """Stage a batch of copies in this thread's pinned buffer, except those already pinned.
 
-        Return the copies from there, and the seconds that this took without the disk's.
+        `is_pinned` describes the sources in RAM. Return the copies, now all from pinned memory, and
+        the seconds that staging took, not counting reads from the disk.
         """
         start_s = time.perf_counter()
         free = self._bounce.memory
@@ -159,7 +175,7 @@ class Uploader:
 
 
 def in_pieces(copies: Iterable[AnyCopy], piece_bytes: int) -> Iterator[Piece]:
-    """Yield the same bytes in the same order, with at most `piece_bytes` in each piece."""
+    """Yield the copies in order, in batches of at most `piece_bytes`, cutting any longer copy."""
     short_copies = (part for copy in copies for part in _cut(copy, piece_bytes))
     return constrained_batches(short_copies, piece_bytes, get_len=lambda copy: copy.nbytes)
 

@@ -27,9 +27,11 @@ _SLAB_ROWS = 1024  # a multiple of every group of rows that repacking interleave
 def load_weights(
     device: GgmlDevice, stored: Sequence[StoredTensor], fits_ram: bool = False
 ) -> dict[str, PlacedTensor]:
-    """Load tensors by name. With `fits_ram`, the CPU repacks what it can and pages in the rest.
+    """Load the tensors for a device, and return them by name.
 
-    A vector's scale is folded into its values. A matrix's is left to multiply its products.
+    A card gets copies, and the CPU maps the file. If the weights fit in RAM, as `fits_ram` says,
+    the CPU repacks what it can and pages the rest in at once. A vector's scale is folded into its
+    values. A matrix's is left to multiply its products.
     """
     loaded = {each.name: _as_floats(device, each) for each in stored if _needs_converting(each)}
     unchanged = [each for each in stored if each.name not in loaded]
@@ -39,11 +41,19 @@ def load_weights(
 
 
 def _copies(device: GgmlDevice) -> bool:
-    """Return whether weights are copied. An emulated card maps them, so it may exceed the RAM."""
+    """Return whether weights are copied to the device, which is so on any real card.
+
+    A CPU that emulates a card maps them, so its weights may exceed the RAM.
+    """
     return not device.is_host
 
 
 def _needs_converting(stored: StoredTensor) -> bool:
+    """Return whether a tensor must be turned into plain f32 as it loads.
+
+    That is so for a vector with a scale, and for a matrix-shaped tensor that is applied value by
+    value and stored in another format.
+    """
     if is_elementwise(stored.name):
         return stored.format != F32
     return len(stored.shape) == 1 and stored.scale != 1
@@ -56,6 +66,11 @@ def _as_floats(device: GgmlDevice, vector: StoredTensor) -> PlacedTensor:
 
 
 def _on_cpu(stored: Sequence[StoredTensor], fits_ram: bool) -> dict[str, PlacedTensor]:
+    """Map the tensors from their files, and return them by name. Tied weights load only once.
+
+    If they fit in RAM, as `fits_ram` says, each is repacked for the CPU's kernels or else paged in
+    at once.
+    """
     distinct = {(each.path, each.offset): each for each in stored}
     loaded = {
         at: (fits_ram and _repacked(each)) or mapped(each, populate=fits_ram)
@@ -65,6 +80,7 @@ def _on_cpu(stored: Sequence[StoredTensor], fits_ram: bool) -> dict[str, PlacedT
 
 
 def _copied(card: GgmlDevice, stored: Sequence[StoredTensor]) -> dict[str, PlacedTensor]:
+    """Copy the tensors from their files to the card, and return them by name."""
     # All are placed before any is written, since CUDA zeroes what follows a matrix as it places it.
     tensors = allocate_joined(card, stored)
     for each in stored:
@@ -78,6 +94,7 @@ def _upload(tensor: PlacedTensor, data: NDArray[Any], offset: int = 0) -> None:
 
 
 def mapped(stored: StoredTensor, populate: bool = False) -> PlacedTensor:
+    """Return a CPU tensor over a mapping of the weight's file. `populate` pages it in at once."""
     return wrap(map_bytes(stored, populate=populate), layout_of(stored))
 
 
@@ -105,6 +122,7 @@ def _repacked(stored: StoredTensor) -> PlacedTensor | None:
 
 @functools.cache
 def _repack_buffer_type() -> int | None:
+    """Return ggml's CPU_REPACK buffer type, or None if this build has none."""
     cpu = lib.backend_dev_by_type(ggml.DeviceType.CPU)
     list_types = ggml.extension(cpu, "backend_dev_get_extra_bufts", "p:p")
     assert list_types
@@ -114,7 +132,7 @@ def _repack_buffer_type() -> int | None:
 
 
 def _slabs(stored: StoredTensor) -> Iterator[tuple[StoredTensor, int]]:
-    """Yield a few rows at a time with their offset, so loading takes little more than it keeps."""
+    """Yield the tensor in runs of rows, each with its byte offset, to load in little memory."""
     rows = math.prod(stored.shape[:-1])
     width = stored.shape[-1]
     for first in range(0, rows, _SLAB_ROWS):

@@ -23,5 +23,8 @@ class Workspace:
     def prefilling(
         self, tiles: Sequence[Batch], residuals: Sequence[TensorLayout]
     ) -> Iterator[list[PlacedTensor]]:
-        """Make room for a prefill, and give it a residual stream for each of its tiles."""
+        """Yield a tensor for the residual stream of each tile, or part, of a prefill.
+
+        `residuals` are their layouts. Only a subclass that borrows its memory needs the `tiles`.
+        """
         yield self.device.allocate_tensors(residuals)
