@@ -35,7 +35,10 @@ class Span:
     has_drafts: bool = False  # then recurrent state stays as it is, until `accept`
 
     def tiles(self, size: int) -> Iterator["Span"]:
-        """Cut a prefill's span into tiles. They depend on its position, so no graph may be kept."""
+        """Cut a prefill's span into spans of at most `size` tokens, which attend one at a time.
+
+        The tiles depend on the span's position, so a graph built from them cannot be reused.
+        """
         for start in range(0, self.tokens, size):
             tokens = min(size, self.tokens - start)
             position = self.position + start
@@ -55,6 +58,12 @@ class Batch:
         all_drafts: bool = False,  # then even a row of one token leaves recurrent state as it is
         history: History | None = None,  # without it, each token takes one position under M-RoPE
     ) -> None:
+        """Make a span of each of the step's rows, and list the tokens that need logits.
+
+        A row is one slot's new tokens. `recent_tokens(row, lookback)` gives its ids as `token_ids`
+        returns them, and `history(slot, end)` a slot's tokens before a position. `logit_rows` are
+        indices among the batch's tokens. With `all_logits`, every token gets logits.
+        """
         self.lane = step.lane
         self.is_decode = step.lane is Lane.DECODE
         self.tokens = step.tokens
@@ -87,10 +96,10 @@ class Batch:
         return np.concatenate([np.arange(r.position, r.end, dtype=np.int32) for r in self._rows])
 
     def mrope_positions(self, shift: int = 0) -> NDArray[np.int32]:
-        """Return the time, line and column of the token `shift` before each, as [3, tokens].
+        """Return each token's M-RoPE time, line and column, as [3, tokens].
 
-        `shift` is 0 or less. Unlike `positions`, which are rows of the KV cache, these fall behind
-        at each image.
+        With a negative `shift`, they are those of the token that many places earlier. Unlike
+        `positions`, which are rows of the KV cache, these fall behind at each image.
         """
         if shift not in self._rope_positions:
             by_row = [self._row_mrope_positions(row, shift) for row in self._rows]
@@ -98,6 +107,10 @@ class Batch:
         return self._rope_positions[shift]
 
     def _row_mrope_positions(self, row: Row, shift: int) -> NDArray[np.int32]:
+        """Return the M-RoPE time, line and column of one slot's new tokens, as [3, tokens].
+
+        `shift` is 0 or less, and moves the range back. Without images, all three are the position.
+        """
         start = row.position + shift
         end = row.end + shift
         positions = np.empty((3, end - start), np.int32)
@@ -111,7 +124,7 @@ class Batch:
 
     @cached_property
     def has_images(self) -> bool:
-        """No decode step has image tokens, so a kept graph may rely on this being false."""
+        """Return whether any token is an image's. In decode none is, so graphs can be reused."""
         return any(images.is_image(row.tokens).any() for row in self._rows)
 
     @cached_property
@@ -120,7 +133,10 @@ class Batch:
         return np.concatenate([images.tokens_seen_ahead(row.tokens) for row in self._rows])
 
     def token_ids(self, lookback: int) -> TokenIds:
-        """Return ids as [tokens, 1 + lookback], newest first, with -1 before the first token."""
+        """Return each token's id and the `lookback` ids before it, as [tokens, 1 + lookback].
+
+        The newest comes first, and -1 stands for a position before the sequence's start.
+        """
         return np.concatenate([self._recent_tokens(row, lookback) for row in self._rows])
 
     def tiles(self, max_tokens: int) -> list["Batch"]:
@@ -139,9 +155,10 @@ class Batch:
         return tiles
 
     def decode_after(self, distance: int, extents: Sequence[int]) -> "Batch | None":
-        """Return the step in which the last row's slot decodes alone, this many tokens further on.
+        """Return a batch in which the last row's slot decodes alone, `distance` tokens further on.
 
-        The step is only for recording a graph. There is none if the slot has no room that far.
+        The batch is only for recording a graph. `extents` are the tokens that each slot's caches
+        hold, and the result is None if the slot's do not reach that far.
         """
         last = self._rows[-1]
         if last.end + distance >= extents[last.slot]:
@@ -157,9 +174,11 @@ class Batch:
             if tokens := row.tokens[first : max(0, end - span.offset)]:
                 part = Row(row.slot, row.position + first, tokens)
                 if row.embeddings is not None:
-                    before = np.count_nonzero(images.is_image(row.tokens[:first]))
-                    own = row.embeddings[before:][: np.count_nonzero(images.is_image(tokens))]
-                    part = dataclasses.replace(part, embeddings=own)
+                    image_tokens_before = np.count_nonzero(images.is_image(row.tokens[:first]))
+                    embeddings = row.embeddings[image_tokens_before:][
+                        : np.count_nonzero(images.is_image(tokens))
+                    ]
+                    part = dataclasses.replace(part, embeddings=embeddings)
                 rows.append(part)
         logit_rows = [row - start for row in self.logit_rows.tolist() if start <= row < end]
         step = Step(0, self.lane, tuple(rows))
@@ -169,21 +188,29 @@ class Batch:
 
 
 def logit_count(row: Row, lane: Lane, all_logits: bool = False) -> int:
-    """Return how many of the row's last tokens get logits."""
+    """Return how many of a sequence's new tokens get logits, counted from the last.
+
+    If the row samples, all do in decode, to verify any drafts, and one does in a prefill. `lane`
+    tells which kind of step this is.
+    """
     if all_logits or (row.sampling and lane is Lane.DECODE):
         return len(row.tokens)
     return 1 if row.sampling else 0
 
 
 def _decode_padding(position: int) -> int:
+    """Return the multiple to which decode rounds the KV length that it reads at this position.
+
+    The multiple grows with the context, so that a long one seldom needs a new graph.
+    """
     power_of_two = (1 << position.bit_length()) // 2  # the largest that is at most the position
     return max(KV_PADDING, power_of_two // _DECODE_PADDING_SHARE)
 
 
 def _window_bounds(end: int) -> tuple[int, int]:
-    """Return `kv_start` and `kv_end` for a row with drafts.
+    """Return the padded KV range, start and end, for a token and its drafts that end at `end`.
 
-    The start is early, so that a row across a boundary of the padding needs no other graph.
+    The start is `KV_PADDING` tokens early, so that drafts across a boundary need no other graph.
     """
     padding = max(_MIN_WINDOW_PADDING, _decode_padding(end - 1))
     kv_start, kv_end = _padded(end - 1, end, padding)

@@ -42,7 +42,7 @@ class Reading(NamedTuple):
         wait(self.pieces)
 
     def finish(self) -> None:
-        """Wait until nothing more is written, and raise if any of it could not be read."""
+        """Wait for all the reads to end, and then raise the error of any that failed."""
         self.wait()
         for piece in self.pieces:
             piece.result()
@@ -52,12 +52,14 @@ class Disk:
     """A `Disk` is one queue of reads, so work in the background should have its own."""
 
     def __init__(self, uses_file_cache: bool) -> None:
+        """Start the reading threads. Without `uses_file_cache`, they bypass the page cache."""
         self.uses_file_cache = uses_file_cache
         self._threads = ThreadPoolExecutor(_THREADS, "disk")
         self._local = threading.local()
         self._uncached = weakref.WeakKeyDictionary[OpenFile, _UncachedFile]()
 
     def start(self, reads: Iterable[Read]) -> Reading:
+        """Queue the reads, cut into pieces for the threads to share, and return without waiting."""
         pieces = []
         for file, offset, target, is_ordinary in reads:
             for start in range(0, len(target), _PIECE_BYTES):
@@ -77,6 +79,11 @@ class Disk:
                 self._read_uncached(read)
 
     def _read_uncached(self, read: Read) -> None:
+        """Do one read, and leave none of it in the page cache.
+
+        Where the file system has no direct I/O, the pages are dropped afterwards, with a margin
+        since only whole pages can be.
+        """
         if not hasattr(self._local, "buffer"):
             pages = mmap.mmap(-1, _PIECE_BYTES + BLOCK_BYTES, mmap.MAP_PRIVATE)
             self._local.buffer = np.frombuffer(pages, np.uint8)
@@ -93,6 +100,7 @@ class _UncachedFile:
     """An open file is opened a second time, for direct I/O if its file system has that."""
 
     def __init__(self, file: OpenFile) -> None:
+        """Open the file again, for direct I/O or, failing that, with read-ahead turned off."""
         same_file = f"/proc/self/fd/{file.descriptor}"
         try:
             self.descriptor = os.open(same_file, os.O_RDONLY | os.O_DIRECT)
@@ -107,16 +115,16 @@ class _UncachedFile:
 
 
 def placed_like(memory: Bytes, offset: int, nbytes: int) -> Bytes:
-    """Return the part of `memory` into which the disk can read from `offset` with no copy.
+    """Return `nbytes` of `memory` that direct I/O can fill from a file's `offset` with no copy.
 
-    `memory` needs `BLOCK_BYTES` to spare.
+    The part's address equals `offset` modulo `BLOCK_BYTES`, so `memory` needs a block to spare.
     """
     start = (offset - memory.ctypes.data) % BLOCK_BYTES
     return memory[start : start + nbytes]
 
 
 def read_scattered(file: OpenFile, offsets: Sequence[int], rows: Bytes) -> None:
-    """Fill each of these short rows from its offset. The disk is first asked for all at once."""
+    """Fill each row of `rows` from its offset in the file, having asked to prefetch them all."""
     with _explaining_errors(file):
         for offset in offsets:
             os.posix_fadvise(file.descriptor, offset, rows.shape[1], os.POSIX_FADV_WILLNEED)
@@ -125,17 +133,21 @@ def read_scattered(file: OpenFile, offsets: Sequence[int], rows: Bytes) -> None:
 
 
 def drop_from_file_cache(file: OpenFile, offset: int = 0, nbytes: int = 0) -> None:
-    """Free these cached pages, or all of the file's, but for those that some process has mapped."""
+    """Drop this range of the file from the page cache, but for pages that a process has mapped.
+
+    An `nbytes` of 0 means up to the file's end.
+    """
     os.posix_fadvise(file.descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)
 
 
 def thread_read_bytes() -> int:
-    """Return how much this thread has had read from disks so far."""
+    """Return the bytes that this thread has read from disks so far. Cache hits do not count."""
     return _SECTOR_BYTES * resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
 
 
 @contextmanager
 def _explaining_errors(file: OpenFile) -> Iterator[None]:
+    """Turn an OSError into an InputError that names the file and says what to do."""
     try:
         yield
     except OSError as error:
@@ -146,9 +158,10 @@ def _explaining_errors(file: OpenFile) -> Iterator[None]:
 
 
 def _read_in_place(descriptor: int, read: Read, buffer: Bytes) -> bool:
-    """Read whole blocks straight to the target, and its ends by way of the buffer.
+    """Try to read whole blocks straight into the target, and its two ends by way of `buffer`.
 
-    Return whether that could be done.
+    Return False if the target is short, is not aligned like its offset or is not marked as ordinary
+    memory, or if the read came up short.
     """
     target = read.target
     is_aligned = (target.ctypes.data - read.offset) % BLOCK_BYTES == 0
@@ -176,6 +189,7 @@ def _read_through(descriptor: int, read: Read, buffer: Bytes) -> None:
 
 
 def _read_at_least(nbytes: int, descriptor: int, read: Read) -> None:
+    """Read into `read.target` until it has `nbytes` or more, and raise if the file ends first."""
     done = 0
     while done < nbytes:
         if not (count := os.preadv(descriptor, [read.target[done:].data], read.offset + done)):

@@ -34,7 +34,8 @@ class SlotCache(Protocol):
     def read(self, slot: int, rows: int, first_row: int = 0) -> Bytes:
         """Return a copy of some of the slot's rows, as [rows, row_bytes]."""
 
-    def write(self, slot: int, rows: Bytes, first_row: int = 0) -> None: ...
+    def write(self, slot: int, rows: Bytes, first_row: int = 0) -> None:
+        """Overwrite the slot's rows from `first_row` on with `rows`, of [rows, row_bytes]."""
 
     def copy(self, source: int, target: int, rows: int) -> None:
         """Copy the first `rows` rows of slot `source` to slot `target`."""
@@ -54,7 +55,7 @@ class Backend(Protocol):
         """Return how many tokens each slot's caches have rows for. No batch may reach further."""
 
     def resize(self, slot: int, tokens: int) -> None:
-        """Give a slot this much room in the KV pool. Any slot's rows may move."""
+        """Let the slot hold this many tokens of the shared KV cache. Any slot's rows may move."""
 
     def forward(self, batch: Batch, x: Floats | None) -> Generator[None, None, Floats | None]:
         """Run the stage's layers on the residual stream `x`, which the first stage makes itself.
@@ -65,7 +66,11 @@ class Backend(Protocol):
         """
 
     def accept(self, slot: int, drafts: range) -> None:
-        """Move the slot's recurrent state on by these tokens of its last row with drafts."""
+        """Advance the slot's recurrent state over the tokens that verification accepted.
+
+        A step with drafts leaves the state as it was. `drafts` are indices among the slot's tokens
+        in the last such step.
+        """
 
     def take_routing_counts(self) -> NDArray[np.int64]:
         """Return the tokens routed to each (layer, expert) since the last call.
@@ -91,22 +96,25 @@ class DraftRunner(Protocol):
     def prefill(
         self, main: Backend, batch: Batch, x: Floats | None, following: Callable[[slice], Batch]
     ) -> Generator[None, None, Floats | None]:
-        """Run `main` and then the layer on its last states, and return any logits of `main`.
+        """Prefill the model `main`, then the draft layer on its hidden states. Return any logits.
 
-        `following` gives the layer's batch for some of the batch's tokens.
+        `x` is the residual stream from the stage before, if any, and the logits are `main`'s.
+        `following` maps a slice of the batch's tokens to the draft layer's batch, in which each
+        token is replaced by the next.
         """
 
     def decode(
         self, batch: Batch, states: Floats, own_tokens: Sequence[TokenIds] | None
     ) -> list[Candidates]:
-        """Return each row's candidates, or none if the batch asks for no logits.
+        """Run the draft layer on the hidden `states`, and return each sequence's likeliest tokens.
 
-        Given each row's `own_tokens`, it scores only those and the pruned head's common ones.
+        The list is empty if the batch asks for no logits. Given `own_tokens`, a sequence scores
+        only its entry of those and the vocabulary's first tokens, instead of the whole head.
         """
 
 
 def finish(layers: Generator[None, None, Result]) -> Result:
-    """Run a forward pass with no overtaking."""
+    """Run a generator, such as a forward pass that pauses, to its end, and return its result."""
     try:
         while True:
             next(layers)

@@ -15,11 +15,14 @@ _errors: dict[Hashable, BaseException] = {}
 
 
 def record(owner: Hashable, error: BaseException) -> None:
-    """Keep the owner's first error, and log it now, since the next kernel may crash the process."""
+    """Keep a kernel's error for `take`, unless its `owner`, a thread id or a device, has one.
+
+    The error is logged at once, since the next kernel may crash the process.
+    """
     if _errors.setdefault(owner, error) is error:
         log.error("a kernel failed", exc_info=error)
 
 
 def take(owner: Hashable) -> BaseException | None:
-    """Return the owner's first error since the last call."""
+    """Return and forget the first kernel error recorded for `owner`, a thread id or a device."""
     return _errors.pop(owner, None)

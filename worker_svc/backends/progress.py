@@ -19,7 +19,7 @@ class Progress:
         self._report = report
 
     def of(self, activity: str, total_bytes: int) -> Callable[[int], None]:
-        """Begin an activity, and return what counts the bytes that it has done."""
+        """Begin an activity, and return a function to call as more of its bytes are done."""
         start_s = reported_s = time.perf_counter()
         done_bytes = 0
 

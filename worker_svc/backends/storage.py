@@ -34,7 +34,7 @@ def map_bytes(
 ) -> NDArray[np.uint8]:
     """Return a read-only view of the tensor's bytes, which the system shares between processes.
 
-    It is paged in on use, or with `populate` at once. No read ahead follows `scattered` reads.
+    It is paged in on use, or with `populate` at once. `scattered` turns read-ahead off.
     """
     slack = tensor.offset % mmap.PAGESIZE
     size = slack + tensor.nbytes
@@ -89,6 +89,7 @@ class _Table:
     """A table stays in its file. Without `uses_file_cache`, only the last rows read stay cached."""
 
     def __init__(self, stored: StoredTensor, uses_file_cache: bool) -> None:
+        """Map an embedding table. Without `uses_file_cache`, its cached pages are capped."""
         self._stored = stored
         self._max_cached_bytes = math.inf if uses_file_cache else MAX_CACHED_TABLE_BYTES
         self._cached_bytes = 0
@@ -96,9 +97,10 @@ class _Table:
         self._mapped = self._map()
 
     def rows(self, ids: TokenIds) -> NDArray[np.uint8]:
-        """Return these rows as stored, and evict the table if it fills too much file cache.
+        """Return the embedding rows with these ids, as stored bytes.
 
         If the last lookup had to wait for the disk, this one reads the file instead of its mapping.
+        Once too much of the table has entered the page cache, all of it is dropped from there.
         """
         stored = self._stored
         stored.file.check_unchanged()  # a page beyond a file's end would kill the process
@@ -133,14 +135,22 @@ class EmbeddingTables:
         self._table = functools.cache(lambda name: _Table(tensors[name], uses_file_cache))
 
     def tally(self, table: Weight, size: int, batch: Batch) -> NDArray[np.float32]:
-        """Count how often each of `size` ids is in each token's row of the table."""
+        """Count how often each id below `size` is in each token's row of a table of ids.
+
+        The ids are, for example, the experts that a token is routed to. The result is
+        [tokens, size].
+        """
         ids = self.look_up(table, Lookup(), batch)
         if ids.min() < 0 or ids.max() >= size:
             raise InputError(f"{table.name} holds ids outside 0 to {size - 1}, so it is damaged.")
         return np.asarray((ids[..., None] == np.arange(size)).sum(1), np.float32)
 
     def look_up(self, table: Weight, lookup: Lookup, batch: Batch) -> NDArray[np.float32]:
-        """Return the batch's embeddings from a table, as [tokens, values], or an image's own."""
+        """Return the batch's embeddings from a table, as [tokens, values].
+
+        `lookup` maps each token's id, and any before it, to the table's rows. If it
+        `takes_embeddings`, an image's tokens get the embeddings that came with the batch instead.
+        """
         stored = self._tensors[table.name]
         ids = batch.token_ids(lookup.lookback)
         is_image = images.is_image(ids)

@@ -23,6 +23,7 @@ from worker_svc.backends.storage import EmbeddingTables, dequantise, read_bytes
 
 class TorchBackend:
     def __init__(self, model: Model, slots: int, capacity: int, kv: KvFormat, device: str) -> None:
+        """Load the weights in f32, and give each slot `capacity` tokens of cache."""
         self._model = model
         self.device = torch.device(device)
         self.extents = [capacity] * slots
@@ -37,6 +38,11 @@ class TorchBackend:
         self._tensors = TorchTensors(self.device, self.weights, tables, self.caches)
 
     def forward(self, batch: Batch, x: Floats | None) -> Generator[None, None, Floats | None]:
+        """Run the stage's layers on the residual stream `x`, which is None on the first stage.
+
+        Return the residual stream, or on the last stage any logits. A prefill yields between
+        layers, so that other steps can run.
+        """
         ops = TorchOps(self._tensors, batch)
         layers = self._model.layers
         with _reporting_memory():
@@ -50,14 +56,19 @@ class TorchBackend:
             return None if hidden is None else hidden.cpu().numpy()
 
     def resize(self, slot: int, tokens: int) -> None:
-        pass
+        """Do nothing, since every slot always has its whole context."""
 
     def accept(self, slot: int, drafts: range) -> None:
+        """Set the slot's recurrent states and windows to what they were after the accepted tokens.
+
+        `drafts` are those tokens' indices in the slot's last step with drafts.
+        """
         for cache in self.caches.values():
             if slot in cache.drafted:
                 cache.rows[slot, 0] = cache.drafted[slot][: drafts.stop][-1]
 
     def take_routing_counts(self) -> NDArray[np.int64]:
+        """Return no counts, since only a stage with an expert cache counts its routing."""
         return np.zeros(0, np.int64)
 
     def close(self) -> None:

@@ -34,6 +34,7 @@ class CacheOps:
         return torch.tensor(array, device=self._tensors.device)
 
     def values(self, weight: Weight, *shape: int) -> Tensor:
+        """Return a weight's tensor, in its own shape unless another is given."""
         return self._tensors.weights[weight.name].view(shape or weight.shape)
 
     def attention(
@@ -44,7 +45,11 @@ class CacheOps:
         spec: AttentionSpec,
         indexer: Indexer[Tensor] | None = None,
     ) -> Tensor:
-        """Cache each span's keys and values, and attend to those that its queries may read."""
+        """Cache the new keys and values, and attend. All are [tokens, heads, head_dim].
+
+        Latent attention has no `v`. With an `indexer`, attention is sparse: each query reads only
+        the groups of tokens that the indexer scores highest, and its own group.
+        """
         if indexer:
             self._store_index_keys(indexer)
         outputs = []
@@ -61,7 +66,11 @@ class CacheOps:
         compressed: GroupCache,
         picks: Tensor | None,
     ) -> Tensor:
-        """Attend to the window and to the compressed rows, or to those of them in `picks`."""
+        """Attend to a sliding window and to a cache that has one row for each group of tokens.
+
+        `kv` serves as both keys and values. `picks` has the numbers of the `compressed` rows that
+        each query reads, and None means all.
+        """
         outputs = []
         for span in self._batch.spans:
             window, _, is_in_window = self._remembered(q, kv, None, spec, span)
@@ -82,10 +91,14 @@ class CacheOps:
         span: Span,
         indexer: Indexer[Tensor] | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Cache the span's tokens. Return keys, values and which of them each query reads."""
+        """Cache one sequence's new keys and values, and return all that its queries may attend to.
+
+        The result is keys and values, as [query heads, keys, head_dim], and a mask of
+        [queries, keys] that is True where the query reads the key. An `indexer` makes it sparse.
+        """
 
         def remember(key: CacheKey, new: Tensor) -> Tensor:
-            """Return all that the span may read, as [query heads, tokens, head_dim]."""
+            """Cache the span's rows. Return old and new, as [query heads, keys, head_dim]."""
             cache = self._tensors.caches[key]
             own = _of(span, new).flatten(1)
             rows = _slide(cache, own, span) if spec.window else _append(cache, own, span)
@@ -125,7 +138,7 @@ class CacheOps:
         return (scores.softmax(-1)[..., : keys.shape[1]] @ values).transpose(0, 1)
 
     def _store_index_keys(self, indexer: Indexer[Tensor]) -> None:
-        """Cache one key for each group: its pooled key, or else that of its last token."""
+        """Cache the indexer's key for each group of tokens: a pooled key, or its last token's."""
         if indexer.is_pooled:
             self.store_groups(indexer.keys, GroupCache(indexer.cache, indexer.group))
             return
@@ -136,18 +149,26 @@ class CacheOps:
             keys[positions[ends_group] // indexer.group] = _of(span, indexer.keys)[ends_group]
 
     def _is_selected(self, groups: Tensor, indexer: Indexer[Tensor], span: Span) -> Tensor:
-        """Return whether each group is among each query's best, or is its own unfinished one."""
+        """Return which keys sparse attention lets each query read, as [queries, keys].
+
+        `groups` has the number of each key's group of tokens. A query reads the groups that the
+        indexer scores highest, and its own unfinished one.
+        """
         keys = GroupCache(indexer.cache, indexer.group)
         scores = self._index_scores(indexer.queries, indexer.weights, keys, span)
         name = "groups", indexer.cache.layer
         picks = self.choose_best(scores, indexer.budget // indexer.group, name, span)
-        own = (_of(span, self._positions)[:, None] + 1) // indexer.group
-        return _is_among(groups, torch.cat([picks, own], 1))
+        own_group = (_of(span, self._positions)[:, None] + 1) // indexer.group
+        return _is_among(groups, torch.cat([picks, own_group], 1))
 
     def _index_scores(
         self, queries: Tensor, weights: Tensor | None, keys: GroupCache, span: Span
     ) -> Tensor:
-        """Return [tokens, whole groups], with -inf for the groups that a query cannot see."""
+        """Return the indexer's score of each whole group of tokens, as [queries, groups].
+
+        A score is the sum over heads of weight x relu(query . key), or -inf for a group that ends
+        after the query.
+        """
         rows, is_visible = self._whole_groups(keys, span)
         by_head = (_of(span, queries) @ rows.T).relu()
         if weights is not None:
@@ -155,24 +176,29 @@ class CacheOps:
         return by_head.sum(1).masked_fill(~is_visible, -torch.inf)
 
     def _whole_groups(self, cache: GroupCache, span: Span) -> tuple[Tensor, Tensor]:
-        """Return the rows up to the span's end, and which of them each of its queries sees."""
+        """Return the cached row of each group of tokens that ends by the span's end, and a mask.
+
+        The mask is [queries, groups], and True where the group ends no later than the query.
+        """
         count = (span.position + span.tokens) // cache.group
         rows = self._tensors.caches[cache.key].rows[span.slot, :count].float()
         seen = (_of(span, self._positions)[:, None] + 1) // cache.group
         return rows, torch.arange(count, device=rows.device) < seen
 
     def choose_best(self, scores: Tensor, count: int, name: tuple[str, int], span: Span) -> Tensor:
-        """Return each query's best columns, from scores that are -inf for those it cannot see.
+        """Return the indices of each query's `count` highest scores, padding short rows with -inf.
 
-        `name` says what is chosen and in which layer, for a test that follows a device's choices.
+        `name` says what is chosen and in which layer. It and `span` are only for a test that
+        overrides this method to follow a device's choices.
         """
         missing = max(0, count - scores.shape[1])
         return functional.pad(scores, (0, missing), value=-torch.inf).topk(count).indices
 
     def pool_groups(self, values: Tensor, gates: Tensor, pooling: Pooling) -> Tensor:
-        """Add each token to its slot's ring, and return a row for each group that may end.
+        """Pool [tokens, channels] into a row for each group of tokens that may end in this step.
 
-        The row of a group that is still unfinished is zero.
+        A row is the group's values, weighted by a softmax of their gates, or zero if the group is
+        unfinished. Tokens wait in their slot's ring buffer, since a group may span steps.
         """
         size = pooling.group
         pooled = []
@@ -189,7 +215,12 @@ class CacheOps:
         return torch.stack(pooled)
 
     def _pooled(self, ring: Tensor, end: int, pooling: Pooling) -> Tensor:
-        """Return the row of the group that ends before this position."""
+        """Return the softmax-weighted sum of the group of tokens that ends before position `end`.
+
+        `ring` holds the recent tokens' values and gates, by position modulo its length. Where
+        groups overlap, the sum takes the second half of this group's channels and the first half of
+        the previous group's.
+        """
 
         def members(start: int) -> Tensor:
             """Return the values and the gates of one group's tokens, as [2, tokens, channels]."""
@@ -215,9 +246,11 @@ class CacheOps:
     def pick_groups(
         self, queries: Tensor, weights: Tensor, picking: Picking, candidates: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the groups that each query scores highest, and its best blocks if asked.
+        """Return the numbers of the groups of tokens that each query scores highest, as floats.
 
-        With `candidates`, a query chooses only within those blocks of groups.
+        `weights` weigh the indexer's heads. The second result is each query's best blocks of
+        groups, if `picking` asks for them. Given such blocks as `candidates`, a query chooses only
+        within them.
         """
         layer = picking.layer
         picks = []
@@ -235,6 +268,11 @@ class CacheOps:
         return torch.cat(picks).float(), torch.cat(blocks).float() if blocks else None
 
     def causal_conv(self, x: Tensor, taps: Tensor, state: CacheKey, dilation: int = 1) -> Tensor:
+        """Filter each channel of [tokens, channels] by [channels, taps], oldest tap first.
+
+        `state` names the cache that holds the inputs from before this step.
+        """
+
         def step(past: Tensor, token: int) -> tuple[Tensor, Tensor]:
             window = torch.cat([past, x[token, None]])
             return window[1:], (window[::dilation] * taps.T).sum(0)
@@ -257,7 +295,11 @@ class CacheOps:
         return self._scan(state, step)
 
     def _scan(self, key: CacheKey, step: Callable[[Tensor, int], tuple[Tensor, Tensor]]) -> Tensor:
-        """Run a recurrence, whose `step` maps a state and a token's index to a state and output."""
+        """Run a recurrence over each sequence's tokens, and return the outputs, stacked.
+
+        `key` names the cached state, and `step` maps a state and a token's index to the next state
+        and an output. Drafts leave the cache alone, and the state after each is kept for `accept`.
+        """
         cache = self._tensors.caches[key]
         outputs = []
         for span in self._batch.spans:
@@ -274,7 +316,7 @@ class CacheOps:
 
 
 def group_numbers(span: Span, size: int) -> NDArray[np.int64]:
-    """Return the numbers of the groups that may end within the span."""
+    """Return the numbers of the groups of `size` tokens that may end within the span."""
     return span.position // size + np.arange(math.ceil(span.tokens / size))
 
 
@@ -284,7 +326,10 @@ def _is_among(numbers: Tensor, chosen: Tensor) -> Tensor:
 
 
 def _block_scores(scores: Tensor, block: int) -> Tensor:
-    """Return each block's best score, and infinity for the newest block that a query sees."""
+    """Return the highest score in each run of `block` columns, as [queries, blocks].
+
+    The last block in which a query has a finite score gets infinity, so it is always picked.
+    """
     padded = functional.pad(scores, (0, block - scores.shape[1] % block), value=-torch.inf)
     best = padded.view(len(scores), -1, block).amax(2)
     newest = (best.isfinite().sum(1, keepdim=True) - 1).clamp(min=0)
@@ -304,7 +349,10 @@ def _append(cache: TorchCache, new: Tensor, span: Span) -> Tensor:
 
 
 def _slide(cache: TorchCache, new: Tensor, span: Span) -> Tensor:
-    """Move a sliding window on, and return its earlier rows followed by the new ones."""
+    """Move a sliding window's cache on, and return its earlier rows followed by the new ones.
+
+    Drafts leave the cache alone, and the window after each is kept for `accept`.
+    """
     window = cache.rows[span.slot, 0]
     rows = torch.cat([window, new.to(window.dtype)])
     if span.has_drafts:

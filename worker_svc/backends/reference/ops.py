@@ -34,21 +34,25 @@ class TorchOps(CacheOps):
         self.carried: dict[str, Tensor] = {}
 
     def fused(self, chain: Chain) -> Chain:
+        """Return the function of several operations as it is, since this back end fuses none."""
         return chain
 
     def embedding(self, table: Weight, lookup: Lookup) -> Tensor:
         return self.upload(self._tensors.tables.look_up(table, lookup, self._batch))
 
     def tally(self, table: Weight, size: int) -> Tensor:
+        """Count how often each id below `size` is in each token's row of a table of ids."""
         return self.upload(self._tensors.tables.tally(table, size, self._batch))
 
     def constant(self, value: float, *shape: int) -> Tensor:
         return torch.full(shape, value, device=self._tensors.device)
 
     def of_positions(self, function: Callable[[NDArray[np.int32]], NDArray[np.float32]]) -> Tensor:
+        """Return `function` of the tokens' positions, computed on the host, as [tokens]."""
         return self.upload(function(self._batch.positions))
 
     def linear(self, x: Tensor, weight: Weight, overflows_f16: bool = False) -> Tensor:
+        """Multiply by the weight. `overflows_f16` is ignored, since all sums here are in f32."""
         return x @ self.values(weight).T
 
     def project(self, x: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
@@ -58,6 +62,7 @@ class TorchOps(CacheOps):
         ]
 
     def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        """Multiply each head of [tokens, heads, inputs] by its own [outputs, inputs] matrix."""
         return torch.einsum("thi,hoi->tho", x, self.values(weight))
 
     def rms_norm(self, x: Tensor, eps: float) -> Tensor:
@@ -143,15 +148,18 @@ class TorchOps(CacheOps):
         return scores.topk(routing.top_k).indices
 
     def mix_streams(self, streams: Tensor, gates: Tensor) -> Tensor:
+        """Sum [tokens, streams, width] over a hyper-connection's residual streams, each gated."""
         return (streams * gates.sigmoid()).sum(1)
 
     def add_to_streams(self, streams: Tensor, x: Tensor, gates: Tensor, scale: float) -> Tensor:
+        """Add a block's output `x` to each residual stream, gated by [tokens, streams] logits."""
         return streams + scale * gates.sigmoid()[..., None] * x[:, None]
 
     def stream_weights(self, logits: Tensor, mixing: StreamMixing) -> tuple[Tensor, Tensor, Tensor]:
-        """Return a hyper-connection's weights: into the block, out of it, and among streams.
+        """Return a hyper-connection's weights: into the block, out of it, and among the streams.
 
-        Sinkhorn's iterations make the last of these doubly stochastic.
+        `logits` is [tokens, (2 + streams) x streams], in that order. Sinkhorn's iterations make the
+        last result, [tokens, streams, streams], doubly stochastic.
         """
         streams = math.isqrt(logits.shape[1])
         sizes = np.array([streams, streams, streams**2])
@@ -163,12 +171,18 @@ class TorchOps(CacheOps):
         return pre.sigmoid() + mixing.eps, 2 * post.sigmoid(), comb
 
     def collapse_streams(self, streams: Tensor, weights: Tensor) -> Tensor:
+        """Sum [tokens, streams, width] over the residual streams, weighted by [tokens, streams]."""
         return (streams * weights[..., None]).sum(1)
 
     def expand_streams(self, streams: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+        """Mix a hyper-connection's residual streams, and add the block's output `x` to each.
+
+        `comb` is [tokens, from stream, to stream], and `post`, [tokens, streams], weights `x`.
+        """
         return comb.mT @ streams + post[..., None] * x[:, None]
 
     def logit_rows(self, x: Tensor) -> Tensor | None:
+        """Return the rows of the tokens that need logits, or None if none does."""
         rows = self._batch.logit_rows
         return x[self.upload(rows)] if len(rows) else None
 
@@ -205,6 +219,7 @@ class TorchOps(CacheOps):
         return x.sum(-1, keepdim=True)
 
     def split(self, x: Tensor, *sizes: int) -> list[Tensor]:
+        """Cut the last dimension into parts of these sizes, and drop whatever follows them."""
         return list(x[..., : sum(sizes)].split_with_sizes(sizes, -1))
 
     def concat(self, *parts: Tensor) -> Tensor:

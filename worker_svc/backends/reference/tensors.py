@@ -25,6 +25,10 @@ class TorchCache:
     def __init__(
         self, spec: CacheSpec, slots: int, capacity: int, kv: KvFormat, device: torch.device
     ) -> None:
+        """Allocate one of a layer's caches, as [slots, rows, ...], for `capacity` tokens a slot.
+
+        A sliding window or a recurrent state is a single row. `--kv int8` is stored as f16.
+        """
         is_half = isinstance(spec, TokenCache | WindowCache | CompressedCache) and kv != "f32"
         if isinstance(spec, TokenCache | IndexCache):
             shape: tuple[int, ...] = rows_for(spec, capacity), spec.width
@@ -40,12 +44,14 @@ class TorchCache:
         self.drafted: dict[int, list[Tensor]] = {}
 
     def read(self, slot: int, rows: int, first_row: int = 0) -> Bytes:
+        """Return a copy of `rows` of the slot's rows, as [rows, row_bytes]."""
         return self._bytes(slot)[first_row : first_row + rows].to("cpu", copy=True).numpy()
 
     def write(self, slot: int, rows: Bytes, first_row: int = 0) -> None:
         self._bytes(slot)[first_row : first_row + len(rows)] = torch.from_numpy(rows)
 
     def copy(self, source: int, target: int, rows: int) -> None:
+        """Copy the first `rows` rows of slot `source` to slot `target`."""
         self.rows[target, :rows] = self.rows[source, :rows]
 
     def zero(self, slot: int, first_row: int = 0) -> None:
