@@ -29,10 +29,12 @@ _MIN_SPEED_SHARE = 0.9  # that a longer default must keep, of both prefill and d
 def with_default_context(
     request: PlanRequest, base: Problem, best_plan: Callable[[PlanRequest], Plan | None]
 ) -> PlanRequest:
-    """Lengthen the context of `base` while that costs little, and to the minimum if that fits.
+    """Return the request with the longest context that slows its plan only a little.
 
-    Contexts are weighed on the prompts of `base`, so that only their memory counts. The slots share
-    a pool of one context, since one for each could take all of a host's free memory.
+    The context is at least `MIN_DEFAULT_CONTEXT` if the model allows that and it fits. `base` is
+    the problem at the request's initial context, and `best_plan` plans a request or returns None.
+    All contexts are priced on the prompt of `base`, so that only their memory counts. The slots
+    share a KV pool of one context, since one for each could take all of a host's free memory.
     """
     options = request.options
     longest = min(MAX_DEFAULT_CONTEXT, _longest_allowed(request))
@@ -40,12 +42,14 @@ def with_default_context(
         return request
 
     def at(context: int, pool: int = 0) -> PlanRequest:
+        """Return the request at this context, with a default KV pool of at least `pool` tokens."""
         longer = dataclasses.replace(options, context=context, prompt_tokens=base.prompt_tokens)
         if engine_rules(base).pools_kv and not options.kv_tokens:
             longer = dataclasses.replace(longer, kv_tokens=max(context, pool, base.kv_tokens))
         return dataclasses.replace(request, options=longer)
 
     def is_cheap(longer: PlanRequest) -> bool:
+        """Return whether `longer` keeps most of the base's speed, and fits RAM if that does."""
         plan = best_plan(longer)
         if not (plan and min(plan.speeds_over(base_plan)) > _MIN_SPEED_SHARE):
             return False
@@ -55,6 +59,7 @@ def with_default_context(
     if context < base.context or not best_plan(at(context)):
         context = base.context
     longer_contexts = [x for x in (*range(0, longest, BASE_CONTEXT), longest) if x > context]
+    # The cheap contexts come first, so a binary search finds how many there are.
     if cheap_count := bisect.bisect(longer_contexts, False, key=lambda x: not is_cheap(at(x))):
         context = longer_contexts[cheap_count - 1]
     if context == base.context:
@@ -80,13 +85,15 @@ def _exceeds_ram(problem: Problem, plan: Plan) -> bool:
 
 
 def with_longest_context(request: PlanRequest, fit: Constants) -> PlanRequest:
-    """Set the longest context that fits, up to the trained one.
+    """Return the request with the longest context that fits, up to the trained one.
 
-    If none fits this sets the shortest, so that the planner says why.
+    If none fits, the request gets the shortest, so that the planner can say why. `fit` holds the
+    cost model's fitted constants.
     """
     options = request.options
     longest = _longest_allowed(request)
     shortest = options.prompt_tokens or min(KV_PADDING, longest)
+    # Try each multiple of the KV cache's padding from `shortest` up, and then `longest`.
     contexts = [*range(shortest + -shortest % KV_PADDING, longest, KV_PADDING), longest]
 
     def at(context: int) -> PlanRequest:
@@ -103,7 +110,10 @@ def _longest_allowed(request: PlanRequest) -> int:
 
 
 def _fits(request: PlanRequest, fit: Constants) -> bool:
-    """Return whether any placement has room for the request, with the smallest chunk."""
+    """Return whether any placement has room for the request, with the smallest chunk.
+
+    `fit` holds the cost model's fitted constants.
+    """
     problem = make_problem(request, fit)
     # With one chunk size to choose from, no room is set aside for a larger one.
     problem = dataclasses.replace(problem, chunks=problem.chunks[:1])

@@ -16,7 +16,12 @@ _CARD_RUNTIME_BYTES = int(RUNTIME_GIB * GIB) // 2
 def with_room_for_encoder(
     request: PlanRequest, best_plan: Callable[[PlanRequest], Plan | None]
 ) -> tuple[PlanRequest, EncoderPlan | None]:
-    """Return the request with the encoder's memory taken out of it, and where that is."""
+    """Place the vision encoder, and return the request less its memory, and its placement.
+
+    The encoder goes on the card where it slows the model least, or on the first stage's CPU if
+    every card would lose too much. `best_plan` plans a request, or returns None if nothing fits.
+    With no encoder to place, the request is unchanged and the placement is None.
+    """
     encoder = request.shape.encoder
     if not encoder or request.options.engine != "evener" or not (plain := best_plan(request)):
         return request, None
@@ -41,14 +46,17 @@ def with_room_for_encoder(
 
 
 def encoder_in(plan: Plan, place: EncoderPlan | None) -> EncoderPlan | None:
-    """Return the encoder's place, or the first stage's CPU if the plan lacks that device."""
+    """Return where the vision encoder runs under this plan, given the `place` chosen for it.
+
+    If the plan does not use that device, the encoder moves to the CPU of the first stage's host.
+    """
     if not place or place.device in plan.devices:
         return place
     return dataclasses.replace(place, device=plan.devices[0], is_on_card=False)
 
 
 def _less_card_memory(request: PlanRequest, place: EncoderPlan) -> PlanRequest:
-    """Return the request with the encoder's memory added to its card's reserve."""
+    """Return the request with the vision encoder's memory added to its card's --reserve-gib."""
     options = request.options
     gib = round(options.reserved_gib(place.device) + place.memory_bytes / GIB, 2)
     others = (reserve for reserve in options.reserve_gib if reserve.device != place.device)
@@ -57,7 +65,7 @@ def _less_card_memory(request: PlanRequest, place: EncoderPlan) -> PlanRequest:
 
 
 def _less_ram(request: PlanRequest, name: str, nbytes: int) -> PlanRequest:
-    """Return the request with this much less RAM on a host, which keeps at least half."""
+    """Return the request with `nbytes` less RAM on the host `name`, which keeps at least half."""
     hosts = tuple(
         dataclasses.replace(host, ram_gib=max(host.ram_gib - nbytes / GIB, host.ram_gib / 2))
         if host.name == name and host.ram_gib

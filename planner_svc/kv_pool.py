@@ -21,9 +21,9 @@ _MAX_SETS = 32  # past five unequal devices, loose bounds do for choosing among 
 
 
 def with_default_pool(problem: Problem) -> Problem:
-    """Size the KV pool, unless the options do.
+    """Choose the size of the slots' shared KV pool if the options do not. Return the problem.
 
-    A stated split gets the same pool as the searched ones if it can, so that they compare.
+    A stated split gets the same pool as searched splits if that fits, so that their speeds compare.
     """
     options = problem.options
     if options.kv_tokens or problem.slots == 1 or not engine_rules(problem).pools_kv:
@@ -36,18 +36,22 @@ def with_default_pool(problem: Problem) -> Problem:
 
 
 def _affordable_tokens(problem: Problem) -> int:
-    """Grow the pool from one context, on the devices that decode fastest with that.
+    """Return the largest KV pool, in tokens, that displaces only a small share of the weights.
 
-    So a larger pool never brings in a slower device, and what fits with one context gets a plan.
+    The result lies between one context and a context for each slot. It is sized on the devices that
+    decode fastest with one context, so a larger pool never brings in a slower device, and whatever
+    fits with one context gets a plan.
     """
-    least = kv_capacity(problem.context)
-    most = problem.slots * kv_capacity(problem.context)
-    small, full = (dataclasses.replace(problem, kv_tokens=tokens) for tokens in (least, most))
+    min_tokens = kv_capacity(problem.context)
+    max_tokens = problem.slots * kv_capacity(problem.context)
+    small, full = (
+        dataclasses.replace(problem, kv_tokens=tokens) for tokens in (min_tokens, max_tokens)
+    )
     if not (devices := _fastest_devices(small)):
-        return least
+        return min_tokens
     chunk = problem.chunks[0]
-    least_buffers, most_buffers = (
-        buffer_bytes(problem.shape, size, least, problem.options.kv)
+    min_buffer_bytes, max_buffer_bytes = (
+        buffer_bytes(problem.shape, size, min_tokens, problem.options.kv)
         for size in (chunk, problem.chunks[-1])
     )
 
@@ -55,7 +59,7 @@ def _affordable_tokens(problem: Problem) -> int:
         """Return what the full pool would take of a stage, over what the stage can afford."""
         before, after = (residency(each, device, first, end, chunk) for each in (small, full))
         room = device.free_bytes - before.needed_bytes
-        wanted = before.optional_bytes + most_buffers - least_buffers
+        wanted = before.optional_bytes + max_buffer_bytes - min_buffer_bytes
         share = (after.needed_bytes - before.needed_bytes) / _affordable_bytes(
             room, wanted, is_ram=device.is_cpu
         )
@@ -75,18 +79,23 @@ def _affordable_tokens(problem: Problem) -> int:
     worst = Cost(table * 0, table)
     found = search(Space.in_order(devices), Goal([worst], table), quick=True)
     assert found  # The fastest placement is one.
-    extra = int((most - least) / max(1, worst.of(found.placement)))
-    return least + extra - extra % KV_PADDING
+    extra = int((max_tokens - min_tokens) / max(1, worst.of(found.placement)))
+    return min_tokens + extra - extra % KV_PADDING
 
 
 def _affordable_bytes(room: Floats | float, wanted: Floats | float, is_ram: bool) -> Floats:
-    """Return what a larger pool may take of this room, where weights would take `wanted`."""
+    """Return how many of `room` free bytes a larger KV pool may take.
+
+    It may take all that the weights (`wanted` bytes) leave over, or a fixed share of the room if
+    that is more. The share is smaller in RAM than on a card, since displaced weights would then
+    come from disk.
+    """
     share = _MAX_DISPLACED_IN_RAM if is_ram else MAX_DISPLACED
     return np.asarray(np.maximum(np.maximum(room - wanted, share * room), 1))
 
 
 def _fastest_devices(problem: Problem) -> tuple[int, ...]:
-    """Return the devices of the fastest-decoding placement in order, or none if none fits."""
+    """Return the device indexes of the fastest-decoding placement, or () if none fits."""
     model = COST_MODELS[problem.options.cost_model]
 
     def decode_ms(device: ResolvedDevice, first: Ints, end: Ints) -> Floats:

@@ -28,7 +28,11 @@ _CAUSES = {
 def why_left_out(
     problem: Problem, tables: CostTables, best: Pick, plan: Plan, others: Collection[Placement]
 ) -> Iterator[str]:
-    """Yield a sentence for each unused device. `others` are the search's alternatives."""
+    """Yield a sentence for each device that the chosen plan leaves out, saying why.
+
+    `best` is the search's result, `plan` is its description, and `others` are the alternative
+    placements that were found. The best placement that does use the device is compared with `plan`.
+    """
     options = problem.options
     unused = [at for at in range(len(problem.devices)) if at not in best.placement.devices]
     if options.devices or options.split is not None:
@@ -51,7 +55,10 @@ def why_left_out(
 
 
 def _joining(placement: Placement, device: int) -> Iterator[Placement]:
-    """Yield the placement with this device first or last, on some of its neighbour's layers."""
+    """Yield placements that add `device` as a new first or last stage.
+
+    The new stage takes 1, 2, 4 and so on up to 32 layers from the stage next to it.
+    """
     devices = placement.devices
     cuts = placement.cuts
     for count in (1, 2, 4, 8, 16, 32):
@@ -87,13 +94,14 @@ def _comparison(problem: Problem, plan: Plan, rival: Plan, device: ResolvedDevic
 
 
 def _change(share: float) -> str:
+    """Put a relative change of speed in words, such as "12% slower" for -0.12."""
     if abs(share) < _NO_CHANGE:
         return "the same"
     return f"{abs(share):.0%} {'faster' if share > 0 else 'slower'}"
 
 
 def _too_small(problem: Problem, index: int) -> str:
-    """Say why no plan with this device fits."""
+    """Say why no plan fits that uses the problem's device at `index`."""
     device = problem.devices[index]
     short = residency(problem, device, np.array(0), np.array(1), problem.chunks[0]).short_bytes
     if not short:

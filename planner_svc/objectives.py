@@ -46,7 +46,12 @@ def pick(
     tolerance: float = 0.0,
     quick: bool = False,
 ) -> Pick | None:
-    """Return the placement that an objective prefers, or None if none fits."""
+    """Return the placement that an objective prefers, or None if none fits.
+
+    `space` holds the allowed sequences of devices. `tolerance` is the share of decode time that the
+    `interactive` objective may add for a faster prefill. With `quick` the search is narrower, and
+    may miss the best placement.
+    """
     if objective in ("prompt", "workload"):
         costs = list(tables.prefill_costs.values())
         if objective == "workload":
@@ -63,7 +68,12 @@ def pick(
 
 
 def _best_choice(tables: CostTables, space: Space, tolerance: float, quick: bool) -> Pick | None:
-    """Apply `interactive` within each choice of devices, and then choose between the choices."""
+    """Return the best placement for the `interactive` objective, or None if none fits.
+
+    Each order of devices gets its own best split. Of those that decode nearly as fast as the best,
+    the fastest prefill wins. `tolerance` is the share of decode time that may be added for a faster
+    prefill. With `quick`, fewer orders are tried and each search is narrower.
+    """
     max_choices = _MAX_QUICK_CHOICES if quick else _MAX_CHOICES
     orders = list(itertools.islice(space.orders(), max_choices + 1))
     if len(orders) == 1:
@@ -91,7 +101,11 @@ def _best_choice(tables: CostTables, space: Space, tolerance: float, quick: bool
 def _picks_near_best_decode(
     tables: CostTables, orders: list[tuple[int, ...]], slack: float, quick: bool
 ) -> list[Pick]:
-    """Return the picks of the orders whose decode takes at most `slack` times the least."""
+    """Find the `interactive` split of each order of devices, and return those that decode well.
+
+    A result is kept if its decode step takes at most `slack` times as long as the fastest one's.
+    With `quick` each search is narrower, and may miss the best split.
+    """
     spaces = [Space.in_order(order) for order in orders]
 
     def least_decode_ms(space: Space) -> float:
@@ -109,7 +123,11 @@ def _picks_near_best_decode(
 
 
 def _widened(tables: CostTables, found: Pick, tolerance: float, cap_ms: float, quick: bool) -> Pick:
-    """Spend the tolerance on a faster prefill on the same devices, with decode under `cap_ms`."""
+    """Return the fastest prefill on the devices of `found`, if decode may be a little slower.
+
+    The limit on a decode step's time grows by the share `tolerance`, but not past `cap_ms`. With
+    `quick` the search is narrower, and may miss the best split.
+    """
     cap_ms = min(cap_ms, found.decode_cap_ms * (1 + tolerance))
     space = Space.in_order(found.placement.devices)
     wider = fastest_prefill(tables, space, found.placement, cap_ms, quick)
@@ -118,7 +136,11 @@ def _widened(tables: CostTables, found: Pick, tolerance: float, cap_ms: float, q
 
 
 def _promising_orders(tables: CostTables, space: Space, quick: bool) -> Iterator[tuple[int, ...]]:
-    """Yield the orders that searches over all devices find, for when there are too many to try."""
+    """Yield a few orders of devices worth trying, for when there are too many to try them all.
+
+    They are the orders that searches over all devices find, for decode and for prefill. Unless
+    `quick`, the orders that differ from the last of those by one device follow.
+    """
     overall = _within_baseline(tables, space, tables.weighted_decode, 0.0, quick)
     if overall is None:
         return
@@ -146,7 +168,12 @@ def _neighbours(order: tuple[int, ...], space: Space) -> Iterator[tuple[int, ...
 def _within_baseline(
     tables: CostTables, space: Space, summed: list[Table], tolerance: float, quick: bool
 ) -> Pick | None:
-    """Find the fastest prefill that decodes as fast as the placement with the least `summed`."""
+    """Return the fastest prefill that decodes as fast as a baseline, or None if nothing fits.
+
+    The baseline is the placement with the lowest total in any one of the `summed` tables of decode
+    costs. The result's decode step may take the share `tolerance` longer than the baseline's. With
+    `quick` the searches are narrower, and may miss the best.
+    """
     baseline = search(space, Goal([*map(Cost.sum_of, summed)], tables.decode), quick=quick)
     if baseline is None:
         return None
@@ -157,9 +184,10 @@ def _within_baseline(
 
 
 def _evened(tables: CostTables, found: Placement) -> Placement:
-    """Of the splits that tie with this one, return the one that is best for a longer prompt.
+    """Of the splits that tie with `found`, return the one whose slowest stage is fastest.
 
-    Where stages do not overlap, as in a prompt of one chunk, equal devices tie at every split.
+    Where stages do not overlap, as in a prompt of one chunk, equal devices tie at every split. The
+    most even split is then the best for a longer prompt.
     """
     mode, prefill_ms = tables.best_prefill(found)
     if mode.max_weight or len(found.devices) == 1:
@@ -177,7 +205,11 @@ def _evened(tables: CostTables, found: Placement) -> Placement:
 def fastest_prefill(
     tables: CostTables, space: Space, start: Placement, decode_cap_ms: float, quick: bool
 ) -> Found:
-    """Find the fastest prefill among placements that decode within the cap, as `start` does."""
+    """Find the fastest prefill among placements whose decode step is within `decode_cap_ms`.
+
+    `start` must be within the cap, and the result is no worse than it. With `quick` the search is
+    narrower, and may miss the best.
+    """
     goal = Goal(list(tables.prefill_costs.values()), tables.decode, decode_cap_ms)
     return search(space, goal, quick=quick, start=start) or Found(start, exact=False)
 
@@ -185,7 +217,11 @@ def fastest_prefill(
 def preference(
     problem: Problem, tables: CostTables, best: Pick, placement: Placement
 ) -> tuple[float, float]:
-    """Return a key that sorts placements as the problem's objective would, given its pick."""
+    """Return a sort key that puts first the placements that the problem's objective prefers.
+
+    `workload` sorts by the whole workload's time. Otherwise those within the decode limit of
+    `best`, the objective's own choice, sort by prefill time, and the rest follow by decode time.
+    """
     prefill_ms = tables.prefill_ms(placement)
     decode_ms = tables.decode.total(placement)
     if problem.options.objective == "workload":

@@ -43,7 +43,10 @@ _CRAMPED = 1.5  # half of the longest context is suggested if it is this many ti
 
 
 def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
-    """Return the best plan by the request's objective, and the alternatives worth showing."""
+    """Return the best plan by the request's objective, and the alternatives worth showing.
+
+    `fit` holds the cost model's fitted constants. If nothing fits, this raises `NoRoomError`.
+    """
     request, encoder = with_room_for_encoder(request, partial(_best_plan, fit=fit))
     problem = _problem(request, fit)
     options = problem.options
@@ -104,7 +107,11 @@ def rank(request: PlanRequest, fit: Constants = FITTED) -> Ranking:
 
 
 def _problem(request: PlanRequest, fit: Constants) -> Problem:
-    """Settle all that the request leaves to the planner."""
+    """Return the problem to search, with every setting that the request leaves open chosen.
+
+    Those are the context, speculative decoding, the KV pool and llama.cpp's expert cache. `fit`
+    holds the cost model's fitted constants.
+    """
     best_plan = partial(_best_plan, fit=fit)
     if request.options.context is None and request.options.max_context:
         request = with_longest_context(request, fit)
@@ -123,7 +130,10 @@ def _problem(request: PlanRequest, fit: Constants) -> Problem:
 
 
 def _with_best_moe_cache(request: PlanRequest, problem: Problem) -> Problem:
-    """Give llama.cpp the size of its expert cache, or none, that suits the objective best."""
+    """Return the problem with the --moe-cache-mib for llama.cpp that suits the objective best.
+
+    The size is 0 if no cache is best. The problem is unchanged if all experts fit on the cards.
+    """
     plain = _best_variant(request, problem)
     if not (plain and any(stage.host_expert_layers for stage in plain.stages)):
         return problem
@@ -166,7 +176,10 @@ def _best_plan(request: PlanRequest, fit: Constants) -> Plan | None:
 
 
 def _best_variant(request: PlanRequest, problem: Problem, **changes: Any) -> Plan | None:
-    """Return the best plan for the problem's own context and prompt, with other options."""
+    """Return the best plan with `changes` made to the problem's options, or None if none fits.
+
+    The context and the prompt's length stay the problem's, unless `changes` names them.
+    """
     sizes: dict[str, Any] = {"context": problem.context, "prompt_tokens": problem.prompt_tokens}
     options = dataclasses.replace(problem.options, **sizes | changes)
     return _best_plan(
@@ -217,7 +230,11 @@ def _obstacles(request: PlanRequest, plan: Plan) -> Iterator[str]:
 def _alternatives(
     problem: Problem, tables: CostTables, space: Space, best: Pick
 ) -> Iterator[Placement]:
-    """Yield what a person would try next: other objectives, other devices, another order."""
+    """Yield placements to show beside `best`, such as a person would try next.
+
+    They are the choices of the decode and prompt objectives, those on other devices or in another
+    order, and the best single device.
+    """
     options = problem.options
     picks = [
         pick(problem, tables, space, objective, quick=True)
@@ -238,7 +255,11 @@ def _alternatives(
 
 
 def _other_orders(problem: Problem, best: Placement) -> set[tuple[int, ...]]:
-    """Return the best order reversed, less its smallest stage, and plus an unused device."""
+    """Return orders of device indexes that differ a little from that of `best`.
+
+    They are its reverse, the order without the stage of fewest layers, and the order with the
+    fastest unused device at either end.
+    """
     order = best.devices
     orders = {order[::-1]}
     if not problem.options.use_all_devices:
@@ -259,7 +280,10 @@ def _adds_to(problem: Problem, one: Plan, other: Plan) -> bool:
 
 
 def _trade(problem: Problem, tables: CostTables, space: Space, best: Pick) -> Placement | None:
-    """Find a placement that prefills much faster than the pick, and decodes a little slower."""
+    """Return a placement that prefills much faster than `best` and decodes a little slower.
+
+    The result is None if there is none, or if the objective sets no limit on decode time.
+    """
     if best.baseline is None:
         return None
     decode_ms = tables.decode.total(best.placement)
@@ -271,7 +295,10 @@ def _trade(problem: Problem, tables: CostTables, space: Space, best: Pick) -> Pl
 
 
 def next_best_splits(request: PlanRequest, count: int) -> list[Plan]:
-    """Of the plans that move one cut of the pick, return those that the objective prefers."""
+    """Return up to `count` runners-up to the request's best plan, best first.
+
+    Each keeps that plan's devices, and moves one boundary between two of its stages.
+    """
     request, _ = with_room_for_encoder(request, partial(_best_plan, fit=FITTED))
     problem = _problem(request, FITTED)
     options = problem.options
@@ -286,7 +313,7 @@ def next_best_splits(request: PlanRequest, count: int) -> list[Plan]:
 
 
 def _moved(tables: CostTables, placement: Placement, at: int) -> list[Placement]:
-    """Return the placements with cut `at` anywhere between its neighbours, if the stages fit."""
+    """Return each placement that moves only the stage boundary `cuts[at]`, and still fits."""
     cuts = placement.cuts
     moved = (
         Placement(placement.devices, (*cuts[:at], cut, *cuts[at + 1 :]))
@@ -304,7 +331,10 @@ class Sweep:
 
 
 def sweep(request: PlanRequest, around: Plan) -> Sweep:
-    """Move each of a plan's cuts between its neighbours. Positions that do not fit are left out."""
+    """Predict the speeds as each stage boundary of the plan `around` moves, one at a time.
+
+    Positions that do not fit are left out. The result also has each objective's best plan.
+    """
     request, _ = with_room_for_encoder(request, partial(_best_plan, fit=FITTED))
     problem = _problem(request, FITTED)
     tables = build_tables(problem)

@@ -24,7 +24,11 @@ _OFF_DISK = 2  # the first of `_needs` with which a stage never reads an expert 
 def with_ram_shares(
     problem: Problem, stages: Sequence[StagePlan], chunk: int
 ) -> tuple[StagePlan, ...]:
-    """Give each stage its RAM for weights, out of what its host has after all other uses."""
+    """Return the stages, each with its share of host RAM for weights and its experts on disk.
+
+    A host's stages share what is left after all other uses, which include the buffers for prefill
+    chunks of `chunk` tokens.
+    """
     devices = {device.id: device for device in problem.devices}
     shared = {stage.device: stage for stage in stages}
     for host in {devices[stage.device].host for stage in stages}:
@@ -44,7 +48,10 @@ def more_ram(
     plan: Plan,
     best_plan: Callable[..., Plan | None],
 ) -> Iterator[str]:
-    """Yield a tip if experts on disk slow the plan. `best_plan` takes a request and options."""
+    """Yield a tip on what more RAM would gain, if experts on disk slow the plan.
+
+    `best_plan(request, **options)` returns the best plan with those options changed, or None.
+    """
     if not any(stage.disk_experts for stage in plan.stages):
         return
     names = {stage.host for stage in plan.stages if stage.disk_experts}
@@ -70,7 +77,13 @@ def more_ram(
 
 
 def _needs(problem: Problem, stage: StagePlan, device: ResolvedDevice) -> list[float]:
-    """Return rising amounts of RAM, each of which all stages get before any gets the next."""
+    """Return five rising amounts of RAM for a stage's weights, in bytes, for `share_out`.
+
+    All of a host's stages reach one level before any passes it. A CPU needs its dense weights, and
+    then its experts too. A card needs nothing, then the experts that its cache lacks in decode,
+    then enough never to read from disk, and then all its experts. A card that holds all its experts
+    needs RAM only at the last level.
+    """
     experts = _expert_bytes(problem, stage)
     if device.is_cpu:
         dense = stage.memory.dense_bytes
@@ -111,13 +124,13 @@ def _with_share(
 
 def _disk_experts(problem: Problem, stage: StagePlan, device: ResolvedDevice, nbytes: int) -> int:
     """Return how many of a stage's experts stay on disk, given `nbytes` of RAM for weights."""
-    experts = _expert_bytes(problem, stage)
-    held = nbytes - stage.memory.dense_bytes if device.is_cpu else nbytes + stage.cache_bytes
-    if held >= experts or not experts:
+    total_bytes = _expert_bytes(problem, stage)
+    held_bytes = nbytes - stage.memory.dense_bytes if device.is_cpu else nbytes + stage.cache_bytes
+    if held_bytes >= total_bytes or not total_bytes:
         return 0
     if device.is_cpu:
-        held -= int(layer_buffer_bytes(staging_stack_bytes(problem.shape), held))
-    return math.ceil(stage.experts * (1 - max(held, 0) / experts))
+        held_bytes -= int(layer_buffer_bytes(staging_stack_bytes(problem.shape), held_bytes))
+    return math.ceil(stage.experts * (1 - max(held_bytes, 0) / total_bytes))
 
 
 def _expert_bytes(problem: Problem, stage: StagePlan) -> int:

@@ -58,7 +58,11 @@ def describe(problem: Problem, tables: CostTables, placement: Placement) -> Plan
 
 
 def _bottleneck(stages: tuple[StagePlan, ...], terms: list[float], mode: PrefillMode) -> str:
-    """Name the device and cause, or the network hop, that sets the prefill speed."""
+    """Name the device and cause, or the network hop, that sets the prefill speed.
+
+    `terms` has the time of a chunk on each stage, and then on each hop between stages. `mode` says
+    whether all uncached experts stream through the first card's link.
+    """
     slowest = int(np.argmax(terms))
     if slowest >= len(stages):
         return f"network to {stages[slowest - len(stages) + 1].host}"
@@ -113,13 +117,18 @@ def _stage(problem: Problem, device: ResolvedDevice, layers: range, mode: Prefil
 
 
 def _largest_part(time: TimeByCause) -> str:
+    """Return the name of the cause that takes the most time, such as "link" or "misses"."""
     return max(time.parts, key=lambda cause: float(time.parts[cause]))
 
 
 def advice(
     problem: Problem, tables: CostTables, space: Space, best: Pick, first: Plan, trade: Placement
 ) -> str:
-    """Say what `trade` gains and loses beside the first plan, and which flags would pick it."""
+    """Say what the placement `trade` gains and loses beside the best plan, and how to get it.
+
+    `best` is the search's result and `first` is its description. `trade` prefills faster and
+    decodes slower, so the advice names the --decode-tolerance that would allow it.
+    """
     plan = describe(problem, tables, trade)
     is_default = problem.options.objective == "interactive"
     # The tolerance is counted from interactive's baseline, which `decode` has not looked for.
@@ -138,6 +147,7 @@ def advice(
 
 
 def warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
+    """Yield the warnings to show with `plan`, which describes the search's result `best`."""
     options = problem.options
     trained = problem.shape.trained_context
     if problem.context > trained:
@@ -167,7 +177,10 @@ def _ram_warnings(problem: Problem, best: Pick, plan: Plan) -> Iterator[str]:
 
 
 def check_host_kv(problem: Problem, plan: Plan) -> None:
-    """Refuse a plan whose conversations do not fit in RAM. Only weights can stay on disk."""
+    """Raise `NoRoomError` if a host's RAM cannot hold the plan's KV cache or conversations.
+
+    Unlike weights, those cannot stay on disk.
+    """
     for host in dict.fromkeys(device.host for device in problem.devices):
         stages = [stage for stage in plan.stages if stage.host == host.name]
         needed = sum(stage.host_kv_bytes for stage in stages)

@@ -26,9 +26,10 @@ _MIN_COUNTS_PER_EXPERT = 100
 
 
 def make_problem(request: PlanRequest, fit: Constants) -> Problem:
-    """Check the request and resolve its defaults.
+    """Check the request, and return it with its defaults and its devices' figures resolved.
 
-    A KV pool that the options leave open is at its smallest here, which decides what can fit.
+    `fit` holds the cost model's fitted constants. A KV pool that the options leave open gets its
+    smallest size here, one context, since that decides what can fit.
     """
     shape = request.shape
     options = request.options
@@ -87,19 +88,25 @@ def _less_reserves(
 
 
 def _hit_curve(request: PlanRequest) -> tuple[float, ...]:
-    """Return the hit rate by cached share, once there are enough counts to outweigh noise."""
+    """Return the expert cache's hit rate at 65 even steps, from no experts cached to all.
+
+    The curve comes from the profile's routing counts, with the most used experts cached first. It
+    is empty if there are too few counts to outweigh noise.
+    """
     counts = np.array(request.profile.routing_counts)
     layers = request.shape.layers
-    pairs = sum(layer.experts for layer in layers)
-    if len(counts) not in (0, pairs):
-        raise InputError(f"There are {len(counts)} routing counts for {pairs} experts.")
-    rows = np.split(counts, np.cumsum([layer.experts for layer in layers])[:-1])
+    expert_count = sum(layer.experts for layer in layers)
+    if len(counts) not in (0, expert_count):
+        raise InputError(f"There are {len(counts)} routing counts for {expert_count} experts.")
+    by_layer = np.split(counts, np.cumsum([layer.experts for layer in layers])[:-1])
     # A stage without a cache counts nothing, and every layer is routed equally often.
-    shares = [row / row.sum() for row in rows if row.sum() > _MIN_COUNTS_PER_EXPERT * len(row)]
+    shares = [row / row.sum() for row in by_layer if row.sum() > _MIN_COUNTS_PER_EXPERT * len(row)]
     if not shares:
         return ()
-    held = np.cumsum([0, *np.sort(np.concatenate(shares))[::-1]])
-    steps = np.interp(np.linspace(0, 1, 65), np.linspace(0, 1, len(held)), held / held[-1])
+    cumulative = np.cumsum([0, *np.sort(np.concatenate(shares))[::-1]])
+    steps = np.interp(
+        np.linspace(0, 1, 65), np.linspace(0, 1, len(cumulative)), cumulative / cumulative[-1]
+    )
     return tuple(steps.tolist())
 
 
@@ -117,7 +124,10 @@ def _chunks(options: PlanOptions, tokens: int, max_chunk: int) -> tuple[int, ...
 
 
 def _holding_an_image(chunks: tuple[int, ...], request: PlanRequest) -> tuple[int, ...]:
-    """Raise each size to that of an image which attends to all of itself, and so takes one step."""
+    """Return the chunk sizes, each raised if need be to hold a whole image.
+
+    In some models an image's tokens all attend to each other, so they must be in one step.
+    """
     encoder = request.shape.encoder
     if not encoder or request.options.engine != "evener":
         return chunks

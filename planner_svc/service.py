@@ -23,6 +23,7 @@ class _Planner(planner_pb2_grpc.PlannerServicer):
 
 
 def _read(message: planner_pb2.PlanRequest) -> PlanRequest:
+    """Convert the message to a request, and look up the model's shape if it names a preset."""
     request = from_message(message, PlanRequest)
     if bool(message.preset) == message.HasField("shape"):
         raise InputError("A plan request needs either a preset or a shape, and not both.")

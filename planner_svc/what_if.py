@@ -13,10 +13,12 @@ from planner_svc.planner import rank
 def beside_present(
     request: PlanRequest, ranking: Ranking, present: Inventory
 ) -> tuple[Ranking, RigOutcome]:
-    """Return the what-if's ranking and the present rig's, like for like.
+    """Plan on the present hardware too, so that a hypothetical rig can be compared with it.
 
-    Both get the smaller of their contexts and of their KV pools, since a larger one costs speed.
-    Under `--context max` the sizes are what is asked about, so only the prompt is the same.
+    `request` and `ranking` are for the hypothetical rig. Return its ranking, planned again if need
+    be, and the outcome on `present`. Both get the smaller of their prompts, contexts and KV pools,
+    since a larger one costs speed. Under `--context max` the sizes are what is asked about, so only
+    the prompt is the same.
     """
     ids = {device.id for device in present.devices}
     options = request.options
@@ -37,7 +39,10 @@ def beside_present(
 
 
 def _resized(request: PlanRequest, ranking: Ranking, shared: dict[str, int]) -> Ranking:
-    """Return the request's ranking with the `shared` sizes, planned again if those differ."""
+    """Return the request's ranking at the `shared` sizes, planning again if `ranking`'s differ.
+
+    `shared` has some of `prompt_tokens`, `context` and `kv_tokens`.
+    """
     own = {name: getattr(ranking, name) for name in ("prompt_tokens", "context", "kv_tokens")}
     sizes: dict[str, Any] = own | shared
     if sizes == own:

@@ -41,7 +41,10 @@ def slot_pcie_gen(cpu: str | None) -> int | None:
 
 
 def find_card(name: str) -> CatalogEntry | None:
-    """Return the most specific entry whose words are all in `name`. A 3090 Ti is not a 3090."""
+    """Return the most specific catalog entry whose words are all in `name`, or None.
+
+    A variant never matches its base card: a 3090 Ti is not a 3090.
+    """
     words = _words(name)
     # A name with one of these words matches only entries that have it too.
     variant = words & {"ti", "super", "xt", "xtx", "gre", "laptop", "mobile", "ada"}

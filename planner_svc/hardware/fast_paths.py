@@ -10,9 +10,10 @@ from planner_svc.hardware.speeds import Speeds
 
 
 def with_fast_paths(speeds: Speeds, shape: ModelShape) -> Speeds:
-    """Return a card's speeds with its fast paths.
+    """Return a card's speeds, adjusted for its fast paths (Evener's own fused kernels).
 
-    The probe times the real engine, so of its figures only `layer_ms` leaves the paths out.
+    `speeds` are those of ggml's kernels. If the worker's probe measured them, they already include
+    the fast paths, except for `layer_ms`, the fixed cost of a layer in a decode step.
     """
     paths = speeds.fast_paths
     if not paths:

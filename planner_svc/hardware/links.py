@@ -11,6 +11,7 @@ MAX_LINK_SCALE = 64.0
 
 
 def estimated_gbps(generation: int, width: int) -> float:
+    """Return the GB/s that copies reach on a PCIe link of this generation and lane count."""
     return _LANE_GBPS[generation] * width * _EFFICIENCY
 
 

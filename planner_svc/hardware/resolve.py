@@ -65,6 +65,10 @@ class ResolvedDevice:
 
 
 def resolve_devices(inventory: Inventory, fit: Constants) -> tuple[ResolvedDevice, ...]:
+    """Return the inventory's devices in order, each with its missing figures estimated.
+
+    `fit` holds the cost model's fitted constants.
+    """
     return tuple(
         (_cpu if device.kind == "cpu" else _card)(device, host, fit)
         for host in inventory.hosts
@@ -171,7 +175,10 @@ def _card(device: Device, host: Host, fit: Constants) -> ResolvedDevice:
 
 
 def _speed_estimate(device: Device, listed: CatalogEntry | None) -> str | None:
-    """Say where a card's speed comes from, or return None if it was measured."""
+    """Say where a card's speed comes from, or return None if it was measured.
+
+    `listed` is the card's entry in the catalog, if it has one.
+    """
     if device.prompt_gflops and device.decode_gbps:
         return None
     if device.sm_count and device.clock_ghz and device.memory_gbps:

@@ -77,6 +77,10 @@ def _fast_paths(device: Device, card: CatalogEntry) -> frozenset[str]:
 
 
 def cpu_speeds(device: Device, threads: int, host_gbps: float) -> Speeds:
+    """Return a CPU's measured speeds, and estimate the missing ones from its thread count.
+
+    `host_gbps` is the rate at which all the host's cores read weights, and caps the decode rate.
+    """
     gbps = min(threads * constants.THREAD_GBPS, host_gbps)
     return _measured_or(device, threads * constants.THREAD_GFLOPS, gbps, constants.CPU_LAYER_MS)
 

@@ -12,7 +12,10 @@ _NEED_CUDA_12 = ("maxwell", "pascal", "volta")
 
 
 def serving_obstacle(device: Device) -> str | None:
-    """Say what keeps `evener serve` from this card. Nothing does once a worker has timed it."""
+    """Return a sentence on what keeps `evener serve` from using this card, or None.
+
+    The check goes by the card's name. A CPU passes, and so does a card that a worker has timed.
+    """
     if device.kind == "cpu" or device.prompt_gflops:
         return None
     card = f"{device.id} ({device.name})"

@@ -61,14 +61,16 @@ def search(
 ) -> Found | None:
     """Find the placement that meets the goal best, or return None if none is possible.
 
-    `start`, if given, must meet the guard, and the result is no worse than it.
+    `space` holds the allowed sequences of devices. `start`, if given, must be within the goal's
+    cap, and the result is no worse than it. With `quick`, only a narrow beam search runs, which may
+    miss the best. The result says whether it is proven best.
     """
     leaders = Leaders(goal)
     if start:
         leaders.offer(start)
 
     def unsettled(bands: list[_Band], width: int) -> list[_Band]:
-        """Walk each band that could still win, and return those that the width cut short."""
+        """Beam-search each band that could still win, and return those not searched in full."""
         return [
             band
             for band in sorted(bands, key=lambda band: band.bound)
@@ -93,7 +95,11 @@ def search(
 
 
 def _bisect(space: Space, goal: Goal, whole: list[_Band], leaders: Leaders) -> list[_Band]:
-    """Settle the most promising band or halve it, until none is left or the budget is spent."""
+    """Search the most promising band or halve it, repeatedly, and return the bands left open.
+
+    A band is the placements whose slowest stage's cost lies in one interval. `whole` has the bands
+    to start from, and `leaders` collects the best placements found. At most `_MAX_BANDS` are tried.
+    """
     bands = [
         _narrowed(space, goal, band, band.low, band.high, leaders.limit)
         for band in whole
@@ -114,9 +120,10 @@ def _bisect(space: Space, goal: Goal, whole: list[_Band], leaders: Leaders) -> l
 
 
 def _by_bound(space: Space, goal: Goal, leaders: Leaders) -> Iterator[_Band]:
-    """Yield each cost's whole band, from the lowest bound up, while one could still win.
+    """Yield the band of all placements under each of the goal's costs, lowest bound first.
 
-    The least peak alone rules most chunk sizes out, which spares working out their sums.
+    It stops once no band could match the best placement in `leaders`. A cost's least peak (its
+    slowest stage) is a cheap bound that rules most chunk sizes out before their sums are computed.
     """
     queue: list[tuple[float, int, _Band | None]]
     queue = sorted((_least_peak(space, cost), at, None) for at, cost in enumerate(goal.costs))
@@ -130,11 +137,12 @@ def _by_bound(space: Space, goal: Goal, leaders: Leaders) -> Iterator[_Band]:
 
 
 def _least_peak(space: Space, cost: Cost) -> float:
+    """Return a lower bound on any placement's largest `peaked` term, its slowest stage."""
     return float(space.least_of(cost.peaked, np.maximum)[0, 0]) if cost.has_peak else 0.0
 
 
 def _whole_band(space: Space, goal: Goal, cost: Cost) -> _Band:
-    """Return the band of all placements under this cost, with its lower bounds."""
+    """Return the set of all placements under this cost, with the lower bounds that prune it."""
     sum_left = space.least_of(cost.summed, np.add)
     peak_left = (
         space.least_of(cost.peaked, np.maximum) if cost.has_peak else np.zeros_like(sum_left)
@@ -158,7 +166,11 @@ def _whole_band(space: Space, goal: Goal, cost: Cost) -> _Band:
 def _narrowed(
     space: Space, goal: Goal, band: _Band, low: float, high: float, limit: float
 ) -> _Band:
-    """Return the part of a band from `low` to `high`, less the peaks that exceed the limit."""
+    """Return the part of a band whose peak, the slowest stage's cost, is from `low` to `high`.
+
+    `limit` is the most that a winning placement may cost, and lowers `high` if it can. Stages that
+    cost more than `high` are then ruled out, which tightens the band's lower bounds.
+    """
     high = min(high, limit - (band.bound - band.low))
     too_slow = band.cost.peaked.stage > high
     summed = np.where(too_slow, np.inf, band.cost.summed.stage)
@@ -204,6 +216,7 @@ class _Partials:
     bound: Floats  # on the cost of any completion
 
     def __getitem__(self, index: Ints | NDArray[np.bool_]) -> "_Partials":
+        """Return the partial placements that these indexes or this mask select."""
         return _Partials(*(column[index] for column in vars(self).values()))
 
     @staticmethod
@@ -215,9 +228,12 @@ class _Partials:
 def _walk(
     space: Space, goal: Goal, band: _Band, leaders: Leaders, width: int, give_up: bool = False
 ) -> bool:
-    """Offer the placements that could win, keeping `width` partial ones for each layer reached.
+    """Beam-search one band of placements, and offer those that could win to `leaders`.
 
-    Returns whether the width cut none off. With `give_up`, it stops as soon as one would be.
+    Placements grow a stage at a time, and `width` partial ones are kept for each number of layers
+    placed. Return whether the search was complete, which means that the width cut none off. With
+    `give_up`, it stops as soon as one would be.
+
     A partial placement is also dropped when its bound says that it cannot win, or when another with
     the same devices and layers is as good whatever follows. Neither loses the optimum.
     """
@@ -257,7 +273,11 @@ def _walk(
 def _grow(
     space: Space, goal: Goal, band: _Band, old: _Partials, limit: float
 ) -> Iterator[_Partials]:
-    """Add one stage in every way that can still meet the limit and the guard."""
+    """Extend the partial placements `old` by one stage, and yield the results device by device.
+
+    An extension is kept only if the band's lower bounds say that it could still cost at most
+    `limit`, and keep the sum of the goal's guard within its cap.
+    """
     summed = band.cost.summed
     peaked = band.cost.peaked
     guard = goal.guard
@@ -296,7 +316,12 @@ def _grow(
 
 
 def _undominated(partials: _Partials, states: Ints, margin: float) -> Ints:
-    """Return the indexes that are left once each state's cheapest few remove those they beat."""
+    """Return the indexes of the partial placements that no cheap rival beats in every way.
+
+    Rivals have equal `states`, and only the cheapest few of each state are compared with the rest.
+    A costlier placement stays if its sum is lower, or if its guard (the total that the goal caps or
+    breaks ties by) is lower and it loses by at most `margin`.
+    """
     summed = partials.summed
     guard = partials.guard
     cost = summed + partials.peak
@@ -323,7 +348,10 @@ def _first_of_each(groups: Ints, keys: Floats, count: int) -> NDArray[np.bool_]:
 
 
 def _trace(levels: Sequence[_Partials], index: int) -> Placement:
-    """Rebuild the placement that ends at `index` of the last level, by following its parents."""
+    """Rebuild the placement that ends at `index` of the last level, by following its parents.
+
+    `levels[n]` holds the partial placements of n + 1 stages.
+    """
     devices = []
     cuts = []
     for level in reversed(levels):

@@ -42,6 +42,7 @@ class Table:
         return sum(self.terms(placement))
 
     def __mul__(self, weight: float) -> "Table":
+        """Scale every cost. An impossible stage stays infinite, even when `weight` is 0."""
         if weight == 0:
             return Table(np.where(np.isinf(self.stage), np.inf, 0.0), 0 * self.hop)
         return Table(self.stage * weight, self.hop * weight)
@@ -59,13 +60,16 @@ class Cost:
 
     @classmethod
     def sum_of(cls, table: Table) -> "Cost":
+        """Return the cost that adds up a placement's stages and hops, with no peak term."""
         return cls(table, table * 0)
 
     @functools.cached_property
     def has_peak(self) -> bool:
+        """Return whether any possible stage has a `peaked` cost above zero."""
         return bool(self.peaked.stage.any(where=self.peaked.stage < np.inf))
 
     def of(self, placement: Placement) -> float:
+        """Return the placement's cost: the sum of its `summed` terms, plus its largest `peaked`."""
         return self.summed.total(placement) + max(self.peaked.terms(placement))
 
 
@@ -90,11 +94,16 @@ class Leaders:
         self.limit = sys.float_info.max  # what a placement may cost and still tie
 
     def offer(self, placement: Placement) -> None:
+        """Record a candidate at its least cost, and lower `limit` if it is the best so far."""
         self._costs[placement] = min(cost.of(placement) for cost in self._goal.costs)
         self.limit = min(self.limit, self._costs[placement] * (1 + TIE))
 
     def winner(self) -> Placement | None:
-        """Return the best. A tie goes to the lower guard, fewer stages, and inventory order."""
+        """Return the cheapest placement offered, or None if there is none.
+
+        A tie goes to the lower total of the goal's guard table, then to fewer stages, and then to
+        the inventory's order.
+        """
         return min(
             (placement for placement, cost in self._costs.items() if cost <= self.limit),
             key=lambda one: (self._goal.guard.total(one), len(one.devices), one),

@@ -30,18 +30,19 @@ class Space:
 
     @classmethod
     def in_order(cls, devices: tuple[int, ...]) -> "Space":
+        """Return the space whose placements use all of these devices, in just this order."""
         before = [0, *(1 << device for device in devices)]
         return cls(tuple(zip(devices, before, strict=False)), sum(before))
 
     def only(self, devices: tuple[int, ...]) -> "Space":
-        """Return the part of this space that uses no other devices than a placement's."""
+        """Return the part of this space that uses no devices but these."""
         needs = tuple((device, needed) for device, needed in self.needs if device in devices)
         return Space(needs, self.required, self.keep_order)
 
     def orders(self, start: tuple[int, ...] = ()) -> Iterator[tuple[int, ...]]:
         """Yield every sequence of devices that a placement may use and that begins with `start`."""
         used = np.array(sum(1 << device for device in start))
-        earlier = (1 << start[-1]) - 1 if start else 0
+        earlier = (1 << start[-1]) - 1 if start else 0  # every device numbered below the last
         if self.keep_order and self.required & earlier & ~used:
             return  # it has skipped a device that is required
         if start and self.may_finish(used):
@@ -59,19 +60,26 @@ class Space:
         return bool(order and may_grow and self.may_finish(np.array(used[-1])))
 
     def may_add(self, used: Ints, device: int, needed: int) -> NDArray[np.bool_]:
-        """Return whether each set in `used` may take `device` next, given the set that it needs."""
+        """Return, for each set of devices in `used`, whether `device` may come next.
+
+        Sets are bit masks. `needed` is the set that must come before `device`.
+        """
         # The device may not be in use already, and with `keep_order` nor may any later one.
         barred = (-1 if self.keep_order else 1) << device
         may: NDArray[np.bool_] = used & (needed | barred) == needed
         return may
 
     def may_finish(self, used: Ints) -> NDArray[np.bool_]:
+        """Return, for each bit mask of devices in `used`, whether it has all required ones."""
         may: NDArray[np.bool_] = used & self.required == self.required
         return may
 
     @functools.cached_property
     def sets(self) -> Ints | None:
-        """Return every set that a placement can start with, rising, or None if too many."""
+        """Return the bit mask of every set of devices that a placement can start with.
+
+        They are in rising order. The result is None if there are more than `max_sets`.
+        """
         found = level = np.zeros(1, np.int64)
         while len(level):
             grown = [level[self.may_add(level, d, needed)] | 1 << d for d, needed in self.needs]
@@ -82,20 +90,25 @@ class Space:
         return found
 
     def rows(self, used: Ints) -> Ints:
-        """Return where these sets stand in the result of `least_to_finish`."""
+        """Return the row of `least_to_finish`'s result for each bit mask of devices in `used`."""
         return np.zeros_like(used) if self.sets is None else np.searchsorted(self.sets, used)
 
     def least_of(self, table: Table, combine: np.ufunc) -> Floats:
-        """Return `least_to_finish`, cached, since one request's searches share most tables."""
+        """Return the least cost of finishing a placement, by [devices used, layers placed].
+
+        This is `least_to_finish` on the table's stages, cached because one request's searches share
+        most tables. `combine` is `np.add` for a sum of stages, or `np.maximum` for the slowest.
+        """
         if (table, combine) not in self._cache:
             self._cache[table, combine] = self.least_to_finish(table.stage, combine)
         return self._cache[table, combine]
 
     def least_to_finish(self, stage: Floats, combine: np.ufunc) -> Floats:
-        """Return the least sum or maximum of the stages to come, by [set used, layers placed].
+        """Return the least cost of the stages still to come, by [devices used, layers placed].
 
-        With too many sets there is one row, in which a device may be used again. That is still a
-        lower bound, but a loose one.
+        `stage` has costs by [device, first layer, end layer], and `combine` is `np.add` or
+        `np.maximum`. The result has a row for each of `sets`. With too many sets there is one row,
+        in which a device may be used again. That is still a lower bound, but a loose one.
         """
         count = stage.shape[-1] - 1
         if self.sets is None:
@@ -130,7 +143,11 @@ class Space:
 
     @functools.cached_property
     def _steps(self) -> list[tuple[int, Ints, Ints]]:
-        """Return each way to add a device to the sets of one size, from the largest size down."""
+        """Return each way to add a device to the sets of one size, from the largest size down.
+
+        An entry is the device, the indexes in `sets` of those that may take it, and the indexes of
+        the sets that result.
+        """
         assert self.sets is not None
         sizes = np.bitwise_count(self.sets)
         steps = []
