@@ -42,6 +42,7 @@ class Round:
 
 
 def agent_round(number: int) -> Round:
+    """Return the made-up reasoning, tool call and result of an agent's round of this number."""
     tool = number % len(TOOLS)
     start = number * _RESULT_CHARACTERS % (len(PROSE) - _RESULT_CHARACTERS)
     return Round(

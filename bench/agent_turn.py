@@ -56,6 +56,7 @@ class _Worker(ScriptedWorker):
     """This scripted worker accepts the token ids of a real vocabulary."""
 
     async def RunStage(self, spec: Any, context: Any) -> AsyncIterator[Any]:
+        """Run the scripted stage, with its limit on token ids raised to the real vocabulary."""
         vocabulary = self.tokenizer.get_vocab_size()
         async for event in super().RunStage(spec, context):  # type: ignore[no-untyped-call]
             self._limits = dataclasses.replace(self._limits, vocabulary=vocabulary)
@@ -63,6 +64,7 @@ class _Worker(ScriptedWorker):
 
 
 def agent_turn(arguments: Sequence[str]) -> None:
+    """Print the gateway's CPU time for an agent's first and later turns, by API and depth."""
     parser = argparse.ArgumentParser(prog="make bench NAME=agent-turn ARGS=")
     parser.add_argument("--depths", nargs="+", type=int, default=[8_000, 200_000], metavar="TOKENS")
     depths = parser.parse_args(arguments).depths
@@ -116,7 +118,11 @@ def _rounds_to_reach(depth: int, served: Served) -> int:
 
 @contextlib.contextmanager
 def _senders(served: Served) -> Iterator[dict[str, Send]]:
-    """Yield a sender for each API, by its name."""
+    """Yield a function for each API, by name, that sends a conversation and reads the reply.
+
+    Each takes the conversation's rounds and a `cache_salt`, and raises unless the reply calls a
+    tool.
+    """
 
     def post(route: str, body: Callable[..., Any], rounds: Sequence[Round], salt: str) -> None:
         reply = http.post(route, json=body(rounds) | {"stream": True, "cache_salt": salt})
@@ -144,7 +150,7 @@ def _senders(served: Served) -> Iterator[dict[str, Send]]:
 
 @contextlib.contextmanager
 def _served(context: int) -> Iterator[tuple[Served, _Worker]]:
-    """Start a real gateway and planner in front of the scripted worker."""
+    """Start a real gateway and planner before a scripted worker. Yield the gateway and worker."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         worker = _Worker(_write_model(folder))  # type: ignore[no-untyped-call]

@@ -71,6 +71,7 @@ class Stream(threading.Thread):
     """
 
     def __init__(self, url: str, prompt: Sequence[int] | str, tokens: int) -> None:
+        """Start at once to request `tokens` tokens after `prompt`, from the server at `url`."""
         super().__init__(daemon=True)
         self.prompt = prompt
         self.tokens = tokens
@@ -86,6 +87,7 @@ class Stream(threading.Thread):
             self._listen()
 
     def _listen(self) -> None:
+        """Send the request, and note the time at which each event with text arrives."""
         body = {"prompt": self.prompt, "max_tokens": self.tokens, "temperature": 0}
         body |= {"ignore_eos": True, "stream": True}
         with self._client, self._client.stream("POST", "/v1/completions", json=body) as response:
@@ -98,6 +100,7 @@ class Stream(threading.Thread):
         self._done = True
 
     def wait_for_events(self, count: int) -> "Stream":
+        """Wait until `count` events have arrived or the reply has ended, and return self."""
         while len(self.arrivals) < count and self.is_alive():
             time.sleep(0.005)
         return self
@@ -142,7 +145,11 @@ def four_streams(url: str) -> float:
 def alternate(
     arms: Mapping[_Arm, Callable[[], Sequence[float]]], rounds: int = ROUNDS
 ) -> dict[_Arm, list[float]]:
-    """Run the arms in turn, `rounds` times over, and return the medians of each arm's figures."""
+    """Run each of `arms` in turn, `rounds` times over, and return the medians by arm.
+
+    An arm is one of the setups being compared. It returns a list of figures, and each figure gets
+    its own median.
+    """
     runs: dict[_Arm, list[Sequence[float]]] = {name: [] for name in arms}
     for _ in range(rounds):
         for name, arm in arms.items():

@@ -22,12 +22,13 @@ _SETTLED_S = (AGREEING_REVIEWS + 2) * Intervals.review_s
 
 
 def _move(url: str, split: int) -> None:
+    """Make the two-stage gateway at `url` start its second stage at layer `split`."""
     body = {"layer_split": split}
     httpx.post(f"{url}/v1/plan/apply", json=body, timeout=None, trust_env=False).raise_for_status()
 
 
 def _split(url: str) -> int:
-    """Return the split in force, once any move has ended."""
+    """Return the first layer of the gateway's second stage, once any change of split has ended."""
     while not (reply := httpx.get(f"{url}/v1/plan", trust_env=False)).is_success:
         time.sleep(0.1)  # the split is moving
     return int(reply.json()["plans"][0]["split"][0])
@@ -89,7 +90,10 @@ def rebalance() -> None:
 
 
 def _prefill_until_settled(url: str) -> tuple[int, float]:
-    """Return the split that the gateway settles on, and the median rate at the even split."""
+    """Send prompts until `--rebalance auto` stops moving the split.
+
+    Return the split that it settles on, and the median prefill rate in tok/s at the even split.
+    """
     start_s = time.monotonic()
     deadline_s = start_s + 2 * _SETTLED_S
     split = _EVEN_SPLIT
@@ -106,6 +110,7 @@ def _prefill_until_settled(url: str) -> tuple[int, float]:
 
 
 def _prefill_at(url: str, split: int) -> list[float]:
+    """Move to this split, and return a list with one figure, the prefill rate in tok/s."""
     _move(url, split)
     Stream(url, fresh_prompt(CHUNK), 1).finish()  # fills the expert caches
     return [_prefill_tps(url)]

@@ -38,6 +38,7 @@ class _Host(NamedTuple):
 
 
 def gpu_ram(arguments: Sequence[str]) -> None:
+    """Print a card's speeds and its reads from disk, with ample RAM and under two lower --ram."""
     parser = argparse.ArgumentParser(prog="make bench-gpu NAME=gpu-ram ARGS=", description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="full")
     parser.add_argument("--emulated", action="store_true", help="run Granite on an emulated card")
@@ -58,6 +59,7 @@ def gpu_ram(arguments: Sequence[str]) -> None:
     with contextlib.ExitStack() as stack:
 
         def add(name: str, *flags: object) -> None:
+            """Start a worker with these flags. On a real card, time it at once and stop it."""
             hosts[name] = stack.enter_context(_host(work, device, prompts, *flags))
             if not options.emulated:
                 figures.update(alternate({name: hosts[name].run}))
@@ -81,7 +83,11 @@ def gpu_ram(arguments: Sequence[str]) -> None:
 
 
 def _short_budgets_gib(work: Workload, device: str, stage: Any) -> list[float]:
-    """Return a `--ram` that holds all that the card lacks, and one for three quarters of that."""
+    """Return two values of `--ram`, in GiB, for the `stage` of a plan that had ample RAM.
+
+    The first holds every expert that the card lacks, even in a prefill. The second holds only three
+    quarters of those that it lacks in decode.
+    """
     lacking_in_prefill = expert_bytes(work.shape) - stage["memory"]["expert_bytes"]
     duplicated = DUPLICATED_SHARE * stage["cache_bytes"] + staging_stack_bytes(work.shape)
     worker_bytes = CPU_RUNTIME_BYTES if device == _EMULATED else CARD_WORKER_BYTES
@@ -95,7 +101,11 @@ def _short_budgets_gib(work: Workload, device: str, stage: Any) -> list[float]:
 def _host(
     work: Workload, device: str, prompts: Sequence[list[int]], *flags: object
 ) -> Iterator[_Host]:
-    """Serve the workload, and warm the engine with the first prompt."""
+    """Serve the workload with half of the experts on `device`, and these worker `flags`.
+
+    Yield the plan's stage, and a function that runs the next of `prompts` and returns its prefill
+    rate, its decode rate and the MB read from disk. The first prompt only warms the engine.
+    """
     context = work.context(work.prompt_tokens)
     chunk = min(work.chunks)
     gib = card_gib(work.shape, range(len(work.shape.layers)), context, chunk, share=0.5)
@@ -118,4 +128,5 @@ def _host(
 
 
 def _read_bytes() -> int:
+    """Return the bytes that this process's descendants have read from disk so far."""
     return sum(x.io_counters().read_bytes for x in psutil.Process().children(recursive=True))

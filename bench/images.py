@@ -28,6 +28,7 @@ def smolvlm_files() -> tuple[Path, Path]:
 
 
 def images() -> None:
+    """Print the times of image prompts on llama-server, and on Evener with one and two stages."""
     model, mmproj = smolvlm_files()
     threads = len(os.sched_getaffinity(0))
     flags = "--mmproj", mmproj, "--context", _CONTEXT, "--slots", 2
@@ -53,7 +54,11 @@ def images() -> None:
 
 
 def _figures(url: str) -> list[float]:
-    """Return the figures of one row of the table."""
+    """Return an image prompt's token count, and three times in seconds.
+
+    They are the time to its first token, that of a follow-up turn, and the longest gap that an
+    image prompt causes in another stream.
+    """
     messages = _new_screenshot()
     tokens, first_s = _ask(url, messages)
     messages += [{"role": "assistant", "content": "Noise."}, {"role": "user", "content": "Why?"}]
@@ -67,6 +72,7 @@ def _figures(url: str) -> list[float]:
 
 
 def _new_screenshot() -> list[dict[str, object]]:
+    """Return chat messages that ask about an image of noise that no server has cached yet."""
     image = noise((_SCREEN[0] // 8, _SCREEN[1] // 8), next(_seeds)).resize(_SCREEN)
     question = {"type": "text", "text": "What is on the screen?"}
     return [{"role": "user", "content": [openai_part(saved(image)), question]}]

@@ -17,6 +17,7 @@ def _fastest_s(work: Callable[[], object]) -> float:
 
 
 def limits() -> None:
+    """Print the tok/s that this machine's measured FLOP/s and memory bandwidth allow Granite."""
     torch.set_num_threads(usable_cores())
     square = torch.randn(2048, 2048)
     large = torch.ones(2**28)
@@ -30,6 +31,7 @@ def limits() -> None:
         return flops / sum(layer.flops_per_token + attention_flops for layer in shape.layers)
 
     def decode_tps(depth: int, streams: int = 1) -> float:
+        """Return the memory bandwidth's limit on `streams` streams at `depth` tokens each."""
         nbytes: float = shape.head_bytes
         for layer in shape.layers:
             used_share = 1 - (1 - shape.top_k / layer.experts) ** streams

@@ -40,7 +40,10 @@ def build_server() -> None:
 
 
 def llama_program(name: str) -> Path:
-    """Return a program from LLAMA_BIN, or build it: published ones are not tuned for this CPU."""
+    """Return the path of llama.cpp's program of this name, and build it if it is missing.
+
+    LLAMA_BIN may name a folder of built ones. Published builds are not tuned for this CPU.
+    """
     build = BENCH_FOLDER / "llama.cpp"
     if not built_program(name):
         print(f"Building {name}, once", flush=True)
@@ -90,7 +93,11 @@ def convert_to_gguf(hub_id: str, outtype: str, path: Path) -> None:
 
 
 def random_gguf(name: str, config: Config, formats: Mapping[str, str], alike: bool = False) -> Path:
-    """Return a model of random weights, which the first call with this name makes."""
+    """Return a model of random weights, which the first call with this name makes.
+
+    `formats` has ggml's types by tensor role, with "" for the default. With `alike`, tensors of one
+    shape are equal, which is quicker to write.
+    """
     if not (path := BENCH_FOLDER / f"{name}.gguf").exists():
         print(f"Making {path.name}, once", flush=True)
         BENCH_FOLDER.mkdir(parents=True, exist_ok=True)

@@ -46,6 +46,10 @@ def perplexity() -> None:
 
 
 def _evener_perplexity(path: Path, shape: ModelShape, hardware: Hardware) -> float:
+    """Return the model's perplexity on `_TEXT`, on the second half of each window of tokens.
+
+    llama-perplexity scores the same tokens. A card caches half of the experts.
+    """
     tokens = load_codec(str(path)).encode_text(_TEXT)
     spec = stage_spec(
         path,

@@ -70,6 +70,7 @@ class _Phase(NamedTuple):
 
 
 def ram(arguments: Sequence[str]) -> None:
+    """Write a model that is larger than the RAM, and time llama-server and Evener on it."""
     parser = argparse.ArgumentParser(prog="make bench NAME=ram ARGS=", description=__doc__)
     parser.add_argument("--cgroup-gib", type=float, help="pose as a host with this much RAM")
     parser.add_argument("--prompt-tokens", type=int, default=512)
@@ -106,7 +107,10 @@ def ram(arguments: Sequence[str]) -> None:
 
 
 def _peer_settings() -> list[str]:
-    """Return the flags to try. More threads await more pages at once; --numa stops read-ahead."""
+    """Return the flags of each llama-server to try.
+
+    More threads can wait for more pages from disk at once, and --numa turns read-ahead off.
+    """
     cores = usable_cores()
     return [f"-t {cores}", f"-t {4 * cores}", f"-t {4 * cores} --numa distribute"]
 
@@ -114,7 +118,10 @@ def _peer_settings() -> list[str]:
 def _compare(
     program: Path, model: Path, peer_settings: Sequence[str], prompt_tokens: int, output_tokens: int
 ) -> None:
-    """Print Evener's figures beside llama-server's best for each phase."""
+    """Print Evener's speeds and disk reads beside llama-server's best, in prefill and decode.
+
+    `program` is llama-server, which is started once with each string of flags in `peer_settings`.
+    """
     context = prompt_tokens + output_tokens + 256
     # Repacked weights would not fit, and one batch for the whole prompt reads the file only once.
     batch = "-b", prompt_tokens, "-ub", prompt_tokens
@@ -163,7 +170,10 @@ def _compare(
 
 
 def _medians(name: str, served: Served, prompt_tokens: int, output_tokens: int) -> list[_Phase]:
-    """Return each phase's medians. A first run only lets the engine settle what stays in RAM."""
+    """Return the median speed and disk reads of prefill, and of each half of decode.
+
+    A first run only lets the engine settle what stays in RAM. `name` labels the printed runs.
+    """
     runs = []
     for seed in range(ROUNDS + 1):
         runs.append(_run(served, prompt_tokens, output_tokens, seed))
@@ -174,7 +184,10 @@ def _medians(name: str, served: Served, prompt_tokens: int, output_tokens: int) 
 
 
 def _run(served: Served, prompt_tokens: int, output_tokens: int, seed: int) -> list[_Phase]:
-    """Sample from the whole vocabulary, since a random model's greedy reply soon repeats itself."""
+    """Run one request, and return the speed and disk reads of prefill and of each half of decode.
+
+    It samples from the whole vocabulary, since a random model's greedy reply soon repeats itself.
+    """
     prompt = random.Random(seed).choices(range(_LAYER.vocabulary), k=prompt_tokens)
     body = {"prompt": prompt, "n_predict": output_tokens, "ignore_eos": True, "stream": True}
     body |= {"seed": seed, "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
@@ -193,11 +206,13 @@ def _run(served: Served, prompt_tokens: int, output_tokens: int, seed: int) -> l
 
 
 def _read_bytes(served: Served) -> int:
+    """Return the bytes that the server and its child processes have read from disk so far."""
     process = psutil.Process(served.process.pid)
     return sum(x.io_counters().read_bytes for x in (process, *process.children(recursive=True)))
 
 
 def _print_routing(cache: Path) -> None:
+    """Print how skewed the routing was, from the profiles that Evener saved in this folder."""
     for path in cache.glob("profiles/*.json"):
         counts = np.sort(json.loads(path.read_text())["routing_counts"])
         share = counts[len(counts) // 2 :].sum() / counts.sum()

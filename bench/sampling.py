@@ -40,6 +40,7 @@ SETTINGS = {
 
 
 def sampling() -> None:
+    """Print the time to sample one token under each setting, from peaked and from flat logits."""
     random = np.random.default_rng(0)
     shapes = {
         # Probabilities that fall as a power of the rank, as a trained model's roughly do.
@@ -60,6 +61,10 @@ def sampling() -> None:
 
 
 def _draw_ms(logits: Logits, settings: Sampling, mask: bytes) -> float:
+    """Return the mean time to sample one token from these logits, after a long history.
+
+    `mask` has a bit for each token that is allowed, or is empty to allow all.
+    """
     history = TokenHistory(1, HISTORY_TOKENS + DRAWS, VOCABULARY)
     tokens = np.random.default_rng(1).integers(VOCABULARY, size=HISTORY_TOKENS + DRAWS).tolist()
     if settings.dry_multiplier:  # DRY has the most to do when the text loops

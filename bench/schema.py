@@ -28,6 +28,7 @@ _BODIES: dict[str, dict[str, object]] = {
 
 
 def schema() -> None:
+    """Print decode's rate under two JSON Schemas, beside that of unconstrained decode."""
     with (
         serve(granite_gguf(), "--cpu-workers", 1, "--context", "2k", "--slots", 1) as served,
         connect(served.url) as http,

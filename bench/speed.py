@@ -47,22 +47,27 @@ class _LongPrompts:
         self._latest: dict[str, list[int]] = {}  # by URL
 
     def prefill(self, url: str) -> float:
+        """Send a new long prompt to the server at `url`, and return its prefill rate."""
         self._latest[url] = self._prompts(self._tokens)
         return Stream(url, self._latest[url], 1).finish().prompt_tps
 
     def decode(self, url: str) -> float:
+        """Return the server's decode rate after the prompt that `prefill` last sent to it."""
         return Stream(url, self._latest[url], 64).finish().decode_tps
 
 
 def _prefill(prompts: Prompts, url: str) -> float:
+    """Return the server's prefill rate in tok/s, on a new prompt of 512 tokens."""
     return Stream(url, prompts(512), 1).finish().prompt_tps
 
 
 def _decode(prompts: Prompts, url: str) -> float:
+    """Return the server's decode rate in tok/s, for 64 tokens after a new prompt of 64."""
     return Stream(url, prompts(64), 64).finish().decode_tps
 
 
 def one_stage() -> None:
+    """Time Granite on one CPU stage with all cores, beside llama-server."""
     model = granite_gguf()
     threads = usable_cores()
     long = _LongPrompts(fresh_prompt)
@@ -81,6 +86,7 @@ def one_stage() -> None:
 
 
 def two_stages() -> None:
+    """Time Granite on two CPU stages, beside llama-server over two of llama.cpp's RPC servers."""
     model = granite_gguf()
     threads = usable_cores() // 2
     settings = _combinations(_FLASH, ("-ub 128", "-ub 512"))  # overlap needs many batches
@@ -95,6 +101,7 @@ def two_stages() -> None:
 
 
 def wide() -> None:
+    """Time four random layers of Qwen3.8-Flash-Next's full width, beside llama-server."""
     model = random_gguf("wide", WIDE, WIDE_FORMATS)
     threads = usable_cores()
     prompts = partial(random_prompt, vocabulary=WIDE.vocabulary)
@@ -156,7 +163,11 @@ def _compare(title: str, ours: Mapping[str, str], peers: Mapping[str, str], *wor
 
 
 def _rows(work: _Work, ours: Mapping[str, str], peers: Mapping[str, str]) -> Iterator[list[str]]:
-    """Try each of the peer's settings, and let the best take turns with Evener."""
+    """Time one kind of work, and yield a table row for each of Evener's servers.
+
+    `ours` and `peers` have the URLs of Evener's and llama.cpp's servers, by name. Each peer is
+    tried once, and the fastest few then take turns with Evener.
+    """
     trials = {name: round(work.rate(url), 1) for name, url in peers.items()}
     print(f"{work.name}, llama.cpp's trials: {trials}", flush=True)
     finalists = sorted(trials, key=trials.__getitem__)[-_FINALISTS:]
@@ -176,6 +187,10 @@ def _rows(work: _Work, ours: Mapping[str, str], peers: Mapping[str, str]) -> Ite
 def _evener(
     model: Path, threads: int, stages: int = 1, worker_flags: Sequence[object] = (), split: int = 0
 ) -> Iterator[str]:
+    """Serve the model on `stages` workers of `threads` threads each, and yield the URL.
+
+    `split` is the second stage's first layer, or 0 to let the planner choose.
+    """
     flags: list[object] = ["--slots", SLOTS, "--context", CONTEXT, "--park-gib", 0]
     if split and stages > 1:
         flags += "--layer-split", split
@@ -190,7 +205,10 @@ def _evener(
 def _peers(
     model: Path, threads: int, settings: Sequence[str], stages: int = 1
 ) -> Iterator[dict[str, str]]:
-    """Start a llama-server for each of these settings, and yield their URLs by setting."""
+    """Start a llama-server for each string of flags in `settings`, and yield their URLs by it.
+
+    With several `stages`, each server splits the model evenly over that many RPC servers.
+    """
     program = llama_program("llama-server")
     urls = {}
     with contextlib.ExitStack() as stack:

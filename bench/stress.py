@@ -57,7 +57,10 @@ class _Outcome(NamedTuple):
 
 
 def bodies() -> None:
-    """Send each of the costliest requests alone, beside a stream."""
+    """Send each of the costliest requests alone, beside a stream, and print the worst.
+
+    Each is measured by its time, the gateway's peak memory, and the longest gap in that stream.
+    """
     results = []
     vocabulary = load_codec(GRANITE).tokenizer.get_vocab()
     with _served("--slots", 2, "--context", _CONTEXT, "--park-gib", 0) as (served, gateway):

@@ -34,10 +34,11 @@ Tensor = tuple[TensorInfo, list[NDArray[np.uint8]]]
 
 @contextlib.contextmanager
 def with_draft_layer(model: Path) -> Iterator[tuple[Path, Path]]:
-    """Yield the edited model, and a side file with its draft layer, for a Qwen3.8-Flash-Next.
+    """Give a random Qwen3.8-Flash-Next a draft (MTP) layer that is right at a known rate.
 
-    A disk may not hold the model twice, so it is edited in place and then restored. Meanwhile it
-    has another name, so that no other benchmark takes it for the original.
+    Yield the paths of the model, whose embeddings are edited, and of a GGUF with the draft layer. A
+    disk may not hold the model twice, so it is edited in place and then restored. Meanwhile it has
+    another name, so that no other benchmark takes it for the original.
     """
     edited, original, side = _paths(model)
     tensors = read_header(model).tensors
@@ -53,7 +54,7 @@ def with_draft_layer(model: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def restore(model: Path) -> None:
-    """Undo the edit, if a run that was killed has left one."""
+    """Undo `with_draft_layer`'s edit of the model if there is one, and delete its extra files."""
     edited, original, side = _paths(model)
     if edited.exists():
         _write_embedding(edited, original.read_bytes())
@@ -72,7 +73,11 @@ def _paths(model: Path) -> tuple[Path, Path, Path]:
 
 
 def _embedding(model: Path) -> NDArray[np.uint8]:
-    """Return the new embedding table, in the format of the old one."""
+    """Return a new embedding table, in the old one's format, that fixes each token's successor.
+
+    A token's row is the head's row of its successor, plus the rotated row of the token that the
+    draft layer is to predict. The two tokens agree for the share `ACCEPTANCE` of the vocabulary.
+    """
     header = read_header(model)
     head = _values(header.tensors[HEAD])
     head /= head.std(axis=1, keepdims=True)
@@ -84,10 +89,10 @@ def _embedding(model: Path) -> NDArray[np.uint8]:
     following = np.full(vocabulary, cycle[0])
     following[cycle] = np.roll(cycle, -1)
     is_right = random.random(vocabulary) < ACCEPTANCE
-    guessed = np.where(is_right, following, random.choice(cycle, vocabulary))
+    drafted = np.where(is_right, following, random.choice(cycle, vocabulary))
 
     shared = _SHARED_WEIGHT * random.standard_normal(hidden, np.float32)
-    rows = head[following] + np.roll(head[guessed], hidden // 2, axis=1) + shared
+    rows = head[following] + np.roll(head[drafted], hidden // 2, axis=1) + shared
     return quantise_rows(_EMBEDDING_SCALE * rows, header.tensors[EMBEDDING].format)
 
 
@@ -99,7 +104,11 @@ def _write_embedding(model: Path, data: bytes) -> None:
 
 
 def _write_side_file(model: Path, side: Path) -> None:
-    """Write a copy of the model's last attention layer, with the tensors that llama.cpp wants."""
+    """Write a GGUF at `side` whose draft (MTP) layer copies the model's last attention layer.
+
+    Its projection rotates back the part of an embedding that names the draft token. The file also
+    has the tensors outside the layers, since llama.cpp wants them.
+    """
     config = open_checkpoint(str(model), "none").config
     assert isinstance(config, Qwen4ExpConfig)
     header = read_header(model)
@@ -130,7 +139,7 @@ def _write_side_file(model: Path, side: Path) -> None:
 
 
 def _side_metadata(metadata: Mapping[str, Any], config: Qwen4ExpConfig) -> dict[str, Any]:
-    """Return the model's metadata, with one more layer."""
+    """Return the metadata of the draft layer's GGUF: the model's own, with one more layer."""
     copied = {
         key: value if key.endswith(_WIDE_ARRAYS) else _as_written(value)
         for key, value in metadata.items()
@@ -150,7 +159,10 @@ def draft_layer_metadata(config: Qwen4ExpConfig) -> dict[str, Any]:
 
 
 def _as_written(value: Any) -> Any:
-    """`write_gguf` takes an array of 32-bit integers as a list, and any other as a tuple."""
+    """Return a metadata value in the type that makes `write_gguf` store it as it was.
+
+    `write_gguf` takes an array of 32-bit integers as a list, and any other array as a tuple.
+    """
     if not isinstance(value, list | tuple):
         return value
     return list(value) if isinstance(value[0], int) else tuple(value)

@@ -50,6 +50,7 @@ _COLUMNS = {
 
 
 def draft_counts(arguments: Sequence[str]) -> None:
+    """Print what a decode step asks of a card with draft tokens and without, side by side."""
     parser = argparse.ArgumentParser(prog="make bench NAME=draft-counts ARGS=", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--kernels", action="store_true", help="also count kernels by name")
@@ -75,7 +76,11 @@ def draft_counts(arguments: Sequence[str]) -> None:
 
 
 def count(part: str, drafts: int) -> dict[str, Any]:
-    """Return the mean step's counts, with the median one's host time, from a process of its own."""
+    """Count decode steps with `drafts` draft tokens on the null CUDA device, in a new process.
+
+    `part` is a key of `PARTS`. Return the mean step's kernels, copies and waits by name, with the
+    median step's host time, and the races and bad ids that were found under "faults".
+    """
     libraries = built_libraries()
     environment = os.environ | {"LD_PRELOAD": str(libraries.host), "OPENBLAS_NUM_THREADS": "1"}
     # Reading a hole takes no page cache in a tmpfs, as it would on a disk.
@@ -94,6 +99,7 @@ def _write_sparse_model(path: Path) -> None:
     assert isinstance(FULL, Qwen4ExpConfig)
     infos = tensor_table(FULL, WIDE_FORMATS, has_draft=True)
     write_gguf(path, FULL, [(info, []) for info in infos], draft_layer_metadata(FULL))
+    # Each tensor may need up to 32 bytes of padding, for GGUF's alignment.
     os.truncate(path, path.stat().st_size + sum(info.nbytes + 32 for info in infos))
 
 
@@ -101,6 +107,7 @@ class _Reply:
     """A reply is decoded on a stage whose drafts are free, so that every window is full."""
 
     def __init__(self, device: NullDevice, model: Path, rig: Rig, drafts: int) -> None:
+        """Load the model as one stage with the `rig`'s settings, and `drafts` drafts a step."""
         spec = stage_spec(
             model,
             range(FULL.layers),
@@ -126,7 +133,10 @@ class _Reply:
         self._row = dataclasses.replace(self._row, position=_DEPTH)
 
     def step(self) -> None:
-        """Decode one window. The device's logits mean nothing, so they are set to accept drafts."""
+        """Run one decode step of a token and its drafts, and draft the next step's tokens.
+
+        The null device's logits mean nothing, so they are set to accept `_ACCEPTED` drafts.
+        """
         row = self._row
         self._device.route(FULL.top_k, row.position, is_decode=True)
         step = Step(0, Lane.DECODE, (row,))
@@ -142,6 +152,11 @@ class _Reply:
 
 
 def _run(library: str, model: str, part: str, drafts: str, output: str) -> None:
+    """Count decode steps in the process that `count` starts, write JSON to `output`, and exit.
+
+    `library` is the null device's shared library, `part` is a key of `PARTS`, and `drafts` is the
+    number of draft tokens in a step.
+    """
     quieten_logs()
     device = NullDevice(Path(library))
     device.route(FULL.top_k)  # for the steps that the stage runs while it loads

@@ -39,6 +39,7 @@ class _Constructed(Workload):
 
     @property
     def whole_context(self) -> int:
+        """Return a context that holds the prompt and the replies of all the timed turns."""
         return self.context(self.prompt_tokens + (ROUNDS + 1) * (self.output_tokens + 1))
 
 
@@ -49,6 +50,7 @@ class _Result(NamedTuple):
 
 
 def compare(workload: str, arguments: Sequence[str]) -> None:
+    """Time both engines' decode with a draft layer, on the model of this key of `WORKLOADS`."""
     parser = argparse.ArgumentParser(prog="make bench-gpu ARGS=", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=_SHARES, default=list(_SHARES))
     parser.add_argument(
@@ -79,6 +81,11 @@ tiny = partial(compare, "tiny")
 def _compare(
     work: _Constructed, route: Route, share: float, peer_drafts: list[int], specs: list[str]
 ) -> None:
+    """Print both engines' decode rates, with `share` of the experts on the card.
+
+    llama.cpp runs once for each --spec-draft-n-max in `peer_drafts`, and Evener once for each
+    --spec in `specs`.
+    """
     results = {}
     for drafts in peer_drafts:
         name = f"llama.cpp --spec-draft-n-max {drafts}"
@@ -106,7 +113,10 @@ def _compare(
 
 
 def _decode(work: _Constructed, name: str, url: str) -> _Result:
-    """Return the median rate of a conversation's turns. The first only warms the engine."""
+    """Return the median decode rate of a conversation's turns, and its totals of draft tokens.
+
+    The first turn only warms the engine, so its rate is left out. `name` labels the printed rates.
+    """
     conversation = random_prompt(work.prompt_tokens, work.config.vocabulary)
     options = {"n_predict": work.output_tokens, "temperature": 0, "ignore_eos": True}
     turns = []
@@ -131,7 +141,11 @@ def _decode(work: _Constructed, name: str, url: str) -> _Result:
 def _peer(
     work: _Constructed, route: Route, share: float, drafts: int
 ) -> contextlib.AbstractContextManager[str]:
-    """Start llama-server with the expert cache, which is its fastest way to decode with misses."""
+    """Start llama-server with `share` of the experts on the card, and up to `drafts` drafts.
+
+    The context manager gives its URL. It uses the expert cache, which is its fastest way to decode
+    with misses.
+    """
     flags: list[object] = ["-ub", min(work.chunks)]
     if share < 1:
         cache_mib = math.ceil(share * expert_bytes(work.shape) / 2**20)
@@ -144,7 +158,10 @@ def _peer(
 
 @contextlib.contextmanager
 def _evener(work: _Constructed, route: Route, share: float, spec: str) -> Iterator[str]:
-    """Start Evener with room for the draft layer on top of its experts, as llama.cpp has."""
+    """Start Evener with `share` of the experts on the card and this --spec, and yield its URL.
+
+    The draft layer's memory comes on top of the experts', as it does in llama.cpp.
+    """
     context = work.whole_context
     chunk = min(work.chunks)
     gib = card_gib(work.shape, range(work.config.layers), context, chunk, share)

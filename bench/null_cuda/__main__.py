@@ -15,7 +15,11 @@ from evener.checkpoint import read_shape
 def main(
     library: str, engine: str, model: str, last_row: str, memory_gib: str, output: str
 ) -> None:
-    """Write the rows to `output` as JSON. A `memory_gib` of 0 keeps the scenario's own share."""
+    """Run the scenario that has the row `last_row` up to that row, and write JSON to `output`.
+
+    A row is one named set of counts. `library` is the null device's shared library, and `engine` is
+    a key of `ENGINES`. `memory_gib` is each card's size, or 0 for the scenario's share of experts.
+    """
     quieten_logs()
     (scenario,) = (each for each in SCENARIOS if last_row in each.rows)
     shape = read_shape(model, "none")

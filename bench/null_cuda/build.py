@@ -57,7 +57,7 @@ class Libraries:
 
 
 def built_libraries() -> Libraries:
-    """Build whatever is not cached yet."""
+    """Return the null CUDA device's two shared libraries, and build any part not yet cached."""
     headers = _cached("cuda", [], _fetch_headers)
     inputs = [
         Path(__file__),
@@ -96,6 +96,7 @@ def _fetch_headers(folder: Path) -> None:
 
 
 def _flags(headers: Path) -> list[str]:
+    """Return g++'s flags for all of the null device. `headers` is CUDA's include folder."""
     ggml = llama_cpp_source() / "ggml"
     theirs = ggml / "include", ggml / "src", headers, headers / "cccl"
     includes = [f"-I{_HERE / 'include'}", *(f"-isystem{folder}" for folder in theirs)]
@@ -103,6 +104,10 @@ def _flags(headers: Path) -> list[str]:
 
 
 def _compile_ggml(headers: Path, folder: Path) -> None:
+    """Compile ggml-cuda's host code with g++, its kernels emptied, into objects in `folder`.
+
+    `headers` is CUDA's include folder.
+    """
     original = llama_cpp_source() / "ggml" / "src" / "ggml-cuda"
     sources = folder.parent / "ggml-cuda"
     (sources / "vendors").mkdir(parents=True)
@@ -131,6 +136,11 @@ def _compile(sources: Sequence[Path], flags: Sequence[str], folder: Path) -> Non
 
 
 def _link(headers: Path, objects: Path, folder: Path) -> None:
+    """Build `libhost.so` and `libggml-cuda.so` in `folder`.
+
+    The latter joins our fake CUDA runtime to ggml-cuda's compiled `objects`. `headers` is CUDA's
+    include folder.
+    """
     flags = [*_flags(headers), "-O2", "-Wall", "-Wextra"]
     run_tool("g++", *flags, "-shared", _HERE / "host.cpp", "-ldl", "-o", folder / "libhost.so")
     _compile(sorted(_HERE.glob("runtime/*.cpp")), flags, folder.parent)

@@ -35,6 +35,7 @@ class NullDevice:
     """A process can have only one null device. The thread that makes it is the compute thread."""
 
     def __init__(self, library: Path) -> None:
+        """Load the null device's shared `library` as ggml's CUDA back end, with `CARDS` cards."""
         self.faults: list[str] = []  # races and bad ids, each with the calls that led to it
         self._library = ctypes.CDLL(str(library))
         self._library.null_cuda_take_counts.restype = ctypes.c_char_p
@@ -55,17 +56,24 @@ class NullDevice:
         ).start()
 
     def kernels(self, card: int) -> NullKernels:
+        """Return a stand-in for our Triton kernels, which counts their launches on this card."""
         return NullKernels(self._library, card)
 
     def route(self, top_k: int, position: int = 0, is_decode: bool = False) -> None:
-        """Give each router's next tokens the experts of this position and of those after it."""
+        """Set the made-up routing for the next step, whose first token is at `position`.
+
+        The device computes nothing, so it gives each token `top_k` experts that depend on its
+        position.
+        """
         self._library.null_cuda_begin_step(top_k, position, is_decode)
 
     @contextmanager
     def following_thread_pools(self) -> Iterator[None]:
-        """Order a pool's tasks with other threads only by their submission and their `result`.
+        """Within the block, tell the device's race detector about thread pools' tasks.
 
-        Otherwise a task's wait for its copies would count for a thread that never waited for it.
+        A task is then ordered with other threads only by its submission and by a call of its
+        future's `result`. Otherwise a task's wait for its copies would count for a thread that
+        never waited for it.
         """
         library = self._library
         plain_submit = ThreadPoolExecutor.submit
@@ -103,7 +111,10 @@ class NullDevice:
         return [self._library.null_cuda_peak_bytes(card) for card in range(CARDS)]
 
     def take_faults(self) -> list[str]:
-        """Return the faults so far. Each kind is noted only once between two calls."""
+        """Return and clear the races and bad ids found so far, each with its stack trace.
+
+        Each kind of fault is noted only once between two calls.
+        """
         self._library.null_cuda_forget_faults()
         faults = self.faults
         self.faults = []
@@ -132,7 +143,10 @@ class NullDevice:
 
 
 def kernel_name(signature: str) -> str:
-    """Return a kernel's name, with the template arguments that tell its uses apart."""
+    """Return a kernel's name, with the template arguments that tell its uses apart.
+
+    For example, a C++ `signature` of a quantised product may give "mul_mat_q:Q8_0".
+    """
     found = re.search(r"(\w+)\(", signature)
     name = found[1] if found else signature
     parts = [name, *re.findall(r"= op_(\w+)", signature)[:1]]
@@ -143,6 +157,7 @@ def kernel_name(signature: str) -> str:
 
 
 def total(steps: Sequence[Counts]) -> Counts:
+    """Return the steps' counts added up, figure by figure and kernel by kernel."""
     figures = Counter[str]()
     kernels = Counter[str]()
     for step in steps:

@@ -58,14 +58,18 @@ class Engine(Protocol):
     chunk: int
 
     def run(self, position: int, tokens: int) -> None:
-        """Run one step and wait for its last token's logits. A single token is a decode step."""
+        """Run a step of `tokens` tokens at `position`, and wait for its last token's logits.
+
+        A step of a single token is a decode step.
+        """
 
     def take_hit_rate(self) -> float | None:
-        """Return the share of lookups since the last call that hit, if the engine tells."""
+        """Return the expert cache's hit rate since the last call, or None if it is not known."""
 
 
 class Evener:
     def __init__(self, device: NullDevice, model: Path, shape: ModelShape, rig: Rig) -> None:
+        """Load the model on the rig's null cards, with its layers split evenly among them."""
         bounds = [len(shape.layers) * card // rig.cards for card in range(rig.cards + 1)]
         ranges = list(itertools.starmap(range, itertools.pairwise(bounds)))
         limits_gib = [
@@ -89,11 +93,12 @@ class Evener:
             self._stages.append(load_hollow_stage(spec, card, links_gbps[index]))
 
     def run(self, position: int, tokens: int) -> None:
+        """Run a step of `tokens` tokens at `position` in slot 0, to its end."""
         for _ in self.start(0, position, tokens):
             pass
 
     def start(self, slot: int, position: int, tokens: int) -> Iterator[None]:
-        """Run a step, and yield wherever another may overtake it."""
+        """Run a step of `tokens` tokens, and yield wherever a more urgent step may run first."""
         step = Step(0, self._lane(tokens), (Row(slot, position, [_TOKEN] * tokens, Sampling()),))
         activations = None
         for stage in self._stages:
@@ -102,11 +107,13 @@ class Evener:
                 raise RuntimeError(f"A step of {tokens} tokens at {position} failed: {failure}")
 
     def take_hit_rate(self) -> float | None:
+        """Return the expert caches' hit rate since the last call, or None without lookups."""
         readings = [stage.meter.take() for stage in self._stages]
         lookups = sum(reading["expert_lookups"] for reading in readings)
         return sum(reading["expert_hits"] for reading in readings) / lookups if lookups else None
 
     def _lane(self, tokens: int) -> Lane:
+        """Return the priority that the scheduler would give a step of this many tokens."""
         if tokens == 1:
             return Lane.DECODE
         if tokens <= SHORT_LANE_TOKENS:
@@ -115,7 +122,10 @@ class Evener:
 
 
 def load_hollow_stage(spec: StageSpec, card: Gpu, link_gbps: float | None = None) -> ModelRunner:
-    """Load a stage as a host with ample RAM would, but leave its experts unread, to take none."""
+    """Load a stage as a host with ample RAM would, but never read its experts' weights.
+
+    So the stage takes no real RAM for them. `link_gbps` is the speed of the card's link.
+    """
     with (
         mock.patch.object(loader, "available_ram_bytes", lambda: 2**50),
         mock.patch.object(ram, "MIN_BACKGROUND_BYTES", math.inf),
@@ -144,6 +154,10 @@ def _planned_chunk(shape: ModelShape, rig: Rig, split: list[int]) -> int:
 
 
 def open_card(device: NullDevice, card: int, rig: Rig, memory_gib: float | None) -> Gpu:
+    """Return the null device's card at index `card` as a worker's hardware.
+
+    It has the rig's fast paths, and is limited to `memory_gib` unless that is None.
+    """
     listed = Device("null", "null H100", memory_gib=CARD_GIB, free_gib=CARD_GIB)
     opened = GgmlDevice(1, device.cards[card], None, device.kernels(card), rig.fast_paths)
     return Gpu(opened, listed, memory_gib)
@@ -157,6 +171,7 @@ class LlamaCpp:
     """
 
     def __init__(self, device: NullDevice, model: Path, shape: ModelShape, rig: Rig) -> None:
+        """Load the model in libllama, with `rig.share` of its experts on the rig's null cards."""
         self.chunk = rig.chunk
         layers = len(shape.layers)
         is_caching = rig.share < 1 and rig.cards == 1
@@ -195,6 +210,7 @@ class LlamaCpp:
         self._context = context
 
     def run(self, position: int, tokens: int) -> None:
+        """Run a step of `tokens` tokens, and wait for its logits. Position 0 clears the KV."""
         if not position:
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
         ids = (llama_cpp.llama_token * tokens)(*[_TOKEN] * tokens)

@@ -13,16 +13,24 @@ _BODIES = {"global": "null_cuda::name_kernel(__PRETTY_FUNCTION__);", "device": "
 
 
 def without_kernels(source: str) -> str:
-    """Return the source for g++. Its lines keep their numbers, for ggml's assertions."""
+    """Return CUDA source as C++ for g++, with empty kernels and with launches as plain calls.
+
+    Its lines keep their numbers, for ggml's assertions.
+    """
     source = _STRING_OR_COMMENT.sub(_blank_comment, source)
     return _NVCC_ONLY.sub("", _replace_launches(_empty_bodies(source)))
 
 
 def _blank_comment(match: re.Match[str]) -> str:
+    """Return a matched string literal as it is, and of a matched comment only its newlines."""
     return match[0] if match[0].startswith('"') else "\n" * match[0].count("\n")
 
 
 def _empty_bodies(source: str) -> str:
+    """Replace the body of each function that runs only on the card, and keep the line count.
+
+    A `__global__` kernel then only reports its name, and a `__device__` function traps.
+    """
     pieces: list[str] = []
     copied_to = 0
     for qualifier in _QUALIFIER.finditer(source):
@@ -50,6 +58,7 @@ def _is_device_function(head: str) -> bool:
 
 
 def _replace_launches(source: str) -> str:
+    """Rewrite each `kernel<<<config>>>(args)` as `kernel(args), null_cuda::launch(config)`."""
     while launch := _LAUNCH.search(source):
         opening = launch.end() - 1
         end = _closing_bracket(source, opening) + 1
@@ -59,7 +68,10 @@ def _replace_launches(source: str) -> str:
 
 
 def _closing_bracket(source: str, opening: int) -> int:
-    """Return where a bracket closes. Of the branches of an #if, only the first counts."""
+    """Return the index of the bracket that closes the brace or parenthesis at `opening`.
+
+    Brackets in strings do not count, and nor do those in any branch of an #if but the first.
+    """
     pair = "{}" if source[opening] == "{" else "()"
     tokens = re.compile(rf"^[ \t]*#[ \t]*(if|elif|else|endif)|{_STRING}|[{pair}]", re.MULTILINE)
     is_past_first_branch: list[bool] = []  # for each #if that is open

@@ -46,6 +46,7 @@ class Conversation:
         return counts
 
     def read(self, tokens: int) -> list[Counts]:
+        """Prefill this many more tokens in the engine's chunks, and return each chunk's counts."""
         chunk = self.engine.chunk
         return [self.step(min(chunk, tokens - start)) for start in range(0, tokens, chunk)]
 
@@ -53,11 +54,12 @@ class Conversation:
         return [self.step(1) for _ in range(tokens)]
 
     def adapt(self) -> None:
-        """Let the cache learn the routing in a conversation of its own."""
+        """Decode until the expert cache has learnt the routing, then go back to position 0."""
         self.decode(_ADAPTING_TOKENS)
         self.position = 0
 
     def decode_with_hit_rate(self, tokens: int) -> tuple[list[Counts], float]:
+        """Decode this many tokens. Return each step's counts, and the expert cache's hit rate."""
         self.engine.take_hit_rate()
         steps = self.decode(tokens)
         if (hit_rate := self.engine.take_hit_rate()) is not None:
@@ -69,7 +71,7 @@ class Conversation:
 
 
 def _row(steps: list[Counts], **more: float) -> Row:
-    """Return the counts of the mean step, with the host time of the median one."""
+    """Return the counts of the mean step, with the median step's host time and `more` figures."""
     summed = total(steps)
     row: Row = {name: value / len(steps) for name, value in summed.figures.items()}
     row["host_ms"] = statistics.median(step.figures["host_ms"] for step in steps)
@@ -78,7 +80,7 @@ def _row(steps: list[Counts], **more: float) -> Row:
 
 
 def _chunk_and_token(conversation: Conversation) -> Iterator[Row]:
-    """Yield the row of a long prompt's last chunk, and then that of a decoded token."""
+    """Yield the counts of a long prompt's last chunk, and then those of a decoded token."""
     conversation.adapt()
     yield _row(conversation.read(_DEPTH)[-1:])
     conversation.decode(_SETTLING_TOKENS)
@@ -87,7 +89,7 @@ def _chunk_and_token(conversation: Conversation) -> Iterator[Row]:
 
 
 def _with_short_reads(conversation: Conversation) -> Iterator[Row]:
-    """Yield the rows of a chunk and a token, and then of prefills of 64 and of 600 tokens."""
+    """Yield the counts of a chunk, of a decoded token, and of prefills of 64 and 600 tokens."""
     yield from _chunk_and_token(conversation)
     for tokens in (64, 600):
         reads = []
@@ -98,19 +100,22 @@ def _with_short_reads(conversation: Conversation) -> Iterator[Row]:
 
 
 def _one_chunk(conversation: Conversation) -> Iterator[Row]:
-    """Yield the row of a long prompt's last chunk."""
+    """Yield the counts of a long prompt's last chunk."""
     conversation.adapt()
     yield _row(conversation.read(_DEPTH)[-1:])
 
 
 def _long_prompt(conversation: Conversation) -> Iterator[Row]:
-    """Yield the row of a whole long prompt, with all of its chunks added up."""
+    """Yield the counts of a whole long prompt, with all of its chunks added up."""
     conversation.adapt()
     yield _row([total(conversation.read(LONG_PROMPT_TOKENS))], chunk=conversation.engine.chunk)
 
 
 def _agent(conversation: Conversation) -> Iterator[Row]:
-    """Count an agent's turns. A stall is a decode step's host time beyond the median step's."""
+    """Yield the counts of an agent's mean turn, a short prefill and a reply, with its stalls.
+
+    A stall is the host time that a decode step takes beyond the median step's, if that is long.
+    """
     conversation.adapt()
     conversation.read(_AGENT_DEPTH)
     turns = []
@@ -129,7 +134,11 @@ def _agent(conversation: Conversation) -> Iterator[Row]:
 
 
 def _overtaking(conversation: Conversation) -> Iterator[Row]:
-    """Let decode steps and short prefills overtake a prompt's chunks, and then refill the cache."""
+    """Run decode steps and short prefills between the layers of long prefill chunks.
+
+    This gives races a chance to show, also while the expert cache is being refilled after a
+    prefill. Yield one row, with the counts of the whole run.
+    """
     evener = conversation.engine
     assert isinstance(evener, Evener)
     positions = [0, 0, 0]  # of the long prompt's slot, the short prefills' and the decoding one
@@ -146,8 +155,8 @@ def _overtaking(conversation: Conversation) -> Iterator[Row]:
 
     def overtake(slot: int, tokens: int) -> None:
         """Run a short prefill, which decode steps overtake in their turn."""
-        for turn, _ in enumerate(advancing(slot, tokens)):
-            if turn % 16 == 0:
+        for pause, _ in enumerate(advancing(slot, tokens)):
+            if pause % 16 == 0:
                 decode(1)
 
     def decode(tokens: int) -> None:
@@ -157,10 +166,10 @@ def _overtaking(conversation: Conversation) -> Iterator[Row]:
     def run() -> None:
         for tokens in (600, 64):
             decode(40)
-            for turn, _ in enumerate(advancing(0, evener.chunk)):
-                if turn % 7 == 0:
+            for pause, _ in enumerate(advancing(0, evener.chunk)):
+                if pause % 7 == 0:
                     decode(2)
-                if turn == 10:
+                if pause == 10:
                     overtake(1, tokens)
         decode(2)  # so that this prefill begins while the expert cache is being refilled
         overtake(1, 600)

@@ -22,6 +22,7 @@ class NullKernels:
         library.null_cuda_count_upload.argtypes = ctypes.c_int, ctypes.c_size_t
 
     def load(self, variant: KernelVariant) -> Launch:
+        """Return a function that stands in for launching this Triton kernel. Nothing compiles."""
         return partial(self._launch, variant)
 
     def doorbell_callback(self, name: str) -> int:
@@ -30,6 +31,11 @@ class NullKernels:
     def _launch(
         self, variant: KernelVariant, grid: Grid, values: Sequence[float], stream: int | None
     ) -> None:
+        """Count a launch on `stream`, or with no stream emulate the `fetch` kernel on the host.
+
+        `fetch` copies missed experts to the card, and later operations need the cache slots that it
+        assigns. `values` are the kernel's arguments, with pointers as addresses.
+        """
         name = variant.kernel.__name__
         if stream:
             self._library.null_cuda_launch(name.encode(), stream)
@@ -41,7 +47,11 @@ class NullKernels:
 
 
 def _play_fetch(call: SimpleNamespace) -> int:
-    """Assign slots as `fetch` does, and return the bytes that it would read over the link."""
+    """Emulate the `fetch` kernel, which gives each routed expert a slot in the card's cache.
+
+    `call` has the kernel's arguments by name, with arrays as addresses. The outputs are written in
+    place and no weights are copied. Return the bytes that the kernel would read over the link.
+    """
     tokens = call.choices // call.top_k
     ids = _ints(call.ids, tokens, call.ids_stride)[:, : call.top_k].ravel().tolist()
     slot_of = _ints(call.slot_of, call.layer + 1, call.experts)[-1]
@@ -62,9 +72,11 @@ def _play_fetch(call: SimpleNamespace) -> int:
         report[1, ids.index(expert)] = slots[expert]
         _ints(call.is_overwritten, call.first_slot + slots[expert] + 1)[-1] = 1
     parts = _ints(call.parts, call.layer + 1, 3, 2 * call.MAX_PARTS).view(np.int64)
+    # Row 2 of a layer's `parts` has the size of each of an expert's tensors, in 4-byte words.
     return int(4 * fetches * parts[-1, 2].sum())
 
 
 def _ints(address: int, *shape: int) -> NDArray[np.int32]:
+    """Return a writable int32 array of this shape, over the memory at `address`."""
     memory = (ctypes.c_int32 * math.prod(shape)).from_address(address)
     return np.frombuffer(memoryview(memory), np.int32).reshape(shape)

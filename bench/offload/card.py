@@ -84,7 +84,10 @@ WORKLOADS = {
 
 
 def first_card() -> tuple[FoundCard, Route]:
-    """Return the first card that has a back end, or the one that TEST_DEVICE names."""
+    """Return the first card that has a back end installed, and how that back end reaches it.
+
+    If TEST_DEVICE is set, only the card of that name counts. Without a card, this exits.
+    """
     found = find_cards(available_ram_bytes())
     wanted = os.environ.get("TEST_DEVICE")
     for card in found.cards + found.spare:
@@ -103,7 +106,7 @@ def llama_server_program() -> Path:
 
 @contextlib.contextmanager
 def workers(route: Route, *flags_of_each: Sequence[object]) -> Iterator[str]:
-    """Yield the addresses of workers that share the card, as --workers takes them."""
+    """Start a worker on the card for each list of flags, and yield the value for --workers."""
     with services(*(("worker", "--device", route.name, *x) for x in flags_of_each)) as addresses:
         yield ",".join(addresses)
 
@@ -130,7 +133,7 @@ def _wait_for_loading() -> None:
 
 @contextlib.contextmanager
 def peer(work: Workload, route: Route, context: int, *flags: object) -> Iterator[str]:
-    """Yield the URL of a llama-server that runs on the card, with Evener's module."""
+    """Yield the URL of a llama-server that runs on the card, with Evener's ggml back end."""
     environment = os.environ | {
         "GGML_BACKEND_PATH": str(route.module.library),
         VISIBILITY_VARIABLES[route.backend]: route.selector,
@@ -148,11 +151,15 @@ def peer(work: Workload, route: Route, context: int, *flags: object) -> Iterator
 
 
 def running_plan(url: str) -> Any:
+    """Return the JSON of the plan that the gateway at `url` is running."""
     return httpx.get(f"{url}/v1/plan", trust_env=False).json()["plans"][0]
 
 
 def rates(work: Workload, name: str, url: str, prompt_tokens: int) -> tuple[float, float]:
-    """Return the medians of prefill and decode, in tok/s. A first run only warms the engine."""
+    """Return the server's median prefill and decode rates, in tok/s, on random prompts.
+
+    A first run only warms the engine. `name` labels the line that prints each run's rates.
+    """
     prompts = (random_prompt(prompt_tokens, work.config.vocabulary) for _ in range(ROUNDS + 1))
     _, *runs = (Stream(url, prompt, work.output_tokens).finish() for prompt in prompts)
     prefill = [round(run.prompt_tps, 1) for run in runs]

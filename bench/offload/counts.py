@@ -40,6 +40,7 @@ _MEGABYTE_COLUMNS = {"device_copy_bytes": "Copied MB", "allocated_bytes": "Mallo
 
 
 def counts(arguments: Sequence[str]) -> None:
+    """Print and save what each engine asks of the null CUDA device: kernels, copies and waits."""
     parser = argparse.ArgumentParser(prog="make bench NAME=counts ARGS=", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=COMPARED_ROWS)
     parser.add_argument("--engine", choices=ENGINES, help="default: both")
@@ -66,7 +67,10 @@ def counts(arguments: Sequence[str]) -> None:
 
 
 def count(engine: str, rows: Collection[str]) -> dict[str, Row]:
-    """Return an engine's counts for these rows, and for those before them in their scenarios."""
+    """Return an engine's counts by row name, for these rows and their scenarios' earlier ones.
+
+    A row is one counted piece of work, such as "decode_half". `engine` is a key of `ENGINES`.
+    """
     results: dict[str, Row] = {}
     for scenario in SCENARIOS:
         if wanted := [row for row in scenario.rows if row in rows]:
@@ -78,13 +82,16 @@ def count(engine: str, rows: Collection[str]) -> dict[str, Row]:
 
 
 def matching_gib(row: Row) -> float:
-    """Return the size of two equal cards that together have what this row's engine took."""
+    """Return the GiB of each of two equal cards that together hold a counted run's peak memory."""
     return float(sum(row["peak_bytes"])) / CARDS / 2**30 + DRIVER_GIB
 
 
 @functools.cache
 def _run(engine: str, model_name: str, last_row: str, memory_gib: float) -> dict[str, Row]:
-    """Run a scenario as far as `last_row`, in a process of its own."""
+    """Run a scenario as far as the row `last_row` in a new process, and return counts by row.
+
+    `memory_gib` is the size of each card, or 0 to keep the scenario's share of the experts.
+    """
     libraries = built_libraries()
     print(f"Counting {engine} as far as {last_row}", flush=True)
     # Reading a hole takes no page cache in a tmpfs, as it would on a disk.
@@ -111,6 +118,7 @@ def _run(engine: str, model_name: str, last_row: str, memory_gib: float) -> dict
 
 
 def _wait_within_memory(process: subprocess.Popen[bytes]) -> None:
+    """Wait for the process to end. Kill it and raise if it takes too much resident memory."""
     while process.poll() is None:
         if psutil.Process(process.pid).memory_info().rss > _MAX_RESIDENT_GIB * 2**30:
             process.kill()
@@ -130,6 +138,7 @@ def _save(by_row: Mapping[str, Mapping[str, Row]]) -> None:
 
 
 def _print_counts(by_row: Mapping[str, Mapping[str, Row]]) -> None:
+    """Print a table of the counts, which are given by row name and then by engine."""
     lines = []
     for name, results in by_row.items():
         for engine, row in results.items():
@@ -167,6 +176,7 @@ def _print_counts(by_row: Mapping[str, Mapping[str, Row]]) -> None:
 
 
 def _print_kernels(name: str, results: Mapping[str, Row]) -> None:
+    """Print how often each engine launched each kernel in the row `name`, most frequent first."""
     columns = [row["by_kernel"] for row in results.values()]
     kernels = sorted(set().union(*columns), key=lambda x: [-each.get(x, 0) for each in columns])
     lines = [[kernel, *(_rounded(each.get(kernel, 0)) for each in columns)] for kernel in kernels]
@@ -178,4 +188,5 @@ def _megabytes(nbytes: float) -> str:
 
 
 def _rounded(value: float) -> str:
+    """Format a number with two decimals below 10, with one below 100, and otherwise with none."""
     return f"{value:,.0f}" if value >= 100 else f"{round(value, 2 if value < 10 else 1):g}"

@@ -23,6 +23,7 @@ _CPU_SHARE = 0.5  # of llama.cpp's misses, as an alternative to its default of n
 
 
 def compare(workload: str, arguments: Sequence[str]) -> None:
+    """Time Evener and llama.cpp on the first card, with the model of this key of `WORKLOADS`."""
     work = WORKLOADS[workload]
     parts: dict[str, Callable[[Workload, Route], None]] = {
         "all": partial(_prefill_and_decode, share=1),
@@ -121,7 +122,11 @@ def _agent(work: Workload, route: Route) -> None:
 
 
 def _median_turn(work: Workload, url: str) -> list[float]:
-    """Return a turn's seconds at the client, and its prefill's seconds and tokens by the server."""
+    """Run an agent's turns on the server at `url`, and return three medians.
+
+    They are a turn's seconds at the client, and the seconds and the tokens of its prefill as the
+    server reports them.
+    """
     vocabulary = work.config.vocabulary
     conversation = random_prompt(work.agent_depth, vocabulary)
     options = {"n_predict": work.agent_output_tokens, "temperature": 0, "ignore_eos": True}
@@ -140,14 +145,17 @@ def _median_turn(work: Workload, url: str) -> list[float]:
 
 
 def _peer_experts(work: Workload, share: float) -> list[Flags]:
-    """Return llama.cpp's ways to hold a share of the experts."""
+    """Return llama.cpp's flags for three ways to keep `share` of the experts on the card.
+
+    They are whole layers, its expert cache, and that cache with some misses computed on the CPU.
+    """
     whole_layers = "--n-cpu-moe", round((1 - share) * work.config.layers)
     cache = "--cpu-moe", "--moe-cache-mib", math.ceil(share * expert_bytes(work.shape) / 2**20)
     return [whole_layers, cache, (*cache, "--moe-cache-cpu-share", _CPU_SHARE)]
 
 
 def _peer_settings(work: Workload, share: float) -> list[Flags]:
-    """Return the flags of each llama-server that is to be timed."""
+    """Return the flags of each llama-server to time, with `share` of the experts on the card."""
     if share == 1:
         return [("-ub", chunk) for chunk in work.chunks]
     whole_layers, cache, sharing_cache = _peer_experts(work, share)
@@ -167,6 +175,7 @@ def _peer_name(flags: Flags) -> str:
 
 @contextlib.contextmanager
 def _evener(work: Workload, route: Route, context: int, chunk: int, share: float) -> Iterator[str]:
+    """Start Evener with room on the card for `share` of the experts, and yield its URL."""
     gib = card_gib(work.shape, range(work.config.layers), context, chunk, share)
     with (
         card.workers(route, ("--memory-gib", gib) if share < 1 else ()) as addresses,
@@ -176,6 +185,7 @@ def _evener(work: Workload, route: Route, context: int, chunk: int, share: float
 
 
 def _cache_summary(url: str) -> str:
+    """Say what share of its experts a one-stage server caches, and its hit rate in decode."""
     (stage,) = card.running_plan(url)["stages"]
     families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False).text)
     samples = (sample for family in families for sample in family.samples)

@@ -24,7 +24,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def split(arguments: Sequence[str]) -> None:
-    """Run two workers on the one card, the second behind a paced link."""
+    """Print measured and predicted speeds at the even split and at the planner's.
+
+    Two workers share the one card, and the second one's copies are slowed to emulate a narrow link.
+    """
     work = WORKLOADS[_parser().parse_args(arguments).model]
     found, route = card.first_card()
     prompt_tokens = work.agent_depth  # several chunks, so that the stages overlap
@@ -88,12 +91,13 @@ _SPEED_HEADERS = "Chunk", "Prefill tok/s", "Predicted", "Decode tok/s", "Predict
 
 
 def _speed_cells(plan: Any, prefill_tps: float, decode_tps: float) -> list[object]:
-    """Return the cells under `_SPEED_HEADERS`."""
+    """Return a table's cells: the plan's chunk, then each measured rate and its prediction."""
     speeds = prefill_tps, plan["prompt_tps"], decode_tps, plan["decode_tps"]
     return [plan["chunk"], *(f"{speed:.1f}" for speed in speeds)]
 
 
 def _free_gib() -> float:
+    """Return the first card's free memory at this moment, or NaN if its driver does not tell."""
     found, _ = card.first_card()
     free_gib = found.listed.free_gib
     return math.nan if free_gib is None else free_gib

@@ -30,6 +30,10 @@ _LINK_GBPS = 1.0
 
 
 def hit_rate() -> None:
+    """Print the hit rate on code of an expert cache that was filled for prose.
+
+    The cache that adapts while it decodes is compared with one that would keep its first experts.
+    """
     model = granite_gguf()
     layers = read_shape(str(model), "none").layers
     encode = load_codec(str(model)).encode_text
@@ -71,7 +75,10 @@ def hit_rate() -> None:
 
 
 def _feed(spec: StageSpec, steps: Sequence[Sequence[int]]) -> tuple[dict[str, float], Backend]:
-    """Run these steps' tokens through a new stage, and return its meter's figures and back end."""
+    """Run each list of tokens as a step of a new stage, on an emulated card.
+
+    Return the stage's counters by name, such as "expert_hits", and its back end.
+    """
     card = Gpu.emulated(usable_cores(), memory_gib=4, link_gbps=_LINK_GBPS)
     stage = load_stage(spec, card, _LINK_GBPS)
     position = 0

@@ -33,6 +33,7 @@ class _Placement(NamedTuple):
 
 
 def rigs() -> None:
+    """Time each objective's split on two emulated rigs: unequal cards, and unequal links."""
     # Decode is fastest with most layers on the first card, and prefill with half on each.
     # Their sizes differ because the gateway averages the speeds of cards that have one name.
     unequal = Card(0.5, _WIDE_LINK_GBPS, decode_threads=2), Card(0.45, _WIDE_LINK_GBPS)
@@ -43,6 +44,10 @@ def rigs() -> None:
 
 
 def _compare(rig_name: str, cards: Sequence[Card], *rig_flags: object) -> None:
+    """Print the speeds at each objective's split and at the even one, on two emulated cards.
+
+    `rig_flags` are further flags for `evener serve`.
+    """
     flags = (
         *("--devices", "gpu0,gpu1", "--slots", 1, "--park-gib", 0),
         *("--prompt-tokens", _PROMPT_TOKENS, "--output-tokens", _OUTPUT_TOKENS),

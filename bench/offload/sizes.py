@@ -23,4 +23,5 @@ def card_gib(
     prefilling = stage_memory(shape, layers, slots=slots, context=context, chunk=chunk, kv="f16")
     nbytes = CARD_RUNTIME_BYTES + float(card_workspace_bytes(shape, len(layers), slots))
     nbytes += decoding.dense_bytes + decoding.kv_bytes + prefilling.buffer_bytes
+    # The size is rounded up to a 64th of a GiB.
     return math.ceil(64 * (nbytes + share * decoding.expert_bytes) / GIB) / 64

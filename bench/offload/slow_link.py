@@ -29,6 +29,7 @@ class _Prefill(NamedTuple):
 
 
 def slow_link() -> None:
+    """Print how well a prefill overlaps its compute with its copies, at three link speeds."""
     rows = []
     with _server(_FAST_GBPS) as fast:
         _prefill(fast, _CHUNK + 1)  # warms the server up
@@ -46,7 +47,11 @@ def slow_link() -> None:
 
 
 def _compare(fast: httpx.Client, link_gbps: float) -> list[str]:
-    """Return the table's row for one link. The servers take turns, since speeds drift."""
+    """Return a table's row that sets a prefill behind a link of `link_gbps` beside its parts.
+
+    `fast` is the client of a server whose link is too fast to matter, which gives the time of the
+    compute alone. The two servers take turns, since the machine's speed drifts.
+    """
     with _server(link_gbps) as slow:
         _prefill(slow, _CHUNK + 1)
         rounds = [[_prefill(each, _PROMPT_TOKENS) for each in (fast, slow)] for _ in range(ROUNDS)]
@@ -61,6 +66,7 @@ def _compare(fast: httpx.Client, link_gbps: float) -> list[str]:
 
 @contextlib.contextmanager
 def _server(link_gbps: float) -> Iterator[httpx.Client]:
+    """Serve Granite on an emulated card with a link of this speed, and yield a client of it."""
     sizes = "--chunk", _CHUNK, "--slots", 1, "--context", _PROMPT_TOKENS + 1
     with (
         services(*worker_commands([Card(_MEMORY_GIB, link_gbps)])) as (worker,),
@@ -71,6 +77,7 @@ def _server(link_gbps: float) -> Iterator[httpx.Client]:
 
 
 def _prefill(client: httpx.Client, tokens: int) -> _Prefill:
+    """Prefill a new prompt, and return its time and the bytes that it sent over the card's link."""
     stream = Stream(str(client.base_url), fresh_prompt(tokens), 1).finish()
     (stage,) = client.get("/v1/status").json()["stages"]
     request_id = stage["chunks"][-1]["request_id"]

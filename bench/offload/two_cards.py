@@ -51,6 +51,7 @@ class _Time(NamedTuple):
 
 
 def two_cards() -> None:
+    """Print both engines' estimated times for a long prompt on two cards with unequal links."""
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "model.gguf")
         write_sparse_model(model, FULL, WIDE_FORMATS)
@@ -60,7 +61,10 @@ def two_cards() -> None:
 
 
 def _compare(shape: ModelShape, ours: Row, theirs: Row) -> None:
-    """Print both engines' times on two equal cards, of the size that llama.cpp needs."""
+    """Print both engines' times on two equal cards, of the size that llama.cpp needs.
+
+    `ours` and `theirs` are Evener's and llama.cpp's counts for the prompt on the null CUDA device.
+    """
     gib = matching_gib(theirs)
     chunk = ours["chunk"]
     streamed = _streamed_bytes(shape, ours)
@@ -91,7 +95,10 @@ def _compare(shape: ModelShape, ours: Row, theirs: Row) -> None:
 
 
 def _print(gib: float, times: dict[str, _Time], predicted_tps: dict[str, float]) -> None:
-    """Print the times, each with its ratio to the first."""
+    """Print each setup's prefill time by part, on cards of `gib`, with its speed over the first's.
+
+    `predicted_tps` has the planner's predictions, for those setups that have one.
+    """
     peer_s = next(iter(times.values())).total
     rows = []
     for name, time in times.items():
@@ -115,7 +122,10 @@ def _print(gib: float, times: dict[str, _Time], predicted_tps: dict[str, float])
 
 
 def _llama_cpp(shape: ModelShape, counted: Row) -> _Time:
-    """Return llama.cpp's time. Its cards take turns, and each copy holds up the compute."""
+    """Estimate llama.cpp's time for the long prompt, from the bytes `counted` on each link.
+
+    Its cards take turns, and each copy holds up the compute.
+    """
     link_s = sum(
         _link_bytes(counted, card) / gbps / 1e9 for card, gbps in enumerate(TWO_LINKS_GBPS)
     )
@@ -124,13 +134,16 @@ def _llama_cpp(shape: ModelShape, counted: Row) -> _Time:
 
 
 def _streamed_bytes(shape: ModelShape, counted: Row) -> list[float]:
-    """Return what each card streams for a chunk."""
+    """Return the bytes of experts that cross each card's link for one chunk of the counted run."""
     chunks = LONG_PROMPT_TOKENS / counted["chunk"]
     return [(_link_bytes(counted, card) - _hand_off_bytes(shape)) / chunks for card in range(2)]
 
 
 def _evener(shape: ModelShape, chunk: int, streamed: list[float]) -> _Time:
-    """Return Evener's time: every chunk on the slower stage, and one chunk on the other."""
+    """Estimate Evener's time for the long prompt: all chunks on the slower stage, one on the other.
+
+    `streamed` has the bytes of experts that cross each card's link for one chunk.
+    """
     chunks = LONG_PROMPT_TOKENS / chunk
     stages = []
     for streamed_bytes, gbps in zip(streamed, TWO_LINKS_GBPS, strict=True):
@@ -152,7 +165,10 @@ def _evener(shape: ModelShape, chunk: int, streamed: list[float]) -> _Time:
 
 
 def _compute_s(measured_ms: float) -> float:
-    """Return the time of all layers. Depth and larger batches would change both engines' alike."""
+    """Scale an H100's measured time for one chunk to the long prompt on the slower card.
+
+    A deeper context or a larger batch would change both engines' times alike, so neither counts.
+    """
     return _SLOWDOWN * measured_ms / 1e3 * LONG_PROMPT_TOKENS / _MEASURED_CHUNK
 
 
@@ -186,7 +202,7 @@ def _card(speed_up: float = 1.0) -> Device:
 
 
 def _measured_card(shape: ModelShape) -> Device:
-    """Return a card for which the planner predicts the measured run, with its time doubled."""
+    """Return a card whose predicted time for a chunk is Evener's on an H100, times `_SLOWDOWN`."""
     roomy = dataclasses.replace(_card(), free_gib=1000)
     sizes = {"chunk": _MEASURED_CHUNK, "prompt_tokens": _MEASURED_PROMPT_TOKENS}
     (stage,) = _plan(shape, (roomy,), **sizes).stages

@@ -73,7 +73,11 @@ def field() -> None:
 
 
 def _range(cases: list[Case], found: list[dict[str, Floats]], engine: str, rate: str) -> str:
-    """Return the 10th and 90th percentiles of measured over predicted. Cases count alike."""
+    """Format the 10th and 90th percentiles of measured over predicted, for one engine and rate.
+
+    `found` has each case's ratios of predicted over measured speed, by rate, such as "prompt_tps".
+    Cases count alike, however many measurements they have.
+    """
     pairs = zip(cases, found, strict=True)
     chosen = [1 / by_rate[rate] for c, by_rate in pairs if c.engine == engine and rate in by_rate]
     weights = np.concatenate([np.full(len(each), 1 / len(each)) for each in chosen])
@@ -82,13 +86,20 @@ def _range(cases: list[Case], found: list[dict[str, Floats]], engine: str, rate:
 
 
 def by_reference(case: Case, arm: Arm) -> float:
-    """Score an arm by Strata's rule, which prefers the least sum of stage costs."""
+    """Score an arm, one measured split, by the rule of Strata: the least sum of stage costs.
+
+    The score is the decode rate under the `reference` cost model, so higher is better.
+    """
     options = dataclasses.replace(arm.request.options, cost_model="reference")
     return rank(dataclasses.replace(arm.request, options=options)).plans[0].decode_tps
 
 
 def by_share(weight: Callable[[Device], float]) -> Rule:
-    """Prefer the arm whose layer counts are nearest to the cards' shares of a weight."""
+    """Return a rule that prefers splits whose layer counts are in proportion to each card's weight.
+
+    The rule scores an arm, one measured split, by minus its distance in layers from that
+    proportion.
+    """
 
     def rule(case: Case, arm: Arm) -> float:
         options = arm.request.options

@@ -37,6 +37,7 @@ _MAX_STEP = 0.15
 
 class Fitter:
     def __init__(self, sweeps: list[Case], speeds: list[Case]) -> None:
+        """Fit on `sweeps`, cases that time several splits, and `speeds`, other published runs."""
         self._cases = [(c, _SWEEP_WEIGHTS) for c in sweeps] + [(c, _SPEED_WEIGHTS) for c in speeds]
         self._jacobian = np.empty(0)
 
@@ -51,7 +52,10 @@ class Fitter:
         return start
 
     def without(self, rig: str, fitted: Constants) -> Constants:
-        """Return the constants fitted on the other rigs, by the last Jacobian that `fit` found."""
+        """Return the constants refitted without this rig's cases, for cross-validation.
+
+        It starts from `fitted`, and reuses the last Jacobian of `fit`, which must have run.
+        """
         # `_errors` has an entry for each arm and one for the scale, for each rate of each case.
         is_used = [
             np.full(sum(rate in arm.measured for arm in case.arms) + 1, case.rig != rig)
@@ -64,7 +68,11 @@ class Fitter:
     def _descend(
         self, start: Constants, is_used: Floats, steps: int, max_step: float = np.inf
     ) -> Constants:
-        """Take damped Gauss-Newton steps, on those errors for which `is_used` is 1."""
+        """Return the constants after `steps` damped Gauss-Newton steps from `start`.
+
+        Only the residuals for which `is_used` is 1 count. No step moves a constant's logarithm by
+        more than `max_step`.
+        """
         logs = _logs(start)
         jacobian = self._jacobian * is_used[:, None]
         curvature = jacobian.T @ jacobian
@@ -75,7 +83,12 @@ class Fitter:
         return Constants(*map(float, np.exp(logs)))
 
     def _errors(self, logs: Floats) -> Floats:
-        """Return the log errors, weighted so that cases count alike however many arms they have."""
+        """Return the weighted residuals of the constants whose logarithms are `logs`.
+
+        For each case and rate they are each measurement's log error about the mean, and then that
+        mean. The distances from the prior come last. Cases count alike, however many measurements
+        they have.
+        """
         fit = Constants(*map(float, np.exp(logs)))
         parts = []
         for case, (shape_weight, scale_weight) in self._cases:

@@ -83,7 +83,11 @@ def predictions() -> None:
 
 
 def _cells(starts: Sequence[Sequence[_Outcome]]) -> Iterator[str]:
-    """Yield the median speed and the errors of its two predictions, for prefill and then decode."""
+    """Yield table cells for prefill and then decode: the median speed, and two errors.
+
+    `starts` has the two outcomes of each start of a server. The errors are those of the prediction
+    at the first start, and of the one after calibration.
+    """
     for outcomes in zip(*starts, strict=True):
         speeds, *predictions = zip(*outcomes, strict=True)
         yield f"{median(speeds):.0f}"
@@ -93,7 +97,11 @@ def _cells(starts: Sequence[Sequence[_Outcome]]) -> Iterator[str]:
 
 
 def _start(rig: _Rig) -> list[_Outcome]:
-    """Calibrate a new server with some requests, and compare its predictions with later ones."""
+    """Start a new server, and return its outcomes for prefill and for decode.
+
+    An outcome is the measured speed, with the errors of the planner's predictions before and after
+    some earlier requests have calibrated it.
+    """
     ids = [f"{'gpu' if '--memory-gib' in w else 'cpu'}{at}" for at, w in enumerate(rig.workers)]
     sizes = "--slots", 2, "--context", rig.prompt_tokens + 512, "--chunk", 128
     goal = "--prompt-tokens", rig.prompt_tokens, "--output-tokens", _OUTPUT_TOKENS

@@ -51,6 +51,7 @@ def _time_rankings() -> None:
 
 
 def _print_beam_loss() -> None:
+    """Print how much worse plans for 8 cards get under the inexact search that 32 cards need."""
     losses = [
         loss_when_inexact(PlanRequest(unequal_cards(8, seed), model_of(48), options))
         for seed in range(8)
@@ -63,6 +64,7 @@ def _print_beam_loss() -> None:
 
 
 def _time_command() -> None:
+    """Print how long the whole `evener plan` command takes for two cards."""
     with tempfile.TemporaryDirectory() as folder:
         inventory = Path(folder) / "inventory.json"
         inventory.write_text(json.dumps(inventory_json(unequal_cards(2, 0))))
@@ -73,7 +75,10 @@ def _time_command() -> None:
 
 
 def loss_when_inexact(request: PlanRequest) -> float:
-    """Return the share that the narrow beam, which 32 cards get, adds to the objective's cost."""
+    """Return the share by which the best plan's cost rises under the narrowest beam search.
+
+    That is the search that 32 cards get. It is compared with the request's ordinary search.
+    """
     problem = make_problem(request, FITTED)
     objective = request.options.objective
     tables = build_tables(problem)

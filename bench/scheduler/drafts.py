@@ -36,6 +36,7 @@ def _prompt(request: str, opening: str = "") -> list[int]:
 
 
 def _rewriting_prompt() -> list[int]:
+    """Return a prompt whose reply mostly copies the code in it, which suits prompt lookup."""
     code = inspect.getsource(textwrap.TextWrapper._handle_long_word)
     request = "Rename `space_left` to `room` in this code, and print all of it, comments too."
     return _prompt(f"{request}\n\n```python\n{textwrap.dedent(code)}```", "```python\n")
@@ -77,9 +78,10 @@ def drafts() -> None:
 
 
 def _constructed_model(path: Path) -> Path:
-    """Write the thin model, edited so that a token mostly decides the next one.
+    """Write a narrow random model at `path`, edited so that a token mostly decides the next one.
 
-    Its draft layer knows that much, and nothing of what the 48 layers add.
+    Its draft (MTP) layer predicts from the token's embedding alone. So a draft is wrong only where
+    the 48 layers change the outcome.
     """
     write_model(path, THIN, THIN_FORMATS | {"token_embd": "F32", "eh_proj": "F32"}, has_draft=True)
     tensors = read_header(path).tensors
@@ -98,7 +100,10 @@ def _constructed_model(path: Path) -> Path:
 
 
 def draft_layer() -> None:
-    """Time a draft layer. Lookups have an arm too, since a random model may repeat itself."""
+    """Time decode with a draft (MTP) layer, beside no drafts and drafts from prompt lookup.
+
+    Lookups are timed too because a random model may repeat itself.
+    """
     settings = {
         "No drafts": (),
         "Lookups alone": ("--spec", SPEC, "--draft", "none"),

@@ -33,6 +33,7 @@ FLAGS = (
 
 
 async def _main(model: str, planner: str, *workers: str) -> None:
+    """Serve with a policy that sizes a prompt's prefill pieces once, given the peers' addresses."""
     peers = Address.parse(planner), tuple(map(Address.parse, workers))
     any_port = Address("127.0.0.1", 0)
     settings = Settings(model, *peers, "q4_k", _OPTIONS, once_per_prompt())

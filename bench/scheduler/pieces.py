@@ -24,6 +24,7 @@ _LONG_REPLY_TOKENS = 1536  # such a reply outlasts the prefill
 
 
 def pieces() -> None:
+    """Time each --split-piece, the number of prompt tokens prefilled before other work may run."""
     with empty_cache(), contextlib.ExitStack() as stack:
         urls = {"0, decided once": stack.enter_context(_serve_deciding_once())}
         urls |= {piece: stack.enter_context(_serve(piece)) for piece in _SPLIT_PIECES}
@@ -48,7 +49,11 @@ def pieces() -> None:
 
 
 def _measure(url: str) -> list[float]:
-    """Return the figures of one row of the table."""
+    """Return three rates of a long prefill in tok/s, and three delays that it causes in seconds.
+
+    The prefill runs alone, beside a reply that is ending, and beside a long stream. The delays are
+    that stream's p95 and longest gaps, and a short request's time to its first token.
+    """
     _warm_up(url)
     alone = _start_prefill(url).finish()
     return [
@@ -110,6 +115,10 @@ def _serve(split_piece: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _serve_deciding_once() -> Iterator[str]:
+    """Start the baseline gateway, a variant of --split-piece 0, and yield its URL.
+
+    It checks whether other slots are decoding only once for each prompt, when the prefill begins.
+    """
     with (
         services(("planner",), *_WORKERS) as peers,
         running(sys.executable, "-m", "bench.scheduler.once", granite_gguf(), *peers) as process,

@@ -22,6 +22,7 @@ _BUCKET_TOKENS = 100_000
 
 
 def simulated() -> None:
+    """Print the speeds and waits of each --split-piece policy, on simulated stages."""
     policies: dict[str, Callable[[], Policy]] = {
         "Once per prompt": once_per_prompt,
         "512": partial(Policy, 512),
@@ -62,6 +63,7 @@ def _long_conversations() -> None:
     steps = [0] * (_BUCKETS + 1)
 
     def timed(method: Any, is_step: bool, *arguments: Any) -> Any:
+        """Call a scheduler's method and add up its time. With `is_step`, count a step too."""
         longest = max((len(each.prompt) for each in scheduler.requests.values()), default=0)
         bucket = longest // _BUCKET_TOKENS
         start = time.perf_counter()

@@ -58,11 +58,13 @@ Rule = Callable[[Case, Arm], float]  # higher is better
 
 
 def load_cases(path: Path = SWEEPS) -> list[Case]:
+    """Read a JSON file of published measurements. A case is one rig and model, at some settings."""
     cases = json.loads(path.read_text())
     return [(_llama_case if c.get("engine") == "llama.cpp" else _strata_case)(c) for c in cases]
 
 
 def _strata_case(case: dict[str, Any]) -> Case:
+    """Read the JSON of a case measured on the Strata engine, with an arm for each of its splits."""
     inventory = inventory_from_json(case["inventory"])
     shape = require_preset(case["model"])
     stated = {k: case[k] for k in ("context", "kv", "kv_resident", "chunk", "prompt_tokens")}
@@ -77,7 +79,11 @@ def _strata_case(case: dict[str, Any]) -> Case:
 
 
 def _llama_case(case: dict[str, Any]) -> Case:
-    """Read a llama.cpp case. Its decode, timed after a short prompt, is an arm of its own."""
+    """Read the JSON of a case measured on llama.cpp.
+
+    Each setting gives up to two arms, or measurements: its prefill, and its decode, which was timed
+    after a short prompt.
+    """
     inventory = inventory_from_json(case["inventory"])
     model = case["model"]
     shape = require_preset(model["preset"]) if model["preset"] else stand_in(model)
@@ -112,7 +118,10 @@ def _rig(arm: Arm) -> str:
 
 
 def predict(arm: Arm, fit: Constants) -> dict[str, float]:
-    """Return the rates that `rank` answers for the arm, without its search."""
+    """Return the planner's prefill and decode rates for the arm's own devices and split.
+
+    They are what `rank` would answer with the constants `fit`, but no search runs.
+    """
     problem = make_problem(arm.request, fit)
     ids = [device.id for device in problem.devices]
     devices = tuple(map(ids.index, problem.options.devices))
@@ -127,7 +136,10 @@ def predict(arm: Arm, fit: Constants) -> dict[str, float]:
 
 
 def _with_room_for(problem: Problem, placement: Placement, host_layers: tuple[int, ...]) -> Problem:
-    """Give each card the memory that leaves just so many layers' experts on the host."""
+    """Return the problem with each card's memory set to reproduce a measured llama.cpp run.
+
+    `host_layers` has, for each stage, the number of layers whose experts must stay on the host.
+    """
     devices = list(problem.devices)
     for (index, first, end), count in zip(placement.stages(), host_layers, strict=True):
         layers = np.array(first), np.array(end)
@@ -140,18 +152,30 @@ def _with_room_for(problem: Problem, placement: Placement, host_layers: tuple[in
 
 
 def by_planner(fit: Constants = FITTED) -> Rule:
+    """Return a rule that scores a measured setting by the speed that the planner predicts."""
     return lambda case, arm: predict(arm, fit)[case.speed]
 
 
 def ratios(case: Case, fit: Constants = FITTED) -> dict[str, Floats]:
-    """Return the arms' predicted over measured speeds, for each rate that any arm has."""
+    """Return predicted over measured speed for each of the case's measurements, by rate.
+
+    The keys are "prompt_tps" and "decode_tps", where measured. `fit` is the planner's constants.
+    """
     pairs = [(predict(arm, fit), arm.measured) for arm in case.arms]
-    by_rate = {rate: [p[rate] / m[rate] for p, m in pairs if rate in m] for rate in RATES}
+    by_rate = {
+        rate: [
+            predicted[rate] / measured[rate] for predicted, measured in pairs if rate in measured
+        ]
+        for rate in RATES
+    }
     return {rate: np.array(values) for rate, values in by_rate.items() if values}
 
 
 def mean_errors(cases: list[Case], found: list[dict[str, Floats]]) -> dict[tuple[str, str], float]:
-    """Return the mean error by engine and rate, from each case's `ratios`. Cases count alike."""
+    """Return the mean relative error of predictions, by engine and rate. Cases count alike.
+
+    `found` has each case's `ratios` of predicted over measured speed.
+    """
     errors: dict[tuple[str, str], list[float]] = {}
     for case, by_rate in zip(cases, found, strict=True):
         for rate, values in by_rate.items():
@@ -160,13 +184,19 @@ def mean_errors(cases: list[Case], found: list[dict[str, Floats]]) -> dict[tuple
 
 
 def regret(case: Case, rule: Rule) -> float:
-    """Return the share of the best measured speed that the rule's choice loses. Ties average."""
+    """Return the share of the case's best measured speed that is lost by following the rule.
+
+    The rule chooses the setting that it scores highest. If several tie, their speeds are averaged.
+    """
     scores, measured = _scores(case, rule)
     return float(1 - measured[np.isclose(scores, scores.max(), 1e-9)].mean() / measured.max())
 
 
 def shape_error(case: Case, rule: Rule) -> float:
-    """Return the mean relative error of predicted speeds, once one factor scales them all."""
+    """Return the mean relative error of the rule's predicted speeds, apart from a common factor.
+
+    So it shows how well the rule follows the differences between a case's settings.
+    """
     predicted, measured = _scores(case, rule)
     errors = np.log(predicted / measured)
     return float(np.abs(np.expm1(errors - errors.mean())).mean())

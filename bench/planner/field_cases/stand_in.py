@@ -13,7 +13,10 @@ _DELTA_HEAD_DIM = 128
 
 
 def stand_in(model: dict[str, Any]) -> ModelShape:
-    """Estimate a shape. Dense weights take the assumed format, and experts the rest of the file."""
+    """Estimate a model's shape from a case's JSON, which has only its settings and file size.
+
+    Dense weights take the format that the case assumes, and experts take the rest of the file.
+    """
     (kind,) = (x for x in FORMATS.values() if x.name == model["dense_format_assumed"])
     bytes_per_weight = kind.block_bytes / kind.block_values
     hidden = model["hidden"]
@@ -27,6 +30,7 @@ def stand_in(model: dict[str, Any]) -> ModelShape:
         return (index + 1) % attention_every > 0
 
     def dense_weights(index: int) -> int:
+        """Return the number of a layer's weights, apart from its routed experts and its router."""
         mixer = kv_width + query_width * (3 if attention_every > 1 else 2)  # a hybrid has a gate
         if is_recurrent(index):
             mixer = 2 * _DELTA_KEY_WIDTH + 3 * _DELTA_VALUE_WIDTH
