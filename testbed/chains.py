@@ -30,6 +30,7 @@ class Chains:
     """
 
     def __init__(self, device, *rows, lane=Lane.DECODE):
+        """Prepare a step on the ggml `device`. `rows` has the number of tokens of each slot."""
         self._device = device
         self._rng = np.random.default_rng(0)
         self._tokens = sum(rows)
@@ -39,7 +40,12 @@ class Chains:
         self._caches = {}
 
     def hyper_connection(self, hidden, rank, formats, streams=4, top_k=0):
-        """The block is a MoE's tail if there is a `top_k`. Return its input, and the streams."""
+        """Run a hyper-connection around a block, on random values.
+
+        Return the block's input, and then each of the updated residual streams. `rank` is the inner
+        width of the mix, and `formats` names the types of its down, up and inject matrices. The
+        block is the weighted sum of `top_k` experts and a shared one, or a tanh if `top_k` is 0.
+        """
         wide = streams * hidden
         shapes = (rank, wide), (wide, rank), (streams, wide)
         down, up, inject = map(self._matrix, ("down", "up", "inject"), shapes, formats)
@@ -60,9 +66,14 @@ class Chains:
         return np.hsplit(self._run(build), streams + 1)
 
     def moe_tail(self, hidden, top_k):
+        """Run the weighted sum of `top_k` experts and a shared one. Return a list of the result."""
         return [self._run(lambda ops, place: self._moe_tail(ops, place, hidden, top_k))]
 
     def convolution(self, channels, taps, dilation=1, has_silu=False):
+        """Run a causal convolution with `taps` weights a channel, and then SiLU if `has_silu`.
+
+        Return its output, followed by the slots' states and pending updates.
+        """
         self._allocate(ConvState((taps - 1) * dilation, channels))
 
         def build(ops, place):
@@ -75,6 +86,11 @@ class Chains:
         return [self._run(build), *self._kept()]
 
     def delta_heads(self, count, key_heads, dim, is_tiled, output_gate):
+        """Run a gated delta net's `count` value heads and `key_heads` key heads, all `dim` wide.
+
+        Return the output, followed by the slots' states and pending updates. `is_tiled` says that
+        value head i reads key head i % `key_heads`. `output_gate` is "silu" or "sigmoid".
+        """
         heads = DeltaHeads(count, key_heads, dim, dim, is_tiled, output_gate, 1e-6)
         self._allocate(DeltaState(key_heads if is_tiled else count, count, dim))
 
@@ -95,6 +111,10 @@ class Chains:
         return [self._run(build), *self._kept()]
 
     def _moe_tail(self, ops, place, hidden, top_k):
+        """Record the weighted sum of `top_k` random experts' outputs and a gated shared one's.
+
+        `place` turns an array into a constant of the graph.
+        """
         outputs = place(self._random(self._tokens, top_k, hidden))
         routed = Routed(lambda: outputs, place(self._random(self._tokens, top_k, 1)))
         _, logit = ops.split(place(self._random(self._tokens, 5)), 4, 1)
@@ -102,6 +122,11 @@ class Chains:
         return ops.fused(add_shared_expert)(ops, routed, shared, logit)
 
     def _run(self, build):
+        """Record a graph with `build(ops, place)`, run it, and return its output.
+
+        `place` turns an array into a constant of the graph.
+        """
+
         def record(graph):
             ops = GgmlOps(graph, self._batch, StageTensors(self._weights, None, self._caches), None)
             return build(ops, graph.constant)
@@ -112,6 +137,10 @@ class Chains:
         return self._rng.normal(mean, spread, shape).astype(np.float32)
 
     def _matrix(self, name, shape, format_name):
+        """Put a random matrix on the device, and return the record by which operations name it.
+
+        Its values are rounded to the format. A device with no fast path gets those values in f32.
+        """
         kind = BY_NAME[format_name]
         data = quantise_rows(self._random(*shape, spread=shape[1] ** -0.5), kind)
         if not self._device.features:
@@ -122,6 +151,7 @@ class Chains:
         return StoredTensor(name=name, shape=shape, format=kind, file=None, offset=0)
 
     def _allocate(self, spec):
+        """Give each slot a random recurrent state, of the kind that `spec` describes."""
         slots = len(self._batch.spans)
         pool = KvPool(256 * slots, 256, 256)
         self._caches = StageCaches(
@@ -131,7 +161,7 @@ class Chains:
             self._device.write(state, self._random(*state.shape))
 
     def _kept(self):
-        """Return each slot's state, and the updates that its drafts have left."""
+        """Return the slots' recurrent states, and the updates still pending for draft tokens."""
         cache = self._caches[_STATE]
         tensors = [*cache.tensors, *(x for updates in cache.pending_updates for x in updates)]
         return [self._device.read(x, x.layout.nbytes).view(np.float32) for x in tensors]

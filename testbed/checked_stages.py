@@ -28,6 +28,10 @@ TOLERANCES = {
 
 class CheckedStages(Stages):
     def __init__(self, gpu, model, split=(), link_gbps=1.0, *, log, **changes):
+        """Load stages as `Stages` does, and choose the tolerance that their rounding needs.
+
+        `log` is the `ChoiceLog` that records which experts and keys the device chooses.
+        """
         super().__init__(gpu, model, split, link_gbps, **changes)
         log.take()  # the warm-up's choices
         self.tolerance = TOLERANCES[coarsest_rounding(gpu.device, model, changes.get("kv", "f32"))]
@@ -36,6 +40,7 @@ class CheckedStages(Stages):
         self._finished = []  # each step, with its logits
 
     def start(self, step):
+        """Run a step as a generator, as `Stages.start` does, and keep it with its logits."""
         logits = yield from super().start(step)
         self._finished.append((step, logits))
         return logits
@@ -48,20 +53,21 @@ class CheckedStages(Stages):
         assert_within(self.tolerance, *(np.vstack([*filter(len, x)]) for x in (actual, expected)))
 
     def assert_draft_layer_matches_reference(self):
-        """Decode windows of several shapes, and compare every pass of the draft layer."""
+        """Decode with several mixes of right and wrong drafts, and check each draft layer pass."""
         actual = _draft_passes(self)
         with self._following_reference() as stages:
             assert_within(self.tolerance, actual, _draft_passes(stages))
 
     @contextlib.contextmanager
     def _following_reference(self):
-        """Yield a new reference, which makes the choices that these stages have made so far."""
+        """Yield new torch reference stages, which use the experts and keys that these chose."""
         ops = partial(FollowingOps, choices=self._log.take(), margin=self.tolerance)
         with mock.patch.object(reference, "TorchOps", ops):
             yield self._new_reference()
 
 
 def coarsest_rounding(device, model, kv):
+    """Return the key of `TOLERANCES` for this model on this device, with this type of KV cache."""
     formats = {tensor.format.name for tensor in model.tensors.values()}
     has_f16 = "F16" in formats
     if kv == "int8" or formats - {"F32", "F16"} or (has_f16 and not device.is_host):
@@ -77,7 +83,11 @@ def assert_within(tolerance, actual, expected):
 
 
 def _draft_passes(stages):
-    """Return each pass's state and best logits, whose order a rounding may change."""
+    """Run the draft layer through fixed decode steps, and return a row for each of its passes.
+
+    A row is the pass's normalised hidden state, and then its best logits. Those are sorted, since
+    rounding may change their order.
+    """
 
     def own_tokens(position):
         return np.arange(100 + position, 132 + position)

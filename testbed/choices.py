@@ -29,6 +29,7 @@ class ChoiceLog:
     """
 
     def __init__(self, monkeypatch):
+        """Patch ggml's routing and its sparse attention's top-k, so that both log their choices."""
         self._tensors = {}  # by device and by the number of ids in a choice
         self._keys = defaultdict(list)  # by tensor: each row's kind, layer, slot and position
         self._first_rows = {}  # by the batch and the keys that a graph was fed
@@ -66,6 +67,11 @@ class ChoiceLog:
         return choices
 
     def _append(self, ids, name, tokens_of):
+        """Add operations to the graph of `ids` that copy them into the log on its device.
+
+        `ids` is [tokens, choices], and `name` is the kind of choice and its layer.
+        `tokens_of(batch)` returns each token's slot and position.
+        """
         graph = ids.graph
         count, width = ids.shape
         if (graph.device, width) not in self._tensors:
@@ -74,7 +80,10 @@ class ChoiceLog:
         tensor = self._tensors[graph.device, width]
 
         def next_rows(batch):
-            """A graph that was prepared ahead may be fed its batch again, and then runs once."""
+            """Return the log's rows for this batch's tokens, and reserve them if they are new.
+
+            A graph that was prepared ahead may be fed its batch again, and then runs only once.
+            """
             keys = tuple((*name, *token) for token in tokens_of(batch))
             logged = self._keys[tensor]
             if (batch, keys) not in self._first_rows:
@@ -97,6 +106,7 @@ class FollowingOps(TorchOps):
     """
 
     def __init__(self, backend, batch, choices, margin):
+        """Take `choices` from `ChoiceLog.take`, and the relative `margin` of a near tie."""
         super().__init__(backend, batch)
         self._choices = choices
         self._margin = margin
@@ -106,6 +116,7 @@ class FollowingOps(TorchOps):
         return super().moe(x, router_logits, experts, routing)
 
     def choose_experts(self, logits, routing):
+        """Return the experts that the device chose for each token, if they nearly tie with ours."""
         choose = partial(super().choose_experts, routing=routing)
         ids = choose(logits)
         for index, token in enumerate(_routed(self._batch, len(logits))):
@@ -113,6 +124,11 @@ class FollowingOps(TorchOps):
         return ids
 
     def choose_best(self, scores, count, name, span):
+        """Return the `count` keys that the device's sparse attention chose for each token.
+
+        `name` is the kind of choice and its layer, and `span` is the run of one slot's tokens that
+        `scores` covers. Each choice must nearly tie with the reference's own.
+        """
         choose = partial(super().choose_best, count=count, name=name, span=span)
         ids = choose(scores)
         for index, token in enumerate(_tokens(self._batch, span)):
@@ -121,6 +137,11 @@ class FollowingOps(TorchOps):
         return ids
 
     def _follow(self, key, scores, choose):
+        """Return the device's next logged ids for `key`, and assert that rounding explains them.
+
+        `key` is the kind of choice, the layer, the slot and the position. `choose` is how the
+        reference would pick from the token's `scores`.
+        """
         name = "the choice of {} in layer {}, slot {}, position {}".format(*key)
         assert self._choices[key], f"The device did not log {name}."
         chosen = self._choices[key].popleft().tolist()
@@ -131,9 +152,11 @@ class FollowingOps(TorchOps):
 
 
 def is_near_tie(chosen, scores, choose, margin):
-    """Return whether `choose` agrees, once the chosen are raised and their rivals are lowered.
+    """Return whether `choose` would pick the ids `chosen`, if `scores` were off by a little.
 
-    Only rivals are lowered, because an expert that was not chosen still counts for its group.
+    The chosen scores are raised and their rivals are lowered, each by `margin` times the scores'
+    root mean square. Only rivals are lowered, because an expert that was not chosen still counts
+    for its group.
     """
     if not set(chosen) <= set(range(len(scores))):
         return False
@@ -148,15 +171,20 @@ def is_near_tie(chosen, scores, choose, margin):
 
 
 def _layer_of(experts):
+    """Return the layer of these experts, from the N in their tensor's name, "blk.N.…"."""
     return int(experts.down.name.split(".")[1])
 
 
 def _tokens(batch, span):
+    """Return the slot and position of each token in `span`, a run of one slot's tokens."""
     positions = batch.positions[span.offset : span.offset + span.tokens]
     return [(span.slot, position) for position in positions.tolist()]
 
 
 def _routed(batch, count):
-    """Return each routed token's slot and position. A last layer routes only those with logits."""
+    """Return the slot and position of each of the `count` tokens that a layer routed.
+
+    Those are all of the batch's, except in a last layer, which routes only tokens that need logits.
+    """
     tokens = [token for span in batch.spans for token in _tokens(batch, span)]
     return tokens if count == len(tokens) else [tokens[row] for row in batch.logit_rows]

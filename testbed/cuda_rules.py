@@ -30,11 +30,16 @@ def _sources(node):
 
 
 def _rows_are_even(x):
+    """Return whether a ggml tensor's rows are one stride apart, across its outer axes too."""
     return all(x.ne[i] == 1 or x.nb[i] == x.nb[i - 1] * x.ne[i - 1] for i in (2, 3))
 
 
 def attention_has_kernel(q, k, v):
-    """The widest heads must share their keys, and a latent's values must be a view of them."""
+    """Return whether CUDA's flash attention has a kernel for these ggml tensors' head widths.
+
+    The widest heads need at least two query heads for each key head. In latent attention (MLA), the
+    values must also be a view of the keys.
+    """
     is_shared = q.ne[2] >= 2 * k.ne[2]
     if (k.ne[0], v.ne[0]) == (576, 512):
         return is_shared and (v.view_src, v.view_offs) == (k.view_src, k.view_offs)
@@ -43,7 +48,7 @@ def attention_has_kernel(q, k, v):
 
 
 def broken_rule(node):
-    """In words, or None."""
+    """Return in words the rule of CUDA's kernels that a ggml node breaks, or None if it is fine."""
     name, sources = lib.op_desc(node).decode(), _sources(node)
     result = TensorStruct.from_address(node)
     if name in _NO_KERNEL_NEEDED or name in ("ARANGE", "CUSTOM", "CONT", "CONCAT", "TOP_K_MASK"):
@@ -97,7 +102,10 @@ def broken_rule(node):
 
 
 def broken_id_rule(node):
-    """For a MUL_MAT_ID on the host that has run, and whose ids were kept."""
+    """Return in words how a MUL_MAT_ID node's expert ids break CUDA's rules, or None.
+
+    The node must have run in host memory, with its ids kept as an output.
+    """
     stack, _, ids = _sources(node)
     data = np.ctypeslib.as_array(
         (np.ctypeslib.as_ctypes_type(np.int32) * (ids.nb[1] // 4 * ids.ne[1])).from_address(
@@ -115,22 +123,29 @@ def _nodes(graph):
 
 
 def _products(graph):
+    """Return the graph's MUL_MAT_ID nodes, which multiply tokens by their experts."""
     return [node for node in _nodes(graph) if lib.op_desc(node) == b"MUL_MAT_ID"]
 
 
 def check_shapes(graph):
+    """Assert that CUDA has a kernel for the types and shapes of every node in a ggml graph."""
     broken = {broken_rule(node) for node in _nodes(graph)} - {None}
     assert not broken, broken
 
 
 def enforce(monkeypatch):
-    """Check every graph of a card, real or emulated. Ids are read only where that costs no wait."""
+    """Patch the ggml back end to assert CUDA's rules on every graph of a card, real or emulated.
+
+    Expert ids are checked only on an emulated card, where reading them costs no wait.
+    """
     launch = GgmlDevice.launch
 
     def is_emulated(device):
         return device.is_card and device.is_host
 
     def checked(original):
+        """Wrap a scheduler's method to check the graph first, and to keep its expert ids."""
+
         def method(scheduler, graph):
             device = scheduler.device
             if device.is_card:

@@ -9,7 +9,10 @@ KEY = "example-key"
 
 
 def documented(app, url, index=0):
-    """A code block under the app's heading, for the gateway at `url`, whose key is `KEY`."""
+    """Return the code block at `index` under the app's heading in docs/clients.md.
+
+    The gateway's address in it is replaced by `url`, and the API key by `KEY`.
+    """
     section = (ROOT / "docs/clients.md").read_text().partition(f"\n## {app}\n")[2]
     block = re.findall(r"^```\w+$(.*?)^```$", section, re.M | re.S)[index]
     block = block.replace("http://127.0.0.1:8080", url)
@@ -17,4 +20,5 @@ def documented(app, url, index=0):
 
 
 def exported(block):
+    """Return the variables that a block of shell code exports, by name."""
     return dict(re.findall(r"^export (\w+)=(.*)$", block, re.M))

@@ -8,9 +8,11 @@ DRAFTS = (11, 12)  # fixed, so that a later pass does not depend on how an earli
 
 
 def draft_passes(stages, tokens, windows, own_tokens=None):
-    """After a prefill, run decode steps whose (right, wrong) drafts are `windows`, up to the end.
+    """Prefill most of `tokens`, decode the rest with drafts, and run the draft layer each step.
 
-    Return for each step the position that it reached, and its passes' candidates.
+    `windows` has each step's numbers of right and of wrong draft tokens. `own_tokens(position)`, if
+    given, returns further token ids for a pruned head to score. Without it the whole head is used.
+    Return for each step the position that it reached, and the candidates of each draft pass.
     """
     position = len(tokens) - 1 - sum(1 + right for right, _ in windows)
     last = stages.stages[-1]
@@ -19,6 +21,7 @@ def draft_passes(stages, tokens, windows, own_tokens=None):
     results = []
 
     def pick(rows):
+        """Keep a pass's candidates, and return the next fixed draft token, or none to stop."""
         passes = results[-1][1]
         passes += rows
         return DRAFTS[len(passes) - 1 : len(passes)]

@@ -19,6 +19,7 @@ from gateway.cluster.pipeline import Pipeline
 
 
 async def describe(worker: str, **served: str) -> Inventory:
+    """Return the inventory of the worker at this address. `served` fills the request's fields."""
     request = worker_pb2.DescribeRequest(**served)
     async with connect(Address.parse(worker)) as channel:
         with remote_errors(worker):
@@ -28,6 +29,7 @@ async def describe(worker: str, **served: str) -> Inventory:
 
 class Driver:
     def __init__(self, stages: Sequence[tuple[Address, StageSpec]]) -> None:
+        """Start loading each stage on the worker at its address. `ready` is set once all have."""
         self._pipeline, self._stage_count = Pipeline(stages), len(stages)
         self._ids = itertools.count(1)
         self._reports = defaultdict[int, dict[int, StepReport]](dict)
@@ -36,7 +38,10 @@ class Driver:
         self.holding = asyncio.create_task(self._pipeline.run(self.ready.set, self._on_report))
 
     async def step(self, slot: int, position: int, tokens: Sequence[int]) -> list[StepReport]:
-        """Each stage's report. The last one has the likeliest next token."""
+        """Run these tokens as one step, and return each stage's report in order.
+
+        The last report has the likeliest next token.
+        """
         lane = Lane.DECODE if len(tokens) == 1 else Lane.LONG
         step = Step(next(self._ids), lane, (Row(slot, position, tokens, Sampling()),))
         self._pipeline.send(step)
@@ -44,7 +49,7 @@ class Driver:
         return [report for _, report in sorted(self._reports.pop(step.id).items())]
 
     async def wait_for(self, event: asyncio.Event) -> None:
-        """Raises if the pipeline fails first."""
+        """Wait until `event` is set, or raise the pipeline's error if that fails first."""
         waiting = asyncio.create_task(event.wait())
         await asyncio.wait([waiting, self.holding], return_when=asyncio.FIRST_COMPLETED)
         if waiting.cancel():
@@ -58,6 +63,7 @@ class Driver:
 
 @contextlib.asynccontextmanager
 async def driving(workers: Sequence[str], specs: Sequence[StageSpec]) -> AsyncIterator[Driver]:
+    """Load each spec on its worker, chained in order, and yield a driver once all are ready."""
     chain = zip(workers, specs, [*workers[1:], ""], strict=True)
     linked = functools.partial(dataclasses.replace, first_worker=workers[0])
     driver = Driver([(Address.parse(at), linked(spec, next_worker=to)) for at, spec, to in chain])

@@ -13,7 +13,7 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def cached_bytes(path, offset=0, nbytes=None):
-    """Count the cached pages of the file, or of this part of it."""
+    """Return the bytes of a file, or of `nbytes` from `offset`, that are in the page cache."""
     mapped = np.memmap(path, np.uint8, "r")
     pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
     start = ctypes.c_void_p(mapped.ctypes.data)
@@ -25,6 +25,7 @@ def cached_bytes(path, offset=0, nbytes=None):
 
 
 def skip_without_a_disk(path):
+    """Skip the running test if `path` is on a tmpfs, whose files never leave RAM."""
     mounts = (
         x for x in psutil.disk_partitions(all=True) if Path(path).is_relative_to(x.mountpoint)
     )

@@ -30,14 +30,20 @@ class InterpretedKernels:
         self.variants = set()
 
     def load(self, variant):
+        """Note that this kernel variant was used, and return a function that interprets it."""
         self.variants.add(variant)
         return functools.partial(interpret, variant)
 
     def doorbell_callback(self, name):
+        """Return the address of `wait` or `post`, the C functions by which card and CPU signal."""
         return ctypes.cast(_doorbell_library()[f"ggml_doorbell_{name}"], ctypes.c_void_p).value
 
 
 def interpret(variant, grid, values, _stream=None):
+    """Run a Triton kernel's variant over `grid` on the CPU, in Triton's interpreter.
+
+    `values` are its arguments that are not constants, with pointers as host addresses.
+    """
     arguments = map(_as_tensor, variant.parameters, values)
     constants = {name: tl.constexpr(value) for name, value in variant.constants}
     # The interpreter patches the modules that a kernel names, and Triton's own functions name more.
@@ -53,11 +59,15 @@ def interpret(variant, grid, values, _stream=None):
 
 
 def _call_interpreted(function, *arguments, **keywords):
+    """Call a `triton.jit` function from inside an interpreted kernel, interpreting it too."""
     return _interpreted(function.fn).rewrite()(*arguments, **keywords)
 
 
 def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
-    """Let a scalar bound a loop. The interpreter's own way is one that numpy 2.4 refuses."""
+    """Patch Triton's tensor class as its interpreter does, and let a scalar bound a loop.
+
+    The interpreter's own `__index__` is one that numpy 2.4 refuses.
+    """
     original(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
@@ -66,6 +76,7 @@ interpreter._patch_lang_tensor = _patch_tensor
 
 
 def _as_tensor(parameter, value):
+    """Wrap a kernel's scalar or pointer argument as a tensor of Triton's interpreter."""
     kind = tl.str_to_ty(parameter.type, None)
     dtype = {"i32": np.int32, "fp32": np.float32}.get(parameter.type, np.uint64)
     data = np.array([value], dtype)
@@ -74,6 +85,7 @@ def _as_tensor(parameter, value):
 
 @functools.cache
 def _doorbell_library():
+    """Compile and load `doorbell.c`, by which a card's graph and the CPU signal each other."""
     with tempfile.NamedTemporaryFile(suffix=".so") as library:
         command = "cc", "-O2", "-shared", "-fPIC", DOORBELL_SOURCE, "-o", library.name
         subprocess.run(command, check=True)

@@ -13,6 +13,7 @@ PROMPT, DECODED = 60, 8
 
 
 def llama_logits(path, tokens):
+    """Return libllama's logits at every one of `tokens`, for the GGUF at `path`, with f32 KV."""
     f32 = llama_cpp.GGML_TYPE_F32
     options = {
         "n_ctx": max(256, len(tokens)),
@@ -29,7 +30,10 @@ def llama_logits(path, tokens):
 
 
 def errors_beside_libllama(model):
-    """Of each token's logits, by their norm, over a prefill and some decode steps."""
+    """Return the relative error of Evener's logits against libllama's, for each token.
+
+    Evener runs a prefill and then some decode steps on the CPU. `model` is an open checkpoint.
+    """
     stages, tokens = Stages(Cpu(1), model), prompt(PROMPT + DECODED)
     rows = [(0, 0, tokens[:PROMPT]), *((0, at, [tokens[at]]) for at in range(PROMPT, len(tokens)))]
     ours = np.concatenate([stages.logits(row) for row in rows])
@@ -38,7 +42,10 @@ def errors_beside_libllama(model):
 
 
 def llama_kv_bytes(path, context):
-    """Of the f16 caches that llama-server would allocate for one slot. This allocates nothing."""
+    """Return the size of the f16 KV caches that llama-server would give one slot of `context`.
+
+    The size is read from libllama's log, and nothing is allocated.
+    """
     lines = []
     log = llama_cpp.llama_log_callback(lambda level, text, _: lines.append(text.decode()))
     llama_cpp.llama_log_set(log, None)
@@ -59,9 +66,10 @@ def llama_kv_bytes(path, context):
 
 
 def llama_draft_logits(path, tokens, chained):
-    """The draft layer's, at each position but the last. It then goes on from its own state.
+    """Return the logits of libllama's draft (MTP) layer, at each of `tokens` but the last.
 
-    `chained` are the guesses that it is fed then.
+    A row follows for each draft token in `chained`, which the layer is fed with its own last hidden
+    state in place of the model's.
     """
     loading = llama_cpp.llama_model_default_params()
     loading.load_mtp = True
@@ -80,6 +88,7 @@ def llama_draft_logits(path, tokens, chained):
         return made
 
     def step(context, position, token, state=None):
+        """Decode one token, with a hidden `state` if given. Return the new state and the logits."""
         batch = llama_cpp.llama_batch_ext_init(context)
         llama_cpp.llama_batch_ext_add_token(batch, 0, token)
         llama_cpp.llama_batch_ext_set_pos(batch, 0, (ctypes.c_int32 * 4)(*[position] * 4))

@@ -28,17 +28,18 @@ class LocalWorkers:
     """Each fault applies to every worker, until the test ends."""
 
     def __init__(self, monkeypatch: pytest.MonkeyPatch) -> None:
+        """Give every worker fixed speeds, in place of timing its device."""
         self.hang_s = HANG_S
         self._patch = monkeypatch.setattr
         self._patch(service, "measure", lambda *_: Speeds(50, 10, 1, 10))
 
     def server(self, address: Address, memory_gib: float | None = None) -> Server:
-        """A one-thread worker: on the CPU, or else on an emulated card with that much memory."""
+        """Return a one-thread worker's server, on an emulated card if `memory_gib` is given."""
         device = DeviceChoice(memory_gib=memory_gib) if memory_gib else None
         return service.worker_server(address, 1, device=device, hang_s=self.hang_s)
 
     def before_each_step(self, act: Callable[[Step], object]) -> None:
-        """`act` runs on the compute thread, and what it raises is a crash of the stage."""
+        """Call `act` on the compute thread before each step. What it raises crashes the stage."""
 
         def compute(
             runner: ModelRunner, step: Step, *rest: Any, original: Any = ModelRunner.compute
@@ -50,7 +51,10 @@ class LocalWorkers:
 
     @contextlib.contextmanager
     def hanging(self, first_layer: int) -> Iterator[threading.Event]:
-        """The next step of the stage that starts there hangs until the block ends."""
+        """Hang the next step of the stage that starts at `first_layer`, until the block ends.
+
+        Yield an event that is set once the step hangs.
+        """
         has_hung, has_ended = threading.Event(), threading.Event()
 
         def compute(
@@ -68,16 +72,20 @@ class LocalWorkers:
             has_ended.set()
 
     def speak_protocol(self, version: int) -> None:
+        """Make workers claim this version of the protocol when a gateway joins them."""
+
         async def join(*_: object) -> worker_pb2.JoinResponse:
             return worker_pb2.JoinResponse(protocol=version)
 
         self._patch(service._Servicer, "Join", join)
 
     def send_steps_to(self, address: Address) -> None:
-        """In place of the next stage, from the next load on."""
+        """Make stages that load from now on send their steps to `address`, not the next stage."""
         self._patch(held_stage, "open_link", lambda _, *rest: links.open_link(address, *rest))
 
     def pose_as_separate_hosts(self) -> None:
+        """Make each CPU worker report a host name of its own."""
+
         def inventory(hardware: Cpu, original: Any = Cpu.inventory) -> Inventory:
             whole: Inventory = original(hardware)
             host = dataclasses.replace(whole.hosts[0], name=str(id(hardware)))
@@ -86,12 +94,16 @@ class LocalWorkers:
         self._patch(Cpu, "inventory", inventory)
 
     def misdirect_hop_probes(self, meant_for: Address, to: Address) -> None:
+        """Redirect the probes that time the network hop to the worker `meant_for`, to `to`."""
+
         def probe_hop(target: Address, *rest: Any, original: Any = service.probe_hop) -> Any:
             return original(to if target == meant_for else target, *rest)
 
         self._patch(service, "probe_hop", probe_hop)
 
     def refuse_stages_from(self, first_layer: int) -> None:
+        """Make any stage that starts at `first_layer` fail to load, as if memory had run out."""
+
         def load_stage(stage_spec: Any, *rest: Any, original: Any = service.load_stage) -> Any:
             if stage_spec.first_layer == first_layer:
                 raise NoRoomError("Something else has taken the memory.")

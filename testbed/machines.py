@@ -47,6 +47,10 @@ GRANITE = ModelShape(
 
 
 def rig(*cards: dict[str, Any], **host: Any) -> Inventory:
+    """Return an inventory of one host, with a card for each dict of `Device` fields.
+
+    A card is an RTX 4090 D unless its dict names another. `host` has the fields of the `Host`.
+    """
     devices = tuple(
         Device(f"gpu{index}", **{"name": "RTX 4090 D", **card}) for index, card in enumerate(cards)
     )
@@ -54,6 +58,10 @@ def rig(*cards: dict[str, Any], **host: Any) -> Inventory:
 
 
 def cpus(*threads: int, **host: Any) -> Inventory:
+    """Return an inventory of one host, with a CPU device for each thread count.
+
+    `host` has the fields of the `Host`.
+    """
     devices = tuple(Device(f"cpu{i}", "CPU", "cpu", count) for i, count in enumerate(threads))
     return Inventory((Host("box", devices=devices, **host),))
 
@@ -70,7 +78,7 @@ def best(inventory: Inventory, shape: ModelShape = BIG, **options: Any) -> Plan:
 
 
 def unequal_cards(count: int, seed: int) -> Inventory:
-    """One host's cards, no two with the same free memory and link."""
+    """Return an inventory of one host with `count` cards of random kinds, memory and links."""
     chance = random.Random(seed)
     devices = tuple(
         Device(
@@ -85,7 +93,7 @@ def unequal_cards(count: int, seed: int) -> Inventory:
 
 
 def model_of(layer_count: int) -> ModelShape:
-    """A preset's unequal layers, repeated to any depth."""
+    """Return the shape of a model of this depth, which repeats Qwen3.8-Flash-Next's layers."""
     shape = _preset("qwen3.8-flash-next:IQ3_S")
     layers = tuple(shape.layers[index % len(shape.layers)] for index in range(layer_count))
     return dataclasses.replace(shape, layers=layers)

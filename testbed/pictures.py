@@ -32,16 +32,19 @@ def noise(size: Size, seed: int = 0) -> Image.Image:
 
 
 def saved(image: Image.Image, format: str = "PNG", **options: Any) -> bytes:
+    """Return the image as the bytes of a file in this format. `options` go to Pillow's `save`."""
     file = io.BytesIO()
     image.save(file, format, **options)
     return file.getvalue()
 
 
 def openai_part(data: bytes) -> dict[str, Any]:
+    """Return an image file's bytes as a content part of an OpenAI chat message."""
     url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 
 def anthropic_part(data: bytes) -> dict[str, Any]:
+    """Return an image file's bytes as a content block of an Anthropic message."""
     source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(data).decode()}
     return {"type": "image", "source": source}

@@ -21,7 +21,10 @@ def llama_cpp_models():
 
 
 def published(name):
-    """The family that speaks as the template of this name does, with that template."""
+    """Return the fake family that uses llama.cpp's template of this name, with that template.
+
+    A template that no family lists gets Qwen3's formats.
+    """
     path = llama_cpp_models() / "templates" / f"{name}.jinja"
     family = PUBLISHED.get(name, FAMILIES["qwen3"])
     return dataclasses.replace(family, template=path.read_text("utf-8"))

@@ -21,6 +21,7 @@ class Relay:
         await self.cut(0)
 
     async def cut(self, seconds):
+        """Abort every open connection, and close each new one for this many seconds."""
         self._is_cut = True
         for end in list(self._ends):
             end.transport.abort()
@@ -28,6 +29,7 @@ class Relay:
         self._is_cut = False
 
     async def _relay(self, reader, writer):
+        """Forward one client's connection to the target port both ways, unless the link is cut."""
         with contextlib.suppress(OSError), contextlib.closing(writer):
             if not self._is_cut:
                 far_reader, far_writer = await asyncio.open_connection(

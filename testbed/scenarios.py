@@ -23,7 +23,10 @@ def prompt(tokens: int) -> list[int]:
 
 
 def two_cpu_stages(policy: Policy, chunk: int = 128) -> Simulation:
-    """Roughly Granite Q4_K_M, on one thread a stage: a thread prefills 50 tok/s and decodes 20."""
+    """Return a simulation of two stages and four slots, roughly Granite Q4_K_M on two threads.
+
+    One thread prefills 50 tok/s and decodes 20.
+    """
 
     def layer_seconds(_: int, step: Step) -> float:
         return 0.0012 + 0.0008 * step.tokens
@@ -32,7 +35,10 @@ def two_cpu_stages(policy: Policy, chunk: int = 128) -> Simulation:
 
 
 def prefill_tps(policy: Policy, beside_tokens: int = 0) -> float:
-    """A long prefill that starts beside a slot with `beside_tokens` left to decode."""
+    """Return the simulated rate of a long prefill, in tok/s.
+
+    It starts beside another slot that has `beside_tokens` left to decode, or alone if that is 0.
+    """
     simulation = two_cpu_stages(policy)
     if beside_tokens:
         other = simulation.submit("other", prompt(16), beside_tokens + 1)
@@ -43,7 +49,7 @@ def prefill_tps(policy: Policy, beside_tokens: int = 0) -> float:
 
 
 def short_wait_s(policy: Policy) -> float:
-    """The first token of a 32-token request that arrives in the middle of a long prefill."""
+    """Return the simulated time to first token of a short request sent during a long prefill."""
     simulation = two_cpu_stages(policy)
     simulation.submit("prefill", prompt(PREFILL_TOKENS), 1)
     simulation.after(20, partial(simulation.submit, "short", prompt(32), 1))
@@ -52,7 +58,7 @@ def short_wait_s(policy: Policy) -> float:
 
 
 def gap_and_prefill(policy: Policy, chunk: int) -> tuple[float, float]:
-    """A decoding stream's p95 gap in seconds during a long prefill, and that prefill's tok/s."""
+    """Return a stream's p95 gap in seconds during a long prefill, and that prefill's tok/s."""
     simulation = two_cpu_stages(policy, chunk)
     stream = simulation.submit("stream", prompt(16), 10**6)
     simulation.run(until=lambda: stream.tokens)
@@ -62,6 +68,7 @@ def gap_and_prefill(policy: Policy, chunk: int) -> tuple[float, float]:
 
 
 def four_streams_tps(groups: int) -> float:
+    """Return the total simulated tok/s of four streams that decode in `groups` micro-batches."""
     simulation = two_cpu_stages(Policy(batch_groups=groups))
     for index in range(4):
         simulation.submit(str(index), prompt(8), 200)
@@ -70,12 +77,17 @@ def four_streams_tps(groups: int) -> float:
 
 
 def p95_gap(times_s: Sequence[float]) -> float:
+    """Return the 95th percentile of the gaps between these consecutive times."""
     gaps = [later - earlier for earlier, later in itertools.pairwise(times_s)]
     return statistics.quantiles(gaps, n=20, method="inclusive")[-1]
 
 
 def four_agents(turn_tokens: int, end_tokens: int) -> Simulation:
-    """Four conversations that grow by turns, on three slots of two GPU-like stages."""
+    """Return a simulation, not yet run, of four conversations on three slots of two fast stages.
+
+    Each turn adds `turn_tokens` and a reply to a conversation, until its prompt reaches
+    `end_tokens`.
+    """
 
     def layer_seconds(_: int, step: Step) -> float:
         return 0.0004 + 0.00003 * step.tokens
@@ -96,7 +108,10 @@ def four_agents(turn_tokens: int, end_tokens: int) -> Simulation:
 
 
 def once_per_prompt() -> Policy:
-    """The baseline that sizes a prompt's prefill pieces once, when its prefill begins."""
+    """Return a baseline policy that checks for decoding slots only when a prompt's prefill begins.
+
+    The real policy checks again before each piece, the run of tokens prefilled without a pause.
+    """
     decoding_at_first: dict[str, bool] = {}
 
     def rule(split_piece: SplitPiece, at: Boundary) -> int:

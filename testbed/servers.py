@@ -31,6 +31,7 @@ def running(
     stderr: int | IO[str] | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> Iterator[subprocess.Popen[str]]:
+    """Start a command and yield its process, with stdout piped. Stop it when the block ends."""
     arguments = [str(part) for part in command]
     with subprocess.Popen(
         arguments, stdout=subprocess.PIPE, stderr=stderr, env=environment, text=True
@@ -46,7 +47,10 @@ def running(
 
 
 def read_until(process: subprocess.Popen[str], pattern: str) -> re.Match[str]:
-    """Search all that `process` prints from here on."""
+    """Read the process's output until it matches `pattern`, and return the match.
+
+    The pattern is searched for in all that this call has read, so it may span lines.
+    """
     assert process.stdout
     text = ""
     for line in process.stdout:
@@ -64,6 +68,10 @@ def serve(
     stderr: IO[str] | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> Iterator[Served]:
+    """Run `evener serve` on a free port, and yield its process and addresses once it is serving.
+
+    `command` is how `evener` itself is started.
+    """
     arguments = *command, "serve", model, "--port", 0, *flags
     with running(*arguments, stderr=stderr, environment=environment) as process:
         found = read_until(process, r"Serving at (\S+)/v1 \(gRPC at (\S+)\).*\n.*curl")
@@ -72,7 +80,7 @@ def serve(
 
 @contextlib.contextmanager
 def services(*commands: Sequence[object]) -> Iterator[list[str]]:
-    """Planners and workers, each given by its arguments. Yields their addresses."""
+    """Start a planner or worker for each list of `evener` arguments, and yield their addresses."""
     quiet = "--listen", "127.0.0.1:0", "--log-level", "warning"
     with contextlib.ExitStack() as stack:
         started = [stack.enter_context(running(*EVENER, *each, *quiet)) for each in commands]
@@ -92,6 +100,7 @@ def llama_server(
 
 
 def wait_for(served: Served, path: str, status: int = 200) -> None:
+    """Poll until a GET of `path` answers with `status`. Raise if the server ends or time is up."""
     deadline = time.monotonic() + _START_TIMEOUT_S
     while served.process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(httpx.TransportError):
@@ -107,6 +116,6 @@ def free_port() -> int:
 
 
 def peak_bytes(pid: int) -> int:
-    """The most memory that a process has had resident."""
+    """Return the most memory that a process has had resident."""
     status = Path(f"/proc/{pid}/status").read_text()
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])

@@ -27,14 +27,17 @@ class Site:
     """Services by name, each of which keeps its address when it is started again."""
 
     def __init__(self, model, workers):
+        """Take the model's path, and the `LocalWorkers` that makes each worker's server."""
         self.model, self.workers, self.addresses = str(model), workers, {}
         self.memory_gib = None  # of each worker's emulated card, if they are to have one
         self._servers, self.running = {}, None
 
     def address(self, name):
+        """Return the address of the service of this name, which gets a free port at first use."""
         return self.addresses.setdefault(name, Address("127.0.0.1", free_port()))
 
     async def start(self, *names):
+        """Start the services of these names. Any name but "planner" is a worker's."""
         for name in names:
             if name == "planner":
                 server = planner_server(self.address(name))
@@ -59,6 +62,11 @@ class Site:
         turn_s=Intervals.turn_s,
         **options,
     ):
+        """Start a gateway's engine over the workers of these names, and return it at once.
+
+        `rejoin_s`, `drain_s` and `rebalances` are fields of the gateway's `Settings`, `backoff_s`
+        and `turn_s` of its `Intervals`, and `options` of its `PlanOptions`.
+        """
         sizes = {"slots": 2, "context": 256, "chunk": 32, "kv": "f32", "use_all_devices": True}
         settings = Settings(
             model=self.model,
@@ -83,12 +91,14 @@ class Site:
         return self.engine
 
     async def serve(self, *workers, **settings):
+        """Start the planner, these workers and an engine. Return the engine once it is ready."""
         await self.start("planner", *workers)
         self.open(*workers, **settings)
         await self.until(lambda status: status.ready)
         return self.engine
 
     async def until(self, condition):
+        """Wait until `condition(status)` holds for the engine, and fail if the engine ends."""
         await until(lambda: self.running.done() or condition(self.engine.status()))
         assert not self.running.done(), self.running.exception()
 
@@ -96,12 +106,13 @@ class Site:
         await self.until(lambda status: {stage.device for stage in status.stages} == set(devices))
 
     async def reply(self, request=LONG):
+        """Run a request to its end, and return the reply's text and its number of tokens."""
         async with asyncio.timeout(60):
             parts, finish = await (await self.engine.generate(request)).whole()
         return "".join(part.text for part in parts), finish.completion_tokens
 
     async def replying(self):
-        """A task for a long reply, once that is under way."""
+        """Start a long reply, and return its task once a few tokens have been decoded."""
         task = asyncio.create_task(self.reply())
         await self.until(lambda s: any(x.state == "decoding" and x.tokens > 5 for x in s.slots))
         return task

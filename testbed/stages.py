@@ -38,19 +38,32 @@ SMALL = {
 
 
 def small_model(folder, formats=None, **sizes):
+    """Write a small random Granite MoE as a GGUF in `folder`, and return it as a checkpoint.
+
+    `formats` has ggml's types by tensor role, and is F32 by default. `sizes` change its config.
+    """
     config = config_for(**SMALL | sizes)
     path = write_random_model(folder / "random.gguf", config, formats or {"": "F32"})
     return open_checkpoint(str(path), "none")
 
 
 def family_model(folder, family, formats=None, has_draft=False, **changes):
+    """Write a small random model of this family in `folder`, and return it as a checkpoint.
+
+    `formats` has ggml's types by tensor role, and is F32 by default. `has_draft` adds a draft (MTP)
+    layer, and `changes` are made to the family's config.
+    """
     config = FAMILY_CONFIGS[family].model_copy(update=changes)
     path = write_model(folder / f"{family}.gguf", config, formats or {"": "F32"}, has_draft)
     return open_checkpoint(str(path), "none")
 
 
 def rewritten(model, settings=None, added=None):
-    """With other values for these keys of its architecture, None for none, and more f32 tensors."""
+    """Write a changed copy of the checkpoint's GGUF beside it, and return that checkpoint.
+
+    `settings` has new values for metadata keys, without the architecture's prefix, and None removes
+    a key. `added` has further f32 tensors by name.
+    """
     path, config = model.tensors["token_embd.weight"].path, model.config
     header = read_header(path)
     metadata = {  # a list is written as 32-bit integers
@@ -68,7 +81,10 @@ def rewritten(model, settings=None, added=None):
 
 
 def with_scales(model):
-    """As in NVFP4 and FP8 files: one for each matrix, or each expert's, and one for its input."""
+    """Return a copy of the checkpoint with random scale tensors, as NVFP4 and FP8 files have.
+
+    Each matrix that is not f32, or each of its experts, gets a `scale` and an `input_scale`.
+    """
     rng, added = np.random.default_rng(0), {}
     for name, tensor in model.tensors.items():
         if len(tensor.shape) > 1 and tensor.format != F32 and name != "token_embd.weight":
@@ -83,6 +99,10 @@ def expert_bytes(model, layers=slice(None)):
 
 
 def spec_for(model, first=0, end=None, cached=1.0, **changes):
+    """Return the spec of a stage for the layers from `first` up to `end`, by default all.
+
+    `cached` is the share of its experts that its cache may hold. `changes` set other fields.
+    """
     end = end or model.config.layers
     fields = {
         "pipeline_id": "test",
@@ -106,57 +126,80 @@ def prompt(length, seed=0):
 
 
 def step_of(*rows, commands=(), drafts=False):
-    """Each row is a slot, a position and tokens."""
+    """Return a step of these rows, each a `Row` or a tuple of a slot, a position and tokens.
+
+    It is a decode step if each row has one token, or if `drafts` says that the rest are drafts.
+    """
     rows = tuple(row if isinstance(row, Row) else Row(*row) for row in rows)
     lane = Lane.DECODE if drafts or all(len(row.tokens) == 1 for row in rows) else Lane.LONG
     return Step(1, lane, rows, commands)
 
 
 def decode(stages, tokens, start=0):
+    """Feed `tokens` to slot 0 of the stages, one decode step each, from the position `start`."""
     for position, token in enumerate(tokens, start):
         stages.logits((0, position, [token]))
 
 
 class Stages:
     def __init__(self, hardware, model, split=(), link_gbps=1.0, **changes):
+        """Load the model on `hardware` as one stage, or as several that are divided at `split`.
+
+        `changes` go to `spec_for`, for every stage.
+        """
         cuts = pairwise([0, *split, model.config.layers])
         specs = [spec_for(model, first, end, **changes) for first, end in cuts]
         self.stages = [load_stage(spec, hardware, link_gbps) for spec in specs]
 
     @classmethod
     def reference(cls, model, **changes):
+        """Return the model as one stage on the torch back end, which is the oracle."""
         return cls(TorchDevice(1, "cpu"), model, **changes)
 
     @property
     def experts(self):
+        """Return the object that holds the first stage's experts, such as its expert cache."""
         return self.stages[0].backend.experts
 
     def logits(self, *rows, commands=(), drafts=False):
-        """Run these rows as one step, and return the logits of every token."""
+        """Run these rows as one step, and return the logits of every token.
+
+        A row is a `Row`, or a slot, a position and tokens. With `drafts`, the step is a decode
+        step, and each row's tokens after its first are drafts.
+        """
         return finish(self.start(step_of(*rows, commands=commands, drafts=drafts)))
 
     def start(self, step):
-        """Return a generator that runs the step up to each point where another may overtake it."""
+        """Run the step through every stage, as a generator that returns every token's logits.
+
+        It yields wherever a more urgent step may run in between.
+        """
         x = None
         for stage in self.stages:
             x = yield from stage.run(step, x, all_logits=True)
         return np.empty((0, 0), np.float32) if x is None else x
 
     def converse(self, decoded=6):
-        """Logits of a chunk, a ragged batch, and decode steps whose slots keep changing."""
+        """Run a fixed mix of steps on three slots, and return the logits of all their tokens.
+
+        The steps are a prefill, a ragged batch, `decoded` decode steps whose slots keep changing,
+        and another prefill.
+        """
         parts = [self.logits((0, 0, prompt(20))), self.logits((1, 0, prompt(5, 1)), (0, 20, [7]))]
-        held = [21, 5, 0]
+        lengths = [21, 5, 0]
         for turn, token in enumerate(prompt(decoded, 2)):
             slots = [turn % 3] if turn % 2 else [turn % 3, (turn + 1) % 3]
-            parts.append(self.logits(*((slot, held[slot], [token]) for slot in slots)))
+            parts.append(self.logits(*((slot, lengths[slot], [token]) for slot in slots)))
             for slot in slots:
-                held[slot] += 1
-        return np.concatenate([*parts, self.logits((0, held[0], prompt(16, 3)))])
+                lengths[slot] += 1
+        return np.concatenate([*parts, self.logits((0, lengths[0], prompt(16, 3)))])
 
     def speculate(self, drafts=True):
-        """Logits of the tokens that windows of several shapes get right, or of those tokens alone.
+        """Run a fixed series of steps with right and wrong drafts. Return the right tokens' logits.
 
-        Windows of one size differ in their rows, and are cut short by rows and by copies.
+        Without `drafts`, only the right tokens run, which must give the same logits. Steps of one
+        size differ in their rows, and drafts are rolled back both by a slot's next step and by a
+        copy.
         """
         texts, held = [prompt(60, seed) for seed in range(3)], [21, 3, 0]
         parts = [self.logits(*((slot, 0, texts[slot][: held[slot]]) for slot in (0, 1)))]
@@ -188,7 +231,7 @@ class Stages:
         return np.concatenate(parts)
 
     def figures(self):
-        """What the stages' meters gathered since the last call."""
+        """Return the stages' counters since the last call, such as "expert_hits", added up."""
         totals = Counter()
         for stage in self.stages:
             totals.update(stage.meter.take())
@@ -196,6 +239,7 @@ class Stages:
 
 
 def assert_matches(actual, expected, atol=1e-4):
+    """Assert that the values agree within `atol`, and that `expected` is not nearly constant."""
     expected = np.asarray(expected)
     assert expected.std() > 0.1
     np.testing.assert_allclose(actual, expected, atol=atol, rtol=0)

@@ -9,7 +9,10 @@ from worker_svc.meter import Meter
 
 
 def with_room(gpu, model, room_bytes):
-    """Return the card, with this much for the cache and a prefill of the default `Stages`."""
+    """Return the card, limited to leave `room_bytes` for its expert cache and prefill buffers.
+
+    The rest is what the model needs to decode at the default sizes of `Stages`.
+    """
     layers = model.config.layers
     plan = stage_memory(model.shape, range(layers), slots=3, context=256, chunk=3, kv="f32")
     nbytes = plan.dense_bytes + plan.kv_bytes + plan.buffer_bytes + room_bytes
@@ -20,12 +23,14 @@ def with_room(gpu, model, room_bytes):
 
 
 def with_stacks(gpu, model, stacks, chunk=64):
-    """Return the card, with room for a chunk's buffers and this many layers' experts."""
+    """Return the card, with room only for a chunk's buffers and `stacks` layers' experts."""
     buffers = memory.buffer_bytes(model.shape, chunk, 256, "f32")
     return with_room(gpu, model, buffers + (stacks + 0.1) * expert_bytes(model, slice(1)))
 
 
 def refuse_to_pin(gpu, monkeypatch):
+    """Make the card's requests for page-locked memory return ordinary, pageable memory."""
+
     def try_allocate_pinned(nbytes):
         return np.empty(nbytes, np.uint8), False
 

@@ -30,11 +30,15 @@ class TinyVision:
         return self.model.config.model_type == "gemma4"
 
     def embeddings(self, image):
-        """Return what transformers' own vision tower makes of it."""
+        """Return the embeddings that transformers' own vision tower makes of the image."""
         with torch.inference_mode():
             return self.model.model.get_image_features(**self._inputs([image])).pooler_output[0]
 
     def parts(self, image):
+        """Return the layout that Evener should give the image, as two `ImagePart`s.
+
+        The first is the start marker with the grid of embeddings, and the second is the end marker.
+        """
         if self.is_gemma:
             grid = ImagePart(_GEMMA_MARKERS[0], 1, len(self.embeddings(image)), True)
             return grid, ImagePart(_GEMMA_MARKERS[2])
@@ -42,7 +46,7 @@ class TinyVision:
         return ImagePart(_QWEN_MARKERS[0], height // 2, width // 2), ImagePart(_QWEN_MARKERS[2])
 
     def tokens(self, image):
-        """Return Evener's tokens for it."""
+        """Return the token ids that stand for the image in Evener's prompts, markers included."""
         ids = {marker[0]: [START] for marker in (_QWEN_MARKERS, _GEMMA_MARKERS)}
         return list(image_tokens(self.parts(image), image.tobytes(), lambda x: ids.get(x, [END])))
 
@@ -62,7 +66,10 @@ class TinyVision:
 
 
 def make_tiny_vision(text, path):
-    """Put a random vision tower beside a `Tiny`, whose vocabulary must be `VOCABULARY`."""
+    """Save at `path` a model that joins a random vision tower to `text`, and return it.
+
+    `text` is a `Tiny` language model, whose vocabulary must have `VOCABULARY` tokens.
+    """
     torch.manual_seed(0)
     text_config = copy.deepcopy(text.model.config)
     kind = text_config.model_type.removesuffix("_text")

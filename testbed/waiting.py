@@ -6,7 +6,7 @@ Value = TypeVar("Value")
 
 
 def eventually(condition: Callable[[], Value], seconds: float = 30) -> Value:
-    """The first true value of `condition()`."""
+    """Poll `condition` and return its first true value, or fail after this many seconds."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"

@@ -39,8 +39,9 @@ def _dump(value: object) -> str:
 
 
 def _most(item: str, share: float) -> int:
+    """Return how many copies of the JSON text `item` fit in `share` of every limit on a body."""
     containers = item.count("[") + item.count("{")
-    costs = {
+    cost_by_limit = {
         MAX_BODY_BYTES: len(item) + 1,
         MAX_CONTAINERS: containers,
         MAX_DIGITS: 0 if '"' in item else sum(map(str.isdigit, item)),
@@ -48,19 +49,27 @@ def _most(item: str, share: float) -> int:
         + (0 if '"' in item else item.count(".") + item.count("e")),
         MAX_VALUES: 1 + containers + item.count(","),
     }
-    return int(share * min((limit - _SPARE) // cost for limit, cost in costs.items() if cost))
+    return int(
+        share * min((limit - _SPARE) // cost for limit, cost in cost_by_limit.items() if cost)
+    )
 
 
 def _array(item: object, share: float, last: str = "") -> str:
+    """Return a JSON array that repeats `item` up to `share` of the limits on a body.
+
+    `last`, if given, is the JSON text of one more item that ends the array.
+    """
     text = _dump(item)
     return f"[{f'{text},' * _most(text, share)}{last or text}]"
 
 
 def _text(unit: str, share: float) -> str:
+    """Return a JSON string that repeats `unit` up to `share` of the largest body's size."""
     return f'"{unit * int(share * (MAX_BODY_BYTES - _SPARE) / len(unit.encode()))}"'
 
 
 def _keys(share: float) -> str:
+    """Return a JSON object with as many keys as fit in `share` of the limits on a body."""
     return "{" + ",".join(f'"{n}":"a"' for n in range(_most('"":""', share))) + "}"
 
 
@@ -68,11 +77,15 @@ class _Fields:
     """Walks the request schemas. A field that several routes share is met once."""
 
     def __init__(self, document: Json, share: float) -> None:
+        """Take the OpenAPI `document`, and the `share` of each limit that a body is to use."""
         self._schemas, self._share = document["components"]["schemas"], share
         self._seen: set[str] = set()
 
     def fillings(self, schema: Json, wrap: Wrap, name: str) -> Iterator[tuple[str, str]]:
-        """Each a name and a body."""
+        """Yield a label and a JSON body for each way to fill a field under `schema` to the limits.
+
+        `wrap` builds the whole body around a value of this schema, and `name` is that value's path.
+        """
         if "$ref" in schema and not self._is_new(schema["$ref"]):
             return
         schema = self._resolved(schema)
@@ -92,6 +105,7 @@ class _Fields:
                 yield from self.fillings(field, in_object, f"{name}.{key}".lstrip("."))
 
     def _values(self, schema: Json) -> Iterator[tuple[str, str]]:
+        """Yield a label and JSON text for each kind of huge value, right or wrong, of this type."""
         share = self._share
         match schema.get("type"):
             case "string" if not schema.keys() & {"enum", "const"}:
@@ -104,6 +118,7 @@ class _Fields:
                 yield "many numbers", f'{{"a":{_array(10**5, share)}}}'
 
     def _least(self, schema: Json) -> Any:
+        """Return a minimal value of the schema's type, with only its required fields."""
         schema = self._resolved(schema)
         if options := schema.get("anyOf") or schema.get("oneOf"):
             return self._least(options[0])
@@ -121,13 +136,17 @@ class _Fields:
         return self._schemas[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
 
     def _is_new(self, key: str) -> bool:
+        """Return whether this is the first call with `key`, and remember the key."""
         is_new = key not in self._seen
         self._seen.add(key)
         return is_new
 
 
 def each_field(document: Json, share: float = 1) -> Iterator[Body]:
-    """`share` is how much of each limit to use."""
+    """Yield bodies that each fill one field of a POST route in the OpenAPI `document`.
+
+    `share` is how much of each of the gateway's limits they use.
+    """
     fields = _Fields(document, share)
     for route, methods in document["paths"].items():
         if request := methods.get("post", {}).get("requestBody"):
@@ -146,7 +165,14 @@ def _object(properties: Json, **more: Any) -> Json:
 
 
 def combinations(control_token: str, longest_token: int, share: float = 1) -> Iterator[Body]:
+    """Yield costly bodies that the schemas alone do not suggest, such as huge grammars.
+
+    `control_token` is the text of one of the model's special tokens, and `longest_token` is the id
+    of its longest token. `share` is how much of each of the gateway's limits the bodies use.
+    """
+
     def body(route: str, name: str, fields: Json, *fillings: str) -> Body:
+        """Return a body of these fields, with each `_HOLE` replaced by the next filling's JSON."""
         text = _dump({"stream": True, "n_predict": 1} | fields)
         for filling in fillings:
             text = text.replace(_dump(_HOLE), filling, 1)
@@ -239,6 +265,8 @@ def combinations(control_token: str, longest_token: int, share: float = 1) -> It
 
 
 def grpc_requests(share: float = 1) -> Iterator[Body]:
+    """Yield the costliest serialised Generate requests, each using `share` of the limits."""
+
     def request(name: str, **fields: Any) -> Body:
         message = gateway_pb2.GenerateRequest(max_tokens=1, **fields)
         return Body("Generate", name, message.SerializeToString())

@@ -23,6 +23,7 @@ _NVML_QUERIES = (
 
 
 def _answer(value):
+    """Return a fake NVML query's value, or raise it if it is an exception."""
     if isinstance(value, Exception):
         raise value
     return value
@@ -32,6 +33,7 @@ class Rig:
     """Each card that is added takes the next slot. Slot n's card is at 0000:n3:00.0."""
 
     def __init__(self, folder, patch):
+        """Make card discovery see an empty fake host in `folder`. `patch` is a monkeypatch."""
         self.root, self.nvml, self.vulkan = folder / "host", [], []
         self.cuda_driver = 13000
         self._slots = self._kfd_nodes = 0
@@ -56,7 +58,11 @@ class Rig:
         return discovery.find_cards(64 * GIB)
 
     def nvidia(self, name="NVIDIA GeForce RTX 4090", capability=(8, 9), vulkan=True, **changed):
-        """`changed` replaces NVML's answers, by query."""
+        """Add an NVIDIA card of 24 GiB, which Vulkan lists too if `vulkan`.
+
+        `changed` replaces NVML's answers by query, such as `MemoryInfo`. An exception there is
+        raised.
+        """
         address = self.pci("0x10de", "nvidia").name
         answers = {
             "Name": name,
@@ -73,7 +79,10 @@ class Rig:
             self.vulkan_device(name, address, 24)
 
     def radeon(self, vulkan=True, kfd=True, slot=("16.0", 16), accessible=True):
-        """A 7900 XTX."""
+        """Add a Radeon RX 7900 XTX, which Vulkan lists if `vulkan`, and ROCm's driver if `kfd`.
+
+        `slot` is its PCIe slot's GT/s and lanes. Unless `accessible`, it has no node in /dev/dri.
+        """
         card = self.pci("0x1002", "amdgpu", slot, ("16.0", 16), accessible)
         self._write(card, mem_info_vram_total=24 * GIB, mem_info_vram_used=GIB, device="0x744c")
         if vulkan:
@@ -82,24 +91,33 @@ class Rig:
             self.kfd_node(card, 110000)
 
     def arc(self, vulkan=True):
+        """Add an Intel Arc A770, whose link inside the card reads as PCIe 1 x1."""
         card = self.pci("0x8086", "i915", ("16.0", 16), behind_switch=("2.5", 1))
         self._write(card, device="0x56a0")
         if vulkan:
             self.vulkan_device("Intel(R) Arc(tm) A770 Graphics (DG2)", card.name, 16)
 
     def integrated(self):
+        """Add an integrated Intel GPU, which shares the host's memory."""
         card = self.pci("0x8086", "i915")
         self.vulkan_device("Intel(R) UHD Graphics 770 (ADL-S GT1)", card.name, 32, integrated=True)
 
     def lavapipe(self):
+        """Add Mesa's software Vulkan device, which runs on the CPU."""
         self.vulkan_device("llvmpipe (LLVM 23.1.1, 256 bits)", None, 24, is_gpu=False)
 
     def vulkan_device(self, name, address, gib, **changed):
+        """Make Vulkan list a device at this PCI address. `changed` sets other fields of it."""
         device = VulkanDevice(len(self.vulkan), name, address, gib * GIB)
         self.vulkan.append(dataclasses.replace(device, **changed))
 
     def pci(self, vendor, driver, slot=("16.0", 16), behind_switch=None, accessible=True):
-        """A link is its GT/s and lanes. `behind_switch` is that inside a card with a switch."""
+        """Add a card to the fake sysfs in the next PCIe slot, and return its folder.
+
+        `vendor` is its PCI vendor id, and `driver` the kernel driver bound to it, if any. `slot` is
+        the slot's GT/s and lanes. `behind_switch` is the same pair for the link inside a card that
+        has its own PCIe switch. Unless `accessible`, the card has no node in /dev/dri.
+        """
         self._slots += 1
         n, (speed, lanes) = self._slots, slot
         folder = self.root / f"sys/devices/pci0000:00/0000:00:0{n}.1"
@@ -120,6 +138,10 @@ class Rig:
         return folder
 
     def kfd_node(self, card, target):
+        """List a card in the topology of ROCm's kernel driver.
+
+        `card` is its sysfs folder, and `target` its gfx version, such as 110000 for gfx1100.
+        """
         nodes = self.root / "sys/class/kfd/kfd/topology/nodes"
         self._write(self.root / "dev", kfd="")
         self._write(nodes / "0", properties="cpu_cores_count 16\nsimd_count 0\nlocation_id 0")
@@ -137,7 +159,10 @@ class Rig:
         self._write(nodes / str(self._kfd_nodes), properties=text)
 
     def install(self, module, c_source=None):
-        """A module compiled from `c_source`, or else one that is no library at all."""
+        """Install a fake ggml back end as `module`, compiled from `c_source`.
+
+        Without a source, the installed file is no library at all.
+        """
         built = self.root.with_name("built.so")
         if c_source:
             command = "cc", "-shared", "-fPIC", "-xc", "-", "-o", built
@@ -147,6 +172,7 @@ class Rig:
         install(module, built, [])
 
     def _port(self, folder, vendor, kind, speed, lanes):
+        """Write a PCI device's sysfs files. `kind` is its class code, and `speed` is in GT/s."""
         link = {"max_link_speed": f"{speed} GT/s PCIe", "current_link_width": lanes}
         self._write(folder, vendor=vendor, max_link_width=16, **link, **{"class": kind})
         listing = self.root / "sys/bus/pci/devices"

@@ -66,6 +66,7 @@ class Dialect:
     thinks: str | None  # what the model itself writes to open its reasoning
 
     def tokenizer(self):
+        """Return a byte-level tokenizer, with a token for each tag if the model reasons."""
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         vocabulary = {token: id for id, token in enumerate([*_SPECIAL, *alphabet])}
         tokenizer = Tokenizer(models.BPE(vocabulary, []))
@@ -77,6 +78,7 @@ class Dialect:
         return tokenizer
 
     def write(self, folder: Path, **generation_config):
+        """Write a Hugging Face model without weights into `folder`, and return its path."""
         config = {
             "model_type": "llama",
             "vocab_size": VOCABULARY,
@@ -98,7 +100,10 @@ class Dialect:
         return str(folder)
 
     def reply(self, text="", calls=(), reasoning=""):
-        """What the model writes. `calls` are pairs of a name and arguments."""
+        """Return the raw text that this model would generate for such a reply.
+
+        `calls` are pairs of a tool's name and its arguments.
+        """
         objects = [{"name": name, "arguments": arguments} for name, arguments in calls]
         if self.name == "granite":
             name_last = [dict(reversed(each.items())) for each in objects]
@@ -115,6 +120,7 @@ def _json(value):
 
 
 def _xml(call):
+    """Write a tool call, a dict of its name and arguments, in Qwen's XML format."""
     parameters = "".join(
         f"<parameter={key}>\n{value if isinstance(value, str) else _json(value)}\n</parameter>\n"
         for key, value in call["arguments"].items()
@@ -123,6 +129,11 @@ def _xml(call):
 
 
 def _qwen(call, late="", opens=""):
+    """Return a Qwen-like chat template, with three pieces of Jinja filled in.
+
+    `call` writes a tool call, `late` runs at a system message that is not the first message, and
+    `opens` ends the generation prompt unless thinking is off.
+    """
     return _QWEN.replace("@CALL@", call).replace("@LATE@", late).replace("@OPEN@", opens)
 
 

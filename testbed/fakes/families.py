@@ -51,12 +51,17 @@ class Family(Dialect):
         return _tokenizer(self.tokens)
 
     def write(self, folder, **generation_config):
+        """Write a model without weights, with its BOS and EOS tokens, and return its path."""
         model = super().write(folder, **generation_config)
         names = {"bos_token": "<s>", "eos_token": self.tokens[0]}
         (folder / "tokenizer_config.json").write_text(json.dumps(names))
         return model
 
     def reply(self, text="", calls=(), reasoning=""):
+        """Return the raw text that a model of this family would generate for such a reply.
+
+        `calls` are pairs of a tool's name and its arguments.
+        """
         written = [{"name": name, "arguments": arguments} for name, arguments in calls]
         body = text + (self.format.write(written) if calls else "")
         if text and self.name == "gpt-oss":
@@ -65,6 +70,10 @@ class Family(Dialect):
         return (self.thinks.format(reasoning) if self.thinks and reasoning else "") + body
 
     def syntax(self, tools, **options):
+        """Return the `Syntax` by which the gateway parses this family's replies, given `tools`.
+
+        `options` replace its fields.
+        """
         markers = {token: id for id, token in enumerate(self.tokens)}
         marks = find_reasoning_format(self.template) or THINK
         usual = Syntax(
@@ -79,6 +88,7 @@ class Family(Dialect):
 
 @functools.cache
 def _tokenizer(tokens):
+    """Return a byte-level tokenizer whose first ids are these special tokens."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {token: id for id, token in enumerate([*tokens, *alphabet])}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
@@ -89,6 +99,12 @@ def _tokenizer(tokens):
 
 
 def _family(name, format, thinks, tokens, *published):
+    """Return a family whose stand-in template shows just enough for its formats to be detected.
+
+    `format` names its tool call format. `thinks` is how it writes reasoning, with `{}` for the
+    text, or None. `tokens` has its control tokens between spaces, the end of a turn first.
+    `published` names its real templates in llama.cpp's source.
+    """
     shown = " ".join((*_FORMATS[format].signs, thinks or ""))
     template = f"{{# {shown} #}}{{{{ tools | tojson }}}}{{{{ messages | tojson }}}}"
     return Family(name, template, thinks, _FORMATS[format], tuple(tokens.split()), published)
@@ -200,7 +216,10 @@ each_family = pytest.mark.parametrize("dialect", FAMILIES.values(), ids=FAMILIES
 
 
 def parts(deltas):
-    """Without the calls' ids, which are random."""
+    """Join a parser's deltas, and return each part of the reply as a pair of its kind and text.
+
+    A tool call's kind is its index and name. Its id is left out, since that is random.
+    """
     return [
         ((each.part.index, each.part.name) if isinstance(each.part, Call) else each.part, each.text)
         for each in joined(deltas)
@@ -208,7 +227,10 @@ def parts(deltas):
 
 
 def parsed(syntax, text, cuts=()):
-    """The parts of a text that comes in pieces, with every marker spelt out."""
+    """Parse `text`, fed in pieces that end at the offsets `cuts`, and return the reply's parts.
+
+    Markers such as <think> are matched as plain text, not as tokens.
+    """
     parser = TextParser(Syntax(**vars(syntax) | {"marker_tokens": {}}))
     edges = [0, *sorted(cuts), len(text)]
     deltas = [delta for a, b in itertools.pairwise(edges) for delta in parser.push(text[a:b])]
@@ -216,6 +238,6 @@ def parsed(syntax, text, cuts=()):
 
 
 def read(tokenizer, syntax, tokens):
-    """The parts of a reply that comes token by token."""
+    """Parse a reply token by token, and return each of its parts as a pair of its kind and text."""
     parser = OutputParser(tokenizer, syntax)
     return parts([delta for token in tokens for delta in parser.push(token)] + parser.close())

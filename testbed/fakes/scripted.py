@@ -36,6 +36,7 @@ _CPU = Device("cpu0", kind="cpu", threads=1, memory_gib=8, free_gib=8)
 
 
 def allowed_tokens(mask):
+    """Return the ids whose bits are set in a grammar's mask, the lowest bit of a byte first."""
     return [token for token in range(8 * len(mask)) if mask[token // 8] >> token % 8 & 1]
 
 
@@ -43,19 +44,24 @@ class Babbler:
     """A model that means nothing, and leans to the tokens that close things so as to end."""
 
     def __init__(self, tokenizer, seed, end_tag="\n</parameter>"):
+        """Make a random model that often starts the text `end_tag`, and mostly finishes it."""
         self._random = random.Random(seed)
         self._closers = {*tokenizer.get_added_tokens_decoder(), *tokenizer.encode('"]}').ids}
         self._end_tag = tokenizer.encode(end_tag).ids
 
     def next(self, output, mask):
+        """Return a random token that the grammar's `mask` allows after the tokens `output`.
+
+        It favours the end tag, special tokens and closing brackets, so that the reply ends soon.
+        """
         allowed = allowed_tokens(mask)
-        begun = max(
+        matched = max(  # how many of the end tag's tokens the output ends with
             length
             for length in range(len(self._end_tag))
             if not length or list(output[-length:]) == self._end_tag[:length]
         )
-        if self._end_tag[begun] in allowed and self._random.random() < (0.97 if begun else 0.2):
-            return self._end_tag[begun]
+        if self._end_tag[matched] in allowed and self._random.random() < (0.97 if matched else 0.2):
+            return self._end_tag[matched]
         closers = sorted(self._closers.intersection(allowed))
         return self._random.choice(closers if closers and self._random.random() < 0.3 else allowed)
 
@@ -77,11 +83,12 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         self._babbler, self._held, self._events = Babbler(tokenizer, 0), {}, asyncio.Queue()
 
     def say(self, text):
+        """Make `text` the reply to every later request that matches none of `cues`."""
         self.script = self.tokenizer.encode(text).ids
 
     @property
     def prompt(self):
-        """Each token of an image is shown as a `#`."""
+        """Return the last request's prompt as text, with a `#` for each token of an image."""
         (shown,) = self.tokenizer.encode("#").ids
         tokens = [shown if token >= FIRST_IMAGE_TOKEN else token for token in self.prompt_tokens]
         return self.tokenizer.decode(tokens, skip_special_tokens=False)
@@ -95,6 +102,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         return worker_pb2.DescribeResponse(inventory=to_message(inventory, inventory_pb2.Inventory))
 
     async def RunStage(self, spec, context):
+        """Report the stage as loaded at once, and then stream the reports that `Feed` queues."""
         self._limits = StepLimits(
             spec.slots, spec.context, spec.chunk, VOCABULARY, embedding_width=HIDDEN
         )
@@ -103,7 +111,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
             yield await self._events.get()
 
     async def LayOutImage(self, request, context):
-        """An image takes a token for each column of its pixels, between brackets."""
+        """Lay an image out as a token for each column of its pixels, between parentheses."""
         self.start_encoder()
         pixels = decode(request.data)
         parts = ImagePart("(", 1, pixels.shape[1]), ImagePart(")")
@@ -111,6 +119,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         return to_message(layout, worker_pb2.ImageLayout)
 
     async def EncodeImage(self, request, context):
+        """Yield embeddings of zeros for the image, or refuse it if its digest has changed."""
         if (await self.LayOutImage(request, context)).digest != request.digest:
             raise NoRoomError("The mmproj has changed.")
         pixels = decode(request.data)
@@ -119,6 +128,10 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         yield worker_pb2.EmbeddingsPiece(data=bytes(4 * values))
 
     async def Feed(self, frames, context):
+        """Take steps from the gateway, track each slot's tokens, and queue a report of each step.
+
+        A step waits while `may_go` is clear.
+        """
         assembler = wire.Assembler(self._limits)
         async for frame in frames:
             step, _ = assembler.add(frame)
@@ -135,6 +148,11 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         return worker_pb2.FeedResponse()
 
     def _sample(self, row):
+        """Return the script's next token for this row's slot, with made-up logprobs if asked.
+
+        A reply's first token also records the prompt. Under a grammar's mask the token is random,
+        if the mask forbids the script's token or the reply has already left the script.
+        """
         held = self._held[row.slot]
         output = held[row.output_start :]
         if not output:
@@ -154,7 +172,11 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
 
 @contextlib.asynccontextmanager
 async def scripted_gateway(model, tokenizer, context=4096, listen=_ANY_PORT, **settings):
-    """Yields the worker once the gateway is ready, with its addresses as `url` and `grpc`."""
+    """Run a real gateway and planner over a `ScriptedWorker`, and yield the worker once ready.
+
+    The gateway's addresses are set on the worker as `url` and `grpc`. `listen` is the REST address,
+    and `settings` are further fields of the gateway's `Settings`.
+    """
     worker, options = ScriptedWorker(tokenizer), PlanOptions(slots=2, context=context, chunk=1024)
     register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, worker)
     async with (

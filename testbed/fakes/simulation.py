@@ -42,20 +42,31 @@ LayerSeconds = Callable[[int, Step], float]  # of one layer of a step, on the st
 
 
 def _extend(hashes: list[int], inputs: Iterable[int]) -> list[int]:
+    """Append a running hash to `hashes` for each input, and return the new ones.
+
+    This stands in for a stage's layers: each output depends on everything before it in the slot.
+    """
     start, value = len(hashes), hashes[-1] if hashes else 1
     for each in inputs:
-        value = (value * 48271 + each + 1) % (2**31 - 1)
+        value = (value * 48271 + each + 1) % (2**31 - 1)  # the constants of MINSTD
         hashes.append(value)
     return hashes[start:]
 
 
 def _draw(value: int, token: int) -> int:
-    """Mostly the next of a cycle of tokens, so that some drafts are right and some are not."""
+    """Return the token that the fake model samples after `token`, from its last hash `value`.
+
+    Four times in five it is the next of the cycle 0, 1, 2, so that some drafts are right and some
+    are not.
+    """
     return (token + 1) % 3 if value % 5 else value % VOCABULARY
 
 
 def alone(prompt: Sequence[int], count: int, stages: int) -> list[int]:
-    """The tokens that `prompt` must get, worked out with no scheduler."""
+    """Return the `count` tokens that must follow `prompt` on this many simulated stages.
+
+    They are worked out with no scheduler, as the oracle for what the scheduler delivers.
+    """
     caches: list[list[int]] = [[] for _ in range(stages)]
     tokens, values = list(prompt), list(prompt)
     for _ in range(count):
@@ -100,6 +111,7 @@ class _Kv:
     message_ends: tuple[int, ...] = ()
 
     def prefix(self, count: int) -> "_Kv":
+        """Return a copy of the first `count` tokens' state, with the snapshots up to there."""
         kept = frozenset(at for at in self.snapshots if at <= count)
         return _Kv(self.hashes[:count], kept, self.tokens[:count], self.failure)
 
@@ -121,6 +133,10 @@ class Simulation:
     def __init__(
         self, capacity: Capacity, policy: Policy, layer_seconds: LayerSeconds, layers: int = 12
     ) -> None:
+        """Set the real scheduler before simulated stages, each of which has `layers` layers.
+
+        `layer_seconds(stage_index, step)` returns the time that one layer takes for a step.
+        """
         self.now_s = 0.0
         self.scheduler = Scheduler(capacity, policy)
         self.replies: dict[str, Reply] = {}
@@ -135,9 +151,11 @@ class Simulation:
         self.fails: Callable[[Row], bool] = lambda row: False  # asked once on each stage
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
+        """Schedule `action` for this many simulated seconds from now."""
         heapq.heappush(self._events, (self.now_s + seconds, next(self._order), action))
 
     def run(self, until: Callable[[], object] = lambda: False) -> None:
+        """Run the events in order of time, until none is left or `until()` is true."""
         while self._events and not until():
             self.now_s, _, action = heapq.heappop(self._events)
             action()
@@ -150,6 +168,10 @@ class Simulation:
         on_token: Callable[[Reply], object] = lambda reply: None,
         **others: Any,  # of the request's fields
     ) -> Reply:
+        """Submit a request under the id `name`, and return its reply, which `run` fills in.
+
+        `on_token` is called with the reply after each of its tokens.
+        """
         self.scheduler.submit(Request(name, prompt, max_tokens, Sampling(), **others))
         self.replies[name] = Reply(prompt, self.now_s, on_token)
         self._schedule_and_send()
@@ -160,12 +182,16 @@ class Simulation:
         self._schedule_and_send()
 
     def move(self) -> None:
-        """Hand over to a new pipeline of as many stages."""
+        """Start to replace the stages by as many new ones, as a change of split does.
+
+        The scheduler first saves its conversations to the simulated disks.
+        """
         self._is_moving = True
         self.scheduler.hand_over()
         self._schedule_and_send()
 
     def _start_next_pipeline(self) -> None:
+        """Replace the stages by empty ones, and requeue the requests with what the disks hold."""
         self._stages = [_SimulatedStage(self._capacity, self._policy) for _ in self._stages]
         self._stop_id, self._is_moving = 0, False
         stored = [
@@ -182,6 +208,7 @@ class Simulation:
         self._schedule_and_send()
 
     def _schedule_and_send(self) -> None:
+        """Send the scheduler's next steps to the first stage, and finish a `move` that is ready."""
         for step in self.scheduler.schedule():
             self.steps.append(step)
             for row in step.rows:
@@ -193,6 +220,11 @@ class Simulation:
             self._start_next_pipeline()
 
     def _arrive(self, index: int, step: Step, inputs: list[Sequence[int]]) -> None:
+        """Check a step as a worker would, and queue it on the stage at `index`.
+
+        `inputs` has each row's tokens on the first stage, and the previous stage's hashes on
+        others.
+        """
         stage = self._stages[index]
         assert len(stage.queue) < stage.limits.steps
         assert step.tokens <= stage.limits.tokens(step.lane)
@@ -202,6 +234,10 @@ class Simulation:
         self._start_turn(index)
 
     def _start_turn(self, index: int) -> None:
+        """If the stage at `index` is idle, start it on the queued step whose turn it is.
+
+        A turn is a whole decode step, or one layer of any other step.
+        """
         stage = self._stages[index]
         if stage.busy or not (heads := stage.queue.heads()):
             return
@@ -214,6 +250,7 @@ class Simulation:
         self.after(seconds, partial(self._end_turn, index, work))
 
     def _end_turn(self, index: int, work: _Work) -> None:
+        """End a turn on the stage at `index`, pass on a finished step, and start the next turn."""
         stage = self._stages[index]
         stage.busy = False
         if not work.layers_left:
@@ -228,6 +265,11 @@ class Simulation:
     def _compute(
         self, stage: _SimulatedStage, disk: dict[str, _Kv], work: _Work
     ) -> list[Sequence[int]]:
+        """Apply a step's commands and rows to a stage's KV, and return each row's output hashes.
+
+        `disk` has the stage's saved conversations by name. `work.step` is replaced by the step as
+        it was carried out, with any rows that failed and any load that found no file.
+        """
         capacity, held = self._capacity, stage.held
         for command in work.step.commands:
             match command:
@@ -272,7 +314,11 @@ class Simulation:
         return outputs
 
     def _leave(self, step: Step, outputs: list[Sequence[int]]) -> None:
-        """What the last stage does with a step."""
+        """Finish a step as the last stage does: sample from its `outputs`, draft, and report.
+
+        A row's samples stop at its first wrong draft. In multi-step decode, the next iteration goes
+        straight to the first stage.
+        """
         by_row: list[RowSamples] = []
         for row, values in zip(step.rows, outputs, strict=True):
             samples = []
@@ -295,11 +341,15 @@ class Simulation:
         self.after(self.report_delay_s, partial(self._update, report))
 
     def _propose(self, by_row: list[RowSamples]) -> tuple[Drafts, ...]:
-        """The cycle that `_draw` mostly follows."""
+        """Return each row's draft tokens, which continue the cycle 0, 1, 2 from its last sample.
+
+        The fake model mostly follows that cycle. The rows share the policy's `max_drafts` equally.
+        """
         each = range(1, self._policy.max_drafts // max(1, len(by_row)) + 1)
         return tuple(tuple((samples[-1].token + ahead) % 3 for ahead in each) for samples in by_row)
 
     def _update(self, report: StepReport) -> None:
+        """Give the scheduler a step's report, add its tokens to the replies, and schedule more."""
         for output in self.scheduler.update(report):
             reply = self.replies[output.request_id]
             reply.failed = output.finish == "error"

@@ -11,12 +11,16 @@ LAST_WORDS = "an illegal memory access was encountered"
 
 
 def environment():
-    """Workers that start with this obey those signals, however they are started."""
+    """Return an environment in which workers obey the signals HANG, ABORT and THROW.
+
+    It puts this folder's `sitecustomize` on the path, so it works however a worker is started.
+    """
     folder = Path(__file__).parent
     return os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{folder.parents[1]}"}
 
 
 def install():
+    """Make the signals HANG, ABORT and THROW cause their faults at this process's next step."""
     from evener import ggml
     from worker_svc.model_runner import ModelRunner
 

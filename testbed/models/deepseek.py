@@ -72,7 +72,11 @@ CARD_SIZES = {
 
 
 def random_config(settings):
-    """Return the config, with Engram constants of the kind that only a converted file has."""
+    """Return Evener's config for these settings of a DeepSeek config.json.
+
+    A model with Engram (n-gram embedding) layers gets made-up hashing constants, which otherwise
+    only a converted GGUF has.
+    """
     config = Published(settings, settings["model_type"]).config
     if "engram_layer_ids" not in settings:
         return config
@@ -100,9 +104,11 @@ class TinyGguf:
 
 
 def as_published(tiny, settings, folder, has_fp8=True):
-    """Write a tiny V4 as its makers would. Return it with the weights that the files then mean.
+    """Write a tiny DeepSeek V4 into `folder`, with the names and formats of DeepSeek's own files.
 
-    Experts are in FP4 and attention's matrices in FP8, each with scales that are powers of two.
+    Experts are random FP4, and with `has_fp8` attention's matrices are FP8, each with scales that
+    are powers of two. `settings` go into config.json. Return a copy of `tiny` whose path is
+    `folder`, and whose transformers model has those weights dequantised.
     """
     torch.manual_seed(0)
     exact = safetensors.torch.load_file(tiny.path / "model.safetensors")
@@ -135,12 +141,16 @@ def as_published(tiny, settings, folder, has_fp8=True):
 
 
 def _makers_name(name):
+    """Return DeepSeek's own name for a tensor that transformers saved under `name`."""
     name = name.removeprefix("model.").replace("embed_tokens", "embed")
     return name.replace("hc_head.hc_", "hc_head_").replace(".attn.norm.", ".attn.kv_norm.")
 
 
 def _random_fp4(rows, columns):
-    """Return bytes of two codes each, the low one first, with their scales and their values."""
+    """Return a random FP4 matrix as packed bytes, their scales, and the values that they mean.
+
+    A byte holds two codes, the first in its low half. Each 32 columns share a scale.
+    """
     codes = torch.randint(16, (rows, columns))
     scales = 2.0 ** torch.randint(-5, -3, (rows, columns // 32))
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8]

@@ -141,6 +141,7 @@ _CARD_SIZES = {
 
 
 def _at_card_sizes(family: str) -> Config:
+    """Return a family's tiny config, with the widths that cards' kernels accept."""
     settings = settings_of(family)
     settings |= {key: size for key, size in _CARD_SIZES.items() if settings.get(key)}
     # llama.cpp always rounds the ends of YaRN's ramp.
@@ -169,6 +170,11 @@ def write_model(
     has_draft: bool = False,
     alike: bool = False,
 ) -> Path:
+    """Write a GGUF of random weights that both Evener and llama.cpp load, and return `path`.
+
+    `formats` has ggml's types by tensor role, with "" for the default. `has_draft` adds a draft
+    (MTP) layer. With `alike`, tensors of one shape are equal, which is quicker to write.
+    """
     metadata = _llama_cpp_metadata(config)
     if has_draft:
         stated = config.to_gguf() | metadata
@@ -194,11 +200,12 @@ def write_sparse_model(path: Path, config: Config, formats: Mapping[str, str]) -
     infos = tensor_table(config, formats)
     write_gguf(path, config, [(info, []) for info in infos], _llama_cpp_metadata(config))
     with path.open("ab") as file:
+        # Each tensor may need up to 32 bytes of padding, for GGUF's alignment.
         file.truncate(file.tell() + sum(info.nbytes + 32 for info in infos))
 
 
 def _llama_cpp_metadata(config: Config) -> dict[str, Any]:
-    """A byte-level tokenizer, and the settings that only llama.cpp asks for."""
+    """Return GGUF keys for a byte-level tokenizer, and the settings that only llama.cpp needs."""
     end = "<|endoftext|>"
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), end, "ĠĠ"]
     tokens += [f"Ġw{number}" for number in range(config.vocabulary - len(tokens))]
@@ -206,7 +213,7 @@ def _llama_cpp_metadata(config: Config) -> dict[str, Any]:
         "model": "gpt2",
         "pre": "qwen2",
         "tokens": tuple(tokens),
-        "token_type": [3 if token == end else 1 for token in tokens],
+        "token_type": [3 if token == end else 1 for token in tokens],  # control, or normal
         "merges": ("Ġ Ġ",),
         "eos_token_id": tokens.index(end),
         "add_bos_token": False,

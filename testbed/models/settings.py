@@ -245,4 +245,5 @@ OPTIONS = {
 
 
 def settings_of(variant):
+    """Return the transformers config of a tiny model, by its key in `VARIANTS` or `OPTIONS`."""
     return COMMON | (VARIANTS | OPTIONS)[variant]

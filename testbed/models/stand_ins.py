@@ -27,6 +27,7 @@ class StandIn:
     billions: int  # of parameters, as published
 
     def shapes(self):
+        """Yield the GGUF name and the shape of each of the model's tensors."""
         hidden = self.keys["embedding_length"]
         yield "token_embd.weight", (self.vocabulary, hidden)
         yield "output.weight", (self.vocabulary, hidden)
@@ -39,6 +40,7 @@ class StandIn:
         return sum(math.prod(shape) for _, shape in self.shapes())
 
     def write(self, path):
+        """Write the GGUF as a sparse file, with a real header and no weights, and return `path`."""
         writer, nbytes = gguf.GGUFWriter(path, self.architecture), 0
         writer.add_tokenizer_model("none")
         kinds = gguf.GGUFValueType
@@ -49,7 +51,7 @@ class StandIn:
         for name, shape in self.shapes():
             kind = _BY_NAME[self._format(name, shape)]
             writer.add_tensor_info(name, shape, np.dtype(np.float32), kind.nbytes(shape), kind.id)
-            nbytes += kind.nbytes(shape) + 32
+            nbytes += kind.nbytes(shape) + 32  # with room for GGUF's alignment
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -59,6 +61,7 @@ class StandIn:
         return path
 
     def _format(self, name, shape):
+        """Return the name of the ggml type in which this tensor is stored."""
         if len(shape) == 1 or name.endswith((".bias", "ffn_gate_inp.weight")):
             return "F32"
         fits = shape[-1] % _BY_NAME[self.expert_format].block_values == 0
@@ -66,6 +69,7 @@ class StandIn:
 
 
 def _attention(hidden, queries, keys):
+    """Return an attention block's shapes by role. `queries` and `keys` are all heads' widths."""
     return {
         "attn_norm": (hidden,),
         "attn_q": (queries, hidden),
@@ -76,6 +80,10 @@ def _attention(hidden, queries, keys):
 
 
 def _mlp(hidden, width, suffix="", *experts):
+    """Return a gated MLP's shapes by role, each role ending in `suffix`.
+
+    If a number of `experts` is given, it becomes each shape's first axis.
+    """
     return {
         f"ffn_gate{suffix}": (*experts, width, hidden),
         f"ffn_up{suffix}": (*experts, width, hidden),
@@ -84,10 +92,12 @@ def _mlp(hidden, width, suffix="", *experts):
 
 
 def _experts(hidden, width, count):
+    """Return the shapes, by role, of a router and `count` experts of this inner width."""
     return {"ffn_gate_inp": (count, hidden)} | _mlp(hidden, width, "_exps", count)
 
 
 def _biases(matrices):
+    """Return the role and shape of a bias for each matrix among these shapes."""
     return {f"{role}.bias": shape[:-1] for role, shape in matrices.items() if len(shape) > 1}
 
 

@@ -36,6 +36,7 @@ class Tiny:
             return self.model(torch.tensor([list(tokens)])).logits[0]
 
     def greedy(self, prompt, count):
+        """Return the `count` tokens that transformers generates greedily after `prompt`."""
         tokens = list(prompt)
         for _ in range(count):
             tokens.append(int(self.logits(tokens)[-1].argmax()))
@@ -52,7 +53,10 @@ def byte_tokenizer():
 
 
 def _with_head(config):
-    """transformers gives GLM-5.3 a head only together with a vision tower."""
+    """Return a new transformers model with a language-model head, for this config.
+
+    transformers gives GLM-5.3 a head only together with a vision tower, so that gets a tiny one.
+    """
     if config.model_type != "glm5_next_text":
         return transformers.AutoModelForCausalLM.from_config(config)
     vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
@@ -62,6 +66,11 @@ def _with_head(config):
 
 
 def make_tiny(variant, path, **overrides):
+    """Save a tiny random model with a tokenizer at `path`, and return it with its oracle.
+
+    `variant` names a config in `settings.py`, and `overrides` change its settings. The oracle is
+    transformers, except for DeepSeek V4.1, which is written as a GGUF for libllama to run.
+    """
     if variant == "deepseek_v41":
         config = random_config(settings_of(variant) | overrides)
         return TinyGguf(write_model(path.with_suffix(".gguf"), config, {"": "F32"}))
@@ -94,7 +103,11 @@ def make_tiny(variant, path, **overrides):
 
 
 def write_gguf(tiny, path, quantize="none", shards=0, edit=lambda metadata, tensors: None):
-    """`tiny` as a GGUF with its tokenizer inside. `edit` may change it before it is written."""
+    """Write the model `tiny` as a GGUF with its tokenizer, and return the files' paths.
+
+    With `shards`, the tensors are split over about that many files, after a first that has only
+    metadata. `edit(metadata, tensors)` may change both dicts before they are written.
+    """
     checkpoint = open_checkpoint(str(tiny.path), quantize)
     vocabulary = byte_tokenizer().get_vocab()
     metadata = checkpoint.config.to_gguf() | {
@@ -102,7 +115,7 @@ def write_gguf(tiny, path, quantize="none", shards=0, edit=lambda metadata, tens
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",
         "tokenizer.ggml.tokens": sorted(vocabulary, key=vocabulary.get),
-        "tokenizer.ggml.token_type": [3] * len(SPECIAL) + [1] * 256,
+        "tokenizer.ggml.token_type": [3] * len(SPECIAL) + [1] * 256,  # control, then normal
         "tokenizer.ggml.eos_token_id": 0,
         "tokenizer.chat_template": TEMPLATE,
     }
@@ -130,7 +143,10 @@ def write_gguf(tiny, path, quantize="none", shards=0, edit=lambda metadata, tens
 
 
 def with_draft_layer(folder):
-    """Adds one under its published names, as transformers has none. Returns all the tensors."""
+    """Add a random draft (MTP) layer to the model saved in `folder`, and return all its tensors.
+
+    transformers has no such layer, so its tensors get the names that published checkpoints use.
+    """
     config, rng = json.loads((folder / "config.json").read_text()), np.random.default_rng(0)
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
     text = config.get("text_config", config)
@@ -139,6 +155,7 @@ def with_draft_layer(folder):
     attending = queries[-1].split("self_attn")[0]
 
     def like(prefix, new_prefix):
+        """Return the shapes of the tensors under `prefix`, by their names under `new_prefix`."""
         names = (name for name in tensors if name.startswith(prefix))
         names = (name for name in names if not re.search(r"\.ple\.|\.hc_(attn|ffn)_", name))
         return {new_prefix + name.removeprefix(prefix): tensors[name].shape for name in names}
