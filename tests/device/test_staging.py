@@ -12,6 +12,7 @@ from evener.planning import memory, prefill_layout
 from testbed.stages import Stages, expert_bytes, family_model, finish, prompt, step_of
 from testbed.tight_cards import settle, with_room, with_stacks
 from worker_svc.backends.ggml.emulated import EmulatedCard
+from worker_svc.backends.ggml.experts.staging import StagingStack
 from worker_svc.backends.ggml.uploader import Upload
 from worker_svc.hardware.devices import Gpu
 
@@ -152,7 +153,7 @@ def test_a_layer_is_launched_only_once_its_upload_is_done(card, checked, model, 
     """The uploader sends nothing until the prefill waits for it, so a missing wait shows."""
 
     def send(copies, *rest, original=card.gpu.uploader.send):
-        held = mock.Mock(Upload)
+        held = mock.Mock(Upload, ended_s=0.0)
         held.finish = lambda: original(copies, *rest).finish()
         held.is_done.return_value = False
         return held
@@ -188,13 +189,23 @@ def test_the_link_runs_ahead_of_a_paused_chunk_and_on_into_the_next(card, model)
     assert any(stack.layer == 1 and stack.upload is held[1] for stack in staging)
 
 
-@pytest.mark.parametrize(("lateness", "stacks"), [([True], 2), ([False], 2), ([True, False], 3)])
-def test_a_third_stack_is_taken_if_link_and_card_wait_in_turn_and_is_given_up_on_demand(
-    card, checked, model, monkeypatch, lateness, stacks
+@pytest.mark.parametrize(
+    ("early_s", "stacks"),
+    [([-9], 2), ([9], 2), ([-9, 1e-12], 2), ([-9, 9], 3)],
+    ids=["slow link", "slow card", "link hardly idles", "each waits in turn"],
+)
+def test_a_third_stack_is_taken_only_where_it_pays_and_is_given_up_on_demand(
+    card, checked, model, monkeypatch, early_s, stacks
 ):
     stages = checked(with_stacks(card.gpu, model, 3), model, cached=0.5)
-    is_late = itertools.cycle(lateness)
-    monkeypatch.setattr(Upload, "is_done", lambda _: not next(is_late))
+    leads = itertools.cycle(early_s)
+    wait = StagingStack.wait
+
+    def wait_with_a_set_lead(stack):
+        wait(stack)
+        return next(leads)
+
+    monkeypatch.setattr(StagingStack, "wait", wait_with_a_set_lead)
     chunk = stages.start(step_of((0, 0, prompt(64))))
     for _ in range(4):
         next(chunk)

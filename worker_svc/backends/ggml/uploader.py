@@ -55,6 +55,7 @@ class Upload:
         # Only the threads hold these, so that an upload which has ended keeps no target alive.
         shared = serialize(takewhile(lambda _: not abandoned.is_set(), pieces))
         self._meter = meter
+        self.ended_s = 0.0  # by `time.perf_counter`, once it is done
         self._shares = [threads.submit(self._send_pieces, shared, send) for _ in range(count)]
 
     def is_done(self) -> bool:
@@ -82,6 +83,7 @@ class Upload:
         for piece in pieces:
             busy_s += send(piece)
             nbytes += sum(copy.nbytes for copy in piece)
+        self.ended_s = time.perf_counter()
         return nbytes, busy_s
 
 

@@ -114,7 +114,9 @@ class CachedExperts:
             return
         if is_staged(batch.tokens, self._experts, self._top_k):
             self.cache.stop_uploads()
-            lease = Lease(self._staging, self.cache, self._full_layers, batch.lane is Lane.LONG)
+            is_long = batch.lane is Lane.LONG
+            link_gbps = self._share.link_gbps
+            lease = Lease(self._staging, self.cache, self._full_layers, is_long, link_gbps)
             tile_tokens = self.tile_tokens
             if self._staging and not lease.stacks:  # the host routes, on a loan for small tiles
                 tile_tokens = min(tile_tokens, TILE_TOKENS)

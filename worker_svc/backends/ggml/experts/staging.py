@@ -4,6 +4,7 @@ A staging stack holds a layer as [cached experts | missed experts]. The card gat
 their pool while the link brings the second, so the layer's graph needs nothing from the host.
 """
 
+import time
 from functools import partial
 
 import numpy as np
@@ -52,12 +53,18 @@ class StagingStack:
             pool = self._cache.pool_of[layer].stack
             self._gatherer.run(partial(_gather, pool, stack, slots[hits]))
 
-    def wait(self) -> None:
-        """Wait until the layer's upload has finished."""
-        if self.upload:
-            with self._source.meter.timing("link_wait_ms"):
-                self.upload.finish()
-            self.upload = None
+    def wait(self) -> float:
+        """Wait for the layer's upload, and return by how many seconds it was early.
+
+        The result is negative if the upload was late, and 0 if there was none.
+        """
+        if not (upload := self.upload):
+            return 0.0
+        needed_s = time.perf_counter()
+        with self._source.meter.timing("link_wait_ms"):
+            upload.finish()
+        self.upload = None
+        return needed_s - upload.ended_s
 
     def discard(self) -> None:
         """Abandon any upload, and forget which layer the stack holds."""
@@ -70,21 +77,31 @@ class StagingStack:
 class Lease:
     """A lease holds the staging stacks of one prefill, and takes more whenever some are free.
 
-    Two let the link and the card overlap. Where layers differ so much that each of them has had to
-    wait for the other, a third lets the link run further ahead, until another prefill needs it.
+    Two let the link and the card overlap. A third lets the link run further ahead of uneven layers,
+    but its memory evicts a layer's worth of experts, which must then cross too. So it is taken only
+    if the card has waited for the link, and the link has idled for as long as those would take.
+    Another prefill that finds no free stack gets the third.
 
     A stack keeps its layer after the lease, so with `wraps_around` the link goes on from the last
     of the staged `layers` to the first, for the next chunk.
     """
 
     def __init__(
-        self, stacks: list[StagingStack], cache: ExpertCache, layers: range, wraps_around: bool
+        self,
+        stacks: list[StagingStack],
+        cache: ExpertCache,
+        layers: range,
+        wraps_around: bool,
+        link_gbps: float,
     ) -> None:
         self._all_stacks = stacks
         self._cache = cache
         self._layers = layers
         self._wraps_around = wraps_around
-        self._slower_sides: set[str] = set()  # for the layers that were fetched ahead
+        self._link_gbps = link_gbps
+        self._has_card_waited = False
+        self._link_idle_s = 0.0
+        self._upcoming: list[int] = []  # the layers that this lease last asked for ahead
         self._take_free_stacks()
         holders = {stack.lease for stack in stacks}
         if len(stacks) > 2 and len(holders) == 1 and self not in holders:
@@ -114,8 +131,6 @@ class Lease:
         """
         if own and own.layer != layer:
             own.fill(layer)
-        elif own and own.upload:
-            self._slower_sides.add("card" if own.upload.is_done() else "link")
         others = [stack for stack in self.stacks if stack is not own]
         order = *self._layers[layer + 1 :], *(self._layers[:layer] if self._wraps_around else ())
         upcoming = [x for x in order if x not in self._cache.resident_layers][: len(others)]
@@ -123,8 +138,11 @@ class Lease:
         for wanted in upcoming:
             if all(stack.layer != wanted for stack in others):
                 idle.pop().fill(wanted)
-        if own:
-            own.wait()
+        early_s = own.wait() if own else 0.0
+        if layer in self._upcoming:
+            self._has_card_waited |= early_s < 0
+            self._link_idle_s += max(early_s, 0)
+        self._upcoming = upcoming
 
     def close(self) -> None:
         """Leave the staging stacks to other prefills."""
@@ -132,9 +150,11 @@ class Lease:
             stack.lease = None
 
     def _take_free_stacks(self) -> None:
-        wants_all = self._slower_sides == {"card", "link"}
+        """Take two stacks, any that already hold a layer, and a third if it would pay."""
         for stack in self._all_stacks:
-            is_wanted = wants_all or len(self.stacks) < 2 or stack.layer is not None
+            refill_s = stack.loan.nbytes / self._link_gbps / 1e9
+            would_pay = self._has_card_waited and self._link_idle_s > refill_s
+            is_wanted = would_pay or len(self.stacks) < 2 or stack.layer is not None
             if is_wanted and not stack.lease:
                 stack.lease = self
 
