@@ -18,7 +18,7 @@ from evener.rpc.auth import Credentials
 from evener.rpc.client import call_metadata, connect, remote_errors
 from evener.rpc.convert import from_message, to_message
 from evener.v1 import planner_pb2, planner_pb2_grpc, worker_pb2, worker_pb2_grpc
-from gateway.cluster.profiles import ProfileStore
+from gateway.cluster.profiles import ProfileStore, well_measured
 from gateway.settings import Settings
 
 _CALL_TIMEOUT_S = 120
@@ -196,7 +196,9 @@ class Replanner:
         settings = self._settings
         addresses = {id: worker for worker, id in self.ids.items() if worker in inventories}
         inventory = await joint_inventory(addresses, inventories, settings.cluster)
-        request = PlanRequest(inventory, self._shape, choices[0], self._profiles.profile(inventory))
+        # One chunk's timing beats none, and large chunks are few even in a long prompt.
+        profile = well_measured(self._profiles.profile(inventory), min_chunks=1)
+        request = PlanRequest(inventory, self._shape, choices[0], profile)
         for options in choices:
             request = dataclasses.replace(request, options=options)
             try:

@@ -30,8 +30,8 @@ _READABLE_VERSIONS = (1, 2)  # they have the same fields
 ENGINE_VERSION = 1
 # A layer's counts are scaled back to this, so that the profile follows recent use.
 _MAX_ROUTINGS = 10_000_000
-# A mean of fewer steps may be noise.
-_MIN_CHUNKS = 8
+_MIN_CHUNKS = 8  # a mean of fewer may be noise
+# A reply's first steps mislead too, since the expert cache is refilling after the prefill.
 _MIN_DECODES = 128
 
 log = structlog.get_logger()
@@ -86,12 +86,12 @@ class ProfileStore:
             of_layer *= _MAX_ROUTINGS / max(of_layer.sum(), _MAX_ROUTINGS)
 
     def add_timings(self, inventory: Inventory, timings: Iterable[StageTiming]) -> None:
-        """Replace each device's timing, unless the old one has measured more kinds of step."""
+        """Replace each device's timing, unless the old one has measured more."""
         identities = _identities(inventory)
         # Of alike workers the last counts: the slowest stage, which sets the prefill speed.
         for new in sorted(timings, key=lambda timing: timing.prompt.total_ms):
             old = self._timings.get(identities[new.device])
-            if _measured_kinds(new) >= (_measured_kinds(old) if old else 1):
+            if _measured_kinds(new) and (not old or _coverage(new) >= _coverage(old)):
                 self._timings[identities[new.device]] = new
 
     def save(self) -> None:
@@ -128,17 +128,24 @@ class ProfileStore:
             log.warning("the profile is damaged and will be rebuilt", path=str(self.path))
 
 
-def well_measured(profile: Profile) -> Profile:
-    """Return the profile without the means of so few steps that they may be noise."""
-    timings = (
-        dataclasses.replace(
-            timing,
-            prompt=timing.prompt if timing.prompt.steps >= _MIN_CHUNKS else MeanStep(),
-            decode=timing.decode if timing.decode.steps >= _MIN_DECODES else MeanStep(),
-        )
-        for timing in profile.timings
-    )
+def well_measured(profile: Profile, min_chunks: int = _MIN_CHUNKS) -> Profile:
+    """Return the profile without the means of so few steps that they may mislead."""
+    timings = (_without_short_means(timing, min_chunks) for timing in profile.timings)
     return dataclasses.replace(profile, timings=tuple(filter(_measured_kinds, timings)))
+
+
+def _without_short_means(timing: StageTiming, min_chunks: int) -> StageTiming:
+    """Return the timing without its prefill or decode mean, if that is of too few steps."""
+    return dataclasses.replace(
+        timing,
+        prompt=timing.prompt if timing.prompt.steps >= min_chunks else MeanStep(),
+        decode=timing.decode if timing.decode.steps >= _MIN_DECODES else MeanStep(),
+    )
+
+
+def _coverage(timing: StageTiming) -> tuple[int, int]:
+    """Return how many kinds of step a later start could use of a timing, and how many it has."""
+    return _measured_kinds(_without_short_means(timing, min_chunks=1)), _measured_kinds(timing)
 
 
 def _read(path: Path) -> dict[str, Any]:

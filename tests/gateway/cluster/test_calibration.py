@@ -86,6 +86,17 @@ async def test_timings_and_routing_counts_advise_now_and_shape_the_next_plan(tin
             assert len(engine.serving.plan_request().profile.routing_counts) == 4 * 8
 
 
+async def test_a_start_is_calibrated_by_a_long_reply_and_not_by_a_short_one(tiny):
+    model = str(tiny().path)
+    calibrated = []
+    with services(("planner",), (*CARD, 1), (*CARD, 1)) as peers:
+        for tokens in 12, 200, 1:
+            async with serving(model, peers, spec=0) as engine:
+                calibrated.append(engine.serving.ranking.calibrated)
+                await (await engine.generate(GenerateRequest([1], tokens, ignore_eos=True))).whole()
+    assert calibrated == [(), (), ("gpu0", "gpu1")]
+
+
 def test_advice_needs_several_reviews_in_a_row_and_goes_with_one():
     consensus = Consensus()
     reviews = ["a", "a", "a", "", "a", "b", "a", "b", "a", "", "a"]

@@ -47,6 +47,18 @@ def test_a_version_1_profile_keeps_its_routing_counts_and_its_timings_go_unused(
     assert ProfileStore(shape).profile(INVENTORY) == Profile((timing,), counts)
 
 
+def test_a_short_reply_does_not_replace_the_timing_of_a_long_one(shape):
+    def timing(decodes):
+        chunks = MeanStep(4, 512, 900, 300, 200, 100)
+        decode = MeanStep(decodes, 1, 2000, 3, 2, 1)
+        return StageTiming("gpu0", 0, 4, 2, 4096, "f16", 12, chunks, decode)
+
+    store = ProfileStore(shape)
+    for decodes, kept in [(9, 9), (20, 20), (400, 400), (20, 400), (130, 130)]:
+        store.add_timings(INVENTORY, [timing(decodes)])
+        assert store.profile(INVENTORY).timings == (timing(kept),)
+
+
 def test_a_version_1_profile_is_still_held_to_its_checksum(tmp_path, shape):
     shutil.copytree(RELEASED / "profiles", tmp_path / "profiles")
     path = ProfileStore(shape).path
