@@ -82,7 +82,10 @@ def _timed(listed: Inventory, skipped: Collection[str]) -> Inventory:
             else:
                 notes += [note for note in measured.notes if note not in notes]
                 devices.append(measured.devices[0])
-                host = dataclasses.replace(host, memory_gbps=measured.hosts[0].memory_gbps)
+                (timed,) = measured.hosts
+                host = dataclasses.replace(
+                    host, memory_gbps=timed.memory_gbps, disk_gbps=timed.disk_gbps
+                )
     return Inventory((dataclasses.replace(host, devices=tuple(devices)),), tuple(notes))
 
 

@@ -131,6 +131,7 @@ def test_plan_reads_what_probe_prints(form):
     probed = evener("probe", *form, CUDA_VISIBLE_DEVICES="").stdout
     done = evener(*PLAN, "--json", "--context", "512", "--slots", "1", text=probed)
     assert json.loads(done.stdout)["plans"][0]["devices"] == ["cpu"]
+    assert parse_inventory(probed).hosts[0].disk_gbps > 0
 
 
 def test_a_file_that_serve_would_refuse_is_planned_after_the_reason(tmp_path):
