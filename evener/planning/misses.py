@@ -1,5 +1,7 @@
 """Share a decode step's expert-cache misses between the PCIe link and the host's CPU."""
 
+from evener.planning.model_shape import ModelShape
+
 WIDE_LINK_GBPS = 20.0  # a faster link does not make a miss weigh less
 
 
@@ -17,3 +19,8 @@ def link_miss_count(misses: int, balanced_frac: float) -> int:
     `balanced_frac` is the link's share if experts could be divided.
     """
     return min(misses, int((misses + 1) * balanced_frac))
+
+
+def expert_output_bytes(shape: ModelShape) -> int:
+    """Return what crosses the link for a miss that the CPU computes: its output, in f32."""
+    return 4 * shape.hidden

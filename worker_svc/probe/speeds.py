@@ -20,6 +20,7 @@ from evener.pipeline.stage_spec import check_formats
 from evener.planning.fused_work import launch_share
 from evener.planning.inventory import Inventory
 from evener.planning.memory import KV_BYTES_PER_ELEMENT, KvFormat
+from evener.planning.misses import expert_output_bytes
 from evener.planning.model_shape import LayerShape, ModelShape
 from evener.planning.ram import budget_bytes
 from evener.planning.work import attended_keys, kv_read_bytes, plain_layers, touched_experts
@@ -131,9 +132,6 @@ def measure(hardware: Hardware, served: ServedModel | None = None) -> Speeds:
     if not figures:
         with _random(_LARGE_MOE if dense.gbps > _GBPS_FOR_LARGE else _MOE) as sample:
             figures = _sample_speeds(hardware, sample, "f16", dense)
-    # The link comes after the kernels, since an idle card drops it to the slowest generation.
-    if isinstance(hardware, Gpu):
-        figures["h2d_gbps"] = link_gbps(link_timer(hardware))
     if checkpoint:
         files = {tensor.file for tensor in checkpoint.tensors.values()}
         figures["disk_gbps"] = disk_gbps(max(files, key=lambda file: file.nbytes))
@@ -205,8 +203,11 @@ def _sample_speeds(
             "layer_ms": layer_ms,
             **_prefill_speeds(timer, shape, layers[: sample.period], gbps, depth, chunks),
         }
-    if isinstance(hardware, Gpu) and any(layer.experts for layer in layers):
-        figures |= _miss_speeds(hardware, sample, kv, gbps, shallow_ms)
+    if isinstance(hardware, Gpu):
+        # The link comes after the kernels, since an idle card drops it to the slowest generation.
+        figures["h2d_gbps"] = h2d_gbps = link_gbps(link_timer(hardware))
+        if any(layer.experts for layer in layers):
+            figures |= _miss_speeds(hardware, sample, kv, gbps, h2d_gbps, shallow_ms)
     return figures
 
 
@@ -231,7 +232,7 @@ def _fit_decode(
 
 
 def _miss_speeds(
-    card: Gpu, sample: Sample, kv: KvFormat, gbps: float, cached_ms: float
+    card: Gpu, sample: Sample, kv: KvFormat, gbps: float, h2d_gbps: float, cached_ms: float
 ) -> dict[str, float]:
     """Time a decode with half the experts cached, for the CPU's rate and a stop for the host.
 
@@ -240,11 +241,14 @@ def _miss_speeds(
     with sample.loaded(card, kv, cached_share=0.5) as timer:
         timing = timer.decode()
     layers = sample.shapes
-    routed_bytes = sample.checkpoint.shape.top_k * sum(layer.expert_bytes for layer in layers)
-    missed_bytes = timing.miss_rate * routed_bytes
+    shape = sample.checkpoint.shape
+    moe_layers = sum(layer.experts > 0 for layer in layers)
+    layer_misses = timing.miss_rate * shape.top_k
+    missed_bytes = layer_misses * sum(layer.expert_bytes for layer in layers)
+    outputs_ms = moe_layers * layer_misses * expert_output_bytes(shape) / h2d_gbps / 1e6
     card_ms = cached_ms - missed_bytes / gbps / 1e6
-    breaks_ms = max(0, timing.ms - timing.cpu_experts_ms - card_ms)
-    figures = {"break_ms": breaks_ms / sum(layer.experts > 0 for layer in layers)}
+    breaks_ms = max(0, timing.ms - timing.cpu_experts_ms - outputs_ms - card_ms)
+    figures = {"break_ms": breaks_ms / moe_layers}
     if timing.cpu_experts_ms:
         figures["host_gbps"] = max(_MIN_HOST_GBPS, _rate(missed_bytes, timing.cpu_experts_ms, 0))
     return figures

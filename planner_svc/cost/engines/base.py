@@ -281,8 +281,12 @@ class EngineRules:
         over_link = self.pcie_frac(problem, device)
         return np.maximum(
             duration_ms(missed_bytes * over_link, device.link_gbps),
-            duration_ms(missed_bytes * (1 - over_link), device.host.cpu_gbps),
+            duration_ms(missed_bytes * (1 - over_link), self.cpu_miss_gbps(problem, device)),
         )
+
+    def cpu_miss_gbps(self, problem: Problem, device: ResolvedDevice) -> float:
+        """Return the rate at which the host's CPU gets through a card's missed experts."""
+        return device.host.cpu_gbps
 
     def pcie_frac(self, problem: Problem, device: ResolvedDevice) -> float:
         """Return the share of decode misses sent over the link. The host's CPU has the rest."""

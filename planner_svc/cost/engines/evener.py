@@ -21,7 +21,7 @@ from evener.planning.memory import (
     kv_capacity,
     memory_by_use,
 )
-from evener.planning.misses import balanced_pcie_frac, link_miss_count
+from evener.planning.misses import balanced_pcie_frac, expert_output_bytes, link_miss_count
 from evener.planning.model_shape import ModelShape
 from evener.planning.plan import PlanOptions
 from evener.planning.prefill_layout import (
@@ -159,13 +159,19 @@ class EvenerRules(EngineRules):
             gathered_bytes=np.where(has_stack, gathers * stacked_bytes, 0),
         )
 
+    def cpu_miss_gbps(self, problem: Problem, device: ResolvedDevice) -> float:
+        """Return the CPU's rate on missed experts, with the time to send the card their outputs."""
+        expert = max(layer.expert_bytes for layer in problem.shape.layers)
+        output_share = expert_output_bytes(problem.shape) / max(expert, 1)
+        return 1 / (1 / device.host.cpu_gbps + output_share / device.link_gbps)
+
     def miss_ms(
         self, problem: Problem, device: ResolvedDevice, missed_bytes: Floats, layer_misses: Floats
     ) -> Floats:
         """Return the time of a step's misses, which the link and the CPU share as whole experts."""
         if problem.options.pcie_frac is not None:
             return super().miss_ms(problem, device, missed_bytes, layer_misses)
-        cpu_gbps = device.host.cpu_gbps
+        cpu_gbps = self.cpu_miss_gbps(problem, device)
         # A card that shares the host's memory copies an expert as fast as the CPU reads it.
         link_gbps = device.link_gbps if device.link_gbps < math.inf else cpu_gbps
         ms_per_byte = _miss_ms_per_byte(link_gbps, cpu_gbps)

@@ -19,6 +19,7 @@ TRUE = {
     "prefill_layer_ms": 0.6,
     "break_ms": 0.3,
     "host_gbps": 7,
+    "h2d_gbps": 0.002,
 }
 
 
@@ -77,6 +78,7 @@ def test_the_figures_are_those_that_explain_the_timings(monkeypatch, tmp_path, c
         missed = shape.top_k * sum(x.expert_bytes for x in cut.shapes) / 2
         on_host = missed / rates["host_gbps"]
         ms += on_host - missed / rates["decode_gbps"] + len(cut.shapes) * TRUE["break_ms"]
+        ms += len(cut.shapes) * shape.top_k / 2 * 4 * shape.hidden / rates["h2d_gbps"]
         return DecodeTiming(ms, on_host, 0.5)
 
     def prefill(_, tokens, position, layers):
@@ -91,5 +93,6 @@ def test_the_figures_are_those_that_explain_the_timings(monkeypatch, tmp_path, c
     monkeypatch.setattr(Timer, "decode", decode)
     monkeypatch.setattr(Timer, "prefill", prefill)
     monkeypatch.setattr(speeds, "_dense_speeds", lambda _: speeds._Dense(12, 0.05, 0.04))
+    monkeypatch.setattr(speeds, "link_gbps", lambda _: TRUE["h2d_gbps"])
     found = speeds.measure(card, speeds.ServedModel(str(tmp_path / "model.gguf"), "none", "f16"))
     assert {name: getattr(found, name) for name in TRUE} == pytest.approx(TRUE, rel=0.05)
