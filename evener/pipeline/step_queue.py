@@ -16,6 +16,7 @@ class StepQueue(Generic[Work]):
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
+        # Each step's lane, the KV handles that it touches and its work, by the step's id.
         self._entries: dict[int, tuple[Lane, set[int], Work]] = {}
 
     def __len__(self) -> int:

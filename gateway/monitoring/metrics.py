@@ -50,6 +50,7 @@ class Metrics(Collector):
     def __init__(self) -> None:
         # These are plain sums, by device and whether it decoded, since the library's counters take
         # a lock and `step` runs for every token.
+        # The key is a device's id, and whether the totals are of decode steps.
         self._stages = defaultdict[tuple[str, bool], _StageTotals](_StageTotals)
         self._status = Status(ready=False)
         # Otherwise each series would have a twin that holds its start time.

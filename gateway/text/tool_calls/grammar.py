@@ -106,7 +106,7 @@ class _ArgumentRules:
         self._tool = tool
         self._schema = schema
         self._notation = format.notation
-        self._names: dict[tuple[str, str], str] = {}
+        self._names: dict[tuple[str, str], str] = {}  # of rules, by writing method and schema
         self._queue: list[tuple[str, Callable[[Json], str], Json]] = []
 
     def build(self) -> str:

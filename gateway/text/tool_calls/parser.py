@@ -110,21 +110,24 @@ class CallParser:
         return best
 
     def _head(self, markup: Pieces, tails: Sequence[Pieces]) -> Parsing[_Head | None]:
-        """Read a call up to its arguments if it is written in `markup`, or else return None.
+        """Return a call's tool name and where its arguments start, or None if no call is here.
 
-        `tails` are the markups that may follow the arguments. A tool that was not offered counts
-        only in a flawless call, for the client to refuse.
+        `markup` is the expected text before the arguments, in parts such as `<function=`, NAME and
+        `>`, and `tails` are the ways to close the call. A tool that was not offered is accepted
+        only if the markup has no typo, and is then for the client to refuse. This reads on to check
+        that arguments follow, so the caller must restore the scanner's position.
         """
         scanner = self._scanner
         match = yield from self._tags.read(markup, self._schemas)
         if not match.found or (NAME in markup and not match.word):
             return None
-        may_run_on = self._format.parameter and markup[-1] == NAME
-        name = self._without_first_key(match.word) if may_run_on else match.word
+        has_tagged_arguments = bool(self._format.parameter)  # and not one JSON object
+        may_include_a_key = has_tagged_arguments and markup[-1] == NAME
+        name = self._without_first_key(match.word) if may_include_a_key else match.word
         scanner.position -= len(match.word) - len(name)
         yield from scanner.span()
         end = scanner.position
-        if self._format.parameter:
+        if has_tagged_arguments:
             has_body = yield from self._parameter_reader(name, tails, ignore).starts()
         elif not (has_body := bool((yield from scanner.sees(*_OBJECT_STARTS)))):
             yield from scanner.take("null")

@@ -37,6 +37,7 @@ class CpuPlans:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        # Each graph's `ggml_cplan`, by its owner and then by its address and number of threads.
         self._plans = WeakKeyDictionary[object, dict[tuple[int, int], _Plan]]()
         self._work = np.empty(0, np.uint8)
         self._work_address = 0

@@ -100,7 +100,7 @@ class GgmlDevice:
         self._bounced_bytes = 0
         self._last_queued: _Queued | None = None
         self._in_use: list[object] = []  # so that nothing is freed under queued work
-        self._constants: dict[tuple[TensorLayout, bytes], PlacedTensor] = {}
+        self._constants: dict[tuple[TensorLayout, bytes], PlacedTensor] = {}  # by their content
 
     @property
     def is_card(self) -> bool:
