@@ -123,7 +123,8 @@ class Body(BaseModel):
         """Return the body's generation settings as keyword arguments for `GenerateRequest`.
 
         `max_tokens` is from the API's own field for the reply's limit, and overrides `n_predict`.
-        Values that mean "off", such as a `top_k` of -1, are clamped, and None stays None.
+        Values that mean "off" are normalised, as a `top_k` of -1 is to 0, and a sampling setting
+        that was not given is None. This raises if the body has an unsupported field.
         """
         check_other_fields(self.model_extra or {})
         return {
@@ -324,9 +325,9 @@ def text_of(content: str | Sequence[ContentPart] | None) -> str:
 def refuse_unreadable(last: str | Sequence[ContentPart] | None, chat: Sequence[Message]) -> None:
     """Raise if a user's new message has a part that is neither text nor an image, such as a PDF.
 
-    `last` is the content of the request's last message, and `chat` is all its messages, converted.
-    Earlier turns, and what follows a tool's result, are never refused: a client cannot take those
-    back, so a refusal would end its conversation for good.
+    `last` has the parts of the request's last message that are to be checked, and `chat` is all its
+    messages, converted. Earlier turns, and what follows a tool's result, are never refused: a
+    client cannot take those back, so a refusal would end its conversation for good.
     """
     roles = [message.role for message in chat[-2:]]
     if isinstance(last, str | None) or roles[-1:] != ["user"] or "tool" in roles:

@@ -124,7 +124,7 @@ def handle_errors(app: FastAPI) -> None:
 
 
 def _describe_invalid(error: RequestValidationError) -> ApiError:
-    """Return a 400 that names the field at fault by its path in the body."""
+    """Return a 400 that names the field at fault by its path in the body, as `messages.0.role`."""
     # Of a union's members, the one that got furthest is the one that was meant.
     fault = max(error.errors(), key=lambda e: (len(e["loc"]), e["type"] == "union_tag_invalid"))
     if fault["type"] == "json_invalid" or len(fault["loc"]) < 2:

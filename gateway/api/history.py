@@ -72,7 +72,7 @@ class ChatRequest(Request):
         self._field = field
         self._history = history
         self._salt = ""
-        self._found = Found[_Item]()
+        self._found = Found[_Item]()  # the cached messages that this body starts with
         self._new_texts: list[str] | None = None  # the JSON of each message that was not cached
 
     async def json(self) -> Any:
@@ -88,6 +88,7 @@ class ChatRequest(Request):
         """Cache the validated messages of `body`, for the conversation's next request to reuse.
 
         `chat` was made from `body`, and serves only to count the memory that its images will hold.
+        Nothing is cached if the body turns `cache_prompt` off, or if `_parse` could not read it.
         """
         may_share = body.cache_prompt is not False and (body.cache_salt or "") == self._salt
         if may_share and self._new_texts is not None:
@@ -104,7 +105,9 @@ class ChatRequest(Request):
     def _parse(self, text: str) -> Any:
         """Parse a JSON body, with cached models in place of the leading messages that have them.
 
-        Raise ValueError unless the body is valid, with an array of objects for its messages.
+        In `{"messages": [A, B, C]}`, if a cached chat starts with A and B, only C is decoded. This
+        records the cache salt, the cached messages and the new ones' JSON, for `remember`. It
+        raises ValueError unless the body is valid, with an array of objects for its messages.
         """
         # Group 1 is the array's opening bracket. The match ends at the first message.
         opening = re.search(rf'"{self._field}"{_SPACE}:{_SPACE}(\[{_SPACE})(?=\{{)', text)
@@ -115,7 +118,8 @@ class ChatRequest(Request):
             """Return how many leading messages of a cached chat this body repeats exactly."""
             return count_leading((item.text for item in kept), text, opening.end())
 
-        # This may not be the body's own salt, but whoever can write a salt knows it.
+        # The first "cache_salt" may be a nested key and not the body's own. Searching under it is
+        # still safe, since whoever can write a salt knows it.
         salt = _SALT.match(text, text.find('"cache_salt"'))
         self._salt = json.loads(salt[1]) if salt else ""  # group 1 is the quoted value
         self._found = self._history.find(self._key, count_shared)

@@ -139,7 +139,7 @@ class MessageSize(NamedTuple):
             )
 
     def parsed_bytes(self, size_bytes: int) -> int:
-        """Return the memory taken by a request with these counts and `size_bytes` on the wire."""
+        """Return the most memory that a request with these counts and this wire size may take."""
         return _parsed_bytes(size_bytes, self.values, self.containers)
 
 

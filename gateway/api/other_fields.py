@@ -127,10 +127,10 @@ log = structlog.get_logger()
 
 
 def check_other_fields(fields: Mapping[str, Any]) -> None:
-    """Raise for an unknown field that would change the reply, and log the names of the rest.
+    """Raise for an unsupported field that would change the reply, and warn of unknown ones.
 
     `fields` are those of a body that its route does not define. An unsupported field passes if its
-    value changes nothing, as `n: 1` does.
+    value changes nothing, as `n: 1` does. So does bookkeeping such as `user`, with no warning.
     """
     others = {name: value for name, value in fields.items() if value is not None}
     for name in sorted(others.keys() & _UNSUPPORTED.keys()):

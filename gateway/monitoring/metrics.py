@@ -48,9 +48,8 @@ class Metrics(Collector):
     """The metrics count over all of a gateway's pipelines. Only the event loop may call them."""
 
     def __init__(self) -> None:
-        # These are plain sums, by device and whether it decoded, since the library's counters take
-        # a lock and `step` runs for every token.
-        # The key is a device's id, and whether the totals are of decode steps.
+        # These are plain sums, since the library's counters take a lock and `step` runs for every
+        # token. The key is a device's id, and whether the totals are of decode steps.
         self._stages = defaultdict[tuple[str, bool], _StageTotals](_StageTotals)
         self._status = Status(ready=False)
         # Otherwise each series would have a twin that holds its start time.

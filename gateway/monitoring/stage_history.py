@@ -82,12 +82,12 @@ class StageHistory:
         """Start an empty history of a planned stage. `chunk` is the chunk size, in tokens."""
         # These means calibrate the planner, and reset when other programs take the stage's cores.
         self.meter = StageMeter(chunk)
-        self.contended_steps = 0
+        self.contended_steps = 0  # the steps during which other programs had those cores
         self._live_meter = StageMeter(chunk)  # for the status, and never reset
         self._chunk = chunk
         self.unreported: dict[int, Step] = {}  # the chunks sent into the pipeline, by id
         self._stage = stage
-        self._sent_s: dict[int, float] = {}  # when each of those was sent
+        self._sent_s: dict[int, float] = {}  # by id, when each unreported chunk was sent
         self._recent = deque[tuple[float, StepReport]]()  # each with the time that it came
         self._chunks = deque[ChunkTiming](maxlen=RECENT_CHUNKS)
         self._decodes = deque[StepReport](maxlen=RECENT_DECODE_STEPS)
@@ -158,7 +158,8 @@ class StageHistory:
         if self._spans and now_s - self._spans[-1].started_s <= MAX_SPAN_S:
             span = self._spans.pop()
         else:
-            span = DecodeSpan(round(now_s - report.compute_ms / 1e3, 3), 0, 0, 0, 0)
+            started_s = round(now_s - report.compute_ms / 1e3, 3)
+            span = DecodeSpan(started_s, finished_s=0, steps=0, sampled_tokens=0, compute_ms=0)
         self._spans.append(
             DecodeSpan(
                 span.started_s,
@@ -187,9 +188,10 @@ class StageHistory:
         return OpenChunk(id, len(row.tokens), row.request_id, row.position, round(started_s, 3))
 
     def _spent_s(self, figure: str, since_s: float, until_s: float) -> float:
-        """Return the sum in seconds of the reports' field `figure`, between two times.
+        """Sum a field of the recent step reports, such as "link_busy_ms", and return it in seconds.
 
-        A step that lies partly outside them counts by the part of it that is within.
+        `figure` names the field. Only the time from `since_s` to `until_s` counts, so a step that
+        lies partly outside it counts in proportion.
         """
         spent_s = 0.0
         for ended_s, report in self._recent:

@@ -40,14 +40,14 @@ class Router:
         self.memory = MemoryBudget()
         self.latest = default or models[0]  # the last to have begun loading
         self.metrics = Metrics()  # of the latest load
-        self.props: dict[str, Props] = {}  # of each model's latest load
+        self.props: dict[str, Props] = {}  # by model name: `/props` as of its latest load
         self._default = default
         self._by_alias = {alias: model for model in models for alias in model.settings.aliases}
         self._turns = Turns(sleep_after_s)
         self._state: ModelState = "unloaded"  # of `latest`
         self._instance: Instance | None = None  # while `latest` loads, serves or drains
-        self._load_errors: dict[str, str] = {}
-        self._refusals: dict[Ticket, str] = {}
+        self._load_errors: dict[str, str] = {}  # by model name: why its latest load failed
+        self._refusals: dict[Ticket, str] = {}  # why each was taken out of the line unserved
         self._changed = asyncio.Event()
         self._is_draining = False
 
@@ -69,7 +69,10 @@ class Router:
             yield self.loaded
 
     async def unload(self, model: Model) -> None:
-        """Return once the model's open requests have ended, and it has given up the devices."""
+        """Wait in line like a request, until no model is loaded. Raise if `model` is unloaded.
+
+        So its open requests end first, and any model that was asked for earlier has its turn.
+        """
         if self.state_of(model) == "unloaded":
             raise InputError(f"The model '{model.name}' is not loaded.")
         async with self._turn(_NOTHING):
@@ -88,7 +91,8 @@ class Router:
     def ready_model(self) -> str:
         """Return the name of the model loaded last, or raise if requests cannot be served now.
 
-        A model that is asleep or unloaded counts as ready, since a request would load it.
+        A model that is asleep or unloaded counts as ready, since a request would load it. Nothing
+        is ready until the default model, if there is one, has loaded once.
         """
         if self._is_draining:
             raise UnavailableError(_STOPPING)

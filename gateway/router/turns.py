@@ -28,7 +28,7 @@ class Turns:
         """
         self.model: str | None = None  # whose turn it is
         self.waiting: list[Ticket] = []  # oldest first
-        self.admitted: set[Ticket] = set()
+        self.admitted: set[Ticket] = set()  # the open requests that may use the loaded model
         self._sleep_after_s = sleep_after_s
         self._active_s = 0.0  # when the loaded model last had work
 

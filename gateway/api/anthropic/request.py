@@ -45,7 +45,11 @@ class MessagesTool(BaseModel):
     )
 
     def defined(self) -> "MessagesTool | None":
-        """Return the tool with its schema, or None if the model cannot be offered it."""
+        """Return a copy of the tool as the model is to see it, or None if it cannot be offered.
+
+        A type that Anthropic defines and clients run, such as `bash_20250124`, gets Evener's own
+        description and schema. Any `input_examples` are appended to the description.
+        """
         tool = self.model_copy()
         if self.type not in (None, "custom"):
             if (known := messages_tool(self.type)) is None:
@@ -70,7 +74,10 @@ class ToolAnnouncer:
         self.characters = 0  # of all the announcements
 
     def announcement(self, name: str) -> str:
-        """Return the text that tells the model of a tool."""
+        """Return the text that gives the model a tool's name, description and schema.
+
+        The text is charged to the request's memory. This raises if all such texts grow too long.
+        """
         tool = self._by_name.get(name, MessagesTool())
         described = {"name": name, "description": tool.description, "parameters": tool.input_schema}
         text = f"You can now call this function:\n{json.dumps(described, ensure_ascii=False)}"
@@ -121,6 +128,11 @@ class Attachment(ContentPart):
         return source.data if source.type == "text" else source.content
 
     def to_text(self, tools: ToolAnnouncer) -> str:
+        """Return the attachment's address, title, context and content, each on a line of its own.
+
+        One with no readable content gives its `text`, an image's placeholder, or a note that it was
+        left out. `tools` is unused here: other kinds of block need it.
+        """
         if self.readable is None:
             return text_of([self])
         address = self.source if isinstance(self.source, str) else None
@@ -141,6 +153,7 @@ class ToolChangeBlock(BaseModel):
     tool: ChangedTool
 
     def to_text(self, tools: ToolAnnouncer) -> str:
+        """Return the text that tells the model that a tool was added or removed mid-chat."""
         name = (self.tool.definition or self.tool).name
         if self.type == "tool_removal":
             return f"The function {name} can no longer be called."
@@ -163,6 +176,7 @@ class ResultBlock(Attachment):
     tool_name: str | None = None  # of a tool that a search found
 
     def to_text(self, tools: ToolAnnouncer) -> str:
+        """Return the description of the tool that a search found, or else the block's own text."""
         return tools.announcement(self.tool_name) if self.tool_name else super().to_text(tools)
 
 
@@ -178,6 +192,7 @@ class ToolResultBlock(BaseModel):
         return isinstance(self.content, list) and any(part.tool_name for part in self.content)
 
     def to_message(self, tools: ToolAnnouncer) -> Message:
+        """Return the result as a `tool` message. `tools` describes any tool that it names."""
         if isinstance(content := self.content, list):
             content = join_parts([part.to_text(tools) for part in content])
         text = ("Error: " if self.is_error else "") + (content or "")
@@ -229,6 +244,7 @@ class Turn(BaseModel):
 
     @functools.cached_property
     def added_tools(self) -> list[MessagesTool]:
+        """Return the tools that this turn's blocks define, beyond the body's own `tools`."""
         blocks = () if isinstance(self.content, str) else self.content
         changes = (block.tool for block in blocks if isinstance(block, ToolChangeBlock))
         return [tool.definition for tool in changes if tool.definition]
@@ -250,10 +266,15 @@ class Turn(BaseModel):
 
     @functools.cached_property
     def _kept_messages(self) -> list[Message]:
+        """Return the list, at first empty, in which `messages` caches its result."""
         return []
 
     def _to_messages(self, tools: ToolAnnouncer) -> Iterator[Message]:
-        """Yield a message for each tool's result in the turn, and then one for all the rest."""
+        """Yield a message for each tool's result in the turn, and then one for any other blocks.
+
+        That last one has the role "system" if it only annotates the results, as a
+        `<system-reminder>` does, or if a result is of a search for tools.
+        """
         if isinstance(blocks := self.content, str):
             yield Message(self.role, blocks)
             return
@@ -312,7 +333,11 @@ class MessagesBody(ChatBody):
         )
 
     def chat(self) -> Chat:
-        """Return the body's chat. A deferred tool is left out of the prompt's list of tools."""
+        """Return the body as a chat. A last message from the assistant, with no call, is continued.
+
+        A tool with `defer_loading` is left out of the prompt's list of tools, and is described by
+        the message that adds it. But if the body asks for Anthropic's tool search, it is listed.
+        """
         given = self.tools or []
         added = [tool for turn in self.messages for tool in turn.added_tools]
         defined = [(tool, tool.defined()) for tool in given + added]

@@ -60,6 +60,7 @@ class MessagesWriter:
         yield event("message_start", message=self._message)
 
     def add(self, delta: Delta) -> Iterator[bytes]:
+        """Yield a delta's events. Each run of text, of reasoning or of one call opens a block."""
         if (part := delta.part) != self._part:
             yield from self._close_block()
             self._part = part
@@ -95,6 +96,7 @@ class MessagesWriter:
 
 
 def _block(part: Part, text: str) -> Json:
+    """Return the content block for text, reasoning or a call, whose `text` is its arguments."""
     if part == "text":
         return {"type": "text", "text": text}
     if part == "reasoning":

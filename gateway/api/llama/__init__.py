@@ -171,6 +171,7 @@ def engine_props(engine: Engine) -> Props:
 
 
 def _slot(engine: Engine, id: int, slot: SlotStatus) -> SlotState:
+    """Return slot number `id` as an entry of llama-server's `GET /slots`."""
     is_processing = slot.state != "free"
     decoded = max(0, slot.tokens - slot.prompt_tokens) if is_processing else 0
     return SlotState(
@@ -186,6 +187,7 @@ def _slot(engine: Engine, id: int, slot: SlotStatus) -> SlotState:
 
 
 def _tokenize(inputs: InputProcessor, body: TokenizeBody) -> Tokens:
+    """Return the reply to `/tokenize`: token ids, or with `with_pieces` each id and its text."""
     tokens = inputs.tokenize(body.content, body.add_special, body.parse_special)
     if not body.with_pieces:
         return {"tokens": tokens}

@@ -42,6 +42,7 @@ class InfillBody(LlamaOptions):
     prompt: str | None = Field(None, description="More of the prefix.")
 
     def requests(self) -> list[GenerateRequest]:
+        """Return a fill-in-the-middle request for each of the `n` replies."""
         files = [(file.filename, file.text) for file in self.input_extra or ()]
         infill = Infill(self.input_prefix + (self.prompt or ""), self.input_suffix, files)
         return self.choices([GenerateRequest(infill, **self.options(self.max_tokens))])
@@ -64,6 +65,10 @@ class LlamaWriter(DataEvents):
     def __init__(
         self, generations: Sequence[Generation], model: str, context: int, body: LlamaOptions
     ) -> None:
+        """Write the replies of `generations`, one after another, in llama-server's format.
+
+        `context` is the most tokens that a request may have. One that reaches it is `truncated`.
+        """
         self._generations = generations
         self._model = model
         self._context = context
@@ -72,6 +77,10 @@ class LlamaWriter(DataEvents):
         self._sent_tokens = 0  # of the generation that is being written
 
     def whole(self, parts: Sequence[Delta], finish: Finish) -> Json | list[Json]:
+        """Add a finished generation. Return its object, or with several a list of those so far.
+
+        A completion has only plain text, so `parts` holds at most one delta.
+        """
         self._finish(parts[0] if parts else Delta("text", ""), finish)
         return self._done if len(self._generations) > 1 else self._done[0]
 
@@ -90,7 +99,10 @@ class LlamaWriter(DataEvents):
         yield data(self._done[-1])
 
     def _part(self, delta: Delta, end_token: int) -> Json:
-        """Return the object for a delta, with the reply's unsent tokens up to `end_token`."""
+        """Return the JSON object that carries `delta`, for the generation being written.
+
+        Its tokens are the reply's unsent ones before index `end_token`, which now count as sent.
+        """
         generation = self._generations[len(self._done)]
         tokens = generation.tokens[self._sent_tokens : end_token]
         self._sent_tokens += len(tokens)
@@ -109,7 +121,11 @@ class LlamaWriter(DataEvents):
         return part
 
     def _finish(self, delta: Delta, finish: Finish) -> None:
-        """Add the current generation's last object to `_done`, with its settings and timings."""
+        """Append the current generation's closing JSON object to `_done`, and move on to the next.
+
+        The object has `delta`'s text, the settings, the timings and why the reply stopped, or only
+        those fields that the body's `response_fields` names.
+        """
         was_cut = finish.reason == "length"
         generation = self._generations[len(self._done)]
         settings = sampling_json(generation.sampling)

@@ -119,6 +119,7 @@ async def _count(engine: Engine, chat: Chat) -> InputTokens:
 
 
 async def complete(engine: Engine, body: CompletionBody, http: Request) -> Response:
+    """Run a request to OpenAI's Completions API, and return its reply, whole or as a stream."""
     generations = await engine.generate_each(body.requests())
     writer = CompletionWriter(generations[0].id, engine.name, body, len(generations))
     empty_event = writer.empty_event if body.return_progress else None
@@ -131,6 +132,10 @@ def _model(engine: Engine, name: str, created: datetime) -> Model:
 
 
 def describe_model(name: str, shape: ModelShape, context: int | None, created: datetime) -> Model:
+    """Return a model's entry in `/v1/models`, with the fields that each API's clients look for.
+
+    `context` is the most tokens that a request may have, or None if that is not known yet.
+    """
     return Model(
         id=name,
         object="model",

@@ -60,6 +60,7 @@ class ChatTool(BaseModel):
     custom: Custom | None = None
 
     def to_tool(self) -> Tool:
+        """Return the tool as a function. A custom one, which takes free text, has one parameter."""
         if self.type == "custom" and (custom := self.custom):
             grammar = custom.format.grammar if custom.format else None
             return custom_tool(
@@ -147,6 +148,7 @@ class ChatCompletionBody(ChoiceBody, ChatBody):
 
     @property
     def alternatives(self) -> int | None:
+        """Return how many other tokens to give with each logprob, or None for no logprobs."""
         return (self.top_logprobs or 0) if self.logprobs else super().alternatives
 
     def requests(self, chat: Chat) -> list[GenerateRequest]:
@@ -174,6 +176,7 @@ class ChatCompletionBody(ChoiceBody, ChatBody):
         return chat
 
     def _tool_options(self) -> dict[str, Any]:
+        """Return the arguments for `Chat` that `tool_choice` and `parallel_tool_calls` ask for."""
         if not isinstance(choice := self.tool_choice, ChatToolChoice):
             return tool_options(choice or "auto", (), self.parallel_tool_calls)
         if named := choice.function or choice.custom:
@@ -197,7 +200,7 @@ class ChatWriter(ChoiceWriter):
         super().__init__(f"chatcmpl-{id}", kind, model, body, body.n or 1)
         self._has_logprobs = body.alternatives is not None
         self._custom_tools = {tool.custom.name for tool in body.tools or () if tool.custom}
-        self._part: Part | None = None
+        self._part: Part | None = None  # the text, reasoning or call that is being streamed
         self._held: list[Delta] = []  # of a custom tool's call, whose input is known only whole
 
     def whole(self, parts: Sequence[Delta], finish: Finish) -> Completion:
@@ -239,6 +242,7 @@ class ChatWriter(ChoiceWriter):
         return self._choice({"delta": {}})
 
     def end(self, finish: Finish) -> Iterator[bytes]:
+        """Yield the chunks that end this choice, and the first one of the next, if there is one."""
         yield from self._release_held()
         yield from self._last({"delta": {}}, finish)
         if len(self._finishes) < self._count:
@@ -254,6 +258,7 @@ class ChatWriter(ChoiceWriter):
         self._held = []
 
     def _call(self, call: Call, arguments: str) -> Json:
+        """Return an entry of `tool_calls`. A custom tool's has free text in place of arguments."""
         if call.name in self._custom_tools:
             custom = {"name": call.name, "input": custom_input(arguments)}
             return {"id": call.id, "type": "custom", "custom": custom}

@@ -33,7 +33,11 @@ def chat_role(role: str) -> str:
 
 
 def tool_options(mode: str, names: Sequence[str], parallel: bool | None) -> dict[str, Any]:
-    """Return the arguments for `Chat` that say which tools may or must be called."""
+    """Return the arguments for `Chat` that say which tools may or must be called.
+
+    `mode` is "auto", "none" or "required". Empty `names` allow every tool, and `parallel` allows
+    several calls in a reply unless it is False.
+    """
     return {"tool_choice": mode, "allowed_tools": names, "parallel_calls": parallel is not False}
 
 
@@ -47,7 +51,8 @@ def answer_schema(kind: FormatType, schema: Json | None) -> Json | None:
 def logprobs_json(logprobs: Iterable[TokenLogprob], as_probs: bool | None = False) -> list[Json]:
     """Return logprobs in OpenAI's form.
 
-    `as_probs` gives llama-server's form for `post_sampling_probs`, with no impossible token.
+    `as_probs` gives llama-server's form for `post_sampling_probs`: probabilities in place of their
+    logs, and no alternative whose probability is 0.
     """
     name = "prob" if as_probs else "logprob"
 
@@ -100,12 +105,19 @@ class ChoiceBody(Body):
         return self.n_probs or None
 
     def choices(self, prompts: Sequence[GenerateRequest]) -> list[GenerateRequest]:
-        """Return `n` requests for each of these, in the order of their indices in the reply."""
+        """Return `n` copies of each prompt's request, in the order of the reply's choices.
+
+        Two prompts with `n` of 2 give A0, A1, B0, B1, where the digit is the copy's `choice`.
+        """
         count = self.n or 1
         check_range("n times the number of prompts", count * len(prompts), 1, MAX_CHOICES)
         return [dataclasses.replace(x, choice=choice) for x in prompts for choice in range(count)]
 
     def options(self, max_tokens: int | None) -> dict[str, Any]:
+        """Return the arguments for `GenerateRequest`, with stop strings, format and logprobs.
+
+        `max_tokens` is from the API's own field for the reply's limit.
+        """
         form = self.response_format
         schema = form and answer_schema(form.type, (form.json_schema or form).value)
         return super().options(max_tokens) | {
@@ -192,6 +204,10 @@ class ChoiceWriter(DataEvents):
     """This writer gives the choices of a completion or a chat in turn, and then their usage."""
 
     def __init__(self, id: str, kind: str, model: str, body: ChoiceBody, choices: int = 1) -> None:
+        """Start a reply with `choices` choices, counted over all its prompts.
+
+        `kind` is the reply's `object` field, such as "chat.completion".
+        """
         self._head = Completion(
             id=id,
             object=kind,
@@ -205,10 +221,13 @@ class ChoiceWriter(DataEvents):
         self._count = choices
         self._choices_per_prompt = body.n or 1
         self._whole_choices: list[Json] = []
-        self._finishes: list[Finish] = []
+        self._finishes: list[Finish] = []  # of the ended choices, so its length is the next index
 
     def _choice(self, content: Json, reason: str | None = None) -> Completion:
-        """Return a completion that holds only the current choice, with this content."""
+        """Return a completion that holds only the choice being written.
+
+        `content` has its fields, such as `{"text": "Hi"}`, and `reason` is its `finish_reason`.
+        """
         index = len(self._finishes)
         choice = {"index": index, "logprobs": None, **content, "finish_reason": reason}
         return {**self._head, "choices": [choice]}

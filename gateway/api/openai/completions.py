@@ -28,6 +28,10 @@ class TextBody(ChoiceBody):
     )
 
     def options(self, max_tokens: int | None) -> dict[str, Any]:
+        """Return the arguments for `GenerateRequest`, with llama-server's indent and time limits.
+
+        `max_tokens` is from the API's own field for the reply's limit.
+        """
         limits = {"min_indent": self.n_indent or 0, "max_decode_ms": self.t_max_predict_ms or 0}
         return super().options(max_tokens) | limits
 
@@ -41,6 +45,7 @@ class CompletionBody(TextBody):
 
     @property
     def alternatives(self) -> int | None:
+        """Return how many other tokens to give with each logprob, or None for no logprobs."""
         is_off = self.logprobs is None or self.logprobs is False
         return super().alternatives if is_off else int(self.logprobs or 0)
 

@@ -52,10 +52,12 @@ class ResponsesTool(BaseModel):
 
     @property
     def is_run_by_client(self) -> bool:
+        """Return whether the client, and not OpenAI's servers, would run this tool's calls."""
         is_hosted = isinstance(self.environment, dict) and self.environment.get("type") != "local"
         return self.type in ("function", "custom", *RESPONSES_TOOLS) and not is_hosted
 
     def to_tool(self, name: str) -> Tool:
+        """Return the tool as a function called `name`, with Evener's schema if it is built in."""
         if self.type == "function":
             return Tool(name, self.description, self.parameters, bool(self.strict))
         if self.type == "custom":
@@ -129,6 +131,10 @@ class TypedCallItem(MessagePart):
     action: Json = Field(validation_alias=AliasChoices("action", "operation"))
 
     def to_message(self) -> Message:
+        """Return a past call to a shell or to `apply_patch` as an ordinary function call.
+
+        Its arguments are those fields of `action` that are set, and that the tool's schema has.
+        """
         tool = RESPONSES_TOOLS[self.type.removesuffix("_call")]
         listed = properties_of(tool.parameters or {})
         arguments = {
@@ -302,7 +308,11 @@ class ResponsesBody(ChatBody):
 
     @functools.cached_property
     def offered(self) -> dict[str, tuple[ResponsesTool, str | None]]:
-        """Return each tool that the client runs, and its namespace, by the model's name for it."""
+        """Return the tools that the model may call, each with its namespace or None.
+
+        The key is the name that the model sees, such as `files__read` for `read` in `files`. The
+        tools come from `tools` and from input items. Those that OpenAI would run are left out.
+        """
         items = () if isinstance(self.input, str) else self.input
         added = [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
         offered: dict[str, tuple[ResponsesTool, str | None]] = {}
@@ -356,6 +366,7 @@ class ResponsesBody(ChatBody):
             yield from (item.message for item in self.input if not isinstance(item, ToolsItem))
 
     def _tool_options(self) -> dict[str, Any]:
+        """Return the arguments for `Chat` that `tool_choice` and `parallel_tool_calls` ask for."""
         if isinstance(choice := self.tool_choice, NamedChoice | TypedChoice):
             return tool_options("required", [choice.full_name], parallel=False)
         if isinstance(choice, AllowedChoice):
@@ -372,7 +383,10 @@ def _full_name(namespace: str | None, name: str) -> str:
 
 
 def _with_turns_joined(messages: Iterator[Message]) -> list[Message]:
-    """Join each run of the assistant's items, which are its reasoning, its text and each call."""
+    """Merge each run of assistant messages into one, and keep all others as they are.
+
+    The Responses API sends a turn's reasoning, its text and each call as separate items.
+    """
     turns: list[Message] = []
     for is_models, group in itertools.groupby(messages, lambda each: each.role == "assistant"):
         first, *rest = group

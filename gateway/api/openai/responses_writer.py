@@ -62,7 +62,7 @@ class ModelResponse(TypedDict):
 
 class ResponsesWriter:
     def __init__(self, id: str, model: str, body: ResponsesBody) -> None:
-        self._offered = body.offered
+        self._offered = body.offered  # each tool and its namespace, by the name that the model sees
         sent = body.model_dump(
             include={"text", "tool_choice", "tools"}, by_alias=True, exclude_unset=True
         )
@@ -104,7 +104,11 @@ class ResponsesWriter:
         yield self._event("in_progress", response=self._response)
 
     def add(self, delta: Delta) -> Iterator[bytes]:
-        """Yield the events for a delta. One of a new part closes the output item before it."""
+        """Yield a delta's events. Each run of text, of reasoning or of one call is an output item.
+
+        A call to a shell or to `apply_patch` is held back until it ends, and so is the input of a
+        custom tool.
+        """
         if not self._open or delta.part != self._open[0].part:
             yield from self._close_item("completed")
             if not self._typed_tool(delta.part):
@@ -158,7 +162,7 @@ class ResponsesWriter:
         }
 
     def _open_item(self, empty: Delta) -> Iterator[bytes]:
-        """Send the events that begin an item, and each part of its content."""
+        """Yield the events that begin an output item, of the kind of `empty`, a textless delta."""
         item = self._item(empty, "in_progress")
         added = item | {"content": []} if "content" in item else item
         yield self._event("output_item.added", output_index=len(self._done), item=added)
@@ -166,7 +170,11 @@ class ResponsesWriter:
             yield self._content_event(item["type"], "content_part.added", part=part)
 
     def _close_item(self, status: str) -> Iterator[bytes]:
-        """Send the events that end the item being streamed, if there is one."""
+        """Yield the events that end the item being streamed, if any, and move it to `_done`.
+
+        `status` is "completed" or "incomplete". What was held back is sent now: the whole item for
+        a call to a shell or to `apply_patch`, or the input of a custom tool.
+        """
         for whole in joined(self._open):
             item = self._item(whole, status)
             if self._typed_tool(whole.part):
@@ -192,7 +200,11 @@ class ResponsesWriter:
         self._open = []
 
     def _item(self, whole: Delta, status: str) -> Json:
-        """Return the next output item, for all of one part of the reply."""
+        """Return the next entry of the response's `output`: a message, reasoning or a tool call.
+
+        `whole` has all the item's text, which for a call is its arguments. A valid call to a shell
+        or to `apply_patch` is always "completed", whatever `status` is.
+        """
         kind = self._kind(whole)
         part = whole.part
         text = whole.text
@@ -213,7 +225,11 @@ class ResponsesWriter:
         return item | {"input": custom_input(text)}
 
     def _kind(self, delta: Delta) -> str:
-        """Return the type of the output item that carries this part of the reply."""
+        """Return the `type` of the output item for a delta, such as "message" or "shell_call".
+
+        A call to a shell or to `apply_patch` is a plain "function_call" unless the delta holds
+        whole, valid arguments.
+        """
         if not isinstance(part := delta.part, Call):
             return "message" if part == "text" else "reasoning"
         if (typed := self._typed_tool(part)) and _is_valid(typed, delta.text):
@@ -222,7 +238,7 @@ class ResponsesWriter:
         return "custom_tool_call" if is_custom else "function_call"
 
     def _typed_tool(self, part: Part) -> str:
-        """Return the type of the called tool, if its calls have an item of their own."""
+        """Return "shell", "local_shell" or "apply_patch" for a call to that tool, or else ''."""
         offered = self._offered.get(part.name) if isinstance(part, Call) else None
         return offered[0].type if offered and offered[0].type in RESPONSES_TOOLS else ""
 
@@ -230,11 +246,11 @@ class ResponsesWriter:
         return f"{_ID_PREFIXES[kind]}_{self._id_stem}{len(self._done)}"
 
     def _content_event(self, kind: str, what: str, **fields: Any) -> bytes:
-        """Return an event about the content of the item that is being streamed."""
+        """Return the event `response.{what}` for the content of the open item, of type `kind`."""
         return self._item_event(kind, what, content_index=0, **fields)
 
     def _item_event(self, kind: str, what: str, **fields: Any) -> bytes:
-        """Return an event about the item that is being streamed."""
+        """Return the event `response.{what}` for the item being streamed, whose type is `kind`."""
         return self._event(
             what, item_id=self._item_id(kind), output_index=len(self._done), **fields
         )
@@ -257,7 +273,10 @@ def _is_valid(tool_type: str, text: str) -> bool:
 
 
 def _action(kind: str, text: str) -> Json:
-    """Return the field in which an item of this type carries its call's arguments."""
+    """Return the field that carries a call's arguments in an item of type `kind`.
+
+    `text` is the arguments as JSON. A "shell_call" gives `{"action": {"commands": ["ls"]}}`.
+    """
     arguments = parse_arguments(text)
     if kind == "apply_patch_call":
         return {"operation": arguments}
