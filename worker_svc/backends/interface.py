@@ -62,7 +62,8 @@ class Backend(Protocol):
 
         Return the residual stream, or on the last stage the logits, if the batch asks for any.
         A prefill yields between graphs, with the device idle, so that other steps can overtake.
-        A last stage raises FloatingPointError if it has no logits to show that values overflowed.
+        If the batch asks for no logits, in which an overflow would show, a last stage may raise
+        FloatingPointError for a residual stream that is not finite.
         """
 
     def accept(self, slot: int, drafts: range) -> None:

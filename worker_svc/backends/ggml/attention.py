@@ -221,6 +221,7 @@ class AttentionBuilder(CacheAccess):
         if cpu and (output := cpu.attention(q, keys, values, mask, spec.scale, self._sinks)):
             return output
         q = q.swap_axes(rank - 3, rank - 2)
+        # The zeros turn off ALiBi and the soft cap on scores.
         output = self._graph.op("flash_attn_ext", q, keys, values, mask, spec.scale, 0, 0)
         lib.prec_set_acc(output.pointer, ggml.PREC_F32)
         if self._sinks:
@@ -398,7 +399,10 @@ class AttentionBuilder(CacheAccess):
         self.store_groups(keys, GroupCache(indexer.cache, indexer.group))
 
     def _last_tokens(self, span: Span, group: int) -> Node:
-        """Return the batch index of the span's latest token in each run of `group` positions."""
+        """Return the batch index of the last token of each group that may end in the span.
+
+        A group is `group` positions. An unfinished one gets the span's last token.
+        """
 
         def last_tokens(at: Positions) -> Positions:
             last = np.minimum((group_numbers(at, group) + 1) * group - 1, at[-1])

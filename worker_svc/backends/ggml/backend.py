@@ -69,9 +69,10 @@ class GgmlBackend:
     ) -> Generator[None, None, Floats | None]:
         """Run the stage's layers on the residual stream `x`, which is None on the first stage.
 
-        Return the residual stream, or on the last stage any logits. A prefill yields wherever
-        another step may overtake it. `draft` prepares a draft layer's program, which a prefill then
-        runs as one more layer, with the hidden states left on the device.
+        Return the residual stream, or on the last stage any logits. A stage that feeds a draft
+        layer returns one flat row instead: its hidden states, then any logits. But given `draft`,
+        which prepares that layer's program, a prefill runs it as one more layer and leaves the
+        states on the device. A prefill yields wherever another step may overtake it.
         """
         with self.experts.step(batch) as experts:
             if batch.is_decode:
@@ -126,7 +127,8 @@ class GgmlBackend:
         """Record these layers in `graph`, reading and writing `residual`, and yield after each.
 
         Return None, unless the layers end the model. Then return the logits, or if the batch asks
-        for none, a sum for each token, which shows whether the token's values are finite.
+        for none, a sum for each token, which shows whether the token's values are finite. A model
+        that feeds a draft layer returns one flat row instead: its hidden states, then any logits.
         """
         residual = residual.alias(floats(*self.model.residual_shape(batch.tokens)))
         ops = GgmlOps(graph, batch, self.tensors, experts)

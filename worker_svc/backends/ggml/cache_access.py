@@ -25,12 +25,16 @@ ByPosition = Callable[[Positions], NDArray[Any]]  # from a span's positions, to 
 
 
 def group_numbers(at: Positions, group: int) -> Positions:
-    """Return the numbers of the runs of `group` tokens that may end at these positions."""
+    """Return the numbers of the runs of `group` tokens that may end at the consecutive `at`.
+
+    There are always ceil(len(at) / group), so the last may be unfinished. With a `group` of 4,
+    positions 6 to 9 give [1], and 6 to 10 give [1, 2].
+    """
     return np.arange(math.ceil(len(at) / group), dtype=np.int32) + np.int32(at[0] // group)
 
 
 def group_positions(graph: Graph, batch: Batch, group: int) -> Node:
-    """Return the position at which each run of `group` tokens starts, for those in the batch."""
+    """Return the first position of each run of `group` tokens that may end in the batch."""
 
     def starts(batch: Batch) -> Positions:
         by_span = np.split(batch.positions, [span.offset for span in batch.spans[1:]])

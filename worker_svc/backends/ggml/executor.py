@@ -262,7 +262,11 @@ class Executor:
             self._scheduler.lay_out(graph)
 
     def _report_fallbacks(self, graphs: list[CompiledGraph]) -> bool:
-        """Warn of each operation that the device lacks, and return whether there is any."""
+        """Warn of each operation that falls back to the CPU, and return whether there is any.
+
+        Raise InputError instead for one that works in place, or for attention with a head size that
+        the card's module was built without.
+        """
         nodes = (node for graph in graphs for node in graph.nodes())
         fallbacks = [node for node in nodes if not self.device.supports(node)]
         for node in fallbacks:

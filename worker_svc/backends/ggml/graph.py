@@ -215,7 +215,7 @@ class Graph:
         self._segment = self._new_segment()
 
     def call_first(self, action: Callable[[], object]) -> None:
-        """On each run, call `action` before any graph is launched."""
+        """On each run, call `action` before any graph, and before the actions added earlier."""
         self.steps.insert(0, action)
 
     def call_last(self, action: Callable[[], object]) -> None:

@@ -56,6 +56,7 @@ class CompiledGraph:
 
     def __init__(self, roots: Sequence[int], size: int) -> None:
         self.size = size
+        # Each False says that the graph has no gradients.
         self._context = Context(0, lib.graph_overhead_custom(size, False))
         self.pointer: int = lib.new_graph_custom(self._context.pointer, size, False)
         for root in roots:
@@ -86,6 +87,7 @@ class GraphScheduler:
             streams.append(device.cpu_stream)
             buffer_types.append(lib.backend_cpu_buffer_type())
         arrays = ((ctypes.c_void_p * len(each))(*each) for each in (streams, buffer_types))
+        # The flags turn off ggml's pipeline parallelism, and its offloading of the CPU's nodes.
         self.pointer: int = lib.backend_sched_new(*arrays, len(streams), size, False, False)
         free_with(self, lib.backend_sched_free, self.pointer)
         self._context = Context(1)

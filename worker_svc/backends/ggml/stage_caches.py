@@ -88,7 +88,7 @@ class StageCaches(dict[CacheKey, GgmlCache]):
         for key, spec in specs.items():
             own = [next(tensors) for _ in layouts[key]]
             if not isinstance(spec, TokenCache | IndexCache):
-                self[key] = GgmlCache(device, own, 1)
+                self[key] = GgmlCache(device, own, rows=1)
                 continue
             planes = spec.heads if self._is_by_head and isinstance(spec, TokenCache) else 1
             if self._pool.is_shared(self._slots):

@@ -46,7 +46,7 @@ class StateStack:
         for index, key in enumerate(keys):
             states = [_layer(own[0], index, spec.shape[0]) for own in self._tensors]
             pending = [[_layer(x, index, drafts + 1) for x in own[1:]] for own in self._tensors]
-            self.caches[key] = GgmlCache(device, states, 1, pending_updates=pending)
+            self.caches[key] = GgmlCache(device, states, rows=1, pending_updates=pending)
 
     def accept(self, graph: Graph, slot: int, drafts: range) -> None:
         """Record the update of the slot's recurrent states by the tokens that were accepted.

@@ -45,7 +45,7 @@ class Context:
     def __init__(self, tensors: int, extra_bytes: int = 0) -> None:
         """Create a ggml context with room to describe this many tensors, plus `extra_bytes`."""
         nbytes = tensors * lib.tensor_overhead() + extra_bytes
-        self.pointer: int = lib.init(ggml.InitParams(nbytes, None, True))
+        self.pointer: int = lib.init(ggml.InitParams(nbytes, None, no_alloc=True))
         free_with(self, lib.free, self.pointer)
 
 

@@ -122,7 +122,7 @@ class Uploader:
         """
 
         def send(piece: Piece) -> float:
-            bounced, _ = self._bounced(piece, False, disk)
+            bounced, _ = self._bounced(piece, is_pinned=False, disk=disk)
             with self._link:
                 for copy in bounced:
                     set_now(copy)

@@ -53,7 +53,9 @@ class Loans(NamedTuple):
 def plan_loans(source: Source, budget: ExpertBudget) -> tuple[int, list[int]]:
     """Return the most tokens of one prefill graph, and the size of each buffer in `Loans`.
 
-    The planner expects this same layout.
+    The sizes are in bytes: a graph's scratch, two prefills' residual streams, the experts' inputs
+    and outputs, and up to three buffers for a whole layer's experts. The planner expects this same
+    layout.
     """
     shape = budget.shape
     stack_bytes = max(sum(layer.footprints(layer.count)) for layer in source.layers)

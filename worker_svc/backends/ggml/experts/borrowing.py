@@ -31,7 +31,9 @@ class BorrowedWorkspace(Workspace):
     ) -> Iterator[list[PlacedTensor]]:
         """Provide scratch memory for a prefill of these tiles, and yield its residual tensors.
 
-        One small tile fits in the card's spare memory. Anything larger evicts cached experts.
+        A tile is the tokens of one graph, and `residuals` are the tiles' layouts. One small tile
+        fits in the card's spare memory. Anything larger borrows memory from the expert cache, which
+        evicts any experts that lie there.
         """
         lane = tiles[0].lane
         kv_end = max(span.kv_end for tile in tiles for span in tile.spans)

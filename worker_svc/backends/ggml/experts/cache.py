@@ -170,7 +170,11 @@ class ExpertCache:
                 pool.cancel_arrivals()
 
     def _review(self, pools: Sequence[Pool], max_swaps: int) -> None:
-        """Let each pool choose up to `max_swaps` newcomers, and start one upload for them all."""
+        """Start one upload of the experts that these pools choose.
+
+        A pool with empty slots fills some, whatever `max_swaps` is. A full one replaces up to that
+        many cold experts with hotter ones.
+        """
         chosen = {pool: pool.review(max_swaps, self._sole_copies(pool)) for pool in pools}
         chosen = {pool: arrivals for pool, arrivals in chosen.items() if arrivals}
         if not chosen:
@@ -214,7 +218,7 @@ class ExpertCache:
     def _find_resident_layers(self) -> None:
         """Note which layers have all of their experts on the card.
 
-        This waits until no upload is left, since each new set of such layers costs new graphs.
+        This does nothing while an upload is left, since each new set of layers costs new graphs.
         """
         if not self._uploads:
             self.resident_layers = frozenset(x.plan.layers[0] for x in self._pools if x.is_complete)

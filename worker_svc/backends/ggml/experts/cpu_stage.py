@@ -57,7 +57,11 @@ class TieredExperts:
         max_tokens: int,
         progress: Progress,
     ) -> None:
-        """`ram_bytes` are for the experts and the layer buffers, and `max_tokens` are a tile's."""
+        """Load into RAM the experts that `routing_counts`, their uses in earlier runs, favour.
+
+        `ram_bytes` also cover any buffers into which a prefill reads layers ahead. `max_tokens` is
+        the most tokens in one graph.
+        """
         config = model.config
         self._layer_of = {x.down.name: layer for layer, x in enumerate(model.experts.values())}
         self._experts = config.experts
@@ -185,7 +189,10 @@ class TieredExperts:
         self._keep_hottest(layer, buffer.stacks[layer], ids)
 
     def _keep_hottest(self, layer: int, buffered: HostStack, ids: Ids) -> None:
-        """Move the experts that the prompt has made hot into RAM, while they are at hand."""
+        """Count the router's `ids`, and copy newly hot experts into RAM in place of colder ones.
+
+        They come from `buffered`, which has the layer's experts that RAM lacked, each at its id.
+        """
         self._popularity.observe(ids + np.intp(layer * self._experts))
         in_ram = self.ram.slot_of[layer] != ABSENT
         lead = self._popularity.one_visit

@@ -66,7 +66,11 @@ class Doorbells:
         self.outputs = pinned(np.float32, MAX_CHOICES, hidden)
 
     def start(self, layers: Sequence[tuple[int, int]], needs_cpu: bool) -> None:
-        """Reset the flags for a step of these (layer, tokens), and start any CPU graph."""
+        """Reset the flags that the card and the CPU share, before a decode step.
+
+        `layers` has (index, tokens) for each layer that may miss. With `needs_cpu`, a thread starts
+        the CPU's graph, which waits for the card at each of those layers.
+        """
         self.bells["rung"] = 0
         self.bells["answered"] = 0
         self.has_stalled[0] = 0

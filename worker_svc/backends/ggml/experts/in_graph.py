@@ -198,7 +198,10 @@ class InGraphMisses:
         self._source.card.write(self._ram_slot_of, ram.slot_of)
 
     def _share_out(self, width: int) -> NDArray[np.int32]:
-        """Decide how many of each number of misses the link takes in each layer of this step."""
+        """Return and keep this step's split of the misses between the link and the CPU.
+
+        Entry [layer, n] is how many of n missed experts the card fetches, for n up to `width`.
+        """
         self._fetch_counts = self._share.fetch_counts(len(self._source.layers), width)
         return self._fetch_counts
 

@@ -101,7 +101,10 @@ class MissHandler:
         self._run_on_cpu(layer, ids, np.flatnonzero(np.isin(ids, busiest[fetches:])).tolist())
 
     def _fetch_into_pool(self, pool: Pool, layer: int, missed: list[int], taken: list[int]) -> None:
-        """Fetch the link's share of the missed experts, into slots that are not yet `taken`."""
+        """Copy the link's share of the `missed` experts into the cache, and enter them there.
+
+        They avoid the slots in `taken`, to which theirs are appended. One with no slot is skipped.
+        """
         arrivals = []
         for expert in missed[: self.share.fetches(len(missed))]:
             if (slot := pool.landing_slot(layer, expert, taken)) != ABSENT:

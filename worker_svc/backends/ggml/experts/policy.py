@@ -44,7 +44,10 @@ class Popularity:
     """Popularity is a decaying rate of the tokens that go to each expert."""
 
     def __init__(self, layers: int, experts: int, top_k: int, counts: Sequence[float]) -> None:
-        """`counts` are of earlier routings in any unit. Without them the rates start even."""
+        """Start the rates from `counts`, a flat [layers, experts] of each expert's earlier uses.
+
+        Only their proportions within a layer matter. A layer with none starts with even rates.
+        """
         self.top_k = top_k
         self._decay = 0.5 ** (top_k / experts / _HALF_LIFE_VISITS)  # for each token
         self.one_visit = 1 - self._decay  # what a token adds to its expert's rate
@@ -277,7 +280,7 @@ class LinkShare:
         return min(link_miss_count(misses, share), limit)
 
     def fetch_counts(self, layers: int, max_misses: int) -> NDArray[np.int32]:
-        """Return how many misses a step's kernels are to fetch, as [layers, number of misses].
+        """Return a table whose [layer, n] is how many of n missed experts a step's kernels fetch.
 
         A kernel reads at the probed rate. The measured rate is that of background uploads, which
         yield to kernels and so understate the link.

@@ -43,7 +43,11 @@ class RamTier:
         top_k: int,
         kept: WholeStacks,
     ) -> None:
-        """`kept` has whole stacks from earlier stages. The tier reuses those, and adds its own."""
+        """Set up an empty cache in RAM for the experts of these `layers`.
+
+        `kept` has whole layers of experts that this worker loaded before the split last moved. The
+        tier reuses those where it can, and adds its own.
+        """
         self._kept = kept
         self._device = device
         self._layers = layers
@@ -60,8 +64,9 @@ class RamTier:
     def fill(self, plan: RamPlan, progress: Progress) -> None:
         """Load the plan's experts into RAM.
 
-        A large load that RAM has room for goes on in the background. Meanwhile each layer has a
-        few slots, into which steps read what they need from disk.
+        A large load goes on in the background, if the plan holds every expert that could miss and
+        reads use the file cache. Meanwhile each layer has a few slots, into which steps read what
+        they need from disk.
         """
         self.stacks.clear()
         self.slot_of.fill(ABSENT)
@@ -104,9 +109,10 @@ class RamTier:
         self._readers.append((reader, numbers))
 
     def bring(self, layer: int, experts: ExpertIds, worth: Worth) -> bool:
-        """Read these distinct experts from disk, or return False if they do not all fit at once.
+        """Read from disk any of these distinct experts that RAM lacks, and return True.
 
-        They replace the experts that `worth` scores lowest.
+        They replace the experts that `worth` scores lowest. If they do not all fit at once, read
+        none and return False.
         """
         is_here = self.slot_of[layer, experts] != ABSENT
         if is_here.all():
@@ -121,7 +127,7 @@ class RamTier:
     def in_turns(self, layer: int, experts: ExpertIds, worth: Worth) -> Iterator[ExpertIds]:
         """Yield these distinct experts in groups, each of which is in RAM until the next.
 
-        Those that are here come first. The disk reads each later group while the last is in use.
+        Those already in RAM come first. The disk reads the next group while this one is in use.
         Whatever was queued on the device for one group has ended before the next is yielded.
         """
         is_here = self.slot_of[layer, experts] != ABSENT

@@ -48,7 +48,11 @@ class BatchRunner:
         self._top_k = top_k
 
     def run(self, stack: Stack | HostStack, operands: Operands, slots: Ids) -> None:
-        """Launch the experts for a step's choices, each from its slot. ABSENT skips a choice."""
+        """Launch experts on `operands.x`, in batches, and write their rows of `operands.outputs`.
+
+        `slots[token * top_k + rank]` is where that chosen expert lies in `stack`, or ABSENT to skip
+        it.
+        """
         choices = np.flatnonzero(slots != ABSENT).astype(np.int32)
         choices = choices[slots[choices].argsort(kind="stable")]
         hidden, width = stack.weights.down.shape[1:]
@@ -155,10 +159,12 @@ class Runners:
 
 
 def in_pairs(slots: Ids) -> NDArray[np.intp]:
-    """Arrange choices with rising slots as [tokens, top_k] for a product. The last may come twice.
+    """Return the indices of the sorted `slots` in pairs, or singly if a pair would share a slot.
 
-    CUDA sorts a product's ids one by one if each token has one, which takes longer than the
-    product, and 32 at a time if it has two. So choices go in pairs, where their slots differ.
+    Slots [3, 3, 5, 8] give [[0, 2], [1, 3]]. With an odd count, the last index comes twice.
+
+    A matrix product takes each row as one token's experts. CUDA sorts the ids one by one if each
+    token has one, which takes longer than the product, and 32 at a time if it has two.
     """
     count = len(slots)
     pairs = np.arange(count + count % 2).clip(max=count - 1).reshape(2, -1).T

@@ -45,7 +45,7 @@ class Source:
         progress: Progress,
         kept: WholeStacks,
     ) -> None:
-        """`stored` has each layer's experts, and `kept` those that earlier stages left in RAM."""
+        """`stored` has each layer's experts, and `kept` those left in RAM when the split moved."""
         self.card = card = uploader.card
         self.uploader = uploader
         self.disk = disk
