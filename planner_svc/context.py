@@ -34,7 +34,8 @@ def with_default_context(
     The context is at least `MIN_DEFAULT_CONTEXT` if the model allows that and it fits. `base` is
     the problem at the request's initial context, and `best_plan` plans a request or returns None.
     All contexts are priced on the prompt of `base`, so that only their memory counts. The slots
-    share a KV pool of one context, since one for each could take all of a host's free memory.
+    share a KV pool of one context, since one for each could take all of a host's free memory. The
+    pool of a lengthened context may grow to `MAX_DEFAULT_CONTEXT` tokens, if that too costs little.
     """
     options = request.options
     longest = min(MAX_DEFAULT_CONTEXT, _longest_allowed(request))

@@ -41,7 +41,11 @@ class DraftCosts(NamedTuple):
 
 
 def draft_costs(problem: Problem, placement: Placement) -> DraftCosts:
-    """Price a draft token as one more token in a decode step, and a pass of the draft layer."""
+    """Return what speculative decoding costs on this placement, as shares of a plain decode step.
+
+    `token` is the time to verify one more draft token, `layer` is a pass of the draft (MTP) layer,
+    and `attention` is the step's reading of the KV cache. All are 0 under `--spec 0`.
+    """
     if not (spec := problem.options.spec):
         return DraftCosts()
     stages = [(problem.devices[at], np.array(a), np.array(b)) for at, a, b in placement.stages()]
@@ -75,6 +79,7 @@ def with_drafts_that_pay(
 
     The draft layer must speed decode up by enough, and a looked-up draft must be cheap enough to
     check in a short conversation. Neither may slow the plan's other speeds much by its memory.
+    A lookup copies draft tokens from earlier text. `best_plan` plans a request, or returns None.
     """
 
     def with_spec(spec: int, keeps_layer: bool = False) -> PlanRequest:

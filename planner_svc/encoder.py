@@ -42,7 +42,8 @@ def with_room_for_encoder(
         if speed >= 1 - MAX_SLOWDOWN:
             return _less_card_memory(request, place), place
     first = plain.stages[0]
-    return _less_ram(request, first.host, nbytes), EncoderPlan(first.device, False, nbytes)
+    place = EncoderPlan(first.device, is_on_card=False, memory_bytes=nbytes)
+    return _less_ram(request, first.host, nbytes), place
 
 
 def encoder_in(plan: Plan, place: EncoderPlan | None) -> EncoderPlan | None:

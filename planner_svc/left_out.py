@@ -32,6 +32,7 @@ def why_left_out(
 
     `best` is the search's result, `plan` is its description, and `others` are the alternative
     placements that were found. The best placement that does use the device is compared with `plan`.
+    Under --devices or --layer-split, one sentence covers all such devices.
     """
     options = problem.options
     unused = [at for at in range(len(problem.devices)) if at not in best.placement.devices]

@@ -50,7 +50,8 @@ def pick(
 
     `space` holds the allowed sequences of devices. `tolerance` is the share of decode time that the
     `interactive` objective may add for a faster prefill. With `quick` the search is narrower, and
-    may miss the best placement.
+    may miss the best placement. The result also says whether it is proven best, and for `decode`
+    and `interactive` what limit on a decode step's time it was chosen under.
     """
     if objective in ("prompt", "workload"):
         costs = list(tables.prefill_costs.values())
@@ -63,7 +64,7 @@ def pick(
 
     if objective == "decode":
         # `decode` has no link weights and no tolerance. Its ties still go to the faster prefill.
-        return _within_baseline(tables, space, [tables.decode], 0.0, quick)
+        return _within_baseline(tables, space, [tables.decode], tolerance=0.0, quick=quick)
     return _best_choice(tables, space, tolerance, quick)
 
 
@@ -116,7 +117,9 @@ def _picks_near_best_decode(
     for space in sorted(spaces, key=least_decode_ms):
         if least_decode_ms(space) >= cap_ms:
             break
-        if found := _within_baseline(tables, space, tables.weighted_decode, 0.0, quick):
+        if found := _within_baseline(
+            tables, space, tables.weighted_decode, tolerance=0.0, quick=quick
+        ):
             picks.append(found)
             cap_ms = min(cap_ms, tables.decode.total(found.placement) * slack)
     return [each for each in picks if tables.decode.total(each.placement) <= cap_ms]
@@ -141,7 +144,7 @@ def _promising_orders(tables: CostTables, space: Space, quick: bool) -> Iterator
     They are the orders that searches over all devices find, for decode and for prefill. Unless
     `quick`, the orders that differ from the last of those by one device follow.
     """
-    overall = _within_baseline(tables, space, tables.weighted_decode, 0.0, quick)
+    overall = _within_baseline(tables, space, tables.weighted_decode, tolerance=0.0, quick=quick)
     if overall is None:
         return
     assert overall.baseline
@@ -187,7 +190,7 @@ def _evened(tables: CostTables, found: Placement) -> Placement:
     """Of the splits that tie with `found`, return the one whose slowest stage is fastest.
 
     Where stages do not overlap, as in a prompt of one chunk, equal devices tie at every split. The
-    most even split is then the best for a longer prompt.
+    most even split is then the best for a longer prompt. If stages overlap, `found` is returned.
     """
     mode, prefill_ms = tables.best_prefill(found)
     if mode.max_weight or len(found.devices) == 1:

@@ -273,7 +273,11 @@ def _other_orders(problem: Problem, best: Placement) -> set[tuple[int, ...]]:
 
 
 def _adds_to(problem: Problem, one: Plan, other: Plan) -> bool:
-    """Return whether `one` has other devices than `other`, or is noticeably faster somewhere."""
+    """Return whether the plan `one` is worth listing beside `other`.
+
+    It is if it uses different hardware, or is over 5% faster in prefill or decode. Another order of
+    the devices, or an identical card in place of one, does not count as different.
+    """
     by_id = {device.id: device for device in problem.devices}
     kinds = [Counter(by_id[device] for device in plan.devices) for plan in (one, other)]
     return kinds[0] != kinds[1] or max(one.speeds_over(other)) > 1 + _NOTICEABLE

@@ -27,7 +27,7 @@ def with_ram_shares(
     """Return the stages, each with its share of host RAM for weights and its experts on disk.
 
     A host's stages share what is left after all other uses, which include the buffers for prefill
-    chunks of `chunk` tokens.
+    chunks of `chunk` tokens. They are unchanged if its RAM is unknown, or the engine is not Evener.
     """
     devices = {device.id: device for device in problem.devices}
     shared = {stage.device: stage for stage in stages}

@@ -86,14 +86,18 @@ class Benchmark:
         return await first_of(engine.run(), self._time_depths(engine, trial, title))
 
     async def _time_depths(self, engine: Engine, trial: Trial, title: str) -> dict[int, Speeds]:
-        """Warm the engine up, and return its median speeds by the trial's prompt lengths."""
+        """Warm the engine up, and return its median speeds by the trial's prompt lengths.
+
+        `title` starts each progress message. If other programs take the workers' cores meanwhile,
+        that is noted for the results.
+        """
         async for is_ready in engine.watch_readiness():
             if is_ready:
                 break
         deployment = engine.serving
         output = trial.options.output_tokens
         warm_up = min(_WARM_UP_PROMPT, trial.options.prompt_tokens or 1)
-        await self._generate(engine, 0, warm_up, min(_WARM_UP_OUTPUT, output))
+        await self._generate(engine, start=0, tokens=warm_up, output=min(_WARM_UP_OUTPUT, output))
         contended_before = [stage.contended_steps for stage in deployment.stages]
         speeds = {}
         for depth in trial.predicted:

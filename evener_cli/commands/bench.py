@@ -102,7 +102,7 @@ def bench(
 
     token = cluster.cluster_token or secrets.token_urlsafe()
     cluster = dataclasses.replace(cluster, cluster_token=token)
-    planner_address = cluster.listen_address(ANY_PORT, False)
+    planner_address = cluster.listen_address(ANY_PORT, insecure=False)
     credentials = cluster.credentials()
     worker_flags = (
         "--listen",

@@ -152,7 +152,10 @@ def check_cpu_workers(count: int, layers: int) -> None:
 
 
 def prepare_model(model: str, quantize: Quantize) -> None:
-    """Download and quantise here, once and with progress bars, so that workers find it done."""
+    """Download and quantise a safetensors model with progress bars, so that workers find it done.
+
+    For a GGUF model this does neither.
+    """
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 

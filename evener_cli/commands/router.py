@@ -72,13 +72,15 @@ class _Services:
         raise UnavailableError(await self.children.first_exit())
 
     async def keep_up(self) -> NoReturn:
+        """Restart each planner or worker process that ends, until cancelled."""
         await self.children.keep_up()
 
 
 def serve_in_turn(listed: Sequence[ListedModel], has_default: bool, server: ServerFlags) -> None:
     """Serve the models, one at a time.
 
-    With `has_default`, the first loads at once, and answers the requests that name no model.
+    With `has_default`, or if there is only one, the first loads at once, and answers the requests
+    that name no model.
     """
     with tempfile.TemporaryDirectory(prefix="evener-speeds-") as speeds:
         models = _prepare_all(listed, server, Path(speeds))
@@ -127,7 +129,8 @@ def _prepare(
 ) -> Model:
     """Choose a model's workers, and return the model with the function that starts its services.
 
-    `speeds` is the path prefix of the files where its workers keep their measured speeds.
+    `speeds` is the path prefix of the files where its workers keep their measured speeds. For
+    local workers, a safetensors model that the user named is downloaded and quantised now.
     """
     flags = listed.flags
     local: list[Sequence[str]] = []

@@ -137,7 +137,8 @@ def _remedy(name: str, own: dict[str, Any]) -> str:
 def _read(path: Path) -> tuple[str, yaml.Node | None]:
     """Return the file's text and its YAML nodes, whose values are still text.
 
-    YAML itself would read `off` as false, and `010` as 8.
+    YAML itself would read `off` as false, and `010` as 8. Lines such as `top-k = 40` and
+    `--top-k 40` are first rewritten as `top-k: 40`, in the returned text too.
     """
     text = read_text(path).expandtabs(4).replace("\N{NO-BREAK SPACE}", " ")
     text = _ASSIGNMENT.sub(r"\1\2: ", text)

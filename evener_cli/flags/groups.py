@@ -34,9 +34,10 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def environment(*groups: object) -> dict[str, str]:
-    """Return the set fields of these dataclasses of flags as EVENER_* variables for a child.
+    """Return these dataclasses of flags as variables for a child, leaving out fields of None.
 
-    Unlike arguments, variables do not show in `ps`, so they may hold secrets.
+    `top_k=40` gives {"EVENER_TOP_K": "40"}. Unlike arguments, variables do not show in `ps`, so
+    they may hold secrets.
     """
     return {
         variable(name): " ".join(value) if isinstance(value, list) else str(value)

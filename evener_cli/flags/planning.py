@@ -173,7 +173,10 @@ class PlanningFlags:
         return words
 
     def plan_options(self, use_all_devices: bool = False, **others: Any) -> PlanOptions:
-        """Build the `PlanOptions`. `others` are fields that the command has its own flags for."""
+        """Build the `PlanOptions`. `others` are fields that the command has its own flags for.
+
+        With `use_all_devices`, the planner must give every device a stage.
+        """
         shared = {field.name for field in dataclasses.fields(PlanOptions)} & vars(self).keys()
         values = {name: getattr(self, name) for name in shared}
         ids = self.devices.split(",") if self.devices else []

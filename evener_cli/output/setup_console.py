@@ -39,7 +39,7 @@ class _Lines:
         self._say = say
         self._unit = unit
         self._start = time.monotonic()
-        self._shown = ("", 0)
+        self._shown = ("", 0)  # the last line's activity, and the tenths of it that were done
 
     def __call__(self, activity: str, done: int, total: int) -> None:
         """Print a progress line if the activity is new, or has advanced by another tenth."""

@@ -30,7 +30,12 @@ def calibrate(problem: Problem, timings: tuple[StageTiming, ...]) -> Problem:
 
 
 def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -> ResolvedDevice:
-    """Return the device with the correction that its timing calls for."""
+    """Return the device with the factors of measured over predicted time as its `correction`.
+
+    `timing` has the mean prefill chunk and decode step of a stage that the device once ran. That
+    stage is predicted with the settings of the time, and compared by cause: compute and link in
+    prefill, compute and misses in decode. A phase that was not timed keeps factors of 1.
+    """
     if timing.end_layer > problem.layer_count:
         raise InputError(f"The timing of {device.id} is of layers that the model lacks.")
     # Predict the stage as it ran then, and compare.
@@ -58,7 +63,7 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
         total_ms = max(0.0, step.total_ms - ms)
         return dataclasses.replace(step, total_ms=total_ms, compute_ms=step.compute_ms - ms)
 
-    if (step := without_copies(timing.prompt, 0)).compute_ms:
+    if (step := without_copies(timing.prompt, logit_rows=0)).compute_ms:
         chunk = max(1, round(step.tokens))
         # The mean chunk of a prompt lies at its middle.
         then = dataclasses.replace(
@@ -78,7 +83,7 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
             unrouted_share=uncached * max(0, 1 - link),
             exposed_share=_exposed_share(step),
         )
-    if (step := without_copies(timing.decode, 1)).compute_ms:
+    if (step := without_copies(timing.decode, logit_rows=1)).compute_ms:
         then = dataclasses.replace(then, prompt_tokens=max(1, round(step.depth)))
         parts = physical.decode_time(then, as_then, *layers).parts
         misses = _factor(step.total_ms - step.compute_ms, float(parts["misses"]), step)

@@ -44,7 +44,9 @@ def chunk_reads(
 ) -> ChunkReads:
     """Return the disk's time in a prefill chunk of `tokens`, for the weights that RAM lacks.
 
-    `held` says where the stage's weights are, and the chunk sends `streamed_bytes` to a card.
+    `held` says where the stage's weights are, `work` has the bytes of them that the chunk reads,
+    and `streamed_bytes` go to a card. The result has the milliseconds of the reads that overlap
+    other work, and of those that the stage waits for.
     """
     gbps = device.host.disk_gbps
     none = np.zeros(())
@@ -74,7 +76,11 @@ def step_read_ms(
     dense_bytes: Floats,
     routed_bytes: Floats,
 ) -> Floats:
-    """Return the disk's time in a decode step that reads so much of each kind of weight."""
+    """Return the disk's time in a decode step, for the weights that RAM lacks.
+
+    The step reads `dense_bytes` of dense weights and `routed_bytes` of experts. `held` says what
+    shares of the stage's weights are on its device and on disk.
+    """
     engine = engine_rules(problem)
     if engine.has_tiers:
         on_disk = _on_disk(problem, device, held)
@@ -88,10 +94,11 @@ def step_read_ms(
 
 
 def disk_rate(problem: Problem, share: Floats) -> Floats:
-    """Return the share of the routings that go to this coldest share of the experts.
+    """Return the share of routings that read the disk, if it holds the coldest `share` of experts.
 
-    The default curve was fitted on caches of about half. Its tail leaves the coldest experts next
-    to nothing, where the disk makes each error costly, so it is held to a cube at least.
+    Without measured routing counts, the result is at least `share` cubed. The default hit-rate
+    curve was fitted on caches of about half the experts, and gives the coldest next to no routings.
+    An underestimate there would be costly, since the disk is slow.
     """
     rate = 1 - engine_rules(problem).hit_rate(problem, 1 - share)
     return np.where(share > 0, rate if problem.hit_curve else np.maximum(rate, share**3), 0)
@@ -100,7 +107,8 @@ def disk_rate(problem: Problem, share: Floats) -> Floats:
 def _on_disk(problem: Problem, device: ResolvedDevice, held: Residency) -> _OnDisk:
     """Return the shares of a stage's experts and dense weights that RAM leaves on disk.
 
-    A CPU stage gives up experts first, and dense weights last.
+    A CPU stage gives up experts first, and dense weights last. The result also has the RAM that
+    such stages spend on buffers to read experts ahead, which pushes more experts to disk.
     """
     if not (device.is_cpu and held.disk_share.any()):
         return _OnDisk(held.disk_share * (1 - held.cached_share), np.zeros(()))

@@ -36,7 +36,11 @@ def prefill_modes(problem: Problem) -> list[PrefillMode]:
 def prefill_time(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, mode: PrefillMode
 ) -> TimeByCause:
-    """Return the time of one chunk on one stage, which is infinite where it does not fit."""
+    """Return the time of one prefill chunk on a stage of the layers from `first` up to `end`.
+
+    `mode` gives the chunk size. The result's `ms` is infinite where the stage cannot run such
+    chunks. Its `parts` has the milliseconds by cause, such as "link", which may overlap.
+    """
     engine = engine_rules(problem)
     correction = device.correction
     tokens = problem.chunk_tokens(mode.chunk)
@@ -64,7 +68,7 @@ def prefill_time(
     kv = np.zeros(())
     if problem.kv_resident:
         kv = duration_ms(chunk_kv_copies(problem, first, end, tokens), device.link_gbps)
-    hand_off = _hand_off_ms(problem, device, first, end, tokens, 0)
+    hand_off = _hand_off_ms(problem, device, first, end, tokens, logit_rows=0)
     # A stage takes chunks no faster than they can reach it.
     ms = np.maximum(busy + waited + kv + hand_off, np.where(first > 0, mode.delay_ms, 0))
     takes_chunk = engine.takes_chunk(problem, device, first, end, held.memory, mode.chunk)
@@ -118,7 +122,8 @@ def _tiled_compute(
 ) -> tuple[Floats, Floats]:
     """Return a chunk's milliseconds of compute, and the bytes of experts that its tiles choose.
 
-    Each tile is a graph, which reads the weights and pays the fixed costs again.
+    A tile is the part of a chunk that passes through a layer in one graph. Each tile reads the
+    weights and pays the fixed costs again.
     """
     engine = engine_rules(problem)
     speeds = engine.speeds(problem, device)

@@ -27,7 +27,10 @@ _CALIBRATED: Factors = 0.85, 1.20
 def speed_range(
     problem: Problem, devices: Sequence[ResolvedDevice], phase: Phase, tps: float
 ) -> SpeedRange:
-    """Return the range around a predicted speed, as wide as the least known device makes it."""
+    """Return the range around a predicted speed, as wide as the least known device makes it.
+
+    The range is left empty under the reference cost model, whose speeds only rank plans.
+    """
     if problem.options.cost_model != "physical":
         return SpeedRange()
     lows, highs = zip(*(_factors(problem, device, phase) for device in devices), strict=True)

@@ -33,6 +33,7 @@ class Residency:
 
     @property
     def cached_share(self) -> Floats:
+        """Return the share of the stage's experts that the device holds, or 1 for a dense stage."""
         held = self.memory.expert_bytes
         total = self.all_expert_bytes
         return np.where(total > 0, held / np.maximum(total, 1), 1.0)
@@ -41,7 +42,10 @@ class Residency:
 def residency(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
 ) -> Residency:
-    """Place a stage's memory for prefills of this chunk size, or with None for decode alone.
+    """Return what the layers from `first` up to `end` keep on the device, in RAM and on disk.
+
+    The result's `short_bytes` is above 0 where they do not fit. `chunk` is the prefill chunk size
+    to hold buffers for, or None for decode alone.
 
     An expert cache gives up room for a prefill's buffers and takes it back afterwards. So decode
     does not depend on the chunk size, which lets the search treat the two apart.

@@ -94,7 +94,11 @@ def _delayed(table: Table, delay_ms: float) -> Table:
 
 
 def _link_scale(problem: Problem, device: ResolvedDevice, stream_gbps: float) -> float:
-    """Return the scale of the link that a device's experts cross in prefill."""
+    """Return how many times more a miss costs than on a wide link, on the link that prefill uses.
+
+    That is the device's own if `stream_gbps` is infinite. Otherwise every stage's experts cross the
+    first card's link, which has that speed.
+    """
     if stream_gbps == math.inf:
         return device.link_scale
     return min(card.link_scale for card in problem.devices if card.link_gbps == stream_gbps)

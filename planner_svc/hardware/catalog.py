@@ -63,7 +63,7 @@ def memory_in_name(name: str) -> float | None:
 
 
 def _words(name: str) -> frozenset[str]:
-    """Return the words and numbers of a card's name that tell it from other cards."""
+    """Return the words of a card's name to match by, as {"3090", "ti"} for "RTX 3090Ti"."""
     words = re.findall(r"[a-z]+|\d+", name.lower())
     # A lone letter belongs to its number: an A100 is not a V100.
     joined = re.sub(r"\b([a-z]) (?=\d)(?!\d+ gb)", r"\1", " ".join(words))

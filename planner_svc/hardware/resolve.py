@@ -84,7 +84,7 @@ def room_on_cards(devices: Iterable[ResolvedDevice]) -> float:
 
 
 def host_estimates(inventory: Inventory) -> list[str]:
-    """Return a sentence for each host, on the figures that were assumed for it."""
+    """Return a sentence for each host that had figures assumed for it, saying which."""
     estimates = []
     for host in inventory.hosts:
         assumed = []

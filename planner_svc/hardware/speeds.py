@@ -68,7 +68,11 @@ def card_speeds(device: Device, card: CatalogEntry, sm_ghz: float, fit: Constant
 
 
 def _fast_paths(device: Device, card: CatalogEntry) -> frozenset[str]:
-    """Return the fast paths that the inventory states, or else those expected of the card."""
+    """Return the names of the fast paths (Evener's own kernels) that a card is priced with.
+
+    They are those that the inventory states. If it states none, a card with a measured speed has
+    none, and any other has those expected of its architecture.
+    """
     stated = parse_fast_paths(device.fast_paths or "auto")
     if stated is not None:
         return stated

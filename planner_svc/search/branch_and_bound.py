@@ -142,7 +142,11 @@ def _least_peak(space: Space, cost: Cost) -> float:
 
 
 def _whole_band(space: Space, goal: Goal, cost: Cost) -> _Band:
-    """Return the set of all placements under this cost, with the lower bounds that prune it."""
+    """Return the set of all placements under this cost, with the lower bounds that prune it.
+
+    Each `_left` array is the least that the remaining stages can add, by [devices used, layers
+    placed]: to the sum, as the slowest stage, or to the total that the goal caps (its guard).
+    """
     sum_left = space.least_of(cost.summed, np.add)
     peak_left = (
         space.least_of(cost.peaked, np.maximum) if cost.has_peak else np.zeros_like(sum_left)

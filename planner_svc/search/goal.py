@@ -86,11 +86,11 @@ class Goal:
 
 
 class Leaders:
-    """The leaders are the placements that were best, or tied for best, when they were offered."""
+    """This collects the placements that a search offers, and picks the best by the goal."""
 
     def __init__(self, goal: Goal) -> None:
         self._goal = goal
-        self._costs: dict[Placement, float] = {}
+        self._costs: dict[Placement, float] = {}  # each one offered, at its least cost
         self.limit = sys.float_info.max  # what a placement may cost and still tie
 
     def offer(self, placement: Placement) -> None:

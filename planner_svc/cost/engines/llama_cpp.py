@@ -65,7 +65,10 @@ class LlamaCppRules(EngineRules):
     def host_expert_layers(
         self, problem: Problem, layers: range, resident_bytes: int
     ) -> tuple[int, ...]:
-        """Return the layers whose experts stay on the host, once the last fill `resident_bytes`."""
+        """Return those of a stage's `layers` whose experts stay on the host.
+
+        The card holds `resident_bytes` of experts, taken as whole layers from the last one back.
+        """
         on_host = []
         for index in reversed(layers):
             layer = problem.shape.layers[index]

@@ -75,7 +75,10 @@ class StrataRules(EngineRules):
         )
 
     def keeps_copy_in_ram(self, problem: Problem) -> bool:
-        """Return whether --resident-experts is off, as in every plan for a stated split."""
+        """Return whether a card's cached experts also stay in RAM, as they do for a stated split.
+
+        Any other plan is priced with Strata's --resident-experts, which keeps no such copy.
+        """
         return problem.options.split is not None
 
     def slots(self, problem: Problem, first: Ints, end: Ints) -> Ints | int:
