@@ -49,9 +49,11 @@ def _repeats(
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """Return each index above 0 at which the start of `tokens` recurs, and each match's length.
 
-    Only matches of at least `min_length` count, and lengths are capped at `max_length`. This is the
-    Z algorithm, which takes linear time however much repeats. Python visits only the indices that
-    NumPy could not rule out.
+    Only matches of at least `min_length` count, and lengths are capped at `max_length`. With a
+    minimum of 1, the tokens 7 8 7 8 9 7 give the indices [2, 5] and the lengths [2, 1].
+
+    This is the Z algorithm, which takes linear time however much repeats. Python visits only the
+    indices that NumPy could not rule out.
     """
     starts = np.flatnonzero(tokens[1:] == tokens[0]) + 1
     for offset in range(1, min(min_length, _PREFILTER_TOKENS)):

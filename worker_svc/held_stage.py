@@ -76,6 +76,9 @@ class HeldStage:
     async def run(self, load: LoadStage) -> AsyncGenerator[worker_pb2.StageEvent, None]:
         """Load the stage and serve its steps, and yield the events for the gateway.
 
+        `load` builds the stage's runner, on the compute thread. The events tell of its progress,
+        then of any stored conversations, then that the stage is loaded, and then of its steps.
+
         Besides events, `_events` receives each background task as it ends. That stops the loop
         which reads the queue, and the task's result then raises any failure.
         """

@@ -14,10 +14,10 @@ class KeptExperts:
     """Only the compute thread changes `stacks`, and only the event loop calls the methods."""
 
     def __init__(self, compute: ComputeThread) -> None:
-        self.stacks = WholeStacks()
+        self.stacks = WholeStacks()  # each entry holds all of one layer's experts, in RAM
         self._compute = compute
         self._expects_move = False
-        self._waiting: asyncio.TimerHandle | None = None
+        self._waiting: asyncio.TimerHandle | None = None  # frees them if no stage follows
         self._ram_gib: float | None = None  # the host's, when nothing was kept
 
     def expect_move(self) -> None:

@@ -32,6 +32,7 @@ class _Reply:
 
 class LoopMasks:
     def __init__(self, packed_tokenizer: bytes, history: TokenHistory, vocabulary: int) -> None:
+        """`packed_tokenizer` is from `pack_tokenizer`, and `vocabulary` counts the token ids."""
         self._packed_tokenizer = packed_tokenizer
         self._history = history
         self._vocabulary = vocabulary

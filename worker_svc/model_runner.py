@@ -241,8 +241,8 @@ class ModelRunner:
     ) -> Generator[None, None, Floats | None]:
         """Drive the forward pass `layers`, yielding where it does, and return its output.
 
-        If values overflow or a kernel raises, the step's rows are marked as failed, and nothing is
-        raised. After an overflow the output is None.
+        If values overflow, or a torch kernel that ggml calls back raises, the step's rows are only
+        marked as failed. After an overflow the output is None. Any other error is raised.
         """
         while True:
             try:

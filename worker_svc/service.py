@@ -113,11 +113,11 @@ class _Servicer:
         self.parts = parts
         self._hardware = parts.hardware
         self._compute = parts.compute
-        self._allowed_models = allowed_models
-        self._measuring: asyncio.Future[Speeds] | None = None
-        self._measured_on: ServedModel | None = None
-        self._loaded: HeldStage | None = None
-        self._is_leaving = False
+        self._allowed_models = allowed_models  # empty allows any
+        self._measuring: asyncio.Future[Speeds] | None = None  # the device's timing, even once done
+        self._measured_on: ServedModel | None = None  # None times a random model
+        self._loaded: HeldStage | None = None  # set as soon as it starts to load
+        self._is_leaving = False  # the worker is shutting down, and takes no new stage
         self._kept = KeptExperts(self._compute)
 
     async def leave(self) -> None:

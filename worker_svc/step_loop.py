@@ -75,11 +75,13 @@ class StepLoop:
         self._outlets = outlets
         self._use_cores = use_cores
         self._watchdog = watchdog
-        self._layer_s: dict[Hashable, float] = {}  # the slowest of the last step of each `_kind`
+        # For the watchdog, by `_kind` of step: how long the last such step's slowest layer took.
+        self._layer_s: dict[Hashable, float] = {}
         self._share = TimeShare(overtake_share)
         self._queue = StepQueue[_RunningStep](runner.limits.slots)
         self._changed = threading.Condition()
         self._stopped = False
+        # When the thread last computed, last took routing counts, and last sent reports.
         self._free_since_s = self._counted_s = self._reported_s = time.perf_counter()
         self._unreported: list[StepReport] = []
         self._stop_id = 0  # steps with lower ids get no further iteration
@@ -148,8 +150,9 @@ class StepLoop:
                 self._outlets.routing(counts.tolist())
 
     def _advance(self, running: _RunningStep) -> float:
-        """Run one layer, or the whole of a decode step, and return the seconds that it took.
+        """Run a step until it may be overtaken, and return the seconds that this took.
 
+        That is a whole decode step, at most one layer of a prefill, or part of a KV cache command.
         The timings go towards the step's report. A step that ends here is passed on and reported.
         """
         step = running.step

@@ -24,8 +24,8 @@ class LookupDrafter:
     def __init__(self, tokens: "array[int]") -> None:
         """`tokens` is the conversation so far. It is not copied, and the caller appends to it."""
         self.tokens = tokens
-        self._seen = len(tokens) - 1
-        self._source = 0  # where the match ends
+        self._seen = len(tokens) - 1  # how many tokens have been matched against earlier ones
+        self._source = 0  # the index just after the earlier match, whose token is the next draft
         self._length = 0  # of the match
         self._rates = AcceptanceRates(_PRIOR_RATES)
 

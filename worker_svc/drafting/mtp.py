@@ -132,7 +132,8 @@ def _followed(step: Step, by_row: Sequence[RowSamples]) -> list[Row]:
     """Return the draft layer's rows for a decode step, with each token replaced by its successor.
 
     The successors are the sampled tokens in `by_row`. Rejected drafts stay in the row and run too,
-    so that the draft layer's caches move exactly as the model's.
+    so that the draft layer's caches move exactly as the model's. A row of A with the drafts B and
+    C, for which B and then X were sampled, becomes B X C.
     """
     return [
         Row(row.slot, row.position, [*(x.token for x in samples), *row.tokens[len(samples) :]])

@@ -45,7 +45,7 @@ class DraftPolicy:
         return DraftPolicy(self.max_drafts, token_cost, self.layer_cost / (1 - saved_share))
 
     def choose(self, rows: Sequence[Acceptances], limits: Sequence[int]) -> Layout:
-        """Return how many draft tokens each row should run, for the best expected speed-up.
+        """Return how many draft tokens each row should best run, and the expected speed-up.
 
         `rows` holds the acceptance probability of each of a row's proposed drafts, and `limits` the
         most that each row may run. Either all rows run equally many, or only the most promising row

@@ -46,7 +46,8 @@ def open_card(name: str) -> OpenedCard:
     """Open a card in ggml. `name` is cuda:N, hip:N, vulkan:N, or the card's UUID or a prefix of it.
 
     A UUID takes the card's best back end that is installed. A process can open one card of a back
-    end, and only before anything else has used its driver.
+    end, and only before anything else has used its driver. The result has ggml's handle of the
+    device, the card's inventory entry (`listed`), and discovery's notes for the user.
     """
     check_release()
     found = find_cards(available_ram_bytes())

@@ -54,7 +54,7 @@ def select_visible(
     """Filter and order `cards` by `setting`, the value of a variable like CUDA_VISIBLE_DEVICES.
 
     Return the cards that it names by position or UUID prefix, and a note for the user on any bad
-    entry. As in CUDA, a bad entry ends the list.
+    entry. As in CUDA, a bad entry ends the list: "1,x,0" gives only `cards[1]`. None gives all.
     """
     if setting is None or not cards:
         return list(cards), []

@@ -61,7 +61,7 @@ def count_fast_cores(cpus: Collection[int], root: Path = _ROOT) -> int:
 
 
 def available_ram_bytes(root: Path = _ROOT) -> int:
-    """Return the RAM that can still be taken within the cgroups' limits, counting file cache."""
+    """Return the RAM that is free within the cgroups' limits. The page cache counts as free."""
     limits = [psutil.virtual_memory().available]
     for group in _cgroups(root, "memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")

@@ -71,7 +71,10 @@ def triton_dir() -> Path:
 
 
 def cuda_module(arch: str) -> Module:
-    """Return the module for cards of this architecture, which some share with an older one."""
+    """Return the CUDA module that serves cards of this compute capability, such as "89".
+
+    Those cards share the module for "86", unless only one that was built for "89" is installed.
+    """
     own = Module("cuda", arch)
     shared = Module("cuda", _SHARED_CUDA_ARCHS.get(arch, arch))
     return own if is_installed(own) and not is_installed(shared) else shared

@@ -53,9 +53,11 @@ def lasting_cache(spec: StageSpec, backend: str) -> Iterator[DiskCache]:
 def _adopt(cache: DiskCache, folder: Path, identity: str, spec: StageSpec, backend: str) -> None:
     """Make this server the owner of the stored conversations whose digest is `identity`.
 
-    Their manifests in `folder` keep their modification times, which order eviction. The first
-    release knew a model only by a sample of its weights. Its conversations are taken too, unless
-    the model's files have been written since, and from then on have the full identity.
+    Those of another server that is running stay its own. The manifests in `folder` keep their
+    modification times, which order eviction.
+
+    Evener's first release knew a model only by a sample of its weights. Its conversations are taken
+    too, unless the model's files have been written since, and from then on have the full identity.
     """
     sample = fingerprint(spec.model, fetch=True)
     sampled_identity = _identity(spec, backend, sample.structure, sample.weights)

@@ -45,6 +45,7 @@ class KVStore:
                     self._token_caches[name] = backend.caches[key], spec
                 else:
                     self._states[name] = backend.caches[key]
+        # By KV handle: the slots, and later any conversations that are swapped out to the host.
         self._host_data = {slot: _HostData() for slot in range(slots)}
 
     @property
@@ -123,7 +124,11 @@ class KVStore:
             backend.resize(resize.slot, resize.tokens)
 
     def save(self, save: Save, disk: DiskCache) -> Iterator[None]:
-        """Write those of a conversation's files that the disk lacks, and yield after each."""
+        """Store a conversation's first `save.tokens` tokens in the disk cache, unless it failed.
+
+        That writes a manifest, and a file for each cache and block of tokens or recurrent state.
+        Only the files that the disk lacks are written, and this yields after each.
+        """
         host = self._host_data[save.handle]
         if host.failure:
             return
@@ -214,7 +219,10 @@ class KVStore:
         self._host_data[slot] = _HostData()
 
     def _clear_failure(self, slot: int) -> None:
-        """Zero a failed slot's caches, since no mask hides a NaN from the next conversation."""
+        """If the slot is marked as failed, clear the mark and zero its per-token caches.
+
+        They may hold a NaN, which no attention mask would hide from the next conversation.
+        """
         if self._host_data[slot].failure:
             for cache, _ in self._token_caches.values():
                 cache.zero(slot)

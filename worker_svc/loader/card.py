@@ -55,9 +55,11 @@ def release_earlier_stage(kept: WholeStacks, model: Model) -> None:
 def load_on_card(
     stage: StageParts, card: Gpu, ram_bytes: int, link_gbps: float, kept: WholeStacks
 ) -> list[GgmlBackend]:
-    """Return the back ends of the stage's layers and of any draft layer.
+    """Load a stage on a card, and return the back ends of its layers and of any draft layer.
 
-    The experts may take `ram_bytes` of the host, where earlier stages left those that are `kept`.
+    The expert cache gets the card's memory that is left, and `link_gbps` is the card's upload rate.
+    Experts may take `ram_bytes` of the host's RAM. `kept` holds those that an earlier stage left
+    there, which are reused if all the stage's experts fit, and freed otherwise.
     """
     spec = stage.spec
     checkpoint = stage.checkpoint
@@ -141,7 +143,12 @@ def _warm_up(backend: GgmlBackend, model: Model, spec: StageSpec) -> None:
 def _expert_budget(
     spec: StageSpec, checkpoint: Checkpoint, card: Gpu, link_gbps: float, ram_bytes: int
 ) -> ExpertBudget:
-    """Return what is left for experts, by the same accounting as the plan's."""
+    """Return the card's memory that is left for experts, by the same accounting as the plan's.
+
+    In the result, `room_bytes` is for the expert cache and a prefill's buffers together, and
+    `cache_bytes` caps the cache. The upload rate, `link_gbps`, and the host's RAM for experts,
+    `ram_bytes`, are only passed on. Raise NoRoomError if the stage cannot fit even with no experts.
+    """
     shape = checkpoint.shape
     decode_tokens = spec.slots + spec.spec
     capacity = kv_capacity(spec.context)
@@ -179,5 +186,6 @@ def _expert_budget(
 
 
 def _card_workspace_bytes(spec: StageSpec, checkpoint: Checkpoint) -> int:
+    """Return the scratch memory that the stage's decode takes on a real card."""
     sizes = spec.end_layer - spec.first_layer, spec.slots, spec.spec, spec.context
     return int(memory.card_workspace_bytes(checkpoint.shape, *sizes, spec.kv))

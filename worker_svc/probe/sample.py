@@ -42,7 +42,9 @@ class Sample:
     def of(cls, checkpoint: Checkpoint, room_bytes: int = 0) -> "Sample":
         """Return a sample of the model's last layers, since the first are often unlike the rest.
 
-        With `room_bytes` it keeps more experts, so that each gets a truer number of tokens.
+        It has whole periods of layers, where a period is a run that holds every kind of attention,
+        and a layer may keep only its first experts. A larger `room_bytes`, the memory for one
+        period's experts, keeps more of them, so that each gets a truer number of tokens.
         """
         layers = checkpoint.shape.layers
         config = checkpoint.config
@@ -76,7 +78,11 @@ class Sample:
         chunk: int = 1,
         cached_share: float | None = None,
     ) -> Iterator["Timer"]:
-        """Load the layers. A card caches all experts or `cached_share`, and the CPU runs misses."""
+        """Load the sample's layers as a stage of one slot, and yield a timer of its steps.
+
+        The slot holds `context` tokens, and a prefill may have `chunk`. A card's expert cache holds
+        all the experts, or only `cached_share` of them, and the CPU then computes every miss.
+        """
         expert_bytes = sum(x.experts * x.expert_bytes for x in self.shapes)
         spec = StageSpec(
             pipeline_id="probe",
@@ -100,7 +106,7 @@ class Sample:
             yield Timer(runner, hardware.use_cores)
         finally:
             runner.backend.close()
-            hardware.use_cores(False)
+            hardware.use_cores(is_alone=False)
 
 
 class DecodeTiming(NamedTuple):
@@ -123,9 +129,11 @@ class Timer:
         self._step(Lane.LONG, tokens, 0, len(self._runner.model.layers))
 
     def decode(self, position: int = 0, other_bytes: float = 0) -> DecodeTiming:
-        """Time one token, with the cores that a lone request gets.
+        """Time the decode of one token at `position`, with the cores that a lone request gets.
 
-        A token's other layers read `other_bytes`, and so push these out of the processor's cache.
+        Return the medians of its milliseconds, of those that the CPU spent on missed experts, and
+        of the miss rate. `other_bytes` is what the model's unsampled layers would read. Up to that
+        much is read before each run, to push the sample's weights out of the processor's cache.
         """
         others = np.ones(int(min(other_bytes, _MAX_EVICTING_BYTES)) // 8, np.int64)
 
@@ -148,10 +156,11 @@ class Timer:
     def _step(
         self, lane: Lane, tokens: int, position: int, pauses: int
     ) -> tuple[list[float], Counter[str]]:
-        """Run a step of random `tokens` at `position`, until it has paused `pauses` times.
+        """Run a step of `tokens` random tokens at `position`, until it has paused `pauses` times.
 
-        A prefill pauses after each layer, and a decode step at its end. Return the milliseconds
-        from each pause to the next, and the meter's totals.
+        A prefill pauses between layers, and a step's end counts as a pause. Return the milliseconds
+        up to each pause, without the activations' way to the device and back, and the meter's
+        totals by field of `StepReport`.
         """
         self._use_cores(lane is Lane.DECODE)
         runner = self._runner
@@ -212,7 +221,10 @@ def _with_experts(checkpoint: Checkpoint, count: int) -> Checkpoint:
 
 
 def _sharing_experts(checkpoint: Checkpoint, layers: range) -> Checkpoint:
-    """Give layers the same experts where formats allow, so a probe holds no more than a stage."""
+    """Return the checkpoint with these layers all reading one layer's expert weights.
+
+    Only tensors of the same format are shared. So a probe needs no more memory than a stage.
+    """
     tensors = dict(checkpoint.tensors)
     shared: dict[object, StoredTensor] = {}
     for name, tensor in checkpoint.tensors.items():

@@ -102,6 +102,7 @@ class _Dense(NamedTuple):
 
 
 def measured_inventory(choice: DeviceChoice, threads: int | None = None) -> Inventory:
+    """Open a device, time it on random models and the cache's disk too, and describe the host."""
     hardware = open_hardware(choice, threads or usable_cores())
     speeds = measure(hardware)
     with suppress(OSError):  # a cache that cannot be written leaves the disk unknown
@@ -151,7 +152,10 @@ def _random(config: Config) -> Iterator[Sample]:
 
 
 def _dense_speeds(hardware: Hardware) -> _Dense:
-    """Time layers of next to no weights for the fixed costs, and wide ones for the rate."""
+    """Return the GB/s at which decode reads dense weights, and a step's and a layer's fixed ms.
+
+    Random layers of next to no weights give the fixed costs, and wide ones give the rate.
+    """
 
     def decode_ms(sample: Sample, count: int) -> float:
         with dataclasses.replace(sample, layers=sample.layers[-count:]).loaded(hardware) as timer:
@@ -234,9 +238,11 @@ def _fit_decode(
 def _miss_speeds(
     card: Gpu, sample: Sample, kv: KvFormat, gbps: float, h2d_gbps: float, cached_ms: float
 ) -> dict[str, float]:
-    """Time a decode with half the experts cached, for the CPU's rate and a stop for the host.
+    """Time a decode with half the experts cached, and return what misses cost, as `Speeds` fields.
 
-    `cached_ms` is the same step's time with all of them cached, and `gbps` the card's rate in it.
+    Those are `break_ms`, a layer's fixed cost of stopping for the host, and `host_gbps`, the CPU's
+    rate on missed experts. `cached_ms` is the same step's time with all experts cached, `gbps` the
+    card's rate of reading weights in it, and `h2d_gbps` the link's upload rate.
     """
     with sample.loaded(card, kv, cached_share=0.5) as timer:
         timing = timer.decode()
@@ -262,9 +268,11 @@ def _prefill_speeds(
     depth: int,
     chunks: tuple[int, int],
 ) -> dict[str, float]:
-    """Fit the prefill fields of `Speeds` to a small chunk, a large one, and that at `depth`.
+    """Time prefills of `layers`, and return the fields of `Speeds` that explain them, by name.
 
-    `gbps` is the device's rate of reading weights, and `chunks` are the least and most tokens.
+    A small chunk and a large one give the arithmetic's rate and a layer's fixed cost. The large one
+    again, after `depth` tokens of context, gives attention's rate. `gbps` is the device's rate of
+    reading weights, and `chunks` are the least and the most tokens of the large chunk.
     """
     few = _FEW_TOKENS
     few_ms = sum(timer.prefill(few, 0, len(layers)))
@@ -316,5 +324,5 @@ def _read_bytes(shape: ModelShape, layers: Sequence[LayerShape], tokens: int) ->
 
 
 def _rate(amount: float, ms: float, explained_ms: float) -> float:
-    """Return the GB/s or GFLOP/s in the part of a timing that nothing else explains."""
+    """Return the GB/s or GFLOP/s of `amount` bytes or operations in `ms` less `explained_ms`."""
     return amount / max(ms - explained_ms, _MIN_DIFFERENCE * ms, 1e-6) / 1e6

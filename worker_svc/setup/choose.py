@@ -43,7 +43,8 @@ def choose(
     """Choose a card's best back end that is installed or can be built: its vendor's, or Vulkan.
 
     `backend` allows only that one, and `failed` lists the builds not to try again. The result has
-    no route if nothing can serve the card, and its obstacles say why each back end was passed over.
+    no route if nothing can serve the card, and a recipe if its back end must still be built. Its
+    obstacles say why each back end was passed over.
     """
     obstacles: list[str] = []
     for route in card.routes:

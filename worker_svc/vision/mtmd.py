@@ -64,7 +64,11 @@ class Encoder:
         self._context = context
 
     def lay_out(self, pixels: Pixels) -> ImageLayout:
-        """Return the token grids that an image becomes and the text around them, unencoded."""
+        """Return the token grids that an image becomes and the text around them, unencoded.
+
+        Each part is some text and then a grid, and the last has only the closing text. The layout's
+        digest covers the pixels and the encoder, and so identifies the embeddings.
+        """
         parts = []
         text = ""
         with self._chunks(pixels, reads_pixels=False) as chunks:
@@ -124,7 +128,7 @@ class Encoder:
         height, width, _ = pixels.shape
         data: Any = pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8)) if reads_pixels else None
         marker = mtmd.mtmd_default_marker()
-        text = mtmd.mtmd_input_text(marker, len(marker), False, True)
+        text = mtmd.mtmd_input_text(marker, len(marker), add_special=False, parse_special=True)
         with contextlib.ExitStack() as stack:
             bitmap: Any = mtmd.mtmd_bitmap_init(width, height, data)
             stack.callback(mtmd.mtmd_bitmap_free, bitmap)
