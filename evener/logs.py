@@ -12,14 +12,17 @@ import structlog
 def configure_logs(service: str, level: str, sees_text: bool = False) -> None:
     """Log lines for people on a terminal, and JSON anywhere else.
 
-    An exception's message may quote a prompt, so a service that `sees_text` logs only its class.
+    An exception's message may quote a prompt, so a service that `sees_text` (handles users'
+    prompts) logs only the exception's class and traceback.
     """
     on_terminal = sys.stderr.isatty()
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,
             structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("%H:%M:%S" if on_terminal else "iso", not on_terminal),
+            structlog.processors.TimeStamper(
+                "%H:%M:%S" if on_terminal else "iso", utc=not on_terminal
+            ),
             lambda _logger, _method, event: {"service": service, **event},
             structlog.processors.ExceptionRenderer(_traceback_without_messages)
             if sees_text

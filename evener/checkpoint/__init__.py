@@ -56,9 +56,10 @@ def read_shape(model: str, quantize: Quantize, draft: str = NONE) -> ModelShape:
 def published_shape(
     name: str, settings: Mapping[str, Any], format_of: Callable[[TensorInfo], BlockFormat]
 ) -> ModelShape:
-    """Return the shape of the model with this config.json, with no file at all.
+    """Return the shape of the model whose config.json holds `settings`. No file is read.
 
-    `format_of` is given each tensor in the format that `--quantize q8_0` would choose for it.
+    `format_of` chooses each tensor's format. It is given the tensor as `--quantize q8_0` would
+    store it.
     """
     model = Published(settings, name)
     tensors = {

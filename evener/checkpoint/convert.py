@@ -42,7 +42,8 @@ def converted(
     """Return the cached GGUF of the safetensors folder `source`, written now if absent or damaged.
 
     `name` is the model's, for the file's name and for errors. With `draft`, the GGUF holds only the
-    draft (MTP) layer. `progress` gets the bytes converted and their total.
+    draft (MTP) layer. `progress` gets the bytes converted and their total. Writing a GGUF deletes
+    those that were made from earlier contents of the same folder.
     """
     Folder(source, name)  # a fault in the config is the one to report first
     weights = Safetensors(source)

@@ -35,8 +35,8 @@ I32 = FORMATS[26]
 def choose_format(name: str, shape: tuple[int, ...], quantize: Quantize) -> BlockFormat:
     """Return the format in which `--quantize` stores the tensor with this GGUF name and shape.
 
-    Norms, biases and routers stay in F32. If a format's blocks do not divide the rows, the next
-    larger format is taken.
+    Norms, biases and routers stay in F32. If a format's blocks do not divide a row, Q8_0 is taken,
+    or failing that F32.
     """
     if is_id_table(name):
         return I32

@@ -52,7 +52,7 @@ class StoredTensor(TensorInfo):
 
     @property
     def path(self) -> Path:
-        """Return the file's path, for messages only. Another file may lie there by now."""
+        """Return the path at which the file was opened. Another file may lie there by now."""
         return self.file.path
 
 

@@ -104,7 +104,8 @@ def fetch_side_file(model: str, word: str, formats: Sequence[str], weights: bool
     """Return a companion GGUF of `model`'s repo with `word`, such as "mmproj", in its name, if any.
 
     `formats` are quantisation names, in order of preference. A file that is already here comes
-    before any download. Without `weights`, the file may be only a GGUF's header.
+    before any download. Without `weights`, the file may be only a GGUF's header. If the hub fails,
+    that is logged and the result is None.
     """
     repo = model.partition(":")[0]
     heads = cache_dir() / "headers" / repo / word

@@ -232,7 +232,11 @@ class Safetensors:
     """This reads a folder's tensors, named without `.weight` or a vision model's extra level."""
 
     def __init__(self, folder: Path) -> None:
-        """Read the files' headers, and pair each quantised tensor with its scales."""
+        """Read the files' headers, and pair each quantised tensor with its scales.
+
+        `entries` says where each stored tensor lies, and `_sources` reads each as f32. Both are
+        keyed by names without `.weight`, such as `model.layers.0.self_attn.q_proj`.
+        """
         self._folder = folder
         self.entries = entries = {
             _plain_name(entry.name): entry
@@ -291,7 +295,11 @@ class Safetensors:
                 yield np.ascontiguousarray(spec.rearrange(part.read(expert)))
 
     def _resolve(self, spec: TensorSpec) -> tuple[TensorSpec, list[_Source]]:
-        """Return the spec for the layout that this checkpoint has, and the parts that it names."""
+        """Return the spec for the layout that this checkpoint has, and the parts that it names.
+
+        `spec.otherwise` is another layout, such as experts in one stack and not one by one. The
+        matrices named in `spec.beside` join the source's columns, as one part.
+        """
         if spec.otherwise and spec.otherwise.source in self._sources:
             spec = spec.otherwise
         if spec.beside:

@@ -53,6 +53,7 @@ class ModelSlice(Generic[W]):
         self.dense_weights = [weight for name, weight in held.items() if not is_expert(name)]
         if self.is_last:
             self.dense_weights.append(self.head)
+        # The routed experts' weights, by the index of each layer that has any.
         self.experts = {
             index: stored_experts(config, tensors, index)
             for index in layers
@@ -72,9 +73,10 @@ class ModelSlice(Generic[W]):
         return (tokens, streams, hidden) if streams > 1 else (tokens, hidden)
 
     def forward(self, ops: Ops[T], x: T | None, layers: range) -> T | None:
-        """Run some of the layers on the residual stream `x`, which layer 0 makes itself.
+        """Run `layers` on the residual stream `x`, or on the tokens' embeddings if `x` is None.
 
-        After the model's last layer the result is logits, or None if the step asks for none.
+        After the model's last layer the result is logits, or None if the step asks for none. A
+        slice that feeds a draft (MTP) layer puts its hidden states before them, in one flat row.
         """
         x = self._embed(ops) if x is None else self._from_hand_off(ops, x)
         for index in layers:

@@ -58,9 +58,9 @@ class GrammarConstraint:
         """Compile `grammar`. `vocabulary` is the number of token ids, and so of bits in a mask."""
         self._matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         self._mask_bytes = (vocabulary + 7) // 8
-        self.consumed: list[int] = []
-        self.valid_tokens = sys.maxsize  # of the reply, before the grammar failed
-        self.mask(())  # the first is the slowest
+        self.consumed: list[int] = []  # the reply's tokens that the matcher has been fed
+        self.valid_tokens = sys.maxsize  # how many of them stand, once the grammar has failed
+        self.mask(())  # the first mask is the slowest, so it is computed ahead
 
     @property
     def failure(self) -> str:

@@ -18,7 +18,8 @@ def sampled_by_row(step: Step, sampled: Sequence[Sampled]) -> list[RowSamples]:
     """Split a decode step's flat list of sampled tokens into one list for each sequence.
 
     A row's input is its last token and then any drafts. It has one sampled token, and one more for
-    each draft that equals the token sampled before it. Every row must be one that samples.
+    each leading draft that equals the token just sampled. So the row [a, b, c] takes [b, x] if the
+    model accepts b and samples x in place of c. Every row must be one that samples.
     """
     rows = list[RowSamples]()
     start = 0

@@ -52,6 +52,7 @@ class KvLedger:
     def __init__(self, limits: StepLimits, is_recurrent: bool) -> None:
         self.limits = limits
         self.is_recurrent = is_recurrent
+        # What each KV handle holds. The slots come first, and swapped-out conversations join them.
         self.held = dict.fromkeys(range(limits.slots), Held())
         self.allocated_tokens = limits.pool.first_rooms(limits.slots)  # by slot
 
@@ -122,8 +123,8 @@ class KvLedger:
 def _accepted(held: Held, position: int) -> range | None:
     """Return the last row's tokens that bring the recurrent state to `position`, if any can.
 
-    They are indices into that row. None means that the state must come from a snapshot or the
-    start.
+    They are indices into that row. After a token and three drafts at position 100, position 102
+    gives range(0, 2). None means that the state must come from a snapshot or the start.
     """
     if position not in held.live:
         return None

@@ -81,8 +81,9 @@ def stage_memory(
 ) -> StageMemory:
     """Return what a worker allocates for these layers, with a full KV pool and a chunk.
 
-    The sizes are those of the flags of the same names. With `kv_resident`, the result counts only
-    what stays on the card. Without `prefills`, the chunk is a decode step.
+    `spec` is the most draft tokens in a step, and `kv_tokens` the size of the slots' shared KV pool
+    (0 is a context each). `kv_resident`, unless 0, is how many tokens of a slot's KV stay on the
+    card, and the rest are not counted. Without `prefills`, `chunk` is a decode step's tokens.
     """
     first = np.array(layers.start)
     end = np.array(layers.stop)
@@ -105,10 +106,13 @@ def memory_by_use(
     kv_resident: int = 0,
     prefills: bool = True,
 ) -> Uses[Floats]:
-    """Return a worker's memory by use, with all experts, for each range `first` up to `end`.
+    """Return a worker's memory by use, with all experts, for each range of layers [first, end).
 
-    The two arrays broadcast. The sizes are those of the flags of the same names. With
-    `kv_resident`, only what stays on the card counts. Without `prefills`, `chunk` is a decode step.
+    The two arrays broadcast, so that many candidate stages are sized at once.
+
+    `spec` is the most draft tokens in a step, and `kv_tokens` the size of the slots' shared KV pool
+    (0 is a context each). `kv_resident`, unless 0, is how many tokens of a slot's KV stay on the
+    card, and the rest are not counted. Without `prefills`, `chunk` is a decode step's tokens.
     """
     is_last = end == len(shape.layers)
     capacity = kv_capacity(context)
@@ -144,14 +148,21 @@ def memory_by_use(
 
 
 def draft_head_bytes(shape: ModelShape, slots: int) -> int:
-    """Return the size of the head's rows that a draft layer copies for the slots' own tokens."""
+    """Return the size of the rows of the output head that a draft layer copies, for all slots.
+
+    Besides the commonest tokens, it scores the rarer ones in each slot's conversation.
+    """
     return slots * shape.head_bytes * pruned_head(shape.vocabulary).own_rows // shape.vocabulary
 
 
 def host_kv_bytes_per_token(
     shape: ModelShape, first: Ints, end: Ints, kv: KvFormat, spec: int
 ) -> Floats:
-    """Return the host RAM that each token of a card's pool takes under --kv-resident."""
+    """Return the host RAM that each token of the KV pool takes, for the layers [first, end).
+
+    Under --kv-resident, the host holds the keys and values of layers with sparse attention. With
+    drafts (`spec`), the last stage's count includes its draft layer.
+    """
     by_layer = (_row_bytes(shape, x, kv) if x.is_sparse else 0 for x in shape.layers)
     layers = layer_sum(by_layer, first, end)
     if spec and (draft := shape.draft_layer) and draft.is_sparse:
@@ -160,7 +171,10 @@ def host_kv_bytes_per_token(
 
 
 def on_cpu(uses: Uses[Floats], shape: ModelShape, first: Ints, end: Ints) -> Uses[Floats]:
-    """Add the embedding to a CPU stage's memory. Every stage leaves it in the host's RAM."""
+    """Return the memory `uses` of stages of layers [first, end), if they run on a CPU.
+
+    A first stage gains the embedding table, which is always in host RAM and so never on a card.
+    """
     is_head_too = (end == len(shape.layers)) & shape.tied_head
     embedding = np.where((first == 0) & ~is_head_too, shape.embedding_bytes, 0)
     return replace(uses, dense_bytes=uses.dense_bytes + embedding)
@@ -176,7 +190,8 @@ def buffer_bytes(
 ) -> int:
     """Return the working memory for a step of `tokens`, in conversations of up to `kv_tokens`.
 
-    The step passes each layer in graphs of at most `tile` tokens.
+    The step passes each layer in graphs of at most `tile` tokens. If `kv_resident` leaves part of
+    the KV cache on the host, the result includes room to copy one layer's cache to the card.
     """
     is_kv_on_host = bool(resident_tokens(kv_tokens, kv_resident))
     workspace = workspace_bytes(shape, min(tokens, tile), kv_tokens, kv, is_kv_on_host)
@@ -196,10 +211,10 @@ def routed_bytes(shape: ModelShape, tokens: int) -> int:
 def workspace_bytes(
     shape: ModelShape, tokens: int, kv_tokens: int, kv: KvFormat, is_kv_on_host: bool = False
 ) -> int:
-    """Return a bound on the inputs and scratch memory of one layer's graph, up to these sizes.
+    """Return a bound on the inputs and scratch memory of one layer's graph.
 
-    With `is_kv_on_host`, a prefill copies a layer's keys and values to the card.
-    Tests hold every family's graphs to this bound.
+    The graph runs up to `tokens`, in a conversation of up to `kv_tokens`. With `is_kv_on_host`, it
+    copies the layer's keys and values to the card. Tests hold every family's graphs to this bound.
     """
     hidden = shape.hidden
     wide = hidden * shape.residual_streams
@@ -230,7 +245,10 @@ def card_workspace_bytes(
     context: int = 0,
     kv: KvFormat = "f16",
 ) -> Floats:
-    """Return the scratch memory that decode takes on a real card, beyond the fixed runtime."""
+    """Return the scratch memory that decode takes on a real card, beyond the fixed runtime.
+
+    The stage has `layer_count` layers, and a step has a token for each slot and `spec` drafts.
+    """
     expert = max(layer.expert_bytes for layer in shape.layers)
     beyond_fetch_buffer = max(0, expert - FETCH_BUFFER_BYTES)
     # Decode keeps each layer's residual stream and shared expert across its graph break.
@@ -263,7 +281,8 @@ def kv_capacity(context: int) -> int:
 def kv_pool_tokens(slots: int, context: int, kv_tokens: int = 0) -> int:
     """Return the rows that the slots share in each cache that grows with the context.
 
-    `kv_tokens` is held between one context and one for each slot. 0 asks for the latter.
+    `kv_tokens` is the size asked for, which is clamped to between one `context` and `slots` of
+    them. 0 asks for the largest.
     """
     unshared = slots * kv_capacity(context)
     return min(kv_capacity(max(kv_tokens, context)), unshared) if kv_tokens else unshared

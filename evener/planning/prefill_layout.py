@@ -49,11 +49,15 @@ def prefill_layout(
     cache_bytes: float = math.inf,
     allows_tile: Callable[[int], bool] = lambda _: True,
 ) -> PrefillLayout:
-    """Return the best layout that fits, or the smallest if none does.
+    """Return the best prefill layout that fits a card, or the smallest if none does.
+
+    A layout is a tile size (the tokens of one graph) and a number of staging stacks (buffers that
+    each hold one layer's experts). It serves a `chunk` in a conversation of up to `kv_tokens`.
 
     `room_bytes` is for the expert cache, of at most `cache_bytes`, and the buffers together.
     `expert_bytes` is the size of all the stage's experts. A larger tile takes its room from the
-    cache, so it is chosen only where the link would still keep ahead of the card.
+    cache, so it is chosen only where the link would still keep ahead of the card. `allows_tile`
+    may rule out any tile size but the smallest.
     """
     *larger, smallest = _tile_sizes(shape, chunk)
     stack_bytes = staging_stack_bytes(shape)
@@ -113,5 +117,8 @@ def _hidden_share(shape: ModelShape, chunk: int, link_gbps: float) -> float:
 
 
 def _kernel_scratch_bytes(shape: ModelShape, tile: int) -> int:
-    """Return what CUDA takes beyond a card's fixed runtime, for a product's input in 8 bits."""
+    """Return CUDA's memory for the experts' inputs in 8 bits, in a graph of `tile` tokens.
+
+    A value takes 9/8 bytes with its scale. A card's fixed runtime covers the first `TILE_TOKENS`.
+    """
     return (tile - min(tile, TILE_TOKENS)) * shape.top_k * shape.hidden * 9 // 8

@@ -30,7 +30,7 @@ def layer_buffer_bytes(layer_bytes: Floats | int, ram_bytes: Floats | int) -> Fl
 def budget_bytes(free_bytes: int, ram_gib: float | None) -> int:
     """Return how much of a host's free RAM its stages may share.
 
-    That is `ram_gib` (`--ram`) if it is given and free, or else all but some headroom for the host.
+    That is `ram_gib` (`--ram`), capped at what is free. Without it, the host keeps some headroom.
     """
     if ram_gib is not None:
         return min(int(ram_gib * GIB), free_bytes)
@@ -43,7 +43,7 @@ def share_out(nbytes: float, needs: Sequence[Sequence[float]]) -> list[int]:
 
     `needs[stage]` lists rising levels of RAM, equally many for each stage. All stages reach one
     level before any passes it, and come equally far toward the next. Any RAM beyond the last level
-    is shared in proportion to that level.
+    is shared in proportion to that level. With needs of [[2, 4], [1, 9]], 8 bytes give [3, 5].
     """
     levels = np.array([[0, *each] for each in needs])
     totals = levels.sum(0)

@@ -41,7 +41,10 @@ def attended_keys(shape: ModelShape, layer: LayerShape, depth: float, queries: f
 
 
 def attention_flops(shape: ModelShape, layer: LayerShape, depth: float, queries: float) -> float:
-    """Return a token's arithmetic in attention after `depth` others, with its indexer's."""
+    """Return a token's FLOPs in a layer's attention and indexer, after `depth` earlier tokens.
+
+    A sparse kernel takes `queries` tokens at once, and each reads the keys that any of them chose.
+    """
     scoring = 2 * layer.index_heads * layer.index_dim * _scored_rows(layer, depth)
     return 4 * shape.query_width * attended_keys(shape, layer, depth, queries) + scoring
 
@@ -68,7 +71,7 @@ def routed_share(shape: ModelShape, hottest_share: Floats) -> Floats:
 
 @functools.lru_cache(maxsize=256)
 def touched_experts(experts: int, top_k: int, tokens: float) -> float:
-    """Return how many of a layer's experts any of this many tokens is routed to."""
+    """Estimate how many distinct experts of a layer these `tokens` use, under uneven routing."""
     if experts <= top_k or not top_k:
         return experts
     popularity = (1 - _RANKS) ** (_skew(experts, top_k) - 1)

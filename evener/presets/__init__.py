@@ -39,7 +39,7 @@ def usual_quantisation(model: str) -> str:
 
 
 def hub_id(preset: str) -> str | None:
-    """Return the published file of a preset, as `evener serve` takes it, if one is known."""
+    """Return a preset's hub id, if known: `org/repo:MXFP4` for `gpt-oss-20b:MXFP4`."""
     repo = _table("repos.toml").get(preset)
     return repo and f"{repo}:{preset.partition(':')[2]}"
 
@@ -118,7 +118,11 @@ def _shape(name: str, model: str, quant: str) -> ModelShape:
 
 
 def preset_settings(model: str) -> dict[str, Any]:
-    """Return as much of the model's config.json as decides its sizes."""
+    """Return as much of the model's config.json as decides its sizes.
+
+    A preset's `layer_types` is a short pattern, which is repeated here to cover every layer.
+    `full_attention_layers` lists any exceptions to it.
+    """
     settings = _settings(model)
     if pattern := settings.get("layer_types"):
         full = settings.get("full_attention_layers", ())

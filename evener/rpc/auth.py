@@ -52,7 +52,10 @@ OPEN = Credentials()
 
 
 def authorization_value(header: str | None, scheme: str) -> str | None:
-    """Return what follows `scheme` in an Authorization header, or None for another scheme."""
+    """Return what follows `scheme` in an Authorization header, or None for another scheme.
+
+    `scheme` must be in lower case: the header "Bearer KEY" and the scheme "bearer" give "KEY".
+    """
     given, _, value = (header or "").partition(" ")
     return value.strip() if given.lower() == scheme else None
 

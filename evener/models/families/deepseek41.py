@@ -62,12 +62,18 @@ class Deepseek41Config(DeepseekSettings, EngramSettings):
         `shares_cache` says that this layer or a later one reads a cache from before this layer, so
         that no stage can start here.
         """
-        terms = self.attention_terms(layer, True, has_indexer=layer in self.index_sources)
+        has_indexer = layer in self.index_sources
+        terms = self.attention_terms(layer, reads_picks=True, has_indexer=has_indexer)
         readers = (n for n, ratio in enumerate(self.compress_ratios[: self.layers]) if ratio)
         shares = any(_latest(self.kv_sources, n) < layer <= n for n in readers)
         return terms | {"shares_cache": shares}
 
     def contradictions(self) -> Iterator[str]:
+        """Yield an error message for each conflict in how the layers share their compressed KV.
+
+        A KV source is a layer that writes the compressed rows for those after it, and an index
+        source selects rows for them. The candidate source narrows what later indexers may select.
+        """
         yield from super().contradictions()
         ratios = self.compress_ratios[: self.layers]
         if self.hash_layers or max(ratios) > 2:

@@ -26,7 +26,7 @@ def _layer(config: FlintConfig, index: int) -> Layer:
     own = config.of_layer(index)
     if not config.rope_layers[index]:
         own = own.model_copy(update={"rotary_dim": 0})
-    attention = Attention(own, unchanged, window=own.window, sinks="softmax_offset")
+    attention = Attention(own, qk_norm=unchanged, window=own.window, sinks="softmax_offset")
     shared = Mlp(config, config.shared_width, "ffn_{}_shexp", "mlp.shared_expert")
     return pre_norm_layer(config, attention, unless_dense(config, index, Moe(config, shared)))
 

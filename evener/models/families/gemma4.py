@@ -33,7 +33,7 @@ class GemmaAttention(Attention):
         """Declare attention with a norm before and after it. `config` is this one layer's."""
         if config.window:  # only the layers that see the whole context are ever stretched
             config = config.model_copy(update={"rope_scaling": "none", "rope_divisors": ()})
-        super().__init__(config, unchanged, window=config.window)
+        super().__init__(config, qk_norm=unchanged, window=config.window)
         if config.keys_as_values and not config.window:
             del self.projections["v"]
         self._before = _norm(config, "attn_norm", "input_layernorm")

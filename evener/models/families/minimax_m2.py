@@ -17,7 +17,8 @@ def _layer(config: MiniMaxM2Config, index: int) -> Layer:
         matrices=("w1", "w3", "w2"),
         selection_bias="e_score_correction_bias",
     )
-    return pre_norm_layer(config, Attention(config, unchanged, norm_spans_heads=True), experts)
+    attention = Attention(config, qk_norm=unchanged, norm_spans_heads=True)
+    return pre_norm_layer(config, attention, experts)
 
 
 FAMILY = Family(

@@ -128,11 +128,12 @@ class Attention(Block):
     ) -> None:
         """Declare the projections, and the variations that a family asks for.
 
-        With `qk_norm`, queries and keys are RMS-normed: head by head, unless `norm_spans_heads`. It
-        is the function that converts those norms' stored weights. `is_gated` adds a sigmoid gate on
-        each head's output. `biased` has the initials of the projections with a bias, such as "qkv".
-        `window` is a sliding window in tokens. `sinks` is the name of the attention sinks in a
-        transformers checkpoint, if there are any.
+        `qk_norm`, if given, RMS-norms queries and keys: head by head, unless `norm_spans_heads`.
+        Its value is the function that converts those norms' stored weights, such as `plus_one`.
+
+        `is_gated` adds a sigmoid gate on each head's output. `biased` has the initials of the
+        projections with a bias, such as "qkv". `window` is a sliding window in tokens. `sinks` is
+        the name of the attention sinks in a transformers checkpoint, if there are any.
         """
         self.config = config
         self.rope = rope(config, rope_style)

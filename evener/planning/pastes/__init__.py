@@ -70,6 +70,7 @@ def inventory_from_paste(text: str) -> Inventory | None:
 
 
 def narrow_link_note(card: Device, max_width: int | None) -> list[str]:
+    """Return one warning if the card uses fewer than its `max_width` PCIe lanes, or else none."""
     if card.pcie_width and max_width and card.pcie_width < max_width:
         return [f"{card.id} runs on {card.pcie_width} of its {max_width} PCIe lanes."]
     return []

@@ -73,7 +73,8 @@ def outlines(
     """Yield each card's id and fields, from a report of `key : value` lines under section titles.
 
     A line that matches `heading` starts a card, and its first group is the id. `fields` maps `key`
-    or `section/key` to the field's name. Forums drop indentation, so none is relied on.
+    or `section/key` to the field's name, as "fb memory usage/total" to "memory.total". Forums drop
+    indentation, so none is relied on.
     """
     card = ""
     section = ""
