@@ -47,7 +47,11 @@ class PlanReviewer:
         self._on_advice = on_advice
 
     async def run(self) -> NoReturn:
-        """Review the plan at each interval in which there were new timings, until cancelled."""
+        """Review the plan at each interval in which there were new timings, until cancelled.
+
+        New measurements are saved. Once several reviews in a row favour another split, `advice`
+        describes it and `on_advice` gets the planner's ranking.
+        """
         reviewed = self._measured_request().profile
         consensus = Consensus()
         while True:

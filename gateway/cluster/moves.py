@@ -65,7 +65,7 @@ class Moves:
     def __init__(self) -> None:
         self._move: _Move | None = None
         self._is_asked = asyncio.Event()
-        self._advised: set[tuple[object, ...]] = set()
+        self._advised: set[tuple[object, ...]] = set()  # each (devices, split) tried on advice
 
     @property
     def is_under_way(self) -> bool:

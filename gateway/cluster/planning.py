@@ -162,7 +162,10 @@ class Replanner:
         return plan
 
     def adopt(self, plan: ClusterPlan) -> None:
-        """Note a plan that the gateway has moved to, so that later recoveries come back to it."""
+        """Note a plan that the gateway has moved to.
+
+        If it was made with every worker present, later recoveries come back to it.
+        """
         self._last = plan
         if len(plan.addresses) == len(self.ids):
             self._preferred = plan
@@ -218,7 +221,8 @@ def _kind(device: Device) -> tuple[object, ...]:
 def device_ids(inventories: Inventories) -> dict[Address, str]:
     """Return an id for each worker's device.
 
-    Cards keep those that `evener probe` shows, if all differ. Otherwise they are numbered by kind.
+    The ids that `evener probe` shows are kept if all differ and every device is a card with a UUID.
+    Otherwise each device is named by its kind and a number, in the order of the workers.
     """
     devices = {worker: inventory.devices[0] for worker, inventory in inventories.items()}
     ids = {worker: device.id for worker, device in devices.items()}

@@ -60,8 +60,8 @@ class ProfileStore:
         self.path = cache_dir() / "profiles" / f"{shape.name.replace('/', '--')}-{digest}.json"
         # Each layer's experts have their counts from here on, in `_counts`.
         self._starts = [0, *accumulate(layer.experts for layer in shape.layers)]
-        self._counts = np.zeros(self._starts[-1])
-        self._timings: dict[str, StageTiming] = {}
+        self._counts = np.zeros(self._starts[-1])  # how often each expert was chosen
+        self._timings: dict[str, StageTiming] = {}  # by a name of the device that outlasts restarts
         self._load()
 
     def profile(self, inventory: Inventory) -> Profile:
@@ -86,7 +86,10 @@ class ProfileStore:
             of_layer *= _MAX_ROUTINGS / max(of_layer.sum(), _MAX_ROUTINGS)
 
     def add_timings(self, inventory: Inventory, timings: Iterable[StageTiming]) -> None:
-        """Replace each device's timing, unless the old one has measured more."""
+        """Replace each device's timing, unless the old one covers more kinds of step.
+
+        The kinds are prefill and decode. Those with enough steps to be trusted are counted first.
+        """
         identities = _identities(inventory)
         # Of alike workers the last counts: the slowest stage, which sets the prefill speed.
         for new in sorted(timings, key=lambda timing: timing.prompt.total_ms):
@@ -144,7 +147,10 @@ def _without_short_means(timing: StageTiming, min_chunks: int) -> StageTiming:
 
 
 def _coverage(timing: StageTiming) -> tuple[int, int]:
-    """Return how many kinds of step a later start could use of a timing, and how many it has."""
+    """Return two counts of a timing's kinds of step, prefill and decode, to compare timings by.
+
+    The first is of those with enough steps to plan from, and the second of those with any.
+    """
     return _measured_kinds(_without_short_means(timing, min_chunks=1)), _measured_kinds(timing)
 
 

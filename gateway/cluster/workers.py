@@ -184,7 +184,10 @@ class WorkerRegistry:
             await asyncio.wait_for(has_ended.wait(), self._settings.intervals.turn_s)
 
     def _verify(self, worker: Address, joined: worker_pb2.JoinResponse) -> None:
-        """Raise unless the worker has this gateway's protocol, and the same checkpoint as all."""
+        """Raise unless the worker has this gateway's protocol, and the same checkpoint as all.
+
+        If the gateway holds no weights, the first worker's fingerprint becomes the one to match.
+        """
         if joined.protocol != PROTOCOL_VERSION:
             raise InputError(
                 f"The worker at {worker} speaks protocol {joined.protocol}, and this gateway "

@@ -60,8 +60,9 @@ class Conversation:
     def boundary(self, position: int) -> int:
         """Round `position` down to the end of a message or of a block, where prefix reuse may stop.
 
-        A block that ends less than a block before a message does is passed over. A position among
-        an image's tokens moves back to the start of their grid.
+        A block that ends less than a block before a message does is passed over: with blocks of 32
+        tokens and a message that ends at 100, position 99 gives 64, and 110 gives 100. A position
+        among an image's tokens moves back to the start of their grid.
         """
         ends = self.known_ends
         block_end = position - position % REUSE_BLOCK_TOKENS
@@ -133,9 +134,10 @@ class Conversation:
     ) -> None:
         """Choose the snapshots of recurrent state to keep, once a prefill chunk has reached `end`.
 
-        Beyond `max_snapshots`, one is dropped. Those at `needed` positions are kept first, and then
-        those at `useful` ones. Prompts that diverge elsewhere mostly do so near their end, so the
-        rest are thinned to ever wider gaps.
+        `end` is added to `snapshots` if it is far from the last one, or is among the positions
+        `needed` or `useful`, where later prompts are likely to diverge. Beyond `max_snapshots`, one
+        is dropped. Needed ones are kept first, and then useful ones. Prompts that diverge elsewhere
+        mostly do so near their end, so the rest are thinned to ever wider gaps towards the start.
         """
         gap = end - max(self.snapshots, default=0)
         if end not in needed and end not in useful and gap < _SNAPSHOT_SPACING_TOKENS:

@@ -18,10 +18,10 @@ class InFlight:
     def __init__(self) -> None:
         self.steps: dict[int, tuple[Step, Sequence[Request]]] = {}  # by id
         self.in_lane = dict.fromkeys(Lane, 0)  # how many steps each lane has
-        self.loops: set[int] = set()  # their ids
+        self.loops: set[int] = set()  # the ids of the steps that are multi-step decodes
         self._unsent: list[Step] = []
         self._ids = itertools.count(1)
-        self._stop: Literal["none", "due", "sent"] = "none"
+        self._stop: Literal["none", "due", "sent"] = "none"  # of the step that stops those decodes
         self._has_sent_tokenizer = False
 
     def __len__(self) -> int:

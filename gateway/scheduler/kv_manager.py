@@ -189,7 +189,10 @@ class KVManager:
         return self.disk.add({handle: held[handle] for handle in handles if handle in held})
 
     def save_all(self) -> list[Command]:
-        """Save every conversation that the stages hold, the most recently used last."""
+        """Return the commands that save the conversations in slots and in RAM to disk.
+
+        Those of running requests go last. Beyond `MAX_STORED`, the first are left out.
+        """
         running = [index for index, slot in enumerate(self.slots) if slot.is_taken]
         return self.save([*self.swap.conversations, *self._free_slots(), *running][-MAX_STORED:])
 

@@ -394,7 +394,11 @@ class Scheduler:
         self._piece = request, chunk_end(request.tokens, start, end)
 
     def _prefill_chunk(self, request: Request, lane: Lane, max_end: int) -> None:
-        """Schedule the request's next chunk, which ends at position `max_end` at the latest."""
+        """Schedule the request's next chunk, which ends at position `max_end` at the latest.
+
+        `lane` is the step's priority. The chunk's tokens count as computed from now on, and with
+        its last chunk the request moves from the waiting queue to those that decode.
+        """
         assert request.slot is not None
         conversation = request.conversation
         start = conversation.computed_tokens

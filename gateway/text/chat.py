@@ -151,7 +151,7 @@ def parse_arguments(text: str) -> Json:
     """Parse a call's arguments as far as they go, and never raise.
 
     A client sends back the calls that a model botched or that were cut short, and refusing those
-    would end its conversation for good.
+    would end its conversation for good. Text that gives no object becomes `{"arguments": text}`.
     """
     with contextlib.suppress(ValueError, TypeError):
         value = from_json(text or "{}", allow_inf_nan=False, allow_partial=True)

@@ -106,7 +106,10 @@ class ChatTemplate:
         return Sandbox().from_string(self.source)
 
     def _known_efforts(self) -> list[str]:
-        """Return the reasoning efforts that the template neither refuses nor turns into another."""
+        """Return the reasoning efforts that the template neither refuses nor turns into another.
+
+        A trial prompt is rendered with each. If all come out the same, the list is empty.
+        """
         prompts = {
             effort: self._attempt(QUESTION, enable_thinking=True, reasoning_effort=effort)
             for effort in (self.reasoning_format or THINK).efforts

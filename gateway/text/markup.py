@@ -19,6 +19,7 @@ def pieces(markup: str) -> Pieces:
     """Split markup into its tags, words, marks, runs of space and placeholders.
 
     A placeholder is a word such as NAME or ARGUMENTS, which stands for a varying part of a call.
+    For example, `<function=NAME>` gives `("<function=", "NAME", ">")`.
     """
     return tuple(piece for part in _PLACEHOLDER.split(markup) for piece in _PIECE.findall(part))
 
@@ -42,7 +43,10 @@ def tags(*markup: str) -> Pieces:
 
 
 def split_at(markup: str, placeholder: str) -> tuple[Pieces, Pieces]:
-    """Return the pieces of markup before a placeholder, and those after it."""
+    """Return the pieces of markup before a placeholder, and those after it.
+
+    For example, `<function=NAME>` at NAME gives `("<function=",)` and `(">",)`.
+    """
     whole = pieces(markup)
     index = whole.index(placeholder)
     return whole[:index], whole[index + 1 :]

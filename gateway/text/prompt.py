@@ -102,7 +102,7 @@ class _Renderer:
         self._messages = self._normalised(chat.messages, chat.opens_reply and not chat.continues)
 
     def prompt(self) -> tuple[str, Reasoning]:
-        """Return the prompt's text, and whether the reply that it opens reasons."""
+        """Return the prompt's text, and whether reasoning is then "open", "possible" or "none"."""
         return self._prompt(self._messages)
 
     def checkpoint_offsets(self, text: str) -> list[int]:
@@ -114,7 +114,10 @@ class _Renderer:
         return offsets
 
     def _prompt(self, messages: Sequence[Message]) -> tuple[str, Reasoning]:
-        """Return these messages' prompt, and whether the reply that it opens reasons."""
+        """Return the messages' prompt, and whether reasoning is then "open", "possible" or "none".
+
+        If the chat continues its last message, the prompt is cut where that message's text ends.
+        """
         if not (self._chat.continues or self._chat.opens_reply):
             return self._render(messages, open_reply=False), "none"
         if not self._chat.continues:

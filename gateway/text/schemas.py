@@ -27,7 +27,8 @@ _SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "o
 def simplified(schema: Any, is_enforceable: Callable[[Json], bool]) -> Any:
     """Return a copy of a JSON Schema without the keywords that constrain nothing.
 
-    The choices of an `anyOf` that fail `is_enforceable` go too, unless only null would be left.
+    The choices of an `anyOf` that fail `is_enforceable` go too, unless only null would be left. A
+    schema with `"not": {}`, which allows nothing, becomes False.
     """
     if isinstance(schema, list):
         return [simplified(each, is_enforceable) for each in schema]

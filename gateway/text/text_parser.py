@@ -32,7 +32,7 @@ class TextParser:
         )
         self._token_starts: set[int] = set()  # of the markers that came as their own tokens
         self._hidden: set[int] = set()  # where the characters of other special tokens are
-        self._markup_end = -1
+        self._markup_end = -1  # the offset after the last tag that was dropped from the answer
         self._space = ""  # held back, since it is dropped if its part ends here
         self._deltas: list[Delta] = []
         self._parsing = self._parse()
@@ -165,8 +165,8 @@ class TextParser:
     def _parse_markup(self) -> Parsing[bool]:
         """Read a reasoning format's markup within the answer, and any reasoning that it opens.
 
-        Return whether any came next. Of the format's `channels`, the first is the one for
-        reasoning.
+        Return whether any came next. In gpt-oss, `<|channel|>final<|message|>` is dropped, and a
+        header that names "analysis", the first of the format's `channels`, opens reasoning.
         """
         channels = self._marks.channels
         channel = (yield from self._take_header()) if channels else ""

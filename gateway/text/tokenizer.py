@@ -42,8 +42,9 @@ def _cased_word(contraction: str, but: str = "") -> str:
 def _cased(contraction: str, digits: str, after_symbols: str, but: str = "") -> str:
     """Return the whole pattern of a pre-tokenizer that cuts words by their case.
 
-    `digits` says how many of those go together, and `after_symbols` lists what, besides newlines,
-    stays with the symbols before it.
+    `contraction` matches a word's endings such as "'ll", and `digits` is the quantifier of a run of
+    digits, such as "{1,3}". `after_symbols` lists what, besides newlines, stays with the symbols
+    before it. `but` is added to each class of letters to narrow it, as Kimi's leaves out Han.
     """
     symbols = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_symbols}]*"
     return rf"{_cased_word(contraction, but)}|\p{{N}}{digits}|{symbols}|{_SPACES}"

@@ -27,7 +27,9 @@ class ToolListing:
     def __init__(self, template: ChatTemplate, guard: ControlTokenGuard) -> None:
         self._template = template
         self._guard = guard
-        self._is_whole: dict[bytes, bool] = {}  # by a digest, since agents resend their tools
+        # Whether the template shows all of a tool's parameters, by a digest of the cache salt and
+        # the tool's schema. It is kept because agents resend their tools.
+        self._is_whole: dict[bytes, bool] = {}
 
     def describe(self, tool: Tool, cache_salt: str | None) -> Json:
         """Return a tool in OpenAI's form, for the chat template.

@@ -59,10 +59,12 @@ def read_object(
 def mend(text: str, notation: Notation, schema: ToolSchema) -> tuple[str, int]:
     """Repair an unreadable object or array with the fewest small edits that make it fit `schema`.
 
-    Return its JSON and how many characters of the text follow it. The JSON is "" unless exactly one
-    reading is nearest. Each edit must let the reader get past the fault that it mends. A fault at
-    the very end gets no edits, since the text was cut short. Edits are combined only in a notation
-    whose quote is a tag, and so is never content.
+    Return its JSON and how many characters of the text follow it: `{"a": 1 "b": 2}` gives
+    `('{"a": 1, "b": 2}', 0)`. The JSON is "" unless exactly one value is the fewest edits away.
+
+    Each edit must let parsing get past the error that it mends. An error at the very end gets no
+    edits, since the text was cut short. Several edits are combined only if the `notation` quotes
+    strings with a tag, like Gemma's `<|"|>`, which is never part of a string.
     """
     readings: set[tuple[str, int]] = set()
     candidates = {text: len(text) + 1}  # each with the characters after the fault that it mends

@@ -161,7 +161,8 @@ class _ArgumentRules:
     def _parameter_head(self) -> tuple[Pieces, Pieces]:
         """Split the markup before a parameter's value at its IS_STRING flag, if it has one.
 
-        The first part is the same for every type of value. The second starts with the flag.
+        DeepSeek's `<parameter name="KEY" string="IS_STRING">` has one, for `true` or `false`. The
+        first part is the same for every type of value. The second starts with the flag or is empty.
         """
         head = split_at(self._format.parameter, VALUE)[0]
         cut = head.index(IS_STRING) if IS_STRING in head else len(head)
@@ -274,7 +275,10 @@ class _ArgumentRules:
         return self._lark.terminal(f"{text} {literal(before_end + end)}")
 
     def _conditions(self, schema: Json) -> Iterator[str]:
-        """Yield the expressions that a string must match: its length, and if strict its pattern."""
+        """Yield the expressions that a string must all match, from its JSON Schema.
+
+        Its length always counts, and for a strict tool so do its `pattern` and its `format`.
+        """
         low = _count(schema, "minLength") or 0
         high = _count(schema, "maxLength")
         if low or high is not None:

@@ -78,10 +78,10 @@ class LiteralReader:
     def add_typed(self, text: str, schema: ToolSchema, depth: int = 1) -> None:
         """Emit bare text as the type that it should have: only a schema can tell 7 from "7".
 
-        Text that does not parse whole as an allowed type is emitted as a string. If a string is
-        allowed, so is text that would parse only after repairs. If none is, a broken array or
-        object raises UnreadableError. A `depth` of 0 is the arguments as a whole, which cannot be a
-        string.
+        Text that parses whole as a number, an array or another non-string is emitted as that. Where
+        `schema` allows a string, it must also be of an allowed type and have no syntax mistakes.
+        Other text is emitted as a string, but where none is allowed, a broken array or object
+        raises UnreadableError. `depth` is 0 for a call's whole arguments, which allow no string.
         """
         parts: list[str] = []
         scanner = Scanner(text.strip(), ended=True)

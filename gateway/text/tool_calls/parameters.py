@@ -43,33 +43,42 @@ class ParameterReader:
         self._format = format
         self._schema = schema
         self._emit = emit
-        self._read_tail = read_tail  # reads the call's closing tags
-        self._sees_call = sees_call  # tells whether another call comes next
+        self._read_tail = read_tail
+        self._sees_call = sees_call
         self._may_repair = may_repair
         self._tags = TagReader(scanner, format.tags)
-        self._head = split_at(format.parameter, VALUE)[0]
+        self._head = split_at(format.parameter, VALUE)[0]  # such as `<parameter=KEY>\n`, in pieces
         self._before_value = self._head[-1] if self._head[-1].isspace() else ""
+        # A value's end tag and the space around it, such as "\n", "</parameter>" and "\n".
         self._before_end, self._end, self._after_end = format.value_end
         name = re.escape(self._end.strip("</>"))
-        self._own_tag = re.compile(rf"<(/?){name}\b")
+        self._own_tag = re.compile(rf"<(/?){name}\b")  # group 1 is the slash of a closing tag
         second_word = r"(?: [^\s<>]*)?" if " " in self._end else ""
+        # Any closing tag, or the end tag without its `<` or `/`, may be a damaged end tag.
         end_like = rf"(</[^\s<>]*{second_word}>?|<?/?{name}>)"
         self._last_tag = re.compile(rf"{end_like}\s*\Z")
-        self._laid_out_tag = re.compile(
+        self._laid_out_tag = re.compile(  # such a tag, with the space that goes around an end tag
             rf"{self._before_end}{end_like}(?={self._after_end}.)", re.DOTALL
         )
+        # Whether this call keeps the format's line breaks, judged by the text just before here.
         self._is_laid_out = scanner.text.endswith(self._after_end, 0, scanner.position)
-        self._given: set[str] = set()
-        self._repairs = 0
-        self._may_lack_a_key = False
+        self._given: set[str] = set()  # the keys read so far
+        self._repairs = 0  # how many of the model's syntax mistakes have been put right
+        self._may_lack_a_key = False  # whether a skipped end tag may have been a whole parameter
 
     def starts(self) -> Parsing[bool]:
         """Return whether a parameter or the end of a call comes next."""
         with self._scanner.looking_ahead():
-            return bool((yield from self._parameter(True)) or (yield from self._read_tail()).found)
+            return bool(
+                (yield from self._parameter(is_closed=True)) or (yield from self._read_tail()).found
+            )
 
     def arguments(self) -> Parsing[int]:
-        """Emit the arguments as JSON without its last brace, and return the number of repairs."""
+        """Read the call's parameters, emit them as JSON, and return how many mistakes were mended.
+
+        For example, `<parameter=n>7</parameter>` emits `{"n": 7`. The caller adds the last brace if
+        it trusts the call. Raise UnreadableError if the call is cut short or its meaning unclear.
+        """
         self._emit("{")
         following = yield from self._following(is_closed=True)
         while following and (key := following.word):
@@ -194,10 +203,11 @@ class ParameterReader:
         return match
 
     def _parameter(self, is_closed: bool) -> Parsing[Match | None]:
-        """Read a parameter up to its value, if one is next.
+        """Read a parameter's opening tags, such as `<parameter=city>`, or else return None.
 
-        `is_closed` is whether the last value had its end tag. If not, or if this one needs a
-        repair, its key must be one that the schema lists and the call has yet to give.
+        The `word` of the returned match is the key. `is_closed` is whether the last value had its
+        end tag. If not, or if these tags have a typo, the key must be one that the schema lists and
+        the call has yet to give.
         """
         scanner = self._scanner
         start = scanner.position

@@ -90,7 +90,10 @@ class CallParser:
         return outcome
 
     def sees_flawless_head(self) -> Parsing[bool]:
-        """Return whether a call comes next that needs no repair up to its arguments."""
+        """Return whether a tool call comes next, with no typo in the text before its arguments.
+
+        That text is such as `{"name": "search", "parameters": `. It is left unread.
+        """
         head = yield from self._next_head()
         return head is not None and not head.repairs
 
@@ -144,6 +147,7 @@ class CallParser:
     def _without_first_key(self, word: str) -> str:
         """Return the tool's name from a `word` that joins it to a key, as when a tag is lost.
 
+        Without `<arg_key>`, GLM's `<tool_call>weather<arg_key>city` has the word "weathercity".
         The word is returned as it is if it names a tool, or unless exactly one tool fits.
         """
         tools = [
@@ -219,7 +223,11 @@ class CallParser:
         return repairs + tail.repairs
 
     def _tail(self, tails: Sequence[Pieces]) -> Parsing[Match]:
-        """Read whichever of `tails`, the ways to close a call, needs the fewest repairs."""
+        """Read the text that closes a call, such as `}</tool_call>`, and return its match.
+
+        Of `tails`, the format's ways to write that, the one with the fewest missing, doubled or
+        misspelt parts is taken. The match's `found` is 0 if none of it was there.
+        """
         readings = []
         for markup in tails:
             with self._scanner.looking_ahead():

@@ -59,7 +59,11 @@ class ToolSchema:
         return self._members[listed]
 
     def fits(self, arguments: str) -> bool:
-        """Return whether this JSON has the schema's types, its required keys, and no others."""
+        """Return whether this JSON has the schema's types and required keys, and no unknown key.
+
+        An unlisted key is unknown unless `additionalProperties` allows it, or is absent from a
+        schema that lists no keys. Limits on values, such as `minimum`, are not checked.
+        """
         try:
             return self._fits(from_json(arguments), self._part)
         except ValueError:

@@ -37,7 +37,9 @@ class TagReader:
     def read(self, markup: Pieces, words: Collection[str] = ()) -> Parsing[Match]:
         """Read as much of a format's markup as comes next, and return what was found and repaired.
 
-        `words` are the tool names or parameter keys to expect at its NAME or KEY placeholder.
+        With the markup `("<function=", NAME, ">")`, the text `<functon=f>` gives a match with the
+        `word` "f", 2 pieces `found`, and 1 in `repairs`, which counts missing, doubled and misspelt
+        pieces. `words` are the tool names or parameter keys to expect at NAME or KEY.
         """
         scanner = self._scanner
         match = Match()
