@@ -295,15 +295,19 @@ def resident_tokens(context: int, kv_resident: int) -> int:
 
 
 def min_resident_tokens(shape: ModelShape, spec: int) -> int:
-    """Return the smallest --kv-resident that holds the keys that a step's tokens may attend to.
+    """Return the fewest tokens of KV that a card can keep for a slot, with the rest on the host.
 
-    A pass through the draft layer has up to 2 x `spec` drafts.
+    That is the smallest --kv-resident. It must hold all the keys that sparse attention selects in
+    a step, and a pass through the draft layer has up to 2 x `spec` draft tokens.
     """
     return (2 * spec + 1) * (shape.attention_window + KV_PADDING)
 
 
 def check_kv_resident(shape: ModelShape, kv_resident: int, spec: int) -> None:
-    """Refuse a --kv-resident that the model cannot use, or that is too small for one step."""
+    """Refuse to keep only `kv_resident` tokens of a slot's KV on the card, if that cannot work.
+
+    The model must have sparse attention, and a step with `spec` draft tokens must fit.
+    """
     if any(layer.compression for layer in shape.layers):
         raise InputError(
             f"--kv-resident cannot page the compressed KV cache of {shape.name}, which is small "

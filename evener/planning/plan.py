@@ -254,7 +254,7 @@ def parse_context(text: str) -> dict[str, Any]:
 
 
 def parse_spec(text: str) -> dict[str, Any]:
-    """Read `--spec`, as the fields of `PlanOptions` that it sets."""
+    """Read `--spec`, the most draft tokens in a step, as the `PlanOptions` fields it sets."""
     if text.strip().lower() == "auto":
         return {"spec": 0, "auto_spec": True}
     try:
@@ -264,7 +264,7 @@ def parse_spec(text: str) -> dict[str, Any]:
 
 
 def parse_reserves(text: str) -> tuple[Reserve, ...]:
-    """Read `--reserve-gib`."""
+    """Read `--reserve-gib`, the VRAM to leave free on every card or on named ones."""
     parts = (part.rpartition("=") for part in text.split(","))
     try:
         return tuple(Reserve(float(gib), device.strip()) for device, _, gib in parts)

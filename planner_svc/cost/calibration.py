@@ -97,7 +97,10 @@ def _calibrated(problem: Problem, device: ResolvedDevice, timing: StageTiming) -
 
 
 def _less_kv(compute_ms: float, parts: dict[str, Floats]) -> float:
-    """Return a stage's measured time without the predicted copies of --kv-resident in `parts`."""
+    """Return a stage's measured time without its copies of KV cache to and from the host.
+
+    `parts` has the predicted time by cause, and those copies are 0 without --kv-resident.
+    """
     return max(compute_ms - float(parts["KV"]), _NEGLIGIBLE * compute_ms)
 
 

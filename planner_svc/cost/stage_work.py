@@ -81,18 +81,21 @@ def step_work(problem: Problem, first: Ints, end: Ints, rows: int) -> Work:
 
 @memoised
 def chunk_kv_copies(problem: Problem, first: Ints, end: Ints, tokens: float) -> Floats:
-    """Return the bytes that the middle chunk copies under --kv-resident.
+    """Return the KV bytes that cross the link for a chunk of `tokens` halfway through the prompt.
 
-    Those are the keys and values before it, and its own.
+    With --kv-resident, sparse-attention layers keep their KV cache in the host's RAM. A chunk then
+    uploads the earlier tokens' keys and values to the card, and downloads its own.
     """
     return _sparse_row_bytes(problem, first, end) * (problem.prompt_tokens + tokens) / 2
 
 
 @memoised
 def step_kv_copies(problem: Problem, first: Ints, end: Ints, rows: int) -> Floats:
-    """Return the bytes that a decode step of `rows` tokens copies under --kv-resident.
+    """Return the KV bytes that cross the link in a decode step of `rows` tokens.
 
-    Those are the selected keys and values that the card lacks, and each token's own.
+    With --kv-resident, sparse-attention layers keep their KV cache in the host's RAM, and some
+    of it on the card. A token uploads the keys and values that it selects and the card lacks, and
+    downloads its own.
     """
     picks = problem.shape.attention_window
     resident = problem.kv_resident

@@ -120,10 +120,11 @@ def _bisect(space: Space, goal: Goal, whole: list[_Band], leaders: Leaders) -> l
 
 
 def _by_bound(space: Space, goal: Goal, leaders: Leaders) -> Iterator[_Band]:
-    """Yield the band of all placements under each of the goal's costs, lowest bound first.
+    """Yield a root of the search for each of the goal's costs, lowest bound first.
 
-    It stops once no band could match the best placement in `leaders`. A cost's least peak (its
-    slowest stage) is a cheap bound that rules most chunk sizes out before their sums are computed.
+    A root is a `_Band` of all placements. This stops once none could match the best placement in
+    `leaders`. A cost's least slowest stage is a cheap bound, which rules most chunk sizes out
+    before their sums are computed.
     """
     queue: list[tuple[float, int, _Band | None]]
     queue = sorted((_least_peak(space, cost), at, None) for at, cost in enumerate(goal.costs))
@@ -142,10 +143,13 @@ def _least_peak(space: Space, cost: Cost) -> float:
 
 
 def _whole_band(space: Space, goal: Goal, cost: Cost) -> _Band:
-    """Return the set of all placements under this cost, with the lower bounds that prune it.
+    """Return the search's root for this cost: all placements, with lower bounds to prune them.
 
-    Each `_left` array is the least that the remaining stages can add, by [devices used, layers
-    placed]: to the sum, as the slowest stage, or to the total that the goal caps (its guard).
+    A band is the placements whose slowest stage costs from `low` to `high`, so this one's range is
+    the widest possible. Each `_left` array is the least that the remaining stages can add, by
+    [devices used, layers placed]: to the sum, as the slowest stage, or to the goal's guard, which
+    is a second total that must stay under a cap. `price` is a Lagrange multiplier for that cap. It
+    starts at 0, which makes `priced_left`, the least of sum + price x guard, equal to `sum_left`.
     """
     sum_left = space.least_of(cost.summed, np.add)
     peak_left = (
@@ -170,10 +174,11 @@ def _whole_band(space: Space, goal: Goal, cost: Cost) -> _Band:
 def _narrowed(
     space: Space, goal: Goal, band: _Band, low: float, high: float, limit: float
 ) -> _Band:
-    """Return the part of a band whose peak, the slowest stage's cost, is from `low` to `high`.
+    """Return the part of `band`, a set of placements, whose slowest stage costs `low` to `high`.
 
     `limit` is the most that a winning placement may cost, and lowers `high` if it can. Stages that
-    cost more than `high` are then ruled out, which tightens the band's lower bounds.
+    cost more than `high` are then ruled out, which tightens the `_left` arrays: the least that the
+    remaining stages can add to the sum, to the peak, or to the guard, a total that the goal caps.
     """
     high = min(high, limit - (band.bound - band.low))
     too_slow = band.cost.peaked.stage > high
@@ -232,14 +237,15 @@ class _Partials:
 def _walk(
     space: Space, goal: Goal, band: _Band, leaders: Leaders, width: int, give_up: bool = False
 ) -> bool:
-    """Beam-search one band of placements, and offer those that could win to `leaders`.
+    """Beam-search `band`, a set of placements, and offer those that could win to `leaders`.
 
     Placements grow a stage at a time, and `width` partial ones are kept for each number of layers
     placed. Return whether the search was complete, which means that the width cut none off. With
     `give_up`, it stops as soon as one would be.
 
     A partial placement is also dropped when its bound says that it cannot win, or when another with
-    the same devices and layers is as good whatever follows. Neither loses the optimum.
+    the same devices and layers is as good whatever follows. Neither loses the optimum. The goal's
+    guard is a second total, such as decode time, which is capped or else breaks ties.
     """
     layer_count = band.sum_left.shape[1] - 1
     zero = np.zeros(1, np.int64)
@@ -279,8 +285,9 @@ def _grow(
 ) -> Iterator[_Partials]:
     """Extend the partial placements `old` by one stage, and yield the results device by device.
 
-    An extension is kept only if the band's lower bounds say that it could still cost at most
-    `limit`, and keep the sum of the goal's guard within its cap.
+    `band` has the stages' costs, and lower bounds on what the remaining stages add. An extension is
+    kept only if it could still cost at most `limit`, and keep the goal's guard (a second total,
+    such as decode time) within the goal's cap.
     """
     summed = band.cost.summed
     peaked = band.cost.peaked

@@ -87,7 +87,10 @@ class StrataRules(EngineRules):
         return np.where(end - first == problem.layer_count, alone, split)
 
     def cached_tokens(self, problem: Problem, layer: LayerShape) -> int:
-        """Limit a slot's keys and values to --kv-resident. The indexer's keys all stay."""
+        """Return how many of a slot's tokens have their keys and values on the card in this layer.
+
+        --kv-resident sets a limit, beyond which they stay in the host's RAM.
+        """
         return min(
             super().cached_tokens(problem, layer), problem.options.kv_resident or problem.context
         )

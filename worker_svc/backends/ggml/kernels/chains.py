@@ -1,6 +1,6 @@
 """Fused kernels replace the models' chains of small operations, where their sizes allow.
 
-Each method has the signature of a chain's plain spelling, which it calls for all other sizes.
+Each private method has a chain's signature, and calls the chain for sizes that its kernels lack.
 """
 
 from collections.abc import Callable, Mapping

@@ -41,8 +41,9 @@ def fetch(
     """Find a layer's chosen experts in the expert cache, and share its misses with the CPU.
 
     A choice is one of a token's top-k experts, and a slot is an expert's place in the cache. The
-    card copies the first misses from pinned RAM itself. For the rest it writes `cpu_x` and
-    `report`, and sets `rung` to tell the CPU. A part is one of an expert's tensors.
+    card copies the first misses from pinned RAM itself. If any are left to the CPU, it writes
+    their input to `cpu_x`. It always writes `report`, and then sets `rung` to tell the CPU. A part
+    is one of an expert's tensors.
 
     Every program works out the same assignment, and then copies its own stripe of each expert.
     """
