@@ -20,7 +20,7 @@ _PUBLISHED: dict[tuple[EngineName, Phase], Factors] = {
 # Where too little has been measured, the widest of those.
 _UNCHECKED: Factors = min(x for x, _ in _PUBLISHED.values()), max(x for _, x in _PUBLISHED.values())
 # Evener on a CPU or an emulated card, probed and then calibrated: `make bench NAME=predictions`.
-_PROBED: Factors = 0.65, 1.40
+_PROBED: Factors = 0.65, 1.30
 _CALIBRATED: Factors = 0.85, 1.20
 
 
