@@ -72,10 +72,10 @@ class KvLedger:
         return Accepted(commands, [self._record_row(row, step.lane) for row in step.rows])
 
     def record_command(self, command: Command) -> range | None:
-        """Apply a command to the record, and return its entry of `Accepted.commands`.
+        """Apply a KV cache command to the record of what each slot holds.
 
-        For a copy or a save, that is the tokens of the last row by which the recurrent state must
-        first move on. Other commands read no state, and give None.
+        A copy or a save reads a recurrent state. For those, return the tokens of the last row by
+        which that state must first move on. Other commands give None.
         """
         match command:
             case Copy(source, target, tokens):

@@ -135,6 +135,10 @@ class Copy:
     tokens: int
 
     def handles(self) -> set[int]:
+        """Return the ids of what this command uses, so that steps which share an id run in order.
+
+        Each is the number of a slot, or of a conversation that is swapped out to the host's RAM.
+        """
         return {self.source, self.target}
 
 
@@ -145,6 +149,10 @@ class Free:
     handle: int
 
     def handles(self) -> set[int]:
+        """Return the ids of what this command uses, so that steps which share an id run in order.
+
+        The one id is the number of a conversation that is swapped out to the host's RAM.
+        """
         return {self.handle}
 
 
@@ -156,7 +164,10 @@ class Resize:
     tokens: int
 
     def handles(self) -> set[int]:
-        """Return the slot, and a pseudo-handle that keeps all resizes of the KV pool in order."""
+        """Return the ids of what this command uses, so that steps which share an id run in order.
+
+        They are the slot's number and `_POOL`, which stands for the KV pool that all slots share.
+        """
         return {self.slot, _POOL}
 
 
@@ -172,7 +183,10 @@ class Save:
     message_ends: tuple[int, ...] = ()
 
     def handles(self) -> set[int]:
-        """Return the KV handle, and a pseudo-handle that keeps all disk commands in order."""
+        """Return the ids of what this command uses, so that steps which share an id run in order.
+
+        They are the slot's or swapped-out conversation's number, and `_DISK` for the disk cache.
+        """
         return {self.handle, _DISK}
 
 
@@ -186,7 +200,10 @@ class Load:
     snapshots: tuple[int, ...] = ()
 
     def handles(self) -> set[int]:
-        """Return the slot, and a pseudo-handle that keeps all disk commands in order."""
+        """Return the ids of what this command uses, so that steps which share an id run in order.
+
+        They are the slot's number and `_DISK`, which stands for the whole disk cache.
+        """
         return {self.slot, _DISK}
 
 
@@ -197,7 +214,10 @@ class Forget:
     name: str
 
     def handles(self) -> set[int]:
-        """Return only the pseudo-handle that keeps all disk commands in order."""
+        """Return the ids of what this command uses, so that steps which share an id run in order.
+
+        The one id is `_DISK`, which stands for the whole disk cache.
+        """
         return {_DISK}
 
 

@@ -38,7 +38,7 @@ class StepQueue(Generic[Work]):
     def heads(self) -> dict[Lane, Work]:
         """Return the work of the first runnable step of each lane (priority), in arrival order.
 
-        A step is runnable if no earlier step in the queue touches any of its KV handles.
+        A step is runnable if no earlier one uses the same slot or other part of the KV cache.
         """
         heads: dict[Lane, Work] = {}
         taken: set[int] = set()

@@ -38,7 +38,7 @@ def check_step(step: Step, ledger: KvLedger) -> None:
 
 
 def _check_command(command: Command, step: Step, ledger: KvLedger) -> None:
-    """Refuse a command whose name, KV handle or size does not suit what the stage holds."""
+    """Refuse a KV cache command whose name, slot or size does not suit what the stage holds."""
     match command:
         case Copy():
             _check_copy(command, ledger)

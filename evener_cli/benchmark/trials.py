@@ -120,10 +120,12 @@ def _rivals(request: PlanRequest, notes: list[str]) -> Iterator[tuple[str, Plan]
     if len(devices) == 1:
         notes.append("With one device there is no split to sweep.")
         return
-    split = tuple(layers * at // len(devices) for at in range(1, len(devices)))
+    even = (layers * at // len(devices) for at in range(1, len(devices)))
+    # A stage cannot start at a layer that reads an earlier layer's KV cache.
+    split = tuple(min(request.shape.cuts, key=lambda cut: abs(cut - at)) for at in even)
     try:
         yield "even", _best(request, options, devices=devices, split=split)
-    except NoRoomError:
+    except (NoRoomError, InputError):
         notes.append(f"The even split, {format_split(split)}, does not fit.")
 
 

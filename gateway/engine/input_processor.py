@@ -348,6 +348,7 @@ class InputProcessor:
         """Return a finder of the tokens that spell DRY's sequence breakers in this vocabulary."""
         guard = self._codec.guard
         pieces = self.token_bytes(range(self._shape.vocabulary))
+        # Hiding a breaker's control tokens has them tokenised as plain text.
         return BreakerFinder(pieces, lambda text: guard.encode(guard.hide(text)))
 
     def _biases_by_id(self, biases: Mapping[int | str, float]) -> dict[int, float]:

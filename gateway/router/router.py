@@ -69,14 +69,18 @@ class Router:
             yield self.loaded
 
     async def unload(self, model: Model) -> None:
-        """Wait in line like a request, until no model is loaded. Raise if `model` is unloaded.
+        """Unload the model once its open requests have ended. Raise if it is unloaded already.
 
-        So its open requests end first, and any model that was asked for earlier has its turn.
+        This waits in line like a request. A model that was asked for earlier takes its place.
         """
         if self.state_of(model) == "unloaded":
             raise InputError(f"The model '{model.name}' is not loaded.")
-        async with self._turn(_NOTHING):
-            pass
+
+        async def until_nothing_is_loaded() -> None:
+            async with self._turn(_NOTHING):
+                pass
+
+        await first_of(until_nothing_is_loaded(), self._until(lambda: self.latest is not model))
 
     @property
     def loaded(self) -> Instance:
@@ -202,6 +206,7 @@ class Router:
         self.latest = model
         self._state = "loading"
         self._load_errors.pop(model.name, None)
+        self._changed.set()
         log.info("loading a model", model=model.name)
         is_sleeping = False
         try:

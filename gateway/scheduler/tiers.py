@@ -72,10 +72,11 @@ class SwapSpace:
         return [*frees, Copy(slot, handle, conversation.computed_tokens)]
 
     def touch(self, handle: int) -> None:
-        """Mark a conversation as the most recently used."""
+        """Mark the swapped-out conversation with this id as the most recently used."""
         self.conversations[handle] = self.conversations.pop(handle)
 
     def remove(self, handle: int) -> Free:
+        """Forget the swapped-out conversation with this id, and return the command to free it."""
         del self.conversations[handle]
         return Free(handle)
 

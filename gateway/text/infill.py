@@ -34,6 +34,7 @@ def infill_prompt(codec: Codec, infill: Infill, context: int, reply_tokens: int)
     """
 
     def plain(text: str) -> list[int]:
+        """Tokenise a client's text, in which the likes of `<|im_end|>` stay plain text."""
         refuse_far_too_long(codec.tokenizer, text, context)
         return codec.guard.encode(codec.guard.hide(text))
 

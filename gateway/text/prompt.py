@@ -212,7 +212,11 @@ def _with_reasoning(
 
 
 def _variables(codec: Codec, chat: Chat, cache_salt: str | None) -> Json:
-    """Return the chat's variables for the template, with its tools among them."""
+    """Return the chat's variables for the template, with its tools among them.
+
+    Control tokens such as `<|im_end|>` in the client's values are hidden behind placeholders, so
+    that they stay plain text. Work on tools is shared with requests of the same `cache_salt`.
+    """
     variables: Json = {}
     if chat.thinking is not None:
         variables["enable_thinking"] = chat.thinking

@@ -25,6 +25,7 @@ _DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})  # these ho
 
 class ToolListing:
     def __init__(self, template: ChatTemplate, guard: ControlTokenGuard) -> None:
+        """`guard` keeps the control tokens in a client's tools from reaching the prompt as such."""
         self._template = template
         self._guard = guard
         # Whether the template shows all of a tool's parameters, by a digest of the cache salt and
@@ -48,7 +49,12 @@ class ToolListing:
         return self._function(tool.name, description, parameters)
 
     def _function(self, name: str, description: str | None, parameters: Json | None) -> Json:
-        """Return a tool in OpenAI's form, with each field that the template insists on."""
+        """Return a tool in OpenAI's form, made safe for the chat template to render.
+
+        Fields that the template insists on are filled in. Control tokens such as `<|im_end|>` are
+        hidden behind placeholders, so that they stay plain text. A parameter that is named like a
+        schema keyword, such as `type`, is renamed for the rendering, since some templates skip it.
+        """
         if self._template.capabilities.wants_descriptions:
             description = description or ""
         if self._template.capabilities.wants_parameters and parameters is None:

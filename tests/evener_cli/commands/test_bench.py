@@ -3,6 +3,7 @@
 import json
 import socket
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -63,6 +64,13 @@ def test_a_split_that_the_user_fixed_is_timed_at_every_depth_and_beside_the_pick
     assert list(own.predicted) == [1024, 4096, 16_384]
     assert {label for trial in others for label in trial.labels} == {"pick", "even"}
     assert all(list(trial.predicted) == [16_384] for trial in others)
+
+
+def test_the_even_split_moves_to_the_nearest_layer_at_which_a_stage_may_start():
+    layers = [replace(x, shares_cache=at in (24, 25)) for at, x in enumerate(BIG.layers)]
+    request = PlanRequest(X16_AND_X1, replace(BIG, layers=tuple(layers)), PlanOptions())
+    found, _ = choose_trials(request, rank(request), (), sweep=True)
+    assert [trial.options.split for trial in found if "even" in trial.labels] == [(23,)]
 
 
 def test_what_cannot_be_timed_is_said():

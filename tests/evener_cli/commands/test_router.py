@@ -6,7 +6,7 @@ import shutil
 import signal
 import string
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import anthropic
@@ -156,6 +156,30 @@ def test_a_switch_waits_for_the_open_stream_and_serves_grpc_too(several, models)
     assert several.http.post("/models/unload", json={"model": "first"}).json() == {"success": True}
     assert not several.children()
     assert several.http.post("/models/unload", json={"model": "first"}).status_code == 400
+
+
+def test_unloading_a_model_leaves_the_one_that_was_waiting_loaded(several):
+    def waiting():
+        return {each["id"]: each["waiting"] for each in several.status()["models"]}
+
+    several.complete("second")
+    workers = several.children()
+    with ThreadPoolExecutor() as pool:
+        for worker in workers:  # so that the next request stays open, well within the watchdog
+            worker.suspend()
+        try:
+            pool.submit(several.complete, "second")
+            eventually(lambda: any(slot["request_id"] for slot in several.status()["slots"]))
+            reply = pool.submit(several.complete, "first")
+            eventually(lambda: waiting()["first"])
+            unloading = pool.submit(several.http.post, "/models/unload", json={"model": "second"})
+            assert not wait([unloading], timeout=1).done
+        finally:
+            for worker in workers:
+                worker.resume()
+    assert unloading.result().json() == {"success": True}
+    assert reply.result().model == "first"
+    assert several.states() == {"second": "unloaded", "first": "loaded", "vanishes": "unloaded"}
 
 
 def test_a_model_that_cannot_load_fails_its_own_requests_and_no_others(several):

@@ -200,6 +200,7 @@ class TieredExperts:
             self.ram.replace(layer, old, new, partial(buffered.copy, new, self.ram.stacks[layer]))
 
     def _worth(self, layer: int) -> Rates:
+        """Return the share of tokens that each of the layer's experts gets."""
         return np.asarray(self._popularity.rates()[layer])
 
 

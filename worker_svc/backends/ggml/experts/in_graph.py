@@ -83,6 +83,7 @@ class InGraphMisses:
         """Record the kernel that fetches a layer's misses, or else hands them to the CPU.
 
         Return the function that records the experts' products, and the wait for the CPU's outputs.
+        The card and the CPU signal each other through `doorbells`, flags in pinned memory.
         """
         graph = x.graph
         tokens, hidden = x.shape

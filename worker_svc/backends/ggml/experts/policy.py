@@ -207,7 +207,7 @@ class Pool(Generic[Stack]):
         return next((x for x in self._landing_slots if x not in slots_in_use), ABSENT)
 
     def can_land(self, choices: int) -> bool:
-        """Return whether a step with so many choices of experts could fetch every one of them."""
+        """Return whether the pool could take every miss of `choices`, a step's tokens x top-k."""
         has_slots = self.is_whole or len(self._landing_slots) >= min(choices, self._experts)
         return has_slots and not self.is_lent
 

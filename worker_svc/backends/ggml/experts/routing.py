@@ -36,7 +36,10 @@ class RoutingLog:
         self._card.start_read(self._tensor, offset, self._address + offset, 4 * count)
 
     def start_reading_layer(self, layer: int, choices: int) -> None:
-        """Count the previous prefill layer's routing, and queue the copy of this one's."""
+        """Count the last prefill layer's routing, and queue the copy of this one's to the host.
+
+        That is `choices` expert ids, top-k for each token.
+        """
         self.count_layer()
         self._uncounted = layer, choices
         self.start_read(0, choices)
