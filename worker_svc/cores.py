@@ -58,6 +58,10 @@ class ThreadLimit:
         read_times: Callable[[], SchedulerTimes] = read_scheduler_times,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """Allow all of `max_threads` at first. The limit falls while other programs take cores.
+
+        `read_times` gives the kernel's scheduling statistics, from which that is judged.
+        """
         self.is_contended = False  # while so, timings say little about the device
         self._max_threads = max_threads
         self._read_times = read_times

@@ -14,6 +14,7 @@ class KeptExperts:
     """Only the compute thread changes `stacks`, and only the event loop calls the methods."""
 
     def __init__(self, compute: ComputeThread) -> None:
+        """Start empty. Experts are kept in RAM across a change of split, to spare a reload."""
         self.stacks = WholeStacks()  # each entry holds all of one layer's experts, in RAM
         self._compute = compute
         self._expects_move = False
@@ -49,4 +50,5 @@ class KeptExperts:
         return inventory
 
     def _release(self) -> None:
+        """Free the experts that were kept in the host's RAM for this worker's next stage."""
         self._compute.run_later(self.stacks.clear)

@@ -99,6 +99,7 @@ class _LocalSender:
     """A small step is written at once, and a large one by a thread while the stage computes on."""
 
     def __init__(self, local: socket.socket, spec: StageSpec) -> None:
+        """Prepare to send steps to the next stage on this host, over the socket `local`."""
         self._socket = local
         self._outbox = Outbox(spec.pipeline_id, spec.slots, _PART_BYTES)
         self._thread = ThreadPoolExecutor(1, "hand-off")
@@ -146,6 +147,7 @@ class _LocalSender:
 
 class _Connection:
     def __init__(self, listener: socket.socket, secret: bytes) -> None:
+        """Prepare to accept the previous stage on `listener`. It must present `secret`."""
         self._listener = listener
         self._secret = secret
         self._socket = listener

@@ -75,6 +75,7 @@ class LoopMasks:
 
     @functools.cached_property
     def _tokenizer(self) -> LLTokenizer | None:
+        """Return llguidance's tokenizer, or None, in which case the gateway masks every token."""
         try:
             return load_tokenizer(self._packed_tokenizer)
         except ValueError as error:

@@ -158,6 +158,7 @@ class _Parser:
         raise self._damaged(f"its metadata has a value of unknown type {kind}")
 
     def _string(self) -> str:
+        """Read a GGUF string, which is its length and then its bytes, and move past it."""
         (length,) = _LENGTH.unpack_from(self._data, self._at)
         self._at += _LENGTH.size
         self._need(length)

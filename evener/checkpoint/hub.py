@@ -234,6 +234,7 @@ def _gguf(repo: str, quant: str, weights: bool) -> Path:
 
 
 def _is_model(file: str) -> bool:
+    """Return whether a repo's file is a model's GGUF, and not a companion such as an mmproj."""
     return file.endswith(".gguf") and not COMPANION_NAME.search(Path(file).name)
 
 

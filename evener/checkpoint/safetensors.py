@@ -215,6 +215,7 @@ class _SideBySide:
 
     @property
     def entry(self) -> _Entry:
+        """Return the file entry of the first of the joined matrices, to stand for them all."""
         return self.matrices[0].entry
 
     def checked_shape(self) -> tuple[int, ...]:
@@ -225,6 +226,7 @@ class _SideBySide:
         return shapes[0][0], sum(shape[1] for shape in shapes)
 
     def read(self, expert: int | None) -> Values:
+        """Return the matrices side by side. Of stacked experts, `expert` picks one."""
         return np.hstack([matrix.read(expert) for matrix in self.matrices])
 
 

@@ -74,6 +74,7 @@ class Scope:
     layer: int | None = None
 
     def __getitem__(self, name: str) -> Weight:
+        """Return a weight by its GGUF name, given without this layer's `blk.N.` prefix."""
         return self.tensors[_full_name("" if self.layer is None else f"blk.{self.layer}.", name)]
 
     def cache(self, name: str) -> CacheKey:

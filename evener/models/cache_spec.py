@@ -63,6 +63,7 @@ class PoolState:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Return the state's shape, which has extra rows so that rejected drafts can be undone."""
         return self.tokens + MAX_UNDONE_TOKENS, self.width
 
 

@@ -191,6 +191,7 @@ class DraftSlice(ModelSlice[W]):
         return Layer(self._draft.join, *self._draft.layer.blocks)
 
     def _specs(self) -> Iterable[TensorSpec]:
+        """Return the specs of the draft layer's weights, numbered after the model's last layer."""
         return self._draft.tensors(self.config.layers)
 
 

@@ -87,6 +87,7 @@ class ExpertWeights(Generic[Part_co]):
 
     @property
     def down(self) -> Part_co:
+        """Return the experts' stacked down-projection matrices."""
         return self.parts["down.weight"]
 
     def __iter__(self) -> Iterator[Part_co]:

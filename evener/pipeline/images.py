@@ -148,6 +148,7 @@ def tokens_seen_ahead(tokens: ArrayLike) -> NDArray[np.intp]:
 
 
 def _continues_grid(token: int) -> bool:
+    """Return whether a token id stands for an image's embedding, other than a grid's first."""
     return token & (FIRST_IMAGE_TOKEN | _STARTS_GRID) == FIRST_IMAGE_TOKEN
 
 

@@ -67,6 +67,7 @@ class StageSpec:
 
     @property
     def pool(self) -> KvPool:
+        """Return the size of the KV pool that this stage's slots share."""
         return kv_pool(self.slots, self.context, self.kv_tokens)
 
 

@@ -56,6 +56,7 @@ class TimeShare:
     """
 
     def __init__(self, share: float) -> None:
+        """`share` is the part of a stage's time that urgent steps may take from slower ones."""
         self._share = share
         self._credit_s = dict(_BURST_S)
 

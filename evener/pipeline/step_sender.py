@@ -20,6 +20,7 @@ class Outbox:
     """Steps wait here for a connection. An urgent one leaves between the parts of a larger one."""
 
     def __init__(self, pipeline_id: str, slots: int, part_bytes: int) -> None:
+        """Start an empty queue of steps to send, whose activations go in parts of `part_bytes`."""
         self._pipeline_id = pipeline_id
         self._part_bytes = part_bytes
         self._queue = StepQueue[tuple[Step, deque[Part]]](slots)

@@ -110,6 +110,7 @@ class Assembler:
     """An assembler joins interleaved frames into steps. It checks sizes before it allocates."""
 
     def __init__(self, limits: StepLimits, part_bytes: int = FRAME_BYTES) -> None:
+        """Prepare to rebuild steps within `limits`, from frames of up to `part_bytes`."""
         self._limits = limits
         self._part_bytes = part_bytes
         self._partial: dict[int, _PartialStep] = {}
@@ -332,6 +333,7 @@ def _parse_sampling(data: bytes) -> Sampling:
 
 
 def _parse_breaker(message: step_pb2.Breaker) -> Breaker:
+    """Read a sequence breaker of the DRY sampler: any one of `heads`, and then `tail`."""
     if len(message.heads) % np.uint32().nbytes:
         raise InputError("A sequence breaker must hold whole ids.")
     tail = _at_most(MAX_BREAKER_TAIL, message.tail, "tokens in a sequence breaker's tail")

@@ -68,6 +68,7 @@ class ConversationSizes:
 
     @property
     def state_bytes(self) -> int:
+        """Return the size of one snapshot of every layer's recurrent state or sliding window."""
         return sum(self.state_bytes_by_layer)
 
     @property

@@ -145,6 +145,7 @@ def merge_inventories(inventories: Iterable[Inventory]) -> Inventory:
 
 
 def inventory_from_json(data: object) -> Inventory:
+    """Return the inventory in parsed JSON or YAML, or raise an error that names the bad field."""
     keys = [field.name for kind in (Inventory, Host, Device) for field in dataclasses.fields(kind)]
     return from_json(_with_host(data), Inventory, keys=keys, flags=["unified"], choices=["kind"])
 

@@ -17,10 +17,12 @@ Layers = Callable[[int, int], bool]  # of a layer's index and the number of laye
 
 
 def _all(layer: int, count: int) -> bool:
+    """Select every layer, for a rule of a quantisation mix that applies to them all."""
     return True
 
 
 def _first_eighth(layer: int, count: int) -> bool:
+    """Select the first eighth of `count` layers, for a rule of a quantisation mix."""
     return layer < count // 8
 
 

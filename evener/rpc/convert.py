@@ -44,6 +44,7 @@ def from_message(message: Message, kind: type[Record]) -> Record:
 
 
 def _read(value: Any, kind: Any) -> Any:
+    """Return a protobuf field's value, converted to the dataclass `kind` if it is a message."""
     return from_message(value, kind) if isinstance(value, Message) else value
 
 

@@ -76,11 +76,13 @@ def _write(path: Path, data: bytes) -> None:
 
 
 def _rig_path(shape: ModelShape) -> Path:
+    """Return the file that lists the devices on which `evener bench` last timed this model."""
     profile = _store(shape).path
     return profile.parent.with_name("rigs") / profile.name
 
 
 def _store(shape: ModelShape) -> "ProfileStore":
+    """Return the store of this model's measured timings and routing counts."""
     from gateway.cluster.profiles import ProfileStore  # slow to import, and most plans need none
 
     return ProfileStore(shape)

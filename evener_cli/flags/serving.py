@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def _scheduling(name: str, text: str, metavar: str) -> Any:
+    """Return a command-line option that `--help` lists under "Scheduling"."""
     return option(name, text, metavar, "Scheduling")
 
 

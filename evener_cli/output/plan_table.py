@@ -103,6 +103,7 @@ def _pool_line(ranking: Ranking) -> str:
 
 
 def _resident_note(ranking: Ranking) -> str:
+    """Return the note for a plan whose KV cache is in the host's RAM, and only partly on cards."""
     gib = sum(stage.host_kv_bytes for stage in ranking.plans[0].stages) / GIB
     return (
         f"The cards keep {ranking.kv_resident:,} tokens of each slot. All keys and values are in "

@@ -36,6 +36,7 @@ class _Lines:
     """This prints a line for each activity, and for each tenth of its steps."""
 
     def __init__(self, say: Callable[[str], None], unit: str) -> None:
+        """Report progress in plain lines through `say`, counted in `unit`."""
         self._say = say
         self._unit = unit
         self._start = time.monotonic()

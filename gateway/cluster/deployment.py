@@ -88,6 +88,7 @@ class Deployment:
         await first_of(loaded.wait(), asyncio.shield(running))
 
     def send(self, step: Step) -> None:
+        """Send a step into the pipeline, and tell each stage's history to expect its report."""
         self.pipeline.send(step)
         for stage in self.stages:
             stage.expect(step, self.now_s())

@@ -36,6 +36,7 @@ class EncodingError(UnavailableError):
     """The encoder gave no embeddings for the image that has this digest."""
 
     def __init__(self, message: str, digest: bytes) -> None:
+        """`digest` identifies the image that the vision encoder failed on."""
         super().__init__(message)
         self.digest = digest
 

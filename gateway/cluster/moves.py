@@ -69,6 +69,7 @@ class Moves:
 
     @property
     def is_under_way(self) -> bool:
+        """Return whether a change of the layer split has been asked for, and has yet to end."""
         return self._move is not None
 
     async def ask(self, current: ClusterPlan, ranking: Ranking) -> None:

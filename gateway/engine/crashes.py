@@ -72,6 +72,7 @@ class CrashRecords:
         return min(suspects, key=lambda request: len(request.prompt), default=None)
 
     def forget(self, request_id: str) -> None:
+        """Drop a request's record of the pipeline crashes that it was running in."""
         self._records = {
             request: record for request, record in self._records.items() if request.id != request_id
         }

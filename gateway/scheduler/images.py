@@ -29,6 +29,7 @@ class PromptImages:
         return min([end, *(start for _, start in self._missing(position))])
 
     def supply(self, image: PromptImage, embeddings: Embeddings) -> None:
+        """Keep the vision encoder's embeddings of this image, for the prefill that needs them."""
         self._embeddings[image] = embeddings
 
     def take(self, start: int, end: int) -> Embeddings | None:

@@ -64,6 +64,7 @@ class Scheduler:
     """
 
     def __init__(self, capacity: Capacity, policy: Policy) -> None:
+        """Start with no requests, on a pipeline of this `capacity`. `requeue_all` sets the rest."""
         self._policy = policy
         self.requests: dict[str, Request] = {}  # every unfinished one, in order of arrival
         self.requeue_all(capacity)

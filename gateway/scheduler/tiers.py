@@ -37,6 +37,7 @@ class SwapSpace:
 
     @property
     def tokens(self) -> int:
+        """Return the size of the conversations that are swapped out to RAM, in tokens of KV."""
         return self._size(*self.conversations.values())
 
     def can_pin(self, conversation: Conversation) -> bool:
@@ -86,6 +87,7 @@ class SwapSpace:
         return [self.remove(handle) for handle in handles]
 
     def _size(self, *conversations: Conversation) -> int:
+        """Return the conversations' size in tokens of KV, with their recurrent states included."""
         return sum(each.size(self._state_tokens) for each in conversations)
 
 

@@ -45,6 +45,7 @@ def join_parts(texts: list[str]) -> str:
 
 
 def count_images(text: str) -> int:
+    """Return how many images a message's text holds. Each is a URL between two marks."""
     return text.count(_ADDRESS_MARK) // 2
 
 

@@ -137,6 +137,7 @@ class _WatchedItems:
     """This stands in for a loop's items where its body indexes them, and notes how far it looks."""
 
     def __init__(self, items: list[Any]) -> None:
+        """Wrap the list that a template loops over. `reach` is the highest index looked at."""
         self.items = items
         self.reach: float = 0
 

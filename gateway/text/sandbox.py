@@ -93,4 +93,5 @@ def _is_same_constant(value: Any, other: Any) -> bool:
 
 
 def _raise_impure(*arguments: Any) -> NoReturn:
+    """Raise in place of a template operation whose result may vary, and so cannot be reused."""
     raise ImpureTemplateError

@@ -160,6 +160,7 @@ def _in_ram(
 
 
 def _cpu_memory(problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
+    """Return a CPU stage's RAM for the layers from `first` up to `end`. No `chunk` is decode."""
     return on_cpu(worker_memory(problem, first, end, chunk), problem.shape, first, end)
 
 

@@ -39,6 +39,7 @@ class Reading(NamedTuple):
         return all(piece.done() for piece in self.pieces)
 
     def wait(self) -> None:
+        """Wait until all of the disk reads have ended, without raising their errors."""
         wait(self.pieces)
 
     def finish(self) -> None:

@@ -124,6 +124,7 @@ class _Table:
         return rows[places.reshape(ids.shape)]
 
     def _map(self) -> NDArray[np.uint8]:
+        """Map the embedding table's file, and return its bytes with one row for each entry."""
         return map_bytes(self._stored, scattered=True).reshape(self._stored.shape[0], -1)
 
 

@@ -25,6 +25,7 @@ class AcceptanceRates:
         self._weights = [_PRIOR_WEIGHT] * len(self._rates)
 
     def __getitem__(self, bucket: int) -> float:
+        """Return the acceptance probability of draft tokens in this bucket of confidence."""
         return self._rates[bucket]
 
     @property

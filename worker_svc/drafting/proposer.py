@@ -45,6 +45,7 @@ class Proposer:
     """A proposer's choices follow from a step's requests alone, and never from a clock."""
 
     def __init__(self, history: TokenHistory, policy: DraftPolicy, mtp: MtpDrafter | None) -> None:
+        """Draft by lookups in `history`, and with any `mtp` layer. `policy` says how many."""
         self._history = history
         self._policy = policy
         self._mtp = mtp
@@ -217,4 +218,5 @@ def _acceptances(drafts: Sequence[DraftToken]) -> list[float]:
 
 
 def _expected_tokens(drafts: Sequence[DraftToken]) -> float:
+    """Return how many of these draft tokens are expected to be accepted."""
     return sum(_acceptances(drafts))

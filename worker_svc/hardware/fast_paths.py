@@ -85,6 +85,7 @@ def _load(receipt: Path) -> dict[str, Verdict]:
 
 
 def _save(receipt: Path, verdicts: dict[str, Verdict]) -> None:
+    """Write the self-test's verdict on each fast path to the file `receipt`, if it is writable."""
     with contextlib.suppress(OSError), replacing(receipt) as partial:
         partial.write_text(json.dumps(verdicts, indent=2) + "\n")
 

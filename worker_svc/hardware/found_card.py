@@ -45,6 +45,7 @@ class FoundCard:
         return f"{self.listed.id} ({self.listed.name})"
 
     def route(self, backend: Backend) -> Route | None:
+        """Return the way to open this card through a ggml back end such as CUDA, if it has one."""
         return next((route for route in self.routes if route.backend == backend), None)
 
 

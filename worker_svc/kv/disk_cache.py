@@ -192,9 +192,11 @@ class DiskCache:
                 yield
 
     def _is_own(self, manifest: Manifest) -> bool:
+        """Return whether a stored conversation is of this model, and of this run of the server."""
         return Owner(manifest.identity, manifest.model, manifest.run_id) == self._owner
 
     def _is_in_use_elsewhere(self, manifest: Manifest) -> bool:
+        """Return whether a stored conversation belongs to another server that is still running."""
         return manifest.run_id != self._owner.run_id and self._is_running(manifest.run_id)
 
     def _manifest(self, entry: str) -> Manifest | None:

@@ -29,6 +29,7 @@ class HandOver:
     """A hand-over outlives a worker's stages, and holds the conversations of one gateway's run."""
 
     def __init__(self, backend: str, credentials: Credentials) -> None:
+        """Set up the unnamed files in which conversations' KV outlasts a change of the split."""
         self._backend = backend
         self._credentials = credentials
         self._run_id = ""

@@ -55,6 +55,7 @@ class TokenHistory:
         self._replace(slot, first_row, np.zeros_like(self._tokens[slot, first_row:]))
 
     def append(self, row: Row) -> None:
+        """Record a step's tokens for their slot, in place of any from that position on."""
         self._replace(row.slot, row.position, row.tokens)
 
     def tokens(self, slot: int, end: int) -> NDArray[np.uint32]:

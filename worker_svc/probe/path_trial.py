@@ -114,6 +114,7 @@ class Trial:
         )
 
     def _prefills(self) -> Iterator[Step]:
+        """Yield the test's prefill steps, each one chunk at the start of slot 0."""
         for _ in range(self.chunks):
             yield Step(0, Lane.LONG, (Row(0, 0, self._tokens(0, self.chunk)),))
 

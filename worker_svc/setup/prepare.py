@@ -249,6 +249,7 @@ def _passes_self_test(card: FoundCard, route: Route, display: Display) -> bool:
 
 
 def _installed(card: FoundCard) -> set[Module]:
+    """Return those of the card's possible ggml back ends that have been built and installed."""
     return {route.module for route in card.routes if is_installed(route.module)}
 
 
@@ -260,5 +261,6 @@ def _is_concerned(card: FoundCard, backend: Backend | None, modules: Sequence[Mo
 
 
 def _describe(choice: Choice) -> str:
+    """Return a line that says which back end a card uses, and what ruled out the others."""
     verdict = f"uses {BACKEND_NAMES[choice.route.backend]}" if choice.route else "cannot be used"
     return " ".join([f"{choice.card} {verdict}.", *dict.fromkeys(choice.obstacles)])

@@ -21,6 +21,7 @@ class DeepseekV3Config(LatentSettings, MoeSettings):
 
 
 def _layer(config: DeepseekV3Config, index: int) -> Layer:
+    """Return layer `index`: latent attention, and then experts or a dense MLP."""
     experts = unless_dense(config, index, Moe(config, ungated_shared_experts(config)))
     return pre_norm_layer(config, LatentAttention(config), experts)
 

@@ -116,6 +116,10 @@ def _latest(sources: Iterable[int], layer: int) -> int:
 
 
 def _layer(config: Deepseek41Config, index: int) -> Layer:
+    """Return layer `index`: attention over a window and any compressed KV, and then experts.
+
+    Some layers first add Engram's n-gram embeddings. Hyper-connections join the blocks.
+    """
     ratio = config.compress_ratios[index]
     rows = SharedRows(config, index) if ratio else None
     attention = CompressedAttention(config, ratio, rows, norms_heads=False)
@@ -149,6 +153,7 @@ class SharedRows(CompressedRows):
         self._indexer = LightningIndexer(config) if layer in config.index_sources else None
 
     def tensors(self) -> Iterable[TensorSpec]:
+        """Yield the compressor's weights if this layer writes the shared KV, and any indexer's."""
         if self._layer == self._source:
             for part in self._compressor, self._index_keys, self._index_norm:
                 yield from part.tensors()

@@ -101,6 +101,7 @@ class HeavyRows(CompressedRows):
     """Heavily compressed rows are so few that a query reads them all."""
 
     def __init__(self, config: DeepseekV4Config) -> None:
+        """Set up the compressor that merges each `HEAVY_RATIO` tokens into one KV row."""
         names = "attn_compressor", "attn.compressor"
         self._compressor = Compressor(config, *names, HEAVY_RATIO, config.head_dim, has_bias=True)
 
@@ -122,6 +123,8 @@ class SparseRows(CompressedRows):
     """An indexer picks among these rows, whose groups overlap. It compresses its keys alike."""
 
     def __init__(self, config: DeepseekV4Config) -> None:
+        """Set up an indexer, and compressors that merge tokens into KV rows and indexer keys."""
+
         def compressor(name: str, source: str, width: int) -> Compressor:
             return Compressor(
                 config, name, source, SPARSE_RATIO, width, has_bias=True, overlaps=True
@@ -188,6 +191,7 @@ class HeadMixer(Block):
     config: DeepseekV4Config
 
     def tensors(self) -> Iterable[TensorSpec]:
+        """Yield the weights that merge the residual streams for the head, and the last norm's."""
         streams = self.config.streams
         yield from projection_tensors(self.config, "output_hc", "hc_head", logits=streams, scales=1)
         yield from final_norm(self.config).tensors()

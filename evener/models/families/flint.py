@@ -23,6 +23,7 @@ class FlintConfig(WindowSettings, MoeSettings):
 
 
 def _layer(config: FlintConfig, index: int) -> Layer:
+    """Return layer `index`: attention with QK norms, sinks and perhaps no RoPE, then experts."""
     own = config.of_layer(index)
     if not config.rope_layers[index]:
         own = own.model_copy(update={"rotary_dim": 0})

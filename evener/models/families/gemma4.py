@@ -23,6 +23,7 @@ def _layer(config: Gemma4Config, index: int) -> Layer:
 
 
 def _norm(config: Gemma4Config, name: str, source: str) -> RmsNorm:
+    """Return an RMS norm whose weight is `name` in a GGUF, and `source` in safetensors."""
     return RmsNorm(config, name, source, config.hidden)
 
 
@@ -46,6 +47,7 @@ class GemmaAttention(Attention):
         return self._after(ops, w, super().__call__(ops, w, self._before(ops, w, x))) + x
 
     def _values(self, ops: Ops[T], projected: Mapping[str, T]) -> T:
+        """Return attention's values, which Gemma normalises without a weight."""
         return ops.rms_norm(super()._values(ops, projected), self.config.norm_eps)
 
 

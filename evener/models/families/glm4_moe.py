@@ -19,6 +19,7 @@ class Glm4MoeConfig(AttentionSettings, MoeSettings):
 
 
 def _layer(config: Glm4MoeConfig, index: int) -> Layer:
+    """Return layer `index`: attention, and then experts or a dense MLP."""
     qk_norm = unchanged if config.qk_norm else None
     biased = "qkv" if config.attention_bias else ""
     attention = Attention(config, qk_norm, biased=biased)

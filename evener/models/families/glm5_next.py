@@ -65,6 +65,11 @@ class Glm5NextConfig(MhcSettings, KdaSettings, PooledIndexSettings, ClampSetting
 
 
 def _layer(config: Glm5NextConfig, index: int) -> Layer:
+    """Return layer `index`: linear (KDA) or sparse attention, and then experts or a dense MLP.
+
+    Each block is wrapped in a hyper-connection (mHC), which mixes the residual streams.
+    """
+
     def norm(name: str, source: str) -> RmsNorm:
         return RmsNorm(config, name, source, config.hidden)
 
@@ -147,6 +152,7 @@ class NormedMean(Block):
         return self.norm.tensors()
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Return the normalised mean of the residual streams in `x`, [tokens, streams, hidden]."""
         tokens, streams, _ = x.shape
         weights = ops.expand(ops.constant(1 / streams, 1, streams), tokens, streams)
         return self.norm(ops, w, ops.collapse_streams(x, weights))

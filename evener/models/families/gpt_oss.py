@@ -45,6 +45,7 @@ class BiasedMoe(Moe):
             yield TensorSpec(f"{name}.bias", stacked[:2], f"{source}_bias", pick)
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Route `x`, and return its experts' output. `start` returns a function that gives it."""
         return self.start(ops, w, x, self._router(ops, w, x))()
 
     @property

@@ -11,6 +11,7 @@ class Qwen3Config(AttentionSettings, MlpSettings):
 
 
 def _layer(config: Qwen3Config, index: int) -> Layer:
+    """Return a layer of attention and an MLP. Its QK norms' weights load as they are stored."""
     attention = Attention(config, qk_norm=unchanged)
     return pre_norm_layer(config, attention, Mlp(config, config.feed_forward))
 

@@ -11,6 +11,7 @@ class Qwen3MoeConfig(AttentionSettings, MoeSettings):
 
 
 def _layer(config: Qwen3MoeConfig, index: int) -> Layer:
+    """Return layer `index`: attention with QK norms, and then experts or a dense MLP."""
     experts = unless_dense(config, index, Moe(config))
     return pre_norm_layer(config, Attention(config, qk_norm=unchanged), experts)
 

@@ -95,6 +95,10 @@ class Qwen4ExpConfig(
 
 
 def _layer(config: Qwen4ExpConfig, index: int) -> Layer:
+    """Return layer `index`: a delta net or sparse attention, and then experts.
+
+    Each is wrapped in a hyper-connection. Some layers first add n-gram embeddings.
+    """
     mixer: Block
     if config.is_recurrent(index):
         mixer = DeltaNet(config, tiled=True, output_gate=config.output_gate)
@@ -167,6 +171,7 @@ class StreamMixer(Block):
         yield TensorSpec(f"{self.name}_up", (wide, rank), f"{self.source}.input_mix_weight_up")
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Normalise the parallel residual streams in `x`, and mix them into one block input."""
         weights = self.weights(ops, w)
         return _mix_streams(ops, _norm_streams(ops, x, weights), weights)
 

@@ -172,6 +172,7 @@ class Attention(Block):
             yield TensorSpec("attn_sinks", (self.config.heads,), f"self_attn.{self._sinks}")
 
     def caches(self) -> Mapping[str, CacheSpec]:
+        """Return the specs of the K and V caches, which are ring buffers under a sliding window."""
         heads = self.config.kv_heads, self.config.head_dim
         spec = WindowCache(*heads, self._window) if self._window else TokenCache(*heads)
         return dict.fromkeys(self._cache_names, spec)

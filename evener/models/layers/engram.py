@@ -101,6 +101,7 @@ class Engram(Block):
 
     @cached_property
     def _token_map(self) -> TokenIds:
+        """Return the table that maps each token id to the id that Engram's n-gram hashes use."""
         return np.array(self._config.engram_token_map, np.int64)
 
     def _hash(self, recent: TokenIds) -> TokenIds:

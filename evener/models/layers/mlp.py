@@ -148,6 +148,10 @@ class Moe(Block):
             yield spec(f"{prefix}experts.{{}}.{matrix}", otherwise=spec(stack, cut))
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Return the sum of the routed and shared experts' outputs.
+
+        The shared one is recorded while the routed ones are under way, so that the two can overlap.
+        """
         routed = self.start(ops, w, x, ops.linear(x, w["ffn_gate_inp"]))
         if not self.shared:
             return routed()
@@ -184,6 +188,10 @@ class GatedSharedMoe(Moe):
         yield TensorSpec("ffn_gate_inp_shexp", (1, self.config.hidden), "mlp.shared_expert_gate")
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
+        """Return the routed experts' output, plus the shared expert's times a sigmoid gate.
+
+        `start` begins the routed experts, and returns the function that gives their output.
+        """
         gates = [Projection(w["ffn_gate_inp"]), Projection(w["ffn_gate_inp_shexp"])]
         router_logits, shared_logit = ops.project(x, gates)
         routed = self.start(ops, w, x, router_logits)

@@ -70,6 +70,7 @@ class ToolAnnouncer:
     """
 
     def __init__(self, by_name: Mapping[str, MessagesTool]) -> None:
+        """`by_name` has the request's tools, whose descriptions enter the chat where named."""
         self._by_name = by_name
         self.characters = 0  # of all the announcements
 
@@ -116,6 +117,7 @@ class Attachment(ContentPart):
 
     @property
     def address(self) -> str:
+        """Return the attachment's URL, which for base64 content is a data URL."""
         if not isinstance(source := self.source, Source):
             return super().address
         return data_url(source.data or "") if source.type == "base64" else source.url or ""
@@ -214,6 +216,7 @@ class IgnoredBlock(BaseModel):
 
 class UnknownBlock(UnknownPart):
     def to_text(self, tools: ToolAnnouncer) -> str:
+        """Return a note that tells the model that this block was left out."""
         return self.note
 
 
@@ -224,6 +227,7 @@ class CompactionBlock(BaseModel):
     content: str | None = None
 
     def to_text(self, tools: ToolAnnouncer) -> str:
+        """Return the summary of the compacted turns, or else a note that it was left out."""
         return self.content or UnknownPart(type="unknown", kind=self.type).note
 
 

@@ -88,6 +88,7 @@ class LlamaWriter(DataEvents):
         return ()
 
     def add(self, delta: Delta) -> Iterator[bytes]:
+        """Yield the server-sent event for one more piece of the reply."""
         yield data(self._part(delta, delta.end_token))
 
     def empty_event(self) -> Json:
@@ -95,6 +96,7 @@ class LlamaWriter(DataEvents):
         return self._part(Delta("text", ""), self._sent_tokens)
 
     def end(self, finish: Finish) -> Iterator[bytes]:
+        """Yield a reply's last server-sent event, which has no text and tells how it ended."""
         self._finish(Delta("text", ""), finish)
         yield data(self._done[-1])
 

@@ -81,6 +81,7 @@ class CompletionWriter(ChoiceWriter):
         return self._choice({"text": ""})
 
     def end(self, finish: Finish) -> Iterator[bytes]:
+        """Return the events that end one streamed reply."""
         return self._last({"text": ""}, finish)
 
     def _content(self, delta: Delta) -> Json:

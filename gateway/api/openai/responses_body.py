@@ -200,6 +200,7 @@ class TimeItem(MessagePart):
 
 class UnknownItem(UnknownPart, MessagePart):
     def to_message(self) -> Message:
+        """Return a system message that tells the model that this item was left out."""
         return Message("system", self.note)
 
 

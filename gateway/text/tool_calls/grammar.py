@@ -101,6 +101,7 @@ class _ArgumentRules:
     def __init__(
         self, lark: LarkBuilder, format: ToolFormat, tool: Tool, schema: ToolSchema
     ) -> None:
+        """Prepare to write the Lark rules for one tool's arguments, as `format` spells them."""
         self._lark = lark
         self._format = format
         self._tool = tool

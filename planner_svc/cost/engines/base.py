@@ -309,6 +309,7 @@ def expert_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
 def _memory(
     problem: Problem, first: Ints, end: Ints, engine: EngineRules, chunk: int | None
 ) -> Uses[Floats]:
+    """Return the engine's memory for the layers from `first` up to `end`, and cache it."""
     return engine.memory(problem, first, end, chunk)
 
 

@@ -62,11 +62,16 @@ class EvenerRules(EngineRules):
             check_kv_resident(shape, options.kv_resident, options.spec)
 
     def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
+        """Return the device's speeds, adjusted for any of Evener's Triton kernels that it uses."""
         return with_fast_paths(device.speeds, problem.shape)
 
     def card_memory(
         self, problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, chunk: int | None
     ) -> Uses[Floats]:
+        """Return a card's memory for the layers from `first` up to `end`, with all their experts.
+
+        The buffers are the smallest that can prefill `chunk`, or with None those for decode.
+        """
         return _least_card_memory(problem, device, first, end, chunk)
 
     def with_optional_buffers(
@@ -253,6 +258,7 @@ def _stacked_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
 
 @memoised
 def _workspace_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
+    """Return decode's scratch memory on a real card with the layers from `first` up to `end`."""
     options = problem.options
     sizes = problem.slots, options.spec, problem.context
     return card_workspace_bytes(problem.shape, end - first, *sizes, options.kv)

@@ -81,6 +81,7 @@ class GgmlBackend:
 
     @property
     def extents(self) -> Sequence[int]:
+        """Return how many tokens of KV cache each slot now has room for."""
         return self.caches.extents
 
     def resize(self, slot: int, tokens: int) -> None:
@@ -115,6 +116,7 @@ class GgmlBackend:
         self.workspace.decode.run(build, key=self.model.head.name)
 
     def take_routing_counts(self) -> NDArray[np.int64]:
+        """Return how many tokens each expert has had since the last call."""
         return self.experts.take_routing_counts()
 
     def close(self) -> None:

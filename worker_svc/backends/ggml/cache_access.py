@@ -152,6 +152,7 @@ class CacheAccess:
         return self._graph.input((name, span), layout, lambda batch: fill(batch.positions[tokens]))
 
     def _cache(self, key: CacheKey, span: Span) -> Node:
+        """Return the graph's view of the cache `key`, for the slot of the tokens in `span`."""
         return self._caches[key].node(self._graph, span)
 
 

@@ -177,6 +177,7 @@ class _DraftOps(GgmlOps):
     def __init__(
         self, graph: Graph, batch: Batch, backend: GgmlBackend, head: _PrunedHead | None
     ) -> None:
+        """Record a draft layer's pass. With `head`, only that part of the vocabulary is scored."""
         super().__init__(graph, batch, backend.tensors, backend.experts.decoding)
         self._head_name = backend.model.head.name
         self._head = head

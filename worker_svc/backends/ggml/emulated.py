@@ -23,6 +23,10 @@ class EmulatedCard(GgmlDevice):
         kernels: KernelRunner | None = None,
         features: frozenset[str] = frozenset(),
     ) -> None:
+        """Open the ggml device `card`, or without one the CPU, behind a link of `link_gbps`.
+
+        The other arguments are those of `GgmlDevice`.
+        """
         super().__init__(threads, card, burst_threads, kernels, features)
         self.host = self.host or GgmlDevice(threads)
         self._bytes_per_s = link_gbps * 1e9

@@ -54,6 +54,7 @@ class PageTable:
         return missed, freed
 
     def pages_of(self, groups: Indices) -> Indices:
+        """Return the page of the card's KV cache that holds each of these groups of tokens."""
         return self._page_of[groups]
 
     def evict(self, groups: Indices | slice) -> None:
@@ -117,6 +118,7 @@ class HostCache(PooledCache):
         self.write(target, self.rows(source)[:rows])
 
     def zero(self, slot: int, first_row: int = 0) -> None:
+        """Zero a slot's KV rows from `first_row` on, and drop the card's copies of them."""
         super().zero(slot, first_row)
         self._tables[slot].evict(slice(first_row // self._group, None))
 

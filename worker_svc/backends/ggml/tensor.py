@@ -117,6 +117,7 @@ class PlacedTensor(GgmlTensor):
     """A placed tensor outlives graphs, as a weight, a cache or the expert cache's buffer does."""
 
     def __init__(self, buffer: Buffer, layout: TensorLayout, offset: int) -> None:
+        """Make a ggml tensor of this type and shape, whose data lies at `offset` in `buffer`."""
         described = unplaced(layout)
         super().__init__(described.pointer, len(layout.shape), described.owners)
         self.buffer = buffer

@@ -59,9 +59,11 @@ class Upload:
         self._shares = [threads.submit(self._send_pieces, shared, send) for _ in range(count)]
 
     def is_done(self) -> bool:
+        """Return whether every thread has ended its share of the copies."""
         return all(share.done() for share in self._shares)
 
     def wait(self) -> None:
+        """Wait for every thread's share of the copies, without raising their errors."""
         wait(self._shares)
 
     def finish(self) -> None:

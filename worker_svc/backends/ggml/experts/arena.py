@@ -46,6 +46,7 @@ class Loans(NamedTuple):
     staging: list[Region]
 
     def overlaps(self, region: Region) -> bool:
+        """Return whether this region of the card overlaps any buffer that a prefill may borrow."""
         *others, staging = self
         return any(map(region.overlaps, [*others, *staging]))
 

@@ -17,6 +17,7 @@ class BorrowedWorkspace(Workspace):
     """This workspace borrows a prefill's memory from the expert cache, as little as will do."""
 
     def __init__(self, card: GgmlDevice, cache: ExpertCache, budget: ExpertBudget) -> None:
+        """Set up scratch memory whose prefill buffers are borrowed from the expert `cache`."""
         super().__init__(card)
         self._cache = cache
         self._budget = budget

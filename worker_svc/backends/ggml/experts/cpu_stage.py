@@ -109,6 +109,7 @@ class TieredExperts:
             self._popularity.observe(self._unobserved.pop())
 
     def take_routing_counts(self) -> NDArray[np.int64]:
+        """Return how many tokens each expert has had since the last call."""
         return self._popularity.take_counts()
 
     def close(self) -> None:
@@ -208,6 +209,7 @@ class _LayerBuffer:
     """A layer buffer holds the experts that RAM lacks of one layer, each in the slot of its id."""
 
     def __init__(self, ram: RamTier, layers: Sequence[StoredExperts]) -> None:
+        """Allocate RAM for any one layer's experts, into which the disk can read ahead."""
         self._ram = ram
         self._disk = Disk(uses_file_cache=False)
         self._layer: int | None = None

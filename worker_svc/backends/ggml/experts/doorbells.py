@@ -38,6 +38,10 @@ class Doorbells:
     """This class owns all the pinned memory through which the card and the CPU speak."""
 
     def __init__(self, source: Source, top_k: int, hidden: int) -> None:
+        """Allocate the pinned memory through which the card hands missed experts to the CPU.
+
+        Each layer has a *bell*: flags that the card sets to ask, and the CPU to answer.
+        """
         card = source.card
         assert card.host and card.kernels
         self._source = source

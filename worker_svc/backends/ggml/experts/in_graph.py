@@ -42,6 +42,11 @@ class InGraphMisses:
     def __init__(
         self, source: Source, cache: ExpertCache, share: LinkShare, shape: ModelShape
     ) -> None:
+        """Allocate the tables that tell the fetch kernel where experts lie, in RAM and in `cache`.
+
+        `share` divides the misses between the link and the CPU. The slots of all the cache's pools
+        are numbered in one series.
+        """
         self._source = source
         self._cache = cache
         self._share = share

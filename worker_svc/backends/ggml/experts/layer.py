@@ -127,6 +127,7 @@ class CachedExperts:
         self._prefill_log.count_layer()
 
     def take_routing_counts(self) -> NDArray[np.int64]:
+        """Return how many tokens each expert has had since the last call."""
         return self.cache.popularity.take_counts()
 
     def close(self) -> None:

@@ -194,6 +194,7 @@ class RamTier:
         return finish
 
     def _evict(self, layer: int, slots: list[int]) -> None:
+        """Mark the experts in these RAM slots of a layer as absent."""
         is_evicted = np.zeros(self.stacks[layer].slots + 1, np.bool_)  # the last stands for ABSENT
         is_evicted[slots] = True
         self.slot_of[layer, is_evicted[self.slot_of[layer]]] = ABSENT
@@ -208,6 +209,7 @@ class RamTier:
         return np.asarray(is_held[layer])
 
     def _wait_for_readers(self) -> None:
+        """Wait for every upload that is copying experts from RAM to the card."""
         while self._readers:
             self._readers.pop()[0].wait()
 

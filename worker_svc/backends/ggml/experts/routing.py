@@ -16,6 +16,7 @@ class RoutingLog:
     """The log has `rows` rows of `width` expert ids on the card, and a pinned copy on the host."""
 
     def __init__(self, source: Source, cache: ExpertCache, rows: int, width: int) -> None:
+        """Allocate `rows` rows of `width` chosen expert ids, on the card and in pinned memory."""
         self._card = card = source.card
         self._meter = source.meter
         self._cache = cache

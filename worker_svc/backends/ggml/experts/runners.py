@@ -44,6 +44,7 @@ class BatchRunner:
     """A batch runner computes any subset of a step's choices on one device."""
 
     def __init__(self, device: GgmlDevice, top_k: int, kept_programs: int = 0) -> None:
+        """`kept_programs` is how many recorded graphs are cached for reuse."""
         self._executor = Executor(device, kept_programs)
         self._top_k = top_k
 
@@ -89,6 +90,7 @@ class Runners:
     """
 
     def __init__(self, card: GgmlDevice, tokens: int, shape: ModelShape) -> None:
+        """Allocate the experts' inputs and outputs for `tokens`, on the card and in pinned RAM."""
         assert card.host
         self._card = card
         self.top_k = shape.top_k
@@ -173,4 +175,5 @@ def in_pairs(slots: Ids) -> NDArray[np.intp]:
 
 
 def _first_rows(graph: Graph, tensor: PlacedTensor, rows: int) -> Node:
+    """Return a node of the graph that views the first `rows` rows of an f32 matrix."""
     return graph.lift(tensor.alias(floats(rows, tensor.shape[1])))

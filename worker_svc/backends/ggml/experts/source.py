@@ -26,6 +26,7 @@ class Stack:
     """
 
     def __init__(self, stored: StoredExperts, slots: int, regions: Sequence[Region]) -> None:
+        """Lay out room for `slots` experts like `stored`, in a region for each matrix or bias."""
         self.slots = slots
         self.regions = regions
         self.weights = stored.parts.like(map(Region.tensor, regions, stored.layouts(slots)))

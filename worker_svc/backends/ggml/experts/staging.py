@@ -94,6 +94,11 @@ class Lease:
         wraps_around: bool,
         link_gbps: float,
     ) -> None:
+        """Take staging buffers from `stacks` for a prefill that streams the experts of `layers`.
+
+        With `wraps_around`, uploads run on into the next chunk's first layers. If another prefill
+        holds all three buffers, this one takes the last from it.
+        """
         self._all_stacks = stacks
         self._cache = cache
         self._layers = layers
@@ -109,6 +114,7 @@ class Lease:
 
     @property
     def stacks(self) -> list[StagingStack]:
+        """Return the staging buffers that this prefill holds."""
         return [stack for stack in self._all_stacks if stack.lease is self]
 
     def reserve(self, layer: int) -> StagingStack | None:

@@ -18,6 +18,7 @@ class StoredExperts:
     """This class describes one layer's experts in the file. Each matrix or bias is a *part*."""
 
     def __init__(self, parts: ExpertWeights[StoredTensor], device: GgmlDevice) -> None:
+        """Describe a layer's experts from `parts`, its stacked matrices and biases in the file."""
         self._device = device
         self.parts = parts
         self.count = parts.down.shape[0]

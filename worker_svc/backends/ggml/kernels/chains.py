@@ -41,6 +41,7 @@ class FusedChains:
         weights: Mapping[str, PlacedTensor],
         caches: Mapping[CacheKey, GgmlCache],
     ) -> None:
+        """Prepare to record Triton kernels in the graph, in place of chains of small ops."""
         self._graph = graph
         self._batch = batch
         self._weights = weights

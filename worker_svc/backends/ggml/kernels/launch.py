@@ -120,6 +120,7 @@ def _parameter(argument: Argument, operand: TensorStruct | float) -> Parameter:
 
 @functools.cache
 def _pointer(element_type: str, is_aligned: bool) -> Parameter:
+    """Describe a Triton kernel's pointer argument, to elements such as `fp32`."""
     return Parameter(f"*{element_type}", is_aligned)
 
 
