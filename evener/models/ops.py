@@ -289,11 +289,11 @@ class Ops(Protocol[T]):
         """
 
     def pool_groups(self, values: T, gates: T, pooling: Pooling) -> T:
-        """Pool each group of consecutive tokens' `values` into a row, by a softmax of `gates`.
+        """Compress each group of consecutive tokens into a KV row: a weighted sum of `values`.
 
-        Both are [tokens, channels]. A conversation's n tokens in this step give ceil(n / group)
-        rows, starting with its unfinished group. The row of a group that is still unfinished is
-        wrong, and no query sees it.
+        The weights are a softmax of the logits `gates`, and both are [tokens, channels]. A
+        conversation's n tokens in this step give ceil(n / group) rows, starting with its unfinished
+        group. The row of a group that is still unfinished is wrong, and no query sees it.
         """
 
     def store_groups(self, rows: T, cache: GroupCache) -> None:

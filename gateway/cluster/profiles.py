@@ -147,9 +147,10 @@ def _without_short_means(timing: StageTiming, min_chunks: int) -> StageTiming:
 
 
 def _coverage(timing: StageTiming) -> tuple[int, int]:
-    """Return two counts of a timing's kinds of step, prefill and decode, to compare timings by.
+    """Return a sort key by which the timing that has measured more is the greater.
 
-    The first is of those with enough steps to plan from, and the second of those with any.
+    Both members count 0 to 2 kinds of step, out of prefill and decode. The first counts those with
+    enough steps to plan from, and the second those with any.
     """
     return _measured_kinds(_without_short_means(timing, min_chunks=1)), _measured_kinds(timing)
 

@@ -17,7 +17,10 @@ _ABOVE_ANY_SCORE = 1e30
 
 
 def _tiles(batch: Batch, span: Span, cache: GroupCache) -> list[Span]:
-    """Cut a prefill's queries into tiles whose masks over `cache` stay small. Decode has one."""
+    """Cut one sequence's queries into runs that attend together, so that their masks stay small.
+
+    The masks are over `cache`, which has a row for each group of tokens. Decode has one run.
+    """
     if batch.is_decode:
         return [span]
     return list(span.tiles(attention_tile(span.kv_end // cache.group)))

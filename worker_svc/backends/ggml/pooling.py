@@ -15,10 +15,10 @@ from worker_svc.backends.ggml.tensor import floats, ints
 
 class PoolingBuilder(CacheAccess):
     def __call__(self, values: Node, gates: Node, pooling: Pooling, bias: Node | None) -> Node:
-        """Pool [tokens, channels] into a row for each group of tokens that may end in this step.
+        """Compress [tokens, channels] into a KV row for each group of tokens that may end now.
 
-        A row is the group's values, weighted in each channel by a softmax of their gates. `bias`,
-        of [tokens of a group, channels], is added to the gates.
+        A row is the weighted sum of its group's `values`. In each channel, the weights are a softmax
+        of `gates`, the tokens' learned logits, plus a `bias` of [tokens of a group, channels].
         """
         graph = self._graph
         both = graph.concat([values, gates], 1)
@@ -35,11 +35,15 @@ class PoolingBuilder(CacheAccess):
         return graph.concat(pooled)
 
     def _members(self, new: Node, pooling: Pooling, span: Span) -> tuple[Node, Node]:
-        """Return the values and gates that each group of tokens pools: [groups, members, width].
+        """Gather the inputs of each compressed KV row, as two of [rows, member tokens, width].
 
-        `new` has each of the span's tokens' values and then its gates. It is stored in the slot's
-        ring buffer, which supplies the earlier tokens. Where groups overlap, the members are by
-        turns the previous group's and the group's own, which is the order of the bias's halves.
+        A compressed row is a weighted sum over a group of consecutive tokens. The first result has
+        the values to sum, and the second the logits of their weights, which are called gates.
+
+        `new` has both for this step's tokens, side by side. It is stored in the slot's ring buffer,
+        which supplies the earlier tokens. With `pooling.overlaps`, a row also sums the previous
+        group's tokens. Each token then has two halves of channels, one for each row that it joins,
+        and the members alternate between the previous group's and the row's own.
         """
         graph = self._graph
         ring = self._cache(pooling.state, span)
@@ -74,9 +78,10 @@ class PoolingBuilder(CacheAccess):
         return gathered.narrow(0, 0, groups), gathered.narrow(0, groups, groups)
 
     def _first_group_mask(self, pooling: Pooling, span: Span) -> Node:
-        """Return an additive mask for the gates of overlapping groups, as [groups, members, 1].
+        """Return a mask to add to the logits by which tokens are weighted in compressed KV rows.
 
-        A group also pools the previous group's tokens. The first has none, so those get -inf.
+        It is [rows, member tokens, 1]. Each row sums its own group of tokens and the previous group.
+        The first row has no previous group, so those members get -inf.
         """
 
         def mask(at: Positions) -> NDArray[np.float32]:
@@ -87,10 +92,10 @@ class PoolingBuilder(CacheAccess):
 
 
 def _member_positions(at: Positions, pooling: Pooling) -> NDArray[np.int64]:
-    """Return the positions pooled by each group that may end at the consecutive positions `at`.
+    """Return the token positions summed into each compressed KV row that may end among `at`.
 
-    The shape is [groups, tokens of a group, 1]. Where groups overlap, the last axis has two
-    entries: the position one group earlier, and the group's own.
+    `at` are consecutive positions. The shape is [rows, tokens of a group, 1]. Where a row also sums
+    the previous group, the last axis has two entries: that group's position, and the row's own.
     """
     shifts = [-1, 0] if pooling.overlaps else [0]
     groups = group_numbers(at, pooling.group)[:, None, None] + np.array(shifts)

@@ -195,10 +195,10 @@ class CacheOps:
         return functional.pad(scores, (0, missing), value=-torch.inf).topk(count).indices
 
     def pool_groups(self, values: Tensor, gates: Tensor, pooling: Pooling) -> Tensor:
-        """Pool [tokens, channels] into a row for each group of tokens that may end in this step.
+        """Compress [tokens, channels] into a KV row for each group of tokens that may end now.
 
-        A row is the group's values, weighted by a softmax of their gates, or zero if the group is
-        unfinished. Tokens wait in their slot's ring buffer, since a group may span steps.
+        A row sums its group's `values`, weighted by a softmax of the logits `gates`. It is zero if
+        the group is unfinished. Tokens wait in their slot's ring buffer, as a group may span steps.
         """
         size = pooling.group
         pooled = []
@@ -215,11 +215,11 @@ class CacheOps:
         return torch.stack(pooled)
 
     def _pooled(self, ring: Tensor, end: int, pooling: Pooling) -> Tensor:
-        """Return the softmax-weighted sum of the group of tokens that ends before position `end`.
+        """Return the compressed KV row for the group of tokens that ends before position `end`.
 
-        `ring` holds the recent tokens' values and gates, by position modulo its length. Where
-        groups overlap, the sum takes the second half of this group's channels and the first half of
-        the previous group's.
+        The row sums the tokens' values, weighted by a softmax of their logits (gates). `ring` holds
+        both for recent tokens, by position modulo its length. With `pooling.overlaps`, the sum takes
+        the second half of this group's channels and the first half of the previous group's.
         """
 
         def members(start: int) -> Tensor:

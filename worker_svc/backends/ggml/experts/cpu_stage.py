@@ -143,9 +143,10 @@ class TieredExperts:
         return finish
 
     def _break(self, x: Node, topk_ids: Node, serve: Callable[[Ids], None]) -> Finish:
-        """Leave `x` in the operands, and return a function that records the experts' outputs.
+        """Have the graph copy `x` and `topk_ids` to buffers, from which the host runs experts.
 
-        There the graph stops for the host, whose `serve` gets the expert ids and fills the outputs.
+        Return a function that adds a stop to the graph, and returns the node of the experts'
+        outputs. At that stop the host calls `serve` with the ids, and it fills those outputs in.
         """
         graph = x.graph
         tokens, hidden = x.shape

@@ -137,7 +137,10 @@ class CachedExperts:
             stack.discard()
 
     def _decoding(self, is_one_graph: bool) -> Experts:
-        """Return a decode step's experts. With `is_one_graph`, kernels serve the misses."""
+        """Return the object through which a decode step's layers record their experts.
+
+        With `is_one_graph`, kernels on the card handle cache misses. Otherwise the host does.
+        """
         resident = self.cache.resident_layers
         if is_one_graph and len(resident) < len(self._layer_of):
             return _StepExperts(self._start_in_graph, resident)
@@ -210,9 +213,10 @@ class CachedExperts:
         return partial(run_experts, stack.weights, x, slots)
 
     def _break(self, x: Node, operands: Operands, serve: Callable[[], None]) -> Finish:
-        """Leave `x` in the operands, and return a function that records the experts' outputs.
+        """Have the graph copy `x` to `operands`, the buffers through which the host runs experts.
 
-        There the graph stops for the host, whose `serve` fills those outputs in.
+        Return a function that adds a stop to the graph, and returns the node of the experts'
+        outputs. At that stop the host calls `serve`, which must fill those outputs in.
         """
         graph = x.graph
         tokens, hidden = x.shape
