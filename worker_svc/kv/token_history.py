@@ -35,7 +35,7 @@ class TokenHistory:
         """`tokens` is each slot's capacity, and `vocabulary` is the vocabulary's size."""
         self._vocabulary = vocabulary
         self._tokens = np.zeros((slots, tokens), np.uint32)
-        # Each slot has up to two, by whether they start after its first token.
+        # These are a slot's token counts for penalties: one from its first token, one from later.
         self._tallies: list[dict[bool, _Tally]] = [{} for _ in range(slots)]
 
     def read(self, slot: int, rows: int, first_row: int = 0) -> Bytes:

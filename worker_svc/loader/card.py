@@ -20,7 +20,7 @@ from worker_svc.backends.disk import Disk
 from worker_svc.backends.ggml.backend import GgmlBackend
 from worker_svc.backends.ggml.experts.arena import ExpertBudget, plan_loans
 from worker_svc.backends.ggml.experts.layer import CachedExperts
-from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.experts.source import ExpertSource
 from worker_svc.backends.ggml.experts.stored import WholeStacks, identity
 from worker_svc.backends.ggml.moe import ResidentExperts
 from worker_svc.backends.ggml.workspace import Workspace
@@ -75,7 +75,7 @@ def load_on_card(
     if not disk.uses_file_cache:
         kept.clear()
         stage.drop_from_file_cache()
-    source = Source(
+    source = ExpertSource(
         model.experts.values(), card.uploader, disk, model.config.top_k, meter, stage.progress, kept
     )
     counts = spec.routing_counts
@@ -111,7 +111,7 @@ def _tune_garbage_collector() -> None:
     gc.set_threshold(_YOUNG_OBJECTS)
 
 
-def _without_cache(budget: ExpertBudget, source: Source) -> ExpertBudget:
+def _without_cache(budget: ExpertBudget, source: ExpertSource) -> ExpertBudget:
     """Return a budget for warming up: prefill graphs as large as this one's, but no experts."""
     tile, _ = plan_loans(source, budget) if source.layers else (budget.chunk, [])
     return dataclasses.replace(budget, chunk=tile, cache_bytes=0, ram_bytes=0, link_gbps=math.inf)

@@ -17,8 +17,8 @@ class PoolingBuilder(CacheAccess):
     def __call__(self, values: Node, gates: Node, pooling: Pooling, bias: Node | None) -> Node:
         """Compress [tokens, channels] into a KV row for each group of tokens that may end now.
 
-        A row is the weighted sum of its group's `values`. In each channel, the weights are a softmax
-        of `gates`, the tokens' learned logits, plus a `bias` of [tokens of a group, channels].
+        A row is the weighted sum of its group's `values`. In each channel, the weights are the
+        softmax of `gates`, the tokens' logits, plus a `bias` of [tokens of a group, channels].
         """
         graph = self._graph
         both = graph.concat([values, gates], 1)
@@ -80,7 +80,7 @@ class PoolingBuilder(CacheAccess):
     def _first_group_mask(self, pooling: Pooling, span: Span) -> Node:
         """Return a mask to add to the logits by which tokens are weighted in compressed KV rows.
 
-        It is [rows, member tokens, 1]. Each row sums its own group of tokens and the previous group.
+        It is [rows, member tokens, 1]. Each row sums its own group of tokens and the one before.
         The first row has no previous group, so those members get -inf.
         """
 

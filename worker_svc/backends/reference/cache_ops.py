@@ -218,7 +218,7 @@ class CacheOps:
         """Return the compressed KV row for the group of tokens that ends before position `end`.
 
         The row sums the tokens' values, weighted by a softmax of their logits (gates). `ring` holds
-        both for recent tokens, by position modulo its length. With `pooling.overlaps`, the sum takes
+        both for recent tokens, by position modulo its length. With `pooling.overlaps`, a row takes
         the second half of this group's channels and the first half of the previous group's.
         """
 

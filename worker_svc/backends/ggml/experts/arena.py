@@ -13,7 +13,7 @@ from evener.planning import memory
 from evener.planning.model_shape import ModelShape
 from evener.planning.prefill_layout import prefill_layout
 from worker_svc.backends.ggml.device import GgmlDevice
-from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.experts.source import ExpertSource
 from worker_svc.backends.ggml.tensor import Region
 
 
@@ -51,7 +51,7 @@ class Loans(NamedTuple):
         return any(map(region.overlaps, [*others, *staging]))
 
 
-def plan_loans(source: Source, budget: ExpertBudget) -> tuple[int, list[int]]:
+def plan_loans(source: ExpertSource, budget: ExpertBudget) -> tuple[int, list[int]]:
     """Return the most tokens of one prefill graph, and the size of each buffer in `Loans`.
 
     The sizes are in bytes: a graph's scratch, two prefills' residual streams, the experts' inputs

@@ -11,7 +11,7 @@ from worker_svc.backends.ggml.experts import policy, ram_policy
 from worker_svc.backends.ggml.experts.arena import ArenaPlan, ExpertBudget, plan_loans
 from worker_svc.backends.ggml.experts.policy import ABSENT, PoolPlan, Popularity, Rates
 from worker_svc.backends.ggml.experts.ram import ExpertIds
-from worker_svc.backends.ggml.experts.source import Source, Stack
+from worker_svc.backends.ggml.experts.source import ExpertSource, Stack
 from worker_svc.backends.ggml.tensor import Region
 from worker_svc.backends.ggml.uploader import Upload
 
@@ -35,8 +35,11 @@ class ExpertCache:
     Where RAM has room for all that the card lacks, the card drops no expert that RAM lacks.
     """
 
-    def __init__(self, source: Source, budget: ExpertBudget, counts: Sequence[float]) -> None:
-        """Allocate empty pools. `counts` say how often each expert was used in earlier runs."""
+    def __init__(self, source: ExpertSource, budget: ExpertBudget, counts: Sequence[float]) -> None:
+        """Allocate empty pools on the card, for the experts that `source` has in RAM or on disk.
+
+        `counts` say how often each expert was used in earlier runs.
+        """
         self._source = source
         self._ram = source.ram
         self._ram_bytes = budget.ram_bytes

@@ -15,7 +15,7 @@ from evener.ggml import Type
 from worker_svc.backends.ggml.device import wrap
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.experts.policy import ABSENT
-from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.experts.source import ExpertSource
 from worker_svc.backends.ggml.graph import Graph
 from worker_svc.backends.ggml.moe import run_experts
 from worker_svc.backends.ggml.tensor import floats, ints
@@ -37,7 +37,7 @@ _DOORBELL = np.dtype(
 class Doorbells:
     """This class owns all the pinned memory through which the card and the CPU speak."""
 
-    def __init__(self, source: Source, top_k: int, hidden: int) -> None:
+    def __init__(self, source: ExpertSource, top_k: int, hidden: int) -> None:
         """Allocate the pinned memory through which the card hands missed experts to the CPU.
 
         Each layer has a *bell*: flags that the card sets to ask, and the CPU to answer.

@@ -20,7 +20,7 @@ from worker_svc.backends.ggml.experts.cache import ExpertCache
 from worker_svc.backends.ggml.experts.doorbells import MAX_CHOICES, Doorbells
 from worker_svc.backends.ggml.experts.policy import ABSENT, LinkShare
 from worker_svc.backends.ggml.experts.routing import Ids
-from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.experts.source import ExpertSource
 from worker_svc.backends.ggml.graph import Graph, Node
 from worker_svc.backends.ggml.kernels.fetch import collect, fetch
 from worker_svc.backends.ggml.kernels.launch import run_kernel
@@ -40,34 +40,40 @@ class InGraphMisses:
     """This class records the kernels that serve decode misses, and books what they did."""
 
     def __init__(
-        self, source: Source, cache: ExpertCache, share: LinkShare, shape: ModelShape
+        self, source: ExpertSource, cache: ExpertCache, share: LinkShare, shape: ModelShape
     ) -> None:
-        """Allocate the tables that tell the fetch kernel where experts lie, in RAM and in `cache`.
+        """Allocate the tables for the kernel that copies decode's missed experts to the card.
 
-        `share` divides the misses between the link and the CPU. The slots of all the cache's pools
-        are numbered in one series.
+        `source` has the card and each layer's experts in RAM, `cache` has those on the card, and
+        `share` divides the misses between the link and the CPU.
         """
         self._source = source
         self._cache = cache
         self._share = share
         self._top_k = shape.top_k
         self._expert_bytes = [stored.expert_bytes for stored in source.layers]
-        self._doorbells = Doorbells(source, shape.top_k, shape.hidden)
+        self._doorbells = Doorbells(source, shape.top_k, shape.hidden)  # to call on the CPU
+        # The cache has several pools, whose slots the kernel numbers in one series.
         self._pools = list(dict.fromkeys(cache.pool_of.values()))
         *starts, slots = itertools.accumulate((x.plan.slots for x in self._pools), initial=0)
         self._first_slots = dict(zip(self._pools, starts, strict=True))
         self._row_of_layer = np.argsort([x for pool in self._pools for x in pool.plan.layers])
         self._fetch_counts = np.zeros((0, 0), np.int32)  # of the step that was last prepared
+        # The kernel flags each slot that it fetches into, and every step starts from these zeros.
         self._none_overwritten = np.zeros(slots, np.int32)
 
+        # For each layer's matrices and biases: the address on the card, that in RAM, and the size.
         parts = TensorLayout(Type.I64, (len(source.layers), 3, _MAX_PARTS))
         layouts = parts, ints(*cache.slot_of.shape)
         self._parts, self._ram_slot_of = source.card.allocate_tensors(layouts)
         self._ram_version: int | None = None  # that those two describe
 
     @staticmethod
-    def suits(source: Source, cache: ExpertCache) -> bool:
-        """Return whether the kernel can copy every expert in words, and every layer has a pool."""
+    def suits(source: ExpertSource, cache: ExpertCache) -> bool:
+        """Return whether a kernel can fetch all of `source`'s experts from RAM into `cache`.
+
+        Each expert must be whole 32-bit words, and each layer must have slots in the cache.
+        """
         sizes = (nbytes for host in source.layers for nbytes in host.part_bytes)
         is_in_words = not any(nbytes % _WORD_BYTES for nbytes in sizes)
         return is_in_words and len(cache.pool_of) == len(source.layers)

@@ -31,7 +31,7 @@ from worker_svc.backends.ggml.experts.misses import MissHandler
 from worker_svc.backends.ggml.experts.policy import LinkShare
 from worker_svc.backends.ggml.experts.routing import Ids, RoutingLog
 from worker_svc.backends.ggml.experts.runners import Operands, Runners
-from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.experts.source import ExpertSource
 from worker_svc.backends.ggml.experts.staging import Lease, StagingStack
 from worker_svc.backends.ggml.graph import Node
 from worker_svc.backends.ggml.moe import Experts, run_experts
@@ -65,9 +65,16 @@ class CachedExperts:
     """This class runs a stage's routed experts on a card that caches some of them."""
 
     def __init__(
-        self, model: Model, source: Source, budget: ExpertBudget, routing_counts: Sequence[float]
+        self,
+        model: Model,
+        source: ExpertSource,
+        budget: ExpertBudget,
+        routing_counts: Sequence[float],
     ) -> None:
-        """Allocate and fill the cache. `routing_counts` are each expert's uses in earlier runs."""
+        """Allocate the expert cache, and fill it from `source`, the experts in RAM or on disk.
+
+        `routing_counts` are each expert's uses in earlier runs.
+        """
         self._card = source.card
         self._layer_of = {x.down.name: layer for layer, x in enumerate(model.experts.values())}
         self._experts = experts = model.config.experts
@@ -257,9 +264,12 @@ class CachedExperts:
 
 
 def _in_graph_misses(
-    source: Source, cache: ExpertCache, share: LinkShare, shape: ModelShape
+    source: ExpertSource, cache: ExpertCache, share: LinkShare, shape: ModelShape
 ) -> "InGraphMisses | None":
-    """Return the kernels' way of serving decode misses, if the card and the model allow it."""
+    """Return what handles decode's cache misses in kernels, if the card and the model allow it.
+
+    `source` has the card and the experts in RAM, and `share` divides misses between link and CPU.
+    """
     if ONE_GRAPH not in source.card.features:
         return None
     from worker_svc.backends.ggml.experts.in_graph import InGraphMisses  # it imports Triton

@@ -16,7 +16,7 @@ from worker_svc.backends.ggml.experts.policy import ABSENT, LinkShare
 from worker_svc.backends.ggml.experts.ram import ExpertIds
 from worker_svc.backends.ggml.experts.routing import Ids
 from worker_svc.backends.ggml.experts.runners import Operands, Runners
-from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.experts.source import ExpertSource
 from worker_svc.backends.ggml.experts.stored import StoredExperts
 from worker_svc.backends.ggml.tensor import Region
 from worker_svc.backends.ggml.uploader import AnyCopy
@@ -26,7 +26,7 @@ from worker_svc.backends.ggml.uploader import AnyCopy
 class MissHandler:
     """This class runs a layer's chosen experts from the cache, over the link or on the CPU."""
 
-    source: Source
+    source: ExpertSource
     cache: ExpertCache
     share: LinkShare
     runners: Runners

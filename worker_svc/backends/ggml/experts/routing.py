@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from worker_svc.backends.ggml.experts.cache import ExpertCache
 from worker_svc.backends.ggml.experts.policy import ABSENT
-from worker_svc.backends.ggml.experts.source import Source
+from worker_svc.backends.ggml.experts.source import ExpertSource
 from worker_svc.backends.ggml.graph import Node
 from worker_svc.backends.ggml.tensor import ints
 
@@ -15,7 +15,7 @@ Ids = NDArray[np.int32]  # a layer's routing: the expert of each choice
 class RoutingLog:
     """The log has `rows` rows of `width` expert ids on the card, and a pinned copy on the host."""
 
-    def __init__(self, source: Source, cache: ExpertCache, rows: int, width: int) -> None:
+    def __init__(self, source: ExpertSource, cache: ExpertCache, rows: int, width: int) -> None:
         """Allocate `rows` rows of `width` chosen expert ids, on the card and in pinned memory."""
         self._card = card = source.card
         self._meter = source.meter

@@ -33,7 +33,7 @@ class Stack:
         self.raw = [region.as_bytes() for region in regions]  # each part, with its guard
 
 
-class Source:
+class ExpertSource:
     """A source owns the RAM and disk tiers of a stage's experts, and the link to its card."""
 
     def __init__(

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from worker_svc.backends.ggml.executor import Executor
 from worker_svc.backends.ggml.experts.cache import ExpertCache
 from worker_svc.backends.ggml.experts.policy import ABSENT
-from worker_svc.backends.ggml.experts.source import Source, Stack
+from worker_svc.backends.ggml.experts.source import ExpertSource, Stack
 from worker_svc.backends.ggml.graph import Graph
 from worker_svc.backends.ggml.tensor import Region, ints
 from worker_svc.backends.ggml.uploader import Upload
@@ -22,8 +22,11 @@ from worker_svc.backends.ggml.uploader import Upload
 class StagingStack:
     """A staging stack holds all experts of `layer`. `table` has their slots, as [experts, 1]."""
 
-    def __init__(self, source: Source, cache: ExpertCache, loan: Region) -> None:
-        """`loan` is the stack's memory, which the expert cache uses between prefills."""
+    def __init__(self, source: ExpertSource, cache: ExpertCache, loan: Region) -> None:
+        """Set up a buffer on the card for any one layer's experts, which come from `source`.
+
+        `loan` is the buffer's memory, which the expert `cache` uses between prefills.
+        """
         self._source = source
         self._cache = cache
         self._gatherer = Executor(source.card)
