@@ -108,7 +108,7 @@ class ModelSlice(Generic[W]):
         return ops.concat(x.reshape(tokens, -1), ops.concat(*carried))
 
     def _from_hand_off(self, ops: Ops[T], x: T) -> T:
-        """Undo `hand_off`, if `x` came from it: set `ops.carried`, and return the streams."""
+        """Return the residual streams in a stage's input, and put the rest in `ops.carried`."""
         config = self.config
         widths = config.carried
         if not widths or x.shape != self.residual_shape(x.shape[0]):

@@ -131,7 +131,10 @@ Action = Do | Warn | BackOff | Pause | Exit
 
 
 def transition(state: State, event: Event, intervals: Intervals) -> tuple[State, list[Action]]:
-    """Return the state after an event, and the actions to take in order."""
+    """Return the gateway's state after an event in its pipeline's life, and the actions to take.
+
+    The actions are in order. `intervals` has the lengths of the pauses between tries.
+    """
     match event:
         case Started():
             return state, [Do.PLAN_FIRST]
@@ -205,7 +208,11 @@ def _after_failed_load(
 
 
 def _next_plan(state: State) -> Do:
-    """Return the action that plans again: over all the workers, until the gateway has served."""
+    """Return the action with which to try planning after a failure.
+
+    A gateway that has never served waits for every worker, and plans over them all (`PLAN_FIRST`).
+    One that has served plans over whichever workers still answer (`REPLAN`).
+    """
     return Do.REPLAN if state.has_served else Do.PLAN_FIRST
 
 

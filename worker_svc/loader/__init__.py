@@ -162,6 +162,6 @@ def _with_yarn(checkpoint: Checkpoint, yarn_factor: float) -> Checkpoint:
 
 
 def _ram_bytes(spec: StageSpec, hardware: Cpu | Gpu, free_bytes: int) -> int:
-    """Return the RAM for the stage's weights: the plan's, unless this worker has less by now."""
+    """Return the RAM planned for the stage's weights, or less if this host now has less free."""
     own_bytes = budget_bytes(free_bytes, hardware.ram_gib)
     return own_bytes if spec.ram_bytes is None else min(spec.ram_bytes, own_bytes)

@@ -105,7 +105,7 @@ class Compressor(Block):
         return {self.name: PoolState(reach, 2 * self._channels)} if self.ratio > 1 else {}
 
     def __call__(self, ops: Ops[T], w: Scope, x: T) -> T:
-        """Return a normed row for each group of `ratio` tokens: their values, pooled by gates."""
+        """Compress each `ratio` tokens into one normed KV row, a weighted sum of their values."""
         rows, *gates = ops.project(x, [matrix.projection(w) for matrix in self._matrices])
         if gates:
             bias = w[f"{self.name}_ape"] if self.has_bias else None
