@@ -246,7 +246,11 @@ class Scheduler:
         return outputs
 
     def _ask_for_masks(self, request: Request) -> None:
-        """List the request for `take_unmasked`, if its next decode step needs masks."""
+        """List the request for the engine, if the tokens that it may sample next are unknown.
+
+        A grammar or a reasoning budget allows only the tokens in `request.masks`. That field is
+        None until the engine has taken the request from the list, and worked them out.
+        """
         if request.masks is None:
             self._unmasked.append(request)
 

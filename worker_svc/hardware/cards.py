@@ -126,7 +126,10 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 
 def _link(card: FoundCard, route: Route) -> ctypes.CDLL:
-    """Load the module's library before ggml does, which would only log why that fails."""
+    """Load the library of the ggml back end that `route` names, and raise if that fails.
+
+    ggml would load it too, but would only log a failure.
+    """
     try:
         return ctypes.CDLL(str(route.module.library))
     except OSError as error:

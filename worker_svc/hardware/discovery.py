@@ -103,9 +103,10 @@ def vulkan_driver_remedy(vendor: Vendor) -> str:
 
 
 def _hip_routes(nodes: list[KfdNode]) -> tuple[dict[str, Route], list[str]]:
-    """Return HIP's route to each visible AMD card by PCI address, and notes on bad settings.
+    """Return how ggml's HIP back end opens each visible AMD card, and notes on bad settings.
 
-    ROCR_VISIBLE_DEVICES selects among `nodes`, and HIP_VISIBLE_DEVICES among those that it leaves.
+    The cards are keyed by PCI address. ROCR_VISIBLE_DEVICES selects among `nodes`, and
+    HIP_VISIBLE_DEVICES among those that it leaves.
     """
 
     def select(variable: str, among: list[KfdNode]) -> tuple[list[KfdNode], list[str]]:
@@ -130,7 +131,10 @@ def _pci_card(
     vulkan: VulkanDevice | None,
     routes: tuple[Route, ...],
 ) -> FoundCard:
-    """Describe one card from what sysfs, ROCm's driver (KFD) and Vulkan each say of it."""
+    """Describe one card from what sysfs, ROCm's driver (KFD) and Vulkan each say of it.
+
+    `routes` are the ggml back ends that can open it, each with the card's index there.
+    """
     if vulkan:
         name = _model_name(vulkan)
         integrated = vulkan.integrated
@@ -163,7 +167,7 @@ def _pci_card(
 
 
 def _vulkan_card(id: str, device: VulkanDevice, route: Route) -> FoundCard:
-    """Describe a card that only Vulkan knows, such as lavapipe.
+    """Describe a card that only Vulkan knows, such as lavapipe. `route` says how ggml opens it.
 
     Its memory is capped at 1024 GiB, the most that an inventory accepts.
     """

@@ -66,7 +66,10 @@ def proven_paths(
 
 
 def _test(route: Route, path: str, proven: frozenset[str]) -> Verdict:
-    """Try one fast path in a child process, given those already proven. A crash fails it."""
+    """Try one of Evener's Triton fast paths in a child process, beside those already `proven`.
+
+    `route` names the card within its ggml back end, such as `cuda:0`. A crash fails the path.
+    """
     try:
         line = run_in_child(TRIAL, route, path, format_fast_paths(proven), timeout_s=TIMEOUT_S)
         return Verdict(*json.loads(line))

@@ -10,14 +10,18 @@ TIMEOUT_S = 900  # Vulkan compiles each shader at its first use
 
 
 def has_passed(card: FoundCard, route: Route) -> bool:
-    """Return whether the card has passed its self-test with this build of ggml and this driver."""
+    """Return whether the card has passed its self-test with this build of ggml and this driver.
+
+    `route` is the ggml back end through which the card is opened, such as CUDA or Vulkan.
+    """
     return receipt_path(card, route).exists()
 
 
 def run_self_test(card: FoundCard, route: Route) -> None:
     """Test the card in a child process, and record a pass by an empty file in the cache.
 
-    A failure raises EvenerError with the end of the child's output.
+    `route` names the ggml back end and the card's index in it, such as `cuda:0`, for the child to
+    open. A failure raises EvenerError with the end of the child's output.
     """
     receipt = receipt_path(card, route)
     with contextlib.suppress(OSError):

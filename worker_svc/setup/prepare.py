@@ -233,6 +233,7 @@ def _prepare_card_to_serve(card: FoundCard, builder: _Builder, display: Display)
 
 
 def _passes_self_test(card: FoundCard, route: Route, display: Display) -> bool:
+    """Test the card through `route`, one of ggml's back ends, and tell the user the outcome."""
     display.say(f"Testing {card} against the CPU.")
     try:
         run_self_test(card, route)
