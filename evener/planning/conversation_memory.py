@@ -73,7 +73,7 @@ class ConversationSizes:
 
     @property
     def state_tokens(self) -> int:
-        """Return a snapshot's size in tokens, which is what the scheduler counts in."""
+        """Return the size of a checkpoint of recurrent state, in the scheduler's unit: KV tokens."""
         return math.ceil(self.state_bytes / self.token_bytes)
 
 
@@ -97,7 +97,7 @@ class ConversationBudget:
         park_gib: float | None,
         snapshot_gib: float | None,
     ) -> Self:
-        """Choose how many snapshots a conversation keeps, and the RAM for swapped-out KV caches.
+        """Choose a conversation's number of state checkpoints, and the RAM for swapped-out KV.
 
         The user may set these budgets with `snapshot_gib` and `park_gib`. None takes a share of
         `ram_bytes`, the smallest host's RAM, of which the model takes `used_bytes`.
@@ -122,7 +122,7 @@ class ConversationBudget:
         return cls(sizes, slots, context, max_snapshots, int(park_bytes))
 
     def snapshot_bytes(self, first: Ints, end: Ints) -> Floats:
-        """Return the most RAM that all slots' snapshots take, on a stage of layers [first, end)."""
+        """Return the most RAM for all slots' state checkpoints, in the layers [first, end)."""
         state_bytes = layer_sum(self.sizes.state_bytes_by_layer, first, end)
         return self.slots * (self.max_snapshots + _SNAPSHOTS_IN_TRANSIT) * state_bytes
 

@@ -121,7 +121,7 @@ class Conversation:
         self.start_from(self, 0)
 
     def add_branch_point(self, position: int) -> None:
-        """Note where this conversation parts from another, as a position worth a snapshot.
+        """Note where this conversation parts from another, to checkpoint recurrent state there.
 
         With too many, it replaces the last. The earliest stay, as the most conversations share
         them.

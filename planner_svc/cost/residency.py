@@ -85,7 +85,10 @@ def host_kv_bytes(problem: Problem, card: ResolvedDevice) -> float:
 
 
 def conversation_budget(problem: Problem) -> ConversationBudget:
-    """Return the host RAM for snapshots and parked conversations, worked out once a problem."""
+    """Return the host RAM for swapped-out KV caches and for checkpoints of recurrent state.
+
+    The result is cached for each problem.
+    """
     if ConversationBudget not in problem.memo:
         problem.memo[ConversationBudget] = _conversation_budget(problem)
     budget: ConversationBudget = problem.memo[ConversationBudget]
@@ -93,9 +96,10 @@ def conversation_budget(problem: Problem) -> ConversationBudget:
 
 
 def _conversation_budget(problem: Problem) -> ConversationBudget:
-    """Size snapshots and parked conversations by the RAM that the weights leave a host.
+    """Return how much of the RAM that the weights leave a host may go to idle conversations.
 
-    Other engines get none. An unknown amount of RAM is passed on as 0.
+    A parked conversation is a KV cache swapped out to RAM. A snapshot is a checkpoint of recurrent
+    state, from which a prompt can resume. Other engines get neither, and unknown RAM counts as 0.
     """
     options = problem.options
     sizes = ConversationSizes.of(problem.shape, problem.context, options.kv, options.spec)
@@ -120,7 +124,7 @@ def _conversation_budget(problem: Problem) -> ConversationBudget:
 
 @memoised
 def _conversation_bytes(problem: Problem, first: Ints, end: Ints) -> Floats:
-    """Return the host RAM that these layers' snapshots and parked conversations may take."""
+    """Return the host RAM for these layers' swapped-out KV caches and state checkpoints."""
     budget = conversation_budget(problem)
     return budget.snapshot_bytes(first, end) + budget.parked_bytes(first, end)
 

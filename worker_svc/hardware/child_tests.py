@@ -24,8 +24,8 @@ def run_in_child(test: str, route: Route, *arguments: str, timeout_s: float) -> 
     """Run `test`, given as `module:function`, in a child process, and return its last output line.
 
     The function gets the name of the card in `route`, such as `cuda:0`, and then `arguments`.
-    A failure raises EvenerError with
-    the end of the output, or NotTestedError if the child lacked memory or met an OS error.
+    A failure raises EvenerError with the end of the output, or NotTestedError if the child lacked
+    memory or met an OS error.
     """
     try:
         done = subprocess.run(

@@ -117,7 +117,7 @@ class KVStore:
             yield
 
     def resize(self, resize: Resize) -> None:
-        """Give a slot room for `resize.tokens` in the KV pool. With 0, its snapshots go too."""
+        """Give a slot room for `resize.tokens` in the KV pool. 0 also drops its checkpoints."""
         if not resize.tokens:
             self._empty(resize.slot)
         for backend in self._backends:

@@ -148,9 +148,10 @@ class InGraphMisses:
         return self._settle_fetches(ids, slots) + self._settle_cpu(cpu_ids)
 
     def _settle_fetches(self, ids: Ids, slots: Ids) -> int:
-        """Tell the cache which experts the kernels fetched, and return how many.
+        """Tell the expert cache which missed experts the kernels fetched, and return how many.
 
-        `ids` and `slots` are [layers, choices], and a slot is ABSENT where nothing was fetched.
+        Both arrays are [layers, tokens x top-k]. `ids` has the routed experts, and `slots` the place
+        in the cache that each was fetched to, or ABSENT if it was not.
         """
         landings = _entries(slots)
         nbytes = 0
@@ -164,7 +165,8 @@ class InGraphMisses:
     def _settle_cpu(self, ram_slots: Ids) -> int:
         """Note the CPU's rate on the misses that it computed, and return how many those were.
 
-        `ram_slots` is [layers, choices], and ABSENT where the card had the choice.
+        `ram_slots` is [layers, tokens x top-k]. It has each such expert's place in RAM, and ABSENT
+        for those that the card computed.
         """
         choices = _entries(ram_slots)
         if experts := {(layer, ram_slot) for layer, _, ram_slot in choices}:
@@ -229,7 +231,7 @@ class InGraphMisses:
 
 
 def _entries(report: Ids) -> list[tuple[int, int, int]]:
-    """Return (layer, choice, value) for each value of a [layers, choices] array but ABSENT."""
+    """Return (row, column, value) for each entry of a [layers, tokens x top-k] array but ABSENT."""
     layers, choices = np.nonzero(report != ABSENT)
     values = report[layers, choices]
     return list(zip(layers.tolist(), choices.tolist(), values.tolist(), strict=True))

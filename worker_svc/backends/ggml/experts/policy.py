@@ -58,7 +58,7 @@ class Popularity:
         self._unreported = np.zeros(known.size, np.int64)
 
     def observe(self, numbers: NDArray[np.intp]) -> None:
-        """Count some choices, each given as `layer * experts + expert`."""
+        """Count one use of each of these experts, which are given as `layer * experts + expert`."""
         np.add.at(self._recent.reshape(-1), numbers, 1)
         np.add.at(self._unreported, numbers, 1)
 

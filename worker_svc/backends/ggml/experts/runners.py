@@ -49,10 +49,9 @@ class BatchRunner:
         self._top_k = top_k
 
     def run(self, stack: Stack | HostStack, operands: Operands, slots: Ids) -> None:
-        """Launch experts on `operands.x`, in batches, and write their rows of `operands.outputs`.
+        """Launch a step's routed experts from `stack`, the stacked weights, on `operands`.
 
-        `slots[token * top_k + rank]` is where that chosen expert lies in `stack`, or ABSENT to skip
-        it.
+        `slots` has top-k entries for each token: an expert's index in the stack, or ABSENT to skip.
         """
         choices = np.flatnonzero(slots != ABSENT).astype(np.int32)
         choices = choices[slots[choices].argsort(kind="stable")]
@@ -65,7 +64,12 @@ class BatchRunner:
     def _run_batch(
         self, stack: Stack | HostStack, operands: Operands, choices: Ids, slots: Ids
     ) -> None:
-        """Gather these choices' tokens, run the experts in `slots`, and scatter the outputs."""
+        """Run some of a step's routed experts in one graph, and write outputs to `operands`.
+
+        Each of `choices` is one token's use of one expert, numbered `token * top_k + rank`. `slots`
+        gives that expert's index in `stack`, the stacked weights. A card takes the uses two to a row,
+        which CUDA sorts faster. An odd number then repeats the last, whose extra output is dropped.
+        """
         count = len(choices)
         order = in_pairs(slots) if self._executor.device.is_card else np.arange(count)[:, None]
         ordered = choices[order].ravel()
@@ -115,7 +119,10 @@ class Runners:
         self._card.start_read(self.operands.x, 0, self._x_address, tokens * self._row_bytes)
 
     def run_all_on_card(self, stack: Stack, slots: list[int]) -> None:
-        """Launch every choice of a decode step, each with the expert in its slot."""
+        """Launch all of a decode step's routed experts from `stack`, the weights on the card.
+
+        `slots` has top-k entries for each token, each an expert's index in the stack.
+        """
         count = len(slots)
         self._pinned_slots[:count] = slots
         self._card.start_write(self._slots, 0, self._slots_address, 4 * count)
@@ -129,9 +136,10 @@ class Runners:
         self._kept.run(build, key=(stack, count))
 
     def run_on_cpu(self, stack: HostStack, slots: Ids, choices: Sequence[int]) -> float:
-        """Compute the experts at the indices `choices` of `slots`, and return the seconds taken.
+        """Compute some of a step's routed experts on the CPU, and return the seconds taken.
 
-        Their outputs are queued for the card.
+        `slots` has top-k entries for each token, each an expert's index in `stack`, the weights in
+        RAM. `choices` are the entries to compute. Their outputs are queued for the card.
         """
         if stack not in self._host_stacks:
             self._host_stacks.add(stack)
