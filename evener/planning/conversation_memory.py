@@ -73,7 +73,7 @@ class ConversationSizes:
 
     @property
     def state_tokens(self) -> int:
-        """Return the size of a checkpoint of recurrent state, in the scheduler's unit: KV tokens."""
+        """Return the size of a checkpoint of recurrent state, in tokens of KV cache."""
         return math.ceil(self.state_bytes / self.token_bytes)
 
 

@@ -71,7 +71,7 @@ class Router:
     async def unload(self, model: Model) -> None:
         """Unload the model once its open requests have ended. Raise if it is unloaded already.
 
-        This waits in line like a request. A model that was asked for earlier takes its place.
+        This waits in line like a request. If another model was asked for first, that one loads.
         """
         if self.state_of(model) == "unloaded":
             raise InputError(f"The model '{model.name}' is not loaded.")

@@ -145,7 +145,9 @@ def _step_parts(
 ) -> dict[str, Floats]:
     """Return the time of a decode step of `rows` tokens, by cause.
 
-    A `link_scale` above 1 inflates the misses, so that the search keeps them off a slow link.
+    "compute" is reading weights and KV, a fixed launch cost for each layer, and any graph breaks,
+    at which a layer stops for the host to read its routing. A `link_scale` above 1 inflates
+    "misses", so that the search keeps them off a slow link.
     """
     engine = engine_rules(problem)
     work = step_work(problem, first, end, rows)
@@ -159,9 +161,9 @@ def _step_parts(
     compute = compute + speeds.layer_ms * work.plain_layers
     compute = compute * engine.decode_work_factor(problem, first, end)
     head = np.where(end == problem.layer_count, problem.shape.head_bytes, 0)
-    # With experts on disk, Evener's fast path does not spare a layer its break.
-    is_plain = engine.has_tiers & (held.disk_share > 0)
-    break_ms = np.where(is_plain, device.speeds.break_ms, speeds.break_ms)
+    # Evener's kernels can serve misses without a break, but not from disk.
+    has_experts_on_disk = engine.has_tiers & (held.disk_share > 0)
+    break_ms = np.where(has_experts_on_disk, device.speeds.break_ms, speeds.break_ms)
     breaks = break_ms * work.moe_layers * engine.broken_share(held.cached_share)
     compute = compute + duration_ms(head, speeds.decode_gbps) + breaks + speeds.step_ms
 

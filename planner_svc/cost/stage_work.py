@@ -120,7 +120,10 @@ def _touched(problem: Problem, tokens: float) -> list[float]:
 
 
 def _weights(problem: Problem, first: Ints, end: Ints, touched: list[float]) -> Work:
-    """Return the work of reading the layers' weights, given the experts touched in each."""
+    """Return the work of reading the layers' weights, given the experts `touched` in each.
+
+    `plain_layers` is their kernel launches, in units of a layer of only attention and experts.
+    """
     shape = problem.shape
     total = functools.partial(layer_sum, first=first, end=end)
     return Work(

@@ -25,7 +25,10 @@ class LlamaCppRules(EngineRules):
     supports_moe_cache = True
 
     def speeds(self, problem: Problem, device: ResolvedDevice) -> Speeds:
-        """Return the device's speeds with llama.cpp's fixed costs in place of Evener's."""
+        """Return the device's speeds with llama.cpp's fixed costs in place of Evener's.
+
+        Its only one is `break_ms`, for each layer that stops to run its experts on the CPU.
+        """
         return dataclasses.replace(device.speeds, step_ms=0, break_ms=_BREAK_MS, prefill_layer_ms=0)
 
     def memory(self, problem: Problem, first: Ints, end: Ints, chunk: int | None) -> Uses[Floats]:
@@ -67,7 +70,7 @@ class LlamaCppRules(EngineRules):
     ) -> tuple[int, ...]:
         """Return those of a stage's `layers` whose experts stay on the host.
 
-        The card holds `resident_bytes` of experts, taken as whole layers from the last one back.
+        The card has `resident_bytes` for experts, and fills them from the last layer back.
         """
         on_host = []
         for index in reversed(layers):

@@ -187,7 +187,7 @@ class Graph:
         self._segment.roots.append(self.operand(node))
 
     def store(self, value: Node, target: Node) -> Node:
-        """Copy the value, and return the target as it is afterwards."""
+        """Record a copy of the value into the target, and return the target after that copy."""
         assert target.segment in (None, self._segment), "a view from before a break is a copy"
         stored = self.op("cpy", value, target)
         self.keep(stored)

@@ -150,8 +150,8 @@ class InGraphMisses:
     def _settle_fetches(self, ids: Ids, slots: Ids) -> int:
         """Tell the expert cache which missed experts the kernels fetched, and return how many.
 
-        Both arrays are [layers, tokens x top-k]. `ids` has the routed experts, and `slots` the place
-        in the cache that each was fetched to, or ABSENT if it was not.
+        Both arrays are [layers, tokens x top-k]. `ids` has the routed experts, and `slots` where
+        in the cache each was fetched to, or ABSENT if it was not.
         """
         landings = _entries(slots)
         nbytes = 0

@@ -67,7 +67,7 @@ class BatchRunner:
         """Run some of a step's routed experts in one graph, and write outputs to `operands`.
 
         Each of `choices` is one token's use of one expert, numbered `token * top_k + rank`. `slots`
-        gives that expert's index in `stack`, the stacked weights. A card takes the uses two to a row,
+        gives that expert's index in `stack`, the weights. A card takes the uses two to a row,
         which CUDA sorts faster. An odd number then repeats the last, whose extra output is dropped.
         """
         count = len(choices)
