@@ -118,13 +118,20 @@ class TieredExperts:
             buffer.reading.wait()
 
     def _start_routed(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
-        """Record a layer in which the host reads the routing, and then the chosen experts."""
+        """Begin a layer's routed experts, which the host runs as it gets them from RAM or disk.
+
+        Return a function that the caller is to call once, later in the graph, for the node of the
+        experts' outputs.
+        """
         return self._break(x, topk_ids, partial(self._serve, self._layer_of[weights.down.name]))
 
     def _start_staged(self, weights: ExpertWeights[Weight], x: Node, topk_ids: Node) -> Finish:
-        """Record a large prefill's layer, and return the function that records its outputs.
+        """Begin a large prefill's routed experts on `x`, given the router's `topk_ids`.
 
-        The graph runs the experts that are in RAM. The host then runs those that were read ahead.
+        The graph runs those in RAM. The host then runs those that were read ahead from disk.
+
+        Return a function that the caller is to call once, later in the graph, for the node of the
+        experts' outputs.
         """
         layer = self._layer_of[weights.down.name]
         if layer not in self._full_layers:

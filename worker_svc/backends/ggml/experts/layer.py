@@ -138,7 +138,7 @@ class CachedExperts:
         return self.cache.popularity.take_counts()
 
     def close(self) -> None:
-        """Stop all uploads, and forget what the staging stacks hold."""
+        """Stop all uploads, and forget which layers' experts the prefill buffers hold."""
         self.cache.stop_uploads()
         for stack in self._staging:
             stack.discard()
@@ -167,9 +167,13 @@ class CachedExperts:
         self._end_decode(batch)
 
     def _start_in_graph(self, resident: frozenset[int], name: str, x: Node, ids: Node) -> Finish:
-        """Record a decode layer whose misses kernels serve, without stopping for the host.
+        """Begin a decode layer's routed experts on `x`, with kernels to serve its misses.
 
-        `name` is that of the layer's down matrices, and `resident` layers cannot miss.
+        `ids` are the router's, `name` names the layer's down matrices, and the layers in `resident`
+        are fully cached.
+
+        Return a function that the caller is to call once, later in the graph, for the node of the
+        experts' outputs.
         """
         assert self._in_graph
         layer = self._layer_of[name]
@@ -178,9 +182,13 @@ class CachedExperts:
         return self._in_graph.start(layer, x, ids)
 
     def _start_decode(self, resident: frozenset[int], name: str, x: Node, ids: Node) -> Finish:
-        """Record a decode layer, which stops for the host to serve its misses unless `resident`.
+        """Begin a decode layer's routed experts on `x`, given the router's expert `ids`.
 
-        `name` is that of the layer's down matrices, and `ids` are the router's choices.
+        `name` names the layer's down matrices. Unless the layer is among the fully cached ones in
+        `resident`, the graph stops so that the host can serve its misses.
+
+        Return a function that the caller is to call once, later in the graph, for the node of the
+        experts' outputs.
         """
         layer = self._layer_of[name]
         log = self._decode_log
@@ -192,9 +200,16 @@ class CachedExperts:
         return self._break(x, self._runners.operands, partial(self._serve_decode, layer, logged))
 
     def _start_prefill(self, lease: Lease | None, name: str, x: Node, ids: Node) -> Finish:
-        """Record a prefill layer on a staging stack, on its own pool, or else routed by the host.
+        """Begin a prefill layer's routed experts on `x`, given the router's expert `ids`.
 
-        `lease` holds a large prefill's staging stacks, and `name` names the layer's down matrices.
+        `name` names the layer's down matrices. The experts run in the first way that applies:
+
+        - from a staging buffer in `lease`, to which all of the layer's experts are copied ahead;
+        - from the expert cache, if that holds all of the layer's;
+        - at a stop in the graph, where the host reads the ids and launches the experts itself.
+
+        Return a function that the caller is to call once, later in the graph, for the node of the
+        experts' outputs.
         """
         graph = x.graph
         tokens, hidden = x.shape

@@ -101,9 +101,9 @@ class MissHandler:
         self._run_on_cpu(layer, ids, np.flatnonzero(np.isin(ids, busiest[fetches:])).tolist())
 
     def _fetch_into_pool(self, pool: Pool, layer: int, missed: list[int], taken: list[int]) -> None:
-        """Copy the link's share of the `missed` experts into the cache, and enter them there.
+        """Upload the link's share of the `missed` experts to `pool`, a part of the cache.
 
-        They avoid the slots in `taken`, to which theirs are appended. One with no slot is skipped.
+        They go to slots that are not `taken` by the step's other experts, and are added to those.
         """
         arrivals = []
         for expert in missed[: self.share.fetches(len(missed))]:

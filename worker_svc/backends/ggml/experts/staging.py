@@ -121,9 +121,10 @@ class Lease:
         return [stack for stack in self._all_stacks if stack.lease is self]
 
     def reserve(self, layer: int) -> StagingStack | None:
-        """Return the staging stack on which to record this layer's graph, or None to use none.
+        """Return the buffer on the card that is to hold all of this layer's experts, if any.
 
-        A stack that already holds the layer is preferred. The cache vacates the stacks' memory.
+        A fully cached layer needs none. A buffer that already holds the layer is preferred. The
+        expert cache vacates the buffers' memory.
         """
         self._take_free_stacks()
         if not self._cache.resident_layers.issuperset(self._layers):
@@ -134,9 +135,10 @@ class Lease:
         return min(self.stacks, key=lambda stack: stack.layer != layer, default=None)
 
     def enter(self, layer: int, own: StagingStack | None) -> None:
-        """Start to upload the coming layers into the other stacks, and wait for this one's, `own`.
+        """Wait for this layer's experts to reach their buffer, `own`, and upload later layers'.
 
-        Call this just before the layer's graph is launched.
+        The later layers go to this prefill's other buffers. Call this just before the layer's graph
+        is launched.
         """
         if own and own.layer != layer:
             own.fill(layer)
@@ -159,7 +161,10 @@ class Lease:
             stack.lease = None
 
     def _take_free_stacks(self) -> None:
-        """Take two stacks, any that already hold a layer, and a third if it would pay."""
+        """Take free buffers, each for one layer's experts, so that uploads can run ahead.
+
+        That is two, any that already hold a layer, and a third if it would save more than it costs.
+        """
         for stack in self._all_stacks:
             refill_s = stack.loan.nbytes / self._link_gbps / 1e9
             would_pay = self._has_card_waited and self._link_idle_s > refill_s
@@ -169,7 +174,10 @@ class Lease:
 
 
 def _gather(pool: Stack, staging: Stack, slots: NDArray[np.int32], graph: Graph) -> None:
-    """Copy these slots of the pool to the staging stack's first ones, as rows of int32."""
+    """Record a copy of cached experts to the start of a prefill's buffer for a whole layer.
+
+    `slots` are their indices in `pool`, the cache's stacked weights. They move as rows of int32.
+    """
     for part, source, target in zip(pool.weights, pool.regions, staging.regions, strict=True):
         words = part.layout.nbytes // pool.slots // 4  # of one expert
         width = next(n for n in range(graph.device.max_int_row or words, 0, -1) if words % n == 0)
