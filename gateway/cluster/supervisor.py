@@ -45,7 +45,7 @@ class Core(Protocol):
         ...
 
     async def hand_over(self) -> None:
-        """Pause every request for good on this pipeline, and save the KV cache for the next."""
+        """Stop every request on these workers, and save the KV cache to load under a new plan."""
         ...
 
     def fail_all(self, error: EvenerError) -> None:

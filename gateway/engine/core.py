@@ -47,7 +47,7 @@ class EngineCore:
     async def run(self, deployment: Deployment) -> None:
         """Serve on a loaded pipeline until it is to be replaced. Raise if it fails.
 
-        Either way, the unfinished requests go back into the queue for the next pipeline.
+        Either way, the unfinished requests go back into the queue until the workers have reloaded.
         """
         self._first_slots = self._first_slots or deployment.capacity.slots
         self._deployment = deployment
@@ -160,12 +160,15 @@ class EngineCore:
             await asyncio.wait_for(self._is_idle.wait(), timeout_s)
 
     async def hand_over(self) -> None:
-        """Stop running requests on this pipeline, and save their KV cache to disk for the next."""
+        """Stop running requests, and save their KV cache to disk, to reload under a new split."""
         self._scheduler.hand_over()
         await self._finish_disk_work()
 
     async def close_disk_cache(self) -> None:
-        """Wait for the KV cache's saves to disk, and delete those made only for a next pipeline."""
+        """Finish the KV cache's saves to disk, as the gateway stops.
+
+        Those made only to carry conversations across a change of the layer split are deleted.
+        """
         self._scheduler.delete_temporary_files()
         await self._finish_disk_work()
 

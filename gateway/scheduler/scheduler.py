@@ -146,12 +146,12 @@ class Scheduler:
             request.prompt_images.supply(image, embeddings)
 
     def hand_over(self) -> None:
-        """Run no more tokens, and save every conversation to disk for the next pipeline."""
+        """Run no more tokens, and save every conversation to disk, to reload under a new split."""
         self._hand_over = "due"
         self._in_flight.stop_loops()
 
     def delete_temporary_files(self) -> None:
-        """Delete the conversations that were saved only for a next pipeline, as none will come."""
+        """Delete the conversations that were saved to disk only to outlast a change of split."""
         if not self._capacity.keeps_on_disk:
             for name in list(self.kv.disk.conversations):
                 self.kv.disk.drop(name)
@@ -367,7 +367,7 @@ class Scheduler:
         """Admit requests and prefill the short ones. Return the long one to go on with, if any.
 
         With `only`, every other request is held back. A prefill stops short of the prompt's last
-        token, which a decode step runs.
+        token, which a decode step runs. The shortest prompts get the most urgent lane (priority).
         """
         long_prefill = None
         for request, work in self._queue.admit(only):

@@ -17,11 +17,15 @@ class BorrowedWorkspace(Workspace):
     """This workspace borrows a prefill's memory from the expert cache, as little as will do."""
 
     def __init__(self, card: GgmlDevice, cache: ExpertCache, budget: ExpertBudget) -> None:
-        """Set up scratch memory whose prefill buffers are borrowed from the expert `cache`."""
+        """Set up scratch memory whose prefill buffers are borrowed from the expert `cache`.
+
+        `budget` has the model's sizes, from which each prefill's needs are worked out.
+        """
         super().__init__(card)
         self._cache = cache
         self._budget = budget
-        # A stage runs one step of each lane at a time. A short one's residual stream is tiny.
+        # A lane is a priority. A long prompt's chunk can be paused for a medium prompt, so each has
+        # its own buffer for the residual stream. A short prompt's is too small to need one.
         loans = cache.loans
         self._free_residuals = {Lane.LONG: loans.residual, Lane.MEDIUM: loans.overtaking_residual}
         self.prefills = 0  # that are under way
