@@ -26,7 +26,10 @@ RANK_EXPONENT = -1.2  # the r-th hottest (layer, expert) pair is routed to in pr
 
 
 def prefill_modes(problem: Problem) -> list[PrefillMode]:
-    """Return modes in which each token of the prompt costs the slowest stage's time."""
+    """Return a way to prefill for each chunk size, of which this cost model allows only one.
+
+    Each token of the prompt costs the slowest stage's time.
+    """
     return [
         PrefillMode(chunk, sum_weight=0, max_weight=problem.prompt_tokens)
         for chunk in problem.chunks
@@ -36,7 +39,11 @@ def prefill_modes(problem: Problem) -> list[PrefillMode]:
 def prefill_time(
     problem: Problem, device: ResolvedDevice, first: Ints, end: Ints, mode: PrefillMode
 ) -> TimeByCause:
-    """Return a stage's time for a token by Strata's rule, or infinity where it does not fit."""
+    """Return a token's time in the layers from `first` up to `end`, as the Strata engine ranks it.
+
+    That is compute, plus misses weighted by the link's slowness, or infinity if the stage does not
+    fit with the chunk size of `mode`.
+    """
     held = residency(problem, device, first, end, mode.chunk)
     compute = (end - first) * LAYER_MS_SM_GHZ / device.sm_ghz
     missed = (end - first) / problem.layer_count * (1 - hit_rate(problem, held.cached_share))
@@ -53,17 +60,24 @@ def decode_time(
     rows: int = 1,
     link_scale: float = 1.0,
 ) -> TimeByCause:
-    """Return a stage's time for a token, which Strata's rule takes to be as in prefill."""
+    """Return a token's time in the layers from `first` up to `end`, as the Strata engine ranks it.
+
+    That engine's rule has one cost for decode and prefill: compute, plus misses weighted by the
+    link's slowness. So this ignores the batch size, `rows`, and the caller's own `link_scale`.
+    """
     return prefill_time(problem, device, first, end, prefill_modes(problem)[0])
 
 
 def hop_ms(problem: Problem, source: ResolvedHost, target: ResolvedHost, tokens: float) -> float:
-    """Return no time, since the rule leaves the network out."""
+    """Return 0 for a hand-off between hosts, since the Strata engine's rule ignores networks."""
     return 0.0
 
 
 def hit_rate(problem: Problem, cached_share: Floats) -> Floats:
-    """Return the hit rate, taking the hot experts to be spread evenly over the layers."""
+    """Return the hit rate of a cache with this share of the experts, under Zipf's law.
+
+    The hot experts are taken to be spread evenly over the layers.
+    """
     pairs = max(1, sum(layer.experts for layer in problem.shape.layers))
     cached_pairs = np.clip(cached_share * pairs, 0, pairs).astype(np.int64)
     return _hit_rate_by_cached_pairs(pairs)[cached_pairs]
