@@ -105,10 +105,11 @@ def disk_rate(problem: Problem, share: Floats) -> Floats:
 
 
 def _on_disk(problem: Problem, device: ResolvedDevice, held: Residency) -> _OnDisk:
-    """Return the shares of a stage's experts and dense weights that RAM leaves on disk.
+    """Return the share of all a stage's experts that is on disk, and that of its dense weights.
 
-    A CPU stage gives up experts first, and dense weights last. The result also has the RAM that
-    such stages spend on buffers to read experts ahead, which pushes more experts to disk.
+    `held.disk_share` is instead a share of the weights that the stage keeps on the host. For a card
+    those are its uncached experts. For a CPU stage they are all its weights, of which it gives up
+    experts first and dense weights last.
     """
     if not (device.is_cpu and held.disk_share.any()):
         return _OnDisk(held.disk_share * (1 - held.cached_share), np.zeros(()))
@@ -120,7 +121,7 @@ def _on_disk(problem: Problem, device: ResolvedDevice, held: Residency) -> _OnDi
         all_experts = expert_bytes(problem, np.array(0), np.array(problem.layer_count))
         stages = np.where(experts < all_experts, cpus, 1)
         experts = all_experts
-        dense = held.optional_bytes - experts
+        dense = held.optional_bytes - experts  # here those are the whole model's weights
     short = held.disk_share * (dense + experts)
     layer_bytes = staging_stack_bytes(problem.shape)
     buffers = stages * layer_buffer_bytes(layer_bytes, (experts - short) / stages)
